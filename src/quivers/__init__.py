@@ -1,0 +1,1 @@
+"""Quivers: a small probabilistic programming language."""
