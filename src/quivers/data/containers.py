@@ -1,0 +1,200 @@
+"""Lists, dicts, arrays, tensors, and pandas or Polars objects, each read as a `Column`."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from decimal import Decimal
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from quivers.data.column import Column, Labels, show_some
+from quivers.errors import DataError
+
+NUMBER_TYPES = (Real, Decimal, np.bool_)
+_SCALAR_TYPES = (float, int, str, type(None), np.generic)
+
+
+def is_instance(value: object, module: str, name: str) -> bool:
+    """`isinstance` without the import: a library that is not loaded has made no values."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def is_frame(value: object) -> bool:
+    return is_instance(value, "pandas", "DataFrame") or is_instance(value, "polars", "DataFrame")
+
+
+def to_column(name: str, value: Any) -> Column:
+    if isinstance(value, Column):
+        return replace(value, name=name)
+    if isinstance(value, np.ndarray):
+        return Column(name, _from_array(name, value))
+    if isinstance(value, list | tuple):
+        return _from_list(name, value)
+    if is_instance(value, "torch", "Tensor"):
+        return Column(name, _from_array(name, _from_tensor(name, value)))
+    if isinstance(value, Mapping):
+        column = _from_list(name, list(value.values()))
+        column.labels[0] = Labels(_objects(list(value)), "names")
+        return column
+    if is_frame(value):
+        return _from_frame(name, value)
+    if is_instance(value, "polars", "Series"):
+        return _from_polars(name, value)
+    if hasattr(value, "isna") and hasattr(value, "dtype"):
+        return _from_pandas(name, value)
+    array = np.asarray(value)
+    if array.dtype == object and array.ndim == 0 and not isinstance(value, NUMBER_TYPES) and not _is_missing(value):
+        hint = "Pass a number, list, dict, array, tensor, Series or DataFrame."
+        raise DataError(f"`{name}` is a {type(value).__name__}, which cannot be read as data.", hint=hint)
+    return Column(name, _from_array(name, array))
+
+
+def _from_array(name: str, array: np.ndarray) -> np.ndarray:
+    kind = array.dtype.kind
+    if isinstance(array, np.ma.MaskedArray):
+        unmasked: Any = np.nan if kind in "biuf" else None
+        array = np.where(np.ma.getmaskarray(array), unmasked, array.data) if np.ma.is_masked(array) else array.data
+        kind = array.dtype.kind
+    array = np.asarray(array)
+    if kind in "biuf":
+        return array
+    if kind == "O":
+        return _from_objects(array)
+    if kind in "UT":
+        return array.astype(object)
+    if kind == "S":
+        return np.char.decode(array, "utf-8", "replace").astype(object)
+    what = {"c": "complex numbers", "M": "dates", "m": "durations"}.get(kind, f"values of type {array.dtype}")
+    hint = "Convert them to numbers, such as a count of days." if kind in "Mm" else None
+    raise DataError(f"`{name}` holds {what}, which a program cannot read.", hint=hint)
+
+
+def _from_objects(array: np.ndarray) -> np.ndarray:
+    """Numbers if every object is one, and otherwise the objects, with None for each kind of missing value."""
+    items = array.ravel().tolist()
+    types = set(map(type, items))
+    if types <= {str, type(None)} and str in types:
+        return array
+    if not types <= {float, int, bool, type(None)}:
+        items = [None if _is_missing(item) else item for item in items]
+        types = set(map(type, items))
+    if all(issubclass(kind, (*NUMBER_TYPES, type(None))) for kind in types):
+        # Whole numbers stay integers where they can, because long identifiers do not survive as floats.
+        for dtype in (np.int64, np.float64) if types == {int} else (np.float64,):
+            try:
+                return np.array(items, dtype=dtype).reshape(array.shape)
+            except OverflowError:
+                continue
+    return _objects(items).reshape(array.shape)
+
+
+def _is_missing(item: Any) -> bool:
+    if isinstance(item, float | np.floating):
+        return bool(item != item)
+    return item is None or type(item).__name__ in ("NAType", "NaTType", "MaskedConstant")
+
+
+def _objects(items: Sequence[Any]) -> np.ndarray:
+    return np.fromiter(items, dtype=object, count=len(items))
+
+
+def _from_tensor(name: str, tensor: Any) -> np.ndarray:
+    try:
+        return np.asarray(tensor.numpy(force=True))
+    except (TypeError, RuntimeError):
+        pass
+    try:
+        # NumPy has no bfloat16, sparse or quantised arrays.
+        return np.asarray((tensor.dequantize() if tensor.is_quantized else tensor).to_dense().cpu().detach().double())
+    except (TypeError, RuntimeError) as error:
+        raise DataError(f"The tensor `{name}` cannot be read: {error}") from None
+
+
+def _from_list(name: str, items: Sequence[Any]) -> Column:
+    first: Any = items
+    while isinstance(first, list | tuple) and first:
+        first = first[0]
+    if isinstance(first, _SCALAR_TYPES) or not len(items):
+        try:
+            array = np.array(items, dtype=object if isinstance(first, str) and first is items[0] else None)
+            # NumPy would turn the numbers beside a string into strings too.
+            return Column(name, _from_array(name, np.array(items, dtype=object) if array.dtype.kind == "U" else array))
+        except (ValueError, TypeError, RuntimeError):
+            pass  # Reading row by row either copes or finds the row at fault.
+    return _from_rows(name, [to_column(name, item) for item in items])
+
+
+def _from_rows(name: str, rows: list[Column]) -> Column:
+    first = rows[0]
+    for number, row in enumerate(rows):
+        if row.values.shape != first.values.shape:
+            raise DataError(
+                f"The rows of `{name}` differ in shape: row 0 has {first.values.shape} "
+                f"and row {number} has {row.values.shape}.",
+                hint="Give every row the same length, with None for a missing observation.",
+            )
+        for dim in first.labels.keys() | row.labels.keys():
+            wanted, given = (each.labels[dim].values.tolist() if dim in each.labels else [] for each in (first, row))
+            if wanted != given:
+                positions = {label: at for at, label in enumerate(given)}
+                if positions.keys() != set(wanted) or len(positions) < len(given):
+                    raise DataError(
+                        f"The rows of `{name}` differ in their labels: row 0 has [{show_some(wanted)}] "
+                        f"and row {number} has [{show_some(given)}]."
+                    )
+                row.values = row.values.take([positions[label] for label in wanted], dim)
+    labels = {dim + 1: labels for dim, labels in first.labels.items()}
+    return Column(name, _from_array(name, np.stack([row.values for row in rows])), labels)
+
+
+def _from_vector(name: str, array: np.ndarray) -> Column:
+    """A Series' values, each of which may be a list."""
+    if array.dtype == object and array.ndim == 1 and len(array) and isinstance(array[0], list | tuple | np.ndarray):
+        return _from_list(name, array.tolist())
+    return Column(name, _from_array(name, array))
+
+
+def _from_pandas(name: str, series: Any) -> Column:
+    column = _from_vector(name, np.asarray(series.to_numpy()))
+    if getattr(series.dtype, "ordered", False):
+        column.ranking = tuple(series.dtype.categories.tolist())
+    if is_instance(series, "pandas", "Series"):
+        column.labels[0] = _index_labels(series.index)
+    return column
+
+
+def _from_polars(name: str, series: Any) -> Column:
+    column = _from_vector(name, series.to_numpy())
+    if is_instance(series.dtype, "polars", "Enum"):
+        column.ranking = tuple(series.dtype.categories)
+    return column
+
+
+def _index_labels(index: Any) -> Labels:
+    values = index.to_numpy()
+    return Labels(values, "default" if index.name is None and are_positions(values) else "index")
+
+
+def are_positions(values: np.ndarray) -> bool:
+    """Whether these labels are 0, 1, 2, …, and so say no more than the order does."""
+    return not len(values) or (str(values[0]) == "0" and np.array_equal(values, np.arange(len(values))))
+
+
+def _from_frame(name: str, frame: Any) -> Column:
+    names = list(frame.columns)
+    from_pandas = is_instance(frame, "pandas", "DataFrame")
+    parts = [series for _, series in frame.items()] if from_pandas else frame.get_columns()
+    # Column by column, because a frame's own conversion casts numbers to the type of any text beside them.
+    arrays = [_from_array(name, series.to_numpy()) for series in parts]
+    if len({array.shape for array in arrays}) > 1:
+        raise DataError(f"The columns of `{name}` differ in shape.")
+    column = Column(name, _from_array(name, np.stack(arrays, -1)) if arrays else np.empty((len(frame), 0)))
+    if from_pandas:
+        column.labels[0] = _index_labels(frame.index)
+    if names not in (list(range(len(names))), [f"column_{at}" for at in range(len(names))]):
+        column.labels[column.values.ndim - 1] = Labels(_objects(names), "names")
+    return column
