@@ -1,0 +1,8 @@
+"""The No-U-Turn sampler, compiled once against a pointer to any log density."""
+
+from quivers.inference.nuts.chains import Chains, run_chains
+from quivers.inference.nuts.kernel import DEFAULT_WARMUP, NUTSKernel
+from quivers.inference.nuts.metric import Metric
+from quivers.inference.nuts.target import Target
+
+__all__ = ["DEFAULT_WARMUP", "Chains", "Metric", "NUTSKernel", "Target", "run_chains"]

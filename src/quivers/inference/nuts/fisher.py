@@ -1,0 +1,202 @@
+"""Estimates of the metric that minimise the Fisher divergence from the whitened target to a standard normal.
+
+With draws x and gradients g, the best diagonal inverse mass is √(Var x / Var g), and the best matrix is the Σ that
+solves Σ Cov(g) Σ = Cov(x). For a Gaussian that is its covariance, from any d + 1 points in general position.
+"""
+
+from __future__ import annotations
+
+import math
+
+from quivers.inference.nuts.compilation import compiled, inlined
+from quivers.inference.nuts.linalg import (
+    EPSILON,
+    add_multiple,
+    cholesky,
+    clear,
+    combine,
+    copy,
+    dot,
+    eigendecompose,
+    gram,
+    rescale,
+    row,
+)
+from quivers.inference.nuts.memory import LANES, Address, blocks, doubles, is_set
+from quivers.inference.nuts.state import GRADIENT, Chain
+
+_SMALLEST_SCALE, _LARGEST_SCALE = 1e-30, 1e30
+
+
+@compiled
+def remember_current(chain: Chain) -> None:
+    width, slot = chain.width, chain.num_stored % chain.capacity
+    copy(row(chain.past_positions, slot, width), chain.current, width)
+    copy(row(chain.past_gradients, slot, width), row(chain.current, GRADIENT, width), width)
+    chain.num_stored += 1
+
+
+@inlined
+def _past(chain: Chain, ring: Address, age: int) -> Address:
+    return row(ring, (chain.num_stored - 1 - age) % chain.capacity, chain.width)
+
+
+@compiled
+def guess_scales(chain: Chain) -> None:
+    """Scales from one gradient, which are right for a Gaussian whose mode is a unit away."""
+    gradient = doubles(row(chain.current, GRADIENT, chain.width))
+    for i in range(chain.dimension):
+        scale = 1.0 / math.sqrt(abs(gradient[i]))
+        if _SMALLEST_SCALE < scale < _LARGEST_SCALE:
+            doubles(chain.scales)[i] = min(scale, chain.t1)
+
+
+@compiled
+def estimate_scales(chain: Chain, count: int) -> None:
+    """Set the scales from the latest `count` points. A coordinate that gives no estimate keeps its scale."""
+    width = chain.width
+    position_squares, gradient_squares = row(chain.moments, 1, width), row(chain.moments, 3, width)
+    _mean_and_squares(chain, chain.past_positions, count, chain.moments)
+    _mean_and_squares(chain, chain.past_gradients, count, row(chain.moments, 2, width))
+    for i in range(chain.dimension):
+        scale = math.sqrt(math.sqrt(doubles(position_squares)[i] / doubles(gradient_squares)[i]))
+        if chain.t2 and count > 20:
+            scale *= max(1.0, math.sqrt(doubles(position_squares)[i] / count) / scale) ** chain.t2
+        if _SMALLEST_SCALE < scale < _LARGEST_SCALE:
+            doubles(chain.scales)[i] = scale
+
+
+@compiled
+def _mean_and_squares(chain: Chain, ring: Address, count: int, out: Address) -> None:
+    """Write the mean, and in the next row the sum of squared deviations, which is exactly 0 for a constant."""
+    width = chain.width
+    mean, squares, latest = blocks(out), blocks(row(out, 1, width)), blocks(_past(chain, ring, 0))
+    clear(out, 2 * width)
+    for age in range(count):
+        vector = blocks(_past(chain, ring, age))
+        for i in range(width):
+            mean[i] += vector[i] - latest[i]
+    rescale(out, 1.0 / count, width)
+    add_multiple(out, 1.0, _past(chain, ring, 0), width)
+    for age in range(count):
+        vector = blocks(_past(chain, ring, age))
+        for i in range(width):
+            deviation = vector[i] - mean[i]
+            squares[i] += deviation * deviation
+
+
+@compiled
+def estimate_directions(chain: Chain, count: int) -> int:
+    """Find the eigenpairs of Σ for the latest `count` points, in the coordinates of the present scales.
+
+    The eigenvalues go to `stretches` and the eigenvectors to `directions`. Return how many there are: 0 on failure.
+    With too few points to span the space, the work is done within their span, so that it is linear in the dimension.
+    """
+    width, is_projected = chain.width, 2 * count < chain.dimension
+    points = chain.directions if is_projected else chain.basis
+    ridge = _standardise(chain, count, points)
+    size = _project(chain, points, 2 * count) if is_projected else chain.dimension
+    if size == 0 or is_set(chain.stop):
+        return 0
+    if is_projected:
+        points = chain.matrices
+    narrow = (size + LANES - 1) // LANES
+    first = row(chain.matrices, 2 * count, narrow) if is_projected else chain.matrices
+    second, third = row(first, size, narrow), row(first, 2 * size, narrow)
+    gram(first, points, count, size, narrow, ridge)
+    gram(second, row(points, count, narrow), count, size, narrow, ridge)
+    _solve_riccati(chain, first, second, third, size, narrow)
+    if is_set(chain.stop):
+        return 0
+    eigendecompose(first, chain.stretches, third, chain.moments, size, narrow)
+    for k in range(size):
+        if not 0.0 < doubles(chain.stretches)[k] < math.inf or is_set(chain.stop):
+            return 0
+        if is_projected:
+            combine(row(chain.directions, k, width), row(third, k, narrow), 1, chain.basis, size, width)
+        else:
+            copy(row(chain.directions, k, width), row(third, k, narrow), width)
+    return size
+
+
+@compiled
+def _standardise(chain: Chain, count: int, out: Address) -> float:
+    """Write `count` centred and scaled positions, then as many gradients. Return a ridge for their scatter matrices.
+
+    For a Gaussian, xᵢ·gⱼ = xⱼ·gᵢ for any two centred points. The asymmetry therefore measures the noise in the
+    estimate, and sets how far the ridge shrinks it towards the diagonal metric.
+    """
+    width, scales = chain.width, doubles(chain.scales)
+    position_mean, gradient_mean, inverses = chain.moments, row(chain.moments, 2, width), chain.velocity
+    _mean_and_squares(chain, chain.past_positions, count, position_mean)
+    _mean_and_squares(chain, chain.past_gradients, count, gradient_mean)
+    for i in range(chain.dimension):
+        doubles(inverses)[i] = 1.0 / scales[i]
+    asymmetry = symmetry = spread = 0.0
+    for age in range(count):
+        x, g = row(out, age, width), row(out, count + age, width)
+        position = blocks(_past(chain, chain.past_positions, age))
+        gradient = blocks(_past(chain, chain.past_gradients, age))
+        for i in range(width):
+            blocks(x)[i] = (position[i] - blocks(position_mean)[i]) * blocks(inverses)[i]
+            blocks(g)[i] = (gradient[i] - blocks(gradient_mean)[i]) * blocks(chain.scales)[i]
+        spread += abs(dot(x, g, width))
+        one, other = dot(x, row(out, count + age // 2, width), width), dot(row(out, age // 2, width), g, width)
+        if age:
+            asymmetry += (one - other) * (one - other)
+            symmetry += one * one + other * other
+    floor = 1e-10 if count > chain.dimension else 1e-5
+    return spread / chain.dimension * (floor + chain.t3 * asymmetry / symmetry * min(chain.dimension, count) / count)
+
+
+@compiled
+def _project(chain: Chain, points: Address, count: int) -> int:
+    """Write an orthonormal basis of the points to `basis`, and their coordinates to `matrices`. Return its size."""
+    width, size = chain.width, 0
+    for k in range(count):
+        if is_set(chain.stop):
+            return 0
+        rest = row(chain.basis, size, width)
+        copy(rest, row(points, k, width), width)
+        before = dot(rest, rest, width)
+        for j in range(size):
+            unit = row(chain.basis, j, width)
+            add_multiple(rest, -dot(rest, unit, width), unit, width)
+        after = dot(rest, rest, width)
+        if after > 1e-12 * before:
+            rescale(rest, 1.0 / math.sqrt(after), width)
+            size += 1
+    narrow = (size + LANES - 1) // LANES
+    clear(chain.matrices, count * narrow)
+    for k in range(count):
+        for j in range(min(size, k + 1)):
+            doubles(row(chain.matrices, k, narrow))[j] = dot(row(points, k, width), row(chain.basis, j, width), width)
+    return size
+
+
+@compiled
+def _solve_riccati(chain: Chain, positions: Address, gradients: Address, spare: Address, size: int, width: int) -> None:
+    """Replace the scatter matrix X of the positions by the Σ with Σ G Σ = X, where G is that of the gradients.
+
+    If G = Rᵀ R and R X Rᵀ = W E Wᵀ, then Σ = F Fᵀ with F = R⁻¹ W E^¼.
+    """
+    cholesky(gradients, size, width)
+    for i in range(size):
+        combine(row(spare, i, width), row(gradients, i, width), 1, positions, size, width)
+    for i in range(size):
+        for j in range(i + 1):
+            product = dot(row(spare, i, width), row(gradients, j, width), width)
+            doubles(row(positions, i, width))[j] = doubles(row(positions, j, width))[i] = product
+    eigendecompose(positions, chain.stretches, spare, chain.moments, size, width)
+    values, largest = doubles(chain.stretches), 0.0
+    for k in range(size):
+        largest = max(largest, values[k])
+    for k in range(size):
+        column = row(spare, k, width)
+        for back in range(size):
+            i = size - 1 - back
+            upper, known = row(gradients, i, width), doubles(column)[i]
+            doubles(column)[i] = 0.0
+            doubles(column)[i] = (known - dot(upper, column, width)) / doubles(upper)[i]
+        rescale(column, math.sqrt(math.sqrt(max(values[k], EPSILON * largest))), width)
+    gram(positions, spare, size, size, width, 0.0)

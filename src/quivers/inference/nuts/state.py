@@ -1,0 +1,62 @@
+"""The state of one chain, as a C struct that Python fills in and compiled code works on."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numba
+import numpy as np
+
+from quivers.inference.nuts.memory import view_as
+
+Chain = Any  # A record of type `CHAIN`.
+
+# A point is three vectors and a block, whose first lane is the log density.
+POSITION, GRADIENT, WHITENED_GRADIENT, LOG_DENSITY = range(4)
+
+_INTEGERS = (
+    # The target. `width` counts the blocks in a vector, and `stop` is the address of a flag that all chains share.
+    *("density", "data", "scratch", "dimension", "width", "stop"),
+    # Settings. `metric` is an index into `METRICS`. `windows` is the address of the warm-up schedule.
+    *("num_warmup", "num_samples", "max_tree_depth", "metric", "windows"),
+    # Addresses of results, and progress.
+    *("positions", "statistics", "iterations", "num_gradients"),
+    # Addresses of points and of a trajectory's vectors.
+    *("current", "proposal", "ends", "momenta", "subtree_momenta", "velocity"),
+    # The metric: the addresses of its parts, the number of its directions, and whether they are merged in `dense`.
+    *("scales", "directions", "stretches", "coefficients", "dense", "rank", "is_dense"),
+    # Warm-up: a ring of the latest positions and gradients, and room for estimates within `max_rank` directions.
+    *("past_positions", "past_gradients", "capacity", "num_stored", "moments", "basis", "matrices", "max_rank"),
+    "step_updates",
+)
+_FLOATS = (
+    "cost",
+    "target_accept",
+    "step_size",
+    "step_centre",
+    "step_shortfall",
+    "step_average",
+    *(f"t{i}" for i in range(12)),
+)
+_UNSIGNED = ("stream_a", "stream_b", "stream_c", "stream_count")
+
+CHAIN = np.dtype(
+    [(name, kind) for names, kind in ((_INTEGERS, "i8"), (_FLOATS, "f8"), (_UNSIGNED, "u8")) for name in names]
+    # Chains on different threads must not share a cache line.
+    + [("padding", "i8", (16,))],
+    align=True,
+)
+STATISTICS = np.dtype(
+    [
+        ("log_density", "f8"),
+        ("acceptance", "f8"),
+        ("energy", "f8"),
+        ("tree_depth", "i8"),
+        ("num_steps", "i8"),
+        ("diverging", "?"),
+    ],
+    align=True,
+)
+
+chain_at = view_as(numba.from_dtype(CHAIN))
+statistics_at = view_as(numba.from_dtype(STATISTICS))

@@ -1,0 +1,144 @@
+"""One NUTS transition: double a trajectory until it turns back, and draw a point from it.
+
+Within a new subtree, points are drawn in proportion to exp(−energy), one leaf at a time. The subtree's point then
+replaces the old one with probability min(1, its weight / the old tree's weight), which favours distant points.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from quivers.inference.nuts.compilation import compiled, inlined
+from quivers.inference.nuts.integrator import copy_point, leapfrog, log_density, point_width
+from quivers.inference.nuts.linalg import copy, row
+from quivers.inference.nuts.memory import Address, blocks, is_set, splat, total, trailing_zeros
+from quivers.inference.nuts.state import Chain
+from quivers.inference.nuts.streams import fill_normal, random_bits, uniform
+
+_DIVERGENCE = 1000.0
+_LARGEST_LOG_WEIGHT = 300.0
+
+
+@compiled
+def transition(chain: Chain, max_depth: int, statistics: Any) -> bool:
+    """Replace the current point, and fill in a record of type `STATISTICS`. Return whether the chain moved."""
+    width, stop, slots = chain.width, chain.stop, chain.subtree_momenta
+    # Rows 0 and 1 of `ends` and `momenta` belong to the trajectory's backward and forward ends.
+    tree_sum = row(chain.momenta, 2, width)
+    initial_energy = 0.5 * fill_normal(chain, tree_sum) - log_density(chain.current, width)
+    for side in range(2):
+        copy(row(chain.momenta, side, width), tree_sum, width)
+        copy_point(row(chain.ends, side, point_width(width)), chain.current, width)
+
+    sides = random_bits(chain)
+    chosen_energy = proposal_energy = unit_energy = initial_energy  # A point at `unit_energy` has weight 1.
+    tree_weight, acceptance = 1.0, 0.0
+    depth = num_steps = 0
+    moved = diverging = done = False
+    while depth < max_depth and not done:
+        side = (sides >> depth) & 1
+        end, step_size = row(chain.ends, side, point_width(width)), (2 * side - 1) * chain.step_size
+        near = momentum = subtree_sum = row(chain.momenta, side, width)
+        size, subtree_weight = 1 << depth, 0.0
+        for leaf in range(size):
+            previous, momentum = momentum, _leaf_momentum(slots, leaf, size, width)
+            energy = leapfrog(chain, end, previous, momentum, step_size)
+            num_steps += 1
+            done = diverging = not -math.inf < energy - initial_energy <= _DIVERGENCE
+            if done:
+                break
+
+            if unit_energy - energy > _LARGEST_LOG_WEIGHT:  # Only far from the typical set; weights would overflow.
+                shrink, unit_energy = math.exp(energy - unit_energy), energy
+                tree_weight *= shrink
+                subtree_weight *= shrink
+            weight = math.exp(unit_energy - energy)
+            acceptance += min(1.0, weight if unit_energy == initial_energy else math.exp(initial_energy - energy))
+            subtree_weight += weight
+            if uniform(chain) * subtree_weight <= weight:
+                copy_point(chain.proposal, end, width)
+                proposal_energy = energy
+
+            subtree_sum, done = _merge_finished_subtrees(slots, leaf, size, momentum, width)
+            done |= is_set(stop)
+            if done:
+                break
+        if done:
+            break
+
+        depth += 1
+        if uniform(chain) * tree_weight < subtree_weight:
+            chain.current, chain.proposal = chain.proposal, chain.current
+            chosen_energy, moved = proposal_energy, True
+        tree_weight += subtree_weight
+        far, first = row(chain.momenta, 1 - side, width), _leaf_momentum(slots, 0, size, width)
+        done = _merge(far, near, tree_sum, first, momentum, subtree_sum, tree_sum, width)
+        copy(near, momentum, width)
+
+    statistics.log_density = log_density(chain.current, width)
+    statistics.acceptance = acceptance / num_steps
+    statistics.energy = chosen_energy
+    statistics.tree_depth = depth
+    statistics.num_steps = num_steps
+    statistics.diverging = diverging
+    return moved
+
+
+@inlined
+def _leaf_momentum(slots: Address, leaf: int, size: int, width: int) -> Address:
+    """Where a leaf's momentum is written, so that it stays in place for as long as a merge may need it.
+
+    Each level has three slots: the first momentum of a subtree, its last, and its sum. An even leaf takes the first
+    slot of the largest subtree that it opens, and an odd leaf the last slot of the largest that it closes.
+    """
+    is_odd = leaf & 1
+    return row(slots, 3 * trailing_zeros((leaf + is_odd) | size) + is_odd, width)
+
+
+@inlined
+def _merge_finished_subtrees(slots: Address, leaf: int, size: int, last: Address, width: int) -> tuple[Address, bool]:
+    """Merge each pair of subtrees that `leaf` completes. Return their summed momentum, and whether any has turned."""
+    levels = trailing_zeros(leaf + 1)
+    merged_sum = row(slots, 3 * levels + 2, width)
+    right_first = right_sum = last
+    for level in range(levels):
+        left_first = _leaf_momentum(slots, leaf + 1 - (2 << level), size, width)
+        left_last = row(slots, 3 * level + 1, width) if level else left_first
+        left_sum = row(slots, 3 * level + 2, width) if level else left_first
+        if _merge(left_first, left_last, left_sum, right_first, last, right_sum, merged_sum, width):
+            return merged_sum, True
+        right_first, right_sum = left_first, merged_sum
+    return right_sum, False
+
+
+@inlined
+def _merge(
+    left_first: Address,
+    left_last: Address,
+    left_sum: Address,
+    right_first: Address,
+    right_last: Address,
+    right_sum: Address,
+    merged_sum: Address,
+    width: int,
+) -> bool:
+    """Add the momenta of two adjacent trees, and return whether their union makes a U-turn.
+
+    A span has turned when the momentum at either end points against its summed momentum. Besides the union, each tree
+    is checked with the nearest point of the other, which catches a trajectory that has come full circle.
+    """
+    a = b = c = d = e = f = splat(0.0)
+    for i in range(width):
+        start, before = blocks(left_first)[i], blocks(left_last)[i]
+        after, finish = blocks(right_first)[i], blocks(right_last)[i]
+        left, right = blocks(left_sum)[i], blocks(right_sum)[i]
+        whole, longer_left, longer_right = left + right, left + after, before + right
+        blocks(merged_sum)[i] = whole
+        a += whole * start
+        b += whole * finish
+        c += longer_left * start
+        d += longer_left * after
+        e += longer_right * before
+        f += longer_right * finish
+    return min(min(total(a), total(b)), min(min(total(c), total(d)), min(total(e), total(f)))) <= 0.0
