@@ -1,0 +1,174 @@
+"""Evaluate nodes with torch: batched, on any device, and differentiable by autograd."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from quivers.backends import torch_rules as rules
+from quivers.backends.torch_rules import fill_out, lay_out
+from quivers.ir import Array, Axes, Axis, Node, graph, shape, union, without
+from quivers.ir.gradient import FLAT, partly_ignored
+from quivers.ir.rows import Row, one_row
+
+Variables = Mapping[str, Tensor]
+
+_FINITE_SLOPES = FLAT | {"add", "sub", "neg", "where"}
+
+
+def to_sorted(x: Tensor, axes: Axes) -> Tensor:
+    """A batch of arrays on `axes`, in the order in which nodes keep them."""
+    return lay_out(x, axes, union(axes))
+
+
+class Evaluator:
+    """Holds one set of data, and what has been computed from them alone.
+
+    Data and variables are float64, with a leading batch dimension and their axes sorted: see `to_sorted`.
+    """
+
+    def __init__(self, data: Variables | None = None, device: torch.device | str = "cpu") -> None:
+        self.data = dict(data or {})
+        self.device = torch.device(device)
+        self._from_data: dict[Node, Tensor] = {}
+
+    def array(self, array: Array, variables: Variables | None = None) -> Tensor:
+        """One value, of shape (batch, *axes)."""
+        return self.arrays([array], variables)[0]
+
+    def arrays(
+        self, arrays: Sequence[Array], variables: Variables | None = None, in_part: bool = False
+    ) -> list[Tensor]:
+        values = self.run([array.node for array in arrays], variables or {}, in_part)
+        return [fill_out(value, array.node.axes, array.axes) for value, array in zip(values, arrays, strict=True)]
+
+    def run(self, roots: Sequence[Node], variables: Variables, in_part: bool = False) -> list[Tensor]:
+        """With `in_part`, the caller may ignore some elements of the roots, which must not spoil the gradient."""
+
+        def is_open(node: Node) -> bool:
+            return node not in self._from_data and node.op != "scan"
+
+        order = graph.walk(roots, is_open)
+        uses = Counter([*roots, *(arg for node in order if is_open(node) for arg in node.args)])
+        needs_gradient = torch.is_grad_enabled() and any(node.free for node in roots)
+        ignored = set() if not needs_gradient else set(order) if in_part else partly_ignored(order)
+        contracted = {
+            node.args[0]
+            for node in order
+            if node.op == "sum" and is_open(node) and _is_outer_product(node.args[0])
+            if uses[node.args[0]] == 1 and is_open(node.args[0]) and (node not in ignored or _is_of_data(node.args[0]))
+        }
+        values: dict[Node, Tensor] = {}
+        for node in order:
+            if node in contracted:
+                continue
+            if node in self._from_data:
+                values[node] = self._from_data[node]
+            elif node.op == "scan":
+                values[node] = self._scan(node, variables)
+            else:
+                fused = node.op == "sum" and node.args[0] in contracted
+                args = node.args[0].args if fused else node.args
+                operands = [values[arg] for arg in args]
+                if fused:
+                    values[node] = rules.sum_of_products(node, *operands)
+                else:
+                    values[node] = self._compute(node, operands, variables, node in ignored)
+                for arg, operand in zip(args, operands, strict=True):
+                    if node.free and not arg.free:
+                        self._from_data[arg] = operand
+                    uses[arg] -= 1
+                    if not uses[arg]:
+                        del values[arg]
+        return [values[root] for root in roots]
+
+    def _compute(self, node: Node, operands: list[Tensor], variables: Variables, ignored: bool) -> Tensor:
+        match node.op:
+            case "const":
+                return torch.full((1,), node.attr, dtype=torch.float64, device=self.device)
+            case "iota":
+                return torch.arange(node.axes[0].size, dtype=torch.float64, device=self.device)[None]
+            case "data":
+                return self.data[node.attr]
+            case "variable":
+                return variables[node.attr]
+        if node.op in rules.ACROSS_AXES:
+            return rules.ACROSS_AXES[node.op](node, *operands)
+        operands = [lay_out(operand, arg.axes, node.axes) for operand, arg in zip(operands, node.args, strict=True)]
+        if node.op == "kernel":
+            function: Callable[..., Tensor] = functools.partial(rules.KernelCall.apply, *node.attr)
+            operands = list(torch.broadcast_tensors(*operands))
+        else:
+            function = rules.ELEMENTWISE[node.op]
+        if ignored and node.op not in _FINITE_SLOPES and any(operand.requires_grad for operand in operands):
+            return _zero_stays_zero(function, operands)
+        return function(*operands)
+
+    def _scan(self, node: Node, variables: Variables) -> Tensor:
+        _, axis, reverse = node.attr
+        row = one_row([node], axis)
+        rest = without(node.axes, [axis])
+        results = {
+            position: self.arrays([Array(row.nodes[node], rest)], current, in_part=True)[0]
+            for position, current in self.step(row, axis, variables, reverse)
+        }
+        stacked = torch.stack(torch.broadcast_tensors(*(results[position] for position in range(axis.size))), 1)
+        return lay_out(stacked, (axis, *rest), node.axes)
+
+    def step(
+        self, row: Row, axis: Axis, variables: Variables, reverse: bool = False
+    ) -> Iterator[tuple[int, dict[str, Tensor]]]:
+        """Yield each position with its row's variables. The caller adds the stepped ones before asking for the next."""
+        wholes = self.run([*row.columns.values()], variables, in_part=True)
+        columns = {
+            name: whole.unbind(1 + node.axes.index(axis)) if axis in node.axes else [whole] * axis.size
+            for (name, node), whole in zip(row.columns.items(), wholes, strict=True)
+        }
+        indices = [self.array(Array(read.index, (axis,)))[0].long().tolist() for read in row.lookbacks]
+        sources = [Array(row.nodes[read.source], without(read.source.axes, [axis])) for read in row.lookbacks]
+        history: list[dict[int, Tensor]] = [
+            defaultdict(functools.partial(torch.zeros, 1, *shape(source.axes), dtype=torch.float64, device=self.device))
+            for source in sources
+        ]
+        for position in reversed(range(axis.size)) if reverse else range(axis.size):
+            current = {**variables, **{name: column[position] for name, column in columns.items()}}
+            for read, index, past in zip(row.lookbacks, indices, history, strict=True):
+                if not reverse and index[position] >= max(position, 1):
+                    raise graph.CrossesAxis
+                current[read.name] = past[index[position]]
+            yield position, current
+            for past, value in zip(history, self.arrays(sources, current, in_part=True), strict=True):
+                past[position] = value
+
+
+def _is_outer_product(node: Node) -> bool:
+    return node.op == "mul" and any(arg.axes != node.axes for arg in node.args) and all(arg.axes for arg in node.args)
+
+
+def _is_of_data(product: Node) -> bool:
+    """Whether one factor is raw data, which are finite, so that a zero adjoint gives the other a zero."""
+    return any(arg.op == "data" for arg in product.args)
+
+
+def _zero_stays_zero(function: Callable[..., Tensor], operands: Sequence[Tensor]) -> Tensor:
+    """Apply an elementwise function whose backward pass gives 0, not 0 × ∞, for elements that do not count."""
+    views = [operand.view_as(operand) for operand in torch.broadcast_tensors(*operands)]
+    result = function(*views)
+    unused = [torch.tensor(False)]
+
+    def note(adjoint: Tensor | None) -> None:
+        if adjoint is not None:
+            unused[0] = adjoint == 0
+
+    def clear(adjoint: Tensor | None) -> Tensor | None:
+        return None if adjoint is None else torch.where(unused[0] & adjoint.isnan(), 0.0, adjoint)
+
+    result.register_hook(note)
+    for view in views:
+        if view.requires_grad:
+            view.register_hook(clear)
+    return result

@@ -1,0 +1,102 @@
+"""Elementwise functions by name, and those made of several nodes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+
+from quivers.ir.arrays import reduce, total
+from quivers.ir.nodes import Axis, Node, Operand, apply, iota, lift
+
+Function = Callable[..., Node]
+
+exp: Function = partial(apply, "exp")
+expm1: Function = partial(apply, "expm1")
+log: Function = partial(apply, "log")
+log1p: Function = partial(apply, "log1p")
+sqrt: Function = partial(apply, "sqrt")
+floor: Function = partial(apply, "floor")
+sigmoid: Function = partial(apply, "sigmoid")
+softplus: Function = partial(apply, "softplus")
+lgamma: Function = partial(apply, "lgamma")
+maximum: Function = partial(apply, "maximum")
+minimum: Function = partial(apply, "minimum")
+equal: Function = partial(apply, "eq")
+where: Function = partial(apply, "where")
+weigh: Function = partial(apply, "weigh")
+
+
+def sign(x: Node) -> Node:
+    return (x > 0.0) - (x < 0.0)
+
+
+def logit(p: Node) -> Node:
+    return p.args[0] if p.op == "sigmoid" else log(p) - log1p(-p)
+
+
+def is_finite(x: Node) -> Node:
+    return abs(x) < math.inf
+
+
+def polynomial(x: Node, coefficients: Sequence[float]) -> Node:
+    """c₀ + c₁x + c₂x² + …"""
+    result = lift(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        result = result * x + coefficient
+    return result
+
+
+def logaddexp(a: Operand, b: Operand) -> Node:
+    a, b = lift(a), lift(b)
+    larger, smaller = where(a < b, b, a), where(a < b, a, b)
+    return where(equal(smaller, -math.inf), larger, larger + log1p(exp(smaller - larger)))
+
+
+def log1mexp(x: Node) -> Node:
+    """log(1 − eˣ) for x ≤ 0."""
+    return where(x > -math.log(2), log(-expm1(x)), log1p(-exp(x)))
+
+
+def log_normal_cdf(z: Node) -> Node:
+    """log Φ(z). Far to the left erfc underflows, and the asymptotic series takes over."""
+    half_tail = 0.5 * apply("erfc", abs_with_slope(z) / math.sqrt(2))
+    series = polynomial(1.0 / (z * z), [1, -1, 3, -15, 105, -945, 10395, -135135])
+    far = -0.5 * z * z - log(-z) - 0.5 * math.log(2 * math.pi) + log(series)
+    return where(z > 0.0, log1p(-half_tail), where(z < -30.0, far, log(half_tail)))
+
+
+def abs_with_slope(x: Node) -> Node:
+    """|x| with slope −1 at 0, for smooth functions that are computed in two halves."""
+    return where(x > 0.0, x, -x)
+
+
+def shifted_exp(x: Node, axes: Iterable[Axis]) -> tuple[Node, Node, Node]:
+    """The parts of logsumexp = shift + log(sum): the shift, exp(x − shift) and its sum."""
+    axes = tuple(axes)
+    largest = reduce("max", x, axes)
+    shift = where(is_finite(largest), largest, 0.0)
+    terms = exp(x - shift)
+    return shift, terms, total(terms, axes)
+
+
+def softmax(x: Node, axes: Iterable[Axis]) -> Node:
+    """Written as one exponential, so that its logarithm cancels exactly."""
+    return exp(x - reduce("logsumexp", x, axes))
+
+
+def every(condition: Node, axes: Iterable[Axis] | None = None) -> Node:
+    """Whether the condition holds all along the axes; by default, everywhere."""
+    return ~total(~condition, condition.axes if axes is None else axes)
+
+
+def stack(items: Sequence[Operand], axis: Axis) -> Node:
+    """The items, one at each position of the axis."""
+
+    def part(start: int, stop: int) -> Node:
+        middle = (start + stop) // 2
+        if middle == start:
+            return lift(items[start])
+        return where(iota(axis) < middle, part(start, middle), part(middle, stop))
+
+    return part(0, len(items))
