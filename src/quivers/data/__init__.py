@@ -1,7 +1,8 @@
 """Tables and dicts become checked arrays on named axes."""
 
 from quivers.data.alignment import align, locate
+from quivers.data.files import read_table
 from quivers.data.needs import Dataset, Label, Need, Object
 from quivers.data.snapshot import Snapshot
 
-__all__ = ["Dataset", "Label", "Need", "Object", "Snapshot", "align", "locate"]
+__all__ = ["Dataset", "Label", "Need", "Object", "Snapshot", "align", "locate", "read_table"]

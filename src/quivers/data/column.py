@@ -51,7 +51,7 @@ class Column:
             return ""
         inner = f", column {steps[1]}" if len(steps) == 2 else f", at [{', '.join(steps[1:])}]" if steps[1:] else ""
         counting = " (counting from 0)" if any(dim not in named for dim in range(len(steps))) else ""
-        return f" in row {steps[0]}{inner}{counting}{f' of {self.file}' if self.file else ''}"
+        return f" in row {steps[0]}{inner}{counting}"
 
     def holds(self, faulty: np.ndarray) -> str:
         """The start of a message about the first value that the mask `faulty` marks."""

@@ -138,7 +138,8 @@ def _from_rows(name: str, rows: list[Column]) -> Column:
                 hint="Give every row the same length, with None for a missing observation.",
             )
         for dim in first.labels.keys() | row.labels.keys():
-            wanted, given = (each.labels[dim].values.tolist() if dim in each.labels else [] for each in (first, row))
+            wanted: list[Any] = first.labels[dim].values.tolist() if dim in first.labels else []
+            given: list[Any] = row.labels[dim].values.tolist() if dim in row.labels else []
             if wanted != given:
                 positions = {label: at for at, label in enumerate(given)}
                 if positions.keys() != set(wanted) or len(positions) < len(given):

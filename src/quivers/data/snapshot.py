@@ -57,16 +57,14 @@ class _Copy:
             column.values = np.frombuffer(self.memory, self.dtype).reshape(self.shape)
 
     def matches(self, value: Any) -> bool:
-        array = value
-        if type(value) is self.tensor_type:
-            try:
-                array = (value.detach() if value.requires_grad else value).numpy()
-            except (TypeError, RuntimeError):
-                pass
+        try:
+            array = value.numpy(force=value.requires_grad) if type(value) is self.tensor_type else value
+        except (TypeError, RuntimeError):
+            array = None
         if self.memory and type(array) is np.ndarray and array.shape == self.shape and array.dtype == self.dtype:
-            array = array.T if self.order == "F" else array
+            buffer: Any = array.T if self.order == "F" else array
             # `startswith` is a memcmp against the array's own buffer, without the copy that `tobytes` makes.
-            if self.memory.startswith(array.data if array.flags.c_contiguous else array.tobytes()):
+            if self.memory.startswith(buffer if buffer.flags.c_contiguous else buffer.tobytes()):
                 return True
         return _same_columns(self.column, _read(value))
 

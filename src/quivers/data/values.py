@@ -97,7 +97,7 @@ def as_label(value: Any) -> Label | None:
         return str(value)
     if isinstance(value, int | np.integer | np.bool_):
         return int(value)
-    if isinstance(value, float | np.floating) and value.is_integer() and abs(value) < _LARGEST_EXACT_FLOAT:
+    if isinstance(value, float | np.floating) and value.is_integer() and abs(float(value)) < _LARGEST_EXACT_FLOAT:
         return int(value)
     return None
 

@@ -1,0 +1,95 @@
+"""The cells of a delimited file as numbers or labels, whichever way its numbers are spelt."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+
+from quivers.data.column import Column
+from quivers.data.delimited import Table
+from quivers.errors import DataError
+
+_MISSING = ["", "NA", "N/A", "#N/A", "NaN", "nan", "<NA>"]
+# These may be labels, so they count as missing only among numbers.
+_MISSING_NUMBER = ["na", "n/a", "nan", "null", "none", "."]
+_OTHER_MARK = {".": ",", ",": "."}
+
+
+@dataclass
+class _Readings:
+    """One column, read with each decimal mark. A cell that a mark cannot read is marked in `failures`."""
+
+    text: pl.Series
+    numbers: dict[str, np.ndarray]
+    failures: dict[str, np.ndarray]
+
+    @property
+    def marks(self) -> list[str]:
+        return [mark for mark, failed in self.failures.items() if not failed.any()]
+
+
+def read_columns(table: Table) -> dict[str, Column]:
+    readings = {name: _read(cells) for name, cells in table.cells.items()}
+    shown = {each.marks[0] for each in readings.values() if len(each.marks) == 1}
+    # The mark that settles `1.234` or `1,234`. Semicolons suggest decimal commas, but do not prove them.
+    if table.separator == ",":
+        decimal_mark: str | None = "."
+    elif shown:
+        decimal_mark = shown.pop() if len(shown) == 1 else None
+    else:
+        decimal_mark = None if table.separator == ";" else "."
+    lines = np.array(table.lines)
+    return {name: _to_column(name, each, decimal_mark, table.file, lines) for name, each in readings.items()}
+
+
+def _read(cells: list[str]) -> _Readings:
+    text = pl.Series(cells, dtype=pl.String).str.strip_chars()
+    text = text.set(text.is_in(_MISSING), None)
+    spelt = text.str.to_lowercase().str.replace_all("−", "-", literal=True).replace({"true": "1", "false": "0"})
+    spelt = spelt.set(spelt.is_in(_MISSING_NUMBER), None)
+    readings = _Readings(text, {}, {})
+    for mark in _OTHER_MARK:
+        plain = _with_decimal_point(spelt, mark)
+        # Integers first, because long identifiers do not survive as floats.
+        numbers = plain.cast(pl.Int64, strict=False)
+        if numbers.has_nulls():
+            numbers = plain.cast(pl.Float64, strict=False)
+        readings.numbers[mark] = numbers.to_numpy()
+        readings.failures[mark] = (numbers.is_null() & spelt.is_not_null()).to_numpy()
+    return readings
+
+
+def _with_decimal_point(cells: pl.Series, mark: str) -> pl.Series:
+    """The cells without thousands separators and with `mark` as a point. Null where the other mark is misplaced."""
+    other = _OTHER_MARK[mark]
+    thousands = f"[{other} '\u2019\u00a0\u202f]"
+    is_grouped = cells.str.contains(rf"^[-+]?[1-9]\d{{0,2}}({thousands}\d{{3}})+([{mark}]\d*)?$")
+    if is_grouped.any():
+        cells = cells.str.replace_all(thousands, "").zip_with(is_grouped, cells)
+    return cells.set(cells.str.contains(other, literal=True), None).str.replace(mark, ".", literal=True)
+
+
+def _to_column(name: str, readings: _Readings, decimal_mark: str | None, file: str, lines: np.ndarray) -> Column:
+    if readings.marks == list(_OTHER_MARK):
+        point, comma = readings.numbers.values()
+        faulty = (point != comma) & ~np.isnan(point)
+        # Another column can show that a mark is decimal, but is too weak a reason to multiply by a thousand.
+        if decimal_mark:
+            faulty &= readings.text.str.contains(_OTHER_MARK[decimal_mark], literal=True).fill_null(False).to_numpy()
+        if not faulty.any():
+            return Column(name, readings.numbers[decimal_mark or "."], file=file, lines=lines)
+        small, large = sorted((point[faulty.argmax()], comma[faulty.argmax()]), key=abs)
+        hint = f"That could mean {large:.0f} or {small:.3f}. Write it as {large:.0f} or as {small:.4f}."
+    elif readings.marks:
+        return Column(name, readings.numbers[readings.marks[0]], file=file, lines=lines)
+    else:
+        faulty = readings.failures["."] & readings.failures[","]
+        hint = "The program reads it as a number. Write only the number, or NA for a missing value."
+        if not faulty.any():
+            faulty = min(reversed(readings.failures.values()), key=np.count_nonzero)
+            hint = "The column mixes decimal points with decimal commas. Use one of them throughout."
+    column = Column(name, readings.text.to_numpy(), file=file, lines=lines)
+    column.not_numeric = DataError(f"{column.holds(faulty)}.", hint=hint)
+    return column
