@@ -39,7 +39,7 @@ def _weigh(weight: Tensor, x: Tensor) -> Tensor:
 
 def _sigmoid(x: Tensor) -> Tensor:
     # torch.sigmoid's gradient, y(1 − y), rounds to 0 on the right; this one keeps both tails.
-    return _on_left(x, lambda left: 1 - torch.sigmoid(left), torch.sigmoid)
+    return _on_left(x, lambda left: 1 / (1 + left.exp()), lambda left: left.exp() / (1 + left.exp()))
 
 
 def _softplus(x: Tensor) -> Tensor:

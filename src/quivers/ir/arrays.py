@@ -102,11 +102,13 @@ def kernel(function: Callable[..., float], *operands: Operand, partial: int = -1
     return make("kernel", args, (function, partial), union(*(arg.axes for arg in args)))
 
 
-def host_call(function: Callable[..., Any], name: str, operands: Sequence[Array], axes: Axes) -> Node:
-    """A call of the user's function on tensors, which only the torch lowering can make."""
+def host_call(function: Callable[..., Any], name: str | None, operands: Sequence[Array], axes: Axes) -> Node:
+    """A call of a Python function on tensors, which only the torch lowering can make.
+
+    The user's functions have a name. Their parameters can change, so their results never count as data.
+    """
     args = tuple(operand.node for operand in operands)
-    # The function's own parameters can change, so the result never counts as data.
-    free = frozenset([f"{name}()"]).union(*(arg.free for arg in args))
+    free = frozenset([f"{name}()"] if name else []).union(*(arg.free for arg in args))
     return make("host", args, (function, name, tuple(operand.axes for operand in operands), axes), union(axes), free)
 
 

@@ -99,6 +99,25 @@ def scan(body: Node, name: str, axis: Axis, reverse: bool = False) -> Node:
     return make("scan", (body,), (own, axis, reverse), axes, body.free - {own})
 
 
+def recur(body: Node, own: Node, axis: Axis) -> Node:
+    """The value that satisfies `own = body`, where the body reads `own` only at rows `maximum(earlier, 0)`."""
+    name = fresh_name("scan")
+
+    def as_carry(node: Node) -> Node:
+        if node.op != "gather" or axis not in node.attr or own.attr not in node.args[0].free:
+            return node
+        indices = arrays.indices_of(node)
+        index = indices.pop(axis)
+        if index.op != "maximum":
+            raise CrossesAxis
+        return arrays.gather(at_rows(node.args[0], axis, index, own, carry(name, index.args[0], own.axes)), indices)
+
+    [body] = rewrite([body], as_carry, lambda node: own.attr in node.free)
+    if own.attr in body.free or any(axis in arrays.crossed_axes(node) for node in dependents([body], {name})):
+        raise CrossesAxis
+    return scan(body, name, axis)
+
+
 def carries(body: Node, name: str) -> list[Node]:
     return [node for node in dependents([body], {name}) if node.op == "carry" and node.attr == name]
 

@@ -1,0 +1,5 @@
+"""The native lowering: nodes become fused, vectorised loops in one LLVM function."""
+
+from quivers.backends.native.function import BoundFunction, NativeFunction
+
+__all__ = ["BoundFunction", "NativeFunction"]

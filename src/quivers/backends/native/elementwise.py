@@ -1,0 +1,126 @@
+"""Instructions for elementwise nodes. LLVM does not vectorise calls to libm, so `exp` and `log` are written out."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Callable, Sequence
+
+from quivers.backends.native.builder import FLOAT, INT, Builder, Number, Value
+from quivers.ir import Node
+
+# ln 2 in two parts. The first has trailing zeros, so its product with any exponent is exact.
+_LN2_HIGH, _LN2_LOW = 0.6931471803691238, 1.9082149292705877e-10
+# Adding this rounds a small number to a whole one and leaves it in the low bits.
+_ROUNDER = 1.5 * 2.0**52
+_MANTISSA_BITS, _BIAS = 52, 1023
+_ROOT_HALF_BITS = 0x3FE6A09E667F3BCD
+_FROM_LIBM = ("pow", "erf", "erfc", "sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh")
+
+
+def _fma(b: Builder, x: Number, y: Number, z: Number) -> Value:
+    return b.intrinsic("fmuladd", x, y, z)
+
+
+def _polynomial(b: Builder, x: Value, coefficients: Sequence[Number]) -> Number:
+    """Estrin's scheme: its chain of dependent steps is only as long as the logarithm of the degree."""
+    while len(coefficients) > 1:
+        pairs = [coefficients[i : i + 2] for i in range(0, len(coefficients), 2)]
+        coefficients = [_fma(b, x, pair[1], pair[0]) if len(pair) == 2 else pair[0] for pair in pairs]
+        x = x * x
+    return coefficients[0]
+
+
+def _exp(b: Builder, x: Value) -> Value:
+    """2ᵏ eʳ with |r| ≤ ½ ln 2. The power is applied in halves, which reaches the subnormals and infinity."""
+    vanishes = b.compare("olt", x, -746.0)
+    x = b.select(vanishes, 0.0, b.select(b.compare("ogt", x, 710.0), 710.0, x))
+    rounded = _fma(b, x, 1 / math.log(2), _ROUNDER + 2 * _BIAS)
+    k = rounded - (_ROUNDER + 2 * _BIAS)
+    r = _fma(b, k, -_LN2_LOW, _fma(b, k, -_LN2_HIGH, x))
+    series = _fma(b, r * r, _polynomial(b, r, [1 / math.factorial(n) for n in range(2, 14)]), r) + 1.0
+    both = b.cast("bitcast", rounded, INT)
+    half = both >> 1
+    first, second = (b.cast("bitcast", part << _MANTISSA_BITS, FLOAT) for part in (half, both - half))
+    return b.select(vanishes, 0.0, series * first * second)
+
+
+def _log(b: Builder, x: Value) -> Value:
+    """k ln 2 + log(1 + f) with √½ ≤ 1 + f < √2, by the series of 2 atanh(s) in s = f / (2 + f)."""
+    subnormal = b.compare("olt", x, sys.float_info.min)
+    bits = b.cast("bitcast", b.select(subnormal, x * 2.0**54, x), INT) + ((_BIAS << _MANTISSA_BITS) - _ROOT_HALF_BITS)
+    biased = b.cast("bitcast", (bits >> _MANTISSA_BITS) | ((_BIAS + _MANTISSA_BITS) << _MANTISSA_BITS), FLOAT)
+    k = biased - b.select(subnormal, 2.0**52 + _BIAS + 54, 2.0**52 + _BIAS)
+    f = b.cast("bitcast", (bits & ((1 << _MANTISSA_BITS) - 1)) + _ROOT_HALF_BITS, FLOAT) - 1.0
+    s = f / (f + 2.0)
+    square = s * s
+    rest = _fma(b, square, _polynomial(b, square, [-2 / (2 * n + 1) for n in range(1, 11)]), f)
+    value = _fma(b, k, _LN2_HIGH, f - _fma(b, k, -_LN2_LOW, s * rest))
+    not_positive = b.select(b.compare("oeq", x, 0.0), -math.inf, math.nan)
+    return b.select(b.compare("ogt", x, 0.0), b.select(b.compare("olt", x, math.inf), value, x), not_positive)
+
+
+def maximum(b: Builder, x: Value, y: Value) -> Value:
+    return _unless_nan(b, x, b.select(b.compare("ogt", x, y), x, y))
+
+
+def _unless_nan(b: Builder, x: Value, result: Value) -> Value:
+    return b.select(b.compare("uno", x, x), x, result)
+
+
+def _truth(b: Builder, x: Value) -> Value:
+    return b.compare("une", x, 0.0)
+
+
+def _number(b: Builder, truth: Value) -> Value:
+    return b.select(truth, 1.0, 0.0)
+
+
+def _call_c(b: Builder, callee: str, *operands: Value) -> Value:
+    return b.by_lane(lambda *args: b.emit(f"call double {callee}({', '.join(map(str, args))})", FLOAT), *operands)
+
+
+def _libm(name: str) -> Callable[..., Value]:
+    def call(b: Builder, *operands: Value) -> Value:
+        b.declarations[f"declare double @{name}({', '.join([FLOAT] * len(operands))}) nounwind memory(none)"] = None
+        return _call_c(b, f"@{name}", *operands)
+
+    return call
+
+
+_RULES: dict[str, Callable[..., Value]] = {
+    "add": lambda b, x, y: x + y,
+    "sub": lambda b, x, y: x - y,
+    "mul": lambda b, x, y: x * y,
+    "div": lambda b, x, y: x / y,
+    "neg": lambda b, x: b.emit(f"fneg {x}", FLOAT, x.lanes),
+    "abs": lambda b, x: b.intrinsic("fabs", x),
+    "floor": lambda b, x: b.intrinsic("floor", x),
+    "sqrt": lambda b, x: b.intrinsic("sqrt", x),
+    "maximum": maximum,
+    "minimum": lambda b, x, y: _unless_nan(b, x, b.select(b.compare("olt", x, y), x, y)),
+    "lt": lambda b, x, y: _number(b, b.compare("olt", x, y)),
+    "le": lambda b, x, y: _number(b, b.compare("ole", x, y)),
+    "eq": lambda b, x, y: _number(b, b.compare("oeq", x, y)),
+    "and": lambda b, x, y: _number(b, _truth(b, x) & _truth(b, y)),
+    "or": lambda b, x, y: _number(b, _truth(b, x) | _truth(b, y)),
+    "where": lambda b, condition, x, y: b.select(_truth(b, condition), x, y),
+    "weigh": lambda b, weight, x: b.select(_truth(b, weight), weight * x, 0.0),
+    "expand": lambda b, x: x,
+    "exp": _exp,
+    "log": _log,
+    **{name: _libm(name) for name in _FROM_LIBM},
+}
+
+# Rough floating-point operations for each element, where there is more than one.
+COSTS = {"div": 4, "sqrt": 6, "exp": 25, "log": 30, "gather": 5, "scatter": 15, "kernel": 3000}
+COSTS |= dict.fromkeys(_FROM_LIBM, 150)
+
+
+def emit_elementwise(b: Builder, node: Node, operands: Sequence[Value]) -> Value:
+    if node.op != "kernel":
+        return _RULES[node.op](b, *operands)
+    from quivers.backends.kernels import compiled  # numba is slow to import, and few programs need this
+
+    function, partial = node.attr
+    return _call_c(b, f"inttoptr (i64 {compiled(function).address} to ptr)", b.constant(partial), *operands)

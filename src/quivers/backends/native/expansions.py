@@ -1,0 +1,100 @@
+"""Spell out the nodes that the emitter lacks in terms of those that it vectorises.
+
+Doing this on the IR lets a function and its derivative share work: `softplus` and `sigmoid` take one `exp`.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+from quivers.ir import Node, const, fresh_name, graph, iota
+from quivers.ir.functions import exp, log, polynomial, shifted_exp, where
+
+# Stirling's series reaches double precision from here, and smaller arguments are shifted up by this much.
+_SHIFT = 10
+_BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6)
+
+
+def expand_for_emitter(roots: Sequence[Node]) -> list[Node]:
+    """Nodes that depend on data alone are left to torch."""
+
+    def expanded(node: Node) -> Node:
+        return _EXPANSIONS[node.op](node, *node.args) if node.free and node.op in _EXPANSIONS else node
+
+    return graph.rewrite(roots, expanded, lambda node: node.free)
+
+
+def _decay(x: Node) -> Node:
+    return exp(-abs(x.args[0] if x.op == "neg" else x))
+
+
+def _log1p(x: Node) -> Node:
+    rounded = 1.0 + x
+    lost = (x - (rounded - 1.0)) * (1.0 / rounded)
+    return log(rounded) + where(abs(lost) < 1.0, lost, 0.0)
+
+
+def _expm1(x: Node) -> Node:
+    return where(abs(x) < 0.35, x * polynomial(x, [1 / math.factorial(k) for k in range(1, 14)]), exp(x) - 1.0)
+
+
+def _tanh(x: Node) -> Node:
+    decay = _expm1(-2.0 * abs(x))
+    return where(x < 0.0, decay, -decay) / (decay + 2.0)
+
+
+def _shifted(x: Node) -> tuple[Node, Node, Node]:
+    """An argument fit for Stirling's series, the product x(x + 1)… that undoes the shift, and its derivative."""
+    small = x < _SHIFT
+    # Factors from the two ends pair up: (x + k)(x + n − 1 − k) = x(x + n − 1) + k(n − 1 − k).
+    base = x * (x + (_SHIFT - 1.0))
+    product, slope = base, const(1.0)
+    for k in range(1, _SHIFT // 2):
+        factor = base + k * (_SHIFT - 1.0 - k)
+        product, slope = product * factor, slope * factor + product
+    return (
+        where(small, x + _SHIFT, x),
+        where(small, product, 1.0),
+        where(small, slope * (2.0 * x + (_SHIFT - 1.0)), 0.0),
+    )
+
+
+def _lgamma(x: Node) -> Node:
+    z, product, _ = _shifted(x)
+    inverse = 1.0 / z
+    series = inverse * polynomial(inverse * inverse, [b / ((2 * k) * (2 * k - 1)) for k, b in enumerate(_BERNOULLI, 1)])
+    value = (z - 0.5) * (log(z) - 1.0) + (0.5 * math.log(2 * math.pi) - 0.5) + series - log(product)
+    return where(x < 0.0, math.nan, value)
+
+
+def _digamma(x: Node) -> Node:
+    z, product, slope = _shifted(x)
+    inverse = 1.0 / z
+    square = inverse * inverse
+    series = square * polynomial(square, [b / (2 * k) for k, b in enumerate(_BERNOULLI, 1)])
+    return where(x < 0.0, math.nan, log(z) - 0.5 * inverse - series - slope / product)
+
+
+def _logsumexp(node: Node, x: Node) -> Node:
+    shift, _, their_sum = shifted_exp(x, node.attr)
+    return shift + log(their_sum)
+
+
+def _cumsum(node: Node, x: Node) -> Node:
+    (axis, reverse), name = node.attr, fresh_name("sum")
+    before = where(iota(axis) < axis.size - 1.0, iota(axis) + 1.0, -1.0) if reverse else iota(axis) - 1.0
+    return graph.scan(graph.carry(name, before, node.axes) + x, name, axis, reverse)
+
+
+_EXPANSIONS: dict[str, Callable[..., Node]] = {
+    "sigmoid": lambda node, x: where(x > 0.0, 1.0, _decay(x)) * (1.0 / (1.0 + _decay(x))),
+    "softplus": lambda node, x: where(x > 0.0, x, 0.0) + _log1p(_decay(x)),
+    "log1p": lambda node, x: _log1p(x),
+    "expm1": lambda node, x: _expm1(x),
+    "tanh": lambda node, x: _tanh(x),
+    "lgamma": lambda node, x: _lgamma(x),
+    "digamma": lambda node, x: _digamma(x),
+    "logsumexp": _logsumexp,
+    "cumsum": _cumsum,
+}

@@ -1,0 +1,114 @@
+"""Compile nodes to a C function, bind it to data and call it."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from quivers.backends.native import jit
+from quivers.backends.native.elementwise import COSTS
+from quivers.backends.native.emitter import ALIGNMENT, Emitter
+from quivers.backends.native.expansions import expand_for_emitter
+from quivers.backends.native.schedule import CALLS, Schedule, domain
+from quivers.backends.torch_lowering import Evaluator
+from quivers.ir import Array, Node, count
+
+_MODULE = """
+define double @one(ptr noalias %inputs, ptr noalias %outputs, ptr noalias %data, ptr noalias %scratch) noinline {{
+{body}
+}}
+define void @many(i64 %count, ptr %values, ptr %inputs, ptr %outputs, ptr %data, ptr %scratch) noinline optnone {{
+start:
+  br label %row
+row:
+  %i = phi i64 [0, %start], [%next, %row]
+  %in = getelementptr [{inputs} x double], ptr %inputs, i64 %i
+  %out = getelementptr [{outputs} x double], ptr %outputs, i64 %i
+  %slot = getelementptr double, ptr %values, i64 %i
+  %value = call double @one(ptr %in, ptr %out, ptr %data, ptr %scratch)
+  store double %value, ptr %slot
+  %next = add i64 %i, 1
+  %more = icmp ult i64 %next, %count
+  br i1 %more, label %row, label %end
+end:
+  ret void
+}}
+{declarations}
+"""
+_MANY = ctypes.CFUNCTYPE(None, ctypes.c_int64, *[ctypes.c_void_p] * 5)
+# Python sees Ctrl-C only between calls, so one call does about this many operations at most.
+_WORK_PER_CALL = 5e8
+
+
+class NativeFunction:
+    """`double f(const double *inputs, double *outputs, const double *data, double *scratch)`.
+
+    It returns `value`. Inputs and outputs lie end to end, each row-major. It is compiled for the sizes of
+    its axes, and serves any data of those sizes. The indices in those data must already be checked.
+    """
+
+    def __init__(
+        self, value: Node, outputs: Sequence[Array], inputs: Sequence[Array], processor: jit.Processor | None = None
+    ) -> None:
+        self.processor = processor or jit.host()
+        self.input_size, self.output_size = (sum(count(array.axes) for array in side) for side in (inputs, outputs))
+        value, *nodes = expand_for_emitter([value, *(array.node for array in outputs)])
+        schedule = Schedule([value, *nodes])
+        emitter = Emitter(schedule, self.processor.widest)
+        emitter.function(value, [Array(node, array.axes) for node, array in zip(nodes, outputs, strict=True)], inputs)
+        self.hoisted, self.data_size, self.scratch_size = emitter.hoisted, emitter.data.size, emitter.scratch.size
+        self.cost = float(sum(map(_cost, schedule.nodes)) + self.input_size + self.output_size + 1)
+        self.text = _MODULE.format(
+            body=emitter.b.text(),
+            declarations="\n".join(emitter.b.declarations),
+            inputs=self.input_size,
+            outputs=self.output_size,
+        )
+
+    @functools.cached_property
+    def _engine(self) -> Any:
+        return jit.load(self.text, self.processor)
+
+    def address(self, name: str = "one") -> int:
+        return self._engine.get_function_address(name)
+
+
+class BoundFunction:
+    """A native function with its own copy of what it needs from one set of data. One thread may call it at a time."""
+
+    def __init__(self, function: NativeFunction, evaluator: Evaluator) -> None:
+        self.function = function
+        self.data, self._scratch = _aligned(function.data_size), _aligned(function.scratch_size)
+        values = evaluator.arrays([Array(node, node.axes) for node in function.hoisted])
+        for value, (start, layout) in zip(values, function.hoisted.values(), strict=True):
+            layout.pack(value[0].numpy(force=True), self.data[start : start + layout.size])
+        self._memory = self.data.ctypes.data, self._scratch.ctypes.data
+        self._many = _MANY(function.address("many"))
+
+    def __call__(self, inputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The value and the outputs for each row of inputs."""
+        inputs = np.ascontiguousarray(inputs, dtype=np.float64)
+        if inputs.shape[1:] != (self.function.input_size,):
+            raise ValueError(f"expected rows of {self.function.input_size} inputs, not the shape {inputs.shape}")
+        values, outputs = np.empty(len(inputs)), np.empty((len(inputs), self.function.output_size))
+        step = int(_WORK_PER_CALL / self.function.cost) + 1
+        for start in range(0, len(inputs), step):
+            rows = (array[start:].ctypes.data for array in (values, inputs, outputs))
+            self._many(min(step, len(inputs) - start), *rows, *self._memory)
+        return values, outputs
+
+
+def _cost(node: Node) -> int:
+    if node.op in CALLS:
+        return count(node.axes) * (node.attr[0].size + 10)
+    return count(domain(node)) * COSTS.get(node.op, 1)
+
+
+def _aligned(size: int) -> np.ndarray:
+    memory = np.zeros(size + ALIGNMENT)
+    start = -(memory.ctypes.data // 8) % ALIGNMENT
+    return memory[start : start + size]

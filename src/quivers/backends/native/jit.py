@@ -1,0 +1,52 @@
+"""Optimise LLVM IR and turn it into machine code, with llvmlite."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import llvmlite.binding as llvm
+
+
+@dataclass(frozen=True)
+class Processor:
+    triple: str
+    name: str
+    features: str
+
+    @property
+    def widest(self) -> int:
+        """Lanes in a vector. Two registers' worth hides the latency of a polynomial."""
+        return 8 if "+avx" in self.features.split(",") else 4
+
+    def machine(self) -> Any:
+        target = llvm.Target.from_triple(self.triple)
+        return target.create_target_machine(self.name, self.features, opt=2, jit=True)
+
+
+@functools.cache
+def host() -> Processor:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    return Processor(llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten())
+
+
+def optimise(text: str, machine: Any) -> Any:
+    # A context of its own lets everything be freed with the module.
+    module = llvm.parse_assembly(text, llvm.create_context())
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.verify()
+    options = llvm.create_pipeline_tuning_options(speed_level=2)
+    options.loop_vectorization = options.slp_vectorization = options.loop_interleaving = False
+    builder = llvm.create_pass_builder(machine, options)
+    builder.getModulePassManager().run(module, builder)
+    return module
+
+
+def load(text: str, processor: Processor) -> Any:
+    """An execution engine. The code lives as long as it does."""
+    machine = processor.machine()
+    engine = llvm.create_mcjit_compiler(optimise(text, machine), machine)
+    engine.finalize_object()
+    return engine

@@ -1,0 +1,152 @@
+"""A Hypothesis strategy for IR graphs that reaches every kind of node."""
+
+import numpy as np
+import torch
+from hypothesis import strategies as st
+
+from quivers import ir
+from quivers.ir import Array, Axis, graph
+from quivers.ir.functions import equal, exp, maximum, sigmoid, softplus, where
+from quivers.ir.nodes import ELEMENTWISE
+
+
+def scaled_product(partial, a, b, c, d):
+    return 2 * a * b if partial < 0 else 2 * b if partial == 0 else 2 * a if partial == 1 else 0.0
+
+
+def _unit(x):
+    return 0.9 * ir.apply("tanh", x)
+
+
+def _positive(x):
+    return 0.2 + sigmoid(x)
+
+
+# Each op with its arguments moved to where it is smooth and moderate.
+SAFE = {
+    **{op: (_unit,) for op in ("exp", "expm1", "log1p", "tan", "asin", "acos", "sinh", "cosh")},
+    **{op: (_positive,) for op in ("log", "sqrt", "lgamma")},
+    **{op: (None,) for op in ("neg", "abs", "sigmoid", "softplus", "erf", "erfc", "sin", "cos", "atan", "tanh")},
+    **{op: (None, None) for op in ("add", "sub", "maximum", "minimum")},
+    "mul": (_unit, None),
+    "weigh": (_unit, None),
+    "div": (None, _positive),
+    "pow": (_positive, _unit),
+}
+# These jump, so they are applied to inputs only: rounding in a computed argument could flip them.
+JUMPING = ("lt", "le", "eq", "and", "or", "floor", "where")
+# `digamma` appears as the gradient of `lgamma`.
+assert {*SAFE, *JUMPING, "digamma"} == ELEMENTWISE
+
+STEPS = ("elementwise", "jump", "link", "reduce", "gather", "scatter", "cumsum", "scan", "cholesky", "solve", "kernel")
+
+
+class Case:
+    """A scalar function of variables, with data and a point."""
+
+    def __init__(self, draw):
+        self.draw = draw
+        self.random = np.random.default_rng(draw(st.integers(0, 2**32)))
+        sizes = draw(st.tuples(st.sampled_from([1, 3, 7, 8, 9, 16, 19]), st.integers(1, 5), st.integers(2, 3)))
+        self.axes = [Axis(order, name, 0, size) for order, (name, size) in enumerate(zip("ABC", sizes, strict=True))]
+        self.square = self.pick(self.axes[1:])
+        self.axes.append(self.square.primed())
+        self.data = {}
+        self.variables = [ir.variable(f"v{i}", self.some_axes()) for i in range(draw(st.integers(1, 3)))]
+        self.point = {v.attr: torch.from_numpy(self.random.normal(size=(1, *ir.shape(v.axes)))) for v in self.variables}
+        self.inputs = [*self.variables, self.datum(self.some_axes(), lambda shape: self.random.normal(size=shape))]
+        self.pool = list(self.inputs)
+        self.steps = draw(st.lists(st.sampled_from(STEPS), min_size=1, max_size=6))
+        for step in self.steps:
+            self.pool.append(getattr(self, step)(self.pool[-1] if draw(st.booleans()) else self.any()))
+        self.value = sum(ir.total(ir.apply("sin", x + 0.3), x.axes) for x in self.pool[len(self.inputs) :])
+
+    def __repr__(self):
+        return f"Case({self.steps}, {graph.walk([self.value])})"
+
+    def pick(self, items):
+        return self.draw(st.sampled_from(list(items)))
+
+    def any(self):
+        return self.pick(self.pool)
+
+    def some_axes(self, most=3):
+        return ir.union(self.draw(st.lists(st.sampled_from(self.axes), max_size=most)))
+
+    def datum(self, axes, fill):
+        name = f"d{len(self.data)}"
+        self.data[name] = torch.from_numpy(np.asarray(fill((1, *ir.shape(axes))), dtype=float))
+        return ir.data(name, axes)
+
+    def index(self, axis, along):
+        same_size = [other for other in along if other.size == axis.size]
+        if same_size and self.draw(st.booleans()):
+            return ir.iota(self.pick(same_size))
+        return self.datum(along, lambda shape: self.random.integers(axis.size, size=shape))
+
+    def elementwise(self, x):
+        op = self.pick(SAFE)
+        # The offset keeps the two sides of a maximum from tying.
+        args = [x, self.any() + 0.37]
+        return ir.apply(op, *(arg if fit is None else fit(arg) for fit, arg in zip(SAFE[op], args, strict=False)))
+
+    def jump(self, x):
+        op, a, b = self.pick(JUMPING), self.pick(self.inputs), self.pick(self.inputs)
+        if op == "where":
+            return where(a > 0.0, x * ir.apply("log", a), self.any())
+        return x + (ir.apply(op, a) if op == "floor" else ir.apply(op, a > 0.0, b > 0.5))
+
+    def link(self, x):
+        log, p, y = (lambda value: ir.apply("log", value)), sigmoid(x), self.any()
+        forms = [log(p), log(1.0 - p), ir.apply("log1p", -p), log(exp(_unit(x)) * _positive(y)), softplus(x) ** 0.5]
+        return self.pick(
+            [*forms, _unit(x) ** 3.0, _positive(x) ** -2.0, log(where(self.inputs[-1] > 0.0, p, _positive(y)))]
+        )
+
+    def reduce(self, x):
+        op = self.pick(["sum", "max", "logsumexp"])
+        return ir.reduce(op, x * self.any() - 2.0 if op == "sum" else x, self.some_axes())
+
+    def gather(self, x):
+        return ir.gather(x, {axis: self.index(axis, self.some_axes(2)) for axis in self.some_axes(2)})
+
+    def scatter(self, x):
+        over = self.some_axes(2) or (self.axes[0],)
+        targets = [axis for axis in self.some_axes(2) if axis in over or axis not in x.axes]
+        along = ir.union(over, ir.without(self.some_axes(1), targets))
+        return ir.scatter(x, {axis: self.index(axis, along) for axis in targets}, over)
+
+    def cumsum(self, x):
+        return ir.cumsum(x, self.pick(self.axes), self.draw(st.booleans()))
+
+    def scan(self, x):
+        axis, name = self.pick(self.axes), ir.fresh_name("state")
+        axes = ir.union(x.axes, [axis])
+        one, two = (graph.carry(name, maximum(ir.iota(axis) - lag, -1.0), axes) for lag in (1, 2))
+        others = ir.without(axes, [axis])
+        mixed = [one, one + _unit(one * two)]
+        if others:
+            mixed += [ir.reduce("logsumexp", one + _unit(self.any()), others[:1]), ir.cumsum(_unit(one), others[0])]
+        if axis.name != self.square.name:
+            mixed.append(self.solve(_unit(one)))
+        return graph.scan(x + 0.5 * _unit(self.any()) * self.pick(mixed), name, axis)
+
+    def cholesky(self, x):
+        row, column = self.square, self.square.primed()
+        return ir.cholesky(0.15 * _unit(x) + equal(ir.iota(row), ir.iota(column)), row, column)
+
+    def solve(self, x):
+        row, column = self.square, self.square.primed()
+        return ir.solve_lower(
+            self.cholesky(self.any()), row, column, x, self.pick([row, column]), self.draw(st.booleans())
+        )
+
+    def kernel(self, x):
+        return ir.kernel(scaled_product, x, _unit(self.any()))
+
+    @property
+    def arrays(self):
+        return [Array(variable, variable.axes) for variable in self.variables]
+
+
+cases = st.composite(lambda draw: Case(draw))()

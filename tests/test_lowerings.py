@@ -1,0 +1,119 @@
+"""The native lowering and the IR's gradient, against the torch lowering and autograd."""
+
+import math
+import platform
+
+import llvmlite.binding as llvm
+import mpmath
+import numpy as np
+import pytest
+import torch
+from graphs import cases
+from hypothesis import given, settings
+
+from quivers import ir
+from quivers.backends.native import BoundFunction, NativeFunction, jit
+from quivers.backends.torch_lowering import Evaluator
+from quivers.ir import Array, Axis
+from quivers.ir.functions import log, where
+from quivers.ir.gradient import gradient
+from quivers.ir.simplify import simplify
+
+
+def by_torch(value, data, point):
+    leaves = {name: x.clone().requires_grad_() for name, x in point.items()}
+    [result] = Evaluator(data).run([value], leaves)
+    if result.requires_grad:
+        result.backward()
+    return np.concatenate(
+        [result.detach(), *(np.zeros(x.numel()) if x.grad is None else x.grad.ravel() for x in leaves.values())]
+    )
+
+
+def compile_gradient(value, arrays, processor=None):
+    slopes = gradient(value, [array.node for array in arrays])
+    outputs = [Array(slope, array.axes) for slope, array in zip(slopes, arrays, strict=True)]
+    return NativeFunction(value, outputs, arrays, processor)
+
+
+def by_native(value, arrays, data, point, processor=None):
+    function = BoundFunction(compile_gradient(value, arrays, processor), Evaluator(data))
+    values, outputs = function(np.concatenate([x.ravel() for x in point.values()])[None])
+    return np.concatenate([values, outputs[0]])
+
+
+@given(cases)
+def test_native_and_torch_agree_in_value_and_gradient(case):
+    expected = by_torch(case.value, case.data, case.point)
+    assert np.isfinite(expected).all()
+    [value] = simplify([case.value])
+    np.testing.assert_allclose(by_native(value, case.arrays, case.data, case.point), expected, rtol=1e-8, atol=1e-8)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86-64 processor")
+@settings(max_examples=15)
+@given(cases)
+def test_the_oldest_x86_64_agrees_too(case):
+    processor = jit.Processor(jit.host().triple, "x86-64", "")
+    found = by_native(case.value, case.arrays, case.data, case.point, processor)
+    np.testing.assert_allclose(found, by_torch(case.value, case.data, case.point), rtol=1e-8, atol=1e-8)
+
+
+def test_arm_code_is_vectorised():
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    arm = jit.Processor("aarch64-unknown-linux-gnu", "generic", "+neon")
+    x = ir.variable("x", [Axis(0, "Row", 0, 100)])
+    function = compile_gradient(ir.total(ir.apply("softplus", x), x.axes), [Array(x, x.axes)], arm)
+    machine = arm.machine()
+    assert "fmla\tv" in machine.emit_assembly(jit.optimise(function.text, machine))
+
+
+def elementwise(op, points):
+    """The function at the points, natively and by torch."""
+    x = ir.variable("x", [Axis(0, "Row", 0, len(points))])
+    y = Array(ir.apply(op, x), x.axes)
+    row = np.array([points], dtype=float)
+    native = BoundFunction(NativeFunction(ir.const(0), [y], [Array(x, x.axes)]), Evaluator())(row)[1][0]
+    return native, Evaluator().array(y, {"x": torch.from_numpy(row)})[0].numpy()
+
+
+MAGNITUDES = np.geomspace(1e-300, 1e300, 61)
+NEAR = np.linspace(-40, 40, 161) + 0.01
+EXACT = {
+    "exp": (mpmath.exp, [*NEAR, -708, 709.7]),
+    "expm1": (mpmath.expm1, [*NEAR, *NEAR / 100, 1e-200]),
+    "log": (mpmath.log, [*MAGNITUDES, *(1 + NEAR / 50), 1 + 1e-15, 5e-324, 1e-310]),
+    "log1p": (mpmath.log1p, [*MAGNITUDES, *NEAR / 41]),
+    "sigmoid": (mpmath.sigmoid, [*NEAR, -700, 800]),
+    "softplus": (lambda x: mpmath.log1p(mpmath.exp(x)), [*NEAR, -700, 800]),
+    "tanh": (mpmath.tanh, [*NEAR, *NEAR / 100, 1e-200]),
+    "lgamma": (mpmath.loggamma, [*MAGNITUDES, *abs(NEAR)]),
+    "digamma": (mpmath.digamma, [*MAGNITUDES, *abs(NEAR)]),
+}
+
+
+@pytest.mark.parametrize("op", EXACT)
+def test_vector_functions_are_accurate(op):
+    exact, points = EXACT[op]
+    with mpmath.workdps(40):
+        expected = [float(exact(mpmath.mpf(float(x)))) for x in points]
+    # These two have zeros, near which only the absolute error is small.
+    floor = 1e-14 if op in ("lgamma", "digamma") else 0
+    for found in elementwise(op, points):
+        np.testing.assert_allclose(found, expected, rtol=1e-15, atol=floor)
+
+
+@pytest.mark.parametrize("op", EXACT)
+def test_vector_functions_are_right_at_the_edges(op):
+    points = [0.0, -1.0, -2.0, math.inf, -math.inf, math.nan, 710.0, -740.0, -745.0, -746.0, 1e-320, 1e308, -1e308]
+    native, expected = elementwise(op, points)
+    np.testing.assert_allclose(native, expected, rtol=1e-14, atol=1e-323)
+
+
+def test_a_branch_not_taken_leaves_the_gradient_finite():
+    u = ir.variable("u", [Axis(0, "Row", 0, 3)])
+    value = ir.total(where(u > 0.0, log(u) * u, 0.0), u.axes)
+    point = {"u": torch.tensor([[0.0, -1.0, 1.0]], dtype=torch.float64)}
+    for found in by_torch(value, {}, point), by_native(value, [Array(u, u.axes)], {}, point):
+        assert found.tolist() == [0, 0, 0, 1]
