@@ -80,8 +80,9 @@ def _to_column(name: str, readings: _Readings, decimal_mark: str | None, file: s
             faulty &= readings.text.str.contains(_OTHER_MARK[decimal_mark], literal=True).fill_null(False).to_numpy()
         if not faulty.any():
             return Column(name, readings.numbers[decimal_mark or "."], file=file, lines=lines)
-        small, large = sorted((point[faulty.argmax()], comma[faulty.argmax()]), key=abs)
-        hint = f"That could mean {large:.0f} or {small:.3f}. Write it as {large:.0f} or as {small:.4f}."
+        cell = readings.text[int(faulty.argmax())]
+        whole = cell.replace(",", "").replace(".", "")
+        hint = f"That is ambiguous. Write {cell}0 if the mark is decimal, or {whole} if it separates thousands."
     elif readings.marks:
         return Column(name, readings.numbers[readings.marks[0]], file=file, lines=lines)
     else:

@@ -15,7 +15,7 @@ from quivers.data.column import Column, Labels, show_some
 from quivers.errors import DataError
 
 NUMBER_TYPES = (Real, Decimal, np.bool_)
-_SCALAR_TYPES = (float, int, str, type(None), np.generic)
+_SCALAR_TYPES = (float, int, str, type(None), np.generic, Decimal)
 
 
 def is_instance(value: object, module: str, name: str) -> bool:

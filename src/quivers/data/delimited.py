@@ -72,6 +72,8 @@ def split_table(text: str, file: str) -> Table:
 def _rows(text: str, separator: str, file: str, *, strict: bool) -> Iterator[_Row]:
     # Strict reading stops an unclosed quote from swallowing rows, but would refuse padding after a closed one.
     text = re.sub(rf'" +(?=[{separator}\n]|\Z)', '"', text)
+    # Left in, a line of spaces would look like a quoted empty cell.
+    text = re.sub(r"\n +(?=\n|\Z)", "\n", text)
     reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=strict)
     line = 1
     try:
@@ -99,7 +101,8 @@ def _even_rows(sample: list[_Row]) -> int:
 
 def _find_header(sample: list[_Row]) -> _Row:
     """The row above the numbers that looks most like names, which passes over titles and notes."""
-    has_number = [any(map(_NUMBER.fullmatch, row)) for _, row in sample] + [True]
+    # One row with a number in it may be a note; two running start the values.
+    has_number = [any(map(_NUMBER.fullmatch, row)) or "NA" in row for _, row in sample] + [True]
     first_values = next((at for at in range(len(sample)) if has_number[at] and has_number[at + 1]), len(sample))
     width = Counter(len(_trimmed(row)) for _, row in reversed(sample)).most_common(1)[0][0]
     above = sample[:first_values]
@@ -109,11 +112,14 @@ def _find_header(sample: list[_Row]) -> _Row:
     if not wide and any(cell.isidentifier() for cell in sample[first_values][1]):
         # Some names may be numbers, as when years head the columns, unless a line above is all names.
         wide = [(line, row) for line, row in above if sum(map(bool, row)) > 1] or [sample[first_values]]
+    # A tie goes to a row that follows a gap, and then to the first.
     filled_lines = {line for line, _ in sample}
-    return max(
+    _, header = max(
         wide or above[-1:] or sample[:1],
         key=lambda each: (sum(map(str.isidentifier, each[1])), each[0] > 1 and each[0] - 1 not in filled_lines),
     )
+    # A header that repeats must not hide the rows between its copies.
+    return next((line, row) for line, row in sample if row == header)
 
 
 def _trimmed(row: list[str]) -> list[str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import unicodedata
 from collections import Counter
 from os import PathLike
 from pathlib import Path
@@ -27,6 +28,8 @@ def read_table(path: str | PathLike[str]) -> dict[str, Any]:
         raise _not_utf8(file) from None
     if "\0" in text:
         raise _not_utf8(file)
+    # An accented label must be one label, however each of its copies was typed.
+    text = unicodedata.normalize("NFC", text)
     if suffix == ".json" or text.lstrip().startswith("{"):
         return _read_json(text, file)
 

@@ -23,6 +23,7 @@ def join(name: str, extents: Sequence[Extent], is_indexed: bool) -> np.ndarray |
     leader = min(labelled, key=lambda each: (labelled[each].source != "program", not each.need.observed))
     wanted = labelled[leader]
     if is_indexed:
+        # An index column cannot point at a label that repeats.
         _positions(leader, wanted)
     for extent, labels in labelled.items():
         # Two `data` lines that list different columns have already said which goes with which.

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from quivers.data.column import Column, same_values
+from quivers.data.column import Column, Labels, same_values
 from quivers.data.containers import is_instance, to_column
 from quivers.data.keys import keys_of, match_keys, names_read
 from quivers.data.needs import Need
@@ -35,38 +35,40 @@ class Snapshot:
 
 
 class _Copy:
-    """One value. Plain arrays and tensors are compared as memory, and the rest as columns."""
+    """One value. Plain arrays and tensors are first compared as memory; everything else as a column."""
 
     def __init__(self, value: Any) -> None:
+        self.number = value if type(value) in (int, float) else None
         self.tensor_type = type(value) if is_instance(value, "torch", "Tensor") else None
+        self.memory = b""
+        array = self._array(value)
+        if array is not None and array.dtype.kind in "biufUSO":
+            self.dtype, self.shape = array.dtype, array.shape
+            self.is_transposed = array.flags.fnc
+            self.memory = array.tobytes("F" if self.is_transposed else "C")
+            # An object array's memory holds addresses, which stay taken only while something refers to the objects.
+            self.objects = array.copy() if array.dtype == object else None
         self.column = column = _read(value)
-        self.memory: bytes | None = None
-        if column is None:
-            return
-        values = column.values
-        self.dtype, self.shape = values.dtype, values.shape
-        self.order = "F" if values.flags.f_contiguous and not values.flags.c_contiguous else "C"
-        if values.dtype == object or column.labels or column.ranking:
-            column.values = values.copy()
-            column.labels = {dim: type(each)(each.values.copy(), each.source) for dim, each in column.labels.items()}
-        elif self.order == "F":
-            self.memory = values.T.tobytes()
-            column.values = np.frombuffer(self.memory, self.dtype).reshape(self.shape[::-1]).T
-        else:
-            self.memory = values.tobytes()
-            column.values = np.frombuffer(self.memory, self.dtype).reshape(self.shape)
+        if column is not None:
+            column.values = column.values.copy()
+            column.labels = {dim: Labels(each.values.copy(), each.source) for dim, each in column.labels.items()}
+
+    def _array(self, value: Any) -> Any:
+        if type(value) is self.tensor_type:
+            try:
+                return (value.detach() if value.requires_grad else value).numpy()
+            except (TypeError, RuntimeError):
+                return None
+        return value if type(value) is np.ndarray else None
 
     def matches(self, value: Any) -> bool:
-        try:
-            array = value.numpy(force=value.requires_grad) if type(value) is self.tensor_type else value
-        except (TypeError, RuntimeError):
-            array = None
-        if self.memory and type(array) is np.ndarray and array.shape == self.shape and array.dtype == self.dtype:
-            buffer: Any = array.T if self.order == "F" else array
+        array = self._array(value) if self.memory else None
+        if array is not None and array.shape == self.shape and array.dtype == self.dtype:
+            array = array.T if self.is_transposed else array
             # `startswith` is a memcmp against the array's own buffer, without the copy that `tobytes` makes.
-            if self.memory.startswith(buffer if buffer.flags.c_contiguous else buffer.tobytes()):
+            if self.memory.startswith(array if array.flags.c_contiguous else array.tobytes()):
                 return True
-        return _same_columns(self.column, _read(value))
+        return (value is self.number and value is not None) or _same_columns(self.column, _read(value))
 
 
 def _read(value: Any) -> Column | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -134,10 +135,22 @@ def sorted_union(target: str, factors: Sequence[Factor]) -> tuple[Label, ...]:
         }
         hint = "Use only whole numbers or only text."
         raise DataError(f"The labels of `{target}` mix {examples[False]} with {examples[True]}.", hint=hint)
+    _warn_of_lookalikes(target, [label for label in union if isinstance(label, str)])
     for factor in factors:
         if (ranking := numbered(factor.column.ranking)) and union <= ranking.keys():
             return tuple(sorted(union, key=ranking.__getitem__))
     return tuple(sorted(union))
+
+
+def _warn_of_lookalikes(target: str, labels: list[str]) -> None:
+    """Not an error, since case can matter. In codes as short as `Aa` and `AA` it usually does."""
+    spellings: dict[str, str] = {}
+    for label in labels:
+        other = spellings.setdefault(label.strip().casefold(), label)
+        if other != label and max(len(label), len(other)) > 2:
+            pair = " and ".join(map(show, sorted((label, other))))
+            warnings.warn(f"{pair} differ only in case or spaces, but are two elements of `{target}`.", stacklevel=2)
+            return
 
 
 def look_up(factor: Factor, target: str, labels: Sequence[Any]) -> np.ndarray:
