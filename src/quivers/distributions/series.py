@@ -1,0 +1,128 @@
+"""The continued fractions, sums and integrals behind `kernel` nodes.
+
+Each kernel gives its value where `partial` is −1, and otherwise its derivative in that operand. Those that
+recur take it by a complex step: f′(x) = Im f(x + ih) / h, which subtracts nothing.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numba
+import numpy as np
+
+_compile = numba.njit(cache=True, error_model="numpy")
+
+_TOLERANCE = 1e-16
+_MOST_TERMS = 5_000_000
+_NODES, _WEIGHTS = np.polynomial.legendre.leggauss(40)
+
+
+@_compile
+def _step(x: float) -> float:
+    return 1e-30 * max(abs(x), 1e-120)
+
+
+@_compile
+def _is_negligible(term: Any, total: Any) -> bool:
+    return not (abs(term.real) > _TOLERANCE * abs(total.real) or abs(term.imag) > _TOLERANCE * abs(total.imag))
+
+
+@_compile
+def _beta_fraction(a: Any, b: Any, x: Any, rest: Any) -> Any:
+    """xᵃ (1 − x)ᵇ / (B(a, b) Iₓ(a, b)), summed as a series of the differences between its convergents.
+
+    This contraction of the fraction meets x − mean only in `gap`, so it holds for x within rounding of 1.
+    """
+    gap = a * rest - b * x + 1.0
+    total = a * gap / (a + 1.0)
+    term, inverse = total, 0.0 * total
+    for m in range(1, _MOST_TERMS):
+        shared = m * (b - m) * x / (a + (2 * m - 1))
+        numerator = shared * (a + (m - 1)) / (a + (2 * m - 1)) * (a + b + (m - 1)) * x
+        denominator = m + shared + (a + m) / (a + (2 * m + 1)) * (gap + m * (1.0 + rest))
+        earlier, inverse = inverse, 1.0 / (denominator + numerator * inverse)
+        term = numerator * inverse if m == 1 else -term * numerator * inverse * earlier
+        total += term
+        if _is_negligible(term, total):
+            break
+    return total
+
+
+def log_beta_fraction(partial: float, a: float, b: float, x: float, rest: float) -> float:
+    if not (a > 0.0 and b > 0.0 and x >= 0.0 and rest >= 0.0 and a + b + x + rest < math.inf):
+        return math.nan
+    if partial < 0:
+        return math.log(_beta_fraction(a, b, x, rest))
+    step = _step((a, b, x, rest)[int(partial)])
+    shift = 1j * step
+    value = _beta_fraction(
+        a + shift * (partial == 0),
+        b + shift * (partial == 1),
+        x + shift * (partial == 2),
+        rest + shift * (partial == 3),
+    )
+    return value.imag / value.real / step
+
+
+def log_beta_binomial_sum(partial: float, x: float, n: float, a: float, b: float) -> float:
+    """log(P(X ≤ x) / P(X = x)), by the ratios of neighbouring probabilities."""
+    if not (0.0 <= x <= n < 2.0**53 and 0.0 < a < math.inf and 0.0 < b < math.inf):
+        return math.nan
+    if 0 <= partial < 2:
+        return 0.0
+    step = _step(a if partial == 2 else b)
+    a_step, b_step = a + 1j * step * (partial == 2), b + 1j * step * (partial == 3)
+    term, total, log_scale = 1.0 + 0j, 1.0 + 0j, 0.0
+    for k in range(int(x), 0, -1):
+        term *= k / (n - k + 1.0) * (b_step + (n - k)) / (a_step + (k - 1))
+        total += term
+        if total.real > 1e100:
+            log_scale += math.log(total.real)
+            term, total = term / total.real, total / total.real
+        # With both concentrations at least 1 there is one mode, so small terms only get smaller.
+        if min(a, b) >= 1.0 and _is_negligible(term * k, total):
+            break
+    return math.log(total.real) + log_scale if partial < 0 else total.imag / total.real / step
+
+
+@_compile
+def _versine(angle: float) -> float:
+    return 2.0 * math.sin(0.5 * angle) ** 2
+
+
+@_compile
+def _slope_integrals(near: float, far: float, concentration: float) -> tuple[float, float]:
+    """With v = 1 − cos t and 0 ≤ near ≤ far ≤ π: log ∫ exp(−κv) dt, and the mean of v under it."""
+    least = _versine(near)
+    reach = 0.5 * least + 20.0 / concentration  # beyond it the integrand has fallen by e⁻⁴⁰
+    half = 0.5 * (min(far, 2.0 * math.asin(math.sqrt(reach)) if reach < 1.0 else far) - near)
+    mass = moment = 0.0
+    for i in range(len(_NODES)):
+        offset = half * (1.0 + _NODES[i])
+        rise = 2.0 * math.sin(near + 0.5 * offset) * math.sin(0.5 * offset)
+        weight = _WEIGHTS[i] * math.exp(-concentration * rise)
+        mass, moment = mass + weight, moment + weight * rise
+    return math.log(max(half, 0.0) * mass) - concentration * least, least + moment / mass
+
+
+def log_von_mises_integral(partial: float, start: float, stop: float, concentration: float, unused: float) -> float:
+    """log ∫ exp(κ(cos t − 1)) dt, in pieces on which the integrand is monotone."""
+    if not (abs(start) + abs(stop) < 1e6 and 0.0 <= concentration < math.inf):
+        return math.nan
+    total, mean = -math.inf, 0.0
+    for turn in range(math.floor(start / math.pi), math.ceil(stop / math.pi)):
+        left, right = max(start, turn * math.pi), min(stop, (turn + 1) * math.pi)
+        peak = (turn + turn % 2) * math.pi
+        near, far = (peak - right, peak - left) if turn % 2 else (left - peak, right - peak)
+        piece, piece_mean = _slope_integrals(near, far, concentration)
+        if piece > -math.inf:
+            total = np.logaddexp(total, piece)
+            mean += math.exp(piece - total) * (piece_mean - mean)
+    if partial < 0:
+        return total
+    if partial < 2:
+        slope = math.exp(-concentration * _versine(stop if partial else start) - total)
+        return slope if partial else -slope
+    return -mean if partial == 2 else 0.0

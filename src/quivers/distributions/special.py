@@ -1,0 +1,77 @@
+"""Gamma and beta functions and densities, in forms whose large terms never have to cancel."""
+
+from __future__ import annotations
+
+import math
+
+from quivers.ir import Node, Operand, lift
+from quivers.ir.functions import expm1, lgamma, log, log1p, polynomial, weigh, where
+
+LOG_TWO = math.log(2)
+LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
+
+_STIRLING_SERIES = [1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360]
+# Below this count or concentration, a plain sum of terms is good to about 1e-10.
+_LARGE = 1e5
+
+
+def stirling_error(a: Node) -> Node:
+    """log Γ(a) − log(√(2π) aᵃ⁻¹ᐟ² e⁻ᵃ)."""
+    inverse = 1.0 / a
+    series = inverse * polynomial(inverse * inverse, _STIRLING_SERIES)
+    return where(a < 10.0, lgamma(a) - (a - 0.5) * log(a) + a - LOG_ROOT_TWO_PI, series)
+
+
+def log_beta(a: Node, b: Node) -> Node:
+    """log B(a, b)."""
+    if a.op == b.op == "const" and 0 < min(a.attr, b.attr) <= max(a.attr, b.attr) < 100:
+        return lift(math.lgamma(a.attr) + math.lgamma(b.attr) - math.lgamma(a.attr + b.attr))
+    errors = stirling_error(a) + stirling_error(b) - stirling_error(a + b)
+    return LOG_ROOT_TWO_PI + errors - (a - 0.5) * log1p(b / a) - (b - 0.5) * log1p(a / b) - 0.5 * log(a + b)
+
+
+def log_choose(n: Node, k: Node) -> Node:
+    return where((k > 0.0) & (k < n), -log_beta(k + 1.0, n - k + 1.0) - log1p(n), 0.0)
+
+
+def log_rising_excess(a: Node, k: Node) -> Node:
+    """log(Γ(a + k) / Γ(a)) − k log(a + k) + k, which vanishes as k / a does."""
+    return (a - 0.5) * log1p(k / a) + stirling_error(a + k) - stirling_error(a)
+
+
+def by_size(size: Node, plain: Node, centred: Node) -> Node:
+    """One of two forms of a density: the plain one errs by about 1e-15 × size, and the centred one is slower.
+
+    Choosing at run time would compute both, so what runs over many rows at every step takes the plain one.
+    """
+    if size.op != "const" and plain.free and plain.axes:
+        return plain
+    return where(size < _LARGE, plain, centred)
+
+
+def log_gamma_density(x: Node, concentration: Node, rate: Node) -> Node:
+    plain = weigh(concentration - 1.0, log(x)) - rate * x + (concentration * log(rate) - lgamma(concentration))
+    return by_size(concentration, plain, centred_gamma(x, concentration, rate))
+
+
+def log_beta_density(x: Node, a: Node, b: Node) -> Node:
+    plain = weigh(a - 1.0, log(x)) + weigh(b - 1.0, log1p(-x)) - log_beta(a, b)
+    return by_size(a + b, plain, centred_beta(log(x), log1p(-x), a, b))
+
+
+def centred_gamma(x: Node, concentration: Node, rate: Operand) -> Node:
+    """The gamma log density, from the log ratio of `x` to the mean."""
+    return centred_share(log(x) + log(rate), concentration) + log(rate)
+
+
+def centred_beta(log_x: Node, log_rest: Node, a: Node, b: Node) -> Node:
+    """The beta log density, as that of two gammas given their sum."""
+    log_sum = log(a + b)
+    shares = centred_share(log_x + log_sum, a) + centred_share(log_rest + log_sum, b)
+    return shares + log_sum - centred_share(log_sum, a + b)
+
+
+def centred_share(log_x: Node, a: Node) -> Node:
+    """log(xᵃ⁻¹ e⁻ˣ / Γ(a)). Rounding the log ratio moves both large terms alike, so it does no harm."""
+    log_ratio = log_x - log(a)
+    return weigh(a - 1.0, log_ratio) - a * expm1(log_ratio) - (0.5 * log(a) + LOG_ROOT_TWO_PI + stirling_error(a))

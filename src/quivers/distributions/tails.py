@@ -1,0 +1,64 @@
+"""Logarithms of tail probabilities that several families share, accurate however small they are."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable
+
+from quivers.distributions.special import centred_beta, centred_share, log_beta
+from quivers.ir import Node, Operand, const, kernel
+from quivers.ir.functions import exp, log, log1mexp, log1p, where
+
+# A beta variable whose other concentration is this large is a scaled gamma variable, to the last digit.
+_ENDLESS = 2.0**200
+
+
+def series(name: str) -> Callable[..., float]:
+    """A function of `series.py`, which is imported late because it imports numba."""
+    return getattr(importlib.import_module("quivers.distributions.series"), name)
+
+
+def log_gamma_tail(x: Node, concentration: Node, upper: bool) -> Node:
+    """For a gamma variable of rate 1."""
+    on_left = x < concentration + 1.0
+    fraction = _log_fraction(on_left, concentration, _ENDLESS, x / _ENDLESS, 1.0)
+    return _either_tail(centred_share(log(x), concentration) + log(x) - fraction, on_left, upper)
+
+
+def log_beta_tail(x: Node, a: Node, b: Node, upper: bool) -> Node:
+    rest, log_x, log_rest = 1.0 - x, log(x), log1p(-x)
+    on_left = (b + 1.0) * x < (a + 1.0) * rest
+    near = centred_beta(log_x, log_rest, a, b) + log_x + log_rest - _log_fraction(on_left, a, b, x, rest)
+    return _either_tail(near, on_left, upper)
+
+
+def log_student_density(z: Node, df: Node) -> Node:
+    return -0.5 * (df + 1.0) * log1p(z * z / df) - (log_beta(0.5 * df, const(0.5)) + 0.5 * log(df))
+
+
+def log_half_student_tail(size: Node, df: Node, upper: bool) -> Node:
+    """For |T|, where T has Student's distribution. T² / (df + T²) is beta."""
+    ratio = size * size / df
+    on_left = (df + 2.0) * ratio < 3.0
+    fraction = _log_fraction(on_left, 0.5, 0.5 * df, ratio / (1.0 + ratio), 1.0 / (1.0 + ratio))
+    per_size = log_student_density(size, df) - fraction
+    near = log(size) + per_size
+    if not upper:
+        return _either_tail(near, on_left, upper)
+    # Without a logarithm of the size, the slope at 0 is finite.
+    return where(on_left, log1p(-(size * exp(per_size))), near)
+
+
+def log_extreme_tail(log_hazard: Node, survives: bool) -> Node:
+    """log exp(−H) if `survives`, else log(1 − exp(−H)), from the logarithm of the cumulative hazard H."""
+    return -exp(log_hazard) if survives else where(log_hazard < -40.0, log_hazard, log1mexp(-exp(log_hazard)))
+
+
+def _log_fraction(on_left: Node, a: Operand, b: Operand, x: Operand, rest: Operand) -> Node:
+    """The continued fraction of the tail on whose side `x` lies, where it converges fast."""
+    pairs = [(a, b), (b, a), (x, rest), (rest, x)]
+    return kernel(series("log_beta_fraction"), *(where(on_left, left, right) for left, right in pairs))
+
+
+def _either_tail(near: Node, on_left: Node, upper: bool) -> Node:
+    return where(on_left, log1mexp(near), near) if upper else where(on_left, near, log1mexp(near))
