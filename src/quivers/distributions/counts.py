@@ -152,7 +152,7 @@ class Geometric(Trials):
 
 
 class NegativeBinomial(Trials):
-    """The successes before `total_count` failures. By mean and dispersion, the variance is mean + mean² / dispersion."""
+    """The successes before `total_count` failures. Its variance is mean + mean² / dispersion."""
 
     forms = (("total_count", "probs"), ("total_count", "logits"), ("mean", "dispersion"))
     total_count = Parameter(POSITIVE)

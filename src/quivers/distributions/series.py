@@ -1,7 +1,7 @@
 """The continued fractions, sums and integrals behind `kernel` nodes.
 
 Each kernel gives its value where `partial` is −1, and otherwise its derivative in that operand. Those that
-recur take it by a complex step: f′(x) = Im f(x + ih) / h, which subtracts nothing.
+recur take it by a complex step: f'(x) = Im f(x + ih) / h, which subtracts nothing.
 """
 
 from __future__ import annotations

@@ -1,0 +1,123 @@
+"""The families that choose among the positions of an axis."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from quivers.distributions.conditions import COUNT, NOT_NEGATIVE, Condition, Rule
+from quivers.distributions.law import Law, Parameter, Values
+from quivers.distributions.ordered import previous
+from quivers.distributions.special import log_choose
+from quivers.distributions.supports import Support
+from quivers.distributions.vector_supports import Tallies
+from quivers.ir import Axes, Node, Operand, cumsum, gather, iota, reduce, total
+from quivers.ir.functions import log, log1mexp, softplus, weigh, where
+
+_INCREASING = Rule("must increase", lambda x, event: previous(x, event[0]) < x)
+
+
+class Weighted(Law):
+    """Weights along the event axis, which need not sum to 1."""
+
+    discrete = True
+    probs = Parameter(NOT_NEGATIVE, rank=1)
+    logits = Parameter(rank=1)
+
+    def conditions(self) -> list[Condition]:
+        if "probs" not in self.arguments:
+            return super().conditions()
+        weight = total(self.probs, self.event)
+        return [*super().conditions(), Condition(weight > 0.0, weight, "the sum of `probs` must be positive")]
+
+    @property
+    def log_chances(self) -> Node:
+        if "probs" in self.arguments and self.probs.op != "exp":
+            return log(self.probs) - log(total(self.probs, self.event))
+        logits = self.probs.args[0] if "probs" in self.arguments else self.logits
+        is_log_softmax = logits.op == "sub" and logits.args[1] is reduce("logsumexp", logits.args[0], self.event)
+        return logits if is_log_softmax else logits - reduce("logsumexp", logits, self.event)
+
+
+class Index(Law):
+    """A value that is a position on the category axis, and must be kept in range wherever it is used as one."""
+
+    discrete = True
+    categories = True
+
+    def read(self, table: Node, position: Node) -> Node:
+        [axis] = self.event
+        if position.op != "iota" or position.axes[0].size > axis.size:
+            position = where((position >= 0.0) & (position < axis.size), position, 0.0)
+        return gather(table, {axis: position})
+
+
+class Categorical(Weighted, Index):
+    forms = (("probs",), ("logits",))
+
+    def ends(self) -> tuple[Operand, Operand]:
+        return 0.0, self.event[0].size - 1.0
+
+    def log_density(self, x: Node) -> Node:
+        return self.read(self.log_chances, x)
+
+    def log_tail(self, x: Node, upper: bool) -> Node:
+        position = iota(self.event[0])
+        return reduce(
+            "logsumexp", where(position > x if upper else position <= x, self.log_chances, -math.inf), self.event
+        )
+
+    def draw(self, values: Values) -> Tensor:
+        cumulative = values(self.log_chances, self.event).detach().exp().cumsum(-1)
+        whole = cumulative[..., -1:]
+        return (cumulative[..., :-1] <= whole * torch.rand_like(whole)).sum(-1).to(whole.dtype)
+
+
+class OrderedLogistic(Index):
+    """How many cutpoints lie below `predictor` plus logistic noise."""
+
+    predictor = Parameter()
+    cutpoints = Parameter(_INCREASING, rank=1)
+
+    def ends(self) -> tuple[Operand, Operand]:
+        return 0.0, float(self.event[0].size)
+
+    def log_density(self, x: Node) -> Node:
+        """σ(b) − σ(a) = σ(b) σ(−a) (1 − eᵃ⁻ᵇ), whose last factor is the same for every row."""
+        [axis], cutpoints = self.event, self.cutpoints
+        log_gaps = where(iota(axis) > 0.0, log1mexp(previous(cutpoints, axis) - cutpoints), 0.0)
+        not_above = where(x < axis.size, self.log_tail(x, False) + self.read(log_gaps, x), 0.0)
+        return not_above + where(x > 0.0, self.log_tail(x - 1.0, True), 0.0)
+
+    def log_tail(self, x: Node, upper: bool) -> Node:
+        margin = self.read(self.cutpoints, x) - self.predictor
+        return -softplus(margin if upper else -margin)
+
+    def draw(self, values: Values) -> Tensor:
+        predictor = values(self.predictor)
+        noisy = predictor + torch.rand_like(predictor).logit()
+        return (values(self.cutpoints, self.event) < noisy[..., None]).sum(-1).to(predictor.dtype)
+
+
+class Multinomial(Weighted):
+    event_rank = 1
+    forms = (("total_count", "probs"), ("total_count", "logits"))
+    total_count = Parameter(COUNT, default=1.0)
+
+    def support(self, axes: Axes, low: Node | None, high: Node | None) -> Support:
+        return Tallies(axes, self.total_count)
+
+    def log_density(self, x: Node) -> Node:
+        return total(weigh(x, self.log_chances) + log_choose(cumsum(x, self.event[0]), x), self.event)
+
+    def draw(self, values: Values) -> Tensor:
+        """Each count is binomial, given those before it."""
+        log_chances = values(self.log_chances, self.event).detach()
+        shares = (log_chances - log_chances.flip(-1).logcumsumexp(-1).flip(-1)).exp().nan_to_num().clamp(max=1.0)
+        left, counts = values(self.total_count).detach(), []
+        for share in shares.unbind(-1):
+            counts.append(torch.binomial(left, share))
+            left = left - counts[-1]
+        return torch.stack(counts, -1)

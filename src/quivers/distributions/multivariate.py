@@ -1,0 +1,181 @@
+"""The continuous families of vectors and matrices."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from quivers.distributions.conditions import POSITIVE, Condition, Rule
+from quivers.distributions.law import Law, Parameter, Values, torch_draw
+from quivers.distributions.matrix_supports import (
+    CorrelationFactors,
+    PositiveDefinite,
+    diagonal,
+    identity,
+    is_factor,
+    is_positive_definite,
+    times_transpose,
+    transposed,
+)
+from quivers.distributions.special import LOG_ROOT_TWO_PI, LOG_TWO, by_size, centred_share, log_rising_excess
+from quivers.distributions.supports import Support
+from quivers.distributions.vector_supports import Simplex, Vectors
+from quivers.ir import Axes, Node, cholesky, iota, rename, solve_lower, total
+from quivers.ir.functions import lgamma, log, weigh, where
+
+_DEFINITE = Rule("must be symmetric and positive definite", is_positive_definite)
+_FACTOR = Rule("must be lower triangular with a positive diagonal", is_factor)
+_MATRICES = ("covariance_matrix", "precision_matrix", "scale_tril")
+
+
+class Dirichlet(Law):
+    event_rank = 1
+    concentration = Parameter(POSITIVE, rank=1)
+
+    def support(self, axes: Axes, low: Node | None, high: Node | None) -> Support:
+        return Simplex(axes)
+
+    def log_density(self, x: Node) -> Node:
+        each, whole = self.concentration, total(self.concentration, self.event)
+        plain = total(weigh(each - 1.0, log(x)) - lgamma(each), self.event) + lgamma(whole)
+        shares = total(centred_share(log(x) + log(whole), each) + log(whole), self.event)
+        return by_size(whole, plain, shares - log(whole) - centred_share(log(whole), whole))
+
+    def draw(self, values: Values) -> Tensor:
+        return torch_draw(torch.distributions.Dirichlet, values(self.concentration, self.event))
+
+
+class Scaled(Law):
+    """A family whose scale is a covariance Σ, given in one of three ways."""
+
+    covariance_matrix = Parameter(_DEFINITE, rank=2)
+    precision_matrix = Parameter(_DEFINITE, rank=2)
+    scale_tril = Parameter(_FACTOR, rank=2)
+
+    @property
+    def by_precision(self) -> bool:
+        return "precision_matrix" in self.arguments
+
+    @property
+    def factor(self) -> Node:
+        """The lower Cholesky factor of the matrix as it was given: Σ or its inverse."""
+        if "scale_tril" in self.arguments:
+            return self.scale_tril
+        return cholesky(self.precision_matrix if self.by_precision else self.covariance_matrix, *self.event)
+
+    @property
+    def root(self) -> Node:
+        """An A with A Aᵀ = Σ."""
+        row, column = self.event
+        if not self.by_precision:
+            return self.factor
+        return solve_lower(self.factor, row, column, identity(self.event), row, transposed=True)
+
+    @property
+    def log_root_determinant(self) -> Node:
+        size = _log_diagonal_product(self.factor, self.event)
+        return -size if self.by_precision else size
+
+    def squared_distance(self, x: Node) -> Node:
+        """xᵀ Σ⁻¹ x, for `x` on the row axis."""
+        row, column = self.event
+        if self.by_precision:
+            z = total(self.factor * x, [row])
+            return total(z * z, [column])
+        z = solve_lower(self.factor, row, column, x, row)
+        return total(z * z, [row])
+
+
+class MultivariateNormal(Scaled):
+    event_rank = 1
+    has_marginals = True
+    forms = tuple(("loc", matrix) for matrix in _MATRICES)
+    loc = Parameter(rank=1)
+
+    def support(self, axes: Axes, low: Node | None, high: Node | None) -> Support:
+        return Vectors(axes)
+
+    def log_density(self, x: Node) -> Node:
+        constant = self.event[0].size * LOG_ROOT_TWO_PI
+        return -0.5 * self.squared_distance(x - self.loc) - self.log_root_determinant - constant
+
+    def log_marginal(self, x: Node, present: Node) -> Node:
+        """Missing components become independent standard normals at 0, whose density is then taken out."""
+        given = self.arguments.get("covariance_matrix")
+        covariance = times_transpose(self.root, self.event) if given is None else given
+        padded = where(present & transposed(present, self.event), covariance, identity(self.event))
+        filled = MultivariateNormal({"loc": where(present, self.loc, 0.0), "covariance_matrix": padded}, self.event)
+        return filled.log_density(where(present, x, 0.0)) + LOG_ROOT_TWO_PI * total(~present, self.event[:1])
+
+    def draw(self, values: Values) -> Tensor:
+        loc = values(self.loc, self.event[:1])
+        root = _unrepeated(values(self.root, self.event))
+        return loc + torch.einsum("...ij,...j->...i", root, torch.randn_like(loc))
+
+
+class Wishart(Scaled):
+    event_rank = 2
+    forms = tuple(("df", matrix) for matrix in _MATRICES)
+    df = Parameter()
+
+    def conditions(self) -> list[Condition]:
+        text = "`df` must exceed the size of the matrix less 1"
+        return [*super().conditions(), Condition(self.df > self.event[0].size - 1.0, self.df, text)]
+
+    def support(self, axes: Axes, low: Node | None, high: Node | None) -> Support:
+        return PositiveDefinite(axes)
+
+    def log_density(self, x: Node) -> Node:
+        row, column = self.event
+        size, factor, side = row.size, cholesky(x, row, column), column.fresh()
+        trace = total(self.squared_distance(rename(factor, {column: side})), [side])
+        log_gamma = total(lgamma(0.5 * (self.df - iota(row))), [row]) + 0.25 * size * (size - 1) * math.log(math.pi)
+        normaliser = self.df * (self.log_root_determinant + 0.5 * size * LOG_TWO) + log_gamma
+        return (self.df - (size + 1.0)) * _log_diagonal_product(factor, self.event) - 0.5 * trace - normaliser
+
+    def draw(self, values: Values) -> Tensor:
+        row = self.event[0]
+        factor = values(self.root, self.event) @ _bartlett(values(self.df - iota(row), (row,)))
+        return factor @ factor.mT
+
+
+class LKJCholesky(Law):
+    """Row i is independent of the others: its i entries off the diagonal have density ∝ (1 − |v|²)^(βᵢ − 1)."""
+
+    event_rank = 2
+    concentration = Parameter(POSITIVE, default=1.0)
+
+    def support(self, axes: Axes, low: Node | None, high: Node | None) -> Support:
+        return CorrelationFactors(axes)
+
+    @property
+    def _beta(self) -> Node:
+        row = self.event[0]
+        return self.concentration + 0.5 * (row.size - 1.0 - iota(row))
+
+    def log_density(self, x: Node) -> Node:
+        beta, half = self._beta, 0.5 * iota(self.event[0])
+        normaliser = log_rising_excess(beta, half) + half * (log(beta + half) - (1.0 + math.log(math.pi)))
+        log_diagonal = where(half > 0.0, log(diagonal(x, self.event)), 0.0)
+        return total(2.0 * (beta - 1.0) * log_diagonal + normaliser, self.event[:1])
+
+    def draw(self, values: Values) -> Tensor:
+        rows = _bartlett(values(2.0 * self._beta, self.event[:1]))
+        return rows / rows.norm(dim=-1, keepdim=True)
+
+
+def _log_diagonal_product(factor: Node, event: Axes) -> Node:
+    return total(log(diagonal(factor, event)), event[:1])
+
+
+def _bartlett(df: Tensor) -> Tensor:
+    """Standard normals below a diagonal of χ variables."""
+    below = torch.randn(*df.shape, df.shape[-1], dtype=df.dtype, device=df.device).tril(-1)
+    return below + torch_draw(torch.distributions.Chi2, df).sqrt().diag_embed()
+
+
+def _unrepeated(matrices: Tensor) -> Tensor:
+    """Length 1 along the batch dimensions that only repeat, so that a shared matrix is not copied for every draw."""
+    return matrices[tuple(slice(None if stride else 1) for stride in matrices.stride()[:-2])]
