@@ -8,7 +8,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from quivers.errors import InferenceError
-from quivers.inference.nuts.adaptation import TUNE, schedule
 from quivers.inference.nuts.kernel import METRICS, NUTSKernel, require_count
 from quivers.inference.nuts.metric import Metric
 from quivers.inference.nuts.sampler import load_sampler
@@ -61,8 +60,6 @@ def run_chains(
     num_chains = len(starts)
     positions = np.empty((num_chains, num_samples, target.dimension))
     statistics = np.zeros((num_chains, num_samples), STATISTICS)
-    windows = schedule(num_warmup, target.dimension)
-    windows = np.append(windows, windows.any())
     stop = np.zeros(1, dtype=np.int64)
     errors: list[BaseException] = []
 
@@ -89,22 +86,20 @@ def run_chains(
         "metric": METRICS.index(kernel.metric),
         "target_accept": kernel.target_accept,
         "step_size": kernel.step_size or 0.0,
-        "windows": windows.ctypes.data,
         "positions": _row_addresses(positions),
         "statistics": _row_addresses(statistics),
         "stream_a": streams[0::3],
         "stream_b": streams[1::3],
         "stream_c": streams[2::3],
-        **{k: v for k, v in TUNE.items() if k[0] == "t"},
     }
     for name, value in fields.items():
         states[name] = value
-    addresses, longest_window = _row_addresses(states), int(windows.max(initial=0))
+    addresses = _row_addresses(states)
     metrics: dict[int, Metric] = {}
 
     def run(index: int) -> None:
         if not stop[0]:
-            workspace = Workspace(states[index], target, kernel, longest_window, starts[index])
+            workspace = Workspace(states[index], target, kernel, num_warmup, starts[index])
             sampler(addresses[index])
             metrics[index] = workspace.metric()
 

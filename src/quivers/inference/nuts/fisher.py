@@ -26,6 +26,7 @@ from quivers.inference.nuts.memory import LANES, Address, blocks, doubles, is_se
 from quivers.inference.nuts.state import GRADIENT, Chain
 
 _SMALLEST_SCALE, _LARGEST_SCALE = 1e-30, 1e30
+_RIDGE, _SINGULAR_RIDGE = 1e-10, 1e-5  # The second stands in for the directions that too few points leave unseen.
 
 
 @compiled
@@ -48,22 +49,26 @@ def guess_scales(chain: Chain) -> None:
     for i in range(chain.dimension):
         scale = 1.0 / math.sqrt(abs(gradient[i]))
         if _SMALLEST_SCALE < scale < _LARGEST_SCALE:
-            doubles(chain.scales)[i] = min(scale, chain.t1)
+            doubles(chain.scales)[i] = scale
 
 
 @compiled
-def estimate_scales(chain: Chain, count: int) -> None:
-    """Set the scales from the latest `count` points. A coordinate that gives no estimate keeps its scale."""
+def estimate_scales(chain: Chain, count: int) -> bool:
+    """Set the scales from the latest `count` points. Return whether every coordinate gave an estimate."""
+    is_complete = True
     width = chain.width
     position_squares, gradient_squares = row(chain.moments, 1, width), row(chain.moments, 3, width)
     _mean_and_squares(chain, chain.past_positions, count, chain.moments)
     _mean_and_squares(chain, chain.past_gradients, count, row(chain.moments, 2, width))
     for i in range(chain.dimension):
         scale = math.sqrt(math.sqrt(doubles(position_squares)[i] / doubles(gradient_squares)[i]))
-        if chain.t2 and count > 20:
-            scale *= max(1.0, math.sqrt(doubles(position_squares)[i] / count) / scale) ** chain.t2
         if _SMALLEST_SCALE < scale < _LARGEST_SCALE:
             doubles(chain.scales)[i] = scale
+        else:  # A constant gradient shows no curvature, but the scale is at least as large as the ground covered.
+            spread = math.sqrt(doubles(position_squares)[i] / count)
+            doubles(chain.scales)[i] = min(max(doubles(chain.scales)[i], spread), _LARGEST_SCALE)
+            is_complete = False
+    return is_complete
 
 
 @compiled
@@ -121,18 +126,14 @@ def estimate_directions(chain: Chain, count: int) -> int:
 
 @compiled
 def _standardise(chain: Chain, count: int, out: Address) -> float:
-    """Write `count` centred and scaled positions, then as many gradients. Return a ridge for their scatter matrices.
-
-    For a Gaussian, xᵢ·gⱼ = xⱼ·gᵢ for any two centred points. The asymmetry therefore measures the noise in the
-    estimate, and sets how far the ridge shrinks it towards the diagonal metric.
-    """
+    """Write `count` centred and scaled positions, then as many gradients. Return a ridge for their scatter matrices."""
     width, scales = chain.width, doubles(chain.scales)
     position_mean, gradient_mean, inverses = chain.moments, row(chain.moments, 2, width), chain.velocity
     _mean_and_squares(chain, chain.past_positions, count, position_mean)
     _mean_and_squares(chain, chain.past_gradients, count, gradient_mean)
     for i in range(chain.dimension):
         doubles(inverses)[i] = 1.0 / scales[i]
-    asymmetry = symmetry = spread = 0.0
+    spread = 0.0
     for age in range(count):
         x, g = row(out, age, width), row(out, count + age, width)
         position = blocks(_past(chain, chain.past_positions, age))
@@ -141,12 +142,7 @@ def _standardise(chain: Chain, count: int, out: Address) -> float:
             blocks(x)[i] = (position[i] - blocks(position_mean)[i]) * blocks(inverses)[i]
             blocks(g)[i] = (gradient[i] - blocks(gradient_mean)[i]) * blocks(chain.scales)[i]
         spread += abs(dot(x, g, width))
-        one, other = dot(x, row(out, count + age // 2, width), width), dot(row(out, age // 2, width), g, width)
-        if age:
-            asymmetry += (one - other) * (one - other)
-            symmetry += one * one + other * other
-    floor = 1e-10 if count > chain.dimension else 1e-5
-    return spread / chain.dimension * (floor + chain.t3 * asymmetry / symmetry * min(chain.dimension, count) / count)
+    return spread / chain.dimension * (_RIDGE if count > chain.dimension else _SINGULAR_RIDGE)
 
 
 @compiled

@@ -8,6 +8,8 @@ from quivers.inference.nuts.memory import Address, blocks, call_density, doubles
 from quivers.inference.nuts.metric import correlate
 from quivers.inference.nuts.state import GRADIENT, LOG_DENSITY, WHITENED_GRADIENT, Chain
 
+_CLIMB_TOLERANCE = 0.03
+
 
 @inlined
 def point_width(width: int) -> int:
@@ -73,3 +75,16 @@ def leapfrog(chain: Chain, point: Address, momentum: Address, new_momentum: Addr
             new[i] = final = new[i] + half_step * force[i]
             squares += final * final
     return 0.5 * total(squares) - value
+
+
+@inlined
+def energy_error(chain: Chain, point: Address, change: float) -> float:
+    """The change in energy on the way from the current point to `point`, discounted if it is part of the first climb.
+
+    Far from the typical set a trajectory may gain millions in log density. Holding its energy to within 1 would force
+    tiny steps, or be lost in rounding, so until the last estimate of the metric the tolerance grows with such a gain.
+    """
+    if chain.iterations < chain.window_end:
+        gain = log_density(point, chain.width) - log_density(chain.current, chain.width)
+        return change / max(1.0, _CLIMB_TOLERANCE * (gain - chain.dimension))
+    return change

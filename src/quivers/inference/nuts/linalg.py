@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 
 from quivers.inference.nuts.compilation import compiled, inlined
-from quivers.inference.nuts.memory import BLOCK_BYTES, LANES, Address, blocks, doubles, splat, total
+from quivers.inference.nuts.memory import BLOCK_BYTES, DOUBLE_BYTES, LANES, Address, blocks, doubles, splat, total
 
 EPSILON = 2.0**-52
 
@@ -79,7 +79,7 @@ def combine(out: Address, weights: Address, stride: int, matrix: Address, height
 def gram(out: Address, matrix: Address, height: int, size: int, width: int, ridge: float) -> None:
     """out = matrixᵀ · matrix + ridge · I, for `size` columns."""
     for i in range(size):
-        combine(row(out, i, width), matrix + 8 * i, width * LANES, matrix, height, width)
+        combine(row(out, i, width), matrix + DOUBLE_BYTES * i, width * LANES, matrix, height, width)
         doubles(row(out, i, width))[i] += ridge
 
 
@@ -126,7 +126,7 @@ def _tridiagonalise(
         doubles(row(basis, k, width))[k] = 1.0
     for k in range(size):
         normal, below, height = row(matrix, k, width), row(matrix, k + 1, width), size - k - 1
-        v, tail = doubles(normal), normal + 8 * (k + 1)
+        v, tail = doubles(normal), normal + DOUBLE_BYTES * (k + 1)
         doubles(diagonal)[k] = v[k]
         for i in range(k + 1):
             v[i] = 0.0

@@ -66,13 +66,14 @@ def view_as(pointer_type: Any) -> Any:
     """A function for compiled code that turns an address into a numba pointer or record."""
 
     def lower(context: Any, builder: Any, signature: Any, operands: Any) -> Any:
+        # Loops here are vectorised by hand. Unrolling them too would double the time to compile and to load.
+        builder.function.attributes.add("optsize")
         return builder.inttoptr(operands[0], context.get_value_type(pointer_type))
 
     return intrinsic(lambda typing, address: (pointer_type(types.int64), lower))
 
 
 doubles = view_as(types.CPointer(types.float64))
-integers = view_as(types.CPointer(types.int64))
 blocks = view_as(types.CPointer(_BLOCK))
 
 

@@ -17,26 +17,28 @@ POSITION, GRADIENT, WHITENED_GRADIENT, LOG_DENSITY = range(4)
 _INTEGERS = (
     # The target. `width` counts the blocks in a vector, and `stop` is the address of a flag that all chains share.
     *("density", "data", "scratch", "dimension", "width", "stop"),
-    # Settings. `metric` is an index into `METRICS`. `windows` is the address of the warm-up schedule.
-    *("num_warmup", "num_samples", "max_tree_depth", "metric", "windows"),
+    # Settings. `metric` is an index into `METRICS`.
+    *("num_warmup", "num_samples", "max_tree_depth", "metric"),
     # Addresses of results, and progress.
     *("positions", "statistics", "iterations", "num_gradients"),
     # Addresses of points and of a trajectory's vectors.
     *("current", "proposal", "ends", "momenta", "subtree_momenta", "velocity"),
     # The metric: the addresses of its parts, the number of its directions, and whether they are merged in `dense`.
     *("scales", "directions", "stretches", "coefficients", "dense", "rank", "is_dense"),
-    # Warm-up: a ring of the latest positions and gradients, and room for estimates within `max_rank` directions.
+    # A ring of the latest positions and gradients, and room for estimates that span up to `max_rank` directions.
     *("past_positions", "past_gradients", "capacity", "num_stored", "moments", "basis", "matrices", "max_rank"),
+    # The present window's bounds, `num_gradients` at its start, and the end of the last window that climbed.
+    *("window_start", "window_end", "window_gradients", "climb_end"),
     "step_updates",
 )
 _FLOATS = (
-    "cost",
-    "target_accept",
-    "step_size",
-    "step_centre",
-    "step_shortfall",
-    "step_average",
-    *(f"t{i}" for i in range(12)),
+    *("cost", "target_accept"),
+    # The highest log density so far, and before the present window.
+    *("highest", "earlier_highest"),
+    # How many times more steps a diagonal metric is expected to need than the present one.
+    "step_saving",
+    # The step size, and the state of dual averaging on its logarithm.
+    *("step_size", "step_centre", "step_shortfall", "step_average"),
 )
 _UNSIGNED = ("stream_a", "stream_b", "stream_c", "stream_count")
 

@@ -5,13 +5,16 @@ from __future__ import annotations
 import math
 
 from quivers.inference.nuts.compilation import compiled
-from quivers.inference.nuts.integrator import copy_point, leapfrog, log_density
+from quivers.inference.nuts.integrator import copy_point, energy_error, leapfrog, log_density
 from quivers.inference.nuts.linalg import row
 from quivers.inference.nuts.memory import is_set
 from quivers.inference.nuts.state import Chain
 from quivers.inference.nuts.streams import fill_normal
 
-_GAMMA, _KAPPA, _T0 = 0.05, 0.75, 10.0
+_KAPPA, _T0 = 0.75, 10.0
+# The usual γ of 0.05 keeps up with a climbing chain. Later it makes the step size swing so widely that the average
+# comes out too small, and acceptance well above its target.
+_CLIMBING_GAMMA, _GAMMA = 0.05, 0.1
 _MOST_DOUBLINGS = 100
 _LOG_LIMIT = 200.0  # On a flat or an impassable density the step size would otherwise reach infinity or zero.
 
@@ -21,11 +24,12 @@ def search_step_size(chain: Chain) -> None:
     """Double or halve the step size until it is about the largest at which one step is likely to be accepted."""
     width, point, momentum = chain.width, chain.ends, chain.momenta
     energy = 0.5 * fill_normal(chain, momentum) - log_density(chain.current, width)
+    chain.step_size = chain.step_size or 1.0
     factor = 1.0
     for _ in range(_MOST_DOUBLINGS):
         copy_point(point, chain.current, width)
         error = leapfrog(chain, point, momentum, row(momentum, 1, width), factor * chain.step_size) - energy
-        is_small = abs(error) < 0.5
+        is_small = abs(energy_error(chain, point, error)) < 0.5
         if is_set(chain.stop) or (factor > 1.0 and not is_small):
             return
         chain.step_size *= factor
@@ -47,7 +51,8 @@ def tune_step_size(chain: Chain, acceptance: float) -> None:
     chain.step_updates += 1
     count = float(chain.step_updates)
     chain.step_shortfall += chain.target_accept - acceptance
-    log_step = chain.step_centre - math.sqrt(count) / (chain.t0 * (count + _T0)) * chain.step_shortfall
+    gamma = _CLIMBING_GAMMA if chain.window_start == chain.climb_end else _GAMMA
+    log_step = chain.step_centre - math.sqrt(count) / (gamma * (count + _T0)) * chain.step_shortfall
     log_step = max(-_LOG_LIMIT, min(log_step, _LOG_LIMIT))
     chain.step_average += math.pow(count, -_KAPPA) * (log_step - chain.step_average)
     chain.step_size = math.exp(log_step)

@@ -41,10 +41,13 @@ def as_c_function(function: Density, dimension: int, fail: Callable[[BaseExcepti
     """Wrap `function` for the sampler. No exception can cross C frames, so each is handed to `fail`."""
     vector = ctypes.c_double * dimension
 
+    def view(address: int) -> np.ndarray:
+        return np.frombuffer(memoryview(vector.from_address(address)))
+
     def call(position: int, gradient: int, data: int, scratch: int) -> float:
         try:
-            value, slope = function(np.frombuffer(vector.from_address(position)).copy())
-            np.frombuffer(vector.from_address(gradient))[:] = np.asarray(slope).reshape(dimension)
+            value, slope = function(view(position).copy())
+            view(gradient)[:] = np.asarray(slope).reshape(dimension)
             return float(value)
         except BaseException as error:
             fail(error)

@@ -41,31 +41,36 @@ def run_on_threads(
         with lock:
             return pending.popleft() if pending else None
 
-    def work() -> None:
+    def work(finished: threading.Event) -> None:
         try:
             for index in iter(take, None):
                 task(index)
         except BaseException as error:
             errors.append(error)
             cancel()
+        finally:
+            finished.set()
 
     if progress is None:
         progress = sys.stderr is not None and sys.stderr.isatty()
-    workers = [threading.Thread(target=work, name="quivers-chain") for _ in range(min(num_threads, num_tasks))]
     bar = tqdm(total=total, desc="Sampling", unit="draw", leave=False) if progress else None
+    workers: list[threading.Event] = []  # Unlike an event, an interrupted `Thread.join` can report a live thread dead.
     with _on_interrupt(cancel) as interrupts:
         try:
-            for worker in workers:
-                worker.start()
-            for worker in workers:
-                while worker.is_alive():
-                    worker.join(_POLL_SECONDS)
+            for _ in range(min(num_threads, num_tasks)):
+                finished = threading.Event()
+                threading.Thread(target=work, args=(finished,), name="quivers-chain").start()
+                workers.append(finished)
+            for finished in workers:
+                while not finished.wait(_POLL_SECONDS):
                     if bar is not None:
                         bar.update(count_done() - bar.n)
+        except KeyboardInterrupt:  # From the application's own handler.
+            interrupts.append(signal.SIGINT)
         finally:
             cancel()
-            for worker in filter(threading.Thread.is_alive, workers):
-                worker.join()
+            for finished in workers:
+                finished.wait()
             if bar is not None:
                 bar.close()
     if errors:

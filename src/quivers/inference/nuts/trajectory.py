@@ -10,7 +10,7 @@ import math
 from typing import Any
 
 from quivers.inference.nuts.compilation import compiled, inlined
-from quivers.inference.nuts.integrator import copy_point, leapfrog, log_density, point_width
+from quivers.inference.nuts.integrator import copy_point, energy_error, leapfrog, log_density, point_width
 from quivers.inference.nuts.linalg import copy, row
 from quivers.inference.nuts.memory import Address, blocks, is_set, splat, total, trailing_zeros
 from quivers.inference.nuts.state import Chain
@@ -22,7 +22,10 @@ _LARGEST_LOG_WEIGHT = 300.0
 
 @compiled
 def transition(chain: Chain, max_depth: int, statistics: Any) -> bool:
-    """Replace the current point, and fill in a record of type `STATISTICS`. Return whether the chain moved."""
+    """Replace the current point, and fill in a record of type `STATISTICS`. Return whether the chain moved.
+
+    The stop flag ends it at once, and the result is then not a valid draw.
+    """
     width, stop, slots = chain.width, chain.stop, chain.subtree_momenta
     # Rows 0 and 1 of `ends` and `momenta` belong to the trajectory's backward and forward ends.
     tree_sum = row(chain.momenta, 2, width)
@@ -32,7 +35,8 @@ def transition(chain: Chain, max_depth: int, statistics: Any) -> bool:
         copy_point(row(chain.ends, side, point_width(width)), chain.current, width)
 
     sides = random_bits(chain)
-    chosen_energy = proposal_energy = unit_energy = initial_energy  # A point at `unit_energy` has weight 1.
+    chosen_energy = proposal_energy = initial_energy
+    unit_error = 0.0  # The energy error of a point with weight 1.
     tree_weight, acceptance = 1.0, 0.0
     depth = num_steps = 0
     moved = diverging = done = False
@@ -42,26 +46,28 @@ def transition(chain: Chain, max_depth: int, statistics: Any) -> bool:
         near = momentum = subtree_sum = row(chain.momenta, side, width)
         size, subtree_weight = 1 << depth, 0.0
         for leaf in range(size):
+            if is_set(stop):
+                return False
             previous, momentum = momentum, _leaf_momentum(slots, leaf, size, width)
             energy = leapfrog(chain, end, previous, momentum, step_size)
             num_steps += 1
-            done = diverging = not -math.inf < energy - initial_energy <= _DIVERGENCE
+            error = energy_error(chain, end, energy - initial_energy)
+            done = diverging = not -math.inf < error <= _DIVERGENCE
             if done:
                 break
 
-            if unit_energy - energy > _LARGEST_LOG_WEIGHT:  # Only far from the typical set; weights would overflow.
-                shrink, unit_energy = math.exp(energy - unit_energy), energy
+            if unit_error - error > _LARGEST_LOG_WEIGHT:  # Only far from the typical set; weights would overflow.
+                shrink, unit_error = math.exp(error - unit_error), error
                 tree_weight *= shrink
                 subtree_weight *= shrink
-            weight = math.exp(unit_energy - energy)
-            acceptance += min(1.0, weight if unit_energy == initial_energy else math.exp(initial_energy - energy))
+            weight = math.exp(unit_error - error)
+            acceptance += min(1.0, weight if unit_error == 0.0 else math.exp(-error))
             subtree_weight += weight
             if uniform(chain) * subtree_weight <= weight:
                 copy_point(chain.proposal, end, width)
                 proposal_energy = energy
 
             subtree_sum, done = _merge_finished_subtrees(slots, leaf, size, momentum, width)
-            done |= is_set(stop)
             if done:
                 break
         if done:

@@ -22,17 +22,17 @@ _RING_DOUBLES, _SHORTEST_RING = 2**22, 64
 class Workspace:
     """Allocates a chain's buffers and points its record at them. It must outlive the chain's run."""
 
-    def __init__(self, chain: Chain, target: Target, kernel: NUTSKernel, window: int, start: np.ndarray) -> None:
+    def __init__(self, chain: Chain, target: Target, kernel: NUTSKernel, num_warmup: int, start: np.ndarray) -> None:
         dimension = target.dimension
         width = -(-dimension // LANES)
         vector, point = width * LANES, point_width(width) * LANES
-        capacity = max(1, min(window, max(_SHORTEST_RING, _RING_DOUBLES // vector)))
+        capacity = max(1, min(num_warmup, max(_SHORTEST_RING, _RING_DOUBLES // vector)))
         max_rank = min(dimension, _MOST_DIRECTIONS, math.isqrt(_MOST_PROJECTION_WORK // dimension))
         if kernel.metric == "diagonal":
             max_rank = 0
         is_full = max_rank == dimension
         sizes = {
-            "scratch": target.scratch_size,
+            "scratch": target.scratch_size,  # First, since only the start of the memory is aligned to 64 bytes.
             "current": point,
             "proposal": point,
             "ends": 2 * point,
