@@ -41,27 +41,15 @@ class Weighted(Law):
         return logits if is_log_softmax else logits - reduce("logsumexp", logits, self.event)
 
 
-class Index(Law):
-    """A value that is a position on the category axis, and must be kept in range wherever it is used as one."""
-
-    discrete = True
+class Categorical(Weighted):
     categories = True
-
-    def read(self, table: Node, position: Node) -> Node:
-        [axis] = self.event
-        if position.op != "iota" or position.axes[0].size > axis.size:
-            position = where((position >= 0.0) & (position < axis.size), position, 0.0)
-        return gather(table, {axis: position})
-
-
-class Categorical(Weighted, Index):
     forms = (("probs",), ("logits",))
 
     def ends(self) -> tuple[Operand, Operand]:
         return 0.0, self.event[0].size - 1.0
 
     def log_density(self, x: Node) -> Node:
-        return self.read(self.log_chances, x)
+        return gather(self.log_chances, {self.event[0]: x})
 
     def log_tail(self, x: Node, upper: bool) -> Node:
         position = iota(self.event[0])
@@ -75,9 +63,11 @@ class Categorical(Weighted, Index):
         return (cumulative[..., :-1] <= whole * torch.rand_like(whole)).sum(-1).to(whole.dtype)
 
 
-class OrderedLogistic(Index):
+class OrderedLogistic(Law):
     """How many cutpoints lie below `predictor` plus logistic noise."""
 
+    discrete = True
+    categories = True
     predictor = Parameter()
     cutpoints = Parameter(_INCREASING, rank=1)
 
@@ -88,12 +78,17 @@ class OrderedLogistic(Index):
         """σ(b) − σ(a) = σ(b) σ(−a) (1 − eᵃ⁻ᵇ), whose last factor is the same for every row."""
         [axis], cutpoints = self.event, self.cutpoints
         log_gaps = where(iota(axis) > 0.0, log1mexp(previous(cutpoints, axis) - cutpoints), 0.0)
-        not_above = where(x < axis.size, self.log_tail(x, False) + self.read(log_gaps, x), 0.0)
+        not_above = where(x < axis.size, self.log_tail(x, False) + self._read(log_gaps, x), 0.0)
         return not_above + where(x > 0.0, self.log_tail(x - 1.0, True), 0.0)
 
     def log_tail(self, x: Node, upper: bool) -> Node:
-        margin = self.read(self.cutpoints, x) - self.predictor
+        margin = self._read(self.cutpoints, x) - self.predictor
         return -softplus(margin if upper else -margin)
+
+    def _read(self, table: Node, position: Node) -> Node:
+        """The first and last categories lack a cutpoint, but an index must stay in range even if it is unused."""
+        [axis] = self.event
+        return gather(table, {axis: where((position >= 0.0) & (position < axis.size), position, 0.0)})
 
     def draw(self, values: Values) -> Tensor:
         predictor = values(self.predictor)

@@ -56,7 +56,7 @@ class Poisson(Count):
         return by_size(x, plain, centred_gamma(self.rate, x + 1.0, 1.0))
 
     def log_tail(self, x: Node, upper: bool) -> Node:
-        return log_gamma_tail(self.rate, x + 1.0, not upper)
+        return log_gamma_tail(self.rate, x + 1.0, 1.0, not upper)
 
     def draw(self, values: Values) -> Tensor:
         return _draw_poisson(values(self.rate))

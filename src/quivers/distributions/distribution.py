@@ -97,6 +97,8 @@ class Distribution:
         if present is not None:
             x = where(present, x, 0.0)
             density = self.law.log_marginal(x, present)
+        elif self.family.categories and not inside:
+            density = self.log_component_density(where(self.support.contains(x), x, 0.0))  # it serves as an index
         else:
             density = self.log_component_density(x)
         if self.ordered:

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, TypeAlias
 import torch
 from torch import Tensor
 
-from quivers.distributions.conditions import Condition, Rule
+from quivers.distributions.conditions import FINITE, Condition, Rule
 from quivers.distributions.supports import Interval, Support, WholeNumbers
 from quivers.ir import Axes, Node, Operand, const, lift
 from quivers.ir.functions import floor, log1mexp, where
@@ -66,12 +66,12 @@ class Law:
         return {item.name: next(first for first in found if first.name == item.name) for item in found}
 
     def conditions(self) -> list[Condition]:
-        declared = self.declared()
-        return [
-            Condition(rule.test(node, self.event), node, f"`{name}` {rule.text}")
-            for name, node in self.arguments.items()
-            for rule in declared[name].rules
-        ]
+        declared, conditions = self.declared(), []
+        for name, node in self.arguments.items():
+            # An infinite logit is a certain outcome. Other arguments are checked where that costs nothing.
+            rules = declared[name].rules if node.free or name == "logits" else (FINITE, *declared[name].rules)
+            conditions += [Condition(rule.test(node, self.event), node, f"`{name}` {rule.text}") for rule in rules]
+        return conditions
 
     def ends(self) -> tuple[Operand, Operand]:
         """The least and the greatest value."""

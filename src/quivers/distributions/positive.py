@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from quivers.distributions.conditions import FINITE, POSITIVE, Condition
+from quivers.distributions.conditions import POSITIVE, Condition
 from quivers.distributions.law import Law, Parameter
 from quivers.distributions.real import Normal
 from quivers.distributions.special import log_beta_density, log_gamma_density
@@ -48,7 +48,7 @@ class Gamma(Positive):
         return log_gamma_density(x, self.concentration, self.rate)
 
     def log_tail(self, x: Node, upper: bool) -> Node:
-        return log_gamma_tail(self.rate * x, self.concentration, upper)
+        return log_gamma_tail(x, self.concentration, self.rate, upper)
 
 
 class InverseGamma(Positive):
@@ -60,7 +60,7 @@ class InverseGamma(Positive):
         return log_gamma_density(1.0 / x, self.concentration, self.rate) - 2.0 * log(x)
 
     def log_tail(self, x: Node, upper: bool) -> Node:
-        return log_gamma_tail(self.rate / x, self.concentration, not upper)
+        return log_gamma_tail(1.0 / x, self.concentration, self.rate, not upper)
 
 
 class Chi2(Positive):
@@ -70,7 +70,7 @@ class Chi2(Positive):
         return log_gamma_density(x, 0.5 * self.df, const(0.5))
 
     def log_tail(self, x: Node, upper: bool) -> Node:
-        return log_gamma_tail(0.5 * x, 0.5 * self.df, upper)
+        return log_gamma_tail(x, 0.5 * self.df, 0.5, upper)
 
 
 class Weibull(Positive):
@@ -116,8 +116,8 @@ class Beta(Law):
 
 
 class Uniform(Law):
-    low = Parameter(FINITE)
-    high = Parameter(FINITE)
+    low = Parameter()
+    high = Parameter()
 
     def conditions(self) -> list[Condition]:
         return [*super().conditions(), Condition(self.low < self.high, self.low, "`low` must be below `high`")]

@@ -36,14 +36,14 @@ def _beta_fraction(a: Any, b: Any, x: Any, rest: Any) -> Any:
     This contraction of the fraction meets x − mean only in `gap`, so it holds for x within rounding of 1.
     """
     gap = a * rest - b * x + 1.0
-    total = a * gap / (a + 1.0)
+    total = a / (a + 1.0) * gap
     term, inverse = total, 0.0 * total
     for m in range(1, _MOST_TERMS):
-        shared = m * (b - m) * x / (a + (2 * m - 1))
-        numerator = shared * (a + (m - 1)) / (a + (2 * m - 1)) * (a + b + (m - 1)) * x
+        shared = (b - m) * x / (a + (2 * m - 1)) * m
+        numerator = shared * ((a + (m - 1)) / (a + (2 * m - 1))) * ((a + b + (m - 1)) * x)
         denominator = m + shared + (a + m) / (a + (2 * m + 1)) * (gap + m * (1.0 + rest))
         earlier, inverse = inverse, 1.0 / (denominator + numerator * inverse)
-        term = numerator * inverse if m == 1 else -term * numerator * inverse * earlier
+        term = numerator * inverse if m == 1 else -term * (numerator * inverse * earlier)
         total += term
         if _is_negligible(term, total):
             break

@@ -156,8 +156,7 @@ def _any_finite(bounds: Iterable[Node]) -> Node:
 
 
 def _may_be_infinite(bound: Node) -> bool:
-    parts = graph.walk([bound], lambda node: node.free)
-    return any(math.isinf(node.attr) if node.op == "const" else not node.free for node in parts)
+    return any(math.isinf(node.attr) if node.op == "const" else node.op == "data" for node in graph.walk([bound]))
 
 
 def _spelled(bound: Node, side: str) -> str:

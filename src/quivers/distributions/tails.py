@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import math
 from collections.abc import Callable
 
 from quivers.distributions.special import centred_beta, centred_share, log_beta
@@ -18,11 +19,12 @@ def series(name: str) -> Callable[..., float]:
     return getattr(importlib.import_module("quivers.distributions.series"), name)
 
 
-def log_gamma_tail(x: Node, concentration: Node, upper: bool) -> Node:
-    """For a gamma variable of rate 1."""
-    on_left = x < concentration + 1.0
-    fraction = _log_fraction(on_left, concentration, _ENDLESS, x / _ENDLESS, 1.0)
-    return _either_tail(centred_share(log(x), concentration) + log(x) - fraction, on_left, upper)
+def log_gamma_tail(x: Node, concentration: Node, rate: Operand, upper: bool) -> Node:
+    scaled, log_scaled = x * rate, log(x) + log(rate)
+    on_left = scaled < concentration + 1.0
+    fraction = _log_fraction(on_left, concentration, _ENDLESS, scaled / _ENDLESS, 1.0)
+    near = where(scaled < math.inf, centred_share(log_scaled, concentration) + log_scaled - fraction, -math.inf)
+    return _either_tail(near, on_left, upper)
 
 
 def log_beta_tail(x: Node, a: Node, b: Node, upper: bool) -> Node:
@@ -40,7 +42,8 @@ def log_half_student_tail(size: Node, df: Node, upper: bool) -> Node:
     """For |T|, where T has Student's distribution. T² / (df + T²) is beta."""
     ratio = size * size / df
     on_left = (df + 2.0) * ratio < 3.0
-    fraction = _log_fraction(on_left, 0.5, 0.5 * df, ratio / (1.0 + ratio), 1.0 / (1.0 + ratio))
+    rest = 1.0 / (1.0 + ratio)
+    fraction = _log_fraction(on_left, 0.5, 0.5 * df, where(ratio < 1.0, ratio * rest, 1.0 - rest), rest)
     per_size = log_student_density(size, df) - fraction
     near = log(size) + per_size
     if not upper:
