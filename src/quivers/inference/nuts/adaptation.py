@@ -7,13 +7,12 @@ import math
 from quivers.inference.nuts.compilation import compiled
 from quivers.inference.nuts.fisher import estimate_directions, estimate_scales, guess_scales, remember_current
 from quivers.inference.nuts.integrator import log_density
-from quivers.inference.nuts.selection import adopt_directions, affordable_points
+from quivers.inference.nuts.selection import SAMPLING_HORIZON, adopt_directions, affordable_points
 from quivers.inference.nuts.state import Chain
 
 _FIRST_WINDOW, _GROWTH = 10, 1.5
 _FINAL_SHARE, _SHORTEST_FINAL = 0.15, 10  # The end of warm-up is left to the step size.
 _EARLY_SHARE, _EARLY_DEPTH = 0.3, 5
-_SAMPLING_HORIZON = 1000  # Fixed, so that asking for more draws does not change the first ones.
 
 
 @compiled
@@ -57,12 +56,14 @@ def adapt_metric(chain: Chain, moved: bool) -> bool:
     # A full matrix needs more points than dimensions, which a short window borrows from those before it.
     count = max(length, min(2 * chain.dimension, (now - chain.climb_end) * 3 // 4))
     count = min(count, min(chain.num_stored, chain.capacity))
-    if count >= 3:
-        horizon = _SAMPLING_HORIZON if is_climbing or now == last else 2 * following
-        affordable = affordable_points(chain, count, steps_per_draw, horizon)
-        chain.rank = chain.is_dense = 0
-        if estimate_scales(chain, count) and affordable:
-            size = estimate_directions(chain, affordable)
-            if size:
-                adopt_directions(chain, size)
+    if count < 3:
+        return True
+    horizon = SAMPLING_HORIZON if is_climbing or now == last else 2 * following
+    used, points = 0, affordable_points(chain, count, steps_per_draw, horizon)
+    chain.rank = chain.is_dense = 0
+    is_curved = estimate_scales(chain, count)
+    # A rough estimate that promises a large saving pays for a better one.
+    while is_curved and points > 1.5 * used:
+        adopt_directions(chain, estimate_directions(chain, points, count))
+        used, points = points, affordable_points(chain, count, steps_per_draw, horizon)
     return True

@@ -28,6 +28,9 @@ from quivers.inference.nuts.state import GRADIENT, Chain
 _SMALLEST_SCALE, _LARGEST_SCALE = 1e-30, 1e30
 _RIDGE, _SINGULAR_RIDGE = 1e-10, 1e-5  # The second stands in for the directions that too few points leave unseen.
 
+# The rows of `moments`. The last is the first of two.
+_POSITION_MEAN, _POSITION_SQUARES, _GRADIENT_MEAN, _GRADIENT_SQUARES, _SPARE = range(5)
+
 
 @compiled
 def remember_current(chain: Chain) -> None:
@@ -57,9 +60,10 @@ def estimate_scales(chain: Chain, count: int) -> bool:
     """Set the scales from the latest `count` points. Return whether every coordinate gave an estimate."""
     is_complete = True
     width = chain.width
-    position_squares, gradient_squares = row(chain.moments, 1, width), row(chain.moments, 3, width)
-    _mean_and_squares(chain, chain.past_positions, count, chain.moments)
-    _mean_and_squares(chain, chain.past_gradients, count, row(chain.moments, 2, width))
+    _mean_and_squares(chain, chain.past_positions, count, row(chain.moments, _POSITION_MEAN, width))
+    _mean_and_squares(chain, chain.past_gradients, count, row(chain.moments, _GRADIENT_MEAN, width))
+    position_squares = row(chain.moments, _POSITION_SQUARES, width)
+    gradient_squares = row(chain.moments, _GRADIENT_SQUARES, width)
     for i in range(chain.dimension):
         scale = math.sqrt(math.sqrt(doubles(position_squares)[i] / doubles(gradient_squares)[i]))
         if _SMALLEST_SCALE < scale < _LARGEST_SCALE:
@@ -91,15 +95,15 @@ def _mean_and_squares(chain: Chain, ring: Address, count: int, out: Address) -> 
 
 
 @compiled
-def estimate_directions(chain: Chain, count: int) -> int:
-    """Find the eigenpairs of Σ for the latest `count` points, in the coordinates of the present scales.
+def estimate_directions(chain: Chain, count: int, window: int) -> int:
+    """Find the eigenpairs of Σ from `count` of the latest `window` points, which have just given the scales.
 
     The eigenvalues go to `stretches` and the eigenvectors to `directions`. Return how many there are: 0 on failure.
     With too few points to span the space, the work is done within their span, so that it is linear in the dimension.
     """
     width, is_projected = chain.width, 2 * count < chain.dimension
     points = chain.directions if is_projected else chain.basis
-    ridge = _standardise(chain, count, points)
+    ridge = _standardise(chain, count, window, points)
     size = _project(chain, points, 2 * count) if is_projected else chain.dimension
     if size == 0 or is_set(chain.stop):
         return 0
@@ -113,29 +117,51 @@ def estimate_directions(chain: Chain, count: int) -> int:
     _solve_riccati(chain, first, second, third, size, narrow)
     if is_set(chain.stop):
         return 0
-    eigendecompose(first, chain.stretches, third, chain.moments, size, narrow)
+    eigendecompose(first, chain.stretches, third, row(chain.moments, _SPARE, width), size, narrow)
     for k in range(size):
-        if not 0.0 < doubles(chain.stretches)[k] < math.inf or is_set(chain.stop):
-            return 0
         if is_projected:
             combine(row(chain.directions, k, width), row(third, k, narrow), 1, chain.basis, size, width)
         else:
             copy(row(chain.directions, k, width), row(third, k, narrow), width)
+        if count < window:  # Few points give spurious extremes, which the other points do not bear out.
+            doubles(chain.stretches)[k] = _eigenvalue_along(chain, row(chain.directions, k, width), window)
+        if not 0.0 < doubles(chain.stretches)[k] < math.inf or is_set(chain.stop):
+            return 0
     return size
 
 
 @compiled
-def _standardise(chain: Chain, count: int, out: Address) -> float:
+def _eigenvalue_along(chain: Chain, direction: Address, count: int) -> float:
+    """√(Var x / Var g) along a direction in scaled coordinates."""
+    width, scales = chain.width, doubles(chain.scales)
+    for_positions, for_gradients = row(chain.moments, _SPARE, width), row(chain.moments, _SPARE + 1, width)
+    clear(for_positions, 2 * width)
+    for i in range(chain.dimension):
+        doubles(for_positions)[i] = doubles(direction)[i] / scales[i]
+        doubles(for_gradients)[i] = doubles(direction)[i] * scales[i]
+    position_mean = dot(for_positions, row(chain.moments, _POSITION_MEAN, width), width)
+    gradient_mean = dot(for_gradients, row(chain.moments, _GRADIENT_MEAN, width), width)
+    position_squares = gradient_squares = 0.0
+    for age in range(count):
+        x = dot(for_positions, _past(chain, chain.past_positions, age), width) - position_mean
+        g = dot(for_gradients, _past(chain, chain.past_gradients, age), width) - gradient_mean
+        position_squares += x * x
+        gradient_squares += g * g
+    return math.sqrt(position_squares / gradient_squares)
+
+
+@compiled
+def _standardise(chain: Chain, count: int, window: int, out: Address) -> float:
     """Write `count` centred and scaled positions, then as many gradients. Return a ridge for their scatter matrices."""
     width, scales = chain.width, doubles(chain.scales)
-    position_mean, gradient_mean, inverses = chain.moments, row(chain.moments, 2, width), chain.velocity
-    _mean_and_squares(chain, chain.past_positions, count, position_mean)
-    _mean_and_squares(chain, chain.past_gradients, count, gradient_mean)
+    position_mean, gradient_mean = row(chain.moments, _POSITION_MEAN, width), row(chain.moments, _GRADIENT_MEAN, width)
+    inverses = chain.velocity
     for i in range(chain.dimension):
         doubles(inverses)[i] = 1.0 / scales[i]
     spread = 0.0
-    for age in range(count):
-        x, g = row(out, age, width), row(out, count + age, width)
+    for k in range(count):
+        age = k * window // count  # Points far apart show the slow directions best.
+        x, g = row(out, k, width), row(out, count + k, width)
         position = blocks(_past(chain, chain.past_positions, age))
         gradient = blocks(_past(chain, chain.past_gradients, age))
         for i in range(width):
@@ -183,7 +209,7 @@ def _solve_riccati(chain: Chain, positions: Address, gradients: Address, spare: 
         for j in range(i + 1):
             product = dot(row(spare, i, width), row(gradients, j, width), width)
             doubles(row(positions, i, width))[j] = doubles(row(positions, j, width))[i] = product
-    eigendecompose(positions, chain.stretches, spare, chain.moments, size, width)
+    eigendecompose(positions, chain.stretches, spare, row(chain.moments, _SPARE, chain.width), size, width)
     values, largest = doubles(chain.stretches), 0.0
     for k in range(size):
         largest = max(largest, values[k])

@@ -15,6 +15,7 @@ _AUTO, _DIAGONAL, _LOW_RANK, _DENSE = map(METRICS.index, ("auto", "diagonal", "l
 _CUTOFF = 2.0  # A low-rank metric leaves eigenvalues within this factor of 1 alone.
 _LEAST_SPEEDUP = 1.25  # Noise in the eigenvalues flatters the speed-up that they predict.
 _FEWEST_POINTS = 8
+SAMPLING_HORIZON = 1000  # The draws that the last metric serves. Fixed, so that a longer run starts with the same ones.
 
 # An estimate may cost a share of the work that it could speed up, and more where trajectories are long.
 _SHARE, _EXCESS_SHARE, _ORDINARY_STEPS = 0.05, 0.25, 15.0
@@ -32,24 +33,27 @@ def affordable_points(chain: Chain, count: int, steps_per_draw: float, horizon: 
     diagonal_steps = steps_per_draw * (chain.step_saving if chain.rank else 1.0)
     spare_steps = _SHARE * diagonal_steps + _EXCESS_SHARE * max(0.0, diagonal_steps - _ORDINARY_STEPS)
     budget = horizon * spare_steps * _step_cost(chain, 0)
-    while count >= _FEWEST_POINTS:
-        size = min(chain.dimension, 2 * count)
-        if 20.0 * size * size * (size + 40) + 8.0 * count * size * chain.dimension <= budget:
-            return count
-        count = count * 3 // 4
-    return 0
+    points = count
+    while points >= _FEWEST_POINTS:
+        size = min(chain.dimension, 2 * points)
+        if 20.0 * size * size * (size + 40) + (8.0 * points + 2.0 * count) * size * chain.dimension <= budget:
+            return points
+        points = points * 3 // 4
+    # One slow direction can ruin the draws without lengthening trajectories, so a long horizon always gets a look.
+    return min(count, _FEWEST_POINTS) if horizon >= SAMPLING_HORIZON else 0
 
 
 @compiled
 def adopt_directions(chain: Chain, size: int) -> None:
     """Build the metric from the best of the `size` eigenpairs that have just been estimated."""
     _sort_by_extremity(chain, size)
-    rank = chain.rank = _choose_rank(chain, size)
+    rank = _choose_rank(chain, size)
+    chain.rank, chain.is_dense = rank, 0
     chain.step_saving = _steps_needed(chain, 0, size) / _steps_needed(chain, rank, size)
     for k in range(rank):
         doubles(chain.stretches)[k] = math.sqrt(doubles(chain.stretches)[k]) - 1.0
     prefers_dense = chain.metric == _DENSE or (chain.metric == _AUTO and 2 * rank >= chain.dimension)
-    if prefers_dense and chain.dimension <= chain.max_rank:
+    if rank and prefers_dense and chain.dimension <= chain.max_rank:
         merge_directions(chain)
 
 

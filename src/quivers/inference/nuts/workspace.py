@@ -46,7 +46,7 @@ class Workspace:
             "dense": dimension * vector if is_full else 0,
             "past_positions": capacity * vector,
             "past_gradients": capacity * vector,
-            "moments": 4 * vector,
+            "moments": 6 * vector,
             "basis": (2 * capacity if is_full else max_rank) * vector,
             "matrices": 4 * max_rank * (max_rank + LANES),
         }
