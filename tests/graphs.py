@@ -97,7 +97,7 @@ class Case:
         return x + (ir.apply(op, a) if op == "floor" else ir.apply(op, a > 0.0, b > 0.5))
 
     def link(self, x):
-        log, p, y = (lambda value: ir.apply("log", value)), sigmoid(x), self.any()
+        log, p, y = (lambda value: ir.apply("log", value)), sigmoid(5.0 * _unit(x)), self.any()
         forms = [log(p), log(1.0 - p), ir.apply("log1p", -p), log(exp(_unit(x)) * _positive(y)), softplus(x) ** 0.5]
         return self.pick(
             [*forms, _unit(x) ** 3.0, _positive(x) ** -2.0, log(where(self.inputs[-1] > 0.0, p, _positive(y)))]

@@ -1,0 +1,25 @@
+"""The `quivers` command. Each command imports what it needs when it runs, so that `--help` is instant."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+from quivers.cli.check import check
+from quivers.cli.fit import fit
+from quivers.errors import QuiversError
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except QuiversError as error:
+            raise click.ClickException(str(error)) from None
+
+
+@click.group(cls=_Commands, commands=[check, fit], context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="quivers")
+def main() -> None:
+    """Fit Bayesian models written in the Quivers language."""

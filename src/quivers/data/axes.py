@@ -25,7 +25,7 @@ def choose_axes(need: Need, name: str, shape: tuple[int, ...]) -> tuple[str, ...
     if need.takes_extra_axes and len(shape) > len(plain):
         return plain + tuple(f"{need.name}.{extra}" for extra in range(len(shape) - len(plain)))
     rank = _rank(shape, len(plain))
-    readings = [axes for axes in combinations(need.expected, rank) if set(need.required) <= set(axes)]
+    readings = [axes for axes in combinations(need.expected, rank) if not axes or set(need.required) <= set(axes)]
     if not readings:
         if rank < len(need.required):
             raise DataError(f"`{name}` must lie on {_product(need.required)}, but the data give {_describe(shape)}.")

@@ -43,7 +43,7 @@ def missing_key(name: str, need: Need, names: Collection[str], keys: Collection[
     if lookalikes := _lookalikes(name, names, keys):
         hint = f"It could be any of {show_some(lookalikes)}. Rename one to `{name}`."
     else:
-        hint = nearest(name, (key for key in keys if isinstance(key, str) and key not in names))
+        hint = nearest(name, [*need.similar, *(key for key in keys if isinstance(key, str) and key not in names)])
     listing = f"The data have {show_some(list(keys))}." if keys else "No data were given."
     return DataError(f"The data have no `{name}`.", need.span, hint or listing)
 

@@ -48,6 +48,8 @@ class Need:
     groups: bool = False
     # How many first rows an `observe` conditions on. Simulation may be given only those.
     first_rows: int = 0
+    # The program's own names, of which a missing key may be a misspelling.
+    similar: tuple[str, ...] = ()
 
 
 @dataclass

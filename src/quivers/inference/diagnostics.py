@@ -34,6 +34,11 @@ def diagnose(draws: np.ndarray) -> Diagnostics:
     return Diagnostics(*_by_column(draws, _Columns.r_hat, _Columns.ess_bulk, _Columns.ess_tail, _Columns.mcse_mean))
 
 
+def r_hat_and_ess(draws: np.ndarray) -> list[np.ndarray]:
+    """R-hat and the bulk ESS, which share their ranking."""
+    return _by_column(draws, _Columns.r_hat, _Columns.ess_bulk)
+
+
 def r_hat(draws: np.ndarray) -> np.ndarray:
     """Rank-normalised split R-hat: the larger of that of the draws and that of their distances from the median."""
     return _by_column(draws, _Columns.r_hat)[0]

@@ -1,0 +1,1 @@
+"""A program at fixed sizes, as sites and factors over the IR, and the morphisms that build one."""

@@ -1,0 +1,120 @@
+"""A file's objects and `data` lines, and the meaning of its types."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from quivers.dsl import syntax as s
+from quivers.errors import CheckError, Span, nearest
+from quivers.model.arrows import Space
+from quivers.model.builder import Builder
+
+if TYPE_CHECKING:
+    from quivers.model.arrows import Arrow
+
+MAX_OBJECT_SIZE = 2**31 - 1
+_BUILT_IN = ("FinSet", "Real", "Unit")
+
+Spellings = tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class DataLine:
+    axes: Spellings
+    columns: tuple[str, ...]
+    span: Span
+
+
+@dataclass
+class Declarations:
+    functions: Mapping[str, Callable[..., Any]]
+    # The finite sets, with their sizes, in order of declaration.
+    objects: dict[str, tuple[int | None, Span]] = field(default_factory=dict)
+    # Names for other types, such as `object Cell : Row * Column`.
+    aliases: dict[str, Spellings] = field(default_factory=dict)
+    data: dict[str, DataLine] = field(default_factory=dict)
+    arrows: dict[str, Arrow] = field(default_factory=dict)
+
+    def add_objects(self, declaration: s.Objects) -> None:
+        [first, *others] = declaration.type.factors
+        for name in declaration.names:
+            if name.text in (*self.objects, *self.aliases, *_BUILT_IN):
+                raise CheckError(f"`{name.text}` is already a type.", name.span)
+            if isinstance(first, s.TypeName) and not others and (first.name == "FinSet" or first.size is not None):
+                self.objects[name.text] = _size(first), name.span
+            else:
+                self.aliases[name.text] = self.axes(declaration.type)
+
+    def add_data(self, declaration: s.Data) -> None:
+        axes, columns = self.axes(declaration.type), tuple(column.text for column in declaration.columns)
+        for position, column in enumerate(declaration.columns):
+            if not axes:
+                raise CheckError("Stacked columns need an axis to lie along.", declaration.type.span)
+            if column.text in columns[:position]:
+                raise CheckError(f"The column `{column.text}` is listed twice.", column.span)
+        for name in declaration.names:
+            if name.text in self.data or name.text in self.objects:
+                raise CheckError(f"`{name.text}` is already declared.", name.span)
+            self.data[name.text] = DataLine(axes, columns, name.span)
+
+    def declare(self, builder: Builder) -> None:
+        for name, (size, span) in self.objects.items():
+            builder.declare(name, size, span)
+
+    def axes(self, type: s.Type | s.TypeName) -> Spellings:
+        """The axes of one value of this type."""
+        if isinstance(type, s.TypeName):
+            return self._named(type)
+        found: list[str] = []
+        for factor in type.factors:
+            for axis in self.axes(factor):
+                # A type with no name of its own, as in `Real 3 * Real 3`, takes its copy unasked.
+                axis += "'" * (axis in found and " " in axis)
+                if axis in found:
+                    hint = None if axis.endswith("'") else f"Write `{axis}'` for its second copy."
+                    raise CheckError(f"The axis `{axis}` appears twice.", factor.span, hint)
+                found.append(axis)
+        return tuple(found)
+
+    def space(self, type: s.Type, count: int | None) -> Space:
+        """One side of a signature, for `count` values. None is a domain that the program does not read."""
+        [first, *others] = type.factors
+        components: tuple[Spellings, ...]
+        if isinstance(first, s.TypeName) and first.name == "Unit" and not others:
+            components = ()
+        elif count is None:
+            components = (tuple(dict.fromkeys(axis for factor in type.factors for axis in self.axes(factor))),)
+        elif count > 1:
+            components = tuple(self.axes(factor) for factor in type.factors)
+        else:
+            components = (self.axes(type),)
+        names = dict.fromkeys(axis.rstrip("'") for axes in components for axis in axes)
+        return Space(components, tuple((name, self.objects[name][0]) for name in names if name in self.objects))
+
+    def _named(self, type: s.TypeName) -> Spellings:
+        name = type.name
+        if type.size is not None or name == "FinSet":
+            size = _size(type)
+            if size is None:
+                raise CheckError("`FinSet` needs a name here.", type.span, "Declare it: `object Row : FinSet`.")
+            return (f"{name} {size}" + "'" * type.primed,)
+        if name in self.objects:
+            return (name + "'" * type.primed,)
+        if name not in (*self.aliases, *_BUILT_IN):
+            hint = nearest(name, [*self.objects, *self.aliases, *_BUILT_IN]) or f"Declare it: `object {name} : FinSet`."
+            raise CheckError(f"There is no object `{name}`.", type.span, hint)
+        if type.primed:
+            raise CheckError(f"`{name}` is not a single axis, so it has no primed copy.", type.span)
+        return self.aliases.get(name, ())
+
+
+def _size(type: s.TypeName) -> int | None:
+    if type.name not in ("FinSet", "Real"):
+        raise CheckError(
+            f"`{type.name}` takes no size: only `FinSet` and `Real` do.", type.span, nearest(type.name, _BUILT_IN)
+        )
+    if type.size is not None and not (1 <= type.size <= MAX_OBJECT_SIZE and type.size.is_integer()):
+        raise CheckError(f"A size must be a whole number from 1 to {MAX_OBJECT_SIZE:,}, not {type.size:g}.", type.span)
+    return None if type.size is None else int(type.size)

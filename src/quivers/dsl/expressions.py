@@ -1,0 +1,208 @@
+"""Check an expression and give its value."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from quivers import ir
+from quivers.distributions import FAMILIES
+from quivers.dsl import axis_operations as operations
+from quivers.dsl import syntax as s
+from quivers.dsl.functions import BINARY_OPERATORS, ELEMENTWISE, OTHER_NAMES, UNARY_OPERATORS
+from quivers.dsl.host_functions import call_host_function
+from quivers.dsl.scope import Context
+from quivers.errors import CheckError, DataError, nearest
+from quivers.ir import Axes, Axis
+from quivers.model.values import Value, derived
+
+_SOLVES = ("solve_lower", "solve_upper")
+FUNCTIONS = (*ELEMENTWISE, *operations.REDUCTIONS, *_SOLVES, "cholesky", "prev")
+
+
+def evaluate(context: Context, expression: s.Expression) -> Value:
+    """The value as a number."""
+    value = evaluate_labels(context, expression)
+    if value.column and value.column.is_text:
+        raise DataError(f"`{value.column.key}` holds text labels, so it can only be an index.", expression.span)
+    return value
+
+
+def evaluate_labels(context: Context, expression: s.Expression) -> Value:
+    """The value, which may be a column of labels."""
+    found = evaluate_several(context, expression)
+    if isinstance(found, tuple):
+        hint = "Pick one by position, as in `v[0]`."
+        raise CheckError(
+            f"This holds {len(found)} values where one is needed.", expression.span, hint if found else None
+        )
+    return found
+
+
+def evaluate_several(context: Context, expression: s.Expression) -> Value | tuple[Value, ...]:
+    """The value, or the values that a call or a tuple gives."""
+    match expression:
+        case s.Number():
+            return Value(ir.const(expression.value))
+        case s.Name():
+            return context.look_up(expression)
+        case s.Call():
+            return _call(context, expression)
+    operands, span = expression.operands, expression.span
+    match expression.op:
+        case "tuple":
+            return tuple(evaluate(context, operand) for operand in operands)
+        case "index":
+            return _index(context, expression)
+        case "list":
+            return _list(context, expression)
+        case "'":
+            return operations.prime(evaluate_labels(context, operands[0]), span)
+        case "then":
+            return operations.sequenced(context, [evaluate(context, operand) for operand in operands], span)
+    if len(operands) == 1:
+        operand = evaluate(context, operands[0])
+        return derived(UNARY_OPERATORS[expression.op](operand.node), [operand])
+    return _chain(context, expression)
+
+
+def _chain(context: Context, expression: s.Operation) -> Value:
+    """`a + b + c + …` in a loop, however long it is."""
+    links, first = [expression], expression.operands[0]
+    while isinstance(first, s.Operation) and len(first.operands) == 2 and first.op in (*BINARY_OPERATORS, "@"):
+        links.append(first)
+        first = first.operands[0]
+    value = evaluate(context, first)
+    for link in reversed(links):
+        if link.op == "@":
+            # A list on the right lies on the axis that is summed over.
+            summed = tuple(replace(axis, copy=0) for axis in value.axes[-1:])
+            value = operations.contracted(value, evaluate(replace(context, event=summed), link.operands[1]), link.span)
+        else:
+            right = evaluate(context, link.operands[1])
+            value = derived(BINARY_OPERATORS[link.op](value.node, right.node), [value, right])
+    return value
+
+
+def _is_list(expression: s.Expression) -> bool:
+    return isinstance(expression, s.Operation) and expression.op == "list"
+
+
+def _list(context: Context, expression: s.Operation) -> Value:
+    """Nested lists fill the last axes, the innermost list taking the very last."""
+    depth, inner = 1, expression.operands[0]
+    while isinstance(inner, s.Operation) and inner.op == "list":
+        depth, inner = depth + 1, inner.operands[0]
+    axis: Axis | None = None
+    if context.event or not context.lists_are_free or depth > 1:
+        axes = (*ir.without(context.axes, context.event), *context.event)
+        if len(axes) < depth:
+            hint = "Declare it on the statement, as in `let w : Component = [0.3, 0.7]`."
+            raise CheckError("This list has no axis to lie on.", expression.span, hint)
+        axis = axes[-depth]
+    return operations.listed(context, [evaluate(context, item) for item in expression.operands], axis, expression.span)
+
+
+def _index(context: Context, expression: s.Operation) -> Value:
+    base, *written = expression.operands
+    indices = [(evaluate_labels(context, index), index.span) for index in written]
+    first = indices[0][0]
+    # A list that is indexed at once lies on whatever its index runs over.
+    over = (context.builder.axis(first.ranges),) if first.ranges else ()
+    found = evaluate_several(replace(context, event=over, lists_are_free=True) if _is_list(base) else context, base)
+    if not isinstance(found, tuple):
+        return operations.indexed(context, found, indices, expression.span)
+    if len(indices) > 1 or not any(first.node.is_const(position) for position in range(len(found))):
+        raise CheckError(f"Pick one of these {len(found)} values with a number, counting from 0.", indices[0][1])
+    return found[int(first.node.attr)]
+
+
+def _call(context: Context, call: s.Call) -> Value:
+    name, file = call.name, context.scope.file
+    if name not in FUNCTIONS and name not in file.functions:
+        if name in FAMILIES or name in file.arrows:
+            raise CheckError(
+                f"`{name}` is random, so it cannot be part of an expression.",
+                call.span,
+                f"Write `sample v <- {name}(...)`.",
+            )
+        hint = f"Write `{OTHER_NAMES[name]}`." if name in OTHER_NAMES else nearest(name, [*FUNCTIONS, *file.functions])
+        raise CheckError(
+            f"There is no function `{name}`.", call.span, hint or "Pass your own in `load(..., functions=...)`."
+        )
+    if call.keywords:
+        raise CheckError(f"`{name}` takes its arguments by position.", call.keywords[0].span)
+    if name in file.functions:
+        return call_host_function(context, call, [evaluate(context, argument) for argument in call.arguments])
+    if name in operations.REDUCTIONS:
+        return _reduction(context, call)
+    if name == "prev":
+        return _previous(context, call)
+    arity, function = ELEMENTWISE.get(name) or (1 if name == "cholesky" else 2, None)
+    _check_count(call, arity, arity)
+    values = [evaluate(context, argument) for argument in call.arguments]
+    if function:
+        return derived(function(*(value.node for value in values)), values)
+    return (
+        operations.solved(name, values[0], values[1], call.span)
+        if values[1:]
+        else operations.cholesky(values[0], call.span)
+    )
+
+
+def _check_count(call: s.Call, least: int, most: int) -> None:
+    if not least <= len(call.arguments) <= most:
+        wanted = str(least) if least == most else f"{least} or {most}"
+        given = len(call.arguments)
+        raise CheckError(f"`{call.name}` takes {wanted} argument{'s' * (most != 1)}, but is given {given}.", call.span)
+
+
+def _reduction(context: Context, call: s.Call) -> Value:
+    _check_count(call, 1, 2)
+    argument, *rest = call.arguments
+    if rest and call.name in ("min", "max") and not _names_axes(context, rest[0]):
+        return _call(context, replace(call, name=f"{call.name}imum"))
+    axes = axes_named(context, rest[0]) if rest else ()
+    inner = replace(context, event=axes[-1:] or context.event)
+    if call.name not in ("softmax", "cumsum"):
+        inner = replace(context, in_reduction=True, event=axes[-1:], lists_are_free=True)
+    return operations.reduction(call.name, evaluate(inner, argument), axes, call.span)
+
+
+def _previous(context: Context, call: s.Call) -> Value:
+    lag, argument = 0, call
+    while isinstance(argument, s.Call) and argument.name == "prev" and not argument.keywords:
+        _check_count(argument, 1, 2)
+        steps = argument.arguments[1] if argument.arguments[1:] else s.Number(call.span, 1.0)
+        if not (isinstance(steps, s.Number) and 1 <= steps.value < 2**31 and steps.value.is_integer()):
+            raise CheckError("The lag of `prev` must be written as a whole number from 1.", steps.span)
+        lag, argument = lag + int(steps.value), argument.arguments[0]  # type: ignore[assignment]
+    context.stepping("prev", call.span)
+    return operations.previous(context, evaluate_labels(replace(context, in_prev=True), argument), lag, call.span)
+
+
+def _factors(expression: s.Expression) -> Sequence[s.Expression]:
+    factors: list[s.Expression] = []
+    while isinstance(expression, s.Operation) and expression.op == "*":
+        expression, right = expression.operands
+        factors.insert(0, right)
+    return [expression, *factors]
+
+
+def _as_type(expression: s.Expression) -> s.TypeName | None:
+    primed = isinstance(expression, s.Operation) and expression.op == "'"
+    name = expression.operands[0] if isinstance(expression, s.Operation) and primed else expression
+    return s.TypeName(name.span, name.text, None, primed) if isinstance(name, s.Name) else None
+
+
+def _names_axes(context: Context, expression: s.Expression) -> bool:
+    file = context.scope.file
+    return all((type := _as_type(f)) and type.name in (*file.objects, *file.aliases) for f in _factors(expression))
+
+
+def axes_named(context: Context, expression: s.Expression) -> Axes:
+    """An expression that spells axes, as in `sum(x, A)` or `[over=A * B]`."""
+    types = [type for factor in _factors(expression) if (type := _as_type(factor))]
+    if len(types) < len(_factors(expression)):
+        raise CheckError("An axis is needed here: the name of an object, such as `Step`.", expression.span)
+    return context.builder.axes(context.scope.file.axes(s.Type(expression.span, tuple(types))))

@@ -1,0 +1,75 @@
+"""The language's elementwise functions and operators, by name."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from functools import partial
+
+from quivers.ir import Node, apply, const
+from quivers.ir import functions as f
+
+Elementwise = Callable[..., Node]
+
+UNARY_OPERATORS: dict[str, Elementwise] = {"-": operator.neg, "+": lambda x: x, "not": operator.invert}
+BINARY_OPERATORS: dict[str, Elementwise] = {
+    "+": operator.add,
+    "-": operator.sub,
+    "*": operator.mul,
+    "/": operator.truediv,
+    "**": operator.pow,
+    "%": lambda a, b: a - b * f.floor(a / b),
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+    "==": f.equal,
+    "!=": lambda a, b: ~f.equal(a, b),
+    "and": operator.and_,
+    "or": operator.or_,
+}
+
+_PRIMITIVE = (
+    "abs sqrt exp expm1 log log1p sigmoid softplus lgamma erf erfc sin cos tan asin acos atan sinh cosh tanh floor"
+)
+
+
+def _round(x: Node) -> Node:
+    """Halves go to the even neighbour, as in Python, NumPy and R."""
+    up = f.floor(x + 0.5)
+    return f.where(f.equal(up - x, 0.5), 2.0 * f.floor(0.5 * up), up)
+
+
+# The number of arguments, and the definition.
+ELEMENTWISE: dict[str, tuple[int, Elementwise]] = {
+    **{name: (1, partial(apply, name)) for name in _PRIMITIVE.split()},
+    "pi": (0, lambda: const(math.pi)),
+    "square": (1, lambda x: x * x),
+    "log2": (1, lambda x: f.log(x) / math.log(2)),
+    "log10": (1, lambda x: f.log(x) / math.log(10)),
+    "logit": (1, f.logit),
+    # As a sigmoid, so that both tails of a probit link stay on the log scale.
+    "normal_cdf": (1, lambda z: f.sigmoid(f.log_normal_cdf(z) - f.log_normal_cdf(-z))),
+    "sign": (1, f.sign),
+    "ceil": (1, lambda x: -f.floor(-x)),
+    "round": (1, _round),
+    "pow": (2, operator.pow),
+    "minimum": (2, f.minimum),
+    "maximum": (2, f.maximum),
+    "logaddexp": (2, f.logaddexp),
+    "clamp": (3, lambda x, low, high: f.minimum(f.maximum(x, low), high)),
+    "where": (3, f.where),
+}
+
+# What other languages call them.
+OTHER_NAMES = {
+    **dict.fromkeys(("inv_logit", "invlogit", "expit", "logistic", "plogis"), "sigmoid"),
+    **dict.fromkeys(("Phi", "pnorm", "ndtr"), "normal_cdf"),
+    **dict.fromkeys(("ifelse", "if_else", "switch"), "where"),
+    **dict.fromkeys(("lag", "shift"), "prev"),
+    **dict.fromkeys(("solve", "solve_triangular"), "solve_lower"),
+    "ln": "log",
+    "clip": "clamp",
+    "gammaln": "lgamma",
+}

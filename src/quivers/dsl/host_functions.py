@@ -1,0 +1,65 @@
+"""Calls of the user's own Python functions and `nn.Module`s."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from quivers import ir
+from quivers.backends.torch_rules import call_host
+from quivers.dsl import syntax as s
+from quivers.dsl.axis_operations import with_unknown_axes
+from quivers.dsl.scope import Context
+from quivers.errors import CheckError
+from quivers.ir import Axes
+from quivers.model.values import Use, Value, derived, spell
+
+
+def call_host_function(context: Context, call: s.Call, arguments: Sequence[Value]) -> Value:
+    """It is given one tensor for each argument, and its result takes the statement's axes or its first argument's."""
+    function = context.scope.file.functions[call.name]
+    context.builder.functions[function] = call.name
+    arguments = [with_unknown_axes(argument.widened()) for argument in arguments]
+    axes = () if context.builder.surveying else _result_axes(context, call, function, arguments)
+    node = ir.host_call(function, call.name, [argument.array for argument in arguments], axes)
+    result = derived(node, arguments, axes)
+    return replace(result, uses=(*result.uses, Use(None, call.span))) if context.builder.surveying else result
+
+
+def _result_axes(context: Context, call: s.Call, function: Callable[..., Any], arguments: Sequence[Value]) -> Axes:
+    shapes = [ir.shape(argument.axes) for argument in arguments]
+    try:
+        found = _result_shape(function, shapes)
+    except Exception as error:
+        given = " and ".join(f"`{spell(a.axes)}`, of shape {shape}" for a, shape in zip(arguments, shapes, strict=True))
+        raise CheckError(f"`{call.name}` fails on {given or 'no arguments'}: {error}", call.span) from error
+    first = arguments[0].axes if arguments else ()
+    readings = [(*ir.without(context.axes, context.event), *context.event), context.axes]
+    for shape in (found, found[:-1]) if found[-1:] == (1,) else (found,):
+        for axes in (*readings, first[: len(shape)], readings[0][len(readings[0]) - len(shape) :]):
+            if ir.shape(axes) == shape:
+                return axes
+    if context.lists_are_free and found and found[:-1] == ir.shape(context.axes):
+        return (*context.axes, context.axis_for(found[-1]))
+    raise CheckError(
+        f"`{call.name}` returns shape {found}, which fits neither the statement's axes nor its first argument's.",
+        call.span,
+        f"Name its axes in a statement of its own, as in `let h : Row * Feature = {call.name}(...)`.",
+    )
+
+
+def _result_shape(function: Callable[..., Any], shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
+    """Try the function once, leaving no trace in its running statistics or in the random generator."""
+    modes = {part: part.training for part in function.modules()} if isinstance(function, torch.nn.Module) else {}
+    device = next((weight.device for part in modes for weight in part.parameters()), None)
+    try:
+        for part in modes:
+            part.training = False
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            return tuple(call_host(function, [torch.zeros(shape, device=device) for shape in shapes]).shape)
+    finally:
+        for part, mode in modes.items():
+            part.training = mode

@@ -1,0 +1,202 @@
+"""Turn source text into a syntax tree."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from importlib import resources
+from typing import Any
+
+from lark import Lark, Token, Transformer_NonRecursive, Tree, UnexpectedInput, v_args
+from lark.exceptions import VisitError
+
+from quivers.dsl import syntax as s
+from quivers.dsl.parse_errors import explain
+from quivers.dsl.source import Source
+from quivers.errors import ParseError
+
+MAX_SOURCE_LENGTH = 1_000_000
+MAX_NESTING = 100
+_TAB = 4
+
+
+def parse(text: str, file: str) -> list[s.Declaration]:
+    if len(text) > MAX_SOURCE_LENGTH:
+        raise ParseError(f"{file} is longer than {MAX_SOURCE_LENGTH:,} characters.", hint="Pass long lists as data.")
+    source = Source(text, file)
+    parser = _grammar().parse_interactive(source.code)
+    layout = _Layout(source)
+    try:
+        for token in layout.tokens(parser.lexer_thread.lex(parser.parser_state)):
+            parser.feed_token(token)
+        tree = parser.feed_token(Token.new_borrow_pos("$END", "", layout.last))
+    except UnexpectedInput as error:
+        raise explain(error, source, layout.brackets) from None
+    _limit_nesting(tree, source)
+    try:
+        return _Trees(source).transform(tree)
+    except VisitError as error:
+        raise error.orig_exc from None
+
+
+@functools.cache
+def _grammar() -> Lark:
+    return Lark(resources.files(__package__).joinpath("grammar.lark").read_text("utf-8"), parser="lalr")
+
+
+class _Layout:
+    """Turns changes of indentation into tokens, and lets brackets continue a line."""
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.brackets: list[Token] = []
+        self.last = Token("_NEWLINE", "", 0, 1, 1)
+
+    def tokens(self, stream: Iterator[Token]) -> Iterator[Token]:
+        levels = [0]
+        for token in stream:
+            if token.type != "_NEWLINE":
+                if self.last.type == "_NEWLINE":
+                    # A file that is indented as a whole, as in a Python string, starts at its own margin.
+                    span = self.source.span_of(token)
+                    levels[0] = len(span.text[: span.column - 1].expandtabs(_TAB))
+                self.last = token
+                yield token
+                if token in ("(", "["):
+                    self.brackets.append(token)
+                elif token in (")", "]"):
+                    self.brackets.pop()
+            elif not self.brackets:
+                yield token
+                if self.last.type != "_NEWLINE":
+                    yield from self._indentation(token, levels)
+        if self.brackets:
+            raise ParseError(f"This `{self.brackets[-1]}` is never closed.", self.source.span_of(self.brackets[-1]))
+
+    def _indentation(self, newline: Token, levels: list[int]) -> Iterator[Token]:
+        assert newline.line is not None
+        margin = newline.rpartition("\n")[2]
+        line = newline.line + newline.count("\n")
+        at_end = line > len(self.source.lines)
+        width = levels[0] if at_end else len(margin.expandtabs(_TAB))
+        place = (0, min(line, len(self.source.lines)), len(margin) + 1)
+        if width > levels[-1]:
+            levels.append(width)
+            yield Token("_INDENT", "", *place)
+        while width < levels[-1] and len(levels) > 1:
+            levels.pop()
+            yield Token("_DEDENT", "", *place)
+        if width != levels[-1]:
+            raise ParseError("This line's indentation matches no block above it.", self.source.span(*place[1:]))
+
+
+def _limit_nesting(tree: Tree[Token], source: Source) -> None:
+    """Later stages recurse. They loop along a chain such as `a + b + c`, so its length is no depth."""
+    stack = [(tree, 0)]
+    while stack:
+        node, depth = stack.pop()
+        for position, child in enumerate(node.children):
+            if isinstance(child, Tree):
+                is_chain = position == 0 and node.data == child.data == "binary"
+                stack.append((child, depth + (not is_chain)))
+            elif isinstance(child, Token) and depth > MAX_NESTING:
+                raise ParseError(f"This is nested more than {MAX_NESTING} deep.", source.span_of(child))
+
+
+@v_args(inline=True)
+class _Trees(Transformer_NonRecursive[Token, list[s.Declaration]]):
+    """One method for each rule of the grammar."""
+
+    def __init__(self, source: Source) -> None:
+        super().__init__(visit_tokens=False)
+        self._span = source.span_of
+
+    def start(self, *declarations: s.Declaration) -> list[s.Declaration]:
+        return list(declarations)
+
+    def names(self, *names: s.Name) -> tuple[s.Name, ...]:
+        return names
+
+    def block(self, *statements: s.Statement) -> tuple[s.Statement, ...]:
+        return statements
+
+    def several(self, *items: s.Expression) -> tuple[s.Expression, ...]:
+        return items
+
+    def inputs(self, names: tuple[s.Name, ...] | None) -> tuple[s.Name, ...]:
+        return names or ()
+
+    def objects(self, names: tuple[s.Name, ...], type: s.Type) -> s.Objects:
+        return s.Objects(names, type)
+
+    def data(self, names: tuple[s.Name, ...], type: s.Type, columns: tuple[s.Name, ...] | None) -> s.Data:
+        return s.Data(names, type, columns or ())
+
+    def program(self, name: s.Name, inputs: tuple[s.Name, ...] | None, *rest: Any) -> s.ProgramDefinition:
+        return s.ProgramDefinition(name, inputs or (), *rest)
+
+    def define(self, name: s.Name, value: s.Expression) -> s.Define:
+        return s.Define(name, value)
+
+    def export(self, names: tuple[s.Name, ...]) -> s.Export:
+        return s.Export(names)
+
+    def type(self, *factors: s.TypeName | s.Type) -> s.Type:
+        return s.Type(factors[0].span, factors)
+
+    def type_name(self, name: Token, size: Token | None, prime: Token | None) -> s.TypeName:
+        return s.TypeName(self._span(name), str(name), None if size is None else float(size), prime is not None)
+
+    def statement(
+        self, keyword: Token, name: s.Name, type: s.Type | None, value: Any, options: Any, body: Any = ()
+    ) -> s.Statement:
+        return s.Statement(name.span, str(keyword), name.text, type, value, options or (), body)
+
+    def returns(self, keyword: Token, value: Any) -> s.Statement:
+        span = self._span(keyword)
+        return s.Statement(
+            span, "return", "", None, s.Operation(span, "tuple", value) if isinstance(value, tuple) else value
+        )
+
+    def options(self, *items: Any) -> tuple[s.Option, ...]:
+        groups = (item if isinstance(item, tuple) else [item] for item in items)
+        return tuple(option for group in groups for option in group)
+
+    def option(self, name: s.Name, value: s.Expression | None) -> s.Option:
+        return s.Option(name.span, name.text, value)
+
+    def name(self, token: Token) -> s.Name:
+        return s.Name(self._span(token), str(token))
+
+    def number(self, token: Token) -> s.Number:
+        return s.Number(self._span(token), float(token))
+
+    def unary(self, op: Token, operand: s.Expression) -> s.Operation:
+        return s.Operation(self._span(op), str(op), (operand,))
+
+    def prime(self, operand: s.Expression, op: Token) -> s.Operation:
+        return self.unary(op, operand)
+
+    def binary(self, left: s.Expression, op: Token, right: s.Expression) -> s.Operation:
+        return s.Operation(self._span(op), str(op), (left, right))
+
+    def compare(self, *parts: Any) -> s.Operation:
+        """As in Python, `a < b < c` is `a < b and b < c`."""
+        links = [self.binary(*parts[start : start + 3]) for start in range(0, len(parts) - 1, 2)]
+        return functools.reduce(lambda a, b: s.Operation(b.span, "and", (a, b)), links)
+
+    def then(self, *parts: Any) -> s.Operation:
+        return s.Operation(self._span(parts[1]), "then", parts[::2])
+
+    def index(self, base: s.Expression, *indices: s.Expression) -> s.Operation:
+        return s.Operation(base.span, "index", (base, *indices))
+
+    def listing(self, bracket: Token, *items: s.Expression) -> s.Operation:
+        return s.Operation(self._span(bracket), "list", items)
+
+    def call(self, name: s.Name, *arguments: s.Expression | s.Option) -> s.Call:
+        positional = tuple(argument for argument in arguments if not isinstance(argument, s.Option))
+        keywords = tuple(argument for argument in arguments if isinstance(argument, s.Option))
+        if arguments[: len(positional)] != positional:
+            raise ParseError("Arguments by position must come before those by keyword.", positional[-1].span)
+        return s.Call(name.span, name.text, positional, keywords)

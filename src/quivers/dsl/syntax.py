@@ -1,0 +1,109 @@
+"""The syntax tree of a `.qvr` file. Every node keeps its place in the source."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from quivers.errors import Span
+
+
+@dataclass(frozen=True, eq=False)
+class Syntax:
+    span: Span
+
+
+@dataclass(frozen=True, eq=False)
+class Number(Syntax):
+    value: float
+
+
+@dataclass(frozen=True, eq=False)
+class Name(Syntax):
+    text: str
+
+
+@dataclass(frozen=True, eq=False)
+class Operation(Syntax):
+    """An operator, or one of the forms "then", "'", "index", "list" and "tuple"."""
+
+    op: str
+    operands: tuple[Expression, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Option(Syntax):
+    """`name=value` in a call or in brackets, or a bare `name` in brackets."""
+
+    name: str
+    value: Expression | None
+
+
+@dataclass(frozen=True, eq=False)
+class Call(Syntax):
+    name: str
+    arguments: tuple[Expression, ...]
+    keywords: tuple[Option, ...]
+
+
+Expression: TypeAlias = Number | Name | Operation | Call
+
+
+@dataclass(frozen=True, eq=False)
+class TypeName(Syntax):
+    name: str
+    size: float | None
+    primed: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Type(Syntax):
+    factors: tuple[TypeName | Type, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Statement(Syntax):
+    """`keyword name : type … value [options]`, and for `marginalize` a body. A `return` has an empty name."""
+
+    keyword: str
+    name: str
+    type: Type | None
+    value: Expression
+    options: tuple[Option, ...] = ()
+    body: tuple[Statement, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Objects:
+    names: tuple[Name, ...]
+    type: Type
+
+
+@dataclass(frozen=True, eq=False)
+class Data:
+    names: tuple[Name, ...]
+    type: Type
+    columns: tuple[Name, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class ProgramDefinition:
+    name: Name
+    inputs: tuple[Name, ...]
+    domain: Type
+    codomain: Type
+    body: tuple[Statement, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Define:
+    name: Name
+    value: Expression
+
+
+@dataclass(frozen=True, eq=False)
+class Export:
+    names: tuple[Name, ...]
+
+
+Declaration: TypeAlias = Objects | Data | ProgramDefinition | Define | Export

@@ -1,0 +1,142 @@
+"""The log density of a position and its gradient, by either lowering."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+
+import numpy as np
+import torch
+
+from quivers import ir
+from quivers.backends.native import NativeFunction
+from quivers.errors import InferenceError, nearest
+from quivers.inference.nuts import Target
+from quivers.ir import Array, graph
+from quivers.ir.functions import where
+from quivers.ir.gradient import gradient
+from quivers.morphism import Binding, Morphism
+from quivers.morphism.binding import as_variables, split
+
+BACKENDS = ("auto", "native", "torch")
+
+
+def check_backend(backend: str) -> str:
+    if backend not in BACKENDS:
+        raise InferenceError(
+            f"`backend` must be one of {BACKENDS}, not {backend!r}.", hint=nearest(str(backend), BACKENDS)
+        )
+    return backend
+
+
+def check_model(model: object) -> Morphism:
+    if not isinstance(model, Morphism):
+        hint = "Pass `load(path).morphism`."
+        raise InferenceError(f"The model must be a morphism, not a {type(model).__name__}.", hint=hint)
+    return model
+
+
+class Posterior(ABC):
+    """With `training`, the model's parameters may change between calls. Otherwise they are read once."""
+
+    backend: str
+    # Rough floating-point operations in one gradient.
+    cost: float
+
+    def __init__(self, binding: Binding, training: bool) -> None:
+        self.binding, self.training = binding, training
+        self.coordinates = binding.density.coordinates
+        self.dimension = sum(ir.count(array.axes) for array in self.coordinates)
+
+    @staticmethod
+    def of(binding: Binding, backend: str, training: bool = False) -> Posterior:
+        if backend == "native" and not binding.runs_natively:
+            raise InferenceError("The native backend needs data on the CPU and a program that calls no host function.")
+        return (_Native if binding.runs_natively and backend != "torch" else _Torch)(binding, training)
+
+    @abstractmethod
+    def evaluate(self, positions: np.ndarray, learn: bool = False) -> tuple[np.ndarray, np.ndarray]:
+        """The log density and its gradient at each row.
+
+        With `learn`, each of the model's parameters gets the gradient of minus the mean density as its `grad`.
+        """
+
+    @abstractmethod
+    def target(self) -> Target:
+        """For the sampler. It is valid while this object lives."""
+
+    def inputs(self, positions: np.ndarray | torch.Tensor) -> dict[Array, torch.Tensor]:
+        rows = torch.as_tensor(positions, device=self.binding.device)
+        return dict(zip(self.coordinates, split(rows, [array.axes for array in self.coordinates]), strict=True))
+
+
+class _Native(Posterior):
+    backend = "native"
+
+    def __init__(self, binding: Binding, training: bool) -> None:
+        super().__init__(binding, training and bool(binding.model.params))
+        fixed = {} if self.training else {name: value.detach().clone() for name, value in binding.params().items()}
+        binding = binding.with_constants({_constant_name(name): value for name, value in fixed.items()})
+        self._function = binding.native(("gradient", self.training), self._compile)
+        self.cost = self._function.function.cost
+
+    def _compile(self) -> NativeFunction:
+        density, holds = self.binding.density.target
+        params = [param.value for param in self.binding.model.params]
+        if not self.training:
+            constants = {param.node: ir.data(_constant_name(param.node.attr), param.axes) for param in params}
+            density, holds = graph.substitute([density, holds], constants)
+        inputs = [*self.coordinates, *params * self.training]
+        slopes = gradient(density, [array.node for array in inputs])
+        outputs = [Array(slope, array.axes) for slope, array in zip(slopes, inputs, strict=True)]
+        return NativeFunction(where(holds, density, -math.inf), outputs, inputs)
+
+    def evaluate(self, positions: np.ndarray, learn: bool = False) -> tuple[np.ndarray, np.ndarray]:
+        if not self.training:
+            return self._function(positions)
+        tensors = [param.tensor for param in self.binding.model.params]
+        flat = np.concatenate([tensor.numpy(force=True).ravel() for tensor in tensors])
+        values, slopes = self._function(np.hstack([positions, np.tile(flat, (len(positions), 1))]))
+        if learn:
+            parts = torch.from_numpy(-slopes[:, self.dimension :].mean(0)).split([t.numel() for t in tensors])
+            for tensor, part in zip(tensors, parts, strict=True):
+                tensor.grad = part.reshape(tensor.shape).to(tensor.dtype) if tensor.requires_grad else None
+        return values, slopes[:, : self.dimension]
+
+    def target(self) -> Target:
+        function = self._function.function
+        return Target(
+            function.address(), self._function.data.ctypes.data, function.scratch_size, self.dimension, self.cost
+        )
+
+
+def _constant_name(param: str) -> str:
+    return f"param {param}"
+
+
+class _Torch(Posterior):
+    backend = "torch"
+
+    def __init__(self, binding: Binding, training: bool) -> None:
+        super().__init__(binding, training)
+        nodes = graph.walk(binding.density.target, lambda node: node.free)
+        # A host function is called once for each position, at a cost that dwarfs the arithmetic.
+        self.cost = 20.0 * sum(ir.count(node.axes) for node in nodes) + 2e6 * sum(node.op == "host" for node in nodes)
+
+    def evaluate(self, positions: np.ndarray, learn: bool = False) -> tuple[np.ndarray, np.ndarray]:
+        binding = self.binding
+        with torch.enable_grad():
+            rows = torch.tensor(positions, device=binding.device, requires_grad=True)
+            variables = binding.params() | as_variables(self.inputs(rows))
+            density, holds = (x.expand(len(rows)) for x in binding.evaluator.run(binding.density.target, variables))
+            if density.requires_grad:
+                (-density.mean()).backward(inputs=None if learn else [rows])
+        slopes = np.zeros(positions.shape) if rows.grad is None else -len(rows) * rows.grad.numpy(force=True)
+        return torch.where(holds != 0, density, -math.inf).numpy(force=True), slopes
+
+    def target(self) -> Target:
+        def density(position: np.ndarray) -> tuple[float, np.ndarray]:
+            values, slopes = self.evaluate(position[None])
+            return values[0], slopes[0]
+
+        return Target.from_callable(density, self.dimension)

@@ -1,0 +1,140 @@
+"""Choose where inference starts, from many candidates, so that it does not begin in a negligible mode."""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import numpy as np
+import torch
+
+from quivers import ir
+from quivers.backends.torch_lowering import to_sorted
+from quivers.errors import InferenceError, Span
+from quivers.inference.posterior import Posterior
+from quivers.ir import Array
+from quivers.model.sites import Site
+from quivers.morphism.binding import as_variables
+from quivers.morphism.simulation import draw
+
+_MOST_CANDIDATES, _FEWEST_CANDIDATES = 2048, 16
+# Operations and stored numbers that one round of candidates may take.
+_WORK, _MEMORY = 2e8, 2e5
+_ROUNDS = 8
+# Candidates this far below the best, in log weight, are as good a start, and they spread the chains out.
+_SLACK = 2.0
+_RADIUS = 2.0
+
+_global_generator = threading.Lock()
+
+
+def choose_starts(posterior: Posterior, count: int, seed: int) -> np.ndarray:
+    """`count` different positions with a finite density and gradient, the best first.
+
+    Candidates are ranked by importance weight, not by density, which would favour the neck of a funnel.
+    """
+    random = np.random.default_rng(seed)
+    affordable = min(_WORK / posterior.cost, _MEMORY / max(posterior.dimension, 1), _MOST_CANDIDATES)
+    size = max(int(affordable), _FEWEST_CANDIDATES, 2 * count)
+    positions, weights = np.empty((0, posterior.dimension)), np.empty(0)
+    for attempt in range(_ROUNDS):
+        # Where nothing fits, the data lie far from both the priors and the origin, so the search widens.
+        radius = _RADIUS * 2**attempt
+        box = random.uniform(-radius, radius, (size // 4, posterior.dimension))
+        drawn, log_prior = _from_priors(posterior, size - len(box), radius, random)
+        candidates = np.concatenate([drawn, box])
+        values, slopes = posterior.evaluate(np.nan_to_num(candidates, nan=0.0))
+        with np.errstate(invalid="ignore"):
+            found = values - np.concatenate([log_prior, np.full(len(box), -posterior.dimension * math.log(2 * radius))])
+        usable = np.isfinite(found) & np.isfinite(slopes).all(1) & np.isfinite(candidates).all(1)
+        positions, weights = np.concatenate([positions, candidates[usable]]), np.concatenate([weights, found[usable]])
+        if len(positions) >= count:
+            break
+        if attempt == 0:
+            first = candidates[np.isfinite(candidates).all(1)][:_FEWEST_CANDIDATES]
+    if not len(positions):
+        raise explain_zero_density(posterior, first, "No starting point has a finite density")
+    best, *others = np.argsort(-weights)
+    close = max(int((weights > weights[best] - _SLACK).sum()), count) - 1
+    return positions[np.resize([best, *random.permutation(others[:close])], count).astype(int)]
+
+
+def _from_priors(
+    posterior: Posterior, count: int, radius: float, random: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """Positions drawn from the priors, and their log density. A latent with no simple prior is drawn from the box."""
+    binding, density = posterior.binding, posterior.binding.density
+    evaluator, sites = binding.evaluator, {site.name for site in binding.model.sites}
+    boxed = posterior.inputs(random.uniform(-radius, radius, (count, posterior.dimension)))
+    drawn: list[Site] = []
+    with torch.no_grad(), _seeded(int(random.integers(2**63)), binding.device):
+        variables = binding.params() | as_variables(boxed)
+        for site, free, value, inverse in zip(
+            binding.model.latents, boxed, density.latents, density.unconstrained, strict=True
+        ):
+            if site.kind == "latent" and site.distribution.family.proper and sites & site.reads <= variables.keys():
+                with suppress(InferenceError):
+                    variables[site.name] = draw(evaluator, site, site.distribution, variables, count)
+                    boxed[free] = evaluator.array(inverse, variables)
+                    variables[free.node.attr] = to_sorted(boxed[free], free.axes)
+                    drawn.append(site)
+            if site.name not in variables:
+                variables[site.name] = to_sorted(evaluator.array(value, variables), value.axes)
+        names = tuple(site.name for site in drawn)
+        prior = binding.instance.kept(("prior", names), lambda: density.log_prior(drawn))
+        log_prior = evaluator.array(Array(prior, ()), variables).expand(count).numpy(force=True)
+    pairs = zip(binding.model.latents, boxed, strict=True)
+    in_box = sum(ir.count(free.axes) for site, free in pairs if site not in drawn)
+    positions = np.hstack([np.empty((count, 0)), *(x.reshape(count, -1).numpy(force=True) for x in boxed.values())])
+    return positions, log_prior - in_box * math.log(2 * radius)
+
+
+@contextmanager
+def _seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """`torch.distributions` takes no generator, so the global one is borrowed and put back."""
+    on_gpu = [device] if device.type == "cuda" else []
+    with _global_generator, torch.random.fork_rng(on_gpu):
+        torch.default_generator.manual_seed(seed)
+        for gpu in on_gpu:
+            torch.cuda.default_generators[gpu.index].manual_seed(seed)
+        yield
+
+
+def explain_zero_density(posterior: Posterior, positions: np.ndarray, problem: str) -> InferenceError:
+    """Name the statement that fails at most of these positions, and the values at one of them."""
+    binding, density = posterior.binding, posterior.binding.density
+    latents = binding.compute(density.latents, posterior.inputs(positions) | binding.param_values(), len(positions))
+    values = {site.value: value for site, value in zip(binding.model.latents, latents, strict=True)}
+    variables = binding.params() | as_variables(values)
+    faults: list[tuple[torch.Tensor, Span, str, ir.Node]] = []
+    with torch.no_grad():
+        for each in density.latent_requirements:
+            [holds] = binding.evaluator.run([each.holds], variables)
+            faults.append((holds == 0, each.span, each.text, each.holds))
+        for factor in density.marginal.factors:
+            [terms] = binding.evaluator.run([factor.terms.node], variables)
+            faults.append(
+                (
+                    ~terms.isfinite(),
+                    factor.span,
+                    "This statement gives zero or undefined probability",
+                    factor.terms.node,
+                )
+            )
+    failing = [bad.reshape(len(bad), -1).any(1).expand(len(positions)) for bad, _, _, _ in faults]
+    worst = int(np.argmax([int(bad.sum()) for bad in failing]))
+    bad, (_, span, text, node) = failing[worst], faults[worst]
+    if not bad.any():
+        return InferenceError(f"{problem} and gradient.", hint="Look for `sqrt`, `log` or `**` of a value that is 0.")
+    row = int(bad.to(torch.uint8).argmax())
+    shown = [
+        f"{array.node.attr} = {np.array2string(value[row].numpy(force=True), precision=4, threshold=6, separator=', ')}"
+        for array, value in values.items()
+        if array.node.attr in node.free
+    ]
+    example = f"It fails at {', '.join(shown)}. " if shown else ""
+    return InferenceError(
+        f"{problem}. {text}.", span, f"{example}Check that the priors allow values that fit the data."
+    )

@@ -1,0 +1,127 @@
+"""The state that programs share while they are turned into one `Model`.
+
+Each program is built twice. The survey, before any data, finds its errors and what it needs. Once data have
+settled every size and rank, the second pass gives the model that runs.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from quivers.data import Need, Object
+from quivers.errors import CheckError, DataError, QuiversError, Span
+from quivers.ir import Axes, Axis
+from quivers.model.sites import Model
+from quivers.model.values import Use, Value
+
+# Stands in for a size that the data have yet to give.
+_UNKNOWN_SIZE = 2
+
+
+class AlreadyReported(Exception):
+    """Something cannot be built because of an error that is already noted."""
+
+
+@dataclass(frozen=True)
+class Shapes:
+    """All that the IR depends on in a set of data, so that equal shapes share a model and its compiled code."""
+
+    sizes: tuple[tuple[str, int], ...]
+    axes: tuple[tuple[str, tuple[str, ...]], ...]
+    # By observed key: how many values are missing, or None if it is not given.
+    gaps: tuple[tuple[str, int | None], ...]
+    # By object with coordinates: whether they are text.
+    labels: tuple[tuple[str, bool], ...]
+    simulating: bool
+
+
+@dataclass
+class Survey:
+    objects: dict[str, Object] = field(default_factory=dict)
+    needs: dict[str, Need] = field(default_factory=dict)
+    # The keys that some expression reads.
+    read: set[str] = field(default_factory=set)
+
+
+class Builder:
+    def __init__(self, survey: Survey | None = None, shapes: Shapes | None = None) -> None:
+        self.surveying = shapes is None
+        self.survey = survey or Survey()
+        self.model = Model()
+        self.errors: list[QuiversError] = []
+        self.simulating = bool(shapes and shapes.simulating)
+        self.sizes = dict(shapes.sizes if shapes else ())
+        self.data_axes = dict(shapes.axes if shapes else ())
+        self.gaps = dict(shapes.gaps if shapes else ())
+        self.labels = dict(shapes.labels if shapes else ())
+        # Each use of an exogenous name, with the axes of its statement and whether that statement declared them.
+        self.uses: list[tuple[Use, Axes, bool]] = []
+        # The user's functions that the programs call.
+        self.functions: dict[Callable[..., Any], str] = {}
+        # The programs being built, outermost first.
+        self.callers: list[object] = []
+        self._order: dict[str, int] = {}
+        self._names: set[str] = set()
+
+    @contextmanager
+    def noting_errors(self) -> Iterator[None]:
+        """Note an error and go on after the block, so that all are found in one pass."""
+        try:
+            yield
+        except QuiversError as error:
+            self.errors.append(error)
+        except AlreadyReported:
+            pass
+
+    def declare(self, name: str, size: int | None, span: Span | None = None) -> None:
+        """Objects of one name are one object, even across files."""
+        self._order.setdefault(name, len(self._order))
+        if self.surveying:
+            known = self.survey.objects.setdefault(name, Object(name, size, span))
+            if size is not None and known.size not in (None, size):
+                raise CheckError(f"`{name}` has {size} elements here and {known.size} elsewhere.", span)
+            known.size = known.size or size
+
+    def axis(self, spelling: str) -> Axis:
+        name = spelling.rstrip("'")
+        if name.startswith(("FinSet ", "Real ")):  # A type with no name of its own spells its size.
+            self.sizes[name] = int(name.split()[1])
+            self.declare(name, self.sizes[name])
+            if self.surveying:
+                self.survey.objects[name].must_be_whole = "has a fixed size"
+        order, known = self._order.setdefault(name, len(self._order)), self.survey.objects.get(name)
+        size = (known and known.size) or _UNKNOWN_SIZE if self.surveying else self.sizes.get(name)
+        if size is None:
+            hint = f"Pass data that lie on it, or write its size: `object {name} : FinSet 10`."
+            raise DataError(f"Nothing gives the size of `{name}`.", known.span if known else None, hint)
+        return Axis(order, name, len(spelling) - len(name), size)
+
+    def axes(self, spellings: tuple[str, ...]) -> Axes:
+        return tuple(map(self.axis, spellings))
+
+    def keep_whole(self, axes: Axes, reason: str) -> None:
+        """Refuse data that cover only the first elements of these axes."""
+        for axis in axes:
+            if self.surveying and (known := self.survey.objects.get(axis.name)):
+                known.must_be_whole = known.must_be_whole or reason
+
+    def need(self, key: str, span: Span | None) -> Need:
+        """The survey's record for a key. The second pass gets a copy, so the survey stays as it was."""
+        if self.surveying:
+            return self.survey.needs.setdefault(key, Need(key, span))
+        return replace(self.survey.needs[key])
+
+    def unique(self, name: str) -> str:
+        """`name`, or `name.2` and so on where composed programs use it more than once."""
+        candidates = itertools.chain([name], (f"{name}.{n}" for n in itertools.count(2)))
+        chosen = next(candidate for candidate in candidates if candidate not in self._names)
+        self._names.add(chosen)
+        return chosen
+
+    def settle(self, value: Value, axes: Axes, declared: bool = True) -> None:
+        """Note the axes of the statement that a value's exogenous names flow into."""
+        self.uses.extend((use, axes, declared) for use in value.uses if use.key)

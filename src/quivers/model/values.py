@@ -1,0 +1,81 @@
+"""The value of an expression: its node, its axes, and what the checker tracks beside them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from quivers.errors import Span
+from quivers.ir import Array, Axes, Node, union
+
+
+@dataclass(frozen=True)
+class Use:
+    """One reading of an exogenous name, on its way to the statement whose axes it may take."""
+
+    key: str | None  # None for the result of a host function, whose axes are also unknown until data arrive
+    span: Span | None
+    reduced: Axes = ()
+    required: Axes = ()
+    # For each index that it stands behind: the object indexed, or the key of the column that will tell.
+    behind: tuple[tuple[str, str], ...] = ()
+    # The axes that those indices brought in.
+    replaced: Axes = ()
+    # Whether it alone can supply the axes that are indexed.
+    must_index: bool = False
+    primed: bool = False
+    opaque: bool = False
+
+
+@dataclass(frozen=True)
+class Column:
+    """A column of the data, which may hold labels. As an index it stands for their positions."""
+
+    key: str
+    positions: Node
+    is_text: bool = False
+    # Observed counts or flags are positions already, and never labels.
+    is_number: bool = False
+
+
+@dataclass(frozen=True)
+class Value:
+    node: Node
+    axes: Axes = ()
+    # Axes that the signature allows it, along which it is constant unless it has them.
+    implied: Axes = ()
+    # How many first rows it is undefined on, because of `prev`.
+    reach: int = 0
+    # Before data arrive, a value with uses may have more axes than it shows.
+    uses: tuple[Use, ...] = ()
+    # The object whose positions it holds.
+    ranges: str | None = None
+    column: Column | None = None
+
+    @property
+    def array(self) -> Array:
+        return Array(self.node, self.axes)
+
+    def widened(self) -> Value:
+        """With its implied axes made real, for an operation that consumes one."""
+        if set(self.implied) <= set(self.axes):
+            return self
+        axes = self.implied if set(self.axes) <= set(self.implied) else union(self.axes, self.implied)
+        return replace(self, axes=axes, implied=())
+
+
+def derived(node: Node, operands: Iterable[Value], axes: Axes | None = None) -> Value:
+    """The result of an operation, by default an elementwise one."""
+    parts = list(operands)
+    return Value(
+        node,
+        union(*(part.axes for part in parts)) if axes is None else axes,
+        union(*(part.implied for part in parts)) if axes is None else (),
+        max((part.reach for part in parts), default=0),
+        tuple(dict.fromkeys(use for part in parts for use in part.uses)),
+    )
+
+
+def spell(axes: Iterable[object]) -> str:
+    """Axes as a program writes them."""
+    return " * ".join(map(str, axes)) or "Real"

@@ -1,0 +1,30 @@
+"""A program at one set of shapes, with everything that has been derived or compiled for them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+from quivers.model.arrows import Arrow, build_model
+from quivers.model.builder import Builder, Shapes, Survey
+from quivers.model.density import Density
+
+T = TypeVar("T")
+
+
+class Instance:
+    def __init__(self, arrow: Arrow, survey: Survey, shapes: Shapes) -> None:
+        builder = Builder(survey, shapes)
+        build_model(arrow, builder)
+        self.model = builder.model
+        absent = {key for key, gaps in shapes.gaps if gaps is None}
+        self.data_axes = {key: builder.axes(axes) for key, axes in shapes.axes if key not in absent}
+        self.has_host_calls = bool(builder.functions)
+        self.density = Density(self.model)
+        self._kept: dict[Hashable, Any] = {}
+
+    def kept(self, purpose: Hashable, make: Callable[[], T]) -> T:
+        """Make something once for all data of these shapes."""
+        if purpose not in self._kept:
+            self._kept.setdefault(purpose, make())
+        return self._kept[purpose]
