@@ -132,11 +132,11 @@ def garch(random: Generator, scale: float = 1) -> Simulated:
 
 
 def stochastic_volatility(random: Generator, scale: float = 1) -> Simulated:
-    mu, phi, sigma = -1.0, 0.9, 0.5
-    log_variance = [random.normal(mu, sigma / np.sqrt(1 - phi**2))]
+    mu, tau, phi = -1.0, 1.1, 0.9
+    log_variance = [random.normal(mu, tau)]
     while len(log_variance) < round(500 * scale):
-        log_variance.append(random.normal(mu + phi * (log_variance[-1] - mu), sigma))
-    return {"y": random.normal(0, np.sqrt(np.exp(log_variance)))}, {"mu": mu, "phi": phi, "sigma": sigma}
+        log_variance.append(random.normal(mu + phi * (log_variance[-1] - mu), tau * np.sqrt(1 - phi**2)))
+    return {"y": random.normal(0, np.sqrt(np.exp(log_variance)))}, {"mu": mu, "tau": tau, "phi": phi}
 
 
 def survival(random: Generator, scale: float = 1) -> Simulated:
