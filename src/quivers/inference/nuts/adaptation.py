@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from quivers.inference.nuts.compilation import compiled
+from quivers.backends.compilation import compiled
 from quivers.inference.nuts.fisher import estimate_directions, estimate_scales, guess_scales, remember_current
 from quivers.inference.nuts.integrator import log_density
 from quivers.inference.nuts.selection import SAMPLING_HORIZON, adopt_directions, affordable_points

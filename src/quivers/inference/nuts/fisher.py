@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import math
 
-from quivers.inference.nuts.compilation import compiled, inlined
+from quivers.backends.compilation import compiled, inlined
+from quivers.backends.memory import LANES, Address, blocks, doubles, is_set
 from quivers.inference.nuts.linalg import (
     EPSILON,
     add_multiple,
@@ -22,7 +23,6 @@ from quivers.inference.nuts.linalg import (
     rescale,
     row,
 )
-from quivers.inference.nuts.memory import LANES, Address, blocks, doubles, is_set
 from quivers.inference.nuts.state import GRADIENT, Chain
 
 _SMALLEST_SCALE, _LARGEST_SCALE = 1e-30, 1e30

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from quivers.inference.nuts.compilation import compiled, inlined
+from quivers.backends.compilation import compiled, inlined
+from quivers.backends.memory import Address, blocks, call_native, doubles, splat, total
 from quivers.inference.nuts.linalg import copy, row
-from quivers.inference.nuts.memory import Address, blocks, call_density, doubles, splat, total
 from quivers.inference.nuts.metric import correlate
 from quivers.inference.nuts.state import GRADIENT, LOG_DENSITY, WHITENED_GRADIENT, Chain
 
@@ -30,7 +30,7 @@ def log_density(point: Address, width: int) -> float:
 def evaluate(chain: Chain, point: Address) -> float:
     """Bring a point's gradient and log density up to date with its position, and return the latter."""
     width = chain.width
-    value = call_density(chain.density, point, row(point, GRADIENT, width), chain.data, chain.scratch)
+    value = call_native(chain.density, point, row(point, GRADIENT, width), chain.data, chain.scratch)
     blocks(row(point, LOG_DENSITY, width))[0] = splat(value)
     chain.num_gradients += 1
     return value

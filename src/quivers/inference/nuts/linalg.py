@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import math
 
-from quivers.inference.nuts.compilation import compiled, inlined
-from quivers.inference.nuts.memory import BLOCK_BYTES, DOUBLE_BYTES, LANES, Address, blocks, doubles, splat, total
+from quivers.backends.compilation import compiled, inlined
+from quivers.backends.memory import BLOCK_BYTES, DOUBLE_BYTES, LANES, Address, blocks, doubles, splat, total
 
 EPSILON = 2.0**-52
 

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from quivers.inference.nuts.compilation import compiled
+from quivers.backends.compilation import compiled
+from quivers.backends.memory import Address, doubles
 from quivers.inference.nuts.linalg import add_multiple, combine, dot, row
-from quivers.inference.nuts.memory import Address, doubles
 from quivers.inference.nuts.state import Chain
 
 

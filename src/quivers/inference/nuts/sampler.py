@@ -5,10 +5,10 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 
+from quivers.backends.compilation import entry_point
+from quivers.backends.memory import DOUBLE_BYTES, Address, doubles, is_set
 from quivers.inference.nuts.adaptation import adapt_metric, begin_windows, depth_limit
-from quivers.inference.nuts.compilation import entry_point
 from quivers.inference.nuts.integrator import evaluate, whiten_gradient
-from quivers.inference.nuts.memory import DOUBLE_BYTES, Address, doubles, is_set
 from quivers.inference.nuts.state import STATISTICS, chain_at, statistics_at
 from quivers.inference.nuts.step_size import restart_tuning, search_step_size, settle_step_size, tune_step_size
 from quivers.inference.nuts.trajectory import transition

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 
-from quivers.inference.nuts.compilation import compiled
+from quivers.backends.compilation import compiled
+from quivers.backends.memory import doubles
 from quivers.inference.nuts.kernel import METRICS
 from quivers.inference.nuts.linalg import copy, row
-from quivers.inference.nuts.memory import doubles
 from quivers.inference.nuts.metric import merge_directions
 from quivers.inference.nuts.state import Chain
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 
-from quivers.inference.nuts.compilation import compiled
+from quivers.backends.compilation import compiled
+from quivers.backends.memory import is_set
 from quivers.inference.nuts.integrator import copy_point, energy_error, leapfrog, log_density
 from quivers.inference.nuts.linalg import row
-from quivers.inference.nuts.memory import is_set
 from quivers.inference.nuts.state import Chain
 from quivers.inference.nuts.streams import fill_normal
 

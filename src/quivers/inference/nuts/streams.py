@@ -6,8 +6,8 @@ import math
 
 import numpy as np
 
-from quivers.inference.nuts.compilation import compiled, inlined
-from quivers.inference.nuts.memory import Address, doubles
+from quivers.backends.compilation import compiled, inlined
+from quivers.backends.memory import Address, doubles
 from quivers.inference.nuts.state import Chain
 
 _LAYERS = 256

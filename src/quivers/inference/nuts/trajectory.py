@@ -9,10 +9,10 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from quivers.inference.nuts.compilation import compiled, inlined
+from quivers.backends.compilation import compiled, inlined
+from quivers.backends.memory import Address, blocks, is_set, splat, total, trailing_zeros
 from quivers.inference.nuts.integrator import copy_point, energy_error, leapfrog, log_density, point_width
 from quivers.inference.nuts.linalg import copy, row
-from quivers.inference.nuts.memory import Address, blocks, is_set, splat, total, trailing_zeros
 from quivers.inference.nuts.state import Chain
 from quivers.inference.nuts.streams import fill_normal, random_bits, uniform
 

@@ -6,9 +6,9 @@ import math
 
 import numpy as np
 
+from quivers.backends.memory import DOUBLE_BYTES, LANES, aligned_zeros
 from quivers.inference.nuts.integrator import point_width
 from quivers.inference.nuts.kernel import NUTSKernel
-from quivers.inference.nuts.memory import DOUBLE_BYTES, LANES, aligned_zeros
 from quivers.inference.nuts.metric import Metric
 from quivers.inference.nuts.state import Chain
 from quivers.inference.nuts.target import Target

@@ -1,4 +1,4 @@
-"""How the sampler's functions are compiled, and how the result is kept between processes."""
+"""How numba functions over raw memory are compiled, and how the result is kept between processes."""
 
 from __future__ import annotations
 
@@ -39,8 +39,10 @@ class _PackageCache(FunctionCache):
     """What `cache=True` installs, with two changes."""
 
     def _index_key(self, signature: Any, codegen: Any) -> Any:
-        # Numba watches only the entry point's own file, but the machine code comes from the whole folder.
-        sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+        # Numba watches only the entry point's own file, but the machine code also comes from those that it imports.
+        folder = Path(self._py_func.__code__.co_filename).parent
+        paths = [*sorted(folder.glob("*.py")), Path(__file__), Path(__file__).with_name("memory.py")]
+        sources = b"".join(path.read_bytes() for path in paths)
         return super()._index_key(signature, codegen), hashlib.sha256(sources).hexdigest()
 
     def load_overload(self, signature: Any, context: Any) -> Any:

@@ -102,8 +102,8 @@ def total(typing: Any, block: Any) -> Any:
 
 
 @intrinsic
-def call_density(typing: Any, function: Any, position: Any, gradient: Any, data: Any, scratch: Any) -> Any:
-    """Call the C function of a `Target`, given five addresses."""
+def call_native(typing: Any, function: Any, inputs: Any, outputs: Any, data: Any, scratch: Any) -> Any:
+    """Call a C function with the signature of a `NativeFunction`, given five addresses."""
 
     def lower(context: Any, builder: Any, signature: Any, operands: Any) -> Any:
         pointer = _DOUBLE.as_pointer()
