@@ -1,0 +1,84 @@
+"""The default model's yardsticks for a whole series.
+
+The model takes its noise to be independent. Where the residuals bear that out, the prior's noise is read from
+neighbouring values. Otherwise slow wandering would pass for changes, so the prior's noise is instead the residuals'
+long-run standard deviation: the size of independent noise whose averages vary as much as theirs do.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+from scipy.ndimage import median_filter
+
+from quivers.changepoint.default import DefaultModel
+from quivers.changepoint.hazards import Hazard, as_hazard
+from quivers.changepoint.lattice import Lattice
+from quivers.changepoint.yardsticks import REACH
+
+# The median absolute second difference of Gaussian noise, in standard deviations.
+_MEDIAN_BEND = 1.652
+# Residuals count as independent if their autocorrelation is below this by two standard errors.
+_INDEPENDENT = 0.35
+# Residuals are cut off at this many standard deviations.
+_CLIP = 3.0
+
+
+def calibrated(model: DefaultModel, values: Any, hazard: Any, exact: bool) -> Lattice:
+    table = model.table(values)
+    table, centre, spread, noise, resolution = (np.stack(each, -1) for each in zip(*map(_survey, table.T), strict=True))
+    width, count = np.maximum(spread, REACH * noise), len(table)
+
+    def fit(noise: np.ndarray, hazard: Hazard) -> Lattice:
+        yardsticks = np.broadcast_to(np.concatenate([centre, width, noise, resolution]), (count, 4 * len(noise)))
+        return Lattice(model, np.column_stack([np.arange(count), table, yardsticks]), hazard, exact, values)
+
+    sharp = fit(noise, as_hazard(hazard, count + 1))
+    correlation, _, observed = _residuals(sharp, table)
+    is_independent = correlation + 2 / np.sqrt(observed) < _INDEPENDENT
+    if is_independent.all():
+        return sharp
+    del sharp
+    correlation, deviation, _ = _residuals(
+        fit(np.where(is_independent, noise, spread), as_hazard(hazard, count + 1)), table
+    )
+    correlation = correlation.clip(0.0, 1 - 1 / (observed + 1))
+    long_run = (deviation * np.sqrt((1 + correlation) / (1 - correlation))).clip(noise, np.maximum(noise, spread))
+    return fit(np.where(is_independent, noise, long_run), as_hazard(hazard, count + 1))
+
+
+def _survey(series: np.ndarray) -> tuple[np.ndarray, float, float, float, float]:
+    """The series, and its centre, overall spread, noise and resolution. No single value can move those far."""
+    at = np.flatnonzero(series == series)
+    values = series[at]
+    moves, bends = (np.abs(np.diff(values, order)) for order in (1, 2))
+    if not moves.any():
+        return series, values[0] if len(values) else 0.0, 1.0, 1.0, 0.0
+    resolution = moves[moves > 0].min()
+    noise = max(np.median(bends[bends > 0]) / _MEDIAN_BEND if bends.any() else 0.0, resolution / math.sqrt(12))
+    smooth = median_filter(values, 5, mode="mirror")
+    spread = max(values.clip(smooth.min() - _CLIP * noise, smooth.max() + _CLIP * noise).std(), noise)
+    # A segment takes its first value on trust, and the series' own first has no earlier segment to pass over it.
+    if len(values) > 4 and moves[0] > REACH * max(np.ptp(values[1:5]), noise):
+        series = series.copy()
+        series[at[0]] = np.nan
+    return series, np.median(values), spread, noise, resolution
+
+
+def _residuals(lattice: Lattice, table: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For each series: the autocorrelation and size of what the best segmentation leaves, and how many values count."""
+    changes = lattice.solution[0]
+    lengths = np.diff([0, *changes, len(table)])
+    means = {name: np.repeat(x.numpy().reshape(len(lengths), -1), lengths, 0) for name, x in lattice.means().items()}
+    age = np.arange(len(table)) - np.repeat([0, *changes], lengths)
+    residuals = table - means["level"] - means["slope"] * age[:, None]
+    observed = np.maximum((residuals == residuals).sum(0), 1)
+    residuals = np.nan_to_num(residuals.clip(-_CLIP * means["sd"], _CLIP * means["sd"]))
+    # Each segment weighs by its length, not by its noise.
+    standard = residuals / means["sd"]
+    correlation = (standard[1:] * standard[:-1]).sum(0) / np.maximum((standard**2).sum(0), 1e-300)
+    # Each fitted level, slope and boundary takes about 1 / n off the autocorrelation.
+    correlation += (3 * len(lengths) - 1) / observed
+    return correlation, np.sqrt((residuals**2).sum(0) / observed), observed

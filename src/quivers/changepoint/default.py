@@ -1,0 +1,95 @@
+"""The default model as a segment model: reading bare series, and building their rows on a stream."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from quivers.backends.torch_lowering import Evaluator
+from quivers.changepoint.robust import robust_recursion
+from quivers.changepoint.yardsticks import MEMORY_SIZE, track
+from quivers.data import Need
+from quivers.data.column import show_some
+from quivers.data.containers import to_column
+from quivers.data.values import to_numbers
+from quivers.errors import DataError, QuiversError
+
+
+def read_series(values: Any, one_step: bool = False) -> np.ndarray:
+    """One line for each step, and one column for each series."""
+    named = values if isinstance(values, Mapping) else {"value" if one_step else "values": values}
+    parts = []
+    for key, each in named.items():
+        name = getattr(each, "name", None) or key
+        numbers = to_numbers(to_column(str(name), each), Need(key, None, observed=True))
+        numbers = numbers[None] if one_step else numbers
+        if numbers.ndim not in (1, 2):
+            expected = "a number, or one for each series" if one_step else "a sequence, or a table with a row per step"
+            raise DataError(f"`{name}` must be {expected}, but its shape is {numbers.shape[one_step:]}.")
+        parts.append(numbers[:, None] if numbers.ndim == 1 else numbers)
+    if len({len(part) for part in parts}) > 1:
+        raise DataError(f"The series {show_some(list(named))} have unequal lengths: {show_some([*map(len, parts)])}.")
+    if not sum(part.size for part in parts):
+        raise DataError("There are no values.")
+    return np.concatenate(parts, 1)
+
+
+class DefaultOutline:
+    """The default model before data have shown how many series there are."""
+
+    morphism = None
+
+    def before_data(self, covariates: Any) -> DefaultModel:
+        raise QuiversError("The default model takes its scale from the data, so it has no forecast before any.")
+
+    def fit_to(self, values: Any, one_step: bool = False) -> DefaultModel:
+        names = list(map(str, values)) if isinstance(values, Mapping) else None
+        return self.build({"series": read_series(values, one_step).shape[1], "names": names})
+
+    def build(self, shapes: Mapping[str, Any]) -> DefaultModel:
+        return DefaultModel(shapes)
+
+
+class DefaultModel:
+    # The first few values also set the yardsticks, which are rough until then.
+    settling = 5
+
+    def __init__(self, shapes: Mapping[str, Any]) -> None:
+        self.shapes, self._count = shapes, shapes["series"]
+        self.recursion, self.constants = robust_recursion(self._count), Evaluator()
+        self.observed = {"value": slice(self._count)}
+
+    def table(self, values: Any, one_step: bool = False) -> np.ndarray:
+        if isinstance(values, Mapping) and (names := self.shapes["names"]):
+            by_name = {str(key): each for key, each in values.items()}
+            if by_name.keys() != set(names):
+                raise DataError(f"The series are {show_some(names)}, but these data name {show_some(list(values))}.")
+            values = {name: by_name[name] for name in names}
+        table = read_series(values, one_step)
+        if table.shape[1] != self._count:
+            hint = "`update` takes one step, and `run` takes many."
+            raise DataError(f"Earlier steps had {self._count} series, but this has {table.shape[1]}.", hint=hint)
+        return table
+
+    def line(self, value: Any) -> np.ndarray:
+        if self._count == 1 and isinstance(value, float | int) and abs(value) < 1e300:
+            return np.array([[value]], dtype=np.float64)
+        return self.table(value, one_step=True)
+
+    def blank(self, covariates: Any) -> np.ndarray:
+        return np.full((1, self._count), np.nan)
+
+    def empty_memory(self) -> np.ndarray:
+        return np.zeros((self._count, MEMORY_SIZE))
+
+    def rows(self, table: np.ndarray, memory: np.ndarray, position: int) -> tuple[np.ndarray, np.ndarray]:
+        return track(np.ascontiguousarray(table), memory, position)
+
+    def probe(self) -> np.ndarray:
+        return np.repeat([[0.0], [1.0], [-0.5], [2.0], [90.0], [1.5]], self._count, 1)
+
+    def explain(self, row: np.ndarray, place: str) -> QuiversError:
+        values = show_some(row[1 : 1 + self._count])
+        return DataError(f"The value {values}{place} is too large or too small to square.", hint="Change the units.")

@@ -1,0 +1,249 @@
+"""The conjugate families: each one's prior statistics, predictive and update, as IR."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Protocol, TypeAlias
+
+from quivers import ir
+from quivers.changepoint.recursion import Marginal
+from quivers.distributions.counts import BetaBinomial, NegativeBinomial
+from quivers.distributions.law import Law
+from quivers.distributions.matrix_supports import identity
+from quivers.distributions.positive import Beta
+from quivers.distributions.real import Normal, StudentT
+from quivers.distributions.special import log_beta
+from quivers.ir import Array, Axes, Axis, Node, const, total
+from quivers.ir.functions import equal, exp, lgamma, log, log1p, sqrt, weigh, where
+
+# Statistics, or the terms of one observation, by name.
+Nodes: TypeAlias = Mapping[str, Node]
+
+
+class Conjugate(Protocol):
+    def prior(self) -> dict[str, Array]:
+        """The statistics of an empty segment. Their axes leave out those of independent series."""
+
+    def observe(self, stats: Nodes, terms: Nodes) -> tuple[Node, Nodes]:
+        """The log predictive of `terms["value"]`, and the statistics that include it."""
+
+    def forecast(self, stats: Nodes, terms: Nodes, axes: Axes) -> Marginal: ...
+
+
+def gamma_moment(stats: Nodes, power: float) -> Node:
+    """The mean of a power of the latent whose posterior is Gamma(shape, rate)."""
+    shape, rate = stats["shape"], stats["rate"]
+    if power in (0, 1):
+        return shape / rate if power else const(1.0)
+    ratio = 1.0 / (shape - 1.0) if power == -1 else exp(lgamma(shape + power) - lgamma(shape))
+    return where(shape > -power, ratio * rate**-power, math.inf)
+
+
+def student_prior(shape: Node, rate: Node) -> dict[str, Node]:
+    """`ratio` is (Γ(shape + ½) / Γ(shape))², whose recurrence spares each step its log-gammas."""
+    return {"shape": shape, "rate": rate, "ratio": math.pi * exp(-2.0 * log_beta(shape, const(0.5)))}
+
+
+def student_step(stats: Nodes, error: Node, spread: Node) -> tuple[Node, dict[str, Node]]:
+    """Score an error whose variance is `spread` over a precision that is Gamma(shape, rate), and learn from it."""
+    shape, rate, ratio = stats["shape"], stats["rate"], stats["ratio"]
+    inverse = 1.0 / (spread * rate)
+    growth = 1.0 + 0.5 * error * error * inverse
+    log_predictive = 0.5 * log(ratio * inverse * (0.5 / math.pi)) - (shape + 0.5) * log(growth)
+    return log_predictive, {"shape": shape + 0.5, "rate": rate * growth, "ratio": shape * shape / ratio}
+
+
+def student_law(stats: Nodes, centre: Node, spread: Node) -> Law:
+    shape = stats["shape"]
+    return StudentT({"df": 2.0 * shape, "loc": centre, "scale": sqrt(spread * stats["rate"] / shape)})
+
+
+def marginal(law: Law, mean: Node, axes: Axes) -> Marginal:
+    return Marginal(mean, lambda x: law.log_mass(None, x), axes, law.discrete)
+
+
+def _narrowed(root: Node, axes: Axes, projected: Node, noise: Node, spread: Node) -> tuple[Node, Node]:
+    """Potter's update of a square root S of a covariance, given f = Sᵀx and spread = noise + fᵀf. Also gives S f.
+
+    Unlike the covariance itself, it stays positive definite under vague priors.
+    """
+    direction = total(root * projected, axes[1:])
+    return root - direction * (projected / (spread + sqrt(spread * noise))), direction
+
+
+@dataclass(frozen=True)
+class Regression:
+    """value ~ Normal(offset + design · z, √(noise / precision)), with z ~ Normal(0, 1 / √precision).
+
+    `matrix` is the axis of z and a copy, or empty for a scalar z. Without `precision`, a Gamma's shape and rate, it is 1.
+    """
+
+    matrix: Axes
+    precision: tuple[Node, Node] | None
+
+    def prior(self) -> dict[str, Array]:
+        scale = student_prior(*self.precision) if self.precision else {}
+        width = {"root": Array(identity(self.matrix), self.matrix)} if self.matrix else _scalars(variance=const(1.0))
+        return {"mean": Array(const(0.0), self.matrix[:1]), **width, **_scalars(**scale)}
+
+    def _predict(self, stats: Nodes, terms: Nodes) -> tuple[Node, Node, Nodes, Node]:
+        """The fitted value, the predictive variance at precision 1, the narrowed covariance, and the gain."""
+        design, noise = terms["design"], terms["noise"]
+        fitted = total(design * stats["mean"], self.matrix[:1])
+        if self.matrix:
+            projected = total(stats["root"] * design, self.matrix[:1])
+            spread = noise + total(projected * projected, self.matrix[1:])
+            root, direction = _narrowed(stats["root"], self.matrix, projected, noise, spread)
+            return fitted, spread, {"root": root}, direction / spread
+        spread = noise + design * design * stats["variance"]
+        share = stats["variance"] / spread
+        return fitted, spread, {"variance": share * noise}, share * design
+
+    def observe(self, stats: Nodes, terms: Nodes) -> tuple[Node, Nodes]:
+        fitted, spread, width, gain = self._predict(stats, terms)
+        error = (terms["value"] - terms["offset"]) - fitted
+        if self.precision:
+            log_predictive, scale = student_step(stats, error, spread)
+        else:
+            log_predictive, scale = -0.5 * (log(2 * math.pi * spread) + error * error / spread), {}
+        return log_predictive, {"mean": stats["mean"] + gain * error, **width, **scale}
+
+    def forecast(self, stats: Nodes, terms: Nodes, axes: Axes) -> Marginal:
+        fitted, spread, *_ = self._predict(stats, terms)
+        centre = terms["offset"] + fitted
+        law = student_law(stats, centre, spread) if self.precision else Normal({"loc": centre, "scale": sqrt(spread)})
+        return marginal(law, centre, axes)
+
+
+@dataclass(frozen=True)
+class Rate:
+    """value ~ Poisson(exposure × rate), or Gamma(concentration, exposure × rate) where the terms give one."""
+
+    shape: Node
+    rate: Node
+
+    def prior(self) -> dict[str, Array]:
+        return _scalars(shape=self.shape, rate=self.rate)
+
+    def observe(self, stats: Nodes, terms: Nodes) -> tuple[Node, Nodes]:
+        shape, rate, value, exposure = stats["shape"], stats["rate"], terms["value"], terms["exposure"]
+        if "concentration" not in terms:
+            return self._counts(stats, terms).log_density(value), {"shape": shape + value, "rate": rate + exposure}
+        own = terms["concentration"]
+        constant = log(shape) if own.is_const(1) else weigh(own - 1.0, log(value)) - log_beta(shape, own)
+        log_predictive = constant + own * log(exposure / rate) - (shape + own) * log1p(exposure * value / rate)
+        return log_predictive, {"shape": shape + own, "rate": rate + exposure * value}
+
+    @staticmethod
+    def _counts(stats: Nodes, terms: Nodes) -> Law:
+        return NegativeBinomial({"total_count": stats["shape"], "logits": log(terms["exposure"] / stats["rate"])})
+
+    def forecast(self, stats: Nodes, terms: Nodes, axes: Axes) -> Marginal:
+        exposure = terms["exposure"]
+        if "concentration" not in terms:
+            return marginal(self._counts(stats, terms), exposure * gamma_moment(stats, 1), axes)
+        share = Beta({"concentration1": terms["concentration"], "concentration0": stats["shape"]})
+        mean = terms["concentration"] / exposure * gamma_moment(stats, -1)
+        return Marginal(mean, lambda x: share.log_mass(None, x / (abs(x) + stats["rate"] / exposure)), axes)
+
+
+@dataclass(frozen=True)
+class Chance:
+    """value ~ Binomial(trials, p), or Binomial(trials, 1 − p) where `flipped`, with p ~ Beta(successes, failures)."""
+
+    successes: Node
+    failures: Node
+
+    def prior(self) -> dict[str, Array]:
+        return _scalars(successes=self.successes, failures=self.failures)
+
+    @staticmethod
+    def _law(stats: Nodes, terms: Nodes) -> BetaBinomial:
+        a, b, flipped = stats["successes"], stats["failures"], terms["flipped"]
+        shapes = {"concentration1": where(flipped, b, a), "concentration0": where(flipped, a, b)}
+        return BetaBinomial({**shapes, "total_count": terms["trials"]})
+
+    def observe(self, stats: Nodes, terms: Nodes) -> tuple[Node, Nodes]:
+        a, b, value, trials = stats["successes"], stats["failures"], terms["value"], terms["trials"]
+        hits = where(terms["flipped"], trials - value, value)
+        is_single = trials.is_const(1)
+        log_predictive = log(where(hits, a, b) / (a + b)) if is_single else self._law(stats, terms).log_density(value)
+        return log_predictive, {"successes": a + hits, "failures": b + (trials - hits)}
+
+    def forecast(self, stats: Nodes, terms: Nodes, axes: Axes) -> Marginal:
+        law = self._law(stats, terms)
+        return marginal(law, terms["trials"] * law.concentration1 / (stats["successes"] + stats["failures"]), axes)
+
+
+@dataclass(frozen=True)
+class Shares:
+    """value ~ Categorical(p), with p ~ Dirichlet(counts) along `axis`."""
+
+    counts: Node
+    axis: Axis
+
+    def prior(self) -> dict[str, Array]:
+        return {"counts": Array(self.counts, (self.axis,))}
+
+    def average(self, stats: Nodes, x: Node) -> Node:
+        return total(stats["counts"] * x, [self.axis]) / total(stats["counts"], [self.axis])
+
+    def observe(self, stats: Nodes, terms: Nodes) -> tuple[Node, Nodes]:
+        chosen = equal(ir.iota(self.axis), terms["value"])
+        return log(self.average(stats, chosen)), {"counts": stats["counts"] + chosen}
+
+    def forecast(self, stats: Nodes, terms: Nodes, axes: Axes) -> Marginal:
+        category = ir.iota(self.axis)
+        return Marginal(self.average(stats, category), lambda x: log(self.average(stats, category <= x)), axes, True)
+
+
+@dataclass(frozen=True)
+class NormalWishart:
+    """value ~ MultivariateNormal(offset + design × z, noise × Λ⁻¹), with z ~ MultivariateNormal(0, Λ⁻¹).
+
+    Λ is Wishart with `df` degrees of freedom. `root` is a square root of its scale matrix, on the axes `matrix`.
+    """
+
+    df: Node
+    root: Node
+    log_root_determinant: Node
+    # The diagonal of the scale matrix's inverse.
+    squares: Node
+    matrix: Axes
+
+    def prior(self) -> dict[str, Array]:
+        vectors = {"mean": Array(const(0.0), self.matrix[:1]), "squares": Array(self.squares, self.matrix[:1])}
+        scalars = _scalars(df=self.df, variance=const(1.0), log_root_determinant=self.log_root_determinant)
+        return {**vectors, **scalars, "root": Array(self.root, self.matrix)}
+
+    @staticmethod
+    def _spread(stats: Nodes, terms: Nodes) -> Node:
+        return terms["noise"] + terms["design"] * terms["design"] * stats["variance"]
+
+    def observe(self, stats: Nodes, terms: Nodes) -> tuple[Node, Nodes]:
+        df, size, spread = stats["df"], self.matrix[0].size, self._spread(stats, terms)
+        error = (terms["value"] - terms["offset"]) - terms["design"] * stats["mean"]
+        projected = total(stats["root"] * error, self.matrix[:1])
+        distance = total(projected * projected, self.matrix[1:])
+        log_growth, share = log1p(distance / spread), stats["variance"] / spread
+        constant = math.lgamma(size / 2) - log_beta(0.5 * (df + (1.0 - size)), const(size / 2))
+        log_volume = stats["log_root_determinant"] - size / 2 * log(math.pi * spread)
+        return constant + log_volume - 0.5 * (df + 1.0) * log_growth, {
+            "mean": stats["mean"] + share * terms["design"] * error,
+            "squares": stats["squares"] + error * error / spread,
+            "df": df + 1.0,
+            "variance": share * terms["noise"],
+            "log_root_determinant": stats["log_root_determinant"] - 0.5 * log_growth,
+            "root": _narrowed(stats["root"], self.matrix, projected, spread, spread + distance)[0],
+        }
+
+    def forecast(self, stats: Nodes, terms: Nodes, axes: Axes) -> Marginal:
+        centre = terms["offset"] + terms["design"] * stats["mean"]
+        scale = {"shape": 0.5 * (stats["df"] + (1.0 - self.matrix[0].size)), "rate": 0.5 * stats["squares"]}
+        return marginal(student_law(scale, centre, self._spread(stats, terms)), centre, axes)
+
+
+def _scalars(**nodes: Node) -> dict[str, Array]:
+    return {name: Array(node, ()) for name, node in nodes.items()}

@@ -1,0 +1,74 @@
+"""Segment a whole series, with hindsight."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from quivers.changepoint.calibration import calibrated
+from quivers.changepoint.default import DefaultOutline
+from quivers.changepoint.hazards import as_hazard
+from quivers.changepoint.lattice import Lattice
+from quivers.changepoint.program import Outline
+from quivers.errors import QuiversError
+
+
+@dataclass(frozen=True)
+class Segment:
+    """The values `start` to `stop − 1`, and the posterior mean of each parameter."""
+
+    start: int
+    stop: int
+    parameters: dict[str, Tensor]
+
+
+class Segmentation:
+    """`changepoints` is the most probable segmentation. `probability[t]` is that of a new segment starting at t."""
+
+    def __init__(self, lattice: Lattice) -> None:
+        self.lattice, self.log_evidence = lattice, lattice.log_evidence
+        changes, boundaries = lattice.solution
+        self.changepoints, self.probability = list(changes), torch.tensor(boundaries[:-1])
+        self.probability[0] = 0.0
+
+    def __repr__(self) -> str:
+        return f"Segmentation({len(self.probability)} values, changepoints={self.changepoints})"
+
+    @cached_property
+    def segments(self) -> list[Segment]:
+        means = self.lattice.means()
+        edges = pairwise([0, *self.lattice.solution[0], len(self.probability)])
+        return [Segment(*edge, {name: x[at] for name, x in means.items()}) for at, edge in enumerate(edges)]
+
+    def probability_near(self, index: int, within: int = 5) -> float:
+        """The expected number of changes within so many steps of an index, or 1 if that is more."""
+        return min(self.probability[max(index - within, 0) : index + within + 1].sum().item(), 1.0)
+
+    def sample(self, count: int = 1, seed: int | None = None) -> list[list[int]]:
+        """Posterior draws of the change points."""
+        if not isinstance(count, int) or count < 0:
+            raise QuiversError(f"The number of draws must be a whole number from 0, not {count!r}.")
+        return self.lattice.sample(
+            count, np.random.default_rng(int(torch.randint(2**62, ())) if seed is None else seed)
+        )
+
+    def plot(self, path: Any = None, times: Any = None, title: str | None = None) -> Any:
+        """A Matplotlib figure of the series and its run-length posterior, saved to `path` if one is given."""
+        from quivers.changepoint.plot import plot
+
+        return plot(self, path, times, title)
+
+
+def segment(values: Any, model: Any = None, hazard: Any = None, *, exact: bool = False) -> Segmentation:
+    """The posterior over segmentations. Without a hazard, the prior expects one change in the series."""
+    if model is None:
+        return Segmentation(calibrated(DefaultOutline().fit_to(values), values, hazard, exact))
+    fitted = Outline(model).fit_to(values)
+    rows = fitted.rows(fitted.table(values), fitted.empty_memory(), 0)[0]
+    return Segmentation(Lattice(fitted, rows, as_hazard(hazard, len(rows) + 1), exact, values))

@@ -1,0 +1,241 @@
+"""A `.qvr` program as a segment model: its recursion, and the reading of the user's data into rows."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Mapping
+from dataclasses import replace
+from os import PathLike
+from typing import Any
+
+import numpy as np
+import torch
+
+from quivers import ir
+from quivers.backends.torch_lowering import Evaluator
+from quivers.changepoint.recursion import Recursion
+from quivers.changepoint.rowwise import Rows, time_axis
+from quivers.changepoint.translation import translate
+from quivers.data import Dataset, Need, align
+from quivers.data.column import show, show_some
+from quivers.data.containers import is_frame, to_column
+from quivers.data.keys import keys_of, match_keys, names_read
+from quivers.dsl import Program, load
+from quivers.errors import CheckError, DataError, QuiversError
+from quivers.ir import Array
+from quivers.ir.functions import stack
+from quivers.model.arrows import build_model
+from quivers.model.builder import Builder, Shapes
+from quivers.model.exogenous import labels_key
+from quivers.morphism import Morphism
+from quivers.morphism.binding import as_variables
+
+# The size of the time axis, which rows do not have, and of any other that data have yet to give.
+_STAND_IN = 2
+_translations: weakref.WeakKeyDictionary[Morphism, dict[Any, tuple[Recursion, Rows]]] = weakref.WeakKeyDictionary()
+
+
+def as_morphism(model: Any) -> Morphism:
+    """A morphism, a loaded program or the path of one."""
+    model = load(model) if isinstance(model, str | PathLike) else model
+    model = model.morphism if isinstance(model, Program) else model
+    if not isinstance(model, Morphism):
+        hint = 'Pass `load("segment.qvr").morphism`, or leave it out for the default model.'
+        raise QuiversError(f"The model must be a program, not {type(model).__name__}.", hint=hint)
+    return model
+
+
+class Outline:
+    """A segment program before data have given the sizes of its other axes. A program that cannot serve fails here."""
+
+    def __init__(self, model: Any) -> None:
+        self.morphism = morphism = as_morphism(model)
+        self.time = time_axis(morphism.outline).name
+        self.needs = [replace(need, first_rows=0) for need in morphism.survey.needs.values()]
+        # A segment may be of any length, whatever size its object declares.
+        self.objects = dict(morphism.survey.objects)
+        self.objects[self.time] = replace(self.objects[self.time], size=None, must_be_whole=None)
+        self.translated({name: each.size or _STAND_IN for name, each in self.objects.items()}, {})
+
+    @staticmethod
+    def axes(need: Need) -> tuple[str, ...]:
+        """All that the program allows. Data that lack some are repeated along them."""
+        return need.expected if need.axes is None else need.axes
+
+    def translated(self, sizes: Mapping[str, int], labels: Mapping[str, Any]) -> tuple[Recursion, Rows]:
+        """Kept with the morphism, and with it the compiled code."""
+        axes = tuple((need.name, self.axes(need)) for need in self.needs)
+        gaps = tuple((need.name, 0) for need in self.needs if need.observed)
+        are_text = tuple((name, isinstance(found[0], str)) for name, found in labels.items())
+        shapes = Shapes(tuple(sorted({**sizes, self.time: _STAND_IN}.items())), axes, gaps, are_text, False)
+        kept, key = _translations.setdefault(self.morphism, {}), (shapes, repr(labels))
+        if key not in kept:
+            builder = Builder(self.morphism.survey, shapes)
+            build_model(self.morphism.arrow, builder)
+            time = builder.axis(self.time)
+            columns = {name: ir.without(builder.axes(spelt), [time]) for name, spelt in axes}
+            numbers = {labels_key(name): stack(labels[name], builder.axis(name)) for name, text in are_text if not text}
+            rows = Rows(builder.model, time, columns, numbers)
+            kept[key] = translate(rows), rows
+        return kept[key]
+
+    def named(self, values: Any, one_step: bool = False) -> Any:
+        """The values by name. Bare ones stand for the only name that the program reads."""
+        names = names_read(self.needs)
+        is_table = isinstance(values, Mapping) or is_frame(values)
+        if not is_table and len(self.needs) > 1:
+            example = ", ".join(f'"{name}": ...' for name in names)
+            raise DataError(f"The program reads {len(names)} names, so it needs each one's data: {{{example}}}.")
+        is_wide = len(self.needs) == 1 and len(self.axes(self.needs[0])) > 1
+        if not is_table or (is_wide and not match_keys(names, keys_of(values))):
+            values = {self.needs[0].name: values}
+            if self.needs[0].columns:
+                values = dict(zip(names, np.moveaxis(np.atleast_1d(*values.values()), -1, 0), strict=False))
+        if not one_step:
+            return values
+        matched, stepped = match_keys(names, keys_of(values)), dict(values)
+        for need in (need for need in self.needs if self.time in self.axes(need)):
+            at = 0 if need.columns else self.axes(need).index(self.time)
+            for key in (matched[name] for name in need.columns or (need.name,) if name in matched):
+                column = to_column(key, [values[key]])
+                if column.values.ndim == 1 and not need.observed:
+                    stepped[key] = column.values[0] if len(self.axes(need)) > 1 and not need.columns else column
+                else:
+                    stepped[key] = np.moveaxis(column.values, 0, min(at, column.values.ndim - 1)) if at else column
+        return stepped
+
+    def aligned(self, named: Any) -> Dataset:
+        return align(self.needs, self.objects, named)
+
+    def fit_to(self, values: Any, one_step: bool = False) -> ProgramModel:
+        named = self.named(values, one_step)
+        dataset = self.aligned(named)
+        if any(not tensor.numel() for tensor in self.morphism.parameters()):
+            self.morphism.bind(None, named)  # These params take their size or first value from data.
+        labels = {name: list(found) for name, found in dataset.coordinates.items() if name != self.time}
+        sizes = {name: size for name, size in dataset.sizes.items() if name != self.time}
+        return self.build({"sizes": sizes, "labels": labels})
+
+    def unobserved(self, data: Any, length: int) -> dict[str, Any]:
+        """The other data, by name, with every observation of so many steps missing."""
+        named = {key: data[key] for key in keys_of(data)}
+        others = align([need for need in self.needs if not need.observed], self.objects, named)
+        sizes = others.sizes | {self.time: length}
+        for need in (need for need in self.needs if need.observed):
+            if unsized := [axis for axis in self.axes(need) if axis not in sizes]:
+                hint = f"Write its size: `object {unsized[0]} : FinSet 3`."
+                raise DataError(f"Nothing gives the size of `{unsized[0]}`.", need.span, hint)
+            named[need.name] = np.full([sizes[axis] for axis in self.axes(need)], np.nan)
+        return named
+
+    def before_data(self, covariates: Any) -> ProgramModel:
+        return self.fit_to(self.unobserved(self.named(covariates or {}, one_step=True), 1))
+
+    def build(self, shapes: Mapping[str, Any]) -> ProgramModel:
+        return ProgramModel(self, shapes)
+
+
+class ProgramModel:
+    settling = 1
+
+    def __init__(self, outline: Outline, shapes: Mapping[str, Any]) -> None:
+        self.outline, self.shapes = outline, shapes
+        self.recursion, self.program = outline.translated(shapes["sizes"], shapes["labels"])
+        self._lags, self._columns = self.program.lags, self.program.columns
+        self.constants = Evaluator({name: x.detach().clone() for name, x in self.params().items()})
+        edges = np.cumsum([0, *map(ir.count, self._columns.values())]).tolist()
+        self._slices = dict(zip(self._columns, map(slice, edges, edges[1:]), strict=True))
+        self.observed = {need.name: self._slices[need.name] for need in outline.needs if need.observed}
+        self._width = edges[-1]
+        self._is_plain = self._width == len(self._columns) and not shapes["labels"]
+        for requirement in self.recursion.requirements:
+            if not requirement.holds.free and not self.constants.run([requirement.holds], {})[0].all():
+                [value] = self.constants.run([requirement.value], {})
+                raise CheckError(
+                    f"{requirement.text}, but it is {show_some(value.flatten().tolist())}.", requirement.span
+                )
+
+    def params(self) -> dict[str, torch.Tensor]:
+        """The `param`s themselves, through which gradients flow."""
+        return as_variables({p.value: p.tensor.to("cpu", torch.float64)[None] for p in self.program.model.params})
+
+    def table(self, values: Any) -> np.ndarray:
+        return self._tabulate(self.outline.aligned(self.outline.named(values)))
+
+    def line(self, value: Any) -> np.ndarray:
+        if self._is_plain:  # Alignment would take many times as long as the step itself.
+            numbers = [value.get(name) for name in self._columns] if isinstance(value, dict) else [value]
+            if len(numbers) == self._width and all(isinstance(x, float | int) and abs(x) < 1e300 for x in numbers):
+                return np.array([numbers], dtype=np.float64)
+        return self._tabulate(self.outline.aligned(self.outline.named(value, one_step=True)))
+
+    def blank(self, covariates: Any) -> np.ndarray:
+        gaps = {name: np.full(ir.shape(self._columns[name]), np.nan) for name in self.observed}
+        return self.line(gaps | dict(covariates or {}))
+
+    def _tabulate(self, dataset: Dataset) -> np.ndarray:
+        time, parts = self.outline.time, []
+        for need in self.outline.needs:
+            values, axes = self._relabelled(need, dataset), dataset.axes[need.name]
+            full = [time, *map(str, self._columns[need.name])]
+            values = values.transpose(np.argsort([full.index(axis) for axis in axes]))
+            values = np.expand_dims(values, [at for at, axis in enumerate(full) if axis not in axes])
+            shape = (dataset.sizes[time], *ir.shape(self._columns[need.name]))
+            parts.append(np.broadcast_to(values, shape).reshape(shape[0], -1))
+        return np.concatenate(parts, 1)
+
+    def _relabelled(self, need: Need, dataset: Dataset) -> np.ndarray:
+        """The values, with labels at the positions that the first data gave them."""
+        values = dataset.values[need.name]
+        for at, axis in enumerate(dataset.axes[need.name]):
+            name = axis.rstrip("'")
+            if name != self.outline.time:
+                if values.shape[at] != self.shapes["sizes"][name]:
+                    sizes = (
+                        f"{values.shape[at]} elements along `{name}`, and earlier data had {self.shapes['sizes'][name]}"
+                    )
+                    raise DataError(f"`{need.name}` has {sizes}.", need.span)
+                values = values.take(np.argsort(self._positions(name, dataset, values.shape[at])), at)
+        if need.indexes in dataset.coordinates:
+            positions = np.append(self._positions(need.indexes, dataset, 0), np.nan)
+            values = positions[np.nan_to_num(values, nan=-1).astype(int)]
+        return values
+
+    def _positions(self, name: str, dataset: Dataset, size: int) -> list[int]:
+        known, given = self.shapes["labels"].get(name), dataset.coordinates.get(name)
+        if known is None or given is None:
+            return list(range(size or len(given or ())))
+        for label in (label for label in given if label not in known):
+            hint = f"Let the first data hold every label, or give `{name}` a size and pass positions."
+            raise DataError(f"`{name}` has the labels {show_some(known)}, and {show(label)} is new.", hint=hint)
+        return [known.index(label) for label in given]
+
+    def empty_memory(self) -> np.ndarray:
+        return np.zeros((self._lags[-1], self._width))
+
+    def rows(self, table: np.ndarray, memory: np.ndarray, position: int) -> tuple[np.ndarray, np.ndarray]:
+        count, reach, width = len(table), len(memory), self._width
+        rows = np.empty((count, 1 + width * len(self._lags)))
+        rows[:, 0] = np.arange(position, position + count) if count > 1 else position
+        whole = np.concatenate([memory, table]) if reach else table
+        for at, lag in enumerate(self._lags):
+            rows[:, 1 + at * width : 1 + (at + 1) * width] = whole[reach - lag : reach - lag + count]
+        return rows, whole[count:].copy() if reach else memory
+
+    def probe(self) -> np.ndarray:
+        steps = np.arange(self._lags[-1] + 6)[:, None] + np.arange(self._width)
+        table = 1.0 + steps % 3
+        for columns in self.observed.values():
+            table[:, columns] = steps[:, columns] % 3 > 0
+        return table
+
+    def explain(self, row: np.ndarray, place: str) -> QuiversError:
+        variables = self.recursion.variables(torch.from_numpy(row[None]))
+        for each in self.recursion.requirements:
+            axes = ir.union(each.holds.axes, each.value.axes)
+            holds, value = self.constants.arrays([Array(each.holds, axes), Array(each.value, axes)], variables)
+            if not holds.all():
+                return DataError(f"{each.text}, but it is {show(value[holds == 0][0].item())}{place}.", each.span)
+        values = [x for columns in self.observed.values() for x in row[1:][columns] if not math.isnan(x)]
+        return DataError(f"The model gives {show_some(values)}{place} no probability under any run length.")

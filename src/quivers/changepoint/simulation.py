@@ -1,0 +1,92 @@
+"""Draw a series from a segment program and a hazard."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from quivers import ir
+from quivers.backends.torch_lowering import Evaluator, to_sorted
+from quivers.changepoint.hazard_table import PAGE
+from quivers.changepoint.hazards import Hazard, as_hazard
+from quivers.changepoint.offline import Segment
+from quivers.changepoint.online import DEFAULT_MEAN_LENGTH
+from quivers.changepoint.program import Outline, ProgramModel
+from quivers.changepoint.rowwise import AGE
+from quivers.changepoint.translation import on_one_row
+from quivers.errors import QuiversError
+from quivers.model.sites import Site
+
+
+@dataclass(frozen=True)
+class Simulation:
+    """`values` is a tensor, or a dict for a program that observes several names. `segments` hold the drawn latents."""
+
+    values: Any
+    changepoints: list[int]
+    segments: list[Segment]
+
+
+def simulate(model: Any, length: int, hazard: Any = None, data: Any = None, seed: int | None = None) -> Simulation:
+    """`data` holds the program's other columns, by name. A program that reads its own `prev` starts from zeros."""
+    if not isinstance(length, int) or length < 1:
+        raise QuiversError(f"The length must be a whole number from 1, not {length!r}.")
+    outline = Outline(model)
+    named = outline.unobserved(data, length)
+    fitted = outline.fit_to(named)
+    with torch.random.fork_rng(devices=[], enabled=seed is not None), torch.no_grad():
+        if seed is not None:
+            torch.default_generator.manual_seed(seed)
+        changes = _draw_changes(as_hazard(hazard, DEFAULT_MEAN_LENGTH), length)
+        return _draw_values(fitted, fitted.table(named), changes)
+
+
+def _draw_changes(hazard: Hazard, length: int) -> list[int]:
+    changes, position = [0], 0
+    while position < length:
+        lengths = torch.arange(1, PAGE + 1, dtype=torch.float64) + (position - changes[-1])
+        ends = torch.nonzero(torch.rand(PAGE, dtype=torch.float64) < hazard(lengths))
+        position += int(ends[0]) + 1 if len(ends) else PAGE
+        if len(ends) and position < length:
+            changes.append(position)
+    return changes[1:]
+
+
+def _draw_values(model: ProgramModel, table: np.ndarray, changes: list[int]) -> Simulation:
+    sites = [on_one_row(site, model.program) for site in model.program.model.sites]
+    observed = [site for site in sites if site.kind == "observed"]
+    memory, segments = model.empty_memory(), []
+    for start, stop in pairwise([0, *changes, len(table)]):
+        first = model.recursion.variables(torch.from_numpy(model.rows(table[start : start + 1], memory, start)[0]))
+        latents: dict[str, Tensor] = {}
+        drawn = {}
+        for site in (site for site in sites if site.kind == "latent"):
+            drawn[site.name] = _draw(site, model.constants, first | latents, 1)[0]
+            latents[site.name] = to_sorted(drawn[site.name][None], site.value.axes)
+        segments.append(Segment(start, stop, drawn))
+        # Rows that read earlier ones are drawn one at a time.
+        stride = 1 if len(memory) else stop - start
+        for at in range(start, stop, stride):
+            part = table[at : at + stride]
+            ages = {AGE.attr: torch.arange(at - start, at - start + stride, dtype=torch.float64)}
+            for site in observed:
+                variables = model.recursion.variables(torch.from_numpy(model.rows(part, memory, at)[0]))
+                values = _draw(site, model.constants, variables | latents | ages, stride)
+                part[:, model.observed[site.name]] = values.reshape(stride, -1).numpy()
+            memory = model.rows(part, memory, at)[1]
+    series = {
+        site.name: torch.tensor(table[:, model.observed[site.name]]).reshape(-1, *ir.shape(site.value.axes))
+        for site in observed
+    }
+    return Simulation(series if len(series) > 1 else series.popitem()[1], changes, segments)
+
+
+def _draw(site: Site, evaluator: Evaluator, variables: dict[str, Tensor], count: int) -> Tensor:
+    return site.distribution.draw(
+        lambda array, extra=None: evaluator.array(array, {**variables, **(extra or {})}), count
+    )
