@@ -13,6 +13,7 @@ from quivers.cli.common import FILE
 if TYPE_CHECKING:
     from quivers.data import Need
     from quivers.model.sites import Model
+    from quivers.morphism import Binding, Morphism
 
 
 @click.command()
@@ -20,36 +21,61 @@ if TYPE_CHECKING:
 @click.argument("data", type=FILE, required=False)
 def check(model: Path, data: Path | None) -> None:
     """Report all the errors in MODEL, and in DATA if given, or else describe the program."""
-    from quivers.data import read_table
     from quivers.dsl import load
     from quivers.model.density import Density
-    from quivers.model.values import spell
 
     morphism = load(model).morphism
-    binding = morphism.bind(None, read_table(data)) if data else None
+    binding = _bound(morphism, data) if data else None
     built = binding.model if binding else morphism.outline
-    sizes = binding.dataset.sizes if binding else {name: each.size for name, each in morphism.survey.objects.items()}
-    click.echo(f"program {morphism.extra_repr()}")
-    _section("Objects", [(name, str(size or "sized by the data")) for name, size in sizes.items()])
-    _section("Sites", list(_sites(built)))
+    sizes = {name: each.size for name, each in morphism.survey.objects.items() if " " not in name}
+    sizes = {name: binding.dataset.sizes.get(name) for name in sizes} if binding else sizes
+    unsized = "unused" if binding else "sized by the data"
+    axes = binding.dataset.axes if binding else {}
     needs = morphism.survey.needs.items()
-    known = {key: binding.dataset.axes[key] if binding else need.axes for key, need in needs}
-    axes = {
-        key: spell(known[key]) if known[key] is not None else f"at most {spell(need.expected)}" for key, need in needs
-    }
-    _section("Data", [(key, axes[key], _role(need)) for key, need in needs])
+    click.echo(f"program {morphism.extra_repr()}")
+    _section(["Object", "Size"], [(name, str(size or unsized)) for name, size in sizes.items()])
+    _section(["Site", "Kind", "Axes", "Family", "Support"], list(_sites(built)))
+    _section(["Data", "Axes", "Role"], [(key, _axes(need, axes.get(key)), _role(need)) for key, need in needs])
     for obstacle in Density(built).obstacles():
         click.echo(f"\nWarning: {obstacle}", err=True)
+
+
+def _bound(morphism: Morphism, path: Path) -> Binding:
+    """A program's named inputs come from the same file as its data."""
+    from quivers.data import read_table
+    from quivers.errors import DataError, nearest
+
+    table = read_table(path)
+    for name in filter(None, morphism.arrow.inputs):
+        if name not in table:
+            raise DataError(f"The data have no `{name}`, which is an input of the program.", hint=nearest(name, table))
+    inputs = tuple(name and table[name] for name in morphism.arrow.inputs)
+    return morphism.bind(inputs[0] if len(inputs) == 1 else inputs, table)
 
 
 def _sites(model: Model) -> Iterator[tuple[str, ...]]:
     from quivers.model.values import spell
 
     for site in model.sites:
+        kind = "summed out" if site.kind == "index" else site.kind
         support = f"one of {site.range}" if site.range else site.distribution.support.description
-        yield site.name, site.kind, spell(site.value.axes), site.distribution.family.name, support
+        yield site.name, kind, spell(site.value.axes), site.distribution.family.name, support
     for param in model.params:
         yield param.value.node.attr, "param", spell(param.value.axes), "", "a real number"
+
+
+def _axes(need: Need, found: Sequence[str] | None) -> str:
+    from quivers.model.values import spell
+
+    known = need.axes if found is None else found
+    if known is not None:
+        return spell(known)
+    if need.takes_extra_axes:
+        return "any"
+    likely = [axis for axis in need.expected if axis in need.required or axis not in need.spare]
+    if set(likely) <= set(need.required):
+        return spell(likely)
+    return f"{likely[0]}, or a single number" if len(likely) == 1 else f"some of {', '.join(likely)}"
 
 
 def _role(need: Need) -> str:
@@ -58,7 +84,8 @@ def _role(need: Need) -> str:
     return ", ".join(roles + [f"from the columns {', '.join(need.columns)}"] * bool(need.columns))
 
 
-def _section(title: str, rows: Sequence[Sequence[str]]) -> None:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    click.echo("\n".join(["", title, *(lines or ["  none"])]))
+def _section(titles: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    if rows:
+        widths = [max(map(len, column)) for column in zip(titles, *rows, strict=True)]
+        header, *lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in (titles, *rows))
+        click.echo("\n".join(["", click.style(header, bold=True), *lines]))

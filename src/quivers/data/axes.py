@@ -23,16 +23,17 @@ def choose_axes(need: Need, name: str, shape: tuple[int, ...]) -> tuple[str, ...
 
     plain = _without_spare_copies(need)
     if need.takes_extra_axes and len(shape) > len(plain):
-        return plain + tuple(f"{need.name}.{extra}" for extra in range(len(shape) - len(plain)))
+        return plain + tuple(f"{need.name}.{extra}" for extra in range(len(plain), len(shape)))
     rank = _rank(shape, len(plain))
     readings = [axes for axes in combinations(need.expected, rank) if not axes or set(need.required) <= set(axes)]
     if not readings:
         if rank < len(need.required):
             raise DataError(f"`{name}` must lie on {_product(need.required)}, but the data give {_describe(shape)}.")
         allowed = f"at most {_product(need.expected)}" if need.expected else "only a single number"
-        raise DataError(f"The uses of `{name}` allow {allowed}, but the data give {_describe(shape)}.")
-    fewest = min(map(_primes, readings))
-    readings = [axes for axes in readings if _primes(axes) == fewest]
+        hint = f"Declare the axes of the statement that reads it, or its own: `data {name} : ...`."
+        raise DataError(f"The uses of `{name}` allow {allowed}, but the data give {_describe(shape)}.", hint=hint)
+    spares = {axes: sum(axis.endswith("'") or axis in need.spare for axis in axes) for axes in readings}
+    readings = [axes for axes in readings if spares[axes] == min(spares.values())]
     if len(readings) > 1:
         lines = "".join(f"\n    data {name} : {' * '.join(axes)}" for axes in readings)
         raise DataError(
@@ -55,10 +56,6 @@ def _rank(shape: tuple[int, ...], expected: int) -> int:
     while rank > expected and shape[rank - 1] == 1:
         rank -= 1
     return rank
-
-
-def _primes(axes: tuple[str, ...]) -> int:
-    return sum(axis.count("'") for axis in axes)
 
 
 def _product(axes: tuple[str, ...]) -> str:

@@ -36,6 +36,8 @@ class Need:
     # The axes that its uses allow, in order, and those among them that some use cannot do without.
     expected: tuple[str, ...] = ()
     required: tuple[str, ...] = ()
+    # Those among them that count only where its rank needs them, as primed copies do.
+    spare: tuple[str, ...] = ()
     observed: bool = False
     # The object that its values index into.
     indexes: str | None = None

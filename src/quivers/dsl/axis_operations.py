@@ -10,36 +10,43 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from quivers import ir
+from quivers.dsl.functions import REDUCTIONS, RUNNING
 from quivers.dsl.scope import Context
 from quivers.errors import CheckError, Span
 from quivers.ir import Axes, Axis, Node, graph
-from quivers.ir.functions import equal, floor, maximum, softmax, stack, where
+from quivers.ir.functions import equal, floor, stack
 from quivers.ir.gradient import FLAT
 from quivers.model.sites import Requirement
-from quivers.model.values import Value, derived, spell
-
-REDUCTIONS: dict[str, Callable[[Node, Axes], Node]] = {
-    "sum": ir.total,
-    "mean": lambda x, axes: ir.total(x, axes) / ir.count(axes),
-    "max": lambda x, axes: ir.reduce("max", x, axes),
-    "min": lambda x, axes: -ir.reduce("max", -x, axes),
-    "logsumexp": lambda x, axes: ir.reduce("logsumexp", x, axes),
-    "softmax": softmax,
-    "cumsum": lambda x, axes: ir.cumsum(x, axes[0]),
-}
-_KEEP_AXES = ("softmax", "cumsum")
+from quivers.model.values import Column, Use, Value, derived, spell
 
 
 def expecting(value: Value, axes: Axes, required: Axes | None = None) -> Value:
     """Note that the value's exogenous names may have these axes. One that alone can supply an axis must."""
     if required is None:
         required = ir.without(axes, value.axes) if len(value.uses) == 1 else ()
-    uses = (replace(use, reduced=use.reduced + axes, required=use.required + required) for use in value.uses)
-    return replace(value, uses=tuple(uses))
+    return with_uses(
+        value,
+        lambda use: use if use.hosted else replace(use, reduced=use.reduced + axes, required=use.required + required),
+    )
+
+
+def sparing(value: Value, axes: Axes) -> Value:
+    """Note that something else supplies these axes."""
+    return with_uses(value, lambda use: replace(use, spare=use.spare + axes))
 
 
 def with_unknown_axes(value: Value) -> Value:
-    return replace(value, uses=tuple(replace(use, opaque=True) for use in value.uses))
+    keys = tuple(use.key for use in value.uses if use.key)
+    return with_uses(value, lambda use: replace(use, opaque=use.opaque or keys))
+
+
+def with_uses(value: Value, change: Callable[[Use], Use]) -> Value:
+    return replace(value, uses=tuple(map(change, value.uses)))
+
+
+def refuse_reach_along(context: Context, value: Value, axes: Axes, name: str, span: Span) -> None:
+    if value.reach and context.steps and context.steps.axis in axes:
+        raise CheckError(f"`{name}` would read `prev` before the first row.", span, "Give the first row with `then`.")
 
 
 def renamed(value: Value, renaming: dict[Axis, Axis]) -> Value:
@@ -52,12 +59,13 @@ def moved(value: Value, move: Callable[[Node], Node], axes: Axes) -> Value:
     return replace(value, node=move(value.node), axes=axes, implied=(), column=column)
 
 
-def reduction(name: str, value: Value, axes: Axes, span: Span) -> Value:
+def reduction(context: Context, name: str, value: Value, axes: Axes, span: Span) -> Value:
     value = value if axes and set(axes) <= set(value.axes) else value.widened()
     if not axes and len(value.axes) == 1:
         axes, value = value.axes, expecting(value, value.axes, value.axes if len(value.uses) == 1 else ())
     elif not axes and value.uses and not value.axes:
-        return derived(value.node, [value if name in _KEEP_AXES else with_unknown_axes(value)])
+        refuse_reach_along(context, value, context.axes, name, span)
+        return derived(value.node, [value if name in RUNNING else replace(with_unknown_axes(value), early=frozenset())])
     elif not axes and value.axes:
         hint = f"Say which, as in `{name}(..., {value.axes[-1]})`."
         raise CheckError(f"`{name}` needs an axis, because its argument lies on `{spell(value.axes)}`.", span, hint)
@@ -69,10 +77,11 @@ def reduction(name: str, value: Value, axes: Axes, span: Span) -> Value:
         )
     if name == "cumsum" and len(axes) > 1:
         raise CheckError("`cumsum` works along one axis.", span)
-    if value.reach:
-        raise CheckError(f"`{name}` would read `prev` before the first row.", span, "Give the first row with `then`.")
-    kept = ir.union(value.axes, axes) if name in _KEEP_AXES else ir.union(ir.without(value.axes, axes))
-    return derived(REDUCTIONS[name](value.node, axes), [expecting(value, axes)], kept)
+    refuse_reach_along(context, value, axes, name, span)
+    node, value = REDUCTIONS[name](value.node, axes), expecting(value, axes)
+    if name in RUNNING:
+        return derived(node, [value], ir.union(value.axes, axes))
+    return derived(node, [replace(value, early=frozenset())], ir.union(ir.without(value.axes, axes)))
 
 
 def prime(value: Value, span: Span) -> Value:
@@ -86,7 +95,7 @@ def prime(value: Value, span: Span) -> Value:
     elif axes or not value.uses:
         hint = f"To move its first axis, index it: `x[{axes[0].name}']`." if len(axes) > 1 else None
         raise CheckError(f"`'` needs one unprimed axis or a square matrix, not `{spell(axes)}`.", span, hint)
-    return replace(value, uses=tuple(replace(use, primed=True) for use in value.uses))
+    return with_uses(value, lambda use: replace(use, primed=True))
 
 
 def listed(context: Context, items: Sequence[Value], axis: Axis | None, span: Span) -> Value:
@@ -101,7 +110,7 @@ def listed(context: Context, items: Sequence[Value], axis: Axis | None, span: Sp
         raise CheckError(f"This list lies on `{axis}`, so its items cannot.", span)
     axes = ir.union([axis], *(item.axes for item in items))
     result = derived(stack([item.node for item in items], axis), items, axes)
-    return replace(result, uses=tuple(replace(use, replaced=(*use.replaced, axis)) for use in result.uses))
+    return with_uses(result, lambda use: replace(use, replaced=(*use.replaced, axis)))
 
 
 def indexed(context: Context, base: Value, indices: Sequence[tuple[Value, Span]], span: Span) -> Value:
@@ -113,7 +122,7 @@ def indexed(context: Context, base: Value, indices: Sequence[tuple[Value, Span]]
         raise CheckError(f"This value {what}, so it cannot take {count}.", span)
     pairs = zip(base.axes, indices, strict=False)
     positions = {axis: _positions(context, index, axis, place) for axis, (index, place) in pairs}
-    values = [index for index, _ in indices]
+    values = [sparing(index, base.axes[len(indices) :]) for index, _ in indices]
     brought = ir.union(*(index.axes for index in values))
     axes = ir.union(base.axes[len(indices) :], brought)
 
@@ -121,12 +130,22 @@ def indexed(context: Context, base: Value, indices: Sequence[tuple[Value, Span]]
     for index in values[len(positions) :]:
         behind.append(("object", index.ranges) if index.ranges else ("key", index.column.key if index.column else ""))
     is_bare = len(base.uses) == 1 and not base.axes
-    uses = [
-        replace(use, behind=(*behind, *use.behind), replaced=(*use.replaced, *brought), must_index=is_bare)
-        for use in base.uses
-    ]
-    merged = derived(base.node, [replace(base, uses=tuple(uses)), *values])
-    return replace(moved(base, lambda node: ir.gather(node, positions), axes), uses=merged.uses, reach=merged.reach)
+    base = with_uses(
+        base,
+        lambda use: replace(
+            use, behind=(*use.behind, *behind), replaced=(*use.replaced, *brought), must_index=is_bare or use.must_index
+        ),
+    )
+    merged = derived(base.node, [base, *values])
+    # Like a reduction, one fixed element is a summary of the data.
+    early = merged.early if axes else frozenset()
+    result = moved(base, lambda node: ir.gather(node, positions), axes)
+    return replace(result, uses=merged.uses, reach=merged.reach, early=early)
+
+
+def _holds_positions(context: Context, column: Column) -> bool:
+    """Whether the survey saw it as an index, so that binding has checked it."""
+    return context.builder.survey.needs[column.key].indexes is not None
 
 
 def _positions(context: Context, index: Value, axis: Axis, span: Span) -> Node:
@@ -135,7 +154,7 @@ def _positions(context: Context, index: Value, axis: Axis, span: Span) -> Node:
         builder.keep_whole((axis,), "is indexed into")
     if index.ranges not in (None, axis.name):
         raise CheckError(f"This index runs over `{index.ranges}`, but the axis that it reads is `{axis}`.", span)
-    if index.column and not index.column.is_number:
+    if index.column and not index.column.is_number and (builder.surveying or _holds_positions(context, index.column)):
         need = builder.need(index.column.key, span)
         if need.indexes not in (None, axis.name):
             raise CheckError(f"`{need.name}` indexes both `{need.indexes}` and `{axis.name}`.", span)
@@ -155,93 +174,3 @@ def _positions(context: Context, index: Value, axis: Axis, span: Span) -> Node:
             raise CheckError(f"{text}, not {node.attr:g}.", span)
         builder.model.requirements.append(Requirement(in_range, node, text, span))
     return node
-
-
-def contracted(left: Value, right: Value, span: Span) -> Value:
-    """`left @ right`: the sum over the first axis of `right` and the same object on `left`."""
-    left, right = left.widened(), right.widened()
-    if right.axes:
-        first = right.axes[0]
-    elif right.uses and left.axes:
-        first = replace(left.axes[-1], copy=0)
-    elif right.uses and left.uses:
-        return derived(left.node * right.node, [with_unknown_axes(left), with_unknown_axes(right)])
-    else:
-        raise CheckError("`@` needs an axis to sum over, but one side is a single number.", span, "Use `*`.")
-    matching = sorted(axis for axis in left.axes if axis.name == first.name)
-    if not matching and not left.uses:
-        raise CheckError(f"`@` sums over `{first}`, but its left side lies on `{spell(left.axes)}`.", span)
-    own = matching[-1] if matching else first
-    inner = first.fresh()
-    product = ir.rename(left.node, {own: inner}) * ir.rename(right.node, {first: inner})
-    # Where no copy is in the way, summing over the axis itself saves moving either side.
-    if own not in ir.without(right.axes, [first]) and own == first:
-        inner, product = first, left.node * right.node
-    elif own not in right.axes:
-        inner, product = own, left.node * ir.rename(right.node, {first: own})
-    sides = [expecting(expecting(left, (own,)), (own.primed(),), ()), expecting(right, (first,))]
-    axes = ir.union(ir.without(left.axes, [own]), ir.without(right.axes, [first]))
-    return derived(ir.total(product, [inner]), sides, axes)
-
-
-def square_axes(value: Value, name: str, span: Span) -> Axes:
-    """The rows and columns of a square matrix, or nothing if the data have yet to show them."""
-    squares = [(a, b) for n, a in enumerate(value.axes) for b in value.axes[n + 1 :] if a.name == b.name]
-    if squares:
-        return squares[-1]
-    if value.uses:
-        return (replace(value.axes[-1], copy=0), value.axes[-1].primed()) if value.axes else ()
-    hint = "A square matrix lies on an axis and its copy, such as `A * A'`."
-    raise CheckError(f"`{name}` needs a square matrix, but its argument lies on `{spell(value.axes)}`.", span, hint)
-
-
-def cholesky(value: Value, span: Span) -> Value:
-    value = value.widened()
-    square = square_axes(value, "cholesky", span)
-    if not square:
-        return derived(value.node, [value])
-    axes = (*ir.union(ir.without(value.axes, square)), *square)
-    return derived(ir.cholesky(value.node, *square), [expecting(value, square)], axes)
-
-
-def solved(name: str, matrix: Value, right: Value, span: Span) -> Value:
-    """The x with `matrix @ x` equal to `right`, reading one triangle of the matrix."""
-    matrix, right = matrix.widened(), right.widened()
-    square = square_axes(matrix, name, span)
-    if not square and right.axes:
-        square = (replace(right.axes[0], copy=0), right.axes[0].primed())
-    if not square:
-        return derived(matrix.node * right.node, [matrix, right])
-    along = next((axis for axis in right.axes if axis.name == square[0].name), square[0] if right.uses else None)
-    if along is None:
-        raise CheckError(
-            f"`{name}` solves along `{square[0]}`, but its right side lies on `{spell(right.axes)}`.", span
-        )
-    upper = name == "solve_upper"
-    row, column = square[::-1] if upper else square
-    node = ir.solve_lower(matrix.node, row, column, right.node, along, transposed=upper)
-    axes = ir.union(ir.without(matrix.axes, square), right.axes, [along])
-    return derived(node, [expecting(matrix, square), expecting(right, (along,))], axes)
-
-
-def previous(context: Context, value: Value, lag: int, span: Span) -> Value:
-    steps = context.stepping("prev", span)
-    value = value if steps.axis in value.axes else value.widened()
-    if steps.axis not in value.axes and not value.uses:
-        raise CheckError(f"`prev` steps along `{steps.axis}`, but its argument lies on `{spell(value.axes)}`.", span)
-    rows = maximum(steps.earlier(lag), 0.0)
-    context.builder.model.lags[rows] = steps, lag
-    shifted = moved(expecting(value, (steps.axis,)), lambda node: ir.gather(node, {steps.axis: rows}), value.axes)
-    return replace(shifted, reach=value.reach + lag)
-
-
-def sequenced(context: Context, items: Sequence[Value], span: Span) -> Value:
-    """`a then b then c`: each item for one row, and the last for all the rest."""
-    steps = context.stepping("then", span)
-    node = items[-1].node
-    for row, item in reversed(list(enumerate(items[:-1]))):
-        node = where(equal(steps.rank, float(row)), item.node, node)
-    undefined = [row + 1 for row, item in enumerate(items[:-1]) if item.reach > row]
-    reach = items[-1].reach if items[-1].reach >= len(items) else max(undefined, default=0)
-    result = derived(node, items)
-    return replace(result, axes=ir.union(result.axes, [steps.axis]), reach=reach)

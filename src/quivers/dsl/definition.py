@@ -9,8 +9,9 @@ import torch
 from quivers.dsl import syntax as s
 from quivers.dsl.declarations import Declarations
 from quivers.dsl.expressions import evaluate_several
+from quivers.dsl.headers import declared_axes
 from quivers.dsl.scope import Context, Scope, all_statements
-from quivers.dsl.statements import check_block, declared_axes
+from quivers.dsl.statements import check_block
 from quivers.errors import CheckError
 from quivers.model.arrows import Arrow, fit
 from quivers.model.builder import Builder
@@ -22,6 +23,7 @@ class Definition(Arrow):
     def __init__(self, syntax: s.ProgramDefinition, file: Declarations) -> None:
         self.syntax, self.file, self.name = syntax, file, syntax.name.text
         self.statements = list(all_statements(syntax.body))
+        self.length = len(self.statements)
         self.returns = _return_statement(syntax, self.statements)
         names = [name.text for name in syntax.inputs]
         for position, name in enumerate(syntax.inputs):
@@ -29,7 +31,8 @@ class Definition(Arrow):
                 raise CheckError(f"`{name.text}` is already defined.", name.span)
         self.domain = file.space(syntax.domain, len(names) or None)
         if names and len(names) != len(self.domain.components):
-            message = f"`{self.name}` names {len(names)} inputs, but its domain `{self.domain}` has {len(self.domain.components)}."
+            named = f"{len(names)} input{'s' * (len(names) > 1)}"
+            message = f"`{self.name}` names {named}, but its domain `{self.domain}` has {len(self.domain.components)}."
             raise CheckError(message, syntax.domain.span, "Separate the inputs' types with `*`, as in `A * (B * C)`.")
         self.inputs = tuple(names) or (None,) * len(self.domain.components)
         self.codomain = file.space(syntax.codomain, self._returned_count())
@@ -64,10 +67,8 @@ class Definition(Arrow):
         """A `let` may read the `prev` of data that are observed further down."""
         for statement in self.statements:
             if statement.keyword == "observe":
-                need, line = (
-                    scope.builder.need(scope.prefix + statement.name, statement.span),
-                    self.file.data.get(statement.name),
-                )
+                need = scope.builder.need(scope.prefix + statement.name, statement.span)
+                line = self.file.data.get(statement.name)
                 need.observed, need.span, need.columns = True, statement.span, line.columns if line else ()
                 try:
                     need.axes = declared_axes(self.file, statement)

@@ -12,10 +12,26 @@ from quivers.dsl import axis_operations as operations
 from quivers.dsl import syntax as s
 from quivers.dsl.expressions import evaluate
 from quivers.dsl.scope import Context
+from quivers.dsl.steps import sequenced
 from quivers.errors import CheckError, Span, nearest
 from quivers.ir import Axes, Node
 from quivers.ir.functions import where
 from quivers.model.values import Value, derived, spell
+
+# What other languages call them.
+_OTHER_NAMES = {
+    **dict.fromkeys(("mvnormal", "multinormal", "mvn"), "MultivariateNormal"),
+    **dict.fromkeys(("lkj", "lkjcorr", "lkjcorrcholesky"), "LKJCholesky"),
+    "gaussian": "Normal",
+    "doubleexponential": "Laplace",
+    "truncatednormal": "Normal(loc, scale) [low=a, high=b]",
+    "halfflat": "Flat() [low=0]",
+    "bernoullilogit": "Bernoulli(logits=eta)",
+    "binomiallogit": "Binomial(n, logits=eta)",
+    "categoricallogit": "Categorical(logits=eta)",
+    "poissonlog": "Poisson(exp(eta))",
+    **dict.fromkeys(("negbinomial2", "negativebinomial2"), "NegativeBinomial(mean=m, dispersion=k)"),
+}
 
 
 @dataclass(frozen=True)
@@ -38,7 +54,8 @@ class Via:
 
 def family_of(context: Context, call: s.Call) -> Family:
     if call.name not in FAMILIES:
-        hint = nearest(call.name, [*FAMILIES, *context.scope.file.arrows])
+        other = _OTHER_NAMES.get(call.name.casefold().replace("_", ""))
+        hint = f"Write `{other}`." if other else nearest(call.name, [*FAMILIES, *context.scope.file.arrows])
         raise CheckError(f"There is no distribution `{call.name}`.", call.span, hint)
     return FAMILIES[call.name]
 
@@ -70,6 +87,8 @@ def check_draw(context: Context, call: s.Call, options: Mapping[str, s.Option], 
         value = _argument(here, expression, parameter.rank, via)
         if family.categories and parameter.rank and not event:
             event = own = _categories(context, family, value, expression.span)
+        # Categories are no axis of the statement: beside a value that has them, data are taken to lie on its rows.
+        value = operations.sparing(value, own if family.categories and set(own) <= set(value.axes) else ())
         value = operations.expecting(value, own) if own else value
         value = operations.with_unknown_axes(value) if parameter.rank and not own else value
         outer = axes[: len(axes) - family.event_rank]
@@ -104,6 +123,13 @@ def conformed(context: Context, value: Value, axes: Axes, what: str, span: Span)
     return replace(value, uses=())
 
 
+def refuse_reach(context: Context, reach: int) -> None:
+    if reach:
+        rows = f"{reach} rows" if reach > 1 else "row"
+        hint = f"Give the first {rows} with `then`, as in `{'0.0 then ' * min(reach, 3)}...`."
+        raise CheckError("`prev` reaches before the first row here.", context.statement.span, hint)
+
+
 def _event(context: Context, family: Family, span: Span, takes_matrix: bool) -> Axes:
     """The axes of a family's vector and matrix arguments."""
     rank, axes = family.event_rank, context.axes
@@ -128,7 +154,9 @@ def _categories(context: Context, family: Family, value: Value, span: Span) -> A
         return extra
     found = f"has both `{extra[0]}` and `{extra[1]}`" if extra else "has none"
     raise CheckError(
-        f"`{family.name}` needs one axis of categories beyond the statement's own, but this {found}.", span
+        f"`{family.name}` needs one axis of categories beyond the statement's own, but this {found}.",
+        span,
+        None if extra else "Say how many there are with a vector, as in `let p : Category = 1`, or a list.",
     )
 
 
@@ -136,11 +164,15 @@ def _argument(context: Context, expression: s.Expression, rank: int, via: Via | 
     """Each branch of a `then` or a `where` is matched to the event by itself."""
     if rank and isinstance(expression, s.Operation) and expression.op == "then":
         branches = [_argument(context, operand, rank, via) for operand in expression.operands]
-        return operations.sequenced(context, branches, expression.span)
+        return sequenced(context, branches, expression.span)
     if rank and isinstance(expression, s.Call) and expression.name == "where" and len(expression.arguments) == 3:
         parts = [_argument(context, argument, rank, via) for argument in expression.arguments]
         return derived(where(*(part.node for part in parts)), parts)
     value = evaluate(context, expression)
+    for key in sorted(value.early - {site.name for site in context.builder.model.sites}):
+        name = key.removeprefix(context.scope.prefix)
+        hint = f"Until then, a distribution may read only `prev({name})`, or a summary such as `mean({name})`."
+        raise CheckError(f"This reads `{name}` before it is observed.", expression.span, hint)
     if via and via.axis in value.axes:
         leading = replace(value, axes=(via.axis, *ir.without(value.axes, [via.axis])), uses=())
         read = operations.indexed(context, leading, [(via.index, via.span)], via.span)

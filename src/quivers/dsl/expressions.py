@@ -8,16 +8,19 @@ from dataclasses import replace
 from quivers import ir
 from quivers.distributions import FAMILIES
 from quivers.dsl import axis_operations as operations
+from quivers.dsl import linear_algebra
 from quivers.dsl import syntax as s
-from quivers.dsl.functions import BINARY_OPERATORS, ELEMENTWISE, OTHER_NAMES, UNARY_OPERATORS
+from quivers.dsl.functions import BINARY_OPERATORS, ELEMENTWISE, OTHER_NAMES, REDUCTIONS, RUNNING, UNARY_OPERATORS
 from quivers.dsl.host_functions import call_host_function
 from quivers.dsl.scope import Context
+from quivers.dsl.steps import previous, sequenced
 from quivers.errors import CheckError, DataError, nearest
 from quivers.ir import Axes, Axis
+from quivers.model.limits import check_size
 from quivers.model.values import Value, derived
 
 _SOLVES = ("solve_lower", "solve_upper")
-FUNCTIONS = (*ELEMENTWISE, *operations.REDUCTIONS, *_SOLVES, "cholesky", "prev")
+FUNCTIONS = (*ELEMENTWISE, *REDUCTIONS, *_SOLVES, "cholesky", "prev")
 
 
 def evaluate(context: Context, expression: s.Expression) -> Value:
@@ -36,6 +39,7 @@ def evaluate_labels(context: Context, expression: s.Expression) -> Value:
         raise CheckError(
             f"This holds {len(found)} values where one is needed.", expression.span, hint if found else None
         )
+    check_size(found.axes, expression.span)
     return found
 
 
@@ -59,7 +63,7 @@ def evaluate_several(context: Context, expression: s.Expression) -> Value | tupl
         case "'":
             return operations.prime(evaluate_labels(context, operands[0]), span)
         case "then":
-            return operations.sequenced(context, [evaluate(context, operand) for operand in operands], span)
+            return sequenced(context, [evaluate(context.within_row(), operand) for operand in operands], span)
     if len(operands) == 1:
         operand = evaluate(context, operands[0])
         return derived(UNARY_OPERATORS[expression.op](operand.node), [operand])
@@ -77,7 +81,9 @@ def _chain(context: Context, expression: s.Operation) -> Value:
         if link.op == "@":
             # A list on the right lies on the axis that is summed over.
             summed = tuple(replace(axis, copy=0) for axis in value.axes[-1:])
-            value = operations.contracted(value, evaluate(replace(context, event=summed), link.operands[1]), link.span)
+            value = linear_algebra.contracted(
+                context, value, evaluate(replace(context, event=summed), link.operands[1]), link.span
+            )
         else:
             right = evaluate(context, link.operands[1])
             value = derived(BINARY_OPERATORS[link.op](value.node, right.node), [value, right])
@@ -131,10 +137,11 @@ def _call(context: Context, call: s.Call) -> Value:
             f"There is no function `{name}`.", call.span, hint or "Pass your own in `load(..., functions=...)`."
         )
     if call.keywords:
-        raise CheckError(f"`{name}` takes its arguments by position.", call.keywords[0].span)
+        hint = f"Write `{name}(x, Axis)`." if name in REDUCTIONS else None
+        raise CheckError(f"`{name}` takes its arguments by position.", call.keywords[0].span, hint)
     if name in file.functions:
         return call_host_function(context, call, [evaluate(context, argument) for argument in call.arguments])
-    if name in operations.REDUCTIONS:
+    if name in REDUCTIONS:
         return _reduction(context, call)
     if name == "prev":
         return _previous(context, call)
@@ -143,11 +150,9 @@ def _call(context: Context, call: s.Call) -> Value:
     values = [evaluate(context, argument) for argument in call.arguments]
     if function:
         return derived(function(*(value.node for value in values)), values)
-    return (
-        operations.solved(name, values[0], values[1], call.span)
-        if values[1:]
-        else operations.cholesky(values[0], call.span)
-    )
+    if name == "cholesky":
+        return linear_algebra.cholesky(values[0], call.span)
+    return linear_algebra.solved(name, values[0], values[1], call.span)
 
 
 def _check_count(call: s.Call, least: int, most: int) -> None:
@@ -164,9 +169,9 @@ def _reduction(context: Context, call: s.Call) -> Value:
         return _call(context, replace(call, name=f"{call.name}imum"))
     axes = axes_named(context, rest[0]) if rest else ()
     inner = replace(context, event=axes[-1:] or context.event)
-    if call.name not in ("softmax", "cumsum"):
-        inner = replace(context, in_reduction=True, event=axes[-1:], lists_are_free=True)
-    return operations.reduction(call.name, evaluate(inner, argument), axes, call.span)
+    if call.name not in RUNNING:
+        inner = replace(context, event=axes[-1:], lists_are_free=True)
+    return operations.reduction(context, call.name, evaluate(inner, argument), axes, call.span)
 
 
 def _previous(context: Context, call: s.Call) -> Value:
@@ -178,7 +183,7 @@ def _previous(context: Context, call: s.Call) -> Value:
             raise CheckError("The lag of `prev` must be written as a whole number from 1.", steps.span)
         lag, argument = lag + int(steps.value), argument.arguments[0]  # type: ignore[assignment]
     context.stepping("prev", call.span)
-    return operations.previous(context, evaluate_labels(replace(context, in_prev=True), argument), lag, call.span)
+    return previous(context, evaluate_labels(replace(context, in_prev=True), argument), lag, call.span)
 
 
 def _factors(expression: s.Expression) -> Sequence[s.Expression]:

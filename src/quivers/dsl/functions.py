@@ -1,4 +1,4 @@
-"""The language's elementwise functions and operators, by name."""
+"""The language's operators, functions and reductions, by name."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable
 from functools import partial
 
-from quivers.ir import Node, apply, const
+from quivers.ir import Axes, Node, apply, const, count, cumsum, reduce, total
 from quivers.ir import functions as f
 
 Elementwise = Callable[..., Node]
@@ -62,6 +62,37 @@ ELEMENTWISE: dict[str, tuple[int, Elementwise]] = {
     "where": (3, f.where),
 }
 
+
+def _mean(x: Node, axes: Axes) -> Node:
+    return total(x, axes) / count(axes)
+
+
+def _variance(x: Node, axes: Axes) -> Node:
+    """With n − 1, as in R and Stan."""
+    deviation = x - _mean(x, axes)
+    return total(deviation * deviation, axes) / (count(axes) - 1)
+
+
+def _product(x: Node, axes: Axes) -> Node:
+    size = f.exp(total(f.where(f.equal(x, 0.0), -math.inf, f.log(abs(x))), axes))
+    return f.where(BINARY_OPERATORS["%"](total(x < 0.0, axes), 2.0), -size, size)
+
+
+REDUCTIONS: dict[str, Callable[[Node, Axes], Node]] = {
+    "sum": total,
+    "prod": _product,
+    "mean": _mean,
+    "var": _variance,
+    "sd": lambda x, axes: f.sqrt(_variance(x, axes)),
+    "max": partial(reduce, "max"),
+    "min": lambda x, axes: -reduce("max", -x, axes),
+    "logsumexp": partial(reduce, "logsumexp"),
+    "softmax": f.softmax,
+    "cumsum": lambda x, axes: cumsum(x, axes[0]),
+}
+# These keep their axes.
+RUNNING = ("softmax", "cumsum")
+
 # What other languages call them.
 OTHER_NAMES = {
     **dict.fromkeys(("inv_logit", "invlogit", "expit", "logistic", "plogis"), "sigmoid"),
@@ -70,6 +101,10 @@ OTHER_NAMES = {
     **dict.fromkeys(("lag", "shift"), "prev"),
     **dict.fromkeys(("solve", "solve_triangular"), "solve_lower"),
     "ln": "log",
+    "std": "sd",
+    "variance": "var",
+    "log_sum_exp": "logsumexp",
+    "cumulative_sum": "cumsum",
     "clip": "clamp",
     "gammaln": "lgamma",
 }

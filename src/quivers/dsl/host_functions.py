@@ -11,7 +11,7 @@ import torch
 from quivers import ir
 from quivers.backends.torch_rules import call_host
 from quivers.dsl import syntax as s
-from quivers.dsl.axis_operations import with_unknown_axes
+from quivers.dsl.axis_operations import expecting, with_unknown_axes, with_uses
 from quivers.dsl.scope import Context
 from quivers.errors import CheckError
 from quivers.ir import Axes
@@ -22,11 +22,21 @@ def call_host_function(context: Context, call: s.Call, arguments: Sequence[Value
     """It is given one tensor for each argument, and its result takes the statement's axes or its first argument's."""
     function = context.scope.file.functions[call.name]
     context.builder.functions[function] = call.name
-    arguments = [with_unknown_axes(argument.widened()) for argument in arguments]
+    arguments = [_as_argument(context, argument.widened()) for argument in arguments]
     axes = () if context.builder.surveying else _result_axes(context, call, function, arguments)
     node = ir.host_call(function, call.name, [argument.array for argument in arguments], axes)
     result = derived(node, arguments, axes)
-    return replace(result, uses=(*result.uses, Use(None, call.span))) if context.builder.surveying else result
+    return replace(result, uses=(*result.uses, Use(None))) if context.builder.surveying else result
+
+
+def _as_argument(context: Context, value: Value) -> Value:
+    """An argument shares the statement's rows. A last axis beyond those, or of a declared size, is the result's own."""
+    last = context.axes[-1:]
+    is_sized = bool(last and context.builder.survey.objects[last[0].name].size)
+    is_own = len(context.axes) > 1 or (is_sized and context.statement.keyword != "observe")
+    replaced = ir.without(last if is_own else (), value.axes)
+    value = with_unknown_axes(expecting(value, value.axes, ()))
+    return with_uses(value, lambda use: replace(use, replaced=use.replaced + replaced, hosted=True))
 
 
 def _result_axes(context: Context, call: s.Call, function: Callable[..., Any], arguments: Sequence[Value]) -> Axes:

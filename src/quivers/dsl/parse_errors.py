@@ -32,6 +32,8 @@ _HINTS = {
     "{": "Blocks are marked by indentation, not braces.",
     "&": "Write `and`.",
     "|": "Write `or`.",
+    "if": "Write `where(condition, a, b)`.",
+    "for": "The language has no loops: declare an axis, as in `sample v : Row <- ...`, or use `prev`.",
     "!": "Write `not`.",
     '"': "The language has no strings: labels come from the data.",
     "−": "That is a typographic minus. Write `-`.",
@@ -39,11 +41,10 @@ _HINTS = {
 }
 
 
-def explain(error: UnexpectedInput, source: Source, brackets: list[Token]) -> ParseError:
+def explain(error: UnexpectedInput, expected: set[str], source: Source, brackets: list[Token]) -> ParseError:
     token = error.token if isinstance(error, UnexpectedToken) else None
     kind, width = (None, 1) if token is None else (token.type, len(token.strip()))
     span = source.span(min(error.line, len(source.lines)), error.column, width)
-    expected = error.expected if isinstance(error, UnexpectedToken) else set()
     first_word = "".join(re.findall(r"^\s*(\w+)", span.text))
     form = f"The form is `{_FORMS[first_word]}`." if first_word in _FORMS else None
 
@@ -60,13 +61,17 @@ def explain(error: UnexpectedInput, source: Source, brackets: list[Token]) -> Pa
         return ParseError("This line ends too early.", span, form)
     found = token or span.text[span.column - 1]
     if span.text[: span.column - 1].strip() or brackets:
+        if found == ":" and brackets:
+            form = "The language has no slices. An object's name keeps its axis, as in `x[Row, 0]`, and `prev` shifts."
         return ParseError(f"`{found}` is not expected here.", span, _HINTS.get(found) or form)
     allowed, others = (_STATEMENTS, _DECLARATIONS) if "SAMPLE" in expected else (_DECLARATIONS, _STATEMENTS)
     if found in others:
         where = "outside programs, with no indentation" if allowed is _STATEMENTS else "in a program, indented"
         return ParseError(f"`{found}` belongs {where}.", span)
-    listing = f"Start it with one of: {', '.join(allowed)}."
-    hint = _HINTS["~"] if "~" in span.text else nearest(found, allowed) or listing
+    hint = _HINTS.get("~" if "~" in span.text else found) or nearest(found, allowed)
+    if re.match(r"\s*\w+\s*=", span.text):
+        hint = f"Write `{'let' if allowed is _STATEMENTS else 'define'} {found} = ...`."
+    hint = hint or f"Start it with one of: {', '.join(allowed)}."
     return ParseError(f"A line cannot start with `{found}`.", span, hint)
 
 

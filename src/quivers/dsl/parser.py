@@ -9,14 +9,16 @@ from typing import Any
 
 from lark import Lark, Token, Transformer_NonRecursive, Tree, UnexpectedInput, v_args
 from lark.exceptions import VisitError
+from lark.lark import PostLex
 
 from quivers.dsl import syntax as s
 from quivers.dsl.parse_errors import explain
 from quivers.dsl.source import Source
-from quivers.errors import ParseError
+from quivers.errors import ParseError, raise_all
 
 MAX_SOURCE_LENGTH = 1_000_000
 MAX_NESTING = 100
+_MAX_ERRORS = 10
 _TAB = 4
 
 
@@ -24,6 +26,24 @@ def parse(text: str, file: str) -> list[s.Declaration]:
     if len(text) > MAX_SOURCE_LENGTH:
         raise ParseError(f"{file} is longer than {MAX_SOURCE_LENGTH:,} characters.", hint="Pass long lists as data.")
     source = Source(text, file)
+    errors: list[ParseError] = []
+    while len(errors) < _MAX_ERRORS:
+        try:
+            declarations = _parse(source)
+        except ParseError as error:
+            assert error.span is not None
+            if errors and errors[-1].span and error.span.line <= errors[-1].span.line:
+                break
+            errors.append(error)
+            if not source.pass_over(error.span.line):
+                break
+        else:
+            break
+    raise_all(errors)
+    return declarations
+
+
+def _parse(source: Source) -> list[s.Declaration]:
     parser = _grammar().parse_interactive(source.code)
     layout = _Layout(source)
     try:
@@ -31,7 +51,7 @@ def parse(text: str, file: str) -> list[s.Declaration]:
             parser.feed_token(token)
         tree = parser.feed_token(Token.new_borrow_pos("$END", "", layout.last))
     except UnexpectedInput as error:
-        raise explain(error, source, layout.brackets) from None
+        raise explain(error, set(parser.choices()), source, layout.brackets) from None
     _limit_nesting(tree, source)
     try:
         return _Trees(source).transform(tree)
@@ -41,7 +61,17 @@ def parse(text: str, file: str) -> list[s.Declaration]:
 
 @functools.cache
 def _grammar() -> Lark:
-    return Lark(resources.files(__package__).joinpath("grammar.lark").read_text("utf-8"), parser="lalr")
+    grammar = resources.files(__package__).joinpath("grammar.lark").read_text("utf-8")
+    return Lark(grammar, parser="lalr", postlex=_NewlinesAnywhere())
+
+
+class _NewlinesAnywhere(PostLex):
+    """The lexer must pass a newline even where the grammar has none, so that `_Layout` can drop it in brackets."""
+
+    always_accept = ("_NEWLINE",)
+
+    def process(self, stream: Iterator[Token]) -> Iterator[Token]:
+        return stream
 
 
 class _Layout:
@@ -186,7 +216,9 @@ class _Trees(Transformer_NonRecursive[Token, list[s.Declaration]]):
         return functools.reduce(lambda a, b: s.Operation(b.span, "and", (a, b)), links)
 
     def then(self, *parts: Any) -> s.Operation:
-        return s.Operation(self._span(parts[1]), "then", parts[::2])
+        *first, last = parts[::2]
+        rest = last.operands if isinstance(last, s.Operation) and last.op == "then" else (last,)
+        return s.Operation(self._span(parts[1]), "then", (*first, *rest))
 
     def index(self, base: s.Expression, *indices: s.Expression) -> s.Operation:
         return s.Operation(base.span, "index", (base, *indices))

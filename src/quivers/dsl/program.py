@@ -13,6 +13,7 @@ from quivers.dsl.definition import Definition
 from quivers.dsl.parser import parse
 from quivers.errors import CheckError, ParseError, QuiversError, nearest, raise_all
 from quivers.model.arrows import Arrow, Composition, Product
+from quivers.model.limits import TooLong
 from quivers.morphism import Morphism
 
 Functions = Mapping[str, Callable[..., Any]]
@@ -78,6 +79,8 @@ class Program:
     def _attempt(self, action: Callable[[Any], None], subject: object) -> None:
         try:
             action(subject)
+        except TooLong:
+            raise
         except QuiversError as error:
             self._errors.append(error)
 

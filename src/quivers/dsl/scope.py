@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from torch.nn import Parameter
 
@@ -39,14 +39,13 @@ class Context:
     statement: s.Statement
     axes: Axes = ()
     steps: Steps | None = None
-    # The statement's own value, which it may read through `prev`.
-    own: Value | None = None
+    # The values that are being defined, which it may read through `prev`.
+    own: Mapping[str, Value] = field(default_factory=dict)
     # Where a list lies, if not on the last of `axes`. With `lists_are_free`, it brings an axis of its own.
     event: Axes = ()
     lists_are_free: bool = False
     uniform: Value | None = None
     in_prev: bool = False
-    in_reduction: bool = False
 
     @property
     def builder(self) -> Builder:
@@ -55,6 +54,11 @@ class Context:
     def axis_for(self, length: int) -> Axis:
         """An axis for a list that no object describes."""
         return self.builder.axis(f"FinSet {length}")
+
+    def within_row(self) -> Context:
+        """An operand of `then` describes one row, so a list in it lies on another axis if there is one."""
+        step = (self.steps.axis,) if self.steps and self.steps.axis in self.axes else ()
+        return replace(self, axes=(*step, *ir.without(self.axes, step)))
 
     def stepping(self, word: str, span: Span) -> Steps:
         if self.steps is None:
@@ -67,6 +71,8 @@ class Context:
 
     def look_up(self, name: s.Name) -> Value | tuple[Value, ...]:
         scope, text = self.scope, name.text
+        if self.in_prev and text in self.own:
+            return self.own[text]
         if text in scope.values:
             return self._visible(name)
         if text in scope.broken:
@@ -78,9 +84,8 @@ class Context:
             return Value(ir.iota(axis), (axis,), ranges=text)
         if text == "uniform" and self.uniform:
             return self.uniform
-        if text in scope.file.arrows or text in scope.file.aliases:
-            what = "a program: call it with `sample`" if text in scope.file.arrows else "not a single axis"
-            raise CheckError(f"`{text}` has no value. It is {what}.", name.span)
+        if text in scope.file.aliases:
+            raise CheckError(f"`{text}` is not a single axis, so it has no positions.", name.span)
         need = self.builder.need(text, name.span)
         need.similar = tuple(scope.statements)
         if line := scope.file.data.get(text):
@@ -89,8 +94,13 @@ class Context:
 
     def _visible(self, name: s.Name) -> Value | tuple[Value, ...]:
         found = self.scope.values[name.text]
+        whole = self.statement.value
+        # Handing data back reads none of them, so their gaps stay gaps.
+        is_handed_back = self.statement.keyword == "return" and (
+            name is whole or (isinstance(whole, s.Operation) and whole.op == "tuple" and name in whole.operands)
+        )
         for value in found if isinstance(found, tuple) else [found]:
-            if value.column and self.builder.surveying:
+            if value.column and self.builder.surveying and not is_handed_back:
                 self.builder.survey.read.add(value.column.key)
             for variable in sorted(value.node.free & self.scope.summed_out.keys()):
                 if self.statement.keyword != "return":
@@ -101,23 +111,16 @@ class Context:
         return found
 
     def _not_yet_defined(self, name: s.Name, statement: s.Statement) -> Value:
-        text = name.text
-        if statement.keyword == "observe" and (self.in_prev or self.in_reduction):
-            if self.builder.surveying:
-                self.builder.survey.read.add(self.scope.prefix + text)
-            return exogenous.observed(self.builder, self.scope.prefix + text)
-        if statement is not self.statement:
-            verb = "observed" if statement.keyword == "observe" else "defined"
-            hint = (
-                f"Read it as `prev({text})`, or move this below."
-                if verb == "observed"
-                else "Move this statement below."
-            )
-            raise CheckError(f"`{text}` is used before it is {verb}, on line {statement.span.line}.", name.span, hint)
-        if self.own is None or not self.in_prev:
+        text, key = name.text, self.scope.prefix + name.text
+        if statement.keyword == "observe":
+            return replace(exogenous.exogenous(self.builder, key, name.span), early=frozenset([key]))
+        if statement is self.statement:
             hint = f"A recurrence reads `prev({text})`. To transform data, give the result a new name."
             raise CheckError(f"`{text}` is defined in terms of itself.", name.span, hint)
-        return self.own
+        line = statement.span.line
+        raise CheckError(
+            f"`{text}` is used before it is defined, on line {line}.", name.span, "Move this statement below."
+        )
 
 
 def all_statements(body: Sequence[s.Statement]) -> Iterator[s.Statement]:

@@ -16,9 +16,30 @@ class Source:
         # The language has no strings, so every `#` starts a comment.
         self.code = "".join(line.partition("#")[0].rstrip() + "\n" for line in self.lines)
 
+    def pass_over(self, number: int) -> bool:
+        """Put a harmless line in place of a faulty one, to find later faults. Not if brackets join it to others."""
+        lines = self.code.split("\n")
+        line, following = lines[number - 1], next(filter(None, lines[number:]), "")
+        if not (_is_balanced(line) and _is_balanced("".join(lines[: number - 1]))):
+            return False
+        margin = _margin(line)
+        is_top = margin == _margin(next(filter(None, lines), ""))
+        plain, header = ("export _", "program _ : _ -> _") if is_top else ("return _", "marginalize _ <- _()")
+        lines[number - 1] = margin + (header if len(_margin(following)) > len(margin) else plain)
+        self.code = "\n".join(lines)
+        return True
+
     def span(self, line: int, column: int, width: int = 1) -> Span:
         return Span(self.file, line, column, width, self.lines[line - 1])
 
     def span_of(self, token: Token) -> Span:
         assert token.line is not None and token.column is not None
         return self.span(token.line, token.column, len(token.strip()))
+
+
+def _margin(line: str) -> str:
+    return line[: len(line) - len(line.lstrip())]
+
+
+def _is_balanced(code: str) -> bool:
+    return code.count("(") == code.count(")") and code.count("[") == code.count("]")

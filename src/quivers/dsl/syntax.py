@@ -49,6 +49,19 @@ class Call(Syntax):
 Expression: TypeAlias = Number | Name | Operation | Call
 
 
+def names_in(expression: Expression) -> set[str]:
+    names, stack = set(), [expression]
+    while stack:
+        match stack.pop():
+            case Name(text=text):
+                names.add(text)
+            case Operation(operands=operands):
+                stack += operands
+            case Call(arguments=arguments, keywords=keywords):
+                stack += [*arguments, *(keyword.value for keyword in keywords if keyword.value)]
+    return names
+
+
 @dataclass(frozen=True, eq=False)
 class TypeName(Syntax):
     name: str

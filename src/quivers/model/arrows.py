@@ -9,10 +9,10 @@ from dataclasses import dataclass, field, replace
 from quivers import ir
 from quivers.errors import CheckError, Span, raise_all
 from quivers.model.builder import Builder
-from quivers.model.exogenous import exogenous, expect_axes
+from quivers.model.exogenous import exogenous
+from quivers.model.expectations import expect_axes
+from quivers.model.limits import MAX_CALL_DEPTH, MAX_CALLS, MAX_STATEMENTS, TooLong
 from quivers.model.values import Value, spell
-
-MAX_CALL_DEPTH = 32
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,8 @@ class Arrow(ABC):
     codomain: Space
     # For each component of the domain, the name under which it is read, if it is.
     inputs: tuple[str | None, ...]
+    # How many programs it combines, and how many statements it has of its own.
+    width, length = 1, 0
 
     @abstractmethod
     def build(self, builder: Builder, prefix: str, inputs: Sequence[Value]) -> tuple[Value, ...]:
@@ -53,6 +55,10 @@ class Arrow(ABC):
             raise CheckError(f"`{self.name}` calls itself.", span, "Write a recurrence with `prev` instead.")
         if len(builder.callers) >= MAX_CALL_DEPTH:
             raise CheckError(f"Programs call each other more than {MAX_CALL_DEPTH} deep.", span)
+        builder.calls += 1
+        builder.statements += self.length
+        if builder.calls > MAX_CALLS or builder.statements > MAX_STATEMENTS:
+            raise TooLong.at(span)
         self.declare(builder)
         fitted = [
             value if name is None else fit(builder, value, axes, f"The input `{name}` of `{self.name}`", span)
@@ -93,6 +99,9 @@ class _Combination(Arrow):
     """Sites keep their names, so the order of bracketing cannot show in them."""
 
     def __init__(self, left: Arrow, right: Arrow, operator: str, span: Span | None) -> None:
+        self.width = left.width + right.width
+        if self.width > MAX_CALLS:
+            raise TooLong.at(span)
         self.parts: list[Arrow] = [
             part for side in (left, right) for part in (side.parts if isinstance(side, type(self)) else [side])
         ]

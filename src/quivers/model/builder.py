@@ -15,6 +15,7 @@ from typing import Any
 from quivers.data import Need, Object
 from quivers.errors import CheckError, DataError, QuiversError, Span
 from quivers.ir import Axes, Axis
+from quivers.model.limits import TooLong
 from quivers.model.sites import Model
 from quivers.model.values import Use, Value
 
@@ -64,6 +65,7 @@ class Builder:
         self.functions: dict[Callable[..., Any], str] = {}
         # The programs being built, outermost first.
         self.callers: list[object] = []
+        self.calls = self.statements = 0
         self._order: dict[str, int] = {}
         self._names: set[str] = set()
 
@@ -72,6 +74,8 @@ class Builder:
         """Note an error and go on after the block, so that all are found in one pass."""
         try:
             yield
+        except TooLong:
+            raise
         except QuiversError as error:
             self.errors.append(error)
         except AlreadyReported:

@@ -1,15 +1,14 @@
-"""Values that come from the data, and the axes that their uses lead us to expect."""
+"""Values that come from the data: columns, labels, and the gaps in observations."""
 
 from __future__ import annotations
 
-from collections import defaultdict
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from quivers import ir
-from quivers.errors import CheckError, Span
+from quivers.errors import Span
 from quivers.ir import Array, Axes, Axis, Node
 from quivers.ir.functions import equal, where
 from quivers.model.builder import Builder
@@ -28,7 +27,7 @@ def exogenous(builder: Builder, key: str, span: Span | None) -> Value:
     if need.observed:
         return observed(builder, key)
     if builder.surveying and need.axes is None:
-        return replace(_column(builder, key, ir.data(key), ()), uses=(Use(key, span),))
+        return replace(_column(builder, key, ir.data(key), ()), uses=(Use(key),))
     axes = builder.axes(builder.data_axes.get(key, need.axes or ()))
     return _column(builder, key, ir.data(key, axes), axes)
 
@@ -77,42 +76,3 @@ def _column(builder: Builder, key: str, positions: Node, axes: Axes) -> Value:
         known = where(equal(positions, positions), positions, 0.0)
         node = ir.gather(ir.data(labels_key(target), [axis]), {axis: known})
     return Value(node, axes, column=Column(key, positions, is_text, is_number=need.observed and not target))
-
-
-def expect_axes(builder: Builder) -> None:
-    """Give each need the axes that all its uses allow."""
-    by_key: dict[str, list[tuple[int, Use, list[str], list[str]]]] = defaultdict(list)
-    for use, axes, declared in builder.uses:
-        assert use.key is not None
-        if builder.survey.needs[use.key].axes is None:
-            # A statement that declares its axes outranks a guess, and so does a use that names what it reduces.
-            by_key[use.key].append((2 * declared + (not use.opaque), use, *_allowed(builder, use, axes)))
-    for key, uses in by_key.items():
-        need, strongest = builder.survey.needs[key], max(rank for rank, *_ in uses)
-        kept = [(use, allowed) for rank, use, allowed, _ in uses if rank == strongest]
-        need.required = tuple(dict.fromkeys(axis for *_, required in uses for axis in required))
-        common = [axis for axis in kept[0][1] if all(axis in allowed for _, allowed in kept)]
-        need.expected = tuple(dict.fromkeys([*common, *need.required]))
-        need.takes_extra_axes = kept[0][0].opaque
-    for key, need in builder.survey.needs.items():
-        need.groups = need.groups and key not in builder.survey.read
-
-
-def _allowed(builder: Builder, use: Use, axes: Axes) -> tuple[list[str], list[str]]:
-    """The axes that one use allows, and those that it requires."""
-    indexed: list[str] = []
-    for kind, name in use.behind:
-        need = builder.survey.needs.get(name)
-        target = name if kind == "object" else need.indexes if need else None
-        if target is None:
-            hint = f"State them above the program: `data {use.key} : Group`."
-            builder.errors.append(CheckError(f"Nothing says which axes `{use.key}` is indexed along.", use.span, hint))
-        else:
-            indexed.append(target + "'" * (target in indexed))
-    # An index column whose own axes are not known yet lies on the statement's first.
-    replaced = use.replaced or (axes[:1] if use.behind else ())
-    allowed = [*indexed, *map(str, ir.without([*axes, *use.reduced], replaced))]
-    required = [*indexed * use.must_index, *map(str, use.required)]
-    if use.primed:
-        allowed, required = ([axis.rstrip("'") for axis in part] for part in (allowed, required))
-    return list(dict.fromkeys(allowed)), required

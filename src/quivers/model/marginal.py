@@ -11,6 +11,7 @@ from quivers.errors import CheckError
 from quivers.ir import Array, Axes, Axis, Node, graph
 from quivers.ir.functions import equal, floor, maximum, minimum, softmax, where
 from quivers.model.enumeration import Address, Reading, own_address
+from quivers.model.limits import MAX_ELEMENTS
 from quivers.model.sites import Factor, Model, Requirement, Site
 
 
@@ -32,13 +33,26 @@ class Marginal:
         self.recoveries: list[Recovery] = []
         remaining = model.of_kind("index")[::-1]
         while remaining:
-            # Summing out an index ties together all that it touches, so the most local ones go first.
-            first = min(remaining, key=self._breadth)
-            group = self._chained_with(first, remaining) if self._lag(first) else [first]
-            remaining = [index for index in remaining if index not in group]
-            self._sum_out(group)
+            remaining = self._sum_out_next(remaining)
         for index in model.of_kind("index"):
             self.requirements = [_for_every_value(each, index) for each in self.requirements]
+
+    def _sum_out_next(self, remaining: list[Site]) -> list[Site]:
+        """Summing out an index ties together all that it touches, so take the first that leaves the others apart."""
+        errors = []
+        for first in sorted(remaining, key=self._breadth):
+            group = self._chained_with(first, remaining) if self._lag(first) else [first]
+            others = [index for index in remaining if index not in group]
+            before = self.factors[:], self.requirements[:], self.recoveries[:]
+            try:
+                self._sum_out(group)
+                for index in others:
+                    self._readings(index)
+                return others
+            except CheckError as error:
+                errors.append(error)
+                self.factors, self.requirements, self.recoveries = before
+        raise errors[0]
 
     def _readings(self, index: Site) -> list[Reading]:
         touched = (factor for factor in self.factors if index.name in factor.terms.node.free)
@@ -71,6 +85,11 @@ class Marginal:
 
     def _sum_out(self, group: list[Site]) -> None:
         over, names = group[0].value.axes, {index.name for index in group}
+        # Lags beyond 64 would only make the figure slow to compute.
+        states = math.prod(_range(index).size ** min(max(self._lag(index), 1), 64) for index in group)
+        if any(map(self._lag, group)) and (states**2 > MAX_ELEMENTS or max(map(self._lag, group)) > 64):
+            hint = "It holds every value that `prev` will read, of all the chains that share a term."
+            raise CheckError(f"The state of the chain `{group[0].name}` is too large.", group[0].span, hint)
         # A state holds each index at every lag that the next row will read, as the digits of one number.
         digits = [(index, lag) for index in group for lag in range(max(self._lag(index), 1))]
         sizes = [_range(index).size for index, _ in digits]

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from quivers.errors import Span
 from quivers.ir import Array, Axes, Node, union
 
 
@@ -14,17 +13,21 @@ class Use:
     """One reading of an exogenous name, on its way to the statement whose axes it may take."""
 
     key: str | None  # None for the result of a host function, whose axes are also unknown until data arrive
-    span: Span | None
     reduced: Axes = ()
     required: Axes = ()
+    # Axes that something beside it accounts for, so that it takes them only where its rank needs them.
+    spare: Axes = ()
     # For each index that it stands behind: the object indexed, or the key of the column that will tell.
     behind: tuple[tuple[str, str], ...] = ()
-    # The axes that those indices brought in.
+    # Axes of the statement that it cannot have, such as those that these indices brought in.
     replaced: Axes = ()
     # Whether it alone can supply the axes that are indexed.
     must_index: bool = False
     primed: bool = False
-    opaque: bool = False
+    # If an operation consumes axes that it does not name: the keys that enter it together.
+    opaque: tuple[str, ...] = ()
+    # Whether it went into a host function, whose result's axes say nothing of its arguments'.
+    hosted: bool = False
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,8 @@ class Value:
     # The object whose positions it holds.
     ranges: str | None = None
     column: Column | None = None
+    # The keys that it reads ahead of their `observe`, other than through `prev` or a summary.
+    early: frozenset[str] = frozenset()
 
     @property
     def array(self) -> Array:
@@ -73,6 +78,7 @@ def derived(node: Node, operands: Iterable[Value], axes: Axes | None = None) -> 
         union(*(part.implied for part in parts)) if axes is None else (),
         max((part.reach for part in parts), default=0),
         tuple(dict.fromkeys(use for part in parts for use in part.uses)),
+        early=frozenset().union(*(part.early for part in parts)),
     )
 
 

@@ -76,7 +76,9 @@ def _entangled(waiting: Sequence[Site]) -> list[Site]:
 
 
 def _stepped(binding: Binding, group: list[Site], variables: Mapping[str, Tensor], count: int) -> dict[str, Tensor]:
-    axis = next((site.step_axis for site in reversed(group) if site.step_axis), None)
+    nodes = graph.dependents([node for site in group for node in site.distribution.inputs], {s.name for s in group})
+    lags = binding.model.lags
+    axis = next((lags[index][0].axis for node in nodes for index in node.args if index in lags), None)
     try:
         if axis is None or any(axis not in site.distribution.batch_axes for site in group):
             raise graph.CrossesAxis
