@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from quivers import ir
 from quivers.ir import Array, Axis, graph
+from quivers.ir.arrays import earlier
 from quivers.ir.functions import equal, exp, maximum, sigmoid, softplus, where
 from quivers.ir.nodes import ELEMENTWISE
 
@@ -24,10 +25,10 @@ def _positive(x):
 
 # Each op with its arguments moved to where it is smooth and moderate.
 SAFE = {
-    **{op: (_unit,) for op in ("exp", "expm1", "log1p", "tan", "asin", "acos", "sinh", "cosh")},
-    **{op: (_positive,) for op in ("log", "sqrt", "lgamma")},
-    **{op: (None,) for op in ("neg", "abs", "sigmoid", "softplus", "erf", "erfc", "sin", "cos", "atan", "tanh")},
-    **{op: (None, None) for op in ("add", "sub", "maximum", "minimum")},
+    **dict.fromkeys(("exp", "expm1", "log1p", "tan", "asin", "acos", "sinh", "cosh"), (_unit,)),
+    **dict.fromkeys(("log", "sqrt", "lgamma"), (_positive,)),
+    **dict.fromkeys(("neg", "abs", "sigmoid", "softplus", "erf", "erfc", "sin", "cos", "atan", "tanh"), (None,)),
+    **dict.fromkeys(("add", "sub", "maximum", "minimum"), (None, None)),
     "mul": (_unit, None),
     "weigh": (_unit, None),
     "div": (None, _positive),
@@ -38,7 +39,21 @@ JUMPING = ("lt", "le", "eq", "and", "or", "floor", "where")
 # `digamma` appears as the gradient of `lgamma`.
 assert {*SAFE, *JUMPING, "digamma"} == ELEMENTWISE
 
-STEPS = ("elementwise", "jump", "link", "reduce", "gather", "scatter", "cumsum", "scan", "cholesky", "solve", "kernel")
+STEPS = (
+    "elementwise",
+    "jump",
+    "link",
+    "reduce",
+    "gather",
+    "shift",
+    "logs",
+    "scatter",
+    "cumsum",
+    "scan",
+    "cholesky",
+    "solve",
+    "kernel",
+)
 
 
 class Case:
@@ -47,7 +62,9 @@ class Case:
     def __init__(self, draw):
         self.draw = draw
         self.random = np.random.default_rng(draw(st.integers(0, 2**32)))
-        sizes = draw(st.tuples(st.sampled_from([1, 3, 7, 8, 9, 16, 19]), st.integers(1, 5), st.integers(2, 3)))
+        sizes = draw(
+            st.tuples(st.sampled_from([1, 3, 7, 8, 9, 16, 19, 40, 128, 261]), st.integers(1, 5), st.integers(2, 3))
+        )
         self.axes = [Axis(order, name, 0, size) for order, (name, size) in enumerate(zip("ABC", sizes, strict=True))]
         self.square = self.pick(self.axes[1:])
         self.axes.append(self.square.primed())
@@ -110,6 +127,14 @@ class Case:
     def gather(self, x):
         return ir.gather(x, {axis: self.index(axis, self.some_axes(2)) for axis in self.some_axes(2)})
 
+    def shift(self, x):
+        axis = self.pick(x.axes or self.axes)
+        return ir.gather(x, {axis: maximum(earlier(axis, self.pick([1, 2, 9, -1, -3])), 0.0)})
+
+    def logs(self, x):
+        terms = self.pick([ir.apply("log", _positive(x)), softplus(x), ir.reduce("logsumexp", x, self.axes[1:2])])
+        return ir.total(terms, self.axes[:1]) / self.axes[0].size
+
     def scatter(self, x):
         over = self.some_axes(2) or (self.axes[0],)
         targets = [axis for axis in self.some_axes(2) if axis in over or axis not in x.axes]
@@ -122,7 +147,9 @@ class Case:
     def scan(self, x):
         axis, name = self.pick(self.axes), ir.fresh_name("state")
         axes = ir.union(x.axes, [axis])
-        one, two = (graph.carry(name, maximum(ir.iota(axis) - lag, -1.0), axes) for lag in (1, 2))
+        one, two = (graph.carry(name, earlier(axis, lag), axes) for lag in (1, 2))
+        if self.draw(st.booleans()):  # the same rows, in a form that gets no special code
+            one = graph.carry(name, ir.iota(axis) - 1.0, axes)
         others = ir.without(axes, [axis])
         mixed = [one, one + _unit(one * two)]
         if others:

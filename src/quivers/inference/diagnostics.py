@@ -13,6 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import ndtri
 
+_BATCHES = 8  # in each half of a chain
 _FEWEST_DRAWS = 4
 _CHUNK_VALUES = 2**17  # Columns are taken a few at a time, so that temporaries stay in the cache.
 _DIRECT_LAGS = 16
@@ -37,6 +38,14 @@ def diagnose(draws: np.ndarray) -> Diagnostics:
 def r_hat_and_ess(draws: np.ndarray) -> list[np.ndarray]:
     """R-hat and the bulk ESS, which share their ranking."""
     return _by_column(draws, _Columns.r_hat, _Columns.ess_bulk)
+
+
+def doubtful(draws: np.ndarray, max_r_hat: float, min_ess: float) -> np.ndarray:
+    """The columns of (chains, draws, columns) that may break these limits, found at a fraction of the full cost."""
+    if draws.shape[1] < 20 * _BATCHES:
+        return np.arange(draws.shape[2])
+    found, ess = _by_column(draws, _Columns.rough_r_hat, _Columns.rough_ess)
+    return np.flatnonzero(~((found - 1 < 0.6 * (max_r_hat - 1)) & (ess > 2 * min_ess)))
 
 
 def r_hat(draws: np.ndarray) -> np.ndarray:
@@ -95,6 +104,25 @@ class _Columns:
         median = (ordered[:, middle - 1] + ordered[:, middle]) / 2
         folded, _ = _rank_normalise(np.abs(self.halves - median[:, None, None]))
         return np.fmax(_r_hat(scores), _r_hat(folded))  # Folding can make a two-valued column constant.
+
+    @functools.cached_property
+    def batched(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Batch means and the variance, of scores and of folded scores. A squashing map stands in for ranks."""
+        columns, halves, length = self.halves.shape
+        few = np.sort(self.halves[:, :, :: length // _BATCHES].reshape(columns, -1))
+        low, middle, high = (few[:, quarter * few.shape[1] // 4, None, None, None] for quarter in (1, 2, 3))
+        scores = self.halves[:, :, : length - length % _BATCHES].reshape(columns, halves, _BATCHES, -1) - middle
+        scores /= np.abs(scores) + (high - low)
+        parts = [(x.mean(3), np.einsum("chbd,chbd->c", x, x) / x[0].size) for x in (scores, np.abs(scores))]
+        return [(means, square - means.mean((1, 2)) ** 2) for means, square in parts]
+
+    def rough_r_hat(self) -> np.ndarray:
+        shares = [means.mean(2).var(1, ddof=1) / variance for means, variance in self.batched]
+        return 1 / np.sqrt(1 - np.maximum(*shares))
+
+    def rough_ess(self) -> np.ndarray:
+        means, variance = self.batched[0]
+        return means[0].size * variance / means.var((1, 2))
 
     def ess_bulk(self) -> np.ndarray:
         return _ess(self.ranked[0])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,6 +12,7 @@ from torch import Tensor
 from quivers.errors import InferenceError, nearest
 from quivers.inference.draws import Draws
 from quivers.inference.mcmc import seed_from_torch
+from quivers.inference.mean_field import reparameterise
 from quivers.inference.nuts.kernel import require_count
 from quivers.inference.posterior import Posterior, check_model
 from quivers.inference.starts import choose_starts
@@ -52,14 +52,14 @@ class AutoNormalGuide(torch.nn.Module):
 
     def median(self) -> dict[str, Tensor]:
         """Each latent at the guide's centre."""
-        draws = Draws(self._bound(), self.positions(np.zeros((1, len(self.units))))[0][None], 0)
+        draws = self._draws(np.zeros((1, len(self.units))), 0)
         return {site.name: draws[site.name][0, 0] for site in self._bound().model.latents}
 
     def sample(self, num_samples: int = 1000) -> Draws:
         """Draws from the guide, as one chain."""
         require_count("num_samples", num_samples, 1)
         noise = torch.randn(num_samples, len(self.units), dtype=torch.float64).numpy()
-        return Draws(self._bound(), self.positions(noise)[0][None], seed_from_torch())
+        return self._draws(noise, seed_from_torch())
 
     def meet(self, posterior: Posterior) -> None:
         """Start, if these are the first data. The tensors are resized in place, as an optimiser already holds them."""
@@ -75,23 +75,11 @@ class AutoNormalGuide(torch.nn.Module):
             raise InferenceError(f"The guide has {sizes}.", hint="Make a new guide for them.")
         self._binding = posterior.binding
 
-    def positions(self, noise: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """A position for each row of standard normal noise, and the scales."""
-        locations, log_scales = self.moments.numpy(force=True)
-        units = self.units.numpy(force=True)
-        scales = units * np.exp(log_scales)
-        return units * locations + scales * noise, scales
+    def arrays(self) -> tuple[np.ndarray, np.ndarray]:
+        return self.moments.numpy(force=True), self.units.numpy(force=True)
 
-    def learn(self, noise: np.ndarray, scales: np.ndarray, slopes: np.ndarray) -> float:
-        """Set `grad` from the density's slopes at those positions, and give the guide's mean log density there."""
-        count = len(noise)
-        ascent = np.empty((2, len(scales)))
-        ascent[0] = self.units.numpy(force=True) * slopes.sum(0)
-        ascent[1] = scales * (noise * slopes).sum(0) + count
-        self.moments.grad = torch.from_numpy(ascent / -count).to(self.moments)
-        return float(
-            -0.5 * np.vdot(noise, noise) / count - np.log(scales).sum() - 0.5 * math.log(2 * math.pi) * len(scales)
-        )
+    def _draws(self, noise: np.ndarray, seed: int) -> Draws:
+        return Draws(self._bound(), reparameterise(*self.arrays(), noise)[0][None], seed)
 
     def _bound(self) -> Binding:
         if self._binding is None:

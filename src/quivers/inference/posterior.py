@@ -12,9 +12,11 @@ from quivers import ir
 from quivers.backends.native import NativeFunction
 from quivers.errors import InferenceError, nearest
 from quivers.inference.nuts import Target
-from quivers.ir import Array, graph
+from quivers.ir import Array, Node, graph
 from quivers.ir.functions import where
 from quivers.ir.gradient import gradient
+from quivers.ir.merging import Merger, find_merger
+from quivers.ir.squares import reduce_squares
 from quivers.morphism import Binding, Morphism
 from quivers.morphism.binding import as_variables, split
 
@@ -52,7 +54,7 @@ class Posterior(ABC):
     def of(binding: Binding, backend: str, training: bool = False) -> Posterior:
         if backend == "native" and not binding.runs_natively:
             raise InferenceError("The native backend needs data on the CPU and a program that calls no host function.")
-        return (_Native if binding.runs_natively and backend != "torch" else _Torch)(binding, training)
+        return (NativePosterior if binding.runs_natively and backend != "torch" else TorchPosterior)(binding, training)
 
     @abstractmethod
     def evaluate(self, positions: np.ndarray, learn: bool = False) -> tuple[np.ndarray, np.ndarray]:
@@ -70,22 +72,34 @@ class Posterior(ABC):
         return dict(zip(self.coordinates, split(rows, [array.axes for array in self.coordinates]), strict=True))
 
 
-class _Native(Posterior):
+class NativePosterior(Posterior):
     backend = "native"
 
     def __init__(self, binding: Binding, training: bool) -> None:
         super().__init__(binding, training and bool(binding.model.params))
         fixed = {} if self.training else {name: value.detach().clone() for name, value in binding.params().items()}
         binding = binding.with_constants({_constant_name(name): value for name, value in fixed.items()})
-        self._function = binding.native(("gradient", self.training), self._compile)
-        self.cost = self._function.function.cost
+        roots, merger = binding.instance.kept(("reduced", self.training), self._reduce)
+        size, rows = (
+            merger.classify([x[0].numpy() for x in binding.evaluator.arrays(merger.keys)]) if merger else (0, {})
+        )
+        binding = binding.with_constants({name: torch.from_numpy(x)[None].double() for name, x in rows.items()})
 
-    def _compile(self) -> NativeFunction:
-        density, holds = self.binding.density.target
+        def compiled() -> NativeFunction:
+            return self._compile(*(merger.apply(roots, size) if merger and size else roots))
+
+        self.function = binding.native(("gradient", self.training, size), compiled)
+        self.cost = self.function.function.cost
+
+    def _reduce(self) -> tuple[list[Node], Merger | None]:
+        """The density and its condition after the algebra that needs only the data's shapes."""
+        params = () if self.training else (param.value for param in self.binding.model.params)
+        constants = {param.node: ir.data(_constant_name(param.node.attr), param.axes) for param in params}
+        roots = reduce_squares(graph.substitute(self.binding.density.target, constants))
+        return roots, find_merger(roots)
+
+    def _compile(self, density: Node, holds: Node) -> NativeFunction:
         params = [param.value for param in self.binding.model.params]
-        if not self.training:
-            constants = {param.node: ir.data(_constant_name(param.node.attr), param.axes) for param in params}
-            density, holds = graph.substitute([density, holds], constants)
         inputs = [*self.coordinates, *params * self.training]
         slopes = gradient(density, [array.node for array in inputs])
         outputs = [Array(slope, array.axes) for slope, array in zip(slopes, inputs, strict=True)]
@@ -93,10 +107,10 @@ class _Native(Posterior):
 
     def evaluate(self, positions: np.ndarray, learn: bool = False) -> tuple[np.ndarray, np.ndarray]:
         if not self.training:
-            return self._function(positions)
+            return self.function(positions)
         tensors = [param.tensor for param in self.binding.model.params]
         flat = np.concatenate([tensor.numpy(force=True).ravel() for tensor in tensors])
-        values, slopes = self._function(np.hstack([positions, np.tile(flat, (len(positions), 1))]))
+        values, slopes = self.function(np.hstack([positions, np.tile(flat, (len(positions), 1))]))
         if learn:
             parts = torch.from_numpy(-slopes[:, self.dimension :].mean(0)).split([t.numel() for t in tensors])
             for tensor, part in zip(tensors, parts, strict=True):
@@ -104,9 +118,9 @@ class _Native(Posterior):
         return values, slopes[:, : self.dimension]
 
     def target(self) -> Target:
-        function = self._function.function
+        function = self.function.function
         return Target(
-            function.address(), self._function.data.ctypes.data, function.scratch_size, self.dimension, self.cost
+            function.address(), self.function.data.ctypes.data, function.scratch_size, self.dimension, self.cost
         )
 
 
@@ -114,7 +128,7 @@ def _constant_name(param: str) -> str:
     return f"param {param}"
 
 
-class _Torch(Posterior):
+class TorchPosterior(Posterior):
     backend = "torch"
 
     def __init__(self, binding: Binding, training: bool) -> None:

@@ -16,6 +16,7 @@ from quivers.inference.posterior import Posterior
 from quivers.inference.summary import Summary
 
 _MAX_R_HAT, _MIN_ESS_PER_CHAIN = 1.01, 100
+_FEWEST_DRAWS = 10
 _STATISTICS = ("log_density", "acceptance", "diverging", "tree_depth", "num_steps", "energy")
 
 
@@ -69,16 +70,19 @@ class Result(Draws):
         if not names or not self._count:
             return []
         columns = self._columns(names)
-        if (columns == columns[:, :1]).all((1, 2)).any() and self._shape[1] > 1:
+        if self._shape[1] < _FEWEST_DRAWS:
+            return ["There are too few draws to tell whether the chains have converged."]
+        wanted = _MIN_ESS_PER_CHAIN * self._shape[0]
+        doubtful = diagnostics.doubtful(columns, _MAX_R_HAT, wanted)
+        columns = columns[:, :, doubtful]
+        if (columns == columns[:, :1]).all(1).any():
             return ["A chain never moved from its start, so its draws say nothing about the posterior."]
         r_hat, ess = diagnostics.r_hat_and_ess(columns)
-        if np.isnan(ess).all():
-            return ["There are too few draws to tell whether the chains have converged."]
 
         def element(position: np.intp) -> str:
-            return [element for name in names for element in self.element_names(name)][position]
+            return [element for name in names for element in self.element_names(name)][doubtful[position]]
 
-        found, wanted = [], _MIN_ESS_PER_CHAIN * self._shape[0]
+        found = []
         if (r_hat > _MAX_R_HAT).any():
             found.append(
                 f"The chains have not converged: R-hat is {np.nanmax(r_hat):.3f} for `{element(np.nanargmax(r_hat))}`, "

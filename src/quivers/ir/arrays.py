@@ -35,6 +35,21 @@ def cumsum(x: Node, axis: Axis, reverse: bool = False) -> Node:
     return make("cumsum", (x,), (axis, reverse), x.axes)
 
 
+def earlier(axis: Axis, lag: int) -> Node:
+    """The row `lag` before each, or −1 where there is none. A negative lag looks ahead."""
+    rows = iota(axis) - lag
+    return apply("where", (rows >= 0.0) & (rows < axis.size), rows, -1.0)
+
+
+def lag_of(index: Node) -> int | None:
+    """The lag, if the index was made by `earlier`."""
+    rows = index.args[1] if index.op == "where" else index
+    if rows.op == "sub" and rows.args[0].op == "iota" and rows.args[1].op == "const" and rows.args[1].attr % 1 == 0:
+        lag = int(rows.args[1].attr)
+        return lag if index is earlier(rows.axes[0], lag) else None
+    return None
+
+
 def gather(x: Node, indices: Mapping[Axis, Operand]) -> Node:
     """`x` with each given axis read at its index, all at once. Indices must be in range."""
     wanted = {axis: lift(at) for axis, at in indices.items() if axis in x.axes and at is not iota(axis)}

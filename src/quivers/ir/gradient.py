@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from quivers.ir import arrays, graph
 from quivers.ir.arrays import gather, rename, scatter, solve_lower, total
 from quivers.ir.functions import equal, exp, log, maximum, shifted_exp, sigmoid, sign, sqrt, weigh, where
-from quivers.ir.nodes import Node, Operand, apply, const, fresh_name, iota, lift, union, variable, without
+from quivers.ir.nodes import Axis, Node, Operand, apply, const, fresh_name, iota, lift, union, variable, without
 
 Times = Callable[[Node, Node], Node]
 Contributions = Iterable[tuple[Node, Node]]
@@ -169,13 +169,25 @@ def _scan(node: Node, adjoint: Node, ignored: set[Node]) -> Contributions:
         return graph.substitute(_pull_back(body, seed, targets, ignored), known)
 
     seed, back = variable(fresh_name("adjoint"), node.axes), fresh_name("back")
-    for read, part in zip(reads, pulled(seed, reads), strict=True):
-        index = read.args[0]
-        reader = scatter(where(index < 0.0, 0.0, iota(axis) + 1.0), {axis: maximum(index, 0.0)}, [axis]) - 1.0
-        later = graph.at_rows(part, axis, maximum(reader, 0.0), seed, graph.carry(back, reader, node.axes))
-        adjoint = adjoint + where(reader < 0.0, 0.0, later)
+    # If each element reads only its own past, the slopes need no recurrence either, and each step is one product.
+    is_diagonal = not any(map(arrays.crossed_axes, graph.dependents([body], {name})))
+    for read, part in zip(reads, pulled(const(1.0) if is_diagonal else seed, reads), strict=True):
+        reader = _inverse(read.args[0], axis)
+        rows, later = maximum(reader, 0.0), graph.carry(back, reader, node.axes)
+        if is_diagonal:
+            slope = where(reader < 0.0, 0.0, gather(part, {axis: rows}))
+            adjoint += weigh(later, slope) if node in ignored else later * slope
+        else:
+            adjoint += where(reader < 0.0, 0.0, graph.at_rows(part, axis, rows, seed, later))
     inputs = [outside for outside in graph.frontier(body, name) if outside.free]
     return zip(inputs, pulled(graph.scan(adjoint, back, axis, not reverse), inputs), strict=True)
+
+
+def _inverse(index: Node, axis: Axis) -> Node:
+    """The row that reads each row through `index`, or −1."""
+    if lag := arrays.lag_of(index):
+        return arrays.earlier(axis, -lag)
+    return scatter(where(index < 0.0, 0.0, iota(axis) + 1.0), {axis: maximum(index, 0.0)}, [axis]) - 1.0
 
 
 _RULES: dict[str, Callable[[Node, Node, Times], Contributions]] = {

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from quivers.ir import arrays
-from quivers.ir.nodes import ELEMENTWISE, Array, Axes, Axis, Node, apply, fresh_name, make, union
+from quivers.ir.nodes import ELEMENTWISE, Array, Axes, Axis, Node, apply, fresh_name, make, union, without
 
 
 class CrossesAxis(Exception):
@@ -41,6 +41,8 @@ def rebuild(node: Node, args: Sequence[Node]) -> Node:
             return arrays.expand(first, node.axes)
         case "sum" | "max" | "logsumexp":
             return arrays.reduce(node.op, first, attr)
+        case "sum_of_logs":
+            return make(node.op, (arrays.expand(first, attr),), attr, without(first.axes, attr))
         case "cumsum":
             return arrays.cumsum(first, *attr)
         case "gather":

@@ -5,23 +5,30 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from quivers.ir import graph
-from quivers.ir.arrays import gather, indices_of, total
+from quivers.ir.arrays import gather, indices_of
 from quivers.ir.functions import log, sigmoid, softplus, sqrt, where
-from quivers.ir.nodes import Axes, Node, apply, count, without
-
-# A rule looks only this far into its arguments, which bounds both recursion and time.
-_REACH = 12
+from quivers.ir.gradient import FLAT
+from quivers.ir.nodes import Node, apply, count
+from quivers.ir.sums import REACH, split_sum
 
 
 def simplify(roots: Sequence[Node]) -> list[Node]:
-    def simplified(node: Node) -> Node:
-        result = _RULES[node.op](node, *node.args) if node.op in _RULES else None
-        return node if result is None else result
+    order = graph.walk(roots)
+    # A quotient that is compared or rounded must stay exact: 49 × (1 / 49) is less than 1.
+    exact: set[Node] = set()
+    for node in reversed(order):
+        if node.op in FLAT or (node in exact and node.op in ("add", "sub", "mul", "neg", "abs", "where", "gather")):
+            exact.update(node.args)
+    done: dict[Node, Node] = {}
+    for node in order:
+        new = graph.rebuild(node, [done[arg] for arg in node.args])
+        rule = None if new.op == "div" and node in exact else _RULES.get(new.op)
+        result = rule(new, *new.args) if rule else None
+        done[node] = new if result is None else result
+    return [done[root] for root in roots]
 
-    return graph.rewrite(roots, simplified)
 
-
-def _stable_log(x: Node, reach: int = _REACH) -> Node | None:
+def _stable_log(x: Node, reach: int = REACH) -> Node | None:
     """log x without forming x, where x is built from an exponential that may overflow or vanish."""
     if x.op == "exp":
         return x.args[0]
@@ -42,7 +49,7 @@ def _stable_log(x: Node, reach: int = _REACH) -> Node | None:
     return None
 
 
-def _log(x: Node, reach: int = _REACH) -> Node:
+def _log(x: Node, reach: int = REACH) -> Node:
     stable = _stable_log(x, reach)
     return log(x) if stable is None else stable
 
@@ -53,9 +60,17 @@ def _is_positive(x: Node) -> bool:
 
 def _complement(p: Node) -> Node | None:
     """1 − p without cancellation."""
+    if p.op == "neg" and p.args[0].op == "expm1":
+        return apply("exp", p.args[0].args[0])
     if p.op == "gather" and p.args[0].op == "sigmoid":
         return gather(sigmoid(-p.args[0].args[0]), indices_of(p))
     return sigmoid(-p.args[0]) if p.op == "sigmoid" else None
+
+
+def _subtract(node: Node, a: Node, b: Node) -> Node | None:
+    if not a.is_const(1):
+        return None
+    return -apply("expm1", b.args[0]) if b.op == "exp" else _complement(b)
 
 
 def _log1p(node: Node, x: Node) -> Node | None:
@@ -76,32 +91,26 @@ def _power(node: Node, base: Node, exponent: Node) -> Node | None:
 
 
 def _divide(node: Node, a: Node, b: Node) -> Node | None:
-    """One division, then many multiplications."""
-    shared = b.axes != node.axes or not b.free
-    return a * (1.0 / b) if node.free and shared else None
+    """A reciprocal, which rows and the gradient can share."""
+    if not node.free or a.is_const(1):
+        return None
+    return a * (exp(-b.args[0]) if b.op == "exp" and b.axes else 1.0 / b)
 
 
-def _sum(x: Node, axes: Axes, reach: int = _REACH) -> Node:
-    """Take out of a sum the terms and factors that depend on data alone or do not run along it."""
-    if not reach or not x.free or without(axes, x.axes) == axes:
-        return total(x, axes)
-    if x.op in ("add", "sub", "neg"):
-        return apply(x.op, *(_sum(term, axes, reach - 1) for term in x.args))
-    if x.op in ("mul", "weigh"):
-        a, b = x.args
-        if without(axes, a.axes) == axes:
-            return apply(x.op, a, _sum(b, axes, reach - 1))
-        # Weights that cancel would hide an infinite factor, so only data may be summed first.
-        if without(axes, b.axes) == axes and (x.op == "mul" or not a.free):
-            return apply(x.op, _sum(a, axes, reach - 1), b)
-    return total(x, axes)
+def _compare(node: Node, a: Node, b: Node) -> Node | None:
+    """`a − b > 0` is `a > b`, which shows a threshold for what it is."""
+    if a.is_const(0) and b.op == "sub":
+        return apply(node.op, *b.args[::-1])
+    return apply(node.op, *a.args) if b.is_const(0) and a.op == "sub" else None
 
 
 _RULES: dict[str, Callable[..., Node | None]] = {
     "log": lambda node, x: _stable_log(x),
     "log1p": _log1p,
-    "sub": lambda node, a, b: _complement(b) if a.is_const(1) else None,
+    "sub": _subtract,
     "pow": _power,
     "div": _divide,
-    "sum": lambda node, x: _sum(x, node.attr),
+    "sum": lambda node, x: split_sum(x, node.attr),
+    "lt": _compare,
+    "le": _compare,
 }

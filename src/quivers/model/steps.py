@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from quivers.ir import Array, Axis, Node, const, host_call, iota
-from quivers.ir.functions import maximum
+from quivers.ir.arrays import earlier
 
 
 @dataclass(frozen=True)
@@ -26,8 +26,7 @@ class Steps:
         """The row `lag` steps before each, or −1. A negative lag looks ahead."""
         if self.groups is not None:
             return self._of_groups(_earlier_in_group, Array(const(lag), ()))
-        shifted = iota(self.axis) - lag
-        return maximum(shifted, -1.0) if lag > 0 else (shifted + 1.0) * (shifted < self.axis.size) - 1.0
+        return earlier(self.axis, lag)
 
     def _of_groups(self, function: Callable[..., Tensor], *others: Array) -> Node:
         assert self.groups is not None

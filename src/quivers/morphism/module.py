@@ -112,16 +112,19 @@ class Morphism(torch.nn.Module):
         full = (value.expand(count, *value.shape[1:]).reshape((*batch, *value.shape[1:])).clone() for value in values)
         return dict(zip(arrays, full, strict=True))
 
-    def bind(self, x: Any, observations: Any) -> Binding:
-        """The program on checked copies of one set of data, as inference needs it."""
+    def bind(self, x: Any, observations: Any, *, remember: bool = False) -> Binding:
+        """The program on checked copies of one set of data, as inference needs it.
+
+        With `remember`, the same binding is given again until the data change, at the price of one more copy.
+        """
         inputs = Inputs(self.arrow, x, observations)
         if inputs.batches:
             key, batch = next(iter(inputs.batches.items()))
             message = f"`{key}` has shape {tuple(batch.shape)}, which is a batch for the domain `{self.domain}`."
             raise DataError(message, hint="SVI and NUTS fit one input at a time.")
-        return self._bind(inputs.data)
+        return self._bind(inputs.data, remember=remember)
 
-    def _bind(self, data: Any, simulating: bool = False, latents: Any = None) -> Binding:
+    def _bind(self, data: Any, simulating: bool = False, latents: Any = None, remember: bool = True) -> Binding:
         sizes = self._sizes_from(latents)
         device = self._device(data, latents)
         latest, conditions = self._latest, (simulating, sizes, device)
@@ -134,7 +137,8 @@ class Morphism(torch.nn.Module):
         binding.check(binding.density.data_requirements, data)
         for param in binding.model.params:
             _initialise(param, binding.evaluator)
-        self._latest = conditions, Snapshot(needs, data), binding
+        if remember:
+            self._latest = conditions, Snapshot(needs, data), binding
         return binding
 
     def _sizes_from(self, latents: Any) -> dict[str, int]:

@@ -31,12 +31,13 @@ class Layout:
     """Row-major, except that `blocked` is cut into blocks of `width`, whose elements lie side by side.
 
     A block's rows are then contiguous whatever the other axes. The last block is padded. If `blocked` is not
-    among `axes`, only the current block is kept.
+    among `axes`, only the current `span` of it is kept: a block, or a tile.
     """
 
     axes: Axes
     blocked: Axis | None = None
     width: int = 1
+    span: int = 0
 
     @property
     def others(self) -> Axes:
@@ -44,7 +45,8 @@ class Layout:
 
     @property
     def blocks(self) -> int:
-        return -(-self.blocked.size // self.width) if self.blocked and self.blocked in self.axes else 1
+        length = self.blocked.size if self.blocked and self.blocked in self.axes else self.span
+        return -(-length // self.width) or 1
 
     @property
     def size(self) -> int:
@@ -100,9 +102,10 @@ class Buffer:
         if layout.blocked is None:
             return offset, 1
         offset, index = offset * layout.width, at[layout.blocked]
-        block_step = count(layout.others) if layout.blocked in layout.axes else 0
+        block_step = count(layout.others)
         if isinstance(index, Lanes):
-            offset = offset + index.start * block_step
+            start = index.start if layout.blocked in layout.axes else index.start & (layout.blocks * layout.width - 1)
+            offset = offset + (start * block_step if layout.blocks > 1 else 0)
             return (offset, index.width) if offset.lanes == 1 else (offset + b.constant(range(index.width), INT), 1)
         if block_step == 1:
             return offset + index, 1

@@ -161,9 +161,20 @@ class Builder:
         self.line(f"store {x}, {pointer}, align 8")
 
     @contextmanager
-    def loop(self, trips: int, step: int = 1) -> Iterator[Value]:
-        """Run the body with the counter at 0, step, 2·step, …, at least once."""
-        if trips == 1:
+    def rarely(self, condition: Value) -> Iterator[None]:
+        """Run the body only if the condition holds on some lane."""
+        label, bits = f"b{len(self._lines)}", f"i{condition.lanes}"
+        taken = self.compare("ne", self.emit(f"bitcast {condition} to {bits}", bits), 0)
+        self.line(f"br {self.intrinsic('expect', taken, 0)}, label %{label}, label %{label}.end\n{label}:")
+        self._block = label
+        yield
+        self.line(f"br label %{label}.end\n{label}.end:")
+        self._block = f"{label}.end"
+
+    @contextmanager
+    def loop(self, stop: Value | int, step: int = 1) -> Iterator[Value]:
+        """Run the body with the counter at 0, step, 2·step, … while it is below `stop`, and at least once."""
+        if isinstance(stop, int) and stop <= step:
             yield self.constant(0, INT)
             return
         label, before = f"b{len(self._lines)}", self._block
@@ -172,6 +183,6 @@ class Builder:
         self._block = label
         yield counter
         self.line(f"br label %{label}.latch\n{label}.latch:\n%{label}.next = add nuw nsw {counter}, {step}")
-        more = self.compare("ult", Value(self, f"%{label}.next", INT), trips * step)
+        more = self.compare("ult", Value(self, f"%{label}.next", INT), stop)
         self.line(f"br {more}, label %{label}, label %{label}.end\n{label}.end:")
         self._block = f"{label}.end"

@@ -14,6 +14,7 @@ _LN2_HIGH, _LN2_LOW = 0.6931471803691238, 1.9082149292705877e-10
 # Adding this rounds a small number to a whole one and leaves it in the low bits.
 _ROUNDER = 1.5 * 2.0**52
 _MANTISSA_BITS, _BIAS = 52, 1023
+_OFFSET = 2.0**_MANTISSA_BITS + _BIAS
 _ROOT_HALF_BITS = 0x3FE6A09E667F3BCD
 _FROM_LIBM = ("pow", "erf", "erfc", "sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh")
 
@@ -45,12 +46,11 @@ def _exp(b: Builder, x: Value) -> Value:
     return b.select(vanishes, 0.0, series * first * second)
 
 
-def _log(b: Builder, x: Value) -> Value:
+def log(b: Builder, x: Value) -> Value:
     """k ln 2 + log(1 + f) with √½ ≤ 1 + f < √2, by the series of 2 atanh(s) in s = f / (2 + f)."""
     subnormal = b.compare("olt", x, sys.float_info.min)
     bits = b.cast("bitcast", b.select(subnormal, x * 2.0**54, x), INT) + ((_BIAS << _MANTISSA_BITS) - _ROOT_HALF_BITS)
-    biased = b.cast("bitcast", (bits >> _MANTISSA_BITS) | ((_BIAS + _MANTISSA_BITS) << _MANTISSA_BITS), FLOAT)
-    k = biased - b.select(subnormal, 2.0**52 + _BIAS + 54, 2.0**52 + _BIAS)
+    k = _exponent_plus_offset(b, bits) - b.select(subnormal, _OFFSET + 54, _OFFSET)
     f = b.cast("bitcast", (bits & ((1 << _MANTISSA_BITS) - 1)) + _ROOT_HALF_BITS, FLOAT) - 1.0
     s = f / (f + 2.0)
     square = s * s
@@ -58,6 +58,18 @@ def _log(b: Builder, x: Value) -> Value:
     value = _fma(b, k, _LN2_HIGH, f - _fma(b, k, -_LN2_LOW, s * rest))
     not_positive = b.select(b.compare("oeq", x, 0.0), -math.inf, math.nan)
     return b.select(b.compare("ogt", x, 0.0), b.select(b.compare("olt", x, math.inf), value, x), not_positive)
+
+
+def split_exponent(b: Builder, x: Value) -> tuple[Value, Value]:
+    """The m in [1, 2) and the k with x = m 2ᵏ, for a positive normal number."""
+    bits = b.cast("bitcast", x, INT)
+    mantissa = b.cast("bitcast", (bits & ((1 << _MANTISSA_BITS) - 1)) | (_BIAS << _MANTISSA_BITS), FLOAT)
+    return mantissa, _exponent_plus_offset(b, bits) - _OFFSET
+
+
+def _exponent_plus_offset(b: Builder, bits: Value) -> Value:
+    """Few processors convert vectors of integers, so the exponent's bits are put where they read as a float."""
+    return b.cast("bitcast", (bits >> _MANTISSA_BITS) | ((_BIAS + _MANTISSA_BITS) << _MANTISSA_BITS), FLOAT)
 
 
 def maximum(b: Builder, x: Value, y: Value) -> Value:
@@ -108,12 +120,12 @@ _RULES: dict[str, Callable[..., Value]] = {
     "weigh": lambda b, weight, x: b.select(_truth(b, weight), weight * x, 0.0),
     "expand": lambda b, x: x,
     "exp": _exp,
-    "log": _log,
+    "log": log,
     **{name: _libm(name) for name in _FROM_LIBM},
 }
 
 # Rough floating-point operations for each element, where there is more than one.
-COSTS = {"div": 4, "sqrt": 6, "exp": 25, "log": 30, "gather": 5, "scatter": 15, "kernel": 3000}
+COSTS = {"div": 4, "sqrt": 6, "exp": 25, "log": 30, "sum_of_logs": 10, "gather": 5, "scatter": 15, "kernel": 3000}
 COSTS |= dict.fromkeys(_FROM_LIBM, 150)
 
 

@@ -6,13 +6,17 @@ Doing this on the IR lets a function and its derivative share work: `softplus` a
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 
-from quivers.ir import Node, const, fresh_name, graph, iota
+from quivers.ir import Node, const, count, fresh_name, graph, total
+from quivers.ir.arrays import earlier
 from quivers.ir.functions import exp, log, polynomial, shifted_exp, where
+from quivers.ir.nodes import make
 
 # Stirling's series reaches double precision from here, and smaller arguments are shifted up by this much.
 _SHIFT = 10
+_LONG_SUM = 32
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6)
 
 
@@ -22,7 +26,30 @@ def expand_for_emitter(roots: Sequence[Node]) -> list[Node]:
     def expanded(node: Node) -> Node:
         return _EXPANSIONS[node.op](node, *node.args) if node.free and node.op in _EXPANSIONS else node
 
-    return graph.rewrite(roots, expanded, lambda node: node.free)
+    readers = Counter([*roots, *(arg for node in graph.walk(roots) for arg in node.args)])
+
+    def multiplied(node: Node) -> Node:
+        return _sum_of_logs(node) if node.op == "sum" and node.free and readers[node.args[0]] == 1 else node
+
+    return graph.rewrite(graph.rewrite(roots, multiplied, _varies), expanded, _varies)
+
+
+def _varies(node: Node) -> bool:
+    return bool(node.free)
+
+
+def _sum_of_logs(node: Node) -> Node:
+    """A long sum of logarithms that nothing else reads is the logarithm of a product, which is far cheaper."""
+    [x], axes = node.args, node.attr
+    if count(axes) < _LONG_SUM or x.op not in ("log", "softplus", "logsumexp"):
+        return node
+    [inner] = x.args
+    rest = const(0.0)
+    if x.op == "softplus":
+        rest, inner = where(inner > 0.0, inner, 0.0), 1.0 + _decay(inner)
+    elif x.op == "logsumexp":
+        rest, _, inner = shifted_exp(inner, x.attr)
+    return total(rest, axes) + make("sum_of_logs", (inner,), axes, node.axes)
 
 
 def _decay(x: Node) -> Node:
@@ -83,7 +110,7 @@ def _logsumexp(node: Node, x: Node) -> Node:
 
 def _cumsum(node: Node, x: Node) -> Node:
     (axis, reverse), name = node.attr, fresh_name("sum")
-    before = where(iota(axis) < axis.size - 1.0, iota(axis) + 1.0, -1.0) if reverse else iota(axis) - 1.0
+    before = earlier(axis, -1 if reverse else 1)
     return graph.scan(graph.carry(name, before, node.axes) + x, name, axis, reverse)
 
 

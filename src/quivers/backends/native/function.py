@@ -18,7 +18,7 @@ from quivers.backends.torch_lowering import Evaluator
 from quivers.ir import Array, Node, count
 
 _MODULE = """
-define double @one(ptr noalias %inputs, ptr noalias %outputs, ptr noalias %data, ptr noalias %scratch) noinline {{
+define double @one(ptr noalias %inputs, ptr noalias %outputs, ptr noalias %data, ptr noalias %scratch) #0 {{
 {body}
 }}
 define void @many(i64 %count, ptr %values, ptr %inputs, ptr %outputs, ptr %data, ptr %scratch) noinline optnone {{
@@ -38,10 +38,11 @@ end:
   ret void
 }}
 {declarations}
+attributes #0 = {{ noinline nounwind alignstack=64 }}
 """
 _MANY = ctypes.CFUNCTYPE(None, ctypes.c_int64, *[ctypes.c_void_p] * 5)
 # Python sees Ctrl-C only between calls, so one call does about this many operations at most.
-_WORK_PER_CALL = 5e8
+WORK_PER_CALL = 5e8
 
 
 class NativeFunction:
@@ -86,8 +87,8 @@ class BoundFunction:
         values = evaluator.arrays([Array(node, node.axes) for node in function.hoisted])
         for value, (start, layout) in zip(values, function.hoisted.values(), strict=True):
             layout.pack(value[0].numpy(force=True), self.data[start : start + layout.size])
-        self._memory = self.data.ctypes.data, self._scratch.ctypes.data
-        self._many = _MANY(function.address("many"))
+        self.memory = self.data.ctypes.data, self._scratch.ctypes.data
+        self.many = _MANY(function.address("many"))
 
     def __call__(self, inputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The value and the outputs for each row of inputs."""
@@ -95,10 +96,10 @@ class BoundFunction:
         if inputs.shape[1:] != (self.function.input_size,):
             raise ValueError(f"expected rows of {self.function.input_size} inputs, not the shape {inputs.shape}")
         values, outputs = np.empty(len(inputs)), np.empty((len(inputs), self.function.output_size))
-        step = int(_WORK_PER_CALL / self.function.cost) + 1
+        step = int(WORK_PER_CALL / self.function.cost) + 1
         for start in range(0, len(inputs), step):
             rows = (array[start:].ctypes.data for array in (values, inputs, outputs))
-            self._many(min(step, len(inputs) - start), *rows, *self._memory)
+            self.many(min(step, len(inputs) - start), *rows, *self.memory)
         return values, outputs
 
 

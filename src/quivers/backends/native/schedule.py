@@ -1,7 +1,8 @@
 """Arrange nodes into a tree of loops, fusing those that run along the same axis.
 
 Each node's longest axis is its outermost loop and is the one that gets vectorised, so that everything
-to do with one block of rows happens in a single trip over the data.
+to do with one block of rows happens in a single trip over the data. A long chain of dependent steps would leave
+the processor waiting, so it is cut into stages, each of which runs over a tile of rows that stays in the cache.
 """
 
 from __future__ import annotations
@@ -9,17 +10,26 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from quivers.ir import Axes, Axis, Node, graph, union, without
+from quivers.ir import Axes, Axis, Node, count, graph, union, without
 
-ACCUMULATIONS = ("sum", "max", "scatter")
+ACCUMULATIONS = ("sum", "max", "sum_of_logs", "scatter")
 CALLS = ("cholesky", "solve")
+TILE = 128
+
+# In cycles: how long each step keeps the next one waiting, and how much of that a stage may hold.
+_LATENCIES = {"exp": 60, "log": 70, "div": 13, "sqrt": 20, "sum": 12, "max": 12, "gather": 10}
+_USUAL_LATENCY, _STAGE_LATENCY = 3, 45
+# With fewer rows there is nothing to overlap, and an inner loop this long overlaps by itself.
+_FEWEST_STAGED_ROWS, _LONG_INNER_LOOP = 24, 16
 
 
 @dataclass(eq=False)
 class Loop:
     axis: Axis
     vectorised: bool = False
-    reverse: bool = False
+    scan: Node | None = None
+    # It steps from tile to tile, and each loop in its body runs over the current one.
+    tiled: bool = False
     body: list[Loop | Node] = field(default_factory=list)
     # The accumulations that start before this loop and are complete after it.
     completes: list[Node] = field(default_factory=list)
@@ -100,9 +110,16 @@ class Schedule:
                 self.scopes[node] = path
                 loop.completes += [node] * (node.op in ACCUMULATIONS)
         if mode in self.scans:
-            loop.reverse, entered = self.scans[mode].attr[2], entered | {mode}
+            loop.scan, entered = self.scans[mode], entered | {mode}
             group = [*graph.dependents(group[0].args, {mode}), *group]
-        loop.body = self._arrange(group, (*path, loop), entered)
+        stages = _stages(group, axis) if loop.vectorised else [group]
+        if len(stages) == 1:
+            loop.body = self._arrange(group, (*path, loop), entered)
+        else:
+            loop.vectorised, loop.tiled = False, True
+            for stage in stages:
+                loop.body.append(inner := Loop(axis, vectorised=True))
+                inner.body = self._arrange(stage, (*path, loop, inner), entered)
         yield loop
 
     def _next_loop(self, node: Node, bound: set[Axis], closed: set[str]) -> tuple[Axis | None, str]:
@@ -115,6 +132,22 @@ class Schedule:
     def _inputs(node: Node, closed: set[str]) -> Sequence[Node]:
         is_closed_scan = node.op == "scan" and node.attr[0] in closed
         return graph.frontier(node.args[0], node.attr[0]) if is_closed_scan else node.args
+
+
+def _stages(group: list[Node], axis: Axis) -> list[list[Node]]:
+    slow = (node for node in group if _LATENCIES.get(node.op, 0) > _STAGE_LATENCY)
+    if axis.size < _FEWEST_STAGED_ROWS or any(count(node.axes) > _LONG_INNER_LOOP * axis.size for node in slow):
+        return [group]
+    # The stage that each node is in, and when it is done, counting from that stage's start.
+    times: dict[Node, tuple[int, int]] = {}
+    for node in group:
+        stage, ready = max((times[arg] for arg in node.args if arg in times), default=(0, 0))
+        latency = _LATENCIES.get(node.op, _USUAL_LATENCY)
+        if node.op not in ACCUMULATIONS and ready > _STAGE_LATENCY // 3 and ready + latency > _STAGE_LATENCY:
+            stage, ready = stage + 1, 0
+        times[node] = stage, ready + latency
+    last = max(stage for stage, _ in times.values())
+    return [[node for node in group if times[node][0] == stage] for stage in range(last + 1)]
 
 
 def _urgency(kind: tuple[Axis | None, str]) -> tuple[int, bool]:
