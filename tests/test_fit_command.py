@@ -1,0 +1,75 @@
+"""`quivers fit`, and the coal-mining example."""
+
+import json
+import runpy
+import subprocess
+import sys
+
+import pytest
+from click.testing import CliRunner
+from truth import ROOT
+
+from quivers.cli import main
+
+MODEL, DATA = ROOT / "examples" / "source" / "coal.qvr", ROOT / "examples" / "data" / "coal.csv"
+
+
+def fit(*arguments):
+    return CliRunner().invoke(main, ["fit", *map(str, arguments)], catch_exceptions=False)
+
+
+def test_the_table():
+    header, *rows = fit(MODEL, DATA).stdout.splitlines()
+    assert {"mean", "sd", "r_hat", "ess", "ess_tail"} <= set(header.split())
+    assert [row.split()[0] for row in rows] == ["change_year", "rate_before", "rate_after"]
+
+
+def test_json():
+    found = json.loads(fit(MODEL, DATA, "--json").stdout)
+    assert all({"mean", "sd", "r_hat", "ess"} <= row.keys() for row in found.values())
+    assert 1889 < found["change_year"]["mean"] < 1892
+    assert found["rate_before"]["mean"] > 2.5 * found["rate_after"]["mean"]
+
+
+def test_json_stays_valid_and_warnings_go_apart_when_there_are_too_few_draws():
+    outcome = fit(MODEL, DATA, "--json", "--draws", 2, "--show", "after")
+    assert json.loads(outcome.stdout, parse_constant=pytest.fail)["after[0]"]["r_hat"] is None
+    assert "too few draws" in outcome.stderr
+
+
+def test_a_file_as_a_spreadsheet_saves_it_gives_the_same_result(tmp_path):
+    _, *rows = DATA.read_text().splitlines()
+    saved = tmp_path / "saved.csv"
+    lines = ["Coal-mining disasters;", ";", "Year;Disasters", *(row.replace(",", ";") for row in rows), ";"]
+    saved.write_bytes("\r\n".join(lines).encode("utf-8-sig"))
+    assert fit(MODEL, saved).stdout == fit(MODEL, DATA).stdout
+
+
+@pytest.mark.parametrize(
+    ("source", "table", "words"),
+    [
+        (None, "year,disaster\n1,2\n2,3\n", "Did you mean `disaster`"),
+        (None, "year,disasters\n1,2\n2,1.5\n", "line 3 of"),
+        (None, "", "data.csv"),
+        ("program p : Unit -> Real\n    sample x <- Norml(0, 1)\n    return x\n", "a\n1\n", "Did you mean `Normal`"),
+        ("\xff\xfe", "a\n1\n", "not UTF-8"),
+    ],
+)
+def test_bad_input_gives_a_short_message(tmp_path, source, table, words):
+    model, data = tmp_path / "model.qvr", tmp_path / "data.csv"
+    model.write_text(source or MODEL.read_text(), "latin-1")
+    data.write_text(table)
+    outcome = fit(model, data)
+    assert (outcome.exit_code, outcome.stdout) == (1, "")
+    assert words in outcome.stderr
+    assert len(outcome.stderr.splitlines()) < 8
+
+
+def test_help_imports_nothing_heavy():
+    code = "import sys, quivers.cli; print(sorted({'torch', 'numba', 'numpy', 'lark'} & sys.modules.keys()))"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "[]\n"
+
+
+def test_the_example_says_when_the_rate_fell(capsys):
+    runpy.run_path(ROOT / "examples" / "coal.py")
+    assert "fell from 3.1 to 0.9 disasters a year in about 1890" in capsys.readouterr().out
