@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import polars as pl
@@ -41,7 +41,10 @@ def read_columns(table: Table) -> dict[str, Column]:
     else:
         decimal_mark = None if table.separator == ";" else "."
     lines = np.array(table.lines)
-    return {name: _to_column(name, each, decimal_mark, table.file, lines) for name, each in readings.items()}
+    return {
+        name: replace(_to_column(name, each, decimal_mark, table.file, lines), written=each.text)
+        for name, each in readings.items()
+    }
 
 
 def _read(cells: list[str]) -> _Readings:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -34,6 +34,8 @@ class Column:
     lines: np.ndarray | None = None
     # For text from a file: why it could not be read as numbers. It may still serve as labels.
     not_numeric: DataError | None = None
+    # The cells of a file as the user spelt them, with None for missing.
+    written: Iterable[str | None] | None = None
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.values, dtype=dtype, copy=copy)
