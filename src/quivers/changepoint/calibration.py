@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 from scipy.ndimage import median_filter
 
+from quivers.changepoint.compiled.yardsticks import REACH
 from quivers.changepoint.default import DefaultModel
 from quivers.changepoint.hazards import Hazard, as_hazard
 from quivers.changepoint.lattice import Lattice
-from quivers.changepoint.yardsticks import REACH
 
 # The median absolute second difference of Gaussian noise, in standard deviations.
 _MEDIAN_BEND = 1.652

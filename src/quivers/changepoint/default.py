@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from quivers.backends.torch_lowering import Evaluator
+from quivers.changepoint.compiled.yardsticks import MEMORY_SIZE, track
 from quivers.changepoint.robust import robust_recursion
-from quivers.changepoint.yardsticks import MEMORY_SIZE, track
 from quivers.data import Need
 from quivers.data.column import show_some
 from quivers.data.containers import to_column
@@ -57,9 +57,9 @@ class DefaultModel:
     settling = 5
 
     def __init__(self, shapes: Mapping[str, Any]) -> None:
-        self.shapes, self._count = shapes, shapes["series"]
-        self.recursion, self.constants = robust_recursion(self._count), Evaluator()
-        self.observed = {"value": slice(self._count)}
+        self.shapes, self.width = shapes, shapes["series"]
+        self.recursion, self.constants = robust_recursion(self.width), Evaluator()
+        self.observed = {"value": slice(self.width)}
 
     def table(self, values: Any, one_step: bool = False) -> np.ndarray:
         if isinstance(values, Mapping) and (names := self.shapes["names"]):
@@ -68,28 +68,28 @@ class DefaultModel:
                 raise DataError(f"The series are {show_some(names)}, but these data name {show_some(list(values))}.")
             values = {name: by_name[name] for name in names}
         table = read_series(values, one_step)
-        if table.shape[1] != self._count:
+        if table.shape[1] != self.width:
             hint = "`update` takes one step, and `run` takes many."
-            raise DataError(f"Earlier steps had {self._count} series, but this has {table.shape[1]}.", hint=hint)
+            raise DataError(f"Earlier steps had {self.width} series, but this has {table.shape[1]}.", hint=hint)
         return table
 
     def line(self, value: Any) -> np.ndarray:
-        if self._count == 1 and isinstance(value, float | int) and abs(value) < 1e300:
+        if self.width == 1 and isinstance(value, float | int) and abs(value) < 1e300:
             return np.array([[value]], dtype=np.float64)
         return self.table(value, one_step=True)
 
     def blank(self, covariates: Any) -> np.ndarray:
-        return np.full((1, self._count), np.nan)
+        return np.full((1, self.width), np.nan)
 
     def empty_memory(self) -> np.ndarray:
-        return np.zeros((self._count, MEMORY_SIZE))
+        return np.zeros((self.width, MEMORY_SIZE))
 
     def rows(self, table: np.ndarray, memory: np.ndarray, position: int) -> tuple[np.ndarray, np.ndarray]:
         return track(np.ascontiguousarray(table), memory, position)
 
     def probe(self) -> np.ndarray:
-        return np.repeat([[0.0], [1.0], [-0.5], [2.0], [90.0], [1.5]], self._count, 1)
+        return np.repeat([[0.0], [1.0], [-0.5], [2.0], [90.0], [1.5]], self.width, 1)
 
     def explain(self, row: np.ndarray, place: str) -> QuiversError:
-        values = show_some(row[1 : 1 + self._count])
+        values = show_some(row[1 : 1 + self.width])
         return DataError(f"The value {values}{place} is too large or too small to square.", hint="Change the units.")

@@ -77,7 +77,8 @@ def _narrowed(root: Node, axes: Axes, projected: Node, noise: Node, spread: Node
 class Regression:
     """value ~ Normal(offset + design · z, √(noise / precision)), with z ~ Normal(0, 1 / √precision).
 
-    `matrix` is the axis of z and a copy, or empty for a scalar z. Without `precision`, a Gamma's shape and rate, it is 1.
+    `matrix` is the axis of z and a copy, or empty for a scalar z.
+    `precision` is the shape and rate of its Gamma prior, or None where it is 1.
     """
 
     matrix: Axes

@@ -9,15 +9,14 @@ import numpy as np
 
 from quivers.backends.memory import aligned_zeros
 from quivers.backends.native import BoundFunction
-from quivers.changepoint.hazard_table import PAGE, HazardTable
-from quivers.changepoint.loop import load_filter, load_single_run
-from quivers.changepoint.pruning import INTERVAL
-from quivers.changepoint.record import FILTER, RESULT, STATE, TRACE
-from quivers.changepoint.recursion import BLOCK
+from quivers.changepoint.compiled.loop import load_filter, load_single_run
+from quivers.changepoint.compiled.pruning import INTERVAL
+from quivers.changepoint.compiled.record import BLOCK, FILTER, PAGE, RESULT, STATE, TRACE
+from quivers.changepoint.hazard_table import HazardTable
 from quivers.changepoint.segment_model import SegmentModel
 
 # How many candidate runs the default mode keeps.
-KEPT_RUNS = 256
+KEPT_RUNS = 128
 
 
 @dataclass(frozen=True)
@@ -49,15 +48,15 @@ class Filter:
         # One step at a time goes through these, whose addresses are known.
         self._row, self._result = np.empty((1, recursion.begin.input_size)), np.empty(1, RESULT)
         self._single = self._row.ctypes.data, self._result.ctypes.data
-        self._set(begin=recursion.begin.address(), begin_data=self._functions[0].data.ctypes.data)
-        self._set(step=recursion.step.address(), step_data=self._functions[1].data.ctypes.data)
-        self._set(scratch=self._scratch.ctypes.data, size=self._size, row_size=self._row.size, stride=self._stride)
-        self._set(limit=0 if exact else KEPT_RUNS, settling=model.settling, threshold=threshold)
-        self._set(is_constant=hazards.is_constant)
+        self.set(begin=recursion.begin.address(), begin_data=self._functions[0].data.ctypes.data)
+        self.set(step=recursion.step.address(), step_data=self._functions[1].data.ctypes.data)
+        self.set(scratch=self._scratch.ctypes.data, size=self._size, row_size=self._row.size, stride=self._stride)
+        self.set(limit=0 if exact else KEPT_RUNS, settling=model.settling, threshold=threshold)
+        self.set(is_constant=hazards.is_constant)
         self._capacity = self._room = 0
         self._allocate(KEPT_RUNS + INTERVAL)
 
-    def _set(self, **fields: Any) -> None:
+    def set(self, **fields: Any) -> None:
         for name, value in fields.items():
             self._record[name] = value
 
@@ -69,8 +68,8 @@ class Filter:
         self._capacity = blocks * BLOCK
         self._banks = [aligned_zeros(blocks * self._stride).reshape(blocks, -1, BLOCK) for _ in range(2)]
         self._starts, self._work = np.zeros(self._capacity, np.int64), np.zeros(max(self._capacity, self._size))
-        self._set(bank=self._banks[0].ctypes.data, spare=self._banks[1].ctypes.data, capacity=self._capacity)
-        self._set(starts=self._starts.ctypes.data, work=self._work.ctypes.data)
+        self.set(bank=self._banks[0].ctypes.data, spare=self._banks[1].ctypes.data, capacity=self._capacity)
+        self.set(starts=self._starts.ctypes.data, work=self._work.ctypes.data)
 
     def _slots(self, count: int) -> tuple[np.ndarray, Any]:
         """The current bank, and the index of its first runs."""
@@ -86,7 +85,7 @@ class Filter:
         count = len(snapshot.starts)
         if count + spare > self._capacity:
             self._allocate(count + spare + count // 2)
-        self._set(**snapshot.scalars)
+        self.set(**snapshot.scalars)
         bank, index = self._slots(count)
         bank[:, 0], self._starts[:count], self._room = -np.inf, snapshot.starts, 0
         bank[index] = snapshot.runs
@@ -97,7 +96,7 @@ class Filter:
             self.restore(self.snapshot(), PAGE)
         if not self._hazards.is_constant:
             self._hazards.cover(np.append(self["position"] - self._starts[: self["count"]], 0))
-        self._set(pages=self._hazards.pages.ctypes.data, directory=self._hazards.directory.ctypes.data)
+        self.set(pages=self._hazards.pages.ctypes.data, directory=self._hazards.directory.ctypes.data)
         self._room = PAGE
 
     def _call(self, rows: int, results: int, steps: int) -> int:
@@ -131,17 +130,17 @@ class Filter:
         """Run at most `PAGE` rows, and give a line of `TRACE` for each."""
         self._make_room()
         trace = np.empty((len(rows), self._capacity + 1), TRACE)
-        self._set(trace=trace.ctypes.data)
+        self.set(trace=trace.ctypes.data)
         try:
             self.run(rows)
         finally:
-            self._set(trace=0)
+            self.set(trace=0)
         return trace
 
     def single_run(self, rows: np.ndarray) -> np.ndarray:
         """The statistics of a segment that holds just these rows, valid or not. The filter's own state is lost."""
         rows = np.ascontiguousarray(rows, np.float64)
-        self._set(rows=rows.ctypes.data, steps=len(rows))
+        self.set(rows=rows.ctypes.data, steps=len(rows))
         load_single_run()(self._address)
         bank, index = self._slots(1)
         return bank[index][0, 1:]

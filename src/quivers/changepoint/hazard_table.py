@@ -7,9 +7,9 @@ import copy
 import numpy as np
 import torch
 
+from quivers.changepoint.compiled.record import PAGE
 from quivers.changepoint.hazards import ConstantHazard, Hazard
 
-PAGE = 1024
 _MOST_PAGES = 1024
 
 

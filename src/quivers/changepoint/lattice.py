@@ -10,11 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from quivers.changepoint.compiled.record import PAGE
+from quivers.changepoint.compiled.smoothing import entries, smooth
 from quivers.changepoint.filter import Filter, Refused
-from quivers.changepoint.hazard_table import PAGE, HazardTable
+from quivers.changepoint.hazard_table import HazardTable
 from quivers.changepoint.hazards import Hazard
 from quivers.changepoint.segment_model import SegmentModel, place_of
-from quivers.changepoint.smoothing import entries, smooth
 
 
 class Lattice:
@@ -22,7 +23,7 @@ class Lattice:
 
     def __init__(self, model: SegmentModel, rows: np.ndarray, hazard: Hazard, exact: bool, values: Any) -> None:
         """`values` are the user's own, to say where a row is at fault."""
-        self.model, self.rows = model, rows
+        self.model, self.rows, self._hazard = model, rows, hazard
         self._filter, self._stretch = Filter(model, HazardTable(hazard), exact), PAGE // 8 if exact else PAGE
         self._snapshots = {}
         for first in range(0, len(rows), self._stretch):
@@ -33,6 +34,9 @@ class Lattice:
                 row = first + refused.args[0]
                 raise model.explain(rows[row], place_of(values, row)) from None
         self.log_evidence: float = self._filter["log_evidence"]
+
+    def exactly(self) -> Lattice:
+        return Lattice(self.model, self.rows, self._hazard, True, None)
 
     def backwards(self) -> Iterator[tuple[int, np.ndarray]]:
         """Each stretch's first position and its trace, from the last to the first."""

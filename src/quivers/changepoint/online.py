@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 
 from quivers.changepoint import state
+from quivers.changepoint.compiled.record import RESULT
 from quivers.changepoint.default import DefaultOutline
 from quivers.changepoint.filter import Filter, Refused
 from quivers.changepoint.forecast import Forecast
 from quivers.changepoint.hazard_table import HazardTable
 from quivers.changepoint.hazards import as_hazard
 from quivers.changepoint.program import Outline
-from quivers.changepoint.record import RESULT
 from quivers.changepoint.segment_model import SegmentModel, place_of
 from quivers.errors import QuiversError
 
@@ -73,14 +73,24 @@ class OnlineDetector:
     def __init__(
         self, model: Any = None, hazard: Any = None, *, exact: bool = False, threshold: float = DEFAULT_THRESHOLD
     ) -> None:
-        if not (isinstance(threshold, Real) and 0 < threshold < 1):
-            raise QuiversError(f"`threshold` is a probability between 0 and 1, not {threshold!r}.")
         self._outline = DefaultOutline() if model is None else Outline(model)
         self._hazards = HazardTable(as_hazard(hazard, DEFAULT_MEAN_LENGTH))
-        self._exact, self._threshold = bool(exact), float(threshold)
         # The first data settle the model's sizes.
         self._stream: tuple[SegmentModel, Filter] | None = None
         self._memory, self._position = np.empty(0), 0
+        self._exact, self.threshold = bool(exact), threshold
+
+    @property
+    def threshold(self) -> float:
+        return self._threshold
+
+    @threshold.setter
+    def threshold(self, threshold: float) -> None:
+        if not (isinstance(threshold, Real) and 0 < threshold < 1):
+            raise QuiversError(f"`threshold` is a probability between 0 and 1, not {threshold!r}.")
+        self._threshold = float(threshold)
+        if self._stream:
+            self._stream[1].set(threshold=self._threshold)
 
     @property
     def position(self) -> int:
@@ -93,8 +103,19 @@ class OnlineDetector:
         return self._stream[1]["log_evidence"] if self._stream else 0.0
 
     def _open(self, model: SegmentModel) -> tuple[SegmentModel, Filter]:
-        self._memory = model.empty_memory()
-        return model, Filter(model, self._hazards, self._exact, self._threshold)
+        """A filter that has caught up with the steps skipped so far."""
+        filter = Filter(model, self._hazards, self._exact, self._threshold)
+        rows, self._memory = model.rows(_gap(model, self._position), model.empty_memory(), 0)
+        filter.run(rows)
+        return model, filter
+
+    def skip(self) -> None:
+        """A step about which nothing is known, not even its other data."""
+        if self._stream:
+            model, filter = self._stream
+            row, self._memory = model.rows(_gap(model, 1), self._memory, self._position)
+            filter.step(row)
+        self._position += 1
 
     def update(self, value: Any) -> Step:
         """One step: a number, an array for several series, or a dict by name. NaN is a missing value."""
@@ -156,16 +177,19 @@ class OnlineDetector:
 
     def state_dict(self) -> dict[str, Any]:
         """All that later steps depend on, as plain data that JSON can hold."""
-        stream = self._stream and state.Stream(self._stream[0], self._stream[1].snapshot(), self._memory)
-        return state.describe(stream, self._hazards, self._exact, self._threshold)
+        stream = state.Stream(self._stream[0], self._stream[1].snapshot(), self._memory) if self._stream else None
+        return state.describe(stream, self._hazards, state.Settings(self._exact, self._threshold, self._position))
 
     def load_state_dict(self, saved: dict[str, Any], source: str = "The state") -> None:
         """Continue from a state that a detector with the same model and hazard made. Its settings come with it."""
-        stream, self._exact, self._threshold = state.rebuild(saved, self._outline, self._hazards, source)
-        self._stream, self._position = stream and self._open(stream.model), 0
-        if stream and self._stream:
+        stream, (self._exact, self._threshold, self._position) = state.rebuild(
+            saved, self._outline, self._hazards, source
+        )
+        self._stream = None
+        if stream:
+            self._stream = stream.model, Filter(stream.model, self._hazards, self._exact, self._threshold)
             self._stream[1].restore(stream.snapshot)
-            self._memory, self._position = stream.memory, stream.snapshot.scalars["position"]
+            self._memory = stream.memory
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write the state to a file, which is replaced whole or not at all."""
@@ -183,3 +207,7 @@ class OnlineDetector:
         return type(self), (self._outline.morphism, self._hazards.hazard), self.state_dict()
 
     __setstate__ = load_state_dict
+
+
+def _gap(model: SegmentModel, steps: int) -> np.ndarray:
+    return np.full((steps, model.width), np.nan)

@@ -147,8 +147,8 @@ class ProgramModel:
         edges = np.cumsum([0, *map(ir.count, self._columns.values())]).tolist()
         self._slices = dict(zip(self._columns, map(slice, edges, edges[1:]), strict=True))
         self.observed = {need.name: self._slices[need.name] for need in outline.needs if need.observed}
-        self._width = edges[-1]
-        self._is_plain = self._width == len(self._columns) and not shapes["labels"]
+        self.width = edges[-1]
+        self._is_plain = self.width == len(self._columns) and not shapes["labels"]
         for requirement in self.recursion.requirements:
             if not requirement.holds.free and not self.constants.run([requirement.holds], {})[0].all():
                 [value] = self.constants.run([requirement.value], {})
@@ -166,7 +166,7 @@ class ProgramModel:
     def line(self, value: Any) -> np.ndarray:
         if self._is_plain:  # Alignment would take many times as long as the step itself.
             numbers = [value.get(name) for name in self._columns] if isinstance(value, dict) else [value]
-            if len(numbers) == self._width and all(isinstance(x, float | int) and abs(x) < 1e300 for x in numbers):
+            if len(numbers) == self.width and all(isinstance(x, float | int) and abs(x) < 1e300 for x in numbers):
                 return np.array([numbers], dtype=np.float64)
         return self._tabulate(self.outline.aligned(self.outline.named(value, one_step=True)))
 
@@ -212,10 +212,10 @@ class ProgramModel:
         return [known.index(label) for label in given]
 
     def empty_memory(self) -> np.ndarray:
-        return np.zeros((self._lags[-1], self._width))
+        return np.zeros((self._lags[-1], self.width))
 
     def rows(self, table: np.ndarray, memory: np.ndarray, position: int) -> tuple[np.ndarray, np.ndarray]:
-        count, reach, width = len(table), len(memory), self._width
+        count, reach, width = len(table), len(memory), self.width
         rows = np.empty((count, 1 + width * len(self._lags)))
         rows[:, 0] = np.arange(position, position + count) if count > 1 else position
         whole = np.concatenate([memory, table]) if reach else table
@@ -224,7 +224,7 @@ class ProgramModel:
         return rows, whole[count:].copy() if reach else memory
 
     def probe(self) -> np.ndarray:
-        steps = np.arange(self._lags[-1] + 6)[:, None] + np.arange(self._width)
+        steps = np.arange(self._lags[-1] + 6)[:, None] + np.arange(self.width)
         table = 1.0 + steps % 3
         for columns in self.observed.values():
             table[:, columns] = steps[:, columns] % 3 > 0

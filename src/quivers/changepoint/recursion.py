@@ -13,13 +13,12 @@ from torch import Tensor
 from quivers import ir
 from quivers.backends.native import NativeFunction
 from quivers.backends.torch_lowering import Evaluator
+from quivers.changepoint.compiled.record import BLOCK
 from quivers.ir import Array, Axes, Axis, Node, graph
 from quivers.ir.functions import every, exp, where
 from quivers.model.sites import Requirement
 from quivers.morphism.binding import as_variables, split
 
-# Native code scores this many candidate runs in one call.
-BLOCK = 16
 _RUN = Axis(-3, "run", 0, BLOCK)
 
 # Every row starts with its index in the series.
@@ -69,7 +68,7 @@ class Recursion:
         """One block of runs absorbs a row. It returns the sum of their new weights.
 
         In: log weights, statistics, a shift for the log weights, the row.
-        Out: log weights, statistics, weights, the largest log weight.
+        Out: log weights, statistics, weights.
         """
         wide = [Array(ir.variable(a.node.attr, (*a.axes, _RUN)), (*a.axes, _RUN)) for a in self.statistics]
         renaming = {narrow.node: array.node for narrow, array in zip(self.statistics, wide, strict=True)}
@@ -82,7 +81,6 @@ class Recursion:
             Array(after, (_RUN,)),
             *(Array(node, array.axes) for node, array in zip(updated, wide, strict=True)),
             Array(exp(after), (_RUN,)),
-            Array(ir.reduce("max", after, [_RUN]), ()),
         ]
         inputs = [Array(before, (_RUN,)), *wide, Array(shift, ()), *self.row]
         return NativeFunction(ir.total(exp(after), [_RUN]), outputs, inputs)

@@ -96,8 +96,7 @@ class Rows:
     def present(self, site: Site, nodes: Sequence[Node]) -> Node:
         """Where the site is scored: past the rows it conditions on, with nothing that the nodes read missing."""
         present = ir.const(1.0) if site.first_rows is None else site.first_rows.args[1] <= POSITION
-        gaps = {each.name for each in self.model.of_kind("observed")}
         for raw in graph.walk(nodes):
-            if raw in self._raw and self._raw[raw][0] in gaps:
+            if raw in self._raw:
                 present = present * every(equal(raw, raw), ir.without(raw.axes, site.distribution.batch_axes))
         return present

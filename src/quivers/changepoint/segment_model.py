@@ -23,7 +23,8 @@ class SegmentModel(Protocol):
     shapes: Mapping[str, Any]
     # No alarm puts a change within this many first observations.
     settling: int
-    # The columns of the table that each observed name fills.
+    # How many columns the table has, and those that each observed name fills.
+    width: int
     observed: Mapping[str, slice]
 
     def table(self, values: Any) -> np.ndarray: ...

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from quivers import ir
 from quivers.backends.torch_lowering import Evaluator, to_sorted
-from quivers.changepoint.hazard_table import PAGE
+from quivers.changepoint.compiled.record import PAGE
 from quivers.changepoint.hazards import Hazard, as_hazard
 from quivers.changepoint.offline import Segment
 from quivers.changepoint.online import DEFAULT_MEAN_LENGTH

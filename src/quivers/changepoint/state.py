@@ -14,16 +14,16 @@ import weakref
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from quivers.changepoint.compiled.record import STATE
 from quivers.changepoint.default import DefaultOutline
 from quivers.changepoint.filter import Snapshot
 from quivers.changepoint.hazard_table import HazardTable
 from quivers.changepoint.program import Outline
-from quivers.changepoint.record import STATE
 from quivers.changepoint.segment_model import SegmentModel
 from quivers.errors import QuiversError
 
@@ -40,8 +40,14 @@ class Stream:
     memory: np.ndarray
 
 
-def describe(stream: Stream | None, hazards: HazardTable, exact: bool, threshold: float) -> dict[str, Any]:
-    saved = {"format": FORMAT, "version": VERSION, "exact": exact, "threshold": threshold}
+class Settings(NamedTuple):
+    exact: bool
+    threshold: float
+    position: int
+
+
+def describe(stream: Stream | None, hazards: HazardTable, settings: Settings) -> dict[str, Any]:
+    saved = {"format": FORMAT, "version": VERSION, **settings._asdict()}
     saved["hazard"] = _encode(_hazard_signature(hazards))
     saved["stream"] = stream and {
         "shapes": dict(stream.model.shapes),
@@ -56,8 +62,7 @@ def describe(stream: Stream | None, hazards: HazardTable, exact: bool, threshold
 
 def rebuild(
     saved: Any, outline: Outline | DefaultOutline, hazards: HazardTable, source: str
-) -> tuple[Stream | None, bool, float]:
-    """The stream, whether it is exact, and its threshold."""
+) -> tuple[Stream | None, Settings]:
     if not isinstance(saved, dict) or saved.get("format") != FORMAT:
         raise QuiversError(f"{source} is not the state of a detector.")
     if isinstance(saved.get("version"), int) and saved["version"] > VERSION:
@@ -69,7 +74,7 @@ def rebuild(
         if not _agree(saved["hazard"], _hazard_signature(hazards)):
             raise _mismatch(source, "hazard")
         stream = _rebuild_stream(saved["stream"], outline, source) if saved["stream"] else None
-        return stream, bool(saved["exact"]), float(saved["threshold"])
+        return stream, Settings(bool(saved["exact"]), float(saved["threshold"]), int(saved["position"]))
     except (KeyError, TypeError, ValueError, OverflowError) as error:
         cause = error if isinstance(error, ValueError) else "a part of it is missing or malformed"
         raise QuiversError(f"{source} is damaged: {cause}.", hint=_START_AFRESH) from None

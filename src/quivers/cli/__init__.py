@@ -7,7 +7,9 @@ from typing import Any
 import click
 
 from quivers.cli.check import check
+from quivers.cli.detect import detect
 from quivers.cli.fit import fit
+from quivers.cli.watch import watch
 from quivers.errors import QuiversError
 
 
@@ -19,7 +21,9 @@ class _Commands(click.Group):
             raise click.ClickException(str(error)) from None
 
 
-@click.group(cls=_Commands, commands=[check, fit], context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    cls=_Commands, commands=[check, detect, fit, watch], context_settings={"help_option_names": ["-h", "--help"]}
+)
 @click.version_option(package_name="quivers")
 def main() -> None:
     """Fit Bayesian models written in the Quivers language."""

@@ -8,8 +8,9 @@ from collections.abc import Callable
 
 from quivers.backends.compilation import compiled, entry_point, inlined
 from quivers.backends.memory import DOUBLE_BYTES, Address, call_native, doubles
-from quivers.changepoint.pruning import INTERVAL, prune
-from quivers.changepoint.record import (
+from quivers.changepoint.compiled.pruning import INTERVAL, prune
+from quivers.changepoint.compiled.record import (
+    BLOCK,
     CHANCE,
     ENDING,
     GOING_ON,
@@ -22,7 +23,6 @@ from quivers.changepoint.record import (
     hazard,
     integers,
 )
-from quivers.changepoint.recursion import BLOCK
 
 # Sums of weights outside this range are redone on the log scale.
 _TINY, _HUGE = 1e-30, 1e100
@@ -108,18 +108,24 @@ def _absorb(f: Filter, row: Address, slots: int) -> tuple[float, int]:
         inputs[tail] = f.shift
         for column in range(f.row_size):
             inputs[tail + 1 + column] = doubles(row)[column]
-    total, largest, heaviest = 0.0, -math.inf, -1
+    total, sums = 0.0, doubles(f.work)
     for block in range(blocks):
-        outputs = block_at(f, f.spare, block)
-        total += call_native(f.step, block_at(f, f.bank, block), outputs, f.step_data, f.scratch)
-        if doubles(outputs)[tail + BLOCK] > largest:
-            largest, heaviest = doubles(outputs)[tail + BLOCK], block
-    if not -math.inf < largest < math.inf:
-        return total, -1
-    lane = 0
-    while doubles(block_at(f, f.spare, heaviest))[lane] != largest:
-        lane += 1
-    return total, heaviest * BLOCK + lane
+        sums[block] = call_native(
+            f.step, block_at(f, f.bank, block), block_at(f, f.spare, block), f.step_data, f.scratch
+        )
+        total += sums[block]
+    # The heaviest slot has at least the mean weight of the heaviest block, which rules out most blocks.
+    least = 0.0
+    for block in range(blocks):
+        least = max(least, sums[block] / BLOCK if _TINY < total < _HUGE else 0.0)
+    largest, heaviest = -math.inf, -1
+    for block in range(blocks):
+        if sums[block] >= least:
+            log_weights = doubles(block_at(f, f.spare, block))
+            for lane in range(BLOCK):
+                if log_weights[lane] > largest:
+                    largest, heaviest = log_weights[lane], block * BLOCK + lane
+    return total, heaviest if largest < math.inf else -1
 
 
 @compiled

@@ -6,8 +6,7 @@ import math
 
 from quivers.backends.compilation import compiled, inlined
 from quivers.backends.memory import doubles
-from quivers.changepoint.record import Filter, cell, integers
-from quivers.changepoint.recursion import BLOCK
+from quivers.changepoint.compiled.record import BLOCK, Filter, cell, integers
 
 # Steps between prunings.
 INTERVAL = 16

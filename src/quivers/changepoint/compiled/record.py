@@ -13,8 +13,9 @@ import numpy as np
 
 from quivers.backends.compilation import inlined
 from quivers.backends.memory import DOUBLE_BYTES, Address, doubles, view_as
-from quivers.changepoint.hazard_table import PAGE
-from quivers.changepoint.recursion import BLOCK
+
+# Native code scores this many runs in one call. Hazards are loaded for this many run lengths at a time.
+BLOCK, PAGE = 8, 1024
 
 # What a later step depends on, besides the slots. A slot's log probability is its log weight plus `shift`. `fresh` is
 # the log probability of run length 0. A change before `quiet_until` has been reported or never will be.

@@ -1,0 +1,166 @@
+"""`quivers detect`: find the changes in a column of a file."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from quivers.cli.common import FILE, echo_json
+from quivers.errors import DataError, nearest
+
+if TYPE_CHECKING:
+    from quivers.changepoint import Segmentation
+    from quivers.data.column import Column
+
+MODEL = click.option("--model", type=FILE, help="A .qvr program for one segment.  [default: a robust level or line]")
+MEAN_LENGTH = click.FloatRange(1, min_open=True)
+# A change's probability counts changes this many steps to either side.
+_NEARBY = 5
+
+
+@click.command()
+@click.argument("data", type=FILE)
+@click.option("--column", "chosen", multiple=True, metavar="NAME", help="The series. Repeat it for several together.")
+@click.option("--time", metavar="NAME", help="The column of times by which to report changes.")
+@MODEL
+@click.option("--mean-length", type=MEAN_LENGTH, help="The prior mean length of a segment.  [default: the series']")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@click.option("--plot", type=click.Path(dir_okay=False, path_type=Path), help="Save a figure: .png, .svg or .pdf.")
+def detect(
+    data: Path,
+    chosen: Sequence[str],
+    time: str | None,
+    model: Path | None,
+    mean_length: float | None,
+    as_json: bool,
+    plot: Path | None,
+) -> None:
+    """Find the changes in DATA, a CSV, TSV or JSON file with one row for each step."""
+    from quivers.changepoint import segment
+    from quivers.changepoint.program import Outline
+    from quivers.cli.times import as_written, check_order, find_time
+    from quivers.data import read_table
+    from quivers.data.containers import to_column
+    from quivers.data.keys import match_keys
+
+    outline = Outline(model) if model else None
+    table = {name: to_column(name, values) for name, values in read_table(data).items()}
+    columns = {name: column for name, column in table.items() if column.values.ndim}
+    names = [_column_named(name, columns, data) for name in chosen]
+    observed = [need.name for need in outline.needs if need.observed] if outline else []
+    if not names and len(matched := match_keys(observed, columns)) == len(observed):
+        names = list(matched.values())
+    time = _column_named(time, columns, data) if time else find_time(columns, names)
+    if len(observed) <= 1:
+        names = names or [_only_series(columns, time, data)]
+    elif chosen:
+        raise click.UsageError("The model observes several names, so it reads its columns by name, not by --column.")
+    if time and (doubt := check_order(columns[time])):
+        click.echo(f"Warning: {_printable(doubt)}", err=True)
+
+    series = {name: columns[name] for name in names}
+    if outline is None:
+        values: Any = series
+    else:
+        values = table | ({observed[0]: _together(series)} if len(observed) == 1 else {})
+    result = segment(values, outline and outline.morphism, mean_length)
+    count = len(result.probability)
+    times = as_written(columns[time]) if time else None
+    if times and len(times) != count:
+        raise DataError(f"`{time}` has {len(times):,} values, but the series has {count:,}.")
+    report = _report(result, names, time, times)
+    if plot:
+        result.plot(plot, times, ", ".join(names))
+    if as_json:
+        echo_json(report)
+    else:
+        click.echo("\n".join(map(_printable, _lines(report))))
+
+
+def _column_named(name: str, columns: Mapping[str, Column], file: Path) -> str:
+    from quivers.data.column import show_some
+    from quivers.data.keys import match_keys
+
+    if found := match_keys([name], columns):
+        return found[name]
+    hint = _printable(nearest(name, columns) or f"Its columns are {show_some(list(columns))}.")
+    raise DataError(f"{file} has no column `{name}`.", hint=hint)
+
+
+def _only_series(columns: Mapping[str, Column], time: str | None, file: Path) -> str:
+    """A column that is mostly numbers counts, so that a stray word in it is reported rather than passed over."""
+    from quivers.cli.times import as_written
+    from quivers.data.column import show_some
+
+    def is_series(column: Column) -> bool:
+        if column.values.dtype != object:
+            return bool((column.values == column.values).any())
+        cells = [cell for cell in as_written(column)[:200] if cell]
+        return 2 * sum(cell.strip("+-−$€£% ").replace(".", "").replace(",", "").isdigit() for cell in cells) > len(
+            cells
+        )
+
+    found = [name for name, column in columns.items() if name != time and is_series(column)]
+    if len(found) == 1:
+        return found[0]
+    if found:
+        raise DataError(f"{file} has several columns of numbers: {show_some(found)}.", hint="Choose with --column.")
+    hint = f"Its columns are {show_some(list(columns))}. Name the series with --column."
+    raise DataError(f"{file} has no column of numbers{' besides the times' * bool(time)}.", hint=hint)
+
+
+def _together(series: Mapping[str, Column]) -> Column:
+    from dataclasses import replace
+
+    from quivers.changepoint.default import read_series
+
+    first, *others = series.values()
+    return replace(first, values=read_series(series)) if others else first
+
+
+def _report(
+    result: Segmentation, names: Sequence[str], time: str | None, times: Sequence[str] | None
+) -> dict[str, Any]:
+    def when(index: int) -> str | None:
+        return times[index] if times else None
+
+    changes = [
+        {"index": at, "time": when(at), "probability": result.probability_near(at, _NEARBY)}
+        for at in result.changepoints
+    ]
+    segments = [
+        {"start": each.start, "stop": each.stop, "from": when(each.start), "to": when(each.stop - 1)}
+        | {"parameters": {name: mean.tolist() for name, mean in each.parameters.items()}}
+        for each in result.segments
+    ]
+    summary = {"columns": names, "time": time, "length": len(result.probability), "changepoints": result.changepoints}
+    return summary | {"changes": changes, "segments": segments}
+
+
+def _lines(report: Mapping[str, Any]) -> list[str]:
+    changes, segments, by_time = report["changes"], report["segments"], report["time"] is not None
+    found = f"{len(changes) or 'No'} change{'s' * (len(changes) != 1)}"
+    lines = [f"{found} in {', '.join(report['columns'])} ({report['length']:,} value{'s' * (report['length'] != 1)})."]
+    for change in changes:
+        place = change["time"] if by_time else f"row {change['index']} (counting from 0)"
+        lines.append(f"  {place}: probability {change['probability']:.2f} within {_NEARBY} steps")
+    rows = [["from", "to", "values", *segments[0]["parameters"]]]
+    for each in segments:
+        ends = (each["from"], each["to"]) if by_time else (each["start"], each["stop"] - 1)
+        rows.append([*map(str, ends), f"{each['stop'] - each['start']:,}", *map(_number, each["parameters"].values())])
+    widths = [max(map(len, cells)) for cells in zip(*rows, strict=True)]
+    return [*lines, "", *("  ".join(map(str.rjust, row, widths)) for row in rows)]
+
+
+def _number(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(map(_number, value))}]"
+    return f"{value:,.0f}" if 1e3 <= abs(value) < 1e15 else f"{value:.4g}"
+
+
+def _printable(text: str) -> str:
+    """Control characters from a file must not reach the terminal."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
