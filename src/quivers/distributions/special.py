@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from quivers.ir import Node, Operand, lift
-from quivers.ir.functions import expm1, lgamma, log, log1p, polynomial, weigh, where
+from quivers.ir.functions import expm1, lgamma, log, log1p, minimum, polynomial, weigh, where
 
 LOG_TWO = math.log(2)
 LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
@@ -74,4 +74,6 @@ def centred_beta(log_x: Node, log_rest: Node, a: Node, b: Node) -> Node:
 def centred_share(log_x: Node, a: Node) -> Node:
     """log(xᵃ⁻¹ e⁻ˣ / Γ(a)). Rounding the log ratio moves both large terms alike, so it does no harm."""
     log_ratio = log_x - log(a)
-    return weigh(a - 1.0, log_ratio) - a * expm1(log_ratio) - (0.5 * log(a) + LOG_ROOT_TWO_PI + stirling_error(a))
+    # The idle `minimum` keeps a sum over rows from being split between the two, which would round them apart.
+    large = minimum(weigh(a - 1.0, log_ratio) - a * expm1(log_ratio), math.inf)
+    return large - (0.5 * log(a) + LOG_ROOT_TWO_PI + stirling_error(a))
