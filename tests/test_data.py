@@ -177,7 +177,7 @@ def test_keys():
         ({"expected": ("A", "A'")}, (2, 1), ("A",)),
         ({"expected": ("A", "A'")}, (2, 2), ("A", "A'")),
         ({"expected": ("A", "A'", "B")}, (2, 2), ("A", "B")),
-        ({"expected": ("A",), "takes_extra_axes": True}, (2, 3, 1), ("A", "X.0", "X.1")),
+        ({"expected": ("A",), "takes_extra_axes": True}, (2, 3, 1), ("A", "X.1", "X.2")),
     ],
 )
 def test_rank_chooses_the_axes(uses, shape, axes):
@@ -190,7 +190,7 @@ def test_sizes_never_choose_the_axes():
     text = refusal([Need("w", None, expected=("Obs", "Coef"))], {"w": [1, 2]}, Obs=5, Coef=2)
     assert "data w : Obs\n" in text and "data w : Coef" in text
     assert "allow at most `Obs`, but the data give shape (2, 2)" in refusal([T], {"t": np.ones((2, 2))})
-    assert "must lie on `Coef`" in refusal([Need("w", None, expected=("Coef",), required=("Coef",))], {"w": 1})
+    assert "must lie on `A * B`" in refusal([Need("w", None, expected=("A", "B"), required=("A", "B"))], {"w": [1, 2]})
 
 
 def test_sizes():

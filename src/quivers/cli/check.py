@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from difflib import get_close_matches
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -81,6 +82,8 @@ def _axes(need: Need, found: Sequence[str] | None) -> str:
 def _role(need: Need) -> str:
     roles = ["observed"] * need.observed + ["groups of a panel"] * need.groups
     roles += [f"index into {need.indexes}"] * bool(need.indexes)
+    # A misspelt latent would otherwise pass for data.
+    roles += [f"a misspelling of `{name}`?" for name in get_close_matches(need.name, need.similar, 1, 0.8)]
     return ", ".join(roles + [f"from the columns {', '.join(need.columns)}"] * bool(need.columns))
 
 

@@ -18,7 +18,8 @@ def choose_axes(need: Need, name: str, shape: tuple[int, ...]) -> tuple[str, ...
         stated = need.axes[:-1] if need.columns else need.axes
         if _rank(shape, len(stated)) != len(stated):
             wanted = f"lies on {_product(stated)}" if stated else "is a single number in the program"
-            raise DataError(f"`{name}` {wanted}, but the data give {_describe(shape)}.")
+            hint = f"Declare its axes, as in `observe {name} : Row <- ...`." if need.observed and not stated else None
+            raise DataError(f"`{name}` {wanted}, but the data give {_describe(shape)}.", hint=hint)
         return stated
 
     plain = _without_spare_copies(need)

@@ -42,6 +42,8 @@ def missing_key(name: str, need: Need, names: Collection[str], keys: Collection[
     hint: str | None
     if lookalikes := _lookalikes(name, names, keys):
         hint = f"It could be any of {show_some(lookalikes)}. Rename one to `{name}`."
+    elif name in ("pi", "inf") and not need.observed:
+        hint = f"The constant is written `{name}()`."
     else:
         hint = nearest(name, [*need.similar, *(key for key in keys if isinstance(key, str) and key not in names)])
     listing = f"The data have {show_some(list(keys))}." if keys else "No data were given."

@@ -43,7 +43,7 @@ class Need:
     indexes: str | None = None
     # For `data X : Obs * Coef = [age, income]`: the keys stacked along the last axis.
     columns: tuple[str, ...] = ()
-    # Dimensions beyond `expected` get axes of their own, `"X.0"`, `"X.1"`, …, because a host
+    # Dimensions beyond `expected` get axes of their own, such as `"X.1"` for the second, because a host
     # function or a reduction without a named axis consumes them.
     takes_extra_axes: bool = False
     # Only tells rows apart, as in `[by=g]`: any labels will do, and become codes.

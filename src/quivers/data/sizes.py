@@ -33,6 +33,13 @@ class Extent:
     def labels(self) -> Labels | None:
         return self.column.labels.get(self.dim)
 
+    @property
+    def caveat(self) -> str:
+        """A wrong length may come of axes that were inferred, and not as the user meant."""
+        name = self.need.name
+        is_inferred = self.need.axes is None and self.column.values.ndim > 1
+        return f" If `{name}` has other axes, or another order, state them: `data {name} : ...`." * is_inferred
+
     def __str__(self) -> str:
         shape = self.column.values.shape
         whole = f" (its shape is {shape})" if len(shape) > 1 else ""
@@ -50,7 +57,7 @@ def measure(target: Object, extents: Sequence[Extent], indexed_by: str | None) -
     if target.size is None or first.length == target.size:
         return first.length
     mismatch = f"{first}, but `{target.name}` has {target.size} element{'s' * (target.size != 1)}"
-    hint = f"To let the data give the size, write `object {target.name} : FinSet`."
+    hint = f"To let the data give the size, write `object {target.name} : FinSet`.{first.caveat}"
     if first.length > target.size:
         raise DataError(f"{mismatch}.", target.span or first.need.span, hint)
     if reason := target.must_be_whole or (indexed_by and f"is indexed by `{indexed_by}`"):
@@ -59,6 +66,5 @@ def measure(target: Object, extents: Sequence[Extent], indexed_by: str | None) -
 
 
 def unequal_lengths(name: str, first: Extent, other: Extent) -> DataError:
-    return DataError(
-        f"{first} and {other}, but both lie on `{name}`.", other.need.span, "Data on one axis must have one length."
-    )
+    hint = f"Data on one axis must have one length.{other.caveat or first.caveat}"
+    return DataError(f"{first} and {other}, but both lie on `{name}`.", other.need.span, hint)

@@ -24,7 +24,7 @@ class Definition(Arrow):
         self.syntax, self.file, self.name = syntax, file, syntax.name.text
         self.statements = list(all_statements(syntax.body))
         self.length = len(self.statements)
-        self.returns = _return_statement(syntax, self.statements)
+        self.returns = next((statement for statement in self.statements if statement.keyword == "return"), None)
         names = [name.text for name in syntax.inputs]
         for position, name in enumerate(syntax.inputs):
             if name.text in names[:position] or name.text in file.objects:
@@ -77,7 +77,12 @@ class Definition(Arrow):
 
     def _returned(self, scope: Scope) -> tuple[Value, ...]:
         if self.returns is None:
+            if self.codomain.components:
+                hint = "End it with `return`, or make its codomain `Unit`."
+                raise CheckError(f"`{self.name}` returns nothing.", self.syntax.name.span, hint)
             return ()
+        if self.returns is not self.syntax.body[-1]:
+            raise CheckError("`return` must be the program's last statement, outside any block.", self.returns.span)
         components, span = self.codomain.components, self.returns.span
         axes = scope.builder.axes(components[0]) if len(components) == 1 else ()
         found = evaluate_several(
@@ -89,14 +94,3 @@ class Definition(Arrow):
             raise CheckError(f"This returns {count}, but the signature says `{self.codomain}`.", span)
         pairs = zip(values, components, strict=True)
         return tuple(fit(scope.builder, value, component, "The returned value", span) for value, component in pairs)
-
-
-def _return_statement(syntax: s.ProgramDefinition, statements: Sequence[s.Statement]) -> s.Statement | None:
-    returns = [statement for statement in statements if statement.keyword == "return"]
-    if returns and returns[0] is not syntax.body[-1]:
-        raise CheckError("`return` must be the program's last statement, outside any block.", returns[0].span)
-    [first, *_] = syntax.codomain.factors
-    if not returns and not (isinstance(first, s.TypeName) and first.name == "Unit"):
-        hint = "End it with `return`, or make its codomain `Unit`."
-        raise CheckError(f"`{syntax.name.text}` returns nothing.", syntax.name.span, hint)
-    return returns[0] if returns else None

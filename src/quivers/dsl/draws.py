@@ -89,7 +89,7 @@ def check_draw(context: Context, call: s.Call, options: Mapping[str, s.Option], 
             event = own = _categories(context, family, value, expression.span)
         # Categories are no axis of the statement: beside a value that has them, data are taken to lie on its rows.
         value = operations.sparing(value, own if family.categories and set(own) <= set(value.axes) else ())
-        value = operations.expecting(value, own) if own else value
+        value = operations.expecting(value, own, ())
         value = operations.with_unknown_axes(value) if parameter.rank and not own else value
         outer = axes[: len(axes) - family.event_rank]
         values[parameter.name] = conformed(context, value, (*outer, *own), f"`{parameter.name}`", expression.span)
@@ -166,18 +166,24 @@ def _argument(context: Context, expression: s.Expression, rank: int, via: Via | 
         branches = [_argument(context, operand, rank, via) for operand in expression.operands]
         return sequenced(context, branches, expression.span)
     if rank and isinstance(expression, s.Call) and expression.name == "where" and len(expression.arguments) == 3:
-        parts = [_argument(context, argument, rank, via) for argument in expression.arguments]
+        condition, *choices = expression.arguments
+        parts = [_argument(context, condition, 0, via), *(_argument(context, b, rank, via) for b in choices)]
         return derived(where(*(part.node for part in parts)), parts)
     value = evaluate(context, expression)
-    for key in sorted(value.early - {site.name for site in context.builder.model.sites}):
-        name = key.removeprefix(context.scope.prefix)
+    if early := [key for key in sorted(value.early) if all(site.name != key for site in context.builder.model.sites)]:
+        name = early[0].removeprefix(context.scope.prefix)
         hint = f"Until then, a distribution may read only `prev({name})`, or a summary such as `mean({name})`."
         raise CheckError(f"This reads `{name}` before it is observed.", expression.span, hint)
     if via and via.axis in value.axes:
         leading = replace(value, axes=(via.axis, *ir.without(value.axes, [via.axis])), uses=())
         read = operations.indexed(context, leading, [(via.index, via.span)], via.span)
         value = replace(read, uses=(*value.uses, *read.uses))
-    return _on_event(context, value, rank, expression.span) if rank else value
+    if not rank:
+        return value
+    value = _on_event(context, value, rank, expression.span)
+    if not context.event and len(value.uses) == 1 and not ir.without(value.axes, context.axes):
+        return operations.with_uses(value, lambda use: replace(use, has_categories=not use.hosted))
+    return operations.expecting(value, context.event)
 
 
 def _on_event(context: Context, value: Value, rank: int, span: Span) -> Value:

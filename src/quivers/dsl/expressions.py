@@ -171,7 +171,10 @@ def _reduction(context: Context, call: s.Call) -> Value:
     inner = replace(context, event=axes[-1:] or context.event)
     if call.name not in RUNNING:
         inner = replace(context, event=axes[-1:], lists_are_free=True)
-    return operations.reduction(context, call.name, evaluate(inner, argument), axes, call.span)
+    value = evaluate(inner, argument)
+    if call.name == "softmax" and context.uniform and not axes and len(ir.without(value.axes, context.axes)) == 1:
+        axes = ir.without(value.axes, context.axes)  # Within `Categorical` it can only mean the categories.
+    return operations.reduction(context, call.name, value, axes, call.span)
 
 
 def _previous(context: Context, call: s.Call) -> Value:

@@ -12,12 +12,21 @@ from quivers.ir import functions as f
 
 Elementwise = Callable[..., Node]
 
+
+def _divide(a: Node, b: Node) -> Node:
+    """A sigmoid that is written out by hand becomes the real one, which the families keep on the log scale."""
+    for one, other in (b.args, b.args[::-1]) if b.op == "add" else ():
+        if one.is_const(1) and other.op == "exp" and a in (one, other):
+            return f.sigmoid(other.args[0] if a is other else -other.args[0])
+    return a / b
+
+
 UNARY_OPERATORS: dict[str, Elementwise] = {"-": operator.neg, "+": lambda x: x, "not": operator.invert}
 BINARY_OPERATORS: dict[str, Elementwise] = {
     "+": operator.add,
     "-": operator.sub,
     "*": operator.mul,
-    "/": operator.truediv,
+    "/": _divide,
     "**": operator.pow,
     "%": lambda a, b: a - b * f.floor(a / b),
     "<": operator.lt,
@@ -45,6 +54,7 @@ def _round(x: Node) -> Node:
 ELEMENTWISE: dict[str, tuple[int, Elementwise]] = {
     **{name: (1, partial(apply, name)) for name in _PRIMITIVE.split()},
     "pi": (0, lambda: const(math.pi)),
+    "inf": (0, lambda: const(math.inf)),
     "square": (1, lambda x: x * x),
     "log2": (1, lambda x: f.log(x) / math.log(2)),
     "log10": (1, lambda x: f.log(x) / math.log(10)),

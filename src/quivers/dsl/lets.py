@@ -55,11 +55,10 @@ def lets(context: Context, below: Sequence[s.Statement], blocks: Sequence[Contex
     for member in members:
         name, span = member.statement.name, member.statement.span
         if name in carried and (set(values[name].axes) != set(axes) or member.steps not in (None, steps)):
-            what = (
-                f"`{name}` steps together with `{statement.name}`, so it" if member is not context else "A recurrence"
-            )
-            hint = f"Write `let {name} : {spell(ir.union(axes, values[name].axes))}`."
-            raise CheckError(f"{what} must declare the same axes and `by` as what it reads through `prev`.", span, hint)
+            wanted = spell([*ir.without(ir.union(*(values[each].axes for each in carried)), [steps.axis]), steps.axis])
+            hint = f"Declare `: {wanted}` on {' and '.join(f'`{each}`' for each in carried)}."
+            message = "A recurrence must declare the same axes and `by` on all that it reads through `prev`."
+            raise CheckError(message, span, hint)
     try:
         solved = graph.recur(stack([values[name].node for name in carried], side), state, steps.axis)
     except graph.CrossesAxis:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 
 from quivers import ir
-from quivers.dsl.axis_operations import expecting, refuse_reach_along, sparing, with_unknown_axes
+from quivers.dsl.axis_operations import expecting, refuse_reach_along, sparing, with_unknown_axes, with_uses
 from quivers.dsl.scope import Context
 from quivers.errors import CheckError, Span
-from quivers.ir import Axes
+from quivers.ir import Axes, Axis
 from quivers.model.values import Value, derived, spell
 
 
@@ -16,10 +16,7 @@ def contracted(context: Context, left: Value, right: Value, span: Span) -> Value
     """`left @ right`: the sum over the first axis of `right` and the same object on `left`."""
     left, right = left.widened(), right.widened()
     if right.axes:
-        first = right.axes[0]
-        # A recurrence sees one row at a time, as in `A @ prev(y)` with `y : Step * K`.
-        if context.steps and first == context.steps.axis and right.axes[1:] and first not in left.axes and right.reach:
-            first = right.axes[1]
+        first = _summed_axis(context, left, right)
     elif right.uses and left.axes:
         first = replace(left.axes[-1], copy=0)
     elif right.uses and left.uses:
@@ -41,9 +38,22 @@ def contracted(context: Context, left: Value, right: Value, span: Span) -> Value
         inner, product = own, left.node * ir.rename(right.node, {first: own})
     refuse_reach_along(context, derived(product, [left, right]), (first,), "@", span)
     left = sparing(expecting(expecting(left, (own,)), (own.primed(),), ()), ir.without(right.axes, [first]))
+    if not right.axes and len(right.uses) == 1:
+        right = with_uses(right, lambda use: replace(use, leading=use.leading or (first,)))
     sides = [left, sparing(expecting(right, (first,)), ir.without(left.axes, [own]))]
     axes = ir.union(ir.without(left.axes, [own]), ir.without(right.axes, [first]))
     return derived(ir.total(product, [inner]), sides, axes)
+
+
+def _summed_axis(context: Context, left: Value, right: Value) -> Axis:
+    """The first, unless it holds the statement's own rows and `@` can only be meant for each row."""
+    first, *others = right.axes
+    is_previous_row = right.reach and context.steps and first == context.steps.axis and first not in left.axes
+    if others and is_previous_row:  # `A @ prev(y)`
+        return others[0]
+    if len(others) == 1 and first in context.axes and others[0] not in context.axes and set(left.axes) == {*right.axes}:
+        return others[0] if first.name != others[0].name else first  # `X @ b[g]`
+    return first
 
 
 def square_axes(value: Value, name: str, span: Span) -> Axes:

@@ -117,10 +117,10 @@ class Context:
         if statement is self.statement:
             hint = f"A recurrence reads `prev({text})`. To transform data, give the result a new name."
             raise CheckError(f"`{text}` is defined in terms of itself.", name.span, hint)
-        line = statement.span.line
-        raise CheckError(
-            f"`{text}` is used before it is defined, on line {line}.", name.span, "Move this statement below."
-        )
+        hint = "Move this statement below."
+        if self.in_prev:
+            hint = f"Read `prev({text})` in the statement of `{text}` itself, or below it."
+        raise CheckError(f"`{text}` is used before it is defined, on line {statement.span.line}.", name.span, hint)
 
 
 def all_statements(body: Sequence[s.Statement]) -> Iterator[s.Statement]:

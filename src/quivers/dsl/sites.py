@@ -93,7 +93,8 @@ def add_site(context: Context, site: Site, terms: Node, scored: Node) -> None:
     for condition in distribution.conditions:
         text = f"For `{distribution.family.name}`, {condition.text}"
         if condition.holds.is_const(0):
-            shown = f", but it is {condition.value.attr:g}" if condition.value.op == "const" else ""
+            is_shown = condition.value.op == "const" and condition.value not in distribution.bounds
+            shown = f", but it is {condition.value.attr:g}" if is_shown else ""
             raise CheckError(f"{text}{shown}.", context.statement.value.span)
         holds = condition.holds
         if not scored.is_const(1):

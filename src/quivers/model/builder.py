@@ -100,7 +100,7 @@ class Builder:
         order, known = self._order.setdefault(name, len(self._order)), self.survey.objects.get(name)
         size = (known and known.size) or _UNKNOWN_SIZE if self.surveying else self.sizes.get(name)
         if size is None:
-            hint = f"Pass data that lie on it, or write its size: `object {name} : FinSet 10`."
+            hint = f"Pass data that lie on it, index it by a bare column, or write `object {name} : FinSet 10`."
             raise DataError(f"Nothing gives the size of `{name}`.", known.span if known else None, hint)
         return Axis(order, name, len(spelling) - len(name), size)
 

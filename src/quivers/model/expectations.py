@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from quivers import ir
 from quivers.data import Need
 from quivers.ir import Axes, Axis
-from quivers.model.builder import Builder
+from quivers.model.builder import Builder, Survey
 from quivers.model.values import Use
 
 
@@ -33,7 +33,11 @@ class _Flow:
         # An index column whose own axes are not known yet lies on the statement's first.
         replaced = self.use.replaced or (self.axes[:1] if self.use.behind else ())
         replaced += self.use.spare if self.use.hosted else ()
-        return self.spelt([*indexed, *ir.without([*self.axes, *self.use.reduced], replaced)])
+        # In `P[z]` as the weights of `z`, one object is both indexed and consumed.
+        copies = [axis.primed() for axis in self.use.reduced if str(axis) in indexed]
+        return self.spelt(
+            [*indexed, *self.use.leading, *ir.without([*self.axes, *self.use.reduced], replaced), *copies]
+        )
 
     def required(self, indexed: Sequence[str]) -> list[str]:
         return self.spelt([*(indexed if self.use.must_index else ()), *self.use.required])
@@ -47,10 +51,10 @@ def expect_axes(builder: Builder) -> None:
         if use.key and needs[use.key].axes is None:
             flows[use.key].append(_Flow(use, axes, declared))
     for key, found in flows.items():
-        _expect(needs[key], [flow for flow in found if all(_targets(flow.use, needs))], needs)
+        _expect(needs[key], [flow for flow in found if all(_targets(flow.use, needs))], builder.survey)
     for key, found in flows.items():
         if not all(target for flow in found for target in _targets(flow.use, needs)):
-            _expect(needs[key], found, needs)
+            _expect(needs[key], found, builder.survey)
     for key, need in needs.items():
         need.groups = need.groups and key not in builder.survey.read
         if need.takes_extra_axes and not need.expected:
@@ -74,18 +78,23 @@ def _indexed(need: Need, use: Use, needs: dict[str, Need]) -> list[str]:
     return indexed
 
 
-def _expect(need: Need, flows: Sequence[_Flow], needs: dict[str, Need]) -> None:
+def _expect(need: Need, flows: Sequence[_Flow], survey: Survey) -> None:
     if not flows:
         return
-    indexed = {flow: _indexed(need, flow.use, needs) for flow in flows}
+    indexed = {flow: _indexed(need, flow.use, survey.needs) for flow in flows}
     strongest = max(flow.strength for flow in flows)
     kept = {flow: flow.allowed(indexed[flow]) for flow in flows if flow.strength == strongest}
-    first = next(iter(kept))
-    common = [axis for axis in kept[first] if all(axis in allowed for allowed in kept.values())]
+    order = {name: position for position, name in enumerate(survey.objects)}
+    shared = [[axis for axis in allowed if all(axis in other for other in kept.values())] for allowed in kept.values()]
+    # Where uses disagree about the order, as `mean(X, Row)` and `X @ b` do, that of the declarations decides.
+    common = min(shared, key=lambda axes: [order.get(axis.rstrip("'"), len(order)) for axis in axes])
     need.required = tuple(dict.fromkeys(axis for flow in flows for axis in flow.required(indexed[flow])))
     need.expected = tuple(dict.fromkeys([*common, *need.required]))
     need.spare = tuple(axis for axis in common if any(axis in flow.spelt(flow.use.spare) for flow in kept))
-    need.takes_extra_axes = bool(first.use.opaque)
+    need.takes_extra_axes = all(flow.use.opaque for flow in kept)
+    if all(flow.use.has_categories for flow in flows):
+        own = f"{need.name}.categories"
+        need.expected, need.required = (*need.expected, own), (*need.required, own)
 
 
 def _follow_peers(need: Need, peers: Sequence[Need]) -> None:

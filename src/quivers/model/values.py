@@ -24,6 +24,10 @@ class Use:
     # Whether it alone can supply the axes that are indexed.
     must_index: bool = False
     primed: bool = False
+    # The axis that `@` takes to be its first.
+    leading: Axes = ()
+    # Whether it alone can supply a family's categories, which no object names.
+    has_categories: bool = False
     # If an operation consumes axes that it does not name: the keys that enter it together.
     opaque: tuple[str, ...] = ()
     # Whether it went into a host function, whose result's axes say nothing of its arguments'.

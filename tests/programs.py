@@ -1,0 +1,83 @@
+"""Short ways to write a program, and to compare it with a density written by hand."""
+
+import textwrap
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+import torch.distributions as D
+
+from quivers.dsl import loads
+from quivers.inference.posterior import Posterior
+
+
+def source(text):
+    """Put the statements into a program, below any `object` and `data` lines. `; ` separates lines too."""
+    lines = [part for line in textwrap.dedent(text).splitlines() for part in line.split("; ") if part.strip()]
+    if any(line.startswith("program") for line in lines):
+        return "\n".join(lines)
+    above = [line for line in lines if line.startswith(("object", "data"))]
+    return "\n".join([*above, "program p : Unit -> Unit", *(f"    {line}" for line in lines if line not in above)])
+
+
+def model(text, **functions):
+    return loads(source(text), functions).morphism
+
+
+def tensor(value):
+    return value.double() if isinstance(value, torch.Tensor) else torch.tensor(np.array(value, dtype=float))
+
+
+def log_prob(family, x, *arguments, **keywords):
+    """The summed log density by `torch.distributions`."""
+    keywords = {name: tensor(value) for name, value in keywords.items()}
+    return getattr(D, family)(*map(tensor, arguments), **keywords, validate_args=False).log_prob(tensor(x)).sum()
+
+
+def normal(x, loc=0.0, scale=1.0):
+    return log_prob("Normal", x, loc, scale)
+
+
+def unrolled(first, step, length):
+    """The rows of a recurrence. `step` takes the row's position and the rows so far."""
+    rows = [tensor(row) for row in first]
+    while len(rows) < length:
+        rows.append(step(len(rows), rows))
+    return torch.stack(rows)
+
+
+def assert_close(found, expected, tolerance=1e-9):
+    found, expected = (tensor(value).detach().numpy() for value in (found, expected))
+    assert found.shape == expected.shape
+    np.testing.assert_allclose(found, expected, rtol=tolerance, atol=tolerance)
+
+
+def assert_lowerings_agree(binding, seed=0):
+    """Gives the torch posterior and the positions tried."""
+    by_torch = Posterior.of(binding, "torch")
+    positions = np.random.default_rng(seed).uniform(-1, 1, (2, by_torch.dimension))
+    expected = by_torch.evaluate(positions)
+    assert np.isfinite(expected[0]).all() and np.isfinite(expected[1]).all()
+    for found, wanted in zip(Posterior.of(binding, "native").evaluate(positions), expected, strict=True):
+        assert_close(found, wanted, 1e-7)
+    return by_torch, positions
+
+
+def assert_density(text, data, truth):
+    """`truth` takes the latents and numeric data as attributes. Both lowerings must match it, gradient included."""
+    morphism = model(text)
+    binding = morphism.bind(None, data)
+    posterior, positions = assert_lowerings_agree(binding)
+    values = binding.compute(binding.density.latents, posterior.inputs(positions), len(positions))
+    latents = {site.name: x[0].requires_grad_() for site, x in zip(binding.model.latents, values, strict=True)}
+    numbers = {key: tensor(x) for key, x in data.items() if np.asarray(x).dtype.kind in "biuf"}
+    named = {name.replace(".", "_"): x for name, x in (numbers | latents).items()}
+    found, expected = morphism.log_joint(None, data | latents), truth(SimpleNamespace(**named))
+    assert_close(found, expected)
+    # Off its support a density is arbitrary, so only scalar families have one right gradient.
+    free = [latents[site.name] for site in binding.model.latents if not site.distribution.family.event_rank]
+    if free and expected.requires_grad:
+        slopes = (torch.autograd.grad(x, free, materialize_grads=True) for x in (found, expected))
+        for pair in zip(*slopes, strict=True):
+            assert_close(*pair, 1e-7)
+    return morphism

@@ -1,0 +1,35 @@
+"""Every `qvr` block in the README and under docs/ loads, and every `python` block runs.
+
+The Python blocks of one page run in order, share a namespace, and start in the repository's root.
+Give any other language, such as `text`, to a block that should not run.
+"""
+
+import re
+import textwrap
+from pathlib import Path
+
+import pytest
+
+from quivers.dsl import loads
+from quivers.dsl.expressions import FUNCTIONS
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+
+
+@pytest.mark.filterwarnings("ignore::quivers.errors.ConvergenceWarning")
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_examples(page, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    text, namespace = page.read_text("utf-8"), {"__name__": "__main__"}
+    for block in re.finditer(r"^ *```(qvr|python)\n(.*?)^ *```", text, re.MULTILINE | re.DOTALL):
+        # Blank lines in front make errors give the page's own line numbers.
+        code = "\n" * text.count("\n", 0, block.start(2)) + textwrap.dedent(block[2])
+        if block[1] == "qvr":
+            loads(code)
+        else:
+            exec(compile(code, str(page), "exec"), namespace)
+
+
+def test_the_reference_lists_every_function():
+    assert set(FUNCTIONS) <= set(re.findall(r"\w+", (ROOT / "docs/language.md").read_text("utf-8")))
