@@ -38,7 +38,7 @@ def lets(context: Context, below: Sequence[s.Statement], blocks: Sequence[Contex
     if steps is None:
         return {statement.name: annotated(context, evaluate(context, statement.value))}
     axes = context.axes or (steps.axis,)
-    members = [context, *(prepare(context.scope, other, blocks)[0] for other in _needed(statement, below))]
+    members = [context, *(prepare(context.scope, other, blocks)[0] for other in _needed(context, below))]
     carried = [each.statement.name for n, each in enumerate(members) if _is_carried(each, members[: n + 1], axes)]
     # One recurrence carries them all, side by side.
     side = steps.axis.fresh(len(carried))
@@ -73,9 +73,15 @@ def lets(context: Context, below: Sequence[s.Statement], blocks: Sequence[Contex
     return {name: replace(value, node=node) for (name, value), node in zip(values.items(), nodes, strict=True)}
 
 
-def _needed(statement: s.Statement, below: Sequence[s.Statement]) -> list[s.Statement]:
+def _needed(context: Context, below: Sequence[s.Statement]) -> list[s.Statement]:
     """The `let`s further down that the statement reads, directly or through each other."""
-    later = {other.name: other for other in below if other.keyword == "let" and other.name != statement.name}
+    statement, scope = context.statement, context.scope
+    if not any(
+        name in scope.statements and name not in scope.values for name in s.names_in(statement.value) - {statement.name}
+    ):
+        return []
+    later = {other.name: other for other in below if other.keyword == "let" and other.name not in scope.values}
+    later.pop(statement.name, None)
     found = [statement]
     for member in found:
         found += [later.pop(name) for name in s.names_in(member.value) & later.keys()]

@@ -32,8 +32,7 @@ def check_block(scope: Scope, body: Sequence[s.Statement], blocks: Sequence[Cont
             context, options = prepare(scope, statement, blocks)
             inner = [*blocks, context] if statement.body and context.axes else blocks
             if statement.keyword == "let":
-                below = [other for other in body[position + 1 :] if other not in done] if context.steps else []
-                for name, value in lets(context, below, blocks).items():
+                for name, value in lets(context, body[position + 1 :], blocks).items():
                     scope.values[name] = value
                     done.add(scope.statements[name])
                     _record(scope, name, value)
