@@ -35,7 +35,7 @@ SAFE = {
     "pow": (_positive, _unit),
 }
 # These jump, so they are applied to inputs only: rounding in a computed argument could flip them.
-JUMPING = ("lt", "le", "eq", "and", "or", "floor", "where")
+JUMPING = ("lt", "le", "eq", "and", "or", "floor", "mod", "where")
 # `digamma` appears as the gradient of `lgamma`.
 assert {*SAFE, *JUMPING, "digamma"} == ELEMENTWISE
 
@@ -109,6 +109,8 @@ class Case:
 
     def jump(self, x):
         op, a, b = self.pick(JUMPING), self.pick(self.inputs), self.pick(self.inputs)
+        if op == "mod":
+            return x + ir.apply(op, 3.0 * a + 0.1, b + where(b > 0.0, 0.5, -0.5))
         if op == "where":
             return where(a > 0.0, x * ir.apply("log", a), self.any())
         return x + (ir.apply(op, a) if op == "floor" else ir.apply(op, a > 0.0, b > 0.5))

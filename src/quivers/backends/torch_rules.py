@@ -58,6 +58,7 @@ ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
     },
     **{op: getattr(torch, op) for op in ("exp", "expm1", "log", "log1p", "erf", "erfc")},
     **{op: getattr(torch, op) for op in ("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh")},
+    "mod": torch.remainder,
     "floor": lambda x: x.detach().floor(),
     "lt": _truth(torch.lt),
     "le": _truth(torch.le),

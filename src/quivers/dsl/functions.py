@@ -28,7 +28,7 @@ BINARY_OPERATORS: dict[str, Elementwise] = {
     "*": operator.mul,
     "/": _divide,
     "**": operator.pow,
-    "%": lambda a, b: a - b * f.floor(a / b),
+    "%": partial(apply, "mod"),
     "<": operator.lt,
     "<=": operator.le,
     ">": operator.gt,

@@ -26,6 +26,7 @@ _SLOPES: dict[str, Callable[..., Sequence[Operand]]] = {
     "weigh": lambda y, a, b: (b, a),
     "div": lambda y, a, b: (1.0 / b, -(y * (1.0 / b))),
     "pow": lambda y, a, b: (weigh(b, a ** (b - 1.0)), where(equal(a, 0.0) & (b >= 0.0), 0.0, y * log(a))),
+    "mod": lambda y, a, b: (1.0, (y - a) / b),
     "abs": lambda y, a: (sign(a),),
     "sqrt": lambda y, a: (0.5 / y,),
     "maximum": lambda y, a, b: ((a > b) + 0.5 * equal(a, b), (b > a) + 0.5 * equal(a, b)),

@@ -162,7 +162,7 @@ def iota(axis: Axis) -> Node:
 
 
 ELEMENTWISE = frozenset(
-    {"add", "sub", "mul", "div", "neg", "pow", "abs", "floor", "sqrt", "maximum", "minimum"}
+    {"add", "sub", "mul", "div", "neg", "pow", "mod", "abs", "floor", "sqrt", "maximum", "minimum"}
     | {"lt", "le", "eq", "and", "or", "where"}
     | {"exp", "expm1", "log", "log1p", "sigmoid", "softplus", "lgamma", "digamma", "erf", "erfc"}
     | {"sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh"}

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from quivers.ir import graph
 from quivers.ir.arrays import gather, indices_of
-from quivers.ir.functions import log, sigmoid, softplus, sqrt, where
+from quivers.ir.functions import exp, log, sigmoid, softplus, sqrt, where
 from quivers.ir.gradient import FLAT
 from quivers.ir.nodes import Node, apply, count
 from quivers.ir.sums import REACH, split_sum
@@ -17,7 +17,11 @@ def simplify(roots: Sequence[Node]) -> list[Node]:
     # A quotient that is compared or rounded must stay exact: 49 × (1 / 49) is less than 1.
     exact: set[Node] = set()
     for node in reversed(order):
-        if node.op in FLAT or (node in exact and node.op in ("add", "sub", "mul", "neg", "abs", "where", "gather")):
+        if (
+            node.op in FLAT
+            or node.op == "mod"
+            or (node in exact and node.op in ("add", "sub", "mul", "neg", "abs", "where", "gather"))
+        ):
             exact.update(node.args)
     done: dict[Node, Node] = {}
     for node in order:

@@ -100,11 +100,19 @@ def _libm(name: str) -> Callable[..., Value]:
     return call
 
 
+def _mod(b: Builder, x: Value, y: Value) -> Value:
+    """With the sign of the divisor, as in Python."""
+    rest = b.binary("frem", x, y)
+    differs = b.binary("xor", b.compare("olt", rest, 0.0), b.compare("olt", y, 0.0))
+    return b.select(_truth(b, rest) & differs, rest + y, rest)
+
+
 _RULES: dict[str, Callable[..., Value]] = {
     "add": lambda b, x, y: x + y,
     "sub": lambda b, x, y: x - y,
     "mul": lambda b, x, y: x * y,
     "div": lambda b, x, y: x / y,
+    "mod": _mod,
     "neg": lambda b, x: b.emit(f"fneg {x}", FLOAT, x.lanes),
     "abs": lambda b, x: b.intrinsic("fabs", x),
     "floor": lambda b, x: b.intrinsic("floor", x),
