@@ -1,8 +1,8 @@
 """The default model's yardsticks for a whole series.
 
-The model takes its noise to be independent. Where the residuals bear that out, the prior's noise is read from
-neighbouring values. Otherwise slow wandering would pass for changes, so the prior's noise is instead the residuals'
-long-run standard deviation: the size of independent noise whose averages vary as much as theirs do.
+The model takes its noise to be independent. If the residuals do not bear that out, slow wandering would pass for
+changes. A floor then raises the noise to its long-run variance, σ² (1 + ρ) / (1 − ρ): that of independent noise whose
+averages vary as much.
 """
 
 from __future__ import annotations
@@ -15,13 +15,17 @@ from scipy.ndimage import median_filter
 
 from quivers.changepoint.compiled.yardsticks import REACH
 from quivers.changepoint.default import DefaultModel
-from quivers.changepoint.hazards import Hazard, as_hazard
+from quivers.changepoint.hazards import hazard_for_series
 from quivers.changepoint.lattice import Lattice
 
 # The median absolute second difference of Gaussian noise, in standard deviations.
 _MEDIAN_BEND = 1.652
 # Residuals count as independent if their autocorrelation is below this by two standard errors.
 _INDEPENDENT = 0.35
+# The pilot fit's floor, as a share of the series' variance. It leaves wandering in the residuals, to be measured.
+_PILOT_FLOOR = 0.1
+# Each spurious change hides some of the wandering, so the floor is measured again while changes keep disappearing.
+_ROUNDS = 6
 # Residuals are cut off at this many standard deviations.
 _CLIP = 3.0
 
@@ -31,22 +35,26 @@ def calibrated(model: DefaultModel, values: Any, hazard: Any, exact: bool) -> La
     table, centre, spread, noise, resolution = (np.stack(each, -1) for each in zip(*map(_survey, table.T), strict=True))
     width, count = np.maximum(spread, REACH * noise), len(table)
 
-    def fit(noise: np.ndarray, hazard: Hazard) -> Lattice:
-        yardsticks = np.broadcast_to(np.concatenate([centre, width, noise, resolution]), (count, 4 * len(noise)))
-        return Lattice(model, np.column_stack([np.arange(count), table, yardsticks]), hazard, exact, values)
+    def fit(noise: np.ndarray, excess: Any = 0.0) -> Lattice:
+        yardsticks = np.concatenate([centre, width, noise, resolution**2 / 12 + excess])
+        rows = np.column_stack([np.arange(count), table, np.broadcast_to(yardsticks, (count, len(yardsticks)))])
+        return Lattice(model, rows, hazard_for_series(hazard, count), exact, values)
 
-    sharp = fit(noise, as_hazard(hazard, count + 1))
-    correlation, _, observed = _residuals(sharp, table)
+    lattice = fit(noise)
+    correlation, _, observed = _residuals(lattice, table, noise)
     is_independent = correlation + 2 / np.sqrt(observed) < _INDEPENDENT
     if is_independent.all():
-        return sharp
-    del sharp
-    correlation, deviation, _ = _residuals(
-        fit(np.where(is_independent, noise, spread), as_hazard(hazard, count + 1)), table
-    )
-    correlation = correlation.clip(0.0, 1 - 1 / (observed + 1))
-    long_run = (deviation * np.sqrt((1 + correlation) / (1 - correlation))).clip(noise, np.maximum(noise, spread))
-    return fit(np.where(is_independent, noise, long_run), as_hazard(hazard, count + 1))
+        return lattice
+    lattice = fit(noise, np.where(is_independent, 0.0, _PILOT_FLOOR * spread**2))
+    for _ in range(_ROUNDS):
+        correlation, variance, _ = _residuals(lattice, table, noise)
+        correlation = np.where(is_independent, 0.0, correlation.clip(0.0, 1 - 1 / (observed + 1)))
+        excess = variance * 2 * correlation / (1 - correlation)
+        changes = lattice.solution[0]
+        lattice = fit(np.where(is_independent, noise, np.maximum(noise, np.sqrt(variance))), excess)
+        if len(lattice.solution[0]) >= len(changes):
+            break
+    return lattice
 
 
 def _survey(series: np.ndarray) -> tuple[np.ndarray, float, float, float, float]:
@@ -67,18 +75,19 @@ def _survey(series: np.ndarray) -> tuple[np.ndarray, float, float, float, float]
     return series, np.median(values), spread, noise, resolution
 
 
-def _residuals(lattice: Lattice, table: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For each series: the autocorrelation and size of what the best segmentation leaves, and how many values count."""
+def _residuals(lattice: Lattice, table: np.ndarray, noise: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For each series: the autocorrelation, variance and number of the best segmentation's residuals."""
     changes = lattice.solution[0]
     lengths = np.diff([0, *changes, len(table)])
     means = {name: np.repeat(x.numpy().reshape(len(lengths), -1), lengths, 0) for name, x in lattice.means().items()}
     age = np.arange(len(table)) - np.repeat([0, *changes], lengths)
     residuals = table - means["level"] - means["slope"] * age[:, None]
     observed = np.maximum((residuals == residuals).sum(0), 1)
-    residuals = np.nan_to_num(residuals.clip(-_CLIP * means["sd"], _CLIP * means["sd"]))
+    deviation = np.maximum(means["sd"], noise)
+    residuals = np.nan_to_num(residuals.clip(-_CLIP * deviation, _CLIP * deviation))
     # Each segment weighs by its length, not by its noise.
-    standard = residuals / means["sd"]
+    standard = residuals / deviation
     correlation = (standard[1:] * standard[:-1]).sum(0) / np.maximum((standard**2).sum(0), 1e-300)
     # Each fitted level, slope and boundary takes about 1 / n off the autocorrelation.
     correlation += (3 * len(lengths) - 1) / observed
-    return correlation, np.sqrt((residuals**2).sum(0) / observed), observed
+    return correlation, (residuals**2).sum(0) / observed, observed

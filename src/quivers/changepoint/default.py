@@ -12,14 +12,19 @@ from quivers.changepoint.compiled.yardsticks import MEMORY_SIZE, track
 from quivers.changepoint.robust import robust_recursion
 from quivers.data import Need
 from quivers.data.column import show_some
-from quivers.data.containers import to_column
+from quivers.data.containers import is_frame, to_column
+from quivers.data.keys import keys_of
 from quivers.data.values import to_numbers
 from quivers.errors import DataError, QuiversError
 
 
+def _by_name(values: Any) -> dict[str, Any]:
+    return {str(key): values[key] for key in keys_of(values)} if isinstance(values, Mapping) or is_frame(values) else {}
+
+
 def read_series(values: Any, one_step: bool = False) -> np.ndarray:
     """One line for each step, and one column for each series."""
-    named = values if isinstance(values, Mapping) else {"value" if one_step else "values": values}
+    named = _by_name(values) or {"value" if one_step else "values": values}
     parts = []
     for key, each in named.items():
         name = getattr(each, "name", None) or key
@@ -45,8 +50,7 @@ class DefaultOutline:
         raise QuiversError("The default model takes its scale from the data, so it has no forecast before any.")
 
     def fit_to(self, values: Any, one_step: bool = False) -> DefaultModel:
-        names = list(map(str, values)) if isinstance(values, Mapping) else None
-        return self.build({"series": read_series(values, one_step).shape[1], "names": names})
+        return self.build({"series": read_series(values, one_step).shape[1], "names": list(_by_name(values))})
 
     def build(self, shapes: Mapping[str, Any]) -> DefaultModel:
         return DefaultModel(shapes)
@@ -62,10 +66,9 @@ class DefaultModel:
         self.observed = {"value": slice(self.width)}
 
     def table(self, values: Any, one_step: bool = False) -> np.ndarray:
-        if isinstance(values, Mapping) and (names := self.shapes["names"]):
-            by_name = {str(key): each for key, each in values.items()}
+        if (names := self.shapes["names"]) and (by_name := _by_name(values)):
             if by_name.keys() != set(names):
-                raise DataError(f"The series are {show_some(names)}, but these data name {show_some(list(values))}.")
+                raise DataError(f"The series are {show_some(names)}, but these data name {show_some(list(by_name))}.")
             values = {name: by_name[name] for name in names}
         table = read_series(values, one_step)
         if table.shape[1] != self.width:

@@ -15,7 +15,7 @@ from quivers.changepoint.compiled.record import BLOCK, FILTER, PAGE, RESULT, STA
 from quivers.changepoint.hazard_table import HazardTable
 from quivers.changepoint.segment_model import SegmentModel
 
-# How many candidate runs the default mode keeps.
+# How many candidate runs a stream keeps, unless it is exact.
 KEPT_RUNS = 128
 
 
@@ -37,8 +37,9 @@ class Refused(Exception):
 
 
 class Filter:
-    def __init__(self, model: SegmentModel, hazards: HazardTable, exact: bool, threshold: float = 1.0) -> None:
-        recursion, self._hazards, self._exact = model.recursion, hazards, exact
+    def __init__(self, model: SegmentModel, hazards: HazardTable, limit: int | None, threshold: float = 1.0) -> None:
+        """It keeps about `limit` runs, or with None all of them."""
+        recursion, self._hazards, self._exact = model.recursion, hazards, limit is None
         self._size = recursion.size
         self._functions = [BoundFunction(function, model.constants) for function in (recursion.begin, recursion.step)]
         self._scratch = aligned_zeros(max(recursion.begin.scratch_size, recursion.step.scratch_size))
@@ -51,10 +52,10 @@ class Filter:
         self.set(begin=recursion.begin.address(), begin_data=self._functions[0].data.ctypes.data)
         self.set(step=recursion.step.address(), step_data=self._functions[1].data.ctypes.data)
         self.set(scratch=self._scratch.ctypes.data, size=self._size, row_size=self._row.size, stride=self._stride)
-        self.set(limit=0 if exact else KEPT_RUNS, settling=model.settling, threshold=threshold)
+        self.set(limit=limit or 0, settling=model.settling, threshold=threshold)
         self.set(is_constant=hazards.is_constant)
         self._capacity = self._room = 0
-        self._allocate(KEPT_RUNS + INTERVAL)
+        self._allocate((limit or 0) + INTERVAL)
 
     def set(self, **fields: Any) -> None:
         for name, value in fields.items():

@@ -133,7 +133,12 @@ def _log(x: Tensor) -> Tensor:
     return torch.where(x > 0, torch.where(x > 0, x, 1.0).log(), -math.inf)
 
 
-def as_hazard(hazard: Any, default_length: float) -> Hazard:
+def hazard_for_series(hazard: Any, length: int) -> Hazard:
+    """By default, the prior expects two changes in a whole series, or fewer in a very short one."""
+    return as_hazard(hazard, max(length / 2, 10))
+
+
+def as_hazard(hazard: Any, default_length: float = 1000) -> Hazard:
     """A hazard from whatever stands for one: a mean length, a distribution of lengths, or a function."""
     if isinstance(hazard, Hazard):
         return hazard

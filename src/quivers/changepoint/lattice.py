@@ -12,10 +12,13 @@ from torch import Tensor
 
 from quivers.changepoint.compiled.record import PAGE
 from quivers.changepoint.compiled.smoothing import entries, smooth
-from quivers.changepoint.filter import Filter, Refused
+from quivers.changepoint.filter import KEPT_RUNS, Filter, Refused
 from quivers.changepoint.hazard_table import HazardTable
 from quivers.changepoint.hazards import Hazard
 from quivers.changepoint.segment_model import SegmentModel, place_of
+
+# A shorter series can afford to keep more runs than a stream does: about this many run-steps in all.
+_WORK, _MOST_RUNS = 2**23, 1024
 
 
 class Lattice:
@@ -24,7 +27,9 @@ class Lattice:
     def __init__(self, model: SegmentModel, rows: np.ndarray, hazard: Hazard, exact: bool, values: Any) -> None:
         """`values` are the user's own, to say where a row is at fault."""
         self.model, self.rows, self._hazard = model, rows, hazard
-        self._filter, self._stretch = Filter(model, HazardTable(hazard), exact), PAGE // 8 if exact else PAGE
+        limit = min(max(_WORK // len(rows), KEPT_RUNS), _MOST_RUNS)
+        self._filter = Filter(model, HazardTable(hazard), None if exact else limit)
+        self._stretch = PAGE * KEPT_RUNS // (_MOST_RUNS if exact else limit)
         self._snapshots = {}
         for first in range(0, len(rows), self._stretch):
             self._snapshots[first] = self._filter.snapshot()

@@ -13,9 +13,9 @@ from quivers.backends.torch_lowering import Evaluator
 from quivers.changepoint.default import DefaultOutline
 from quivers.changepoint.hazards import Hazard, as_hazard
 from quivers.changepoint.lattice import Lattice
-from quivers.changepoint.online import DEFAULT_MEAN_LENGTH
 from quivers.changepoint.program import Outline, ProgramModel, as_morphism
 from quivers.changepoint.recursion import Recursion
+from quivers.changepoint.segment_model import rows_from_start
 from quivers.errors import QuiversError
 
 # Segments less probable than this add nothing to the gradient.
@@ -29,8 +29,8 @@ def log_evidence(values: Any, model: Any = None, hazard: Any = None, *, exact: b
     """
     fitted = (DefaultOutline() if model is None else Outline(model)).fit_to(values)
     rows, hazard = (
-        fitted.rows(fitted.table(values), fitted.empty_memory(), 0)[0],
-        as_hazard(hazard, DEFAULT_MEAN_LENGTH),
+        rows_from_start(fitted, fitted.table(values)),
+        as_hazard(hazard),
     )
     lattice = Lattice(fitted, rows, hazard, exact, values)
     starts, lengths, chances = lattice.segments(_NEGLIGIBLE)

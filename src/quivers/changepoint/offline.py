@@ -13,9 +13,10 @@ from torch import Tensor
 
 from quivers.changepoint.calibration import calibrated
 from quivers.changepoint.default import DefaultOutline
-from quivers.changepoint.hazards import as_hazard
+from quivers.changepoint.hazards import hazard_for_series
 from quivers.changepoint.lattice import Lattice
 from quivers.changepoint.program import Outline
+from quivers.changepoint.segment_model import rows_from_start
 from quivers.errors import QuiversError
 
 
@@ -66,9 +67,9 @@ class Segmentation:
 
 
 def segment(values: Any, model: Any = None, hazard: Any = None, *, exact: bool = False) -> Segmentation:
-    """The posterior over segmentations. Without a hazard, the prior expects one change in the series."""
+    """The posterior over segmentations. Without a hazard, the prior expects two changes in the series."""
     if model is None:
         return Segmentation(calibrated(DefaultOutline().fit_to(values), values, hazard, exact))
     fitted = Outline(model).fit_to(values)
-    rows = fitted.rows(fitted.table(values), fitted.empty_memory(), 0)[0]
-    return Segmentation(Lattice(fitted, rows, as_hazard(hazard, len(rows) + 1), exact, values))
+    rows = rows_from_start(fitted, fitted.table(values))
+    return Segmentation(Lattice(fitted, rows, hazard_for_series(hazard, len(rows)), exact, values))

@@ -14,7 +14,7 @@ from torch import Tensor
 from quivers.changepoint import state
 from quivers.changepoint.compiled.record import RESULT
 from quivers.changepoint.default import DefaultOutline
-from quivers.changepoint.filter import Filter, Refused
+from quivers.changepoint.filter import KEPT_RUNS, Filter, Refused
 from quivers.changepoint.forecast import Forecast
 from quivers.changepoint.hazard_table import HazardTable
 from quivers.changepoint.hazards import as_hazard
@@ -22,7 +22,6 @@ from quivers.changepoint.program import Outline
 from quivers.changepoint.segment_model import SegmentModel, place_of
 from quivers.errors import QuiversError
 
-DEFAULT_MEAN_LENGTH = 1000
 DEFAULT_THRESHOLD = 0.95
 # Rows are built for this many values at a time.
 _BATCH = 2**16
@@ -74,7 +73,7 @@ class OnlineDetector:
         self, model: Any = None, hazard: Any = None, *, exact: bool = False, threshold: float = DEFAULT_THRESHOLD
     ) -> None:
         self._outline = DefaultOutline() if model is None else Outline(model)
-        self._hazards = HazardTable(as_hazard(hazard, DEFAULT_MEAN_LENGTH))
+        self._hazards = HazardTable(as_hazard(hazard))
         # The first data settle the model's sizes.
         self._stream: tuple[SegmentModel, Filter] | None = None
         self._memory, self._position = np.empty(0), 0
@@ -102,9 +101,12 @@ class OnlineDetector:
         """The log probability of all those values."""
         return self._stream[1]["log_evidence"] if self._stream else 0.0
 
+    def _new_filter(self, model: SegmentModel) -> Filter:
+        return Filter(model, self._hazards, None if self._exact else KEPT_RUNS, self._threshold)
+
     def _open(self, model: SegmentModel) -> tuple[SegmentModel, Filter]:
         """A filter that has caught up with the steps skipped so far."""
-        filter = Filter(model, self._hazards, self._exact, self._threshold)
+        filter = self._new_filter(model)
         rows, self._memory = model.rows(_gap(model, self._position), model.empty_memory(), 0)
         filter.run(rows)
         return model, filter
@@ -187,7 +189,7 @@ class OnlineDetector:
         )
         self._stream = None
         if stream:
-            self._stream = stream.model, Filter(stream.model, self._hazards, self._exact, self._threshold)
+            self._stream = stream.model, self._new_filter(stream.model)
             self._stream[1].restore(stream.snapshot)
             self._memory = stream.memory
 

@@ -61,7 +61,8 @@ class Outline:
     @staticmethod
     def axes(need: Need) -> tuple[str, ...]:
         """All that the program allows. Data that lack some are repeated along them."""
-        return need.expected if need.axes is None else need.axes
+        allowed = tuple(axis for axis in need.expected if axis in need.required or not axis.endswith("'"))
+        return allowed if need.axes is None else need.axes
 
     def translated(self, sizes: Mapping[str, int], labels: Mapping[str, Any]) -> tuple[Recursion, Rows]:
         """Kept with the morphism, and with it the compiled code."""
@@ -179,6 +180,9 @@ class ProgramModel:
         for need in self.outline.needs:
             values, axes = self._relabelled(need, dataset), dataset.axes[need.name]
             full = [time, *map(str, self._columns[need.name])]
+            if not set(axes) <= set(full):
+                hint = f"State them above the program: `data {need.name} : {' * '.join(axes)}`."
+                raise DataError(f"The axes of `{need.name}` are unclear.", need.span, hint)
             values = values.transpose(np.argsort([full.index(axis) for axis in axes]))
             values = np.expand_dims(values, [at for at, axis in enumerate(full) if axis not in axes])
             shape = (dataset.sizes[time], *ir.shape(self._columns[need.name]))

@@ -2,7 +2,7 @@
 
 A row brings the yardsticks that make it free of scale and offset. `centre` and `width` place a Cauchy density, from
 which come both outliers and each segment's first value, so the size of a jump says nothing about the noise after it.
-`noise` is the prior guess at the standard deviation, and `resolution` is the step to which values are rounded.
+`noise` is the prior guess at the standard deviation, and `floor` a variance that is added to every segment's own.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from quivers.distributions.real import Cauchy
 from quivers.ir import Array, Axis, Node, const
 from quivers.ir.functions import equal, log, logaddexp, maximum, minimum, sigmoid, softplus, sqrt, where
 
-COLUMNS = ("value", "centre", "width", "noise", "resolution")
+COLUMNS = ("value", "centre", "width", "noise", "floor")
 
 # The guess at the noise is worth twice this many values.
 _SHAPE = 1.0
@@ -39,11 +39,11 @@ def robust_recursion(count: int) -> Recursion:
     present = equal(row["value"], row["value"])
     log_predictive, learnt = _observe(stats, row, where(present, row["value"], row["centre"]))
     line = sigmoid(stats["line odds"])
-    variance = sum(share * _fit(stats, row, kind)[0]["rate"] for kind, share in (("level", 1.0 - line), ("line", line)))
+    squares = (1.0 - line) * stats["level rss"] + line * stats["line rss"]
     means = {
         "level": where(stats["count"] > 0.0, stats["mean"] + line * _trend(stats), math.nan),
         "slope": line * stats["slope"],
-        "sd": sqrt(variance / _fit(stats, row, "level")[0]["shape"]),
+        "sd": sqrt(squares / maximum(stats["count"] - 1.0, 1.0)),
     }
     return Recursion(
         row=[Array(POSITION, ()), *(Array(node, series) for node in row.values())],
@@ -65,9 +65,7 @@ def _trend(stats: Nodes) -> Node:
 def _fit(stats: Nodes, row: Nodes, kind: str) -> tuple[Nodes, Node, Node]:
     """The posterior of the precision, the fitted value less the mean, and the predictive variance at precision 1."""
     count = maximum(stats["count"], 1.0)
-    # Rounding sets a floor under the noise, so that a run of equal values is no evidence of a change.
-    floor = count * (row["resolution"] * row["resolution"] / 12.0)
-    rate = _SHAPE * row["noise"] * row["noise"] + 0.5 * (stats[f"{kind} rss"] + floor)
+    rate = _SHAPE * row["noise"] * row["noise"] + 0.5 * (stats[f"{kind} rss"] + count * row["floor"])
     precision = {"shape": _SHAPE + 0.5 * (count - 1.0), "rate": rate, "ratio": stats["ratio"]}
     if kind == "level":
         return precision, const(0.0), 1.0 + 1.0 / count

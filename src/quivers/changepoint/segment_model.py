@@ -47,6 +47,10 @@ class SegmentModel(Protocol):
         """Why the filter refused a row."""
 
 
+def rows_from_start(model: SegmentModel, table: np.ndarray) -> np.ndarray:
+    return model.rows(table, model.empty_memory(), 0)[0]
+
+
 def place_of(values: Any, row: int) -> str:
     """Where the user finds a row, as words to follow a value. Columns from a file know their lines."""
     for column in values.values() if isinstance(values, Mapping) else [values]:

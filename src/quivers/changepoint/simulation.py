@@ -15,7 +15,6 @@ from quivers.backends.torch_lowering import Evaluator, to_sorted
 from quivers.changepoint.compiled.record import PAGE
 from quivers.changepoint.hazards import Hazard, as_hazard
 from quivers.changepoint.offline import Segment
-from quivers.changepoint.online import DEFAULT_MEAN_LENGTH
 from quivers.changepoint.program import Outline, ProgramModel
 from quivers.changepoint.rowwise import AGE
 from quivers.changepoint.translation import on_one_row
@@ -42,7 +41,7 @@ def simulate(model: Any, length: int, hazard: Any = None, data: Any = None, seed
     with torch.random.fork_rng(devices=[], enabled=seed is not None), torch.no_grad():
         if seed is not None:
             torch.default_generator.manual_seed(seed)
-        changes = _draw_changes(as_hazard(hazard, DEFAULT_MEAN_LENGTH), length)
+        changes = _draw_changes(as_hazard(hazard), length)
         return _draw_values(fitted, fitted.table(named), changes)
 
 

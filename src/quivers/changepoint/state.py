@@ -24,7 +24,7 @@ from quivers.changepoint.default import DefaultOutline
 from quivers.changepoint.filter import Snapshot
 from quivers.changepoint.hazard_table import HazardTable
 from quivers.changepoint.program import Outline
-from quivers.changepoint.segment_model import SegmentModel
+from quivers.changepoint.segment_model import SegmentModel, rows_from_start
 from quivers.errors import QuiversError
 
 FORMAT, VERSION = "quivers online detector", 1
@@ -109,7 +109,7 @@ def _hazard_signature(hazards: HazardTable) -> np.ndarray:
 def _model_signature(model: SegmentModel) -> np.ndarray:
     """The log predictives and the final statistics of one segment."""
     if model not in _signatures:
-        rows = torch.from_numpy(model.rows(model.probe(), model.empty_memory(), 0)[0]).split(1)
+        rows = torch.from_numpy(rows_from_start(model, model.probe())).split(1)
         statistics, scores = model.recursion.start(model.constants, rows[0]), []
         for row in rows:
             score, statistics = model.recursion.absorb(model.constants, row, statistics)

@@ -26,7 +26,7 @@ _NEARBY = 5
 @click.option("--column", "chosen", multiple=True, metavar="NAME", help="The series. Repeat it for several together.")
 @click.option("--time", metavar="NAME", help="The column of times by which to report changes.")
 @MODEL
-@click.option("--mean-length", type=MEAN_LENGTH, help="The prior mean length of a segment.  [default: the series']")
+@click.option("--mean-length", type=MEAN_LENGTH, help="The prior mean length of a segment.  [default: half of all]")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 @click.option("--plot", type=click.Path(dir_okay=False, path_type=Path), help="Save a figure: .png, .svg or .pdf.")
 def detect(

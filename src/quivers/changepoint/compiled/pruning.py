@@ -11,6 +11,8 @@ from quivers.changepoint.compiled.record import BLOCK, Filter, cell, integers
 # Steps between prunings.
 INTERVAL = 16
 _REFUTED = -28.0
+# However alike two old runs are, merging them blurs where the change was.
+_LEAST_GAP = 0.01
 
 
 @compiled
@@ -37,7 +39,7 @@ def _merge(f: Filter, merges: int) -> None:
     for pair in range(pairs):
         lighter = min(bank[cell(f, 2 * pair)], bank[cell(f, 2 * pair + 1)])
         gap = (starts[2 * pair + 1] - starts[2 * pair]) / (f.position - starts[2 * pair + 1])
-        costs[pair] = lighter + 2 * math.log(gap) if lighter > -math.inf else math.inf
+        costs[pair] = lighter + math.log(gap + _LEAST_GAP) if lighter > -math.inf else math.inf
     for _ in range(merges):
         cheapest, least = 0, math.inf
         for pair in range(pairs):

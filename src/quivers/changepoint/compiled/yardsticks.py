@@ -35,8 +35,10 @@ def track(table: np.ndarray, memory: np.ndarray, position: int) -> tuple[np.ndar
             # Until the series first moves any unit gives the same posterior, and the first move is its own unit.
             first = move if move > 0 else 0.0
             noise = ranked[(min(moved, _MOVES) - 1) // 2] / _MEDIAN_MOVE if moved else first or 1.0
+            # The smallest move bounds the rounding, whose variance keeps a run of equal values from being a change.
+            floor = (ranked[0] if moved else first) ** 2 / 12
             rows[step, 0] = position + step
-            for at, entry in enumerate((value, centre, REACH * noise, noise, ranked[0] if moved else first)):
+            for at, entry in enumerate((value, centre, REACH * noise, noise, floor)):
                 rows[step, 1 + at * count + series] = entry
             if move > 0:
                 if moved >= _MOVES:
