@@ -125,12 +125,16 @@ def pymc_model(name: str) -> Callable[..., None]:
         mu = pm.Normal("mu", 0, 3, shape=2, transform=pm.distributions.transforms.ordered, initval=[-1.0, 1.0])
         emissions = pm.logp(pm.Normal.dist(mu, pm.LogNormal("sigma", 0, 0.5, shape=2)), y[:, None])
 
-        def forward(emission: Any, before: Any, log_transition: Any) -> Any:
-            return pt.logsumexp(before[:, None] + log_transition, axis=0) + emission
+        # The scaled forward algorithm, because with `pt.logsumexp` the gradient is not finite on a long series.
+        peaks = emissions.max(axis=1)
 
-        first = np.log(0.5) + emissions[0]
-        steps = pytensor.scan(forward, [emissions[1:]], [first], [pt.log(transition)], return_updates=False)
-        pm.Potential("y", pt.logsumexp(steps[-1]))
+        def forward(likelihood: Any, predicted: Any, transition: Any) -> tuple[Any, Any]:
+            joint = predicted * likelihood
+            return (joint[:, None] * transition).sum(axis=0) / joint.sum(), joint.sum()
+
+        likelihoods, first = pt.exp(emissions - peaks[:, None]), pt.as_tensor(np.full(2, 0.5))
+        _, evidence = pytensor.scan(forward, [likelihoods], [first, None], [transition], return_updates=False)
+        pm.Potential("y", (pt.log(evidence) + peaks).sum())
 
     def stochastic_volatility(y: Any) -> None:
         mu, tau, phi = pm.Normal("mu", 0, 2.5), pm.HalfNormal("tau", 1), pm.Beta("phi", 10, 2)
