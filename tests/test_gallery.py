@@ -1,6 +1,5 @@
 """Each gallery model recovers the truth from independently simulated data. GALLERY_SEED tries other data."""
 
-import ctypes
 import os
 from pathlib import Path
 
@@ -8,7 +7,6 @@ import gallery
 import numpy as np
 import pytest
 from gallery import GALLERY, SOURCES, source
-from scipy.linalg import cython_blas
 
 from quivers.data import read_table
 from quivers.dsl import loads
@@ -25,19 +23,6 @@ SCALES = {"changepoint": 5, "schools": 100, "stochastic_volatility": 3, "item_re
 DRAWS = {"changepoint": 4000}
 # A normal error is this many standard deviations wide less than once in a million.
 TOLERANCE = 5
-
-
-@pytest.fixture(autouse=True, scope="module")
-def one_blas_thread():
-    """On a busy machine, OpenBLAS's threads make the Gaussian process tens of times slower."""
-    blas = ctypes.CDLL(cython_blas.__file__)
-    if not hasattr(blas, "scipy_openblas_set_num_threads"):
-        yield
-        return
-    before = blas.scipy_openblas_get_num_threads()
-    blas.scipy_openblas_set_num_threads(1)
-    yield
-    blas.scipy_openblas_set_num_threads(before)
 
 
 def fit(name, text=None):

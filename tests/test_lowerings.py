@@ -59,6 +59,21 @@ def test_the_oldest_x86_64_agrees_too(case):
     np.testing.assert_allclose(found, by_torch(case.value, case.data, case.point), rtol=1e-8, atol=1e-8)
 
 
+@pytest.mark.parametrize("sizes", [(17, 17, 17), (16, 40, 21), (40, 16, 33), (19, 18, 150)])
+def test_large_matrices_go_to_blas_and_agree(sizes):
+    row, inner, column = (Axis(order, "ABC"[order], 0, size) for order, size in enumerate(sizes))
+    a, b = ir.variable("a", [row, inner]), ir.variable("b", [inner, column])
+    gram = ir.total(a * ir.rename(a, {row: row.primed()}), [inner]) + ir.apply(
+        "eq", ir.iota(row), ir.iota(row.primed())
+    )
+    factor = ir.cholesky(gram, row, row.primed())
+    solved = ir.solve_lower(factor, row, row.primed(), ir.total(a * b, [inner]), row)
+    value = ir.total(ir.apply("sin", solved), solved.axes)
+    point = {x.attr: torch.randn(1, *ir.shape(x.axes), dtype=torch.float64) for x in (a, b)}
+    found = by_native(value, [Array(x, x.axes) for x in (a, b)], {}, point)
+    np.testing.assert_allclose(found, by_torch(value, {}, point), rtol=1e-8, atol=1e-8)
+
+
 def test_arm_code_is_vectorised():
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()

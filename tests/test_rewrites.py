@@ -16,7 +16,7 @@ from quivers.dsl import loads
 from quivers.inference.posterior import Posterior
 from quivers.ir import Array, Axis
 from quivers.ir.functions import equal, exp, floor, log, softplus, weigh, where
-from quivers.ir.merging import find_merger
+from quivers.ir.merging import find_mergers, merge
 from quivers.ir.simplify import simplify
 from quivers.ir.squares import reduce_squares
 
@@ -124,7 +124,7 @@ MERGED = {
 def test_merged_rows(name, seed, scale):
     original = ir.total(MERGED[name](scale), [ROW])
     roots = simplify([original])
-    merger = find_merger(roots)
+    merger = find_mergers(roots)[-1]
 
     def classify(data):
         return merger.classify([key[0].numpy() for key in Evaluator(data).arrays(merger.keys)])
@@ -133,7 +133,7 @@ def test_merged_rows(name, seed, scale):
     data, point = inputs(seed, scale, levels=2)
     size, rows = classify(data)
     data |= {key: torch.from_numpy(value)[None].double() for key, value in rows.items()}
-    assert_same_and_cheaper(original, *merger.apply(roots, size), data, point, saving=4)
+    assert_same_and_cheaper(original, *merge(roots, [merger], [size]), data, point, saving=4)
 
 
 @pytest.mark.parametrize("test", [x < cut, x <= cut, x > cut, x >= cut, x - cut > 0.0])

@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import functools
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from quivers.backends import torch_rules as rules
+from quivers.backends.torch_plan import Step, plan
 from quivers.backends.torch_rules import fill_out, lay_out
 from quivers.ir import Array, Axes, Axis, Node, graph, shape, union, without
-from quivers.ir.gradient import FLAT, partly_ignored
 from quivers.ir.rows import Row, one_row
 
 Variables = Mapping[str, Tensor]
-
-_FINITE_SLOPES = FLAT | {"add", "sub", "neg", "where"}
 
 
 def to_sorted(x: Tensor, axes: Axes) -> Tensor:
@@ -48,45 +46,18 @@ class Evaluator:
 
     def run(self, roots: Sequence[Node], variables: Variables, in_part: bool = False) -> list[Tensor]:
         """With `in_part`, the caller may ignore some elements of the roots, which must not spoil the gradient."""
-
-        def is_open(node: Node) -> bool:
-            return node not in self._from_data and node.op != "scan"
-
-        order = graph.walk(roots, is_open)
-        uses = Counter([*roots, *(arg for node in order if is_open(node) for arg in node.args)])
-        needs_gradient = torch.is_grad_enabled() and any(node.free for node in roots)
-        ignored = set() if not needs_gradient else set(order) if in_part else partly_ignored(order)
-        contracted = {
-            node.args[0]
-            for node in order
-            if node.op == "sum" and is_open(node) and _is_outer_product(node.args[0])
-            if uses[node.args[0]] == 1 and is_open(node.args[0]) and (node not in ignored or _is_of_data(node.args[0]))
-        }
-        values: dict[Node, Tensor] = {}
-        for node in order:
-            if node in contracted:
-                continue
-            if node in self._from_data:
-                values[node] = self._from_data[node]
-            elif node.op == "scan":
-                values[node] = self._scan(node, variables)
-            else:
-                fused = node.op == "sum" and node.args[0] in contracted
-                args = node.args[0].args if fused else node.args
-                operands = [values[arg] for arg in args]
-                if fused:
-                    values[node] = rules.sum_of_products(node, *operands)
-                else:
-                    values[node] = self._compute(node, operands, variables, node in ignored)
-                for arg, operand in zip(args, operands, strict=True):
-                    if node.free and not arg.free:
-                        self._from_data[arg] = operand
-                    uses[arg] -= 1
-                    if not uses[arg]:
-                        del values[arg]
+        work = plan(tuple(roots), in_part)
+        if missing := [node for node in work.given if node not in self._from_data]:
+            self._from_data.update(zip(missing, self.run(missing, {}), strict=True))
+        values = {node: self._from_data[node] for node in work.given}
+        for step in work.steps:
+            values[step.node] = self._compute(step, [values[arg] for arg in step.args], variables)
+            for arg in step.last_uses:
+                del values[arg]
         return [values[root] for root in roots]
 
-    def _compute(self, node: Node, operands: list[Tensor], variables: Variables, ignored: bool) -> Tensor:
+    def _compute(self, step: Step, operands: list[Tensor], variables: Variables) -> Tensor:
+        node = step.node
         match node.op:
             case "const":
                 return torch.full((1,), node.attr, dtype=torch.float64, device=self.device)
@@ -96,15 +67,19 @@ class Evaluator:
                 return self.data[node.attr]
             case "variable":
                 return variables[node.attr]
+            case "scan":
+                return self._scan(node, variables)
+            case "sum" if step.args != node.args:
+                return rules.sum_of_products(node, *operands)
         if node.op in rules.ACROSS_AXES:
             return rules.ACROSS_AXES[node.op](node, *operands)
-        operands = [lay_out(operand, arg.axes, node.axes) for operand, arg in zip(operands, node.args, strict=True)]
+        operands = [x[index] if index else x for x, index in zip(operands, step.widenings, strict=True)]
         if node.op == "kernel":
             function: Callable[..., Tensor] = functools.partial(rules.KernelCall.apply, *node.attr)
             operands = list(torch.broadcast_tensors(*operands))
         else:
             function = rules.ELEMENTWISE[node.op]
-        if ignored and node.op not in _FINITE_SLOPES and any(operand.requires_grad for operand in operands):
+        if step.needs_guard and torch.is_grad_enabled() and any(operand.requires_grad for operand in operands):
             return _zero_stays_zero(function, operands)
         return function(*operands)
 
@@ -143,15 +118,6 @@ class Evaluator:
             yield position, current
             for past, value in zip(history, self.arrays(sources, current, in_part=True), strict=True):
                 past[position] = value
-
-
-def _is_outer_product(node: Node) -> bool:
-    return node.op == "mul" and any(arg.axes != node.axes for arg in node.args) and all(arg.axes for arg in node.args)
-
-
-def _is_of_data(product: Node) -> bool:
-    """Whether one factor is raw data, which are finite, so that a zero adjoint gives the other a zero."""
-    return any(arg.op == "data" for arg in product.args)
 
 
 def _zero_stays_zero(function: Callable[..., Tensor], operands: Sequence[Tensor]) -> Tensor:

@@ -67,14 +67,8 @@ class MCMC:
         if not posterior.binding.model.of_kind("latent", "missing", "index"):
             raise InferenceError("The program has no latents, so there is nothing to sample.")
         seed = seed_from_torch() if self.seed is None else int(self.seed)
-        starts = choose_starts(posterior, self.num_chains, seed)
-        if posterior.dimension:
-            lengths = self.num_warmup, self.num_samples
-            chains = run_chains(
-                posterior.target(), self.kernel, starts, *lengths, seed, self.num_threads, self.progress
-            )
-        else:
-            chains = self._standing_still(posterior.evaluate(starts)[0][0])
+        with posterior.one_thread_each():
+            chains = self._chains(posterior, seed)
         self.result = result = Result(posterior, chains, self.kernel, seed)
         if chains.interrupted:
             raise Interrupted(result)
@@ -82,8 +76,13 @@ class MCMC:
             warnings.warn(message, ConvergenceWarning, stacklevel=2)
         return result
 
-    def _standing_still(self, log_density: float) -> Chains:
-        """With nothing but summed-out indices there is nowhere to move, and their draws are exact."""
+    def _chains(self, posterior: Posterior, seed: int) -> Chains:
+        starts = choose_starts(posterior, self.num_chains, seed)
+        if posterior.dimension:
+            lengths = self.num_warmup, self.num_samples
+            return run_chains(posterior.target(), self.kernel, starts, *lengths, seed, self.num_threads, self.progress)
+        # With nothing but summed-out indices there is nowhere to move, and their draws are exact.
+        log_density = posterior.evaluate(starts)[0][0]
         zeros = np.zeros((self.num_chains, self.num_samples))
         counts = zeros.astype(np.int64)
         positions = np.empty((*zeros.shape, 0))

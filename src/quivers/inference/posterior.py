@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 import torch
@@ -15,7 +16,7 @@ from quivers.inference.nuts import Target
 from quivers.ir import Array, Node, graph
 from quivers.ir.functions import where
 from quivers.ir.gradient import gradient
-from quivers.ir.merging import Merger, find_merger
+from quivers.ir.merging import Merger, find_mergers, merge
 from quivers.ir.squares import reduce_squares
 from quivers.morphism import Binding, Morphism
 from quivers.morphism.binding import as_variables, split
@@ -67,6 +68,10 @@ class Posterior(ABC):
     def target(self) -> Target:
         """For the sampler. It is valid while this object lives."""
 
+    def one_thread_each(self) -> AbstractContextManager[object]:
+        """Chains run within this."""
+        return nullcontext()
+
     def inputs(self, positions: np.ndarray | torch.Tensor) -> dict[Array, torch.Tensor]:
         rows = torch.as_tensor(positions, device=self.binding.device)
         return dict(zip(self.coordinates, split(rows, [array.axes for array in self.coordinates]), strict=True))
@@ -79,24 +84,21 @@ class NativePosterior(Posterior):
         super().__init__(binding, training and bool(binding.model.params))
         fixed = {} if self.training else {name: value.detach().clone() for name, value in binding.params().items()}
         binding = binding.with_constants({_constant_name(name): value for name, value in fixed.items()})
-        roots, merger = binding.instance.kept(("reduced", self.training), self._reduce)
-        size, rows = (
-            merger.classify([x[0].numpy() for x in binding.evaluator.arrays(merger.keys)]) if merger else (0, {})
+        roots, mergers = binding.instance.kept(("reduced", self.training), self._reduce)
+        merged = [each.classify([x[0].numpy() for x in binding.evaluator.arrays(each.keys)]) for each in mergers]
+        sizes = tuple(size for size, _ in merged)
+        rows = {name: torch.from_numpy(x)[None].double() for _, found in merged for name, x in found.items()}
+        self.function = binding.with_constants(rows).native(
+            ("gradient", self.training, sizes), lambda: self._compile(*merge(roots, mergers, sizes))
         )
-        binding = binding.with_constants({name: torch.from_numpy(x)[None].double() for name, x in rows.items()})
-
-        def compiled() -> NativeFunction:
-            return self._compile(*(merger.apply(roots, size) if merger and size else roots))
-
-        self.function = binding.native(("gradient", self.training, size), compiled)
         self.cost = self.function.function.cost
 
-    def _reduce(self) -> tuple[list[Node], Merger | None]:
+    def _reduce(self) -> tuple[list[Node], list[Merger]]:
         """The density and its condition after the algebra that needs only the data's shapes."""
         params = () if self.training else (param.value for param in self.binding.model.params)
         constants = {param.node: ir.data(_constant_name(param.node.attr), param.axes) for param in params}
         roots = reduce_squares(graph.substitute(self.binding.density.target, constants))
-        return roots, find_merger(roots)
+        return roots, find_mergers(roots)
 
     def _compile(self, density: Node, holds: Node) -> NativeFunction:
         params = [param.value for param in self.binding.model.params]
@@ -116,6 +118,9 @@ class NativePosterior(Posterior):
             for tensor, part in zip(tensors, parts, strict=True):
                 tensor.grad = part.reshape(tensor.shape).to(tensor.dtype) if tensor.requires_grad else None
         return values, slopes[:, : self.dimension]
+
+    def one_thread_each(self) -> AbstractContextManager[object]:
+        return self.function.one_thread()
 
     def target(self) -> Target:
         function = self.function.function

@@ -98,7 +98,7 @@ class SVI:
             return 0
         adam, function, units = FlatAdam(self.optim, tensors), posterior.function, self.guide.arrays()[1]
         at_once = int(WORK_PER_CALL / (self._particles * posterior.cost + 1000)) + 1
-        with adam.lent():
+        with adam.lent(), function.one_thread():
             while len(part := losses[adam.steps : adam.steps + at_once]):
                 taken = adam_steps(
                     function.many, function.memory, self._random, self._particles, units, adam.point, adam.records, part

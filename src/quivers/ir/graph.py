@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from quivers.ir import arrays
-from quivers.ir.nodes import ELEMENTWISE, Array, Axes, Axis, Node, apply, fresh_name, make, union, without
+from quivers.ir.nodes import ELEMENTWISE, Array, Axes, Axis, Node, apply, fresh_name, make, union
 
 
 class CrossesAxis(Exception):
@@ -41,8 +41,8 @@ def rebuild(node: Node, args: Sequence[Node]) -> Node:
             return arrays.expand(first, node.axes)
         case "sum" | "max" | "logsumexp":
             return arrays.reduce(node.op, first, attr)
-        case "sum_of_logs":
-            return make(node.op, (arrays.expand(first, attr),), attr, without(first.axes, attr))
+        case "sum_of_logs" | "matmul":  # The native lowering's own, whose arguments keep their axes.
+            return make(node.op, tuple(map(arrays.expand, args, (arg.axes for arg in node.args))), attr, node.axes)
         case "cumsum":
             return arrays.cumsum(first, *attr)
         case "gather":

@@ -11,7 +11,7 @@ import numpy as np
 from quivers.ir import graph
 from quivers.ir.arrays import crossed_axes, gather, scatter, total
 from quivers.ir.functions import weigh
-from quivers.ir.nodes import Array, Axis, Node, const, data, without
+from quivers.ir.nodes import Array, Axis, Node, const, data, fresh_name, without
 
 _FEWEST_ROWS = 64
 # Merged axes come in few sizes, each this much longer than the last, so that similar data share compiled code.
@@ -26,10 +26,11 @@ class Merger:
     rows: Axis
     sums: tuple[Node, ...]
     keys: tuple[Array, ...]
+    name: str
 
     @property
     def _names(self) -> tuple[str, str]:
-        return f"merged row of {self.rows!r}", f"example row of {self.rows!r}"
+        return f"row in {self.name}", f"example for {self.name}"
 
     def classify(self, values: Sequence[np.ndarray]) -> tuple[int, dict[str, np.ndarray]]:
         """Given the keys' values: the size of the merged axis and the data that it needs, or 0 if too few merge."""
@@ -48,8 +49,8 @@ class Merger:
         size = 8 * math.ceil(_GROWTH ** math.ceil(math.log(math.ceil(len(examples) / 8), _GROWTH)))
         return size, dict(zip(self._names, (merged, np.resize(examples, size)), strict=True))
 
-    def apply(self, roots: Sequence[Node], size: int) -> list[Node]:
-        rows, distinct = self.rows, Axis(self.rows.order, f"merged {self.rows!r}", 0, size)
+    def replacements(self, size: int) -> dict[Node, Node]:
+        rows, distinct = self.rows, Axis(self.rows.order, self.name, 0, size)
         merged, example = data(self._names[0], [rows]), data(self._names[1], [distinct])
         weights, terms = zip(*(_weighted(node) for node in self.sums), strict=True)
         keys = {key.node for key in self.keys}
@@ -58,25 +59,42 @@ class Merger:
             return gather(node, {rows: example}) if node in keys else node
 
         moved = graph.rewrite(terms, on_distinct, _is_inside(rows))
-        replacements = {
+        return {
             node: total(
                 weigh(scatter(weight, {distinct: merged}, [rows]), term), [distinct, *without(node.attr, [rows])]
             )
             for node, weight, term in zip(self.sums, weights, moved, strict=True)
         }
-        return graph.rewrite(roots, lambda node: replacements.get(node, node), lambda node: node not in replacements)
 
 
-def find_merger(roots: Sequence[Node]) -> Merger | None:
-    """For the longest axis that has such sums."""
-    sums = [node for node in graph.walk(roots, lambda node: node.free) if node.op == "sum" and node.free]
-    for rows in sorted({axis for node in sums for axis in node.attr}, key=lambda axis: (-axis.size, axis)):
-        along = [node for node in sums if rows in node.attr]
-        if rows.size >= _FEWEST_ROWS and (chosen := [node for node in along if _is_row_by_row(node, rows, along)]):
-            parts = graph.walk([_weighted(node)[1] for node in chosen], _is_inside(rows))
-            keys = [part for part in parts if rows in part.axes and not part.free]
-            return Merger(rows, tuple(chosen), tuple(Array(key, (rows, *without(key.axes, [rows]))) for key in keys))
-    return None
+def find_mergers(roots: Sequence[Node]) -> list[Merger]:
+    """Sums that share work merge together. Others merge apart, as one may read far fewer columns."""
+    clusters: list[tuple[Axis, list[Node], set[Node]]] = []
+    for node in graph.walk(roots, lambda node: node.free):
+        rows = max(node.attr, key=lambda axis: axis.size) if node.op == "sum" and node.free else None
+        if rows is None or rows.size < _FEWEST_ROWS:
+            continue
+        work = set(filter(_is_inside(rows), graph.walk(node.args, _is_inside(rows))))
+        sharing = [cluster for cluster in clusters if cluster[0] == rows and cluster[2] & work]
+        clusters = [cluster for cluster in clusters if cluster not in sharing]
+        sums = [*(each for _, found, _ in sharing for each in found), node]
+        clusters.append((rows, sums, work.union(*(shared for _, _, shared in sharing))))
+    mergers = []
+    for rows, sums, work in clusters:
+        if not any(part.op in ("variable", "carry", "expand", "host") or rows in crossed_axes(part) for part in work):
+            parts = graph.walk([_weighted(node)[1] for node in sums], _is_inside(rows))
+            keys = (
+                Array(key, (rows, *without(key.axes, [rows]))) for key in parts if rows in key.axes and not key.free
+            )
+            mergers.append(Merger(rows, tuple(sums), tuple(keys), fresh_name("merged")))
+    return mergers
+
+
+def merge(roots: Sequence[Node], mergers: Sequence[Merger], sizes: Sequence[int]) -> list[Node]:
+    """Apply each merger at the size that `classify` gave."""
+    chosen = (merger.replacements(size) for merger, size in zip(mergers, sizes, strict=True) if size)
+    replacements = {old: new for each in chosen for old, new in each.items()}
+    return graph.rewrite(roots, lambda node: replacements.get(node, node), lambda node: node not in replacements)
 
 
 def _is_inside(rows: Axis) -> Callable[[Node], bool]:
@@ -86,11 +104,3 @@ def _is_inside(rows: Axis) -> Callable[[Node], bool]:
 def _weighted(node: Node) -> tuple[Node, Node]:
     x = node.args[0]
     return (x.args[0], x.args[1]) if x.op == "weigh" and not x.args[0].free else (const(1.0), x)
-
-
-def _is_row_by_row(node: Node, rows: Axis, sums: Sequence[Node]) -> bool:
-    inside = filter(_is_inside(rows), graph.walk(node.args, _is_inside(rows)))
-    if any(part.op in ("variable", "carry", "expand", "host") or rows in crossed_axes(part) for part in inside):
-        return False
-    # One sum that feeds another, as a mean does, would be left behind in its old form.
-    return set(sums).isdisjoint(graph.walk(node.args, lambda part: part.free))

@@ -78,7 +78,10 @@ class Buffer:
     def store(self, x: Value, at: Positions) -> None:
         b = self.pointer.builder
         offset, lanes = self._locate(at)
-        b.store(b.splat(x, lanes), b.offset(self.pointer, offset))
+        # Backwards, because padding lanes are sent to the last element, whose own value must win.
+        for lane in reversed(range(offset.lanes)):
+            part = b.splat(x, lanes) if offset.lanes == 1 else b.lane(x, lane)
+            b.store(part, b.offset(self.pointer, b.lane(offset, lane)))
 
     def add(self, x: Value, at: Positions) -> None:
         """Add each lane of `x` at its own position. Lanes may collide."""
@@ -96,6 +99,9 @@ class Buffer:
         offset = b.constant(0, INT)
         for axis in layout.others:
             index = at[axis]
+            is_innermost = layout.blocked is None and axis == layout.axes[-1] and offset.lanes == 1
+            if isinstance(index, Lanes) and is_innermost and axis.size % index.width == 0:
+                return offset * axis.size + index.start, index.width
             offset = offset * axis.size + (
                 b.intrinsic("umin", index.indices(), axis.size - 1) if isinstance(index, Lanes) else index
             )

@@ -174,15 +174,15 @@ class Emitter:
         """The latest row and the one being made are kept apart from the result, where they can stay in registers."""
         along, rest = _vector_axis(self.schedule.paths[scan]), without(scan.axes, [*self.at, loop.axis])
         latest, current = self._rows[scan] = [self.allocate(self.layout(rest, along)) for _ in range(2)]
-        with self._each_block(latest.layout):
+        with self.each_block(latest.layout):
             latest.store(self.b.constant(0.0), self.at)
         with self._loop(loop.axis, reverse=scan.attr[2]):
             self._body(loop.body)
-            with self._each_block(latest.layout):
+            with self.each_block(latest.layout):
                 latest.store(current.load(self.at), self.at)
 
     @contextmanager
-    def _each_block(self, layout: Layout) -> Iterator[None]:
+    def each_block(self, layout: Layout) -> Iterator[None]:
         with self._loop(layout.blocked, vectorised=True) if layout.blocked else nullcontext(), self.each(layout.axes):
             yield
 

@@ -9,14 +9,14 @@ import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 
-from quivers.ir import Node, const, count, fresh_name, graph, total
+from quivers.ir import Node, const, count, fresh_name, graph, shape, total, without
 from quivers.ir.arrays import earlier
 from quivers.ir.functions import exp, log, polynomial, shifted_exp, where
 from quivers.ir.nodes import make
 
 # Stirling's series reaches double precision from here, and smaller arguments are shifted up by this much.
 _SHIFT = 10
-_LONG_SUM = 32
+_LONG_SUM, _LARGE_MATRIX = 32, 16
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6)
 
 
@@ -29,13 +29,24 @@ def expand_for_emitter(roots: Sequence[Node]) -> list[Node]:
     readers = Counter([*roots, *(arg for node in graph.walk(roots) for arg in node.args)])
 
     def multiplied(node: Node) -> Node:
-        return _sum_of_logs(node) if node.op == "sum" and node.free and readers[node.args[0]] == 1 else node
+        if node.op != "sum" or not node.free or readers[node.args[0]] > 1:
+            return node
+        return _matrix_product(node) if node.args[0].op == "mul" else _sum_of_logs(node)
 
     return graph.rewrite(graph.rewrite(roots, multiplied, _varies), expanded, _varies)
 
 
 def _varies(node: Node) -> bool:
     return bool(node.free)
+
+
+def _matrix_product(node: Node) -> Node:
+    """BLAS multiplies two large matrices faster than a fused loop can."""
+    left, right = node.args[0].args
+    rows, columns = (without(side.axes, node.attr) for side in (left, right))
+    axes = (*rows, *node.attr, *columns)
+    is_product = len(left.axes) == len(right.axes) == 2 and len(node.attr) == 1 and len(set(axes)) == len(axes) == 3
+    return make("matmul", (left, right), axes, node.axes) if is_product and min(shape(axes)) >= _LARGE_MATRIX else node
 
 
 def _sum_of_logs(node: Node) -> Node:

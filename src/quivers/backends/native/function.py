@@ -5,9 +5,11 @@ from __future__ import annotations
 import ctypes
 import functools
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
+from threadpoolctl import ThreadpoolController
 
 from quivers.backends.native import jit
 from quivers.backends.native.elementwise import COSTS
@@ -63,6 +65,7 @@ class NativeFunction:
         emitter.function(value, [Array(node, array.axes) for node, array in zip(nodes, outputs, strict=True)], inputs)
         self.hoisted, self.data_size, self.scratch_size = emitter.hoisted, emitter.data.size, emitter.scratch.size
         self.cost = float(sum(map(_cost, schedule.nodes)) + self.input_size + self.output_size + 1)
+        self.calls_blas = any(node.op in CALLS for node in schedule.nodes)
         self.text = _MODULE.format(
             body=emitter.b.text(),
             declarations="\n".join(emitter.b.declarations),
@@ -97,15 +100,25 @@ class BoundFunction:
             raise ValueError(f"expected rows of {self.function.input_size} inputs, not the shape {inputs.shape}")
         values, outputs = np.empty(len(inputs)), np.empty((len(inputs), self.function.output_size))
         step = int(WORK_PER_CALL / self.function.cost) + 1
-        for start in range(0, len(inputs), step):
-            rows = (array[start:].ctypes.data for array in (values, inputs, outputs))
-            self.many(min(step, len(inputs) - start), *rows, *self.memory)
+        with self.one_thread():
+            for start in range(0, len(inputs), step):
+                rows = (array[start:].ctypes.data for array in (values, inputs, outputs))
+                self.many(min(step, len(inputs) - start), *rows, *self.memory)
         return values, outputs
+
+    def one_thread(self) -> AbstractContextManager[object]:
+        """For calls by address. BLAS's own threads would spin against the chains, and against any other load."""
+        return _blas().limit(limits=1) if self.function.calls_blas else nullcontext()
+
+
+@functools.cache
+def _blas() -> ThreadpoolController:
+    return ThreadpoolController().select(user_api="blas")
 
 
 def _cost(node: Node) -> int:
     if node.op in CALLS:
-        return count(node.axes) * (node.attr[0].size + 10)
+        return count(node.axes) * (node.attr[1].size + 10)
     return count(domain(node)) * COSTS.get(node.op, 1)
 
 

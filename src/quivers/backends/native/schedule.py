@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from quivers.ir import Axes, Axis, Node, count, graph, union, without
 
 ACCUMULATIONS = ("sum", "max", "sum_of_logs", "scatter")
-CALLS = ("cholesky", "solve")
+CALLS = ("cholesky", "solve", "matmul")
 TILE = 128
 
 # In cycles: how long each step keeps the next one waiting, and how much of that a stage may hold.

@@ -1,0 +1,76 @@
+"""The order in which torch computes some nodes. Finding it costs more than small tensors do, so it is kept."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from dataclasses import dataclass
+
+from quivers.ir import Node, graph
+from quivers.ir.gradient import FLAT, partly_ignored
+
+_FINITE_SLOPES = FLAT | {"add", "sub", "neg", "where"}
+
+
+@dataclass(frozen=True)
+class Step:
+    node: Node
+    # The node's own arguments, or those of the product that it sums without forming.
+    args: tuple[Node, ...]
+    # For an elementwise node: the index that gives each operand its missing axes.
+    widenings: tuple[tuple[slice | None, ...] | None, ...]
+    # Whether its slope may be infinite on elements that do not count.
+    needs_guard: bool
+    last_uses: tuple[Node, ...]
+
+
+@dataclass(frozen=True)
+class Plan:
+    # The parts that depend on data alone, where the steps vary.
+    given: tuple[Node, ...]
+    steps: tuple[Step, ...]
+
+
+@functools.lru_cache(256)
+def plan(roots: tuple[Node, ...], in_part: bool) -> Plan:
+    varies = any(root.free for root in roots)
+
+    def is_given(node: Node) -> bool:
+        return varies and not node.free
+
+    def arguments(node: Node) -> tuple[Node, ...]:
+        return () if is_given(node) or node.op == "scan" else node.args
+
+    order = graph.walk(roots, arguments)
+    ignored = set(order) if in_part else partly_ignored(order)
+    uses = Counter([*roots, *(arg for node in order for arg in arguments(node))])
+    products = {
+        node: node.args[0]
+        for node in order
+        if node.op == "sum" and arguments(node) and _is_outer_product(node.args[0]) and uses[node.args[0]] == 1
+        if node not in ignored or not node.free or _is_of_data(node.args[0])
+    }
+    unformed, steps = set(products.values()), []
+    for node in order:
+        if not is_given(node) and node not in unformed:
+            args = arguments(products.get(node, node))
+            uses.subtract(args)
+            widenings = (_widening(arg, node) for arg in args)
+            needs_guard = node in ignored and node.op not in _FINITE_SLOPES
+            steps.append(Step(node, args, tuple(widenings), needs_guard, tuple({arg for arg in args if not uses[arg]})))
+    return Plan(tuple(filter(is_given, order)), tuple(steps))
+
+
+def _widening(arg: Node, node: Node) -> tuple[slice | None, ...] | None:
+    if arg.axes == node.axes:
+        return None
+    return (slice(None), *(slice(None) if axis in arg.axes else None for axis in node.axes))
+
+
+def _is_outer_product(node: Node) -> bool:
+    return node.op == "mul" and any(arg.axes != node.axes for arg in node.args) and all(arg.axes for arg in node.args)
+
+
+def _is_of_data(product: Node) -> bool:
+    """Whether one factor is raw data, which are finite, so that a zero adjoint gives the other a zero."""
+    return any(arg.op == "data" for arg in product.args)
