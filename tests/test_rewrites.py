@@ -15,6 +15,7 @@ from quivers.backends.torch_lowering import Evaluator
 from quivers.dsl import loads
 from quivers.inference.posterior import Posterior
 from quivers.ir import Array, Axis
+from quivers.ir.arrays import earlier, lag_of
 from quivers.ir.functions import equal, exp, floor, log, softplus, weigh, where
 from quivers.ir.merging import find_mergers, merge
 from quivers.ir.simplify import simplify
@@ -184,3 +185,7 @@ def test_a_sum_of_logs_with_an_unusual_term(odd):
     point["v"][0, 137] = odd
     found = by_native(ir.total(log(v), [ROW]), [Array(v, v.axes)], {}, point)[0]
     assert found == pytest.approx(point["v"].log().sum().item(), rel=1e-12, nan_ok=True)
+
+
+def test_a_plain_lag_is_still_known_for_one_after_simplifying():
+    assert [lag_of(node) for node in simplify([earlier(ROW, lag) for lag in (1, 3, -1)])] == [1, 3, -1]

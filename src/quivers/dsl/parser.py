@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator
-from importlib import resources
+from contextlib import suppress
+from importlib.util import cache_from_source
+from pathlib import Path
 from typing import Any
 
 from lark import Lark, Token, Transformer_NonRecursive, Tree, UnexpectedInput, v_args
@@ -61,8 +63,12 @@ def _parse(source: Source) -> list[s.Declaration]:
 
 @functools.cache
 def _grammar() -> Lark:
-    grammar = resources.files(__package__).joinpath("grammar.lark").read_text("utf-8")
-    return Lark(grammar, parser="lalr", postlex=_NewlinesAnywhere())
+    """Building the tables takes longer than fitting a small model, so they are kept beside the package's bytecode."""
+    path = Path(__file__).with_name("grammar.lark")
+    cache = Path(cache_from_source(str(path))).with_suffix(".tables")
+    with suppress(OSError):  # Lark copes with a cache that it cannot write.
+        cache.parent.mkdir(parents=True, exist_ok=True)
+    return Lark(path.read_text("utf-8"), parser="lalr", postlex=_NewlinesAnywhere(), cache=str(cache))
 
 
 class _NewlinesAnywhere(PostLex):

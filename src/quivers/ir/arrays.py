@@ -37,8 +37,8 @@ def cumsum(x: Node, axis: Axis, reverse: bool = False) -> Node:
 
 def earlier(axis: Axis, lag: int) -> Node:
     """The row `lag` before each, or −1 where there is none. A negative lag looks ahead."""
-    rows = iota(axis) - lag
-    return apply("where", (rows >= 0.0) & (rows < axis.size), rows, -1.0)
+    rows = iota(axis)
+    return apply("where", rows >= lag if lag > 0 else rows < axis.size + lag, rows - lag, -1.0)
 
 
 def lag_of(index: Node) -> int | None:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 FLOAT, INT, BOOL, POINTER = "double", "i64", "i1", "ptr"
+_UNROLLED_TRIPS, _UNROLLED_LINES = 12, 700
 
 
 def _arithmetic(real: str, whole: str, swapped: bool = False) -> Callable[[Value, Number], Value]:
@@ -177,12 +178,19 @@ class Builder:
         if isinstance(stop, int) and stop <= step:
             yield self.constant(0, INT)
             return
-        label, before = f"b{len(self._lines)}", self._block
+        first, before = len(self._lines), self._block
+        label = f"b{first}"
         self.line(f"br label %{label}\n{label}:")
         counter = self.emit(f"phi i64 [0, %{before}], [%{label}.next, %{label}.latch]", INT)
         self._block = label
         yield counter
         self.line(f"br label %{label}.latch\n{label}.latch:\n%{label}.next = add nuw nsw {counter}, {step}")
         more = self.compare("ult", Value(self, f"%{label}.next", INT), stop)
-        self.line(f"br {more}, label %{label}, label %{label}.end\n{label}.end:")
+        # Unrolled, a short loop has constant addresses, which lets its buffers live in registers.
+        is_short = (
+            isinstance(stop, int)
+            and stop / step <= _UNROLLED_TRIPS
+            and stop / step * (len(self._lines) - first) <= _UNROLLED_LINES
+        )
+        self.line(f"br {more}, label %{label}, label %{label}.end{', !llvm.loop !0' * is_short}\n{label}.end:")
         self._block = f"{label}.end"

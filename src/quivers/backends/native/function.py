@@ -41,6 +41,7 @@ end:
 }}
 {declarations}
 attributes #0 = {{ noinline nounwind alignstack=64 }}
+!0 = distinct !{{!0, !{{!"llvm.loop.unroll.full"}}}}
 """
 _MANY = ctypes.CFUNCTYPE(None, ctypes.c_int64, *[ctypes.c_void_p] * 5)
 # Python sees Ctrl-C only between calls, so one call does about this many operations at most.
