@@ -38,6 +38,11 @@ def test_a_wild_value_is_no_change(changes, at):
     assert changes(np.where(np.arange(400) == at, 1e6, STEP)) == pytest.approx([250], abs=2)
 
 
+@pytest.mark.parametrize("at", [0, 1, 3])
+def test_a_moderate_outlier_among_the_first_values_is_no_change(changes, at):
+    assert changes(np.where(np.arange(400) == at, 12, STEP)) == pytest.approx([250], abs=2)
+
+
 def test_history_survives_a_wild_value():
     detector = OnlineDetector()
     assert detector.run([*STEP[:200], 1e6, *STEP[200:210]]).map_run_length[-1] == 211

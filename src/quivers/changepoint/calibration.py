@@ -26,7 +26,7 @@ _INDEPENDENT = 0.35
 _PILOT_FLOOR = 0.1
 # Each spurious change hides some of the wandering, so the floor is measured again while changes keep disappearing.
 _ROUNDS = 6
-# Residuals are cut off at this many standard deviations.
+# Values further out than this many standard deviations are not trusted.
 _CLIP = 3.0
 
 
@@ -69,7 +69,7 @@ def _survey(series: np.ndarray) -> tuple[np.ndarray, float, float, float, float]
     smooth = median_filter(values, 5, mode="mirror")
     spread = max(values.clip(smooth.min() - _CLIP * noise, smooth.max() + _CLIP * noise).std(), noise)
     # A segment takes its first value on trust, and the series' own first has no earlier segment to pass over it.
-    if len(values) > 4 and moves[0] > REACH * max(np.ptp(values[1:5]), noise):
+    if len(values) > 5 and abs(values[0] - np.median(values[1:4])) > _CLIP * max(np.median(moves[1:6]), noise):
         series = series.copy()
         series[at[0]] = np.nan
     return series, np.median(values), spread, noise, resolution

@@ -107,8 +107,8 @@ class Filter:
         self._advance(self._address)
         return record["done"]
 
-    def step(self, row: np.ndarray) -> tuple[float, int, int, float]:
-        """One row's `RESULT`."""
+    def step(self, row: np.ndarray) -> Any:
+        """One row's `RESULT`, as a tuple."""
         if not self._room:
             self._make_room()
         self._row[:] = row

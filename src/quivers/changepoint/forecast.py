@@ -83,6 +83,4 @@ class Forecast:
         )
         if not all(each.all() for each in holds):
             return -np.inf
-        return (
-            (model.recursion.absorb(model.constants, row, self._statistics)[0] + self._log_weights).logsumexp(0).item()
-        )
+        return (model.recursion.score(model.constants, row, self._statistics) + self._log_weights).logsumexp(0).item()

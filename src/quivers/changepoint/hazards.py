@@ -86,9 +86,10 @@ def _log_masses(source: Any, count: int) -> Tensor:
         weights = _weights(source)
         return torch.nn.functional.pad(weights, (0, max(count + 1 - len(weights), 1))).log()
     lengths = torch.arange(count + 1, dtype=torch.float64)
-    inside = source.support.check(lengths)
+    support: Any = source.support
+    inside = support.check(lengths)
     valid = torch.where(inside, lengths, lengths[inside][0] if inside.any() else lengths)
-    if source.support.is_discrete:
+    if support.is_discrete:
         log_masses = torch.where(inside, source.log_prob(valid), -math.inf)
     else:
         below = torch.where(inside, source.cdf(valid), (lengths > valid).double())

@@ -64,17 +64,17 @@ def _values_term(
     np.maximum.at(longest, starts, lengths)
     # Longest first, so that the runs that go on are always the first few.
     order = np.argsort(-longest, kind="stable")[: np.count_nonzero(longest)]
-    places = np.zeros_like(longest)
-    places[order] = np.arange(len(order))
     by_length = np.split(np.argsort(lengths), np.bincount(lengths).cumsum()[1:-1])
-    statistics = recursion.start(evaluator, rows[order])
-    scores, expected = torch.zeros(len(order), dtype=torch.float64), torch.zeros((), dtype=torch.float64)
+    # For each start: the probability of a segment from there that is longer than the age.
+    lasting = np.bincount(starts, chances, len(rows))
+    statistics, steps = recursion.start(evaluator, rows[order]), []
     for age, ending in enumerate(by_length):
         order = order[longest[order] > age]
-        score, statistics = recursion.absorb(evaluator, rows[order + age], statistics[: len(order)])
-        scores = scores[: len(order)] + score
-        expected = expected + scores[places[starts[ending]]] @ torch.from_numpy(chances[ending])
-    return expected
+        steps.append((rows[order + age], statistics[: len(order)], torch.from_numpy(lasting[order])))
+        statistics = recursion.absorb(evaluator, *steps[-1][:2])
+        lasting[starts[ending]] -= chances[ending]
+    all_rows, all_statistics, weights = map(torch.cat, zip(*steps, strict=True))
+    return weights @ recursion.score(evaluator, all_rows, all_statistics)
 
 
 def learn(
@@ -93,7 +93,7 @@ def learn(
     if not tensors:
         hint = "Pass a `ConstantHazard`, a program with a `param`, or the tensors to move as `parameters`."
         raise QuiversError("There is nothing to learn.", hint=hint)
-    optimiser = torch.optim.LBFGS(tensors, max_iter=steps, tolerance_change=1e-6, line_search_fn="strong_wolfe")
+    optimiser = torch.optim.LBFGS(tensors, max_iter=steps, tolerance_change=1e-5, line_search_fn="strong_wolfe")
     untried = [first]
 
     def loss() -> Tensor:

@@ -87,7 +87,7 @@ class OnlineDetector:
     def threshold(self, threshold: float) -> None:
         if not (isinstance(threshold, Real) and 0 < threshold < 1):
             raise QuiversError(f"`threshold` is a probability between 0 and 1, not {threshold!r}.")
-        self._threshold = float(threshold)
+        self._threshold: float = float(threshold)
         if self._stream:
             self._stream[1].set(threshold=self._threshold)
 
@@ -137,9 +137,8 @@ class OnlineDetector:
         if getattr(values, "shape", (1,))[:1] != (0,) and not (isinstance(values, list | tuple) and not values):
             results = self._run(values)
         raised = results["change"] >= 0
-        alarms = [
-            Alarm(*results[["change", "probability"]][at].item(), first + at) for at in np.flatnonzero(raised).tolist()
-        ]
+        found = results["change"][raised], results["probability"][raised], first + np.flatnonzero(raised)
+        alarms = list(map(Alarm, *(column.tolist() for column in found)))
         columns = (results["log_predictive"].copy(), results["map_run_length"].copy(), raised)
         log_predictive, run_length, alarm = map(torch.from_numpy, columns)
         return Run(log_predictive, run_length, alarm, alarms)

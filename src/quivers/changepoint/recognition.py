@@ -15,7 +15,7 @@ from quivers.distributions.multivariate import Scaled
 from quivers.errors import CheckError
 from quivers.ir import Axes, Axis, Node, const, graph, total
 from quivers.ir.arrays import crossed_axes
-from quivers.ir.functions import equal, log, logit
+from quivers.ir.functions import equal, log, logit, sigmoid
 from quivers.model.sites import Site
 
 FORMS = """These forms are conjugate, where c is anything free of latents:
@@ -96,7 +96,7 @@ class Group:
 
 
 def refusal(site: Site, reason: str) -> CheckError:
-    return CheckError(f"`{site.name}` is not conjugate: {reason}.", site.span, FORMS)
+    return CheckError(f"`{site.name}` is not in a conjugate form: {reason}.", site.span, FORMS)
 
 
 def groups(sites: Sequence[Site]) -> list[Group]:
@@ -160,7 +160,9 @@ def _chance(group: Group) -> Match:
     terms = []
     for site in group.observed:
         given = site.distribution.arguments
-        chance = given["probs"] if "probs" in given else _from_logits(given["logits"], p)
+        chance: Node | None = given["probs"] if "probs" in given else sigmoid(given["logits"])
+        if chance is not None and chance.op == "sigmoid":
+            chance = _from_logits(chance.args[0], p)
         ends = chance is not None and affine(chance, [latent.name]) and [_at(chance, {p: x}) for x in (_ZERO, _ONE)]
         if ends not in ([_ZERO, _ONE], [_ONE, _ZERO]):
             raise refusal(site, f"its probability is neither `{latent.name}` nor `1 - {latent.name}`")
@@ -296,9 +298,11 @@ def _multivariate(group: Group) -> Match:
             raise refusal(site, f"it must take `precision_matrix=` a multiple of `{wishart.name}`")
         return 1.0 / factor
 
-    mean, *others = [site for site in group.latents if site is not wishart] or [None]
-    if others or (mean and ir.without(mean.distribution.batch_axes, group.series)):
-        raise refusal((others or [mean])[0], f"`{wishart.name}` can govern only one mean")
+    mean = None
+    for site in (site for site in group.latents if site is not wishart):
+        if mean or ir.without(site.distribution.batch_axes, group.series):
+            raise refusal(site, f"`{wishart.name}` can govern only one mean")
+        mean = site
     centre, width = (group.known(mean, "loc"), variance(mean) ** 0.5) if mean else (_ZERO, _ZERO)
     terms = []
     for site in group.observed:

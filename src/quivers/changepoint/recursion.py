@@ -90,7 +90,7 @@ class Recursion:
 
     def variables(self, rows: Tensor, statistics: Tensor | None = None) -> dict[str, Tensor]:
         """A batch of flat rows and statistics, for the torch lowering."""
-        variables = {}
+        variables: dict[str, Tensor] = {}
         for arrays, flat in ((self.row, rows), (self.statistics, statistics)):
             if flat is not None:
                 variables |= as_variables(dict(zip(arrays, split(flat, [a.axes for a in arrays]), strict=True)))
@@ -100,11 +100,14 @@ class Recursion:
         """What `begin` does, through torch."""
         return _flat(evaluator.arrays(self.like_statistics(self.initial), self.variables(rows)), len(rows))
 
-    def absorb(self, evaluator: Evaluator, rows: Tensor, statistics: Tensor) -> tuple[Tensor, Tensor]:
-        """The log predictives and the updated statistics, through torch."""
-        wanted = [Array(self.log_predictive, ()), *self.like_statistics(self.updated)]
-        flat = _flat(evaluator.arrays(wanted, self.variables(rows, statistics), in_part=True), len(statistics))
-        return flat[:, 0], flat[:, 1:]
+    def score(self, evaluator: Evaluator, rows: Tensor, statistics: Tensor) -> Tensor:
+        """The log predictives, through torch."""
+        return evaluator.run([self.log_predictive], self.variables(rows, statistics))[0]
+
+    def absorb(self, evaluator: Evaluator, rows: Tensor, statistics: Tensor) -> Tensor:
+        """The updated statistics, through torch."""
+        updated = evaluator.arrays(self.like_statistics(self.updated), self.variables(rows, statistics))
+        return _flat(updated, len(statistics))
 
 
 def _flat(values: Sequence[Tensor], batch: int) -> Tensor:

@@ -24,6 +24,8 @@ _SHAPE = 1.0
 _OUTLIER_CHANCE = 0.01
 # A slope's prior variance is the noise's variance over this.
 _STIFFNESS = 10.0
+# A run of fewer values than the first figure passes over one that is more standard deviations out than the second.
+_YOUNG, _SUSPECT = 8.0, 3.0
 
 
 @functools.cache
@@ -98,9 +100,11 @@ def _observe(stats: Nodes, row: Nodes, value: Node) -> tuple[Node, Nodes]:
     stray = -log(1.0 + distance * distance) - log(math.pi * row["width"])
     regular = logaddexp(scores["level"], scores["line"] + odds) - softplus(odds) + math.log1p(-_OUTLIER_CHANCE)
     outlier = stray + math.log(_OUTLIER_CHANCE)
-    # A run may pass over only a quarter of its values, or it could never learn that the noise is large.
-    skips = (outlier > regular) & (4.0 * stats["skipped"] < count)
-    is_first = equal(count, 0.0)
+    # A young run's tails are too heavy to disown anything, yet what it absorbs stays with it for good.
+    is_suspect = (count < _YOUNG) & (error * error > _SUSPECT**2 * spread * precision["rate"] / precision["shape"])
+    # A run may pass over only so many values, or it could never learn that the noise is large.
+    may_skip = (count > 0.0) & (stats["skipped"] <= 1.0 + 0.25 * count)
+    is_first, skips = equal(count, 0.0), ((outlier > regular) | is_suspect) & may_skip
     updated = {"skipped": stats["skipped"] + skips}
     for name, node in learnt.items():
         updated[name] = where(skips if name in ("count", "time", "mean") else skips | is_first, stats[name], node)

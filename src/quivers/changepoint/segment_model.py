@@ -25,7 +25,7 @@ class SegmentModel(Protocol):
     settling: int
     # How many columns the table has, and those that each observed name fills.
     width: int
-    observed: Mapping[str, slice]
+    observed: dict[str, slice]
 
     def table(self, values: Any) -> np.ndarray: ...
 

@@ -89,7 +89,7 @@ def _rebuild_stream(saved: dict[str, Any], outline: Outline | DefaultOutline, so
         raise _mismatch(source, "model")
     numbers = zip(STATE, _decode(saved["scalars"]), strict=True)
     scalars = {name: int(x) if kind == "i8" else float(x) for (name, kind), x in numbers}
-    starts = np.array(saved["starts"], dtype=np.int64).reshape(scalars["count"])
+    starts = np.array(saved["starts"], dtype=np.int64).reshape(int(scalars["count"]))
     # Compiled code indexes with these.
     if (np.diff([-1, *starts, scalars["position"]]) <= 0).any():
         raise ValueError("its runs are out of order")
@@ -112,8 +112,8 @@ def _model_signature(model: SegmentModel) -> np.ndarray:
         rows = torch.from_numpy(rows_from_start(model, model.probe())).split(1)
         statistics, scores = model.recursion.start(model.constants, rows[0]), []
         for row in rows:
-            score, statistics = model.recursion.absorb(model.constants, row, statistics)
-            scores.append(score)
+            scores.append(model.recursion.score(model.constants, row, statistics))
+            statistics = model.recursion.absorb(model.constants, row, statistics)
         _signatures[model] = torch.cat([*scores, statistics[0]]).numpy()
     return _signatures[model]
 

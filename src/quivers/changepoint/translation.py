@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -79,18 +79,20 @@ def _means(match: Match, group: Group, stats: Nodes) -> dict[str, Array]:
 def _requirements(site: Site, group: Group, present: Node) -> list[Requirement]:
     """What a row must satisfy. In a conjugate program that is the same for all values of the latents."""
     distribution, name = site.distribution, site.distribution.family.name
-    found = [(each.holds, each.value, f"For `{name}`, {each.text}", None) for each in distribution.conditions]
+    found = [(each.holds, each.value, f"For `{name}`, {each.text}") for each in distribution.conditions]
     if site.kind == "observed":
         text = f"Under `{name}`, `{site.name}` must be {distribution.support.description}"
-        found.append((distribution.support.contains(site.value.node), site.value.node, text, site.name))
-    typical = {AGE: ir.const(0.0)} | _typical(group.latents)
-    return [
-        Requirement(*graph.substitute([holds | ~present, value], typical), text, site.span, key)  # type: ignore[call-arg]
-        for holds, value, text, key in found
-    ]
+        found.append((distribution.support.contains(site.value.node), site.value.node, text))
+    typical = {AGE: ir.const(0.0)} | {latent.value.node: _valid_value(latent) for latent in group.latents}
+    requirements = []
+    for holds, value, text in found:
+        holds, value = graph.substitute([holds | ~present, value], typical)
+        requirements.append(Requirement(holds, value, text, site.span))
+    return requirements
 
 
-def _typical(latents: Sequence[Site]) -> dict[Node, Node]:
-    values = {"Wishart": lambda site: identity(site.value.axes[-2:])}
-    values |= dict.fromkeys(("Beta", "Uniform"), lambda site: ir.const(0.5))
-    return {s.value.node: values.get(s.distribution.family.name, lambda _: ir.const(1.0))(s) for s in latents}
+def _valid_value(latent: Site) -> Node:
+    name = latent.distribution.family.name
+    return (
+        identity(latent.value.axes[-2:]) if name == "Wishart" else ir.const(0.5 if name in ("Beta", "Uniform") else 1)
+    )
