@@ -30,7 +30,7 @@ import series  # noqa: E402
 PROGRAM = ROOT / "examples" / "source" / "segments" / "gaussian.qvr"
 MEAN_LENGTH, REPEATS = 200, 3
 
-# Each peer runs with its default cap on the run length, and with the 200 that makes it fastest here.
+# Each peer runs with its default cap on the run length. The larger cap is also tried at 200, which can be faster.
 PEERS = """
 import json, sys, time
 import cpd, fast_bocpd as fast, numpy as np

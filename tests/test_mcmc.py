@@ -1,6 +1,7 @@
 """`MCMC` on programs: right posteriors, good starts, honest warnings and interruption."""
 
 import _thread
+import math
 import threading
 import tracemalloc
 
@@ -216,3 +217,18 @@ def test_cuda_data_use_the_torch_lowering():
     result = MCMC(num_warmup=100, num_samples=150, num_chains=2).run(normal_mean(), None, data)
     assert (result.backend, result["mu"].device.type) == ("torch", "cuda")
     assert_mean(result["mu"].cpu(), 4.25 / 3.25)
+
+
+def test_jumps_keep_the_posterior_and_speed_up_a_staircase():
+    model = program(
+        "sample x <- Normal(0.0, 3.0)",
+        "sample w <- Normal(0.2 * x, 1.0)",
+        "score steps = 0.7 * tanh(20.0 * sin(2.0 * x)) + 0.2 * x",
+    )
+    x = np.linspace(-25, 25, 500_001)
+    density = stats.norm.pdf(x, 0, 3) * np.exp(0.7 * np.tanh(20 * np.sin(2 * x)) + 0.2 * x)
+    mean, square = (np.trapezoid(density * x**power) / np.trapezoid(density) for power in (1, 2))
+    with_jumps, plain = (MCMC(NUTSKernel(jumps=jumps), 1000, 10_000).run(model) for jumps in (True, False))
+    assert_moments(with_jumps["x"], mean, math.sqrt(square - mean**2))
+    assert_moments(with_jumps["w"] - 0.2 * with_jumps["x"], 0.0, 1.0)
+    assert with_jumps.summary()["x"]["ess"] > 2 * plain.summary()["x"]["ess"]

@@ -44,8 +44,25 @@ def doubtful(draws: np.ndarray, max_r_hat: float, min_ess: float) -> np.ndarray:
     """The columns of (chains, draws, columns) that may break these limits, found at a fraction of the full cost."""
     if draws.shape[1] < 20 * _BATCHES:
         return np.arange(draws.shape[2])
-    found, ess = _by_column(draws, _Columns.rough_r_hat, _Columns.rough_ess)
+    step = max(1, 8 * _CHUNK_VALUES // (draws.shape[0] * draws.shape[1]))
+    with np.errstate(all="ignore"):
+        found, ess = np.hstack([_screen(draws[:, :, start : start + step]) for start in range(0, draws.shape[2], step)])
     return np.flatnonzero(~((found - 1 < 0.6 * (max_r_hat - 1)) & (ess > 2 * min_ess)))
+
+
+def _screen(draws: np.ndarray) -> np.ndarray:
+    """A rough R-hat and ESS. A squashing map stands in for ranks, and batch means for autocorrelations."""
+    halves, length, width = 2 * len(draws), draws.shape[1] // (2 * _BATCHES), draws.shape[2]
+    batches = draws[:, : 2 * _BATCHES * length].reshape(halves * _BATCHES, length * width)
+    low, middle, high = np.sort(batches[:, :width], axis=0)[np.arange(1, 4) * len(batches) // 4]
+    scores = ((batches - np.tile(middle, length)) * np.tile(1 / (high - low), length)).astype(np.float32)
+    scores /= np.abs(scores) + 1
+    squares = np.einsum("bk,bk->k", scores, scores).reshape(length, width).sum(0) / (len(batches) * length)
+    average = np.full(length, 1 / length, np.float32)
+    means = np.stack([average @ x.reshape(halves, _BATCHES, length, width) for x in (scores, np.abs(scores))])
+    variances = squares - means.mean((1, 2)) ** 2
+    between = (means.mean(2).var(1, ddof=1) / variances).max(0)
+    return np.stack([1 / np.sqrt(1 - between), len(batches) * variances[0] / means[0].var((0, 1))])
 
 
 def r_hat(draws: np.ndarray) -> np.ndarray:
@@ -104,25 +121,6 @@ class _Columns:
         median = (ordered[:, middle - 1] + ordered[:, middle]) / 2
         folded, _ = _rank_normalise(np.abs(self.halves - median[:, None, None]))
         return np.fmax(_r_hat(scores), _r_hat(folded))  # Folding can make a two-valued column constant.
-
-    @functools.cached_property
-    def batched(self) -> list[tuple[np.ndarray, np.ndarray]]:
-        """Batch means and the variance, of scores and of folded scores. A squashing map stands in for ranks."""
-        columns, halves, length = self.halves.shape
-        few = np.sort(self.halves[:, :, :: length // _BATCHES].reshape(columns, -1))
-        low, middle, high = (few[:, quarter * few.shape[1] // 4, None, None, None] for quarter in (1, 2, 3))
-        scores = self.halves[:, :, : length - length % _BATCHES].reshape(columns, halves, _BATCHES, -1) - middle
-        scores /= np.abs(scores) + (high - low)
-        parts = [(x.mean(3), np.einsum("chbd,chbd->c", x, x) / x[0].size) for x in (scores, np.abs(scores))]
-        return [(means, square - means.mean((1, 2)) ** 2) for means, square in parts]
-
-    def rough_r_hat(self) -> np.ndarray:
-        shares = [means.mean(2).var(1, ddof=1) / variance for means, variance in self.batched]
-        return 1 / np.sqrt(1 - np.maximum(*shares))
-
-    def rough_ess(self) -> np.ndarray:
-        means, variance = self.batched[0]
-        return means[0].size * variance / means.var((1, 2))
 
     def ess_bulk(self) -> np.ndarray:
         return _ess(self.ranked[0])

@@ -22,6 +22,7 @@ from quivers.morphism import Binding, Morphism
 from quivers.morphism.binding import as_variables, split
 
 BACKENDS = ("auto", "native", "torch")
+_TORCH_WORK_AT_ONCE = 3e7
 
 
 def check_backend(backend: str) -> str:
@@ -143,6 +144,10 @@ class TorchPosterior(Posterior):
         self.cost = 20.0 * sum(ir.count(node.axes) for node in nodes) + 2e6 * sum(node.op == "host" for node in nodes)
 
     def evaluate(self, positions: np.ndarray, learn: bool = False) -> tuple[np.ndarray, np.ndarray]:
+        step = int(_TORCH_WORK_AT_ONCE / self.cost) + 1
+        if len(positions) > step and not learn:  # Autograd holds every intermediate value of a batch.
+            parts = [self.evaluate(positions[start : start + step]) for start in range(0, len(positions), step)]
+            return np.concatenate([values for values, _ in parts]), np.concatenate([slopes for _, slopes in parts])
         binding = self.binding
         with torch.enable_grad():
             rows = torch.tensor(positions, device=binding.device, requires_grad=True)

@@ -19,9 +19,10 @@ from quivers.model.sites import Site
 from quivers.morphism.binding import as_variables
 from quivers.morphism.simulation import draw
 
-_MOST_CANDIDATES, _FEWEST_CANDIDATES = 2048, 16
-# Operations and stored numbers that one round of candidates may take.
-_WORK, _MEMORY = 2e8, 2e5
+# So many candidates, where they take no more than so many operations. Even the costly ones are little beside a run.
+_BUDGETS = ((2048, 1e8), (512, 2e10), (16, math.inf))
+# In many dimensions the best of more is hardly better, so past 128 candidates they hold about this many numbers.
+_NUMBERS, _ENOUGH = 1e4, 128
 _ROUNDS = 8
 # Candidates this far below the best, in log weight, are as good a start, and they spread the chains out.
 _SLACK = 2.0
@@ -36,8 +37,8 @@ def choose_starts(posterior: Posterior, count: int, seed: int) -> np.ndarray:
     Candidates are ranked by importance weight, not by density, which would favour the neck of a funnel.
     """
     random = np.random.default_rng(seed)
-    affordable = min(_WORK / posterior.cost, _MEMORY / max(posterior.dimension, 1), _MOST_CANDIDATES)
-    size = max(int(affordable), _FEWEST_CANDIDATES, 2 * count)
+    affordable = max(min(most, work / posterior.cost) for most, work in _BUDGETS)
+    size = max(int(min(affordable, max(_NUMBERS / max(posterior.dimension, 1), _ENOUGH))), 2 * count)
     positions, weights = np.empty((0, posterior.dimension)), np.empty(0)
     for attempt in range(_ROUNDS):
         # Where nothing fits, the data lie far from both the priors and the origin, so the search widens.
@@ -53,7 +54,7 @@ def choose_starts(posterior: Posterior, count: int, seed: int) -> np.ndarray:
         if len(positions) >= count:
             break
         if attempt == 0:
-            first = candidates[np.isfinite(candidates).all(1)][:_FEWEST_CANDIDATES]
+            first = candidates[np.isfinite(candidates).all(1)][:16]
     if not len(positions):
         raise explain_zero_density(posterior, first, "No starting point has a finite density")
     best, *others = np.argsort(-weights)

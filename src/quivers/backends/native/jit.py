@@ -17,8 +17,8 @@ class Processor:
 
     @property
     def widest(self) -> int:
-        """Lanes in a vector. Two registers' worth hides the latency of a polynomial."""
-        return 8 if "+avx" in self.features.split(",") else 4
+        """Lanes in a vector: one register's worth, or two where registers hold only two lanes."""
+        return 8 if "+avx512f" in self.features.split(",") else 4
 
     def machine(self) -> Any:
         target = llvm.Target.from_triple(self.triple)

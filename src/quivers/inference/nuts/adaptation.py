@@ -7,6 +7,7 @@ import math
 from quivers.backends.compilation import compiled
 from quivers.inference.nuts.fisher import estimate_directions, estimate_scales, guess_scales, remember_current
 from quivers.inference.nuts.integrator import log_density
+from quivers.inference.nuts.jumps import choose_jumps
 from quivers.inference.nuts.selection import SAMPLING_HORIZON, adopt_directions, affordable_points
 from quivers.inference.nuts.state import Chain
 
@@ -62,8 +63,10 @@ def adapt_metric(chain: Chain, moved: bool) -> bool:
     used, points = 0, affordable_points(chain, count, steps_per_draw, horizon)
     chain.rank = chain.is_dense = 0
     is_curved = estimate_scales(chain, count)
+    if chain.may_jump and not is_climbing:
+        choose_jumps(chain, count, steps_per_draw)
     # A rough estimate that promises a large saving pays for a better one.
     while is_curved and points > 1.5 * used:
-        adopt_directions(chain, estimate_directions(chain, points, count))
+        adopt_directions(chain, estimate_directions(chain, points, count), points)
         used, points = points, affordable_points(chain, count, steps_per_draw, horizon)
     return True

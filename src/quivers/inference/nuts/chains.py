@@ -84,6 +84,7 @@ def run_chains(
         "num_samples": num_samples,
         "max_tree_depth": kernel.max_tree_depth,
         "metric": METRICS.index(kernel.metric),
+        "may_jump": kernel.jumps,
         "target_accept": kernel.target_accept,
         "step_size": kernel.step_size or 0.0,
         "positions": _row_addresses(positions),

@@ -75,6 +75,29 @@ def estimate_scales(chain: Chain, count: int) -> bool:
     return is_complete
 
 
+@inlined
+def variance(chain: Chain, coordinate: int, count: int) -> float:
+    """Like the next two, of the `count` points that have just given the scales."""
+    return doubles(row(chain.moments, _POSITION_SQUARES, chain.width))[coordinate] / count
+
+
+@inlined
+def roughness(chain: Chain, coordinate: int, count: int) -> float:
+    """sd(x) × sd(g), which is 1 for an independent Gaussian coordinate and more for any other."""
+    gradient_variance = doubles(row(chain.moments, _GRADIENT_SQUARES, chain.width))[coordinate] / count
+    return math.sqrt(variance(chain, coordinate, count) * gradient_variance)
+
+
+@compiled
+def relative_jump(chain: Chain, coordinate: int, count: int) -> float:
+    """The mean squared distance between successive points, as a share of the variance."""
+    squares = 0.0
+    for age in range(1, count):
+        now, before = _past(chain, chain.past_positions, age - 1), _past(chain, chain.past_positions, age)
+        squares += (doubles(now)[coordinate] - doubles(before)[coordinate]) ** 2
+    return squares / (count - 1) / variance(chain, coordinate, count)
+
+
 @compiled
 def _mean_and_squares(chain: Chain, ring: Address, count: int, out: Address) -> None:
     """Write the mean, and in the next row the sum of squared deviations, which is exactly 0 for a constant."""

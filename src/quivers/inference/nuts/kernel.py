@@ -20,12 +20,14 @@ class NUTSKernel:
     `step_size` is the initial step size, which is searched for when `None`. A trajectory has fewer than
     2 ** `max_tree_depth` steps. Warm-up tunes the step size towards a mean acceptance probability of
     `target_accept`, and estimates a `metric`: "diagonal", "low_rank", "dense", or "auto" to choose among them.
+    With `jumps`, it also adds Metropolis jumps along any coordinate that trajectories fail to carry far.
     """
 
     step_size: float | None = None
     max_tree_depth: int = 10
     target_accept: float = 0.8
     metric: str = "auto"
+    jumps: bool = True
 
     def __post_init__(self) -> None:
         if self.step_size is not None and not _is_between(self.step_size, 0, math.inf):

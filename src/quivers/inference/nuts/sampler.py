@@ -9,6 +9,7 @@ from quivers.backends.compilation import entry_point
 from quivers.backends.memory import DOUBLE_BYTES, Address, doubles, is_set
 from quivers.inference.nuts.adaptation import adapt_metric, begin_windows, depth_limit
 from quivers.inference.nuts.integrator import evaluate, whiten_gradient
+from quivers.inference.nuts.jumps import drop_useless_jumps, make_jumps
 from quivers.inference.nuts.state import STATISTICS, chain_at, statistics_at
 from quivers.inference.nuts.step_size import restart_tuning, search_step_size, settle_step_size, tune_step_size
 from quivers.inference.nuts.trajectory import transition
@@ -37,7 +38,10 @@ def _run_chain(address: Address) -> None:
 
         draw = chain.iterations - chain.num_warmup
         statistics = statistics_at(chain.statistics + max(draw, 0) * _STATISTICS_BYTES)  # Warm-up borrows the first.
-        moved = transition(chain, depth_limit(chain), statistics)
+        if draw == 0:
+            drop_useless_jumps(chain)
+        moved = chain.num_jumps > 0 and make_jumps(chain)
+        moved |= transition(chain, depth_limit(chain), statistics)
         if is_set(chain.stop):  # The trajectory may have been cut short.
             return
         if draw >= 0:

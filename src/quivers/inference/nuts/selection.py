@@ -13,7 +13,7 @@ from quivers.inference.nuts.state import Chain
 
 _AUTO, _DIAGONAL, _LOW_RANK, _DENSE = map(METRICS.index, ("auto", "diagonal", "low_rank", "dense"))
 _CUTOFF = 2.0  # A low-rank metric leaves eigenvalues within this factor of 1 alone.
-_LEAST_SPEEDUP = 1.25  # Noise in the eigenvalues flatters the speed-up that they predict.
+_NOISE = 0.25  # Too few points flatter the speed-up that the eigenvalues predict, by up to this share.
 _FEWEST_POINTS = 8
 SAMPLING_HORIZON = 1000  # The draws that the last metric serves. Fixed, so that a longer run starts with the same ones.
 
@@ -44,10 +44,10 @@ def affordable_points(chain: Chain, count: int, steps_per_draw: float, horizon: 
 
 
 @compiled
-def adopt_directions(chain: Chain, size: int) -> None:
+def adopt_directions(chain: Chain, size: int, points: int) -> None:
     """Build the metric from the best of the `size` eigenpairs that have just been estimated."""
     _sort_by_extremity(chain, size)
-    rank = _choose_rank(chain, size)
+    rank = _choose_rank(chain, size, points)
     chain.rank, chain.is_dense = rank, 0
     chain.step_saving = _steps_needed(chain, 0, size) / _steps_needed(chain, rank, size)
     for k in range(rank):
@@ -73,15 +73,18 @@ def _sort_by_extremity(chain: Chain, size: int) -> None:
 
 
 @compiled
-def _choose_rank(chain: Chain, size: int) -> int:
+def _choose_rank(chain: Chain, size: int, points: int) -> int:
     if chain.metric == _DENSE:
         return size
     extreme = 0
     while extreme < size and not 1.0 / _CUTOFF <= doubles(chain.stretches)[extreme] <= _CUTOFF:
         extreme += 1
-    if chain.metric == _LOW_RANK or extreme == 0:
+    if chain.metric == _LOW_RANK:
         return extreme
-    best, least = 0, _steps_needed(chain, 0, size) * _step_cost(chain, 0) / _LEAST_SPEEDUP
+    best, least = (
+        0,
+        _steps_needed(chain, 0, size) * _step_cost(chain, 0) / (1.0 + _NOISE * math.sqrt(min(size / points, 1.0))),
+    )
     for rank in range(1, size + 1):
         # Past half the dimension a matrix is cheaper than the directions, and then it may as well hold them all.
         if (rank <= extreme and 2 * rank < chain.dimension) or rank == size:

@@ -30,6 +30,8 @@ _INTEGERS = (
     # The present window's bounds, `num_gradients` at its start, and the end of the last window that climbed.
     *("window_start", "window_end", "window_gradients", "climb_end"),
     "step_updates",
+    # The address of `MOST_JUMPS` records of type `JUMP`, how many are in use, and whether any may be.
+    *("jumps", "num_jumps", "may_jump"),
 )
 _FLOATS = (
     *("cost", "target_accept"),
@@ -59,6 +61,10 @@ STATISTICS = np.dtype(
     ],
     align=True,
 )
+# Since its last review: how often it was tried, and the squared distance that it covered, in units of `spread`.
+JUMP = np.dtype([("coordinate", "i8"), ("spread", "f8"), ("attempts", "i8"), ("tried", "i8"), ("gained", "f8")])
+MOST_JUMPS = 4
 
+jump_at = view_as(numba.from_dtype(JUMP))
 chain_at = view_as(numba.from_dtype(CHAIN))
 statistics_at = view_as(numba.from_dtype(STATISTICS))

@@ -50,20 +50,25 @@ def uniform(chain: Chain) -> float:
 @compiled
 def fill_normal(chain: Chain, vector: Address) -> float:
     """Fill a vector with standard normal draws, and return its squared length."""
-    square, filled, dimension = 0.0, 0, chain.dimension
-    while filled < dimension:
+    square = 0.0
+    for i in range(chain.dimension):
+        doubles(vector)[i] = x = normal(chain)
+        square += x * x
+    return square
+
+
+@inlined
+def normal(chain: Chain) -> float:
+    while True:
         bits = random_bits(chain)
         layer = bits & (_LAYERS - 1)
         x = (bits >> 11) * 2.0**-52 * _EDGES[layer]
-        if abs(x) >= _EDGES[layer + 1]:
-            if layer == 0:
-                x = math.copysign(_normal_tail(chain), x)
-            elif _HEIGHTS[layer] + uniform(chain) * (_HEIGHTS[layer + 1] - _HEIGHTS[layer]) > math.exp(-0.5 * x * x):
-                continue
-        doubles(vector)[filled] = x
-        square += x * x
-        filled += 1
-    return square
+        if abs(x) < _EDGES[layer + 1]:
+            return x
+        if layer == 0:
+            return math.copysign(_normal_tail(chain), x)
+        if _HEIGHTS[layer] + uniform(chain) * (_HEIGHTS[layer + 1] - _HEIGHTS[layer]) <= math.exp(-0.5 * x * x):
+            return x
 
 
 @compiled

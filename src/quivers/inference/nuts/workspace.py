@@ -10,7 +10,7 @@ from quivers.backends.memory import DOUBLE_BYTES, LANES, aligned_zeros
 from quivers.inference.nuts.integrator import point_width
 from quivers.inference.nuts.kernel import NUTSKernel
 from quivers.inference.nuts.metric import Metric
-from quivers.inference.nuts.state import Chain
+from quivers.inference.nuts.state import JUMP, MOST_JUMPS, Chain
 from quivers.inference.nuts.target import Target
 
 # These keep memory and time linear in the dimension, and each stage of an estimate short enough for Ctrl-C.
@@ -39,6 +39,7 @@ class Workspace:
             "momenta": 3 * vector,
             "subtree_momenta": 3 * kernel.max_tree_depth * vector,
             "velocity": vector,
+            "jumps": MOST_JUMPS * JUMP.itemsize // DOUBLE_BYTES,
             "scales": vector,
             "directions": max_rank * vector,
             "stretches": max_rank,
