@@ -9,6 +9,7 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
+from types import FrameType
 
 from tqdm import tqdm
 
@@ -65,8 +66,6 @@ def run_on_threads(
                 while not finished.wait(_POLL_SECONDS):
                     if bar is not None:
                         bar.update(count_done() - bar.n)
-        except KeyboardInterrupt:  # From the application's own handler.
-            interrupts.append(signal.SIGINT)
         finally:
             cancel()
             for finished in workers:
@@ -82,17 +81,20 @@ def run_on_threads(
 def _on_interrupt(cancel: Callable[[], None]) -> Iterator[list[int]]:
     """Make Ctrl-C call `cancel` and add to the list. A `KeyboardInterrupt` could strike anywhere, even in clean-up."""
     interrupts: list[int] = []
-
-    def handle(number: int, frame: object) -> None:
-        interrupts.append(number)
-        cancel()
-
-    is_main = threading.current_thread() is threading.main_thread()
-    if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
-        yield interrupts  # The signal goes elsewhere, or the application has its own plans for it.
+    previous = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(previous):
+        yield interrupts  # The signal goes elsewhere, or is ignored.
         return
+
+    def handle(number: int, frame: FrameType | None) -> None:
+        try:
+            previous(number, frame)
+        except KeyboardInterrupt:
+            interrupts.append(number)
+            cancel()
+
     signal.signal(signal.SIGINT, handle)
     try:
         yield interrupts
     finally:
-        signal.signal(signal.SIGINT, signal.default_int_handler)
+        signal.signal(signal.SIGINT, previous)
