@@ -236,7 +236,7 @@ def test_against_enumeration(name):
     )
     assignments, joint = enumerated(shapes, given, 0.4)
     posterior = joint.softmax(0).numpy()
-    draws = Draws(morphism.bind(None, DATA), np.full((1, 3000, 1), 0.4), seed=0)
+    draws = Draws.at(morphism.bind(None, DATA), np.full((1, 3000, 1), 0.4), seed=0)
     exact = np.array([np.concatenate([np.ravel(part) for part in each]) for each in assignments])
     names = "zu"[: len(shapes)]
     assert_close(torch.cat([draws.probabilities(index)[..., 1].ravel() for index in names]), posterior @ exact)
@@ -280,7 +280,7 @@ marginalize alive <- Bernoulli(1 then phi * prev(alive)) [over=Bird * Year]
 def test_missing_rows_leave_their_index_at_its_prior():
     binding = model(HEADER + FORMS["per row"][0]).bind(None, DATA | {"y": [0.3, None, 2.0, 0.7]})
     assert_lowerings_agree(binding)
-    assert_close(Draws(binding, np.zeros((1, 1, 1)), 0).probabilities("z")[1], W)
+    assert_close(Draws.at(binding, np.zeros((1, 1, 1)), 0).probabilities("z")[1], W)
 
 
 def test_an_index_and_its_lets_can_be_returned():
@@ -293,7 +293,7 @@ program p : Unit -> Real * Real
     z, a = morphism.rsample(None, (2000,))
     assert_close(a, 2 * z)
     assert_mean(z, 0.7)
-    draws = Draws(morphism.bind(None, {"y": 1.0}), np.zeros((1, 2000, 0)), 0)
+    draws = Draws.at(morphism.bind(None, {"y": 1.0}), np.zeros((1, 2000, 0)), 0)
     assert_close(draws["a"], 2 * draws["z"])
     assert_mean(draws["z"][0], 0.7)
 
@@ -309,5 +309,5 @@ marginalize tau : Step <- Categorical(uniform)
     random = np.random.default_rng(0)
     tau = random.choice(8, 20_000, p=exact)
     rates = np.stack([stats.gamma.rvs(s.shape[tau], scale=1 / s.rate[tau], random_state=random) for s in (first, rest)])
-    found = Draws(binding, np.log(rates.T)[None].copy(), 0).probabilities("tau").numpy()
+    found = Draws.at(binding, np.log(rates.T)[None].copy(), 0).probabilities("tau").numpy()
     assert (abs(found - exact) < 7 * np.sqrt(exact / 20_000)).all()

@@ -139,7 +139,7 @@ def test_the_seed_decides_the_draws_and_the_threads_do_not():
 def test_new_data_of_the_same_shape_compile_nothing(monkeypatch):
     model = normal_mean()
     MCMC().run(model, None, DATA)
-    monkeypatch.setattr(jit, "load", None)
+    monkeypatch.setattr(jit, "Code", None)
     assert_mean(MCMC().run(model, None, {**DATA, "y": [10.0, 11.0, 12.0]})["mu"], 33.25 / 3.25)
 
 

@@ -21,7 +21,7 @@ from quivers.model.sites import Requirement, Site
 
 def translate(rows: Rows) -> Recursion:
     model = rows.model
-    for span in (*model.scores, *(site.span for site in model.of_kind("index"))):
+    for span in [score.span for score in model.scores] + [site.span for site in model.of_kind("index")]:
         raise CheckError("A program with `score` or `marginalize` is not conjugate.", span, FORMS)
     if not model.latents:
         raise CheckError("The program has no latent, so nothing in it can change.", model.sites[0].span, FORMS)

@@ -38,6 +38,7 @@ def align(needs: Sequence[Need], objects: Mapping[str, Object], data: Any, *, si
 def locate(need: Need, data: Any, dataset: Dataset, position: Sequence[int]) -> str:
     """Where the user finds an element of `dataset.values[need.name]`, such as "`y` on line 5 of counts.csv"."""
     name, axes = need.name, dataset.axes[need.name]
+    position = [at - dataset.offsets.get(object_of(axis), 0) for at, axis in zip(position, axes, strict=False)]
     if need.columns:
         listed = dataset.coordinates.get(object_of(axes[-1]), ())
         name = str((listed if set(listed) == set(need.columns) else need.columns)[position[-1]])
@@ -149,8 +150,10 @@ class _Alignment:
         for part in self.parts:
             need, column, target = part.need, part.column, part.need.indexes
             try:
-                if target is None:
-                    part.numbers = to_groups(column, need) if need.groups else to_numbers(column, need)
+                if target is None and need.groups:
+                    part.numbers, self.dataset.groups[need.name] = to_groups(column, need)
+                elif target is None:
+                    part.numbers = to_numbers(column, need)
                 elif target in self.unsettled:
                     continue
                 elif target in self.labels:

@@ -63,3 +63,7 @@ class Dataset:
     # By object. An object that neither its declaration nor the data size is absent.
     sizes: dict[str, int] = field(default_factory=dict)
     coordinates: dict[str, tuple[Label, ...]] = field(default_factory=dict)
+    # By key, for a column that only tells rows apart: the label that each code stands for.
+    groups: dict[str, tuple[Label, ...]] = field(default_factory=dict)
+    # By object: how many training rows come before the user's own.
+    offsets: dict[str, int] = field(default_factory=dict)

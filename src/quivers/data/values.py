@@ -103,12 +103,16 @@ def as_label(value: Any) -> Label | None:
     return None
 
 
-def to_groups(column: Column, need: Need) -> np.ndarray:
+def to_groups(column: Column, need: Need) -> tuple[np.ndarray, tuple[Label, ...]]:
+    """A code for each row, and the label of each code."""
     factor = Factor.of(column, need)
     levels = [level for level in factor.levels if level is not None]
     if column.values.dtype == object:
         levels.sort(key=str)
-    return factor.encode(numbered(levels))
+    labels = (as_label(level) for level in levels)
+    return factor.encode(numbered(levels)), tuple(
+        str(level) if label is None else label for level, label in zip(levels, labels, strict=True)
+    )
 
 
 def numbered(labels: Sequence[Any]) -> dict[Any, int]:

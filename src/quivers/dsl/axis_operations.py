@@ -81,6 +81,7 @@ def reduction(context: Context, name: str, value: Value, axes: Axes, span: Span)
     node, value = REDUCTIONS[name](value.node, axes), expecting(value, axes)
     if name in RUNNING:
         return derived(node, [value], ir.union(value.axes, axes))
+    node = context.builder.reduced(node, axes)
     return derived(node, [replace(value, early=frozenset())], ir.union(ir.without(value.axes, axes)))
 
 
@@ -140,6 +141,8 @@ def indexed(context: Context, base: Value, indices: Sequence[tuple[Value, Span]]
     # Like a reduction, one fixed element is a summary of the data.
     early = merged.early if axes else frozenset()
     result = moved(base, lambda node: ir.gather(node, positions), axes)
+    if not brought:
+        result = replace(result, node=context.builder.reduced(result.node, tuple(positions)))
     return replace(result, uses=merged.uses, reach=merged.reach, early=early)
 
 

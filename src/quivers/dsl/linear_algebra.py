@@ -42,7 +42,7 @@ def contracted(context: Context, left: Value, right: Value, span: Span) -> Value
         right = with_uses(right, lambda use: replace(use, leading=use.leading or (first,)))
     sides = [left, sparing(expecting(right, (first,)), ir.without(left.axes, [own]))]
     axes = ir.union(ir.without(left.axes, [own]), ir.without(right.axes, [first]))
-    return derived(ir.total(product, [inner]), sides, axes)
+    return derived(context.builder.reduced(ir.total(product, [inner]), (first,)), sides, axes)
 
 
 def _summed_axis(context: Context, left: Value, right: Value) -> Axis:

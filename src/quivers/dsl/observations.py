@@ -50,16 +50,15 @@ def observe(context: Context, call: s.Call, options: Options, blocks: Sequence[C
         left, right = censored.values()
         text = "A row cannot be censored on both sides, so the two flags must add up to 0 or 1"
         builder.model.requirements.append(Requirement(~(left & right), left + right, text, statement.span))
-    if builder.simulating:
-        add_site(context, site, ir.const(0.0), scored)
-        return value
-
-    x, present, scored = _present_values(context, site, scored)
+    x, present = site.value.node, None
+    if not builder.simulating:
+        x, present, scored = _present_values(context, site, scored)
+    is_checked = distribution.support.is_fixed and not builder.simulating
     with located(call.span):
-        terms = distribution.log_density(x, inside=distribution.support.is_fixed, present=present)
+        terms = distribution.log_density(x, inside=is_checked, present=present)
         for name, flags in censored.items():
             terms = where(flags, distribution.log_tail(x, upper=name == "right_censored"), terms)
-    add_site(context, site, terms, scored)
+    add_site(context, replace(site, terms=terms), ir.const(0.0) if builder.simulating else terms, scored)
     return value
 
 

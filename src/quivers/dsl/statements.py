@@ -89,7 +89,7 @@ def _score(context: Context) -> Value:
     statement, model = context.statement, context.builder.model
     value = annotated(context, evaluate(context, statement.value))
     model.factors.append(Factor(value.array, statement.span))
-    model.scores.append(statement.span)
+    model.scores.append(model.factors[-1])
     _record(context.scope, statement.name, value)
     return value
 

@@ -2,113 +2,107 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator
+from collections.abc import Mapping, Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from quivers import ir
-from quivers.data import Label
-from quivers.errors import InferenceError, nearest
+from quivers.errors import nearest
+from quivers.inference.named import NamedDraws, UnknownName
 from quivers.ir import Array
+from quivers.model.limits import check_draws
+from quivers.model.pointwise import pointwise
 from quivers.morphism import Binding
 from quivers.morphism.binding import split
 
 
-class UnknownName(InferenceError, KeyError):
-    """A result has nothing of that name."""
+class Draws(NamedDraws):
+    """Only the latents are stored, with the values that the `param`s had. `seed` decides the draws of the indices."""
 
+    def __init__(
+        self,
+        binding: Binding,
+        shape: tuple[int, int],
+        latents: Mapping[str, Tensor],
+        params: Mapping[str, Tensor],
+        seed: int,
+    ) -> None:
+        """Each latent has the shape (chains × draws, *axes), and each param (1, *axes)."""
+        self.binding, self.shape, self.seed = binding, shape, seed
+        self.latents, self.params = dict(latents), dict(params)
 
-class Draws:
-    """Every tensor has the shape (chains, draws, *axes). Only the latents are stored."""
-
-    def __init__(self, binding: Binding, positions: np.ndarray, seed: int) -> None:
-        self._binding, self._seed = binding, seed
-        self._shape, self._count = positions.shape[:2], math.prod(positions.shape[:2])
-        self._params = {array: value.detach().clone() for array, value in binding.param_values().items()}
+    @staticmethod
+    def at(binding: Binding, positions: np.ndarray, seed: int) -> Draws:
+        """From unconstrained positions, of shape (chains, draws, dimension)."""
+        chains, draws, dimension = positions.shape
+        params = {array: value.detach().clone() for array, value in binding.param_values().items()}
         density = binding.density
-        rows = torch.from_numpy(positions.reshape(self._count, positions.shape[2])).to(binding.device)
+        rows = torch.from_numpy(positions.reshape(chains * draws, dimension)).to(binding.device)
         coordinates = dict(zip(density.coordinates, split(rows, [a.axes for a in density.coordinates]), strict=True))
-        values = binding.compute(density.latents, coordinates | self._params, self._count)
-        self._latents = {site.value: value for site, value in zip(binding.model.latents, values, strict=True)}
+        values = binding.compute(density.latents, coordinates | params, chains * draws)
+        latents = {site.name: value for site, value in zip(binding.model.latents, values, strict=True)}
+        return Draws(binding, (chains, draws), latents, {a.node.attr: value for a, value in params.items()}, seed)
 
     @cached_property
     def samples(self) -> dict[str, Tensor]:
         """The latents and the summed-out indices."""
-        return {array.node.attr: self._by_chain(value) for array, value in (self._latents | self._indices).items()}
-
-    @property
-    def coordinates(self) -> dict[str, tuple[Label, ...]]:
-        """The labels of each object that has any."""
-        return self._binding.dataset.coordinates
-
-    def axes(self, name: str) -> tuple[str, ...]:
-        return tuple(map(str, self._array(name).axes))
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._binding.model.named)
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._binding.model.named
+        return {name: self._by_chain(value) for name, value in (self.latents | self.indices).items()}
 
     def __getitem__(self, name: str) -> Tensor:
         """A latent, an index or a `let`."""
         array = self._array(name)
-        if array in self._latents:
-            return self._by_chain(self._latents[array])
-        inputs = self._latents | self._params
-        if not array.node.free.isdisjoint(site.name for site in self._binding.model.of_kind("index")):
-            inputs |= self._indices
-        return self._by_chain(
-            inputs[array] if array in inputs and array not in self._params else self._computed(array, inputs)
-        )
+        if name in self.latents:
+            return self._by_chain(self.latents[name])
+        if any(site.name == name for site in self.binding.model.of_kind("index")):
+            return self._by_chain(self.indices[name])
+        return self._by_chain(self.computed([array])[0])
 
     def probabilities(self, name: str) -> Tensor:
         """An index's posterior, of shape (*over, values): exact for each draw, and averaged over the draws."""
-        indices = {site.name: site for site in self._binding.model.of_kind("index")}
+        indices = {site.name: site for site in self.binding.model.of_kind("index")}
         if name not in indices:
             raise UnknownName(f"There is no summed-out index `{name}`.", hint=nearest(name, indices))
-        binding = self._binding
+        binding = self.binding
         array = binding.instance.kept(
             ("probabilities", name), lambda: binding.density.index_probabilities(indices[name])
         )
-        chunks = binding.chunks([array], self._latents | self._params, self._count)
-        return torch.stack([chunk.sum(0) for [chunk] in chunks]).sum(0) / self._count
+        chunks = binding.chunks([array], self._inputs([array]), self.count)
+        return torch.stack([chunk.sum(0) for [chunk] in chunks]).sum(0) / self.count
 
-    def _array(self, name: str) -> Array:
-        named = self._binding.model.named
-        if name not in named:
-            raise UnknownName(
-                f"The program has no `{name}`.", hint=nearest(name, named) or f"It has {', '.join(named)}."
-            )
-        return named[name]
+    def log_likelihood(self) -> dict[str, Tensor]:
+        """For each `observe`, the log density of each of its values in each draw. One that is not scored has 0."""
+        arrays = self.binding.instance.kept("pointwise", lambda: pointwise(self.binding.model))
+        return dict(zip(arrays, map(self._by_chain, self.computed(list(arrays.values()))), strict=True))
 
-    def _computed(self, array: Array, inputs: dict[Array, Tensor]) -> Tensor:
-        read = {given: value for given, value in inputs.items() if given.node.attr in array.node.free}
-        return self._binding.compute([array], read, self._count)[0]
+    def computed(self, arrays: Sequence[Array]) -> list[Tensor]:
+        """Any expressions of the model, each of shape (chains × draws, *axes)."""
+        check_draws(self.count, sum(ir.count(array.axes) for array in arrays))
+        return self.binding.compute(arrays, self._inputs(arrays), self.count)
+
+    def _inputs(self, arrays: Sequence[Array]) -> dict[Array, Tensor]:
+        model = self.binding.model
+        read = frozenset().union(*(array.node.free for array in arrays))
+        reads_indices = any(site.name in read for site in model.of_kind("index"))
+        values = self.latents | self.params | (self.indices if reads_indices else {})
+        variables = [site.value for site in model.of_kind("latent", "missing", "index")]
+        variables += [param.value for param in model.params]
+        return {array: values[array.node.attr] for array in variables if array.node.attr in read}
 
     @cached_property
-    def _indices(self) -> dict[Array, Tensor]:
-        binding = self._binding
+    def indices(self) -> dict[str, Tensor]:
+        """An exact draw of each summed-out index, for each draw of the latents."""
+        binding = self.binding
         arrays, noises = binding.density.index_draws
-        random = np.random.default_rng([self._seed, 1])
-        noise = {
-            a: torch.from_numpy(random.random((self._count, *ir.shape(a.axes)))).to(binding.device) for a in noises
-        }
-        values = binding.compute(list(arrays.values()), self._latents | self._params | noise, self._count)
-        return {site.value: value for site, value in zip(binding.model.of_kind("index"), values, strict=True)}
+        check_draws(self.count, sum(ir.count(array.axes) for array in arrays.values()))
+        random = np.random.default_rng([self.seed, 1])
+        noise = {a: torch.from_numpy(random.random((self.count, *ir.shape(a.axes)))).to(binding.device) for a in noises}
+        outputs = list(arrays.values())
+        return dict(zip(arrays, binding.compute(outputs, self._inputs(outputs) | noise, self.count), strict=True))
 
-    def _by_chain(self, values: Tensor) -> Tensor:
-        return values.reshape(*self._shape, *values.shape[1:])
-
-    def element_names(self, name: str) -> list[str]:
-        """`name[label, …]` for each element, in row-major order."""
-        axes = self._array(name).axes
-        labels = (
-            [self._binding.label(axis, at) for axis, at in zip(axes, index, strict=True)]
-            for index in np.ndindex(ir.shape(axes))
-        )
-        return [f"{name}[{', '.join(label)}]" if axes else name for label in labels]
+    def __getstate__(self) -> dict[str, Any]:
+        """What is computed on demand is computed again."""
+        return {name: value for name, value in vars(self).items() if name not in ("samples", "indices")}

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from quivers.errors import InferenceError, nearest
 from quivers.inference.draws import Draws
-from quivers.inference.mcmc import seed_from_torch
 from quivers.inference.mean_field import reparameterise
 from quivers.inference.nuts.kernel import require_count
 from quivers.inference.posterior import Posterior, check_model
+from quivers.inference.randomness import seed_from_torch
 from quivers.inference.starts import choose_starts
 from quivers.morphism import Binding, Morphism
 from quivers.morphism.module import size_from_state
@@ -79,7 +79,7 @@ class AutoNormalGuide(torch.nn.Module):
         return self.moments.numpy(force=True), self.units.numpy(force=True)
 
     def _draws(self, noise: np.ndarray, seed: int) -> Draws:
-        return Draws(self._bound(), reparameterise(*self.arrays(), noise)[0][None], seed)
+        return Draws.at(self._bound(), reparameterise(*self.arrays(), noise)[0][None], seed)
 
     def _bound(self) -> Binding:
         if self._binding is None:

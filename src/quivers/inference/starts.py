@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import math
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 import numpy as np
 import torch
@@ -14,6 +12,7 @@ from quivers import ir
 from quivers.backends.torch_lowering import to_sorted
 from quivers.errors import InferenceError, Span
 from quivers.inference.posterior import Posterior
+from quivers.inference.randomness import seeded
 from quivers.ir import Array
 from quivers.model.sites import Site
 from quivers.morphism.binding import as_variables
@@ -28,15 +27,25 @@ _ROUNDS = 8
 _SLACK = 2.0
 _RADIUS = 2.0
 
-_global_generator = threading.Lock()
-
 
 def choose_starts(posterior: Posterior, count: int, seed: int) -> np.ndarray:
-    """`count` different positions with a finite density and gradient, the best first.
-
-    Candidates are ranked by importance weight, not by density, which would favour the neck of a funnel.
-    """
+    """`count` different positions with a finite density and gradient, the best first."""
     random = np.random.default_rng(seed)
+    positions, weights = _candidates(posterior, count, random)
+    best, *others = np.argsort(-weights)
+    close = max(int((weights > weights[best] - _SLACK).sum()), count) - 1
+    return positions[np.resize([best, *random.permutation(others[:close])], count).astype(int)]
+
+
+def scattered_starts(posterior: Posterior, count: int, seed: int) -> np.ndarray:
+    """The best few candidates, and ever fewer of the rest of the better half, so as to reach other modes."""
+    positions, weights = _candidates(posterior, count, np.random.default_rng(seed))
+    ranks = np.maximum(np.geomspace(1, max(len(weights) / 2, 1), count).astype(int) - 1, np.arange(count))
+    return positions[np.argsort(-weights)[ranks % len(weights)]]
+
+
+def _candidates(posterior: Posterior, count: int, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """Positions, and their log importance weights. Density alone would favour the neck of a funnel."""
     affordable = max(min(most, work / posterior.cost) for most, work in _BUDGETS)
     size = max(int(min(affordable, max(_NUMBERS / max(posterior.dimension, 1), _ENOUGH))), 2 * count)
     positions, weights = np.empty((0, posterior.dimension)), np.empty(0)
@@ -57,9 +66,7 @@ def choose_starts(posterior: Posterior, count: int, seed: int) -> np.ndarray:
             first = candidates[np.isfinite(candidates).all(1)][:16]
     if not len(positions):
         raise explain_zero_density(posterior, first, "No starting point has a finite density")
-    best, *others = np.argsort(-weights)
-    close = max(int((weights > weights[best] - _SLACK).sum()), count) - 1
-    return positions[np.resize([best, *random.permutation(others[:close])], count).astype(int)]
+    return positions, weights
 
 
 def _from_priors(
@@ -70,7 +77,7 @@ def _from_priors(
     evaluator, sites = binding.evaluator, {site.name for site in binding.model.sites}
     boxed = posterior.inputs(random.uniform(-radius, radius, (count, posterior.dimension)))
     drawn: list[Site] = []
-    with torch.no_grad(), _seeded(int(random.integers(2**63)), binding.device):
+    with torch.no_grad(), seeded(int(random.integers(2**63)), binding.device):
         variables = binding.params() | as_variables(boxed)
         for site, free, value, inverse in zip(
             binding.model.latents, boxed, density.latents, density.unconstrained, strict=True
@@ -90,17 +97,6 @@ def _from_priors(
     in_box = sum(ir.count(free.axes) for site, free in pairs if site not in drawn)
     positions = np.hstack([np.empty((count, 0)), *(x.reshape(count, -1).numpy(force=True) for x in boxed.values())])
     return positions, log_prior - in_box * math.log(2 * radius)
-
-
-@contextmanager
-def _seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """`torch.distributions` takes no generator, so the global one is borrowed and put back."""
-    on_gpu = [device] if device.type == "cuda" else []
-    with _global_generator, torch.random.fork_rng(on_gpu):
-        torch.default_generator.manual_seed(seed)
-        for gpu in on_gpu:
-            torch.cuda.default_generators[gpu.index].manual_seed(seed)
-        yield
 
 
 def explain_zero_density(posterior: Posterior, positions: np.ndarray, problem: str) -> InferenceError:

@@ -14,10 +14,10 @@ from quivers.backends.native.function import WORK_PER_CALL
 from quivers.errors import ConvergenceWarning, InferenceError
 from quivers.inference.adam import FlatAdam
 from quivers.inference.guide import AutoNormalGuide
-from quivers.inference.mcmc import seed_from_torch
 from quivers.inference.mean_field import adam_steps, draw_noise, loss_and_gradient, reparameterise
 from quivers.inference.nuts.kernel import require_count
 from quivers.inference.posterior import NativePosterior, Posterior, check_backend, check_model
+from quivers.inference.randomness import seed_from_torch
 from quivers.inference.starts import explain_zero_density
 from quivers.morphism import Morphism
 

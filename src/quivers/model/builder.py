@@ -14,8 +14,9 @@ from typing import Any
 
 from quivers.data import Need, Object
 from quivers.errors import CheckError, DataError, QuiversError, Span
-from quivers.ir import Axes, Axis
+from quivers.ir import Axes, Axis, Node
 from quivers.model.limits import TooLong
+from quivers.model.reductions import Held, Reduction
 from quivers.model.sites import Model
 from quivers.model.values import Use, Value
 
@@ -38,6 +39,7 @@ class Shapes:
     # By object with coordinates: whether they are text.
     labels: tuple[tuple[str, bool], ...]
     simulating: bool
+    held: tuple[Held, ...] = ()
 
 
 @dataclass
@@ -59,6 +61,7 @@ class Builder:
         self.data_axes = dict(shapes.axes if shapes else ())
         self.gaps = dict(shapes.gaps if shapes else ())
         self.labels = dict(shapes.labels if shapes else ())
+        self._held = {each.number: each for each in (shapes.held if shapes else ())}
         # Each use of an exogenous name, with the axes of its statement and whether that statement declared them.
         self.uses: list[tuple[Use, Axes, bool]] = []
         # The user's functions that the programs call.
@@ -125,6 +128,12 @@ class Builder:
         chosen = next(candidate for candidate in candidates if candidate not in self._names)
         self._names.add(chosen)
         return chosen
+
+    def reduced(self, node: Node, over: Axes) -> Node:
+        """Note a value that has consumed these axes, or give the training value that stands in for it."""
+        held = self._held.get(len(self.model.reductions))
+        self.model.reductions.append(Reduction.of(node, over))
+        return held.replacing(node, self.axes(held.axes)) if held else node
 
     def settle(self, value: Value, axes: Axes, declared: bool = True) -> None:
         """Note the axes of the statement that a value's exogenous names flow into."""

@@ -24,6 +24,7 @@ class Density:
     def __init__(self, model: Model) -> None:
         self.model = model
         self.marginal = Marginal(model)
+        self.factors = self.marginal.factors
         self.data_requirements = [each for each in self.marginal.requirements if not each.holds.free]
         self.latent_requirements = [each for each in self.marginal.requirements if each.holds.free]
 
@@ -36,20 +37,20 @@ class Density:
     @cached_property
     def coordinates(self) -> list[Array]:
         """The unconstrained variable behind each latent. End to end, they are a position."""
-        pairs = zip(self.model.latents, self._supports, strict=True)
+        pairs = zip(self.model.latents, self.supports, strict=True)
         return [Array(ir.variable(f"free {site.name}", s.free_axes), s.free_axes) for site, s in pairs]
 
     @cached_property
-    def _supports(self) -> list[Support]:
+    def supports(self) -> list[Support]:
         raise_all(self.obstacles())
         return [_narrowed(site, self.model) for site in self.model.latents]
 
     @cached_property
-    def _transforms(self) -> tuple[dict[Node, Node], list[Node]]:
+    def transforms(self) -> tuple[dict[Node, Node], list[Node]]:
         """Each latent in terms of the coordinates, and the log Jacobians in terms of both."""
         values: dict[Node, Node] = {}
         jacobians = []
-        for site, support, free in zip(self.model.latents, self._supports, self.coordinates, strict=True):
+        for site, support, free in zip(self.model.latents, self.supports, self.coordinates, strict=True):
             value, jacobian = support.constrain(free.node)
             [value] = graph.substitute([value], values)
             values[site.value.node] = _recurrence(value, site) if site.name in value.free else value
@@ -57,23 +58,23 @@ class Density:
         return values, jacobians
 
     def over_coordinates(self, nodes: Sequence[Node]) -> list[Node]:
-        return graph.substitute(nodes, self._transforms[0])
+        return graph.substitute(nodes, self.transforms[0])
 
     @cached_property
     def latents(self) -> list[Array]:
         """The latents, given the coordinates."""
-        return [Array(self._transforms[0][site.value.node], site.value.axes) for site in self.model.latents]
+        return [Array(self.transforms[0][site.value.node], site.value.axes) for site in self.model.latents]
 
     @cached_property
     def unconstrained(self) -> list[Array]:
         """The coordinates, given the latents."""
-        pairs = zip(self.model.latents, self._supports, strict=True)
+        pairs = zip(self.model.latents, self.supports, strict=True)
         return [Array(support.unconstrain(site.value.node), support.free_axes) for site, support in pairs]
 
     @cached_property
     def target(self) -> tuple[Node, Node]:
         """The log density of a position, and the condition without which it is −inf instead."""
-        density = sum(self._transforms[1], _summed(self.marginal.factors))
+        density = sum(self.transforms[1], _summed(self.factors))
         density, *conditions = self.over_coordinates([density, *(each.holds for each in self.latent_requirements)])
         density, holds = simplify([density, _all_of(each for each in conditions if not is_evident(each))])
         return density, holds
@@ -81,7 +82,7 @@ class Density:
     def log_prior(self, sites: Sequence[Site]) -> Node:
         """The prior density of these latents' coordinates, given everything else."""
         names = {site.name for site in sites}
-        jacobians = (j for site, j in zip(self.model.latents, self._transforms[1], strict=True) if site.name in names)
+        jacobians = (j for site, j in zip(self.model.latents, self.transforms[1], strict=True) if site.name in names)
         prior = sum(jacobians, _summed(factor for factor in self.model.factors if factor.site in names))
         return simplify(self.over_coordinates([prior]))[0]
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from quivers.errors import CheckError, Span
+from quivers.errors import CheckError, InferenceError, Span
 from quivers.ir import Axes, count
 from quivers.model.values import spell
 
@@ -10,6 +10,7 @@ MAX_CALL_DEPTH = 32
 MAX_CALLS = 1_000
 MAX_STATEMENTS = 20_000
 MAX_ELEMENTS = 10**9
+MAX_STORED_VALUES = 10**9
 
 
 class TooLong(CheckError):
@@ -27,4 +28,12 @@ def check_size(axes: Axes, span: Span | None) -> None:
             f"An array on `{spell(axes)}` is too large: it has {count(axes):,} elements.",
             span,
             f"The limit is {MAX_ELEMENTS:,}.",
+        )
+
+
+def check_draws(draws: int, elements: int) -> None:
+    if draws * elements > MAX_STORED_VALUES:
+        raise InferenceError(
+            f"{draws:,} draws of {elements:,} values are too many to store.",
+            hint=f"The limit is {MAX_STORED_VALUES:,} in all. Take fewer draws, or fewer rows at a time.",
         )

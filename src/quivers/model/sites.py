@@ -10,6 +10,7 @@ from torch.nn import Parameter
 from quivers.distributions import Distribution
 from quivers.errors import Span
 from quivers.ir import Array, Axis, Node
+from quivers.model.reductions import Reduction
 from quivers.model.steps import Steps
 
 
@@ -31,6 +32,8 @@ class Site:
     # For an `observe` that reaches before the start: which rows it conditions on.
     first_rows: Node | None = None
     censored: bool = False
+    # For an `observe`: the log density of each value.
+    terms: Node | None = None
 
     @property
     def is_scored_in_full(self) -> bool:
@@ -81,7 +84,8 @@ class Model:
     params: list[Param] = field(default_factory=list)
     lets: dict[str, Array] = field(default_factory=dict)
     returned: tuple[Array, ...] = ()
-    scores: list[Span] = field(default_factory=list)
+    scores: list[Factor] = field(default_factory=list)
+    reductions: list[Reduction] = field(default_factory=list)
     # What each index node that `prev` made stands for.
     lags: dict[Node, tuple[Steps, int]] = field(default_factory=dict)
 

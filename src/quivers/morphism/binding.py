@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -17,32 +16,61 @@ from quivers.data import Dataset, locate
 from quivers.errors import DataError, raise_all
 from quivers.ir import Array, Axes, Axis, graph
 from quivers.model.builder import Shapes, Survey
+from quivers.model.centring import Centring
+from quivers.model.density import Density
 from quivers.model.exogenous import labels_key
-from quivers.model.sites import Requirement
+from quivers.model.reductions import Held
+from quivers.model.sites import Model, Requirement
 from quivers.morphism.instance import Instance
+
+if TYPE_CHECKING:
+    from quivers.morphism.module import Morphism
 
 # Torch works on about this many elements at a time, and past the second figure compiling pays for itself.
 _CHUNK_ELEMENTS, _WORTH_COMPILING = 2**22, 3e7
 _ELEMENTS_PER_STEP = 20_000
 
 
-def shapes_of(dataset: Dataset, survey: Survey, simulating: bool) -> Shapes:
+def _shapes(dataset: Dataset, survey: Survey, simulating: bool, held: tuple[Held, ...]) -> Shapes:
     observed = (key for key, need in survey.needs.items() if need.observed)
     gaps = ((key, int(np.isnan(dataset.values[key]).sum()) if key in dataset.values else None) for key in observed)
     labels = ((name, any(isinstance(label, str) for label in found)) for name, found in dataset.coordinates.items())
-    return Shapes(tuple(dataset.sizes.items()), tuple(dataset.axes.items()), tuple(gaps), tuple(labels), simulating)
+    sizes, axes = tuple(dataset.sizes.items()), tuple(dataset.axes.items())
+    return Shapes(sizes, axes, tuple(gaps), tuple(labels), simulating, held)
 
 
 class Binding:
-    def __init__(self, instance: Instance, survey: Survey, dataset: Dataset, device: torch.device) -> None:
-        self.instance, self.model, self.density = instance, instance.model, instance.density
-        self.dataset, self.device, self._needs = dataset, device, survey.needs
-        self._axes = instance.data_axes
+    """The dataset must already be aligned. `held` lists the reductions whose values the caller will supply."""
+
+    def __init__(
+        self,
+        morphism: Morphism,
+        dataset: Dataset,
+        device: torch.device,
+        simulating: bool = False,
+        held: tuple[Held, ...] = (),
+    ) -> None:
+        self._arguments = morphism, dataset, device, simulating, held
+        self.morphism, self.dataset, self.device, self._needs = morphism, dataset, device, morphism.survey.needs
+        self.instance: Instance = morphism.instance(_shapes(dataset, morphism.survey, simulating, held))
+        self._axes = self.instance.data_axes
+        self._constants: dict[str, Tensor] = {}
         data = {key: self._laid_out(key, torch.from_numpy(values)) for key, values in dataset.values.items()}
         for name, labels in dataset.coordinates.items():
             if not any(isinstance(label, str) for label in labels):
                 data[labels_key(name)] = torch.tensor([labels], dtype=torch.float64, device=device)
         self.evaluator = Evaluator(data, device)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restored, (self._arguments, self._constants, self.instance.centring)
+
+    @property
+    def model(self) -> Model:
+        return self.instance.model
+
+    @property
+    def density(self) -> Density:
+        return self.instance.density
 
     @property
     def runs_natively(self) -> bool:
@@ -60,8 +88,20 @@ class Binding:
         """The same, with these values for some data nodes."""
         if not data:
             return self
-        other = copy.copy(self)
+        other = self._copy()
+        other._constants = {**self._constants, **data}
         other.evaluator = Evaluator({**self.evaluator.data, **data}, self.device)
+        return other
+
+    def recentred(self, centring: Centring) -> Binding:
+        """The same, with other coordinates for some hierarchical sites."""
+        other = self._copy()
+        other.instance = self.instance.recentred(centring)
+        return other
+
+    def _copy(self) -> Binding:
+        other = object.__new__(Binding)
+        vars(other).update(vars(self))
         return other
 
     def param_values(self) -> dict[Array, Tensor]:
@@ -142,6 +182,10 @@ class Binding:
                 result[start : start + len(part)] = part
             start += len(chunk[0])
         return results
+
+
+def _restored(arguments: tuple[Any, ...], constants: Mapping[str, Tensor], centring: Centring) -> Binding:
+    return Binding(*arguments).with_constants(constants).recentred(centring)
 
 
 def as_variables(inputs: Mapping[Array, Tensor]) -> dict[str, Tensor]:

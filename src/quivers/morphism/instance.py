@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 from quivers.model.arrows import Arrow, build_model
 from quivers.model.builder import Builder, Shapes, Survey
+from quivers.model.centring import Centring, Recentred
 from quivers.model.density import Density
 
 T = TypeVar("T")
@@ -21,7 +23,16 @@ class Instance:
         self.data_axes = {key: builder.axes(axes) for key, axes in shapes.axes if key not in absent}
         self.has_host_calls = bool(builder.functions)
         self.density = Density(self.model)
+        self.centring = Centring()
         self._kept: dict[Hashable, Any] = {}
+
+    def recentred(self, centring: Centring) -> Instance:
+        def make() -> Instance:
+            other = copy.copy(self)
+            other.density, other.centring, other._kept = Recentred(self.density, centring), centring, {}
+            return other
+
+        return self if centring == self.centring else self.kept(centring, make)
 
     def kept(self, purpose: Hashable, make: Callable[[], T]) -> T:
         """Make something once for all data of these shapes."""

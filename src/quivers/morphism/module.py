@@ -21,7 +21,7 @@ from quivers.model.builder import Builder
 from quivers.model.marginal import Marginal
 from quivers.model.sites import Param
 from quivers.morphism.arguments import Inputs, as_float64, flat_batch, latent_values
-from quivers.morphism.binding import Binding, shapes_of
+from quivers.morphism.binding import Binding
 from quivers.morphism.instance import Instance
 from quivers.morphism.simulation import simulate
 
@@ -51,7 +51,7 @@ class Morphism(torch.nn.Module):
                 _initialise(param, Evaluator())
 
     def _forget(self) -> None:
-        self._instance = functools.lru_cache(_KEPT_SHAPES)(functools.partial(Instance, self.arrow, self.survey))
+        self.instance = functools.lru_cache(_KEPT_SHAPES)(functools.partial(Instance, self.arrow, self.survey))
         self._latest: tuple[object, Snapshot, Binding] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -133,7 +133,7 @@ class Morphism(torch.nn.Module):
         needs = list(self.survey.needs.values())
         dataset = align(needs, self.survey.objects, data, simulating=simulating)
         dataset.sizes = sizes | dataset.sizes
-        binding = Binding(self._instance(shapes_of(dataset, self.survey, simulating)), self.survey, dataset, device)
+        binding = Binding(self, dataset, device, simulating)
         binding.check(binding.density.data_requirements, data)
         for param in binding.model.params:
             _initialise(param, binding.evaluator)

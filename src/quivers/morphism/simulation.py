@@ -20,8 +20,8 @@ from quivers.morphism.binding import Binding
 def simulate(binding: Binding, count: int) -> dict[str, Tensor]:
     """`count` draws of every site, and the params, as variables."""
     model = binding.model
-    for span in model.scores:
-        raise InferenceError("A program with a `score` has no prior to simulate from.", span)
+    for score in model.scores:
+        raise InferenceError("A program with a `score` has no prior to simulate from.", score.span)
     for site in model.sites:
         if not site.distribution.family.proper:
             raise InferenceError(f"`{site.name}` has an improper prior, which cannot be simulated.", site.span)

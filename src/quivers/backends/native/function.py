@@ -6,7 +6,6 @@ import ctypes
 import functools
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
 
 import numpy as np
 from threadpoolctl import ThreadpoolController
@@ -75,11 +74,11 @@ class NativeFunction:
         )
 
     @functools.cached_property
-    def _engine(self) -> Any:
-        return jit.load(self.text, self.processor)
+    def _code(self) -> jit.Code:
+        return jit.Code(self.text, self.processor)
 
     def address(self, name: str = "one") -> int:
-        return self._engine.get_function_address(name)
+        return self._code.address(name)
 
 
 class BoundFunction:

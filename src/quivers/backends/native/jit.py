@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,9 +46,15 @@ def optimise(text: str, machine: Any) -> Any:
     return module
 
 
-def load(text: str, processor: Processor) -> Any:
-    """An execution engine. The code lives as long as it does."""
-    machine = processor.machine()
-    engine = llvm.create_mcjit_compiler(optimise(text, machine), machine)
-    engine.finalize_object()
-    return engine
+class Code:
+    """Machine code, which lives as long as this object does."""
+
+    def __init__(self, text: str, processor: Processor) -> None:
+        machine = processor.machine()
+        self._engine = llvm.create_mcjit_compiler(optimise(text, machine), machine)
+        self._engine.finalize_object()
+        # This keeps the engine out of any garbage cycle, where its context could be freed before it.
+        weakref.finalize(self, self._engine.close).atexit = False
+
+    def address(self, name: str) -> int:
+        return self._engine.get_function_address(name)

@@ -48,11 +48,13 @@ def run_chains(
     seed: int,
     num_threads: int | None = None,
     progress: bool | None = None,
+    first_chain: int = 0,
 ) -> Chains:
     """Run one chain from each row of `starts`, where the density must be finite.
 
     The draws depend on `seed` but not on `num_threads`, which defaults to the number of usable cores. By default a
-    progress bar shows when stderr is a terminal. Ctrl-C returns the finished draws.
+    progress bar shows when stderr is a terminal. Ctrl-C returns the finished draws. Each chain has the random stream
+    of its number, which counts from `first_chain`.
     """
     starts = np.asarray(starts, dtype=np.float64)
     _check(target, starts, num_warmup, num_samples, num_threads)
@@ -73,7 +75,8 @@ def run_chains(
         density, num_threads = ctypes.cast(callback, ctypes.c_void_p).value or 0, 1
 
     states = np.zeros(num_chains, CHAIN)
-    streams = np.random.SeedSequence(int(seed) % 2**64).generate_state(3 * num_chains, np.uint64)
+    streams = np.random.SeedSequence(int(seed) % 2**64).generate_state(3 * (first_chain + num_chains), np.uint64)
+    streams = streams[3 * first_chain :]
     fields = {
         "density": density,
         "data": target.data,

@@ -1,0 +1,89 @@
+"""Chains of NUTS on a posterior, on this process's threads or on an executor."""
+
+from __future__ import annotations
+
+from concurrent.futures import Executor
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+import numpy as np
+
+from quivers.inference.nuts import Chains, NUTSKernel, run_chains
+from quivers.inference.posterior import Posterior
+from quivers.model.limits import check_draws
+from quivers.morphism import Binding
+
+
+@dataclass(frozen=True)
+class Workers:
+    """Where chains run. The draws do not depend on it."""
+
+    num_threads: int | None = None
+    progress: bool | None = None
+    executor: Executor | None = None
+
+    def sample(
+        self, posterior: Posterior, kernel: NUTSKernel, starts: np.ndarray, num_warmup: int, num_samples: int, seed: int
+    ) -> Chains:
+        """One chain from each row of `starts`."""
+        check_draws(len(starts) * num_samples, posterior.dimension)
+        if not posterior.dimension:
+            return _standing_still(posterior, len(starts), num_samples)
+        lengths = num_warmup, num_samples
+        if self.executor is None:
+            with posterior.one_thread_each():
+                return run_chains(posterior.target(), kernel, starts, *lengths, seed, self.num_threads, self.progress)
+        futures = [
+            self.executor.submit(
+                _one_chain, posterior.binding, posterior.backend, kernel, start, *lengths, seed, number
+            )
+            for number, start in enumerate(starts)
+        ]
+        try:
+            return _side_by_side([future.result() for future in futures])
+        finally:
+            for future in futures:
+                future.cancel()
+
+
+def _one_chain(
+    binding: Binding,
+    backend: str,
+    kernel: NUTSKernel,
+    start: np.ndarray,
+    num_warmup: int,
+    num_samples: int,
+    seed: int,
+    number: int,
+) -> Chains:
+    posterior = Posterior.of(binding, backend)
+    with posterior.one_thread_each():
+        return run_chains(posterior.target(), kernel, start[None], num_warmup, num_samples, seed, 1, False, number)
+
+
+def _side_by_side(parts: list[Chains]) -> Chains:
+    if any(part.interrupted for part in parts):
+        raise KeyboardInterrupt
+    arrays = (each.name for each in fields(Chains) if isinstance(getattr(parts[0], each.name), np.ndarray))
+    joined: dict[str, Any] = {name: np.concatenate([getattr(part, name) for part in parts]) for name in arrays}
+    metrics = tuple(metric for part in parts for metric in part.metrics)
+    return replace(parts[0], **joined, metrics=metrics, num_gradients=sum(part.num_gradients for part in parts))
+
+
+def _standing_still(posterior: Posterior, num_chains: int, num_samples: int) -> Chains:
+    """With nothing but summed-out indices there is nowhere to move, and their draws are exact."""
+    log_density = posterior.evaluate(np.empty((1, 0)))[0][0]
+    zeros = np.zeros((num_chains, num_samples))
+    return Chains(
+        positions=np.empty((*zeros.shape, 0)),
+        log_density=zeros + log_density,
+        acceptance=zeros + 1,
+        diverging=zeros != 0,
+        tree_depth=zeros.astype(np.int64),
+        num_steps=zeros.astype(np.int64),
+        energy=zeros - log_density,
+        step_size=zeros[:, 0],
+        metrics=(),
+        num_gradients=0,
+        interrupted=False,
+    )

@@ -1,0 +1,205 @@
+"""Coordinates for hierarchical sites that move between centred and non-centred as the scale changes.
+
+Take x ~ Normal(m, s), and data that act on x like one observation c of precision q. Given m and s, x is then normal
+with mean m + k (c − m) and standard deviation s √(1 − k), where k = q s² / (1 + q s²). The new coordinate is x's
+distance from that mean, in those units. It is non-centred where q s² is small and centred where it is large.
+Any q and c give a valid change of variables, so they only decide how well the sampler mixes.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from quivers import ir
+from quivers.distributions.law import Law
+from quivers.distributions.matrix_supports import diagonal, identity
+from quivers.distributions.multivariate import MultivariateNormal
+from quivers.distributions.positive import Exponential, Gamma, LogNormal
+from quivers.distributions.real import Half, Located, Normal
+from quivers.distributions.supports import Interval
+from quivers.ir import Array, Axes, Node, graph
+from quivers.ir.functions import log, sqrt
+from quivers.model.density import Density
+from quivers.model.sites import Site
+
+
+@dataclass(frozen=True)
+class Centring:
+    """The sites that get new coordinates. The prior of `probed` is left out, to show what the rest says of it."""
+
+    sites: tuple[str, ...] = ()
+    probed: str | None = None
+
+
+@dataclass(frozen=True)
+class Hierarchy:
+    """A latent that is `loc + scale * noise`. If `is_noise`, the program spells that out and samples the noise.
+
+    `loc` and `scale` are over the coordinates. With an `event`, `scale` is a lower triangular matrix.
+    """
+
+    site: Site
+    free: Array
+    loc: Node
+    scale: Node
+    is_noise: bool = False
+    event: Axes = ()
+
+    @property
+    def precision(self) -> Node:
+        return ir.data(f"precision of {self.site.name}", self.free.axes)
+
+    @property
+    def centre(self) -> Node:
+        return ir.data(f"centre of {self.site.name}", self.free.axes)
+
+    @property
+    def reads(self) -> frozenset[str]:
+        return self.loc.free | self.scale.free
+
+    def forward(self, new: Node) -> tuple[Node, Node]:
+        """The program's own coordinate, and the log Jacobian."""
+        if self.event:
+            row, column = self.event
+            factor, shift = self._conditional
+            noise = ir.solve_lower(factor, row, column, shift + new, row, transposed=True)
+            logs = log(diagonal(self.scale, self.event)) - log(diagonal(factor, self.event))
+            return self.loc + ir.total(self.scale * ir.rename(noise, {row: column}), [column]), logs
+        variance, shift = self._conditional
+        noise, logs = shift + sqrt(variance) * new, 0.5 * log(variance)
+        return (noise, logs) if self.is_noise else (self.loc + self.scale * noise, logs + log(self.scale))
+
+    def backward(self) -> Node:
+        """The new coordinate, given the program's own."""
+        own = self.free.node
+        if self.event:
+            row, column = self.event
+            factor, shift = self._conditional
+            noise = ir.solve_lower(self.scale, row, column, own - self.loc, row)
+            return ir.rename(ir.total(factor * noise, [row]), {column: row}) - shift
+        variance, shift = self._conditional
+        return ((own if self.is_noise else (own - self.loc) / self.scale) - shift) / sqrt(variance)
+
+    @cached_property
+    def _conditional(self) -> tuple[Node, Node]:
+        """The noise's variance and mean, given c. For a vector: the factor of its precision, and its whitened mean."""
+        pull = self.scale * self.precision * (self.centre - self.loc)
+        if not self.event:
+            variance = 1.0 / (1.0 + self.precision * self.scale * self.scale)
+            return variance, variance * pull
+        row, column = self.event
+        inner = row.fresh()
+        weighted = self.scale * sqrt(self.precision)
+        gram = ir.total(ir.rename(weighted, {row: inner, column: row}) * ir.rename(weighted, {row: inner}), [inner])
+        factor = ir.cholesky(identity(self.event) + gram, row, column)
+        return factor, ir.solve_lower(factor, row, column, ir.rename(ir.total(pull, [row]), {column: row}), row)
+
+
+def hierarchies(density: Density) -> list[Hierarchy]:
+    """Each comes after those that it reads."""
+    indices = {site.name for site in density.model.of_kind("index")}
+    waiting = []
+    for site, support, free in zip(density.model.latents, density.supports, density.coordinates, strict=True):
+        is_narrowed = isinstance(support, Interval) and support != site.distribution.support
+        if site.kind != "latent" or is_narrowed or site.distribution.ordered or site.distribution.bounds:
+            continue
+        each = _as_noise(density, site, free) or _as_centred(site, free)
+        if each and (each.reads - {site.name}) and not each.reads & indices:
+            loc, scale = density.over_coordinates([each.loc, each.scale])
+            waiting.append(replace(each, loc=loc, scale=scale))
+    ordered: list[Hierarchy] = []
+    while waiting:
+        names = {each.free.node.attr for each in waiting}
+        ready = [each for each in waiting if not each.reads & (names - {each.free.node.attr})]
+        ordered += [each for each in ready if _can_step(each)]
+        # Where they read each other in a circle, one keeps its coordinates.
+        waiting = [each for each in waiting if each not in (ready or waiting[:1])]
+    return ordered
+
+
+def _can_step(each: Hierarchy) -> bool:
+    try:
+        _solved(each)
+    except graph.CrossesAxis:
+        return False
+    return True
+
+
+def _as_centred(site: Site, free: Array) -> Hierarchy | None:
+    law: Law = site.distribution.law
+    if isinstance(law, Located | LogNormal):
+        return Hierarchy(site, free, law.loc, law.scale)
+    if isinstance(law, MultivariateNormal) and not law.by_precision:
+        lower = ir.iota(law.event[0]) >= ir.iota(law.event[1])
+        return Hierarchy(site, free, law.loc, ir.apply("where", lower, law.factor, 0.0), event=law.event)
+    # The coordinate is a logarithm, which a scale only shifts.
+    if isinstance(law, Half):
+        return Hierarchy(site, free, log(law.scale), ir.const(1.0))
+    if isinstance(law, Exponential | Gamma):
+        return Hierarchy(site, free, -log(law.rate), ir.const(1.0))
+    return None
+
+
+def _as_noise(density: Density, site: Site, free: Array) -> Hierarchy | None:
+    """A standard normal z that the other statements read only as `scale * z`, perhaps through an index."""
+    law, z = site.distribution.law, site.value.node
+    if not (isinstance(law, Normal) and law.loc.is_const(0) and law.scale.is_const(1)):
+        return None
+    readers: dict[Node, list[Node]] = defaultdict(list)
+    roots = [node for other in density.model.sites if other is not site for node in other.distribution.inputs]
+    for node in graph.dependents([*roots, *(score.terms.node for score in density.model.scores)], z.free):
+        for argument in node.args:
+            readers[argument].append(node)
+
+    def partner(node: Node, op: str) -> tuple[Node, Node | None]:
+        """The only reader of the node, and its other operand, if it is this operation and that lies beside z."""
+        if len(readers[node]) == 1 and (reader := readers[node][0]).op == op:
+            other = reader.args[reader.args[0] is node]
+            if site.name not in other.free and set(other.axes) <= set(z.axes) & set(node.axes):
+                return reader, other
+        return node, None
+
+    is_indexed = len(readers[z]) == 1 and readers[z][0].op == "gather"
+    product, scale = partner(readers[z][0] if is_indexed else z, "mul")
+    if scale is None or not scale.free:
+        return None
+    loc = partner(product, "add")[1]
+    return Hierarchy(site, free, ir.const(0.0) if loc is None else loc, scale, is_noise=True)
+
+
+def _solved(each: Hierarchy) -> tuple[Node, Node]:
+    """`forward`, row by row if the site reads its own `prev`."""
+    own = each.free.node
+    if own.attr not in each.reads:
+        return each.forward(own)
+    if each.site.step_axis is None or each.is_noise:
+        raise graph.CrossesAxis
+    earlier = ir.variable(ir.fresh_name("earlier"), own.axes)
+    loc, scale = graph.substitute([each.loc, each.scale], {own: earlier})
+    body, logs = replace(each, loc=loc, scale=scale).forward(own)
+    value = graph.recur(body, earlier, each.site.step_axis)
+    return value, graph.substitute([logs], {earlier: value})[0]
+
+
+class Recentred(Density):
+    """The same density, over coordinates of the same names and shapes."""
+
+    def __init__(self, plain: Density, centring: Centring) -> None:
+        self.model, self.marginal, self.supports = plain.model, plain.marginal, plain.supports
+        self.data_requirements, self.latent_requirements = plain.data_requirements, plain.latent_requirements
+        self.factors = [factor for factor in plain.factors if factor.site is None or factor.site != centring.probed]
+        chosen = [each for each in hierarchies(plain) if each.site.name in centring.sites]
+        own: dict[Node, Node] = {}
+        added = []
+        for each in chosen:
+            own[each.free.node], logs = graph.substitute(_solved(each), own)
+            added.append(ir.total(logs, each.free.axes))
+        values, jacobians = plain.transforms
+        jacobians = [j for site, j in zip(self.model.latents, jacobians, strict=True) if site.name != centring.probed]
+        values = dict(zip(values, graph.substitute(list(values.values()), own), strict=True))
+        self.transforms = values, graph.substitute(jacobians, own) + added
+        new = {each.free: Array(each.backward(), each.free.axes) for each in chosen}
+        # These coordinates, given the program's own.
+        self.from_plain = [new.get(free, free) for free in plain.coordinates]

@@ -1,0 +1,61 @@
+"""Bind other rows than a program was trained on, with its reductions held at their training values."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from quivers import ir
+from quivers.backends.torch_lowering import to_sorted
+from quivers.data import Dataset
+from quivers.ir import Array
+from quivers.model.reductions import Held
+from quivers.morphism.binding import Binding
+
+
+@dataclass(frozen=True)
+class Holding:
+    """`waiting` has the training expression behind each held variable, which the caller must supply."""
+
+    binding: Binding
+    waiting: dict[Held, Array]
+
+    def variable(self, held: Held, values: Tensor) -> Tensor:
+        """A batch of training values, as the new binding reads them."""
+        return _padded(values, self.waiting[held].axes, self.binding.dataset)
+
+
+def held_reductions(training: Binding, rows: Collection[str], grown: Collection[str], in_full: bool) -> list[Held]:
+    """Those over the rows that read data alone, or with `in_full` all of them, and all those over `grown` objects."""
+    model = training.model
+    imputed = {site.name for site in model.of_kind("missing")}
+    given = {site.name for site in model.sites} | {param.value.node.attr for param in model.params}
+    held = []
+    for number, reduction in enumerate(model.reductions):
+        value = reduction.value
+        kept, free = {axis.name for axis in value.axes}, {name for name in value.node.free if not name.endswith("()")}
+        is_wanted = reduction.over & {*grown} or (reduction.over & {*rows} and (in_full or value.node.free <= imputed))
+        if is_wanted and free <= given and kept.isdisjoint(rows) and all(axis.copy < 2 for axis in value.axes):
+            held.append(Held(number, tuple(map(str, value.axes)), not value.node.free, not kept.isdisjoint(grown)))
+    return held
+
+
+def bind_holding(training: Binding, dataset: Dataset, held: Sequence[Held], simulating: bool = False) -> Holding:
+    binding = Binding(training.morphism, dataset, training.device, simulating, tuple(held))
+    arrays = {each: training.model.reductions[each.number].value for each in held}
+    constants = {
+        each.name: _padded(training.evaluator.array(array), array.axes, dataset)
+        for each, array in arrays.items()
+        if each.is_data
+    }
+    return Holding(binding.with_constants(constants), {e: array for e, array in arrays.items() if not e.is_data})
+
+
+def _padded(values: Tensor, axes: ir.Axes, dataset: Dataset) -> Tensor:
+    """New groups come after the training ones, and have no value."""
+    widths = [width for axis in reversed(axes) for width in (0, dataset.sizes.get(axis.name, axis.size) - axis.size)]
+    return to_sorted(torch.nn.functional.pad(values, widths, value=math.nan) if any(widths) else values, axes)
