@@ -1,1 +1,28 @@
-"""Quivers: a small probabilistic programming language."""
+"""Quivers: a small probabilistic programming language. Each name is imported at first use, as torch is slow to load."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from quivers import gallery
+    from quivers.dsl import load, loads
+    from quivers.inference.export.stored import load_result
+    from quivers.inference.fitting import fit
+
+__all__ = ["fit", "gallery", "load", "load_result", "loads"]
+
+_HOMES = {"fit": "inference.fitting", "load": "dsl", "loads": "dsl", "load_result": "inference.export.stored"}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "gallery":
+        return import_module("quivers.gallery")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'quivers' has no attribute {name!r}")
+    return getattr(import_module(f"quivers.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
