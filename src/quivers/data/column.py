@@ -36,6 +36,11 @@ class Column:
     not_numeric: DataError | None = None
     # The cells of a file as the user spelt them, with None for missing.
     written: Iterable[str | None] | None = None
+    # Why it cannot be read at all.
+    fault: DataError | None = None
+    table: Table | None = field(default=None, repr=False)
+    # Where several tables have this name: the column of each.
+    copies: tuple[Column, ...] = field(default=(), repr=False)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.values, dtype=dtype, copy=copy)
@@ -61,6 +66,22 @@ class Column:
         count = int(faulty.sum())
         others = f", the first of {count:,} such values" if count > 1 else ""
         return f"`{self.name}` holds {show(self.values[position])}{self.place([int(at) for at in position])}{others}"
+
+
+@dataclass(eq=False)
+class Table:
+    """The columns of one file, sheet, frame or mapping."""
+
+    name: str
+    columns: dict[str, Column]
+
+    def find(self, name: str) -> Column | None:
+        found = [column for key, column in self.columns.items() if folded(key) == folded(name)]
+        return self.columns.get(name, found[0] if len(found) == 1 else None)
+
+
+def folded(name: str) -> str:
+    return name.strip().casefold()
 
 
 def show(value: Any) -> str:

@@ -29,6 +29,8 @@ def is_frame(value: object) -> bool:
 
 def to_column(name: str, value: Any) -> Column:
     if isinstance(value, Column):
+        if value.fault:
+            raise DataError(value.fault.message, hint=value.fault.hint)
         return replace(value, name=name)
     if isinstance(value, np.ndarray):
         return Column(name, _from_array(name, value))

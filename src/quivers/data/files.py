@@ -10,9 +10,28 @@ from pathlib import Path
 from typing import Any
 
 from quivers.data.delimited import split_table
+from quivers.data.tables import as_table, combine
 from quivers.errors import DataError
 
 _NOT_TEXT = {".xls", ".xlsx", ".xlsm", ".ods", ".parquet", ".feather", ".arrow", ".npy", ".npz", ".gz", ".zip"}
+
+
+def read_data(source: Any) -> Any:
+    """The data in a path, or in a list of paths, frames and mappings. Anything else comes back as it is."""
+    if isinstance(source, str | PathLike):
+        return read_table(source)
+    if not isinstance(source, list | tuple):
+        return source
+    if len(source) <= 1:
+        return read_data(source[0]) if source else None
+    return combine(
+        [
+            as_table(str(each), read_table(each))
+            if isinstance(each, str | PathLike)
+            else as_table(f"table {number}", each)
+            for number, each in enumerate(source, 1)
+        ]
+    )
 
 
 def read_table(path: str | PathLike[str]) -> dict[str, Any]:

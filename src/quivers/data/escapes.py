@@ -1,0 +1,27 @@
+"""Text in a delimited file that must stay text. As in a spreadsheet, an apostrophe before it says so."""
+
+from __future__ import annotations
+
+import polars as pl
+
+MISSING = ["", "NA", "N/A", "#N/A", "NaN", "nan", "<NA>"]
+TOTAL = r"(grand )?(totals?|sum):?"
+_NUMBER = r"−?[\d.,][\d.,'\s\u2019]*(e[-+−]?\d+)?|−?(inf|infinity|nan)|true|false|na|n/a|null|none"
+# What a spreadsheet would run, and what reading would trim, convert or refuse.
+_MISREAD = rf"(?is)^'*([-=+@\s{{\[].*|# .*|.*\s|{_NUMBER}|{TOTAL}|{'|'.join(MISSING)})$"
+
+
+def escape(texts: pl.Series) -> pl.Series:
+    return ("'" + texts).zip_with(texts.str.contains(_MISREAD), texts)
+
+
+def are_escaped(cells: pl.Series) -> pl.Series:
+    """Other apostrophes belong to the text, as in 's-Hertogenbosch."""
+    marked = cells.str.starts_with("'").fill_null(False)
+    return marked & cells.str.contains(_MISREAD).fill_null(False) if marked.any() else marked
+
+
+def unescape(cells: pl.Series) -> pl.Series:
+    """The text of each cell, without padding."""
+    trimmed, escaped = cells.str.strip_chars(), are_escaped(cells)
+    return cells.str.slice(1).zip_with(escaped, trimmed) if escaped.any() else trimmed
