@@ -12,7 +12,7 @@ _MISREAD = rf"(?is)^'*([-=+@\s{{\[].*|# .*|.*\s|{_NUMBER}|{TOTAL}|{'|'.join(MISS
 
 
 def escape(texts: pl.Series) -> pl.Series:
-    return ("'" + texts).zip_with(texts.str.contains(_MISREAD), texts)
+    return ("'" + texts).zip_with(texts.str.contains(_MISREAD), texts).alias(texts.name)
 
 
 def are_escaped(cells: pl.Series) -> pl.Series:
