@@ -135,7 +135,7 @@ def test_a_frame_is_a_matrix_with_named_columns(frame):
         ([1, "2", "many"], "`y` holds 'many' in row 2"),
         (["1", "2"], "It is text, not a number"),
         ([1j], "complex numbers"),
-        (pd.Series(pd.date_range("2020", periods=2)), "holds dates"),
+        (np.array([1, 2], "timedelta64[M]"), "values of type timedelta64"),
         ({1, 2}, "`y` is a set"),
         ([[1, 2], [3]], "row 0 has (2,) and row 1 has (1,)"),
         ([], "`y` is empty"),

@@ -116,8 +116,8 @@ def test_labels(read, text, labels):
         ("y\n1\n1e999\n", ["`y` holds inf on line 3"]),
         ("x,y\n", ["no values"]),
         (" \n", ["d.csv is empty"]),
-        ("g,y\né,1\n".encode("cp1252"), ["Save it as UTF-8"]),
-        ("y\n1\n".encode("utf-16-le"), ["Save it as UTF-8"]),
+        ("g,y\né,1\n".encode("cp1252"), ["Line 2 of d.csv", "Windows code page", "Save it as UTF-8"]),
+        (b"y\n1\n\0\0", ["Save it as UTF-8"]),
         ('{"y": [1,\n2,]}', ["not valid JSON at line 2"]),
         ('{"y": [1], "y": [2]}', ["the key `y` more than once"]),
     ],
@@ -132,8 +132,8 @@ def test_refusals(read, content, parts):
 def test_other_files(read):
     with pytest.raises(DataError, match="does not hold a JSON object"):
         read("[1, 2]", name="d.json")
-    with pytest.raises(DataError, match="Save it as CSV"):
-        read("PK", name="d.xlsx")
+    with pytest.raises(DataError, match=r"Save it as \.xlsx or CSV"):
+        read("PK", name="d.xls")
     with pytest.raises(DataError, match=r"Cannot read absent\.csv"):
         read_table("absent.csv")
 

@@ -19,9 +19,9 @@ if TYPE_CHECKING:
 
 @click.command()
 @click.argument("model", type=FILE)
-@click.argument("data", type=FILE, required=False)
-def check(model: Path, data: Path | None) -> None:
-    """Report all the errors in MODEL, and in DATA if given, or else describe the program."""
+@click.argument("data", type=FILE, nargs=-1)
+def check(model: Path, data: Sequence[Path]) -> None:
+    """Report all the errors in MODEL, and in any DATA files, or else describe the program."""
     from quivers.dsl import load
     from quivers.model.density import Density
 
@@ -41,12 +41,12 @@ def check(model: Path, data: Path | None) -> None:
         click.echo(f"\nWarning: {obstacle}", err=True)
 
 
-def _bound(morphism: Morphism, path: Path) -> Binding:
-    """A program's named inputs come from the same file as its data."""
-    from quivers.data import read_table
+def _bound(morphism: Morphism, paths: Sequence[Path]) -> Binding:
+    """A program's named inputs come from the same files as its data."""
+    from quivers.data import read_data
     from quivers.errors import DataError, nearest
 
-    table = read_table(path)
+    table = read_data(paths)
     for name in filter(None, morphism.arrow.inputs):
         if name not in table:
             raise DataError(f"The data have no `{name}`, which is an input of the program.", hint=nearest(name, table))

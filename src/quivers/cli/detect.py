@@ -25,6 +25,7 @@ _NEARBY = 5
 @click.argument("data", type=FILE)
 @click.option("--column", "chosen", multiple=True, metavar="NAME", help="The series. Repeat it for several together.")
 @click.option("--time", metavar="NAME", help="The column of times by which to report changes.")
+@click.option("--sheet", metavar="NAME", help="The sheet of an Excel workbook, if several hold numbers.")
 @MODEL
 @click.option("--mean-length", type=MEAN_LENGTH, help="The prior mean length of a segment.  [default: half of all]")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
@@ -33,21 +34,21 @@ def detect(
     data: Path,
     chosen: Sequence[str],
     time: str | None,
+    sheet: str | None,
     model: Path | None,
     mean_length: float | None,
     as_json: bool,
     plot: Path | None,
 ) -> None:
-    """Find the changes in DATA, a CSV, TSV or JSON file with one row for each step."""
+    """Find the changes in DATA, a CSV, TSV, Excel, Parquet or JSON file with one row for each step."""
     from quivers.changepoint import segment
     from quivers.changepoint.program import Outline
     from quivers.cli.times import as_written, check_order, find_time
-    from quivers.data import read_table
     from quivers.data.containers import to_column
     from quivers.data.keys import match_keys
 
     outline = Outline(model) if model else None
-    table = {name: to_column(name, values) for name, values in read_table(data).items()}
+    table = _read(data, sheet, chosen)
     columns = {name: column for name, column in table.items() if column.values.ndim}
     names = [_column_named(name, columns, data) for name in chosen]
     observed = [need.name for need in outline.needs if need.observed] if outline else []
@@ -61,7 +62,7 @@ def detect(
     if time and (doubt := check_order(columns[time])):
         click.echo(f"Warning: {_printable(doubt)}", err=True)
 
-    series = {name: columns[name] for name in names}
+    series = {name: to_column(name, columns[name]) for name in names}
     if outline is None:
         values: Any = series
     else:
@@ -80,6 +81,31 @@ def detect(
         click.echo("\n".join(map(_printable, _lines(report))))
 
 
+def _read(file: Path, sheet: str | None, chosen: Sequence[str]) -> dict[str, Column]:
+    """Of several sheets, the only one with the chosen columns, or else with numbers."""
+    from quivers.data.files import read_tables
+    from quivers.data.keys import match_keys
+
+    tables = {each: {name: each.column(name) for name in each.names()} for each in read_tables(file, sheet)}
+    likely = [
+        table
+        for table, columns in tables.items()
+        # A faulty sheet may be the one that was meant, unless it has a single column, as notes do.
+        if (
+            match_keys(chosen, columns)
+            if chosen
+            else any(_is_series(x) or (x.fault and len(columns) > 1) for x in columns.values())
+        )
+    ]
+    if len(likely) > 1:
+        names = _printable(" and in ".join(table.name for table in likely))
+        raise DataError(f"The series could be in {names}.", hint="Choose with --sheet.")
+    columns = tables[next(iter(likely or tables))]
+    if columns and all(column.fault for column in columns.values()):
+        raise next(column.fault for column in columns.values() if column.fault)
+    return columns
+
+
 def _column_named(name: str, columns: Mapping[str, Column], file: Path) -> str:
     from quivers.data.column import show_some
     from quivers.data.keys import match_keys
@@ -90,20 +116,21 @@ def _column_named(name: str, columns: Mapping[str, Column], file: Path) -> str:
     raise DataError(f"{file} has no column `{name}`.", hint=hint)
 
 
-def _only_series(columns: Mapping[str, Column], time: str | None, file: Path) -> str:
+def _is_series(column: Column) -> bool:
     """A column that is mostly numbers counts, so that a stray word in it is reported rather than passed over."""
-    from quivers.cli.times import as_written
+    from quivers.data.dates import is_date
+
+    if column.values.dtype != object:
+        return column.values.dtype.kind != "M" and bool((column.values == column.values).any())
+    cells = [str(cell) for cell in column.values.ravel()[:200] if cell is not None]
+    digits = [cell.strip("+-−$€£% ").replace(".", "").replace(",", "") for cell in cells if not is_date(cell)]
+    return 2 * sum(map(str.isdigit, digits)) > len(cells)
+
+
+def _only_series(columns: Mapping[str, Column], time: str | None, file: Path) -> str:
     from quivers.data.column import show_some
 
-    def is_series(column: Column) -> bool:
-        if column.values.dtype != object:
-            return bool((column.values == column.values).any())
-        cells = [cell for cell in as_written(column)[:200] if cell]
-        return 2 * sum(cell.strip("+-−$€£% ").replace(".", "").replace(",", "").isdigit() for cell in cells) > len(
-            cells
-        )
-
-    found = [name for name, column in columns.items() if name != time and is_series(column)]
+    found = [name for name, column in columns.items() if name != time and _is_series(column)]
     if len(found) == 1:
         return found[0]
     if found:

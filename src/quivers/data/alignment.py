@@ -11,11 +11,15 @@ import numpy as np
 from quivers.data.axes import choose_axes, object_of
 from quivers.data.column import Column, Labels
 from quivers.data.containers import is_frame, to_column
+from quivers.data.dates import MOMENT, spell
+from quivers.data.factors import Factor, as_label, spell_dates
 from quivers.data.joins import join
 from quivers.data.keys import keys_of, match_keys, missing_key, names_read
+from quivers.data.links import Use, link
 from quivers.data.needs import Dataset, Need, Object
 from quivers.data.sizes import Extent, measure, unequal_lengths
-from quivers.data.values import Factor, as_label, look_up, sorted_union, to_groups, to_numbers, to_positions
+from quivers.data.tables import Table
+from quivers.data.values import look_up, sorted_union, to_groups, to_numbers, to_positions
 from quivers.errors import DataError, raise_all
 
 
@@ -28,6 +32,7 @@ def align(needs: Sequence[Need], objects: Mapping[str, Object], data: Any, *, si
     alignment = _Alignment(needs, objects, data, simulating)
     for need in needs:
         alignment.read(need)
+    alignment.link_tables()
     alignment.size_objects()
     alignment.convert_values()
     alignment.size_starts()
@@ -45,6 +50,7 @@ def locate(need: Need, data: Any, dataset: Dataset, position: Sequence[int]) -> 
         axes, position = axes[:-1], position[:-1]
     key = match_keys([name], keys_of(data)).get(name)
     column = Column(name, np.empty(0)) if key is None else to_column(name, data[key])
+    column = dataset.places.get(name, column)
     labels = {
         dim: Labels(np.array(dataset.coordinates[object_of(axis)], dtype=object), "names")
         for dim, axis in enumerate(axes)
@@ -73,6 +79,8 @@ class _Alignment:
         self.indexed_by = {need.indexes: need.name for need in reversed(needs) if need.indexes}
         self.dataset = Dataset(sizes={name: each.size for name, each in objects.items() if each.size is not None})
         self.errors: list[DataError] = []
+        self.frame = Table("the frame", data) if is_frame(data) else None
+        self.uses: list[Use] = []
         self.parts: list[_Part] = []
         # By need: the dimension along which it stacks columns.
         self.stacks: dict[str, Extent] = {}
@@ -100,9 +108,28 @@ class _Alignment:
                     raise missing_key(name, need, self.names, self.keys)
                 if is_frame(values[name]) and is_frame(self.data):
                     raise DataError(f"The data have more than one column named `{name}`.", hint="Rename or drop one.")
-                self.add_part(need, to_column(name, values[name]))
+                column = to_column(name, values[name])
+                column.table = column.table or self.frame
+                self.uses.append(Use(need, column))
             except DataError as error:
                 self.note(error, need)
+
+    def link_tables(self) -> None:
+        try:
+            link(self.uses, self.objects)
+        except DataError as error:
+            # What follows would only find the same fault again, as lengths that differ.
+            raise_all([*self.errors, error])
+        for use in self.uses:
+            column = use.column
+            if use.is_rearranged:
+                lines = None if use.is_labelled else column.lines
+                place = Column(column.name, np.empty(0), column.labels, (), column.file, lines, column.unit)
+                self.dataset.places[column.name] = place
+            try:
+                self.add_part(use.need, column)
+            except DataError as error:
+                self.note(error, use.need)
 
     def add_part(self, need: Need, column: Column) -> None:
         shape = column.values.shape
@@ -137,10 +164,11 @@ class _Alignment:
                 self.set_labels(name, labels)
 
     def set_labels(self, name: str, labels: np.ndarray) -> None:
-        self.labels[name] = items = labels.tolist()
-        if labels.dtype.kind in "biufO":
+        items = spell(labels.astype(MOMENT)) if labels.dtype.kind == "M" else labels.tolist()
+        self.labels[name] = items = spell_dates(items) if labels.dtype == object else items
+        if labels.dtype.kind in "biufOM":
             coordinates: tuple[Any, ...] = tuple(items if labels.dtype.kind in "iu" else map(as_label, items))
-            # An index of dates, or one that repeats, can pair rows but cannot name them.
+            # An index that repeats can pair rows but cannot name them.
             if len(set(coordinates) - {None}) == len(coordinates):
                 self.dataset.coordinates[name] = coordinates
 

@@ -1,4 +1,4 @@
-"""The cells of a delimited file as numbers or labels, whichever way its numbers are spelt."""
+"""The cells of a delimited file or a sheet as numbers or labels, whichever way its numbers are spelt."""
 
 from __future__ import annotations
 
@@ -8,12 +8,11 @@ import numpy as np
 import polars as pl
 
 from quivers.data.column import Column
-from quivers.data.delimited import Table
+from quivers.data.escapes import MISSING, are_escaped, unescape
+from quivers.data.factors import MISSING_NUMBER
+from quivers.data.grid import Grid
 from quivers.errors import DataError
 
-_MISSING = ["", "NA", "N/A", "#N/A", "NaN", "nan", "<NA>"]
-# These may be labels, so they count as missing only among numbers.
-_MISSING_NUMBER = ["na", "n/a", "nan", "null", "none", "."]
 _OTHER_MARK = {".": ",", ",": "."}
 
 
@@ -30,8 +29,8 @@ class _Readings:
         return [mark for mark, failed in self.failures.items() if not failed.any()]
 
 
-def read_columns(table: Table) -> dict[str, Column]:
-    readings = {name: _read(cells) for name, cells in table.cells.items()}
+def read_columns(table: Grid) -> dict[str, Column]:
+    readings = {name: _read(cells, table.stored_numbers.get(name)) for name, cells in table.cells.items()}
     shown = {each.marks[0] for each in readings.values() if len(each.marks) == 1}
     # The mark that settles `1.234` or `1,234`. Semicolons suggest decimal commas, but do not prove them.
     if table.separator == ",":
@@ -40,21 +39,25 @@ def read_columns(table: Table) -> dict[str, Column]:
         decimal_mark = shown.pop() if len(shown) == 1 else None
     else:
         decimal_mark = None if table.separator == ";" else "."
-    lines = np.array(table.lines)
     return {
-        name: replace(_to_column(name, each, decimal_mark, table.file, lines), written=each.text)
-        for name, each in readings.items()
+        name: replace(_to_column(name, each, decimal_mark, table), written=each.text) for name, each in readings.items()
     }
 
 
-def _read(cells: list[str]) -> _Readings:
-    text = pl.Series(cells, dtype=pl.String).str.strip_chars()
-    text = text.set(text.is_in(_MISSING), None)
-    spelt = text.str.to_lowercase().str.replace_all("−", "-", literal=True).replace({"true": "1", "false": "0"})
-    spelt = spelt.set(spelt.is_in(_MISSING_NUMBER), None)
+def _read(cells: pl.Series, stored_numbers: pl.Series | None) -> _Readings:
+    escaped = are_escaped(cells)
+    text = unescape(cells)
+    text = text.set(text.is_in(MISSING) & ~escaped, None)
+    spelt = text.set(escaped, "text")
+    # Most columns of numbers need no respelling.
+    if spelt.cast(pl.Float64, strict=False).null_count() > spelt.null_count():
+        spelt = spelt.str.to_lowercase().str.replace_all("−", "-", literal=True).replace({"true": "1", "false": "0"})
+        spelt = spelt.set(spelt.is_in(MISSING_NUMBER), None)
     readings = _Readings(text, {}, {})
     for mark in _OTHER_MARK:
         plain = _with_decimal_point(spelt, mark)
+        if stored_numbers is not None:
+            plain = spelt.zip_with(stored_numbers, plain)
         # Integers first, because long identifiers do not survive as floats.
         numbers = plain.cast(pl.Int64, strict=False)
         if numbers.has_nulls():
@@ -74,7 +77,8 @@ def _with_decimal_point(cells: pl.Series, mark: str) -> pl.Series:
     return cells.set(cells.str.contains(other, literal=True), None).str.replace(mark, ".", literal=True)
 
 
-def _to_column(name: str, readings: _Readings, decimal_mark: str | None, file: str, lines: np.ndarray) -> Column:
+def _to_column(name: str, readings: _Readings, decimal_mark: str | None, grid: Grid) -> Column:
+    column = Column(name, np.empty(0), file=grid.file, lines=grid.lines, unit=grid.unit)
     if readings.marks == list(_OTHER_MARK):
         point, comma = readings.numbers.values()
         faulty = (point != comma) & ~np.isnan(point)
@@ -82,18 +86,18 @@ def _to_column(name: str, readings: _Readings, decimal_mark: str | None, file: s
         if decimal_mark:
             faulty &= readings.text.str.contains(_OTHER_MARK[decimal_mark], literal=True).fill_null(False).to_numpy()
         if not faulty.any():
-            return Column(name, readings.numbers[decimal_mark or "."], file=file, lines=lines)
+            return replace(column, values=readings.numbers[decimal_mark or "."])
         cell = readings.text[int(faulty.argmax())]
         whole = cell.replace(",", "").replace(".", "")
         hint = f"That is ambiguous. Write {cell}0 if the mark is decimal, or {whole} if it separates thousands."
     elif readings.marks:
-        return Column(name, readings.numbers[readings.marks[0]], file=file, lines=lines)
+        return replace(column, values=readings.numbers[readings.marks[0]])
     else:
         faulty = readings.failures["."] & readings.failures[","]
         hint = "The program reads it as a number. Write only the number, or NA for a missing value."
         if not faulty.any():
             faulty = min(reversed(readings.failures.values()), key=np.count_nonzero)
             hint = "The column mixes decimal points with decimal commas. Use one of them throughout."
-    column = Column(name, readings.text.to_numpy(), file=file, lines=lines)
+    column.values = readings.text.to_numpy()
     column.not_numeric = DataError(f"{column.holds(faulty)}.", hint=hint)
     return column

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
 from quivers.errors import DataError
+
+if TYPE_CHECKING:
+    from quivers.data.tables import Table
 
 
 @dataclass(eq=False)
@@ -25,13 +28,15 @@ class Column:
     """An array of any rank, which may share memory with the user's value."""
 
     name: str
-    # Numbers with NaN for missing, or else Python objects with None for missing.
+    # Numbers with NaN for missing, dates with NaT, or else Python objects with None for missing.
     values: np.ndarray
     labels: dict[int, Labels] = field(default_factory=dict)
     # The levels of an ordered categorical, lowest first.
     ranking: tuple[Any, ...] = ()
     file: str | None = None
     lines: np.ndarray | None = None
+    # What `lines` count: the lines of a text, or rows or records.
+    unit: str = "line"
     # For text from a file: why it could not be read as numbers. It may still serve as labels.
     not_numeric: DataError | None = None
     # The cells of a file as the user spelt them, with None for missing.
@@ -51,7 +56,7 @@ class Column:
     def place(self, position: Sequence[int]) -> str:
         """Where a value stands, as words to follow it: ` in row 3 (counting from 0)`."""
         if self.lines is not None:
-            return f" on line {self.lines[position[0]]} of {self.file}"
+            return f" {'on' if self.unit == 'line' else 'in'} {self.unit} {self.lines[position[0]]} of {self.file}"
         named = {dim: labels.values for dim, labels in self.labels.items() if labels.source != "default"}
         steps = [show(named[dim][at]) if dim in named else str(at) for dim, at in enumerate(position)]
         if not steps:
@@ -68,26 +73,10 @@ class Column:
         return f"`{self.name}` holds {show(self.values[position])}{self.place([int(at) for at in position])}{others}"
 
 
-@dataclass(eq=False)
-class Table:
-    """The columns of one file, sheet, frame or mapping."""
-
-    name: str
-    columns: dict[str, Column]
-
-    def find(self, name: str) -> Column | None:
-        found = [column for key, column in self.columns.items() if folded(key) == folded(name)]
-        return self.columns.get(name, found[0] if len(found) == 1 else None)
-
-
-def folded(name: str) -> str:
-    return name.strip().casefold()
-
-
 def show(value: Any) -> str:
     """A value as a message quotes it."""
     if isinstance(value, np.datetime64 | np.timedelta64):
-        return str(value)
+        return "a missing value" if np.isnat(value) else str(value).removesuffix("T00:00:00.000000")
     if isinstance(value, np.generic):
         value = value.item()
     if value is None or (isinstance(value, float) and value != value):
@@ -105,7 +94,7 @@ def same_values(first: np.ndarray, second: np.ndarray) -> bool:
     """Whether two arrays are equal in shape and values, NaN being equal to NaN."""
     if first.shape != second.shape:
         return False
-    if first.dtype == object or second.dtype == object:
+    if first.dtype == object or second.dtype == object or (first.dtype.kind == "M") != (second.dtype.kind == "M"):
         return bool(first.tolist() == second.tolist())
     if first.dtype == second.dtype and first.tobytes() == second.tobytes():
         return True

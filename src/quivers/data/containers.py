@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 from numbers import Real
 from typing import Any
@@ -12,10 +13,11 @@ from typing import Any
 import numpy as np
 
 from quivers.data.column import Column, Labels, show_some
+from quivers.data.dates import MOMENT, spell, to_days
 from quivers.errors import DataError
 
 NUMBER_TYPES = (Real, Decimal, np.bool_)
-_SCALAR_TYPES = (float, int, str, type(None), np.generic, Decimal)
+_SCALAR_TYPES = (float, int, str, type(None), np.generic, Decimal, date, timedelta)
 
 
 def is_instance(value: object, module: str, name: str) -> bool:
@@ -29,7 +31,7 @@ def is_frame(value: object) -> bool:
 
 def to_column(name: str, value: Any) -> Column:
     if isinstance(value, Column):
-        if value.fault:
+        if value.fault and not value.copies:
             raise DataError(value.fault.message, hint=value.fault.hint)
         return replace(value, name=name)
     if isinstance(value, np.ndarray):
@@ -40,7 +42,7 @@ def to_column(name: str, value: Any) -> Column:
         return Column(name, _from_array(name, _from_tensor(name, value)))
     if isinstance(value, Mapping):
         column = _from_list(name, list(value.values()))
-        column.labels[0] = Labels(_objects(list(value)), "names")
+        column.labels[0] = _names(list(value))
         return column
     if is_frame(value):
         return _from_frame(name, value)
@@ -49,7 +51,12 @@ def to_column(name: str, value: Any) -> Column:
     if hasattr(value, "isna") and hasattr(value, "dtype"):
         return _from_pandas(name, value)
     array = np.asarray(value)
-    if array.dtype == object and array.ndim == 0 and not isinstance(value, NUMBER_TYPES) and not _is_missing(value):
+    if (
+        array.dtype == object
+        and array.ndim == 0
+        and not isinstance(value, (*NUMBER_TYPES, date, timedelta))
+        and not _is_missing(value)
+    ):
         hint = "Pass a number, list, dict, array, tensor, Series or DataFrame."
         raise DataError(f"`{name}` is a {type(value).__name__}, which cannot be read as data.", hint=hint)
     return Column(name, _from_array(name, array))
@@ -70,9 +77,12 @@ def _from_array(name: str, array: np.ndarray) -> np.ndarray:
         return array.astype(object)
     if kind == "S":
         return np.char.decode(array, "utf-8", "replace").astype(object)
-    what = {"c": "complex numbers", "M": "dates", "m": "durations"}.get(kind, f"values of type {array.dtype}")
-    hint = "Convert them to numbers, such as a count of days." if kind in "Mm" else None
-    raise DataError(f"`{name}` holds {what}, which a program cannot read.", hint=hint)
+    if kind == "M":
+        return array.astype(MOMENT, copy=False)
+    if kind == "m" and np.datetime_data(array.dtype)[0] not in ("Y", "M"):
+        return np.asarray(array / np.timedelta64(1, "D"))
+    what = "complex numbers" if kind == "c" else f"values of type {array.dtype}"
+    raise DataError(f"`{name}` holds {what}, which a program cannot read.")
 
 
 def _from_objects(array: np.ndarray) -> np.ndarray:
@@ -91,7 +101,24 @@ def _from_objects(array: np.ndarray) -> np.ndarray:
                 return np.array(items, dtype=dtype).reshape(array.shape)
             except OverflowError:
                 continue
+    given = types - {type(None)}
+    if all(issubclass(kind, date | np.datetime64) for kind in given):
+        return np.array([*map(_in_utc, items)], dtype=MOMENT).reshape(array.shape)
+    if all(issubclass(kind, timedelta) for kind in given):
+        return np.array([None if item is None else item / timedelta(1) for item in items], dtype=np.float64).reshape(
+            array.shape
+        )
     return _objects(items).reshape(array.shape)
+
+
+def _in_utc(item: Any) -> Any:
+    return item.astimezone(UTC).replace(tzinfo=None) if isinstance(item, datetime) and item.tzinfo else item
+
+
+def _names(keys: list[Any]) -> Labels:
+    if keys and all(isinstance(key, date | np.datetime64) for key in keys):
+        keys = spell(_from_objects(_objects(keys)))
+    return Labels(_objects(keys), "names")
 
 
 def _is_missing(item: Any) -> bool:
@@ -162,12 +189,18 @@ def _from_vector(name: str, array: np.ndarray) -> Column:
 
 
 def _from_pandas(name: str, series: Any) -> Column:
-    column = _from_vector(name, np.asarray(series.to_numpy()))
+    column = _from_vector(name, _pandas_values(series))
     if getattr(series.dtype, "ordered", False):
         column.ranking = tuple(series.dtype.categories.tolist())
     if is_instance(series, "pandas", "Series"):
         column.labels[0] = _index_labels(series.index)
     return column
+
+
+def _pandas_values(values: Any) -> np.ndarray:
+    if is_instance(values.dtype, "pandas", "PeriodDtype"):
+        return np.asarray(values.astype(str).where(values.notna()), dtype=object)
+    return np.asarray(values.to_numpy(MOMENT) if values.dtype.kind == "M" else values.to_numpy())
 
 
 def _from_polars(name: str, series: Any) -> Column:
@@ -178,7 +211,7 @@ def _from_polars(name: str, series: Any) -> Column:
 
 
 def _index_labels(index: Any) -> Labels:
-    values = index.to_numpy()
+    values = _pandas_values(index) if index.dtype.kind == "M" else index.to_numpy()
     return Labels(values, "default" if index.name is None and are_positions(values) else "index")
 
 
@@ -195,9 +228,10 @@ def _from_frame(name: str, frame: Any) -> Column:
     arrays = [_from_array(name, series.to_numpy()) for series in parts]
     if len({array.shape for array in arrays}) > 1:
         raise DataError(f"The columns of `{name}` differ in shape.")
+    arrays = [to_days(array) if array.dtype.kind == "M" else array for array in arrays]
     column = Column(name, _from_array(name, np.stack(arrays, -1)) if arrays else np.empty((len(frame), 0)))
     if from_pandas:
         column.labels[0] = _index_labels(frame.index)
     if names not in (list(range(len(names))), [f"column_{at}" for at in range(len(names))]):
-        column.labels[column.values.ndim - 1] = Labels(_objects(names), "names")
+        column.labels[column.values.ndim - 1] = _names(names)
     return column

@@ -1,19 +1,21 @@
-"""A CSV, TSV or JSON file as a mapping from name to values."""
+"""Data files as mappings from name to values."""
 
 from __future__ import annotations
 
+import io
 import json
+import re
 import unicodedata
-from collections import Counter
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from quivers.data.delimited import split_table
-from quivers.data.tables import as_table, combine
+from quivers.data.records import read_json
+from quivers.data.tables import Table, combine, copy_table, numbered_rows
 from quivers.errors import DataError
 
-_NOT_TEXT = {".xls", ".xlsx", ".xlsm", ".ods", ".parquet", ".feather", ".arrow", ".npy", ".npz", ".gz", ".zip"}
+_WORKBOOKS = {".xlsx", ".xlsm"}
+_UNSUPPORTED = {".xls", ".xlsb", ".ods", ".feather", ".arrow", ".npy", ".npz", ".gz", ".zip"}
 
 
 def read_data(source: Any) -> Any:
@@ -24,58 +26,64 @@ def read_data(source: Any) -> Any:
         return source
     if len(source) <= 1:
         return read_data(source[0]) if source else None
-    return combine(
-        [
-            as_table(str(each), read_table(each))
-            if isinstance(each, str | PathLike)
-            else as_table(f"table {number}", each)
-            for number, each in enumerate(source, 1)
-        ]
-    )
+    tables = []
+    for number, each in enumerate(source, 1):
+        tables += read_tables(each) if isinstance(each, str | PathLike) else [copy_table(f"table {number}", each)]
+    return combine(tables)
 
 
-def read_table(path: str | PathLike[str]) -> dict[str, Any]:
+def read_table(path: str | PathLike[str], sheet: str | None = None) -> dict[str, Any]:
     """Read a data file for `align`. The columns of a table remember their lines, for the sake of messages."""
+    first, *others = tables = read_tables(path, sheet)
+    return combine(tables) if others or first.has_rows else first.source
+
+
+def read_tables(path: str | PathLike[str], sheet: str | None = None) -> list[Table]:
+    """The one table of a file, or one for each visible sheet. Polars is imported only for a file that needs it."""
     file, suffix = str(path), Path(path).suffix.lower()
-    if suffix in _NOT_TEXT:
-        raise DataError(f"Cannot read {file}: {suffix} files are not supported.", hint="Save it as CSV or JSON.")
+    if suffix in _UNSUPPORTED:
+        raise DataError(f"Cannot read {file}: {suffix} files are not supported.", hint="Save it as .xlsx or CSV.")
+    if sheet is not None and suffix not in _WORKBOOKS:
+        raise DataError(f"{file} is not an Excel workbook, so it has no sheet {sheet!r}.")
     try:
-        text = Path(path).read_text(encoding="utf-8-sig")
+        content = Path(path).read_bytes()
     except OSError as error:
         raise DataError(f"Cannot read {file}: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise _not_utf8(file) from None
-    if "\0" in text:
-        raise _not_utf8(file)
-    # An accented label must be one label, however each of its copies was typed.
-    text = unicodedata.normalize("NFC", text)
-    if suffix == ".json" or text.lstrip().startswith("{"):
-        return _read_json(text, file)
+    if suffix in _WORKBOOKS:
+        from quivers.data.workbooks import read_sheets
 
-    from quivers.data.cells import read_columns  # Imports Polars, which only files need.
+        return read_sheets(content, file, sheet)
+    if suffix in (".parquet", ".pq"):
+        return [_read_parquet(content, file)]
+    text = _decode(content, file)
+    if suffix in (".json", ".jsonl", ".ndjson") or re.match(r"\s*(\[\s*)?\{", text):
+        return [read_json(text, file, by_line=suffix in (".jsonl", ".ndjson"))]
 
-    return dict(read_columns(split_table(text, file)))
+    from quivers.data.cells import read_columns
+    from quivers.data.delimited import split_table
 
-
-def _not_utf8(file: str) -> DataError:
-    return DataError(f"{file} is not UTF-8 text.", hint='Save it as UTF-8, which a spreadsheet calls "CSV UTF-8".')
+    return [Table(file, read_columns(split_table(text, file)))]
 
 
-def _read_json(text: str, file: str) -> dict[str, Any]:
-    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        for key, count in Counter(key for key, _ in pairs).items():
-            if count > 1:
-                raise DataError(f"{file} has the key `{key}` more than once.", hint="Rename or remove one.")
-        return dict(pairs)
-
-    example = 'It should hold one object from names to numbers or lists, such as {"n": 2, "y": [1, null]}.'
+def _decode(content: bytes, file: str) -> str:
+    """Any Unicode encoding shows in the first bytes. A code page does not, and a guess could change a label."""
+    hint = 'Save it as UTF-8, which a spreadsheet calls "CSV UTF-8".'
     try:
-        data = json.loads(text, object_pairs_hook=without_repeats)
-    except json.JSONDecodeError as error:
-        place = f"line {error.lineno}, column {error.colno}"
-        raise DataError(f"{file} is not valid JSON at {place}: {error.msg}.", hint=example) from None
-    except (ValueError, RecursionError):
-        raise DataError(f"{file} is nested too deeply or holds too long a number.", hint=example) from None
-    if not isinstance(data, dict):
-        raise DataError(f"{file} does not hold a JSON object.", hint=example)
-    return data
+        text = io.TextIOWrapper(io.BytesIO(content), json.detect_encoding(content)).read()
+    except UnicodeError as error:
+        line = content.count(b"\n", 0, getattr(error, "start", 0)) + 1
+        raise DataError(f"Line {line} of {file} is not UTF-8. It may be in a Windows code page.", hint=hint) from None
+    if "\0" in text:
+        raise DataError(f"{file} is not UTF-8 or UTF-16 text.", hint=hint)
+    # An accented label must be one label, however each of its copies was typed.
+    return unicodedata.normalize("NFC", text)
+
+
+def _read_parquet(content: bytes, file: str) -> Table:
+    import polars as pl
+
+    try:
+        frame = pl.read_parquet(content)
+    except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError) as error:
+        raise DataError(f"{file} is damaged, or is not a Parquet file: {str(error).splitlines()[0]}") from None
+    return numbered_rows(file, frame, "row")

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from quivers.data.column import Column
 from quivers.errors import Span
 
 Label = int | str
@@ -67,3 +68,5 @@ class Dataset:
     groups: dict[str, tuple[Label, ...]] = field(default_factory=dict)
     # By object: how many training rows come before the user's own.
     offsets: dict[str, int] = field(default_factory=dict)
+    # By key, for a column whose rows were joined or laid out by label: where each came from, without its value.
+    places: dict[str, Column] = field(default_factory=dict, compare=False, repr=False)

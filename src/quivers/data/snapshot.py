@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from quivers.data.column import Column, Labels, same_values
-from quivers.data.containers import is_instance, to_column
+from quivers.data.containers import is_frame, is_instance, to_column
 from quivers.data.keys import keys_of, match_keys, names_read
+from quivers.data.links import stated_objects
 from quivers.data.needs import Need
 from quivers.errors import DataError
 
@@ -19,13 +20,20 @@ class Snapshot:
 
     def __init__(self, needs: Sequence[Need], data: Any) -> None:
         self._names = names_read(needs)
+        self._is_frame = is_frame(data)
+        # The columns that lay out a long table count as read.
+        axes = [name for need in needs if len(stated_objects(need)) > 1 for name in stated_objects(need)]
+        self._axes = list(dict.fromkeys(axes)) if self._is_frame else []
         self._matched = match_keys(self._names, keys_of(data))
         self._all_exact = list(self._matched.values()) == self._names
-        self._copies = {key: _Copy(data[key]) for key in self._matched.values()}
+        keys = [*self._matched.values(), *match_keys(self._axes, keys_of(data)).values()]
+        self._copies = {key: _Copy(data[key]) for key in keys}
 
     def matches(self, data: Any) -> bool:
         """Whether `data` holds the same values and labels under those keys. Edits in place are noticed."""
         keys = data if type(data) is dict else keys_of(data)
+        if self._is_frame != (keys is not data and is_frame(data)):
+            return False
         if not self._all_exact and match_keys(self._names, keys) != self._matched:
             return False
         for key, copy in self._copies.items():  # noqa: SIM110, as a generator would cost more than a comparison
@@ -83,6 +91,9 @@ def _same_columns(old: Column | None, new: Column | None) -> bool:
         old is not None
         and new is not None
         and same_values(old.values, new.values)
+        # Other columns of its table may decide how its rows are joined.
+        and old.table is new.table
+        and old.copies == new.copies
         and old.ranking == new.ranking
         and old.labels.keys() == new.labels.keys()
         and all(

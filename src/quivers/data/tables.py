@@ -1,63 +1,81 @@
-"""Several tables as one mapping, in which each column remembers its table."""
+"""One or several tables as one mapping, in which each column remembers its table."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from quivers.data.column import Column, Table, folded
+from quivers.data.column import Column
 from quivers.data.containers import is_frame, is_instance, to_column
-from quivers.data.keys import keys_of
+from quivers.data.keys import keys_of, match_keys
 from quivers.errors import DataError
 
 
-def as_table(name: str, source: Any) -> Table:
-    """A frame or a mapping. A value that cannot be read is an error only for a program that reads it."""
-    values = {key: source[key] for key in keys_of(source) if isinstance(key, str)}
+@dataclass(eq=False)
+class Table:
+    """A file, a sheet, a frame or a mapping."""
+
+    name: str
+    source: Any
+    # A mapping's values may lie on unrelated axes, even if they have one length.
+    has_rows: bool = True
+
+    def names(self) -> list[str]:
+        return [key for key in keys_of(self.source) if isinstance(key, str)]
+
+    def column(self, key: str) -> Column:
+        """A value that cannot be read is an error only for a program that reads it."""
+        value = self.source[key]
+        try:
+            if is_frame(value) and is_frame(self.source):
+                raise DataError(f"{self.name} has more than one column named `{key}`.", hint="Rename or drop one.")
+            return replace(to_column(key, value), table=self)
+        except DataError as error:
+            return Column(key, np.empty(0), fault=error, table=self)
+
+    def find(self, name: str) -> Column | None:
+        """The column of that name, if it has one dimension."""
+        key = match_keys([name], self.names()).get(name)
+        column = None if key is None else self.column(key)
+        return column if column is not None and column.values.ndim == 1 and not column.fault else None
+
+
+def copy_table(name: str, source: Any) -> Table:
+    """A frame or a mapping, safe from later edits. A pandas index with a name becomes a column."""
     if is_instance(source, "pandas", "DataFrame"):
-        values = {
-            key: source.index.get_level_values(key) for key in source.index.names if isinstance(key, str)
-        } | values
-    table = Table(name, {key: _column(key, value, is_frame(source)) for key, value in values.items()})
-    for column in table.columns.values():
-        # An index that only numbers the rows says nothing of another table's rows.
-        labels = column.labels.get(0)
-        if labels and labels.source != "names" and (labels.values.dtype.kind in "iu" or labels_named(source)):
-            column.labels = {dim: each for dim, each in column.labels.items() if dim}
-    return table
+        named = [key for key in source.index.names if isinstance(key, str)]
+        if named or source.index.dtype.kind in "iu":
+            source = source.assign(**{key: source.index.get_level_values(key) for key in named if key not in source})
+            source = source.reset_index(drop=True)
+    given = Table(name, source)
+    columns = (given.column(key) for key in given.names())
+    return Table(
+        name, {each.name: replace(each, values=each.values.copy(), table=None) for each in columns}, is_frame(source)
+    )
 
 
-def labels_named(source: Any) -> bool:
-    return is_instance(source, "pandas", "DataFrame") and any(isinstance(key, str) for key in source.index.names)
-
-
-def _column(name: str, value: Any, in_frame: bool) -> Column:
-    try:
-        if in_frame and is_frame(value):
-            raise DataError(f"The data have more than one column named `{name}`.", hint="Rename or drop one.")
-        return to_column(name, value)
-    except DataError as error:
-        return Column(name, np.empty(0), fault=error)
+def numbered_rows(file: str, source: Any, unit: str) -> Table:
+    """A file's columns, whose messages count rows or records from 1."""
+    given, columns = Table(file, source), {}
+    for column in map(given.column, given.names()):
+        lines = np.arange(1, len(column) + 1)
+        columns[column.name] = replace(column, file=file, lines=lines, unit=unit, table=None)
+    return Table(file, columns)
 
 
 def combine(tables: Sequence[Table]) -> dict[str, Any]:
     """A name that several tables have stands for all its copies, among which `links` chooses."""
-    columns = [replace(column, table=table) for table in tables for column in table.columns.values()]
-    copies: dict[str, list[Column]] = {}
-    for column in columns:
-        copies.setdefault(folded(column.name), []).append(column)
-    combined = {}
-    for column in columns:
-        namesakes = copies[folded(column.name)]
-        if all(each.table is column.table for each in namesakes):
-            combined[column.name] = column
-        elif column is namesakes[0]:
-            combined[column.name] = replace(column, copies=tuple(namesakes))
+    by_name: dict[str, list[Column]] = {}
+    for table in tables:
+        for column in map(table.column, table.names()):
+            by_name.setdefault(column.name.strip().casefold(), []).append(column)
+    combined: dict[str, Any] = {}
+    for first, *others in by_name.values():
+        if all(other.table is first.table for other in others):
+            combined |= {column.name: column for column in (first, *others)}
+        else:
+            combined[first.name] = replace(first, copies=(first, *others))
     return combined
-
-
-def is_data(source: Any) -> bool:
-    return isinstance(source, Mapping) or is_frame(source)

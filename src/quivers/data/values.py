@@ -4,29 +4,31 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from quivers.data.column import Column, show, show_some
 from quivers.data.containers import NUMBER_TYPES
+from quivers.data.dates import to_days
+from quivers.data.factors import Factor, as_label, check_finite, check_missing, in_order, numbered
 from quivers.data.needs import Label, Need
 from quivers.errors import DataError, nearest
 
-_LARGEST_EXACT_FLOAT = 2**53
-
 
 def to_numbers(column: Column, need: Need) -> np.ndarray:
-    if column.not_numeric:
-        raise DataError(column.not_numeric.message, hint=column.not_numeric.hint)
-    if column.values.dtype == object:
-        raise _not_numbers(column)
-    numbers = np.array(column.values, dtype=np.float64, order="C")
-    if column.values.dtype.kind == "f" and not np.isfinite(numbers).all():
-        if (infinite := np.isinf(numbers)).any():
-            raise DataError(f"{column.holds(infinite)}.", hint="Data must be finite.")
-        _check_missing(column, need, np.isnan(numbers))
+    if column.values.dtype.kind == "M":
+        numbers = to_days(column.values)
+    elif column.values.dtype != object:
+        numbers = np.array(column.values, dtype=np.float64, order="C")
+    elif (meant := Factor.as_written(column).as_numbers()) is not None:
+        numbers = meant
+    else:
+        fault = column.not_numeric or _not_numbers(column)
+        raise DataError(fault.message, hint=fault.hint)
+    if column.values.dtype.kind not in "biu" and not np.isfinite(numbers).all():
+        check_finite(column, numbers)
+        check_missing(column, need, np.isnan(numbers))
     return numbers
 
 
@@ -50,59 +52,6 @@ def _spells_number(item: Any) -> bool:
     return True
 
 
-def _check_missing(column: Column, need: Need, missing: np.ndarray) -> None:
-    if not need.observed and missing.any():
-        hint = "Only observed data may be missing. Fill in the value or drop its row."
-        raise DataError(f"{column.holds(missing)}.", hint=hint)
-
-
-@dataclass
-class Factor:
-    """A column as its distinct values and, for each element, which of them it holds."""
-
-    column: Column
-    levels: list[Any]
-    codes: np.ndarray
-
-    @classmethod
-    def of(cls, column: Column, need: Need) -> Factor:
-        """Missing values get the level None."""
-        flat = column.values.ravel()
-        if flat.dtype == object:
-            items = flat.tolist()
-            try:
-                numbering = {level: code for code, level in enumerate(dict.fromkeys(items))}
-            except TypeError:
-                raise DataError(f"`{column.name}` holds lists or other values that cannot be labels.") from None
-            levels, codes = list(numbering), np.fromiter(map(numbering.__getitem__, items), np.intp, len(items))
-        else:
-            if flat.dtype.kind == "f" and np.isinf(flat).any():
-                to_numbers(column, need)
-            distinct, codes = np.unique(flat, return_inverse=True)
-            levels = [level if level == level else None for level in distinct.tolist()]
-        factor = cls(column, levels, codes)
-        if None in levels:
-            _check_missing(column, need, codes == levels.index(None))
-        return factor
-
-    def holds(self, faulty: Sequence[bool]) -> str:
-        return self.column.holds(np.array(faulty)[self.codes])
-
-    def encode(self, positions: dict[Any, int]) -> np.ndarray:
-        table = np.array([np.nan if level is None else positions[level] for level in self.levels], dtype=np.float64)
-        return table[self.codes].reshape(self.column.values.shape)
-
-
-def as_label(value: Any) -> Label | None:
-    if isinstance(value, str):
-        return str(value)
-    if isinstance(value, int | np.integer | np.bool_):
-        return int(value)
-    if isinstance(value, float | np.floating) and value.is_integer() and abs(float(value)) < _LARGEST_EXACT_FLOAT:
-        return int(value)
-    return None
-
-
 def to_groups(column: Column, need: Need) -> tuple[np.ndarray, tuple[Label, ...]]:
     """A code for each row, and the label of each code."""
     factor = Factor.of(column, need)
@@ -115,10 +64,6 @@ def to_groups(column: Column, need: Need) -> tuple[np.ndarray, tuple[Label, ...]
     )
 
 
-def numbered(labels: Sequence[Any]) -> dict[Any, int]:
-    return dict(zip(labels, range(len(labels)), strict=True))
-
-
 def sorted_union(target: str, factors: Sequence[Factor]) -> tuple[Label, ...]:
     """The labels of all the columns that index into `target`."""
     union: set[Any] = set()
@@ -128,6 +73,7 @@ def sorted_union(target: str, factors: Sequence[Factor]) -> tuple[Label, ...]:
         if any(faulty):
             hint = f"It indexes `{target}`, whose labels are whole numbers or text."
             raise DataError(f"{factor.holds(faulty)}.", hint=hint)
+        factor.check_dates()
         union.update(labels)
     union.discard(None)
     if len(set(map(type, union))) > 1:
@@ -140,10 +86,8 @@ def sorted_union(target: str, factors: Sequence[Factor]) -> tuple[Label, ...]:
         hint = "Use only whole numbers or only text."
         raise DataError(f"The labels of `{target}` mix {examples[False]} with {examples[True]}.", hint=hint)
     _warn_of_lookalikes(target, [label for label in union if isinstance(label, str)])
-    for factor in factors:
-        if (ranking := numbered(factor.column.ranking)) and union <= ranking.keys():
-            return tuple(sorted(union, key=ranking.__getitem__))
-    return tuple(sorted(union))
+    rankings = (factor.column.ranking for factor in factors if union <= set(factor.column.ranking))
+    return tuple(in_order(list(union), next(rankings, ())))
 
 
 def _warn_of_lookalikes(target: str, labels: list[str]) -> None:
@@ -162,6 +106,7 @@ def look_up(factor: Factor, target: str, labels: Sequence[Any]) -> np.ndarray:
     positions = numbered(labels)
     unknown = [level is not None and level not in positions for level in factor.levels]
     if any(unknown):
+        factor.check_dates()
         first = factor.levels[unknown.index(True)]
         hint = nearest(first, (label for label in labels if isinstance(label, str))) if isinstance(first, str) else None
         raise DataError(
@@ -179,7 +124,7 @@ def to_positions(column: Column, need: Need, size: int, sized_by: str | None) ->
         if sized_by
         else f"To use labels, let the data give the size: `object {target} : FinSet`."
     )
-    if column.values.dtype == object:
+    if column.values.dtype.kind in "OM":
         fault = column.not_numeric or _not_numbers(column)
         raise DataError(fault.message, hint=f"It must hold positions in `{target}`, 0 to {size - 1}. {use_labels}")
     positions = to_numbers(column, need)

@@ -14,6 +14,7 @@ import numpy as np
 
 from quivers.atomic import replacing
 from quivers.data.containers import to_column
+from quivers.data.dates import spell
 from quivers.errors import DataError, QuiversError
 
 if TYPE_CHECKING:
@@ -43,7 +44,7 @@ def write_table(columns: Mapping[str, Sequence[Any] | np.ndarray], path: str | P
     if suffix == ".parquet":
         frame.write_parquet(content)
     elif suffix == ".json":
-        content.write(json.dumps(frame.to_dict(as_series=False), default=str).encode() + b"\n")
+        content.write(json.dumps(frame.to_dict(as_series=False)).encode() + b"\n")
     else:
         content.write(_delimited(frame, _SEPARATORS[suffix]).encode())
     with replacing(path) as draft:
@@ -56,6 +57,8 @@ def _series(name: str, values: Any) -> pl.Series:
     array = to_column(name, values).values
     if array.ndim != 1:
         raise DataError(f"`{name}` has shape {array.shape}, but a column of a table has one dimension.")
+    if array.dtype.kind == "M":
+        return pl.Series(spell(array), dtype=pl.String)
     if array.dtype == object:
         return pl.Series([None if item is None else str(item) for item in array.tolist()], dtype=pl.String)
     return pl.Series(array.astype(np.float64) if array.dtype.kind == "f" else array, nan_to_null=True)

@@ -1,0 +1,169 @@
+"""Columns of tables brought onto the program's axes by their labels, and never by the order of their rows."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from quivers.data.axes import choose_axes, object_of
+from quivers.data.column import Column
+from quivers.data.factors import Factor
+from quivers.data.needs import Need, Object
+from quivers.data.rows import is_key, lay_out, match_rows, table_of, take, with_labels
+from quivers.data.tables import Table
+from quivers.errors import DataError
+
+
+@dataclass(eq=False)
+class Use:
+    """One column, as one need reads it."""
+
+    need: Need
+    column: Column
+    is_rearranged: bool = False
+
+    @property
+    def table(self) -> Table:
+        return table_of(self.column)
+
+    @property
+    def rows_on(self) -> str | None:
+        """The object that its first dimension lies on."""
+        try:
+            return next(map(object_of, choose_axes(self.need, self.column.name, self.column.values.shape)), None)
+        except DataError:
+            return None
+
+    @property
+    def is_labelled(self) -> bool:
+        return 0 in self.column.labels and self.column.labels[0].source != "default"
+
+    def become(self, column: Column) -> None:
+        self.column, self.is_rearranged = column, True
+
+
+def stated_objects(need: Need) -> list[str]:
+    axes = need.axes or ()
+    return list(axes[:-1] if need.columns else axes)
+
+
+def link(uses: Sequence[Use], objects: Mapping[str, Object]) -> None:
+    """Rearrange and label the columns that come from tables."""
+    uses = [use for use in uses if use.column.table]
+    indices = {use.column.name for use in uses if use.need.indexes or use.need.groups}
+    for use in uses:
+        if use.column.copies:
+            use.become(replace(_choose_copy(use, uses, indices), name=use.column.name))
+    # By object: the columns that name its elements.
+    keys: dict[str, list[Column]] = {}
+    for use in uses:
+        if use.need.indexes and use.rows_on != use.need.indexes:
+            keys.setdefault(use.need.indexes, []).append(use.column)
+    for use in uses:
+        for name, key in _pivot(use).items():
+            keys.setdefault(name, []).append(key)
+    on_object: dict[str, list[Use]] = {}
+    for use in uses:
+        if rows_on := use.rows_on:
+            on_object.setdefault(rows_on, []).append(use)
+    # Rows are joined first, because an index column may itself come from another table.
+    for name, group in on_object.items():
+        if name not in keys:
+            _join([use for use in group if not use.is_labelled], indices)
+    for name, group in on_object.items():
+        for use in group if name in keys else ():
+            _label(use, objects.get(name) or Object(name, None), keys[name])
+
+
+def _choose_copy(use: Use, uses: Sequence[Use], indices: set[str]) -> Column:
+    """Several tables may share the labels that join them. Any other name must be in only one."""
+    need, copies = use.need, use.column.copies
+    places = " and in ".join(table_of(copy).name for copy in copies)
+    ambiguous = DataError(f"`{use.column.name}` is in {places}.", need.span, "Rename or remove all but one.")
+    if need.observed or any(copy.values.ndim != 1 or copy.fault for copy in copies):
+        raise ambiguous
+    beside = [each for each in uses if not each.column.copies and each.rows_on == use.rows_on]
+    repeating = [copy for copy in copies if not is_key(copy)]
+    chosen = (
+        [copy for copy in copies if any(each.need.observed and each.table is copy.table for each in beside)][:1]
+        or [copy for copy in repeating if any(each.table is copy.table for each in beside)]
+        or repeating
+        or [min(copies, key=len)]
+    )
+    if len(chosen) > 1:
+        raise ambiguous
+    for other in copies:
+        if other is not chosen[0] and not (need.indexes or need.groups):
+            try:
+                joined = take(other, match_rows(chosen[0], other, indices))
+            except DataError:
+                raise ambiguous from None
+            if not np.array_equal(_labels(joined), _labels(chosen[0])):
+                raise ambiguous
+    return chosen[0]
+
+
+def _labels(column: Column) -> np.ndarray:
+    factor = Factor.of(column)
+    return np.array(factor.levels, object)[factor.codes]
+
+
+def _pivot(use: Use) -> dict[str, Column]:
+    """A column on several axes comes from a long table, which has a column named after each."""
+    names = stated_objects(use.need)
+    if len(names) < 2 or use.column.values.ndim != 1 or not use.table.has_rows:
+        return {}
+    keys = {name: key for name in names if (key := use.table.find(name)) is not None}
+    if len(keys) < len(names):
+        raise DataError(
+            f"`{use.column.name}` lies on `{' * '.join(names)}`, but it is one column of {use.table.name}.",
+            use.need.span,
+            f"A long table needs a column of labels for each axis: {', '.join(f'`{name}`' for name in names)}.",
+        )
+    use.become(lay_out(use.column, list(keys.values())))
+    return keys
+
+
+def _join(group: Sequence[Use], indices: set[str]) -> None:
+    """Put the rows of other tables beside those of the table that is observed."""
+    if len({use.table for use in group}) < 2:
+        return
+    leader = max(group, key=lambda use: (use.need.observed, use.column.name in indices, len(use.column)))
+    rows: dict[tuple[Table, int], np.ndarray] = {}
+    for use in group:
+        if use.table is not leader.table:
+            source = use.table, len(use.column)
+            if source not in rows:
+                rows[source] = match_rows(leader.column, use.column, indices)
+            if use.need.observed:
+                # Both ways, so that no observation is dropped or counted twice.
+                match_rows(use.column, leader.column, indices)
+            use.become(take(use.column, rows[source]))
+
+
+def _label(use: Use, target: Object, keys: Sequence[Column]) -> None:
+    """Give a column on `target` the labels that `keys` use for its elements."""
+    column, table = use.column, use.table
+    if use.is_labelled and (column.labels[0].source == "names" or table not in {key.table for key in keys}):
+        return
+    own = {key.name: key for key in keys if key.table is table}
+    if own:
+        key, *others = own.values()
+        if table.has_rows and not others and column.values.ndim == 1 and len(key) == len(column):
+            # Whole numbers that could be positions among these very rows stay positions.
+            are_positions = key.values.dtype.kind in "iuf" and (target.size == len(key) or is_key(key))
+            if not are_positions:
+                use.become(lay_out(column, [key]))
+        return
+    names = list(dict.fromkeys([*(key.name for key in keys), target.name]))
+    found = next((key for key in map(table.find, names) if key is not None and len(key) == len(column)), None)
+    if found is None:
+        raise DataError(
+            f"`{column.name}` in {table.name} lies on `{target.name}`, but that table does not say which element "
+            "each row is. Rows are never paired by order.",
+            use.need.span,
+            f"Give it a column `{names[0 if len(names) <= 2 else -1]}` with the labels in {table_of(keys[0]).name}.",
+        )
+    use.become(with_labels(column, found))
