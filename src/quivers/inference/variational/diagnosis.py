@@ -1,0 +1,61 @@
+"""Judge a guide by the importance weights of its draws (Yao, Vehtari, Simpson and Gelman, 2018)."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import logsumexp, softmax
+
+FEWEST_DRAWS = 100
+# Where no weight is this many times the mean, the shape of their tail is that of rounding or of a harmless error.
+_LEVEL = 1.1
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """`log_evidence` is the importance-sampling estimate, which is only as good as `pareto_k` says."""
+
+    elbo: float
+    elbo_error: float
+    log_evidence: float
+    pareto_k: float
+    # The largest k at which this many draws can be trusted.
+    threshold: float
+    # The share of draws at which the model has zero density.
+    impossible: float
+
+    @staticmethod
+    def of(log_weights: np.ndarray) -> Diagnosis:
+        count, possible = len(log_weights), np.isfinite(log_weights)
+        log_weights = np.where(possible, log_weights, -math.inf)
+        error = log_weights.std(ddof=1) / math.sqrt(count) if possible.all() else math.nan
+        evidence, k = float(logsumexp(log_weights)) - math.log(count), pareto_k(log_weights)
+        threshold = min(1 - 1 / math.log10(count), 0.7)
+        return Diagnosis(float(log_weights.mean()), float(error), evidence, k, threshold, float(1 - possible.mean()))
+
+    @property
+    def is_reliable(self) -> bool:
+        return self.pareto_k <= self.threshold and not self.impossible
+
+
+def pareto_k(log_weights: np.ndarray) -> float:
+    """The shape of a generalised Pareto fitted to the largest weights, by Zhang and Stephens's (2009) estimate."""
+    count = len(log_weights)
+    size = math.ceil(min(count / 5, 3 * math.sqrt(count)))
+    if not np.isfinite(log_weights.max()):
+        return math.inf
+    weights = np.exp(np.sort(log_weights) - log_weights.max())
+    if weights.mean() * _LEVEL > 1:
+        return 0.0
+    tail = weights[-size:] - weights[-size - 1]
+    quartile = tail[int(size / 4 + 0.5) - 1]
+    if quartile < 1e-300:  # The weights are tied at their bound, or else a few draws hold all of it.
+        return 0.0 if weights[-size] > 0.5 else math.inf
+    points = 30 + int(math.sqrt(size))
+    rates = 1 / tail[-1] + (1 - np.sqrt(points / (np.arange(points) + 0.5))) / (3 * quartile)
+    shapes = np.log1p(-np.outer(rates, tail)).mean(1)
+    rate = softmax(size * (np.log(-rates / shapes) - shapes - 1)) @ rates
+    # A weak prior, worth ten draws, pulls towards a half.
+    return float((size * np.log1p(-rate * tail).mean() + 10 * 0.5) / (size + 10))

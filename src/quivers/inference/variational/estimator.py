@@ -1,0 +1,152 @@
+"""One guide against one set of data: estimates of the loss and its gradient, and weighted draws."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from contextlib import nullcontext
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from quivers.errors import InferenceError
+from quivers.inference.draws import Draws
+from quivers.inference.posterior import Posterior
+from quivers.inference.randomness import seed_from_torch, seeded
+from quivers.inference.variational.custom import CustomGuide
+from quivers.inference.variational.frames import balanced_noise
+from quivers.inference.variational.guide import AutoGuide, AutoNormalGuide
+from quivers.inference.variational.mean_field import draw_noise, loss_and_gradient, reparameterise
+from quivers.inference.variational.minibatch import Batches, Minibatch
+from quivers.inference.variational.objectives import ELBO, ImportanceWeightedELBO
+from quivers.inference.variational.points import AutoLaplaceApproximation, PointGuide
+from quivers.inference.variational.spaces import LogDensity, restated
+from quivers.model.limits import check_draws
+from quivers.morphism import Binding
+
+_FIXED_PARTICLES = 64
+_WORK_AT_ONCE = 3e7
+
+
+class Estimator:
+    def __init__(
+        self,
+        binding: Binding,
+        guide: AutoGuide | CustomGuide,
+        objective: ELBO | ImportanceWeightedELBO,
+        minibatch: Minibatch | None,
+        backend: str,
+    ) -> None:
+        self.binding, self.guide, self.objective = binding, guide, objective
+        self.posterior = posterior = Posterior.of(restated(binding, guide.space), backend, training=True)
+        self._is_weighted = isinstance(objective, ImportanceWeightedELBO) and not isinstance(guide, PointGuide)
+        self.batches = minibatch and self._batches(minibatch)
+        self.backend = "torch" if self.batches and not self.batches.is_native else posterior.backend
+        share = self.batches.size / self.batches.axis.size if self.batches else 1
+        self.particles = 1 if isinstance(guide, PointGuide) else objective.particles_for(posterior.cost * share)
+        # The commonest case needs no autograd.
+        self.is_mean_field = type(guide) is AutoNormalGuide and type(objective) is ELBO and not minibatch
+        self._fixed: tuple[np.ndarray, int] | None = None
+        # Where the latest estimate was taken.
+        self._at = np.empty((0, posterior.dimension))
+        guide.meet(binding, posterior)
+        self._noise_size = guide.noise_size((self.batches or posterior).dimension)
+
+    def _batches(self, minibatch: Minibatch) -> Batches:
+        is_native = self.posterior.backend == "native"
+        batches = Batches(self.binding, minibatch, self.guide.space, is_native, self._is_weighted)
+        if batches.local and not self.guide.is_separable:
+            site, name = batches.local[0], type(self.guide).__name__
+            message = f"`{name}` ties together the rows of `{site.name}`, so they cannot be taken in minibatches."
+            raise InferenceError(message, site.span, "Use `AutoNormalGuide`, or a guide of your own.")
+        shared = [site for site in self.binding.model.latents if site not in batches.local]
+        if self._is_weighted and shared:
+            message = f"The rows share `{shared[0].name}`, so minibatches would bias an importance-weighted bound."
+            raise InferenceError(message, shared[0].span, "Use `ELBO`, or make it a `param`.")
+        return batches
+
+    def fix_noise(self, seed: int) -> None:
+        """Make every estimate from the same draws, and from enough that an optimiser cannot fit their noise."""
+        random = np.random.default_rng(seed)
+        count = 1 if isinstance(self.guide, PointGuide) else max(_FIXED_PARTICLES, self.particles)
+        if self.guide.is_separable:
+            noise = draw_noise(random, count, self._noise_size)
+            self._fixed = noise / np.sqrt((noise**2).mean(0)), seed
+        else:
+            self._fixed = balanced_noise(random, self._noise_size), seed
+
+    def loss(self, random: np.random.Generator) -> float:
+        """Leave the gradient in each parameter's `grad`. The loss is NaN if a draw has no finite density."""
+        if self._fixed:
+            noise = self._fixed[0]
+        elif self._is_weighted:
+            noise = random.standard_normal((self.particles, self._noise_size))
+        else:
+            noise = draw_noise(random, self.particles, self._noise_size)
+        if self.is_mean_field:
+            return self._mean_field_loss(noise)
+        with torch.enable_grad(), seeded(self._fixed[1], self.binding.device) if self._fixed else nullcontext():
+            return self._loss_by_autograd(torch.from_numpy(noise), random)
+
+    def _mean_field_loss(self, noise: np.ndarray) -> float:
+        guide, posterior = self.guide, self.posterior
+        assert isinstance(guide, AutoNormalGuide)
+        if posterior.backend == "torch":
+            guide.model.zero_grad()
+        moments, units = guide.arrays()
+        with np.errstate(all="ignore"):
+            self._at, scales = reparameterise(moments, units, noise)
+            loss, gradient = loss_and_gradient(units, noise, scales, *posterior.evaluate(self._at, learn=True))
+        guide.moments.grad = torch.from_numpy(gradient).to(guide.moments)
+        return float(loss)
+
+    def _loss_by_autograd(self, noise: Tensor, random: np.random.Generator) -> float:
+        guide, batch = self.guide, self.batches.draw(random) if self.batches else None
+        module = guide if isinstance(guide, AutoGuide) else guide.module
+        tensors = [*module.parameters(), *self.binding.morphism.parameters()]
+        for tensor in tensors:
+            tensor.grad = None
+        by_row = bool(batch and batch.source.by_row)
+        # A line search needs the gradient of the very value that it sees.
+        by_path = isinstance(guide, AutoGuide) and not (self._fixed or by_row)
+        positions, log_guide = guide.propose(noise, batch, by_path)
+        log_weights = (batch.log_density() if batch else LogDensity.of(self.posterior))(positions) - log_guide
+        rows = batch.source.axis.size if batch and by_row else 1
+        loss = -(
+            self.objective.bound(log_weights / rows).mean() * rows if by_row else self.objective.bound(log_weights)
+        )
+        self._at = positions.numpy(force=True)
+        if not math.isfinite(log_weights.sum().item()):
+            return math.nan
+        if by_path and self._is_weighted and positions.requires_grad:
+            # Squared weights make the path's gradient unbiased here (Tucker, Lawson, Gu and Maddison, 2018).
+            shares = log_weights.detach().softmax(0)[:, None]
+            positions.register_hook(lambda slopes: slopes * shares)
+        if loss.requires_grad:
+            loss.backward()
+        slopes = (x.grad._values() if x.grad.is_sparse else x.grad for x in tensors if x.grad is not None)
+        return loss.item() if math.isfinite(sum(slope.sum().item() for slope in slopes)) else math.nan
+
+    def latest_positions(self) -> np.ndarray:
+        """Those of the latest estimate, or for a batch, which has only some coordinates, others like them."""
+        return np.concatenate([part.numpy(force=True) for part, _ in self._proposals(4)]) if self.batches else self._at
+
+    def draws(self, count: int) -> Draws:
+        """For all the rows."""
+        check_draws(count, self.posterior.dimension)
+        positions = np.concatenate([part.numpy(force=True) for part, _ in self._proposals(count)])
+        found = Draws.at(self.posterior.binding, positions[None], seed_from_torch())
+        return Draws(self.binding, found.shape, found.latents, found.params, found.seed)
+
+    @torch.no_grad()
+    def log_weights(self, count: int) -> np.ndarray:
+        density = LogDensity.of(self.posterior)
+        return torch.cat([density(part) - log_guide for part, log_guide in self._proposals(count)]).numpy(force=True)
+
+    @torch.no_grad()
+    def _proposals(self, count: int) -> Iterator[tuple[Tensor, Tensor]]:
+        guide = self.guide.laplace_approximation() if isinstance(self.guide, AutoLaplaceApproximation) else self.guide
+        step, size = int(_WORK_AT_ONCE / self.posterior.cost) + 1, guide.noise_size(self.posterior.dimension)
+        for start in range(0, count, step):
+            yield guide.propose(torch.randn(min(step, count - start), size, dtype=torch.float64))

@@ -1,0 +1,154 @@
+"""Variational inference with nothing to tune: choose a guide, fit it to convergence, and judge it."""
+
+from __future__ import annotations
+
+import math
+import time
+import warnings
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from quivers.errors import ConvergenceWarning, InferenceError, nearest
+from quivers.inference.posterior import Posterior, check_model
+from quivers.inference.randomness import seed_or_default, seeded
+from quivers.inference.result import Result, Run
+from quivers.inference.starts import scattered_starts
+from quivers.inference.variational.correlated import AutoLowRankMultivariateNormal, AutoMultivariateNormal
+from quivers.inference.variational.diagnosis import FEWEST_DRAWS, Diagnosis
+from quivers.inference.variational.estimator import Estimator
+from quivers.inference.variational.frames import Frame, Search
+from quivers.inference.variational.guide import AutoGuide, AutoNormalGuide
+from quivers.inference.variational.objectives import ELBO
+from quivers.inference.variational.points import AutoDelta, AutoLaplaceApproximation
+from quivers.inference.variational.spaces import restated
+from quivers.inference.variational.svi import SVI, require_positive
+from quivers.morphism import Binding, Morphism
+
+_KINDS: dict[str, tuple[type[AutoGuide], str]] = {
+    "normal": (AutoNormalGuide, "independent normals"),
+    "multivariate": (AutoMultivariateNormal, "a multivariate normal"),
+    "low_rank": (AutoLowRankMultivariateNormal, "a low-rank multivariate normal"),
+    "laplace": (AutoLaplaceApproximation, "a normal at the mode (Laplace's approximation)"),
+    "map": (AutoDelta, "the posterior mode"),
+}
+GUIDES = ("auto", *_KINDS)
+# "auto" takes the richest guide that these many latent values allow.
+_MOST_MULTIVARIATE, _MOST_LOW_RANK = 200, 20_000
+_MAX_STEPS, _RATE, _MODULE_RATE = 100_000, 0.03, 0.003
+_DRAWS, _NUMBERS_KEPT = 4000, 4e7
+# Gradients are spent on more starts and particles until they take about so many operations.
+_MOST_STARTS, _MOST_PARTICLES, _SPARE_WORK = 8, 32, 2e6
+
+
+def fit_variational(
+    model: Morphism, x: Any, data: Any, seed: int, guide: str = "auto", max_seconds: float = 600
+) -> Result:
+    """Fit a guide, and the model's parameters in place. The seed decides the result, unless time runs out."""
+    if guide not in GUIDES:
+        raise InferenceError(f"`guide` must be one of {GUIDES}, not {guide!r}.", hint=nearest(str(guide), GUIDES))
+    require_positive("max_seconds", max_seconds)
+    deadline, seed = time.monotonic() + max_seconds, seed_or_default(seed)
+    binding = check_model(model).bind(x, data, remember=True)
+    with seeded(seed, binding.device), warnings.catch_warnings():
+        warnings.simplefilter("ignore", ConvergenceWarning)
+        return _Fit(binding, x, data, seed, deadline).result(guide)
+
+
+@dataclass
+class _Fit:
+    binding: Binding
+    x: Any
+    data: Any
+    seed: int
+    deadline: float
+    notes: list[str] = field(default_factory=list)
+    doubts: list[str] = field(default_factory=list)
+    figures: dict[str, float] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.model = self.binding.morphism
+        self.learnt = [tensor for tensor in self.model.parameters() if tensor.requires_grad]
+        if not (self.learnt or self.binding.model.of_kind("latent", "missing", "index")):
+            raise InferenceError("The program has no latents and no parameters, so there is nothing to fit.")
+        self.posterior = Posterior.of(self.binding, "auto", training=True)
+
+    def result(self, kind: str) -> Result:
+        size = self.posterior.dimension
+        if kind == "auto":
+            kind = "multivariate" if size <= _MOST_MULTIVARIATE else "low_rank" if size <= _MOST_LOW_RANK else "normal"
+        make, description = _KINDS[kind]
+        guide, count = make(self.model), max(min(_DRAWS, int(_NUMBERS_KEPT / max(size, 1))), FEWEST_DRAWS)
+        if not size:
+            self._to_mode(guide, learn=True)
+            self.notes.append("The program has no continuous latents, so no approximation was needed.")
+            count = count if self.binding.model.of_kind("index") else 1
+        elif kind == "map":
+            self._to_mode(guide, learn=True)
+            self.notes.append(f"Found {description}. It is a single point, and says nothing of uncertainty.")
+            count = 1
+        else:
+            self.notes.append(f"Approximated the posterior of {size:,} latent values by {description}.")
+            if kind == "laplace":
+                if self.learnt:
+                    # Their joint mode with the latents can be degenerate, as where a param is a prior's scale.
+                    self._to_best_bound(AutoNormalGuide(self.model))
+                self._to_mode(guide, learn=False)
+            else:
+                self._to_best_bound(guide)
+        if self.learnt:
+            self.notes.append("The model's parameters were trained too, as point values with no uncertainty.")
+        estimator = Estimator(self.binding, guide, ELBO(), None, "auto")
+        if size and kind != "map":
+            self._judge(Diagnosis.of(estimator.log_weights(count)))
+        run = Run("svi", estimator.backend, not self.doubts, (*self.doubts,), (*self.notes,), figures=self.figures)
+        return Result(estimator.draws(count), run)
+
+    def _best_start(self, search: Search, to_mode: bool) -> Frame:
+        """Descend from several starts, so as not to settle for a negligible mode."""
+        count = min(int(_SPARE_WORK / search.posterior.cost) + 1, _MOST_STARTS)
+        starts = scattered_starts(search.posterior, 1 if search.learnt else count, self.seed)
+        descend = search.mode if to_mode else search.mean_field
+        return min((descend(search.around(start)) for start in starts), key=lambda frame: frame.loss)
+
+    def _to_mode(self, guide: AutoGuide, learn: bool) -> None:
+        posterior = Posterior.of(restated(self.binding, guide.space), "auto", training=True)
+        search = Search(posterior, self.seed, self.deadline, self.learnt if learn else ())
+        frame = self._best_start(search, to_mode=True)
+        if posterior.dimension:
+            guide.start(search, frame)
+        self.figures["log_density"] = -float(frame.loss)
+        if not frame.settled:
+            cause = "The density may have no maximum, as where a hierarchy's scale can shrink to 0."
+            self._doubt_search("The search for the mode did not settle.", cause)
+
+    def _to_best_bound(self, guide: AutoGuide) -> None:
+        search = Search(self.posterior, self.seed, self.deadline, self.learnt)
+        guide.start(replace(search, learnt=()), self._best_start(search, to_mode=False))
+        groups = [{"params": list(guide.parameters())}, {"params": self.learnt, "lr": _MODULE_RATE}]
+        pairs = min(int(_SPARE_WORK / self.posterior.cost / 2) + 1, _MOST_PARTICLES // 2)
+        svi = SVI(self.model, guide, torch.optim.Adam(groups, lr=_RATE), ELBO(2 * pairs))
+        left = max(self.deadline - time.monotonic(), 1e-9)
+        found = svi.converge(self.x, self.data, max_steps=_MAX_STEPS, max_seconds=left)
+        self.model.zero_grad()
+        self.figures["steps"] = steps = len(found.losses)
+        if found.converged:
+            self.notes.append(f"The optimiser settled after {steps:,} steps, of at most {_MAX_STEPS:,}.")
+        else:
+            cause = "The posterior may be improper, or a parameter may have no best value."
+            self._doubt_search(f"The optimiser had not settled after {steps:,} steps.", cause)
+
+    def _doubt_search(self, problem: str, cause: str) -> None:
+        is_late = time.monotonic() > self.deadline
+        self.doubts.append(f"{problem} {'Time ran out: raise `max_seconds`.' if is_late else cause}")
+
+    def _judge(self, found: Diagnosis) -> None:
+        self.figures |= {name: getattr(found, name) for name in ("elbo", "elbo_error", "log_evidence", "pareto_k")}
+        k = f"Pareto k is {found.pareto_k:.2f}" if math.isfinite(found.pareto_k) else "Pareto k is infinite"
+        if found.impossible:
+            self.doubts.append(f"The model has zero density at {found.impossible:.2%} of the draws. Use NUTS.")
+        if found.pareto_k > found.threshold:
+            self.doubts.append(f"{k}, above {found.threshold:.2g}, so the approximation is unreliable. Use NUTS.")
+        else:
+            self.notes.append(f"{k}, within the limit of {found.threshold:.2g}.")

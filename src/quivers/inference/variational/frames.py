@@ -1,0 +1,190 @@
+"""Find a posterior's centre, scales and correlations without a learning rate, so that guides can learn in its units."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from quivers.inference.posterior import Posterior
+from quivers.inference.variational.descent import minimise
+from quivers.inference.variational.mean_field import draw_noise, loss_and_gradient
+
+_FIRST_SCALE, _SCALE_ROUNDS, _SCALE_PAIRS = 0.1, 12, 8
+_PARTICLES, _SPARE_PAIRS = 16, 64
+_NEWTON_ROUNDS, _NEWTON_HALVINGS = 30, 8
+# Finite differences step this share of a scale.
+_NUDGE = 1e-3
+
+
+@dataclass(frozen=True)
+class Frame:
+    """A centre and a scale for each coordinate, with the loss there, and whether the search for it settled."""
+
+    centre: np.ndarray
+    scales: np.ndarray
+    loss: float = math.nan
+    settled: bool = False
+
+
+@dataclass(frozen=True)
+class Search:
+    """The `learnt` parameters of the model are moved too, and are left at their best."""
+
+    posterior: Posterior
+    seed: int
+    deadline: float = math.inf
+    learnt: Sequence[Tensor] = ()
+
+    def around(self, start: np.ndarray) -> Frame:
+        """Move towards the scales at which the ELBO is level: where scale² × the mean curvature over the guide is 1."""
+        random, scales = np.random.default_rng(self.seed), np.full(len(start), _FIRST_SCALE)
+        for _ in range(_SCALE_ROUNDS):
+            noise = random.choice([-1.0, 1.0], (_SCALE_PAIRS, len(start)))
+            noise = np.concatenate([noise, -noise])
+            values, slopes = self.posterior.evaluate(start + scales * noise)
+            if not (np.isfinite(values).all() and np.isfinite(slopes).all()):
+                scales /= 4
+                continue
+            bend = np.abs(scales * (noise * slopes).mean(0))
+            # A coordinate that shows no curvature at all may be on a flat step, and grows no further.
+            scales /= np.where(bend > 0, np.sqrt(np.clip(bend, 1 / 16, 1e4)), 1.0)
+        return Frame(start, scales)
+
+    def mean_field(self, first: Frame) -> Frame:
+        """The best independent normals for one fixed set of draws."""
+        size, ones = len(first.centre), np.ones(len(first.centre))
+        noise = draw_noise(np.random.default_rng([self.seed, 1]), _PARTICLES, size)
+        noise /= np.sqrt((noise**2).mean(0))
+
+        def objective(point: np.ndarray) -> tuple[float, np.ndarray]:
+            scales = np.exp(point[size : 2 * size])
+            values, slopes, learnt = self._evaluate(point[:size] + scales * noise, point[2 * size :])
+            loss, gradient = loss_and_gradient(ones, noise, scales, values, slopes)
+            return loss, np.concatenate([gradient.ravel(), learnt])
+
+        def units(point: np.ndarray) -> np.ndarray:
+            return np.concatenate([np.exp(point[size : 2 * size]), ones / 2, self._units(point[2 * size :])])
+
+        start = np.concatenate([first.centre, np.log(first.scales), self._learnt()])
+        best, settled = minimise(objective, start, units, 1e-4, 1000, self.deadline)
+        self._assign(best.at[2 * size :])
+        return Frame(best.at[:size], np.exp(best.at[size : 2 * size]), np.nan_to_num(best.value, nan=np.inf), settled)
+
+    def mode(self, first: Frame) -> Frame:
+        size = len(first.centre)
+
+        def objective(point: np.ndarray) -> tuple[float, np.ndarray]:
+            values, slopes, learnt = self._evaluate(point[None, :size], point[size:])
+            return -values[0], np.concatenate([-slopes[0], learnt])
+
+        def units(point: np.ndarray) -> np.ndarray:
+            return np.concatenate([first.scales, self._units(point[size:])])
+
+        start = np.concatenate([first.centre, self._learnt()])
+        best, settled = minimise(objective, start, units, 1e-8, 5000, self.deadline)
+        self._assign(best.at[size:])
+        return Frame(best.at[:size], self.around(best.at[:size]).scales, best.value, settled)
+
+    def correlated(self, first: Frame) -> tuple[np.ndarray, np.ndarray]:
+        """A mean and a Cholesky factor, by Newton steps on the curvature averaged over the guide (Stein's identity).
+
+        One step is exact for a normal posterior.
+        """
+        noise = balanced_noise(np.random.default_rng([self.seed, 2]), len(first.centre))
+        centre, root = first.centre, np.diag(first.scales)
+        values, slopes = self.posterior.evaluate(centre + noise @ root.T)
+        for _ in range(_NEWTON_ROUNDS):
+            if time.monotonic() > self.deadline or not np.isfinite(values.sum() + slopes.sum()):
+                break
+            whitened = slopes @ root
+            bends, directions = _eigen(-noise.T @ whitened / len(noise))
+            gain = -math.inf
+            for step in 0.5 ** np.arange(_NEWTON_HALVINGS):
+                precisions = 1 - step + step * np.maximum(np.abs(bends), 1e-4)
+                widened = root @ (directions / np.sqrt(precisions)) @ directions.T
+                moved = centre + step * root @ (directions / precisions) @ (directions.T @ whitened.mean(0))
+                found = self.posterior.evaluate(moved + noise @ widened.T)
+                with np.errstate(all="ignore"):
+                    gain = (found[0] - values).mean() - np.log(precisions).sum() / 2 + 0 * found[1].sum()
+                if gain > 0:
+                    centre, root, (values, slopes) = moved, widened, found
+                    break
+            if not gain > 1e-3:
+                break
+        return centre, _triangular(root)
+
+    def loosest(self, frame: Frame, rank: int) -> tuple[np.ndarray, np.ndarray]:
+        """The `rank` smallest curvatures in the frame's units, and their directions as columns, by Lanczos."""
+        size, random = len(frame.centre), np.random.default_rng([self.seed, 3])
+        positions = frame.centre + frame.scales * draw_noise(random, _PARTICLES // 2, size)
+        slopes = self.posterior.evaluate(positions)[1]
+        count = min(size, max(2 * rank, min(10 * rank + 50, int(1e7 / size))))
+        basis, images = np.zeros((count, size)), np.zeros((count, size))
+        vector = np.zeros(size)
+        for row in range(count):
+            # The noise carries the search on where the vectors so far already span an invariant subspace.
+            vector = vector + 1e-8 * random.standard_normal(size)
+            for _ in range(2):
+                vector -= basis.T @ (basis @ vector)
+            basis[row] = vector / np.linalg.norm(vector)
+            nudged = self.posterior.evaluate(positions + _NUDGE * frame.scales * basis[row])[1]
+            images[row] = vector = np.nan_to_num(frame.scales * (slopes - nudged).mean(0) / _NUDGE, posinf=0, neginf=0)
+        bends, directions = _eigen(basis @ images.T)
+        return bends[:rank], basis.T @ directions[:, :rank]
+
+    def laplace(self, frame: Frame) -> np.ndarray | None:
+        """The Cholesky factor of the inverse curvature at the centre, or None if that is no peak.
+
+        The second pass takes its differences in the units that the first found, where they lose no digits.
+        """
+        root = np.diag(frame.scales)
+        for _ in range(2):
+            above, below = (self.posterior.evaluate(frame.centre + sign * _NUDGE * root.T)[1] for sign in (1, -1))
+            if not np.isfinite(above.sum() + below.sum()):
+                return None
+            bends, directions = _eigen((below - above) @ root / (2 * _NUDGE))
+            root = root @ (directions / np.sqrt(np.maximum(np.abs(bends), 1e-8)))
+        return _triangular(root) if (bends > 1e-3).all() else None
+
+    def _evaluate(self, positions: np.ndarray, learnt: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        self._assign(learnt)
+        values, slopes = self.posterior.evaluate(positions, learn=bool(self.learnt))
+        return values, slopes, _flat([torch.zeros_like(x) if x.grad is None else x.grad for x in self.learnt])
+
+    def _learnt(self) -> np.ndarray:
+        return _flat(self.learnt)
+
+    def _units(self, learnt: np.ndarray) -> np.ndarray:
+        return np.maximum(np.abs(learnt), 1.0) / 10
+
+    def _assign(self, learnt: np.ndarray) -> None:
+        parts = torch.tensor(learnt).split([tensor.numel() for tensor in self.learnt]) if self.learnt else ()
+        for tensor, part in zip(self.learnt, parts, strict=True):
+            tensor.detach().copy_(part.view(tensor.shape))
+            tensor.grad = None
+
+
+def balanced_noise(random: np.random.Generator, dimension: int) -> np.ndarray:
+    """Normal rows whose mean is exactly 0 and whose covariance is exactly the identity."""
+    half = np.linalg.qr(random.standard_normal((dimension + _SPARE_PAIRS, dimension)))[0]
+    return np.concatenate([half, -half]) * math.sqrt(len(half))
+
+
+def _flat(tensors: Sequence[Tensor]) -> np.ndarray:
+    return np.concatenate([np.empty(0), *(tensor.numpy(force=True).ravel() for tensor in tensors)])
+
+
+def _eigen(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    return np.linalg.eigh((matrix + matrix.T) / 2)
+
+
+def _triangular(root: np.ndarray) -> np.ndarray:
+    """The Cholesky factor of root rootᵀ. Forming that product would lose half the digits."""
+    upper = np.linalg.qr(root.T, mode="r")
+    return upper.T * np.sign(np.diag(upper))

@@ -1,0 +1,141 @@
+"""Rewrite a log density as its unbiased estimate from some rows of one axis, or say why there is none."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from functools import cached_property
+
+import torch
+
+from quivers import ir
+from quivers.backends.native import NativeFunction
+from quivers.backends.torch_rules import call_host
+from quivers.errors import InferenceError, Span
+from quivers.inference.variational.spaces import Statements
+from quivers.ir import Array, Axes, Axis, Node, graph
+from quivers.ir.arrays import crossed_axes
+from quivers.ir.functions import where
+from quivers.ir.gradient import gradient
+from quivers.model.sites import Model
+
+
+class Subsampled:
+    """What depends on data alone, like `mean(h)`, is computed on all the rows, and only then cut to the batch.
+
+    With `by_row`, the target keeps the batch's axis, and holds the estimate that each row would give by itself.
+    """
+
+    def __init__(self, model: Model, whole: Statements, axis: Axis, size: int, by_row: bool) -> None:
+        self.axis, self.batch, self._by_row = axis, replace(axis, size=size), by_row
+        # The expression on the full data that each new data node stands for.
+        self.given: dict[str, Node] = {}
+        self._done: dict[Node, Node] = {}
+        # The nodes that hold a sum over the rows. Only what is linear in them stays unbiased.
+        self._estimates: set[Node] = set()
+        for site in model.sites:
+            if any(each.name == axis.name for each in ir.without(site.value.axes, site.distribution.batch_axes)):
+                raise self._refusal(f"`{site.name}` is drawn as one value along it", site.span)
+        terms = [(self._rewritten(node, span), span) for node, span in whole.terms]
+        conditions = [(self._rewritten(node, span), span) for node, span in whole.conditions]
+        for node, span in whole.conditions:
+            if node in self._estimates:
+                raise self._refusal("this statement bounds a sum over them", span)
+        if not self._estimates:
+            raise InferenceError(f"No statement that is being fitted lies on `{axis}`, so it has no minibatches.")
+        self.coordinates = [self._variable(array) for array in whole.coordinates]
+        self.params = [self._variable(param.value) for param in model.params]
+        self.target = Statements(self.coordinates, terms, conditions).target()
+
+    @cached_property
+    def function(self) -> NativeFunction:
+        (value, holds), inputs = self.target, [*self.coordinates, *self.params]
+        slopes = gradient(value, [array.node for array in inputs])
+        outputs = [Array(slope, array.axes) for slope, array in zip(slopes, inputs, strict=True)]
+        return NativeFunction(where(holds, value, -math.inf), outputs, inputs)
+
+    def cut(self, axes: Axes) -> Axes:
+        return tuple(self.batch if axis == self.axis else axis for axis in axes)
+
+    def _variable(self, array: Array) -> Array:
+        return Array(ir.variable(array.node.attr, self.cut(array.node.axes)), self.cut(array.axes))
+
+    def _rewritten(self, root: Node, span: Span) -> Node:
+        for node in graph.walk([root], lambda node: node.free and node not in self._done):
+            if node not in self._done:
+                self._done[node] = self._on_batch(node, span) if node.free else self._from_data(node)
+        return self._done[root]
+
+    def _from_data(self, node: Node) -> Node:
+        if not any(self.axis in part.axes for part in graph.walk([node])):
+            return node
+        name = f"given {len(self.given)}"
+        self.given[name] = node
+        return ir.data(name, self.cut(node.axes))
+
+    def _on_batch(self, node: Node, span: Span) -> Node:
+        args, estimated = [self._done[arg] for arg in node.args], [arg in self._estimates for arg in node.args]
+        if any(estimated):
+            if self.axis in node.axes or not _is_linear(node, estimated):
+                raise self._refusal("this statement depends on all of them at once", span)
+            self._estimates.add(node)
+        match node.op:
+            case "variable":
+                return ir.variable(node.attr, self.cut(node.axes))
+            case "expand":
+                return ir.expand(args[0], self.cut(node.axes))
+            case "carry":
+                return graph.carry(node.attr, args[0], self.cut(node.axes))
+            case "sum" if self.axis in node.attr:
+                self._estimates.add(node)
+                if self._by_row:
+                    return ir.total(args[0], ir.without(node.attr, [self.axis])) * self.axis.size
+                return ir.total(args[0], self.cut(node.attr)) * (self.axis.size / self.batch.size)
+            case "host" if self.axis in crossed_axes(node):
+                function, name, orders, axes = node.attr
+                if not self._works_by_row(node):
+                    raise self._refusal(f"`{name}` does not treat each of them by itself", span)
+                return ir.host_call(function, name, list(map(Array, args, map(self.cut, orders))), self.cut(axes))
+        if self.axis in crossed_axes(node):
+            raise self._refusal("this statement reads across them, or sums out an index that they share", span)
+        return graph.rebuild(node, args)
+
+    def _works_by_row(self, call: Node) -> bool:
+        """A function is opaque, so try whether leaving out and reordering rows changes its result for the others."""
+        function, _, orders, axes = call.attr
+        if self.axis not in axes or not any(self.axis in order for order in orders):
+            return False
+        modes = {part: part.training for part in function.modules()} if isinstance(function, torch.nn.Module) else {}
+        device = next((weight.device for part in modes for weight in part.parameters()), None)
+        random, rows = torch.Generator().manual_seed(0), torch.tensor([3, 0, 2], device=device)
+        shapes = [[5 if axis == self.axis else axis.size for axis in order] for order in orders]
+        many = [torch.rand(shape, generator=random, dtype=torch.float64).to(device) for shape in shapes]
+        few = [take(x, order, self.axis, rows) for x, order in zip(many, orders, strict=True)]
+        try:
+            for part in modes:
+                part.training = False
+            with torch.no_grad(), torch.random.fork_rng(devices=[]):
+                expected = take(call_host(function, many), axes, self.axis, rows)
+                return torch.allclose(call_host(function, few), expected, rtol=1e-3, atol=1e-5, equal_nan=True)
+        except (RuntimeError, IndexError, ValueError):  # It works for one number of rows only.
+            return False
+        finally:
+            for part, mode in modes.items():
+                part.training = mode
+
+    def _refusal(self, reason: str, span: Span) -> InferenceError:
+        message = f"Minibatches need the rows of `{self.axis}` to be independent, but {reason}."
+        return InferenceError(message, span, "Take them along another axis, or fit all the rows at once.")
+
+
+def take(values: torch.Tensor, axes: Axes, axis: Axis, rows: torch.Tensor, leading: int = 0) -> torch.Tensor:
+    """Those rows of an array, if it lies on the axis."""
+    return values.index_select(leading + axes.index(axis), rows.to(values.device)) if axis in axes else values
+
+
+def _is_linear(node: Node, estimated: list[bool]) -> bool:
+    if node.op in ("add", "sub", "neg", "sum", "expand"):
+        return True
+    if node.op == "where":
+        return not estimated[0]
+    return (node.op in ("mul", "weigh") and not all(estimated)) or (node.op == "div" and not estimated[1])

@@ -1,0 +1,207 @@
+"""Stochastic variational inference."""
+
+from __future__ import annotations
+
+import math
+import time
+import warnings
+from collections.abc import Mapping
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import torch
+
+from quivers.backends.native.function import WORK_PER_CALL
+from quivers.errors import ConvergenceWarning, InferenceError
+from quivers.inference.draws import Draws
+from quivers.inference.nuts.kernel import require_count
+from quivers.inference.posterior import NativePosterior, check_backend, check_model
+from quivers.inference.randomness import seed_from_torch
+from quivers.inference.starts import explain_zero_density
+from quivers.inference.variational.adam import FlatAdam
+from quivers.inference.variational.custom import CustomGuide
+from quivers.inference.variational.diagnosis import FEWEST_DRAWS, Diagnosis
+from quivers.inference.variational.estimator import Estimator
+from quivers.inference.variational.guide import AutoGuide, AutoNormalGuide
+from quivers.inference.variational.mean_field import adam_steps
+from quivers.inference.variational.minibatch import Minibatch
+from quivers.inference.variational.objectives import ELBO, ImportanceWeightedELBO
+from quivers.inference.variational.points import AutoDelta
+from quivers.inference.variational.settling import Convergence, settle
+from quivers.morphism import Binding, Morphism
+
+_REDRAWS = 20
+
+
+class SVI:
+    """Fits the guide, and the model's parameters if the optimiser holds them. `backend` is as for `MCMC`."""
+
+    def __init__(
+        self,
+        model: Morphism,
+        guide: torch.nn.Module,
+        optim: torch.optim.Optimizer,
+        loss: ELBO | ImportanceWeightedELBO | None = None,
+        *,
+        minibatch: Minibatch | None = None,
+        backend: str = "auto",
+    ) -> None:
+        check_model(model)
+        is_foreign = isinstance(guide, AutoGuide) and guide.model is not model
+        if is_foreign or not isinstance(guide, torch.nn.Module) or isinstance(guide, Morphism):
+            raise InferenceError("The guide must be an automatic guide of this same model, or your own `nn.Module`.")
+        if not isinstance(optim, torch.optim.Optimizer):
+            raise InferenceError(f"The optimiser must be one of `torch.optim`, not a {type(optim).__name__}.")
+        if not isinstance(loss, ELBO | ImportanceWeightedELBO | None):
+            raise InferenceError(f"The loss must be `ELBO()` or `ImportanceWeightedELBO()`, not {loss!r}.")
+        if not isinstance(minibatch, Minibatch | None):
+            raise InferenceError(f'`minibatch` must be like `Minibatch("Row", 256)`, not {minibatch!r}.')
+        self._needs_closure = isinstance(optim, torch.optim.LBFGS)
+        if minibatch and self._needs_closure:
+            raise InferenceError("`LBFGS` needs the same objective at every call, so it cannot use minibatches.")
+        self.model, self.guide, self.optim, self.loss, self.minibatch = model, guide, optim, loss or ELBO(), minibatch
+        self._requested = check_backend(backend)
+        self._estimator: Estimator | None = None
+        self._given: list[Any] = []
+
+    @property
+    def backend(self) -> str | None:
+        """The lowering that the latest step ran on."""
+        return self._estimator.backend if self._estimator else None
+
+    def step(self, x: Any = None, observations: Any = None) -> float:
+        """Take one step, and give the loss before it: an estimate of minus the bound."""
+        given = _objects_in(x, observations) if self.minibatch else []
+        if not (given and self._is_within_pass(given)):
+            binding = self.model.bind(x, observations, remember=True)
+            if self._estimator is None or self._estimator.binding is not binding:
+                self._start(binding)
+            self._given = given
+        if self._needs_closure:
+            return float(self.optim.step(self._loss))
+        loss = self._loss()
+        self.optim.step()
+        return loss
+
+    def run(self, x: Any, observations: Any, num_steps: int) -> torch.Tensor:
+        """The losses of `num_steps` calls of `step`. With Adam and `AutoNormalGuide`, the loop itself is native."""
+        require_count("num_steps", num_steps, 0)
+        losses, done = np.empty(num_steps), 0
+        while done < num_steps:
+            # A real step binds the data, makes the optimiser's state, and deals with draws of zero density.
+            losses[done] = self.step(x, observations)
+            done += 1 + self._native_steps(losses[done + 1 :])
+        return torch.from_numpy(losses)
+
+    def converge(
+        self,
+        x: Any = None,
+        observations: Any = None,
+        *,
+        tolerance: float = 0.01,
+        max_steps: int = 100_000,
+        max_seconds: float = math.inf,
+    ) -> Convergence:
+        """Step, with ever smaller learning rates, until the loss gains less than `tolerance`. It warns if it cannot."""
+        require_count("max_steps", max_steps, 1)
+        require_positive("tolerance", tolerance)
+        require_positive("max_seconds", max_seconds)
+        deadline, first = time.monotonic() + max_seconds, self.run(x, observations, 1)
+        found = settle(lambda steps: self.run(x, observations, steps), self.optim, tolerance, max_steps - 1, deadline)
+        if not found.converged:
+            message = f"The optimiser had not settled after {len(found.losses) + 1:,} steps."
+            warnings.warn(message, ConvergenceWarning, stacklevel=2)
+        return Convergence(found.converged, torch.cat([first, found.losses]))
+
+    def sample(self, num_samples: int = 1000) -> Draws:
+        """Draws from any guide, as one chain, for all the rows of the latest data."""
+        require_count("num_samples", num_samples, 1)
+        return self._started().draws(num_samples)
+
+    def diagnose(self, num_samples: int = 4000) -> Diagnosis:
+        """The ELBO, the evidence and Pareto k, on all the rows of the latest data."""
+        require_count("num_samples", num_samples, FEWEST_DRAWS)
+        if isinstance(self.guide, AutoDelta):
+            raise InferenceError("`AutoDelta` is a point, so it has no importance weights to judge it by.")
+        return Diagnosis.of(self._started().log_weights(num_samples))
+
+    def _started(self) -> Estimator:
+        if self._estimator is None:
+            raise InferenceError("The guide has not seen any data yet.", hint="Call `svi.step` first.")
+        return self._estimator
+
+    def _is_within_pass(self, given: list[Any]) -> bool:
+        """Comparing the data costs all their rows, so the same objects are compared only once in each pass."""
+        batches = self._estimator.batches if self._estimator else None
+        is_same = list(map(id, given)) == list(map(id, self._given))
+        return is_same and batches is not None and not batches.is_between_passes
+
+    def _native_steps(self, losses: np.ndarray) -> int:
+        estimator, guide = self._started(), self.guide
+        posterior = estimator.posterior
+        if not (estimator.is_mean_field and isinstance(guide, AutoNormalGuide)):
+            return 0
+        tensors = [guide.moments, *(param.tensor for param in posterior.binding.model.params)]
+        if not isinstance(posterior, NativePosterior) or not FlatAdam.suits(self.optim, tensors):
+            return 0
+        adam, function, units = FlatAdam(self.optim, tensors), posterior.function, guide.arrays()[1]
+        particles = estimator.particles
+        at_once = int(WORK_PER_CALL / (particles * posterior.cost + 1000)) + 1
+        with adam.lent(), function.one_thread():
+            while len(part := losses[adam.steps : adam.steps + at_once]):
+                taken = adam_steps(
+                    function.many, function.memory, self._random, particles, units, adam.point, adam.records, part
+                )
+                adam.steps += taken
+                if taken < len(part):
+                    _warn_of_zero_density()
+                    break
+        return adam.steps
+
+    def _start(self, binding: Binding) -> None:
+        groups = {id(tensor): group for group in self.optim.param_groups for tensor in group["params"]}
+        own = [tensor for tensor in self.guide.parameters() if tensor.requires_grad]
+        if binding.model.latents and own and not any(id(tensor) in groups for tensor in own):
+            raise InferenceError(
+                "The optimiser does not hold the guide's parameters.", hint="Add `guide.parameters()`."
+            )
+        guide = self.guide if isinstance(self.guide, AutoGuide) else CustomGuide(self.guide)
+        estimator = Estimator(binding, guide, self.loss, self.minibatch, self._requested)
+        if estimator.batches:
+            estimator.batches.is_sparse = isinstance(self.optim, torch.optim.SparseAdam)
+        # Adagrad makes its state at construction, before data have sized the tensors.
+        for tensor, state in self.optim.state.items():
+            if "sum" in state and state["sum"].shape != tensor.shape:
+                state["sum"] = torch.full_like(tensor, groups[id(tensor)]["initial_accumulator_value"])
+        if self._estimator is None:
+            self._seed = seed_from_torch()
+            self._random = np.random.default_rng(self._seed)
+        if self._needs_closure:
+            estimator.fix_noise(self._seed)
+        self._estimator = estimator
+
+    def _loss(self) -> float:
+        """Estimate the loss, and leave its gradient in each parameter's `grad`."""
+        estimator = self._started()
+        for _ in range(_REDRAWS):
+            if not math.isnan(loss := estimator.loss(self._random)):
+                return loss
+            _warn_of_zero_density()
+        problem = "No draw from the guide has a finite density"
+        raise explain_zero_density(estimator.posterior, estimator.latest_positions(), problem)
+
+
+def _objects_in(x: Any, observations: Any) -> list[Any]:
+    data = [*observations, *observations.values()] if isinstance(observations, Mapping) else [observations]
+    return [*(x if isinstance(x, tuple) else [x]), *data]
+
+
+def require_positive(name: str, value: object) -> None:
+    if not (isinstance(value, Real) and float(value) > 0):
+        raise InferenceError(f"`{name}` must be a positive number, not {value!r}.")
+
+
+def _warn_of_zero_density() -> None:
+    message = "The guide drew values at which the model has zero density, so its fit is biased. Use NUTS."
+    warnings.warn(message, ConvergenceWarning, stacklevel=4)
