@@ -81,7 +81,47 @@ def test_a_trend_is_no_change(changes, slope):
 
 def test_wandering_is_mostly_no_change_offline():
     found = [len(segment(lfilter([1], [1, -0.8], noise(seed, 1000))).changepoints) for seed in range(10)]
-    assert np.mean(found) < 1
+    assert np.mean(found) < 0.4
+
+
+@pytest.mark.parametrize("correlation", [0.5, 0.8, 1.0])
+def test_wandering_raises_few_alarms_and_hides_no_jump(correlation):
+    series = [lfilter([1], [1, -correlation], noise(seed, 500)) for seed in range(20)]
+    assert np.mean([len(OnlineDetector().run(x).alarms) for x in series]) < 1
+    assert sum(is_timely(OnlineDetector().run(x + 10 * (np.arange(500) >= 300)).alarms, 300) for x in series) >= 18
+
+
+def test_a_wandering_forecast_follows_the_last_value():
+    detector, values = OnlineDetector(), np.append(lfilter([1], [1, -0.9], noise(0, 2000)), [1, 2, 3, 4])
+    detector.run(values)
+    low, high = detector.forecast().interval(0.9)
+    assert [low.item(), detector.forecast().mean.item(), high.item()] == pytest.approx([1.95, 3.6, 5.25], abs=0.3)
+
+
+def test_rare_events_are_no_change(changes):
+    counts = [np.random.default_rng(seed).poisson(0.1, 500) for seed in range(30)]
+    assert sum(bool(changes(x)) for x in counts) <= 3
+
+
+@pytest.mark.parametrize("period", [7, 12, 24])
+def test_a_season_hides_no_step_offline(period):
+    season = noise(0, 500) + 5 * np.sin(2 * np.pi * np.arange(500) / period)
+    assert segment(season).changepoints == []
+    assert segment(season + 5 * (np.arange(500) >= 250)).changepoints == pytest.approx([250], abs=period / 2)
+
+
+def test_steps_without_noise_are_changes(changes):
+    assert changes(np.repeat([0.0, 5, 0, 5, 12], 60)) == [60, 120, 180, 240]
+
+
+@pytest.mark.parametrize("scale", [1e-300, 1e-160, 1e160, 1e300])
+def test_scales_whose_squares_overflow_are_refused(changes, scale):
+    with pytest.raises(DataError, match="too large or too small"):
+        changes(STEP * scale)
+
+
+def test_values_may_die_away_to_nothing(changes):
+    assert len(changes(np.append(STEP, 1e-200 * noise(1, 600)))) == 2
 
 
 def test_online_uses_only_the_past():

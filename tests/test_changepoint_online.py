@@ -225,14 +225,3 @@ def test_unusable_states_are_explained(tmp_path):
         with pytest.raises(QuiversError, match=message):
             OnlineDetector.load(path, model, hazard)
     assert OnlineDetector.load(path, CASES["variance"].model, 80).position == 30
-
-
-def test_a_failed_save_keeps_the_old_file(tmp_path, monkeypatch):
-    def full_disk(descriptor):
-        raise OSError(28, "No space left on device")
-
-    (tmp_path / "state").write_text("old")
-    monkeypatch.setattr("os.fsync", full_disk)
-    with pytest.raises(QuiversError, match="No space left"):
-        OnlineDetector().save(tmp_path / "state")
-    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]

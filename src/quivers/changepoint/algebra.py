@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
-from quivers.ir import Node, const, graph
+from quivers.ir import Axes, Node, const, graph
+from quivers.ir.arrays import crossed_axes
 
 # These act linearly on their first argument.
 _LINEAR = ("neg", "expand", "sum", "gather", "cumsum", "scatter")
@@ -92,3 +93,16 @@ def _is_linear_in_one(node: Node, reads: list[bool]) -> bool:
     if sum(reads) != 1:
         return False
     return node.op == "mul" or (node.op in (*_LINEAR, "div") and reads[0]) or (node.op == "solve" and reads[1])
+
+
+def substituted(node: Node, values: Mapping[Node, Node]) -> Node:
+    return graph.substitute([node], values)[0]
+
+
+def multiple(node: Node, latent: Node, axes: Axes) -> Node | None:
+    """The c in node = c × latent, if it is constant along the axes."""
+    parts = affine(node, latent.free)
+    if parts is None or not parts[0].is_const(0) or any(map(crossed_axes, graph.dependents([node], latent.free))):
+        return None
+    factor = substituted(node, {latent: const(1.0)})
+    return None if set(factor.axes) & set(axes) else factor

@@ -11,9 +11,9 @@ import math
 from typing import Any
 
 import numpy as np
-from scipy.ndimage import median_filter
+from scipy.ndimage import median_filter, uniform_filter1d
 
-from quivers.changepoint.compiled.yardsticks import REACH
+from quivers.changepoint.compiled.yardsticks import REACH, SMALLEST
 from quivers.changepoint.default import DefaultModel
 from quivers.changepoint.hazards import hazard_for_series
 from quivers.changepoint.lattice import Lattice
@@ -26,10 +26,15 @@ _INDEPENDENT = 0.35
 _PILOT_FLOOR = 0.1
 # Each spurious change hides some of the wandering, so the floor is measured again while changes keep disappearing.
 _ROUNDS = 6
+# A season stands out by this many standard errors.
+_SEASONAL = 4.0
+# Fitted segments and a finite window both hide part of the variance of averages.
+_MARGIN = 3.0
 # Values further out than this many standard deviations are not trusted.
 _CLIP = 3.0
 
 
+@np.errstate(over="ignore", invalid="ignore")  # The filter refuses values too large to square.
 def calibrated(model: DefaultModel, values: Any, hazard: Any, exact: bool) -> Lattice:
     table = model.table(values)
     table, centre, spread, noise, resolution = (np.stack(each, -1) for each in zip(*map(_survey, table.T), strict=True))
@@ -41,15 +46,17 @@ def calibrated(model: DefaultModel, values: Any, hazard: Any, exact: bool) -> La
         return Lattice(model, rows, hazard_for_series(hazard, count), exact, values)
 
     lattice = fit(noise)
-    correlation, _, observed = _residuals(lattice, table, noise)
+    correlation, _, observed, _ = _residuals(lattice, table, noise)
     is_independent = correlation + 2 / np.sqrt(observed) < _INDEPENDENT
     if is_independent.all():
         return lattice
+    is_seasonal = [_has_season(series) for series in table.T]
     lattice = fit(noise, np.where(is_independent, 0.0, _PILOT_FLOOR * spread**2))
     for _ in range(_ROUNDS):
-        correlation, variance, _ = _residuals(lattice, table, noise)
+        correlation, variance, _, standard = _residuals(lattice, table, noise)
         correlation = np.where(is_independent, 0.0, correlation.clip(0.0, 1 - 1 / (observed + 1)))
-        excess = variance * 2 * correlation / (1 - correlation)
+        bound = np.where(is_seasonal, _greatest_excess(standard), np.inf)
+        excess = variance * np.minimum(2 * correlation / (1 - correlation), bound)
         changes = lattice.solution[0]
         lattice = fit(np.where(is_independent, noise, np.maximum(noise, np.sqrt(variance))), excess)
         if len(lattice.solution[0]) >= len(changes):
@@ -66,6 +73,8 @@ def _survey(series: np.ndarray) -> tuple[np.ndarray, float, float, float, float]
         return series, values[0] if len(values) else 0.0, 1.0, 1.0, 0.0
     resolution = moves[moves > 0].min()
     noise = max(np.median(bends[bends > 0]) / _MEDIAN_BEND if bends.any() else 0.0, resolution / math.sqrt(12))
+    if moves.max() >= SMALLEST:  # A series that dies away has stopped.
+        noise = max(noise, SMALLEST)
     smooth = median_filter(values, 5, mode="mirror")
     spread = max(values.clip(smooth.min() - _CLIP * noise, smooth.max() + _CLIP * noise).std(), noise)
     # A segment takes its first value on trust, and the series' own first has no earlier segment to pass over it.
@@ -75,11 +84,11 @@ def _survey(series: np.ndarray) -> tuple[np.ndarray, float, float, float, float]
     return series, np.median(values), spread, noise, resolution
 
 
-def _residuals(lattice: Lattice, table: np.ndarray, noise: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For each series: the autocorrelation, variance and number of the best segmentation's residuals."""
+def _residuals(lattice: Lattice, table: np.ndarray, noise: np.ndarray) -> tuple[np.ndarray, ...]:
+    """For each series: the autocorrelation, variance, number and standardised values of the best fit's residuals."""
     changes = lattice.solution[0]
     lengths = np.diff([0, *changes, len(table)])
-    means = {name: np.repeat(x.numpy().reshape(len(lengths), -1), lengths, 0) for name, x in lattice.means().items()}
+    means = {name: np.repeat(x.numpy().reshape(len(lengths), -1), lengths, 0) for name, x in lattice.means.items()}
     age = np.arange(len(table)) - np.repeat([0, *changes], lengths)
     residuals = table - means["level"] - means["slope"] * age[:, None]
     observed = np.maximum((residuals == residuals).sum(0), 1)
@@ -90,4 +99,27 @@ def _residuals(lattice: Lattice, table: np.ndarray, noise: np.ndarray) -> tuple[
     correlation = (standard[1:] * standard[:-1]).sum(0) / np.maximum((standard**2).sum(0), 1e-300)
     # Each fitted level, slope and boundary takes about 1 / n off the autocorrelation.
     correlation += (3 * len(lengths) - 1) / observed
-    return correlation, (residuals**2).sum(0) / observed, observed
+    return correlation, (residuals**2).sum(0) / observed, observed, standard
+
+
+def _has_season(series: np.ndarray) -> bool:
+    """Whether the moves tend to reverse at one lag and to repeat at a longer one."""
+    moves = np.diff(series)
+    moves = moves[moves == moves]
+    if len(moves) < 12:
+        return False
+    signs = np.sign(moves - np.median(moves))
+    # In standard errors.
+    products = np.fft.irfft(np.abs(np.fft.rfft(signs, 2 * len(signs))) ** 2)
+    repeats = products[1 : len(signs) // 3] / math.sqrt(len(signs))
+    return bool((np.minimum(repeats, np.maximum.accumulate(-repeats)) > _SEASONAL).any())
+
+
+def _greatest_excess(residuals: np.ndarray) -> np.ndarray:
+    """A generous bound on the long-run variance over the variance, from how much long averages really vary.
+
+    Seasons are autocorrelated but cancel in averages, so ρ alone would raise the floor until it hid plain steps.
+    """
+    window = math.ceil(2 * math.sqrt(len(residuals)))
+    averages = uniform_filter1d(residuals, window, axis=0, mode="constant")
+    return np.maximum(_MARGIN * window * (averages**2).sum(0) / np.maximum((residuals**2).sum(0), 1e-300), 1.0)

@@ -44,7 +44,9 @@ def read_series(values: Any, one_step: bool = False) -> np.ndarray:
 class DefaultOutline:
     """The default model before data have shown how many series there are."""
 
-    morphism = None
+    def __init__(self, wanders: bool = True) -> None:
+        """With hindsight, wandering is measured on the whole series instead of being a kind of segment."""
+        self._wanders = wanders
 
     def before_data(self, covariates: Any) -> DefaultModel:
         raise QuiversError("The default model takes its scale from the data, so it has no forecast before any.")
@@ -53,17 +55,20 @@ class DefaultOutline:
         return self.build({"series": read_series(values, one_step).shape[1], "names": list(_by_name(values))})
 
     def build(self, shapes: Mapping[str, Any]) -> DefaultModel:
-        return DefaultModel(shapes)
+        return DefaultModel(shapes, self._wanders)
 
 
 class DefaultModel:
     # The first few values also set the yardsticks, which are rough until then.
     settling = 5
 
-    def __init__(self, shapes: Mapping[str, Any]) -> None:
-        self.shapes, self.width = shapes, shapes["series"]
-        self.recursion, self.constants = robust_recursion(self.width), Evaluator()
+    def __init__(self, shapes: Mapping[str, Any], wanders: bool) -> None:
+        self.shapes, self.width, self._wanders = shapes, shapes["series"], wanders
+        self.recursion, self.constants = robust_recursion(self.width, wanders), Evaluator()
         self.observed = {"value": slice(self.width)}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return DefaultModel, (self.shapes, self._wanders)
 
     def table(self, values: Any, one_step: bool = False) -> np.ndarray:
         if (names := self.shapes["names"]) and (by_name := _by_name(values)):

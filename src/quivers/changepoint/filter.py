@@ -39,7 +39,7 @@ class Refused(Exception):
 class Filter:
     def __init__(self, model: SegmentModel, hazards: HazardTable, limit: int | None, threshold: float = 1.0) -> None:
         """It keeps about `limit` runs, or with None all of them."""
-        recursion, self._hazards, self._exact = model.recursion, hazards, limit is None
+        self._model, self._hazards, self._limit, recursion = model, hazards, limit, model.recursion
         self._size = recursion.size
         self._functions = [BoundFunction(function, model.constants) for function in (recursion.begin, recursion.step)]
         self._scratch = aligned_zeros(max(recursion.begin.scratch_size, recursion.step.scratch_size))
@@ -56,6 +56,10 @@ class Filter:
         self.set(is_constant=hazards.is_constant)
         self._capacity = self._room = 0
         self._allocate((limit or 0) + INTERVAL)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Compiled code and raw addresses cannot be copied.
+        return Filter, (self._model, self._hazards, self._limit, self["threshold"]), self.snapshot()
 
     def set(self, **fields: Any) -> None:
         for name, value in fields.items():
@@ -91,9 +95,11 @@ class Filter:
         bank[:, 0], self._starts[:count], self._room = -np.inf, snapshot.starts, 0
         bank[index] = snapshot.runs
 
+    __setstate__ = restore
+
     def _make_room(self) -> None:
         """See to slots and hazards for the next `PAGE` steps."""
-        if self._exact and self["count"] + PAGE > self._capacity:
+        if self._limit is None and self["count"] + PAGE > self._capacity:
             self.restore(self.snapshot(), PAGE)
         if not self._hazards.is_constant:
             self._hazards.cover(np.append(self["position"] - self._starts[: self["count"]], 0))

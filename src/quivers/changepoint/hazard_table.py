@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from typing import Any
 
 import numpy as np
 import torch
@@ -24,6 +25,9 @@ class HazardTable:
         self.directory = np.full(1, -1)
         self._used = 0
         self.cover(np.zeros(1, dtype=np.int64))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return HazardTable, (self.hazard,)
 
     def cover(self, lengths: np.ndarray) -> None:
         """Load what runs of these lengths need for their next `PAGE` steps."""

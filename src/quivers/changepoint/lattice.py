@@ -26,9 +26,9 @@ class Lattice:
 
     def __init__(self, model: SegmentModel, rows: np.ndarray, hazard: Hazard, exact: bool, values: Any) -> None:
         """`values` are the user's own, to say where a row is at fault."""
-        self.model, self.rows, self._hazard = model, rows, hazard
+        self.model, self.rows, self._hazards = model, rows, HazardTable(hazard)
         limit = min(max(_WORK // len(rows), KEPT_RUNS), _MOST_RUNS)
-        self._filter = Filter(model, HazardTable(hazard), None if exact else limit)
+        self._limit = None if exact else limit
         self._stretch = PAGE * KEPT_RUNS // (_MOST_RUNS if exact else limit)
         self._snapshots = {}
         for first in range(0, len(rows), self._stretch):
@@ -40,8 +40,17 @@ class Lattice:
                 raise model.explain(rows[row], place_of(values, row)) from None
         self.log_evidence: float = self._filter["log_evidence"]
 
+    @cached_property
+    def _filter(self) -> Filter:
+        return Filter(self.model, self._hazards, self._limit)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """With the answers but no filter, so that whoever collects many results compiles nothing to read them."""
+        state = vars(self) | {"solution": self.solution, "means": self.means}
+        return {name: each for name, each in state.items() if name != "_filter"}
+
     def exactly(self) -> Lattice:
-        return Lattice(self.model, self.rows, self._hazard, True, None)
+        return Lattice(self.model, self.rows, self._hazards.hazard, True, None)
 
     def backwards(self) -> Iterator[tuple[int, np.ndarray]]:
         """Each stretch's first position and its trace, from the last to the first."""
@@ -91,6 +100,7 @@ class Lattice:
         starts, lengths, chances = map(np.concatenate, zip(*found, strict=True))
         return starts, lengths, chances
 
+    @cached_property
     def means(self) -> dict[str, Tensor]:
         """The posterior mean of each parameter, with a row for each segment of the most probable segmentation."""
         changes, recursion = self.solution[0], self.model.recursion

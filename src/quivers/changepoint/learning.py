@@ -28,10 +28,7 @@ def log_evidence(values: Any, model: Any = None, hazard: Any = None, *, exact: b
     By Fisher's identity, those are the posterior mean of the derivatives of each segment's own log probability.
     """
     fitted = (DefaultOutline() if model is None else Outline(model)).fit_to(values)
-    rows, hazard = (
-        rows_from_start(fitted, fitted.table(values)),
-        as_hazard(hazard),
-    )
+    rows, hazard = rows_from_start(fitted, fitted.table(values)), as_hazard(hazard)
     lattice = Lattice(fitted, rows, hazard, exact, values)
     starts, lengths, chances = lattice.segments(_NEGLIGIBLE)
     expected = _lengths_term(hazard, lengths, chances, is_cut_off=starts + lengths == len(rows))

@@ -17,9 +17,11 @@ from quivers.changepoint.hazards import hazard_for_series
 from quivers.changepoint.lattice import Lattice
 from quivers.changepoint.program import Outline
 from quivers.changepoint.segment_model import rows_from_start
+from quivers.changepoint.transport import sent_by_value
 from quivers.errors import QuiversError
 
 
+@sent_by_value
 @dataclass(frozen=True)
 class Segment:
     """The values `start` to `stop − 1`, and the posterior mean of each parameter."""
@@ -29,6 +31,7 @@ class Segment:
     parameters: dict[str, Tensor]
 
 
+@sent_by_value
 class Segmentation:
     """`changepoints` is the most probable segmentation. `probability[t]` is that of a new segment starting at t."""
 
@@ -38,14 +41,17 @@ class Segmentation:
         self.changepoints, self.probability = list(changes), torch.tensor(boundaries[:-1])
         self.probability[0] = 0.0
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Segmentation, (self.lattice,)
+
     def __repr__(self) -> str:
         return f"Segmentation({len(self.probability)} values, changepoints={self.changepoints})"
 
     @cached_property
     def segments(self) -> list[Segment]:
-        means = self.lattice.means()
+        means = self.lattice.means
         edges = pairwise([0, *self.lattice.solution[0], len(self.probability)])
-        return [Segment(*edge, {name: x[at] for name, x in means.items()}) for at, edge in enumerate(edges)]
+        return [Segment(*edge, {name: x[at].clone() for name, x in means.items()}) for at, edge in enumerate(edges)]
 
     def probability_near(self, index: int, within: int = 5) -> float:
         """The expected number of changes within so many steps of an index, or 1 if that is more."""
@@ -69,7 +75,7 @@ class Segmentation:
 def segment(values: Any, model: Any = None, hazard: Any = None, *, exact: bool = False) -> Segmentation:
     """The posterior over segmentations. Without a hazard, the prior expects two changes in the series."""
     if model is None:
-        return Segmentation(calibrated(DefaultOutline().fit_to(values), values, hazard, exact))
+        return Segmentation(calibrated(DefaultOutline(wanders=False).fit_to(values), values, hazard, exact))
     fitted = Outline(model).fit_to(values)
     rows = rows_from_start(fitted, fitted.table(values))
     return Segmentation(Lattice(fitted, rows, hazard_for_series(hazard, len(rows)), exact, values))

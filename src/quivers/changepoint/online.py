@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from dataclasses import dataclass
 from numbers import Real
 from os import PathLike
@@ -20,6 +21,7 @@ from quivers.changepoint.hazard_table import HazardTable
 from quivers.changepoint.hazards import as_hazard
 from quivers.changepoint.program import Outline
 from quivers.changepoint.segment_model import SegmentModel, place_of
+from quivers.changepoint.transport import sent_by_value
 from quivers.errors import QuiversError
 
 DEFAULT_THRESHOLD = 0.95
@@ -44,6 +46,7 @@ class Step(NamedTuple):
     alarm: Alarm | None
 
 
+@sent_by_value
 @dataclass(frozen=True)
 class Run:
     """The steps of one call of `run`. `alarm` is true at each step that raised one."""
@@ -62,6 +65,7 @@ class Run:
         return [alarm.changepoint for alarm in self.alarms]
 
 
+@sent_by_value
 class OnlineDetector:
     """Bayesian online change-point detection (Adams and MacKay 2007).
 
@@ -203,11 +207,9 @@ class OnlineDetector:
         detector.load_state_dict(state.read(path), str(path))
         return detector
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        # Compiled code and raw addresses cannot be copied.
-        return type(self), (self._outline.morphism, self._hazards.hazard), self.state_dict()
-
-    __setstate__ = load_state_dict
+    def __copy__(self) -> OnlineDetector:
+        # Two detectors cannot share one filter.
+        return copy.deepcopy(self)
 
 
 def _gap(model: SegmentModel, steps: int) -> np.ndarray:

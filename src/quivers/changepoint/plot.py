@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from quivers.atomic import replacing
 from quivers.changepoint.compiled.smoothing import entries
 from quivers.changepoint.lattice import Lattice
 from quivers.errors import QuiversError
@@ -34,12 +35,18 @@ def plot(result: Segmentation, path: Any, times: Any, title: str | None) -> Any:
     # Dollar signs in the user's text are not mathematics.
     with matplotlib.rc_context({"text.parse_math": False, "text.usetex": False}):
         figure = _draw(result, labels, title)
-        try:
-            if path is not None:
-                figure.savefig(path, dpi=130)
-        except (OSError, ValueError) as error:
-            raise QuiversError(f"Cannot write {path}: {getattr(error, 'strerror', None) or error}.") from None
+        if path is not None:
+            _save(figure, path)
     return figure
+
+
+def _save(figure: Any, path: Any) -> None:
+    with replacing(path) as draft:
+        try:
+            # Without a format, Matplotlib would add a suffix to a name that has none.
+            figure.savefig(draft, dpi=130, format=draft.suffix[1:] or "png")
+        except (ValueError, RuntimeError) as error:
+            raise QuiversError(f"Cannot write {path}: {error}.") from None
 
 
 def _draw(result: Segmentation, labels: Any, title: str | None) -> Any:

@@ -140,11 +140,13 @@ class Outline:
 class ProgramModel:
     settling = 1
 
-    def __init__(self, outline: Outline, shapes: Mapping[str, Any]) -> None:
+    def __init__(self, outline: Outline, shapes: Mapping[str, Any], frozen: dict[str, Any] | None = None) -> None:
+        """`frozen` holds the values of the `param`s, which are otherwise copied from the program."""
         self.outline, self.shapes = outline, shapes
         self.recursion, self.program = outline.translated(shapes["sizes"], shapes["labels"])
         self._lags, self._columns = self.program.lags, self.program.columns
-        self.constants = Evaluator({name: x.detach().clone() for name, x in self.params().items()})
+        self._frozen = frozen or {name: x.detach().clone() for name, x in self.params().items()}
+        self.constants = Evaluator(dict(self._frozen))
         edges = np.cumsum([0, *map(ir.count, self._columns.values())]).tolist()
         self._slices = dict(zip(self._columns, map(slice, edges, edges[1:]), strict=True))
         self.observed = {need.name: self._slices[need.name] for need in outline.needs if need.observed}
@@ -156,6 +158,9 @@ class ProgramModel:
                 raise CheckError(
                     f"{requirement.text}, but it is {show_some(value.flatten().tolist())}.", requirement.span
                 )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ProgramModel, (self.outline, self.shapes, self._frozen)
 
     def params(self) -> dict[str, torch.Tensor]:
         """The `param`s themselves, through which gradients flow."""

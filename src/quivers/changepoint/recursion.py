@@ -44,7 +44,7 @@ class Recursion:
     initial: Sequence[Node]
     updated: Sequence[Node]
     log_predictive: Node
-    # Whether anything is learnt from the row.
+    # Whether anything is learnt from the row. A model without source, and so without requirements, refuses it by −1.
     observed: Node
     requirements: Sequence[Requirement]
     forecasts: Mapping[str, Marginal]

@@ -18,10 +18,12 @@ from quivers.changepoint.offline import Segment
 from quivers.changepoint.program import Outline, ProgramModel
 from quivers.changepoint.rowwise import AGE
 from quivers.changepoint.translation import on_one_row
+from quivers.changepoint.transport import sent_by_value
 from quivers.errors import QuiversError
 from quivers.model.sites import Site
 
 
+@sent_by_value
 @dataclass(frozen=True)
 class Simulation:
     """`values` is a tensor, or a dict for a program that observes several names. `segments` hold the drawn latents."""

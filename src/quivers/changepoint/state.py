@@ -8,8 +8,6 @@ from __future__ import annotations
 import base64
 import hashlib
 import json
-import os
-import tempfile
 import weakref
 from dataclasses import dataclass
 from os import PathLike
@@ -19,6 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from quivers.atomic import replacing
 from quivers.changepoint.compiled.record import STATE
 from quivers.changepoint.default import DefaultOutline
 from quivers.changepoint.filter import Snapshot
@@ -137,21 +136,8 @@ def _checksum(saved: dict[str, Any]) -> str:
 
 
 def write(path: str | PathLike[str], saved: dict[str, Any]) -> None:
-    target = Path(path).resolve()
-    try:
-        if target.exists() and not target.is_file():
-            raise QuiversError(f"Cannot write {path}: it is not an ordinary file.")
-        with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as folder:
-            draft = Path(folder, "state")
-            with draft.open("w", encoding="utf-8") as file:
-                file.write(json.dumps(saved, indent=1) + "\n")
-                file.flush()
-                os.fsync(file.fileno())
-            if target.exists():
-                draft.chmod(target.stat().st_mode)
-            draft.replace(target)
-    except OSError as error:
-        raise QuiversError(f"Cannot write {path}: {error.strerror}.") from None
+    with replacing(path) as draft:
+        draft.write_text(json.dumps(saved, indent=1) + "\n", "utf-8")
 
 
 def read(path: str | PathLike[str]) -> Any:

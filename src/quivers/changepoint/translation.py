@@ -9,7 +9,8 @@ from functools import partial
 
 from quivers import ir
 from quivers.changepoint.families import Nodes
-from quivers.changepoint.recognition import FORMS, Group, Match, groups, recognise
+from quivers.changepoint.grouping import FORMS, Group, Match, groups
+from quivers.changepoint.recognition import recognise
 from quivers.changepoint.recursion import Marginal, Recursion
 from quivers.changepoint.rowwise import AGE, Rows
 from quivers.distributions.matrix_supports import identity

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import os
 import signal
 import sys
 from collections.abc import Iterator, Sequence
@@ -35,10 +36,10 @@ def watch(model: Path | None, mean_length: float | None, threshold: float | None
     """
     from quivers.changepoint import OnlineDetector
 
-    resumes = state is not None and state.exists()
-    detector = (
-        OnlineDetector.load(state, model, mean_length) if state and resumes else OnlineDetector(model, mean_length)
-    )
+    if state and os.path.exists(state):
+        detector = OnlineDetector.load(state, model, mean_length)
+    else:
+        detector = OnlineDetector(model, mean_length)
     if threshold is not None:
         detector.threshold = threshold
     if state:
@@ -47,9 +48,19 @@ def watch(model: Path | None, mean_length: float | None, threshold: float | None
     for lines in _batches(sys.stdin.buffer):
         with _uninterrupted():
             for alarm in _feed(detector, lines, first):
-                echo_json(alarm._asdict() | {"line": alarm.detected_at - first + 1}, indent=None)
+                _report(alarm, line=alarm.detected_at - first + 1)
             if state:
                 detector.save(state)
+
+
+def _report(alarm: Alarm, line: int) -> None:
+    try:
+        echo_json(alarm._asdict() | {"line": line}, indent=None)
+    except BrokenPipeError:
+        raise  # Click ends quietly.
+    except OSError as error:
+        sys.stdout = None  # Python would try the unwritten text again as it exits.
+        raise QuiversError(f"Cannot write to standard output: {error.strerror}.") from None
 
 
 def _batches(stream: Any) -> Iterator[list[str]]:

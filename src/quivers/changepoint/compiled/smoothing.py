@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import math
 
-import numba
 import numpy as np
+
+from quivers.backends.compilation import on_arrays
 
 _NEGLIGIBLE = -60.0
 
 
-@numba.njit(cache=True, nogil=True)
+@on_arrays
 def smooth(trace: np.ndarray, first: int, probability: np.ndarray, best: np.ndarray, following: np.ndarray) -> None:
     """Pass back each boundary's probability, and the log probability and next boundary of its best continuation."""
     for step in range(len(trace) - 1, -1, -1):

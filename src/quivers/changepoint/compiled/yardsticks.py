@@ -5,6 +5,8 @@ from __future__ import annotations
 import numba
 import numpy as np
 
+from quivers.backends.compilation import on_arrays
+
 # The memory of one series: how many values and moves it has seen, the last values, the last moves in order of
 # arrival, and the same moves sorted. A move is the size of a difference that is not 0.
 _VALUES, _MOVES = 5, 64
@@ -13,9 +15,11 @@ MEMORY_SIZE = 2 + _VALUES + 2 * _MOVES
 _MEDIAN_MOVE = 0.9539
 # How far jumps and outliers typically reach, in standard deviations.
 REACH = 5.0
+# Squares of sizes from this to its reciprocal can be summed and divided safely.
+SMALLEST = 1e-140
 
 
-@numba.njit(cache=True, nogil=True)
+@on_arrays
 def track(table: np.ndarray, memory: np.ndarray, position: int) -> tuple[np.ndarray, np.ndarray]:
     """The rows for `robust_recursion`, and the memory after them."""
     steps, count = table.shape
@@ -24,10 +28,12 @@ def track(table: np.ndarray, memory: np.ndarray, position: int) -> tuple[np.ndar
     for series in range(count):
         own = memory[series]
         values, moves, ranked = own[2 : 2 + _VALUES], own[2 + _VALUES : -_MOVES], own[-_MOVES:]
-        seen, moved = int(own[0]), int(own[1])
+        seen, moved = max(int(own[0]), 0), max(int(own[1]), 0)  # They may come from a file, and index below.
         for step in range(steps):
             value = table[step, series]
             move = abs(value - values[(seen - 1) % _VALUES]) if seen else 0.0
+            if moved and move < SMALLEST:  # A series that dies away has stopped.
+                move = 0.0
             known = min(seen, _VALUES)
             for at in range(known):
                 _insert(ordered, at, values[at])
