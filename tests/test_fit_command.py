@@ -31,10 +31,29 @@ def test_json():
     assert found["rate_before"]["mean"] > 2.5 * found["rate_after"]["mean"]
 
 
-def test_json_stays_valid_and_warnings_go_apart_when_there_are_too_few_draws():
-    outcome = fit(MODEL, DATA, "--json", "--draws", 2, "--show", "after")
+def test_a_fit_that_did_not_converge_says_so():
+    arguments = MODEL, DATA, "--draws", 2, "--max-seconds", 1e-9, "--show", "after"
+    outcome = fit(*arguments, "--json")
     assert json.loads(outcome.stdout, parse_constant=pytest.fail)["after[0]"]["r_hat"] is None
+    assert outcome.exit_code == 3
     assert "too few draws" in outcome.stderr
+    assert fit(*arguments).stdout.startswith("NOT CONVERGED")
+
+
+def test_a_gallery_name_stands_for_its_file():
+    assert fit("coal", DATA).stdout == fit(MODEL, DATA).stdout
+
+
+def test_svi():
+    assert 1888 < json.loads(fit(MODEL, DATA, "--method", "svi", "--json").stdout)["change_year"]["mean"] < 1893
+
+
+def test_outputs_are_checked_before_the_work(tmp_path):
+    table = tmp_path / "coal.csv"
+    table.write_text(DATA.read_text())
+    for output in (table, tmp_path / "absent" / "fit.nc"):
+        assert fit(MODEL, table, "--output", output).exit_code == 2
+    assert table.read_text() == DATA.read_text()
 
 
 def test_a_file_as_a_spreadsheet_saves_it_gives_the_same_result(tmp_path):

@@ -13,9 +13,12 @@ from quivers.backends import torch_rules as rules
 from quivers.backends.torch_plan import Step, plan
 from quivers.backends.torch_rules import fill_out, lay_out
 from quivers.ir import Array, Axes, Axis, Node, graph, shape, union, without
+from quivers.ir.room import FEW, check_room
 from quivers.ir.rows import Row, one_row
 
 Variables = Mapping[str, Tensor]
+# Arrays this short are not measured, and one step may hold this many arrays of its result's size.
+_SHORT, _TEMPORARIES = 64, 3
 
 
 def to_sorted(x: Tensor, axes: Axes) -> Tensor:
@@ -42,7 +45,9 @@ class Evaluator:
         self, arrays: Sequence[Array], variables: Variables | None = None, in_part: bool = False
     ) -> list[Tensor]:
         values = self.run([array.node for array in arrays], variables or {}, in_part)
-        return [fill_out(value, array.node.axes, array.axes) for value, array in zip(values, arrays, strict=True)]
+        full = [fill_out(value, array.node.axes, array.axes) for value, array in zip(values, arrays, strict=True)]
+        self._check_room(max(map(Tensor.numel, full), default=0))
+        return full
 
     def run(self, roots: Sequence[Node], variables: Variables, in_part: bool = False) -> list[Tensor]:
         """With `in_part`, the caller may ignore some elements of the roots, which must not spoil the gradient."""
@@ -58,6 +63,8 @@ class Evaluator:
 
     def _compute(self, step: Step, operands: list[Tensor], variables: Variables) -> Tensor:
         node = step.node
+        if step.size > _SHORT:
+            self._check_room(step.size * max(map(len, operands), default=1))
         match node.op:
             case "const":
                 return torch.full((1,), node.attr, dtype=torch.float64, device=self.device)
@@ -83,6 +90,10 @@ class Evaluator:
             return _zero_stays_zero(function, operands)
         return function(*operands)
 
+    def _check_room(self, elements: int) -> None:
+        if elements > FEW and self.device.type == "cpu":
+            check_room(_TEMPORARIES * elements, f"an array of {elements:,} values")
+
     def _scan(self, node: Node, variables: Variables) -> Tensor:
         _, axis, reverse = node.attr
         row = one_row([node], axis)
@@ -95,26 +106,32 @@ class Evaluator:
         return lay_out(stacked, (axis, *rest), node.axes)
 
     def step(
-        self, row: Row, axis: Axis, variables: Variables, reverse: bool = False
+        self, row: Row, axis: Axis, variables: Variables, reverse: bool = False, start: int = 0
     ) -> Iterator[tuple[int, dict[str, Tensor]]]:
-        """Yield each position with its row's variables. The caller adds the stepped ones before asking for the next."""
-        wholes = self.run([*row.columns.values()], variables, in_part=True)
+        """Yield each position with its row's variables. The caller adds the stepped ones before asking for the next.
+
+        With a `start`, `variables` holds the stepped ones too, which must be right before that row.
+        """
+        wholes, count = self.run([*row.columns.values()], variables, in_part=True), axis.size - start
         columns = {
-            name: whole.unbind(1 + node.axes.index(axis)) if axis in node.axes else [whole] * axis.size
+            name: whole.movedim(1 + node.axes.index(axis), 0)[start:].unbind() if axis in node.axes else [whole] * count
             for (name, node), whole in zip(row.columns.items(), wholes, strict=True)
         }
-        indices = [self.array(Array(read.index, (axis,)))[0].long().tolist() for read in row.lookbacks]
+        indices = [self.array(Array(read.index, (axis,)))[0, start:].long().tolist() for read in row.lookbacks]
         sources = [Array(row.nodes[read.source], without(read.source.axes, [axis])) for read in row.lookbacks]
         history: list[dict[int, Tensor]] = [
             defaultdict(functools.partial(torch.zeros, 1, *shape(source.axes), dtype=torch.float64, device=self.device))
             for source in sources
         ]
-        for position in reversed(range(axis.size)) if reverse else range(axis.size):
-            current = {**variables, **{name: column[position] for name, column in columns.items()}}
+        for read, source, index, past in zip(row.lookbacks, sources, indices, history, strict=True) if start else ():
+            whole = self.array(Array(read.source, (axis, *source.axes)), variables)
+            past.update((earlier, whole[:, earlier]) for earlier in index if 0 <= earlier < start)
+        for position in reversed(range(start, axis.size)) if reverse else range(start, axis.size):
+            current = {**variables, **{name: column[position - start] for name, column in columns.items()}}
             for read, index, past in zip(row.lookbacks, indices, history, strict=True):
-                if not reverse and index[position] >= max(position, 1):
+                if not reverse and index[position - start] >= max(position, 1):
                     raise graph.CrossesAxis
-                current[read.name] = past[index[position]]
+                current[read.name] = past[index[position - start]]
             yield position, current
             for past, value in zip(history, self.arrays(sources, current, in_part=True), strict=True):
                 past[position] = value

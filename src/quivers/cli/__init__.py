@@ -9,6 +9,7 @@ import click
 from quivers.cli.check import check
 from quivers.cli.detect import detect
 from quivers.cli.fit import fit
+from quivers.cli.predict import predict, simulate
 from quivers.cli.watch import watch
 from quivers.errors import QuiversError
 
@@ -22,7 +23,9 @@ class _Commands(click.Group):
 
 
 @click.group(
-    cls=_Commands, commands=[check, detect, fit, watch], context_settings={"help_option_names": ["-h", "--help"]}
+    cls=_Commands,
+    commands=[check, detect, fit, predict, simulate, watch],
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="quivers")
 def main() -> None:

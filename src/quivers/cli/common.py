@@ -1,15 +1,66 @@
-"""What the commands share: their kinds of argument, and JSON output."""
+"""What the commands share: their kinds of argument, warnings and JSON output."""
 
 from __future__ import annotations
 
 import json
 import math
+import os
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import click
 
+from quivers import gallery
+from quivers.errors import ConvergenceWarning, QuiversError, nearest
+
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+
+
+class _Model(click.Path):
+    """A file, or else a program of the gallery."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        is_named = not Path(value).is_file() and str(value) in gallery.names()
+        return gallery.path(value) if is_named else super().convert(value, param, ctx)
+
+
+class _Output(click.Path):
+    """Checked before the work starts, so that none is lost."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if not os.access(Path(value).parent, os.W_OK) or not Path(value).parent.is_dir():
+            self.fail(f"There is no writable folder {str(Path(value).parent)!r}.", param, ctx)
+        return super().convert(value, param, ctx)
+
+
+MODEL = _Model(exists=True, dir_okay=False, path_type=Path)
+OUTPUT = _Output(dir_okay=False, writable=True, path_type=Path)
+
+
+def refuse_overwriting(outputs: Iterable[Path | None], inputs: Iterable[Path]) -> None:
+    taken = [path.resolve() for path in inputs]
+    for output in filter(None, outputs):
+        if output.resolve() in taken:
+            raise click.UsageError(f"Writing {output} would replace another of this command's files.")
+        taken.append(output.resolve())
+
+
+def check_shown(names: Iterable[str], known: Iterable[str]) -> None:
+    for name in names:
+        if name not in known:
+            raise QuiversError(f"The program has no `{name}` to show.", hint=nearest(name, known))
+
+
+@contextmanager
+def plain_warnings() -> Iterator[None]:
+    """Warnings without Python's source lines. Those about convergence are left to the command."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", ConvergenceWarning)
+        warnings.showwarning = lambda message, *_, **__: click.echo(f"Warning: {message}", err=True)
+        yield
 
 
 def echo_json(value: Any, indent: int | None = 2) -> None:

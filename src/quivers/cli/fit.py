@@ -1,66 +1,71 @@
-"""`quivers fit`: sample a posterior and print its summary."""
+"""`quivers fit`: fit a model and print the summary of its posterior."""
 
 from __future__ import annotations
 
-import warnings
 from pathlib import Path
+from typing import Any
 
 import click
 
-from quivers.cli.common import FILE, echo_json
-from quivers.errors import ConvergenceWarning, QuiversError, nearest
+from quivers.cli.common import FILE, MODEL, OUTPUT, check_shown, echo_json, plain_warnings, refuse_overwriting
 
-_INTERRUPTED = 130
+NOT_CONVERGED, _INTERRUPTED = 3, 130
 
 
 @click.command()
-@click.argument("model", type=FILE)
-@click.argument("data", type=FILE)
+@click.argument("model", type=MODEL)
+@click.argument("data", type=FILE, nargs=-1)
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object, keyed by variable.")
 @click.option("--show", multiple=True, metavar="NAME", help="Summarise this latent, index or `let`. May be repeated.")
-@click.option("--draws", default=2500, show_default=True, type=click.IntRange(1), help="Draws in each chain.")
-@click.option("--warmup", type=click.IntRange(0), help="Warm-up draws in each chain.  [default: 400]")
-@click.option("--chains", default=4, show_default=True, type=click.IntRange(1))
-@click.option("--target-accept", default=0.8, show_default=True, help="Raise it if draws diverge.")
+@click.option("--output", type=OUTPUT, help="Save the result as NetCDF, for `quivers predict` and ArviZ.")
+@click.option("--plot", type=OUTPUT, help="Save a figure of traces, posteriors and a predictive check.")
+@click.option("--method", type=click.Choice(["nuts", "svi"]), default="nuts", show_default=True)
+@click.option("--guide", default="auto", help="For SVI: normal, multivariate, low_rank, laplace or map.")
+@click.option("--draws", "num_samples", type=click.IntRange(1), help="Draws in each chain of the first run.")
+@click.option("--warmup", "num_warmup", type=click.IntRange(0), help="Warm-up draws in each chain of the first run.")
+@click.option("--chains", "num_chains", default=4, show_default=True, type=click.IntRange(2))
+@click.option("--target-accept", default=0.8, show_default=True, help="For the first run.")
+@click.option("--max-seconds", default=600.0, show_default=True, help="Start no further run that would end after this.")
 @click.option("--seed", default=0, show_default=True, type=click.IntRange(0))
 def fit(
     model: Path,
-    data: Path,
+    data: tuple[Path, ...],
     as_json: bool,
     show: tuple[str, ...],
-    draws: int,
-    warmup: int | None,
-    chains: int,
-    target_accept: float,
-    seed: int,
+    output: Path | None,
+    plot: Path | None,
+    **options: Any,
 ) -> None:
-    """Sample the posterior of MODEL, a .qvr file, given DATA, a CSV, TSV or JSON file."""
-    from quivers.data import read_table
+    """Fit MODEL, a .qvr file or a name from the gallery, to the tables in DATA.
+
+    It runs until the chains converge. If they do not, it says why and exits with status 3.
+    """
+    refuse_overwriting([output, plot], [model, *data])
     from quivers.dsl import load
-    from quivers.inference import MCMC, Interrupted, NUTSKernel
-    from quivers.inference.nuts import DEFAULT_WARMUP
+    from quivers.inference import Interrupted, fitting
 
     morphism = load(model).morphism
-    for name in show:
-        if name not in morphism.outline.named:
-            raise QuiversError(f"The program has no `{name}` to show.", hint=nearest(name, morphism.outline.named))
-    mcmc = MCMC(
-        NUTSKernel(target_accept=target_accept), DEFAULT_WARMUP if warmup is None else warmup, draws, chains, seed
-    )
-    status = 0
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", ConvergenceWarning)
-        warnings.showwarning = lambda message, *_, **__: click.echo(f"Warning: {message}", err=True)
+    check_shown(show, morphism.outline.named)
+    with plain_warnings():
         try:
-            result = mcmc.run(morphism, None, read_table(data))
+            result = fitting.fit(morphism, list(data) or None, **options)
+            status = 0 if result.converged else NOT_CONVERGED
         except Interrupted as interruption:
             click.echo("Interrupted: this summarises only the finished draws.", err=True)
             result, status = interruption.result, _INTERRUPTED
-    summary = result.summary(show or None)
-    if as_json:
-        echo_json(dict(summary))
-    else:
-        click.echo(summary.table())
-    for warning in summary.warnings:
-        click.echo(f"Warning: {warning}", err=True)
+        for note in result.notes:
+            click.echo(note, err=True)
+        summary = result.summary(show or None)
+        if not result.converged:
+            click.echo("NOT CONVERGED: do not rely on these figures.", err=as_json)
+        if as_json:
+            echo_json(dict(summary))
+        else:
+            click.echo(summary.table())
+        for warning in result.warnings:
+            click.echo(f"Warning: {warning}", err=True)
+        if output:
+            result.save(output)
+        if plot:
+            result.plot(plot)
     click.get_current_context().exit(status)

@@ -59,6 +59,10 @@ class Hierarchy:
     def reads(self) -> frozenset[str]:
         return self.loc.free | self.scale.free
 
+    @property
+    def value(self) -> Node:
+        return self.loc + self.scale * self.free.node if self.is_noise else self.free.node
+
     def forward(self, new: Node) -> tuple[Node, Node]:
         """The program's own coordinate, and the log Jacobian."""
         if self.event:
@@ -201,5 +205,5 @@ class Recentred(Density):
         values = dict(zip(values, graph.substitute(list(values.values()), own), strict=True))
         self.transforms = values, graph.substitute(jacobians, own) + added
         new = {each.free: Array(each.backward(), each.free.axes) for each in chosen}
-        # These coordinates, given the program's own.
         self.from_plain = [new.get(free, free) for free in plain.coordinates]
+        self.to_plain = [Array(own.get(free.node, free.node), free.axes) for free in plain.coordinates]

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from quivers import ir
 from quivers.backends.torch_lowering import Evaluator, to_sorted
+from quivers.backends.torch_rules import lay_out
 from quivers.distributions import Distribution
+from quivers.distributions.matrix_supports import times_transpose
+from quivers.distributions.multivariate import MultivariateNormal
 from quivers.errors import DataError, InferenceError
 from quivers.ir import Array, Axis, graph
 from quivers.ir.rows import one_row
@@ -17,22 +21,38 @@ from quivers.model.sites import Site
 from quivers.morphism.binding import Binding
 
 
-def simulate(binding: Binding, count: int) -> dict[str, Tensor]:
-    """`count` draws of every site, and the params, as variables."""
-    model = binding.model
+@dataclass(frozen=True)
+class Known:
+    """A site's values, as a variable holds them, where `mask` is true. Elsewhere they are finite and mean nothing."""
+
+    values: Tensor
+    mask: Tensor
+
+
+def simulate(
+    binding: Binding, count: int, given: Mapping[str, Tensor] | None = None, known: Mapping[str, Known] | None = None
+) -> dict[str, Tensor]:
+    """`count` draws of every site, given what is `known` of them, as variables. `given` stands in for the params."""
+    model, is_prior, known = binding.model, known is None, dict(known or {})
+    variables = {**(binding.params() if given is None else given)}
+    variables |= {name: each.values for name, each in known.items() if each.mask.all()}
+    waiting = [site for site in model.sites if site.name not in variables]
     for score in model.scores:
-        raise InferenceError("A program with a `score` has no prior to simulate from.", score.span)
-    for site in model.sites:
+        if is_prior:
+            raise InferenceError("A program with a `score` has no prior to simulate from.", score.span)
+        for site in (site for site in waiting if site.name in score.terms.node.free):
+            raise InferenceError(f"New values of `{site.name}` cannot be simulated, as a `score` reads it.", score.span)
+    for site in waiting:
         if not site.distribution.family.proper:
             raise InferenceError(f"`{site.name}` has an improper prior, which cannot be simulated.", site.span)
-    variables = binding.params()
-    waiting = list(model.sites)
+        if site.first_rows is not None:
+            known[site.name] = _with_first_rows(binding, site, known.get(site.name))
     while waiting:
         names = {site.name for site in waiting}
         if site_ready := next((site for site in waiting if names.isdisjoint(site.reads)), None):
-            variables[site_ready.name] = _whole(binding, site_ready, variables, count)
+            variables[site_ready.name] = _whole(binding, site_ready, variables, count, known.get(site_ready.name))
         else:
-            variables |= _stepped(binding, _entangled(waiting), variables, count)
+            variables |= _stepped(binding, _entangled(waiting), variables, count, known)
         waiting = [site for site in waiting if site.name not in variables]
     return variables
 
@@ -49,22 +69,45 @@ def draw(
         raise InferenceError(f"`{site.name}` cannot be drawn: {error.message}", site.span, error.hint) from None
 
 
-def _whole(binding: Binding, site: Site, variables: Mapping[str, Tensor], count: int) -> Tensor:
-    drawn = draw(binding.evaluator, site, site.distribution, variables, count)
-    if site.first_rows is None:
+def _whole(binding: Binding, site: Site, variables: Mapping[str, Tensor], count: int, known: Known | None) -> Tensor:
+    distribution = site.distribution
+    drawn = draw(binding.evaluator, site, distribution, variables, count)
+    if known is None:
         return drawn
-    is_first, given = _first_rows(binding, site)
-    return torch.where(is_first, given, drawn)
+    axes = ir.union(site.value.axes)
+    event = [1 + axes.index(axis) for axis in ir.without(axes, distribution.batch_axes)]
+    if event and (known.mask.any(event) != known.mask.all(event)).any():
+        drawn = _conditioned(binding, site, variables, drawn, known)
+    return torch.where(known.mask, known.values, drawn)
 
 
-def _first_rows(binding: Binding, site: Site) -> tuple[Tensor, Tensor]:
-    """Which elements an `observe` conditions on, and the data that give them."""
+def _conditioned(binding: Binding, site: Site, variables: Mapping[str, Tensor], drawn: Tensor, known: Known) -> Tensor:
+    """Matheron's rule: x + Σ Σₖₖ⁻¹ (y − x)ₖ is a draw of a normal vector given its known components k."""
+    law = site.distribution.law
+    if not isinstance(law, MultivariateNormal):
+        message = f"The components of `{site.name}` depend on each other, so new ones cannot be added."
+        raise InferenceError(message, site.span, "Of such sites, only a `MultivariateNormal` can grow.")
+    axes, order = site.value.axes, ir.union(site.value.axes)
+    matrix = law.arguments.get("covariance_matrix")
+    matrix = times_transpose(law.root, law.event) if matrix is None else matrix
+    covariance = binding.evaluator.array(Array(matrix, (*axes[:-1], *law.event)), variables)
+    mask, gap = (lay_out(x, order, axes) for x in (known.mask, known.values - drawn))
+    identity = torch.eye(axes[-1].size, dtype=torch.float64, device=binding.device)
+    factor = torch.linalg.cholesky(torch.where(mask[..., None] & mask[..., None, :], covariance, identity))
+    weights = torch.cholesky_solve(torch.where(mask, gap, 0.0)[..., None], factor)
+    return drawn + to_sorted((covariance @ weights)[..., 0], axes)
+
+
+def _with_first_rows(binding: Binding, site: Site, known: Known | None) -> Known:
+    """The elements that an `observe` conditions on come from the data."""
     assert site.first_rows is not None
     is_first = binding.evaluator.array(Array(site.first_rows, ir.union(site.value.axes))) != 0
     given = binding.evaluator.data.get(site.name)
     if given is None or (given.isnan() & is_first).any():
         raise DataError(f"`{site.name}` conditions on its first rows, so simulation must be given them.", site.span)
-    return is_first, given
+    if known is None:
+        return Known(given.nan_to_num(0.0), is_first)
+    return Known(torch.where(is_first, given, known.values), is_first | known.mask)
 
 
 def _entangled(waiting: Sequence[Site]) -> list[Site]:
@@ -75,34 +118,52 @@ def _entangled(waiting: Sequence[Site]) -> list[Site]:
     return [site for site in waiting if site in group]
 
 
-def _stepped(binding: Binding, group: list[Site], variables: Mapping[str, Tensor], count: int) -> dict[str, Tensor]:
+def _stepped(
+    binding: Binding, group: list[Site], variables: Mapping[str, Tensor], count: int, known: Mapping[str, Known]
+) -> dict[str, Tensor]:
     nodes = graph.dependents([node for site in group for node in site.distribution.inputs], {s.name for s in group})
     lags = binding.model.lags
     axis = next((lags[index][0].axis for node in nodes for index in node.args if index in lags), None)
     try:
         if axis is None or any(axis not in site.distribution.batch_axes for site in group):
             raise graph.CrossesAxis
-        return _row_by_row(binding, group, axis, variables, count)
+        return _row_by_row(binding, group, axis, variables, count, known)
     except graph.CrossesAxis:
         message = f"`{group[0].name}` cannot be simulated, because it depends on values that are drawn after it."
         raise InferenceError(message, group[0].span) from None
 
 
 def _row_by_row(
-    binding: Binding, group: list[Site], axis: Axis, variables: Mapping[str, Tensor], count: int
+    binding: Binding,
+    group: list[Site],
+    axis: Axis,
+    variables: Mapping[str, Tensor],
+    count: int,
+    known: Mapping[str, Known],
 ) -> dict[str, Tensor]:
     inputs = [node for site in group for node in site.distribution.inputs]
     row = one_row(inputs, axis, [site.name for site in group])
     one = {site: site.distribution.map(row.nodes.__getitem__, ir.without(site.value.axes, [axis])) for site in group}
     dimension = {site: 1 + ir.union(site.value.axes).index(axis) for site in group}
-    starts = {site: _first_rows(binding, site) for site in group if site.first_rows is not None}
+    given = {site: known[site.name] for site in group if site.name in known}
+    # For each site, whether each row is wholly known. The rows before the first that is not are passed over.
+    is_known = {site: each.mask.movedim(dimension[site], 0).flatten(1).all(1) for site, each in given.items()}
+    start = min(int(is_known[site].cumprod(0).sum()) if site in given else 0 for site in group)
+    start = min(start, axis.size - 1)
+    wholes = {**variables, **{site.name: each.values for site, each in given.items()}}
     rows: dict[Site, list[Tensor]] = {site: [] for site in group}
-    for position, current in binding.evaluator.step(row, axis, variables):
+    for position, current in binding.evaluator.step(row, axis, wholes, start=start):
         for site in group:
-            if site in starts and starts[site][0].select(dimension[site], position).all():
-                given = starts[site][1].select(dimension[site], position)
-                current[site.name] = given.expand(count, *given.shape[1:])
-            else:
-                current[site.name] = draw(binding.evaluator, site, one[site], current, count)
-            rows[site].append(current[site.name])
-    return {site.name: torch.stack(rows[site], dimension[site]) for site in group}
+            is_given = site in given and is_known[site][position]
+            value = None if is_given else draw(binding.evaluator, site, one[site], current, count)
+            if site in given:
+                values, mask = (x.select(dimension[site], position) for x in (given[site].values, given[site].mask))
+                value = values.expand(count, *values.shape[1:]) if value is None else torch.where(mask, values, value)
+            assert value is not None
+            current[site.name] = value
+            rows[site].append(value)
+    results = {site.name: torch.stack(rows[site], dimension[site]) for site in group}
+    for site in group if start else ():
+        before = given[site].values.narrow(dimension[site], 0, start)
+        results[site.name] = torch.cat([before.expand(count, *before.shape[1:]), results[site.name]], dimension[site])
+    return results

@@ -1,0 +1,106 @@
+"""`quivers simulate` and `quivers predict`: tables of simulated values, from the prior and from a saved fit."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from quivers.cli.common import FILE, MODEL, OUTPUT, check_shown, echo_json, plain_warnings, refuse_overwriting
+from quivers.cli.fit import NOT_CONVERGED
+
+if TYPE_CHECKING:
+    from quivers.inference.prediction import Prediction
+
+
+def _shared_options(command: Callable[..., None]) -> Callable[..., None]:
+    for option in (
+        click.option("--seed", default=0, show_default=True, type=click.IntRange(0)),
+        click.option("--output", type=OUTPUT, help="Write a CSV, TSV, Parquet or JSON file instead of printing CSV."),
+        click.option("--show", multiple=True, metavar="NAME", help="Give this site or `let`. May be repeated."),
+        click.argument("data", type=FILE, nargs=-1),
+    ):
+        command = option(command)
+    return command
+
+
+@click.command()
+@click.argument("model", type=MODEL)
+@_shared_options
+@click.option("--draws", default=1, show_default=True, type=click.IntRange(1), help="How many sets of data.")
+@click.option("--json", "as_json", is_flag=True, help="Print every site and `let` as nested lists, keyed by name.")
+def simulate(
+    model: Path,
+    data: tuple[Path, ...],
+    show: tuple[str, ...],
+    output: Path | None,
+    seed: int,
+    draws: int,
+    as_json: bool,
+) -> None:
+    """Simulate data from the priors of MODEL. DATA holds the predictors, if it has any."""
+    _check_output(output, as_json, [model, *data])
+    from quivers.dsl import load
+    from quivers.inference import Predictive
+
+    morphism = load(model).morphism
+    check_shown(show, morphism.outline.named)
+    with plain_warnings():
+        prediction = Predictive(morphism, num_samples=draws, seed=seed)(None, list(data) or None)
+    if as_json:
+        values = {name: prediction[name][0] for name in show or prediction.binding.model.named}
+        echo_json({name: (x if draws > 1 else x[0]).tolist() for name, x in values.items()}, indent=None)
+    else:
+        _write(prediction, show, output, as_draws=True)
+
+
+@click.command()
+@click.argument("result", type=FILE)
+@_shared_options
+@click.option("--steps", type=click.IntRange(1), help="Forecast this many rows, where DATA gives no new ones.")
+@click.option("--along", metavar="OBJECT", help="The object that has new rows, if not the usual one.")
+@click.option("--draws", type=click.IntRange(1), help="Give this many draws of each row, instead of a summary.")
+@click.option("--json", "as_json", is_flag=True, help="Print the summary as one JSON object, keyed by element.")
+def predict(
+    result: Path,
+    data: tuple[Path, ...],
+    show: tuple[str, ...],
+    output: Path | None,
+    seed: int,
+    draws: int | None,
+    as_json: bool,
+    **options: Any,
+) -> None:
+    """Predict the rows of DATA, or else the training rows, from the RESULT that `quivers fit --output` saved."""
+    _check_output(output, as_json, [result, *data])
+    from quivers.inference.export.stored import load_result
+
+    fitted = load_result(result)
+    check_shown(show, fitted.binding.model.named)
+    with plain_warnings():
+        prediction = fitted.predict(list(data) or None, num_samples=draws, seed=seed, **options)
+    for name, labels in prediction.new_groups.items():
+        click.echo(f"{len(labels):,} of `{name}` were not in the training data, such as {labels[0]!r}.", err=True)
+    if as_json:
+        echo_json(dict(prediction.summary(show or None)))
+    else:
+        _write(prediction, show, output, as_draws=draws is not None)
+    if not fitted.converged:
+        click.echo("Warning: the fit did NOT CONVERGE, so do not rely on these predictions.", err=True)
+        click.get_current_context().exit(NOT_CONVERGED)
+
+
+def _check_output(output: Path | None, as_json: bool, inputs: list[Path]) -> None:
+    if output and as_json:
+        raise click.UsageError("--json prints to standard output, so it cannot go with --output.")
+    refuse_overwriting([output], inputs)
+
+
+def _write(prediction: Prediction, show: tuple[str, ...], output: Path | None, as_draws: bool) -> None:
+    from quivers.data import write_table
+    from quivers.inference.tables import draws_table, summary_table
+
+    names = show or prediction.observed or [site.name for site in prediction.binding.model.sites]
+    write_table((draws_table if as_draws else summary_table)(prediction, names), output)

@@ -1,0 +1,225 @@
+"""Run NUTS, see what is wrong, repair it, and run again."""
+
+from __future__ import annotations
+
+import math
+import time
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from quivers.inference.automatic import coordinates, modes
+from quivers.inference.automatic.coordinates import Coordinates
+from quivers.inference.convergence import Findings, examine
+from quivers.inference.draws import Draws
+from quivers.inference.mcmc import Interrupted
+from quivers.inference.nuts import DEFAULT_WARMUP, Chains, NUTSKernel
+from quivers.inference.posterior import Posterior
+from quivers.inference.result import Result, Run
+from quivers.inference.sampling import Workers
+from quivers.inference.starts import scattered_starts
+
+_SCOUT_WARMUP, _SCOUT_DRAWS, _SCOUT_DEPTH = 150, 50, 8
+# The first run takes the larger number of draws if they cost fewer operations than this.
+_FIRST_DRAWS, _CHEAP = (1000, 2500), 2e10
+MOST_DRAWS, _MOST_VALUES = 50_000, 2.5e8
+_ACCEPTANCE = (0.8, 0.9, 0.95, 0.99, 0.999)
+_DEEPEST, _LONG_WARMUP, _MOST_RUNS = 12, 1000, 16
+_REMEDY = "Look for a scale that can reach 0, a step in the density, or a prior that is far too wide."
+
+
+@dataclass(frozen=True)
+class Plan:
+    coordinates: Coordinates
+    kernel: NUTSKernel
+    num_warmup: int
+    num_samples: int
+
+
+@dataclass(frozen=True)
+class Attempt:
+    plan: Plan
+    chains: Chains
+    draws: Draws
+    findings: Findings
+    seconds: float
+
+    @property
+    def divergent_share(self) -> float:
+        return self.findings.diverged / self.draws.count
+
+    @property
+    def merit(self) -> tuple[bool, float]:
+        """Larger is better."""
+        ess = 0.0 if self.findings.is_frozen else min(self.findings.ess, 2.0 * self.findings.wanted_ess)
+        return self.findings.converged, ess / (1.0 + self.findings.diverged)
+
+    def plain(self, positions: np.ndarray) -> np.ndarray:
+        return self.plan.coordinates.to_plain(positions)
+
+
+class Search:
+    """Only `max_seconds` depends on the clock: a fit that ends within it is decided by the seed."""
+
+    def __init__(self, plain: Posterior, workers: Workers, num_chains: int, seed: int, max_seconds: float) -> None:
+        self.plain, self.workers, self.num_chains, self.seed = plain, workers, num_chains, seed
+        self.max_seconds, self.deadline = max_seconds, time.monotonic() + max_seconds
+        self.seeds = np.random.default_rng(seed)
+        self.notes: list[str] = []
+        self.warnings: list[str] = []
+        self.runs = self.num_gradients = 0
+        self.best: Attempt | None = None
+        self.has_alternatives = bool(plain.dimension and coordinates.hierarchies_of(plain.binding))
+
+    def run(self, kernel: NUTSKernel, num_warmup: int | None, num_samples: int | None) -> Result:
+        plan = Plan(Coordinates(self.plain), kernel, DEFAULT_WARMUP if num_warmup is None else num_warmup, 0)
+        plan, starts = self._scout(plan)
+        latest = self._attempt(replace(plan, num_samples=num_samples or plan.num_samples), starts)
+        while not (latest.findings.has_mixed and not latest.findings.diverged) and self.runs < _MOST_RUNS:
+            if (repaired := self._repair(latest)) is None:
+                break
+            latest = repaired
+        assert self.best is not None
+        return self._result(self.best if self.best.findings.converged and not self.warnings else latest)
+
+    def _next_seed(self) -> int:
+        return int(self.seeds.integers(2**62))
+
+    def _sample(self, plan: Plan, plain_starts: np.ndarray) -> Chains:
+        starts = plan.coordinates.from_plain(plain_starts)
+        lengths = plan.num_warmup, plan.num_samples
+        chains = self.workers.sample(plan.coordinates.posterior, plan.kernel, starts, *lengths, self._next_seed())
+        self.num_gradients += chains.num_gradients
+        return chains
+
+    def _scout(self, plan: Plan) -> tuple[Plan, np.ndarray]:
+        """Short chains from scattered starts show where the mass is, and what the data say of each hierarchy."""
+        if not self.plain.dimension:
+            return replace(plan, num_samples=_FIRST_DRAWS[1]), np.empty((self.num_chains, 0))
+        count = 16 if self.plain.cost < 2e6 and self.plain.backend == "native" else 8
+        short = Plan(plan.coordinates, replace(plan.kernel, max_tree_depth=_SCOUT_DEPTH), _SCOUT_WARMUP, _SCOUT_DRAWS)
+        scouts = self._sample(short, scattered_starts(self.plain, count, self._next_seed()))
+        if scouts.interrupted:
+            raise KeyboardInterrupt
+        kept = modes.that_matter(modes.find_modes(scouts), scouts)
+        good = [chain for mode in kept for chain in mode.chains]
+        dropped = f", and left out {count - len(good)} that found only negligible mass" * (len(good) < count)
+        self.notes.append(f"Searched from {count} starts{dropped}.")
+        if self.has_alternatives:
+            pooled = scouts.positions[good].reshape(-1, self.plain.dimension)
+            plan = replace(plan, coordinates=coordinates.adapted(self.plain, pooled, self._next_seed()))
+        work = scouts.num_steps[good].mean() * (self.plain.cost + 100 * self.plain.dimension)
+        is_cheap = self.plain.backend == "native" and work * self.num_chains * _FIRST_DRAWS[1] < _CHEAP
+        draws = min(_FIRST_DRAWS[int(is_cheap)], self._most_draws)
+        return replace(plan, num_samples=draws), modes.spread_over(kept, scouts, self.num_chains)
+
+    @property
+    def _most_draws(self) -> int:
+        return max(min(MOST_DRAWS, int(_MOST_VALUES / self.num_chains / max(self.plain.dimension, 1))), 250)
+
+    def _attempt(self, plan: Plan, plain_starts: np.ndarray) -> Attempt:
+        began = time.monotonic()
+        chains = self._sample(plan, plain_starts)
+        found = Draws.at(plan.coordinates.posterior.binding, chains.positions, self.seed)
+        draws = Draws(self.plain.binding, found.shape, found.latents, found.params, self.seed)
+        attempt = Attempt(plan, chains, draws, examine(draws, chains, plan.kernel), time.monotonic() - began)
+        self.runs += 1
+        if chains.interrupted:
+            raise Interrupted(self._result(attempt if draws.count or self.best is None else self.best))
+        if self.best is None or attempt.merit >= self.best.merit:
+            self.best = attempt
+        return attempt
+
+    def _repair(self, latest: Attempt) -> Attempt | None:
+        """The next run, or None if nothing more can be done."""
+        findings, chains, plan = latest.findings, latest.chains, latest.plan
+        found = modes.find_modes(chains)
+        kept = modes.that_matter(found, chains)
+        if len(kept) > 1 and not findings.has_mixed and modes.are_settled(kept, chains):
+            self.warnings.append(_several_modes(kept, latest))
+            return None
+        starts = latest.plain(modes.spread_over(kept, chains, self.num_chains))
+        is_grave = latest.divergent_share > 0.005 or findings.is_frozen or findings.ess < findings.wanted_ess / 2
+        if self.has_alternatives and (is_grave or (findings.diverged and plan.kernel.target_accept >= 0.95)):
+            return self._in_other_coordinates(latest, starts) if self._can_afford(3 * latest.seconds) else None
+        repaired = plan if len(kept) < len(found) and self.runs < 4 else self._repaired(latest)
+        if repaired is None:
+            return None
+        growth = (repaired.num_warmup + repaired.num_samples) / (plan.num_warmup + plan.num_samples)
+        slowing = 1 if repaired.kernel == plan.kernel else 2
+        return self._attempt(repaired, starts) if self._can_afford(growth * slowing * latest.seconds) else None
+
+    def _in_other_coordinates(self, latest: Attempt, starts: np.ndarray) -> Attempt:
+        self.has_alternatives = False
+        thinned = latest.chains.positions[:, :: max(latest.plan.num_samples // 16, 1)]
+        pooled = latest.plain(thinned.reshape(-1, self.plain.dimension))
+        alternatives = [
+            coordinates.adapted(self.plain, pooled, self._next_seed()),
+            coordinates.non_centred(self.plain),
+            Coordinates(self.plain),
+        ]
+        best = latest
+        for each in alternatives:
+            attempt = self._attempt(replace(latest.plan, coordinates=each), starts)
+            best = attempt if attempt.merit > best.merit else best
+            if attempt.findings.converged:
+                break
+        return best
+
+    def _repaired(self, latest: Attempt) -> Plan | None:
+        findings, plan = latest.findings, latest.plan
+        kernel = replace(plan.kernel, max_tree_depth=_DEEPEST) if findings.is_slow else plan.kernel
+        higher = [each for each in _ACCEPTANCE if each > kernel.target_accept]
+        if (findings.diverged or findings.is_frozen) and higher:
+            kernel = replace(kernel, target_accept=higher[min(latest.divergent_share > 0.002, len(higher) - 1)])
+        if findings.has_mixed:
+            return None if kernel == plan.kernel else replace(plan, kernel=kernel)
+        # R-hat − 1 falls in proportion to the number of draws.
+        wanted = 1.5 * max(findings.wanted_ess / findings.ess, 100 * (findings.r_hat - 1))
+        is_hopeless = (
+            plan.num_samples >= min(10_000, self._most_draws) and wanted * plan.num_samples > 3 * self._most_draws
+        )
+        if kernel == plan.kernel and (is_hopeless or plan.num_samples >= self._most_draws):
+            self.warnings.append(f"`fit` gave up: {self._most_draws:,} draws in each chain are not enough.")
+            return None
+        draws = max(math.ceil(plan.num_samples * min(max(wanted, 2.0), 4.0) / 100) * 100, _FIRST_DRAWS[0])
+        draws = plan.num_samples if is_hopeless else max(min(draws, self._most_draws), plan.num_samples)
+        return Plan(plan.coordinates, kernel, max(plan.num_warmup, _LONG_WARMUP), draws)
+
+    def _can_afford(self, seconds: float) -> bool:
+        if time.monotonic() + seconds < self.deadline:
+            return True
+        assert self.best is not None
+        problem = f"`fit` stopped, as another run would take it past its {self.max_seconds:g} seconds."
+        (self.notes if self.best.findings.converged else self.warnings).append(problem)
+        return False
+
+    def _result(self, attempt: Attempt) -> Result:
+        plan, findings, notes = attempt.plan, attempt.findings, list(self.notes)
+        if plan.coordinates.description:
+            notes.append(f"Sampled {plan.coordinates.description}.")
+        runs = f", in the best of {self.runs} runs" * (self.runs > 1)
+        notes.append(
+            f"Took {attempt.draws.shape[0]} chains of {attempt.draws.shape[1]:,} draws after {plan.num_warmup:,} of "
+            f"warm-up, with a target acceptance of {plan.kernel.target_accept:g}{runs}."
+        )
+        run = Run.of_chains(attempt.chains, self.plain.backend, findings.converged, findings.warnings(_REMEDY))
+        warnings = (*self.warnings, *run.warnings)
+        return Result(
+            attempt.draws, replace(run, warnings=warnings, notes=tuple(notes), num_gradients=self.num_gradients)
+        )
+
+
+def _several_modes(found: list[modes.Mode], attempt: Attempt) -> str:
+    names = list(attempt.draws.latents)
+    columns = attempt.draws.columns(names)
+    means, spreads = (np.stack([f(columns[mode.chains], (0, 1)) for mode in found]) for f in (np.mean, np.std))
+    with np.errstate(all="ignore"):
+        widest = int(np.nanargmax(np.ptp(means, 0) / spreads.sum(0)))
+    element = [element for name in names for element in attempt.draws.element_names(name)][widest]
+    places = ", ".join(f"{x:.4g} ({share:.0%})" for x, share in zip(means[:, widest], modes.shares(found), strict=True))
+    return (
+        f"The posterior has at least {len(found)} modes that matter, and chains do not cross between them. `{element}` "
+        f"is near {places}, with rough shares of the mass. The draws do not have these shares, and their summary mixes "
+        "the modes. If the modes only swap labels or signs, rule that out with `[ordered]` or `[low=0]`."
+    )

@@ -1,0 +1,80 @@
+"""`quivers.fit`: from a model and its data to a posterior that has converged, in one call."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from concurrent.futures import Executor
+from typing import Any
+
+from quivers.data import read_data
+from quivers.dsl import Program, load
+from quivers.errors import ConvergenceWarning, InferenceError, nearest
+from quivers.inference.automatic.search import Search
+from quivers.inference.mcmc import posterior_to_sample
+from quivers.inference.nuts import NUTSKernel
+from quivers.inference.nuts.kernel import require_count
+from quivers.inference.randomness import seed_or_default
+from quivers.inference.result import Result
+from quivers.inference.sampling import Workers
+from quivers.morphism import Morphism
+
+Model = str | os.PathLike[str] | Program | Morphism
+METHODS = ("nuts", "svi")
+
+
+def as_morphism(model: Model) -> Morphism:
+    if isinstance(model, str) and "\n" in model:
+        raise InferenceError("The model is source text, where a path is expected.", hint="Pass `quivers.loads(text)`.")
+    model = load(model) if isinstance(model, str | os.PathLike) else model
+    if not isinstance(model, Program | Morphism):
+        raise InferenceError(f"The model must be a path, a program or a morphism, not a {type(model).__name__}.")
+    return model.morphism if isinstance(model, Program) else model
+
+
+def fit(
+    model: Model,
+    data: Any = None,
+    *,
+    x: Any = None,
+    seed: int | None = None,
+    method: str = "nuts",
+    guide: str = "auto",
+    num_chains: int = 4,
+    num_samples: int | None = None,
+    num_warmup: int | None = None,
+    target_accept: float = 0.8,
+    max_seconds: float = 600,
+    num_threads: int | None = None,
+    progress: bool | None = None,
+    executor: Executor | None = None,
+) -> Result:
+    """Sample until R-hat is below 1.01, the ESS is 100 for each chain and no draw diverges, repairing what it can.
+
+    `model` is a path, a loaded program or a morphism, and `data` a dict, a frame, a path or a list of them.
+    `num_samples`, `num_warmup` and `target_accept` set the first run only. No run starts that is expected to end after
+    `max_seconds`. See `result.converged`, `result.notes` and `result.warnings`, each of which is also a
+    `ConvergenceWarning`. With `method="svi"`, a `guide` is fitted instead.
+    """
+    if method not in METHODS:
+        raise InferenceError(f"`method` must be one of {METHODS}, not {method!r}.", hint=nearest(str(method), METHODS))
+    if not isinstance(max_seconds, int | float) or not max_seconds > 0:
+        raise InferenceError(f"`max_seconds` must be a positive number, not {max_seconds!r}.")
+    if guide != "auto" and method != "svi":
+        raise InferenceError('A `guide` needs `method="svi"`.')
+    require_count("num_chains", num_chains, 2)
+    for name, value, least in (("num_samples", num_samples, 1), ("num_warmup", num_warmup, 0)):
+        if value is not None:
+            require_count(name, value, least)
+    morphism, data, seed = as_morphism(model), read_data(data), seed_or_default(seed)
+    if method == "svi":
+        from quivers.inference.variational.fitting import fit_variational
+
+        result = fit_variational(morphism, x, data, seed, guide, max_seconds)
+    else:
+        kernel, workers = NUTSKernel(target_accept=target_accept), Workers(num_threads, progress, executor)
+        search = Search(posterior_to_sample(morphism, x, data, "auto"), workers, num_chains, seed, max_seconds)
+        result = search.run(kernel, num_warmup, num_samples)
+    for message in result.warnings:
+        warnings.warn(message, ConvergenceWarning, stacklevel=2)
+    return result

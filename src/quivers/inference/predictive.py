@@ -1,0 +1,124 @@
+"""`Predictive`: data simulated from the prior, or from a posterior on the training rows or on new ones."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from quivers.data import read_data
+from quivers.data.extension import Extension, Training
+from quivers.data.keys import keys_of, match_keys, names_read
+from quivers.errors import DataError, InferenceError, nearest
+from quivers.inference.draws import Draws
+from quivers.inference.nuts.kernel import require_count
+from quivers.inference.posterior import check_model
+from quivers.inference.prediction import Prediction
+from quivers.inference.randomness import seed_or_default, seeded
+from quivers.ir import graph
+from quivers.model.rows import are_linked, roots_of, row_objects
+from quivers.morphism import Binding, Morphism
+from quivers.morphism.arguments import Inputs
+from quivers.morphism.holding import Holding, bind_holding, held_reductions
+
+_DEFAULT_SAMPLES = 1000
+
+
+class Predictive:
+    """`posterior` is a result, any other draws, or a fitted guide. Without one, the latents come from their priors.
+
+    By default there is one prediction for each posterior draw, and 1,000 from a prior or a guide.
+    """
+
+    def __init__(
+        self, model: Morphism, posterior: Any = None, num_samples: int | None = None, seed: int | None = None
+    ) -> None:
+        if num_samples is not None:
+            require_count("num_samples", num_samples, 1)
+        if not (posterior is None or isinstance(posterior, Draws) or hasattr(posterior, "sample")):
+            raise InferenceError(f"The posterior must be a result or a guide, not a {type(posterior).__name__}.")
+        self.model, self.posterior, self.num_samples, self.seed = check_model(model), posterior, num_samples, seed
+
+    def __call__(
+        self, x: Any = None, data: Any = None, *, steps: int | None = None, along: str | Sequence[str] | None = None
+    ) -> Prediction:
+        """Without data, or with the training data, it replicates the training rows. Other rows are new ones.
+
+        `steps` is the number of new rows, where no column gives it. `along` names their object, where the default,
+        the axis of a recurrence or else the first of each `observe`, is not the one.
+        """
+        if steps is not None:
+            require_count("steps", steps, 1)
+        seed, data = seed_or_default(self.seed), read_data(data)
+        if self.posterior is None:
+            return self._from_prior(x, data, steps, along, seed)
+        draws = self._draws(seed)
+        training = draws.binding
+        inputs = Inputs(self.model.arrow, x, data) if x is not None else None
+        if inputs and inputs.batches:
+            raise DataError("`x` is a batch, but prediction takes one input at a time.")
+        rows = _rows(training, along)
+        if steps and not rows:
+            raise DataError("The program has no rows to add `steps` to.", hint='Name their object: `along="Step"`.')
+        continued = [name for name in rows if are_linked(training.model, name)]
+        survey = training.morphism.survey
+        needs = list(survey.needs.values())
+        basis = Training(training.dataset, needs, survey.objects, rows, continued)
+        extension = basis.extended(inputs.data if inputs else data, steps, _only_for_scoring(training))
+        held = held_reductions(training, rows, extension.unseen, in_full=not extension.rows.isdisjoint(continued))
+        holding = bind_holding(training, extension.dataset, held, simulating=True)
+        holding.binding.check(holding.binding.density.data_requirements, data)
+        return Prediction(holding, extension, draws, draws.shape, seed)
+
+    def _draws(self, seed: int) -> Draws:
+        draws = self.posterior
+        if not isinstance(draws, Draws):
+            with seeded(seed + 1, next(draws.parameters()).device):
+                draws = draws.sample(self.num_samples or _DEFAULT_SAMPLES)
+        fitted = draws.binding.morphism
+        if fitted is not self.model and _sites(fitted) != _sites(self.model):
+            raise InferenceError("The posterior is of another model.", hint="Use `result.predict(data)`.")
+        if not draws.count:
+            raise InferenceError("There are no draws to predict from: sampling stopped during warm-up.")
+        if self.num_samples in (None, draws.count):
+            return draws
+        chosen = np.arange(self.num_samples) * draws.count // self.num_samples
+        latents = {name: values[chosen] for name, values in draws.latents.items()}
+        return Draws(draws.binding, (1, self.num_samples), latents, draws.params, draws.seed)
+
+    def _from_prior(self, x: Any, data: Any, steps: int | None, along: Any, seed: int) -> Prediction:
+        if steps or along:
+            raise InferenceError("`steps` and `along` need a posterior to go on from.", hint="Give the object a size.")
+        needs = list(self.model.survey.needs.values())
+        observed = names_read([need for need in needs if need.observed])
+        has_values = len(match_keys(observed, keys_of(data))) == len(observed)
+        binding = self.model.bind(x, data, simulating=True)
+        reads_observed = any(each.value.node.free & {*observed} for each in binding.model.reductions)
+        holding = Holding(binding, {})
+        if has_values and reads_observed:  # A prior may be scaled by the data, as in `sd(y)`.
+            training = self.model.bind(x, data)
+            held = [each for each in held_reductions(training, _rows(training, None), (), False) if each.is_data]
+            holding = bind_holding(training, binding.dataset, held, simulating=True)
+        extension = Extension(binding.dataset, given=set(binding.dataset.values))
+        return Prediction(holding, extension, None, (1, self.num_samples or _DEFAULT_SAMPLES), seed)
+
+
+def _sites(model: Morphism) -> list[tuple[str, str]]:
+    return [(site.name, site.span.text) for site in model.outline.sites]
+
+
+def _rows(training: Binding, along: str | Sequence[str] | None) -> list[str]:
+    if along is None:
+        return row_objects(training.model, {need.indexes or "" for need in training.morphism.survey.needs.values()})
+    names = [along] if isinstance(along, str) else list(along)
+    for name in names:
+        if name not in training.dataset.sizes:
+            raise DataError(f"The program has no object `{name}`.", hint=nearest(name, training.dataset.sizes))
+    return names
+
+
+def _only_for_scoring(training: Binding) -> set[str]:
+    """The data that simulation does not read, such as flags of censoring."""
+    read = {node.attr for node in graph.walk(roots_of(training.model)) if node.op == "data"}
+    return {key for key, need in training.morphism.survey.needs.items() if key not in read and not need.observed}

@@ -1,0 +1,153 @@
+"""`quivers.fit`: its coordinates, its repairs, and its honesty."""
+
+import math
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from programs import assert_close, assert_lowerings_agree, model, source
+from scipy import special, stats
+from truth import assert_mean, assert_moments
+
+import quivers
+from quivers.errors import ConvergenceWarning, InferenceError
+from quivers.inference.automatic import coordinates
+from quivers.inference.posterior import Posterior
+
+pytestmark = pytest.mark.filterwarnings("error::quivers.errors.ConvergenceWarning")
+
+TOP = "object J : FinSet 4; object Row : FinSet; sample mu <- Normal(0, 1); sample tau <- HalfNormal(1)"
+DATA = {"g": [0, 1, 2, 3, 3, 1], "y": [0.3, 1.0, 2.0, 0.5, 0.1, 1.5]}
+HIERARCHIES = {
+    "centred": ("sample a : J <- Normal(mu, tau)", ["a"]),
+    "heavy": ("sample a : J <- StudentT(4, mu, tau)", ["a"]),
+    "logarithms": ("sample a : J <- LogNormal(mu, tau)", ["a"]),
+    "rates": ("sample a : J <- Gamma(2, tau)", ["a"]),
+    "spelled out": ("sample z : J <- Normal(0, 1); let a = mu + tau * z", ["z"]),
+    "noise first": ("sample z : J <- Normal(0, 1); sample s <- HalfNormal(tau); let a = z * s + mu", ["s", "z"]),
+    "nested": ("sample m <- Normal(mu, tau); sample a : J <- Normal(m, tau)", ["m", "a"]),
+    "horseshoe": ("sample s : J <- HalfCauchy(tau); sample a : J <- Normal(0, s)", ["s", "a"]),
+    "walk": ("sample a : J <- Normal(mu then 0.9 * prev(a), tau)", ["a"]),
+    "vector": ("sample a : J <- MultivariateNormal(mu, tau * exp(-abs(J - J')))", ["a"]),
+    "factor": (
+        "object K : FinSet 2; sample L : K * K' <- LKJCholesky(2); "
+        "sample b : J * K <- MultivariateNormal(mu, scale_tril=tau * L); let a = sum(b, K)",
+        ["b"],
+    ),
+    "truncated": ("sample a : J <- Normal(mu, tau) [low=0]", []),
+    "fixed": ("sample a : J <- Normal(0, 1)", []),
+}
+
+
+@pytest.mark.parametrize("name", HIERARCHIES)
+def test_new_coordinates_are_a_change_of_variables(name):
+    statements, expected = HIERARCHIES[name]
+    plain = Posterior.of(model(f"{TOP}; {statements}; observe y : Row <- Normal(a[g], 0.5)").bind(None, DATA), "native")
+    assert [each.site.name for each in coordinates.hierarchies_of(plain.binding)] == expected
+    points = np.random.default_rng(0).normal(0, 0.5, (40, plain.dimension))
+    for chosen in (coordinates.adapted(plain, points, 0), coordinates.non_centred(plain)):
+        new = chosen.from_plain(points)
+        assert_close(chosen.to_plain(new), points)
+        shifts = 1e-5 * np.eye(plain.dimension)
+        jacobian = (chosen.to_plain(new[0] + shifts) - chosen.to_plain(new[0] - shifts)) / 2e-5
+        density = plain.evaluate(points[:1])[0] + np.linalg.slogdet(jacobian)[1]
+        assert_close(chosen.posterior.evaluate(new[:1])[0], density, 1e-7)
+        assert_lowerings_agree(chosen.posterior.binding)
+
+
+@pytest.mark.parametrize("name", ["centred", "spelled out"])
+@pytest.mark.parametrize(("s", "degree"), [(10.0, "non-centred"), (0.01, "centred")])
+def test_a_hierarchy_matches_quadrature_however_it_is_written(name, s, degree):
+    y = np.array([0.3, -1.0, 2.0, 0.5])
+    result = quivers.fit(model(f"{TOP}; {HIERARCHIES[name][0]}; observe y : J <- Normal(a, {s})"), {"y": y})
+    tau = np.linspace(0.001, 6, 3000)
+    weights = special.softmax(
+        [stats.multivariate_normal.logpdf(y, cov=1 + (t * t + s * s) * np.eye(4)) - t * t / 2 for t in tau]
+    )
+    assert_moments(result["tau"], weights @ tau, math.sqrt(weights @ tau**2 - (weights @ tau) ** 2))
+    assert result.converged and not result.divergence_counts.any()
+    assert f"` {degree}." in " ".join(result.notes)
+    assert set(result.samples) == {"mu", "tau", HIERARCHIES[name][1][0]}
+
+
+def test_neals_funnel():
+    result = quivers.fit(model("object J : FinSet 9; sample v <- Normal(0, 3); sample x : J <- Normal(0, exp(v / 2))"))
+    assert_moments(result["v"], 0, 3)
+    assert_moments(result["x"] / (result["v"][..., None] / 2).exp(), 0, 1)
+
+
+def test_divergences_raise_the_target_acceptance():
+    wall = "sample x <- Normal(0, 1); sample w <- Normal(0, 1); score wall = -exp(15 * x)"
+    with warnings.catch_warnings(action="ignore"):
+        result = quivers.fit(model(wall))
+    x = np.linspace(-8, 2, 20_001)
+    assert_mean(result["x"], special.softmax(-x * x / 2 - np.exp(15 * x)) @ x)
+    assert result.converged
+    assert "acceptance of 0.9" in result.notes[-1]
+
+
+def test_a_short_first_run_is_lengthened():
+    result = quivers.fit(model("sample x <- Normal(0, 1)"), num_samples=20)
+    summary = result.summary()["x"]
+    assert result.converged and summary["ess"] >= 400 and summary["r_hat"] < 1.01
+
+
+def two_modes(log_ratio):
+    """The second is twice as wide, and has exp(log_ratio) times the mass of the first."""
+    first, second = "-0.5 * ((x - 1.5) / 0.05) ** 2", "-0.5 * ((x + 1.5) / 0.1) ** 2 - log(2)"
+    return model(f"sample x <- Uniform(-4, 4); score modes = logaddexp({first}, {second} + {log_ratio})")
+
+
+def test_no_chain_stays_in_a_negligible_mode():
+    result = quivers.fit(two_modes(-12))
+    assert result.converged
+    assert_moments(result["x"], 1.5, 0.05)
+
+
+def test_modes_that_matter_are_reported():
+    with pytest.warns(ConvergenceWarning) as caught:
+        result = quivers.fit(two_modes(math.log(0.5)))
+    assert "2 modes" in str(caught[0].message)
+    assert "`x` is near 1.5" in str(caught[0].message).replace("1.49", "1.5")
+    assert not result.converged
+    assert repr(result).startswith("NOT CONVERGED")
+
+
+def test_an_improper_posterior_is_never_called_converged():
+    with pytest.warns(ConvergenceWarning):
+        assert not quivers.fit(model("sample x <- Flat(); score tilt = log(sigmoid(x))"), max_seconds=2).converged
+
+
+def test_the_budget_is_kept_and_stated():
+    with pytest.warns(ConvergenceWarning) as caught:
+        result = quivers.fit(model("sample x <- Normal(0, 1)"), num_samples=20, max_seconds=1e-6)
+    assert "1e-06 seconds" in str(caught[0].message)
+    assert (result.converged, result.shape) == (False, (4, 20))
+
+
+def test_a_path_a_program_and_a_morphism_give_the_same_draws(tmp_path):
+    path, table = tmp_path / "model.qvr", tmp_path / "data.csv"
+    path.write_text(source(f"{TOP}; sample a : J <- Normal(mu, tau); observe y : Row <- Normal(a[g], 0.5)"))
+    table.write_text("g,y\n" + "".join(f"{g},{y}\n" for g, y in zip(*DATA.values(), strict=True)))
+    first = quivers.fit(path, DATA, seed=3)
+    for each, data, threads in (
+        (str(path), table, 1),
+        (quivers.load(path), DATA, 2),
+        (first.binding.morphism, DATA, 3),
+    ):
+        assert torch.equal(quivers.fit(each, data, seed=3, num_threads=threads)["a"], first["a"])
+
+
+def test_a_program_with_only_an_index():
+    text = "marginalize z <- Bernoulli(0.5)\n    observe y <- Normal(z, 1)"
+    assert_mean(quivers.fit(model(text), {"y": 1.0})["z"], special.expit(0.5))
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [({"method": "nut"}, "`nuts`"), ({"num_chains": 1}, "num_chains"), ({"max_seconds": 0}, "max_seconds")],
+)
+def test_bad_options_are_named(options, words):
+    with pytest.raises(InferenceError, match=words):
+        quivers.fit(model("sample x <- Normal(0, 1)"), **options)
