@@ -30,6 +30,9 @@ class DataLine:
 @dataclass
 class Declarations:
     functions: Mapping[str, Callable[..., Any]]
+    # The file's text, and where it was read from.
+    source: str
+    path: str
     # The finite sets, with their sizes, in order of declaration.
     objects: dict[str, tuple[int | None, Span]] = field(default_factory=dict)
     # Names for other types, such as `object Cell : Row * Column`.

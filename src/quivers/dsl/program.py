@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copyreg
 import os
 from collections.abc import Callable, Iterator, Mapping
+from html import escape
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,7 @@ from quivers.model.limits import TooLong
 from quivers.morphism import Morphism
 
 Functions = Mapping[str, Callable[..., Any]]
+_MOST_LINES_SHOWN = 200
 
 
 def load(path: str | os.PathLike[str], functions: Functions | None = None) -> Program:
@@ -43,7 +46,7 @@ class Program:
         for name, function in functions.items():
             if not callable(function):
                 raise CheckError(f"The function `{name}` is a {type(function).__name__}, which cannot be called.")
-        self._declarations = Declarations(dict(functions))
+        self._declarations = Declarations(dict(functions), source, file)
         self._morphisms: dict[str, Morphism] = {}
         self._exports: list[str] = []
         self._errors: list[QuiversError] = []
@@ -75,6 +78,15 @@ class Program:
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._morphisms)
+
+    def __repr__(self) -> str:
+        return f"Program({self.file!r}: {', '.join(morphism.extra_repr() for morphism in self._morphisms.values())})"
+
+    def _repr_html_(self) -> str:
+        lines = self.source.strip("\n").splitlines()
+        if len(lines) > _MOST_LINES_SHOWN:
+            lines[_MOST_LINES_SHOWN:] = [f"# … and {len(lines) - _MOST_LINES_SHOWN:,} more lines"]
+        return "<pre>" + escape("\n".join(lines)) + "</pre>"
 
     def _attempt(self, action: Callable[[Any], None], subject: object) -> None:
         try:
@@ -119,3 +131,25 @@ class Program:
         for link in reversed(links):
             arrow = (Composition if link.op == ">>" else Product)(arrow, self._arrow(link.operands[1]), link.span)
         return arrow
+
+
+def _pickled_file(file: Declarations) -> tuple[Any, ...]:
+    params = {name: arrow.params for name, arrow in file.arrows.items() if isinstance(arrow, Definition)}
+    return _unpickled_file, (file.source, file.path, file.functions, params)
+
+
+def _unpickled_file(source: str, path: str, functions: Functions, params: Mapping[str, Any]) -> Declarations:
+    file = Program(source, path, functions)._declarations
+    for name, arrow in file.arrows.items():
+        if isinstance(arrow, Definition):
+            arrow.params = params[name]
+    return file
+
+
+def _arrow_of(file: Declarations, name: str) -> Any:
+    return file.arrows[name]
+
+
+# A file pickles as its source, because a long expression's syntax is too deep for `pickle` to walk.
+copyreg.pickle(Declarations, _pickled_file)
+copyreg.pickle(Definition, lambda definition: (_arrow_of, (definition.file, definition.name)))

@@ -15,9 +15,11 @@ from quivers.errors import nearest
 from quivers.inference.named import NamedDraws, UnknownName
 from quivers.ir import Array
 from quivers.model.limits import check_draws
-from quivers.model.pointwise import pointwise
+from quivers.model.pointwise import pointwise, scored
 from quivers.morphism import Binding
 from quivers.morphism.binding import split
+
+_TENSORS = ("latents", "params")
 
 
 class Draws(NamedDraws):
@@ -78,6 +80,11 @@ class Draws(NamedDraws):
         arrays = self.binding.instance.kept("pointwise", lambda: pointwise(self.binding.model))
         return dict(zip(arrays, map(self._by_chain, self.computed(list(arrays.values()))), strict=True))
 
+    def scored(self) -> dict[str, Tensor]:
+        """For each `observe`, which of its values count: not those that are missing or conditioned on."""
+        sites = self.binding.model.of_kind("observed")
+        return {site.name: self.binding.evaluator.array(scored(site))[0] != 0 for site in sites}
+
     def computed(self, arrays: Sequence[Array]) -> list[Tensor]:
         """Any expressions of the model, each of shape (chains × draws, *axes)."""
         check_draws(self.count, sum(ir.count(array.axes) for array in arrays))
@@ -104,5 +111,13 @@ class Draws(NamedDraws):
         return dict(zip(arrays, binding.compute(outputs, self._inputs(outputs) | noise, self.count), strict=True))
 
     def __getstate__(self) -> dict[str, Any]:
-        """What is computed on demand is computed again."""
-        return {name: value for name, value in vars(self).items() if name not in ("samples", "indices")}
+        """What is computed on demand is computed again. Between processes, each tensor would hold a file open."""
+        state = {name: value for name, value in vars(self).items() if name not in ("samples", "indices")}
+        return state | {part: {name: x.numpy(force=True) for name, x in state[part].items()} for part in _TENSORS}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        for part in _TENSORS:
+            # Dask may hand over arrays that are read-only.
+            arrays = {name: np.require(x, requirements="W") for name, x in state[part].items()}
+            setattr(self, part, {name: torch.from_numpy(x).to(self.binding.device) for name, x in arrays.items()})

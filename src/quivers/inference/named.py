@@ -56,20 +56,23 @@ class NamedDraws(ABC):
         labels = self.coordinates.get(axis.name, ())
         return labels if len(labels) == axis.size else range(axis.size)
 
-    def element_names(self, name: str) -> list[str]:
-        """`name[label, …]` for each element, in row-major order."""
-        labels = [list(map(str, each)) for each in self.labels(name)]
-        return [f"{name}[{', '.join(label)}]" for label in itertools.product(*labels)] if labels else [name]
+    def element_names(self, name: str, most: int | None = None) -> list[str]:
+        """`name[label, …]` for each element, or the first `most`, in row-major order."""
+        labels = [list(map(str, each[:most])) for each in self.labels(name)]
+        places = itertools.islice(itertools.product(*labels), most)
+        return [f"{name}[{', '.join(place)}]" for place in places] if labels else [name]
 
     def columns(self, names: Sequence[str]) -> np.ndarray:
         """The elements of these values side by side, of shape (chains, draws, elements)."""
         columns = [self[name].reshape(*self.shape, -1).numpy(force=True) for name in names]
         return columns[0] if len(columns) == 1 else np.concatenate([np.empty((*self.shape, 0)), *columns], 2)
 
-    def _summary(self, names: Sequence[str] | str, warnings: Sequence[str] = ()) -> Summary:
+    def _summary(
+        self, names: Sequence[str] | str, warnings: Sequence[str] = (), converged: bool = True, are_chains: bool = True
+    ) -> Summary:
         names = [names] if isinstance(names, str) else names
         elements = [element for name in names for element in self.element_names(name)]
-        return Summary(elements, self.columns(names), warnings)
+        return Summary(elements, self.columns(names), warnings, converged, are_chains)
 
     def _array(self, name: str) -> Array:
         named = self.binding.model.named

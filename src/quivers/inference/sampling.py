@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from concurrent.futures import Executor
 from dataclasses import dataclass, fields, replace
+from pickle import PicklingError
 from typing import Any
 
 import numpy as np
 
+from quivers.errors import InferenceError
 from quivers.inference.nuts import Chains, NUTSKernel, run_chains
 from quivers.inference.posterior import Posterior
 from quivers.model.limits import check_draws
@@ -21,6 +23,13 @@ class Workers:
     num_threads: int | None = None
     progress: bool | None = None
     executor: Executor | None = None
+
+    def __post_init__(self) -> None:
+        if self.executor is not None and (isinstance(self.executor, type) or not hasattr(self.executor, "submit")):
+            raise InferenceError(
+                f"`executor` must be a running `concurrent.futures.Executor`, not {self.executor!r}.",
+                hint="Pass one such as `ProcessPoolExecutor()`, or `client.get_executor()` from Dask.",
+            )
 
     def sample(
         self, posterior: Posterior, kernel: NUTSKernel, starts: np.ndarray, num_warmup: int, num_samples: int, seed: int
@@ -41,6 +50,11 @@ class Workers:
         ]
         try:
             return _side_by_side([future.result() for future in futures])
+        except (PicklingError, AttributeError) as error:
+            if "pickle" not in str(error) and "local object" not in str(error):
+                raise
+            hint = "Define the program's functions at the top level of a module, or leave out `executor`."
+            raise InferenceError(f"The model cannot be sent to another process: {error}", hint=hint) from error
         finally:
             for future in futures:
                 future.cancel()

@@ -2,32 +2,43 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
+from quivers.inference import markup
 from quivers.inference.diagnostics import diagnose
 
 _QUANTILES = {"5%": 0.05, "50%": 0.5, "95%": 0.95}
+# A display shows about this many rows.
+MOST_SHOWN = 60
+NOT_CONVERGED = "NOT CONVERGED: do not rely on these figures."
 
 
 class Summary(Mapping[str, dict[str, float]]):
     """One row for each element, such as `summary["b[age]"]["mean"]`. `ess` is the bulk effective sample size."""
 
-    def __init__(self, names: Sequence[str], draws: np.ndarray, warnings: Sequence[str] = ()) -> None:
-        """`draws` has shape (chains, draws, elements)."""
-        self.warnings = list(warnings)
-        pooled, checks = draws.reshape(math.prod(draws.shape[:2]), len(names)), diagnose(draws)
+    def __init__(
+        self,
+        names: Sequence[str],
+        draws: np.ndarray,
+        warnings: Sequence[str] = (),
+        converged: bool = True,
+        are_chains: bool = True,
+    ) -> None:
+        """`draws` has shape (chains, draws, elements). Only Markov chains get diagnostics: any others would pass."""
+        self.warnings, self.converged = list(warnings), converged
+        pooled = draws.reshape(math.prod(draws.shape[:2]), len(names))
         columns = {
             "mean": pooled.mean(0),
             "sd": pooled.std(0, ddof=len(pooled) > 1),
             **dict(zip(_QUANTILES, np.quantile(pooled, list(_QUANTILES.values()), axis=0), strict=True)),
-            "mcse": checks.mcse_mean,
-            "ess": checks.ess_bulk,
-            "ess_tail": checks.ess_tail,
-            "r_hat": checks.r_hat,
         }
+        if are_chains:
+            checks = diagnose(draws)
+            columns.update(mcse=checks.mcse_mean, ess=checks.ess_bulk, ess_tail=checks.ess_tail, r_hat=checks.r_hat)
         rows = np.stack(list(columns.values()), 1).tolist()
         self._rows = {name: dict(zip(columns, row, strict=True)) for name, row in zip(names, rows, strict=True)}
         self._columns = list(columns)
@@ -47,7 +58,30 @@ class Summary(Mapping[str, dict[str, float]]):
         return "\n".join("  ".join([name.ljust(first), *map(str.rjust, row, widths)]) for name, *row in cells)
 
     def __repr__(self) -> str:
-        return "\n".join([self.table(), *(f"Warning: {warning}" for warning in self.warnings)])
+        return self.as_text()
+
+    def _repr_html_(self) -> str:
+        return self.as_html()
+
+    def as_text(self, notes: Sequence[str] = (), left_out: int = 0) -> str:
+        """The table, with the verdict and `notes` above it and the warnings below."""
+        above = [*[NOT_CONVERGED] * (not self.converged), *notes]
+        below = [*_more(left_out), *(f"Warning: {warning}" for warning in self.warnings)]
+        return "\n".join([*map(_printable, above), self.table(), *map(_printable, below)])
+
+    def as_html(self, notes: Sequence[str] = (), left_out: int = 0) -> str:
+        alerts = [*[NOT_CONVERGED] * (not self.converged), *self.warnings]
+        rows = [[_printable(name), *_cells(self[name])] for name in itertools.islice(self, MOST_SHOWN)]
+        return markup.block(
+            *(markup.paragraph(alert, alert=True) for alert in alerts),
+            *map(markup.paragraph, notes),
+            markup.table(["", *self._columns], rows),
+            *map(markup.paragraph, _more(left_out + len(self) - len(rows))),
+        )
+
+
+def _more(count: int) -> list[str]:
+    return [f"{count:,} more rows are not shown: print `result.summary()` for all."] if count else []
 
 
 def _printable(name: str) -> str:

@@ -16,14 +16,17 @@ def pointwise(model: Model) -> dict[str, Array]:
     return {site.name: _terms(model, site) for site in model.of_kind("observed")}
 
 
+def scored(site: Site) -> Array:
+    """1 for each value of an `observe` that counts, and 0 for one that is wholly missing or is conditioned on."""
+    rows, given = site.distribution.batch_axes, ir.data(site.name, site.value.axes)
+    is_scored = ir.total(equal(given, given), ir.without(site.value.axes, rows)) > 0.0
+    return Array(is_scored if site.first_rows is None else is_scored & ~site.first_rows, rows)
+
+
 def _terms(model: Model, site: Site) -> Array:
     assert site.terms is not None
-    rows, given = site.distribution.batch_axes, ir.data(site.name, site.value.axes)
-    terms = _without_own_indices(model, site, site.terms)
-    is_scored = ir.total(equal(given, given), ir.without(site.value.axes, rows)) > 0.0
-    if site.first_rows is not None:
-        is_scored = is_scored & ~site.first_rows
-    return Array(simplify([where(is_scored, terms, 0.0)])[0], rows)
+    terms = where(scored(site).node, _without_own_indices(model, site, site.terms), 0.0)
+    return Array(simplify([terms])[0], site.distribution.batch_axes)
 
 
 def _without_own_indices(model: Model, site: Site, terms: Node) -> Node:

@@ -60,6 +60,10 @@ class Morphism(torch.nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         Morphism.__init__(self, state["arrow"])
         self.training = state["training"]
+        # Torch sends tensors to another process as shared memory, where one fit would train another's weights.
+        for tensor in (*self.parameters(), *self.buffers()):
+            if tensor.is_cpu and tensor.is_shared():
+                tensor.data = tensor.data.clone()
 
     def extra_repr(self) -> str:
         return f"{self.arrow.name} : {self.domain} -> {self.codomain}"
@@ -112,7 +116,7 @@ class Morphism(torch.nn.Module):
         full = (value.expand(count, *value.shape[1:]).reshape((*batch, *value.shape[1:])).clone() for value in values)
         return dict(zip(arrays, full, strict=True))
 
-    def bind(self, x: Any, observations: Any, *, remember: bool = False) -> Binding:
+    def bind(self, x: Any, observations: Any, *, remember: bool = False, simulating: bool = False) -> Binding:
         """The program on checked copies of one set of data, as inference needs it.
 
         With `remember`, the same binding is given again until the data change, at the price of one more copy.
@@ -122,7 +126,7 @@ class Morphism(torch.nn.Module):
             key, batch = next(iter(inputs.batches.items()))
             message = f"`{key}` has shape {tuple(batch.shape)}, which is a batch for the domain `{self.domain}`."
             raise DataError(message, hint="SVI and NUTS fit one input at a time.")
-        return self._bind(inputs.data, remember=remember)
+        return self._bind(inputs.data, simulating, remember=remember)
 
     def _bind(self, data: Any, simulating: bool = False, latents: Any = None, remember: bool = True) -> Binding:
         sizes = self._sizes_from(latents)

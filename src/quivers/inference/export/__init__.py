@@ -1,0 +1,1 @@
+"""Results outside Quivers: in ArviZ, in a file, and as a figure."""
