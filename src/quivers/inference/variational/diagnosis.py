@@ -11,6 +11,8 @@ from scipy.special import logsumexp, softmax
 FEWEST_DRAWS = 100
 # Where no weight is this many times the mean, the shape of their tail is that of rounding or of a harmless error.
 _LEVEL = 1.1
+# k knows nothing of scale, so it can be large where the weights hardly differ. This efficiency overrules it.
+_EVEN = 0.98
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,8 @@ class Diagnosis:
     pareto_k: float
     # The largest k at which this many draws can be trusted.
     threshold: float
+    # The weights' effective sample size, as a share of the draws.
+    efficiency: float
     # The share of draws at which the model has zero density.
     impossible: float
 
@@ -33,11 +37,13 @@ class Diagnosis:
         error = log_weights.std(ddof=1) / math.sqrt(count) if possible.all() else math.nan
         evidence, k = float(logsumexp(log_weights)) - math.log(count), pareto_k(log_weights)
         threshold = min(1 - 1 / math.log10(count), 0.7)
-        return Diagnosis(float(log_weights.mean()), float(error), evidence, k, threshold, float(1 - possible.mean()))
+        efficiency = float(1 / (count * (softmax(log_weights) ** 2).sum())) if possible.any() else 0.0
+        elbo, impossible = float(log_weights.mean()), float(1 - possible.mean())
+        return Diagnosis(elbo, float(error), evidence, k, threshold, efficiency, impossible)
 
     @property
     def is_reliable(self) -> bool:
-        return self.pareto_k <= self.threshold and not self.impossible
+        return (self.pareto_k <= self.threshold or self.efficiency > _EVEN) and not self.impossible
 
 
 def pareto_k(log_weights: np.ndarray) -> float:

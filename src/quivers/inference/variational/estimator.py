@@ -24,8 +24,10 @@ from quivers.inference.variational.points import AutoLaplaceApproximation, Point
 from quivers.inference.variational.spaces import LogDensity, restated
 from quivers.model.limits import check_draws
 from quivers.morphism import Binding
+from quivers.morphism.binding import as_variables
 
-_FIXED_PARTICLES = 64
+Guide = AutoGuide | CustomGuide
+_FIXED_PARTICLES, _SCORES, _FEW = 64, 32, 8
 _WORK_AT_ONCE = 3e7
 
 
@@ -33,7 +35,7 @@ class Estimator:
     def __init__(
         self,
         binding: Binding,
-        guide: AutoGuide | CustomGuide,
+        guide: Guide,
         objective: ELBO | ImportanceWeightedELBO,
         minibatch: Minibatch | None,
         backend: str,
@@ -41,10 +43,11 @@ class Estimator:
         self.binding, self.guide, self.objective = binding, guide, objective
         self.posterior = posterior = Posterior.of(restated(binding, guide.space), backend, training=True)
         self._is_weighted = isinstance(objective, ImportanceWeightedELBO) and not isinstance(guide, PointGuide)
-        self.batches = minibatch and self._batches(minibatch)
+        self.batches = self._batches(minibatch) if minibatch else None
         self.backend = "torch" if self.batches and not self.batches.is_native else posterior.backend
-        share = self.batches.size / self.batches.axis.size if self.batches else 1
-        self.particles = 1 if isinstance(guide, PointGuide) else objective.particles_for(posterior.cost * share)
+        self.steps_in_pass = self.batches.axis.size // self.batches.size if self.batches else 1
+        cost = posterior.cost / self.steps_in_pass
+        self.particles = 1 if isinstance(guide, PointGuide) else objective.particles_for(cost)
         # The commonest case needs no autograd.
         self.is_mean_field = type(guide) is AutoNormalGuide and type(objective) is ELBO and not minibatch
         self._fixed: tuple[np.ndarray, int] | None = None
@@ -130,23 +133,46 @@ class Estimator:
 
     def latest_positions(self) -> np.ndarray:
         """Those of the latest estimate, or for a batch, which has only some coordinates, others like them."""
-        return np.concatenate([part.numpy(force=True) for part, _ in self._proposals(4)]) if self.batches else self._at
+        return self._positions(self.guide, _FEW) if self.batches else self._at
+
+    def check_supports(self) -> None:
+        """Only a user's guide can leave a latent's support, and leaving out those draws would hide the mistake."""
+        if isinstance(self.guide, CustomGuide):
+            variables = self.binding.params() | as_variables(self.posterior.inputs(self.latest_positions()))
+            for site in self.binding.model.latents:
+                support = site.distribution.support
+                if not self.binding.evaluator.run([support.contains(site.value.node)], variables)[0].all():
+                    message = f"`{site.name}` must be {support.description}, but the guide drew a value that is not."
+                    raise InferenceError(message, site.span, "Give it a distribution with the same support.")
+
+    def scores(self, seed: int) -> Tensor:
+        """Some estimates of the bound on all the rows. One seed gives the same noise wherever the guide is."""
+        shape = (self.particles if self._is_weighted else 1, 1 if isinstance(self.guide, PointGuide) else _SCORES)
+        with seeded(seed, self.binding.device):
+            return self.objective.bound(self._log_weights(self.guide, math.prod(shape)).reshape(shape))
 
     def draws(self, count: int) -> Draws:
         """For all the rows."""
         check_draws(count, self.posterior.dimension)
-        positions = np.concatenate([part.numpy(force=True) for part, _ in self._proposals(count)])
-        found = Draws.at(self.posterior.binding, positions[None], seed_from_torch())
+        found = Draws.at(self.posterior.binding, self._positions(self._approximation(), count)[None], seed_from_torch())
         return Draws(self.binding, found.shape, found.latents, found.params, found.seed)
 
-    @torch.no_grad()
     def log_weights(self, count: int) -> np.ndarray:
-        density = LogDensity.of(self.posterior)
-        return torch.cat([density(part) - log_guide for part, log_guide in self._proposals(count)]).numpy(force=True)
+        return self._log_weights(self._approximation(), count).numpy(force=True)
+
+    def _approximation(self) -> Guide:
+        return self.guide.laplace_approximation() if isinstance(self.guide, AutoLaplaceApproximation) else self.guide
+
+    def _positions(self, guide: Guide, count: int) -> np.ndarray:
+        return np.concatenate([part.numpy(force=True) for part, _ in self._proposals(guide, count)])
 
     @torch.no_grad()
-    def _proposals(self, count: int) -> Iterator[tuple[Tensor, Tensor]]:
-        guide = self.guide.laplace_approximation() if isinstance(self.guide, AutoLaplaceApproximation) else self.guide
+    def _log_weights(self, guide: Guide, count: int) -> Tensor:
+        density = LogDensity.of(self.posterior)
+        return torch.cat([density(part) - log_guide for part, log_guide in self._proposals(guide, count)])
+
+    @torch.no_grad()
+    def _proposals(self, guide: Guide, count: int) -> Iterator[tuple[Tensor, Tensor]]:
         step, size = int(_WORK_AT_ONCE / self.posterior.cost) + 1, guide.noise_size(self.posterior.dimension)
         for start in range(0, count, step):
             yield guide.propose(torch.randn(min(step, count - start), size, dtype=torch.float64))

@@ -27,13 +27,14 @@ from quivers.inference.variational.svi import SVI, require_positive
 from quivers.morphism import Binding, Morphism
 
 _KINDS: dict[str, tuple[type[AutoGuide], str]] = {
-    "normal": (AutoNormalGuide, "independent normals"),
+    "normal": (AutoNormalGuide, "independent normals, which understate the spread of correlated latents"),
     "multivariate": (AutoMultivariateNormal, "a multivariate normal"),
     "low_rank": (AutoLowRankMultivariateNormal, "a low-rank multivariate normal"),
     "laplace": (AutoLaplaceApproximation, "a normal at the mode (Laplace's approximation)"),
     "map": (AutoDelta, "the posterior mode"),
 }
 GUIDES = ("auto", *_KINDS)
+_FIGURES = ("elbo", "elbo_error", "log_evidence", "pareto_k", "efficiency")
 # "auto" takes the richest guide that these many latent values allow.
 _MOST_MULTIVARIATE, _MOST_LOW_RANK = 200, 20_000
 _MAX_STEPS, _RATE, _MODULE_RATE = 100_000, 0.03, 0.003
@@ -126,7 +127,10 @@ class _Fit:
     def _to_best_bound(self, guide: AutoGuide) -> None:
         search = Search(self.posterior, self.seed, self.deadline, self.learnt)
         guide.start(replace(search, learnt=()), self._best_start(search, to_mode=False))
-        groups = [{"params": list(guide.parameters())}, {"params": self.learnt, "lr": _MODULE_RATE}]
+        groups: list[dict[str, Any]] = [
+            {"params": list(guide.parameters())},
+            {"params": self.learnt, "lr": _MODULE_RATE},
+        ]
         pairs = min(int(_SPARE_WORK / self.posterior.cost / 2) + 1, _MOST_PARTICLES // 2)
         svi = SVI(self.model, guide, torch.optim.Adam(groups, lr=_RATE), ELBO(2 * pairs))
         left = max(self.deadline - time.monotonic(), 1e-9)
@@ -144,11 +148,13 @@ class _Fit:
         self.doubts.append(f"{problem} {'Time ran out: raise `max_seconds`.' if is_late else cause}")
 
     def _judge(self, found: Diagnosis) -> None:
-        self.figures |= {name: getattr(found, name) for name in ("elbo", "elbo_error", "log_evidence", "pareto_k")}
+        self.figures |= {name: getattr(found, name) for name in _FIGURES}
         k = f"Pareto k is {found.pareto_k:.2f}" if math.isfinite(found.pareto_k) else "Pareto k is infinite"
         if found.impossible:
             self.doubts.append(f"The model has zero density at {found.impossible:.2%} of the draws. Use NUTS.")
-        if found.pareto_k > found.threshold:
+        elif not found.is_reliable:
             self.doubts.append(f"{k}, above {found.threshold:.2g}, so the approximation is unreliable. Use NUTS.")
+        elif found.pareto_k > found.threshold:
+            self.notes.append(f"{k}, which is harmless here, as the draws' importance weights are all but equal.")
         else:
             self.notes.append(f"{k}, within the limit of {found.threshold:.2g}.")

@@ -89,7 +89,14 @@ class Search:
         start = np.concatenate([first.centre, self._learnt()])
         best, settled = minimise(objective, start, units, 1e-8, 5000, self.deadline)
         self._assign(best.at[size:])
-        return Frame(best.at[:size], self.around(best.at[:size]).scales, best.value, settled)
+        scales = self.around(best.at[:size]).scales
+        # Where the density has no bound, the search stalls only when digits run out, and never twice at one height.
+        aside = np.pad(scales * np.random.default_rng(self.seed).uniform(-0.1, 0.1, size), (0, len(start) - size))
+        again, _ = minimise(objective, best.at + aside, units, 1e-8, 5000, self.deadline)
+        is_peak = abs(again.value - best.value) < 0.01 and (scales > 1e-13 * np.abs(best.at[:size])).all()
+        best = again if again.value < best.value else best
+        self._assign(best.at[size:])
+        return Frame(best.at[:size], scales, best.value, bool(settled and is_peak))
 
     def correlated(self, first: Frame) -> tuple[np.ndarray, np.ndarray]:
         """A mean and a Cholesky factor, by Newton steps on the curvature averaged over the guide (Stein's identity).
@@ -186,5 +193,5 @@ def _eigen(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def _triangular(root: np.ndarray) -> np.ndarray:
     """The Cholesky factor of root rootᵀ. Forming that product would lose half the digits."""
-    upper = np.linalg.qr(root.T, mode="r")
+    upper = np.linalg.qr(root.T).R
     return upper.T * np.sign(np.diag(upper))

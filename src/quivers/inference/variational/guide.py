@@ -137,7 +137,7 @@ class AutoNormalGuide(AutoGuide):
 
     def start(self, search: Search, frame: Frame) -> None:
         # A rough start may be many scales from the posterior, and small units would make that a long way.
-        units = frame.scales if frame.settled else np.maximum(frame.scales, 1.0)
+        units = np.maximum(frame.scales, 1.0) if math.isnan(frame.loss) else frame.scales
         self._fill(moments=np.stack([frame.centre / units, np.log(frame.scales / units)]), units=units)
 
     def _improved(self, search: Search, frame: Frame) -> Frame:

@@ -75,7 +75,7 @@ class AutoLaplaceApproximation(PointGuide):
             if root is None:
                 raise InferenceError(
                     "The density has no smooth peak at the guide's point, so there is no Laplace approximation.",
-                    hint="Take more steps. If the mode is at an edge or on a ridge, use a normal guide or NUTS.",
+                    hint="The mode may be at an edge, on a ridge, or not yet reached. Use a normal guide or NUTS.",
                 )
             normal.place(centre, root)
         normal.meet(binding, posterior)

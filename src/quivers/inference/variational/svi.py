@@ -6,6 +6,7 @@ import math
 import time
 import warnings
 from collections.abc import Mapping
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -28,7 +29,7 @@ from quivers.inference.variational.mean_field import adam_steps
 from quivers.inference.variational.minibatch import Minibatch
 from quivers.inference.variational.objectives import ELBO, ImportanceWeightedELBO
 from quivers.inference.variational.points import AutoDelta
-from quivers.inference.variational.settling import Convergence, settle
+from quivers.inference.variational.settling import Convergence, Settling
 from quivers.morphism import Binding, Morphism
 
 _REDRAWS = 20
@@ -99,20 +100,28 @@ class SVI:
         x: Any = None,
         observations: Any = None,
         *,
-        tolerance: float = 0.01,
+        tolerance: float = 0.002,
         max_steps: int = 100_000,
         max_seconds: float = math.inf,
     ) -> Convergence:
-        """Step, with ever smaller learning rates, until the loss gains less than `tolerance`. It warns if it cannot."""
+        """Step, with ever smaller learning rates, until the fit stops changing, or warn that the budget ran out.
+
+        `tolerance` is in nats, for each latent value and each element of the model's parameters.
+        """
         require_count("max_steps", max_steps, 1)
         require_positive("tolerance", tolerance)
         require_positive("max_seconds", max_seconds)
         deadline, first = time.monotonic() + max_seconds, self.run(x, observations, 1)
-        found = settle(lambda steps: self.run(x, observations, steps), self.optim, tolerance, max_steps - 1, deadline)
-        if not found.converged:
-            message = f"The optimiser had not settled after {len(found.losses) + 1:,} steps."
+        estimator = self._started()
+        run, score = partial(self.run, x, observations), partial(estimator.scores, self._seed)
+        settling = Settling(run, score, self.optim, max_steps - 1, deadline)
+        size = estimator.posterior.dimension + sum(tensor.numel() for tensor in self.model.parameters())
+        converged = settling.settle(tolerance * max(size, 1), estimator.steps_in_pass)
+        losses = torch.cat([first, *settling.losses])
+        if not converged:
+            message = f"The optimiser had not settled after {len(losses):,} steps."
             warnings.warn(message, ConvergenceWarning, stacklevel=2)
-        return Convergence(found.converged, torch.cat([first, found.losses]))
+        return Convergence(converged, losses)
 
     def sample(self, num_samples: int = 1000) -> Draws:
         """Draws from any guide, as one chain, for all the rows of the latest data."""
@@ -187,6 +196,7 @@ class SVI:
         for _ in range(_REDRAWS):
             if not math.isnan(loss := estimator.loss(self._random)):
                 return loss
+            estimator.check_supports()
             _warn_of_zero_density()
         problem = "No draw from the guide has a finite density"
         raise explain_zero_density(estimator.posterior, estimator.latest_positions(), problem)
