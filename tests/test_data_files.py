@@ -147,3 +147,13 @@ def test_coal():
     table = read_table(Path(__file__).parents[1] / "examples/data/coal.csv")
     assert_array_equal(table["year"], np.arange(1851, 1963))
     assert np.asarray(table["disasters"]).sum() == 191
+
+
+@pytest.mark.parametrize("repeats", [1, 500])
+def test_long_columns_with_and_without_repeats(read, repeats):
+    values = np.arange(1000) // repeats + 0.5
+    text = "x;y\n" + "".join(f"{value};{str(value).replace('.', ',')}\n" for value in values)
+    dataset = read(text, (X, Y))
+    assert_array_equal([dataset.values["x"], dataset.values["y"]], [values, values])
+    with pytest.raises(DataError, match="'many' on line 1002"):
+        read(text + "1;many\n")

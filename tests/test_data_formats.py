@@ -152,10 +152,10 @@ def test_cells_of_a_sheet(cells, values, tmp_path):
 @pytest.mark.parametrize(
     ("last_rows", "message"),
     [
-        ([[None, "c", "#DIV/0!"]], "`y` holds '#DIV/0!' in row 5 of sheet 'a' of"),
+        ([[None, "c", "#DIV/0!"]], "`y` holds '#DIV/0!' in row 5 of .*sheet 'a'"),
         ([[None, "c", "=1+1"]], "not computed"),
         ([[None, "c", "1,234"]], "ambiguous"),
-        ([[None, "Total", 3]], "Row 5 of sheet 'a' of .* is marked 'Total'"),
+        ([[None, "Total", 3]], "Row 5 of .* is marked 'Total'"),
         ([[], [None, "Source: a survey"]], "Row 6 .* seems to be a note"),
     ],
 )
@@ -178,7 +178,7 @@ def test_an_error_as_excel_stores_it(tmp_path):
 
 def test_sheets_with_the_same_columns_need_a_choice(tmp_path):
     book = save_book(tmp_path / "d.xlsx", a=[["y"], [1]], b=[["y"], [2]])
-    with pytest.raises(DataError, match=r"`y` is in sheet 'a' .* and in sheet 'b'"):
+    with pytest.raises(DataError, match=r"`y` is in .*sheet 'a'.* and in .*sheet 'b'"):
         align([Y], {}, read_table(book))
     assert align([Y], {}, read_table(book, "b")).values["y"] == [2]
 
@@ -199,3 +199,15 @@ def test_records(tmp_path):
     path.write_text('[{"y": 1}, {"Y": 2}]')
     with pytest.raises(DataError, match="have `y` and others `Y`"):
         read_table(path)
+
+
+@pytest.mark.parametrize(("cell", "code"), [(45296, "without their format"), (20240105, "YYYYMMDD")])
+def test_dates_stored_as_numbers_get_a_warning(cell, code, tmp_path):
+    book = save_book(tmp_path / "d.xlsx", a=[["date"], [cell]])
+    with pytest.warns(UserWarning, match=code):
+        assert align([Need("date", None, ("Obs",))], {}, read_table(book)).values["date"] == [cell]
+
+
+def test_an_accent_typed_in_two_ways_is_one_label(tmp_path):
+    book = save_book(tmp_path / "d.xlsx", a=[["g"], ["Re\u0301"], ["R\u00e9"]])
+    assert align([Need("g", None, ("Obs",), indexes="G")], {}, read_table(book)).coordinates["G"] == ("R\u00e9",)

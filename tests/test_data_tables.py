@@ -80,18 +80,18 @@ def test_rows_join_on_several_columns_which_may_also_be_read():
 @pytest.mark.parametrize(
     ("other", "needs", "message"),
     [
-        (COUNTIES | {"y": [1, 2, 3]}, [Y], "`y` is in table 1 and in table 2"),
-        (COUNTIES, [Y, Need("id", None, ("Home",))], "`id` is in table 1 and in table 2"),
+        (COUNTIES | {"y": [1, 2, 3]}, [Y], "`y` is in Table 1 and in Table 2"),
+        (COUNTIES, [Y, Need("id", None, ("Home",))], "`id` is in Table 1 and in Table 2"),
         ({"uranium": [1, 2, 3]}, [Y, BY_HOME], "never paired by order"),
         ({"uranium": [1, 2]}, [Y, COUNTY, BY_COUNTY], "Give it a column `county`"),
         ({"county": ["a", "B"], "uranium": [1, 2]}, [Y, COUNTY, BY_COUNTY], "`County` has no such label"),
         ({"county": ["a", "b", "a"], "uranium": [1, 2, 3]}, [Y, COUNTY, BY_COUNTY], "the label 'a' twice"),
-        ({"county": ["a"], "uranium": [1]}, [Y, BY_HOME], "table 2 has no rows for 'b' in row 0"),
+        ({"county": ["a"], "uranium": [1]}, [Y, BY_HOME], "Table 2 has no rows for 'b' in row 0"),
         (COUNTIES, [Y, BY_HOME], "joined on `id` and `county`. Rename"),
         (
             {"id": [3, 2, 1, 0], "z": [1] * 4},
             [Y, Need("z", None, ("Home",), observed=True)],
-            "table 1 has no rows for 0",
+            "Table 1 has no rows for 0",
         ),
     ],
 )

@@ -14,6 +14,7 @@ LAYERS = [
     "model",
     "morphism",
     "dsl",
+    "gallery",
     "inference",
     "changepoint",
     "cli",

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import cast
 
 import numpy as np
 import polars as pl
@@ -13,6 +15,7 @@ from quivers.data.factors import MISSING_NUMBER
 from quivers.data.grid import Grid
 from quivers.errors import DataError
 
+_SAMPLE = 100
 _OTHER_MARK = {".": ",", ",": "."}
 
 
@@ -23,6 +26,18 @@ class _Readings:
     text: pl.Series
     numbers: dict[str, np.ndarray]
     failures: dict[str, np.ndarray]
+    # The text as Python's strings, which only a column that is not numbers needs.
+    objects: Callable[[], np.ndarray]
+
+    def add(self, mark: str, spelt: pl.Series, plain: pl.Series) -> bool:
+        """Note the reading of `spelt` as `plain`, and say whether it is complete."""
+        # Integers first, because long identifiers do not survive as floats.
+        numbers = plain.cast(pl.Int64, strict=False)
+        if numbers.has_nulls():
+            numbers = plain.cast(pl.Float64, strict=False)
+        self.numbers[mark] = numbers.to_numpy()
+        self.failures[mark] = (numbers.is_null() & spelt.is_not_null()).to_numpy()
+        return not self.failures[mark].any()
 
     @property
     def marks(self) -> list[str]:
@@ -45,25 +60,36 @@ def read_columns(table: Grid) -> dict[str, Column]:
 
 
 def _read(cells: pl.Series, stored_numbers: pl.Series | None) -> _Readings:
+    if stored_numbers is not None or 4 * cast(int, cells.approx_n_unique()) > len(cells):
+        return _read_each(cells, stored_numbers)
+    # Labels, dates and counts repeat, so each is read once.
+    distinct = cells.unique()
+    codes = cells.cast(pl.Enum(distinct)).to_physical().to_numpy()
+    once = _read_each(distinct, None)
+    numbers, failures = ({mark: x[codes] for mark, x in each.items()} for each in (once.numbers, once.failures))
+    return _Readings(once.text.gather(codes), numbers, failures, lambda: once.objects()[codes])
+
+
+def _read_each(cells: pl.Series, stored_numbers: pl.Series | None) -> _Readings:
     escaped = are_escaped(cells)
     text = unescape(cells)
     text = text.set(text.is_in(MISSING) & ~escaped, None)
     spelt = text.set(escaped, "text")
-    # Most columns of numbers need no respelling.
-    if spelt.cast(pl.Float64, strict=False).null_count() > spelt.null_count():
+    readings = _Readings(text, {}, {}, text.to_numpy)
+    is_plain = readings.add(".", spelt, spelt)
+    # Plain numbers need no respelling, and one that no decimal comma could explain settles the column.
+    if (
+        is_plain
+        and stored_numbers is None
+        and _with_decimal_point(spelt[:_SAMPLE], ",").null_count() > spelt[:_SAMPLE].null_count()
+    ):
+        return readings
+    if not is_plain:
         spelt = spelt.str.to_lowercase().str.replace_all("−", "-", literal=True).replace({"true": "1", "false": "0"})
         spelt = spelt.set(spelt.is_in(MISSING_NUMBER), None)
-    readings = _Readings(text, {}, {})
     for mark in _OTHER_MARK:
         plain = _with_decimal_point(spelt, mark)
-        if stored_numbers is not None:
-            plain = spelt.zip_with(stored_numbers, plain)
-        # Integers first, because long identifiers do not survive as floats.
-        numbers = plain.cast(pl.Int64, strict=False)
-        if numbers.has_nulls():
-            numbers = plain.cast(pl.Float64, strict=False)
-        readings.numbers[mark] = numbers.to_numpy()
-        readings.failures[mark] = (numbers.is_null() & spelt.is_not_null()).to_numpy()
+        readings.add(mark, spelt, plain if stored_numbers is None else spelt.zip_with(stored_numbers, plain))
     return readings
 
 
@@ -98,6 +124,6 @@ def _to_column(name: str, readings: _Readings, decimal_mark: str | None, grid: G
         if not faulty.any():
             faulty = min(reversed(readings.failures.values()), key=np.count_nonzero)
             hint = "The column mixes decimal points with decimal commas. Use one of them throughout."
-    column.values = readings.text.to_numpy()
+    column.values = readings.objects()
     column.not_numeric = DataError(f"{column.holds(faulty)}.", hint=hint)
     return column

@@ -48,12 +48,12 @@ def split_table(text: str, file: str) -> Grid:
 
 def _split_lines(text: str, separator: str, header_line: int) -> tuple[np.ndarray, pl.Series] | None:
     """The rows below the header, all at once. None if quotes do more than enclose plain cells."""
-    *above, below = text.split("\n", header_line)
-    if len(above) < header_line or any(line.count('"') % 2 for line in above):
+    lines = pl.Series(text.split("\n"), dtype=pl.String)
+    if any(line.count('"') % 2 for line in lines[:header_line]):
         return None
-    lines = pl.Series([below]).str.split("\n")[0]
+    lines = lines[header_line:]
     is_empty = lines.str.strip_chars() == ""
-    if '"' in below:
+    if '"' in text:
         cell = f'(?:"[^"{separator}]*"|[^"{separator}]*)'
         if not lines.str.contains(f"^{cell}(?:[{separator}]{cell})*$").all():
             return None

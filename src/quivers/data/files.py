@@ -28,7 +28,7 @@ def read_data(source: Any) -> Any:
         return read_data(source[0]) if source else None
     tables = []
     for number, each in enumerate(source, 1):
-        tables += read_tables(each) if isinstance(each, str | PathLike) else [copy_table(f"table {number}", each)]
+        tables += read_tables(each) if isinstance(each, str | PathLike) else [copy_table(f"Table {number}", each)]
     return combine(tables)
 
 

@@ -77,7 +77,10 @@ class Grid:
 
 
 def are_blank(columns: list[pl.Series]) -> np.ndarray:
-    return np.asarray(np.logical_and.reduce([(cells.str.strip_chars() == "").to_numpy() for cells in columns]))
+    blank = np.ones(len(columns[0]), bool)
+    for cells in columns:
+        blank[blank] = (cells.filter(blank).str.strip_chars() == "").to_numpy()
+    return blank
 
 
 def find_header(sample: list[Row]) -> Row:

@@ -68,5 +68,8 @@ class Dataset:
     groups: dict[str, tuple[Label, ...]] = field(default_factory=dict)
     # By object: how many training rows come before the user's own.
     offsets: dict[str, int] = field(default_factory=dict)
-    # By key, for a column whose rows were joined or laid out by label: where each came from, without its value.
-    places: dict[str, Column] = field(default_factory=dict, compare=False, repr=False)
+
+    def __post_init__(self) -> None:
+        # By key, for a column whose rows were joined or laid out by label: where each came from. It serves only
+        # messages, so it is no field, and is neither compared nor saved.
+        self.places: dict[str, Column] = {}

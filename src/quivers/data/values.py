@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -15,6 +16,10 @@ from quivers.data.factors import Factor, as_label, check_finite, check_missing, 
 from quivers.data.needs import Label, Need
 from quivers.errors import DataError, nearest
 
+_DATE_NAME = re.compile(r"(.*[\W_])?(date|day|datetime|timestamp)", re.IGNORECASE)
+# From 1982 to 2064, and from 1900 to 2100.
+_DATE_CODES = {(30_000, 60_000): "a spreadsheet's dates without their format", (19_000_101, 21_001_231): "YYYYMMDD"}
+
 
 def to_numbers(column: Column, need: Need) -> np.ndarray:
     if column.values.dtype.kind == "M":
@@ -26,10 +31,22 @@ def to_numbers(column: Column, need: Need) -> np.ndarray:
     else:
         fault = column.not_numeric or _not_numbers(column)
         raise DataError(fault.message, hint=fault.hint)
+    if column.file and column.values.dtype.kind in "iuf" and _DATE_NAME.fullmatch(column.name):
+        _warn_of_coded_dates(column, numbers)
     if column.values.dtype.kind not in "biu" and not np.isfinite(numbers).all():
         check_finite(column, numbers)
         check_missing(column, need, np.isnan(numbers))
     return numbers
+
+
+def _warn_of_coded_dates(column: Column, numbers: np.ndarray) -> None:
+    given = numbers[~np.isnan(numbers)]
+    for (low, high), code in _DATE_CODES.items():
+        if given.size and low <= given.min() and given.max() <= high:
+            message = f"`{column.name}` holds numbers such as {show(given[0])}, which look like {code}."
+            warnings.warn(
+                f"{message} They are read as they stand. For days since 1970, write 2024-01-31.", stacklevel=2
+            )
 
 
 def _not_numbers(column: Column) -> DataError:

@@ -35,7 +35,7 @@ def read_sheets(content: bytes, file: str, chosen: str | None) -> list[Table]:
         if chosen is not None and chosen not in book.sheet_names:
             raise DataError(f"{file} has no sheet {chosen!r}.", hint=f"Its sheets are {show_some(book.sheet_names)}.")
         tables = [
-            _read_sheet(book, name, xml, f"sheet {name!r} of {file}") for name, xml in _worksheets(content, chosen)
+            _read_sheet(book, name, xml, f"{file} (sheet {name!r})") for name, xml in _worksheets(content, chosen)
         ]
     except (fastexcel.FastExcelError, zipfile.BadZipFile, zlib.error, KeyError, ElementTree.ParseError):
         hint = "Open it in a spreadsheet, and save it as .xlsx without a password."
@@ -70,7 +70,7 @@ def _read_sheet(book: fastexcel.ExcelReader, name: str, xml: bytes, file: str) -
     sheet = load("string")
     if not sheet.height:
         return Table(file, {})
-    columns = [cells.fill_null("") for cells in sheet.to_polars()]
+    columns = [cells.fill_null("").str.normalize("NFC") for cells in sheet.to_polars()]
     if any(cells.str.contains(r"^-?(\d+\.\d+|0)$").any() for cells in columns):
         columns = [*map(_in_full, columns, load("float").to_polars())]
     _mark_faults(columns, sheet.selected_columns[0].absolute_index, xml)

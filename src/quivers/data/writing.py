@@ -37,8 +37,7 @@ def write_table(columns: Mapping[str, Sequence[Any] | np.ndarray], path: str | P
         raise DataError(f"The columns of a table must have one length, but {lengths}.")
     frame = pl.DataFrame(series)
     if path is None:
-        sys.stdout.write(_for_screen(_delimited(frame, ",")) if sys.stdout.isatty() else _delimited(frame, ","))
-        return
+        return _print(_delimited(frame, ","))
     # Encoded in memory, because Polars does not always report a full disk as an OSError.
     content = io.BytesIO()
     if suffix == ".parquet":
@@ -83,6 +82,12 @@ def _delimited(frame: pl.DataFrame, separator: str) -> str:
     )
 
 
-def _for_screen(text: str) -> str:
-    """Control characters in a label must not reach a terminal."""
-    return text.translate({code: f"\\x{code:02x}" for code in (*range(10), *range(11, 32), *range(127, 160))})
+def _print(text: str) -> None:
+    """A terminal must not get the control characters in a label, and a pipe gets UTF-8 whatever the locale."""
+    if sys.stdout.isatty() or not hasattr(sys.stdout, "buffer"):
+        controls = (*range(10), *range(11, 32), *range(127, 160))
+        sys.stdout.write(text.translate({code: f"\\x{code:02x}" for code in controls}))
+    else:
+        sys.stdout.flush()
+        sys.stdout.buffer.write(text.encode())
+    sys.stdout.flush()
