@@ -19,7 +19,7 @@ from quivers.inference.result import Result, Run
 from quivers.inference.sampling import Workers
 from quivers.inference.starts import scattered_starts
 
-_SCOUT_WARMUP, _SCOUT_DRAWS, _SCOUT_DEPTH = 150, 50, 8
+_PILOTS, _SCOUT_WARMUP, _SCOUT_DRAWS, _SCOUT_DEPTH = 4, 150, 50, 8
 # The first run takes the larger number of draws if they cost fewer operations than this.
 _FIRST_DRAWS, _CHEAP = (1000, 2500), 2e10
 MOST_DRAWS, _MOST_VALUES = 50_000, 2.5e8
@@ -67,6 +67,7 @@ class Search:
         self.seeds = np.random.default_rng(seed)
         self.notes: list[str] = []
         self.warnings: list[str] = []
+        self.several_modes: str | None = None
         self.runs = self.num_gradients = 0
         self.best: Attempt | None = None
         self.has_alternatives = bool(plain.dimension and coordinates.hierarchies_of(plain.binding))
@@ -80,7 +81,7 @@ class Search:
                 break
             latest = repaired
         assert self.best is not None
-        return self._result(self.best if self.best.findings.converged and not self.warnings else latest)
+        return self._result(self.best if self.best.findings.converged and not self.several_modes else latest)
 
     def _next_seed(self) -> int:
         return int(self.seeds.integers(2**62))
@@ -97,21 +98,35 @@ class Search:
         if not self.plain.dimension:
             return replace(plan, num_samples=_FIRST_DRAWS[1]), np.empty((self.num_chains, 0))
         count = 16 if self.plain.cost < 2e6 and self.plain.backend == "native" else 8
-        short = Plan(plan.coordinates, replace(plan.kernel, max_tree_depth=_SCOUT_DEPTH), _SCOUT_WARMUP, _SCOUT_DRAWS)
-        scouts = self._sample(short, scattered_starts(self.plain, count, self._next_seed()))
-        if scouts.interrupted:
-            raise KeyboardInterrupt
-        kept = modes.that_matter(modes.find_modes(scouts), scouts)
+        starts, chosen = scattered_starts(self.plain, count, self._next_seed()), plan.coordinates
+        if self.has_alternatives:
+            # A centred chain can be caught in a funnel's neck, where a non-centred one is at worst slow.
+            first = coordinates.non_centred(self.plain)
+            scouts, kept = self._scouts(plan.kernel, first, starts[:_PILOTS])
+            starts[-_PILOTS:] = first.to_plain(scouts.positions[:, -1])
+            chosen = self._adapted(first, scouts, kept)
+        scouts, kept = self._scouts(plan.kernel, chosen, starts)
         good = [chain for mode in kept for chain in mode.chains]
         dropped = f", and left out {count - len(good)} that found only negligible mass" * (len(good) < count)
         self.notes.append(f"Searched from {count} starts{dropped}.")
+        starts = chosen.to_plain(modes.spread_over(kept, scouts, self.num_chains))
         if self.has_alternatives:
-            pooled = scouts.positions[good].reshape(-1, self.plain.dimension)
-            plan = replace(plan, coordinates=coordinates.adapted(self.plain, pooled, self._next_seed()))
+            plan = replace(plan, coordinates=self._adapted(chosen, scouts, kept))
         work = scouts.num_steps[good].mean() * (self.plain.cost + 100 * self.plain.dimension)
         is_cheap = self.plain.backend == "native" and work * self.num_chains * _FIRST_DRAWS[1] < _CHEAP
         draws = min(_FIRST_DRAWS[int(is_cheap)], self._most_draws)
-        return replace(plan, num_samples=draws), modes.spread_over(kept, scouts, self.num_chains)
+        return replace(plan, num_samples=draws), starts
+
+    def _scouts(self, kernel: NUTSKernel, chosen: Coordinates, starts: np.ndarray) -> tuple[Chains, list[modes.Mode]]:
+        plan = Plan(chosen, replace(kernel, max_tree_depth=_SCOUT_DEPTH), _SCOUT_WARMUP, _SCOUT_DRAWS)
+        scouts = self._sample(plan, starts)
+        if scouts.interrupted:
+            raise KeyboardInterrupt
+        return scouts, modes.that_matter(modes.find_modes(scouts), scouts)
+
+    def _adapted(self, used: Coordinates, scouts: Chains, kept: list[modes.Mode]) -> Coordinates:
+        positions = np.concatenate([scouts.positions[chain, ::5] for mode in kept for chain in mode.chains])
+        return coordinates.adapted(self.plain, used.to_plain(positions), self._next_seed())
 
     @property
     def _most_draws(self) -> int:
@@ -136,12 +151,12 @@ class Search:
         found = modes.find_modes(chains)
         kept = modes.that_matter(found, chains)
         if len(kept) > 1 and not findings.has_mixed and modes.are_settled(kept, chains):
-            self.warnings.append(_several_modes(kept, latest))
+            self.several_modes = _several_modes(kept, latest)
             return None
         starts = latest.plain(modes.spread_over(kept, chains, self.num_chains))
         is_grave = latest.divergent_share > 0.005 or findings.is_frozen or findings.ess < findings.wanted_ess / 2
-        if self.has_alternatives and (is_grave or (findings.diverged and plan.kernel.target_accept >= 0.95)):
-            return self._in_other_coordinates(latest, starts) if self._can_afford(3 * latest.seconds) else None
+        if self.has_alternatives and (is_grave or (not findings.converged and plan.kernel.target_accept >= 0.95)):
+            return self._in_other_coordinates(latest, starts) if self._can_afford(2 * latest.seconds) else None
         repaired = plan if len(kept) < len(found) and self.runs < 4 else self._repaired(latest)
         if repaired is None:
             return None
@@ -151,15 +166,8 @@ class Search:
 
     def _in_other_coordinates(self, latest: Attempt, starts: np.ndarray) -> Attempt:
         self.has_alternatives = False
-        thinned = latest.chains.positions[:, :: max(latest.plan.num_samples // 16, 1)]
-        pooled = latest.plain(thinned.reshape(-1, self.plain.dimension))
-        alternatives = [
-            coordinates.adapted(self.plain, pooled, self._next_seed()),
-            coordinates.non_centred(self.plain),
-            Coordinates(self.plain),
-        ]
         best = latest
-        for each in alternatives:
+        for each in (Coordinates(self.plain), coordinates.non_centred(self.plain)):
             attempt = self._attempt(replace(latest.plan, coordinates=each), starts)
             best = attempt if attempt.merit > best.merit else best
             if attempt.findings.converged:
@@ -204,7 +212,8 @@ class Search:
             f"warm-up, with a target acceptance of {plan.kernel.target_accept:g}{runs}."
         )
         run = Run.of_chains(attempt.chains, self.plain.backend, findings.converged, findings.warnings(_REMEDY))
-        warnings = (*self.warnings, *run.warnings)
+        # Longer runs, which the usual warnings advise, do nothing for separate modes.
+        warnings = (self.several_modes,) if self.several_modes else (*self.warnings, *run.warnings)
         return Result(
             attempt.draws, replace(run, warnings=warnings, notes=tuple(notes), num_gradients=self.num_gradients)
         )
@@ -219,7 +228,7 @@ def _several_modes(found: list[modes.Mode], attempt: Attempt) -> str:
     element = [element for name in names for element in attempt.draws.element_names(name)][widest]
     places = ", ".join(f"{x:.4g} ({share:.0%})" for x, share in zip(means[:, widest], modes.shares(found), strict=True))
     return (
-        f"The posterior has at least {len(found)} modes that matter, and chains do not cross between them. `{element}` "
+        f"The posterior has at least {len(found)} modes that matter, so the chains have not converged. `{element}` "
         f"is near {places}, with rough shares of the mass. The draws do not have these shares, and their summary mixes "
         "the modes. If the modes only swap labels or signs, rule that out with `[ordered]` or `[low=0]`."
     )
