@@ -79,6 +79,14 @@ def test_a_fitted_composition_pickles_with_its_modules():
     assert_same(result, sampled(again(morphism), ROWS, draws=10, chains=1))
 
 
+def test_further_training_does_not_change_a_result():
+    morphism = model(NETWORK, net=torch.nn.Linear(2, 1))
+    result = sampled(morphism, ROWS, draws=10, chains=1)
+    before = again(result)
+    zero_weights(morphism)
+    assert_same(before, again(result))
+
+
 def test_chains(executor):
     assert_same(sales(), sampled(sales().model, DATA, draws=20, executor=executor))
     morphism = model(NETWORK, net=torch.nn.Linear(2, 1))

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,7 +18,7 @@ from quivers.errors import InferenceError
 from quivers.inference.draws import Draws
 from quivers.inference.nuts import Chains
 from quivers.inference.summary import MOST_SHOWN, Summary
-from quivers.morphism import Morphism
+from quivers.morphism import Binding, Morphism
 
 _STATISTICS = ("log_density", "acceptance", "diverging", "tree_depth", "num_steps", "energy")
 
@@ -54,11 +56,19 @@ class Run:
         )
 
 
+def _with_own_modules(binding: Binding) -> Binding:
+    """A copy where the program calls modules, so that training them further does not change a result."""
+    if list(binding.morphism.children()):
+        with suppress(RuntimeError, TypeError):  # A module that cannot be copied is no reason to lose the draws.
+            return copy.deepcopy(binding)
+    return binding
+
+
 class Result(Draws):
     """`acceptance_rates`, `divergence_counts` and `step_sizes` have one entry for each chain."""
 
     def __init__(self, draws: Draws, run: Run) -> None:
-        super().__init__(draws.binding, draws.shape, draws.latents, draws.params, draws.seed)
+        super().__init__(_with_own_modules(draws.binding), draws.shape, draws.latents, draws.params, draws.seed)
         self.run = run
         self.method, self.backend, self.converged = run.method, run.backend, run.converged
         self.warnings, self.notes, self.figures = list(run.warnings), list(run.notes), run.figures
