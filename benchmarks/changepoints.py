@@ -133,6 +133,10 @@ def accuracy(labelled):
     print(f"  segment: white-noise series of 500 values with a change: {spurious}")
     print(f"  run: white-noise series of 3,000 values with an alarm: {false}")
     print(f"  run: 3σ shifts found within 20 values and placed within 5: {timely}")
+    wandering = [series.wandering(seed, 500, 0.8) for seed in seeds]
+    for name, find in (("segment", segment), ("run", lambda x: OnlineDetector().run(x))):
+        count = sum(bool(find(x).changepoints) for x in wandering)
+        print(f"  {name}: series of 500 values with autocorrelation 0.8 and a change: {count}")
     if labelled:
         scores = []
         for each in json.loads(labelled.read_text()).values():

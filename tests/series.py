@@ -3,6 +3,7 @@
 from itertools import pairwise
 
 import numpy as np
+from scipy.signal import lfilter
 
 
 def with_changes(seed, length=500):
@@ -26,6 +27,10 @@ def with_changes(seed, length=500):
 
 def noise(seed, length):
     return np.random.default_rng(seed).standard_normal(length)
+
+
+def wandering(seed, length, correlation):
+    return lfilter([1], [1, -correlation], noise(seed, length))
 
 
 def with_shift(seed, size=3.0):

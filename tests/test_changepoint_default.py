@@ -2,8 +2,7 @@
 
 import numpy as np
 import pytest
-from scipy.signal import lfilter
-from series import cover, is_timely, noise, with_changes, with_shift
+from series import cover, is_timely, noise, wandering, with_changes, with_shift
 
 from quivers.changepoint import OnlineDetector, segment
 from quivers.errors import DataError
@@ -80,19 +79,19 @@ def test_a_trend_is_no_change(changes, slope):
 
 
 def test_wandering_is_mostly_no_change_offline():
-    found = [len(segment(lfilter([1], [1, -0.8], noise(seed, 1000))).changepoints) for seed in range(10)]
+    found = [len(segment(wandering(seed, 1000, 0.8)).changepoints) for seed in range(10)]
     assert np.mean(found) < 0.4
 
 
 @pytest.mark.parametrize("correlation", [0.5, 0.8, 1.0])
 def test_wandering_raises_few_alarms_and_hides_no_jump(correlation):
-    series = [lfilter([1], [1, -correlation], noise(seed, 500)) for seed in range(20)]
+    series = [wandering(seed, 500, correlation) for seed in range(20)]
     assert np.mean([len(OnlineDetector().run(x).alarms) for x in series]) < 1
     assert sum(is_timely(OnlineDetector().run(x + 10 * (np.arange(500) >= 300)).alarms, 300) for x in series) >= 18
 
 
 def test_a_wandering_forecast_follows_the_last_value():
-    detector, values = OnlineDetector(), np.append(lfilter([1], [1, -0.9], noise(0, 2000)), [1, 2, 3, 4])
+    detector, values = OnlineDetector(), np.append(wandering(0, 2000, 0.9), [1, 2, 3, 4])
     detector.run(values)
     low, high = detector.forecast().interval(0.9)
     assert [low.item(), detector.forecast().mean.item(), high.item()] == pytest.approx([1.95, 3.6, 5.25], abs=0.3)

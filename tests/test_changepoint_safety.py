@@ -17,12 +17,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from click.testing import CliRunner
 from segments import CASES, program
 from series import noise
 
 import quivers
 from quivers.backends import compilation
 from quivers.changepoint import OnlineDetector, segment, simulate
+from quivers.cli import main
 from quivers.errors import QuiversError
 
 VALUES = noise(0, 120) + 8 * (np.arange(120) >= 70)
@@ -99,6 +101,11 @@ def test_an_alarm_that_cannot_be_printed_is_not_lost(tmp_path, output):
     assert errors == ("" if output == "closed" else "Error: Cannot write to standard output: File too large.\n")
     restored = OnlineDetector.load(state)
     assert restored.run(VALUES[restored.position :]).changepoints == [70]
+
+
+def test_names_from_the_stream_stay_text():
+    result = CliRunner().invoke(main, ["watch"], input=json.dumps({"\x1b[2J": "word"}), color=True)
+    assert "`\\x1b[2J` holds 'word'" in result.stderr
 
 
 def doubled(values):

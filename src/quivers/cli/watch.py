@@ -36,6 +36,8 @@ def watch(model: Path | None, mean_length: float | None, threshold: float | None
     """
     from quivers.changepoint import OnlineDetector
 
+    if sys.stdin is None:
+        raise QuiversError("Standard input is closed, so there are no values to watch.")
     if state and os.path.exists(state):
         detector = OnlineDetector.load(state, model, mean_length)
     else:
@@ -88,7 +90,9 @@ def _feed(detector: OnlineDetector, lines: Sequence[str], first: int) -> Iterato
             elif alarm := detector.update(_value(line)).alarm:
                 yield alarm
         except DataError as error:
-            click.echo(f"Line {detector.position - first + 1} counts as missing. {error.message}", err=True)
+            # A JSON object's names could otherwise steer the terminal.
+            cause = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in error.message)
+            click.echo(f"Line {detector.position - first + 1} counts as missing. {cause}", err=True)
             detector.skip()
 
 
