@@ -1,11 +1,12 @@
 """Results in a file: whole when loaded, refused when damaged, and never half written."""
 
 import copy
+import json
 import os
 import signal
 import subprocess
 import sys
-from dataclasses import replace
+from dataclasses import fields, replace
 
 import h5netcdf
 import numpy as np
@@ -95,6 +96,13 @@ def test_format_1_still_opens():
         np.testing.assert_allclose(
             file["log_likelihood/n"][...], result.log_likelihood()["n"][..., ~np.isnan(DATA["n"])]
         )
+
+
+def test_new_fields_need_a_new_format():
+    with netcdf.reading(FIXTURE) as read:
+        record = json.loads(read("quivers/record").tobytes())
+    written = [{field.name for field in fields(each)} for each in (sales().binding.dataset, sales().run)]
+    assert netcdf.FORMAT > 1 or written == [set(record["dataset"]), set(record["run"])]
 
 
 def test_any_damage_is_refused(path):
