@@ -104,7 +104,7 @@ def test_has_a_page_and_data_that_the_command_line_reads(name, tmp_path):
 
 
 def test_every_page_has_a_simulator_and_every_source_a_page():
-    assert {page.stem for page in PAGES.glob("*.md")} == {"README", *GALLERY}
+    assert {page.stem for page in PAGES.glob("*.md")} == {"README", "autoencoder", *GALLERY}
     # A program outside the gallery, for real data or for the detectors, must be shown somewhere else.
     pages = "".join(page.read_text("utf-8") for page in PAGES.parent.rglob("*.md"))
     assert [path.name for path in SOURCES.glob("*.qvr") if path.name not in pages] == []

@@ -145,12 +145,37 @@ def test_a_density_with_no_maximum_is_not_called_converged():
     assert not result.converged and "no maximum" in result.warnings[0]
 
 
+def test_a_mode_at_infinity_is_not_called_converged_but_one_at_a_bound_is():
+    source = "object Row : FinSet\nprogram p : Row -> Real\n    sample a <- {}\n    observe y : Row <- {}\n    return a"
+    separable = loads(source.format("Flat()", "Bernoulli(logits=a * h)")).morphism
+    assert not fit_variational(separable, None, {"h": [-1.0, 2.0], "y": [0, 1]}, 0, "map").converged
+    bounded = loads(source.format("HalfNormal(1.0)", "Normal(a, 1.0)")).morphism
+    result = fit_variational(bounded, None, {"y": [-1.0]}, 0, "map")
+    assert result.converged and result["a"].item() == pytest.approx(0, abs=1e-5)
+
+
 @pytest.mark.parametrize("kind", ["auto", "laplace"])
 def test_fit_trains_a_param_to_the_best_evidence(kind):
     model = loads(FUNNEL.format("param tau = 1.0").replace("Normal(mu, tau)", "Normal(0.0, tau)")).morphism
     y = 300 * np.array([1.0, -2.0, 0.5, 1.5])
     assert fit_variational(model, None, {"y": y}, 0, kind).converged
     assert model.tau.item() == pytest.approx(math.sqrt((y**2).mean() - 1), rel=0.01)
+
+
+@pytest.mark.parametrize("kind", [AutoDelta, AutoMultivariateNormal])
+def test_a_guide_follows_a_posterior_that_a_param_moves_far(kind):
+    model = loads("""
+object Row : FinSet
+program p : Row -> Real
+    param slope = 0.0
+    sample a <- Flat()
+    observe y : Row <- Normal(a + slope * h, 1.0)
+    return a
+""").morphism
+    guide, h = kind(model), np.linspace(-1, 3, 2000)
+    svi = SVI(model, guide, torch.optim.Adam([*guide.parameters(), *model.parameters()], lr=0.03))
+    svi.run(None, {"h": h, "y": 4 * h}, 600)
+    assert (guide.median()["a"].item(), model.slope.item()) == pytest.approx((0, 4), abs=0.1)
 
 
 def test_fit_trains_a_module():

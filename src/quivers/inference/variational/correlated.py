@@ -20,31 +20,35 @@ _MOST_DENSE, _USUAL_RANK = 5000, 20
 
 
 class AutoMultivariateNormal(AutoGuide):
-    """A position is `centre + root (shift + S noise)`, where `root` is the Cholesky factor that it started with.
+    """A position is `centre + root (pace × shift + S noise)`, where `root` is the Cholesky factor that it started with.
 
     `moments` holds the shift, the log of S's diagonal, and then S below its diagonal.
     """
 
     centre: Tensor
+    pace: Tensor
     root: Tensor
     is_separable = False
 
     def __init__(self, model: Morphism, observed_names: Iterable[str] | None = None) -> None:
         super().__init__(model, observed_names)
-        self._declare("centre", "root")
+        self._declare("centre", "pace", "root")
 
     def start(self, search: Search, frame: Frame) -> None:
         check_dense(len(frame.centre))
-        self.place(*search.correlated(frame))
+        self.place(*search.correlated(frame), frame.pace)
 
-    def place(self, centre: np.ndarray, root: np.ndarray) -> None:
+    def place(self, centre: np.ndarray, root: np.ndarray, pace: float = 1.0) -> None:
         self._fill(moments=np.zeros((len(root) + 2, len(root))), units=np.diag(root), centre=centre, root=root)
+        self._fill(pace=np.array([pace]))
 
     def positions(self, noise: Tensor) -> Tensor:
-        return self.centre + (self.moments[0] + noise @ _factor(self.moments).T) @ self.root.T
+        return self.centre + (self.pace * self.moments[0] + noise @ _factor(self.moments).T) @ self.root.T
 
     def log_density(self, positions: Tensor, moments: Tensor) -> Tensor:
-        rounded = solve_triangular(self.root, (positions - self.centre).T, upper=False) - moments[0, :, None]
+        rounded = (
+            solve_triangular(self.root, (positions - self.centre).T, upper=False) - self.pace * moments[0, :, None]
+        )
         noise = solve_triangular(_factor(moments), rounded, upper=False)
         return -0.5 * (noise**2).sum(0) - (moments[1] + self.units.log() + 0.5 * math.log(2 * math.pi)).sum()
 
@@ -67,6 +71,7 @@ class AutoLowRankMultivariateNormal(AutoGuide):
     """
 
     centre: Tensor
+    pace: Tensor
     directions: Tensor
     stretches: Tensor
     is_separable = False
@@ -76,7 +81,7 @@ class AutoLowRankMultivariateNormal(AutoGuide):
         if rank is not None:
             require_count("rank", rank, 1)
         self._rank = rank or _USUAL_RANK
-        self._declare("centre", "directions", "stretches")
+        self._declare("centre", "pace", "directions", "stretches")
 
     def start(self, search: Search, frame: Frame) -> None:
         size = len(frame.centre)
@@ -84,7 +89,7 @@ class AutoLowRankMultivariateNormal(AutoGuide):
         # A direction that does not curve down is left for the optimiser, and W = 0 is a saddle that it could not leave.
         bends = np.where(bends > 0, np.clip(bends, 1e-10, 0.99), 0.5)
         moments = np.concatenate([np.zeros((2, size)), (directions * np.sqrt(1 - bends)).T])
-        self._fill(moments=moments, units=frame.scales, centre=frame.centre)
+        self._fill(moments=moments, units=frame.scales, centre=frame.centre, pace=np.array([frame.pace]))
         self._fill(directions=directions, stretches=1 / np.sqrt(bends) - 1)
 
     def noise_size(self, dimension: int) -> int:
@@ -92,12 +97,12 @@ class AutoLowRankMultivariateNormal(AutoGuide):
 
     def positions(self, noise: Tensor) -> Tensor:
         own, shared = noise.split([len(self.units), len(self.stretches)], 1)
-        moved = self._stretched(self.moments[0] + shared @ self.moments[2:])
+        moved = self._stretched(self.pace * self.moments[0] + shared @ self.moments[2:])
         return self.centre + self.units * (moved + self.moments[1].exp() * own)
 
     def log_density(self, positions: Tensor, moments: Tensor) -> Tensor:
-        shift, factor, variances = self._stretched(moments[0]), self._stretched(moments[2:]).T, (2 * moments[1]).exp()
-        normal = LowRankMultivariateNormal(shift, factor, variances, validate_args=False)
+        shift, factor = self._stretched(self.pace * moments[0]), self._stretched(moments[2:]).T
+        normal = LowRankMultivariateNormal(shift, factor, (2 * moments[1]).exp(), validate_args=False)
         return normal.log_prob((positions - self.centre) / self.units) - self.units.log().sum()
 
     def _stretched(self, rows: Tensor) -> Tensor:

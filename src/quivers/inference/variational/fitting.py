@@ -121,7 +121,7 @@ class _Fit:
             guide.start(search, frame)
         self.figures["log_density"] = -float(frame.loss)
         if not frame.settled:
-            cause = "The density may have no maximum, as where a hierarchy's scale can shrink to 0."
+            cause = "The density may have no maximum, as where a hierarchy's scale can shrink to 0 or classes separate."
             self._doubt_search("The search for the mode did not settle.", cause)
 
     def _to_best_bound(self, guide: AutoGuide) -> None:

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from quivers.inference.draws import Draws
 from quivers.inference.posterior import Posterior
 from quivers.inference.variational.descent import minimise
 from quivers.inference.variational.mean_field import draw_noise, loss_and_gradient
@@ -30,6 +31,8 @@ class Frame:
     scales: np.ndarray
     loss: float = math.nan
     settled: bool = False
+    # How many scales a guide's location moves for each unit of its parameter.
+    pace: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -95,6 +98,11 @@ class Search:
         again, _ = minimise(objective, best.at + aside, units, 1e-8, 5000, self.deadline)
         is_peak = abs(again.value - best.value) < 0.01 and (scales > 1e-13 * np.abs(best.at[:size])).all()
         best = again if again.value < best.value else best
+        # Nor is it a peak if values could grow as far again at no cost, as where classes are separable.
+        beyond = 2 * best.at - start
+        with np.errstate(all="ignore"):
+            if objective(beyond)[0] < best.value + 1e-6:
+                is_peak &= not (self._sizes(beyond) > 1.5 * self._sizes(best.at) + 1e-3).any()
         self._assign(best.at[size:])
         return Frame(best.at[:size], scales, best.value, bool(settled and is_peak))
 
@@ -135,6 +143,9 @@ class Search:
         basis, images = np.zeros((count, size)), np.zeros((count, size))
         vector = np.zeros(size)
         for row in range(count):
+            if row >= rank and time.monotonic() > self.deadline:
+                basis, images = basis[:row], images[:row]
+                break
             # The noise carries the search on where the vectors so far already span an invariant subspace.
             vector = vector + 1e-8 * random.standard_normal(size)
             for _ in range(2):
@@ -163,6 +174,12 @@ class Search:
         self._assign(learnt)
         values, slopes = self.posterior.evaluate(positions, learn=bool(self.learnt))
         return values, slopes, _flat([torch.zeros_like(x) if x.grad is None else x.grad for x in self.learnt])
+
+    def _sizes(self, point: np.ndarray) -> np.ndarray:
+        """The absolute values of the latents and the parameters."""
+        size = self.posterior.dimension
+        latents = Draws.at(self.posterior.binding, point[None, None, :size], 0).latents
+        return np.abs(np.concatenate([_flat(list(latents.values())), point[size:]]))
 
     def _learnt(self) -> np.ndarray:
         return _flat(self.learnt)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,8 @@ from quivers.inference.variational.spaces import Space
 from quivers.model.limits import check_draws
 from quivers.morphism import Binding, Morphism
 from quivers.morphism.module import size_from_state
+
+_FASTEST = 30
 
 
 class AutoGuide(torch.nn.Module, ABC):
@@ -73,7 +76,11 @@ class AutoGuide(torch.nn.Module, ABC):
         if not self.units.numel() and posterior.dimension:
             search = Search(posterior, seed_from_torch())
             [start] = choose_starts(posterior, 1, search.seed)
-            self.start(search, self._improved(search, search.around(start)))
+            frame = self._improved(search, search.around(start))
+            if any(tensor.requires_grad for tensor in self.model.parameters()):
+                # The posterior will move as they learn, perhaps by hundreds of its scales.
+                frame = replace(frame, pace=float(np.clip(1 / frame.scales.min(), 1, _FASTEST)))
+            self.start(search, frame)
         elif len(self.units) != posterior.dimension:
             sizes = f"{len(self.units)} latent values, but these data need {posterior.dimension}"
             raise InferenceError(f"The guide has {sizes}.", hint="Make a new guide for them.")

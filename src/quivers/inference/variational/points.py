@@ -30,7 +30,7 @@ class PointGuide(AutoGuide):
         self._declare("centre")
 
     def start(self, search: Search, frame: Frame) -> None:
-        self._fill(moments=np.zeros((1, len(frame.centre))), units=frame.scales, centre=frame.centre)
+        self._fill(moments=np.zeros((1, len(frame.centre))), units=frame.scales * frame.pace, centre=frame.centre)
 
     def _improved(self, search: Search, frame: Frame) -> Frame:
         return search.mode(frame)
