@@ -6,6 +6,9 @@ import argparse
 from pathlib import Path
 
 import features
+import files
+import prediction
+import results
 import sampling
 import scaling
 import variational
@@ -18,6 +21,9 @@ SECTIONS = {
     "svi": variational.steps,
     "large": scaling.large_models,
     "features": features.each_feature,
+    "prediction": prediction.predictions,
+    "results": results.conversion,
+    "files": files.reading,
 }
 
 

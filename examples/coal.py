@@ -2,13 +2,10 @@
 
 from pathlib import Path
 
-from quivers.data import read_table
-from quivers.dsl import load
-from quivers.inference import MCMC
+import quivers
 
 here = Path(__file__).parent
-model = load(here / "source" / "coal.qvr").morphism
-summary = MCMC(num_samples=2500, seed=0).run(model, None, read_table(here / "data" / "coal.csv")).summary()
+summary = quivers.fit(here / "source" / "coal.qvr", here / "data" / "coal.csv", seed=0).summary()
 year, before, after = (summary[name] for name in ("change_year", "rate_before", "rate_after"))
 
 print(summary)

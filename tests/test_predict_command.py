@@ -75,3 +75,15 @@ def test_a_forecast(tmp_path):
     found = table(run("predict", saved, "--steps", 2))
     assert found["T"].to_list() == [5, 6]
     assert (abs(found["y_mean"] - 5) < 5 * found["y_sd"] / 100).all()
+
+
+def test_dates_come_back_as_dates(tmp_path):
+    model, data, new, saved = (tmp_path / name for name in ("trend.qvr", "old.csv", "new.csv", "trend.nc"))
+    statements = "    sample b <- Normal(0, 9)\n    observe y : T <- Normal(b * (day - min(day)), 0.01)"
+    model.write_text(f"object T : FinSet\nprogram p : Unit -> Unit\n{statements}")
+    data.write_text("day,y\n2024-02-27,0\n2024-02-28,2\n")
+    run("fit", model, data, "--output", saved)
+    new.write_text("day\n1 March 2024\n")
+    assert table(run("predict", saved, new)).row(0)[:2] == ("2024-03-01", pytest.approx(6, abs=0.01))
+    new.write_text("day\n3\n")
+    assert "dates in the training data" in run("predict", saved, new, status=1).stderr

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -12,9 +13,9 @@ from torch import Tensor
 from quivers.backends import torch_rules as rules
 from quivers.backends.torch_plan import Step, plan
 from quivers.backends.torch_rules import fill_out, lay_out
-from quivers.ir import Array, Axes, Axis, Node, graph, shape, union, without
+from quivers.ir import Array, Axes, Axis, Node, graph, shape, union, variable, without
 from quivers.ir.room import FEW, check_room
-from quivers.ir.rows import Row, one_row
+from quivers.ir.rows import Row
 
 Variables = Mapping[str, Tensor]
 # Arrays this short are not measured, and one step may hold this many arrays of its result's size.
@@ -74,8 +75,8 @@ class Evaluator:
                 return self.data[node.attr]
             case "variable":
                 return variables[node.attr]
-            case "scan":
-                return self._scan(node, variables)
+            case "scan" if step.row:
+                return self._scan(node, step.row, operands)
             case "sum" if step.args != node.args:
                 return rules.sum_of_products(node, *operands)
         if node.op in rules.ACROSS_AXES:
@@ -94,9 +95,10 @@ class Evaluator:
         if elements > FEW and self.device.type == "cpu":
             check_room(_TEMPORARIES * elements, f"an array of {elements:,} values")
 
-    def _scan(self, node: Node, variables: Variables) -> Tensor:
+    def _scan(self, node: Node, row: Row, columns: list[Tensor]) -> Tensor:
         _, axis, reverse = node.attr
-        row = one_row([node], axis)
+        variables = dict(zip(row.columns, columns, strict=True))
+        row = replace(row, columns={name: variable(name, column.axes) for name, column in row.columns.items()})
         rest = without(node.axes, [axis])
         results = {
             position: self.arrays([Array(row.nodes[node], rest)], current, in_part=True)[0]

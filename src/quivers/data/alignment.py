@@ -19,7 +19,7 @@ from quivers.data.links import Use, link
 from quivers.data.needs import Dataset, Need, Object
 from quivers.data.sizes import Extent, measure, unequal_lengths
 from quivers.data.tables import Table
-from quivers.data.values import look_up, sorted_union, to_groups, to_numbers, to_positions
+from quivers.data.values import holds_dates, look_up, sorted_union, to_groups, to_numbers, to_positions
 from quivers.errors import DataError, raise_all
 
 
@@ -182,6 +182,7 @@ class _Alignment:
                     part.numbers, self.dataset.groups[need.name] = to_groups(column, need)
                 elif target is None:
                     part.numbers = to_numbers(column, need)
+                    self.dataset.dated += [column.name] * holds_dates(column)
                 elif target in self.unsettled:
                     continue
                 elif target in self.labels:

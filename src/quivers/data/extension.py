@@ -54,6 +54,10 @@ class Training:
         needs = [replace(need, axes=self.dataset.axes[need.name]) for need in wanted]
         objects = {name: self._object(name, name in rows, steps, given) for name in self.dataset.sizes}
         new = align(needs, objects, data, simulating=True)
+        for name in matched:
+            if (name in new.dated) != (name in self.dataset.dated):
+                dates, numbers = ("new", "training") if name in new.dated else ("training", "new")
+                raise DataError(f"`{name}` holds dates in the {dates} data, but numbers in the {numbers} data.")
         if not steps and self._is_repeat(new, rows):
             rows = set()
         return _Merger(self, new, rows, optional).merged()
@@ -87,7 +91,7 @@ class _Merger:
     def __init__(self, training: Training, new: Dataset, rows: set[str], optional: Collection[str]) -> None:
         self.training, self.old, self.new, self.optional = training, training.dataset, new, optional
         old = self.old
-        self.dataset = Dataset({}, old.axes, dict(old.sizes), dict(old.coordinates), dict(old.groups))
+        self.dataset = Dataset({}, old.axes, dict(old.sizes), dict(old.coordinates), dict(old.groups), old.dated)
         self.extension = Extension(self.dataset, rows, given=set(new.values))
         # By object: where each of the new data's elements goes.
         self.places: dict[str, np.ndarray] = {}

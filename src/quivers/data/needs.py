@@ -66,6 +66,8 @@ class Dataset:
     coordinates: dict[str, tuple[Label, ...]] = field(default_factory=dict)
     # By key, for a column that only tells rows apart: the label that each code stands for.
     groups: dict[str, tuple[Label, ...]] = field(default_factory=dict)
+    # The columns that held dates, and now hold days since 1970.
+    dated: list[str] = field(default_factory=list)
     # By object: how many training rows come before the user's own.
     offsets: dict[str, int] = field(default_factory=dict)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import datetime
 import re
 import warnings
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ import numpy as np
 
 from quivers.data.column import Column, show, show_some
 from quivers.data.containers import NUMBER_TYPES
-from quivers.data.dates import to_days
+from quivers.data.dates import is_date, to_days
 from quivers.data.factors import Factor, as_label, check_finite, check_missing, in_order, numbered
 from quivers.data.needs import Label, Need
 from quivers.errors import DataError, nearest
@@ -37,6 +38,14 @@ def to_numbers(column: Column, need: Need) -> np.ndarray:
         check_finite(column, numbers)
         check_missing(column, need, np.isnan(numbers))
     return numbers
+
+
+def holds_dates(column: Column) -> bool:
+    """Of a column that has been read as numbers."""
+    if column.values.dtype != object:
+        return column.values.dtype.kind == "M"
+    first = next((item for item in column.values.flat if item is not None), None)
+    return is_date(first) if isinstance(first, str) else isinstance(first, datetime.date | np.datetime64)
 
 
 def _warn_of_coded_dates(column: Column, numbers: np.ndarray) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 
 from quivers.data import Label
 from quivers.data.axes import object_of
+from quivers.data.dates import spell
 from quivers.errors import DataError
 from quivers.inference.prediction import Prediction
 
@@ -77,7 +78,10 @@ def _predictors(prediction: Prediction, names: Sequence[str], axes: tuple[str, .
             if need.columns and own.ndim == len(axes) + 1:
                 listed = dataset.coordinates.get(object_of(dataset.axes[key][-1]), ())
                 order = listed if set(listed) == set(need.columns) else need.columns
-                columns |= {str(column): own[..., at].ravel() for at, column in enumerate(order)}
+                columns |= {
+                    str(column): _as_written(prediction, str(column), own[..., at].ravel())
+                    for at, column in enumerate(order)
+                }
             elif own.ndim == len(axes):
                 columns[key] = _as_written(prediction, key, own.ravel())
     places = {}
@@ -96,6 +100,8 @@ def _labels_of(prediction: Prediction, key: str) -> Sequence[Label]:
 def _as_written(prediction: Prediction, key: str, values: np.ndarray) -> np.ndarray:
     if labels := _labels_of(prediction, key):
         return np.array(labels)[values.astype(int)]
+    if key in prediction.binding.dataset.dated:
+        return np.array(spell(np.round(values * 86_400_000).astype("datetime64[ms]")))
     is_whole = (abs(values) < 2**53).all() and (values == values.round()).all()
     return values.astype(np.int64) if is_whole else values
 
