@@ -1,14 +1,11 @@
 """Bad programs give our own errors, which point at the fault, and `quivers check` reports them."""
 
-import contextlib
-import random
 import re
 from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
 from programs import source
-from test_language_textbook import MODELS
 
 from quivers.cli import main
 from quivers.dsl import loads
@@ -27,71 +24,6 @@ def test_message(case):
     assert message in str(caught.value)
     assert span.text[span.column - 1 :].lstrip().startswith(place)
     assert f"<source>:{span.line}:{span.column}" in str(caught.value)
-
-
-def chained(step, length):
-    """Programs `p0`, `p1`, …, each made from the one before."""
-    return "program p0(u) : Real -> Real;  return u\n" + "\n".join(step.format(n + 1, n) for n in range(length))
-
-
-CALL = "program p{0}(u) : Real -> Real;  sample a <- p{1}(u);  "
-BLOCKS = "".join(" " * n + f"marginalize z{n} <- Bernoulli(0.5)\n" for n in range(200))
-CHAIN = "object T : FinSet; marginalize z <- Bernoulli(0.5) [over=T];  observe y : T <- Normal(prev(z, {}), 1)"
-LIMITS = {
-    "source": ("#" * 1_000_001, "longer than"),
-    "signs": ("let a = " + "-" * 5000 + "1", "nested more than"),
-    "brackets": ("let a = " + "exp(" * 500 + "1" + ")" * 500, "nested more than"),
-    "blocks": (BLOCKS + " " * 200 + "let a = 1", "nested more than"),
-    "doubled calls": (chained(CALL + "sample b <- p{1}(a);  return b", 30), "1,000 calls"),
-    "doubled compositions": (chained("define p{0} = p{1} >> p{1}", 60), "1,000 calls"),
-    "doubled products": (chained("define p{0} = p{1} @ p{1}", 60), "1,000 calls"),
-    "deep calls": (chained(CALL + "return a", 33), "32 deep"),
-    "states": (CHAIN.format(40), "too large"),
-    "lag": (CHAIN.format(10**9), "too large"),
-}
-
-
-@pytest.mark.parametrize("name", LIMITS)
-def test_limits(name):
-    text, message = LIMITS[name]
-    with pytest.raises(QuiversError, match=message):
-        loads(source(text))
-
-
-def test_long_chains_are_not_deep():
-    morphism = loads(source("observe y <- Normal(" + " + ".join(["x"] * 1500) + ", 1)")).morphism
-    assert morphism.log_joint(None, {"x": 0.0, "y": 0.0}).isfinite()
-
-
-def mutated(text, generator):
-    tokens = re.findall(r"\w+(?:\.\d+)?|<-|\*\*|\s+|.", text)
-    words = [at for at, token in enumerate(tokens) if token.strip()]
-    names = [at for at in words if tokens[at][0].isalnum() and at > tokens.index("program")]
-    at = generator.choice(names if generator.random() < 0.9 else words)
-    word, other = tokens[at], tokens[generator.choice(names)]
-    forms = (
-        "{1}|{1}|{1}|{1}|{0}'|{0}[{1}]|{0}[0]|prev({0})|sum({0})|[{0}, {1}]|({0} then {1})|({0} @ {1})|cholesky({0})"
-    )
-    forms += "|{0} * {1}|cumsum({0})|sum({0}, {1})|solve_lower({0}, {1})|0|1e999|"
-    tokens[at] = generator.choice(forms.split("|")).format(word, other)
-    return "".join(tokens)
-
-
-def exercise(text, data):
-    with contextlib.suppress(QuiversError):
-        morphism = loads(text).morphism
-        with contextlib.suppress(QuiversError):
-            morphism.simulate(None, (), data)
-        density = morphism.bind(None, data).density
-        assert density.target and density.index_draws
-
-
-@pytest.mark.parametrize("name", MODELS)
-def test_no_mutation_gives_an_internal_error(name):
-    text, data, _ = MODELS[name]
-    generator = random.Random(name)
-    for _ in range(10):
-        exercise(mutated(source(text), generator), data)
 
 
 def check(tmp_path, text, table=None):

@@ -329,6 +329,15 @@ MODELS = {
         {"c": G, "y": Y},
         lambda v: math.log(2) + normal(v.m) + v.w[G].log().sum() + normal(v.y, v.m[G]),
     ),
+    **{
+        f"a design written out as {product}": (
+            "object N : FinSet; object K : FinSet 3; sample b : K <- Normal(0, 1)\n"
+            f"observe y : N <- Normal({product}, 1)",
+            {"y": Y, "t": T},
+            lambda v: normal(v.b) + normal(v.y, v.b[0] + v.b[1] * v.t + v.b[2] * v.t**2),
+        )
+        for product in ("b @ [1, t, t ** 2]", "[1, t, t ** 2] @ b")
+    },
     "an observed Markov chain": (
         "object T : FinSet; object K : FinSet 3\n"
         "sample P : K * K' <- Dirichlet(1); observe s : T <- Categorical(P[prev(s)])",

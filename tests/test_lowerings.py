@@ -74,10 +74,22 @@ def test_large_matrices_go_to_blas_and_agree(sizes):
     np.testing.assert_allclose(found, by_torch(value, {}, point), rtol=1e-8, atol=1e-8)
 
 
-def test_arm_code_is_vectorised():
+@pytest.fixture(scope="module")
+def arm():
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    arm = jit.Processor("aarch64-unknown-linux-gnu", "generic", "+neon")
+    return jit.Processor("aarch64-unknown-linux-gnu", "generic", "+neon")
+
+
+@settings(max_examples=10)
+@given(case=cases)
+def test_arm_code_is_emitted(arm, case):
+    machine = arm.machine()
+    code = machine.emit_object(jit.optimise(compile_gradient(case.value, case.arrays, arm).text, machine))
+    assert code[:4] == b"\x7fELF" and code[18] == 183  # ELF's number for AArch64
+
+
+def test_arm_code_is_vectorised(arm):
     x = ir.variable("x", [Axis(0, "Row", 0, 100)])
     function = compile_gradient(ir.total(ir.apply("softplus", x), x.axes), [Array(x, x.axes)], arm)
     machine = arm.machine()

@@ -2,6 +2,7 @@
 
 import math
 
+import mpmath
 import numpy as np
 import pytest
 from programs import assert_close, model
@@ -49,3 +50,62 @@ def test_density_and_gradient(call, u, y, expected, slope, axis):
         assert_close(density, expected, 2e-11)
         assert_close(gradient, gradient if slope is None else slope)
         assert math.isfinite(gradient)
+
+
+def poisson(y, rate):
+    return (y and y * mpmath.log(rate)) - rate - mpmath.loggamma(y + 1)
+
+
+def binomial(y, n, chance):
+    return poisson(y, n * chance) + poisson(n - y, n * (1 - chance)) - poisson(n, n)
+
+
+def negative_binomial(y, mean, k):
+    return binomial(y, y + k, mean / (mean + k)) + mpmath.log(k / (y + k))
+
+
+def normal(y, loc, scale):
+    return mpmath.log(mpmath.npdf(y, loc, scale))
+
+
+# Enough rows, and few enough distinct ones, that sums are split, squares reduced and rows merged.
+Z = np.resize([-1.5, -0.25, 0, 0.5, 2], 70)
+# The distribution of the column `y`, given `u` and the column `c`; then `u`, `y`, `c` and the density of one row.
+COLUMNS = [
+    ("Binomial(c, logits=u)", -7, 3500 + 40 * Z, 4e6, lambda u, y, c: binomial(y, c, mpmath.sigmoid(u))),
+    ("Binomial(c, logits=u)", -30, 8 + 4 * Z, 1e14, lambda u, y, c: binomial(y, c, mpmath.sigmoid(u))),
+    ("Binomial(c, u)", 0.3, 3e13 + 4e6 * Z, 1e14, lambda u, y, c: binomial(y, c, u)),
+    ("Poisson(u)", 1e12, 1e12 + 1e6 * Z, 0, lambda u, y, c: poisson(y, u)),
+    ("Poisson(c * exp(u))", 0, 1e12 * (Z > 0), 1e12 * (Z > 0), lambda u, y, c: poisson(y, c * mpmath.exp(u))),
+    ("Poisson(c * u)", 1, 3 * (Z > 0), Z > 0, lambda u, y, c: poisson(y, c * u)),
+    ("ZeroInflatedPoisson(u, 0.5)", 1e12, 1e12 + 1e6 * Z, 0, lambda u, y, c: poisson(y, u) - mpmath.log(2)),
+    ("NegativeBinomial(mean=u, dispersion=c)", 50, 41 + 4 * Z, 1e16, lambda u, y, c: negative_binomial(y, u, c)),
+    ("NegativeBinomial(mean=c, dispersion=u)", 1e16, 41 + 4 * Z, 50, lambda u, y, c: negative_binomial(y, c, u)),
+    ("NegativeBinomial(mean=c, dispersion=u)", 1e13, 1e12 + 1e6 * Z, 1e12, lambda u, y, c: negative_binomial(y, c, u)),
+    ("Gamma(c, u)", 1e12, 1 + 1e-6 * Z, 1e12, lambda u, y, c: poisson(c - 1, u * y) + mpmath.log(u)),
+    ("StudentT(c, u, 1)", 0.1, Z, 1e15, lambda u, y, c: normal(y, u, 1)),
+    ("Bernoulli(sigmoid(u * c))", -800, 1, Z, lambda u, y, c: mpmath.log(mpmath.sigmoid(u * c))),
+    ("Normal(where(c, log(u * c), 0), 1)", 2, Z, Z > 0, lambda u, y, c: normal(y, c * mpmath.log(u), 1)),
+    (
+        "Normal(u, c) [low=-10, high=-1]",
+        *(2, -1.001 + 1e-4 * Z, 0.02),
+        lambda u, y, c: normal(y, u, c) - mpmath.log(mpmath.ncdf(-1, u, c)),
+    ),
+    (
+        "Normal(u, 1) [right_censored=c]",
+        *(0, 40, Z > 0),
+        lambda u, y, c: mpmath.log(mpmath.ncdf(u - y)) if c else normal(y, u, 1),
+    ),
+]
+
+
+@pytest.mark.parametrize(("call", "u", "y", "c", "exact"), COLUMNS, ids=[row[0] for row in COLUMNS])
+def test_with_columns(call, u, y, c, exact):
+    y, c = y + 0 * Z, c + 0 * Z
+    with mpmath.workdps(60):
+        expected = sum(exact(*map(mpmath.mpf, (u, *row))) for row in zip(y, c, strict=True))
+    binding = model(f"object N : FinSet; sample u <- Flat(); observe y : N <- {call}").bind(None, {"y": y, "c": c})
+    for backend in ("native", "torch"):
+        [density], gradient = Posterior.of(binding, backend).evaluate(np.array([[float(u)]]))
+        assert_close(density, float(expected))
+        assert np.isfinite(gradient).all()

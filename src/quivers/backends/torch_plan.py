@@ -6,8 +6,9 @@ import functools
 from collections import Counter
 from dataclasses import dataclass
 
-from quivers.ir import Node, graph
+from quivers.ir import Node, count, graph
 from quivers.ir.gradient import FLAT, partly_ignored
+from quivers.ir.rows import Row, one_row
 
 _FINITE_SLOPES = FLAT | {"add", "sub", "neg", "where"}
 
@@ -15,13 +16,17 @@ _FINITE_SLOPES = FLAT | {"add", "sub", "neg", "where"}
 @dataclass(frozen=True)
 class Step:
     node: Node
-    # The node's own arguments, or those of the product that it sums without forming.
+    # The node's own arguments, those of the product that it sums without forming, or the columns of its `row`.
     args: tuple[Node, ...]
     # For an elementwise node: the index that gives each operand its missing axes.
     widenings: tuple[tuple[slice | None, ...] | None, ...]
     # Whether its slope may be infinite on elements that do not count.
     needs_guard: bool
     last_uses: tuple[Node, ...]
+    # How many elements it makes for each draw.
+    size: int
+    # For a scan: its body for one row.
+    row: Row | None
 
 
 @dataclass(frozen=True)
@@ -38,11 +43,20 @@ def plan(roots: tuple[Node, ...], in_part: bool) -> Plan:
     def is_given(node: Node) -> bool:
         return varies and not node.free
 
-    def arguments(node: Node) -> tuple[Node, ...]:
-        return () if is_given(node) or node.op == "scan" else node.args
+    row_of = functools.cache(lambda scan: one_row([scan], scan.attr[1]))
 
-    order = graph.walk(roots, arguments)
-    ignored = set(order) if in_part else partly_ignored(order)
+    def arguments(node: Node) -> tuple[Node, ...]:
+        return () if is_given(node) else tuple(row_of(node).columns.values()) if node.op == "scan" else node.args
+
+    # A scan's arguments here are the columns that it reads. The rest of its body is computed row by row.
+    everything = graph.walk(roots, lambda node: not is_given(node))
+    needed, ignored = set(roots), set(everything) if in_part else partly_ignored(everything)
+    for node in reversed(everything):
+        if node in needed:
+            needed.update(arguments(node))
+            if node.op == "scan" or node in ignored:
+                ignored.update(arguments(node))
+    order = [node for node in everything if node in needed]
     uses = Counter([*roots, *(arg for node in order for arg in arguments(node))])
     products = {
         node: node.args[0]
@@ -57,7 +71,10 @@ def plan(roots: tuple[Node, ...], in_part: bool) -> Plan:
             uses.subtract(args)
             widenings = (_widening(arg, node) for arg in args)
             needs_guard = node in ignored and node.op not in _FINITE_SLOPES
-            steps.append(Step(node, args, tuple(widenings), needs_guard, tuple({arg for arg in args if not uses[arg]})))
+            last_uses = tuple({arg for arg in args if not uses[arg]})
+            row = row_of(node) if node.op == "scan" else None
+            size = 0 if node.op in ("data", "variable") else count(node.axes)
+            steps.append(Step(node, args, tuple(widenings), needs_guard, last_uses, size, row))
     return Plan(tuple(filter(is_given, order)), tuple(steps))
 
 

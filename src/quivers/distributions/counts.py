@@ -53,7 +53,7 @@ class Poisson(Count):
 
     def log_density(self, x: Node) -> Node:
         plain = weigh(x, log(self.rate)) - self.rate - lgamma(x + 1.0)
-        return by_size(x, plain, centred_gamma(self.rate, x + 1.0, 1.0))
+        return by_size(x, plain, centred_gamma(self.rate, x + 1.0, 1.0), self.huge)
 
     def log_tail(self, x: Node, upper: bool) -> Node:
         return log_gamma_tail(self.rate, x + 1.0, 1.0, not upper)
@@ -68,7 +68,8 @@ class ZeroInflatedPoisson(Count):
 
     def log_density(self, x: Node) -> Node:
         at_zero = logaddexp(log(self.gate), log1p(-self.gate) - self.rate)
-        return where(equal(x, 0.0), at_zero, log1p(-self.gate) + Poisson(self.arguments).log_density(x))
+        ungated = Poisson(self.arguments, huge=self.huge).log_density(x)
+        return where(equal(x, 0.0), at_zero, log1p(-self.gate) + ungated)
 
     def log_tail(self, x: Node, upper: bool) -> Node:
         ungated = log1p(-self.gate) + Poisson(self.arguments).log_tail(x, upper)
@@ -128,7 +129,9 @@ class Binomial(Trials):
     def log_density(self, x: Node) -> Node:
         n = self.total_count
         centred = centred_beta(log(self.chance), log1p(-self.chance), x + 1.0, n - x + 1.0) - log1p(n)
-        return by_size(n, self.log_outcomes(x, n - x) + log_choose(n, x), centred)
+        # Few successes lose no digits, however many the trials.
+        size = n if n.op == "const" else x
+        return by_size(size, self.log_outcomes(x, n - x) + log_choose(n, x), centred, self.huge)
 
     def log_tail(self, x: Node, upper: bool) -> Node:
         return log_beta_tail(self.chance, x + 1.0, self.total_count - x, not upper)
@@ -172,7 +175,7 @@ class NegativeBinomial(Trials):
         failures, log_failure = self.failures, log1p(-self.chance)
         plain = self.log_outcomes(x, failures) - log_beta(x + 1.0, failures)
         centred = centred_beta(log(self.chance), log_failure, x + 1.0, failures) + log_failure
-        return by_size(minimum(x, failures), plain, centred) - log(failures + x)
+        return by_size(minimum(x, failures), plain, centred, self.huge) - log(failures + x)
 
     def log_tail(self, x: Node, upper: bool) -> Node:
         return log_beta_tail(self.chance, x + 1.0, self.failures, not upper)

@@ -34,6 +34,7 @@ class Distribution:
     low: Node | None = None
     high: Node | None = None
     ordered: bool = False
+    huge: frozenset[str] = frozenset()
 
     def __post_init__(self) -> None:
         name = self.family.name
@@ -55,7 +56,7 @@ class Distribution:
 
     @cached_property
     def law(self) -> Law:
-        return self.family.law(self.arguments, self.event)
+        return self.family.law(self.arguments, self.event, self.huge)
 
     @property
     def bounds(self) -> list[Node]:

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from quivers.distributions.supports import all_of
 from quivers.errors import InferenceError
-from quivers.ir import Array, Axes, Node, shape, union, variable
+from quivers.ir import Array, Axes, Node, count, shape, union, variable
 from quivers.ir.functions import every
+from quivers.ir.room import check_room
 from quivers.ir.simplify import simplify
 
 if TYPE_CHECKING:
@@ -22,6 +23,8 @@ _TRUNCATION_ROUNDS = 64
 _ORDERING_ROUNDS = 20_000
 # Give up on ordering after this many candidates in a row are rejected.
 _HOPELESS = 2_000_000
+# Arrays of the draws' size that drawing holds at once.
+_TEMPORARIES = 4
 _SIGN_BIT = -(2**63)
 
 
@@ -40,6 +43,7 @@ class Sampler:
     def draw(self) -> Tensor:
         if not self.distribution.family.proper:
             raise InferenceError(f"`{self.name}` is improper, so it cannot be simulated", hint="Use a proper prior.")
+        check_room(_TEMPORARIES * self.count * count(self.axes), "so many values")
         self._check_conditions()
         if not self.distribution.ordered:
             return self._components()

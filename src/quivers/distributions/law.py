@@ -48,6 +48,8 @@ class Law:
 
     arguments: Mapping[str, Node]
     event: Axes = ()
+    # The keys of the data that reach `special.HUGE`.
+    huge: frozenset[str] = frozenset()
 
     discrete: ClassVar[bool] = False
     proper: ClassVar[bool] = True

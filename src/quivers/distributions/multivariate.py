@@ -41,7 +41,7 @@ class Dirichlet(Law):
         each, whole = self.concentration, total(self.concentration, self.event)
         plain = total(weigh(each - 1.0, log(x)) - lgamma(each), self.event) + lgamma(whole)
         shares = total(centred_share(log(x) + log(whole), each) + log(whole), self.event)
-        return by_size(whole, plain, shares - log(whole) - centred_share(log(whole), whole))
+        return by_size(whole, plain, shares - log(whole) - centred_share(log(whole), whole), self.huge)
 
     def draw(self, values: Values) -> Tensor:
         return torch_draw(torch.distributions.Dirichlet, values(self.concentration, self.event))

@@ -45,7 +45,7 @@ class Gamma(Positive):
     rate = Parameter(POSITIVE)
 
     def log_density(self, x: Node) -> Node:
-        return log_gamma_density(x, self.concentration, self.rate)
+        return log_gamma_density(x, self.concentration, self.rate, self.huge)
 
     def log_tail(self, x: Node, upper: bool) -> Node:
         return log_gamma_tail(x, self.concentration, self.rate, upper)
@@ -57,7 +57,7 @@ class InverseGamma(Positive):
     rate = Parameter(POSITIVE)
 
     def log_density(self, x: Node) -> Node:
-        return log_gamma_density(1.0 / x, self.concentration, self.rate) - 2.0 * log(x)
+        return log_gamma_density(1.0 / x, self.concentration, self.rate, self.huge) - 2.0 * log(x)
 
     def log_tail(self, x: Node, upper: bool) -> Node:
         return log_gamma_tail(1.0 / x, self.concentration, self.rate, not upper)
@@ -67,7 +67,7 @@ class Chi2(Positive):
     df = Parameter(POSITIVE)
 
     def log_density(self, x: Node) -> Node:
-        return log_gamma_density(x, 0.5 * self.df, const(0.5))
+        return log_gamma_density(x, 0.5 * self.df, const(0.5), self.huge)
 
     def log_tail(self, x: Node, upper: bool) -> Node:
         return log_gamma_tail(x, 0.5 * self.df, 0.5, upper)
@@ -109,7 +109,7 @@ class Beta(Law):
         return 0.0, 1.0
 
     def log_density(self, x: Node) -> Node:
-        return log_beta_density(x, self.concentration1, self.concentration0)
+        return log_beta_density(x, self.concentration1, self.concentration0, self.huge)
 
     def log_tail(self, x: Node, upper: bool) -> Node:
         return log_beta_tail(x, self.concentration1, self.concentration0, upper)

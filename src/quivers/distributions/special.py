@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from quivers.ir import Node, Operand, lift
+from quivers.ir import Node, Operand, graph, lift
 from quivers.ir.functions import expm1, lgamma, log, log1p, minimum, polynomial, weigh, where
 
 LOG_TWO = math.log(2)
@@ -13,6 +13,9 @@ LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
 _STIRLING_SERIES = [1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360]
 # Below this count or concentration, a plain sum of terms is good to about 1e-10.
 _LARGE = 1e5
+# Data that reach this are `huge`: the plain sum would err by more than about 1e-9 on a row.
+HUGE = 1e6
+_KEEPING_SIZE = ("add", "sub", "mul", "div", "where", "minimum", "gather", "sum")
 
 
 def stirling_error(a: Node) -> Node:
@@ -39,24 +42,27 @@ def log_rising_excess(a: Node, k: Node) -> Node:
     return (a - 0.5) * log1p(k / a) + stirling_error(a + k) - stirling_error(a)
 
 
-def by_size(size: Node, plain: Node, centred: Node) -> Node:
+def by_size(size: Node, plain: Node, centred: Node, huge: frozenset[str]) -> Node:
     """One of two forms of a density: the plain one errs by about 1e-15 × size, and the centred one is slower.
 
-    Choosing at run time would compute both, so what runs over many rows at every step takes the plain one.
+    Choosing at run time would compute both, so what runs over many rows at every step takes the plain one,
+    unless the size comes from data that are `huge`.
     """
     if size.op != "const" and plain.free and plain.axes:
-        return plain
+        parts = graph.walk([size], lambda node: node.op in _KEEPING_SIZE)
+        if not any(part.op == "data" and part.attr in huge for part in parts):
+            return plain
     return where(size < _LARGE, plain, centred)
 
 
-def log_gamma_density(x: Node, concentration: Node, rate: Node) -> Node:
+def log_gamma_density(x: Node, concentration: Node, rate: Node, huge: frozenset[str]) -> Node:
     plain = weigh(concentration - 1.0, log(x)) - rate * x + (concentration * log(rate) - lgamma(concentration))
-    return by_size(concentration, plain, centred_gamma(x, concentration, rate))
+    return by_size(concentration, plain, centred_gamma(x, concentration, rate), huge)
 
 
-def log_beta_density(x: Node, a: Node, b: Node) -> Node:
+def log_beta_density(x: Node, a: Node, b: Node, huge: frozenset[str]) -> Node:
     plain = weigh(a - 1.0, log(x)) + weigh(b - 1.0, log1p(-x)) - log_beta(a, b)
-    return by_size(a + b, plain, centred_beta(log(x), log1p(-x), a, b))
+    return by_size(a + b, plain, centred_beta(log(x), log1p(-x), a, b), huge)
 
 
 def centred_gamma(x: Node, concentration: Node, rate: Operand) -> Node:

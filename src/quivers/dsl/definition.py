@@ -23,7 +23,10 @@ class Definition(Arrow):
     def __init__(self, syntax: s.ProgramDefinition, file: Declarations) -> None:
         self.syntax, self.file, self.name = syntax, file, syntax.name.text
         self.statements = list(all_statements(syntax.body))
-        self.length = len(self.statements)
+        self.span, self.length = syntax.name.span, len(self.statements)
+        options = [option.value for statement in self.statements for option in statement.options]
+        written = [statement.value for statement in self.statements] + options
+        self.terms = sum(1 for expression in written if expression for _ in s.parts_of(expression))
         self.returns = next((statement for statement in self.statements if statement.keyword == "return"), None)
         names = [name.text for name in syntax.inputs]
         for position, name in enumerate(syntax.inputs):

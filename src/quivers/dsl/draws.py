@@ -104,8 +104,9 @@ def check_draw(context: Context, call: s.Call, options: Mapping[str, s.Option], 
     with located(call.span):
         nodes: dict[str, Node] = {name: value.node for name, value in bounds.items()}
         arguments = {name: value.node for name, value in values.items()}
+        low, high = nodes.get("low"), nodes.get("high")
         distribution = Distribution(
-            family, arguments, axes, event, nodes.get("low"), nodes.get("high"), "ordered" in options
+            family, arguments, axes, event, low, high, "ordered" in options, context.builder.huge
         )
     return Draw(distribution, max((value.reach for value in (*values.values(), *bounds.values())), default=0), is_open)
 

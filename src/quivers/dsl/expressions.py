@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from quivers import ir
 from quivers.distributions import FAMILIES
+from quivers.distributions.supports import all_of
 from quivers.dsl import axis_operations as operations
 from quivers.dsl import linear_algebra
 from quivers.dsl import syntax as s
@@ -16,7 +17,7 @@ from quivers.dsl.scope import Context
 from quivers.dsl.steps import previous, sequenced
 from quivers.errors import CheckError, DataError, nearest
 from quivers.ir import Axes, Axis
-from quivers.model.limits import check_size
+from quivers.model.limits import check_lookups, check_size
 from quivers.model.values import Value, derived
 
 _SOLVES = ("solve_lower", "solve_upper")
@@ -40,6 +41,7 @@ def evaluate_labels(context: Context, expression: s.Expression) -> Value:
             f"This holds {len(found)} values where one is needed.", expression.span, hint if found else None
         )
     check_size(found.axes, expression.span)
+    check_lookups(found.node, expression.span)
     return found
 
 
@@ -59,15 +61,25 @@ def evaluate_several(context: Context, expression: s.Expression) -> Value | tupl
         case "index":
             return _index(context, expression)
         case "list":
-            return _list(context, expression)
+            axis = _list_axis(context, expression)
+            return operations.listed(context, [evaluate(context, item) for item in operands], axis, span)
         case "'":
             return operations.prime(evaluate_labels(context, operands[0]), span)
         case "then":
             return sequenced(context, [evaluate(context.within_row(), operand) for operand in operands], span)
+    if " " in expression.op:
+        return _comparisons(context, expression)
     if len(operands) == 1:
         operand = evaluate(context, operands[0])
         return derived(UNARY_OPERATORS[expression.op](operand.node), [operand])
     return _chain(context, expression)
+
+
+def _comparisons(context: Context, expression: s.Operation) -> Value:
+    """As in Python, `a < b < c` is `a < b and b < c`, with `b` evaluated once."""
+    values = [evaluate(context, operand) for operand in expression.operands]
+    links = zip(expression.op.split(), values, values[1:], strict=False)
+    return derived(all_of(BINARY_OPERATORS[op](a.node, b.node) for op, a, b in links), values)
 
 
 def _chain(context: Context, expression: s.Operation) -> Value:
@@ -76,37 +88,64 @@ def _chain(context: Context, expression: s.Operation) -> Value:
     while isinstance(first, s.Operation) and len(first.operands) == 2 and first.op in (*BINARY_OPERATORS, "@"):
         links.append(first)
         first = first.operands[0]
-    value = evaluate(context, first)
+    if links[-1].op == "@" and _takes_its_axis(context, first) and not _is_list(links[-1].operands[1]):
+        link = links.pop()
+        right = evaluate(context, link.operands[1])
+        value = linear_algebra.contracted(context, _left_of(context, first, right), right, link.span)
+    else:
+        value = evaluate(context, first)
     for link in reversed(links):
         if link.op == "@":
-            # A list on the right lies on the axis that is summed over.
-            summed = tuple(replace(axis, copy=0) for axis in value.axes[-1:])
-            value = linear_algebra.contracted(
-                context, value, evaluate(replace(context, event=summed), link.operands[1]), link.span
-            )
+            value = linear_algebra.contracted(context, value, _right_of(context, link.operands[1], value), link.span)
         else:
             right = evaluate(context, link.operands[1])
             value = derived(BINARY_OPERATORS[link.op](value.node, right.node), [value, right])
     return value
 
 
+def _takes_its_axis(context: Context, expression: s.Expression) -> bool:
+    """A list, and what a host function returns, have no last axis until their use names one."""
+    calls = (part.name for part in s.parts_of(expression) if isinstance(part, s.Call))
+    return _is_list(expression) or any(name in context.scope.file.functions for name in calls)
+
+
+def _left_of(context: Context, expression: s.Expression, right: Value) -> Value:
+    summed = tuple(replace(axis, copy=0) for axis in right.axes[:1])
+    if not (isinstance(expression, s.Operation) and _is_list(expression)):
+        return evaluate(replace(context, event=summed or context.event), expression)
+    if not summed or _is_list(expression.operands[0]):
+        return evaluate(context, expression)
+    items = [evaluate(context, item) for item in expression.operands]
+    are_rows = any(summed[0] in item.axes for item in items)
+    return operations.listed(
+        context, items, _list_axis(context, expression) if are_rows else summed[0], expression.span
+    )
+
+
+def _right_of(context: Context, expression: s.Expression, left: Value) -> Value:
+    """A list lies on the axis that is summed over, which comes first whatever axes its items have."""
+    summed = tuple(replace(axis, copy=0) for axis in left.axes[-1:])
+    right = evaluate(replace(context, event=summed), expression)
+    is_flat_list = isinstance(expression, s.Operation) and _is_list(expression) and not _is_list(expression.operands[0])
+    return replace(right, axes=(*summed, *ir.without(right.axes, summed))) if is_flat_list else right
+
+
 def _is_list(expression: s.Expression) -> bool:
     return isinstance(expression, s.Operation) and expression.op == "list"
 
 
-def _list(context: Context, expression: s.Operation) -> Value:
+def _list_axis(context: Context, expression: s.Operation) -> Axis | None:
     """Nested lists fill the last axes, the innermost list taking the very last."""
     depth, inner = 1, expression.operands[0]
     while isinstance(inner, s.Operation) and inner.op == "list":
         depth, inner = depth + 1, inner.operands[0]
-    axis: Axis | None = None
-    if context.event or not context.lists_are_free or depth > 1:
-        axes = (*ir.without(context.axes, context.event), *context.event)
-        if len(axes) < depth:
-            hint = "Declare it on the statement, as in `let w : Component = [0.3, 0.7]`."
-            raise CheckError("This list has no axis to lie on.", expression.span, hint)
-        axis = axes[-depth]
-    return operations.listed(context, [evaluate(context, item) for item in expression.operands], axis, expression.span)
+    if context.lists_are_free and not context.event and depth == 1:
+        return None
+    axes = (*ir.without(context.axes, context.event), *context.event)
+    if len(axes) < depth:
+        hint = "Declare it on the statement, as in `let w : Component = [0.3, 0.7]`."
+        raise CheckError("This list has no axis to lie on.", expression.span, hint)
+    return axes[-depth]
 
 
 def _index(context: Context, expression: s.Operation) -> Value:

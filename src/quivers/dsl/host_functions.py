@@ -49,7 +49,8 @@ def _result_axes(context: Context, call: s.Call, function: Callable[..., Any], a
     first = arguments[0].axes if arguments else ()
     readings = [(*ir.without(context.axes, context.event), *context.event), context.axes]
     for shape in (found, found[:-1]) if found[-1:] == (1,) else (found,):
-        for axes in (*readings, first[: len(shape)], readings[0][len(readings[0]) - len(shape) :]):
+        by_row = (*ir.without(first[: len(shape) - 1], context.event), *context.event)
+        for axes in (*readings, first[: len(shape)], readings[0][len(readings[0]) - len(shape) :], by_row):
             if ir.shape(axes) == shape:
                 return axes
     if context.lists_are_free and found and found[:-1] == ir.shape(context.axes):

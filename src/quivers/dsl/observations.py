@@ -27,6 +27,8 @@ def observe(context: Context, call: s.Call, options: Options, blocks: Sequence[C
         raise CheckError(f"`{key}` is observed twice.", statement.span)
     draw = check_draw(context, call, options, _via(context, options, blocks))
     distribution = draw.distribution
+    if context.steps and context.steps.axis not in distribution.batch_axes:  # An event is scored whole.
+        refuse_reach(context, draw.reach)
     need = builder.need(key, statement.span)
     need.first_rows, need.indexes = draw.reach, object_of_categories(context, draw)
     if distribution.ordered:

@@ -59,7 +59,9 @@ def explain(error: UnexpectedInput, expected: set[str], source: Source, brackets
         return ParseError("This line is indented, but no block starts here.", span, "Use brackets to continue a line.")
     if kind in ("_NEWLINE", "$END"):
         return ParseError("This line ends too early.", span, form)
-    found = token or span.text[span.column - 1]
+    found = token or source.code.split("\n")[span.line - 1][span.column - 1]
+    if not found.isprintable():
+        return ParseError(f"The invisible character U+{ord(found[0]):04X} is not expected here.", span, "Delete it.")
     if span.text[: span.column - 1].strip() or brackets:
         if found == ":" and brackets:
             form = "The language has no slices. An object's name keeps its axis, as in `x[Row, 0]`, and `prev` shifts."

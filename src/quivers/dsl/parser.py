@@ -18,7 +18,8 @@ from quivers.dsl.parse_errors import explain
 from quivers.dsl.source import Source
 from quivers.errors import ParseError, raise_all
 
-MAX_SOURCE_LENGTH = 1_000_000
+MAX_SOURCE_LENGTH = 200_000
+MAX_DECLARATIONS = 1_000
 MAX_NESTING = 100
 _MAX_ERRORS = 10
 _TAB = 4
@@ -42,6 +43,8 @@ def parse(text: str, file: str) -> list[s.Declaration]:
         else:
             break
     raise_all(errors)
+    if len(declarations) > MAX_DECLARATIONS:
+        raise ParseError(f"{file} has more than {MAX_DECLARATIONS:,} declarations.")
     return declarations
 
 
@@ -217,9 +220,7 @@ class _Trees(Transformer_NonRecursive[Token, list[s.Declaration]]):
         return s.Operation(self._span(op), str(op), (left, right))
 
     def compare(self, *parts: Any) -> s.Operation:
-        """As in Python, `a < b < c` is `a < b and b < c`."""
-        links = [self.binary(*parts[start : start + 3]) for start in range(0, len(parts) - 1, 2)]
-        return functools.reduce(lambda a, b: s.Operation(b.span, "and", (a, b)), links)
+        return s.Operation(self._span(parts[-2]), " ".join(parts[1::2]), parts[::2])
 
     def then(self, *parts: Any) -> s.Operation:
         *first, last = parts[::2]

@@ -12,6 +12,7 @@ from quivers.dsl.scope import Context
 from quivers.errors import CheckError
 from quivers.ir import Array, Axis, Node
 from quivers.ir.functions import where
+from quivers.model.limits import MAX_INDEX_VALUES, check_size
 from quivers.model.sites import Factor, Requirement, Site
 from quivers.model.values import Value
 
@@ -38,6 +39,7 @@ def marginalize(context: Context, call: s.Call, options: Options) -> Value:
             f"`marginalize` needs a family of whole numbers, and `{family.name}` is not one.", call.span, hint
         )
     values = _range(context, family.name)
+    check_size((values,), statement.span, MAX_INDEX_VALUES, "An index")
     is_named = statement.type is not None and " " not in values.name
     own = replace(_variable(context), ranges=values.name if is_named else None)
     event = (values.primed() if values in context.axes else values,) if family.name == "Categorical" else ()

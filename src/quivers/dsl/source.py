@@ -12,9 +12,10 @@ from quivers.errors import Span
 class Source:
     def __init__(self, text: str, file: str) -> None:
         self.file = file
-        self.lines = re.split(r"\r\n?|\n", text.removeprefix("\ufeff"))
+        lines = re.split(r"\r\n?|\n", text.removeprefix("\ufeff"))
+        self.lines = list(map(_printable, lines))
         # The language has no strings, so every `#` starts a comment.
-        self.code = "".join(line.partition("#")[0].rstrip() + "\n" for line in self.lines)
+        self.code = "".join(line.partition("#")[0].rstrip() + "\n" for line in lines)
 
     def pass_over(self, number: int) -> bool:
         """Put a harmless line in place of a faulty one, to find later faults. Not if brackets join it to others."""
@@ -35,6 +36,13 @@ class Source:
     def span_of(self, token: Token) -> Span:
         assert token.line is not None and token.column is not None
         return self.span(token.line, token.column, len(token.strip()))
+
+
+def _printable(line: str) -> str:
+    """Errors quote lines, and a terminal would act on their control characters. Columns stay as they are."""
+    if line.isprintable():
+        return line
+    return "".join(c if c.isprintable() or c == "\t" else " " if c.isspace() else "\ufffd" for c in line)
 
 
 def _margin(line: str) -> str:

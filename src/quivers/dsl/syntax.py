@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -25,7 +26,7 @@ class Name(Syntax):
 
 @dataclass(frozen=True, eq=False)
 class Operation(Syntax):
-    """An operator, or one of the forms "then", "'", "index", "list" and "tuple"."""
+    """An operator, a chain of comparisons such as "< <=", or a form: "then", "'", "index", "list" or "tuple"."""
 
     op: str
     operands: tuple[Expression, ...]
@@ -49,17 +50,19 @@ class Call(Syntax):
 Expression: TypeAlias = Number | Name | Operation | Call
 
 
-def names_in(expression: Expression) -> set[str]:
-    names, stack = set(), [expression]
+def parts_of(expression: Expression) -> Iterator[Expression]:
+    stack = [expression]
     while stack:
-        match stack.pop():
-            case Name(text=text):
-                names.add(text)
+        yield (part := stack.pop())
+        match part:
             case Operation(operands=operands):
                 stack += operands
             case Call(arguments=arguments, keywords=keywords):
                 stack += [*arguments, *(keyword.value for keyword in keywords if keyword.value)]
-    return names
+
+
+def names_in(expression: Expression) -> set[str]:
+    return {part.text for part in parts_of(expression) if isinstance(part, Name)}
 
 
 @dataclass(frozen=True, eq=False)

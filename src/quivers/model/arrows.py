@@ -11,7 +11,7 @@ from quivers.errors import CheckError, Span, raise_all
 from quivers.model.builder import Builder
 from quivers.model.exogenous import exogenous
 from quivers.model.expectations import expect_axes
-from quivers.model.limits import MAX_CALL_DEPTH, MAX_CALLS, MAX_STATEMENTS, TooLong
+from quivers.model.limits import MAX_CALL_DEPTH, MAX_CALLS, MAX_STATEMENTS, MAX_TERMS, TooLong
 from quivers.model.values import Value, spell
 
 
@@ -38,8 +38,9 @@ class Arrow(ABC):
     codomain: Space
     # For each component of the domain, the name under which it is read, if it is.
     inputs: tuple[str | None, ...]
-    # How many programs it combines, and how many statements it has of its own.
-    width, length = 1, 0
+    span: Span | None = None
+    # How many programs it combines, and how many statements and terms it has of its own.
+    width, length, terms = 1, 0, 0
 
     @abstractmethod
     def build(self, builder: Builder, prefix: str, inputs: Sequence[Value]) -> tuple[Value, ...]:
@@ -54,11 +55,12 @@ class Arrow(ABC):
         if self in builder.callers:
             raise CheckError(f"`{self.name}` calls itself.", span, "Write a recurrence with `prev` instead.")
         if len(builder.callers) >= MAX_CALL_DEPTH:
-            raise CheckError(f"Programs call each other more than {MAX_CALL_DEPTH} deep.", span)
+            raise TooLong(f"Programs call each other more than {MAX_CALL_DEPTH} deep.", span)
         builder.calls += 1
         builder.statements += self.length
-        if builder.calls > MAX_CALLS or builder.statements > MAX_STATEMENTS:
-            raise TooLong.at(span)
+        builder.terms += self.terms
+        if builder.calls > MAX_CALLS or builder.statements > MAX_STATEMENTS or builder.terms > MAX_TERMS:
+            raise TooLong.at(span or self.span)
         self.declare(builder)
         fitted = [
             value if name is None else fit(builder, value, axes, f"The input `{name}` of `{self.name}`", span)

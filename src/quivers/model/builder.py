@@ -15,7 +15,7 @@ from typing import Any
 from quivers.data import Need, Object
 from quivers.errors import CheckError, DataError, QuiversError, Span
 from quivers.ir import Axes, Axis, Node
-from quivers.model.limits import TooLong
+from quivers.model.limits import MAX_ERRORS, TooLong
 from quivers.model.reductions import Held, Reduction
 from quivers.model.sites import Model
 from quivers.model.values import Use, Value
@@ -40,6 +40,8 @@ class Shapes:
     labels: tuple[tuple[str, bool], ...]
     simulating: bool
     held: tuple[Held, ...] = ()
+    # The keys with values so large that densities need their slower forms.
+    huge: frozenset[str] = frozenset()
 
 
 @dataclass
@@ -61,6 +63,7 @@ class Builder:
         self.data_axes = dict(shapes.axes if shapes else ())
         self.gaps = dict(shapes.gaps if shapes else ())
         self.labels = dict(shapes.labels if shapes else ())
+        self.huge = shapes.huge if shapes else frozenset()
         self._held = {each.number: each for each in (shapes.held if shapes else ())}
         # Each use of an exogenous name, with the axes of its statement and whether that statement declared them.
         self.uses: list[tuple[Use, Axes, bool]] = []
@@ -68,7 +71,7 @@ class Builder:
         self.functions: dict[Callable[..., Any], str] = {}
         # The programs being built, outermost first.
         self.callers: list[object] = []
-        self.calls = self.statements = 0
+        self.calls = self.statements = self.terms = 0
         self._order: dict[str, int] = {}
         self._names: set[str] = set()
 
@@ -80,7 +83,8 @@ class Builder:
         except TooLong:
             raise
         except QuiversError as error:
-            self.errors.append(error)
+            if len(self.errors) < MAX_ERRORS:
+                self.errors.append(error)
         except AlreadyReported:
             pass
 

@@ -15,6 +15,7 @@ from quivers.ir import Array, Node, graph
 from quivers.ir.functions import equal, every, where
 from quivers.ir.gradient import FLAT, gradient
 from quivers.ir.simplify import simplify
+from quivers.model.limits import check_coordinates, check_evaluations
 from quivers.model.marginal import Marginal
 from quivers.model.sites import Factor, Model, Site
 from quivers.model.values import spell
@@ -32,7 +33,9 @@ class Density:
     def log_joint(self) -> Node:
         inside = [site.distribution.support.contains(site.value.node) for site in self.model.latents]
         holds = _all_of([*inside, *(each.holds for each in self.latent_requirements)])
-        return simplify([where(holds, _summed(self.marginal.factors), -math.inf)])[0]
+        [density] = simplify([where(holds, _summed(self.marginal.factors), -math.inf)])
+        check_evaluations([density])
+        return density
 
     @cached_property
     def coordinates(self) -> list[Array]:
@@ -43,6 +46,7 @@ class Density:
     @cached_property
     def supports(self) -> list[Support]:
         raise_all(self.obstacles())
+        check_coordinates(sum(ir.count(site.value.axes) for site in self.model.latents))
         return [_narrowed(site, self.model) for site in self.model.latents]
 
     @cached_property
@@ -77,6 +81,7 @@ class Density:
         density = sum(self.transforms[1], _summed(self.factors))
         density, *conditions = self.over_coordinates([density, *(each.holds for each in self.latent_requirements)])
         density, holds = simplify([density, _all_of(each for each in conditions if not is_evident(each))])
+        check_evaluations([density, holds])
         return density, holds
 
     def log_prior(self, sites: Sequence[Site]) -> Node:

@@ -13,6 +13,7 @@ from quivers import ir
 from quivers.backends.native import BoundFunction, NativeFunction
 from quivers.backends.torch_lowering import Evaluator, to_sorted
 from quivers.data import Dataset, locate
+from quivers.distributions.special import HUGE
 from quivers.errors import DataError, raise_all
 from quivers.ir import Array, Axes, Axis, graph
 from quivers.model.builder import Shapes, Survey
@@ -36,7 +37,8 @@ def _shapes(dataset: Dataset, survey: Survey, simulating: bool, held: tuple[Held
     gaps = ((key, int(np.isnan(dataset.values[key]).sum()) if key in dataset.values else None) for key in observed)
     labels = ((name, any(isinstance(label, str) for label in found)) for name, found in dataset.coordinates.items())
     sizes, axes = tuple(dataset.sizes.items()), tuple(dataset.axes.items())
-    return Shapes(sizes, axes, tuple(gaps), tuple(labels), simulating, held)
+    huge = frozenset(key for key, values in dataset.values.items() if (values >= HUGE).any())
+    return Shapes(sizes, axes, tuple(gaps), tuple(labels), simulating, held, huge)
 
 
 class Binding:

@@ -17,6 +17,7 @@ from quivers.backends.native.expansions import expand_for_emitter
 from quivers.backends.native.schedule import CALLS, Schedule, domain
 from quivers.backends.torch_lowering import Evaluator
 from quivers.ir import Array, Node, count
+from quivers.ir.room import check_room
 
 _MODULE = """
 define double @one(ptr noalias %inputs, ptr noalias %outputs, ptr noalias %data, ptr noalias %scratch) #0 {{
@@ -51,13 +52,15 @@ class NativeFunction:
     """`double f(const double *inputs, double *outputs, const double *data, double *scratch)`.
 
     It returns `value`. Inputs and outputs lie end to end, each row-major. It is compiled for the sizes of
-    its axes, and serves any data of those sizes. The indices in those data must already be checked.
+    its axes, and serves any data of those sizes.
     """
 
     def __init__(
         self, value: Node, outputs: Sequence[Array], inputs: Sequence[Array], processor: jit.Processor | None = None
     ) -> None:
         self.processor = processor or jit.host()
+        # Loops run at least once, and a simplex of one component has no coordinates.
+        inputs, outputs = ([array for array in side if count(array.axes)] for side in (inputs, outputs))
         self.input_size, self.output_size = (sum(count(array.axes) for array in side) for side in (inputs, outputs))
         value, *nodes = expand_for_emitter([value, *(array.node for array in outputs)])
         schedule = Schedule([value, *nodes])
@@ -86,6 +89,8 @@ class BoundFunction:
 
     def __init__(self, function: NativeFunction, evaluator: Evaluator) -> None:
         self.function = function
+        # A chain brings scratch of its own.
+        check_room(function.data_size + 2 * function.scratch_size, "the arrays of this program")
         self.data, self._scratch = _aligned(function.data_size), _aligned(function.scratch_size)
         values = evaluator.arrays([Array(node, node.axes) for node in function.hoisted])
         for value, (start, layout) in zip(values, function.hoisted.values(), strict=True):

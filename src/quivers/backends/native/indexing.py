@@ -9,6 +9,7 @@ from quivers.backends.native.buffers import Buffer, Lanes, Positions
 from quivers.backends.native.builder import INT, Value
 from quivers.ir import Axis, Node
 from quivers.ir.arrays import indices_of, lag_of
+from quivers.ir.functions import minimum, where
 
 if TYPE_CHECKING:
     from quivers.backends.native.emitter import Emitter
@@ -61,9 +62,10 @@ def _positions(emitter: Emitter, node: Node) -> Positions:
 def _position(emitter: Emitter, index: Node, axis: Axis) -> Value | Lanes:
     if index.op == "iota" and index.axes[0].size == axis.size:
         return emitter.at[index.axes[0]]
+    # Every index is clamped, so that memory is safe whatever the callers have checked. On data that happens once.
+    if not index.free:
+        return whole(emitter.read(where(index > 0.0, minimum(index, axis.size - 1.0), 0.0)))
     b, x = emitter.b, emitter.read(index)
-    if index.free:  # Only indices from the data are checked at binding.
-        x = b.emit(f"freeze {x}", x.kind, x.lanes)
-        x = b.select(b.compare("ogt", x, 0.0), x, 0.0)
-        x = b.select(b.compare("olt", x, axis.size - 1), x, axis.size - 1)
-    return whole(x)
+    x = b.emit(f"freeze {x}", x.kind, x.lanes)
+    x = b.select(b.compare("ogt", x, 0.0), x, 0.0)
+    return whole(b.select(b.compare("olt", x, axis.size - 1), x, axis.size - 1))

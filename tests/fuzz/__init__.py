@@ -1,0 +1,1 @@
+"""Feed generated and mutated programs and data to the compiler. `python -m fuzz --help` describes a long run."""

@@ -1,0 +1,137 @@
+"""One case. The only outcomes allowed are the product's own error, and results on which the lowerings agree."""
+
+import contextlib
+import warnings
+
+import numpy as np
+import torch
+from fences import call_fenced
+from lark import LarkError
+
+from fuzz.generation import generated
+from fuzz.mutation import corpus, mutated_data, mutated_text, pick
+from quivers import ir
+from quivers.backends.native import BoundFunction, NativeFunction
+from quivers.dsl import loads
+from quivers.errors import QuiversError
+from quivers.inference.posterior import Posterior
+from quivers.ir.graph import CrossesAxis
+from quivers.morphism.binding import as_variables
+
+OUTCOMES = REFUSED_PROGRAM, REFUSED_DATA, UNDEFINED, AGREED = (
+    "refused at loading",
+    "refused with data",
+    "both lowerings, no finite density",
+    "both lowerings, agreed",
+)
+TOLERANCE = 1e-7
+# Rounding may move a result as far as moving the position by this much does.
+NUDGE = 1e-12
+# Beyond this, rounding may decide whether a term overflows or a matrix is singular.
+BRINK = 1e12
+
+
+def case(seed):
+    """The text and the data that this seed stands for."""
+    random = np.random.default_rng(seed)
+    is_new = random.random() < 0.55
+    text, data = generated(random) if is_new else pick(random, corpus())
+    changes = pick(random, ["", "", "", "t", "d"] if is_new else ["t", "t", "t", "tt", "d", "td"])
+    for _ in range(changes.count("t")):
+        text = mutated_text(random, text)
+    return text, mutated_data(random, data) if "d" in changes else data
+
+
+@contextlib.contextmanager
+def may_refuse():
+    try:
+        yield
+    except QuiversError as error:
+        assert str(error).replace("\n", "").isprintable(), "a terminal would act on this message"
+        cause = error.__context__
+        assert isinstance(cause, QuiversError | LarkError | CrossesAxis | MemoryError | None), f"{cause!r} is rewrapped"
+
+
+def outcome(text, data):
+    """One of `OUTCOMES`. A fault is raised."""
+    reached = REFUSED_PROGRAM
+    torch.manual_seed(0)
+    with warnings.catch_warnings(), may_refuse():
+        warnings.simplefilter("error", RuntimeWarning)
+        morphism = loads(text).morphism
+        reached = REFUSED_DATA
+        with may_refuse():
+            morphism.simulate(None, (2,), data)
+        binding = morphism.bind(None, data)
+        native, by_torch = (Posterior.of(binding, backend) for backend in ("native", "torch"))
+        positions = np.random.default_rng(0).uniform(-1, 1, (3, native.dimension))
+        is_finite = _compare_densities(native, by_torch, positions)
+        reached = AGREED if is_finite.any() else UNDEFINED
+        if is_finite.any():
+            _compare_values(binding, by_torch.inputs(positions[is_finite][:1]) | binding.param_values(), data)
+    return reached
+
+
+def _compare_densities(native, by_torch, positions):
+    """To a sampler, all positions without a finite density and gradient are alike."""
+    found = np.column_stack(call_fenced(native.function, positions))
+    nudged = np.concatenate([positions, positions + NUDGE, positions - NUDGE])
+    expected = np.column_stack(by_torch.evaluate(nudged)).reshape(3, *found.shape)
+    is_finite = np.isfinite(expected[0]).all(1)
+    for ours, theirs in (found, expected[0]), (expected[0], found):
+        is_lost = (abs(ours) < BRINK).all(1) & ~np.isfinite(theirs).all(1)
+        assert not is_lost.any(), f"only one lowering is finite:\n{found[is_lost]}\n{expected[0, is_lost]}"
+    is_finite &= np.isfinite(found).all(1)
+    for row in np.flatnonzero(is_finite):
+        _assert_close(found[row], *expected[:, row])
+    _compare_unsimplified(by_torch, positions, expected[:, :, 0])
+    return is_finite
+
+
+def _compare_unsimplified(by_torch, positions, expected):
+    """Both lowerings read the simplified graph. The plain one may overflow or round badly, but no more than that."""
+    binding = by_torch.binding
+    density = binding.density
+    terms = sum((ir.total(each.terms.node, each.terms.axes) for each in density.factors), ir.const(0.0))
+    roots = [*density.over_coordinates([sum(density.transforms[1], terms)]), density.target[1]]
+    with torch.no_grad():
+        values = binding.evaluator.run(roots, binding.params() | as_variables(by_torch.inputs(positions)))
+    plain, holds = _side_by_side(values, len(positions)).T
+    for row in np.flatnonzero((abs(plain) < BRINK) & (holds != 0)):
+        _assert_close(plain[row, None], *expected[:, row, None], tolerance=1e-3)
+
+
+def _compare_values(binding, position, data):
+    """Everything that a result can be asked for: latents, `let`s, and the draws and probabilities of indices."""
+    density, model = binding.density, binding.model
+    inputs = dict(
+        zip((site.value for site in model.latents), binding.compute(density.latents, position, 1), strict=True)
+    )
+    binding.morphism.log_joint(None, {**data, **{array.node.attr: value[0] for array, value in inputs.items()}})
+    draws, noises = density.index_draws
+    inputs |= binding.param_values() | {a: torch.rand(1, *ir.shape(a.axes), dtype=torch.float64) for a in noises}
+    known = {array.node.attr for array in inputs}
+    outputs = [*draws.values(), *map(density.index_probabilities, model.of_kind("index"))]
+    outputs += [array for array in model.lets.values() if array.node.free and array.node.free <= known]
+    if not outputs:
+        return
+    function = BoundFunction(NativeFunction(ir.const(0.0), outputs, list(inputs)), binding.evaluator)
+    found = call_fenced(function, _side_by_side(inputs.values(), 1))[1][0]
+    nudges = torch.tensor([1, 1 + NUDGE, 1 - NUDGE], dtype=torch.float64)
+    nudged = {array: x * nudges.reshape(-1, *[1] * len(array.axes)) for array, x in inputs.items()}
+    with torch.no_grad():
+        expected = _side_by_side(binding.evaluator.arrays(outputs, as_variables(nudged)), 3)
+    is_finite = np.isfinite(expected).all(0)
+    _assert_close(found[is_finite], *expected[:, is_finite])
+
+
+def _side_by_side(tensors, rows):
+    return np.hstack([np.empty((rows, 0)), *(x.detach()[..., None].flatten(1).expand(rows, -1) for x in tensors)])
+
+
+def _assert_close(found, expected, *nudged, tolerance=TOLERANCE):
+    with np.errstate(all="ignore"):
+        slack = tolerance * (1 + abs(expected)) + 1e-13 * abs(expected).max(initial=0)
+        slack += sum(np.nan_to_num(abs(each - expected), nan=np.inf) for each in nudged)
+        wrong = ~(abs(found - expected) <= slack)
+    assert not wrong.any(), f"at {np.flatnonzero(wrong)[:5]}, {found[wrong][:5]}, but by torch {expected[wrong][:5]}"
