@@ -53,7 +53,7 @@ TITLES = {
 
 def threads(options: Namespace) -> None:
     heading("Four chains", ["Model", "One thread", "Two threads", "Ratio"])
-    for name, scale in (("logistic", 10), ("hmm", 1)):
+    for name, scale in (("logistic", 10), ("logistic", 100), ("hmm", 1)):
         source, data = gallery_case(name, scale)
         model = loads(source).morphism
         one, two = (seconds(lambda n=n, m=model, d=data: MCMC(seed=0, num_threads=n).run(m, None, d)) for n in (1, 2))

@@ -178,6 +178,26 @@ def test_a_forecast_continues_an_autoregression():
         predict({"y": [3.0, 1.0, 8.0, None]})
 
 
+@pytest.mark.parametrize(
+    ("mean", "expected"),
+    [
+        ("prev(y) + prev(y, 3)", [9 + 7, 16 + 8]),
+        ("prev(2 * prev(y, 2))", [14, 16]),
+        ("prev(prev(y))", [8, 9]),
+        ("0 then 0 then prev(x)", [-9, 100]),
+        ("(T == 4) + (T == 11)", [0, 1]),
+        ("T == 4", [0, 0]),
+        ("prev(y) + T", [19, 30]),
+        ("cumsum(x)", [55, 255]),
+    ],
+)
+def test_a_forecast_reaches_back_as_far_as_the_program_does(mean, expected):
+    text = f"object T : FinSet; data x : T; sample b <- Flat(); observe y : T <- Normal({mean}, 1e-9 + 0 * x)"
+    found = predictor(text, {"x": -np.arange(10), "y": np.arange(10)}, 1, b=0.0)({"x": [100, 200]})
+    assert_close(found["y"][0, 0], expected, 1e-7)
+    assert found.element_names("y") == ["y[10]", "y[11]"]
+
+
 def test_a_forecast_goes_on_from_an_imputed_value():
     assert_moments(predictor(AR, {"y": [3.0, 1.0, None]}, phi=0.5, **{"y.missing": [6.0]})(steps=1)["y"], 3, 1)
 
@@ -257,7 +277,10 @@ def test_the_prior_predictive():
 
 
 def test_a_forecast_does_not_step_through_the_training_rows(monkeypatch):
-    predict, calls = predictor(AR, {"y": RANDOM.normal(size=50_000)}, 100, phi=0.5), []
+    predict, calls = (
+        predictor(AR.replace("phi *", "T / 1e6 + phi *"), {"y": RANDOM.normal(size=50_000)}, 100, phi=0.5),
+        [],
+    )
     original = torch.distributions.Normal.rsample
     monkeypatch.setattr(torch.distributions.Normal, "rsample", lambda self: calls.append(1) or original(self))
     assert predict(steps=4)["y"].shape == (1, 100, 4)

@@ -34,13 +34,12 @@ class Extension:
 
 @dataclass(frozen=True)
 class Training:
-    """`rows` are the objects that new data may replace, and those in `continued` follow on from the training rows."""
+    """`rows` are the objects that new data may replace, each with how many last training rows must come first."""
 
     dataset: Dataset
     needs: Sequence[Need]
     objects: Mapping[str, Object]
-    rows: Collection[str]
-    continued: Collection[str]
+    rows: Mapping[str, int]
 
     def extended(self, data: Any, steps: int | None, optional: Collection[str] = ()) -> Extension:
         """What `data` leave out keeps its training value, except on the rows. `optional` names are 0 there."""
@@ -104,14 +103,14 @@ class _Merger:
         return self.extension
 
     def _place_rows(self, name: str, size: int) -> None:
-        before = self.old.sizes[name] if name in self.training.continued else 0
+        before = self.training.rows[name]
         old, new = self.dataset.coordinates.pop(name, ()), self.new.coordinates.get(name, ())
         self.dataset.sizes[name], self.dataset.offsets[name] = before + size, before
         self.places[name] = before + np.arange(size)
         # Whole numbers are often just a table's index, so only text says that a row is one that was fitted.
         known: dict[Label, int] = {label: at for at, label in enumerate(old) if isinstance(label, str) and not before}
         sources = [known.get(label, -1) for label in new] if known and new else np.full(size, -1)
-        self.extension.sources[name] = np.concatenate([np.arange(before), sources])
+        self.extension.sources[name] = np.concatenate([self.old.sizes[name] + np.arange(-before, 0), sources])
         if new and not before:
             self.dataset.coordinates[name] = new
 
@@ -148,7 +147,8 @@ class _Merger:
         if new is None and key in self.optional:
             self.extension.left_out.add(key)
         if not is_replaced:
-            values[tuple(map(slice, old.shape))] = old
+            kept = old[tuple(slice(-self.dataset.offsets.get(name, 0), None) for name in objects)]
+            values[tuple(map(slice, kept.shape))] = kept
         if new is not None:
             values[np.ix_(*(self.places[name] for name in objects))] = self._recoded(need, new)
             if need.observed and any(self.dataset.offsets.get(name) for name in objects):

@@ -88,7 +88,10 @@ class Prediction(NamedDraws, Mapping[str, Tensor]):
         return self.binding.dataset.offsets.get(axis.name, 0)
 
     def _labels(self, axis: Axis) -> Sequence[Label]:
-        return super()._labels(axis)[self._offset(axis) :]
+        if not (offset := self._offset(axis)):
+            return super()._labels(axis)
+        first = int(self._extension.sources[axis.name][offset - 1]) + 1
+        return range(first, first + axis.size - offset)
 
     def _learn_from(self, draws: Draws, holding: Holding) -> None:
         model, fitted, sources = self.binding.model, draws.binding.model, self._extension.sources

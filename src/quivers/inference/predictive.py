@@ -17,7 +17,7 @@ from quivers.inference.posterior import check_model
 from quivers.inference.prediction import Prediction
 from quivers.inference.randomness import seed_or_default, seeded
 from quivers.ir import graph
-from quivers.model.rows import are_linked, roots_of, row_objects
+from quivers.model.rows import roots_of, row_objects, rows_remembered
 from quivers.morphism import Binding, Morphism
 from quivers.morphism.arguments import Inputs
 from quivers.morphism.holding import Holding, bind_holding, held_reductions
@@ -61,12 +61,12 @@ class Predictive:
         rows = _rows(training, along)
         if steps and not rows:
             raise DataError("The program has no rows to add `steps` to.", hint='Name their object: `along="Step"`.')
-        continued = [name for name in rows if are_linked(training.model, name)]
+        remembered = {name: rows_remembered(training.model, name, training.dataset.sizes[name]) for name in rows}
         survey = training.morphism.survey
         needs = list(survey.needs.values())
-        basis = Training(training.dataset, needs, survey.objects, rows, continued)
+        basis = Training(training.dataset, needs, survey.objects, remembered)
         extension = basis.extended(inputs.data if inputs else data, steps, _only_for_scoring(training))
-        held = held_reductions(training, rows, extension.unseen, in_full=not extension.rows.isdisjoint(continued))
+        held = held_reductions(training, rows, extension.unseen, in_full=any(map(remembered.get, extension.rows)))
         holding = bind_holding(training, extension.dataset, held, simulating=True)
         holding.binding.check(holding.binding.density.data_requirements, data)
         return Prediction(holding, extension, draws, draws.shape, seed)

@@ -1,11 +1,11 @@
-"""Which objects hold a model's rows, and whether those rows stand alone."""
+"""Which objects hold a model's rows, and how far a row reaches back."""
 
 from __future__ import annotations
 
 from collections.abc import Collection
 
 from quivers.ir import Node, graph
-from quivers.ir.arrays import crossed_axes
+from quivers.ir.arrays import crossed_axes, indices_of
 from quivers.model.sites import Model
 
 
@@ -25,21 +25,39 @@ def roots_of(model: Model) -> list[Node]:
     return [*inputs, *(array.node for array in model.lets.values())]
 
 
-def are_linked(model: Model, name: str) -> bool:
-    """Whether a row's value depends on its position or on other rows, other than through a summary of them all."""
-    for site in model.sites:
-        if any(axis.name == name for axis in site.value.axes[len(site.distribution.batch_axes) :]):
-            return True
-    summaries = {
+def rows_remembered(model: Model, name: str, size: int) -> int:
+    """How many of the last training rows a new row can depend on, other than through a summary of them all.
+
+    It is all of them if a row depends on its position, or on more than a fixed number of steps back.
+    """
+    if any(axis.name == name for site in model.sites for axis in site.value.axes[len(site.distribution.batch_axes) :]):
+        return size
+    lags = {
+        index: lag for index, (steps, lag) in model.lags.items() if steps.axis.name == name and steps.groups is None
+    }
+    skipped = set(lags) | {
         each.value.node
         for each in model.reductions
         if name in each.over and all(axis.name != name for axis in each.value.axes)
     }
-    # The places of imputed values are found by row, but are no part of the program.
-    is_plumbing = (node for node in graph.walk(roots_of(model)) if node.op == "host" and node.attr[1] is None)
-    skipped = summaries | set(is_plumbing)
+    reach = 0
+    for node in graph.walk(roots_of(model)):
+        # The places of imputed values are found by row, but are no part of the program.
+        if node.op == "host" and node.attr[1] is None:
+            skipped.add(node)
+        elif (row := _row_singled_out(node, name)) is not None and 0 <= row < size:
+            skipped.add(node)
+            reach += int(row) + 1
     for node in graph.walk(roots_of(model), lambda node: node not in skipped):
         axes = () if node in skipped or node.op == "host" else node.axes if node.op == "iota" else crossed_axes(node)
-        if any(axis.name == name for axis in axes):
-            return True
-    return any(steps.axis.name == name for steps, _ in model.lags.values())
+        for axis in (axis for axis in axes if axis.name == name):
+            if node.op != "gather" or indices_of(node)[axis] not in lags:
+                return size
+            reach += lags[indices_of(node)[axis]]
+    return min(reach, size)
+
+
+def _row_singled_out(node: Node, name: str) -> float | None:
+    """As `then` does. That row must stay among the training rows."""
+    is_test = node.op == "eq" and node.args[0].op == "iota" and node.args[1].op == "const"
+    return node.args[1].attr if is_test and node.axes[0].name == name else None

@@ -102,6 +102,7 @@ def _with_first_rows(binding: Binding, site: Site, known: Known | None) -> Known
     """The elements that an `observe` conditions on come from the data."""
     assert site.first_rows is not None
     is_first = binding.evaluator.array(Array(site.first_rows, ir.union(site.value.axes))) != 0
+    is_first = is_first if known is None else is_first & ~known.mask
     given = binding.evaluator.data.get(site.name)
     if given is None or (given.isnan() & is_first).any():
         raise DataError(f"`{site.name}` conditions on its first rows, so simulation must be given them.", site.span)
