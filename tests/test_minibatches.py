@@ -170,6 +170,14 @@ def test_sparse_adam_moves_only_the_rows_of_the_batch():
     assert (guide.moments != before).any(0).sum() == 4
 
 
+@pytest.mark.parametrize("loss", [ELBO(), ImportanceWeightedELBO(3)])
+def test_with_no_latents_the_loss_is_minus_the_log_likelihood(loss):
+    source = "object Row : FinSet\nprogram p : Row -> Row\n    param m = 0.0\n    observe y : Row <- Normal(m, 1.0)"
+    model = loads(source + "\n    return y").morphism
+    losses = still(model, AutoNormalGuide(model), 4, loss).run(None, DATA, 3)
+    assert losses.mean() == pytest.approx(-stats.norm.logpdf(DATA["y"]).sum())
+
+
 class Encoder(torch.nn.Module):
     def __init__(self):
         super().__init__()

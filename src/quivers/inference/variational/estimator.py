@@ -42,7 +42,8 @@ class Estimator:
     ) -> None:
         self.binding, self.guide, self.objective = binding, guide, objective
         self.posterior = posterior = Posterior.of(restated(binding, guide.space), backend, training=True)
-        self._is_weighted = isinstance(objective, ImportanceWeightedELBO) and not isinstance(guide, PointGuide)
+        is_random = posterior.dimension > 0 and not isinstance(guide, PointGuide)
+        self._is_weighted = is_random and isinstance(objective, ImportanceWeightedELBO)
         self.batches = self._batches(minibatch) if minibatch else None
         self.backend = "torch" if self.batches and not self.batches.is_native else posterior.backend
         self.steps_in_pass = self.batches.axis.size // self.batches.size if self.batches else 1
