@@ -8,12 +8,19 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from quivers import gallery
     from quivers.dsl import load, loads
+    from quivers.inference.calibration import calibrate
     from quivers.inference.export.stored import load_result
     from quivers.inference.fitting import fit
 
-__all__ = ["fit", "gallery", "load", "load_result", "loads"]
+__all__ = ["calibrate", "fit", "gallery", "load", "load_result", "loads"]
 
-_HOMES = {"fit": "inference.fitting", "load": "dsl", "loads": "dsl", "load_result": "inference.export.stored"}
+_HOMES = {
+    "calibrate": "inference.calibration",
+    "fit": "inference.fitting",
+    "load": "dsl",
+    "loads": "dsl",
+    "load_result": "inference.export.stored",
+}
 
 
 def __getattr__(name: str) -> Any:

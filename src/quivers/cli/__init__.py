@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from quivers.cli.calibrate import calibrate
 from quivers.cli.check import check
 from quivers.cli.detect import detect
 from quivers.cli.fit import fit
@@ -24,7 +25,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[check, detect, fit, predict, simulate, watch],
+    commands=[calibrate, check, detect, fit, predict, simulate, watch],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="quivers")

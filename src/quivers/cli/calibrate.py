@@ -1,0 +1,42 @@
+"""`quivers calibrate`: check that fits recover values drawn from the model's own prior."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from quivers.cli.common import FILE, MODEL, OUTPUT, echo_json, plain_warnings, refuse_overwriting
+
+NOT_CALIBRATED = 3
+
+
+@click.command()
+@click.argument("model", type=MODEL)
+@click.argument("data", type=FILE, nargs=-1)
+@click.option("--json", "as_json", is_flag=True, help="Print the verdict and every test as one JSON object.")
+@click.option("--plot", type=OUTPUT, help="Save a figure of rank histograms.")
+@click.option("--replications", default=200, show_default=True, type=click.IntRange(10), help="Data sets to fit.")
+@click.option("--max-seconds", default=60.0, show_default=True, help="As for `quivers fit`, in each replication.")
+@click.option("--seed", default=0, show_default=True, type=click.IntRange(0))
+def calibrate(model: Path, data: tuple[Path, ...], as_json: bool, plot: Path | None, **options: Any) -> None:
+    """Check by simulation that fits of MODEL are right. DATA holds the predictors and sizes, if it needs any.
+
+    It fits many data sets drawn from the prior, and tests that the true values rank uniformly among the draws. If they
+    do not, it says why and exits with status 3.
+    """
+    refuse_overwriting([plot], [model, *data])
+    from quivers.inference import calibration
+
+    with plain_warnings():
+        result = calibration.calibrate(model, list(data) or None, **options)
+        if as_json:
+            echo_json(result.as_dict())
+        else:
+            click.echo(result.report())
+        for warning in result.warnings:
+            click.echo(f"Warning: {warning}", err=True)
+        if plot:
+            result.plot(plot)
+    click.get_current_context().exit(0 if result.passed else NOT_CALIBRATED)

@@ -1,0 +1,153 @@
+"""`quivers.calibrate`: fit every replication, here or on an executor."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from concurrent.futures import Executor
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from quivers.errors import InferenceError, QuiversError
+from quivers.inference.automatic.search import Search
+from quivers.inference.calibration.ranks import LOG_LIKELIHOOD, quantities, ranks
+from quivers.inference.calibration.replications import Replications
+from quivers.inference.calibration.verdict import FEWEST_REPLICATIONS, Calibration
+from quivers.inference.convergence import examine
+from quivers.inference.draws import Draws
+from quivers.inference.fitting import Model, as_morphism
+from quivers.inference.mcmc import MCMC, Interrupted
+from quivers.inference.nuts import NUTSKernel
+from quivers.inference.nuts.kernel import require_count
+from quivers.inference.posterior import Posterior
+from quivers.inference.randomness import seed_or_default
+from quivers.inference.sampling import Workers
+from quivers.inference.starts import choose_starts
+from quivers.morphism import Binding
+
+_CHAINS, _FIRST_DRAWS = 4, 500
+# Another process compiles the model once for each task, so a task holds this many replications.
+_PER_TASK = 25
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """By name, the rank of each element. There are none after an `error`."""
+
+    ranks: dict[str, np.ndarray] = field(default_factory=dict)
+    converged: bool = True
+    diverged: bool = False
+    error: str = ""
+
+
+@dataclass(frozen=True)
+class Method:
+    """The search that `fit` makes, or else plain chains with these kernel, warm-up, draws, chains and backend."""
+
+    plain: tuple[NUTSKernel, int, int, int, str] | None
+    max_seconds: float
+    workers: Workers
+
+    def sample(self, binding: Binding, seed: int) -> tuple[Draws, bool, bool]:
+        """The draws, whether they converged and whether any diverged."""
+        if self.plain is None:
+            search = Search(Posterior.of(binding, "auto"), self.workers, _CHAINS, seed, self.max_seconds)
+            result = search.run(NUTSKernel(), None, _FIRST_DRAWS)
+            return result, result.converged, bool(result.divergence_counts.any())
+        kernel, num_warmup, num_samples, num_chains, backend = self.plain
+        posterior = Posterior.of(binding, backend)
+        starts = choose_starts(posterior, num_chains, seed)
+        chains = self.workers.sample(posterior, kernel, starts, num_warmup, num_samples, seed)
+        if chains.interrupted:
+            raise KeyboardInterrupt
+        draws = Draws.at(binding, chains.positions, seed)
+        findings = examine(draws, chains, kernel)
+        return draws, findings.converged, bool(findings.diverged)
+
+
+def calibrate(
+    model: Model,
+    data: Any = None,
+    *,
+    x: Any = None,
+    replications: int = 200,
+    seed: int | None = None,
+    level: float = 0.01,
+    mcmc: MCMC | None = None,
+    max_seconds: float = 60,
+    num_threads: int | None = None,
+    progress: bool | None = None,
+    executor: Executor | None = None,
+) -> Calibration:
+    """Check that inference recovers values that were drawn from the model's own prior.
+
+    `data` holds the design: predictors, sizes, gaps and censoring. Each replication is fitted as `quivers.fit` would
+    fit it within `max_seconds`, or else with the settings of `mcmc`. Exact inference fails with a chance of `level`.
+    """
+    require_count("replications", replications, FEWEST_REPLICATIONS)
+    if num_threads is not None:
+        require_count("num_threads", num_threads, 1)
+    if not isinstance(level, float) or not 0 < level < 1:
+        raise InferenceError(f"`level` must lie strictly between 0 and 1, not {level!r}.")
+    if not isinstance(max_seconds, int | float) or not max_seconds > 0:
+        raise InferenceError(f"`max_seconds` must be a positive number, not {max_seconds!r}.")
+    if not isinstance(mcmc, MCMC | None):
+        raise InferenceError(f"`mcmc` must be an `MCMC()`, not a {type(mcmc).__name__}.")
+    Workers(executor=executor)  # for its errors
+    morphism = as_morphism(model)
+    simulated = Replications.simulate(morphism, x, data, replications, seed_or_default(seed))
+    plain = mcmc and (mcmc.kernel, mcmc.num_warmup, mcmc.num_samples, mcmc.num_chains, mcmc.backend)
+    method = Method(plain, max_seconds, Workers(num_threads or (1 if executor else None), progress=False))
+    is_hidden = None if progress is None else not progress
+    each = _outcomes(simulated, method, executor)
+    outcomes = list(tqdm(each, "Calibrating", replications, leave=False, unit="fit", disable=is_hidden))
+    return _gathered(simulated, outcomes, level)
+
+
+def _outcomes(simulated: Replications, method: Method, executor: Executor | None) -> Iterator[Outcome]:
+    if executor is None:
+        yield from map(partial(_outcome, simulated, method), range(len(simulated)))
+        return
+    parts = (simulated[start : start + _PER_TASK] for start in range(0, len(simulated), _PER_TASK))
+    for outcomes in executor.map(partial(_task, method), parts):
+        yield from outcomes
+
+
+def _task(method: Method, simulated: Replications) -> list[Outcome]:
+    return list(_outcomes(simulated, method, None))
+
+
+def _outcome(simulated: Replications, method: Method, number: int) -> Outcome:
+    seed = int(simulated.seeds[number])
+    try:
+        draws, converged, diverged = method.sample(simulated.bind(number), seed)
+        found = quantities(draws, {name: x[number] for name, x in simulated.truth.items()})
+    except Interrupted:
+        raise KeyboardInterrupt from None  # Its draws are of data that the user has never seen.
+    except QuiversError as error:
+        return Outcome(error=str(error))
+    rows = np.hstack(list(found.values()))
+    if np.isnan(rows).any():
+        return Outcome(error=f"There is a NaN in `{next(name for name, x in found.items() if np.isnan(x).any())}`.")
+    ranked = ranks(rows[:-1].reshape(draws.shape[0], -1, rows.shape[1]), rows[-1], np.random.default_rng([seed, 2]))
+    ends = np.cumsum([x.shape[1] for x in found.values()])
+    return Outcome(dict(zip(found, np.split(ranked, ends[:-1]), strict=True)), converged, diverged)
+
+
+def _gathered(simulated: Replications, outcomes: list[Outcome], level: float) -> Calibration:
+    failures = {number: each.error for number, each in enumerate(outcomes) if each.error}
+    fitted = [number for number in range(len(outcomes)) if number not in failures]
+    if not fitted:
+        raise InferenceError(f"No replication could be fitted. The first failed with:\n{failures[0]}")
+    names = Draws(simulated.bind(fitted[0]), (0, 0), {}, {}, 0)
+    found: dict[str, np.ndarray] = {}
+    for name, first in outcomes[fitted[0]].ranks.items():
+        table = np.full((len(first), len(outcomes)), np.nan)
+        table[:, fitted] = np.transpose([outcomes[number].ranks[name] for number in fitted])
+        found |= zip([name] if name == LOG_LIKELIHOOD else names.element_names(name), table, strict=True)
+    unconverged = [number for number, each in enumerate(outcomes) if not each.converged]
+    diverged = [number for number, each in enumerate(outcomes) if each.diverged]
+    return Calibration(simulated, found, failures, unconverged, diverged, level)
