@@ -5,7 +5,10 @@ Give any other language, such as `text`, to a block that should not run.
 """
 
 import re
+import subprocess
+import sys
 import textwrap
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -33,3 +36,21 @@ def test_examples(page, monkeypatch):
 
 def test_the_reference_lists_every_function():
     assert set(FUNCTIONS) <= set(re.findall(r"\w+", (ROOT / "docs/language.md").read_text("utf-8")))
+
+
+@pytest.mark.parametrize("module", ["quivers", "quivers.dsl", "quivers.inference", "quivers.changepoint"])
+def test_the_api_page_lists_every_public_name(module):
+    assert set(import_module(module).__all__) <= set(re.findall(r"\w+", (ROOT / "docs/api.md").read_text("utf-8")))
+
+
+def test_the_site_builds_with_no_broken_link(tmp_path):
+    command = [sys.executable, "-m", "mkdocs", "build", "--site-dir", tmp_path]
+    built = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert built.returncode == 0, built.stderr
+    assert (tmp_path / "examples" / "source" / "coal.qvr").exists()
+
+
+def test_the_readme_links_to_every_page_and_to_nothing_absent():
+    links = {ROOT / link for link in re.findall(r"]\((?!https:)([^)#]+)", (ROOT / "README.md").read_text("utf-8"))}
+    assert all(link.exists() for link in links)
+    assert set((ROOT / "docs").glob("*.md")) - links == {ROOT / "docs" / "README.md"}

@@ -6,6 +6,7 @@ from truth import ROOT
 
 LAYERS = [
     "errors",
+    "text",
     "atomic",
     "ir",
     "distributions",

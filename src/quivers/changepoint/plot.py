@@ -11,6 +11,7 @@ from quivers.atomic import replacing
 from quivers.changepoint.compiled.smoothing import entries
 from quivers.changepoint.lattice import Lattice
 from quivers.errors import QuiversError
+from quivers.text import printable
 
 if TYPE_CHECKING:
     from quivers.changepoint.offline import Segmentation
@@ -88,8 +89,7 @@ def _draw(result: Segmentation, labels: Any, title: str | None) -> Any:
 
 
 def _text(label: Any, width: int = _LABEL_WIDTH) -> str:
-    text = "".join(char if char.isprintable() else " " for char in str(label).removesuffix(" 00:00:00"))
-    return text if len(text) <= width else text[: width - 1] + "…"
+    return printable(str(label).removesuffix(" 00:00:00"), width)
 
 
 def _posterior(lattice: Lattice) -> tuple[np.ndarray, np.ndarray, np.ndarray, int]:

@@ -10,6 +10,7 @@ import click
 
 from quivers.cli.common import FILE, echo_json
 from quivers.errors import DataError, nearest
+from quivers.text import printable
 
 if TYPE_CHECKING:
     from quivers.changepoint import Segmentation
@@ -60,7 +61,7 @@ def detect(
     elif chosen:
         raise click.UsageError("The model observes several names, so it reads its columns by name, not by --column.")
     if time and (doubt := check_order(columns[time])):
-        click.echo(f"Warning: {_printable(doubt)}", err=True)
+        click.echo(f"Warning: {printable(doubt)}", err=True)
 
     series = {name: to_column(name, columns[name]) for name in names}
     if outline is None:
@@ -78,7 +79,7 @@ def detect(
     if as_json:
         echo_json(report)
     else:
-        click.echo("\n".join(map(_printable, _lines(report))))
+        click.echo("\n".join(map(printable, _lines(report))))
 
 
 def _read(file: Path, sheet: str | None, chosen: Sequence[str]) -> dict[str, Column]:
@@ -98,7 +99,7 @@ def _read(file: Path, sheet: str | None, chosen: Sequence[str]) -> dict[str, Col
         )
     ]
     if len(likely) > 1:
-        names = _printable(" and in ".join(table.name for table in likely))
+        names = printable(" and in ".join(table.name for table in likely))
         raise DataError(f"The series could be in {names}.", hint="Choose with --sheet.")
     columns = tables[next(iter(likely or tables))]
     if columns and all(column.fault for column in columns.values()):
@@ -112,7 +113,7 @@ def _column_named(name: str, columns: Mapping[str, Column], file: Path) -> str:
 
     if found := match_keys([name], columns):
         return found[name]
-    hint = _printable(nearest(name, columns) or f"Its columns are {show_some(list(columns))}.")
+    hint = printable(nearest(name, columns) or f"Its columns are {show_some(list(columns))}.")
     raise DataError(f"{file} has no column `{name}`.", hint=hint)
 
 
@@ -186,8 +187,3 @@ def _number(value: Any) -> str:
     if isinstance(value, list):
         return f"[{', '.join(map(_number, value))}]"
     return f"{value:,.0f}" if 1e3 <= abs(value) < 1e15 else f"{value:.4g}"
-
-
-def _printable(text: str) -> str:
-    """Control characters from a file must not reach the terminal."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)

@@ -16,6 +16,7 @@ import click
 from quivers.cli.common import echo_json
 from quivers.cli.detect import MEAN_LENGTH, MODEL
 from quivers.errors import DataError, QuiversError
+from quivers.text import printable
 
 if TYPE_CHECKING:
     from quivers.changepoint import Alarm, OnlineDetector
@@ -91,7 +92,7 @@ def _feed(detector: OnlineDetector, lines: Sequence[str], first: int) -> Iterato
                 yield alarm
         except DataError as error:
             # A JSON object's names could otherwise steer the terminal.
-            cause = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in error.message)
+            cause = printable(error.message)
             click.echo(f"Line {detector.position - first + 1} counts as missing. {cause}", err=True)
             detector.skip()
 

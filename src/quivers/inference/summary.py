@@ -10,6 +10,7 @@ import numpy as np
 
 from quivers.inference import markup
 from quivers.inference.diagnostics import diagnose
+from quivers.text import printable
 
 _QUANTILES = {"5%": 0.05, "50%": 0.5, "95%": 0.95}
 # A display shows about this many rows.
@@ -53,7 +54,7 @@ class Summary(Mapping[str, dict[str, float]]):
         return len(self._rows)
 
     def table(self) -> str:
-        cells = [["", *self._columns], *([_printable(name), *_cells(row)] for name, row in self._rows.items())]
+        cells = [["", *self._columns], *([printable(name), *_cells(row)] for name, row in self._rows.items())]
         first, *widths = (max(map(len, column)) for column in zip(*cells, strict=True))
         return "\n".join("  ".join([name.ljust(first), *map(str.rjust, row, widths)]) for name, *row in cells)
 
@@ -67,11 +68,11 @@ class Summary(Mapping[str, dict[str, float]]):
         """The table, with the verdict and `notes` above it and the warnings below."""
         above = [*[NOT_CONVERGED] * (not self.converged), *notes]
         below = [*_more(left_out), *(f"Warning: {warning}" for warning in self.warnings)]
-        return "\n".join([*map(_printable, above), self.table(), *map(_printable, below)])
+        return "\n".join([*map(printable, above), self.table(), *map(printable, below)])
 
     def as_html(self, notes: Sequence[str] = (), left_out: int = 0) -> str:
         alerts = [*[NOT_CONVERGED] * (not self.converged), *self.warnings]
-        rows = [[_printable(name), *_cells(self[name])] for name in itertools.islice(self, MOST_SHOWN)]
+        rows = [[printable(name), *_cells(self[name])] for name in itertools.islice(self, MOST_SHOWN)]
         return markup.block(
             *(markup.paragraph(alert, alert=True) for alert in alerts),
             *map(markup.paragraph, notes),
@@ -82,11 +83,6 @@ class Summary(Mapping[str, dict[str, float]]):
 
 def _more(count: int) -> list[str]:
     return [f"{count:,} more rows are not shown: print `result.summary()` for all."] if count else []
-
-
-def _printable(name: str) -> str:
-    """Labels come from the data, and must not reach a terminal as control codes."""
-    return name if name.isprintable() else repr(name)[1:-1]
 
 
 def _cells(row: Mapping[str, float]) -> list[str]:

@@ -17,6 +17,7 @@ from quivers.atomic import replacing
 from quivers.errors import InferenceError, QuiversError
 from quivers.inference.export import panels
 from quivers.inference.summary import NOT_CONVERGED
+from quivers.text import printable
 
 if TYPE_CHECKING:
     from quivers.inference.result import Result
@@ -71,7 +72,7 @@ def _draw(result: Result, names: Sequence[str] | None) -> Any:
         drawn += _check_panels(result)
     except QuiversError as error:
         lines.append(f"There is no predictive check. {error.message}")
-    lines = [part for line in lines for part in textwrap.wrap(panels.text(line, 400), 125)]
+    lines = [part for line in lines for part in textwrap.wrap(printable(line, 400), 125)]
     rows = math.ceil(len(drawn) / 2)
     figure = Figure(figsize=(_WIDTH, _ROW_HEIGHT * rows + _LINE_HEIGHT * (len(lines) + 1)), layout="constrained")
     figure.suptitle("\n".join(lines), x=0.01, ha="left", color="black" if result.converged else panels.ALERT)
@@ -94,7 +95,7 @@ def _posterior_panels(result: Result, name: str) -> list[Panel]:
     if result.method != "nuts":
         return [shown]
     worst = int(panels.disagreement(draws).argmax())
-    title = panels.text(elements[worst], 50) + ", where the chains differ most" * (len(elements) > 1)
+    title = printable(elements[worst], 50) + ", where the chains differ most" * (len(elements) > 1)
     return [partial(panels.trace, draws[:, :, worst], result.run.statistics.get("diverging"), title), shown]
 
 

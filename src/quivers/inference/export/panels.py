@@ -7,16 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from quivers.text import printable
+
 ALERT, _DARK, _LIGHT = "#c2352b", "#1f5f99", "#a9c8e6"
 # Not red, which marks divergences.
 _CHAIN_COLOURS = ("#1f77b4", "#ff9f1c", "#2ca02c", "#9467bd", "#17becf", "#8c564b")
 _BINS, _MOST_POINTS, _MOST_LABELS, _MOST_ROWS = 40, 2000, 12, 150
 _LEVELS = (0.05, 0.25, 0.5, 0.75, 0.95)
-
-
-def text(label: str, width: int) -> str:
-    label = "".join(char if char.isprintable() else " " for char in label)
-    return label if len(label) <= width else label[: width - 1] + "…"
 
 
 def disagreement(draws: np.ndarray) -> np.ndarray:
@@ -45,7 +42,7 @@ def density(draws: np.ndarray, name: str, axes: Any) -> None:
     axes.spines["left"].set_visible(False)
     finite = draws[np.isfinite(draws)]
     if not finite.size:
-        axes.set_title(f"{text(name, 40)} is never finite", loc="left")
+        axes.set_title(f"{printable(name, 40)} is never finite", loc="left")
         return
     edges = _edges(finite, 0.001, _BINS if draws.shape[1] >= 500 else _BINS // 2)
     shares = np.array([np.histogram(chain, edges)[0] for chain in draws]) / draws.shape[1]
@@ -56,20 +53,20 @@ def density(draws: np.ndarray, name: str, axes: Any) -> None:
     # Enough figures to tell the ends of the interval apart.
     figures = 3 + int(np.log10(max(abs(middle) / (high - low), 1.0))) if high > low else 6
     low, middle, high = (f"{float(f'{value:.{figures}g}'):.15g}" for value in (low, middle, high))
-    axes.set_title(f"{text(name, 30)}: median {middle}, 90% from {low} to {high}", loc="left")
+    axes.set_title(f"{printable(name, 30)}: median {middle}, 90% from {low} to {high}", loc="left")
 
 
 def intervals(draws: np.ndarray, name: str, labels: Sequence[str], axes: Any) -> None:
     """A few elements by name. Many are ranked by their medians, as their own order would give only a blur."""
     count = len(labels)
     quantiles = np.quantile(_thinned(draws[:, :, _evenly(count, 10 * _MOST_POINTS)]), _LEVELS, axis=0)
-    title = f"{text(name, 30)}: medians, with 50% and 90% intervals"
+    title = f"{printable(name, 30)}: medians, with 50% and 90% intervals"
     if count <= _MOST_LABELS:
         rows = np.arange(count)
         axes.hlines(rows, quantiles[0], quantiles[4], color=_LIGHT, linewidth=2)
         axes.hlines(rows, quantiles[1], quantiles[3], color=_DARK, linewidth=2)
         axes.plot(quantiles[2], rows, "o", color=_DARK, markersize=4)
-        axes.set_yticks(rows, [text(label, 18) for label in labels], fontsize=7 if count > 8 else 9)
+        axes.set_yticks(rows, [printable(label, 18) for label in labels], fontsize=7 if count > 8 else 9)
         axes.set_ylim(count - 0.5, -0.5)
     else:
         middles = np.nan_to_num(quantiles[2])
@@ -83,7 +80,7 @@ def intervals(draws: np.ndarray, name: str, labels: Sequence[str], axes: Any) ->
         axes.plot(places, middle, color="black", linewidth=0.8, drawstyle="steps-mid")
         if is_smooth:
             ticks = _evenly(count, 5)
-            axes.set_xticks(ticks, [text(labels[at], 14) for at in ticks])
+            axes.set_xticks(ticks, [printable(labels[at], 14) for at in ticks])
         axes.set_xlabel(f"{count:,} elements, {'in order' if is_smooth else 'ranked by median'}")
     axes.set_title(title, loc="left")
 
@@ -95,7 +92,7 @@ def check_by_row(places: np.ndarray, given: np.ndarray, replicates: np.ndarray, 
     axes.plot(places[shown], given[shown], "o", color="black", markersize=2 if len(shown) > 30 else 4)
     axes.locator_params("x", integer=True, min_n_ticks=1)
     axes.set_xlabel("Row" + f" ({len(shown)} of {len(given):,})" * (len(shown) < len(given)))
-    axes.set_title(f"{text(title, 45)}: data, and 90% of predictions", loc="left")
+    axes.set_title(f"{printable(title, 45)}: data, and 90% of predictions", loc="left")
 
 
 def check_histogram(given: np.ndarray, replicates: np.ndarray, title: str, axes: Any) -> None:
@@ -114,7 +111,7 @@ def check_histogram(given: np.ndarray, replicates: np.ndarray, title: str, axes:
         axes.stairs(high, edges, baseline=low, fill=True, color=_LIGHT, label="90% of predictions")
         axes.stairs(np.histogram(given, edges)[0], edges, color="black", label="Data")
     axes.legend(frameon=False, fontsize=8)
-    axes.set_title(f"{text(title, 45)}: predictive check", loc="left")
+    axes.set_title(f"{printable(title, 45)}: predictive check", loc="left")
 
 
 def _evenly(count: int, most: int) -> Any:

@@ -1,0 +1,43 @@
+site_name: Quivers
+strict: true
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+theme:
+  name: mkdocs
+  highlightjs: false
+markdown_extensions:
+  - codehilite:
+      noclasses: true
+      guess_lang: false
+hooks:
+  - docs/site_links.py
+exclude_docs: site_links.py
+nav:
+  - Home: README.md
+  - Start:
+      - tutorial.md
+      - coming-from.md
+  - Models:
+      - language.md
+      - distributions.md
+      - data.md
+  - Inference:
+      - inference.md
+      - results.md
+      - prediction.md
+      - variational.md
+      - calibration.md
+      - parallel.md
+      - sampler.md
+  - changepoints.md
+  - gallery/README.md
+  - Reference:
+      - api.md
+      - command-line.md
+      - limits.md
+      - performance.md
+      - testing.md
+      - architecture.md
+not_in_nav: gallery/*.md
