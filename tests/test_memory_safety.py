@@ -1,5 +1,6 @@
 """Generated code stays inside its memory, lives as long as its users do, and is then freed."""
 
+import ctypes
 import gc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -154,6 +155,20 @@ def test_loads_and_fits_leave_nothing_behind():
 
     before = alive_after([5])
     assert all(np.less_equal(alive_after(range(6, 12)), before))
+
+
+class HeapUse(ctypes.Structure):
+    _fields_ = (("others", ctypes.c_size_t * 7), ("bytes", ctypes.c_size_t), ("free", ctypes.c_size_t * 2))
+
+
+@pytest.mark.skipif(not hasattr(ctypes.CDLL(None), "mallinfo2"), reason="needs glibc's count of the heap")
+def test_compiling_gives_its_memory_back():
+    text = Posterior.of(model(REGRESSION).bind(None, table(5)), "native").function.function.text
+    heap_use = ctypes.CFUNCTYPE(HeapUse)(("mallinfo2", ctypes.CDLL(None)))
+    before = heap_use().bytes
+    for _ in range(20):
+        jit.Code(text, jit.host())
+    assert heap_use().bytes - before < 20 * 10_000
 
 
 def test_concurrent_fits_do_not_disturb_each_other():

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import llvmlite.binding as llvm
+from llvmlite.binding.newpassmanagers import NewPassManager
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,11 @@ def optimise(text: str, machine: Any) -> Any:
     # The code is vectorised already, and marks the loops worth unrolling. More would only cost compile time.
     options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = options.loop_interleaving = False
     builder = llvm.create_pass_builder(machine, options)
-    builder.getModulePassManager().run(module, builder)
+    passes = builder.getModulePassManager()
+    passes.run(module, builder)
+    # llvmlite's own `close` finds an empty `_dispose` first, and would leak the passes with all that they hold.
+    NewPassManager._dispose(passes)
+    passes.detach()
     return module
 
 
