@@ -13,7 +13,8 @@ from scipy import stats
 from quivers.atomic import replacing
 from quivers.errors import QuiversError
 from quivers.inference.calibration.ranks import LOG_LIKELIHOOD
-from quivers.inference.export.panels import ALERT, text
+from quivers.inference.export.panels import ALERT
+from quivers.text import printable
 
 if TYPE_CHECKING:
     from quivers.inference.calibration.verdict import Calibration
@@ -49,12 +50,12 @@ def _draw(calibration: Calibration) -> Any:
     lines = [f"{calibration.name}. {calibration.verdict}", *calibration.warnings]
     choice = f"These are the least even of {len(calibration.ranks):,}. " * (len(names) < len(calibration.ranks))
     lines.append(f"Ranks of the truth among the draws. {choice}99% of exact histograms stay wholly within the band.")
-    lines = [part for line in lines for part in textwrap.wrap(text(line, 400), 125)]
+    lines = [part for line in lines for part in textwrap.wrap(printable(line, 400), 125)]
     rows = math.ceil(len(names) / _COLUMNS)
     figure = Figure(figsize=(_WIDTH, _ROW_HEIGHT * rows + _LINE_HEIGHT * (len(lines) + 1)), layout="constrained")
     figure.suptitle("\n".join(lines), x=0.01, ha="left", color="black" if calibration.passed else ALERT)
     for place, name in enumerate(names, 1):
-        _histogram(calibration, name, text(name, 24), figure.add_subplot(rows, _COLUMNS, place))
+        _histogram(calibration, name, printable(name, 24), figure.add_subplot(rows, _COLUMNS, place))
     return figure
 
 

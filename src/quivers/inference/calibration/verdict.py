@@ -10,7 +10,7 @@ import numpy as np
 from scipy import special
 
 from quivers.inference.calibration.replications import Replications
-from quivers.inference.export.panels import text
+from quivers.text import printable
 
 FEWEST_REPLICATIONS = 10
 # Above these shares of the replications, uniform ranks are no evidence that inference works.
@@ -60,7 +60,7 @@ class Calibration:
         found = []
         if faulty := [name for name in self.worst_first if self.tests[name].fault]:
             others = f", and {len(faulty) - 1:,} more are wrong" * (len(faulty) > 1)
-            found.append(f"The posterior of `{text(faulty[0], 60)}` is {self.tests[faulty[0]].fault}{others}.")
+            found.append(f"The posterior of `{printable(faulty[0], 60)}` is {self.tests[faulty[0]].fault}{others}.")
         if len(self.failures) > _MOST_FAILED * self.replications:
             found.append(f"More than {_MOST_FAILED:.0%} of the replications could not be fitted.")
         if len(self.unconverged) > _MOST_UNCONVERGED * self.replications:
@@ -101,7 +101,7 @@ class Calibration:
     def report(self, most: int | None = _MOST_SHOWN) -> str:
         """The verdict, and a table of the `most` worst quantities in the program's order."""
         shown = set(self.worst_first[:most])
-        rows = {text(name, 60): test for name, test in self.tests.items() if name in shown}
+        rows = {printable(name, 60): test for name, test in self.tests.items() if name in shown}
         width = max(map(len, rows))
         lines = [self.verdict, f"{'':{width}}   shift  spread  p-value"] + [
             f"{name:{width}}  {t.shift:6.2f}  {t.spread:6.2f}  {t.p_value:7.2g}  {t.fault or ''}".rstrip()
