@@ -144,7 +144,7 @@ def test_a_full_disk_leaves_the_old_file(path):
 
     sales().save(path)
     before, limits = path.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
-    for room in (0, 1000, len(before) // 2, len(before) - 100, len(before) - 1):
+    for room in (*range(0, len(before), 2000), len(before) - 100, len(before) - 1):
         resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
         try:
             with pytest.raises(QuiversError, match=r"Cannot write .*result\.nc: File too large"):

@@ -97,37 +97,43 @@ def _check_seal(file: IO[bytes], path: object) -> None:
 
 
 class _Unfailing(io.RawIOBase):
-    """A file that raises a failure to write only when it is left, because HDF5 cannot close a file after one."""
+    """A file that goes on in memory if the disk fails, and raises the failure when it is left.
 
-    def __init__(self, disk: io.FileIO) -> None:
-        self.disk = disk
+    HDF5 can crash after a write that fails, or that it cannot read back.
+    """
+
+    def __init__(self, disk: IO[bytes]) -> None:
+        self.file = disk
         self.failure: OSError | None = None
 
     def write(self, data: Any) -> int:
         left = whole = memoryview(data).cast("B")
-        with self._noting_failure():
-            while left and not self.failure:
-                left = left[self.disk.write(left) :]
+        while left:
+            left = left[self._surely("write", left) :]
         return len(whole)
 
     def truncate(self, size: int | None = None) -> int:
-        with self._noting_failure():
-            self.disk.truncate(size)
-        return size or 0
+        return self._surely("truncate", size)
 
     def readinto(self, buffer: Any) -> int:
-        return self.disk.readinto(buffer)
+        """HDF5 expects zeros past the end."""
+        target = memoryview(buffer).cast("B")
+        target[:] = self.file.read(len(target)).ljust(len(target), b"\0")
+        return len(target)
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        return self.disk.seek(offset, whence)
+        return self.file.seek(offset, whence)
 
     def __exit__(self, *_: object) -> None:
         if self.failure:
             raise self.failure
 
-    @contextmanager
-    def _noting_failure(self) -> Iterator[None]:
+    def _surely(self, method: str, argument: Any) -> int:
         try:
-            yield
+            return getattr(self.file, method)(argument)
         except OSError as error:
-            self.failure = self.failure or error
+            self.failure, position = error, self.file.tell()
+            self.file.seek(0)
+            self.file = io.BytesIO(self.file.read())
+            self.file.seek(position)
+            return getattr(self.file, method)(argument)

@@ -93,7 +93,9 @@ def _decoded(value: Any, read: Callable[[str], np.ndarray]) -> Any:
 
 
 def _result(record: Mapping[str, Any], functions: Functions) -> Result:
-    binding = Binding(rebuild(record["model"], functions), Dataset(**record["dataset"]), torch.device("cpu"))
+    dataset = Dataset(**record["dataset"])
+    dataset.dated = list(dataset.dated)
+    binding = Binding(rebuild(record["model"], functions), dataset, torch.device("cpu"))
     _check_data(binding)
     chains, draws = record["shape"]
 
