@@ -7,14 +7,24 @@ import pytest
 from fuzz.trial import AGREED, REFUSED_PROGRAM, case, outcome
 from programs import source
 
-ROWS = {"y": np.linspace(-1, 1, 5), "x": np.arange(5.0), "Y": np.ones((5, 2))}
-OBJECTS = "object N : FinSet; object K : FinSet 2; sample a : K <- Normal(0, 1)\n"
+X = np.linspace(-9, 9, 40)
+ROWS = {"x": X, "y": np.sin(X), "Y": np.outer(X, [1, np.nan]), "gone": X * np.nan, "g": 0 * X, "s": [1, 0]}
+OBJECTS = "object N : FinSet; object K : FinSet 2; object J : FinSet 9; data s : K; sample a : K <- Normal(0, 1)\n"
+SWITCH = "marginalize z : J <- Categorical(uniform);  observe y : N <- Normal(where({}, a[0], 0), 1)"
 FINDINGS = {
     "a control character": ("let b = 1 \x1b[2J", REFUSED_PROGRAM),
     "half a character": ("let b = 1 \ud800", REFUSED_PROGRAM),
     "a control character in a comment": ("let b = nothing(1) # \x1b[2J", REFUSED_PROGRAM),
     "prev along an event": ("observe Y : N * K <- MultivariateNormal(prev(a), K == K')", REFUSED_PROGRAM),
     "prev along an ordered axis": ("observe y : N <- Normal(prev(x), 1) [ordered]", REFUSED_PROGRAM),
+    "an undefined scale in a missing column": ("observe Y : N * K <- Normal(a, s)", AGREED),
+    "an undefined mean for a group without rows": ("observe y : N <- Normal(log(a + 9 * s - 5)[g], 1)", AGREED),
+    "an undefined mean for missing data": ("observe gone : N <- Normal(log(a[0] - 5), 1)", AGREED),
+    "an undefined factor in a branch not taken": ("score t : N = where(x > 99, log(a[0] - 5) * x, 0)", AGREED),
+    **{
+        f"NaN in the threshold {test}": (SWITCH.format(test), AGREED)
+        for test in ("log(x) > z", "log(x) <= z", "x >= log(z - 3)", "x < log(z - 3)")
+    },
 }
 
 

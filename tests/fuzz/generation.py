@@ -12,6 +12,7 @@ ELEMENTWISE = [
     *("log1p(exp(tanh({})))", "sqrt(1 + square({}))", "where({} > 0.123, {}, {})", "logaddexp({}, {})", "erf({})"),
     *("lgamma(1 + sigmoid({}))", "normal_cdf({})", "maximum({}, 0.123)", "clamp({}, -0.9, 1.1)", "abs({} + 0.123)"),
     *("log(sigmoid({}) * exp(tanh({})))", "softplus({}) ** tanh({})", "{} * ({} < 0.123)", "atan({})", "cos({})"),
+    *("where({0} > 0.123, log({0}) * {1}, 0.7)", "(log({0}) > {1})", "where({0} > 3, sqrt({0} - 3) * {1}, 0)"),
     *("({} + 0.123) % 1.7", "logit(sigmoid({}))", "expm1(tanh({}))", "1 - sigmoid({})", "{} + floor({} + 0.123)"),
 ]
 KINDS = {
@@ -51,7 +52,11 @@ SHAPES = [(), (), ("N",), ("N",), ("N",), ("K",), ("J",), ("N", "K"), ("J", "K")
 class Writer:
     def __init__(self, random):
         self.random = random
-        self.sizes = {"N": self.pick(ROWS), "K": self.pick([1, 2, 2, 3, 3, 4, 5, 9, 16]), "J": self.pick([1, 3, 8, 17])}
+        self.sizes = {
+            "N": self.pick(ROWS),
+            "K": self.pick([1, 2, 2, 3, 3, 4, 5, 9, 16]),
+            "J": self.pick([1, 3, 3, 8, 17]),
+        }
         self.sizes["K'"] = self.sizes["K"]
         self.order = [str(axis) for axis in random.permutation(list("NKJ"))]
         self.header, self.lines, self.data, self.axes_of = [], [], {}, {}
@@ -90,7 +95,7 @@ class Writer:
             return self.column("real", axes[: self.random.integers(1, 3)]) if axes and self.chance(0.8) else "0.7"
         if self.chance(0.6):
             form = self.pick(ELEMENTWISE + ELEMENTWISE[:3] * 5)
-            return f"({form.format(*(self.expression(axes, depth - 1) for _ in range(form.count('{}'))))})"
+            return f"({form.format(*(self.expression(axes, depth - 1) for _ in range(form.count('{}') or 2)))})"
         return f"({self.across(axes, depth - 1)})"
 
     def whole(self, axes, depth):
@@ -190,6 +195,7 @@ class Writer:
         terms = [
             f"{self.expression(axes[1:], 1)} * {self.column('real', ('N',))}",
             f"{self.whole(('J',), 1)}[{self.column('J', ('N',))}] * {self.pick(['1', self.column('real', ('N',))])}",
+            f"log({self.whole(('J',), 0)} + 9 * (J < 1))[0 * {self.column('count', ('N',))}]",
             f"{self.column('real', ('N', 'J'))} @ {self.whole(('J',), 1)}",
             f"where({self.column('flag', ('N',))}, {self.expression((), 0)}, {self.expression((), 0)})",
         ]
@@ -221,8 +227,9 @@ class Writer:
 
     def observed(self, name, kind, axes, call):
         self.data[name] = self.values(kind, axes)
-        if self.chance(0.2):
-            self.data[name] = np.where(self.random.random(np.shape(self.data[name])) < 0.2, np.nan, self.data[name])
+        if self.chance(0.25):
+            gaps = self.random.random(np.shape(self.data[name])[self.pick([0, 0, 1]) :]) < 0.25
+            self.data[name] = np.where(gaps, np.nan, self.data[name])
         self.write("observe", axes, f"<- {call}{self.by(axes)}", name)
 
     def marginalize(self):
@@ -233,7 +240,8 @@ class Writer:
         call = self.pick([f"Categorical(logits={weights}{past})"] * 3 + ["Categorical(uniform)", "Poisson(2)"])
         self.write("marginalize", (values,), f"<- {call}{options}", name)
         index = f"{name}[{self.column('J', ('N',))}]" if over == ("J",) else name
-        test = f"({self.column('count', ('N',))} {self.pick(['<', '<=', '>', '>='])} {index})"
+        rows = self.pick(["{}", "{}", "log({} - 1)"]).format(self.column("count", ("N",)))
+        test = f"({rows} {self.pick(['<', '<=', '>', '>='])} {index})"
         uses = [f"{self.whole((values,), 1)}[{index}]", f"{index} / 9", f"{test} * {self.expression(())}"]
         scope, self.indent = self.scope[:], self.indent + "    "
         self.observe(("N",), f" + {self.pick(uses)}")

@@ -14,9 +14,10 @@ import torch
 from torch import Tensor
 
 from quivers.ir import graph
-from quivers.ir.arrays import crossed_axes, gather, host_call, total
+from quivers.ir.arrays import crossed_axes, gather, host_call, scatter, total
 from quivers.ir.functions import weigh, where
 from quivers.ir.nodes import Array, Axes, Axis, Node, const, count, iota, union, without
+from quivers.ir.sums import if_counted
 
 # A linear form: each data column, with the axes that it is contracted along, and its coefficient.
 Form: TypeAlias = dict[tuple[Node, Axes], Node]
@@ -61,8 +62,11 @@ def _reduced(node: Node) -> Node:
     blocks = [Array(weigh(mask, column), (*batch, rows, *inner)) for column, inner in form]
     setting = [Array(reader.index, (rows,)), Array(const(count(groups)), ()), Array(const(len(batch)), ())]
     factor = host_call(_factor, None, [*setting, *blocks], (*batch, *groups, kept, columns))
+    counted = scatter(mask, dict.fromkeys(groups, reader.index), [rows]) if groups else total(mask, [rows])
     residual, start = const(0.0), 0
     for (_, inner), coefficient in form.items():
+        if mask is not _ONE or set(groups) & set(coefficient.axes):
+            coefficient = if_counted(coefficient, total(counted, without(counted.axes, coefficient.axes)))
         position = functools.reduce(lambda flat, axis: flat * axis.size + iota(axis), inner, const(0.0))
         residual += total(gather(factor, {columns: position + start}) * coefficient, inner)
         start += count(inner)

@@ -43,11 +43,11 @@ def _by_prefixes(x: Node, rows: Axis, candidates: Axis, weight: Node) -> Node | 
     if candidates in (*holds.axes, *fails.axes):
         return None
 
-    # In sorted order, the test holds on a prefix of the rows if they are its left side, and else on a suffix.
-    rows_are_left = test.args[0].axes == (rows,)
-    keys, thresholds = (Array(arg, arg.axes) for arg in (test.args if rows_are_left else test.args[::-1]))
-    counter = _count_at_most if (test.op == "le") == rows_are_left else _count_below
-    order, split = host_call(_order, None, [keys], (rows,)), host_call(counter, None, [keys, thresholds], (candidates,))
+    # With the rows on its left, the test holds on a prefix of them in sorted order. NaN sorts last, and fails it.
+    left, right = test.args
+    keys, thresholds = (Array(arg, arg.axes) for arg in ((left, right) if rows in left.axes else (-right, -left)))
+    order = host_call(_order, None, [keys], (rows,))
+    split = host_call(_count_holding, None, [keys, thresholds, Array(const(test.op == "le"), ())], (candidates,))
 
     def before(terms: Node) -> Node:
         sums = cumsum(gather(terms, {rows: order}), rows)
@@ -61,17 +61,13 @@ def _by_prefixes(x: Node, rows: Axis, candidates: Axis, weight: Node) -> Node | 
         return add_up(weigh(weight, terms)) if rows in terms.axes else weigh(add_up(weight), terms)
 
     # Two sums from the two ends, as a difference of sums would cancel and could not hold −inf.
-    early, late = (holds, fails) if rows_are_left else (fails, holds)
-    return summed(before, early) + summed(after, late)
+    return summed(before, holds) + summed(after, fails)
 
 
 def _order(keys: Tensor) -> Tensor:
     return keys.argsort(stable=True)
 
 
-def _count_below(keys: Tensor, thresholds: Tensor) -> Tensor:
-    return torch.searchsorted(keys.sort().values, thresholds)
-
-
-def _count_at_most(keys: Tensor, thresholds: Tensor) -> Tensor:
-    return torch.searchsorted(keys.sort().values, thresholds, right=True)
+def _count_holding(keys: Tensor, thresholds: Tensor, or_equal: Tensor) -> Tensor:
+    counts = torch.searchsorted(keys[~keys.isnan()].sort().values, thresholds, right=bool(or_equal))
+    return torch.where(thresholds.isnan(), 0, counts)
