@@ -99,7 +99,7 @@ def calibrate(
     Workers(executor=executor)  # for its errors
     morphism = as_morphism(model)
     simulated = Replications.simulate(morphism, x, data, replications, seed_or_default(seed))
-    plain = mcmc and (mcmc.kernel, mcmc.num_warmup, mcmc.num_samples, mcmc.num_chains, mcmc.backend)
+    plain = None if mcmc is None else (mcmc.kernel, mcmc.num_warmup, mcmc.num_samples, mcmc.num_chains, mcmc.backend)
     method = Method(plain, max_seconds, Workers(num_threads or (1 if executor else None), progress=False))
     is_hidden = None if progress is None else not progress
     each = _outcomes(simulated, method, executor)
