@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import gc
 import json
-import re
 import shlex
 import sys
 from argparse import Namespace
@@ -12,7 +11,7 @@ from pathlib import Path
 
 import large_data
 import numpy as np
-from common import HERE, duration, gallery_case, heading, report_of, row, seconds, use_one_core
+from common import HERE, duration, gallery_case, heading, report_of, resident, row, seconds, use_one_core
 
 from quivers.dsl import loads
 from quivers.inference import MCMC
@@ -71,25 +70,20 @@ def large_models(options: Namespace) -> None:
             row(title, duration(own["gradient"]), duration(peers[name]) if name in peers else "–", *memory)
 
 
-def _resident(field: str) -> int:
-    """Bytes of memory, by Linux's account."""
-    return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
-
-
 def _measure(name: str) -> dict[str, float]:
     """In a process of its own. Memory is what Quivers adds to the user's data and its own loaded libraries."""
     source, data = gallery_case("logistic")
     MCMC().run(loads(source).morphism, None, data)
     data = getattr(large_data, name)()
     Path("/proc/self/clear_refs").write_text("5")  # Restart the peak.
-    before = _resident("VmRSS")
+    before = resident("VmRSS")
     model = loads(SOURCES[name].replace("STEPS", str(len(data["y"])))).morphism
     MCMC(num_warmup=2, num_samples=1, num_chains=1).run(model, None, data)
     posterior = Posterior.of(model.bind(None, data), "native")
     positions = np.random.default_rng(0).normal(0, 0.1, (10, posterior.dimension))
     gradient = seconds(lambda: posterior.evaluate(positions)) / len(positions)
     gc.collect()
-    held, peak = _resident("VmRSS") - before, _resident("VmHWM") - before
+    held, peak = resident("VmRSS") - before, resident("VmHWM") - before
     return {"gradient": gradient, "data": sum(x.nbytes for x in data.values()), "held": held, "peak": peak}
 
 
