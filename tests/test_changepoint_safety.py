@@ -1,6 +1,7 @@
 """Nothing is lost to a kill, a full disk or a closed pipe, and many series can run on a process pool."""
 
 import copy
+import ctypes
 import json
 import os
 import pickle
@@ -13,6 +14,7 @@ import time
 from contextlib import contextmanager, suppress
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -22,7 +24,7 @@ from segments import CASES, program
 from series import noise
 
 import quivers
-from quivers.backends import compilation
+from quivers.backends import compilation, kernels
 from quivers.changepoint import OnlineDetector, segment, simulate
 from quivers.cli import main
 from quivers.errors import QuiversError
@@ -125,6 +127,12 @@ def test_the_cache_of_compiled_code_may_be_full_damaged_or_absent(tmp_path, monk
     [path] = tmp_path.rglob("*.nbc")
     path.write_bytes(path.read_bytes()[:500])
     assert [loads_from_cache(), loads_from_cache()] == [False, True]
+
+
+def test_tail_probabilities_need_no_folder_for_their_cache(monkeypatch):
+    monkeypatch.setattr("numba.core.caching._CacheLocator.ensure_cache_path", Mock(side_effect=PermissionError))
+    address = kernels.address.__wrapped__(lambda partial, a, b, c, d: a + d)
+    assert ctypes.CFUNCTYPE(*[ctypes.c_double] * 6)(address)(-1, 1, 2, 3, 4) == 5
 
 
 def test_first_runs_at_once_and_with_nowhere_to_write(tmp_path):

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -11,6 +12,7 @@ from fences import call_fenced
 from programs import assert_close, model
 
 from quivers.backends.native import BoundFunction, NativeFunction, jit
+from quivers.backends.native.blas_threads import _blas, one_blas_thread
 from quivers.backends.torch_lowering import Evaluator
 from quivers.backends.torch_plan import plan
 from quivers.errors import DataError
@@ -178,6 +180,27 @@ def test_concurrent_fits_do_not_disturb_each_other():
         found = list(threads.map(lambda each: fit(shared, each)["a"], tables))
     alone = model(REGRESSION)
     assert all(torch.equal(draws, fit(alone, each)["a"]) for draws, each in zip(found, tables, strict=True))
+
+
+def test_threads_that_compile_at_once_run_the_same_code(monkeypatch):
+    function, both = NativeFunction(const(1.0), [], []), threading.Barrier(2, timeout=20)
+    compile = jit.Code
+    monkeypatch.setattr(jit, "Code", lambda *arguments: (both.wait(), compile(*arguments))[1])
+    with ThreadPoolExecutor(2) as threads:
+        addresses = set(threads.map(function.address, ["one", "one"]))
+    assert addresses == {function.address()}
+
+
+def test_fits_that_overlap_give_blas_its_threads_back():
+    def threads():
+        return {pool["num_threads"] for pool in _blas().info()}
+
+    with _blas().limit(limits=2):
+        first, second = one_blas_thread(), one_blas_thread()
+        first.__enter__(), second.__enter__(), first.__exit__(None, None, None)
+        assert threads() == {1}
+        second.__exit__(None, None, None)
+        assert threads() == {2}
 
 
 def test_no_name_reaches_generated_code():

@@ -39,7 +39,14 @@ def entry_point(function: Callable[[int], None]) -> Callable[[int], None]:
 
 def on_arrays(function: Function) -> Function:
     """A function that Python calls with arrays. It is compiled, or loaded from the cache, at the first call."""
-    return _cached(function)
+    return _cached(function, error_model="numpy")
+
+
+def c_address(function: Callable[..., float], arity: int) -> int:
+    """A function of doubles as a C function, which numba keeps for the life of the process."""
+    signature, dispatcher = (numba.float64,) * arity, _cached(function, error_model="numpy")
+    dispatcher.compile(numba.float64(*signature))
+    return numba.types.CompileResultWAP(dispatcher.overloads[signature]).address
 
 
 def _cached(function: Callable[..., Any], **options: Any) -> Any:

@@ -2,25 +2,29 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 from collections.abc import Callable
-from typing import Any
 
-import numba
 import numpy as np
+
+from quivers.backends.compilation import c_address, on_arrays
+from quivers.ir.arrays import KERNEL_ARITY
+
+_KERNEL = ctypes.CFUNCTYPE(ctypes.c_double, *[ctypes.c_double] * (1 + KERNEL_ARITY))
 
 
 @functools.cache
-def compiled(function: Callable[..., float]) -> Any:
-    return numba.cfunc("f8(f8, f8, f8, f8, f8)", cache=True, error_model="numpy")(function)
+def address(function: Callable[..., float]) -> int:
+    return c_address(function, 1 + KERNEL_ARITY)
 
 
 def map_rows(function: Callable[..., float], partial: int, operands: np.ndarray) -> np.ndarray:
     """The function, or one of its partial derivatives, at each row of four operands."""
-    return _map_rows(compiled(function).ctypes, float(partial), operands)
+    return _map_rows(_KERNEL(address(function)), float(partial), operands)
 
 
-@numba.njit(cache=True, nogil=True)
+@on_arrays
 def _map_rows(function: Callable[..., float], partial: float, operands: np.ndarray) -> np.ndarray:
     result = np.empty(len(operands))
     for i in range(len(operands)):

@@ -10,10 +10,11 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+from quivers.backends.alignment import aligned_zeros as aligned_zeros
 
 Address = int
 LANES = 4
@@ -22,14 +23,6 @@ BLOCK_BYTES = LANES * DOUBLE_BYTES
 
 _DOUBLE = ir.DoubleType()
 _VECTOR = ir.VectorType(_DOUBLE, LANES)
-_ALIGNMENT = 64
-
-
-def aligned_zeros(size: int) -> np.ndarray:
-    """`size` doubles that start on a cache line."""
-    padded = np.zeros(size + _ALIGNMENT // DOUBLE_BYTES)
-    start = -padded.ctypes.data % _ALIGNMENT // DOUBLE_BYTES
-    return padded[start : start + size]
 
 
 class _BlockType(types.Type):

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from quivers.backends.memory import aligned_zeros
+from quivers.backends.alignment import aligned_zeros
 from quivers.backends.native import BoundFunction
 from quivers.changepoint.compiled.loop import load_filter, load_single_run
 from quivers.changepoint.compiled.pruning import INTERVAL

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 import torch
@@ -13,6 +12,7 @@ from torch import Tensor
 from quivers import ir
 from quivers.backends.native import NativeFunction
 from quivers.backends.torch_lowering import Evaluator
+from quivers.caching import cached_property
 from quivers.changepoint.compiled.record import BLOCK
 from quivers.ir import Array, Axes, Axis, Node, graph
 from quivers.ir.functions import every, exp, where

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 import sys
 from dataclasses import dataclass
-from functools import cached_property
 
 import torch
 from torch import Tensor
 
+from quivers.caching import cached_property
 from quivers.distributions.conditions import NOT_NEGATIVE
 from quivers.distributions.law import Law, Parameter, Values, torch_draw
 from quivers.distributions.special import LOG_ROOT_TWO_PI

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 from torch import Tensor
 
+from quivers.caching import cached_property
 from quivers.distributions.conditions import Condition, is_evident
 from quivers.distributions.drawing import Evaluate, Sampler
 from quivers.distributions.family import Family

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import ClassVar
 
+from quivers.caching import cached_property
 from quivers.distributions.special import LOG_TWO
 from quivers.distributions.supports import Support
 from quivers.distributions.vector_supports import TOLERANCE

@@ -12,7 +12,7 @@ from typing import Any
 import numba
 import numpy as np
 
-_compile = numba.njit(cache=True, error_model="numpy")
+_compile = numba.njit(error_model="numpy")
 
 _TOLERANCE = 1e-16
 _MOST_TERMS = 5_000_000

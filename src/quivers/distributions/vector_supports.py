@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
 
+from quivers.caching import cached_property
 from quivers.distributions.conditions import is_whole
 from quivers.distributions.supports import Support, is_known
 from quivers.ir import Axes, Node, const, cumsum, gather, iota, reduce, total

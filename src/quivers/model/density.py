@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import cached_property
 
 from quivers import ir
+from quivers.caching import cached_property
 from quivers.distributions import Support, is_evident
 from quivers.distributions.supports import Bounded, Interval
 from quivers.errors import CheckError, InferenceError, raise_all

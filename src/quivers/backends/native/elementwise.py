@@ -140,7 +140,7 @@ COSTS |= dict.fromkeys(_FROM_LIBM, 150)
 def emit_elementwise(b: Builder, node: Node, operands: Sequence[Value]) -> Value:
     if node.op != "kernel":
         return _RULES[node.op](b, *operands)
-    from quivers.backends.kernels import compiled  # numba is slow to import, and few programs need this
+    from quivers.backends.kernels import address  # numba is slow to import, and few programs need this
 
     function, partial = node.attr
-    return _call_c(b, f"inttoptr (i64 {compiled(function).address} to ptr)", b.constant(partial), *operands)
+    return _call_c(b, f"inttoptr (i64 {address(function)} to ptr)", b.constant(partial), *operands)

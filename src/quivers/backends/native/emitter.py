@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 
+from quivers.backends.alignment import ALIGNMENT
 from quivers.backends.native import indexing, linear_algebra
 from quivers.backends.native.buffers import Buffer, Lanes, Layout, Positions
 from quivers.backends.native.builder import INT, POINTER, Builder, Value
@@ -15,7 +16,6 @@ from quivers.backends.native.schedule import CALLS, TILE, Loop, Path, Schedule, 
 from quivers.ir import Array, Axes, Axis, Node, count, without
 from quivers.ir.arrays import lag_of
 
-ALIGNMENT = 8  # doubles: one cache line
 # Buffers up to this size go on the stack, where LLVM can keep them in registers, until the stack's budget is spent.
 _SMALL, _STACK_BUDGET = 96, 8192
 

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
-from threadpoolctl import ThreadpoolController
 
+from quivers.backends.alignment import aligned_zeros
 from quivers.backends.native import jit
+from quivers.backends.native.blas_threads import one_blas_thread
 from quivers.backends.native.elementwise import COSTS
-from quivers.backends.native.emitter import ALIGNMENT, Emitter
+from quivers.backends.native.emitter import Emitter
 from quivers.backends.native.expansions import expand_for_emitter
 from quivers.backends.native.schedule import CALLS, Schedule, domain
 from quivers.backends.torch_lowering import Evaluator
+from quivers.caching import cached_property
 from quivers.ir import Array, Node, count
 from quivers.ir.room import check_room
 
@@ -76,7 +77,7 @@ class NativeFunction:
             outputs=self.output_size,
         )
 
-    @functools.cached_property
+    @cached_property
     def _code(self) -> jit.Code:
         return jit.Code(self.text, self.processor)
 
@@ -91,7 +92,7 @@ class BoundFunction:
         self.function = function
         # A chain brings scratch of its own.
         check_room(function.data_size + 2 * function.scratch_size, "the arrays of this program")
-        self.data, self._scratch = _aligned(function.data_size), _aligned(function.scratch_size)
+        self.data, self._scratch = aligned_zeros(function.data_size), aligned_zeros(function.scratch_size)
         values = evaluator.arrays([Array(node, node.axes) for node in function.hoisted])
         for value, (start, layout) in zip(values, function.hoisted.values(), strict=True):
             layout.pack(value[0].numpy(force=True), self.data[start : start + layout.size])
@@ -112,22 +113,11 @@ class BoundFunction:
         return values, outputs
 
     def one_thread(self) -> AbstractContextManager[object]:
-        """For calls by address. BLAS's own threads would spin against the chains, and against any other load."""
-        return _blas().limit(limits=1) if self.function.calls_blas else nullcontext()
-
-
-@functools.cache
-def _blas() -> ThreadpoolController:
-    return ThreadpoolController().select(user_api="blas")
+        """Calls by address must be made within this."""
+        return one_blas_thread() if self.function.calls_blas else nullcontext()
 
 
 def _cost(node: Node) -> int:
     if node.op in CALLS:
         return count(node.axes) * (node.attr[1].size + 10)
     return count(domain(node)) * COSTS.get(node.op, 1)
-
-
-def _aligned(size: int) -> np.ndarray:
-    memory = np.zeros(size + ALIGNMENT)
-    start = -(memory.ctypes.data // 8) % ALIGNMENT
-    return memory[start : start + size]
