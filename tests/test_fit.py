@@ -35,7 +35,12 @@ HIERARCHIES = {
         "sample b : J * K <- MultivariateNormal(mu, scale_tril=tau * L); let a = sum(b, K)",
         ["b"],
     ),
-    "truncated": ("sample a : J <- Normal(mu, tau) [low=0]", []),
+    "concentrated": ("sample a : J <- InverseGamma(1 / tau, exp(mu))", ["a"]),
+    "shares": ("sample a : J <- Beta(exp(mu) / tau, 1 / tau)", ["a"]),
+    "simplex": ("sample a : J <- Dirichlet(exp(mu * J) / tau)", ["a"]),
+    "even simplex": ("sample a : J <- Dirichlet(1 / tau)", ["a"]),
+    "truncated": ("sample a : J <- Normal(mu, tau) [low=0]", ["a"]),
+    "bounded": ("sample a : J <- Normal(mu, tau) [low=0, high=3]", []),
     "fixed": ("sample a : J <- Normal(0, 1)", []),
 }
 
@@ -69,6 +74,32 @@ def test_a_hierarchy_matches_quadrature_however_it_is_written(name, s, degree):
     assert result.converged and not result.divergence_counts.any()
     assert f"` {degree}." in " ".join(result.notes)
     assert set(result.samples) == {"mu", "tau", HIERARCHIES[name][1][0]}
+
+
+@pytest.mark.parametrize(
+    ("statements", "marginal"),
+    [
+        (
+            "sample rate : Row <- Gamma(exp(u), exp(u) / 5); observe k : Row <- Poisson(rate)",
+            lambda k, size: stats.nbinom.logpmf(k, size, size / (size + 5)),
+        ),
+        (
+            "sample p : Row <- Beta(0.2 * exp(u), 0.8 * exp(u)); observe k : Row <- Binomial(25, p)",
+            lambda k, size: stats.betabinom.logpmf(k, 25, 0.2 * size, 0.8 * size),
+        ),
+        (
+            "object K : FinSet 2; sample p : Row * K <- Dirichlet([0.2, 0.8] * exp(u)); "
+            "observe k : Row <- Binomial(25, p[Row, 0])",
+            lambda k, size: stats.betabinom.logpmf(k, 25, 0.2 * size, 0.8 * size),
+        ),
+    ],
+)
+def test_the_funnel_of_a_concentration_is_explored_to_its_end(statements, marginal):
+    k, u = np.array([5, 3, 7, 4, 6, 5, 2, 8, 5, 4, 6, 3]), np.linspace(-4, 18, 2000)
+    result = quivers.fit(model(f"object Row : FinSet; sample u <- Normal(3, 3); {statements}"), {"k": k})
+    weights = special.softmax(stats.norm.logpdf(u, 3, 3) + marginal(k[:, None], np.exp(u)).sum(0))
+    assert_moments(result["u"], weights @ u, math.sqrt(weights @ u**2 - (weights @ u) ** 2))
+    assert_mean((result["u"] > 9).double(), weights @ (u > 9))
 
 
 def test_neals_funnel():

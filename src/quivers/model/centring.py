@@ -8,6 +8,7 @@ Any q and c give a valid change of variables, so they only decide how well the s
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -15,14 +16,17 @@ from functools import cached_property
 from quivers import ir
 from quivers.distributions.law import Law
 from quivers.distributions.matrix_supports import diagonal, identity
-from quivers.distributions.multivariate import MultivariateNormal
-from quivers.distributions.positive import Exponential, Gamma, LogNormal
+from quivers.distributions.multivariate import Dirichlet, MultivariateNormal
+from quivers.distributions.positive import Beta, Exponential, Gamma, InverseGamma, LogNormal
 from quivers.distributions.real import Half, Located, Normal
-from quivers.distributions.supports import Interval
+from quivers.distributions.supports import Interval, Support
 from quivers.ir import Array, Axes, Node, graph
-from quivers.ir.functions import log, sqrt
+from quivers.ir.functions import exp, log, sqrt
 from quivers.model.density import Density
 from quivers.model.sites import Site
+
+# The least variance to follow. Concentrations far past its inverse round the density into false modes.
+_NARROWEST = 1e-9
 
 
 @dataclass(frozen=True)
@@ -107,9 +111,12 @@ def hierarchies(density: Density) -> list[Hierarchy]:
     waiting = []
     for site, support, free in zip(density.model.latents, density.supports, density.coordinates, strict=True):
         is_narrowed = isinstance(support, Interval) and support != site.distribution.support
-        if site.kind != "latent" or is_narrowed or site.distribution.ordered or site.distribution.bounds:
+        if site.kind != "latent" or is_narrowed or site.distribution.ordered:
             continue
-        each = _as_noise(density, site, free) or _as_centred(site, free)
+        if site.distribution.bounds:
+            each = _as_truncated(site, free, support)
+        else:
+            each = _as_noise(density, site, free) or _as_centred(site, free)
         if each and (each.reads - {site.name}) and not each.reads & indices:
             loc, scale = density.over_coordinates([each.loc, each.scale])
             waiting.append(replace(each, loc=loc, scale=scale))
@@ -141,9 +148,39 @@ def _as_centred(site: Site, free: Array) -> Hierarchy | None:
     # The coordinate is a logarithm, which a scale only shifts.
     if isinstance(law, Half):
         return Hierarchy(site, free, log(law.scale), ir.const(1.0))
-    if isinstance(law, Exponential | Gamma):
+    if isinstance(law, Exponential):
         return Hierarchy(site, free, -log(law.rate), ir.const(1.0))
+    # The rest are gamma variates or their ratios, whose logarithms narrow as the concentration grows.
+    if isinstance(law, Gamma | InverseGamma):
+        mean, variance = _log_gamma_moments(law.concentration)
+        loc = mean - log(law.rate)
+        return Hierarchy(site, free, loc if isinstance(law, Gamma) else -loc, sqrt(variance))
+    if isinstance(law, Beta):
+        means, variances = zip(*map(_log_gamma_moments, (law.concentration1, law.concentration0)), strict=True)
+        return Hierarchy(site, free, means[0] - means[1], sqrt(variances[0] + variances[1]))
+    if isinstance(law, Dirichlet):
+        mean, variance = _log_gamma_moments(law.concentration)
+        loc = site.distribution.support.unconstrain(exp(mean))
+        return Hierarchy(site, free, loc, sqrt(ir.total(variance, law.event) / law.event[0].size))
     return None
+
+
+def _log_gamma_moments(concentration: Node) -> tuple[Node, Node]:
+    """Roughly the digamma and trigamma functions."""
+    shifted = concentration + 0.5
+    return log(shifted) - 1.0 / concentration, 1.0 / shifted + 1.0 / (concentration * concentration) + _NARROWEST
+
+
+def _as_truncated(site: Site, free: Array, support: Support) -> Hierarchy | None:
+    """The coordinate is log(x − low). This is its mode and curvature under a normal law."""
+    law = site.distribution.law
+    if not (isinstance(law, Located) and isinstance(support, Interval) and support.high.is_const(math.inf)):
+        return None
+    if support.low.op != "const" or not math.isfinite(support.low.attr):
+        return None
+    half = (law.loc - support.low) / (2.0 * law.scale)
+    mode = half + sqrt(half * half + 1.0)
+    return Hierarchy(site, free, log(law.scale) + log(mode), 1.0 / sqrt(1.0 + mode * mode))
 
 
 def _as_noise(density: Density, site: Site, free: Array) -> Hierarchy | None:
