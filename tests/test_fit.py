@@ -145,6 +145,25 @@ def test_modes_that_matter_are_reported():
     assert repr(result).startswith("NOT CONVERGED")
 
 
+@pytest.mark.parametrize("share", [0.3, 0.02])
+def test_modes_get_draws_in_proportion_to_their_mass(share):
+    """The second mode is far from normal, and its width is another."""
+    first = f"log({1 - share} / sqrt(2 * pi()) / 0.05) - 0.5 * ((x - 1.5) / 0.05) ** 2"
+    second = f"log({share} / 0.02) + (x + 1.5) / 0.02 - exp((x + 1.5) / 0.02)"
+    with pytest.warns(ConvergenceWarning, match="2 modes"):
+        result = quivers.fit(model(f"sample x <- Uniform(-2, 2); score modes = logaddexp({first}, {second})"))
+    assert_mean((result["x"] < 0).double(), share)
+    assert result.statistics["energy"].shape == result.shape and len(result.step_sizes) == 4
+
+
+def test_more_modes_than_chains_are_all_weighed():
+    with pytest.warns(ConvergenceWarning, match="6 modes"):
+        result = quivers.fit(
+            model("sample x <- Uniform(-0.5, 5.5); score modes = 30 * cos(2 * pi() * x) + 0.2 * round(x)")
+        )
+    assert_mean(result["x"], special.softmax(0.2 * np.arange(6)) @ np.arange(6))
+
+
 def test_an_improper_posterior_is_never_called_converged():
     with pytest.warns(ConvergenceWarning):
         assert not quivers.fit(model("sample x <- Flat(); score tilt = log(sigmoid(x))"), max_seconds=2).converged

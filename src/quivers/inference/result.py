@@ -20,7 +20,7 @@ from quivers.inference.nuts import Chains
 from quivers.inference.summary import MOST_SHOWN, Summary
 from quivers.morphism import Binding, Morphism
 
-_STATISTICS = ("log_density", "acceptance", "diverging", "tree_depth", "num_steps", "energy")
+STATISTICS = ("log_density", "acceptance", "diverging", "tree_depth", "num_steps", "energy")
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Run:
             backend,
             converged and not chains.interrupted,
             tuple(warnings),
-            statistics={name: getattr(chains, name) for name in _STATISTICS},
+            statistics={name: getattr(chains, name) for name in STATISTICS},
             step_sizes=tuple(chains.step_size.tolist()),
             metrics=tuple(metric.kind for metric in chains.metrics),
             num_gradients=chains.num_gradients,

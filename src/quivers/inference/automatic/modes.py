@@ -13,16 +13,17 @@ from quivers.inference.nuts import Chains
 # Two chains are apart if, in some coordinate, their means differ by this many times the sum of their deviations.
 _APART = 1.5
 # A mode is negligible below this share of the largest, beyond the noise in the estimate.
-_NEGLIGIBLE = 0.005
+NEGLIGIBLE = 0.005
 _SETTLED_R_HAT = 1.05
 
 
 @dataclass(frozen=True)
 class Mode:
-    """`log_mass` is up to a constant, and right where the mode is normal."""
+    """`log_mass` is up to a constant. Until the mode is weighed, with an `error`, it assumes a normal shape."""
 
     chains: list[int]
     log_mass: float
+    error: float = math.nan
 
 
 def find_modes(chains: Chains) -> list[Mode]:
@@ -55,7 +56,8 @@ def _log_mass(positions: np.ndarray, log_density: np.ndarray) -> float:
 
 def that_matter(modes: list[Mode], chains: Chains) -> list[Mode]:
     _, draws, dimension = chains.positions.shape
-    margin = 10 * math.sqrt(dimension / draws) - math.log(_NEGLIGIBLE)
+    noise = np.nan_to_num(3 * np.max([mode.error for mode in modes]), nan=10 * math.sqrt(dimension / draws))
+    margin = noise - math.log(NEGLIGIBLE)
     return [mode for mode in modes if mode.log_mass >= modes[0].log_mass - margin]
 
 

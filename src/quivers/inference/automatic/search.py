@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from quivers.inference.automatic import coordinates, modes
+from quivers.inference.automatic import coordinates, modes, weighing
 from quivers.inference.automatic.coordinates import Coordinates
 from quivers.inference.convergence import Findings, examine
 from quivers.inference.draws import Draws
@@ -24,6 +24,8 @@ _PILOTS, _SCOUT_WARMUP, _SCOUT_DRAWS, _SCOUT_DEPTH = 4, 150, 50, 8
 _FIRST_DRAWS, _CHEAP = (1000, 2500), 2e10
 MOST_DRAWS, _MOST_VALUES = 50_000, 2.5e8
 _ACCEPTANCE = (0.8, 0.9, 0.95, 0.99, 0.999)
+# Where several modes matter, the search is this many times as wide, and follows at most so many.
+_WIDER, _MOST_MODES = 4, 24
 _DEEPEST, _LONG_WARMUP, _MOST_RUNS = 12, 1000, 16
 _REMEDY = "Look for a scale that can reach 0, a step in the density, or a prior that is far too wide."
 
@@ -67,7 +69,9 @@ class Search:
         self.seeds = np.random.default_rng(seed)
         self.notes: list[str] = []
         self.warnings: list[str] = []
-        self.several_modes: str | None = None
+        # The draws shared out among several modes, and the warning that says so.
+        self.several_modes: tuple[Attempt, str] | None = None
+        self.num_scouts = 16 if plain.cost < 2e6 and plain.backend == "native" else 8
         self.runs = self.num_gradients = 0
         self.best: Attempt | None = None
         self.has_alternatives = bool(plain.dimension and coordinates.hierarchies_of(plain.binding))
@@ -81,7 +85,9 @@ class Search:
                 break
             latest = repaired
         assert self.best is not None
-        return self._result(self.best if self.best.findings.converged and not self.several_modes else latest)
+        if self.several_modes:
+            return self._result(*self.several_modes)
+        return self._result(self.best if self.best.findings.converged else latest)
 
     def _next_seed(self) -> int:
         return int(self.seeds.integers(2**62))
@@ -97,7 +103,7 @@ class Search:
         """Short chains from scattered starts show where the mass is, and what the data say of each hierarchy."""
         if not self.plain.dimension:
             return replace(plan, num_samples=_FIRST_DRAWS[1]), np.empty((self.num_chains, 0))
-        count = 16 if self.plain.cost < 2e6 and self.plain.backend == "native" else 8
+        count = self.num_scouts
         starts, chosen = scattered_starts(self.plain, count, self._next_seed()), plan.coordinates
         if self.has_alternatives:
             # A centred chain can be caught in a funnel's neck, where a non-centred one is at worst slow.
@@ -135,15 +141,18 @@ class Search:
     def _attempt(self, plan: Plan, plain_starts: np.ndarray) -> Attempt:
         began = time.monotonic()
         chains = self._sample(plan, plain_starts)
-        found = Draws.at(plan.coordinates.posterior.binding, chains.positions, self.seed)
-        draws = Draws(self.plain.binding, found.shape, found.latents, found.params, self.seed)
+        draws = self._draws(plan, chains)
         attempt = Attempt(plan, chains, draws, examine(draws, chains, plan.kernel), time.monotonic() - began)
         self.runs += 1
         if chains.interrupted:
             raise Interrupted(self._result(attempt if draws.count or self.best is None else self.best))
-        if self.best is None or attempt.merit >= self.best.merit:
+        if self.best is None or (attempt.merit >= self.best.merit and len(plain_starts) == self.num_chains):
             self.best = attempt
         return attempt
+
+    def _draws(self, plan: Plan, chains: Chains) -> Draws:
+        found = Draws.at(plan.coordinates.posterior.binding, chains.positions, self.seed)
+        return Draws(self.plain.binding, found.shape, found.latents, found.params, self.seed)
 
     def _repair(self, latest: Attempt) -> Attempt | None:
         """The next run, or None if nothing more can be done."""
@@ -151,8 +160,7 @@ class Search:
         found = modes.find_modes(chains)
         kept = modes.that_matter(found, chains)
         if len(kept) > 1 and not findings.has_mixed and modes.are_settled(kept, chains):
-            self.several_modes = _several_modes(kept, latest)
-            return None
+            return self._across_modes(latest, kept)
         starts = latest.plain(modes.spread_over(kept, chains, self.num_chains))
         is_grave = latest.divergent_share > 0.005 or findings.is_frozen or findings.ess < findings.wanted_ess / 2
         if self.has_alternatives and (is_grave or (not findings.converged and plan.kernel.target_accept >= 0.95)):
@@ -163,6 +171,36 @@ class Search:
         growth = (repaired.num_warmup + repaired.num_samples) / (plan.num_warmup + plan.num_samples)
         slowing = 1 if repaired.kernel == plan.kernel else 2
         return self._attempt(repaired, starts) if self._can_afford(growth * slowing * latest.seconds) else None
+
+    def _across_modes(self, latest: Attempt, kept: list[modes.Mode]) -> Attempt | None:
+        """Weigh the modes. If only one then matters, sample it. Otherwise share the draws out, and stop."""
+        if time.monotonic() + 4 * _WIDER * latest.seconds < self.deadline:
+            latest, kept = self._in_every_mode(latest, kept)
+        plan, chains = latest.plan, latest.chains
+        kept = modes.that_matter(weighing.weighed(kept, chains, plan.coordinates.posterior, self.seeds), chains)
+        if len(kept) == 1:
+            starts = latest.plain(modes.spread_over(kept, chains, self.num_chains))
+            return self._attempt(plan, starts) if self._can_afford(latest.seconds) else None
+        shared = weighing.shared_out(kept, chains, self.num_chains, self.seeds)
+        draws = self._draws(plan, shared)
+        attempt = Attempt(plan, shared, draws, examine(draws, shared, plan.kernel), latest.seconds)
+        self.several_modes = attempt, weighing.describe(kept, latest.draws)
+        return None
+
+    def _in_every_mode(self, latest: Attempt, kept: list[modes.Mode]) -> tuple[Attempt, list[modes.Mode]]:
+        """Where there are two modes there are often more, so search more widely, and run chains in all of them."""
+        plan, count = latest.plan, _WIDER * self.num_scouts
+        known = latest.plain(latest.chains.positions[:, -1])
+        starts = np.concatenate([known, scattered_starts(self.plain, count, self._next_seed())])
+        scouts, found = self._scouts(plan.kernel, plan.coordinates, starts)
+        self.notes.append(f"Found several modes, and searched from {count} more starts.")
+        room = self.num_chains * self._most_draws // plan.num_samples
+        count = max(min(2 * max(self.num_chains, len(found)), 2 * _MOST_MODES, room), self.num_chains)
+        if latest.findings.diverged:
+            plan = replace(plan, kernel=replace(plan.kernel, target_accept=max(plan.kernel.target_accept, 0.95)))
+        wider = self._attempt(plan, latest.plain(modes.spread_over(found[:_MOST_MODES], scouts, count)))
+        found = modes.that_matter(modes.find_modes(wider.chains), wider.chains)
+        return (wider, found) if len(found) >= len(kept) and modes.are_settled(found, wider.chains) else (latest, kept)
 
     def _in_other_coordinates(self, latest: Attempt, starts: np.ndarray) -> Attempt:
         self.has_alternatives = False
@@ -202,7 +240,7 @@ class Search:
         (self.notes if self.best.findings.converged else self.warnings).append(problem)
         return False
 
-    def _result(self, attempt: Attempt) -> Result:
+    def _result(self, attempt: Attempt, several_modes: str | None = None) -> Result:
         plan, findings, notes = attempt.plan, attempt.findings, list(self.notes)
         if plan.coordinates.description:
             notes.append(f"Sampled {plan.coordinates.description}.")
@@ -211,24 +249,6 @@ class Search:
             f"Took {attempt.draws.shape[0]} chains of {attempt.draws.shape[1]:,} draws after {plan.num_warmup:,} of "
             f"warm-up, with a target acceptance of {plan.kernel.target_accept:g}{runs}."
         )
-        run = Run.of_chains(attempt.chains, self.plain.backend, findings.converged, findings.warnings(_REMEDY))
-        # Longer runs, which the usual warnings advise, do nothing for separate modes.
-        warnings = (self.several_modes,) if self.several_modes else (*self.warnings, *run.warnings)
-        return Result(
-            attempt.draws, replace(run, warnings=warnings, notes=tuple(notes), num_gradients=self.num_gradients)
-        )
-
-
-def _several_modes(found: list[modes.Mode], attempt: Attempt) -> str:
-    names = list(attempt.draws.latents)
-    columns = attempt.draws.columns(names)
-    means, spreads = (np.stack([f(columns[mode.chains], (0, 1)) for mode in found]) for f in (np.mean, np.std))
-    with np.errstate(all="ignore"):
-        widest = int(np.nanargmax(np.ptp(means, 0) / spreads.sum(0)))
-    element = [element for name in names for element in attempt.draws.element_names(name)][widest]
-    places = ", ".join(f"{x:.4g} ({share:.0%})" for x, share in zip(means[:, widest], modes.shares(found), strict=True))
-    return (
-        f"The posterior has at least {len(found)} modes that matter, so the chains have not converged. `{element}` "
-        f"is near {places}, with rough shares of the mass. The draws do not have these shares, and their summary mixes "
-        "the modes. If the modes only swap labels or signs, rule that out with `[ordered]` or `[low=0]`."
-    )
+        warnings = [*filter(None, [several_modes]), *self.warnings, *findings.warnings(_REMEDY)]
+        run = Run.of_chains(attempt.chains, self.plain.backend, findings.converged and not several_modes, warnings)
+        return Result(attempt.draws, replace(run, notes=tuple(notes), num_gradients=self.num_gradients))
