@@ -7,11 +7,12 @@ import pytest
 import torch
 from families import CASES, assert_follows, assert_mean
 from programs import assert_close, assert_density, assert_lowerings_agree, log_prob, model, normal, tensor
-from scipy import linalg, special, stats
+from scipy import integrate, linalg, special, stats
 
-from quivers.dsl import loads
+from quivers.dsl import load, loads
 from quivers.dsl.functions import ELEMENTWISE
-from quivers.errors import DataError, InferenceError
+from quivers.errors import DataError, InferenceError, QuiversError
+from quivers.inference.posterior import Posterior
 
 RANDOM = np.random.default_rng(1)
 A, B, M, Y = RANDOM.normal(size=3), RANDOM.normal(size=2), RANDOM.normal(size=(3, 2)), RANDOM.normal(size=4)
@@ -157,7 +158,8 @@ def test_every_family_has_one_gradient(case):
     for name in case.continuous_arguments:
         text = text.replace(f"{name}={name}", f"{name}={name} * exp(0.02 * u)")
     text = text if case.family.discrete else text.replace("observe", "sample")
-    assert_lowerings_agree(loads(text).morphism.bind(None, {**case.arguments, "x": case.values}))
+    data = {**case.arguments, "x": case.values} if case.family.discrete else case.arguments
+    assert_lowerings_agree(loads(text).morphism.bind(None, data))
 
 
 def test_truncation_follows_latent_bounds():
@@ -292,6 +294,64 @@ def test_sizes_never_choose_an_axis():
 
 def test_a_key_never_clamps_a_latent():
     assert model("sample a <- Normal(0, 1)").simulate(None, 5, {"a": 1.0})["a"].std() > 0
+
+
+def test_sample_in_place_of_the_only_observe_is_refused():
+    with pytest.raises(DataError, match="Write `observe`"):
+        model("object N : FinSet; sample m <- Normal(0, 1); sample y : N <- Normal(m, 1)").bind(None, {"y": A})
+
+
+@pytest.mark.parametrize("labels", [[0, 1, 2], [1, 2, 3], [1990, 2000, 2010], ["a", "b", "c"]])
+@pytest.mark.parametrize("expression", ["g == A", "A != g", "g >= A", "0 < g - A", "A <= g <= A"])
+def test_a_column_beside_positions_gives_positions(expression, labels):
+    found = model(AXES + f"sample e : A <- Normal(0, 1); let u : N = e[g]; let v : N * A = {expression}")
+    g, positions = np.array(G)[:, None], np.arange(3)
+    expected = (g == positions) if expression.count("<=") == 2 else eval(expression, {"g": g, "A": positions})
+    assert_close(found.simulate(None, (), {"g": [labels[at] for at in G]})["v"], expected)
+
+
+@pytest.mark.parametrize(
+    ("expression", "values", "expected"),
+    [
+        ("prod(a)", [2, 3, 4], 24),
+        ("prod(a)", [5, -5, 5], -125),
+        ("prod(a)", [5, 0, 5], 0),
+        ("log10(a)", [1000, 1e15, 0.001], [3, 15, -3]),
+        ("log2(a)", [2**29, 1, 0], [29, 0, -math.inf]),
+    ],
+)
+def test_whole_results_of_data_are_exact(expression, values, expected):
+    assert model(AXES + f"let v = {expression}").simulate(None, (), {"a": values})["v"].tolist() == expected
+
+
+def test_exact_results_keep_their_gradient_in_the_data():
+    a = tensor([2, 10, 4]).requires_grad_()
+    model(AXES + "score s = prod(a) + sum(log10(a))").log_joint(None, {"a": a}).backward()
+    assert_close(a.grad, 80 / a + 1 / (a * math.log(10)))
+
+
+@pytest.mark.parametrize(
+    ("likelihood", "oracle", "high"),
+    [("Normal(0, s)", lambda s: stats.norm.pdf(1, 0, s), 12), ("Bernoulli(s)", lambda s: s, 1)],
+)
+@pytest.mark.parametrize("backend", ["native", "torch"])
+@pytest.mark.parametrize("y", [[1], [1, None]])
+def test_a_latent_stays_where_its_uses_allow(likelihood, oracle, high, backend, y):
+    text = f"object N : FinSet; sample s <- Normal(0, 1); observe y : N <- {likelihood}"
+    binding = model(text).bind(None, {"y": y})
+    grid = np.linspace(-30, 30, 3001)
+    densities = np.exp(Posterior.of(binding, backend).evaluate(grid[:, None])[0])
+    assert densities[abs(grid) < 2].all()
+    evidence = integrate.quad(lambda s: stats.norm.pdf(s) * oracle(s), 0, high)[0]
+    assert_close(np.trapezoid(densities, grid), evidence, 1e-7)
+
+
+@pytest.mark.parametrize(
+    "call", [lambda: load("object A : FinSet\n"), lambda: load(None), lambda: loads(b""), lambda: loads("", [abs])]
+)
+def test_loading_the_wrong_kind_of_thing(call):
+    with pytest.raises(QuiversError, match=r"takes|must be a dict"):
+        call()
 
 
 def test_stacked_columns_and_labels():

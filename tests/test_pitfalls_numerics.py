@@ -9,6 +9,8 @@ from programs import assert_close, model
 
 from quivers.inference.posterior import Posterior
 
+# The idle `minimum` keeps `u` equal to its coordinate. A bare latent that serves as a rate would get a logarithmic one.
+LATENT = "object N : FinSet; sample v <- Flat(); let u = minimum(v, inf())"
 # The distribution of `y`, given the latent `u`; then `u`, `y`, the log density, and its slope in `u` where it is plain.
 ROWS = [
     ("Binomial(4000000, logits=u)", -7, 3500, -7.89294505872, None),
@@ -42,9 +44,9 @@ ROWS = [
 @pytest.mark.parametrize("axis", ["", ": N"])
 @pytest.mark.parametrize(("call", "u", "y", "expected", "slope"), ROWS, ids=[row[0] for row in ROWS])
 def test_density_and_gradient(call, u, y, expected, slope, axis):
-    morphism = model(f"object N : FinSet; sample u <- Flat(); observe y {axis} <- {call}")
+    morphism = model(f"{LATENT}; observe y {axis} <- {call}")
     data = {"y": [y] if axis else y}
-    assert_close(morphism.log_joint(None, data | {"u": u}), expected, 2e-11)
+    assert_close(morphism.log_joint(None, data | {"v": u}), expected, 2e-11)
     for backend in ("native", "torch"):
         [density], [[gradient]] = Posterior.of(morphism.bind(None, data), backend).evaluate(np.array([[float(u)]]))
         assert_close(density, expected, 2e-11)
@@ -104,7 +106,7 @@ def test_with_columns(call, u, y, c, exact):
     y, c = y + 0 * Z, c + 0 * Z
     with mpmath.workdps(60):
         expected = sum(exact(*map(mpmath.mpf, (u, *row))) for row in zip(y, c, strict=True))
-    binding = model(f"object N : FinSet; sample u <- Flat(); observe y : N <- {call}").bind(None, {"y": y, "c": c})
+    binding = model(f"{LATENT}; observe y : N <- {call}").bind(None, {"y": y, "c": c})
     for backend in ("native", "torch"):
         [density], gradient = Posterior.of(binding, backend).evaluate(np.array([[float(u)]]))
         assert_close(density, float(expected))

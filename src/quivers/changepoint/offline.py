@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from quivers.changepoint.calibration import calibrated
 from quivers.changepoint.default import DefaultOutline
 from quivers.changepoint.hazards import hazard_for_series
+from quivers.changepoint.hindsight import default_lattice
 from quivers.changepoint.lattice import Lattice
 from quivers.changepoint.program import Outline
 from quivers.changepoint.segment_model import rows_from_start
@@ -75,7 +75,7 @@ class Segmentation:
 def segment(values: Any, model: Any = None, hazard: Any = None, *, exact: bool = False) -> Segmentation:
     """The posterior over segmentations. Without a hazard, the prior expects two changes in the series."""
     if model is None:
-        return Segmentation(calibrated(DefaultOutline(wanders=False).fit_to(values), values, hazard, exact))
+        return Segmentation(default_lattice(DefaultOutline(wanders=False).fit_to(values), values, hazard, exact))
     fitted = Outline(model).fit_to(values)
     rows = rows_from_start(fitted, fitted.table(values))
     return Segmentation(Lattice(fitted, rows, hazard_for_series(hazard, len(rows)), exact, values))

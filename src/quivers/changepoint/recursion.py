@@ -15,7 +15,7 @@ from quivers.backends.torch_lowering import Evaluator
 from quivers.caching import cached_property
 from quivers.changepoint.compiled.record import BLOCK
 from quivers.ir import Array, Axes, Axis, Node, graph
-from quivers.ir.functions import every, exp, where
+from quivers.ir.functions import all_hold, exp, where
 from quivers.model.sites import Requirement
 from quivers.morphism.binding import as_variables, split
 
@@ -58,9 +58,7 @@ class Recursion:
     @cached_property
     def begin(self) -> NativeFunction:
         """From a row to the statistics of an empty run. It returns −1 for an invalid row and 0 for a missing one."""
-        valid = ir.const(1.0)
-        for requirement in self.requirements:
-            valid = valid * every(requirement.holds)
+        valid = all_hold(each.holds for each in self.requirements)
         return NativeFunction(where(valid, self.observed, -1.0), self.like_statistics(self.initial), self.row)
 
     @cached_property

@@ -11,16 +11,18 @@ import torch
 from torch import Tensor
 
 from quivers import ir
-from quivers.backends.torch_lowering import Evaluator, to_sorted
+from quivers.backends.torch_rules import lay_out
 from quivers.changepoint.compiled.record import PAGE
 from quivers.changepoint.hazards import Hazard, as_hazard
 from quivers.changepoint.offline import Segment
-from quivers.changepoint.program import Outline, ProgramModel
+from quivers.changepoint.program import Outline
+from quivers.changepoint.program_model import ProgramModel
 from quivers.changepoint.rowwise import AGE
 from quivers.changepoint.translation import on_one_row
 from quivers.changepoint.transport import sent_by_value
 from quivers.errors import QuiversError
 from quivers.model.sites import Site
+from quivers.morphism.simulation import draw
 
 
 @sent_by_value
@@ -67,8 +69,8 @@ def _draw_values(model: ProgramModel, table: np.ndarray, changes: list[int]) -> 
         latents: dict[str, Tensor] = {}
         drawn = {}
         for site in (site for site in sites if site.kind == "latent"):
-            drawn[site.name] = _draw(site, model.constants, first | latents, 1)[0]
-            latents[site.name] = to_sorted(drawn[site.name][None], site.value.axes)
+            latents[site.name] = draw(model.constants, site, site.distribution, first | latents, 1)
+            drawn[site.name] = _as_declared(latents[site.name], site)[0]
         segments.append(Segment(start, stop, drawn))
         # Rows that read earlier ones are drawn one at a time.
         stride = 1 if len(memory) else stop - start
@@ -77,8 +79,8 @@ def _draw_values(model: ProgramModel, table: np.ndarray, changes: list[int]) -> 
             ages = {AGE.attr: torch.arange(at - start, at - start + stride, dtype=torch.float64)}
             for site in observed:
                 variables = model.recursion.variables(torch.from_numpy(model.rows(part, memory, at)[0]))
-                values = _draw(site, model.constants, variables | latents | ages, stride)
-                part[:, model.observed[site.name]] = values.reshape(stride, -1).numpy()
+                values = draw(model.constants, site, site.distribution, variables | latents | ages, stride)
+                part[:, model.observed[site.name]] = _as_declared(values, site).reshape(stride, -1).numpy()
             memory = model.rows(part, memory, at)[1]
     series = {
         site.name: torch.tensor(table[:, model.observed[site.name]]).reshape(-1, *ir.shape(site.value.axes))
@@ -87,7 +89,5 @@ def _draw_values(model: ProgramModel, table: np.ndarray, changes: list[int]) -> 
     return Simulation(series if len(series) > 1 else series.popitem()[1], changes, segments)
 
 
-def _draw(site: Site, evaluator: Evaluator, variables: dict[str, Tensor], count: int) -> Tensor:
-    return site.distribution.draw(
-        lambda array, extra=None: evaluator.array(array, {**variables, **(extra or {})}), count
-    )
+def _as_declared(values: Tensor, site: Site) -> Tensor:
+    return lay_out(values, ir.union(site.value.axes), site.value.axes)

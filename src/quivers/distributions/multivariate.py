@@ -74,6 +74,11 @@ class Scaled(Law):
         return solve_lower(self.factor, row, column, identity(self.event), row, transposed=True)
 
     @property
+    def covariance(self) -> Node:
+        given = self.arguments.get("covariance_matrix")
+        return times_transpose(self.root, self.event) if given is None else given
+
+    @property
     def log_root_determinant(self) -> Node:
         size = _log_diagonal_product(self.factor, self.event)
         return -size if self.by_precision else size
@@ -103,9 +108,7 @@ class MultivariateNormal(Scaled):
 
     def log_marginal(self, x: Node, present: Node) -> Node:
         """Missing components become independent standard normals at 0, whose density is then taken out."""
-        given = self.arguments.get("covariance_matrix")
-        covariance = times_transpose(self.root, self.event) if given is None else given
-        padded = where(present & transposed(present, self.event), covariance, identity(self.event))
+        padded = where(present & transposed(present, self.event), self.covariance, identity(self.event))
         filled = MultivariateNormal({"loc": where(present, self.loc, 0.0), "covariance_matrix": padded}, self.event)
         return filled.log_density(where(present, x, 0.0)) + LOG_ROOT_TWO_PI * total(~present, self.event[:1])
 

@@ -13,9 +13,9 @@ from quivers import ir
 from quivers.dsl.functions import REDUCTIONS, RUNNING
 from quivers.dsl.scope import Context
 from quivers.errors import CheckError, Span
-from quivers.ir import Axes, Axis, Node, graph
+from quivers.ir import Axes, Axis, Node
 from quivers.ir.functions import equal, floor, stack
-from quivers.ir.gradient import FLAT
+from quivers.ir.gradient import smooth_variables
 from quivers.model.sites import Requirement
 from quivers.model.values import Column, Use, Value, derived, spell
 
@@ -166,14 +166,12 @@ def _positions(context: Context, index: Value, axis: Axis, span: Span) -> Node:
     node = index.node
     continuous = {site.name for site in builder.model.latents if not site.distribution.family.discrete}
     continuous |= {param.value.node.attr for param in builder.model.params}
-    smooth = graph.walk([node], lambda part: part.free and part.op not in FLAT)
-    if found := [part.attr for part in smooth if part.op == "variable" and part.attr in continuous]:
+    if found := [name for name in smooth_variables(node) if name in continuous]:
         raise CheckError(f"An index must be whole, but `{found[0]}` is continuous.", span, "Use `marginalize`.")
     if index.ranges is None:
         in_range = (node >= 0.0) & (node < axis.size) & equal(floor(node), node)
         text = f"An index into `{axis}` must be a whole number from 0 to {axis.size - 1}"
-        is_sized = not builder.surveying or builder.survey.objects[axis.name].size is not None
-        if in_range.is_const(0) and is_sized:
+        if in_range.is_const(0) and builder.is_sized(axis):
             raise CheckError(f"{text}, not {node.attr:g}.", span)
         builder.model.requirements.append(Requirement(in_range, node, text, span))
     return node

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from quivers import ir
 from quivers.distributions import FAMILIES, Distribution, Family
 from quivers.dsl import axis_operations as operations
+from quivers.dsl import habits
 from quivers.dsl import syntax as s
 from quivers.dsl.expressions import evaluate
 from quivers.dsl.scope import Context
@@ -17,21 +18,6 @@ from quivers.errors import CheckError, Span, nearest
 from quivers.ir import Axes, Node
 from quivers.ir.functions import where
 from quivers.model.values import Value, derived, spell
-
-# What other languages call them.
-_OTHER_NAMES = {
-    **dict.fromkeys(("mvnormal", "multinormal", "mvn"), "MultivariateNormal"),
-    **dict.fromkeys(("lkj", "lkjcorr", "lkjcorrcholesky"), "LKJCholesky"),
-    "gaussian": "Normal",
-    "doubleexponential": "Laplace",
-    "truncatednormal": "Normal(loc, scale) [low=a, high=b]",
-    "halfflat": "Flat() [low=0]",
-    "bernoullilogit": "Bernoulli(logits=eta)",
-    "binomiallogit": "Binomial(n, logits=eta)",
-    "categoricallogit": "Categorical(logits=eta)",
-    "poissonlog": "Poisson(exp(eta))",
-    **dict.fromkeys(("negbinomial2", "negativebinomial2"), "NegativeBinomial(mean=m, dispersion=k)"),
-}
 
 
 @dataclass(frozen=True)
@@ -54,8 +40,7 @@ class Via:
 
 def family_of(context: Context, call: s.Call) -> Family:
     if call.name not in FAMILIES:
-        other = _OTHER_NAMES.get(call.name.casefold().replace("_", ""))
-        hint = f"Write `{other}`." if other else nearest(call.name, [*FAMILIES, *context.scope.file.arrows])
+        hint = habits.family_hint(call.name) or nearest(call.name, [*FAMILIES, *context.scope.file.arrows])
         raise CheckError(f"There is no distribution `{call.name}`.", call.span, hint)
     return FAMILIES[call.name]
 
@@ -93,6 +78,8 @@ def check_draw(context: Context, call: s.Call, options: Mapping[str, s.Option], 
         value = operations.with_unknown_axes(value) if parameter.rank and not own else value
         outer = axes[: len(axes) - family.event_rank]
         values[parameter.name] = conformed(context, value, (*outer, *own), f"`{parameter.name}`", expression.span)
+    if family.name == "NegativeBinomial" and len(call.arguments) == 2:
+        habits.refuse_dispersion_as_probs(values["probs"].node, context.builder.model.latents, call.arguments[1].span)
     bounds = {
         name: conformed(context, _argument(inner, option.value, 0, via), axes, f"`{name}`", option.span)
         for name, option in options.items()

@@ -9,13 +9,13 @@ from quivers import ir
 from quivers.distributions import FAMILIES
 from quivers.distributions.supports import all_of
 from quivers.dsl import axis_operations as operations
-from quivers.dsl import linear_algebra
+from quivers.dsl import habits, linear_algebra
 from quivers.dsl import syntax as s
-from quivers.dsl.functions import BINARY_OPERATORS, ELEMENTWISE, OTHER_NAMES, REDUCTIONS, RUNNING, UNARY_OPERATORS
+from quivers.dsl.functions import BINARY_OPERATORS, ELEMENTWISE, REDUCTIONS, RUNNING, UNARY_OPERATORS
 from quivers.dsl.host_functions import call_host_function
 from quivers.dsl.scope import Context
 from quivers.dsl.steps import previous, sequenced
-from quivers.errors import CheckError, DataError, nearest
+from quivers.errors import CheckError, DataError, Span, nearest
 from quivers.ir import Axes, Axis
 from quivers.model.limits import check_lookups, check_size
 from quivers.model.values import Value, derived
@@ -26,9 +26,12 @@ FUNCTIONS = (*ELEMENTWISE, *REDUCTIONS, *_SOLVES, "cholesky", "prev")
 
 def evaluate(context: Context, expression: s.Expression) -> Value:
     """The value as a number."""
-    value = evaluate_labels(context, expression)
+    return _as_number(evaluate_labels(context, expression), expression.span)
+
+
+def _as_number(value: Value, span: Span) -> Value:
     if value.column and value.column.is_text:
-        raise DataError(f"`{value.column.key}` holds text labels, so it can only be an index.", expression.span)
+        raise DataError(f"`{value.column.key}` holds text labels, so it can only be an index.", span)
     return value
 
 
@@ -77,9 +80,20 @@ def evaluate_several(context: Context, expression: s.Expression) -> Value | tupl
 
 def _comparisons(context: Context, expression: s.Operation) -> Value:
     """As in Python, `a < b < c` is `a < b and b < c`, with `b` evaluated once."""
-    values = [evaluate(context, operand) for operand in expression.operands]
-    links = zip(expression.op.split(), values, values[1:], strict=False)
-    return derived(all_of(BINARY_OPERATORS[op](a.node, b.node) for op, a, b in links), values)
+    sides = [(evaluate_labels(context, operand), operand.span) for operand in expression.operands]
+    links = zip(expression.op.split(), sides, sides[1:], strict=False)
+    return derived(all_of(_binary(context, *link).node for link in links), (value for value, _ in sides))
+
+
+def _binary(context: Context, op: str, left: tuple[Value, Span], right: tuple[Value, Span]) -> Value:
+    """Beside positions in the object that it indexes, as in `g == Group`, a column gives positions and not labels."""
+    nodes = []
+    for (value, span), (other, _) in ((left, right), (right, left)):
+        if value.column and other.ranges and context.builder.survey.needs[value.column.key].indexes == other.ranges:
+            nodes.append(value.column.positions)
+        else:
+            nodes.append(_as_number(value, span).node)
+    return derived(BINARY_OPERATORS[op](*nodes), [left[0], right[0]])
 
 
 def _chain(context: Context, expression: s.Operation) -> Value:
@@ -93,13 +107,14 @@ def _chain(context: Context, expression: s.Operation) -> Value:
         right = evaluate(context, link.operands[1])
         value = linear_algebra.contracted(context, _left_of(context, first, right), right, link.span)
     else:
-        value = evaluate(context, first)
+        value = evaluate_labels(context, first)
     for link in reversed(links):
         if link.op == "@":
-            value = linear_algebra.contracted(context, value, _right_of(context, link.operands[1], value), link.span)
+            right = _right_of(context, link.operands[1], _as_number(value, first.span))
+            value = linear_algebra.contracted(context, value, right, link.span)
         else:
-            right = evaluate(context, link.operands[1])
-            value = derived(BINARY_OPERATORS[link.op](value.node, right.node), [value, right])
+            right = evaluate_labels(context, link.operands[1])
+            value = _binary(context, link.op, (value, first.span), (right, link.operands[1].span))
     return value
 
 
@@ -171,7 +186,7 @@ def _call(context: Context, call: s.Call) -> Value:
                 call.span,
                 f"Write `sample v <- {name}(...)`.",
             )
-        hint = f"Write `{OTHER_NAMES[name]}`." if name in OTHER_NAMES else nearest(name, [*FUNCTIONS, *file.functions])
+        hint = habits.function_hint(name) or nearest(name, [*FUNCTIONS, *file.functions])
         raise CheckError(
             f"There is no function `{name}`.", call.span, hint or "Pass your own in `load(..., functions=...)`."
         )

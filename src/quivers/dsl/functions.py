@@ -7,6 +7,7 @@ import operator
 from collections.abc import Callable
 from functools import partial
 
+from quivers.distributions.conditions import is_whole
 from quivers.ir import Axes, Node, apply, const, count, cumsum, reduce, total
 from quivers.ir import functions as f
 
@@ -50,14 +51,23 @@ def _round(x: Node) -> Node:
     return f.where(f.equal(up - x, 0.5), 2.0 * f.floor(0.5 * up), up)
 
 
+def _logarithm(base: float, x: Node) -> Node:
+    """Data may be rounded or compared, so their powers of the base are exact: log(1000) / log(10) is below 3."""
+    plain = f.log(x) / math.log(base)
+    if x.free:
+        return plain
+    power = f.where(abs(plain) < 300.0, _round(plain), 0.0)
+    return power + f.log(x / base**power) / math.log(base)
+
+
 # The number of arguments, and the definition.
 ELEMENTWISE: dict[str, tuple[int, Elementwise]] = {
     **{name: (1, partial(apply, name)) for name in _PRIMITIVE.split()},
     "pi": (0, lambda: const(math.pi)),
     "inf": (0, lambda: const(math.inf)),
     "square": (1, lambda x: x * x),
-    "log2": (1, lambda x: f.log(x) / math.log(2)),
-    "log10": (1, lambda x: f.log(x) / math.log(10)),
+    "log2": (1, partial(_logarithm, 2.0)),
+    "log10": (1, partial(_logarithm, 10.0)),
     "logit": (1, f.logit),
     # As a sigmoid, so that both tails of a probit link stay on the log scale.
     "normal_cdf": (1, lambda z: f.sigmoid(f.log_normal_cdf(z) - f.log_normal_cdf(-z))),
@@ -85,6 +95,9 @@ def _variance(x: Node, axes: Axes) -> Node:
 
 def _product(x: Node, axes: Axes) -> Node:
     size = f.exp(total(f.where(f.equal(x, 0.0), -math.inf, f.log(abs(x))), axes))
+    if not x.free:  # Whole data must give a whole number. The second factor is 1, and keeps the gradient.
+        exact = _round(size) * f.exp(total(f.log(x / f.floor(x)), axes))
+        size = f.where(f.every(is_whole(x), axes) & (size > 0.0) & f.is_finite(size), exact, size)
     return f.where(BINARY_OPERATORS["%"](total(x < 0.0, axes), 2.0), -size, size)
 
 
@@ -102,19 +115,3 @@ REDUCTIONS: dict[str, Callable[[Node, Axes], Node]] = {
 }
 # These keep their axes.
 RUNNING = ("softmax", "cumsum")
-
-# What other languages call them.
-OTHER_NAMES = {
-    **dict.fromkeys(("inv_logit", "invlogit", "expit", "logistic", "plogis"), "sigmoid"),
-    **dict.fromkeys(("Phi", "pnorm", "ndtr"), "normal_cdf"),
-    **dict.fromkeys(("ifelse", "if_else", "switch"), "where"),
-    **dict.fromkeys(("lag", "shift"), "prev"),
-    **dict.fromkeys(("solve", "solve_triangular"), "solve_lower"),
-    "ln": "log",
-    "std": "sd",
-    "variance": "var",
-    "log_sum_exp": "logsumexp",
-    "cumulative_sum": "cumsum",
-    "clip": "clamp",
-    "gammaln": "lgamma",
-}

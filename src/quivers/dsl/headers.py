@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from quivers.distributions import FAMILIES
+from quivers.dsl import habits
 from quivers.dsl import syntax as s
 from quivers.dsl.declarations import Declarations
 from quivers.dsl.draws import conformed
@@ -99,8 +100,8 @@ def _options(statement: s.Statement) -> Options:
     for option in statement.options:
         name = option.name
         if name not in allowed:
-            aliases = {"lower": "low", "upper": "high", "min": "low", "max": "high"}
-            hint = nearest(name, allowed) if aliases.get(name) not in allowed else f"Write `{aliases[name]}`."
+            meant = " or ".join(f"`{ours}`" for ours in habits.OPTIONS.get(name, ()) if ours in allowed)
+            hint = f"Write {meant}." if meant else nearest(name, allowed)
             listing = f"It takes {', '.join(allowed) or 'none'}."
             raise CheckError(f"`{statement.keyword}` has no option `{name}`.", option.span, hint or listing)
         if name in options:

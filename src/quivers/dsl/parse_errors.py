@@ -62,6 +62,8 @@ def explain(error: UnexpectedInput, expected: set[str], source: Source, brackets
     found = token or source.code.split("\n")[span.line - 1][span.column - 1]
     if not found.isprintable():
         return ParseError(f"The invisible character U+{ord(found[0]):04X} is not expected here.", span, "Delete it.")
+    if found == "/" and "//" in span.text:
+        return ParseError("`//` is not expected here.", span, "Write `#` for a comment, or `floor(a / b)`.")
     if span.text[: span.column - 1].strip() or brackets:
         if found == ":" and brackets:
             form = "The language has no slices. An object's name keeps its axis, as in `x[Row, 0]`, and `prev` shifts."

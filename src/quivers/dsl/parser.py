@@ -14,6 +14,7 @@ from lark.exceptions import VisitError
 from lark.lark import PostLex
 
 from quivers.dsl import syntax as s
+from quivers.dsl.layout import Layout
 from quivers.dsl.parse_errors import explain
 from quivers.dsl.source import Source
 from quivers.errors import ParseError, raise_all
@@ -22,7 +23,6 @@ MAX_SOURCE_LENGTH = 200_000
 MAX_DECLARATIONS = 1_000
 MAX_NESTING = 100
 _MAX_ERRORS = 10
-_TAB = 4
 
 
 def parse(text: str, file: str) -> list[s.Declaration]:
@@ -50,7 +50,7 @@ def parse(text: str, file: str) -> list[s.Declaration]:
 
 def _parse(source: Source) -> list[s.Declaration]:
     parser = _grammar().parse_interactive(source.code)
-    layout = _Layout(source)
+    layout = Layout(source)
     try:
         for token in layout.tokens(parser.lexer_thread.lex(parser.parser_state)):
             parser.feed_token(token)
@@ -75,58 +75,12 @@ def _grammar() -> Lark:
 
 
 class _NewlinesAnywhere(PostLex):
-    """The lexer must pass a newline even where the grammar has none, so that `_Layout` can drop it in brackets."""
+    """The lexer must pass a newline even where the grammar has none, so that `Layout` can drop it in brackets."""
 
     always_accept = ("_NEWLINE",)
 
     def process(self, stream: Iterator[Token]) -> Iterator[Token]:
         return stream
-
-
-class _Layout:
-    """Turns changes of indentation into tokens, and lets brackets continue a line."""
-
-    def __init__(self, source: Source) -> None:
-        self.source = source
-        self.brackets: list[Token] = []
-        self.last = Token("_NEWLINE", "", 0, 1, 1)
-
-    def tokens(self, stream: Iterator[Token]) -> Iterator[Token]:
-        levels = [0]
-        for token in stream:
-            if token.type != "_NEWLINE":
-                if self.last.type == "_NEWLINE":
-                    # A file that is indented as a whole, as in a Python string, starts at its own margin.
-                    span = self.source.span_of(token)
-                    levels[0] = len(span.text[: span.column - 1].expandtabs(_TAB))
-                self.last = token
-                yield token
-                if token in ("(", "["):
-                    self.brackets.append(token)
-                elif token in (")", "]"):
-                    self.brackets.pop()
-            elif not self.brackets:
-                yield token
-                if self.last.type != "_NEWLINE":
-                    yield from self._indentation(token, levels)
-        if self.brackets:
-            raise ParseError(f"This `{self.brackets[-1]}` is never closed.", self.source.span_of(self.brackets[-1]))
-
-    def _indentation(self, newline: Token, levels: list[int]) -> Iterator[Token]:
-        assert newline.line is not None
-        margin = newline.rpartition("\n")[2]
-        line = newline.line + newline.count("\n")
-        at_end = line > len(self.source.lines)
-        width = levels[0] if at_end else len(margin.expandtabs(_TAB))
-        place = (0, min(line, len(self.source.lines)), len(margin) + 1)
-        if width > levels[-1]:
-            levels.append(width)
-            yield Token("_INDENT", "", *place)
-        while width < levels[-1] and len(levels) > 1:
-            levels.pop()
-            yield Token("_DEDENT", "", *place)
-        if width != levels[-1]:
-            raise ParseError("This line's indentation matches no block above it.", self.source.span(*place[1:]))
 
 
 def _limit_nesting(tree: Tree[Token], source: Source) -> None:

@@ -24,6 +24,8 @@ _MOST_LINES_SHOWN = 200
 
 def load(path: str | os.PathLike[str], functions: Functions | None = None) -> Program:
     """Read and check a `.qvr` file. `functions` are Python functions or `nn.Module`s that it may call by name."""
+    if not isinstance(path, str | os.PathLike) or not set(str(path)).isdisjoint("\n\0"):
+        raise ParseError("`load` takes the path of a file.", hint="For source text, use `loads`.")
     try:
         source = Path(path).read_text("utf-8")
     except OSError as error:
@@ -35,6 +37,8 @@ def load(path: str | os.PathLike[str], functions: Functions | None = None) -> Pr
 
 def loads(source: str, functions: Functions | None = None) -> Program:
     """Like `load`, for source text."""
+    if not isinstance(source, str):
+        raise ParseError(f"`loads` takes source text, not {type(source).__name__}.", hint="For a file, use `load`.")
     return Program(source, "<source>", functions or {})
 
 
@@ -43,6 +47,8 @@ class Program:
 
     def __init__(self, source: str, file: str, functions: Functions) -> None:
         self.source, self.file = source, file
+        if not isinstance(functions, Mapping):
+            raise CheckError("`functions` must be a dict, from each one's name in the program to the function.")
         for name, function in functions.items():
             if not callable(function):
                 raise CheckError(f"The function `{name}` is a {type(function).__name__}, which cannot be called.")

@@ -45,19 +45,14 @@ def marginalize(context: Context, call: s.Call, options: Options) -> Value:
     event = (values.primed() if values in context.axes else values,) if family.name == "Categorical" else ()
     draw = check_draw(replace(context, own={statement.name: own}, event=event), call, options)
     distribution = draw.distribution
-    is_sized = not builder.surveying or builder.survey.objects[values.name].size is not None
-    if family.name == "Bernoulli" and values.size != 2 and is_sized:
+    if family.name == "Bernoulli" and values.size != 2 and builder.is_sized(values):
         raise CheckError(f"`Bernoulli` has 2 values, but `{values}` has {values.size}.", statement.span)
     is_whole = family.name in ("Categorical", "Bernoulli")
     if not is_whole:  # Its other values are cut off, so that simulation and scoring agree.
         draw = replace(draw, distribution=replace(distribution, high=ir.const(values.size - 1)))
     builder.keep_whole((values,), f"is the range of `{statement.name}`")
-    _add_prior(
-        context,
-        Site(own.node.attr, "index", own.array, draw.distribution, statement.span, range=values),
-        draw,
-        is_whole,
-    )
+    site = Site(own.node.attr, "index", own.array, draw.distribution, statement.span, range=values)
+    _add_prior(context, site, draw, inside=is_whole)
     return own
 
 

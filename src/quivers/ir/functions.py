@@ -90,6 +90,11 @@ def every(condition: Node, axes: Iterable[Axis] | None = None) -> Node:
     return ~total(~condition, condition.axes if axes is None else axes)
 
 
+def all_hold(conditions: Iterable[Node]) -> Node:
+    """Whether each condition holds everywhere."""
+    return math.prod(map(every, dict.fromkeys(conditions)), start=lift(1.0))
+
+
 def stack(items: Sequence[Operand], axis: Axis) -> Node:
     """The items, one at each position of the axis."""
 

@@ -60,6 +60,12 @@ def gradient(value: Node, variables: Sequence[Node]) -> list[Node]:
     return _pull_back(value, const(1.0), variables, partly_ignored(graph.walk([value])))
 
 
+def smooth_variables(root: Node) -> list[str]:
+    """The variables that the node reads other than through a comparison or rounding."""
+    parts = graph.walk([root], lambda node: node.free and node.op not in FLAT)
+    return [node.attr for node in parts if node.op == "variable"]
+
+
 def partly_ignored(order: Sequence[Node]) -> set[Node]:
     """The nodes of a walk that may have elements which do not count. A zero adjoint there must give zero."""
     ignored: set[Node] = set()

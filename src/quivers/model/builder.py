@@ -114,6 +114,10 @@ class Builder:
     def axes(self, spellings: tuple[str, ...]) -> Axes:
         return tuple(map(self.axis, spellings))
 
+    def is_sized(self, axis: Axis) -> bool:
+        """Whether the axis has its real size, and not a stand-in."""
+        return not self.surveying or self.survey.objects[axis.name].size is not None
+
     def keep_whole(self, axes: Axes, reason: str) -> None:
         """Refuse data that cover only the first elements of these axes."""
         for axis in axes:

@@ -45,7 +45,7 @@ def observed(builder: Builder, key: str) -> Value:
 def gap_axis(builder: Builder, key: str) -> Axis | None:
     """The axis of the missing values in an observed key, if they become latents."""
     gaps = builder.gaps.get(key)
-    is_latent = gaps and key in builder.survey.read and not builder.simulating
+    is_latent = key in builder.survey.read and not builder.simulating
     return Axis(-1, f"{key}.missing", 0, gaps) if gaps and is_latent else None
 
 

@@ -11,7 +11,7 @@ from quivers.errors import CheckError
 from quivers.ir import Array, Axes, Axis, Node, graph
 from quivers.ir.functions import equal, floor, maximum, minimum, softmax, where
 from quivers.model.enumeration import Address, Reading, own_address
-from quivers.model.limits import MAX_ELEMENTS
+from quivers.model.limits import MAX_ELEMENTS, MAX_LAG
 from quivers.model.sites import Factor, Model, Requirement, Site
 
 
@@ -85,15 +85,15 @@ class Marginal:
 
     def _sum_out(self, group: list[Site]) -> None:
         over, names = group[0].value.axes, {index.name for index in group}
-        # Lags beyond 64 would only make the figure slow to compute.
-        states = math.prod(_range(index).size ** min(max(self._lag(index), 1), 64) for index in group)
-        if any(map(self._lag, group)) and (states**2 > MAX_ELEMENTS or max(map(self._lag, group)) > 64):
+        lags = {index: self._lag(index) for index in group}
+        is_chain, longest = any(lags.values()), max(lags.values())
+        states = (_range(index).size ** max(lag, 1) for index, lag in lags.items())
+        if is_chain and (longest > MAX_LAG or math.prod(states) ** 2 > MAX_ELEMENTS):
             hint = "It holds every value that `prev` will read, of all the chains that share a term."
             raise CheckError(f"The state of the chain `{group[0].name}` is too large.", group[0].span, hint)
         # A state holds each index at every lag that the next row will read, as the digits of one number.
-        digits = [(index, lag) for index in group for lag in range(max(self._lag(index), 1))]
+        digits = [(index, lag) for index in group for lag in range(max(lags[index], 1))]
         sizes = [_range(index).size for index, _ in digits]
-        is_chain = any(map(self._lag, group))
         state = _range(group[0]).fresh(math.prod(sizes))
         before = state.fresh()
 

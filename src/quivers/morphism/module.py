@@ -126,7 +126,16 @@ class Morphism(torch.nn.Module):
             key, batch = next(iter(inputs.batches.items()))
             message = f"`{key}` has shape {tuple(batch.shape)}, which is a batch for the domain `{self.domain}`."
             raise DataError(message, hint="SVI and NUTS fit one input at a time.")
+        if not simulating:
+            self._refuse_data_for_latents(inputs.data)
         return self._bind(inputs.data, simulating, remember=remember)
+
+    def _refuse_data_for_latents(self, data: Any) -> None:
+        """`sample` in place of the only `observe` would give back the prior, as if it had been fitted."""
+        if not self.outline.of_kind("observed") and not self.outline.scores:
+            for site in (site for site in self.outline.latents if site.name in keys_of(data)):
+                message = f"The data hold `{site.name}`, but the program samples it and observes nothing."
+                raise DataError(message, site.span, "Write `observe` to condition on it, or leave it out of the data.")
 
     def _bind(self, data: Any, simulating: bool = False, latents: Any = None, remember: bool = True) -> Binding:
         sizes = self._sizes_from(latents)

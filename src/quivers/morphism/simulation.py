@@ -12,7 +12,6 @@ from quivers import ir
 from quivers.backends.torch_lowering import Evaluator, to_sorted
 from quivers.backends.torch_rules import lay_out
 from quivers.distributions import Distribution
-from quivers.distributions.matrix_supports import times_transpose
 from quivers.distributions.multivariate import MultivariateNormal
 from quivers.errors import DataError, InferenceError
 from quivers.ir import Array, Axis, graph
@@ -88,9 +87,7 @@ def _conditioned(binding: Binding, site: Site, variables: Mapping[str, Tensor], 
         message = f"The components of `{site.name}` depend on each other, so new ones cannot be added."
         raise InferenceError(message, site.span, "Of such sites, only a `MultivariateNormal` can grow.")
     axes, order = site.value.axes, ir.union(site.value.axes)
-    matrix = law.arguments.get("covariance_matrix")
-    matrix = times_transpose(law.root, law.event) if matrix is None else matrix
-    covariance = binding.evaluator.array(Array(matrix, (*axes[:-1], *law.event)), variables)
+    covariance = binding.evaluator.array(Array(law.covariance, (*axes[:-1], *law.event)), variables)
     mask, gap = (lay_out(x, order, axes) for x in (known.mask, known.values - drawn))
     identity = torch.eye(axes[-1].size, dtype=torch.float64, device=binding.device)
     factor = torch.linalg.cholesky(torch.where(mask[..., None] & mask[..., None, :], covariance, identity))

@@ -66,21 +66,8 @@ def solve(emitter: Emitter, node: Node) -> None:
     # Stored transposed, the system L x = b reads xᵀ Lᵀ = bᵀ.
     side, shape = ("R", (x.pitch, axis.size)) if x.is_transposed else ("L", (axis.size, count(sides)))
     triangle, form = "UL"[not factor.is_transposed], "NT"[transposed ^ factor.is_transposed ^ x.is_transposed]
-    _call(
-        emitter.b,
-        "blas",
-        "dtrsm",
-        side,
-        triangle,
-        form,
-        "N",
-        *shape,
-        1.0,
-        factor.pointer,
-        factor.pitch,
-        x.pointer,
-        x.pitch,
-    )
+    operands = (1.0, factor.pointer, factor.pitch, x.pointer, x.pitch)
+    _call(emitter.b, "blas", "dtrsm", side, triangle, form, "N", *shape, *operands)
     x.drain(emitter.buffer(node))
 
 

@@ -35,7 +35,7 @@ _CLIP = 3.0
 
 
 @np.errstate(over="ignore", invalid="ignore")  # The filter refuses values too large to square.
-def calibrated(model: DefaultModel, values: Any, hazard: Any, exact: bool) -> Lattice:
+def default_lattice(model: DefaultModel, values: Any, hazard: Any, exact: bool) -> Lattice:
     table = model.table(values)
     table, centre, spread, noise, resolution = (np.stack(each, -1) for each in zip(*map(_survey, table.T), strict=True))
     width, count = np.maximum(spread, REACH * noise), len(table)

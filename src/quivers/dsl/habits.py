@@ -1,0 +1,80 @@
+"""What other languages call things, and the habits from them that would give a wrong answer here."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from quivers.distributions.supports import Interval
+from quivers.errors import CheckError, Span
+from quivers.ir import Node, graph
+from quivers.model.sites import Site
+
+_FAMILIES = {
+    **dict.fromkeys(("mvnormal", "multinormal", "mvn"), "MultivariateNormal"),
+    **dict.fromkeys(("lkj", "lkjcorr", "lkjcorrcholesky"), "LKJCholesky"),
+    "gaussian": "Normal",
+    "doubleexponential": "Laplace",
+    "truncatednormal": "Normal(loc, scale) [low=a, high=b]",
+    "halfflat": "Flat() [low=0]",
+    "bernoullilogit": "Bernoulli(logits=eta)",
+    "binomiallogit": "Binomial(n, logits=eta)",
+    "categoricallogit": "Categorical(logits=eta)",
+    "poissonlog": "Poisson(exp(eta))",
+    **dict.fromkeys(("negbinomial2", "negativebinomial2"), "NegativeBinomial(mean=m, dispersion=k)"),
+    **dict.fromkeys(("mixture", "normalmixture"), "marginalize z : K <- Categorical(w) [over=Row]"),
+}
+_FUNCTIONS = {
+    **dict.fromkeys(("inv_logit", "invlogit", "expit", "logistic", "plogis"), "sigmoid"),
+    **dict.fromkeys(("Phi", "pnorm", "ndtr"), "normal_cdf"),
+    **dict.fromkeys(("ifelse", "if_else", "switch"), "where"),
+    **dict.fromkeys(("lag", "shift"), "prev"),
+    **dict.fromkeys(("solve", "solve_triangular"), "solve_lower"),
+    **dict.fromkeys(("dot", "dot_product", "matmul"), "a @ b"),
+    **dict.fromkeys(("diag", "diag_matrix"), "x * (A == A')"),
+    **dict.fromkeys(("len", "length", "size"), "max(Row) + 1"),
+    "transpose": "x'",
+    "cumprod": "exp(cumsum(log(x)))",
+    "ln": "log",
+    "std": "sd",
+    "variance": "var",
+    "log_sum_exp": "logsumexp",
+    "cumulative_sum": "cumsum",
+    "clip": "clamp",
+    "gammaln": "lgamma",
+}
+OPTIONS = {
+    **dict.fromkeys(("lower", "min"), ("low",)),
+    **dict.fromkeys(("upper", "max"), ("high",)),
+    **dict.fromkeys(("censored", "censor", "cens"), ("right_censored", "left_censored")),
+}
+_DENSITIES = ("_lpdf", "_lpmf", "_logpdf", "_logpmf")
+_RESCALING = ("gather", "div", "sqrt", "pow")
+
+
+def family_hint(name: str) -> str | None:
+    ours = _FAMILIES.get(name.casefold().replace("_", ""))
+    return ours and f"Write `{ours}`."
+
+
+def function_hint(name: str) -> str | None:
+    if name.endswith(_DENSITIES):
+        return "`observe` adds a family's log density, and `marginalize` mixes several."
+    return f"Write `{_FUNCTIONS[name]}`." if name in _FUNCTIONS else None
+
+
+def refuse_dispersion_as_probs(probs: Node, latents: Sequence[Site], span: Span) -> None:
+    """Stan and PyMC write `NegativeBinomial(mean, dispersion)`. Read torch's way, that would still fit and converge."""
+    supports = {site.value.node: site.distribution.support for site in latents}
+    parts = graph.walk([probs], lambda node: node.op in _RESCALING)
+    leaves = [part for part in parts if part.free and part.op not in _RESCALING]
+
+    def is_unbounded(leaf: Node) -> bool:
+        if leaf.op == "exp":
+            return leaf.args[0].op != "neg"
+        support = supports.get(leaf)
+        return isinstance(support, Interval) and support.high.is_const(math.inf)
+
+    if len(leaves) == 1 and is_unbounded(leaves[0]):
+        hint = "Write `NegativeBinomial(mean=..., dispersion=...)`, or `probs=` if this is a probability."
+        raise CheckError("`NegativeBinomial` takes a probability second, but this can exceed 1.", span, hint)
