@@ -131,3 +131,20 @@ def test_a_change_of_labels_alone_is_noticed():
 
 def test_data_in_memory_come_back_as_they_are():
     assert all(read_data(data) is data for data in (None, HOMES, pl.DataFrame(HOMES)))
+
+
+def test_a_header_with_units_is_read_by_its_words():
+    need, table = Need("yield_t_ha", None, ("Home",)), {"Yield (t/ha)": [1.0, 2.0]}
+    assert align([need], {}, table).values["yield_t_ha"].tolist() == [1, 2]
+    assert align([Y], {}, {"y %": [1.0], "Y": [2.0]}).values["y"].tolist() == [2]
+    with pytest.raises(DataError, match="could be any of"):
+        align([need], {}, table | {"Yield [t/ha]": [3.0, 4.0]})
+    with pytest.raises(DataError, match="Did you mean `yield_t_ha`"):
+        align([Need("yield", None, ("Home",))], {}, table)
+
+
+def test_a_named_index_of_one_frame_is_a_column():
+    found = align([Y, COUNTY], {}, pd.DataFrame(HOMES).set_index("county"))
+    assert (found.values["county"].tolist(), found.coordinates["County"]) == ([1, 0, 1], ("a", "b"))
+    panel = align([PANEL], {}, pd.DataFrame(LONG).set_index(["subject", "visit"]))
+    assert_array_equal(panel.values["y"], [[3, 2], [1, np.nan]])

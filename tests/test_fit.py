@@ -201,3 +201,12 @@ def test_a_program_with_only_an_index():
 def test_bad_options_are_named(options, words):
     with pytest.raises(InferenceError, match=words):
         quivers.fit(model("sample x <- Normal(0, 1)"), **options)
+
+
+def test_params_are_learnt_in_a_copy_unless_they_are_frozen():
+    program = model("object Row : FinSet; param w = 0; sample a <- Normal(w, 1); observe y : Row <- Normal(a, 1)")
+    result = quivers.fit(program, {"y": [4.0, 5.0, 6.0]})
+    assert result.converged and "Learnt `w`" in result.notes[0]
+    assert (result.model.w.item(), program.w.item()) == pytest.approx((5, 0), abs=0.02)
+    assert_moments(result["a"], (15 + result.model.w.item()) / 4, 0.5)
+    assert_moments(quivers.fit(program.requires_grad_(False), {"y": [4.0, 5.0, 6.0]})["a"], 15 / 4, 0.5)

@@ -59,3 +59,12 @@ def test_nuts_runs_through_torch():
     result = MCMC(NUTSKernel(), num_warmup=100, num_samples=400, num_chains=1, seed=0).run(morphism, None, {"y": 5.0})
     [ess] = r_hat_and_ess(result["a"][..., None].numpy())[1]
     assert result.backend == "torch" and abs(result["a"].mean() - 2) < 6 * math.sqrt(0.2 / ess)
+
+
+@pytest.mark.parametrize(
+    "statements", ["observe y : N <- Normal(net(X), 1)", "let m = net(X); observe y : N <- Normal(m, 1)"]
+)
+def test_a_network_of_one_feature(statements):
+    net = torch.nn.Linear(1, 1).double()
+    density = model(ROWS + statements, net=net).log_joint(None, {"X": X[:, :1], "y": Y})
+    assert_close(density, normal(Y, net(X[:, :1])[:, 0]))

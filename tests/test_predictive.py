@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from programs import assert_close, model, tensor
@@ -285,3 +286,12 @@ def test_a_forecast_does_not_step_through_the_training_rows(monkeypatch):
     monkeypatch.setattr(torch.distributions.Normal, "rsample", lambda self: calls.append(1) or original(self))
     assert predict(steps=4)["y"].shape == (1, 100, 4)
     assert len(calls) <= 4
+
+
+def test_a_forecast_keeps_the_dates_of_its_rows_and_prints_them():
+    frame = pd.DataFrame({"y": [0.1, 0.2, 0.4, np.nan, np.nan]}, pd.date_range("2025-01-30", periods=5, name="day"))
+    text = "object Step : FinSet; sample b <- Flat(); observe y : Step <- Normal(prev(y) + b * (day - min(day)), 0.1)"
+    forecast = predictor(text, frame[:3], b=1.0)(frame[3:].drop(columns="y"))
+    assert_mean(forecast["y"], [3.4, 7.4])
+    assert forecast.coordinates["Step"] == ("2025-02-02", "2025-02-03")
+    assert "y[2025-02-03]" in repr(forecast)

@@ -290,3 +290,19 @@ def test_a_users_guide_may_draw_one_latent_given_another():
 def test_a_wrong_guide_is_explained(make, message):
     with pytest.raises(InferenceError, match=message):
         adam(COUNTS, Own(make)).run(None, FEW, 20)
+
+
+@pytest.mark.parametrize("kind", ["auto", "laplace"])
+@pytest.mark.parametrize(("centre", "converged"), [(0.1, False), (3.0, True)])
+def test_a_guide_on_one_of_two_modes_is_not_called_converged(kind, centre, converged):
+    source = f"program p : Unit -> Unit\n    sample a <- Normal({centre}, 1)\n    observe y <- Normal(a * a, 0.05)"
+    result = fit_variational(loads(source).morphism, None, {"y": 2.0}, 0, kind)
+    assert result.converged == converged and ("several modes" in str(result.warnings)) != converged
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_close_guide_passes_whatever_its_pareto_k(seed):
+    statements = "sample m <- Normal(0, 10)\n    sample s <- HalfNormal(5)\n    observe y : Row <- Normal(m, s)"
+    model = loads(f"object Row : FinSet\nprogram p : Row -> Unit\n    {statements}").morphism
+    y = np.random.default_rng(0).normal(size=30)
+    assert fit_variational(model, None, {"y": y}, seed).converged

@@ -10,7 +10,7 @@ import numpy as np
 
 from quivers.data.axes import choose_axes, object_of
 from quivers.data.column import Column, Labels
-from quivers.data.containers import is_frame, to_column
+from quivers.data.containers import is_frame, to_column, with_named_index
 from quivers.data.dates import MOMENT, spell
 from quivers.data.factors import Factor, as_label, spell_dates
 from quivers.data.joins import join
@@ -29,7 +29,7 @@ def align(needs: Sequence[Need], objects: Mapping[str, Object], data: Any, *, si
     With `simulating`, observed names may be absent or hold only their first rows. Every fault found is reported in
     one `DataError`.
     """
-    alignment = _Alignment(needs, objects, data, simulating)
+    alignment = _Alignment(needs, objects, with_named_index(data), simulating)
     for need in needs:
         alignment.read(need)
     alignment.link_tables()

@@ -29,6 +29,14 @@ def is_frame(value: object) -> bool:
     return is_instance(value, "pandas", "DataFrame") or is_instance(value, "polars", "DataFrame")
 
 
+def with_named_index(data: Any) -> Any:
+    """A pandas index with a name counts as a column too."""
+    if not is_instance(data, "pandas", "DataFrame"):
+        return data
+    named = [key for key in data.index.names if isinstance(key, str) and key not in data]
+    return data.assign(**{key: data.index.get_level_values(key) for key in named}) if named else data
+
+
 def to_column(name: str, value: Any) -> Column:
     if isinstance(value, Column):
         if value.fault and not value.copies:

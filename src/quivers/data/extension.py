@@ -27,6 +27,8 @@ class Extension:
     unseen: dict[str, tuple[Label, ...]] = field(default_factory=dict)
     # For each of those objects: the training position of each element, or −1.
     sources: dict[str, np.ndarray] = field(default_factory=dict)
+    # The labels of new rows that follow on from training rows.
+    row_labels: dict[str, tuple[Label, ...]] = field(default_factory=dict)
     # The names that the new data give, and the optional ones that they leave out.
     given: set[str] = field(default_factory=set)
     left_out: set[str] = field(default_factory=set)
@@ -111,8 +113,8 @@ class _Merger:
         known: dict[Label, int] = {label: at for at, label in enumerate(old) if isinstance(label, str) and not before}
         sources = [known.get(label, -1) for label in new] if known and new else np.full(size, -1)
         self.extension.sources[name] = np.concatenate([self.old.sizes[name] + np.arange(-before, 0), sources])
-        if new and not before:
-            self.dataset.coordinates[name] = new
+        if new:
+            (self.extension.row_labels if before else self.dataset.coordinates)[name] = new
 
     def _place_groups(self, name: str, size: int) -> None:
         before = self.old.sizes[name]

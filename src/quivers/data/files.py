@@ -10,6 +10,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from quivers.data.containers import with_named_index
 from quivers.data.records import read_json
 from quivers.data.tables import Table, combine, copy_table, numbered_rows
 from quivers.errors import DataError
@@ -19,11 +20,11 @@ _UNSUPPORTED = {".xls", ".xlsb", ".ods", ".feather", ".arrow", ".npy", ".npz", "
 
 
 def read_data(source: Any) -> Any:
-    """The data in a path, or in a list of paths, frames and mappings. Anything else comes back as it is."""
+    """The data in a path, or in a list of paths, frames and mappings. One frame or mapping is data already."""
     if isinstance(source, str | PathLike):
         return read_table(source)
     if not isinstance(source, list | tuple):
-        return source
+        return with_named_index(source)
     if len(source) <= 1:
         return read_data(source[0]) if source else None
     tables = []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -29,7 +30,7 @@ def names_read(needs: Sequence[Need]) -> list[str]:
 
 
 def match_keys(names: Collection[str], keys: Collection[Any]) -> dict[str, str]:
-    """The key for each name that has one: itself, or else the only key that differs just in case or padding."""
+    """The key for each name that has one: itself, or else the only key that differs just in case or punctuation."""
     matched = {}
     for name in names:
         found = [name] if name in keys else _lookalikes(name, names, keys)
@@ -45,12 +46,18 @@ def missing_key(name: str, need: Need, names: Collection[str], keys: Collection[
     elif name in ("pi", "inf") and not need.observed:
         hint = f"The constant is written `{name}()`."
     else:
-        hint = nearest(name, [*need.similar, *(key for key in keys if isinstance(key, str) and key not in names)])
+        unread = [key for key in keys if isinstance(key, str) and key not in names]
+        hint = nearest(name, [*need.similar, *(key if key.isidentifier() else _as_name(key) for key in unread)])
     listing = f"The data have {show_some(list(keys))}." if keys else "No data were given."
     return DataError(f"The data have no `{name}`.", need.span, hint or listing)
 
 
+def _as_name(key: str) -> str:
+    """`Yield (t/ha)` is `yield_t_ha`."""
+    return "_".join(re.findall(r"\w+", key)).casefold()
+
+
 def _lookalikes(name: str, names: Collection[str], keys: Collection[Any]) -> list[str]:
+    free = [key for key in keys if isinstance(key, str) and (key.strip() == name or key.strip() not in names)]
     folded = name.casefold()
-    similar = (key for key in keys if isinstance(key, str) and key.strip().casefold() == folded)
-    return [key for key in similar if key.strip() == name or key.strip() not in names]
+    return [key for key in free if key.strip().casefold() == folded] or [key for key in free if _as_name(key) == folded]

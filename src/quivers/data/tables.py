@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from quivers.data.column import Column
-from quivers.data.containers import is_frame, is_instance, to_column
+from quivers.data.containers import is_frame, is_instance, to_column, with_named_index
 from quivers.data.keys import keys_of, match_keys
 from quivers.errors import DataError
 
@@ -45,11 +45,8 @@ class Table:
 
 def copy_table(name: str, source: Any) -> Table:
     """A frame or a mapping, safe from later edits. A pandas index with a name becomes a column."""
-    if is_instance(source, "pandas", "DataFrame"):
-        named = [key for key in source.index.names if isinstance(key, str)]
-        if named or source.index.dtype.kind in "iu":
-            source = source.assign(**{key: source.index.get_level_values(key) for key in named if key not in source})
-            source = source.reset_index(drop=True)
+    if is_instance(source, "pandas", "DataFrame") and (any(source.index.names) or source.index.dtype.kind in "iu"):
+        source = with_named_index(source).reset_index(drop=True)
     given = Table(name, source)
     columns = (given.column(key) for key in given.names())
     return Table(

@@ -47,6 +47,8 @@ def _result_axes(context: Context, call: s.Call, function: Callable[..., Any], a
         given = " and ".join(f"`{spell(a.axes)}`, of shape {shape}" for a, shape in zip(arguments, shapes, strict=True))
         raise CheckError(f"`{call.name}` fails on {given or 'no arguments'}: {error}", call.span) from error
     first = arguments[0].axes if arguments else ()
+    # A single feature, on an axis that the program never names, is no axis of the result.
+    first = first[:-1] if first and first[-1].size == 1 and "." in first[-1].name else first
     readings = [(*ir.without(context.axes, context.event), *context.event), context.axes]
     for shape in (found, found[:-1]) if found[-1:] == (1,) else (found,):
         by_row = (*ir.without(first[: len(shape) - 1], context.event), *context.event)

@@ -2,34 +2,24 @@
 
 from __future__ import annotations
 
-import os
+import time
 import warnings
 from concurrent.futures import Executor
 from typing import Any
 
 from quivers.data import read_data
-from quivers.dsl import Program, load
 from quivers.errors import ConvergenceWarning, InferenceError, nearest
+from quivers.inference.automatic.params import learn_params
 from quivers.inference.automatic.search import Search
 from quivers.inference.mcmc import posterior_to_sample
+from quivers.inference.models import Model, as_morphism
 from quivers.inference.nuts import NUTSKernel
 from quivers.inference.nuts.kernel import require_count
 from quivers.inference.randomness import seed_or_default
 from quivers.inference.result import Result
 from quivers.inference.sampling import Workers
-from quivers.morphism import Morphism
 
-Model = str | os.PathLike[str] | Program | Morphism
 METHODS = ("nuts", "svi")
-
-
-def as_morphism(model: Model) -> Morphism:
-    if isinstance(model, str) and "\n" in model:
-        raise InferenceError("The model is source text, where a path is expected.", hint="Pass `quivers.loads(text)`.")
-    model = load(model) if isinstance(model, str | os.PathLike) else model
-    if not isinstance(model, Program | Morphism):
-        raise InferenceError(f"The model must be a path, a program or a morphism, not a {type(model).__name__}.")
-    return model.morphism if isinstance(model, Program) else model
 
 
 def fit(
@@ -73,8 +63,12 @@ def fit(
         result = fit_variational(morphism, x, data, seed, guide, max_seconds)
     else:
         kernel, workers = NUTSKernel(target_accept=target_accept), Workers(num_threads, progress, executor)
-        search = Search(posterior_to_sample(morphism, x, data, "auto"), workers, num_chains, seed, max_seconds)
-        result = search.run(kernel, num_warmup, num_samples)
+        began, posterior = time.monotonic(), posterior_to_sample(morphism, x, data, "auto")
+        learnt = learn_params(morphism, x, data, seed, max_seconds / 2)
+        if learnt.model is not morphism:
+            posterior = posterior_to_sample(learnt.model, x, data, "auto")
+        search = Search(posterior, workers, num_chains, seed, max_seconds, began)
+        result = learnt.told_in(search.run(kernel, num_warmup, num_samples))
     for message in result.warnings:
         warnings.warn(message, ConvergenceWarning, stacklevel=2)
     return result

@@ -9,14 +9,14 @@ from typing import Any
 from quivers.errors import ConvergenceWarning, InferenceError
 from quivers.inference.convergence import examine
 from quivers.inference.draws import Draws
+from quivers.inference.models import Model, as_morphism
 from quivers.inference.nuts import DEFAULT_WARMUP, NUTSKernel
 from quivers.inference.nuts.kernel import require_count
-from quivers.inference.posterior import Posterior, check_backend, check_model
+from quivers.inference.posterior import Posterior, check_backend
 from quivers.inference.randomness import seed_or_default
 from quivers.inference.result import Result, Run
 from quivers.inference.sampling import Workers
 from quivers.inference.starts import choose_starts
-from quivers.morphism import Morphism
 
 _REMEDY = "`quivers.fit` repairs this, or raise `target_accept`, or write a hierarchy as `mu + tau * z`."
 
@@ -61,7 +61,7 @@ class MCMC:
         # The latest run's result, even if it was interrupted.
         self.result: Result | None = None
 
-    def run(self, model: Morphism, x: Any = None, observations: Any = None) -> Result:
+    def run(self, model: Model, x: Any = None, observations: Any = None) -> Result:
         """Sample the posterior. Each reason to doubt the draws gives a `ConvergenceWarning`."""
         self.result = None
         posterior = posterior_to_sample(model, x, observations, self.backend)
@@ -79,8 +79,8 @@ class MCMC:
         return result
 
 
-def posterior_to_sample(model: Morphism, x: Any, observations: Any, backend: str) -> Posterior:
-    posterior = Posterior.of(check_model(model).bind(x, observations), backend)
+def posterior_to_sample(model: Model, x: Any, observations: Any, backend: str) -> Posterior:
+    posterior = Posterior.of(as_morphism(model).bind(x, observations), backend)
     if not posterior.binding.model.of_kind("latent", "missing", "index"):
         raise InferenceError("The program has no latents, so there is nothing to sample.")
     return posterior

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from quivers.data import Label
 from quivers.errors import InferenceError, nearest
-from quivers.inference.summary import Summary
+from quivers.inference.summary import MOST_SHOWN, Summary
 from quivers.ir import Array, Axis
 from quivers.morphism import Binding
 
@@ -25,6 +26,7 @@ class NamedDraws(ABC):
 
     binding: Binding
     shape: tuple[int, int]
+    notes: Sequence[str] = ()
 
     @abstractmethod
     def __getitem__(self, name: str) -> Tensor:
@@ -67,12 +69,47 @@ class NamedDraws(ABC):
         columns = [self[name].reshape(*self.shape, -1).numpy(force=True) for name in names]
         return columns[0] if len(columns) == 1 else np.concatenate([np.empty((*self.shape, 0)), *columns], 2)
 
-    def _summary(
-        self, names: Sequence[str] | str, warnings: Sequence[str] = (), converged: bool = True, are_chains: bool = True
-    ) -> Summary:
-        names = [names] if isinstance(names, str) else names
+    @property
+    def main_names(self) -> list[str]:
+        """The latents, and the indices that are shared by a whole block."""
+        sites = self.binding.model.of_kind("latent", "missing", "index")
+        return [site.name for site in sites if site.kind != "index" or not site.value.axes]
+
+    def summary(self, names: Sequence[str] | str | None = None) -> Summary:
+        """By default, of the `main_names`."""
+        if not self.count:
+            raise InferenceError("There are no draws to summarise: sampling stopped during warm-up.")
+        names = self.main_names if names is None else [names] if isinstance(names, str) else names
         elements = [element for name in names for element in self.element_names(name)]
-        return Summary(elements, self.columns(names), warnings, converged, are_chains)
+        return self._summarised(elements, self.columns(names))
+
+    def _summarised(self, elements: Sequence[str], draws: np.ndarray) -> Summary:
+        return Summary(elements, draws, are_chains=False)
+
+    def __repr__(self) -> str:
+        if not self.count:
+            return f"{type(self).__name__}(no draws)"
+        summary, left_out = self._brief()
+        return summary.as_text(self.notes, left_out)
+
+    def _repr_html_(self) -> str | None:
+        if not self.count:
+            return None
+        summary, left_out = self._brief()
+        return summary.as_html([f"{self.binding.morphism.arrow.name}: {self.description}.", *self.notes], left_out)
+
+    @property
+    def description(self) -> str:
+        return f"{self.count:,} draws"
+
+    def _brief(self) -> tuple[Summary, int]:
+        """A summary of as many first elements of each variable as a display has room for, and how many are left."""
+        sizes = {name: math.prod(map(len, self.labels(name))) for name in self.main_names}
+        names = list(sizes)[:MOST_SHOWN]
+        most = max(n for n in range(1, MOST_SHOWN + 1) if sum(min(sizes[name], n) for name in names) <= MOST_SHOWN)
+        elements = [element for name in names for element in self.element_names(name, most)]
+        draws = np.concatenate([np.empty((*self.shape, 0)), *(self.columns([name])[:, :, :most] for name in names)], 2)
+        return self._summarised(elements, draws), sum(sizes.values()) - len(elements)
 
     def _array(self, name: str) -> Array:
         named = self.binding.model.named

@@ -18,7 +18,7 @@ from quivers.ir.functions import where
 from quivers.ir.gradient import gradient
 from quivers.ir.merging import Merger, find_mergers, merge
 from quivers.ir.squares import reduce_squares
-from quivers.morphism import Binding, Morphism
+from quivers.morphism import Binding
 from quivers.morphism.binding import as_variables, split
 
 BACKENDS = ("auto", "native", "torch")
@@ -31,13 +31,6 @@ def check_backend(backend: str) -> str:
             f"`backend` must be one of {BACKENDS}, not {backend!r}.", hint=nearest(str(backend), BACKENDS)
         )
     return backend
-
-
-def check_model(model: object) -> Morphism:
-    if not isinstance(model, Morphism):
-        hint = "Pass `load(path).morphism`."
-        raise InferenceError(f"The model must be a morphism, not a {type(model).__name__}.", hint=hint)
-    return model
 
 
 class Posterior(ABC):

@@ -16,7 +16,6 @@ from quivers.errors import DataError, InferenceError
 from quivers.inference.draws import Draws
 from quivers.inference.named import NamedDraws
 from quivers.inference.randomness import seeded
-from quivers.inference.summary import Summary
 from quivers.ir import Array, Axis, graph
 from quivers.model.limits import check_draws
 from quivers.model.pointwise import pointwise
@@ -60,9 +59,13 @@ class Prediction(NamedDraws, Mapping[str, Tensor]):
     def __len__(self) -> int:
         return len(self.observed)
 
-    def summary(self, names: Sequence[str] | str | None = None) -> Summary:
-        """By default, of the observed names."""
-        return self._summary(self.observed if names is None else names, are_chains=False)
+    @property
+    def coordinates(self) -> dict[str, tuple[Label, ...]]:
+        return super().coordinates | self._extension.row_labels
+
+    @property
+    def main_names(self) -> list[str]:
+        return self.observed or super().main_names
 
     def log_likelihood(self) -> dict[str, Tensor]:
         """For each `observe` whose values the data give, the log density of each in each draw."""
@@ -90,6 +93,8 @@ class Prediction(NamedDraws, Mapping[str, Tensor]):
     def _labels(self, axis: Axis) -> Sequence[Label]:
         if not (offset := self._offset(axis)):
             return super()._labels(axis)
+        if axis.name in self._extension.row_labels:
+            return self._extension.row_labels[axis.name]
         first = int(self._extension.sources[axis.name][offset - 1]) + 1
         return range(first, first + axis.size - offset)
 

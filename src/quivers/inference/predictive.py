@@ -12,8 +12,8 @@ from quivers.data.extension import Extension, Training
 from quivers.data.keys import keys_of, match_keys, names_read
 from quivers.errors import DataError, InferenceError, nearest
 from quivers.inference.draws import Draws
+from quivers.inference.models import Model, as_morphism
 from quivers.inference.nuts.kernel import require_count
-from quivers.inference.posterior import check_model
 from quivers.inference.prediction import Prediction
 from quivers.inference.randomness import seed_or_default, seeded
 from quivers.ir import graph
@@ -32,13 +32,13 @@ class Predictive:
     """
 
     def __init__(
-        self, model: Morphism, posterior: Any = None, num_samples: int | None = None, seed: int | None = None
+        self, model: Model, posterior: Any = None, num_samples: int | None = None, seed: int | None = None
     ) -> None:
         if num_samples is not None:
             require_count("num_samples", num_samples, 1)
         if not (posterior is None or isinstance(posterior, Draws) or hasattr(posterior, "sample")):
             raise InferenceError(f"The posterior must be a result or a guide, not a {type(posterior).__name__}.")
-        self.model, self.posterior, self.num_samples, self.seed = check_model(model), posterior, num_samples, seed
+        self.model, self.posterior, self.num_samples, self.seed = as_morphism(model), posterior, num_samples, seed
 
     def __call__(
         self, x: Any = None, data: Any = None, *, steps: int | None = None, along: str | Sequence[str] | None = None

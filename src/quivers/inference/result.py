@@ -13,11 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from quivers import ir
-from quivers.errors import InferenceError
 from quivers.inference.draws import Draws
 from quivers.inference.nuts import Chains
-from quivers.inference.summary import MOST_SHOWN, Summary
+from quivers.inference.summary import Summary
 from quivers.morphism import Binding, Morphism
 
 STATISTICS = ("log_density", "acceptance", "diverging", "tree_depth", "num_steps", "energy")
@@ -96,23 +94,14 @@ class Result(Draws):
         return self.binding.morphism
 
     @property
-    def main_names(self) -> list[str]:
-        """The latents, and the indices that are shared by a whole block."""
-        sites = self.binding.model.of_kind("latent", "missing", "index")
-        return [site.name for site in sites if site.kind != "index" or not site.value.axes]
-
-    @property
     def description(self) -> str:
         if self.method != "nuts":
             return f"{self.count:,} draws from an approximation by {self.method.upper()}"
         return f"{self.shape[0]} chain{'s' * (self.shape[0] != 1)} of {self.shape[1]:,} draws by NUTS"
 
-    def summary(self, names: Sequence[str] | str | None = None) -> Summary:
-        """By default, of the `main_names`. R-hat and ESS say nothing of an approximation, so only NUTS has them."""
-        if not self.count:
-            raise InferenceError("There are no draws to summarise: sampling stopped during warm-up.")
-        names = self.main_names if names is None else names
-        return self._summary(names, self.warnings, self.converged, self.method == "nuts")
+    def _summarised(self, elements: Sequence[str], draws: np.ndarray) -> Summary:
+        """R-hat and ESS say nothing of an approximation, so only NUTS has them."""
+        return Summary(elements, draws, self.warnings, self.converged, self.method == "nuts")
 
     def predict(self, data: Any = None, x: Any = None, **options: Any) -> Any:
         """Short for `Predictive(model, result)(x, data)`. It takes the options of both."""
@@ -154,25 +143,3 @@ class Result(Draws):
         from quivers.inference.export.figure import plot
 
         return plot(self, path, names)
-
-    def __repr__(self) -> str:
-        if not self.count:
-            return "Result(no draws)"
-        summary, left_out = self._brief()
-        return summary.as_text(self.notes, left_out)
-
-    def _repr_html_(self) -> str | None:
-        if not self.count:
-            return None
-        summary, left_out = self._brief()
-        return summary.as_html([f"{self.model.arrow.name}: {self.description}.", *self.notes], left_out)
-
-    def _brief(self) -> tuple[Summary, int]:
-        """A summary of as many first elements of each variable as a display has room for, and how many are left."""
-        sizes = {name: ir.count(self._array(name).axes) for name in self.main_names}
-        names = list(sizes)[:MOST_SHOWN]
-        most = max(n for n in range(1, MOST_SHOWN + 1) if sum(min(sizes[name], n) for name in names) <= MOST_SHOWN)
-        elements = [element for name in names for element in self.element_names(name, most)]
-        draws = np.concatenate([np.empty((*self.shape, 0)), *(self.columns([name])[:, :, :most] for name in names)], 2)
-        summary = Summary(elements, draws, self.warnings, self.converged, self.method == "nuts")
-        return summary, sum(sizes.values()) - len(elements)

@@ -82,7 +82,7 @@ class Summary(Mapping[str, dict[str, float]]):
 
 
 def _more(count: int) -> list[str]:
-    return [f"{count:,} more rows are not shown: print `result.summary()` for all."] if count else []
+    return [f"{count:,} more rows are not shown: print `.summary()` for all."] if count else []
 
 
 def _cells(row: Mapping[str, float]) -> list[str]:

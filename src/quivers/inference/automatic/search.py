@@ -63,9 +63,17 @@ class Attempt:
 class Search:
     """Only `max_seconds` depends on the clock: a fit that ends within it is decided by the seed."""
 
-    def __init__(self, plain: Posterior, workers: Workers, num_chains: int, seed: int, max_seconds: float) -> None:
+    def __init__(
+        self,
+        plain: Posterior,
+        workers: Workers,
+        num_chains: int,
+        seed: int,
+        max_seconds: float,
+        began: float | None = None,
+    ) -> None:
         self.plain, self.workers, self.num_chains, self.seed = plain, workers, num_chains, seed
-        self.max_seconds, self.deadline = max_seconds, time.monotonic() + max_seconds
+        self.max_seconds, self.deadline = max_seconds, (began or time.monotonic()) + max_seconds
         self.seeds = np.random.default_rng(seed)
         self.notes: list[str] = []
         self.warnings: list[str] = []

@@ -11,10 +11,10 @@ from torch.distributions import LowRankMultivariateNormal
 from torch.linalg import solve_triangular
 
 from quivers.errors import InferenceError
+from quivers.inference.models import Model
 from quivers.inference.nuts.kernel import require_count
 from quivers.inference.variational.frames import Frame, Search
 from quivers.inference.variational.guide import AutoGuide
-from quivers.morphism import Morphism
 
 _MOST_DENSE, _USUAL_RANK = 5000, 20
 
@@ -30,7 +30,7 @@ class AutoMultivariateNormal(AutoGuide):
     root: Tensor
     is_separable = False
 
-    def __init__(self, model: Morphism, observed_names: Iterable[str] | None = None) -> None:
+    def __init__(self, model: Model, observed_names: Iterable[str] | None = None) -> None:
         super().__init__(model, observed_names)
         self._declare("centre", "pace", "root")
 
@@ -76,7 +76,7 @@ class AutoLowRankMultivariateNormal(AutoGuide):
     stretches: Tensor
     is_separable = False
 
-    def __init__(self, model: Morphism, observed_names: Iterable[str] | None = None, rank: int | None = None) -> None:
+    def __init__(self, model: Model, observed_names: Iterable[str] | None = None, rank: int | None = None) -> None:
         super().__init__(model, observed_names)
         if rank is not None:
             require_count("rank", rank, 1)

@@ -11,8 +11,8 @@ from scipy.special import logsumexp, softmax
 FEWEST_DRAWS = 100
 # Where no weight is this many times the mean, the shape of their tail is that of rounding or of a harmless error.
 _LEVEL = 1.1
-# k knows nothing of scale, so it can be large where the weights hardly differ. This efficiency overrules it.
-_EVEN = 0.98
+# k knows nothing of scale, so it can be large where the weights hardly differ. This divergence overrules it.
+_CLOSE = 0.05
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,8 @@ class Diagnosis:
     threshold: float
     # The weights' effective sample size, as a share of the draws.
     efficiency: float
+    # Half the variance of the log weights. For a close guide it is the KL divergence, and no one draw decides it.
+    divergence: float
     # The share of draws at which the model has zero density.
     impossible: float
 
@@ -39,11 +41,13 @@ class Diagnosis:
         threshold = min(1 - 1 / math.log10(count), 0.7)
         efficiency = float(1 / (count * (softmax(log_weights) ** 2).sum())) if possible.any() else 0.0
         elbo, impossible = float(log_weights.mean()), float(1 - possible.mean())
-        return Diagnosis(elbo, float(error), evidence, k, threshold, efficiency, impossible)
+        return Diagnosis(
+            elbo, float(error), evidence, k, threshold, efficiency, float(count * error**2 / 2), impossible
+        )
 
     @property
     def is_reliable(self) -> bool:
-        return (self.pareto_k <= self.threshold or self.efficiency > _EVEN) and not self.impossible
+        return (self.pareto_k <= self.threshold or self.divergence < _CLOSE) and not self.impossible
 
 
 def pareto_k(log_weights: np.ndarray) -> float:

@@ -8,11 +8,13 @@ import warnings
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from quivers.errors import ConvergenceWarning, InferenceError, nearest
-from quivers.inference.posterior import Posterior, check_model
-from quivers.inference.randomness import seed_or_default, seeded
+from quivers.inference.automatic.modes import NEGLIGIBLE
+from quivers.inference.posterior import Posterior
+from quivers.inference.randomness import seeded
 from quivers.inference.result import Result, Run
 from quivers.inference.starts import scattered_starts
 from quivers.inference.variational.correlated import AutoLowRankMultivariateNormal, AutoMultivariateNormal
@@ -23,7 +25,7 @@ from quivers.inference.variational.guide import AutoGuide, AutoNormalGuide
 from quivers.inference.variational.objectives import ELBO
 from quivers.inference.variational.points import AutoDelta, AutoLaplaceApproximation
 from quivers.inference.variational.spaces import restated
-from quivers.inference.variational.svi import SVI, require_positive
+from quivers.inference.variational.svi import SVI
 from quivers.morphism import Binding, Morphism
 
 _KINDS: dict[str, tuple[type[AutoGuide], str]] = {
@@ -41,6 +43,8 @@ _MAX_STEPS, _RATE, _MODULE_RATE = 100_000, 0.03, 0.003
 _DRAWS, _NUMBERS_KEPT = 4000, 4e7
 # Gradients are spent on more starts and particles until they take about so many operations.
 _MOST_STARTS, _MOST_PARTICLES, _SPARE_WORK = 8, 32, 2e6
+# A drop in log density that parts two modes.
+_VALLEY = 3.0
 
 
 def fit_variational(
@@ -49,12 +53,27 @@ def fit_variational(
     """Fit a guide, and the model's parameters in place. The seed decides the result, unless time runs out."""
     if guide not in GUIDES:
         raise InferenceError(f"`guide` must be one of {GUIDES}, not {guide!r}.", hint=nearest(str(guide), GUIDES))
-    require_positive("max_seconds", max_seconds)
-    deadline, seed = time.monotonic() + max_seconds, seed_or_default(seed)
-    binding = check_model(model).bind(x, data, remember=True)
-    with seeded(seed, binding.device), warnings.catch_warnings():
-        warnings.simplefilter("ignore", ConvergenceWarning)
-        return _Fit(binding, x, data, seed, deadline).result(guide)
+    deadline = time.monotonic() + max_seconds
+    binding = model.bind(x, data, remember=True)
+    with seeded(seed, binding.device), warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        return _Fit(binding, x, data, seed, deadline, guide, [*model.parameters()]).result()
+
+
+def train(model: Morphism, learnt: list[Any], x: Any, data: Any, seed: int, max_seconds: float) -> bool:
+    """Move only these parameters, in place, to the best bound on the evidence. Return whether they settled."""
+    binding = model.bind(x, data, remember=True)
+    with seeded(seed, binding.device), warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        fit = _Fit(binding, x, data, seed, time.monotonic() + max_seconds, "auto", learnt)
+        fit.optimise()
+    return not fit.doubts
+
+
+def _is_rival(other: Frame, best: Frame, posterior: Posterior, are_peaks: bool) -> bool:
+    """Whether `other` may hold a share of the mass that matters, with a valley between the two."""
+    # The height of a peak says nothing of its width, which a bound counts already.
+    log_ratio = best.loss - other.loss + are_peaks * np.log(other.scales / best.scales).sum()
+    heights = posterior.evaluate(np.linspace(best.centre, other.centre, 9))[0]
+    return other.settled and log_ratio > math.log(NEGLIGIBLE) and heights.min() < min(heights[[0, -1]]) - _VALLEY
 
 
 @dataclass
@@ -64,31 +83,41 @@ class _Fit:
     data: Any
     seed: int
     deadline: float
+    kind: str
+    learnt: list[Any]
     notes: list[str] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)
     figures: dict[str, float] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.model = self.binding.morphism
-        self.learnt = [tensor for tensor in self.model.parameters() if tensor.requires_grad]
+        self.learnt = [tensor for tensor in self.learnt if tensor.requires_grad]
         if not (self.learnt or self.binding.model.of_kind("latent", "missing", "index")):
             raise InferenceError("The program has no latents and no parameters, so there is nothing to fit.")
         self.posterior = Posterior.of(self.binding, "auto", training=True)
 
-    def result(self, kind: str) -> Result:
-        size = self.posterior.dimension
+    def result(self) -> Result:
+        guide, size = self.optimise(), self.posterior.dimension
+        is_point = self.kind == "map" if size else not self.binding.model.of_kind("index")
+        count = 1 if is_point else max(min(_DRAWS, int(_NUMBERS_KEPT / max(size, 1))), FEWEST_DRAWS)
+        estimator = Estimator(self.binding, guide, ELBO(), None, "auto")
+        if size and not is_point:
+            self._judge(Diagnosis.of(estimator.log_weights(count)))
+        run = Run("svi", estimator.backend, not self.doubts, (*self.doubts,), (*self.notes,), figures=self.figures)
+        return Result(estimator.draws(count), run)
+
+    def optimise(self) -> AutoGuide:
+        size, kind = self.posterior.dimension, self.kind
         if kind == "auto":
             kind = "multivariate" if size <= _MOST_MULTIVARIATE else "low_rank" if size <= _MOST_LOW_RANK else "normal"
         make, description = _KINDS[kind]
-        guide, count = make(self.model), max(min(_DRAWS, int(_NUMBERS_KEPT / max(size, 1))), FEWEST_DRAWS)
+        guide = make(self.model)
         if not size:
             self._to_mode(guide, learn=True)
             self.notes.append("The program has no continuous latents, so no approximation was needed.")
-            count = count if self.binding.model.of_kind("index") else 1
         elif kind == "map":
             self._to_mode(guide, learn=True)
             self.notes.append(f"Found {description}. It is a single point, and says nothing of uncertainty.")
-            count = 1
         else:
             self.notes.append(f"Approximated the posterior of {size:,} latent values by {description}.")
             if kind == "laplace":
@@ -100,18 +129,17 @@ class _Fit:
                 self._to_best_bound(guide)
         if self.learnt:
             self.notes.append("The model's parameters were trained too, as point values with no uncertainty.")
-        estimator = Estimator(self.binding, guide, ELBO(), None, "auto")
-        if size and kind != "map":
-            self._judge(Diagnosis.of(estimator.log_weights(count)))
-        run = Run("svi", estimator.backend, not self.doubts, (*self.doubts,), (*self.notes,), figures=self.figures)
-        return Result(estimator.draws(count), run)
+        return guide
 
     def _best_start(self, search: Search, to_mode: bool) -> Frame:
         """Descend from several starts, so as not to settle for a negligible mode."""
         count = min(int(_SPARE_WORK / search.posterior.cost) + 1, _MOST_STARTS)
         starts = scattered_starts(search.posterior, 1 if search.learnt else count, self.seed)
         descend = search.mode if to_mode else search.mean_field
-        return min((descend(search.around(start)) for start in starts), key=lambda frame: frame.loss)
+        best, *others = sorted((descend(search.around(start)) for start in starts), key=lambda frame: frame.loss)
+        if self.kind != "map" and any(_is_rival(each, best, search.posterior, to_mode) for each in others):
+            self.doubts.append("The posterior has several modes that matter, and the guide covers only one. Use NUTS.")
+        return best
 
     def _to_mode(self, guide: AutoGuide, learn: bool) -> None:
         posterior = Posterior.of(restated(self.binding, guide.space), "auto", training=True)
@@ -155,6 +183,6 @@ class _Fit:
         elif not found.is_reliable:
             self.doubts.append(f"{k}, above {found.threshold:.2g}, so the approximation is unreliable. Use NUTS.")
         elif found.pareto_k > found.threshold:
-            self.notes.append(f"{k}, which is harmless here, as the draws' importance weights are all but equal.")
+            self.notes.append(f"{k}, but the importance weights vary little, so only the far tails are too thin.")
         else:
             self.notes.append(f"{k}, within the limit of {found.threshold:.2g}.")

@@ -14,8 +14,9 @@ from torch import Tensor
 
 from quivers.errors import InferenceError, nearest
 from quivers.inference.draws import Draws
+from quivers.inference.models import Model, as_morphism
 from quivers.inference.nuts.kernel import require_count
-from quivers.inference.posterior import Posterior, check_model
+from quivers.inference.posterior import Posterior
 from quivers.inference.randomness import seed_from_torch
 from quivers.inference.starts import choose_starts
 from quivers.inference.variational.frames import Frame, Search
@@ -40,9 +41,10 @@ class AutoGuide(torch.nn.Module, ABC):
     # Whether it treats each coordinate by itself, so that a minibatch can take some of them.
     is_separable = True
 
-    def __init__(self, model: Morphism, observed_names: Iterable[str] | None = None) -> None:
+    def __init__(self, model: Model, observed_names: Iterable[str] | None = None) -> None:
         super().__init__()
-        observed = {site.name for site in check_model(model).outline.of_kind("observed")}
+        model = as_morphism(model)
+        observed = {site.name for site in model.outline.of_kind("observed")}
         for name in [observed_names] if isinstance(observed_names, str) else observed_names or ():
             if name not in observed:
                 hint = nearest(name, observed) or "To fix a latent at given values, change its `sample` to `observe`."

@@ -11,13 +11,13 @@ from torch import Tensor
 
 from quivers.errors import InferenceError
 from quivers.inference.draws import Draws
+from quivers.inference.models import Model
 from quivers.inference.posterior import Posterior
 from quivers.inference.variational.correlated import AutoMultivariateNormal, check_dense
 from quivers.inference.variational.frames import Frame, Search
 from quivers.inference.variational.guide import AutoGuide
 from quivers.inference.variational.minibatch import Batch
 from quivers.inference.variational.spaces import Space
-from quivers.morphism import Morphism
 
 
 class PointGuide(AutoGuide):
@@ -25,7 +25,7 @@ class PointGuide(AutoGuide):
 
     centre: Tensor
 
-    def __init__(self, model: Morphism, observed_names: Iterable[str] | None = None) -> None:
+    def __init__(self, model: Model, observed_names: Iterable[str] | None = None) -> None:
         super().__init__(model, observed_names)
         self._declare("centre")
 

@@ -16,8 +16,9 @@ import torch
 from quivers.backends.native.function import WORK_PER_CALL
 from quivers.errors import ConvergenceWarning, InferenceError
 from quivers.inference.draws import Draws
+from quivers.inference.models import Model, as_morphism
 from quivers.inference.nuts.kernel import require_count
-from quivers.inference.posterior import NativePosterior, check_backend, check_model
+from quivers.inference.posterior import NativePosterior, check_backend
 from quivers.inference.randomness import seed_from_torch
 from quivers.inference.starts import explain_zero_density
 from quivers.inference.variational.adam import FlatAdam
@@ -40,7 +41,7 @@ class SVI:
 
     def __init__(
         self,
-        model: Morphism,
+        model: Model,
         guide: torch.nn.Module,
         optim: torch.optim.Optimizer,
         loss: ELBO | ImportanceWeightedELBO | None = None,
@@ -48,7 +49,7 @@ class SVI:
         minibatch: Minibatch | None = None,
         backend: str = "auto",
     ) -> None:
-        check_model(model)
+        model = as_morphism(model)
         is_foreign = isinstance(guide, AutoGuide) and guide.model is not model
         if is_foreign or not isinstance(guide, torch.nn.Module) or isinstance(guide, Morphism):
             raise InferenceError("The guide must be an automatic guide of this same model, or your own `nn.Module`.")
