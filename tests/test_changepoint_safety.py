@@ -11,6 +11,7 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
@@ -166,6 +167,12 @@ def test_results_pickle(model):
     assert other.segments == result.segments
     assert other.sample(5, seed=0) == result.sample(5, seed=0)
     assert forecast.mean == detector.forecast().mean
+
+
+def test_seeded_simulations_on_threads_do_not_disturb_each_other():
+    with ThreadPoolExecutor(3) as threads:
+        found = list(threads.map(lambda seed: simulate(MODEL, 300, 5, seed=seed).values, range(3)))
+    assert all(values.equal(simulate(MODEL, 300, 5, seed=seed).values) for seed, values in enumerate(found))
 
 
 def test_a_pool_holds_no_file_open_for_a_result():

@@ -296,6 +296,15 @@ def test_a_key_never_clamps_a_latent():
     assert model("sample a <- Normal(0, 1)").simulate(None, 5, {"a": 1.0})["a"].std() > 0
 
 
+@pytest.mark.parametrize("options", ["", "[by=g]"])
+def test_a_fit_that_would_score_no_row_is_refused(options):
+    text = "object N : FinSet; sample m <- Normal(0, 1); observe y : N <- Normal(m * prev(y, {}), 1) " + options
+    data, longest = {"y": [1, 2, 3, 4], "g": [0, 1, 1, 1]}, 3 if options else 4
+    with pytest.raises(DataError, match="none is scored"):
+        model(text.format(longest)).bind(None, data)
+    assert_lowerings_agree(model(text.format(longest - 1)).bind(None, data))
+
+
 def test_sample_in_place_of_the_only_observe_is_refused():
     with pytest.raises(DataError, match="Write `observe`"):
         model("object N : FinSet; sample m <- Normal(0, 1); sample y : N <- Normal(m, 1)").bind(None, {"y": A})

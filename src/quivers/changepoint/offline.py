@@ -59,11 +59,11 @@ class Segmentation:
 
     def sample(self, count: int = 1, seed: int | None = None) -> list[list[int]]:
         """Posterior draws of the change points."""
+        from quivers.inference.randomness import seed_or_default  # slow to import, and detection needs none of it
+
         if not isinstance(count, int) or count < 0:
             raise QuiversError(f"The number of draws must be a whole number from 0, not {count!r}.")
-        return self.lattice.sample(
-            count, np.random.default_rng(int(torch.randint(2**62, ())) if seed is None else seed)
-        )
+        return self.lattice.sample(count, np.random.default_rng(seed_or_default(seed)))
 
     def plot(self, path: Any = None, times: Any = None, title: str | None = None) -> Any:
         """A Matplotlib figure of the series and its run-length posterior, saved to `path` if one is given."""

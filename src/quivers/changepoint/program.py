@@ -108,7 +108,7 @@ class Outline:
         named = self.named(values, one_step)
         dataset = self.aligned(named)
         if any(not tensor.numel() for tensor in self.morphism.parameters()):
-            self.morphism.bind(None, named)  # These params take their size or first value from data.
+            self.morphism.size_params(named)
         labels = {name: list(found) for name, found in dataset.coordinates.items() if name != self.time}
         sizes = {name: size for name, size in dataset.sizes.items() if name != self.time}
         return self.build({"sizes": sizes, "labels": labels})

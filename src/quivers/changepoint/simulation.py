@@ -37,14 +37,14 @@ class Simulation:
 
 def simulate(model: Any, length: int, hazard: Any = None, data: Any = None, seed: int | None = None) -> Simulation:
     """`data` holds the program's other columns, by name. A program that reads its own `prev` starts from zeros."""
+    from quivers.inference.randomness import seed_or_default, seeded  # slow to import, and detection needs none of it
+
     if not isinstance(length, int) or length < 1:
         raise QuiversError(f"The length must be a whole number from 1, not {length!r}.")
     outline = Outline(model)
     named = outline.unobserved(data, length)
     fitted = outline.fit_to(named)
-    with torch.random.fork_rng(devices=[], enabled=seed is not None), torch.no_grad():
-        if seed is not None:
-            torch.default_generator.manual_seed(seed)
+    with seeded(seed_or_default(seed), torch.device("cpu")), torch.no_grad():
         changes = _draw_changes(as_hazard(hazard), length)
         return _draw_values(fitted, fitted.table(named), changes)
 

@@ -22,6 +22,7 @@ from quivers.model.marginal import Marginal
 from quivers.model.sites import Param
 from quivers.morphism.arguments import Inputs, as_float64, flat_batch, latent_values
 from quivers.morphism.binding import Binding
+from quivers.morphism.idle_data import refuse_only_first_rows, refuse_sampled_data
 from quivers.morphism.instance import Instance
 from quivers.morphism.simulation import simulate
 
@@ -126,28 +127,29 @@ class Morphism(torch.nn.Module):
             key, batch = next(iter(inputs.batches.items()))
             message = f"`{key}` has shape {tuple(batch.shape)}, which is a batch for the domain `{self.domain}`."
             raise DataError(message, hint="SVI and NUTS fit one input at a time.")
-        if not simulating:
-            self._refuse_data_for_latents(inputs.data)
-        return self._bind(inputs.data, simulating, remember=remember)
+        return self._bind(inputs.data, simulating, remember=remember, fitting=not simulating)
 
-    def _refuse_data_for_latents(self, data: Any) -> None:
-        """`sample` in place of the only `observe` would give back the prior, as if it had been fitted."""
-        if not self.outline.of_kind("observed") and not self.outline.scores:
-            for site in (site for site in self.outline.latents if site.name in keys_of(data)):
-                message = f"The data hold `{site.name}`, but the program samples it and observes nothing."
-                raise DataError(message, site.span, "Write `observe` to condition on it, or leave it out of the data.")
+    def size_params(self, observations: Any) -> None:
+        """Give the `param`s that take their size or first value from data those of these data."""
+        self._bind(Inputs(self.arrow, None, observations).data, remember=False)
 
-    def _bind(self, data: Any, simulating: bool = False, latents: Any = None, remember: bool = True) -> Binding:
+    def _bind(
+        self, data: Any, simulating: bool = False, latents: Any = None, remember: bool = True, fitting: bool = False
+    ) -> Binding:
         sizes = self._sizes_from(latents)
         device = self._device(data, latents)
         latest, conditions = self._latest, (simulating, sizes, device)
         if latest and latest[0] == conditions and latest[1].matches(data):
             return latest[2]
+        if fitting:
+            refuse_sampled_data(self.outline, data)
         needs = list(self.survey.needs.values())
         dataset = align(needs, self.survey.objects, data, simulating=simulating)
         dataset.sizes = sizes | dataset.sizes
         binding = Binding(self, dataset, device, simulating)
         binding.check(binding.density.data_requirements, data)
+        if fitting:
+            refuse_only_first_rows(binding)
         for param in binding.model.params:
             _initialise(param, binding.evaluator)
         if remember:
