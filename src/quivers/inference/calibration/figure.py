@@ -65,7 +65,7 @@ def _histogram(calibration: Calibration, name: str, title: str, axes: Any) -> No
     bins = min(max(len(ranks) // 20, 4), 20)
     low, high = stats.binom.interval(1 - _BAND_LEVEL / bins, len(ranks), 1 / bins)
     axes.axhspan(low, high, color=_BAND, linewidth=0)
-    axes.hist(ranks, bins, (0, 1), color=ALERT if fault else _BAR, alpha=0.75, rwidth=0.9)
+    axes.hist(ranks, bins, range=(0, 1), color=ALERT if fault else _BAR, alpha=0.75, rwidth=0.9)
     axes.set(xlim=(0, 1), xticks=(0, 0.5, 1))
     axes.spines[["top", "right"]].set_visible(False)
     axes.set_title(f"{title}: {fault}" if fault else title, loc="left", color=ALERT if fault else "black")

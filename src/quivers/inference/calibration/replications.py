@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from quivers.data import Dataset
-from quivers.errors import DataError, InferenceError
+from quivers.errors import DataError, InferenceError, raise_all
 from quivers.inference.calibration.censoring import censor
 from quivers.inference.predictive import Predictive
 from quivers.ir import Array
@@ -40,6 +40,7 @@ class Replications:
         observed = {name: values.pop(name) for name in prior.observed}
         if not values:
             raise InferenceError("The program has no latents, so there is nothing to calibrate.")
+        raise_all(binding.density.obstacles())
         for site in binding.model.of_kind("observed"):
             if (is_gap := _gaps(binding, site)).any():
                 values[f"{site.name}.missing"] = observed[site.name][:, is_gap]
