@@ -295,3 +295,18 @@ def test_a_forecast_keeps_the_dates_of_its_rows_and_prints_them():
     assert_mean(forecast["y"], [3.4, 7.4])
     assert forecast.coordinates["Step"] == ("2025-02-02", "2025-02-03")
     assert "y[2025-02-03]" in repr(forecast)
+
+
+@pytest.mark.parametrize(
+    "walk",
+    [
+        "sample z : Day <- Normal(0 then prev(z), 1); let level = z",
+        "sample z : Day <- Normal(0, 1); let level = cumsum(z)",
+    ],
+)
+def test_a_new_label_of_a_sequence_must_follow_the_known_ones(walk):
+    text = f"object Row, Day : FinSet; {walk}; observe y : Row <- Normal(level[day], 1)"
+    predict = predictor(text, {"day": [1, 3], "y": [0, 0]}, z=[0, 5])
+    assert_moments(predict({"day": [5, 4]})["y"], 5, np.sqrt([3, 2]))
+    with pytest.raises(DataError, match="ends at 3, so the new 2"):
+        predict({"day": [2, 4]})

@@ -14,6 +14,7 @@ import numpy as np
 from quivers.data.alignment import align
 from quivers.data.axes import object_of
 from quivers.data.column import show_some
+from quivers.data.factors import in_order
 from quivers.data.keys import keys_of, match_keys, names_read
 from quivers.data.needs import Dataset, Label, Need, Object
 from quivers.errors import DataError, nearest
@@ -32,6 +33,17 @@ class Extension:
     # The names that the new data give, and the optional ones that they leave out.
     given: set[str] = field(default_factory=set)
     left_out: set[str] = field(default_factory=set)
+
+    def refuse_earlier_groups(self, name: str) -> None:
+        """New groups come last, so along a sequence their labels must too."""
+        labels, unseen = list(self.dataset.coordinates.get(name, ())), self.unseen[name]
+        known = labels[: -len(unseen)]
+        if known and in_order(known) == known and (ordered := in_order(labels))[: len(known)] != known:
+            early = next(label for label in ordered if label in unseen)
+            raise DataError(
+                f"`{name}` is a sequence that ends at {known[-1]!r}, so the new {early!r} cannot follow on from it.",
+                hint="Put its rows in the training data, with the observed values missing.",
+            )
 
 
 @dataclass(frozen=True)

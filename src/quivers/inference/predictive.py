@@ -17,7 +17,7 @@ from quivers.inference.nuts.kernel import require_count
 from quivers.inference.prediction import Prediction
 from quivers.inference.randomness import seed_or_default, seeded
 from quivers.ir import graph
-from quivers.model.rows import roots_of, row_objects, rows_remembered
+from quivers.model.rows import is_sequence, roots_of, row_objects, rows_remembered
 from quivers.morphism import Binding, Morphism
 from quivers.morphism.arguments import Inputs
 from quivers.morphism.holding import Holding, bind_holding, held_reductions
@@ -66,6 +66,9 @@ class Predictive:
         needs = list(survey.needs.values())
         basis = Training(training.dataset, needs, survey.objects, remembered)
         extension = basis.extended(inputs.data if inputs else data, steps, _only_for_scoring(training))
+        for name in extension.unseen:
+            if is_sequence(training.model, name):
+                extension.refuse_earlier_groups(name)
         held = held_reductions(training, rows, extension.unseen, in_full=any(map(remembered.get, extension.rows)))
         holding = bind_holding(training, extension.dataset, held, simulating=True)
         holding.binding.check(holding.binding.density.data_requirements, data)

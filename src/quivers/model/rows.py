@@ -19,6 +19,13 @@ def row_objects(model: Model, indexed: Collection[str]) -> list[str]:
     return list(dict.fromkeys(found))
 
 
+def is_sequence(model: Model, name: str) -> bool:
+    """Whether an element of this object goes on from those before it."""
+    sums = (node for node in graph.walk(roots_of(model)) if node.op == "cumsum")
+    axes = [*(steps.axis for steps, _ in model.lags.values()), *(axis for node in sums for axis in crossed_axes(node))]
+    return any(axis.name == name for axis in axes)
+
+
 def roots_of(model: Model) -> list[Node]:
     """All that simulation may compute."""
     inputs = (node for site in model.of_kind("latent", "index", "observed") for node in site.distribution.inputs)

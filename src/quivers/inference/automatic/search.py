@@ -51,10 +51,11 @@ class Attempt:
         return self.findings.diverged / self.draws.count
 
     @property
-    def merit(self) -> tuple[bool, float]:
-        """Larger is better."""
-        ess = 0.0 if self.findings.is_frozen else min(self.findings.ess, 2.0 * self.findings.wanted_ess)
-        return self.findings.converged, ess / (1.0 + self.findings.diverged)
+    def merit(self) -> tuple[bool, int, float]:
+        """Larger is better. Short of convergence, a few divergences are easier to repair than slow mixing."""
+        findings = self.findings
+        ess = 0.0 if findings.is_frozen else min(findings.ess, 2.0 * findings.wanted_ess)
+        return findings.converged, -findings.diverged * findings.converged, ess / (1.0 + 100 * self.divergent_share)
 
     def plain(self, positions: np.ndarray) -> np.ndarray:
         return self.plan.coordinates.to_plain(positions)
@@ -170,7 +171,8 @@ class Search:
         if len(kept) > 1 and not findings.has_mixed and modes.are_settled(kept, chains):
             return self._across_modes(latest, kept)
         starts = latest.plain(modes.spread_over(kept, chains, self.num_chains))
-        is_grave = latest.divergent_share > 0.005 or findings.is_frozen or findings.ess < findings.wanted_ess / 2
+        is_stuck = findings.is_frozen or findings.ess < findings.wanted_ess / 2
+        is_grave = is_stuck or (latest.divergent_share > 0.005 and not findings.has_mixed)
         if self.has_alternatives and (is_grave or (not findings.converged and plan.kernel.target_accept >= 0.95)):
             return self._in_other_coordinates(latest, starts) if self._can_afford(2 * latest.seconds) else None
         repaired = plan if len(kept) < len(found) and self.runs < 4 else self._repaired(latest)
@@ -228,6 +230,8 @@ class Search:
             kernel = replace(kernel, target_accept=higher[min(latest.divergent_share > 0.002, len(higher) - 1)])
         if findings.has_mixed:
             return None if kernel == plan.kernel else replace(plan, kernel=kernel)
+        if latest.divergent_share > 0.005 and higher and plan.num_samples >= _FIRST_DRAWS[0]:
+            return replace(plan, kernel=kernel)  # So many divergences are themselves why the chains stick.
         # R-hat − 1 falls in proportion to the number of draws.
         wanted = 1.5 * max(findings.wanted_ess / findings.ess, 100 * (findings.r_hat - 1))
         is_hopeless = (
