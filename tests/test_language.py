@@ -197,6 +197,24 @@ def test_censoring():
     assert_close(counts.log_joint(None, {"y": 3}), stats.poisson(2).logsf(3))
 
 
+@pytest.mark.parametrize("flags", ["y <= 0", "c"])
+def test_a_missing_value_is_never_scored_as_censored(flags):
+    text, data = "object N : FinSet; sample m <- Normal(0, 1)\n", {"y": [1, 0, 2, None], "c": [0, 1, 0, 1]}
+    plain = model(text + f"observe y : N <- Normal(m, 1) [left_censored={flags}]")
+    expected = stats.norm.logpdf([0.5, 0.5, 1.5]).sum() + stats.norm.logcdf(-0.5)
+    assert_close(plain.log_joint(None, data | {"m": 0.5}), expected)
+    imputed = model(text + f"observe y : N <- Normal(m * prev(y), 1) [left_censored={flags}]")
+    expected = stats.norm.logpdf([0.5, 2, -4]).sum() + stats.norm.logcdf(-0.5)
+    assert_close(imputed.log_joint(None, data | {"m": 0.5, "y.missing": [-3]}), expected)
+
+
+def test_censored_rows_cannot_all_be_missing():
+    with pytest.raises(DataError, match="the value at which it was censored"):
+        model("object N : FinSet; observe y : N <- Exponential(1) [right_censored=c]").bind(
+            None, {"y": [1, None, None], "c": [0, 1, 1]}
+        )
+
+
 def test_ordered():
     text = "object K : FinSet 3; sample v : K <- Normal(0, 1) [ordered, low=0]"
     drawn = assert_density(text, {}, lambda v: normal(v.v) + math.log(6 * 8)).simulate(None, 4000)["v"]
@@ -311,11 +329,11 @@ def test_sample_in_place_of_the_only_observe_is_refused():
 
 
 @pytest.mark.parametrize("labels", [[0, 1, 2], [1, 2, 3], [1990, 2000, 2010], ["a", "b", "c"]])
-@pytest.mark.parametrize("expression", ["g == A", "A != g", "g >= A", "0 < g - A", "A <= g <= A"])
+@pytest.mark.parametrize("expression", ["g == A", "A[g] == A", "A != g", "g >= A", "0 < g - A", "A <= g <= A"])
 def test_a_column_beside_positions_gives_positions(expression, labels):
     found = model(AXES + f"sample e : A <- Normal(0, 1); let u : N = e[g]; let v : N * A = {expression}")
     g, positions = np.array(G)[:, None], np.arange(3)
-    expected = (g == positions) if expression.count("<=") == 2 else eval(expression, {"g": g, "A": positions})
+    expected = eval("g == A" if expression == "A <= g <= A" else expression, {"g": g, "A": positions})
     assert_close(found.simulate(None, (), {"g": [labels[at] for at in G]})["v"], expected)
 
 

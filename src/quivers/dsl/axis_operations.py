@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from quivers import ir
+from quivers.dsl import syntax as s
 from quivers.dsl.functions import REDUCTIONS, RUNNING
 from quivers.dsl.scope import Context
 from quivers.errors import CheckError, Span
@@ -78,11 +79,25 @@ def reduction(context: Context, name: str, value: Value, axes: Axes, span: Span)
     if name == "cumsum" and len(axes) > 1:
         raise CheckError("`cumsum` works along one axis.", span)
     refuse_reach_along(context, value, axes, name, span)
+    _refuse_by(context, name, axes, span)
     node, value = REDUCTIONS[name](value.node, axes), expecting(value, axes)
     if name in RUNNING:
         return derived(node, [value], ir.union(value.axes, axes))
     node = context.builder.reduced(node, axes)
     return derived(node, [replace(value, early=frozenset())], ir.union(ir.without(value.axes, axes)))
+
+
+def _refuse_by(context: Context, name: str, axes: Axes, span: Span) -> None:
+    """Beside a `prev`, a summary of all the rows may well be meant. Otherwise `by` would be passed over."""
+    statement, steps = context.statement, context.steps
+    if not (steps and steps.axis in axes and any(option.name == "by" for option in statement.options)):
+        return
+    has_prev = any(isinstance(part, s.Call) and part.name == "prev" for part in s.parts_of(statement.value))
+    if name == "cumsum" or not has_prev:
+        running, by_group = "let s : Row = (0 then prev(s)) + x [by=g]", "sum((Group[g] == Group) * x, Row)"
+        example = running if name == "cumsum" else by_group
+        message = f"`by` restarts only `prev` and `then`, so `{name}` would run across the groups."
+        raise CheckError(message, span, f"To keep them apart, write as in `{example}`.")
 
 
 def prime(value: Value, span: Span) -> Value:

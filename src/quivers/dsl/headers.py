@@ -8,6 +8,7 @@ from dataclasses import replace
 from quivers.distributions import FAMILIES
 from quivers.dsl import habits
 from quivers.dsl import syntax as s
+from quivers.dsl.censoring import SIDES
 from quivers.dsl.declarations import Declarations
 from quivers.dsl.draws import conformed
 from quivers.dsl.expressions import axes_named, evaluate_labels
@@ -22,7 +23,7 @@ from quivers.model.values import spell
 _BOUNDS = ("low", "high")
 _OPTIONS = {
     "sample": (*_BOUNDS, "ordered", "by"),
-    "observe": (*_BOUNDS, "ordered", "by", "left_censored", "right_censored", "via"),
+    "observe": (*_BOUNDS, "ordered", "by", *SIDES, "via"),
     "marginalize": ("over", "by", "reduction"),
     "let": ("by",),
     "score": ("by",),

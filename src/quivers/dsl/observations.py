@@ -8,8 +8,9 @@ from dataclasses import replace
 from quivers import ir
 from quivers.distributions import FAMILIES, Distribution
 from quivers.dsl import syntax as s
+from quivers.dsl.censoring import censoring
 from quivers.dsl.draws import Via, check_draw, conformed, located, refuse_reach
-from quivers.dsl.expressions import evaluate, evaluate_labels
+from quivers.dsl.expressions import evaluate_labels
 from quivers.dsl.scope import Context
 from quivers.dsl.sites import Options, add_site, object_of_categories
 from quivers.errors import CheckError, DataError
@@ -46,12 +47,8 @@ def observe(context: Context, call: s.Call, options: Options, blocks: Sequence[C
         first_rows=first_rows,
     )
     scored = ir.const(1.0) if first_rows is None else ~first_rows
-    censored = {name: _flags(context, options[name]) for name in ("left_censored", "right_censored") if name in options}
+    censored = censoring(context, key, options)
     site = replace(site, censored=bool(censored))
-    if len(censored) == 2:
-        left, right = censored.values()
-        text = "A row cannot be censored on both sides, so the two flags must add up to 0 or 1"
-        builder.model.requirements.append(Requirement(~(left & right), left + right, text, statement.span))
     x, present = site.value.node, None
     if not builder.simulating:
         x, present, scored = _present_values(context, site, scored)
@@ -110,18 +107,6 @@ def _add_gaps(context: Context, site: Site, gaps: Axis) -> None:
         at_gaps = distribution.map(lambda node: ir.gather(node, positions), (gaps,))
     value = Array(ir.variable(name, [gaps]), (gaps,))
     context.builder.model.sites.append(Site(name, "missing", value, at_gaps, site.span))
-
-
-def _flags(context: Context, option: s.Option) -> Node:
-    assert option.value is not None
-    value = conformed(context, evaluate(context, option.value), context.axes, f"`{option.name}`", option.span)
-    refuse_reach(context, value.reach)
-    flags, key = value.node, value.node.attr if value.node.op == "data" else None
-    holds = equal(flags, 0.0) | equal(flags, 1.0)
-    context.builder.model.requirements.append(
-        Requirement(holds, flags, f"`{option.name}` must be 0 or 1", option.span, key)
-    )
-    return flags
 
 
 def _via(context: Context, options: Options, blocks: Sequence[Context]) -> Via | None:
