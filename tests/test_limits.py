@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from programs import assert_close, assert_lowerings_agree, model, source
 
+from quivers.changepoint import segment
 from quivers.dsl import loads
 from quivers.errors import QuiversError
 from quivers.inference import MCMC
@@ -65,10 +66,12 @@ PROCESS = ROWS + "observe y : N <- MultivariateNormal(0, exp(u - (N - N') ** 2))
 MIXTURE = ROWS + "object K : FinSet 100000; marginalize z : K <- Categorical(uniform) [over=N]\n"
 MIXTURE += " observe y : N <- Normal(z * u, 1)"
 TANGLE = nested_blocks(40) + f"observe y <- Normal({' + '.join(f'z{n}' for n in range(40))}, 1)"
+SENSORS = "object T, S : FinSet; sample r <- Gamma(2, 1); observe y : T * S <- Poisson(r)"
 IN_USE = {
     "a square sized by data": (lambda: fit(PROCESS, y=np.zeros(10**6)), "too large"),
     "rows times values": (lambda: fit(MIXTURE, y=np.zeros(10**6)), "indices summed out"),
     "indices that share a term": (lambda: fit(TANGLE, y=0), "indices summed out"),
+    "values that share a segment's latents": (lambda: segment(np.ones((5, 10_000)), model(SENSORS)), "share latents"),
     "latents": (lambda: fit(VECTOR.format(10**9)), "too many to infer"),
     "draws": (lambda: fit(VECTOR.format(1000), 10**6), "too many to store"),
     "room for latents": (lambda: fit(VECTOR.format(10**7)), "not enough memory"),

@@ -19,6 +19,9 @@ from quivers.ir import Array, Node, graph
 from quivers.ir.functions import where
 from quivers.model.sites import Requirement, Site
 
+# Each of a row's values that share latents is compiled as a step of its own.
+_MOST_REPLICATES = 256
+
 
 def translate(rows: Rows) -> Recursion:
     model = rows.model
@@ -68,6 +71,10 @@ def on_one_row(site: Site, rows: Rows) -> Site:
 def _replicates(terms: Nodes, site: Site, group: Group) -> Iterator[Nodes]:
     """The observations in one row that share latents, which must be absorbed one after another."""
     axes = ir.without(site.distribution.batch_axes, group.series)
+    if ir.count(axes) > _MOST_REPLICATES:
+        message = f"{ir.count(axes):,} values of `{site.name}` in each step share latents, which is too many."
+        hint = f"The limit is {_MOST_REPLICATES}. Observe their sum or mean, or give each series its own latents."
+        raise CheckError(message, site.span, hint)
     for position in itertools.product(*map(range, ir.shape(axes))):
         yield {name: ir.gather(node, dict(zip(axes, position, strict=True))) for name, node in terms.items()}
 
