@@ -12,8 +12,11 @@ from truth import assert_mean, assert_moments
 
 import quivers
 from quivers.errors import ConvergenceWarning, InferenceError
+from quivers.inference import NUTSKernel
 from quivers.inference.automatic import coordinates
+from quivers.inference.automatic.scouting import Terrain
 from quivers.inference.posterior import Posterior
+from quivers.inference.sampling import Workers
 
 pytestmark = pytest.mark.filterwarnings("error::quivers.errors.ConvergenceWarning")
 
@@ -154,6 +157,22 @@ def test_modes_get_draws_in_proportion_to_their_mass(share):
         result = quivers.fit(model(f"sample x <- Uniform(-2, 2); score modes = logaddexp({first}, {second})"))
     assert_mean((result["x"] < 0).double(), share)
     assert result.statistics["energy"].shape == result.shape and len(result.step_sizes) == 4
+
+
+def test_a_narrow_correlated_mode_does_not_hide_the_one_with_the_mass():
+    wide = "8 * log(2) - 2 * sum((a - 1.5) ** 2)"
+    thin = "7 * log(50) - 10 - 0.5 * (2500 * sum((a - mean(a)) ** 2) + 8 * (mean(a) + 1.5) ** 2)"
+    text = f"object K : FinSet 8; sample a : K <- Normal(0, 3); score modes = logaddexp({wide}, {thin})"
+    plain = Posterior.of(model(text).bind(None, None), "native")
+    chains = Workers().sample(plain, NUTSKernel(), np.outer([1.5, -1.5], np.ones(8)), 300, 50, 0)
+    assert 0 in Terrain.of(coordinates.Coordinates(plain), chains).good
+
+
+def test_the_best_of_forty_modes_is_found():
+    text = "sample x <- Uniform(0, 40); score teeth = 500 * cos(2 * pi() * x) + 20 * (round(x) == 7)"
+    result = quivers.fit(model(text))
+    assert_mean(result["x"], 7)
+    assert result.converged
 
 
 def test_more_modes_than_chains_are_all_weighed():

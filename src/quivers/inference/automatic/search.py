@@ -10,6 +10,7 @@ import numpy as np
 
 from quivers.inference.automatic import coordinates, modes, weighing
 from quivers.inference.automatic.coordinates import Coordinates
+from quivers.inference.automatic.scouting import WIDER, Scouts, Terrain
 from quivers.inference.convergence import Findings, examine
 from quivers.inference.draws import Draws
 from quivers.inference.mcmc import Interrupted
@@ -17,15 +18,12 @@ from quivers.inference.nuts import DEFAULT_WARMUP, Chains, NUTSKernel
 from quivers.inference.posterior import Posterior
 from quivers.inference.result import Result, Run
 from quivers.inference.sampling import Workers
-from quivers.inference.starts import scattered_starts
 
-_PILOTS, _SCOUT_WARMUP, _SCOUT_DRAWS, _SCOUT_DEPTH = 4, 150, 50, 8
-# The first run takes the larger number of draws if they cost fewer operations than this.
-_FIRST_DRAWS, _CHEAP = (1000, 2500), 2e10
+# The first run takes the larger number of draws if they are cheap.
+_FIRST_DRAWS = (1000, 2500)
 MOST_DRAWS, _MOST_VALUES = 50_000, 2.5e8
 _ACCEPTANCE = (0.8, 0.9, 0.95, 0.99, 0.999)
-# Where several modes matter, the search is this many times as wide, and follows at most so many.
-_WIDER, _MOST_MODES = 4, 24
+_MOST_CHAINS = 48
 _DEEPEST, _LONG_WARMUP, _MOST_RUNS = 12, 1000, 16
 _REMEDY = "Look for a scale that can reach 0, a step in the density, or a prior that is far too wide."
 
@@ -57,9 +55,6 @@ class Attempt:
         ess = 0.0 if findings.is_frozen else min(findings.ess, 2.0 * findings.wanted_ess)
         return findings.converged, -findings.diverged * findings.converged, ess / (1.0 + 100 * self.divergent_share)
 
-    def plain(self, positions: np.ndarray) -> np.ndarray:
-        return self.plan.coordinates.to_plain(positions)
-
 
 class Search:
     """Only `max_seconds` depends on the clock: a fit that ends within it is decided by the seed."""
@@ -73,21 +68,19 @@ class Search:
         max_seconds: float,
         began: float | None = None,
     ) -> None:
-        self.plain, self.workers, self.num_chains, self.seed = plain, workers, num_chains, seed
+        self.plain, self.num_chains, self.seed = plain, num_chains, seed
         self.max_seconds, self.deadline = max_seconds, (began or time.monotonic()) + max_seconds
-        self.seeds = np.random.default_rng(seed)
+        self.scouts = Scouts(plain, workers, seed)
         self.notes: list[str] = []
         self.warnings: list[str] = []
         # The draws shared out among several modes, and the warning that says so.
         self.several_modes: tuple[Attempt, str] | None = None
-        self.num_scouts = 16 if plain.cost < 2e6 and plain.backend == "native" else 8
-        self.runs = self.num_gradients = 0
+        self.runs = 0
         self.best: Attempt | None = None
-        self.has_alternatives = bool(plain.dimension and coordinates.hierarchies_of(plain.binding))
+        self.has_alternatives = self.scouts.has_hierarchies
 
     def run(self, kernel: NUTSKernel, num_warmup: int | None, num_samples: int | None) -> Result:
-        plan = Plan(Coordinates(self.plain), kernel, DEFAULT_WARMUP if num_warmup is None else num_warmup, 0)
-        plan, starts = self._scout(plan)
+        plan, starts = self._first_plan(kernel, DEFAULT_WARMUP if num_warmup is None else num_warmup)
         latest = self._attempt(replace(plan, num_samples=num_samples or plan.num_samples), starts)
         while not (latest.findings.has_mixed and not latest.findings.diverged) and self.runs < _MOST_RUNS:
             if (repaired := self._repair(latest)) is None:
@@ -98,50 +91,18 @@ class Search:
             return self._result(*self.several_modes)
         return self._result(self.best if self.best.findings.converged else latest)
 
-    def _next_seed(self) -> int:
-        return int(self.seeds.integers(2**62))
-
-    def _sample(self, plan: Plan, plain_starts: np.ndarray) -> Chains:
-        starts = plan.coordinates.from_plain(plain_starts)
-        lengths = plan.num_warmup, plan.num_samples
-        chains = self.workers.sample(plan.coordinates.posterior, plan.kernel, starts, *lengths, self._next_seed())
-        self.num_gradients += chains.num_gradients
-        return chains
-
-    def _scout(self, plan: Plan) -> tuple[Plan, np.ndarray]:
-        """Short chains from scattered starts show where the mass is, and what the data say of each hierarchy."""
+    def _first_plan(self, kernel: NUTSKernel, num_warmup: int) -> tuple[Plan, np.ndarray]:
         if not self.plain.dimension:
-            return replace(plan, num_samples=_FIRST_DRAWS[1]), np.empty((self.num_chains, 0))
-        count = self.num_scouts
-        starts, chosen = scattered_starts(self.plain, count, self._next_seed()), plan.coordinates
-        if self.has_alternatives:
-            # A centred chain can be caught in a funnel's neck, where a non-centred one is at worst slow.
-            first = coordinates.non_centred(self.plain)
-            scouts, kept = self._scouts(plan.kernel, first, starts[:_PILOTS])
-            starts[-_PILOTS:] = first.to_plain(scouts.positions[:, -1])
-            chosen = self._adapted(first, scouts, kept)
-        scouts, kept = self._scouts(plan.kernel, chosen, starts)
-        good = [chain for mode in kept for chain in mode.chains]
-        dropped = f", and left out {count - len(good)} that found only negligible mass" * (len(good) < count)
+            return Plan(Coordinates(self.plain), kernel, num_warmup, _FIRST_DRAWS[1]), np.empty((self.num_chains, 0))
+        found = self.scouts.explore(kernel)
+        count = self.scouts.num_starts
+        dropped = f", and left out {count - len(found.good)} that found only negligible mass" * (
+            len(found.good) < count
+        )
         self.notes.append(f"Searched from {count} starts{dropped}.")
-        starts = chosen.to_plain(modes.spread_over(kept, scouts, self.num_chains))
-        if self.has_alternatives:
-            plan = replace(plan, coordinates=self._adapted(chosen, scouts, kept))
-        work = scouts.num_steps[good].mean() * (self.plain.cost + 100 * self.plain.dimension)
-        is_cheap = self.plain.backend == "native" and work * self.num_chains * _FIRST_DRAWS[1] < _CHEAP
+        is_cheap = self.scouts.is_cheap(found.chains.num_steps[found.good].mean() * self.num_chains * _FIRST_DRAWS[1])
         draws = min(_FIRST_DRAWS[int(is_cheap)], self._most_draws)
-        return replace(plan, num_samples=draws), starts
-
-    def _scouts(self, kernel: NUTSKernel, chosen: Coordinates, starts: np.ndarray) -> tuple[Chains, list[modes.Mode]]:
-        plan = Plan(chosen, replace(kernel, max_tree_depth=_SCOUT_DEPTH), _SCOUT_WARMUP, _SCOUT_DRAWS)
-        scouts = self._sample(plan, starts)
-        if scouts.interrupted:
-            raise KeyboardInterrupt
-        return scouts, modes.that_matter(modes.find_modes(scouts), scouts)
-
-    def _adapted(self, used: Coordinates, scouts: Chains, kept: list[modes.Mode]) -> Coordinates:
-        positions = np.concatenate([scouts.positions[chain, ::5] for mode in kept for chain in mode.chains])
-        return coordinates.adapted(self.plain, used.to_plain(positions), self._next_seed())
+        return Plan(self.scouts.best_coordinates(found), kernel, num_warmup, draws), found.starts(self.num_chains)
 
     @property
     def _most_draws(self) -> int:
@@ -149,68 +110,63 @@ class Search:
 
     def _attempt(self, plan: Plan, plain_starts: np.ndarray) -> Attempt:
         began = time.monotonic()
-        chains = self._sample(plan, plain_starts)
-        draws = self._draws(plan, chains)
-        attempt = Attempt(plan, chains, draws, examine(draws, chains, plan.kernel), time.monotonic() - began)
+        chains = self.scouts.sample(plan.coordinates, plan.kernel, plain_starts, plan.num_warmup, plan.num_samples)
+        attempt = self._examined(plan, chains, began)
         self.runs += 1
         if chains.interrupted:
-            raise Interrupted(self._result(attempt if draws.count or self.best is None else self.best))
+            raise Interrupted(self._result(attempt if attempt.draws.count or self.best is None else self.best))
         if self.best is None or (attempt.merit >= self.best.merit and len(plain_starts) == self.num_chains):
             self.best = attempt
         return attempt
 
-    def _draws(self, plan: Plan, chains: Chains) -> Draws:
+    def _examined(self, plan: Plan, chains: Chains, began: float) -> Attempt:
         found = Draws.at(plan.coordinates.posterior.binding, chains.positions, self.seed)
-        return Draws(self.plain.binding, found.shape, found.latents, found.params, self.seed)
+        draws = Draws(self.plain.binding, found.shape, found.latents, found.params, self.seed)
+        return Attempt(plan, chains, draws, examine(draws, chains, plan.kernel), time.monotonic() - began)
 
     def _repair(self, latest: Attempt) -> Attempt | None:
         """The next run, or None if nothing more can be done."""
-        findings, chains, plan = latest.findings, latest.chains, latest.plan
-        found = modes.find_modes(chains)
-        kept = modes.that_matter(found, chains)
-        if len(kept) > 1 and not findings.has_mixed and modes.are_settled(kept, chains):
-            return self._across_modes(latest, kept)
-        starts = latest.plain(modes.spread_over(kept, chains, self.num_chains))
+        findings, plan = latest.findings, latest.plan
+        found = Terrain.of(plan.coordinates, latest.chains)
+        if len(found.kept) > 1 and not findings.has_mixed and modes.are_settled(found.kept, latest.chains):
+            return self._across_modes(latest, found)
+        starts = found.starts(self.num_chains)
         is_stuck = findings.is_frozen or findings.ess < findings.wanted_ess / 2
         is_grave = is_stuck or (latest.divergent_share > 0.005 and not findings.has_mixed)
         if self.has_alternatives and (is_grave or (not findings.converged and plan.kernel.target_accept >= 0.95)):
             return self._in_other_coordinates(latest, starts) if self._can_afford(2 * latest.seconds) else None
-        repaired = plan if len(kept) < len(found) and self.runs < 4 else self._repaired(latest)
+        repaired = plan if len(found.good) < self.num_chains and self.runs < 4 else self._repaired(latest)
         if repaired is None:
             return None
         growth = (repaired.num_warmup + repaired.num_samples) / (plan.num_warmup + plan.num_samples)
         slowing = 1 if repaired.kernel == plan.kernel else 2
         return self._attempt(repaired, starts) if self._can_afford(growth * slowing * latest.seconds) else None
 
-    def _across_modes(self, latest: Attempt, kept: list[modes.Mode]) -> Attempt | None:
+    def _across_modes(self, latest: Attempt, found: Terrain) -> Attempt | None:
         """Weigh the modes. If only one then matters, sample it. Otherwise share the draws out, and stop."""
-        if time.monotonic() + 4 * _WIDER * latest.seconds < self.deadline:
-            latest, kept = self._in_every_mode(latest, kept)
-        plan, chains = latest.plan, latest.chains
-        kept = modes.that_matter(weighing.weighed(kept, chains, plan.coordinates.posterior, self.seeds), chains)
+        if time.monotonic() + WIDER**2 * latest.seconds < self.deadline:
+            latest, found = self._in_every_mode(latest, found)
+        plan, chains, random = latest.plan, latest.chains, self.scouts.random
+        kept = modes.that_matter(weighing.weighed(found.kept, chains, plan.coordinates.posterior, random), chains)
         if len(kept) == 1:
-            starts = latest.plain(modes.spread_over(kept, chains, self.num_chains))
+            starts = replace(found, kept=kept).starts(self.num_chains)
             return self._attempt(plan, starts) if self._can_afford(latest.seconds) else None
-        shared = weighing.shared_out(kept, chains, self.num_chains, self.seeds)
-        draws = self._draws(plan, shared)
-        attempt = Attempt(plan, shared, draws, examine(draws, shared, plan.kernel), latest.seconds)
-        self.several_modes = attempt, weighing.describe(kept, latest.draws)
+        shared = weighing.shared_out(kept, chains, self.num_chains, random)
+        self.several_modes = self._examined(plan, shared, time.monotonic()), weighing.describe(kept, latest.draws)
         return None
 
-    def _in_every_mode(self, latest: Attempt, kept: list[modes.Mode]) -> tuple[Attempt, list[modes.Mode]]:
+    def _in_every_mode(self, latest: Attempt, known: Terrain) -> tuple[Attempt, Terrain]:
         """Where there are two modes there are often more, so search more widely, and run chains in all of them."""
-        plan, count = latest.plan, _WIDER * self.num_scouts
-        known = latest.plain(latest.chains.positions[:, -1])
-        starts = np.concatenate([known, scattered_starts(self.plain, count, self._next_seed())])
-        scouts, found = self._scouts(plan.kernel, plan.coordinates, starts)
-        self.notes.append(f"Found several modes, and searched from {count} more starts.")
+        plan, more = latest.plan, WIDER * self.scouts.count
+        found = self.scouts.widened(known, plan.kernel, more)
+        self.notes.append(f"Found several modes, and searched from {more} more starts.")
         room = self.num_chains * self._most_draws // plan.num_samples
-        count = max(min(2 * max(self.num_chains, len(found)), 2 * _MOST_MODES, room), self.num_chains)
+        count = max(min(2 * max(self.num_chains, len(found.kept)), _MOST_CHAINS, room), self.num_chains)
         if latest.findings.diverged:
             plan = replace(plan, kernel=replace(plan.kernel, target_accept=max(plan.kernel.target_accept, 0.95)))
-        wider = self._attempt(plan, latest.plain(modes.spread_over(found[:_MOST_MODES], scouts, count)))
-        found = modes.that_matter(modes.find_modes(wider.chains), wider.chains)
-        return (wider, found) if len(found) >= len(kept) and modes.are_settled(found, wider.chains) else (latest, kept)
+        wider = self._attempt(plan, found.starts(count))
+        found = Terrain.of(plan.coordinates, wider.chains)
+        return (wider, found) if modes.are_settled(found.kept, wider.chains) else (latest, known)
 
     def _in_other_coordinates(self, latest: Attempt, starts: np.ndarray) -> Attempt:
         self.has_alternatives = False
@@ -263,4 +219,4 @@ class Search:
         )
         warnings = [*filter(None, [several_modes]), *self.warnings, *findings.warnings(_REMEDY)]
         run = Run.of_chains(attempt.chains, self.plain.backend, findings.converged and not several_modes, warnings)
-        return Result(attempt.draws, replace(run, notes=tuple(notes), num_gradients=self.num_gradients))
+        return Result(attempt.draws, replace(run, notes=tuple(notes), num_gradients=self.scouts.num_gradients))

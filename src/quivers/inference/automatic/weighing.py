@@ -26,7 +26,7 @@ def weighed(modes: list[Mode], chains: Chains, posterior: Posterior, random: np.
     for mode in modes:
         positions = chains.positions[mode.chains].reshape(-1, posterior.dimension)
         log_mass, error = _bridge(positions, chains.log_density[mode.chains].ravel(), posterior, random)
-        found.append(Mode(mode.chains, log_mass, error))
+        found.append(Mode(mode.chains, log_mass, log_mass, error))
     return sorted(found, key=lambda mode: -mode.log_mass)
 
 
