@@ -98,8 +98,9 @@ def eight_gigabytes():
 @pytest.mark.parametrize("name", AT_LOADING)
 def test_refused_at_loading(name):
     text, message = AT_LOADING[name]
-    with pytest.raises(QuiversError, match=message):
+    with pytest.raises(QuiversError, match=message) as caught:
         loads(source(text))
+    assert max(map(len, str(caught.value).splitlines())) < 500
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces a cap on address space")

@@ -6,6 +6,9 @@ import difflib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+# An error shows this many characters of its line on each side of the place.
+_CONTEXT = 120
+
 
 @dataclass(frozen=True)
 class Span:
@@ -19,11 +22,15 @@ class Span:
 
     def __str__(self) -> str:
         margin = " " * len(str(self.line))
-        indent = len(self.text[: self.column - 1].expandtabs(4))
+        before, after = self.text[: self.column - 1], self.text[self.column - 1 :].rstrip()
+        if len(before) > _CONTEXT:
+            before = f"…{before[-_CONTEXT:]}"
+        if len(after) > _CONTEXT:
+            after = f"{after[:_CONTEXT]}…"
         return (
             f"{margin}--> {self.file}:{self.line}:{self.column}\n"
-            f"{self.line} | {self.text.expandtabs(4).rstrip()}\n"
-            f"{margin} | {' ' * indent}{'^' * max(self.width, 1)}"
+            f"{self.line} | {(before + after).expandtabs(4).rstrip()}\n"
+            f"{margin} | {' ' * len(before.expandtabs(4))}{'^' * min(max(self.width, 1), _CONTEXT)}"
         )
 
 

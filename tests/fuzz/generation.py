@@ -183,7 +183,9 @@ class Writer:
         axes, first, second = self.pick([("N",), ("K", "N"), ("J", "K")]), next(self.names), next(self.names)
         mixing = self.pick(["{}", "softmax({0}, {1})", "logsumexp({0}, {1})", "cumsum({0}, {1}) / 9"][: len(axes) ** 2])
         past, by = mixing.format(f"prev({second})", axes[0]), self.by(axes)
-        self.write("let", axes, f"= {self.expression(axes)} then sin({past}) * {self.expression(axes)}{by}", first)
+        # A gain above 1 would be chaotic, and then rounding alone would part the lowerings.
+        start, gain = self.expression(axes), f"tanh({self.expression(axes)})"
+        self.write("let", axes, f"= {start} then sin({past}) * {gain}{by}", first)
         self.write(
             "let", axes, f"= {self.pick([first, f'0 then prev({first})'])} + {self.expression(axes)}{by}", second
         )
