@@ -12,7 +12,7 @@ import tracemalloc
 import numba
 import numpy as np
 import pytest
-from scipy import special, stats
+from scipy import linalg, special, stats
 
 from quivers.errors import InferenceError
 from quivers.inference.diagnostics import mcse_mean, r_hat
@@ -164,6 +164,24 @@ def test_heavy_tails_with_correlation(sample, rng, metric):
     squares = (chains.positions @ np.linalg.inv(scale_matrix) * chains.positions).sum(axis=2)
     assert_follows(squares / 9, stats.f(9, 6))
     assert metric == "auto" or {chosen.kind for chosen in chains.metrics} == {metric}
+
+
+def test_tails_too_heavy_to_have_a_variance(sample):
+    chains = sample(student(np.eye(1), freedom=2), draws=20_000)
+    assert_follows(chains.positions, stats.t(2))
+    assert_mean(np.abs(chains.positions) > stats.t(2).isf(0.01), 0.02)
+
+
+@pytest.mark.parametrize(("metric", "decades"), [("auto", 0), ("auto", 6), ("diagonal", 0)])
+def test_a_hundred_correlated_dimensions(sample, metric, decades):
+    correlation, scales = linalg.toeplitz(0.9 ** np.arange(100)), np.logspace(-decades, decades, 100)
+    chains = sample(student(correlation * np.outer(scales, scales), cost=2e4), metric=metric)
+    standard = chains.positions / scales
+    white = standard @ np.linalg.inv(np.linalg.cholesky(correlation)).T
+    assert r_hat(standard).max() < 1.05  # Otherwise the Monte Carlo error would excuse anything.
+    assert_follows(standard, stats.norm)
+    assert_mean(standard[..., 1:] * standard[..., :-1], 0.9)
+    assert_follows((white**2).sum(axis=2), stats.chi2(100))
 
 
 @pytest.mark.parametrize("beyond", [-np.inf, np.nan, np.inf])

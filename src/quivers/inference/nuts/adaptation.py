@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 
 from quivers.backends.compilation import compiled
-from quivers.inference.nuts.fisher import estimate_directions, estimate_scales, guess_scales, remember_current
+from quivers.inference.nuts.fisher import estimate_directions, estimate_scales, guess_scales
+from quivers.inference.nuts.history import remember_current
 from quivers.inference.nuts.integrator import log_density
 from quivers.inference.nuts.jumps import choose_jumps
 from quivers.inference.nuts.selection import SAMPLING_HORIZON, adopt_directions, affordable_points

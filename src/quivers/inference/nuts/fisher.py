@@ -8,8 +8,17 @@ from __future__ import annotations
 
 import math
 
-from quivers.backends.compilation import compiled, inlined
+from quivers.backends.compilation import compiled
 from quivers.backends.memory import LANES, Address, blocks, doubles, is_set
+from quivers.inference.nuts.history import (
+    GRADIENT_MEAN,
+    GRADIENT_SQUARES,
+    POSITION_MEAN,
+    POSITION_SQUARES,
+    SPARE,
+    past,
+    summarise,
+)
 from quivers.inference.nuts.linalg import (
     EPSILON,
     add_multiple,
@@ -28,22 +37,6 @@ from quivers.inference.nuts.state import GRADIENT, Chain
 _SMALLEST_SCALE, _LARGEST_SCALE = 1e-30, 1e30
 _RIDGE, _SINGULAR_RIDGE = 1e-10, 1e-5  # The second stands in for the directions that too few points leave unseen.
 
-# The rows of `moments`. The last is the first of two.
-_POSITION_MEAN, _POSITION_SQUARES, _GRADIENT_MEAN, _GRADIENT_SQUARES, _SPARE = range(5)
-
-
-@compiled
-def remember_current(chain: Chain) -> None:
-    width, slot = chain.width, chain.num_stored % chain.capacity
-    copy(row(chain.past_positions, slot, width), chain.current, width)
-    copy(row(chain.past_gradients, slot, width), row(chain.current, GRADIENT, width), width)
-    chain.num_stored += 1
-
-
-@inlined
-def _past(chain: Chain, ring: Address, age: int) -> Address:
-    return row(ring, (chain.num_stored - 1 - age) % chain.capacity, chain.width)
-
 
 @compiled
 def guess_scales(chain: Chain) -> None:
@@ -58,12 +51,10 @@ def guess_scales(chain: Chain) -> None:
 @compiled
 def estimate_scales(chain: Chain, count: int) -> bool:
     """Set the scales from the latest `count` points. Return whether every coordinate gave an estimate."""
-    is_complete = True
-    width = chain.width
-    _mean_and_squares(chain, chain.past_positions, count, row(chain.moments, _POSITION_MEAN, width))
-    _mean_and_squares(chain, chain.past_gradients, count, row(chain.moments, _GRADIENT_MEAN, width))
-    position_squares = row(chain.moments, _POSITION_SQUARES, width)
-    gradient_squares = row(chain.moments, _GRADIENT_SQUARES, width)
+    is_complete, width = True, chain.width
+    summarise(chain, count)
+    position_squares = row(chain.moments, POSITION_SQUARES, width)
+    gradient_squares = row(chain.moments, GRADIENT_SQUARES, width)
     for i in range(chain.dimension):
         scale = math.sqrt(math.sqrt(doubles(position_squares)[i] / doubles(gradient_squares)[i]))
         if _SMALLEST_SCALE < scale < _LARGEST_SCALE:
@@ -73,48 +64,6 @@ def estimate_scales(chain: Chain, count: int) -> bool:
             doubles(chain.scales)[i] = min(max(doubles(chain.scales)[i], spread), _LARGEST_SCALE)
             is_complete = False
     return is_complete
-
-
-@inlined
-def variance(chain: Chain, coordinate: int, count: int) -> float:
-    """Like the next two, of the `count` points that have just given the scales."""
-    return doubles(row(chain.moments, _POSITION_SQUARES, chain.width))[coordinate] / count
-
-
-@inlined
-def roughness(chain: Chain, coordinate: int, count: int) -> float:
-    """sd(x) × sd(g), which is 1 for an independent Gaussian coordinate and more for any other."""
-    gradient_variance = doubles(row(chain.moments, _GRADIENT_SQUARES, chain.width))[coordinate] / count
-    return math.sqrt(variance(chain, coordinate, count) * gradient_variance)
-
-
-@compiled
-def relative_jump(chain: Chain, coordinate: int, count: int) -> float:
-    """The mean squared distance between successive points, as a share of the variance."""
-    squares = 0.0
-    for age in range(1, count):
-        now, before = _past(chain, chain.past_positions, age - 1), _past(chain, chain.past_positions, age)
-        squares += (doubles(now)[coordinate] - doubles(before)[coordinate]) ** 2
-    return squares / (count - 1) / variance(chain, coordinate, count)
-
-
-@compiled
-def _mean_and_squares(chain: Chain, ring: Address, count: int, out: Address) -> None:
-    """Write the mean, and in the next row the sum of squared deviations, which is exactly 0 for a constant."""
-    width = chain.width
-    mean, squares, latest = blocks(out), blocks(row(out, 1, width)), blocks(_past(chain, ring, 0))
-    clear(out, 2 * width)
-    for age in range(count):
-        vector = blocks(_past(chain, ring, age))
-        for i in range(width):
-            mean[i] += vector[i] - latest[i]
-    rescale(out, 1.0 / count, width)
-    add_multiple(out, 1.0, _past(chain, ring, 0), width)
-    for age in range(count):
-        vector = blocks(_past(chain, ring, age))
-        for i in range(width):
-            deviation = vector[i] - mean[i]
-            squares[i] += deviation * deviation
 
 
 @compiled
@@ -140,7 +89,7 @@ def estimate_directions(chain: Chain, count: int, window: int) -> int:
     _solve_riccati(chain, first, second, third, size, narrow)
     if is_set(chain.stop):
         return 0
-    eigendecompose(first, chain.stretches, third, row(chain.moments, _SPARE, width), size, narrow)
+    eigendecompose(first, chain.stretches, third, row(chain.moments, SPARE, width), size, narrow)
     for k in range(size):
         if is_projected:
             combine(row(chain.directions, k, width), row(third, k, narrow), 1, chain.basis, size, width)
@@ -157,17 +106,17 @@ def estimate_directions(chain: Chain, count: int, window: int) -> int:
 def _eigenvalue_along(chain: Chain, direction: Address, count: int) -> float:
     """√(Var x / Var g) along a direction in scaled coordinates."""
     width, scales = chain.width, doubles(chain.scales)
-    for_positions, for_gradients = row(chain.moments, _SPARE, width), row(chain.moments, _SPARE + 1, width)
+    for_positions, for_gradients = row(chain.moments, SPARE, width), row(chain.moments, SPARE + 1, width)
     clear(for_positions, 2 * width)
     for i in range(chain.dimension):
         doubles(for_positions)[i] = doubles(direction)[i] / scales[i]
         doubles(for_gradients)[i] = doubles(direction)[i] * scales[i]
-    position_mean = dot(for_positions, row(chain.moments, _POSITION_MEAN, width), width)
-    gradient_mean = dot(for_gradients, row(chain.moments, _GRADIENT_MEAN, width), width)
+    position_mean = dot(for_positions, row(chain.moments, POSITION_MEAN, width), width)
+    gradient_mean = dot(for_gradients, row(chain.moments, GRADIENT_MEAN, width), width)
     position_squares = gradient_squares = 0.0
     for age in range(count):
-        x = dot(for_positions, _past(chain, chain.past_positions, age), width) - position_mean
-        g = dot(for_gradients, _past(chain, chain.past_gradients, age), width) - gradient_mean
+        x = dot(for_positions, past(chain, chain.past_positions, age), width) - position_mean
+        g = dot(for_gradients, past(chain, chain.past_gradients, age), width) - gradient_mean
         position_squares += x * x
         gradient_squares += g * g
     return math.sqrt(position_squares / gradient_squares)
@@ -177,7 +126,7 @@ def _eigenvalue_along(chain: Chain, direction: Address, count: int) -> float:
 def _standardise(chain: Chain, count: int, window: int, out: Address) -> float:
     """Write `count` centred and scaled positions, then as many gradients. Return a ridge for their scatter matrices."""
     width, scales = chain.width, doubles(chain.scales)
-    position_mean, gradient_mean = row(chain.moments, _POSITION_MEAN, width), row(chain.moments, _GRADIENT_MEAN, width)
+    position_mean, gradient_mean = row(chain.moments, POSITION_MEAN, width), row(chain.moments, GRADIENT_MEAN, width)
     inverses = chain.velocity
     for i in range(chain.dimension):
         doubles(inverses)[i] = 1.0 / scales[i]
@@ -185,8 +134,8 @@ def _standardise(chain: Chain, count: int, window: int, out: Address) -> float:
     for k in range(count):
         age = k * window // count  # Points far apart show the slow directions best.
         x, g = row(out, k, width), row(out, count + k, width)
-        position = blocks(_past(chain, chain.past_positions, age))
-        gradient = blocks(_past(chain, chain.past_gradients, age))
+        position = blocks(past(chain, chain.past_positions, age))
+        gradient = blocks(past(chain, chain.past_gradients, age))
         for i in range(width):
             blocks(x)[i] = (position[i] - blocks(position_mean)[i]) * blocks(inverses)[i]
             blocks(g)[i] = (gradient[i] - blocks(gradient_mean)[i]) * blocks(chain.scales)[i]
@@ -232,7 +181,7 @@ def _solve_riccati(chain: Chain, positions: Address, gradients: Address, spare: 
         for j in range(i + 1):
             product = dot(row(spare, i, width), row(gradients, j, width), width)
             doubles(row(positions, i, width))[j] = doubles(row(positions, j, width))[i] = product
-    eigendecompose(positions, chain.stretches, spare, row(chain.moments, _SPARE, chain.width), size, width)
+    eigendecompose(positions, chain.stretches, spare, row(chain.moments, SPARE, chain.width), size, width)
     values, largest = doubles(chain.stretches), 0.0
     for k in range(size):
         largest = max(largest, values[k])

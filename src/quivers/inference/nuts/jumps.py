@@ -11,7 +11,7 @@ from typing import Any
 
 from quivers.backends.compilation import compiled, inlined
 from quivers.backends.memory import doubles
-from quivers.inference.nuts.fisher import relative_jump, roughness, variance
+from quivers.inference.nuts.history import relative_jump, roughness, variance
 from quivers.inference.nuts.integrator import copy_point, evaluate, log_density, whiten_gradient
 from quivers.inference.nuts.state import JUMP, MOST_JUMPS, Chain, jump_at
 from quivers.inference.nuts.streams import normal, uniform
