@@ -105,6 +105,27 @@ def test_the_funnel_of_a_concentration_is_explored_to_its_end(statements, margin
     assert_mean((result["u"] > 9).double(), weights @ (u > 9))
 
 
+@pytest.mark.parametrize(
+    ("statements", "shape"),
+    [
+        ("sample a : Row <- Normal(0, t)", np.eye(12)),
+        ("sample z : Row <- Normal(0, 1); let a = t * z", np.eye(12)),
+        ("sample a : Row <- Normal(0 then prev(a), t)", 1.0 + np.minimum.outer(np.arange(12), np.arange(12))),
+    ],
+)
+def test_the_funnel_of_unknown_noise_is_explored_to_its_end(statements, shape):
+    y = np.array([0.3, 1.4, 0.9, np.nan, -0.8, -1.9, -1.2, 0.1, 1.6, 2.2, 0.7, -0.4])
+    top = "object Row : FinSet; sample t <- HalfNormal(1); sample s <- HalfNormal(1)"
+    result = quivers.fit(model(f"{top}; {statements}; observe y : Row <- Normal(3 - a, s)"), {"y": y + 3})
+    given, grid = ~np.isnan(y), (np.arange(500) + 0.5) / 100
+    sizes, directions = np.linalg.eigh(shape[given][:, given])
+    spreads = np.sqrt(grid[:, None, None] ** 2 * sizes + grid[:, None] ** 2)
+    density = stats.norm.logpdf(y[given] @ directions, 0, spreads).sum(2) - np.add.outer(grid**2, grid**2) / 2
+    weights = special.softmax(density).sum(0)
+    assert_mean(result["s"], weights @ grid)
+    assert_mean((result["s"] < 0.05).double(), weights @ (grid < 0.05))
+
+
 def test_neals_funnel():
     result = quivers.fit(model("object J : FinSet 9; sample v <- Normal(0, 3); sample x : J <- Normal(0, exp(v / 2))"))
     assert_moments(result["v"], 0, 3)

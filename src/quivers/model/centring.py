@@ -21,12 +21,14 @@ from quivers.distributions.positive import Beta, Exponential, Gamma, InverseGamm
 from quivers.distributions.real import Half, Located, Normal
 from quivers.distributions.supports import Interval, Support
 from quivers.ir import Array, Axes, Node, graph
-from quivers.ir.functions import exp, log, sqrt
+from quivers.ir.functions import equal, exp, log, sqrt, where
+from quivers.ir.gradient import gradient
 from quivers.model.density import Density
-from quivers.model.sites import Site
+from quivers.model.sites import Model, Site
 
 # The least variance to follow. Concentrations far past its inverse round the density into false modes.
 _NARROWEST = 1e-9
+_ARITHMETIC = ("add", "sub", "mul", "div", "neg")
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,7 @@ class Hierarchy:
     """A latent that is `loc + scale * noise`. If `is_noise`, the program spells that out and samples the noise.
 
     `loc` and `scale` are over the coordinates. With an `event`, `scale` is a lower triangular matrix.
+    `evidence` is q and q c, where the program gives them exactly. `precision` then only weighs them, by 1 or 0.
     """
 
     site: Site
@@ -50,6 +53,7 @@ class Hierarchy:
     scale: Node
     is_noise: bool = False
     event: Axes = ()
+    evidence: tuple[Node, ...] = ()
 
     @property
     def precision(self) -> Node:
@@ -61,7 +65,7 @@ class Hierarchy:
 
     @property
     def reads(self) -> frozenset[str]:
-        return self.loc.free | self.scale.free
+        return self.loc.free.union(self.scale.free, *(node.free for node in self.evidence))
 
     @property
     def value(self) -> Node:
@@ -93,9 +97,12 @@ class Hierarchy:
     @cached_property
     def _conditional(self) -> tuple[Node, Node]:
         """The noise's variance and mean, given c. For a vector: the factor of its precision, and its whitened mean."""
-        pull = self.scale * self.precision * (self.centre - self.loc)
+        precision, pull = self.precision, self.scale * self.precision * (self.centre - self.loc)
+        if self.evidence:
+            precision, weighted = (self.precision * node for node in self.evidence)
+            pull = self.scale * (weighted - precision * self.loc)
         if not self.event:
-            variance = 1.0 / (1.0 + self.precision * self.scale * self.scale)
+            variance = 1.0 / (1.0 + precision * self.scale * self.scale)
             return variance, variance * pull
         row, column = self.event
         inner = row.fresh()
@@ -108,7 +115,7 @@ class Hierarchy:
 def hierarchies(density: Density) -> list[Hierarchy]:
     """Each comes after those that it reads."""
     indices = {site.name for site in density.model.of_kind("index")}
-    waiting = []
+    found: dict[Site, tuple[Hierarchy | None, Hierarchy | None]] = {}
     for site, support, free in zip(density.model.latents, density.supports, density.coordinates, strict=True):
         is_narrowed = isinstance(support, Interval) and support != site.distribution.support
         if site.kind != "latent" or is_narrowed or site.distribution.ordered:
@@ -117,9 +124,16 @@ def hierarchies(density: Density) -> list[Hierarchy]:
             each = _as_truncated(site, free, support)
         else:
             each = _as_noise(density, site, free) or _as_centred(site, free)
-        if each and (each.reads - {site.name}) and not each.reads & indices:
-            loc, scale = density.over_coordinates([each.loc, each.scale])
-            waiting.append(replace(each, loc=loc, scale=scale))
+        is_usable = each and each.reads - {site.name} and not each.reads & indices
+        found[site] = each if is_usable else None, _as_measured(density.model, site, free)
+    moved = {site.name for site, pair in found.items() if any(pair)}
+    waiting = []
+    for each, measured in found.values():
+        if measured and not any(node.free & moved for node in measured.evidence) and not measured.reads & indices:
+            each = measured
+        if each:
+            loc, scale, *evidence = density.over_coordinates([each.loc, each.scale, *each.evidence])
+            waiting.append(replace(each, loc=loc, scale=scale, evidence=tuple(evidence)))
     ordered: list[Hierarchy] = []
     while waiting:
         names = {each.free.node.attr for each in waiting}
@@ -144,7 +158,7 @@ def _as_centred(site: Site, free: Array) -> Hierarchy | None:
         return Hierarchy(site, free, law.loc, law.scale)
     if isinstance(law, MultivariateNormal) and not law.by_precision:
         lower = ir.iota(law.event[0]) >= ir.iota(law.event[1])
-        return Hierarchy(site, free, law.loc, ir.apply("where", lower, law.factor, 0.0), event=law.event)
+        return Hierarchy(site, free, law.loc, where(lower, law.factor, 0.0), event=law.event)
     # The coordinate is a logarithm, which a scale only shifts.
     if isinstance(law, Half):
         return Hierarchy(site, free, log(law.scale), ir.const(1.0))
@@ -181,6 +195,33 @@ def _as_truncated(site: Site, free: Array, support: Support) -> Hierarchy | None
     half = (law.loc - support.low) / (2.0 * law.scale)
     mode = half + sqrt(half * half + 1.0)
     return Hierarchy(site, free, log(law.scale) + log(mode), 1.0 / sqrt(1.0 + mode * mode))
+
+
+def _as_measured(model: Model, site: Site, free: Array) -> Hierarchy | None:
+    """A latent for each row, seen only through normal noise of unknown size. That size makes a funnel of its own."""
+    law, x, axes = site.distribution.law, site.value.node, site.value.axes
+    readers = [other for other in model.sites if other is not site and site.name in other.reads]
+    is_scored = any(site.name in score.terms.node.free for score in model.scores)
+    if not isinstance(law, Located) or site.distribution.bounds or not axes or is_scored:
+        return None
+    precision = weighted = ir.const(0.0)
+    has_unknown_noise = False
+    for reader in readers:
+        noise, y = reader.distribution.law, reader.value.node
+        is_plain = reader.is_scored_in_full and not (reader.distribution.bounds or reader.distribution.ordered)
+        if not (isinstance(noise, Normal) and is_plain and not y.free and set(reader.value.axes) == set(axes)):
+            return None
+        if any(node is not x and node.op not in _ARITHMETIC for node in graph.dependents([noise.loc], x.free)):
+            return None
+        [slope] = gradient(ir.total(noise.loc, axes), [x])
+        if site.name in slope.free | noise.scale.free:
+            return None
+        [offset] = graph.substitute([noise.loc], {x: ir.const(0.0)})
+        is_given = equal(y, y)
+        weight = is_given * slope / (noise.scale * noise.scale)
+        precision, weighted = precision + weight * slope, weighted + weight * (where(is_given, y, 0.0) - offset)
+        has_unknown_noise |= bool(noise.scale.free)
+    return Hierarchy(site, free, law.loc, law.scale, evidence=(precision, weighted)) if has_unknown_noise else None
 
 
 def _as_noise(density: Density, site: Site, free: Array) -> Hierarchy | None:

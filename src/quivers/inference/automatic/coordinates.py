@@ -60,9 +60,14 @@ def adapted(plain: Posterior, positions: np.ndarray, seed: int) -> Coordinates:
     constants: dict[str, Tensor] = {}
     described = []
     for level, each in reversed(list(enumerate(found))):
-        probe = _coordinates(plain, constants, found[level + 1 :], probed=each.site.name)
-        precision, centre = _as_one_observation(each, plain, probe, positions, random)
-        constants |= _constants(each, precision, centre, plain.binding)
+        if each.evidence:
+            [precision] = _values(plain, [Array(each.evidence[0], each.free.axes)], positions)
+            ones = np.ones(ir.shape(each.free.axes))
+            constants |= _constants(each, ones, ones, plain.binding)
+        else:
+            probe = _coordinates(plain, constants, found[level + 1 :], probed=each.site.name)
+            precision, centre = _as_one_observation(each, plain, probe, positions, random)
+            constants |= _constants(each, precision, centre, plain.binding)
         described.append(f"`{each.site.name}` {_degree(each, plain, positions, precision)}")
     return _coordinates(plain, constants, found, ", ".join(reversed(described)))
 

@@ -23,7 +23,7 @@ from quivers.inference.sampling import Workers
 _FIRST_DRAWS = (1000, 2500)
 MOST_DRAWS, _MOST_VALUES = 50_000, 2.5e8
 _ACCEPTANCE = (0.8, 0.9, 0.95, 0.99, 0.999)
-_MOST_CHAINS = 48
+_MOST_CHAINS, _MANY_DIVERGENT = 48, 0.005
 _DEEPEST, _LONG_WARMUP, _MOST_RUNS = 12, 1000, 16
 _REMEDY = "Look for a scale that can reach 0, a step in the density, or a prior that is far too wide."
 
@@ -131,9 +131,10 @@ class Search:
         if len(found.kept) > 1 and not findings.has_mixed and modes.are_settled(found.kept, latest.chains):
             return self._across_modes(latest, found)
         starts = found.starts(self.num_chains)
-        is_stuck = findings.is_frozen or findings.ess < findings.wanted_ess / 2
-        is_grave = is_stuck or (latest.divergent_share > 0.005 and not findings.has_mixed)
-        if self.has_alternatives and (is_grave or (not findings.converged and plan.kernel.target_accept >= 0.95)):
+        # Coordinates are compared only once a smaller step has had its chance.
+        accept, is_stuck = plan.kernel.target_accept, findings.is_frozen or findings.ess < findings.wanted_ess / 2
+        is_grave = accept >= 0.99 or (is_stuck and (accept >= 0.95 or latest.divergent_share <= _MANY_DIVERGENT))
+        if self.has_alternatives and is_grave and not findings.converged:
             return self._in_other_coordinates(latest, starts) if self._can_afford(2 * latest.seconds) else None
         repaired = plan if len(found.good) < self.num_chains and self.runs < 4 else self._repaired(latest)
         if repaired is None:
@@ -186,7 +187,7 @@ class Search:
             kernel = replace(kernel, target_accept=higher[min(latest.divergent_share > 0.002, len(higher) - 1)])
         if findings.has_mixed:
             return None if kernel == plan.kernel else replace(plan, kernel=kernel)
-        if latest.divergent_share > 0.005 and higher and plan.num_samples >= _FIRST_DRAWS[0]:
+        if latest.divergent_share > _MANY_DIVERGENT and higher and plan.num_samples >= _FIRST_DRAWS[0]:
             return replace(plan, kernel=kernel)  # So many divergences are themselves why the chains stick.
         # R-hat − 1 falls in proportion to the number of draws.
         wanted = 1.5 * max(findings.wanted_ess / findings.ess, 100 * (findings.r_hat - 1))
