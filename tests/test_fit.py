@@ -174,8 +174,9 @@ def test_modes_get_draws_in_proportion_to_their_mass(share):
     """The second mode is far from normal, and its width is another."""
     first = f"log({1 - share} / sqrt(2 * pi()) / 0.05) - 0.5 * ((x - 1.5) / 0.05) ** 2"
     second = f"log({share} / 0.02) + (x + 1.5) / 0.02 - exp((x + 1.5) / 0.02)"
-    with pytest.warns(ConvergenceWarning, match="2 modes"):
+    with pytest.warns(ConvergenceWarning):
         result = quivers.fit(model(f"sample x <- Uniform(-2, 2); score modes = logaddexp({first}, {second})"))
+    assert "2 modes" in result.warnings[0]
     assert_mean((result["x"] < 0).double(), share)
     assert result.statistics["energy"].shape == result.shape and len(result.step_sizes) == 4
 
@@ -197,10 +198,11 @@ def test_the_best_of_forty_modes_is_found():
 
 
 def test_more_modes_than_chains_are_all_weighed():
-    with pytest.warns(ConvergenceWarning, match="6 modes"):
+    with pytest.warns(ConvergenceWarning):
         result = quivers.fit(
             model("sample x <- Uniform(-0.5, 5.5); score modes = 30 * cos(2 * pi() * x) + 0.2 * round(x)")
         )
+    assert "6 modes" in result.warnings[0]
     assert_mean(result["x"], special.softmax(0.2 * np.arange(6)) @ np.arange(6))
 
 
@@ -250,3 +252,11 @@ def test_params_are_learnt_in_a_copy_unless_they_are_frozen():
     assert (result.model.w.item(), program.w.item()) == pytest.approx((5, 0), abs=0.02)
     assert_moments(result["a"], (15 + result.model.w.item()) / 4, 0.5)
     assert_moments(quivers.fit(program.requires_grad_(False), {"y": [4.0, 5.0, 6.0]})["a"], 15 / 4, 0.5)
+
+
+def test_a_prediction_says_that_its_fit_did_not_converge():
+    with pytest.warns(ConvergenceWarning):
+        result = quivers.fit(
+            model("sample x <- Normal(0, 1); observe y <- Normal(x, 1)"), {"y": 1}, num_samples=20, max_seconds=1e-6
+        )
+    assert repr(result.predict(num_samples=5)).startswith("NOT CONVERGED")

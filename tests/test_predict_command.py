@@ -87,3 +87,19 @@ def test_dates_come_back_as_dates(tmp_path):
     assert table(run("predict", saved, new)).row(0)[:2] == ("2024-03-01", pytest.approx(6, abs=0.01))
     new.write_text("day\n3\n")
     assert "dates in the training data" in run("predict", saved, new, status=1).stderr
+
+
+def test_every_command_reads_named_inputs_from_the_files(tmp_path):
+    model, design, data, saved = (tmp_path / name for name in ("model.qvr", "design.csv", "data.csv", "fit.nc"))
+    statements = "sample b <- Normal(2, 0.001)\n    observe y : Row <- Normal(b * u, 0.01)\n    return y"
+    model.write_text(f"object Row : FinSet\nprogram p(u) : Row -> Row\n    {statements}")
+    design.write_text("U\n1\n5\n")
+    run("simulate", model, design, "--output", data)
+    run("check", model, data)
+    run("fit", model, data, "--output", saved)
+    design.write_text("u\n10\n")
+    assert table(run("predict", saved, design))["y_mean"].to_list() == pytest.approx([20], abs=0.1)
+
+
+def test_check_takes_a_name_from_the_gallery():
+    assert "program coal" in run("check", "coal").stdout

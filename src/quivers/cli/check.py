@@ -9,24 +9,25 @@ from typing import TYPE_CHECKING
 
 import click
 
-from quivers.cli.common import FILE
+from quivers.cli.common import FILE, MODEL, input_of
 
 if TYPE_CHECKING:
     from quivers.data import Need
     from quivers.model.sites import Model
-    from quivers.morphism import Binding, Morphism
 
 
 @click.command()
-@click.argument("model", type=FILE)
+@click.argument("model", type=MODEL)
 @click.argument("data", type=FILE, nargs=-1)
 def check(model: Path, data: Sequence[Path]) -> None:
     """Report all the errors in MODEL, and in any DATA files, or else describe the program."""
+    from quivers.data import read_data
     from quivers.dsl import load
     from quivers.model.density import Density
 
     morphism = load(model).morphism
-    binding = _bound(morphism, data) if data else None
+    table = read_data(data)
+    binding = morphism.bind(input_of(morphism, table), table) if data else None
     built = binding.model if binding else morphism.outline
     sizes = {name: each.size for name, each in morphism.survey.objects.items() if " " not in name}
     sizes = {name: binding.dataset.sizes.get(name) for name in sizes} if binding else sizes
@@ -39,19 +40,6 @@ def check(model: Path, data: Sequence[Path]) -> None:
     _section(["Data", "Axes", "Role"], [(key, _axes(need, axes.get(key)), _role(need)) for key, need in needs])
     for obstacle in Density(built).obstacles():
         click.echo(f"\nWarning: {obstacle}", err=True)
-
-
-def _bound(morphism: Morphism, paths: Sequence[Path]) -> Binding:
-    """A program's named inputs come from the same files as its data."""
-    from quivers.data import read_data
-    from quivers.errors import DataError, nearest
-
-    table = read_data(paths)
-    for name in filter(None, morphism.arrow.inputs):
-        if name not in table:
-            raise DataError(f"The data have no `{name}`, which is an input of the program.", hint=nearest(name, table))
-    inputs = tuple(name and table[name] for name in morphism.arrow.inputs)
-    return morphism.bind(inputs[0] if len(inputs) == 1 else inputs, table)
 
 
 def _sites(model: Model) -> Iterator[tuple[str, ...]]:

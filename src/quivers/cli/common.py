@@ -9,12 +9,15 @@ import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from quivers import gallery
-from quivers.errors import ConvergenceWarning, QuiversError, nearest
+from quivers.errors import ConvergenceWarning, DataError, QuiversError, nearest
+
+if TYPE_CHECKING:
+    from quivers.morphism import Morphism
 
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
@@ -46,6 +49,19 @@ def refuse_overwriting(outputs: Iterable[Path | None], inputs: Iterable[Path]) -
         if output.resolve() in taken:
             raise click.UsageError(f"Writing {output} would replace another of this command's files.")
         taken.append(output.resolve())
+
+
+def input_of(morphism: Morphism, table: Any) -> Any:
+    """A program's named inputs come from the same files as its data."""
+    from quivers.data.keys import keys_of, match_keys
+
+    names = [name for name in morphism.arrow.inputs if name]
+    keys = match_keys(names, keys_of(table))
+    for name in (name for name in names if name not in keys):
+        hint = nearest(name, keys_of(table))
+        raise DataError(f"The data have no `{name}`, which is an input of the program.", hint=hint)
+    inputs = tuple(name and table[keys[name]] for name in morphism.arrow.inputs)
+    return inputs[0] if len(inputs) == 1 else inputs
 
 
 def check_shown(names: Iterable[str], known: Iterable[str]) -> None:

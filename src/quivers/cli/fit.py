@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from quivers.cli.common import FILE, MODEL, OUTPUT, check_shown, echo_json, plain_warnings, refuse_overwriting
+from quivers.cli.common import FILE, MODEL, OUTPUT, check_shown, echo_json, input_of, plain_warnings, refuse_overwriting
 
 NOT_CONVERGED, _INTERRUPTED = 3, 130
 
@@ -41,27 +41,29 @@ def fit(
     It runs until the chains converge. If they do not, it says why and exits with status 3.
     """
     refuse_overwriting([output, plot], [model, *data])
+    from quivers.data import read_data
     from quivers.dsl import load
-    from quivers.inference import Interrupted, fitting
+    from quivers.inference import Interrupted, fitting, summary
 
     morphism = load(model).morphism
     check_shown(show, morphism.outline.named)
     with plain_warnings():
+        table = read_data(data)
         try:
-            result = fitting.fit(morphism, list(data) or None, **options)
+            result = fitting.fit(morphism, table, x=input_of(morphism, table), **options)
             status = 0 if result.converged else NOT_CONVERGED
         except Interrupted as interruption:
             click.echo("Interrupted: this summarises only the finished draws.", err=True)
             result, status = interruption.result, _INTERRUPTED
         for note in result.notes:
             click.echo(note, err=True)
-        summary = result.summary(show or None)
+        rows = result.summary(show or None)
         if not result.converged:
-            click.echo("NOT CONVERGED: do not rely on these figures.", err=as_json)
+            click.echo(summary.NOT_CONVERGED, err=as_json)
         if as_json:
-            echo_json(dict(summary))
+            echo_json(dict(rows))
         else:
-            click.echo(summary.table())
+            click.echo(rows.table())
         for warning in result.warnings:
             click.echo(f"Warning: {warning}", err=True)
         if output:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from quivers.cli.common import FILE, MODEL, OUTPUT, check_shown, echo_json, plain_warnings, refuse_overwriting
+from quivers.cli.common import FILE, MODEL, OUTPUT, check_shown, echo_json, input_of, plain_warnings, refuse_overwriting
 from quivers.cli.fit import NOT_CONVERGED
 
 if TYPE_CHECKING:
@@ -42,13 +42,15 @@ def simulate(
 ) -> None:
     """Simulate data from the priors of MODEL. DATA holds the predictors, if it has any."""
     _check_output(output, as_json, [model, *data])
+    from quivers.data import read_data
     from quivers.dsl import load
     from quivers.inference import Predictive
 
     morphism = load(model).morphism
     check_shown(show, morphism.outline.named)
     with plain_warnings():
-        prediction = Predictive(morphism, num_samples=draws, seed=seed)(None, list(data) or None)
+        table = read_data(data)
+        prediction = Predictive(morphism, num_samples=draws, seed=seed)(input_of(morphism, table), table)
     if as_json:
         values = {name: prediction[name][0] for name in show or prediction.binding.model.named}
         echo_json({name: (x if draws > 1 else x[0]).tolist() for name, x in values.items()}, indent=None)
@@ -75,12 +77,15 @@ def predict(
 ) -> None:
     """Predict the rows of DATA, or else the training rows, from the RESULT that `quivers fit --output` saved."""
     _check_output(output, as_json, [result, *data])
+    from quivers.data import read_data
     from quivers.inference.export.stored import load_result
 
     fitted = load_result(result)
     check_shown(show, fitted.binding.model.named)
     with plain_warnings():
-        prediction = fitted.predict(list(data) or None, num_samples=draws, seed=seed, **options)
+        table = read_data(data)
+        x = input_of(fitted.model, table) if data else None
+        prediction = fitted.predict(table, x, num_samples=draws, seed=seed, **options)
     for name, labels in prediction.new_groups.items():
         click.echo(f"{len(labels):,} of `{name}` were not in the training data, such as {labels[0]!r}.", err=True)
     if as_json:

@@ -26,6 +26,9 @@ class NamedDraws(ABC):
 
     binding: Binding
     shape: tuple[int, int]
+    # The verdict on the fit that they come from, each reason to doubt it, and what was done.
+    converged = True
+    warnings: Sequence[str] = ()
     notes: Sequence[str] = ()
 
     @abstractmethod
@@ -84,7 +87,7 @@ class NamedDraws(ABC):
         return self._summarised(elements, self.columns(names))
 
     def _summarised(self, elements: Sequence[str], draws: np.ndarray) -> Summary:
-        return Summary(elements, draws, are_chains=False)
+        return Summary(elements, draws, self.warnings, self.converged, are_chains=False)
 
     def __repr__(self) -> str:
         if not self.count:

@@ -72,7 +72,10 @@ class Predictive:
         held = held_reductions(training, rows, extension.unseen, in_full=any(map(remembered.get, extension.rows)))
         holding = bind_holding(training, extension.dataset, held, simulating=True)
         holding.binding.check(holding.binding.density.data_requirements, data)
-        return Prediction(holding, extension, draws, draws.shape, seed)
+        prediction = Prediction(holding, extension, draws, draws.shape, seed)
+        if isinstance(self.posterior, Draws):
+            prediction.converged, prediction.warnings = self.posterior.converged, self.posterior.warnings
+        return prediction
 
     def _draws(self, seed: int) -> Draws:
         draws = self.posterior

@@ -12,7 +12,7 @@ from quivers.inference import markup
 from quivers.inference.diagnostics import diagnose
 from quivers.text import printable
 
-_QUANTILES = {"5%": 0.05, "50%": 0.5, "95%": 0.95}
+QUANTILES = {"5%": 0.05, "50%": 0.5, "95%": 0.95}
 # A display shows about this many rows.
 MOST_SHOWN = 60
 NOT_CONVERGED = "NOT CONVERGED: do not rely on these figures."
@@ -35,7 +35,7 @@ class Summary(Mapping[str, dict[str, float]]):
         columns = {
             "mean": pooled.mean(0),
             "sd": pooled.std(0, ddof=len(pooled) > 1),
-            **dict(zip(_QUANTILES, np.quantile(pooled, list(_QUANTILES.values()), axis=0), strict=True)),
+            **dict(zip(QUANTILES, np.quantile(pooled, list(QUANTILES.values()), axis=0), strict=True)),
         }
         if are_chains:
             checks = diagnose(draws)

@@ -11,9 +11,10 @@ from quivers.data.axes import object_of
 from quivers.data.dates import spell
 from quivers.errors import DataError
 from quivers.inference.prediction import Prediction
+from quivers.inference.summary import QUANTILES
+from quivers.model.arrows import input_keys
 
 Columns = dict[str, np.ndarray]
-_QUANTILES = {"5%": 0.05, "50%": 0.5, "95%": 0.95}
 
 
 def draws_table(prediction: Prediction, names: Sequence[str]) -> Columns:
@@ -38,8 +39,12 @@ def summary_table(prediction: Prediction, names: Sequence[str]) -> Columns:
         if labels := _labels_of(prediction, name):
             figures = {str(label): (draws == at).mean(0) for at, label in enumerate(labels)}
         else:
-            quantiles = np.quantile(np.sort(draws.T), list(_QUANTILES.values()), axis=1, overwrite_input=True)
-            figures = {"mean": draws.mean(0), "sd": draws.std(0), **dict(zip(_QUANTILES, quantiles, strict=True))}
+            quantiles = np.quantile(np.sort(draws.T), list(QUANTILES.values()), axis=1, overwrite_input=True)
+            figures = {
+                "mean": draws.mean(0),
+                "sd": draws.std(0, ddof=len(draws) > 1),
+                **dict(zip(QUANTILES, quantiles, strict=True)),
+            }
         columns |= {_unused(f"{name}_{figure}", list(columns)): values for figure, values in figures.items()}
     return columns
 
@@ -70,6 +75,8 @@ def _spread(prediction: Prediction, name: str, axes: Sequence[str]) -> np.ndarra
 def _predictors(prediction: Prediction, names: Sequence[str], axes: tuple[str, ...]) -> Columns:
     dataset, shape = prediction.binding.dataset, _shape(prediction, axes)
     widest = next(name for name in names if prediction.axes(name) == axes)
+    arrow = prediction.binding.morphism.arrow
+    inputs = dict(zip(input_keys(arrow), arrow.inputs, strict=True))
     columns: Columns = {}
     for key, values in dataset.values.items():
         need = prediction.binding.morphism.survey.needs[key]
@@ -83,7 +90,7 @@ def _predictors(prediction: Prediction, names: Sequence[str], axes: tuple[str, .
                     for at, column in enumerate(order)
                 }
             elif own.ndim == len(axes):
-                columns[key] = _as_written(prediction, key, own.ravel())
+                columns[inputs.get(key) or key] = _as_written(prediction, key, own.ravel())
     places = {}
     for axis, labels, at in zip(axes, prediction.labels(widest), np.indices(shape), strict=True):
         if len(axes) > 1 or not columns or not isinstance(labels, range):

@@ -12,7 +12,7 @@ FEWEST_DRAWS = 100
 # Where no weight is this many times the mean, the shape of their tail is that of rounding or of a harmless error.
 _LEVEL = 1.1
 # k knows nothing of scale, so it can be large where the weights hardly differ. This divergence overrules it.
-_CLOSE = 0.05
+_CLOSE = 0.04
 
 
 @dataclass(frozen=True)
