@@ -51,7 +51,11 @@ HIERARCHIES = {
 @pytest.mark.parametrize("name", HIERARCHIES)
 def test_new_coordinates_are_a_change_of_variables(name):
     statements, expected = HIERARCHIES[name]
-    plain = Posterior.of(model(f"{TOP}; {statements}; observe y : Row <- Normal(a[g], 0.5)").bind(None, DATA), "native")
+    assert_change_of_variables(f"{TOP}; {statements}; observe y : Row <- Normal(a[g], 0.5)", expected)
+
+
+def assert_change_of_variables(text, expected):
+    plain = Posterior.of(model(text).bind(None, DATA), "native")
     assert [each.site.name for each in coordinates.hierarchies_of(plain.binding)] == expected
     points = np.random.default_rng(0).normal(0, 0.5, (40, plain.dimension))
     for chosen in (coordinates.adapted(plain, points, 0), coordinates.non_centred(plain)):
@@ -124,6 +128,11 @@ def test_the_funnel_of_unknown_noise_is_explored_to_its_end(statements, shape):
     weights = special.softmax(density).sum(0)
     assert_mean(result["s"], weights @ grid)
     assert_mean((result["s"] < 0.05).double(), weights @ (grid < 0.05))
+
+
+def test_coordinates_that_follow_the_noise_are_a_change_of_variables():
+    statements = "sample u : J <- HalfNormal(tau); sample a : Row <- Normal(mu, 1); observe y : Row <- Normal(a, u[g])"
+    assert_change_of_variables(f"{TOP}; {statements}", ["u", "a"])
 
 
 def test_neals_funnel():

@@ -126,10 +126,11 @@ def hierarchies(density: Density) -> list[Hierarchy]:
             each = _as_noise(density, site, free) or _as_centred(site, free)
         is_usable = each and each.reads - {site.name} and not each.reads & indices
         found[site] = each if is_usable else None, _as_measured(density.model, site, free)
-    moved = {site.name for site, pair in found.items() if any(pair)}
+    # Two latents behind one observation would each be placed by the other.
+    shared = {site.name for site, (_, measured) in found.items() if measured}
     waiting = []
     for each, measured in found.values():
-        if measured and not any(node.free & moved for node in measured.evidence) and not measured.reads & indices:
+        if measured and not any(node.free & shared for node in measured.evidence) and not measured.reads & indices:
             each = measured
         if each:
             loc, scale, *evidence = density.over_coordinates([each.loc, each.scale, *each.evidence])

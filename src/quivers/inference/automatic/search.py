@@ -145,7 +145,7 @@ class Search:
 
     def _across_modes(self, latest: Attempt, found: Terrain) -> Attempt | None:
         """Weigh the modes. If only one then matters, sample it. Otherwise share the draws out, and stop."""
-        if time.monotonic() + WIDER**2 * latest.seconds < self.deadline:
+        if self._can_afford(2 * WIDER * latest.seconds):
             latest, found = self._in_every_mode(latest, found)
         plan, chains, random = latest.plan, latest.chains, self.scouts.random
         kept = modes.that_matter(weighing.weighed(found.kept, chains, plan.coordinates.posterior, random), chains)
