@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import json
 import shlex
 import sys
@@ -62,11 +61,11 @@ def threads(options: Namespace) -> None:
 def large_models(options: Namespace) -> None:
     command = shlex.join([options.peer_python or "", str(HERE / "peer_steps.py")])
     peers = (options.peer_python and report_of(command, "gradients")) or {}
-    heading("Large models", ["Model", "Gradient", "JAX", "Data", "Held while sampling", "Peak"])
+    heading("Large models", ["Model", "Gradient", "JAX", "Data", "Draws", "Peak of a default run"])
     for name, title in TITLES.items():
         own = report_of(shlex.join([sys.executable, __file__]), name)
         if own:
-            memory = (f"{own[key] / 1e6:,.0f} MB" for key in ("data", "held", "peak"))
+            memory = (f"{own[key] / 1e6:,.0f} MB" for key in ("data", "draws", "peak"))
             row(title, duration(own["gradient"]), duration(peers[name]) if name in peers else "–", *memory)
 
 
@@ -78,13 +77,13 @@ def _measure(name: str) -> dict[str, float]:
     Path("/proc/self/clear_refs").write_text("5")  # Restart the peak.
     before = resident("VmRSS")
     model = loads(SOURCES[name].replace("STEPS", str(len(data["y"])))).morphism
-    MCMC(num_warmup=2, num_samples=1, num_chains=1).run(model, None, data)
+    result = MCMC(seed=0).run(model, None, data)
+    peak = resident("VmHWM") - before
     posterior = Posterior.of(model.bind(None, data), "native")
     positions = np.random.default_rng(0).normal(0, 0.1, (10, posterior.dimension))
     gradient = seconds(lambda: posterior.evaluate(positions)) / len(positions)
-    gc.collect()
-    held, peak = resident("VmRSS") - before, resident("VmHWM") - before
-    return {"gradient": gradient, "data": sum(x.nbytes for x in data.values()), "held": held, "peak": peak}
+    draws = sum(x.nbytes for x in result.latents.values())
+    return {"gradient": gradient, "data": sum(x.nbytes for x in data.values()), "draws": draws, "peak": peak}
 
 
 if __name__ == "__main__":

@@ -84,6 +84,23 @@ def test_no_finite_start_names_the_statement_and_its_values(line, words):
         MCMC().run(program("sample theta <- Beta(2.0, 2.0)", line), None, {"y": [3.0, 50.0]})
 
 
+def test_no_finite_start_names_the_row_at_fault():
+    model = program("sample b <- Normal(0.0, 1.0)", "observe y : Row <- Normal(b * log(x), 1.0)")
+    with pytest.raises(InferenceError, match="1 of its values failed at every try, the first at Row 2"):
+        MCMC().run(model, None, {"x": [1.0, 2.0, -3.0, 4.0], "y": [1.0, 2.0, 3.0, 4.0]})
+
+
+def test_wide_draws_are_judged_and_summarised_in_blocks(monkeypatch):
+    model = program("sample s <- HalfNormal(1.0)", "sample a : Row <- Normal(0, 1)", "observe y : Row <- Normal(a, s)")
+    results = []
+    for values in (10**6, 500):
+        monkeypatch.setattr("quivers.inference.named._BLOCK_VALUES", values)
+        with pytest.warns(ConvergenceWarning):
+            result = MCMC(num_samples=40, seed=0).run(model, None, {"y": np.linspace(-3, 3, 7)})
+        results.append((result.warnings, result.summary().table()))
+    assert results[0] == results[1]
+
+
 @pytest.mark.parametrize("step", ["where(Row > tau, 5.0, 1.0)", "1.0 + (Row >= tau)", "1.0 + floor(tau)"])
 def test_a_latent_used_only_in_a_step_points_to_marginalize(step):
     model = program("sample tau <- Uniform(0.0, 3.0)", f"observe y : Row <- Poisson({step})")

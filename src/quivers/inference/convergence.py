@@ -81,19 +81,17 @@ def examine(draws: Draws, chains: Chains, kernel: NUTSKernel) -> Findings:
         return Findings(*counts)
     if (chains.positions[:, 0] == chains.positions[:, -1]).all(1).any() and chains.positions.shape[2]:
         return Findings(*counts, is_frozen=True)
-    columns = draws.columns(names)
-    doubtful = diagnostics.doubtful(columns, MAX_R_HAT, MIN_ESS_PER_CHAIN * draws.shape[0])
-    r_hat, ess = diagnostics.r_hat_and_ess(columns[:, :, doubtful])
-    # A constant element, such as the corner of a Cholesky factor, has neither.
+    r_hat, ess = np.hstack([_doubts(block) for block in draws.blocks(names)])
     if np.isnan(ess).all():
         return Findings(*counts)
     elements = [element for name in names for element in draws.element_names(name)]
     highest, fewest = np.nan_to_num(r_hat).argmax(), np.nanargmin(ess)
-    return Findings(
-        *counts,
-        False,
-        float(r_hat[highest]),
-        elements[doubtful[highest]],
-        float(ess[fewest]),
-        elements[doubtful[fewest]],
-    )
+    return Findings(*counts, False, float(r_hat[highest]), elements[highest], float(ess[fewest]), elements[fewest])
+
+
+def _doubts(columns: np.ndarray) -> np.ndarray:
+    """R-hat and ESS. They are NaN if a quick estimate clears the element, or if it is constant."""
+    doubtful = diagnostics.doubtful(columns, MAX_R_HAT, MIN_ESS_PER_CHAIN * len(columns))
+    found = np.full((2, columns.shape[2]), np.nan)
+    found[:, doubtful] = diagnostics.r_hat_and_ess(columns[:, :, doubtful])
+    return found

@@ -39,14 +39,17 @@ class Draws(NamedDraws):
 
     @staticmethod
     def at(binding: Binding, positions: np.ndarray, seed: int) -> Draws:
-        """From unconstrained positions, of shape (chains, draws, dimension)."""
+        """From unconstrained positions, of shape (chains, draws, dimension), which must not change later."""
         chains, draws, dimension = positions.shape
         params = {array: value.detach().clone() for array, value in binding.param_values().items()}
         density = binding.density
-        rows = torch.from_numpy(positions.reshape(chains * draws, dimension)).to(binding.device)
+        rows = torch.from_numpy(positions).reshape(chains * draws, dimension).contiguous().to(binding.device)
         coordinates = dict(zip(density.coordinates, split(rows, [a.axes for a in density.coordinates]), strict=True))
-        values = binding.compute(density.latents, coordinates | params, chains * draws)
-        latents = {site.name: value for site, value in zip(binding.model.latents, values, strict=True)}
+        # A latent that needs no transform and makes up most of the positions stays in their memory.
+        shared = {array: x for array, x in coordinates.items() if 2 * x.numel() > rows.numel()}
+        others = [array for array in density.latents if array not in shared]
+        values = shared | dict(zip(others, binding.compute(others, coordinates | params, len(rows)), strict=True))
+        latents = {site.name: values[a] for site, a in zip(binding.model.latents, density.latents, strict=True)}
         return Draws(binding, (chains, draws), latents, {a.node.attr: value for a, value in params.items()}, seed)
 
     @cached_property

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 from torch import Tensor
@@ -15,6 +15,8 @@ from quivers.errors import InferenceError, nearest
 from quivers.inference.summary import MOST_SHOWN, Summary
 from quivers.ir import Array, Axis
 from quivers.morphism import Binding
+
+_BLOCK_VALUES = 2**19
 
 
 class UnknownName(InferenceError, KeyError):
@@ -72,6 +74,18 @@ class NamedDraws(ABC):
         columns = [self[name].reshape(*self.shape, -1).numpy(force=True) for name in names]
         return columns[0] if len(columns) == 1 else np.concatenate([np.empty((*self.shape, 0)), *columns], 2)
 
+    def blocks(self, names: Sequence[str]) -> Iterator[np.ndarray]:
+        """`columns`, in pieces that are small enough to copy."""
+        step = max(_BLOCK_VALUES // self.count, 1)
+        if sum(map(self._size, names)) <= step:
+            yield self.columns(names)
+            return
+        for columns in (self.columns([name]) for name in names):
+            yield from (columns[:, :, start : start + step] for start in range(0, columns.shape[2], step))
+
+    def _size(self, name: str) -> int:
+        return math.prod(axis.size for axis in self._array(name).axes)
+
     @property
     def main_names(self) -> list[str]:
         """The latents, and the indices that are shared by a whole block."""
@@ -84,10 +98,10 @@ class NamedDraws(ABC):
             raise InferenceError("There are no draws to summarise: sampling stopped during warm-up.")
         names = self.main_names if names is None else [names] if isinstance(names, str) else names
         elements = [element for name in names for element in self.element_names(name)]
-        return self._summarised(elements, self.columns(names))
+        return self._summarised(elements, self.blocks(names))
 
-    def _summarised(self, elements: Sequence[str], draws: np.ndarray) -> Summary:
-        return Summary(elements, draws, self.warnings, self.converged, are_chains=False)
+    def _summarised(self, elements: Sequence[str], blocks: Iterable[np.ndarray]) -> Summary:
+        return Summary(elements, blocks, self.warnings, self.converged, are_chains=False)
 
     def __repr__(self) -> str:
         if not self.count:
@@ -107,12 +121,12 @@ class NamedDraws(ABC):
 
     def _brief(self) -> tuple[Summary, int]:
         """A summary of as many first elements of each variable as a display has room for, and how many are left."""
-        sizes = {name: math.prod(map(len, self.labels(name))) for name in self.main_names}
+        sizes = {name: self._size(name) for name in self.main_names}
         names = list(sizes)[:MOST_SHOWN]
         most = max(n for n in range(1, MOST_SHOWN + 1) if sum(min(sizes[name], n) for name in names) <= MOST_SHOWN)
         elements = [element for name in names for element in self.element_names(name, most)]
         draws = np.concatenate([np.empty((*self.shape, 0)), *(self.columns([name])[:, :, :most] for name in names)], 2)
-        return self._summarised(elements, draws), sum(sizes.values()) - len(elements)
+        return self._summarised(elements, [draws]), sum(sizes.values()) - len(elements)
 
     def _array(self, name: str) -> Array:
         named = self.binding.model.named

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -99,9 +99,9 @@ class Result(Draws):
             return f"{self.count:,} draws from an approximation by {self.method.upper()}"
         return f"{self.shape[0]} chain{'s' * (self.shape[0] != 1)} of {self.shape[1]:,} draws by NUTS"
 
-    def _summarised(self, elements: Sequence[str], draws: np.ndarray) -> Summary:
+    def _summarised(self, elements: Sequence[str], blocks: Iterable[np.ndarray]) -> Summary:
         """R-hat and ESS say nothing of an approximation, so only NUTS has them."""
-        return Summary(elements, draws, self.warnings, self.converged, self.method == "nuts")
+        return Summary(elements, blocks, self.warnings, self.converged, self.method == "nuts")
 
     def predict(self, data: Any = None, x: Any = None, **options: Any) -> Any:
         """Short for `Predictive(model, result)(x, data)`. It takes the options of both."""

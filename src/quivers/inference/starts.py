@@ -10,9 +10,10 @@ import torch
 
 from quivers import ir
 from quivers.backends.torch_lowering import to_sorted
-from quivers.errors import InferenceError, Span
+from quivers.errors import InferenceError
 from quivers.inference.posterior import Posterior
 from quivers.inference.randomness import seeded
+from quivers.inference.zero_density import explain_zero_density
 from quivers.ir import Array
 from quivers.model.sites import Site
 from quivers.morphism.binding import as_variables
@@ -97,41 +98,3 @@ def _from_priors(
     in_box = sum(ir.count(free.axes) for site, free in pairs if site not in drawn)
     positions = np.hstack([np.empty((count, 0)), *(x.reshape(count, -1).numpy(force=True) for x in boxed.values())])
     return positions, log_prior - in_box * math.log(2 * radius)
-
-
-def explain_zero_density(posterior: Posterior, positions: np.ndarray, problem: str) -> InferenceError:
-    """Name the statement that fails at most of these positions, and the values at one of them."""
-    binding, density = posterior.binding, posterior.binding.density
-    latents = binding.compute(density.latents, posterior.inputs(positions) | binding.param_values(), len(positions))
-    values = {site.value: value for site, value in zip(binding.model.latents, latents, strict=True)}
-    variables = binding.params() | as_variables(values)
-    faults: list[tuple[torch.Tensor, Span, str, ir.Node]] = []
-    with torch.no_grad():
-        for each in density.latent_requirements:
-            [holds] = binding.evaluator.run([each.holds], variables)
-            faults.append((holds == 0, each.span, each.text, each.holds))
-        for factor in density.marginal.factors:
-            [terms] = binding.evaluator.run([factor.terms.node], variables)
-            faults.append(
-                (
-                    ~terms.isfinite(),
-                    factor.span,
-                    "This statement gives zero or undefined probability",
-                    factor.terms.node,
-                )
-            )
-    failing = [bad.reshape(len(bad), -1).any(1).expand(len(positions)) for bad, _, _, _ in faults]
-    worst = int(np.argmax([int(bad.sum()) for bad in failing]))
-    bad, (_, span, text, node) = failing[worst], faults[worst]
-    if not bad.any():
-        return InferenceError(f"{problem} and gradient.", hint="Look for `sqrt`, `log` or `**` of a value that is 0.")
-    row = int(bad.to(torch.uint8).argmax())
-    shown = [
-        f"{array.node.attr} = {np.array2string(value[row].numpy(force=True), precision=4, threshold=6, separator=', ')}"
-        for array, value in values.items()
-        if array.node.attr in node.free
-    ]
-    example = f"It fails at {', '.join(shown)}. " if shown else ""
-    return InferenceError(
-        f"{problem}. {text}.", span, f"{example}Check that the priors allow values that fit the data."
-    )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -24,22 +24,15 @@ class Summary(Mapping[str, dict[str, float]]):
     def __init__(
         self,
         names: Sequence[str],
-        draws: np.ndarray,
+        blocks: Iterable[np.ndarray],
         warnings: Sequence[str] = (),
         converged: bool = True,
         are_chains: bool = True,
     ) -> None:
-        """`draws` has shape (chains, draws, elements). Only Markov chains get diagnostics: any others would pass."""
+        """Each block holds the draws of the next elements, of shape (chains, draws, elements)."""
         self.warnings, self.converged = list(warnings), converged
-        pooled = draws.reshape(math.prod(draws.shape[:2]), len(names))
-        columns = {
-            "mean": pooled.mean(0),
-            "sd": pooled.std(0, ddof=len(pooled) > 1),
-            **dict(zip(QUANTILES, np.quantile(pooled, list(QUANTILES.values()), axis=0), strict=True)),
-        }
-        if are_chains:
-            checks = diagnose(draws)
-            columns.update(mcse=checks.mcse_mean, ess=checks.ess_bulk, ess_tail=checks.ess_tail, r_hat=checks.r_hat)
+        parts = [_figures(draws, are_chains) for draws in blocks]
+        columns = {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
         rows = np.stack(list(columns.values()), 1).tolist()
         self._rows = {name: dict(zip(columns, row, strict=True)) for name, row in zip(names, rows, strict=True)}
         self._columns = list(columns)
@@ -83,6 +76,20 @@ class Summary(Mapping[str, dict[str, float]]):
 
 def _more(count: int) -> list[str]:
     return [f"{count:,} more rows are not shown: print `.summary()` for all."] if count else []
+
+
+def _figures(draws: np.ndarray, are_chains: bool) -> dict[str, np.ndarray]:
+    """Only Markov chains get diagnostics: any other draws would pass."""
+    pooled = draws.reshape(math.prod(draws.shape[:2]), draws.shape[2])
+    figures = {
+        "mean": pooled.mean(0),
+        "sd": pooled.std(0, ddof=len(pooled) > 1),
+        **dict(zip(QUANTILES, np.quantile(pooled, list(QUANTILES.values()), axis=0), strict=True)),
+    }
+    if are_chains:
+        checks = diagnose(draws)
+        figures.update(mcse=checks.mcse_mean, ess=checks.ess_bulk, ess_tail=checks.ess_tail, r_hat=checks.r_hat)
+    return figures
 
 
 def _cells(row: Mapping[str, float]) -> list[str]:

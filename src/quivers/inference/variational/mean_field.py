@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-import numba
 import numpy as np
 from numba.extending import register_jitable
+
+from quivers.backends.compilation import on_arrays
 
 
 @register_jitable
@@ -38,7 +39,7 @@ def loss_and_gradient(
     return (loss if math.isfinite(loss + gradient.sum()) else math.nan), gradient
 
 
-@numba.njit(cache=True, nogil=True, error_model="numpy")
+@on_arrays
 def adam_steps(
     density: Callable[..., None],
     memory: tuple[int, int],

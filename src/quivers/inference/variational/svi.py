@@ -20,7 +20,6 @@ from quivers.inference.models import Model, as_morphism
 from quivers.inference.nuts.kernel import require_count
 from quivers.inference.posterior import NativePosterior, check_backend
 from quivers.inference.randomness import seed_from_torch
-from quivers.inference.starts import explain_zero_density
 from quivers.inference.variational.adam import FlatAdam
 from quivers.inference.variational.custom import CustomGuide
 from quivers.inference.variational.diagnosis import FEWEST_DRAWS, Diagnosis
@@ -31,6 +30,7 @@ from quivers.inference.variational.minibatch import Minibatch
 from quivers.inference.variational.objectives import ELBO, ImportanceWeightedELBO
 from quivers.inference.variational.points import AutoDelta
 from quivers.inference.variational.settling import Convergence, Settling
+from quivers.inference.zero_density import explain_zero_density
 from quivers.morphism import Binding, Morphism
 
 _REDRAWS = 20
