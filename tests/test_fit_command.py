@@ -4,6 +4,7 @@ import json
 import runpy
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import pytest
 from click.testing import CliRunner
@@ -82,6 +83,12 @@ def test_bad_input_gives_a_short_message(tmp_path, source, table, words):
     assert (outcome.exit_code, outcome.stdout) == (1, "")
     assert words in outcome.stderr
     assert len(outcome.stderr.splitlines()) < 8
+
+
+def test_ctrl_c_before_any_draw(monkeypatch):
+    monkeypatch.setattr("quivers.inference.fitting.fit", Mock(side_effect=KeyboardInterrupt))
+    outcome = fit(MODEL, DATA)
+    assert (outcome.exit_code, outcome.output) == (130, "Interrupted.\n")
 
 
 def test_help_imports_nothing_heavy():

@@ -14,8 +14,6 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-from quivers.backends.alignment import aligned_zeros as aligned_zeros
-
 Address = int
 LANES = 4
 DOUBLE_BYTES = 8

@@ -13,10 +13,11 @@ from quivers.backends.torch_lowering import Evaluator
 from quivers.changepoint.default import DefaultOutline
 from quivers.changepoint.hazards import Hazard, as_hazard
 from quivers.changepoint.lattice import Lattice
-from quivers.changepoint.program import Outline, as_morphism
+from quivers.changepoint.program import Outline
 from quivers.changepoint.program_model import ProgramModel
 from quivers.changepoint.recursion import Recursion
 from quivers.changepoint.segment_model import rows_from_start
+from quivers.dsl.models import as_morphism
 from quivers.errors import QuiversError
 
 # Segments less probable than this add nothing to the gradient.

@@ -18,7 +18,8 @@ from quivers.changepoint.lattice import Lattice
 from quivers.changepoint.program import Outline
 from quivers.changepoint.segment_model import rows_from_start
 from quivers.changepoint.transport import sent_by_value
-from quivers.errors import QuiversError
+from quivers.randomness import seed_or_default
+from quivers.settings import require_count
 
 
 @sent_by_value
@@ -59,10 +60,7 @@ class Segmentation:
 
     def sample(self, count: int = 1, seed: int | None = None) -> list[list[int]]:
         """Posterior draws of the change points."""
-        from quivers.inference.randomness import seed_or_default  # slow to import, and detection needs none of it
-
-        if not isinstance(count, int) or count < 0:
-            raise QuiversError(f"The number of draws must be a whole number from 0, not {count!r}.")
+        require_count("count", count, 0)
         return self.lattice.sample(count, np.random.default_rng(seed_or_default(seed)))
 
     def plot(self, path: Any = None, times: Any = None, title: str | None = None) -> Any:

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from quivers.atomic import replacing
 from quivers.changepoint.compiled.smoothing import entries
 from quivers.changepoint.lattice import Lattice
 from quivers.errors import QuiversError
+from quivers.figures import render
 from quivers.text import printable
 
 if TYPE_CHECKING:
@@ -25,29 +25,11 @@ _ACCENT = "#c2352b"
 
 
 def plot(result: Segmentation, path: Any, times: Any, title: str | None) -> Any:
-    try:
-        import matplotlib
-    except ImportError:
-        raise QuiversError("Plots need Matplotlib.", hint="Install it: pip install matplotlib") from None
     count = len(result.probability)
     labels = range(count) if times is None else times.tolist() if hasattr(times, "tolist") else list(times)
     if len(labels) != count:
         raise QuiversError(f"There are {count:,} values but {len(labels):,} times.")
-    # Dollar signs in the user's text are not mathematics.
-    with matplotlib.rc_context({"text.parse_math": False, "text.usetex": False}):
-        figure = _draw(result, labels, title)
-        if path is not None:
-            _save(figure, path)
-    return figure
-
-
-def _save(figure: Any, path: Any) -> None:
-    with replacing(path) as draft:
-        try:
-            # Without a format, Matplotlib would add a suffix to a name that has none.
-            figure.savefig(draft, dpi=130, format=draft.suffix[1:] or "png")
-        except (ValueError, RuntimeError) as error:
-            raise QuiversError(f"Cannot write {path}: {error}.") from None
+    return render(lambda: _draw(result, labels, title), path)
 
 
 def _draw(result: Segmentation, labels: Any, title: str | None) -> Any:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import weakref
 from collections.abc import Mapping
 from dataclasses import replace
-from os import PathLike
 from typing import Any
 
 import numpy as np
@@ -18,8 +17,8 @@ from quivers.changepoint.translation import translate
 from quivers.data import Dataset, Need, align
 from quivers.data.containers import is_frame, to_column
 from quivers.data.keys import keys_of, match_keys, names_read
-from quivers.dsl import Program, load
-from quivers.errors import DataError, QuiversError
+from quivers.dsl.models import as_morphism
+from quivers.errors import DataError
 from quivers.ir.functions import stack
 from quivers.model.arrows import build_model
 from quivers.model.builder import Builder, Shapes
@@ -29,16 +28,6 @@ from quivers.morphism import Morphism
 # The size of the time axis, which rows do not have, and of any other that data have yet to give.
 _STAND_IN = 2
 _translations: weakref.WeakKeyDictionary[Morphism, dict[Any, tuple[Recursion, Rows]]] = weakref.WeakKeyDictionary()
-
-
-def as_morphism(model: Any) -> Morphism:
-    """A morphism, a loaded program or the path of one."""
-    model = load(model) if isinstance(model, str | PathLike) else model
-    model = model.morphism if isinstance(model, Program) else model
-    if not isinstance(model, Morphism):
-        hint = 'Pass `load("segment.qvr").morphism`, or leave it out for the default model.'
-        raise QuiversError(f"The model must be a program, not {type(model).__name__}.", hint=hint)
-    return model
 
 
 class Outline:

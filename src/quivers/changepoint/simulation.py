@@ -20,9 +20,10 @@ from quivers.changepoint.program_model import ProgramModel
 from quivers.changepoint.rowwise import AGE
 from quivers.changepoint.translation import on_one_row
 from quivers.changepoint.transport import sent_by_value
-from quivers.errors import QuiversError
 from quivers.model.sites import Site
 from quivers.morphism.simulation import draw
+from quivers.randomness import seed_or_default, seeded
+from quivers.settings import require_count
 
 
 @sent_by_value
@@ -37,10 +38,7 @@ class Simulation:
 
 def simulate(model: Any, length: int, hazard: Any = None, data: Any = None, seed: int | None = None) -> Simulation:
     """`data` holds the program's other columns, by name. A program that reads its own `prev` starts from zeros."""
-    from quivers.inference.randomness import seed_or_default, seeded  # slow to import, and detection needs none of it
-
-    if not isinstance(length, int) or length < 1:
-        raise QuiversError(f"The length must be a whole number from 1, not {length!r}.")
+    require_count("length", length, 1)
     outline = Outline(model)
     named = outline.unobserved(data, length)
     fitted = outline.fit_to(named)

@@ -8,6 +8,7 @@ import click
 
 from quivers.cli.calibrate import calibrate
 from quivers.cli.check import check
+from quivers.cli.common import INTERRUPTED
 from quivers.cli.detect import detect
 from quivers.cli.fit import fit
 from quivers.cli.predict import predict, simulate
@@ -21,6 +22,9 @@ class _Commands(click.Group):
             return super().invoke(ctx)
         except QuiversError as error:
             raise click.ClickException(str(error)) from None
+        except KeyboardInterrupt:
+            click.echo("Interrupted.", err=True)
+            ctx.exit(INTERRUPTED)
 
 
 @click.group(

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from quivers.cli.common import FILE, MODEL, OUTPUT, echo_json, plain_warnings, refuse_overwriting
+from quivers.cli.common import FILE, MODEL, OUTPUT, echo_json, input_of, plain_warnings, refuse_overwriting
 
 NOT_CALIBRATED = 3
 
@@ -27,10 +27,14 @@ def calibrate(model: Path, data: tuple[Path, ...], as_json: bool, plot: Path | N
     do not, it says why and exits with status 3.
     """
     refuse_overwriting([plot], [model, *data])
+    from quivers.data import read_data
+    from quivers.dsl import load
     from quivers.inference import calibration
 
+    morphism = load(model).morphism
     with plain_warnings():
-        result = calibration.calibrate(model, list(data) or None, **options)
+        table = read_data(data)
+        result = calibration.calibrate(morphism, table, x=input_of(morphism, table), **options)
         if as_json:
             echo_json(result.as_dict())
         else:

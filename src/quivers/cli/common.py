@@ -19,6 +19,7 @@ from quivers.errors import ConvergenceWarning, DataError, QuiversError, nearest
 if TYPE_CHECKING:
     from quivers.morphism import Morphism
 
+INTERRUPTED = 130
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 

@@ -7,9 +7,19 @@ from typing import Any
 
 import click
 
-from quivers.cli.common import FILE, MODEL, OUTPUT, check_shown, echo_json, input_of, plain_warnings, refuse_overwriting
+from quivers.cli.common import (
+    FILE,
+    INTERRUPTED,
+    MODEL,
+    OUTPUT,
+    check_shown,
+    echo_json,
+    input_of,
+    plain_warnings,
+    refuse_overwriting,
+)
 
-NOT_CONVERGED, _INTERRUPTED = 3, 130
+NOT_CONVERGED = 3
 
 
 @click.command()
@@ -53,8 +63,10 @@ def fit(
             result = fitting.fit(morphism, table, x=input_of(morphism, table), **options)
             status = 0 if result.converged else NOT_CONVERGED
         except Interrupted as interruption:
+            if not interruption.result.count:
+                raise
             click.echo("Interrupted: this summarises only the finished draws.", err=True)
-            result, status = interruption.result, _INTERRUPTED
+            result, status = interruption.result, INTERRUPTED
         for note in result.notes:
             click.echo(note, err=True)
         rows = result.summary(show or None)

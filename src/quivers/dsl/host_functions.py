@@ -16,6 +16,7 @@ from quivers.dsl.scope import Context
 from quivers.errors import CheckError
 from quivers.ir import Axes
 from quivers.model.values import Use, Value, derived, spell
+from quivers.randomness import seeded
 
 
 def call_host_function(context: Context, call: s.Call, arguments: Sequence[Value]) -> Value:
@@ -71,7 +72,7 @@ def _result_shape(function: Callable[..., Any], shapes: Sequence[tuple[int, ...]
     try:
         for part in modes:
             part.training = False
-        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        with torch.no_grad(), seeded(0, device or torch.device("cpu")):
             return tuple(call_host(function, [torch.zeros(shape, device=device) for shape in shapes]).shape)
     finally:
         for part, mode in modes.items():

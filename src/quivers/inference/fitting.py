@@ -8,16 +8,16 @@ from concurrent.futures import Executor
 from typing import Any
 
 from quivers.data import read_data
+from quivers.dsl.models import Model, as_morphism
 from quivers.errors import ConvergenceWarning, InferenceError, nearest
 from quivers.inference.automatic.params import learn_params
 from quivers.inference.automatic.search import Search
 from quivers.inference.mcmc import posterior_to_sample
-from quivers.inference.models import Model, as_morphism
 from quivers.inference.nuts import NUTSKernel
-from quivers.inference.nuts.kernel import require_count
-from quivers.inference.randomness import seed_or_default
 from quivers.inference.result import Result
 from quivers.inference.sampling import Workers
+from quivers.randomness import seed_or_default
+from quivers.settings import require_count, require_positive
 
 METHODS = ("nuts", "svi")
 
@@ -48,8 +48,7 @@ def fit(
     """
     if method not in METHODS:
         raise InferenceError(f"`method` must be one of {METHODS}, not {method!r}.", hint=nearest(str(method), METHODS))
-    if not isinstance(max_seconds, int | float) or not max_seconds > 0:
-        raise InferenceError(f"`max_seconds` must be a positive number, not {max_seconds!r}.")
+    require_positive("max_seconds", max_seconds, may_be_infinite=True)
     if guide != "auto" and method != "svi":
         raise InferenceError('A `guide` needs `method="svi"`.')
     require_count("num_chains", num_chains, 2)

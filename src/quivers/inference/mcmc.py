@@ -6,17 +6,17 @@ import warnings
 from concurrent.futures import Executor
 from typing import Any
 
+from quivers.dsl.models import Model, as_morphism
 from quivers.errors import ConvergenceWarning, InferenceError
 from quivers.inference.convergence import examine
 from quivers.inference.draws import Draws
-from quivers.inference.models import Model, as_morphism
 from quivers.inference.nuts import DEFAULT_WARMUP, NUTSKernel
-from quivers.inference.nuts.kernel import require_count
 from quivers.inference.posterior import Posterior, check_backend
-from quivers.inference.randomness import seed_or_default
 from quivers.inference.result import Result, Run
 from quivers.inference.sampling import Workers
 from quivers.inference.starts import choose_starts
+from quivers.randomness import seed_or_default
+from quivers.settings import require_count
 
 _REMEDY = "`quivers.fit` repairs this, or raise `target_accept`, or write a hierarchy as `mu + tau * z`."
 

@@ -15,7 +15,6 @@ from quivers.data.extension import Extension
 from quivers.errors import DataError, InferenceError
 from quivers.inference.draws import Draws
 from quivers.inference.named import NamedDraws
-from quivers.inference.randomness import seeded
 from quivers.ir import Array, Axis, graph
 from quivers.model.limits import check_draws
 from quivers.model.pointwise import pointwise
@@ -23,6 +22,7 @@ from quivers.model.rows import roots_of
 from quivers.model.sites import Site
 from quivers.morphism.holding import Holding
 from quivers.morphism.simulation import Known, simulate
+from quivers.randomness import seeded
 
 # Small enough for the cache. A recurrence pays for each row of each chunk, so its chunks are larger.
 _CHUNK_ELEMENTS, _STEPPED_CHUNK_ELEMENTS = 2**20, 2**24

@@ -10,17 +10,17 @@ import numpy as np
 from quivers.data import read_data
 from quivers.data.extension import Extension, Training
 from quivers.data.keys import keys_of, match_keys, names_read
+from quivers.dsl.models import Model, as_morphism
 from quivers.errors import DataError, InferenceError, nearest
 from quivers.inference.draws import Draws
-from quivers.inference.models import Model, as_morphism
-from quivers.inference.nuts.kernel import require_count
 from quivers.inference.prediction import Prediction
-from quivers.inference.randomness import seed_or_default, seeded
 from quivers.ir import graph
 from quivers.model.rows import is_sequence, roots_of, row_objects, rows_remembered
 from quivers.morphism import Binding, Morphism
 from quivers.morphism.arguments import Inputs
 from quivers.morphism.holding import Holding, bind_holding, held_reductions
+from quivers.randomness import seed_or_default, seeded
+from quivers.settings import require_count
 
 _DEFAULT_SAMPLES = 1000
 

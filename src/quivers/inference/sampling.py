@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from concurrent.futures import Executor
+from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
 from pickle import PicklingError
 from typing import Any
@@ -49,15 +51,22 @@ class Workers:
             for number, start in enumerate(starts)
         ]
         try:
-            return _side_by_side([future.result() for future in futures])
-        except (PicklingError, AttributeError) as error:
-            if "pickle" not in str(error) and "local object" not in str(error):
-                raise
-            hint = "Define the program's functions at the top level of a module, or leave out `executor`."
-            raise InferenceError(f"The model cannot be sent to another process: {error}", hint=hint) from error
+            with sending_the_model():
+                return _side_by_side([future.result() for future in futures])
         finally:
             for future in futures:
                 future.cancel()
+
+
+@contextmanager
+def sending_the_model() -> Iterator[None]:
+    try:
+        yield
+    except (PicklingError, AttributeError) as error:
+        if "pickle" not in str(error) and "local object" not in str(error):
+            raise
+        hint = "Define the program's functions at the top level of a module, or leave out `executor`."
+        raise InferenceError(f"The model cannot be sent to another process: {error}", hint=hint) from error
 
 
 def _one_chain(

@@ -12,12 +12,12 @@ from quivers import ir
 from quivers.backends.torch_lowering import to_sorted
 from quivers.errors import InferenceError
 from quivers.inference.posterior import Posterior
-from quivers.inference.randomness import seeded
 from quivers.inference.zero_density import explain_zero_density
 from quivers.ir import Array
 from quivers.model.sites import Site
 from quivers.morphism.binding import as_variables
 from quivers.morphism.simulation import draw
+from quivers.randomness import seeded
 
 # So many candidates, where they take no more than so many operations. Even the costly ones are little beside a run.
 _BUDGETS = ((2048, 1e8), (512, 2e10), (16, math.inf))

@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from scipy import stats
 
-from quivers.atomic import replacing
-from quivers.errors import QuiversError
+from quivers.figures import render
 from quivers.inference.calibration.ranks import LOG_LIKELIHOOD
 from quivers.inference.export.panels import ALERT
 from quivers.text import printable
@@ -26,20 +25,7 @@ _BAND_LEVEL = 0.01
 
 
 def plot(calibration: Calibration, path: str | os.PathLike[str] | None) -> Any:
-    try:
-        import matplotlib
-    except ImportError:
-        raise QuiversError("Plots need Matplotlib.", hint="Install it: pip install matplotlib") from None
-    # Dollar signs in the user's labels are not mathematics.
-    with matplotlib.rc_context({"text.parse_math": False, "text.usetex": False, "font.size": 9}):
-        figure = _draw(calibration)
-        if path is not None:
-            with replacing(path) as draft:
-                try:
-                    figure.savefig(draft, format=draft.suffix[1:] or "png", dpi=110)
-                except (ValueError, RuntimeError) as error:
-                    raise QuiversError(f"Cannot write {path}: {error}.") from None
-    return figure
+    return render(lambda: _draw(calibration), path)
 
 
 def _draw(calibration: Calibration) -> Any:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
+from quivers.dsl.models import Model, as_morphism
 from quivers.errors import InferenceError, QuiversError
 from quivers.inference.automatic.search import Search
 from quivers.inference.calibration.ranks import LOG_LIKELIHOOD, quantities, ranks
@@ -18,15 +19,14 @@ from quivers.inference.calibration.replications import Replications
 from quivers.inference.calibration.verdict import FEWEST_REPLICATIONS, Calibration
 from quivers.inference.convergence import examine
 from quivers.inference.draws import Draws
-from quivers.inference.fitting import Model, as_morphism
 from quivers.inference.mcmc import MCMC, Interrupted
 from quivers.inference.nuts import NUTSKernel
-from quivers.inference.nuts.kernel import require_count
 from quivers.inference.posterior import Posterior
-from quivers.inference.randomness import seed_or_default
-from quivers.inference.sampling import Workers
+from quivers.inference.sampling import Workers, sending_the_model
 from quivers.inference.starts import choose_starts
 from quivers.morphism import Binding
+from quivers.randomness import seed_or_default
+from quivers.settings import require_count, require_fraction, require_positive
 
 _CHAINS, _FIRST_DRAWS = 4, 500
 # Another process compiles the model once for each task, so a task holds this many replications.
@@ -90,10 +90,8 @@ def calibrate(
     require_count("replications", replications, FEWEST_REPLICATIONS)
     if num_threads is not None:
         require_count("num_threads", num_threads, 1)
-    if not isinstance(level, float) or not 0 < level < 1:
-        raise InferenceError(f"`level` must lie strictly between 0 and 1, not {level!r}.")
-    if not isinstance(max_seconds, int | float) or not max_seconds > 0:
-        raise InferenceError(f"`max_seconds` must be a positive number, not {max_seconds!r}.")
+    require_fraction("level", level)
+    require_positive("max_seconds", max_seconds, may_be_infinite=True)
     if not isinstance(mcmc, MCMC | None):
         raise InferenceError(f"`mcmc` must be an `MCMC()`, not a {type(mcmc).__name__}.")
     Workers(executor=executor)  # for its errors
@@ -112,8 +110,9 @@ def _outcomes(simulated: Replications, method: Method, executor: Executor | None
         yield from map(partial(_outcome, simulated, method), range(len(simulated)))
         return
     parts = (simulated[start : start + _PER_TASK] for start in range(0, len(simulated), _PER_TASK))
-    for outcomes in executor.map(partial(_task, method), parts):
-        yield from outcomes
+    with sending_the_model():
+        for outcomes in executor.map(partial(_task, method), parts):
+            yield from outcomes
 
 
 def _task(method: Method, simulated: Replications) -> list[Outcome]:

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import io
 import math
 import os
 import textwrap
 from collections.abc import Callable, Sequence
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from quivers.atomic import replacing
 from quivers.errors import InferenceError, QuiversError
+from quivers.figures import render
 from quivers.inference.export import panels
 from quivers.inference.summary import NOT_CONVERGED
 from quivers.text import printable
@@ -25,35 +23,15 @@ if TYPE_CHECKING:
 _MOST_VARIABLES, _MOST_CHECKS = 10, 3
 # Replicates of the data are drawn until there are about this many values, within these bounds.
 _PREDICTED_VALUES, _FEWEST_REPLICATES, _MOST_REPLICATES = 10**7, 20, 400
-_WIDTH, _ROW_HEIGHT, _LINE_HEIGHT, _DPI = 11.0, 1.9, 0.2, 110
+_WIDTH, _ROW_HEIGHT, _LINE_HEIGHT = 11.0, 1.9, 0.2
 
 Panel = Callable[[Any], None]
 
 
 def plot(result: Result, path: str | os.PathLike[str] | None, names: Sequence[str] | str | None) -> Any:
-    try:
-        import matplotlib
-        from matplotlib.backend_bases import FigureCanvasBase
-    except ImportError:
-        raise QuiversError("Plots need Matplotlib.", hint="Install it: pip install matplotlib") from None
     if not result.count:
         raise InferenceError("There are no draws to plot: sampling stopped during warm-up.")
-    kind = Path(path or "").suffix[1:].lower() or "png"
-    if kind not in FigureCanvasBase.get_supported_filetypes():
-        raise QuiversError(f"Cannot write {path}: `.{kind}` is not a kind of picture.", hint="Use .png, .pdf or .svg.")
-    # Dollar signs in the user's labels are not mathematics.
-    with matplotlib.rc_context({"text.parse_math": False, "text.usetex": False, "font.size": 9}):
-        figure = _draw(result, [names] if isinstance(names, str) else names)
-        if path is not None:
-            with replacing(path) as temporary:
-                figure.savefig(temporary, format=kind, dpi=_DPI)
-    figure._repr_png_ = partial(_png, figure)  # A notebook shows figures by itself only once pyplot is in use.
-    return figure
-
-
-def _png(figure: Any) -> bytes:
-    figure.savefig(buffer := io.BytesIO(), format="png", dpi=_DPI)
-    return buffer.getvalue()
+    return render(lambda: _draw(result, [names] if isinstance(names, str) else names), path)
 
 
 def _draw(result: Result, names: Sequence[str] | None) -> Any:

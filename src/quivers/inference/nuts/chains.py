@@ -8,13 +8,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from quivers.errors import InferenceError
-from quivers.inference.nuts.kernel import METRICS, NUTSKernel, require_count
+from quivers.inference.nuts.kernel import METRICS, NUTSKernel
 from quivers.inference.nuts.metric import Metric
 from quivers.inference.nuts.sampler import load_sampler
 from quivers.inference.nuts.state import CHAIN, STATISTICS
 from quivers.inference.nuts.target import Target, as_c_function
 from quivers.inference.nuts.threads import run_on_threads, usable_cores
 from quivers.inference.nuts.workspace import Workspace
+from quivers.settings import require_count
 
 
 @dataclass(frozen=True, eq=False)

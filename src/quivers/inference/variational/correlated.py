@@ -10,11 +10,11 @@ from torch import Tensor
 from torch.distributions import LowRankMultivariateNormal
 from torch.linalg import solve_triangular
 
+from quivers.dsl.models import Model
 from quivers.errors import InferenceError
-from quivers.inference.models import Model
-from quivers.inference.nuts.kernel import require_count
 from quivers.inference.variational.frames import Frame, Search
 from quivers.inference.variational.guide import AutoGuide
+from quivers.settings import require_count
 
 _MOST_DENSE, _USUAL_RANK = 5000, 20
 

@@ -13,7 +13,6 @@ from torch import Tensor
 from quivers.errors import InferenceError
 from quivers.inference.draws import Draws
 from quivers.inference.posterior import Posterior
-from quivers.inference.randomness import seed_from_torch, seeded
 from quivers.inference.variational.custom import CustomGuide
 from quivers.inference.variational.frames import balanced_noise
 from quivers.inference.variational.guide import AutoGuide, AutoNormalGuide
@@ -25,6 +24,7 @@ from quivers.inference.variational.spaces import LogDensity, restated
 from quivers.model.limits import check_draws
 from quivers.morphism import Binding
 from quivers.morphism.binding import as_variables
+from quivers.randomness import seed_from_torch, seeded
 
 Guide = AutoGuide | CustomGuide
 _FIXED_PARTICLES, _SCORES, _FEW = 64, 32, 8

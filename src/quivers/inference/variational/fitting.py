@@ -14,7 +14,6 @@ import torch
 from quivers.errors import ConvergenceWarning, InferenceError, nearest
 from quivers.inference.automatic.modes import NEGLIGIBLE
 from quivers.inference.posterior import Posterior
-from quivers.inference.randomness import seeded
 from quivers.inference.result import Result, Run
 from quivers.inference.starts import scattered_starts
 from quivers.inference.variational.correlated import AutoLowRankMultivariateNormal, AutoMultivariateNormal
@@ -27,6 +26,7 @@ from quivers.inference.variational.points import AutoDelta, AutoLaplaceApproxima
 from quivers.inference.variational.spaces import restated
 from quivers.inference.variational.svi import SVI
 from quivers.morphism import Binding, Morphism
+from quivers.randomness import seeded
 
 _KINDS: dict[str, tuple[type[AutoGuide], str]] = {
     "normal": (AutoNormalGuide, "independent normals, which understate the spread of correlated latents"),

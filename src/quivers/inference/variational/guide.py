@@ -12,12 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from quivers.dsl.models import Model, as_morphism
 from quivers.errors import InferenceError, nearest
 from quivers.inference.draws import Draws
-from quivers.inference.models import Model, as_morphism
-from quivers.inference.nuts.kernel import require_count
 from quivers.inference.posterior import Posterior
-from quivers.inference.randomness import seed_from_torch
 from quivers.inference.starts import choose_starts
 from quivers.inference.variational.frames import Frame, Search
 from quivers.inference.variational.minibatch import Batch
@@ -25,6 +23,8 @@ from quivers.inference.variational.spaces import Space
 from quivers.model.limits import check_draws
 from quivers.morphism import Binding, Morphism
 from quivers.morphism.module import size_from_state
+from quivers.randomness import seed_from_torch
+from quivers.settings import require_count
 
 _FASTEST = 30
 

@@ -13,11 +13,11 @@ from quivers import ir
 from quivers.backends.native import BoundFunction
 from quivers.backends.torch_lowering import Evaluator
 from quivers.errors import InferenceError, nearest
-from quivers.inference.nuts.kernel import require_count
 from quivers.inference.variational.spaces import LogDensity, Space, Statements, dimension_of
 from quivers.inference.variational.subsampling import Subsampled, take
 from quivers.morphism import Binding
 from quivers.morphism.binding import split
+from quivers.settings import require_count
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from quivers.dsl.models import Model
 from quivers.errors import InferenceError
 from quivers.inference.draws import Draws
-from quivers.inference.models import Model
 from quivers.inference.posterior import Posterior
 from quivers.inference.variational.correlated import AutoMultivariateNormal, check_dense
 from quivers.inference.variational.frames import Frame, Search

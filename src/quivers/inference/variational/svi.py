@@ -14,12 +14,10 @@ import numpy as np
 import torch
 
 from quivers.backends.native.function import WORK_PER_CALL
+from quivers.dsl.models import Model, as_morphism
 from quivers.errors import ConvergenceWarning, InferenceError
 from quivers.inference.draws import Draws
-from quivers.inference.models import Model, as_morphism
-from quivers.inference.nuts.kernel import require_count
 from quivers.inference.posterior import NativePosterior, check_backend
-from quivers.inference.randomness import seed_from_torch
 from quivers.inference.variational.adam import FlatAdam
 from quivers.inference.variational.custom import CustomGuide
 from quivers.inference.variational.diagnosis import FEWEST_DRAWS, Diagnosis
@@ -32,6 +30,8 @@ from quivers.inference.variational.points import AutoDelta
 from quivers.inference.variational.settling import Convergence, Settling
 from quivers.inference.zero_density import explain_zero_density
 from quivers.morphism import Binding, Morphism
+from quivers.randomness import seed_from_torch
+from quivers.settings import require_count
 
 _REDRAWS = 20
 

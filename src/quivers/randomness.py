@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import torch
 
-from quivers.inference.nuts.kernel import require_count
+from quivers.settings import require_count
 
 _global_generator = threading.RLock()
 
