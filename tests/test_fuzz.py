@@ -21,6 +21,11 @@ FINDINGS = {
     "an undefined mean for a group without rows": ("observe y : N <- Normal(log(a + 9 * s - 5)[g], 1)", AGREED),
     "an undefined mean for missing data": ("observe gone : N <- Normal(log(a[0] - 5), 1)", AGREED),
     "an undefined factor in a branch not taken": ("score t : N = where(x > 99, log(a[0] - 5) * x, 0)", AGREED),
+    "an index from the past of its recurrence": ("let u : N = 0 then s[prev(u)]; score t : N = a[u] * x", AGREED),
+    "logits so large that any rounding shows": (
+        "marginalize z : K <- Categorical(logits=1e17 * x * a) [over=N];  observe y : N <- Normal(a[z], 1)",
+        AGREED,
+    ),
     **{
         f"NaN in the threshold {test}": (SWITCH.format(test), AGREED)
         for test in ("log(x) > z", "log(x) <= z", "x >= log(z - 3)", "x < log(z - 3)")

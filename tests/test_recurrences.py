@@ -114,3 +114,10 @@ def test_lets_that_read_each_other(order):
         return normal(v.a) + normal(v.y, states[:, 0] + 2 * states[:, 1])
 
     assert_density(text + "; observe y : T <- Normal(level + 2 * slope, 1)", {"y": X}, truth)
+
+
+def test_a_recurrence_may_index_by_its_own_past():
+    machine = model("object N : FinSet 5; object K : FinSet 3; data after : K; let u : N = 0 then after[prev(u)]")
+    assert machine.simulate(None, (), {"after": [2, 0, 1]})["u"].tolist() == [0, 2, 1, 0, 2]
+    with pytest.raises(DataError, match="from 0 to 2"):
+        machine.simulate(None, (), {"after": [2, 0, 7]})

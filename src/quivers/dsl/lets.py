@@ -46,6 +46,8 @@ def lets(context: Context, below: Sequence[s.Statement], blocks: Sequence[Contex
     own = {name: Value(ir.gather(state, {side: position}), axes) for position, name in enumerate(carried)}
     scope = replace(context.scope, values=dict(context.scope.values))
     values: dict[str, Value] = {}
+    requirements = context.builder.model.requirements
+    before = len(requirements)
     for member in members:
         name = member.statement.name
         value = annotated(member, evaluate(replace(member, scope=scope, own=own), member.statement.value))
@@ -66,6 +68,9 @@ def lets(context: Context, below: Sequence[s.Statement], blocks: Sequence[Contex
         raise CheckError(
             f"`{statement.name}` reads its own later rows, or a `prev` in a `prev`.", statement.span, hint
         ) from None
+    for place, each in enumerate(requirements[before:], before):  # An index may read the recurrence's own past.
+        holds, shown = graph.substitute([each.holds, each.value], {state: solved})
+        requirements[place] = replace(each, holds=holds, value=shown)
     if len(values) == 1:
         return {statement.name: replace(values[statement.name], node=solved)}
     # Each reads the state only at earlier rows, so simulation can compute it before the others in its row.

@@ -141,14 +141,15 @@ class TorchPosterior(Posterior):
         if len(positions) > step and not learn:  # Autograd holds every intermediate value of a batch.
             parts = [self.evaluate(positions[start : start + step]) for start in range(0, len(positions), step)]
             return np.concatenate([values for values, _ in parts]), np.concatenate([slopes for _, slopes in parts])
-        binding = self.binding
+        # Dividing rounds, which would make a gradient depend on the size of its batch.
+        binding, divisor = self.binding, -len(positions) if learn else 1
         with torch.enable_grad():
             rows = torch.tensor(positions, device=binding.device, requires_grad=True)
             variables = binding.params() | as_variables(self.inputs(rows))
             density, holds = (x.expand(len(rows)) for x in binding.evaluator.run(binding.density.target, variables))
             if density.requires_grad:
-                (-density.mean()).backward(inputs=None if learn else [rows])
-        slopes = np.zeros(positions.shape) if rows.grad is None else -len(rows) * rows.grad.numpy(force=True)
+                (density.sum() / divisor).backward(inputs=None if learn else [rows])
+        slopes = np.zeros(positions.shape) if rows.grad is None else divisor * rows.grad.numpy(force=True)
         return torch.where(holds != 0, density, -math.inf).numpy(force=True), slopes
 
     def target(self) -> Target:
