@@ -23,7 +23,8 @@ FINDINGS = {
     "an undefined factor in a branch not taken": ("score t : N = where(x > 99, log(a[0] - 5) * x, 0)", AGREED),
     "an index from the past of its recurrence": ("let u : N = 0 then s[prev(u)]; score t : N = a[u] * x", AGREED),
     "logits so large that any rounding shows": (
-        "marginalize z : K <- Categorical(logits=1e17 * x * a) [over=N];  observe y : N <- Normal(a[z], 1)",
+        "marginalize z : K <- Categorical(logits=1e18 * a[0] ** 2 * (K < 2) * x) [over=N]"
+        ";  observe y : N <- Normal(a[z], 1)",
         AGREED,
     ),
     **{
