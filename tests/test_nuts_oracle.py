@@ -9,7 +9,6 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from scipy import linalg
 
 from quivers.inference.nuts import NUTSKernel, Target, chains, run_chains, streams
 
@@ -33,7 +32,8 @@ class Oracle:
         self.density, self.step_size, self.max_depth, self.stream = density, step_size, max_depth, stream
         self.inverse_mass = metric.inverse_mass()
         correlated = self.inverse_mass / np.outer(metric.scales, metric.scales)
-        self.root_of_mass = np.linalg.inv(linalg.sqrtm(correlated)) / metric.scales[:, None]
+        values, vectors = np.linalg.eigh(correlated)
+        self.root_of_mass = vectors / np.sqrt(values) @ vectors.T / metric.scales[:, None]
 
     def point(self, position, momentum, kick=0.0):
         log_density, gradient = self.density(position)
