@@ -85,6 +85,12 @@ def test_bad_input_gives_a_short_message(tmp_path, source, table, words):
     assert len(outcome.stderr.splitlines()) < 8
 
 
+def test_an_empty_column_is_pointed_out(tmp_path):
+    (tmp_path / "data.csv").write_text("year,disasters\n1,\n2,\n3,\n")
+    assert "Every value of `disasters` is missing" in fit(MODEL, tmp_path / "data.csv").stderr
+    assert "missing" not in fit(MODEL, DATA).stderr
+
+
 def test_ctrl_c_before_any_draw(monkeypatch):
     monkeypatch.setattr("quivers.inference.fitting.fit", Mock(side_effect=KeyboardInterrupt))
     outcome = fit(MODEL, DATA)

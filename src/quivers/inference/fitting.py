@@ -68,6 +68,8 @@ def fit(
             posterior = posterior_to_sample(learnt.model, x, data, "auto")
         search = Search(posterior, workers, num_chains, seed, max_seconds, began)
         result = learnt.told_in(search.run(kernel, num_warmup, num_samples))
+    for name in (name for name, counts in result.scored().items() if not counts.any()):
+        warnings.warn(f"Every value of `{name}` is missing, so the fit learns nothing from it.", stacklevel=2)
     for message in result.warnings:
         warnings.warn(message, ConvergenceWarning, stacklevel=2)
     return result
