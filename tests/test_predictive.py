@@ -295,6 +295,7 @@ def test_a_forecast_keeps_the_dates_of_its_rows_and_prints_them():
     assert_mean(forecast["y"], [3.4, 7.4])
     assert forecast.coordinates["Step"] == ("2025-02-02", "2025-02-03")
     assert "y[2025-02-03]" in repr(forecast)
+    assert "not shown" not in repr(forecast)
 
 
 @pytest.mark.parametrize(

@@ -84,7 +84,7 @@ class NamedDraws(ABC):
             yield from (columns[:, :, start : start + step] for start in range(0, columns.shape[2], step))
 
     def _size(self, name: str) -> int:
-        return math.prod(axis.size for axis in self._array(name).axes)
+        return math.prod(map(len, self.labels(name)))  # A forecast's axis also holds the rows that it follows.
 
     @property
     def main_names(self) -> list[str]:
