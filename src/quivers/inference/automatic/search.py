@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from quivers.inference.automatic import coordinates, modes, weighing
+from quivers.inference.automatic import coordinates, modes
 from quivers.inference.automatic.coordinates import Coordinates
 from quivers.inference.automatic.scouting import WIDER, Scouts, Terrain
 from quivers.inference.convergence import Findings, examine
@@ -145,6 +145,8 @@ class Search:
 
     def _across_modes(self, latest: Attempt, found: Terrain) -> Attempt | None:
         """Weigh the modes. If only one then matters, sample it. Otherwise share the draws out, and stop."""
+        from quivers.inference.automatic import weighing  # slow to import, and few fits need it
+
         if self._can_afford(2 * WIDER * latest.seconds):
             latest, found = self._in_every_mode(latest, found)
         plan, chains, random = latest.plan, latest.chains, self.scouts.random
