@@ -49,7 +49,7 @@ IN_TORCH = [case for case in CASES if hasattr(torch.distributions, case.name) an
 
 
 def test_the_table_covers_every_family_and_form():
-    assert len(FAMILIES) >= 34
+    assert len(FAMILIES) == 34
     forms = {(name, form) for name, family in FAMILIES.items() for form in family.forms}
     assert {(case.name, tuple(case.arguments)) for case in CASES} == forms
 

@@ -133,8 +133,9 @@ def test_vector_functions_are_accurate(op):
 
 @pytest.mark.parametrize("op", EXACT)
 def test_vector_functions_are_right_at_the_edges(op):
-    # Nearer the largest float, torch 2.6's own log1p overflows.
-    points = [0.0, -1.0, -2.0, math.inf, -math.inf, math.nan, 710.0, -740.0, -745.0, -746.0, 1e-320, 1e306, -1e308]
+    # Nearer the largest float, torch 2.6's own log1p overflows. That of 2.13 does not.
+    huge = 1e306 if op == "log1p" and torch.__version__ < "2.13" else 1e308
+    points = [0.0, -1.0, -2.0, math.inf, -math.inf, math.nan, 710.0, -740.0, -745.0, -746.0, 1e-320, huge, -1e308]
     native, expected = elementwise(op, points)
     np.testing.assert_allclose(native, expected, rtol=1e-14, atol=1e-323)
 
