@@ -7,6 +7,7 @@ import torch
 
 from quivers.errors import InferenceError
 from quivers.inference.posterior import Posterior
+from quivers.ir.functions import is_finite
 from quivers.morphism.binding import as_variables
 
 _UNDEFINED = "This statement gives zero or undefined probability"
@@ -19,13 +20,10 @@ def explain_zero_density(posterior: Posterior, positions: np.ndarray, problem: s
     values = {site.value: value for site, value in zip(binding.model.latents, latents, strict=True)}
     variables = binding.params() | as_variables(values)
     checks = [(each.holds, each.span, each.text) for each in density.latent_requirements]
-    checks += [(factor.terms.node, factor.span, _UNDEFINED) for factor in density.marginal.factors]
-    faults = []
-    for node, _, text in checks:
-        with torch.no_grad():
-            [found] = binding.evaluator.run([node], variables)
-        fails = ~found.isfinite() if text is _UNDEFINED else found == 0
-        faults.append(fails.reshape(len(fails), -1).expand(len(positions), -1).numpy(force=True))
+    checks += [(is_finite(factor.terms.node), factor.span, _UNDEFINED) for factor in density.marginal.factors]
+    with torch.no_grad():
+        truths = (binding.evaluator.run([holds], variables)[0] for holds, _, _ in checks)
+        faults = [(x == 0).reshape(len(x), -1).expand(len(positions), -1).numpy(force=True) for x in truths]
     worst = int(np.argmax([bad.any(1).sum() for bad in faults]))
     bad, (node, span, text) = faults[worst], checks[worst]
     if not bad.any():

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 import time
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -53,19 +55,25 @@ def fit_variational(
     """Fit a guide, and the model's parameters in place. The seed decides the result, unless time runs out."""
     if guide not in GUIDES:
         raise InferenceError(f"`guide` must be one of {GUIDES}, not {guide!r}.", hint=nearest(str(guide), GUIDES))
-    deadline = time.monotonic() + max_seconds
-    binding = model.bind(x, data, remember=True)
-    with seeded(seed, binding.device), warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-        return _Fit(binding, x, data, seed, deadline, guide, [*model.parameters()]).result()
+    with _fitting(model, x, data, seed, max_seconds, guide, [*model.parameters()]) as fit:
+        return fit.result()
 
 
 def train(model: Morphism, learnt: list[Any], x: Any, data: Any, seed: int, max_seconds: float) -> bool:
     """Move only these parameters, in place, to the best bound on the evidence. Return whether they settled."""
-    binding = model.bind(x, data, remember=True)
-    with seeded(seed, binding.device), warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-        fit = _Fit(binding, x, data, seed, time.monotonic() + max_seconds, "auto", learnt)
+    with _fitting(model, x, data, seed, max_seconds, "auto", learnt) as fit:
         fit.optimise()
     return not fit.doubts
+
+
+@contextmanager
+def _fitting(
+    model: Morphism, x: Any, data: Any, seed: int, max_seconds: float, guide: str, learnt: list[Any]
+) -> Iterator[_Fit]:
+    deadline = time.monotonic() + max_seconds
+    binding = model.bind(x, data, remember=True)
+    with seeded(seed, binding.device), warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        yield _Fit(binding, x, data, seed, deadline, guide, learnt)
 
 
 def _is_rival(other: Frame, best: Frame, posterior: Posterior, are_peaks: bool) -> bool:

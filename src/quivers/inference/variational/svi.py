@@ -7,7 +7,6 @@ import time
 import warnings
 from collections.abc import Mapping
 from functools import partial
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -31,7 +30,7 @@ from quivers.inference.variational.settling import Convergence, Settling
 from quivers.inference.zero_density import explain_zero_density
 from quivers.morphism import Binding, Morphism
 from quivers.randomness import seed_from_torch
-from quivers.settings import require_count
+from quivers.settings import require_count, require_positive
 
 _REDRAWS = 20
 
@@ -110,8 +109,8 @@ class SVI:
         `tolerance` is in nats, for each latent value and each element of the model's parameters.
         """
         require_count("max_steps", max_steps, 1)
-        require_positive("tolerance", tolerance)
-        require_positive("max_seconds", max_seconds)
+        require_positive("tolerance", tolerance, may_be_infinite=True)
+        require_positive("max_seconds", max_seconds, may_be_infinite=True)
         deadline, first = time.monotonic() + max_seconds, self.run(x, observations, 1)
         estimator = self._started()
         run, score = partial(self.run, x, observations), partial(estimator.scores, self._seed)
@@ -206,11 +205,6 @@ class SVI:
 def _objects_in(x: Any, observations: Any) -> list[Any]:
     data = [*observations, *observations.values()] if isinstance(observations, Mapping) else [observations]
     return [*(x if isinstance(x, tuple) else [x]), *data]
-
-
-def require_positive(name: str, value: object) -> None:
-    if not (isinstance(value, Real) and float(value) > 0):
-        raise InferenceError(f"`{name}` must be a positive number, not {value!r}.")
 
 
 def _warn_of_zero_density() -> None:
