@@ -1,5 +1,6 @@
 import os
 
+import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
@@ -11,3 +12,23 @@ settings.register_profile(
 )
 settings.register_profile("long", settings.get_profile("quick"), derandomize=False, max_examples=2000)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+# Every test must pass for any seed, and `TEST_SEED` tries another.
+SEED = int(os.environ.get("TEST_SEED", 0))
+
+
+def pytest_configure(config):
+    """A test that expects a fit not to converge says so, with `pytest.warns` or a `filterwarnings` mark."""
+    config.addinivalue_line("filterwarnings", "error::quivers.errors.ConvergenceWarning")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup():
+    """Whatever is given no seed takes one from torch, so this seeds the fits in fixtures of any scope."""
+    torch.manual_seed(SEED)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_call():
+    """Again, so that a test's draws do not depend on whether it was the first to need a fixture."""
+    torch.manual_seed(SEED)

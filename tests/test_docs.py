@@ -20,7 +20,6 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
-@pytest.mark.filterwarnings("ignore::quivers.errors.ConvergenceWarning")
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_examples(page, monkeypatch):
     monkeypatch.chdir(ROOT)

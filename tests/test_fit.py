@@ -18,8 +18,6 @@ from quivers.inference.automatic.scouting import Terrain
 from quivers.inference.posterior import Posterior
 from quivers.inference.sampling import Workers
 
-pytestmark = pytest.mark.filterwarnings("error::quivers.errors.ConvergenceWarning")
-
 TOP = "object J : FinSet 4; object Row : FinSet; sample mu <- Normal(0, 1); sample tau <- HalfNormal(1)"
 DATA = {"g": [0, 1, 2, 3, 3, 1], "y": [0.3, 1.0, 2.0, 0.5, 0.1, 1.5]}
 HIERARCHIES = {

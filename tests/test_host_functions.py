@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 import torch
 from programs import assert_close, log_prob, model, normal, tensor
+from truth import assert_moments
 
 from quivers.errors import CheckError
 from quivers.inference import ELBO, MCMC, SVI, AutoNormalGuide, NUTSKernel
-from quivers.inference.diagnostics import r_hat_and_ess
 
 X, Y = tensor(np.random.default_rng(0).normal(size=(8, 2))), tensor(np.arange(8) / 4)
 ROWS = "object N, D : FinSet; object H : FinSet 3\n"
@@ -56,9 +56,9 @@ def test_a_network_trains_under_svi():
 
 def test_nuts_runs_through_torch():
     morphism = model("sample a <- Normal(0, 1); observe y <- Normal(twice(a), 1)", twice=lambda a: 2 * a)
-    result = MCMC(NUTSKernel(), num_warmup=100, num_samples=400, num_chains=1, seed=0).run(morphism, None, {"y": 5.0})
-    [ess] = r_hat_and_ess(result["a"][..., None].numpy())[1]
-    assert result.backend == "torch" and abs(result["a"].mean() - 2) < 6 * math.sqrt(0.2 / ess)
+    result = MCMC(NUTSKernel(), num_warmup=100, num_samples=1500, num_chains=1).run(morphism, None, {"y": 5.0})
+    assert result.backend == "torch"
+    assert_moments(result["a"], 2, math.sqrt(0.2))
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,8 @@ from quivers.dsl import loads
 from quivers.errors import ConvergenceWarning, InferenceError
 from quivers.inference import MCMC, Interrupted, NUTSKernel
 
-pytestmark = pytest.mark.filterwarnings("ignore::quivers.errors.ConvergenceWarning")
+# For runs that are not meant to converge.
+UNJUDGED = pytest.mark.filterwarnings("ignore::quivers.errors.ConvergenceWarning")
 
 
 def program(*lines, returns="0"):
@@ -31,7 +32,7 @@ def normal_mean():
 DATA = {"y": [0.5, 2.5, 1.0], "y2": [1.0, 2.0, 3.0]}
 
 
-@pytest.mark.parametrize(("backend", "draws"), [("native", 5000), ("torch", 150)])
+@pytest.mark.parametrize(("backend", "draws"), [("native", 5000), ("torch", 1000)])
 def test_a_conjugate_posterior(backend, draws):
     result = MCMC(num_warmup=100, num_samples=draws, num_chains=2, backend=backend).run(normal_mean(), None, DATA)
     assert result.backend == backend
@@ -60,13 +61,14 @@ def test_a_prior_far_from_the_origin():
 @pytest.mark.parametrize("prior", ["Exponential(0.01)", "Exponential(1.0)", "Flat() [low=0.0]"])
 def test_data_that_bound_a_latent(prior):
     model = program(f"sample theta <- {prior}", "observe y : Row <- Uniform(0.0, theta)")
-    result = MCMC(num_samples=2500).run(model, None, {"y": np.linspace(1, 50, 12)})
+    result = MCMC(NUTSKernel(target_accept=0.95), num_samples=2500).run(model, None, {"y": np.linspace(1, 50, 12)})
     rate = {"Exponential(0.01)": 0.01, "Exponential(1.0)": 1.0}.get(prior, 0.0)
     theta = np.linspace(50, 500, 450_001)
     density = np.exp(-rate * (theta - 50)) * theta**-12.0
     assert_mean(result["theta"], np.trapezoid(density * theta) / np.trapezoid(density))
 
 
+@UNJUDGED
 def test_a_bound_that_is_an_expression_still_finds_a_start():
     model = program("sample theta <- HalfNormal(30.0)", "observe y : Row <- Uniform(0.0, 2.0 * theta)")
     assert (MCMC().run(model, None, {"y": [3.0, 100.0]})["theta"] >= 50).all()
@@ -114,6 +116,7 @@ def test_a_discrete_latent_shows_the_block_to_write():
         MCMC().run(model, None, {"y": [0.0, 1.0]})
 
 
+@UNJUDGED
 def test_no_chain_starts_in_a_negligible_mode():
     model = program(
         "sample x <- Normal(0.0, 10.0)",
@@ -122,12 +125,14 @@ def test_no_chain_starts_in_a_negligible_mode():
     assert (MCMC(num_samples=50, num_chains=8).run(model)["x"] > 10).all()
 
 
+@UNJUDGED
 def test_chains_in_different_modes_are_reported():
     model = program("sample x <- Normal(0.0, 10.0)", "observe y <- Normal(abs(x), 0.1)")
     with pytest.warns(ConvergenceWarning, match="have not converged: R-hat is .* for `x`"):
         MCMC(num_samples=200, num_chains=32).run(model, None, {"y": 8.0})
 
 
+@UNJUDGED
 def test_divergences_are_reported():
     model = program("sample x <- Normal(0.0, 1.0)", "score cliff = -1e6 * maximum(x, 0.0) ** 4")
     with pytest.warns(ConvergenceWarning, match=r"\d+ of 4000 draws diverged"):
@@ -135,6 +140,7 @@ def test_divergences_are_reported():
     assert "diverged" in repr(result)
 
 
+@UNJUDGED
 def test_the_seed_decides_the_draws_and_the_threads_do_not():
     model = normal_mean()
 
@@ -160,6 +166,7 @@ def test_new_data_of_the_same_shape_compile_nothing(monkeypatch):
     assert_mean(MCMC().run(model, None, {**DATA, "y": [10.0, 11.0, 12.0]})["mu"], 33.25 / 3.25)
 
 
+@UNJUDGED
 def test_a_result_keeps_the_data_that_it_was_fitted_to():
     data = {name: np.array(values) for name, values in DATA.items()}
     result = MCMC(num_samples=10).run(normal_mean(), None, data)
@@ -167,6 +174,7 @@ def test_a_result_keeps_the_data_that_it_was_fitted_to():
     assert torch.equal(result["each"][..., 0], result["mu"])
 
 
+@UNJUDGED
 def test_a_long_let_is_not_stored_for_every_draw():
     rows = 20_000
     model, data = normal_mean(), {"y": np.zeros(rows), "y2": np.ones(rows)}
@@ -229,6 +237,7 @@ def test_bad_settings_are_refused(options):
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@UNJUDGED
 def test_cuda_data_use_the_torch_lowering():
     data = {name: torch.tensor(values, device="cuda") for name, values in DATA.items()}
     result = MCMC(num_warmup=100, num_samples=150, num_chains=2).run(normal_mean(), None, data)

@@ -13,9 +13,10 @@ import numba
 import numpy as np
 import pytest
 from scipy import linalg, special, stats
+from truth import assert_mean
 
 from quivers.errors import InferenceError
-from quivers.inference.diagnostics import mcse_mean, r_hat
+from quivers.inference.diagnostics import r_hat
 from quivers.inference.nuts import DEFAULT_WARMUP, NUTSKernel, Target, run_chains
 
 POINTER = numba.types.CPointer(numba.float64)
@@ -116,11 +117,6 @@ def sample(rng):
 def rotated(rng, eigenvalues):
     rotation, _ = np.linalg.qr(rng.normal(size=(len(eigenvalues),) * 2))
     return rotation * eigenvalues @ rotation.T
-
-
-def assert_mean(draws, expected):
-    draws = np.asarray(draws, dtype=float)
-    assert np.all(np.abs(draws.mean(axis=(0, 1)) - expected) < 5.5 * mcse_mean(draws))
 
 
 def assert_follows(draws, distribution):

@@ -13,12 +13,17 @@ CHANGEPOINT = ROOT / "examples" / "source" / "changepoint.qvr"
 
 # A right sampler is this many standard errors out about once in a million checks.
 ERRORS = 5.0
+# Chains that have not mixed have so large an error that any mean is within it.
+LEAST_ESS = 200
 
 
 def assert_mean(draws, expected):
-    """`draws` has shape (chains, draws, ...), and its mean is right within Monte Carlo error."""
+    """`draws` has shape (chains, draws, ...), and its mean is right within a Monte Carlo error that is small."""
     draws = np.asarray(draws, dtype=float)
-    off = np.abs(draws.mean((0, 1)) - expected) / mcse_mean(draws)
+    error = mcse_mean(draws)
+    ess = (draws.std((0, 1)) / error) ** 2
+    assert (ess >= LEAST_ESS).all(), f"the draws are worth only {ess} independent ones"
+    off = np.abs(draws.mean((0, 1)) - expected) / error
     assert (off < ERRORS).all(), f"{draws.mean((0, 1))} is {off} standard errors from {expected}"
 
 
