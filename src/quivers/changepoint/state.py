@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from quivers.atomic import replacing
+from quivers.atomic import replacing, retry_while_in_use
 from quivers.changepoint.compiled.record import STATE
 from quivers.changepoint.default import DefaultOutline
 from quivers.changepoint.filter import Snapshot
@@ -142,7 +142,7 @@ def write(path: str | PathLike[str], saved: dict[str, Any]) -> None:
 
 def read(path: str | PathLike[str]) -> Any:
     try:
-        return json.loads(Path(path).read_bytes())
+        return json.loads(retry_while_in_use(Path(path).read_bytes))
     except OSError as error:
         raise QuiversError(f"Cannot read {path}: {error.strerror}.") from None
     except (ValueError, RecursionError):
