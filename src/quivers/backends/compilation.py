@@ -1,17 +1,24 @@
-"""How numba functions are compiled, and how the result is kept between processes."""
+"""How numba functions are compiled, and how the result is kept between processes.
+
+Numba has no public way to do either as is needed here, so `pyproject.toml` admits only the versions that were tested.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import hashlib
+import os
 import pickle
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numba
-from numba.core.caching import FunctionCache
+from numba.core.caching import NullCache
+from numba.core.compiler import CompileResult
 from numba.core.serialize import dumps
+from numba.misc.appdirs import user_cache_dir
 
 from quivers.atomic import replacing
 from quivers.errors import QuiversError
@@ -20,6 +27,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Without numba's runtime nothing can allocate or count references. Division follows IEEE and never raises.
 _OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
 def compiled(function: Function) -> Function:
@@ -51,51 +59,66 @@ def c_address(function: Callable[..., float], arity: int) -> int:
 
 def _cached(function: Callable[..., Any], **options: Any) -> Any:
     dispatcher = numba.njit(nogil=True, **options)(function)
-    with contextlib.suppress(RuntimeError):  # With no writable folder, each process compiles for itself.
-        dispatcher._cache = _PackageCache(function, needs_runtime=options.get("_nrt", True))
+    dispatcher._cache = _Cache(function, needs_runtime=options.get("_nrt", True))
     return dispatcher
 
 
-class _PackageCache(FunctionCache):
-    """What `cache=True` installs, with other files, a wider key and a quicker load."""
+class _Cache(NullCache):
+    """In place of what `cache=True` installs: for each key, one whole file that starts with a checksum.
+
+    Numba's own runs damaged machine code, and misses changes to the files that a function imports. On Windows it also
+    hangs on a folder that it may not write to.
+    """
 
     def __init__(self, function: Callable[..., Any], needs_runtime: bool) -> None:
-        super().__init__(function)
-        self._cache_file, self._needs_runtime = _Files(Path(self.cache_path, self._impl.filename_base)), needs_runtime
-
-    def _index_key(self, signature: Any, codegen: Any) -> Any:
-        # Numba watches only the entry point's own file, but the machine code also comes from those that it imports.
-        folder = Path(self._py_func.__code__.co_filename).parent
-        paths = [*sorted(folder.glob("*.py")), Path(__file__), Path(__file__).with_name("memory.py")]
-        sources = b"".join(path.read_bytes() for path in paths)
-        return super()._index_key(signature, codegen), numba.__version__, hashlib.sha256(sources).hexdigest()
+        self._function, self._needs_runtime = function, needs_runtime
+        self._source = Path(function.__code__.co_filename)
 
     def load_overload(self, signature: Any, context: Any) -> Any:
-        # Numba always imports all its typing and lowering rules first, which code without its runtime does not need.
-        if self._needs_runtime:
-            context.refresh()
-        return self._load_overload(signature, context)
+        for path in self._paths(signature, context.codegen()):
+            try:
+                content = path.read_bytes()
+            except OSError:
+                continue
+            checksum, code = content[:_CHECKSUM_BYTES], content[_CHECKSUM_BYTES:]
+            if checksum == _checksum(path, code):
+                # This imports all of numba's typing and lowering rules, which code without its runtime does not need.
+                if self._needs_runtime:
+                    context.refresh()
+                return CompileResult._rebuild(context, *pickle.loads(code))
+        return None
 
-    def save_overload(self, signature: Any, data: Any) -> None:
-        with contextlib.suppress(OSError, QuiversError):  # A full disk costs only the next process's time.
-            self._save_overload(signature, data)
+    def save_overload(self, signature: Any, result: Any) -> None:
+        if result.library.has_dynamic_globals:  # It holds addresses in this process.
+            return
+        code = dumps(result._reduce())
+        for path in self._paths(signature, result.codegen):
+            # With nowhere to write, each process compiles for itself.
+            with contextlib.suppress(OSError, QuiversError):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                with replacing(path) as draft:
+                    draft.write_bytes(_checksum(path, code) + code)
+                return
 
-
-class _Files:
-    """A whole file for each key. Numba writes an index before the code, so a crash could pair a key with old code."""
-
-    def __init__(self, stem: Path) -> None:
-        self._stem = stem
-
-    def _path(self, key: Any) -> Path:
-        return Path(f"{self._stem}.{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.nbc")
-
-    def load(self, key: Any) -> Any:
+    def _paths(self, signature: Any, codegen: Any) -> list[Path]:
+        """The places for this code, best first. The file's name is a hash of all that the code depends on."""
+        function, folder = self._function, self._source.parent
+        sources = [*sorted(folder.glob("*.py")), Path(__file__), Path(__file__).with_name("memory.py")]
+        closure = dumps([cell.cell_contents for cell in function.__closure__ or ()])
+        identity = function.__module__, function.__qualname__, function.__code__.co_firstlineno, closure, signature
+        toolchain = sys.version, numba.__version__, codegen.magic_tuple()
+        key = hashlib.sha256(repr((identity, function.__code__.co_code, toolchain)).encode())
         try:
-            return pickle.loads(self._path(key).read_bytes())
-        except (OSError, EOFError, pickle.UnpicklingError):
-            return None
+            key.update(b"".join(path.read_bytes() for path in sources))
+        except OSError:  # The package is in an archive, or was installed without its source.
+            return []
+        if numba.config.CACHE_DIR:
+            places = [Path(numba.config.CACHE_DIR, "quivers")]
+        else:
+            places = [folder / "__pycache__", Path(user_cache_dir("numba", appauthor=False), "quivers")]
+        return [place / f"{self._source.stem}.{key.hexdigest()[:32]}.nbc" for place in places]
 
-    def save(self, key: Any, code: Any) -> None:
-        with replacing(self._path(key)) as draft:
-            draft.write_bytes(dumps(code))
+
+def _checksum(path: Path, code: bytes) -> bytes:
+    """It covers the name too, so that one function's code cannot pass for another's."""
+    return hashlib.sha256(os.fsencode(path.name) + code).digest()
