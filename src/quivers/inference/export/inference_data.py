@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import time
 import warnings
 from collections.abc import Sequence
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from quivers.errors import QuiversError
@@ -18,13 +20,29 @@ from quivers.inference.export.groups import (
 if TYPE_CHECKING:
     from quivers.inference.result import Result
 
+_IMPORT_ATTEMPTS = 20
+
+
+def import_arviz() -> Any:
+    """ArviZ 0.23 notes the date in a file when it is first imported each day, through a draft with a fixed name.
+
+    Of processes that do so at once, all but one can fail. They find the date there when they try again.
+    """
+    for attempt in range(_IMPORT_ATTEMPTS):
+        try:
+            return import_module("arviz")
+        except ImportError:
+            raise QuiversError("`to_arviz` needs ArviZ.", hint="Install it: pip install arviz") from None
+        except OSError as error:
+            failure = error
+            time.sleep(0.01 * attempt)
+    raise QuiversError(f"ArviZ cannot be imported: {failure}") from failure
+
 
 def to_arviz(result: Result, include: Sequence[str] | str, log_likelihood: bool | None, predictive: bool) -> Any:
-    try:
-        import arviz
-        import xarray
-    except ImportError:
-        raise QuiversError("`to_arviz` needs ArviZ.", hint="Install it: pip install arviz") from None
+    arviz = import_arviz()
+    import xarray
+
     groups, attrs = Layout(result).groups(include, log_likelihood, predictive), attributes(result)
     if log_likelihood is None and (count := count_log_likelihoods(result)) > MOST_LOG_LIKELIHOODS:
         warnings.warn(
