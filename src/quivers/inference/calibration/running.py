@@ -111,8 +111,14 @@ def _outcomes(simulated: Replications, method: Method, executor: Executor | None
         return
     parts = (simulated[start : start + _PER_TASK] for start in range(0, len(simulated), _PER_TASK))
     with sending_the_model():
-        for outcomes in executor.map(partial(_task, method), parts):
-            yield from outcomes
+        # Only `submit` means the same on every executor. Dask's `map` refuses a generator, for one.
+        futures = [executor.submit(_task, method, part) for part in parts]
+        try:
+            for future in futures:
+                yield from future.result()
+        finally:
+            for future in futures:
+                future.cancel()
 
 
 def _task(method: Method, simulated: Replications) -> list[Outcome]:
