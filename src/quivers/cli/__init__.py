@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import io
+import sys
 from typing import Any
 
 import click
 
 from quivers.cli.calibrate import calibrate
 from quivers.cli.check import check
-from quivers.cli.common import INTERRUPTED
+from quivers.cli.common import INTERRUPTED, note
 from quivers.cli.detect import detect
 from quivers.cli.fit import fit
 from quivers.cli.predict import predict, simulate
@@ -17,13 +19,19 @@ from quivers.errors import QuiversError
 
 
 class _Commands(click.Group):
+    def main(self, *arguments: Any, **options: Any) -> Any:
+        # As on standard error, a character that the encoding lacks is spelt out.
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")
+        return super().main(*arguments, **options)
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
         except QuiversError as error:
             raise click.ClickException(str(error)) from None
         except KeyboardInterrupt:
-            click.echo("Interrupted.", err=True)
+            note("Interrupted.")
             ctx.exit(INTERRUPTED)
 
 

@@ -7,7 +7,17 @@ from typing import Any
 
 import click
 
-from quivers.cli.common import FILE, MODEL, OUTPUT, echo_json, input_of, plain_warnings, refuse_overwriting
+from quivers.cli.common import (
+    FILE,
+    MODEL,
+    OUTPUT,
+    after_saving,
+    echo_json,
+    input_of,
+    note,
+    plain_warnings,
+    refuse_overwriting,
+)
 
 NOT_CALIBRATED = 3
 
@@ -35,12 +45,11 @@ def calibrate(model: Path, data: tuple[Path, ...], as_json: bool, plot: Path | N
     with plain_warnings():
         table = read_data(data)
         result = calibration.calibrate(morphism, table, x=input_of(morphism, table), **options)
-        if as_json:
-            echo_json(result.as_dict())
-        else:
-            click.echo(result.report())
-        for warning in result.warnings:
-            click.echo(f"Warning: {warning}", err=True)
-        if plot:
-            result.plot(plot)
+        with after_saving((plot, result.plot)):
+            if as_json:
+                echo_json(result.as_dict())
+            else:
+                click.echo(result.report())
+            for warning in result.warnings:
+                note(f"Warning: {warning}")
     click.get_current_context().exit(0 if result.passed else NOT_CALIBRATED)

@@ -1,20 +1,23 @@
-"""What the commands share: their kinds of argument, warnings and JSON output."""
+"""What the commands share: their kinds of argument, and how they save, print and warn."""
 
 from __future__ import annotations
 
+import errno
 import json
 import math
 import os
+import sys
 import warnings
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from quivers import gallery
-from quivers.errors import ConvergenceWarning, DataError, QuiversError, nearest
+from quivers.atomic import check_writable
+from quivers.errors import ConvergenceWarning, DataError, QuiversError, nearest, raise_all
 
 if TYPE_CHECKING:
     from quivers.morphism import Morphism
@@ -35,13 +38,15 @@ class _Output(click.Path):
     """Checked before the work starts, so that none is lost."""
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        if not os.access(Path(value).parent, os.W_OK) or not Path(value).parent.is_dir():
-            self.fail(f"There is no writable folder {str(Path(value).parent)!r}.", param, ctx)
+        try:
+            check_writable(value)
+        except QuiversError as error:
+            self.fail(str(error), param, ctx)
         return super().convert(value, param, ctx)
 
 
 MODEL = _Model(exists=True, dir_okay=False, path_type=Path)
-OUTPUT = _Output(dir_okay=False, writable=True, path_type=Path)
+OUTPUT = _Output(dir_okay=False, path_type=Path)
 
 
 def refuse_overwriting(outputs: Iterable[Path | None], inputs: Iterable[Path]) -> None:
@@ -76,8 +81,43 @@ def plain_warnings() -> Iterator[None]:
     """Warnings without Python's source lines. Those about convergence are left to the command."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)
-        warnings.showwarning = lambda message, *_, **__: click.echo(f"Warning: {message}", err=True)
+        warnings.showwarning = lambda message, *_, **__: note(f"Warning: {message}")
         yield
+
+
+@contextmanager
+def after_saving(*files: tuple[Path | None, Callable[[Path], object]]) -> Iterator[None]:
+    """Save each file that was asked for, then let the block print. No failure costs any of the other outputs."""
+    errors = []
+    for path, save in files:
+        try:
+            if path:
+                save(path)
+        except QuiversError as error:
+            errors.append(error)
+    try:
+        with printing():
+            yield
+    finally:
+        raise_all(errors)
+
+
+@contextmanager
+def printing() -> Iterator[None]:
+    """End quietly if the reader of standard output has gone, and with an error if writing fails otherwise."""
+    try:
+        yield
+    except OSError as error:
+        sys.stdout = None  # Python would try the unwritten text again as it exits.
+        if error.errno == errno.EPIPE or (os.name == "nt" and error.errno == errno.EINVAL):
+            raise click.exceptions.Exit(1) from None
+        raise QuiversError(f"Cannot write to standard output: {error.strerror}.") from None
+
+
+def note(text: str) -> None:
+    """Write to standard error. The work goes on even if nobody reads that."""
+    with suppress(OSError):
+        click.echo(text, err=True)
 
 
 def echo_json(value: Any, indent: int | None = 2) -> None:

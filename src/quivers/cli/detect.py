@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from quivers.cli.common import FILE, echo_json
+from quivers.cli.common import FILE, OUTPUT, after_saving, echo_json, note, plain_warnings, refuse_overwriting
 from quivers.errors import DataError, nearest
 from quivers.text import printable
 
@@ -30,7 +30,7 @@ _NEARBY = 5
 @MODEL
 @click.option("--mean-length", type=MEAN_LENGTH, help="The prior mean length of a segment.  [default: half of all]")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
-@click.option("--plot", type=click.Path(dir_okay=False, path_type=Path), help="Save a figure: .png, .svg or .pdf.")
+@click.option("--plot", type=OUTPUT, help="Save a figure: .png, .svg or .pdf.")
 def detect(
     data: Path,
     chosen: Sequence[str],
@@ -42,6 +42,7 @@ def detect(
     plot: Path | None,
 ) -> None:
     """Find the changes in DATA, a CSV, TSV, Excel, Parquet or JSON file with one row for each step."""
+    refuse_overwriting([plot], filter(None, [data, model]))
     from quivers.changepoint import segment
     from quivers.changepoint.program import Outline
     from quivers.cli.times import as_written, check_order, find_time
@@ -61,7 +62,7 @@ def detect(
     elif chosen:
         raise click.UsageError("The model observes several names, so it reads its columns by name, not by --column.")
     if time and (doubt := check_order(columns[time])):
-        click.echo(f"Warning: {printable(doubt)}", err=True)
+        note(f"Warning: {printable(doubt)}")
 
     series = {name: to_column(name, columns[name]) for name in names}
     if outline is None:
@@ -74,12 +75,11 @@ def detect(
     if times and len(times) != count:
         raise DataError(f"`{time}` has {len(times):,} values, but the series has {count:,}.")
     report = _report(result, names, time, times)
-    if plot:
-        result.plot(plot, times, ", ".join(names))
-    if as_json:
-        echo_json(report)
-    else:
-        click.echo("\n".join(map(printable, _lines(report))))
+    with plain_warnings(), after_saving((plot, lambda path: result.plot(path, times, ", ".join(names)))):
+        if as_json:
+            echo_json(report)
+        else:
+            click.echo("\n".join(map(printable, _lines(report))))
 
 
 def _read(file: Path, sheet: str | None, chosen: Sequence[str]) -> dict[str, Column]:

@@ -12,9 +12,11 @@ from quivers.cli.common import (
     INTERRUPTED,
     MODEL,
     OUTPUT,
+    after_saving,
     check_shown,
     echo_json,
     input_of,
+    note,
     plain_warnings,
     refuse_overwriting,
 )
@@ -65,21 +67,18 @@ def fit(
         except Interrupted as interruption:
             if not interruption.result.count:
                 raise
-            click.echo("Interrupted: this summarises only the finished draws.", err=True)
+            note("Interrupted: this summarises only the finished draws.")
             result, status = interruption.result, INTERRUPTED
-        for note in result.notes:
-            click.echo(note, err=True)
-        rows = result.summary(show or None)
-        if not result.converged:
-            click.echo(summary.NOT_CONVERGED, err=as_json)
-        if as_json:
-            echo_json(dict(rows))
-        else:
-            click.echo(rows.table())
-        for warning in result.warnings:
-            click.echo(f"Warning: {warning}", err=True)
-        if output:
-            result.save(output)
-        if plot:
-            result.plot(plot)
+        with after_saving((output, result.save), (plot, result.plot)):
+            for line in result.notes:
+                note(line)
+            rows = result.summary(show or None)
+            if not result.converged:
+                (note if as_json else click.echo)(summary.NOT_CONVERGED)
+            if as_json:
+                echo_json(dict(rows))
+            else:
+                click.echo(rows.table())
+            for warning in result.warnings:
+                note(f"Warning: {warning}")
     click.get_current_context().exit(status)

@@ -8,7 +8,18 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from quivers.cli.common import FILE, MODEL, OUTPUT, check_shown, echo_json, input_of, plain_warnings, refuse_overwriting
+from quivers.cli.common import (
+    FILE,
+    MODEL,
+    OUTPUT,
+    check_shown,
+    echo_json,
+    input_of,
+    note,
+    plain_warnings,
+    printing,
+    refuse_overwriting,
+)
 from quivers.cli.fit import NOT_CONVERGED
 
 if TYPE_CHECKING:
@@ -51,11 +62,12 @@ def simulate(
     with plain_warnings():
         table = read_data(data)
         prediction = Predictive(morphism, num_samples=draws, seed=seed)(input_of(morphism, table), table)
-    if as_json:
-        values = {name: prediction[name][0] for name in show or prediction.binding.model.named}
-        echo_json({name: (x if draws > 1 else x[0]).tolist() for name, x in values.items()}, indent=None)
-    else:
-        _write(prediction, show, output, as_draws=True)
+    with printing():
+        if as_json:
+            values = {name: prediction[name][0] for name in show or prediction.binding.model.named}
+            echo_json({name: (x if draws > 1 else x[0]).tolist() for name, x in values.items()}, indent=None)
+        else:
+            _write(prediction, show, output, as_draws=True)
 
 
 @click.command()
@@ -87,13 +99,14 @@ def predict(
         x = input_of(fitted.model, table) if data else None
         prediction = fitted.predict(table, x, num_samples=draws, seed=seed, **options)
     for name, labels in prediction.new_groups.items():
-        click.echo(f"{len(labels):,} of `{name}` were not in the training data, such as {labels[0]!r}.", err=True)
-    if as_json:
-        echo_json(dict(prediction.summary(show or None)))
-    else:
-        _write(prediction, show, output, as_draws=draws is not None)
+        note(f"{len(labels):,} of `{name}` were not in the training data, such as {labels[0]!r}.")
+    with printing():
+        if as_json:
+            echo_json(dict(prediction.summary(show or None)))
+        else:
+            _write(prediction, show, output, as_draws=draws is not None)
     if not fitted.converged:
-        click.echo("Warning: the fit did NOT CONVERGE, so do not rely on these predictions.", err=True)
+        note("Warning: the fit did NOT CONVERGE, so do not rely on these predictions.")
         click.get_current_context().exit(NOT_CONVERGED)
 
 

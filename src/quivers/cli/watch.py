@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from quivers.cli.common import echo_json
+from quivers.cli.common import echo_json, note, printing
 from quivers.cli.detect import MEAN_LENGTH, MODEL
 from quivers.errors import DataError, QuiversError
 from quivers.text import printable
@@ -49,21 +49,13 @@ def watch(model: Path | None, mean_length: float | None, threshold: float | None
         detector.save(state)  # A path that cannot be written must fail now, not after a day of values.
     first = detector.position
     for lines in _batches(sys.stdin.buffer):
+        # Alarms come before the state that is past them, so that a crash can repeat one but cannot lose one.
         with _uninterrupted():
             for alarm in _feed(detector, lines, first):
-                _report(alarm, line=alarm.detected_at - first + 1)
+                with printing():
+                    echo_json(alarm._asdict() | {"line": alarm.detected_at - first + 1}, indent=None)
             if state:
                 detector.save(state)
-
-
-def _report(alarm: Alarm, line: int) -> None:
-    try:
-        echo_json(alarm._asdict() | {"line": line}, indent=None)
-    except BrokenPipeError:
-        raise  # Click ends quietly.
-    except OSError as error:
-        sys.stdout = None  # Python would try the unwritten text again as it exits.
-        raise QuiversError(f"Cannot write to standard output: {error.strerror}.") from None
 
 
 def _batches(stream: Any) -> Iterator[list[str]]:
@@ -93,7 +85,7 @@ def _feed(detector: OnlineDetector, lines: Sequence[str], first: int) -> Iterato
         except DataError as error:
             # A JSON object's names could otherwise steer the terminal.
             cause = printable(error.message)
-            click.echo(f"Line {detector.position - first + 1} counts as missing. {cause}", err=True)
+            note(f"Line {detector.position - first + 1} counts as missing. {cause}")
             detector.skip()
 
 
