@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from quivers.backends import torch_rules as rules
+from quivers.backends.torch_elementwise import ELEMENTWISE, Difference, KernelCall, guarded, is_transformed
 from quivers.backends.torch_plan import Step, plan
 from quivers.backends.torch_rules import fill_out, lay_out
 from quivers.ir import Array, Axes, Axis, Node, graph, shape, union, variable, without
@@ -53,14 +54,22 @@ class Evaluator:
     def run(self, roots: Sequence[Node], variables: Variables, in_part: bool = False) -> list[Tensor]:
         """With `in_part`, the caller may ignore some elements of the roots, which must not spoil the gradient."""
         work = plan(tuple(roots), in_part)
-        if missing := [node for node in work.given if node not in self._from_data]:
-            self._from_data.update(zip(missing, self.run(missing, {}), strict=True))
-        values = {node: self._from_data[node] for node in work.given}
+        values = self._given(work.given)
         for step in work.steps:
             values[step.node] = self._compute(step, [values[arg] for arg in step.args], variables)
             for arg in step.last_uses:
                 del values[arg]
         return [values[root] for root in roots]
+
+    def _given(self, nodes: Sequence[Node]) -> dict[Node, Tensor]:
+        """What depends on data alone. It is kept, so it must suit a later caller in any mode of autograd."""
+        values = {node: self._from_data[node] for node in nodes if node in self._from_data}
+        if missing := [node for node in nodes if node not in values]:
+            with torch.inference_mode(False), torch.enable_grad():
+                values.update(zip(missing, self.run(missing, {}, in_part=True), strict=True))
+            if not is_transformed():
+                self._from_data.update(values)
+        return values
 
     def _compute(self, step: Step, operands: list[Tensor], variables: Variables) -> Tensor:
         node = step.node
@@ -83,13 +92,9 @@ class Evaluator:
             return rules.ACROSS_AXES[node.op](node, *operands)
         operands = [x[index] if index else x for x, index in zip(operands, step.widenings, strict=True)]
         if node.op == "kernel":
-            function: Callable[..., Tensor] = functools.partial(rules.KernelCall.apply, *node.attr)
-            operands = list(torch.broadcast_tensors(*operands))
-        else:
-            function = rules.ELEMENTWISE[node.op]
-        if step.needs_guard and torch.is_grad_enabled() and any(operand.requires_grad for operand in operands):
-            return _zero_stays_zero(function, operands)
-        return function(*operands)
+            return KernelCall.apply(*node.attr, *torch.broadcast_tensors(*operands))
+        result = guarded(node.op, *operands) if step.needs_guard else ELEMENTWISE[node.op](*operands)
+        return Difference.apply(result) if step.cancels else result
 
     def _check_room(self, elements: int) -> None:
         if elements > FEW and self.device.type == "cpu":
@@ -137,23 +142,3 @@ class Evaluator:
             yield position, current
             for past, value in zip(history, self.arrays(sources, current, in_part=True), strict=True):
                 past[position] = value
-
-
-def _zero_stays_zero(function: Callable[..., Tensor], operands: Sequence[Tensor]) -> Tensor:
-    """Apply an elementwise function whose backward pass gives 0, not 0 × ∞, for elements that do not count."""
-    views = [operand.view_as(operand) for operand in torch.broadcast_tensors(*operands)]
-    result = function(*views)
-    unused = [torch.tensor(False)]
-
-    def note(adjoint: Tensor | None) -> None:
-        if adjoint is not None:
-            unused[0] = adjoint == 0
-
-    def clear(adjoint: Tensor | None) -> Tensor | None:
-        return None if adjoint is None else torch.where(unused[0] & adjoint.isnan(), 0.0, adjoint)
-
-    result.register_hook(note)
-    for view in views:
-        if view.requires_grad:
-            view.register_hook(clear)
-    return result

@@ -7,10 +7,8 @@ from collections import Counter
 from dataclasses import dataclass
 
 from quivers.ir import Node, count, graph
-from quivers.ir.gradient import FLAT, partly_ignored
 from quivers.ir.rows import Row, one_row
-
-_FINITE_SLOPES = FLAT | {"add", "sub", "neg", "where"}
+from quivers.ir.singularities import singularities
 
 
 @dataclass(frozen=True)
@@ -20,8 +18,10 @@ class Step:
     args: tuple[Node, ...]
     # For an elementwise node: the index that gives each operand its missing axes.
     widenings: tuple[tuple[slice | None, ...] | None, ...]
-    # Whether its slope may be infinite on elements that do not count.
+    # Whether the chain rule may meet 0 × ∞ in it.
     needs_guard: bool
+    # Whether it may meet ∞ − ∞ behind it.
+    cancels: bool
     last_uses: tuple[Node, ...]
     # How many elements it makes for each draw.
     size: int
@@ -50,19 +50,22 @@ def plan(roots: tuple[Node, ...], in_part: bool) -> Plan:
 
     # A scan's arguments here are the columns that it reads. The rest of its body is computed row by row.
     everything = graph.walk(roots, lambda node: not is_given(node))
-    needed, ignored = set(roots), set(everything) if in_part else partly_ignored(everything)
+    # Which variables need gradients is the caller's choice, and those that do not may hold zeros as data do.
+    singular = singularities(roots, moving=())
+    needed, ignored = set(roots), set(everything if in_part else ())
     for node in reversed(everything):
         if node in needed:
             needed.update(arguments(node))
             if node.op == "scan" or node in ignored:
                 ignored.update(arguments(node))
+    ignored |= singular.ignored
     order = [node for node in everything if node in needed]
     uses = Counter([*roots, *(arg for node in order for arg in arguments(node))])
     products = {
         node: node.args[0]
         for node in order
         if node.op == "sum" and arguments(node) and _is_outer_product(node.args[0]) and uses[node.args[0]] == 1
-        if node not in ignored or not node.free or _is_of_data(node.args[0])
+        if not node.free or (node not in singular.steep and (node not in ignored or _is_of_data(node.args[0])))
     }
     unformed, steps = set(products.values()), []
     for node in order:
@@ -70,11 +73,12 @@ def plan(roots: tuple[Node, ...], in_part: bool) -> Plan:
             args = arguments(products.get(node, node))
             uses.subtract(args)
             widenings = (_widening(arg, node) for arg in args)
-            needs_guard = node in ignored and node.op not in _FINITE_SLOPES
+            # In forward mode an argument's tangent may be the zero or the infinity.
+            needs_guard = node in ignored or any(part in singular for part in (node, *node.args))
             last_uses = tuple({arg for arg in args if not uses[arg]})
             row = row_of(node) if node.op == "scan" else None
             size = 0 if node.op in ("data", "variable") else count(node.axes)
-            steps.append(Step(node, args, tuple(widenings), needs_guard, last_uses, size, row))
+            steps.append(Step(node, args, tuple(widenings), needs_guard, singular.cancels(node), last_uses, size, row))
     return Plan(tuple(filter(is_given, order)), tuple(steps))
 
 

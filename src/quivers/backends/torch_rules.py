@@ -1,4 +1,4 @@
-"""What each kind of node means, in torch.
+"""What each node that works across axes means, in torch.
 
 A node's tensor has one leading batch dimension, of length 1 where it is shared, then the node's axes in order.
 """
@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from quivers.backends.torch_elementwise import guarded
 from quivers.ir import Axes, Node, count, shape, union, without
 from quivers.ir.arrays import indices_of
 
@@ -29,73 +30,6 @@ def fill_out(x: Tensor, axes: Axes, target: Axes) -> Tensor:
     return lay_out(x, axes, target).expand(-1, *shape(target))
 
 
-def _truth(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    return lambda a, b: function(a, b).to(a.dtype)
-
-
-def _weigh(weight: Tensor, x: Tensor) -> Tensor:
-    return weight * torch.where((weight == 0) & ~x.isfinite(), 0.0, x)
-
-
-def _sigmoid(x: Tensor) -> Tensor:
-    # torch.sigmoid's gradient, y(1 − y), rounds to 0 on the right; this one keeps both tails.
-    return _on_left(x, lambda left: 1 / (1 + left.exp()), lambda left: left.exp() / (1 + left.exp()))
-
-
-def _softplus(x: Tensor) -> Tensor:
-    return _on_left(x, lambda left: left.exp().log1p() - left, lambda left: left.exp().log1p())
-
-
-def _on_left(x: Tensor, positive: Callable[[Tensor], Tensor], negative: Callable[[Tensor], Tensor]) -> Tensor:
-    is_positive = x > 0
-    left = torch.where(is_positive, -x, x)
-    return torch.where(is_positive, positive(left), negative(left))
-
-
-ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
-    **{
-        op: getattr(torch, op) for op in ("add", "sub", "mul", "div", "neg", "pow", "abs", "sqrt", "maximum", "minimum")
-    },
-    **{op: getattr(torch, op) for op in ("exp", "expm1", "log", "log1p", "erf", "erfc")},
-    **{op: getattr(torch, op) for op in ("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh")},
-    "mod": torch.remainder,
-    "floor": lambda x: x.detach().floor(),
-    "lt": _truth(torch.lt),
-    "le": _truth(torch.le),
-    "eq": _truth(torch.eq),
-    "and": _truth(torch.logical_and),
-    "or": _truth(torch.logical_or),
-    "where": lambda condition, a, b: torch.where(condition != 0, a, b),
-    "weigh": _weigh,
-    "sigmoid": _sigmoid,
-    "softplus": _softplus,
-    "lgamma": lambda x: torch.where(x < 0, math.nan, x.lgamma()),
-    "digamma": lambda x: torch.where(x < 0, math.nan, x.digamma()),
-}
-
-
-class KernelCall(torch.autograd.Function):
-    """A `kernel` node. It runs on the CPU, whatever the device."""
-
-    @staticmethod
-    def forward(ctx: Any, function: Callable[..., float], partial: int, *operands: Tensor) -> Tensor:
-        from quivers.backends.kernels import map_rows  # numba is slow to import, and few programs need this
-
-        ctx.function = function
-        ctx.save_for_backward(*operands)
-        rows = torch.stack(operands, -1).reshape(-1, len(operands)).numpy(force=True)
-        return torch.from_numpy(map_rows(function, partial, rows)).to(operands[0]).reshape(operands[0].shape)
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, adjoint: Tensor) -> tuple[Tensor | None, ...]:
-        slopes = [
-            adjoint * KernelCall.apply(ctx.function, partial, *ctx.saved_tensors) if needed else None
-            for partial, needed in enumerate(ctx.needs_input_grad[2:])
-        ]
-        return None, None, *slopes
-
-
 def _dimensions(node: Node, axes: Axes) -> list[int]:
     return [1 + node.axes.index(axis) for axis in axes]
 
@@ -104,9 +38,7 @@ def _logsumexp(node: Node, x: Tensor) -> Tensor:
     """torch.logsumexp has a NaN gradient where every term is −inf."""
     dimensions = _dimensions(node.args[0], node.attr)
     shift = x.detach().amax(dimensions, keepdim=True).nan_to_num(0.0, 0.0, 0.0)
-    summed = (x - shift).exp().sum(dimensions)
-    empty = summed == 0
-    return torch.where(empty, -math.inf, torch.where(empty, 1.0, summed).log() + shift.squeeze(dimensions))
+    return guarded("log", guarded("exp", x - shift).sum(dimensions)) + shift.squeeze(dimensions)
 
 
 def _cumsum(node: Node, x: Tensor) -> Tensor:

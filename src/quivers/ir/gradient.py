@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterable, Sequence
 
 from quivers.ir import arrays, graph
 from quivers.ir.arrays import gather, rename, scatter, solve_lower, total
-from quivers.ir.functions import equal, exp, log, maximum, shifted_exp, sigmoid, sign, sqrt, weigh, where
+from quivers.ir.functions import equal, exp, is_finite, log, maximum, shifted_exp, sigmoid, sign, sqrt, weigh, where
 from quivers.ir.nodes import Axis, Node, Operand, apply, const, fresh_name, iota, lift, union, variable, without
+from quivers.ir.singularities import FLAT, Singularities, singularities
 
 Times = Callable[[Node, Node], Node]
 Contributions = Iterable[tuple[Node, Node]]
@@ -17,7 +18,7 @@ Contributions = Iterable[tuple[Node, Node]]
 _TWO_OVER_ROOT_PI = 2 / math.sqrt(math.pi)
 
 # The partial derivative in each argument, given the result and the arguments. The rest are flat.
-_SLOPES: dict[str, Callable[..., Sequence[Operand]]] = {
+SLOPES: dict[str, Callable[..., Sequence[Operand]]] = {
     "add": lambda y, a, b: (1.0, 1.0),
     "sub": lambda y, a, b: (1.0, -1.0),
     "neg": lambda y, a: (-1.0,),
@@ -25,7 +26,7 @@ _SLOPES: dict[str, Callable[..., Sequence[Operand]]] = {
     "mul": lambda y, a, b: (b, a),
     "weigh": lambda y, a, b: (b, a),
     "div": lambda y, a, b: (1.0 / b, -(y * (1.0 / b))),
-    "pow": lambda y, a, b: (weigh(b, a ** (b - 1.0)), where(equal(a, 0.0) & (b >= 0.0), 0.0, y * log(a))),
+    "pow": lambda y, a, b: (weigh(b, a ** (b - 1.0)), y * log(where(equal(a, 0.0) | equal(a, math.inf), 1.0, a))),
     "mod": lambda y, a, b: (1.0, (y - a) / b),
     "abs": lambda y, a: (sign(a),),
     "sqrt": lambda y, a: (0.5 / y,),
@@ -50,14 +51,11 @@ _SLOPES: dict[str, Callable[..., Sequence[Operand]]] = {
     "cosh": lambda y, a: (apply("sinh", a),),
     "tanh": lambda y, a: (1.0 - y * y,),
 }
-FLAT = frozenset({"lt", "le", "eq", "and", "or", "floor"})
-# These can ignore part of an argument, whose value there may then be infinite or NaN.
-_SELECTING = frozenset({"where", "weigh", "maximum", "minimum", "max", "logsumexp", "gather", "cholesky", "solve"})
 
 
 def gradient(value: Node, variables: Sequence[Node]) -> list[Node]:
     """The gradient of a scalar in each variable."""
-    return _pull_back(value, const(1.0), variables, partly_ignored(graph.walk([value])))
+    return _pull_back(value, const(1.0), variables, singularities([value], set(variables)))
 
 
 def smooth_variables(root: Node) -> list[str]:
@@ -66,16 +64,14 @@ def smooth_variables(root: Node) -> list[str]:
     return [node.attr for node in parts if node.op == "variable"]
 
 
-def partly_ignored(order: Sequence[Node]) -> set[Node]:
-    """The nodes of a walk that may have elements which do not count. A zero adjoint there must give zero."""
-    ignored: set[Node] = set()
-    for node in reversed(order):
-        if node in ignored or node.op in _SELECTING:
-            ignored.update(node.args)
-    return ignored
+def _product(node: Node, singular: Singularities) -> Times:
+    """How a node's adjoint multiplies its derivatives. Where the other factor may not be finite, a zero wins."""
+    if node in singular.steep:
+        return lambda adjoint, slope: where(slope, weigh(adjoint, slope), 0.0)
+    return weigh if node in singular.ignored else operator.mul
 
 
-def _pull_back(root: Node, seed: Node, targets: Sequence[Node], ignored: set[Node]) -> list[Node]:
+def _pull_back(root: Node, seed: Node, targets: Sequence[Node], singular: Singularities) -> list[Node]:
     """The adjoint of each target when `root` has the adjoint `seed`."""
     stops = set(targets)
     names = frozenset().union(*(target.free for target in targets))
@@ -87,11 +83,12 @@ def _pull_back(root: Node, seed: Node, targets: Sequence[Node], ignored: set[Nod
     adjoints = {root: seed}
     for node in reversed(order):
         if node in adjoints and node in active and node not in stops:
+            if singular.cancels(node):
+                adjoints[node] = where(node | is_finite(adjoints[node]), adjoints[node], 0.0)
             if node.op == "scan":
-                parts = _scan(node, adjoints[node], ignored)
+                parts = _scan(node, adjoints[node], singular)
             else:
-                times = weigh if node in ignored else operator.mul
-                parts = _RULES.get(node.op, _elementwise)(node, adjoints[node], times)
+                parts = _RULES.get(node.op, _elementwise)(node, adjoints[node], _product(node, singular))
             for arg, part in parts:
                 if arg in active:
                     adjoints[arg] = adjoints[arg] + part if arg in adjoints else part
@@ -107,9 +104,9 @@ def _elementwise(node: Node, adjoint: Node, times: Times) -> Contributions:
     if node.op == "kernel":
         slopes = [arrays.kernel(node.attr[0], *node.args, partial=i) for i in range(len(node.args))]
     else:
-        slopes = _SLOPES[node.op](node, *node.args)
+        slopes = SLOPES[node.op](node, *node.args)
     for arg, slope in zip(node.args, map(lift, slopes), strict=True):
-        finite = slope.op == "const" and math.isfinite(slope.attr)
+        finite = slope.op == "const" and 0 < abs(slope.attr) < math.inf
         part = -adjoint if slope.is_const(-1) else adjoint * slope if finite else times(adjoint, slope)
         yield _summed_to(arg, node, part)
 
@@ -164,16 +161,14 @@ def _solve(node: Node, adjoint: Node, times: Times) -> Contributions:
     yield factor, where(iota(row) >= iota(column), -total(outer, sides.values()), 0.0)
 
 
-def _scan(node: Node, adjoint: Node, ignored: set[Node]) -> Contributions:
+def _scan(node: Node, adjoint: Node, singular: Singularities) -> Contributions:
     """A scan the other way gives each row's whole adjoint. The body's own gradient then needs no recurrence."""
     [body], (name, axis, reverse) = node.args, node.attr
     reads = graph.carries(body, name)
     known = {read: where(read.args[0] < 0.0, 0.0, gather(node, {axis: maximum(read.args[0], 0.0)})) for read in reads}
-    if ignored.intersection(reads):
-        ignored = ignored | set(graph.walk([body]))
 
     def pulled(seed: Node, targets: list[Node]) -> list[Node]:
-        return graph.substitute(_pull_back(body, seed, targets, ignored), known)
+        return graph.substitute(_pull_back(body, seed, targets, singular), known)
 
     seed, back = variable(fresh_name("adjoint"), node.axes), fresh_name("back")
     # If each element reads only its own past, the slopes need no recurrence either, and each step is one product.
@@ -183,7 +178,7 @@ def _scan(node: Node, adjoint: Node, ignored: set[Node]) -> Contributions:
         rows, later = maximum(reader, 0.0), graph.carry(back, reader, node.axes)
         if is_diagonal:
             slope = where(reader < 0.0, 0.0, gather(part, {axis: rows}))
-            adjoint += weigh(later, slope) if node in ignored else later * slope
+            adjoint += _product(node, singular)(later, slope)
         else:
             adjoint += where(reader < 0.0, 0.0, graph.at_rows(part, axis, rows, seed, later))
     inputs = [outside for outside in graph.frontier(body, name) if outside.free]

@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from quivers.ir import graph
 from quivers.ir.arrays import gather, indices_of
 from quivers.ir.functions import exp, log, sigmoid, softplus, sqrt, where
-from quivers.ir.gradient import FLAT
 from quivers.ir.nodes import Node, apply, count
+from quivers.ir.singularities import FLAT
 from quivers.ir.sums import REACH, split_sum
 
 
