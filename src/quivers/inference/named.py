@@ -12,8 +12,10 @@ from torch import Tensor
 
 from quivers.data import Label
 from quivers.errors import InferenceError, nearest
+from quivers.inference.circular import unwrapped
 from quivers.inference.summary import MOST_SHOWN, Summary
 from quivers.ir import Array, Axis
+from quivers.model.angles import periods
 from quivers.morphism import Binding
 
 _BLOCK_VALUES = 2**19
@@ -28,8 +30,9 @@ class NamedDraws(ABC):
 
     binding: Binding
     shape: tuple[int, int]
-    # The verdict on the fit that they come from, each reason to doubt it, and what was done.
-    converged = True
+    # The verdict on the fit that they come from, each reason to doubt it, and what was done. Draws from a prior, or
+    # straight from a guide, have had no verdict.
+    converged: bool | None = None
     warnings: Sequence[str] = ()
     notes: Sequence[str] = ()
 
@@ -69,10 +72,23 @@ class NamedDraws(ABC):
         places = itertools.islice(itertools.product(*labels), most)
         return [f"{name}[{', '.join(place)}]" for place in places] if labels else [name]
 
+    def period(self, name: str) -> float:
+        """A whole turn if the value is an angle, and otherwise 0."""
+        return self.binding.instance.kept("periods", lambda: periods(self.binding.model)).get(name, 0.0)
+
+    def _periods(self, names: Sequence[str], most: int | None = None) -> np.ndarray:
+        """For each element, or the first `most` of each value."""
+        sizes = [self._size(name) if most is None else min(self._size(name), most) for name in names]
+        return np.repeat([self.period(name) for name in names], np.array(sizes, int))
+
     def columns(self, names: Sequence[str]) -> np.ndarray:
-        """The elements of these values side by side, of shape (chains, draws, elements)."""
-        columns = [self[name].reshape(*self.shape, -1).numpy(force=True) for name in names]
-        return columns[0] if len(columns) == 1 else np.concatenate([np.empty((*self.shape, 0)), *columns], 2)
+        """The elements of these values side by side, of shape (chains, draws, elements).
+
+        Angles are unwrapped about their mean direction, so that draws on both sides of ±π lie together.
+        """
+        parts = [self[name].reshape(*self.shape, -1).numpy(force=True) for name in names]
+        columns = parts[0] if len(parts) == 1 else np.concatenate([np.empty((*self.shape, 0)), *parts], 2)
+        return unwrapped(columns, self._periods(names))
 
     def blocks(self, names: Sequence[str]) -> Iterator[np.ndarray]:
         """`columns`, in pieces that are small enough to copy."""
@@ -98,10 +114,10 @@ class NamedDraws(ABC):
             raise InferenceError("There are no draws to summarise: sampling stopped during warm-up.")
         names = self.main_names if names is None else [names] if isinstance(names, str) else names
         elements = [element for name in names for element in self.element_names(name)]
-        return self._summarised(elements, self.blocks(names))
+        return self._summarised(elements, self.blocks(names), self._periods(names))
 
-    def _summarised(self, elements: Sequence[str], blocks: Iterable[np.ndarray]) -> Summary:
-        return Summary(elements, blocks, self.warnings, self.converged, are_chains=False)
+    def _summarised(self, elements: Sequence[str], blocks: Iterable[np.ndarray], periods: np.ndarray) -> Summary:
+        return Summary(elements, blocks, self.warnings, self.converged, are_chains=False, periods=periods)
 
     def __repr__(self) -> str:
         if not self.count:
@@ -126,7 +142,7 @@ class NamedDraws(ABC):
         most = max(n for n in range(1, MOST_SHOWN + 1) if sum(min(sizes[name], n) for name in names) <= MOST_SHOWN)
         elements = [element for name in names for element in self.element_names(name, most)]
         draws = np.concatenate([np.empty((*self.shape, 0)), *(self.columns([name])[:, :, :most] for name in names)], 2)
-        return self._summarised(elements, [draws]), sum(sizes.values()) - len(elements)
+        return self._summarised(elements, [draws], self._periods(names, most)), sum(sizes.values()) - len(elements)
 
     def _array(self, name: str) -> Array:
         named = self.binding.model.named

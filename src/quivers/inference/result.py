@@ -65,6 +65,8 @@ def _with_own_modules(binding: Binding) -> Binding:
 class Result(Draws):
     """`acceptance_rates`, `divergence_counts` and `step_sizes` have one entry for each chain."""
 
+    converged: bool
+
     def __init__(self, draws: Draws, run: Run) -> None:
         super().__init__(_with_own_modules(draws.binding), draws.shape, draws.latents, draws.params, draws.seed)
         self.run = run
@@ -99,9 +101,9 @@ class Result(Draws):
             return f"{self.count:,} draws from an approximation by {self.method.upper()}"
         return f"{self.shape[0]} chain{'s' * (self.shape[0] != 1)} of {self.shape[1]:,} draws by NUTS"
 
-    def _summarised(self, elements: Sequence[str], blocks: Iterable[np.ndarray]) -> Summary:
+    def _summarised(self, elements: Sequence[str], blocks: Iterable[np.ndarray], periods: np.ndarray) -> Summary:
         """R-hat and ESS say nothing of an approximation, so only NUTS has them."""
-        return Summary(elements, blocks, self.warnings, self.converged, self.method == "nuts")
+        return Summary(elements, blocks, self.warnings, self.converged, self.method == "nuts", periods)
 
     def predict(self, data: Any = None, x: Any = None, **options: Any) -> Any:
         """Short for `Predictive(model, result)(x, data)`. It takes the options of both."""

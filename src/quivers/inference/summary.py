@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from quivers.inference import markup
-from quivers.inference.diagnostics import diagnose
+from quivers.inference import circular, markup
+from quivers.inference.diagnostics import diagnose, mcse_mean
 from quivers.text import printable
 
 QUANTILES = {"5%": 0.05, "50%": 0.5, "95%": 0.95}
@@ -26,12 +26,19 @@ class Summary(Mapping[str, dict[str, float]]):
         names: Sequence[str],
         blocks: Iterable[np.ndarray],
         warnings: Sequence[str] = (),
-        converged: bool = True,
+        converged: bool | None = None,
         are_chains: bool = True,
+        periods: np.ndarray | None = None,
     ) -> None:
-        """Each block holds the draws of the next elements, of shape (chains, draws, elements)."""
+        """Each block holds the draws of the next elements, of shape (chains, draws, elements).
+
+        `periods` has a whole turn for each element that is an angle, and 0 for the others.
+        """
         self.warnings, self.converged = list(warnings), converged
-        parts = [_figures(draws, are_chains) for draws in blocks]
+        parts, periods = [], np.zeros(len(names)) if periods is None else periods
+        for draws in blocks:
+            own, periods = np.split(periods, [draws.shape[2]])
+            parts.append(figures_of(draws, own, are_chains))
         columns = {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
         rows = np.stack(list(columns.values()), 1).tolist()
         self._rows = {name: dict(zip(columns, row, strict=True)) for name, row in zip(names, rows, strict=True)}
@@ -59,12 +66,12 @@ class Summary(Mapping[str, dict[str, float]]):
 
     def as_text(self, notes: Sequence[str] = (), left_out: int = 0) -> str:
         """The table, with the verdict and `notes` above it and the warnings below."""
-        above = [*[NOT_CONVERGED] * (not self.converged), *notes]
+        above = [*[NOT_CONVERGED] * (self.converged is False), *notes]
         below = [*_more(left_out), *(f"Warning: {warning}" for warning in self.warnings)]
         return "\n".join([*map(printable, above), self.table(), *map(printable, below)])
 
     def as_html(self, notes: Sequence[str] = (), left_out: int = 0) -> str:
-        alerts = [*[NOT_CONVERGED] * (not self.converged), *self.warnings]
+        alerts = [*[NOT_CONVERGED] * (self.converged is False), *self.warnings]
         rows = [[printable(name), *_cells(self[name])] for name in itertools.islice(self, MOST_SHOWN)]
         return markup.block(
             *(markup.paragraph(alert, alert=True) for alert in alerts),
@@ -78,8 +85,8 @@ def _more(count: int) -> list[str]:
     return [f"{count:,} more rows are not shown: print `.summary()` for all."] if count else []
 
 
-def _figures(draws: np.ndarray, are_chains: bool) -> dict[str, np.ndarray]:
-    """Only Markov chains get diagnostics: any other draws would pass."""
+def figures_of(draws: np.ndarray, periods: np.ndarray, are_chains: bool = False) -> dict[str, np.ndarray]:
+    """For draws as `NamedDraws.columns` gives them. Only Markov chains get diagnostics: any others would pass."""
     pooled = draws.reshape(math.prod(draws.shape[:2]), draws.shape[2])
     figures = {
         "mean": pooled.mean(0),
@@ -89,6 +96,11 @@ def _figures(draws: np.ndarray, are_chains: bool) -> dict[str, np.ndarray]:
     if are_chains:
         checks = diagnose(draws)
         figures.update(mcse=checks.mcse_mean, ess=checks.ess_bulk, ess_tail=checks.ess_tail, r_hat=checks.r_hat)
+    if (is_angle := periods > 0).any():
+        mean, sd, influence = circular.moments(draws[:, :, is_angle], periods[is_angle])
+        figures["mean"][is_angle], figures["sd"][is_angle] = mean, sd
+        if are_chains:
+            figures["mcse"][is_angle] = mcse_mean(influence)
     return figures
 
 

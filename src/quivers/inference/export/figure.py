@@ -13,6 +13,7 @@ import numpy as np
 
 from quivers.errors import InferenceError, QuiversError
 from quivers.figures import render
+from quivers.inference.circular import mean_direction, nearest_turn
 from quivers.inference.export import panels
 from quivers.inference.summary import NOT_CONVERGED
 from quivers.text import printable
@@ -94,6 +95,13 @@ def _check_panels(result: Result) -> list[Panel]:
         replicates = prediction.columns([site.name]).reshape(prediction.count, -1)
         replicates = replicates if kept.all() else replicates[:, places]
         title = site.name + " (some data are only bounds)" * site.censored
-        arguments = given.ravel()[places], replicates, title
-        drawn += [partial(panels.check_by_row, places, *arguments), partial(panels.check_histogram, *arguments)]
+        given, by_row = given.ravel()[places], replicates
+        if period := prediction.period(site.name):
+            # The circle is cut opposite the data, and each row's interval stays whole beside its own value.
+            centre = mean_direction(given[:, None], np.array([period]))
+            given, middles = nearest_turn(given, centre, period), np.median(replicates, 0)
+            by_row = replicates + nearest_turn(middles, given, period) - middles
+            replicates = nearest_turn(replicates, centre, period)
+        drawn.append(partial(panels.check_by_row, places, given, by_row, title))
+        drawn.append(partial(panels.check_histogram, given, replicates, title))
     return drawn
