@@ -2,27 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import Any
 
 import torch
 
 from quivers import ir
-from quivers.backends.torch_rules import call_host
 from quivers.dsl import syntax as s
 from quivers.dsl.axis_operations import expecting, with_unknown_axes, with_uses
 from quivers.dsl.scope import Context
 from quivers.errors import CheckError
 from quivers.ir import Axes
 from quivers.model.values import Use, Value, derived, spell
+from quivers.morphism.hosting import HostFunction
+from quivers.morphism.transforms import CPU, working_device
 from quivers.randomness import seeded
 
 
 def call_host_function(context: Context, call: s.Call, arguments: Sequence[Value]) -> Value:
     """It is given one tensor for each argument, and its result takes the statement's axes or its first argument's."""
-    function = context.scope.file.functions[call.name]
-    context.builder.functions[function] = call.name
+    function = HostFunction(context.scope.file.functions[call.name])
+    context.builder.functions[function.function] = call.name
     arguments = [_as_argument(context, argument.widened()) for argument in arguments]
     axes = () if context.builder.surveying else _result_axes(context, call, function, arguments)
     node = ir.host_call(function, call.name, [argument.array for argument in arguments], axes)
@@ -40,7 +41,15 @@ def _as_argument(context: Context, value: Value) -> Value:
     return with_uses(value, lambda use: replace(use, replaced=use.replaced + replaced, hosted=True))
 
 
-def _result_axes(context: Context, call: s.Call, function: Callable[..., Any], arguments: Sequence[Value]) -> Axes:
+def _result_axes(context: Context, call: s.Call, function: HostFunction, arguments: Sequence[Value]) -> Axes:
+    """A trial call on zeros gives them. Hooks see it only if the module needs them, as a lazy one does."""
+    if function.module is not None:
+        with suppress(CheckError), _without_hooks(function.module):
+            return _tried_axes(context, call, function, arguments)
+    return _tried_axes(context, call, function, arguments)
+
+
+def _tried_axes(context: Context, call: s.Call, function: HostFunction, arguments: Sequence[Value]) -> Axes:
     shapes = [ir.shape(argument.axes) for argument in arguments]
     try:
         found = _result_shape(function, shapes)
@@ -65,15 +74,23 @@ def _result_axes(context: Context, call: s.Call, function: Callable[..., Any], a
     )
 
 
-def _result_shape(function: Callable[..., Any], shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
+def _result_shape(function: HostFunction, shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
     """Try the function once, leaving no trace in its running statistics or in the random generator."""
-    modes = {part: part.training for part in function.modules()} if isinstance(function, torch.nn.Module) else {}
-    device = next((weight.device for part in modes for weight in part.parameters()), None)
+    weights = () if function.module is None else function.module.parameters()
+    device = next((working_device(weight.device) for weight in weights), CPU)
+    with torch.inference_mode(False), torch.no_grad(), seeded(0, device):
+        return tuple(function(*(torch.zeros(shape, dtype=torch.float64, device=device) for shape in shapes)).shape)
+
+
+@contextmanager
+def _without_hooks(module: torch.nn.Module) -> Iterator[None]:
+    """Torch has no public way to pass over them."""
+    tables = [table for part in module.modules() for table in (part._forward_pre_hooks, part._forward_hooks)]
+    kept = [(table, dict(table)) for table in tables if table]
     try:
-        for part in modes:
-            part.training = False
-        with torch.no_grad(), seeded(0, device or torch.device("cpu")):
-            return tuple(call_host(function, [torch.zeros(shape, device=device) for shape in shapes]).shape)
+        for table, _ in kept:
+            table.clear()
+        yield
     finally:
-        for part, mode in modes.items():
-            part.training = mode
+        for table, hooks in kept:
+            table.update(hooks)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
+from torch import Tensor
 from torch.nn import Parameter
 
 from quivers.distributions import Distribution
@@ -72,8 +74,14 @@ class Param:
 
     value: Array
     initial: Node
-    tensor: Parameter
+    declared: Parameter
     span: Span
+    # Finds it in a morphism, where it may have been replaced since it was declared.
+    look_up: Callable[[Param], Tensor] | None = None
+
+    @property
+    def tensor(self) -> Tensor:
+        return self.look_up(self) if self.look_up else self.declared
 
 
 @dataclass(eq=False)

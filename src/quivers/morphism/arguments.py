@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,8 @@ from quivers.errors import DataError, nearest
 from quivers.model.arrows import Arrow, input_keys
 from quivers.model.sites import Site
 from quivers.model.values import spell
+from quivers.morphism.tracing import tensors_in
+from quivers.morphism.transforms import in_float64, untransformed
 
 
 class Inputs:
@@ -32,16 +35,25 @@ class Inputs:
         for key, axes, value in zip(keys, arrow.domain.components, _parts(arrow, x), strict=True):
             if key is None:
                 continue
-            shape = np.shape(value) if not isinstance(value, Tensor) else value.shape
+            value = as_float64(value, key) if _is_list_of_tensors(value) else value
+            shape = value.shape if isinstance(value, Tensor) else np.shape(value)
             # A column of shape (n, 1) is one input, unless its last axis really has one element.
             is_column = bool(axes) and shape[-1:] == (1,) and sizes.get(axes[-1]) != 1 and not axes[-1].endswith(" 1")
             if len(shape) - is_column > len(axes) and shape[0]:
                 self.batches[key] = batch = as_float64(value, key)
-                if not batch.isfinite().all():
-                    raise DataError(f"The batch for `{key}` holds values that are missing or infinite.")
+                untransformed(partial(_require_finite, key), batch)
                 value = batch[0]
             self.data[key] = value
         self.batch_shape = _broadcast({key: batch.shape[:1] for key, batch in self.batches.items()})
+
+
+def _require_finite(key: str, batch: Tensor) -> None:
+    if not batch.isfinite().all():
+        raise DataError(f"The batch for `{key}` holds values that are missing or infinite.")
+
+
+def _is_list_of_tensors(value: Any) -> bool:
+    return isinstance(value, list | tuple) and next(tensors_in(value), None) is not None
 
 
 def _parts(arrow: Arrow, x: Any) -> list[Any]:
@@ -64,10 +76,16 @@ def _flattened(x: Any) -> Iterator[Any]:
 
 
 def as_float64(value: Any, name: str) -> Tensor:
+    if isinstance(value, Tensor):
+        return in_float64(value)
+    if _is_list_of_tensors(value):
+        rows = [as_float64(row, name) for row in value]
+        if len({row.shape for row in rows}) > 1:
+            raise DataError(f"The rows of `{name}` differ in shape.")
+        device = next((row.device for row in rows if not row.is_cpu), rows[0].device)
+        return torch.stack([row.to(device) for row in rows])
     try:
-        return (
-            value.to(torch.float64) if isinstance(value, Tensor) else torch.tensor(np.asarray(value, dtype=np.float64))
-        )
+        return torch.tensor(np.asarray(value, dtype=np.float64))
     except (TypeError, ValueError) as error:
         raise DataError(f"`{name}` cannot be read as numbers: {error}") from None
 

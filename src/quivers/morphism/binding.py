@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import functools
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +13,7 @@ from torch import Tensor
 
 from quivers import ir
 from quivers.backends.native import BoundFunction, NativeFunction
-from quivers.backends.torch_lowering import Evaluator, to_sorted
+from quivers.backends.torch_lowering import to_sorted
 from quivers.data import Dataset, locate
 from quivers.distributions.special import HUGE
 from quivers.errors import DataError, raise_all
@@ -22,7 +24,9 @@ from quivers.model.density import Density
 from quivers.model.exogenous import labels_key
 from quivers.model.reductions import Held
 from quivers.model.sites import Model, Requirement
+from quivers.morphism.hosting import HostEvaluator, Mode
 from quivers.morphism.instance import Instance
+from quivers.morphism.transforms import in_float64, untransformed
 
 if TYPE_CHECKING:
     from quivers.morphism.module import Morphism
@@ -42,7 +46,10 @@ def _shapes(dataset: Dataset, survey: Survey, simulating: bool, held: tuple[Held
 
 
 class Binding:
-    """The dataset must already be aligned. `held` lists the reductions whose values the caller will supply."""
+    """The dataset must already be aligned. `held` lists the reductions whose values the caller will supply.
+
+    It runs modules in evaluation mode, unless `in_mode` says otherwise.
+    """
 
     def __init__(
         self,
@@ -57,11 +64,11 @@ class Binding:
         self.instance: Instance = morphism.instance(_shapes(dataset, morphism.survey, simulating, held))
         self._axes = self.instance.data_axes
         self._constants: dict[str, Tensor] = {}
-        data = {key: self._laid_out(key, torch.from_numpy(values)) for key, values in dataset.values.items()}
+        data = {key: self.laid_out(key, torch.from_numpy(values)) for key, values in dataset.values.items()}
         for name, labels in dataset.coordinates.items():
             if not any(isinstance(label, str) for label in labels):
                 data[labels_key(name)] = torch.tensor([labels], dtype=torch.float64, device=device)
-        self.evaluator = Evaluator(data, device)
+        self.evaluator = HostEvaluator(data, device)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _restored, (self._arguments, self._constants, self.instance.centring)
@@ -76,15 +83,20 @@ class Binding:
 
     @property
     def runs_natively(self) -> bool:
-        return self.device.type == "cpu" and not self.instance.has_host_calls
+        needs_autograd = self.evaluator.mode == "training" and not self.morphism.has_plain_params
+        return self.device.type == "cpu" and not (self.instance.has_host_calls or needs_autograd)
 
-    def _laid_out(self, key: str, values: Tensor) -> Tensor:
+    def laid_out(self, key: str, values: Tensor) -> Tensor:
+        """The values of one key, or a batch of them, as its data node holds them."""
         axes = self._axes[key]
-        return to_sorted(values.to(self.device, torch.float64).reshape(-1, *ir.shape(axes)), axes)
+        return to_sorted(in_float64(values, self.device).reshape(-1, *ir.shape(axes)), axes)
 
-    def with_tensors(self, tensors: Mapping[str, Tensor]) -> Binding:
-        """The same, reading these tensors themselves, which may be batches or need gradients."""
-        return self.with_constants({key: self._laid_out(key, tensor) for key, tensor in tensors.items()})
+    def in_mode(self, mode: Mode) -> Binding:
+        """The same, running modules in another mode. What has been computed from the data is shared."""
+        other = self._copy()
+        other.evaluator = copy.copy(self.evaluator)
+        other.evaluator.mode, other.evaluator.results = mode, {}
+        return other
 
     def with_constants(self, data: Mapping[str, Tensor]) -> Binding:
         """The same, with these values for some data nodes."""
@@ -92,8 +104,8 @@ class Binding:
             return self
         other = self._copy()
         other._constants = {**self._constants, **data}
-        other.evaluator = Evaluator({**self.evaluator.data, **data}, self.device)
-        return other
+        other.evaluator = HostEvaluator({**self.evaluator.data, **data}, self.device)
+        return other.in_mode(self.evaluator.mode)
 
     def recentred(self, centring: Centring) -> Binding:
         """The same, with other coordinates for some hierarchical sites."""
@@ -107,7 +119,7 @@ class Binding:
         return other
 
     def param_values(self) -> dict[Array, Tensor]:
-        return {param.value: param.tensor.to(self.device, torch.float64)[None] for param in self.model.params}
+        return {param.value: in_float64(param.tensor, self.device)[None] for param in self.model.params}
 
     def params(self) -> dict[str, Tensor]:
         """The current value of each `param`, as a variable."""
@@ -117,23 +129,33 @@ class Binding:
         self, requirements: Sequence[Requirement], data: Any, variables: Mapping[str, Tensor] | None = None
     ) -> None:
         """Raise an error for each requirement that fails. `data` are the user's own, to say where."""
-        with torch.no_grad():
+        if not requirements:
+            return
+        # Under `no_grad`, a call would remember its modules' results without their gradients.
+        with torch.set_grad_enabled(self.evaluator.mode == "call" and torch.is_grad_enabled()):
             truths = self.evaluator.run([each.holds for each in requirements], variables or {})
-            failed = [(each, truth) for each, truth in zip(requirements, truths, strict=True) if not truth.all()]
-            raise_all([self._explain(each, truth, data, variables or {}) for each, truth in failed])
+            failed: set[int] = set()
+            untransformed(lambda *plain: failed.update(n for n, x in enumerate(plain) if not x.all()), *truths)
+            errors: dict[int, DataError] = {}
 
-    def _explain(
-        self, requirement: Requirement, truth: Tensor, data: Any, variables: Mapping[str, Tensor]
-    ) -> DataError:
+            def explain(number: int, truth: Tensor, values: Tensor) -> None:
+                if number not in errors and not truth.all():
+                    errors[number] = self._explain(requirements[number], truth, values, data)
+
+            for number in sorted(failed):
+                [values] = self.evaluator.run([requirements[number].value], variables or {})
+                untransformed(functools.partial(explain, number), truths[number], values)
+        raise_all(list(errors.values()))
+
+    def _explain(self, requirement: Requirement, truth: Tensor, values: Tensor, data: Any) -> DataError:
         draw, *position = np.unravel_index(int((truth == 0).flatten().to(torch.uint8).argmax()), truth.shape)
         at = dict(zip(requirement.holds.axes, map(int, position), strict=True))
         value, key = requirement.value, requirement.key
-        [values] = self.evaluator.run([value], variables)
         found = values[(draw % len(values), *(at.get(axis, slice(None)) for axis in value.axes))]
         shown = (
             f"{found.item():.10g}"
             if found.ndim == 0
-            else np.array2string(found.cpu().numpy(), threshold=8, separator=", ")
+            else np.array2string(found.numpy(force=True), threshold=8, separator=", ")
         )
         if key in self._axes:
             rows = [at[axis] for axis in self._axes[key] if axis in at]

@@ -4,21 +4,26 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 from typing import Any, TypeVar
+
+from torch import Tensor
 
 from quivers.model.arrows import Arrow, build_model
 from quivers.model.builder import Builder, Shapes, Survey
 from quivers.model.centring import Centring, Recentred
 from quivers.model.density import Density
+from quivers.model.sites import Param
 
 T = TypeVar("T")
 
 
 class Instance:
-    def __init__(self, arrow: Arrow, survey: Survey, shapes: Shapes) -> None:
+    def __init__(self, arrow: Arrow, survey: Survey, look_up: Callable[[Param], Tensor], shapes: Shapes) -> None:
         builder = Builder(survey, shapes)
         build_model(arrow, builder)
         self.model = builder.model
+        self.model.params = [replace(param, look_up=look_up) for param in self.model.params]
         absent = {key for key, gaps in shapes.gaps if gaps is None}
         self.data_axes = {key: builder.axes(axes) for key, axes in shapes.axes if key not in absent}
         self.has_host_calls = bool(builder.functions)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,21 +13,25 @@ from torch import Tensor
 
 from quivers import ir
 from quivers.backends.torch_lowering import Evaluator, to_sorted
-from quivers.data import Snapshot, align
+from quivers.data import Dataset, Snapshot, align
 from quivers.data.keys import keys_of
-from quivers.errors import DataError
+from quivers.errors import CheckError, DataError
 from quivers.ir import Array, graph
 from quivers.model.arrows import Arrow, Composition, Identity, Product, Space, build_model
-from quivers.model.builder import Builder
+from quivers.model.builder import Builder, Shapes
 from quivers.model.marginal import Marginal
 from quivers.model.sites import Param
+from quivers.morphism import members, tracing
 from quivers.morphism.arguments import Inputs, as_float64, flat_batch, latent_values
 from quivers.morphism.binding import Binding
 from quivers.morphism.idle_data import refuse_only_first_rows, refuse_sampled_data
 from quivers.morphism.instance import Instance
 from quivers.morphism.simulation import simulate
+from quivers.morphism.transforms import CPU, uncompiled, untransformed, working_device
 
 _KEPT_SHAPES = 32
+# What a copy works out again.
+_DERIVED = ("survey", "outline", "_arrow", "_called", "_instances", "_latest")
 
 
 class Morphism(torch.nn.Module):
@@ -34,33 +39,91 @@ class Morphism(torch.nn.Module):
 
     def __init__(self, arrow: Arrow) -> None:
         super().__init__()
-        builder = Builder()
-        build_model(arrow, builder)
-        Marginal(builder.model)  # for its errors
-        self.arrow, self.survey, self.outline = arrow, builder.survey, builder.model
-        self.domain, self.codomain = arrow.domain, arrow.codomain
-        # Not `register_parameter`: a program may well call a param `train` or `domain`.
-        self._parameters.update((param.value.node.attr, param.tensor) for param in builder.model.params)
+        self._declared, self.domain, self.codomain = arrow, arrow.domain, arrow.codomain
+        # The attribute that holds each param, and the module that each attribute held at first.
+        self._attributes: dict[str, str] = {}
+        self._declared_modules: dict[str, torch.nn.Module] = {}
+        builder = self._survey()
+        for param in self.outline.params:
+            name = param.value.node.attr
+            self._attributes[name] = attribute = members.free_attribute(self, name)
+            # Not `register_parameter`: a program may well call a param `train`.
+            self._parameters[attribute] = param.declared
         for function, name in builder.functions.items():
             if isinstance(function, torch.nn.Module):
-                self._modules[builder.unique(name)] = function
-        self._forget()
-        for param in builder.model.params:
+                attribute = members.free_attribute(self, builder.unique(name))
+                self._modules[attribute] = self._declared_modules[attribute] = self._called[attribute] = function
+        for param in self.outline.params:
             nodes = graph.walk([param.initial, param.value.node])
             is_sized = all(self.survey.objects[axis.name].size for node in nodes for axis in node.axes)
-            if is_sized and not any(node.op == "data" for node in nodes):
+            if is_sized and not param.declared.numel() and not any(node.op == "data" for node in nodes):
                 _initialise(param, Evaluator())
 
-    def _forget(self) -> None:
-        self.instance = functools.lru_cache(_KEPT_SHAPES)(functools.partial(Instance, self.arrow, self.survey))
+    def _survey(self) -> Builder:
+        builder = Builder()
+        build_model(self._declared, builder)
+        Marginal(builder.model)  # for its errors
+        self.survey, self.outline = builder.survey, builder.model
+        self._start_from(self._declared, dict(self._declared_modules))
+        return builder
+
+    def _start_from(self, arrow: Arrow, called: dict[str, Any]) -> None:
+        self._instances = functools.lru_cache(_KEPT_SHAPES)(
+            functools.partial(Instance, arrow, self.survey, self._param)
+        )
         self._latest: tuple[object, Snapshot, Binding] | None = None
+        self._arrow, self._called = arrow, called
+
+    @property
+    def arrow(self) -> Arrow:
+        """The program, calling the modules that the morphism holds now."""
+        self._notice_new_modules()
+        return self._arrow
+
+    def instance(self, shapes: Shapes) -> Instance:
+        self._notice_new_modules()
+        return self._instances(shapes)
+
+    def _notice_new_modules(self) -> None:
+        """Another module may give another shape, so everything is built again."""
+        if any(self._modules.get(name) is not module for name, module in self._called.items()):
+            called = {name: self._modules.get(name) for name in self._called}
+            for name in (name for name, module in called.items() if module is None):
+                raise CheckError(f"The program calls `{name}`, which has been removed from its morphism.")
+            replacements = {id(module): called[name] for name, module in self._declared_modules.items()}
+            untransformed(lambda: self._start_from(members.with_functions(self._declared, replacements), called))
+
+    def param(self, name: str) -> Tensor:
+        """The tensor that the program reads for a `param`, by its name in results."""
+        return members.tensor_at(self, self._attributes[name])
+
+    def _param(self, param: Param) -> Tensor:
+        name, shape = param.value.node.attr, ir.shape(param.value.axes)
+        tensor = self.param(name)
+        is_unsized = not tensor.numel() and isinstance(tensor, torch.nn.Parameter)
+        if tensor.shape != shape and not is_unsized:
+            hint = None if tensor.numel() else "Call `size_params(data)` before you replace or parametrize it."
+            message = f"The param `{name}` has shape {tuple(tensor.shape)}, but these data need {shape}."
+            raise DataError(message, param.span, hint)
+        return tensor
+
+    @property
+    def has_plain_params(self) -> bool:
+        """Whether native code can train them, which passes by autograd, and so by hooks and parametrizations."""
+        return all(members.is_plain(self, attribute) for attribute in self._attributes.values())
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"arrow": self.arrow, "training": self.training}
+        return {name: value for name, value in super().__getstate__().items() if name not in _DERIVED}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Morphism:
+        """`parametrize` makes a subclass, which would otherwise copy the compiled code."""
+        memo[id(self)] = other = object.__new__(type(self))
+        other.__setstate__(copy.deepcopy(Morphism.__getstate__(self), memo))
+        return other
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        Morphism.__init__(self, state["arrow"])
-        self.training = state["training"]
+        super().__setstate__(state)
+        self._survey()
         # Torch sends tensors to another process as shared memory, where one fit would train another's weights.
         for tensor in (*self.parameters(), *self.buffers()):
             if tensor.is_cpu and tensor.is_shared():
@@ -70,11 +133,26 @@ class Morphism(torch.nn.Module):
         return f"{self.arrow.name} : {self.domain} -> {self.codomain}"
 
     def __rshift__(self, other: Morphism) -> Morphism:
-        return Morphism(Composition(self.arrow, other.arrow)) if isinstance(other, Morphism) else NotImplemented
+        return self._combined(Composition, other) if isinstance(other, Morphism) else NotImplemented
 
     def __matmul__(self, other: Morphism) -> Morphism:
-        return Morphism(Product(self.arrow, other.arrow)) if isinstance(other, Morphism) else NotImplemented
+        return self._combined(Product, other) if isinstance(other, Morphism) else NotImplemented
 
+    def _combined(self, combine: Callable[[Arrow, Arrow], Arrow], other: Morphism) -> Morphism:
+        """It shares the params and modules that the two hold now."""
+        holders: dict[int, Tensor | torch.nn.Module] = {}
+        for part in (self, other):
+            for param in part.outline.params:
+                holder = members.holder_at(part, part._attributes[name := param.value.node.attr])
+                if holders.setdefault(id(param.declared), holder) is not holder:
+                    message = f"Both programs read the param `{name}`, but they hold different tensors for it."
+                    raise CheckError(message, param.span, "Give both the same tensor, or `copy.deepcopy` one program.")
+        whole = Morphism(combine(self.arrow, other.arrow))
+        for param in whole.outline.params:
+            members.share(whole, whole._attributes[param.value.node.attr], holders[id(param.declared)])
+        return whole
+
+    @uncompiled
     def log_joint(self, x: Any, values: Any) -> Tensor:
         """The log density of the latents and data in `values`, with indices summed out and constants included.
 
@@ -85,9 +163,9 @@ class Morphism(torch.nn.Module):
             {key: value for key, value in values.items() if key not in names} if isinstance(values, Mapping) else values
         )
         inputs = Inputs(self.arrow, x, data)
-        binding = self._bind(inputs.data, latents=values)
+        binding = self._bind_traced(inputs.data, latents=values)
         latents, batch = latent_values(binding.model.latents, values, inputs.batch_shape)
-        binding = self._differentiable(binding, inputs, batch)
+        binding = self._for_call(binding, inputs, batch)
         variables = {site.name: to_sorted(value.to(binding.device), site.value.axes) for site, value in latents.items()}
         [density] = binding.evaluator.run([binding.density.log_joint], binding.params() | variables)
         return density.expand(math.prod(batch)).reshape(batch).clone()
@@ -103,12 +181,13 @@ class Morphism(torch.nn.Module):
         """Like `rsample`, but gives every site and `let` by name."""
         return self._forward(x, sample_shape, observations, lambda binding: binding.model.named)
 
+    @uncompiled
     def _forward(self, x: Any, sample_shape: Sequence[int] | int, observations: Any, wanted: Any) -> dict[Any, Tensor]:
         inputs = Inputs(self.arrow, x, observations)
         batch = (*([sample_shape] if isinstance(sample_shape, int) else sample_shape), *inputs.batch_shape)
         if not all(isinstance(size, int) and size > 0 for size in batch):
             raise DataError(f"`sample_shape` must hold positive whole numbers, not {sample_shape!r}.")
-        binding = self._differentiable(self._bind(inputs.data, simulating=True), inputs, batch)
+        binding = self._for_call(self._bind_traced(inputs.data, simulating=True), inputs, batch)
         count = math.prod(batch)
         variables = simulate(binding, count)
         binding.check([each for each in binding.model.requirements if each.holds.free], inputs.data, variables)
@@ -117,43 +196,66 @@ class Morphism(torch.nn.Module):
         full = (value.expand(count, *value.shape[1:]).reshape((*batch, *value.shape[1:])).clone() for value in values)
         return dict(zip(arrays, full, strict=True))
 
+    @uncompiled
     def bind(self, x: Any, observations: Any, *, remember: bool = False, simulating: bool = False) -> Binding:
         """The program on checked copies of one set of data, as inference needs it.
 
-        With `remember`, the same binding is given again until the data change, at the price of one more copy.
+        It runs modules in evaluation mode. `remember` is for a training loop: modules keep their own mode, and the same
+        binding is given again until the data change, at the price of one more copy.
         """
         inputs = Inputs(self.arrow, x, observations)
         if inputs.batches:
             key, batch = next(iter(inputs.batches.items()))
             message = f"`{key}` has shape {tuple(batch.shape)}, which is a batch for the domain `{self.domain}`."
             raise DataError(message, hint="SVI and NUTS fit one input at a time.")
-        return self._bind(inputs.data, simulating, remember=remember, fitting=not simulating)
+        binding = self._bind(inputs.data, {}, self._device(inputs.data), simulating, remember, fitting=not simulating)
+        self._size_params(binding)
+        return binding if remember else binding.in_mode("evaluation")
 
     def size_params(self, observations: Any) -> None:
         """Give the `param`s that take their size or first value from data those of these data."""
-        self._bind(Inputs(self.arrow, None, observations).data, remember=False)
+        data = Inputs(self.arrow, None, observations).data
+        self._size_params(self._bind(data, {}, self._device(data), remember=False))
+
+    def _size_params(self, binding: Binding) -> None:
+        for param in binding.model.params:
+            if self._attributes[param.value.node.attr] in self._parameters and not param.tensor.numel():
+                untransformed(functools.partial(_initialise, param, binding.evaluator))
 
     def _bind(
-        self, data: Any, simulating: bool = False, latents: Any = None, remember: bool = True, fitting: bool = False
+        self,
+        data: Any,
+        sizes: dict[str, int],
+        device: torch.device,
+        simulating: bool = False,
+        remember: bool = True,
+        fitting: bool = False,
     ) -> Binding:
-        sizes = self._sizes_from(latents)
-        device = self._device(data, latents)
-        latest, conditions = self._latest, (simulating, sizes, device)
+        latest, conditions = self._latest, (simulating, sizes, device, self.has_plain_params)
         if latest and latest[0] == conditions and latest[1].matches(data):
             return latest[2]
         if fitting:
             refuse_sampled_data(self.outline, data)
-        needs = list(self.survey.needs.values())
-        dataset = align(needs, self.survey.objects, data, simulating=simulating)
+        dataset = self._aligned(data, simulating)
         dataset.sizes = sizes | dataset.sizes
-        binding = Binding(self, dataset, device, simulating)
-        binding.check(binding.density.data_requirements, data)
-        if fitting:
-            refuse_only_first_rows(binding)
-        for param in binding.model.params:
-            _initialise(param, binding.evaluator)
+        with torch.inference_mode(False):  # It may be trained with later.
+            binding = Binding(self, dataset, device, simulating).in_mode("training")
+            binding.check(binding.density.data_requirements, data)
+            if fitting:
+                refuse_only_first_rows(binding)
         if remember:
-            self._latest = conditions, Snapshot(needs, data), binding
+            self._latest = conditions, Snapshot(list(self.survey.needs.values()), data), binding
+        return binding
+
+    def _aligned(self, data: Any, simulating: bool) -> Dataset:
+        return align(list(self.survey.needs.values()), self.survey.objects, data, simulating=simulating)
+
+    def _bind_traced(self, data: Any, simulating: bool = False, latents: Any = None) -> Binding:
+        sizes, device = self._sizes_from(latents), self._device(data, latents)
+        bind = functools.partial(self._bind, sizes=sizes, device=device, simulating=simulating)
+        aligned = functools.partial(self._aligned, simulating=simulating)
+        binding = tracing.bind_traced(list(self.survey.needs.values()), data, bind, aligned)
+        self._size_params(binding)
         return binding
 
     def _sizes_from(self, latents: Any) -> dict[str, int]:
@@ -168,30 +270,25 @@ class Morphism(torch.nn.Module):
         return sizes
 
     def _device(self, *sources: Any) -> torch.device:
-        given = (value for source in sources if isinstance(source, Mapping) for value in source.values())
-        tensors = (value for value in (*given, *self._parameters.values()) if isinstance(value, Tensor))
-        return next((tensor.device for tensor in tensors if not tensor.is_cpu), _CPU)
+        tensors = (*tracing.tensors_in(sources), *tracing.tensors_in(self._parameters))
+        devices = (working_device(tensor.device) for tensor in tensors if not tensor.is_cpu)
+        return next((device for device in devices if device != CPU), CPU)
 
-    def _differentiable(self, binding: Binding, inputs: Inputs, batch: tuple[int, ...]) -> Binding:
-        """Read batches of inputs, and data that need gradients, from the caller's own tensors."""
-        tensors = {key: flat_batch(x, batch, x.ndim - 1) for key, x in inputs.batches.items()}
-        for key, values in binding.dataset.values.items() if isinstance(inputs.data, Mapping) else ():
-            given, need = inputs.data.get(key), self.survey.needs[key]
-            if key in tensors and (need.groups or need.indexes):
+    def _for_call(self, binding: Binding, inputs: Inputs, batch: tuple[int, ...]) -> Binding:
+        """With modules in their own mode, and whole batches of inputs in place of their first members."""
+        batches = {}
+        for key, x in inputs.batches.items():
+            if self.survey.needs[key].groups or self.survey.needs[key].indexes:
                 raise DataError(f"`{key}` is an index, so it cannot be a batch.", hint="Pass one input at a time.")
-            if isinstance(given, Tensor) and given.requires_grad and given.numel() == values.size and not need.indexes:
-                tensors.setdefault(key, given)
-        binding = binding.with_tensors(tensors)
-        if inputs.batches:
+            batches[key] = binding.laid_out(key, flat_batch(x, batch, x.ndim - 1))
+        binding = binding.with_constants(batches).in_mode("call")
+        if batches:
             binding.check(binding.density.data_requirements, inputs.data)
         return binding
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
         size_from_state(self, state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *others)
-
-
-_CPU = torch.device("cpu")
 
 
 def identity(space: Space) -> Morphism:
@@ -208,9 +305,5 @@ def size_from_state(module: torch.nn.Module, state_dict: Mapping[str, Any], pref
 
 def _initialise(param: Param, evaluator: Evaluator) -> None:
     """Size the tensor in place, because an optimiser may already hold it."""
-    tensor, shape = param.tensor, ir.shape(param.value.axes)
-    if not tensor.numel():
-        tensor.data = evaluator.array(Array(param.initial, param.value.axes))[0].contiguous().clone()
-    elif tensor.shape != shape:
-        name = param.value.node.attr
-        raise DataError(f"The param `{name}` has shape {tuple(tensor.shape)}, but these data need {shape}.", param.span)
+    tensor, initial = param.tensor, evaluator.array(Array(param.initial, param.value.axes))[0]
+    tensor.data = initial.to(tensor.dtype).to(tensor.device).contiguous().clone()
