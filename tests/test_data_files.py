@@ -132,8 +132,8 @@ def test_refusals(read, content, parts):
 def test_other_files(read):
     with pytest.raises(DataError, match="does not hold a JSON object"):
         read("[1, 2]", name="d.json")
-    with pytest.raises(DataError, match=r"Save it as \.xlsx or CSV"):
-        read("PK", name="d.xls")
+    with pytest.raises(DataError, match="binary Excel workbook"):
+        read("PK", name="d.xlsb")
     with pytest.raises(DataError, match=r"Cannot read absent\.csv"):
         read_table("absent.csv")
 

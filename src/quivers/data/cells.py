@@ -55,7 +55,8 @@ def read_columns(table: Grid) -> dict[str, Column]:
     else:
         decimal_mark = None if table.separator == ";" else "."
     return {
-        name: replace(_to_column(name, each, decimal_mark, table), written=each.text) for name, each in readings.items()
+        name: replace(_to_column(name, each, decimal_mark, table), written=each.text, fault=table.faults.get(name))
+        for name, each in readings.items()
     }
 
 

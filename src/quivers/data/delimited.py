@@ -11,7 +11,8 @@ from itertools import groupby
 import numpy as np
 import polars as pl
 
-from quivers.data.grid import SAMPLE_LINES, Grid, Row, are_blank, column_names, find_header
+from quivers.data.grid import SAMPLE_LINES, Grid, Row, are_blank, are_row_names, column_names, find_header
+from quivers.data.spaced import split_spaced
 from quivers.errors import DataError
 
 # The comma comes last, to lose ties: it also stands inside numbers and names.
@@ -19,18 +20,17 @@ _SEPARATORS = "\t;|,"
 
 
 def split_table(text: str, file: str) -> Grid:
-    start = "\n".join(text.split("\n", SAMPLE_LINES)[:SAMPLE_LINES])
-    samples = {separator: _sample(start, separator, file) for separator in _SEPARATORS}
-    separator = max(samples, key=lambda each: _even_rows(samples[each]))
-    if not _even_rows(samples[separator]):
-        separator = ","
-    if not samples[separator]:
-        raise DataError(f"{file} is empty.", hint="It needs a line of column names, with the values below.")
-    header_line, header = find_header(samples[separator])
+    if spaced := split_spaced(text, file):
+        separator, (header_line, header, rows) = " ", spaced
+        lines = np.arange(len(rows)) + header_line + 1
+    else:
+        separator, (header_line, header) = _separator_and_header(text, file)
+        lines, rows = _split_lines(text, separator, header_line) or _parse_lines(text, separator, header_line, file)
+        if _has_row_names(text, separator, len(header), lines, rows):
+            header = ["", *header]
     names = column_names(header, f"Line {header_line} of {file}")
     width = len(names)
 
-    lines, rows = _split_lines(text, separator, header_line) or _parse_lines(text, separator, header_line, file)
     lengths = rows.list.len().to_numpy()
     columns = [rows.list.get(at, null_on_oob=True).fill_null("") for at in range(width)]
     blank = are_blank(columns)
@@ -44,6 +44,29 @@ def split_table(text: str, file: str) -> Grid:
     # A lone "" is how pandas writes a missing value in a table of one column.
     grid.keep_values(blank & (lengths != 1) if width == 1 else blank, header_line)
     return grid
+
+
+def _separator_and_header(text: str, file: str) -> tuple[str, Row]:
+    start = "\n".join(text.split("\n", SAMPLE_LINES)[:SAMPLE_LINES])
+    samples = {separator: _sample(start, separator, file) for separator in _SEPARATORS}
+    separator = max(samples, key=lambda each: _even_rows(samples[each]))
+    if not _even_rows(samples[separator]):
+        separator = ","
+    if not (sample := samples[separator]):
+        raise DataError(f"{file} is empty.", hint="It needs a line of column names, with the values below.")
+    return separator, find_header(sample)
+
+
+def _has_row_names(text: str, separator: str, width: int, lines: np.ndarray, rows: pl.Series) -> bool:
+    """R's `write.table` starts each row with a cell for which the header has none."""
+    if not (rows.list.len() == width + 1).any():
+        return False
+    given = ~are_blank([rows.list.join("")])
+    rows = rows.filter(given)
+    if not len(rows) or (rows.list.len() != width + 1).any() or are_blank([rows.list.last()]).all():
+        return False
+    first_line = text.split("\n", lines[given][0])[lines[given][0] - 1]
+    return are_row_names(rows.list.first(), first_line.startswith('"'), separator)
 
 
 def _split_lines(text: str, separator: str, header_line: int) -> tuple[np.ndarray, pl.Series] | None:
@@ -108,6 +131,7 @@ def _ragged(row: list[str], where: str, width: int, header_line: int, separator:
     elif separator == ",":
         hint = "Name every column, write decimals with a point, and put quotes around a cell that holds a comma."
     else:
-        hint = f"Name every column, and put quotes around a cell that holds {separator!r}."
+        held = "a space" if separator == " " else repr(separator)
+        hint = f"Name every column, that of any row names too, and put quotes around a cell that holds {held}."
     cells = f"{len(row)} cell{'s' * (len(row) != 1)}"
     return DataError(f"{where} has {cells}, but the header on line {header_line} has {width}.", hint=hint)

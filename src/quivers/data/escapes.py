@@ -5,10 +5,14 @@ from __future__ import annotations
 import polars as pl
 
 MISSING = ["", "NA", "N/A", "#N/A", "NaN", "nan", "<NA>"]
+# A spreadsheet's errors in any language, such as `#DIV/0!`, `#NAME?` and LibreOffice's `Err:502`.
+ERROR = r"#[¡¿]?\p{Lu}[\p{Lu}/0_]+[!?]|#GETTING_DATA|Err:5\d\d"
+# What stands in a sheet's cell for a formula without a result.
+UNCOMPUTED = "#FORMULA!"
 TOTAL = r"(grand )?(totals?|sum):?"
 _NUMBER = r"−?[\d.,][\d.,'\s\u2019]*(e[-+−]?\d+)?|−?(inf|infinity|nan)|true|false|na|n/a|null|none"
 # What a spreadsheet would run, and what reading would trim, convert or refuse.
-_MISREAD = rf"(?is)^'*([-=+@\s{{\[].*|# .*|.*\s|{_NUMBER}|{TOTAL}|{'|'.join(MISSING)})$"
+_MISREAD = rf"(?is)^'*([-=+@\s{{\[].*|# .*|.*\s|{_NUMBER}|{TOTAL}|{ERROR}|{'|'.join(MISSING)})$"
 
 
 def escape(texts: pl.Series) -> pl.Series:

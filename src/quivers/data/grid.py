@@ -10,14 +10,14 @@ import numpy as np
 import polars as pl
 
 from quivers.data.dates import is_date
-from quivers.data.escapes import TOTAL, unescape
+from quivers.data.escapes import ERROR, TOTAL, UNCOMPUTED, unescape
 from quivers.errors import DataError
 
 # A line number, and the cells of the row that starts there.
 Row = tuple[int, list[str]]
 
 SAMPLE_LINES = 200
-_NUMBER = re.compile(r"[-+−]?[.,]?\d[\d.,]*(e[-+]?\d+)?|true|false", re.IGNORECASE)
+NUMBER = re.compile(r"[-+−]?[.,]?\d[\d.,]*(e[-+]?\d+)?|true|false", re.IGNORECASE)
 _TOTAL = re.compile(TOTAL, re.IGNORECASE)
 
 
@@ -32,6 +32,8 @@ class Grid:
     lines: np.ndarray
     # By name: the cells of a sheet that are stored as numbers, whose decimal mark is not in doubt.
     stored_numbers: dict[str, pl.Series] = field(default_factory=dict)
+    # By name: why a column cannot be read, which matters only to a program that reads it.
+    faults: dict[str, DataError] = field(default_factory=dict)
 
     @property
     def unit(self) -> str:
@@ -42,6 +44,10 @@ class Grid:
 
     def keep_values(self, blank: np.ndarray, header_line: int) -> None:
         """Drop the blank rows, and refuse those that would pass for observations but are not."""
+        errors = {name: _are_errors(cells) for name, cells in self.cells.items()}
+        if any(each.any() for each in errors.values()):
+            self._note_errors(errors)
+            blank = blank | self._are_left_over(errors)
         filled = np.flatnonzero(~blank)
         if not len(filled):
             raise DataError(f"{self.file} has column names on {self.unit} {header_line} but no values below them.")
@@ -58,6 +64,25 @@ class Grid:
         self._refuse_total()
         if len(gaps := np.flatnonzero(np.diff(filled) > 1)):
             self._refuse_notes(int(gaps[-1]) + 1)
+
+    def _note_errors(self, errors: dict[str, np.ndarray]) -> None:
+        """An error is neither a number nor a label. `#N/A` is a missing value."""
+        for name, are_errors in errors.items():
+            if (faulty := are_errors & (self.cells[name].str.strip_chars() != "#N/A").to_numpy()).any():
+                at = int(faulty.argmax())
+                cell = self.cells[name][at].strip()
+                what, hint = repr(cell), "That is a spreadsheet's error. Correct it, or write NA for a missing value."
+                if cell == UNCOMPUTED:
+                    what = "a formula that is not computed"
+                    hint = "Open the workbook in a spreadsheet, have it recalculate every formula, and save it."
+                place = f"{'on' if self.separator else 'in'} {self.unit} {self.lines[at]} of {self.file}"
+                self.faults.setdefault(name, DataError(f"`{name}` holds {what} {place}.", hint=hint))
+
+    def _are_left_over(self, errors: dict[str, np.ndarray]) -> np.ndarray:
+        """The rows at the end where a formula was filled down past the data, and so gives only errors."""
+        blanks = np.array([are_blank([cells]) for cells in self.cells.values()])
+        is_empty = (blanks | np.array(list(errors.values()))).all(0) & blanks.any(0)
+        return np.logical_and.accumulate(is_empty[::-1])[::-1] & ~is_empty.all()
 
     def _refuse_total(self) -> None:
         for cells in self.cells.values():
@@ -83,10 +108,25 @@ def are_blank(columns: list[pl.Series]) -> np.ndarray:
     return blank
 
 
+def _are_errors(cells: pl.Series) -> np.ndarray:
+    return cells.str.contains(rf"^\s*(#N/A|{ERROR})\s*$").to_numpy()
+
+
+def are_row_names(cells: pl.Series, are_quoted: bool, separator: str) -> bool:
+    """Whether first cells that lack a name are row names, rather than a sign that another cell was split in two."""
+    numbers = cells.cast(pl.Int64, strict=False)
+    if separator == ",":
+        # A decimal comma splits every row, and does so evenly.
+        return are_quoted and not numbers.has_nulls() and numbers.is_unique().all()
+    if are_quoted:
+        return cells.is_unique().all()
+    return not numbers.has_nulls() and numbers[0] in (0, 1) and (numbers.diff() == 1).all()
+
+
 def find_header(sample: list[Row]) -> Row:
     """The row above the numbers that looks most like names, which passes over titles and notes."""
     # One row with a number in it may be a note; two running start the values.
-    has_number = [any(map(_NUMBER.fullmatch, row)) or "NA" in row for _, row in sample] + [True]
+    has_number = [any(map(NUMBER.fullmatch, row)) or "NA" in row for _, row in sample] + [True]
     first_values = next((at for at in range(len(sample)) if has_number[at] and has_number[at + 1]), len(sample))
     width = Counter(len(_trimmed(row)) for _, row in reversed(sample)).most_common(1)[0][0]
     above = sample[:first_values]
@@ -113,7 +153,7 @@ def _trimmed(row: list[str]) -> list[str]:
 def column_names(header: list[str], where: str) -> list[str]:
     # NumPy writes its header as a comment.
     names = _trimmed([header[0].removeprefix("# "), *header[1:]])
-    if all(_NUMBER.fullmatch(name) for name in names if name):
+    if all(NUMBER.fullmatch(name) for name in names if name):
         raise DataError(
             f"{where} holds numbers where the names of the columns should be.",
             hint="Add a first line that names each column as the program does.",

@@ -1,127 +1,242 @@
-"""The sheets of an Excel workbook, each read as the table that it would be if saved as CSV in full precision."""
+"""The cells of Excel and OpenDocument workbooks, with what their readers leave out or get wrong put right."""
 
 from __future__ import annotations
 
 import io
 import re
-import zipfile
+import struct
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from datetime import date, datetime, time, timedelta
+from functools import partial
 from typing import Any
-from xml.etree import ElementTree
+from xml.etree.ElementTree import XML, Element, ParseError, iterparse
+from zipfile import BadZipFile, ZipFile
 
-import fastexcel
-import numpy as np
-import polars as pl
+import python_calamine as calamine
+import xlrd
 
-from quivers.data.cells import read_columns
-from quivers.data.column import Column, show_some
-from quivers.data.grid import SAMPLE_LINES, Grid, are_blank, column_names, find_header
+from quivers.data.column import show_some
+from quivers.data.escapes import UNCOMPUTED
+from quivers.data.sheets import Merge, Sheet, to_table
 from quivers.data.tables import Table
 from quivers.errors import DataError
 
-# An error, or a formula that no spreadsheet has computed yet. fastexcel gives both as empty cells.
-_FAULTY_CELL = re.compile(
-    rb'<(?:\w+:)?c (?=[^>]*\br="([A-Z]+)(\d+)")'
-    rb'(?:(?=[^>]*\bt="e")[^>]*>(?:<f[^>]*/>|<f[^>]*>[^<]*</f>)?<(?:\w+:)?v>([^<]*)'
-    rb'|(?![^>]*\bt="str")[^>]*>(?:<f[^>]*/>|<f[^>]*>[^<]*</f>)(?:<v ?/>|<v></v>)?</c>)'
+# By name: whether a sheet is visible, and how to load it.
+_Contents = dict[str, tuple[bool, Callable[[], Sheet]]]
+
+_DAMAGE = (
+    *(calamine.CalamineError, xlrd.XLRDError, xlrd.compdoc.CompDocError, BadZipFile, zlib.error, ParseError),
+    # What a parser meets when it runs off the end of its bytes, or into the wrong ones.
+    *(LookupError, ValueError, OverflowError, AssertionError, struct.error),
 )
-_UNCOMPUTED = "#FORMULA! (not computed: open and save the workbook)"
+# Excel's built-in number formats that show no date. ECMA-376, part 1, 18.8.30.
+_CLOCK_FORMATS = dict.fromkeys(["18", "19", "20", "21", "45", "47"], "h:mm") | {"46": "[h]:mm"}
+# Shown as a clock, a larger serial is a recent date with its day hidden. This one is in 1927, or 1931.
+_LONGEST_DURATION = 10_000
+_TABLE, _OFFICE = (f"{{urn:oasis:names:tc:opendocument:xmlns:{part}:1.0}}" for part in ("table", "office"))
+_CALC = "{urn:org:documentfoundation:names:experimental:calc:xmlns:calcext:1.0}"
+_DURATION = re.compile(r"(-?)P(?:(\d+)D)?T?(?:(\d+)H)?(?:(\d+)M)?(?:([\d.]+)S)?")
 
 
-def read_sheets(content: bytes, file: str, chosen: str | None) -> list[Table]:
+def read_sheets(content: bytes, file: str, suffix: str, chosen: str | None) -> list[Table]:
+    """The chosen sheet, or else each visible one that holds anything."""
     try:
-        book = fastexcel.read_excel(content)
-        if chosen is not None and chosen not in book.sheet_names:
-            raise DataError(f"{file} has no sheet {chosen!r}.", hint=f"Its sheets are {show_some(book.sheet_names)}.")
-        tables = [
-            _read_sheet(book, name, xml, f"{file} (sheet {name!r})") for name, xml in _worksheets(content, chosen)
-        ]
-    except (fastexcel.FastExcelError, zipfile.BadZipFile, zlib.error, KeyError, ElementTree.ParseError):
-        hint = "Open it in a spreadsheet, and save it as .xlsx without a password."
-        raise DataError(f"{file} is damaged or locked, or is not an Excel workbook.", hint=hint) from None
+        contents = {".xls": _open_xls, ".ods": _open_ods}.get(suffix, _open_xlsx)(content)
+        if chosen is not None and chosen not in contents:
+            raise DataError(f"{file} has no sheet {chosen!r}.", hint=f"Its sheets are {show_some(list(contents))}.")
+        wanted = [name for name, (is_visible, _) in contents.items() if is_visible] if chosen is None else [chosen]
+        sheets = {name: contents[name][1]() for name in wanted}
+    except _DAMAGE:
+        hint = "Open it in a spreadsheet, and save it as .xlsx without a password. If it is text, name it .csv."
+        raise DataError(f"{file} is damaged or locked, or is not a {suffix} workbook.", hint=hint) from None
+    tables = [to_table(sheet, f"{file} (sheet {name!r})") for name, sheet in sheets.items()]
     tables = [table for table in tables if table.source]
     if not tables:
         raise DataError(f"{file} is empty.", hint="It needs a row of column names, with the values below.")
-    faults = [next(iter(table.source.values())).fault for table in tables]
+    faults = [column.fault for table in tables for column in table.source.values()]
     if all(faults):
         raise faults[0]
     return tables
 
 
-def _worksheets(content: bytes, chosen: str | None) -> Iterator[tuple[str, bytes]]:
-    """The name and the XML of the chosen sheet, or else of each visible one that is not a chart."""
-    with zipfile.ZipFile(io.BytesIO(content)) as archive:
-        parts = {each.get("Id"): each.attrib for each in ElementTree.XML(archive.read("xl/_rels/workbook.xml.rels"))}
-        for sheet in ElementTree.XML(archive.read("xl/workbook.xml")).iterfind("{*}sheets/{*}sheet"):
-            name = sheet.attrib["name"]
-            part = parts[next((value for key, value in sheet.items() if key.endswith("}id")), None)]
-            is_wanted = sheet.get("state", "visible") == "visible" if chosen is None else name == chosen
-            if is_wanted and part["Type"].endswith("/worksheet"):
-                yield name, archive.read("xl/" + part["Target"].removeprefix("/").removeprefix("xl/"))
+def _from_serial(serial: float, number_format: str, is_1904: bool) -> Any:
+    """Excel stores a date, a time of day and a duration alike, as days. Only the format tells them apart."""
+    codes = re.sub(r'"[^"]*"|\\.|\[(?![hms]+])[^]]*]', "", number_format.lower())
+    # No date is so far off.
+    if abs(serial) > 600_000:
+        return serial
+    span = timedelta(milliseconds=round(serial * 86_400_000))
+    if "[" in codes:
+        return span
+    if not span.days:
+        return (datetime.min + span).time()
+    if "y" not in codes and re.search("[hs]", codes) and serial < _LONGEST_DURATION:
+        return span
+    # Excel counts a 29 February 1900.
+    return (datetime(1904, 1, 1) if is_1904 else datetime(1899, 12, 31 if 0 < serial < 60 else 30)) + span
 
 
-def _read_sheet(book: fastexcel.ExcelReader, name: str, xml: bytes, file: str) -> Table:
-    """A sheet that is no table, such as one of notes, is an error only for a program that reads from it."""
-
-    def load(dtype: Any) -> fastexcel.ExcelSheet:
-        return book.load_sheet(name, header_row=None, skip_rows=0, dtypes=dtype)
-
-    sheet = load("string")
-    if not sheet.height:
-        return Table(file, {})
-    columns = [cells.fill_null("").str.normalize("NFC") for cells in sheet.to_polars()]
-    if any(cells.str.contains(r"^-?(\d+\.\d+|0)$").any() for cells in columns):
-        columns = [*map(_in_full, columns, load("float").to_polars())]
-    _mark_faults(columns, sheet.selected_columns[0].absolute_index, xml)
-    head = pl.DataFrame([cells.str.strip_chars() for cells in columns]).with_row_index(offset=1)
-    head = head.filter(~are_blank(columns)).head(SAMPLE_LINES)
-    if not len(head):
-        return Table(file, {})
-    header_line, header = find_header([(line, row) for line, *row in head.iter_rows()])
-    try:
-        names = column_names(header, f"Row {header_line} of {file}")
-        cells = {name: _times(cells[header_line:]) for name, cells in zip(names, columns, strict=False) if name}
-        grid = Grid(file, None, cells, np.arange(header_line, sheet.height) + 1)
-        if any(each.str.contains(r"\d,\d").any() for each in cells.values()):
-            # Only a number or a truth value converts to a boolean.
-            masks = (each.is_not_null()[header_line:] for each in load("boolean").to_polars())
-            grid.stored_numbers = dict(zip(names, masks, strict=False))
-        grid.keep_values(are_blank(list(cells.values())), header_line)
-        return Table(file, read_columns(grid))
-    except DataError as error:
-        return Table(file, {name: Column(name, np.empty(0), fault=error) for name in header if name})
+def _values(sheet: calamine.CalamineSheet) -> list[list[Any]]:
+    rows = sheet.to_python(skip_empty_area=False, preserve_errors=True, empty_as_none=True)
+    return [[cell.value if isinstance(cell, calamine.CellError) else cell for cell in row] for row in rows]
 
 
-def _in_full(texts: pl.Series, numbers: pl.Series) -> pl.Series:
-    """As text, fastexcel rounds a number to nine decimals."""
-    is_rounded = (texts.cast(pl.Float64, strict=False) != numbers) & numbers.is_not_nan()
-    return numbers.cast(pl.String).zip_with(is_rounded.fill_null(False), texts)
+def _contents(book: calamine.CalamineWorkbook, load: Callable[[str], Sheet]) -> _Contents:
+    return {
+        each.name: (each.visible == calamine.SheetVisibleEnum.Visible, partial(load, each.name))
+        for each in book.sheets_metadata
+        if each.typ == calamine.SheetTypeEnum.WorkSheet
+    }
 
 
-def _mark_faults(columns: list[pl.Series], first_column: int, xml: bytes) -> None:
-    if b't="e"' not in xml and b"<f" not in xml:
-        return
-    faults: dict[int, dict[int, str]] = {}
-    for letters, row, error in _FAULTY_CELL.findall(xml):
-        at = sum(26**power * (letter - 64) for power, letter in enumerate(reversed(letters))) - 1 - first_column
-        if 0 <= at < len(columns) and int(row) <= len(columns[at]):
-            faults.setdefault(at, {})[int(row) - 1] = error.decode(errors="replace") or _UNCOMPUTED
-    for at, texts in faults.items():
-        columns[at] = columns[at].scatter(list(texts), list(texts.values()))
+def _open_xlsx(content: bytes) -> _Contents:
+    book, archive = calamine.load_workbook(io.BytesIO(content)), ZipFile(io.BytesIO(content))
+    workbook = XML(archive.read("xl/workbook.xml"))
+    targets = {each.get("Id"): each.attrib["Target"] for each in XML(archive.read("xl/_rels/workbook.xml.rels"))}
+    parts = {
+        sheet.get("name"): "xl/" + targets[value].removeprefix("/").removeprefix("xl/")
+        for sheet in workbook.iterfind("{*}sheets/{*}sheet")
+        for key, value in sheet.items()
+        if key.endswith("}id") and value
+    }
+    settings = {key: value in ("1", "true") for each in workbook for key, value in each.items()}
+    # This is how a library that cannot compute formulas leaves them to the spreadsheet.
+    is_stale = settings.get("fullCalcOnLoad", False) or not settings.get("calcOnSave", True)
+
+    def load(name: str) -> Sheet:
+        given, xml = book.get_sheet_by_name(name, load_merged_cells=True), archive.read(parts[name])
+        sheet = Sheet(_values(given), [Merge(*first, *last) for first, last in given.merged_cell_ranges])
+        if any(_may_be_misread(cell) for row in sheet.rows for cell in row):
+            formats = _number_formats(XML(archive.read("xl/styles.xml")))
+            for row, column, cell in _xlsx_cells(xml):
+                serial = cell.findtext("{*}v") if cell.get("t", "n") == "n" else None
+                if serial and _may_be_misread(sheet.rows[row][column]):
+                    shown = formats[int(cell.get("s", 0))]
+                    sheet.put(row, column, _from_serial(float(serial), shown, settings.get("date1904", False)))
+        if re.search(rb"<(\w+:)?f[ >/]", xml):
+            for row, column in _uncomputed(xml, is_stale):
+                sheet.put(row, column, UNCOMPUTED)
+        return sheet
+
+    return _contents(book, load)
 
 
-def _times(cells: pl.Series) -> pl.Series:
-    """fastexcel gives every date a time of day, and every time of day or duration a date near 1900."""
-    given = cells.filter(cells.str.contains(r"^\d{4}-\d\d-\d\d \d\d:"))
-    if not len(given):
-        return cells
-    if given.str.starts_with("1899-12-31").all():
-        return cells.str.strip_prefix("1899-12-31 ")
-    if given.str.ends_with(" 00:00:00").all():
-        return cells.str.strip_suffix(" 00:00:00")
-    if given.str.contains("^(1899-12-31|1900-0[12])").all():
-        moments = cells.str.to_datetime("%Y-%m-%d %H:%M:%S%.f", time_unit="ms", strict=False)
-        days = (moments - np.datetime64("1899-12-31", "ms").item()).dt.total_milliseconds() / 86_400_000
-        return days.cast(pl.String).zip_with(days.is_not_null(), cells)
-    return cells
+def _may_be_misread(cell: Any) -> bool:
+    """Calamine reads a serial below 1 as a time of day, even if negative, and a clock past 24:00 as a date."""
+    return isinstance(cell, time) or (isinstance(cell, date) and cell.year < 1932)
+
+
+def _number_formats(styles: Element) -> list[str]:
+    """For each style of cell."""
+    custom = {each.attrib["numFmtId"]: each.attrib["formatCode"] for each in styles.iterfind("{*}numFmts/{*}numFmt")}
+    formats = _CLOCK_FORMATS | custom
+    return [formats.get(each.get("numFmtId", ""), "") for each in styles.iterfind("{*}cellXfs/{*}xf")]
+
+
+def _xlsx_cells(xml: bytes) -> Iterator[tuple[int, int, Element]]:
+    """A row or a cell that does not give its place follows the one before."""
+    row = -1
+    for _, element in iterparse(io.BytesIO(xml)):
+        if element.tag.endswith("}row"):
+            row, column = int(element.get("r", row + 2)) - 1, -1
+            for cell in element:
+                row, column = _position(cell.attrib["r"]) if "r" in cell.attrib else (row, column + 1)
+                yield row, column, cell
+            element.clear()
+
+
+def _position(reference: str) -> tuple[int, int]:
+    """`B3` is (2, 1)."""
+    letters = reference.rstrip("0123456789")
+    column = sum(26**power * (ord(letter) - 64) for power, letter in enumerate(reversed(letters)))
+    return int(reference[len(letters) :]) - 1, column - 1
+
+
+def _uncomputed(xml: bytes, is_stale: bool) -> Iterator[tuple[int, int]]:
+    """Some libraries store no result for a formula, and others store 0 unless they are given one."""
+    computed, doubtful = set(), []
+    for row, column, cell in _xlsx_cells(xml):
+        if (formula := cell.find("{*}f")) is None:
+            continue
+        result = cell.findtext("{*}v", cell.findtext("{*}is"))
+        is_absent = result is None or (not result and cell.get("t") not in ("str", "inlineStr"))
+        # A formula filled down a column has been computed if any of its copies has a result other than 0.
+        copies = (column, re.sub(r"(?<=[A-Z$])\d+", "", formula.text or ""))
+        if is_absent or (is_stale and result in ("", "0")):
+            last = _position(formula.get("ref", "").split(":")[-1]) if formula.get("t") == "array" else (row, column)
+            doubtful.append((None if is_absent else copies, row, range(column, last[1] + 1)))
+        else:
+            computed.add(copies)
+    return ((row, column) for copies, row, columns in doubtful if copies not in computed for column in columns)
+
+
+def _open_xls(content: bytes) -> _Contents:
+    """Calamine gives neither the serial of a time nor its format, and a binary file has no XML to look them up in."""
+    book = xlrd.open_workbook(file_contents=content, formatting_info=True, logfile=io.StringIO())
+
+    def value(cell: Any) -> Any:
+        if cell.ctype == xlrd.XL_CELL_DATE:
+            shown = book.format_map[book.xf_list[cell.xf_index].format_key].format_str
+            return _from_serial(cell.value, shown or "", book.datemode)
+        if cell.ctype == xlrd.XL_CELL_ERROR:
+            return xlrd.error_text_from_code[cell.value]
+        if cell.ctype == xlrd.XL_CELL_BOOLEAN:
+            return bool(cell.value)
+        return None if cell.ctype in (xlrd.XL_CELL_EMPTY, xlrd.XL_CELL_BLANK) else cell.value
+
+    def load(given: Any) -> Sheet:
+        merges = [Merge(top, left, bottom - 1, right - 1) for top, bottom, left, right in given.merged_cells]
+        sheet = Sheet([[*map(value, row)] for row in given.get_rows()], merges)
+        # xlrd gives no formulas. A library that cannot compute them stores empty text for every one in a column.
+        for column, cells in enumerate(zip(*sheet.rows, strict=True)):
+            if "" in cells and float not in map(type, cells) and set(cells[cells.index("") :]) <= {"", None}:
+                sheet.put(cells.index(""), column, UNCOMPUTED)
+        return sheet
+
+    return {each.name: (not each.visibility, partial(load, each)) for each in book.sheets()}
+
+
+def _open_ods(content: bytes) -> _Contents:
+    """Calamine knows nothing here of merged cells, errors or durations."""
+    book, document = calamine.load_workbook(io.BytesIO(content)), XML(ZipFile(io.BytesIO(content)).read("content.xml"))
+    tables = {each.get(f"{_TABLE}name"): each for each in document.iter(f"{_TABLE}table")}
+
+    def load(name: str) -> Sheet:
+        sheet = Sheet(_values(book.get_sheet_by_name(name, load_merged_cells=False)), [])
+        for row, column, cell in _ods_cells(tables[name]):
+            height, width = (int(cell.get(f"{_TABLE}number-{each}-spanned", 1)) for each in ("rows", "columns"))
+            if height * width > 1:
+                sheet.merges.append(Merge(row, column, row + height - 1, column + width - 1))
+            text, kind = cell.findtext("{*}p", ""), cell.get(f"{_OFFICE}value-type")
+            if cell.get(f"{_CALC}value-type") == "error":
+                sheet.put(row, column, text)
+            elif kind == "time":
+                sheet.put(row, column, _from_duration(cell.attrib[f"{_OFFICE}time-value"]))
+            elif kind is None and cell.get(f"{_TABLE}formula") and cell.find("{*}p") is None:
+                sheet.put(row, column, UNCOMPUTED)
+        return sheet
+
+    return _contents(book, load)
+
+
+def _ods_cells(table: Element) -> Iterator[tuple[int, int, Element]]:
+    """Each cell with a value, a formula or a span. Empty cells repeat to the edge of the sheet."""
+    top = 0
+    for line in table.iter(f"{_TABLE}table-row"):
+        bottom, left = top + int(line.get(f"{_TABLE}number-rows-repeated", 1)), 0
+        for cell in line:
+            right = left + int(cell.get(f"{_TABLE}number-columns-repeated", 1))
+            if any(key.endswith(("}value-type", "}formula", "-spanned")) for key in cell.attrib):
+                yield from ((row, column, cell) for row in range(top, bottom) for column in range(left, right))
+            left = right
+        top = bottom
+
+
+def _from_duration(text: str) -> Any:
+    """OpenDocument stores a time of day and a duration alike, as in `PT36H30M00S`."""
+    if not (parts := _DURATION.fullmatch(text)):
+        return text
+    days, hours, minutes, seconds = (float(part or 0) for part in parts.groups()[1:])
+    serial = days + (hours + (minutes + seconds / 60) / 60) / 24
+    return _from_serial(-serial if parts[1] else serial, "h:mm", is_1904=False)
