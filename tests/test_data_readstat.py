@@ -35,7 +35,7 @@ def test_numbers_and_text(read, suffix, tmp_path):
     assert dataset.coordinates["G"] == ("a", "b")
     with pytest.raises(DataError, match=r"missing value .*in row 1 of"):
         align([Need("note", None, ("Obs",), indexes="N")], {}, table)
-    (path := tmp_path / f"d.{suffix}").write_bytes(path.read_bytes()[:100])
+    (path := tmp_path / f"d.{suffix}").write_bytes(path.read_bytes()[: -30 if suffix == "xpt" else 100])
     with pytest.raises(DataError, match="damaged"):
         read_table(path)
 
@@ -128,6 +128,6 @@ def test_a_calendar_that_the_file_does_not_hold(read):
 
 def test_the_extra_is_named(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "pyreadstat", None)
-    (tmp_path / "d.sas7bdat").touch()
+    (tmp_path / "d.sas7bdat").write_bytes(b"?")
     with pytest.raises(DataError, match=r'(?s)SAS.*pip install "\.\[readstat\]"'):
         read_table(tmp_path / "d.sas7bdat")

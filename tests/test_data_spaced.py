@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from quivers.data import read_table
+from quivers.data import read_table, write_table
 from quivers.errors import DataError
 
 XY = {"x": [1.5, 2.5], "y": [2, 4]}
@@ -30,6 +30,9 @@ def read(tmp_path):
     [
         ("x y\n1.5 2\n2.5 4\n", XY),
         ("x y \r\n\r\n1.5   2\r\n 2.5 4  ", XY),
+        ("x y\n1.5\t2\n2.5\t4\n", XY),
+        ("x y\n1.5 2\n# second day\n2.5 4\n", XY),
+        ("x y\n1.5 2\nx y\n2.5 4\n", {"x": ["1.5", "x", "2.5"], "y": ["2", "y", "4"]}),
         ("x y\n1,5 2\n2,5 4\n", XY),
         ("# x y\n1.5e+00 2.0e+00\n2.5e+00 4.0e+00\n", XY),
         ("Trial 7, north field\n\nx y\n1.5 2\n2.5 4\n", XY),
@@ -62,6 +65,12 @@ def test_forms(read, text, table, name):
 @pytest.mark.parametrize("table", [XY, TOWNS, TIMES, {"x": [1, 2], "body mass": [3, 4]}])
 def test_as_pandas_prints_it(read, table, index):
     assert read(pd.DataFrame(table, [7, 3]).to_string(index=index)) == table
+
+
+def test_spaces_that_cannot_be_seen_make_no_new_label(read, tmp_path):
+    assert read("g\nSt\u00a0Ives\nSt Ives\u200b\n", "d.csv") == {"g": ["St Ives", "St Ives"]}
+    write_table({"g": ["St\u00a0Ives"]}, tmp_path / "written.csv")
+    assert read_table(tmp_path / "written.csv")["g"].values.tolist() == ["St\u00a0Ives"]
 
 
 def test_as_numpy_saves_it(tmp_path):

@@ -137,6 +137,10 @@ def test_a_faulty_cell_spoils_only_its_own_column(save, cell, message):
             read(path, "g")
 
 
+def test_errors_in_place_of_unread_names(save):
+    assert_array_equal(numbers(save([["#REF!", "y", "#REF!"], [1, 2, 3], [4, 5, 6]])), [2, 5])
+
+
 def test_not_available_is_missing(save):
     assert_array_equal(numbers(save([["x", "y"], [1, "#N/A"], [2, 5]])), [np.nan, 5])
 

@@ -97,7 +97,7 @@ def _read_each(cells: pl.Series, stored_numbers: pl.Series | None) -> _Readings:
 def _with_decimal_point(cells: pl.Series, mark: str) -> pl.Series:
     """The cells without thousands separators and with `mark` as a point. Null where the other mark is misplaced."""
     other = _OTHER_MARK[mark]
-    thousands = f"[{other} '\u2019\u00a0\u202f]"
+    thousands = f"[{other} '\u2019]"
     is_grouped = cells.str.contains(rf"^[-+]?[1-9]\d{{0,2}}({thousands}\d{{3}})+([{mark}]\d*)?$")
     if is_grouped.any():
         cells = cells.str.replace_all(thousands, "").zip_with(is_grouped, cells)

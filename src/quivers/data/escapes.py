@@ -11,8 +11,12 @@ ERROR = r"#[¡¿]?\p{Lu}[\p{Lu}/0_]+[!?]|#GETTING_DATA|Err:5\d\d"
 UNCOMPUTED = "#FORMULA!"
 TOTAL = r"(grand )?(totals?|sum):?"
 _NUMBER = r"−?[\d.,][\d.,'\s\u2019]*(e[-+−]?\d+)?|−?(inf|infinity|nan)|true|false|na|n/a|null|none"
+# Pasted from a web page, these make a second label that looks just like the first.
+_NO_BREAK, _NO_WIDTH = "[\u00a0\u202f]", "[\u200b\ufeff]"
 # What a spreadsheet would run, and what reading would trim, convert or refuse.
-_MISREAD = rf"(?is)^'*([-=+@\s{{\[].*|# .*|.*\s|{_NUMBER}|{TOTAL}|{ERROR}|{'|'.join(MISSING)})$"
+_MISREAD = (
+    rf"(?is)^'*([-=+@\s{{\[].*|# .*|.*\s|.*({_NO_BREAK}|{_NO_WIDTH}).*|{_NUMBER}|{TOTAL}|{ERROR}|{'|'.join(MISSING)})$"
+)
 
 
 def escape(texts: pl.Series) -> pl.Series:
@@ -27,5 +31,6 @@ def are_escaped(cells: pl.Series) -> pl.Series:
 
 def unescape(cells: pl.Series) -> pl.Series:
     """The text of each cell, without padding."""
-    trimmed, escaped = cells.str.strip_chars(), are_escaped(cells)
+    trimmed = cells.str.replace_all(_NO_BREAK, " ").str.replace_all(_NO_WIDTH, "").str.strip_chars()
+    escaped = are_escaped(cells)
     return cells.str.slice(1).zip_with(escaped, trimmed) if escaped.any() else trimmed

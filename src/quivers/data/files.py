@@ -91,6 +91,8 @@ def read_tables(path: str | PathLike[str], sheet: str | None = None) -> list[Tab
         content = Path(path).read_bytes()
     except OSError as error:
         raise DataError(f"Cannot read {file}: {error.strerror}.") from None
+    if not content:
+        raise DataError(f"{file} is empty.", hint="It needs the names of the columns, with the values below.")
     if suffix in _WORKBOOKS:
         from quivers.data.workbooks import read_sheets
 

@@ -158,7 +158,11 @@ def column_names(header: list[str], where: str) -> list[str]:
             f"{where} holds numbers where the names of the columns should be.",
             hint="Add a first line that names each column as the program does.",
         )
-    names = unescape(pl.Series(names, dtype=pl.String)).to_list()
+    cells = pl.Series(names, dtype=pl.String)
+    names = unescape(cells.set(cells.str.contains(f"^({ERROR})$"), "")).to_list()
+    if not any(names):
+        hint = "Write each name as plain text."
+        raise DataError(f"{where} holds errors or uncomputed formulas where the names should be.", hint=hint)
     for name, count in Counter(names).items():
         if name and count > 1:
             raise DataError(f"{where} names more than one column `{name}`.", hint="Rename or remove one.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import io
 import json
 from collections.abc import Iterator
@@ -25,7 +26,7 @@ def read_parquet(content: bytes, file: str) -> Table:
         frame, metadata = pl.read_parquet(content), pl.read_parquet_metadata(io.BytesIO(content))
         pandas = json.loads(metadata.get("pandas", "{}"))
         types = {each.get("field_name", each["name"]): each for each in pandas.get("columns", [])}
-        rankings = dict(_categories(content, frame, types, from_r="r" in metadata))
+        rankings = dict(_categories(content, frame, types, metadata))
         columns = {each.name: _values(each, types.get(each.name, {}).get("numpy_type", ""), file) for each in frame}
         columns = _with_index(columns, pandas.get("index_columns", []), types, len(frame))
     except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError, ValueError, KeyError) as error:
@@ -37,7 +38,7 @@ def read_parquet(content: bytes, file: str) -> Table:
 
 
 def _categories(
-    content: bytes, frame: pl.DataFrame, types: dict[str, Any], from_r: bool
+    content: bytes, frame: pl.DataFrame, types: dict[str, Any], metadata: dict[str, str]
 ) -> Iterator[tuple[str, tuple[Any, ...]]]:
     """A column's dictionary lists its categories. Polars drops its order, except that of its own `Enum`.
 
@@ -51,12 +52,15 @@ def _categories(
     ]
     if not names:
         return
+    import pyarrow.ipc
     import pyarrow.parquet
 
-    schema = pyarrow.parquet.read_schema(io.BytesIO(content))
+    # As it was written: an older pyarrow widens the codes when it reads.
+    stored = metadata.get("ARROW:schema")
+    schema = stored and pyarrow.ipc.read_schema(pyarrow.py_buffer(base64.b64decode(stored)))
     table = pyarrow.parquet.ParquetFile(io.BytesIO(content), read_dictionary=names).read(names, use_threads=False)
     for name in names:
-        field = schema.field(name)
+        field = (schema or table.schema).field(name)
         if any(key.startswith(b"_PL_CATEGORICAL") for key in field.metadata or ()):
             continue
         levels = list(dict.fromkeys(level for chunk in table[name].chunks for level in chunk.dictionary.to_pylist()))
@@ -66,7 +70,7 @@ def _categories(
             # A dictionary that only saves space has 32-bit codes, and lists the values as they appear. R's have the
             # fewest bits that will do, which in a tibble is the only sign of a factor.
             appearing = frame[name].drop_nulls().unique(maintain_order=True).to_list()
-            is_factor = from_r or field.type.index_type.bit_width < 32 or levels != appearing
+            is_factor = "r" in metadata or field.type.index_type.bit_width < 32 or levels != appearing
             is_sorted = levels in (sorted(levels), sorted(levels, key=str.casefold))
             is_stated = field.type.ordered or (is_factor and not is_sorted)
         if is_stated:
@@ -74,9 +78,9 @@ def _categories(
 
 
 def _values(series: pl.Series, numpy_type: str, file: str) -> Any:
-    if isinstance(series.dtype, pl.BaseExtension):
-        if series.dtype.ext_name() == "pandas.period":
-            numpy_type = f"period[{json.loads(series.dtype.ext_metadata() or '{}')['freq']}]"
+    if isinstance(dtype := series.dtype, pl.BaseExtension):
+        if dtype.ext_name() == "pandas.period":
+            numpy_type = f"period[{json.loads(dtype.ext_metadata() or '{}')['freq']}]"
         series = series.ext.storage()
     if numpy_type.startswith("period[") and series.dtype.is_integer():
         frequency = numpy_type.removeprefix("period[").removesuffix("]")

@@ -48,6 +48,10 @@ def read_variables(content: bytes, file: str, suffix: str) -> Table:
         hint = 'Install it, in your clone of Quivers: pip install ".[readstat]"'
         raise DataError(f"{file} is a file of {package}, which takes pyreadstat to read.", hint=hint) from None
 
+    # It is made of 80-byte records and does not say how many rows it has, so nothing else shows that some are lost.
+    if suffix == ".xpt" and len(content) % 80:
+        raise DataError(f"{file} is damaged: it has been cut short.", hint="Copy or download it again.")
+
     def read(**options: bool) -> Any:
         reader = getattr(pyreadstat, function)
         return reader(io.BytesIO(content), output_format="dict", disable_datetime_conversion=True, **options)

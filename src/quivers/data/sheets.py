@@ -95,13 +95,12 @@ def _fill_merges(sheet: Sheet) -> list[Merge]:
     for merge in sheet.merges:
         top, left, bottom, right = merge
         value = sheet.rows[top][left] if top < len(sheet.rows) and left < len(sheet.rows[top]) else None
-        for row in range(top, min(bottom + 1, len(sheet.rows))):
-            hidden = sheet.rows[row][left : right + 1]
-            sheet.rows[row][left : right + 1] = [None] * len(hidden)
-            if value is not None:
-                sheet.put(row, left, value)
+        for cells in sheet.rows[top : bottom + 1]:
+            cells[left : right + 1] = [None] * len(cells[left : right + 1])
         if value is not None:
             filled.append(merge)
+            for row in range(top, bottom + 1):
+                sheet.put(row, left, value)
     return filled
 
 

@@ -22,7 +22,8 @@ _WORD = rf"{_QUOTED}|\S+"
 # A date with its time is one cell, though no writer quotes it.
 _MOMENT = r"(\d{4}-\d\d-\d\d) (\d\d:\S+)"
 _THOUSANDS = re.compile(r"[-+−]?\d{1,3}( \d{3})*([.,]\d+)?")
-_RULE = re.compile(r"[-=_ ]+")
+# A line under the header, or a comment.
+_ASIDE = r"^([-=_ ]*(--|==|__)[-=_ ]*|#( .*)?)$"
 
 
 def split_spaced(text: str, file: str) -> tuple[int, list[str], pl.Series] | None:
@@ -32,7 +33,10 @@ def split_spaced(text: str, file: str) -> tuple[int, list[str], pl.Series] | Non
         return None
     # NumPy writes its header as a comment.
     header = re.sub(r"^#", " ", sample[at])
-    body = [line.strip() for line in sample[at + 1 :] if line.strip() and not _RULE.fullmatch(line)]
+    body = [line.strip() for line in sample[at + 1 :] if line.strip() and not re.match(_ASIDE, line)]
+    if body and all(map(_is_value, body[0].split())):
+        # Numbers are often set apart by tabs, under names that were typed with spaces.
+        body = [line.replace("\t", " ") for line in body]
     # A title or a label may hold a comma, as prose does.
     if _is_delimited(header) or any(_is_delimited(re.sub("[,;] ", " ", line)) for line in sample[:at]):
         return None
@@ -45,8 +49,8 @@ def split_spaced(text: str, file: str) -> tuple[int, list[str], pl.Series] | Non
         return None
 
     lines = pl.Series(text.split("\n")[at + 1 :], dtype=pl.String)
-    lines = lines.set(lines.str.contains(r"^[-=_ ]*(--|==|__)[-=_ ]*$"), "")
-    aligned = None if has_one_name else _by_position(header, lines)
+    lines = lines.set(lines.str.contains(_ASIDE), "")
+    aligned = None if has_one_name or lines.str.contains("\t").any() else _by_position(header, lines)
     splits = [aligned] if aligned else _by_words(header, lines)
     if len(splits) > 1 or (splits and has_one_name and are_thousands):
         message = f"The first cell of each line below line {at + 1} of {file} could be a row name or part of the data."
@@ -69,7 +73,10 @@ def _is_delimited(line: str) -> bool:
 
 def _find_header(sample: list[str]) -> int | None:
     """The line above the values, or in a table of text the first that is as wide as they are."""
-    rows = {at: _words(line.removeprefix("#")) for at, line in enumerate(sample) if line and not _RULE.fullmatch(line)}
+    rows = {at: _words(line.removeprefix("#")) for at, line in enumerate(sample) if line.strip("-=_ \t")}
+    # Only a comment that comes before all other lines can be the header.
+    first = next((at for at in rows if not sample[at].startswith("#")), len(sample))
+    rows = {at: words for at, words in rows.items() if at < first or not sample[at].startswith("#")}
     places = list(rows)
     if not places:
         return None
@@ -81,7 +88,11 @@ def _find_header(sample: list[str]) -> int | None:
         return next(at for at in places if len(rows[at]) in (width, width - 1))
     # A first row such as `a ?` has no number, but nor does it look like names.
     named = (at for at in reversed(places[:start]) if all(re.search(r"\w", word) for word in rows[at]))
-    return next(named, places[max(start - 1, 0)])
+    header = top = next(named, places[max(start - 1, 0)])
+    # One line above that is just as wide may be a title. More are rows, with the header at their top.
+    while len(rows.get(top - 1, ())) == len(rows[header]) and not sample[top - 1].startswith("#"):
+        top -= 1
+    return next(at for at in places if rows[at] == rows[top if header - top > 1 else header])
 
 
 def _is_value(word: str) -> bool:
