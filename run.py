@@ -90,7 +90,8 @@ def create() -> None:
 
 def recent_python() -> str:
     """This one, or else one on the path under a name such as `python3.12`, unless the user has chosen."""
-    others = [] if os.environ.get("PYTHON") else [f"python3.{OLDEST_MINOR + later}" for later in range(10)]
+    names = [*(f"python3.{OLDEST_MINOR + later}" for later in range(10)), "py"]
+    others = [] if os.environ.get("PYTHON") else names
     for candidate in filter(None, [sys.executable, *map(shutil.which, others)]):
         if succeeds(candidate, "-c", _IS_RECENT):
             return candidate
@@ -109,9 +110,12 @@ def succeeds(*command: str) -> bool:
 
 def python(*arguments: str) -> None:
     """Run the environment's Python, and stop if it fails."""
-    status = subprocess.call([PYTHON, *arguments], cwd=ROOT)
-    if status:
-        sys.exit(status)
+    process = subprocess.Popen([PYTHON, *arguments], cwd=ROOT)
+    try:
+        if process.wait():
+            sys.exit(process.returncode)
+    finally:
+        process.wait()  # It gets Ctrl-C too, and may have a report to finish.
 
 
 def say(message: str) -> None:
