@@ -2,11 +2,19 @@
 
 import ctypes
 import mmap
+import os
 
 import numpy as np
 
-_protect = ctypes.CDLL(None).mprotect
-_protect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+
+def forbid(address):
+    """Make one page unreadable."""
+    page = ctypes.c_void_p(address), ctypes.c_size_t(mmap.PAGESIZE)
+    if os.name == "nt":
+        no_access, before = 1, ctypes.c_ulong()
+        assert ctypes.windll.kernel32.VirtualProtect(*page, no_access, ctypes.byref(before))
+    else:
+        assert ctypes.CDLL(None).mprotect(*page, 0) == 0
 
 
 def fenced(values, at_end):
@@ -14,7 +22,8 @@ def fenced(values, at_end):
     page, size = mmap.PAGESIZE, 8 * np.size(values)
     room = -(-size // page) * page
     memory = np.frombuffer(mmap.mmap(-1, room + 2 * page), np.uint8)
-    assert _protect(memory.ctypes.data, page, 0) == _protect(memory.ctypes.data + page + room, page, 0) == 0
+    forbid(memory.ctypes.data)
+    forbid(memory.ctypes.data + page + room)
     start = page + (room - size) * at_end
     copy = memory[start : start + size].view(np.float64)
     copy[:] = np.ravel(values)

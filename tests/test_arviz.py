@@ -2,7 +2,6 @@
 
 import sys
 
-import arviz as az
 import matplotlib
 import numpy as np
 import pytest
@@ -15,6 +14,7 @@ from quivers.errors import QuiversError
 from quivers.inference.diagnostics import mcse_mean
 from quivers.inference.export import groups, inference_data
 
+az = inference_data.import_arviz()  # Every worker does this at once.
 IS_OLD = az.__version__.startswith("0.")
 Y = np.array([0.3, -1.2, np.nan, 1.5, 0.7, 0.1, -0.4, 1.1, 0.9, -0.2, 0.5, np.nan])
 

@@ -112,6 +112,7 @@ def test_watch_reads_objects_for_a_model():
     assert [line.split()[1] for line in result.stderr.splitlines()] == ["6", "7"]
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="there, SIGTERM kills at once")
 def test_watch_alarms_at_once_and_resumes_after_being_stopped(tmp_path):
     values, state = [*VALUES, *VALUES], tmp_path / "state.json"
     first, *later = OnlineDetector().run(values).alarms

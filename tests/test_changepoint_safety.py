@@ -5,7 +5,6 @@ import ctypes
 import json
 import os
 import pickle
-import resource
 import shutil
 import subprocess
 import sys
@@ -13,9 +12,9 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import partial
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
-from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -25,6 +24,7 @@ from segments import CASES, program
 from series import noise
 
 import quivers
+from quivers.atomic import retry_while_in_use
 from quivers.backends import compilation, kernels
 from quivers.changepoint import OnlineDetector, segment, simulate
 from quivers.cli import main
@@ -42,6 +42,7 @@ def watch(*options, **settings):
 
 @contextmanager
 def full_disk():
+    resource = pytest.importorskip("resource")
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (200, limits[1]))
     try:
@@ -54,7 +55,7 @@ def test_the_state_is_whole_at_every_moment_and_after_a_kill(tmp_path):
     state, values = tmp_path / "state", np.tile(VALUES, 2000)
 
     def feed(process):
-        with suppress(BrokenPipeError), process.stdin:
+        with suppress(OSError), process.stdin:
             for start in range(0, len(values), 40):
                 print(*values[start : start + 40], sep="\n", file=process.stdin, flush=True)
                 time.sleep(0.001)
@@ -64,7 +65,7 @@ def test_the_state_is_whole_at_every_moment_and_after_a_kill(tmp_path):
         seen = set()
         while len(seen) < 20 and process.poll() is None:
             if state.exists():  # What a reader finds is what a kill at that moment would leave.
-                seen.add(json.loads(state.read_text())["position"])
+                seen.add(json.loads(retry_while_in_use(state.read_text))["position"])
         process.kill()
         feeder.join()
     restored, whole = OnlineDetector.load(state), OnlineDetector()
@@ -91,12 +92,14 @@ def test_a_figure_without_a_suffix_goes_where_it_was_asked(tmp_path):
 @pytest.mark.parametrize("output", ["closed", "full"])
 def test_an_alarm_that_cannot_be_printed_is_not_lost(tmp_path, output):
     if output == "closed":
-        reader, writer = os.pipe()
+        (reader, writer), limit = os.pipe(), None
         os.close(reader)
     else:  # The file is already as long as a file may be.
+        resource = pytest.importorskip("resource")
+        limit = partial(resource.setrlimit, resource.RLIMIT_FSIZE, (10**6, 10**6))
         (tmp_path / "alarms").write_bytes(bytes(10**6))
         writer = os.open(tmp_path / "alarms", os.O_WRONLY | os.O_APPEND)
-    state, limit = tmp_path / "state", lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (10**6, 10**6))
+    state = tmp_path / "state"
     with watch("--state", state, stdout=writer, preexec_fn=limit) as process:
         os.close(writer)
         errors = process.communicate(LINES)[1]
@@ -130,8 +133,9 @@ def test_the_cache_of_compiled_code_may_be_full_damaged_or_absent(tmp_path, monk
     assert [loads_from_cache(), loads_from_cache()] == [False, True]
 
 
-def test_tail_probabilities_need_no_folder_for_their_cache(monkeypatch):
-    monkeypatch.setattr("numba.core.caching._CacheLocator.ensure_cache_path", Mock(side_effect=PermissionError))
+def test_tail_probabilities_need_no_folder_for_their_cache(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setattr("numba.config.CACHE_DIR", str(tmp_path / "file"))
     address = kernels.address.__wrapped__(lambda partial, a, b, c, d: a + d)
     assert ctypes.CFUNCTYPE(*[ctypes.c_double] * 6)(address)(-1, 1, 2, 3, 4) == 5
 

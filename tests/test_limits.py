@@ -1,7 +1,6 @@
 """Past each stated limit, or without the memory for a job, the answer is our own error."""
 
 import re
-import resource
 import sys
 from pathlib import Path
 
@@ -88,6 +87,8 @@ IN_USE = {
 @pytest.fixture
 def eight_gigabytes():
     """As `ulimit -v` would allow, beyond what earlier tests have left mapped."""
+    import resource
+
     before = resource.getrlimit(resource.RLIMIT_AS)
     cap = 8 * 10**9 + int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
     resource.setrlimit(resource.RLIMIT_AS, (cap if before[0] < 0 else min(cap, before[0]), before[1]))

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -163,7 +164,9 @@ class HeapUse(ctypes.Structure):
     _fields_ = (("others", ctypes.c_size_t * 7), ("bytes", ctypes.c_size_t), ("free", ctypes.c_size_t * 2))
 
 
-@pytest.mark.skipif(not hasattr(ctypes.CDLL(None), "mallinfo2"), reason="needs glibc's count of the heap")
+@pytest.mark.skipif(
+    os.name == "nt" or not hasattr(ctypes.CDLL(None), "mallinfo2"), reason="needs glibc's count of the heap"
+)
 def test_compiling_gives_its_memory_back():
     text = Posterior.of(model(REGRESSION).bind(None, table(5)), "native").function.function.text
     heap_use = ctypes.CFUNCTYPE(HeapUse)(("mallinfo2", ctypes.CDLL(None)))

@@ -104,6 +104,12 @@ def test_fit_on_chains_and_on_many_data_sets(executor):
         executor.submit(fit, {"y": [np.inf]}).result()
 
 
+def test_calibration(executor):
+    morphism = model("object N : FinSet 5; sample rate <- Gamma(2, 1); observe y : N <- Exponential(rate)")
+    calibrate = partial(quivers.calibrate, morphism, replications=26, seed=0)
+    np.testing.assert_equal(calibrate(executor=executor).ranks, calibrate().ranks)
+
+
 def detect(values):
     detector = OnlineDetector()
     return detector, detector.run(values)
