@@ -23,11 +23,14 @@ nav:
       - language.md
       - distributions.md
       - data.md
+      - labels.md
+      - files.md
   - Inference:
       - inference.md
       - results.md
       - prediction.md
       - variational.md
+      - pytorch.md
       - calibration.md
       - parallel.md
       - sampler.md

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import openpyxl
 import polars as pl
+import python_calamine
 from common import duration, heading, row, seconds
 
 from quivers.data import Need, align, read_data
@@ -32,6 +33,12 @@ def _write_sheet(frame: pl.DataFrame, path: Path) -> None:
     book.save(path)
 
 
+def _read_sheet(path: Path) -> pl.DataFrame:
+    """`pl.read_excel` wraps the same parser, through a package that nothing else here needs."""
+    names, *rows = python_calamine.load_workbook(path).get_sheet_by_index(0, load_merged_cells=False).to_python()
+    return pl.DataFrame(rows, names, orient="row")
+
+
 # By name: a suffix, how to write it, and how Polars reads it.
 FORMATS: dict[str, tuple[str, Callable[[pl.DataFrame, Path], object], Callable[[Path], object]]] = {
     "CSV": (".csv", pl.DataFrame.write_csv, lambda path: pl.read_csv(path, try_parse_dates=True)),
@@ -49,7 +56,7 @@ FORMATS: dict[str, tuple[str, Callable[[pl.DataFrame, Path], object], Callable[[
         pl.read_json,
     ),
     "JSON records": (".json", pl.DataFrame.write_json, pl.read_json),
-    f"Excel (at most {LARGE_SHEET:,} rows)": (".xlsx", _write_sheet, pl.read_excel),
+    f"Excel (at most {LARGE_SHEET:,} rows)": (".xlsx", _write_sheet, _read_sheet),
 }
 
 

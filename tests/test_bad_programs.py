@@ -43,7 +43,8 @@ def test_check_lists_sites_and_data(tmp_path):
         result = check(tmp_path, RADON, table)
         rows = [re.split(r"\s\s+", line.strip()) for line in result.output.splitlines()]
         assert result.exit_code == 0
-        assert ["County", size] in rows and ["x", axes] in rows and ["g", axes, "index into County"] in rows
+        assert ["County", size, *["'a', 'b'"] * bool(table)] in rows
+        assert ["x", axes] in rows and ["g", axes, "index into County"] in rows
         assert ["a", "latent", "County", "HalfNormal"] in [row[:4] for row in rows]
 
 

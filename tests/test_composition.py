@@ -133,7 +133,7 @@ def test_inputs_and_batches():
 
 def test_an_input_can_hold_labels():
     text = "object N, G : FinSet\nprogram p(g) : N -> N\n sample a : G <- Normal(G, 1e-12)\n return a[g]"
-    assert_close(loads(text).morphism.rsample(["b", "a", "b"]), [1, 0, 1])
+    assert_close(loads(text).morphism.rsample(["g10", "g9", "g10"]), [1, 0, 1])
 
 
 def test_a_bare_x_is_data():

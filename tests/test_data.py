@@ -213,7 +213,8 @@ def test_sizes():
         (["b", "a", "b"], ("a", "b")),
         (np.array(["b", "a", "b"]), ("a", "b")),
         (pd.Series(["b", "a", "b"]), ("a", "b")),
-        (pd.Categorical(["b", "a", "b"], categories=["c", "b", "a"]), ("a", "b")),
+        (pd.Categorical(["a", "b", "a"], categories=["c", "b", "a"]), ("b", "a")),
+        (pd.Series(["w10", "w2", "w10"], dtype="category"), ("w2", "w10")),
         (pl.Series(["b", "a", "b"], dtype=pl.Categorical), ("a", "b")),
         (pd.Categorical(["high", "low", "high"], categories=["low", "high"], ordered=True), ("low", "high")),
         (pl.Series(["high", "low", "high"], dtype=pl.Enum(["low", "high"])), ("low", "high")),
@@ -246,7 +247,7 @@ def test_positions():
     assert "`g` holds -1 in row 0" in refusal([G], {"g": [-1]}, County=8)
     assert "`g` holds 0.5 in row 0" in refusal([G], {"g": [0.5]}, County=8)
     assert "`object County : FinSet`" in refusal([G], {"g": ["a"]}, County=8)
-    assert "give `u` as a dict" in refusal([G, U], {"g": ["a", "b"], "u": [1, 2]})
+    assert "give `u` as a dict" in refusal([G, U], {"g": ["a", "b", "a"], "u": [1, 2]})
 
 
 @pytest.mark.parametrize("container", [dict, pd.Series])
@@ -314,7 +315,7 @@ def test_simulation():
     dataset = aligned([Y, T], {"t": [1, 2]}, simulating=True)
     assert list(dataset.values) == ["t"] and dataset.axes["y"] == ("Obs",)
     assert "no `t`" in refusal([Y, T], {}, simulating=True)
-    lagged = Need("y", None, ("Obs",), observed=True, first_rows=2)
+    lagged = Need("y", None, ("Obs",), observed=True, first_rows=2, steps_along="Obs")
     assert_fresh(aligned([lagged], {"y": [1, 2]}, simulating=True, Obs=4).values["y"], [1, 2, NAN, NAN])
     assert_fresh(aligned([lagged, T], {"y": [1], "t": [0, 1, 2]}, simulating=True).values["y"], [1, NAN, NAN])
     assert aligned([lagged], {"y": [1, 2]}, simulating=True).sizes == {"Obs": 2}

@@ -41,7 +41,7 @@ def test_dates_are_days_as_numbers_and_iso_as_labels(values):
     dataset = align([INDEX], {}, {"t": values})
     assert dataset.coordinates["Day"] == ("2023-09-25", "2024-02-01")
     assert_array_equal(dataset.values["t"], [1, 0, 1])
-    assert align([Need("t", None, ("Obs",), groups=True)], {}, {"t": values}).groups["t"] == dataset.coordinates["Day"]
+    assert align([Need("t", None, ("Obs",), groups=True)], {}, {"t": values}).levels["t"] == dataset.coordinates["Day"]
 
 
 @pytest.mark.parametrize(

@@ -55,6 +55,20 @@ def test_value_labels_name_groups_in_the_order_of_their_codes(read, suffix, labe
     assert_array_equal(dataset.values["g"], [2, 0, 1])
 
 
+@pytest.mark.parametrize("suffix", ["dta", "sav"])
+@pytest.mark.parametrize(
+    ("labels", "numbers"), [({1: "low", 5: "high"}, [5, 1]), ({1: "1", 5: "5"}, [5, 1]), ({1: "Yes", 5: "No"}, [0, 1])]
+)
+def test_value_labels_as_numbers(read, suffix, labels, numbers):
+    table = read(suffix, {"y": [5, 1, None]}, variable_value_labels={"y": labels})
+    assert_array_equal(align([Y], {}, table).values["y"], [*numbers, np.nan])
+
+
+def test_labels_that_are_other_numbers_than_their_codes(read):
+    with pytest.raises(DataError, match="label 10 for the code 1"):
+        align([Y], {}, read("dta", {"y": [1, 2]}, variable_value_labels={"y": {1: "10", 2: "20"}}))
+
+
 def test_missing_codes_of_spss(read):
     table = read(
         "sav",

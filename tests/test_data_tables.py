@@ -119,7 +119,7 @@ def test_a_long_table(kind):
 
 def test_a_change_of_labels_alone_is_noticed():
     frame = pd.DataFrame(LONG)
-    snapshot = Snapshot([PANEL], frame)
+    snapshot = Snapshot([PANEL], frame, align([PANEL], {}, frame).consulted)
     assert snapshot.matches(frame)
     frame.loc[0, "visit"] = 10
     assert not snapshot.matches(frame)

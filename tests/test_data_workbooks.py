@@ -9,9 +9,11 @@ import pandas as pd
 import pytest
 import xlsxwriter
 import xlwt
+from click.testing import CliRunner
 from numpy.testing import assert_allclose, assert_array_equal
 from odf import opendocument, table, text
 
+from quivers.cli import main
 from quivers.data import Need, align, read_table
 from quivers.errors import DataError
 
@@ -150,6 +152,11 @@ def test_an_error_in_text_is_no_label(tmp_path):
     assert_array_equal(numbers(path), [1, 2])
     with pytest.raises(DataError, match="'#REF!' on line 3"):
         labels(path)
+
+
+def test_detect_reports_an_error_in_the_only_series(tmp_path):
+    (path := tmp_path / "d.csv").write_text("day,y\n2024-01-01,1\n2024-01-02,#DIV/0!\n")
+    assert "'#DIV/0!' on line 3" in CliRunner().invoke(main, ["detect", str(path)]).stderr
 
 
 def formulas(path, cells, mode="auto"):

@@ -328,7 +328,7 @@ def test_sample_in_place_of_the_only_observe_is_refused():
         model("object N : FinSet; sample m <- Normal(0, 1); sample y : N <- Normal(m, 1)").bind(None, {"y": A})
 
 
-@pytest.mark.parametrize("labels", [[0, 1, 2], [1, 2, 3], [1990, 2000, 2010], ["a", "b", "c"]])
+@pytest.mark.parametrize("labels", [[0, 1, 2], [1, 2, 3], [1990, 2000, 2010], ["a8", "a9", "a10"]])
 @pytest.mark.parametrize("expression", ["g == A", "A[g] == A", "A != g", "g >= A", "0 < g - A", "A <= g <= A"])
 def test_a_column_beside_positions_gives_positions(expression, labels):
     found = model(AXES + f"sample e : A <- Normal(0, 1); let u : N = e[g]; let v : N * A = {expression}")

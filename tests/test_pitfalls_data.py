@@ -68,7 +68,7 @@ def test_an_unread_input_changes_nothing():
     assert results[0] == results[1] == results[2]
 
 
-@pytest.mark.parametrize("statement", ["observe y : N <- Normal(G[g], 1)", "observe g : N <- Categorical(1 + G)"])
+@pytest.mark.parametrize("statement", ["observe y : N <- Normal(G[g], 1)", "data g : N; let k = g == G"])
 def test_positions_start_at_zero(statement):
     with pytest.raises(DataError, match="Positions start at 0"):
         model(f"object N : FinSet; object G : FinSet 8; {statement}").bind(None, {"g": range(1, 9), "y": range(8)})

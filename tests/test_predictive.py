@@ -88,9 +88,10 @@ sample theta : School <- Normal(3, 2); observe y : School <- Normal(theta, s)"""
 def test_the_training_rows_keep_their_own_latents_and_new_rows_do_not():
     data = {"s": [1.0, 0.5], "y": [0.0, 1.0]}
     predict = predictor(SCHOOLS, data, theta=[10.0, 20.0])
-    for again in (None, data, {"s": [1.0, 0.5]}):
+    for again in (None, data):
         assert_moments(predict(again)["y"], [10, 20], [1, 0.5])
-    assert_moments(predict({"s": [1.0, 1.0]})["y"], 3, math.sqrt(5))
+    assert_moments(predict({"s": [1.0, 0.5]})["y"], 3, np.sqrt([5, 4.25]))
+    assert_moments(predict({"s": [2.0, 3.0]}, replay=True)["y"], [10, 20], [2, 3])
 
 
 def test_rows_with_names_are_recognised():
@@ -175,8 +176,7 @@ def test_a_forecast_continues_an_autoregression():
     assert_moments(found["y"], [4, 2, 1], np.sqrt([1, 1.25, 1.3125]))
     assert_moments(predict()["y"][..., 1:], [1.5, 0.75], np.sqrt([1, 1.25]))
     assert_close(predict({"y": [5.0, 2.0]}).log_likelihood()["y"][0, 0], stats.norm.logpdf([5, 2], [4, 2.5]))
-    with pytest.raises(DataError, match="begin with the training data"):
-        predict({"y": [3.0, 1.0, 8.0, None]})
+    assert_moments(predict({"y": [3.0, 1.0, 8.0, None]})["y"][..., 1:], [1.5, 0.75, 4], np.sqrt([1, 1.25, 1]))
 
 
 @pytest.mark.parametrize(
@@ -308,6 +308,8 @@ def test_a_forecast_keeps_the_dates_of_its_rows_and_prints_them():
 def test_a_new_label_of_a_sequence_must_follow_the_known_ones(walk):
     text = f"object Row, Day : FinSet; {walk}; observe y : Row <- Normal(level[day], 1)"
     predict = predictor(text, {"day": [1, 3], "y": [0, 0]}, z=[0, 5])
-    assert_moments(predict({"day": [5, 4]})["y"], 5, np.sqrt([3, 2]))
+    assert_moments(predict({"day": [9, 5]})["y"], 5, np.sqrt([4, 2]))
+    with pytest.raises(DataError, match="3 and 4 are not a whole number of steps apart"):
+        predict({"day": [4]})
     with pytest.raises(DataError, match="ends at 3, so the new 2"):
         predict({"day": [2, 4]})

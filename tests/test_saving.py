@@ -38,7 +38,7 @@ def test_a_result_comes_back_whole(path):
     assert_same(result, loaded)
     np.testing.assert_equal(vars(loaded.run), vars(result.run))
     np.testing.assert_equal(vars(loaded.binding.dataset), vars(result.binding.dataset))
-    assert loaded.model.shift == 0.25 and set(loaded.binding.dataset.groups["till"]) == {"front", "back"}
+    assert loaded.model.shift == 0.25 and set(loaded.binding.dataset.levels["till"]) == {"front", "back"}
     for rows in (None, {"shop": ["Zürich", "new"], "till": ["back", "front"]}):
         assert torch.equal(loaded.predict(rows, seed=1)["y"], result.predict(rows, seed=1)["y"])
     loaded.save(path)
@@ -124,9 +124,9 @@ def test_foreign_newer_and_absent_files(path, monkeypatch):
     with pytest.raises(DataError, match="another program"):
         load_result(path)
     with monkeypatch.context() as patch:
-        patch.setattr(netcdf, "FORMAT", 2)
+        patch.setattr(netcdf, "FORMAT", 3)
         sales().save(path)
-    with pytest.raises(DataError, match=r"format 2(.|\n)*Upgrade"):
+    with pytest.raises(DataError, match=r"format 3(.|\n)*Upgrade"):
         load_result(path)
 
 

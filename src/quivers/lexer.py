@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import ClassVar
 
 from pygments.lexer import RegexLexer, bygroups, include
-from pygments.token import Comment, Keyword, Name, Number, Operator, Punctuation, Whitespace
+from pygments.token import Comment, Keyword, Name, Number, Operator, Punctuation, String, Whitespace
 
 _GRAMMAR = (Path(__file__).parent / "dsl" / "grammar.lark").read_text("utf-8")
 _OPERATOR_WORDS = ("and", "not", "or", "then")
@@ -41,6 +41,7 @@ class QuiversLexer(RegexLexer):
         "expression": [
             (r"\n|[^\S\n]+", Whitespace),
             (r"#.*", Comment.Single),
+            (_terminal("TEXT"), String),
             (rf"(<-)([ \t]*)({_NAME})(?=[ \t]*\()", bygroups(Operator, Whitespace, Name.Class)),
             (rf"({'|'.join(_OPERATOR_WORDS)})\b", Operator.Word),
             (rf"({'|'.join(TYPES)})\b", Keyword.Type),

@@ -18,11 +18,12 @@ from quivers.data import Dataset, Need, align
 from quivers.data.containers import is_frame, to_column
 from quivers.data.keys import keys_of, match_keys, names_read
 from quivers.dsl.models import as_morphism
-from quivers.errors import DataError
+from quivers.errors import CheckError, DataError
 from quivers.ir.functions import stack
 from quivers.model.arrows import build_model
 from quivers.model.builder import Builder, Shapes
 from quivers.model.exogenous import labels_key
+from quivers.model.shapes import labellings, numeric_labels, texts
 from quivers.morphism import Morphism
 
 # The size of the time axis, which rows do not have, and of any other that data have yet to give.
@@ -36,10 +37,13 @@ class Outline:
     def __init__(self, model: Any) -> None:
         self.morphism = morphism = as_morphism(model)
         self.time = time_axis(morphism.outline).name
-        self.needs = [replace(need, first_rows=0) for need in morphism.survey.needs.values()]
+        self.needs = [replace(need, first_rows=0, compared_with=None) for need in morphism.survey.needs.values()]
+        for need in (need for need in self.needs if need.mentions and not need.indexes):
+            hint = 'Name its labels, as in `object Kind : FinSet ["a", "b"]`, and write `Kind[kind] == "a"`.'
+            raise CheckError(f"A stream of `{need.name}` has no list of labels to compare with.", need.span, hint)
         # A segment may be of any length, whatever size its object declares.
         self.objects = dict(morphism.survey.objects)
-        self.objects[self.time] = replace(self.objects[self.time], size=None, must_be_whole=None)
+        self.objects[self.time] = replace(self.objects[self.time], size=None, must_be_whole=None, order=None)
         self.translated({name: each.size or _STAND_IN for name, each in self.objects.items()}, {})
 
     @staticmethod
@@ -52,15 +56,18 @@ class Outline:
         """Kept with the morphism, and with it the compiled code."""
         axes = tuple((need.name, self.axes(need)) for need in self.needs)
         gaps = tuple((need.name, 0) for need in self.needs if need.observed)
-        are_text = tuple((name, isinstance(found[0], str)) for name, found in labels.items())
-        shapes = Shapes(tuple(sorted({**sizes, self.time: _STAND_IN}.items())), axes, gaps, are_text, False)
+        survey, indexes = self.morphism.survey, {need.name: need.indexes for need in self.needs if need.indexes}
+        known = Dataset(coordinates={name: tuple(found) for name, found in labels.items()}, indexes=indexes)
+        every = tuple(sorted({**sizes, self.time: _STAND_IN}.items()))
+        shapes = Shapes(every, axes, gaps, labellings(known, survey), False, texts=texts(known, survey))
         kept, key = _translations.setdefault(self.morphism, {}), (shapes, repr(labels))
         if key not in kept:
             builder = Builder(self.morphism.survey, shapes)
             build_model(self.morphism.arrow, builder)
             time = builder.axis(self.time)
             columns = {name: ir.without(builder.axes(spelt), [time]) for name, spelt in axes}
-            numbers = {labels_key(name): stack(labels[name], builder.axis(name)) for name, text in are_text if not text}
+            found = numeric_labels(known, survey).items()
+            numbers = {labels_key(key): stack(x.tolist(), builder.axis(indexes[key])) for key, x in found}
             rows = Rows(builder.model, time, columns, numbers)
             kept[key] = translate(rows), rows
         return kept[key]
@@ -91,7 +98,7 @@ class Outline:
         return stepped
 
     def aligned(self, named: Any) -> Dataset:
-        return align(self.needs, self.objects, named)
+        return align(self.needs, self.objects, named, is_part=True)
 
     def fit_to(self, values: Any, one_step: bool = False) -> ProgramModel:
         named = self.named(values, one_step)
@@ -105,7 +112,7 @@ class Outline:
     def unobserved(self, data: Any, length: int) -> dict[str, Any]:
         """The other data, by name, with every observation of so many steps missing."""
         named = {key: data[key] for key in keys_of(data)}
-        others = align([need for need in self.needs if not need.observed], self.objects, named)
+        others = align([need for need in self.needs if not need.observed], self.objects, named, is_part=True)
         sizes = others.sizes | {self.time: length}
         for need in (need for need in self.needs if need.observed):
             if unsized := [axis for axis in self.axes(need) if axis not in sizes]:

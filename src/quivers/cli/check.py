@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import click
 
 from quivers.cli.common import FILE, MODEL, input_of
+from quivers.text import printable
 
 if TYPE_CHECKING:
     from quivers.data import Need
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 def check(model: Path, data: Sequence[Path]) -> None:
     """Report all the errors in MODEL, and in any DATA files, or else describe the program."""
     from quivers.data import read_data
+    from quivers.data.column import show_some
     from quivers.dsl import load
     from quivers.model.density import Density
 
@@ -35,8 +37,12 @@ def check(model: Path, data: Sequence[Path]) -> None:
     axes = binding.dataset.axes if binding else {}
     needs = morphism.survey.needs.items()
     click.echo(f"program {morphism.extra_repr()}")
-    _section(["Object", "Size"], [(name, str(size or unsized)) for name, size in sizes.items()])
+    labels = binding.dataset.coordinates if binding else {name: x.labels for name, x in morphism.survey.objects.items()}
+    rows = [(name, str(size or unsized), printable(show_some(labels.get(name, ())))) for name, size in sizes.items()]
+    _section(["Object", "Size", "Labels" * any(row[2] for row in rows)], rows)
     _section(["Site", "Kind", "Axes", "Family", "Support"], list(_sites(built)))
+    stepping = [(name, str(axis)) for name, axis in built.stepping.items()]
+    _section(["Recurrence", "Steps along"], stepping)
     _section(["Data", "Axes", "Role"], [(key, _axes(need, axes.get(key)), _role(need)) for key, need in needs])
     for obstacle in Density(built).obstacles():
         click.echo(f"\nWarning: {obstacle}", err=True)

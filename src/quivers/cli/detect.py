@@ -131,7 +131,7 @@ def _is_series(column: Column) -> bool:
 def _only_series(columns: Mapping[str, Column], time: str | None, file: Path) -> str:
     from quivers.data.column import show_some
 
-    found = [name for name, column in columns.items() if name != time and _is_series(column)]
+    found = [name for name, column in columns.items() if name != time and (column.fault or _is_series(column))]
     if len(found) == 1:
         return found[0]
     if found:

@@ -75,6 +75,7 @@ def simulate(
 @_shared_options
 @click.option("--steps", type=click.IntRange(1), help="Forecast this many rows, where DATA gives no new ones.")
 @click.option("--along", metavar="OBJECT", help="The object that has new rows, if not the usual one.")
+@click.option("--replay", is_flag=True, help="Run the training rows again, with the columns that DATA changes.")
 @click.option("--draws", type=click.IntRange(1), help="Give this many draws of each row, instead of a summary.")
 @click.option("--json", "as_json", is_flag=True, help="Print the summary as one JSON object, keyed by element.")
 def predict(

@@ -2,48 +2,55 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from quivers.data.axes import choose_axes, object_of
-from quivers.data.column import Column, Labels
+from quivers.data.column import Column, Labels, show, show_some
 from quivers.data.containers import is_frame, to_column, with_named_index
-from quivers.data.dates import MOMENT, spell
-from quivers.data.factors import Factor, as_label, spell_dates
-from quivers.data.joins import join
+from quivers.data.elements import Elements, Part
+from quivers.data.factors import Factor, any_label
 from quivers.data.keys import keys_of, match_keys, missing_key, names_read
 from quivers.data.links import Use, link
+from quivers.data.mentions import check_texts
 from quivers.data.needs import Dataset, Need, Object
+from quivers.data.order import as_numbers
 from quivers.data.sizes import Extent, measure, unequal_lengths
 from quivers.data.tables import Table
-from quivers.data.values import holds_dates, look_up, sorted_union, to_groups, to_numbers, to_positions
+from quivers.data.values import categories_of, holds_dates, to_levels, to_numbers
 from quivers.errors import DataError, raise_all
 
 
-def align(needs: Sequence[Need], objects: Mapping[str, Object], data: Any, *, simulating: bool = False) -> Dataset:
+def align(
+    needs: Sequence[Need], objects: Mapping[str, Object], data: Any, *, simulating: bool = False, is_part: bool = False
+) -> Dataset:
     """Copy what `needs` read from `data`: None, a mapping, or a pandas or Polars DataFrame.
 
-    With `simulating`, observed names may be absent or hold only their first rows. Every fault found is reported in
-    one `DataError`.
+    With `simulating`, observed names may be absent or hold only their first rows. With `is_part` the data are to join
+    others, which settle the order and the labels that exist. Every fault found is reported in one `DataError`.
     """
     alignment = _Alignment(needs, objects, with_named_index(data), simulating)
     for need in needs:
         alignment.read(need)
+    alignment.read_for_size()
     alignment.link_tables()
-    alignment.size_objects()
     alignment.convert_values()
+    alignment.settle_objects(is_part)
     alignment.size_starts()
     raise_all(alignment.errors)
-    return alignment.assemble()
+    dataset = alignment.assemble()
+    if not is_part:
+        check_texts(needs, dataset)
+    return dataset
 
 
 def locate(need: Need, data: Any, dataset: Dataset, position: Sequence[int]) -> str:
     """Where the user finds an element of `dataset.values[need.name]`, such as "`y` on line 5 of counts.csv"."""
     name, axes = need.name, dataset.axes[need.name]
-    position = [at - dataset.offsets.get(object_of(axis), 0) for at, axis in zip(position, axes, strict=False)]
     if need.columns:
         listed = dataset.coordinates.get(object_of(axes[-1]), ())
         name = str((listed if set(listed) == set(need.columns) else need.columns)[position[-1]])
@@ -51,46 +58,42 @@ def locate(need: Need, data: Any, dataset: Dataset, position: Sequence[int]) -> 
     key = match_keys([name], keys_of(data)).get(name)
     column = Column(name, np.empty(0)) if key is None else to_column(name, data[key])
     column = dataset.places.get(name, column)
-    labels = {
-        dim: Labels(np.array(dataset.coordinates[object_of(axis)], dtype=object), "names")
-        for dim, axis in enumerate(axes)
-        if dim in column.labels and object_of(axis) in dataset.coordinates
-    }
+    labels, position = {}, list(position)
+    for dim, each in enumerate(map(object_of, axes[: len(position)])):
+        origin = dataset.origins[each][position[dim]] if each in dataset.origins else position[dim]
+        if each in dataset.coordinates and (dim in column.labels or origin < 0):
+            labels[dim] = Labels(np.array(dataset.coordinates[each], dtype=object), "names")
+            column = replace(column, lines=None) if origin != position[dim] else column
+        elif origin >= 0:
+            position[dim] = int(origin)
     return f"`{name}`{replace(column, labels=labels).place(position) if len(position) else ''}"
-
-
-@dataclass(eq=False)
-class _Part:
-    """One key of the data, read for one need."""
-
-    need: Need
-    column: Column
-    extents: list[Extent]
-    numbers: np.ndarray = field(init=False)
 
 
 class _Alignment:
     """The stages of `align`. Each notes its errors and goes on, so that all are reported together."""
 
     def __init__(self, needs: Sequence[Need], objects: Mapping[str, Object], data: Any, simulating: bool) -> None:
-        self.objects, self.data, self.simulating = objects, data, simulating
+        self.objects, self.data, self.simulating = dict(objects), data, simulating
         self.names, self.keys = names_read(needs), keys_of(data)
         self.matched = match_keys(self.names, self.keys)
-        self.indexed_by = {need.indexes: need.name for need in reversed(needs) if need.indexes}
         self.dataset = Dataset(sizes={name: each.size for name, each in objects.items() if each.size is not None})
         self.errors: list[DataError] = []
-        self.frame = Table("the frame", data) if is_frame(data) else None
         self.uses: list[Use] = []
-        self.parts: list[_Part] = []
+        self.parts: list[Part] = []
+        # The names that only size an axis.
+        self.unread: set[str] = set()
         # By need: the dimension along which it stacks columns.
         self.stacks: dict[str, Extent] = {}
         # By object.
         self.extents: dict[str, list[Extent]] = {}
-        self.labels: dict[str, Sequence[Any]] = {}
-        self.unsettled: set[str] = set()
+        self.elements: dict[str, Elements] = {}
 
-    def note(self, error: DataError, need: Need) -> None:
-        self.errors.append(DataError(error.message, error.span or need.span, error.hint))
+    @contextmanager
+    def noting(self, need: Need | None = None) -> Iterator[None]:
+        try:
+            yield
+        except DataError as error:
+            self.errors.append(DataError(error.message, error.span or (need.span if need else None), error.hint))
 
     def read(self, need: Need) -> None:
         names = need.columns or (need.name,)
@@ -100,23 +103,40 @@ class _Alignment:
             listing = Column(need.name, np.arange(len(names)), {0: Labels(np.array(names, dtype=object), "program")})
             self.stacks[need.name] = Extent(need, listing, 0, need.axes[-1])
             self.add_extent(self.stacks[need.name])
+        if need.indexes:
+            self.dataset.indexes[need.name] = need.indexes
         if self.simulating and need.observed and all(value is None for value in values.values()):
             return
         for name in names:
-            try:
+            with self.noting(need):
                 if name not in values:
                     raise missing_key(name, need, self.names, self.keys)
                 if is_frame(values[name]) and is_frame(self.data):
                     raise DataError(f"The data have more than one column named `{name}`.", hint="Rename or drop one.")
-                column = to_column(name, values[name])
-                column.table = column.table or self.frame
-                self.uses.append(Use(need, column))
-            except DataError as error:
-                self.note(error, need)
+                use = Use(need, to_column(name, values[name]))
+                if need.compared_with and not need.indexes and use.rows_on not in (None, need.compared_with):
+                    use.need = replace(need, indexes=need.compared_with)
+                    self.dataset.indexes[need.name] = need.compared_with
+                self.uses.append(use)
+
+    def read_for_size(self) -> None:
+        """A `data` line that no statement reads counts where nothing else lies on its object."""
+        for name, target in self.objects.items():
+            if target.unread and target.size is None and not any(name in use.objects for use in self.uses):
+                for need in target.unread:
+                    if key := match_keys([need.name], self.keys).get(need.name):
+                        with suppress(DataError):
+                            self.uses.append(Use(need, to_column(need.name, self.data[key])))
+                            self.unread.add(need.name)
+                            self.dataset.consulted.add(key)
 
     def link_tables(self) -> None:
+        if not any(use.column.table for use in self.uses):
+            table = Table("the frame", self.data) if is_frame(self.data) else Table("the data", self.data, False)
+            for use in self.uses:
+                use.column.table = table
         try:
-            link(self.uses, self.objects)
+            self.dataset.consulted |= link(self.uses, self.objects) - {*self.names}
         except DataError as error:
             # What follows would only find the same fault again, as lengths that differ.
             raise_all([*self.errors, error])
@@ -126,112 +146,103 @@ class _Alignment:
                 lines = None if use.is_labelled else column.lines
                 place = Column(column.name, np.empty(0), column.labels, (), column.file, lines, column.unit)
                 self.dataset.places[column.name] = place
-            try:
-                self.add_part(use.need, column)
-            except DataError as error:
-                self.note(error, use.need)
+            with self.noting(use.need):
+                self.add_part(use)
 
-    def add_part(self, need: Need, column: Column) -> None:
-        shape = column.values.shape
+    def add_part(self, use: Use) -> None:
+        need, column, shape = use.need, use.column, use.column.values.shape
         axes = choose_axes(need, column.name, shape)
         if len(axes) < len(shape):
             column.values = column.values.reshape(shape[: len(axes)])
             column.labels = {dim: labels for dim, labels in column.labels.items() if dim < len(axes)}
         extents = [Extent(need, column, dim, axis) for dim, axis in enumerate(axes)]
-        if not need.columns:
+        if not need.columns and need.name not in self.unread:
             self.dataset.axes[need.name] = axes
-            if self.simulating and need.observed and extents and extents[-1].length <= need.first_rows:
-                extents[-1].is_start = True
         for extent in extents:
+            is_first_rows = extent.axis == need.steps_along and extent.length <= need.first_rows
+            extent.is_start = self.simulating and need.observed and not need.columns and is_first_rows
             if not extent.is_start:
                 self.add_extent(extent)
-        self.parts.append(_Part(need, column, extents))
+        self.parts.append(Part(need, column, extents, not use.is_rearranged))
 
     def add_extent(self, extent: Extent) -> None:
         self.extents.setdefault(object_of(extent.axis), []).append(extent)
 
-    def size_objects(self) -> None:
-        for name, extents in self.extents.items():
-            try:
-                target = self.objects.get(name) or Object(name, None)
-                self.dataset.sizes[name] = measure(target, extents, self.indexed_by.get(name))
-                labels = join(name, extents, name in self.indexed_by)
-            except DataError as error:
-                self.errors.append(error)
-                self.unsettled.add(name)
-                continue
-            if labels is not None:
-                self.set_labels(name, labels)
-
-    def set_labels(self, name: str, labels: np.ndarray) -> None:
-        items = spell(labels.astype(MOMENT)) if labels.dtype.kind == "M" else labels.tolist()
-        self.labels[name] = items = spell_dates(items) if labels.dtype == object else items
-        if labels.dtype.kind in "biufOM":
-            coordinates: tuple[Any, ...] = tuple(items if labels.dtype.kind in "iu" else map(as_label, items))
-            # An index that repeats can pair rows but cannot name them.
-            if len(set(coordinates) - {None}) == len(coordinates):
-                self.dataset.coordinates[name] = coordinates
-
     def convert_values(self) -> None:
-        # The columns that index into each object that nothing else sizes.
-        naming: dict[str, dict[_Part, Factor]] = {}
-        for part in self.parts:
-            need, column, target = part.need, part.column, part.need.indexes
-            try:
-                if target is None and need.groups:
-                    part.numbers, self.dataset.groups[need.name] = to_groups(column, need)
-                elif target is None:
+        """All but the indices, which wait for their objects' labels."""
+        for part in (part for part in self.parts if not part.need.indexes and part.need.name not in self.unread):
+            need, column = part.need, part.column
+            with self.noting(need):
+                if need.categories:
+                    self.convert_ratings(part, *need.categories)
+                elif need.groups or (need.mentions and not need.observed and not holds_dates(column)):
+                    part.numbers, self.dataset.levels[need.name] = to_levels(column, need)
+                if part.numbers is None:
                     part.numbers = to_numbers(column, need)
                     self.dataset.dated += [column.name] * holds_dates(column)
-                elif target in self.unsettled:
-                    continue
-                elif target in self.labels:
-                    part.numbers = look_up(Factor.of(column, need), target, self.labels[target])
-                elif target in self.dataset.sizes:
-                    sized_by = self.extents[target][0].column.name if target in self.extents else None
-                    part.numbers = to_positions(column, need, self.dataset.sizes[target], sized_by)
-                else:
-                    naming.setdefault(target, {})[part] = Factor.of(column, need)
-            except DataError as error:
-                self.note(error, need)
-        for target, factors in naming.items():
-            try:
-                labels = sorted_union(target, list(factors.values()))
-            except DataError as error:
-                self.note(error, next(iter(factors)).need)
-                continue
-            if labels:
-                self.dataset.sizes[target], self.dataset.coordinates[target] = len(labels), labels
-            for part, factor in factors.items():
-                part.numbers = look_up(factor, target, labels)
+
+    def convert_ratings(self, part: Part, counter: str, more: int) -> None:
+        """The categories of an ordinal outcome, which size its cutpoints if nothing else does."""
+        factor, size = Factor.of(part.column, part.need), self.dataset.sizes.get(counter)
+        size = self.extents[counter][0].length if size is None and counter in self.extents else size
+        levels = part.need.levels
+        if any(unknown := [level is not None and any_label(level) not in levels for level in factor.levels]) and levels:
+            raise DataError(f"{factor.holds(unknown)}, but in training its categories were {show_some(levels)}.")
+        if not levels:
+            levels, _ = categories_of([factor], None if size is None else size + more, "its family", must_rank=True)
+        if size is None and len(levels) > more:
+            self.objects[counter] = replace(self.objects[counter], size=len(levels) - more)
+        if levels:
+            part.numbers, self.dataset.levels[part.need.name] = factor.positions_in(levels), levels
+
+    def settle_objects(self, is_part: bool) -> None:
+        dataset = self.dataset
+        for name in dict.fromkeys([*self.extents, *dataset.indexes.values(), *self.objects]):
+            parts = [part for part in self.parts if any(object_of(each.axis) == name for each in part.extents)]
+            pointers = [part for part in self.parts if part.need.indexes == name]
+            target = self.objects.get(name) or Object(name, None)
+            elements = Elements(target, self.extents.get(name, []), parts, pointers, is_part)
+            with self.noting(next((pointer.need for pointer in pointers), None)):
+                elements.settle()
+                self.elements[name] = elements
+                if elements.size is not None:
+                    dataset.sizes[name] = elements.size
+                if coordinates := elements.coordinates:
+                    dataset.coordinates[name] = coordinates
+                if elements.identity and not pointers:
+                    dataset.identities[name], dataset.identified_by[name] = elements.identities, elements.identity.name
+                    dataset.consulted |= {elements.identity.name} - {""}
+                if elements.origins is not None:
+                    dataset.origins[name] = elements.origins
+                dataset.irregular += [name] * elements.is_irregular
+                if not is_part and elements.size is not None:
+                    elements.check_mentions()
 
     def size_starts(self) -> None:
         """First rows size their axis only where nothing else does."""
         starts = [extent for part in self.parts for extent in part.extents if extent.is_start]
         for start in sorted(starts, key=lambda extent: -extent.length):
             name = object_of(start.axis)
-            if name in self.unsettled or start.length <= self.dataset.sizes.get(name, -1):
+            if (name in self.extents and name not in self.elements) or start.length <= self.dataset.sizes.get(name, -1):
                 continue
-            if name in self.extents:
-                self.errors.append(unequal_lengths(name, self.extents[name][0], start))
-                continue
-            try:
+            with self.noting():
+                if name in self.extents:
+                    raise unequal_lengths(name, self.extents[name][0], start)
                 target = self.objects.get(name) or Object(name, None)
-                size = self.dataset.sizes.get(name)
-                self.dataset.sizes[name] = measure(replace(target, size=size), [start], None)
-            except DataError as error:
-                self.errors.append(error)
+                self.dataset.sizes[name] = measure(replace(target, size=self.dataset.sizes.get(name)), [start], None)
 
     def assemble(self) -> Dataset:
         arrays: dict[str, list[np.ndarray]] = {}
-        for part in self.parts:
+        for part in (part for part in self.parts if part.need.name not in self.unread):
             numbers = part.numbers
+            assert numbers is not None
             for extent in part.extents:
                 if extent.order is not None:
-                    numbers = numbers.take(extent.order, extent.dim)
+                    numbers = self.rearranged(numbers, part, extent, extent.order)
                 if extent.is_start:
-                    shortfall = self.dataset.sizes[object_of(extent.axis)] - extent.length
-                    numbers = np.pad(numbers, [(0, 0)] * extent.dim + [(0, shortfall)], constant_values=np.nan)
+                    widths = [(0, 0)] * numbers.ndim
+                    widths[extent.dim] = 0, self.dataset.sizes[object_of(extent.axis)] - extent.length
+                    numbers = np.pad(numbers, widths, constant_values=np.nan)
             arrays.setdefault(part.need.name, []).append(numbers)
         for name, parts in arrays.items():
             stack = self.stacks.get(name)
@@ -239,3 +250,21 @@ class _Alignment:
                 parts = [parts[at] for at in stack.order]
             self.dataset.values[name] = np.stack(parts, -1) if stack else parts[0]
         return self.dataset
+
+    def rearranged(self, numbers: np.ndarray, part: Part, extent: Extent, order: np.ndarray) -> np.ndarray:
+        """An element that the data lack is missing. Its own label and its series are known all the same."""
+        is_absent, elements = order < 0, self.elements[object_of(extent.axis)]
+        numbers, target = numbers.take(order, extent.dim), elements.target
+        if not is_absent.any():
+            return numbers
+        if part.need.name == target.panel:
+            return numbers[np.maximum.accumulate(np.where(is_absent, 0, np.arange(len(order))))]
+        labels = elements.identities
+        own = as_numbers(labels) if numbers.ndim == 1 else None
+        if own is not None and not part.need.observed and np.array_equal(own[~is_absent], numbers[~is_absent]):
+            return own
+        if not part.need.observed:
+            message = f"`{part.column.name}` has no value for {show(labels[is_absent.argmax()])} of `{target.name}`."
+            raise DataError(message, part.need.span, "Only observed data may be missing. Give one for every element.")
+        numbers[(slice(None),) * extent.dim + (is_absent,)] = np.nan
+        return numbers

@@ -19,8 +19,14 @@ class Labels:
     """What names the elements along one dimension."""
 
     values: np.ndarray
-    # A `data` line's list; a dict's keys or a frame's column names; a pandas index; pandas' own 0, 1, 2, …
-    source: Literal["program", "names", "index", "default"]
+    # A `data` line's list; a dict's keys or a frame's column names; a table's column of labels, sorted or as it stands;
+    # a pandas index; one of whole numbers without a name, as filtering leaves; pandas' own 0, 1, 2, …
+    source: Literal["program", "names", "sorted", "column", "index", "numbers", "default"]
+    ranking: tuple[Any, ...] = ()
+
+    @property
+    def is_index(self) -> bool:
+        return self.source in ("index", "numbers")
 
 
 @dataclass(eq=False)
@@ -31,7 +37,7 @@ class Column:
     # Numbers with NaN for missing, dates with NaT, or else Python objects with None for missing.
     values: np.ndarray
     labels: dict[int, Labels] = field(default_factory=dict)
-    # The levels of an ordered categorical, lowest first.
+    # The categories of a categorical, lowest first.
     ranking: tuple[Any, ...] = ()
     file: str | None = None
     lines: np.ndarray | None = None
@@ -39,6 +45,8 @@ class Column:
     unit: str = "line"
     # For text from a file: why it could not be read as numbers. It may still serve as labels.
     not_numeric: DataError | None = None
+    # For value labels, as Stata and SPSS have them: the number that each stands for.
+    codes: dict[str, Any] = field(default_factory=dict)
     # The cells of a file as the user spelt them, with None for missing.
     written: Iterable[str | None] | None = None
     # Why it cannot be read at all.

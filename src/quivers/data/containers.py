@@ -126,6 +126,8 @@ def _in_utc(item: Any) -> Any:
 def _names(keys: list[Any]) -> Labels:
     if keys and all(isinstance(key, date | np.datetime64) for key in keys):
         keys = spell(_from_objects(_objects(keys)))
+    elif keys and is_instance(keys[0], "pandas", "Period"):
+        keys = list(map(str, keys))
     return Labels(_objects(keys), "names")
 
 
@@ -198,11 +200,20 @@ def _from_vector(name: str, array: np.ndarray) -> Column:
 
 def _from_pandas(name: str, series: Any) -> Column:
     column = _from_vector(name, _pandas_values(series))
-    if getattr(series.dtype, "ordered", False):
-        column.ranking = tuple(series.dtype.categories.tolist())
+    column.ranking = _categories(series.dtype)
     if is_instance(series, "pandas", "Series"):
         column.labels[0] = _index_labels(series.index)
     return column
+
+
+def _categories(dtype: Any) -> tuple[Any, ...]:
+    """Unless told otherwise pandas sorts them, and that states no order."""
+    if not is_instance(dtype, "pandas", "CategoricalDtype"):
+        return ()
+    if not dtype.ordered and dtype.categories.is_monotonic_increasing and dtype.categories.dtype.kind == "O":
+        return ()
+    values = _pandas_values(dtype.categories)
+    return tuple(spell(values) if values.dtype.kind == "M" else values.tolist())
 
 
 def _pandas_values(values: Any) -> np.ndarray:
@@ -219,13 +230,15 @@ def _from_polars(name: str, series: Any) -> Column:
 
 
 def _index_labels(index: Any) -> Labels:
-    values = _pandas_values(index) if index.dtype.kind == "M" else index.to_numpy()
-    return Labels(values, "default" if index.name is None and are_positions(values) else "index")
+    values = _pandas_values(index)
+    if index.name is None and values.dtype.kind in "iu":
+        return Labels(values, "default" if are_positions(values) else "numbers")
+    return Labels(values, "index", _categories(index.dtype))
 
 
 def are_positions(values: np.ndarray) -> bool:
     """Whether these labels are 0, 1, 2, …, and so say no more than the order does."""
-    return not len(values) or (str(values[0]) == "0" and np.array_equal(values, np.arange(len(values))))
+    return not len(values) or (str(values[0]) in ("0", "0.0") and np.array_equal(values, np.arange(len(values))))
 
 
 def _from_frame(name: str, frame: Any) -> Column:
@@ -241,5 +254,6 @@ def _from_frame(name: str, frame: Any) -> Column:
     if from_pandas:
         column.labels[0] = _index_labels(frame.index)
     if names not in (list(range(len(names))), [f"column_{at}" for at in range(len(names))]):
-        column.labels[column.values.ndim - 1] = _names(names)
+        ranking = _categories(frame.columns.dtype) if from_pandas else ()
+        column.labels[column.values.ndim - 1] = replace(_names(names), ranking=ranking)
     return column

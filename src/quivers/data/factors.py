@@ -68,6 +68,10 @@ class Factor:
     def encode(self, positions: dict[Any, int]) -> np.ndarray:
         return self.spread([np.nan if level is None else positions[level] for level in self.levels])
 
+    def positions_in(self, labels: Sequence[Label]) -> np.ndarray:
+        places = numbered(labels)
+        return self.spread([np.nan if level is None else places[any_label(level)] for level in self.levels])
+
     def as_numbers(self) -> np.ndarray | None:
         """Yes and no as 1 and 0, or dates as days. None if the levels are neither."""
         if not all(isinstance(level, str | None) for level in self.levels):
@@ -123,27 +127,18 @@ def _complete_readings(labels: Sequence[Any]) -> list[dates.Reading]:
     return [reading for reading in dates.readings(texts) if not reading.failures.any()]
 
 
-def _only_reading(labels: Sequence[Any]) -> dates.Reading | None:
+def only_reading(labels: Sequence[Any]) -> dates.Reading | None:
     found = _complete_readings(labels)
     return found[0] if found and all((each.moments == found[0].moments).all() for each in found) else None
 
 
 def spell_dates(labels: list[Any]) -> list[Any]:
     """The labels in ISO 8601 if they are dates that can be read in just one way, and else the list itself."""
-    reading = _only_reading(labels)
+    reading = only_reading(labels)
     if not reading or not reading.names_days(next(filter(None, labels))):
         return labels
     spelt = iter(dates.spell(reading.moments))
     return [None if label is None else next(spelt) for label in labels]
-
-
-def in_order(labels: Sequence[Any], ranking: Sequence[Any] = ()) -> list[Any]:
-    """By their ranking if it covers them all, by time if they are periods such as `Jan 2024`, and else as they sort."""
-    if (ranks := numbered(ranking)) and set(labels) <= ranks.keys():
-        return sorted(labels, key=ranks.__getitem__)
-    labels = sorted(labels, key=lambda label: (isinstance(label, str), label))
-    reading = _only_reading(labels)
-    return [labels[at] for at in np.argsort(reading.moments, kind="stable")] if reading else labels
 
 
 def as_label(value: Any) -> Label | None:
@@ -154,6 +149,12 @@ def as_label(value: Any) -> Label | None:
     if isinstance(value, float | np.floating) and value.is_integer() and abs(float(value)) < _LARGEST_EXACT_FLOAT:
         return int(value)
     return None
+
+
+def any_label(value: Any) -> Label:
+    """What is neither text nor a whole number is called by how it prints."""
+    label = as_label(value)
+    return str(value) if label is None else label
 
 
 def numbered(labels: Sequence[Any]) -> dict[Any, int]:

@@ -9,6 +9,7 @@ import numpy as np
 
 from quivers.data.axes import choose_axes, object_of
 from quivers.data.column import Column
+from quivers.data.containers import are_positions
 from quivers.data.factors import Factor
 from quivers.data.needs import Need, Object
 from quivers.data.rows import is_key, lay_out, match_rows, table_of, take, with_labels
@@ -29,12 +30,16 @@ class Use:
         return table_of(self.column)
 
     @property
+    def objects(self) -> list[str]:
+        try:
+            return list(map(object_of, choose_axes(self.need, self.column.name, self.column.values.shape)))
+        except DataError:
+            return []
+
+    @property
     def rows_on(self) -> str | None:
         """The object that its first dimension lies on."""
-        try:
-            return next(map(object_of, choose_axes(self.need, self.column.name, self.column.values.shape)), None)
-        except DataError:
-            return None
+        return next(iter(self.objects), None)
 
     @property
     def is_labelled(self) -> bool:
@@ -44,13 +49,13 @@ class Use:
         self.column, self.is_rearranged = column, True
 
 
-def stated_objects(need: Need) -> list[str]:
+def _stated_objects(need: Need) -> list[str]:
     axes = need.axes or ()
     return list(axes[:-1] if need.columns else axes)
 
 
-def link(uses: Sequence[Use], objects: Mapping[str, Object]) -> None:
-    """Rearrange and label the columns that come from tables."""
+def link(uses: Sequence[Use], objects: Mapping[str, Object]) -> set[str]:
+    """Rearrange and label the columns that come from tables. Gives the names of the columns that label them."""
     uses = [use for use in uses if use.column.table]
     indices = {use.column.name for use in uses if use.need.indexes or use.need.groups}
     for use in uses:
@@ -75,6 +80,7 @@ def link(uses: Sequence[Use], objects: Mapping[str, Object]) -> None:
     for name, group in on_object.items():
         for use in group if name in keys else ():
             _label(use, objects.get(name) or Object(name, None), keys[name])
+    return {key.name for found in keys.values() for key in found}
 
 
 def _choose_copy(use: Use, uses: Sequence[Use], indices: set[str]) -> Column:
@@ -112,11 +118,14 @@ def _labels(column: Column) -> np.ndarray:
 
 def _pivot(use: Use) -> dict[str, Column]:
     """A column on several axes comes from a long table, which has a column named after each."""
-    names = stated_objects(use.need)
-    if len(names) < 2 or use.column.values.ndim != 1 or not use.table.has_rows:
+    names = _stated_objects(use.need)
+    if len(names) < 2 or use.column.values.ndim != 1:
         return {}
-    keys = {name: key for name in names if (key := use.table.find(name)) is not None}
+    found = {name: use.table.find(name) for name in names}
+    keys = {name: key for name, key in found.items() if key is not None and use.table.share_rows(key, use.column)}
     if len(keys) < len(names):
+        if not use.table.has_rows:
+            return {}
         raise DataError(
             f"`{use.column.name}` lies on `{' * '.join(names)}`, but it is one column of {use.table.name}.",
             use.need.span,
@@ -146,16 +155,12 @@ def _join(group: Sequence[Use], indices: set[str]) -> None:
 def _label(use: Use, target: Object, keys: Sequence[Column]) -> None:
     """Give a column on `target` the labels that `keys` use for its elements."""
     column, table = use.column, use.table
-    if use.is_labelled and (column.labels[0].source == "names" or table not in {key.table for key in keys}):
-        return
     own = {key.name: key for key in keys if key.table is table}
+    is_named = use.is_labelled and not (column.labels[0].is_index and own)
+    if is_named or (own and not any(table.share_rows(key, column) for key in own.values())):
+        return
     if own:
-        key, *others = own.values()
-        if table.has_rows and not others and column.values.ndim == 1 and len(key) == len(column):
-            # Whole numbers that could be positions among these very rows stay positions.
-            are_positions = key.values.dtype.kind in "iuf" and (target.size == len(key) or is_key(key))
-            if not are_positions:
-                use.become(lay_out(column, [key]))
+        _label_by_row(use, target, [key for key in own.values() if table.share_rows(key, column)])
         return
     names = list(dict.fromkeys([*(key.name for key in keys), target.name]))
     found = next((key for key in map(table.find, names) if key is not None and len(key) == len(column)), None)
@@ -167,3 +172,26 @@ def _label(use: Use, target: Object, keys: Sequence[Column]) -> None:
             f"Give it a column `{names[0 if len(names) <= 2 else -1]}` with the labels in {table_of(keys[0]).name}.",
         )
     use.become(with_labels(column, found))
+
+
+def _label_by_row(use: Use, target: Object, keys: Sequence[Column]) -> None:
+    """A value beside an index column belongs to the element that the column names in its row."""
+    column, (key, *others) = use.column, keys
+    named = use.table.find(target.name)
+    if others and named is not None and use.table.share_rows(named, column):
+        key, others = named, []
+    by_position = f"If `{column.name}` has a value for each element and `{key.name}` holds positions, "
+    by_position += f"pass `{column.name}` as a dict from position to value: `dict(enumerate({column.name}))`."
+    if not use.table.has_rows and target.size == len(column) and not target.labelled_by:
+        # It is as long as the declared object, which the rows of a table would cover only with one for each element.
+        if others or not is_key(key) or are_positions(key.values):
+            return
+        if not target.labels and key.values.dtype.kind in "iuf" and are_positions(np.sort(key.values)):
+            message = f"`{column.name}` could have a value for each row, or for each position in `{target.name}`."
+            raise DataError(message, use.need.span, f"If it goes with the rows, pass a DataFrame. {by_position}")
+    hint = None if use.table.has_rows else by_position
+    if others:
+        message = f"`{column.name}` lies on `{target.name}`, but each of its rows has both `{key.name}` and "
+        apart = f"Put `{column.name}` in a table of its own, with a column `{target.name}`."
+        raise DataError(f"{message}`{others[0].name}`.", use.need.span, hint or apart)
+    use.become(lay_out(column, [key], hint))

@@ -5,7 +5,9 @@ Axes are spelt as in source here: `"Obs"`, or `"Obs'"` for the primed copy, whic
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from enum import IntEnum
 
 import numpy as np
 
@@ -13,6 +15,36 @@ from quivers.data.column import Column
 from quivers.errors import Span
 
 Label = int | str
+# `[step=label]`: each label is one step, however far apart they lie.
+EACH_LABEL = "label"
+
+
+class Reliance(IntEnum):
+    """How much a program reads into the way that elements are arranged."""
+
+    # It pairs them with something by position, so any order that the user gave will do.
+    ARRANGEMENT = 1
+    # They go from lowest to highest.
+    ORDER = 2
+    # Each is one step on from the last.
+    SPACING = 3
+
+
+@dataclass(frozen=True)
+class Order:
+    """The use that relies most on an order, such as "`prev`"."""
+
+    reliance: Reliance
+    use: str
+    span: Span | None
+
+
+@dataclass(frozen=True)
+class Mention:
+    """An element that the program singles out: by its label, written as text, or by its position."""
+
+    element: Label
+    span: Span | None
 
 
 @dataclass
@@ -24,6 +56,19 @@ class Object:
     span: Span | None = None
     # Why data may not cover only its first elements, such as "carries the latent `z`".
     must_be_whole: str | None = None
+    # Its elements, where the program names them or `labelled_by`, such as "the param `w`", was trained on them.
+    labels: tuple[Label, ...] = ()
+    labelled_by: str | None = None
+    # From `[step=…]`: a distance, a unit of the calendar, or `EACH_LABEL`.
+    step: float | str | None = None
+    order: Order | None = None
+    # The column of `[by=…]`, if its rows form a panel.
+    panel: str | None = None
+    # For new rows: the column that identified the training rows, or "" for their labels.
+    identified_by: str | None = None
+    mentions: tuple[Mention, ...] = ()
+    # The `data` lines on it that no statement reads. They still say how many elements it has.
+    unread: tuple[Need, ...] = ()
 
 
 @dataclass
@@ -42,6 +87,8 @@ class Need:
     observed: bool = False
     # The object that its values index into.
     indexes: str | None = None
+    # As in `g == Group`: the object that it indexes into if it is a column, and not one number.
+    compared_with: str | None = None
     # For `data X : Obs * Coef = [age, income]`: the keys stacked along the last axis.
     columns: tuple[str, ...] = ()
     # Dimensions beyond `expected` get axes of their own, such as `"X.1"` for the second, because a host
@@ -49,29 +96,58 @@ class Need:
     takes_extra_axes: bool = False
     # Only tells rows apart, as in `[by=g]`: any labels will do, and become codes.
     groups: bool = False
-    # How many first rows an `observe` conditions on. Simulation may be given only those.
+    # The texts that it is compared with, and the comparison that needs its levels in order.
+    mentions: tuple[Mention, ...] = ()
+    order: Order | None = None
+    # For an ordinal outcome: the object that counts its categories, and how many more of them there are.
+    categories: tuple[str, int] | None = None
+    # Their labels, where something was trained on them.
+    levels: tuple[Label, ...] = ()
+    # How many first rows an `observe` conditions on, and along which axis. Simulation may be given only those.
     first_rows: int = 0
+    steps_along: str | None = None
+    # Whether `prev` reads it.
+    is_lagged: bool = False
     # The program's own names, of which a missing key may be a misspelling.
     similar: tuple[str, ...] = ()
 
 
 @dataclass
 class Dataset:
-    """Checked float64 copies of the data, on named axes. Index columns hold positions."""
+    """Checked float64 copies of the data, on named axes. Columns of labels hold positions."""
 
     values: dict[str, np.ndarray] = field(default_factory=dict)
     axes: dict[str, tuple[str, ...]] = field(default_factory=dict)
     # By object. An object that neither its declaration nor the data size is absent.
     sizes: dict[str, int] = field(default_factory=dict)
     coordinates: dict[str, tuple[Label, ...]] = field(default_factory=dict)
-    # By key, for a column that only tells rows apart: the label that each code stands for.
-    groups: dict[str, tuple[Label, ...]] = field(default_factory=dict)
+    # By key, for a column of labels: the object that it indexes, or else the label that each code stands for.
+    indexes: dict[str, str] = field(default_factory=dict)
+    levels: dict[str, tuple[Label, ...]] = field(default_factory=dict)
     # The columns that held dates, and now hold days since 1970.
     dated: list[str] = field(default_factory=list)
-    # By object: how many training rows come before the user's own.
-    offsets: dict[str, int] = field(default_factory=dict)
+    # By object: what identifies each row, or in a panel its time, and the column that it came from, if any.
+    # Coordinates may only number the rows.
+    identities: dict[str, tuple[Label, ...]] = field(default_factory=dict)
+    identified_by: dict[str, str] = field(default_factory=dict)
+    # By object, where its elements were rearranged: the user's own position of each, or −1.
+    origins: dict[str, np.ndarray] = field(default_factory=dict)
+    # The sequences in which each label is one step, however far apart they lie.
+    irregular: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        # By key, for a column whose rows were joined or laid out by label: where each came from. It serves only
-        # messages, so it is no field, and is neither compared nor saved.
+        # These serve only messages and caches, so they are no fields, and are neither compared nor saved.
+        # By key, for a column whose rows were joined or laid out by label: where each came from.
         self.places: dict[str, Column] = {}
+        # The keys that the program does not read, but that labelled or sized an axis.
+        self.consulted: set[str] = set()
+
+    def labels_on(self, objects: Iterable[str], needs: Iterable[Need]) -> dict[str, tuple[Label, ...]]:
+        """What training on these objects must remember: their labels, unless they only number rows, and any ratings."""
+        ratings = {need.name: self.levels[need.name] for need in needs if need.categories and need.name in self.levels}
+        labelled = {*self.indexes.values(), *(name for name, column in self.identified_by.items() if not column)}
+        return ratings | {name: self.coordinates[name] for name in objects if name in labelled & {*self.coordinates}}
+
+    def labels_of(self, key: str) -> tuple[Label, ...]:
+        """What the positions in a column stand for, if anything."""
+        return self.levels.get(key) or self.coordinates.get(self.indexes.get(key, ""), ())

@@ -27,6 +27,7 @@ READERS = {
     ".xpt": ("SAS", "read_xport"),
 }
 
+_TRUTHS = ({"yes", "no"}, {"true", "false"})
 _DAY = 86_400
 # Only its display format says that a number is a time, and pyreadstat knows a few of them and wraps durations at 24:00.
 _SPSS_DATE = re.compile(r"[AEJS]?DATE|DATETIME|YMDHMS|WKYR")
@@ -96,10 +97,16 @@ def _labelled(column: Column, labels: dict[Any, str]) -> Column:
     names = {
         code: text if text and counts[text] == 1 else f"{text} ({show(code)})".strip() for code, text in texts.items()
     }
-    hint = "It has value labels. Save it without them to read its codes as numbers."
-    fault = DataError(f"`{column.name}` holds labels such as {show(next(iter(names.values())))}.", hint=hint)
-    values = np.array([*map(names.get, codes)], dtype=object)
-    return replace(column, values=values, ranking=tuple(names.values()), not_numeric=fault)
+    labelled = replace(column, values=np.array([*map(names.get, codes)], dtype=object), ranking=tuple(names.values()))
+    # Yes and no are 1 and 0 here as everywhere, though surveys code them 1 and 2.
+    if column.values.dtype == object or {name.casefold() for name in names.values()} in _TRUTHS:
+        return labelled
+    if all(re.fullmatch(r"-?\d*\.?\d+", name) for name in names.values()):
+        for code, name in names.items():
+            if float(name) != code:
+                message = f"`{column.name}` has the label {name} for the code {show(code)}, and either could be meant."
+                return replace(labelled, not_numeric=DataError(message, hint="Save the numbers without labels."))
+    return replace(labelled, codes={name: code for code, name in names.items()})
 
 
 def _as_shown(column: Column, package: str, display: str, file: str) -> Column:

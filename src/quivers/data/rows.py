@@ -9,8 +9,9 @@ from dataclasses import replace
 import numpy as np
 
 from quivers.data.column import Column, Labels, show
-from quivers.data.factors import Factor, as_label, in_order, numbered
+from quivers.data.factors import Factor, as_label, numbered
 from quivers.data.needs import Need
+from quivers.data.order import in_order
 from quivers.data.tables import Table
 from quivers.errors import DataError
 
@@ -38,7 +39,8 @@ def take(column: Column, rows: np.ndarray) -> Column:
 def with_labels(column: Column, key: Column) -> Column:
     """`column` labelled by `key`, which stands beside it."""
     factor = Factor.of(key, Need(key.name, None))
-    return replace(column, labels=column.labels | {0: Labels(np.array(factor.levels, object)[factor.codes], "names")})
+    labels = Labels(np.array(factor.levels, object)[factor.codes], "column", key.ranking)
+    return replace(column, labels=column.labels | {0: labels})
 
 
 def match_rows(left: Column, right: Column, indices: Collection[str]) -> np.ndarray:
@@ -93,34 +95,35 @@ def _shared_labels(left: Column, right: Column, indices: Collection[str]) -> lis
     return [pair for pair in pairs if any(pair is each for each in related) or is_key(pair[1].column)]
 
 
-def lay_out(column: Column, keys: Sequence[Column]) -> Column:
+def lay_out(column: Column, keys: Sequence[Column], hint: str | None = None) -> Column:
     """A long table's column with one dimension for each key. A value on a single axis may repeat beside its label."""
     labels, positions = {}, []
     for dim, key in enumerate(keys):
         factor = Factor.of(key, Need(key.name, None))
         factor.check_dates()
         ordered = in_order(factor.levels, key.ranking)
-        labels[dim] = Labels(np.array(ordered, object), "names")
+        labels[dim] = Labels(np.array(ordered, object), "sorted", key.ranking)
         positions.append(factor.encode(numbered(ordered)).astype(np.intp))
     shape = tuple(len(each.values) for each in labels.values())
     names = " and ".join(f"`{key.name}`" for key in keys)
     if math.prod(shape) > max(_LARGEST_SPARSE_GRID, 10 * len(column)):
-        hint = f"Put `{column.name}` on one axis, of rows, and index by {names}."
-        raise DataError(f"`{column.name}` has only {len(column):,} values for an array of shape {shape}.", hint=hint)
+        message = f"`{column.name}` has only {len(column):,} values for an array of shape {shape}."
+        raise DataError(message, hint=f"Put `{column.name}` on one axis, of rows, and index by {names}.")
     cells = np.ravel_multi_index(positions, shape)
     rows = np.full(math.prod(shape), -1)
     filled, firsts = np.unique(cells, return_index=True)
     rows[filled] = firsts
     earlier, values = rows[cells], column.values
     differs = (values != values[earlier]) & ((values == values) | (values == values)[earlier])
-    clashes = earlier != np.arange(len(column)) if len(keys) > 1 else differs
+    clashes = earlier != np.arange(len(column)) if len(keys) > 1 else differs.reshape(len(column), -1).any(1)
     if clashes.any():
         at = int(clashes.argmax())
         label = ", ".join(show(labels[dim].values[each[at]]) for dim, each in enumerate(positions))
         both = " and ".join(f"{show(values[row])}{column.place([row])}" for row in (int(earlier[at]), at))
-        raise DataError(f"`{column.name}` has one value for each {names}, but for {label} it holds {both}.")
+        raise DataError(f"`{column.name}` has one value for each {names}, but for {label} it holds {both}.", hint=hint)
     values = values[rows]
     if (absent := rows < 0).any():
         values = values.astype(np.float64) if values.dtype.kind in "biu" else values
         values[absent] = None
-    return replace(column, values=values.reshape(shape), labels=labels, lines=None, written=None)
+    labels |= {dim: each for dim, each in column.labels.items() if dim}
+    return replace(column, values=values.reshape(*shape, *values.shape[1:]), labels=labels, lines=None, written=None)

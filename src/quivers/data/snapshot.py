@@ -2,31 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from quivers.data.column import Column, Labels, same_values
+from quivers.data.column import Column, same_values
 from quivers.data.containers import is_frame, is_instance, to_column
 from quivers.data.keys import keys_of, match_keys, names_read
-from quivers.data.links import stated_objects
 from quivers.data.needs import Need
 from quivers.errors import DataError
 
 
 class Snapshot:
-    """The values that `needs` read from `data` now."""
+    """The values that `needs` read from `data` now, and the `consulted` columns, which label them."""
 
-    def __init__(self, needs: Sequence[Need], data: Any) -> None:
+    def __init__(self, needs: Sequence[Need], data: Any, consulted: Collection[str] = ()) -> None:
         self._names = names_read(needs)
         self._is_frame = is_frame(data)
-        # The columns that lay out a long table count as read.
-        axes = [name for need in needs if len(stated_objects(need)) > 1 for name in stated_objects(need)]
-        self._axes = list(dict.fromkeys(axes)) if self._is_frame else []
         self._matched = match_keys(self._names, keys_of(data))
         self._all_exact = list(self._matched.values()) == self._names
-        keys = [*self._matched.values(), *match_keys(self._axes, keys_of(data)).values()]
+        keys = [*self._matched.values(), *match_keys(consulted, keys_of(data)).values()]
         self._copies = {key: _Copy(data[key]) for key in keys}
 
     def matches(self, data: Any) -> bool:
@@ -59,7 +56,7 @@ class _Copy:
         self.column = column = _read(value)
         if column is not None:
             column.values = column.values.copy()
-            column.labels = {dim: Labels(each.values.copy(), each.source) for dim, each in column.labels.items()}
+            column.labels = {dim: replace(each, values=each.values.copy()) for dim, each in column.labels.items()}
 
     def _array(self, value: Any) -> Any:
         if type(value) is self.tensor_type:
@@ -97,7 +94,8 @@ def _same_columns(old: Column | None, new: Column | None) -> bool:
         and old.ranking == new.ranking
         and old.labels.keys() == new.labels.keys()
         and all(
-            labels.source == new.labels[dim].source and same_values(labels.values, new.labels[dim].values)
+            (labels.source, labels.ranking) == (new.labels[dim].source, new.labels[dim].ranking)
+            and same_values(labels.values, new.labels[dim].values)
             for dim, labels in old.labels.items()
         )
     )

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from quivers.data.column import Column
+from quivers.data.column import Column, same_values
 from quivers.data.containers import is_frame, is_instance, to_column, with_named_index
 from quivers.data.keys import keys_of, match_keys
 from quivers.errors import DataError
@@ -20,7 +20,7 @@ class Table:
 
     name: str
     source: Any
-    # A mapping's values may lie on unrelated axes, even if they have one length.
+    # A mapping's values may lie on unrelated axes.
     has_rows: bool = True
 
     def names(self) -> list[str]:
@@ -35,6 +35,16 @@ class Table:
             return replace(to_column(key, value), table=self)
         except DataError as error:
             return Column(key, np.empty(0), fault=error, table=self)
+
+    def share_rows(self, first: Column, second: Column) -> bool:
+        """In a mapping, arrays of one length are the columns of a table, unless their labels differ."""
+        if not (first.values.ndim and second.values.ndim and len(first) == len(second)) or first.fault or second.fault:
+            return False
+        ours, theirs = (each.labels.get(0) for each in (first, second))
+        labelled = [each for each in (ours, theirs) if each and each.source != "default"]
+        if self.has_rows or not labelled:
+            return True
+        return bool(ours and theirs and ours.is_index and theirs.is_index and same_values(ours.values, theirs.values))
 
     def find(self, name: str) -> Column | None:
         """The column of that name, if it has one dimension."""

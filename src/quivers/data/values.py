@@ -1,4 +1,4 @@
-"""A column's values as float64: numbers, positions in an object, or codes for groups."""
+"""A column's values as float64: numbers, positions in an object, or codes for its levels."""
 
 from __future__ import annotations
 
@@ -13,9 +13,11 @@ import numpy as np
 from quivers.data.column import Column, show, show_some
 from quivers.data.containers import NUMBER_TYPES
 from quivers.data.dates import is_date, to_days
-from quivers.data.factors import Factor, as_label, check_finite, check_missing, in_order, numbered
-from quivers.data.needs import Label, Need
-from quivers.errors import DataError, nearest
+from quivers.data.factors import Factor, any_label, as_label, check_finite, check_missing, numbered
+from quivers.data.joins import about_labels
+from quivers.data.needs import Label, Need, Object
+from quivers.data.order import in_order, scale_of
+from quivers.errors import DataError, Span
 
 _DATE_NAME = re.compile(r"(.*[\W_])?(date|day|datetime|timestamp)", re.IGNORECASE)
 # From 1982 to 2064, and from 1900 to 2100.
@@ -27,6 +29,8 @@ def to_numbers(column: Column, need: Need) -> np.ndarray:
         numbers = to_days(column.values)
     elif column.values.dtype != object:
         numbers = np.array(column.values, dtype=np.float64, order="C")
+    elif column.codes:
+        numbers = Factor.as_written(column).encode(column.codes)
     elif (meant := Factor.as_written(column).as_numbers()) is not None:
         numbers = meant
     else:
@@ -41,8 +45,7 @@ def to_numbers(column: Column, need: Need) -> np.ndarray:
 
 
 def holds_dates(column: Column) -> bool:
-    """Of a column that has been read as numbers."""
-    if column.values.dtype != object:
+    if column.values.dtype != object or column.codes:
         return column.values.dtype.kind == "M"
     first = next((item for item in column.values.flat if item is not None), None)
     return is_date(first) if isinstance(first, str) else isinstance(first, datetime.date | np.datetime64)
@@ -78,42 +81,73 @@ def _spells_number(item: Any) -> bool:
     return True
 
 
-def to_groups(column: Column, need: Need) -> tuple[np.ndarray, tuple[Label, ...]]:
+def to_levels(column: Column, need: Need) -> tuple[np.ndarray, tuple[Label, ...]]:
     """A code for each row, and the label of each code."""
     factor = Factor.of(column, need)
-    levels = [level for level in factor.levels if level is not None]
-    if column.values.dtype == object:
-        levels.sort(key=str)
-    labels = (as_label(level) for level in levels)
-    return factor.encode(numbered(levels)), tuple(
-        str(level) if label is None else label for level, label in zip(levels, labels, strict=True)
-    )
+    found, ranking = _labels_in([factor], every_category=bool(need.mentions))
+    levels = tuple(in_order(found, ranking))
+    if need.order and len(levels) > 1 and scale_of(levels, ranking) is None:
+        raise _unranked(column, levels, need.order.use, need.order.span)
+    return factor.positions_in(levels), levels
 
 
-def sorted_union(target: str, factors: Sequence[Factor]) -> tuple[Label, ...]:
-    """The labels of all the columns that index into `target`."""
-    union: set[Any] = set()
+def _labels_in(factors: Sequence[Factor], every_category: bool) -> tuple[list[Label], tuple[Label, ...]]:
+    """The distinct values, and the categories of a column that has them all."""
+    found = {any_label(level) for factor in factors for level in factor.levels if level is not None}
+    rankings = (tuple(map(any_label, factor.column.ranking)) for factor in factors)
+    ranking = next((each for each in rankings if each and found <= set(each)), ())
+    return list(ranking if ranking and every_category else found), ranking
+
+
+def _unranked(column: Column, levels: Sequence[Label], use: str, span: Span | None = None) -> DataError:
+    message = f"{use} needs the values of `{column.name}` in order, but they have none: {show_some(levels)}."
+    return DataError(message, span, "Pass an ordered categorical or a Polars `Enum`, or number them.")
+
+
+def categories_of(
+    factors: Sequence[Factor], count: int | None, owner: str, must_rank: bool
+) -> tuple[tuple[Label, ...], tuple[Label, ...]]:
+    """The labels and ranking of an outcome's `count` categories. No labels if its values are positions."""
+    column = factors[0].column
+    found, ranking = _labels_in(factors, every_category=True)
+    if count is not None and len(found) > count:
+        found, _ = _labels_in(factors, every_category=False)
+    levels = tuple(in_order(found, ranking))
+    are_numbers = all(factor.column.values.dtype.kind in "biuf" for factor in factors)
+    if count is not None and are_numbers and (len(levels) != count or levels == tuple(range(count))):
+        # Ratings from 1 differ from positions only where the highest is used.
+        is_rated = count in levels[1:] and set(levels) <= set(range(1, count + 1))
+        return tuple(range(1, count + 1)) * is_rated, ()
+    if levels and count not in (None, len(levels)):
+        message = f"`{column.name}` has the {len(levels)} categories {show_some(levels)}, but {owner} has {count}."
+        raise DataError(message, hint="To count categories that never occur, pass a categorical that has them all.")
+    if must_rank and len(levels) > 1 and scale_of(levels, ranking) is None:
+        raise _unranked(column, levels, owner.capitalize())
+    return levels, ranking
+
+
+def sorted_union(
+    target: str, factors: Sequence[Factor], every_category: bool
+) -> tuple[tuple[Label, ...], tuple[Label, ...]]:
+    """The labels of all the columns that index into `target`, and their ranking."""
     for factor in factors:
-        labels = [as_label(level) for level in factor.levels]
-        faulty = [label is None and level is not None for label, level in zip(labels, factor.levels, strict=True)]
+        faulty = [level is not None and as_label(level) is None for level in factor.levels]
         if any(faulty):
             hint = f"It indexes `{target}`, whose labels are whole numbers or text."
             raise DataError(f"{factor.holds(faulty)}.", hint=hint)
         factor.check_dates()
-        union.update(labels)
-    union.discard(None)
+    union, ranking = _labels_in(factors, every_category)
     if len(set(map(type, union))) > 1:
         examples = {
             isinstance(level, str): f"{show(level)} in `{factor.column.name}`"
             for factor in factors
-            for level in factor.levels
+            for level in (*factor.column.ranking, *factor.levels)
             if level is not None
         }
         hint = "Use only whole numbers or only text."
         raise DataError(f"The labels of `{target}` mix {examples[False]} with {examples[True]}.", hint=hint)
     _warn_of_lookalikes(target, [label for label in union if isinstance(label, str)])
-    rankings = (factor.column.ranking for factor in factors if union <= set(factor.column.ranking))
-    return tuple(in_order(list(union), next(rankings, ())))
+    return tuple(in_order(union, ranking)), ranking
 
 
 def _warn_of_lookalikes(target: str, labels: list[str]) -> None:
@@ -127,18 +161,14 @@ def _warn_of_lookalikes(target: str, labels: list[str]) -> None:
             return
 
 
-def look_up(factor: Factor, target: str, labels: Sequence[Any]) -> np.ndarray:
+def look_up(factor: Factor, target: Object, labels: Sequence[Any]) -> np.ndarray:
     """The position of each value among the labels of `target`."""
     positions = numbered(labels)
     unknown = [level is not None and level not in positions for level in factor.levels]
     if any(unknown):
         factor.check_dates()
-        first = factor.levels[unknown.index(True)]
-        hint = nearest(first, (label for label in labels if isinstance(label, str))) if isinstance(first, str) else None
-        raise DataError(
-            f"{factor.holds(unknown)}, but `{target}` has no such label.",
-            hint=hint or f"The other data on `{target}` have the labels {show_some(labels)}.",
-        )
+        hint = about_labels(target, factor.levels[unknown.index(True)], labels)
+        raise DataError(f"{factor.holds(unknown)}, but `{target.name}` has no such label.", hint=hint)
     return factor.encode(positions)
 
 

@@ -10,15 +10,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from quivers import ir
+from quivers.data.needs import Reliance
 from quivers.dsl import syntax as s
 from quivers.dsl.functions import REDUCTIONS, RUNNING
+from quivers.dsl.labels import element, note_position
 from quivers.dsl.scope import Context
 from quivers.errors import CheckError, Span
 from quivers.ir import Axes, Axis, Node
 from quivers.ir.functions import equal, floor, stack
 from quivers.ir.gradient import smooth_variables
 from quivers.model.sites import Requirement
-from quivers.model.values import Column, Use, Value, derived, spell
+from quivers.model.values import Use, Value, derived, spell
 
 
 def expecting(value: Value, axes: Axes, required: Axes | None = None) -> Value:
@@ -78,6 +80,8 @@ def reduction(context: Context, name: str, value: Value, axes: Axes, span: Span)
         )
     if name == "cumsum" and len(axes) > 1:
         raise CheckError("`cumsum` works along one axis.", span)
+    if name == "cumsum":
+        context.builder.rely_on(axes[0].name, Reliance.SPACING, "`cumsum`", span)
     refuse_reach_along(context, value, axes, name, span)
     _refuse_by(context, name, axes, span)
     node, value = REDUCTIONS[name](value.node, axes), expecting(value, axes)
@@ -122,6 +126,7 @@ def listed(context: Context, items: Sequence[Value], axis: Axis | None, span: Sp
     elif axis.size != len(items) and not (builder.surveying and builder.survey.objects[axis.name].size == len(items)):
         raise CheckError(f"This list has {len(items)} items, but it lies on `{axis}`, which has {axis.size}.", span)
     builder.keep_whole((axis,), "carries a list")
+    builder.rely_on(axis.name, Reliance.ARRANGEMENT, "This list", span)
     if any(axis in item.axes for item in items):
         raise CheckError(f"This list lies on `{axis}`, so its items cannot.", span)
     axes = ir.union([axis], *(item.axes for item in items))
@@ -136,6 +141,10 @@ def indexed(context: Context, base: Value, indices: Sequence[tuple[Value, Span]]
         what = f"lies on `{spell(base.axes)}`" if base.axes else "is a single number"
         count = f"{len(indices)} indices" if len(indices) > 1 else "an index"
         raise CheckError(f"This value {what}, so it cannot take {count}.", span)
+    for index, place in indices[len(base.axes) :]:
+        if index.text is not None:
+            hint = f"Declare it, as in `data {base.uses[0].key or 'x'} : Row * Column`."
+            raise CheckError(f"Nothing says which axis has the label {index.text!r}.", place, hint)
     pairs = zip(base.axes, indices, strict=False)
     positions = {axis: _positions(context, index, axis, place) for axis, (index, place) in pairs}
     values = [sparing(index, base.axes[len(indices) :]) for index, _ in indices]
@@ -161,24 +170,22 @@ def indexed(context: Context, base: Value, indices: Sequence[tuple[Value, Span]]
     return replace(result, uses=merged.uses, reach=merged.reach, early=early)
 
 
-def _holds_positions(context: Context, column: Column) -> bool:
-    """Whether the survey saw it as an index, so that binding has checked it."""
-    return context.builder.survey.needs[column.key].indexes is not None
-
-
 def _positions(context: Context, index: Value, axis: Axis, span: Span) -> Node:
     builder = context.builder
     if not (index.node.op == "iota" and index.ranges == axis.name):
         builder.keep_whole((axis,), "is indexed into")
     if index.ranges not in (None, axis.name):
         raise CheckError(f"This index runs over `{index.ranges}`, but the axis that it reads is `{axis}`.", span)
-    if index.column and not index.column.is_number and (builder.surveying or _holds_positions(context, index.column)):
+    if index.text is not None:
+        return element(context, index.text, axis.name, span)
+    note_position(context, index, axis.name, span)
+    if index.column and not index.column.is_number and (builder.surveying or index.column.target):
         need = builder.need(index.column.key, span)
         if need.indexes not in (None, axis.name):
             raise CheckError(f"`{need.name}` indexes both `{need.indexes}` and `{axis.name}`.", span)
         need.indexes = axis.name
         return index.column.positions
-    node = index.node
+    node = index.column.positions if index.column else index.node
     continuous = {site.name for site in builder.model.latents if not site.distribution.family.discrete}
     continuous |= {param.value.node.attr for param in builder.model.params}
     if found := [name for name in smooth_variables(node) if name in continuous]:

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from quivers.data import Label, Need, Object
+from quivers.data.factors import spell_dates
+from quivers.data.needs import EACH_LABEL
+from quivers.data.order import UNITS
 from quivers.dsl import syntax as s
 from quivers.errors import CheckError, Span, nearest
 from quivers.model.arrows import Space
@@ -34,7 +39,7 @@ class Declarations:
     source: str
     path: str
     # The finite sets, with their sizes, in order of declaration.
-    objects: dict[str, tuple[int | None, Span]] = field(default_factory=dict)
+    objects: dict[str, Object] = field(default_factory=dict)
     # Names for other types, such as `object Cell : Row * Column`.
     aliases: dict[str, Spellings] = field(default_factory=dict)
     data: dict[str, DataLine] = field(default_factory=dict)
@@ -46,7 +51,13 @@ class Declarations:
             if name.text in (*self.objects, *self.aliases, *_BUILT_IN):
                 raise CheckError(f"`{name.text}` is already a type.", name.span)
             if isinstance(first, s.TypeName) and not others and (first.name == "FinSet" or first.size is not None):
-                self.objects[name.text] = _size(first), name.span
+                size, labels = _size(first), _labels(declaration.elements)
+                if labels and size not in (None, len(labels)):
+                    raise CheckError(f"`{name.text}` has {size} elements, but {len(labels)} are named.", first.span)
+                step = _step(declaration.options, is_sized=bool(labels))
+                self.objects[name.text] = Object(name.text, len(labels) or size, name.span, labels=labels, step=step)
+            elif extra := declaration.elements or next(iter(declaration.options), None):
+                raise CheckError("Only a `FinSet` has named elements or a `step`.", extra.span)
             else:
                 self.aliases[name.text] = self.axes(declaration.type)
 
@@ -63,8 +74,10 @@ class Declarations:
             self.data[name.text] = DataLine(axes, columns, name.span)
 
     def declare(self, builder: Builder) -> None:
-        for name, (size, span) in self.objects.items():
-            builder.declare(name, size, span)
+        for each in self.objects.values():
+            builder.declare(each)
+        for name, line in self.data.items():
+            builder.data_lines.setdefault(name, Need(name, line.span, line.axes, columns=line.columns))
 
     def axes(self, type: s.Type | s.TypeName) -> Spellings:
         """The axes of one value of this type."""
@@ -94,7 +107,7 @@ class Declarations:
         else:
             components = (self.axes(type),)
         names = dict.fromkeys(axis.rstrip("'") for axes in components for axis in axes)
-        return Space(components, tuple((name, self.objects[name][0]) for name in names if name in self.objects))
+        return Space(components, tuple((name, self.objects[name].size) for name in names if name in self.objects))
 
     def _named(self, type: s.TypeName) -> Spellings:
         name = type.name
@@ -121,3 +134,43 @@ def _size(type: s.TypeName) -> int | None:
     if type.size is not None and not (1 <= type.size <= MAX_OBJECT_SIZE and type.size.is_integer()):
         raise CheckError(f"A size must be a whole number from 1 to {MAX_OBJECT_SIZE:,}, not {type.size:g}.", type.span)
     return None if type.size is None else int(type.size)
+
+
+def _labels(listing: s.Operation | None) -> tuple[Label, ...]:
+    labels: dict[Label, None] = {}
+    for item in listing.operands if listing else ():
+        is_negative = isinstance(item, s.Operation) and item.op == "-" and len(item.operands) == 1
+        value = item.operands[0] if isinstance(item, s.Operation) and is_negative else item
+        label: Label
+        if isinstance(item, s.Text):
+            label = item.value
+        elif isinstance(value, s.Number) and value.value.is_integer():
+            label = int(-value.value if is_negative else value.value)
+        else:
+            hint = f'Write "{item.text}".' if isinstance(item, s.Name) else None
+            raise CheckError("An element's name is text in quotes, or a whole number.", item.span, hint)
+        if label in labels:
+            raise CheckError(f"The element {label!r} is named twice.", item.span)
+        if labels and type(label) is not type(next(iter(labels))):
+            raise CheckError("Name the elements only by text or only by numbers.", item.span)
+        labels[label] = None
+    return tuple(spell_dates(list(labels)))
+
+
+def _step(options: Sequence[s.Option], is_sized: bool) -> float | str | None:
+    for position, option in enumerate(options):
+        if option.name != "step" or position:
+            raise CheckError("An object's only option is `step`, given once.", option.span)
+        if is_sized:
+            raise CheckError("Named elements are one step apart already.", option.span)
+    if not options:
+        return None
+    value = options[0].value
+    if isinstance(value, s.Number) and 0 < value.value < math.inf:
+        return value.value
+    word = value.value if isinstance(value, s.Text) else value.text if isinstance(value, s.Name) else ""
+    if word not in (*UNITS, EACH_LABEL):
+        hint = nearest(word, [*UNITS, EACH_LABEL]) or f"The units are {', '.join(UNITS)}."
+        message = f'A `step` is a positive number, a unit such as "month", or `{EACH_LABEL}`.'
+        raise CheckError(message, options[0].span, hint)
+    return word

@@ -6,10 +6,12 @@ from collections.abc import Sequence
 
 import torch
 
+from quivers.data import Label
 from quivers.dsl import syntax as s
 from quivers.dsl.declarations import Declarations
 from quivers.dsl.expressions import evaluate_several
 from quivers.dsl.headers import declared_axes
+from quivers.dsl.labels import as_number
 from quivers.dsl.scope import Context, Scope, all_statements
 from quivers.dsl.statements import check_block
 from quivers.errors import CheckError
@@ -44,6 +46,7 @@ class Definition(Arrow):
             for statement in self.statements
             if statement.keyword == "param"
         }
+        self.param_labels: dict[str, dict[str, tuple[Label, ...]]] = {name: {} for name in self.params}
 
     def _returned_count(self) -> int:
         value = self.returns and self.returns.value
@@ -60,7 +63,7 @@ class Definition(Arrow):
 
     def build(self, builder: Builder, prefix: str, inputs: Sequence[Value]) -> tuple[Value, ...]:
         named = {statement.name: statement for statement in reversed(self.statements) if statement.name}
-        scope = Scope(builder, self.file, prefix, named, self.params)
+        scope = Scope(builder, self.file, prefix, named, self.params, self.param_labels)
         scope.values.update((name, value) for name, value in zip(self.inputs, inputs, strict=True) if name)
         self._declare_observations(scope)
         check_block(scope, self.syntax.body)
@@ -92,6 +95,8 @@ class Definition(Arrow):
             Context(scope, self.returns, axes, Steps(axes[-1]) if axes else None), self.returns.value
         )
         values = found if isinstance(found, tuple) else (found,)
+        if isinstance(found, Value) and found.text is not None:
+            as_number(Context(scope, self.returns), found, span)
         if len(values) != len(components):
             count = f"{len(values)} value{'s' * (len(values) != 1)}"
             raise CheckError(f"This returns {count}, but the signature says `{self.codomain}`.", span)

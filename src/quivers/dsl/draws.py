@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from quivers import ir
+from quivers.data.needs import Reliance
 from quivers.distributions import FAMILIES, Distribution, Family
 from quivers.dsl import axis_operations as operations
 from quivers.dsl import habits
@@ -88,6 +89,8 @@ def check_draw(context: Context, call: s.Call, options: Mapping[str, s.Option], 
     is_open = family.categories and not event
     event = (context.axis_for(2),) if is_open else event
     context.builder.keep_whole(event, f"is the event of `{family.name}`")
+    if "ordered" in options and axes:
+        context.builder.rely_on(axes[-1].name, Reliance.ORDER, "`ordered`", options["ordered"].span)
     with located(call.span):
         nodes: dict[str, Node] = {name: value.node for name, value in bounds.items()}
         arguments = {name: value.node for name, value in values.items()}

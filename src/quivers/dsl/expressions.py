@@ -13,9 +13,10 @@ from quivers.dsl import habits, linear_algebra
 from quivers.dsl import syntax as s
 from quivers.dsl.functions import BINARY_OPERATORS, ELEMENTWISE, REDUCTIONS, RUNNING, UNARY_OPERATORS
 from quivers.dsl.host_functions import call_host_function
+from quivers.dsl.labels import as_number, operand
 from quivers.dsl.scope import Context
 from quivers.dsl.steps import previous, sequenced
-from quivers.errors import CheckError, DataError, Span, nearest
+from quivers.errors import CheckError, Span, nearest
 from quivers.ir import Axes, Axis
 from quivers.model.limits import check_lookups, check_size
 from quivers.model.values import Value, derived
@@ -24,15 +25,9 @@ _SOLVES = ("solve_lower", "solve_upper")
 FUNCTIONS = (*ELEMENTWISE, *REDUCTIONS, *_SOLVES, "cholesky", "prev")
 
 
-def evaluate(context: Context, expression: s.Expression) -> Value:
+def evaluate(context: Context, expression: s.Expression, keeps_positions: bool = False) -> Value:
     """The value as a number."""
-    return _as_number(evaluate_labels(context, expression), expression.span)
-
-
-def _as_number(value: Value, span: Span) -> Value:
-    if value.column and value.column.is_text:
-        raise DataError(f"`{value.column.key}` holds text labels, so it can only be an index.", span)
-    return value
+    return as_number(context, evaluate_labels(context, expression), expression.span, keeps_positions)
 
 
 def evaluate_labels(context: Context, expression: s.Expression) -> Value:
@@ -53,6 +48,8 @@ def evaluate_several(context: Context, expression: s.Expression) -> Value | tupl
     match expression:
         case s.Number():
             return Value(ir.const(expression.value))
+        case s.Text():
+            return Value(ir.const(0.0), text=expression.value)
         case s.Name():
             return context.look_up(expression)
         case s.Call():
@@ -60,7 +57,7 @@ def evaluate_several(context: Context, expression: s.Expression) -> Value | tupl
     operands, span = expression.operands, expression.span
     match expression.op:
         case "tuple":
-            return tuple(evaluate(context, operand) for operand in operands)
+            return tuple(evaluate(context, each, keeps_positions=True) for each in operands)
         case "index":
             return _index(context, expression)
         case "list":
@@ -69,30 +66,24 @@ def evaluate_several(context: Context, expression: s.Expression) -> Value | tupl
         case "'":
             return operations.prime(evaluate_labels(context, operands[0]), span)
         case "then":
-            return sequenced(context, [evaluate(context.within_row(), operand) for operand in operands], span)
+            return sequenced(context, [evaluate(context.within_row(), each) for each in operands], span)
     if " " in expression.op:
         return _comparisons(context, expression)
     if len(operands) == 1:
-        operand = evaluate(context, operands[0])
-        return derived(UNARY_OPERATORS[expression.op](operand.node), [operand])
+        value = evaluate(context, operands[0])
+        return derived(UNARY_OPERATORS[expression.op](value.node), [value])
     return _chain(context, expression)
 
 
 def _comparisons(context: Context, expression: s.Operation) -> Value:
     """As in Python, `a < b < c` is `a < b and b < c`, with `b` evaluated once."""
-    sides = [(evaluate_labels(context, operand), operand.span) for operand in expression.operands]
+    sides = [(evaluate_labels(context, each), each.span) for each in expression.operands]
     links = zip(expression.op.split(), sides, sides[1:], strict=False)
     return derived(all_of(_binary(context, *link).node for link in links), (value for value, _ in sides))
 
 
 def _binary(context: Context, op: str, left: tuple[Value, Span], right: tuple[Value, Span]) -> Value:
-    """Beside positions in the object that it indexes, as in `g == Group`, a column gives positions and not labels."""
-    nodes = []
-    for (value, span), (other, _) in ((left, right), (right, left)):
-        if value.column and other.ranges and context.builder.survey.needs[value.column.key].indexes == other.ranges:
-            nodes.append(value.column.positions)
-        else:
-            nodes.append(_as_number(value, span).node)
+    nodes = operand(context, op, left[0], right[0], left[1]), operand(context, op, right[0], left[0], right[1])
     return derived(BINARY_OPERATORS[op](*nodes), [left[0], right[0]])
 
 
@@ -110,7 +101,7 @@ def _chain(context: Context, expression: s.Operation) -> Value:
         value = evaluate_labels(context, first)
     for link in reversed(links):
         if link.op == "@":
-            right = _right_of(context, link.operands[1], _as_number(value, first.span))
+            right = _right_of(context, link.operands[1], as_number(context, value, first.span))
             value = linear_algebra.contracted(context, value, right, link.span)
         else:
             right = evaluate_labels(context, link.operands[1])
@@ -171,8 +162,10 @@ def _index(context: Context, expression: s.Operation) -> Value:
     over = (context.builder.axis(first.ranges),) if first.ranges else ()
     found = evaluate_several(replace(context, event=over, lists_are_free=True) if _is_list(base) else context, base)
     if not isinstance(found, tuple):
+        if found.text is not None:
+            as_number(context, found, base.span)
         return operations.indexed(context, found, indices, expression.span)
-    if len(indices) > 1 or not any(first.node.is_const(position) for position in range(len(found))):
+    if len(indices) > 1 or first.text is not None or not any(map(first.node.is_const, range(len(found)))):
         raise CheckError(f"Pick one of these {len(found)} values with a number, counting from 0.", indices[0][1])
     return found[int(first.node.attr)]
 
@@ -225,7 +218,8 @@ def _reduction(context: Context, call: s.Call) -> Value:
     inner = replace(context, event=axes[-1:] or context.event)
     if call.name not in RUNNING:
         inner = replace(context, event=axes[-1:], lists_are_free=True)
-    value = evaluate(inner, argument)
+    # `max(Row)` counts the rows, in whatever order they come.
+    value = evaluate(inner, argument, keeps_positions=call.name not in RUNNING and _names_axes(context, argument))
     if call.name == "softmax" and context.uniform and not axes and len(ir.without(value.axes, context.axes)) == 1:
         axes = ir.without(value.axes, context.axes)  # Within `Categorical` it can only mean the categories.
     return operations.reduction(context, call.name, value, axes, call.span)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from quivers import ir
 from quivers.distributions import FAMILIES
 from quivers.dsl import habits
 from quivers.dsl import syntax as s
@@ -12,21 +13,22 @@ from quivers.dsl.censoring import SIDES
 from quivers.dsl.declarations import Declarations
 from quivers.dsl.draws import conformed
 from quivers.dsl.expressions import axes_named, evaluate_labels
+from quivers.dsl.labels import as_number
 from quivers.dsl.scope import Context, Scope
 from quivers.dsl.sites import Options
 from quivers.errors import CheckError, nearest
-from quivers.ir import Axes, Node
+from quivers.ir import Axes, Axis, Node
 from quivers.model.limits import check_size
 from quivers.model.steps import Steps
 from quivers.model.values import spell
 
-_BOUNDS = ("low", "high")
+_BOUNDS, _STEPPING = ("low", "high"), ("by", "along")
 _OPTIONS = {
-    "sample": (*_BOUNDS, "ordered", "by"),
-    "observe": (*_BOUNDS, "ordered", "by", *SIDES, "via"),
-    "marginalize": ("over", "by", "reduction"),
-    "let": ("by",),
-    "score": ("by",),
+    "sample": (*_BOUNDS, "ordered", *_STEPPING),
+    "observe": (*_BOUNDS, "ordered", *_STEPPING, *SIDES, "via"),
+    "marginalize": ("over", *_STEPPING, "reduction"),
+    "let": _STEPPING,
+    "score": _STEPPING,
     "param": (),
 }
 
@@ -49,10 +51,16 @@ def prepare(scope: Scope, statement: s.Statement, blocks: Sequence[Context]) -> 
     else:
         axes = axes_named(context, over.value) if (over := options.get("over")) and over.value else ()
     check_size(axes, statement.span)
-    context = replace(context, axes=axes, steps=_steps(statement, axes, blocks))
+    steps = _steps(statement, axes, blocks)
+    if (along := options.get("along")) and along.value:
+        axis = _along(context, along.value, axes)
+        # A chain is summed out along the last of its axes.
+        axes = (*ir.without(axes, [axis]), axis) if statement.body else axes
+        steps = steps if steps and steps.axis == axis else Steps(axis)
+    context = replace(context, axes=axes, steps=steps)
     if (by := options.get("by")) and by.value:
         axis = context.stepping("by", by.span).axis
-        context = replace(context, steps=Steps(axis, _groups(context, by.value, (axis,))))
+        context = replace(context, steps=Steps(axis, _groups(context, by.value, axis)))
     return context, options
 
 
@@ -82,16 +90,28 @@ def _steps(statement: s.Statement, axes: Axes, blocks: Sequence[Context]) -> Ste
     return Steps(axes[-1]) if axes else None
 
 
-def _groups(context: Context, expression: s.Expression, axes: Axes) -> Node:
+def _along(context: Context, expression: s.Expression, axes: Axes) -> Axis:
+    statement, (axis, *others) = context.statement, axes_named(context, expression) or (None,)
+    if axis is None or others:
+        raise CheckError("`along` takes one axis.", expression.span)
+    if axis not in axes and (statement.type or statement.keyword not in ("let", "score")):
+        raise CheckError(f"`{statement.name}` does not lie on `{axis}`, so it cannot step along it.", expression.span)
+    return axis
+
+
+def _groups(context: Context, expression: s.Expression, axis: Axis) -> Node:
     """The column that tells a panel's groups apart. If that is its only use, any labels will do."""
     survey = context.builder.survey
     was_read = set(survey.read)
-    value = conformed(context, evaluate_labels(context, expression), axes, "`by`", expression.span)
+    value = conformed(context, evaluate_labels(context, expression), (axis,), "`by`", expression.span)
+    if value.column is None:
+        as_number(context, value, expression.span, keeps_positions=True)
     if value.node.free:
         raise CheckError("The groups of a panel must come from the data.", expression.span)
     if value.column and context.builder.surveying and not survey.needs[value.column.key].observed:
         survey.read = was_read
         survey.needs[value.column.key].groups = True
+        survey.objects[axis.name].panel = value.column.key
     return value.column.positions if value.column else value.node
 
 

@@ -36,7 +36,7 @@ def lets(context: Context, below: Sequence[s.Statement], blocks: Sequence[Contex
     """The statement's value, and those of the `let`s below it that it steps together with."""
     statement, steps = context.statement, context.steps
     if steps is None:
-        return {statement.name: annotated(context, evaluate(context, statement.value))}
+        return {statement.name: annotated(context, evaluate(context, statement.value, keeps_positions=True))}
     axes = context.axes or (steps.axis,)
     members = [context, *(prepare(context.scope, other, blocks)[0] for other in _needed(context, below))]
     carried = [each.statement.name for n, each in enumerate(members) if _is_carried(each, members[: n + 1], axes)]
@@ -50,7 +50,8 @@ def lets(context: Context, below: Sequence[s.Statement], blocks: Sequence[Contex
     before = len(requirements)
     for member in members:
         name = member.statement.name
-        value = annotated(member, evaluate(replace(member, scope=scope, own=own), member.statement.value))
+        inner = replace(member, scope=scope, own=own)
+        value = annotated(member, evaluate(inner, member.statement.value, keeps_positions=True))
         scope.values[name] = values[name] = value
     if not any(state.attr in value.node.free for value in values.values()):
         return values

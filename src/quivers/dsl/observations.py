@@ -32,19 +32,25 @@ def observe(context: Context, call: s.Call, options: Options, blocks: Sequence[C
         refuse_reach(context, draw.reach)
     need = builder.need(key, statement.span)
     need.first_rows, need.indexes = draw.reach, object_of_categories(context, draw)
+    need.steps_along = str(context.steps.axis) if context.steps else None
+    # Bounds are positions, so the values beside them are too.
+    if distribution.family.categories and not (need.indexes or draw.is_open or distribution.bounds):
+        need.categories = distribution.event[0].name, int(distribution.family.name == "OrderedLogistic")
     if distribution.ordered:
         builder.keep_whole(context.axes[-1:], "is ordered")
 
     value = exogenous.observed(builder, key)
     assert value.column is not None
+    positions = value.column.positions
     first_rows = context.steps.rank < float(draw.reach) if context.steps and draw.reach else None
     site = Site(
         key,
         "observed",
-        Array(value.column.positions, context.axes),
+        Array(positions, context.axes),
         distribution,
         statement.span,
         first_rows=first_rows,
+        as_labelled=None if value.node is positions else where(equal(positions, positions), value.node, positions),
     )
     scored = ir.const(1.0) if first_rows is None else ~first_rows
     censored = censoring(context, key, options)

@@ -35,7 +35,9 @@ _HINTS = {
     "if": "Write `where(condition, a, b)`.",
     "for": "The language has no loops: declare an axis, as in `sample v : Row <- ...`, or use `prev`.",
     "!": "Write `not`.",
-    '"': "The language has no strings: labels come from the data.",
+    '"': "This quote is never closed.",
+    "'": 'A label goes in double quotes, as in "low".',
+    "\u201c": 'That is a typographic quote. Write `"`.',
     "−": "That is a typographic minus. Write `-`.",
     "\u2019": "That is a typographic quote. Write `'`.",
 }

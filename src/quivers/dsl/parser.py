@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import re
+import unicodedata
 from collections.abc import Iterator
 from contextlib import suppress
 from importlib.util import cache_from_source
@@ -119,8 +121,8 @@ class _Trees(Transformer_NonRecursive[Token, list[s.Declaration]]):
     def inputs(self, names: tuple[s.Name, ...] | None) -> tuple[s.Name, ...]:
         return names or ()
 
-    def objects(self, names: tuple[s.Name, ...], type: s.Type) -> s.Objects:
-        return s.Objects(names, type)
+    def objects(self, names: tuple[s.Name, ...], type: s.Type, elements: Any, options: Any) -> s.Objects:
+        return s.Objects(names, type, elements, options or ())
 
     def data(self, names: tuple[s.Name, ...], type: s.Type, columns: tuple[s.Name, ...] | None) -> s.Data:
         return s.Data(names, type, columns or ())
@@ -163,6 +165,10 @@ class _Trees(Transformer_NonRecursive[Token, list[s.Declaration]]):
 
     def number(self, token: Token) -> s.Number:
         return s.Number(self._span(token), float(token))
+
+    def text(self, token: Token) -> s.Text:
+        """Composed as the labels in a file are, so that an accent matches however it was typed."""
+        return s.Text(self._span(token), unicodedata.normalize("NFC", re.sub(r'\\(["\\])', r"\1", token[1:-1])))
 
     def unary(self, op: Token, operand: s.Expression) -> s.Operation:
         return s.Operation(self._span(op), str(op), (operand,))

@@ -140,7 +140,7 @@ class Program:
 
 
 def _pickled_file(file: Declarations) -> tuple[Any, ...]:
-    params = {name: arrow.params for name, arrow in file.arrows.items() if isinstance(arrow, Definition)}
+    params = {n: (each.params, each.param_labels) for n, each in file.arrows.items() if isinstance(each, Definition)}
     return _unpickled_file, (file.source, file.path, file.functions, params)
 
 
@@ -148,7 +148,7 @@ def _unpickled_file(source: str, path: str, functions: Functions, params: Mappin
     file = Program(source, path, functions)._declarations
     for name, arrow in file.arrows.items():
         if isinstance(arrow, Definition):
-            arrow.params = params[name]
+            arrow.params, arrow.param_labels = params[name]
     return file
 
 

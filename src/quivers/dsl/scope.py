@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from torch.nn import Parameter
 
 from quivers import ir
+from quivers.data import Label
 from quivers.dsl import syntax as s
 from quivers.dsl.declarations import Declarations
 from quivers.errors import CheckError, Span
@@ -27,6 +28,7 @@ class Scope:
     prefix: str
     statements: dict[str, s.Statement]
     params: Mapping[str, Parameter]
+    param_labels: Mapping[str, dict[str, tuple[Label, ...]]]
     values: dict[str, Value | tuple[Value, ...]] = field(default_factory=dict)
     broken: set[str] = field(default_factory=set)
     # Indices whose block has ended, by the name of their variable.
@@ -67,6 +69,7 @@ class Context:
                 "`[over=Step]`" if keyword == "marginalize" else f"`{keyword if name else 'let'} {name or 'v'} : Step`"
             )
             raise CheckError(f"`{word}` has no axis to step along.", span, f"Declare one, as in {fix}.")
+        self.builder.model.stepping[self.scope.prefix + (self.statement.name or "return")] = self.steps.axis
         return self.steps
 
     def look_up(self, name: s.Name) -> Value | tuple[Value, ...]:

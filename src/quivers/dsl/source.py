@@ -8,14 +8,16 @@ from lark import Token
 
 from quivers.errors import Span
 
+# A line up to its comment. A `#` in quotes starts none.
+_CODE = re.compile(r'^((?:[^#"]++|"(?:[^"\\]|\\.)*+"?)*+)')
+
 
 class Source:
     def __init__(self, text: str, file: str) -> None:
         self.file = file
         lines = re.split(r"\r\n?|\n", text.removeprefix("\ufeff"))
         self.lines = list(map(_printable, lines))
-        # The language has no strings, so every `#` starts a comment.
-        self.code = "".join(line.partition("#")[0].rstrip() + "\n" for line in lines)
+        self.code = "".join(_CODE.findall(line)[0].rstrip() + "\n" for line in lines)
 
     def pass_over(self, number: int) -> bool:
         """Put a harmless line in place of a faulty one, to find later faults. Not if brackets join it to others."""

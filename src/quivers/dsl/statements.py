@@ -80,7 +80,9 @@ def _param(context: Context) -> Value:
     param = next((param for param in builder.model.params if param.tensor is tensor), None)
     if param is None:
         variable = ir.variable(builder.unique(context.scope.prefix + statement.name), context.axes)
-        builder.model.params.append(param := Param(Array(variable, context.axes), initial.node, tensor, statement.span))
+        labels = context.scope.param_labels[statement.name]
+        param = Param(Array(variable, context.axes), initial.node, tensor, statement.span, labels)
+        builder.model.params.append(param)
         builder.model.lets[variable.attr] = param.value
     return Value(param.value.node, context.axes)
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from quivers import ir
+from quivers.data.needs import Reliance
 from quivers.dsl.axis_operations import expecting, moved
 from quivers.dsl.scope import Context
 from quivers.errors import CheckError, Span
@@ -17,10 +18,13 @@ def previous(context: Context, value: Value, lag: int, span: Span) -> Value:
     steps = context.stepping("prev", span)
     value = value if steps.axis in value.axes else value.widened()
     if steps.axis not in value.axes and not value.uses:
-        hint = "It follows the block's `over` axis, or else the last one that the statement declares."
+        hint = "It follows the block's `over` axis, or else the statement's last. Name another with `[along=Axis]`."
         raise CheckError(
             f"`prev` steps along `{steps.axis}`, but its argument lies on `{spell(value.axes)}`.", span, hint
         )
+    context.builder.rely_on(steps.axis.name, Reliance.SPACING, "`prev`", span)
+    if value.column and context.builder.surveying:
+        context.builder.need(value.column.key, span).is_lagged = True
     rows = maximum(steps.earlier(lag), 0.0)
     context.builder.model.lags[rows] = steps, lag
     shifted = moved(expecting(value, (steps.axis,)), lambda node: ir.gather(node, {steps.axis: rows}), value.axes)

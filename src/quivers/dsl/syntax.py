@@ -20,6 +20,13 @@ class Number(Syntax):
 
 
 @dataclass(frozen=True, eq=False)
+class Text(Syntax):
+    """A label, in quotes."""
+
+    value: str
+
+
+@dataclass(frozen=True, eq=False)
 class Name(Syntax):
     text: str
 
@@ -47,7 +54,7 @@ class Call(Syntax):
     keywords: tuple[Option, ...]
 
 
-Expression: TypeAlias = Number | Name | Operation | Call
+Expression: TypeAlias = Number | Text | Name | Operation | Call
 
 
 def parts_of(expression: Expression) -> Iterator[Expression]:
@@ -93,6 +100,8 @@ class Statement(Syntax):
 class Objects:
     names: tuple[Name, ...]
     type: Type
+    elements: Operation | None = None
+    options: tuple[Option, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)

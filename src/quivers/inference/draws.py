@@ -16,6 +16,7 @@ from quivers.inference.named import NamedDraws, UnknownName
 from quivers.ir import Array
 from quivers.model.limits import check_draws
 from quivers.model.pointwise import pointwise, scored
+from quivers.model.shapes import numeric_labels
 from quivers.morphism import Binding
 from quivers.morphism.binding import split
 
@@ -82,6 +83,12 @@ class Draws(NamedDraws):
         """For each `observe`, the log density of each of its values in each draw. One that is not scored has 0."""
         arrays = self.binding.instance.kept("pointwise", lambda: pointwise(self.binding.model))
         return dict(zip(arrays, map(self._by_chain, self.computed(list(arrays.values()))), strict=True))
+
+    def observed(self, name: str) -> np.ndarray:
+        """The data of an `observe`, as its predictions are given: ratings as ratings, and text as positions."""
+        values = self.binding.dataset.values[name]
+        numbers = numeric_labels(self.binding.dataset, self.binding.morphism.survey).get(name)
+        return values if numbers is None else np.append(numbers, np.nan)[np.nan_to_num(values, nan=-1).astype(int)]
 
     def scored(self) -> dict[str, Tensor]:
         """For each `observe`, which of its values count: not those that are missing or conditioned on."""

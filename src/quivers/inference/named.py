@@ -90,13 +90,19 @@ class NamedDraws(ABC):
         columns = parts[0] if len(parts) == 1 else np.concatenate([np.empty((*self.shape, 0)), *parts], 2)
         return unwrapped(columns, self._periods(names))
 
+    def _summary_rows(self, name: str, most: int | None = None) -> list[str]:
+        return self.element_names(name, most)
+
+    def _summary_columns(self, names: Sequence[str]) -> np.ndarray:
+        return self.columns(names)
+
     def blocks(self, names: Sequence[str]) -> Iterator[np.ndarray]:
         """`columns`, in pieces that are small enough to copy."""
         step = max(_BLOCK_VALUES // self.count, 1)
         if sum(map(self._size, names)) <= step:
-            yield self.columns(names)
+            yield self._summary_columns(names)
             return
-        for columns in (self.columns([name]) for name in names):
+        for columns in (self._summary_columns([name]) for name in names):
             yield from (columns[:, :, start : start + step] for start in range(0, columns.shape[2], step))
 
     def _size(self, name: str) -> int:
@@ -113,7 +119,7 @@ class NamedDraws(ABC):
         if not self.count:
             raise InferenceError("There are no draws to summarise: sampling stopped during warm-up.")
         names = self.main_names if names is None else [names] if isinstance(names, str) else names
-        elements = [element for name in names for element in self.element_names(name)]
+        elements = [element for name in names for element in self._summary_rows(name)]
         return self._summarised(elements, self.blocks(names), self._periods(names))
 
     def _summarised(self, elements: Sequence[str], blocks: Iterable[np.ndarray], periods: np.ndarray) -> Summary:
@@ -140,8 +146,9 @@ class NamedDraws(ABC):
         sizes = {name: self._size(name) for name in self.main_names}
         names = list(sizes)[:MOST_SHOWN]
         most = max(n for n in range(1, MOST_SHOWN + 1) if sum(min(sizes[name], n) for name in names) <= MOST_SHOWN)
-        elements = [element for name in names for element in self.element_names(name, most)]
-        draws = np.concatenate([np.empty((*self.shape, 0)), *(self.columns([name])[:, :, :most] for name in names)], 2)
+        elements = [element for name in names for element in self._summary_rows(name, most)]
+        parts = (self._summary_columns([name])[:, :, :most] for name in names)
+        draws = np.concatenate([np.empty((*self.shape, 0)), *parts], 2)
         return self._summarised(elements, [draws], self._periods(names, most)), sum(sizes.values()) - len(elements)
 
     def _array(self, name: str) -> Array:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
@@ -13,13 +14,13 @@ from quivers.backends.torch_lowering import to_sorted
 from quivers.data import Label
 from quivers.data.extension import Extension
 from quivers.errors import DataError, InferenceError
+from quivers.inference.conditioning import Conditioning, Knowledge
 from quivers.inference.draws import Draws
 from quivers.inference.named import NamedDraws
 from quivers.ir import Array, Axis, graph
 from quivers.model.limits import check_draws
 from quivers.model.pointwise import pointwise
 from quivers.model.rows import roots_of
-from quivers.model.sites import Site
 from quivers.morphism.holding import Holding
 from quivers.morphism.simulation import Known, simulate
 from quivers.randomness import seeded
@@ -40,17 +41,17 @@ class Prediction(NamedDraws, Mapping[str, Tensor]):
         self.binding, self.shape, self.seed = holding.binding, shape, seed
         self.new_groups, self.left_out = extension.unseen, extension.left_out
         self._extension, model = extension, holding.binding.model
-        self._known: dict[str, Known] = {}
         self._given = {name: value.detach().clone() for name, value in self.binding.params().items()}
         self._is_prior = draws is None
         if draws is not None:
             self._learn_from(draws, holding)
+        self._conditioning = Conditioning(self.binding, extension, draws)
         self.observed = [site.name for site in model.of_kind("observed")]
-        self._values = self._simulate({name: self._array(name) for name in self.observed})
+        self._values = self._predicted({name: self._array(name) for name in self.observed})
 
     def __getitem__(self, name: str) -> Tensor:
         if name not in self._values:
-            self._values |= self._simulate({name: self._array(name)})
+            self._values |= self._predicted({name: self._array(name)})
         return self._values[name]
 
     def __iter__(self) -> Iterator[str]:
@@ -61,79 +62,112 @@ class Prediction(NamedDraws, Mapping[str, Tensor]):
 
     @property
     def coordinates(self) -> dict[str, tuple[Label, ...]]:
-        return super().coordinates | self._extension.row_labels
+        return super().coordinates | self._extension.shown_labels
 
     @property
     def main_names(self) -> list[str]:
         return self.observed or super().main_names
 
+    def categories(self, name: str) -> tuple[Label, ...]:
+        """The labels of an ordinal or categorical outcome, in order. Anything else has none."""
+        return self.binding.dataset.labels_of(name) if name in self.observed else ()
+
+    def positions(self, name: str) -> Tensor:
+        """The draws, with each category as its position. `prediction[name]` has its label, if that is a number."""
+        site = next((site for site in self.binding.model.sites if site.name == name), None)
+        return self[name] if site is None or site.as_labelled is None else self._predicted({name: site.value})[name]
+
+    def labelled(self, name: str) -> np.ndarray:
+        """The draws as an array, with each category as its label."""
+        draws, labels = self.positions(name).numpy(force=True), self.categories(name)
+        return np.array(labels)[draws.astype(int)] if labels else draws
+
+    def _texts(self, name: str) -> tuple[Label, ...]:
+        """Text has no mean, so a summary gives the probability of each."""
+        return self.categories(name) if self._array(name) in [site.value for site in self.binding.model.sites] else ()
+
+    def _summary_rows(self, name: str, most: int | None = None) -> list[str]:
+        names, texts = self.element_names(name, most), self._texts(name)
+        return [f"{each} = {text}" for each in names for text in texts][:most] if texts else names
+
+    def _summary_columns(self, names: Sequence[str]) -> np.ndarray:
+        if not any(map(self._texts, names)):
+            return self.columns(names)
+        parts = []
+        for name in names:
+            is_each = self[name].numpy(force=True)[..., None] == np.arange(len(self._texts(name)))
+            parts.append(is_each.reshape(*self.shape, -1) if self._texts(name) else self.columns([name]))
+        return np.concatenate(parts, 2, dtype=np.float64)
+
+    def _size(self, name: str) -> int:
+        return super()._size(name) * (len(self._texts(name)) or 1)
+
+    def shown(self, values: np.ndarray, objects: Sequence[str]) -> np.ndarray:
+        """The elements that were asked for, of an array whose last dimensions lie on these objects."""
+        for dim, name in enumerate(objects, -len(objects)):
+            if name in self._extension.shown:
+                values = values.take(self._extension.shown[name], dim)
+        return values
+
     def log_likelihood(self) -> dict[str, Tensor]:
         """For each `observe` whose values the data give, the log density of each in each draw."""
-        model, given = self.binding.model, self._extension.given
-        sites = [site for site in model.of_kind("observed") if site.name in given]
+        model, extension = self.binding.model, self._extension
+        sites = [site for site in model.of_kind("observed") if site.name in extension.given]
         if not sites:
             raise DataError("The log likelihood needs the observed values, and the new data have none.")
-        arrays = {name: array for name, array in pointwise(model).items() if name in given}
+        # Any other index is known from its posterior, which has seen training rows that are not here.
+        arrays = pointwise(model, sites, over=None if self._is_prior else extension.rows)
         read = {node.attr for node in graph.walk([array.node for array in arrays.values()]) if node.op == "data"}
         for key in read & self.left_out:
             raise DataError(f"The log likelihood needs `{key}` for the new rows.")
-        known = dict(self._known)
         for site in sites:
-            if any(self._offset(axis) for axis in ir.without(site.value.axes, site.distribution.batch_axes)):
+            if any(axis.name in extension.shown for axis in ir.without(site.value.axes, site.distribution.batch_axes)):
                 raise InferenceError(f"`{site.name}` is one value for all rows, so new ones have no density alone.")
-            values = self.binding.evaluator.data[site.name]
-            earlier = known[site.name].values if site.name in known else 0.0
-            is_known = ~values.isnan() | (known[site.name].mask if site.name in known else False)
-            known[site.name] = Known(torch.where(values.isnan(), earlier, values), is_known)
-        return self._simulate(arrays, known)
-
-    def _offset(self, axis: Axis) -> int:
-        return self.binding.dataset.offsets.get(axis.name, 0)
+        terms = self._simulate(arrays, self._conditioning.known(Knowledge.ALL))
+        for site in sites:
+            objects = [axis.name for axis in site.value.axes]
+            is_given = self.shown(extension.given[site.name], objects)
+            is_scored = torch.from_numpy(is_given).reshape(*terms[site.name].shape[1:], -1).any(-1)
+            terms[site.name][:, ~is_scored] = 0.0
+        return {name: self._by_chain(values) for name, values in terms.items()}
 
     def _labels(self, axis: Axis) -> Sequence[Label]:
-        if not (offset := self._offset(axis)):
-            return super()._labels(axis)
-        if axis.name in self._extension.row_labels:
-            return self._extension.row_labels[axis.name]
-        first = int(self._extension.sources[axis.name][offset - 1]) + 1
-        return range(first, first + axis.size - offset)
+        extension = self._extension
+        if axis.name in extension.shown:
+            return extension.shown_labels.get(axis.name) or extension.numbers[axis.name]
+        return super()._labels(axis)
 
     def _learn_from(self, draws: Draws, holding: Holding) -> None:
-        model, fitted, sources = self.binding.model, draws.binding.model, self._extension.sources
-        for param in fitted.params:
-            name = param.value.node.attr
-            if changed := [axis for axis in param.value.axes if axis.name in sources]:
-                raise DataError(f"The param `{name}` has no value for new elements of `{changed[0]}`.", param.span)
-            self._given[name] = to_sorted(draws.params[name], param.value.axes)
+        for param in draws.binding.model.params:
+            name, values = param.value.node.attr, draws.params[param.value.node.attr]
+            for dim, axis in enumerate(param.value.axes, 1):
+                if (sources := self._extension.sources.get(axis.name)) is not None:
+                    if sources.min() < 0:
+                        raise DataError(f"The param `{name}` has no value for new elements of `{axis}`.", param.span)
+                    values = values.index_select(dim, torch.from_numpy(sources).to(values.device))
+            self._given[name] = to_sorted(values, param.value.axes)
         for held, values in zip(holding.waiting, draws.computed(list(holding.waiting.values())), strict=True):
             self._given[held.name] = holding.variable(held, values)
-        for site in model.sites:
-            if any(axis.name in sources and sources[axis.name].max() < 0 for axis in site.value.axes):
-                continue
-            if site.kind != "observed":
-                values = draws.latents[site.name] if site.kind == "latent" else draws.indices[site.name]
-                self._known[site.name] = self._placed(site, values)
-            elif any(map(self._offset, site.value.axes)):
-                array = fitted.named[site.name]
-                values = draws.computed([array])[0] if array.node.free else draws.binding.evaluator.array(array)
-                self._known[site.name] = self._placed(site, values)
 
-    def _placed(self, site: Site, values: Tensor) -> Known:
-        """Training values, moved to where their elements now lie."""
-        mask = ~values[:1].isnan()
-        for dimension, axis in enumerate(site.value.axes, 1):
-            if axis.name in self._extension.sources:
-                source = torch.from_numpy(self._extension.sources[axis.name]).to(values.device)
-                values, mask = (each.index_select(dimension, source.clamp(min=0)) for each in (values, mask))
-                mask = mask & (source >= 0).reshape(-1, *[1] * (values.ndim - dimension - 1))
-        if site.kind == "observed":
-            values = values.nan_to_num(0.0)
-        return Known(to_sorted(values, site.value.axes), to_sorted(mask, site.value.axes))
+    def _predicted(self, arrays: Mapping[str, Array]) -> dict[str, Tensor]:
+        """Each element comes from the simulation that knows all it may."""
+        results: dict[str, Tensor] = {}
+        levels = {
+            name: self.shown(self._conditioning.levels(name, array), [axis.name for axis in array.axes])
+            for name, array in arrays.items()
+        }
+        for level in Knowledge:
+            wanted = {name: array for name, array in arrays.items() if (levels[name] == level).any()}
+            for name, values in self._simulate(wanted, self._conditioning.known(level)).items() if wanted else ():
+                is_own = torch.as_tensor(levels[name] == level, device=values.device)
+                results[name] = torch.where(is_own, values, results[name]) if name in results else values
+        return {name: self._by_chain(values) for name, values in results.items()}
 
-    def _simulate(self, arrays: Mapping[str, Array], known: Mapping[str, Known] | None = None) -> dict[str, Tensor]:
-        binding, known = self.binding, self._known if known is None else known
-        shapes = {name: [axis.size - self._offset(axis) for axis in array.axes] for name, array in arrays.items()}
-        check_draws(self.count, int(sum(map(np.prod, shapes.values()))))
+    def _simulate(self, arrays: Mapping[str, Array], known: Mapping[str, Known]) -> dict[str, Tensor]:
+        binding = self.binding
+        shown = {name: torch.from_numpy(places).to(binding.device) for name, places in self._extension.shown.items()}
+        shapes = {name: [len(self._labels(axis)) for axis in array.axes] for name, array in arrays.items()}
+        check_draws(self.count, sum(map(math.prod, shapes.values())))
         results = {
             name: torch.empty(self.count, *shape, dtype=torch.float64, device=binding.device)
             for name, shape in shapes.items()
@@ -149,8 +183,11 @@ class Prediction(NamedDraws, Mapping[str, Tensor]):
                 binding.check(requirements, None, variables)
                 values = binding.evaluator.arrays(list(arrays.values()), variables)
                 for (name, array), value in zip(arrays.items(), values, strict=True):
-                    results[name][part] = value[(slice(None), *(slice(self._offset(a), None) for a in array.axes))]
-        return {name: self._by_chain(values) for name, values in results.items()}
+                    for dim, axis in enumerate(array.axes, 1):
+                        if axis.name in shown and not _is_whole(self._extension.shown[axis.name], axis):
+                            value = value.index_select(dim, shown[axis.name])
+                    results[name][part] = value
+        return results
 
     def _draws_at_once(self) -> int:
         model = self.binding.model
@@ -159,6 +196,10 @@ class Prediction(NamedDraws, Mapping[str, Tensor]):
         summed = {node.args[0] for node in nodes if node.op == "sum" and node.args[0].op == "mul"}
         largest = max((ir.count(node.axes) for node in nodes if node.free and node not in summed), default=1)
         return (_STEPPED_CHUNK_ELEMENTS if model.lags else _CHUNK_ELEMENTS) // largest + 1
+
+
+def _is_whole(places: np.ndarray, axis: Axis) -> bool:
+    return len(places) == axis.size and bool((np.diff(places) == 1).all())
 
 
 def _part_of(values: Tensor, part: slice) -> Tensor:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from quivers import ir
 from quivers.data import read_data
 from quivers.data.extension import Extension, Training
 from quivers.data.keys import keys_of, match_keys, names_read
@@ -15,7 +16,7 @@ from quivers.errors import DataError, InferenceError, nearest
 from quivers.inference.draws import Draws
 from quivers.inference.prediction import Prediction
 from quivers.ir import graph
-from quivers.model.rows import is_sequence, roots_of, row_objects, rows_remembered
+from quivers.model.rows import carried_data, column_objects, roots_of, row_objects, rows_remembered
 from quivers.morphism import Binding, Morphism
 from quivers.morphism.arguments import Inputs
 from quivers.morphism.holding import Holding, bind_holding, held_reductions
@@ -41,18 +42,27 @@ class Predictive:
         self.model, self.posterior, self.num_samples, self.seed = as_morphism(model), posterior, num_samples, seed
 
     def __call__(
-        self, x: Any = None, data: Any = None, *, steps: int | None = None, along: str | Sequence[str] | None = None
+        self,
+        x: Any = None,
+        data: Any = None,
+        *,
+        steps: int | None = None,
+        along: str | Sequence[str] | None = None,
+        replay: bool = False,
     ) -> Prediction:
-        """Without data, or with the training data, it replicates the training rows. Other rows are new ones.
+        """Without data it replicates the training rows. A row whose label was fitted is that row; any other is new.
 
         `steps` is the number of new rows, where no column gives it. `along` names their object, where the default,
-        the axis of a recurrence or else the first of each `observe`, is not the one.
+        the axis of a recurrence or else the first of each `observe`, is not the one. With `replay`, the data are
+        changes to the training rows.
         """
         if steps is not None:
             require_count("steps", steps, 1)
+        if steps and replay:
+            raise InferenceError("`replay` runs the training rows, so it cannot go with `steps`.")
         seed, data = seed_or_default(self.seed), read_data(data)
         if self.posterior is None:
-            return self._from_prior(x, data, steps, along, seed)
+            return self._from_prior(x, data, bool(steps or along or replay), seed)
         draws = self._draws(seed)
         training = draws.binding
         inputs = Inputs(self.model.arrow, x, data) if x is not None else None
@@ -61,15 +71,12 @@ class Predictive:
         rows = _rows(training, along)
         if steps and not rows:
             raise DataError("The program has no rows to add `steps` to.", hint='Name their object: `along="Step"`.')
-        remembered = {name: rows_remembered(training.model, name, training.dataset.sizes[name]) for name in rows}
-        survey = training.morphism.survey
-        needs = list(survey.needs.values())
-        basis = Training(training.dataset, needs, survey.objects, remembered)
-        extension = basis.extended(inputs.data if inputs else data, steps, _only_for_scoring(training))
-        for name in extension.unseen:
-            if is_sequence(training.model, name):
-                extension.refuse_earlier_groups(name)
-        held = held_reductions(training, rows, extension.unseen, in_full=any(map(remembered.get, extension.rows)))
+        data = inputs.data if inputs else data
+        basis = _basis(training, rows, data)
+        extension = basis.extended(data, steps, replay)
+        # A forecast holds only the last training rows, so it has no total of its own.
+        in_full = any(basis.rows[name] and extension.sources[name].min() < 0 for name in extension.rows)
+        held = held_reductions(training, rows, extension.unseen, in_full)
         holding = bind_holding(training, extension.dataset, held, simulating=True)
         holding.binding.check(holding.binding.density.data_requirements, data)
         prediction = Prediction(holding, extension, draws, draws.shape, seed)
@@ -93,9 +100,10 @@ class Predictive:
         latents = {name: values[chosen] for name, values in draws.latents.items()}
         return Draws(draws.binding, (1, self.num_samples), latents, draws.params, draws.seed)
 
-    def _from_prior(self, x: Any, data: Any, steps: int | None, along: Any, seed: int) -> Prediction:
-        if steps or along:
-            raise InferenceError("`steps` and `along` need a posterior to go on from.", hint="Give the object a size.")
+    def _from_prior(self, x: Any, data: Any, has_options: bool, seed: int) -> Prediction:
+        if has_options:
+            message = "`steps`, `along` and `replay` need a posterior to go on from."
+            raise InferenceError(message, hint="Give the object a size.")
         needs = list(self.model.survey.needs.values())
         observed = names_read([need for need in needs if need.observed])
         has_values = len(match_keys(observed, keys_of(data))) == len(observed)
@@ -106,7 +114,9 @@ class Predictive:
             training = self.model.bind(x, data)
             held = [each for each in held_reductions(training, _rows(training, None), (), False) if each.is_data]
             holding = bind_holding(training, binding.dataset, held, simulating=True)
-        extension = Extension(binding.dataset, given=set(binding.dataset.values))
+        values = binding.dataset.values
+        given = {need.name: ~np.isnan(values[need.name]) for need in needs if need.observed and need.name in values}
+        extension = Extension(binding.dataset, given=given)
         return Prediction(holding, extension, None, (1, self.num_samples or _DEFAULT_SAMPLES), seed)
 
 
@@ -116,7 +126,7 @@ def _sites(model: Morphism) -> list[tuple[str, str]]:
 
 def _rows(training: Binding, along: str | Sequence[str] | None) -> list[str]:
     if along is None:
-        return row_objects(training.model, {need.indexes or "" for need in training.morphism.survey.needs.values()})
+        return row_objects(training.model, _indexed(training))
     names = [along] if isinstance(along, str) else list(along)
     for name in names:
         if name not in training.dataset.sizes:
@@ -124,7 +134,19 @@ def _rows(training: Binding, along: str | Sequence[str] | None) -> list[str]:
     return names
 
 
-def _only_for_scoring(training: Binding) -> set[str]:
-    """The data that simulation does not read, such as flags of censoring."""
-    read = {node.attr for node in graph.walk(roots_of(training.model)) if node.op == "data"}
-    return {key for key, need in training.morphism.survey.needs.items() if key not in read and not need.observed}
+def _indexed(training: Binding) -> set[str]:
+    return set(training.dataset.indexes.values())
+
+
+def _basis(training: Binding, rows: Sequence[str], data: Any) -> Training:
+    model, dataset, survey = training.model, training.dataset, training.morphism.survey
+    needs = list(survey.needs.values())
+    is_scored = bool(match_keys(names_read([need for need in needs if need.observed]), keys_of(data)))
+    remembered = {name: rows_remembered(model, name, dataset.sizes[name], is_scored) for name in rows}
+    read = {node.attr for node in graph.walk(roots_of(model)) if node.op == "data"}
+    # Such as flags of censoring.
+    optional = {need.name for need in needs if need.name not in read and not need.observed}
+    columns = column_objects(model, _indexed(training), rows)
+    events = (ir.without(site.value.axes, site.distribution.batch_axes) for site in model.of_kind("observed"))
+    joint = {axis.name for event in events for axis in event}
+    return Training(dataset, needs, survey.objects, remembered, columns, joint, carried_data(model), optional)

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from quivers.data import Label
 from quivers.data.axes import object_of
 from quivers.data.dates import spell
 from quivers.errors import DataError
 from quivers.inference.prediction import Prediction
-from quivers.inference.summary import QUANTILES
+from quivers.inference.summary import figures_of
 from quivers.model.arrows import input_keys
 
 Columns = dict[str, np.ndarray]
@@ -21,31 +21,28 @@ def draws_table(prediction: Prediction, names: Sequence[str]) -> Columns:
     """One draw can be read back as data. Several follow one another, numbered in the column `draw`."""
     axes, count = _shared_axes(prediction, names), prediction.count
     columns = _predictors(prediction, names, axes)
-    rows = int(np.prod(_shape(prediction, axes)))
+    rows = _rows(prediction, names)
     if count > 1:
         numbers = {_unused("draw", [*columns, *names]): np.repeat(np.arange(count), rows)}
         columns = numbers | {key: np.tile(column, count) for key, column in columns.items()}
     for name in names:
-        columns[name] = _as_written(prediction, name, _spread(prediction, name, axes).ravel())
+        draws = prediction.positions(name).reshape(count, -1).numpy(force=True)
+        columns[name] = _as_written(prediction, name, np.broadcast_to(draws, (count, rows)).ravel())
     return columns
 
 
 def summary_table(prediction: Prediction, names: Sequence[str]) -> Columns:
     """Each name's mean, deviation and quantiles. For labels, the probability of each."""
-    axes = _shared_axes(prediction, names)
-    columns = _predictors(prediction, names, axes)
+    columns, rows = _predictors(prediction, names, _shared_axes(prediction, names)), _rows(prediction, names)
     for name in names:
-        draws = _spread(prediction, name, axes)
-        if labels := _labels_of(prediction, name):
+        if labels := prediction.categories(name):
+            draws = prediction.positions(name).reshape(prediction.count, -1).numpy(force=True)
             figures = {str(label): (draws == at).mean(0) for at, label in enumerate(labels)}
         else:
-            quantiles = np.quantile(np.sort(draws.T), list(QUANTILES.values()), axis=1, overwrite_input=True)
-            figures = {
-                "mean": draws.mean(0),
-                "sd": draws.std(0, ddof=len(draws) > 1),
-                **dict(zip(QUANTILES, quantiles, strict=True)),
-            }
-        columns |= {_unused(f"{name}_{figure}", list(columns)): values for figure, values in figures.items()}
+            draws = prediction.columns([name])
+            figures = figures_of(draws, np.full(draws.shape[2], prediction.period(name)))
+        for figure, values in figures.items():
+            columns[_unused(f"{name}_{figure}", list(columns))] = np.broadcast_to(values, rows)
     return columns
 
 
@@ -60,28 +57,20 @@ def _shared_axes(prediction: Prediction, names: Sequence[str]) -> tuple[str, ...
     return prediction.axes(widest)
 
 
-def _shape(prediction: Prediction, axes: Sequence[str]) -> list[int]:
-    dataset = prediction.binding.dataset
-    sizes = {axis.name: axis.size for array in prediction.binding.model.named.values() for axis in array.axes}
-    return [sizes[name] - dataset.offsets.get(name, 0) for name in map(object_of, axes)]
-
-
-def _spread(prediction: Prediction, name: str, axes: Sequence[str]) -> np.ndarray:
-    """Of shape (draws, rows)."""
-    values = prediction[name].reshape(prediction.count, -1).numpy(force=True)
-    return np.broadcast_to(values, (prediction.count, int(np.prod(_shape(prediction, axes)))))
+def _rows(prediction: Prediction, names: Sequence[str]) -> int:
+    return max(math.prod(map(len, prediction.labels(name))) for name in names)
 
 
 def _predictors(prediction: Prediction, names: Sequence[str], axes: tuple[str, ...]) -> Columns:
-    dataset, shape = prediction.binding.dataset, _shape(prediction, axes)
     widest = next(name for name in names if prediction.axes(name) == axes)
+    dataset, shape = prediction.binding.dataset, list(map(len, prediction.labels(widest)))
     arrow = prediction.binding.morphism.arrow
     inputs = dict(zip(input_keys(arrow), arrow.inputs, strict=True))
     columns: Columns = {}
     for key, values in dataset.values.items():
         need = prediction.binding.morphism.survey.needs[key]
         if axes and not need.observed and dataset.axes[key][: len(axes)] == axes and key not in prediction.left_out:
-            own = values[tuple(slice(-size, None) for size in shape)]
+            own = prediction.shown(values, list(map(object_of, dataset.axes[key])))
             if need.columns and own.ndim == len(axes) + 1:
                 listed = dataset.coordinates.get(object_of(dataset.axes[key][-1]), ())
                 order = listed if set(listed) == set(need.columns) else need.columns
@@ -95,17 +84,20 @@ def _predictors(prediction: Prediction, names: Sequence[str], axes: tuple[str, .
     for axis, labels, at in zip(axes, prediction.labels(widest), np.indices(shape), strict=True):
         if len(axes) > 1 or not columns or not isinstance(labels, range):
             places[_unused(axis, [*columns, *names])] = np.array(labels)[at.ravel()]
-    return places | columns
+    return places | _identities(prediction, axes, [*places, *columns, *names]) | columns
 
 
-def _labels_of(prediction: Prediction, key: str) -> Sequence[Label]:
-    """What the positions in a column stand for, if anything."""
-    dataset, need = prediction.binding.dataset, prediction.binding.morphism.survey.needs.get(key)
-    return dataset.groups.get(key) or (dataset.coordinates.get(need.indexes or "", ()) if need else ())
+def _identities(prediction: Prediction, axes: tuple[str, ...], taken: Sequence[str]) -> Columns:
+    """The column that told the new rows apart, such as their dates, even if the program does not read it."""
+    dataset = prediction.binding.dataset
+    name = dataset.identified_by.get(axes[0]) if len(axes) == 1 else None
+    if not name or name.casefold() in map(str.casefold, taken):
+        return {}
+    return {name: prediction.shown(np.array(dataset.identities[axes[0]]), axes)}
 
 
 def _as_written(prediction: Prediction, key: str, values: np.ndarray) -> np.ndarray:
-    if labels := _labels_of(prediction, key):
+    if labels := prediction.binding.dataset.labels_of(key):
         return np.array(labels)[values.astype(int)]
     if key in prediction.binding.dataset.dated:
         return np.array(spell(np.round(values * 86_400_000).astype("datetime64[ms]")))

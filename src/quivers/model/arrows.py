@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from quivers import ir
+from quivers.data import Object
 from quivers.errors import CheckError, Span, raise_all
 from quivers.model.builder import Builder
 from quivers.model.exogenous import exogenous
@@ -91,7 +92,7 @@ class Identity(Arrow):
 
     def declare(self, builder: Builder) -> None:
         for name, size in self.domain.sizes:
-            builder.declare(name, size)
+            builder.declare(Object(name, size))
 
     def build(self, builder: Builder, prefix: str, inputs: Sequence[Value]) -> tuple[Value, ...]:
         return tuple(inputs)
@@ -178,4 +179,5 @@ def build_model(arrow: Arrow, builder: Builder) -> None:
         builder.model.returned = tuple(value.array for value in arrow.call(builder, "", inputs, None))
     if builder.surveying:
         expect_axes(builder)
+        builder.note_unread_lines()
     raise_all(builder.errors)

@@ -12,7 +12,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from quivers.data import Need, Object
+from quivers.data import Label, Need, Object
+from quivers.data.needs import Mention, Order, Reliance
 from quivers.errors import CheckError, DataError, QuiversError, Span
 from quivers.ir import Axes, Axis, Node
 from quivers.model.limits import MAX_ERRORS, TooLong
@@ -29,6 +30,17 @@ class AlreadyReported(Exception):
 
 
 @dataclass(frozen=True)
+class Labelling:
+    """What a column's positions stand for: elements of `target`, or else so many levels of its own."""
+
+    target: str | None
+    count: int
+    # Positions that have no labels are neither.
+    are_numbers: bool
+    are_text: bool
+
+
+@dataclass(frozen=True)
 class Shapes:
     """All that the IR depends on in a set of data, so that equal shapes share a model and its compiled code."""
 
@@ -36,12 +48,14 @@ class Shapes:
     axes: tuple[tuple[str, tuple[str, ...]], ...]
     # By observed key: how many values are missing, or None if it is not given.
     gaps: tuple[tuple[str, int | None], ...]
-    # By object with coordinates: whether they are text.
-    labels: tuple[tuple[str, bool], ...]
+    # By key, for a column of labels.
+    labels: tuple[tuple[str, Labelling], ...]
     simulating: bool
     held: tuple[Held, ...] = ()
     # The keys with values so large that densities need their slower forms.
     huge: frozenset[str] = frozenset()
+    # The number that each text stands for, in the object or the column that the program looks it up in.
+    texts: tuple[tuple[tuple[str, str], float], ...] = ()
 
 
 @dataclass
@@ -63,6 +77,8 @@ class Builder:
         self.data_axes = dict(shapes.axes if shapes else ())
         self.gaps = dict(shapes.gaps if shapes else ())
         self.labels = dict(shapes.labels if shapes else ())
+        self.texts = dict(shapes.texts if shapes else ())
+        self.data_lines: dict[str, Need] = {}
         self.huge = shapes.huge if shapes else frozenset()
         self._held = {each.number: each for each in (shapes.held if shapes else ())}
         # Each use of an exogenous name, with the axes of its statement and whether that statement declared them.
@@ -88,20 +104,41 @@ class Builder:
         except AlreadyReported:
             pass
 
-    def declare(self, name: str, size: int | None, span: Span | None = None) -> None:
+    def declare(self, new: Object) -> None:
         """Objects of one name are one object, even across files."""
+        name = new.name
         self._order.setdefault(name, len(self._order))
         if self.surveying:
-            known = self.survey.objects.setdefault(name, Object(name, size, span))
-            if size is not None and known.size not in (None, size):
-                raise CheckError(f"`{name}` has {size} elements here and {known.size} elsewhere.", span)
-            known.size = known.size or size
+            known = self.survey.objects.setdefault(name, replace(new))
+            if new.size is not None and known.size not in (None, new.size):
+                raise CheckError(f"`{name}` has {new.size} elements here and {known.size} elsewhere.", new.span)
+            known.size, known.step = known.size or new.size, known.step or new.step
+            known.labels = known.labels or new.labels
+            if new.labels not in ((), known.labels) or new.step not in (None, known.step):
+                raise CheckError(f"`{name}` has other elements, or another step, elsewhere.", new.span)
+
+    def rely_on(self, name: str, reliance: Reliance, use: str, span: Span | None) -> None:
+        """Note a use of the order of an object's elements."""
+        known = self.survey.objects.get(name)
+        if self.surveying and known and (known.order is None or known.order.reliance < reliance):
+            known.order = Order(reliance, use, span)
+
+    def mention(self, name: str, element: Label, span: Span) -> None:
+        """Note an element that the program singles out, for the data to bear out."""
+        if self.surveying and (known := self.survey.objects.get(name)):
+            known.mentions += (Mention(element, span),)
+
+    def note_unread_lines(self) -> None:
+        for name, line in self.data_lines.items():
+            is_plain = name not in self.survey.needs and not line.columns and len(line.axes or ()) == 1
+            if is_plain and line.axes and (known := self.survey.objects.get(line.axes[0])):
+                known.unread += (line,)
 
     def axis(self, spelling: str) -> Axis:
         name = spelling.rstrip("'")
         if name.startswith(("FinSet ", "Real ")):  # A type with no name of its own spells its size.
             self.sizes[name] = int(name.split()[1])
-            self.declare(name, self.sizes[name])
+            self.declare(Object(name, self.sizes[name]))
             if self.surveying:
                 self.survey.objects[name].must_be_whole = "has a fixed size"
         order, known = self._order.setdefault(name, len(self._order)), self.survey.objects.get(name)

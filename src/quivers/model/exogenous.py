@@ -15,9 +15,9 @@ from quivers.model.builder import Builder
 from quivers.model.values import Column, Use, Value
 
 
-def labels_key(name: str) -> str:
-    """The data node that holds an object's coordinates, where they are numbers."""
-    return f"labels of {name}"
+def labels_key(key: str) -> str:
+    """The data node that holds the labels that a column's positions stand for, where they are numbers."""
+    return f"labels of {key}"
 
 
 def exogenous(builder: Builder, key: str, span: Span | None) -> Value:
@@ -67,12 +67,10 @@ def _gap_positions(values: Tensor, dimension: Tensor) -> Tensor:
 
 def _column(builder: Builder, key: str, positions: Node, axes: Axes) -> Value:
     """An index column holds positions. Used as a number, it gives back the labels that the user wrote."""
-    need = builder.survey.needs[key]
-    target = need.indexes
-    is_text = bool(target and builder.labels.get(target))
-    node = positions
-    if target and target in builder.labels and not is_text:
-        axis = builder.axis(target)
+    need, labelling, node = builder.survey.needs[key], builder.labels.get(key), positions
+    if labelling and labelling.are_numbers:
+        axis = builder.axis(labelling.target) if labelling.target else Axis(-1, f"{key}.levels", 0, labelling.count)
         known = where(equal(positions, positions), positions, 0.0)
-        node = ir.gather(ir.data(labels_key(target), [axis]), {axis: known})
-    return Value(node, axes, column=Column(key, positions, is_text, is_number=need.observed and not target))
+        node = ir.gather(ir.data(labels_key(key), [axis]), {axis: known})
+    is_text, target = bool(labelling and labelling.are_text), labelling.target if labelling else need.indexes
+    return Value(node, axes, column=Column(key, positions, target, is_text, is_number=need.observed and not target))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection, Sequence
+
 from quivers import ir
 from quivers.ir import Array, Node
 from quivers.ir.functions import equal, where
@@ -11,9 +13,11 @@ from quivers.model.marginal import Marginal
 from quivers.model.sites import Factor, Model, Site
 
 
-def pointwise(model: Model) -> dict[str, Array]:
+def pointwise(
+    model: Model, sites: Sequence[Site] | None = None, over: Collection[str] | None = None
+) -> dict[str, Array]:
     """By observed name. An index that belongs to one value alone is summed out, and any other is conditioned on."""
-    return {site.name: _terms(model, site) for site in model.of_kind("observed")}
+    return {site.name: _terms(model, site) for site in sites or model.of_kind("observed")}
 
 
 def scored(site: Site) -> Array:

@@ -19,11 +19,40 @@ def row_objects(model: Model, indexed: Collection[str]) -> list[str]:
     return list(dict.fromkeys(found))
 
 
-def is_sequence(model: Model, name: str) -> bool:
-    """Whether an element of this object goes on from those before it."""
-    sums = (node for node in graph.walk(roots_of(model)) if node.op == "cumsum")
-    axes = [*(steps.axis for steps, _ in model.lags.values()), *(axis for node in sums for axis in crossed_axes(node))]
-    return any(axis.name == name for axis in axes)
+def column_objects(model: Model, indexed: Collection[str], rows: Collection[str]) -> set[str]:
+    """The other objects along which an `observe` has separate values."""
+    found = {axis.name for site in model.of_kind("observed") for axis in site.distribution.batch_axes}
+    return found - {*indexed, *rows}
+
+
+def carried_data(model: Model) -> set[tuple[str, str]]:
+    """Each key and object such that the key's value at one element can reach another element."""
+    sites = {site.name: site for site in model.sites}
+    held = {each.value.node for each in model.reductions if not each.value.node.free and not each.value.axes}
+    reads: dict[str, list[Node]] = {}
+    for node in graph.walk(roots_of(model), lambda node: node not in held):
+        for axis in crossed_axes(node) if node not in held else ():
+            # An index column reads only the elements that it names.
+            if node.op != "gather" or indices_of(node)[axis].op != "data":
+                reads.setdefault(axis.name, []).extend(node.args)
+    for site in model.sites:
+        for axis in site.value.axes[len(site.distribution.batch_axes) :]:
+            reads.setdefault(axis.name, []).extend(site.distribution.inputs)
+    carried = set()
+    for name, roots in reads.items():
+        behind = ancestors(model, frozenset().union(*(root.free for root in roots)))
+        nodes = graph.walk([*roots, *(node for each in behind for node in sites[each].distribution.inputs)])
+        carried |= {(node.attr, name) for node in nodes if node.op == "data"}
+    return carried
+
+
+def ancestors(model: Model, names: Collection[str], stop: Collection[str] = ()) -> set[str]:
+    """The sites of these names, and all that they are drawn from, except by way of those in `stop`."""
+    sites = {site.name: site for site in model.sites}
+    found = [name for name in names if name in sites]
+    for name in found:
+        found += [each for each in sites[name].reads if each in sites and each not in found and name not in stop]
+    return set(found)
 
 
 def roots_of(model: Model) -> list[Node]:
@@ -32,13 +61,16 @@ def roots_of(model: Model) -> list[Node]:
     return [*inputs, *(array.node for array in model.lets.values())]
 
 
-def rows_remembered(model: Model, name: str, size: int) -> int:
+def rows_remembered(model: Model, name: str, size: int, is_scored: bool) -> int:
     """How many of the last training rows a new row can depend on, other than through a summary of them all.
 
     It is all of them if a row depends on its position, or on more than a fixed number of steps back.
     """
     if any(axis.name == name for site in model.sites for axis in site.value.axes[len(site.distribution.batch_axes) :]):
         return size
+    chains = (site for site in model.of_kind("index") if site.step_axis and site.name in site.reads)
+    if is_scored and any(site.step_axis and site.step_axis.name == name for site in chains):
+        return size  # A chain is filtered from its start.
     lags = {
         index: lag for index, (steps, lag) in model.lags.items() if steps.axis.name == name and steps.groups is None
     }

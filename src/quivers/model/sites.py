@@ -9,6 +9,7 @@ from typing import Literal
 from torch import Tensor
 from torch.nn import Parameter
 
+from quivers.data import Label
 from quivers.distributions import Distribution
 from quivers.errors import Span
 from quivers.ir import Array, Axis, Node
@@ -36,6 +37,8 @@ class Site:
     censored: bool = False
     # For an `observe`: the log density of each value.
     terms: Node | None = None
+    # For an `observe` of categories whose labels are numbers: those, in place of their positions.
+    as_labelled: Node | None = None
 
     @property
     def is_scored_in_full(self) -> bool:
@@ -76,6 +79,8 @@ class Param:
     initial: Node
     declared: Parameter
     span: Span
+    # By object: the labels that it was first given. Every morphism that has the param shares this dict.
+    labels: dict[str, tuple[Label, ...]]
     # Finds it in a morphism, where it may have been replaced since it was declared.
     look_up: Callable[[Param], Tensor] | None = None
 
@@ -96,6 +101,8 @@ class Model:
     reductions: list[Reduction] = field(default_factory=list)
     # What each index node that `prev` made stands for.
     lags: dict[Node, tuple[Steps, int]] = field(default_factory=dict)
+    # By statement: the axis that its `prev` and `then` step along.
+    stepping: dict[str, Axis] = field(default_factory=dict)
 
     def of_kind(self, *kinds: str) -> list[Site]:
         return [site for site in self.sites if site.kind in kinds]
@@ -103,7 +110,8 @@ class Model:
     @property
     def named(self) -> dict[str, Array]:
         """Every site, `let`, `score` and `param`."""
-        return {site.name: site.value for site in self.sites} | self.lets
+        sites = {s.name: s.value if s.as_labelled is None else Array(s.as_labelled, s.value.axes) for s in self.sites}
+        return sites | self.lets
 
     @property
     def latents(self) -> list[Site]:

@@ -40,6 +40,8 @@ class Column:
 
     key: str
     positions: Node
+    # The object that they are positions in. Before data arrive, a later statement may yet say.
+    target: str | None = None
     is_text: bool = False
     # Observed counts or flags are positions already, and never labels.
     is_number: bool = False
@@ -58,6 +60,8 @@ class Value:
     # The object whose positions it holds.
     ranges: str | None = None
     column: Column | None = None
+    # A label in quotes, which has a number only beside a column or an object.
+    text: str | None = None
     # The keys that it reads ahead of their `observe`, other than through `prev` or a summary.
     early: frozenset[str] = frozenset()
 

@@ -15,14 +15,13 @@ from quivers import ir
 from quivers.backends.native import BoundFunction, NativeFunction
 from quivers.backends.torch_lowering import to_sorted
 from quivers.data import Dataset, locate
-from quivers.distributions.special import HUGE
 from quivers.errors import DataError, raise_all
 from quivers.ir import Array, Axes, Axis, graph
-from quivers.model.builder import Shapes, Survey
 from quivers.model.centring import Centring
 from quivers.model.density import Density
 from quivers.model.exogenous import labels_key
 from quivers.model.reductions import Held
+from quivers.model.shapes import numeric_labels, shapes_of
 from quivers.model.sites import Model, Requirement
 from quivers.morphism.hosting import HostEvaluator, Mode
 from quivers.morphism.instance import Instance
@@ -34,15 +33,6 @@ if TYPE_CHECKING:
 # Torch works on about this many elements at a time, and past the second figure compiling pays for itself.
 _CHUNK_ELEMENTS, _WORTH_COMPILING = 2**22, 3e7
 _ELEMENTS_PER_STEP = 20_000
-
-
-def _shapes(dataset: Dataset, survey: Survey, simulating: bool, held: tuple[Held, ...]) -> Shapes:
-    observed = (key for key, need in survey.needs.items() if need.observed)
-    gaps = ((key, int(np.isnan(dataset.values[key]).sum()) if key in dataset.values else None) for key in observed)
-    labels = ((name, any(isinstance(label, str) for label in found)) for name, found in dataset.coordinates.items())
-    sizes, axes = tuple(dataset.sizes.items()), tuple(dataset.axes.items())
-    huge = frozenset(key for key, values in dataset.values.items() if (values >= HUGE).any())
-    return Shapes(sizes, axes, tuple(gaps), tuple(labels), simulating, held, huge)
 
 
 class Binding:
@@ -61,13 +51,12 @@ class Binding:
     ) -> None:
         self._arguments = morphism, dataset, device, simulating, held
         self.morphism, self.dataset, self.device, self._needs = morphism, dataset, device, morphism.survey.needs
-        self.instance: Instance = morphism.instance(_shapes(dataset, morphism.survey, simulating, held))
+        self.instance: Instance = morphism.instance(shapes_of(dataset, morphism.survey, simulating, held))
         self._axes = self.instance.data_axes
         self._constants: dict[str, Tensor] = {}
         data = {key: self.laid_out(key, torch.from_numpy(values)) for key, values in dataset.values.items()}
-        for name, labels in dataset.coordinates.items():
-            if not any(isinstance(label, str) for label in labels):
-                data[labels_key(name)] = torch.tensor([labels], dtype=torch.float64, device=device)
+        for key, labels in numeric_labels(dataset, morphism.survey).items():
+            data[labels_key(key)] = torch.from_numpy(labels)[None].to(device)
         self.evaluator = HostEvaluator(data, device)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -12,7 +12,7 @@ from torch import Tensor
 from quivers import ir
 from quivers.backends.torch_lowering import to_sorted
 from quivers.data import Dataset
-from quivers.ir import Array
+from quivers.ir import Array, graph
 from quivers.model.reductions import Held
 from quivers.morphism.binding import Binding
 
@@ -30,15 +30,26 @@ class Holding:
 
 
 def held_reductions(training: Binding, rows: Collection[str], grown: Collection[str], in_full: bool) -> list[Held]:
-    """Those over the rows that read data alone, or with `in_full` all of them, and all those over `grown` objects."""
+    """Those over `grown` objects, and those over the rows that read data alone or that the rows themselves read.
+
+    Any other, such as a total of the predictions, is taken over the new rows, unless `in_full`.
+    """
     model = training.model
+    on_rows, apart = (
+        set(graph.walk([node for site in sites for node in site.distribution.inputs]))
+        for sites in (
+            [site for site in model.sites if any(axis.name in rows for axis in site.value.axes)],
+            [site for site in model.of_kind("observed") if site.value.axes],
+        )
+    )
     imputed = {site.name for site in model.of_kind("missing")}
     given = {site.name for site in model.sites} | {param.value.node.attr for param in model.params}
     held = []
     for number, reduction in enumerate(model.reductions):
         value = reduction.value
         kept, free = {axis.name for axis in value.axes}, {name for name in value.node.free if not name.endswith("()")}
-        is_wanted = reduction.over & {*grown} or (reduction.over & {*rows} and (in_full or value.node.free <= imputed))
+        is_summary = value.node in on_rows or (value.node not in apart and (in_full or value.node.free <= imputed))
+        is_wanted = reduction.over & {*grown} or (reduction.over & {*rows} and is_summary)
         if is_wanted and free <= given and kept.isdisjoint(rows) and all(axis.copy < 2 for axis in value.axes):
             held.append(Held(number, tuple(map(str, value.axes)), not value.node.free, not kept.isdisjoint(grown)))
     return held

@@ -23,4 +23,6 @@ def refuse_only_first_rows(binding: Binding) -> None:
     for site in binding.model.of_kind("observed"):
         if site.first_rows is not None and binding.evaluator.run([site.first_rows], {})[0].all():
             message = f"`prev` reaches before the start of `{site.step_axis}` in every row, so none is scored."
-            raise DataError(message, site.span, "Use a shorter lag. If that is the wrong axis, declare time last.")
+            raise DataError(
+                message, site.span, "Use a shorter lag. If that is the wrong axis, name the right one: `[along=Step]`."
+            )

@@ -6,6 +6,7 @@ import copy
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,8 +14,9 @@ from torch import Tensor
 
 from quivers import ir
 from quivers.backends.torch_lowering import Evaluator, to_sorted
-from quivers.data import Dataset, Snapshot, align
+from quivers.data import Dataset, Label, Snapshot, align
 from quivers.data.keys import keys_of
+from quivers.data.mentions import check_texts
 from quivers.errors import CheckError, DataError
 from quivers.ir import Array, graph
 from quivers.model.arrows import Arrow, Composition, Identity, Product, Space, build_model
@@ -29,6 +31,7 @@ from quivers.morphism.instance import Instance
 from quivers.morphism.simulation import simulate
 from quivers.morphism.transforms import CPU, uncompiled, untransformed, working_device
 
+Labels = Mapping[str, tuple[Label, ...]]
 _KEPT_SHAPES = 32
 # What a copy works out again.
 _DERIVED = ("survey", "outline", "_arrow", "_called", "_instances", "_latest")
@@ -197,18 +200,30 @@ class Morphism(torch.nn.Module):
         return dict(zip(arrays, full, strict=True))
 
     @uncompiled
-    def bind(self, x: Any, observations: Any, *, remember: bool = False, simulating: bool = False) -> Binding:
+    def bind(
+        self,
+        x: Any,
+        observations: Any,
+        *,
+        remember: bool = False,
+        simulating: bool = False,
+        guide_labels: Labels | None = None,
+    ) -> Binding:
         """The program on checked copies of one set of data, as inference needs it.
 
         It runs modules in evaluation mode. `remember` is for a training loop: modules keep their own mode, and the same
-        binding is given again until the data change, at the price of one more copy.
+        binding is given again until the data change, at the price of one more copy. `guide_labels` are those that a
+        guide was trained on.
         """
         inputs = Inputs(self.arrow, x, observations)
         if inputs.batches:
             key, batch = next(iter(inputs.batches.items()))
             message = f"`{key}` has shape {tuple(batch.shape)}, which is a batch for the domain `{self.domain}`."
             raise DataError(message, hint="SVI and NUTS fit one input at a time.")
-        binding = self._bind(inputs.data, {}, self._device(inputs.data), simulating, remember, fitting=not simulating)
+        device, labels = self._device(inputs.data), guide_labels or {}
+        binding = self._bind(inputs.data, {}, device, simulating, remember, not simulating, labels)
+        if not (remember or simulating):
+            check_texts(list(self.survey.needs.values()), binding.dataset, is_whole=True)
         self._size_params(binding)
         return binding if remember else binding.in_mode("evaluation")
 
@@ -221,6 +236,10 @@ class Morphism(torch.nn.Module):
         for param in binding.model.params:
             if self._attributes[param.value.node.attr] in self._parameters and not param.tensor.numel():
                 untransformed(functools.partial(_initialise, param, binding.evaluator))
+        for param in (param for param in self.outline.params if not param.labels):
+            param.labels.update(
+                binding.dataset.labels_on([axis.name for axis in param.value.axes], self.survey.needs.values())
+            )
 
     def _bind(
         self,
@@ -230,13 +249,17 @@ class Morphism(torch.nn.Module):
         simulating: bool = False,
         remember: bool = True,
         fitting: bool = False,
+        guide_labels: Labels | None = None,
     ) -> Binding:
         latest, conditions = self._latest, (simulating, sizes, device, self.has_plain_params)
         if latest and latest[0] == conditions and latest[1].matches(data):
-            return latest[2]
+            coordinates = latest[2].dataset.levels | latest[2].dataset.coordinates
+            known = (*(param.labels for param in self.outline.params), guide_labels or {})
+            if all(coordinates.get(name, own) == own for labels in known for name, own in labels.items()):
+                return latest[2]
         if fitting:
             refuse_sampled_data(self.outline, data)
-        dataset = self._aligned(data, simulating)
+        dataset = self._aligned(data, simulating, guide_labels)
         dataset.sizes = sizes | dataset.sizes
         with torch.inference_mode(False):  # It may be trained with later.
             binding = Binding(self, dataset, device, simulating).in_mode("training")
@@ -244,11 +267,22 @@ class Morphism(torch.nn.Module):
             if fitting:
                 refuse_only_first_rows(binding)
         if remember:
-            self._latest = conditions, Snapshot(list(self.survey.needs.values()), data), binding
+            self._latest = conditions, Snapshot(list(self.survey.needs.values()), data, dataset.consulted), binding
         return binding
 
-    def _aligned(self, data: Any, simulating: bool) -> Dataset:
-        return align(list(self.survey.needs.values()), self.survey.objects, data, simulating=simulating)
+    def _aligned(self, data: Any, simulating: bool, guide_labels: Labels | None = None) -> Dataset:
+        """An axis has one list of labels, so whatever was trained on them decides their order."""
+        objects, needs = dict(self.survey.objects), dict(self.survey.needs)
+        trained = {f"The param `{param.value.node.attr}`": param.labels for param in self.outline.params}
+        for owner, known in (trained | {"The guide": guide_labels or {}}).items():
+            for name, labels in known.items():
+                if name in needs:
+                    needs[name] = replace(needs[name], levels=labels)
+                elif not objects[name].labels:
+                    objects[name] = replace(objects[name], size=len(labels), labels=labels, labelled_by=owner)
+                elif objects[name].labels != labels:
+                    raise DataError(f"{owner} was trained on other labels of `{name}` than the rest of the program.")
+        return align(list(needs.values()), objects, data, simulating=simulating)
 
     def _bind_traced(self, data: Any, simulating: bool = False, latents: Any = None) -> Binding:
         sizes, device = self._sizes_from(latents), self._device(data, latents)
@@ -278,7 +312,7 @@ class Morphism(torch.nn.Module):
         """With modules in their own mode, and whole batches of inputs in place of their first members."""
         batches = {}
         for key, x in inputs.batches.items():
-            if self.survey.needs[key].groups or self.survey.needs[key].indexes:
+            if key in binding.dataset.levels or key in binding.dataset.indexes:
                 raise DataError(f"`{key}` is an index, so it cannot be a batch.", hint="Pass one input at a time.")
             batches[key] = binding.laid_out(key, flat_batch(x, batch, x.ndim - 1))
         binding = binding.with_constants(batches).in_mode("call")
@@ -286,14 +320,25 @@ class Morphism(torch.nn.Module):
             binding.check(binding.density.data_requirements, inputs.data)
         return binding
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        save_labels({param.value.node.attr: dict(param.labels) for param in self.outline.params}, destination, prefix)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, metadata: Any, *others: Any) -> None:
         size_from_state(self, state_dict, prefix)
-        super()._load_from_state_dict(state_dict, prefix, *others)
+        for param in self.outline.params:
+            param.labels.update(metadata.get("labels", {}).get(param.value.node.attr, {}))
+        super()._load_from_state_dict(state_dict, prefix, metadata, *others)
 
 
 def identity(space: Space) -> Morphism:
     """The morphism that returns its input, on a `domain` or a `codomain`."""
     return Morphism(Identity(space))
+
+
+def save_labels(labels: Any, state_dict: dict[str, Any], prefix: str) -> None:
+    """Beside the module's version, so that the keys of the `state_dict` stay those of its tensors."""
+    getattr(state_dict, "_metadata", {}).setdefault(prefix[:-1], {})["labels"] = labels
 
 
 def size_from_state(module: torch.nn.Module, state_dict: Mapping[str, Any], prefix: str) -> None:

@@ -84,7 +84,7 @@ def _with_tensors(value: Any, tensors: Iterator[Tensor]) -> Any:
 
 def _read_as_numbers(needs: Sequence[Need], data: Any) -> list[bool]:
     """For each tensor in the data, whether the program reads it as real numbers and never as labels."""
-    labels = names_read([need for need in needs if need.indexes or need.groups])
+    labels = names_read([need for need in needs if need.indexes or need.groups or need.categories or need.mentions])
     keys = {key for name, key in match_keys(names_read(needs), keys_of(data)).items() if name not in labels}
     return [key in keys and x.is_floating_point() for key, value in data.items() for x in tensors_in(value)]
 

@@ -36,7 +36,7 @@ class Replications:
     def simulate(morphism: Morphism, x: Any, data: Any, count: int, seed: int) -> Replications:
         prior = Predictive(morphism, num_samples=count, seed=seed)(x, data)
         binding, design = prior.binding, prior.binding.dataset
-        values = {site.name: prior[site.name][0].numpy(force=True) for site in binding.model.sites}
+        values = {site.name: prior.positions(site.name)[0].numpy(force=True) for site in binding.model.sites}
         observed = {name: values.pop(name) for name in prior.observed}
         if not values:
             raise InferenceError("The program has no latents, so there is nothing to calibrate.")

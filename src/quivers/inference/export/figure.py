@@ -79,7 +79,8 @@ def _posterior_panels(result: Result, name: str) -> list[Panel]:
 
 
 def _check_panels(result: Result) -> list[Panel]:
-    values, scored = result.binding.dataset.values, result.scored()
+    scored = result.scored()
+    values = {name: result.observed(name) for name in scored}
     sites = result.binding.model.of_kind("observed")
     size = sum(values[site.name].size for site in sites)
     shown = [site for site in sites if scored[site.name].any()][:_MOST_CHECKS]

@@ -71,7 +71,7 @@ class Layout:
         self, include: Sequence[str] | str, log_likelihood: bool | None, posterior_predictive: bool
     ) -> dict[str, Group]:
         result = self.result
-        observed = {name: self.dataset.values[name] for name in self._scored}
+        observed = {name: result.observed(name) for name in self._scored}
         groups = {
             "posterior": self._posterior([include] if isinstance(include, str) else include),
             "sample_stats": self._statistics(),

@@ -21,7 +21,7 @@ from quivers.inference.export import netcdf
 from quivers.inference.export.groups import Group, Layout, Variable, attributes
 from quivers.inference.export.recipe import describe, rebuild
 from quivers.inference.result import Result, Run
-from quivers.morphism import Binding
+from quivers.morphism import Binding, Morphism
 
 _OWN_GROUP, _ARRAY = "quivers", "$array"
 
@@ -93,9 +93,10 @@ def _decoded(value: Any, read: Callable[[str], np.ndarray]) -> Any:
 
 
 def _result(record: Mapping[str, Any], functions: Functions) -> Result:
-    dataset = Dataset(**record["dataset"])
-    dataset.dated = list(dataset.dated)
-    binding = Binding(rebuild(record["model"], functions), dataset, torch.device("cpu"))
+    morphism, fields = rebuild(record["model"], functions), record["dataset"]
+    dataset = Dataset(**(_from_format_1(fields, morphism) if "groups" in fields else fields))
+    dataset.dated, dataset.irregular = list(dataset.dated), list(dataset.irregular)
+    binding = Binding(morphism, dataset, torch.device("cpu"))
     _check_data(binding)
     chains, draws = record["shape"]
 
@@ -108,7 +109,21 @@ def _result(record: Mapping[str, Any], functions: Functions) -> Result:
         name = param.value.node.attr
         params[name] = tensor(record["params"][name], 1, param.value.axes)
         param.tensor.data = params[name][0].clone()
+        param.labels.update(dataset.labels_on([axis.name for axis in param.value.axes], morphism.survey.needs.values()))
     return Result(Draws(binding, (chains, draws), latents, params, record["seed"]), Run(**record["run"]))
+
+
+def _from_format_1(fields: Mapping[str, Any], morphism: Morphism) -> dict[str, Any]:
+    """It keeps its labels in the order that it was fitted in. Only text identified its rows."""
+    indexes = {key: need.indexes for key, need in morphism.survey.needs.items() if need.indexes}
+    coordinates = fields["coordinates"]
+    rows = [name for name, labels in coordinates.items() if isinstance(labels[0], str) and name not in indexes.values()]
+    return {name: fields[name] for name in ("values", "axes", "sizes", "coordinates", "dated")} | {
+        "indexes": indexes,
+        "levels": fields["groups"],
+        "identities": {name: coordinates[name] for name in rows},
+        "identified_by": dict.fromkeys(rows, ""),
+    }
 
 
 def _check_data(binding: Binding) -> None:
@@ -118,6 +133,6 @@ def _check_data(binding: Binding) -> None:
         values, need = dataset.values[key], binding.morphism.survey.needs[key]
         if values.shape != ir.shape(axes):
             raise ValueError(f"`{key}` has the wrong shape")
-        count = dataset.sizes.get(need.indexes) if need.indexes else len(dataset.groups.get(key, ())) or None
+        count = dataset.sizes.get(dataset.indexes.get(key, "")) or len(dataset.levels.get(key, ())) or None
         if count is not None and not (((values >= 0) & (values < count)) | (np.isnan(values) & need.observed)).all():
             raise ValueError(f"the index `{key}` is out of range")

@@ -1,0 +1,291 @@
+"""The elements of one object: how many there are, what they are called, and where each value of the data goes."""
+
+from __future__ import annotations
+
+import re
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from quivers.data.column import Column, Labels, show, show_some
+from quivers.data.factors import Factor, any_label, as_label, numbered, only_reading, spell_dates
+from quivers.data.joins import join, onto_labels, spelt
+from quivers.data.needs import EACH_LABEL, Label, Need, Object, Reliance
+from quivers.data.sequences import Timeline, reliance_of, without_order
+from quivers.data.sizes import Extent, measure
+from quivers.data.values import categories_of, holds_dates, look_up, sorted_union, to_positions
+from quivers.errors import DataError
+
+_TIME_NAME = re.compile(r"ds|date|day|time|datetime|timestamp|week|month|quarter|period", re.IGNORECASE)
+
+
+@dataclass(eq=False)
+class Part:
+    """One key of the data, read for one need."""
+
+    need: Need
+    column: Column
+    extents: list[Extent]
+    # Whether its rows are still those of its table.
+    is_in_place: bool = True
+    numbers: np.ndarray | None = None
+
+
+@dataclass(frozen=True)
+class _Identity:
+    """What tells rows apart: their labels, or the column `name`."""
+
+    labels: list[Any]
+    ranking: tuple[Any, ...] = ()
+    name: str = ""
+    # A column of dates that is not named after the object may or may not be its time.
+    is_certain: bool = True
+
+
+@dataclass
+class Elements:
+    """`parts` lie on the object, and `pointers` index into it."""
+
+    target: Object
+    extents: list[Extent]
+    parts: list[Part]
+    pointers: list[Part]
+    # Whether the data are to join others, which settle the order and the categories.
+    is_part: bool
+    size: int | None = None
+    labels: list[Any] | None = None
+    identity: _Identity | None = None
+    is_irregular: bool = False
+    # Where they were rearranged: the former position of each, or −1 for one that fills a gap.
+    origins: np.ndarray | None = None
+    _factors: dict[Part, Factor] = field(default_factory=dict)
+
+    def settle(self) -> None:
+        """Set the order of each extent, and the positions that each pointer holds."""
+        target = self.target
+        if target.labels:
+            self.size, self.labels = len(target.labels), list(target.labels)
+            self.identity = _Identity(self.labels)
+            for extent in self.extents:
+                onto_labels(target, extent, bool(self.pointers))
+        else:
+            found = self._found()
+            self.labels = None if found is None else spelt(found)
+            if found is not None and (self.pointers or found.source in ("names", "sorted", "program")):
+                self.identity = _Identity(self.labels or [], found.ranking)
+                if not self.is_part and found.source != "program":
+                    self._arrange_labels(found)
+            elif self.extents and not self.pointers:
+                self.identity = self._identity(found)
+                if not self.is_part and self.identity and reliance_of(target) >= Reliance.ORDER:
+                    self._arrange_rows(self.identity, found)
+        for pointer in self.pointers:
+            pointer.numbers = self._positions(pointer)
+
+    @property
+    def coordinates(self) -> tuple[Label, ...] | None:
+        """An index that repeats can pair rows but cannot name them."""
+        labels = tuple(map(as_label, self.labels or ()))
+        return labels if labels and len(set(labels) - {None}) == len(labels) else None  # type: ignore[return-value]
+
+    @property
+    def identities(self) -> tuple[Label, ...]:
+        return tuple(map(any_label, self.identity.labels)) if self.identity else ()
+
+    def _factor(self, part: Part) -> Factor:
+        if part not in self._factors:
+            self._factors[part] = Factor.of(part.column, part.need)
+        return self._factors[part]
+
+    def _found(self) -> Labels | None:
+        """The size, and the labels that the data give."""
+        target, pointers, self.size = self.target, self.pointers, self.target.size
+        if self.extents:
+            self.size = measure(target, self.extents, pointers[0].need.name if pointers else None)
+            if found := join(target.name, self.extents, bool(pointers)):
+                return found
+        outcomes = [pointer for pointer in pointers if pointer.need.observed and not self.is_part]
+        if self.size is not None and not outcomes:
+            # As for a tree, whose rows point at each other.
+            own = self._named_column() if pointers and all(each in self.parts for each in pointers) else None
+            return Labels(np.array(own.labels, object), "column", own.ranking) if own else None
+        if not pointers:
+            return None
+        factors = [self._factor(pointer) for pointer in pointers]
+        if self.size is None:
+            labels, ranking = sorted_union(target.name, factors, every_category=bool(outcomes))
+            self.size = len(labels) or None
+        else:
+            labels, ranking = categories_of(factors, self.size, f"`{target.name}`", must_rank=bool(self.extents))
+        return Labels(np.array(labels, object), "sorted", ranking) if labels else None
+
+    def _positions(self, pointer: Part) -> np.ndarray:
+        target, column = self.target, pointer.column
+        # Simulation gives positions where the labels are text.
+        are_positions = bool(target.labels) and isinstance(target.labels[0], str) and column.values.dtype.kind in "iuf"
+        if self.size is None:
+            return np.full(column.values.shape, np.nan)
+        if self.labels is not None and not (are_positions and (pointer.need.observed or not target.labelled_by)):
+            return look_up(self._factor(pointer), target, self.labels)
+        return to_positions(column, pointer.need, self.size, self.extents[0].column.name if self.extents else None)
+
+    def _identity(self, found: Labels | None) -> _Identity | None:
+        """The first that tells the rows apart. New rows may repeat what identified the training rows."""
+        series, wanted = self._series(), self.target.identified_by
+        candidates = self._candidates(found)
+        if wanted is not None:
+            candidates = iter(sorted(candidates, key=lambda each: each.name.casefold() != wanted.casefold()))
+        for each in candidates:
+            rows = set(each.labels if series is None else zip(series.tolist(), each.labels, strict=True))
+            if None not in each.labels and (len(rows) == self.size or each.name.casefold() == str(wanted).casefold()):
+                return each
+        return None
+
+    def _candidates(self, found: Labels | None) -> Iterator[_Identity]:
+        if found is not None and found.source != "numbers" and not isinstance(found.values[0], tuple):
+            yield _Identity(self.labels or [], found.ranking)
+        if named := self._named_column():
+            yield named
+        if reliance_of(self.target) >= Reliance.ORDER:
+            dated = [each for each in self._beside() if _are_dates(each)]
+            read = [each for each in dated if any(part.column.name == each.name for part in self.parts)]
+            timely = [each for each in dated if _TIME_NAME.fullmatch(each.name.strip())]
+            if chosen := next((each for each in (dated, timely, read) if len(each) == 1), None):
+                yield replace(_of_column(chosen[0]), is_certain=False)
+
+    def _named_column(self) -> _Identity | None:
+        """A column named after the object labels it, unless it holds measurements."""
+        column = next(self._beside(self.target.name), None)
+        # One letter is more often a count or a predictor, as `n` beside `N`.
+        is_vague = len(self.target.name) == 1 and self.target.name not in "Tt"
+        measured = [part.column.name.casefold() for part in self.parts if part.need.observed or is_vague]
+        if column is None or column.name.casefold() in measured:
+            return None
+        if column.values.dtype.kind == "f" and (column.values % 1 > 0).any():
+            signs = np.sign(np.diff(column.values))
+            if reliance_of(self.target) < Reliance.ORDER or (signs != signs[:1]).any():
+                return None
+        return _of_column(column)
+
+    def _beside(self, name: str | None = None) -> Iterator[Column]:
+        """The columns of the table that the rows come from, or the one of that name."""
+        for part in sorted(self.parts, key=lambda part: not part.need.observed):
+            rows, table = part.extents[0], part.column.table
+            if table and part.is_in_place and rows in self.extents and rows.order is None:
+                columns = map(table.column, table.names()) if name is None else [table.find(name)]
+                for column in columns:
+                    if column is not None and column.values.ndim == 1 and table.share_rows(column, part.column):
+                        yield column
+                return
+
+    def _series(self) -> np.ndarray | None:
+        for part in self.parts:
+            if part.need.name == self.target.panel and len(part.extents) == 1:
+                codes, order = self._factor(part).codes, part.extents[0].order
+                return codes if order is None else codes[order]
+        return None
+
+    def _arrange_labels(self, found: Labels) -> None:
+        """Elements that are found by label may be put in any order."""
+        target, labels = self.target, self.labels or []
+        if reliance_of(target) < (Reliance.ARRANGEMENT if found.source == "sorted" else Reliance.ORDER):
+            return
+        if timeline := Timeline.of(target, labels, found.ranking):
+            self._arrange(timeline, "its labels")
+        elif len(labels) > 1:
+            raise without_order(target, labels)
+
+    def _arrange_rows(self, identity: _Identity, found: Labels | None) -> None:
+        """Rows have an order of their own, which only dates that are surely their time may overrule."""
+        target, source = self.target, f"`{identity.name}`" if identity.name else "the index"
+        timeline = Timeline.of(target, identity.labels, identity.ranking, self._series())
+        if timeline is None:
+            if not identity.name and len(identity.labels) > 1:
+                raise without_order(target, identity.labels, are_rows=True)
+            return
+        is_certain = identity.is_certain or target.step is not None
+        if not timeline.is_sorted() and not (is_certain and timeline.scale.units):
+            if not (is_certain or timeline.is_sorted(backwards=True) or _TIME_NAME.fullmatch(identity.name.strip())):
+                self.identity = None
+                return
+            use, span = (target.order.use, target.order.span) if target.order else ("`step`", target.span)
+            message = f"{use} follows the rows of `{target.name}`, which are not in the order of {source}"
+            hint = f"Sort them by it. If their own order is meant, drop {source}."
+            raise DataError(f"{message}: {show_some(identity.labels)}.", span, hint)
+        self._arrange(timeline, source, is_certain)
+        if self.origins is not None and self.identity and identity.name:
+            # Results must say where the rows went.
+            numbers = np.array(self.labels or range(len(identity.labels)), object)[self.origins].tolist()
+            is_named = len(set(self.identity.labels)) == self.size or self.origins.min() < 0
+            self.labels = self.identity.labels if is_named else numbers
+
+    def _arrange(self, timeline: Timeline, source: str, is_certain: bool = True) -> None:
+        target, origins = self.target, timeline.by_time()
+        labels = [timeline.labels[at] for at in origins]
+        if reliance_of(target) == Reliance.SPACING:
+            step = timeline.step()
+            self.is_irregular = not target.step and self._reads_spacing(timeline)
+            if step and target.step:
+                labels, origins = timeline.filled(step)
+            elif not step and len(timeline.distances()) and not (target.step or self.is_irregular):
+                if is_certain:
+                    raise timeline.uneven(source)
+                warnings.warn(str(timeline.uneven(source)), stacklevel=2)
+            self.is_irregular |= not step or target.step == EACH_LABEL
+        if timeline.is_sorted() and len(origins) == self.size:
+            return
+        for extent in self.extents:
+            order = origins if extent.order is None else extent.order[origins]
+            extent.order = np.where(origins < 0, -1, order)
+        assert self.identity
+        self.size, self.origins, self.identity = len(origins), origins, replace(self.identity, labels=labels)
+        if not self.identity.name:
+            self.labels = labels
+
+    def _reads_spacing(self, timeline: Timeline) -> bool:
+        for part in self.parts:
+            if part.numbers is not None and len(part.extents) == 1 and not part.need.observed:
+                order = part.extents[0].order
+                if timeline.is_read_from(part.numbers if order is None else part.numbers[order], part.need.is_lagged):
+                    return True
+        return False
+
+    def check_mentions(self) -> None:
+        """A label that the program spells must exist, and a position must not pass for another element's label."""
+        labels, name = self.coordinates or (), self.target.name
+        places = numbered(labels) if self.target.mentions else {}
+        is_labelled = self.identity and not self.identity.name
+        for mention in self.target.mentions:
+            element = mention.element
+            if isinstance(element, str):
+                if place_of(element, labels) is None:
+                    known = f"Its labels are {show_some(labels)}." if labels else "The data give it no labels."
+                    raise DataError(f"`{name}` has no element {show(element)}.", mention.span, known)
+            elif is_labelled and places.get(element, element) != element:
+                at = f'the one at position {element}, write "{labels[element]}"' if element < len(labels) else None
+                raise DataError(
+                    f"`{name}` has the labels {show_some(labels)}, so {element} could be a label or a position.",
+                    mention.span,
+                    f'For the label, write "{element}" in quotes.' + f" For {at}." * bool(at),
+                )
+
+
+def place_of(text: str, labels: Sequence[Label]) -> int | None:
+    """The position of the label that a program's text stands for."""
+    spellings = {text, spell_dates([text])[0]}
+    return next((at for at, label in enumerate(labels) if str(label) in spellings), None)
+
+
+def _of_column(column: Column) -> _Identity:
+    factor = Factor.of(column)
+    return _Identity(np.array(factor.levels, object)[factor.codes].tolist(), column.ranking, column.name)
+
+
+def _are_dates(column: Column) -> bool:
+    if column.values.dtype != object or not holds_dates(column):
+        return column.values.dtype.kind == "M"
+    reading = only_reading(Factor.as_written(column).levels)
+    return bool(reading and reading.form and reading.has_year)

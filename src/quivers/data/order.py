@@ -1,0 +1,168 @@
+"""The order that labels mean, and how many steps lie between them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+import numpy as np
+
+from quivers.data import dates
+from quivers.data.factors import any_label, numbered, only_reading
+from quivers.data.needs import Label
+
+# What `[step=…]` may name, in days or in months.
+_DAYS = {"second": 1 / 86_400, "minute": 1 / 1440, "hour": 1 / 24, "day": 1.0, "week": 7.0}
+_MONTHS = {"month": 1.0, "quarter": 3.0, "year": 12.0}
+UNITS = (*_DAYS, *_MONTHS)
+
+_CYCLES = [
+    "january february march april may june july august september october november december",
+    "monday tuesday wednesday thursday friday saturday sunday",
+]
+# A hyphen is a sign only at the start or where nothing else fits, and `1.10` follows `1.9` only beside `1.1`.
+_NUMBERS = [re.compile(each) for each in (r"((?:^-)?\d+(?:\.\d+)?)", r"(-?\d+(?:\.\d+)?)", r"(\d+)")]
+_PERIODS = ("%Y-%m", "%Y/%m", "%m/%Y", "%b %Y", "%B %Y", "%b-%Y", "%b-%y", "%Y %b", "%YM%m", "%G-W%V", "%GW%V")
+_QUARTERS = ("%YQ{}", "%Yq{}", "%Y-Q{}", "%Y Q{}", "Q{} %Y", "Q{}-%Y")
+
+
+@dataclass(frozen=True)
+class Scale:
+    """Labels as points on a line."""
+
+    values: np.ndarray
+    # The labels of other points, or None if they cannot be spelt.
+    spell: Callable[[np.ndarray], Sequence[Label] | None]
+    # For dates: the size of each unit of the calendar that they can be counted in.
+    units: dict[str, float] | None = None
+    # Periods such as `2024-Q1` have a step of their own.
+    period: float | None = None
+    # After how many the names of months or weekdays come round again.
+    cycle: int | None = None
+
+
+def scale_of(labels: Sequence[Any], ranking: Sequence[Any] = (), in_days: bool = False) -> Scale | None:
+    """None for text that has no order. Dates that are whole months apart count in months, unless `in_days`."""
+    if not len(labels):
+        return None
+    natural = _of_numbers(labels)
+    if natural is None and all(isinstance(label, str) for label in labels):
+        natural = _of_dates(labels, in_days) or _of_names(labels) or _of_numbered(labels)
+    ranks = numbered(ranking)
+    if not all(label in ranks for label in labels):
+        return natural
+    values = np.array([ranks[label] for label in labels], dtype=np.float64)
+    is_measured = natural and (natural.units or not isinstance(labels[0], str))
+    if natural and is_measured and np.array_equal(natural.values.argsort(kind="stable"), values.argsort(kind="stable")):
+        return natural
+    return Scale(values, lambda points: [ranking[int(at)] for at in points] if points.max() < len(ranking) else None)
+
+
+def in_order(labels: Sequence[Any], ranking: Sequence[Any] = ()) -> list[Any]:
+    """In the order that they mean, and otherwise as they sort."""
+    labels = sorted(labels, key=lambda label: (isinstance(label, str), label))
+    scale = scale_of(labels, ranking)
+    return [labels[at] for at in scale.values.argsort(kind="stable")] if scale else labels
+
+
+def as_numbers(labels: Sequence[Label]) -> np.ndarray | None:
+    """The numbers that labels are, with dates as days since 1970. None for other text."""
+    try:
+        numbers = np.array(labels, dtype=np.float64)
+        return numbers if np.isfinite(numbers).all() else None
+    except ValueError:
+        reading = only_reading(labels)
+        return dates.to_days(reading.moments) if reading and reading.has_year else None
+
+
+def _of_numbers(labels: Sequence[Any]) -> Scale | None:
+    """Fractions are kept as text, so numbers may come mixed with it."""
+    if all(isinstance(label, str) for label in labels):
+        return None
+    try:
+        values = np.array(labels, dtype=np.float64).reshape(len(labels))
+    except (TypeError, ValueError, OverflowError):
+        return None
+    return Scale(values, lambda points: list(map(any_label, points.round(9).tolist())))
+
+
+def _of_numbered(labels: Sequence[str]) -> Scale | None:
+    """Text that differs only in a number, such as `week2` and `week10`."""
+    for pattern in _NUMBERS if any(map(str.isdigit, labels[0])) else ():
+        first, rows = pattern.split(labels[0]), []
+        for label in labels:
+            rows.append(parts := pattern.split(label))
+            if parts[::2] != first[::2]:
+                break
+        else:
+            varying = [at for at in range(1, len(first), 2) if any(row[at] != first[at] for row in rows)]
+            at = varying[0] if varying else len(first) - 2
+            values = np.array([float(row[at]) for row in rows])
+            if len(varying) <= 1 and len(np.unique(values)) == len(set(labels)):
+                return Scale(values, _filling_in(first, at, min(len(row[at]) for row in rows)))
+    return None
+
+
+def _filling_in(parts: list[str], at: int, width: int) -> Callable[[np.ndarray], list[Label]]:
+    before, after = "".join(parts[:at]), "".join(parts[at + 1 :])
+    return lambda points: [f"{before}{str(any_label(x)).zfill(width)}{after}" for x in points.round(9).tolist()]
+
+
+def _of_names(labels: Sequence[str]) -> Scale | None:
+    """Months or weekdays, in full or cut short."""
+    for names in map(str.split, _CYCLES):
+        places = {name[:length]: at for at, name in enumerate(names) for length in range(3, len(name) + 1)}
+        if all(label.strip(" .").casefold() in places for label in labels):
+            values = np.array([places[label.strip(" .").casefold()] for label in labels], dtype=np.float64)
+            return Scale(values, _naming(names, labels), cycle=len(names))
+    return None
+
+
+def _naming(names: list[str], like: Sequence[str]) -> Callable[[np.ndarray], list[Label]]:
+    case = str.upper if like[0].isupper() else str.lower if like[0].islower() else str.title
+    length = 3 if max(map(len, like)) <= 4 else None
+    return lambda points: [case(names[int(at) % len(names)][:length]) for at in points]
+
+
+def _of_dates(labels: Sequence[str], in_days: bool) -> Scale | None:
+    reading = only_reading(labels)
+    if reading is None:
+        return None
+    moments, first = reading.moments, reading.moments[0]
+    is_period = not reading.names_days(labels[0]) and bool(reading.form) and reading.has_year
+    period = (7.0 if "%V" in reading.form else 3.0 if "q" in reading.form else 1.0) if is_period else None
+
+    def spelt(points: np.ndarray) -> Sequence[Any] | None:
+        return dates.spell(points) if reading.names_days(labels[0]) else _spelt_like(labels[0], first, points)
+
+    months = moments.astype("datetime64[M]")
+    # Each lies equally far from the start of its month, or from the end.
+    for shift in () if in_days or not reading.form or period == 7.0 else (0, 1):
+        offsets = moments - (months + shift)
+        if (offsets == offsets[0]).all():
+            return Scale(
+                (months + shift).astype(np.float64),
+                lambda points, by=offsets[0]: spelt(points.round().astype(int).astype("datetime64[M]") + by),  # type: ignore[misc]
+                _MONTHS,
+                period,
+            )
+    return Scale(
+        (moments - first) / np.timedelta64(1, "D"),
+        lambda points: spelt(first + (points * 86_400_000).round().astype("timedelta64[ms]")),
+        _DAYS,
+        period,
+    )
+
+
+def _spelt_like(label: str, moment: np.datetime64, others: np.ndarray) -> list[Label] | None:
+    """Other periods, in the spelling of one."""
+
+    def spelt(form: str, when: datetime) -> str:
+        return when.strftime(form.format((when.month + 2) // 3))
+
+    own, *whens = np.append(moment, others).astype(dates.MOMENT).tolist()
+    form = next((form for form in (*_PERIODS, *_QUARTERS) if spelt(form, own) == label), None)
+    return None if form is None else [spelt(form, when) for when in whens]

@@ -1,0 +1,172 @@
+"""Labelled elements, put in the order and at the spacing that a program relies on."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from quivers.data.column import show, show_some
+from quivers.data.needs import EACH_LABEL, Label, Object, Reliance
+from quivers.data.order import Scale, scale_of
+from quivers.errors import DataError
+
+MOST_STEPS = 10**7
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """Labels on their scale, series by series. Outside a panel they are all one series."""
+
+    target: Object
+    labels: Sequence[Any]
+    scale: Scale
+    series: np.ndarray
+
+    @staticmethod
+    def of(
+        target: Object, labels: Sequence[Any], ranking: Sequence[Any] = (), series: np.ndarray | None = None
+    ) -> Timeline | None:
+        """None if the labels have no order."""
+        scale = scale_of(labels, ranking)
+        if scale and scale.units and target.step not in (None, EACH_LABEL, *scale.units) and not scale.period:
+            if not isinstance(target.step, str) and "month" in scale.units and len(set(labels)) > 2:
+                message = f"The dates on `{target.name}` are whole months apart, so its step could count either."
+                raise DataError(message, target.span, 'Name the unit, as in `[step="month"]` or `[step="day"]`.')
+            scale = scale_of(labels, ranking, in_days=True)
+        series = np.zeros(len(labels), np.intp) if series is None else series
+        return Timeline(target, labels, scale, series) if scale else None
+
+    @property
+    def times(self) -> np.ndarray:
+        """Months that run on from December to January, as in a fiscal year, are in order."""
+        values, cycle = self.scale.values, self.scale.cycle
+        if cycle and not self.series.any() and (np.diff(values) % cycle == 1).all():
+            return values[0] + np.arange(len(values))
+        return values
+
+    def by_time(self) -> np.ndarray:
+        return np.lexsort((self.times, self.series))
+
+    def is_sorted(self, backwards: bool = False) -> bool:
+        rows = self.series.argsort(kind="stable")
+        rises = np.diff(self.times[rows])[np.diff(self.series[rows]) == 0]
+        return bool((rises < 0 if backwards else rises > 0).all())
+
+    def neighbours(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each element that another follows in its series, and that other."""
+        rows = self.by_time()
+        follows = np.diff(self.series[rows]) == 0
+        return rows[:-1][follows], rows[1:][follows]
+
+    def distances(self) -> np.ndarray:
+        earlier, later = self.neighbours()
+        return self.times[later] - self.times[earlier]
+
+    def step(self) -> float | None:
+        """The one that the program states, or else the one that all neighbours lie apart. None if there is none."""
+        stated, scale = self.target.step, self.scale
+        if stated == EACH_LABEL:
+            return None
+        if isinstance(stated, str):
+            if stated not in (scale.units or ()):
+                what = f"whole {stated}s apart" if scale.units else "dates"
+                message = f"`{self.target.name}` steps by the {stated}, but its labels are not {what}"
+                raise DataError(f"{message}: {show_some(self.labels)}.", self.target.span)
+            return (scale.units or {})[stated]
+        if stated:
+            return stated * (scale.period or 1.0)
+        distances = self.distances()
+        if not len(distances):
+            return scale.period
+        step = float(distances.mean())
+        return step if step > 0 and (self._ticks(step)[1] == 1).all() else None
+
+    def _ticks(self, step: float) -> tuple[np.ndarray, np.ndarray]:
+        """The elements by time, and how many steps each lies on from the one before. A series starts with 1."""
+        rows = self.by_time()
+        starts = np.diff(self.series[rows], prepend=-1) != 0
+        times = self.times[rows]
+        ticks = whole_steps(times - times[starts][starts.cumsum() - 1], step)
+        return rows, np.where(starts, 1.0, np.diff(ticks, prepend=0.0))
+
+    def filled(self, step: float) -> tuple[list[Any], np.ndarray]:
+        """A label for every step of each series, and the position of each among the given ones, or −1."""
+        rows, strides = self._ticks(step)
+        name = self.target.name
+        if not (is_whole := strides >= 1).all():
+            at = int(is_whole.argmin())
+            pair = f"{show(self.labels[rows[at - 1]])} and {show(self.labels[rows[at]])}"
+            raise DataError(f"On `{name}`, {pair} are not a whole number of steps apart.", self.target.span)
+        if (count := int(strides.sum())) > max(MOST_STEPS, len(rows)):
+            span = f"From {show(self.labels[rows[0]])} to {show(self.labels[rows[-1]])}"
+            raise DataError(f"{span}, `{name}` has {count:,} steps, and the limit is {MOST_STEPS:,}.", self.target.span)
+        places = strides.cumsum().astype(np.intp) - 1
+        origins, labels = np.full(count, -1), np.empty(count, object)
+        origins[places], labels[places] = rows, np.array(self.labels, object)[rows]
+        if len(gaps := np.flatnonzero(origins < 0)):
+            before = np.searchsorted(places, gaps) - 1
+            spelt = self.scale.spell(self.times[rows[before]] + step * (gaps - places[before]))
+            if spelt is None:
+                message = f"The gaps in `{name}` cannot be given labels like {show(self.labels[0])}."
+                raise DataError(message, self.target.span, "Write the dates as year-month-day, such as 2024-01-31.")
+            labels[gaps] = spelt
+        return labels.tolist(), origins
+
+    def widest_gap(self) -> str:
+        distances = self.distances()
+        wide, narrow = (
+            " to ".join(show(self.labels[rows[at]]) for rows in self.neighbours())
+            for at in (distances.argmax(), distances.argmin())
+        )
+        return f"the gap from {wide} is longer than that from {narrow}"
+
+    def uneven(self, source: str) -> DataError:
+        target = self.target
+        assert target.order
+        units, least = self.scale.units or {}, self.distances().min()
+        unit = next((f'"{name}"' for name, size in units.items() if np.isclose(size, least)), f"{least:g}")
+        declared = f"object {target.name} : FinSet"
+        return DataError(
+            f"{target.order.use} takes each element of `{target.name}` as one step, but in {source} "
+            f"{self.widest_gap()}.",
+            target.order.span,
+            f"Say which is meant:\n    {declared} [step={unit}]  # fills the gaps"
+            f"\n    {declared} [step={EACH_LABEL}]  # each label is one step, as for trading days",
+        )
+
+    def is_read_from(self, numbers: np.ndarray, is_lagged: bool) -> bool:
+        """Whether a column gives the program the spacing: as times that `prev` reads, or as their differences."""
+        earlier, later = self.neighbours()
+        distances = self.distances()
+        readings = [numbers[later] - numbers[earlier]] if is_lagged else []
+        if len(distances) and np.ptp(distances) > 0:
+            readings += [numbers[later], numbers[earlier]]
+        ratios = (reading / distances for reading in readings if len(reading))
+        return any(ratio[0] > 0 and (whole_steps(ratio, ratio.mean()) == 1).all() for ratio in ratios)
+
+
+def whole_steps(distances: np.ndarray, step: float) -> np.ndarray:
+    """NaN for one that is not. A tenth of a step is allowed, for rounded decimal years and clocks that change."""
+    steps = distances / step
+    return np.where(abs(steps - steps.round()) <= 0.1, steps.round(), np.nan)
+
+
+def reliance_of(target: Object) -> int:
+    """A stated step puts the labels in sequence, whatever the program does with them."""
+    if target.step not in (None, EACH_LABEL):
+        return Reliance.SPACING
+    return target.order.reliance if target.order else 0
+
+
+def without_order(target: Object, labels: Sequence[Label], are_rows: bool = False) -> DataError:
+    use, span = (target.order.use, target.order.span) if target.order else ("`step`", target.span)
+    example = ", ".join(f'"{label}"' for label in labels[:3]) + ", …" * (len(labels) > 3)
+    hint = f"List them in order, as in `object {target.name} : FinSet [{example}]`, or pass an ordered categorical."
+    return DataError(
+        f"{use} needs the elements of `{target.name}` in order, but their labels have none: {show_some(labels)}.",
+        span,
+        hint + " If the rows are in order as they stand, drop their index." * are_rows,
+    )

@@ -1,0 +1,48 @@
+"""What a set of data contributes to the IR: its shapes, and the numbers behind its labels and the program's texts."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from quivers.data import Dataset
+from quivers.data.elements import place_of
+from quivers.data.mentions import meaning_of
+from quivers.data.order import as_numbers
+from quivers.distributions.special import HUGE
+from quivers.model.builder import Labelling, Shapes, Survey
+from quivers.model.reductions import Held
+
+
+def numeric_labels(dataset: Dataset, survey: Survey) -> dict[str, np.ndarray]:
+    """By key, for each column whose labels are numbers or dates. One that only tells rows apart is never read."""
+    keys = (key for key in (*dataset.indexes, *dataset.levels) if not survey.needs[key].groups)
+    found = ((key, as_numbers(labels)) for key in keys if (labels := dataset.labels_of(key)))
+    return {key: numbers for key, numbers in found if numbers is not None}
+
+
+def shapes_of(dataset: Dataset, survey: Survey, simulating: bool, held: tuple[Held, ...]) -> Shapes:
+    observed = (key for key, need in survey.needs.items() if need.observed)
+    gaps = ((key, int(np.isnan(dataset.values[key]).sum()) if key in dataset.values else None) for key in observed)
+    huge = frozenset(key for key, values in dataset.values.items() if (values >= HUGE).any())
+    sizes, axes = tuple(dataset.sizes.items()), tuple(dataset.axes.items())
+    return Shapes(sizes, axes, tuple(gaps), labellings(dataset, survey), simulating, held, huge, texts(dataset, survey))
+
+
+def labellings(dataset: Dataset, survey: Survey) -> tuple[tuple[str, Labelling], ...]:
+    numeric, found = numeric_labels(dataset, survey), []
+    for key in (*dataset.indexes, *(key for key in dataset.levels if not survey.needs[key].groups)):
+        are_numbers = key in numeric
+        are_text, count = bool(dataset.labels_of(key)) and not are_numbers, len(dataset.levels.get(key, ()))
+        found.append((key, Labelling(dataset.indexes.get(key), count * are_numbers, are_numbers, are_text)))
+    return tuple(found)
+
+
+def texts(dataset: Dataset, survey: Survey) -> tuple[tuple[tuple[str, str], float], ...]:
+    found: dict[tuple[str, str], float] = {}
+    for name, target in survey.objects.items():
+        for text in (each.element for each in target.mentions if isinstance(each.element, str)):
+            # New rows may lack it, but then what was read at it keeps its training value.
+            found[name, text] = place_of(text, dataset.coordinates.get(name, ())) or 0
+    for key, need in survey.needs.items():
+        found |= {(key, str(each.element)): meaning_of(str(each.element), key, dataset) for each in need.mentions}
+    return tuple(found.items())
