@@ -158,11 +158,11 @@ class Elements:
 
     def _named_column(self) -> _Identity | None:
         """A column named after the object labels it, unless it holds measurements."""
-        column = next(self._beside(self.target.name), None)
+        name = self.target.name
         # One letter is more often a count or a predictor, as `n` beside `N`.
-        is_vague = len(self.target.name) == 1 and self.target.name not in "Tt"
-        measured = [part.column.name.casefold() for part in self.parts if part.need.observed or is_vague]
-        if column is None or column.name.casefold() in measured:
+        column = next(self._beside(name), None) if len(name) > 1 or name in "Tt" else None
+        observed = [part.column.name.casefold() for part in self.parts if part.need.observed]
+        if column is None or column.name.casefold() in observed:
             return None
         if column.values.dtype.kind == "f" and (column.values % 1 > 0).any():
             signs = np.sign(np.diff(column.values))
