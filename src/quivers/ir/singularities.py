@@ -97,15 +97,18 @@ def _pins(node: Node, pinned: set[Node]) -> bool:
         return True
     if node.op in ("add", "sub"):
         return pinned.issuperset(node.args) or _may_cancel(node)
-    if node.op in ("mul", "div", "pow"):
-        return any(_may_be_zero(arg, pinned) for arg in node.args)
+    if node.op in ("mul", "div", "pow", "where"):
+        return any(_may_be_zero(arg, pinned) for arg in node.args[-2:])
     return not pinned.isdisjoint(node.args[:1] if node.op == "gather" else node.args)
 
 
 def _may_cancel(node: Node) -> bool:
     """Two terms in one variable may be equal wherever it goes, as on the diagonal of z − z'."""
     is_difference = node.op == "sub" or (node.op == "add" and any(arg.op in ("sub", "neg") for arg in node.args))
-    return is_difference and bool(node.args[0].free & node.args[1].free)
+    if not (is_difference and node.args[0].free & node.args[1].free):
+        return False
+    # Without rows or data, the terms could be equal only by being written twice.
+    return any(part.axes or part.op == "data" for part in graph.walk([node], lambda part: not part.axes))
 
 
 def _may_be_zero(node: Node, pinned: set[Node]) -> bool:
