@@ -7,6 +7,7 @@ import math
 import torch
 from torch import Tensor
 
+from quivers.distributions import variates
 from quivers.distributions.conditions import COUNT, NOT_NEGATIVE, Condition, Rule
 from quivers.distributions.law import Law, Parameter, Values
 from quivers.distributions.ordered import previous
@@ -51,11 +52,10 @@ class Categorical(Weighted):
     def log_density(self, x: Node) -> Node:
         return gather(self.log_chances, {self.event[0]: x})
 
-    def log_tail(self, x: Node, upper: bool) -> Node:
-        position = iota(self.event[0])
-        return reduce(
-            "logsumexp", where(position > x if upper else position <= x, self.log_chances, -math.inf), self.event
-        )
+    def log_mass(self, low: Node | None, high: Node | None) -> Node:
+        position, kept = iota(self.event[0]), self.log_chances
+        kept = kept if low is None else where(position > low, kept, -math.inf)
+        return reduce("logsumexp", kept if high is None else where(position <= high, kept, -math.inf), self.event)
 
     def draw(self, values: Values) -> Tensor:
         cumulative = values(self.log_chances, self.event).detach().exp().cumsum(-1)
@@ -110,9 +110,10 @@ class Multinomial(Weighted):
     def draw(self, values: Values) -> Tensor:
         """Each count is binomial, given those before it."""
         log_chances = values(self.log_chances, self.event).detach()
-        shares = (log_chances - log_chances.flip(-1).logcumsumexp(-1).flip(-1)).exp().nan_to_num().clamp(max=1.0)
+        later = log_chances[..., 1:].flip(-1).logcumsumexp(-1).flip(-1)
+        logits = (log_chances[..., :-1] - later).nan_to_num()
         left, counts = values(self.total_count).detach(), []
-        for share in shares.unbind(-1):
-            counts.append(torch.binomial(left, share))
+        for logit in logits.unbind(-1):
+            counts.append(variates.binomial(left, logit))
             left = left - counts[-1]
-        return torch.stack(counts, -1)
+        return torch.stack([*counts, left], -1)

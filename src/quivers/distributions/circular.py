@@ -96,7 +96,8 @@ class VonMises(Law):
             torch.distributions.VonMises, torch.zeros_like(loc), kappa.clamp(1e-20, _NORMAL_CONCENTRATION)
         )
         offset = torch.where(kappa > _NORMAL_CONCENTRATION, torch.randn_like(loc) * kappa.rsqrt(), offset)
-        return (loc + offset + math.pi) % _TURN - math.pi
+        angle = loc + offset
+        return torch.where(angle.abs() > math.pi, (angle + math.pi) % _TURN - math.pi, angle)
 
 
 def _or_end(bound: Node | None, end: float) -> Node:

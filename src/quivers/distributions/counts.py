@@ -3,31 +3,37 @@
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from quivers.distributions import variates
 from quivers.distributions.conditions import COUNT, NOT_NEGATIVE, POSITIVE, PROBABILITY, Rule
-from quivers.distributions.law import Law, Parameter, Values, torch_draw
+from quivers.distributions.law import Law, Parameter, Values
 from quivers.distributions.special import (
     by_size,
     centred_beta,
     centred_gamma,
     log_beta,
     log_choose,
+    log_difference,
     log_rising_excess,
 )
+from quivers.distributions.supports import all_of
 from quivers.distributions.tails import log_beta_tail, log_gamma_tail, series
 from quivers.ir import Node, Operand, const, kernel
 from quivers.ir.functions import (
     abs_with_slope,
     equal,
-    exp,
+    floor,
     lgamma,
     log,
     log1mexp,
     log1p,
     logaddexp,
+    logit,
+    maximum,
     minimum,
     sigmoid,
     softplus,
@@ -37,8 +43,8 @@ from quivers.ir.functions import (
 
 _ABOVE_ZERO = Rule("must be above 0 and at most 1", lambda x, event: (x > 0.0) & (x <= 1.0))
 _BELOW_ONE = Rule("must be at least 0 and below 1", lambda x, event: (x >= 0.0) & (x < 1.0))
-# Beyond this, torch's Poisson sampler loses its digits, and a normal is indistinguishable.
-_NORMAL_RATE = 1e10
+# At this many times a count, three terms give a Poisson's lower tail.
+_FAR_RATE = 1e5
 
 
 class Count(Law):
@@ -59,7 +65,32 @@ class Poisson(Count):
         return log_gamma_tail(self.rate, x + 1.0, 1.0, not upper)
 
     def draw(self, values: Values) -> Tensor:
-        return _draw_poisson(values(self.rate))
+        return variates.poisson(values(self.rate))
+
+    def up_to(self, high: Node) -> Law:
+        return _PoissonUpTo(self.arguments, huge=self.huge, high=floor(high))
+
+
+@dataclass(frozen=True, kw_only=True)
+class _PoissonUpTo(Poisson):
+    """At a rate far above `high`, the factor exp(−rate) would swamp the rest. Masses are then relative to `high`'s."""
+
+    high: Node
+
+    @property
+    def _is_far(self) -> Node:
+        return self.rate > _FAR_RATE * (self.high + 1.0)
+
+    def log_density(self, x: Node) -> Node:
+        shift = where(self._is_far, self.high * log(self.rate) - lgamma(self.high + 1.0), self.rate)
+        plain = weigh(x, log(self.rate)) - shift - lgamma(x + 1.0)
+        return by_size(x, plain, where(self._is_far, plain, centred_gamma(self.rate, x + 1.0, 1.0)), self.huge)
+
+    def log_tail(self, x: Node, upper: bool) -> Node:
+        if upper:
+            return super().log_tail(x, upper)
+        earlier_terms = log1p(x / self.rate * (1.0 + (x - 1.0) / self.rate))
+        return where(self._is_far, self.log_density(x) + earlier_terms, super().log_tail(x, upper))
 
 
 class ZeroInflatedPoisson(Count):
@@ -71,13 +102,14 @@ class ZeroInflatedPoisson(Count):
         ungated = Poisson(self.arguments, huge=self.huge).log_density(x)
         return where(equal(x, 0.0), at_zero, log1p(-self.gate) + ungated)
 
-    def log_tail(self, x: Node, upper: bool) -> Node:
-        ungated = log1p(-self.gate) + Poisson(self.arguments).log_tail(x, upper)
-        return ungated if upper else logaddexp(log(self.gate), ungated)
+    def log_mass(self, low: Node | None, high: Node | None) -> Node:
+        """The extra zeros stay out of the tails that are subtracted, which they would swamp."""
+        ungated = log1p(-self.gate) + Poisson(self.arguments).log_mass(low, high)
+        return where(_includes(low, high, const(0.0)), logaddexp(log(self.gate), ungated), ungated)
 
     def draw(self, values: Values) -> Tensor:
         gate = values(self.gate)
-        return torch.where(torch.rand_like(gate) < gate, 0.0, _draw_poisson(values(self.rate)))
+        return torch.where(torch.rand_like(gate) < gate, 0.0, variates.poisson(values(self.rate)))
 
 
 class Trials(Count):
@@ -137,7 +169,7 @@ class Binomial(Trials):
         return log_beta_tail(self.chance, x + 1.0, self.total_count - x, not upper)
 
     def draw(self, values: Values) -> Tensor:
-        return torch.binomial(values(self.total_count).detach(), values(self.chance).detach())
+        return variates.binomial(values(self.total_count), values(logit(self.chance)))
 
 
 class Geometric(Trials):
@@ -152,6 +184,10 @@ class Geometric(Trials):
     def log_tail(self, x: Node, upper: bool) -> Node:
         beyond = (x + 1.0) * log1p(-self.chance)
         return beyond if upper else log1mexp(beyond)
+
+    def draw(self, values: Values) -> Tensor:
+        hazard = values(softplus(logit(self.chance))).detach()
+        return (variates.exponential(hazard) / hazard).floor().clamp(max=variates.LARGEST)
 
 
 class NegativeBinomial(Trials):
@@ -181,9 +217,8 @@ class NegativeBinomial(Trials):
         return log_beta_tail(self.chance, x + 1.0, self.failures, not upper)
 
     def draw(self, values: Values) -> Tensor:
-        chance = self.chance
-        odds = exp(chance.args[0]) if chance.op == "sigmoid" else chance / (1.0 - chance)
-        return _draw_poisson(torch_draw(torch.distributions.Gamma, values(self.failures), 1.0) * values(odds))
+        log_rate = variates.log_gamma(values(self.failures)) + values(logit(self.chance))
+        return variates.poisson(log_rate.exp().clamp(max=variates.LARGEST))
 
 
 class BetaBinomial(Count):
@@ -200,17 +235,33 @@ class BetaBinomial(Count):
         odds = (a + x) / (b + (n - x))
         return excess - x * log1p(1.0 / odds) - (n - x) * log1p(odds) + log_choose(n, x)
 
-    def log_tail(self, x: Node, upper: bool) -> Node:
+    def log_mass(self, low: Node | None, high: Node | None) -> Node:
+        """Small concentrations put nearly all the mass on 0 and n, so the tails that are subtracted leave those out."""
+        n = self.total_count
+        if low is None:
+            inner = self._log_inner_tail(n if high is None else high, False)
+        elif high is None:
+            inner = self._log_inner_tail(low, True)
+        else:
+            below, above = self._log_inner_tail(low, False), self._log_inner_tail(high, True)
+            larger = where(below < above, self._log_inner_tail(high, False), self._log_inner_tail(low, True))
+            inner = log_difference(larger, where(below < above, below, above))
+        none = where(_includes(low, high, const(0.0)), self.log_density(const(0.0)), -math.inf)
+        every = where(_includes(low, high, n) & (n > 0.0), self.log_density(n), -math.inf)
+        return logaddexp(inner, logaddexp(none, every))
+
+    def _log_inner_tail(self, x: Node, upper: bool) -> Node:
+        """log P(x < X < n) or log P(0 < X ≤ x, X < n)."""
         a, b, n = self.concentration1, self.concentration0, self.total_count
-        edge, operands = (x + 1.0, (n - x - 1.0, n, b, a)) if upper else (x, (x, n, a, b))
-        return self.log_density(edge) + kernel(series("log_beta_binomial_sum"), *operands)
+        edge = maximum(floor(x) + 1.0, 1.0) if upper else minimum(floor(x), n - 1.0)
+        operands = (n - edge, n, b, a) if upper else (edge, n, a, b)
+        tail = self.log_density(edge) + kernel(series("log_beta_binomial_sum"), *operands)
+        return where((edge > 0.0) & (edge < n), tail, -math.inf)
 
     def draw(self, values: Values) -> Tensor:
-        chance = torch_draw(torch.distributions.Beta, values(self.concentration1), values(self.concentration0))
-        return torch.binomial(values(self.total_count).detach(), chance.detach())
+        ones, zeros = (variates.log_gamma(values(each)) for each in (self.concentration1, self.concentration0))
+        return variates.binomial(values(self.total_count), ones - zeros)
 
 
-def _draw_poisson(rate: Tensor) -> Tensor:
-    rate = rate.detach()
-    counts = torch.poisson(rate.clamp(max=_NORMAL_RATE))
-    return torch.where(rate > _NORMAL_RATE, (rate * (1 + torch.randn_like(rate) * rate.rsqrt())).round(), counts)
+def _includes(low: Node | None, high: Node | None, x: Node) -> Node:
+    return all_of([*(() if low is None else [low < x]), *(() if high is None else [x <= high])])

@@ -110,7 +110,7 @@ class Distribution:
 
     def log_component_density(self, x: Node) -> Node:
         """Truncated but not ordered, for `x` in the support."""
-        density = self.law.log_density(x)
+        density = self._bounded_law.log_density(x)
         return density - self._log_kept if self.bounds and self.family.proper else density
 
     def log_tail(self, x: Node, upper: bool) -> Node:
@@ -122,8 +122,8 @@ class Distribution:
             x = self.law.canonical(x)
             return self.law.log_mass(x, None) if upper else self.law.log_mass(None, x)
         if upper:
-            return self.law.log_mass(x if low is None else where(x < low, low, x), high) - self._log_kept
-        return self.law.log_mass(low, x if high is None else where(x > high, high, x)) - self._log_kept
+            return self._bounded_law.log_mass(x if low is None else where(x < low, low, x), high) - self._log_kept
+        return self._bounded_law.log_mass(low, x if high is None else where(x > high, high, x)) - self._log_kept
 
     @property
     def _open_low(self) -> Node | None:
@@ -131,8 +131,12 @@ class Distribution:
         return -floor(-self.low) - 1.0 if self.low is not None and self.family.discrete else self.low
 
     @cached_property
+    def _bounded_law(self) -> Law:
+        return self.law if self.high is None else self.law.up_to(self.high)
+
+    @cached_property
     def _log_kept(self) -> Node:
-        return self.law.log_mass(self._open_low, self.high)
+        return self._bounded_law.log_mass(self._open_low, self.high)
 
     def map(self, function: Callable[[Node], Node], axes: Axes) -> Distribution:
         """The same over other nodes and value axes."""

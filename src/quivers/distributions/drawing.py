@@ -101,7 +101,8 @@ class Sampler:
         if not (self._at(log_cdf, high).abs() < 1e-6).all():
             raise InferenceError(f"`{self.name}` cannot be simulated: it has no probability between its bounds")
         target = torch.rand_like(low).log()
-        below, above = _rank(low) - 1, _rank(high)
+        # A continuous draw stays off the end of its support, and every draw is finite.
+        below, above = _rank(low) - 1, _rank(high) - (high.isinf() | (not self.distribution.family.discrete)).long()
         for _ in range(64):
             middle = (below >> 1) + (above >> 1) + ((below | above) & 1)
             reached = self._at(log_cdf, _unrank(middle)) >= target

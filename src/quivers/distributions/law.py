@@ -11,12 +11,19 @@ import torch
 from torch import Tensor
 
 from quivers.distributions.conditions import FINITE, Condition, Rule
+from quivers.distributions.special import log_difference
 from quivers.distributions.supports import Interval, Support, WholeNumbers
 from quivers.ir import Axes, Node, Operand, const, lift
-from quivers.ir.functions import floor, log1mexp, where
+from quivers.ir.functions import exp, expm1, floor, log, log1p, logaddexp, where
 
 # A node's values, of shape (draws, *batch axes, *the given event axes).
 Values: TypeAlias = Callable[..., Tensor]
+
+_GAUSS_POINTS = (0.5 - math.sqrt(1 / 12), 0.5 + math.sqrt(1 / 12))
+# Bounds that keep more of the nearer tail than this lose nothing.
+_CLOSE = 0.01
+# A log tail t errs by at most about _TAIL_ERROR × (_ROUNDINGS + |t|).
+_TAIL_ERROR, _ROUNDINGS = 4e-15, 250.0
 
 
 class Parameter:
@@ -94,6 +101,10 @@ class Law:
         """The number between the ends that stands for the same value as `x`."""
         return x
 
+    def up_to(self, high: Node) -> Law:
+        """A law whose masses up to `high` are in proportion to this one's. It may leave out a factor that vanishes."""
+        return self
+
     def log_density(self, x: Node) -> Node:
         """For `x` in the support."""
         raise NotImplementedError
@@ -112,12 +123,30 @@ class Law:
             return const(0.0) if high is None else self._log_any_tail(high, False)
         if high is None:
             return self._log_any_tail(low, True)
-        # Subtract the tails on the side where they are small.
+        larger, smaller = self.log_enclosing_tails(low, high)
+        subtracted = log_difference(larger, smaller)
+        if self.discrete:
+            return subtracted
+        # Close bounds leave the difference few digits. Quadrature has them all, if it agrees as far as those go.
+        integrated = self._log_quadrature(low, high)
+        disagreement = abs(exp(integrated - larger) + expm1(smaller - larger))
+        is_close = (smaller - larger > -_CLOSE) & (disagreement < _TAIL_ERROR * (_ROUNDINGS - larger))
+        return where(is_close, integrated, subtracted)
+
+    def log_enclosing_tails(self, low: Node, high: Node) -> tuple[Node, Node]:
+        """Two tails that differ by the mass between the bounds, on the side where they are small."""
         below = self._log_any_tail(low, False)
         on_left = below < -math.log(2)
         larger = where(on_left, self._log_any_tail(high, False), self._log_any_tail(low, True))
-        smaller = where(on_left, below, self._log_any_tail(high, True))
-        return where(smaller < larger, larger + log1mexp(smaller - larger), -math.inf)
+        return larger, where(on_left, below, self._log_any_tail(high, True))
+
+    def _log_quadrature(self, low: Node, high: Node) -> Node:
+        """Gauss's rule of two points, in the unconstrained coordinate, where a density has no poles."""
+        support, width = self.interval((), None, None), high - low
+        if not support.low.is_const(-math.inf):
+            width = log1p(width / (low - support.low)) + log1p(width / (support.high - high))
+        points = (support.constrain(support.unconstrain(low) + at * width) for at in _GAUSS_POINTS)
+        return log(0.5 * width) + logaddexp(*(self.log_density(x) + log_jacobian for x, log_jacobian in points))
 
     def _log_any_tail(self, x: Node, upper: bool) -> Node:
         least, greatest = self.ends()

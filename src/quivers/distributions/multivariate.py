@@ -7,8 +7,9 @@ import math
 import torch
 from torch import Tensor
 
+from quivers.distributions import variates
 from quivers.distributions.conditions import POSITIVE, Condition, Rule
-from quivers.distributions.law import Law, Parameter, Values, torch_draw
+from quivers.distributions.law import Law, Parameter, Values
 from quivers.distributions.matrix_supports import (
     CorrelationFactors,
     PositiveDefinite,
@@ -44,7 +45,7 @@ class Dirichlet(Law):
         return by_size(whole, plain, shares - log(whole) - centred_share(log(whole), whole), self.huge)
 
     def draw(self, values: Values) -> Tensor:
-        return torch_draw(torch.distributions.Dirichlet, values(self.concentration, self.event))
+        return variates.as_fraction(variates.log_gamma(values(self.concentration, self.event)).softmax(-1))
 
 
 class Scaled(Law):
@@ -166,6 +167,7 @@ class LKJCholesky(Law):
 
     def draw(self, values: Values) -> Tensor:
         rows = _bartlett(values(2.0 * self._beta, self.event[:1]))
+        rows = rows / rows.abs().amax(-1, keepdim=True)  # The square of a tiny entry would vanish.
         return rows / rows.norm(dim=-1, keepdim=True)
 
 
@@ -176,7 +178,7 @@ def _log_diagonal_product(factor: Node, event: Axes) -> Node:
 def _bartlett(df: Tensor) -> Tensor:
     """Standard normals below a diagonal of χ variables."""
     below = torch.randn(*df.shape, df.shape[-1], dtype=df.dtype, device=df.device).tril(-1)
-    return below + torch_draw(torch.distributions.Chi2, df).sqrt().diag_embed()
+    return below + variates.from_log(0.5 * (variates.log_gamma(0.5 * df) + LOG_TWO)).diag_embed()
 
 
 def _unrepeated(matrices: Tensor) -> Tensor:

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import math
 
+import torch
+from torch import Tensor
+
+from quivers.distributions import variates
 from quivers.distributions.conditions import POSITIVE, Condition
-from quivers.distributions.law import Law, Parameter
+from quivers.distributions.law import Law, Parameter, Values
 from quivers.distributions.real import Normal
-from quivers.distributions.special import log_beta_density, log_gamma_density
+from quivers.distributions.special import LOG_TWO, log_beta_density, log_gamma_density
 from quivers.distributions.tails import log_beta_tail, log_extreme_tail, log_gamma_tail
 from quivers.ir import Node, Operand, const
 from quivers.ir.functions import exp, log, log1mexp, log1p, weigh
@@ -28,6 +32,9 @@ class LogNormal(Positive):
 
     def log_tail(self, x: Node, upper: bool) -> Node:
         return Normal(self.arguments).log_tail(log(x), upper)
+
+    def draw(self, values: Values) -> Tensor:
+        return variates.from_log(Normal(self.arguments).draw(values))
 
 
 class Exponential(Positive):
@@ -50,6 +57,9 @@ class Gamma(Positive):
     def log_tail(self, x: Node, upper: bool) -> Node:
         return log_gamma_tail(x, self.concentration, self.rate, upper)
 
+    def draw(self, values: Values) -> Tensor:
+        return variates.from_log(variates.log_gamma(values(self.concentration)) - values(self.rate).log())
+
 
 class InverseGamma(Positive):
     excludes_zero = True
@@ -62,6 +72,9 @@ class InverseGamma(Positive):
     def log_tail(self, x: Node, upper: bool) -> Node:
         return log_gamma_tail(1.0 / x, self.concentration, self.rate, not upper)
 
+    def draw(self, values: Values) -> Tensor:
+        return variates.from_log(values(self.rate).log() - variates.log_gamma(values(self.concentration)))
+
 
 class Chi2(Positive):
     df = Parameter(POSITIVE)
@@ -71,6 +84,9 @@ class Chi2(Positive):
 
     def log_tail(self, x: Node, upper: bool) -> Node:
         return log_gamma_tail(x, 0.5 * self.df, 0.5, upper)
+
+    def draw(self, values: Values) -> Tensor:
+        return variates.from_log(variates.log_gamma(0.5 * values(self.df)) + LOG_TWO)
 
 
 class Weibull(Positive):
@@ -83,6 +99,10 @@ class Weibull(Positive):
 
     def log_tail(self, x: Node, upper: bool) -> Node:
         return log_extreme_tail(self.concentration * (log(x) - log(self.scale)), upper)
+
+    def draw(self, values: Values) -> Tensor:
+        scale = values(self.scale)
+        return variates.from_log(scale.log() + variates.exponential(scale).log() / values(self.concentration))
 
 
 class Pareto(Law):
@@ -100,6 +120,10 @@ class Pareto(Law):
         beyond = -self.alpha * log1p((x - self.scale) / self.scale)
         return beyond if upper else log1mexp(beyond)
 
+    def draw(self, values: Values) -> Tensor:
+        scale = values(self.scale)
+        return torch.maximum(scale, variates.from_log(scale.log() + variates.exponential(scale) / values(self.alpha)))
+
 
 class Beta(Law):
     concentration1 = Parameter(POSITIVE)
@@ -113,6 +137,10 @@ class Beta(Law):
 
     def log_tail(self, x: Node, upper: bool) -> Node:
         return log_beta_tail(x, self.concentration1, self.concentration0, upper)
+
+    def draw(self, values: Values) -> Tensor:
+        ones, zeros = (variates.log_gamma(values(each)) for each in (self.concentration1, self.concentration0))
+        return variates.as_fraction(torch.sigmoid(ones - zeros))
 
 
 class Uniform(Law):

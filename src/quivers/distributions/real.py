@@ -7,12 +7,24 @@ import math
 import torch
 from torch import Tensor
 
+from quivers.distributions import variates
 from quivers.distributions.conditions import POSITIVE
 from quivers.distributions.law import Law, Parameter, Values
-from quivers.distributions.special import LOG_ROOT_TWO_PI, LOG_TWO
+from quivers.distributions.special import LOG_ROOT_TWO_PI, LOG_TWO, SMALL_SHAPE
 from quivers.distributions.tails import log_extreme_tail, log_half_student_tail, log_student_density
 from quivers.ir import Node, Operand, apply, const
-from quivers.ir.functions import abs_with_slope, exp, log, log1p, log_normal_cdf, softplus, where
+from quivers.ir.functions import (
+    abs_with_slope,
+    equal,
+    exp,
+    log,
+    log1p,
+    log_normal_cdf,
+    logaddexp,
+    minimum,
+    softplus,
+    where,
+)
 
 
 class Flat(Law):
@@ -41,6 +53,16 @@ class Symmetric(Located):
             return const(-LOG_TWO)
         z = (x - self.loc) / self.scale
         return self.log_standard_cdf(-z if upper else z)
+
+    def log_enclosing_tails(self, low: Node, high: Node) -> tuple[Node, Node]:
+        ends = self.mirrored_bounds(low, high)
+        larger, smaller = (where(equal(abs(z), math.inf), minimum(z, 0.0), self.log_standard_cdf(z)) for z in ends)
+        return larger, smaller
+
+    def mirrored_bounds(self, low: Node, high: Node) -> tuple[Node, Node]:
+        """The upper and lower bound of Z or −Z, whichever starts left of 0. So two tails serve for all four."""
+        start, stop = ((bound - self.loc) / self.scale for bound in (low, high))
+        return where(start < 0.0, stop, -start), where(start < 0.0, start, -stop)
 
     def log_standard_cdf(self, z: Node) -> Node:
         beyond = self.log_size_tail(abs_with_slope(z), True) - LOG_TWO
@@ -75,6 +97,24 @@ class StudentT(Symmetric):
 
     def log_size_tail(self, size: Node, upper: bool) -> Node:
         return log_half_student_tail(size, self.df, upper)
+
+    def log_enclosing_tails(self, low: Node, high: Node) -> tuple[Node, Node]:
+        """With a tiny `df` every tail is nearly ½, so the masses are measured from the centre."""
+        stop, start = self.mirrored_bounds(low, high)
+        inner, outer = (self.log_size_tail(abs_with_slope(z), False) - LOG_TWO for z in (stop, start))
+        central = where(stop > 0.0, logaddexp(inner, outer), outer), where(stop > 0.0, -math.inf, inner)
+        is_central = (start < stop) & (inner < -2 * LOG_TWO) & (outer < -2 * LOG_TWO)
+        larger, smaller = (
+            where(self.df < SMALL_SHAPE, where(is_central, part, tail), tail)
+            for part, tail in zip(central, super().log_enclosing_tails(low, high), strict=True)
+        )
+        return larger, smaller
+
+    def draw(self, values: Values) -> Tensor:
+        half_df = 0.5 * values(self.df)
+        log_spread = values(self.scale).log() + 0.5 * (half_df.log() - variates.log_gamma(half_df))
+        z = torch.randn_like(half_df)
+        return values(self.loc) + z.sign() * variates.from_log(z.abs().log() + log_spread)
 
 
 class Cauchy(Symmetric):

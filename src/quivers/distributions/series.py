@@ -12,10 +12,15 @@ from typing import Any
 import numba
 import numpy as np
 
+from quivers.distributions.special import SMALL_SHAPE
+
 _compile = numba.njit(error_model="numpy")
 
 _TOLERANCE = 1e-16
 _MOST_TERMS = 5_000_000
+# From here digamma's asymptotic series is exact to rounding. Its coefficients are listed from the last.
+_SHIFT = 12
+_DIGAMMA_SERIES = (1 / 12, -691 / 32760, 1 / 132, -1 / 240, 1 / 252, -1 / 120, 1 / 12)
 _NODES, _WEIGHTS = np.polynomial.legendre.leggauss(40)
 
 
@@ -50,24 +55,60 @@ def _beta_fraction(a: Any, b: Any, x: Any, rest: Any) -> Any:
     return total
 
 
-def log_beta_fraction(partial: float, a: float, b: float, x: float, rest: float) -> float:
+@_compile
+def _log1p(x: complex) -> complex:
+    """For an imaginary part that is only a complex step."""
+    return complex(math.log1p(x.real), x.imag / (1.0 + x.real))
+
+
+@_compile
+def _log_gamma_rise(z: complex, a: complex) -> complex:
+    """log(Γ(z + a) / Γ(z)) for a small `a`, to its own precision: the integral of digamma, after a shift."""
+    total = 0j
+    for k in range(_SHIFT):
+        total -= _log1p(a / (z + k))
+    middle = z + (_SHIFT + 0.5 * a)
+    inverse = 1.0 / middle
+    square, series = inverse * inverse, 0j
+    for coefficient in _DIGAMMA_SERIES:
+        series = (series + coefficient) * square
+    curvature = -square * (1.0 + inverse + 0.5 * square - square * square / 6.0)
+    return total + a * (_log1p(middle - 1.0) - 0.5 * inverse - series + a * a / 24.0 * curvature)
+
+
+@_compile
+def _log_beta_excess(a: complex, b: complex, x: complex) -> complex:
+    """log Iₓ(a, b) − a log(x (1 + b)), by the power series of the integral. Every term shrinks with a."""
+    power, total = 1.0 + 0j, 0j
+    for n in range(1, _MOST_TERMS):
+        power *= (n - b) * x / n
+        total += power / (a + n)
+        if _is_negligible(power, total):
+            break
+    return _log1p(a * total) + _log_gamma_rise(b, a) - _log_gamma_rise(1.0 + 0j, a) - a * _log1p(b)
+
+
+def log_beta_series(partial: float, a: float, b: float, x: float, rest: float) -> float:
+    """The log of the continued fraction. Where `a` is below `SMALL_SHAPE`, the excess instead."""
     if not (a > 0.0 and b > 0.0 and x >= 0.0 and rest >= 0.0 and a + b + x + rest < math.inf):
         return math.nan
     if partial < 0:
-        return math.log(_beta_fraction(a, b, x, rest))
+        return (
+            _log_beta_excess(a + 0j, b + 0j, x + 0j).real
+            if a < SMALL_SHAPE
+            else math.log(_beta_fraction(a, b, x, rest))
+        )
     step = _step((a, b, x, rest)[int(partial)])
     shift = 1j * step
-    value = _beta_fraction(
-        a + shift * (partial == 0),
-        b + shift * (partial == 1),
-        x + shift * (partial == 2),
-        rest + shift * (partial == 3),
-    )
+    moved = a + shift * (partial == 0), b + shift * (partial == 1), x + shift * (partial == 2)
+    if a < SMALL_SHAPE:
+        return _log_beta_excess(*moved).imag / step
+    value = _beta_fraction(*moved, rest + shift * (partial == 3))
     return value.imag / value.real / step
 
 
 def log_beta_binomial_sum(partial: float, x: float, n: float, a: float, b: float) -> float:
-    """log(P(X ≤ x) / P(X = x)), by the ratios of neighbouring probabilities."""
+    """log(P(0 < X ≤ x) / P(X = x)), by the ratios of neighbouring probabilities."""
     if not (0.0 <= x <= n < 2.0**53 and 0.0 < a < math.inf and 0.0 < b < math.inf):
         return math.nan
     if 0 <= partial < 2:
@@ -75,7 +116,7 @@ def log_beta_binomial_sum(partial: float, x: float, n: float, a: float, b: float
     step = _step(a if partial == 2 else b)
     a_step, b_step = a + 1j * step * (partial == 2), b + 1j * step * (partial == 3)
     term, total, log_scale = 1.0 + 0j, 1.0 + 0j, 0.0
-    for k in range(int(x), 0, -1):
+    for k in range(int(x), 1, -1):
         term *= k / (n - k + 1.0) * (b_step + (n - k)) / (a_step + (k - 1))
         total += term
         if total.real > 1e100:

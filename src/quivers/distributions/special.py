@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from quivers.ir import Node, Operand, graph, lift
-from quivers.ir.functions import expm1, lgamma, log, log1p, minimum, polynomial, weigh, where
+from quivers.ir.functions import expm1, lgamma, log, log1mexp, log1p, minimum, polynomial, weigh, where
 
 LOG_TWO = math.log(2)
 LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
@@ -15,7 +15,14 @@ _STIRLING_SERIES = [1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 3603
 _LARGE = 1e5
 # Data that reach this are `huge`: the plain sum would err by more than about 1e-9 on a row.
 HUGE = 1e6
+# Below this shape, a gamma or beta tail near the pole is so close to 1 that its logarithm needs a series of its own.
+SMALL_SHAPE = 0.01
 _KEEPING_SIZE = ("add", "sub", "mul", "div", "where", "minimum", "gather", "sum")
+
+
+def log_difference(larger: Node, smaller: Node) -> Node:
+    """The logarithm of a difference of two probabilities, from theirs."""
+    return where(smaller < larger, larger + log1mexp(smaller - larger), -math.inf)
 
 
 def stirling_error(a: Node) -> Node:

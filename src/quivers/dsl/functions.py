@@ -10,8 +10,31 @@ from functools import partial
 from quivers.distributions.conditions import is_whole
 from quivers.ir import Axes, Node, apply, const, count, cumsum, reduce, total
 from quivers.ir import functions as f
+from quivers.ir.differences import stable_difference, stable_sum
 
 Elementwise = Callable[..., Node]
+
+
+def _add(a: Node, b: Node) -> Node:
+    stable = stable_sum(a, b)
+    return a + b if stable is None else stable
+
+
+def _subtract(a: Node, b: Node) -> Node:
+    stable = stable_difference(a, b)
+    return a - b if stable is None else stable
+
+
+def _multiply(a: Node, b: Node) -> Node:
+    """`0.5 * (1 + erf(x))` is a plain sigmoid, which the families keep on the log scale."""
+    for number, other in (a, b), (b, a):
+        if number.op == "const" and _is_scaled_sigmoid(other):
+            return (number * other.args[0]) * other.args[1]
+    return a * b
+
+
+def _is_scaled_sigmoid(x: Node) -> bool:
+    return x.op == "mul" and x.args[0].op == "const" and x.args[1].op == "sigmoid"
 
 
 def _divide(a: Node, b: Node) -> Node:
@@ -19,14 +42,14 @@ def _divide(a: Node, b: Node) -> Node:
     for one, other in (b.args, b.args[::-1]) if b.op == "add" else ():
         if one.is_const(1) and other.op == "exp" and a in (one, other):
             return f.sigmoid(other.args[0] if a is other else -other.args[0])
-    return a / b
+    return (a.args[0] / b) * a.args[1] if b.op == "const" and _is_scaled_sigmoid(a) else a / b
 
 
 UNARY_OPERATORS: dict[str, Elementwise] = {"-": operator.neg, "+": lambda x: x, "not": operator.invert}
 BINARY_OPERATORS: dict[str, Elementwise] = {
-    "+": operator.add,
-    "-": operator.sub,
-    "*": operator.mul,
+    "+": _add,
+    "-": _subtract,
+    "*": _multiply,
     "/": _divide,
     "**": operator.pow,
     "%": partial(apply, "mod"),
@@ -40,9 +63,7 @@ BINARY_OPERATORS: dict[str, Elementwise] = {
     "or": operator.or_,
 }
 
-_PRIMITIVE = (
-    "abs sqrt exp expm1 log log1p sigmoid softplus lgamma erf erfc sin cos tan asin acos atan sinh cosh tanh floor"
-)
+_PRIMITIVE = "abs sqrt exp expm1 log log1p sigmoid softplus lgamma erf sin cos tan asin acos atan sinh cosh tanh floor"
 
 
 def _round(x: Node) -> Node:
@@ -69,8 +90,9 @@ ELEMENTWISE: dict[str, tuple[int, Elementwise]] = {
     "log2": (1, partial(_logarithm, 2.0)),
     "log10": (1, partial(_logarithm, 10.0)),
     "logit": (1, f.logit),
-    # As a sigmoid, so that both tails of a probit link stay on the log scale.
-    "normal_cdf": (1, lambda z: f.sigmoid(f.log_normal_cdf(z) - f.log_normal_cdf(-z))),
+    # As sigmoids, so that both tails stay on the log scale.
+    "normal_cdf": (1, lambda z: f.sigmoid(f.erf_logit(z * math.sqrt(0.5)))),
+    "erfc": (1, lambda x: 2.0 * f.sigmoid(-f.erf_logit(x))),
     "sign": (1, f.sign),
     "ceil": (1, lambda x: -f.floor(-x)),
     "round": (1, _round),

@@ -26,6 +26,10 @@ equal: Function = partial(apply, "eq")
 where: Function = partial(apply, "where")
 weigh: Function = partial(apply, "weigh")
 
+# erf(x) / x in powers of x², and the asymptotic series of z Φ(−z) / φ(z) in powers of 1 / z².
+_ERF_SERIES = [2 / math.sqrt(math.pi) * (-1) ** k / (math.factorial(k) * (2 * k + 1)) for k in range(9)]
+_TAIL_SERIES = [(-1) ** k * math.prod(range(1, 2 * k, 2)) for k in range(12)]
+
 
 def sign(x: Node) -> Node:
     return (x > 0.0) - (x < 0.0)
@@ -61,9 +65,28 @@ def log1mexp(x: Node) -> Node:
 def log_normal_cdf(z: Node) -> Node:
     """log Φ(z). Far to the left erfc underflows, and the asymptotic series takes over."""
     half_tail = 0.5 * apply("erfc", abs_with_slope(z) / math.sqrt(2))
-    series = polynomial(1.0 / (z * z), [1, -1, 3, -15, 105, -945, 10395, -135135])
+    series = polynomial(1.0 / (z * z), _TAIL_SERIES[:8])
     far = -0.5 * z * z - log(-z) - 0.5 * math.log(2 * math.pi) + log(series)
     return where(z > 0.0, log1p(-half_tail), where(z < -30.0, far, log(half_tail)))
+
+
+def erf_logit(x: Node) -> Node:
+    """The logit of (1 + erf x) / 2, which holds both of its tails and its centre to full precision."""
+    size = abs_with_slope(x)
+    square, tail, is_far = size * size, apply("erfc", size), size > 12.0
+    centre = where(size < 0.25, size * polynomial(square, _ERF_SERIES), 1.0 - tail)
+    far_odds = 2 * math.sqrt(math.pi) * size / polynomial(0.5 / square, _TAIL_SERIES)
+    result = where(is_far, square, 0.0) + log1p(where(is_far, far_odds - 1.0, 2.0 * centre / tail))
+    return where(x > 0.0, result, -result)
+
+
+def cauchy_logit(x: Node) -> Node:
+    """The logit of ½ + atan(x) / π."""
+    size = abs_with_slope(x)
+    angle = apply("atan", where(size < 1.0, size, 1.0 / size))
+    rest = 0.5 * math.pi - angle
+    result = log1p(2.0 * where(size < 1.0, angle / rest, rest / angle))
+    return where(x > 0.0, result, -result)
 
 
 def abs_with_slope(x: Node) -> Node:

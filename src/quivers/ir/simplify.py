@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 
 from quivers.ir import graph
 from quivers.ir.arrays import gather, indices_of
+from quivers.ir.differences import complement_of_difference, stable_difference
 from quivers.ir.functions import exp, log, sigmoid, softplus, sqrt, where
-from quivers.ir.nodes import Node, apply, count
+from quivers.ir.nodes import Node, apply, const, count
 from quivers.ir.singularities import FLAT
 from quivers.ir.sums import REACH, split_sum
 
@@ -34,32 +35,50 @@ def simplify(roots: Sequence[Node]) -> list[Node]:
 
 def _stable_log(x: Node, reach: int = REACH) -> Node | None:
     """log x without forming x, where x is built from an exponential that may overflow or vanish."""
-    if x.op == "exp":
-        return x.args[0]
-    if x.op == "sigmoid":
-        return -softplus(-x.args[0])
-    if not reach:
-        return None
-    if x.op == "sqrt":
+    if reach and x.op == "sqrt":
         return 0.5 * _log(x.args[0], reach - 1)
-    if x.op == "gather" and count(x.args[0].axes) <= count(x.axes):
+    if reach and _spreads(x):
         return gather(_log(x.args[0], reach - 1), indices_of(x))
-    if x.op in ("mul", "div", "where"):
-        pair = x.args[-2:]
-        logs = [_stable_log(part, reach - 1) if x.op == "where" or _is_positive(part) else None for part in pair]
-        if logs != [None, None]:
-            a, b = (log(part) if known is None else known for part, known in zip(pair, logs, strict=True))
-            return where(x.args[0], a, b) if x.op == "where" else a + b if x.op == "mul" else a - b
-    return None
+    if reach and x.op == "where":
+        logs = [_stable_log(branch, reach - 1) for branch in x.args[1:]]
+        if logs == [None, None]:
+            return None
+        return where(
+            x.args[0], *(log(b) if known is None else known for b, known in zip(x.args[1:], logs, strict=True))
+        )
+    exponent, rest = _exponential_part(x, reach)
+    return None if rest is x else exponent + log(rest)
+
+
+def _exponential_part(x: Node, reach: int) -> tuple[Node, Node]:
+    """The e and r with x = exp(e) × r. The other factors stay together in r, because each may be negative."""
+    if x.op in ("exp", "sigmoid"):
+        return x.args[0] if x.op == "exp" else -softplus(-x.args[0]), const(1.0)
+    if (
+        reach
+        and x.op == "sub"
+        and (product := stable_difference(x.args[0], x.args[1], of_exponentials=True)) is not None
+    ):
+        return _exponential_part(product, reach - 1)
+    if reach and (x.op in ("mul", "div", "neg") or _spreads(x)):
+        factors = x.args[:1] if x.op == "gather" else x.args
+        exponents, rests = zip(*(_exponential_part(factor, reach - 1) for factor in factors), strict=True)
+        if rests != factors:
+            if x.op == "gather":
+                return gather(exponents[0], indices_of(x)), gather(rests[0], indices_of(x))
+            exponent = exponents[0] if x.op == "neg" else apply("add" if x.op == "mul" else "sub", *exponents)
+            return exponent, apply(x.op, *rests)
+    return const(0.0), x
+
+
+def _spreads(x: Node) -> bool:
+    """Whether `x` is a gather, and work on what it reads is no more than work on its result."""
+    return x.op == "gather" and count(x.args[0].axes) <= count(x.axes)
 
 
 def _log(x: Node, reach: int = REACH) -> Node:
     stable = _stable_log(x, reach)
     return log(x) if stable is None else stable
-
-
-def _is_positive(x: Node) -> bool:
-    return (x.args[0] if x.op == "gather" else x).op in ("exp", "sigmoid")
 
 
 def _complement(p: Node) -> Node | None:
@@ -68,7 +87,7 @@ def _complement(p: Node) -> Node | None:
         return apply("exp", p.args[0].args[0])
     if p.op == "gather" and p.args[0].op == "sigmoid":
         return gather(sigmoid(-p.args[0].args[0]), indices_of(p))
-    return sigmoid(-p.args[0]) if p.op == "sigmoid" else None
+    return sigmoid(-p.args[0]) if p.op == "sigmoid" else complement_of_difference(p)
 
 
 def _subtract(node: Node, a: Node, b: Node) -> Node | None:
