@@ -36,7 +36,7 @@ MEANS = [
     "normal_cdf((log(x) - a) / b)",
     "exp(a + b * log10(x)) + softplus(b * log(a * x))",
     "exp(-a / x) + atan(b / x) + tanh(a / x) + erf(b / x)",
-    "a / (1 + b / x)",
+    "a / (1 + b / x) + a ** (b / x)",
     "sqrt(exp(b * log(x)))",
     "(1 - exp(-a * x)) ** b",
     "sqrt(X @ exp(v)) + sqrt(cumsum(a * x))",

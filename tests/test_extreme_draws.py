@@ -39,7 +39,11 @@ SMALL, LARGE, UNIT = [1e-300, 1e-100, 1e-5], [1e5, 1e100, 1e300], [1e-300, 1e-20
 CASES = {
     "Beta": (scalar("Beta", 1e-3, 1e-3), lambda x: beta(1e-3, 1e-3, x), UNIT),
     "Beta, uneven": (scalar("Beta", 1e-20, 3e-20), lambda x: 0.75, UNIT),
-    "Beta, truncated": (scalar("Beta", 1e-20, 1e-20, low=0.01, high=0.99), lambda x: 0.5 + special.logit(float(x)) / math.log(99**2), [0.05, 0.4, 0.9]),
+    "Beta, truncated": (
+        scalar("Beta", 1e-20, 1e-20, low=0.01, high=0.99),
+        lambda x: 0.5 + special.logit(float(x)) / math.log(99**2),
+        [0.05, 0.4, 0.9],
+    ),
     "Gamma": (scalar("Gamma", 1e-3, 1e-200), lambda x: gamma(1e-3, x * 1e-200), SMALL),
     "Gamma, truncated": (scalar("Gamma", 1e-20, 1, low=0.01), lambda x: 1 - mp.e1(x) / mp.e1(0.01), [0.02, 0.2, 2]),
     "Chi2": (scalar("Chi2", 2e-3), lambda x: gamma(1e-3, x / 2), SMALL),
@@ -52,14 +56,26 @@ CASES = {
     "Normal, truncated": (scalar("Normal", 0, 1e20, low=0, high=1), lambda x: x, [0.1, 0.5, 0.9]),
     "VonMises": (scalar("VonMises", 0, 1e40), lambda x: mp.ncdf(x * 1e20), [-1e-20, 1e-20]),
     "BetaBinomial": (scalar("BetaBinomial", 1e-5, 3e-5, 10), lambda x: 0.75, [0, 9]),
-    "Binomial": (scalar("Binomial", 4e15, logits=36), lambda x: gamma(4e15 - x, 4e15 * mp.exp(-36)), [4e15 - 2, 4e15 - 1]),
+    "Binomial": (
+        scalar("Binomial", 4e15, logits=36),
+        lambda x: gamma(4e15 - x, 4e15 * mp.exp(-36)),
+        [4e15 - 2, 4e15 - 1],
+    ),
     "Binomial, rare": (scalar("Binomial", 1e18, 5e-17), lambda x: 1 - gamma(x + 1, 50), [40, 50, 60]),
     "Binomial, even": (scalar("Binomial", 1e20, 0.5), lambda x: mp.ncdf((x - 5e19) / 5e9), [5e19 - 5e9, 5e19 + 1e10]),
     "Geometric": (scalar("Geometric", logits=-709), lambda x: 1 - mp.exp(-x * mp.exp(-709)), [1e307, 1e308]),
-    "NegativeBinomial": (scalar("NegativeBinomial", 1e-3, logits=800), lambda x: beta(1e-3, x + 1, mp.exp(-800)), [0, 1e5]),
-    "NegativeBinomial, truncated": (scalar("NegativeBinomial", 1e-20, 0.9, low=1), lambda x: mp.fsum(0.9**k / k for k in range(1, int(x) + 1)) / mp.log(10), [1, 3, 10]),
+    "NegativeBinomial": (
+        scalar("NegativeBinomial", 1e-3, logits=800),
+        lambda x: beta(1e-3, x + 1, mp.exp(-800)),
+        [0, 1e5],
+    ),
+    "NegativeBinomial, truncated": (
+        scalar("NegativeBinomial", 1e-20, 0.9, low=1),
+        lambda x: mp.fsum(0.9**k / k for k in range(1, int(x) + 1)) / mp.log(10),
+        [1, 3, 10],
+    ),
     "Poisson, truncated": (scalar("Poisson", 1e20, high=3), lambda x: 0, [2]),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("name", CASES)

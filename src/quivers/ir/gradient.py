@@ -26,7 +26,10 @@ SLOPES: dict[str, Callable[..., Sequence[Operand]]] = {
     "mul": lambda y, a, b: (b, a),
     "weigh": lambda y, a, b: (b, a),
     "div": lambda y, a, b: (1.0 / b, -(y * (1.0 / b))),
-    "pow": lambda y, a, b: (weigh(b, a ** (b - 1.0)), y * log(where(equal(a, 0.0) | equal(a, math.inf), 1.0, a))),
+    "pow": lambda y, a, b: (
+        weigh(where(is_finite(b), b, 0.0), a ** (b - 1.0)),
+        y * log(where(equal(a, 0.0) | equal(abs(a), math.inf), 1.0, a)),
+    ),
     "mod": lambda y, a, b: (1.0, (y - a) / b),
     "abs": lambda y, a: (sign(a),),
     "sqrt": lambda y, a: (0.5 / y,),

@@ -54,12 +54,11 @@ def _exponential_part(x: Node, reach: int) -> tuple[Node, Node]:
     """The e and r with x = exp(e) × r. The other factors stay together in r, because each may be negative."""
     if x.op in ("exp", "sigmoid"):
         return x.args[0] if x.op == "exp" else -softplus(-x.args[0]), const(1.0)
-    if (
-        reach
-        and x.op == "sub"
-        and (product := stable_difference(x.args[0], x.args[1], of_exponentials=True)) is not None
-    ):
-        return _exponential_part(product, reach - 1)
+    if x.op == "gather" and x.args[0].op in ("exp", "sigmoid") and not _spreads(x):
+        return _exponential_part(apply(x.args[0].op, gather(x.args[0].args[0], indices_of(x))), reach)
+    if reach and x.op == "sub":
+        product = stable_difference(x.args[0], x.args[1], of_exponentials=True)
+        return (const(0.0), x) if product is None else _exponential_part(product, reach - 1)
     if reach and (x.op in ("mul", "div", "neg") or _spreads(x)):
         factors = x.args[:1] if x.op == "gather" else x.args
         exponents, rests = zip(*(_exponential_part(factor, reach - 1) for factor in factors), strict=True)

@@ -54,7 +54,7 @@ def singularities(roots: Iterable[Node], moving: Container[Node]) -> Singulariti
             is_quotient = node.op == "div" and node not in saturated  # An infinite numerator stays infinite.
             saturated.update(infinite.intersection(node.args[1:] if is_quotient else node.args))
         if node in steep or _is_root(node):
-            steep.update(pinned.intersection(node.args if node in steep else node.args[:1]))
+            steep.update(pinned.intersection(node.args))
     ignored = unselected | saturated
     # An adjoint goes round a recurrence, so what holds of one row's result holds of all its body.
     for scan in (node for node in order if node.op == "scan"):
