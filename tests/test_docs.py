@@ -15,6 +15,7 @@ import pytest
 
 from quivers.dsl import loads
 from quivers.dsl.expressions import FUNCTIONS
+from quivers.inference.export.inference_data import import_arviz
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -24,6 +25,8 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 def test_examples(page, monkeypatch):
     monkeypatch.chdir(ROOT)
     text, namespace = page.read_text("utf-8"), {"__name__": "__main__"}
+    if "import arviz" in text:
+        import_arviz()  # Another worker may be doing so too.
     for block in re.finditer(r"^ *```(qvr|python)\n(.*?)^ *```", text, re.MULTILINE | re.DOTALL):
         # Blank lines in front make errors give the page's own line numbers.
         code = "\n" * text.count("\n", 0, block.start(2)) + textwrap.dedent(block[2])
