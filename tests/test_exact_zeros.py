@@ -24,6 +24,7 @@ DATA = {
     "n": [0, 3, 2, 2],
     "X": [[0, 0], [1, 2], [0, 0], [0, 3]],
     "c": [1, 1, 0, 0],
+    "Y": [[0, 2], [1, 1], [0, 2], [2, 0]],
 }
 POINT = np.array([0.2, 0.1])
 
@@ -74,6 +75,10 @@ STATEMENTS = [
     "observe n : N <- Poisson(a) [low=y]",
     "let t = x + 1; score s : N = log(exp(-(x / a) ** b) - exp(-(t / a) ** b))",
     "score s : N = log(normal_cdf((log(x + 1) - a) / b) - normal_cdf((log(x) - a) / b))",
+    "let d = sqrt(((x - x') / a) ** 2); observe y : N <- MultivariateNormal(0, (1 + d) * exp(-d) + b * (N == N'))",
+    "observe Y : N * K <- Multinomial(2, [a * x, b])",
+    "let P : K * K' = exp(v') * (K' >= K)\n"
+    "marginalize z : K <- Categorical([1, 0] then P[prev(z)]) [over=N];     observe y : N <- Poisson(a * x + b * z)",
     "marginalize z : K <- Categorical([b, a * x]) [over=N];     observe y : N <- Poisson(a * x * z + b * x)",
 ]
 
@@ -98,6 +103,12 @@ def test_a_simulated_zero_leaves_the_gradient_of_a_draw():
     draws = morphism.simulate(None)
     draws["r"].sum().backward()
     assert_close(morphism.w.grad, draws["k"].sum() / 4)
+
+
+def test_a_product_has_a_derivative_in_a_factor_of_zero():
+    x = torch.tensor([0.0, -2.0, 3.0], dtype=torch.float64, requires_grad=True)
+    model("object N : FinSet; data x : N; score s = prod(x)").log_joint(None, {"x": x}).backward()
+    assert_close(x.grad, [-6, 0, 0])
 
 
 @pytest.mark.parametrize("backend", ["native", "torch"])

@@ -53,6 +53,16 @@ SPELLINGS = [
     ("exp(-a) - exp(-b)", lambda a, b: mp.exp(-a) - mp.exp(-b), RIGHT),
     ("(1 - exp(-b)) - (1 - exp(-a))", lambda a, b: mp.exp(-a) - mp.exp(-b), RIGHT),
     ("(0.1 + w * exp(-a)) - (0.1 + w * exp(-b))", lambda a, b: 3 * (mp.exp(-a) - mp.exp(-b)), RIGHT),
+    ("maximum(exp(-a) - exp(-b), 0)", lambda a, b: mp.exp(-a) - mp.exp(-b), RIGHT[:3]),
+    ("(1 - b ** -20.5) - (1 - a ** -20.5)", lambda a, b: a**-20.5 - b**-20.5, RIGHT[2:]),
+    ("1 - (1 - b ** -20.5)", lambda a, b: b**-20.5, RIGHT[2:]),
+    ("1 - (1 - sigmoid(-a)) ** w", lambda a, b: 1 - mp.sigmoid(a) ** 3, RIGHT[:3]),
+    ("exp(log1p(-erf(a)) + log1p(-exp(-b)))", lambda a, b: -mp.erfc(a) * mp.expm1(-b), RIGHT),
+    (
+        "(w * normal_cdf(b) + sigmoid(9 * b)) - (w * normal_cdf(a) + sigmoid(9 * a))",
+        lambda a, b: 3 * normal(a, b) + logistic(9 * a, 9 * b),
+        SIDES,
+    ),
     ("0.5 ** a - 0.5 ** b", lambda a, b: 2**-a - 2**-b, RIGHT),
     ("exp(a) - 1", lambda a, b: mp.expm1(a), RIGHT[:3]),
     ("1 / (1 + b ** -9.5) - 1 / (1 + a ** -9.5)", lambda a, b: logistic(9.5 * mp.log(a), 9.5 * mp.log(b)), RIGHT),
@@ -71,6 +81,11 @@ def test_a_difference_of_tails_keeps_its_digits(spelling, exact, points):
         [density], [gradient] = Posterior.of(binding, backend).evaluate(np.zeros((1, len(points))))
         assert_allclose(density, sum(values), 1e-13)
         assert_allclose(gradient, slopes, 1e-10, 1e-10)
+
+
+def test_a_difference_that_is_scaled_up_without_a_logarithm():
+    morphism = model("sample u <- Flat(); score s = 1e19 * (normal_cdf(u + 1) - normal_cdf(u))")
+    assert_allclose(morphism.log_joint(None, {"u": [9.0, -10.0]}), 1e19 * float(normal(9, 10)), 1e-12)
 
 
 def test_a_let_holds_the_difference_with_its_sign():

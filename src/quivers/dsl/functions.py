@@ -63,7 +63,15 @@ BINARY_OPERATORS: dict[str, Elementwise] = {
     "or": operator.or_,
 }
 
-_PRIMITIVE = "abs sqrt exp expm1 log log1p sigmoid softplus lgamma erf sin cos tan asin acos atan sinh cosh tanh floor"
+_PRIMITIVE = "abs sqrt exp expm1 log sigmoid softplus lgamma erf sin cos tan asin acos atan sinh cosh tanh floor"
+
+
+def _log1p(x: Node) -> Node:
+    """Near −1, a tail such as `-erf(z)` has lost digits that its complement keeps. `simplify` sees to a sigmoid."""
+    whole = stable_sum(const(1.0), x)
+    if whole is None or (x.op == "neg" and x.args[0].op == "sigmoid"):
+        return f.log1p(x)
+    return f.where(x < -0.5, f.log(whole), f.log1p(x))
 
 
 def _round(x: Node) -> Node:
@@ -87,6 +95,7 @@ ELEMENTWISE: dict[str, tuple[int, Elementwise]] = {
     "pi": (0, lambda: const(math.pi)),
     "inf": (0, lambda: const(math.inf)),
     "square": (1, lambda x: x * x),
+    "log1p": (1, _log1p),
     "log2": (1, partial(_logarithm, 2.0)),
     "log10": (1, partial(_logarithm, 10.0)),
     "logit": (1, f.logit),
@@ -116,10 +125,14 @@ def _variance(x: Node, axes: Axes) -> Node:
 
 
 def _product(x: Node, axes: Axes) -> Node:
-    size = f.exp(total(f.where(f.equal(x, 0.0), -math.inf, f.log(abs(x))), axes))
+    is_zero = f.equal(x, 0.0)
+    size = f.exp(total(f.where(is_zero, 0.0, f.log(abs(x))), axes))
     if not x.free:  # Whole data must give a whole number. The second factor is 1, and keeps the gradient.
         exact = _round(size) * f.exp(total(f.log(x / f.floor(x)), axes))
-        size = f.where(f.every(is_whole(x), axes) & (size > 0.0) & f.is_finite(size), exact, size)
+        size = f.where(f.every(is_whole(x) & ~is_zero, axes) & f.is_finite(size), exact, size)
+    # A single factor of 0 has the product of the others as its derivative.
+    zeros = total(is_zero, axes)
+    size = f.weigh(f.where(f.equal(zeros, 1.0), total(f.where(is_zero, x, 0.0), axes), ~zeros), size)
     return f.where(BINARY_OPERATORS["%"](total(x < 0.0, axes), 2.0), -size, size)
 
 

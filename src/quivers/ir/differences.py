@@ -55,6 +55,9 @@ def stable_difference(a: Node, b: Node, of_exponentials: bool = False, reach: in
         if first.op == "exp" and not first.offset and not of_exponentials:
             return None
         return first.scale * _difference(first.op, first.argument, subtracted)
+    if a.op == b.op == "sub" and a.args[0] is b.args[0] and a.args[0].op == "const":
+        rest = stable_difference(b.args[1], a.args[1], of_exponentials, reach - 1)
+        return b.args[1] - a.args[1] if rest is None else rest
     if a.op != b.op or a.op not in ("add", "mul", "div"):
         return None
     # A term, factor or divisor that they share comes out, as in `n * cdf(b) - n * cdf(a)`.
@@ -63,7 +66,11 @@ def stable_difference(a: Node, b: Node, of_exponentials: bool = False, reach: in
             if shared is other:
                 rest = stable_difference(left, right, of_exponentials, reach - 1)
                 return rest if rest is None or a.op == "add" else apply(a.op, rest, shared)
-    return None
+    if a.op != "add":
+        return None
+    # Mixtures of curves are subtracted term by term.
+    terms = [stable_difference(x, y, of_exponentials, reach - 1) for x, y in zip(a.args, b.args, strict=True)]
+    return None if terms[0] is None or terms[1] is None else terms[0] + terms[1]
 
 
 def stable_sum(a: Node, b: Node) -> Node | None:
@@ -71,12 +78,12 @@ def stable_sum(a: Node, b: Node) -> Node | None:
     return stable_difference(a, -b)
 
 
-def complement_of_difference(p: Node) -> Node | None:
-    """1 − p, if p is a difference of sigmoids: the two tails that lie outside it."""
+def subtracted_logits(p: Node) -> tuple[Node, Node] | None:
+    """The a and b, if `p` is the product that stands for σ(a) − σ(b)."""
     if p.op != "mul" or p.args[0].op != "sigmoid" or p.args[0].args[0].op != "where":
         return None
     _, b, a = p.args[0].args[0].args
-    return sigmoid(-a) + sigmoid(b) if p is _difference("sigmoid", a, b) else None
+    return (a, b) if p is _difference("sigmoid", a, b) else None
 
 
 def _difference(op: str, a: Node, b: Node) -> Node:
@@ -93,7 +100,7 @@ def _from_number(x: Node, number: float, sign: float) -> Node | None:
         whole = _from_number(x.args[0], number, sign)
         return None if whole is None else gather(whole, indices_of(x))
     if not number or not (found := _curve(x)):
-        return None
+        return x.args[1] if x.op == "sub" and sign < 0 and x.args[0].is_const(number) else None
     curve = found.times(sign).plus(number)
     if not curve.offset:
         return curve.scale * apply(curve.op, curve.argument)

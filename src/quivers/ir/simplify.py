@@ -6,31 +6,44 @@ from collections.abc import Callable, Sequence
 
 from quivers.ir import graph
 from quivers.ir.arrays import gather, indices_of
-from quivers.ir.differences import complement_of_difference, stable_difference
-from quivers.ir.functions import exp, log, sigmoid, softplus, sqrt, where
+from quivers.ir.differences import stable_difference, subtracted_logits
+from quivers.ir.functions import exp, log, sigmoid, softplus, sqrt, weigh, where
 from quivers.ir.nodes import Node, apply, const, count
 from quivers.ir.singularities import FLAT
 from quivers.ir.sums import REACH, split_sum
+
+_KEEPING_EXACT = ("add", "sub", "mul", "neg", "abs", "where", "gather")
+_KEEPING_SMALL = ("add", "mul", "div", "neg", "abs", "sqrt", "pow", "maximum", "minimum", "where", "gather", "sum")
 
 
 def simplify(roots: Sequence[Node]) -> list[Node]:
     order = graph.walk(roots)
     # A quotient that is compared or rounded must stay exact: 49 × (1 / 49) is less than 1.
     exact: set[Node] = set()
+    # Under a logarithm, a small difference needs all its digits.
+    logged: set[Node] = set()
     for node in reversed(order):
-        if (
-            node.op in FLAT
-            or node.op == "mod"
-            or (node in exact and node.op in ("add", "sub", "mul", "neg", "abs", "where", "gather"))
-        ):
+        if node.op in FLAT or node.op == "mod" or (node in exact and node.op in _KEEPING_EXACT):
             exact.update(node.args)
+        if node.op == "log" or _is_log_complement(node, logged) or (node in logged and node.op in _KEEPING_SMALL):
+            logged.update(node.args)
     done: dict[Node, Node] = {}
     for node in order:
         new = graph.rebuild(node, [done[arg] for arg in node.args])
         rule = None if new.op == "div" and node in exact else _RULES.get(new.op)
         result = rule(new, *new.args) if rule else None
+        if result is None and new.op == "sub" and node in logged:
+            result = stable_difference(new.args[0], new.args[1], of_exponentials=True)
+        if node not in logged and (logits := subtracted_logits(new)):
+            result = _mirrored(*logits)
         done[node] = new if result is None else result
     return [done[root] for root in roots]
+
+
+def _is_log_complement(node: Node, logged: set[Node]) -> bool:
+    if node.op == "log1p":
+        return node.args[0].op == "neg"
+    return node.op == "sub" and node in logged and node.args[0].is_const(1)
 
 
 def _stable_log(x: Node, reach: int = REACH) -> Node | None:
@@ -56,9 +69,6 @@ def _exponential_part(x: Node, reach: int) -> tuple[Node, Node]:
         return x.args[0] if x.op == "exp" else -softplus(-x.args[0]), const(1.0)
     if x.op == "gather" and x.args[0].op in ("exp", "sigmoid") and not _spreads(x):
         return _exponential_part(apply(x.args[0].op, gather(x.args[0].args[0], indices_of(x))), reach)
-    if reach and x.op == "sub":
-        product = stable_difference(x.args[0], x.args[1], of_exponentials=True)
-        return (const(0.0), x) if product is None else _exponential_part(product, reach - 1)
     if reach and (x.op in ("mul", "div", "neg") or _spreads(x)):
         factors = x.args[:1] if x.op == "gather" else x.args
         exponents, rests = zip(*(_exponential_part(factor, reach - 1) for factor in factors), strict=True)
@@ -86,12 +96,22 @@ def _complement(p: Node) -> Node | None:
         return apply("exp", p.args[0].args[0])
     if p.op == "gather" and p.args[0].op == "sigmoid":
         return gather(sigmoid(-p.args[0].args[0]), indices_of(p))
-    return sigmoid(-p.args[0]) if p.op == "sigmoid" else complement_of_difference(p)
+    if logits := subtracted_logits(p):
+        return sigmoid(-logits[0]) + sigmoid(logits[1])
+    return sigmoid(-p.args[0]) if p.op == "sigmoid" else None
+
+
+def _mirrored(a: Node, b: Node) -> Node:
+    """σ(a) − σ(b) from the nearer tail. It is cheaper than the product, and serves where no logarithm is taken."""
+    is_upper = a > -b
+    return sigmoid(where(is_upper, -b, a)) - sigmoid(where(is_upper, -a, b))
 
 
 def _subtract(node: Node, a: Node, b: Node) -> Node | None:
     if not a.is_const(1):
         return None
+    if b.op == "pow" and b.args[0].op in ("exp", "sigmoid"):
+        return -apply("expm1", weigh(b.args[1], _log(b.args[0])))
     return -apply("expm1", b.args[0]) if b.op == "exp" else _complement(b)
 
 
