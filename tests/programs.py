@@ -8,6 +8,7 @@ import torch
 import torch.distributions as D
 
 from quivers.dsl import loads
+from quivers.inference import Draws, Predictive
 from quivers.inference.posterior import Posterior
 
 
@@ -26,6 +27,14 @@ def model(text, **functions):
 
 def tensor(value):
     return value.double() if isinstance(value, torch.Tensor) else torch.tensor(np.array(value, dtype=float))
+
+
+def predictor(text, data, count=4000, **latents):
+    """Predicts from a posterior that is certain of these latents."""
+    morphism = model(text)
+    values = {name: tensor(value).expand(count, *np.shape(value)) for name, value in latents.items()}
+    predictive = Predictive(morphism, Draws(morphism.bind(None, data), (1, count), values, {}, 0))
+    return lambda data=None, **options: predictive(None, data, **options)
 
 
 def log_prob(family, x, *arguments, **keywords):

@@ -6,24 +6,16 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from programs import assert_close, model, tensor
+from programs import assert_close, model, predictor
 from scipy import stats
 from truth import assert_mean, assert_moments
 
 from quivers.errors import DataError, InferenceError
-from quivers.inference import MCMC, SVI, AutoNormalGuide, Draws, Predictive
+from quivers.inference import MCMC, SVI, AutoNormalGuide, Predictive
 
 COUNT = 4000
 RANDOM = np.random.default_rng(0)
 H, Y = RANDOM.normal(170, 10, 100), RANDOM.normal(size=100)
-
-
-def predictor(text, data, count=COUNT, **latents):
-    """Predicts from a posterior that is certain of these latents."""
-    morphism = model(text)
-    values = {name: tensor(value).expand(count, *np.shape(value)) for name, value in latents.items()}
-    predictive = Predictive(morphism, Draws(morphism.bind(None, data), (1, count), values, {}, 0))
-    return lambda data=None, **options: predictive(None, data, **options)
 
 
 LINE = """object Row : FinSet

@@ -201,6 +201,10 @@ class _Alignment:
             parts = [part for part in self.parts if any(object_of(each.axis) == name for each in part.extents)]
             pointers = [part for part in self.parts if part.need.indexes == name]
             target = self.objects.get(name) or Object(name, None)
+            if is_part and name not in self.extents and target.size is None:
+                for extent in (each for part in parts for each in part.extents if each.axis == name):
+                    extent.is_start = False  # However few, they are the new rows, and their labels count.
+                    self.add_extent(extent)
             elements = Elements(target, self.extents.get(name, []), parts, pointers, is_part)
             with self.noting(next((pointer.need for pointer in pointers), None)):
                 elements.settle()

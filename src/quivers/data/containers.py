@@ -14,6 +14,7 @@ import numpy as np
 
 from quivers.data.column import Column, Labels, show_some
 from quivers.data.dates import MOMENT, spell, to_days
+from quivers.data.order import scale_of
 from quivers.errors import DataError
 
 NUMBER_TYPES = (Real, Decimal, np.bool_)
@@ -200,17 +201,18 @@ def _from_vector(name: str, array: np.ndarray) -> Column:
 
 def _from_pandas(name: str, series: Any) -> Column:
     column = _from_vector(name, _pandas_values(series))
-    column.ranking = _categories(series.dtype)
+    column.ranking = _categories(series)
     if is_instance(series, "pandas", "Series"):
         column.labels[0] = _index_labels(series.index)
     return column
 
 
-def _categories(dtype: Any) -> tuple[Any, ...]:
-    """Unless told otherwise pandas sorts them, and that states no order."""
-    if not is_instance(dtype, "pandas", "CategoricalDtype"):
+def _categories(series: Any) -> tuple[Any, ...]:
+    """Unless told otherwise pandas sorts those that occur, and that states no order."""
+    if not is_instance(dtype := series.dtype, "pandas", "CategoricalDtype"):
         return ()
-    if not dtype.ordered and dtype.categories.is_monotonic_increasing and dtype.categories.dtype.kind == "O":
+    is_sorted = dtype.categories.dtype.kind == "O" and dtype.categories.is_monotonic_increasing
+    if is_sorted and not dtype.ordered and (dtype.categories.isin(series).all() or scale_of(dtype.categories.tolist())):
         return ()
     values = _pandas_values(dtype.categories)
     return tuple(spell(values) if values.dtype.kind == "M" else values.tolist())
@@ -233,7 +235,7 @@ def _index_labels(index: Any) -> Labels:
     values = _pandas_values(index)
     if index.name is None and values.dtype.kind in "iu":
         return Labels(values, "default" if are_positions(values) else "numbers")
-    return Labels(values, "index", _categories(index.dtype))
+    return Labels(values, "index", _categories(index))
 
 
 def are_positions(values: np.ndarray) -> bool:
@@ -254,6 +256,6 @@ def _from_frame(name: str, frame: Any) -> Column:
     if from_pandas:
         column.labels[0] = _index_labels(frame.index)
     if names not in (list(range(len(names))), [f"column_{at}" for at in range(len(names))]):
-        ranking = _categories(frame.columns.dtype) if from_pandas else ()
+        ranking = _categories(frame.columns) if from_pandas else ()
         column.labels[column.values.ndim - 1] = replace(_names(names), ranking=ranking)
     return column

@@ -15,7 +15,7 @@ import numpy as np
 from quivers.data.alignment import align
 from quivers.data.axes import object_of
 from quivers.data.column import show_some
-from quivers.data.containers import to_column
+from quivers.data.containers import is_frame, is_instance, to_column
 from quivers.data.keys import keys_of, match_keys, names_read
 from quivers.data.needs import Dataset, Label, Need, Object, Reliance
 from quivers.data.placement import Labelled, Placement, appended, continued, following, positions_among
@@ -68,7 +68,7 @@ class Training:
         """What `data` leave out keeps its training value, except on rows that are not replayed."""
         given = self.given_in(data)
         rows = {name for name in self.rows if steps or any(name in self.objects_of(need) for need in given)}
-        if not (given or steps) and keys_of(data):
+        if not (given or steps) and (keys_of(data) or is_frame(data)):
             # Labels alone may say which rows are meant.
             rows = {name for name in self.rows if self._identity_in(data, name) is not None}
             if not rows:
@@ -104,8 +104,8 @@ class Training:
         column = self.dataset.identified_by.get(name)
         if column is None:
             return None
-        wanted = column or name
-        return match_keys([wanted], keys_of(data)).get(wanted, "" if hasattr(data, "index") and not column else None)
+        wanted, has_index = column or name, is_instance(data, "pandas", "DataFrame")
+        return match_keys([wanted], keys_of(data)).get(wanted, "" if has_index and not column else None)
 
     def _as_fitted(self, need: Need) -> Need:
         """The training data have settled its axes, and whether it holds labels."""

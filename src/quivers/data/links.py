@@ -49,11 +49,6 @@ class Use:
         self.column, self.is_rearranged = column, True
 
 
-def _stated_objects(need: Need) -> list[str]:
-    axes = need.axes or ()
-    return list(axes[:-1] if need.columns else axes)
-
-
 def link(uses: Sequence[Use], objects: Mapping[str, Object]) -> set[str]:
     """Rearrange and label the columns that come from tables. Gives the names of the columns that label them."""
     uses = [use for use in uses if use.column.table]
@@ -118,13 +113,15 @@ def _labels(column: Column) -> np.ndarray:
 
 def _pivot(use: Use) -> dict[str, Column]:
     """A column on several axes comes from a long table, which has a column named after each."""
-    names = _stated_objects(use.need)
+    need = use.need
+    stated = need.axes is not None
+    names = list((need.axes or ())[:-1] if need.columns else need.axes or (() if use.objects else need.expected))
     if len(names) < 2 or use.column.values.ndim != 1:
         return {}
     found = {name: use.table.find(name) for name in names}
     keys = {name: key for name, key in found.items() if key is not None and use.table.share_rows(key, use.column)}
     if len(keys) < len(names):
-        if not use.table.has_rows:
+        if not (stated and use.table.has_rows):
             return {}
         raise DataError(
             f"`{use.column.name}` lies on `{' * '.join(names)}`, but it is one column of {use.table.name}.",

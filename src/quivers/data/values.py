@@ -164,6 +164,8 @@ def _warn_of_lookalikes(target: str, labels: list[str]) -> None:
 def look_up(factor: Factor, target: Object, labels: Sequence[Any]) -> np.ndarray:
     """The position of each value among the labels of `target`."""
     positions = numbered(labels)
+    fractions = (level for level in factor.levels if isinstance(level, float))
+    positions |= {level: positions[str(level)] for level in fractions if str(level) in positions}
     unknown = [level is not None and level not in positions for level in factor.levels]
     if any(unknown):
         factor.check_dates()

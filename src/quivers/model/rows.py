@@ -38,11 +38,13 @@ def carried_data(model: Model) -> set[tuple[str, str]]:
     for site in model.sites:
         for axis in site.value.axes[len(site.distribution.batch_axes) :]:
             reads.setdefault(axis.name, []).extend(site.distribution.inputs)
-    carried = set()
+    carried: set[tuple[str, str]] = set()
     for name, roots in reads.items():
-        behind = ancestors(model, frozenset().union(*(root.free for root in roots)))
-        nodes = graph.walk([*roots, *(node for each in behind for node in sites[each].distribution.inputs)])
-        carried |= {(node.attr, name) for node in nodes if node.op == "data"}
+        seen: set[str] = set()
+        while found := {node.attr for node in graph.walk(roots) if node.op in ("data", "variable")} - seen:
+            seen |= found
+            roots = [node for each in found if each in sites for node in sites[each].distribution.inputs]
+        carried |= {(key, name) for key in seen}
     return carried
 
 
