@@ -289,7 +289,9 @@ def test_a_literal_index_is_never_taken_for_another_label():
     text, u = "object G : FinSet; data u : G; let v = u[{}]", {1: 10, 2: 20, 3: 30}
     assert [value(text.format(index), {"u": u}).item() for index in ('"2"', 0)] == [20, 10]
     for program in (text.format(2), "object G : FinSet; data u : G; let v = u * (G == 2)"):
-        with pytest.raises(DataError, match='For the label, write "2" in quotes. For the one at position 2, write "3"'):
+        with pytest.raises(
+            DataError, match=r'For the label, write "2" in quotes\. For the one at position 2, write "3"'
+        ):
             value(program, {"u": u})
     with pytest.raises(DataError, match="no element '4'"):
         value(text.format('"4"'), {"u": u})
@@ -337,7 +339,8 @@ def test_a_column_compared_with_an_object_indexes_it(labels):
     )
 
 
-ORDINAL = "object Row : FinSet; object Cut : FinSet 2; sample c : Cut <- Flat() [ordered]; observe y : Row <- OrderedLogistic(0, c)"
+ORDINAL = "object Row : FinSet; object Cut : FinSet 2; sample c : Cut <- Flat() [ordered]"
+ORDINAL += "; observe y : Row <- OrderedLogistic(0, c)"
 CATEGORICAL = (
     "object Row : FinSet; object K : FinSet 3; sample c : K <- Flat(); observe y : Row <- Categorical(logits=c)"
 )

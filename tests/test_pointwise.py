@@ -6,6 +6,8 @@ from programs import model
 from results import sampled
 from scipy import stats
 
+from quivers.inference import Draws
+
 Y = np.array([0.3, -1.2, 2.5, 0.7])
 GAPPY = np.array([0.3, -1.2, np.nan, 0.7])
 TOP = "object N, G, D : FinSet; object K : FinSet 2; sample a <- Normal(0, 1); "
@@ -78,25 +80,72 @@ def test_a_censored_mixture():
     check(block, {"y": Y, "c": [0, 0, 1, 1]}, truth)
 
 
+def test_an_index_of_the_whole_model_is_conditioned_on():
+    statements = "marginalize z : K <- Bernoulli(0.3);     observe y : N <- Normal(a + 2 * z, 1)"
+    check(statements, {"y": Y}, lambda d: normal(Y, d("a") + 2 * d("z")))
+
+
+def evidence(statements, data, a):
+    return np.array([model(TOP + statements).log_joint(None, data | {"a": each}).item() for each in a.flat])
+
+
 @pytest.mark.parametrize(
-    ("header", "read", "rows"),
+    ("statements", "data"),
     [
-        ("Bernoulli(0.3)", "z", [0, 0, 0, 0]),
-        ("Bernoulli(0.3) [over=G]", "z[g]", [0, 1, 1, 0]),
-        ("Bernoulli(0.5 then 0.1 + 0.8 * prev(z)) [over=N]", "z", [0, 1, 2, 3]),
+        ("marginalize z <- Bernoulli(0.3) [over=G];     observe y : N <- Normal(a + 2 * z[g], 1)", {"y": Y}),
+        (
+            "marginalize z <- Bernoulli(0.3) [over=N];     observe y : N <- Normal(a + 2 * z, 1); "
+            "    observe w : N <- Normal(z, 1)",
+            {"y": Y, "w": -Y},
+        ),
+        (
+            "marginalize z <- Bernoulli(0.3) [over=N];     observe y : N * D <- Bernoulli(z * sigmoid(a))",
+            {"y": np.array([[0.0, 1], [0, 0], [1, 1], [np.nan, 0]])},
+        ),
     ],
+    ids=["group", "two statements", "occupancy"],
 )
-def test_a_shared_index_is_conditioned_on(header, read, rows):
-    statements = f"marginalize z : K <- {header};     observe y : N <- Normal(a + 2 * {read}, 1)"
-    check(statements, {"y": Y, "g": [0, 1, 1, 0]}, lambda d: normal(Y, d("a") + 2 * d("z")[..., rows]))
+def test_a_shared_index_is_summed_out_given_the_other_values(statements, data):
+    data = data | {"g": [0, 1, 1, 0]}
+    result = sampled(model(TOP + statements), data, draws=2, chains=1)
+    found, whole = result.log_likelihood()["y"][0].numpy(), evidence(statements, data, result["a"].numpy())
+    for at in np.ndindex(data["y"].shape):
+        y = data["y"].copy()
+        y[at] = np.nan
+        np.testing.assert_allclose(
+            found[:, *at], whole - evidence(statements, data | {"y": y}, result["a"].numpy()), atol=1e-10
+        )
 
 
-def test_an_index_of_two_observations_is_conditioned_on():
-    statements = (
-        "marginalize z : K <- Bernoulli(0.3) [over=N];     observe y : N <- Normal(a + 2 * z, 1); "
-        "    observe w : N <- Normal(z, 1)"
-    )
-    check(statements, {"y": Y, "w": -Y}, lambda d: normal(Y, d("a") + 2 * d("z")))
+CHAIN = "marginalize z <- Bernoulli(0.5 then 0.5 then 0.1 + 0.6 * prev(z) + 0.2 * prev(z, 2)) [over=N]"
+
+
+@pytest.mark.parametrize(
+    ("statements", "y"),
+    [
+        (f"{CHAIN};     observe y : N <- Normal(a + 2 * z, 1)", GAPPY),
+        (f"{CHAIN} [by=g];     observe y : N <- Normal(a + 2 * z - (0 then prev(z)), 1)", Y),
+        (f"{CHAIN};     observe y : N * D <- Normal(a + 2 * z, 1)", np.c_[Y, -GAPPY]),
+        (
+            f"{CHAIN};     marginalize u <- Bernoulli(0.3) [over=N];         observe y : N <- Normal(a + 2 * z + u, 1)",
+            Y,
+        ),
+    ],
+    ids=["plain", "panel", "two values a step", "mixture"],
+)
+def test_a_chain_is_filtered(statements, y):
+    data = {"y": y, "g": [0, 1, 0, 0]}
+    result = sampled(model(TOP + statements), data, draws=2, chains=1)
+    known = (np.where(np.arange(y.size).reshape(y.shape) < n, y, np.nan) for n in range(y.size + 1))
+    expected = np.diff([evidence(statements, data | {"y": each}, result["a"].numpy()) for each in known], axis=0).T
+    np.testing.assert_allclose(result.log_likelihood()["y"].reshape(2, -1), expected, atol=1e-10)
+
+
+def test_held_out_rows_go_on_with_the_filter():
+    morphism = model(f"{TOP}{CHAIN};     observe y : N <- Normal(a + 2 * z, 1)")
+    result = sampled(morphism, {"y": Y[:2]}, draws=2, chains=1)
+    whole = Draws(morphism.bind(None, {"y": Y}), result.shape, result.latents, {}, 0).log_likelihood()["y"]
+    np.testing.assert_allclose(result.predict({"y": Y[2:]}).log_likelihood()["y"], whole[..., 2:])
 
 
 def test_a_vector_is_one_value_and_counts_if_any_of_it_is_there():

@@ -114,7 +114,8 @@ def test_each_series_of_a_panel_counts_its_own_steps():
 
 
 def test_some_cells_of_a_long_table():
-    text = "object Subject, Visit : FinSet; sample a : Subject <- Normal(0, 1); observe y : Subject * Visit <- Normal(a + Visit + x, 1)"
+    text = """object Subject, Visit : FinSet; sample a : Subject <- Normal(0, 1)
+observe y : Subject * Visit <- Normal(a + Visit + x, 1)"""
     frame = pd.DataFrame({"subject": list("aabb"), "visit": [1, 2, 1, 2], "x": 0.0, "y": 0.0})
     predict = predictor(text, frame, a=[10.0, 20.0])
     found = predict(pd.DataFrame({"subject": ["b", "c"], "visit": [4, 4], "x": [100.0, 200.0]}))

@@ -82,7 +82,7 @@ def _predictors(prediction: Prediction, names: Sequence[str], axes: tuple[str, .
                 columns[inputs.get(key) or key] = _as_written(prediction, key, own.ravel())
     places = {}
     for axis, labels, at in zip(axes, prediction.labels(widest), np.indices(shape), strict=True):
-        if len(axes) > 1 or not columns or not isinstance(labels, range):
+        if len(axes) > 1 or not columns or axis in prediction.coordinates:
             places[_unused(axis, [*columns, *names])] = np.array(labels)[at.ravel()]
     return places | _identities(prediction, axes, [*places, *columns, *names]) | columns
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from quivers import ir
 from quivers.errors import CheckError
@@ -23,6 +24,18 @@ class Recovery:
     noise: Array
 
 
+@dataclass(frozen=True)
+class Filter:
+    """A chain's log `weights` at each row, from all earlier rows, over the `states` of that row and the one before.
+
+    `at_states` gives a factor's terms for each of those states.
+    """
+
+    weights: Node
+    states: Axes
+    at_states: Callable[[Factor], Node]
+
+
 class Marginal:
     """The model's factors and requirements, free of indices."""
 
@@ -31,6 +44,7 @@ class Marginal:
         self.factors = list(model.factors if factors is None else factors)
         self.requirements = list(model.requirements)
         self.recoveries: list[Recovery] = []
+        self.filters: dict[str, Filter] = {}
         remaining = model.of_kind("index")[::-1]
         while remaining:
             remaining = self._sum_out_next(remaining)
@@ -112,11 +126,18 @@ class Marginal:
         local = sum((part for part in parts if before not in part.axes), ir.const(0.0))
         noise = Array(ir.variable(ir.fresh_name("noise"), over), over)
         if is_chain:
-            moves = sum((part for part in parts if before in part.axes), ir.const(0.0))
-            for index, lag in digits:
-                if lag:
-                    moves = where(equal(digit(ir.iota(state), index, lag), candidates(index, lag)), moves, -math.inf)
-            terms, drawn = self._forward(group, local, moves, state, before, noise.node)
+
+            def following(weights: Node) -> Node:
+                """A state's older digits are those of the state before."""
+                for index, lag in (each for each in digits if each[1]):
+                    is_shifted = equal(digit(ir.iota(state), index, lag), candidates(index, lag))
+                    weights = where(is_shifted, weights, -math.inf)
+                return weights
+
+            moves = following(sum((part for part in parts if before in part.axes), ir.const(0.0)))
+            terms, drawn, past = self._forward(group, local, moves, state, before, noise.node)
+            at_states = partial(self._on_own_rows, group=group, candidates=candidates)
+            self.filters |= dict.fromkeys(names, Filter(following(past), (state, before), at_states))
         else:
             terms, drawn = ir.reduce("logsumexp", local, [state]), _draw(local, state, noise.node)
         self.factors.append(Factor(Array(terms, over), group[0].span))
@@ -140,8 +161,8 @@ class Marginal:
 
     def _forward(
         self, group: list[Site], local: Node, moves: Node, state: Axis, before: Axis, noise: Node
-    ) -> tuple[Node, Node]:
-        """The forward algorithm's result, at each chain's last row, and a path drawn by sampling backwards."""
+    ) -> tuple[Node, Node, Node]:
+        """The forward algorithm's result at each chain's last row, a path drawn backwards, and each row's past."""
         over: Axes = group[0].value.axes
         used = {
             self.model.lags[address[-1]][0]
@@ -155,12 +176,13 @@ class Marginal:
         steps = used.pop()
         earlier, later = steps.earlier(1), steps.earlier(-1)
 
-        def joint(filtered_before: Node) -> Node:
+        def past(filtered_before: Node) -> Node:
             start = where(equal(ir.iota(before), 0.0), 0.0, -math.inf)
-            return where(earlier < 0.0, start, ir.rename(filtered_before, {state: before})) + moves
+            return where(earlier < 0.0, start, ir.rename(filtered_before, {state: before}))
 
         name = ir.fresh_name("filter")
-        step = ir.reduce("logsumexp", joint(graph.carry(name, earlier, ir.union(over, [state]))), [before]) + local
+        joint = past(graph.carry(name, earlier, ir.union(over, [state]))) + moves
+        step = ir.reduce("logsumexp", joint, [before]) + local
         filtered = graph.scan(step, name, steps.axis)
         terms = where(later < 0.0, ir.reduce("logsumexp", filtered, [state]), 0.0)
 
@@ -169,7 +191,8 @@ class Marginal:
         name = ir.fresh_name("path")
         followed = ir.gather(_draw(onward, before, noise), {state: graph.carry(name, later, over)})
         path = where(later < 0.0, _draw(filtered, state, noise), followed)
-        return terms, graph.scan(path, name, steps.axis, reverse=True)
+        before_each = past(ir.gather(filtered, {steps.axis: maximum(earlier, 0.0)}))
+        return terms, graph.scan(path, name, steps.axis, reverse=True), before_each
 
 
 def _range(index: Site) -> Axis:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+import math
+from collections.abc import Callable, Collection, Sequence
 
 from quivers import ir
-from quivers.ir import Array, Node
-from quivers.ir.functions import equal, where
+from quivers.ir import Array, Axes, Node
+from quivers.ir.functions import equal, maximum, where
 from quivers.ir.simplify import simplify
 from quivers.model.enumeration import Reading, own_address
 from quivers.model.marginal import Marginal
@@ -16,8 +17,34 @@ from quivers.model.sites import Factor, Model, Site
 def pointwise(
     model: Model, sites: Sequence[Site] | None = None, over: Collection[str] | None = None
 ) -> dict[str, Array]:
-    """By observed name. An index that belongs to one value alone is summed out, and any other is conditioned on."""
-    return {site.name: _terms(model, site) for site in sites or model.of_kind("observed")}
+    """By observed name, for `sites` or else all. An index stays summed out if it lies on one of the objects `over`.
+
+    One that several values share is summed out given the others, and a chain given the earlier ones. One that lies on
+    no axis is a parameter like any other, and is conditioned on.
+    """
+    sites = model.of_kind("observed") if sites is None else sites
+    terms, own, imputed = {}, set(), []
+    for site in sites:
+        assert site.terms is not None
+        summed = _own_indices(model, site)
+        own |= {index.name for index in summed}
+        every, counts = _without(model, summed, site), scored(site).node
+        terms[site] = where(counts, every, 0.0)
+        if any(gaps.name == f"{site.name}.missing" for gaps in model.of_kind("missing")):
+            is_gap = ~counts if site.first_rows is None else ~counts & ~site.first_rows
+            imputed.append(Factor(Array(where(is_gap, every, 0.0), site.distribution.batch_axes), site.span))
+    indices = [index for index in model.of_kind("index") if index.value.axes and index.name not in own]
+    others = [factor for factor in model.factors if factor.site not in (None, *own)] + model.scores + imputed
+    factors = {site: Factor(Array(node, site.distribution.batch_axes), site.span) for site, node in terms.items()}
+    for group in _linked(indices, [*others, *factors.values()]):
+        names = {index.name for index in group}
+        if over is None or any(axis.name in over for axis in group[0].value.axes):
+            priors = [factor for factor in others if factor.terms.node.free & names]
+            readers = {site: factor for site, factor in factors.items() if factor.terms.node.free & names}
+            is_chain = any(index.name in index.reads for index in group)
+            terms |= (_filtered if is_chain else _given_the_others)(model, group, priors, readers)
+    arrays = zip(terms, simplify(list(terms.values())), strict=True)
+    return {site.name: Array(node, site.distribution.batch_axes) for site, node in arrays}
 
 
 def scored(site: Site) -> Array:
@@ -27,15 +54,10 @@ def scored(site: Site) -> Array:
     return Array(is_scored if site.first_rows is None else is_scored & ~site.first_rows, rows)
 
 
-def _terms(model: Model, site: Site) -> Array:
+def _own_indices(model: Model, site: Site) -> list[Site]:
+    """Those that belong to one value alone, as in a mixture."""
     assert site.terms is not None
-    terms = where(scored(site).node, _without_own_indices(model, site, site.terms), 0.0)
-    return Array(simplify([terms])[0], site.distribution.batch_axes)
-
-
-def _without_own_indices(model: Model, site: Site, terms: Node) -> Node:
-    rows = site.distribution.batch_axes
-    own = [index for index in model.of_kind("index") if set(index.value.axes) == set(rows)]
+    own = [index for index in model.of_kind("index") if set(index.value.axes) == set(site.distribution.batch_axes)]
     while True:
         names = {index.name for index in own}
         others = [other for other in model.sites if other is not site and other.name not in names]
@@ -44,12 +66,82 @@ def _without_own_indices(model: Model, site: Site, terms: Node) -> Node:
         if len(kept) == len(own):
             break
         own = kept
-    if not own:
-        return terms
-    priors = [factor for factor in model.factors if factor.site in names]
-    factors = [*priors, Factor(Array(terms, rows), site.span)]
-    readings = (Reading(factor.terms.node, index, factor.span) for factor in factors for index in own)
+    nodes = [site.terms, *(factor.terms.node for factor in model.factors if factor.site in names)]
+    readings = (Reading(node, index, site.span) for node in nodes for index in own)
     # A value that reads its neighbour's index ties the rows together.
-    if any(address != own_address(each.index) for each in readings for address in each.addresses):
-        return terms
+    return [] if any(address != own_address(each.index) for each in readings for address in each.addresses) else own
+
+
+def _without(model: Model, own: list[Site], site: Site) -> Node:
+    assert site.terms is not None
+    priors = [factor for factor in model.factors if factor.site in {index.name for index in own}]
+    factors = [*priors, Factor(Array(site.terms, site.distribution.batch_axes), site.span)]
     return sum((factor.terms.node for factor in Marginal(Model(own, factors)).factors), ir.const(0.0))
+
+
+def _linked(indices: Sequence[Site], factors: Sequence[Factor]) -> list[list[Site]]:
+    """The indices in sets that share terms. A set on several different axes is left to be conditioned on."""
+    groups = [[index] for index in indices]
+    for factor in factors:
+        read = [group for group in groups if any(index.name in factor.terms.node.free for index in group)]
+        groups = [group for group in groups if group not in read] + [[i for group in read for i in group]] * bool(read)
+    ordered = ([index for index in indices if index in group] for group in groups)
+    return [group for group in ordered if len({index.value.axes for index in group}) == 1]
+
+
+def _filtered(model: Model, group: list[Site], priors: list[Factor], readers: dict[Site, Factor]) -> dict[Site, Node]:
+    """Each value given those before it: at earlier steps, in earlier statements, and earlier along its other axes."""
+    over = group[0].value.axes
+    if not all(set(over) <= set(factor.terms.axes) for factor in readers.values()):
+        return {}
+    chain = Marginal(Model(group, [*priors, *readers.values()], lags=model.lags)).filters
+    if chain.keys() != {index.name for index in group}:
+        return {}
+    found, states, at_states = {}, chain[group[0].name].states, chain[group[0].name].at_states
+    weights = sum(map(at_states, priors), chain[group[0].name].weights)
+    for site, factor in readers.items():
+        own, extra = at_states(Factor(Array(factor.terms.node, over), site.span)), ir.without(factor.terms.axes, over)
+        earlier = weights
+        for position, axis in enumerate(extra):
+            running = ir.cumsum(ir.total(own, extra[position + 1 :]), axis)
+            earlier += where(ir.iota(axis) > 0.0, ir.gather(running, {axis: maximum(ir.iota(axis) - 1.0, 0.0)}), 0.0)
+        found[site] = _averaged(site, own, earlier, states)
+        weights += ir.total(own, extra)
+    return found
+
+
+def _given_the_others(
+    model: Model, group: list[Site], priors: list[Factor], readers: dict[Site, Factor]
+) -> dict[Site, Node]:
+    """Each value given all the others that share its indices, which is what leaving it out means."""
+    over, states = group[0].value.axes, tuple(index.range.fresh() for index in group if index.range)
+    parts = {}
+    for factor in (*priors, *readers.values()):
+        node, addresses = factor.terms.node, set()
+        for index, state in zip(group, states, strict=True):
+            reading = Reading(node, index, factor.span)
+            node = reading.with_values(dict.fromkeys(reading.addresses, ir.iota(state)))
+            addresses |= set(reading.addresses)
+        if len(addresses) != 1:
+            return {}
+        parts[factor] = node, dict(zip(over, addresses.pop(), strict=True))
+
+    def of_the_others(own: Factor, part: Callable[[Node], Node]) -> Node:
+        whole = ir.const(0.0)
+        for factor, (node, place) in parts.items():
+            rows = ir.union(*(at.axes for at in place.values()))
+            whole += ir.scatter(ir.total(part(node), ir.without(factor.terms.axes, rows)), place, rows)
+        return ir.gather(whole, parts[own][1]) - part(parts[own][0])
+
+    found = {}
+    for site, factor in readers.items():
+        # An impossible state cannot be subtracted, so those are counted.
+        finite = of_the_others(factor, lambda node: where(node > -math.inf, node, 0.0))
+        weights = where(of_the_others(factor, lambda node: ~(node > -math.inf)) > 0.0, -math.inf, finite)
+        found[site] = _averaged(site, parts[factor][0], weights, states)
+    return found
+
+
+def _averaged(site: Site, terms: Node, log_weights: Node, states: Axes) -> Node:
+    with_it, without = (ir.reduce("logsumexp", node, states) for node in (log_weights + terms, log_weights))
+    return where(scored(site).node, with_it - without, 0.0)

@@ -37,7 +37,7 @@ class CustomGuide:
             self._data[axis.name] = torch.arange(axis.size, device=binding.device), (axis,)
         for key, values in binding.dataset.values.items():
             need, axes = binding.morphism.survey.needs[key], binding.instance.data_axes[key]
-            is_index = (need.indexes or need.groups) and not need.observed
+            is_index = (key in binding.dataset.indexes or key in binding.dataset.levels) and not need.observed
             tensor = torch.from_numpy(values).to(binding.device, torch.int64 if is_index else dtype)
             self._data[key] = tensor.reshape(ir.shape(axes)).contiguous(), axes
 

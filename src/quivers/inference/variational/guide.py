@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from quivers.data import Label
 from quivers.dsl.models import Model, as_morphism
 from quivers.errors import InferenceError, nearest
 from quivers.inference.draws import Draws
@@ -22,7 +23,7 @@ from quivers.inference.variational.minibatch import Batch
 from quivers.inference.variational.spaces import Space
 from quivers.model.limits import check_draws
 from quivers.morphism import Binding, Morphism
-from quivers.morphism.module import size_from_state
+from quivers.morphism.module import save_labels, size_from_state
 from quivers.randomness import seed_from_torch
 from quivers.settings import require_count
 
@@ -54,6 +55,8 @@ class AutoGuide(torch.nn.Module, ABC):
         # In a tuple, so that the model's parameters do not become the guide's.
         self._model = (model,)
         self._binding: Binding | None = None
+        # By object: the labels of the data that it first met.
+        self.labels: dict[str, tuple[Label, ...]] = {}
         self.moments = torch.nn.Parameter(torch.empty(2, 0, dtype=torch.float64))
         self._declare("units")
 
@@ -86,7 +89,7 @@ class AutoGuide(torch.nn.Module, ABC):
         elif len(self.units) != posterior.dimension:
             sizes = f"{len(self.units)} latent values, but these data need {posterior.dimension}"
             raise InferenceError(f"The guide has {sizes}.", hint="Make a new guide for them.")
-        self._binding = binding
+        self._binding, self.labels = binding, self.labels or latent_labels(binding)
 
     def noise_size(self, dimension: int) -> int:
         return dimension
@@ -136,9 +139,21 @@ class AutoGuide(torch.nn.Module, ABC):
             raise InferenceError("The guide has not seen any data yet.", hint="Call `svi.step` first.")
         return self._binding
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        save_labels(self.labels, destination, prefix)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, metadata: Any, *others: Any) -> None:
         size_from_state(self, state_dict, prefix)
-        super()._load_from_state_dict(state_dict, prefix, *others)
+        self.labels = metadata.get("labels", self.labels)
+        super()._load_from_state_dict(state_dict, prefix, metadata, *others)
+
+
+def latent_labels(binding: Binding, sizes: Collection[int] | None = None) -> dict[str, tuple[Label, ...]]:
+    """The labels of the objects that carry latents, or of those with one of these sizes."""
+    axes = (axis for site in binding.model.latents for axis in site.value.axes)
+    objects = [axis.name for axis in axes if sizes is None or axis.size in sizes]
+    return binding.dataset.labels_on(objects, binding.morphism.survey.needs.values())
 
 
 class AutoNormalGuide(AutoGuide):

@@ -64,7 +64,7 @@ class AutoLaplaceApproximation(PointGuide):
         """The normal at the present point, for these data or else the latest."""
         binding = self._bound()
         if x is not None or observations is not None:
-            binding = self.model.bind(x, observations)
+            binding = self.model.bind(x, observations, guide_labels=self.labels)
         posterior = Posterior.of(binding, "auto")
         self.meet(binding, posterior)
         check_dense(posterior.dimension)

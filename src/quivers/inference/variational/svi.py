@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from quivers.backends.native.function import WORK_PER_CALL
+from quivers.data import Label
 from quivers.dsl.models import Model, as_morphism
 from quivers.errors import ConvergenceWarning, InferenceError
 from quivers.inference.draws import Draws
@@ -21,7 +22,7 @@ from quivers.inference.variational.adam import FlatAdam
 from quivers.inference.variational.custom import CustomGuide
 from quivers.inference.variational.diagnosis import FEWEST_DRAWS, Diagnosis
 from quivers.inference.variational.estimator import Estimator
-from quivers.inference.variational.guide import AutoGuide, AutoNormalGuide
+from quivers.inference.variational.guide import AutoGuide, AutoNormalGuide, latent_labels
 from quivers.inference.variational.mean_field import adam_steps
 from quivers.inference.variational.minibatch import Minibatch
 from quivers.inference.variational.objectives import ELBO, ImportanceWeightedELBO
@@ -65,6 +66,7 @@ class SVI:
         self._requested = check_backend(backend)
         self._estimator: Estimator | None = None
         self._given: list[Any] = []
+        self._own_labels: dict[str, tuple[Label, ...]] = {}
 
     @property
     def backend(self) -> str | None:
@@ -75,7 +77,8 @@ class SVI:
         """Take one step, and give the loss before it: an estimate of minus the bound."""
         given = _objects_in(x, observations) if self.minibatch else []
         if not (given and self._is_within_pass(given)):
-            binding = self.model.bind(x, observations, remember=True)
+            labels = self.guide.labels if isinstance(self.guide, AutoGuide) else self._own_labels
+            binding = self.model.bind(x, observations, remember=True, guide_labels=labels)
             if self._estimator is None or self._estimator.binding is not binding:
                 self._start(binding)
             self._given = given
@@ -184,6 +187,8 @@ class SVI:
             if "sum" in state and state["sum"].shape != tensor.shape:
                 state["sum"] = torch.full_like(tensor, groups[id(tensor)]["initial_accumulator_value"])
         if self._estimator is None:
+            # A user's guide that has no weight for each element is amortised, and serves any labels.
+            self._own_labels = latent_labels(binding, {size for tensor in own for size in tensor.shape})
             self._seed = seed_from_torch()
             self._random = np.random.default_rng(self._seed)
         if self._needs_closure:
