@@ -193,7 +193,7 @@ def test_censoring():
     text = "object N : FinSet; sample m <- Normal(0, 1)\n"
     text += "observe y : N <- Normal(m, 1) [right_censored=c, left_censored=1 - d]"
     assert_density(text, {"y": Y, "c": [1, 0, 0, 0], "d": [1, 0, 1, 1]}, truth)
-    counts = model("observe y <- Poisson(2) [right_censored=y >= 3]")
+    counts = model("observe y <- Poisson(2) [more_than=y >= 3]")
     assert_close(counts.log_joint(None, {"y": 3}), stats.poisson(2).logsf(3))
 
 

@@ -53,7 +53,7 @@ def observe(context: Context, call: s.Call, options: Options, blocks: Sequence[C
         as_labelled=None if value.node is positions else where(equal(positions, positions), value.node, positions),
     )
     scored = ir.const(1.0) if first_rows is None else ~first_rows
-    censored = censoring(context, key, options)
+    censored = censoring(context, key, options, distribution.family.discrete)
     site = replace(site, censored=bool(censored))
     x, present = site.value.node, None
     if not builder.simulating:
@@ -61,8 +61,8 @@ def observe(context: Context, call: s.Call, options: Options, blocks: Sequence[C
     is_checked = distribution.support.is_fixed and not builder.simulating
     with located(call.span):
         terms = distribution.log_density(x, inside=is_checked, present=present)
-        for name, flags in censored.items():
-            terms = where(flags, distribution.log_tail(x, upper=name == "right_censored"), terms)
+        for side, flags in censored:
+            terms = where(flags, side.log_probability(distribution, x), terms)
     add_site(context, replace(site, terms=terms), ir.const(0.0) if builder.simulating else terms, scored)
     return value
 

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
+from quivers.dsl.censoring import SIDES
 from quivers.errors import InferenceError
 from quivers.ir import Array, Node, graph
 from quivers.model.rows import roots_of
 from quivers.model.sites import Site
 from quivers.morphism import Binding
-
-_BEYOND = {"right_censored": np.greater, "left_censored": np.less_equal}
 
 
 def censor(binding: Binding, simulated: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
@@ -26,10 +25,15 @@ def censor(binding: Binding, simulated: dict[str, np.ndarray]) -> dict[str, np.n
             if key is None or site.name not in design or not is_exact.any():
                 hint = "Give its values, some of them exact, and flags from one column that nothing else reads."
                 raise InferenceError(f"The censoring of `{site.name}` cannot be simulated.", site.span, hint)
-            is_beyond = flagged & _BEYOND[side](simulated[site.name], design[site.name])
+            is_beyond = flagged & _is_in_tail(side, simulated[site.name], design[site.name])
             data[site.name] = np.where(is_beyond, design[site.name], data[site.name])
             data[key] = np.where(flagged & ~is_beyond, design[key][is_exact][0], data.get(key, design[key]))
     return data
+
+
+def _is_in_tail(option: str, values: np.ndarray, limits: np.ndarray) -> np.ndarray:
+    side = SIDES[option]
+    return np.where(values == limits, side.inclusive, (values > limits) == side.upper)
 
 
 def _flags(binding: Binding, site: Site) -> dict[str, Node]:
@@ -37,7 +41,7 @@ def _flags(binding: Binding, site: Site) -> dict[str, Node]:
     assert site.terms is not None
     read = set(graph.walk([site.terms])) if site.censored else set()
     required = [each for each in binding.model.requirements if each.value in read]
-    return {side: each.value for side in _BEYOND for each in required if each.text.startswith(f"`{side}`")}
+    return {side: each.value for side in SIDES for each in required if each.text.startswith(f"`{side}`")}
 
 
 def _flagged(binding: Binding, site: Site, flags: Node) -> np.ndarray:
