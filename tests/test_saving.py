@@ -98,6 +98,19 @@ def test_format_1_still_opens():
         )
 
 
+def test_format_1_keeps_the_order_of_its_labels_and_its_likelihoods(path):
+    """It walks along weeks in alphabetical order, indexes by a number that is also a label, and has a chain."""
+    fixture = FIXTURE.with_name("result_v1_labels.nc")
+    load_result(fixture).save(path)
+    for result in map(load_result, (fixture, path)):
+        assert result.coordinates == {"Week": ("week1", "week10", "week2"), "Arm": (1, 2, 3), "Site": (1, 2)}
+        assert torch.equal(result["gain"], result["b"][..., 2] - result["b"][..., 1])
+        assert result.predict({"week": ["week2"], "arm": [1], "site": [1]})["y"].isfinite().all()
+        with h5netcdf.File(fixture, "r") as file:
+            assert (file["posterior/level"][...] == result["level"].numpy()).all()
+            np.testing.assert_allclose(file["log_likelihood/y"][...], result.log_likelihood()["y"])
+
+
 def test_new_fields_need_a_new_format():
     with netcdf.reading(FIXTURE) as read:
         record = json.loads(read("quivers/record").tobytes())

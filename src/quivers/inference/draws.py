@@ -26,6 +26,8 @@ _TENSORS = ("latents", "params")
 class Draws(NamedDraws):
     """Only the latents are stored, with the values that the `param`s had. `seed` decides the draws of the indices."""
 
+    _summed_over: tuple[str, ...] | None = None
+
     def __init__(
         self,
         binding: Binding,
@@ -81,7 +83,8 @@ class Draws(NamedDraws):
 
     def log_likelihood(self) -> dict[str, Tensor]:
         """For each `observe`, the log density of each of its values in each draw. One that is not scored has 0."""
-        arrays = self.binding.instance.kept("pointwise", lambda: pointwise(self.binding.model))
+        over = self._summed_over
+        arrays = self.binding.instance.kept(("pointwise", over), lambda: pointwise(self.binding.model, over=over))
         return dict(zip(arrays, map(self._by_chain, self.computed(list(arrays.values()))), strict=True))
 
     def observed(self, name: str) -> np.ndarray:

@@ -39,6 +39,8 @@ class Run:
     num_gradients: int = 0
     # Figures about the whole run, by name.
     figures: dict[str, float] = field(default_factory=dict)
+    # Whether its log likelihoods sum out the indices that values share. Those saved in format 1 do not.
+    sums_shared_indices: bool = True
 
     @staticmethod
     def of_chains(chains: Chains, backend: str, converged: bool, warnings: Sequence[str]) -> Run:
@@ -73,6 +75,7 @@ class Result(Draws):
         self.method, self.backend, self.converged = run.method, run.backend, run.converged
         self.warnings, self.notes, self.figures = list(run.warnings), list(run.notes), run.figures
         self.metrics, self.num_gradients = run.metrics, run.num_gradients
+        self._summed_over = None if run.sums_shared_indices else ()
 
     @property
     def statistics(self) -> dict[str, Tensor]:

@@ -93,8 +93,9 @@ def _decoded(value: Any, read: Callable[[str], np.ndarray]) -> Any:
 
 
 def _result(record: Mapping[str, Any], functions: Functions) -> Result:
-    morphism, fields = rebuild(record["model"], functions), record["dataset"]
-    dataset = Dataset(**(_from_format_1(fields, morphism) if "groups" in fields else fields))
+    morphism = rebuild(record["model"], functions)
+    record = _from_format_1(record, morphism) if "groups" in record["dataset"] else record
+    dataset = Dataset(**record["dataset"])
     dataset.dated, dataset.irregular = list(dataset.dated), list(dataset.irregular)
     binding = Binding(morphism, dataset, torch.device("cpu"))
     _check_data(binding)
@@ -113,17 +114,19 @@ def _result(record: Mapping[str, Any], functions: Functions) -> Result:
     return Result(Draws(binding, (chains, draws), latents, params, record["seed"]), Run(**record["run"]))
 
 
-def _from_format_1(fields: Mapping[str, Any], morphism: Morphism) -> dict[str, Any]:
-    """It keeps its labels in the order that it was fitted in. Only text identified its rows."""
+def _from_format_1(record: Mapping[str, Any], morphism: Morphism) -> dict[str, Any]:
+    """It keeps the order of its labels, and its log likelihoods. Only text identified its rows."""
+    fields = record["dataset"]
     indexes = {key: need.indexes for key, need in morphism.survey.needs.items() if need.indexes}
     coordinates = fields["coordinates"]
     rows = [name for name, labels in coordinates.items() if isinstance(labels[0], str) and name not in indexes.values()]
-    return {name: fields[name] for name in ("values", "axes", "sizes", "coordinates", "dated")} | {
+    dataset = {name: fields[name] for name in ("values", "axes", "sizes", "coordinates", "dated")} | {
         "indexes": indexes,
         "levels": fields["groups"],
         "identities": {name: coordinates[name] for name in rows},
         "identified_by": dict.fromkeys(rows, ""),
     }
+    return {**record, "dataset": dataset, "run": record["run"] | {"sums_shared_indices": False}}
 
 
 def _check_data(binding: Binding) -> None:
