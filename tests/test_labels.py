@@ -197,7 +197,9 @@ def test_a_fiscal_year_keeps_its_order():
     assert_close(density(SERIES, {"y": dict(zip(MONTHS[9:] + MONTHS[:3], Y, strict=True))}), normal(np.diff(Y), 1.0))
 
 
-@pytest.mark.parametrize("columns", [{"day": np.arange(6)[::-1]}, {"date": DAYS[::-1]}, {"when": DAYS[::-1]}])
+@pytest.mark.parametrize(
+    "columns", [{"day": np.arange(6)[::-1]}, {"date": DAYS[::-1]}, {"when": DAYS[::-1]}, {"year": 2000 - np.arange(6)}]
+)
 def test_rows_that_may_be_out_of_order_are_refused(columns):
     with pytest.raises(DataError, match="not in the order of"):
         density(SERIES, {"y": Y} | columns)
@@ -283,6 +285,11 @@ def test_named_elements():
         value(text, {"arm": ["high"], "u": {"high": 4, "placebo": 1}})
     with pytest.raises(CheckError, match="no element 'plcebo'"):
         model(text.replace('u["placebo"]', 'u["plcebo"]'))
+
+
+def test_a_table_lists_named_elements_in_any_order():
+    table = pd.DataFrame({"arm": ["high", "placebo", "low #1"], "u": [4, 1, 2]})
+    assert_close(value(ARMS + "data u : Arm; let v = u", table), [1, 2, 4])
 
 
 def test_a_literal_index_is_never_taken_for_another_label():

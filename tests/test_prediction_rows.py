@@ -80,6 +80,12 @@ def test_a_label_a_hundred_steps_on(known, new):
     assert len(found.new_groups["Day"]) == 1
 
 
+def test_categories_do_not_say_where_a_new_label_comes():
+    known = pd.Categorical(["low", "high"], ["low", "mid", "high"])
+    with pytest.raises(DataError, match="does not say where 'mid' would come"):
+        predictor(WALK, {"day": known, "y": [0, 0]}, 2, z=[1.0, 2.0])({"day": ["mid"]})
+
+
 def test_each_label_is_one_step_where_the_program_says_so():
     text = WALK.replace("Row, Day : FinSet", "Row : FinSet; object Day : FinSet [step=label]")
     found = predictor(text, {"day": [1, 2, 3], "y": [0, 0, 0]}, z=[1.0, 2.0, 3.0])({"day": [90, 40]})

@@ -19,7 +19,7 @@ from quivers.data.sizes import Extent, measure
 from quivers.data.values import categories_of, holds_dates, look_up, sorted_union, to_positions
 from quivers.errors import DataError
 
-_TIME_NAME = re.compile(r"ds|date|day|time|datetime|timestamp|week|month|quarter|period", re.IGNORECASE)
+_TIME_NAME = re.compile(r"t|ds|date|time|datetime|timestamp|day|week|month|quarter|year|period", re.IGNORECASE)
 
 
 @dataclass(eq=False)
@@ -41,7 +41,7 @@ class _Identity:
     labels: list[Any]
     ranking: tuple[Any, ...] = ()
     name: str = ""
-    # A column of dates that is not named after the object may or may not be its time.
+    # A column that is not named after the object may or may not be its time.
     is_certain: bool = True
 
 
@@ -149,26 +149,34 @@ class Elements:
             yield _Identity(self.labels or [], found.ranking)
         if named := self._named_column():
             yield named
-        if reliance_of(self.target) >= Reliance.ORDER:
-            dated = [each for each in self._beside() if _are_dates(each)]
-            read = [each for each in dated if any(part.column.name == each.name for part in self.parts)]
-            timely = [each for each in dated if _TIME_NAME.fullmatch(each.name.strip())]
-            if chosen := next((each for each in (dated, timely, read) if len(each) == 1), None):
-                yield replace(_of_column(chosen[0]), is_certain=False)
+        if reliance_of(self.target) >= Reliance.ORDER and (column := self._time_column()) is not None:
+            yield replace(_of_column(column), is_certain=False)
 
     def _named_column(self) -> _Identity | None:
-        """A column named after the object labels it, unless it holds measurements."""
         name = self.target.name
         # One letter is more often a count or a predictor, as `n` beside `N`.
         column = next(self._beside(name), None) if len(name) > 1 or name in "Tt" else None
-        observed = [part.column.name.casefold() for part in self.parts if part.need.observed]
-        if column is None or column.name.casefold() in observed:
-            return None
-        if column.values.dtype.kind == "f" and (column.values % 1 > 0).any():
-            signs = np.sign(np.diff(column.values))
-            if reliance_of(self.target) < Reliance.ORDER or (signs != signs[:1]).any():
-                return None
-        return _of_column(column)
+        return _of_column(column) if column is not None and not self._is_measured(column) else None
+
+    def _time_column(self) -> Column | None:
+        """The one column of dates, or for a recurrence the one that is named like a time."""
+        columns = [each for each in self._beside() if not self._is_measured(each)]
+        dated = [each for each in columns if _are_dates(each)]
+        read = [each for each in dated if any(part.column.name == each.name for part in self.parts)]
+        named = [each for each in columns if _TIME_NAME.fullmatch(each.name.strip())]
+        choices = [dated, [each for each in named if each in dated], read, named * self.target.has_lags]
+        return next((each[0] for each in choices if len(each) == 1), None)
+
+    def _is_measured(self, column: Column) -> bool:
+        """Observations label nothing, and nor do fractions, unless they run one way along a series."""
+        if any(part.need.observed and part.column.name.casefold() == column.name.casefold() for part in self.parts):
+            return True
+        if column.values.dtype.kind != "f" or not (column.values % 1 > 0).any():
+            return False
+        series, values = self._series(), column.values
+        rows = np.arange(len(values)) if series is None else series.argsort(kind="stable")
+        signs = np.sign(np.diff(values[rows]))[True if series is None else np.diff(series[rows]) == 0].ravel()
+        return reliance_of(self.target) < Reliance.ORDER or bool((signs != signs[:1]).any())
 
     def _beside(self, name: str | None = None) -> Iterator[Column]:
         """The columns of the table that the rows come from, or the one of that name."""
@@ -205,6 +213,7 @@ class Elements:
         if timeline is None:
             if not identity.name and len(identity.labels) > 1:
                 raise without_order(target, identity.labels, are_rows=True)
+            self.identity = None
             return
         is_certain = identity.is_certain or target.step is not None
         if not timeline.is_sorted() and not (is_certain and timeline.scale.units):

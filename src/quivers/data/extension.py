@@ -130,7 +130,8 @@ class Training:
         declared, old = self.objects.get(name) or Object(name, None), self.dataset
         if is_row:
             whole, column = "has as many new rows as `steps` says", old.identified_by.get(name)
-            return Object(name, steps, None, whole, order=declared.order, panel=declared.panel, identified_by=column)
+            series = Object(name, steps, order=declared.order, has_lags=declared.has_lags, panel=declared.panel)
+            return replace(series, must_be_whole=whole, identified_by=column)
         is_given = any(name in self.objects_of(need) for need in given)
         if declared.labels and not is_given:
             return declared
@@ -278,6 +279,8 @@ class _Merger:
         for positions in (as_given, np.arange(size)):
             if (self.replay and count == len(positions)) or self._holds(name, positions, only_observed=True):
                 return np.concatenate([positions, np.full(count - len(positions), -1)])
+        if not any(need.observed and need.name in self.new.values for need in self.training.needs):
+            return np.full(count, -1)
         # Some of the rows need more proof, since a few counts may well come again.
         numbers = self.new.coordinates.get(name)
         known = {label: at for at, label in enumerate(old.coordinates.get(name) or range(size))}

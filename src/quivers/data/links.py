@@ -68,6 +68,7 @@ def link(uses: Sequence[Use], objects: Mapping[str, Object]) -> set[str]:
     for use in uses:
         if rows_on := use.rows_on:
             on_object.setdefault(rows_on, []).append(use)
+    consulted: set[str] = set()
     # Rows are joined first, because an index column may itself come from another table.
     for name, group in on_object.items():
         if name not in keys:
@@ -75,7 +76,14 @@ def link(uses: Sequence[Use], objects: Mapping[str, Object]) -> set[str]:
     for name, group in on_object.items():
         for use in group if name in keys else ():
             _label(use, objects.get(name) or Object(name, None), keys[name])
-    return {key.name for found in keys.values() for key in found}
+    for name, group in on_object.items():
+        # A table need not list named elements in the program's order.
+        for use in group if name not in keys and name in objects and objects[name].labels else ():
+            named = use.table.find(name)
+            if named is not None and use.table.share_rows(named, use.column) and not use.is_rearranged:
+                use.become(with_labels(use.column, named))
+                consulted.add(named.name)
+    return consulted | {key.name for found in keys.values() for key in found}
 
 
 def _choose_copy(use: Use, uses: Sequence[Use], indices: set[str]) -> Column:

@@ -62,7 +62,8 @@ class Object:
     # From `[step=…]`: a distance, a unit of the calendar, or `EACH_LABEL`.
     step: float | str | None = None
     order: Order | None = None
-    # The column of `[by=…]`, if its rows form a panel.
+    # Whether `prev` steps along it, and the column of `[by=…]` if its rows form a panel.
+    has_lags: bool = False
     panel: str | None = None
     # For new rows: the column that identified the training rows, or "" for their labels.
     identified_by: str | None = None

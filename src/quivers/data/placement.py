@@ -69,12 +69,12 @@ def continued(target: Object, old: Labelled, new: Labelled, fitted: np.ndarray, 
     labels = [*old.labels, *(new.labels[at] for at in added.tolist())]
     whole = Timeline.of(target, labels, series=None if series is None else series.astype(np.intp))
     known = Timeline.of(target, old.labels, series=None if whole is None else whole.series[:size])
-    if not len(added) or known is None or not known.is_sorted():
-        # Their order came from categories, which new labels can only follow.
+    if not len(added):
         return replace(appended(size, fitted, old.labels, new.labels), series=series)
-    if whole is None:
-        message = f"`{target.name}` is a sequence of {show_some(old.labels)}, in which"
-        raise DataError(f"{message} the new {show_some(labels[size:])} have no place.")
+    if whole is None or known is None or not known.is_sorted():
+        message = f"`{target.name}` is the sequence {show_some(old.labels)}, which does not say where"
+        hint = "Put those rows in the training data, with the observed values missing."
+        raise DataError(f"{message} {show_some(labels[size:])} would come.", hint=hint)
     if whole.scale.cycle:
         whole = replace(whole, scale=_running_on(whole.scale, known.times))
     _refuse_earlier(whole, size)

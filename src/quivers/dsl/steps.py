@@ -23,8 +23,10 @@ def previous(context: Context, value: Value, lag: int, span: Span) -> Value:
             f"`prev` steps along `{steps.axis}`, but its argument lies on `{spell(value.axes)}`.", span, hint
         )
     context.builder.rely_on(steps.axis.name, Reliance.SPACING, "`prev`", span)
-    if value.column and context.builder.surveying:
-        context.builder.need(value.column.key, span).is_lagged = True
+    if context.builder.surveying:
+        context.builder.survey.objects[steps.axis.name].has_lags = True
+        if value.column:
+            context.builder.need(value.column.key, span).is_lagged = True
     rows = maximum(steps.earlier(lag), 0.0)
     context.builder.model.lags[rows] = steps, lag
     shifted = moved(expecting(value, (steps.axis,)), lambda node: ir.gather(node, {steps.axis: rows}), value.axes)
