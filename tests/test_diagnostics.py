@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy import signal, stats
 
-from quivers.inference.diagnostics import diagnose, doubtful, ess_bulk, ess_tail, mcse_mean, r_hat, r_hat_and_ess
+from quivers.inference.diagnostics import diagnose, e_bfmi, ess_bulk, ess_tail, mcse_mean, r_hat
 
 pytestmark = pytest.mark.filterwarnings("error")
 EACH = pytest.mark.parametrize("diagnostic", [r_hat, ess_bulk, ess_tail, mcse_mean])
@@ -120,14 +120,19 @@ def test_many_columns_take_little_memory_and_match_single_ones(rng):
         np.testing.assert_allclose(getattr(together, diagnostic.__name__)[::333], diagnostic(draws[:, :, ::333]))
 
 
-def test_the_screen_passes_no_column_that_the_full_diagnostics_fail(rng):
-    noise = rng.normal(size=(4, 1000, 300))
-    memory = np.linspace(0, 0.95, 300)
-    for row in range(1, 1000):
-        noise[:, row] = memory * noise[:, row - 1] + np.sqrt(1 - memory**2) * noise[:, row]
-    one_chain = np.array([1, 0, 0, 0])[:, None, None] * rng.uniform(0, 0.8, 300)
-    for draws in noise, np.exp(5 * noise), noise + one_chain, noise * (1 + 2 * one_chain):
-        r_hats, sizes = r_hat_and_ess(draws)
-        kept = doubtful(draws, 1.01, 400)
-        assert set(np.flatnonzero((r_hats > 1.012) | (sizes < 350))) <= set(kept)
-    assert len(doubtful(noise[:, :, :100], 1.01, 400)) < 10
+@pytest.mark.parametrize("correlation", [0.0, 0.7, 0.98])
+def test_e_bfmi_of_an_autoregression(rng, correlation):
+    found = e_bfmi(autoregression(rng, correlation, (400, 5000)))
+    assert found.mean() == pytest.approx(2 * (1 - correlation), rel=0.05)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("correlation", [0.0, 0.6, 0.85, 0.97])
+def test_they_match_arviz_where_a_chain_sticks(rng, correlation):
+    arviz = pytest.importorskip("arviz")
+    draws = autoregression(rng, correlation, (4, 1000))
+    draws[0, 300:400] = draws[0, 300]
+    found, dataset = diagnose(draws), arviz.convert_to_dataset(draws)
+    assert found.r_hat == pytest.approx(float(arviz.rhat(dataset)["x"]), rel=1e-9)
+    assert found.ess_bulk == pytest.approx(float(arviz.ess(dataset)["x"]), rel=0.01)
+    assert found.ess_tail == pytest.approx(float(arviz.ess(dataset, method="tail")["x"]), rel=0.01)

@@ -41,7 +41,10 @@ HIERARCHIES = {
     "simplex": ("sample a : J <- Dirichlet(exp(mu * J) / tau)", ["a"]),
     "even simplex": ("sample a : J <- Dirichlet(1 / tau)", ["a"]),
     "truncated": ("sample a : J <- Normal(mu, tau) [low=0]", ["a"]),
-    "bounded": ("sample a : J <- Normal(mu, tau) [low=0, high=3]", []),
+    "bounded": ("sample a : J <- Normal(mu, tau) [low=0, high=3]", ["a"]),
+    "capped": ("sample a : J <- Normal(mu, tau) [high=3]", ["a"]),
+    "bounded by data": ("sample a : J <- Normal(mu, tau) [low=-J, high=where(J > 1, 5, 1 / 0)]", ["a"]),
+    "bounded by a latent": ("sample a : J <- Normal(0, tau) [low=mu]", []),
     "fixed": ("sample a : J <- Normal(0, 1)", []),
 }
 

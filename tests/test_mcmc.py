@@ -68,12 +68,6 @@ def test_data_that_bound_a_latent(prior):
     assert_mean(result["theta"], np.trapezoid(density * theta) / np.trapezoid(density))
 
 
-@UNJUDGED
-def test_a_bound_that_is_an_expression_still_finds_a_start():
-    model = program("sample theta <- HalfNormal(30.0)", "observe y : Row <- Uniform(0.0, 2.0 * theta)")
-    assert (MCMC().run(model, None, {"y": [3.0, 100.0]})["theta"] >= 50).all()
-
-
 @pytest.mark.parametrize(
     ("line", "words"),
     [

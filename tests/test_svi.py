@@ -170,8 +170,9 @@ def test_data_that_bound_a_latent_bound_its_guide():
 
 
 def test_a_guide_that_crosses_a_cliff_says_so():
+    model = loads(BOUNDED.format("theta + sqrt(theta)")).morphism
     with pytest.warns(ConvergenceWarning, match="zero density"), pytest.raises(InferenceError, match="observe y"):
-        fit(loads(BOUNDED.format("2 * theta")).morphism, {"y": np.linspace(1, 50, 200)}, 2000, lr=0.3, decay=False)
+        fit(model, {"y": np.linspace(1, 50, 200)}, 2000, lr=0.3, decay=False)
 
 
 def test_misuse_is_explained():

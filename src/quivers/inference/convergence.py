@@ -3,32 +3,64 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from quivers.inference import diagnostics
 from quivers.inference.draws import Draws
 from quivers.inference.nuts import Chains, NUTSKernel
+from quivers.inference.nuts.threads import usable_cores
+from quivers.inference.posterior import Posterior, coordinate_owners, leading_coordinates
+from quivers.inference.ranges import narrow_ranges
+from quivers.morphism import Binding
 
-MAX_R_HAT, MIN_ESS_PER_CHAIN = 1.01, 100
+MAX_R_HAT, MIN_ESS_PER_CHAIN, MIN_BFMI = 1.01, 100, 0.3
 _FEWEST_DRAWS = 10
 # Divergences are always reported. Above this share of the draws, a run does not count as converged.
 _MOST_DIVERGENT = 1e-3
+# A coordinate that keeps within so many neighbouring floats has not moved.
+_FROZEN_FLOATS = 8
+# The mean acceptance from this outermost share of the draws must reach the first figure, or the second if draws
+# diverge even at a raised target. Necks of funnels that chains had missed gave 0 to 0.25, and sound fits over 0.3.
+_EDGE, _FEWEST_AT_EDGE, _LEAST_ACCEPTANCE, _RAISED_TARGET = 0.005, 20, (0.25, 0.5), 0.9
+# Tails are examined along so many coordinates, out to these multiples of the farthest draw's distance.
+_MOST_FOLLOWED, _REACHES = 64, (2.0, 8.0, 32.0)
+# Draws of this size, or its inverse, are held back only by the range of floats.
+_ASTRONOMICAL = 1e100
+
+
+class Worst(NamedTuple):
+    """A diagnostic, at the element for which it is worst."""
+
+    value: float
+    element: str = ""
+
+
+_NO_R_HAT, _NO_ESS = Worst(1.0), Worst(math.inf)
 
 
 @dataclass(frozen=True)
 class Findings:
-    """The worst R-hat and ESS among the latents that a quick estimate does not clear, and where they are."""
+    """`frozen`, `runaway` and `sticky` name a latent, if there is one. `ranges` are the warnings of `narrow_ranges`."""
 
     shape: tuple[int, int]
     diverged: int
     cut_short: int
-    is_frozen: bool = False
-    r_hat: float = 1.0
-    r_hat_at: str = ""
-    ess: float = math.inf
-    ess_at: str = ""
+    frozen: str = ""
+    runaway: str = ""
+    sticky: str = ""
+    r_hat: Worst = _NO_R_HAT
+    bulk_ess: Worst = _NO_ESS
+    tail_ess: Worst = _NO_ESS
+    bfmi: float = math.inf
+    ranges: tuple[str, ...] = ()
+
+    @property
+    def ess(self) -> float:
+        return 0.0 if self.frozen else min(self.bulk_ess.value, self.tail_ess.value)
 
     @property
     def wanted_ess(self) -> int:
@@ -40,58 +72,142 @@ class Findings:
 
     @property
     def has_mixed(self) -> bool:
-        is_judged = self.shape[1] >= _FEWEST_DRAWS and not self.is_frozen
-        return is_judged and self.r_hat < MAX_R_HAT and self.ess >= self.wanted_ess
+        return self.shape[1] >= _FEWEST_DRAWS and self.r_hat.value < MAX_R_HAT and self.ess >= self.wanted_ess
+
+    @property
+    def has_explored(self) -> bool:
+        """Whether the sampler has done its part. The program may still be at fault."""
+        is_smooth = not self.sticky and self.diverged <= _MOST_DIVERGENT * math.prod(self.shape)
+        return self.has_mixed and self.bfmi >= MIN_BFMI and is_smooth
 
     @property
     def converged(self) -> bool:
-        return self.has_mixed and self.diverged <= _MOST_DIVERGENT * math.prod(self.shape)
+        return self.has_explored and not self.runaway and not self.ranges
 
     def warnings(self, remedy: str) -> list[str]:
-        """`remedy` says what to do about divergences."""
-        count, found = math.prod(self.shape), []
+        """Causes come before their symptoms. `remedy` says what to do about divergences."""
+        count, found = math.prod(self.shape), list(self.ranges)
+        if self.runaway:
+            found.append(
+                f"The draws of `{self.runaway}` run off towards infinity or an end of its range, so the posterior may "
+                "be improper. Give it a prior that holds it."
+            )
+        if self.frozen:
+            found.append(
+                f"`{self.frozen}` never moved in one of the chains, so the draws say nothing about the posterior. If "
+                "it is far smaller than its prior allows, or known to all 16 digits, change its units or its origin."
+            )
         if self.diverged:
             problem = "so the sampler may have missed part of the posterior"
             found.append(f"{self.diverged} of {count} draws diverged, {problem}. {remedy}")
+        if self.sticky and not self.frozen:
+            problem = "so the posterior may go on past it, as into the neck of a funnel"
+            found.append(f"The chains stick at the edge of the draws of `{self.sticky}`, {problem}. {remedy}")
+        if self.bfmi < MIN_BFMI:
+            found.append(
+                f"The energy diagnostic E-BFMI is {self.bfmi:.2f}, and should be above {MIN_BFMI}, so the chains may "
+                "have missed a tail or the neck of a funnel. Write a hierarchy as `mu + tau * z`, or narrow its prior."
+            )
         if self.is_slow:
             found.append(
                 f"{self.cut_short} of {count} draws reached `max_tree_depth`, so the chains move slowly. Raise it."
             )
         if count and self.shape[1] < _FEWEST_DRAWS:
             found.append("There are too few draws to tell whether the chains have converged.")
-        if self.is_frozen:
-            found.append("A chain never moved from its start, so its draws say nothing about the posterior.")
-        if self.r_hat >= MAX_R_HAT:
+        if self.r_hat.value >= MAX_R_HAT:
             found.append(
-                f"The chains have not converged: R-hat is {self.r_hat:.3f} for `{self.r_hat_at}`, and should be below "
-                f"{MAX_R_HAT}. Run them for longer. If that does not help, the posterior may have several modes."
+                f"The chains have not converged: R-hat is {self.r_hat.value:.3f} for `{self.r_hat.element}`, and "
+                f"should be below {MAX_R_HAT}. Run them for longer. If that does not help, the posterior may have "
+                "several modes."
             )
-        if self.ess < self.wanted_ess:
-            found.append(
-                f"The draws of `{self.ess_at}` are worth only {self.ess:.0f} independent ones, "
-                f"and reliable estimates need {self.wanted_ess}. Take more draws."
-            )
+        for part, (ess, element) in (("The draws", self.bulk_ess), ("In its tails, the draws", self.tail_ess)):
+            if ess < self.wanted_ess:
+                found.append(
+                    f"{part} of `{element}` are worth only {math.floor(ess)} independent ones, "
+                    f"and reliable estimates need {self.wanted_ess}. Take more draws."
+                )
         return found
 
 
-def examine(draws: Draws, chains: Chains, kernel: NUTSKernel) -> Findings:
-    counts = draws.shape, int(chains.diverging.sum()), int((chains.tree_depth >= kernel.max_tree_depth).sum())
+def examine(
+    draws: Draws,
+    chains: Chains,
+    kernel: NUTSKernel,
+    posterior: Posterior | None = None,
+    num_threads: int | None = None,
+) -> Findings:
+    """Every diagnostic, of every latent. Given the `posterior` that the chains sampled, it follows their tails too."""
+    counts = int(chains.diverging.sum()), int((chains.tree_depth >= kernel.max_tree_depth).sum())
+    findings = Findings(draws.shape, *counts)
+    if not draws.count or draws.shape[1] < _FEWEST_DRAWS:
+        return findings
+    findings = replace(findings, ranges=tuple(narrow_ranges(draws)))
+    if not chains.positions.shape[2]:
+        return findings
     names = list(draws.latents)
-    if not names or not draws.count or draws.shape[1] < _FEWEST_DRAWS:
-        return Findings(*counts)
-    if (chains.positions[:, 0] == chains.positions[:, -1]).all(1).any() and chains.positions.shape[2]:
-        return Findings(*counts, is_frozen=True)
-    r_hat, ess = np.hstack([_doubts(block) for block in draws.blocks(names)])
-    if np.isnan(ess).all():
-        return Findings(*counts)
-    elements = [element for name in names for element in draws.element_names(name)]
-    highest, fewest = np.nan_to_num(r_hat).argmax(), np.nanargmin(ess)
-    return Findings(*counts, False, float(r_hat[highest]), elements[highest], float(ess[fewest]), elements[fewest])
+    with ThreadPoolExecutor(num_threads or usable_cores()) as threads:
+        r_hat, bulk, tail, size = np.hstack(list(threads.map(_by_element, draws.blocks(names))))
+
+    def worst(values: np.ndarray, sign: float) -> Worst:
+        """An element that is constant, like the diagonal of a correlation matrix, has no diagnostics."""
+        at = int(np.where(np.isnan(values), -np.inf, sign * values).argmax())
+        return Worst(float(values[at]), _element(draws, at)) if not np.isnan(values[at]) else Worst(-sign * math.inf)
+
+    owners = coordinate_owners(draws.binding)
+    low, high = chains.positions.min(1), chains.positions.max(1)
+    is_frozen = (high - low <= _FROZEN_FLOATS * np.spacing(np.abs(high))).any(0)
+    findings = replace(
+        findings,
+        frozen=names[owners[is_frozen.argmax()]] if is_frozen.any() else "",
+        sticky=_sticky_edge(chains, draws.binding, kernel),
+        r_hat=worst(r_hat, 1),
+        bulk_ess=worst(bulk, -1),
+        tail_ess=worst(tail, -1),
+        bfmi=float(np.fmin.reduce(diagnostics.e_bfmi(chains.energy), initial=math.inf)),
+    )
+    is_extreme = (size > _ASTRONOMICAL) | ((size > 0) & (size < 1 / _ASTRONOMICAL))
+    has_overflowed = ~np.isfinite(size) | (is_extreme & bool(findings.diverged))
+    if has_overflowed.any():
+        return replace(findings, runaway=_element(draws, int(has_overflowed.argmax())))
+    return replace(findings, runaway=_open_tail(chains, posterior)) if posterior else findings
 
 
-def _doubts(columns: np.ndarray) -> np.ndarray:
-    """R-hat and ESS. They are NaN if a quick estimate clears the element, or if it is constant."""
-    doubtful = diagnostics.doubtful(columns, MAX_R_HAT, MIN_ESS_PER_CHAIN * len(columns))
-    found = np.full((2, columns.shape[2]), np.nan)
-    found[:, doubtful] = diagnostics.r_hat_and_ess(columns[:, :, doubtful])
-    return found
+def _by_element(columns: np.ndarray) -> np.ndarray:
+    """R-hat, the bulk and tail ESS, and the largest size."""
+    return np.stack([*diagnostics.mixing(columns), np.maximum(columns.max((0, 1)), -columns.min((0, 1)))])
+
+
+def _element(draws: Draws, at: int) -> str:
+    sizes = np.array([values[0].numel() for values in draws.latents.values()])
+    number = int(np.searchsorted(sizes.cumsum(), at, "right"))
+    within = at - int(sizes[:number].sum())
+    return draws.element_names(list(draws.latents)[number], within + 1)[within]
+
+
+def _sticky_edge(chains: Chains, binding: Binding, kernel: NUTSKernel) -> str:
+    """A latent whose outermost draws the sampler can hardly leave. By reversibility, it can hardly get past them."""
+    leading, names = leading_coordinates(binding, _MOST_FOLLOWED)
+    origins = chains.positions[:, :-1, leading].reshape(-1, len(leading)).T.copy()
+    acceptance = chains.acceptance[:, 1:].ravel()
+    count = min(max(int(_EDGE * len(acceptance)), _FEWEST_AT_EDGE), len(acceptance))
+    edges = (np.argpartition(side * origins, count - 1)[:, :count] for side in (1, -1))
+    least = np.minimum(*(acceptance[edge].mean(1) for edge in edges))
+    is_stubborn = bool(chains.diverging.any()) and kernel.target_accept >= _RAISED_TARGET
+    return names[least.argmin()] if least.min() < _LEAST_ACCEPTANCE[is_stubborn] else ""
+
+
+def _open_tail(chains: Chains, posterior: Posterior) -> str:
+    """A latent along which the density, past the farthest draw, falls too slowly to have a finite integral."""
+    positions, log_density = chains.positions.reshape(-1, posterior.dimension), chains.log_density.ravel()
+    followed, names = leading_coordinates(posterior.binding, _MOST_FOLLOWED)
+    values = positions[:, followed]
+    coordinates, farthest = np.tile(followed, 2), np.concatenate([values.argmin(0), values.argmax(0)])
+    middles = np.tile(np.median(values[:: len(values) // 100 + 1], 0), 2)
+    distances = positions[farthest, coordinates] - middles
+    is_open = distances != 0
+    for reach in _REACHES:
+        if len(left := np.flatnonzero(is_open)):
+            beyond = positions[farthest[left]]
+            beyond[np.arange(len(left)), coordinates[left]] = middles[left] + reach * distances[left]
+            is_open[left] = posterior.evaluate(beyond)[0] >= log_density[farthest[left]] - math.log(reach)
+    return names[is_open.argmax() % len(names)] if is_open.any() else ""

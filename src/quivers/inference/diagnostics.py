@@ -11,12 +11,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import ndtri
 
-_BATCHES = 8  # in each half of a chain
+from quivers.inference.compiled.ranks import rank_normalise
+
 _FEWEST_DRAWS = 4
-_CHUNK_VALUES = 2**17  # Columns are taken a few at a time, so that temporaries stay in the cache.
-_DIRECT_LAGS = 16
+_CHUNK_VALUES = 2**16  # Columns are taken a few at a time, so that temporaries stay in the cache.
+_DIRECT_LAGS = (6, 16, 48)
 _TAIL = 0.05
 
 
@@ -35,34 +35,15 @@ def diagnose(draws: np.ndarray) -> Diagnostics:
     return Diagnostics(*_by_column(draws, _Columns.r_hat, _Columns.ess_bulk, _Columns.ess_tail, _Columns.mcse_mean))
 
 
-def r_hat_and_ess(draws: np.ndarray) -> list[np.ndarray]:
-    """R-hat and the bulk ESS, which share their ranking."""
-    return _by_column(draws, _Columns.r_hat, _Columns.ess_bulk)
+def mixing(draws: np.ndarray) -> list[np.ndarray]:
+    """R-hat, the bulk ESS and the tail ESS, which share their ranking."""
+    return _by_column(draws, _Columns.r_hat, _Columns.ess_bulk, _Columns.ess_tail)
 
 
-def doubtful(draws: np.ndarray, max_r_hat: float, min_ess: float) -> np.ndarray:
-    """The columns of (chains, draws, columns) that may break these limits, found at a fraction of the full cost."""
-    if draws.shape[1] < 20 * _BATCHES:
-        return np.arange(draws.shape[2])
-    step = max(1, 8 * _CHUNK_VALUES // (draws.shape[0] * draws.shape[1]))
+def e_bfmi(energy: np.ndarray) -> np.ndarray:
+    """For each chain, how far a new momentum moves the energy, beside its whole spread (Betancourt, 2016)."""
     with np.errstate(all="ignore"):
-        found, ess = np.hstack([_screen(draws[:, :, start : start + step]) for start in range(0, draws.shape[2], step)])
-    return np.flatnonzero(~((found - 1 < 0.6 * (max_r_hat - 1)) & (ess > 2 * min_ess)))
-
-
-def _screen(draws: np.ndarray) -> np.ndarray:
-    """A rough R-hat and ESS. A squashing map stands in for ranks, and batch means for autocorrelations."""
-    halves, length, width = 2 * len(draws), draws.shape[1] // (2 * _BATCHES), draws.shape[2]
-    batches = draws[:, : 2 * _BATCHES * length].reshape(halves * _BATCHES, length * width)
-    low, middle, high = np.sort(batches[:, :width], axis=0)[np.arange(1, 4) * len(batches) // 4]
-    scores = ((batches - np.tile(middle, length)) * np.tile(1 / (high - low), length)).astype(np.float32)
-    scores /= np.abs(scores) + 1
-    squares = np.einsum("bk,bk->k", scores, scores).reshape(length, width).sum(0) / (len(batches) * length)
-    average = np.full(length, 1 / length, np.float32)
-    means = np.stack([average @ x.reshape(halves, _BATCHES, length, width) for x in (scores, np.abs(scores))])
-    variances = squares - means.mean((1, 2)) ** 2
-    between = (means.mean(2).var(1, ddof=1) / variances).max(0)
-    return np.stack([1 / np.sqrt(1 - between), len(batches) * variances[0] / means[0].var((0, 1))])
+        return (np.diff(energy) ** 2).mean(1) / energy.var(1)
 
 
 def r_hat(draws: np.ndarray) -> np.ndarray:
@@ -97,7 +78,7 @@ def _by_column(draws: np.ndarray, *statistics: Callable[[_Columns], np.ndarray])
             low, high = chunk.min(axis=(1, 2)), chunk.max(axis=(1, 2))
             usable = np.flatnonzero(np.isfinite(low) & np.isfinite(high) & (low < high))
             if len(usable):
-                columns = _Columns(chunk[usable])
+                columns = _Columns(chunk if len(usable) == len(chunk) else chunk[usable])
                 with np.errstate(all="ignore"):
                     results[:, start + usable] = [statistic(columns) for statistic in statistics]
     return [result.reshape(shape) for result in results]
@@ -107,30 +88,28 @@ class _Columns:
     """Draws of shape (columns, chains, draws), with the work that several diagnostics share."""
 
     def __init__(self, draws: np.ndarray) -> None:
-        half = draws.shape[2] // 2
-        self.pooled = draws.reshape(len(draws), -1)
-        self.halves = np.concatenate([draws[:, :, :half], draws[:, :, -half:]], axis=1)
+        count, _, length = draws.shape
+        self.pooled = draws.reshape(count, -1)
+        self.halves = (np.delete(draws, length // 2, 2) if length % 2 else draws).reshape(count, -1, length // 2)
 
     @functools.cached_property
-    def ranked(self) -> tuple[np.ndarray, np.ndarray]:
-        return _rank_normalise(self.halves)
+    def ranked(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        scores, folded, ordered = rank_normalise(self.halves.reshape(len(self.halves), -1))
+        return scores.reshape(self.halves.shape), folded.reshape(self.halves.shape), ordered
 
     def r_hat(self) -> np.ndarray:
-        scores, ordered = self.ranked
-        middle = ordered.shape[1] // 2
-        median = (ordered[:, middle - 1] + ordered[:, middle]) / 2
-        folded, _ = _rank_normalise(np.abs(self.halves - median[:, None, None]))
+        scores, folded, _ = self.ranked
         return np.fmax(_r_hat(scores), _r_hat(folded))  # Folding can make a two-valued column constant.
 
     def ess_bulk(self) -> np.ndarray:
         return _ess(self.ranked[0])
 
     def ess_tail(self) -> np.ndarray:
-        low, high = np.quantile(np.sort(self.pooled), [_TAIL, 1 - _TAIL], axis=1)[:, :, None, None]
+        ordered = self.ranked[2][:, :, None, None]
+        low, high = (ordered[:, int(level * (ordered.shape[1] - 1))] for level in (_TAIL, 1 - _TAIL))
         # If the largest value of a discrete column is common, all draws are at most `high`: count those below it.
-        at_top = high == self.pooled.max(axis=1)[:, None, None]
-        below_high = np.where(at_top, self.halves < high, self.halves <= high)
-        return np.fmin(_ess((self.halves <= low).astype(np.float64)), _ess(below_high.astype(np.float64)))
+        high = np.where(high == ordered[:, -1], np.nextafter(high, -np.inf), high)
+        return np.fmin(*(_ess((self.halves <= quantile).astype(np.float32)) for quantile in (low, high)))
 
     def mcse_mean(self) -> np.ndarray:
         size = np.abs(self.pooled).max(axis=1)  # Dividing by this keeps squares from overflow and underflow.
@@ -138,33 +117,12 @@ class _Columns:
         return size * deviation / np.sqrt(_ess(self.halves / size[:, None, None]))
 
 
-@functools.lru_cache(maxsize=1)
-def _normal_scores(count: int) -> np.ndarray:
-    """Blom's normal scores for the ranks 1, 1.5, 2, ..., `count`. Ties give the half ranks."""
-    return ndtri((np.arange(2, 2 * count + 1) / 2 - 0.375) / (count + 0.25))
-
-
-def _rank_normalise(chains: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Replace each value by the normal score of its average rank in its column. Also return the sorted columns."""
-    pooled = chains.reshape(len(chains), -1)
-    count = pooled.shape[1]
-    order = (np.argsort(pooled, axis=1) + count * np.arange(len(pooled))[:, None]).ravel()
-    ordered = pooled.ravel()[order]
-    opens_run = np.ones(len(ordered) + 1, dtype=bool)
-    np.not_equal(ordered[1:], ordered[:-1], out=opens_run[1:-1])
-    opens_run[::count] = True
-    bounds = np.flatnonzero(opens_run)
-    lengths = np.diff(bounds)
-    scores = np.empty(len(ordered))
-    scores[order] = np.repeat(_normal_scores(count)[2 * (bounds[:-1] % count) + lengths - 1], lengths)
-    return scores.reshape(chains.shape), ordered.reshape(pooled.shape)
-
-
 def _r_hat(chains: np.ndarray) -> np.ndarray:
     length = chains.shape[2]
     shifted = chains - chains[:, :, :1]  # A stuck chain then has a variance of exactly 0.
-    within = shifted.var(axis=2, ddof=1).mean(axis=1)
-    between = (chains - chains[:, :1, :1]).mean(axis=2).var(axis=1, ddof=1)
+    means = shifted.mean(axis=2)
+    within = (np.vecdot(shifted, shifted) - length * means**2).mean(axis=1) / (length - 1)
+    between = (means + (chains[:, :, 0] - chains[:, :1, 0])).var(axis=1, ddof=1)
     return np.sqrt((length - 1) / length + between / within)
 
 
@@ -173,13 +131,17 @@ def _ess(chains: np.ndarray) -> np.ndarray:
     _, num_chains, length = chains.shape
     means = chains.mean(axis=2)
     centred, between = chains - means[:, :, None], means.var(axis=1, ddof=1)
-    lags = range(min(_DIRECT_LAGS, length))
-    products = np.stack([np.vecdot(centred[:, :, lag:], centred[:, :, : length - lag]).mean(1) for lag in lags], axis=1)
-    time, is_complete = _autocorrelation_time(products / length, between, length)
-    slow = np.flatnonzero(~is_complete)
-    if len(slow) and length > _DIRECT_LAGS:
+    time, slow, products = np.empty(len(chains)), np.arange(len(chains)), np.empty((len(chains), 0))
+    for most in _DIRECT_LAGS:
+        lags = range(products.shape[1], min(most, length))
+        if len(slow) and lags:
+            more = np.stack([np.vecdot(centred[:, :, lag:], centred[:, :, : length - lag]) for lag in lags], axis=2)
+            products = np.hstack([products, more.mean(1)])
+            time[slow], is_complete = _autocorrelation_time(products / length, between[slow], length)
+            slow, centred, products = slow[~is_complete], centred[~is_complete], products[~is_complete]
+    if len(slow) and length > _DIRECT_LAGS[-1]:
         padded = 1 << (2 * length - 1).bit_length()
-        spectrum = np.fft.rfft(centred[slow], padded)
+        spectrum = np.fft.rfft(centred, padded)
         products = np.fft.irfft((spectrum.real**2 + spectrum.imag**2).mean(axis=1), padded)[:, :length]
         time[slow], _ = _autocorrelation_time(products / length, between[slow], length)
     count = num_chains * length

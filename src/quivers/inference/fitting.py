@@ -39,7 +39,7 @@ def fit(
     progress: bool | None = None,
     executor: Executor | None = None,
 ) -> Result:
-    """Sample until R-hat is below 1.01, the ESS is 100 for each chain and no draw diverges, repairing what it can.
+    """Sample until every diagnostic passes and no draw diverges, repairing what it can.
 
     `model` is a path, a loaded program or a morphism, and `data` a dict, a frame, a path or a list of them.
     `num_samples`, `num_warmup` and `target_accept` set the first run only. No run starts that is expected to end after

@@ -8,6 +8,7 @@ from typing import Any
 
 from quivers.dsl.models import Model, as_morphism
 from quivers.errors import ConvergenceWarning, InferenceError
+from quivers.inference.automatic.census import UNFINISHED, other_modes, thinned
 from quivers.inference.convergence import examine
 from quivers.inference.draws import Draws
 from quivers.inference.nuts import DEFAULT_WARMUP, NUTSKernel
@@ -69,10 +70,17 @@ class MCMC:
         starts = choose_starts(posterior, self.num_chains, seed)
         chains = self.workers.sample(posterior, self.kernel, starts, self.num_warmup, self.num_samples, seed)
         draws = Draws.at(posterior.binding, chains.positions, seed)
-        findings = examine(draws, chains, self.kernel)
-        run = Run.of_chains(chains, posterior.backend, findings.converged, findings.warnings(_REMEDY))
+        findings = examine(draws, chains, self.kernel, posterior, self.workers.num_threads)
+        of_modes, is_interrupted = [], chains.interrupted
+        if findings.converged and posterior.dimension and not is_interrupted:
+            try:
+                of_modes = other_modes(posterior, thinned(chains.positions), seed, self.workers, "chains")
+            except KeyboardInterrupt:
+                of_modes, is_interrupted = [UNFINISHED], True
+        problems = [*of_modes, *findings.warnings(_REMEDY)]
+        run = Run.of_chains(chains, posterior.backend, findings.converged and not of_modes, problems)
         self.result = result = Result(draws, run)
-        if chains.interrupted:
+        if is_interrupted:
             raise Interrupted(result)
         for message in result.warnings:
             warnings.warn(message, ConvergenceWarning, stacklevel=2)

@@ -33,6 +33,20 @@ def check_backend(backend: str) -> str:
     return backend
 
 
+def coordinate_owners(binding: Binding) -> np.ndarray:
+    """For each coordinate of a position, the number of its latent."""
+    sizes = [ir.count(array.axes) for array in binding.density.coordinates]
+    return np.repeat(np.arange(len(sizes)), sizes)
+
+
+def leading_coordinates(binding: Binding, most: int) -> tuple[np.ndarray, list[str]]:
+    """Those most worth a closer look, and their latents: the smallest first, and among equals the improper priors."""
+    owners, sites = coordinate_owners(binding), binding.model.latents
+    is_proper = np.array([site.distribution.family.proper for site in sites], bool)
+    leading = np.lexsort((is_proper[owners], np.bincount(owners)[owners]))[:most]
+    return leading, [sites[owner].name for owner in owners[leading]]
+
+
 class Posterior(ABC):
     """With `training`, the model's parameters may change between calls. Otherwise they are read once."""
 

@@ -52,7 +52,7 @@ class Workers:
         ]
         try:
             with sending_the_model():
-                return _side_by_side([future.result() for future in futures])
+                return joined([future.result() for future in futures])
         finally:
             for future in futures:
                 future.cancel()
@@ -84,13 +84,14 @@ def _one_chain(
         return run_chains(posterior.target(), kernel, start[None], num_warmup, num_samples, seed, 1, False, number)
 
 
-def _side_by_side(parts: list[Chains]) -> Chains:
+def joined(parts: list[Chains]) -> Chains:
+    """Chains of one length, side by side."""
     if any(part.interrupted for part in parts):
         raise KeyboardInterrupt
     arrays = (each.name for each in fields(Chains) if isinstance(getattr(parts[0], each.name), np.ndarray))
-    joined: dict[str, Any] = {name: np.concatenate([getattr(part, name) for part in parts]) for name in arrays}
+    together: dict[str, Any] = {name: np.concatenate([getattr(part, name) for part in parts]) for name in arrays}
     metrics = tuple(metric for part in parts for metric in part.metrics)
-    return replace(parts[0], **joined, metrics=metrics, num_gradients=sum(part.num_gradients for part in parts))
+    return replace(parts[0], **together, metrics=metrics, num_gradients=sum(part.num_gradients for part in parts))
 
 
 def _standing_still(posterior: Posterior, num_chains: int, num_samples: int) -> Chains:

@@ -11,6 +11,7 @@ import torch
 from quivers import ir
 from quivers.backends.torch_lowering import to_sorted
 from quivers.errors import InferenceError
+from quivers.inference.feasibility import feasible_positions
 from quivers.inference.posterior import Posterior
 from quivers.inference.zero_density import explain_zero_density
 from quivers.ir import Array
@@ -45,6 +46,11 @@ def scattered_starts(posterior: Posterior, count: int, seed: int) -> np.ndarray:
     return positions[np.argsort(-weights)[ranks % len(weights)]]
 
 
+def prior_positions(posterior: Posterior, count: int, seed: int) -> np.ndarray:
+    """Draws from the priors, whatever their density."""
+    return _from_priors(posterior, count, _RADIUS, np.random.default_rng(seed))[0]
+
+
 def _candidates(posterior: Posterior, count: int, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
     """Positions, and their log importance weights. Density alone would favour the neck of a funnel."""
     affordable = max(min(most, work / posterior.cost) for most, work in _BUDGETS)
@@ -65,6 +71,13 @@ def _candidates(posterior: Posterior, count: int, random: np.random.Generator) -
             break
         if attempt == 0:
             first = candidates[np.isfinite(candidates).all(1)][:16]
+    if len(positions) < count:
+        found = feasible_positions(posterior, first)
+        values, slopes = posterior.evaluate(found)
+        usable = np.isfinite(values) & np.isfinite(slopes).all(1)
+        # They have no weights, and rank below the candidates that have.
+        positions = np.concatenate([positions, found[usable]])
+        weights = np.concatenate([weights, values[usable] - values[usable].max(initial=0) + weights.min(initial=0)])
     if not len(positions):
         raise explain_zero_density(posterior, first, "No starting point has a finite density")
     return positions, weights

@@ -21,7 +21,7 @@ from quivers.distributions.positive import Beta, Exponential, Gamma, InverseGamm
 from quivers.distributions.real import Half, Located, Normal
 from quivers.distributions.supports import Interval, Support
 from quivers.ir import Array, Axes, Node, graph
-from quivers.ir.functions import equal, exp, log, sqrt, where
+from quivers.ir.functions import equal, exp, is_finite, log, sqrt, where
 from quivers.ir.gradient import gradient
 from quivers.model.density import Density
 from quivers.model.sites import Model, Site
@@ -187,15 +187,25 @@ def _log_gamma_moments(concentration: Node) -> tuple[Node, Node]:
 
 
 def _as_truncated(site: Site, free: Array, support: Support) -> Hierarchy | None:
-    """The coordinate is log(x − low). This is its mode and curvature under a normal law."""
+    """The coordinate is log(x − low) − log(high − x). Each term gets its mode and curvature under a normal law."""
     law = site.distribution.law
-    if not (isinstance(law, Located) and isinstance(support, Interval) and support.high.is_const(math.inf)):
+    if not (isinstance(law, Located) and isinstance(support, Interval)):
         return None
-    if support.low.op != "const" or not math.isfinite(support.low.attr):
+    if any(bound.free for bound in site.distribution.bounds):
         return None
-    half = (law.loc - support.low) / (2.0 * law.scale)
-    mode = half + sqrt(half * half + 1.0)
-    return Hierarchy(site, free, log(law.scale) + log(mode), 1.0 / sqrt(1.0 + mode * mode))
+    loc = scale = is_bounded = ir.const(0.0)
+    for bound, sign in ((support.low, 1.0), (support.high, -1.0)):
+        if bound.op == "const" and math.isinf(bound.attr):
+            continue
+        is_given = ir.const(1.0) if bound.op == "const" else is_finite(bound)
+        half = sign * (law.loc - where(is_given, bound, 0.0)) / (2.0 * law.scale)
+        # half + √(half² + 1), without the cancellation where the law lies far beyond the bound.
+        root = sqrt(half * half + 1.0)
+        mode = where(half > 0.0, half + root, 1.0 / (root - half))
+        loc += where(is_given, sign * (log(law.scale) + log(mode)), 0.0)
+        scale += where(is_given, 1.0 / sqrt(1.0 + mode * mode), 0.0)
+        is_bounded |= is_given
+    return Hierarchy(site, free, where(is_bounded, loc, law.loc), where(is_bounded, scale, law.scale))
 
 
 def _as_measured(model: Model, site: Site, free: Array) -> Hierarchy | None:

@@ -6,20 +6,24 @@ The density is zero beyond those bounds anyway, so the posterior stays the same.
 from __future__ import annotations
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from quivers import ir
 from quivers.distributions.supports import Bounded, Interval, Support
 from quivers.ir import Node, graph
-from quivers.ir.functions import equal, where
+from quivers.ir.arrays import indices_of
+from quivers.ir.functions import equal, log, where
 from quivers.model.sites import Model, Site
+
+# A latent that is read through an index column compares each of its elements with each row.
+_MOST_PAIRS = 10**7
 
 
 def narrowed(site: Site, model: Model) -> Support:
     support, latent = site.distribution.support, site.value.node
     if not isinstance(support, Interval):
         return support
-    return _by_data(_by_uses(support, latent, model), latent, model)
+    return _by_data(_by_uses(support, latent, model), site, model)
 
 
 def _by_uses(support: Interval, latent: Node, model: Model) -> Interval:
@@ -36,17 +40,78 @@ def _by_uses(support: Interval, latent: Node, model: Model) -> Interval:
     return support
 
 
-def _by_data(support: Interval, latent: Node, model: Model) -> Interval:
-    """A latent that bounds some data, like θ in `Uniform(0, θ)`, is bounded by them."""
-    indices = {index.name for index in model.of_kind("index")}
+def _by_data(support: Interval, site: Site, model: Model) -> Interval:
+    """A latent that bounds some data, like θ in `Uniform(0, 2 θ)`, is bounded by them, given the latents before it."""
+    later = {each.name for each in model.latents[model.latents.index(site) + 1 :]}
+    own, indices = support, {index.name for index in model.of_kind("index")}
     for observed in model.of_kind("observed"):
         limits, y = observed.distribution.support, observed.value.node
-        if observed.is_scored_in_full and not y.free and not indices & observed.reads and isinstance(limits, Bounded):
-            rows = ir.without(y.axes, latent.axes)
-            if latent in limits.highs:
-                support = _above(support, ir.reduce("max", where(equal(y, y), y, -math.inf), rows))
-            if latent in limits.lows:
-                support = _below(support, -ir.reduce("max", where(equal(y, y), -y, -math.inf), rows))
+        if not observed.is_scored_in_full or y.free or indices & observed.reads or not isinstance(limits, Bounded):
+            continue
+        is_given = equal(y, y)
+        for bound, sign in [*((high, 1.0) for high in limits.highs), *((low, -1.0) for low in limits.lows)]:
+            if site.name in bound.free and not bound.free & later:
+                solved = _solved(_Inequality(bound, where(is_given, y, 0.0), ir.const(sign), is_given), site.value.node)
+                if solved:
+                    support = _within(support, own, solved)
+    return support
+
+
+@dataclass(frozen=True)
+class _Inequality:
+    """`sign × (node − limit) ≥ 0`, wherever it `applies`."""
+
+    node: Node
+    limit: Node
+    sign: Node
+    applies: Node
+
+
+def _solved(given: _Inequality, latent: Node) -> _Inequality | None:
+    """The same for the latent itself, if the node reads it once and through monotone steps."""
+    while given.node is not latent:
+        node, limit, sign, applies = given.node, given.limit, given.sign, given.applies
+        reading = [arg for arg in node.args if latent.attr in arg.free]
+        if len(reading) != 1:
+            return None
+        inner, is_first = reading[0], reading[0] is node.args[0]
+        other = node.args[-1 if is_first else 0]
+        match node.op:
+            case "add":
+                limit = limit - other
+            case "sub":
+                limit, sign = (limit + other, sign) if is_first else (other - limit, -sign)
+            case "neg":
+                limit, sign = -limit, -sign
+            case "mul" | "div" if not other.free and (is_first or node.op == "mul"):
+                factor = where(equal(other, 0.0), 1.0, other)
+                limit = limit / factor if node.op == "mul" else limit * factor
+                sign, applies = where(factor < 0.0, -sign, sign), applies & ~equal(other, 0.0)
+            case "exp" | "sqrt":
+                positive = where(limit > 0.0, limit, 1.0)
+                limit, applies = log(positive) if node.op == "exp" else positive * positive, applies & (limit > 0.0)
+            case "expm1":
+                limit, applies = ir.apply("log1p", where(limit > -1.0, limit, 0.0)), applies & (limit > -1.0)
+            case "log" | "log1p":
+                limit = ir.apply("exp" if node.op == "log" else "expm1", limit)
+            case "gather" if inner is latent and ir.count(ir.union(limit.axes, node.axes, latent.axes)) <= _MOST_PAIRS:
+                if set(node.attr) & set(ir.union(node.axes, limit.axes, applies.axes)):
+                    return None
+                for axis, index in indices_of(node).items():
+                    applies = applies & equal(ir.iota(axis), index)
+            case _:
+                return None
+        given = _Inequality(inner, limit, sign, applies)
+    return given
+
+
+def _within(support: Interval, own: Interval, solved: _Inequality) -> Interval:
+    """A limit that leaves the prior no room is left out, so that the error names the data."""
+    for side, end, narrow in ((1.0, own.high, _above), (-1.0, own.low, _below)):
+        if not solved.sign.is_const(-side):
+            limits = where(solved.applies & equal(solved.sign, side), side * solved.limit, -math.inf)
+            tightest = ir.reduce("max", limits, ir.without(limits.axes, solved.node.axes))
+            support = narrow(support, side * where(tightest < side * end, tightest, -math.inf))
     return support
 
 

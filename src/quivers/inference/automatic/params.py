@@ -34,10 +34,9 @@ def learn_params(model: Morphism, x: Any, data: Any, seed: int, max_seconds: flo
     from quivers.inference.variational.fitting import train
 
     model = copy.deepcopy(model)
-    has_settled = train(model, [*model.parameters(recurse=False)], x, data, seed, max_seconds)
+    doubts = train(model, [*model.parameters(recurse=False)], x, data, seed, max_seconds)
     notes += (f"Learnt {_listed(names)} by SVI first, as point values with no uncertainty.",)
-    doubts = (f"The search for {_listed(names)} did not settle. Give them priors, with `sample`.",) * (not has_settled)
-    return Learnt(model, notes, doubts)
+    return Learnt(model, notes, tuple(doubts))
 
 
 def _listed(names: list[str]) -> str:

@@ -10,7 +10,7 @@ from quivers.inference.automatic import coordinates, modes
 from quivers.inference.automatic.coordinates import Coordinates
 from quivers.inference.nuts import Chains, NUTSKernel
 from quivers.inference.posterior import Posterior
-from quivers.inference.sampling import Workers
+from quivers.inference.sampling import Workers, joined
 from quivers.inference.starts import scattered_starts
 
 _PILOTS, _WARMUP, _DRAWS, _DEPTH = 4, 150, 50, 8
@@ -41,6 +41,14 @@ class Terrain:
         return self.used.to_plain(modes.spread_over(self.kept, self.chains, count))
 
 
+@dataclass(frozen=True)
+class Visit:
+    """Short chains from new starts, in the coordinates `used`."""
+
+    used: Coordinates
+    chains: Chains
+
+
 class Scouts:
     """All the chains of one fit run through here, so that they share its seeds and its count of gradients."""
 
@@ -49,6 +57,7 @@ class Scouts:
         self.count = 16 if plain.cost < 2e6 and plain.backend == "native" else 8
         self.has_hierarchies = bool(plain.dimension and coordinates.hierarchies_of(plain.binding))
         self.num_gradients = self.num_starts = 0
+        self.visits: list[Visit] = []
 
     def sample(
         self, used: Coordinates, kernel: NUTSKernel, plain_starts: np.ndarray, num_warmup: int, num_samples: int
@@ -61,14 +70,19 @@ class Scouts:
     def is_cheap(self, gradients: float) -> bool:
         return self.plain.backend == "native" and gradients * (self.plain.cost + 100 * self.plain.dimension) < _CHEAP
 
+    def are_cheap(self, count: int) -> bool:
+        """Whether so many more starts are."""
+        return self.is_cheap(count * sum(visit.chains.num_gradients for visit in self.visits) / self.num_starts)
+
     def explore(self, kernel: NUTSKernel) -> Terrain:
         starts, used = self._scattered(self.count), Coordinates(self.plain)
         if self.has_hierarchies:
             # A centred chain can be caught in a funnel's neck, where a non-centred one is at worst slow.
-            pilots = self._run(coordinates.non_centred(self.plain), kernel, starts[:_PILOTS])
-            starts[-_PILOTS:] = pilots.used.to_plain(pilots.chains.positions[:, -1])
+            used = coordinates.non_centred(self.plain)
+            pilots = Terrain.of(used, self.short_chains(used, kernel, starts[:_PILOTS]))
+            starts[-_PILOTS:] = used.to_plain(pilots.chains.positions[:, -1])
             used = self.best_coordinates(pilots)
-        found = self._run(used, kernel, starts)
+        found = Terrain.of(used, self._visit(used, kernel, starts))
         # Where few starts reach the best mode, a better one may have been reached by none.
         for count in (WIDER * self.count, WIDER**2 * self.count):
             if len(found.kept[0].chains) < _OFTEN and self.is_cheap(WIDER * found.chains.num_gradients):
@@ -76,20 +90,31 @@ class Scouts:
         return found
 
     def widened(self, found: Terrain, kernel: NUTSKernel, count: int) -> Terrain:
-        known = found.used.to_plain(found.chains.positions[found.good, -1])
-        return self._run(found.used, kernel, np.concatenate([known, self._scattered(count)]))
+        known = self.short_chains(found.used, kernel, found.used.to_plain(found.chains.positions[found.good, -1]))
+        return Terrain.of(found.used, joined([known, self.search(found.used, kernel, count)]))
+
+    def search(self, used: Coordinates, kernel: NUTSKernel, count: int) -> Chains:
+        return self._visit(used, kernel, self._scattered(count))
 
     def best_coordinates(self, found: Terrain) -> Coordinates:
         if not self.has_hierarchies:
             return found.used
-        positions = np.concatenate(found.chains.positions[found.good, ::5])
-        return coordinates.adapted(self.plain, found.used.to_plain(positions), self._next_seed())
+        return self.coordinates_near(found.used.to_plain(np.concatenate(found.chains.positions[found.good, ::5])))
 
-    def _run(self, used: Coordinates, kernel: NUTSKernel, starts: np.ndarray) -> Terrain:
-        chains = self.sample(used, replace(kernel, max_tree_depth=_DEPTH), starts, _WARMUP, _DRAWS)
+    def coordinates_near(self, plain_positions: np.ndarray) -> Coordinates:
+        if not self.has_hierarchies or len(plain_positions) == 1:
+            return Coordinates(self.plain)
+        return coordinates.adapted(self.plain, plain_positions, self._next_seed())
+
+    def short_chains(self, used: Coordinates, kernel: NUTSKernel, plain_starts: np.ndarray) -> Chains:
+        chains = self.sample(used, replace(kernel, max_tree_depth=_DEPTH), plain_starts, _WARMUP, _DRAWS)
         if chains.interrupted:
             raise KeyboardInterrupt
-        return Terrain.of(used, chains)
+        return chains
+
+    def _visit(self, used: Coordinates, kernel: NUTSKernel, starts: np.ndarray) -> Chains:
+        self.visits.append(Visit(used, self.short_chains(used, kernel, starts)))
+        return self.visits[-1].chains
 
     def _scattered(self, count: int) -> np.ndarray:
         self.num_starts += count

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import math
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from quivers.inference.automatic import coordinates, modes
+from quivers.inference.automatic.census import UNFINISHED, Census, take_census, thinned
 from quivers.inference.automatic.coordinates import Coordinates
+from quivers.inference.automatic.peaks import scan
 from quivers.inference.automatic.scouting import WIDER, Scouts, Terrain
-from quivers.inference.convergence import Findings, examine
+from quivers.inference.convergence import MIN_BFMI, Findings, examine
 from quivers.inference.draws import Draws
 from quivers.inference.mcmc import Interrupted
 from quivers.inference.nuts import DEFAULT_WARMUP, Chains, NUTSKernel
@@ -25,6 +28,8 @@ MOST_DRAWS, _MOST_VALUES = 50_000, 2.5e8
 _ACCEPTANCE = (0.8, 0.9, 0.95, 0.99, 0.999)
 _MOST_CHAINS, _MANY_DIVERGENT = 48, 0.005
 _DEEPEST, _LONG_WARMUP, _MOST_RUNS = 12, 1000, 16
+# A latent that is still frozen or running off after so many runs is beyond repair.
+_MOST_FUTILE = 5
 _REMEDY = "Look for a scale that can reach 0, a step in the density, or a prior that is far too wide."
 
 
@@ -52,8 +57,9 @@ class Attempt:
     def merit(self) -> tuple[bool, int, float]:
         """Larger is better. Short of convergence, a few divergences are easier to repair than slow mixing."""
         findings = self.findings
-        ess = 0.0 if findings.is_frozen else min(findings.ess, 2.0 * findings.wanted_ess)
-        return findings.converged, -findings.diverged * findings.converged, ess / (1.0 + 100 * self.divergent_share)
+        ess = min(findings.ess, 2.0 * findings.wanted_ess)
+        is_good = findings.has_explored
+        return is_good, -findings.diverged * is_good, ess / (1.0 + 100 * self.divergent_share)
 
 
 class Search:
@@ -75,27 +81,54 @@ class Search:
         self.warnings: list[str] = []
         # The draws shared out among several modes, and the warning that says so.
         self.several_modes: tuple[Attempt, str] | None = None
-        self.runs = 0
-        self.best: Attempt | None = None
+        self.runs = self.searched = 0
+        self.is_weighed = False
+        # The latest run that has draws.
+        self.finished: Attempt | None = None
         self.has_alternatives = self.scouts.has_hierarchies
 
     def run(self, kernel: NUTSKernel, num_warmup: int | None, num_samples: int | None) -> Result:
         plan, starts = self._first_plan(kernel, DEFAULT_WARMUP if num_warmup is None else num_warmup)
-        latest = self._attempt(replace(plan, num_samples=num_samples or plan.num_samples), starts)
-        while not (latest.findings.has_mixed and not latest.findings.diverged) and self.runs < _MOST_RUNS:
+        latest = self._repeated(replace(plan, num_samples=num_samples or plan.num_samples), starts)
+        census = self._census(latest)
+        if census.has_rival and census.terrain:
+            # Short chains weigh modes only roughly, so sample them all. If that leaves one, the rest are negligible.
+            is_weighed = self.is_weighed and not census.is_outdone
+            if not is_weighed and self._can_afford(latest.seconds):
+                latest, is_weighed = self._repeated(latest.plan, census.terrain.starts(self.num_chains)), True
+                census = self._census(latest)
+            census = replace(census, has_rival=census.has_rival and not is_weighed)
+        if self.scouts.num_starts > self.searched:
+            self.notes.append(f"Looked for other modes, from {self.scouts.num_starts:,} starts in all.")
+        if self.several_modes:
+            return self._result(self.several_modes[0], [self.several_modes[1]])
+        return self._result(latest, census.warnings(rivals_matter=True))
+
+    def _repeated(self, plan: Plan, starts: np.ndarray) -> Attempt:
+        """The last run decides. To choose the best would favour one that by luck never met the trouble."""
+        latest = self._attempt(plan, starts)
+        while not (latest.findings.has_explored and not latest.findings.diverged) and self.runs < _MOST_RUNS:
             if (repaired := self._repair(latest)) is None:
                 break
             latest = repaired
-        assert self.best is not None
-        if self.several_modes:
-            return self._result(*self.several_modes)
-        return self._result(self.best if self.best.findings.converged else latest)
+        return latest
+
+    def _census(self, latest: Attempt) -> Census:
+        """Only a fit that would otherwise pass needs one."""
+        if self.several_modes or not (latest.findings.converged and self.plain.dimension):
+            return Census(self.scouts.num_starts)
+        known = latest.plan.coordinates.to_plain(thinned(latest.chains.positions))
+        try:
+            peaks = scan(self.plain, known, self.seed)
+            return take_census(self.scouts, known, peaks, latest.plan.kernel, self.deadline)
+        except KeyboardInterrupt:
+            raise Interrupted(self._result(latest, [UNFINISHED])) from None
 
     def _first_plan(self, kernel: NUTSKernel, num_warmup: int) -> tuple[Plan, np.ndarray]:
         if not self.plain.dimension:
             return Plan(Coordinates(self.plain), kernel, num_warmup, _FIRST_DRAWS[1]), np.empty((self.num_chains, 0))
         found = self.scouts.explore(kernel)
-        count = self.scouts.num_starts
+        count = self.searched = self.scouts.num_starts
         dropped = f", and left out {count - len(found.good)} that found only negligible mass" * (
             len(found.good) < count
         )
@@ -114,27 +147,30 @@ class Search:
         attempt = self._examined(plan, chains, began)
         self.runs += 1
         if chains.interrupted:
-            raise Interrupted(self._result(attempt if attempt.draws.count or self.best is None else self.best))
-        if self.best is None or (attempt.merit >= self.best.merit and len(plain_starts) == self.num_chains):
-            self.best = attempt
+            raise Interrupted(self._result(attempt if attempt.draws.count else self.finished or attempt))
+        self.finished = attempt
         return attempt
 
     def _examined(self, plan: Plan, chains: Chains, began: float) -> Attempt:
         found = Draws.at(plan.coordinates.posterior.binding, chains.positions, self.seed)
         draws = Draws(self.plain.binding, found.shape, found.latents, found.params, self.seed)
-        return Attempt(plan, chains, draws, examine(draws, chains, plan.kernel), time.monotonic() - began)
+        findings = examine(draws, chains, plan.kernel, plan.coordinates.posterior, self.scouts.workers.num_threads)
+        return Attempt(plan, chains, draws, findings, time.monotonic() - began)
 
     def _repair(self, latest: Attempt) -> Attempt | None:
         """The next run, or None if nothing more can be done."""
         findings, plan = latest.findings, latest.plan
+        if (findings.frozen or findings.runaway) and self.runs >= _MOST_FUTILE:
+            return None
         found = Terrain.of(plan.coordinates, latest.chains)
         if len(found.kept) > 1 and not findings.has_mixed and modes.are_settled(found.kept, latest.chains):
             return self._across_modes(latest, found)
         starts = found.starts(self.num_chains)
         # Coordinates are compared only once a smaller step has had its chance.
-        accept, is_stuck = plan.kernel.target_accept, findings.is_frozen or findings.ess < findings.wanted_ess / 2
+        accept, is_stuck = plan.kernel.target_accept, findings.ess < findings.wanted_ess / 2
         is_grave = accept >= 0.99 or (is_stuck and (accept >= 0.95 or latest.divergent_share <= _MANY_DIVERGENT))
-        if self.has_alternatives and is_grave and not findings.converged:
+        is_grave |= findings.has_mixed and findings.bfmi < MIN_BFMI  # Neither a smaller step nor more draws raise it.
+        if self.has_alternatives and is_grave and not findings.has_explored:
             return self._in_other_coordinates(latest, starts) if self._can_afford(2 * latest.seconds) else None
         repaired = plan if len(found.good) < self.num_chains and self.runs < 4 else self._repaired(latest)
         if repaired is None:
@@ -150,8 +186,9 @@ class Search:
         if self._can_afford(2 * WIDER * latest.seconds):
             latest, found = self._in_every_mode(latest, found)
         plan, chains, random = latest.plan, latest.chains, self.scouts.random
-        kept = modes.that_matter(weighing.weighed(found.kept, chains, plan.coordinates.posterior, random), chains)
+        kept = modes.that_matter(weighing.weighed(found, self.plain, random), chains)
         if len(kept) == 1:
+            self.is_weighed = True
             starts = replace(found, kept=kept).starts(self.num_chains)
             return self._attempt(plan, starts) if self._can_afford(latest.seconds) else None
         shared = weighing.shared_out(kept, chains, self.num_chains, random)
@@ -163,6 +200,7 @@ class Search:
         plan, more = latest.plan, WIDER * self.scouts.count
         found = self.scouts.widened(known, plan.kernel, more)
         self.notes.append(f"Found several modes, and searched from {more} more starts.")
+        self.searched += more
         room = self.num_chains * self._most_draws // plan.num_samples
         count = max(min(2 * max(self.num_chains, len(found.kept)), _MOST_CHAINS, room), self.num_chains)
         if latest.findings.diverged:
@@ -177,7 +215,7 @@ class Search:
         for each in (Coordinates(self.plain), coordinates.non_centred(self.plain)):
             attempt = self._attempt(replace(latest.plan, coordinates=each), starts)
             best = attempt if attempt.merit > best.merit else best
-            if attempt.findings.converged:
+            if attempt.findings.has_explored:
                 break
         return best
 
@@ -185,14 +223,14 @@ class Search:
         findings, plan = latest.findings, latest.plan
         kernel = replace(plan.kernel, max_tree_depth=_DEEPEST) if findings.is_slow else plan.kernel
         higher = [each for each in _ACCEPTANCE if each > kernel.target_accept]
-        if (findings.diverged or findings.is_frozen) and higher:
+        if (findings.diverged or findings.frozen or findings.sticky) and higher:
             kernel = replace(kernel, target_accept=higher[min(latest.divergent_share > 0.002, len(higher) - 1)])
         if findings.has_mixed:
             return None if kernel == plan.kernel else replace(plan, kernel=kernel)
         if latest.divergent_share > _MANY_DIVERGENT and higher and plan.num_samples >= _FIRST_DRAWS[0]:
             return replace(plan, kernel=kernel)  # So many divergences are themselves why the chains stick.
         # R-hat − 1 falls in proportion to the number of draws.
-        wanted = 1.5 * max(findings.wanted_ess / findings.ess, 100 * (findings.r_hat - 1))
+        wanted = 1.5 * max(findings.wanted_ess / max(findings.ess, 1.0), 100 * (findings.r_hat.value - 1))
         is_hopeless = (
             plan.num_samples >= min(10_000, self._most_draws) and wanted * plan.num_samples > 3 * self._most_draws
         )
@@ -206,20 +244,20 @@ class Search:
     def _can_afford(self, seconds: float) -> bool:
         if time.monotonic() + seconds < self.deadline:
             return True
-        assert self.best is not None
+        assert self.finished is not None
         problem = f"`fit` stopped, as another run would take it past its {self.max_seconds:g} seconds."
-        (self.notes if self.best.findings.converged else self.warnings).append(problem)
+        (self.notes if self.finished.findings.has_explored else self.warnings).append(problem)
         return False
 
-    def _result(self, attempt: Attempt, several_modes: str | None = None) -> Result:
+    def _result(self, attempt: Attempt, of_modes: Sequence[str] = ()) -> Result:
         plan, findings, notes = attempt.plan, attempt.findings, list(self.notes)
         if plan.coordinates.description:
             notes.append(f"Sampled {plan.coordinates.description}.")
-        runs = f", in the best of {self.runs} runs" * (self.runs > 1)
+        runs = f", after {self.runs} runs" * (self.runs > 1)
         notes.append(
             f"Took {attempt.draws.shape[0]} chains of {attempt.draws.shape[1]:,} draws after {plan.num_warmup:,} of "
             f"warm-up, with a target acceptance of {plan.kernel.target_accept:g}{runs}."
         )
-        warnings = [*filter(None, [several_modes]), *self.warnings, *findings.warnings(_REMEDY)]
-        run = Run.of_chains(attempt.chains, self.plain.backend, findings.converged and not several_modes, warnings)
+        warnings = [*of_modes, *self.warnings, *findings.warnings(_REMEDY)]
+        run = Run.of_chains(attempt.chains, self.plain.backend, findings.converged and not of_modes, warnings)
         return Result(attempt.draws, replace(run, notes=tuple(notes), num_gradients=self.scouts.num_gradients))

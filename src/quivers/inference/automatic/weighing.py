@@ -8,26 +8,59 @@ from dataclasses import replace
 import numpy as np
 from scipy.linalg import solve_triangular
 from scipy.optimize import brentq
-from scipy.special import expit
+from scipy.special import expit, logsumexp
 
 from quivers.inference.automatic.modes import Mode, shares
+from quivers.inference.automatic.scouting import Terrain
+from quivers.inference.diagnostics import mcse_mean
 from quivers.inference.draws import Draws
 from quivers.inference.nuts import Chains
 from quivers.inference.posterior import Posterior
 from quivers.inference.result import STATISTICS
 
-_BRIDGE_DRAWS = 4000
+_BRIDGE_DRAWS, _HEIGHT_DRAWS = 4000, 500
+# Estimates within so many errors of each other agree. Past this error, the bridge rests on a handful of draws.
+_ERRORS, _THIN_BRIDGE = 4.0, 0.3
 _MOST_NAMED = 8
 
 
-def weighed(modes: list[Mode], chains: Chains, posterior: Posterior, random: np.random.Generator) -> list[Mode]:
-    """The same modes, the largest first, with masses that assume no shape."""
-    found = []
-    for mode in modes:
+def weighed(terrain: Terrain, plain: Posterior, random: np.random.Generator) -> list[Mode]:
+    """The modes that were kept, the largest first, with masses that assume no shape."""
+    chains, posterior, found = terrain.chains, terrain.used.posterior, []
+    for mode in terrain.kept:
         positions = chains.positions[mode.chains].reshape(-1, posterior.dimension)
         log_mass, error = _bridge(positions, chains.log_density[mode.chains].ravel(), posterior, random)
         found.append(Mode(mode.chains, log_mass, log_mass, error))
-    return sorted(found, key=lambda mode: -mode.log_mass)
+    pooled = [each for copies in _copies(found, terrain, plain) for each in _pooled(copies)]
+    return sorted(pooled, key=lambda mode: -mode.log_mass)
+
+
+def _copies(modes: list[Mode], terrain: Terrain, plain: Posterior) -> list[list[Mode]]:
+    """Group the modes that are images of each other, as under a swap of labels or signs.
+
+    Such a map keeps the density, so they share the distribution of its values. Unlike a mass, that is known closely
+    in any dimension. Other coordinates than the program's own favour one labelling.
+    """
+    figures = []
+    for mode in modes:
+        some = terrain.chains.positions[mode.chains, :: terrain.chains.positions.shape[1] // _HEIGHT_DRAWS + 1]
+        heights = plain.evaluate(terrain.used.to_plain(np.concatenate(some)))[0].reshape(some.shape[:2])
+        both = np.stack([heights, np.abs(heights - heights.mean())], 2)
+        figures.append(([*both.mean((0, 1)), mode.log_mass], [*mcse_mean(both), mode.error]))
+    values, errors = np.array(figures).transpose(1, 0, 2)
+    is_alike = (np.abs(values[:, None] - values) <= _ERRORS * np.hypot(errors[:, None], errors)).all(2)
+    groups: list[list[int]] = []
+    for number in range(len(modes)):
+        if group := next((group for group in groups if is_alike[number, group].mean() >= 0.5), None):
+            group.append(number)
+        else:
+            groups.append([number])
+    return [[modes[number] for number in group] for group in groups]
+
+
+def _pooled(copies: list[Mode]) -> list[Mode]:
+    log_mass, error = (float(x) for x in np.mean([(mode.log_mass, mode.error) for mode in copies], 0))
+    return [Mode(mode.chains, log_mass, log_mass, error) for mode in copies]
 
 
 def _bridge(
@@ -56,7 +89,12 @@ def _bridge(
     log_mass = brentq(lambda x: np.subtract(*sides(x)).sum(), both.min() - 50, both.max() + 50, maxiter=2000)
     with np.errstate(all="ignore"):
         variance = sum(side.var() / side.mean() ** 2 for side in sides(log_mass)) / len(own)
-    return log_mass, math.sqrt(np.nan_to_num(variance, nan=1.0))
+    error = math.sqrt(np.nan_to_num(variance, nan=1.0))
+    if error > _THIN_BRIDGE:
+        # Then all that is known is that importance sampling errs low, and its reciprocal high.
+        low, high = logsumexp(at_proposed, b=1 / len(own)), -logsumexp(-at_own, b=1 / len(own))
+        error = max(error, float(high - low) / 2)
+    return log_mass, error
 
 
 def shared_out(modes: list[Mode], chains: Chains, count: int, random: np.random.Generator) -> Chains:
@@ -83,10 +121,13 @@ def describe(modes: list[Mode], draws: Draws) -> str:
         widest = int(np.nanargmax(np.ptp(means, 0) / spreads.sum(0)))
     element = [element for name in names for element in draws.element_names(name)][widest]
     places = [f"{x:.4g} ({share:.1%})" for x, share in zip(means[:, widest], shares(modes), strict=True)]
-    roughly = ", but only roughly" * any(mode.error > 0.1 for mode in modes)
+    if len({mode.log_mass for mode in modes}) == 1:
+        shared = "They have the same shape, as when labels or signs are swapped, so the draws are shared out equally"
+    else:
+        is_rough = any(mode.error > 0.1 for mode in modes)
+        shared = "The draws are shared out by these estimated masses" + ", but only roughly" * is_rough
     return (
         f"The posterior has at least {len(modes)} modes that matter: `{element}` is near "
-        f"{', '.join(places[:_MOST_NAMED])}{', …' * (len(places) > _MOST_NAMED)}. The draws are shared out by these "
-        f"estimated masses{roughly}. Chains do not cross between the modes, so there may be more. If they only swap "
-        "labels or signs, rule that out with `[ordered]` or `[low=0]`."
+        f"{', '.join(places[:_MOST_NAMED])}{', …' * (len(places) > _MOST_NAMED)}. {shared}. Chains do not cross "
+        "between the modes, so there may be more. Rule out swaps with `[ordered]` or `[low=0]`."
     )

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import ctypes
-from dataclasses import dataclass
+import itertools
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -38,6 +40,11 @@ class Chains:
     metrics: tuple[Metric, ...]
     num_gradients: int
     interrupted: bool
+
+    def only(self, chosen: np.ndarray) -> Chains:
+        """The chains for which `chosen` is true."""
+        arrays: dict[str, Any] = {name: x[chosen] for name, x in vars(self).items() if isinstance(x, np.ndarray)}
+        return replace(self, **arrays, metrics=tuple(itertools.compress(self.metrics, chosen)))
 
 
 def run_chains(

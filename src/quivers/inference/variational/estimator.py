@@ -155,8 +155,11 @@ class Estimator:
     def draws(self, count: int) -> Draws:
         """For all the rows."""
         check_draws(count, self.posterior.dimension)
-        found = Draws.at(self.posterior.binding, self._positions(self._approximation(), count)[None], seed_from_torch())
+        found = Draws.at(self.posterior.binding, self.positions(count)[None], seed_from_torch())
         return Draws(self.binding, found.shape, found.latents, found.params, found.seed)
+
+    def positions(self, count: int) -> np.ndarray:
+        return self._positions(self._approximation(), count)
 
     def log_weights(self, count: int) -> np.ndarray:
         return self._log_weights(self._approximation(), count).numpy(force=True)

@@ -14,15 +14,20 @@ import numpy as np
 import torch
 
 from quivers.errors import ConvergenceWarning, InferenceError, nearest
+from quivers.inference.automatic.census import other_modes
 from quivers.inference.automatic.modes import NEGLIGIBLE
+from quivers.inference.automatic.peaks import VALLEY
 from quivers.inference.posterior import Posterior
+from quivers.inference.ranges import narrow_ranges
 from quivers.inference.result import Result, Run
+from quivers.inference.sampling import Workers
 from quivers.inference.starts import scattered_starts
 from quivers.inference.variational.correlated import AutoLowRankMultivariateNormal, AutoMultivariateNormal
 from quivers.inference.variational.diagnosis import FEWEST_DRAWS, Diagnosis
 from quivers.inference.variational.estimator import Estimator
 from quivers.inference.variational.frames import Frame, Search
 from quivers.inference.variational.guide import AutoGuide, AutoNormalGuide
+from quivers.inference.variational.maxima import false_maxima
 from quivers.inference.variational.objectives import ELBO
 from quivers.inference.variational.points import AutoDelta, AutoLaplaceApproximation
 from quivers.inference.variational.spaces import restated
@@ -45,8 +50,8 @@ _MAX_STEPS, _RATE, _MODULE_RATE = 100_000, 0.03, 0.003
 _DRAWS, _NUMBERS_KEPT = 4000, 4e7
 # Gradients are spent on more starts and particles until they take about so many operations.
 _MOST_STARTS, _MOST_PARTICLES, _SPARE_WORK = 8, 32, 2e6
-# A drop in log density that parts two modes.
-_VALLEY = 3.0
+# The draws at which other values of the `param`s are tried.
+_PROBES = 16
 
 
 def fit_variational(
@@ -59,11 +64,11 @@ def fit_variational(
         return fit.result()
 
 
-def train(model: Morphism, learnt: list[Any], x: Any, data: Any, seed: int, max_seconds: float) -> bool:
-    """Move only these parameters, in place, to the best bound on the evidence. Return whether they settled."""
+def train(model: Morphism, learnt: list[Any], x: Any, data: Any, seed: int, max_seconds: float) -> list[str]:
+    """Move only these parameters, in place, to the best bound on the evidence. Return each reason to doubt them."""
     with _fitting(model, x, data, seed, max_seconds, "auto", learnt) as fit:
-        fit.optimise()
-    return not fit.doubts
+        fit.judge_params(fit.optimise())
+    return fit.doubts
 
 
 @contextmanager
@@ -81,7 +86,14 @@ def _is_rival(other: Frame, best: Frame, posterior: Posterior, are_peaks: bool) 
     # The height of a peak says nothing of its width, which a bound counts already.
     log_ratio = best.loss - other.loss + are_peaks * np.log(other.scales / best.scales).sum()
     heights = posterior.evaluate(np.linspace(best.centre, other.centre, 9))[0]
-    return other.settled and log_ratio > math.log(NEGLIGIBLE) and heights.min() < min(heights[[0, -1]]) - _VALLEY
+    return other.settled and log_ratio > math.log(NEGLIGIBLE) and heights.min() < min(heights[[0, -1]]) - VALLEY
+
+
+def _unreliability(found: Diagnosis) -> str:
+    if found.impossible:
+        return f"the model has zero density at {found.impossible:.2%} of the draws"
+    k = f"{found.pareto_k:.2f}" if math.isfinite(found.pareto_k) else "infinite"
+    return f"Pareto k is {k}, above {found.threshold:.2g}"
 
 
 @dataclass
@@ -107,17 +119,51 @@ class _Fit:
     def result(self) -> Result:
         guide, size = self.optimise(), self.posterior.dimension
         is_point = self.kind == "map" if size else not self.binding.model.of_kind("index")
-        count = 1 if is_point else max(min(_DRAWS, int(_NUMBERS_KEPT / max(size, 1))), FEWEST_DRAWS)
-        estimator = Estimator(self.binding, guide, ELBO(), None, "auto")
+        count, estimator = 1 if is_point else self._count, self._estimator(guide)
         if size and not is_point:
             self._judge(Diagnosis.of(estimator.log_weights(count)))
+        draws = estimator.draws(count)
+        if not self.doubts and self.kind != "laplace":
+            self._check_maxima(estimator)
+        if size and not self.doubts:
+            known = estimator.positions(1 if is_point else FEWEST_DRAWS)
+            workers = Workers(progress=False)
+            self.doubts += other_modes(self.posterior, known, self.seed, workers, "point" if is_point else "guide")
+        self.doubts += narrow_ranges(draws)
         run = Run("svi", estimator.backend, not self.doubts, (*self.doubts,), (*self.notes,), figures=self.figures)
-        return Result(estimator.draws(count), run)
+        return Result(draws, run)
+
+    def judge_params(self, guide: AutoGuide) -> None:
+        """The bound peaks where the evidence does only if the guide is close to the posterior."""
+        estimator = self._estimator(guide)
+        params = [param for param in self.binding.model.params if param.tensor.requires_grad]
+        names = ", ".join(f"`{param.value.node.attr}`" for param in params) or "the modules' weights"
+        self.doubts = [f"The search for {names} failed. {doubt}" for doubt in self.doubts]
+        if self.posterior.dimension and not self.doubts:
+            found = Diagnosis.of(estimator.log_weights(self._count))
+            if not found.is_reliable:
+                self.doubts.append(
+                    f"The guide for learning {names} is unreliable ({_unreliability(found)}), so what was learnt may "
+                    "be biased. Use `sample` and a prior in place of `param`."
+                )
+        if not self.doubts:
+            self._check_maxima(estimator)
+
+    def _check_maxima(self, estimator: Estimator) -> None:
+        count = _PROBES if self.posterior.dimension and self.kind != "map" else 1
+        self.doubts += false_maxima(estimator.posterior, estimator.positions(count), self.learnt)
+
+    def _estimator(self, guide: AutoGuide) -> Estimator:
+        return Estimator(self.binding, guide, ELBO(), None, "auto")
+
+    @property
+    def _count(self) -> int:
+        return max(min(_DRAWS, int(_NUMBERS_KEPT / max(self.posterior.dimension, 1))), FEWEST_DRAWS)
 
     def optimise(self) -> AutoGuide:
-        size, kind = self.posterior.dimension, self.kind
-        if kind == "auto":
-            kind = "multivariate" if size <= _MOST_MULTIVARIATE else "low_rank" if size <= _MOST_LOW_RANK else "normal"
+        size = self.posterior.dimension
+        richest = "multivariate" if size <= _MOST_MULTIVARIATE else "low_rank" if size <= _MOST_LOW_RANK else "normal"
+        kind = richest if self.kind == "auto" else self.kind
         make, description = _KINDS[kind]
         guide = make(self.model)
         if not size:
@@ -131,7 +177,9 @@ class _Fit:
             if kind == "laplace":
                 if self.learnt:
                     # Their joint mode with the latents can be degenerate, as where a param is a prior's scale.
-                    self._to_best_bound(AutoNormalGuide(self.model))
+                    teacher = _KINDS[richest][0](self.model)
+                    self._to_best_bound(teacher)
+                    self.judge_params(teacher)
                 self._to_mode(guide, learn=False)
             else:
                 self._to_best_bound(guide)
@@ -185,11 +233,9 @@ class _Fit:
 
     def _judge(self, found: Diagnosis) -> None:
         self.figures |= {name: getattr(found, name) for name in _FIGURES}
-        k = f"Pareto k is {found.pareto_k:.2f}" if math.isfinite(found.pareto_k) else "Pareto k is infinite"
-        if found.impossible:
-            self.doubts.append(f"The model has zero density at {found.impossible:.2%} of the draws. Use NUTS.")
-        elif not found.is_reliable:
-            self.doubts.append(f"{k}, above {found.threshold:.2g}, so the approximation is unreliable. Use NUTS.")
+        k = f"Pareto k is {found.pareto_k:.2f}"
+        if not found.is_reliable:
+            self.doubts.append(f"The approximation is unreliable: {_unreliability(found)}. Use NUTS.")
         elif found.pareto_k > found.threshold:
             self.notes.append(f"{k}, but the importance weights vary little, so only the far tails are too thin.")
         else:

@@ -4,21 +4,24 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from quivers.inference.descent import Objective, Point, minimise
 from quivers.inference.draws import Draws
 from quivers.inference.posterior import Posterior
-from quivers.inference.variational.descent import minimise
 from quivers.inference.variational.mean_field import draw_noise, loss_and_gradient
 
 _FIRST_SCALE, _SCALE_ROUNDS, _SCALE_PAIRS = 0.1, 12, 8
 _PARTICLES, _SPARE_PAIRS = 16, 64
 _NEWTON_ROUNDS, _NEWTON_HALVINGS = 30, 8
+# Parameters are shaken, by as much as changes the loss by this many nats, until that leads nowhere lower.
+_SHAKES, _SHAKE_NATS, _SHAKE_SIZES = 8, 0.5, 16
 # Finite differences step this share of a scale.
 _NUDGE = 1e-3
 
@@ -75,7 +78,7 @@ class Search:
             return np.concatenate([np.exp(point[size : 2 * size]), ones / 2, self._units(point[2 * size :])])
 
         start = np.concatenate([first.centre, np.log(first.scales), self._learnt()])
-        best, settled = minimise(objective, start, units, 1e-4, 1000, self.deadline)
+        best, settled = self._past_saddles(objective, start, units, 1e-4, 1000)
         self._assign(best.at[2 * size :])
         return Frame(best.at[:size], np.exp(best.at[size : 2 * size]), np.nan_to_num(best.value, nan=np.inf), settled)
 
@@ -90,7 +93,7 @@ class Search:
             return np.concatenate([first.scales, self._units(point[size:])])
 
         start = np.concatenate([first.centre, self._learnt()])
-        best, settled = minimise(objective, start, units, 1e-8, 5000, self.deadline)
+        best, settled = self._past_saddles(objective, start, units, 1e-8, 5000)
         self._assign(best.at[size:])
         scales = self.around(best.at[:size]).scales
         # Where the density has no bound, the search stalls only when digits run out, and never twice at one height.
@@ -169,6 +172,41 @@ class Search:
             bends, directions = _eigen((below - above) @ root / (2 * _NUDGE))
             root = root @ (directions / np.sqrt(np.maximum(np.abs(bends), 1e-8)))
         return _triangular(root) if (bends > 1e-3).all() else None
+
+    def _past_saddles(
+        self,
+        objective: Objective,
+        start: np.ndarray,
+        units: Callable[[np.ndarray], np.ndarray],
+        tolerance: float,
+        max_steps: int,
+    ) -> tuple[Point, bool]:
+        """Parameters often start all equal or at 0, where symmetry holds descent on a saddle."""
+        descend = partial(minimise, objective, units=units, tolerance=tolerance, max_steps=max_steps)
+        best, settled = descend(start, deadline=self.deadline)
+        random = np.random.default_rng([self.seed, 4])
+        for _ in range(_SHAKES if self.learnt else 0):
+            if not settled:
+                break
+            shake = self._shake(objective, best, random)
+            # Where the density only levels off, one side alone leads on.
+            ways = (descend(best.at + x, deadline=self.deadline) for x in (shake, -shake))
+            lower = next((way for way in ways if way[0].value < best.value - 0.01), None)
+            if lower is None:
+                return best, True
+            best, settled = lower
+        return best, settled and not self.learnt
+
+    def _shake(self, objective: Objective, point: Point, random: np.random.Generator) -> np.ndarray:
+        """A random move of the parameters, in which each tensor has its own scale."""
+        shake, end = np.zeros(len(point.at)), len(point.at)
+        for tensor in reversed(self.learnt):
+            own, move = slice(end - tensor.numel(), end), np.zeros(len(point.at))
+            move[own], end = random.uniform(-5, 5, tensor.numel()) * self._units(point.at[own]), own.start
+            with np.errstate(all="ignore"):
+                sizes = (move / 4**power for power in range(_SHAKE_SIZES))
+                shake += next((x for x in sizes if objective(point.at + x)[0] < point.value + _SHAKE_NATS), 0.0)
+        return shake
 
     def _evaluate(self, positions: np.ndarray, learnt: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         self._assign(learnt)

@@ -1,0 +1,166 @@
+"""Chains that agree have found one mode. Count the others, to tell whether a better one may remain.
+
+The share of starts that found a mode which no other start found estimates the chance that the next start finds a new
+one (Good, 1953). The search is over only when that is small.
+"""
+
+from __future__ import annotations
+
+import math
+import time
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+
+from quivers.inference.automatic import modes
+from quivers.inference.automatic.coordinates import Coordinates
+from quivers.inference.automatic.peaks import MANY_PEAKS, Peaks, scan
+from quivers.inference.automatic.scouting import WIDER, Scouts, Terrain
+from quivers.inference.nuts import Chains, NUTSKernel
+from quivers.inference.posterior import Posterior
+from quivers.inference.sampling import Workers, joined
+
+UNFINISHED = "The search for other modes was interrupted."
+_MOST_STARTS, _STARTS_FOR_EACH_LONE_MODE = 1400, 25
+# So many draws stand for a fit, and so many chains start among them. A chain elsewhere gets this many more runs.
+_KNOWN_DRAWS, _ANCHORS, _ROUNDS = 1000, 2, 3
+# About the gradients of a first search.
+_SEARCH_GRADIENTS = 10_000
+
+
+@dataclass(frozen=True)
+class Census:
+    """`terrain` has the fit's own mode and those beside it. `lone` counts the modes that only one start found."""
+
+    starts: int
+    lone: int = 0
+    terrain: Terrain | None = None
+    # Whether another mode may matter, and whether the fit's own is negligible beside it.
+    has_rival: bool = False
+    is_outdone: bool = False
+    # A latent along which the peaks are more than the search could visit.
+    endless: str = ""
+
+    @property
+    def is_open(self) -> bool:
+        return self.lone > max(1, self.starts // _STARTS_FOR_EACH_LONE_MODE)
+
+    def warnings(self, rivals_matter: bool) -> list[str]:
+        found = []
+        if self.is_open:
+            found.append(
+                f"The search was still finding new modes after {self.starts:,} starts: {self.lone} were reached only "
+                "once, so the best may have been missed. Narrow the priors to the mode that you mean."
+            )
+        elif self.endless:
+            found.append(
+                f"The density has more peaks along `{self.endless}` than the search could visit, so the best may have "
+                "been missed. Narrow its prior to the mode that you mean."
+            )
+        if self.is_outdone or (self.has_rival and rivals_matter):
+            size = "nearly all the mass" if self.is_outdone else "much of the mass"
+            found.append(
+                f"A search from {self.starts:,} starts found another mode, which may hold {size}. With NUTS and time "
+                "enough, `quivers.fit` samples each mode and weighs them."
+            )
+        return found
+
+
+def thinned(positions: np.ndarray) -> np.ndarray:
+    """Enough rows, from the positions of some chains, to show how far they reach."""
+    return np.concatenate(positions[:, :: -(-positions.shape[0] * positions.shape[1] // _KNOWN_DRAWS)])
+
+
+def take_census(
+    scouts: Scouts, known: np.ndarray, peaks: Peaks, kernel: NUTSKernel, deadline: float = math.inf
+) -> Census:
+    """Compare the scouts with a fit's draws, given as plain positions, and search on while new modes turn up."""
+    counter = _Counter(scouts, known, kernel)
+    census = counter.count()
+    while time.monotonic() < deadline and not census.has_rival:
+        is_first, more = scouts.num_starts == scouts.count, (WIDER - 1) * scouts.num_starts + scouts.count
+        # Where peaks are many, a few starts that agree may only share the widest basin.
+        is_wanted = census.is_open or (is_first and peaks.rivals >= MANY_PEAKS)
+        # One wider search is worth any cost where the other choice is to fail the fit.
+        is_affordable = (is_first and census.is_open) or scouts.are_cheap(more)
+        if not (is_wanted and is_affordable) or scouts.num_starts + more > _MOST_STARTS:
+            break
+        scouts.search(counter.used, kernel, more)
+        census = counter.count()
+    return replace(census, endless=peaks.latent if peaks.are_endless else "")
+
+
+def other_modes(
+    posterior: Posterior, known: np.ndarray, seed: int, workers: Workers, kind: Literal["chains", "guide", "point"]
+) -> list[str]:
+    """Warnings for a fit that made no search of its own. It gets one if its density shows a second peak.
+
+    Chains cross ripples, but an optimiser does not. A point claims only to be in the best mode.
+    """
+    peaks, rivals_matter = scan(posterior, known, seed), kind != "point"
+    if not (peaks.rivals if kind == "chains" else peaks.latent):
+        return []
+    scouts = Scouts(Posterior.of(posterior.binding, posterior.backend), workers, seed)
+    if not scouts.is_cheap(_SEARCH_GRADIENTS):
+        return Census(0, endless=peaks.latent if peaks.rivals >= MANY_PEAKS else "").warnings(rivals_matter)
+    scouts.search(scouts.coordinates_near(known), NUTSKernel(), scouts.count)
+    return take_census(scouts, known, peaks, NUTSKernel()).warnings(rivals_matter)
+
+
+class _Counter:
+    """Follows each scout that ended away from the draws, until it joins them or stays put."""
+
+    def __init__(self, scouts: Scouts, known: np.ndarray, kernel: NUTSKernel) -> None:
+        self.scouts, self.known, self.kernel = scouts, known, kernel
+        self.used: Coordinates = scouts.visits[0].used
+        low, high = known.min(0), known.max(0)
+        self._low, self._high = low - (high - low) / 4, high + (high - low) / 4
+        self._counted = 0
+        self._anchors: Chains | None = None
+        self._settled: list[Chains] = []
+
+    def count(self) -> Census:
+        for visit in self.scouts.visits[self._counted :]:
+            self._follow(visit.used, visit.chains)
+        self._counted, census = len(self.scouts.visits), Census(self.scouts.num_starts)
+        if not self._settled:
+            return census
+        if self._anchors is None:
+            starts = self.known[np.linspace(0, len(self.known) - 1, _ANCHORS).astype(int)]
+            self._anchors = self.scouts.short_chains(self.used, self.kernel, starts)
+        chains = joined([self._anchors, *self._settled])
+        found = modes.find_modes(chains, self.used.posterior)
+        kept = modes.that_matter(found, chains)
+        others = [mode for mode in found if min(mode.chains) >= _ANCHORS]
+        return replace(
+            census,
+            lone=sum(len(mode.chains) == 1 for mode in others),
+            terrain=Terrain(self.used, chains, kept),
+            has_rival=any(mode in others for mode in kept),
+            is_outdone=all(mode in others for mode in kept),
+        )
+
+    def _follow(self, used: Coordinates, chains: Chains) -> None:
+        away = self._away(used, chains)
+        for _ in range(_ROUNDS):
+            if not away.any():
+                return
+            before, starts = chains.only(away), used.to_plain(chains.positions[away, -1])
+            used, chains = self.used, self.scouts.short_chains(self.used, self.kernel, starts)
+            away, stayed = self._away(used, chains), _have_stayed(before, chains)
+            if (away & stayed).any():
+                self._settled.append(chains.only(away & stayed))
+            away &= ~stayed
+
+    def _away(self, used: Coordinates, chains: Chains) -> np.ndarray:
+        some = chains.positions[:, ::10]
+        middles = np.median(used.to_plain(np.concatenate(some)).reshape(some.shape), 1)
+        return ((middles < self._low) | (middles > self._high)).any(1)
+
+
+def _have_stayed(before: Chains, after: Chains) -> np.ndarray:
+    """Which chains move, but climb no further. One that is stuck or still on its way has found no mode."""
+    gain = after.log_density.mean(1) - before.log_density.mean(1)
+    moves = (np.ptp(after.positions, axis=1) > 0).all(1) & (after.diverging.mean(1) < 0.5)
+    return moves & (np.abs(gain) < 2 + 2 * math.sqrt(after.positions.shape[2] / 2))
