@@ -124,7 +124,7 @@ def test_dicts_frames_and_files(case, tmp_path):
 def test_columns_that_are_not_read(case):
     random = np.random.default_rng(2)
     others = {"one": np.ones(case.length), "id": random.permutation(case.length), "note": ["x"] * case.length}
-    others |= {"born": np.datetime64("1980-01-01") + 40 * random.permutation(case.length), "short": [1, 2]}
+    others |= {"noise": random.normal(size=case.length), "short": [1, 2]}
     case.assert_same(case.data | others)
 
 

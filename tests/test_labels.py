@@ -11,7 +11,7 @@ import polars as pl
 import pytest
 import torch
 from click.testing import CliRunner
-from programs import assert_close, assert_density, model, normal, source
+from programs import assert_close, assert_density, model, normal, predictor, source
 from scipy import special, stats
 
 import quivers
@@ -197,12 +197,43 @@ def test_a_fiscal_year_keeps_its_order():
     assert_close(density(SERIES, {"y": dict(zip(MONTHS[9:] + MONTHS[:3], Y, strict=True))}), normal(np.diff(Y), 1.0))
 
 
-@pytest.mark.parametrize(
-    "columns", [{"day": np.arange(6)[::-1]}, {"date": DAYS[::-1]}, {"when": DAYS[::-1]}, {"year": 2000 - np.arange(6)}]
-)
+@pytest.mark.parametrize("columns", [{"day": np.arange(6)}, {"obs_date": DAYS}, {"year": 2000 + np.arange(6)}])
+def test_a_recurrence_listed_newest_first(columns):
+    assert_close(density(SERIES, pd.DataFrame({"y": Y} | columns)[::-1]), normal(np.diff(Y), 1.0))
+
+
+@pytest.mark.parametrize("columns", [{"day": [3, 1, 2, 0, 5, 4]}, {"year": [3, 1, 2, 0, 5, 4]}, {"when": DAYS[::-1]}])
 def test_rows_that_may_be_out_of_order_are_refused(columns):
     with pytest.raises(DataError, match="not in the order of"):
         density(SERIES, {"y": Y} | columns)
+
+
+def test_an_index_without_a_name_may_hold_years():
+    frame = pd.DataFrame({"y": Y}, 2000 + np.arange(6))
+    with pytest.raises(DataError, match="their index runs backwards"):
+        density(SERIES, frame[::-1])
+    with pytest.warns(UserWarning, match="the gap from 2001 to 2003"):
+        density(SERIES, frame.drop(2002))
+    assert_close(density(SERIES, pd.DataFrame({"y": Y[::-1]})[::-1]), normal(np.diff(Y), 1.0))
+    predict = predictor(SERIES, frame, d=1.0)
+    assert predict(pd.DataFrame({"y": np.nan}, [2006])).element_names("y") == ["y[2006]"]
+    with pytest.raises(DataError, match="follow on as 2006, but their index has 2020"):
+        predict(pd.DataFrame({"y": np.nan}, [2020]))
+
+
+def test_a_pivoted_frame_says_which_axis_is_which():
+    long = pd.DataFrame({"firm": [1, 1, 1, 2, 2, 2], "year": [7, 8, 9] * 2, "y": Y})
+    text = "object Firm, Year : FinSet; observe y : Firm * Year <- Normal(0, 1)"
+    for index, columns in (("firm", "year"), ("year", "firm")):
+        assert_close(
+            dataset(text, {"y": long.pivot(index=index, columns=columns, values="y")}).values["y"], Y.reshape(2, 3)
+        )
+
+
+def test_an_objects_name_does_not_pass_for_a_column():
+    with pytest.raises(DataError, match="For the column, write `days`"):
+        value("object Days : FinSet; data x : Days; let v = x * Days", {"Days": [0, 7, 14], "x": [1, 1, 1]})
+    assert_close(value("object Days : FinSet; let v : Days = 2 * days", {"Days": [0, 7, 14]}), [0, 14, 28])
 
 
 def test_gaps_in_the_rows_of_a_series():
@@ -378,6 +409,12 @@ def test_outcomes_whose_categories_are_unclear():
         dataset(ORDINAL, {"y": ["bad", "fair", "good"]})
     with pytest.raises(DataError, match="has the 2 categories"):
         dataset(CATEGORICAL, {"y": ["cat", "dog"]})
+    for text, method in ((ORDINAL, "svi"), (CATEGORICAL, "nuts")):
+        with pytest.raises(DataError, match="could start at 0 or at 1"):
+            quivers.fit(model(text), {"y": [1, 2, 2]}, method=method)
+    for start in (0, 1):
+        found = dataset(ORDINAL, {"y": pd.Categorical([1, 2, 2], range(start, start + 3))})
+        assert found.values["y"].tolist() == [1 - start, 2 - start, 2 - start]
     assert dataset(ORDINAL.replace("FinSet 2", "FinSet"), {"y": [1, 2, 3, 4]}).sizes["Cut"] == 3
 
 

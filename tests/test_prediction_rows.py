@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
 from programs import assert_close, predictor
 from scipy import stats
@@ -61,6 +62,37 @@ let m : Day = a[g] + e + Day + x - mean(x); observe y : Day <- Normal(m, 1)"""
             predict(changes, replay=True)
 
 
+def test_replay_finds_rows_by_their_index_and_changes_one_column_of_a_stack():
+    text = """object Row, K : FinSet; data X : Row * K = [u, v]; sample b : K <- Flat()
+let m : Row = X @ b; observe y : Row <- Normal(m, 1)"""
+    frame = pd.DataFrame({"u": [3.0, 1.0, 2.0], "v": [1.0, 2.0, 3.0], "y": 0.0})
+    predict = predictor(text, frame, 2, b=[1.0, 10.0])
+    assert_close(predict({"v": 0}, replay=True)["m"][0, 0], [3, 1, 2])
+    assert_close(predict({"u": frame.u.sort_values()}, replay=True)["m"][0, 0], [21, 32, 13])
+    with pytest.raises(DataError, match="Did you mean `u`"):
+        predict({"v": 0, "uu": 0}, replay=True)
+
+
+def test_a_change_to_a_fitted_groups_predictor_is_carried_or_refused():
+    data, last = {"g": ["a", "b"], "u": [1.0, 2.0], "y": [0, 0]}, "observe y : Row <- Normal(a[g], 1)"
+    predict = predictor(
+        f"object Row, G : FinSet; sample z : G <- Flat(); let a : G = u + z; {last}", data, z=[0.0, 5.0]
+    )
+    assert_mean(predict({"u": 10}, replay=True)["y"], [10, 15])
+    predict = predictor(f"object Row, G : FinSet; sample a : G <- Normal(u, 1); {last}", data, 2, a=[1.0, 7.0])
+    for changes, replay in (({"u": 10}, True), ({"g": ["a"], "u": [10]}, False)):
+        with pytest.raises(DataError, match="the fitted `a` would keep its draws"):
+            predict(changes, replay=replay)
+
+
+def test_a_text_that_was_never_seen_does_not_pass_for_the_reference_level():
+    text = 'object Row : FinSet; sample b <- Flat(); observe y : Row <- Normal(b * (kind == "on"), 1)'
+    predict = predictor(text, {"kind": ["on", "off"], "y": [0, 0]}, b=5.0)
+    assert_mean(predict({"kind": ["on"]})["y"], 5)
+    with pytest.raises(DataError, match="`kind` had no 'yes'"):
+        predict({"kind": ["yes"]})
+
+
 WALK = "object Row, Day : FinSet; sample z : Day <- Normal(0 then prev(z), 1); observe y : Row <- Normal(z[day], 1)"
 
 
@@ -88,8 +120,10 @@ def test_categories_do_not_say_where_a_new_label_comes():
 
 def test_each_label_is_one_step_where_the_program_says_so():
     text = WALK.replace("Row, Day : FinSet", "Row : FinSet; object Day : FinSet [step=label]")
-    found = predictor(text, {"day": [1, 2, 3], "y": [0, 0, 0]}, z=[1.0, 2.0, 3.0])({"day": [90, 40]})
-    assert_moments(found["y"], 3, np.sqrt([3, 2]))
+    predict = predictor(text, {"day": [1, 2, 5], "y": [0, 0, 0]}, z=[1.0, 2.0, 3.0])
+    assert_moments(predict({"day": [9, 8]})["y"], 3, np.sqrt([3, 2]))
+    with pytest.warns(UserWarning, match="90 is forecast as the step after 5"):
+        predict({"day": [90]})
 
 
 AR = "object Day : FinSet; sample phi <- Flat(); observe y : Day <- Normal(phi * prev(y), 1)"
@@ -117,6 +151,14 @@ def test_each_series_of_a_panel_counts_its_own_steps():
     frame = pd.DataFrame({"g": list("aaabb"), "day": [1, 2, 3, 1, 2], "y": [0.0, 0.0, 8.0, 0.0, -8.0]})
     found = predictor(f"{AR} [by=g]", frame, phi=0.5)(pd.DataFrame({"g": list("bab"), "day": [5, 5, 3]}))
     assert_mean(found["y"], [-1, 2, -4])
+
+
+@pytest.mark.parametrize("table", [dict, pd.DataFrame, pl.DataFrame])
+def test_a_long_table_of_labels_alone(table):
+    text = """object Subject, Visit : FinSet; sample a : Subject <- Normal(0, 1)
+observe y : Subject * Visit <- Normal(a + Visit, 1)"""
+    predict = predictor(text, {"subject": list("aabb"), "visit": [1, 2, 1, 2], "y": [0] * 4}, a=[10.0, 20.0])
+    assert_mean(predict(table({"subject": ["b", "b"], "visit": [2, 9]}))["y"], [[21, 28]])
 
 
 def test_some_cells_of_a_long_table():
@@ -159,6 +201,7 @@ def test_a_given_value_that_others_read_is_conditioned_on():
         assert_moments(predict({"x": [5, 5], "m": [3, None]} | outcome)["y"], [6, 10], np.sqrt([1, 5]))
     assert_moments(predict({"m": [3, 4]}, replay=True)["y"], [6, 8], 1)
     assert_moments(predict({"x": [3, 4]}, replay=True)["y"], [6, 8], math.sqrt(5))
+    assert_moments(predict({"x": [0, 0]}, replay=True)["y"], [2, 4], 1)
 
 
 def test_given_values_of_a_series_are_forecast_and_its_gaps_follow_them():

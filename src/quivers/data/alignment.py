@@ -11,7 +11,7 @@ import numpy as np
 
 from quivers.data.axes import choose_axes, object_of
 from quivers.data.column import Column, Labels, show, show_some
-from quivers.data.containers import is_frame, to_column, with_named_index
+from quivers.data.containers import are_positions, is_frame, to_column, with_named_index
 from quivers.data.elements import Elements, Part
 from quivers.data.factors import Factor, any_label
 from quivers.data.keys import keys_of, match_keys, missing_key, names_read
@@ -67,6 +67,11 @@ def locate(need: Need, data: Any, dataset: Dataset, position: Sequence[int]) -> 
         elif origin >= 0:
             position[dim] = int(origin)
     return f"`{name}`{replace(column, labels=labels).place(position) if len(position) else ''}"
+
+
+def _is_transposed(column: Column, axes: Sequence[str]) -> bool:
+    """A pivoted frame says by the names of its index and its columns which axis each is."""
+    return any(each.name.casefold() == axes[1 - dim].casefold() for dim, each in column.labels.items())
 
 
 class _Alignment:
@@ -155,6 +160,8 @@ class _Alignment:
         if len(axes) < len(shape):
             column.values = column.values.reshape(shape[: len(axes)])
             column.labels = {dim: labels for dim, labels in column.labels.items() if dim < len(axes)}
+        if len(axes) == 2 and axes[0] != object_of(axes[1]) and _is_transposed(column, axes):
+            column.values, column.labels = column.values.T, {1 - dim: each for dim, each in column.labels.items()}
         extents = [Extent(need, column, dim, axis) for dim, axis in enumerate(axes)]
         if not need.columns and need.name not in self.unread:
             self.dataset.axes[need.name] = axes
@@ -221,6 +228,17 @@ class _Alignment:
                 dataset.irregular += [name] * elements.is_irregular
                 if not is_part and elements.size is not None:
                     elements.check_mentions()
+                    self.refuse_shadowed(target)
+
+    def refuse_shadowed(self, target: Object) -> None:
+        """In an expression an object's name gives its positions, though a column may be spelt the same."""
+        name = target.name
+        if target.counted_at and name in self.keys:
+            values = to_column(name, self.data[name]).values
+            if values.dtype.kind in "iuf" and not are_positions(np.unique(values)):
+                message = f"`{name}` gives the positions 0, 1, 2, … here, but the data have a column of that name."
+                hint = f"For the column, write `{name.swapcase()[0] + name[1:]}`. For the positions, rename it so."
+                raise DataError(message, target.counted_at, hint)
 
     def size_starts(self) -> None:
         """First rows size their axis only where nothing else does."""

@@ -23,6 +23,8 @@ class Labels:
     # a pandas index; one of whole numbers without a name, as filtering leaves; pandas' own 0, 1, 2, …
     source: Literal["program", "names", "sorted", "column", "index", "numbers", "default"]
     ranking: tuple[Any, ...] = ()
+    # That of a pandas index.
+    name: str = ""
 
     @property
     def is_index(self) -> bool:

@@ -235,7 +235,7 @@ def _index_labels(index: Any) -> Labels:
     values = _pandas_values(index)
     if index.name is None and values.dtype.kind in "iu":
         return Labels(values, "default" if are_positions(values) else "numbers")
-    return Labels(values, "index", _categories(index))
+    return Labels(values, "index", _categories(index), str(index.name or ""))
 
 
 def are_positions(values: np.ndarray) -> bool:
@@ -257,5 +257,6 @@ def _from_frame(name: str, frame: Any) -> Column:
         column.labels[0] = _index_labels(frame.index)
     if names not in (list(range(len(names))), [f"column_{at}" for at in range(len(names))]):
         ranking = _categories(frame.columns) if from_pandas else ()
-        column.labels[column.values.ndim - 1] = replace(_names(names), ranking=ranking)
+        title = str(frame.columns.name or "") if from_pandas else ""
+        column.labels[column.values.ndim - 1] = replace(_names(names), ranking=ranking, name=title)
     return column

@@ -13,13 +13,15 @@ import numpy as np
 from quivers.data.column import Column, Labels, show, show_some
 from quivers.data.factors import Factor, any_label, as_label, numbered, only_reading, spell_dates
 from quivers.data.joins import join, onto_labels, spelt
-from quivers.data.needs import EACH_LABEL, Label, Need, Object, Reliance
+from quivers.data.needs import Label, Need, Object, Reliance
 from quivers.data.sequences import Timeline, reliance_of, without_order
 from quivers.data.sizes import Extent, measure
 from quivers.data.values import categories_of, holds_dates, look_up, sorted_union, to_positions
 from quivers.errors import DataError
 
-_TIME_NAME = re.compile(r"t|ds|date|time|datetime|timestamp|day|week|month|quarter|year|period", re.IGNORECASE)
+_TIME_NAME = re.compile(
+    r"t|ds|(.*[\W_])?(date|time|datetime|timestamp|day|week|month|quarter|year|period)", re.IGNORECASE
+)
 
 
 @dataclass(eq=False)
@@ -81,7 +83,9 @@ class Elements:
             elif self.extents and not self.pointers:
                 self.identity = self._identity(found)
                 if not self.is_part and self.identity and reliance_of(target) >= Reliance.ORDER:
-                    self._arrange_rows(self.identity, found)
+                    self._arrange_rows(self.identity)
+                elif not self.is_part and found and found.source == "numbers" and target.has_lags and not target.panel:
+                    self._check_row_numbers(found.values)
         for pointer in self.pointers:
             pointer.numbers = self._positions(pointer)
 
@@ -206,8 +210,8 @@ class Elements:
         elif len(labels) > 1:
             raise without_order(target, labels)
 
-    def _arrange_rows(self, identity: _Identity, found: Labels | None) -> None:
-        """Rows have an order of their own, which only dates that are surely their time may overrule."""
+    def _arrange_rows(self, identity: _Identity) -> None:
+        """Rows have an order of their own, which only what is surely their time may overrule."""
         target, source = self.target, f"`{identity.name}`" if identity.name else "the index"
         timeline = Timeline.of(target, identity.labels, identity.ranking, self._series())
         if timeline is None:
@@ -216,8 +220,16 @@ class Elements:
             self.identity = None
             return
         is_certain = identity.is_certain or target.step is not None
-        if not timeline.is_sorted() and not (is_certain and timeline.scale.units):
-            if not (is_certain or timeline.is_sorted(backwards=True) or _TIME_NAME.fullmatch(identity.name.strip())):
+        is_time, is_backwards = (
+            is_certain or bool(_TIME_NAME.fullmatch(identity.name.strip())),
+            timeline.is_sorted(True),
+        )
+        may_sort = (is_certain or (is_time and target.has_lags)) and timeline.scale.units
+        if not (timeline.is_sorted() or may_sort or (is_backwards and is_time and target.has_lags)):
+            if not (is_time or is_backwards):
+                if target.has_lags:
+                    message = f"`prev` follows the rows as they stand, and not the dates in {source}."
+                    warnings.warn(f"{message} If those are their times, sort by them.", stacklevel=2)
                 self.identity = None
                 return
             use, span = (target.order.use, target.order.span) if target.order else ("`step`", target.span)
@@ -231,6 +243,18 @@ class Elements:
             is_named = len(set(self.identity.labels)) == self.size or self.origins.min() < 0
             self.labels = self.identity.labels if is_named else numbers
 
+    def _check_row_numbers(self, numbers: np.ndarray) -> None:
+        """An index without a name may hold years, or be what is left of 0, 1, 2, … after filtering."""
+        timeline = Timeline.of(self.target, numbers.tolist())
+        if timeline and timeline.is_sorted():
+            self.identity = _Identity(numbers.tolist())
+            self._arrange(timeline, "the index", is_certain=False)
+            self.identity = self.identity if self.target.step else None
+        elif timeline and timeline.is_sorted(backwards=True) and numbers[-1] > 0:
+            message = f"`prev` follows the rows of `{self.target.name}`, but their index runs backwards"
+            hint = "If it holds their times, use `sort_index()`. If their own order is meant, use `reset_index()`."
+            raise DataError(f"{message}: {show_some(numbers)}.", self.target.span, hint)
+
     def _arrange(self, timeline: Timeline, source: str, is_certain: bool = True) -> None:
         target, origins = self.target, timeline.by_time()
         labels = [timeline.labels[at] for at in origins]
@@ -243,7 +267,6 @@ class Elements:
                 if is_certain:
                     raise timeline.uneven(source)
                 warnings.warn(str(timeline.uneven(source)), stacklevel=2)
-            self.is_irregular |= not step or target.step == EACH_LABEL
         if timeline.is_sorted() and len(origins) == self.size:
             return
         for extent in self.extents:

@@ -6,18 +6,16 @@ as they can depend on.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from quivers.data.alignment import align
 from quivers.data.axes import object_of
 from quivers.data.column import show_some
-from quivers.data.containers import is_frame, is_instance, to_column
-from quivers.data.keys import keys_of, match_keys, names_read
 from quivers.data.needs import Dataset, Label, Need, Object, Reliance
+from quivers.data.new_data import Training
 from quivers.data.placement import Labelled, Placement, appended, continued, following, positions_among
 from quivers.data.sequences import reliance_of
 from quivers.errors import DataError, nearest
@@ -42,102 +40,13 @@ class Extension:
     # All the objects that hold rows, given or not.
     replaceable: Collection[str] = ()
     is_replay: bool = False
+    # The keys to which the new data give other values than they had in training.
+    changed: set[str] = field(default_factory=set)
 
 
-@dataclass(frozen=True)
-class Training:
-    dataset: Dataset
-    needs: Sequence[Need]
-    objects: Mapping[str, Object]
-    # The objects that new data may replace, each with how many last training rows must come first.
-    rows: Mapping[str, int]
-    # The other objects along which observations lie side by side.
-    columns: Collection[str]
-    # The rows that together are one observed value, as in a Gaussian process. None can be replicated alone.
-    joint: Collection[str]
-    # The keys and objects such that one element's value can reach another element.
-    carried: Collection[tuple[str, str]]
-    # The keys that simulation does not read. They are 0 on new rows that lack them.
-    optional: Collection[str]
-
-    def given_in(self, data: Any) -> list[Need]:
-        matched = match_keys(names_read(self.needs), keys_of(data))
-        return [need for need in self.needs if any(name in matched for name in need.columns or (need.name,))]
-
-    def extended(self, data: Any, steps: int | None, replay: bool) -> Extension:
-        """What `data` leave out keeps its training value, except on rows that are not replayed."""
-        given = self.given_in(data)
-        rows = {name for name in self.rows if steps or any(name in self.objects_of(need) for need in given)}
-        if not (given or steps) and (keys_of(data) or is_frame(data)):
-            # Labels alone may say which rows are meant.
-            rows = {name for name in self.rows if self._identity_in(data, name) is not None}
-            if not rows:
-                hint = f"The program reads {show_some(names_read(self.needs))}."
-                raise DataError(f"The new data have only {show_some(list(keys_of(data)))}.", hint=hint)
-        if replay:
-            data, wanted = self._spread(data, given), given
-        else:
-            on_rows = [n for n in self.needs if rows & {*self.objects_of(n)} and n.name not in self.optional]
-            wanted = [need for need in self.needs if need in given or need in on_rows]
-        objects = {name: self._object(name, name in rows, steps, given) for name in self.dataset.sizes}
-        for name in (name for name in rows if not steps and not any(name in self.objects_of(n) for n in given)):
-            key = self._identity_in(data, name)
-            data = data if key else {name: data.index.to_series()}
-            objects[name] = replace(objects[name], unread=(Need(key or name, None, (name,)),))
-        new = align(list(map(self._as_fitted, wanted)), objects, data, simulating=True, is_part=True)
-        for name in names_read(given):
-            if (name in new.dated) != (name in self.dataset.dated):
-                dates, numbers = ("new", "training") if name in new.dated else ("training", "new")
-                raise DataError(f"`{name}` holds dates in the {dates} data, but numbers in the {numbers} data.")
-        return _Merger(self, new, rows, replay).merged()
-
-    def objects_of(self, need: Need) -> list[str]:
-        return [object_of(axis) for axis in self.dataset.axes[need.name]]
-
-    def may_grow(self, name: str) -> bool:
-        target, old = self.objects.get(name), self.dataset
-        is_indexed = any(old.indexes.get(need.name) == name and not need.observed for need in self.needs)
-        return not (target and target.size) and (is_indexed or (name in self.columns and name in old.coordinates))
-
-    def _identity_in(self, data: Any, name: str) -> str | None:
-        """The key of the column that identified the training rows, or "" for a frame's index."""
-        column = self.dataset.identified_by.get(name)
-        if column is None:
-            return None
-        wanted, has_index = column or name, is_instance(data, "pandas", "DataFrame")
-        return match_keys([wanted], keys_of(data)).get(wanted, "" if has_index and not column else None)
-
-    def _as_fitted(self, need: Need) -> Need:
-        """The training data have settled its axes, and whether it holds labels."""
-        old, key = self.dataset, need.name
-        plain = replace(need, compared_with=None, categories=None, mentions=(), order=None)
-        return replace(plain, axes=old.axes[key], indexes=old.indexes.get(key), groups=key in old.levels)
-
-    def _spread(self, data: Any, given: Sequence[Need]) -> Any:
-        """In a replay, one value stands for every row."""
-        if not isinstance(data, Mapping):
-            return data
-        matched, spread = match_keys(names_read(given), keys_of(data)), dict(data)
-        for need in given:
-            sizes = [self.dataset.sizes[name] for name in self.objects_of(need)]
-            for name in (name for name in need.columns or (need.name,) if name in matched):
-                column = to_column(name, data[matched[name]])
-                if not column.values.ndim and self.rows.keys() & self.objects_of(need):
-                    spread[matched[name]] = np.broadcast_to(column.values, sizes[:-1] if need.columns else sizes)
-        return spread
-
-    def _object(self, name: str, is_row: bool, steps: int | None, given: Sequence[Need]) -> Object:
-        declared, old = self.objects.get(name) or Object(name, None), self.dataset
-        if is_row:
-            whole, column = "has as many new rows as `steps` says", old.identified_by.get(name)
-            series = Object(name, steps, order=declared.order, has_lags=declared.has_lags, panel=declared.panel)
-            return replace(series, must_be_whole=whole, identified_by=column)
-        is_given = any(name in self.objects_of(need) for need in given)
-        if declared.labels and not is_given:
-            return declared
-        if name in old.coordinates or (self.may_grow(name) and is_given):
-            return Object(name, None)
-        return Object(name, old.sizes[name], declared.span, "had that many in the training data")
+def extended(training: Training, data: Any, steps: int | None, replay: bool) -> Extension:
+    """What `data` leave out keeps its training value, except on rows that are not replayed."""
+    return _Merger(training, *training.read(data, steps, replay), replay).merged()
 
 
 class _Merger:
@@ -229,6 +138,8 @@ class _Merger:
                 placement = continued(target, known, labels, fitted, name in old.irregular)
             else:
                 placement = appended(size, fitted)
+                if reliance_of(target) == Reliance.SPACING and fitted.max() < 0 and not known.labels:
+                    self._refuse_other_numbers(name)
             dropped = size - before
             series = None if placement.series is None else placement.series[dropped:]
             placement = Placement(placement.sources[dropped:], placement.places - dropped, series=series)
@@ -239,10 +150,25 @@ class _Merger:
             every[placement.places] = labels.labels
             self.dataset.identities[name], self.dataset.identified_by[name] = tuple(every), new.identified_by[name]
 
+    def _refuse_other_numbers(self, name: str) -> None:
+        """An evenly spaced index without a name may hold years, and then it must agree with following on."""
+        old, new = (each.coordinates.get(name, ()) for each in (self.old, self.new))
+        if old and new and isinstance(new[0], int):
+            expected = following(self._target(name), old, len(new))
+            if expected and tuple(expected) != new:
+                message = (
+                    f"The new rows would follow on as {show_some(expected)}, but their index has {show_some(new)}."
+                )
+                hint = "If it holds their times, give the index a name, in the training data too. If not, reset it."
+                raise DataError(message, hint=hint)
+
     def _label_rows(self, name: str, placement: Placement, before: int, identities: Sequence[Label]) -> None:
         old, size, places = self.old.coordinates.get(name), self.old.sizes[name], placement.places
         sources, labels = placement.sources[places], self.new.coordinates.get(name)
-        if labels is None and old and self.old.identities.get(name) == old and len(set(identities)) == len(places):
+        is_named = bool(before) or (bool(old) and self.old.identities.get(name) == old)
+        if name in self.old.identities and before and not identities:
+            labels = None  # An index that only numbers the new rows would pass for their times.
+        if is_named and len(set(identities)) == len(places):
             labels = tuple(identities)
         if labels is None and old and before and sources.min() >= 0:
             labels = tuple(old[at] for at in sources)
@@ -276,18 +202,19 @@ class _Merger:
         old, size = self.old, self.old.sizes[name]
         origins = old.origins.get(name, np.arange(size))
         as_given = np.flatnonzero(origins >= 0)[origins[origins >= 0].argsort()]
+        numbers = self.new.coordinates.get(name)
+        own = None if name in old.identities and name in old.origins else old.coordinates.get(name)
+        known = dict(zip(own, range(size), strict=True) if own else enumerate(as_given.tolist())) if numbers else {}
+        by_number = np.array([known.get(label, -1) for label in numbers]) if numbers else as_given[:count]
+        if self.replay and numbers and by_number.min() >= 0:
+            return by_number
         for positions in (as_given, np.arange(size)):
             if (self.replay and count == len(positions)) or self._holds(name, positions, only_observed=True):
                 return np.concatenate([positions, np.full(count - len(positions), -1)])
-        if not any(need.observed and need.name in self.new.values for need in self.training.needs):
-            return np.full(count, -1)
         # Some of the rows need more proof, since a few counts may well come again.
-        numbers = self.new.coordinates.get(name)
-        known = {label: at for at, label in enumerate(old.coordinates.get(name) or range(size))}
-        positions = np.array([known.get(label, -1) for label in numbers or range(count)])
         is_telling = numbers or any((values % 1 > 0).any() for values in self._on_rows(name).values())
-        if positions.min() >= 0 and is_telling and self._holds(name, positions, only_observed=False):
-            return positions
+        if len(by_number) == count and by_number.min() >= 0 and is_telling and self._holds(name, by_number, False):
+            return by_number
         return np.full(count, -1)
 
     def _on_rows(self, name: str) -> dict[str, np.ndarray]:
@@ -323,11 +250,13 @@ class _Merger:
         if is_given:
             places = np.ix_(*(self.placements[name].places for name in objects))
             values, new = values.copy(), self._recoded(key)
-            if need.observed:
+            is_there, before = ~np.isnan(new), values[places]
+            if need.observed and is_there.any():
                 extension.given[key] = np.zeros(values.shape, bool)
-                extension.given[key][places] = ~np.isnan(new)
-                new = np.where(np.isnan(new), values[places], new)
-            values[places] = new
+                extension.given[key][places] = is_there
+            if (abs(new - before) > 1e-9 * abs(before)).any():
+                extension.changed.add(key)
+            values[places] = np.where(is_there, new, before)
         if not need.observed and np.isnan(values).any():
             values = self._completed(need, values, is_given)
         self.dataset.values[key] = values
@@ -365,8 +294,11 @@ class _Merger:
         if key in self.new.levels:
             old, new = self.old.levels[key], self.new.levels[key]
             placement = appended(len(old), positions_among(Labelled(old), Labelled(new), f"`{key}`"), old, new)
-            if (unseen := placement.labels[len(old) :]) and (need.observed or need.order):
-                raise DataError(f"`{key}` had no {show_some(unseen)} in the training data.", need.span)
+            # Only a panel has room for a new label. Beside a text it would pass for the reference level.
+            is_panel = any(each.panel == key for each in self.training.objects.values()) or need.groups
+            if (unseen := placement.labels[len(old) :]) and (need.observed or need.order or not is_panel):
+                hint = f"It had {show_some(old)}. For others, fit a categorical that has them all."
+                raise DataError(f"`{key}` had no {show_some(unseen)} in the training data.", need.span, hint)
             self.dataset.levels[key] = placement.labels or old
         elif self.old.indexes.get(key) in self.placements:
             placement = self.placements[self.old.indexes[key]]

@@ -70,6 +70,8 @@ def about_labels(target: Object, unknown: Any, labels: Sequence[Any]) -> str:
     """What to do about a label that is not among them."""
     texts = (label for label in labels if isinstance(label, str))
     similar = nearest(unknown, texts) if isinstance(unknown, str) else None
+    if any(str(label) == str(unknown) for label in labels):
+        return "One is text and the other a number. Give both the same type."
     if not target.labelled_by:
         return similar or f"The labels of `{target.name}` are {show_some(labels)}."
     return (

@@ -65,6 +65,8 @@ class Object:
     # Whether `prev` steps along it, and the column of `[by=…]` if its rows form a panel.
     has_lags: bool = False
     panel: str | None = None
+    # Where the program first computes with its positions.
+    counted_at: Span | None = None
     # For new rows: the column that identified the training rows, or "" for their labels.
     identified_by: str | None = None
     mentions: tuple[Mention, ...] = ()
@@ -133,7 +135,7 @@ class Dataset:
     identified_by: dict[str, str] = field(default_factory=dict)
     # By object, where its elements were rearranged: the user's own position of each, or −1.
     origins: dict[str, np.ndarray] = field(default_factory=dict)
-    # The sequences in which each label is one step, however far apart they lie.
+    # The sequences whose spacing the program reads for itself, so that each label is one step.
     irregular: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:

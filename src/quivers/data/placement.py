@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -90,6 +91,8 @@ def continued(target: Object, old: Labelled, new: Labelled, fitted: np.ndarray, 
         origins = np.where(origins < 0, -1, rows[origins])
     else:
         spelt = [labels[at] for at in origins]
+        if not is_irregular and reliance_of(target) == Reliance.SPACING:
+            _warn_of_a_leap(whole, part)
     is_new = (origins < 0) | (origins >= size)
     if series is not None:
         latest = np.maximum.accumulate(np.where(origins < 0, 0, np.arange(len(origins))))
@@ -112,6 +115,15 @@ def _running_on(scale: Scale, known: np.ndarray) -> Scale:
     assert scale.cycle
     ahead = known[-1] + (scale.values[len(known) :] - known[-1]) % scale.cycle
     return replace(scale, values=np.concatenate([known, ahead]), cycle=None)
+
+
+def _warn_of_a_leap(whole: Timeline, known: Timeline) -> None:
+    """Each label is one step, so the steps in between must be asked for."""
+    distances, widest = whole.distances(), known.distances().max(initial=0.0)
+    if widest and distances.max() > 2 * widest:
+        start, end = (show(whole.labels[rows[distances.argmax()]]) for rows in whole.neighbours())
+        message = f"Each label of `{whole.target.name}` is one step, so {end} is forecast as the step after {start}."
+        warnings.warn(f"{message} Give the rows in between too.", stacklevel=2)
 
 
 def _refuse_earlier(whole: Timeline, size: int) -> None:

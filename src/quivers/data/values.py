@@ -114,10 +114,12 @@ def categories_of(
         found, _ = _labels_in(factors, every_category=False)
     levels = tuple(in_order(found, ranking))
     are_numbers = all(factor.column.values.dtype.kind in "biuf" for factor in factors)
-    if count is not None and are_numbers and (len(levels) != count or levels == tuple(range(count))):
+    if count is not None and are_numbers and len(levels) != count:
         # Ratings from 1 differ from positions only where the highest is used.
         is_rated = count in levels[1:] and set(levels) <= set(range(1, count + 1))
         return tuple(range(1, count + 1)) * is_rated, ()
+    if count is not None and levels == tuple(range(count)) and not ranking:
+        return (), ()
     if levels and count not in (None, len(levels)):
         message = f"`{column.name}` has the {len(levels)} categories {show_some(levels)}, but {owner} has {count}."
         raise DataError(message, hint="To count categories that never occur, pass a categorical that has them all.")

@@ -26,6 +26,9 @@ def as_number(context: Context, value: Value, span: Span, keeps_positions: bool 
         # A summed-out index picks among the elements, whatever lies between them.
         reliance = Reliance.ARRANGEMENT if value.node.free else Reliance.SPACING
         context.builder.rely_on(value.ranges, reliance, "Arithmetic on positions", span)
+        if context.builder.surveying and value.node.op == "iota":
+            target = context.builder.survey.objects[value.ranges]
+            target.counted_at = target.counted_at or span
     return value
 
 

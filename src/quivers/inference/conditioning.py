@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from enum import IntEnum
 
 import numpy as np
@@ -12,7 +13,7 @@ from quivers.backends.torch_lowering import to_sorted
 from quivers.data.extension import Extension
 from quivers.errors import DataError
 from quivers.inference.draws import Draws
-from quivers.ir import Array
+from quivers.ir import Array, graph
 from quivers.model.rows import ancestors
 from quivers.model.sites import Site
 from quivers.morphism import Binding
@@ -45,11 +46,20 @@ class Conditioning:
             for other in behind
             if other != name and name in behind[other] and (other not in behind[name] or self._is_wanted(other, given))
         }
+        if draws and extension.is_replay:
+            # One that no change reaches is a predictor like any other, and keeps its training value.
+            self.conditioned |= {
+                name
+                for name in self._observed
+                if any(name in behind[other] and other not in behind[name] for other in behind)
+                and extension.changed.isdisjoint(self._data_behind([name, *behind[name]]))
+            }
         self._is_read = {name: any(name in each for each in behind.values()) for name in self._observed}
         learnt = {site.name: self._learnt_of(site, draws) for site in self.model.sites if draws}
         self._learnt = {name: each for name, each in learnt.items() if each}
         if not self._is_replicate:
             self._refuse_unused(given)
+        self._refuse_idle_changes()
 
     @property
     def _is_replicate(self) -> bool:
@@ -133,6 +143,25 @@ class Conditioning:
                 values, mask = (each.index_select(dim, source.clamp(min=0)) for each in (values, mask))
                 mask = mask & (source >= 0).reshape(-1, *[1] * (values.ndim - dim - 1))
         return values, mask
+
+    def _data_behind(self, names: Collection[str]) -> set[str]:
+        """The keys that the distributions of these sites read."""
+        nodes = graph.walk(
+            [node for site in self.model.sites if site.name in names for node in site.distribution.inputs]
+        )
+        return {node.attr for node in nodes if node.op in ("data", "variable")}
+
+    def _refuse_idle_changes(self) -> None:
+        """A fitted latent keeps its draws, so it cannot answer to a change in its own predictors."""
+        for site in (site for site in self.model.latents if site.name in self._learnt):
+            for key in sorted(self.extension.changed & self._data_behind([site.name])):
+                if {*self.binding.dataset.axes[key]} & {*map(str, site.value.axes)}:
+                    raise DataError(
+                        f"The new data change `{key}`, but the fitted `{site.name}` would keep its draws all the same.",
+                        site.span,
+                        "For a new group, give it a new label. To carry the change, sample only the deviation, as in "
+                        f"`let {site.name} = b * {key} + tau * z`.",
+                    )
 
     def _refuse_unused(self, given: list[str]) -> None:
         """Simulation runs forward, so it cannot learn from one observation of a new latent to predict another."""

@@ -9,8 +9,9 @@ import numpy as np
 
 from quivers import ir
 from quivers.data import read_data
-from quivers.data.extension import Extension, Training
+from quivers.data.extension import Extension, extended
 from quivers.data.keys import keys_of, match_keys, names_read
+from quivers.data.new_data import Training
 from quivers.dsl.models import Model, as_morphism
 from quivers.errors import DataError, InferenceError, nearest
 from quivers.inference.draws import Draws
@@ -73,7 +74,7 @@ class Predictive:
             raise DataError("The program has no rows to add `steps` to.", hint='Name their object: `along="Step"`.')
         data = inputs.data if inputs else data
         basis = _basis(training, rows, data)
-        extension = basis.extended(data, steps, replay)
+        extension = extended(basis, data, steps, replay)
         # A forecast holds only the last training rows, so it has no total of its own.
         in_full = any(basis.rows[name] and extension.sources[name].min() < 0 for name in extension.rows)
         held = held_reductions(training, rows, extension.unseen, in_full)

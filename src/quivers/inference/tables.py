@@ -82,7 +82,7 @@ def _predictors(prediction: Prediction, names: Sequence[str], axes: tuple[str, .
                 columns[inputs.get(key) or key] = _as_written(prediction, key, own.ravel())
     places = {}
     for axis, labels, at in zip(axes, prediction.labels(widest), np.indices(shape), strict=True):
-        if len(axes) > 1 or not columns or axis in prediction.coordinates:
+        if len(axes) > 1 or ((not columns or axis in prediction.coordinates) and not dataset.identified_by.get(axis)):
             places[_unused(axis, [*columns, *names])] = np.array(labels)[at.ravel()]
     return places | _identities(prediction, axes, [*places, *columns, *names]) | columns
 
@@ -93,7 +93,7 @@ def _identities(prediction: Prediction, axes: tuple[str, ...], taken: Sequence[s
     name = dataset.identified_by.get(axes[0]) if len(axes) == 1 else None
     if not name or name.casefold() in map(str.casefold, taken):
         return {}
-    return {name: prediction.shown(np.array(dataset.identities[axes[0]]), axes)}
+    return {name: np.array(prediction.shown(np.array(dataset.identities[axes[0]], object), axes).tolist())}
 
 
 def _as_written(prediction: Prediction, key: str, values: np.ndarray) -> np.ndarray:

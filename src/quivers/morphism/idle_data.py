@@ -1,10 +1,13 @@
-"""Refuse a fit that would pass over its data, and give back the prior as if it had learnt from them."""
+"""Refuse a fit that would pass over its data, or that could read them in two ways."""
 
 from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from quivers.data.keys import keys_of
+from quivers.data.mentions import check_texts
 from quivers.errors import DataError
 from quivers.model.sites import Model
 from quivers.morphism.binding import Binding
@@ -26,3 +29,18 @@ def refuse_only_first_rows(binding: Binding) -> None:
             raise DataError(
                 message, site.span, "Use a shorter lag. If that is the wrong axis, name the right one: `[along=Step]`."
             )
+
+
+def refuse_unclear_labels(binding: Binding) -> None:
+    """For the whole data of a fit. A batch may well lack a label, or the lowest and highest ratings."""
+    dataset = binding.dataset
+    check_texts(list(binding.morphism.survey.needs.values()), dataset, is_whole=True)
+    for site in binding.model.of_kind("observed"):
+        key, distribution = site.name, site.distribution
+        if distribution.family.categories and not (dataset.labels_of(key) or distribution.bounds):
+            values = np.unique(dataset.values[key][~np.isnan(dataset.values[key])])
+            count = distribution.event[0].size + (distribution.family.name == "OrderedLogistic")
+            if count > 2 and np.array_equal(values, np.arange(1, count)):
+                low, high = (f"pd.Categorical({key}, range({start}, {start + count}))" for start in (0, 1))
+                message = f"`{key}` holds 1 to {count - 1}, so its {count} categories could start at 0 or at 1."
+                raise DataError(message, site.span, f"Pass `{low}` or `{high}`.")

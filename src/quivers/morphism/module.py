@@ -16,7 +16,6 @@ from quivers import ir
 from quivers.backends.torch_lowering import Evaluator, to_sorted
 from quivers.data import Dataset, Label, Snapshot, align
 from quivers.data.keys import keys_of
-from quivers.data.mentions import check_texts
 from quivers.errors import CheckError, DataError
 from quivers.ir import Array, graph
 from quivers.model.arrows import Arrow, Composition, Identity, Product, Space, build_model
@@ -26,7 +25,7 @@ from quivers.model.sites import Param
 from quivers.morphism import members, tracing
 from quivers.morphism.arguments import Inputs, as_float64, flat_batch, latent_values
 from quivers.morphism.binding import Binding
-from quivers.morphism.idle_data import refuse_only_first_rows, refuse_sampled_data
+from quivers.morphism.idle_data import refuse_only_first_rows, refuse_sampled_data, refuse_unclear_labels
 from quivers.morphism.instance import Instance
 from quivers.morphism.simulation import simulate
 from quivers.morphism.transforms import CPU, uncompiled, untransformed, working_device
@@ -223,7 +222,7 @@ class Morphism(torch.nn.Module):
         device, labels = self._device(inputs.data), guide_labels or {}
         binding = self._bind(inputs.data, {}, device, simulating, remember, not simulating, labels)
         if not (remember or simulating):
-            check_texts(list(self.survey.needs.values()), binding.dataset, is_whole=True)
+            refuse_unclear_labels(binding)
         self._size_params(binding)
         return binding if remember else binding.in_mode("evaluation")
 

@@ -33,6 +33,7 @@ from quivers.inference.variational.points import AutoDelta, AutoLaplaceApproxima
 from quivers.inference.variational.spaces import restated
 from quivers.inference.variational.svi import SVI
 from quivers.morphism import Binding, Morphism
+from quivers.morphism.idle_data import refuse_unclear_labels
 from quivers.randomness import seeded
 
 _KINDS: dict[str, tuple[type[AutoGuide], str]] = {
@@ -77,6 +78,7 @@ def _fitting(
 ) -> Iterator[_Fit]:
     deadline = time.monotonic() + max_seconds
     binding = model.bind(x, data, remember=True)
+    refuse_unclear_labels(binding)
     with seeded(seed, binding.device), warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
         yield _Fit(binding, x, data, seed, deadline, guide, learnt)
 
