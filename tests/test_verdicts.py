@@ -230,8 +230,8 @@ def test_mirrored_modes_have_equal_mass_in_many_dimensions(text, name):
 
 @pytest.mark.parametrize("how", ["nuts", "laplace"])
 def test_a_param_learnt_through_an_unreliable_guide_fails(how):
-    text = "param q = 0; sample a : Row <- Normal(q, 4); observe y : Row <- Poisson(exp(a))"
-    assert_fails("The guide for learning `q` is unreliable", how, text, {"y": np.arange(150) % 5 == 0})
+    text = "param q = 0; sample a : Row <- Cauchy(q, 1); observe y : Row <- Normal(a, 30)"
+    assert_fails("The guide for learning `q` is unreliable", how, text, {"y": NOISE})
 
 
 @pytest.mark.parametrize("how", ["nuts", "auto", "map"])
