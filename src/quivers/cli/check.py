@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from quivers.cli.common import FILE, MODEL, input_of
+from quivers.cli.common import FILE, MODEL, input_of, printing
 from quivers.text import printable
 
 if TYPE_CHECKING:
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 @click.command()
 @click.argument("model", type=MODEL)
 @click.argument("data", type=FILE, nargs=-1)
+@printing()
 def check(model: Path, data: Sequence[Path]) -> None:
     """Report all the errors in MODEL, and in any DATA files, or else describe the program."""
     from quivers.data import read_data

@@ -44,29 +44,26 @@ class Workers:
         if self.executor is None:
             with posterior.one_thread_each():
                 return run_chains(posterior.target(), kernel, starts, *lengths, seed, self.num_threads, self.progress)
-        futures = [
-            self.executor.submit(
-                _one_chain, posterior.binding, posterior.backend, kernel, start, *lengths, seed, number
-            )
-            for number, start in enumerate(starts)
-        ]
-        try:
-            with sending_the_model():
+        task = _one_chain, posterior.binding, posterior.backend, kernel
+        with sending_the_model():  # Dask pickles at `submit`, and a process pool later.
+            futures = [self.executor.submit(*task, start, *lengths, seed, at) for at, start in enumerate(starts)]
+            try:
                 return joined([future.result() for future in futures])
-        finally:
-            for future in futures:
-                future.cancel()
+            finally:
+                for future in futures:
+                    future.cancel()
 
 
 @contextmanager
 def sending_the_model() -> Iterator[None]:
     try:
         yield
-    except (PicklingError, AttributeError) as error:
-        if "pickle" not in str(error) and "local object" not in str(error):
+    except (PicklingError, AttributeError, TypeError) as error:
+        cause = error.__cause__ if "Could not serialize" in str(error) else error  # Dask wraps it.
+        if "pickle" not in str(cause) and "local object" not in str(cause):
             raise
         hint = "Define the program's functions at the top level of a module, or leave out `executor`."
-        raise InferenceError(f"The model cannot be sent to another process: {error}", hint=hint) from error
+        raise InferenceError(f"The model cannot be sent to another process: {cause}", hint=hint) from error
 
 
 def _one_chain(
