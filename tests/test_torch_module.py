@@ -13,6 +13,7 @@ from torch.nn.utils import parametrize, prune
 from torch.utils.data import DataLoader
 
 import quivers
+from quivers.changepoint import OnlineDetector
 from quivers.dsl import loads
 from quivers.errors import CheckError, DataError
 from quivers.inference import MCMC, SVI, AutoNormalGuide, Minibatch, Predictive
@@ -222,6 +223,11 @@ def test_vmap_over_inputs_and_ensembles():
     assert_close(members(X), 3 * X)
 
 
+def test_vmap_over_draws():
+    morphism = loads("program p(u) : Real -> Real\n  sample z <- Normal(2 * u, u * 1e-12)\n  return z").morphism
+    assert_close(func.vmap(morphism, randomness="same")(X), 2 * X)
+
+
 def test_torch_compile():
     morphism = model(NETWORK, net=nn.Linear(2, 1).double())
     compiled = torch.compile(lambda rows: density(morphism, rows | {"X": 2 * rows["X"]}), backend="eager")
@@ -325,6 +331,44 @@ def test_nuts_and_prediction_run_modules_in_evaluation_mode():
         assert_close(prediction["m"][0, 0], evaluated(new)[0])
     assert [part.training for part in net.modules()] == [True, True, True, False]
     torch.testing.assert_close(net.state_dict(), evaluated.state_dict())
+
+
+@short_runs
+def test_fit_learns_a_parametrized_param_with_its_modules_held_in_evaluation_mode():
+    net = nn.Sequential(nn.BatchNorm1d(2), nn.Linear(2, 1)).double()
+    morphism = model(
+        "object N : FinSet; param w = 0; sample a <- Normal(0, 1); observe y : N <- Normal(a + w + net(X), 1)", net=net
+    )
+    parametrize.register_parametrization(morphism, "w", Triple())
+    result = quivers.fit(morphism, ROWS, seed=0, num_chains=2, num_warmup=10, num_samples=10, max_seconds=2)
+    assert net.training and not result.model.net[0].num_batches_tracked
+    assert_close(result.model.w, (ROWS["y"] - net.eval()(ROWS["X"])[:, 0]).mean(), 0.02)
+
+
+@short_runs
+def test_nuts_has_gradients_within_inference_mode():
+    morphism = model(NETWORK, net=nn.Linear(2, 1))
+    with torch.inference_mode():
+        within = sampled(morphism, ROWS)
+    assert torch.equal(within["a"], sampled(morphism, ROWS)["a"])
+
+
+def test_a_guide_draws_in_evaluation_mode():
+    class Guide(nn.Linear):
+        def forward(self, data):
+            return {"a": torch.distributions.Normal(self.bias[0] + 100 * self.training, 1.0)}
+
+    guide = Guide(1, 1)
+    svi = SVI(model(LINE), guide, torch.optim.SGD(guide.parameters(), lr=1e-6))
+    assert svi.step(None, DATA) > 1000 and svi.sample(10)["a"].abs().max() < 10 and guide.training
+
+
+def test_a_detector_reads_a_replaced_param():
+    text = "object T : FinSet; param s = {}; sample m <- Normal(0, 1); observe y : T <- Normal(m, s)"
+    morphism = model(text.format(1))
+    OnlineDetector(morphism).run(Y)
+    morphism.s = nn.Parameter(tensor(3))
+    assert_close(*(OnlineDetector(each).run(Y).log_predictive for each in (morphism, model(text.format(3)))))
 
 
 def test_threads_that_overlap_leave_a_module_in_its_mode():

@@ -16,6 +16,7 @@ from quivers.data.column import show, show_some
 from quivers.errors import CheckError, DataError, QuiversError
 from quivers.ir import Array
 from quivers.morphism.binding import as_variables
+from quivers.transforms import CPU, in_float64
 
 if TYPE_CHECKING:
     from quivers.changepoint.program import Outline
@@ -48,7 +49,8 @@ class ProgramModel:
 
     def params(self) -> dict[str, torch.Tensor]:
         """The `param`s themselves, through which gradients flow."""
-        return as_variables({p.value: p.tensor.to("cpu", torch.float64)[None] for p in self.program.model.params})
+        arrays = (param.value for param in self.program.model.params)
+        return as_variables({a: in_float64(self.outline.morphism.param(a.node.attr), CPU)[None] for a in arrays})
 
     def table(self, values: Any) -> np.ndarray:
         return self._tabulate(self.outline.aligned(self.outline.named(values)))

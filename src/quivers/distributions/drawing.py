@@ -14,6 +14,7 @@ from quivers.ir import Array, Axes, Node, count, shape, union, variable
 from quivers.ir.functions import every
 from quivers.ir.room import check_room
 from quivers.ir.simplify import simplify
+from quivers.transforms import is_all
 
 if TYPE_CHECKING:
     from quivers.distributions.distribution import Distribution
@@ -54,14 +55,14 @@ class Sampler:
         if (node, event) not in self._values:
             axes = self.axes[: len(self.axes) - self.distribution.family.event_rank] + event
             values = self.evaluate(Array(node, axes))
-            if values.isnan().any():
+            if not is_all(~values.isnan()):
                 raise InferenceError(f"`{self.name}` cannot be simulated: an argument is not a number")
             self._values[node, event] = values.expand(self.count, *shape(axes))
         return self._values[node, event]
 
     def _check_conditions(self) -> None:
         conditions = self.distribution.conditions
-        if not conditions or self.evaluate(Array(all_of(every(each.holds) for each in conditions), ())).all():
+        if not conditions or is_all(self.evaluate(Array(all_of(every(each.holds) for each in conditions), ()))):
             return
         for condition in conditions:
             axes = union(condition.holds.axes, condition.value.axes)

@@ -157,7 +157,7 @@ class TorchPosterior(Posterior):
             return np.concatenate([values for values, _ in parts]), np.concatenate([slopes for _, slopes in parts])
         # Dividing rounds, which would make a gradient depend on the size of its batch.
         binding, divisor = self.binding, -len(positions) if learn else 1
-        with torch.enable_grad():
+        with torch.inference_mode(False), torch.enable_grad():
             rows = torch.tensor(positions, device=binding.device, requires_grad=True)
             variables = binding.params() | as_variables(self.inputs(rows))
             density, holds = (x.expand(len(rows)) for x in binding.evaluator.run(binding.density.target, variables))

@@ -18,7 +18,7 @@ from torch.nn import Module
 from quivers.backends.torch_lowering import Evaluator, Variables
 from quivers.backends.torch_plan import Step
 from quivers.ir import Node
-from quivers.morphism.transforms import in_float64, untransformed
+from quivers.transforms import in_float64, untransformed
 
 # A "call" of the morphism leaves modules in the mode that they are in. So does "training" while it takes gradients,
 # but not while it scores or draws. Everything else is "evaluation".
@@ -49,13 +49,13 @@ class HostFunction:
         if (weight := next((each for each in weights if each.is_floating_point()), None)) is not None:
             operands = tuple(x.to(weight.dtype).to(weight.device) for x in operands)
         keeps_mode = mode == "call" or (mode == "training" and torch.is_grad_enabled())
-        with nullcontext() if module is None or keeps_mode else _evaluating(module):
+        with nullcontext() if module is None or keeps_mode else evaluating(module):
             result = self.function(*operands)
         return in_float64(result if isinstance(result, Tensor) else torch.as_tensor(result, dtype=torch.float64), home)
 
 
 @contextmanager
-def _evaluating(module: Module) -> Iterator[None]:
+def evaluating(module: Module) -> Iterator[None]:
     """Chains share a module between threads, so each part gets its own mode back from the last to leave."""
     parts = list(module.modules())
     with _switching:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from quivers.ir import Axes
 from quivers.model.sites import Site
 from quivers.model.values import spell
 from quivers.morphism import Binding
+from quivers.morphism.hosting import evaluating
 
 
 class CustomGuide:
@@ -47,7 +49,8 @@ class CustomGuide:
     def propose(self, noise: Tensor, batch: Batch | None = None, by_path: bool = False) -> tuple[Tensor, Tensor]:
         # Copies, as the module may work in place.
         data = {key: (batch.of(x, axes) if batch else x).clone() for key, (x, axes) in self._data.items()}
-        given, count = self._checked(self.module(data)), len(noise)
+        with nullcontext() if torch.is_grad_enabled() else evaluating(self.module):
+            given, count = self._checked(self.module(data)), len(noise)
         drawn: dict[str, Tensor] = {}
         total = torch.zeros((), dtype=torch.float64)
         for name, law in given.items():

@@ -70,6 +70,13 @@ class _Untransformed(torch.autograd.Function):
         ), dims
 
 
+def is_all(mask: Tensor) -> bool:
+    """`mask.all()`, over every member of a `vmap` too."""
+    found: list[bool] = []
+    untransformed(lambda plain: found.append(bool(plain.all())), mask)
+    return all(found)
+
+
 @functools.cache
 def working_device(device: torch.device) -> torch.device:
     """Densities are computed in float64, so the CPU stands in for a device without it, such as Apple's."""
