@@ -56,7 +56,7 @@ STATEMENTS = [
     "let u : N = a * x then sqrt(b * prev(u)) + a * x; observe y : N <- Normal(u, 1)",
     "let u : N = a * log(x) then b * prev(u); observe y : N <- Normal(exp(u), 1)",
     "observe y : N <- Poisson(a * x ** b)",
-    "observe y : N <- Poisson(sqrt(a * x)) [right_censored=(1 - c) * y, left_censored=c]",
+    "observe y : N <- Poisson(sqrt(a * x)) [more_than=(1 - c) * (x > 0), at_most=c]",
     "observe y : N <- Poisson(exp(a + b * log(x))) [high=5]",
     "observe y : N <- NegativeBinomial(mean=a * x, dispersion=b)",
     "observe y : N <- NegativeBinomial(mean=a * x, dispersion=b) [high=5]",

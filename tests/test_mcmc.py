@@ -234,7 +234,7 @@ def test_bad_settings_are_refused(options):
 @UNJUDGED
 def test_cuda_data_use_the_torch_lowering():
     data = {name: torch.tensor(values, device="cuda") for name, values in DATA.items()}
-    result = MCMC(num_warmup=100, num_samples=150, num_chains=2).run(normal_mean(), None, data)
+    result = MCMC(num_warmup=100, num_samples=500, num_chains=2).run(normal_mean(), None, data)
     assert (result.backend, result["mu"].device.type) == ("torch", "cuda")
     assert_mean(result["mu"].cpu(), 4.25 / 3.25)
 

@@ -10,7 +10,7 @@ from programs import assert_close, predictor
 from scipy import stats
 from truth import assert_mean, assert_moments
 
-from quivers.errors import DataError
+from quivers.errors import ConvergenceWarning, DataError
 from quivers.inference.tables import draws_table, summary_table
 
 DAYS = pd.date_range("2024-01-01", periods=200)
@@ -244,6 +244,16 @@ marginalize z <- Bernoulli(p) [over=G]
     observe y : Row <- Normal(100 * z[g], 1)"""
     predict = predictor(text, {"g": ["a", "b"], "y": [0.0, 100.0]}, p=0.25)
     assert_mean(predict({"g": ["b", "a", "c"]})["y"], [100, 0, 25])
+
+
+def test_new_rows_that_carry_a_count_past_its_range():
+    text = """object Row : FinSet; object K : FinSet 30; sample p <- Flat()
+marginalize n : K <- Poisson(area) [over=Row]
+    observe y : Row <- Binomial(n, p)"""
+    predict = predictor(text, {"area": [5], "y": [2]}, p=0.5)
+    assert_mean(predict({"area": [10]})["y"], 5)
+    with pytest.warns(ConvergenceWarning, match="past the end of `K`"):
+        assert predict({"area": [40]}).converged is False
 
 
 def test_a_gaussian_process_is_conditioned_at_a_fitted_label_too():

@@ -106,7 +106,7 @@ def predict(
             echo_json(dict(prediction.summary(show or None)))
         else:
             _write(prediction, show, output, as_draws=draws is not None)
-    if not fitted.converged:
+    if not prediction.converged:
         note("Warning: the fit did NOT CONVERGE, so do not rely on these predictions.")
         click.get_current_context().exit(NOT_CONVERGED)
 

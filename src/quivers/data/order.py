@@ -140,7 +140,7 @@ def _of_dates(labels: Sequence[str], in_days: bool) -> Scale | None:
 
     months = moments.astype("datetime64[M]")
     # Each lies equally far from the start of its month, or from the end.
-    for shift in () if in_days or not reading.form or period == 7.0 else (0, 1):
+    for shift in np.array(() if in_days or not reading.form or period == 7.0 else (0, 1), "timedelta64[M]"):
         offsets = moments - (months + shift)
         if (offsets == offsets[0]).all():
             return Scale(

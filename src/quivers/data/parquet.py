@@ -15,6 +15,7 @@ from quivers.data.column import Column
 from quivers.data.tables import Table, numbered_rows
 from quivers.errors import DataError
 
+_DAY = np.timedelta64(1, "D")
 _WEEKDAYS = ["MON", "TUE", "WED", "THU", "FRI", "SAT", "SUN"]
 # NumPy's unit for each of pandas' frequencies, in its present and its former spelling.
 _UNITS = {unit: unit for unit in ("M", "D", "h", "s", "ms", "us", "ns")}
@@ -103,8 +104,8 @@ def _periods(ordinals: np.ndarray, frequency: str) -> list[str] | None:
         return [f"{1970 + ordinal // 4}Q{ordinal % 4 + 1}" for ordinal in ordinals]
     if base == "W":
         # Week 1 ends on the first such weekday from Sunday 1970-01-04 on.
-        ends = np.datetime64("1970-01-04") + 7 * (ordinals - 1) + (_WEEKDAYS.index(anchor or "SUN") + 1) % 7
-        return [f"{end - 6}/{end}" for end in ends]
+        ends = np.datetime64("1970-01-04") + _DAY * (7 * (ordinals - 1) + (_WEEKDAYS.index(anchor or "SUN") + 1) % 7)
+        return [f"{end - 6 * _DAY}/{end}" for end in ends]
     if base == "B":
         return [*map(str, np.busday_offset(np.array("1970-01-01", "datetime64[D]"), ordinals))]
     if base not in _UNITS:

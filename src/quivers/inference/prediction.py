@@ -17,6 +17,7 @@ from quivers.errors import DataError, InferenceError
 from quivers.inference.conditioning import Conditioning, Knowledge
 from quivers.inference.draws import Draws
 from quivers.inference.named import NamedDraws
+from quivers.inference.ranges import cut_off
 from quivers.ir import Array, Axis, graph
 from quivers.model.limits import check_draws
 from quivers.model.pointwise import pointwise
@@ -27,6 +28,7 @@ from quivers.randomness import seeded
 
 # Small enough for the cache. A recurrence pays for each row of each chunk, so its chunks are larger.
 _CHUNK_ELEMENTS, _STEPPED_CHUNK_ELEMENTS = 2**20, 2**24
+_MOST_CUT_OFF = 0.01
 
 
 class Prediction(NamedDraws, Mapping[str, Tensor]):
@@ -130,6 +132,16 @@ class Prediction(NamedDraws, Mapping[str, Tensor]):
             is_scored = torch.from_numpy(is_given).reshape(*terms[site.name].shape[1:], -1).any(-1)
             terms[site.name][:, ~is_scored] = 0.0
         return {name: self._by_chain(values) for name, values in terms.items()}
+
+    def narrow_ranges(self) -> list[str]:
+        """A warning for each summed-out count that new data carry past the end of its range."""
+        found, extension = [], self._extension
+        for site, beyond in cut_off(self.binding.model).items() if extension.sources or extension.changed else ():
+            lost = self._predicted({site.name: beyond})[site.name].exp().mean((0, 1)).max().item()
+            if lost > _MOST_CUT_OFF:
+                cause = f"For the new data, {lost:.0%} of `{site.name}` lies past the end of `{site.range}`"
+                found.append(f"{cause}, and is cut off. Make `{site.range}` larger.")
+        return found
 
     def _labels(self, axis: Axis) -> Sequence[Label]:
         extension = self._extension

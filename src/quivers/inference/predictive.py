@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from quivers.data.extension import Extension, extended
 from quivers.data.keys import keys_of, match_keys, names_read
 from quivers.data.new_data import Training
 from quivers.dsl.models import Model, as_morphism
-from quivers.errors import DataError, InferenceError, nearest
+from quivers.errors import ConvergenceWarning, DataError, InferenceError, nearest
 from quivers.inference.draws import Draws
 from quivers.inference.prediction import Prediction
 from quivers.ir import graph
@@ -83,6 +84,9 @@ class Predictive:
         prediction = Prediction(holding, extension, draws, draws.shape, seed)
         if isinstance(self.posterior, Draws):
             prediction.converged, prediction.warnings = self.posterior.converged, self.posterior.warnings
+        for message in prediction.narrow_ranges():
+            prediction.converged, prediction.warnings = False, [*prediction.warnings, message]
+            warnings.warn(message, ConvergenceWarning, stacklevel=2)
         return prediction
 
     def _draws(self, seed: int) -> Draws:

@@ -6,31 +6,38 @@ from dataclasses import replace
 
 import numpy as np
 
-from quivers import ir
 from quivers.inference.draws import Draws
 from quivers.ir import Array
-from quivers.model.sites import Site
+from quivers.model.sites import Model, Site
 
 _DRAWS = 100
 # The posterior mass that may lie past the end, and how far in nats renormalising the prior may tilt the posterior.
 _MOST_LOST, _MOST_TILT = 1e-3, 0.1
 
 
+def cut_off(model: Model) -> dict[Site, Array]:
+    """For each summed-out count: the log of its prior's mass past the end of its range."""
+    return {
+        site: Array(replace(site.distribution, high=None).log_tail(high, upper=True), site.value.axes)
+        for site in model.of_kind("index")
+        if (high := site.distribution.high) is not None
+    }
+
+
 def narrow_ranges(draws: Draws) -> list[str]:
     """A warning for each summed-out count whose range is too narrow."""
-    counts = [site for site in draws.binding.model.of_kind("index") if site.distribution.high is not None]
+    counts = cut_off(draws.binding.model)
     if not counts or not draws.count:
         return []
     step = -(-draws.count // _DRAWS)
     latents = {name: values[::step] for name, values in draws.latents.items()}
     some = Draws(draws.binding, (1, len(range(0, draws.count, step))), latents, draws.params, draws.seed)
-    return [warning for site in counts if (warning := _warning(site, some))]
+    return [warning for site, beyond in counts.items() if (warning := _warning(site, beyond, some))]
 
 
-def _warning(site: Site, draws: Draws) -> str | None:
+def _warning(site: Site, beyond: Array, draws: Draws) -> str | None:
     assert site.range is not None
-    size, uncut = site.range.size, replace(site.distribution, high=None)
-    beyond = Array(uncut.log_tail(ir.const(size - 1), upper=True), site.value.axes)
+    size = site.range.size
     log_cut = draws.computed([beyond])[0].reshape(draws.count, -1).numpy(force=True)
     has_more = (log_cut > -np.inf).any(0)
     if not has_more.any():

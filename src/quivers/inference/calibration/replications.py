@@ -59,8 +59,10 @@ class Replications:
         """All have the same shapes, so they share their compiled code."""
         values = {key: np.array(x[number]) for key, x in self.data.items()}
         for key, simulated in values.items():
-            if not (np.isfinite(simulated) | np.isnan(self.design.values.get(key, 0.0)) & np.isnan(simulated)).all():
-                raise DataError(f"The simulated `{key}` is not finite, so the priors are too wide.")
+            # A draw beyond the range of floats has been moved to their edge, where it no longer fits the truth.
+            is_exact = (abs(simulated) < 1e307) & ((abs(simulated) > 1e-307) | (simulated == 0))
+            if not (is_exact | np.isnan(self.design.values.get(key, 0.0)) & np.isnan(simulated)).all():
+                raise DataError(f"The simulated `{key}` is beyond the range of floats, so the priors are too wide.")
         dataset = replace(self.design, values=self.design.values | values)
         binding = Binding(self.morphism, dataset, self.device, held=tuple(self.held))
         binding = binding.with_constants({h.name: torch.tensor(x, device=self.device) for h, x in self.held.items()})

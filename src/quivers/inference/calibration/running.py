@@ -64,7 +64,7 @@ class Method:
         if chains.interrupted:
             raise KeyboardInterrupt
         draws = Draws.at(binding, chains.positions, seed)
-        findings = examine(draws, chains, kernel)
+        findings = examine(draws, chains, kernel, posterior, self.workers.num_threads)
         return draws, findings.converged, bool(findings.diverged)
 
 
