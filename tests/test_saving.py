@@ -111,11 +111,20 @@ def test_format_1_keeps_the_order_of_its_labels_and_its_likelihoods(path):
             np.testing.assert_allclose(file["log_likelihood/y"][...], result.log_likelihood()["y"])
 
 
+def test_format_2_still_opens():
+    """Its ratings came newest first, with a day missing."""
+    result = load_result(FIXTURE.with_name("result_v2.nc"))
+    assert result.coordinates == {"Day": ("2024-01-01", "2024-01-02", "2024-01-03", "2024-01-04")}
+    forecast = result.predict({"day": ["2024-01-09", "2024-01-02"]})
+    assert forecast.categories("y") == ("low", "mid", "high")
+    assert torch.equal(forecast["level"][..., 1], result["level"][..., 1])
+
+
 def test_new_fields_need_a_new_format():
-    with netcdf.reading(FIXTURE) as read:
+    with netcdf.reading(FIXTURE.with_name(f"result_v{netcdf.FORMAT}.nc")) as read:
         record = json.loads(read("quivers/record").tobytes())
     written = [{field.name for field in fields(each)} for each in (sales().binding.dataset, sales().run)]
-    assert netcdf.FORMAT > 1 or written == [set(record["dataset"]), set(record["run"])]
+    assert written == [set(record["dataset"]), set(record["run"])]
 
 
 def test_any_damage_is_refused(path):
