@@ -175,7 +175,11 @@ class Elements:
         """Observations label nothing, and nor do fractions, unless they run one way along a series."""
         if any(part.need.observed and part.column.name.casefold() == column.name.casefold() for part in self.parts):
             return True
-        if column.values.dtype.kind != "f" or not (column.values % 1 > 0).any():
+        if column.values.dtype.kind != "f":
+            return False
+        if not np.isfinite(column.values).all():
+            return True
+        if (np.floor(column.values) == column.values).all():
             return False
         series, values = self._series(), column.values
         rows = np.arange(len(values)) if series is None else series.argsort(kind="stable")
