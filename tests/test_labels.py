@@ -86,6 +86,8 @@ def test_a_data_line_that_is_not_read_sizes_its_axis():
         ["t-2", "t-1", "t0", "t1"],
         ["-10", "-2", "3"],
         ["v1.1", "v1.9", "v1.10"],
+        ["v1.9", "v1.10", "v1.11"],
+        ["0.10", "0.25", "0.90"],
         MONTHS,
         ["monday", "TUESDAY", "Wed", "Thurs.", "Sunday"],
         ["Dec 2023", "Jan 2024", "Feb 2024"],
@@ -202,10 +204,22 @@ def test_a_recurrence_listed_newest_first(columns):
     assert_close(density(SERIES, pd.DataFrame({"y": Y} | columns)[::-1]), normal(np.diff(Y), 1.0))
 
 
-@pytest.mark.parametrize("columns", [{"day": [3, 1, 2, 0, 5, 4]}, {"year": [3, 1, 2, 0, 5, 4]}, {"when": DAYS[::-1]}])
+@pytest.mark.parametrize("columns", [{"day": [3, 1, 2, 0, 5, 4]}, {"wave": [3, 1, 2, 0, 5, 4]}, {"when": DAYS[::-1]}])
 def test_rows_that_may_be_out_of_order_are_refused(columns):
     with pytest.raises(DataError, match="not in the order of"):
         density(SERIES, {"y": Y} | columns)
+
+
+def test_a_trend_follows_its_years_in_any_order():
+    frame = pd.DataFrame({"y": Y, "yr": 2000 + np.arange(6)})
+    for rows in (frame[::-1], frame.iloc[[3, 0, 5, 1, 4, 2]]):
+        assert_close(density(SERIES.replace("prev(y) + d", "d * Day"), rows), normal(Y, np.arange(6)))
+
+
+def test_a_column_that_counts_a_panels_steps_is_noticed_by_its_values():
+    frame = pd.DataFrame({"g": np.repeat([1, 2], 6), "round": np.tile([3, 0, 5, 1, 4, 2], 2), "y": np.tile(Y, 2)})
+    with pytest.warns(UserWarning, match="and not `round`"):
+        dataset(f"{SERIES} [by=g]", frame)
 
 
 def test_an_index_without_a_name_may_hold_years():

@@ -6,11 +6,13 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
-from programs import assert_close, predictor
+import torch
+from programs import assert_close, model, predictor
 from scipy import stats
 from truth import assert_mean, assert_moments
 
 from quivers.errors import ConvergenceWarning, DataError
+from quivers.inference import SVI, AutoNormalGuide, Predictive
 from quivers.inference.tables import draws_table, summary_table
 
 DAYS = pd.date_range("2024-01-01", periods=200)
@@ -215,6 +217,30 @@ def test_a_measurement_of_a_new_latent_is_not_thrown_away():
 observe x : Row <- Normal(true, 0.1); observe y : Row <- Normal(true, 1)"""
     with pytest.raises(DataError, match="`x` say something about `true`"):
         predictor(text, {"x": [0.0], "y": [0.0]}, 2, true=[0.0])({"x": [2.0]})
+
+
+def test_new_observations_of_a_latent_series_are_not_thrown_away():
+    text = "object Day : FinSet; sample z : Day <- Normal(0 then prev(z), 1); observe y : Day <- Normal(z, 1)"
+    predict = predictor(text, {"y": [0.5, 1.5]}, z=[0.0, 2.0])
+    assert_mean(predict({"y": [9.0, None, 9.0]})["y"], 2)
+    with pytest.raises(DataError, match="`y` say something about `z`"):
+        predict({"y": [9.0, None]})
+
+
+def test_single_values_stand_for_a_row_or_a_column():
+    predict = predictor(CHAIN, {"x": [0, 0], "m": [1, 2], "y": [0, 0]}, b=2.0)
+    assert_mean(predict({"x": 5})["y"], [10])
+    assert_mean(predict({"x": 5, "m": [1, 3]})["y"], [2, 6])
+
+
+def test_a_trained_program_keeps_its_training_mean():
+    morphism = model(
+        "object Row : FinSet; param b = 2.0; let m : Row = b * (x - mean(x)); observe y : Row <- Normal(m, 1)"
+    )
+    SVI(morphism, AutoNormalGuide(morphism), torch.optim.SGD(morphism.parameters(), 0.0)).step(
+        None, {"x": [4, 6], "y": [0, 0]}
+    )
+    assert_close(Predictive(morphism, num_samples=1)(None, {"x": [8]})["m"], [[[6]]])
 
 
 def test_a_reduction_that_the_rows_read_stays_over_the_training_rows():

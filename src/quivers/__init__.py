@@ -24,8 +24,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "gallery":
-        return import_module("quivers.gallery")
+    if name in ("errors", "gallery"):
+        return import_module(f"quivers.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'quivers' has no attribute {name!r}")
     return getattr(import_module(f"quivers.{_HOMES[name]}"), name)

@@ -20,8 +20,10 @@ from quivers.data.values import categories_of, holds_dates, look_up, sorted_unio
 from quivers.errors import DataError
 
 _TIME_NAME = re.compile(
-    r"t|ds|(.*[\W_])?(date|time|datetime|timestamp|day|week|month|quarter|year|period)", re.IGNORECASE
+    r"t|ds|(.*[\W_])?(date|time|datetime|timestamp|day|week|month|quarter|f?year|yr|period|wave|visit)", re.IGNORECASE
 )
+_ANY_NAME = re.compile(".*", re.DOTALL)
+_TELLING_STEPS = 5
 
 
 @dataclass(eq=False)
@@ -153,7 +155,7 @@ class Elements:
             yield _Identity(self.labels or [], found.ranking)
         if named := self._named_column():
             yield named
-        if reliance_of(self.target) >= Reliance.ORDER and (column := self._time_column()) is not None:
+        if (column := self._time_column()) is not None:
             yield replace(_of_column(column), is_certain=False)
 
     def _named_column(self) -> _Identity | None:
@@ -163,13 +165,25 @@ class Elements:
         return _of_column(column) if column is not None and not self._is_measured(column) else None
 
     def _time_column(self) -> Column | None:
-        """The one column of dates, or for a recurrence the one that is named like a time."""
+        """The one column of dates, or in a series the one that is named like a time or counts a panel's steps."""
+        if reliance_of(self.target) < Reliance.ORDER:
+            found = [each for each in self._beside(_TIME_NAME) if _are_dates(each) and not self._is_measured(each)]
+            return found[0] if len(found) == 1 else None
         columns = [each for each in self._beside() if not self._is_measured(each)]
         dated = [each for each in columns if _are_dates(each)]
         read = [each for each in dated if any(part.column.name == each.name for part in self.parts)]
         named = [each for each in columns if _TIME_NAME.fullmatch(each.name.strip())]
-        choices = [dated, [each for each in named if each in dated], read, named * self.target.has_lags]
+        steps = [each for each in columns if self._counts_steps(each)]
+        choices = [dated, [each for each in named if each in dated], read, named * self.target.is_timed, steps]
         return next((each[0] for each in choices if len(each) == 1), None)
+
+    def _counts_steps(self, column: Column) -> bool:
+        """Whole numbers that recur from one series of a panel to the next, but within none."""
+        series = self._series()
+        if series is None or column.values.dtype.kind not in "iu" or np.bincount(series).max() < _TELLING_STEPS:
+            return False
+        levels, codes = np.unique(column.values, return_inverse=True)
+        return 2 * len(levels) <= len(series) == len(np.unique(series * len(levels) + codes))
 
     def _is_measured(self, column: Column) -> bool:
         """Observations label nothing, and nor do fractions, unless they run one way along a series."""
@@ -186,12 +200,15 @@ class Elements:
         signs = np.sign(np.diff(values[rows]))[True if series is None else np.diff(series[rows]) == 0].ravel()
         return reliance_of(self.target) < Reliance.ORDER or bool((signs != signs[:1]).any())
 
-    def _beside(self, name: str | None = None) -> Iterator[Column]:
-        """The columns of the table that the rows come from, or the one of that name."""
+    def _beside(self, name: str | re.Pattern[str] = _ANY_NAME) -> Iterator[Column]:
+        """The columns of the table that the rows come from, by name."""
         for part in sorted(self.parts, key=lambda part: not part.need.observed):
             rows, table = part.extents[0], part.column.table
             if table and part.is_in_place and rows in self.extents and rows.order is None:
-                columns = map(table.column, table.names()) if name is None else [table.find(name)]
+                if isinstance(name, str):
+                    columns = [table.find(name)]
+                else:
+                    columns = [table.column(key) for key in table.names() if name.fullmatch(key.strip())]
                 for column in columns:
                     if column is not None and column.values.ndim == 1 and table.share_rows(column, part.column):
                         yield column
@@ -224,16 +241,15 @@ class Elements:
             self.identity = None
             return
         is_certain = identity.is_certain or target.step is not None
-        is_time, is_backwards = (
-            is_certain or bool(_TIME_NAME.fullmatch(identity.name.strip())),
-            timeline.is_sorted(True),
-        )
-        may_sort = (is_certain or (is_time and target.has_lags)) and timeline.scale.units
-        if not (timeline.is_sorted() or may_sort or (is_backwards and is_time and target.has_lags)):
+        is_time = is_certain or bool(_TIME_NAME.fullmatch(identity.name.strip()))
+        is_backwards, is_series = timeline.is_sorted(backwards=True), is_time and target.is_timed
+        # Other numbers may be ids, or months that run on into another year.
+        is_calendar = timeline.scale.units or (identity.name or target.name).casefold().endswith(("year", "yr"))
+        if not (timeline.is_sorted() or (is_calendar and (is_certain or is_series)) or (is_backwards and is_series)):
             if not (is_time or is_backwards):
                 if target.has_lags:
-                    message = f"`prev` follows the rows as they stand, and not the dates in {source}."
-                    warnings.warn(f"{message} If those are their times, sort by them.", stacklevel=2)
+                    message = f"`prev` follows the rows as they stand, and not {source}."
+                    warnings.warn(f"{message} If that is their time, sort by it.", stacklevel=2)
                 self.identity = None
                 return
             use, span = (target.order.use, target.order.span) if target.order else ("`step`", target.span)

@@ -20,6 +20,8 @@ from quivers.data.placement import Labelled, Placement, appended, continued, fol
 from quivers.data.sequences import reliance_of
 from quivers.errors import DataError, nearest
 
+_TELLING_VALUES = 6
+
 
 @dataclass
 class Extension:
@@ -212,7 +214,8 @@ class _Merger:
             if (self.replay and count == len(positions)) or self._holds(name, positions, only_observed=True):
                 return np.concatenate([positions, np.full(count - len(positions), -1)])
         # Some of the rows need more proof, since a few counts may well come again.
-        is_telling = numbers or any((values % 1 > 0).any() for values in self._on_rows(name).values())
+        given = self._on_rows(name).values()
+        is_telling = numbers or sum(x.size for x in given) >= _TELLING_VALUES or any((x % 1 > 0).any() for x in given)
         if len(by_number) == count and by_number.min() >= 0 and is_telling and self._holds(name, by_number, False):
             return by_number
         return np.full(count, -1)

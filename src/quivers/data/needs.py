@@ -73,6 +73,11 @@ class Object:
     # The `data` lines on it that no statement reads. They still say how many elements it has.
     unread: tuple[Need, ...] = ()
 
+    @property
+    def is_timed(self) -> bool:
+        """Whether the program surely takes it for a time. A `cumsum` may run along anything that was sorted."""
+        return self.has_lags or self.counted_at is not None
+
 
 @dataclass
 class Need:

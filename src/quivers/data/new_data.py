@@ -48,6 +48,7 @@ class Training:
         else:
             on_rows = [n for n in self.needs if rows & {*self.objects_of(n)} and n.name not in self.optional]
             wanted = [self._as_fitted(need) for need in self.needs if need in given or need in on_rows]
+            data = self._with_single_values_repeated(data, given, steps)
             new = align(wanted, objects, data, simulating=True, is_part=True)
         if has_only_labels and not (rows and rows <= new.identities.keys() & self.dataset.identities.keys()):
             has = f"only {show_some(keys)}" if keys else "no columns"
@@ -76,8 +77,7 @@ class Training:
         declared, old = self.objects.get(name) or Object(name, None), self.dataset
         if is_row:
             whole, column = "has as many new rows as `steps` says", old.identified_by.get(name)
-            series = Object(name, steps, order=declared.order, has_lags=declared.has_lags, panel=declared.panel)
-            return replace(series, must_be_whole=whole, identified_by=column)
+            return replace(declared, size=steps, must_be_whole=whole, identified_by=column, labels=(), unread=())
         is_given = any(name in self.objects_of(need) for need in given)
         if declared.labels and not is_given:
             return declared
@@ -105,6 +105,17 @@ class Training:
                 blank = Column(need.name, np.full(len(like), np.nan), like.labels, table=like.table)
                 data = {**data, need.name: blank}
         return data
+
+    def _with_single_values_repeated(self, data: Any, given: Sequence[Need], steps: int | None) -> Any:
+        """As in a frame, one value stands for a whole column. If all are single, there is one row."""
+        needs = [
+            n for n in given if len(self.objects_of(n)) == 1 + bool(n.columns) and self.objects_of(n)[0] in self.rows
+        ]
+        if not isinstance(data, Mapping) or len({self.objects_of(need)[0] for need in needs}) != 1:
+            return data
+        columns = {key: to_column(key, data[key]).values for key in match_keys(names_read(needs), data.keys()).values()}
+        length = steps or max((len(values) for values in columns.values() if values.ndim), default=1)
+        return {**data, **{key: np.broadcast_to(x, length) for key, x in columns.items() if not x.ndim}}
 
     def _changes(self, data: Any, given: Sequence[Need], objects: Mapping[str, Object]) -> Dataset:
         """For a replay. A stack may have only some of its columns, and has NaN for the others."""

@@ -23,7 +23,7 @@ _CYCLES = [
     "january february march april may june july august september october november december",
     "monday tuesday wednesday thursday friday saturday sunday",
 ]
-# A hyphen is a sign only at the start or where nothing else fits, and `1.10` follows `1.9` only beside `1.1`.
+# A hyphen is a sign only at the start or where nothing else fits. `1.10` beside `1.9` is no decimal.
 _NUMBERS = [re.compile(each) for each in (r"((?:^-)?\d+(?:\.\d+)?)", r"(-?\d+(?:\.\d+)?)", r"(\d+)")]
 _PERIODS = ("%Y-%m", "%Y/%m", "%m/%Y", "%b %Y", "%B %Y", "%b-%Y", "%b-%y", "%Y %b", "%YM%m", "%G-W%V", "%GW%V")
 _QUARTERS = ("%YQ{}", "%Yq{}", "%Y-Q{}", "%Y Q{}", "Q{} %Y", "Q{}-%Y")
@@ -101,7 +101,9 @@ def _of_numbered(labels: Sequence[str]) -> Scale | None:
             varying = [at for at in range(1, len(first), 2) if any(row[at] != first[at] for row in rows)]
             at = varying[0] if varying else len(first) - 2
             values = np.array([float(row[at]) for row in rows])
-            if len(varying) <= 1 and len(np.unique(values)) == len(set(labels)):
+            fractions = [row[at].partition(".")[2] for row in rows]
+            is_version = len(set(map(len, fractions))) > 1 and any(each[1:].endswith("0") for each in fractions)
+            if len(varying) <= 1 and not is_version and len(np.unique(values)) == len(set(labels)):
                 return Scale(values, _filling_in(first, at, min(len(row[at]) for row in rows)))
     return None
 

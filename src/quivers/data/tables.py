@@ -38,7 +38,11 @@ class Table:
 
     def share_rows(self, first: Column, second: Column) -> bool:
         """In a mapping, arrays of one length are the columns of a table, unless their labels differ."""
-        if not (first.values.ndim and second.values.ndim and len(first) == len(second)) or first.fault or second.fault:
+        if (
+            not (first.values.ndim and second.values.ndim and len(first) == len(second) > 0)
+            or first.fault
+            or second.fault
+        ):
             return False
         ours, theirs = (each.labels.get(0) for each in (first, second))
         labelled = [each for each in (ours, theirs) if each and each.source != "default"]

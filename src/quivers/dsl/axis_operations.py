@@ -88,7 +88,10 @@ def reduction(context: Context, name: str, value: Value, axes: Axes, span: Span)
     if name in RUNNING:
         return derived(node, [value], ir.union(value.axes, axes))
     node = context.builder.reduced(node, axes)
-    return derived(node, [replace(value, early=frozenset())], ir.union(ir.without(value.axes, axes)))
+    # It is a summary only of the data that lie on those axes.
+    needs, names = context.builder.survey.needs, {axis.name for axis in axes}
+    early = frozenset(key for key in value.early if names.isdisjoint(x.rstrip("'") for x in needs[key].axes or ()))
+    return derived(node, [replace(value, early=early)], ir.union(ir.without(value.axes, axes)))
 
 
 def _refuse_by(context: Context, name: str, axes: Axes, span: Span) -> None:

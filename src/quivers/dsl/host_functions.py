@@ -57,8 +57,9 @@ def _tried_axes(context: Context, call: s.Call, function: HostFunction, argument
         given = " and ".join(f"`{spell(a.axes)}`, of shape {shape}" for a, shape in zip(arguments, shapes, strict=True))
         raise CheckError(f"`{call.name}` fails on {given or 'no arguments'}: {error}", call.span) from error
     first = arguments[0].axes if arguments else ()
-    # A single feature, on an axis that the program never names, is no axis of the result.
-    first = first[:-1] if first and first[-1].size == 1 and "." in first[-1].name else first
+    # A single feature is no axis of the result, unless the statement may have it.
+    if first and first[-1].size == 1 and ("." in first[-1].name or (context.axes and first[-1] not in context.axes)):
+        first = first[:-1]
     readings = [(*ir.without(context.axes, context.event), *context.event), context.axes]
     for shape in (found, found[:-1]) if found[-1:] == (1,) else (found,):
         by_row = (*ir.without(first[: len(shape) - 1], context.event), *context.event)

@@ -14,7 +14,7 @@ from quivers.data.extension import Extension
 from quivers.errors import DataError
 from quivers.inference.draws import Draws
 from quivers.ir import Array, graph
-from quivers.model.rows import ancestors
+from quivers.model.rows import ancestors, carried_data
 from quivers.model.sites import Site
 from quivers.morphism import Binding
 from quivers.morphism.simulation import Known
@@ -167,10 +167,20 @@ class Conditioning:
         """Simulation runs forward, so it cannot learn from one observation of a new latent to predict another."""
         unknown = {site.name for site in self.model.of_kind("latent", "index")}
         unknown -= {name for name, each in self._learnt.items() if each.mask.all()}
+        carried = carried_data(self.model) if unknown and given else ()
+        stepping = {key for key, name in carried if name in self.extension.sources}
         for name in given:
             if not (self.extension.given[name] & ~self._was_observed(self._observed[name])).any():
                 continue
             informed = ancestors(self.model, self._observed[name].reads, self.conditioned) & unknown
+            ends_blank = not self._asked(name, self.extension.given[name]).flat[-1]
+            if ends_blank and (chain := min(informed & stepping, default=None)):
+                raise DataError(
+                    f"The new values of `{name}` say something about `{chain}`, from which its later rows go on. "
+                    "Prediction does not learn from new data.",
+                    self._observed[name].span,
+                    "Add them to the training data and fit again, or leave out the rows that are missing.",
+                )
             for other in (site for site in self._observed.values() if site.name not in given):
                 if shared := sorted(informed & ancestors(self.model, other.reads, self.conditioned)):
                     raise DataError(

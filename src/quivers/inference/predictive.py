@@ -115,9 +115,16 @@ class Predictive:
         binding = self.model.bind(x, data, simulating=True)
         reads_observed = any(each.value.node.free & {*observed} for each in binding.model.reductions)
         holding = Holding(binding, {})
-        if has_values and reads_observed:  # A prior may be scaled by the data, as in `sd(y)`.
+        training = self.model.trained_on  # Its parameters were learnt beside these summaries, such as `mean(x)`.
+        if training is None and has_values and reads_observed:  # A prior may be scaled by the data, as in `sd(y)`.
             training = self.model.bind(x, data)
+        if training is not None:
             held = [each for each in held_reductions(training, _rows(training, None), (), False) if each.is_data]
+            # One for each group counts only if these are the same groups.
+            old, new = training.dataset, binding.dataset
+            same = {name for name, size in old.sizes.items() if size == new.sizes.get(name)}
+            same = {name for name in same if old.coordinates.get(name) == new.coordinates.get(name)}
+            held = [each for each in held if all(axis.rstrip("'") in same for axis in each.axes)]
             holding = bind_holding(training, binding.dataset, held, simulating=True)
         values = binding.dataset.values
         given = {need.name: ~np.isnan(values[need.name]) for need in needs if need.observed and need.name in values}

@@ -26,7 +26,7 @@ def column_objects(model: Model, indexed: Collection[str], rows: Collection[str]
 
 
 def carried_data(model: Model) -> set[tuple[str, str]]:
-    """Each key and object such that the key's value at one element can reach another element."""
+    """Each key or site, with an object, such that its value at one element can reach another element."""
     sites = {site.name: site for site in model.sites}
     held = {each.value.node for each in model.reductions if not each.value.node.free and not each.value.axes}
     reads: dict[str, list[Node]] = {}

@@ -33,7 +33,7 @@ from quivers.transforms import CPU, uncompiled, untransformed, working_device
 Labels = Mapping[str, tuple[Label, ...]]
 _KEPT_SHAPES = 32
 # What a copy works out again.
-_DERIVED = ("survey", "outline", "_arrow", "_called", "_instances", "_latest")
+_DERIVED = ("survey", "outline", "_arrow", "_called", "_instances", "_latest", "trained_on")
 
 
 class Morphism(torch.nn.Module):
@@ -75,6 +75,8 @@ class Morphism(torch.nn.Module):
         )
         self._latest: tuple[object, Snapshot, Binding] | None = None
         self._arrow, self._called = arrow, called
+        # The data that SVI last trained its parameters on.
+        self.trained_on: Binding | None = None
 
     @property
     def arrow(self) -> Arrow:
@@ -221,6 +223,8 @@ class Morphism(torch.nn.Module):
             raise DataError(message, hint="SVI and NUTS fit one input at a time.")
         device, labels = self._device(inputs.data), guide_labels or {}
         binding = self._bind(inputs.data, {}, device, simulating, remember, not simulating, labels)
+        if remember and not simulating and (self._attributes or self._called):
+            self.trained_on = binding
         if not (remember or simulating):
             refuse_unclear_labels(binding)
         self._size_params(binding)
