@@ -10,6 +10,7 @@ from scipy import stats
 from truth import ERRORS
 
 import quivers
+from quivers.errors import DataError
 from quivers.inference import Draws
 from quivers.model.angles import periods
 
@@ -28,6 +29,7 @@ def result():
     ("statements", "expected"),
     [
         ("sample a <- VonMises(0, 1); let b = 2 - a; let c = sin(a); let d = a * x", {"a": TURN, "b": TURN}),
+        ("sample a <- VonMises(0, 1); let b = (a * 180 / pi()) % 360; let c = a % 5", {"a": TURN, "b": 360}),
         ("sample a <- VonMises(0, 1) [low=-1, high=4]", {}),
         ("sample a <- VonMises(0, 1) [low=0, high=2 * pi()]", {"a": TURN}),
         ("sample a : N <- VonMises(0, 1); let b = a[0] - a[1] + x", {"a": TURN, "b": TURN}),
@@ -79,3 +81,10 @@ def test_predictions_and_saved_results_keep_their_angles(result, tmp_path):
 def test_no_panel_spans_the_circle(result):
     trace, density, by_row, histogram = result.plot().axes
     assert max(map(np.ptp, (trace.get_ylim(), density.get_xlim(), by_row.get_ylim(), histogram.get_xlim()))) < 2
+
+
+@pytest.mark.parametrize("method", ["nuts", "svi"])
+@pytest.mark.parametrize("degrees", [np.degrees(Y), np.degrees(Y) % 360])
+def test_degrees_are_refused(method, degrees):
+    with pytest.raises(DataError, match=r"np.radians\(y\)"):
+        quivers.fit(model(DIRECTIONS), {"y": degrees}, method=method)

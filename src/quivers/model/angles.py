@@ -77,6 +77,8 @@ def _period(node: Node, arguments: list[float]) -> float:
             return _shared(*rest)
         case "mul" | "div" if node.args[1].op == "const" and node.args[1].attr:
             return abs(first * node.args[1].attr if node.op == "mul" else first / node.args[1].attr)
+        case "mod" if node.args[1].op == "const" and node.args[1].attr and _turns(first, abs(node.args[1].attr)):
+            return abs(node.args[1].attr)
         case "mul" if node.args[0].op == "const":
             return abs(rest[0] * node.args[0].attr)
     return math.nan

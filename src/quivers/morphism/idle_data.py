@@ -35,6 +35,7 @@ def refuse_unclear_labels(binding: Binding) -> None:
     """For the whole data of a fit. A batch may well lack a label, or the lowest and highest ratings."""
     dataset = binding.dataset
     check_texts(list(binding.morphism.survey.needs.values()), dataset, is_whole=True)
+    refuse_degrees(binding)
     for site in binding.model.of_kind("observed"):
         key, distribution = site.name, site.distribution
         if distribution.family.categories and not (dataset.labels_of(key) or distribution.bounds):
@@ -44,3 +45,18 @@ def refuse_unclear_labels(binding: Binding) -> None:
                 low, high = (f"pd.Categorical({key}, range({start}, {start + count}))" for start in (0, 1))
                 message = f"`{key}` holds 1 to {count - 1}, so its {count} categories could start at 0 or at 1."
                 raise DataError(message, site.span, f"Pass `{low}` or `{high}`.")
+
+
+def refuse_degrees(binding: Binding) -> None:
+    """A circular family reads any number as radians, so degrees would wrap round into noise."""
+    for site in binding.model.of_kind("observed"):
+        if site.distribution.law.periodic:
+            key, values = site.name, np.abs(binding.dataset.values[site.name])
+            largest = values[np.isfinite(values)].max(initial=0)
+            if 4 * np.pi < largest <= 360:
+                family = site.distribution.family.name
+                message = (
+                    f"`{key}` reaches {largest:g} in size, so it looks like degrees, but `{family}` takes radians."
+                )
+                hint = f"Pass `np.radians({key})`. If these are radians already, pass `{key} % (2 * np.pi)`."
+                raise DataError(message, site.span, hint)
