@@ -14,7 +14,7 @@ from quivers.inference.draws import Draws
 from quivers.inference.nuts import Chains, NUTSKernel
 from quivers.inference.nuts.threads import usable_cores
 from quivers.inference.posterior import Posterior, coordinate_owners, leading_coordinates
-from quivers.inference.ranges import narrow_ranges
+from quivers.inference.ranges import narrow_ranges, uncrossed_cuts
 from quivers.morphism import Binding
 
 MAX_R_HAT, MIN_ESS_PER_CHAIN, MIN_BFMI = 1.01, 100, 0.3
@@ -44,7 +44,7 @@ _NO_R_HAT, _NO_ESS = Worst(1.0), Worst(math.inf)
 
 @dataclass(frozen=True)
 class Findings:
-    """`frozen`, `runaway` and `sticky` name a latent, if there is one. `ranges` are the warnings of `narrow_ranges`."""
+    """`frozen`, `runaway` and `sticky` name a latent, if there is one. `ranges` are warnings of ends that bind."""
 
     shape: tuple[int, int]
     diverged: int
@@ -141,7 +141,7 @@ def examine(
     findings = Findings(draws.shape, *counts)
     if not draws.count or draws.shape[1] < _FEWEST_DRAWS:
         return findings
-    findings = replace(findings, ranges=tuple(narrow_ranges(draws)))
+    findings = replace(findings, ranges=(*narrow_ranges(draws), *uncrossed_cuts(draws)))
     if not chains.positions.shape[2]:
         return findings
     names = list(draws.latents)

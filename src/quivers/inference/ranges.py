@@ -1,4 +1,4 @@
-"""Whether the set that a count is summed over is wide enough to leave the answer as it would be without an end."""
+"""Whether the end of a range changes the answer: that of a summed-out count's set, or of a phase's one turn."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from quivers.distributions.supports import Interval
+from quivers.inference import circular, diagnostics
 from quivers.inference.draws import Draws
 from quivers.ir import Array
 from quivers.model.sites import Model, Site
@@ -13,6 +15,12 @@ from quivers.model.sites import Model, Site
 _DRAWS = 100
 # The posterior mass that may lie past the end, and how far in nats renormalising the prior may tilt the posterior.
 _MOST_LOST, _MOST_TILT = 1e-3, 0.1
+# Draws reach a cut if this share of them lie within so many deviations of one end. About as many then lie past it.
+_REACHED, _NEAR = 0.005, 0.25
+# The density is the same at both ends, so one may not have this many times the draws of the other.
+_LOPSIDED = 5
+# The side of the cut needs this ESS for each chain.
+_CROSSINGS = 100
 
 
 def cut_off(model: Model) -> dict[Site, Array]:
@@ -60,3 +68,34 @@ def _warning(site: Site, beyond: Array, draws: Draws) -> str | None:
     if not tilt <= _MOST_TILT:
         return f"The prior of `{site.name}` runs past {end}, and cutting it off there shifts the fit. {remedy}"
     return None
+
+
+def uncrossed_cuts(draws: Draws) -> list[str]:
+    """A warning for each phase whose draws reach the ends of its range, which are one point, and do not pass it."""
+    found = []
+    for site in draws.binding.model.latents:
+        support, period = site.distribution.support, draws.period(site.name)
+        is_free = site.distribution.law.periodic and not site.distribution.bounds
+        if period and not is_free and isinstance(support, Interval) and draws.count:
+            angles = draws[site.name].reshape(*draws.shape, -1).numpy(force=True) - support.low.attr
+            if _is_held_back(angles, period):
+                found.append(
+                    f"The draws of `{site.name}` reach an end of its range, which is a whole turn, and do not pass "
+                    "freely to the other end. Give it the prior `VonMises(0, 0)`, in radians, which has no ends, or "
+                    "centre its range on the draws."
+                )
+    return found
+
+
+def _is_held_back(angles: np.ndarray, period: float) -> bool:
+    """`angles` run from 0 to `period`, and have the shape (chains, draws, elements)."""
+    spread = circular.moments(angles, np.full(angles.shape[2], period))[1]
+    # A single point has no spread, and stops just short of the end.
+    near = np.clip(_NEAR * spread, 1e-6 * period, period / 16)
+    fewer, more = np.sort([(angles < near).mean((0, 1)), (angles > period - near).mean((0, 1))], 0)
+    is_reached = more > _REACHED
+    if (is_reached & (more > _LOPSIDED * fewer)).any():
+        return True
+    # The other diagnostics see angles on their circle, where chains that keep to either side of the cut look alike.
+    sides = (angles[:, :, is_reached] > period / 2).astype(float)
+    return bool(sides.size and (diagnostics.mixing(sides)[1] < _CROSSINGS * len(angles)).any())
