@@ -3,13 +3,21 @@
 from __future__ import annotations
 
 import copy
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch.nn import Parameter
 
+from quivers.inference.posterior import Posterior
 from quivers.inference.result import Result
 from quivers.morphism import Morphism
+
+# Held weights count as untrained if one step gains so many nats, on average over so many draws.
+_UNTRAINED, _PROBES = 3.0, 16
+# The step's length is found among these, each half the last.
+_STEPS = [0.5**power for power in range(-4, 24)]
 
 
 @dataclass(frozen=True)
@@ -17,13 +25,15 @@ class Learnt:
     model: Morphism
     notes: tuple[str, ...] = ()
     doubts: tuple[str, ...] = ()
+    # The modules whose weights could be trained, and were not.
+    held: tuple[str, ...] = ()
 
     def told_in(self, result: Result) -> Result:
         if not self.notes:
             return result
-        run = result.run
-        notes, warnings = self.notes + run.notes, self.doubts + run.warnings
-        return Result(result, replace(run, converged=run.converged and not self.doubts, notes=notes, warnings=warnings))
+        run, doubts = result.run, self.doubts + tuple(_untrained(result, self.held))
+        notes, warnings = self.notes + run.notes, doubts + run.warnings
+        return Result(result, replace(run, converged=run.converged and not doubts, notes=notes, warnings=warnings))
 
 
 def learn_params(model: Morphism, x: Any, data: Any, seed: int, max_seconds: float) -> Learnt:
@@ -33,13 +43,57 @@ def learn_params(model: Morphism, x: Any, data: Any, seed: int, max_seconds: flo
     notes = (f'Held the weights of {_listed(held)} as they were. `method="svi"` trains them.',) * bool(held)
     names = [*dict.fromkeys(name for name, _ in _learnable(model))]
     if not names:
-        return Learnt(model, notes)
+        return Learnt(model, notes, held=tuple(held))
     from quivers.inference.variational.fitting import train
 
     model = copy.deepcopy(model).eval()
     doubts = train(model, [tensor for _, tensor in _learnable(model)], x, data, seed, max_seconds)
     notes += (f"Learnt {_listed(names)} by SVI first, as point values with no uncertainty.",)
-    return Learnt(model, notes, tuple(doubts))
+    return Learnt(model, notes, tuple(doubts), tuple(held))
+
+
+def _untrained(result: Result, held: tuple[str, ...]) -> list[str]:
+    """A warning for each module whose weights are far from fitting. To freeze them says that they are meant."""
+    gains = {name: _gain_of_a_step(result, getattr(result.model, name)) for name in held}
+    return [
+        f"The weights of `{name}` look untrained: NUTS holds them, and one step would gain {gain:,.0f} nats. Train "
+        'them with `method="svi"`, or keep them as they are with `requires_grad_(False)`.'
+        for name, gain in gains.items()
+        if gain > _UNTRAINED
+    ]
+
+
+@torch.inference_mode(False)
+@torch.enable_grad()
+def _gain_of_a_step(result: Result, module: torch.nn.Module) -> float:
+    """Along the gradient of the mean log density. By Jensen's inequality, the evidence gains at least as much."""
+    from quivers.inference.variational.spaces import LogDensity, restated
+
+    binding = restated(result.binding, "latents")
+    some = [result.latents[site.name][:: -(-result.count // _PROBES)] for site in binding.model.latents]
+    positions = torch.cat([x.reshape(len(x), -1) for x in some], 1) if some else torch.empty(1, 0).double()
+
+    def height() -> torch.Tensor:
+        # A new evaluator each time, as one keeps what its modules gave.
+        posterior = Posterior.of(binding.in_mode("evaluation"), "torch", training=True)
+        return LogDensity.of(posterior)(positions).mean()
+
+    weights, base = [each for each in module.parameters() if each.requires_grad], height()
+    if not base.requires_grad:
+        return 0.0
+    slopes = torch.autograd.grad(base, weights, materialize_grads=True)
+    size = math.sqrt(sum(slope.square().sum().item() for slope in slopes))
+    originals, gain = [each.detach().clone() for each in weights], 0.0
+    with torch.no_grad():
+        try:
+            for step in (step for step in _STEPS if step * size > _UNTRAINED):
+                for weight, original, slope in zip(weights, originals, slopes, strict=True):
+                    weight.copy_(original + step / size * slope)
+                gain = max(gain, (height() - base).item())
+        finally:
+            for weight, original in zip(weights, originals, strict=True):
+                weight.copy_(original)
+    return gain
 
 
 def _learnable(model: Morphism) -> list[tuple[str, Parameter]]:
