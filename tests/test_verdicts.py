@@ -7,10 +7,11 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 from click.testing import CliRunner
 from conftest import SEED
 from programs import model, source
-from scipy import signal, special, stats
+from scipy import optimize, signal, special, stats
 from truth import ERRORS, assert_mean
 
 import quivers
@@ -21,6 +22,7 @@ from quivers.inference.automatic.census import other_modes
 from quivers.inference.convergence import examine
 from quivers.inference.nuts import Chains
 from quivers.inference.posterior import Posterior
+from quivers.inference.ranges import uncrossed_cuts
 from quivers.inference.sampling import Workers
 
 RANDOM = np.random.default_rng(0)
@@ -257,5 +259,83 @@ def test_a_param_on_a_flat_step_or_a_lesser_peak_fails(how, mean, y):
     text = f"param c = 0; sample m <- Normal(0, 5); observe y : Row <- Normal({mean}, 1)"
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
         result = run(how, text, {"x": X, "y": y + NOISE})
-    is_best = result.model.c.item() == pytest.approx(-1.72, abs=0.1)
+    # The step may lie anywhere between two rows, and the sine has a mirror image.
+    c = result.model.c.item()
+    is_best = np.array_equal(c < X, X > -1.7) if ">" in mean else abs(c + 3) == pytest.approx(1.25, abs=0.01)
     assert is_best or (not result.converged and result.warnings[0].startswith("`c` "))
+
+
+def doubted(*arguments, **options):
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        return run(*arguments, **options)
+
+
+@pytest.mark.parametrize(("how", "start"), [("nuts", "200"), ("auto", "[150, 200, 250]"), ("map", "200")])
+def test_a_mixture_finds_its_small_components(how, start):
+    groups = [100 + 5 * NOISE[:7], 210 + 20 * np.r_[NOISE, -NOISE], 330 + 5 * NOISE[:4]]
+    text = f"""object K : FinSet 3; param m : K = {start}; sample w : K <- Dirichlet(1); sample s <- HalfNormal(50)
+marginalize z : K <- Categorical(w) [over=Row]
+    observe y : Row <- Normal(m[z], s)"""
+    result = doubted(how, text, {"y": np.concatenate(groups)})
+    assert sorted(result.model.m.tolist()) == pytest.approx([each.mean() for each in groups], abs=1)
+
+
+@pytest.mark.parametrize("start", [5, 9.5, 20])
+def test_a_period_is_the_best_or_fails(start):
+    t = np.arange(-40.0, 40)
+    text = f"""param p = {start}; sample a <- Normal(0, 1); sample b <- Normal(0, 1)
+observe y : Row <- Normal(a * cos(2 * pi() * t / p) + b * sin(2 * pi() * t / p), 0.5)"""
+    result = doubted("auto", text, {"t": t, "y": np.sin(2 * math.pi * t / 9.6) + np.r_[NOISE, NOISE[::-1]] / 2})
+    is_best = result.model.p.item() == pytest.approx(9.6, abs=0.2)
+    assert (is_best and result.converged) or (start != 9.5 and not result.converged and "`p` " in result.warnings[0])
+
+
+def test_the_coefficient_of_a_raw_predictor_settles():
+    x, y = 2e4 * X, X + NOISE > 0
+    text = "sample a <- Normal(0, 1e-3); param b = 0; observe y : Row <- Bernoulli(logits=a + b * x)"
+    result, best = run("auto", text, {"x": x, "y": y}), optimize.brentq(lambda b: x @ (y - special.expit(b * x)), 0, 1)
+    assert result.converged and result.model.b.item() == pytest.approx(best, rel=0.01)
+
+
+@pytest.mark.parametrize(("prior", "passes"), [("Flat()", False), ("Normal(0, 100)", True)])
+@pytest.mark.parametrize("baseline", [0, 1])
+def test_a_mode_under_partial_separation_needs_a_prior(prior, passes, baseline):
+    text = f"sample a <- Flat(); sample b <- {prior}; sample c <- Flat()\n"
+    text += "observe y : Row <- Bernoulli(logits=a + b * g + c * x)"
+    is_sure = np.arange(40) < 8
+    result = doubted("map", text, {"x": X, "g": 1.0 * (is_sure != baseline), "y": is_sure | (X + 2 * NOISE > 0)})
+    assert result.converged == passes and (passes or "no maximum" in result.warnings[0])
+
+
+def test_a_guide_that_misses_a_shoulder_fails():
+    text = "sample x <- Flat(); score s = logaddexp(-0.5 * x**2, 1.2 - 0.5 * ((x - 1.5) / 0.25) ** 2)"
+    assert_fails("wrong shape for `x`", "auto", text)
+
+
+@pytest.mark.parametrize(
+    ("centre", "spread", "kept", "fails"),
+    [(2.75, 0.25, "one side", True), (3.1, 0.25, "sorted", True), (2.75, 0.25, "all", False), (0, 3, "all", False)],
+)
+def test_draws_that_reach_a_cut_must_cross_it(draws, centre, spread, kept, fails):
+    text = "object Row : FinSet; sample a <- Uniform(-pi(), pi()); observe y : Row <- VonMises(a, 1)"
+    angles = np.angle(np.exp(1j * (centre + spread * draws[:, :, 0].ravel())))
+    angles = {"one side": np.abs(angles), "sorted": angles[np.argsort(angles > 0, stable=True)], "all": angles}[kept]
+    found = Draws(model(text).bind(None, {"y": [0]}), (4, 1000), {"a": torch.from_numpy(angles)}, {}, 0)
+    assert len(uncrossed_cuts(found)) == fails
+
+
+def test_a_direction_beside_the_cut_fails():
+    text = "sample a <- Uniform(-pi(), pi()); observe y : Row <- VonMises(a, 100)"
+    assert_fails("`a` reach an end of its range", "mcmc", text, {"y": [3.0]})
+
+
+@pytest.mark.parametrize(("slope", "frozen", "passes"), [(0.0, False, False), (0.0, True, True), (None, False, True)])
+def test_held_weights_must_fit_or_be_frozen(slope, frozen, passes):
+    net, y = torch.nn.Linear(1, 1, bias=False).requires_grad_(not frozen), 2 * X + NOISE
+    net.weight.data.fill_(X @ y / (X @ X) if slope is None else slope)
+    text = source("object Row : FinSet; sample s <- HalfNormal(2); observe y : Row <- Normal(net(X), s)")
+    program = quivers.loads(text, functions={"net": net})
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        result = quivers.fit(program, {"X": X[:, None], "y": y}, num_samples=10, num_warmup=20, max_seconds=1e-3)
+    assert any("`net` look untrained" in each for each in result.warnings) != passes
+    assert net.weight.grad is None and torch.equal(result.model.net.weight, net.weight)

@@ -13,6 +13,8 @@ FEWEST_DRAWS = 100
 _LEVEL = 1.1
 # k knows nothing of scale, so it can be large where the weights hardly differ. This divergence overrules it.
 _CLOSE = 0.04
+# A guide may misstate the probability that a coordinate is below some value by this much.
+_MOST_MISSTATED = 0.1
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,17 @@ class Diagnosis:
     @property
     def is_reliable(self) -> bool:
         return (self.pareto_k <= self.threshold or self.divergence < _CLOSE) and not self.impossible
+
+
+def misstated(values: np.ndarray, log_weights: np.ndarray) -> tuple[int, float] | None:
+    """The column whose distribution the weights change most, and by how much probability, if that is too much.
+
+    Bounded weights show that the draws could be corrected, not that they are right as they stand.
+    """
+    weights = softmax(np.where(np.isfinite(log_weights), log_weights, -math.inf))
+    errors = np.abs((weights - 1 / len(weights))[values.argsort(0)].cumsum(0)).max(0)
+    noise = 2 * math.sqrt(((weights - 1 / len(weights)) ** 2).sum())
+    return (int(errors.argmax()), float(errors.max())) if errors.max() > max(_MOST_MISSTATED, noise) else None
 
 
 def pareto_k(log_weights: np.ndarray) -> float:

@@ -164,6 +164,14 @@ class Estimator:
     def log_weights(self, count: int) -> np.ndarray:
         return self._log_weights(self._approximation(), count).numpy(force=True)
 
+    @torch.no_grad()
+    def weighted(self, count: int, coordinates: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """These coordinates of some draws, and the draws' log weights."""
+        density, proposals = LogDensity.of(self.posterior), self._proposals(self._approximation(), count)
+        parts = [(part[:, coordinates.tolist()], density(part) - log_guide) for part, log_guide in proposals]
+        values, log_weights = (torch.cat(each).numpy(force=True) for each in zip(*parts, strict=True))
+        return values, log_weights
+
     def _approximation(self) -> Guide:
         return self.guide.laplace_approximation() if isinstance(self.guide, AutoLaplaceApproximation) else self.guide
 

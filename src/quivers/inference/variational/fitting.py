@@ -17,17 +17,17 @@ from quivers.errors import ConvergenceWarning, InferenceError, nearest
 from quivers.inference.automatic.census import other_modes
 from quivers.inference.automatic.modes import NEGLIGIBLE
 from quivers.inference.automatic.peaks import VALLEY
-from quivers.inference.posterior import Posterior
-from quivers.inference.ranges import narrow_ranges
+from quivers.inference.posterior import Posterior, leading_coordinates
+from quivers.inference.ranges import narrow_ranges, uncrossed_cuts
 from quivers.inference.result import Result, Run
 from quivers.inference.sampling import Workers
 from quivers.inference.starts import scattered_starts
 from quivers.inference.variational.correlated import AutoLowRankMultivariateNormal, AutoMultivariateNormal
-from quivers.inference.variational.diagnosis import FEWEST_DRAWS, Diagnosis
+from quivers.inference.variational.diagnosis import FEWEST_DRAWS, Diagnosis, misstated
 from quivers.inference.variational.estimator import Estimator
 from quivers.inference.variational.frames import Frame, Search
 from quivers.inference.variational.guide import AutoGuide, AutoNormalGuide
-from quivers.inference.variational.maxima import false_maxima
+from quivers.inference.variational.maxima import false_maxima, width
 from quivers.inference.variational.objectives import ELBO
 from quivers.inference.variational.points import AutoDelta, AutoLaplaceApproximation
 from quivers.inference.variational.spaces import restated
@@ -53,6 +53,8 @@ _DRAWS, _NUMBERS_KEPT = 4000, 4e7
 _MOST_STARTS, _MOST_PARTICLES, _SPARE_WORK = 8, 32, 2e6
 # The draws at which other values of the `param`s are tried.
 _PROBES = 16
+# The coordinates whose distributions are checked.
+_MOST_CHECKED = 64
 
 
 def fit_variational(
@@ -123,7 +125,7 @@ class _Fit:
         is_point = self.kind == "map" if size else not self.binding.model.of_kind("index")
         count, estimator = 1 if is_point else self._count, self._estimator(guide)
         if size and not is_point:
-            self._judge(Diagnosis.of(estimator.log_weights(count)))
+            self._judge(estimator, count)
         draws = estimator.draws(count)
         if not self.doubts and self.kind != "laplace":
             self._check_maxima(estimator)
@@ -131,7 +133,7 @@ class _Fit:
             known = estimator.positions(1 if is_point else FEWEST_DRAWS)
             workers = Workers(progress=False)
             self.doubts += other_modes(self.posterior, known, self.seed, workers, "point" if is_point else "guide")
-        self.doubts += narrow_ranges(draws)
+        self.doubts += narrow_ranges(draws) + uncrossed_cuts(draws)
         run = Run("svi", estimator.backend, not self.doubts, (*self.doubts,), (*self.notes,), figures=self.figures)
         return Result(draws, run)
 
@@ -204,19 +206,34 @@ class _Fit:
         search = Search(posterior, self.seed, self.deadline, self.learnt if learn else ())
         frame = self._best_start(search, to_mode=True)
         if posterior.dimension:
+            if search.learnt and self.binding.model.params:
+                frame = self._by_way_of_the_bound(search, frame)
             guide.start(search, frame)
         self.figures["log_density"] = -float(frame.loss)
         if not frame.settled:
             cause = "The density may have no maximum, as where a hierarchy's scale can shrink to 0 or classes separate."
             self._doubt_search("The search for the mode did not settle.", cause)
 
+    def _by_way_of_the_bound(self, search: Search, frame: Frame) -> Frame:
+        """The better of this mode and another. With no Jacobian a mixture's weight can reach 0, and strand a param."""
+        learnt = [tensor.detach().clone() for tensor in self.learnt]
+        other = search.mode(self._best_start(replace(search, posterior=self.posterior), to_mode=False))
+        if other.settled and other.loss < frame.loss - 0.01:
+            return other
+        for tensor, value in zip(self.learnt, learnt, strict=True):
+            tensor.detach().copy_(value)
+        return frame
+
     def _to_best_bound(self, guide: AutoGuide) -> None:
         search = Search(self.posterior, self.seed, self.deadline, self.learnt)
-        guide.start(replace(search, learnt=()), self._best_start(search, to_mode=False))
-        groups: list[dict[str, Any]] = [
-            {"params": list(guide.parameters())},
-            {"params": self.learnt, "lr": _MODULE_RATE},
-        ]
+        frame = self._best_start(search, to_mode=False)
+        guide.start(replace(search, learnt=()), frame)
+        # Adam's steps have the size of its rate, which may be many standard errors of a raw predictor's coefficient.
+        rates = [min(_MODULE_RATE, width(self.posterior, frame.centre, tensor)) for tensor in self.learnt]
+        groups: list[dict[str, Any]] = [{"params": list(guide.parameters())}]
+        for rate in sorted({_MODULE_RATE, *rates}):
+            tensors = [tensor for tensor, own in zip(self.learnt, rates, strict=True) if own == rate]
+            groups.append({"params": tensors, "lr": rate})
         pairs = min(int(_SPARE_WORK / self.posterior.cost / 2) + 1, _MOST_PARTICLES // 2)
         svi = SVI(self.model, guide, torch.optim.Adam(groups, lr=_RATE), ELBO(2 * pairs))
         left = max(self.deadline - time.monotonic(), 1e-9)
@@ -233,11 +250,19 @@ class _Fit:
         is_late = time.monotonic() > self.deadline
         self.doubts.append(f"{problem} {'Time ran out: raise `max_seconds`.' if is_late else cause}")
 
-    def _judge(self, found: Diagnosis) -> None:
+    def _judge(self, estimator: Estimator, count: int) -> None:
+        coordinates, names = leading_coordinates(self.binding, _MOST_CHECKED)
+        values, log_weights = estimator.weighted(count, coordinates)
+        found = Diagnosis.of(log_weights)
         self.figures |= {name: getattr(found, name) for name in _FIGURES}
         k = f"Pareto k is {found.pareto_k:.2f}"
         if not found.is_reliable:
             self.doubts.append(f"The approximation is unreliable: {_unreliability(found)}. Use NUTS.")
+        elif worst := misstated(values, log_weights):
+            self.doubts.append(
+                f"The approximation has the wrong shape for `{names[worst[0]]}`: its importance weights change a tail "
+                f"probability by {worst[1]:.2f}. The posterior may be skewed or have a second mode. Use NUTS."
+            )
         elif found.pareto_k > found.threshold:
             self.notes.append(f"{k}, but the importance weights vary little, so only the far tails are too thin.")
         else:

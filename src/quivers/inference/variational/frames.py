@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -15,6 +15,7 @@ from torch import Tensor
 from quivers.inference.descent import Objective, Point, minimise
 from quivers.inference.draws import Draws
 from quivers.inference.posterior import Posterior
+from quivers.inference.variational.maxima import other_starts
 from quivers.inference.variational.mean_field import draw_noise, loss_and_gradient
 
 _FIRST_SCALE, _SCALE_ROUNDS, _SCALE_PAIRS = 0.1, 12, 8
@@ -22,6 +23,10 @@ _PARTICLES, _SPARE_PAIRS = 16, 64
 _NEWTON_ROUNDS, _NEWTON_HALVINGS = 30, 8
 # Parameters are shaken, by as much as changes the loss by this many nats, until that leads nowhere lower.
 _SHAKES, _SHAKE_NATS, _SHAKE_SIZES = 8, 0.5, 16
+# Descents from far away are tried for so many rounds. One counts if it ends lower by this many nats.
+_LEAPS, _LEAP_NATS = 8, 0.05
+# The tolerance and the steps of a descent that only prepares another.
+_ROUGH, _ROUGH_STEPS = 0.1, 50
 # Finite differences step this share of a scale.
 _NUDGE = 1e-3
 
@@ -78,7 +83,7 @@ class Search:
             return np.concatenate([np.exp(point[size : 2 * size]), ones / 2, self._units(point[2 * size :])])
 
         start = np.concatenate([first.centre, np.log(first.scales), self._learnt()])
-        best, settled = self._past_saddles(objective, start, units, 1e-4, 1000)
+        best, settled = self._lowest(objective, start, units, 1e-4, 1000)
         self._assign(best.at[2 * size :])
         return Frame(best.at[:size], np.exp(best.at[size : 2 * size]), np.nan_to_num(best.value, nan=np.inf), settled)
 
@@ -93,7 +98,7 @@ class Search:
             return np.concatenate([first.scales, self._units(point[size:])])
 
         start = np.concatenate([first.centre, self._learnt()])
-        best, settled = self._past_saddles(objective, start, units, 1e-8, 5000)
+        best, settled = self._lowest(objective, start, units, 1e-8, 5000)
         self._assign(best.at[size:])
         scales = self.around(best.at[:size]).scales
         # Where the density has no bound, the search stalls only when digits run out, and never twice at one height.
@@ -105,7 +110,11 @@ class Search:
         beyond = 2 * best.at - start
         with np.errstate(all="ignore"):
             if objective(beyond)[0] < best.value + 1e-6:
-                is_peak &= not (self._sizes(beyond) > 1.5 * self._sizes(best.at) + 1e-3).any()
+                is_peak &= not self._has_grown(beyond, best.at)
+            # If only some of them can, a descent from far out brings the others back.
+            for outside in (beyond, 2 * best.at):
+                far, _ = minimise(objective, outside, units, 1e-8, 5000, self.deadline)
+                is_peak &= not any(self._runs_off(objective, best, side * (far.at - best.at)) for side in (4, -4))
         self._assign(best.at[size:])
         return Frame(best.at[:size], scales, best.value, bool(settled and is_peak))
 
@@ -173,7 +182,7 @@ class Search:
             root = root @ (directions / np.sqrt(np.maximum(np.abs(bends), 1e-8)))
         return _triangular(root) if (bends > 1e-3).all() else None
 
-    def _past_saddles(
+    def _lowest(
         self,
         objective: Objective,
         start: np.ndarray,
@@ -181,16 +190,57 @@ class Search:
         tolerance: float,
         max_steps: int,
     ) -> tuple[Point, bool]:
-        """Parameters often start all equal or at 0, where symmetry holds descent on a saddle."""
-        descend = partial(minimise, objective, units=units, tolerance=tolerance, max_steps=max_steps)
-        best, settled = descend(start, deadline=self.deadline)
+        """Descend, and then again from other values of the `param`s, until that leads nowhere lower."""
+        descend = partial(
+            minimise, objective, units=units, tolerance=tolerance, max_steps=max_steps, deadline=self.deadline
+        )
         random = np.random.default_rng([self.seed, 4])
+        best, settled = self._past_saddles(objective, descend, start, random)
+        for _ in range(_LEAPS if self.learnt and settled else 0):
+            leaps = self._leaps(objective, units, best, start, random)
+            ends = [end for end, is_end in map(descend, leaps) if is_end]
+            lower = sorted((end for end in ends if end.value < best.value - _LEAP_NATS), key=lambda end: end.value)
+            for end in lower:
+                # A spike, as where a mixture's component shrinks onto one row, is never reached twice at one height.
+                again, _ = descend(end.at + _NUDGE * units(end.at) * random.uniform(-1, 1, len(start)))
+                if abs(again.value - end.value) < _LEAP_NATS:
+                    best, settled = self._past_saddles(objective, descend, end.at, random)
+                    break
+            else:
+                break
+        return best, settled
+
+    def _leaps(
+        self,
+        objective: Objective,
+        units: Callable[[np.ndarray], np.ndarray],
+        best: Point,
+        start: np.ndarray,
+        random: np.random.Generator,
+    ) -> Iterator[np.ndarray]:
+        """Latents that suit the old peak would lead back to it, so they are fitted afresh with the new values held."""
+        first = len(start) - len(self._learnt())
+        self._assign(best.at[first:])
+        for changes in other_starts(self.posterior, best.at[: self.posterior.dimension], self.learnt, random):
+            leap, held = np.concatenate([start[:first], best.at[first:]]), [first + place for place in changes]
+            leap[held] = list(changes.values())
+            yield minimise(partial(_holding, objective, held), leap, units, _ROUGH, _ROUGH_STEPS, self.deadline)[0].at
+
+    def _past_saddles(
+        self,
+        objective: Objective,
+        descend: Callable[[np.ndarray], tuple[Point, bool]],
+        start: np.ndarray,
+        random: np.random.Generator,
+    ) -> tuple[Point, bool]:
+        """Parameters often start all equal or at 0, where symmetry holds descent on a saddle."""
+        best, settled = descend(start)
         for _ in range(_SHAKES if self.learnt else 0):
             if not settled:
                 break
             shake = self._shake(objective, best, random)
             # Where the density only levels off, one side alone leads on.
-            ways = (descend(best.at + x, deadline=self.deadline) for x in (shake, -shake))
+            ways = (descend(best.at + x) for x in (shake, -shake))
             lower = next((way for way in ways if way[0].value < best.value - 0.01), None)
             if lower is None:
                 return best, True
@@ -212,6 +262,14 @@ class Search:
         self._assign(learnt)
         values, slopes = self.posterior.evaluate(positions, learn=bool(self.learnt))
         return values, slopes, _flat([torch.zeros_like(x) if x.grad is None else x.grad for x in self.learnt])
+
+    def _runs_off(self, objective: Objective, best: Point, move: np.ndarray) -> bool:
+        """Whether the loss is level far along a move and rises against it. Along a ridge it is level both ways."""
+        ahead, behind = (objective(best.at + x)[0] - best.value for x in (move, -move))
+        return ahead < 1e-3 and behind > 0.1 and self._has_grown(best.at + move, best.at)
+
+    def _has_grown(self, point: np.ndarray, before: np.ndarray) -> bool:
+        return bool((self._sizes(point) > 1.5 * self._sizes(before) + 1e-3).any())
 
     def _sizes(self, point: np.ndarray) -> np.ndarray:
         """The absolute values of the latents and the parameters."""
@@ -236,6 +294,12 @@ def balanced_noise(random: np.random.Generator, dimension: int) -> np.ndarray:
     """Normal rows whose mean is exactly 0 and whose covariance is exactly the identity."""
     half = np.linalg.qr(random.standard_normal((dimension + _SPARE_PAIRS, dimension)))[0]
     return np.concatenate([half, -half]) * math.sqrt(len(half))
+
+
+def _holding(objective: Objective, held: list[int], point: np.ndarray) -> tuple[float, np.ndarray]:
+    value, slope = objective(point)
+    slope[held] = 0.0
+    return value, slope
 
 
 def _flat(tensors: Sequence[Tensor]) -> np.ndarray:
