@@ -9,8 +9,10 @@ ROOT = Path(__file__).parent.parent
 
 
 def on_files(files: Any, config: Any) -> Any:
+    """`docs/examples/source` links to the programs, except in a checkout on Windows that has no symbolic links."""
     for path in (ROOT / "examples" / "source").rglob("*.qvr"):
-        files.append(File.generated(config, path.relative_to(ROOT).as_posix(), abs_src_path=str(path)))
+        if not files.get_file_from_path(name := path.relative_to(ROOT).as_posix()):
+            files.append(File.generated(config, name, abs_src_path=str(path)))
     return files
 
 

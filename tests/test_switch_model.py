@@ -1,5 +1,7 @@
 """The soft change-point model from end to end, against quadrature."""
 
+import os
+
 import numpy as np
 import pytest
 import torch
@@ -42,6 +44,7 @@ def exact(data):
     return SoftSwitch.of(data["y"])
 
 
+@pytest.mark.skipif(os.name == "nt", reason="Git for Windows makes no symbolic links by default")
 def test_the_program_is_stored_once_under_both_paths():
     assert (ROOT / "docs" / "examples" / "source" / "changepoint.qvr").samefile(CHANGEPOINT)
 
