@@ -90,5 +90,8 @@ class MCMC:
 def posterior_to_sample(model: Model, x: Any, observations: Any, backend: str) -> Posterior:
     posterior = Posterior.of(as_morphism(model).bind(x, observations), backend)
     if not posterior.binding.model.of_kind("latent", "missing", "index"):
-        raise InferenceError("The program has no latents, so there is nothing to sample.")
+        hint = (
+            'To learn its `param`s, use `quivers.fit(..., method="svi")`.' if posterior.binding.model.params else None
+        )
+        raise InferenceError("The program has no latents, so there is nothing to sample.", hint=hint)
     return posterior
