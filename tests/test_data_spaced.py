@@ -122,7 +122,7 @@ def test_refusals(read, text, message):
         ("d.RData", b"", "binary format of R"),
         ("d.rds", b"", "binary format of R"),
         ("d.pkl", b"", "pickle"),
-        ("d.csv", gzip.compress(b"y\n1\n"), "compressed"),
+        ("d.csv", gzip.compress(b"y\n1\n", mtime=0), "compressed"),
         ("d.csv", b"PK\x03\x04", "workbook"),
         ("d.csv", "<!DOCTYPE html>\n<p>Sign in", "HTML"),
     ],
