@@ -13,6 +13,7 @@ from quivers import ir
 from quivers.backends.torch_lowering import Evaluator
 from quivers.data import Dataset, Need
 from quivers.data.column import show, show_some
+from quivers.data.factors import recoded
 from quivers.errors import CheckError, DataError, QuiversError
 from quivers.ir import Array
 from quivers.morphism.binding import as_variables
@@ -93,8 +94,7 @@ class ProgramModel:
                     raise DataError(f"`{need.name}` has {sizes}.", need.span)
                 values = values.take(np.argsort(self._positions(name, dataset, values.shape[at])), at)
         if need.indexes in dataset.coordinates:
-            positions = np.append(self._positions(need.indexes, dataset, 0), np.nan)
-            values = positions[np.nan_to_num(values, nan=-1).astype(int)]
+            values = recoded(values, self._positions(need.indexes, dataset, 0))
         return values
 
     def _positions(self, name: str, dataset: Dataset, size: int) -> list[int]:

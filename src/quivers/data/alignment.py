@@ -52,8 +52,7 @@ def locate(need: Need, data: Any, dataset: Dataset, position: Sequence[int]) -> 
     """Where the user finds an element of `dataset.values[need.name]`, such as "`y` on line 5 of counts.csv"."""
     name, axes = need.name, dataset.axes[need.name]
     if need.columns:
-        listed = dataset.coordinates.get(object_of(axes[-1]), ())
-        name = str((listed if set(listed) == set(need.columns) else need.columns)[position[-1]])
+        name = dataset.columns_of(need)[position[-1]]
         axes, position = axes[:-1], position[:-1]
     key = match_keys([name], keys_of(data)).get(name)
     column = Column(name, np.empty(0)) if key is None else to_column(name, data[key])

@@ -14,7 +14,7 @@ from quivers.data.column import Column, Labels, show, show_some
 from quivers.data.factors import Factor, any_label, as_label, numbered, only_reading, spell_dates
 from quivers.data.joins import join, onto_labels, spelt
 from quivers.data.needs import Label, Need, Object, Reliance
-from quivers.data.sequences import Timeline, reliance_of, without_order
+from quivers.data.sequences import Timeline, reliance_of, use_of_order, without_order
 from quivers.data.sizes import Extent, measure
 from quivers.data.values import categories_of, holds_dates, look_up, sorted_union, to_positions
 from quivers.errors import DataError
@@ -252,7 +252,7 @@ class Elements:
                     warnings.warn(f"{message} If that is their time, sort by it.", stacklevel=2)
                 self.identity = None
                 return
-            use, span = (target.order.use, target.order.span) if target.order else ("`step`", target.span)
+            use, span = use_of_order(target)
             message = f"{use} follows the rows of `{target.name}`, which are not in the order of {source}"
             hint = f"Sort them by it. If their own order is meant, drop {source}."
             raise DataError(f"{message}: {show_some(identity.labels)}.", span, hint)
@@ -332,8 +332,7 @@ def place_of(text: str, labels: Sequence[Label]) -> int | None:
 
 
 def _of_column(column: Column) -> _Identity:
-    factor = Factor.of(column)
-    return _Identity(np.array(factor.levels, object)[factor.codes].tolist(), column.ranking, column.name)
+    return _Identity(Factor.of(column).by_row().tolist(), column.ranking, column.name)
 
 
 def _are_dates(column: Column) -> bool:

@@ -14,6 +14,7 @@ import numpy as np
 
 from quivers.data.axes import object_of
 from quivers.data.column import show_some
+from quivers.data.factors import recoded
 from quivers.data.needs import Dataset, Label, Need, Object, Reliance
 from quivers.data.new_data import Training
 from quivers.data.placement import Labelled, Placement, appended, continued, following, positions_among
@@ -44,6 +45,13 @@ class Extension:
     is_replay: bool = False
     # The keys to which the new data give other values than they had in training.
     changed: set[str] = field(default_factory=set)
+
+    def asked(self, values: np.ndarray, objects: Sequence[str]) -> np.ndarray:
+        """The elements that were asked for, of an array whose last dimensions lie on these objects."""
+        for dim, name in enumerate(objects, -len(objects)):
+            if name in self.shown:
+                values = values.take(self.shown[name], dim)
+        return values
 
 
 def extended(training: Training, data: Any, steps: int | None, replay: bool) -> Extension:
@@ -307,4 +315,4 @@ class _Merger:
             placement = self.placements[self.old.indexes[key]]
         else:
             return codes
-        return np.append(placement.places, np.nan)[np.nan_to_num(codes, nan=-1).astype(int)]
+        return recoded(codes, placement.places)

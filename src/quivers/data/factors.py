@@ -59,6 +59,10 @@ class Factor:
             check_missing(column, need, factor.codes == factor.levels.index(None))
         return factor
 
+    def by_row(self) -> np.ndarray:
+        """The level of each element."""
+        return np.array(self.levels, object)[self.codes]
+
     def holds(self, faulty: Sequence[bool] | np.ndarray) -> str:
         return self.column.holds(np.array(faulty)[self.codes])
 
@@ -155,6 +159,11 @@ def any_label(value: Any) -> Label:
     """What is neither text nor a whole number is called by how it prints."""
     label = as_label(value)
     return str(value) if label is None else label
+
+
+def recoded(codes: np.ndarray, by_code: Sequence[float] | np.ndarray) -> np.ndarray:
+    """Each code's entry in a table. A missing code stays missing."""
+    return np.append(by_code, np.nan)[np.nan_to_num(codes, nan=-1).astype(int)]
 
 
 def numbered(labels: Sequence[Any]) -> dict[Any, int]:

@@ -109,14 +109,9 @@ def _choose_copy(use: Use, uses: Sequence[Use], indices: set[str]) -> Column:
                 joined = take(other, match_rows(chosen[0], other, indices))
             except DataError:
                 raise ambiguous from None
-            if not np.array_equal(_labels(joined), _labels(chosen[0])):
+            if not np.array_equal(Factor.of(joined).by_row(), Factor.of(chosen[0]).by_row()):
                 raise ambiguous
     return chosen[0]
-
-
-def _labels(column: Column) -> np.ndarray:
-    factor = Factor.of(column)
-    return np.array(factor.levels, object)[factor.codes]
 
 
 def _pivot(use: Use) -> dict[str, Column]:
@@ -162,10 +157,11 @@ def _label(use: Use, target: Object, keys: Sequence[Column]) -> None:
     column, table = use.column, use.table
     own = {key.name: key for key in keys if key.table is table}
     is_named = use.is_labelled and not (column.labels[0].is_index and own)
-    if is_named or (own and not any(table.share_rows(key, column) for key in own.values())):
+    if is_named:
         return
     if own:
-        _label_by_row(use, target, [key for key in own.values() if table.share_rows(key, column)])
+        if beside := [key for key in own.values() if table.share_rows(key, column)]:
+            _label_by_row(use, target, beside)
         return
     names = list(dict.fromkeys([*(key.name for key in keys), target.name]))
     found = next((key for key in map(table.find, names) if key is not None and len(key) == len(column)), None)

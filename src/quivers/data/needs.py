@@ -156,6 +156,11 @@ class Dataset:
         labelled = {*self.indexes.values(), *(name for name, column in self.identified_by.items() if not column)}
         return ratings | {name: self.coordinates[name] for name in objects if name in labelled & {*self.coordinates}}
 
+    def columns_of(self, need: Need) -> tuple[str, ...]:
+        """The keys of a stack, in the order of their axis, which another stack of the same keys may have set."""
+        listed = self.coordinates.get(self.axes[need.name][-1].rstrip("'"), ())
+        return tuple(map(str, listed)) if set(listed) == set(need.columns) else need.columns
+
     def labels_of(self, key: str) -> tuple[Label, ...]:
         """What the positions in a column stand for, if anything."""
         return self.levels.get(key) or self.coordinates.get(self.indexes.get(key, ""), ())

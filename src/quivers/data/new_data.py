@@ -135,11 +135,10 @@ class Training:
         new = align(needs, objects, data, simulating=True, is_part=True)
         for need in (need for need in given if need.columns):
             axis = self.objects_of(need)[-1]
-            listed = self.dataset.coordinates.get(axis, ())
             blank = np.nan * next(new.values[name] for name in need.columns if name in matched)
-            order = listed if set(listed) == set(need.columns) else need.columns
-            new.values[need.name] = np.stack([new.values.get(str(name), blank) for name in order], -1)
-            new.sizes[axis], new.coordinates[axis] = len(order), listed
+            order = self.dataset.columns_of(need)
+            new.values[need.name] = np.stack([new.values.get(name, blank) for name in order], -1)
+            new.sizes[axis], new.coordinates[axis] = len(order), self.dataset.coordinates.get(axis, ())
         new.values = {need.name: new.values[need.name] for need in given}
         return new
 

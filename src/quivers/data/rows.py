@@ -38,8 +38,7 @@ def take(column: Column, rows: np.ndarray) -> Column:
 
 def with_labels(column: Column, key: Column) -> Column:
     """`column` labelled by `key`, which stands beside it."""
-    factor = Factor.of(key, Need(key.name, None))
-    labels = Labels(np.array(factor.levels, object)[factor.codes], "column", key.ranking)
+    labels = Labels(Factor.of(key, Need(key.name, None)).by_row(), "column", key.ranking)
     return replace(column, labels=column.labels | {0: labels})
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from quivers.data.column import show, show_some
 from quivers.data.needs import EACH_LABEL, Label, Object, Reliance
 from quivers.data.order import Scale, scale_of
-from quivers.errors import DataError
+from quivers.errors import DataError, Span
 
 MOST_STEPS = 10**7
 
@@ -161,8 +161,13 @@ def reliance_of(target: Object) -> int:
     return target.order.reliance if target.order else 0
 
 
+def use_of_order(target: Object) -> tuple[str, Span | None]:
+    """What relies on the order, and where, for a message."""
+    return (target.order.use, target.order.span) if target.order else ("`step`", target.span)
+
+
 def without_order(target: Object, labels: Sequence[Label], are_rows: bool = False) -> DataError:
-    use, span = (target.order.use, target.order.span) if target.order else ("`step`", target.span)
+    use, span = use_of_order(target)
     example = ", ".join(f'"{label}"' for label in labels[:3]) + ", …" * (len(labels) > 3)
     hint = f"List them in order, as in `object {target.name} : FinSet [{example}]`, or pass an ordered categorical."
     return DataError(

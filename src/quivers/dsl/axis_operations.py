@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from quivers import ir
+from quivers.data.axes import object_of
 from quivers.data.needs import Reliance
 from quivers.dsl import syntax as s
 from quivers.dsl.functions import REDUCTIONS, RUNNING
@@ -90,7 +91,7 @@ def reduction(context: Context, name: str, value: Value, axes: Axes, span: Span)
     node = context.builder.reduced(node, axes)
     # It is a summary only of the data that lie on those axes.
     needs, names = context.builder.survey.needs, {axis.name for axis in axes}
-    early = frozenset(key for key in value.early if names.isdisjoint(x.rstrip("'") for x in needs[key].axes or ()))
+    early = frozenset(key for key in value.early if names.isdisjoint(map(object_of, needs[key].axes or ())))
     return derived(node, [replace(value, early=early)], ir.union(ir.without(value.axes, axes)))
 
 

@@ -37,7 +37,7 @@ class Conditioning:
     def __init__(self, binding: Binding, extension: Extension, draws: Draws | None) -> None:
         self.binding, self.extension, self.draws, self.model = binding, extension, draws, binding.model
         self._observed = {site.name: site for site in self.model.of_kind("observed")}
-        given = [name for name, is_given in extension.given.items() if is_given.any()] if draws else []
+        given = list(extension.given) if draws else []
         behind = {site.name: ancestors(self.model, site.reads) for site in self.model.sites}
         # Series that feed each other and are all given are there to be scored.
         self.conditioned = {
@@ -102,10 +102,7 @@ class Conditioning:
         return name in self._observed and name not in given
 
     def _asked(self, name: str, values: np.ndarray) -> np.ndarray:
-        for dim, axis in enumerate(self._observed[name].value.axes):
-            if axis.name in self.extension.shown:
-                values = values.take(self.extension.shown[axis.name], dim)
-        return values
+        return self.extension.asked(values, [axis.name for axis in self._observed[name].value.axes])
 
     def _tensor(self, mask: np.ndarray, site: Site) -> Tensor:
         return to_sorted(torch.from_numpy(mask).to(self.binding.device)[None], site.value.axes)

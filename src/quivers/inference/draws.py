@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from quivers import ir
+from quivers.data.factors import recoded
 from quivers.errors import nearest
 from quivers.inference.named import NamedDraws, UnknownName
 from quivers.ir import Array
@@ -91,7 +92,7 @@ class Draws(NamedDraws):
         """The data of an `observe`, as its predictions are given: ratings as ratings, and text as positions."""
         values = self.binding.dataset.values[name]
         numbers = numeric_labels(self.binding.dataset, self.binding.morphism.survey).get(name)
-        return values if numbers is None else np.append(numbers, np.nan)[np.nan_to_num(values, nan=-1).astype(int)]
+        return values if numbers is None else recoded(values, numbers)
 
     def scored(self) -> dict[str, Tensor]:
         """For each `observe`, which of its values count: not those that are missing or conditioned on."""

@@ -106,10 +106,7 @@ class Prediction(NamedDraws, Mapping[str, Tensor]):
 
     def shown(self, values: np.ndarray, objects: Sequence[str]) -> np.ndarray:
         """The elements that were asked for, of an array whose last dimensions lie on these objects."""
-        for dim, name in enumerate(objects, -len(objects)):
-            if name in self._extension.shown:
-                values = values.take(self._extension.shown[name], dim)
-        return values
+        return self._extension.asked(values, objects)
 
     def log_likelihood(self) -> dict[str, Tensor]:
         """For each `observe` whose values the data give, the log density of each in each draw."""

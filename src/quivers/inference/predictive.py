@@ -10,6 +10,7 @@ import numpy as np
 
 from quivers import ir
 from quivers.data import read_data
+from quivers.data.axes import object_of
 from quivers.data.extension import Extension, extended
 from quivers.data.keys import keys_of, match_keys, names_read
 from quivers.data.new_data import Training
@@ -124,7 +125,7 @@ class Predictive:
             old, new = training.dataset, binding.dataset
             same = {name for name, size in old.sizes.items() if size == new.sizes.get(name)}
             same = {name for name in same if old.coordinates.get(name) == new.coordinates.get(name)}
-            held = [each for each in held if all(axis.rstrip("'") in same for axis in each.axes)]
+            held = [each for each in held if all(object_of(axis) in same for axis in each.axes)]
             holding = bind_holding(training, binding.dataset, held, simulating=True)
         values = binding.dataset.values
         given = {need.name: ~np.isnan(values[need.name]) for need in needs if need.observed and need.name in values}

@@ -72,11 +72,9 @@ def _predictors(prediction: Prediction, names: Sequence[str], axes: tuple[str, .
         if axes and not need.observed and dataset.axes[key][: len(axes)] == axes and key not in prediction.left_out:
             own = prediction.shown(values, list(map(object_of, dataset.axes[key])))
             if need.columns and own.ndim == len(axes) + 1:
-                listed = dataset.coordinates.get(object_of(dataset.axes[key][-1]), ())
-                order = listed if set(listed) == set(need.columns) else need.columns
                 columns |= {
-                    str(column): _as_written(prediction, str(column), own[..., at].ravel())
-                    for at, column in enumerate(order)
+                    column: _as_written(prediction, column, own[..., at].ravel())
+                    for at, column in enumerate(dataset.columns_of(need))
                 }
             elif own.ndim == len(axes):
                 columns[inputs.get(key) or key] = _as_written(prediction, key, own.ravel())
