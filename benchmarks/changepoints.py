@@ -25,7 +25,7 @@ from quivers.dsl import load
 
 ROOT = Path(__file__).parents[1]
 sys.path.insert(0, str(ROOT / "tests"))
-import series  # noqa: E402
+from support import series  # noqa: E402
 
 PROGRAM = ROOT / "examples" / "source" / "segments" / "gaussian.qvr"
 MEAN_LENGTH, REPEATS = 200, 3

@@ -4,8 +4,9 @@ from collections import Counter
 
 import numpy as np
 import pytest
+
 from fuzz.trial import AGREED, REFUSED_PROGRAM, case, outcome
-from programs import source
+from support.programs import source
 
 X = np.linspace(-9, 9, 40)
 ROWS = {"x": X, "y": np.sin(X), "Y": np.outer(X, [1, np.nan]), "gone": X * np.nan, "g": 0 * X, "s": [1, 0]}

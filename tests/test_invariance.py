@@ -10,8 +10,6 @@ import pandas as pd
 import polars as pl
 import pytest
 import torch
-from programs import assert_close, source
-from truth import ERRORS
 
 import quivers
 from quivers.data import read_data
@@ -19,6 +17,9 @@ from quivers.inference import Draws, Predictive
 from quivers.inference.diagnostics import mcse_mean
 from quivers.inference.posterior import Posterior
 from quivers.model.rows import row_objects
+
+from support.programs import assert_close, source
+from support.truth import ERRORS
 
 GROUP_EFFECTS = [
     "sample a : Group <- Normal(b * u, s)",

@@ -5,7 +5,7 @@ import re
 from graphlib import TopologicalSorter
 from importlib.util import resolve_name
 
-from truth import ROOT
+from support.truth import ROOT
 
 SOURCE = ROOT / "src"
 TABLE = (ROOT / "docs" / "architecture.md").read_text("utf-8").partition("| Layer |")[2].partition("\n\n")[0]

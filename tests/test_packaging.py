@@ -11,14 +11,15 @@ from hatchling.builders.sdist import SdistBuilder
 from hatchling.builders.wheel import WheelBuilder
 from pygments.lexers import get_lexer_for_filename
 from pygments.token import Error, Keyword, Name, Operator
-from truth import ROOT
 
 import quivers
 from quivers.errors import QuiversError
 
+from support.truth import ROOT
+
 EXAMPLES = sorted((ROOT / "examples" / "source").rglob("*.qvr"))
 FROM_THE_WHEEL = """
-import sys, quivers, quivers.cli, quivers.lexer
+import sys, quivers, quivers.cli, quivers.syntax.highlight
 print(quivers.gallery.path("hmm"), len(quivers.gallery.names()), "torch" in sys.modules, sep="\\n")
 """
 

@@ -12,12 +12,12 @@ import pytest
 from click.testing import CliRunner
 
 import quivers
-from quivers import atomic
 from quivers.backends import compilation
 from quivers.changepoint import OnlineDetector
 from quivers.cli import main
 from quivers.errors import QuiversError
-from quivers.inference.export.inference_data import import_arviz
+from quivers.files import replacing
+from quivers.results.inference_data import import_arviz
 
 PROGRAM = """
 object Row, Πόλη : FinSet
@@ -45,7 +45,7 @@ def refusing(action, times):
 
 
 def write(path, text):
-    with atomic.replacing(path) as draft:
+    with replacing(path) as draft:
         draft.write_text(text)
 
 
@@ -59,7 +59,7 @@ def test_a_file_is_replaced_once_its_reader_is_done(tmp_path, monkeypatch):
 
 def test_nothing_is_lost_to_a_reader_that_stays(tmp_path, monkeypatch):
     write(path := tmp_path / "a.csv", "old")
-    monkeypatch.setattr(atomic, "_RETRIES", 2)
+    monkeypatch.setattr("quivers.files._RETRIES", 2)
     if os.name != "nt":
         monkeypatch.setattr(os, "replace", refusing(os.replace, 3))
     with path.open(), pytest.raises(QuiversError, match="another program has it open") as caught:

@@ -10,7 +10,7 @@ import tomllib
 import venv
 from types import SimpleNamespace
 
-from truth import ROOT
+from support.truth import ROOT
 
 PROJECT = '[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-path = ["."]\n'
 BACKEND = """

@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 import torch
 from conftest import SEED
-from truth import assert_mean, assert_moments
 
 from quivers.errors import ConvergenceWarning
+
+from support.truth import assert_mean, assert_moments
 
 NOISE = np.random.default_rng(0).normal(size=(4, 1000))
 

@@ -9,8 +9,8 @@ if TYPE_CHECKING:
     from quivers import gallery
     from quivers.dsl import load, loads
     from quivers.inference.calibration import calibrate
-    from quivers.inference.export.stored import load_result
     from quivers.inference.fitting import fit
+    from quivers.results.stored import load_result
 
 __all__ = ["calibrate", "fit", "gallery", "load", "load_result", "loads"]
 
@@ -19,7 +19,7 @@ _HOMES = {
     "fit": "inference.fitting",
     "load": "dsl",
     "loads": "dsl",
-    "load_result": "inference.export.stored",
+    "load_result": "results.stored",
 }
 
 

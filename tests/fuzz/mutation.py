@@ -6,13 +6,14 @@ import textwrap
 
 import gallery
 import numpy as np
-from programs import source
-from test_language_textbook import MODELS
-from truth import ROOT
 
 from quivers.distributions import FAMILIES
 from quivers.dsl import loads
 from quivers.dsl.expressions import FUNCTIONS
+
+from support.programs import source
+from support.textbook import MODELS
+from support.truth import ROOT
 
 NUMBERS = ["0", "1", "2", "3", "0.5", "-1", "9", "17", "1e-300", "1e300", "1e999", "1000000000", "4294967296"]
 OPERATORS = ["+", "-", "*", "/", "**", "%", "@", "<", ">=", "==", " and ", " or ", " then "]

@@ -5,11 +5,8 @@ import warnings
 
 import numpy as np
 import torch
-from fences import call_fenced
 from lark import LarkError
 
-from fuzz.generation import generated
-from fuzz.mutation import corpus, mutated_data, mutated_text, pick
 from quivers import ir
 from quivers.backends.native import BoundFunction, NativeFunction
 from quivers.dsl import loads
@@ -17,6 +14,10 @@ from quivers.errors import QuiversError
 from quivers.inference.posterior import Posterior
 from quivers.ir.graph import CrossesAxis
 from quivers.morphism.binding import as_variables
+
+from fuzz.generation import generated
+from fuzz.mutation import corpus, mutated_data, mutated_text, pick
+from support.fences import call_fenced
 
 OUTCOMES = REFUSED_PROGRAM, REFUSED_DATA, UNDEFINED, AGREED = (
     "refused at loading",

@@ -20,8 +20,8 @@ from numba.core.compiler import CompileResult
 from numba.core.serialize import dumps
 from numba.misc.appdirs import user_cache_dir
 
-from quivers.atomic import replacing
 from quivers.errors import QuiversError
+from quivers.files import replacing
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

@@ -18,8 +18,8 @@ from quivers.changepoint.lattice import Lattice
 from quivers.changepoint.program import Outline
 from quivers.changepoint.segment_model import rows_from_start
 from quivers.changepoint.transport import sent_by_value
-from quivers.randomness import seed_or_default
-from quivers.settings import require_count
+from quivers.torch_state import seed_or_default
+from quivers.util import require_count
 
 
 @sent_by_value

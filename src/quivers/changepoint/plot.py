@@ -10,8 +10,8 @@ import numpy as np
 from quivers.changepoint.compiled.smoothing import entries
 from quivers.changepoint.lattice import Lattice
 from quivers.errors import QuiversError
-from quivers.figures import render
-from quivers.text import printable
+from quivers.files import render
+from quivers.util import printable
 
 if TYPE_CHECKING:
     from quivers.changepoint.offline import Segmentation

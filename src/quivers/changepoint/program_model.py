@@ -17,7 +17,7 @@ from quivers.data.factors import recoded
 from quivers.errors import CheckError, DataError, QuiversError
 from quivers.ir import Array
 from quivers.morphism.binding import as_variables
-from quivers.transforms import CPU, in_float64
+from quivers.torch_state import CPU, in_float64
 
 if TYPE_CHECKING:
     from quivers.changepoint.program import Outline

@@ -12,12 +12,12 @@ from torch import Tensor
 from quivers import ir
 from quivers.backends.native import NativeFunction
 from quivers.backends.torch_lowering import Evaluator
-from quivers.caching import cached_property
 from quivers.changepoint.compiled.record import BLOCK
 from quivers.ir import Array, Axes, Axis, Node, graph
 from quivers.ir.functions import all_hold, exp, where
 from quivers.model.sites import Requirement
 from quivers.morphism.binding import as_variables, split
+from quivers.util import cached_property
 
 _RUN = Axis(-3, "run", 0, BLOCK)
 

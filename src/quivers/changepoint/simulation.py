@@ -22,8 +22,8 @@ from quivers.changepoint.translation import on_one_row
 from quivers.changepoint.transport import sent_by_value
 from quivers.model.sites import Site
 from quivers.morphism.simulation import draw
-from quivers.randomness import seed_or_default, seeded
-from quivers.settings import require_count
+from quivers.torch_state import seed_or_default, seeded
+from quivers.util import require_count
 
 
 @sent_by_value

@@ -17,7 +17,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from quivers.atomic import replacing, retry_while_in_use
 from quivers.changepoint.compiled.record import STATE
 from quivers.changepoint.default import DefaultOutline
 from quivers.changepoint.filter import Snapshot
@@ -25,6 +24,7 @@ from quivers.changepoint.hazard_table import HazardTable
 from quivers.changepoint.program import Outline
 from quivers.changepoint.segment_model import SegmentModel, rows_from_start
 from quivers.errors import QuiversError
+from quivers.files import replacing, retry_while_in_use
 
 FORMAT, VERSION = "quivers online detector", 1
 _PROBED_LENGTHS = np.append(np.arange(1, 65), [round(64 * 1.25**power) for power in range(1, 24)])

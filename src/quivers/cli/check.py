@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import click
 
 from quivers.cli.common import FILE, MODEL, input_of, printing
-from quivers.text import printable
+from quivers.util import printable
 
 if TYPE_CHECKING:
     from quivers.data import Need

@@ -16,8 +16,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from quivers import gallery
-from quivers.atomic import check_writable
 from quivers.errors import ConvergenceWarning, DataError, QuiversError, nearest, raise_all
+from quivers.files import check_writable
 
 if TYPE_CHECKING:
     from quivers.morphism import Morphism

@@ -10,7 +10,7 @@ import click
 
 from quivers.cli.common import FILE, OUTPUT, after_saving, echo_json, note, plain_warnings, refuse_overwriting
 from quivers.errors import DataError, nearest
-from quivers.text import printable
+from quivers.util import printable
 
 if TYPE_CHECKING:
     from quivers.changepoint import Segmentation

@@ -55,7 +55,8 @@ def fit(
     refuse_overwriting([output, plot], [model, *data])
     from quivers.data import read_data
     from quivers.dsl import load
-    from quivers.inference import Interrupted, fitting, summary
+    from quivers.inference import Interrupted, fitting
+    from quivers.results import summary
 
     morphism = load(model).morphism
     check_shown(show, morphism.outline.named)

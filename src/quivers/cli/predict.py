@@ -23,7 +23,7 @@ from quivers.cli.common import (
 from quivers.cli.fit import NOT_CONVERGED
 
 if TYPE_CHECKING:
-    from quivers.inference.prediction import Prediction
+    from quivers.results.prediction import Prediction
 
 
 def _shared_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -91,7 +91,7 @@ def predict(
     """Predict the rows of DATA, or else the training rows, from the RESULT that `quivers fit --output` saved."""
     _check_output(output, as_json, [result, *data])
     from quivers.data import read_data
-    from quivers.inference.export.stored import load_result
+    from quivers.results.stored import load_result
 
     fitted = load_result(result)
     check_shown(show, fitted.binding.model.named)
@@ -119,7 +119,7 @@ def _check_output(output: Path | None, as_json: bool, inputs: list[Path]) -> Non
 
 def _write(prediction: Prediction, show: tuple[str, ...], output: Path | None, as_draws: bool) -> None:
     from quivers.data import write_table
-    from quivers.inference.tables import draws_table, summary_table
+    from quivers.results.tables import draws_table, summary_table
 
     names = show or prediction.observed or [site.name for site in prediction.binding.model.sites]
     write_table((draws_table if as_draws else summary_table)(prediction, names), output)

@@ -16,7 +16,7 @@ import click
 from quivers.cli.common import echo_json, note, printing
 from quivers.cli.detect import MEAN_LENGTH, MODEL
 from quivers.errors import DataError, QuiversError
-from quivers.text import printable
+from quivers.util import printable
 
 if TYPE_CHECKING:
     from quivers.changepoint import Alarm, OnlineDetector

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from quivers.atomic import replacing
 from quivers.data.containers import to_column
 from quivers.data.dates import spell
 from quivers.errors import DataError, QuiversError
+from quivers.files import replacing
 
 if TYPE_CHECKING:
     import polars as pl

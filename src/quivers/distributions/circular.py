@@ -9,7 +9,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from quivers.caching import cached_property
 from quivers.distributions.conditions import NOT_NEGATIVE
 from quivers.distributions.law import Law, Parameter, Values, torch_draw
 from quivers.distributions.special import LOG_ROOT_TWO_PI
@@ -17,6 +16,7 @@ from quivers.distributions.supports import Interval, Support
 from quivers.distributions.tails import series
 from quivers.ir import Axes, Axis, Node, apply, const, gather, iota, kernel
 from quivers.ir.functions import floor, is_finite, log, polynomial, sqrt, where
+from quivers.util import cached_property
 
 _TURN = 2 * math.pi
 # The standard deviation of the log radius, which keeps the sampler off the centre of the plane.

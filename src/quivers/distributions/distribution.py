@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from quivers.caching import cached_property
 from quivers.distributions.conditions import Condition, is_evident
 from quivers.distributions.drawing import Evaluate, Sampler
 from quivers.distributions.family import Family
@@ -18,6 +17,7 @@ from quivers.distributions.supports import Support, is_known
 from quivers.errors import CheckError
 from quivers.ir import Axes, Node, total
 from quivers.ir.functions import floor, where
+from quivers.util import cached_property
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from quivers.ir import Array, Axes, Node, count, shape, union, variable
 from quivers.ir.functions import every
 from quivers.ir.room import check_room
 from quivers.ir.simplify import simplify
-from quivers.transforms import is_all
+from quivers.torch_state import is_all
 
 if TYPE_CHECKING:
     from quivers.distributions.distribution import Distribution

@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import ClassVar
 
-from quivers.caching import cached_property
 from quivers.distributions.special import LOG_TWO
 from quivers.distributions.supports import Support
 from quivers.distributions.vector_supports import TOLERANCE
 from quivers.ir import Axes, Node, apply, cholesky, const, cumsum, expand, gather, iota, rename, scatter, total
 from quivers.ir.functions import equal, every, exp, is_finite, log, log1p, softplus, sqrt, where
+from quivers.util import cached_property
 
 
 def identity(event: Axes) -> Node:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from quivers.caching import cached_property
 from quivers.distributions.conditions import is_whole
 from quivers.distributions.supports import Support, is_known
 from quivers.ir import Axes, Node, const, cumsum, gather, iota, reduce, total
 from quivers.ir.functions import equal, every, exp, is_finite, log, maximum, minimum, sqrt, where
+from quivers.util import cached_property
 
 # Wide enough for values that were computed in float32.
 TOLERANCE = 1e-6

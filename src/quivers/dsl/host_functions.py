@@ -16,8 +16,7 @@ from quivers.errors import CheckError
 from quivers.ir import Axes
 from quivers.model.values import Use, Value, derived, spell
 from quivers.morphism.hosting import HostFunction
-from quivers.randomness import seeded
-from quivers.transforms import CPU, working_device
+from quivers.torch_state import CPU, seeded, working_device
 
 
 def call_host_function(context: Context, call: s.Call, arguments: Sequence[Value]) -> Value:

@@ -1,11 +1,7 @@
 """Variational inference and Markov chain Monte Carlo over a morphism."""
 
-from quivers.inference.draws import Draws
 from quivers.inference.mcmc import MCMC, Interrupted
 from quivers.inference.nuts import NUTSKernel
-from quivers.inference.predictive import Predictive
-from quivers.inference.result import Result
-from quivers.inference.summary import Summary
 from quivers.inference.variational import (
     ELBO,
     SVI,
@@ -17,6 +13,10 @@ from quivers.inference.variational import (
     ImportanceWeightedELBO,
     Minibatch,
 )
+from quivers.results.draws import Draws
+from quivers.results.predictive import Predictive
+from quivers.results.result import Result
+from quivers.results.summary import Summary
 
 __all__ = [
     "ELBO",

@@ -14,10 +14,10 @@ from quivers.inference.automatic.params import learn_params
 from quivers.inference.automatic.search import Search
 from quivers.inference.mcmc import posterior_to_sample
 from quivers.inference.nuts import NUTSKernel
-from quivers.inference.result import Result
 from quivers.inference.sampling import Workers
-from quivers.randomness import seed_or_default
-from quivers.settings import require_count, require_positive
+from quivers.results.result import Result
+from quivers.torch_state import seed_or_default
+from quivers.util import require_count, require_positive
 
 METHODS = ("nuts", "svi")
 

@@ -10,14 +10,14 @@ from quivers.dsl.models import Model, as_morphism
 from quivers.errors import ConvergenceWarning, InferenceError
 from quivers.inference.automatic.census import UNFINISHED, other_modes, thinned
 from quivers.inference.convergence import examine
-from quivers.inference.draws import Draws
 from quivers.inference.nuts import DEFAULT_WARMUP, NUTSKernel
 from quivers.inference.posterior import Posterior, check_backend
-from quivers.inference.result import Result, Run
 from quivers.inference.sampling import Workers
 from quivers.inference.starts import choose_starts
-from quivers.randomness import seed_or_default
-from quivers.settings import require_count
+from quivers.results.draws import Draws
+from quivers.results.result import Result, Run
+from quivers.torch_state import seed_or_default
+from quivers.util import require_count
 
 _REMEDY = "`quivers.fit` repairs this, or raise `target_accept`, or write a hierarchy as `mu + tau * z`."
 

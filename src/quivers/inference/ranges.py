@@ -7,10 +7,11 @@ from dataclasses import replace
 import numpy as np
 
 from quivers.distributions.supports import Interval
-from quivers.inference import circular, diagnostics
-from quivers.inference.draws import Draws
+from quivers.inference import diagnostics
 from quivers.ir import Array
 from quivers.model.sites import Model, Site
+from quivers.results import circular
+from quivers.results.draws import Draws
 
 _DRAWS = 100
 # The posterior mass that may lie past the end, and how far in nats renormalising the prior may tilt the posterior.

@@ -18,7 +18,7 @@ from quivers.ir import Array
 from quivers.model.sites import Site
 from quivers.morphism.binding import as_variables
 from quivers.morphism.simulation import draw
-from quivers.randomness import seeded
+from quivers.torch_state import seeded
 
 # So many candidates, where they take no more than so many operations. Even the costly ones are little beside a run.
 _BUDGETS = ((2048, 1e8), (512, 2e10), (16, math.inf))

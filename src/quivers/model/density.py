@@ -6,7 +6,6 @@ import math
 from collections.abc import Iterable, Sequence
 
 from quivers import ir
-from quivers.caching import cached_property
 from quivers.distributions import Support, is_evident
 from quivers.errors import CheckError, InferenceError, raise_all
 from quivers.ir import Array, Node, graph
@@ -18,6 +17,7 @@ from quivers.model.marginal import Marginal
 from quivers.model.narrowing import narrowed
 from quivers.model.obstacles import obstacles
 from quivers.model.sites import Factor, Model, Site
+from quivers.util import cached_property
 
 
 class Density:

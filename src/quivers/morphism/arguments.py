@@ -17,7 +17,7 @@ from quivers.model.arrows import Arrow, input_keys
 from quivers.model.sites import Site
 from quivers.model.values import spell
 from quivers.morphism.tracing import tensors_in
-from quivers.transforms import in_float64, untransformed
+from quivers.torch_state import in_float64, untransformed
 
 
 class Inputs:

@@ -25,7 +25,7 @@ from quivers.model.shapes import numeric_labels, shapes_of
 from quivers.model.sites import Model, Requirement
 from quivers.morphism.hosting import HostEvaluator, Mode
 from quivers.morphism.instance import Instance
-from quivers.transforms import in_float64, untransformed
+from quivers.torch_state import in_float64, untransformed
 
 if TYPE_CHECKING:
     from quivers.morphism.module import Morphism

@@ -18,7 +18,7 @@ from torch.nn import Module
 from quivers.backends.torch_lowering import Evaluator, Variables
 from quivers.backends.torch_plan import Step
 from quivers.ir import Node
-from quivers.transforms import in_float64, untransformed
+from quivers.torch_state import in_float64, untransformed
 
 # A "call" of the morphism leaves modules in the mode that they are in. So does "training" while it takes gradients,
 # but not while it scores or draws. Everything else is "evaluation".

@@ -28,7 +28,7 @@ from quivers.morphism.binding import Binding
 from quivers.morphism.idle_data import refuse_only_first_rows, refuse_sampled_data, refuse_unclear_labels
 from quivers.morphism.instance import Instance
 from quivers.morphism.simulation import simulate
-from quivers.transforms import CPU, uncompiled, untransformed, working_device
+from quivers.torch_state import CPU, uncompiled, untransformed, working_device
 
 Labels = Mapping[str, tuple[Label, ...]]
 _KEPT_SHAPES = 32

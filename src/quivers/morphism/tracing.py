@@ -18,7 +18,7 @@ from quivers.data import Dataset, Need
 from quivers.data.keys import keys_of, match_keys, names_read
 from quivers.errors import DataError
 from quivers.morphism.binding import Binding
-from quivers.transforms import CPU, in_float64, untransformed
+from quivers.torch_state import CPU, in_float64, untransformed
 
 _NESTING = (Tensor, Mapping, list, tuple)
 

@@ -16,9 +16,9 @@ from quivers.backends.native.emitter import Emitter
 from quivers.backends.native.expansions import expand_for_emitter
 from quivers.backends.native.schedule import CALLS, Schedule, domain
 from quivers.backends.torch_lowering import Evaluator
-from quivers.caching import cached_property
 from quivers.ir import Array, Node, count
 from quivers.ir.room import check_room
+from quivers.util import cached_property
 
 _MODULE = """
 define double @one(ptr noalias %inputs, ptr noalias %outputs, ptr noalias %data, ptr noalias %scratch) #0 {{

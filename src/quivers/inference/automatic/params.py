@@ -11,8 +11,8 @@ import torch
 from torch.nn import Parameter
 
 from quivers.inference.posterior import Posterior
-from quivers.inference.result import Result
 from quivers.morphism import Morphism
+from quivers.results.result import Result
 
 # Held weights count as untrained if one step gains so many nats, on average over so many draws.
 _UNTRAINED, _PROBES = 3.0, 16

@@ -15,12 +15,12 @@ from quivers.inference.automatic.coordinates import Coordinates
 from quivers.inference.automatic.peaks import scan
 from quivers.inference.automatic.scouting import WIDER, Scouts, Terrain
 from quivers.inference.convergence import MIN_BFMI, Findings, examine
-from quivers.inference.draws import Draws
 from quivers.inference.mcmc import Interrupted
 from quivers.inference.nuts import DEFAULT_WARMUP, Chains, NUTSKernel
 from quivers.inference.posterior import Posterior
-from quivers.inference.result import Result, Run
 from quivers.inference.sampling import Workers
+from quivers.results.draws import Draws
+from quivers.results.result import Result, Run
 
 # The first run takes the larger number of draws if they are cheap.
 _FIRST_DRAWS = (1000, 2500)

@@ -13,10 +13,10 @@ from scipy.special import expit, logsumexp
 from quivers.inference.automatic.modes import Mode, shares
 from quivers.inference.automatic.scouting import Terrain
 from quivers.inference.diagnostics import mcse_mean
-from quivers.inference.draws import Draws
 from quivers.inference.nuts import Chains
 from quivers.inference.posterior import Posterior
-from quivers.inference.result import STATISTICS
+from quivers.results.draws import Draws
+from quivers.results.result import STATISTICS
 
 _BRIDGE_DRAWS, _HEIGHT_DRAWS = 4000, 500
 # Estimates within so many errors of each other agree. Past this error, the bridge rests on a handful of draws.

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from scipy import stats
 
-from quivers.figures import render
+from quivers.files import render
 from quivers.inference.calibration.ranks import LOG_LIKELIHOOD
-from quivers.inference.export.panels import ALERT
-from quivers.text import printable
+from quivers.results.panels import ALERT
+from quivers.util import printable
 
 if TYPE_CHECKING:
     from quivers.inference.calibration.verdict import Calibration

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from quivers.inference import diagnostics
-from quivers.inference.draws import Draws
+from quivers.results.draws import Draws
 
 LOG_LIKELIHOOD = "log likelihood"
 _EXAMINED_DRAWS = 400

@@ -11,11 +11,11 @@ import torch
 from quivers.data import Dataset
 from quivers.errors import DataError, InferenceError, raise_all
 from quivers.inference.calibration.censoring import censor
-from quivers.inference.predictive import Predictive
 from quivers.ir import Array
 from quivers.model.reductions import Held
 from quivers.model.sites import Site
 from quivers.morphism import Binding, Morphism
+from quivers.results.predictive import Predictive
 
 Values = dict[str, np.ndarray]
 

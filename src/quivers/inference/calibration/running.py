@@ -18,15 +18,15 @@ from quivers.inference.calibration.ranks import LOG_LIKELIHOOD, quantities, rank
 from quivers.inference.calibration.replications import Replications
 from quivers.inference.calibration.verdict import FEWEST_REPLICATIONS, Calibration
 from quivers.inference.convergence import examine
-from quivers.inference.draws import Draws
 from quivers.inference.mcmc import MCMC, Interrupted
 from quivers.inference.nuts import NUTSKernel
 from quivers.inference.posterior import Posterior
 from quivers.inference.sampling import Workers, sending_the_model
 from quivers.inference.starts import choose_starts
 from quivers.morphism import Binding
-from quivers.randomness import seed_or_default
-from quivers.settings import require_count, require_fraction, require_positive
+from quivers.results.draws import Draws
+from quivers.torch_state import seed_or_default
+from quivers.util import require_count, require_fraction, require_positive
 
 _CHAINS, _FIRST_DRAWS = 4, 500
 # Another process compiles the model once for each task, so a task holds this many replications.

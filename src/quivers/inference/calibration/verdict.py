@@ -10,7 +10,7 @@ import numpy as np
 from scipy import special
 
 from quivers.inference.calibration.replications import Replications
-from quivers.text import printable
+from quivers.util import printable
 
 FEWEST_REPLICATIONS = 10
 # Above these shares of the replications, uniform ranks are no evidence that inference works.

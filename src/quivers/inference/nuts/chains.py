@@ -17,7 +17,7 @@ from quivers.inference.nuts.state import CHAIN, STATISTICS
 from quivers.inference.nuts.target import Target, as_c_function
 from quivers.inference.nuts.threads import run_on_threads, usable_cores
 from quivers.inference.nuts.workspace import Workspace
-from quivers.settings import require_count
+from quivers.util import require_count
 
 
 @dataclass(frozen=True, eq=False)

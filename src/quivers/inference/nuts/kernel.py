@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from quivers.errors import InferenceError, nearest
-from quivers.settings import require_count, require_fraction, require_positive
+from quivers.util import require_count, require_fraction, require_positive
 
 DEFAULT_WARMUP = 400
 METRICS = ("auto", "diagonal", "low_rank", "dense")

@@ -14,7 +14,7 @@ from quivers.dsl.models import Model
 from quivers.errors import InferenceError
 from quivers.inference.variational.frames import Frame, Search
 from quivers.inference.variational.guide import AutoGuide
-from quivers.settings import require_count
+from quivers.util import require_count
 
 _MOST_DENSE, _USUAL_RANK = 5000, 20
 

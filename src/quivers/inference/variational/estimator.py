@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from quivers.errors import InferenceError
-from quivers.inference.draws import Draws
 from quivers.inference.posterior import Posterior
 from quivers.inference.variational.custom import CustomGuide
 from quivers.inference.variational.frames import balanced_noise
@@ -24,7 +23,8 @@ from quivers.inference.variational.spaces import LogDensity, restated
 from quivers.model.limits import check_draws
 from quivers.morphism import Binding
 from quivers.morphism.binding import as_variables
-from quivers.randomness import seed_from_torch, seeded
+from quivers.results.draws import Draws
+from quivers.torch_state import seed_from_torch, seeded
 
 Guide = AutoGuide | CustomGuide
 _FIXED_PARTICLES, _SCORES, _FEW = 64, 32, 8

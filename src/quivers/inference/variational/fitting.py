@@ -19,7 +19,6 @@ from quivers.inference.automatic.modes import NEGLIGIBLE
 from quivers.inference.automatic.peaks import VALLEY
 from quivers.inference.posterior import Posterior, leading_coordinates
 from quivers.inference.ranges import narrow_ranges, uncrossed_cuts
-from quivers.inference.result import Result, Run
 from quivers.inference.sampling import Workers
 from quivers.inference.starts import scattered_starts
 from quivers.inference.variational.correlated import AutoLowRankMultivariateNormal, AutoMultivariateNormal
@@ -34,7 +33,8 @@ from quivers.inference.variational.spaces import restated
 from quivers.inference.variational.svi import SVI
 from quivers.morphism import Binding, Morphism
 from quivers.morphism.idle_data import refuse_unclear_labels
-from quivers.randomness import seeded
+from quivers.results.result import Result, Run
+from quivers.torch_state import seeded
 
 _KINDS: dict[str, tuple[type[AutoGuide], str]] = {
     "normal": (AutoNormalGuide, "independent normals, which understate the spread of correlated latents"),

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from quivers.inference.descent import Objective, Point, minimise
-from quivers.inference.draws import Draws
 from quivers.inference.posterior import Posterior
 from quivers.inference.variational.maxima import other_starts
 from quivers.inference.variational.mean_field import draw_noise, loss_and_gradient
+from quivers.results.draws import Draws
 
 _FIRST_SCALE, _SCALE_ROUNDS, _SCALE_PAIRS = 0.1, 12, 8
 _PARTICLES, _SPARE_PAIRS = 16, 64

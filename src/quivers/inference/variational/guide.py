@@ -15,7 +15,6 @@ from torch import Tensor
 from quivers.data import Label
 from quivers.dsl.models import Model, as_morphism
 from quivers.errors import InferenceError, nearest
-from quivers.inference.draws import Draws
 from quivers.inference.posterior import Posterior
 from quivers.inference.starts import choose_starts
 from quivers.inference.variational.frames import Frame, Search
@@ -24,8 +23,9 @@ from quivers.inference.variational.spaces import Space
 from quivers.model.limits import check_draws
 from quivers.morphism import Binding, Morphism
 from quivers.morphism.module import save_labels, size_from_state
-from quivers.randomness import seed_from_torch
-from quivers.settings import require_count
+from quivers.results.draws import Draws
+from quivers.torch_state import seed_from_torch
+from quivers.util import require_count
 
 _FASTEST = 30
 

@@ -17,7 +17,7 @@ from quivers.inference.variational.spaces import LogDensity, Space, Statements, 
 from quivers.inference.variational.subsampling import Subsampled, take
 from quivers.morphism import Binding
 from quivers.morphism.binding import split
-from quivers.settings import require_count
+from quivers.util import require_count
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from quivers.settings import require_count
+from quivers.util import require_count
 
 _SPARE_WORK, _MOST_PARTICLES = 5e4, 8
 

@@ -11,13 +11,13 @@ from torch import Tensor
 
 from quivers.dsl.models import Model
 from quivers.errors import InferenceError
-from quivers.inference.draws import Draws
 from quivers.inference.posterior import Posterior
 from quivers.inference.variational.correlated import AutoMultivariateNormal, check_dense
 from quivers.inference.variational.frames import Frame, Search
 from quivers.inference.variational.guide import AutoGuide
 from quivers.inference.variational.minibatch import Batch
 from quivers.inference.variational.spaces import Space
+from quivers.results.draws import Draws
 
 
 class PointGuide(AutoGuide):

@@ -16,7 +16,6 @@ from quivers.backends.native.function import WORK_PER_CALL
 from quivers.data import Label
 from quivers.dsl.models import Model, as_morphism
 from quivers.errors import ConvergenceWarning, InferenceError
-from quivers.inference.draws import Draws
 from quivers.inference.posterior import NativePosterior, check_backend
 from quivers.inference.variational.adam import FlatAdam
 from quivers.inference.variational.custom import CustomGuide
@@ -30,8 +29,9 @@ from quivers.inference.variational.points import AutoDelta
 from quivers.inference.variational.settling import Convergence, Settling
 from quivers.inference.zero_density import explain_zero_density
 from quivers.morphism import Binding, Morphism
-from quivers.randomness import seed_from_torch
-from quivers.settings import require_count, require_positive
+from quivers.results.draws import Draws
+from quivers.torch_state import seed_from_torch
+from quivers.util import require_count, require_positive
 
 _REDRAWS = 20
 

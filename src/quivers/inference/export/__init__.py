@@ -1,1 +1,0 @@
-"""Results outside Quivers: in ArviZ, in a file, and as a figure."""

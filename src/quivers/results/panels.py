@@ -1,0 +1,133 @@
+"""The panels of a result's figure. Each draws on the Matplotlib axes that it is given last."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from quivers.util import printable
+
+ALERT, _DARK, _LIGHT = "#c2352b", "#1f5f99", "#a9c8e6"
+# Not red, which marks divergences.
+_CHAIN_COLOURS = ("#1f77b4", "#ff9f1c", "#2ca02c", "#9467bd", "#17becf", "#8c564b")
+_BINS, _MOST_POINTS, _MOST_LABELS, _MOST_ROWS = 40, 2000, 12, 150
+_LEVELS = (0.05, 0.25, 0.5, 0.75, 0.95)
+
+
+def disagreement(draws: np.ndarray) -> np.ndarray:
+    """For each column of (chains, draws, columns): how far the halves of the chains differ, relative to its spread."""
+    halves = np.stack([half.mean(0) for chain in draws for half in np.array_split(chain, min(2, len(chain)))])
+    with np.errstate(all="ignore"):
+        return np.nan_to_num(halves.std(0) / _thinned(draws).std(0), posinf=0.0)
+
+
+def trace(draws: np.ndarray, diverging: np.ndarray | None, title: str, axes: Any) -> None:
+    steps = _evenly(draws.shape[1], _MOST_POINTS)
+    axes.set_prop_cycle(color=_CHAIN_COLOURS)
+    axes.plot(steps, draws[:, steps].T, linewidth=0.5, alpha=0.7)
+    if diverging is not None and diverging.any():
+        at = np.flatnonzero(diverging.any(0))
+        axes.vlines(at, 0, 0.07, transform=axes.get_xaxis_transform(), colors=ALERT, linewidth=1)
+        axes.set_title("red: diverged", loc="right", color=ALERT, fontsize=8)
+    axes.margins(x=0)
+    axes.locator_params("x", integer=True)
+    axes.set_title(title, loc="left")
+
+
+def density(draws: np.ndarray, name: str, axes: Any) -> None:
+    """The pooled draws, with each chain's outline."""
+    axes.set_yticks([])
+    axes.spines["left"].set_visible(False)
+    finite = draws[np.isfinite(draws)]
+    if not finite.size:
+        axes.set_title(f"{printable(name, 40)} is never finite", loc="left")
+        return
+    edges = _edges(finite, 0.001, _BINS if draws.shape[1] >= 500 else _BINS // 2)
+    shares = np.array([np.histogram(chain, edges)[0] for chain in draws]) / draws.shape[1]
+    axes.stairs(shares.mean(0), edges, fill=True, color=_LIGHT)
+    for number, chain in enumerate(shares if len(shares) > 1 else ()):
+        axes.stairs(chain, edges, linewidth=0.6, color=_CHAIN_COLOURS[number % len(_CHAIN_COLOURS)])
+    low, middle, high = np.quantile(finite, [0.05, 0.5, 0.95])
+    # Enough figures to tell the ends of the interval apart.
+    figures = 3 + int(np.log10(max(abs(middle) / (high - low), 1.0))) if high > low else 6
+    low, middle, high = (f"{float(f'{value:.{figures}g}'):.15g}" for value in (low, middle, high))
+    axes.set_title(f"{printable(name, 30)}: median {middle}, 90% from {low} to {high}", loc="left")
+
+
+def intervals(draws: np.ndarray, name: str, labels: Sequence[str], axes: Any) -> None:
+    """A few elements by name. Many are ranked by their medians, as their own order would give only a blur."""
+    count = len(labels)
+    quantiles = np.quantile(_thinned(draws[:, :, _evenly(count, 10 * _MOST_POINTS)]), _LEVELS, axis=0)
+    title = f"{printable(name, 30)}: medians, with 50% and 90% intervals"
+    if count <= _MOST_LABELS:
+        rows = np.arange(count)
+        axes.hlines(rows, quantiles[0], quantiles[4], color=_LIGHT, linewidth=2)
+        axes.hlines(rows, quantiles[1], quantiles[3], color=_DARK, linewidth=2)
+        axes.plot(quantiles[2], rows, "o", color=_DARK, markersize=4)
+        axes.set_yticks(rows, [printable(label, 18) for label in labels], fontsize=7 if count > 8 else 9)
+        axes.set_ylim(count - 0.5, -0.5)
+    else:
+        middles = np.nan_to_num(quantiles[2])
+        # Neighbours that are alike, as in a series, keep their order.
+        is_smooth = np.diff(middles).std() <= middles.std()
+        order = np.arange(len(middles)) if is_smooth else np.argsort(middles)
+        low, lower, middle, upper, high = quantiles[:, order[_evenly(len(order), 500)]]
+        places = np.linspace(0, count - 1, len(middle))
+        axes.fill_between(places, low, high, color=_LIGHT, linewidth=0, step="mid")
+        axes.fill_between(places, lower, upper, color=_DARK, alpha=0.5, linewidth=0, step="mid")
+        axes.plot(places, middle, color="black", linewidth=0.8, drawstyle="steps-mid")
+        if is_smooth:
+            ticks = _evenly(count, 5)
+            axes.set_xticks(ticks, [printable(labels[at], 14) for at in ticks])
+        axes.set_xlabel(f"{count:,} elements, {'in order' if is_smooth else 'ranked by median'}")
+    axes.set_title(title, loc="left")
+
+
+def check_by_row(places: np.ndarray, given: np.ndarray, replicates: np.ndarray, title: str, axes: Any) -> None:
+    shown = _evenly(len(given), _MOST_ROWS)
+    low, high = np.quantile(replicates[:, shown], [0.05, 0.95], axis=0)
+    axes.vlines(places[shown], low, high, color=_LIGHT, linewidth=min(6, 250 / len(shown)))
+    axes.plot(places[shown], given[shown], "o", color="black", markersize=2 if len(shown) > 30 else 4)
+    axes.locator_params("x", integer=True, min_n_ticks=1)
+    axes.set_xlabel("Row" + f" ({len(shown)} of {len(given):,})" * (len(shown) < len(given)))
+    axes.set_title(f"{printable(title, 45)}: data, and 90% of predictions", loc="left")
+
+
+def check_histogram(given: np.ndarray, replicates: np.ndarray, title: str, axes: Any) -> None:
+    """The data's histogram against those of the replicates. A single value is marked on the histogram of its own."""
+    some = replicates[:, _evenly(len(given), _MOST_POINTS)].ravel()
+    ends = np.concatenate([_edges(given, 0.001)[[0, -1]], _edges(some[np.isfinite(some)], 0.02)[[0, -1]]])
+    pooled = np.concatenate([given, some])
+    most = _BINS if len(given) == 1 else int(np.clip(2 * len(given) ** 0.5, 5, _BINS))
+    edges = _edges(pooled[(pooled >= ends.min()) & (pooled <= ends.max())], 0.0, most)
+    counts = np.array([np.histogram(replicate, edges)[0] for replicate in replicates])
+    if len(given) == 1:
+        axes.stairs(counts.mean(0), edges, fill=True, color=_LIGHT, label="Predicted")
+        axes.axvline(given[0], color="black", label="Data")
+    else:
+        low, high = np.quantile(counts, [0.05, 0.95], axis=0)
+        axes.stairs(high, edges, baseline=low, fill=True, color=_LIGHT, label="90% of predictions")
+        axes.stairs(np.histogram(given, edges)[0], edges, color="black", label="Data")
+    axes.legend(frameon=False, fontsize=8)
+    axes.set_title(f"{printable(title, 45)}: predictive check", loc="left")
+
+
+def _evenly(count: int, most: int) -> Any:
+    return np.linspace(0, count - 1, min(count, most)).round().astype(int)
+
+
+def _thinned(draws: np.ndarray) -> np.ndarray:
+    pooled = draws.reshape(-1, draws.shape[2])
+    return pooled[:: max(1, len(pooled) // 1000)]
+
+
+def _edges(values: np.ndarray, tail: float, most: int = _BINS) -> np.ndarray:
+    """Bins that leave out the far tails, and that hold equally many whole numbers if the values are whole."""
+    low, high = np.quantile(values, [tail, 1 - tail], method="nearest") if values.size else (0.0, 0.0)
+    if (values == values.round()).all() and max(-low, high) < 2**50:
+        width = np.ceil((high - low + 1) / most)
+        return low - 0.5 + width * np.arange((high - low) // width + 2)
+    margin = 0.0 if high > low else max(abs(low), 1.0) / 100
+    return np.linspace(low - margin, high + margin, most + 1)

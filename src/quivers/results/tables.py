@@ -1,0 +1,107 @@
+"""A prediction as the columns of a table, with one row for each element, beside the predictors that it was made for."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from quivers.data.axes import object_of
+from quivers.data.dates import spell
+from quivers.errors import DataError
+from quivers.model.arrows import input_keys
+from quivers.results.prediction import Prediction
+from quivers.results.summary import figures_of
+
+Columns = dict[str, np.ndarray]
+
+
+def draws_table(prediction: Prediction, names: Sequence[str]) -> Columns:
+    """One draw can be read back as data. Several follow one another, numbered in the column `draw`."""
+    axes, count = _shared_axes(prediction, names), prediction.count
+    columns = _predictors(prediction, names, axes)
+    rows = _rows(prediction, names)
+    if count > 1:
+        numbers = {_unused("draw", [*columns, *names]): np.repeat(np.arange(count), rows)}
+        columns = numbers | {key: np.tile(column, count) for key, column in columns.items()}
+    for name in names:
+        draws = prediction.positions(name).reshape(count, -1).numpy(force=True)
+        columns[name] = _as_written(prediction, name, np.broadcast_to(draws, (count, rows)).ravel())
+    return columns
+
+
+def summary_table(prediction: Prediction, names: Sequence[str]) -> Columns:
+    """Each name's mean, deviation and quantiles. For labels, the probability of each."""
+    columns, rows = _predictors(prediction, names, _shared_axes(prediction, names)), _rows(prediction, names)
+    for name in names:
+        if labels := prediction.categories(name):
+            draws = prediction.positions(name).reshape(prediction.count, -1).numpy(force=True)
+            figures = {str(label): (draws == at).mean(0) for at, label in enumerate(labels)}
+        else:
+            draws = prediction.columns([name])
+            figures = figures_of(draws, np.full(draws.shape[2], prediction.period(name)))
+        for figure, values in figures.items():
+            columns[_unused(f"{name}_{figure}", list(columns))] = np.broadcast_to(values, rows)
+    return columns
+
+
+def _shared_axes(prediction: Prediction, names: Sequence[str]) -> tuple[str, ...]:
+    if not names:
+        raise DataError("The program has no site to show.", hint="Name a `let` with --show.")
+    widest = max(names, key=lambda name: len(prediction.axes(name)))
+    for name in names:
+        if prediction.axes(name) not in ((), prediction.axes(widest)):
+            message = f"`{widest}` and `{name}` lie on different axes, so they do not fit in one table."
+            raise DataError(message, hint="Choose one with --show, or get all with --json.")
+    return prediction.axes(widest)
+
+
+def _rows(prediction: Prediction, names: Sequence[str]) -> int:
+    return max(math.prod(map(len, prediction.labels(name))) for name in names)
+
+
+def _predictors(prediction: Prediction, names: Sequence[str], axes: tuple[str, ...]) -> Columns:
+    widest = next(name for name in names if prediction.axes(name) == axes)
+    dataset, shape = prediction.binding.dataset, list(map(len, prediction.labels(widest)))
+    arrow = prediction.binding.morphism.arrow
+    inputs = dict(zip(input_keys(arrow), arrow.inputs, strict=True))
+    columns: Columns = {}
+    for key, values in dataset.values.items():
+        need = prediction.binding.morphism.survey.needs[key]
+        if axes and not need.observed and dataset.axes[key][: len(axes)] == axes and key not in prediction.left_out:
+            own = prediction.shown(values, list(map(object_of, dataset.axes[key])))
+            if need.columns and own.ndim == len(axes) + 1:
+                columns |= {
+                    column: _as_written(prediction, column, own[..., at].ravel())
+                    for at, column in enumerate(dataset.columns_of(need))
+                }
+            elif own.ndim == len(axes):
+                columns[inputs.get(key) or key] = _as_written(prediction, key, own.ravel())
+    places = {}
+    for axis, labels, at in zip(axes, prediction.labels(widest), np.indices(shape), strict=True):
+        if len(axes) > 1 or ((not columns or axis in prediction.coordinates) and not dataset.identified_by.get(axis)):
+            places[_unused(axis, [*columns, *names])] = np.array(labels)[at.ravel()]
+    return places | _identities(prediction, axes, [*places, *columns, *names]) | columns
+
+
+def _identities(prediction: Prediction, axes: tuple[str, ...], taken: Sequence[str]) -> Columns:
+    """The column that told the new rows apart, such as their dates, even if the program does not read it."""
+    dataset = prediction.binding.dataset
+    name = dataset.identified_by.get(axes[0]) if len(axes) == 1 else None
+    if not name or name.casefold() in map(str.casefold, taken):
+        return {}
+    return {name: np.array(prediction.shown(np.array(dataset.identities[axes[0]], object), axes).tolist())}
+
+
+def _as_written(prediction: Prediction, key: str, values: np.ndarray) -> np.ndarray:
+    if labels := prediction.binding.dataset.labels_of(key):
+        return np.array(labels)[values.astype(int)]
+    if key in prediction.binding.dataset.dated:
+        return np.array(spell(np.round(values * 86_400_000).astype("datetime64[ms]")))
+    is_whole = (abs(values) < 2**53).all() and (values == values.round()).all()
+    return values.astype(np.int64) if is_whole else values
+
+
+def _unused(name: str, taken: Sequence[str]) -> str:
+    return _unused(f"{name}_", taken) if name.casefold() in map(str.casefold, taken) else name

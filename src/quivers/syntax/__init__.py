@@ -1,0 +1,1 @@
+"""The text of a program and its tree. Nothing here imports torch."""

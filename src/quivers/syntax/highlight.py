@@ -1,0 +1,55 @@
+"""A Pygments lexer for `.qvr` files. It does not import the language, which would bring in torch."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import ClassVar
+
+from pygments.lexer import RegexLexer, bygroups, include
+from pygments.token import Comment, Keyword, Name, Number, Operator, Punctuation, String, Whitespace
+
+_GRAMMAR = (Path(__file__).parents[1] / "dsl" / "grammar.lark").read_text("utf-8")
+_OPERATOR_WORDS = ("and", "not", "or", "then")
+KEYWORDS = sorted(set(re.findall(r'"([a-z]+)"', _GRAMMAR)) - set(_OPERATOR_WORDS))
+TYPES = ("FinSet", "Real", "Unit")
+
+
+def _terminal(name: str) -> str:
+    [pattern] = re.findall(rf"^{name}: /(.*)/$", _GRAMMAR, re.MULTILINE)
+    return pattern
+
+
+_NAME = _terminal("NAME")
+
+
+class QuiversLexer(RegexLexer):
+    """As in the language, a keyword counts only at the start of a statement, and a function only where it is called."""
+
+    name = "Quivers"
+    aliases = ("qvr", "quivers")
+    filenames = ("*.qvr",)
+    mimetypes = ("text/x-quivers",)
+
+    tokens: ClassVar = {
+        "root": [
+            (rf"^([ \t]*)(program|define)([ \t]+)({_NAME})", bygroups(Whitespace, Keyword, Whitespace, Name.Function)),
+            (rf"^([ \t]*)({'|'.join(KEYWORDS)})\b", bygroups(Whitespace, Keyword)),
+            include("expression"),
+        ],
+        "brackets": [(r"[)\]]", Punctuation, "#pop"), include("expression")],
+        "expression": [
+            (r"\n|[^\S\n]+", Whitespace),
+            (r"#.*", Comment.Single),
+            (_terminal("TEXT"), String),
+            (rf"(<-)([ \t]*)({_NAME})(?=[ \t]*\()", bygroups(Operator, Whitespace, Name.Class)),
+            (rf"({'|'.join(_OPERATOR_WORDS)})\b", Operator.Word),
+            (rf"({'|'.join(TYPES)})\b", Keyword.Type),
+            (rf"{_NAME}(?=[ \t]*\()", Name.Builtin),
+            (_NAME, Name),
+            (_terminal("NUMBER"), Number),
+            (rf"<-|->|>>|\*\*|{_terminal('COMPARE')}|[-+*/%@'=]", Operator),
+            (r"[(\[]", Punctuation, "brackets"),
+            (r"[)\],:]", Punctuation),
+        ],
+    }

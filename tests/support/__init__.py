@@ -1,0 +1,1 @@
+"""What tests share: tables of cases, generators, and independent truth."""
