@@ -16,7 +16,7 @@ from scipy import linalg, special, stats
 
 from quivers.errors import InferenceError
 from quivers.inference.diagnostics import r_hat
-from quivers.inference.nuts import DEFAULT_WARMUP, NUTSKernel, Target, run_chains
+from quivers.inference.nuts import DEFAULT_WARMUP, CompiledDensity, NUTSKernel, run_chains
 
 from support.truth import assert_mean
 
@@ -86,7 +86,7 @@ def walled(x, gradient, data, scratch):
 def native(function, dimension, *data, cost=1000.0):
     values = np.concatenate([[dimension], *map(np.ravel, data)]).astype(float)
     ALIVE.append(values)
-    return Target(function.address, values.ctypes.data, dimension, dimension, cost)
+    return CompiledDensity(function.address, values.ctypes.data, dimension, dimension, cost)
 
 
 def normal(scales):
@@ -317,7 +317,7 @@ def test_each_chain_has_its_own_aligned_and_zeroed_scratch():
         ctypes.c_double.from_address(gradient).value = -x
         return -0.5 * x * x
 
-    target = Target(ctypes.cast(probe, ctypes.c_void_p).value, 1234, 11, 1, 10.0)
+    target = CompiledDensity(ctypes.cast(probe, ctypes.c_void_p).value, 1234, 11, 1, 10.0)
     chains = run_chains(target, NUTSKernel(), np.ones((3, 1)), 30, 10, 0, 2, False)
     assert fresh == [(0, 1234)] * 3
     assert np.isfinite(chains.positions).all()
@@ -330,7 +330,7 @@ def test_a_python_density_runs_on_one_thread_and_every_call_is_counted(sample):
         threads.append(threading.get_ident())
         return standard_normal(x)
 
-    chains = sample(Target.from_callable(logged, 2), 100, 500)
+    chains = sample(CompiledDensity.from_callable(logged, 2), 100, 500)
     assert_follows(chains.positions, stats.norm)
     assert len(threads) == chains.num_gradients
     assert len(set(threads)) == 1
@@ -348,14 +348,14 @@ def test_an_exception_in_a_python_density_stops_sampling_and_is_raised(sample, f
         return standard_normal(x)
 
     with pytest.raises(type(error)) as caught:
-        sample(Target.from_callable(failing, 2), 30, 200)
+        sample(CompiledDensity.from_callable(failing, 2), 30, 200)
     assert caught.value is error
     assert len(calls) == failing_call
 
 
 def test_a_gradient_of_the_wrong_size_is_an_error(sample):
     with pytest.raises(ValueError, match="size 1"):
-        sample(Target.from_callable(lambda x: (0.0, np.zeros(1)), 2))
+        sample(CompiledDensity.from_callable(lambda x: (0.0, np.zeros(1)), 2))
 
 
 @pytest.fixture(params=["default handler", "own handler"])
@@ -376,7 +376,7 @@ def interrupt_at(request):
                 time.sleep(0.02)
             return standard_normal(x)
 
-        return Target.from_callable(interrupting, 1)
+        return CompiledDensity.from_callable(interrupting, 1)
 
     handler = signal.default_int_handler if request.param == "default handler" else raise_interrupt
     previous = signal.signal(signal.SIGINT, handler)

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from quivers.inference.nuts import NUTSKernel, Target, chains, run_chains, streams
+from quivers.inference.nuts import CompiledDensity, NUTSKernel, chains, run_chains, streams
 
 STREAM = "stream_a", "stream_b", "stream_c", "stream_count"
 
@@ -142,7 +142,7 @@ def compare(monkeypatch):
     monkeypatch.setattr(chains, "Workspace", Watched)
 
     def run(density, start, warmup=0, **settings):
-        kernel, target = NUTSKernel(jumps=False, **settings), Target.from_callable(density, len(start))
+        kernel, target = NUTSKernel(jumps=False, **settings), CompiledDensity.from_callable(density, len(start))
         # A longer run starts with the same draws, so the short one shows where the random stream stood after one.
         _, fast = (run_chains(target, kernel, [start], warmup, draws, 0, 1, False) for draws in (1, 150))
         stream = SimpleNamespace(**{name: records[-2][name] for name in STREAM})

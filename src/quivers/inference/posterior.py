@@ -12,7 +12,7 @@ import torch
 from quivers import ir
 from quivers.backends.native import NativeFunction
 from quivers.errors import InferenceError, nearest
-from quivers.inference.nuts import Target
+from quivers.inference.nuts import CompiledDensity
 from quivers.ir import Array, Node, graph
 from quivers.ir.functions import where
 from quivers.ir.gradient import gradient
@@ -73,7 +73,7 @@ class Posterior(ABC):
         """
 
     @abstractmethod
-    def target(self) -> Target:
+    def target(self) -> CompiledDensity:
         """For the sampler. It is valid while this object lives."""
 
     def one_thread_each(self) -> AbstractContextManager[object]:
@@ -130,9 +130,9 @@ class NativePosterior(Posterior):
     def one_thread_each(self) -> AbstractContextManager[object]:
         return self.function.one_thread()
 
-    def target(self) -> Target:
+    def target(self) -> CompiledDensity:
         function = self.function.function
-        return Target(
+        return CompiledDensity(
             function.address(), self.function.data.ctypes.data, function.scratch_size, self.dimension, self.cost
         )
 
@@ -166,9 +166,9 @@ class TorchPosterior(Posterior):
         slopes = np.zeros(positions.shape) if rows.grad is None else divisor * rows.grad.numpy(force=True)
         return torch.where(holds != 0, density, -math.inf).numpy(force=True), slopes
 
-    def target(self) -> Target:
+    def target(self) -> CompiledDensity:
         def density(position: np.ndarray) -> tuple[float, np.ndarray]:
             values, slopes = self.evaluate(position[None])
             return values[0], slopes[0]
 
-        return Target.from_callable(density, self.dimension)
+        return CompiledDensity.from_callable(density, self.dimension)

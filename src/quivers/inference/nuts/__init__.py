@@ -3,6 +3,6 @@
 from quivers.inference.nuts.chains import Chains, run_chains
 from quivers.inference.nuts.kernel import DEFAULT_WARMUP, NUTSKernel
 from quivers.inference.nuts.metric import Metric
-from quivers.inference.nuts.target import Target
+from quivers.inference.nuts.target import CompiledDensity
 
-__all__ = ["DEFAULT_WARMUP", "Chains", "Metric", "NUTSKernel", "Target", "run_chains"]
+__all__ = ["DEFAULT_WARMUP", "Chains", "Metric", "NUTSKernel", "CompiledDensity", "run_chains"]

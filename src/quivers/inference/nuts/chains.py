@@ -14,7 +14,7 @@ from quivers.inference.nuts.kernel import METRICS, NUTSKernel
 from quivers.inference.nuts.metric import Metric
 from quivers.inference.nuts.sampler import load_sampler
 from quivers.inference.nuts.state import CHAIN, STATISTICS
-from quivers.inference.nuts.target import Target, as_c_function
+from quivers.inference.nuts.target import CompiledDensity, as_c_function
 from quivers.inference.nuts.threads import run_on_threads, usable_cores
 from quivers.inference.nuts.workspace import Workspace
 from quivers.util import require_count
@@ -48,7 +48,7 @@ class Chains:
 
 
 def run_chains(
-    target: Target,
+    target: CompiledDensity,
     kernel: NUTSKernel,
     starts: np.ndarray,
     num_warmup: int,
@@ -139,7 +139,9 @@ def run_chains(
     )
 
 
-def _check(target: Target, starts: np.ndarray, num_warmup: int, num_samples: int, num_threads: int | None) -> None:
+def _check(
+    target: CompiledDensity, starts: np.ndarray, num_warmup: int, num_samples: int, num_threads: int | None
+) -> None:
     require_count("dimension", target.dimension, 1)
     require_count("num_warmup", num_warmup, 0)
     require_count("num_samples", num_samples, 1)

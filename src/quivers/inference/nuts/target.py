@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-Density = Callable[[np.ndarray], tuple[float, np.ndarray]]
+ValueAndGradient = Callable[[np.ndarray], tuple[float, np.ndarray]]
 
 _CALLBACK_COST = 1e7
 _C_DENSITY = ctypes.CFUNCTYPE(ctypes.c_double, *[ctypes.c_void_p] * 4)
 
 
 @dataclass(frozen=True)
-class Target:
+class CompiledDensity:
     """A log density: `double f(const double* position, double* gradient, const void* data, double* scratch)`.
 
     The function at `address` writes `dimension` doubles of gradient, and may return -inf or NaN. Each chain has its
@@ -29,15 +29,15 @@ class Target:
     scratch_size: int
     dimension: int
     cost: float
-    function: Density | None = None
+    function: ValueAndGradient | None = None
 
     @classmethod
-    def from_callable(cls, fn: Density, dimension: int) -> Target:
+    def from_callable(cls, fn: ValueAndGradient, dimension: int) -> CompiledDensity:
         """A target for `fn(position) -> (log density, gradient)`. It gets its address when chains run."""
         return cls(address=0, data=0, scratch_size=0, dimension=dimension, cost=_CALLBACK_COST, function=fn)
 
 
-def as_c_function(function: Density, dimension: int, fail: Callable[[BaseException], None]) -> Any:
+def as_c_function(function: ValueAndGradient, dimension: int, fail: Callable[[BaseException], None]) -> Any:
     """Wrap `function` for the sampler. No exception can cross C frames, so each is handed to `fail`."""
     vector = ctypes.c_double * dimension
 

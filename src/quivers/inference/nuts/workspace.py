@@ -12,7 +12,7 @@ from quivers.inference.nuts.integrator import point_width
 from quivers.inference.nuts.kernel import NUTSKernel
 from quivers.inference.nuts.metric import Metric
 from quivers.inference.nuts.state import JUMP, MOST_JUMPS, Chain
-from quivers.inference.nuts.target import Target
+from quivers.inference.nuts.target import CompiledDensity
 
 # These keep memory and time linear in the dimension, and each stage of an estimate short enough for Ctrl-C.
 _MOST_DIRECTIONS = 512
@@ -23,7 +23,9 @@ _RING_DOUBLES, _SHORTEST_RING = 2**22, 64
 class Workspace:
     """Allocates a chain's buffers and points its record at them. It must outlive the chain's run."""
 
-    def __init__(self, chain: Chain, target: Target, kernel: NUTSKernel, num_warmup: int, start: np.ndarray) -> None:
+    def __init__(
+        self, chain: Chain, target: CompiledDensity, kernel: NUTSKernel, num_warmup: int, start: np.ndarray
+    ) -> None:
         dimension = target.dimension
         width = -(-dimension // LANES)
         vector, point = width * LANES, point_width(width) * LANES
