@@ -26,7 +26,7 @@ def check(model: Path, data: Sequence[Path]) -> None:
     from quivers.data import read_data
     from quivers.data.column import show_some
     from quivers.dsl import load
-    from quivers.model.density import Density
+    from quivers.model.obstacles import obstacles
 
     morphism = load(model).morphism
     table = read_data(data)
@@ -45,7 +45,7 @@ def check(model: Path, data: Sequence[Path]) -> None:
     stepping = [(name, str(axis)) for name, axis in built.stepping.items()]
     _section(["Recurrence", "Steps along"], stepping)
     _section(["Data", "Axes", "Role"], [(key, _axes(need, axes.get(key)), _role(need)) for key, need in needs])
-    for obstacle in Density(built).obstacles():
+    for obstacle in obstacles(built):
         click.echo(f"\nWarning: {obstacle}", err=True)
 
 
