@@ -11,9 +11,8 @@ from quivers.backends.torch_lowering import Evaluator
 from quivers.changepoint.compiled.yardsticks import MEMORY_SIZE, track
 from quivers.changepoint.robust import robust_recursion
 from quivers.data import Need
-from quivers.data.column import show_some
-from quivers.data.containers import is_frame, to_column
-from quivers.data.keys import keys_of
+from quivers.data.containers import is_frame, keys_of, to_column
+from quivers.data.labels import show_some
 from quivers.data.values import to_numbers
 from quivers.errors import DataError, QuiversError
 

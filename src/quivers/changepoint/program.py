@@ -15,8 +15,8 @@ from quivers.changepoint.recursion import Recursion
 from quivers.changepoint.rowwise import Rows, time_axis
 from quivers.changepoint.translation import translate
 from quivers.data import Dataset, Need, align
-from quivers.data.containers import is_frame, to_column
-from quivers.data.keys import keys_of, match_keys, names_read
+from quivers.data.containers import is_frame, keys_of, match_keys, to_column
+from quivers.data.dataset import names_read
 from quivers.dsl.models import as_morphism
 from quivers.errors import CheckError, DataError
 from quivers.ir.functions import stack

@@ -12,8 +12,7 @@ import torch
 from quivers import ir
 from quivers.backends.torch_lowering import Evaluator
 from quivers.data import Dataset, Need
-from quivers.data.column import show, show_some
-from quivers.data.factors import recoded
+from quivers.data.labels import recoded, show, show_some
 from quivers.errors import CheckError, DataError, QuiversError
 from quivers.ir import Array
 from quivers.morphism.binding import as_variables

@@ -9,7 +9,7 @@ import numpy as np
 
 from quivers.backends.torch_lowering import Evaluator
 from quivers.changepoint.recursion import Recursion
-from quivers.data.column import Column
+from quivers.data.containers import Column
 from quivers.errors import QuiversError
 
 

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 def check(model: Path, data: Sequence[Path]) -> None:
     """Report all the errors in MODEL, and in any DATA files, or else describe the program."""
     from quivers.data import read_data
-    from quivers.data.column import show_some
+    from quivers.data.labels import show_some
     from quivers.dsl import load
     from quivers.model.obstacles import obstacles
 

@@ -59,7 +59,7 @@ def refuse_overwriting(outputs: Iterable[Path | None], inputs: Iterable[Path]) -
 
 def input_of(morphism: Morphism, table: Any) -> Any:
     """A program's named inputs come from the same files as its data."""
-    from quivers.data.keys import keys_of, match_keys
+    from quivers.data.containers import keys_of, match_keys
 
     names = [name for name in morphism.arrow.inputs if name]
     keys = match_keys(names, keys_of(table))

@@ -14,7 +14,7 @@ from quivers.util import printable
 
 if TYPE_CHECKING:
     from quivers.changepoint import Segmentation
-    from quivers.data.column import Column
+    from quivers.data.containers import Column
 
 MODEL = click.option("--model", type=FILE, help="A .qvr program for one segment.  [default: a robust level or line]")
 MEAN_LENGTH = click.FloatRange(1, min_open=True)
@@ -46,8 +46,7 @@ def detect(
     from quivers.changepoint import segment
     from quivers.changepoint.program import Outline
     from quivers.cli.times import as_written, check_order, find_time
-    from quivers.data.containers import to_column
-    from quivers.data.keys import match_keys
+    from quivers.data.containers import match_keys, to_column
 
     outline = Outline(model) if model else None
     table = _read(data, sheet, chosen)
@@ -84,8 +83,8 @@ def detect(
 
 def _read(file: Path, sheet: str | None, chosen: Sequence[str]) -> dict[str, Column]:
     """Of several sheets, the only one with the chosen columns, or else with numbers."""
-    from quivers.data.files import read_tables
-    from quivers.data.keys import match_keys
+    from quivers.data.containers import match_keys
+    from quivers.data.read import read_tables
 
     tables = {each: {name: each.column(name) for name in each.names()} for each in read_tables(file, sheet)}
     likely = [
@@ -108,8 +107,8 @@ def _read(file: Path, sheet: str | None, chosen: Sequence[str]) -> dict[str, Col
 
 
 def _column_named(name: str, columns: Mapping[str, Column], file: Path) -> str:
-    from quivers.data.column import show_some
-    from quivers.data.keys import match_keys
+    from quivers.data.containers import match_keys
+    from quivers.data.labels import show_some
 
     if found := match_keys([name], columns):
         return found[name]
@@ -129,7 +128,7 @@ def _is_series(column: Column) -> bool:
 
 
 def _only_series(columns: Mapping[str, Column], time: str | None, file: Path) -> str:
-    from quivers.data.column import show_some
+    from quivers.data.labels import show_some
 
     found = [name for name, column in columns.items() if name != time and (column.fault or _is_series(column))]
     if len(found) == 1:

@@ -9,7 +9,8 @@ from itertools import chain
 import numpy as np
 
 from quivers.data import dates
-from quivers.data.column import Column, show
+from quivers.data.containers import Column
+from quivers.data.labels import show
 from quivers.errors import DataError
 
 _NAMES = re.compile(

@@ -2,27 +2,39 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from quivers.data.axes import choose_axes, object_of
-from quivers.data.column import Column, Labels, show, show_some
-from quivers.data.containers import are_positions, is_frame, to_column, with_named_index
-from quivers.data.elements import Elements, Part
-from quivers.data.factors import Factor, any_label
-from quivers.data.keys import keys_of, match_keys, missing_key, names_read
-from quivers.data.links import Use, link
-from quivers.data.mentions import check_texts
-from quivers.data.needs import Dataset, Need, Object
-from quivers.data.order import as_numbers
-from quivers.data.sizes import Extent, measure, unequal_lengths
-from quivers.data.tables import Table
-from quivers.data.values import categories_of, holds_dates, to_levels, to_numbers
-from quivers.errors import DataError, raise_all
+from quivers.data.containers import (
+    Column,
+    Labels,
+    Table,
+    _as_name,
+    _lookalikes,
+    are_positions,
+    is_frame,
+    keys_of,
+    match_keys,
+    to_column,
+    with_named_index,
+)
+from quivers.data.dataset import (
+    Dataset,
+    Need,
+    Object,
+    choose_axes,
+    names_read,
+    object_of,
+)
+from quivers.data.index import Elements, Extent, Part, measure, unequal_lengths
+from quivers.data.join import Use, link
+from quivers.data.labels import any_label, as_numbers, show, show_some
+from quivers.data.values import Factor, categories_of, check_texts, holds_dates, to_levels, to_numbers
+from quivers.errors import DataError, nearest, raise_all
 
 
 def align(
@@ -289,3 +301,16 @@ class _Alignment:
             raise DataError(message, part.need.span, "Only observed data may be missing. Give one for every element.")
         numbers[(slice(None),) * extent.dim + (is_absent,)] = np.nan
         return numbers
+
+
+def missing_key(name: str, need: Need, names: Collection[str], keys: Collection[Any]) -> DataError:
+    hint: str | None
+    if lookalikes := _lookalikes(name, names, keys):
+        hint = f"It could be any of {show_some(lookalikes)}. Rename one to `{name}`."
+    elif name in ("pi", "inf") and not need.observed:
+        hint = f"The constant is written `{name}()`."
+    else:
+        unread = [key for key in keys if isinstance(key, str) and key not in names]
+        hint = nearest(name, [*need.similar, *(key if key.isidentifier() else _as_name(key) for key in unread)])
+    listing = f"The data have {show_some(list(keys))}." if keys else "No data were given."
+    return DataError(f"The data have no `{name}`.", need.span, hint or listing)

@@ -2,20 +2,104 @@
 
 from __future__ import annotations
 
+import re
 import sys
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 from numbers import Real
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from quivers.data.column import Column, Labels, show_some
 from quivers.data.dates import MOMENT, spell, to_days
-from quivers.data.order import scale_of
+from quivers.data.labels import scale_of, show, show_some
 from quivers.errors import DataError
+
+if TYPE_CHECKING:
+    pass
+
+
+@dataclass(eq=False)
+class Labels:
+    """What names the elements along one dimension."""
+
+    values: np.ndarray
+    # A `data` line's list; a dict's keys or a frame's column names; a table's column of labels, sorted or as it stands;
+    # a pandas index; one of whole numbers without a name, as filtering leaves; pandas' own 0, 1, 2, …
+    source: Literal["program", "names", "sorted", "column", "index", "numbers", "default"]
+    ranking: tuple[Any, ...] = ()
+    # That of a pandas index.
+    name: str = ""
+
+    @property
+    def is_index(self) -> bool:
+        return self.source in ("index", "numbers")
+
+
+@dataclass(eq=False)
+class Column:
+    """An array of any rank, which may share memory with the user's value."""
+
+    name: str
+    # Numbers with NaN for missing, dates with NaT, or else Python objects with None for missing.
+    values: np.ndarray
+    labels: dict[int, Labels] = field(default_factory=dict)
+    # The categories of a categorical, lowest first.
+    ranking: tuple[Any, ...] = ()
+    file: str | None = None
+    lines: np.ndarray | None = None
+    # What `lines` count: the lines of a text, or rows or records.
+    unit: str = "line"
+    # For text from a file: why it could not be read as numbers. It may still serve as labels.
+    not_numeric: DataError | None = None
+    # For value labels, as Stata and SPSS have them: the number that each stands for.
+    codes: dict[str, Any] = field(default_factory=dict)
+    # The cells of a file as the user spelt them, with None for missing.
+    written: Iterable[str | None] | None = None
+    # Why it cannot be read at all.
+    fault: DataError | None = None
+    table: Table | None = field(default=None, repr=False)
+    # Where several tables have this name: the column of each.
+    copies: tuple[Column, ...] = field(default=(), repr=False)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(self.values, dtype=dtype, copy=copy)
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def place(self, position: Sequence[int]) -> str:
+        """Where a value stands, as words to follow it: ` in row 3 (counting from 0)`."""
+        if self.lines is not None:
+            return f" {'on' if self.unit == 'line' else 'in'} {self.unit} {self.lines[position[0]]} of {self.file}"
+        named = {dim: labels.values for dim, labels in self.labels.items() if labels.source != "default"}
+        steps = [show(named[dim][at]) if dim in named else str(at) for dim, at in enumerate(position)]
+        if not steps:
+            return ""
+        inner = f", column {steps[1]}" if len(steps) == 2 else f", at [{', '.join(steps[1:])}]" if steps[1:] else ""
+        counting = " (counting from 0)" if any(dim not in named for dim in range(len(steps))) else ""
+        return f" in row {steps[0]}{inner}{counting}"
+
+    def holds(self, faulty: np.ndarray) -> str:
+        """The start of a message about the first value that the mask `faulty` marks."""
+        position = np.unravel_index(int(faulty.argmax()), self.values.shape)
+        count = int(faulty.sum())
+        others = f", the first of {count:,} such values" if count > 1 else ""
+        return f"`{self.name}` holds {show(self.values[position])}{self.place([int(at) for at in position])}{others}"
+
+
+def same_values(first: np.ndarray, second: np.ndarray) -> bool:
+    """Whether two arrays are equal in shape and values, NaN being equal to NaN."""
+    if first.shape != second.shape:
+        return False
+    if first.dtype == object or second.dtype == object or (first.dtype.kind == "M") != (second.dtype.kind == "M"):
+        return bool(first.tolist() == second.tolist())
+    if first.dtype == second.dtype and first.tobytes() == second.tobytes():
+        return True
+    return np.array_equal(first, second, equal_nan=True)
+
 
 NUMBER_TYPES = (Real, Decimal, np.bool_)
 _SCALAR_TYPES = (float, int, str, type(None), np.generic, Decimal, date, timedelta)
@@ -260,3 +344,89 @@ def _from_frame(name: str, frame: Any) -> Column:
         title = str(frame.columns.name or "") if from_pandas else ""
         column.labels[column.values.ndim - 1] = replace(_names(names), ranking=ranking, name=title)
     return column
+
+
+def keys_of(data: Any) -> Collection[Any]:
+    if isinstance(data, Mapping):
+        return data.keys()
+    if data is None:
+        return ()
+    if is_frame(data):
+        return list(data.columns)
+    raise DataError(
+        f"The data must be a dict or a DataFrame, not {type(data).__name__}.",
+        hint='Give each value its name in the program, as in {"y": values}.',
+    )
+
+
+def match_keys(names: Collection[str], keys: Collection[Any]) -> dict[str, str]:
+    """The key for each name that has one: itself, or else the only key that differs just in case or punctuation."""
+    matched = {}
+    for name in names:
+        found = [name] if name in keys else _lookalikes(name, names, keys)
+        if len(found) == 1:
+            matched[name] = found[0]
+    return matched
+
+
+def _as_name(key: str) -> str:
+    """`Yield (t/ha)` is `yield_t_ha`."""
+    return "_".join(re.findall(r"\w+", key)).casefold()
+
+
+def _lookalikes(name: str, names: Collection[str], keys: Collection[Any]) -> list[str]:
+    free = [key for key in keys if isinstance(key, str) and (key.strip() == name or key.strip() not in names)]
+    folded = name.casefold()
+    return [key for key in free if key.strip().casefold() == folded] or [key for key in free if _as_name(key) == folded]
+
+
+@dataclass(eq=False)
+class Table:
+    """A file, a sheet, a frame or a mapping."""
+
+    name: str
+    source: Any
+    # A mapping's values may lie on unrelated axes.
+    has_rows: bool = True
+
+    def names(self) -> list[str]:
+        return [key for key in keys_of(self.source) if isinstance(key, str)]
+
+    def column(self, key: str) -> Column:
+        """A value that cannot be read is an error only for a program that reads it."""
+        value = self.source[key]
+        try:
+            if is_frame(value) and is_frame(self.source):
+                raise DataError(f"{self.name} has more than one column named `{key}`.", hint="Rename or drop one.")
+            return replace(to_column(key, value), table=self)
+        except DataError as error:
+            return Column(key, np.empty(0), fault=error, table=self)
+
+    def share_rows(self, first: Column, second: Column) -> bool:
+        """In a mapping, arrays of one length are the columns of a table, unless their labels differ."""
+        if (
+            not (first.values.ndim and second.values.ndim and len(first) == len(second) > 0)
+            or first.fault
+            or second.fault
+        ):
+            return False
+        ours, theirs = (each.labels.get(0) for each in (first, second))
+        labelled = [each for each in (ours, theirs) if each and each.source != "default"]
+        if self.has_rows or not labelled:
+            return True
+        return bool(ours and theirs and ours.is_index and theirs.is_index and same_values(ours.values, theirs.values))
+
+    def find(self, name: str) -> Column | None:
+        """The column of that name, if it has one dimension."""
+        key = match_keys([name], self.names()).get(name)
+        column = None if key is None else self.column(key)
+        return column if column is not None and column.values.ndim == 1 and not column.fault else None
+
+
+def numbered_rows(file: str, source: Any, unit: str) -> Table:
+    """A file's columns, whose messages count rows or records from 1."""
+    given, columns = Table(file, source), {}
+    for column in map(given.column, given.names()):
+        lines = np.arange(1, len(column) + 1)
+        columns[column.name] = replace(column, file=file, lines=lines, unit=unit, table=None)
+    return Table(file, columns)

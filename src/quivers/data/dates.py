@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from typing import Any
 
 import numpy as np
 
@@ -133,3 +134,24 @@ def _clock(text: str) -> int:
     if zone:
         minutes -= 60 * int(zone) + int(zone[0] + (zone_minute or "0"))
     return 60_000_000 * minutes + round(1e6 * float((second or "0").replace(",", ".")))
+
+
+def _complete_readings(labels: Sequence[Any]) -> list[Reading]:
+    texts = [label for label in labels if label is not None]
+    if not texts or not isinstance(texts[0], str) or not is_date(texts[0]) or set(map(type, texts)) != {str}:
+        return []
+    return [reading for reading in readings(texts) if not reading.failures.any()]
+
+
+def only_reading(labels: Sequence[Any]) -> Reading | None:
+    found = _complete_readings(labels)
+    return found[0] if found and all((each.moments == found[0].moments).all() for each in found) else None
+
+
+def spell_dates(labels: list[Any]) -> list[Any]:
+    """The labels in ISO 8601 if they are dates that can be read in just one way, and else the list itself."""
+    reading = only_reading(labels)
+    if not reading or not reading.names_days(next(filter(None, labels))):
+        return labels
+    spelt = iter(spell(reading.moments))
+    return [None if label is None else next(spelt) for label in labels]

@@ -6,18 +6,148 @@ import datetime
 import re
 import warnings
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from quivers.data.column import Column, show, show_some
-from quivers.data.containers import NUMBER_TYPES
-from quivers.data.dates import is_date, to_days
-from quivers.data.factors import Factor, any_label, as_label, check_finite, check_missing, numbered
-from quivers.data.joins import about_labels
-from quivers.data.needs import Label, Need, Object
-from quivers.data.order import in_order, scale_of
-from quivers.errors import DataError, Span
+from quivers.data import dates
+from quivers.data.containers import NUMBER_TYPES, Column
+from quivers.data.dataset import Dataset, Need, Object
+from quivers.data.dates import _complete_readings, is_date, spell_dates, to_days
+from quivers.data.labels import (
+    Label,
+    any_label,
+    as_label,
+    as_numbers,
+    in_order,
+    numbered,
+    place_of,
+    scale_of,
+    show,
+    show_some,
+)
+from quivers.errors import DataError, Span, nearest, raise_all
+
+# These may be labels, so they count as missing only among numbers.
+MISSING_NUMBER = ["", "na", "n/a", "nan", "null", "none", "."]
+_TRUTHS = {"yes": 1.0, "no": 0.0, "true": 1.0, "false": 0.0}
+# One letter alone could stand for anything, so both of a pair must be there.
+_INITIALS = ({"y": 1.0, "n": 0.0}, {"t": 1.0, "f": 0.0})
+_WRITE_ISO = "Write the dates as year-month-day, such as 2024-01-31."
+
+
+@dataclass
+class Factor:
+    """A column as its distinct values and, for each element, which of them it holds."""
+
+    column: Column
+    levels: list[Any]
+    codes: np.ndarray
+
+    @classmethod
+    def as_written(cls, column: Column) -> Factor:
+        """Missing values get the level None."""
+        flat = column.values.ravel()
+        if flat.dtype == object:
+            items = flat.tolist()
+            try:
+                numbering = numbered(list(dict.fromkeys(items)))
+            except TypeError:
+                raise DataError(f"`{column.name}` holds lists or other values that cannot be labels.") from None
+            return cls(column, list(numbering), np.fromiter(map(numbering.__getitem__, items), np.intp, len(items)))
+        distinct, codes = np.unique(flat, return_inverse=True)
+        levels = dates.spell(distinct) if flat.dtype.kind == "M" else distinct.tolist()
+        return cls(column, [level if level == level else None for level in levels], codes)
+
+    @classmethod
+    def of(cls, column: Column, need: Need | None = None) -> Factor:
+        """As labels, with each date in one spelling. With a `need`, values that it cannot use are errors."""
+        factor = cls.as_written(column)
+        if column.values.dtype == object and (labels := spell_dates(factor.levels)) is not factor.levels:
+            numbering = numbered(list(dict.fromkeys(labels)))
+            factor = cls(column, list(numbering), np.array([numbering[label] for label in labels])[factor.codes])
+        if need and column.values.dtype.kind == "f":
+            check_finite(column, column.values)
+        if need and None in factor.levels:
+            check_missing(column, need, factor.codes == factor.levels.index(None))
+        return factor
+
+    def by_row(self) -> np.ndarray:
+        """The level of each element."""
+        return np.array(self.levels, object)[self.codes]
+
+    def holds(self, faulty: Sequence[bool] | np.ndarray) -> str:
+        return self.column.holds(np.array(faulty)[self.codes])
+
+    def spread(self, by_level: Sequence[float] | np.ndarray) -> np.ndarray:
+        return np.array(by_level, dtype=np.float64)[self.codes].reshape(self.column.values.shape)
+
+    def encode(self, positions: dict[Any, int]) -> np.ndarray:
+        return self.spread([np.nan if level is None else positions[level] for level in self.levels])
+
+    def positions_in(self, labels: Sequence[Label]) -> np.ndarray:
+        places = numbered(labels)
+        return self.spread([np.nan if level is None else places[any_label(level)] for level in self.levels])
+
+    def as_numbers(self) -> np.ndarray | None:
+        """Yes and no as 1 and 0, or dates as days. None if the levels are neither."""
+        if not all(isinstance(level, str | None) for level in self.levels):
+            return None
+        words = [(level or "").strip().lower() for level in self.levels]
+        given = np.array([word not in MISSING_NUMBER for word in words])
+        distinct = set(words).difference(MISSING_NUMBER)
+        truths = next((pair for pair in _INITIALS if distinct == pair.keys()), _TRUTHS)
+        if distinct & truths.keys():
+            if not distinct <= truths.keys():
+                faulty = given & [word not in truths for word in words]
+                raise DataError(f"{self.holds(faulty)}.", hint="Other cells hold yes or no. Write one of those, or NA.")
+            return self.spread([truths.get(word, np.nan) for word in words])
+        texts = [self.levels[at] for at in np.flatnonzero(given)]
+        if not (found := dates.readings(texts)):
+            return None
+        best = found[0]
+        if best.failures.any():
+            faulty = given.copy()
+            faulty[given] = best.failures
+            hint = f"Its other cells hold dates, and this is not one in the same spelling. {_WRITE_ISO}"
+            raise DataError(f"{self.holds(faulty)}.", hint=hint)
+        self._refuse_ambiguous(found, given)
+        if not best.has_year:
+            raise DataError(f"{self.holds(given)}, which has no year.", hint=_WRITE_ISO)
+        if not best.form and re.fullmatch(r"\d+:\d+", texts[0].strip()):
+            hint = "That could be hours and minutes, or minutes and seconds. Write all three, as in 00:12:30."
+            raise DataError(f"{self.holds(given)}.", hint=hint)
+        days = np.full(len(words), np.nan)
+        days[given] = dates.to_days(best.moments)
+        return self.spread(days)
+
+    def check_dates(self) -> None:
+        """Labels that are surely dates must say which ones, since that decides their order and what they match."""
+        found = _complete_readings(self.levels)
+        if found and found[0].names_days(next(filter(None, self.levels))):
+            self._refuse_ambiguous(found, np.array([level is not None for level in self.levels]))
+
+    def _refuse_ambiguous(self, found: Sequence[dates.Reading], given: np.ndarray) -> None:
+        best, *others = (reading.moments for reading in found if not reading.failures.any())
+        for other in others:
+            if (differs := best != other).any():
+                faulty, at = given.copy(), int(differs.argmax())
+                faulty[given] = differs
+                either = " or ".join(map(str, dates.spell(np.array([best[at], other[at]]))))
+                raise DataError(f"{self.holds(faulty)}.", hint=f"That is ambiguous: it could be {either}. {_WRITE_ISO}")
+
+
+def check_finite(column: Column, numbers: np.ndarray) -> None:
+    if (infinite := np.isinf(numbers)).any():
+        raise DataError(f"{column.holds(infinite)}.", hint="Data must be finite.")
+
+
+def check_missing(column: Column, need: Need, missing: np.ndarray) -> None:
+    if not need.observed and missing.any():
+        hint = "Only observed data may be missing. Fill in the value or drop its row."
+        raise DataError(f"{column.holds(missing)}.", hint=hint)
+
 
 _DATE_NAME = re.compile(r"(.*[\W_])?(date|day|datetime|timestamp)", re.IGNORECASE)
 # From 1982 to 2064, and from 1900 to 2100.
@@ -195,3 +325,50 @@ def to_positions(column: Column, need: Need, size: int, sized_by: str | None) ->
         message = f"{column.holds(faulty)}, but positions in `{target}` are the whole numbers 0 to {size - 1}."
         raise DataError(message, hint=hint)
     return positions
+
+
+def about_labels(target: Object, unknown: Any, labels: Sequence[Any]) -> str:
+    """What to do about a label that is not among them."""
+    texts = (label for label in labels if isinstance(label, str))
+    similar = nearest(unknown, texts) if isinstance(unknown, str) else None
+    if any(str(label) == str(unknown) for label in labels):
+        return "One is text and the other a number. Give both the same type."
+    if not target.labelled_by:
+        return similar or f"The labels of `{target.name}` are {show_some(labels)}."
+    return (
+        f"{target.labelled_by} has values for the labels {show_some(labels)}. Load the program again for other data. "
+        f"For batches, name all the elements, or first call `model.size_params` on the whole data."
+    )
+
+
+# What a text stands for in a column that does not hold it.
+ABSENT = -1.0
+
+
+def meaning_of(text: str, key: str, dataset: Dataset) -> float:
+    if key in dataset.dated:
+        days = as_numbers([text])
+        return ABSENT if days is None else float(days[0])
+    place = place_of(text, dataset.labels_of(key))
+    return ABSENT if place is None else place
+
+
+def check_texts(needs: Sequence[Need], dataset: Dataset, is_whole: bool = False) -> None:
+    """A batch may lack a label, but not have it in another spelling. The whole data of a fit must have it."""
+    errors = []
+    for need in (need for need in needs if need.name in dataset.values):
+        labels = dataset.labels_of(need.name)
+        for mention in need.mentions:
+            text = str(mention.element)
+            if need.name in dataset.dated:
+                if text.strip().isdigit() or as_numbers([text]) is None:
+                    message = f"`{need.name}` holds dates, and {show(text)} is not one."
+                    errors.append(DataError(message, mention.span, "Write it as year-month-day, such as 2024-01-31."))
+            elif not labels:
+                errors.append(DataError(f"`{need.name}` holds numbers, so it cannot equal a text.", mention.span))
+            elif place_of(text, labels) is None:
+                is_respelt = text.strip().casefold() in (str(label).strip().casefold() for label in labels)
+                if is_whole or is_respelt or need.order or not isinstance(labels[0], str):
+                    hint = nearest(text, map(str, labels)) or f"It holds {show_some(labels)}."
+                    errors.append(DataError(f"`{need.name}` never holds {show(text)}.", mention.span, hint))
+    raise_all(errors)

@@ -10,8 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from quivers import ir
-from quivers.data.axes import object_of
-from quivers.data.needs import Reliance
+from quivers.data.dataset import Reliance, object_of
 from quivers.dsl import syntax as s
 from quivers.dsl.functions import REDUCTIONS, RUNNING
 from quivers.dsl.labels import element, note_position

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from quivers.data import Label, Need, Object
-from quivers.data.factors import spell_dates
-from quivers.data.needs import EACH_LABEL
-from quivers.data.order import UNITS
+from quivers.data.dataset import EACH_LABEL
+from quivers.data.dates import spell_dates
+from quivers.data.labels import UNITS
 from quivers.dsl import syntax as s
 from quivers.errors import CheckError, Span, nearest
 from quivers.model.arrows import Space

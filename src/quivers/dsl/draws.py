@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from quivers import ir
-from quivers.data.needs import Reliance
+from quivers.data.dataset import Reliance
 from quivers.distributions import FAMILIES, Distribution, Family
 from quivers.dsl import axis_operations as operations
 from quivers.dsl import habits

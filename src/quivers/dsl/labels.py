@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from quivers import ir
-from quivers.data.column import show_some
-from quivers.data.elements import place_of
-from quivers.data.needs import Mention, Order, Reliance
+from quivers.data.dataset import Mention, Order, Reliance
+from quivers.data.labels import place_of, show_some
 from quivers.dsl.scope import Context
 from quivers.errors import CheckError, DataError, Span, nearest
 from quivers.ir import Node

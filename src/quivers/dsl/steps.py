@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from quivers import ir
-from quivers.data.needs import Reliance
+from quivers.data.dataset import Reliance
 from quivers.dsl.axis_operations import expecting, moved
 from quivers.dsl.scope import Context
 from quivers.errors import CheckError, Span

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from quivers.data import Label, Need, Object
-from quivers.data.needs import Mention, Order, Reliance
+from quivers.data.dataset import Mention, Order, Reliance
 from quivers.errors import CheckError, DataError, QuiversError, Span
 from quivers.ir import Axes, Axis, Node
 from quivers.model.limits import MAX_ERRORS, TooLong

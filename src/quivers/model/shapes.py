@@ -5,9 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from quivers.data import Dataset
-from quivers.data.elements import place_of
-from quivers.data.mentions import meaning_of
-from quivers.data.order import as_numbers
+from quivers.data.labels import as_numbers, place_of
+from quivers.data.values import meaning_of
 from quivers.distributions.special import HUGE
 from quivers.model.builder import Labelling, Shapes, Survey
 from quivers.model.reductions import Held

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from quivers import ir
-from quivers.data.keys import keys_of
+from quivers.data.containers import keys_of
 from quivers.errors import DataError, nearest
 from quivers.model.arrows import Arrow, input_keys
 from quivers.model.sites import Site

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from quivers.data.keys import keys_of
-from quivers.data.mentions import check_texts
+from quivers.data.containers import keys_of
+from quivers.data.values import check_texts
 from quivers.errors import DataError
 from quivers.model.sites import Model
 from quivers.morphism.binding import Binding

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from quivers import ir
 from quivers.backends.torch_lowering import Evaluator, to_sorted
-from quivers.data import Dataset, Label, Snapshot, align
-from quivers.data.keys import keys_of
+from quivers.data import CacheKey, Dataset, Label, align
+from quivers.data.containers import keys_of
 from quivers.errors import CheckError, DataError
 from quivers.ir import Array, graph
 from quivers.model.arrows import Arrow, Composition, Identity, Product, Space, build_model
@@ -73,7 +73,7 @@ class Morphism(torch.nn.Module):
         self._instances = functools.lru_cache(_KEPT_SHAPES)(
             functools.partial(Instance, arrow, self.survey, self._param)
         )
-        self._latest: tuple[object, Snapshot, Binding] | None = None
+        self._latest: tuple[object, CacheKey, Binding] | None = None
         self._arrow, self._called = arrow, called
         # The data that SVI last trained its parameters on.
         self.trained_on: Binding | None = None
@@ -270,7 +270,7 @@ class Morphism(torch.nn.Module):
             if fitting:
                 refuse_only_first_rows(binding)
         if remember:
-            self._latest = conditions, Snapshot(list(self.survey.needs.values()), data, dataset.consulted), binding
+            self._latest = conditions, CacheKey(list(self.survey.needs.values()), data, dataset.consulted), binding
         return binding
 
     def _aligned(self, data: Any, simulating: bool, guide_labels: Labels | None = None) -> Dataset:

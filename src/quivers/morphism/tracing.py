@@ -15,7 +15,8 @@ from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
 from quivers.data import Dataset, Need
-from quivers.data.keys import keys_of, match_keys, names_read
+from quivers.data.containers import keys_of, match_keys
+from quivers.data.dataset import names_read
 from quivers.errors import DataError
 from quivers.morphism.binding import Binding
 from quivers.torch_state import CPU, in_float64, untransformed

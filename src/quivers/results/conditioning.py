@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from quivers.backends.torch_lowering import to_sorted
-from quivers.data.extension import Extension
+from quivers.data.new_rows import PredictionData
 from quivers.errors import DataError
 from quivers.ir import Array, graph
 from quivers.model.rows import ancestors, carried_data
@@ -34,7 +34,7 @@ class Knowledge(IntEnum):
 class Conditioning:
     """`conditioned` are the observed names that the new data give as predictors of others. They are always known."""
 
-    def __init__(self, binding: Binding, extension: Extension, draws: Draws | None) -> None:
+    def __init__(self, binding: Binding, extension: PredictionData, draws: Draws | None) -> None:
         self.binding, self.extension, self.draws, self.model = binding, extension, draws, binding.model
         self._observed = {site.name: site for site in self.model.of_kind("observed")}
         given = list(extension.given) if draws else []

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from quivers import ir
-from quivers.data.factors import recoded
+from quivers.data.labels import recoded
 from quivers.errors import nearest
 from quivers.ir import Array
 from quivers.model.limits import check_draws

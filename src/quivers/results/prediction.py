@@ -12,7 +12,7 @@ from torch import Tensor
 from quivers import ir
 from quivers.backends.torch_lowering import to_sorted
 from quivers.data import Label
-from quivers.data.extension import Extension
+from quivers.data.new_rows import PredictionData
 from quivers.errors import DataError, InferenceError
 from quivers.inference.ranges import cut_off
 from quivers.ir import Array, Axis, graph
@@ -38,7 +38,7 @@ class Prediction(NamedDraws, Mapping[str, Tensor]):
     """
 
     def __init__(
-        self, holding: Holding, extension: Extension, draws: Draws | None, shape: tuple[int, int], seed: int
+        self, holding: Holding, extension: PredictionData, draws: Draws | None, shape: tuple[int, int], seed: int
     ) -> None:
         self.binding, self.shape, self.seed = holding.binding, shape, seed
         self.new_groups, self.left_out = extension.unseen, extension.left_out

@@ -10,10 +10,9 @@ import numpy as np
 
 from quivers import ir
 from quivers.data import read_data
-from quivers.data.axes import object_of
-from quivers.data.extension import Extension, extended
-from quivers.data.keys import keys_of, match_keys, names_read
-from quivers.data.new_data import Training
+from quivers.data.containers import keys_of, match_keys
+from quivers.data.dataset import names_read, object_of
+from quivers.data.new_rows import PredictionData, Training, prediction_data
 from quivers.dsl.models import Model, as_morphism
 from quivers.errors import ConvergenceWarning, DataError, InferenceError, nearest
 from quivers.ir import graph
@@ -76,7 +75,7 @@ class Predictive:
             raise DataError("The program has no rows to add `steps` to.", hint='Name their object: `along="Step"`.')
         data = inputs.data if inputs else data
         basis = _basis(training, rows, data)
-        extension = extended(basis, data, steps, replay)
+        extension = prediction_data(basis, data, steps, replay)
         # A forecast holds only the last training rows, so it has no total of its own.
         in_full = any(basis.rows[name] and extension.sources[name].min() < 0 for name in extension.rows)
         held = held_reductions(training, rows, extension.unseen, in_full)
@@ -129,7 +128,7 @@ class Predictive:
             holding = bind_holding(training, binding.dataset, held, simulating=True)
         values = binding.dataset.values
         given = {need.name: ~np.isnan(values[need.name]) for need in needs if need.observed and need.name in values}
-        extension = Extension(binding.dataset, given=given)
+        extension = PredictionData(binding.dataset, given=given)
         return Prediction(holding, extension, None, (1, self.num_samples or _DEFAULT_SAMPLES), seed)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from quivers.data.axes import object_of
+from quivers.data.dataset import object_of
 from quivers.data.dates import spell
 from quivers.errors import DataError
 from quivers.model.arrows import input_keys

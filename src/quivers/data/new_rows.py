@@ -6,26 +6,164 @@ as they can depend on.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from quivers.data.axes import object_of
-from quivers.data.column import show_some
-from quivers.data.factors import recoded
-from quivers.data.needs import Dataset, Label, Need, Object, Reliance
-from quivers.data.new_data import Training
-from quivers.data.placement import Labelled, Placement, appended, continued, following, positions_among
-from quivers.data.sequences import reliance_of
+from quivers.data.alignment import align
+from quivers.data.containers import Column, Labels, is_frame, is_instance, keys_of, match_keys, to_column
+from quivers.data.dataset import Dataset, Need, Object, Reliance, names_read, object_of
+from quivers.data.labels import Label, recoded, show_some
+from quivers.data.series import Labelled, Placement, appended, continued, following, positions_among, reliance_of
 from quivers.errors import DataError, nearest
+
+
+@dataclass(frozen=True)
+class Training:
+    dataset: Dataset
+    needs: Sequence[Need]
+    objects: Mapping[str, Object]
+    # The objects that new data may replace, each with how many last training rows must come first.
+    rows: Mapping[str, int]
+    # The other objects along which observations lie side by side.
+    columns: Collection[str]
+    # The rows that together are one observed value, as in a Gaussian process. None can be replicated alone.
+    joint: Collection[str]
+    # The keys and objects such that one element's value can reach another element.
+    carried: Collection[tuple[str, str]]
+    # The keys that simulation does not read. They are 0 on new rows that lack them.
+    optional: Collection[str]
+
+    def read(self, data: Any, steps: int | None, replay: bool) -> tuple[Dataset, set[str]]:
+        """The new data by themselves, and the objects whose rows they give."""
+        keys, names = list(keys_of(data)), names_read(self.needs)
+        has_only_labels = not (steps or match_keys(names, keys)) and (bool(keys) or is_frame(data))
+        if not steps and (has_only_labels or not replay):
+            data = self._with_blank_outcomes(data, has_only_labels)
+        matched = match_keys(names, keys_of(data))
+        given = [need for need in self.needs if any(name in matched for name in need.columns or (need.name,))]
+        rows = {name for name in self.rows if steps or any(name in self.objects_of(need) for need in given)}
+        objects = {name: self._object(name, name in rows, steps, given) for name in self.dataset.sizes}
+        if replay:
+            new = self._changes(data, [self._as_fitted(need) for need in given], objects)
+        else:
+            on_rows = [n for n in self.needs if rows & {*self.objects_of(n)} and n.name not in self.optional]
+            wanted = [self._as_fitted(need) for need in self.needs if need in given or need in on_rows]
+            data = self._with_single_values_repeated(data, given, steps)
+            new = align(wanted, objects, data, simulating=True, is_part=True)
+        if has_only_labels and not (rows and rows <= new.identities.keys() & self.dataset.identities.keys()):
+            has = f"only {show_some(keys)}" if keys else "no columns"
+            raise DataError(f"The new data have {has}.", hint=f"The program reads {show_some(names)}.")
+        for name in matched:
+            if (name in new.dated) != (name in self.dataset.dated):
+                dates, numbers = ("new", "training") if name in new.dated else ("training", "new")
+                raise DataError(f"`{name}` holds dates in the {dates} data, but numbers in the {numbers} data.")
+        return new, rows
+
+    def objects_of(self, need: Need) -> list[str]:
+        return [object_of(axis) for axis in self.dataset.axes[need.name]]
+
+    def may_grow(self, name: str) -> bool:
+        target, old = self.objects.get(name), self.dataset
+        is_indexed = any(old.indexes.get(need.name) == name and not need.observed for need in self.needs)
+        return not (target and target.size) and (is_indexed or (name in self.columns and name in old.coordinates))
+
+    def _as_fitted(self, need: Need) -> Need:
+        """The training data have settled its axes, and whether it holds labels."""
+        old, key = self.dataset, need.name
+        plain = replace(need, compared_with=None, categories=None, mentions=(), order=None)
+        return replace(plain, axes=old.axes[key], indexes=old.indexes.get(key), groups=key in old.levels)
+
+    def _object(self, name: str, is_row: bool, steps: int | None, given: Sequence[Need]) -> Object:
+        declared, old = self.objects.get(name) or Object(name, None), self.dataset
+        if is_row:
+            whole, column = "has as many new rows as `steps` says", old.identified_by.get(name)
+            return replace(declared, size=steps, must_be_whole=whole, identified_by=column, labels=(), unread=())
+        is_given = any(name in self.objects_of(need) for need in given)
+        if declared.labels and not is_given:
+            return declared
+        if name in old.coordinates or (self.may_grow(name) and is_given):
+            return Object(name, None)
+        return Object(name, old.sizes[name], declared.span, "had that many in the training data")
+
+    def _with_blank_outcomes(self, data: Any, has_only_labels: bool) -> Any:
+        """A table's labels say which values are wanted: in a long table always, and otherwise if nothing else does."""
+        for need in (need for need in self.needs if need.observed and not need.columns):
+            keys, objects = keys_of(data), self.objects_of(need)
+            labels = list(match_keys(objects, keys).values())
+            beside = (each for each in self.needs if {*objects} & {*self.objects_of(each)})
+            if len(objects) == 1 and has_only_labels and all(n.observed or n.name in self.optional for n in beside):
+                labels = list(keys)
+            elif len(objects) < 2 or len(labels) < len(objects):
+                continue
+            if match_keys([need.name], keys):
+                continue
+            if is_instance(data, "pandas", "DataFrame"):
+                data = data.assign(**{need.name: np.nan})
+            elif is_frame(data):
+                data = data.with_columns(**{need.name: np.nan})
+            elif (like := to_column(need.name, data[labels[0]])).values.ndim == 1:
+                blank = Column(need.name, np.full(len(like), np.nan), like.labels, table=like.table)
+                data = {**data, need.name: blank}
+        return data
+
+    def _with_single_values_repeated(self, data: Any, given: Sequence[Need], steps: int | None) -> Any:
+        """As in a frame, one value stands for a whole column. If all are single, there is one row."""
+        needs = [
+            n for n in given if len(self.objects_of(n)) == 1 + bool(n.columns) and self.objects_of(n)[0] in self.rows
+        ]
+        if not isinstance(data, Mapping) or len({self.objects_of(need)[0] for need in needs}) != 1:
+            return data
+        columns = {key: to_column(key, data[key]).values for key in match_keys(names_read(needs), data.keys()).values()}
+        length = steps or max((len(values) for values in columns.values() if values.ndim), default=1)
+        return {**data, **{key: np.broadcast_to(x, length) for key, x in columns.items() if not x.ndim}}
+
+    def _changes(self, data: Any, given: Sequence[Need], objects: Mapping[str, Object]) -> Dataset:
+        """For a replay. A stack may have only some of its columns, and has NaN for the others."""
+        names = names_read(self.needs)
+        matched = match_keys(names, keys_of(data))
+        unread = [key for key in keys_of(data) if key not in matched.values()]
+        for key in unread if isinstance(data, Mapping) else ():
+            if hint := nearest(str(key), (name for name in names if name not in matched)):
+                raise DataError(f"The replay changes `{key}`, which the program does not read.", hint=hint)
+        needs = [need for need in given if not need.columns]
+        for need in given:
+            axes = (need.axes or ())[:-1]
+            needs += [replace(need, name=name, axes=axes, columns=()) for name in need.columns if name in matched]
+        needs = list({need.name: need for need in needs}.values())
+        if isinstance(data, Mapping):
+            data = {**data, **{matched[n.name]: self._spread(n, data[matched[n.name]], not unread) for n in needs}}
+        new = align(needs, objects, data, simulating=True, is_part=True)
+        for need in (need for need in given if need.columns):
+            axis = self.objects_of(need)[-1]
+            blank = np.nan * next(new.values[name] for name in need.columns if name in matched)
+            order = self.dataset.columns_of(need)
+            new.values[need.name] = np.stack([new.values.get(name, blank) for name in order], -1)
+            new.sizes[axis], new.coordinates[axis] = len(order), self.dataset.coordinates.get(axis, ())
+        new.values = {need.name: new.values[need.name] for need in given}
+        return new
+
+    def _spread(self, need: Need, value: Any, is_alone: bool) -> Any:
+        """One value stands for a whole column, and so does a file's one row, unless other columns label it."""
+        column, objects = to_column(need.name, value), list(map(object_of, need.axes or ()))
+        if not objects or not (column.values.ndim == 0 or (column.file and column.values.shape == (1,) and is_alone)):
+            return value
+        values = np.broadcast_to(column.values, [self.dataset.sizes[name] for name in objects])
+        labels = {
+            dim: Labels(np.array(self.dataset.coordinates[name], object), "names")
+            for dim, name in enumerate(objects)
+            if name in self.dataset.coordinates and name not in self.rows
+        }
+        return Column(need.name, values, labels)
+
 
 _TELLING_VALUES = 6
 
 
 @dataclass
-class Extension:
+class PredictionData:
     dataset: Dataset
     # The objects whose rows the new data give, and by object the groups that are new.
     rows: set[str] = field(default_factory=set)
@@ -54,7 +192,7 @@ class Extension:
         return values
 
 
-def extended(training: Training, data: Any, steps: int | None, replay: bool) -> Extension:
+def prediction_data(training: Training, data: Any, steps: int | None, replay: bool) -> PredictionData:
     """What `data` leave out keeps its training value, except on rows that are not replayed."""
     return _Merger(training, *training.read(data, steps, replay), replay).merged()
 
@@ -66,12 +204,12 @@ class _Merger:
         self.dataset = replace(old, values={}, sizes=dict(old.sizes), coordinates=dict(old.coordinates), origins={})
         self.dataset.levels, self.dataset.identities = dict(old.levels), dict(old.identities)
         self.dataset.identified_by = {name: column for name, column in old.identified_by.items() if name not in rows}
-        self.extension = Extension(self.dataset, rows, replaceable=set(training.rows), is_replay=replay)
+        self.extension = PredictionData(self.dataset, rows, replaceable=set(training.rows), is_replay=replay)
         self.placements: dict[str, Placement] = {}
         # By object: the elements that nothing asks for, and that are there only to keep the others in place.
         self.idle: dict[str, np.ndarray] = {}
 
-    def merged(self) -> Extension:
+    def merged(self) -> PredictionData:
         rows = self.extension.rows
         for name, size in self.new.sizes.items():
             if name not in rows:

@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from quivers.data.column import Column
-from quivers.data.tables import Table, numbered_rows
+from quivers.data.containers import Column, Table, numbered_rows
 from quivers.errors import DataError
 
 _DAY = np.timedelta64(1, "D")

@@ -5,16 +5,19 @@ Axes are spelt as in source here: `"Obs"`, or `"Obs'"` for the primed copy, whic
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
+from itertools import combinations
 
 import numpy as np
 
-from quivers.data.column import Column
-from quivers.errors import Span
+from quivers.data.containers import (
+    Column,
+)
+from quivers.data.labels import Label
+from quivers.errors import DataError, Span
 
-Label = int | str
 # `[step=label]`: each label is one step, however far apart they lie.
 EACH_LABEL = "label"
 
@@ -164,3 +167,68 @@ class Dataset:
     def labels_of(self, key: str) -> tuple[Label, ...]:
         """What the positions in a column stand for, if anything."""
         return self.levels.get(key) or self.coordinates.get(self.indexes.get(key, ""), ())
+
+
+def object_of(axis: str) -> str:
+    return axis.rstrip("'")
+
+
+def names_read(needs: Sequence[Need]) -> list[str]:
+    return list(dict.fromkeys(name for need in needs for name in need.columns or (need.name,)))
+
+
+def choose_axes(need: Need, name: str, shape: tuple[int, ...]) -> tuple[str, ...]:
+    """An axis for each dimension of `shape`, except for trailing dimensions of 1 that no use expects."""
+    if need.axes is not None:
+        stated = need.axes[:-1] if need.columns else need.axes
+        if _rank(shape, len(stated)) != len(stated):
+            wanted = f"lies on {_product(stated)}" if stated else "is a single number in the program"
+            hint = f"Declare its axes, as in `observe {name} : Row <- ...`." if need.observed and not stated else None
+            raise DataError(f"`{name}` {wanted}, but the data give {_describe(shape)}.", hint=hint)
+        return stated
+
+    plain = _without_spare_copies(need)
+    if need.takes_extra_axes and len(shape) > len(plain):
+        return plain + tuple(f"{need.name}.{extra}" for extra in range(len(plain), len(shape)))
+    rank = _rank(shape, len(plain))
+    readings = [axes for axes in combinations(need.expected, rank) if not axes or set(need.required) <= set(axes)]
+    if not readings:
+        if rank < len(need.required):
+            raise DataError(f"`{name}` must lie on {_product(need.required)}, but the data give {_describe(shape)}.")
+        allowed = f"at most {_product(need.expected)}" if need.expected else "only a single number"
+        hint = f"Declare the axes of the statement that reads it, or its own: `data {name} : ...`."
+        raise DataError(f"The uses of `{name}` allow {allowed}, but the data give {_describe(shape)}.", hint=hint)
+    spares = {axes: sum(axis.endswith("'") or axis in need.spare for axis in axes) for axes in readings}
+    readings = [axes for axes in readings if spares[axes] == min(spares.values())]
+    if len(readings) > 1:
+        lines = "".join(f"\n    data {name} : {' * '.join(axes)}" for axes in readings)
+        raise DataError(
+            f"`{name}` has {_describe(shape)}, and could lie on {' or '.join(map(_product, readings))}.",
+            hint=f"Say which, with one of these lines above the program:{lines}",
+        )
+    return readings[0]
+
+
+def _without_spare_copies(need: Need) -> tuple[str, ...]:
+    return tuple(
+        axis
+        for axis in need.expected
+        if axis == object_of(axis) or axis in need.required or object_of(axis) not in need.expected
+    )
+
+
+def _rank(shape: tuple[int, ...], expected: int) -> int:
+    rank = len(shape)
+    while rank > expected and shape[rank - 1] == 1:
+        rank -= 1
+    return rank
+
+
+def _product(axes: tuple[str, ...]) -> str:
+    return f"`{' * '.join(axes)}`"
+
+
+def _describe(shape: tuple[int, ...]) -> str:
+    if len(shape) == 1:
+        return f"{shape[0]} value{'s' * (shape[0] != 1)} in one dimension"
+    return f"shape {shape}" if shape else "a single value"

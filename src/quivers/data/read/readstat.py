@@ -11,10 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from quivers.data.column import Column, show
-from quivers.data.containers import to_column
+from quivers.data.containers import Column, Table, numbered_rows, to_column
 from quivers.data.dates import MOMENT
-from quivers.data.tables import Table, numbered_rows
+from quivers.data.labels import show
 from quivers.errors import DataError
 
 # By suffix: the package, and pyreadstat's function.

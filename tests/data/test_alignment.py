@@ -1,4 +1,4 @@
-"""`align` and `Snapshot`: containers, axes, sizes, labels and missing values."""
+"""`align` and `CacheKey`: containers, axes, sizes, labels and missing values."""
 
 import subprocess
 import sys
@@ -11,7 +11,7 @@ import pytest
 import torch
 from numpy.testing import assert_array_equal
 
-from quivers.data import Need, Object, Snapshot, align, locate
+from quivers.data import CacheKey, Need, Object, align, locate
 from quivers.errors import DataError, Span
 
 SPAN = Span("m.qvr", 7, 13, 1, "    observe y : Obs <- Poisson(rate)")
@@ -74,7 +74,7 @@ def test_containers_agree(value):
     dataset = aligned([Y], {"y": value})
     assert_fresh(dataset.values["y"], [1, 0, 1])
     assert (dataset.axes, dataset.sizes) == ({"y": ("Obs",)}, {"Obs": 3})
-    assert Snapshot([Y], {"y": value}).matches({"y": value})
+    assert CacheKey([Y], {"y": value}).matches({"y": value})
 
 
 @pytest.mark.parametrize(
@@ -93,7 +93,7 @@ def test_containers_agree(value):
 def test_only_observed_data_may_be_missing(value):
     assert_fresh(aligned([Y], {"y": value}).values["y"], [1, NAN, 0])
     assert "`t` holds a missing value (NaN) in row 1" in refusal([T], {"t": value})
-    assert Snapshot([Y], {"y": value}).matches({"y": value})
+    assert CacheKey([Y], {"y": value}).matches({"y": value})
 
 
 @pytest.mark.parametrize("value", [2, 2.0, np.float32(2), np.array(2), torch.tensor(2.0), [2], [[2]]])
@@ -355,7 +355,7 @@ def test_a_million_rows_of_text_labels():
 )
 def test_snapshot_notices_edits_in_place(container):
     data = {"y": container([1.0, NAN, 3.0]), "unused": 1}
-    snapshot = Snapshot([Y], data)
+    snapshot = CacheKey([Y], data)
     assert snapshot.matches(data) and snapshot.matches({"y": container([1.0, -NAN, 3.0])})
     data["y"][2] = 4.0
     assert not snapshot.matches(data)
@@ -363,7 +363,7 @@ def test_snapshot_notices_edits_in_place(container):
 
 def test_snapshot_notices_keys_shapes_types_and_labels():
     def matches(before, after):
-        return Snapshot([Y], before).matches(after)
+        return CacheKey([Y], before).matches(after)
 
     assert matches(None, {"other": 1}) and matches({"Y": 2}, {"Y": 2}) and matches({"y": [1]}, {"y": torch.ones(1)})
     assert matches(pd.DataFrame({"y": ["a", None]}), pd.DataFrame({"y": ["a", None], "other": 1}))
@@ -376,7 +376,7 @@ def test_snapshot_notices_keys_shapes_types_and_labels():
     assert not matches({"y": pd.Series([1], index=[5])}, {"y": pd.Series([1], index=pd.date_range("2020", periods=1))})
     assert not matches({"y": [1]}, {"y": object()})
     weights = torch.ones(2, requires_grad=True)
-    snapshot = Snapshot([Y], {"y": weights})
+    snapshot = CacheKey([Y], {"y": weights})
     assert snapshot.matches({"y": weights})
     weights.data[0] = 2
     assert not snapshot.matches({"y": weights})

@@ -15,7 +15,7 @@ from scipy import special, stats
 
 import quivers
 from quivers.cli import main
-from quivers.data.order import in_order
+from quivers.data.labels import in_order
 from quivers.errors import CheckError, DataError
 from quivers.inference import SVI, AutoNormalGuide
 

@@ -8,14 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from quivers.data.column import Column, same_values
-from quivers.data.containers import is_frame, is_instance, to_column
-from quivers.data.keys import keys_of, match_keys, names_read
-from quivers.data.needs import Need
+from quivers.data.containers import Column, is_frame, is_instance, keys_of, match_keys, same_values, to_column
+from quivers.data.dataset import Need, names_read
 from quivers.errors import DataError
 
 
-class Snapshot:
+class CacheKey:
     """The values that `needs` read from `data` now, and the `consulted` columns, which label them."""
 
     def __init__(self, needs: Sequence[Need], data: Any, consulted: Collection[str] = ()) -> None:

@@ -66,7 +66,7 @@ def _series(name: str, values: Any) -> pl.Series:
 def _delimited(frame: pl.DataFrame, separator: str) -> str:
     import polars as pl
 
-    from quivers.data.escapes import escape
+    from quivers.data.read.cells import escape
 
     frame = frame.with_columns(escape(each) for each in frame if each.dtype == pl.String)
     frame.columns = escape(pl.Series(frame.columns, dtype=pl.String)).to_list()

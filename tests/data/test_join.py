@@ -6,7 +6,7 @@ import polars as pl
 import pytest
 from numpy.testing import assert_array_equal
 
-from quivers.data import Need, Snapshot, align, locate, read_data
+from quivers.data import CacheKey, Need, align, locate, read_data
 from quivers.errors import DataError
 
 Y = Need("y", None, ("Home",), observed=True)
@@ -119,12 +119,12 @@ def test_a_long_table(kind):
 
 def test_a_change_of_labels_alone_is_noticed():
     frame = pd.DataFrame(LONG)
-    snapshot = Snapshot([PANEL], frame, align([PANEL], {}, frame).consulted)
+    snapshot = CacheKey([PANEL], frame, align([PANEL], {}, frame).consulted)
     assert snapshot.matches(frame)
     frame.loc[0, "visit"] = 10
     assert not snapshot.matches(frame)
     first, second = (read_data([HOMES, {"county": order, "uranium": [1, 2]}]) for order in (["a", "b"], ["b", "a"]))
-    snapshot = Snapshot([Y, COUNTY, BY_COUNTY], first)
+    snapshot = CacheKey([Y, COUNTY, BY_COUNTY], first)
     assert snapshot.matches(first)
     assert not snapshot.matches(second)
 

@@ -11,13 +11,12 @@ from typing import Any
 import numpy as np
 
 from quivers.data import dates
-from quivers.data.factors import any_label, numbered, only_reading
-from quivers.data.needs import Label
+from quivers.data.dates import only_reading, spell_dates
 
 # What `[step=…]` may name, in days or in months.
-_DAYS = {"second": 1 / 86_400, "minute": 1 / 1440, "hour": 1 / 24, "day": 1.0, "week": 7.0}
-_MONTHS = {"month": 1.0, "quarter": 3.0, "year": 12.0}
-UNITS = (*_DAYS, *_MONTHS)
+_DAY_UNITS = {"second": 1 / 86_400, "minute": 1 / 1440, "hour": 1 / 24, "day": 1.0, "week": 7.0}
+_MONTH_UNITS = {"month": 1.0, "quarter": 3.0, "year": 12.0}
+UNITS = (*_DAY_UNITS, *_MONTH_UNITS)
 
 _CYCLES = [
     "january february march april may june july august september october november december",
@@ -148,13 +147,13 @@ def _of_dates(labels: Sequence[str], in_days: bool) -> Scale | None:
             return Scale(
                 (months + shift).astype(np.float64),
                 lambda points, by=offsets[0]: spelt(points.round().astype(int).astype("datetime64[M]") + by),  # type: ignore[misc]
-                _MONTHS,
+                _MONTH_UNITS,
                 period,
             )
     return Scale(
         (moments - first) / np.timedelta64(1, "D"),
         lambda points: spelt(first + (points * 86_400_000).round().astype("timedelta64[ms]")),
-        _DAYS,
+        _DAY_UNITS,
         period,
     )
 
@@ -168,3 +167,57 @@ def _spelt_like(label: str, moment: np.datetime64, others: np.ndarray) -> list[L
     own, *whens = np.append(moment, others).astype(dates.MOMENT).tolist()
     form = next((form for form in (*_PERIODS, *_QUARTERS) if spelt(form, own) == label), None)
     return None if form is None else [spelt(form, when) for when in whens]
+
+
+Label = int | str
+
+
+_LARGEST_EXACT_FLOAT = 2**53
+
+
+def as_label(value: Any) -> Label | None:
+    if isinstance(value, str):
+        return str(value)
+    if isinstance(value, int | np.integer | np.bool_):
+        return int(value)
+    if isinstance(value, float | np.floating) and value.is_integer() and abs(float(value)) < _LARGEST_EXACT_FLOAT:
+        return int(value)
+    return None
+
+
+def any_label(value: Any) -> Label:
+    """What is neither text nor a whole number is called by how it prints."""
+    label = as_label(value)
+    return str(value) if label is None else label
+
+
+def recoded(codes: np.ndarray, by_code: Sequence[float] | np.ndarray) -> np.ndarray:
+    """Each code's entry in a table. A missing code stays missing."""
+    return np.append(by_code, np.nan)[np.nan_to_num(codes, nan=-1).astype(int)]
+
+
+def numbered(labels: Sequence[Any]) -> dict[Any, int]:
+    return dict(zip(labels, range(len(labels)), strict=True))
+
+
+def show(value: Any) -> str:
+    """A value as a message quotes it."""
+    if isinstance(value, np.datetime64 | np.timedelta64):
+        return "a missing value" if np.isnat(value) else str(value).removesuffix("T00:00:00.000000")
+    if isinstance(value, np.generic):
+        value = value.item()
+    if value is None or (isinstance(value, float) and value != value):
+        return "a missing value (NaN)"
+    text = repr(value).removesuffix(".0")
+    return text if len(text) <= 60 else text[:59] + "…"
+
+
+def show_some(values: Sequence[Any] | np.ndarray) -> str:
+    """The first few values, as a message lists them."""
+    return ", ".join(map(show, values[:6])) + (", …" if len(values) > 6 else "")
+
+
+def place_of(text: str, labels: Sequence[Label]) -> int | None:
+    """The position of the label that a program's text stands for."""
+    spellings = {text, spell_dates([text])[0]}
+    return next((at for at, label in enumerate(labels) if str(label) in spellings), None)
