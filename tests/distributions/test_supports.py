@@ -112,7 +112,7 @@ def test_an_event_of_one_element_has_nothing_free(name):
     one = Axis(0, "One", 0, 1)
     event = (one,) if name == "Dirichlet" else (one, one.primed())
     template = scalar(name, 2, axes=event)
-    distribution = type(template)(template.family, template.arguments, event, event)
+    distribution = type(template)(type(template.family)(template.arguments, event), event)
     value, log_jacobian = distribution.support.constrain(variable("free", distribution.support.free_axes))
     assert shape(distribution.support.free_axes) == (0,)
     assert_allclose(evaluate(distribution.log_density(value) + log_jacobian), 0, atol=1e-14)

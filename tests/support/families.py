@@ -71,7 +71,7 @@ class Case:
     def distribution(self, leaf=variable, axes=None, **options):
         """Each argument is a `leaf` of its own name."""
         arguments = {name: leaf(name, self.event[:rank]) for name, rank in self.ranks.items()}
-        return Distribution(self.family, arguments, self.axes if axes is None else axes, self.event, **options)
+        return Distribution(self.family(arguments, self.event), self.axes if axes is None else axes, **options)
 
     def log_density(self, x):
         function = self.oracle.logpmf if self.family.discrete else self.oracle.logpdf
@@ -211,7 +211,7 @@ def scalar(name, *positional, axes=(), low=None, high=None, ordered=False, **key
         each.name: node(value) for each, value in zip(parameters, [*positional, *keywords.values()], strict=True)
     }
     event = (K, K.primed())[: max([family.event_rank, *(each.rank for each in parameters)])]
-    return Distribution(family, arguments, axes, event, node(low), node(high), ordered)
+    return Distribution(family(arguments, event), axes, node(low), node(high), ordered)
 
 
 def evaluate(node, axes=(), inputs=None):
@@ -220,9 +220,10 @@ def evaluate(node, axes=(), inputs=None):
 
 
 def gradients(node, variables, inputs):
-    slopes = gradient(simplify([node])[0], variables)
+    partials = gradient(simplify([node])[0], variables)
     return [
-        Evaluator(inputs).array(Array(slope, v.axes), inputs)[0] for slope, v in zip(slopes, variables, strict=True)
+        Evaluator(inputs).array(Array(partial, v.axes), inputs)[0]
+        for partial, v in zip(partials, variables, strict=True)
     ]
 
 

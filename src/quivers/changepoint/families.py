@@ -9,12 +9,11 @@ from typing import Protocol, TypeAlias
 
 from quivers import ir
 from quivers.changepoint.recursion import Marginal
-from quivers.distributions.counts import BetaBinomial, NegativeBinomial
-from quivers.distributions.law import Law
-from quivers.distributions.matrix_supports import identity
-from quivers.distributions.positive import Beta
-from quivers.distributions.real import Normal, StudentT
+from quivers.distributions.continuous import Beta, Normal, StudentT
+from quivers.distributions.discrete import BetaBinomial, NegativeBinomial
+from quivers.distributions.family import Family
 from quivers.distributions.special import log_beta
+from quivers.distributions.supports import identity
 from quivers.ir import Array, Axes, Axis, Node, const, total
 from quivers.ir.functions import equal, exp, lgamma, log, log1p, sqrt, weigh, where
 
@@ -55,12 +54,12 @@ def student_step(stats: Nodes, error: Node, spread: Node) -> tuple[Node, dict[st
     return log_predictive, {"shape": shape + 0.5, "rate": rate * growth, "ratio": shape * shape / ratio}
 
 
-def student_law(stats: Nodes, centre: Node, spread: Node) -> Law:
+def student_law(stats: Nodes, centre: Node, spread: Node) -> Family:
     shape = stats["shape"]
     return StudentT({"df": 2.0 * shape, "loc": centre, "scale": sqrt(spread * stats["rate"] / shape)})
 
 
-def marginal(law: Law, mean: Node, axes: Axes) -> Marginal:
+def marginal(law: Family, mean: Node, axes: Axes) -> Marginal:
     return Marginal(mean, lambda x: law.log_mass(None, x), axes, law.discrete)
 
 
@@ -138,7 +137,7 @@ class Rate:
         return log_predictive, {"shape": shape + own, "rate": rate + exposure * value}
 
     @staticmethod
-    def _counts(stats: Nodes, terms: Nodes) -> Law:
+    def _counts(stats: Nodes, terms: Nodes) -> Family:
         return NegativeBinomial({"total_count": stats["shape"], "logits": log(terms["exposure"] / stats["rate"])})
 
     def forecast(self, stats: Nodes, terms: Nodes, axes: Axes) -> Marginal:

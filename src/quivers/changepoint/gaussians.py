@@ -9,8 +9,8 @@ from quivers.changepoint import families
 from quivers.changepoint.algebra import affine, degree, multiple, substituted
 from quivers.changepoint.families import Nodes, gamma_moment
 from quivers.changepoint.grouping import GAMMAS, ONE, ZERO, Group, Match, as_gamma, is_degree, refusal
-from quivers.distributions.matrix_supports import identity, times_transpose
 from quivers.distributions.multivariate import Scaled
+from quivers.distributions.supports import identity, times_transpose
 from quivers.ir import Axes, Axis, Node, total
 from quivers.ir.functions import equal
 from quivers.model.sites import Site
@@ -27,7 +27,7 @@ def _standardised(coefficients: Sequence[Site]) -> dict[Node, Node]:
     """Each Gaussian latent in terms of standard normal ones, which take over their names."""
     values: dict[Node, Node] = {}
     for site in coefficients:
-        law, z = site.distribution.law, site.value.node
+        law, z = site.distribution.family, site.value.node
         if any(other.name in _scale(site)[1].free for other in coefficients):
             raise refusal(site, "its scale depends on a Normal latent")
         if isinstance(law, Scaled):
@@ -104,7 +104,7 @@ def match_multivariate(group: Group) -> Match:
     if wishart is None:
         raise refusal(group.observed[0], "its precision matrix must be a latent with a `Wishart` prior")
     group.sole(["Wishart"], ["MultivariateNormal"])
-    law, matrix = wishart.distribution.law, wishart.value.axes[-2:]
+    law, matrix = wishart.distribution.family, wishart.value.axes[-2:]
     assert isinstance(law, Scaled)
 
     def variance(site: Site) -> Node:

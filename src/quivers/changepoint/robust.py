@@ -16,7 +16,7 @@ from quivers import ir
 from quivers.changepoint.compiled.yardsticks import SMALLEST
 from quivers.changepoint.families import Nodes, student_law, student_prior, student_step
 from quivers.changepoint.recursion import POSITION, Marginal, Recursion
-from quivers.distributions.real import Cauchy
+from quivers.distributions.continuous import Cauchy
 from quivers.ir import Array, Axes, Axis, Node, const
 from quivers.ir.functions import equal, every, exp, log, maximum, minimum, sigmoid, sqrt, where
 

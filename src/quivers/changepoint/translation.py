@@ -13,7 +13,7 @@ from quivers.changepoint.grouping import FORMS, Group, Match, groups
 from quivers.changepoint.recognition import recognise
 from quivers.changepoint.recursion import Marginal, Recursion
 from quivers.changepoint.rowwise import AGE, Rows
-from quivers.distributions.matrix_supports import identity
+from quivers.distributions.supports import identity
 from quivers.errors import CheckError
 from quivers.ir import Array, Node, graph
 from quivers.ir.functions import where

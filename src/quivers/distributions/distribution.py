@@ -1,40 +1,50 @@
-"""A family with its arguments, axes and options: what one statement of a program draws from or scores."""
+"""What one statement draws from or scores: a family at its arguments, on axes, truncated or ordered."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from typing import Protocol
 
+import torch
 from torch import Tensor
 
-from quivers.distributions.conditions import Condition, is_evident
-from quivers.distributions.drawing import Evaluate, Sampler
-from quivers.distributions.family import Family
-from quivers.distributions.law import Law
-from quivers.distributions.ordered import Increasing
-from quivers.distributions.supports import Support, is_known
-from quivers.errors import CheckError
-from quivers.ir import Axes, Node, total
-from quivers.ir.functions import floor, where
+from quivers.distributions.family import Condition, Family, LocationScale, is_evident
+from quivers.distributions.supports import Increasing, Interval, Support, all_of, is_known
+from quivers.errors import CheckError, InferenceError
+from quivers.ir import Array, Axes, Node, const, count, shape, total, union, variable
+from quivers.ir.functions import every, floor, is_finite, log, sqrt, where
+from quivers.ir.room import check_room
+from quivers.ir.simplify import simplify
+from quivers.torch_state import is_all
 from quivers.util import cached_property
+
+_CANDIDATE = "candidate#"
+_TRUNCATION_ROUNDS = 64
+_ORDERING_ROUNDS = 20_000
+# Give up on ordering after this many candidates in a row are rejected.
+_HOPELESS = 2_000_000
+# Arrays of the draws' size that drawing holds at once.
+_TEMPORARIES = 4
+_SIGN_BIT = -(2**63)
+
+
+class Evaluate(Protocol):
+    """Gives a node's values, of shape (draws or 1, *axes). `extra` holds more variables, with their axes sorted."""
+
+    def __call__(self, array: Array, extra: Mapping[str, Tensor] = ..., /) -> Tensor: ...
 
 
 @dataclass(frozen=True)
 class Distribution:
-    """`axes` are the value's, event last. `event` holds the axes of vector and matrix arguments.
-
-    An argument may lack any axis, and may have others: those of summed-out indices.
-    """
+    """`axes` are the value's, event last."""
 
     family: Family
-    arguments: dict[str, Node]
     axes: Axes
-    event: Axes
     low: Node | None = None
     high: Node | None = None
     ordered: bool = False
-    huge: frozenset[str] = frozenset()
 
     def __post_init__(self) -> None:
         name = self.family.name
@@ -54,9 +64,13 @@ class Distribution:
                 hint="The chance of their being in order is unknown. Give all components the same arguments.",
             )
 
-    @cached_property
-    def law(self) -> Law:
-        return self.family.law(self.arguments, self.event, self.huge)
+    @property
+    def arguments(self) -> Mapping[str, Node]:
+        return self.family.arguments
+
+    @property
+    def event(self) -> Axes:
+        return self.family.event
 
     @property
     def bounds(self) -> list[Node]:
@@ -78,15 +92,15 @@ class Distribution:
     @cached_property
     def support(self) -> Support:
         if self.ordered:
-            return Increasing(self.axes, self.law.interval(self.axes, self.low, self.high))
-        return self.law.support(self.axes, self.low, self.high)
+            return Increasing(self.axes, self.family.interval(self.axes, self.low, self.high))
+        return self.family.support(self.axes, self.low, self.high)
 
     @cached_property
     def conditions(self) -> list[Condition]:
         """What must hold of the arguments and bounds, less what is evident."""
-        conditions = self.law.conditions()
+        conditions = self.family.conditions()
         if self.bounds:
-            each = self.law.interval(self.axes, self.low, self.high)
+            each = self.family.interval(self.axes, self.low, self.high)
             has_room = -floor(-each.low) <= each.high if self.family.discrete else each.low < each.high
             text = f"the bounds must leave some values that `{self.family.name}` can take"
             order = ", with `low` below `high`" if len(self.bounds) == 2 else ""
@@ -97,7 +111,7 @@ class Distribution:
         """`inside` promises that `x` is in the support. `present` marks the components that are not missing."""
         if present is not None:
             x = where(present, x, 0.0)
-            density = self.law.log_marginal(x, present)
+            density = self.family.log_marginal(x, present)
         elif self.family.categories and not inside:
             density = self.log_component_density(where(self.support.contains(x), x, 0.0))  # it serves as an index
         else:
@@ -110,7 +124,7 @@ class Distribution:
 
     def log_component_density(self, x: Node) -> Node:
         """Truncated but not ordered, for `x` in the support."""
-        density = self._bounded_law.log_density(x)
+        density = self._bounded_family.log_density(x)
         return density - self._log_kept if self.bounds and self.family.proper else density
 
     def log_tail(self, x: Node, upper: bool) -> Node:
@@ -119,11 +133,11 @@ class Distribution:
             raise CheckError(f"`{self.family.name}` has no tail probabilities, so it cannot be censored")
         low, high = self._open_low, self.high
         if not self.bounds:
-            x = self.law.canonical(x)
-            return self.law.log_mass(x, None) if upper else self.law.log_mass(None, x)
+            x = self.family.canonical(x)
+            return self.family.log_mass(x, None) if upper else self.family.log_mass(None, x)
         if upper:
-            return self._bounded_law.log_mass(x if low is None else where(x < low, low, x), high) - self._log_kept
-        return self._bounded_law.log_mass(low, x if high is None else where(x > high, high, x)) - self._log_kept
+            return self._bounded_family.log_mass(x if low is None else where(x < low, low, x), high) - self._log_kept
+        return self._bounded_family.log_mass(low, x if high is None else where(x > high, high, x)) - self._log_kept
 
     @property
     def _open_low(self) -> Node | None:
@@ -131,19 +145,168 @@ class Distribution:
         return -floor(-self.low) - 1.0 if self.low is not None and self.family.discrete else self.low
 
     @cached_property
-    def _bounded_law(self) -> Law:
-        return self.law if self.high is None else self.law.up_to(self.high)
+    def _bounded_family(self) -> Family:
+        return self.family if self.high is None else self.family.up_to(self.high)
 
     @cached_property
     def _log_kept(self) -> Node:
-        return self._bounded_law.log_mass(self._open_low, self.high)
+        return self._bounded_family.log_mass(self._open_low, self.high)
+
+    def unconstrained_location_scale(self) -> LocationScale | None:
+        """Roughly where the unconstrained coordinate lies and how far it spreads, if that is known."""
+        if self.ordered:
+            return None
+        if not self.bounds:
+            return self.family.unconstrained_location_scale(self.support)
+        whole = self.family.location_scale()
+        if whole is None or not isinstance(self.support, Interval) or any(bound.free for bound in self.bounds):
+            return None
+        return _truncated_location_scale(whole, self.support)
 
     def map(self, function: Callable[[Node], Node], axes: Axes) -> Distribution:
         """The same over other nodes and value axes."""
         low, high = (None if bound is None else function(bound) for bound in (self.low, self.high))
         arguments = {name: function(node) for name, node in self.arguments.items()}
-        return replace(self, arguments=arguments, axes=axes, low=low, high=high)
+        return replace(self, family=replace(self.family, arguments=arguments), axes=axes, low=low, high=high)
 
     def draw(self, evaluate: Evaluate, count: int) -> Tensor:
         """Values of shape (count, *axes), from torch's global generator."""
-        return Sampler(self, evaluate, count).draw()
+        return _Sampler(self, evaluate, count).draw()
+
+
+def _truncated_location_scale(whole: LocationScale, support: Interval) -> LocationScale:
+    """The coordinate is log(x − low) − log(high − x). Each term gets its mode and curvature under a normal."""
+    loc = scale = is_bounded = const(0.0)
+    for bound, sign in ((support.low, 1.0), (support.high, -1.0)):
+        if bound.op == "const" and math.isinf(bound.attr):
+            continue
+        is_given = const(1.0) if bound.op == "const" else is_finite(bound)
+        half = sign * (whole.loc - where(is_given, bound, 0.0)) / (2.0 * whole.scale)
+        # half + √(half² + 1), without the cancellation where the normal lies far beyond the bound.
+        root = sqrt(half * half + 1.0)
+        mode = where(half > 0.0, half + root, 1.0 / (root - half))
+        loc += where(is_given, sign * (log(whole.scale) + log(mode)), 0.0)
+        scale += where(is_given, 1.0 / sqrt(1.0 + mode * mode), 0.0)
+        is_bounded |= is_given
+    return LocationScale(where(is_bounded, loc, whole.loc), where(is_bounded, scale, whole.scale))
+
+
+class _Sampler:
+    """Random values of a distribution, under truncation and ordering too."""
+
+    def __init__(self, distribution: Distribution, evaluate: Evaluate, count: int) -> None:
+        self.distribution, self.evaluate, self.count = distribution, evaluate, count
+        self.name, self.axes = distribution.family.name, distribution.axes
+        self._values: dict[tuple[Node, Axes], Tensor] = {}
+
+    def draw(self) -> Tensor:
+        if not self.distribution.family.proper:
+            raise InferenceError(f"`{self.name}` is improper, so it cannot be simulated", hint="Use a proper prior.")
+        check_room(_TEMPORARIES * self.count * count(self.axes), "so many values")
+        self._check_conditions()
+        if not self.distribution.ordered:
+            return self._components()
+        return self._components().sort(-1).values if self.distribution.has_identical_components else self._in_order()
+
+    def values(self, node: Node, event: Axes = ()) -> Tensor:
+        """Of shape (count, *the value's axes outside its event, *event)."""
+        if (node, event) not in self._values:
+            axes = self.axes[: len(self.axes) - self.distribution.family.event_rank] + event
+            values = self.evaluate(Array(node, axes))
+            if not is_all(~values.isnan()):
+                raise InferenceError(f"`{self.name}` cannot be simulated: an argument is not a number")
+            self._values[node, event] = values.expand(self.count, *shape(axes))
+        return self._values[node, event]
+
+    def _check_conditions(self) -> None:
+        conditions = self.distribution.conditions
+        if not conditions or is_all(self.evaluate(Array(all_of(every(each.holds) for each in conditions), ()))):
+            return
+        for condition in conditions:
+            axes = union(condition.holds.axes, condition.value.axes)
+            holds, value = torch.broadcast_tensors(
+                *(self.evaluate(Array(node, axes)) for node in (condition.holds, condition.value))
+            )
+            if not holds.all():
+                found = f", but is {value[holds == 0][0].item():g}" if axes == condition.holds.axes else ""
+                raise InferenceError(f"`{self.name}` cannot be simulated: {condition.text}{found}")
+
+    def _components(self) -> Tensor:
+        if not self.distribution.bounds:
+            return self.distribution.family.draw(self.values)
+        inputs = [self.evaluate(Array(node, node.axes)) for node in self.distribution.inputs]
+        with torch.no_grad():
+            x = self._truncated()
+        differentiable = not self.distribution.family.discrete and any(each.requires_grad for each in inputs)
+        return self._with_gradient(x) if differentiable and torch.is_grad_enabled() else x
+
+    def _truncated(self) -> Tensor:
+        """By rejection while that gets on quickly, and then by inversion."""
+        family = self.distribution.family
+        interval = family.interval(self.axes, self.distribution.low, self.distribution.high)
+        low, high = self.values(interval.low), self.values(interval.high)
+        x, pending = torch.zeros_like(low), torch.ones_like(low, dtype=torch.bool)
+        # A periodic family draws from one turn, which the bounds may leave.
+        for _ in range(0 if family.periodic else _TRUNCATION_ROUNDS):
+            x = torch.where(pending, family.draw(self.values), x)
+            pending = (x < low) | (x > high)
+            if not pending.any():
+                return x
+        return torch.where(pending, self._inverted(low, high), x)
+
+    def _inverted(self, low: Tensor, high: Tensor) -> Tensor:
+        """Bisect the floats themselves, which needs no scale and ends on the very step of a discrete CDF."""
+        [log_cdf] = simplify([self.distribution.log_tail(self._candidate, upper=False)])
+        if not (self._at(log_cdf, high).abs() < 1e-6).all():
+            raise InferenceError(f"`{self.name}` cannot be simulated: it has no probability between its bounds")
+        target = torch.rand_like(low).log()
+        # A continuous draw stays off the end of its support, and every draw is finite.
+        below, above = _rank(low) - 1, _rank(high) - (high.isinf() | (not self.distribution.family.discrete)).long()
+        for _ in range(64):
+            middle = (below >> 1) + (above >> 1) + ((below | above) & 1)
+            reached = self._at(log_cdf, _unrank(middle)) >= target
+            below, above = torch.where(reached, below, middle), torch.where(reached, middle, above)
+        return _unrank(above)
+
+    def _with_gradient(self, x: Tensor) -> Tensor:
+        """Holding F(x) fixed gives dx = −dF / f(x)."""
+        nodes = [self.distribution.log_tail(self._candidate, False)]
+        nodes.append(self.distribution.log_component_density(self._candidate))
+        log_cdf, log_density = (self._at(node, x) for node in simplify(nodes))
+        change = (log_cdf - log_cdf.detach()) * (log_cdf - log_density).detach().exp().nan_to_num(0.0, 0.0)
+        return x - change.nan_to_num(0.0)
+
+    def _in_order(self) -> Tensor:
+        x, idle = self._components(), 0
+        for _ in range(_ORDERING_ROUNDS):
+            pending = (x.diff(dim=-1) < 0).any(-1, keepdim=True)
+            if not pending.any():
+                return x
+            fresh = self._components()
+            accepted = pending & (fresh.diff(dim=-1) >= 0).all(-1, keepdim=True)
+            x = torch.where(accepted, fresh, x)
+            idle = 0 if accepted.any() else idle + int(pending.sum())
+            if idle > _HOPELESS:
+                break
+        raise InferenceError(
+            f"`{self.name}` cannot be simulated: its components are almost never in order",
+            hint="Give them increasing locations, or all the same arguments.",
+        )
+
+    @property
+    def _candidate(self) -> Node:
+        return variable(_CANDIDATE, self.axes)
+
+    def _at(self, node: Node, x: Tensor) -> Tensor:
+        in_sorted_order = x.permute(0, *(1 + self.axes.index(axis) for axis in union(self.axes)))
+        return self.evaluate(Array(node, self.axes), {_CANDIDATE: in_sorted_order})
+
+
+def _rank(x: Tensor) -> Tensor:
+    """Consecutive floats get consecutive integers."""
+    bits = x.contiguous().view(torch.int64)
+    return torch.where(bits < 0, _SIGN_BIT - bits, bits)
+
+
+def _unrank(rank: Tensor) -> Tensor:
+    return torch.where(rank < 0, _SIGN_BIT - rank, rank).view(torch.float64)

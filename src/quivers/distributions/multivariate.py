@@ -8,11 +8,21 @@ import torch
 from torch import Tensor
 
 from quivers.distributions import variates
-from quivers.distributions.conditions import POSITIVE, Condition, Rule
-from quivers.distributions.law import Law, Parameter, Values
-from quivers.distributions.matrix_supports import (
+from quivers.distributions.family import POSITIVE, Condition, Family, LocationScale, Parameter, Rule, Values, builtin
+from quivers.distributions.special import (
+    LOG_ROOT_TWO_PI,
+    LOG_TWO,
+    by_size,
+    centred_share,
+    log_gamma_moments,
+    log_rising_excess,
+)
+from quivers.distributions.supports import (
     CorrelationFactors,
     PositiveDefinite,
+    Simplex,
+    Support,
+    Vectors,
     diagonal,
     identity,
     is_factor,
@@ -20,18 +30,16 @@ from quivers.distributions.matrix_supports import (
     times_transpose,
     transposed,
 )
-from quivers.distributions.special import LOG_ROOT_TWO_PI, LOG_TWO, by_size, centred_share, log_rising_excess
-from quivers.distributions.supports import Support
-from quivers.distributions.vector_supports import Simplex, Vectors
 from quivers.ir import Axes, Node, cholesky, iota, rename, solve_lower, total
-from quivers.ir.functions import lgamma, log, weigh, where
+from quivers.ir.functions import exp, lgamma, log, sqrt, weigh, where
 
 _DEFINITE = Rule("must be symmetric and positive definite", is_positive_definite)
 _FACTOR = Rule("must be lower triangular with a positive diagonal", is_factor)
 _MATRICES = ("covariance_matrix", "precision_matrix", "scale_tril")
 
 
-class Dirichlet(Law):
+@builtin
+class Dirichlet(Family):
     event_rank = 1
     concentration = Parameter(POSITIVE, rank=1)
 
@@ -47,8 +55,12 @@ class Dirichlet(Law):
     def draw(self, values: Values) -> Tensor:
         return variates.as_fraction(variates.log_gamma(values(self.concentration, self.event)).softmax(-1))
 
+    def unconstrained_location_scale(self, support: Support) -> LocationScale | None:
+        mean, variance = log_gamma_moments(self.concentration)
+        return LocationScale(support.unconstrain(exp(mean)), sqrt(total(variance, self.event) / self.event[0].size))
 
-class Scaled(Law):
+
+class Scaled(Family):
     """A family whose scale is a covariance Σ, given in one of three ways."""
 
     covariance_matrix = Parameter(_DEFINITE, rank=2)
@@ -94,8 +106,10 @@ class Scaled(Law):
         return total(z * z, [row])
 
 
+@builtin
 class MultivariateNormal(Scaled):
     event_rank = 1
+    gaussian = True
     has_marginals = True
     forms = tuple(("loc", matrix) for matrix in _MATRICES)
     loc = Parameter(rank=1)
@@ -118,7 +132,14 @@ class MultivariateNormal(Scaled):
         root = _unrepeated(values(self.root, self.event))
         return loc + torch.einsum("...ij,...j->...i", root, torch.randn_like(loc))
 
+    def unconstrained_location_scale(self, support: Support) -> LocationScale | None:
+        if self.by_precision:
+            return None
+        is_lower = iota(self.event[0]) >= iota(self.event[1])
+        return LocationScale(self.loc, where(is_lower, self.factor, 0.0), self.event)
 
+
+@builtin
 class Wishart(Scaled):
     event_rank = 2
     forms = tuple(("df", matrix) for matrix in _MATRICES)
@@ -145,7 +166,8 @@ class Wishart(Scaled):
         return factor @ factor.mT
 
 
-class LKJCholesky(Law):
+@builtin
+class LKJCholesky(Family):
     """Row i is independent of the others: its i entries off the diagonal have density ∝ (1 − |v|²)^(βᵢ − 1)."""
 
     event_rank = 2

@@ -17,6 +17,8 @@ _LARGE = 1e5
 HUGE = 1e6
 # Below this shape, a gamma or beta tail near the pole is so close to 1 that its logarithm needs a series of its own.
 SMALL_SHAPE = 0.01
+# The least variance to report. Concentrations far past its inverse round a density into false modes.
+_NARROWEST = 1e-9
 _KEEPING_SIZE = ("add", "sub", "mul", "div", "where", "minimum", "gather", "sum")
 
 
@@ -47,6 +49,12 @@ def log_choose(n: Node, k: Node) -> Node:
 def log_rising_excess(a: Node, k: Node) -> Node:
     """log(Γ(a + k) / Γ(a)) − k log(a + k) + k, which vanishes as k / a does."""
     return (a - 0.5) * log1p(k / a) + stirling_error(a + k) - stirling_error(a)
+
+
+def log_gamma_moments(concentration: Node) -> tuple[Node, Node]:
+    """Roughly the mean and variance of the logarithm of a gamma variate: the digamma and trigamma functions."""
+    shifted = concentration + 0.5
+    return log(shifted) - 1.0 / concentration, 1.0 / shifted + 1.0 / (concentration * concentration) + _NARROWEST
 
 
 def by_size(size: Node, plain: Node, centred: Node, huge: frozenset[str]) -> Node:

@@ -39,7 +39,7 @@ class Via:
     span: Span
 
 
-def family_of(context: Context, call: s.Call) -> Family:
+def family_of(context: Context, call: s.Call) -> type[Family]:
     if call.name not in FAMILIES:
         hint = habits.family_hint(call.name) or nearest(call.name, [*FAMILIES, *context.scope.file.arrows])
         raise CheckError(f"There is no distribution `{call.name}`.", call.span, hint)
@@ -68,7 +68,7 @@ def check_draw(context: Context, call: s.Call, options: Mapping[str, s.Option], 
     values: dict[str, Value] = {}
     for parameter, expression in zip(parameters, written, strict=True):
         own = event[: parameter.rank]
-        uniform = Value(ir.const(1 / own[0].size if own else 1.0), own) if family.name == "Categorical" else None
+        uniform = Value(ir.const(1 / own[0].size if own else 1.0), own) if family.indexes_event else None
         here = replace(inner, event=own, lists_are_free=family.categories and parameter.rank == 1, uniform=uniform)
         value = _argument(here, expression, parameter.rank, via)
         if family.categories and parameter.rank and not event:
@@ -79,8 +79,9 @@ def check_draw(context: Context, call: s.Call, options: Mapping[str, s.Option], 
         value = operations.with_unknown_axes(value) if parameter.rank and not own else value
         outer = axes[: len(axes) - family.event_rank]
         values[parameter.name] = conformed(context, value, (*outer, *own), f"`{parameter.name}`", expression.span)
-    if family.name == "NegativeBinomial" and len(call.arguments) == 2:
-        habits.refuse_dispersion_as_probs(values["probs"].node, context.builder.model.latents, call.arguments[1].span)
+    if family.form_elsewhere and "probs" in family.forms[0][: len(call.arguments)]:
+        span = call.arguments[family.forms[0].index("probs")].span
+        habits.refuse_dispersion_as_probs(family, values["probs"].node, context.builder.model.latents, span)
     bounds = {
         name: conformed(context, _argument(inner, option.value, 0, via), axes, f"`{name}`", option.span)
         for name, option in options.items()
@@ -96,7 +97,7 @@ def check_draw(context: Context, call: s.Call, options: Mapping[str, s.Option], 
         arguments = {name: value.node for name, value in values.items()}
         low, high = nodes.get("low"), nodes.get("high")
         distribution = Distribution(
-            family, arguments, axes, event, low, high, "ordered" in options, context.builder.huge
+            family(arguments, event, context.builder.huge), axes, low, high, "ordered" in options
         )
     return Draw(distribution, max((value.reach for value in (*values.values(), *bounds.values())), default=0), is_open)
 
@@ -121,7 +122,7 @@ def refuse_reach(context: Context, reach: int) -> None:
         raise CheckError("`prev` reaches before the first row here.", context.statement.span, hint)
 
 
-def _event(context: Context, family: Family, span: Span, takes_matrix: bool) -> Axes:
+def _event(context: Context, family: type[Family], span: Span, takes_matrix: bool) -> Axes:
     """The axes of a family's vector and matrix arguments."""
     rank, axes = family.event_rank, context.axes
     if not rank:
@@ -139,7 +140,7 @@ def _event(context: Context, family: Family, span: Span, takes_matrix: bool) -> 
     return event
 
 
-def _categories(context: Context, family: Family, value: Value, span: Span) -> Axes:
+def _categories(context: Context, family: type[Family], value: Value, span: Span) -> Axes:
     extra = ir.without(value.axes, context.axes)
     if len(extra) == 1 or (value.uses and not extra):
         return extra

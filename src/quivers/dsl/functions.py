@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable
 from functools import partial
 
-from quivers.distributions.conditions import is_whole
+from quivers.distributions.supports import is_whole
 from quivers.ir import Axes, Node, apply, const, count, cumsum, reduce, total
 from quivers.ir import functions as f
 from quivers.ir.differences import stable_difference, stable_sum

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from quivers.distributions import Family
 from quivers.distributions.supports import Interval
 from quivers.errors import CheckError, Span
 from quivers.ir import Node, graph
@@ -63,7 +64,7 @@ def function_hint(name: str) -> str | None:
     return f"Write `{_FUNCTIONS[name]}`." if name in _FUNCTIONS else None
 
 
-def refuse_dispersion_as_probs(probs: Node, latents: Sequence[Site], span: Span) -> None:
+def refuse_dispersion_as_probs(family: type[Family], probs: Node, latents: Sequence[Site], span: Span) -> None:
     """Stan and PyMC write `NegativeBinomial(mean, dispersion)`. Read torch's way, that would still fit and converge."""
     supports = {site.value.node: site.distribution.support for site in latents}
     parts = graph.walk([probs], lambda node: node.op in _RESCALING)
@@ -76,5 +77,6 @@ def refuse_dispersion_as_probs(probs: Node, latents: Sequence[Site], span: Span)
         return isinstance(support, Interval) and support.high.is_const(math.inf)
 
     if len(leaves) == 1 and is_unbounded(leaves[0]):
-        hint = "Write `NegativeBinomial(mean=..., dispersion=...)`, or `probs=` if this is a probability."
-        raise CheckError("`NegativeBinomial` takes a probability second, but this can exceed 1.", span, hint)
+        named = ", ".join(f"{name}=..." for name in family.form_elsewhere)
+        hint = f"Write `{family.name}({named})`, or `probs=` if this is a probability."
+        raise CheckError(f"`{family.name}` takes a probability second, but this can exceed 1.", span, hint)

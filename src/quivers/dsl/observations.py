@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from quivers import ir
-from quivers.distributions import FAMILIES, Distribution
+from quivers.distributions import Distribution
+from quivers.distributions.continuous import Flat
 from quivers.dsl import syntax as s
 from quivers.dsl.censoring import censoring
 from quivers.dsl.draws import Via, check_draw, conformed, located, refuse_reach
@@ -35,7 +36,7 @@ def observe(context: Context, call: s.Call, options: Options, blocks: Sequence[C
     need.steps_along = str(context.steps.axis) if context.steps else None
     # Bounds are positions, so the values beside them are too.
     if distribution.family.categories and not (need.indexes or draw.is_open or distribution.bounds):
-        need.categories = distribution.event[0].name, int(distribution.family.name == "OrderedLogistic")
+        need.categories = distribution.event[0].name, distribution.family.extra_categories
     if distribution.ordered:
         builder.keep_whole(context.axes[-1:], "is ordered")
 
@@ -108,7 +109,7 @@ def _add_gaps(context: Context, site: Site, gaps: Axis) -> None:
         raise DataError(message, site.span, "Fill them in, or leave out those rows.")
     positions = exogenous.gap_positions(Array(ir.data(site.name, context.axes), context.axes), gaps)
     if family.event_rank:
-        at_gaps = Distribution(FAMILIES["Flat"], {}, (gaps,), ())
+        at_gaps = Distribution(Flat({}), (gaps,))
     else:
         at_gaps = distribution.map(lambda node: ir.gather(node, positions), (gaps,))
     value = Array(ir.variable(name, [gaps]), (gaps,))

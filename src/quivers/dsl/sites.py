@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from quivers import ir
+from quivers.distributions import Family
 from quivers.dsl import syntax as s
 from quivers.dsl.draws import Draw, check_draw, family_of, refuse_reach
 from quivers.dsl.scope import Context
@@ -38,16 +39,18 @@ def marginalize(context: Context, call: s.Call, options: Options) -> Value:
         raise CheckError(
             f"`marginalize` needs a family of whole numbers, and `{family.name}` is not one.", call.span, hint
         )
-    values = _range(context, family.name)
+    values = _range(context, family)
     check_size((values,), statement.span, MAX_INDEX_VALUES, "An index")
     is_named = statement.type is not None and " " not in values.name
     own = replace(_variable(context), ranges=values.name if is_named else None)
-    event = (values.primed() if values in context.axes else values,) if family.name == "Categorical" else ()
+    event = (values.primed() if values in context.axes else values,) if family.indexes_event else ()
     draw = check_draw(replace(context, own={statement.name: own}, event=event), call, options)
     distribution = draw.distribution
-    if family.name == "Bernoulli" and values.size != 2 and builder.is_sized(values):
-        raise CheckError(f"`Bernoulli` has 2 values, but `{values}` has {values.size}.", statement.span)
-    is_whole = family.name in ("Categorical", "Bernoulli")
+    if family.value_count not in (None, values.size) and builder.is_sized(values):
+        raise CheckError(
+            f"`{family.name}` has {family.value_count} values, but `{values}` has {values.size}.", statement.span
+        )
+    is_whole = family.indexes_event or family.value_count is not None
     if not is_whole:  # Its other values are cut off, so that simulation and scoring agree.
         draw = replace(draw, distribution=replace(distribution, high=ir.const(values.size - 1)))
     builder.keep_whole((values,), f"is the range of `{statement.name}`")
@@ -56,11 +59,11 @@ def marginalize(context: Context, call: s.Call, options: Options) -> Value:
     return own
 
 
-def _range(context: Context, family: str) -> Axis:
+def _range(context: Context, family: type[Family]) -> Axis:
     statement = context.statement
     axes = context.builder.axes(context.scope.file.axes(statement.type)) if statement.type else ()
-    if not axes and family == "Bernoulli":
-        return context.axis_for(2)
+    if not axes and family.value_count is not None:
+        return context.axis_for(family.value_count)
     if len(axes) != 1:
         hint = f"Write `marginalize {statement.name} : Values <- ...`, and `[over=Row]` for one index in each row."
         raise CheckError(f"`{statement.name}` needs one object to range over.", statement.span, hint)
@@ -73,7 +76,7 @@ def _variable(context: Context) -> Value:
 
 
 def object_of_categories(context: Context, draw: Draw) -> str | None:
-    if draw.distribution.family.name != "Categorical" or draw.is_open:
+    if not draw.distribution.family.indexes_event or draw.is_open:
         return None
     name = draw.distribution.event[0].name
     return name if name in context.scope.file.objects and " " not in name else None

@@ -76,7 +76,7 @@ def uncrossed_cuts(draws: Draws) -> list[str]:
     found = []
     for site in draws.binding.model.latents:
         support, period = site.distribution.support, draws.period(site.name)
-        is_free = site.distribution.law.periodic and not site.distribution.bounds
+        is_free = site.distribution.family.periodic and not site.distribution.bounds
         if period and not is_free and isinstance(support, Interval) and draws.count:
             angles = draws[site.name].reshape(*draws.shape, -1).numpy(force=True) - support.low.attr
             if _is_held_back(angles, period):

@@ -29,13 +29,13 @@ def periods(model: Model) -> dict[str, float]:
 def _period_of(site: Site, model: Model) -> float:
     """A circular family's value is an angle, unless its bounds leave only an arc. So is a phase."""
     distribution = site.distribution
-    if distribution.law.periodic and not distribution.bounds:
+    if distribution.family.periodic and not distribution.bounds:
         return _TURN
     support = distribution.support
     if not isinstance(support, Interval) or not support.low.op == support.high.op == "const":
         return 0.0
     width = support.high.attr - support.low.attr
-    if distribution.law.periodic:
+    if distribution.family.periodic:
         return _TURN if width > _TURN * (1 - _ROUNDING) else 0.0
     return width if site.kind == "latent" and math.isfinite(width) and _is_phase(site, width, model) else 0.0
 
@@ -47,7 +47,7 @@ def _is_phase(latent: Site, width: float, model: Model) -> bool:
     for distribution in (site.distribution for site in model.sites):
         others += distribution.bounds
         for name, node in distribution.arguments.items():
-            (directions if distribution.law.periodic and name == "loc" else others).append(node)
+            (directions if distribution.family.periodic and name == "loc" else others).append(node)
     moved = _periods([*directions, *others], {latent.value.node: width})
     if any(moved[node] for node in others) or any(_turns(moved[node]) is None for node in directions):
         return False

@@ -14,12 +14,10 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from quivers import ir
-from quivers.distributions.law import Law
-from quivers.distributions.matrix_supports import diagonal, identity
+from quivers.distributions.continuous import Beta, Exponential, Gamma, Half, InverseGamma, Located, LogNormal, Normal
+from quivers.distributions.family import Family
 from quivers.distributions.multivariate import Dirichlet, MultivariateNormal
-from quivers.distributions.positive import Beta, Exponential, Gamma, InverseGamma, LogNormal
-from quivers.distributions.real import Half, Located, Normal
-from quivers.distributions.supports import Interval, Support
+from quivers.distributions.supports import Interval, Support, diagonal, identity
 from quivers.ir import Array, Axes, Node, graph
 from quivers.ir.functions import equal, exp, is_finite, log, sqrt, where
 from quivers.ir.gradient import gradient
@@ -154,7 +152,7 @@ def _can_step(each: Hierarchy) -> bool:
 
 
 def _as_centred(site: Site, free: Array) -> Hierarchy | None:
-    law: Law = site.distribution.law
+    law: Family = site.distribution.family
     if isinstance(law, Located | LogNormal):
         return Hierarchy(site, free, law.loc, law.scale)
     if isinstance(law, MultivariateNormal) and not law.by_precision:
@@ -188,7 +186,7 @@ def _log_gamma_moments(concentration: Node) -> tuple[Node, Node]:
 
 def _as_truncated(site: Site, free: Array, support: Support) -> Hierarchy | None:
     """The coordinate is log(x − low) − log(high − x). Each term gets its mode and curvature under a normal law."""
-    law = site.distribution.law
+    law = site.distribution.family
     if not (isinstance(law, Located) and isinstance(support, Interval)):
         return None
     if any(bound.free for bound in site.distribution.bounds):
@@ -210,7 +208,7 @@ def _as_truncated(site: Site, free: Array, support: Support) -> Hierarchy | None
 
 def _as_measured(model: Model, site: Site, free: Array) -> Hierarchy | None:
     """A latent for each row, seen only through normal noise of unknown size. That size makes a funnel of its own."""
-    law, x, axes = site.distribution.law, site.value.node, site.value.axes
+    law, x, axes = site.distribution.family, site.value.node, site.value.axes
     readers = [other for other in model.sites if other is not site and site.name in other.reads]
     is_scored = any(site.name in score.terms.node.free for score in model.scores)
     if not isinstance(law, Located) or site.distribution.bounds or not axes or is_scored:
@@ -218,7 +216,7 @@ def _as_measured(model: Model, site: Site, free: Array) -> Hierarchy | None:
     precision = weighted = ir.const(0.0)
     has_unknown_noise = False
     for reader in readers:
-        noise, y = reader.distribution.law, reader.value.node
+        noise, y = reader.distribution.family, reader.value.node
         is_plain = reader.is_scored_in_full and not (reader.distribution.bounds or reader.distribution.ordered)
         if not (isinstance(noise, Normal) and is_plain and not y.free and set(reader.value.axes) == set(axes)):
             return None
@@ -237,7 +235,7 @@ def _as_measured(model: Model, site: Site, free: Array) -> Hierarchy | None:
 
 def _as_noise(density: Density, site: Site, free: Array) -> Hierarchy | None:
     """A standard normal z that the other statements read only as `scale * z`, perhaps through an index."""
-    law, z = site.distribution.law, site.value.node
+    law, z = site.distribution.family, site.value.node
     if not (isinstance(law, Normal) and law.loc.is_const(0) and law.scale.is_const(1)):
         return None
     readers: dict[Node, list[Node]] = defaultdict(list)

@@ -50,7 +50,7 @@ def refuse_unclear_labels(binding: Binding) -> None:
 def refuse_degrees(binding: Binding) -> None:
     """A circular family reads any number as radians, so degrees would wrap round into noise."""
     for site in binding.model.of_kind("observed"):
-        if site.distribution.law.periodic:
+        if site.distribution.family.periodic:
             key, values = site.name, np.abs(binding.dataset.values[site.name])
             largest = values[np.isfinite(values)].max(initial=0)
             if 4 * np.pi < largest <= 360:

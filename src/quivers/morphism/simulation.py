@@ -82,7 +82,7 @@ def _whole(binding: Binding, site: Site, variables: Mapping[str, Tensor], count:
 
 def _conditioned(binding: Binding, site: Site, variables: Mapping[str, Tensor], drawn: Tensor, known: Known) -> Tensor:
     """Matheron's rule: x + Σ Σₖₖ⁻¹ (y − x)ₖ is a draw of a normal vector given its known components k."""
-    law = site.distribution.law
+    law = site.distribution.family
     if not isinstance(law, MultivariateNormal):
         message = f"The components of `{site.name}` depend on each other, so new ones cannot be added."
         raise InferenceError(message, site.span, "Of such sites, only a `MultivariateNormal` can grow.")
