@@ -14,9 +14,9 @@ from quivers.backends.torch_lowering import Evaluator
 from quivers.dsl import loads
 from quivers.inference.posterior import Posterior
 from quivers.ir import Array, Axis
-from quivers.ir.arrays import earlier, lag_of
 from quivers.ir.functions import equal, exp, floor, log, softplus, weigh, where
 from quivers.ir.merging import find_mergers, merge
+from quivers.ir.ops import earlier, lag_of
 from quivers.ir.simplify import simplify
 from quivers.ir.squares import reduce_squares
 

@@ -6,9 +6,8 @@ from hypothesis import strategies as st
 
 from quivers import ir
 from quivers.ir import Array, Axis, graph
-from quivers.ir.arrays import earlier
 from quivers.ir.functions import equal, exp, maximum, sigmoid, softplus, where
-from quivers.ir.nodes import ELEMENTWISE
+from quivers.ir.ops import ELEMENTWISE, earlier
 
 
 def scaled_product(partial, a, b, c, d):

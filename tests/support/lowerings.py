@@ -3,9 +3,11 @@
 import numpy as np
 
 from quivers.backends.native import BoundFunction, NativeFunction
+from quivers.backends.native.expansions import expand_for_emitter
 from quivers.backends.torch_lowering import Evaluator
 from quivers.ir import Array
 from quivers.ir.gradient import gradient
+from quivers.ir.verify import verify
 
 
 def by_torch(value, data, point):
@@ -19,8 +21,10 @@ def by_torch(value, data, point):
 
 
 def compile_gradient(value, arrays, processor=None):
-    slopes = gradient(value, [array.node for array in arrays])
-    outputs = [Array(slope, array.axes) for slope, array in zip(slopes, arrays, strict=True)]
+    gradients = gradient(value, [array.node for array in arrays])
+    outputs = [Array(each, array.axes) for each, array in zip(gradients, arrays, strict=True)]
+    verify([value, *gradients])
+    verify(expand_for_emitter([value, *gradients]))
     return NativeFunction(value, outputs, arrays, processor)
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 
 from quivers.backends.compilation import c_address, on_arrays
-from quivers.ir.arrays import KERNEL_ARITY
+from quivers.ir.ops import KERNEL_ARITY
 
 _KERNEL = ctypes.CFUNCTYPE(ctypes.c_double, *[ctypes.c_double] * (1 + KERNEL_ARITY))
 

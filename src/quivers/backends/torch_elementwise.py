@@ -15,9 +15,8 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from quivers.ir import Node, graph, lift, variable
-from quivers.ir.gradient import SLOPES
-from quivers.ir.singularities import FLAT
+from quivers.ir import OPS, Node, graph, lift, variable
+from quivers.ir.ops import FLAT
 
 # The relative step at which a central difference errs least.
 _STEP = 1e-5
@@ -134,7 +133,9 @@ def _slope(op: str, position: int, saved: Sequence[Tensor]) -> Tensor:
 
 @functools.cache
 def _formula(op: str, position: int, count: int) -> list[Node]:
-    return graph.walk([lift(SLOPES[op](*(variable(str(i)) for i in range(count)))[position])])
+    derivatives = OPS[op].derivatives
+    assert derivatives is not None, op
+    return graph.walk([lift(derivatives(*(variable(str(i)) for i in range(count)))[position])])
 
 
 class KernelCall(torch.autograd.Function):

@@ -7,8 +7,8 @@ from collections import Counter
 from dataclasses import dataclass
 
 from quivers.ir import Node, count, graph
+from quivers.ir.gradient import find_guards
 from quivers.ir.rows import Row, one_row
-from quivers.ir.singularities import singularities
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ def plan(roots: tuple[Node, ...], in_part: bool) -> Plan:
     # A scan's arguments here are the columns that it reads. The rest of its body is computed row by row.
     everything = graph.walk(roots, lambda node: not is_given(node))
     # Which variables need gradients is the caller's choice, and those that do not may hold zeros as data do.
-    singular = singularities(roots, moving=())
+    singular = find_guards(roots, moving=())
     needed, ignored = set(roots), set(everything if in_part else ())
     for node in reversed(everything):
         if node in needed:

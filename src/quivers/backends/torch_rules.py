@@ -14,7 +14,7 @@ from torch import Tensor
 
 from quivers.backends.torch_elementwise import guarded
 from quivers.ir import Axes, Node, count, shape, union, without
-from quivers.ir.arrays import indices_of
+from quivers.ir.ops import indices_of
 
 
 def lay_out(x: Tensor, axes: Axes, target: Axes) -> Tensor:

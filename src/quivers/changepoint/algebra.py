@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 
 from quivers.ir import Axes, Node, const, graph
-from quivers.ir.arrays import crossed_axes
+from quivers.ir.nodes import crossed_axes
 
 # These act linearly on their first argument.
 _LINEAR = ("neg", "expand", "sum", "gather", "cumsum", "scatter")

@@ -11,7 +11,7 @@ from quivers.changepoint.algebra import degree
 from quivers.changepoint.families import Conjugate, Nodes
 from quivers.errors import CheckError
 from quivers.ir import Axes, Node, const, graph
-from quivers.ir.arrays import crossed_axes
+from quivers.ir.nodes import crossed_axes
 from quivers.model.sites import Site
 
 FORMS = """These forms are conjugate, where c is anything free of latents:

@@ -8,8 +8,9 @@ from quivers import ir
 from quivers.changepoint.recursion import POSITION
 from quivers.errors import CheckError, Span
 from quivers.ir import Array, Axes, Axis, Node, graph
-from quivers.ir.arrays import crossed_axes, indices_of
 from quivers.ir.functions import equal, every, maximum, where
+from quivers.ir.nodes import crossed_axes
+from quivers.ir.ops import indices_of
 from quivers.model.sites import Model, Site
 
 # The position within the segment, which is what the time axis's own name means.

@@ -15,7 +15,7 @@ from quivers.dsl.scope import Context
 from quivers.dsl.sites import Options
 from quivers.ir import Node, graph
 from quivers.ir.functions import equal, every, where
-from quivers.ir.nodes import ELEMENTWISE
+from quivers.ir.ops import ELEMENTWISE
 from quivers.model.sites import Requirement
 
 # Fewer rows than this at one limit say nothing of how they were recorded.

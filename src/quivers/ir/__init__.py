@@ -1,19 +1,8 @@
-"""The intermediate representation that both lowerings read."""
+"""The intermediate representation that both back ends read. Importing it enters every operation in `OPS`."""
 
-from quivers.ir.arrays import (
-    cholesky,
-    cumsum,
-    expand,
-    gather,
-    host_call,
-    kernel,
-    reduce,
-    rename,
-    scatter,
-    solve_lower,
-    total,
-)
+from quivers.ir import graph
 from quivers.ir.nodes import (
+    OPS,
     Array,
     Axes,
     Axis,
@@ -31,8 +20,22 @@ from quivers.ir.nodes import (
     variable,
     without,
 )
+from quivers.ir.ops import (
+    cholesky,
+    cumsum,
+    expand,
+    gather,
+    host_call,
+    kernel,
+    reduce,
+    rename,
+    scatter,
+    solve_lower,
+    total,
+)
 
 __all__ = [
+    "OPS",
     "Array",
     "Axes",
     "Axis",
@@ -47,6 +50,7 @@ __all__ = [
     "expand",
     "fresh_name",
     "gather",
+    "graph",
     "host_call",
     "iota",
     "kernel",

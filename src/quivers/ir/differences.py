@@ -9,9 +9,9 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
-from quivers.ir.arrays import gather, indices_of
 from quivers.ir.functions import cauchy_logit, equal, erf_logit, exp, expm1, log, sigmoid, weigh, where
 from quivers.ir.nodes import Node, apply, const
+from quivers.ir.ops import gather, indices_of
 
 # How far into an expression the search for a curve looks.
 _REACH = 12

@@ -6,8 +6,8 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
-from quivers.ir.arrays import reduce, total
 from quivers.ir.nodes import Axis, Node, Operand, apply, iota, lift
+from quivers.ir.ops import reduce, total
 
 Function = Callable[..., Node]
 
@@ -92,15 +92,6 @@ def cauchy_logit(x: Node) -> Node:
 def abs_with_slope(x: Node) -> Node:
     """|x| with slope −1 at 0, for smooth functions that are computed in two halves."""
     return where(x > 0.0, x, -x)
-
-
-def shifted_exp(x: Node, axes: Iterable[Axis]) -> tuple[Node, Node, Node]:
-    """The parts of logsumexp = shift + log(sum): the shift, exp(x − shift) and its sum."""
-    axes = tuple(axes)
-    largest = reduce("max", x, axes)
-    shift = where(is_finite(largest), largest, 0.0)
-    terms = exp(x - shift)
-    return shift, terms, total(terms, axes)
 
 
 def softmax(x: Node, axes: Iterable[Axis]) -> Node:

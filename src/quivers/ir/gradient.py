@@ -1,64 +1,28 @@
-"""Reverse-mode differentiation, from nodes to nodes."""
+"""Reverse-mode differentiation, from nodes to nodes, in which an exact zero wins over ∞ and NaN.
+
+An element is *pinned* if it stays put when the variables move, as `a * x` does where the datum `x` is 0. Its true
+share of the gradient is 0. The chain rule gives NaN instead if a root of it has an infinite derivative, or if it is
+itself infinite and a function such as `exp` then makes it finite again. So does an element that is not selected.
+`find_guards` says where that can happen, so that only those products pay for letting the zero win.
+"""
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
+from dataclasses import dataclass
 
-from quivers.ir import arrays, graph
-from quivers.ir.arrays import gather, rename, scatter, solve_lower, total
-from quivers.ir.functions import equal, exp, is_finite, log, maximum, shifted_exp, sigmoid, sign, sqrt, weigh, where
-from quivers.ir.nodes import Axis, Node, Operand, apply, const, fresh_name, iota, lift, union, variable, without
-from quivers.ir.singularities import FLAT, Singularities, singularities
-
-Times = Callable[[Node, Node], Node]
-Contributions = Iterable[tuple[Node, Node]]
-
-_TWO_OVER_ROOT_PI = 2 / math.sqrt(math.pi)
-
-# The partial derivative in each argument, given the result and the arguments. The rest are flat.
-SLOPES: dict[str, Callable[..., Sequence[Operand]]] = {
-    "add": lambda y, a, b: (1.0, 1.0),
-    "sub": lambda y, a, b: (1.0, -1.0),
-    "neg": lambda y, a: (-1.0,),
-    "expand": lambda y, a: (1.0,),
-    "mul": lambda y, a, b: (b, a),
-    "weigh": lambda y, a, b: (b, a),
-    "div": lambda y, a, b: (1.0 / b, -(y * (1.0 / b))),
-    "pow": lambda y, a, b: (
-        weigh(where(is_finite(b), b, 0.0), a ** (b - 1.0)),
-        y * log(where(equal(a, 0.0) | equal(abs(a), math.inf), 1.0, a)),
-    ),
-    "mod": lambda y, a, b: (1.0, (y - a) / b),
-    "abs": lambda y, a: (sign(a),),
-    "sqrt": lambda y, a: (0.5 / y,),
-    "maximum": lambda y, a, b: ((a > b) + 0.5 * equal(a, b), (b > a) + 0.5 * equal(a, b)),
-    "minimum": lambda y, a, b: ((a < b) + 0.5 * equal(a, b), (b < a) + 0.5 * equal(a, b)),
-    "exp": lambda y, a: (y,),
-    "expm1": lambda y, a: (exp(a),),
-    "log": lambda y, a: (1.0 / a,),
-    "log1p": lambda y, a: (1.0 / (1.0 + a),),
-    "sigmoid": lambda y, a: (y * sigmoid(-a),),
-    "softplus": lambda y, a: (sigmoid(a),),
-    "lgamma": lambda y, a: (apply("digamma", a),),
-    "erf": lambda y, a: (_TWO_OVER_ROOT_PI * exp(-(a * a)),),
-    "erfc": lambda y, a: (-_TWO_OVER_ROOT_PI * exp(-(a * a)),),
-    "sin": lambda y, a: (apply("cos", a),),
-    "cos": lambda y, a: (-apply("sin", a),),
-    "tan": lambda y, a: (1.0 + y * y,),
-    "asin": lambda y, a: (1.0 / sqrt(1.0 - a * a),),
-    "acos": lambda y, a: (-1.0 / sqrt(1.0 - a * a),),
-    "atan": lambda y, a: (1.0 / (1.0 + a * a),),
-    "sinh": lambda y, a: (apply("cosh", a),),
-    "cosh": lambda y, a: (apply("sinh", a),),
-    "tanh": lambda y, a: (1.0 - y * y,),
-}
+from quivers.ir import graph
+from quivers.ir.functions import is_finite, weigh, where
+from quivers.ir.nodes import OPS, Adjoints, ChainRule, Node, Singularities, bound_names, const, lift, without
+from quivers.ir.ops import FLAT, total
 
 
 def gradient(value: Node, variables: Sequence[Node]) -> list[Node]:
     """The gradient of a scalar in each variable."""
-    return _pull_back(value, const(1.0), variables, singularities([value], set(variables)))
+    return _pull_back(find_guards([value], set(variables)), value, const(1.0), variables)
 
 
 def smooth_variables(root: Node) -> list[str]:
@@ -67,14 +31,7 @@ def smooth_variables(root: Node) -> list[str]:
     return [node.attr for node in parts if node.op == "variable"]
 
 
-def _product(node: Node, singular: Singularities) -> Times:
-    """How a node's adjoint multiplies its derivatives. Where the other factor may not be finite, a zero wins."""
-    if node in singular.steep:
-        return lambda adjoint, slope: where(slope, weigh(adjoint, slope), 0.0)
-    return weigh if node in singular.ignored else operator.mul
-
-
-def _pull_back(root: Node, seed: Node, targets: Sequence[Node], singular: Singularities) -> list[Node]:
+def _pull_back(guards: Guards, root: Node, seed: Node, targets: Sequence[Node]) -> list[Node]:
     """The adjoint of each target when `root` has the adjoint `seed`."""
     stops = set(targets)
     names = frozenset().union(*(target.free for target in targets))
@@ -83,126 +40,134 @@ def _pull_back(root: Node, seed: Node, targets: Sequence[Node], singular: Singul
     for node in order:
         if node.op not in FLAT and node.free & names and not active.isdisjoint(node.args):
             active.add(node)
-    adjoints = {root: seed}
+    adjoints, pull_back = {root: seed}, functools.partial(_pull_back, guards)
     for node in reversed(order):
         if node in adjoints and node in active and node not in stops:
-            if singular.cancels(node):
+            if guards.cancels(node):
                 adjoints[node] = where(node | is_finite(adjoints[node]), adjoints[node], 0.0)
-            if node.op == "scan":
-                parts = _scan(node, adjoints[node], singular)
-            else:
-                parts = _RULES.get(node.op, _elementwise)(node, adjoints[node], _product(node, singular))
-            for arg, part in parts:
+            rule = OPS[node.op].adjoints or _by_derivatives
+            for arg, part in rule(node, adjoints[node], ChainRule(guards.product(node), pull_back)):
                 if arg in active:
                     adjoints[arg] = adjoints[arg] + part if arg in adjoints else part
     return [adjoints.get(target, const(0.0)) for target in targets]
 
 
-def _summed_to(arg: Node, node: Node, part: Node) -> tuple[Node, Node]:
-    return arg, total(part, without(node.axes, arg.axes))
-
-
-def _elementwise(node: Node, adjoint: Node, times: Times) -> Contributions:
-    slopes: Sequence[Operand]
-    if node.op == "kernel":
-        slopes = [arrays.kernel(node.attr[0], *node.args, partial=i) for i in range(len(node.args))]
-    else:
-        slopes = SLOPES[node.op](node, *node.args)
-    for arg, slope in zip(node.args, map(lift, slopes), strict=True):
-        finite = slope.op == "const" and 0 < abs(slope.attr) < math.inf
-        part = -adjoint if slope.is_const(-1) else adjoint * slope if finite else times(adjoint, slope)
-        yield _summed_to(arg, node, part)
-
-
-def _where(node: Node, adjoint: Node, times: Times) -> Contributions:
-    condition, a, b = node.args
-    yield _summed_to(a, node, where(condition, adjoint, 0.0))
-    yield _summed_to(b, node, where(condition, 0.0, adjoint))
-
-
-def _max(node: Node, adjoint: Node, times: Times) -> Contributions:
-    largest = equal(node.args[0], node)
-    yield node.args[0], where(largest, adjoint / total(largest, node.attr), 0.0)
-
-
-def _logsumexp(node: Node, adjoint: Node, times: Times) -> Contributions:
-    _, terms, their_sum = shifted_exp(node.args[0], node.attr)
-    yield node.args[0], times(where(equal(their_sum, 0.0), 0.0, times(adjoint, 1.0 / their_sum)), terms)
-
-
-def _gather(node: Node, adjoint: Node, times: Times) -> Contributions:
-    source = node.args[0]
-    yield source, scatter(adjoint, arrays.indices_of(node), without(node.axes, without(source.axes, node.attr)))
-
-
-def _scatter(node: Node, adjoint: Node, times: Times) -> Contributions:
-    terms = node.args[0]
-    domain = union(node.attr[1], *(arg.axes for arg in node.args))
-    yield terms, total(gather(adjoint, arrays.indices_of(node)), without(domain, terms.axes))
-
-
-def _cholesky(node: Node, adjoint: Node, times: Times) -> Contributions:
-    """With Φ the lower triangle, diagonal halved: Φ(S + Sᵀ), where S = L⁻ᵀ Φ(Lᵀ L̄) L⁻¹ (Murray 2016)."""
-    row, column = node.attr
-    inner = row.fresh()
-    triangle = (iota(row) > iota(column)) + 0.5 * equal(iota(row), iota(column))
-    lower = where(triangle, adjoint, 0.0)
-    product = total(rename(node, {row: inner, column: row}) * rename(lower, {row: inner}), [inner]) * triangle
-    for axis in (row, column):
-        product = solve_lower(node, row, column, product, axis, transposed=True)
-    yield node.args[0], (product + rename(product, {row: column, column: row})) * triangle
-
-
-def _solve(node: Node, adjoint: Node, times: Times) -> Contributions:
-    (factor, b), (row, column, axis, transposed) = node.args, node.attr
-    b_adjoint = solve_lower(factor, row, column, adjoint, axis, not transposed)
-    yield b, b_adjoint
-    # The right-hand sides may lie along the factor's own axes, so they move aside.
-    sides = {side: side.fresh() for side in without(node.axes, [axis, *without(factor.axes, [row, column])])}
-    left, right = (node, b_adjoint) if transposed else (b_adjoint, node)
-    outer = rename(left, sides | {axis: row}) * rename(right, sides | {axis: column})
-    yield factor, where(iota(row) >= iota(column), -total(outer, sides.values()), 0.0)
-
-
-def _scan(node: Node, adjoint: Node, singular: Singularities) -> Contributions:
-    """A scan the other way gives each row's whole adjoint. The body's own gradient then needs no recurrence."""
-    [body], (name, axis, reverse) = node.args, node.attr
-    reads = graph.carries(body, name)
-    known = {read: where(read.args[0] < 0.0, 0.0, gather(node, {axis: maximum(read.args[0], 0.0)})) for read in reads}
-
-    def pulled(seed: Node, targets: list[Node]) -> list[Node]:
-        return graph.substitute(_pull_back(body, seed, targets, singular), known)
-
-    seed, back = variable(fresh_name("adjoint"), node.axes), fresh_name("back")
-    # If each element reads only its own past, the slopes need no recurrence either, and each step is one product.
-    is_diagonal = not any(map(arrays.crossed_axes, graph.dependents([body], {name})))
-    for read, part in zip(reads, pulled(const(1.0) if is_diagonal else seed, reads), strict=True):
-        reader = _inverse(read.args[0], axis)
-        rows, later = maximum(reader, 0.0), graph.carry(back, reader, node.axes)
-        if is_diagonal:
-            slope = where(reader < 0.0, 0.0, gather(part, {axis: rows}))
-            adjoint += _product(node, singular)(later, slope)
+def _by_derivatives(node: Node, adjoint: Node, chain: ChainRule) -> Adjoints:
+    derivatives = OPS[node.op].derivatives
+    if derivatives is None:
+        raise NotImplementedError(f"the IR has no gradient for {node}")
+    for arg, derivative in zip(node.args, map(lift, derivatives(node, *node.args)), strict=True):
+        if derivative.op == "const" and 0 < abs(derivative.attr) < math.inf:
+            part = -adjoint if derivative.is_const(-1) else adjoint * derivative
         else:
-            adjoint += where(reader < 0.0, 0.0, graph.at_rows(part, axis, rows, seed, later))
-    inputs = [outside for outside in graph.frontier(body, name) if outside.free]
-    return zip(inputs, pulled(graph.scan(adjoint, back, axis, not reverse), inputs), strict=True)
+            part = chain.times(adjoint, derivative)
+        yield arg, total(part, without(node.axes, arg.axes))
 
 
-def _inverse(index: Node, axis: Axis) -> Node:
-    """The row that reads each row through `index`, or −1."""
-    if lag := arrays.lag_of(index):
-        return arrays.earlier(axis, -lag)
-    return scatter(where(index < 0.0, 0.0, iota(axis) + 1.0), {axis: maximum(index, 0.0)}, [axis]) - 1.0
+@dataclass(frozen=True)
+class Guards:
+    """The nodes of a graph at which the chain rule may meet 0 × ∞."""
+
+    # Nodes whose adjoint may be 0 where their derivatives are infinite or NaN.
+    ignored: frozenset[Node]
+    # Nodes whose adjoint may be infinite or NaN where their derivatives are 0.
+    steep: frozenset[Node]
+
+    def __contains__(self, node: Node) -> bool:
+        return node in self.ignored or node in self.steep
+
+    def product(self, node: Node) -> Callable[[Node, Node], Node]:
+        """How the node's adjoint multiplies its derivatives."""
+        if node in self.steep:
+            return lambda adjoint, derivative: where(derivative, weigh(adjoint, derivative), 0.0)
+        return weigh if node in self.ignored else operator.mul
+
+    def cancels(self, node: Node) -> bool:
+        """Whether an infinite adjoint must stop where this difference is 0. It would go on to be ∞ − ∞."""
+        return node in self.steep and _may_cancel(node)
 
 
-_RULES: dict[str, Callable[[Node, Node, Times], Contributions]] = {
-    "where": _where,
-    "sum": lambda node, adjoint, times: [(node.args[0], adjoint)],
-    "max": _max,
-    "logsumexp": _logsumexp,
-    "cumsum": lambda node, adjoint, times: [(node.args[0], arrays.cumsum(adjoint, node.attr[0], not node.attr[1]))],
-    "gather": _gather,
-    "scatter": _scatter,
-    "cholesky": _cholesky,
-    "solve": _solve,
-}
+def find_guards(roots: Iterable[Node], moving: Container[Node]) -> Guards:
+    """The gradient is taken in the `moving` variables. Any other may hold zeros, as data do."""
+    order = {node: _singularities(node) for node in graph.walk(roots)}
+    scans = {node: names for node in order if (names := bound_names(node))}
+    pinned, infinite = _pinned_and_infinite(order, scans, moving)
+    unselected: set[Node] = set()
+    saturated: set[Node] = set()
+    steep: set[Node] = set()
+    for node, singularities in reversed(order.items()):
+        if node in unselected or singularities.selects:
+            unselected.update(node.args)
+        if node in saturated:
+            saturated.update(infinite.intersection(node.args))
+        elif singularities.saturates:
+            saturated.update(infinite.intersection(node.args[i] for i in singularities.saturates))
+        if node in steep or singularities.steep:
+            steep.update(pinned.intersection(node.args))
+    ignored = unselected | saturated
+    # An adjoint goes round a recurrence, so what holds of one row's result holds of all its body.
+    for scan, names in scans.items():
+        reads = [node for node in graph.dependents(scan.args, set(names)) if node.op == "carry" and node.attr in names]
+        if ignored.intersection(reads):
+            ignored.update(graph.walk(scan.args))
+        if steep.intersection(reads):
+            steep.update(pinned.intersection(graph.walk([scan])))
+    return Guards(frozenset(ignored), frozenset(steep))
+
+
+def _singularities(node: Node) -> Singularities:
+    found = OPS[node.op].singularities
+    return found if isinstance(found, Singularities) else found(node)
+
+
+def _pinned_and_infinite(
+    order: dict[Node, Singularities], scans: dict[Node, Sequence[str]], moving: Container[Node]
+) -> tuple[set[Node], set[Node]]:
+    """The nodes that may have pinned elements, and those of them that may be pinned at ±∞. Raw data are finite."""
+    pinned: set[Node] = set()
+    infinite: set[Node] = set()
+    infinite_scans: set[str] = set()
+    # A carry is known to be infinite only once its scan is.
+    for node, singularities in [*order.items()] * (2 if scans else 1):
+        if node.op == "const":
+            is_infinite = not math.isfinite(node.attr)
+        elif node.op == "carry":
+            is_infinite = node.attr in infinite_scans
+        else:
+            has_pole = singularities.poles and any(_may_be_zero(node.args[i], pinned) for i in singularities.poles)
+            is_infinite = node.op not in FLAT and bool(has_pole or not infinite.isdisjoint(node.args))
+        if is_infinite:
+            infinite.add(node)
+            infinite_scans.update(scans.get(node, ()))
+        if is_infinite or (node not in moving if node.op == "variable" else _pins(node, singularities, pinned)):
+            pinned.add(node)
+    return pinned, infinite
+
+
+def _pins(node: Node, singularities: Singularities, pinned: set[Node]) -> bool:
+    if not node.free or node.op in FLAT:
+        return True
+    match singularities.pinned:
+        case "always":
+            return True
+        case "any":
+            return not pinned.isdisjoint(node.args)
+        case "first":
+            return node.args[0] in pinned
+        case "terms":
+            return pinned.issuperset(node.args) or _may_cancel(node)
+        case "factors":
+            return any(_may_be_zero(arg, pinned) for arg in node.args[-2:])
+
+
+def _may_cancel(node: Node) -> bool:
+    """Two terms in one variable may be equal wherever it goes, as on the diagonal of z − z'."""
+    is_difference = node.op == "sub" or (node.op == "add" and any(arg.op in ("sub", "neg") for arg in node.args))
+    if not (is_difference and node.args[0].free & node.args[1].free):
+        return False
+    # Without rows or data, the terms could be equal only by being written twice.
+    return any(part.axes or part.op == "data" for part in graph.walk([node], lambda part: not part.axes))
+
+
+def _may_be_zero(node: Node, pinned: set[Node]) -> bool:
+    return node.attr == 0 if node.op == "const" else node in pinned

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from quivers.ir import graph
-from quivers.ir.arrays import crossed_axes, gather, scatter, total
 from quivers.ir.functions import weigh
-from quivers.ir.nodes import Array, Axis, Node, const, data, fresh_name, without
+from quivers.ir.nodes import Array, Axis, Node, const, crossed_axes, data, fresh_name, without
+from quivers.ir.ops import gather, scatter, total
 
 _FEWEST_ROWS = 64
 # Merged axes come in few sizes, each this much longer than the last, so that similar data share compiled code.

@@ -1,4 +1,4 @@
-"""Immutable, interned expression nodes over named axes.
+"""Immutable, interned expression nodes over named axes, and the form of the record that describes an operation.
 
 Every value is a float64 array. Nodes broadcast by axis, never by position, and a node that lacks an
 axis is constant along it. Truth values are 0 and 1, and indices are whole numbers.
@@ -10,9 +10,9 @@ import itertools
 import math
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from typing import Any, Generic, Literal, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -72,6 +72,7 @@ class Node:
     """Equal expressions are one object, so `is` and `==` compare structure. Use `equal` for the comparison node.
 
     `axes` is sorted. `free` names the variables that the node depends on; without any, it depends on data alone.
+    `OPS[op]` describes the operation, and its `of(node)` gives `attr` with its type.
     """
 
     __slots__ = ("__weakref__", "args", "attr", "axes", "free", "op")
@@ -111,6 +112,7 @@ class Node:
 
 
 Operand: TypeAlias = Node | float
+Arguments: TypeAlias = tuple[Node, ...]
 
 
 @dataclass(frozen=True)
@@ -125,7 +127,7 @@ _interned: weakref.WeakValueDictionary[Hashable, Node] = weakref.WeakValueDictio
 _interning = threading.RLock()
 
 
-def make(op: str, args: tuple[Node, ...], attr: Hashable, axes: Axes, free: frozenset[str] | None = None) -> Node:
+def make(op: str, args: Arguments, attr: Hashable, axes: Axes, free: frozenset[str] | None = None) -> Node:
     """The one node with these parts."""
     # Identities, not nodes: a key must not keep its arguments alive. `hex` tells -0.0 from 0.0, and NaN is itself.
     key = (op, tuple(map(id, args)), attr.hex() if isinstance(attr, float) else attr, axes)
@@ -161,50 +163,125 @@ def iota(axis: Axis) -> Node:
     return make("iota", (), None, (axis,))
 
 
-ELEMENTWISE = frozenset(
-    {"add", "sub", "mul", "div", "neg", "pow", "mod", "abs", "floor", "sqrt", "maximum", "minimum"}
-    | {"lt", "le", "eq", "and", "or", "where"}
-    | {"exp", "expm1", "log", "log1p", "sigmoid", "softplus", "lgamma", "digamma", "erf", "erfc"}
-    | {"sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh"}
-    | {"weigh"}  # a × b, except that a weight a of 0 gives 0 even where b is infinite or NaN
-)
-
-_FOLDS: dict[str, Callable[..., Any]] = {
-    "add": np.add,
-    "sub": np.subtract,
-    "mul": np.multiply,
-    "div": np.divide,
-    "neg": np.negative,
-    "abs": np.abs,
-    "floor": np.floor,
-    "sqrt": np.sqrt,
-    "log": np.log,
-    "maximum": np.maximum,
-    "minimum": np.minimum,
-    "lt": np.less,
-    "le": np.less_equal,
-    "eq": np.equal,
-    "and": np.logical_and,
-    "or": np.logical_or,
-}
-
-
 def apply(op: str, *operands: Operand) -> Node:
     """An elementwise node, with constants folded and neutral operands dropped."""
-    assert op in ELEMENTWISE, op
-    args = tuple(map(lift, operands))
-    first, last = args[0], args[-1]
-    if op in _FOLDS and all(arg.op == "const" for arg in args):
+    record, args = OPS[op], tuple(map(lift, operands))
+    assert record.elementwise, op
+    if record.fold and all(arg.op == "const" for arg in args):
         with np.errstate(all="ignore"):
-            return const(_FOLDS[op](*(arg.attr for arg in args)))
-    if op == "where" and first.op == "const":
-        return args[1] if first.attr else last
-    if op == "weigh" and first.op == "const":
-        return first * last if first.attr else first
-    if (op in ("add", "sub") and last.is_const(0)) or (op in ("mul", "div", "pow", "weigh") and last.is_const(1)):
-        return first
-    if (op == "add" and first.is_const(0)) or (op == "mul" and first.is_const(1)):
-        return last
-    if op == "neg" and first.op == "neg":
-        return first.args[0]
+            return const(record.fold(*(arg.attr for arg in args)))
+    if record.identities and (simpler := record.identities(*args)) is not None:
+        return simpler
     return make(op, args, None, union(*(arg.axes for arg in args)))
+
+
+class Singularities(NamedTuple):
+    """How an operation can bring 0 × ∞ into the chain rule. `gradient.py` guards the products that it may reach."""
+
+    # It can ignore part of an argument, whose value there may then be infinite or NaN.
+    selects: bool = False
+    # The arguments at whose ±∞ it can be finite, with a derivative of 0.
+    saturates: tuple[int, ...] = ()
+    # It can be finite with an infinite derivative, as a root is at 0.
+    steep: bool = False
+    # The arguments at whose finite values it can be infinite.
+    poles: tuple[int, ...] = ()
+    # An element may stay put as the variables move: "always"; where that of "any" argument does, or of the "first";
+    # where all its "terms" do, or they cancel; or where one of its "factors", the last two arguments, stays at 0.
+    pinned: Literal["always", "any", "first", "terms", "factors"] = "any"
+
+
+_REGULAR = Singularities()
+
+
+class ChainRule(NamedTuple):
+    """What differentiation lends to an operation's adjoint rule."""
+
+    # An adjoint times a derivative. Where either may not be finite, a zero wins.
+    times: Callable[[Node, Node], Node]
+    # Given a body and its adjoint, the adjoints of some nodes within it.
+    pull_back: Callable[[Node, Node, Sequence[Node]], list[Node]]
+
+
+# Arguments, each with its share of an adjoint.
+Adjoints: TypeAlias = Iterable[tuple[Node, Node]]
+Interval: TypeAlias = tuple[float, float]
+Attributes = TypeVar("Attributes")
+
+
+@dataclass(frozen=True, eq=False)
+class Op(Generic[Attributes]):
+    """All that the IR knows of one operation. Making a record enters it in `OPS`; they are in `ops.py`."""
+
+    name: str
+    # The type of a node's `attr`. It holds axes singly or in tuples, where `graph.replace_axes` finds them.
+    attributes: type[Attributes]
+    arity: int | Callable[[Attributes], int]
+    # The node with these attributes, arguments and former axes, or something simpler that equals it.
+    build: Callable[[Attributes, Arguments, Axes], Node]
+
+    # The result's axes. With `declares_axes`, it also has any others that it is given.
+    axes: Callable[[Attributes, Arguments], Axes] = lambda attr, args: union(*(arg.axes for arg in args))
+    declares_axes: bool = False
+    # The axes along which it reads or writes other positions than its own.
+    crosses: Callable[[Attributes], Axes] = lambda attr: ()
+    # The variables that it adds to those of its arguments, and those that it takes away.
+    introduces: Callable[[Attributes], Sequence[str]] = lambda attr: ()
+    binds: Callable[[Attributes], Sequence[str]] = lambda attr: ()
+    # What else must hold of a node, each under its description.
+    requires: dict[str, Callable[[Attributes, Arguments], bool]] | None = None
+
+    # Whether `apply` makes it. It then folds constants, and `identities` may give a simpler node, or else None.
+    elementwise: bool = False
+    fold: Callable[..., Any] | None = None
+    identities: Callable[..., Node | None] | None = None
+    # For each argument, an open interval on which it is defined. Without any, the whole line.
+    domain: tuple[Interval, ...] = ()
+    # Groups of arguments in which it is jointly linear while the rest stay fixed: (0, 1) of a sum, but (0,) and (1,)
+    # of a product.
+    linear: tuple[tuple[int, ...], ...] = ()
+
+    # Its gradient: 0 if it is `flat`; else element by element, from the partial `derivatives` in each argument given
+    # the result and the arguments; else by its rule for `adjoints`.
+    flat: bool = False
+    derivatives: Callable[..., Sequence[Operand]] | None = None
+    adjoints: Callable[[Node, Node, ChainRule], Adjoints] | None = None
+    singularities: Singularities | Callable[[Node], Singularities] = _REGULAR
+
+    # Rough floating-point operations: for each element of the result, or as a function, for the whole node.
+    cost: int | Callable[[Node], int] = 1
+
+    def __post_init__(self) -> None:
+        assert self.name not in OPS, self.name
+        OPS[self.name] = self
+
+    def of(self, node: Node) -> Attributes:
+        """The attributes of one of its nodes."""
+        assert node.op == self.name, node
+        return node.attr
+
+    def node(self, attr: Attributes, *args: Node) -> Node:
+        """Exactly this node, with nothing simplified."""
+        return make(self.name, args, attr, self.axes(attr, args), self.free(attr, args))
+
+    def free(self, attr: Attributes, args: Arguments) -> frozenset[str]:
+        return frozenset(self.introduces(attr)).union(*(arg.free for arg in args)).difference(self.binds(attr))
+
+
+OPS: dict[str, Op[Any]] = {}
+
+
+def crossed_axes(node: Node) -> Axes:
+    """The axes along which `node` reads or writes other positions than its own."""
+    return OPS[node.op].crosses(node.attr)
+
+
+def bound_names(node: Node) -> Sequence[str]:
+    """The variables that are free in its arguments but not in `node`, as a scan's name is."""
+    return OPS[node.op].binds(node.attr)
+
+
+def flops(node: Node) -> int:
+    """Roughly how many floating-point operations give the node from its arguments."""
+    cost = OPS[node.op].cost
+    return cost(node) if callable(cost) else cost * count(node.axes)

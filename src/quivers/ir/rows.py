@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from quivers.ir import graph
-from quivers.ir.arrays import crossed_axes, gather, indices_of
-from quivers.ir.nodes import Axis, Node, fresh_name, variable, without
+from quivers.ir.nodes import Axis, Node, crossed_axes, fresh_name, variable, without
+from quivers.ir.ops import gather, indices_of
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from quivers.ir import graph
-from quivers.ir.arrays import gather, indices_of
 from quivers.ir.differences import stable_difference, subtracted_logits
 from quivers.ir.functions import exp, log, sigmoid, softplus, sqrt, weigh, where
 from quivers.ir.nodes import Node, apply, const, count
-from quivers.ir.singularities import FLAT
+from quivers.ir.ops import FLAT, gather, indices_of
 from quivers.ir.sums import REACH, split_sum
 
 _KEEPING_EXACT = ("add", "sub", "mul", "neg", "abs", "where", "gather")

@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from quivers.ir import graph
-from quivers.ir.arrays import crossed_axes, gather, host_call, scatter, total
 from quivers.ir.functions import weigh, where
-from quivers.ir.nodes import Array, Axes, Axis, Node, const, count, iota, union, without
+from quivers.ir.nodes import Array, Axes, Axis, Node, const, count, crossed_axes, iota, union, without
+from quivers.ir.ops import gather, host_call, scatter, total
 from quivers.ir.sums import if_counted
 
 # A linear form: each data column, with the axes that it is contracted along, and its coefficient.

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 
 from quivers.ir import graph
-from quivers.ir.arrays import total
 from quivers.ir.functions import weigh, where
 from quivers.ir.nodes import Axes, Node, apply, const, without
+from quivers.ir.ops import total
 from quivers.ir.thresholds import sum_by_threshold
 
 # How far into its terms a sum looks, which bounds both recursion and time.

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from quivers.ir import graph
-from quivers.ir.arrays import crossed_axes, cumsum, gather, host_call, total
 from quivers.ir.functions import maximum, minimum, weigh, where
-from quivers.ir.nodes import Array, Axes, Axis, Node, const, without
+from quivers.ir.nodes import Array, Axes, Axis, Node, const, crossed_axes, without
+from quivers.ir.ops import cumsum, gather, host_call, total
 
 # Below this, the plain double loop is as quick.
 _FEWEST = 8

@@ -12,8 +12,9 @@ from typing import TypeAlias
 from quivers import ir
 from quivers.errors import CheckError, Span
 from quivers.ir import Node, graph
-from quivers.ir.arrays import crossed_axes, indices_of
 from quivers.ir.functions import equal, maximum
+from quivers.ir.nodes import crossed_axes
+from quivers.ir.ops import indices_of
 from quivers.model.sites import Requirement, Site
 
 Address: TypeAlias = tuple[Node, ...]

@@ -11,8 +11,8 @@ from dataclasses import dataclass, replace
 from quivers import ir
 from quivers.distributions.supports import Bounded, Interval, Support
 from quivers.ir import Node, graph
-from quivers.ir.arrays import indices_of
 from quivers.ir.functions import equal, log, where
+from quivers.ir.ops import indices_of
 from quivers.model.sites import Model, Site
 
 # A latent that is read through an index column compares each of its elements with each row.

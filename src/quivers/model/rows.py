@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from quivers.ir import Node, graph
-from quivers.ir.arrays import crossed_axes, indices_of
+from quivers.ir.nodes import crossed_axes
+from quivers.ir.ops import indices_of
 from quivers.model.sites import Model
 
 

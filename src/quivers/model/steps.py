@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from quivers.ir import Array, Axis, Node, const, host_call, iota
-from quivers.ir.arrays import earlier
+from quivers.ir.ops import earlier
 
 
 @dataclass(frozen=True)

@@ -132,10 +132,6 @@ _RULES: dict[str, Callable[..., Value]] = {
     **{name: _libm(name) for name in _FROM_LIBM},
 }
 
-# Rough floating-point operations for each element, where there is more than one.
-COSTS = {"div": 4, "sqrt": 6, "exp": 25, "log": 30, "sum_of_logs": 10, "gather": 5, "scatter": 15, "kernel": 3000}
-COSTS |= dict.fromkeys(_FROM_LIBM, 150)
-
 
 def emit_elementwise(b: Builder, node: Node, operands: Sequence[Value]) -> Value:
     if node.op != "kernel":

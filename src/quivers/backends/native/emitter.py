@@ -14,7 +14,7 @@ from quivers.backends.native.elementwise import emit_elementwise
 from quivers.backends.native.reducers import REDUCERS
 from quivers.backends.native.schedule import CALLS, TILE, Loop, Path, Schedule, longest_first
 from quivers.ir import Array, Axes, Axis, Node, count, without
-from quivers.ir.arrays import lag_of
+from quivers.ir.ops import lag_of
 
 # Buffers up to this size go on the stack, where LLVM can keep them in registers, until the stack's budget is spent.
 _SMALL, _STACK_BUDGET = 96, 8192

@@ -8,16 +8,41 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from quivers.ir import Node, const, count, fresh_name, graph, shape, total, without
-from quivers.ir.arrays import earlier
-from quivers.ir.functions import exp, log, polynomial, shifted_exp, where
-from quivers.ir.nodes import make
+from quivers.ir.functions import exp, log, polynomial, where
+from quivers.ir.nodes import Axes, Axis, Op, union
+from quivers.ir.ops import earlier, expand, reduction, shifted_exp
 
 # Stirling's series reaches double precision from here, and smaller arguments are shifted up by this much.
 _SHIFT = 10
 _LONG_SUM, _LARGE_MATRIX = 32, 16
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6)
+
+
+class Matmul(NamedTuple):
+    rows: Axis
+    inner: Axis
+    columns: Axis
+
+
+# These two exist only after expansion, so they need no gradient and no rule in torch.
+MATMUL: Op[Matmul] = Op(
+    "matmul",
+    Matmul,
+    2,
+    lambda attr, args, axes: MATMUL.node(attr, expand(args[0], attr[:2]), expand(args[1], attr[1:])),
+    axes=lambda attr, args: union([attr.rows, attr.columns]),
+    crosses=lambda attr: (attr.inner,),
+    requires={
+        "its arguments are matrices": lambda attr, args: [x.axes for x in args] == [union(attr[:2]), union(attr[1:])]
+    },
+    cost=lambda node: count(node.axes) * (MATMUL.of(node).inner.size + 10),
+)
+SUM_OF_LOGS: Op[Axes] = reduction(
+    "sum_of_logs", 10, lambda over, args, axes: SUM_OF_LOGS.node(over, expand(args[0], [*over, *axes]))
+)
 
 
 def expand_for_emitter(roots: Sequence[Node]) -> list[Node]:
@@ -46,7 +71,7 @@ def _matrix_product(node: Node) -> Node:
     rows, columns = (without(side.axes, node.attr) for side in (left, right))
     axes = (*rows, *node.attr, *columns)
     is_product = len(left.axes) == len(right.axes) == 2 and len(node.attr) == 1 and len(set(axes)) == len(axes) == 3
-    return make("matmul", (left, right), axes, node.axes) if is_product and min(shape(axes)) >= _LARGE_MATRIX else node
+    return MATMUL.node(Matmul(*axes), left, right) if is_product and min(shape(axes)) >= _LARGE_MATRIX else node
 
 
 def _sum_of_logs(node: Node) -> Node:
@@ -60,7 +85,7 @@ def _sum_of_logs(node: Node) -> Node:
         rest, inner = where(inner > 0.0, inner, 0.0), 1.0 + _decay(inner)
     elif x.op == "logsumexp":
         rest, _, inner = shifted_exp(inner, x.attr)
-    return total(rest, axes) + make("sum_of_logs", (inner,), axes, node.axes)
+    return total(rest, axes) + SUM_OF_LOGS.node(axes, inner)
 
 
 def _decay(x: Node) -> Node:

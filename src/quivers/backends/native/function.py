@@ -11,12 +11,12 @@ import numpy as np
 from quivers.backends.alignment import aligned_zeros
 from quivers.backends.native import jit
 from quivers.backends.native.blas_threads import one_blas_thread
-from quivers.backends.native.elementwise import COSTS
 from quivers.backends.native.emitter import Emitter
 from quivers.backends.native.expansions import expand_for_emitter
-from quivers.backends.native.schedule import CALLS, Schedule, domain
+from quivers.backends.native.schedule import CALLS, Schedule
 from quivers.backends.torch_lowering import Evaluator
 from quivers.ir import Array, Node, count
+from quivers.ir.nodes import flops
 from quivers.ir.room import check_room
 from quivers.util import cached_property
 
@@ -68,7 +68,7 @@ class NativeFunction:
         emitter = Emitter(schedule, self.processor.widest)
         emitter.function(value, [Array(node, array.axes) for node, array in zip(nodes, outputs, strict=True)], inputs)
         self.hoisted, self.data_size, self.scratch_size = emitter.hoisted, emitter.data.size, emitter.scratch.size
-        self.cost = float(sum(map(_cost, schedule.nodes)) + self.input_size + self.output_size + 1)
+        self.cost = float(sum(map(flops, schedule.nodes)) + self.input_size + self.output_size + 1)
         self.calls_blas = any(node.op in CALLS for node in schedule.nodes)
         self.text = _MODULE.format(
             body=emitter.b.text(),
@@ -115,9 +115,3 @@ class BoundFunction:
     def one_thread(self) -> AbstractContextManager[object]:
         """Calls by address must be made within this."""
         return one_blas_thread() if self.function.calls_blas else nullcontext()
-
-
-def _cost(node: Node) -> int:
-    if node.op in CALLS:
-        return count(node.axes) * (node.attr[1].size + 10)
-    return count(domain(node)) * COSTS.get(node.op, 1)

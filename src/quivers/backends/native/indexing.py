@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 from quivers.backends.native.buffers import Buffer, Lanes, Positions
 from quivers.backends.native.builder import INT, Value
 from quivers.ir import Axis, Node
-from quivers.ir.arrays import indices_of, lag_of
 from quivers.ir.functions import minimum, where
+from quivers.ir.ops import indices_of, lag_of
 
 if TYPE_CHECKING:
     from quivers.backends.native.emitter import Emitter

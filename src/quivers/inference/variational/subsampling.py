@@ -14,9 +14,9 @@ from quivers.backends.torch_rules import call_host
 from quivers.errors import InferenceError, Span
 from quivers.inference.variational.spaces import Statements
 from quivers.ir import Array, Axes, Axis, Node, graph
-from quivers.ir.arrays import crossed_axes
 from quivers.ir.functions import where
 from quivers.ir.gradient import gradient
+from quivers.ir.nodes import crossed_axes
 from quivers.model.sites import Model
 
 
