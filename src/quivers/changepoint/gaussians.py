@@ -6,12 +6,23 @@ from collections.abc import Sequence
 
 from quivers import ir
 from quivers.changepoint import families
-from quivers.changepoint.algebra import affine, degree, multiple, substituted
 from quivers.changepoint.families import Nodes, gamma_moment
-from quivers.changepoint.grouping import GAMMAS, ONE, ZERO, Group, Match, as_gamma, is_degree, refusal
+from quivers.changepoint.grouping import (
+    GAMMAS,
+    ONE,
+    ZERO,
+    Group,
+    Match,
+    as_gamma,
+    is_degree,
+    multiple,
+    refusal,
+    substituted,
+)
 from quivers.distributions.multivariate import Scaled
 from quivers.distributions.supports import identity, times_transpose
 from quivers.ir import Axes, Axis, Node, total
+from quivers.ir.forms import affine, degree
 from quivers.ir.functions import equal
 from quivers.model.sites import Site
 
@@ -56,32 +67,32 @@ def match_regression(group: Group) -> Match:
         scale = site.distribution.arguments["scale"]
         if scale.free & set(names):
             raise refusal(site, "its scale depends on a Normal latent")
-        parts = affine(substituted(site.distribution.arguments["loc"], standardised), names)
-        if parts is None:
+        form = affine(substituted(site.distribution.arguments["loc"], standardised), names)
+        if form is None:
             raise refusal(site, "its mean is not linear in the latents")
         if precision:
             deviation = f"`{'1 / ' * (power > 0)}sqrt({precision.name})`"
             if not is_degree(scale, precision, -0.5 * power):
                 raise refusal(site, f"its scale is not proportional to {deviation}")
-            if precision.name in parts[0].free:
+            if precision.name in form.offset.free:
                 raise refusal(site, f"its mean depends on `{precision.name}`")
-            for each in (each for each in coefficients if each.name in parts[1].free):
-                own = affine(parts[1], [each.name])
-                if own is None or not is_degree(own[1], precision, -0.5 * power):
+            for each in (each for each in coefficients if each.name in form.linear.free):
+                own = affine(form.linear, [each.name])
+                if own is None or not is_degree(own.linear, precision, -0.5 * power):
                     raise refusal(each, f"its prior scale must be proportional to {deviation}, as the noise's is")
         noise = substituted(scale, unit)
-        terms.append({"offset": parts[0], "design": substituted(parts[1], unit | basis), "noise": noise * noise})
+        terms.append({"offset": form.offset, "design": substituted(form.linear, unit | basis), "noise": noise * noise})
 
     def means(stats: Nodes) -> Nodes:
         found = {precision.name: gamma_moment(stats, power)} if precision else {}
         for site in coefficients:
-            parts = affine(standardised[site.value.node], names)
-            own = degree(parts[1], precision.name) if parts and precision else 0.0
-            if parts and own is not None:
+            form = affine(standardised[site.value.node], names)
+            own = degree(form.linear, precision.name) if form and precision else 0.0
+            if form and own is not None:
                 # A latent that the program scales later, as in `z / sqrt(p)`, shares in the precision's uncertainty.
                 moment = gamma_moment(stats, power * own + 0.5) if precision else ONE
-                fitted = total(substituted(parts[1], unit | basis) * stats["mean"], matrix[:1])
-                found[site.name] = substituted(parts[0], unit) + fitted * moment
+                fitted = total(substituted(form.linear, unit | basis) * stats["mean"], matrix[:1])
+                found[site.name] = substituted(form.offset, unit) + fitted * moment
         return found
 
     return Match(families.Regression(matrix, (prior[0], prior[1]) if precision else None), terms, means)
@@ -124,11 +135,11 @@ def match_multivariate(group: Group) -> Match:
     centre, width = (group.known(mean, "loc"), variance(mean) ** 0.5) if mean else (ZERO, ZERO)
     terms = []
     for site in group.observed:
-        parts = affine(site.distribution.arguments["loc"], [mean.name] if mean else [])
-        slope = multiple(parts[1], mean.value.node, matrix) if parts and mean else ZERO
-        if parts is None or slope is None or group.reads_latents(parts[0] + slope):
+        form = affine(site.distribution.arguments["loc"], [mean.name] if mean else [])
+        slope = multiple(form.linear, mean.value.node, matrix) if form and mean else ZERO
+        if form is None or slope is None or group.reads_latents(form.offset + slope):
             raise refusal(site, "its mean is not a known vector plus a multiple of the latent mean")
-        terms.append({"offset": parts[0] + slope * centre, "design": slope * width, "noise": variance(site)})
+        terms.append({"offset": form.offset + slope * centre, "design": slope * width, "noise": variance(site)})
 
     def means(stats: Nodes) -> Nodes:
         found = {wishart.name: stats["df"] * times_transpose(stats["root"], matrix)}

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from quivers import ir
-from quivers.changepoint.algebra import degree
 from quivers.changepoint.families import Conjugate, Nodes
 from quivers.errors import CheckError
 from quivers.ir import Axes, Node, const, graph
+from quivers.ir.forms import affine, degree
 from quivers.ir.nodes import crossed_axes
 from quivers.model.sites import Site
 
@@ -109,6 +109,17 @@ def groups(sites: Sequence[Site]) -> list[Group]:
 
 def as_gamma(site: Site) -> tuple[Node, Node, float]:
     return GAMMAS[site.distribution.family.name](**site.distribution.arguments)
+
+
+def substituted(node: Node, values: Mapping[Node, Node]) -> Node:
+    return graph.substitute([node], values)[0]
+
+
+def multiple(node: Node, latent: Node, axes: Axes) -> Node | None:
+    """The c in node = c × latent, if it is constant along the axes."""
+    form = affine(node, latent.free)
+    factor = form.slope(latent) if form and form.offset.is_const(0) else None
+    return None if factor is None or set(factor.axes) & set(axes) else factor
 
 
 def is_degree(node: Node, latent: Site | None, wanted: float) -> bool:

@@ -6,11 +6,22 @@ from collections.abc import Callable
 
 from quivers import ir
 from quivers.changepoint import families
-from quivers.changepoint.algebra import affine, multiple, substituted
 from quivers.changepoint.families import gamma_moment
 from quivers.changepoint.gaussians import match_multivariate, match_regression
-from quivers.changepoint.grouping import GAMMAS, ONE, ZERO, Group, Match, as_gamma, is_degree, refusal
+from quivers.changepoint.grouping import (
+    GAMMAS,
+    ONE,
+    ZERO,
+    Group,
+    Match,
+    as_gamma,
+    is_degree,
+    multiple,
+    refusal,
+    substituted,
+)
 from quivers.ir import Node, const, total
+from quivers.ir.forms import affine
 from quivers.ir.functions import log, logit, sigmoid
 
 

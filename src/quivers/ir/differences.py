@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
+from quivers.ir.forms import Sign, sign_of
 from quivers.ir.functions import cauchy_logit, equal, erf_logit, exp, expm1, log, sigmoid, weigh, where
 from quivers.ir.nodes import Node, apply, const
 from quivers.ir.ops import gather, indices_of
@@ -126,7 +127,7 @@ def _curve(x: Node, reach: int = _REACH) -> Curve | None:
             return Curve("sigmoid", erf_logit(first), -1.0, 2.0)
         case "atan":
             return Curve("sigmoid", cauchy_logit(first), -0.5 * math.pi, math.pi)
-        case "pow" if first.op in ("exp", "sigmoid") or (first.op == "const" and first.attr > 0):
+        case "pow" if sign_of(first) >= Sign.POSITIVE:
             return Curve("exp", weigh(last, log(first)))
         case "div" if last.op == "add":
             return _share(first, *last.args)

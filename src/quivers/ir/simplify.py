@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 from quivers.ir import graph
 from quivers.ir.differences import stable_difference, subtracted_logits
+from quivers.ir.forms import Sign, sign_of
 from quivers.ir.functions import exp, log, sigmoid, softplus, sqrt, weigh, where
 from quivers.ir.nodes import Node, apply, const, count
 from quivers.ir.ops import FLAT, gather, indices_of
@@ -109,7 +110,7 @@ def _mirrored(a: Node, b: Node) -> Node:
 def _subtract(node: Node, a: Node, b: Node) -> Node | None:
     if not a.is_const(1):
         return None
-    if b.op == "pow" and b.args[0].op in ("exp", "sigmoid"):
+    if b.op == "pow" and sign_of(b.args[0]) >= Sign.POSITIVE:
         return -apply("expm1", weigh(b.args[1], _log(b.args[0])))
     return -apply("expm1", b.args[0]) if b.op == "exp" else _complement(b)
 
