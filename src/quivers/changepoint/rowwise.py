@@ -9,8 +9,8 @@ from quivers.changepoint.recursion import POSITION
 from quivers.errors import CheckError, Span
 from quivers.ir import Array, Axes, Axis, Node, graph
 from quivers.ir.functions import equal, every, maximum, where
-from quivers.ir.nodes import crossed_axes
 from quivers.ir.ops import indices_of
+from quivers.ir.rows import take_rows
 from quivers.model.sites import Model, Site
 
 # The position within the segment, which is what the time axis's own name means.
@@ -64,35 +64,37 @@ class Rows:
 
     def convert(self, node: Node, span: Span, lag: int = 0) -> Node:
         """Missing values read as 1, which keeps gradients finite. `present` says where the result counts."""
-        done: dict[Node, Node] = {}
-        for part in graph.walk([node], lambda part: not self._steps_back(part)):
+
+        def earlier(read: Node) -> Node:
+            indices = indices_of(read)
+            source = self.convert(read.args[0], span, lag + self.model.lags[indices.pop(self.time)][1])
+            return ir.gather(source, {axis: self.convert(at, span, lag) for axis, at in indices.items()})
+
+        def rule(part: Node, args: Sequence[Node]) -> Node | None:
             if part.op == "data":
-                done[part] = self.constants[part.attr] if part.attr in self.constants else self._read(part.attr, lag)
-            elif part in self._params:
-                done[part] = ir.data(part.attr, part.axes)
-            elif part is ir.iota(self.time):
-                done[part] = maximum(AGE - lag, 0.0) if lag else AGE
-            elif self._steps_back(part):
-                indices = indices_of(part)
-                earlier = self.convert(part.args[0], span, lag + self.model.lags[indices.pop(self.time)][1])
-                done[part] = ir.gather(earlier, {axis: self.convert(at, span, lag) for axis, at in indices.items()})
-            elif part.op == "host":
+                return self.constants[part.attr] if part.attr in self.constants else self._read(part.attr, lag)
+            if part in self._params:
+                return ir.data(part.attr, part.axes)
+            if part is ir.iota(self.time):
+                return maximum(AGE - lag, 0.0) if lag else AGE
+            if part.op == "host":
                 raise CheckError("A segment program cannot call a Python function or use `[by=...]`.", span)
-            elif part.op == "carry" or self.time in crossed_axes(part):
-                hint = "A row may read its own data and the `prev` of data. Compute anything else as a column first."
-                raise CheckError(f"This reads across the rows of `{self.time}`.", span, hint)
-            elif part.op == "expand":
-                done[part] = ir.expand(done[part.args[0]], ir.without(part.axes, [self.time]))
-            else:
-                done[part] = graph.rebuild(part, [done[arg] for arg in part.args])
-        return done[node]
+            if part.op == "carry":
+                raise graph.CrossesAxis
+            return None
+
+        try:
+            return take_rows([node], self.time, None, enter=self._is_of_its_row, outside=earlier, rule=rule)[node]
+        except graph.CrossesAxis:
+            hint = "A row may read its own data and the `prev` of data. Compute anything else as a column first."
+            raise CheckError(f"This reads across the rows of `{self.time}`.", span, hint) from None
 
     def _read(self, key: str, lag: int) -> Node:
         raw = self._variable(key, lag).node
         return where(equal(raw, raw), raw, 1.0)
 
-    def _steps_back(self, node: Node) -> bool:
-        return node.op == "gather" and indices_of(node).get(self.time) in self.model.lags
+    def _is_of_its_row(self, node: Node) -> bool:
+        return node.op != "gather" or indices_of(node).get(self.time) not in self.model.lags
 
     def present(self, site: Site, nodes: Sequence[Node]) -> Node:
         """Where the site is scored: past the rows it conditions on, with nothing that the nodes read missing."""

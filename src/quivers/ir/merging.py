@@ -12,6 +12,7 @@ from quivers.ir import graph
 from quivers.ir.functions import weigh
 from quivers.ir.nodes import Array, Axis, Node, const, crossed_axes, data, fresh_name, without
 from quivers.ir.ops import gather, scatter, total
+from quivers.ir.rows import take_rows
 
 _FEWEST_ROWS = 64
 # Merged axes come in few sizes, each this much longer than the last, so that similar data share compiled code.
@@ -53,17 +54,14 @@ class Merger:
         rows, distinct = self.rows, Axis(self.rows.order, self.name, 0, size)
         merged, example = data(self._names[0], [rows]), data(self._names[1], [distinct])
         weights, terms = zip(*(_weighted(node) for node in self.sums), strict=True)
-        keys = {key.node for key in self.keys}
-
-        def on_distinct(node: Node) -> Node:
-            return gather(node, {rows: example}) if node in keys else node
-
-        moved = graph.rewrite(terms, on_distinct, _is_inside(rows))
+        moved = take_rows(
+            terms, rows, distinct, enter=_is_inside(rows), outside=lambda node: gather(node, {rows: example})
+        )
         return {
             node: total(
-                weigh(scatter(weight, {distinct: merged}, [rows]), term), [distinct, *without(node.attr, [rows])]
+                weigh(scatter(weight, {distinct: merged}, [rows]), moved[term]), [distinct, *without(node.attr, [rows])]
             )
-            for node, weight, term in zip(self.sums, weights, moved, strict=True)
+            for node, weight, term in zip(self.sums, weights, terms, strict=True)
         }
 
 
