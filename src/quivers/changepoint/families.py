@@ -16,6 +16,7 @@ from quivers.distributions.special import log_beta
 from quivers.distributions.supports import identity
 from quivers.ir import Array, Axes, Axis, Node, const, total
 from quivers.ir.functions import equal, exp, lgamma, log, log1p, sqrt, weigh, where
+from quivers.model.conjugate import KalmanUpdate, kalman_update
 
 # Statistics, or the terms of one observation, by name.
 Nodes: TypeAlias = Mapping[str, Node]
@@ -63,15 +64,6 @@ def marginal(law: Family, mean: Node, axes: Axes) -> Marginal:
     return Marginal(mean, lambda x: law.log_mass(None, x), axes, law.discrete)
 
 
-def _narrowed(root: Node, axes: Axes, projected: Node, noise: Node, spread: Node) -> tuple[Node, Node]:
-    """Potter's update of a square root S of a covariance, given f = Sᵀx and spread = noise + fᵀf. Also gives S f.
-
-    Unlike the covariance itself, it stays positive definite under vague priors.
-    """
-    direction = total(root * projected, axes[1:])
-    return root - direction * (projected / (spread + sqrt(spread * noise))), direction
-
-
 @dataclass(frozen=True)
 class Regression:
     """value ~ Normal(offset + design · z, √(noise / precision)), with z ~ Normal(0, 1 / √precision).
@@ -88,31 +80,27 @@ class Regression:
         width = {"root": Array(identity(self.matrix), self.matrix)} if self.matrix else _scalars(variance=const(1.0))
         return {"mean": Array(const(0.0), self.matrix[:1]), **width, **_scalars(**scale)}
 
-    def _predict(self, stats: Nodes, terms: Nodes) -> tuple[Node, Node, Nodes, Node]:
-        """The fitted value, the predictive variance at precision 1, the narrowed covariance, and the gain."""
-        design, noise = terms["design"], terms["noise"]
-        fitted = total(design * stats["mean"], self.matrix[:1])
-        if self.matrix:
-            projected = total(stats["root"] * design, self.matrix[:1])
-            spread = noise + total(projected * projected, self.matrix[1:])
-            root, direction = _narrowed(stats["root"], self.matrix, projected, noise, spread)
-            return fitted, spread, {"root": root}, direction / spread
-        spread = noise + design * design * stats["variance"]
-        share = stats["variance"] / spread
-        return fitted, spread, {"variance": share * noise}, share * design
+    @property
+    def _width(self) -> str:
+        return "root" if self.matrix else "variance"
+
+    def _predict(self, stats: Nodes, terms: Nodes) -> tuple[Node, KalmanUpdate]:
+        """The fitted value, and the update at precision 1."""
+        fitted = total(terms["design"] * stats["mean"], self.matrix[:1])
+        return fitted, kalman_update(stats[self._width], self.matrix, terms["design"], terms["noise"])
 
     def observe(self, stats: Nodes, terms: Nodes) -> tuple[Node, Nodes]:
-        fitted, spread, width, gain = self._predict(stats, terms)
-        error = (terms["value"] - terms["offset"]) - fitted
+        fitted, update = self._predict(stats, terms)
+        error, spread = (terms["value"] - terms["offset"]) - fitted, update.spread
         if self.precision:
             log_predictive, scale = student_step(stats, error, spread)
         else:
             log_predictive, scale = -0.5 * (log(2 * math.pi * spread) + error * error / spread), {}
-        return log_predictive, {"mean": stats["mean"] + gain * error, **width, **scale}
+        return log_predictive, {"mean": stats["mean"] + update.gain * error, self._width: update.width, **scale}
 
     def forecast(self, stats: Nodes, terms: Nodes, axes: Axes) -> Marginal:
-        fitted, spread, *_ = self._predict(stats, terms)
-        centre = terms["offset"] + fitted
+        fitted, update = self._predict(stats, terms)
+        centre, spread = terms["offset"] + fitted, update.spread
         law = student_law(stats, centre, spread) if self.precision else Normal({"loc": centre, "scale": sqrt(spread)})
         return marginal(law, centre, axes)
 
@@ -219,30 +207,33 @@ class NormalWishart:
         return {**vectors, **scalars, "root": Array(self.root, self.matrix)}
 
     @staticmethod
-    def _spread(stats: Nodes, terms: Nodes) -> Node:
-        return terms["noise"] + terms["design"] * terms["design"] * stats["variance"]
+    def _update(stats: Nodes, terms: Nodes) -> KalmanUpdate:
+        """Of z, in units of Λ⁻¹."""
+        return kalman_update(stats["variance"], (), terms["design"], terms["noise"])
 
     def observe(self, stats: Nodes, terms: Nodes) -> tuple[Node, Nodes]:
-        df, size, spread = stats["df"], self.matrix[0].size, self._spread(stats, terms)
+        update = self._update(stats, terms)
+        df, size, spread = stats["df"], self.matrix[0].size, update.spread
         error = (terms["value"] - terms["offset"]) - terms["design"] * stats["mean"]
         projected = total(stats["root"] * error, self.matrix[:1])
         distance = total(projected * projected, self.matrix[1:])
-        log_growth, share = log1p(distance / spread), stats["variance"] / spread
+        log_growth = log1p(distance / spread)
         constant = math.lgamma(size / 2) - log_beta(0.5 * (df + (1.0 - size)), const(size / 2))
         log_volume = stats["log_root_determinant"] - size / 2 * log(math.pi * spread)
         return constant + log_volume - 0.5 * (df + 1.0) * log_growth, {
-            "mean": stats["mean"] + share * terms["design"] * error,
+            "mean": stats["mean"] + update.gain * error,
             "squares": stats["squares"] + error * error / spread,
             "df": df + 1.0,
-            "variance": share * terms["noise"],
+            "variance": update.width,
             "log_root_determinant": stats["log_root_determinant"] - 0.5 * log_growth,
-            "root": _narrowed(stats["root"], self.matrix, projected, spread, spread + distance)[0],
+            # The scale matrix narrows as a covariance would, with the error as the design.
+            "root": kalman_update(stats["root"], self.matrix, error, spread).width,
         }
 
     def forecast(self, stats: Nodes, terms: Nodes, axes: Axes) -> Marginal:
         centre = terms["offset"] + terms["design"] * stats["mean"]
         scale = {"shape": 0.5 * (stats["df"] + (1.0 - self.matrix[0].size)), "rate": 0.5 * stats["squares"]}
-        return marginal(student_law(scale, centre, self._spread(stats, terms)), centre, axes)
+        return marginal(student_law(scale, centre, self._update(stats, terms).spread), centre, axes)
 
 
 def _scalars(**nodes: Node) -> dict[str, Array]:
