@@ -35,7 +35,7 @@ def test_a_wheel_built_from_the_source_archive_is_whole_and_light_to_import(tmp_
     [source] = (tmp_path / "source").iterdir()
     [wheel] = WheelBuilder(str(source)).build(directory=str(tmp_path), versions=["standard"])
     with zipfile.ZipFile(wheel) as file:
-        assert {"quivers/dsl/grammar.lark", "quivers/py.typed"} <= set(file.namelist())
+        assert {"quivers/syntax/grammar.lark", "quivers/py.typed"} <= set(file.namelist())
         file.extractall(site := tmp_path / "site")
     environment = os.environ | {"PYTHONPATH": str(site)}
     lines = subprocess.check_output([sys.executable, "-c", FROM_THE_WHEEL], env=environment, text=True).splitlines()

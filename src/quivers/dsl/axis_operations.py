@@ -11,7 +11,6 @@ from dataclasses import replace
 
 from quivers import ir
 from quivers.data.dataset import Reliance, object_of
-from quivers.dsl import syntax as s
 from quivers.dsl.functions import REDUCTIONS, RUNNING
 from quivers.dsl.labels import element, note_position
 from quivers.dsl.scope import Context
@@ -21,6 +20,7 @@ from quivers.ir.functions import equal, floor, stack
 from quivers.ir.gradient import smooth_variables
 from quivers.model.sites import Requirement
 from quivers.model.values import Use, Value, derived, spell
+from quivers.syntax import tree as s
 
 
 def expecting(value: Value, axes: Axes, required: Axes | None = None) -> Value:

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 
 from quivers import ir
 from quivers.distributions import Distribution
-from quivers.dsl import syntax as s
 from quivers.dsl.draws import conformed, refuse_reach
 from quivers.dsl.expressions import evaluate
 from quivers.dsl.scope import Context
@@ -17,6 +16,7 @@ from quivers.ir import Node, graph
 from quivers.ir.functions import equal, every, where
 from quivers.ir.ops import ELEMENTWISE
 from quivers.model.sites import Requirement
+from quivers.syntax import tree as s
 
 # Fewer rows than this at one limit say nothing of how they were recorded.
 _PILE = 5

@@ -11,10 +11,10 @@ from quivers.data import Label, Need, Object
 from quivers.data.dataset import EACH_LABEL
 from quivers.data.dates import spell_dates
 from quivers.data.labels import UNITS
-from quivers.dsl import syntax as s
 from quivers.errors import CheckError, Span, nearest
 from quivers.model.arrows import Space
 from quivers.model.builder import Builder
+from quivers.syntax import tree as s
 
 if TYPE_CHECKING:
     from quivers.model.arrows import Arrow

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 import torch
 
 from quivers.data import Label
-from quivers.dsl import syntax as s
 from quivers.dsl.declarations import Declarations
 from quivers.dsl.expressions import evaluate_several
 from quivers.dsl.headers import declared_axes
@@ -19,6 +18,7 @@ from quivers.model.arrows import Arrow, fit
 from quivers.model.builder import Builder
 from quivers.model.steps import Steps
 from quivers.model.values import Value
+from quivers.syntax import tree as s
 
 
 class Definition(Arrow):

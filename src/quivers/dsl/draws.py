@@ -11,7 +11,6 @@ from quivers.data.dataset import Reliance
 from quivers.distributions import FAMILIES, Distribution, Family
 from quivers.dsl import axis_operations as operations
 from quivers.dsl import habits
-from quivers.dsl import syntax as s
 from quivers.dsl.expressions import evaluate
 from quivers.dsl.scope import Context
 from quivers.dsl.steps import sequenced
@@ -19,6 +18,7 @@ from quivers.errors import CheckError, Span, nearest
 from quivers.ir import Axes, Node
 from quivers.ir.functions import where
 from quivers.model.values import Value, derived, spell
+from quivers.syntax import tree as s
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,6 @@ from quivers.distributions import FAMILIES
 from quivers.distributions.supports import all_of
 from quivers.dsl import axis_operations as operations
 from quivers.dsl import habits, linear_algebra
-from quivers.dsl import syntax as s
 from quivers.dsl.functions import BINARY_OPERATORS, ELEMENTWISE, REDUCTIONS, RUNNING, UNARY_OPERATORS
 from quivers.dsl.host_functions import call_host_function
 from quivers.dsl.labels import as_number, operand
@@ -20,6 +19,7 @@ from quivers.errors import CheckError, Span, nearest
 from quivers.ir import Axes, Axis
 from quivers.model.limits import check_lookups, check_size
 from quivers.model.values import Value, derived
+from quivers.syntax import tree as s
 
 _SOLVES = ("solve_lower", "solve_upper")
 FUNCTIONS = (*ELEMENTWISE, *REDUCTIONS, *_SOLVES, "cholesky", "prev")
@@ -54,6 +54,8 @@ def evaluate_several(context: Context, expression: s.Expression) -> Value | tupl
             return context.look_up(expression)
         case s.Call():
             return _call(context, expression)
+        case s.Comparisons():
+            return _comparisons(context, expression)
     operands, span = expression.operands, expression.span
     match expression.op:
         case "tuple":
@@ -67,18 +69,16 @@ def evaluate_several(context: Context, expression: s.Expression) -> Value | tupl
             return operations.prime(evaluate_labels(context, operands[0]), span)
         case "then":
             return sequenced(context, [evaluate(context.within_row(), each) for each in operands], span)
-    if " " in expression.op:
-        return _comparisons(context, expression)
     if len(operands) == 1:
         value = evaluate(context, operands[0])
         return derived(UNARY_OPERATORS[expression.op](value.node), [value])
     return _chain(context, expression)
 
 
-def _comparisons(context: Context, expression: s.Operation) -> Value:
+def _comparisons(context: Context, expression: s.Comparisons) -> Value:
     """As in Python, `a < b < c` is `a < b and b < c`, with `b` evaluated once."""
     sides = [(evaluate_labels(context, each), each.span) for each in expression.operands]
-    links = zip(expression.op.split(), sides, sides[1:], strict=False)
+    links = zip(expression.links, sides, sides[1:], strict=False)
     return derived(all_of(_binary(context, *link).node for link in links), (value for value, _ in sides))
 
 
@@ -229,7 +229,7 @@ def _previous(context: Context, call: s.Call) -> Value:
     lag, argument = 0, call
     while isinstance(argument, s.Call) and argument.name == "prev" and not argument.keywords:
         _check_count(argument, 1, 2)
-        steps = argument.arguments[1] if argument.arguments[1:] else s.Number(call.span, 1.0)
+        steps = argument.arguments[1] if argument.arguments[1:] else s.Number(call.span, call.extent, 1.0)
         if not (isinstance(steps, s.Number) and 1 <= steps.value < 2**31 and steps.value.is_integer()):
             raise CheckError("The lag of `prev` must be written as a whole number from 1.", steps.span)
         lag, argument = lag + int(steps.value), argument.arguments[0]  # type: ignore[assignment]
@@ -248,7 +248,7 @@ def _factors(expression: s.Expression) -> Sequence[s.Expression]:
 def _as_type(expression: s.Expression) -> s.TypeName | None:
     primed = isinstance(expression, s.Operation) and expression.op == "'"
     name = expression.operands[0] if isinstance(expression, s.Operation) and primed else expression
-    return s.TypeName(name.span, name.text, None, primed) if isinstance(name, s.Name) else None
+    return s.TypeName(name.span, expression.extent, name.text, None, primed) if isinstance(name, s.Name) else None
 
 
 def _names_axes(context: Context, expression: s.Expression) -> bool:
@@ -261,4 +261,4 @@ def axes_named(context: Context, expression: s.Expression) -> Axes:
     types = [type for factor in _factors(expression) if (type := _as_type(factor))]
     if len(types) < len(_factors(expression)):
         raise CheckError("An axis is needed here: the name of an object, such as `Step`.", expression.span)
-    return context.builder.axes(context.scope.file.axes(s.Type(expression.span, tuple(types))))
+    return context.builder.axes(context.scope.file.axes(s.Type(expression.span, expression.extent, tuple(types))))

@@ -8,7 +8,6 @@ from dataclasses import replace
 from quivers import ir
 from quivers.distributions import FAMILIES
 from quivers.dsl import habits
-from quivers.dsl import syntax as s
 from quivers.dsl.censoring import SIDES
 from quivers.dsl.declarations import Declarations
 from quivers.dsl.draws import conformed
@@ -21,6 +20,7 @@ from quivers.ir import Axes, Axis, Node
 from quivers.model.limits import check_size
 from quivers.model.steps import Steps
 from quivers.model.values import spell
+from quivers.syntax import tree as s
 
 _BOUNDS, _STEPPING = ("low", "high"), ("by", "along")
 _OPTIONS = {

@@ -9,13 +9,13 @@ from dataclasses import replace
 import torch
 
 from quivers import ir
-from quivers.dsl import syntax as s
 from quivers.dsl.axis_operations import expecting, with_unknown_axes, with_uses
 from quivers.dsl.scope import Context
 from quivers.errors import CheckError
 from quivers.ir import Axes
 from quivers.model.values import Use, Value, derived, spell
 from quivers.morphism.hosting import HostFunction
+from quivers.syntax import tree as s
 from quivers.torch_state import CPU, seeded, working_device
 
 

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from quivers import ir
-from quivers.dsl import syntax as s
 from quivers.dsl.axis_operations import renamed
 from quivers.dsl.draws import conformed, refuse_reach
 from quivers.dsl.expressions import evaluate
@@ -16,6 +15,7 @@ from quivers.errors import CheckError
 from quivers.ir import Axes, graph
 from quivers.ir.functions import stack
 from quivers.model.values import Value, spell
+from quivers.syntax import tree as s
 
 
 def annotated(context: Context, value: Value) -> Value:

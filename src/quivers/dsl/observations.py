@@ -8,7 +8,6 @@ from dataclasses import replace
 from quivers import ir
 from quivers.distributions import Distribution
 from quivers.distributions.continuous import Flat
-from quivers.dsl import syntax as s
 from quivers.dsl.censoring import censoring
 from quivers.dsl.draws import Via, check_draw, conformed, located, refuse_reach
 from quivers.dsl.expressions import evaluate_labels
@@ -20,6 +19,7 @@ from quivers.ir.functions import equal, every, where
 from quivers.model import exogenous
 from quivers.model.sites import Requirement, Site
 from quivers.model.values import Value
+from quivers.syntax import tree as s
 
 
 def observe(context: Context, call: s.Call, options: Options, blocks: Sequence[Context]) -> Value:

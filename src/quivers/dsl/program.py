@@ -9,14 +9,14 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
-from quivers.dsl import syntax as s
 from quivers.dsl.declarations import Declarations
 from quivers.dsl.definition import Definition
-from quivers.dsl.parser import parse
 from quivers.errors import CheckError, ParseError, QuiversError, nearest, raise_all
 from quivers.model.arrows import Arrow, Composition, Product
 from quivers.model.limits import TooLong
 from quivers.morphism import Morphism
+from quivers.syntax import tree as s
+from quivers.syntax.parser import parse
 
 Functions = Mapping[str, Callable[..., Any]]
 _MOST_LINES_SHOWN = 200
@@ -56,7 +56,7 @@ class Program:
         self._morphisms: dict[str, Morphism] = {}
         self._exports: list[str] = []
         self._errors: list[QuiversError] = []
-        declarations = parse(source, file)
+        declarations = parse(source, file).declarations
         # Each stage needs the one before it to be whole, and reports all its own errors at once.
         for stage in (s.Objects, s.Data, (s.ProgramDefinition, s.Define), s.Export):
             for declaration in declarations:

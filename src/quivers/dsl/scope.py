@@ -9,7 +9,6 @@ from torch.nn import Parameter
 
 from quivers import ir
 from quivers.data import Label
-from quivers.dsl import syntax as s
 from quivers.dsl.declarations import Declarations
 from quivers.errors import CheckError, Span
 from quivers.ir import Axes, Axis
@@ -17,6 +16,7 @@ from quivers.model import exogenous
 from quivers.model.builder import AlreadyReported, Builder
 from quivers.model.steps import Steps
 from quivers.model.values import Value
+from quivers.syntax import tree as s
 
 
 @dataclass

@@ -7,7 +7,6 @@ from dataclasses import replace
 
 from quivers import ir
 from quivers.distributions import Family
-from quivers.dsl import syntax as s
 from quivers.dsl.draws import Draw, check_draw, family_of, refuse_reach
 from quivers.dsl.scope import Context
 from quivers.errors import CheckError
@@ -16,6 +15,7 @@ from quivers.ir.functions import where
 from quivers.model.limits import MAX_INDEX_VALUES, check_size
 from quivers.model.sites import Factor, Requirement, Site
 from quivers.model.values import Value
+from quivers.syntax import tree as s
 
 Options = Mapping[str, s.Option]
 

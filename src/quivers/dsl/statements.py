@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from quivers import ir
-from quivers.dsl import syntax as s
 from quivers.dsl.draws import conformed, refuse_reach
 from quivers.dsl.expressions import evaluate, evaluate_labels
 from quivers.dsl.headers import prepare
@@ -19,6 +18,7 @@ from quivers.ir import Array
 from quivers.model.arrows import unread
 from quivers.model.sites import Factor, Param
 from quivers.model.values import Value, spell
+from quivers.syntax import tree as s
 
 
 def check_block(scope: Scope, body: Sequence[s.Statement], blocks: Sequence[Context] = ()) -> None:

@@ -15,10 +15,10 @@ from quivers.dsl import Program
 from quivers.dsl.declarations import Declarations
 from quivers.dsl.definition import Definition
 from quivers.dsl.program import Functions
-from quivers.dsl.source import Source
 from quivers.errors import DataError, InferenceError
 from quivers.model.arrows import Arrow, Composition, Identity, Product, Space
 from quivers.morphism import Morphism
+from quivers.syntax.parser import Source
 
 _OPERATORS: dict[str, Callable[[Arrow, Arrow], Arrow]] = {">>": Composition, "@": Product}
 

@@ -1,4 +1,4 @@
-"""A Pygments lexer for `.qvr` files. It does not import the language, which would bring in torch."""
+"""A Pygments lexer for `.qvr` files."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import ClassVar
 from pygments.lexer import RegexLexer, bygroups, include
 from pygments.token import Comment, Keyword, Name, Number, Operator, Punctuation, String, Whitespace
 
-_GRAMMAR = (Path(__file__).parents[1] / "dsl" / "grammar.lark").read_text("utf-8")
+_GRAMMAR = Path(__file__).with_name("grammar.lark").read_text("utf-8")
 _OPERATOR_WORDS = ("and", "not", "or", "then")
 KEYWORDS = sorted(set(re.findall(r'"([a-z]+)"', _GRAMMAR)) - set(_OPERATOR_WORDS))
 TYPES = ("FinSet", "Real", "Unit")

@@ -1,17 +1,41 @@
-"""The syntax tree of a `.qvr` file. Every node keeps its place in the source."""
+"""The syntax tree of a `.qvr` file. It keeps the comments, and where every node starts and ends."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from quivers.errors import Span
 
 
+class Position(NamedTuple):
+    """Lines and columns count from 1, in characters."""
+
+    line: int
+    column: int
+
+
+class Extent(NamedTuple):
+    """From a node's first character to just past its last. Parentheses around the whole node lie outside it."""
+
+    start: Position
+    end: Position
+
+
 @dataclass(frozen=True, eq=False)
 class Syntax:
+    """`span` is the one token that an error points at, such as an operator or a statement's name."""
+
     span: Span
+    extent: Extent
+
+
+@dataclass(frozen=True, eq=False)
+class Comment(Syntax):
+    """From its `#` to the end of the line."""
+
+    text: str
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,10 +57,17 @@ class Name(Syntax):
 
 @dataclass(frozen=True, eq=False)
 class Operation(Syntax):
-    """An operator, a chain of comparisons such as "< <=", or a form: "then", "'", "index", "list" or "tuple"."""
+    """An operator, or a form: "then", "'", "index", "list", "tuple" or "comparisons"."""
 
     op: str
     operands: tuple[Expression, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Comparisons(Operation):
+    """A chain such as `a < b <= c`, with one of `links` between each operand and the next."""
+
+    links: tuple[str, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,7 +128,7 @@ class Statement(Syntax):
 
 
 @dataclass(frozen=True, eq=False)
-class Objects:
+class Objects(Syntax):
     names: tuple[Name, ...]
     type: Type
     elements: Operation | None = None
@@ -105,14 +136,14 @@ class Objects:
 
 
 @dataclass(frozen=True, eq=False)
-class Data:
+class Data(Syntax):
     names: tuple[Name, ...]
     type: Type
     columns: tuple[Name, ...]
 
 
 @dataclass(frozen=True, eq=False)
-class ProgramDefinition:
+class ProgramDefinition(Syntax):
     name: Name
     inputs: tuple[Name, ...]
     domain: Type
@@ -121,14 +152,22 @@ class ProgramDefinition:
 
 
 @dataclass(frozen=True, eq=False)
-class Define:
+class Define(Syntax):
     name: Name
     value: Expression
 
 
 @dataclass(frozen=True, eq=False)
-class Export:
+class Export(Syntax):
     names: tuple[Name, ...]
 
 
 Declaration: TypeAlias = Objects | Data | ProgramDefinition | Define | Export
+
+
+@dataclass(frozen=True, eq=False)
+class File:
+    """Both are in the order of the text, so their extents say which node a comment stands beside."""
+
+    declarations: tuple[Declaration, ...]
+    comments: tuple[Comment, ...]

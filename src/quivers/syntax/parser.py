@@ -1,0 +1,420 @@
+"""Turn source text into a syntax tree, or say in the language's own terms why it cannot be read."""
+
+from __future__ import annotations
+
+import functools
+import re
+import unicodedata
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from importlib.util import cache_from_source
+from pathlib import Path
+from typing import Any
+
+from lark import Lark, Token, Tree, UnexpectedInput, UnexpectedToken
+from lark.lark import PostLex
+
+from quivers.errors import ParseError, Span, nearest, raise_all
+from quivers.syntax import tree as s
+
+MAX_SOURCE_LENGTH = 200_000
+MAX_DECLARATIONS = 1_000
+MAX_NESTING = 100
+_MAX_ERRORS = 10
+_TAB = 4
+# A line up to its comment. A `#` in quotes starts none.
+_CODE = re.compile(r'^((?:[^#"]++|"(?:[^"\\]|\\.)*+"?)*+)')
+# The tokens that the grammar keeps only to mark where a node starts or ends.
+_DELIMITERS = frozenset(("LPAR", "RPAR", "RSQB"))
+
+
+def parse(text: str, file: str) -> s.File:
+    if len(text) > MAX_SOURCE_LENGTH:
+        raise ParseError(f"{file} is longer than {MAX_SOURCE_LENGTH:,} characters.", hint="Pass long lists as data.")
+    source = Source(text, file)
+    errors: list[ParseError] = []
+    while len(errors) < _MAX_ERRORS:
+        try:
+            declarations = _parse(source)
+        except ParseError as error:
+            assert error.span is not None
+            if errors and errors[-1].span and error.span.line <= errors[-1].span.line:
+                break
+            errors.append(error)
+            if not source.pass_over(error.span.line):
+                break
+        else:
+            break
+    raise_all(errors)
+    if len(declarations) > MAX_DECLARATIONS:
+        raise ParseError(f"{file} has more than {MAX_DECLARATIONS:,} declarations.")
+    return s.File(declarations, source.comments)
+
+
+class Source:
+    """A file's `lines` as errors show them, its `code` without the comments, and its `comments`."""
+
+    def __init__(self, text: str, file: str) -> None:
+        self.file = file
+        lines = re.split(r"\r\n?|\n", text.removeprefix("\ufeff"))
+        self.lines = list(map(_printable, lines))
+        codes = [_CODE.findall(line)[0] for line in lines]
+        self.code = "".join(code.rstrip() + "\n" for code in codes)
+        self.comments = tuple(
+            self._comment(number, len(code) + 1, line[len(code) :].rstrip())
+            for number, (line, code) in enumerate(zip(lines, codes, strict=True), 1)
+            if code != line
+        )
+
+    def _comment(self, line: int, column: int, text: str) -> s.Comment:
+        extent = s.Extent(s.Position(line, column), s.Position(line, column + len(text)))
+        return s.Comment(self.span(line, column, len(text)), extent, text)
+
+    def pass_over(self, number: int) -> bool:
+        """Put a harmless line in place of a faulty one, to find later faults. Not if brackets join it to others."""
+        lines = self.code.split("\n")
+        line, following = lines[number - 1], next(filter(None, lines[number:]), "")
+        if not (_is_balanced(line) and _is_balanced("".join(lines[: number - 1]))):
+            return False
+        margin = _margin(line)
+        is_top = margin == _margin(next(filter(None, lines), ""))
+        plain, header = ("export _", "program _ : _ -> _") if is_top else ("return _", "marginalize _ <- _()")
+        lines[number - 1] = margin + (header if len(_margin(following)) > len(margin) else plain)
+        self.code = "\n".join(lines)
+        return True
+
+    def span(self, line: int, column: int, width: int = 1) -> Span:
+        return Span(self.file, line, column, width, self.lines[line - 1])
+
+    def span_of(self, token: Token) -> Span:
+        assert token.line is not None and token.column is not None
+        return self.span(token.line, token.column, len(token.strip()))
+
+
+def _printable(line: str) -> str:
+    """Errors quote lines, and a terminal would act on their control characters. Columns stay as they are."""
+    if line.isprintable():
+        return line
+    return "".join(c if c.isprintable() or c == "\t" else " " if c.isspace() else "\ufffd" for c in line)
+
+
+def _margin(line: str) -> str:
+    return line[: len(line) - len(line.lstrip())]
+
+
+def _is_balanced(code: str) -> bool:
+    return code.count("(") == code.count(")") and code.count("[") == code.count("]")
+
+
+def _parse(source: Source) -> tuple[s.Declaration, ...]:
+    parser = _grammar().parse_interactive(source.code)
+    indenter = _Indenter(source)
+    try:
+        for token in indenter.tokens(parser.lexer_thread.lex(parser.parser_state)):
+            parser.feed_token(token)
+        tree = parser.feed_token(Token.new_borrow_pos("$END", "", indenter.last))
+    except UnexpectedInput as error:
+        raise _explain(error, set(parser.choices()), source, indenter.brackets) from None
+    _limit_nesting(tree, source)
+    return tuple(map(_TreeBuilder(source).build, tree.children))
+
+
+@functools.cache
+def _grammar() -> Lark:
+    """Building the tables takes longer than fitting a small model, so they are kept beside the package's bytecode."""
+    path = Path(__file__).with_name("grammar.lark")
+    cache = Path(cache_from_source(str(path))).with_suffix(".tables")
+    with suppress(OSError):  # Lark copes with a cache that it cannot write.
+        cache.parent.mkdir(parents=True, exist_ok=True)
+    return Lark(path.read_text("utf-8"), parser="lalr", postlex=_NewlinesAnywhere(), cache=str(cache))
+
+
+class _NewlinesAnywhere(PostLex):
+    """The lexer must pass a newline even where the grammar has none, so that `_Indenter` can drop it in brackets."""
+
+    always_accept = ("_NEWLINE",)
+
+    def process(self, stream: Iterator[Token]) -> Iterator[Token]:
+        return stream
+
+
+class _Indenter:
+    """Turns changes of indentation into tokens, and lets brackets continue a line.
+
+    `brackets` are those still open, and `last` is the latest token that is no newline.
+    """
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.brackets: list[Token] = []
+        self.last = Token("_NEWLINE", "", 0, 1, 1)
+
+    def tokens(self, stream: Iterator[Token]) -> Iterator[Token]:
+        levels = [0]
+        for token in stream:
+            if token.type != "_NEWLINE":
+                if self.last.type == "_NEWLINE":
+                    # A file that is indented as a whole, as in a Python string, starts at its own margin.
+                    span = self.source.span_of(token)
+                    levels[0] = len(span.text[: span.column - 1].expandtabs(_TAB))
+                self.last = token
+                yield token
+                if token in ("(", "["):
+                    self.brackets.append(token)
+                elif token in (")", "]"):
+                    self.brackets.pop()
+            elif not self.brackets:
+                yield token
+                if self.last.type != "_NEWLINE":
+                    yield from self._indentation(token, levels)
+        if self.brackets:
+            raise ParseError(f"This `{self.brackets[-1]}` is never closed.", self.source.span_of(self.brackets[-1]))
+
+    def _indentation(self, newline: Token, levels: list[int]) -> Iterator[Token]:
+        assert newline.line is not None
+        margin = newline.rpartition("\n")[2]
+        line = newline.line + newline.count("\n")
+        at_end = line > len(self.source.lines)
+        width = levels[0] if at_end else len(margin.expandtabs(_TAB))
+        place = (0, min(line, len(self.source.lines)), len(margin) + 1)
+        if width > levels[-1]:
+            levels.append(width)
+            yield Token("_INDENT", "", *place)
+        while width < levels[-1] and len(levels) > 1:
+            levels.pop()
+            yield Token("_DEDENT", "", *place)
+        if width != levels[-1]:
+            raise ParseError("This line's indentation matches no block above it.", self.source.span(*place[1:]))
+
+
+def _limit_nesting(tree: Tree[Token], source: Source) -> None:
+    """Later stages recurse. They loop along a chain such as `a + b + c`, so its length is no depth."""
+    stack = [(tree, 0)]
+    while stack:
+        node, depth = stack.pop()
+        for position, child in enumerate(node.children):
+            while isinstance(child, Tree) and child.data == "group":
+                child = child.children[1]
+            if isinstance(child, Tree):
+                is_chain = position == 0 and node.data == child.data == "binary"
+                stack.append((child, depth + (not is_chain)))
+            elif depth > MAX_NESTING and isinstance(child, Token) and child.type not in _DELIMITERS:
+                raise ParseError(f"This is nested more than {MAX_NESTING} deep.", source.span_of(child))
+
+
+class _TreeBuilder:
+    """One method for each rule of the grammar. It is given the rule's extent, and then its parts."""
+
+    def __init__(self, source: Source) -> None:
+        self._source, self._span = source, source.span_of
+
+    def build(self, root: Any) -> Any:
+        """From the leaves up and from left to right, without recursion, as a chain may be thousands long."""
+        rules, stack = [], [root]
+        while stack:
+            rules.append(rule := stack.pop())
+            stack += [child for child in rule.children if isinstance(child, Tree)]
+        built: dict[int, tuple[Any, s.Extent]] = {}
+        for rule in reversed(rules):
+            parts, edges = [], []
+            for child in rule.children:
+                if isinstance(child, Tree):
+                    part, extent = built.pop(id(child))
+                    parts.append(part)
+                    edges.append(extent)
+                elif child is None:
+                    parts.append(None)
+                else:
+                    edges.append(child)
+                    if child.type not in _DELIMITERS:
+                        parts.append(child)
+            extent = s.Extent(_start(edges[0]), _end(edges[-1]))
+            built[id(rule)] = getattr(self, rule.data)(extent, *parts), extent
+        return built[id(root)][0]
+
+    def group(self, extent: s.Extent, inner: s.Syntax) -> s.Syntax:
+        return inner
+
+    def names(self, extent: s.Extent, *names: s.Name) -> tuple[s.Name, ...]:
+        return names
+
+    def block(self, extent: s.Extent, *statements: s.Statement) -> tuple[s.Statement, ...]:
+        return statements
+
+    def inputs(self, extent: s.Extent, names: tuple[s.Name, ...] | None) -> tuple[s.Name, ...]:
+        return names or ()
+
+    columns = inputs
+
+    def objects(
+        self, extent: s.Extent, keyword: Token, names: tuple[s.Name, ...], type: s.Type, elements: Any, options: Any
+    ) -> s.Objects:
+        return s.Objects(self._span(keyword), extent, names, type, elements, options or ())
+
+    def data(self, extent: s.Extent, keyword: Token, names: tuple[s.Name, ...], type: s.Type, columns: Any) -> s.Data:
+        return s.Data(self._span(keyword), extent, names, type, columns or ())
+
+    def program(self, extent: s.Extent, keyword: Token, name: s.Name, inputs: Any, *rest: Any) -> s.ProgramDefinition:
+        return s.ProgramDefinition(self._span(keyword), extent, name, inputs or (), *rest)
+
+    def define(self, extent: s.Extent, keyword: Token, name: s.Name, value: s.Expression) -> s.Define:
+        return s.Define(self._span(keyword), extent, name, value)
+
+    def export(self, extent: s.Extent, keyword: Token, names: tuple[s.Name, ...]) -> s.Export:
+        return s.Export(self._span(keyword), extent, names)
+
+    def type(self, extent: s.Extent, *factors: s.TypeName | s.Type) -> s.Type:
+        return s.Type(factors[0].span, extent, factors)
+
+    def type_name(self, extent: s.Extent, name: Token, size: Token | None, prime: Token | None) -> s.TypeName:
+        return s.TypeName(self._span(name), extent, str(name), None if size is None else float(size), prime is not None)
+
+    def statement(
+        self, extent: s.Extent, keyword: Token, name: s.Name, type: Any, value: Any, options: Any, body: Any = ()
+    ) -> s.Statement:
+        return s.Statement(name.span, extent, str(keyword), name.text, type, value, options or (), body)
+
+    def returns(self, extent: s.Extent, keyword: Token, value: Any) -> s.Statement:
+        span = self._span(keyword)
+        if isinstance(value, s.Operation) and value.op == "tuple":  # It has no token of its own to point at.
+            value = replace(value, span=span)
+        return s.Statement(span, extent, "return", "", None, value)
+
+    def several(self, extent: s.Extent, *items: s.Expression) -> s.Operation:
+        return s.Operation(self._source.span(*extent.start), extent, "tuple", items)
+
+    def options(self, extent: s.Extent, *items: Any) -> tuple[s.Option, ...]:
+        groups = (item if isinstance(item, tuple) else [item] for item in items)
+        return tuple(option for group in groups for option in group)
+
+    def option(self, extent: s.Extent, name: s.Name, value: s.Expression | None) -> s.Option:
+        return s.Option(name.span, extent, name.text, value)
+
+    def name(self, extent: s.Extent, token: Token) -> s.Name:
+        return s.Name(self._span(token), extent, str(token))
+
+    def number(self, extent: s.Extent, token: Token) -> s.Number:
+        return s.Number(self._span(token), extent, float(token))
+
+    def text(self, extent: s.Extent, token: Token) -> s.Text:
+        """Composed as the labels in a file are, so that an accent matches however it was typed."""
+        text = unicodedata.normalize("NFC", re.sub(r'\\(["\\])', r"\1", token[1:-1]))
+        return s.Text(self._span(token), extent, text)
+
+    def unary(self, extent: s.Extent, op: Token, operand: s.Expression) -> s.Operation:
+        return s.Operation(self._span(op), extent, str(op), (operand,))
+
+    def prime(self, extent: s.Extent, operand: s.Expression, op: Token) -> s.Operation:
+        return self.unary(extent, op, operand)
+
+    def binary(self, extent: s.Extent, left: s.Expression, op: Token, right: s.Expression) -> s.Operation:
+        return s.Operation(self._span(op), extent, str(op), (left, right))
+
+    def compare(self, extent: s.Extent, *parts: Any) -> s.Operation:
+        if len(parts) == 3:
+            return self.binary(extent, *parts)
+        return s.Comparisons(self._span(parts[-2]), extent, "comparisons", parts[::2], tuple(map(str, parts[1::2])))
+
+    def then(self, extent: s.Extent, *parts: Any) -> s.Operation:
+        *first, last = parts[::2]
+        rest = last.operands if isinstance(last, s.Operation) and last.op == "then" else (last,)
+        return s.Operation(self._span(parts[1]), extent, "then", (*first, *rest))
+
+    def index(self, extent: s.Extent, base: s.Expression, *indices: s.Expression) -> s.Operation:
+        return s.Operation(base.span, extent, "index", (base, *indices))
+
+    def listing(self, extent: s.Extent, bracket: Token, *items: s.Expression) -> s.Operation:
+        return s.Operation(self._span(bracket), extent, "list", items)
+
+    def call(self, extent: s.Extent, name: s.Name, *arguments: s.Expression | s.Option) -> s.Call:
+        positional = tuple(argument for argument in arguments if not isinstance(argument, s.Option))
+        keywords = tuple(argument for argument in arguments if isinstance(argument, s.Option))
+        if arguments[: len(positional)] != positional:
+            raise ParseError("Arguments by position must come before those by keyword.", positional[-1].span)
+        return s.Call(name.span, extent, name.text, positional, keywords)
+
+
+def _start(edge: Any) -> s.Position:
+    """Of an extent or a token."""
+    return edge.start if isinstance(edge, s.Extent) else s.Position(edge.line, edge.column)
+
+
+def _end(edge: Any) -> s.Position:
+    return edge.end if isinstance(edge, s.Extent) else s.Position(edge.end_line, edge.end_column)
+
+
+_FORMS = {
+    "object": "object Name : FinSet 8",
+    "data": "data name : Axis",
+    "program": "program name : Domain -> Codomain",
+    "define": "define name = first >> second",
+    "export": "export name",
+    "sample": "sample name : Axis <- Family(arguments)",
+    "observe": "observe name : Axis <- Family(arguments)",
+    "marginalize": "marginalize name : Values <- Family(arguments)",
+    "let": "let name = expression",
+    "param": "param name : Axis = expression",
+    "score": "score name = expression",
+    "return": "return expression",
+}
+_DECLARATIONS, _STATEMENTS = list(_FORMS)[:5], list(_FORMS)[5:]
+# What other languages write.
+_HINTS = {
+    "~": "Write `sample name <- Family(arguments)`, or `observe` for data.",
+    "^": "Powers are written `**`.",
+    ";": "A statement ends with its line, and needs no `;`.",
+    "{": "Blocks are marked by indentation, not braces.",
+    "&": "Write `and`.",
+    "|": "Write `or`.",
+    "if": "Write `where(condition, a, b)`.",
+    "for": "The language has no loops: declare an axis, as in `sample v : Row <- ...`, or use `prev`.",
+    "!": "Write `not`.",
+    '"': "This quote is never closed.",
+    "'": 'A label goes in double quotes, as in "low".',
+    "\u201c": 'That is a typographic quote. Write `"`.',
+    "−": "That is a typographic minus. Write `-`.",
+    "\u2019": "That is a typographic quote. Write `'`.",
+}
+
+
+def _explain(error: UnexpectedInput, expected: set[str], source: Source, brackets: list[Token]) -> ParseError:
+    token = error.token if isinstance(error, UnexpectedToken) else None
+    kind, width = (None, 1) if token is None else (token.type, len(token.strip()))
+    span = source.span(min(error.line, len(source.lines)), error.column, width)
+    first_word = "".join(re.findall(r"^\s*(\w+)", span.text))
+    form = f"The form is `{_FORMS[first_word]}`." if first_word in _FORMS else None
+
+    if brackets and brackets[-1].line != span.line and first_word in _FORMS:
+        return ParseError(f"This `{brackets[-1]}` is never closed.", source.span_of(brackets[-1]))
+    if expected == {"_INDENT"}:
+        above = max(n for n, line in enumerate(source.code.split("\n")[: span.line], 1) if _opens_block(line))
+        return ParseError(
+            "An indented block must follow this line.", source.span(above, 1, len(source.lines[above - 1]))
+        )
+    if kind == "_INDENT":
+        return ParseError("This line is indented, but no block starts here.", span, "Use brackets to continue a line.")
+    if kind in ("_NEWLINE", "$END"):
+        return ParseError("This line ends too early.", span, form)
+    found = token or source.code.split("\n")[span.line - 1][span.column - 1]
+    if not found.isprintable():
+        return ParseError(f"The invisible character U+{ord(found[0]):04X} is not expected here.", span, "Delete it.")
+    if found == "/" and "//" in span.text:
+        return ParseError("`//` is not expected here.", span, "Write `#` for a comment, or `floor(a / b)`.")
+    if span.text[: span.column - 1].strip() or brackets:
+        if found == ":" and brackets:
+            form = "The language has no slices. An object's name keeps its axis, as in `x[Row, 0]`, and `prev` shifts."
+        return ParseError(f"`{found}` is not expected here.", span, _HINTS.get(found) or form)
+    allowed, others = (_STATEMENTS, _DECLARATIONS) if "SAMPLE" in expected else (_DECLARATIONS, _STATEMENTS)
+    if found in others:
+        where = "outside programs, with no indentation" if allowed is _STATEMENTS else "in a program, indented"
+        return ParseError(f"`{found}` belongs {where}.", span)
+    hint = _HINTS.get("~" if "~" in span.text else found) or nearest(found, allowed)
+    if re.match(r"\s*\w+\s*=", span.text):
+        hint = f"Write `{'let' if allowed is _STATEMENTS else 'define'} {found} = ...`."
+    hint = hint or f"Start it with one of: {', '.join(allowed)}."
+    return ParseError(f"A line cannot start with `{found}`.", span, hint)
+
+
+def _opens_block(line: str) -> bool:
+    return line.lstrip().startswith(("program", "marginalize"))
