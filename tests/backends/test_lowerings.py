@@ -3,16 +3,16 @@
 import math
 import platform
 
-import llvmlite.binding as llvm
 import mpmath
 import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
+from llvmlite import binding
 
 from quivers import ir
-from quivers.backends.native import BoundFunction, NativeFunction, jit
-from quivers.backends.torch_lowering import Evaluator
+from quivers.backends.native import BoundFunction, NativeFunction, llvm
+from quivers.backends.torch import Evaluator
 from quivers.ir import Array, Axis
 from quivers.ir.functions import log, where
 from quivers.ir.simplify import simplify
@@ -33,7 +33,7 @@ def test_native_and_torch_agree_in_value_and_gradient(case):
 @settings(max_examples=15)
 @given(cases)
 def test_the_oldest_x86_64_agrees_too(case):
-    processor = jit.Processor(jit.host().triple, "x86-64", "")
+    processor = llvm.Processor(llvm.host().triple, "x86-64", "")
     found = by_native(case.value, case.arrays, case.data, case.point, processor)
     np.testing.assert_allclose(found, by_torch(case.value, case.data, case.point), rtol=1e-8, atol=1e-8)
 
@@ -55,16 +55,16 @@ def test_large_matrices_go_to_blas_and_agree(sizes):
 
 @pytest.fixture(scope="module")
 def arm():
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
-    return jit.Processor("aarch64-unknown-linux-gnu", "generic", "+neon")
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    return llvm.Processor("aarch64-unknown-linux-gnu", "generic", "+neon")
 
 
 @settings(max_examples=10)
 @given(case=cases)
 def test_arm_code_is_emitted(arm, case):
     machine = arm.machine()
-    code = machine.emit_object(jit.optimise(compile_gradient(case.value, case.arrays, arm).text, machine))
+    code = machine.emit_object(llvm.optimise(compile_gradient(case.value, case.arrays, arm).text, machine))
     assert code[:4] == b"\x7fELF" and code[18] == 183  # ELF's number for AArch64
 
 
@@ -72,7 +72,7 @@ def test_arm_code_is_vectorised(arm):
     x = ir.variable("x", [Axis(0, "Row", 0, 100)])
     function = compile_gradient(ir.total(ir.apply("softplus", x), x.axes), [Array(x, x.axes)], arm)
     machine = arm.machine()
-    assert "fmla\tv" in machine.emit_assembly(jit.optimise(function.text, machine))
+    assert "fmla\tv" in machine.emit_assembly(llvm.optimise(function.text, machine))
 
 
 def elementwise(op, points):

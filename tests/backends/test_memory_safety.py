@@ -10,10 +10,9 @@ import numpy as np
 import pytest
 import torch
 
-from quivers.backends.native import BoundFunction, NativeFunction, jit
-from quivers.backends.native.blas_threads import _blas, one_blas_thread
-from quivers.backends.torch_lowering import Evaluator
-from quivers.backends.torch_plan import plan
+from quivers.backends.native import BoundFunction, NativeFunction, llvm
+from quivers.backends.native.function import _blas, one_blas_thread
+from quivers.backends.torch import Evaluator, instructions_for
 from quivers.errors import DataError
 from quivers.inference import MCMC
 from quivers.inference.posterior import Posterior
@@ -134,10 +133,12 @@ def test_code_and_buffers_outlive_their_morphism():
 def test_code_in_a_garbage_cycle_is_freed_before_its_context(monkeypatch):
     """The other order is a crash, so here contexts are only noted, and never freed."""
     gc.collect()
-    freed, free_engine = [], jit.llvm.ExecutionEngine._dispose
-    monkeypatch.setattr(jit.llvm.ExecutionEngine, "_dispose", lambda self: (freed.append("engine"), free_engine(self)))
-    monkeypatch.setattr(jit.llvm.ContextRef, "_dispose", lambda self: freed.append("context"))
-    code = jit.Code("define double @one() { ret double 1.0 }", jit.host())
+    freed, free_engine = [], llvm.binding.ExecutionEngine._dispose
+    monkeypatch.setattr(
+        llvm.binding.ExecutionEngine, "_dispose", lambda self: (freed.append("engine"), free_engine(self))
+    )
+    monkeypatch.setattr(llvm.binding.ContextRef, "_dispose", lambda self: freed.append("context"))
+    code = llvm.Code("define double @one() { ret double 1.0 }", llvm.host())
     code.cycle = code
     del code
     gc.collect()
@@ -152,10 +153,10 @@ def test_loads_and_fits_leave_nothing_behind():
             morphism.bind(None, table(rows), remember=True)  # The morphism and its binding now form a cycle.
             fit(morphism, table(rows)).summary()
         del morphism
-        plan.cache_clear()  # It holds a bounded number of graphs.
+        instructions_for.cache_clear()  # It holds a bounded number of graphs.
         gc.collect()
         kinds = [type(each) for each in gc.get_objects()]
-        return [kinds.count(kind) for kind in (jit.Code, jit.llvm.ExecutionEngine, BoundFunction, Evaluator, Node)]
+        return [kinds.count(kind) for kind in (llvm.Code, llvm.binding.ExecutionEngine, BoundFunction, Evaluator, Node)]
 
     before = alive_after([5])
     assert all(np.less_equal(alive_after(range(6, 12)), before))
@@ -173,7 +174,7 @@ def test_compiling_gives_its_memory_back():
     heap_use = ctypes.CFUNCTYPE(HeapUse)(("mallinfo2", ctypes.CDLL(None)))
     before = heap_use().bytes
     for _ in range(20):
-        jit.Code(text, jit.host())
+        llvm.Code(text, llvm.host())
     assert heap_use().bytes - before < 20 * 10_000
 
 
@@ -188,8 +189,8 @@ def test_concurrent_fits_do_not_disturb_each_other():
 
 def test_threads_that_compile_at_once_run_the_same_code(monkeypatch):
     function, both = NativeFunction(const(1.0), [], []), threading.Barrier(2, timeout=20)
-    compile = jit.Code
-    monkeypatch.setattr(jit, "Code", lambda *arguments: (both.wait(), compile(*arguments))[1])
+    compile = llvm.Code
+    monkeypatch.setattr(llvm, "Code", lambda *arguments: (both.wait(), compile(*arguments))[1])
     with ThreadPoolExecutor(2) as threads:
         addresses = set(threads.map(function.address, ["one", "one"]))
     assert addresses == {function.address()}

@@ -179,7 +179,7 @@ def test_a_long_run_is_neither_capped_nor_kept_whole(hazard):
 
 def test_a_second_detector_compiles_nothing(monkeypatch):
     segment(SERIES, MODEL)
-    monkeypatch.setattr("quivers.backends.native.jit.Code", None)
+    monkeypatch.setattr("quivers.backends.native.llvm.Code", None)
     OnlineDetector(MODEL).run(SERIES[:17])
 
 

@@ -22,7 +22,7 @@ import torch
 from click.testing import CliRunner
 
 import quivers
-from quivers.backends import compilation, kernels
+from quivers.backends import compilation
 from quivers.changepoint import OnlineDetector, segment, simulate
 from quivers.cli import main
 from quivers.errors import QuiversError
@@ -138,7 +138,7 @@ def test_the_cache_of_compiled_code_may_be_full_damaged_or_absent(tmp_path, monk
 def test_tail_probabilities_need_no_folder_for_their_cache(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setattr("numba.config.CACHE_DIR", str(tmp_path / "file"))
-    address = kernels.address.__wrapped__(lambda partial, a, b, c, d: a + d)
+    address = compilation.kernel_address.__wrapped__(lambda partial, a, b, c, d: a + d)
     assert ctypes.CFUNCTYPE(*[ctypes.c_double] * 6)(address)(-1, 1, 2, 3, 4) == 5
 
 

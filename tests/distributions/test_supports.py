@@ -7,7 +7,7 @@ import pytest
 import torch
 from numpy.testing import assert_allclose
 
-from quivers.backends.torch_lowering import to_sorted
+from quivers.backends.torch import to_sorted
 from quivers.ir import Axis, const, data, iota, shape, total, variable
 from quivers.ir.functions import exp, sigmoid, stack
 

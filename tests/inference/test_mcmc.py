@@ -10,7 +10,7 @@ import pytest
 import torch
 from scipy import stats
 
-from quivers.backends.native import jit
+from quivers.backends.native import llvm
 from quivers.dsl import loads
 from quivers.errors import ConvergenceWarning, InferenceError
 from quivers.inference import MCMC, Interrupted, NUTSKernel
@@ -157,7 +157,7 @@ def test_the_seed_decides_the_draws_and_the_threads_do_not():
 def test_new_data_of_the_same_shape_compile_nothing(monkeypatch):
     model = normal_mean()
     MCMC().run(model, None, DATA)
-    monkeypatch.setattr(jit, "Code", None)
+    monkeypatch.setattr(llvm, "Code", None)
     assert_mean(MCMC().run(model, None, {**DATA, "y": [10.0, 11.0, 12.0]})["mu"], 33.25 / 3.25)
 
 

@@ -8,7 +8,7 @@ import torch
 from torch.func import grad, jacfwd, jacrev, vmap
 
 from quivers import ir
-from quivers.backends.torch_lowering import Evaluator
+from quivers.backends.torch import Evaluator
 from quivers.distributions.tails import log_gamma_tail
 from quivers.inference.posterior import Posterior
 from quivers.ir import Axis, graph

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from quivers import ir
-from quivers.backends.torch_lowering import Evaluator
+from quivers.backends.torch import Evaluator
 from quivers.ir import Array, Axis
 from quivers.ir.forms import Sign, affine, degree, design, is_affine_in, sign_of
 from quivers.ir.functions import equal, exp, log, sigmoid, softplus, sqrt, weigh, where

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from quivers import ir
-from quivers.backends.torch_lowering import Evaluator
+from quivers.backends.torch import Evaluator
 from quivers.dsl import loads
 from quivers.inference.posterior import Posterior
 from quivers.ir import Array, Axis

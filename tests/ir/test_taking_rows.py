@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from quivers import ir
-from quivers.backends.torch_lowering import Evaluator
+from quivers.backends.torch import Evaluator
 from quivers.ir import Array, Axis, graph
 from quivers.ir.functions import exp, maximum, where
 from quivers.ir.ops import earlier

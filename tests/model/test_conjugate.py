@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from quivers import ir
-from quivers.backends.torch_lowering import Evaluator
+from quivers.backends.torch import Evaluator
 from quivers.ir import Array, Axis
 from quivers.model.conjugate import conditional_draw, kalman_update, scalar_conditional, vector_conditional
 

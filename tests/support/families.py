@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from scipy import special, stats
 
-from quivers.backends.torch_lowering import Evaluator
+from quivers.backends.torch import Evaluator
 from quivers.distributions import FAMILIES, Distribution
 from quivers.ir import Array, Axis, const, variable
 from quivers.ir.gradient import gradient

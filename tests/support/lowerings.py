@@ -3,8 +3,8 @@
 import numpy as np
 
 from quivers.backends.native import BoundFunction, NativeFunction
-from quivers.backends.native.expansions import expand_for_emitter
-from quivers.backends.torch_lowering import Evaluator
+from quivers.backends.native.rules import expand_for_emitter
+from quivers.backends.torch import Evaluator
 from quivers.ir import Array
 from quivers.ir.gradient import gradient
 from quivers.ir.verify import verify

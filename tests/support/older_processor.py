@@ -5,7 +5,7 @@ NUMBA_CPU_NAME=sandybridge NUMBA_CPU_FEATURES= PYTHONPATH=tests pytest -p suppor
 
 import os
 
-from quivers.backends.native import jit
+from quivers.backends.native import llvm
 
-PROCESSOR = jit.Processor(jit.host().triple, os.environ["NUMBA_CPU_NAME"], "")
-jit.host = lambda: PROCESSOR
+PROCESSOR = llvm.Processor(llvm.host().triple, os.environ["NUMBA_CPU_NAME"], "")
+llvm.host = lambda: PROCESSOR

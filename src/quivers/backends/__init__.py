@@ -1,1 +1,1 @@
-"""The two lowerings of the IR: torch, which defines its meaning, and native code."""
+"""The two back ends of the IR: torch, which defines its meaning, and native code."""

@@ -1,12 +1,18 @@
-"""How numba functions are compiled, and how the result is kept between processes.
+"""What hand-written numba code stands on: how it is compiled, how that is kept between processes, and raw memory.
 
-Numba has no public way to do either as is needed here, so `pyproject.toml` admits only the versions that were tested.
+Numba has no public way to compile or cache as is needed here, so `pyproject.toml` admits only tested versions.
+
+The cache notices changes to this file and to the folder of the function that is called from Python. So compiled code
+may take functions and constants from those two places alone.
 """
 
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import functools
 import hashlib
+import operator
 import os
 import pickle
 import sys
@@ -15,13 +21,18 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import numba
+import numpy as np
+from llvmlite import ir
+from numba import types
 from numba.core.caching import NullCache
 from numba.core.compiler import CompileResult
 from numba.core.serialize import dumps
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 from numba.misc.appdirs import user_cache_dir
 
 from quivers.errors import QuiversError
 from quivers.files import replacing
+from quivers.ir.ops import KERNEL_ARITY
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -48,13 +59,6 @@ def entry_point(function: Callable[[int], None]) -> Callable[[int], None]:
 def on_arrays(function: Function) -> Function:
     """A function that Python calls with arrays. It is compiled, or loaded from the cache, at the first call."""
     return _cached(function, error_model="numpy")
-
-
-def c_address(function: Callable[..., float], arity: int) -> int:
-    """A function of doubles as a C function, which numba keeps for the life of the process."""
-    signature, dispatcher = (numba.float64,) * arity, _cached(function, error_model="numpy")
-    dispatcher.compile(numba.float64(*signature))
-    return numba.types.CompileResultWAP(dispatcher.overloads[signature]).address
 
 
 def _cached(function: Callable[..., Any], **options: Any) -> Any:
@@ -103,7 +107,7 @@ class _Cache(NullCache):
     def _paths(self, signature: Any, codegen: Any) -> list[Path]:
         """The places for this code, best first. The file's name is a hash of all that the code depends on."""
         function, folder = self._function, self._source.parent
-        sources = [*sorted(folder.glob("*.py")), Path(__file__), Path(__file__).with_name("memory.py")]
+        sources = [*sorted(folder.glob("*.py")), Path(__file__)]
         closure = dumps([cell.cell_contents for cell in function.__closure__ or ()])
         identity = function.__module__, function.__qualname__, function.__code__.co_firstlineno, closure, signature
         toolchain = sys.version, numba.__version__, codegen.magic_tuple()
@@ -122,3 +126,148 @@ class _Cache(NullCache):
 def _checksum(path: Path, code: bytes) -> bytes:
     """It covers the name too, so that one function's code cannot pass for another's."""
     return hashlib.sha256(os.fsencode(path.name) + code).digest()
+
+
+# Raw memory: addresses read as doubles, or as SIMD blocks of four.
+#
+# A vector is the address of whole, aligned blocks, padded with zeros. A matrix is such vectors in a row. Loops over
+# blocks need none of the remainders and overlap checks that dominate automatically vectorised loops over short vectors.
+
+
+Address = int
+LANES = 4
+DOUBLE_BYTES = 8
+BLOCK_BYTES = LANES * DOUBLE_BYTES
+
+_DOUBLE = ir.DoubleType()
+_VECTOR = ir.VectorType(_DOUBLE, LANES)
+
+
+class _BlockType(types.Type):
+    pass
+
+
+_BLOCK = _BlockType("quivers.Block")
+
+
+@register_model(_BlockType)
+class _BlockModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, block_type: Any) -> None:
+        super().__init__(manager, block_type, _VECTOR)
+
+
+def _define_arithmetic(operations: tuple[Callable[..., Any], ...], instruction: str) -> None:
+    def typer(context: Any) -> Any:
+        return lambda left, right: _BLOCK if left == right == _BLOCK else None
+
+    def lower(context: Any, builder: Any, signature: Any, operands: Any) -> Any:
+        return getattr(builder, instruction)(*operands, flags=["contract"])
+
+    for operation in operations:
+        type_callable(operation)(typer)
+        lower_builtin(operation, _BlockType, _BlockType)(lower)
+
+
+_define_arithmetic((operator.add, operator.iadd), "fadd")
+_define_arithmetic((operator.sub, operator.isub), "fsub")
+_define_arithmetic((operator.mul, operator.imul), "fmul")
+
+
+def view_as(pointer_type: Any) -> Any:
+    """A function for compiled code that turns an address into a numba pointer or record."""
+
+    def lower(context: Any, builder: Any, signature: Any, operands: Any) -> Any:
+        # Loops here are vectorised by hand. Unrolling them too would double the time to compile and to load.
+        builder.function.attributes.add("optsize")
+        return builder.inttoptr(operands[0], context.get_value_type(pointer_type))
+
+    return intrinsic(lambda typing, address: (pointer_type(types.int64), lower))
+
+
+doubles = view_as(types.CPointer(types.float64))
+blocks = view_as(types.CPointer(_BLOCK))
+
+
+@intrinsic
+def splat(typing: Any, value: Any) -> Any:
+    """A block with `value` in every lane."""
+
+    def lower(context: Any, builder: Any, signature: Any, operands: Any) -> Any:
+        block = ir.Constant(_VECTOR, None)
+        for lane in range(LANES):
+            block = builder.insert_element(block, operands[0], ir.IntType(32)(lane))
+        return block
+
+    return _BLOCK(types.float64), lower
+
+
+@intrinsic
+def total(typing: Any, block: Any) -> Any:
+    """The sum of a block's lanes."""
+
+    def lower(context: Any, builder: Any, signature: Any, operands: Any) -> Any:
+        a, b, c, d = (builder.extract_element(operands[0], ir.IntType(32)(lane)) for lane in range(LANES))
+        return builder.fadd(builder.fadd(a, c), builder.fadd(b, d))
+
+    return types.float64(_BLOCK), lower
+
+
+@intrinsic
+def call_native(typing: Any, function: Any, inputs: Any, outputs: Any, data: Any, scratch: Any) -> Any:
+    """Call a C function with the signature of a `NativeFunction`, given five addresses."""
+
+    def lower(context: Any, builder: Any, signature: Any, operands: Any) -> Any:
+        pointer = _DOUBLE.as_pointer()
+        callee = builder.inttoptr(operands[0], ir.FunctionType(_DOUBLE, [pointer] * 4).as_pointer())
+        return builder.call(callee, [builder.inttoptr(address, pointer) for address in operands[1:]])
+
+    return types.float64(*[types.int64] * 5), lower
+
+
+@intrinsic
+def is_set(typing: Any, flag: Any) -> Any:
+    """Whether the 64-bit flag at this address, which another thread may write, is nonzero."""
+
+    def lower(context: Any, builder: Any, signature: Any, operands: Any) -> Any:
+        word = ir.IntType(64)
+        value = builder.load_atomic(builder.inttoptr(operands[0], word.as_pointer()), "monotonic", 8)
+        return builder.icmp_unsigned("!=", value, word(0))
+
+    return types.boolean(types.int64), lower
+
+
+@intrinsic
+def trailing_zeros(typing: Any, value: Any) -> Any:
+    """How many times 2 divides a positive integer."""
+
+    def lower(context: Any, builder: Any, signature: Any, operands: Any) -> Any:
+        return builder.cttz(operands[0], ir.IntType(1)(1))
+
+    return types.int64(types.int64), lower
+
+
+# The scalar functions behind `kernel` nodes, which both back ends call
+
+
+_KERNEL = ctypes.CFUNCTYPE(ctypes.c_double, *[ctypes.c_double] * (1 + KERNEL_ARITY))
+
+
+@functools.cache
+def kernel_address(function: Callable[..., float]) -> int:
+    """The function as a C function of doubles, which numba keeps for the life of the process."""
+    signature, dispatcher = (numba.float64,) * (1 + KERNEL_ARITY), _cached(function, error_model="numpy")
+    dispatcher.compile(numba.float64(*signature))
+    return numba.types.CompileResultWAP(dispatcher.overloads[signature]).address
+
+
+def map_kernel(function: Callable[..., float], partial: int, operands: np.ndarray) -> np.ndarray:
+    """The function, or one of its partial derivatives, at each row of four operands."""
+    return _map_kernel(_KERNEL(kernel_address(function)), float(partial), operands)
+
+
+@on_arrays
+def _map_kernel(function: Callable[..., float], partial: float, operands: np.ndarray) -> np.ndarray:
+    result = np.empty(len(operands))
+    for i in range(len(operands)):
+        result[i] = function(partial, operands[i, 0], operands[i, 1], operands[i, 2], operands[i, 3])
+    return result

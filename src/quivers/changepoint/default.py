@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from quivers.backends.torch_lowering import Evaluator
+from quivers.backends.torch import Evaluator
 from quivers.changepoint.compiled.yardsticks import MEMORY_SIZE, track
 from quivers.changepoint.robust import robust_recursion
 from quivers.data import Need

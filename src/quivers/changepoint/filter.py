@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from quivers.backends.alignment import aligned_zeros
 from quivers.backends.native import BoundFunction
+from quivers.backends.native.function import aligned_zeros
 from quivers.changepoint.compiled.loop import load_filter, load_single_run
 from quivers.changepoint.compiled.pruning import INTERVAL
 from quivers.changepoint.compiled.record import BLOCK, FILTER, PAGE, RESULT, STATE, TRACE

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from quivers import ir
-from quivers.backends.torch_lowering import to_sorted
+from quivers.backends.torch import to_sorted
 from quivers.changepoint.filter import Snapshot
 from quivers.changepoint.recursion import Marginal
 from quivers.changepoint.segment_model import SegmentModel

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from quivers.backends.torch_lowering import Evaluator
+from quivers.backends.torch import Evaluator
 from quivers.changepoint.default import DefaultOutline
 from quivers.changepoint.hazards import Hazard, as_hazard
 from quivers.changepoint.lattice import Lattice

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from quivers import ir
-from quivers.backends.torch_lowering import Evaluator
+from quivers.backends.torch import Evaluator
 from quivers.data import Dataset, Need
 from quivers.data.labels import recoded, show, show_some
 from quivers.errors import CheckError, DataError, QuiversError

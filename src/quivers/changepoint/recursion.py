@@ -11,7 +11,7 @@ from torch import Tensor
 
 from quivers import ir
 from quivers.backends.native import NativeFunction
-from quivers.backends.torch_lowering import Evaluator
+from quivers.backends.torch import Evaluator
 from quivers.changepoint.compiled.record import BLOCK
 from quivers.ir import Array, Axes, Axis, Node, graph
 from quivers.ir.functions import all_hold, exp, where

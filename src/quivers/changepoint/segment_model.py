@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from quivers.backends.torch_lowering import Evaluator
+from quivers.backends.torch import Evaluator
 from quivers.changepoint.recursion import Recursion
 from quivers.data.containers import Column
 from quivers.errors import QuiversError

@@ -15,7 +15,7 @@ from quivers.distributions.supports import Increasing, Interval, Support, all_of
 from quivers.errors import CheckError, InferenceError
 from quivers.ir import Array, Axes, Node, const, count, shape, total, union, variable
 from quivers.ir.functions import every, floor, is_finite, log, sqrt, where
-from quivers.ir.room import check_room
+from quivers.ir.memory import check_memory
 from quivers.ir.simplify import simplify
 from quivers.torch_state import is_all
 from quivers.util import cached_property
@@ -202,7 +202,7 @@ class _Sampler:
     def draw(self) -> Tensor:
         if not self.distribution.family.proper:
             raise InferenceError(f"`{self.name}` is improper, so it cannot be simulated", hint="Use a proper prior.")
-        check_room(_TEMPORARIES * self.count * count(self.axes), "so many values")
+        check_memory(_TEMPORARIES * self.count * count(self.axes), "so many values")
         self._check_conditions()
         if not self.distribution.ordered:
             return self._components()

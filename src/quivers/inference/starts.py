@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from quivers import ir
-from quivers.backends.torch_lowering import to_sorted
+from quivers.backends.torch import to_sorted
 from quivers.errors import InferenceError
 from quivers.inference.feasibility import feasible_positions
 from quivers.inference.posterior import Posterior

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from quivers.errors import CheckError, InferenceError, Span
 from quivers.ir import Axes, Node, count, graph
-from quivers.ir.room import check_room
+from quivers.ir.memory import check_memory
 from quivers.model.values import spell
 
 MAX_CALL_DEPTH = 32
@@ -65,7 +65,7 @@ def check_coordinates(coordinates: int) -> None:
     what = f"{coordinates:,} latent values"
     if coordinates > MAX_COORDINATES:
         raise InferenceError(f"{what} are too many to infer.", hint=f"The limit is {MAX_COORDINATES:,}.")
-    check_room(_PER_COORDINATE * coordinates, f"inference on {what}", "Use shorter axes.")
+    check_memory(_PER_COORDINATE * coordinates, f"inference on {what}", "Use shorter axes.")
 
 
 def check_draws(draws: int, elements: int) -> None:
@@ -74,4 +74,4 @@ def check_draws(draws: int, elements: int) -> None:
         raise InferenceError(
             f"{what} are too many to store.", hint=f"The limit is {MAX_STORED_VALUES:,} in all. {hint}"
         )
-    check_room(draws * (_PER_STORED_VALUE * elements + _PER_DRAW), what, hint)
+    check_memory(draws * (_PER_STORED_VALUE * elements + _PER_DRAW), what, hint)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from quivers import ir
 from quivers.backends.native import BoundFunction, NativeFunction
-from quivers.backends.torch_lowering import to_sorted
+from quivers.backends.torch import to_sorted
 from quivers.data import Dataset, locate
 from quivers.errors import DataError, raise_all
 from quivers.ir import Array, Axes, Axis, graph

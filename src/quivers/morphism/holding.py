@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from quivers import ir
-from quivers.backends.torch_lowering import to_sorted
+from quivers.backends.torch import to_sorted
 from quivers.data import Dataset
 from quivers.ir import Array, graph
 from quivers.model.reductions import Held

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from quivers.backends.torch_lowering import Evaluator, Variables
-from quivers.backends.torch_plan import Step
+from quivers.backends.torch import Evaluator, Instruction
+from quivers.backends.torch_rules import Variables
 from quivers.ir import Node
 from quivers.torch_state import in_float64, untransformed
 
@@ -88,7 +88,7 @@ class HostEvaluator(Evaluator):
         finally:
             _mode.reset(token)
 
-    def _compute(self, step: Step, operands: list[Tensor], variables: Variables) -> Tensor:
+    def _compute(self, step: Instruction, operands: list[Tensor], variables: Variables) -> Tensor:
         compute = super()._compute
         if step.node.op != "host" or self.mode != "call":
             return compute(step, operands, variables)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from quivers import ir
-from quivers.backends.torch_lowering import Evaluator, to_sorted
+from quivers.backends.torch import Evaluator, to_sorted
 from quivers.data import CacheKey, Dataset, Label, align
 from quivers.data.containers import keys_of
 from quivers.errors import CheckError, DataError

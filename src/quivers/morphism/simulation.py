@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from quivers import ir
-from quivers.backends.torch_lowering import Evaluator, to_sorted
+from quivers.backends.torch import Evaluator, to_sorted
 from quivers.backends.torch_rules import lay_out
 from quivers.distributions import Distribution
 from quivers.distributions.multivariate import MultivariateNormal

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from quivers.backends.torch_lowering import to_sorted
+from quivers.backends.torch import to_sorted
 from quivers.data.new_rows import PredictionData
 from quivers.errors import DataError
 from quivers.ir import Array, graph

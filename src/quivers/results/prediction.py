@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from quivers import ir
-from quivers.backends.torch_lowering import to_sorted
+from quivers.backends.torch import to_sorted
 from quivers.data import Label
 from quivers.data.new_rows import PredictionData
 from quivers.errors import DataError, InferenceError

@@ -1,4 +1,4 @@
-"""The native lowering: nodes become fused, vectorised loops in one LLVM function."""
+"""The native back end: nodes become fused, vectorised loops in one LLVM function."""
 
 from quivers.backends.native.function import BoundFunction, NativeFunction
 

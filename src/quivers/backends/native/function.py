@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+import functools
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 
 import numpy as np
+from threadpoolctl import ThreadpoolController
 
-from quivers.backends.alignment import aligned_zeros
-from quivers.backends.native import jit
-from quivers.backends.native.blas_threads import one_blas_thread
-from quivers.backends.native.emitter import Emitter
-from quivers.backends.native.expansions import expand_for_emitter
-from quivers.backends.native.schedule import CALLS, Schedule
-from quivers.backends.torch_lowering import Evaluator
+from quivers.backends.native import llvm
+from quivers.backends.native.emit import Emitter
+from quivers.backends.native.llvm import ALIGNMENT
+from quivers.backends.native.rules import PRIMITIVES, expand_for_emitter
+from quivers.backends.native.schedule import Schedule
+from quivers.backends.torch import Evaluator
 from quivers.ir import Array, Node, count
+from quivers.ir.memory import check_memory
 from quivers.ir.nodes import flops
-from quivers.ir.room import check_room
 from quivers.util import cached_property
 
 _MODULE = """
@@ -57,19 +59,19 @@ class NativeFunction:
     """
 
     def __init__(
-        self, value: Node, outputs: Sequence[Array], inputs: Sequence[Array], processor: jit.Processor | None = None
+        self, value: Node, outputs: Sequence[Array], inputs: Sequence[Array], processor: llvm.Processor | None = None
     ) -> None:
-        self.processor = processor or jit.host()
+        self.processor = processor or llvm.host()
         # Loops run at least once, and a simplex of one component has no coordinates.
         inputs, outputs = ([array for array in side if count(array.axes)] for side in (inputs, outputs))
         self.input_size, self.output_size = (sum(count(array.axes) for array in side) for side in (inputs, outputs))
         value, *nodes = expand_for_emitter([value, *(array.node for array in outputs)])
-        schedule = Schedule([value, *nodes])
-        emitter = Emitter(schedule, self.processor.widest)
+        schedule = Schedule([value, *nodes], PRIMITIVES)
+        emitter = Emitter(schedule, PRIMITIVES, self.processor.widest)
         emitter.function(value, [Array(node, array.axes) for node, array in zip(nodes, outputs, strict=True)], inputs)
         self.hoisted, self.data_size, self.scratch_size = emitter.hoisted, emitter.data.size, emitter.scratch.size
         self.cost = float(sum(map(flops, schedule.nodes)) + self.input_size + self.output_size + 1)
-        self.calls_blas = any(node.op in CALLS for node in schedule.nodes)
+        self.calls_blas = any(PRIMITIVES[node.op].is_call for node in schedule.nodes)
         self.text = _MODULE.format(
             body=emitter.b.text(),
             declarations="\n".join(emitter.b.declarations),
@@ -78,8 +80,8 @@ class NativeFunction:
         )
 
     @cached_property
-    def _code(self) -> jit.Code:
-        return jit.Code(self.text, self.processor)
+    def _code(self) -> llvm.Code:
+        return llvm.Code(self.text, self.processor)
 
     def address(self, name: str = "one") -> int:
         return self._code.address(name)
@@ -91,7 +93,7 @@ class BoundFunction:
     def __init__(self, function: NativeFunction, evaluator: Evaluator) -> None:
         self.function = function
         # A chain brings scratch of its own.
-        check_room(function.data_size + 2 * function.scratch_size, "the arrays of this program")
+        check_memory(function.data_size + 2 * function.scratch_size, "the arrays of this program")
         self.data, self._scratch = aligned_zeros(function.data_size), aligned_zeros(function.scratch_size)
         values = evaluator.arrays([Array(node, node.axes) for node in function.hoisted])
         for value, (start, layout) in zip(values, function.hoisted.values(), strict=True):
@@ -115,3 +117,38 @@ class BoundFunction:
     def one_thread(self) -> AbstractContextManager[object]:
         """Calls by address must be made within this."""
         return one_blas_thread() if self.function.calls_blas else nullcontext()
+
+
+def aligned_zeros(size: int) -> np.ndarray:
+    """Memory that starts on a cache line, as compiled code expects it."""
+    memory = np.zeros(size + ALIGNMENT)
+    start = -(memory.ctypes.data // memory.itemsize) % ALIGNMENT
+    return memory[start : start + size]
+
+
+_lock, _limit, _users = threading.Lock(), ExitStack(), 0
+
+
+@functools.cache
+def _blas() -> ThreadpoolController:
+    return ThreadpoolController().select(user_api="blas")
+
+
+@contextmanager
+def one_blas_thread() -> Iterator[None]:
+    """BLAS's own threads would spin against the chains.
+
+    The setting belongs to the process, so of fits that overlap, the first sets it and the last restores it.
+    """
+    global _users
+    with _lock:
+        if not _users:
+            _limit.enter_context(_blas().limit(limits=1))
+        _users += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _users -= 1
+            if not _users:
+                _limit.close()

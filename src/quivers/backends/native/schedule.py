@@ -7,20 +7,36 @@ the processor waiting, so it is cut into stages, each of which runs over a tile 
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from quivers.ir import Axes, Axis, Node, count, graph, union, without
+from quivers.ir import Axes, Axis, Node, count, graph
+from quivers.ir.graph import SCAN
+from quivers.ir.ops import GATHER
 
-ACCUMULATIONS = ("sum", "max", "sum_of_logs", "scatter")
-CALLS = ("cholesky", "solve", "matmul")
 TILE = 128
 
-# In cycles: how long each step keeps the next one waiting, and how much of that a stage may hold.
-_LATENCIES = {"exp": 60, "log": 70, "div": 13, "sqrt": 20, "sum": 12, "max": 12, "gather": 10}
-_USUAL_LATENCY, _STAGE_LATENCY = 3, 45
+# In cycles: how long most steps keep the next one waiting, and how much of that a stage may hold.
+USUAL_LATENCY, _STAGE_LATENCY = 3, 45
 # With fewer rows there is nothing to overlap, and an inner loop this long overlaps by itself.
 _FEWEST_STAGED_ROWS, _LONG_INNER_LOOP = 24, 16
+
+
+class Looping:
+    """The part of an operation's rule that says which loops it needs. By default, one for each axis of its result."""
+
+    latency = USUAL_LATENCY
+    # It takes in a term on each trip, and is complete only after the loops along its `summed_axes`.
+    accumulates = False
+    # It calls a routine that takes whole arrays, once for each member of a batch, so no loop around it is vectorised.
+    is_call = False
+
+    def domain(self, node: Node) -> Axes:
+        """The axes that computing the node loops over."""
+        return node.axes
+
+    def summed_axes(self, node: Node) -> Axes:
+        return ()
 
 
 @dataclass(eq=False)
@@ -47,26 +63,16 @@ def longest_first(axes: Axes) -> Axes:
     return tuple(sorted(axes, key=lambda axis: (-axis.size, axis)))
 
 
-def summed_axes(node: Node) -> Axes:
-    return node.attr[1] if node.op == "scatter" else node.attr
-
-
-def domain(node: Node) -> Axes:
-    """The axes that computing the node loops over."""
-    if node.op in ACCUMULATIONS:
-        return union(summed_axes(node), *(arg.axes for arg in node.args))
-    return without(node.args[0].axes, node.attr[:2]) if node.op in CALLS else node.axes
-
-
 class Schedule:
     """`body` is the tree. `paths` gives the loops around each node, and `scopes` those that its value lives within."""
 
-    def __init__(self, roots: Sequence[Node]) -> None:
+    def __init__(self, roots: Sequence[Node], rules: Mapping[str, Looping]) -> None:
+        self._rules = rules
         self.nodes = [node for node in graph.walk(roots, is_computed) if is_computed(node)]
-        self.scans = {node.attr[0]: node for node in self.nodes if node.op == "scan"}
+        self.scans = {SCAN.of(node).name: node for node in self.nodes if node.op == "scan"}
         self.paths: dict[Node, Path] = {}
         self.scopes: dict[Node, Path] = {}
-        self._order = {node: longest_first(domain(node)) for node in self.nodes}
+        self._order = {node: longest_first(rules[node.op].domain(node)) for node in self.nodes}
         self.body = self._arrange(self.nodes, (), frozenset())
         for node in self.nodes:
             for arg in filter(is_computed, node.args):
@@ -88,7 +94,7 @@ class Schedule:
             group: dict[Node, None] = {}
             for node in waiting:
                 unmet = (arg for arg in needs[node] if arg in pending)
-                if kinds[node] == kind and all(arg in group and _fuses(arg, node, kind[0]) for arg in unmet):
+                if kinds[node] == kind and all(arg in group and self._fuses(arg, node, kind[0]) for arg in unmet):
                     group[node] = None
             waiting = [node for node in waiting if node not in group]
             body.extend(self._place(list(group), kind, path, entered))
@@ -106,13 +112,13 @@ class Schedule:
             return
         loop = Loop(axis, vectorised=mode == "any" and not any(outer.vectorised for outer in path))
         for node in group:
-            if node not in self.scopes and (mode in self.scans or _completes(node, axis)):
+            if node not in self.scopes and (mode in self.scans or self._completes(node, axis)):
                 self.scopes[node] = path
-                loop.completes += [node] * (node.op in ACCUMULATIONS)
+                loop.completes += [node] * self._rules[node.op].accumulates
         if mode in self.scans:
             loop.scan, entered = self.scans[mode], entered | {mode}
             group = [*graph.dependents(group[0].args, {mode}), *group]
-        stages = _stages(group, axis) if loop.vectorised else [group]
+        stages = self._stages(group, axis) if loop.vectorised else [group]
         if len(stages) == 1:
             loop.body = self._arrange(group, (*path, loop), entered)
         else:
@@ -123,48 +129,46 @@ class Schedule:
         yield loop
 
     def _next_loop(self, node: Node, bound: set[Axis], closed: set[str]) -> tuple[Axis | None, str]:
-        if node.op == "scan" and node.attr[0] in closed:
-            return node.attr[1], node.attr[0]
+        if node.op == "scan" and (scan := SCAN.of(node)).name in closed:
+            return scan.axis, scan.name
         axis = next((axis for axis in self._order[node] if axis not in bound), None)
-        return axis, "scalar" if axis and node.op in CALLS else "any"
+        return axis, "scalar" if axis and self._rules[node.op].is_call else "any"
 
     @staticmethod
     def _inputs(node: Node, closed: set[str]) -> Sequence[Node]:
-        is_closed_scan = node.op == "scan" and node.attr[0] in closed
-        return graph.frontier(node.args[0], node.attr[0]) if is_closed_scan else node.args
+        if node.op == "scan" and (name := SCAN.of(node).name) in closed:
+            return graph.frontier(node.args[0], name)
+        return node.args
 
+    def _stages(self, group: list[Node], axis: Axis) -> list[list[Node]]:
+        slow = (node for node in group if self._rules[node.op].latency > _STAGE_LATENCY)
+        if axis.size < _FEWEST_STAGED_ROWS or any(count(node.axes) > _LONG_INNER_LOOP * axis.size for node in slow):
+            return [group]
+        # The stage that each node is in, and when it is done, counting from that stage's start.
+        times: dict[Node, tuple[int, int]] = {}
+        for node in group:
+            stage, ready = max((times[arg] for arg in node.args if arg in times), default=(0, 0))
+            rule = self._rules[node.op]
+            if not rule.accumulates and ready > _STAGE_LATENCY // 3 and ready + rule.latency > _STAGE_LATENCY:
+                stage, ready = stage + 1, 0
+            times[node] = stage, ready + rule.latency
+        last = max(stage for stage, _ in times.values())
+        return [[node for node in group if times[node][0] == stage] for stage in range(last + 1)]
 
-def _stages(group: list[Node], axis: Axis) -> list[list[Node]]:
-    slow = (node for node in group if _LATENCIES.get(node.op, 0) > _STAGE_LATENCY)
-    if axis.size < _FEWEST_STAGED_ROWS or any(count(node.axes) > _LONG_INNER_LOOP * axis.size for node in slow):
-        return [group]
-    # The stage that each node is in, and when it is done, counting from that stage's start.
-    times: dict[Node, tuple[int, int]] = {}
-    for node in group:
-        stage, ready = max((times[arg] for arg in node.args if arg in times), default=(0, 0))
-        latency = _LATENCIES.get(node.op, _USUAL_LATENCY)
-        if node.op not in ACCUMULATIONS and ready > _STAGE_LATENCY // 3 and ready + latency > _STAGE_LATENCY:
-            stage, ready = stage + 1, 0
-        times[node] = stage, ready + latency
-    last = max(stage for stage, _ in times.values())
-    return [[node for node in group if times[node][0] == stage] for stage in range(last + 1)]
+    def _completes(self, node: Node, axis: Axis) -> bool:
+        return axis in self._rules[node.op].summed_axes(node)
+
+    def _fuses(self, producer: Node, consumer: Node, axis: Axis | None) -> bool:
+        """Whether each trip of a loop finishes all that the consumer reads from the producer on that trip."""
+        if axis is None:
+            return True
+        read_across = consumer.op == "gather" and producer is consumer.args[0] and axis in GATHER.of(consumer)
+        return not read_across and not self._completes(producer, axis)
 
 
 def _urgency(kind: tuple[Axis | None, str]) -> tuple[int, bool]:
     axis, mode = kind
     return axis.size if axis else 0, mode == "any"
-
-
-def _completes(node: Node, axis: Axis) -> bool:
-    return node.op in ACCUMULATIONS and axis in summed_axes(node)
-
-
-def _fuses(producer: Node, consumer: Node, axis: Axis | None) -> bool:
-    """Whether each trip of a loop finishes all that the consumer reads from the producer on that trip."""
-    if axis is None:
-        return True
-    read_across = consumer.op == "gather" and producer is consumer.args[0] and axis in consumer.attr
-    return not read_across and not _completes(producer, axis)
 
 
 def _shared(a: Path, b: Path) -> Path:

@@ -6,8 +6,7 @@ import functools
 import math
 from collections.abc import Callable
 
-from quivers.backends.compilation import compiled, entry_point, inlined
-from quivers.backends.memory import DOUBLE_BYTES, Address, call_native, doubles
+from quivers.backends.compilation import DOUBLE_BYTES, Address, call_native, compiled, doubles, entry_point, inlined
 from quivers.changepoint.compiled.pruning import INTERVAL, prune
 from quivers.changepoint.compiled.record import (
     BLOCK,

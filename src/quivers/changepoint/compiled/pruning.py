@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import math
 
-from quivers.backends.compilation import compiled, inlined
-from quivers.backends.memory import doubles
+from quivers.backends.compilation import compiled, doubles, inlined
 from quivers.changepoint.compiled.record import BLOCK, Filter, cell, integers
 
 # Steps between prunings.

@@ -11,8 +11,7 @@ from typing import Any
 import numba
 import numpy as np
 
-from quivers.backends.compilation import inlined
-from quivers.backends.memory import DOUBLE_BYTES, Address, doubles, view_as
+from quivers.backends.compilation import DOUBLE_BYTES, Address, doubles, inlined, view_as
 
 # Native code scores this many runs in one call. Hazards are loaded for this many run lengths at a time.
 BLOCK, PAGE = 8, 1024

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from quivers import ir
-from quivers.backends.torch_lowering import to_sorted
+from quivers.backends.torch import to_sorted
 from quivers.inference.posterior import Posterior
 from quivers.ir import Array
 from quivers.model.centring import Centring, Hierarchy, Recentred, hierarchies

@@ -10,8 +10,7 @@ import numpy as np
 from numba import types
 from scipy.special import ndtri
 
-from quivers.backends.compilation import compiled, entry_point
-from quivers.backends.memory import DOUBLE_BYTES, Address, doubles, view_as
+from quivers.backends.compilation import DOUBLE_BYTES, Address, compiled, doubles, entry_point, view_as
 
 _integers = view_as(types.CPointer(types.int64))
 

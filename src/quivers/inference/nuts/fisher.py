@@ -8,8 +8,7 @@ from __future__ import annotations
 
 import math
 
-from quivers.backends.compilation import compiled
-from quivers.backends.memory import LANES, Address, blocks, doubles, is_set
+from quivers.backends.compilation import LANES, Address, blocks, compiled, doubles, is_set
 from quivers.inference.nuts.history import (
     GRADIENT_MEAN,
     GRADIENT_SQUARES,

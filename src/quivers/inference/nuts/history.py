@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import math
 
-from quivers.backends.compilation import compiled, inlined
-from quivers.backends.memory import Address, blocks, doubles
+from quivers.backends.compilation import Address, blocks, compiled, doubles, inlined
 from quivers.inference.nuts.linalg import add_multiple, clear, copy, rescale, row
 from quivers.inference.nuts.state import GRADIENT, Chain
 

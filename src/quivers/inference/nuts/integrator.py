@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from quivers.backends.compilation import compiled, inlined
-from quivers.backends.memory import Address, blocks, call_native, doubles, splat, total
+from quivers.backends.compilation import Address, blocks, call_native, compiled, doubles, inlined, splat, total
 from quivers.inference.nuts.linalg import copy, row
 from quivers.inference.nuts.metric import correlate
 from quivers.inference.nuts.state import GRADIENT, LOG_DENSITY, WHITENED_GRADIENT, Chain

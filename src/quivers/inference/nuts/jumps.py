@@ -9,8 +9,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from quivers.backends.compilation import compiled, inlined
-from quivers.backends.memory import doubles
+from quivers.backends.compilation import compiled, doubles, inlined
 from quivers.inference.nuts.history import relative_jump, roughness, variance
 from quivers.inference.nuts.integrator import copy_point, evaluate, log_density, whiten_gradient
 from quivers.inference.nuts.state import JUMP, MOST_JUMPS, Chain, jump_at

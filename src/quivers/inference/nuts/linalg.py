@@ -7,8 +7,18 @@ from __future__ import annotations
 
 import math
 
-from quivers.backends.compilation import compiled, inlined
-from quivers.backends.memory import BLOCK_BYTES, DOUBLE_BYTES, LANES, Address, blocks, doubles, splat, total
+from quivers.backends.compilation import (
+    BLOCK_BYTES,
+    DOUBLE_BYTES,
+    LANES,
+    Address,
+    blocks,
+    compiled,
+    doubles,
+    inlined,
+    splat,
+    total,
+)
 
 EPSILON = 2.0**-52
 

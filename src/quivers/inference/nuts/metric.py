@@ -10,8 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from quivers.backends.compilation import compiled
-from quivers.backends.memory import Address, doubles
+from quivers.backends.compilation import Address, compiled, doubles
 from quivers.inference.nuts.linalg import add_multiple, combine, dot, row
 from quivers.inference.nuts.state import Chain
 

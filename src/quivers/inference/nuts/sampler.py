@@ -5,8 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 
-from quivers.backends.compilation import entry_point
-from quivers.backends.memory import DOUBLE_BYTES, Address, doubles, is_set
+from quivers.backends.compilation import DOUBLE_BYTES, Address, doubles, entry_point, is_set
 from quivers.inference.nuts.adaptation import adapt_metric, begin_windows, depth_limit
 from quivers.inference.nuts.integrator import evaluate, whiten_gradient
 from quivers.inference.nuts.jumps import drop_useless_jumps, make_jumps

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import math
 
-from quivers.backends.compilation import compiled
-from quivers.backends.memory import doubles
+from quivers.backends.compilation import compiled, doubles
 from quivers.inference.nuts.kernel import METRICS
 from quivers.inference.nuts.linalg import copy, row
 from quivers.inference.nuts.metric import merge_directions

@@ -7,7 +7,7 @@ from typing import Any
 import numba
 import numpy as np
 
-from quivers.backends.memory import view_as
+from quivers.backends.compilation import view_as
 
 Chain = Any  # A record of type `CHAIN`.
 

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import math
 
-from quivers.backends.compilation import compiled
-from quivers.backends.memory import is_set
+from quivers.backends.compilation import compiled, is_set
 from quivers.inference.nuts.integrator import copy_point, energy_error, leapfrog, log_density
 from quivers.inference.nuts.linalg import row
 from quivers.inference.nuts.state import Chain

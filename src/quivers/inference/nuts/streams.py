@@ -6,8 +6,7 @@ import math
 
 import numpy as np
 
-from quivers.backends.compilation import compiled, inlined
-from quivers.backends.memory import Address, doubles
+from quivers.backends.compilation import Address, compiled, doubles, inlined
 from quivers.inference.nuts.state import Chain
 
 _LAYERS = 256

@@ -9,8 +9,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from quivers.backends.compilation import compiled, inlined
-from quivers.backends.memory import Address, blocks, is_set, splat, total, trailing_zeros
+from quivers.backends.compilation import Address, blocks, compiled, inlined, is_set, splat, total, trailing_zeros
 from quivers.inference.nuts.integrator import copy_point, energy_error, leapfrog, log_density, point_width
 from quivers.inference.nuts.linalg import copy, row
 from quivers.inference.nuts.state import Chain

@@ -6,8 +6,8 @@ import math
 
 import numpy as np
 
-from quivers.backends.alignment import aligned_zeros
-from quivers.backends.memory import DOUBLE_BYTES, LANES
+from quivers.backends.compilation import DOUBLE_BYTES, LANES
+from quivers.backends.native.function import aligned_zeros
 from quivers.inference.nuts.integrator import point_width
 from quivers.inference.nuts.kernel import NUTSKernel
 from quivers.inference.nuts.metric import Metric

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from quivers import ir
 from quivers.backends.native import BoundFunction
-from quivers.backends.torch_lowering import Evaluator
+from quivers.backends.torch import Evaluator
 from quivers.errors import InferenceError, nearest
 from quivers.inference.variational.spaces import LogDensity, Space, Statements, dimension_of
 from quivers.inference.variational.subsampling import Subsampled, take

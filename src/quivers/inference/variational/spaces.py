@@ -13,7 +13,7 @@ from torch import Tensor
 
 from quivers import ir
 from quivers.backends.native import BoundFunction
-from quivers.backends.torch_lowering import Evaluator
+from quivers.backends.torch import Evaluator
 from quivers.distributions import is_evident
 from quivers.errors import Span, raise_all
 from quivers.inference.posterior import NativePosterior, Posterior

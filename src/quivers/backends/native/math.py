@@ -1,4 +1,4 @@
-"""Instructions for elementwise nodes. LLVM does not vectorise calls to libm, so `exp` and `log` are written out."""
+"""Mathematical functions in LLVM IR. LLVM does not vectorise calls to libm, so `exp` and `log` are written out."""
 
 from __future__ import annotations
 
@@ -6,8 +6,7 @@ import math
 import sys
 from collections.abc import Callable, Sequence
 
-from quivers.backends.native.builder import FLOAT, INT, Builder, Number, Value
-from quivers.ir import Node
+from quivers.backends.native.llvm import FLOAT, INT, IRBuilder, LLVMValue, Number
 
 # ln 2 in two parts. The first has trailing zeros, so its product with any exponent is exact.
 _LN2_HIGH, _LN2_LOW = 0.6931471803691238, 1.9082149292705877e-10
@@ -16,14 +15,13 @@ _ROUNDER = 1.5 * 2.0**52
 _MANTISSA_BITS, _BIAS = 52, 1023
 _OFFSET = 2.0**_MANTISSA_BITS + _BIAS
 _ROOT_HALF_BITS = 0x3FE6A09E667F3BCD
-_FROM_LIBM = ("pow", "erf", "erfc", "sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh")
 
 
-def _fma(b: Builder, x: Number, y: Number, z: Number) -> Value:
+def _fma(b: IRBuilder, x: Number, y: Number, z: Number) -> LLVMValue:
     return b.intrinsic("fmuladd", x, y, z)
 
 
-def _polynomial(b: Builder, x: Value, coefficients: Sequence[Number]) -> Number:
+def _polynomial(b: IRBuilder, x: LLVMValue, coefficients: Sequence[Number]) -> Number:
     """Estrin's scheme: its chain of dependent steps is only as long as the logarithm of the degree."""
     while len(coefficients) > 1:
         pairs = [coefficients[i : i + 2] for i in range(0, len(coefficients), 2)]
@@ -32,7 +30,7 @@ def _polynomial(b: Builder, x: Value, coefficients: Sequence[Number]) -> Number:
     return coefficients[0]
 
 
-def _exp(b: Builder, x: Value) -> Value:
+def exp(b: IRBuilder, x: LLVMValue) -> LLVMValue:
     """2ᵏ eʳ with |r| ≤ ½ ln 2. The power is applied in halves, which reaches the subnormals and infinity."""
     vanishes = b.compare("olt", x, -746.0)
     x = b.select(vanishes, 0.0, b.select(b.compare("ogt", x, 710.0), 710.0, x))
@@ -46,7 +44,7 @@ def _exp(b: Builder, x: Value) -> Value:
     return b.select(vanishes, 0.0, series * first * second)
 
 
-def log(b: Builder, x: Value) -> Value:
+def log(b: IRBuilder, x: LLVMValue) -> LLVMValue:
     """k ln 2 + log(1 + f) with √½ ≤ 1 + f < √2, by the series of 2 atanh(s) in s = f / (2 + f)."""
     subnormal = b.compare("olt", x, sys.float_info.min)
     bits = b.cast("bitcast", b.select(subnormal, x * 2.0**54, x), INT) + ((_BIAS << _MANTISSA_BITS) - _ROOT_HALF_BITS)
@@ -60,83 +58,54 @@ def log(b: Builder, x: Value) -> Value:
     return b.select(b.compare("ogt", x, 0.0), b.select(b.compare("olt", x, math.inf), value, x), not_positive)
 
 
-def split_exponent(b: Builder, x: Value) -> tuple[Value, Value]:
+def split_exponent(b: IRBuilder, x: LLVMValue) -> tuple[LLVMValue, LLVMValue]:
     """The m in [1, 2) and the k with x = m 2ᵏ, for a positive normal number."""
     bits = b.cast("bitcast", x, INT)
     mantissa = b.cast("bitcast", (bits & ((1 << _MANTISSA_BITS) - 1)) | (_BIAS << _MANTISSA_BITS), FLOAT)
     return mantissa, _exponent_plus_offset(b, bits) - _OFFSET
 
 
-def _exponent_plus_offset(b: Builder, bits: Value) -> Value:
+def _exponent_plus_offset(b: IRBuilder, bits: LLVMValue) -> LLVMValue:
     """Few processors convert vectors of integers, so the exponent's bits are put where they read as a float."""
     return b.cast("bitcast", (bits >> _MANTISSA_BITS) | ((_BIAS + _MANTISSA_BITS) << _MANTISSA_BITS), FLOAT)
 
 
-def maximum(b: Builder, x: Value, y: Value) -> Value:
+def maximum(b: IRBuilder, x: LLVMValue, y: LLVMValue) -> LLVMValue:
     return _unless_nan(b, x, b.select(b.compare("ogt", x, y), x, y))
 
 
-def _unless_nan(b: Builder, x: Value, result: Value) -> Value:
+def minimum(b: IRBuilder, x: LLVMValue, y: LLVMValue) -> LLVMValue:
+    return _unless_nan(b, x, b.select(b.compare("olt", x, y), x, y))
+
+
+def _unless_nan(b: IRBuilder, x: LLVMValue, result: LLVMValue) -> LLVMValue:
     return b.select(b.compare("uno", x, x), x, result)
 
 
-def _truth(b: Builder, x: Value) -> Value:
+def truth(b: IRBuilder, x: LLVMValue) -> LLVMValue:
     return b.compare("une", x, 0.0)
 
 
-def _number(b: Builder, truth: Value) -> Value:
-    return b.select(truth, 1.0, 0.0)
+def number(b: IRBuilder, condition: LLVMValue) -> LLVMValue:
+    return b.select(condition, 1.0, 0.0)
 
 
-def _call_c(b: Builder, callee: str, *operands: Value) -> Value:
+def call_c(b: IRBuilder, callee: str, *operands: LLVMValue) -> LLVMValue:
     return b.by_lane(lambda *args: b.emit(f"call double {callee}({', '.join(map(str, args))})", FLOAT), *operands)
 
 
-def _libm(name: str) -> Callable[..., Value]:
-    def call(b: Builder, *operands: Value) -> Value:
+def libm(name: str) -> Callable[..., LLVMValue]:
+    """The C library's function of this name, called for each lane."""
+
+    def call(b: IRBuilder, *operands: LLVMValue) -> LLVMValue:
         b.declarations[f"declare double @{name}({', '.join([FLOAT] * len(operands))}) nounwind memory(none)"] = None
-        return _call_c(b, f"@{name}", *operands)
+        return call_c(b, f"@{name}", *operands)
 
     return call
 
 
-def _mod(b: Builder, x: Value, y: Value) -> Value:
+def mod(b: IRBuilder, x: LLVMValue, y: LLVMValue) -> LLVMValue:
     """With the sign of the divisor, as in Python."""
     rest = b.binary("frem", x, y)
     differs = b.binary("xor", b.compare("olt", rest, 0.0), b.compare("olt", y, 0.0))
-    return b.select(_truth(b, rest) & differs, rest + y, rest)
-
-
-_RULES: dict[str, Callable[..., Value]] = {
-    "add": lambda b, x, y: x + y,
-    "sub": lambda b, x, y: x - y,
-    "mul": lambda b, x, y: x * y,
-    "div": lambda b, x, y: x / y,
-    "mod": _mod,
-    "neg": lambda b, x: b.emit(f"fneg {x}", FLOAT, x.lanes),
-    "abs": lambda b, x: b.intrinsic("fabs", x),
-    "floor": lambda b, x: b.intrinsic("floor", x),
-    "sqrt": lambda b, x: b.intrinsic("sqrt", x),
-    "maximum": maximum,
-    "minimum": lambda b, x, y: _unless_nan(b, x, b.select(b.compare("olt", x, y), x, y)),
-    "lt": lambda b, x, y: _number(b, b.compare("olt", x, y)),
-    "le": lambda b, x, y: _number(b, b.compare("ole", x, y)),
-    "eq": lambda b, x, y: _number(b, b.compare("oeq", x, y)),
-    "and": lambda b, x, y: _number(b, _truth(b, x) & _truth(b, y)),
-    "or": lambda b, x, y: _number(b, _truth(b, x) | _truth(b, y)),
-    "where": lambda b, condition, x, y: b.select(_truth(b, condition), x, y),
-    "weigh": lambda b, weight, x: b.select(_truth(b, weight), weight * x, 0.0),
-    "expand": lambda b, x: x,
-    "exp": _exp,
-    "log": log,
-    **{name: _libm(name) for name in _FROM_LIBM},
-}
-
-
-def emit_elementwise(b: Builder, node: Node, operands: Sequence[Value]) -> Value:
-    if node.op != "kernel":
-        return _RULES[node.op](b, *operands)
-    from quivers.backends.kernels import address  # numba is slow to import, and few programs need this
-
-    function, partial = node.attr
-    return _call_c(b, f"inttoptr (i64 {address(function)} to ptr)", b.constant(partial), *operands)
+    return b.select(truth(b, rest) & differs, rest + y, rest)

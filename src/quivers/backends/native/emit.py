@@ -1,32 +1,53 @@
-"""Turn a schedule into the text of one LLVM function."""
+"""Turn a schedule into the text of one LLVM function: its loops, where each value is kept, and its recurrences."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 
-from quivers.backends.alignment import ALIGNMENT
-from quivers.backends.native import indexing, linear_algebra
-from quivers.backends.native.buffers import Buffer, Lanes, Layout, Positions
-from quivers.backends.native.builder import INT, POINTER, Builder, Value
-from quivers.backends.native.elementwise import emit_elementwise
-from quivers.backends.native.reducers import REDUCERS
-from quivers.backends.native.schedule import CALLS, TILE, Loop, Path, Schedule, longest_first
+from quivers.backends.native.llvm import (
+    ALIGNMENT,
+    INT,
+    POINTER,
+    Buffer,
+    IRBuilder,
+    Lanes,
+    LLVMValue,
+    MemoryLayout,
+    Positions,
+)
+from quivers.backends.native.schedule import TILE, Loop, Looping, Schedule, longest_first
 from quivers.ir import Array, Axes, Axis, Node, count, without
+from quivers.ir.graph import SCAN
 from quivers.ir.ops import lag_of
 
 # Buffers up to this size go on the stack, where LLVM can keep them in registers, until the stack's budget is spent.
 _SMALL, _STACK_BUDGET = 96, 8192
 
 
+class Rule(Looping, ABC):
+    """How one operation becomes instructions. `rules.py` has the kinds of rule, and the table."""
+
+    @abstractmethod
+    def emit(self, emitter: Emitter, node: Node) -> None:
+        """Compute the node at the emitter's position, within the loops of its `domain`."""
+
+    def start(self, emitter: Emitter, node: Node) -> None:
+        """For one that accumulates: what comes before its loops."""
+
+    def finish(self, emitter: Emitter, node: Node, axis: Axis) -> None:
+        """For one that accumulates: what comes after its loops, of which that along `axis` is the outermost."""
+
+
 class Arena:
     """Hands out places in the memory behind one pointer argument."""
 
-    def __init__(self, pointer: Value) -> None:
+    def __init__(self, pointer: LLVMValue) -> None:
         self.pointer, self.size = pointer, 0
 
-    def take(self, layout: Layout) -> tuple[int, Buffer]:
+    def take(self, layout: MemoryLayout) -> tuple[int, Buffer]:
         start = self.size
         self.size += -(-layout.size // ALIGNMENT) * ALIGNMENT
         return start, Buffer(self.pointer.builder.offset_at_entry(self.pointer, start), layout)
@@ -35,18 +56,18 @@ class Arena:
 class Emitter:
     """Writes the body of `double f(inputs, outputs, data, scratch)`. `hoisted` says what `data` holds where."""
 
-    def __init__(self, schedule: Schedule, widest: int) -> None:
-        self.b = Builder()
-        self.schedule, self.widest = schedule, widest
-        self.data, self.scratch = (Arena(Value(self.b, name, POINTER)) for name in ("%data", "%scratch"))
-        self.hoisted: dict[Node, tuple[int, Layout]] = {}
-        self.at: dict[Axis, Value | Lanes] = {}
-        self._tiles: dict[Axis, Value] = {}
+    def __init__(self, schedule: Schedule, rules: Mapping[str, Rule], widest: int) -> None:
+        self.b = IRBuilder()
+        self.schedule, self._rules, self.widest = schedule, rules, widest
+        self.data, self.scratch = (Arena(LLVMValue(self.b, name, POINTER)) for name in ("%data", "%scratch"))
+        self.hoisted: dict[Node, tuple[int, MemoryLayout]] = {}
+        self.at: dict[Axis, LLVMValue | Lanes] = {}
+        self.accumulators: dict[Node, list[Buffer]] = {}
+        self._tiles: dict[Axis, LLVMValue] = {}
         self._stack_used = 0
         self._rows: dict[Node, list[Buffer]] = {}
-        self._registers: dict[Node, Value] = {}
+        self._registers: dict[Node, LLVMValue] = {}
         self._buffers: dict[Node, Buffer] = {}
-        self._accumulators: dict[Node, list[Buffer]] = {}
 
     def function(self, value: Node, outputs: Sequence[Array], inputs: Sequence[Array]) -> None:
         for array, given in self._flat(inputs, "%inputs"):
@@ -62,7 +83,7 @@ class Emitter:
     def _flat(self, arrays: Sequence[Array], pointer: str) -> Iterator[tuple[Array, Buffer]]:
         start = 0
         for array in arrays:
-            yield array, Buffer(self.b.offset(Value(self.b, pointer, POINTER), start), Layout(array.axes))
+            yield array, Buffer(self.b.offset(LLVMValue(self.b, pointer, POINTER), start), MemoryLayout(array.axes))
             start += count(array.axes)
 
     # Loops
@@ -95,28 +116,37 @@ class Emitter:
                 loops.enter_context(self._loop(axis))
             yield
 
+    @contextmanager
+    def each_block(self, layout: MemoryLayout) -> Iterator[None]:
+        with self._loop(layout.blocked, vectorised=True) if layout.blocked else nullcontext(), self.each(layout.axes):
+            yield
+
+    def vector_axis(self, node: Node) -> Axis | None:
+        """The axis of the vectorised loop that the node is computed in."""
+        return next((loop.axis for loop in self.schedule.paths[node] if loop.vectorised), None)
+
     def _body(self, items: Sequence[Loop | Node]) -> None:
         for item in items:
             if isinstance(item, Node):
-                self._compute(item)
+                self._rules[item.op].emit(self, item)
                 continue
             if item.scan is not None:
                 self._scan(item, item.scan)
                 continue
             for node in item.completes:
-                self._start(node)
+                self._rules[node.op].start(self, node)
             with self._tile_loop(item.axis) if item.tiled else self._loop(item.axis, item.vectorised):
                 self._body(item.body)
             for node in item.completes:
-                self._finish(node, item.axis)
+                self._rules[node.op].finish(self, node, item.axis)
 
     # Values
 
-    def layout(self, axes: Axes, blocked: Axis | None = None) -> Layout:
+    def layout(self, axes: Axes, blocked: Axis | None = None) -> MemoryLayout:
         blocked = blocked or next(iter(longest_first(axes)), None)
-        return Layout(axes, blocked, self._width(blocked)) if blocked and blocked.size > 1 else Layout(axes)
+        return MemoryLayout(axes, blocked, self._width(blocked)) if blocked and blocked.size > 1 else MemoryLayout(axes)
 
-    def allocate(self, layout: Layout) -> Buffer:
+    def allocate(self, layout: MemoryLayout) -> Buffer:
         if layout.size > _SMALL or self._stack_used > _STACK_BUDGET:
             return self.scratch.take(layout)[1]
         self._stack_used += max(layout.size, ALIGNMENT)
@@ -126,7 +156,7 @@ class Emitter:
         """Where the node is kept: only as much of it as outlives one trip of the loops that its readers share."""
         if node not in self._buffers:
             if node.free:
-                along = _vector_axis(self.schedule.paths[node])
+                along = self.vector_axis(node)
                 scope = self.schedule.scopes[node]
                 layout = self.layout(
                     without(node.axes, [loop.axis for loop in scope]), along if along in node.axes else None
@@ -138,66 +168,48 @@ class Emitter:
                 self.hoisted[node] = start, layout
         return self._buffers[node]
 
-    def read(self, node: Node) -> Value:
+    def read(self, node: Node) -> LLVMValue:
         if node.op == "const":
             return self.b.constant(node.attr)
         return self._registers[node] if node in self._registers else self.buffer(node).load(self.at)
 
-    def _define(self, node: Node, value: Value) -> None:
+    def define(self, node: Node, value: LLVMValue) -> None:
         if sum(not loop.tiled for loop in self.schedule.scopes[node]) == len(self.at):
             self._registers[node] = value
         else:
             self.buffer(node).store(value, self.at)
 
-    def _compute(self, node: Node) -> None:
-        b = self.b
-        if node.op in REDUCERS:
-            reducer, parts = REDUCERS[node.op], self._accumulators[node]
-            reducer.add(b, parts, self.at, self.unpadded(self.read(node.args[0]), reducer.padding))
-        elif node.op == "scatter":
-            indexing.scatter(self, node)
-        elif node.op == "gather":
-            self._define(node, indexing.gather(self, node))
-        elif node.op == "carry":
-            self._define(node, self._carry(node))
-        elif node.op == "scan":
-            self._define(node, value := self.read(node.args[0]))
-            self._rows[node][1].store(value, self.at)
-        elif node.op in CALLS:
-            getattr(linear_algebra, node.op)(self, node)
-        else:
-            self._define(node, emit_elementwise(b, node, [self.read(arg) for arg in node.args]))
-
     # Recurrences
 
     def _scan(self, loop: Loop, scan: Node) -> None:
         """The latest row and the one being made are kept apart from the result, where they can stay in registers."""
-        along, rest = _vector_axis(self.schedule.paths[scan]), without(scan.axes, [*self.at, loop.axis])
+        along, rest = self.vector_axis(scan), without(scan.axes, [*self.at, loop.axis])
         latest, current = self._rows[scan] = [self.allocate(self.layout(rest, along)) for _ in range(2)]
         with self.each_block(latest.layout):
             latest.store(self.b.constant(0.0), self.at)
-        with self._loop(loop.axis, reverse=scan.attr[2]):
+        with self._loop(loop.axis, reverse=SCAN.of(scan).reverse):
             self._body(loop.body)
             with self.each_block(latest.layout):
                 latest.store(current.load(self.at), self.at)
 
-    @contextmanager
-    def each_block(self, layout: Layout) -> Iterator[None]:
-        with self._loop(layout.blocked, vectorised=True) if layout.blocked else nullcontext(), self.each(layout.axes):
-            yield
+    def finish_row(self, scan: Node) -> None:
+        """The body's value is the scan's at this row, and is kept for the next."""
+        value = self.read(scan.args[0])
+        self.define(scan, value)
+        self._rows[scan][1].store(value, self.at)
 
-    def _carry(self, node: Node) -> Value:
+    def carry(self, node: Node) -> LLVMValue:
         b, scan = self.b, self.schedule.scans[node.attr]
-        _, axis, reverse = scan.attr
+        _, axis, reverse = SCAN.of(scan)
         if lag_of(node.args[0]) == (-1 if reverse else 1):
             return self._rows[scan][0].load(self.at)
-        index = indexing.whole(self.read(node.args[0]))
+        index = whole(self.read(node.args[0]))
         earlier = self.buffer(scan).load({**self.at, axis: b.intrinsic("smax", index, 0)})
         return b.select(b.compare("slt", index, 0), 0.0, earlier)
 
     # Accumulations
 
-    def unpadded(self, x: Value, neutral: float) -> Value:
+    def unpadded(self, x: LLVMValue, neutral: float) -> LLVMValue:
         """`x` on every lane of the current block, and `neutral` on those past the end of its axis."""
         for axis, position in self.at.items():
             if isinstance(position, Lanes):
@@ -206,31 +218,11 @@ class Emitter:
                     x = self.b.select(self.b.compare("slt", position.indices(), axis.size), x, neutral)
         return x
 
-    def _start(self, node: Node) -> None:
-        if node.op == "scatter":
-            with self.each(node.axes):
-                self.buffer(node).store(self.b.constant(0.0), self.at)
-            return
-        along = _vector_axis(self.schedule.paths[node])
-        kept = without(node.axes, self.at)
-        starts = REDUCERS[node.op].starts
-        parts = self._accumulators[node] = [self.allocate(self.layout(kept, along)) for _ in starts]
-        with self.each(kept):
-            for part, start in zip(parts, starts, strict=True):
-                part.store(self.b.constant(start), self._whole_block(along))
-
-    def _finish(self, node: Node, axis: Axis) -> None:
-        if node.op == "scatter":
-            return
-        along = _vector_axis(self.schedule.paths[node])
-        with self.each(node.axes):
-            parts = [part.load(self._whole_block(along)) for part in self._accumulators[node]]
-            self._define(node, REDUCERS[node.op].result(self.b, parts, along == axis))
-
-    def _whole_block(self, along: Axis | None) -> Positions:
+    def whole_block(self, along: Axis | None) -> Positions:
         """The current position, with every lane of an accumulator even outside the loop that fills it."""
         return {along: Lanes(self.b.constant(0, INT), self._width(along)), **self.at} if along else self.at
 
 
-def _vector_axis(path: Path) -> Axis | None:
-    return next((loop.axis for loop in path if loop.vectorised), None)
+def whole(x: LLVMValue) -> LLVMValue:
+    """An index as an integer."""
+    return x.builder.cast("sext", x.builder.cast("fptosi", x, "i32"), INT)

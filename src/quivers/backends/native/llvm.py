@@ -1,0 +1,378 @@
+"""Write LLVM IR as text, lay arrays out in memory for it, and turn it into machine code with llvmlite.
+
+Values are scalars or explicit vectors. No name from a program appears in the text.
+"""
+
+from __future__ import annotations
+
+import functools
+import struct
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+from llvmlite import binding
+from llvmlite.binding.newpassmanagers import NewPassManager
+
+from quivers.ir import Axes, Axis, count, shape, without
+
+FLOAT, INT, BOOL, POINTER = "double", "i64", "i1", "ptr"
+# A cache line, in doubles.
+ALIGNMENT = 8
+_UNROLLED_TRIPS, _UNROLLED_LINES = 12, 700
+
+
+def _arithmetic(real: str, whole: str, swapped: bool = False) -> Callable[[LLVMValue, Number], LLVMValue]:
+    def method(self: LLVMValue, other: Number) -> LLVMValue:
+        return self.builder.binary(
+            real if self.kind == FLOAT else whole, *((other, self) if swapped else (self, other))
+        )
+
+    return method
+
+
+@dataclass(frozen=True)
+class LLVMValue:
+    builder: IRBuilder
+    name: str
+    kind: str
+    lanes: int = 1
+
+    # Only an addition that is also marked `contract` may fuse with a product. No other fast-math is allowed.
+    __mul__ = __rmul__ = _arithmetic("fmul contract", "mul")
+    __add__ = __radd__ = _arithmetic("fadd", "add")
+    __sub__, __rsub__ = _arithmetic("fsub", "sub"), _arithmetic("fsub", "sub", True)
+    __truediv__ = _arithmetic("fdiv", "udiv")
+    __and__, __or__ = _arithmetic("and", "and"), _arithmetic("or", "or")
+    __lshift__, __rshift__ = _arithmetic("shl", "shl"), _arithmetic("lshr", "lshr")
+
+    @property
+    def type(self) -> str:
+        return _type(self.kind, self.lanes)
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.name}"
+
+
+Number: TypeAlias = LLVMValue | float
+
+
+def _type(kind: str, lanes: int) -> str:
+    return kind if lanes == 1 else f"<{lanes} x {kind}>"
+
+
+def _literal(number: float, kind: str) -> str:
+    return "0x" + struct.pack(">d", number).hex() if kind == FLOAT else str(int(number))
+
+
+class IRBuilder:
+    """The body of one function."""
+
+    def __init__(self) -> None:
+        self.declarations: dict[str, None] = {}
+        self._allocations: list[str] = []
+        self._lines: list[str] = []
+        self._block = "start"
+
+    def text(self) -> str:
+        return "\n".join(["start:", *self._allocations, *self._lines])
+
+    def line(self, instruction: str) -> None:
+        self._lines.append(instruction)
+
+    def emit(self, instruction: str, kind: str, lanes: int = 1) -> LLVMValue:
+        name = f"%v{len(self._lines)}"
+        self.line(f"{name} = {instruction}")
+        return LLVMValue(self, name, kind, lanes)
+
+    def constant(self, numbers: float | Sequence[float], kind: str = FLOAT) -> LLVMValue:
+        if not isinstance(numbers, Sequence):
+            return LLVMValue(self, _literal(numbers, kind), kind)
+        return LLVMValue(self, f"<{', '.join(f'{kind} {_literal(n, kind)}' for n in numbers)}>", kind, len(numbers))
+
+    def splat(self, x: LLVMValue, lanes: int) -> LLVMValue:
+        if x.lanes == lanes:
+            return x
+        if not x.name.startswith("%"):
+            return LLVMValue(self, f"splat ({x})", x.kind, lanes)
+        first = self.emit(f"insertelement {_type(x.kind, lanes)} poison, {x}, i32 0", x.kind, lanes)
+        return self.emit(f"shufflevector {first}, {first.type} poison, <{lanes} x i32> zeroinitializer", x.kind, lanes)
+
+    def alike(self, *operands: Number, lanes: int = 1) -> list[LLVMValue]:
+        """The operands with one kind and one number of lanes."""
+        values = [x for x in operands if isinstance(x, LLVMValue)]
+        kind, lanes = values[0].kind if values else FLOAT, max([lanes, *(x.lanes for x in values)])
+        return [self.splat(x if isinstance(x, LLVMValue) else self.constant(x, kind), lanes) for x in operands]
+
+    def binary(self, op: str, left: Number, right: Number) -> LLVMValue:
+        a, b = self.alike(left, right)
+        return self.emit(f"{op} {a}, {b.name}", a.kind, a.lanes)
+
+    def compare(self, predicate: str, left: Number, right: Number) -> LLVMValue:
+        a, b = self.alike(left, right)
+        return self.emit(f"{'fcmp' if a.kind == FLOAT else 'icmp'} {predicate} {a}, {b.name}", BOOL, a.lanes)
+
+    def select(self, condition: LLVMValue, yes: Number, no: Number) -> LLVMValue:
+        a, b = self.alike(yes, no, lanes=condition.lanes)
+        return self.emit(f"select {condition}, {a}, {b}", a.kind, a.lanes)
+
+    def cast(self, op: str, x: LLVMValue, kind: str) -> LLVMValue:
+        return self.emit(f"{op} {x} to {_type(kind, x.lanes)}", kind, x.lanes)
+
+    def intrinsic(self, name: str, *operands: Number) -> LLVMValue:
+        args = self.alike(*operands)
+        first = args[0]
+        suffix = (f"v{first.lanes}" if first.lanes > 1 else "") + ("f64" if first.kind == FLOAT else first.kind)
+        self.declarations[f"declare {first.type} @llvm.{name}.{suffix}({', '.join(x.type for x in args)})"] = None
+        return self.emit(
+            f"call {first.type} @llvm.{name}.{suffix}({', '.join(map(str, args))})", first.kind, first.lanes
+        )
+
+    def lane(self, x: LLVMValue, lane: int) -> LLVMValue:
+        return x if x.lanes == 1 else self.emit(f"extractelement {x}, i32 {lane}", x.kind)
+
+    def by_lane(self, function: Callable[..., LLVMValue], *operands: LLVMValue) -> LLVMValue:
+        """Apply a scalar function to each lane."""
+        lanes = max(x.lanes for x in operands)
+        if lanes == 1:
+            return function(*operands)
+        result = LLVMValue(self, "poison", FLOAT, lanes)
+        for lane in range(lanes):
+            item = function(*(self.lane(x, lane) for x in operands))
+            result = self.emit(f"insertelement {result}, {item}, i32 {lane}", FLOAT, lanes)
+        return result
+
+    def across_lanes(self, combine: Callable[[LLVMValue, LLVMValue], LLVMValue], x: LLVMValue) -> LLVMValue:
+        """Fold a vector to a scalar by halves."""
+        while x.lanes > 2:
+            half = x.lanes // 2
+            masks = (self.constant(range(start, start + half), "i32") for start in (0, half))
+            x = combine(*(self.emit(f"shufflevector {x}, {x.type} poison, {mask}", x.kind, half) for mask in masks))
+        return x if x.lanes == 1 else combine(self.lane(x, 0), self.lane(x, 1))
+
+    def allocate(self, count: int, kind: str = FLOAT) -> LLVMValue:
+        name = f"%s{len(self._allocations)}"
+        self._allocations.append(f"{name} = alloca [{count} x {kind}], align 64")
+        return LLVMValue(self, name, POINTER)
+
+    def offset_at_entry(self, pointer: LLVMValue, doubles: int) -> LLVMValue:
+        """An address that every block can use, wherever it was first asked for."""
+        name = f"%s{len(self._allocations)}"
+        self._allocations.append(f"{name} = getelementptr double, {pointer}, i64 {doubles}")
+        return LLVMValue(self, name, POINTER)
+
+    def offset(self, pointer: LLVMValue, doubles: LLVMValue | int) -> LLVMValue:
+        at = doubles if isinstance(doubles, LLVMValue) else self.constant(doubles, INT)
+        return self.emit(f"getelementptr double, {pointer}, {at}", POINTER)
+
+    def load(self, pointer: LLVMValue, lanes: int = 1, kind: str = FLOAT) -> LLVMValue:
+        return self.emit(f"load {_type(kind, lanes)}, {pointer}, align 8", kind, lanes)
+
+    def store(self, x: LLVMValue, pointer: LLVMValue) -> None:
+        self.line(f"store {x}, {pointer}, align 8")
+
+    @contextmanager
+    def rarely(self, condition: LLVMValue) -> Iterator[None]:
+        """Run the body only if the condition holds on some lane."""
+        label, bits = f"b{len(self._lines)}", f"i{condition.lanes}"
+        taken = self.compare("ne", self.emit(f"bitcast {condition} to {bits}", bits), 0)
+        self.line(f"br {self.intrinsic('expect', taken, 0)}, label %{label}, label %{label}.end\n{label}:")
+        self._block = label
+        yield
+        self.line(f"br label %{label}.end\n{label}.end:")
+        self._block = f"{label}.end"
+
+    @contextmanager
+    def loop(self, stop: LLVMValue | int, step: int = 1) -> Iterator[LLVMValue]:
+        """Run the body with the counter at 0, step, 2·step, … while it is below `stop`, and at least once."""
+        if isinstance(stop, int) and stop <= step:
+            yield self.constant(0, INT)
+            return
+        first, before = len(self._lines), self._block
+        label = f"b{first}"
+        self.line(f"br label %{label}\n{label}:")
+        counter = self.emit(f"phi i64 [0, %{before}], [%{label}.next, %{label}.latch]", INT)
+        self._block = label
+        yield counter
+        self.line(f"br label %{label}.latch\n{label}.latch:\n%{label}.next = add nuw nsw {counter}, {step}")
+        more = self.compare("ult", LLVMValue(self, f"%{label}.next", INT), stop)
+        # Unrolled, a short loop has constant addresses, which lets its buffers live in registers.
+        is_short = (
+            isinstance(stop, int)
+            and stop / step <= _UNROLLED_TRIPS
+            and stop / step * (len(self._lines) - first) <= _UNROLLED_LINES
+        )
+        self.line(f"br {more}, label %{label}, label %{label}.end{', !llvm.loop !0' * is_short}\n{label}.end:")
+        self._block = f"{label}.end"
+
+
+# Arrays in memory
+
+
+@dataclass(frozen=True)
+class Lanes:
+    """The position in a vectorised loop: `width` elements from `start`, which is a multiple of it."""
+
+    start: LLVMValue
+    width: int
+
+    def indices(self) -> LLVMValue:
+        return self.start + self.start.builder.constant(range(self.width), INT)
+
+
+Positions: TypeAlias = Mapping[Axis, LLVMValue | Lanes]
+
+
+@dataclass(frozen=True)
+class MemoryLayout:
+    """Row-major, except that `blocked` is cut into blocks of `width`, whose elements lie side by side.
+
+    A block's rows are then contiguous whatever the other axes. The last block is padded. If `blocked` is not
+    among `axes`, only the current `span` of it is kept: a block, or a tile.
+    """
+
+    axes: Axes
+    blocked: Axis | None = None
+    width: int = 1
+    span: int = 0
+
+    @property
+    def others(self) -> Axes:
+        return without(self.axes, [self.blocked]) if self.blocked else self.axes
+
+    @property
+    def blocks(self) -> int:
+        length = self.blocked.size if self.blocked and self.blocked in self.axes else self.span
+        return -(-length // self.width) or 1
+
+    @property
+    def size(self) -> int:
+        return self.blocks * count(self.others) * self.width
+
+    def pack(self, values: np.ndarray, memory: np.ndarray) -> None:
+        """Copy an array on `axes` into `size` doubles. Padding repeats the last row, so indices stay in range."""
+        if self.blocked is None:
+            memory[:] = values.ravel()
+            return
+        rows = np.moveaxis(values, self.axes.index(self.blocked), 0)
+        blocks = np.moveaxis(memory.reshape(self.blocks, *shape(self.others), self.width), -1, 1)
+        whole, left = divmod(len(rows), self.width)
+        blocks[:whole] = rows[: whole * self.width].reshape(whole, self.width, *rows.shape[1:])
+        if left:
+            blocks[whole, :left], blocks[whole, left:] = rows[-left:], rows[-1]
+
+
+@dataclass(frozen=True)
+class Buffer:
+    pointer: LLVMValue
+    layout: MemoryLayout
+
+    def load(self, at: Positions) -> LLVMValue:
+        b = self.pointer.builder
+        offset, lanes = self._locate(at)
+        return b.by_lane(lambda one: b.load(b.offset(self.pointer, one), lanes), offset)
+
+    def store(self, x: LLVMValue, at: Positions) -> None:
+        b = self.pointer.builder
+        offset, lanes = self._locate(at)
+        # Backwards, because padding lanes are sent to the last element, whose own value must win.
+        for lane in reversed(range(offset.lanes)):
+            part = b.splat(x, lanes) if offset.lanes == 1 else b.lane(x, lane)
+            b.store(part, b.offset(self.pointer, b.lane(offset, lane)))
+
+    def add(self, x: LLVMValue, at: Positions) -> None:
+        """Add each lane of `x` at its own position. Lanes may collide."""
+        b = self.pointer.builder
+        offset, lanes = self._locate(at)
+        if offset.lanes == lanes == 1:
+            x = b.across_lanes(LLVMValue.__add__, x)
+        for lane in range(offset.lanes):
+            pointer = b.offset(self.pointer, b.lane(offset, lane))
+            b.store(b.load(pointer, lanes) + (x if offset.lanes == 1 else b.lane(x, lane)), pointer)
+
+    def _locate(self, at: Positions) -> tuple[LLVMValue, int]:
+        """The offset, which has lanes where they are scattered, and how many contiguous elements start there."""
+        b, layout = self.pointer.builder, self.layout
+        offset = b.constant(0, INT)
+        for axis in layout.others:
+            index = at[axis]
+            is_innermost = layout.blocked is None and axis == layout.axes[-1] and offset.lanes == 1
+            if isinstance(index, Lanes) and is_innermost and axis.size % index.width == 0:
+                return offset * axis.size + index.start, index.width
+            offset = offset * axis.size + (
+                b.intrinsic("umin", index.indices(), axis.size - 1) if isinstance(index, Lanes) else index
+            )
+        if layout.blocked is None:
+            return offset, 1
+        offset, index = offset * layout.width, at[layout.blocked]
+        block_step = count(layout.others)
+        if isinstance(index, Lanes):
+            start = index.start if layout.blocked in layout.axes else index.start & (layout.blocks * layout.width - 1)
+            offset = offset + (start * block_step if layout.blocks > 1 else 0)
+            return (offset, index.width) if offset.lanes == 1 else (offset + b.constant(range(index.width), INT), 1)
+        if block_step == 1:
+            return offset + index, 1
+        return offset + (index & -layout.width) * block_step + (index & (layout.width - 1)), 1
+
+
+# Machine code
+
+
+@dataclass(frozen=True)
+class Processor:
+    triple: str
+    name: str
+    features: str
+
+    @property
+    def widest(self) -> int:
+        """Lanes in a vector: one register's worth, or two where registers hold only two lanes."""
+        return 8 if "+avx512f" in self.features.split(",") else 4
+
+    def machine(self) -> Any:
+        target = binding.Target.from_triple(self.triple)
+        return target.create_target_machine(self.name, self.features, opt=2, jit=True)
+
+
+@functools.cache
+def host() -> Processor:
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    return Processor(
+        binding.get_process_triple(), binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
+    )
+
+
+def optimise(text: str, machine: Any) -> Any:
+    # A context of its own lets everything be freed with the module.
+    module = binding.parse_assembly(text, binding.create_context())
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.verify()
+    options = binding.create_pipeline_tuning_options(speed_level=2)
+    # The code is vectorised already, and marks the loops worth unrolling. More would only cost compile time.
+    options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = options.loop_interleaving = False
+    builder = binding.create_pass_builder(machine, options)
+    passes = builder.getModulePassManager()
+    passes.run(module, builder)
+    # llvmlite's own `close` finds an empty `_dispose` first, and would leak the passes with all that they hold.
+    # No public call frees them, so `pyproject.toml` admits only tested versions.
+    NewPassManager._dispose(passes)
+    passes.detach()
+    return module
+
+
+class Code:
+    """Machine code, which lives as long as this object does."""
+
+    def __init__(self, text: str, processor: Processor) -> None:
+        machine = processor.machine()
+        self._engine = binding.create_mcjit_compiler(optimise(text, machine), machine)
+        self._engine.finalize_object()
+        # This keeps the engine out of any garbage cycle, where its context could be freed before it.
+        weakref.finalize(self, self._engine.close).atexit = False
+
+    def address(self, name: str) -> int:
+        return self._engine.get_function_address(name)

@@ -1,0 +1,382 @@
+"""How each operation becomes native code: `RULES`, at the end, has one rule for each.
+
+A rule gives instructions for one element, a reduction, a call of a routine on whole arrays, or an expansion into other
+nodes. Leaves need none, and nor does anything that depends on data alone, which torch computes beforehand.
+"""
+
+from __future__ import annotations
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+
+from quivers.backends.native import expansions
+from quivers.backends.native.emit import Emitter, Rule, whole
+from quivers.backends.native.expansions import MATMUL, fuse_sums
+from quivers.backends.native.llvm import FLOAT, INT, Buffer, IRBuilder, Lanes, LLVMValue, MemoryLayout, Positions
+from quivers.backends.native.math import call_c, exp, libm, log, maximum, minimum, mod, number, split_exponent, truth
+from quivers.backends.native.schedule import USUAL_LATENCY
+from quivers.ir import Axes, Axis, Node, apply, count, graph, union, without
+from quivers.ir.functions import where
+from quivers.ir.nodes import crossed_axes
+from quivers.ir.ops import CHOLESKY, KERNEL, SCATTER, SOLVE, indices_of, lag_of, term_axes
+
+
+@dataclass(frozen=True)
+class Expansion:
+    """An equal graph of other operations, given the arguments and then the attributes, if there are any."""
+
+    formula: Callable[..., Node]
+
+    def __call__(self, node: Node) -> Node:
+        return self.formula(*node.args) if node.attr is None else self.formula(*node.args, node.attr)
+
+
+@dataclass
+class Elementwise(Rule):
+    """Instructions for one element, or one vector of them, given the builder and the operands."""
+
+    instructions: Callable[..., LLVMValue]
+    latency: int = USUAL_LATENCY
+
+    def emit(self, emitter: Emitter, node: Node) -> None:
+        emitter.define(node, self.instructions(emitter.b, *map(emitter.read, node.args)))
+
+
+@dataclass
+class Custom(Rule):
+    """Instructions for one element that read their operands in their own way, and `define` the result."""
+
+    instructions: Callable[[Emitter, Node], None]
+    latency: int = USUAL_LATENCY
+
+    def emit(self, emitter: Emitter, node: Node) -> None:
+        self.instructions(emitter, node)
+
+
+@dataclass
+class Call(Rule):
+    """A call that fills the node's buffer for each member of the `batch`, by default along the uncrossed axes."""
+
+    call: Callable[[Emitter, Node], None]
+    batch: Callable[[Node], Axes] = lambda node: without(node.args[0].axes, crossed_axes(node))
+    is_call = True
+
+    def domain(self, node: Node) -> Axes:
+        return self.batch(node)
+
+    def emit(self, emitter: Emitter, node: Node) -> None:
+        self.call(emitter, node)
+
+
+# Reductions
+
+
+class Reduction(Rule):
+    """It accumulates lane by lane, in one buffer for each of `starts`. `padding` is a term that changes nothing."""
+
+    accumulates = True
+    padding: float
+    starts: Sequence[float]
+
+    @abstractmethod
+    def add(self, b: IRBuilder, parts: Sequence[Buffer], at: Positions, term: LLVMValue) -> None: ...
+
+    @abstractmethod
+    def result(self, b: IRBuilder, parts: Sequence[LLVMValue], across_lanes: bool) -> LLVMValue: ...
+
+    def domain(self, node: Node) -> Axes:
+        return node.args[0].axes
+
+    def summed_axes(self, node: Node) -> Axes:
+        return crossed_axes(node)
+
+    def start(self, emitter: Emitter, node: Node) -> None:
+        along, kept = emitter.vector_axis(node), without(node.axes, emitter.at)
+        parts = emitter.accumulators[node] = [emitter.allocate(emitter.layout(kept, along)) for _ in self.starts]
+        with emitter.each(kept):
+            for part, start in zip(parts, self.starts, strict=True):
+                part.store(emitter.b.constant(start), emitter.whole_block(along))
+
+    def emit(self, emitter: Emitter, node: Node) -> None:
+        term = emitter.unpadded(emitter.read(node.args[0]), self.padding)
+        self.add(emitter.b, emitter.accumulators[node], emitter.at, term)
+
+    def finish(self, emitter: Emitter, node: Node, axis: Axis) -> None:
+        along = emitter.vector_axis(node)
+        with emitter.each(node.axes):
+            parts = [part.load(emitter.whole_block(along)) for part in emitter.accumulators[node]]
+            emitter.define(node, self.result(emitter.b, parts, along == axis))
+
+
+class Fold(Reduction):
+    """A reduction with one accumulator."""
+
+    latency = 12
+
+    def __init__(self, combine: Callable[[IRBuilder, LLVMValue, LLVMValue], LLVMValue], padding: float) -> None:
+        self.combine, self.padding, self.starts = combine, padding, [padding]
+
+    def add(self, b: IRBuilder, parts: Sequence[Buffer], at: Positions, term: LLVMValue) -> None:
+        parts[0].store(self.combine(b, parts[0].load(at), term), at)
+
+    def result(self, b: IRBuilder, parts: Sequence[LLVMValue], across_lanes: bool) -> LLVMValue:
+        return b.across_lanes(lambda x, y: self.combine(b, x, y), parts[0]) if across_lanes else parts[0]
+
+
+class SumOfLogs(Reduction):
+    """A running product, kept as a mantissa and a power of two so that it cannot overflow."""
+
+    padding, starts = 1.0, (1.0, 0.0)
+
+    def add(self, b: IRBuilder, parts: Sequence[Buffer], at: Positions, term: LLVMValue) -> None:
+        product, powers = parts
+        unusual = b.compare("ult", term, 1e-300) | b.compare("ogt", term, 1e300)
+        with b.rarely(unusual):
+            powers.store(powers.load(at) + b.select(unusual, log(b, term) * (1 / math.log(2)), 0.0), at)
+        mantissa, power = split_exponent(b, product.load(at) * b.select(unusual, 1.0, term))
+        product.store(mantissa, at)
+        powers.store(powers.load(at) + power, at)
+
+    def result(self, b: IRBuilder, parts: Sequence[LLVMValue], across_lanes: bool) -> LLVMValue:
+        product, powers = parts
+        if across_lanes:
+            product, powers = b.across_lanes(LLVMValue.__mul__, product), b.across_lanes(LLVMValue.__add__, powers)
+        return log(b, product) + powers * math.log(2)
+
+
+# Indexing
+
+
+def _gather(emitter: Emitter, node: Node) -> None:
+    b, source = emitter.b, emitter.buffer(node.args[0])
+    if not (shift := _shift(emitter, node, source)):
+        emitter.define(node, source.load(_positions(emitter, node)))
+        return
+    (pointer, is_edge), width = shift, source.layout.width
+    result = b.allocate(width)
+    b.store(b.load(pointer, width), result)
+    with b.rarely(is_edge):
+        b.store(source.load(_positions(emitter, node)), result)
+    emitter.define(node, b.load(result, width))
+
+
+class _Scatter(Rule):
+    accumulates = True
+
+    def domain(self, node: Node) -> Axes:
+        return term_axes(node)
+
+    def summed_axes(self, node: Node) -> Axes:
+        return SCATTER.of(node).over
+
+    def start(self, emitter: Emitter, node: Node) -> None:
+        with emitter.each(node.axes):
+            emitter.buffer(node).store(emitter.b.constant(0.0), emitter.at)
+
+    def emit(self, emitter: Emitter, node: Node) -> None:
+        b, target = emitter.b, emitter.buffer(node)
+        terms = emitter.unpadded(emitter.read(node.args[0]), 0.0)
+        if shift := _shift(emitter, node, target):
+            pointer, is_edge = shift
+            b.store(b.load(pointer, terms.lanes) + b.select(is_edge, 0.0, terms), pointer)
+        with b.rarely(is_edge) if shift else nullcontext():
+            target.add(terms, _positions(emitter, node))
+
+
+def _shift(emitter: Emitter, node: Node, buffer: Buffer) -> tuple[LLVMValue, LLVMValue] | None:
+    """`prev` of a vector is one contiguous block, except at the ends: its address, and whether this is an end."""
+    (axis, index), *others = indices_of(node).items()
+    lag = lag_of(index.args[0]) if index.op == "maximum" and index.args[1].is_const(0) else None
+    b, position = emitter.b, emitter.at.get(axis)
+    if others or not lag or index.axes != (axis,) or buffer.layout != emitter.layout((axis,)):
+        return None
+    if not isinstance(position, Lanes) or axis.size < position.width:
+        return None
+    start = position.start - lag
+    is_edge = b.compare("ugt", start, axis.size - position.width)
+    return b.offset(buffer.pointer, b.select(is_edge, b.constant(0, INT), start)), is_edge
+
+
+def _positions(emitter: Emitter, node: Node) -> Positions:
+    return emitter.at | {axis: _position(emitter, index, axis) for axis, index in indices_of(node).items()}
+
+
+def _position(emitter: Emitter, index: Node, axis: Axis) -> LLVMValue | Lanes:
+    if index.op == "iota" and index.axes[0].size == axis.size:
+        return emitter.at[index.axes[0]]
+    # Every index is clamped, so that memory is safe whatever the callers have checked. On data that happens once.
+    if not index.free:
+        return whole(emitter.read(where(index > 0.0, apply("minimum", index, axis.size - 1.0), 0.0)))
+    b, x = emitter.b, emitter.read(index)
+    x = b.emit(f"freeze {x}", x.kind, x.lanes)
+    x = b.select(b.compare("ogt", x, 0.0), x, 0.0)
+    return whole(b.select(b.compare("olt", x, axis.size - 1), x, axis.size - 1))
+
+
+# Calls of the LAPACK and BLAS that SciPy ships, on column-major copies of the operands, and of kernels
+
+
+class _Matrix:
+    """Rows and columns are each a group of axes. The longest axis is contiguous, so copies move whole vectors."""
+
+    def __init__(self, emitter: Emitter, rows: Axes, columns: Axes) -> None:
+        self._emitter, self._blocks = emitter, emitter.layout(union(rows, columns))
+        fast = self._blocks.blocked
+        self.is_transposed = fast in columns
+        near, far = (columns, rows) if self.is_transposed else (rows, columns)
+        self._fast = fast = fast or near[-1]
+        self._padded = replace(fast, size=self._blocks.blocks * self._blocks.width)
+        near = (*without(near, [fast]), self._padded)
+        self._buffer = emitter.allocate(MemoryLayout((*far, *near)))
+        # As BLAS takes it: the address, and the distance between columns.
+        self.pointer, self.pitch = self._buffer.pointer, count(near)
+        self.form = "T" if self.is_transposed else "N"
+
+    def fill(self, node: Node) -> _Matrix:
+        with self._emitter.each_block(self._blocks):
+            self._buffer.store(self._emitter.read(node), self._here())
+        return self
+
+    def drain(self, target: Buffer, entry: Callable[[LLVMValue], LLVMValue] = lambda x: x) -> None:
+        with self._emitter.each_block(self._blocks):
+            target.store(entry(self._buffer.load(self._here())), self._emitter.at)
+
+    def _here(self) -> Positions:
+        return {**self._emitter.at, self._padded: self._emitter.at[self._fast]}
+
+
+def _cholesky(emitter: Emitter, node: Node) -> None:
+    b, (row, column) = emitter.b, CHOLESKY.of(node)
+    matrix = _Matrix(emitter, (row,), (column,)).fill(node.args[0])
+    status = _reference(b, 0)
+    _call(b, "lapack", "dpotrf", "U" if matrix.is_transposed else "L", row.size, matrix.pointer, matrix.pitch, status)
+    failed = b.compare("ne", b.load(status, kind="i32"), 0)
+
+    def entry(x: LLVMValue) -> LLVMValue:
+        i, j = (_indices(emitter, axis) for axis in (row, column))
+        return b.select(failed, math.nan, b.select(b.compare("uge", i, j), x, 0.0))
+
+    matrix.drain(emitter.buffer(node), entry)
+
+
+def _solve(emitter: Emitter, node: Node) -> None:
+    row, column, axis, transposed = SOLVE.of(node)
+    sides = without(node.axes, [*emitter.at, axis])
+    factor = _Matrix(emitter, (row,), (column,)).fill(node.args[0])
+    x = _Matrix(emitter, (axis,), sides).fill(node.args[1])
+    # Stored transposed, the system L x = b reads xᵀ Lᵀ = bᵀ.
+    side, shape = ("R", (x.pitch, axis.size)) if x.is_transposed else ("L", (axis.size, count(sides)))
+    triangle, form = "UL"[not factor.is_transposed], "NT"[transposed ^ factor.is_transposed ^ x.is_transposed]
+    operands = (1.0, factor.pointer, factor.pitch, x.pointer, x.pitch)
+    _call(emitter.b, "blas", "dtrsm", side, triangle, form, "N", *shape, *operands)
+    x.drain(emitter.buffer(node))
+
+
+def _matmul(emitter: Emitter, node: Node) -> None:
+    (left, right), (rows, inner, columns) = node.args, MATMUL.of(node)
+    result = _Matrix(emitter, (rows,), (columns,))
+    if result.is_transposed:
+        left, right, rows, columns = right, left, columns, rows
+    a, b = _Matrix(emitter, (rows,), (inner,)).fill(left), _Matrix(emitter, (inner,), (columns,)).fill(right)
+    operands = (1.0, a.pointer, a.pitch, b.pointer, b.pitch, 0.0, result.pointer, result.pitch)
+    _call(emitter.b, "blas", "dgemm", a.form, b.form, rows.size, columns.size, inner.size, *operands)
+    result.drain(emitter.buffer(node))
+
+
+def _indices(emitter: Emitter, axis: Axis) -> LLVMValue:
+    position = emitter.at[axis]
+    return position.indices() if isinstance(position, Lanes) else position
+
+
+def _reference(b: IRBuilder, argument: LLVMValue | str | float) -> LLVMValue:
+    """Fortran takes every argument by address."""
+    if isinstance(argument, LLVMValue):
+        return argument
+    kind = {str: "i8", int: "i32", float: "double"}[type(argument)]
+    pointer = b.allocate(1)
+    b.store(b.constant(ord(argument) if isinstance(argument, str) else argument, kind), pointer)
+    return pointer
+
+
+def _call(b: IRBuilder, library: str, name: str, *arguments: LLVMValue | str | float) -> None:
+    from numba.extending import get_cython_function_address  # slow to import, and few programs need it
+
+    address = get_cython_function_address(f"scipy.linalg.cython_{library}", name)
+    references = ", ".join(str(_reference(b, argument)) for argument in arguments)
+    b.line(f"call void inttoptr (i64 {address} to ptr)({references})")
+
+
+def _kernel(emitter: Emitter, node: Node) -> None:
+    from quivers.backends.compilation import kernel_address  # numba is slow to import, and few programs need it
+
+    b, (function, partial) = emitter.b, KERNEL.of(node)
+    operands = [b.constant(partial), *map(emitter.read, node.args)]
+    emitter.define(node, call_c(b, f"inttoptr (i64 {kernel_address(function)} to ptr)", *operands))
+
+
+RULES: dict[str, Rule | Expansion] = {
+    "add": Elementwise(lambda b, x, y: x + y),
+    "sub": Elementwise(lambda b, x, y: x - y),
+    "mul": Elementwise(lambda b, x, y: x * y),
+    "div": Elementwise(lambda b, x, y: x / y, latency=13),
+    "mod": Elementwise(mod),
+    "neg": Elementwise(lambda b, x: b.emit(f"fneg {x}", FLOAT, x.lanes)),
+    "abs": Elementwise(lambda b, x: b.intrinsic("fabs", x)),
+    "floor": Elementwise(lambda b, x: b.intrinsic("floor", x)),
+    "sqrt": Elementwise(lambda b, x: b.intrinsic("sqrt", x), latency=20),
+    "maximum": Elementwise(maximum),
+    "minimum": Elementwise(minimum),
+    "lt": Elementwise(lambda b, x, y: number(b, b.compare("olt", x, y))),
+    "le": Elementwise(lambda b, x, y: number(b, b.compare("ole", x, y))),
+    "eq": Elementwise(lambda b, x, y: number(b, b.compare("oeq", x, y))),
+    "and": Elementwise(lambda b, x, y: number(b, truth(b, x) & truth(b, y))),
+    "or": Elementwise(lambda b, x, y: number(b, truth(b, x) | truth(b, y))),
+    "where": Elementwise(lambda b, condition, x, y: b.select(truth(b, condition), x, y)),
+    "weigh": Elementwise(lambda b, weight, x: b.select(truth(b, weight), weight * x, 0.0)),
+    "exp": Elementwise(exp, latency=60),
+    "log": Elementwise(log, latency=70),
+    **{op: Elementwise(libm(op)) for op in ("pow", "erf", "erfc", "sinh", "cosh")},
+    **{op: Elementwise(libm(op)) for op in ("sin", "cos", "tan", "asin", "acos", "atan")},
+    "expm1": Expansion(expansions.expm1),
+    "log1p": Expansion(expansions.log1p),
+    "sigmoid": Expansion(expansions.sigmoid),
+    "softplus": Expansion(expansions.softplus),
+    "tanh": Expansion(expansions.tanh),
+    "lgamma": Expansion(expansions.lgamma),
+    "digamma": Expansion(expansions.digamma),
+    "expand": Elementwise(lambda b, x: x),
+    "sum": Fold(lambda b, x, y: b.binary("fadd contract", x, y), 0.0),
+    "max": Fold(maximum, -math.inf),
+    "sum_of_logs": SumOfLogs(),
+    "logsumexp": Expansion(expansions.logsumexp),
+    "cumsum": Expansion(expansions.cumsum),
+    "gather": Custom(_gather, latency=10),
+    "scatter": _Scatter(),
+    "carry": Custom(lambda emitter, node: emitter.define(node, emitter.carry(node))),
+    "scan": Custom(Emitter.finish_row),
+    "cholesky": Call(_cholesky),
+    "solve": Call(_solve),
+    "matmul": Call(_matmul, batch=lambda node: ()),
+    "kernel": Custom(_kernel),
+}
+# The rules of what is left after expansion.
+PRIMITIVES = {op: rule for op, rule in RULES.items() if isinstance(rule, Rule)}
+
+
+def expand_for_emitter(roots: Sequence[Node]) -> list[Node]:
+    """The roots in terms of `PRIMITIVES`, but for the parts that depend on data alone."""
+
+    def expansion(node: Node) -> Expansion | None:
+        return rule if node.free and isinstance(rule := RULES.get(node.op), Expansion) else None
+
+    def expanded(node: Node) -> Node:
+        return rule(node) if (rule := expansion(node)) else node
+
+    nodes = fuse_sums(roots)
+    # A formula may use operations that have formulas of their own.
+    while any(map(expansion, graph.walk(nodes, lambda node: node.free))):
+        nodes = graph.rewrite(nodes, expanded, lambda node: node.free)
+    return nodes
