@@ -24,12 +24,14 @@ _BATCH_SECONDS, _REPEATS = 0.05, 5
 def position_at(truth: Values, posterior: Posterior, random: np.random.Generator) -> np.ndarray:
     """Latents without a true value are standardised effects, for which a standard normal draw is typical."""
     binding = posterior.binding
-    drawn = binding.compute(binding.density.latents, posterior.inputs(random.normal(size=(1, posterior.dimension))), 1)
+    drawn = binding.compute(posterior.target.values, posterior.inputs(random.normal(size=(1, posterior.dimension))), 1)
     latents = {
         site.value: torch.tensor(truth[site.name], dtype=torch.float64)[None] if site.name in truth else value
         for site, value in zip(binding.model.latents, drawn, strict=True)
     }
-    return np.concatenate([part.numpy().ravel() for part in binding.compute(binding.density.unconstrained, latents, 1)])
+    return np.concatenate(
+        [part.numpy().ravel() for part in binding.compute(posterior.target.latest_change.new, latents, 1)]
+    )
 
 
 def measure(name: str, scale: float) -> tuple[float, float]:

@@ -4,6 +4,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from quivers.model.target import Target, verify
+
 # Tests run side by side on small tensors, where torch's own threads only get in the way.
 torch.set_num_threads(1)
 
@@ -15,6 +17,15 @@ settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 # Every test must pass for any seed, and `TEST_SEED` tries another.
 SEED = int(os.environ.get("TEST_SEED", 0))
+
+
+def _then_verified(target, step):
+    after = step(target)
+    verify(target, after)
+    return after
+
+
+Target.then = _then_verified
 
 
 def pytest_configure(config):

@@ -77,7 +77,7 @@ class Case:
                 latents[site.name] = latents[site.name].index_select(
                     dim, torch.tensor(orders.get(axis.name, range(axis.size)))
                 )
-        found = Draws(binding, (1, 2), latents, {}, 0).computed([quivers.ir.Array(binding.density.log_joint, ())])[0]
+        found = Draws(binding, (1, 2), latents, {}, 0).computed([quivers.ir.Array(binding.log_joint, ())])[0]
         assert_close(found, self.model.log_joint(None, self.data | self.draws.latents), 1e-8)
 
 

@@ -13,6 +13,8 @@ from quivers.dsl import loads
 from quivers.errors import QuiversError
 from quivers.inference.posterior import Posterior
 from quivers.ir.graph import CrossesAxis
+from quivers.model.marginalize import index_draws, index_probabilities
+from quivers.model.passes import UNCONSTRAINED, simplify
 from quivers.morphism.binding import as_variables
 
 from fuzz.generation import generated
@@ -92,9 +94,7 @@ def _compare_densities(native, by_torch, positions):
 def _compare_unsimplified(by_torch, positions, expected):
     """Both lowerings read the simplified graph. The plain one may overflow or round badly, but no more than that."""
     binding = by_torch.binding
-    density = binding.density
-    terms = sum((ir.total(each.terms.node, each.terms.axes) for each in density.factors), ir.const(0.0))
-    roots = [*density.over_coordinates([sum(density.transforms[1], terms)]), density.target[1]]
+    roots = [by_torch.target.log_density, binding.target((*UNCONSTRAINED, simplify)).holds]
     with torch.no_grad():
         values = binding.evaluator.run(roots, binding.params() | as_variables(by_torch.inputs(positions)))
     plain, holds = _side_by_side(values, len(positions)).T
@@ -104,15 +104,13 @@ def _compare_unsimplified(by_torch, positions, expected):
 
 def _compare_values(binding, position, data):
     """Everything that a result can be asked for: latents, `let`s, and the draws and probabilities of indices."""
-    density, model = binding.density, binding.model
-    inputs = dict(
-        zip((site.value for site in model.latents), binding.compute(density.latents, position, 1), strict=True)
-    )
+    target, model = binding.target(), binding.model
+    inputs = dict(zip((site.value for site in model.latents), binding.compute(target.values, position, 1), strict=True))
     binding.morphism.log_joint(None, {**data, **{array.node.attr: value[0] for array, value in inputs.items()}})
-    draws, noises = density.index_draws
+    draws, noises = index_draws(target)
     inputs |= binding.param_values() | {a: torch.rand(1, *ir.shape(a.axes), dtype=torch.float64) for a in noises}
     known = {array.node.attr for array in inputs}
-    outputs = [*draws.values(), *map(density.index_probabilities, model.of_kind("index"))]
+    outputs = [*draws.values(), *(index_probabilities(model, site) for site in model.of_kind("index"))]
     outputs += [array for array in model.lets.values() if array.node.free and array.node.free <= known]
     if not outputs:
         return

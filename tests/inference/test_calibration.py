@@ -14,7 +14,6 @@ from scipy import signal as filters
 from scipy import special, stats
 
 import quivers
-from quivers import ir
 from quivers.backends.compilation import compiled, inlined
 from quivers.cli import main
 from quivers.errors import InferenceError
@@ -22,7 +21,9 @@ from quivers.inference import MCMC, NUTSKernel
 from quivers.inference.calibration.ranks import LOG_LIKELIHOOD, ranks
 from quivers.inference.calibration.verdict import uniformity
 from quivers.inference.nuts import chains, sampler, trajectory
-from quivers.model.density import Density
+from quivers.model.passes import OnlyPriors, drop_jacobians
+from quivers.model.target import Target
+from quivers.model.unconstrain import unconstrain
 
 # The chance that a right answer fails any one assertion, whatever the seed.
 RARELY = 1e-5
@@ -49,11 +50,15 @@ def rng():
     return np.random.default_rng(0)
 
 
+def plant(monkeypatch, fault):
+    """A pass that spoils every unconstrained target."""
+    then = Target.then
+    monkeypatch.setattr(Target, "then", lambda t, step: fault(then(t, step)) if step is unconstrain else then(t, step))
+
+
 @pytest.fixture
 def no_jacobian(monkeypatch):
-    transforms = Density.transforms.func
-    dropped = property(lambda self: (transforms(self)[0], [ir.const(0.0)] * len(self.model.latents)))
-    monkeypatch.setattr(Density, "transforms", dropped)
+    plant(monkeypatch, drop_jacobians)
 
 
 def test_a_fit_passes_with_ranks_that_follow_the_exact_posterior():
@@ -84,7 +89,7 @@ def test_it_catches_a_tree_sampler_that_always_takes_the_newest_point(monkeypatc
 
 
 def test_only_the_log_likelihood_catches_a_posterior_that_ignores_the_data(monkeypatch):
-    monkeypatch.setattr(Density, "target", property(lambda self: (self.log_prior(self.model.latents), ir.const(1.0))))
+    plant(monkeypatch, OnlyPriors(("rate",)))
     assert faults(calibrate(size=20, replications=60)) == {LOG_LIKELIHOOD: "too low"}
 
 

@@ -67,7 +67,7 @@ def assert_change_of_variables(text, expected):
         jacobian = (chosen.to_plain(new[0] + shifts) - chosen.to_plain(new[0] - shifts)) / 2e-5
         density = plain.evaluate(points[:1])[0] + np.linalg.slogdet(jacobian)[1]
         assert_close(chosen.posterior.evaluate(new[:1])[0], density, 1e-7)
-        assert_lowerings_agree(chosen.posterior.binding)
+        assert_lowerings_agree(chosen.posterior.binding, passes=chosen.posterior.passes)
 
 
 @pytest.mark.parametrize("name", ["centred", "spelled out"])

@@ -1,6 +1,5 @@
 """Minibatches: over one pass they average to exactly the full data's loss and gradient, or they are refused."""
 
-import math
 import textwrap
 
 import numpy as np
@@ -79,7 +78,7 @@ def test_a_pass_averages_to_the_full_loss_and_gradient(body, kind, backend):
     model = program(body, squash=torch.tanh)
     guide, size = (
         kind(model),
-        sum(math.prod(a.size for a in x.axes) for x in model.bind(None, DATA).density.coordinates),
+        model.bind(None, DATA).target().dimension,
     )
     point = {"moments": torch.rand(1, size), "units": torch.rand(size) + 0.5, "centre": torch.rand(size)}
     guide.load_state_dict(point)

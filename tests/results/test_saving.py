@@ -181,7 +181,7 @@ KILLED_WHILE_SAVING = """
 import os, signal, sys
 sys.modules.update(dict.fromkeys(["arviz", "xarray", "pandas", "matplotlib"]))
 import quivers
-from quivers.inference.export import netcdf
+from quivers.results import netcdf
 
 result = quivers.load_result(sys.argv[1])
 result.save(sys.argv[2])

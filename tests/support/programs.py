@@ -10,6 +10,7 @@ import torch.distributions as D
 from quivers.dsl import loads
 from quivers.inference import Draws, Predictive
 from quivers.inference.posterior import Posterior
+from quivers.model.passes import UNCONSTRAINED
 
 
 def source(text):
@@ -61,13 +62,13 @@ def assert_close(found, expected, tolerance=1e-9):
     np.testing.assert_allclose(found, expected, rtol=tolerance, atol=tolerance)
 
 
-def assert_lowerings_agree(binding, seed=0):
+def assert_lowerings_agree(binding, seed=0, passes=UNCONSTRAINED):
     """Gives the torch posterior and the positions tried."""
-    by_torch = Posterior.of(binding, "torch")
+    by_torch = Posterior.of(binding, "torch", passes=passes)
     positions = np.random.default_rng(seed).uniform(-1, 1, (2, by_torch.dimension))
     expected = by_torch.evaluate(positions)
     assert np.isfinite(expected[0]).all() and np.isfinite(expected[1]).all()
-    for found, wanted in zip(Posterior.of(binding, "native").evaluate(positions), expected, strict=True):
+    for found, wanted in zip(Posterior.of(binding, "native", passes=passes).evaluate(positions), expected, strict=True):
         assert_close(found, wanted, 1e-7)
     return by_torch, positions
 
@@ -77,7 +78,7 @@ def assert_density(text, data, truth):
     morphism = model(text)
     binding = morphism.bind(None, data)
     posterior, positions = assert_lowerings_agree(binding)
-    values = binding.compute(binding.density.latents, posterior.inputs(positions), len(positions))
+    values = binding.compute(posterior.target.values, posterior.inputs(positions), len(positions))
     latents = {site.name: x[0].requires_grad_() for site, x in zip(binding.model.latents, values, strict=True)}
     numbers = {key: tensor(x) for key, x in data.items() if np.asarray(x).dtype.kind in "biuf"}
     named = {name.replace(".", "_"): x for name, x in (numbers | latents).items()}

@@ -24,7 +24,7 @@ from quivers.distributions.supports import identity, times_transpose
 from quivers.ir import Axes, Axis, Node, total
 from quivers.ir.forms import affine, degree
 from quivers.ir.functions import equal
-from quivers.model.sites import Site
+from quivers.model.model import Site
 
 # The power of the covariance that each way of giving a Gaussian's scale is.
 _SCALES = {"scale": 0.5, "scale_tril": 0.5, "covariance_matrix": 1.0, "precision_matrix": -1.0}

@@ -12,7 +12,7 @@ from quivers.errors import CheckError
 from quivers.ir import Axes, Node, const, graph
 from quivers.ir.forms import affine, degree
 from quivers.ir.nodes import crossed_axes
-from quivers.model.sites import Site
+from quivers.model.model import Site
 
 FORMS = """These forms are conjugate, where c is anything free of latents:
   Normal(c + linear in b, c / sqrt(p))   p ~ Gamma, or 1 / p ~ InverseGamma; each b ~ Normal(c, c / sqrt(p))

@@ -15,7 +15,7 @@ from quivers.backends.torch import Evaluator
 from quivers.changepoint.compiled.record import BLOCK
 from quivers.ir import Array, Axes, Axis, Node, graph
 from quivers.ir.functions import all_hold, exp, where
-from quivers.model.sites import Requirement
+from quivers.model.model import Requirement
 from quivers.morphism.binding import as_variables, split
 from quivers.util import cached_property
 

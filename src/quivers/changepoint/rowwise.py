@@ -11,7 +11,7 @@ from quivers.ir import Array, Axes, Axis, Node, graph
 from quivers.ir.functions import equal, every, maximum, where
 from quivers.ir.ops import indices_of
 from quivers.ir.rows import take_rows
-from quivers.model.sites import Model, Site
+from quivers.model.model import Model, Site
 
 # The position within the segment, which is what the time axis's own name means.
 AGE = ir.variable("run age")

@@ -20,8 +20,8 @@ from quivers.changepoint.program_model import ProgramModel
 from quivers.changepoint.rowwise import AGE
 from quivers.changepoint.translation import on_one_row
 from quivers.changepoint.transport import sent_by_value
-from quivers.model.sites import Site
-from quivers.morphism.simulation import draw
+from quivers.model.model import Site
+from quivers.morphism.simulate import draw
 from quivers.torch_state import seed_or_default, seeded
 from quivers.util import require_count
 

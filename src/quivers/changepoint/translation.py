@@ -17,7 +17,7 @@ from quivers.distributions.supports import identity
 from quivers.errors import CheckError
 from quivers.ir import Array, Node, graph
 from quivers.ir.functions import where
-from quivers.model.sites import Requirement, Site
+from quivers.model.model import Requirement, Site
 
 # Each of a row's values that share latents is compiled as a step of its own.
 _MOST_REPLICATES = 256

@@ -14,7 +14,7 @@ from quivers.util import printable
 
 if TYPE_CHECKING:
     from quivers.data import Need
-    from quivers.model.sites import Model
+    from quivers.model.model import Model
 
 
 @click.command()
@@ -26,7 +26,7 @@ def check(model: Path, data: Sequence[Path]) -> None:
     from quivers.data import read_data
     from quivers.data.labels import show_some
     from quivers.dsl import load
-    from quivers.model.obstacles import obstacles
+    from quivers.model.unconstrain import obstacles
 
     morphism = load(model).morphism
     table = read_data(data)

@@ -18,7 +18,7 @@ from quivers.errors import CheckError, Span
 from quivers.ir import Axes, Axis, Node
 from quivers.ir.functions import equal, floor, stack
 from quivers.ir.gradient import smooth_variables
-from quivers.model.sites import Requirement
+from quivers.model.model import Requirement
 from quivers.model.values import Use, Value, derived, spell
 from quivers.syntax import tree as s
 

@@ -15,7 +15,7 @@ from quivers.dsl.sites import Options
 from quivers.ir import Node, graph
 from quivers.ir.functions import equal, every, where
 from quivers.ir.ops import ELEMENTWISE
-from quivers.model.sites import Requirement
+from quivers.model.model import Requirement
 from quivers.syntax import tree as s
 
 # Fewer rows than this at one limit say nothing of how they were recorded.

@@ -16,7 +16,7 @@ from quivers.dsl.statements import check_block
 from quivers.errors import CheckError
 from quivers.model.arrows import Arrow, fit
 from quivers.model.builder import Builder
-from quivers.model.steps import Steps
+from quivers.model.model import Steps
 from quivers.model.values import Value
 from quivers.syntax import tree as s
 

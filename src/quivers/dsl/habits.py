@@ -9,7 +9,7 @@ from quivers.distributions import Family
 from quivers.distributions.supports import Interval
 from quivers.errors import CheckError, Span
 from quivers.ir import Node, graph
-from quivers.model.sites import Site
+from quivers.model.model import Site
 
 _FAMILIES = {
     **dict.fromkeys(("mvnormal", "multinormal", "mvn"), "MultivariateNormal"),

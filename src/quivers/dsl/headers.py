@@ -18,7 +18,7 @@ from quivers.dsl.sites import Options
 from quivers.errors import CheckError, nearest
 from quivers.ir import Axes, Axis, Node
 from quivers.model.limits import check_size
-from quivers.model.steps import Steps
+from quivers.model.model import Steps
 from quivers.model.values import spell
 from quivers.syntax import tree as s
 

@@ -17,7 +17,7 @@ from quivers.errors import CheckError, DataError
 from quivers.ir import Array, Axis, Node
 from quivers.ir.functions import equal, every, where
 from quivers.model import exogenous
-from quivers.model.sites import Requirement, Site
+from quivers.model.model import Requirement, Site
 from quivers.model.values import Value
 from quivers.syntax import tree as s
 

@@ -14,7 +14,7 @@ from quivers.errors import CheckError, Span
 from quivers.ir import Axes, Axis
 from quivers.model import exogenous
 from quivers.model.builder import AlreadyReported, Builder
-from quivers.model.steps import Steps
+from quivers.model.model import Steps
 from quivers.model.values import Value
 from quivers.syntax import tree as s
 

@@ -13,7 +13,7 @@ from quivers.errors import CheckError
 from quivers.ir import Array, Axis, Node
 from quivers.ir.functions import where
 from quivers.model.limits import MAX_INDEX_VALUES, check_size
-from quivers.model.sites import Factor, Requirement, Site
+from quivers.model.model import Factor, Requirement, Site
 from quivers.model.values import Value
 from quivers.syntax import tree as s
 

@@ -16,7 +16,7 @@ from quivers.dsl.sites import Options, marginalize, sample
 from quivers.errors import CheckError
 from quivers.ir import Array
 from quivers.model.arrows import unread
-from quivers.model.sites import Factor, Param
+from quivers.model.model import Factor, Param
 from quivers.model.values import Value, spell
 from quivers.syntax import tree as s
 

@@ -13,7 +13,8 @@ from quivers.inference.descent import minimise
 from quivers.inference.posterior import Posterior
 from quivers.ir import Node, graph
 from quivers.ir.functions import where
-from quivers.model.density import Density
+from quivers.model.passes import MARGINAL
+from quivers.morphism import Binding
 from quivers.morphism.binding import as_variables
 
 _MOST_STEPS = 200
@@ -24,7 +25,7 @@ _MARGINS = (1e-2, 1e-4, 1e-7)
 def feasible_positions(posterior: Posterior, starts: np.ndarray) -> np.ndarray:
     """From each start, descend on the squares of the amounts by which inequalities are broken."""
     binding = posterior.binding
-    loss = binding.instance.kept("violation", lambda: _violation(binding.density))
+    loss = binding.instance.cached("violation", lambda: _violation(binding))
     if not posterior.dimension or not loss.free - {"margin"}:
         return starts[:0]
 
@@ -49,12 +50,12 @@ def feasible_positions(posterior: Posterior, starts: np.ndarray) -> np.ndarray:
     return starts
 
 
-def _violation(density: Density) -> Node:
-    conditions = [each.holds for each in density.latent_requirements]
-    for site in density.model.of_kind("observed"):
+def _violation(binding: Binding) -> Node:
+    conditions = [each.holds for each in binding.target(MARGINAL).conditions]
+    for site in binding.model.of_kind("observed"):
         if isinstance(site.distribution.support, Bounded) and site.is_scored_in_full:
             conditions.append(site.distribution.support.contains(site.value.node))
-    indices, margin = {site.name for site in density.model.of_kind("index")}, ir.variable("margin")
+    indices, margin = {site.name for site in binding.model.of_kind("index")}, ir.variable("margin")
     loss = ir.const(0.0)
     for part in graph.walk(conditions, lambda node: node.op == "and"):
         if part.op in ("lt", "le") and part.free and not part.free & indices:
@@ -62,4 +63,4 @@ def _violation(density: Density) -> Node:
             excess = small - large + margin * (abs(small) + abs(large))
             excess = where(excess > 0.0, excess, 0.0)  # A missing value breaks nothing.
             loss += ir.total(excess * excess, excess.axes)
-    return density.over_coordinates([loss])[0]
+    return binding.target().over_coordinates([loss])[0]

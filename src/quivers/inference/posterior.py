@@ -1,28 +1,35 @@
-"""The log density of a position and its gradient, by either lowering."""
+"""Compile a target for one set of data and one backend: the one way to a log density and its gradient."""
 
 from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from quivers import ir
-from quivers.backends.native import NativeFunction
+from quivers.backends.native import BoundFunction, NativeFunction
 from quivers.errors import InferenceError, nearest
 from quivers.inference.nuts import CompiledDensity
-from quivers.ir import Array, Node, graph
+from quivers.ir import Array, graph
 from quivers.ir.functions import where
 from quivers.ir.gradient import gradient
-from quivers.ir.merging import Merger, find_mergers, merge
-from quivers.ir.squares import reduce_squares
+from quivers.ir.merging import find_mergers
+from quivers.model.passes import UNCONSTRAINED, MergeRows, fix_params, fixed_name, reduce_data, simplify
+from quivers.model.target import Passes, Target
 from quivers.morphism import Binding
 from quivers.morphism.binding import as_variables, split
+from quivers.util import cached_property
 
 BACKENDS = ("auto", "native", "torch")
 _TORCH_WORK_AT_ONCE = 3e7
+
+Params = Mapping[Array, Tensor]
 
 
 def check_backend(backend: str) -> str:
@@ -35,7 +42,7 @@ def check_backend(backend: str) -> str:
 
 def coordinate_owners(binding: Binding) -> np.ndarray:
     """For each coordinate of a position, the number of its latent."""
-    sizes = [ir.count(array.axes) for array in binding.density.coordinates]
+    sizes = [ir.count(array.axes) for array in binding.target().coordinates]
     return np.repeat(np.arange(len(sizes)), sizes)
 
 
@@ -48,22 +55,31 @@ def leading_coordinates(binding: Binding, most: int) -> tuple[np.ndarray, list[s
 
 
 class Posterior(ABC):
-    """With `training`, the model's parameters may change between calls. Otherwise they are read once."""
+    """`target` is what `passes` make of the model. The backend adds passes that leave its meaning as it is."""
 
     backend: str
-    # Rough floating-point operations in one gradient.
-    cost: float
 
-    def __init__(self, binding: Binding, training: bool) -> None:
-        self.binding, self.training = binding, training
-        self.coordinates = binding.density.coordinates
-        self.dimension = sum(ir.count(array.axes) for array in self.coordinates)
+    def __init__(self, binding: Binding, training: bool, passes: Passes) -> None:
+        self.binding, self.training, self.passes = binding, training, passes
+        self.target = binding.target(passes)
+        self.coordinates, self.dimension = self.target.coordinates, self.target.dimension
 
     @staticmethod
-    def of(binding: Binding, backend: str, training: bool = False) -> Posterior:
+    def of(binding: Binding, backend: str, training: bool = False, passes: Passes = UNCONSTRAINED) -> Posterior:
+        """With `training`, the model's parameters may change between calls. Otherwise they are read once."""
         if backend == "native" and not binding.runs_natively:
             raise InferenceError("The native backend needs data on the CPU and a program that calls no host function.")
-        return (NativePosterior if binding.runs_natively and backend != "torch" else TorchPosterior)(binding, training)
+        kind = NativePosterior if binding.runs_natively and backend != "torch" else TorchPosterior
+        return kind(binding, training, passes)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process compiles it again."""
+        return Posterior.of, (self.binding, self.backend, self.training, self.passes)
+
+    @property
+    @abstractmethod
+    def cost(self) -> float:
+        """Rough floating-point operations in one gradient."""
 
     @abstractmethod
     def evaluate(self, positions: np.ndarray, learn: bool = False) -> tuple[np.ndarray, np.ndarray]:
@@ -73,102 +89,140 @@ class Posterior(ABC):
         """
 
     @abstractmethod
-    def target(self) -> CompiledDensity:
+    def log_density(self, positions: Tensor, params: Params | None = None) -> Tensor:
+        """At each row, for autograd: differentiable in the rows and, when `training`, in the model's parameters.
+
+        `params` are the values of the target's, where those are not the model's own.
+        """
+
+    @abstractmethod
+    def compiled(self) -> CompiledDensity:
         """For the sampler. It is valid while this object lives."""
 
     def one_thread_each(self) -> AbstractContextManager[object]:
         """Chains run within this."""
         return nullcontext()
 
-    def inputs(self, positions: np.ndarray | torch.Tensor) -> dict[Array, torch.Tensor]:
+    def inputs(self, positions: np.ndarray | Tensor) -> dict[Array, Tensor]:
         rows = torch.as_tensor(positions, device=self.binding.device)
         return dict(zip(self.coordinates, split(rows, [array.axes for array in self.coordinates]), strict=True))
 
 
 class NativePosterior(Posterior):
+    """Its `function` reads a position and, when `training`, the params after it. It gives the gradient in both."""
+
     backend = "native"
 
-    def __init__(self, binding: Binding, training: bool) -> None:
-        super().__init__(binding, training and bool(binding.model.params))
-        fixed = {} if self.training else {name: value.detach().clone() for name, value in binding.params().items()}
-        binding = binding.with_constants({_constant_name(name): value for name, value in fixed.items()})
-        roots, mergers = binding.instance.kept(("reduced", self.training), self._reduce)
-        merged = [each.classify([x[0].numpy() for x in binding.evaluator.arrays(each.keys)]) for each in mergers]
-        sizes = tuple(size for size, _ in merged)
-        rows = {name: torch.from_numpy(x)[None].double() for _, found in merged for name, x in found.items()}
-        self.function = binding.with_constants(rows).native(
-            ("gradient", self.training, sizes), lambda: self._compile(*merge(roots, mergers, sizes))
-        )
-        self.cost = self.function.function.cost
+    def __init__(self, binding: Binding, training: bool, passes: Passes) -> None:
+        super().__init__(binding, training and bool(binding.model.params), passes)
+        passes = (*passes, simplify)
+        if binding.model.params and not self.training:
+            values = binding.params()
+            fixed = {fixed_name(param): values[param.name].detach().clone() for param in binding.model.params}
+            binding, passes = binding.with_constants(fixed), (*passes, fix_params)
+        if not self.target.given:  # A minibatch is used once, which does not repay reducing it.
+            binding, passes = _with_rows_merged(binding, (*passes, reduce_data))
+        self.function = binding.native(("gradient", passes), lambda: _with_gradient(binding.target(passes)))
 
-    def _reduce(self) -> tuple[list[Node], list[Merger]]:
-        """The density and its condition after the algebra that needs only the data's shapes."""
-        params = () if self.training else (param.value for param in self.binding.model.params)
-        constants = {param.node: ir.data(_constant_name(param.node.attr), param.axes) for param in params}
-        roots = reduce_squares(graph.substitute(self.binding.density.target, constants))
-        return roots, find_mergers(roots)
-
-    def _compile(self, density: Node, holds: Node) -> NativeFunction:
-        params = [param.value for param in self.binding.model.params]
-        inputs = [*self.coordinates, *params * self.training]
-        slopes = gradient(density, [array.node for array in inputs])
-        outputs = [Array(slope, array.axes) for slope, array in zip(slopes, inputs, strict=True)]
-        return NativeFunction(where(holds, density, -math.inf), outputs, inputs)
+    @property
+    def cost(self) -> float:
+        return self.function.function.cost
 
     def evaluate(self, positions: np.ndarray, learn: bool = False) -> tuple[np.ndarray, np.ndarray]:
         if not self.training:
             return self.function(positions)
         tensors = [param.tensor for param in self.binding.model.params]
         flat = np.concatenate([tensor.numpy(force=True).ravel() for tensor in tensors])
-        values, slopes = self.function(np.hstack([positions, np.tile(flat, (len(positions), 1))]))
+        values, gradients = self.function(np.hstack([positions, np.tile(flat, (len(positions), 1))]))
         if learn:
-            parts = torch.from_numpy(-slopes[:, self.dimension :].mean(0)).split([t.numel() for t in tensors])
+            parts = torch.from_numpy(-gradients[:, self.dimension :].mean(0)).split([t.numel() for t in tensors])
             for tensor, part in zip(tensors, parts, strict=True):
                 tensor.grad = part.reshape(tensor.shape).to(tensor.dtype) if tensor.requires_grad else None
-        return values, slopes[:, : self.dimension]
+        return values, gradients[:, : self.dimension]
+
+    def log_density(self, positions: Tensor, params: Params | None = None) -> Tensor:
+        if self.training:
+            values = (params or self.binding.param_values()).values()
+            positions = torch.cat([positions, *(x.reshape(1, -1).expand(len(positions), -1) for x in values)], 1)
+        return _NativeCall.apply(self.function, positions)
 
     def one_thread_each(self) -> AbstractContextManager[object]:
         return self.function.one_thread()
 
-    def target(self) -> CompiledDensity:
-        function = self.function.function
-        return CompiledDensity(
-            function.address(), self.function.data.ctypes.data, function.scratch_size, self.dimension, self.cost
-        )
+    def compiled(self) -> CompiledDensity:
+        function, data = self.function.function, self.function.data.ctypes.data
+        return CompiledDensity(function.address(), data, function.scratch_size, self.dimension, self.cost)
 
 
-def _constant_name(param: str) -> str:
-    return f"param {param}"
+def _with_rows_merged(binding: Binding, passes: Passes) -> tuple[Binding, Passes]:
+    """The only pass that depends on the data's values. The distinct rows join the data."""
+    target = binding.target(passes)
+    mergers = binding.instance.cached(("mergers", passes), lambda: find_mergers([target.log_density, target.holds]))
+    merged = [each.classify([x[0].numpy() for x in binding.evaluator.arrays(each.keys)]) for each in mergers]
+    rows = {name: torch.from_numpy(x)[None].double() for _, found in merged for name, x in found.items()}
+    return binding.with_constants(rows), (*passes, MergeRows(tuple(mergers), tuple(size for size, _ in merged)))
+
+
+def _with_gradient(target: Target) -> NativeFunction:
+    inputs, log_density = [*target.coordinates, *target.params], target.log_density
+    gradients = gradient(log_density, [array.node for array in inputs])
+    outputs = [Array(node, array.axes) for node, array in zip(gradients, inputs, strict=True)]
+    return NativeFunction(where(target.holds, log_density, -math.inf), outputs, inputs)
+
+
+class _NativeCall(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, function: BoundFunction, rows: Tensor) -> Tensor:
+        values, context.gradients = map(torch.from_numpy, function(rows.numpy(force=True)))
+        return values
+
+    @staticmethod
+    def backward(context: Any, *adjoints: Tensor) -> tuple[None, Tensor]:
+        return None, adjoints[0][:, None] * context.gradients
 
 
 class TorchPosterior(Posterior):
     backend = "torch"
 
-    def __init__(self, binding: Binding, training: bool) -> None:
-        super().__init__(binding, training)
-        nodes = graph.walk(binding.density.target, lambda node: node.free)
+    def __init__(self, binding: Binding, training: bool, passes: Passes) -> None:
+        super().__init__(binding, training, passes)
+        simplified = binding.target((*passes, simplify))
+        self._roots = simplified.log_density, simplified.holds
+
+    @cached_property
+    def cost(self) -> float:
+        nodes = graph.walk(self._roots, lambda node: node.free)
         # A host function is called once for each position, at a cost that dwarfs the arithmetic.
-        self.cost = 20.0 * sum(ir.count(node.axes) for node in nodes) + 2e6 * sum(node.op == "host" for node in nodes)
+        return 20.0 * sum(ir.count(node.axes) for node in nodes) + 2e6 * sum(node.op == "host" for node in nodes)
 
     def evaluate(self, positions: np.ndarray, learn: bool = False) -> tuple[np.ndarray, np.ndarray]:
         step = int(_TORCH_WORK_AT_ONCE / self.cost) + 1
         if len(positions) > step and not learn:  # Autograd holds every intermediate value of a batch.
             parts = [self.evaluate(positions[start : start + step]) for start in range(0, len(positions), step)]
-            return np.concatenate([values for values, _ in parts]), np.concatenate([slopes for _, slopes in parts])
+            values, gradients = map(np.concatenate, zip(*parts, strict=True))
+            return values, gradients
         # Dividing rounds, which would make a gradient depend on the size of its batch.
-        binding, divisor = self.binding, -len(positions) if learn else 1
+        divisor = -len(positions) if learn else 1
         with torch.inference_mode(False), torch.enable_grad():
-            rows = torch.tensor(positions, device=binding.device, requires_grad=True)
-            variables = binding.params() | as_variables(self.inputs(rows))
-            density, holds = (x.expand(len(rows)) for x in binding.evaluator.run(binding.density.target, variables))
+            rows = torch.tensor(positions, device=self.binding.device, requires_grad=True)
+            density, holds = (x.expand(len(rows)) for x in self._run(rows))
             if density.requires_grad:
                 (density.sum() / divisor).backward(inputs=None if learn else [rows])
-        slopes = np.zeros(positions.shape) if rows.grad is None else divisor * rows.grad.numpy(force=True)
-        return torch.where(holds != 0, density, -math.inf).numpy(force=True), slopes
+        gradients = np.zeros(positions.shape) if rows.grad is None else divisor * rows.grad.numpy(force=True)
+        return torch.where(holds != 0, density, -math.inf).numpy(force=True), gradients
 
-    def target(self) -> CompiledDensity:
+    def log_density(self, positions: Tensor, params: Params | None = None) -> Tensor:
+        density, holds = self._run(positions.to(self.binding.device), params)
+        density = torch.where(holds.reshape(-1, *[1] * (density.ndim - 1)) != 0, density, -math.inf)
+        return density.expand(len(positions), *density.shape[1:]).to(positions.device)
+
+    def _run(self, rows: Tensor, params: Params | None = None) -> list[Tensor]:
+        variables = as_variables({**(params or self.binding.param_values()), **self.inputs(rows)})
+        return self.binding.evaluator.run(self._roots, variables)
+
+    def compiled(self) -> CompiledDensity:
         def density(position: np.ndarray) -> tuple[float, np.ndarray]:
-            values, slopes = self.evaluate(position[None])
-            return values[0], slopes[0]
+            values, gradients = self.evaluate(position[None])
+            return values[0], gradients[0]
 
         return CompiledDensity.from_callable(density, self.dimension)

@@ -9,7 +9,7 @@ import numpy as np
 from quivers.distributions.supports import Interval
 from quivers.inference import diagnostics
 from quivers.ir import Array
-from quivers.model.sites import Model, Site
+from quivers.model.model import Model, Site
 from quivers.results import circular
 from quivers.results.draws import Draws
 

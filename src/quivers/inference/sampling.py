@@ -15,7 +15,6 @@ from quivers.errors import InferenceError
 from quivers.inference.nuts import Chains, NUTSKernel, run_chains
 from quivers.inference.posterior import Posterior
 from quivers.model.limits import check_draws
-from quivers.morphism import Binding
 
 
 @dataclass(frozen=True)
@@ -43,8 +42,8 @@ class Workers:
         lengths = num_warmup, num_samples
         if self.executor is None:
             with posterior.one_thread_each():
-                return run_chains(posterior.target(), kernel, starts, *lengths, seed, self.num_threads, self.progress)
-        task = _one_chain, posterior.binding, posterior.backend, kernel
+                return run_chains(posterior.compiled(), kernel, starts, *lengths, seed, self.num_threads, self.progress)
+        task = _one_chain, posterior, kernel
         with sending_the_model():  # Dask pickles at `submit`, and a process pool later.
             futures = [self.executor.submit(*task, start, *lengths, seed, at) for at, start in enumerate(starts)]
             try:
@@ -67,8 +66,7 @@ def sending_the_model() -> Iterator[None]:
 
 
 def _one_chain(
-    binding: Binding,
-    backend: str,
+    posterior: Posterior,
     kernel: NUTSKernel,
     start: np.ndarray,
     num_warmup: int,
@@ -76,9 +74,8 @@ def _one_chain(
     seed: int,
     number: int,
 ) -> Chains:
-    posterior = Posterior.of(binding, backend)
     with posterior.one_thread_each():
-        return run_chains(posterior.target(), kernel, start[None], num_warmup, num_samples, seed, 1, False, number)
+        return run_chains(posterior.compiled(), kernel, start[None], num_warmup, num_samples, seed, 1, False, number)
 
 
 def joined(parts: list[Chains]) -> Chains:

@@ -15,9 +15,10 @@ from quivers.inference.feasibility import feasible_positions
 from quivers.inference.posterior import Posterior
 from quivers.inference.zero_density import explain_zero_density
 from quivers.ir import Array
-from quivers.model.sites import Site
+from quivers.model.model import Site
+from quivers.model.passes import UNCONSTRAINED, OnlyPriors, simplify
 from quivers.morphism.binding import as_variables
-from quivers.morphism.simulation import draw
+from quivers.morphism.simulate import draw
 from quivers.torch_state import seeded
 
 # So many candidates, where they take no more than so many operations. Even the costly ones are little beside a run.
@@ -87,14 +88,14 @@ def _from_priors(
     posterior: Posterior, count: int, radius: float, random: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
     """Positions drawn from the priors, and their log density. A latent with no simple prior is drawn from the box."""
-    binding, density = posterior.binding, posterior.binding.density
+    binding, target = posterior.binding, posterior.binding.target()
     evaluator, sites = binding.evaluator, {site.name for site in binding.model.sites}
     boxed = posterior.inputs(random.uniform(-radius, radius, (count, posterior.dimension)))
     drawn: list[Site] = []
     with torch.no_grad(), seeded(int(random.integers(2**63)), binding.device):
         variables = binding.params() | as_variables(boxed)
         for site, free, value, inverse in zip(
-            binding.model.latents, boxed, density.latents, density.unconstrained, strict=True
+            binding.model.latents, boxed, target.values, target.latest_change.new, strict=True
         ):
             if site.kind == "latent" and site.distribution.family.proper and sites & site.reads <= variables.keys():
                 with suppress(InferenceError):
@@ -104,8 +105,7 @@ def _from_priors(
                     drawn.append(site)
             if site.name not in variables:
                 variables[site.name] = to_sorted(evaluator.array(value, variables), value.axes)
-        names = tuple(site.name for site in drawn)
-        prior = binding.instance.kept(("prior", names), lambda: density.log_prior(drawn))
+        prior = binding.target((*UNCONSTRAINED, OnlyPriors(tuple(site.name for site in drawn)), simplify)).log_density
         log_prior = evaluator.array(Array(prior, ()), variables).expand(count).numpy(force=True)
     pairs = zip(binding.model.latents, boxed, strict=True)
     in_box = sum(ir.count(free.axes) for site, free in pairs if site not in drawn)

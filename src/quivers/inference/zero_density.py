@@ -8,6 +8,7 @@ import torch
 from quivers.errors import InferenceError
 from quivers.inference.posterior import Posterior
 from quivers.ir.functions import is_finite
+from quivers.model.passes import MARGINAL
 from quivers.morphism.binding import as_variables
 
 _UNDEFINED = "This statement gives zero or undefined probability"
@@ -15,12 +16,14 @@ _UNDEFINED = "This statement gives zero or undefined probability"
 
 def explain_zero_density(posterior: Posterior, positions: np.ndarray, problem: str) -> InferenceError:
     """Name the statement that fails at most of these positions, and the values at one of them."""
-    binding, density = posterior.binding, posterior.binding.density
-    latents = binding.compute(density.latents, posterior.inputs(positions) | binding.param_values(), len(positions))
+    binding, marginal = posterior.binding, posterior.binding.target(MARGINAL)
+    latents = binding.compute(
+        posterior.target.values, posterior.inputs(positions) | binding.param_values(), len(positions)
+    )
     values = {site.value: value for site, value in zip(binding.model.latents, latents, strict=True)}
     variables = binding.params() | as_variables(values)
-    checks = [(each.holds, each.span, each.text) for each in density.latent_requirements]
-    checks += [(is_finite(factor.terms.node), factor.span, _UNDEFINED) for factor in density.marginal.factors]
+    checks = [(each.holds, each.span, each.text) for each in marginal.conditions]
+    checks += [(is_finite(factor.terms.node), factor.span, _UNDEFINED) for factor in marginal.terms]
     with torch.no_grad():
         truths = (binding.evaluator.run([holds], variables)[0] for holds, _, _ in checks)
         faults = [(x == 0).reshape(len(x), -1).expand(len(positions), -1).numpy(force=True) for x in truths]

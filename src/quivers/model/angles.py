@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping
 
 from quivers.distributions.supports import Interval
 from quivers.ir import Node, graph
-from quivers.model.sites import Model, Site
+from quivers.model.model import Model, Site
 
 _TURN = 2 * math.pi
 # Programs write 3.14 for π.

@@ -10,8 +10,7 @@ from quivers import ir
 from quivers.data import Object
 from quivers.errors import CheckError, Span, raise_all
 from quivers.model.builder import Builder
-from quivers.model.exogenous import exogenous
-from quivers.model.expectations import expect_axes
+from quivers.model.exogenous import exogenous, expect_axes
 from quivers.model.limits import MAX_CALL_DEPTH, MAX_CALLS, MAX_STATEMENTS, MAX_TERMS, TooLong
 from quivers.model.values import Value, spell
 

@@ -17,8 +17,7 @@ from quivers.data.dataset import Mention, Order, Reliance
 from quivers.errors import CheckError, DataError, QuiversError, Span
 from quivers.ir import Axes, Axis, Node
 from quivers.model.limits import MAX_ERRORS, TooLong
-from quivers.model.reductions import Held, Reduction
-from quivers.model.sites import Model
+from quivers.model.model import Held, Model, Reduction
 from quivers.model.values import Use, Value
 
 # Stands in for a size that the data have yet to give.

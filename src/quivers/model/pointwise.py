@@ -9,9 +9,8 @@ from quivers import ir
 from quivers.ir import Array, Axes, Node
 from quivers.ir.functions import equal, maximum, where
 from quivers.ir.simplify import simplify
-from quivers.model.enumeration import Reading, own_address
-from quivers.model.marginal import Marginal
-from quivers.model.sites import Factor, Model, Site
+from quivers.model.marginalize import Elimination, IndexReads, own_address
+from quivers.model.model import Factor, Model, Site
 
 
 def pointwise(
@@ -67,7 +66,7 @@ def _own_indices(model: Model, site: Site) -> list[Site]:
             break
         own = kept
     nodes = [site.terms, *(factor.terms.node for factor in model.factors if factor.site in names)]
-    readings = (Reading(node, index, site.span) for node in nodes for index in own)
+    readings = (IndexReads(node, index, site.span) for node in nodes for index in own)
     # A value that reads its neighbour's index ties the rows together.
     return [] if any(address != own_address(each.index) for each in readings for address in each.addresses) else own
 
@@ -76,7 +75,7 @@ def _without(model: Model, own: list[Site], site: Site) -> Node:
     assert site.terms is not None
     priors = [factor for factor in model.factors if factor.site in {index.name for index in own}]
     factors = [*priors, Factor(Array(site.terms, site.distribution.batch_axes), site.span)]
-    return sum((factor.terms.node for factor in Marginal(Model(own, factors)).factors), ir.const(0.0))
+    return sum((factor.terms.node for factor in Elimination(Model(own, factors)).factors), ir.const(0.0))
 
 
 def _linked(indices: Sequence[Site], factors: Sequence[Factor]) -> list[list[Site]]:
@@ -94,7 +93,7 @@ def _filtered(model: Model, group: list[Site], priors: list[Factor], readers: di
     over = group[0].value.axes
     if not all(set(over) <= set(factor.terms.axes) for factor in readers.values()):
         return {}
-    chain = Marginal(Model(group, [*priors, *readers.values()], lags=model.lags)).filters
+    chain = Elimination(Model(group, [*priors, *readers.values()], lags=model.lags)).filters
     if chain.keys() != {index.name for index in group}:
         return {}
     found, states, at_states = {}, chain[group[0].name].states, chain[group[0].name].at_states
@@ -119,7 +118,7 @@ def _given_the_others(
     for factor in (*priors, *readers.values()):
         node, addresses = factor.terms.node, set()
         for index, state in zip(group, states, strict=True):
-            reading = Reading(node, index, factor.span)
+            reading = IndexReads(node, index, factor.span)
             node = reading.with_values(dict.fromkeys(reading.addresses, ir.iota(state)))
             addresses |= set(reading.addresses)
         if len(addresses) != 1:

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from quivers.ir import Node, graph
 from quivers.ir.nodes import crossed_axes
 from quivers.ir.ops import indices_of
-from quivers.model.sites import Model
+from quivers.model.model import Model
 
 
 def row_objects(model: Model, indexed: Collection[str]) -> list[str]:

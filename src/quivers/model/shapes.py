@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 import numpy as np
 
 from quivers.data import Dataset
@@ -9,7 +11,7 @@ from quivers.data.labels import as_numbers, place_of
 from quivers.data.values import meaning_of
 from quivers.distributions.special import HUGE
 from quivers.model.builder import Labelling, Shapes, Survey
-from quivers.model.reductions import Held
+from quivers.model.model import Held
 
 
 def numeric_labels(dataset: Dataset, survey: Survey) -> dict[str, np.ndarray]:
@@ -19,16 +21,23 @@ def numeric_labels(dataset: Dataset, survey: Survey) -> dict[str, np.ndarray]:
     return {key: numbers for key, numbers in found if numbers is not None}
 
 
-def shapes_of(dataset: Dataset, survey: Survey, simulating: bool, held: tuple[Held, ...]) -> Shapes:
+def shapes_of(
+    dataset: Dataset, survey: Survey, numeric: Collection[str], simulating: bool, held: tuple[Held, ...]
+) -> Shapes:
+    """`numeric` are the keys that have `numeric_labels`."""
     observed = (key for key, need in survey.needs.items() if need.observed)
     gaps = ((key, int(np.isnan(dataset.values[key]).sum()) if key in dataset.values else None) for key in observed)
     huge = frozenset(key for key, values in dataset.values.items() if (values >= HUGE).any())
     sizes, axes = tuple(dataset.sizes.items()), tuple(dataset.axes.items())
-    return Shapes(sizes, axes, tuple(gaps), labellings(dataset, survey), simulating, held, huge, texts(dataset, survey))
+    return Shapes(
+        sizes, axes, tuple(gaps), labellings(dataset, survey, numeric), simulating, held, huge, texts(dataset, survey)
+    )
 
 
-def labellings(dataset: Dataset, survey: Survey) -> tuple[tuple[str, Labelling], ...]:
-    numeric, found = numeric_labels(dataset, survey), []
+def labellings(
+    dataset: Dataset, survey: Survey, numeric: Collection[str] | None = None
+) -> tuple[tuple[str, Labelling], ...]:
+    numeric, found = numeric_labels(dataset, survey) if numeric is None else numeric, []
     for key in (*dataset.indexes, *(key for key in dataset.levels if not survey.needs[key].groups)):
         are_numbers = key in numeric
         are_text, count = bool(dataset.labels_of(key)) and not are_numbers, len(dataset.levels.get(key, ()))

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import copy
 import functools
+import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,59 +17,83 @@ from quivers.backends.native import BoundFunction, NativeFunction
 from quivers.backends.torch import to_sorted
 from quivers.data import Dataset, locate
 from quivers.errors import DataError, raise_all
-from quivers.ir import Array, Axes, Axis, graph
-from quivers.model.centring import Centring
-from quivers.model.density import Density
+from quivers.ir import Array, Axes, Axis, Node, graph
+from quivers.ir.functions import where
 from quivers.model.exogenous import labels_key
-from quivers.model.reductions import Held
+from quivers.model.model import Held, Model, Requirement
+from quivers.model.passes import LOG_JOINT, MARGINAL, UNCONSTRAINED
 from quivers.model.shapes import numeric_labels, shapes_of
-from quivers.model.sites import Model, Requirement
+from quivers.model.target import Passes, Target
 from quivers.morphism.hosting import HostEvaluator, Mode
-from quivers.morphism.instance import Instance
+from quivers.morphism.members import ProgramModule
 from quivers.torch_state import in_float64, untransformed
-
-if TYPE_CHECKING:
-    from quivers.morphism.module import Morphism
 
 # Torch works on about this many elements at a time, and past the second figure compiling pays for itself.
 _CHUNK_ELEMENTS, _WORTH_COMPILING = 2**22, 3e7
 _ELEMENTS_PER_STEP = 20_000
 
 
-class Binding:
-    """The dataset must already be aligned. `held` lists the reductions whose values the caller will supply.
+def bind_dataset(
+    morphism: ProgramModule,
+    dataset: Dataset,
+    device: torch.device,
+    simulating: bool = False,
+    held: Mapping[Held, Tensor | None] | None = None,
+    data: Any = None,
+    checked: bool = True,
+) -> Binding:
+    """The one way to a `Binding`, from data that are already aligned. `data` are the user's own, for errors to cite.
 
-    It runs modules in evaluation mode, unless `in_mode` says otherwise.
+    `held` has a value for each reduction that is not to be computed from these data, or None where it is a variable.
     """
+    constants = {each.name: values for each, values in (held or {}).items() if values is not None}
+    binding = Binding(morphism, dataset, device, simulating, tuple(held or ()), constants)
+    if checked:
+        binding.check_data(data)
+    return binding
+
+
+class Binding:
+    """It runs modules in evaluation mode, unless `in_mode` says otherwise."""
 
     def __init__(
         self,
-        morphism: Morphism,
+        morphism: ProgramModule,
         dataset: Dataset,
         device: torch.device,
-        simulating: bool = False,
-        held: tuple[Held, ...] = (),
+        simulating: bool,
+        held: tuple[Held, ...],
+        constants: Mapping[str, Tensor],
     ) -> None:
-        self._arguments = morphism, dataset, device, simulating, held
+        self._arguments, self._constants = (morphism, dataset, device, simulating, held), constants
         self.morphism, self.dataset, self.device, self._needs = morphism, dataset, device, morphism.survey.needs
-        self.instance: Instance = morphism.instance(shapes_of(dataset, morphism.survey, simulating, held))
+        self.numeric_labels = numeric_labels(dataset, morphism.survey)
+        self.instance = morphism.instance(shapes_of(dataset, morphism.survey, self.numeric_labels, simulating, held))
         self._axes = self.instance.data_axes
-        self._constants: dict[str, Tensor] = {}
         data = {key: self.laid_out(key, torch.from_numpy(values)) for key, values in dataset.values.items()}
-        for key, labels in numeric_labels(dataset, morphism.survey).items():
+        for key, labels in self.numeric_labels.items():
             data[labels_key(key)] = torch.from_numpy(labels)[None].to(device)
-        self.evaluator = HostEvaluator(data, device)
+        self.evaluator = HostEvaluator({**data, **constants}, device)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _restored, (self._arguments, self._constants, self.instance.centring)
+        return Binding, (*self._arguments, self._constants)
 
     @property
     def model(self) -> Model:
         return self.instance.model
 
+    def target(self, passes: Passes = UNCONSTRAINED) -> Target:
+        return self.instance.target(passes)
+
     @property
-    def density(self) -> Density:
-        return self.instance.density
+    def log_joint(self) -> Node:
+        """Over the program's own variables, with indices summed out."""
+
+        def make() -> Node:
+            target = self.target(LOG_JOINT)
+            return where(target.holds, target.log_density, -math.inf)
+
+        return self.instance.cached("log joint", make)
 
     @property
     def runs_natively(self) -> bool:
@@ -96,12 +121,6 @@ class Binding:
         other.evaluator = HostEvaluator({**self.evaluator.data, **data}, self.device)
         return other.in_mode(self.evaluator.mode)
 
-    def recentred(self, centring: Centring) -> Binding:
-        """The same, with other coordinates for some hierarchical sites."""
-        other = self._copy()
-        other.instance = self.instance.recentred(centring)
-        return other
-
     def _copy(self) -> Binding:
         other = object.__new__(Binding)
         vars(other).update(vars(self))
@@ -113,6 +132,9 @@ class Binding:
     def params(self) -> dict[str, Tensor]:
         """The current value of each `param`, as a variable."""
         return as_variables(self.param_values())
+
+    def check_data(self, data: Any) -> None:
+        self.check(self.target(MARGINAL).data_requirements, data)
 
     def check(
         self, requirements: Sequence[Requirement], data: Any, variables: Mapping[str, Tensor] | None = None
@@ -160,7 +182,7 @@ class Binding:
 
     def native(self, purpose: Hashable, make: Callable[[], NativeFunction]) -> BoundFunction:
         """A native function on these data. It is compiled only once for all data of these shapes."""
-        return BoundFunction(self.instance.kept(purpose, make), self.evaluator)
+        return BoundFunction(self.instance.cached(purpose, make), self.evaluator)
 
     def chunks(self, outputs: Sequence[Array], inputs: Mapping[Array, Tensor], count: int) -> Iterator[list[Tensor]]:
         """The outputs for `count` draws of the inputs, some draws at a time, by whichever lowering is quicker."""
@@ -195,10 +217,6 @@ class Binding:
                 result[start : start + len(part)] = part
             start += len(chunk[0])
         return results
-
-
-def _restored(arguments: tuple[Any, ...], constants: Mapping[str, Tensor], centring: Centring) -> Binding:
-    return Binding(*arguments).with_constants(constants).recentred(centring)
 
 
 def as_variables(inputs: Mapping[Array, Tensor]) -> dict[str, Tensor]:

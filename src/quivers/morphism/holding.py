@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,8 +14,8 @@ from quivers import ir
 from quivers.backends.torch import to_sorted
 from quivers.data import Dataset
 from quivers.ir import Array, graph
-from quivers.model.reductions import Held
-from quivers.morphism.binding import Binding
+from quivers.model.model import Held
+from quivers.morphism.binding import Binding, bind_dataset
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,9 @@ def held_reductions(training: Binding, rows: Collection[str], grown: Collection[
     held = []
     for number, reduction in enumerate(model.reductions):
         value = reduction.value
-        kept, free = {axis.name for axis in value.axes}, {name for name in value.node.free if not name.endswith("()")}
+        kept = {axis.name for axis in value.axes}
+        leaves = (node for node in graph.walk([value.node], lambda node: node.free) if node.op in ("variable", "carry"))
+        free = value.node.free & {node.attr for node in leaves}  # Not the user's functions.
         is_summary = value.node in on_rows or (value.node not in apart and (in_full or value.node.free <= imputed))
         is_wanted = reduction.over & {*grown} or (reduction.over & {*rows} and is_summary)
         if is_wanted and free <= given and kept.isdisjoint(rows) and all(axis.copy < 2 for axis in value.axes):
@@ -55,15 +58,15 @@ def held_reductions(training: Binding, rows: Collection[str], grown: Collection[
     return held
 
 
-def bind_holding(training: Binding, dataset: Dataset, held: Sequence[Held], simulating: bool = False) -> Holding:
-    binding = Binding(training.morphism, dataset, training.device, simulating, tuple(held))
+def bind_holding(training: Binding, dataset: Dataset, held: Sequence[Held], data: Any) -> Holding:
+    """For simulation. `data` are the user's own, for errors to cite."""
     arrays = {each: training.model.reductions[each.number].value for each in held}
-    constants = {
-        each.name: _padded(training.evaluator.array(array), array.axes, dataset)
+    values = {
+        each: _padded(training.evaluator.array(array), array.axes, dataset) if each.is_data else None
         for each, array in arrays.items()
-        if each.is_data
     }
-    return Holding(binding.with_constants(constants), {e: array for e, array in arrays.items() if not e.is_data})
+    binding = bind_dataset(training.morphism, dataset, training.device, True, values, data)
+    return Holding(binding, {each: array for each, array in arrays.items() if not each.is_data})
 
 
 def _padded(values: Tensor, axes: ir.Axes, dataset: Dataset) -> Tensor:

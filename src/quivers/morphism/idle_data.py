@@ -9,7 +9,7 @@ import numpy as np
 from quivers.data.containers import keys_of
 from quivers.data.values import check_texts
 from quivers.errors import DataError
-from quivers.model.sites import Model
+from quivers.model.model import Model
 from quivers.morphism.binding import Binding
 
 

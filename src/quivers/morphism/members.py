@@ -1,22 +1,189 @@
-"""Which attribute of a morphism holds each `param` and module of its program.
+"""The `nn.Module` that holds a program's params and modules, and what has been compiled from the program.
 
 The attributes are the truth, as in any `nn.Module`. The objects that the program declared only tell them apart.
 """
 
 from __future__ import annotations
 
+import copy
+import functools
 import io
 import pickle
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import replace
+from typing import Any, ClassVar, Self, TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 from torch.nn.utils import parametrize
 
-from quivers.errors import CheckError
-from quivers.model.arrows import Arrow
+from quivers import ir
+from quivers.backends.torch import Evaluator
+from quivers.errors import CheckError, DataError
+from quivers.ir import Array, graph
+from quivers.model.arrows import Arrow, build_model
+from quivers.model.builder import Builder, Shapes, Survey
+from quivers.model.marginalize import Elimination
+from quivers.model.model import Param
+from quivers.model.target import Passes, Target
+from quivers.torch_state import untransformed
+
+T = TypeVar("T")
+_KEPT_SHAPES = 32
+
+
+class Instance:
+    """A program at one set of shapes, with everything that has been derived or compiled for them."""
+
+    def __init__(self, arrow: Arrow, survey: Survey, look_up: Callable[[Param], Tensor], shapes: Shapes) -> None:
+        builder = Builder(survey, shapes)
+        build_model(arrow, builder)
+        self.model = builder.model
+        self.model.params = [replace(param, look_up=look_up) for param in self.model.params]
+        absent = {key for key, gaps in shapes.gaps if gaps is None}
+        self.data_axes = {key: builder.axes(axes) for key, axes in shapes.axes if key not in absent}
+        self.has_host_calls = bool(builder.functions)
+        self._cache: dict[Hashable, Any] = {(): Target.of(self.model)}
+
+    def target(self, passes: Passes) -> Target:
+        """The model after these passes. Lists of passes that start alike share that work."""
+        return self.cached(passes, lambda: self.target(passes[:-1]).then(passes[-1]))
+
+    def cached(self, key: Hashable, make: Callable[[], T]) -> T:
+        """Make something once for all data of these shapes. Threads that race all get the first result."""
+        if key not in self._cache:
+            self._cache.setdefault(key, make())
+        return self._cache[key]
+
+
+class ProgramModule(Module):
+    """The state of a morphism: its params and modules, and its program at each recent set of shapes."""
+
+    # What a copy works out again.
+    _DERIVED: ClassVar[tuple[str, ...]] = ("survey", "outline", "_arrow", "_called", "_instances")
+
+    def __init__(self, arrow: Arrow) -> None:
+        super().__init__()
+        self._declared, self.domain, self.codomain = arrow, arrow.domain, arrow.codomain
+        # The attribute that holds each param, and the module that each attribute held at first.
+        self._attributes: dict[str, str] = {}
+        self._declared_modules: dict[str, torch.nn.Module] = {}
+        builder = self._survey()
+        for param in self.outline.params:
+            name = param.value.node.attr
+            self._attributes[name] = attribute = free_attribute(self, name)
+            # Not `register_parameter`: a program may well call a param `train`.
+            self._parameters[attribute] = param.declared
+        for function, name in builder.functions.items():
+            if isinstance(function, torch.nn.Module):
+                attribute = free_attribute(self, builder.unique(name))
+                self._modules[attribute] = self._declared_modules[attribute] = self._called[attribute] = function
+        for param in self.outline.params:
+            nodes = graph.walk([param.initial, param.value.node])
+            is_sized = all(self.survey.objects[axis.name].size for node in nodes for axis in node.axes)
+            if is_sized and not param.declared.numel() and not any(node.op == "data" for node in nodes):
+                initialise(param, Evaluator())
+
+    def _survey(self) -> Builder:
+        builder = Builder()
+        build_model(self._declared, builder)
+        Elimination(builder.model)  # for its errors
+        self.survey, self.outline = builder.survey, builder.model
+        self._start_from(self._declared, dict(self._declared_modules))
+        return builder
+
+    def _start_from(self, arrow: Arrow, called: dict[str, Any]) -> None:
+        self._instances = functools.lru_cache(_KEPT_SHAPES)(
+            functools.partial(Instance, arrow, self.survey, self._param)
+        )
+        self._arrow, self._called = arrow, called
+
+    @property
+    def arrow(self) -> Arrow:
+        """The program, calling the modules that the morphism holds now."""
+        self._notice_new_modules()
+        return self._arrow
+
+    def instance(self, shapes: Shapes) -> Instance:
+        self._notice_new_modules()
+        return self._instances(shapes)
+
+    def _notice_new_modules(self) -> None:
+        """Another module may give another shape, so everything is built again."""
+        if any(self._modules.get(name) is not module for name, module in self._called.items()):
+            called = {name: self._modules.get(name) for name in self._called}
+            for name in (name for name, module in called.items() if module is None):
+                raise CheckError(f"The program calls `{name}`, which has been removed from its morphism.")
+            replacements = {id(module): called[name] for name, module in self._declared_modules.items()}
+            untransformed(lambda: self._start_from(with_functions(self._declared, replacements), called))
+
+    def param(self, name: str) -> Tensor:
+        """The tensor that the program reads for a `param`, by its name in results."""
+        return tensor_at(self, self._attributes[name])
+
+    def _param(self, param: Param) -> Tensor:
+        name, shape = param.value.node.attr, ir.shape(param.value.axes)
+        tensor = self.param(name)
+        is_unsized = not tensor.numel() and isinstance(tensor, torch.nn.Parameter)
+        if tensor.shape != shape and not is_unsized:
+            hint = None if tensor.numel() else "Call `size_params(data)` before you replace or parametrize it."
+            message = f"The param `{name}` has shape {tuple(tensor.shape)}, but these data need {shape}."
+            raise DataError(message, param.span, hint)
+        return tensor
+
+    @property
+    def has_plain_params(self) -> bool:
+        """Whether native code can train them, which passes by autograd, and so by hooks and parametrizations."""
+        return all(is_plain(self, attribute) for attribute in self._attributes.values())
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name not in self._DERIVED}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """`parametrize` makes a subclass, which would otherwise copy the compiled code."""
+        memo[id(self)] = other = object.__new__(type(self))
+        other.__setstate__(copy.deepcopy(ProgramModule.__getstate__(self), memo))
+        return other
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._survey()
+        # Torch sends tensors to another process as shared memory, where one fit would train another's weights.
+        for tensor in (*self.parameters(), *self.buffers()):
+            if tensor.is_cpu and tensor.is_shared():
+                tensor.data = tensor.data.clone()
+
+    def extra_repr(self) -> str:
+        return f"{self.arrow.name} : {self.domain} -> {self.codomain}"
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        save_labels({param.value.node.attr: dict(param.labels) for param in self.outline.params}, destination, prefix)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, metadata: Any, *others: Any) -> None:
+        size_from_state(self, state_dict, prefix)
+        for param in self.outline.params:
+            param.labels.update(metadata.get("labels", {}).get(param.value.node.attr, {}))
+        super()._load_from_state_dict(state_dict, prefix, metadata, *others)
+
+
+def save_labels(labels: Any, state_dict: dict[str, Any], prefix: str) -> None:
+    """Beside the module's version, so that the keys of the `state_dict` stay those of its tensors."""
+    getattr(state_dict, "_metadata", {}).setdefault(prefix[:-1], {})["labels"] = labels
+
+
+def size_from_state(module: torch.nn.Module, state_dict: Mapping[str, Any], prefix: str) -> None:
+    """Give the tensors that data have yet to size the shapes of those about to be loaded."""
+    for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
+        if not tensor.numel() and prefix + name in state_dict:
+            tensor.data = tensor.new_empty(state_dict[prefix + name].shape)
+
+
+def initialise(param: Param, evaluator: Evaluator) -> None:
+    """Size the tensor in place, because an optimiser may already hold it."""
+    tensor, initial = param.tensor, evaluator.array(Array(param.initial, param.value.axes))[0]
+    tensor.data = initial.to(tensor.dtype).to(tensor.device).contiguous().clone()
 
 
 def free_attribute(module: Module, name: str) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -12,129 +11,33 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quivers import ir
-from quivers.backends.torch import Evaluator, to_sorted
+from quivers.backends.torch import to_sorted
 from quivers.data import CacheKey, Dataset, Label, align
 from quivers.data.containers import keys_of
 from quivers.errors import CheckError, DataError
-from quivers.ir import Array, graph
-from quivers.model.arrows import Arrow, Composition, Identity, Product, Space, build_model
-from quivers.model.builder import Builder, Shapes
-from quivers.model.marginal import Marginal
-from quivers.model.sites import Param
-from quivers.morphism import members, tracing
-from quivers.morphism.arguments import Inputs, as_float64, flat_batch, latent_values
-from quivers.morphism.binding import Binding
+from quivers.ir import Array
+from quivers.model.arrows import Arrow, Composition, Identity, Product, Space
+from quivers.morphism import members
+from quivers.morphism.arguments import Inputs, as_float64, bind_traced, flat_batch, latent_values, tensors_in
+from quivers.morphism.binding import Binding, bind_dataset
 from quivers.morphism.idle_data import refuse_only_first_rows, refuse_sampled_data, refuse_unclear_labels
-from quivers.morphism.instance import Instance
-from quivers.morphism.simulation import simulate
+from quivers.morphism.members import ProgramModule, initialise
+from quivers.morphism.simulate import simulate
 from quivers.torch_state import CPU, uncompiled, untransformed, working_device
 
 Labels = Mapping[str, tuple[Label, ...]]
-_KEPT_SHAPES = 32
-# What a copy works out again.
-_DERIVED = ("survey", "outline", "_arrow", "_called", "_instances", "_latest", "trained_on")
 
 
-class Morphism(torch.nn.Module):
+class Morphism(ProgramModule):
     """A probabilistic program from `domain` to `codomain`. Its parameters are its `param`s and its functions'."""
 
-    def __init__(self, arrow: Arrow) -> None:
-        super().__init__()
-        self._declared, self.domain, self.codomain = arrow, arrow.domain, arrow.codomain
-        # The attribute that holds each param, and the module that each attribute held at first.
-        self._attributes: dict[str, str] = {}
-        self._declared_modules: dict[str, torch.nn.Module] = {}
-        builder = self._survey()
-        for param in self.outline.params:
-            name = param.value.node.attr
-            self._attributes[name] = attribute = members.free_attribute(self, name)
-            # Not `register_parameter`: a program may well call a param `train`.
-            self._parameters[attribute] = param.declared
-        for function, name in builder.functions.items():
-            if isinstance(function, torch.nn.Module):
-                attribute = members.free_attribute(self, builder.unique(name))
-                self._modules[attribute] = self._declared_modules[attribute] = self._called[attribute] = function
-        for param in self.outline.params:
-            nodes = graph.walk([param.initial, param.value.node])
-            is_sized = all(self.survey.objects[axis.name].size for node in nodes for axis in node.axes)
-            if is_sized and not param.declared.numel() and not any(node.op == "data" for node in nodes):
-                _initialise(param, Evaluator())
-
-    def _survey(self) -> Builder:
-        builder = Builder()
-        build_model(self._declared, builder)
-        Marginal(builder.model)  # for its errors
-        self.survey, self.outline = builder.survey, builder.model
-        self._start_from(self._declared, dict(self._declared_modules))
-        return builder
+    _DERIVED = (*ProgramModule._DERIVED, "_latest", "trained_on")
 
     def _start_from(self, arrow: Arrow, called: dict[str, Any]) -> None:
-        self._instances = functools.lru_cache(_KEPT_SHAPES)(
-            functools.partial(Instance, arrow, self.survey, self._param)
-        )
+        super()._start_from(arrow, called)
         self._latest: tuple[object, CacheKey, Binding] | None = None
-        self._arrow, self._called = arrow, called
         # The data that SVI last trained its parameters on.
         self.trained_on: Binding | None = None
-
-    @property
-    def arrow(self) -> Arrow:
-        """The program, calling the modules that the morphism holds now."""
-        self._notice_new_modules()
-        return self._arrow
-
-    def instance(self, shapes: Shapes) -> Instance:
-        self._notice_new_modules()
-        return self._instances(shapes)
-
-    def _notice_new_modules(self) -> None:
-        """Another module may give another shape, so everything is built again."""
-        if any(self._modules.get(name) is not module for name, module in self._called.items()):
-            called = {name: self._modules.get(name) for name in self._called}
-            for name in (name for name, module in called.items() if module is None):
-                raise CheckError(f"The program calls `{name}`, which has been removed from its morphism.")
-            replacements = {id(module): called[name] for name, module in self._declared_modules.items()}
-            untransformed(lambda: self._start_from(members.with_functions(self._declared, replacements), called))
-
-    def param(self, name: str) -> Tensor:
-        """The tensor that the program reads for a `param`, by its name in results."""
-        return members.tensor_at(self, self._attributes[name])
-
-    def _param(self, param: Param) -> Tensor:
-        name, shape = param.value.node.attr, ir.shape(param.value.axes)
-        tensor = self.param(name)
-        is_unsized = not tensor.numel() and isinstance(tensor, torch.nn.Parameter)
-        if tensor.shape != shape and not is_unsized:
-            hint = None if tensor.numel() else "Call `size_params(data)` before you replace or parametrize it."
-            message = f"The param `{name}` has shape {tuple(tensor.shape)}, but these data need {shape}."
-            raise DataError(message, param.span, hint)
-        return tensor
-
-    @property
-    def has_plain_params(self) -> bool:
-        """Whether native code can train them, which passes by autograd, and so by hooks and parametrizations."""
-        return all(members.is_plain(self, attribute) for attribute in self._attributes.values())
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in super().__getstate__().items() if name not in _DERIVED}
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Morphism:
-        """`parametrize` makes a subclass, which would otherwise copy the compiled code."""
-        memo[id(self)] = other = object.__new__(type(self))
-        other.__setstate__(copy.deepcopy(Morphism.__getstate__(self), memo))
-        return other
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._survey()
-        # Torch sends tensors to another process as shared memory, where one fit would train another's weights.
-        for tensor in (*self.parameters(), *self.buffers()):
-            if tensor.is_cpu and tensor.is_shared():
-                tensor.data = tensor.data.clone()
-
-    def extra_repr(self) -> str:
-        return f"{self.arrow.name} : {self.domain} -> {self.codomain}"
 
     def __rshift__(self, other: Morphism) -> Morphism:
         return self._combined(Composition, other) if isinstance(other, Morphism) else NotImplemented
@@ -171,7 +74,7 @@ class Morphism(torch.nn.Module):
         latents, batch = latent_values(binding.model.latents, values, inputs.batch_shape)
         binding = self._for_call(binding, inputs, batch)
         variables = {site.name: to_sorted(value.to(binding.device), site.value.axes) for site, value in latents.items()}
-        [density] = binding.evaluator.run([binding.density.log_joint], binding.params() | variables)
+        [density] = binding.evaluator.run([binding.log_joint], binding.params() | variables)
         return density.expand(math.prod(batch)).reshape(batch).clone()
 
     def rsample(self, x: Any = None, sample_shape: Sequence[int] = (), observations: Any = None) -> Any:
@@ -238,7 +141,7 @@ class Morphism(torch.nn.Module):
     def _size_params(self, binding: Binding) -> None:
         for param in binding.model.params:
             if self._attributes[param.value.node.attr] in self._parameters and not param.tensor.numel():
-                untransformed(functools.partial(_initialise, param, binding.evaluator))
+                untransformed(functools.partial(initialise, param, binding.evaluator))
         for param in (param for param in self.outline.params if not param.labels):
             param.labels.update(
                 binding.dataset.labels_on([axis.name for axis in param.value.axes], self.survey.needs.values())
@@ -265,8 +168,7 @@ class Morphism(torch.nn.Module):
         dataset = self._aligned(data, simulating, guide_labels)
         dataset.sizes = sizes | dataset.sizes
         with torch.inference_mode(False):  # It may be trained with later.
-            binding = Binding(self, dataset, device, simulating).in_mode("training")
-            binding.check(binding.density.data_requirements, data)
+            binding = bind_dataset(self, dataset, device, simulating, data=data).in_mode("training")
             if fitting:
                 refuse_only_first_rows(binding)
         if remember:
@@ -291,7 +193,7 @@ class Morphism(torch.nn.Module):
         sizes, device = self._sizes_from(latents), self._device(data, latents)
         bind = functools.partial(self._bind, sizes=sizes, device=device, simulating=simulating)
         aligned = functools.partial(self._aligned, simulating=simulating)
-        binding = tracing.bind_traced(list(self.survey.needs.values()), data, bind, aligned)
+        binding = bind_traced(list(self.survey.needs.values()), data, bind, aligned)
         self._size_params(binding)
         return binding
 
@@ -307,7 +209,7 @@ class Morphism(torch.nn.Module):
         return sizes
 
     def _device(self, *sources: Any) -> torch.device:
-        tensors = (*tracing.tensors_in(sources), *tracing.tensors_in(self._parameters))
+        tensors = (*tensors_in(sources), *tensors_in(self._parameters))
         devices = (working_device(tensor.device) for tensor in tensors if not tensor.is_cpu)
         return next((device for device in devices if device != CPU), CPU)
 
@@ -320,38 +222,10 @@ class Morphism(torch.nn.Module):
             batches[key] = binding.laid_out(key, flat_batch(x, batch, x.ndim - 1))
         binding = binding.with_constants(batches).in_mode("call")
         if batches:
-            binding.check(binding.density.data_requirements, inputs.data)
+            binding.check_data(inputs.data)
         return binding
-
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        save_labels({param.value.node.attr: dict(param.labels) for param in self.outline.params}, destination, prefix)
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, metadata: Any, *others: Any) -> None:
-        size_from_state(self, state_dict, prefix)
-        for param in self.outline.params:
-            param.labels.update(metadata.get("labels", {}).get(param.value.node.attr, {}))
-        super()._load_from_state_dict(state_dict, prefix, metadata, *others)
 
 
 def identity(space: Space) -> Morphism:
     """The morphism that returns its input, on a `domain` or a `codomain`."""
     return Morphism(Identity(space))
-
-
-def save_labels(labels: Any, state_dict: dict[str, Any], prefix: str) -> None:
-    """Beside the module's version, so that the keys of the `state_dict` stay those of its tensors."""
-    getattr(state_dict, "_metadata", {}).setdefault(prefix[:-1], {})["labels"] = labels
-
-
-def size_from_state(module: torch.nn.Module, state_dict: Mapping[str, Any], prefix: str) -> None:
-    """Give the tensors that data have yet to size the shapes of those about to be loaded."""
-    for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
-        if not tensor.numel() and prefix + name in state_dict:
-            tensor.data = tensor.new_empty(state_dict[prefix + name].shape)
-
-
-def _initialise(param: Param, evaluator: Evaluator) -> None:
-    """Size the tensor in place, because an optimiser may already hold it."""
-    tensor, initial = param.tensor, evaluator.array(Array(param.initial, param.value.axes))[0]
-    tensor.data = initial.to(tensor.dtype).to(tensor.device).contiguous().clone()

@@ -15,8 +15,10 @@ from quivers.data.labels import recoded
 from quivers.errors import nearest
 from quivers.ir import Array
 from quivers.model.limits import check_draws
+from quivers.model.marginalize import index_draws, index_probabilities
+from quivers.model.passes import MARGINAL, UNCONSTRAINED
 from quivers.model.pointwise import pointwise, scored
-from quivers.model.shapes import numeric_labels
+from quivers.model.target import Passes
 from quivers.morphism import Binding
 from quivers.morphism.binding import split
 from quivers.results.named import NamedDraws, UnknownName
@@ -42,18 +44,18 @@ class Draws(NamedDraws):
         self.latents, self.params = dict(latents), dict(params)
 
     @staticmethod
-    def at(binding: Binding, positions: np.ndarray, seed: int) -> Draws:
-        """From unconstrained positions, of shape (chains, draws, dimension), which must not change later."""
+    def at(binding: Binding, positions: np.ndarray, seed: int, passes: Passes = UNCONSTRAINED) -> Draws:
+        """From positions of the target that `passes` make: (chains, draws, dimension). They must not change later."""
         chains, draws, dimension = positions.shape
         params = {array: value.detach().clone() for array, value in binding.param_values().items()}
-        density = binding.density
+        target = binding.target(passes)
         rows = torch.from_numpy(positions).reshape(chains * draws, dimension).contiguous().to(binding.device)
-        coordinates = dict(zip(density.coordinates, split(rows, [a.axes for a in density.coordinates]), strict=True))
+        coordinates = dict(zip(target.coordinates, split(rows, [a.axes for a in target.coordinates]), strict=True))
         # A latent that needs no transform and makes up most of the positions stays in their memory.
         shared = {array: x for array, x in coordinates.items() if 2 * x.numel() > rows.numel()}
-        others = [array for array in density.latents if array not in shared]
+        others = [array for array in target.values if array not in shared]
         values = shared | dict(zip(others, binding.compute(others, coordinates | params, len(rows)), strict=True))
-        latents = {site.name: values[a] for site, a in zip(binding.model.latents, density.latents, strict=True)}
+        latents = {site.name: values[a] for site, a in zip(binding.model.latents, target.values, strict=True)}
         return Draws(binding, (chains, draws), latents, {a.node.attr: value for a, value in params.items()}, seed)
 
     @cached_property
@@ -76,8 +78,8 @@ class Draws(NamedDraws):
         if name not in indices:
             raise UnknownName(f"There is no summed-out index `{name}`.", hint=nearest(name, indices))
         binding = self.binding
-        array = binding.instance.kept(
-            ("probabilities", name), lambda: binding.density.index_probabilities(indices[name])
+        array = binding.instance.cached(
+            ("probabilities", name), lambda: index_probabilities(binding.model, indices[name])
         )
         chunks = binding.chunks([array], self._inputs([array]), self.count)
         return torch.stack([chunk.sum(0) for [chunk] in chunks]).sum(0) / self.count
@@ -85,13 +87,13 @@ class Draws(NamedDraws):
     def log_likelihood(self) -> dict[str, Tensor]:
         """For each `observe`, the log density of each of its values in each draw. One that is not scored has 0."""
         over = self._summed_over
-        arrays = self.binding.instance.kept(("pointwise", over), lambda: pointwise(self.binding.model, over=over))
+        arrays = self.binding.instance.cached(("pointwise", over), lambda: pointwise(self.binding.model, over=over))
         return dict(zip(arrays, map(self._by_chain, self.computed(list(arrays.values()))), strict=True))
 
     def observed(self, name: str) -> np.ndarray:
         """The data of an `observe`, as its predictions are given: ratings as ratings, and text as positions."""
         values = self.binding.dataset.values[name]
-        numbers = numeric_labels(self.binding.dataset, self.binding.morphism.survey).get(name)
+        numbers = self.binding.numeric_labels.get(name)
         return values if numbers is None else recoded(values, numbers)
 
     def scored(self) -> dict[str, Tensor]:
@@ -117,7 +119,7 @@ class Draws(NamedDraws):
     def indices(self) -> dict[str, Tensor]:
         """An exact draw of each summed-out index, for each draw of the latents."""
         binding = self.binding
-        arrays, noises = binding.density.index_draws
+        arrays, noises = binding.instance.cached("index draws", lambda: index_draws(binding.target(MARGINAL)))
         check_draws(self.count, sum(ir.count(array.axes) for array in arrays.values()))
         random = np.random.default_rng([self.seed, 1])
         noise = {a: torch.from_numpy(random.random((self.count, *ir.shape(a.axes)))).to(binding.device) for a in noises}

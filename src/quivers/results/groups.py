@@ -14,7 +14,7 @@ from quivers import ir
 from quivers.data import Label
 from quivers.errors import InferenceError
 from quivers.ir import Axes, Axis
-from quivers.model.sites import Site
+from quivers.model.model import Site
 
 if TYPE_CHECKING:
     from quivers.results.result import Result

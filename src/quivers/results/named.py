@@ -74,7 +74,7 @@ class NamedDraws(ABC):
 
     def period(self, name: str) -> float:
         """A whole turn if the value is an angle, and otherwise 0."""
-        return self.binding.instance.kept("periods", lambda: periods(self.binding.model)).get(name, 0.0)
+        return self.binding.instance.cached("periods", lambda: periods(self.binding.model)).get(name, 0.0)
 
     def _periods(self, names: Sequence[str], most: int | None = None) -> np.ndarray:
         """For each element, or the first `most` of each value."""

@@ -20,7 +20,7 @@ from quivers.model.limits import check_draws
 from quivers.model.pointwise import pointwise
 from quivers.model.rows import roots_of
 from quivers.morphism.holding import Holding
-from quivers.morphism.simulation import Known, simulate
+from quivers.morphism.simulate import Known, simulate
 from quivers.results.conditioning import Conditioning, Knowledge
 from quivers.results.draws import Draws
 from quivers.results.named import NamedDraws

@@ -79,8 +79,7 @@ class Predictive:
         # A forecast holds only the last training rows, so it has no total of its own.
         in_full = any(basis.rows[name] and extension.sources[name].min() < 0 for name in extension.rows)
         held = held_reductions(training, rows, extension.unseen, in_full)
-        holding = bind_holding(training, extension.dataset, held, simulating=True)
-        holding.binding.check(holding.binding.density.data_requirements, data)
+        holding = bind_holding(training, extension.dataset, held, data)
         prediction = Prediction(holding, extension, draws, draws.shape, seed)
         if isinstance(self.posterior, Draws):
             prediction.converged, prediction.warnings = self.posterior.converged, self.posterior.warnings
@@ -125,7 +124,7 @@ class Predictive:
             same = {name for name, size in old.sizes.items() if size == new.sizes.get(name)}
             same = {name for name in same if old.coordinates.get(name) == new.coordinates.get(name)}
             held = [each for each in held if all(object_of(axis) in same for axis in each.axes)]
-            holding = bind_holding(training, binding.dataset, held, simulating=True)
+            holding = bind_holding(training, binding.dataset, held, data)
         values = binding.dataset.values
         given = {need.name: ~np.isnan(values[need.name]) for need in needs if need.observed and need.name in values}
         extension = PredictionData(binding.dataset, given=given)

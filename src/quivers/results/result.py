@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -96,7 +96,7 @@ class Result(Draws):
 
     @property
     def model(self) -> Morphism:
-        return self.binding.morphism
+        return cast(Morphism, self.binding.morphism)
 
     @property
     def description(self) -> str:
@@ -113,7 +113,7 @@ class Result(Draws):
         from quivers.results.predictive import Predictive
 
         made = {name: options.pop(name) for name in ("num_samples", "seed") if name in options}
-        return Predictive(self.binding.morphism, self, **made)(x, data, **options)
+        return Predictive(self.model, self, **made)(x, data, **options)
 
     def to_arviz(
         self,

@@ -17,6 +17,7 @@ from quivers.dsl.program import Functions
 from quivers.errors import DataError
 from quivers.files import replacing
 from quivers.morphism import Binding, Morphism
+from quivers.morphism.binding import bind_dataset
 from quivers.results import netcdf
 from quivers.results.draws import Draws
 from quivers.results.groups import Group, Layout, Variable, attributes
@@ -97,7 +98,8 @@ def _result(record: Mapping[str, Any], functions: Functions) -> Result:
     record = _from_format_1(record, morphism) if "groups" in record["dataset"] else record
     dataset = Dataset(**record["dataset"])
     dataset.dated, dataset.irregular = list(dataset.dated), list(dataset.irregular)
-    binding = Binding(morphism, dataset, torch.device("cpu"))
+    # They were checked when they were fitted, and a later, stricter rule must not lock them out.
+    binding = bind_dataset(morphism, dataset, torch.device("cpu"), checked=False)
     _check_data(binding)
     chains, draws = record["shape"]
 

@@ -13,7 +13,8 @@ from quivers import ir
 from quivers.backends.torch import to_sorted
 from quivers.inference.posterior import Posterior
 from quivers.ir import Array
-from quivers.model.centring import Centring, Hierarchy, Recentred, hierarchies
+from quivers.model.passes import UNCONSTRAINED, DropPrior
+from quivers.model.reparameterize import Hierarchy, Reparameterize, hierarchies
 from quivers.morphism import Binding
 
 _PROBES = 32
@@ -29,19 +30,19 @@ class Coordinates:
     description: str = ""
 
     def from_plain(self, positions: np.ndarray) -> np.ndarray:
-        density = self.posterior.binding.density
-        return self._mapped(density.from_plain, positions) if isinstance(density, Recentred) else positions
+        return self._mapped(self.posterior.target.latest_change.new, positions)
 
     def to_plain(self, positions: np.ndarray) -> np.ndarray:
-        density = self.posterior.binding.density
-        return self._mapped(density.to_plain, positions) if isinstance(density, Recentred) else positions
+        return self._mapped(self.posterior.target.latest_change.old, positions)
 
     def _mapped(self, arrays: Sequence[Array], positions: np.ndarray) -> np.ndarray:
+        if self.posterior.passes == UNCONSTRAINED:
+            return positions
         return np.hstack([x.reshape(len(x), -1) for x in _values(self.posterior, arrays, positions)])
 
 
 def hierarchies_of(binding: Binding) -> list[Hierarchy]:
-    return binding.instance.kept("hierarchies", lambda: hierarchies(binding.density))
+    return binding.instance.cached("hierarchies", lambda: hierarchies(binding.target()))
 
 
 def non_centred(plain: Posterior) -> Coordinates:
@@ -79,8 +80,12 @@ def _coordinates(
     description: str = "",
     probed: str | None = None,
 ) -> Coordinates:
-    binding = plain.binding.with_constants(constants).recentred(Centring(tuple(h.site.name for h in chosen), probed))
-    return Coordinates(Posterior.of(binding, plain.backend), description)
+    passes = UNCONSTRAINED
+    if chosen or probed:
+        passes += (Reparameterize(tuple(each.site.name for each in chosen)),)
+    if probed:
+        passes += (DropPrior(probed),)
+    return Coordinates(Posterior.of(plain.binding.with_constants(constants), plain.backend, passes=passes), description)
 
 
 def _constants(each: Hierarchy, precision: np.ndarray, centre: np.ndarray, binding: Binding) -> dict[str, Tensor]:

@@ -11,6 +11,7 @@ import torch
 from torch.nn import Parameter
 
 from quivers.inference.posterior import Posterior
+from quivers.model.passes import CONSTRAINED
 from quivers.morphism import Morphism
 from quivers.results.result import Result
 
@@ -67,16 +68,13 @@ def _untrained(result: Result, held: tuple[str, ...]) -> list[str]:
 @torch.enable_grad()
 def _gain_of_a_step(result: Result, module: torch.nn.Module) -> float:
     """Along the gradient of the mean log density. By Jensen's inequality, the evidence gains at least as much."""
-    from quivers.inference.variational.spaces import LogDensity, restated
-
-    binding = restated(result.binding, "latents")
+    binding = result.binding
     some = [result.latents[site.name][:: -(-result.count // _PROBES)] for site in binding.model.latents]
     positions = torch.cat([x.reshape(len(x), -1) for x in some], 1) if some else torch.empty(1, 0).double()
 
     def height() -> torch.Tensor:
         # A new evaluator each time, as one keeps what its modules gave.
-        posterior = Posterior.of(binding.in_mode("evaluation"), "torch", training=True)
-        return LogDensity.of(posterior)(positions).mean()
+        return Posterior.of(binding.in_mode("evaluation"), "torch", True, CONSTRAINED).log_density(positions).mean()
 
     weights, base = [each for each in module.parameters() if each.requires_grad], height()
     if not base.requires_grad:

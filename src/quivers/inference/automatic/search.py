@@ -152,9 +152,10 @@ class Search:
         return attempt
 
     def _examined(self, plan: Plan, chains: Chains, began: float) -> Attempt:
-        found = Draws.at(plan.coordinates.posterior.binding, chains.positions, self.seed)
+        sampled = plan.coordinates.posterior
+        found = Draws.at(sampled.binding, chains.positions, self.seed, sampled.passes)
         draws = Draws(self.plain.binding, found.shape, found.latents, found.params, self.seed)
-        findings = examine(draws, chains, plan.kernel, plan.coordinates.posterior, self.scouts.workers.num_threads)
+        findings = examine(draws, chains, plan.kernel, sampled, self.scouts.workers.num_threads)
         return Attempt(plan, chains, draws, findings, time.monotonic() - began)
 
     def _repair(self, latest: Attempt) -> Attempt | None:

@@ -7,8 +7,8 @@ import numpy as np
 from quivers.dsl.censoring import SIDES
 from quivers.errors import InferenceError
 from quivers.ir import Array, Node, graph
+from quivers.model.model import Site
 from quivers.model.rows import roots_of
-from quivers.model.sites import Site
 from quivers.morphism import Binding
 
 

@@ -12,9 +12,10 @@ from quivers.data import Dataset
 from quivers.errors import DataError, InferenceError, raise_all
 from quivers.inference.calibration.censoring import censor
 from quivers.ir import Array
-from quivers.model.reductions import Held
-from quivers.model.sites import Site
+from quivers.model.model import Held, Site
+from quivers.model.unconstrain import obstacles
 from quivers.morphism import Binding, Morphism
+from quivers.morphism.binding import bind_dataset
 from quivers.results.predictive import Predictive
 
 Values = dict[str, np.ndarray]
@@ -40,7 +41,7 @@ class Replications:
         observed = {name: values.pop(name) for name in prior.observed}
         if not values:
             raise InferenceError("The program has no latents, so there is nothing to calibrate.")
-        raise_all(binding.density.obstacles())
+        raise_all(obstacles(binding.model))
         for site in binding.model.of_kind("observed"):
             if (is_gap := _gaps(binding, site)).any():
                 values[f"{site.name}.missing"] = observed[site.name][:, is_gap]
@@ -64,10 +65,8 @@ class Replications:
             if not (is_exact | np.isnan(self.design.values.get(key, 0.0)) & np.isnan(simulated)).all():
                 raise DataError(f"The simulated `{key}` is beyond the range of floats, so the priors are too wide.")
         dataset = replace(self.design, values=self.design.values | values)
-        binding = Binding(self.morphism, dataset, self.device, held=tuple(self.held))
-        binding = binding.with_constants({h.name: torch.tensor(x, device=self.device) for h, x in self.held.items()})
-        binding.check(binding.density.data_requirements, None)
-        return binding
+        held = {each: torch.tensor(values, device=self.device) for each, values in self.held.items()}
+        return bind_dataset(self.morphism, dataset, self.device, held=held)
 
 
 def _gaps(simulating: Binding, site: Site) -> np.ndarray:

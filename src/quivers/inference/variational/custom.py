@@ -14,9 +14,10 @@ from quivers import ir
 from quivers.errors import InferenceError, nearest
 from quivers.inference.posterior import Posterior
 from quivers.inference.variational.minibatch import Batch
-from quivers.inference.variational.spaces import Space
 from quivers.ir import Axes
-from quivers.model.sites import Site
+from quivers.model.model import Site
+from quivers.model.passes import CONSTRAINED
+from quivers.model.target import Passes
 from quivers.model.values import spell
 from quivers.morphism import Binding
 from quivers.morphism.hosting import evaluating
@@ -25,7 +26,7 @@ from quivers.morphism.hosting import evaluating
 class CustomGuide:
     """Gives the module the methods of an automatic guide. Its positions are the latents themselves."""
 
-    space: Space = "latents"
+    passes: Passes = CONSTRAINED
     is_separable = True
 
     def __init__(self, module: torch.nn.Module) -> None:
@@ -55,14 +56,14 @@ class CustomGuide:
         total = torch.zeros((), dtype=torch.float64)
         for name, law in given.items():
             site = self._sites[name]
-            axes = batch.source.plan.cut(site.value.axes) if batch else site.value.axes
+            axes = batch.source.subsample.cut(site.value.axes) if batch else site.value.axes
             if callable(law):
                 laws = [law({key: values[row] for key, values in drawn.items()}) for row in range(count)]
                 draws = [_draw(each, site, axes, 1) for each in laws]
                 drawn[name], terms = map(torch.cat, zip(*draws, strict=True))
             else:
                 drawn[name], terms = _draw(law, site, axes, count)
-            if batch and batch.source.plan.batch in axes[terms.ndim - 1 :]:
+            if batch and batch.source.subsample.batch in axes[terms.ndim - 1 :]:
                 message = f"The guide draws the rows of `{name}` as one event, so they cannot be taken in minibatches."
                 raise InferenceError(message, site.span)
             total = total + (batch.estimate(terms, axes) if batch else terms.reshape(count, -1).sum(1))

@@ -19,7 +19,6 @@ from quivers.inference.variational.mean_field import draw_noise, loss_and_gradie
 from quivers.inference.variational.minibatch import Batches, Minibatch
 from quivers.inference.variational.objectives import ELBO, ImportanceWeightedELBO
 from quivers.inference.variational.points import AutoLaplaceApproximation, PointGuide
-from quivers.inference.variational.spaces import LogDensity, restated
 from quivers.model.limits import check_draws
 from quivers.morphism import Binding
 from quivers.morphism.binding import as_variables
@@ -41,11 +40,11 @@ class Estimator:
         backend: str,
     ) -> None:
         self.binding, self.guide, self.objective = binding, guide, objective
-        self.posterior = posterior = Posterior.of(restated(binding, guide.space), backend, training=True)
+        self.posterior = posterior = Posterior.of(binding, backend, True, guide.passes)
         is_random = posterior.dimension > 0 and not isinstance(guide, PointGuide)
         self._is_weighted = is_random and isinstance(objective, ImportanceWeightedELBO)
         self.batches = self._batches(minibatch) if minibatch else None
-        self.backend = "torch" if self.batches and not self.batches.is_native else posterior.backend
+        self.backend = (self.batches or posterior).backend
         self.steps_in_pass = self.batches.axis.size // self.batches.size if self.batches else 1
         cost = posterior.cost / self.steps_in_pass
         self.particles = 1 if isinstance(guide, PointGuide) else objective.particles_for(cost)
@@ -58,8 +57,7 @@ class Estimator:
         self._noise_size = guide.noise_size((self.batches or posterior).dimension)
 
     def _batches(self, minibatch: Minibatch) -> Batches:
-        is_native = self.posterior.backend == "native"
-        batches = Batches(self.binding, minibatch, self.guide.space, is_native, self._is_weighted)
+        batches = Batches(self.posterior, minibatch, self._is_weighted)
         if batches.local and not self.guide.is_separable:
             site, name = batches.local[0], type(self.guide).__name__
             message = f"`{name}` ties together the rows of `{site.name}`, so they cannot be taken in minibatches."
@@ -115,7 +113,7 @@ class Estimator:
         # A line search needs the gradient of the very value that it sees.
         by_path = isinstance(guide, AutoGuide) and not (self._fixed or by_row)
         positions, log_guide = guide.propose(noise, batch, by_path)
-        log_weights = (batch.log_density() if batch else LogDensity.of(self.posterior))(positions) - log_guide
+        log_weights = (batch or self.posterior).log_density(positions) - log_guide
         rows = batch.source.axis.size if batch and by_row else 1
         loss = -(
             self.objective.bound(log_weights / rows).mean() * rows if by_row else self.objective.bound(log_weights)
@@ -155,8 +153,7 @@ class Estimator:
     def draws(self, count: int) -> Draws:
         """For all the rows."""
         check_draws(count, self.posterior.dimension)
-        found = Draws.at(self.posterior.binding, self.positions(count)[None], seed_from_torch())
-        return Draws(self.binding, found.shape, found.latents, found.params, found.seed)
+        return Draws.at(self.binding, self.positions(count)[None], seed_from_torch(), self.guide.passes)
 
     def positions(self, count: int) -> np.ndarray:
         return self._positions(self._approximation(), count)
@@ -167,7 +164,7 @@ class Estimator:
     @torch.no_grad()
     def weighted(self, count: int, coordinates: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """These coordinates of some draws, and the draws' log weights."""
-        density, proposals = LogDensity.of(self.posterior), self._proposals(self._approximation(), count)
+        density, proposals = self.posterior.log_density, self._proposals(self._approximation(), count)
         parts = [(part[:, coordinates.tolist()], density(part) - log_guide) for part, log_guide in proposals]
         values, log_weights = (torch.cat(each).numpy(force=True) for each in zip(*parts, strict=True))
         return values, log_weights
@@ -180,7 +177,7 @@ class Estimator:
 
     @torch.no_grad()
     def _log_weights(self, guide: Guide, count: int) -> Tensor:
-        density = LogDensity.of(self.posterior)
+        density = self.posterior.log_density
         return torch.cat([density(part) - log_guide for part, log_guide in self._proposals(guide, count)])
 
     @torch.no_grad()

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -29,7 +29,6 @@ from quivers.inference.variational.guide import AutoGuide, AutoNormalGuide
 from quivers.inference.variational.maxima import false_maxima, width
 from quivers.inference.variational.objectives import ELBO
 from quivers.inference.variational.points import AutoDelta, AutoLaplaceApproximation
-from quivers.inference.variational.spaces import restated
 from quivers.inference.variational.svi import SVI
 from quivers.morphism import Binding, Morphism
 from quivers.morphism.idle_data import refuse_unclear_labels
@@ -114,7 +113,7 @@ class _Fit:
     figures: dict[str, float] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self.model = self.binding.morphism
+        self.model = cast(Morphism, self.binding.morphism)
         self.learnt = [tensor for tensor in self.learnt if tensor.requires_grad]
         if not (self.learnt or self.binding.model.of_kind("latent", "missing", "index")):
             raise InferenceError("The program has no latents and no parameters, so there is nothing to fit.")
@@ -202,7 +201,7 @@ class _Fit:
         return best
 
     def _to_mode(self, guide: AutoGuide, learn: bool) -> None:
-        posterior = Posterior.of(restated(self.binding, guide.space), "auto", training=True)
+        posterior = Posterior.of(self.binding, "auto", True, guide.passes)
         search = Search(posterior, self.seed, self.deadline, self.learnt if learn else ())
         frame = self._best_start(search, to_mode=True)
         if posterior.dimension:

@@ -19,10 +19,11 @@ from quivers.inference.posterior import Posterior
 from quivers.inference.starts import choose_starts
 from quivers.inference.variational.frames import Frame, Search
 from quivers.inference.variational.minibatch import Batch
-from quivers.inference.variational.spaces import Space
 from quivers.model.limits import check_draws
+from quivers.model.passes import UNCONSTRAINED
+from quivers.model.target import Passes
 from quivers.morphism import Binding, Morphism
-from quivers.morphism.module import save_labels, size_from_state
+from quivers.morphism.members import save_labels, size_from_state
 from quivers.results.draws import Draws
 from quivers.torch_state import seed_from_torch
 from quivers.util import require_count
@@ -38,7 +39,7 @@ class AutoGuide(torch.nn.Module, ABC):
     """
 
     units: Tensor
-    space: Space = "free"
+    passes: Passes = UNCONSTRAINED
     # Whether it treats each coordinate by itself, so that a minibatch can take some of them.
     is_separable = True
 
@@ -77,7 +78,7 @@ class AutoGuide(torch.nn.Module, ABC):
         return self._draws(noise, seed_from_torch())
 
     def meet(self, binding: Binding, posterior: Posterior) -> None:
-        """Start, if these are the first data. `posterior` is that of `binding` in this guide's space."""
+        """Start, if these are the first data. `posterior` is that of `binding` after this guide's passes."""
         if not self.units.numel() and posterior.dimension:
             search = Search(posterior, seed_from_torch())
             [start] = choose_starts(posterior, 1, search.seed)

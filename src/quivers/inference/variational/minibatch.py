@@ -10,12 +10,10 @@ import torch
 from torch import Tensor
 
 from quivers import ir
-from quivers.backends.native import BoundFunction
-from quivers.backends.torch import Evaluator
 from quivers.errors import InferenceError, nearest
-from quivers.inference.variational.spaces import LogDensity, Space, Statements, dimension_of
-from quivers.inference.variational.subsampling import Subsampled, take
-from quivers.morphism import Binding
+from quivers.inference.posterior import Posterior
+from quivers.model.subsample import Subsample, take
+from quivers.model.target import Passes
 from quivers.morphism.binding import split
 from quivers.util import require_count
 
@@ -34,23 +32,22 @@ class Minibatch:
 class Batches:
     """An endless supply for one set of data."""
 
-    def __init__(self, binding: Binding, minibatch: Minibatch, space: Space, is_native: bool, by_row: bool) -> None:
-        model, self.binding = binding.model, binding
+    def __init__(self, whole: Posterior, minibatch: Minibatch, by_row: bool) -> None:
+        self.whole, binding, model = whole, whole.binding, whole.binding.model
         axes = {str(axis): axis for array in model.named.values() for axis in array.axes if not axis.copy}
         if not isinstance(minibatch.axis, str) or minibatch.axis not in axes:
             hint = nearest(str(minibatch.axis), axes) or f"It has {', '.join(axes) or 'none'}."
             raise InferenceError(f"The program has no axis `{minibatch.axis}` to take minibatches along.", hint=hint)
         self.axis = axis = axes[minibatch.axis]
         self.size = size = min(minibatch.size, axis.size)
-        self.plan: Subsampled = binding.instance.kept(
-            ("minibatch", axis, size, space, by_row),
-            lambda: Subsampled(model, Statements.of(binding.density, space), axis, size, by_row),
-        )
-        self.is_native, self.by_row = is_native and not by_row, by_row
-        self.dimension = dimension_of(self.plan.coordinates)
+        self.subsample = Subsample(axis, size, by_row)
+        self.passes: Passes = (*whole.passes, self.subsample)
+        self.target = binding.target(self.passes)
+        self.backend, self.by_row = "torch" if by_row else whole.backend, by_row
+        self.dimension = self.target.dimension
         self.local = [site for site in model.latents if axis in site.value.axes]
-        values = binding.evaluator.run(list(self.plan.given.values()), {})
-        self.given = {name: value.contiguous() for name, value in zip(self.plan.given, values, strict=True)}
+        values = binding.evaluator.run(list(self.target.given.values()), {})
+        self.given = {name: value.contiguous() for name, value in zip(self.target.given, values, strict=True)}
         # Whether a guide's gradient names only the batch's columns, for an optimiser that then moves only those.
         self.is_sparse = False
         self._waiting = np.empty(0, np.int64)
@@ -68,8 +65,7 @@ class Batches:
     @cached_property
     def places(self) -> list[Tensor]:
         """For each latent, where its coordinates lie in a whole position."""
-        coordinates = self.binding.density.coordinates
-        return split(torch.arange(dimension_of(coordinates))[None], [array.axes for array in coordinates])
+        return split(torch.arange(self.whole.dimension)[None], [array.axes for array in self.whole.coordinates])
 
 
 @dataclass(frozen=True)
@@ -82,31 +78,32 @@ class Batch:
 
     def own(self, moments: Tensor, *vectors: Tensor) -> tuple[Tensor, ...]:
         """The columns of a guide's tensors that belong to this batch's coordinates."""
-        pairs = zip(self.source.places, self.source.binding.density.coordinates, strict=True)
+        pairs = zip(self.source.places, self.source.whole.coordinates, strict=True)
         columns = torch.cat([self.of(places, array.axes, 1).flatten() for places, array in pairs]).to(moments.device)
         taken = moments.gather(1, columns.expand(len(moments), -1), sparse_grad=self.source.is_sparse)
         return taken, *(vector[columns] for vector in vectors)
 
     def total(self, terms: Tensor) -> Tensor:
         """From a guide's terms for each coordinate, its estimate for all the rows."""
-        layout = [array.axes for array in self.source.plan.coordinates]
+        layout = [array.axes for array in self.source.target.coordinates]
         return sum(map(self.estimate, split(terms, layout), layout), terms.new_zeros(()))
 
     def estimate(self, terms: Tensor, axes: ir.Axes) -> Tensor:
         """The sum over all the rows for each draw, as the batch estimates it, or with `by_row` as each row does."""
         source = self.source
         if source.by_row:
-            by_row = terms.movedim(1 + axes.index(source.plan.batch), 1)
+            by_row = terms.movedim(1 + axes.index(source.subsample.batch), 1)
             return by_row.reshape(len(terms), source.size, -1).sum(2) * source.axis.size
         return terms.reshape(len(terms), -1).sum(1) * (
-            source.axis.size / source.size if source.plan.batch in axes else 1
+            source.axis.size / source.size if source.subsample.batch in axes else 1
         )
 
-    def log_density(self) -> LogDensity:
-        plan, binding = self.source.plan, self.source.binding
-        given = {name: self.of(values, plan.given[name].axes, 1) for name, values in self.source.given.items()}
-        evaluator = Evaluator(binding.evaluator.data | given, binding.device)
+    def log_density(self, positions: Tensor) -> Tensor:
+        """The batch's estimate, from positions that hold only its own coordinates."""
+        source = self.source
+        binding, target = source.whole.binding, source.target
+        given = {name: self.of(values, target.given[name].axes, 1) for name, values in source.given.items()}
         wholes = binding.param_values().items()
-        params = {cut: self.of(x, array.axes, 1) for cut, (array, x) in zip(plan.params, wholes, strict=True)}
-        function = BoundFunction(plan.function, evaluator) if self.source.is_native else None
-        return LogDensity(plan.target, plan.coordinates, params, evaluator, function)
+        params = {cut: self.of(x, array.axes, 1) for cut, (array, x) in zip(target.params, wholes, strict=True)}
+        posterior = Posterior.of(binding.with_constants(given), source.backend, True, source.passes)
+        return posterior.log_density(positions, params)

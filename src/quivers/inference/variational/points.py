@@ -16,7 +16,8 @@ from quivers.inference.variational.correlated import AutoMultivariateNormal, che
 from quivers.inference.variational.frames import Frame, Search
 from quivers.inference.variational.guide import AutoGuide
 from quivers.inference.variational.minibatch import Batch
-from quivers.inference.variational.spaces import Space
+from quivers.model.passes import WITHOUT_JACOBIAN
+from quivers.model.target import Passes
 from quivers.results.draws import Draws
 
 
@@ -54,7 +55,7 @@ class PointGuide(AutoGuide):
 class AutoDelta(PointGuide):
     """The maximum of `log_joint`: the mode in the program's own variables, so no Jacobian is counted."""
 
-    space: Space = "mode"
+    passes: Passes = WITHOUT_JACOBIAN
 
 
 class AutoLaplaceApproximation(PointGuide):

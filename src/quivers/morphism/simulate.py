@@ -16,7 +16,7 @@ from quivers.distributions.multivariate import MultivariateNormal
 from quivers.errors import DataError, InferenceError
 from quivers.ir import Array, Axis, graph
 from quivers.ir.rows import one_row
-from quivers.model.sites import Site
+from quivers.model.model import Site
 from quivers.morphism.binding import Binding
 
 

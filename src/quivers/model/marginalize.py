@@ -1,31 +1,150 @@
-"""Sum discrete indices out of the density, one at a time, and keep what is needed to recover their posterior."""
+"""The pass that sums discrete indices out of the density, and what is needed to recover their posterior.
+
+An index with `[over=G]` has one value for each element of G. An *address* says which of them a term reads, as one node
+of positions for each axis of G: `z` has the address `G`, `z[g]` has `g`, and `prev(z)` the row before.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import TypeAlias
 
 from quivers import ir
-from quivers.errors import CheckError
+from quivers.errors import CheckError, Span
 from quivers.ir import Array, Axes, Axis, Node, graph
 from quivers.ir.functions import equal, floor, maximum, minimum, softmax, where
-from quivers.model.enumeration import Address, Reading, own_address
+from quivers.ir.gradient import gradient
+from quivers.ir.nodes import crossed_axes
+from quivers.ir.ops import indices_of
+from quivers.ir.simplify import simplify
 from quivers.model.limits import MAX_ELEMENTS, MAX_LAG
-from quivers.model.sites import Factor, Model, Requirement, Site
+from quivers.model.model import Factor, Model, Requirement, Site
+from quivers.model.target import Recovery, Target
+
+Address: TypeAlias = tuple[Node, ...]
+
+
+def marginalize(target: Target) -> Target:
+    """Sum out every index. A condition that then reads the data alone is checked when they are bound."""
+    summed = Elimination(target.model, target.terms, target.conditions)
+    return replace(
+        target,
+        terms=tuple(summed.factors),
+        conditions=tuple(each for each in summed.requirements if each.holds.free),
+        data_requirements=tuple(each for each in summed.requirements if not each.holds.free),
+        recoveries=tuple(summed.recoveries),
+    )
+
+
+def index_draws(marginal: Target) -> tuple[dict[str, Array], list[Array]]:
+    """A posterior draw of each index, given the latents and the uniform noise that is listed."""
+    indices = {site.name: site for site in marginal.model.of_kind("index")}
+    drawn: dict[Node, Node] = {}
+    for recovery in reversed(marginal.recoveries):
+        draws = graph.substitute(list(recovery.draws.values()), drawn)
+        drawn |= {indices[name].value.node: draw for name, draw in zip(recovery.draws, draws, strict=True)}
+    nodes = simplify([drawn[site.value.node] for site in indices.values()])
+    arrays = {name: Array(node, site.value.axes) for (name, site), node in zip(indices.items(), nodes, strict=True)}
+    return arrays, [recovery.noise for recovery in marginal.recoveries]
+
+
+def index_probabilities(model: Model, index: Site) -> Array:
+    """The posterior of an index, given the latents: the gradient of the density in a log weight for each value."""
+    values = _range(index).fresh()
+    weights = ir.variable("log weights", (*index.value.axes, values))
+    probe = Factor(Array(ir.gather(weights, {values: index.value.node}), index.value.axes), index.span)
+    [weighted] = simplify([marginalize(replace(Target.of(model), terms=(*model.factors, probe))).log_density])
+    [probabilities] = graph.substitute(gradient(weighted, [weights]), {weights: ir.const(0.0)})
+    return Array(probabilities, (*index.value.axes, values))
+
+
+class IndexReads:
+    """How one term reads one index. `requirements` are what the data must satisfy for that to be right."""
+
+    def __init__(self, term: Node, index: Site, span: Span | None) -> None:
+        self.term, self.index, self.span = term, index, span
+        self.requirements: list[Requirement] = []
+        # For each node: the address that each of its arguments' addresses becomes.
+        self._moves: dict[Node, list[dict[Address, Address]]] = {}
+        self._addresses: dict[Node, list[Address]] = {index.value.node: [own_address(index)]}
+        self._order = graph.dependents([term], {index.name})
+        for node in self._order:
+            if node is not index.value.node:
+                self._moves[node] = moves = [
+                    {address: self._move(address, node, slot) for address in self._addresses.get(arg, ())}
+                    for slot, arg in enumerate(node.args)
+                ]
+                self._addresses[node] = list(dict.fromkeys(address for move in moves for address in move.values()))
+        self.addresses = self._addresses.get(term, [])
+
+    def with_values(self, values: Mapping[Address, Node]) -> Node:
+        """The term, with the index replaced at each address."""
+        # A node that is read at several addresses is rebuilt once for each.
+        wanted: dict[Node, dict[tuple[Node, ...], None]] = {node: {} for node in self._order}
+        wanted[self.term] = {tuple(values[address] for address in self.addresses): None}
+        below: dict[tuple[Node, tuple[Node, ...]], list[tuple[Node, tuple[Node, ...]]]] = {}
+        for node in reversed(self._order):
+            for choice in wanted[node]:
+                chosen = dict(zip(self._addresses[node], choice, strict=True))
+                moves = zip(node.args, self._moves.get(node, ()), strict=True)
+                below[node, choice] = [(arg, tuple(chosen[moved] for moved in move.values())) for arg, move in moves]
+                for arg, inner in below[node, choice]:
+                    if inner:
+                        wanted[arg][inner] = None
+        built: dict[tuple[Node, tuple[Node, ...]], Node] = {}
+        for node in self._order:
+            for choice in wanted[node]:
+                args = [built.get(key, key[0]) for key in below[node, choice]]
+                built[node, choice] = graph.rebuild(node, args) if args else choice[0]
+        return built.get((self.term, next(iter(wanted[self.term]))), self.term)
+
+    def _move(self, address: Address, node: Node, slot: int) -> Address:
+        if node.op == "gather":
+            return tuple(ir.gather(part, indices_of(node)) for part in address) if slot == 0 else address
+        crossed = set(crossed_axes(node)).intersection(axis for part in address for axis in part.axes)
+        if node.op == "host":
+            raise CheckError(f"A host function cannot take the summed-out index `{self.index.name}`.", self.span)
+        if not crossed:
+            return address
+        if address != own_address(self.index) and node.op == "scatter":
+            return tuple(self._shared_by_group(part, node) for part in address)
+        if address != own_address(self.index) and node.op == "scan":
+            for read in graph.carries(node.args[0], node.attr[0]):
+                for part in address:
+                    before = ir.gather(part, {node.attr[1]: maximum(read.args[0], 0.0)})
+                    self._require(equal(before, part) | (read.args[0] < 0.0), part)
+            return address
+        raise self.entangled()
+
+    def _shared_by_group(self, part: Node, scatter: Node) -> Node:
+        """The address of each group, which all its rows must share."""
+        indices, over = indices_of(scatter), scatter.attr[1]
+        shared = ir.scatter(part, indices, over) / maximum(ir.scatter(ir.const(1.0), indices, over), 1.0)
+        self._require(equal(ir.gather(shared, indices), part), part)
+        return shared
+
+    def _require(self, holds: Node, part: Node) -> None:
+        text = f"Rows that are summed out together must all read the same `{self.index.name}`"
+        self.requirements.append(Requirement(holds, part, text, self.span))
+
+    def entangled(self) -> CheckError:
+        name = self.index.name
+        return CheckError(
+            f"One term here depends on several of the values of `{name}`, so they cannot be summed out.",
+            self.span,
+            f"A term may read `{name}` at one element, as `{name}` or `{name}[g]`, or as `{name}` with `prev({name})`.",
+        )
+
+
+def own_address(index: Site) -> Address:
+    return tuple(map(ir.iota, index.value.axes))
 
 
 @dataclass(frozen=True)
-class Recovery:
-    """`draws` are exact posterior draws of some indices, given uniform `noise` and the indices summed out later."""
-
-    draws: dict[str, Node]
-    noise: Array
-
-
-@dataclass(frozen=True)
-class Filter:
+class ChainFilter:
     """A chain's log `weights` at each row, from all earlier rows, over the `states` of that row and the one before.
 
     `at_states` gives a factor's terms for each of those states.
@@ -36,15 +155,17 @@ class Filter:
     at_states: Callable[[Factor], Node]
 
 
-class Marginal:
-    """The model's factors and requirements, free of indices."""
+class Elimination:
+    """Factors and requirements, by default the model's, with its indices summed out one at a time."""
 
-    def __init__(self, model: Model, factors: Sequence[Factor] | None = None) -> None:
+    def __init__(
+        self, model: Model, factors: Sequence[Factor] | None = None, requirements: Sequence[Requirement] | None = None
+    ) -> None:
         self.model = model
         self.factors = list(model.factors if factors is None else factors)
-        self.requirements = list(model.requirements)
+        self.requirements = list(model.requirements if requirements is None else requirements)
         self.recoveries: list[Recovery] = []
-        self.filters: dict[str, Filter] = {}
+        self.filters: dict[str, ChainFilter] = {}
         remaining = model.of_kind("index")[::-1]
         while remaining:
             remaining = self._sum_out_next(remaining)
@@ -68,9 +189,9 @@ class Marginal:
                 self.factors, self.requirements, self.recoveries = before
         raise errors[0]
 
-    def _readings(self, index: Site) -> list[Reading]:
+    def _readings(self, index: Site) -> list[IndexReads]:
         touched = (factor for factor in self.factors if index.name in factor.terms.node.free)
-        return [Reading(factor.terms.node, index, factor.span) for factor in touched]
+        return [IndexReads(factor.terms.node, index, factor.span) for factor in touched]
 
     def _lag_of(self, address: Address, index: Site) -> int | None:
         """How many steps back an address is, or None if it is reached through an index column."""
@@ -137,7 +258,7 @@ class Marginal:
             moves = following(sum((part for part in parts if before in part.axes), ir.const(0.0)))
             terms, drawn, past = self._forward(group, local, moves, state, before, noise.node)
             at_states = partial(self._on_own_rows, group=group, candidates=candidates)
-            self.filters |= dict.fromkeys(names, Filter(following(past), (state, before), at_states))
+            self.filters |= dict.fromkeys(names, ChainFilter(following(past), (state, before), at_states))
         else:
             terms, drawn = ir.reduce("logsumexp", local, [state]), _draw(local, state, noise.node)
         self.factors.append(Factor(Array(terms, over), group[0].span))
@@ -148,7 +269,7 @@ class Marginal:
         over, terms = group[0].value.axes, factor.terms.node
         places: set[Address] = set()
         for index in group:
-            reading = Reading(terms, index, factor.span)
+            reading = IndexReads(terms, index, factor.span)
             lags = {address: self._lag_of(address, index) for address in reading.addresses}
             places |= {address if lag is None else own_address(index) for address, lag in lags.items()}
             if len(places) > 1:
@@ -168,7 +289,7 @@ class Marginal:
             self.model.lags[address[-1]][0]
             for index in group
             for factor in self.model.factors
-            for address in Reading(factor.terms.node, index, factor.span).addresses
+            for address in IndexReads(factor.terms.node, index, factor.span).addresses
             if self._lag_of(address, index)
         }
         if len(used) > 1:
@@ -209,7 +330,7 @@ def _for_every_value(requirement: Requirement, index: Site) -> Requirement:
     """A requirement that reads an index must hold whatever its value."""
     if index.name not in requirement.holds.free:
         return requirement
-    reading = Reading(requirement.holds, index, requirement.span)
+    reading = IndexReads(requirement.holds, index, requirement.span)
     values = {address: ir.iota(_range(index).fresh()) for address in reading.addresses}
-    shown = Reading(requirement.value, index, requirement.span).with_values(values)
+    shown = IndexReads(requirement.value, index, requirement.span).with_values(values)
     return Requirement(reading.with_values(values), shown, requirement.text, requirement.span)

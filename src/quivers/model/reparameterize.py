@@ -21,8 +21,8 @@ from quivers.distributions.supports import Interval, Support, diagonal, identity
 from quivers.ir import Array, Axes, Node, graph
 from quivers.ir.functions import equal, exp, is_finite, log, sqrt, where
 from quivers.ir.gradient import gradient
-from quivers.model.density import Density
-from quivers.model.sites import Model, Site
+from quivers.model.model import Factor, Model, Site
+from quivers.model.target import ChangeOfVariables, Target
 
 # The least variance to follow. Concentrations far past its inverse round the density into false modes.
 _NARROWEST = 1e-9
@@ -30,11 +30,25 @@ _ARITHMETIC = ("add", "sub", "mul", "div", "neg")
 
 
 @dataclass(frozen=True)
-class Centring:
-    """The sites that get new coordinates. The prior of `probed` is left out, to show what the rest says of it."""
+class Reparameterize:
+    """The pass. These sites get new coordinates, of the same names and shapes. Each reads its q and c as data."""
 
-    sites: tuple[str, ...] = ()
-    probed: str | None = None
+    sites: tuple[str, ...]
+
+    def __call__(self, target: Target) -> Target:
+        chosen = [each for each in hierarchies(target) if each.site.name in self.sites]
+        old: dict[Node, Node] = {}
+        jacobians = []
+        for each in chosen:
+            old[each.free.node], logs = graph.substitute(_solved(each), old)
+            jacobians.append(Factor(Array(logs, each.free.axes), each.site.span, each.site.name, is_jacobian=True))
+        new = {each.free: Array(each.backward(), each.free.axes) for each in chosen}
+        change = ChangeOfVariables(
+            tuple(Array(old.get(free.node, free.node), free.axes) for free in target.coordinates),
+            tuple(new.get(free, free) for free in target.coordinates),
+        )
+        target = target.substituted(old)
+        return replace(target, terms=(*target.terms, *jacobians), latest_change=change)
 
 
 @dataclass(frozen=True)
@@ -110,20 +124,20 @@ class Hierarchy:
         return factor, ir.solve_lower(factor, row, column, ir.rename(ir.total(pull, [row]), {column: row}), row)
 
 
-def hierarchies(density: Density) -> list[Hierarchy]:
+def hierarchies(target: Target) -> list[Hierarchy]:
     """Each comes after those that it reads."""
-    indices = {site.name for site in density.model.of_kind("index")}
+    indices = {site.name for site in target.model.of_kind("index")}
     found: dict[Site, tuple[Hierarchy | None, Hierarchy | None]] = {}
-    for site, support, free in zip(density.model.latents, density.supports, density.coordinates, strict=True):
+    for site, support, free in zip(target.model.latents, target.supports, target.coordinates, strict=True):
         is_narrowed = isinstance(support, Interval) and support != site.distribution.support
         if site.kind != "latent" or is_narrowed or site.distribution.ordered:
             continue
         if site.distribution.bounds:
             each = _as_truncated(site, free, support)
         else:
-            each = _as_noise(density, site, free) or _as_centred(site, free)
+            each = _as_noise(target.model, site, free) or _as_centred(site, free)
         is_usable = each and each.reads - {site.name} and not each.reads & indices
-        found[site] = each if is_usable else None, _as_measured(density.model, site, free)
+        found[site] = each if is_usable else None, _as_measured(target.model, site, free)
     # Two latents behind one observation would each be placed by the other.
     shared = {site.name for site, (_, measured) in found.items() if measured}
     waiting = []
@@ -131,7 +145,7 @@ def hierarchies(density: Density) -> list[Hierarchy]:
         if measured and not any(node.free & shared for node in measured.evidence) and not measured.reads & indices:
             each = measured
         if each:
-            loc, scale, *evidence = density.over_coordinates([each.loc, each.scale, *each.evidence])
+            loc, scale, *evidence = target.over_coordinates([each.loc, each.scale, *each.evidence])
             waiting.append(replace(each, loc=loc, scale=scale, evidence=tuple(evidence)))
     ordered: list[Hierarchy] = []
     while waiting:
@@ -233,14 +247,14 @@ def _as_measured(model: Model, site: Site, free: Array) -> Hierarchy | None:
     return Hierarchy(site, free, law.loc, law.scale, evidence=(precision, weighted)) if has_unknown_noise else None
 
 
-def _as_noise(density: Density, site: Site, free: Array) -> Hierarchy | None:
+def _as_noise(model: Model, site: Site, free: Array) -> Hierarchy | None:
     """A standard normal z that the other statements read only as `scale * z`, perhaps through an index."""
     law, z = site.distribution.family, site.value.node
     if not (isinstance(law, Normal) and law.loc.is_const(0) and law.scale.is_const(1)):
         return None
     readers: dict[Node, list[Node]] = defaultdict(list)
-    roots = [node for other in density.model.sites if other is not site for node in other.distribution.inputs]
-    for node in graph.dependents([*roots, *(score.terms.node for score in density.model.scores)], z.free):
+    roots = [node for other in model.sites if other is not site for node in other.distribution.inputs]
+    for node in graph.dependents([*roots, *(score.terms.node for score in model.scores)], z.free):
         for argument in node.args:
             readers[argument].append(node)
 
@@ -272,25 +286,3 @@ def _solved(each: Hierarchy) -> tuple[Node, Node]:
     body, logs = replace(each, loc=loc, scale=scale).forward(own)
     value = graph.recur(body, earlier, each.site.step_axis)
     return value, graph.substitute([logs], {earlier: value})[0]
-
-
-class Recentred(Density):
-    """The same density, over coordinates of the same names and shapes."""
-
-    def __init__(self, plain: Density, centring: Centring) -> None:
-        self.model, self.marginal, self.supports = plain.model, plain.marginal, plain.supports
-        self.data_requirements, self.latent_requirements = plain.data_requirements, plain.latent_requirements
-        self.factors = [factor for factor in plain.factors if factor.site is None or factor.site != centring.probed]
-        chosen = [each for each in hierarchies(plain) if each.site.name in centring.sites]
-        own: dict[Node, Node] = {}
-        added = []
-        for each in chosen:
-            own[each.free.node], logs = graph.substitute(_solved(each), own)
-            added.append(ir.total(logs, each.free.axes))
-        values, jacobians = plain.transforms
-        jacobians = [j for site, j in zip(self.model.latents, jacobians, strict=True) if site.name != centring.probed]
-        values = dict(zip(values, graph.substitute(list(values.values()), own), strict=True))
-        self.transforms = values, graph.substitute(jacobians, own) + added
-        new = {each.free: Array(each.backward(), each.free.axes) for each in chosen}
-        self.from_plain = [new.get(free, free) for free in plain.coordinates]
-        self.to_plain = [Array(own.get(free.node, free.node), free.axes) for free in plain.coordinates]

@@ -1,66 +1,75 @@
-"""Rewrite a log density as its unbiased estimate from some rows of one axis, or say why there is none."""
+"""The pass that estimates a log density without bias from some rows of one axis, or says why there is none."""
 
 from __future__ import annotations
 
-import math
-from dataclasses import replace
-from functools import cached_property
+from dataclasses import dataclass, replace
 
 import torch
 
 from quivers import ir
-from quivers.backends.native import NativeFunction
 from quivers.backends.torch_rules import call_host
 from quivers.errors import InferenceError, Span
-from quivers.inference.variational.spaces import Statements
 from quivers.ir import Array, Axes, Axis, Node, graph
-from quivers.ir.functions import where
-from quivers.ir.gradient import gradient
 from quivers.ir.nodes import crossed_axes
-from quivers.model.sites import Model
+from quivers.model.target import Target
 
 
-class Subsampled:
-    """What depends on data alone, like `mean(h)`, is computed on all the rows, and only then cut to the batch.
+@dataclass(frozen=True)
+class Subsample:
+    """The pass. What depends on data alone, like `mean(h)`, is computed on all the rows, and only then cut.
 
-    With `by_row`, the target keeps the batch's axis, and holds the estimate that each row would give by itself.
+    With `by_row`, the log density keeps the batch's axis, and holds the estimate that each row would give by itself.
     """
 
-    def __init__(self, model: Model, whole: Statements, axis: Axis, size: int, by_row: bool) -> None:
-        self.axis, self.batch, self._by_row = axis, replace(axis, size=size), by_row
-        # The expression on the full data that each new data node stands for.
-        self.given: dict[str, Node] = {}
-        self._done: dict[Node, Node] = {}
-        # The nodes that hold a sum over the rows. Only what is linear in them stays unbiased.
-        self._estimates: set[Node] = set()
-        for site in model.sites:
-            if any(each.name == axis.name for each in ir.without(site.value.axes, site.distribution.batch_axes)):
-                raise self._refusal(f"`{site.name}` is drawn as one value along it", site.span)
-        terms = [(self._rewritten(node, span), span) for node, span in whole.terms]
-        conditions = [(self._rewritten(node, span), span) for node, span in whole.conditions]
-        for node, span in whole.conditions:
-            if node in self._estimates:
-                raise self._refusal("this statement bounds a sum over them", span)
-        if not self._estimates:
-            raise InferenceError(f"No statement that is being fitted lies on `{axis}`, so it has no minibatches.")
-        self.coordinates = [self._variable(array) for array in whole.coordinates]
-        self.params = [self._variable(param.value) for param in model.params]
-        self.target = Statements(self.coordinates, terms, conditions).target()
+    axis: Axis
+    size: int
+    by_row: bool
 
-    @cached_property
-    def function(self) -> NativeFunction:
-        (value, holds), inputs = self.target, [*self.coordinates, *self.params]
-        slopes = gradient(value, [array.node for array in inputs])
-        outputs = [Array(slope, array.axes) for slope, array in zip(slopes, inputs, strict=True)]
-        return NativeFunction(where(holds, value, -math.inf), outputs, inputs)
+    @property
+    def batch(self) -> Axis:
+        return replace(self.axis, size=self.size)
 
     def cut(self, axes: Axes) -> Axes:
         return tuple(self.batch if axis == self.axis else axis for axis in axes)
 
+    def __call__(self, target: Target) -> Target:
+        axis, rewriter = self.axis, _Rewriter(self)
+        for site in target.model.sites:
+            if any(each.name == axis.name for each in ir.without(site.value.axes, site.distribution.batch_axes)):
+                raise rewriter.refusal(f"`{site.name}` is drawn as one value along it", site.span)
+        terms = [replace(term, terms=Array(rewriter.rewritten(term.total, term.span), ())) for term in target.terms]
+        conditions = []
+        for each in target.conditions:
+            holds = rewriter.rewritten(each.holds, each.span)
+            if each.holds in rewriter.estimates:
+                raise rewriter.refusal("this statement bounds a sum over them", each.span)
+            conditions.append(replace(each, holds=holds, value=holds))
+        if not rewriter.estimates:
+            raise InferenceError(f"No statement that is being fitted lies on `{axis}`, so it has no minibatches.")
+        return replace(
+            target,
+            coordinates=tuple(map(self._variable, target.coordinates)),
+            params=tuple(map(self._variable, target.params)),
+            terms=tuple(terms),
+            conditions=tuple(conditions),
+            values=(),  # A batch holds only some of each.
+            given=rewriter.given,
+            unsummed=(self.batch,) * self.by_row,
+        )
+
     def _variable(self, array: Array) -> Array:
         return Array(ir.variable(array.node.attr, self.cut(array.node.axes)), self.cut(array.axes))
 
-    def _rewritten(self, root: Node, span: Span) -> Node:
+
+class _Rewriter:
+    def __init__(self, step: Subsample) -> None:
+        self.axis, self.batch, self.cut, self._by_row = step.axis, step.batch, step.cut, step.by_row
+        self.given: dict[str, Node] = {}
+        self._done: dict[Node, Node] = {}
+        # The nodes that hold a sum over the rows. Only what is linear in them stays unbiased.
+        self.estimates: set[Node] = set()
+
+    def rewritten(self, root: Node, span: Span | None) -> Node:
         for node in graph.walk([root], lambda node: node.free and node not in self._done):
             if node not in self._done:
                 self._done[node] = self._on_batch(node, span) if node.free else self._from_data(node)
@@ -73,12 +82,12 @@ class Subsampled:
         self.given[name] = node
         return ir.data(name, self.cut(node.axes))
 
-    def _on_batch(self, node: Node, span: Span) -> Node:
-        args, estimated = [self._done[arg] for arg in node.args], [arg in self._estimates for arg in node.args]
+    def _on_batch(self, node: Node, span: Span | None) -> Node:
+        args, estimated = [self._done[arg] for arg in node.args], [arg in self.estimates for arg in node.args]
         if any(estimated):
             if self.axis in node.axes or not _is_linear(node, estimated):
-                raise self._refusal("this statement depends on all of them at once", span)
-            self._estimates.add(node)
+                raise self.refusal("this statement depends on all of them at once", span)
+            self.estimates.add(node)
         match node.op:
             case "variable":
                 return ir.variable(node.attr, self.cut(node.axes))
@@ -87,17 +96,17 @@ class Subsampled:
             case "carry":
                 return graph.carry(node.attr, args[0], self.cut(node.axes))
             case "sum" if self.axis in node.attr:
-                self._estimates.add(node)
+                self.estimates.add(node)
                 if self._by_row:
                     return ir.total(args[0], ir.without(node.attr, [self.axis])) * self.axis.size
                 return ir.total(args[0], self.cut(node.attr)) * (self.axis.size / self.batch.size)
             case "host" if self.axis in crossed_axes(node):
                 function, name, orders, axes = node.attr
                 if not self._works_by_row(node):
-                    raise self._refusal(f"`{name}` does not treat each of them by itself", span)
+                    raise self.refusal(f"`{name}` does not treat each of them by itself", span)
                 return ir.host_call(function, name, list(map(Array, args, map(self.cut, orders))), self.cut(axes))
         if self.axis in crossed_axes(node):
-            raise self._refusal("this statement reads across them, or sums out an index that they share", span)
+            raise self.refusal("this statement reads across them, or sums out an index that they share", span)
         return graph.rebuild(node, args)
 
     def _works_by_row(self, call: Node) -> bool:
@@ -123,7 +132,7 @@ class Subsampled:
             for part, mode in modes.items():
                 part.training = mode
 
-    def _refusal(self, reason: str, span: Span) -> InferenceError:
+    def refusal(self, reason: str, span: Span | None) -> InferenceError:
         message = f"Minibatches need the rows of `{self.axis}` to be independent, but {reason}."
         return InferenceError(message, span, "Take them along another axis, or fit all the rows at once.")
 

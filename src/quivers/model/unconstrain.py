@@ -1,7 +1,4 @@
-"""Keep a latent within the bounds that the rest of the program puts on it, so that no position is a cliff.
-
-The density is zero beyond those bounds anyway, so the posterior stays the same.
-"""
+"""The passes that move from the program's latents to coordinates on the real line, where gradients can be followed."""
 
 from __future__ import annotations
 
@@ -9,17 +6,101 @@ import math
 from dataclasses import dataclass, replace
 
 from quivers import ir
+from quivers.distributions import is_evident
 from quivers.distributions.supports import Bounded, Interval, Support
-from quivers.ir import Node, graph
+from quivers.errors import CheckError, InferenceError, raise_all
+from quivers.ir import Array, Node, graph
 from quivers.ir.functions import equal, log, where
+from quivers.ir.gradient import smooth_variables
 from quivers.ir.ops import indices_of
-from quivers.model.sites import Model, Site
+from quivers.model.limits import check_coordinates
+from quivers.model.model import Factor, Model, Site
+from quivers.model.target import ChangeOfVariables, Target
+from quivers.model.values import spell
 
 # A latent that is read through an index column compares each of its elements with each row.
 _MOST_PAIRS = 10**7
 
 
-def narrowed(site: Site, model: Model) -> Support:
+def require_gradients(target: Target) -> Target:
+    """Refuse a model that gradient-based inference cannot move, or has no room for."""
+    raise_all(obstacles(target.model))
+    check_coordinates(target.dimension)
+    return target
+
+
+def narrow_supports(target: Target) -> Target:
+    """Keep each latent within the bounds that the rest of the program puts on it, so that no position is a cliff.
+
+    The density is zero beyond those bounds anyway, so the posterior stays the same.
+    """
+    return replace(target, supports=tuple(_narrowed(site, target.model) for site in target.model.latents))
+
+
+def unconstrain(target: Target) -> Target:
+    """Reach each latent from coordinates on the real line, and add the log Jacobian."""
+    values: dict[Node, Node] = {}
+    coordinates, inverses, jacobians = [], [], []
+    for site, support in zip(target.model.latents, target.supports, strict=True):
+        free = ir.variable(f"free {site.name}", support.free_axes)
+        value, jacobian = support.constrain(free)
+        [value] = graph.substitute([value], values)
+        values[site.value.node] = _recurrence(value, site) if site.name in value.free else value
+        coordinates.append(Array(free, support.free_axes))
+        inverses.append(Array(support.unconstrain(site.value.node), support.free_axes))
+        jacobians.append(Factor(Array(jacobian, site.distribution.batch_axes), site.span, site.name, is_jacobian=True))
+    target = replace(target, terms=(*target.terms, *jacobians)).substituted(values)
+    return replace(
+        target,
+        coordinates=tuple(coordinates),
+        conditions=tuple(each for each in target.conditions if not is_evident(each.holds)),
+        latest_change=ChangeOfVariables(target.values, tuple(inverses)),
+    )
+
+
+def _recurrence(value: Node, site: Site) -> Node:
+    """A latent whose bounds read its own `prev` is built row by row."""
+    try:
+        if site.step_axis is None:
+            raise graph.CrossesAxis
+        return graph.recur(value, site.value.node, site.step_axis)
+    except graph.CrossesAxis:
+        raise CheckError(f"The bounds of `{site.name}` may read it only as `prev({site.name})`.", site.span) from None
+
+
+def obstacles(model: Model) -> list[InferenceError]:
+    """An error for each latent that has no gradient to follow, with what to write instead."""
+    discrete = [
+        InferenceError(f"`{s.name}` is discrete, so NUTS and SVI cannot sample it.", s.span, _block_for(s))
+        for s in model.latents
+        if s.distribution.family.discrete
+    ]
+    problem = "is used only inside a comparison or rounding, so it has no gradient to follow"
+    hint = "Make it a discrete index with `marginalize`, or smooth the step: `sigmoid(20 * (a - b))` for `a > b`."
+    return discrete + [InferenceError(f"`{s.name}` {problem}.", s.span, hint) for s in _without_gradient(model)]
+
+
+def _without_gradient(model: Model) -> list[Site]:
+    """The continuous latents that other statements read, but only through steps."""
+    latents = model.of_kind("latent")
+    read: set[str] = set()
+    smooth = {name for site in latents for bound in site.distribution.bounds for name in bound.free}
+    for factor in model.factors:
+        read |= factor.terms.node.free - {factor.site}
+        smooth |= set(smooth_variables(factor.terms.node)) - {factor.site}
+    return [site for site in latents if site.name in read - smooth and not site.distribution.family.discrete]
+
+
+def _block_for(site: Site) -> str:
+    distribution = site.distribution
+    call = site.span.text.partition("<-")[2].split("#")[0].strip()
+    values = f" : {distribution.event[0].name}" if distribution.family.name == "Categorical" else " : Values"
+    over = f" [over={spell(site.value.axes)}]" if site.value.axes else ""
+    header = f"marginalize {site.name}{'' if distribution.family.name == 'Bernoulli' else values} <- {call}{over}"
+    return f"Sum it out instead, with the statements that read it indented below:\n    {header}\n        observe ..."
+
+
+def _narrowed(site: Site, model: Model) -> Support:
     support, latent = site.distribution.support, site.value.node
     if not isinstance(support, Interval):
         return support

@@ -1,20 +1,87 @@
-"""What a program becomes once the shapes of its data are known."""
+"""What a program becomes once the shapes of its data are known: sites, terms, requirements and params."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
+import torch
 from torch import Tensor
 from torch.nn import Parameter
 
+from quivers import ir
 from quivers.data import Label
 from quivers.distributions import Distribution
 from quivers.errors import Span
-from quivers.ir import Array, Axis, Node
-from quivers.model.reductions import Reduction
-from quivers.model.steps import Steps
+from quivers.ir import Array, Axis, Node, const, host_call, iota
+from quivers.ir.functions import equal, where
+from quivers.ir.ops import earlier
+
+
+@dataclass(frozen=True)
+class Reduction:
+    """A value that consumed the objects `over`. A program makes its reductions in one order, whatever the data."""
+
+    value: Array
+    over: frozenset[str]
+
+    @staticmethod
+    def of(node: Node, over: Iterable[ir.Axis]) -> Reduction:
+        return Reduction(Array(node, node.axes), frozenset(axis.name for axis in over))
+
+
+@dataclass(frozen=True)
+class Held:
+    """The `number`th reduction, given from outside on these axes. `is_partial` if new groups have no value yet."""
+
+    number: int
+    axes: tuple[str, ...]
+    is_data: bool
+    is_partial: bool
+
+    @property
+    def name(self) -> str:
+        return f"reduction {self.number}"
+
+    def replacing(self, node: Node, axes: ir.Axes) -> Node:
+        given = (ir.data if self.is_data else ir.variable)(self.name, axes)
+        return where(equal(given, given), given, node) if self.is_partial else given
+
+
+@dataclass(frozen=True)
+class Steps:
+    axis: Axis
+    groups: Node | None = None
+
+    @property
+    def rank(self) -> Node:
+        """How many rows of its own group come before each row."""
+        return iota(self.axis) if self.groups is None else self._of_groups(_rank_in_group)
+
+    def earlier(self, lag: int) -> Node:
+        """The row `lag` steps before each, or −1. A negative lag looks ahead."""
+        if self.groups is not None:
+            return self._of_groups(_earlier_in_group, Array(const(lag), ()))
+        return earlier(self.axis, lag)
+
+    def _of_groups(self, function: Callable[..., Tensor], *others: Array) -> Node:
+        assert self.groups is not None
+        return host_call(function, None, [Array(self.groups, (self.axis,)), *others], (self.axis,))
+
+
+def _rank_in_group(groups: Tensor) -> Tensor:
+    ordered, rows = groups.sort(stable=True)
+    ranks = torch.arange(len(rows), device=rows.device) - torch.searchsorted(ordered, ordered)
+    return torch.empty_like(rows).scatter(0, rows, ranks)
+
+
+def _earlier_in_group(groups: Tensor, lag: Tensor) -> Tensor:
+    ordered, rows = groups.sort(stable=True)
+    wanted = torch.arange(len(rows), device=rows.device) - int(lag)
+    nearest = wanted.clamp(0, len(rows) - 1)
+    found = torch.where((nearest == wanted) & (ordered[nearest] == ordered), rows[nearest], -1)
+    return torch.empty_like(rows).scatter(0, rows, found)
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,8 +122,13 @@ class Factor:
     """Terms of the log density, to be summed over their axes. `site` names the latent whose prior they are."""
 
     terms: Array
-    span: Span
+    span: Span | None
     site: str | None = None
+    is_jacobian: bool = False
+
+    @property
+    def total(self) -> Node:
+        return ir.total(self.terms.node, self.terms.axes)
 
 
 @dataclass(frozen=True)
@@ -66,7 +138,7 @@ class Requirement:
     holds: Node
     value: Node
     text: str
-    span: Span
+    span: Span | None
     # The key of the data, where `value` is exactly that column.
     key: str | None = None
 
@@ -83,6 +155,10 @@ class Param:
     labels: dict[str, tuple[Label, ...]]
     # Finds it in a morphism, where it may have been replaced since it was declared.
     look_up: Callable[[Param], Tensor] | None = None
+
+    @property
+    def name(self) -> str:
+        return self.value.node.attr
 
     @property
     def tensor(self) -> Tensor:

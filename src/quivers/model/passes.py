@@ -1,0 +1,93 @@
+"""The orders in which passes run, and the passes that are too small for a file of their own."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from quivers import ir
+from quivers.ir import simplify as rewrites
+from quivers.ir.merging import Merger, merge
+from quivers.ir.squares import reduce_squares
+from quivers.model.limits import check_evaluations
+from quivers.model.marginalize import marginalize
+from quivers.model.model import Param, Requirement
+from quivers.model.target import Passes, Target
+from quivers.model.unconstrain import narrow_supports, require_gradients, unconstrain
+
+
+def restrict_to_supports(target: Target) -> Target:
+    """For coordinates that are the latents themselves, which nothing else keeps inside their supports."""
+    inside = []
+    for site in target.model.latents:
+        support, value = site.distribution.support, site.value.node
+        text = f"`{site.name}` must be {support.description}"
+        inside.append(Requirement(support.contains(value), value, text, site.span))
+    return replace(target, conditions=(*inside, *target.conditions))
+
+
+def drop_jacobians(target: Target) -> Target:
+    """The density of the latents, reached through the coordinates. Its mode does not depend on them."""
+    return replace(target, terms=tuple(term for term in target.terms if not term.is_jacobian))
+
+
+@dataclass(frozen=True)
+class OnlyPriors:
+    """The prior density of these latents' coordinates, given everything else."""
+
+    sites: tuple[str, ...]
+
+    def __call__(self, target: Target) -> Target:
+        return replace(target, terms=tuple(term for term in target.terms if term.site in self.sites), conditions=())
+
+
+@dataclass(frozen=True)
+class DropPrior:
+    """What the rest of the program says of one latent."""
+
+    site: str
+
+    def __call__(self, target: Target) -> Target:
+        return replace(target, terms=tuple(term for term in target.terms if term.site != self.site))
+
+
+def simplify(target: Target) -> Target:
+    """Join the statements, so that rewrites can share work between them."""
+    log_density, holds = rewrites.simplify([target.log_density, target.holds])
+    check_evaluations([log_density, holds])
+    return target.with_density(log_density, holds)
+
+
+def fixed_name(param: Param) -> str:
+    """The data node that stands for a param after `fix_params`."""
+    return f"param {param.name}"
+
+
+def fix_params(target: Target) -> Target:
+    """Make the params data, so that what depends on them and the data alone is computed once."""
+    constants = {param.value.node: ir.data(fixed_name(param), param.value.axes) for param in target.model.params}
+    return replace(target.substituted(constants), params=())
+
+
+def reduce_data(target: Target) -> Target:
+    """Replace the rows of a Gaussian linear model by a triangular factor. It is not differentiable in the data."""
+    return target.with_density(*reduce_squares([target.log_density, target.holds]))
+
+
+@dataclass(frozen=True)
+class MergeRows:
+    """Compute equal rows once, given how many distinct ones each merger has found in the data."""
+
+    mergers: tuple[Merger, ...]
+    sizes: tuple[int, ...]
+
+    def __call__(self, target: Target) -> Target:
+        return target.with_density(*merge([target.log_density, target.holds], self.mergers, self.sizes))
+
+
+# Over the program's own variables.
+MARGINAL: Passes = (marginalize,)
+LOG_JOINT: Passes = (*MARGINAL, restrict_to_supports, simplify)
+CONSTRAINED: Passes = (*MARGINAL, require_gradients, restrict_to_supports)
+# Over coordinates that range over the whole real line. NUTS and the normal guides work in the first.
+UNCONSTRAINED: Passes = (*MARGINAL, require_gradients, narrow_supports, unconstrain)
+WITHOUT_JACOBIAN: Passes = (*UNCONSTRAINED, drop_jacobians)
