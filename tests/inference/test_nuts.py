@@ -13,6 +13,7 @@ import numba
 import numpy as np
 import pytest
 from scipy import linalg, special, stats
+from threadpoolctl import threadpool_limits
 
 from quivers.errors import InferenceError
 from quivers.inference.diagnostics import r_hat
@@ -302,6 +303,16 @@ def test_draws_depend_on_the_seed_but_not_on_threads_or_length(rng):
             np.testing.assert_array_equal(getattr(other, name), getattr(alone, name))
     np.testing.assert_array_equal(run(1, 2, draws=50).positions, alone.positions[:, :50])
     assert len(np.unique(np.r_[alone.positions[:, -1, 0], run(2, 1).positions[:, -1, 0]])) == 10
+
+
+def test_draws_do_not_depend_on_the_threads_of_blas(rng):
+    target = student(rotated(rng, np.logspace(-1, 1, 200)))
+
+    def run(threads):
+        with threadpool_limits(threads, user_api="blas"):
+            return run_chains(target, NUTSKernel(metric="dense"), np.ones((2, 200)), 150, 5, 0, threads, False)
+
+    np.testing.assert_array_equal(run(1).positions, run(2).positions)
 
 
 def test_each_chain_has_its_own_aligned_and_zeroed_scratch():

@@ -10,9 +10,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from quivers.inference.nuts import CompiledDensity, NUTSKernel, chains, run_chains, streams
+from quivers.inference.nuts import CompiledDensity, NUTSKernel, chains, run_chains, sampler, streams
 
-STREAM = "stream_a", "stream_b", "stream_c", "stream_count"
+STREAM = "a", "b", "c", "count"
 
 
 @dataclass
@@ -115,8 +115,8 @@ def skewed(x):
 
 def correlated_student(x):
     scales = np.logspace(-2, 2, len(x))
-    slope = (x / scales - 0.98 * np.mean(x / scales)) / scales
-    return -(5 + len(x)) / 2 * math.log1p(x @ slope / 5), -(5 + len(x)) / (5 + x @ slope) * slope
+    product = (x / scales - 0.98 * np.mean(x / scales)) / scales
+    return -(5 + len(x)) / 2 * math.log1p(x @ product / 5), -(5 + len(x)) / (5 + x @ product) * product
 
 
 def funnel(x):
@@ -132,21 +132,20 @@ def walled(x):
 @pytest.fixture
 def compare(monkeypatch):
     """Runs a chain, and has the oracle repeat every transition but the first."""
-    records = []
+    last_streams = []
 
-    class Watched(chains.Workspace):
-        def __init__(self, record, *arguments):
-            super().__init__(record, *arguments)
-            records.append(record)
+    def watched(address):
+        sampler.load_sampler()(address)
+        stream = sampler.Chain.from_address(address).stream
+        last_streams.append(SimpleNamespace(**{name: np.uint64(getattr(stream, name)) for name in STREAM}))
 
-    monkeypatch.setattr(chains, "Workspace", Watched)
+    monkeypatch.setattr(chains, "load_sampler", lambda: watched)
 
     def run(density, start, warmup=0, **settings):
         kernel, target = NUTSKernel(jumps=False, **settings), CompiledDensity.from_callable(density, len(start))
         # A longer run starts with the same draws, so the short one shows where the random stream stood after one.
         _, fast = (run_chains(target, kernel, [start], warmup, draws, 0, 1, False) for draws in (1, 150))
-        stream = SimpleNamespace(**{name: records[-2][name] for name in STREAM})
-        oracle = Oracle(density, fast.metrics[0], fast.step_size[0], kernel.max_tree_depth, stream)
+        oracle = Oracle(density, fast.metrics[0], fast.step_size[0], kernel.max_tree_depth, last_streams[-2])
         with np.errstate(all="ignore"):
             slow = [oracle.transition(position) for position in fast.positions[0, :-1]]
         for name in slow[0]:

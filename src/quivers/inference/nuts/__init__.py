@@ -1,8 +1,6 @@
 """The No-U-Turn sampler, compiled once against a pointer to any log density."""
 
-from quivers.inference.nuts.chains import Chains, run_chains
-from quivers.inference.nuts.kernel import DEFAULT_WARMUP, NUTSKernel
+from quivers.inference.nuts.chains import DEFAULT_WARMUP, Chains, CompiledDensity, NUTSKernel, run_chains
 from quivers.inference.nuts.metric import Metric
-from quivers.inference.nuts.target import CompiledDensity
 
-__all__ = ["DEFAULT_WARMUP", "Chains", "Metric", "NUTSKernel", "CompiledDensity", "run_chains"]
+__all__ = ["DEFAULT_WARMUP", "Chains", "CompiledDensity", "Metric", "NUTSKernel", "run_chains"]

@@ -9,187 +9,224 @@ from __future__ import annotations
 import math
 
 from quivers.backends.compilation import LANES, Address, blocks, compiled, doubles, is_set
-from quivers.inference.nuts.history import (
-    GRADIENT_MEAN,
-    GRADIENT_SQUARES,
-    POSITION_MEAN,
-    POSITION_SQUARES,
-    SPARE,
-    past,
-    summarise,
-)
 from quivers.inference.nuts.linalg import (
-    EPSILON,
+    Lapack,
     add_multiple,
-    cholesky,
     clear,
     combine,
     copy,
     dot,
     eigendecompose,
+    eigendecompose_product,
     gram,
     rescale,
     row,
 )
-from quivers.inference.nuts.state import GRADIENT, Chain
+from quivers.inference.nuts.metric import AUTO, DIAGONAL, MetricState, adopt_directions, step_cost
+from quivers.inference.nuts.warmup import SAMPLING_HORIZON, History, past, variance
+from quivers.inference.nuts.workspace import Workspace, record
 
+_EPSILON = 2.0**-52
 _SMALLEST_SCALE, _LARGEST_SCALE = 1e-30, 1e30
 _RIDGE, _SINGULAR_RIDGE = 1e-10, 1e-5  # The second stands in for the directions that too few points leave unseen.
+_FEWEST_POINTS = 8
+# An estimate may cost a share of the work that it could speed up, and more where trajectories are long.
+_SHARE, _EXCESS_SHARE, _ORDINARY_STEPS = 0.05, 0.25, 15.0
+
+
+@record
+class Estimator:
+    """The points that estimates are made from, and room to make them."""
+
+    history: History
+    lapack: Lapack
+    basis: Address  # Of the points' span, or else the standardised points themselves.
+    matrices: Address
+    spare: Address  # Two vectors.
+
+    def allocate(self, workspace: Workspace, num_warmup: int, max_rank: int) -> None:
+        self.history.allocate(workspace, num_warmup)
+        self.lapack.allocate(workspace, max_rank)
+        self.basis = workspace.vectors(2 * self.history.capacity if max_rank == workspace.dimension else max_rank)
+        self.matrices = workspace.doubles(3 * max_rank * (max_rank + LANES))
+        self.spare = workspace.vectors(2)
 
 
 @compiled
-def guess_scales(chain: Chain) -> None:
+def guess_scales(metric: MetricState, gradient: Address) -> None:
     """Scales from one gradient, which are right for a Gaussian whose mode is a unit away."""
-    gradient = doubles(row(chain.current, GRADIENT, chain.width))
-    for i in range(chain.dimension):
-        scale = 1.0 / math.sqrt(abs(gradient[i]))
+    for i in range(metric.dimension):
+        scale = 1.0 / math.sqrt(abs(doubles(gradient)[i]))
         if _SMALLEST_SCALE < scale < _LARGEST_SCALE:
-            doubles(chain.scales)[i] = scale
+            doubles(metric.scales)[i] = scale
 
 
 @compiled
-def estimate_scales(chain: Chain, count: int) -> bool:
-    """Set the scales from the latest `count` points. Return whether every coordinate gave an estimate."""
-    is_complete, width = True, chain.width
-    summarise(chain, count)
-    position_squares = row(chain.moments, POSITION_SQUARES, width)
-    gradient_squares = row(chain.moments, GRADIENT_SQUARES, width)
-    for i in range(chain.dimension):
-        scale = math.sqrt(math.sqrt(doubles(position_squares)[i] / doubles(gradient_squares)[i]))
+def estimate_metric(
+    estimator: Estimator, metric: MetricState, steps_per_draw: float, horizon: int, stop: Address
+) -> None:
+    """Replace the metric by one from the points that have just been summarised, to serve `horizon` draws."""
+    count = estimator.history.num_summarised
+    used, points = 0, _affordable_points(metric, count, steps_per_draw, horizon)
+    metric.rank, metric.is_dense = 0, False
+    is_curved = _estimate_scales(estimator.history, metric)
+    # A rough estimate that promises a large saving pays for a better one.
+    while is_curved and points > 1.5 * used:
+        adopt_directions(metric, _estimate_directions(estimator, metric, points, stop), points)
+        used, points = points, _affordable_points(metric, count, steps_per_draw, horizon)
+
+
+@compiled
+def _affordable_points(metric: MetricState, count: int, steps_per_draw: float, horizon: int) -> int:
+    """How many of `count` points to estimate directions from, for a metric that will serve `horizon` draws."""
+    if metric.choice == DIAGONAL:
+        return 0
+    if metric.dimension > metric.max_rank:
+        count = min(count, metric.max_rank // 2)
+    if metric.choice != AUTO:
+        return count
+    diagonal_steps = steps_per_draw * (metric.step_saving if metric.rank else 1.0)
+    spare_steps = _SHARE * diagonal_steps + _EXCESS_SHARE * max(0.0, diagonal_steps - _ORDINARY_STEPS)
+    budget = horizon * spare_steps * step_cost(metric, 0)
+    points = count
+    while points >= _FEWEST_POINTS:
+        size = min(metric.dimension, 2 * points)
+        if 20.0 * size * size * (size + 40) + (8.0 * points + 2.0 * count) * size * metric.dimension <= budget:
+            return points
+        points = points * 3 // 4
+    # One slow direction can ruin the draws without lengthening trajectories, so a long horizon always gets a look.
+    return min(count, _FEWEST_POINTS) if horizon >= SAMPLING_HORIZON else 0
+
+
+@compiled
+def _estimate_scales(history: History, metric: MetricState) -> bool:
+    """Return whether every coordinate gave an estimate."""
+    is_complete, scales = True, doubles(metric.scales)
+    for i in range(metric.dimension):
+        scale = math.sqrt(math.sqrt(doubles(history.positions.squares)[i] / doubles(history.gradients.squares)[i]))
         if _SMALLEST_SCALE < scale < _LARGEST_SCALE:
-            doubles(chain.scales)[i] = scale
+            scales[i] = scale
         else:  # A constant gradient shows no curvature, but the scale is at least as large as the ground covered.
-            spread = math.sqrt(doubles(position_squares)[i] / count)
-            doubles(chain.scales)[i] = min(max(doubles(chain.scales)[i], spread), _LARGEST_SCALE)
+            spread = math.sqrt(variance(history, history.positions, i))
+            scales[i] = min(max(scales[i], spread), _LARGEST_SCALE)
             is_complete = False
     return is_complete
 
 
 @compiled
-def estimate_directions(chain: Chain, count: int, window: int) -> int:
-    """Find the eigenpairs of Σ from `count` of the latest `window` points, which have just given the scales.
+def _estimate_directions(estimator: Estimator, metric: MetricState, count: int, stop: Address) -> int:
+    """Find the eigenpairs of Σ from `count` of the points that have just given the scales.
 
     The eigenvalues go to `stretches` and the eigenvectors to `directions`. Return how many there are: 0 on failure.
     With too few points to span the space, the work is done within their span, so that it is linear in the dimension.
     """
-    width, is_projected = chain.width, 2 * count < chain.dimension
-    points = chain.directions if is_projected else chain.basis
-    ridge = _standardise(chain, count, window, points)
-    size = _project(chain, points, 2 * count) if is_projected else chain.dimension
-    if size == 0 or is_set(chain.stop):
+    width, is_projected = metric.width, 2 * count < metric.dimension
+    points = metric.directions if is_projected else estimator.basis
+    ridge = _standardise(estimator, metric, count, points)
+    size = _project(estimator, points, 2 * count, stop) if is_projected else metric.dimension
+    if size == 0 or is_set(stop):
         return 0
+    narrow, vectors = (size + LANES - 1) // LANES, estimator.matrices
     if is_projected:
-        points = chain.matrices
-    narrow = (size + LANES - 1) // LANES
-    first = row(chain.matrices, 2 * count, narrow) if is_projected else chain.matrices
-    second, third = row(first, size, narrow), row(first, 2 * size, narrow)
-    gram(first, points, count, size, narrow, ridge)
-    gram(second, row(points, count, narrow), count, size, narrow, ridge)
-    _solve_riccati(chain, first, second, third, size, narrow)
-    if is_set(chain.stop):
+        points, vectors = estimator.matrices, row(estimator.matrices, 2 * count, narrow)
+    if not _solve_riccati(estimator.lapack, points, count, ridge, metric.stretches, vectors, size, narrow):
         return 0
-    eigendecompose(first, chain.stretches, third, row(chain.moments, SPARE, width), size, narrow)
+    values = doubles(metric.stretches)
     for k in range(size):
+        direction = row(metric.directions, k, width)
         if is_projected:
-            combine(row(chain.directions, k, width), row(third, k, narrow), 1, chain.basis, size, width)
+            combine(direction, row(vectors, k, narrow), estimator.basis, size, width)
         else:
-            copy(row(chain.directions, k, width), row(third, k, narrow), width)
-        if count < window:  # Few points give spurious extremes, which the other points do not bear out.
-            doubles(chain.stretches)[k] = _eigenvalue_along(chain, row(chain.directions, k, width), window)
-        if not 0.0 < doubles(chain.stretches)[k] < math.inf or is_set(chain.stop):
+            copy(direction, row(vectors, k, narrow), width)
+        # Few points give spurious extremes, which the other points do not bear out.
+        if count < estimator.history.num_summarised:
+            values[k] = _eigenvalue_along(estimator, metric, direction)
+        if not 0.0 < values[k] < math.inf or is_set(stop):
             return 0
     return size
 
 
 @compiled
-def _eigenvalue_along(chain: Chain, direction: Address, count: int) -> float:
-    """√(Var x / Var g) along a direction in scaled coordinates."""
-    width, scales = chain.width, doubles(chain.scales)
-    for_positions, for_gradients = row(chain.moments, SPARE, width), row(chain.moments, SPARE + 1, width)
-    clear(for_positions, 2 * width)
-    for i in range(chain.dimension):
-        doubles(for_positions)[i] = doubles(direction)[i] / scales[i]
-        doubles(for_gradients)[i] = doubles(direction)[i] * scales[i]
-    position_mean = dot(for_positions, row(chain.moments, POSITION_MEAN, width), width)
-    gradient_mean = dot(for_gradients, row(chain.moments, GRADIENT_MEAN, width), width)
-    position_squares = gradient_squares = 0.0
-    for age in range(count):
-        x = dot(for_positions, past(chain, chain.past_positions, age), width) - position_mean
-        g = dot(for_gradients, past(chain, chain.past_gradients, age), width) - gradient_mean
-        position_squares += x * x
-        gradient_squares += g * g
-    return math.sqrt(position_squares / gradient_squares)
-
-
-@compiled
-def _standardise(chain: Chain, count: int, window: int, out: Address) -> float:
+def _standardise(estimator: Estimator, metric: MetricState, count: int, out: Address) -> float:
     """Write `count` centred and scaled positions, then as many gradients. Return a ridge for their scatter matrices."""
-    width, scales = chain.width, doubles(chain.scales)
-    position_mean, gradient_mean = row(chain.moments, POSITION_MEAN, width), row(chain.moments, GRADIENT_MEAN, width)
-    inverses = chain.velocity
-    for i in range(chain.dimension):
-        doubles(inverses)[i] = 1.0 / scales[i]
+    history, width, inverses = estimator.history, metric.width, estimator.spare
+    position_mean, gradient_mean = blocks(history.positions.mean), blocks(history.gradients.mean)
+    for i in range(metric.dimension):
+        doubles(inverses)[i] = 1.0 / doubles(metric.scales)[i]
     spread = 0.0
     for k in range(count):
-        age = k * window // count  # Points far apart show the slow directions best.
+        age = k * history.num_summarised // count  # Points far apart show the slow directions best.
         x, g = row(out, k, width), row(out, count + k, width)
-        position = blocks(past(chain, chain.past_positions, age))
-        gradient = blocks(past(chain, chain.past_gradients, age))
+        position = blocks(past(history, history.positions, age))
+        gradient = blocks(past(history, history.gradients, age))
         for i in range(width):
-            blocks(x)[i] = (position[i] - blocks(position_mean)[i]) * blocks(inverses)[i]
-            blocks(g)[i] = (gradient[i] - blocks(gradient_mean)[i]) * blocks(chain.scales)[i]
+            blocks(x)[i] = (position[i] - position_mean[i]) * blocks(inverses)[i]
+            blocks(g)[i] = (gradient[i] - gradient_mean[i]) * blocks(metric.scales)[i]
         spread += abs(dot(x, g, width))
-    return spread / chain.dimension * (_RIDGE if count > chain.dimension else _SINGULAR_RIDGE)
+    return spread / metric.dimension * (_RIDGE if count > metric.dimension else _SINGULAR_RIDGE)
 
 
 @compiled
-def _project(chain: Chain, points: Address, count: int) -> int:
+def _project(estimator: Estimator, points: Address, count: int, stop: Address) -> int:
     """Write an orthonormal basis of the points to `basis`, and their coordinates to `matrices`. Return its size."""
-    width, size = chain.width, 0
+    basis, width, size = estimator.basis, estimator.history.width, 0
     for k in range(count):
-        if is_set(chain.stop):
+        if is_set(stop):
             return 0
-        rest = row(chain.basis, size, width)
+        rest = row(basis, size, width)
         copy(rest, row(points, k, width), width)
         before = dot(rest, rest, width)
         for j in range(size):
-            unit = row(chain.basis, j, width)
+            unit = row(basis, j, width)
             add_multiple(rest, -dot(rest, unit, width), unit, width)
         after = dot(rest, rest, width)
         if after > 1e-12 * before:
             rescale(rest, 1.0 / math.sqrt(after), width)
             size += 1
     narrow = (size + LANES - 1) // LANES
-    clear(chain.matrices, count * narrow)
+    clear(estimator.matrices, count * narrow)
     for k in range(count):
         for j in range(min(size, k + 1)):
-            doubles(row(chain.matrices, k, narrow))[j] = dot(row(points, k, width), row(chain.basis, j, width), width)
+            doubles(row(estimator.matrices, k, narrow))[j] = dot(row(points, k, width), row(basis, j, width), width)
     return size
 
 
 @compiled
-def _solve_riccati(chain: Chain, positions: Address, gradients: Address, spare: Address, size: int, width: int) -> None:
-    """Replace the scatter matrix X of the positions by the Σ with Σ G Σ = X, where G is that of the gradients.
+def _solve_riccati(
+    lapack: Lapack, points: Address, count: int, ridge: float, values: Address, vectors: Address, size: int, width: int
+) -> bool:
+    """Write the eigenpairs of the Σ with Σ G Σ = X. Return whether it worked. A matrix after `vectors` is scratch.
 
-    If G = Rᵀ R and R X Rᵀ = W E Wᵀ, then Σ = F Fᵀ with F = R⁻¹ W E^¼.
+    X and G are the scatter matrices of the standardised positions and gradients. If X G V = V E and Vᵀ G V = I, then
+    Σ = F Fᵀ with F = V E^¼.
     """
-    cholesky(gradients, size, width)
-    for i in range(size):
-        combine(row(spare, i, width), row(gradients, i, width), 1, positions, size, width)
-    for i in range(size):
-        for j in range(i + 1):
-            product = dot(row(spare, i, width), row(gradients, j, width), width)
-            doubles(row(positions, i, width))[j] = doubles(row(positions, j, width))[i] = product
-    eigendecompose(positions, chain.stretches, spare, row(chain.moments, SPARE, chain.width), size, width)
-    values, largest = doubles(chain.stretches), 0.0
+    factor = row(vectors, size, width)
+    bound = gram(lapack, factor, points, count, size, width, ridge)
+    bound *= gram(lapack, vectors, row(points, count, width), count, size, width, ridge)
+    # LAPACK may print a complaint about numbers that are not finite.
+    if not (bound < math.inf and eigendecompose_product(lapack, factor, vectors, values, size, width)):
+        return False
+    floor = _EPSILON * doubles(values)[size - 1]
     for k in range(size):
-        largest = max(largest, values[k])
-    for k in range(size):
-        column = row(spare, k, width)
-        for back in range(size):
-            i = size - 1 - back
-            upper, known = row(gradients, i, width), doubles(column)[i]
-            doubles(column)[i] = 0.0
-            doubles(column)[i] = (known - dot(upper, column, width)) / doubles(upper)[i]
-        rescale(column, math.sqrt(math.sqrt(max(values[k], EPSILON * largest))), width)
-    gram(positions, spare, size, size, width, 0.0)
+        rescale(row(factor, k, width), math.sqrt(math.sqrt(max(doubles(values)[k], floor))), width)
+    bound = gram(lapack, vectors, factor, size, size, width, 0.0)
+    return bound < math.inf and eigendecompose(lapack, vectors, values, size, width)
+
+
+@compiled
+def _eigenvalue_along(estimator: Estimator, metric: MetricState, direction: Address) -> float:
+    """√(Var x / Var g) along a direction in scaled coordinates, from all the points that were summarised."""
+    history, width, scales = estimator.history, metric.width, doubles(metric.scales)
+    for_positions, for_gradients = estimator.spare, row(estimator.spare, 1, width)
+    for i in range(metric.dimension):
+        doubles(for_positions)[i] = doubles(direction)[i] / scales[i]
+        doubles(for_gradients)[i] = doubles(direction)[i] * scales[i]
+    position_mean = dot(for_positions, history.positions.mean, width)
+    gradient_mean = dot(for_gradients, history.gradients.mean, width)
+    position_squares = gradient_squares = 0.0
+    for age in range(history.num_summarised):
+        x = dot(for_positions, past(history, history.positions, age), width) - position_mean
+        g = dot(for_gradients, past(history, history.gradients, age), width) - gradient_mean
+        position_squares += x * x
+        gradient_squares += g * g
+    return math.sqrt(position_squares / gradient_squares)

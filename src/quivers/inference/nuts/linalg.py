@@ -1,26 +1,23 @@
 """Vector and matrix arithmetic on raw memory. `width` counts the blocks in a vector or in a matrix's row.
 
-Going without BLAS keeps the draws independent of its threading, and its import out of a fresh process.
+What a leapfrog step needs is written out in blocks. What an estimate of the metric factorises goes to SciPy's LAPACK.
 """
 
 from __future__ import annotations
 
-import math
+import functools
+from typing import Any
 
-from quivers.backends.compilation import (
-    BLOCK_BYTES,
-    DOUBLE_BYTES,
-    LANES,
-    Address,
-    blocks,
-    compiled,
-    doubles,
-    inlined,
-    splat,
-    total,
-)
+from llvmlite import ir
+from numba import types
+from numba.extending import get_cython_function_address, intrinsic
 
-EPSILON = 2.0**-52
+from quivers.backends.compilation import BLOCK_BYTES, LANES, Address, blocks, compiled, doubles, inlined, splat, total
+from quivers.inference.nuts.workspace import Workspace, record
+
+# LAPACK's options. It reads a row here as a column, and symmetric matrices are kept in its lower triangle.
+_LOWER, _NOT_TRANSPOSED, _WITH_VECTORS = map(ord, "LNV")
+_PRODUCT_FORM = 2  # A B v = λ v
 
 
 @inlined
@@ -65,14 +62,14 @@ def dot(left: Address, right: Address, width: int) -> float:
 
 
 @compiled
-def combine(out: Address, weights: Address, stride: int, matrix: Address, height: int, width: int) -> None:
-    """out = Σ weights[r · stride] · (row r of matrix)."""
+def combine(out: Address, weights: Address, matrix: Address, height: int, width: int) -> None:
+    """out = Σ weights[r] · (row r of matrix)."""
     weight, source, target = doubles(weights), blocks(matrix), blocks(out)
     for group in range(width >> 2):
         i = 4 * group
         a = b = c = d = splat(0.0)
         for r in range(height):
-            factor, at = splat(weight[r * stride]), r * width + i
+            factor, at = splat(weight[r]), r * width + i
             a += factor * source[at]
             b += factor * source[at + 1]
             c += factor * source[at + 2]
@@ -81,103 +78,82 @@ def combine(out: Address, weights: Address, stride: int, matrix: Address, height
     for i in range(width & ~3, width):
         a = splat(0.0)
         for r in range(height):
-            a += splat(weight[r * stride]) * source[r * width + i]
+            a += splat(weight[r]) * source[r * width + i]
         target[i] = a
 
 
+@record
+class Lapack:
+    """The routines' addresses, which cached machine code must not hold, and their work arrays."""
+
+    dsyrk: Address
+    dsyevd: Address
+    dsygvd: Address
+    work: Address
+    work_size: int
+    integer_work: Address
+    integer_work_size: int
+
+    def allocate(self, workspace: Workspace, size: int) -> None:
+        """For matrices of up to `size` rows."""
+        self.dsyrk, self.dsyevd, self.dsygvd = load_lapack()
+        self.work_size, self.integer_work_size = 1 + 6 * size + 2 * size**2, 3 + 5 * size
+        self.work, self.integer_work = workspace.doubles(self.work_size), workspace.doubles(self.integer_work_size)
+
+
+@functools.cache
+def load_lapack() -> tuple[Address, ...]:
+    routines = ("blas", "dsyrk"), ("lapack", "dsyevd"), ("lapack", "dsygvd")
+    return tuple(get_cython_function_address(f"scipy.linalg.cython_{library}", name) for library, name in routines)
+
+
 @compiled
-def gram(out: Address, matrix: Address, height: int, size: int, width: int, ridge: float) -> None:
-    """out = matrixᵀ · matrix + ridge · I, for `size` columns."""
+def gram(lapack: Lapack, out: Address, matrix: Address, height: int, size: int, width: int, ridge: float) -> float:
+    """Write a triangle of matrixᵀ · matrix + ridge · I, for `size` columns. Return its trace, which bounds it."""
+    pitch, trace = width * LANES, 0.0
+    clear(out, size * width)
+    _call_fortran(
+        lapack.dsyrk, (_LOWER, _NOT_TRANSPOSED, size, height, 1.0, doubles(matrix), pitch, 0.0, doubles(out), pitch)
+    )
     for i in range(size):
-        combine(row(out, i, width), matrix + DOUBLE_BYTES * i, width * LANES, matrix, height, width)
         doubles(row(out, i, width))[i] += ridge
+        trace += doubles(row(out, i, width))[i]
+    return trace
 
 
 @compiled
-def cholesky(matrix: Address, size: int, width: int) -> None:
-    """Replace a positive definite matrix by the upper triangular R with Rᵀ R = matrix."""
-    for i in range(size):
-        current = row(matrix, i, width)
-        for j in range(i):
-            above = row(matrix, j, width)
-            add_multiple(current, -doubles(above)[i], above, width)
-        for j in range(i):
-            doubles(current)[j] = 0.0
-        rescale(current, 1.0 / math.sqrt(doubles(current)[i]), width)
+def eigendecompose(lapack: Lapack, matrix: Address, values: Address, size: int, width: int) -> bool:
+    """Replace a symmetric matrix by its eigenvectors, and write their rising eigenvalues. Return whether it worked."""
+    work = doubles(lapack.work), lapack.work_size, doubles(lapack.integer_work), lapack.integer_work_size
+    problem = _WITH_VECTORS, _LOWER, size, doubles(matrix), width * LANES, doubles(values)
+    return _call_fortran(lapack.dsyevd, (*problem, *work, 0)) == 0
 
 
 @compiled
-def eigendecompose(matrix: Address, values: Address, vectors: Address, spare: Address, size: int, width: int) -> None:
-    """Write a symmetric matrix's eigenvalues, unsorted, and its eigenvectors as rows. Destroys it and two spare rows.
-
-    This is Householder reduction followed by implicit QR steps with Wilkinson's shift.
-    """
-    _tridiagonalise(matrix, values, spare, vectors, row(spare, 1, width), size, width)
-    diagonal, beside = doubles(values), doubles(spare)
-    high = size - 1
-    for _ in range(40 * size):  # Only NaN could exhaust this.
-        low = high
-        while low > 0 and abs(beside[low - 1]) > EPSILON * (abs(diagonal[low - 1]) + abs(diagonal[low])):
-            low -= 1
-        if low < high:
-            _chase_bulge(values, spare, vectors, low, high, width)
-        elif high > 0:
-            high -= 1
-        else:
-            break
+def eigendecompose_product(lapack: Lapack, a: Address, b: Address, values: Address, size: int, width: int) -> bool:
+    """Likewise for A B v = λ v, with vᵀ B v = 1. The vectors replace A, and its Cholesky factor replaces B."""
+    pitch = width * LANES
+    work = doubles(lapack.work), lapack.work_size, doubles(lapack.integer_work), lapack.integer_work_size
+    problem = _PRODUCT_FORM, _WITH_VECTORS, _LOWER, size, doubles(a), pitch, doubles(b), pitch, doubles(values)
+    return _call_fortran(lapack.dsygvd, (*problem, *work, 0)) == 0
 
 
-@compiled
-def _tridiagonalise(
-    matrix: Address, diagonal: Address, beside: Address, basis: Address, image: Address, size: int, width: int
-) -> None:
-    clear(basis, size * width)
-    for k in range(size):
-        doubles(row(basis, k, width))[k] = 1.0
-    for k in range(size):
-        normal, below, height = row(matrix, k, width), row(matrix, k + 1, width), size - k - 1
-        v, tail = doubles(normal), normal + DOUBLE_BYTES * (k + 1)
-        doubles(diagonal)[k] = v[k]
-        for i in range(k + 1):
-            v[i] = 0.0
-        length = math.sqrt(dot(normal, normal, width))
-        doubles(beside)[k] = 0.0
-        if height == 0 or length < 1e-150:
-            continue
-        doubles(beside)[k] = -math.copysign(length, v[k + 1])
-        v[k + 1] -= doubles(beside)[k]
-        rescale(normal, math.sqrt(2.0 / dot(normal, normal, width)), width)  # The reflection is now I − v vᵀ.
-        combine(image, tail, 1, below, height, width)
-        add_multiple(image, -0.5 * dot(image, normal, width), normal, width)
-        for i in range(k + 1, size):
-            add_multiple(row(matrix, i, width), -v[i], image, width)
-            add_multiple(row(matrix, i, width), -doubles(image)[i], normal, width)
-        combine(image, tail, 1, row(basis, k + 1, width), height, width)
-        for i in range(k + 1, size):
-            add_multiple(row(basis, i, width), -v[i], image, width)
+@intrinsic
+def _call_fortran(typing: Any, routine: Any, arguments: Any) -> Any:
+    """Call a routine with a tuple of pointers and numbers. Return the last, which LAPACK sets to its status."""
 
+    def lower(context: Any, builder: Any, signature: Any, operands: Any) -> Any:
+        pointers = []
+        for index, kind in enumerate(arguments):
+            value = builder.extract_value(operands[1], index)
+            if isinstance(kind, types.Integer):
+                value = builder.trunc(value, ir.IntType(32))
+            if isinstance(kind, types.Number):  # Fortran takes every argument by address.
+                number, value = value, builder.alloca(value.type)
+                builder.store(number, value)
+            pointers.append(value)
+        function_type = ir.FunctionType(ir.VoidType(), [pointer.type for pointer in pointers])
+        builder.call(builder.inttoptr(operands[0], function_type.as_pointer()), pointers)
+        return builder.load(pointers[-1])
 
-@compiled
-def _chase_bulge(values: Address, neighbours: Address, vectors: Address, low: int, high: int, width: int) -> None:
-    diagonal, beside = doubles(values), doubles(neighbours)
-    gap, square = 0.5 * (diagonal[high - 1] - diagonal[high]), beside[high - 1] * beside[high - 1]
-    shift = diagonal[high] - square / (gap + math.copysign(math.sqrt(gap * gap + square), gap))
-    pivot, bulge = diagonal[low] - shift, beside[low]
-    for k in range(low, high):
-        length = math.sqrt(pivot * pivot + bulge * bulge)
-        if length == 0.0:
-            break
-        cos, sin = pivot / length, bulge / length
-        if k > low:
-            beside[k - 1] = length
-        mixed = sin * (diagonal[k + 1] - diagonal[k]) + 2.0 * cos * beside[k]
-        diagonal[k] += sin * mixed
-        diagonal[k + 1] -= sin * mixed
-        pivot = beside[k] = cos * mixed - beside[k]
-        if k + 1 < high:
-            bulge = sin * beside[k + 1]
-            beside[k + 1] *= cos
-        upper, lower = blocks(row(vectors, k, width)), blocks(row(vectors, k + 1, width))
-        for i in range(width):
-            x, y = upper[i], lower[i]
-            upper[i], lower[i] = splat(cos) * x + splat(sin) * y, splat(cos) * y - splat(sin) * x
+    return types.int32(types.int64, arguments), lower

@@ -7,33 +7,73 @@ replaces the old one with probability min(1, its weight / the old tree's weight)
 from __future__ import annotations
 
 import math
-from typing import Any
 
 from quivers.backends.compilation import Address, blocks, compiled, inlined, is_set, splat, total, trailing_zeros
-from quivers.inference.nuts.integrator import copy_point, energy_error, leapfrog, log_density, point_width
+from quivers.inference.nuts.integrator import (
+    Integrator,
+    allocate_points,
+    copy_point,
+    energy_error,
+    leapfrog,
+    log_density,
+    point_width,
+)
 from quivers.inference.nuts.linalg import copy, row
-from quivers.inference.nuts.state import Chain
-from quivers.inference.nuts.streams import fill_normal, random_bits, uniform
+from quivers.inference.nuts.streams import Stream, fill_normal, random_bits, uniform
+from quivers.inference.nuts.workspace import Workspace, record
 
 _DIVERGENCE = 1000.0
 _LARGEST_LOG_WEIGHT = 300.0
 
 
+@record
+class Trajectory:
+    """What is kept of a growing trajectory. Its backward end comes first, and then its forward end."""
+
+    ends: Address  # Two points.
+    momenta: Address  # Those of the ends, and then the sum over all points.
+    subtree_momenta: Address  # See `_leaf_momentum`.
+    max_depth: int
+
+    def allocate(self, workspace: Workspace, max_depth: int) -> None:
+        self.ends, self.momenta = allocate_points(workspace, 2), workspace.vectors(3)
+        self.subtree_momenta, self.max_depth = workspace.vectors(3 * max_depth), max_depth
+
+
+@record
+class Statistics:
+    """Of one transition. Each is a field of `Chains`."""
+
+    log_density: float
+    acceptance: float
+    energy: float
+    tree_depth: int
+    num_steps: int
+    diverging: bool
+
+
 @compiled
-def transition(chain: Chain, max_depth: int, statistics: Any) -> bool:
-    """Replace the current point, and fill in a record of type `STATISTICS`. Return whether the chain moved.
+def transition(
+    trajectory: Trajectory,
+    integrator: Integrator,
+    stream: Stream,
+    step_size: float,
+    max_depth: int,
+    stop: Address,
+    statistics: Statistics,
+) -> bool:
+    """Replace the current point, and fill in `statistics`. Return whether the chain moved.
 
     The stop flag ends it at once, and the result is then not a valid draw.
     """
-    width, stop, slots = chain.width, chain.stop, chain.subtree_momenta
-    # Rows 0 and 1 of `ends` and `momenta` belong to the trajectory's backward and forward ends.
-    tree_sum = row(chain.momenta, 2, width)
-    initial_energy = 0.5 * fill_normal(chain, tree_sum) - log_density(chain.current, width)
+    width, slots = integrator.width, trajectory.subtree_momenta
+    tree_sum = row(trajectory.momenta, 2, width)
+    initial_energy = 0.5 * fill_normal(stream, tree_sum, integrator.dimension) - log_density(integrator.current, width)
     for side in range(2):
-        copy(row(chain.momenta, side, width), tree_sum, width)
-        copy_point(row(chain.ends, side, point_width(width)), chain.current, width)
+        copy(row(trajectory.momenta, side, width), tree_sum, width)
+        copy_point(row(trajectory.ends, side, point_width(width)), integrator.current, width)
 
-    sides = random_bits(chain)
+    sides = random_bits(stream)
     chosen_energy = proposal_energy = initial_energy
     unit_error = 0.0  # The energy error of a point with weight 1.
     tree_weight, acceptance = 1.0, 0.0
@@ -41,16 +81,16 @@ def transition(chain: Chain, max_depth: int, statistics: Any) -> bool:
     moved = diverging = done = False
     while depth < max_depth and not done:
         side = (sides >> depth) & 1
-        end, step_size = row(chain.ends, side, point_width(width)), (2 * side - 1) * chain.step_size
-        near = momentum = subtree_sum = row(chain.momenta, side, width)
+        end, step = row(trajectory.ends, side, point_width(width)), (2 * side - 1) * step_size
+        near = momentum = subtree_sum = row(trajectory.momenta, side, width)
         size, subtree_weight = 1 << depth, 0.0
         for leaf in range(size):
             if is_set(stop):
                 return False
             previous, momentum = momentum, _leaf_momentum(slots, leaf, size, width)
-            energy = leapfrog(chain, end, previous, momentum, step_size)
+            energy = leapfrog(integrator, end, previous, momentum, step)
             num_steps += 1
-            error = energy_error(chain, end, energy - initial_energy)
+            error = energy_error(integrator, end, energy - initial_energy)
             done = diverging = not -math.inf < error <= _DIVERGENCE
             if done:
                 break
@@ -62,8 +102,8 @@ def transition(chain: Chain, max_depth: int, statistics: Any) -> bool:
             weight = math.exp(unit_error - error)
             acceptance += min(1.0, weight if unit_error == 0.0 else math.exp(-error))
             subtree_weight += weight
-            if uniform(chain) * subtree_weight <= weight:
-                copy_point(chain.proposal, end, width)
+            if uniform(stream) * subtree_weight <= weight:
+                copy_point(integrator.proposal, end, width)
                 proposal_energy = energy
 
             subtree_sum, done = _merge_finished_subtrees(slots, leaf, size, momentum, width)
@@ -73,15 +113,15 @@ def transition(chain: Chain, max_depth: int, statistics: Any) -> bool:
             break
 
         depth += 1
-        if uniform(chain) * tree_weight < subtree_weight:
-            chain.current, chain.proposal = chain.proposal, chain.current
+        if uniform(stream) * tree_weight < subtree_weight:
+            integrator.current, integrator.proposal = integrator.proposal, integrator.current
             chosen_energy, moved = proposal_energy, True
         tree_weight += subtree_weight
-        far, first = row(chain.momenta, 1 - side, width), _leaf_momentum(slots, 0, size, width)
+        far, first = row(trajectory.momenta, 1 - side, width), _leaf_momentum(slots, 0, size, width)
         done = _merge(far, near, tree_sum, first, momentum, subtree_sum, tree_sum, width)
         copy(near, momentum, width)
 
-    statistics.log_density = log_density(chain.current, width)
+    statistics.log_density = log_density(integrator.current, width)
     statistics.acceptance = acceptance / num_steps
     statistics.energy = chosen_energy
     statistics.tree_depth = depth
