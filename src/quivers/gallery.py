@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from quivers.errors import QuiversError, nearest
 
 if TYPE_CHECKING:
-    from quivers.dsl.program import Functions, Program
+    from quivers.dsl.loader import Functions, Program
 
 _PACKAGE = Path(__file__).resolve().parent
 # They are kept in `examples/source`, which a wheel carries as `quivers/programs`.

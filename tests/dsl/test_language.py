@@ -8,7 +8,7 @@ import torch
 from scipy import integrate, linalg, special, stats
 
 from quivers.dsl import load, loads
-from quivers.dsl.functions import ELEMENTWISE
+from quivers.dsl.builtins import BUILTINS, ElementwiseFunction
 from quivers.errors import DataError, InferenceError, QuiversError
 from quivers.inference.posterior import Posterior
 
@@ -43,9 +43,9 @@ ORACLES = {
 }
 
 
-@pytest.mark.parametrize("name", ELEMENTWISE)
+@pytest.mark.parametrize("name", [name for name, each in BUILTINS.items() if isinstance(each, ElementwiseFunction)])
 def test_functions(name):
-    arity, values = ELEMENTWISE[name][0], [0.3, 0.4, 0.9]
+    arity, values = BUILTINS[name].arity, [0.3, 0.4, 0.9]
     oracle = ORACLES.get(name) or getattr(np, name, None) or getattr(special, name)
     found = model(f"let v = {name}({', '.join('abc'[:arity])})").simulate(
         None, (), dict(zip("abc", values, strict=True))

@@ -17,7 +17,7 @@ from quivers.changepoint.program import Outline
 from quivers.changepoint.program_model import ProgramModel
 from quivers.changepoint.recursion import Recursion
 from quivers.changepoint.segment_model import rows_from_start
-from quivers.dsl.models import as_morphism
+from quivers.dsl.loader import as_morphism
 from quivers.errors import QuiversError
 
 # Segments less probable than this add nothing to the gradient.

@@ -17,7 +17,7 @@ from quivers.changepoint.translation import translate
 from quivers.data import Dataset, Need, align
 from quivers.data.containers import is_frame, keys_of, match_keys, to_column
 from quivers.data.dataset import names_read
-from quivers.dsl.models import as_morphism
+from quivers.dsl.loader import as_morphism
 from quivers.errors import CheckError, DataError
 from quivers.ir.functions import stack
 from quivers.model.arrows import build_model

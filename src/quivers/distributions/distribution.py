@@ -16,6 +16,7 @@ from quivers.errors import CheckError, InferenceError
 from quivers.ir import Array, Axes, Node, const, count, shape, total, union, variable
 from quivers.ir.functions import every, floor, is_finite, log, sqrt, where
 from quivers.ir.memory import check_memory
+from quivers.ir.ops import CONST
 from quivers.ir.simplify import simplify
 from quivers.torch_state import is_all
 from quivers.util import cached_property
@@ -178,7 +179,7 @@ def _truncated_location_scale(whole: LocationScale, support: Interval) -> Locati
     """The coordinate is log(x − low) − log(high − x). Each term gets its mode and curvature under a normal."""
     loc = scale = is_bounded = const(0.0)
     for bound, sign in ((support.low, 1.0), (support.high, -1.0)):
-        if bound.op == "const" and math.isinf(bound.attr):
+        if bound.op == "const" and math.isinf(CONST.of(bound)):
             continue
         is_given = const(1.0) if bound.op == "const" else is_finite(bound)
         half = sign * (whole.loc - where(is_given, bound, 0.0)) / (2.0 * whole.scale)
@@ -189,6 +190,20 @@ def _truncated_location_scale(whole: LocationScale, support: Interval) -> Locati
         scale += where(is_given, 1.0 / sqrt(1.0 + mode * mode), 0.0)
         is_bounded |= is_given
     return LocationScale(where(is_bounded, loc, whole.loc), where(is_bounded, scale, whole.scale))
+
+
+@dataclass(frozen=True)
+class Side:
+    """The tail that a censored value lies in. Whether that includes the limit matters only if it is discrete."""
+
+    upper: bool
+    inclusive: bool
+    # Whether the option's own name says so.
+    is_explicit: bool = True
+
+    def log_probability(self, distribution: Distribution, limit: Node) -> Node:
+        is_shifted = distribution.family.discrete and self.upper == self.inclusive
+        return distribution.log_tail(limit - 1.0 if is_shifted else limit, self.upper)
 
 
 class _Sampler:

@@ -14,6 +14,7 @@ from quivers.distributions.special import log_difference
 from quivers.distributions.supports import Interval, Support, WholeNumbers, is_whole
 from quivers.errors import CheckError, nearest
 from quivers.ir import Axes, Node, Operand, const, lift
+from quivers.ir.forms import Sign, sign_of
 from quivers.ir.functions import exp, expm1, floor, is_finite, log, log1p, logaddexp, where
 
 # A node's values, of shape (draws, *batch axes, *the given event axes).
@@ -24,8 +25,6 @@ _GAUSS_POINTS = (0.5 - math.sqrt(1 / 12), 0.5 + math.sqrt(1 / 12))
 _CLOSE = 0.01
 # A log tail t errs by at most about _TAIL_ERROR × (_ROUNDINGS + |t|).
 _TAIL_ERROR, _ROUNDINGS = 4e-15, 250.0
-# How far into a node the search for its sign looks.
-_REACH = 8
 
 
 @dataclass(frozen=True)
@@ -62,34 +61,8 @@ def is_evident(holds: Node) -> bool:
         return False
     smaller, larger = holds.args
     if smaller.is_const(0):
-        return _is_positive(larger, holds.op == "lt")
-    return larger.is_const(1) and _is_fraction(smaller)
-
-
-def _is_positive(x: Node, strictly: bool, reach: int = _REACH) -> bool:
-    def check(part: Node, strictly: bool = strictly) -> bool:
-        return reach > 0 and _is_positive(part, strictly, reach - 1)
-
-    match x.op:
-        case "const":
-            return x.attr > 0 if strictly else x.attr >= 0
-        case "exp" | "sigmoid" | "softplus":
-            return True
-        case "abs" | "lt" | "le" | "eq":
-            return not strictly
-        case "sqrt" | "pow" | "gather" | "expand" | "sum" | "cumsum":
-            return check(x.args[0])
-        case "mul" | "div" | "where":
-            return all(map(check, x.args[-2:]))
-        case "add":
-            return all(check(part, False) for part in x.args) and (not strictly or any(map(check, x.args)))
-        case "sub":
-            return x.args[0].is_const(1) and _is_fraction(x.args[1])
-    return False
-
-
-def _is_fraction(x: Node) -> bool:
-    return (x.args[0] if x.op == "gather" else x).op == "sigmoid"
+        return sign_of(larger) >= (Sign.POSITIVE if holds.op == "lt" else Sign.NOT_NEGATIVE)
+    return larger.is_const(1) and sign_of(smaller) is Sign.FRACTION
 
 
 class Parameter:

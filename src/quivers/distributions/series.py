@@ -134,7 +134,7 @@ def _versine(angle: float) -> float:
 
 
 @_compile
-def _slope_integrals(near: float, far: float, concentration: float) -> tuple[float, float]:
+def _monotone_integrals(near: float, far: float, concentration: float) -> tuple[float, float]:
     """With v = 1 − cos t and 0 ≤ near ≤ far ≤ π: log ∫ exp(−κv) dt, and the mean of v under it."""
     least = _versine(near)
     reach = 0.5 * least + 20.0 / concentration  # beyond it the integrand has fallen by e⁻⁴⁰
@@ -157,13 +157,13 @@ def log_von_mises_integral(partial: float, start: float, stop: float, concentrat
         left, right = max(start, turn * math.pi), min(stop, (turn + 1) * math.pi)
         peak = (turn + turn % 2) * math.pi
         near, far = (peak - right, peak - left) if turn % 2 else (left - peak, right - peak)
-        piece, piece_mean = _slope_integrals(near, far, concentration)
+        piece, piece_mean = _monotone_integrals(near, far, concentration)
         if piece > -math.inf:
             total = np.logaddexp(total, piece)
             mean += math.exp(piece - total) * (piece_mean - mean)
     if partial < 0:
         return total
     if partial < 2:
-        slope = math.exp(-concentration * _versine(stop if partial else start) - total)
-        return slope if partial else -slope
+        derivative = math.exp(-concentration * _versine(stop if partial else start) - total)
+        return derivative if partial else -derivative
     return -mean if partial == 2 else 0.0

@@ -6,6 +6,7 @@ import math
 
 from quivers.ir import Node, Operand, graph, lift
 from quivers.ir.functions import expm1, lgamma, log, log1mexp, log1p, minimum, polynomial, weigh, where
+from quivers.ir.ops import CONST, DATA
 
 LOG_TWO = math.log(2)
 LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
@@ -36,8 +37,10 @@ def stirling_error(a: Node) -> Node:
 
 def log_beta(a: Node, b: Node) -> Node:
     """log B(a, b)."""
-    if a.op == b.op == "const" and 0 < min(a.attr, b.attr) <= max(a.attr, b.attr) < 100:
-        return lift(math.lgamma(a.attr) + math.lgamma(b.attr) - math.lgamma(a.attr + b.attr))
+    if a.op == b.op == "const":
+        first, second = CONST.of(a), CONST.of(b)
+        if 0 < min(first, second) <= max(first, second) < 100:
+            return lift(math.lgamma(first) + math.lgamma(second) - math.lgamma(first + second))
     errors = stirling_error(a) + stirling_error(b) - stirling_error(a + b)
     return LOG_ROOT_TWO_PI + errors - (a - 0.5) * log1p(b / a) - (b - 0.5) * log1p(a / b) - 0.5 * log(a + b)
 
@@ -65,7 +68,7 @@ def by_size(size: Node, plain: Node, centred: Node, huge: frozenset[str]) -> Nod
     """
     if size.op != "const" and plain.free and plain.axes:
         parts = graph.walk([size], lambda node: node.op in _KEEPING_SIZE)
-        if not any(part.op == "data" and part.attr in huge for part in parts):
+        if not any(part.op == "data" and DATA.of(part) in huge for part in parts):
             return plain
     return where(size < _LARGE, plain, centred)
 

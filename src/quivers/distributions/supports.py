@@ -45,6 +45,7 @@ from quivers.ir.functions import (
     sqrt,
     where,
 )
+from quivers.ir.ops import CONST
 from quivers.util import cached_property
 
 # Wide enough for values that were computed in float32.
@@ -193,18 +194,18 @@ class Interval(Bounded):
 
 def _any_finite(bounds: Iterable[Node]) -> Node:
     """A constant wherever the form of the bounds decides, so that only one map is computed."""
-    given = [bound for bound in bounds if not (bound.op == "const" and math.isinf(bound.attr))]
+    given = [bound for bound in bounds if not (bound.op == "const" and math.isinf(CONST.of(bound)))]
     if not all(map(_may_be_infinite, given)):
         return const(1.0)
     return functools.reduce(operator.or_, map(is_finite, given)) if given else const(0.0)
 
 
 def _may_be_infinite(bound: Node) -> bool:
-    return any(math.isinf(node.attr) if node.op == "const" else node.op == "data" for node in graph.walk([bound]))
+    return any(math.isinf(CONST.of(node)) if node.op == "const" else node.op == "data" for node in graph.walk([bound]))
 
 
 def _spelled(bound: Node, side: str) -> str:
-    return f"{bound.attr:.12g}" if bound.op == "const" else f"its {side} bound"
+    return f"{CONST.of(bound):.12g}" if bound.op == "const" else f"its {side} bound"
 
 
 @dataclass(frozen=True)
@@ -354,7 +355,7 @@ class Tallies(Support):
 
     @property
     def description(self) -> str:
-        given = f"{self.total_count.attr:.12g}" if self.total_count.op == "const" else "`total_count`"
+        given = f"{CONST.of(self.total_count):.12g}" if self.total_count.op == "const" else "`total_count`"
         return f"whole numbers from 0 that sum to {given}"
 
     @property

@@ -52,7 +52,7 @@ def log_half_student_tail(size: Node, df: Node, upper: bool) -> Node:
     near = _or_at_pole(log(size) + per_size, ~on_left, 0.5 * df, log_rest + math.log(1.5), summed)
     if not upper:
         return _either_tail(near, on_left, upper)
-    # Without a logarithm of the size, the slope at 0 is finite.
+    # Without a logarithm of the size, the derivative at 0 is finite.
     return where(on_left, log1p(-(size * exp(per_size))), near)
 
 

@@ -2,27 +2,39 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from quivers import ir
 from quivers.distributions import FAMILIES
 from quivers.distributions.supports import all_of
-from quivers.dsl import axis_operations as operations
-from quivers.dsl import habits, linear_algebra
-from quivers.dsl.functions import BINARY_OPERATORS, ELEMENTWISE, REDUCTIONS, RUNNING, UNARY_OPERATORS
+from quivers.dsl.axes import (
+    as_number,
+    contracted,
+    indexed,
+    listed,
+    operand,
+    previous,
+    prime,
+    sequenced,
+)
+from quivers.dsl.builtins import (
+    BINARY_OPERATORS,
+    BUILTINS,
+    UNARY_OPERATORS,
+    ArrayFunction,
+    AxisFunction,
+    along_axes,
+)
+from quivers.dsl.declare import Context
+from quivers.dsl.hints import function_hint
 from quivers.dsl.host_functions import call_host_function
-from quivers.dsl.labels import as_number, operand
-from quivers.dsl.scope import Context
-from quivers.dsl.steps import previous, sequenced
 from quivers.errors import CheckError, Span, nearest
 from quivers.ir import Axes, Axis
+from quivers.ir.ops import CONST
 from quivers.model.limits import check_lookups, check_size
 from quivers.model.values import Value, derived
 from quivers.syntax import tree as s
-
-_SOLVES = ("solve_lower", "solve_upper")
-FUNCTIONS = (*ELEMENTWISE, *REDUCTIONS, *_SOLVES, "cholesky", "prev")
 
 
 def evaluate(context: Context, expression: s.Expression, keeps_positions: bool = False) -> Value:
@@ -64,9 +76,9 @@ def evaluate_several(context: Context, expression: s.Expression) -> Value | tupl
             return _index(context, expression)
         case "list":
             axis = _list_axis(context, expression)
-            return operations.listed(context, [evaluate(context, item) for item in operands], axis, span)
+            return listed(context, [evaluate(context, item) for item in operands], axis, span)
         case "'":
-            return operations.prime(evaluate_labels(context, operands[0]), span)
+            return prime(evaluate_labels(context, operands[0]), span)
         case "then":
             return sequenced(context, [evaluate(context.within_row(), each) for each in operands], span)
     if len(operands) == 1:
@@ -96,13 +108,13 @@ def _chain(context: Context, expression: s.Operation) -> Value:
     if links[-1].op == "@" and _takes_its_axis(context, first) and not _is_list(links[-1].operands[1]):
         link = links.pop()
         right = evaluate(context, link.operands[1])
-        value = linear_algebra.contracted(context, _left_of(context, first, right), right, link.span)
+        value = contracted(context, _left_of(context, first, right), right, link.span)
     else:
         value = evaluate_labels(context, first)
     for link in reversed(links):
         if link.op == "@":
             right = _right_of(context, link.operands[1], as_number(context, value, first.span))
-            value = linear_algebra.contracted(context, value, right, link.span)
+            value = contracted(context, value, right, link.span)
         else:
             right = evaluate_labels(context, link.operands[1])
             value = _binary(context, link.op, (value, first.span), (right, link.operands[1].span))
@@ -123,9 +135,7 @@ def _left_of(context: Context, expression: s.Expression, right: Value) -> Value:
         return evaluate(context, expression)
     items = [evaluate(context, item) for item in expression.operands]
     are_rows = any(summed[0] in item.axes for item in items)
-    return operations.listed(
-        context, items, _list_axis(context, expression) if are_rows else summed[0], expression.span
-    )
+    return listed(context, items, _list_axis(context, expression) if are_rows else summed[0], expression.span)
 
 
 def _right_of(context: Context, expression: s.Expression, left: Value) -> Value:
@@ -164,10 +174,10 @@ def _index(context: Context, expression: s.Operation) -> Value:
     if not isinstance(found, tuple):
         if found.text is not None:
             as_number(context, found, base.span)
-        return operations.indexed(context, found, indices, expression.span)
+        return indexed(context, found, indices, expression.span)
     if len(indices) > 1 or first.text is not None or not any(map(first.node.is_const, range(len(found)))):
         raise CheckError(f"Pick one of these {len(found)} values with a number, counting from 0.", indices[0][1])
-    return found[int(first.node.attr)]
+    return found[int(CONST.of(first.node))]
 
 
 def _call(context: Context, call: s.Call) -> Value:
@@ -179,27 +189,25 @@ def _call(context: Context, call: s.Call) -> Value:
                 call.span,
                 f"Write `sample v <- {name}(...)`.",
             )
-        hint = habits.function_hint(name) or nearest(name, [*FUNCTIONS, *file.functions])
+        hint = function_hint(name) or nearest(name, [*FUNCTIONS, *file.functions])
         raise CheckError(
             f"There is no function `{name}`.", call.span, hint or "Pass your own in `load(..., functions=...)`."
         )
     if call.keywords:
-        hint = f"Write `{name}(x, Axis)`." if name in REDUCTIONS else None
+        hint = f"Write `{name}(x, Axis)`." if isinstance(BUILTINS.get(name), AxisFunction) else None
         raise CheckError(f"`{name}` takes its arguments by position.", call.keywords[0].span, hint)
     if name in file.functions:
         return call_host_function(context, call, [evaluate(context, argument) for argument in call.arguments])
-    if name in REDUCTIONS:
-        return _reduction(context, call)
-    if name == "prev":
-        return _previous(context, call)
-    arity, function = ELEMENTWISE.get(name) or (1 if name == "cholesky" else 2, None)
-    _check_count(call, arity, arity)
+    if name in _SPECIAL_FORMS:
+        return _SPECIAL_FORMS[name](context, call)
+    function = BUILTINS[name]
+    if isinstance(function, AxisFunction):
+        return _call_along_axes(context, call, function)
+    _check_count(call, function.arity, function.arity)
     values = [evaluate(context, argument) for argument in call.arguments]
-    if function:
-        return derived(function(*(value.node for value in values)), values)
-    if name == "cholesky":
-        return linear_algebra.cholesky(values[0], call.span)
-    return linear_algebra.solved(name, values[0], values[1], call.span)
+    if isinstance(function, ArrayFunction):
+        return function.definition(context, call, *values)
+    return derived(function.definition(*(value.node for value in values)), values)
 
 
 def _check_count(call: s.Call, least: int, most: int) -> None:
@@ -209,20 +217,20 @@ def _check_count(call: s.Call, least: int, most: int) -> None:
         raise CheckError(f"`{call.name}` takes {wanted} argument{'s' * (most != 1)}, but is given {given}.", call.span)
 
 
-def _reduction(context: Context, call: s.Call) -> Value:
+def _call_along_axes(context: Context, call: s.Call, function: AxisFunction) -> Value:
     _check_count(call, 1, 2)
     argument, *rest = call.arguments
-    if rest and call.name in ("min", "max") and not _names_axes(context, rest[0]):
-        return _call(context, replace(call, name=f"{call.name}imum"))
+    if rest and function.pairwise and not _names_axes(context, rest[0]):
+        return _call(context, replace(call, name=function.pairwise))
     axes = axes_named(context, rest[0]) if rest else ()
     inner = replace(context, event=axes[-1:] or context.event)
-    if call.name not in RUNNING:
+    if not function.keeps_axes:
         inner = replace(context, event=axes[-1:], lists_are_free=True)
     # `max(Row)` counts the rows, in whatever order they come.
-    value = evaluate(inner, argument, keeps_positions=call.name not in RUNNING and _names_axes(context, argument))
-    if call.name == "softmax" and context.uniform and not axes and len(ir.without(value.axes, context.axes)) == 1:
+    value = evaluate(inner, argument, keeps_positions=not function.keeps_axes and _names_axes(context, argument))
+    if function.normalises and context.uniform and not axes and len(ir.without(value.axes, context.axes)) == 1:
         axes = ir.without(value.axes, context.axes)  # Within `Categorical` it can only mean the categories.
-    return operations.reduction(context, call.name, value, axes, call.span)
+    return along_axes(context, call, function, value, axes)
 
 
 def _previous(context: Context, call: s.Call) -> Value:
@@ -262,3 +270,8 @@ def axes_named(context: Context, expression: s.Expression) -> Axes:
     if len(types) < len(_factors(expression)):
         raise CheckError("An axis is needed here: the name of an object, such as `Step`.", expression.span)
     return context.builder.axes(context.scope.file.axes(s.Type(expression.span, expression.extent, tuple(types))))
+
+
+# The functions that check their own arguments, because those mean something else than they would by themselves.
+_SPECIAL_FORMS: dict[str, Callable[[Context, s.Call], Value]] = {"prev": _previous}
+FUNCTIONS = (*BUILTINS, *_SPECIAL_FORMS)

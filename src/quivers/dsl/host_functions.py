@@ -9,8 +9,12 @@ from dataclasses import replace
 import torch
 
 from quivers import ir
-from quivers.dsl.axis_operations import expecting, with_unknown_axes, with_uses
-from quivers.dsl.scope import Context
+from quivers.dsl.axes import (
+    expecting,
+    with_unknown_axes,
+    with_uses,
+)
+from quivers.dsl.declare import Context
 from quivers.errors import CheckError
 from quivers.ir import Axes
 from quivers.model.values import Use, Value, derived, spell

@@ -1,4 +1,8 @@
-"""Check a program's statements in order, adding what each means to the model."""
+"""Check a program's statements in order, adding what each means to the model.
+
+Each is first given its axes, its options and the order of its rows. A `let` may be a recurrence, by itself or together
+with `let`s further down.
+"""
 
 from __future__ import annotations
 
@@ -6,17 +10,19 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from quivers import ir
-from quivers.dsl.draws import conformed, refuse_reach
-from quivers.dsl.expressions import evaluate, evaluate_labels
-from quivers.dsl.headers import prepare
-from quivers.dsl.lets import annotated, lets
-from quivers.dsl.observations import observe
-from quivers.dsl.scope import Context, Scope
-from quivers.dsl.sites import Options, marginalize, sample
+from quivers.distributions import FAMILIES
+from quivers.dsl.axes import as_number, conformed, refuse_reach, renamed
+from quivers.dsl.declare import Context, Declarations, Scope
+from quivers.dsl.draws import marginalize, observe, sample
+from quivers.dsl.expressions import axes_named, evaluate, evaluate_labels
+from quivers.dsl.options import Options, options_of
 from quivers.errors import CheckError
-from quivers.ir import Array
+from quivers.ir import Array, Axes, Axis, Node, graph
+from quivers.ir.functions import stack
+from quivers.ir.ops import VARIABLE
 from quivers.model.arrows import unread
-from quivers.model.model import Factor, Param
+from quivers.model.limits import check_size
+from quivers.model.model import Factor, Param, Steps
 from quivers.model.values import Value, spell
 from quivers.syntax import tree as s
 
@@ -29,10 +35,10 @@ def check_block(scope: Scope, body: Sequence[s.Statement], blocks: Sequence[Cont
             continue
         inner = blocks
         with scope.builder.noting_errors():
-            context, options = prepare(scope, statement, blocks)
+            context, options = _prepare(scope, statement, blocks)
             inner = [*blocks, context] if statement.body and context.axes else blocks
             if statement.keyword == "let":
-                for name, value in lets(context, body[position + 1 :], blocks).items():
+                for name, value in _lets(context, body[position + 1 :], blocks).items():
                     scope.values[name] = value
                     done.add(scope.statements[name])
                     _record(scope, name, value)
@@ -43,8 +49,8 @@ def check_block(scope: Scope, body: Sequence[s.Statement], blocks: Sequence[Cont
         if statement.body:
             index = scope.values.get(statement.name)
             check_block(scope, statement.body, inner)
-            if isinstance(index, Value):
-                scope.summed_out[index.node.attr] = statement.name
+            if isinstance(index, Value) and index.node.op == "variable":  # A name defined twice may be anything.
+                scope.summed_out[VARIABLE.of(index.node)] = statement.name
 
 
 def _check(context: Context, options: Options, blocks: Sequence[Context]) -> Value | tuple[Value, ...]:
@@ -60,6 +66,88 @@ def _check(context: Context, options: Options, blocks: Sequence[Context]) -> Val
     if statement.keyword == "observe":
         return observe(context, statement.value, options, blocks)
     return (sample if statement.keyword == "sample" else marginalize)(context, statement.value, options)
+
+
+def declared_axes(file: Declarations, statement: s.Statement) -> tuple[str, ...]:
+    line = file.data.get(statement.name) if statement.keyword == "observe" else None
+    axes = file.axes(statement.type) if statement.type else line.axes if line else ()
+    if line and line.axes != axes:
+        raise CheckError(f"`{statement.name}` lies on `{spell(line.axes)}` by line {line.span.line}.", statement.span)
+    return axes
+
+
+def _prepare(scope: Scope, statement: s.Statement, blocks: Sequence[Context]) -> tuple[Context, Options]:
+    """The statement's axes, the order that its `prev` follows, and its options."""
+    _check_name(scope, statement)
+    options = options_of(statement)
+    context = Context(scope, statement)
+    if statement.keyword != "marginalize":
+        axes = scope.builder.axes(declared_axes(scope.file, statement))
+    else:
+        axes = axes_named(context, over.value) if (over := options.get("over")) and over.value else ()
+    check_size(axes, statement.span)
+    steps = _steps(statement, axes, blocks)
+    if (along := options.get("along")) and along.value:
+        axis = _along(context, along.value, axes)
+        # A chain is summed out along the last of its axes.
+        axes = (*ir.without(axes, [axis]), axis) if statement.body else axes
+        steps = steps if steps and steps.axis == axis else Steps(axis)
+    context = replace(context, axes=axes, steps=steps)
+    if (by := options.get("by")) and by.value:
+        axis = context.stepping("by", by.span).axis
+        context = replace(context, steps=Steps(axis, _groups(context, by.value, axis)))
+    return context, options
+
+
+def _check_name(scope: Scope, statement: s.Statement) -> None:
+    name, file, first = statement.name, scope.file, scope.statements[statement.name]
+    if first is not statement:
+        if statement.keyword == first.keyword == "observe":
+            raise CheckError(f"`{name}` is observed twice.", statement.span)
+        hint = "`observe` scores a key of the data. Transform that beforehand, or add its density with `score`."
+        message = f"`{name}` is already defined, on line {first.span.line}."
+        raise CheckError(message, statement.span, hint if statement.keyword == "observe" else None)
+    if name in scope.values:
+        raise CheckError(f"`{name}` is already an input.", statement.span)
+    if name in file.objects or (name in file.data and statement.keyword != "observe"):
+        raise CheckError(f"`{name}` is already {'an object' if name in file.objects else 'data'}.", statement.span)
+
+
+def _steps(statement: s.Statement, axes: Axes, blocks: Sequence[Context]) -> Steps | None:
+    """The `over` axis of the nearest block, if the statement lies on it, and otherwise its own last axis."""
+    for block in reversed(blocks):
+        if block.steps and (not axes or (block.steps.axis in axes and not statement.body)):
+            return block.steps
+    call = statement.value
+    if isinstance(call, s.Call) and call.name in FAMILIES and statement.name in s.names_in(call):
+        # An event is drawn whole, so it cannot read its own earlier components.
+        axes = axes[: len(axes) - FAMILIES[call.name].event_rank]
+    return Steps(axes[-1]) if axes else None
+
+
+def _along(context: Context, expression: s.Expression, axes: Axes) -> Axis:
+    statement, (axis, *others) = context.statement, axes_named(context, expression) or (None,)
+    if axis is None or others:
+        raise CheckError("`along` takes one axis.", expression.span)
+    if axis not in axes and (statement.type or statement.keyword not in ("let", "score")):
+        raise CheckError(f"`{statement.name}` does not lie on `{axis}`, so it cannot step along it.", expression.span)
+    return axis
+
+
+def _groups(context: Context, expression: s.Expression, axis: Axis) -> Node:
+    """The column that tells a panel's groups apart. If that is its only use, any labels will do."""
+    survey = context.builder.survey
+    was_read = set(survey.read)
+    value = conformed(context, evaluate_labels(context, expression), (axis,), "`by`", expression.span)
+    if value.column is None:
+        as_number(context, value, expression.span, keeps_positions=True)
+    if value.node.free:
+        raise CheckError("The groups of a panel must come from the data.", expression.span)
+    if value.column and context.builder.surveying and not survey.needs[value.column.key].observed:
+        survey.read = was_read
+        survey.needs[value.column.key].groups = True
+        survey.objects[axis.name].panel = value.column.key
+    return value.column.positions if value.column else value.node
 
 
 def _record(scope: Scope, name: str, value: Value) -> None:
@@ -83,13 +171,13 @@ def _param(context: Context) -> Value:
         labels = context.scope.param_labels[statement.name]
         param = Param(Array(variable, context.axes), initial.node, tensor, statement.span, labels)
         builder.model.params.append(param)
-        builder.model.lets[variable.attr] = param.value
+        builder.model.lets[VARIABLE.of(variable)] = param.value
     return Value(param.value.node, context.axes)
 
 
 def _score(context: Context) -> Value:
     statement, model = context.statement, context.builder.model
-    value = annotated(context, evaluate(context, statement.value))
+    value = _annotated(context, evaluate(context, statement.value))
     model.factors.append(Factor(value.array, statement.span))
     model.scores.append(model.factors[-1])
     _record(context.scope, statement.name, value)
@@ -124,3 +212,84 @@ def _call_program(context: Context, call: s.Call) -> Value | tuple[Value, ...]:
     for position, result in enumerate(results):
         _record(context.scope, statement.name + f"[{position}]" * (len(results) > 1), result)
     return results[0] if len(results) == 1 else results
+
+
+def _annotated(context: Context, value: Value) -> Value:
+    """The value on exactly its statement's declared axes, if it has any."""
+    statement = context.statement
+    refuse_reach(context, value.reach)
+    if statement.type is None:
+        context.builder.settle(value, value.axes, declared=False)
+        return replace(value, column=None)
+    # What `@` leaves on a copy may be named by the axis itself.
+    lone = {axis: plain for axis in value.axes if (plain := replace(axis, copy=0)) not in value.axes}
+    value = renamed(value, {a: b for a, b in lone.items() if a not in context.axes and b in context.axes})
+    value = conformed(context, value, context.axes, "The right side", statement.value.span)
+    return Value(value.node, context.axes, ranges=value.ranges, early=value.early)
+
+
+def _lets(context: Context, below: Sequence[s.Statement], blocks: Sequence[Context]) -> dict[str, Value]:
+    """The statement's value, and those of the `let`s below it that it steps together with."""
+    statement, steps = context.statement, context.steps
+    if steps is None:
+        return {statement.name: _annotated(context, evaluate(context, statement.value, keeps_positions=True))}
+    axes = context.axes or (steps.axis,)
+    members = [context, *(_prepare(context.scope, other, blocks)[0] for other in _needed(context, below))]
+    carried = [each.statement.name for n, each in enumerate(members) if _is_carried(each, members[: n + 1], axes)]
+    # One recurrence carries them all, side by side.
+    side = steps.axis.fresh(len(carried))
+    state = ir.variable(ir.fresh_name(statement.name), (*axes, side) if carried[1:] else axes)
+    own = {name: Value(ir.gather(state, {side: position}), axes) for position, name in enumerate(carried)}
+    scope = replace(context.scope, values=dict(context.scope.values))
+    values: dict[str, Value] = {}
+    requirements = context.builder.model.requirements
+    before = len(requirements)
+    for member in members:
+        name = member.statement.name
+        inner = replace(member, scope=scope, own=own)
+        value = _annotated(member, evaluate(inner, member.statement.value, keeps_positions=True))
+        scope.values[name] = values[name] = value
+    if not any(VARIABLE.of(state) in value.node.free for value in values.values()):
+        return values
+    for member in members:
+        name, span = member.statement.name, member.statement.span
+        if name in carried and (set(values[name].axes) != set(axes) or member.steps not in (None, steps)):
+            wanted = spell([*ir.without(ir.union(*(values[each].axes for each in carried)), [steps.axis]), steps.axis])
+            hint = f"Declare `: {wanted}` on {' and '.join(f'`{each}`' for each in carried)}."
+            message = "A recurrence must declare the same axes and `by` on all that it reads through `prev`."
+            raise CheckError(message, span, hint)
+    try:
+        solved = graph.recur(stack([values[name].node for name in carried], side), state, steps.axis)
+    except graph.CrossesAxis:
+        hint = f"Apply `prev` to `{statement.name}` itself, and compute with the result."
+        raise CheckError(
+            f"`{statement.name}` reads its own later rows, or a `prev` in a `prev`.", statement.span, hint
+        ) from None
+    for place, each in enumerate(requirements[before:], before):  # An index may read the recurrence's own past.
+        holds, shown = graph.substitute([each.holds, each.value], {state: solved})
+        requirements[place] = replace(each, holds=holds, value=shown)
+    if len(values) == 1:
+        return {statement.name: replace(values[statement.name], node=solved)}
+    # Each reads the state only at earlier rows, so simulation can compute it before the others in its row.
+    nodes = graph.substitute([value.node for value in values.values()], {state: solved})
+    return {name: replace(value, node=node) for (name, value), node in zip(values.items(), nodes, strict=True)}
+
+
+def _needed(context: Context, below: Sequence[s.Statement]) -> list[s.Statement]:
+    """The `let`s further down that the statement reads, directly or through each other."""
+    statement, scope = context.statement, context.scope
+    if not any(
+        name in scope.statements and name not in scope.values for name in s.names_in(statement.value) - {statement.name}
+    ):
+        return []
+    later = {other.name: other for other in below if other.keyword == "let" and other.name not in scope.values}
+    later.pop(statement.name, None)
+    found = [statement]
+    for member in found:
+        found += [later.pop(name) for name in s.names_in(member.value) & later.keys()]
+    return [other for other in below if other in found]
+
+
+def _is_carried(member: Context, up_to_it: Sequence[Context], axes: Axes) -> bool:
+    name = member.statement.name
+    return member.axes == axes or any(name in s.names_in(other.statement.value) for other in up_to_it)

@@ -8,7 +8,7 @@ from concurrent.futures import Executor
 from typing import Any
 
 from quivers.data import read_data
-from quivers.dsl.models import Model, as_morphism
+from quivers.dsl.loader import ModelLike, as_morphism
 from quivers.errors import ConvergenceWarning, InferenceError, nearest
 from quivers.inference.automatic.params import learn_params
 from quivers.inference.automatic.search import Search
@@ -23,7 +23,7 @@ METHODS = ("nuts", "svi")
 
 
 def fit(
-    model: Model,
+    model: ModelLike,
     data: Any = None,
     *,
     x: Any = None,

@@ -6,7 +6,7 @@ import warnings
 from concurrent.futures import Executor
 from typing import Any
 
-from quivers.dsl.models import Model, as_morphism
+from quivers.dsl.loader import ModelLike, as_morphism
 from quivers.errors import ConvergenceWarning, InferenceError
 from quivers.inference.automatic.census import UNFINISHED, other_modes, thinned
 from quivers.inference.convergence import examine
@@ -62,7 +62,7 @@ class MCMC:
         # The latest run's result, even if it was interrupted.
         self.result: Result | None = None
 
-    def run(self, model: Model, x: Any = None, observations: Any = None) -> Result:
+    def run(self, model: ModelLike, x: Any = None, observations: Any = None) -> Result:
         """Sample the posterior. Each reason to doubt the draws gives a `ConvergenceWarning`."""
         self.result = None
         posterior = posterior_to_sample(model, x, observations, self.backend)
@@ -87,7 +87,7 @@ class MCMC:
         return result
 
 
-def posterior_to_sample(model: Model, x: Any, observations: Any, backend: str) -> Posterior:
+def posterior_to_sample(model: ModelLike, x: Any, observations: Any, backend: str) -> Posterior:
     posterior = Posterior.of(as_morphism(model).bind(x, observations), backend)
     if not posterior.binding.model.of_kind("latent", "missing", "index"):
         hint = (

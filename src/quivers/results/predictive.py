@@ -13,7 +13,7 @@ from quivers.data import read_data
 from quivers.data.containers import keys_of, match_keys
 from quivers.data.dataset import names_read, object_of
 from quivers.data.new_rows import PredictionData, Training, prediction_data
-from quivers.dsl.models import Model, as_morphism
+from quivers.dsl.loader import ModelLike, as_morphism
 from quivers.errors import ConvergenceWarning, DataError, InferenceError, nearest
 from quivers.ir import graph
 from quivers.model.rows import carried_data, column_objects, roots_of, row_objects, rows_remembered
@@ -35,7 +35,7 @@ class Predictive:
     """
 
     def __init__(
-        self, model: Model, posterior: Any = None, num_samples: int | None = None, seed: int | None = None
+        self, model: ModelLike, posterior: Any = None, num_samples: int | None = None, seed: int | None = None
     ) -> None:
         if num_samples is not None:
             require_count("num_samples", num_samples, 1)

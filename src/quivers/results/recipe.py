@@ -12,9 +12,8 @@ from typing import Any
 import torch
 
 from quivers.dsl import Program
-from quivers.dsl.declarations import Declarations
-from quivers.dsl.definition import Definition
-from quivers.dsl.program import Functions
+from quivers.dsl.declare import Declarations
+from quivers.dsl.loader import Definition, Functions
 from quivers.errors import DataError, InferenceError
 from quivers.model.arrows import Arrow, Composition, Identity, Product, Space
 from quivers.morphism import Morphism

@@ -13,7 +13,7 @@ import torch
 
 from quivers import ir
 from quivers.data import Dataset
-from quivers.dsl.program import Functions
+from quivers.dsl.loader import Functions
 from quivers.errors import DataError
 from quivers.files import replacing
 from quivers.morphism import Binding, Morphism

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from quivers.dsl.censoring import SIDES
+from quivers.dsl.options import SIDES
 from quivers.errors import InferenceError
 from quivers.ir import Array, Node, graph
 from quivers.model.model import Site

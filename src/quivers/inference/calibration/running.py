@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from quivers.dsl.models import Model, as_morphism
+from quivers.dsl.loader import ModelLike, as_morphism
 from quivers.errors import InferenceError, QuiversError
 from quivers.inference.automatic.search import Search
 from quivers.inference.calibration.ranks import LOG_LIKELIHOOD, quantities, ranks
@@ -69,7 +69,7 @@ class Method:
 
 
 def calibrate(
-    model: Model,
+    model: ModelLike,
     data: Any = None,
     *,
     x: Any = None,

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.distributions import LowRankMultivariateNormal
 from torch.linalg import solve_triangular
 
-from quivers.dsl.models import Model
+from quivers.dsl.loader import ModelLike
 from quivers.errors import InferenceError
 from quivers.inference.variational.frames import Frame, Search
 from quivers.inference.variational.guide import AutoGuide
@@ -30,7 +30,7 @@ class AutoMultivariateNormal(AutoGuide):
     root: Tensor
     is_separable = False
 
-    def __init__(self, model: Model, observed_names: Iterable[str] | None = None) -> None:
+    def __init__(self, model: ModelLike, observed_names: Iterable[str] | None = None) -> None:
         super().__init__(model, observed_names)
         self._declare("centre", "pace", "root")
 
@@ -76,7 +76,7 @@ class AutoLowRankMultivariateNormal(AutoGuide):
     stretches: Tensor
     is_separable = False
 
-    def __init__(self, model: Model, observed_names: Iterable[str] | None = None, rank: int | None = None) -> None:
+    def __init__(self, model: ModelLike, observed_names: Iterable[str] | None = None, rank: int | None = None) -> None:
         super().__init__(model, observed_names)
         if rank is not None:
             require_count("rank", rank, 1)

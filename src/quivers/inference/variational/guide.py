@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from quivers.data import Label
-from quivers.dsl.models import Model, as_morphism
+from quivers.dsl.loader import ModelLike, as_morphism
 from quivers.errors import InferenceError, nearest
 from quivers.inference.posterior import Posterior
 from quivers.inference.starts import choose_starts
@@ -43,7 +43,7 @@ class AutoGuide(torch.nn.Module, ABC):
     # Whether it treats each coordinate by itself, so that a minibatch can take some of them.
     is_separable = True
 
-    def __init__(self, model: Model, observed_names: Iterable[str] | None = None) -> None:
+    def __init__(self, model: ModelLike, observed_names: Iterable[str] | None = None) -> None:
         super().__init__()
         model = as_morphism(model)
         observed = {site.name for site in model.outline.of_kind("observed")}

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from quivers.dsl.models import Model
+from quivers.dsl.loader import ModelLike
 from quivers.errors import InferenceError
 from quivers.inference.posterior import Posterior
 from quivers.inference.variational.correlated import AutoMultivariateNormal, check_dense
@@ -26,7 +26,7 @@ class PointGuide(AutoGuide):
 
     centre: Tensor
 
-    def __init__(self, model: Model, observed_names: Iterable[str] | None = None) -> None:
+    def __init__(self, model: ModelLike, observed_names: Iterable[str] | None = None) -> None:
         super().__init__(model, observed_names)
         self._declare("centre")
 

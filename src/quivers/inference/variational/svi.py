@@ -14,7 +14,7 @@ import torch
 
 from quivers.backends.native.function import WORK_PER_CALL
 from quivers.data import Label
-from quivers.dsl.models import Model, as_morphism
+from quivers.dsl.loader import ModelLike, as_morphism
 from quivers.errors import ConvergenceWarning, InferenceError
 from quivers.inference.posterior import NativePosterior, check_backend
 from quivers.inference.variational.adam import FlatAdam
@@ -41,7 +41,7 @@ class SVI:
 
     def __init__(
         self,
-        model: Model,
+        model: ModelLike,
         guide: torch.nn.Module,
         optim: torch.optim.Optimizer,
         loss: ELBO | ImportanceWeightedELBO | None = None,

@@ -1,9 +1,9 @@
-"""What other languages call things, and the habits from them that would give a wrong answer here."""
+"""What other languages call things, and what their users write that would give a wrong answer here."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from quivers.distributions import Family
 from quivers.distributions.supports import Interval
@@ -44,7 +44,7 @@ _FUNCTIONS = {
     "clip": "clamp",
     "gammaln": "lgamma",
 }
-OPTIONS = {
+_OPTIONS = {
     **dict.fromkeys(("lower", "min"), ("low",)),
     **dict.fromkeys(("upper", "max"), ("high",)),
     **dict.fromkeys(("censored", "censor", "cens"), ("right_censored", "left_censored")),
@@ -62,6 +62,11 @@ def function_hint(name: str) -> str | None:
     if name.endswith(_DENSITIES):
         return "`observe` adds a family's log density, and `marginalize` mixes several."
     return f"Write `{_FUNCTIONS[name]}`." if name in _FUNCTIONS else None
+
+
+def option_hint(name: str, allowed: Collection[str]) -> str | None:
+    meant = " or ".join(f"`{ours}`" for ours in _OPTIONS.get(name, ()) if ours in allowed)
+    return f"Write {meant}." if meant else None
 
 
 def refuse_dispersion_as_probs(family: type[Family], probs: Node, latents: Sequence[Site], span: Span) -> None:

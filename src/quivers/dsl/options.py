@@ -1,49 +1,84 @@
-"""The options that say which rows of an `observe` are censored, and whether the limit itself lies in the tail."""
+"""The options in a statement's brackets, each one record in `OPTIONS`, and the checks of those that censor."""
 
 from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from quivers import ir
-from quivers.distributions import Distribution
-from quivers.dsl.draws import conformed, refuse_reach
+from quivers.distributions.distribution import Side
+from quivers.dsl.axes import conformed, refuse_reach
+from quivers.dsl.declare import Context
 from quivers.dsl.expressions import evaluate
-from quivers.dsl.scope import Context
-from quivers.dsl.sites import Options
-from quivers.ir import Node, graph
+from quivers.dsl.hints import option_hint
+from quivers.errors import CheckError, nearest
+from quivers.ir import OPS, Node, graph
 from quivers.ir.functions import equal, every, where
-from quivers.ir.ops import ELEMENTWISE
+from quivers.ir.ops import DATA
 from quivers.model.model import Requirement
 from quivers.syntax import tree as s
+
+Options = Mapping[str, s.Option]
 
 # Fewer rows than this at one limit say nothing of how they were recorded.
 _PILE = 5
 
 
 @dataclass(frozen=True)
-class Side:
-    """The tail that a censored value lies in. Whether that includes the limit matters only if it is discrete."""
+class OptionKind:
+    # The keywords of the statements that take it.
+    statements: tuple[str, ...]
+    # It is written bare, without `=`.
+    is_flag: bool = False
+    # The one word that it may be set to.
+    only: str | None = None
+    # It fills the field of its name in `Distribution`: a flag with True, and another with a value on the same axes.
+    is_of_distribution: bool = False
+    # Its value flags the rows that are censored on this side.
+    censors: Side | None = None
 
-    upper: bool
-    inclusive: bool
-    # Whether the option's own name says so.
-    is_explicit: bool = True
 
-    def log_probability(self, distribution: Distribution, limit: Node) -> Node:
-        is_shifted = distribution.family.discrete and self.upper == self.inclusive
-        return distribution.log_tail(limit - 1.0 if is_shifted else limit, self.upper)
+_DRAWING, _OBSERVING = ("sample", "observe"), ("observe",)
+_STEPPING = ("sample", "observe", "marginalize", "let", "score")
 
-
-SIDES = {
-    "left_censored": Side(upper=False, inclusive=True, is_explicit=False),
-    "right_censored": Side(upper=True, inclusive=False, is_explicit=False),
-    "at_most": Side(upper=False, inclusive=True),
-    "less_than": Side(upper=False, inclusive=False),
-    "at_least": Side(upper=True, inclusive=True),
-    "more_than": Side(upper=True, inclusive=False),
+OPTIONS = {
+    "low": OptionKind(_DRAWING, is_of_distribution=True),
+    "high": OptionKind(_DRAWING, is_of_distribution=True),
+    "ordered": OptionKind(_DRAWING, is_flag=True, is_of_distribution=True),
+    "over": OptionKind(("marginalize",)),
+    "by": OptionKind(_STEPPING),
+    "along": OptionKind(_STEPPING),
+    "left_censored": OptionKind(_OBSERVING, censors=Side(upper=False, inclusive=True, is_explicit=False)),
+    "right_censored": OptionKind(_OBSERVING, censors=Side(upper=True, inclusive=False, is_explicit=False)),
+    "at_most": OptionKind(_OBSERVING, censors=Side(upper=False, inclusive=True)),
+    "less_than": OptionKind(_OBSERVING, censors=Side(upper=False, inclusive=False)),
+    "at_least": OptionKind(_OBSERVING, censors=Side(upper=True, inclusive=True)),
+    "more_than": OptionKind(_OBSERVING, censors=Side(upper=True, inclusive=False)),
+    "via": OptionKind(_OBSERVING),
+    "reduction": OptionKind(("marginalize",), only="logsumexp"),
 }
+SIDES = {name: kind.censors for name, kind in OPTIONS.items() if kind.censors}
+
+
+def options_of(statement: s.Statement) -> Options:
+    options: dict[str, s.Option] = {}
+    allowed = [name for name, kind in OPTIONS.items() if statement.keyword in kind.statements]
+    for option in statement.options:
+        name = option.name
+        if name not in allowed:
+            hint = option_hint(name, allowed) or nearest(name, allowed) or f"It takes {', '.join(allowed) or 'none'}."
+            raise CheckError(f"`{statement.keyword}` has no option `{name}`.", option.span, hint)
+        if name in options:
+            raise CheckError(f"The option `{name}` is given twice.", option.span)
+        kind = OPTIONS[name]
+        if (option.value is None) != kind.is_flag:
+            raise CheckError(f"Write `{name}{'' if kind.is_flag else '=...'}`.", option.span)
+        if kind.only and not (isinstance(option.value, s.Name) and option.value.text == kind.only):
+            raise CheckError(f"`{kind.only}` is the only {name}.", option.span)
+        options[name] = option
+    return options
 
 
 def censoring(context: Context, key: str, options: Options, discrete: bool) -> list[tuple[Side, Node]]:
@@ -68,11 +103,11 @@ def _rules_for_counts(name: str, y: Node, written: Node, flags: Node, is_exact: 
     side, rules = SIDES[name], []
     inward = y - 1.0 if side.upper else y + 1.0
     [flags_inward] = graph.rewrite(
-        [written], lambda node: inward if node is y else node, lambda node: node.op in ELEMENTWISE
+        [written], lambda node: inward if node is y else node, lambda node: OPS[node.op].elementwise
     )
     reads_value = flags_inward is not written
     if reads_value:
-        rules.append((~flags_inward, f"A censored row of `{y.attr}` must hold the value at which it was censored"))
+        rules.append((~flags_inward, f"A censored row of `{DATA.of(y)}` must hold the value at which it was censored"))
     if side.is_explicit:
         return rules
     # Distances along the tail: the outermost limit is the one that every row is subject to.
@@ -100,7 +135,7 @@ def _flags(context: Context, key: str, option: s.Option) -> Node:
     if builder.surveying and not was_read:
         builder.survey.read.discard(key)
     refuse_reach(context, value.reach)
-    flags, column = value.node, value.node.attr if value.node.op == "data" else None
+    flags, column = value.node, DATA.of(value.node) if value.node.op == "data" else None
     holds, text = equal(flags, 0.0) | equal(flags, 1.0), f"`{option.name}` must be 0 or 1"
     builder.model.requirements.append(Requirement(holds, flags, text, option.span, column))
     return flags
