@@ -15,10 +15,9 @@ from quivers.dsl import loads
 from quivers.inference.posterior import Posterior
 from quivers.ir import Array, Axis
 from quivers.ir.functions import equal, exp, floor, log, softplus, weigh, where
-from quivers.ir.merging import find_mergers, merge
 from quivers.ir.ops import earlier, lag_of
+from quivers.ir.reduce_data import find_mergers, merge, reduce_squares
 from quivers.ir.simplify import simplify
-from quivers.ir.squares import reduce_squares
 
 from support.lowerings import by_native, by_torch, compile_gradient
 

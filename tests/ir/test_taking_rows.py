@@ -11,7 +11,7 @@ from quivers.backends.torch import Evaluator
 from quivers.ir import Array, Axis, graph
 from quivers.ir.functions import exp, maximum, where
 from quivers.ir.ops import earlier
-from quivers.ir.rows import at_rows, cut, recur, take_rows
+from quivers.ir.rows import at_rows, recur, take_rows
 
 ROW, COEF = Axis(0, "Row", 0, 7), Axis(1, "Coef", 0, 3)
 BATCH = replace(ROW, size=3)
@@ -48,7 +48,7 @@ def taken(node, onto, index, **options):
 def test_rows_are_those_of_the_whole(node, onto):
     chosen = CHOSEN if onto else CHOSEN[0]
     index = where(ir.apply("eq", ir.iota(BATCH), 1.0), 0.0, 5.0) if onto else 5.0
-    found = value(taken(node, onto, index), cut((ROW,), ROW, onto), u=U[:, chosen])
+    found = value(taken(node, onto, index), (onto,) if onto else (), u=U[:, chosen])
     torch.testing.assert_close(found, value(node, (ROW,))[chosen])
 
 

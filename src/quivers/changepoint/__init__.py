@@ -1,10 +1,9 @@
 """Change-point detection, online and offline, with a `.qvr` program for one segment or with no model at all."""
 
-from quivers.changepoint.forecast import Forecast
 from quivers.changepoint.hazards import ConstantHazard, FunctionHazard, Hazard, LengthHazard
-from quivers.changepoint.learning import learn, log_evidence
-from quivers.changepoint.offline import Segment, Segmentation, segment
-from quivers.changepoint.online import Alarm, OnlineDetector, Run, Step
+from quivers.changepoint.offline import Segmentation, learn, log_evidence, segment
+from quivers.changepoint.online import Alarm, Forecast, OnlineDetector, Run, Step
+from quivers.changepoint.segments import Segment
 from quivers.changepoint.simulation import Simulation, simulate
 
 __all__ = [

@@ -1,26 +1,43 @@
-"""The compiled filter from Python's side: its memory, its runs, and copies of its state."""
+"""The compiled run-length filter from Python's side, and the posterior over segmentations that its trace gives."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from quivers.backends.native import BoundFunction
 from quivers.backends.native.function import aligned_zeros
-from quivers.changepoint.compiled.loop import load_filter, load_single_run
-from quivers.changepoint.compiled.pruning import INTERVAL
-from quivers.changepoint.compiled.record import BLOCK, FILTER, PAGE, RESULT, STATE, TRACE
-from quivers.changepoint.hazard_table import HazardTable
-from quivers.changepoint.segment_model import SegmentModel
+from quivers.changepoint.compiled.run_lengths import (
+    BLOCK,
+    FILTER,
+    INTERVAL,
+    PAGE,
+    RESULT,
+    STATE,
+    TRACE,
+    entries,
+    load_filter,
+    load_single_run,
+    smooth,
+)
+from quivers.changepoint.hazards import Hazard, HazardTable
+from quivers.changepoint.segments import SegmentModel, place_of
 
 # How many candidate runs a stream keeps, unless it is exact.
 KEPT_RUNS = 128
 
+# A shorter series can afford to keep more runs than a stream does: about this many run-steps in all.
+_WORK, _MOST_RUNS = 2**23, 1024
+
 
 @dataclass(frozen=True)
-class Snapshot:
+class FilterState:
     """`runs` has a line for each run: its log weight, then its statistics."""
 
     scalars: dict[str, Any]
@@ -32,11 +49,15 @@ class Snapshot:
         return self.runs[:, 0] + self.scalars["shift"]
 
 
-class Refused(Exception):
+class RefusedRow(Exception):
     """The row with this index is invalid or impossible. The filter has absorbed those before it."""
 
+    def __init__(self, row: int) -> None:
+        super().__init__(row)
+        self.row = row
 
-class Filter:
+
+class RunLengthFilter:
     def __init__(self, model: SegmentModel, hazards: HazardTable, limit: int | None, threshold: float = 1.0) -> None:
         """It keeps about `limit` runs, or with None all of them."""
         self._model, self._hazards, self._limit, recursion = model, hazards, limit, model.recursion
@@ -54,12 +75,12 @@ class Filter:
         self.set(scratch=self._scratch.ctypes.data, size=self._size, row_size=self._row.size, stride=self._stride)
         self.set(limit=limit or 0, settling=model.settling, threshold=threshold)
         self.set(is_constant=hazards.is_constant)
-        self._capacity = self._room = 0
+        self._capacity = self._prepared_steps = 0
         self._allocate((limit or 0) + INTERVAL)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Compiled code and raw addresses cannot be copied.
-        return Filter, (self._model, self._hazards, self._limit, self["threshold"]), self.snapshot()
+        return RunLengthFilter, (self._model, self._hazards, self._limit, self["threshold"]), self.snapshot()
 
     def set(self, **fields: Any) -> None:
         for name, value in fields.items():
@@ -82,44 +103,44 @@ class Filter:
         bank = self._banks[self["bank"] != self._banks[0].ctypes.data]
         return bank, (slots // BLOCK, slice(self._size + 1), slots % BLOCK)
 
-    def snapshot(self) -> Snapshot:
+    def snapshot(self) -> FilterState:
         bank, index = self._slots(self["count"])
-        return Snapshot({name: self[name] for name, _ in STATE}, self._starts[: self["count"]].copy(), bank[index])
+        return FilterState({name: self[name] for name, _ in STATE}, self._starts[: self["count"]].copy(), bank[index])
 
-    def restore(self, snapshot: Snapshot, spare: int = INTERVAL) -> None:
+    def restore(self, snapshot: FilterState, spare: int = INTERVAL) -> None:
         count = len(snapshot.starts)
         if count + spare > self._capacity:
             self._allocate(count + spare + count // 2)
         self.set(**snapshot.scalars)
         bank, index = self._slots(count)
-        bank[:, 0], self._starts[:count], self._room = -np.inf, snapshot.starts, 0
+        bank[:, 0], self._starts[:count], self._prepared_steps = -np.inf, snapshot.starts, 0
         bank[index] = snapshot.runs
 
     __setstate__ = restore
 
-    def _make_room(self) -> None:
+    def _prepare(self) -> None:
         """See to slots and hazards for the next `PAGE` steps."""
         if self._limit is None and self["count"] + PAGE > self._capacity:
             self.restore(self.snapshot(), PAGE)
         if not self._hazards.is_constant:
             self._hazards.cover(np.append(self["position"] - self._starts[: self["count"]], 0))
         self.set(pages=self._hazards.pages.ctypes.data, directory=self._hazards.directory.ctypes.data)
-        self._room = PAGE
+        self._prepared_steps = PAGE
 
     def _call(self, rows: int, results: int, steps: int) -> int:
         record = self._record
         record["rows"], record["results"], record["steps"] = rows, results, steps
-        self._room -= steps
+        self._prepared_steps -= steps
         self._advance(self._address)
         return record["done"]
 
     def step(self, row: np.ndarray) -> Any:
         """One row's `RESULT`, as a tuple."""
-        if not self._room:
-            self._make_room()
+        if not self._prepared_steps:
+            self._prepare()
         self._row[:] = row
         if not self._call(*self._single, 1):
-            raise Refused(0)
+            raise RefusedRow(0)
         return self._result.item()
 
     def run(self, rows: np.ndarray) -> np.ndarray:
@@ -127,15 +148,15 @@ class Filter:
         rows, results = np.ascontiguousarray(rows, np.float64), np.empty(len(rows), RESULT)
         for start in range(0, len(rows), PAGE):
             steps = min(PAGE, len(rows) - start)
-            if self._room < steps:
-                self._make_room()
+            if self._prepared_steps < steps:
+                self._prepare()
             if (done := self._call(rows[start:].ctypes.data, results[start:].ctypes.data, steps)) < steps:
-                raise Refused(start + int(done))
+                raise RefusedRow(start + int(done))
         return results
 
     def trace(self, rows: np.ndarray) -> np.ndarray:
         """Run at most `PAGE` rows, and give a line of `TRACE` for each."""
-        self._make_room()
+        self._prepare()
         trace = np.empty((len(rows), self._capacity + 1), TRACE)
         self.set(trace=trace.ctypes.data)
         try:
@@ -151,3 +172,97 @@ class Filter:
         load_single_run()(self._address)
         bank, index = self._slots(1)
         return bank[index][0, 1:]
+
+
+class Lattice:
+    """The posterior over segmentations of a whole series, in memory that is linear in its length.
+
+    It filters forwards, keeping a snapshot now and then. Each backward pass replays the stretches between those.
+    """
+
+    def __init__(self, model: SegmentModel, rows: np.ndarray, hazard: Hazard, exact: bool, values: Any) -> None:
+        """`values` are the user's own, to say where a row is at fault."""
+        self.model, self.rows, self._hazards = model, rows, HazardTable(hazard)
+        limit = min(max(_WORK // len(rows), KEPT_RUNS), _MOST_RUNS)
+        self._limit = None if exact else limit
+        self._stretch = PAGE * KEPT_RUNS // (_MOST_RUNS if exact else limit)
+        self._snapshots = {}
+        for first in range(0, len(rows), self._stretch):
+            self._snapshots[first] = self._filter.snapshot()
+            try:
+                self._filter.run(rows[first : first + self._stretch])
+            except RefusedRow as refused:
+                row = first + refused.row
+                raise model.explain(rows[row], place_of(values, row)) from None
+        self.log_evidence: float = self._filter["log_evidence"]
+
+    @cached_property
+    def _filter(self) -> RunLengthFilter:
+        return RunLengthFilter(self.model, self._hazards, self._limit)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """With the answers but no filter, so that whoever collects many results compiles nothing to read them."""
+        state = vars(self) | {"solution": self.solution, "means": self.means}
+        return {name: each for name, each in state.items() if name != "_filter"}
+
+    def exactly(self) -> Lattice:
+        return Lattice(self.model, self.rows, self._hazards.hazard, True, None)
+
+    def backwards(self) -> Iterator[tuple[int, np.ndarray]]:
+        """Each stretch's first position and its trace, from the last to the first."""
+        for first, snapshot in reversed(self._snapshots.items()):
+            self._filter.restore(snapshot)
+            trace = self._filter.trace(self.rows[first : first + self._stretch])
+            if first + len(trace) == len(self.rows):  # The last segment is cut off, whatever its hazard.
+                trace[-1]["log_ending"] = trace[-1]["log_current"]
+            yield first, trace
+
+    @cached_property
+    def solution(self) -> tuple[list[int], np.ndarray]:
+        """The most probable change points, and the probability of a boundary at each position from 0 to n."""
+        count = len(self.rows)
+        probability, best, following = np.zeros(count + 1), np.full(count + 1, -np.inf), np.zeros(count + 1, np.int64)
+        probability[count], best[count] = 1.0, 0.0
+        for first, trace in self.backwards():
+            smooth(trace, first, probability, best, following)
+        changes = [0]
+        while changes[-1] < following[changes[-1]] < count:
+            changes.append(int(following[changes[-1]]))
+        return changes[1:], probability.clip(max=1.0)
+
+    def sample(self, count: int, generator: np.random.Generator) -> list[list[int]]:
+        draws: list[list[int]] = [[] for _ in range(count)]
+        waiting = {len(self.rows): list(range(count))}
+        for first, trace in self.backwards():
+            while waiting and (end := max(waiting)) > first:
+                runs, group = entries(trace[end - first - 1]), waiting.pop(end)
+                weights = np.exp(runs["log_ending"])
+                starts = generator.choice(runs["start"], len(group), p=weights / weights.sum())
+                for draw, start in zip(group, starts.tolist(), strict=True):
+                    if start:
+                        draws[draw].append(start)
+                        waiting.setdefault(start, []).append(draw)
+        return [draw[::-1] for draw in draws]
+
+    def segments(self, least: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The start, length and posterior probability of every segment that is more probable than `least`."""
+        boundary, found = self.solution[1], []
+        for first, trace in self.backwards():
+            for end, runs in enumerate(map(entries, trace), first + 1):
+                if boundary[end] > least:
+                    chances = boundary[end] * np.exp(runs["log_ending"])
+                    starts = runs["start"][chances > least]
+                    found.append((starts, end - starts, chances[chances > least]))
+        starts, lengths, chances = map(np.concatenate, zip(*found, strict=True))
+        return starts, lengths, chances
+
+    @cached_property
+    def means(self) -> dict[str, Tensor]:
+        """The posterior mean of each parameter, with a row for each segment of the most probable segmentation."""
+        changes, recursion = self.solution[0], self.model.recursion
+        statistics = np.array([self._filter.single_run(part) for part in np.split(self.rows, changes)])
+        variables = recursion.variables(torch.from_numpy(self.rows[[0, *changes]]), torch.from_numpy(statistics))
+        means = self.model.constants.arrays(list(recursion.parameters.values()), variables)
+        return {
+            name: x.expand(len(statistics), *x.shape[1:]) for name, x in zip(recursion.parameters, means, strict=True)
+        }

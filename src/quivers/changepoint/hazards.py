@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Callable
 from numbers import Real
@@ -13,10 +14,13 @@ from torch import Tensor
 from torch.distributions import Distribution
 from torch.nn.functional import logsigmoid
 
+from quivers.changepoint.compiled.run_lengths import PAGE
 from quivers.errors import QuiversError
 
 # A torch distribution's tail is summed this far past twice the longest run that is asked about.
 _TAIL = 4096
+
+_MOST_PAGES = 1024
 
 
 class Hazard(torch.nn.Module):
@@ -146,3 +150,41 @@ def as_hazard(hazard: Any, default_length: float = 1000) -> Hazard:
     if hazard is None or isinstance(hazard, Real):
         return ConstantHazard(default_length if hazard is None else float(hazard))
     return FunctionHazard(hazard) if callable(hazard) else LengthHazard(hazard)
+
+
+class HazardTable:
+    """A hazard's values where compiled code can read them, in pages, so that long runs need no long table.
+
+    `pages[directory[r // PAGE], r % PAGE]` holds the logs of ending and of going on, and the chance of ending.
+    """
+
+    def __init__(self, hazard: Hazard) -> None:
+        self.is_constant = isinstance(hazard, ConstantHazard)
+        # A copy, so that learning the hazard further cannot change a filter that is running.
+        self.hazard = copy.deepcopy(hazard) if self.is_constant else hazard
+        self.pages = np.empty((0, PAGE, 3))
+        self.directory = np.full(1, -1)
+        self._used = 0
+        self.cover(np.zeros(1, dtype=np.int64))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return HazardTable, (self.hazard,)
+
+    def cover(self, lengths: np.ndarray) -> None:
+        """Load what runs of these lengths need for their next `PAGE` steps."""
+        wanted = np.union1d(lengths // PAGE, lengths // PAGE + 1)
+        if (lacking := wanted[-1] + 1 - len(self.directory)) > 0:
+            self.directory = np.append(self.directory, np.full(lacking, -1))
+        if self._used > max(_MOST_PAGES, 2 * len(wanted)):
+            self.directory[:], self._used = -1, 0
+        for page in wanted[self.directory[wanted] < 0]:
+            if self._used == len(self.pages):
+                self.pages = np.concatenate([self.pages, np.empty((self._used + 2, PAGE, 3))])
+            self.pages[self._used] = self.values(np.arange(page * PAGE, (page + 1) * PAGE).clip(1))
+            self.directory[page] = self._used
+            self._used += 1
+
+    def values(self, lengths: np.ndarray) -> np.ndarray:
+        with torch.no_grad():
+            ending, going_on = self.hazard.logs(torch.from_numpy(lengths).double())
+        return torch.stack([ending, going_on, ending.exp()], 1).numpy(force=True)

@@ -1,8 +1,9 @@
-"""Segment a whole series, with hindsight."""
+"""Work on a whole series, with hindsight: segment it, learn the hazard and the prior from its evidence, and plot it."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import math
+from collections.abc import Iterable
 from functools import cached_property
 from itertools import pairwise
 from typing import Any
@@ -11,28 +12,31 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from quivers.changepoint.default import DefaultOutline
-from quivers.changepoint.hazards import hazard_for_series
-from quivers.changepoint.hindsight import default_lattice
-from quivers.changepoint.lattice import Lattice
-from quivers.changepoint.program import Outline
-from quivers.changepoint.segment_model import rows_from_start
-from quivers.changepoint.transport import sent_by_value
+from quivers.backends.torch import Evaluator
+from quivers.changepoint.compiled.run_lengths import entries
+from quivers.changepoint.default_model import DefaultOutline, default_lattice
+from quivers.changepoint.filter import Lattice
+from quivers.changepoint.hazards import Hazard, as_hazard, hazard_for_series
+from quivers.changepoint.program import Outline, ProgramModel
+from quivers.changepoint.segments import Recursion, Segment, pickled_by_value, rows_from_start
+from quivers.dsl.loader import as_morphism
+from quivers.errors import QuiversError
+from quivers.files import render
 from quivers.torch_state import seed_or_default
-from quivers.util import require_count
+from quivers.util import printable, require_count
+
+_IMAGE_COLUMNS, _IMAGE_ROWS = 1500, 400
+# Up to this length every run length is drawn. Pruning would show as stripes.
+_DRAWN_EXACTLY = 4000
+_FAINTEST = 1e-6
+_MOST_LABELS, _LABEL_WIDTH = 8, 32
+_ACCENT = "#c2352b"
+
+# Segments less probable than this add nothing to the gradient.
+_NEGLIGIBLE = 1e-12
 
 
-@sent_by_value
-@dataclass(frozen=True)
-class Segment:
-    """The values `start` to `stop − 1`, and the posterior mean of each parameter."""
-
-    start: int
-    stop: int
-    parameters: dict[str, Tensor]
-
-
-@sent_by_value
+@pickled_by_value
 class Segmentation:
     """`changepoints` is the most probable segmentation. `probability[t]` is that of a new segment starting at t."""
 
@@ -65,9 +69,9 @@ class Segmentation:
 
     def plot(self, path: Any = None, times: Any = None, title: str | None = None) -> Any:
         """A Matplotlib figure of the series and its run-length posterior, saved to `path` if one is given."""
-        from quivers.changepoint.plot import plot
+        pass
 
-        return plot(self, path, times, title)
+        return _plot(self, path, times, title)
 
 
 def segment(values: Any, model: Any = None, hazard: Any = None, *, exact: bool = False) -> Segmentation:
@@ -77,3 +81,155 @@ def segment(values: Any, model: Any = None, hazard: Any = None, *, exact: bool =
     fitted = Outline(model).fit_to(values)
     rows = rows_from_start(fitted, fitted.table(values))
     return Segmentation(Lattice(fitted, rows, hazard_for_series(hazard, len(rows)), exact, values))
+
+
+def log_evidence(values: Any, model: Any = None, hazard: Any = None, *, exact: bool = False) -> Tensor:
+    """What `OnlineDetector.run` gives, with first derivatives in the program's `param`s and the hazard's parameters.
+
+    By Fisher's identity, those are the posterior mean of the derivatives of each segment's own log probability.
+    """
+    fitted = (DefaultOutline() if model is None else Outline(model)).fit_to(values)
+    rows, hazard = rows_from_start(fitted, fitted.table(values)), as_hazard(hazard)
+    lattice = Lattice(fitted, rows, hazard, exact, values)
+    starts, lengths, chances = lattice.segments(_NEGLIGIBLE)
+    expected = _lengths_term(hazard, lengths, chances, is_cut_off=starts + lengths == len(rows))
+    if isinstance(fitted, ProgramModel) and any(x.requires_grad for x in fitted.params().values()):
+        evaluator = Evaluator(fitted.params())
+        expected = expected + _values_term(
+            fitted.recursion, evaluator, torch.from_numpy(rows), starts, lengths, chances
+        )
+    return lattice.log_evidence + (expected - expected.detach())
+
+
+def _lengths_term(hazard: Hazard, lengths: np.ndarray, chances: np.ndarray, is_cut_off: np.ndarray) -> Tensor:
+    endings = np.bincount(lengths, chances * ~is_cut_off)[1:]
+    survivals = np.append(np.bincount(lengths, chances)[:1:-1].cumsum()[::-1], 0.0)
+    logs = torch.cat(hazard.logs(torch.arange(1, len(endings) + 1, dtype=torch.float64)))
+    counts = torch.from_numpy(np.concatenate([endings, survivals]))
+    return counts[counts > 0] @ logs[counts > 0]
+
+
+def _values_term(
+    recursion: Recursion,
+    evaluator: Evaluator,
+    rows: Tensor,
+    starts: np.ndarray,
+    lengths: np.ndarray,
+    chances: np.ndarray,
+) -> Tensor:
+    """All starts advance together, so the loop is only as long as the longest plausible segment."""
+    longest = np.zeros(len(rows), np.int64)
+    np.maximum.at(longest, starts, lengths)
+    # Longest first, so that the runs that go on are always the first few.
+    order = np.argsort(-longest, kind="stable")[: np.count_nonzero(longest)]
+    by_length = np.split(np.argsort(lengths), np.bincount(lengths).cumsum()[1:-1])
+    # For each start: the probability of a segment from there that is longer than the age.
+    lasting = np.bincount(starts, chances, len(rows))
+    statistics, steps = recursion.start(evaluator, rows[order]), []
+    for age, ending in enumerate(by_length):
+        order = order[longest[order] > age]
+        steps.append((rows[order + age], statistics[: len(order)], torch.from_numpy(lasting[order])))
+        statistics = recursion.absorb(evaluator, *steps[-1][:2])
+        lasting[starts[ending]] -= chances[ending]
+    all_rows, all_statistics, weights = map(torch.cat, zip(*steps, strict=True))
+    return weights @ recursion.score(evaluator, all_rows, all_statistics)
+
+
+def learn(
+    values: Any, model: Any = None, hazard: Any = None, *, steps: int = 30, parameters: Iterable[Tensor] | None = None
+) -> float:
+    """Maximise the evidence in place with L-BFGS, and give its logarithm.
+
+    By default it moves the program's `param`s and the hazard's parameters.
+    """
+    model = None if model is None else as_morphism(model)
+    owners = [model, hazard]
+    first = log_evidence(values, model, hazard)
+    if parameters is None:
+        parameters = (x for owner in owners if isinstance(owner, torch.nn.Module) for x in owner.parameters())
+    tensors = [x for x in parameters if x.requires_grad]
+    if not tensors:
+        hint = "Pass a `ConstantHazard`, a program with a `param`, or the tensors to move as `parameters`."
+        raise QuiversError("There is nothing to learn.", hint=hint)
+    optimiser = torch.optim.LBFGS(tensors, max_iter=steps, tolerance_change=1e-5, line_search_fn="strong_wolfe")
+    untried = [first]
+
+    def loss() -> Tensor:
+        optimiser.zero_grad()
+        try:
+            value = -(untried.pop() if untried else log_evidence(values, model, hazard))
+        except QuiversError:  # The step left the valid priors or hazards. A worse loss turns the line search back.
+            return 1.0 - first.detach()
+        value.backward()
+        return value.detach()
+
+    optimiser.step(loss)
+    with torch.no_grad():
+        return log_evidence(values, model, hazard).item()
+
+
+def _plot(result: Segmentation, path: Any, times: Any, title: str | None) -> Any:
+    """The series with its changes, above the run-length posterior and its most probable path."""
+    count = len(result.probability)
+    labels = range(count) if times is None else times.tolist() if hasattr(times, "tolist") else list(times)
+    if len(labels) != count:
+        raise QuiversError(f"There are {count:,} values but {len(labels):,} times.")
+    return render(lambda: _draw(result, labels, title), path)
+
+
+def _draw(result: Segmentation, labels: Any, title: str | None) -> Any:
+    from matplotlib.colors import LogNorm
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import MaxNLocator
+
+    lattice, count = result.lattice, len(labels)
+    figure = Figure(figsize=(10, 6), layout="constrained")
+    above, below = figure.subplots(2, sharex=True)
+    for columns in lattice.model.observed.values():
+        # Markers keep a value between two gaps visible.
+        above.plot(lattice.rows[:, 1:][:, columns], linewidth=0.8, marker="." * (count <= 2000), markersize=2)
+    edges = np.array(result.changepoints) - 0.5
+    above.vlines(edges, 0, 1, transform=above.get_xaxis_transform(), colors=_ACCENT, linewidth=1, linestyles="--")
+    above.set_ylabel("Value")
+    above.set_title(_text(title or "", 100), loc="left")
+    if 0 < len(edges) <= _MOST_LABELS:
+        names = [_text(labels[at]) for at in result.changepoints]
+        is_crowded = np.diff(edges).min(initial=count) < count * max(map(len, names)) / 100
+        above.secondary_xaxis("top").set_xticks(edges, names, color=_ACCENT, fontsize=9, rotation=90 * is_crowded)
+
+    steps, image, likeliest, longest = _run_length_image(lattice.exactly() if count <= _DRAWN_EXACTLY else lattice)
+    extent = (-0.5, count - 0.5, 0.5, longest + 0.5)
+    options = {"origin": "lower", "aspect": "auto", "cmap": "Greys", "interpolation": "nearest"}
+    shades = below.imshow(image.clip(_FAINTEST), extent=extent, norm=LogNorm(_FAINTEST, 1), **options)
+    below.plot(steps, likeliest, color=_ACCENT, linewidth=1, label="Most probable")
+    below.set_ylabel("Run length, given the past")
+    below.legend(loc="upper left", frameon=False)
+    widest = max(len(_text(labels[at])) for at in (0, count // 2, count - 1))
+    ticks = MaxNLocator(min(10, 70 // max(widest, 1)), integer=True).tick_values(0, count - 1)
+    shown = [int(at) for at in ticks if 0 <= at < count]
+    below.set_xticks(shown, [_text(labels[at]) for at in shown])
+    bar = figure.colorbar(shades, ax=below, label="Probability", pad=0.01)
+    powers = range(round(math.log10(_FAINTEST)), 1, 2)
+    bar.set_ticks([10.0**power for power in powers], labels=[f"{10.0**power:g}" for power in powers])
+    bar.minorticks_off()
+    return figure
+
+
+def _text(label: Any, width: int = _LABEL_WIDTH) -> str:
+    return printable(str(label).removesuffix(" 00:00:00"), width)
+
+
+def _run_length_image(lattice: Lattice) -> tuple[np.ndarray, np.ndarray, np.ndarray, int]:
+    """The steps that are drawn, an image of their posteriors, their likeliest run lengths, and the image's height."""
+    count = len(lattice.rows)
+    steps = np.linspace(0, count - 1, min(count, _IMAGE_COLUMNS)).round().astype(int)
+    columns = {}
+    for first, trace in lattice.backwards():
+        for step in steps[(steps >= first) & (steps < first + len(trace))]:
+            runs = entries(trace[step - first])
+            columns[step] = step + 1 - runs["start"], np.exp(runs["log_current"])
+    likeliest = np.array([columns[step][0][columns[step][1].argmax()] for step in steps])
+    per_row = math.ceil(1.15 * likeliest.max() / _IMAGE_ROWS)
+    rows = math.ceil(1.15 * likeliest.max() / per_row)
+    image = [np.bincount((columns[step][0] - 1) // per_row, columns[step][1], rows)[:rows] for step in steps]
+    return steps, np.transpose(image), likeliest, rows * per_row

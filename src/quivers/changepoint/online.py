@@ -1,8 +1,9 @@
-"""Detect changes as values arrive."""
+"""Detect changes as values arrive, and forecast the next value."""
 
 from __future__ import annotations
 
 import copy
+from collections.abc import Callable
 from dataclasses import dataclass
 from numbers import Real
 from os import PathLike
@@ -12,17 +13,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from quivers import ir
+from quivers.backends.torch import to_sorted
 from quivers.changepoint import state
-from quivers.changepoint.compiled.record import RESULT
-from quivers.changepoint.default import DefaultOutline
-from quivers.changepoint.filter import KEPT_RUNS, Filter, Refused
-from quivers.changepoint.forecast import Forecast
-from quivers.changepoint.hazard_table import HazardTable
-from quivers.changepoint.hazards import as_hazard
+from quivers.changepoint.compiled.run_lengths import RESULT
+from quivers.changepoint.default_model import DefaultOutline
+from quivers.changepoint.filter import KEPT_RUNS, FilterState, RefusedRow, RunLengthFilter
+from quivers.changepoint.hazards import HazardTable, as_hazard
 from quivers.changepoint.program import Outline
-from quivers.changepoint.segment_model import SegmentModel, place_of
-from quivers.changepoint.transport import sent_by_value
+from quivers.changepoint.segments import RunPredictive, SegmentModel, pickled_by_value, place_of
 from quivers.errors import QuiversError
+from quivers.ir import Array, Node
+from quivers.ir.functions import exp
+
+# Quantiles are sought among x = centre + sinh(u) × 1e-150, so that bisection finds any scale in few steps.
+_TINY, _REACH, _BISECTIONS = 1e-150, 690.0, 56
+
 
 DEFAULT_THRESHOLD = 0.95
 # Rows are built for this many values at a time.
@@ -46,7 +52,7 @@ class Step(NamedTuple):
     alarm: Alarm | None
 
 
-@sent_by_value
+@pickled_by_value
 @dataclass(frozen=True)
 class Run:
     """The steps of one call of `run`. `alarm` is true at each step that raised one."""
@@ -65,7 +71,74 @@ class Run:
         return [alarm.changepoint for alarm in self.alarms]
 
 
-@sent_by_value
+class Forecast:
+    """The distribution of the next value, which is a mixture over run lengths.
+
+    Results have the shape of one step's value. For a program that observes several names they are dicts.
+    """
+
+    def __init__(self, model: SegmentModel, now: FilterState, memory: np.ndarray, covariates: Any) -> None:
+        self._model, self._memory, self._position = model, memory, now.scalars["position"]
+        self._covariates, self._row = covariates, self._as_row(model.blank(covariates))
+        log_weights = torch.from_numpy(np.append(now.log_probabilities, now.scalars["fresh"]))
+        statistics = torch.cat([torch.from_numpy(now.runs[:, 1:]), model.recursion.start(model.constants, self._row)])
+        self._log_weights, self._statistics = log_weights[log_weights > -np.inf], statistics[log_weights > -np.inf]
+
+    def _as_row(self, line: np.ndarray) -> Tensor:
+        return torch.from_numpy(self._model.rows(line, self._memory, self._position)[0])
+
+    def _average(self, node: Node, predictive: RunPredictive, **others: Tensor) -> Tensor:
+        variables = self._model.recursion.variables(self._row, self._statistics) | others
+        values = self._model.constants.array(Array(node, predictive.axes), variables)
+        weights = self._log_weights.exp().reshape(-1, *[1] * len(predictive.axes))
+        return torch.where(weights > 0, weights * values, 0.0).sum(0)
+
+    def _each(self, summary: Callable[[RunPredictive], Tensor]) -> Any:
+        found = {name: summary(predictive) for name, predictive in self._model.recursion.forecasts.items()}
+        return found if len(found) > 1 else found.popitem()[1]
+
+    @property
+    def mean(self) -> Any:
+        """Tails too heavy to have a mean count at their centre if they are symmetric."""
+        return self._each(lambda predictive: self._average(predictive.mean, predictive))
+
+    def quantile(self, probability: float) -> Any:
+        if not 0 < probability < 1:
+            raise QuiversError(f"A quantile's probability lies between 0 and 1, not at {probability!r}.")
+        return self._each(lambda predictive: self._quantile(predictive, probability))
+
+    def interval(self, level: float = 0.9) -> tuple[Any, Any]:
+        """The central interval that holds the next value with this probability."""
+        if not 0 < level < 1:
+            raise QuiversError(f"An interval's level lies between 0 and 1, not at {level!r}.")
+        return self.quantile(0.5 - level / 2), self.quantile(0.5 + level / 2)
+
+    def _quantile(self, predictive: RunPredictive, probability: float) -> Tensor:
+        cdf = exp(predictive.log_cdf(ir.variable("point", predictive.axes)))
+        centre = self._average(predictive.mean, predictive).nan_to_num(0.0, 0.0, 0.0)
+        high = torch.full_like(centre, _REACH)
+        for step in range(_BISECTIONS):
+            middle = high - _REACH * 0.5**step
+            point = to_sorted((centre + _TINY * middle.sinh())[None], predictive.axes)
+            high = torch.where(self._average(cdf, predictive, point=point) < probability, high, middle)
+        found = centre + _TINY * high.sinh()
+        return found.round() if predictive.discrete else found
+
+    def log_prob(self, value: Any) -> float:
+        """What `update` would give as the log predictive of this value."""
+        model = self._model
+        if self._covariates:
+            value = {**self._covariates, **(value if isinstance(value, dict) else {next(iter(model.observed)): value})}
+        row = self._as_row(model.line(value))
+        holds = model.constants.run(
+            [each.holds for each in model.recursion.requirements], model.recursion.variables(row)
+        )
+        if not all(each.all() for each in holds):
+            return -np.inf
+        return (model.recursion.score(model.constants, row, self._statistics) + self._log_weights).logsumexp(0).item()
+
+
+@pickled_by_value
 class OnlineDetector:
     """Bayesian online change-point detection (Adams and MacKay 2007).
 
@@ -79,7 +152,7 @@ class OnlineDetector:
         self._outline = DefaultOutline() if model is None else Outline(model)
         self._hazards = HazardTable(as_hazard(hazard))
         # The first data settle the model's sizes.
-        self._stream: tuple[SegmentModel, Filter] | None = None
+        self._stream: tuple[SegmentModel, RunLengthFilter] | None = None
         self._memory, self._position = np.empty(0), 0
         self._exact, self.threshold = bool(exact), threshold
 
@@ -105,10 +178,10 @@ class OnlineDetector:
         """The log probability of all those values."""
         return self._stream[1]["log_evidence"] if self._stream else 0.0
 
-    def _new_filter(self, model: SegmentModel) -> Filter:
-        return Filter(model, self._hazards, None if self._exact else KEPT_RUNS, self._threshold)
+    def _new_filter(self, model: SegmentModel) -> RunLengthFilter:
+        return RunLengthFilter(model, self._hazards, None if self._exact else KEPT_RUNS, self._threshold)
 
-    def _open(self, model: SegmentModel) -> tuple[SegmentModel, Filter]:
+    def _open(self, model: SegmentModel) -> tuple[SegmentModel, RunLengthFilter]:
         """A filter that has caught up with the steps skipped so far."""
         filter = self._new_filter(model)
         rows, self._memory = model.rows(_gap(model, self._position), model.empty_memory(), 0)
@@ -129,7 +202,7 @@ class OnlineDetector:
         row, memory = model.rows(model.line(value), self._memory, self._position)
         try:
             log_predictive, run_length, change, probability = filter.step(row)
-        except Refused:
+        except RefusedRow:
             raise model.explain(row[0], f" at step {self._position} (counting from 0)") from None
         alarm = Alarm(change, probability, self._position) if change >= 0 else None
         self._stream, self._memory, self._position = stream, memory, self._position + 1
@@ -156,8 +229,8 @@ class OnlineDetector:
                 results.append(filter.run(rows))
         except BaseException as error:
             filter.restore(before)
-            if isinstance(error, Refused):
-                raise model.explain(rows[error.args[0]], place_of(values, start + error.args[0])) from None
+            if isinstance(error, RefusedRow):
+                raise model.explain(rows[error.row], place_of(values, start + error.row)) from None
             raise
         self._stream, self._memory, self._position = stream, memory, self._position + len(table)
         return np.concatenate(results)

@@ -12,21 +12,18 @@ from torch import Tensor
 
 from quivers import ir
 from quivers.backends.torch_rules import lay_out
-from quivers.changepoint.compiled.record import PAGE
+from quivers.changepoint.compiled.run_lengths import PAGE
 from quivers.changepoint.hazards import Hazard, as_hazard
-from quivers.changepoint.offline import Segment
-from quivers.changepoint.program import Outline
-from quivers.changepoint.program_model import ProgramModel
-from quivers.changepoint.rowwise import AGE
-from quivers.changepoint.translation import on_one_row
-from quivers.changepoint.transport import sent_by_value
+from quivers.changepoint.program import Outline, ProgramModel
+from quivers.changepoint.segments import Segment, pickled_by_value
+from quivers.changepoint.translation import AGE, on_one_row
 from quivers.model.model import Site
 from quivers.morphism.simulate import draw
 from quivers.torch_state import seed_or_default, seeded
 from quivers.util import require_count
 
 
-@sent_by_value
+@pickled_by_value
 @dataclass(frozen=True)
 class Simulation:
     """`values` is a tensor, or a dict for a program that observes several names. `segments` hold the drawn latents."""

@@ -17,12 +17,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from quivers.changepoint.compiled.record import STATE
-from quivers.changepoint.default import DefaultOutline
-from quivers.changepoint.filter import Snapshot
-from quivers.changepoint.hazard_table import HazardTable
+from quivers.changepoint.compiled.run_lengths import STATE
+from quivers.changepoint.default_model import DefaultOutline
+from quivers.changepoint.filter import FilterState
+from quivers.changepoint.hazards import HazardTable
 from quivers.changepoint.program import Outline
-from quivers.changepoint.segment_model import SegmentModel, rows_from_start
+from quivers.changepoint.segments import SegmentModel, rows_from_start
 from quivers.errors import QuiversError
 from quivers.files import replacing, retry_while_in_use
 
@@ -35,7 +35,7 @@ _signatures: weakref.WeakKeyDictionary[SegmentModel, np.ndarray] = weakref.WeakK
 @dataclass(frozen=True)
 class Stream:
     model: SegmentModel
-    snapshot: Snapshot
+    snapshot: FilterState
     memory: np.ndarray
 
 
@@ -93,7 +93,9 @@ def _rebuild_stream(saved: dict[str, Any], outline: Outline | DefaultOutline, so
     if (np.diff([-1, *starts, scalars["position"]]) <= 0).any():
         raise ValueError("its runs are out of order")
     runs = _decode(saved["runs"]).reshape(len(starts), model.recursion.size + 1)
-    return Stream(model, Snapshot(scalars, starts, runs), _decode(saved["memory"]).reshape(model.empty_memory().shape))
+    return Stream(
+        model, FilterState(scalars, starts, runs), _decode(saved["memory"]).reshape(model.empty_memory().shape)
+    )
 
 
 def _mismatch(source: str, what: str) -> QuiversError:

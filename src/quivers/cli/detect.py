@@ -142,7 +142,7 @@ def _only_series(columns: Mapping[str, Column], time: str | None, file: Path) ->
 def _together(series: Mapping[str, Column]) -> Column:
     from dataclasses import replace
 
-    from quivers.changepoint.default import read_series
+    from quivers.changepoint.default_model import read_series
 
     first, *others = series.values()
     return replace(first, values=read_series(series)) if others else first

@@ -19,7 +19,7 @@ from quivers.inference.nuts import CompiledDensity
 from quivers.ir import Array, graph
 from quivers.ir.functions import where
 from quivers.ir.gradient import gradient
-from quivers.ir.merging import find_mergers
+from quivers.ir.reduce_data import find_mergers
 from quivers.model.passes import UNCONSTRAINED, MergeRows, fix_params, fixed_name, reduce_data, simplify
 from quivers.model.target import Passes, Target
 from quivers.morphism import Binding

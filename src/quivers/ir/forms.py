@@ -12,8 +12,8 @@ from typing import TypeAlias
 
 from quivers.ir import graph
 from quivers.ir.functions import where
-from quivers.ir.nodes import Axes, Axis, Node, const, crossed_axes, iota, union, without
-from quivers.ir.ops import gather, indices_of, total
+from quivers.ir.nodes import OPS, Axes, Axis, Node, const, crossed_axes, iota, union, without
+from quivers.ir.ops import SUM, gather, indices_of, total
 
 _ZERO, _ONE = const(0.0), const(1.0)
 
@@ -69,20 +69,10 @@ def _sign(node: Node, signs: Mapping[Node, Sign]) -> Sign:
     return _SIGNS.get(node.op, Sign.UNKNOWN)
 
 
-# The sets of arguments in which an operation is jointly linear, while its other arguments are held fixed.
-_LINEAR_IN: dict[str, tuple[tuple[int, ...], ...]] = {
-    **dict.fromkeys(("neg", "div", "expand", "sum", "cumsum", "gather", "scatter"), ((0,),)),
-    **dict.fromkeys(("add", "sub"), ((0, 1),)),
-    **dict.fromkeys(("mul", "weigh"), ((0,), (1,))),
-    "where": ((1, 2),),
-    "solve": ((1,),),
-}
-
-
 def _summands(node: Node, varying: Sequence[bool]) -> tuple[int, ...] | None:
     """The positions of arguments in which the node is jointly linear, if they can include all that vary."""
     needed = {at for at, varies in enumerate(varying) if varies}
-    return next((positions for positions in _LINEAR_IN.get(node.op, ()) if needed <= set(positions)), None)
+    return next((positions for positions in OPS[node.op].linear if needed <= set(positions)), None)
 
 
 def is_affine_in(node: Node, varying: Sequence[bool]) -> bool:
@@ -258,7 +248,7 @@ class _DesignReader:
             case "div" if not has_columns[1]:
                 return _scaled(args[0], 1.0 / args[1][_INTERCEPT])
             case "sum":
-                return _added(*(_summed(column, inner, value, x.attr) for (column, inner), value in args[0].items()))
+                return _added(*(_summed(column, inner, value, SUM.of(x)) for (column, inner), value in args[0].items()))
             case "where" if not x.args[0].free:
                 return _selected(x.args[0], args[1], args[2])
         raise _NotSeparable

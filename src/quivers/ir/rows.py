@@ -6,13 +6,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from quivers.ir import graph
-from quivers.ir.nodes import Axes, Axis, Node, crossed_axes, fresh_name, variable, without
-from quivers.ir.ops import expand, gather, indices_of
-
-
-def cut(axes: Axes, axis: Axis, onto: Axis | None) -> Axes:
-    """The axes, with `onto` in the place of `axis`. One row has no axis in its place."""
-    return without(axes, [axis]) if onto is None else tuple(onto if each == axis else each for each in axes)
+from quivers.ir.nodes import OPS, Axes, Axis, Node, bound_names, crossed_axes, fresh_name, variable, without
+from quivers.ir.ops import gather, indices_of
 
 
 def take_rows(
@@ -27,10 +22,10 @@ def take_rows(
 ) -> dict[Node, Node]:
     """Each node under the roots, computed from the rows of its arguments. They lie on `onto`, or None for one row.
 
-    Which rows those are is up to `outside`, which gives them for the nodes where `enter` is false. An entered variable
-    keeps its name, and holds only those rows. An entered node that reads across `axis` raises `CrossesAxis`, unless
-    `rule`, which sees each entered node first with the rows of its arguments, gives its rows. So must it for entered
-    data and positions. `taken` holds rows that are known already, and is the mapping that is filled and returned.
+    Which rows those are is up to `outside`, which gives them for the nodes where `enter` is false. An entered input
+    keeps its name, and holds only those rows. `rule` sees each entered node first, with the rows of its arguments. It
+    must give the rows of an entered `iota(axis)`, and of any node that reads across `axis`, or else that raises
+    `CrossesAxis`. `taken` holds rows that are known already, and is the mapping that is filled and returned.
     """
     rows = {} if taken is None else taken
     for node in graph.walk(roots, lambda node: node not in rows and enter(node)):
@@ -46,21 +41,16 @@ def take_rows(
 
 
 def _from_arguments(node: Node, args: Sequence[Node], axis: Axis, onto: Axis | None) -> Node:
-    match node.op:
-        case "variable":
-            return variable(node.attr, cut(node.axes, axis, onto))
-        case "expand":
-            return expand(args[0], cut(node.axes, axis, onto))
-        case "carry":
-            return graph.carry(node.attr, args[0], cut(node.axes, axis, onto))
     if axis in crossed_axes(node):
         raise graph.CrossesAxis
+    if OPS[node.op].declares_axes:
+        return graph.replace_axes(node, args, {axis: onto})
     return graph.rebuild(node, args)
 
 
 def at_rows(x: Node, axis: Axis, index: Node, leaf: Node, replacement: Node) -> Node:
     """`x` read at rows `index` of `axis`, given `replacement`, which is the variable `leaf` at those rows."""
-    names = set(leaf.free) | {node.attr[0] for node in graph.dependents([x], leaf.free) if node.op == "scan"}
+    names = leaf.free.union(*map(bound_names, graph.dependents([x], leaf.free)))
     return take_rows(
         [x],
         axis,
@@ -113,8 +103,8 @@ def one_row(roots: Sequence[Node], axis: Axis, stepped: Iterable[str] = ()) -> R
     """Split the roots, which are scans or depend on the `stepped` variables. Those variables lose the axis."""
     names = set(stepped)
     scans = [node for node in graph.walk(roots) if node.op == "scan" and (node in roots or node.free & names)]
-    along = {node.attr[0]: node for node in scans if node.attr[1] == axis}
-    names |= {node.attr[0] for node in scans}
+    along = {node.attr.name: node for node in scans if node.attr.axis == axis}
+    names |= {node.attr.name for node in scans}
     columns: dict[str, Node] = {}
     lookbacks: list[Lookback] = []
 

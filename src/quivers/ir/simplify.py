@@ -9,7 +9,7 @@ from quivers.ir.differences import stable_difference, subtracted_logits
 from quivers.ir.forms import Sign, sign_of
 from quivers.ir.functions import exp, log, sigmoid, softplus, sqrt, weigh, where
 from quivers.ir.nodes import Node, apply, const, count
-from quivers.ir.ops import FLAT, gather, indices_of
+from quivers.ir.ops import FLAT, SUM, gather, indices_of
 from quivers.ir.sums import REACH, split_sum
 
 _KEEPING_EXACT = ("add", "sub", "mul", "neg", "abs", "where", "gather")
@@ -152,7 +152,7 @@ _RULES: dict[str, Callable[..., Node | None]] = {
     "sub": _subtract,
     "pow": _power,
     "div": _divide,
-    "sum": lambda node, x: split_sum(x, node.attr),
+    "sum": lambda node, x: split_sum(x, SUM.of(node)),
     "lt": _compare,
     "le": _compare,
 }

@@ -6,8 +6,7 @@ from dataclasses import dataclass, replace
 
 from quivers import ir
 from quivers.ir import simplify as rewrites
-from quivers.ir.merging import Merger, merge
-from quivers.ir.squares import reduce_squares
+from quivers.ir.reduce_data import Merger, merge, reduce_squares
 from quivers.model.limits import check_evaluations
 from quivers.model.marginalize import marginalize
 from quivers.model.model import Param, Requirement

@@ -1,4 +1,4 @@
-"""The conjugate families: each one's prior statistics, predictive and update, as IR."""
+"""The conjugate priors that a segment may have: each one's statistics, predictive and update, as IR."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Protocol, TypeAlias
 
 from quivers import ir
-from quivers.changepoint.recursion import Marginal
+from quivers.changepoint.segments import RunPredictive
 from quivers.distributions.continuous import Beta, Normal, StudentT
 from quivers.distributions.discrete import BetaBinomial, NegativeBinomial
 from quivers.distributions.family import Family
@@ -22,14 +22,14 @@ from quivers.model.conjugate import KalmanUpdate, kalman_update
 Nodes: TypeAlias = Mapping[str, Node]
 
 
-class Conjugate(Protocol):
-    def prior(self) -> dict[str, Array]:
+class ConjugatePrior(Protocol):
+    def initial(self) -> dict[str, Array]:
         """The statistics of an empty segment. Their axes leave out those of independent series."""
 
     def observe(self, stats: Nodes, terms: Nodes) -> tuple[Node, Nodes]:
         """The log predictive of `terms["value"]`, and the statistics that include it."""
 
-    def forecast(self, stats: Nodes, terms: Nodes, axes: Axes) -> Marginal: ...
+    def forecast(self, stats: Nodes, terms: Nodes, axes: Axes) -> RunPredictive: ...
 
 
 def gamma_moment(stats: Nodes, power: float) -> Node:
@@ -55,13 +55,9 @@ def student_step(stats: Nodes, error: Node, spread: Node) -> tuple[Node, dict[st
     return log_predictive, {"shape": shape + 0.5, "rate": rate * growth, "ratio": shape * shape / ratio}
 
 
-def student_law(stats: Nodes, centre: Node, spread: Node) -> Family:
+def student_predictive(stats: Nodes, centre: Node, spread: Node) -> Family:
     shape = stats["shape"]
     return StudentT({"df": 2.0 * shape, "loc": centre, "scale": sqrt(spread * stats["rate"] / shape)})
-
-
-def marginal(law: Family, mean: Node, axes: Axes) -> Marginal:
-    return Marginal(mean, lambda x: law.log_mass(None, x), axes, law.discrete)
 
 
 @dataclass(frozen=True)
@@ -75,7 +71,7 @@ class Regression:
     matrix: Axes
     precision: tuple[Node, Node] | None
 
-    def prior(self) -> dict[str, Array]:
+    def initial(self) -> dict[str, Array]:
         scale = student_prior(*self.precision) if self.precision else {}
         width = {"root": Array(identity(self.matrix), self.matrix)} if self.matrix else _scalars(variance=const(1.0))
         return {"mean": Array(const(0.0), self.matrix[:1]), **width, **_scalars(**scale)}
@@ -98,11 +94,15 @@ class Regression:
             log_predictive, scale = -0.5 * (log(2 * math.pi * spread) + error * error / spread), {}
         return log_predictive, {"mean": stats["mean"] + update.gain * error, self._width: update.width, **scale}
 
-    def forecast(self, stats: Nodes, terms: Nodes, axes: Axes) -> Marginal:
+    def forecast(self, stats: Nodes, terms: Nodes, axes: Axes) -> RunPredictive:
         fitted, update = self._predict(stats, terms)
         centre, spread = terms["offset"] + fitted, update.spread
-        law = student_law(stats, centre, spread) if self.precision else Normal({"loc": centre, "scale": sqrt(spread)})
-        return marginal(law, centre, axes)
+        family = (
+            student_predictive(stats, centre, spread)
+            if self.precision
+            else Normal({"loc": centre, "scale": sqrt(spread)})
+        )
+        return _predictive(family, centre, axes)
 
 
 @dataclass(frozen=True)
@@ -112,7 +112,7 @@ class Rate:
     shape: Node
     rate: Node
 
-    def prior(self) -> dict[str, Array]:
+    def initial(self) -> dict[str, Array]:
         return _scalars(shape=self.shape, rate=self.rate)
 
     def observe(self, stats: Nodes, terms: Nodes) -> tuple[Node, Nodes]:
@@ -128,13 +128,13 @@ class Rate:
     def _counts(stats: Nodes, terms: Nodes) -> Family:
         return NegativeBinomial({"total_count": stats["shape"], "logits": log(terms["exposure"] / stats["rate"])})
 
-    def forecast(self, stats: Nodes, terms: Nodes, axes: Axes) -> Marginal:
+    def forecast(self, stats: Nodes, terms: Nodes, axes: Axes) -> RunPredictive:
         exposure = terms["exposure"]
         if "concentration" not in terms:
-            return marginal(self._counts(stats, terms), exposure * gamma_moment(stats, 1), axes)
+            return _predictive(self._counts(stats, terms), exposure * gamma_moment(stats, 1), axes)
         share = Beta({"concentration1": terms["concentration"], "concentration0": stats["shape"]})
         mean = terms["concentration"] / exposure * gamma_moment(stats, -1)
-        return Marginal(mean, lambda x: share.log_mass(None, x / (abs(x) + stats["rate"] / exposure)), axes)
+        return RunPredictive(mean, lambda x: share.log_mass(None, x / (abs(x) + stats["rate"] / exposure)), axes)
 
 
 @dataclass(frozen=True)
@@ -144,11 +144,11 @@ class Chance:
     successes: Node
     failures: Node
 
-    def prior(self) -> dict[str, Array]:
+    def initial(self) -> dict[str, Array]:
         return _scalars(successes=self.successes, failures=self.failures)
 
     @staticmethod
-    def _law(stats: Nodes, terms: Nodes) -> BetaBinomial:
+    def _counts(stats: Nodes, terms: Nodes) -> BetaBinomial:
         a, b, flipped = stats["successes"], stats["failures"], terms["flipped"]
         shapes = {"concentration1": where(flipped, b, a), "concentration0": where(flipped, a, b)}
         return BetaBinomial({**shapes, "total_count": terms["trials"]})
@@ -157,12 +157,16 @@ class Chance:
         a, b, value, trials = stats["successes"], stats["failures"], terms["value"], terms["trials"]
         hits = where(terms["flipped"], trials - value, value)
         is_single = trials.is_const(1)
-        log_predictive = log(where(hits, a, b) / (a + b)) if is_single else self._law(stats, terms).log_density(value)
+        log_predictive = (
+            log(where(hits, a, b) / (a + b)) if is_single else self._counts(stats, terms).log_density(value)
+        )
         return log_predictive, {"successes": a + hits, "failures": b + (trials - hits)}
 
-    def forecast(self, stats: Nodes, terms: Nodes, axes: Axes) -> Marginal:
-        law = self._law(stats, terms)
-        return marginal(law, terms["trials"] * law.concentration1 / (stats["successes"] + stats["failures"]), axes)
+    def forecast(self, stats: Nodes, terms: Nodes, axes: Axes) -> RunPredictive:
+        family = self._counts(stats, terms)
+        return _predictive(
+            family, terms["trials"] * family.concentration1 / (stats["successes"] + stats["failures"]), axes
+        )
 
 
 @dataclass(frozen=True)
@@ -172,7 +176,7 @@ class Shares:
     counts: Node
     axis: Axis
 
-    def prior(self) -> dict[str, Array]:
+    def initial(self) -> dict[str, Array]:
         return {"counts": Array(self.counts, (self.axis,))}
 
     def average(self, stats: Nodes, x: Node) -> Node:
@@ -182,9 +186,11 @@ class Shares:
         chosen = equal(ir.iota(self.axis), terms["value"])
         return log(self.average(stats, chosen)), {"counts": stats["counts"] + chosen}
 
-    def forecast(self, stats: Nodes, terms: Nodes, axes: Axes) -> Marginal:
+    def forecast(self, stats: Nodes, terms: Nodes, axes: Axes) -> RunPredictive:
         category = ir.iota(self.axis)
-        return Marginal(self.average(stats, category), lambda x: log(self.average(stats, category <= x)), axes, True)
+        return RunPredictive(
+            self.average(stats, category), lambda x: log(self.average(stats, category <= x)), axes, True
+        )
 
 
 @dataclass(frozen=True)
@@ -201,7 +207,7 @@ class NormalWishart:
     squares: Node
     matrix: Axes
 
-    def prior(self) -> dict[str, Array]:
+    def initial(self) -> dict[str, Array]:
         vectors = {"mean": Array(const(0.0), self.matrix[:1]), "squares": Array(self.squares, self.matrix[:1])}
         scalars = _scalars(df=self.df, variance=const(1.0), log_root_determinant=self.log_root_determinant)
         return {**vectors, **scalars, "root": Array(self.root, self.matrix)}
@@ -230,10 +236,14 @@ class NormalWishart:
             "root": kalman_update(stats["root"], self.matrix, error, spread).width,
         }
 
-    def forecast(self, stats: Nodes, terms: Nodes, axes: Axes) -> Marginal:
+    def forecast(self, stats: Nodes, terms: Nodes, axes: Axes) -> RunPredictive:
         centre = terms["offset"] + terms["design"] * stats["mean"]
         scale = {"shape": 0.5 * (stats["df"] + (1.0 - self.matrix[0].size)), "rate": 0.5 * stats["squares"]}
-        return marginal(student_law(scale, centre, self._update(stats, terms).spread), centre, axes)
+        return _predictive(student_predictive(scale, centre, self._update(stats, terms).spread), centre, axes)
+
+
+def _predictive(family: Family, mean: Node, axes: Axes) -> RunPredictive:
+    return RunPredictive(mean, lambda x: family.log_mass(None, x), axes, family.discrete)
 
 
 def _scalars(**nodes: Node) -> dict[str, Array]:

@@ -1,4 +1,4 @@
-"""The default model's yardsticks on a stream, from the recent past alone."""
+"""The default model's reference scales on a stream, from the recent past alone."""
 
 from __future__ import annotations
 

@@ -1,9 +1,15 @@
-"""A segment model as the filter sees it: statistics that start at a prior and absorb one row at a time."""
+"""What the filter and the detectors ask of a segment model, whether it is a program or the default.
+
+At its heart is a recursion: statistics that start at a prior and absorb one row at a time.
+"""
 
 from __future__ import annotations
 
+import pickle
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -12,7 +18,9 @@ from torch import Tensor
 from quivers import ir
 from quivers.backends.native import NativeFunction
 from quivers.backends.torch import Evaluator
-from quivers.changepoint.compiled.record import BLOCK
+from quivers.changepoint.compiled.run_lengths import BLOCK
+from quivers.data.containers import Column
+from quivers.errors import QuiversError
 from quivers.ir import Array, Axes, Axis, Node, graph
 from quivers.ir.functions import all_hold, exp, where
 from quivers.model.model import Requirement
@@ -24,9 +32,11 @@ _RUN = Axis(-3, "run", 0, BLOCK)
 # Every row starts with its index in the series.
 POSITION = ir.variable("row position")
 
+Class = TypeVar("Class", bound=type)
+
 
 @dataclass(frozen=True)
-class Marginal:
+class RunPredictive:
     """The predictive of each element of one observed value, within one run."""
 
     mean: Node
@@ -47,7 +57,7 @@ class Recursion:
     # Whether anything is learnt from the row. A model without source, and so without requirements, refuses it by −1.
     observed: Node
     requirements: Sequence[Requirement]
-    forecasts: Mapping[str, Marginal]
+    forecasts: Mapping[str, RunPredictive]
     # Posterior means, given the statistics and the segment's first row.
     parameters: Mapping[str, Array]
 
@@ -110,3 +120,69 @@ class Recursion:
 
 def _flat(values: Sequence[Tensor], batch: int) -> Tensor:
     return torch.cat([value.reshape(len(value), -1).expand(batch, -1) for value in values], 1)
+
+
+class SegmentModel(Protocol):
+    """Values become a table, with one line for each step. With what is remembered of the past, that becomes rows."""
+
+    recursion: Recursion
+    # The values of the `param`s.
+    constants: Evaluator
+    # What the data have settled, as plain data: enough to build the same model again.
+    shapes: Mapping[str, Any]
+    # No alarm puts a change within this many first observations.
+    settling: int
+    # How many columns the table has, and those that each observed name fills.
+    width: int
+    observed: dict[str, slice]
+
+    def table(self, values: Any) -> np.ndarray: ...
+
+    def line(self, value: Any) -> np.ndarray:
+        """The table for one step."""
+
+    def blank(self, covariates: Any) -> np.ndarray:
+        """The table for one step whose observations are yet to come."""
+
+    def empty_memory(self) -> np.ndarray: ...
+
+    def rows(self, table: np.ndarray, memory: np.ndarray, position: int) -> tuple[np.ndarray, np.ndarray]:
+        """The rows from this position on, and the memory after them."""
+
+    def probe(self) -> np.ndarray:
+        """A short, valid table, on which the model's behaviour identifies it."""
+
+    def explain(self, row: np.ndarray, place: str) -> QuiversError:
+        """Why the filter refused a row."""
+
+
+def rows_from_start(model: SegmentModel, table: np.ndarray) -> np.ndarray:
+    return model.rows(table, model.empty_memory(), 0)[0]
+
+
+def place_of(values: Any, row: int) -> str:
+    """Where the user finds a row, as words to follow a value. Columns from a file know their lines."""
+    for column in values.values() if isinstance(values, Mapping) else [values]:
+        if isinstance(column, Column) and column.lines is not None:
+            return column.place([row])
+    return f" in row {row} (counting from 0)"
+
+
+def pickled_by_value(cls: Class) -> Class:
+    """Torch would share each tensor through an open file, and a pool's many results would run out of those."""
+    ForkingPickler.register(cls, _as_bytes)
+    return cls
+
+
+def _as_bytes(value: Any) -> tuple[Any, ...]:
+    return pickle.loads, (pickle.dumps(value),)
+
+
+@pickled_by_value
+@dataclass(frozen=True)
+class Segment:
+    """The values `start` to `stop − 1`, and the posterior mean of each parameter."""
+
+    start: int
+    stop: int
+    parameters: dict[str, Tensor]

@@ -1,0 +1,183 @@
+"""Make sums over rows cheaper by computing on the data beforehand. The results are not differentiable in the data.
+
+`reduce_squares` uses Σᵢ (Σⱼ dᵢⱼ θⱼ)² = ‖R θ‖² where D = QR, so a Gaussian linear model costs P² however many rows it
+has. XᵀX would do the same but lose half the digits. `merge` computes each distinct row of a sum once, and weights it.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from quivers.ir import graph
+from quivers.ir.forms import design
+from quivers.ir.functions import weigh
+from quivers.ir.nodes import Array, Axis, Node, const, count, crossed_axes, data, fresh_name, iota, union, without
+from quivers.ir.ops import SUM, gather, host_call, scatter, total
+from quivers.ir.rows import take_rows
+from quivers.ir.sums import if_counted
+
+_WIDEST = 2000
+_ROWS_AT_ONCE = 2**16
+_ONE = const(1.0)
+
+_FEWEST_ROWS = 64
+# Merged axes come in few sizes, each this much longer than the last, so that similar data share compiled code.
+_GROWTH = 1.25
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+
+
+def reduce_squares(roots: Sequence[Node]) -> list[Node]:
+    """Replace each sum of squared linear residuals by the triangular factor of its design, within groups too."""
+    return graph.rewrite(roots, _reduced, lambda node: node.free)
+
+
+def _reduced(node: Node) -> Node:
+    if node.op != "sum" or not node.free:
+        return node
+    square, mask = node.args[0], _ONE
+    if square.op == "weigh" and square.args[0].op == "eq" and not square.args[0].free:
+        mask, square = square.args
+    rows = max(SUM.of(node), key=lambda axis: axis.size)
+    if square.op != "mul" or square.args[0] is not square.args[1]:
+        return node
+    form = design(square.args[0], rows)
+    if form is None:
+        return node
+    batch = without(union(*(without(column.axes, inner) for column, inner in form.terms), mask.axes), [rows])
+    width = sum(count(inner) for _, inner in form.terms)
+    groups = (form.group,) if form.group else ()
+    if 2 * width * count(groups) > rows.size or width > _WIDEST:
+        return node
+
+    kept, columns = rows.fresh(width), rows.fresh(width)
+    blocks = [Array(weigh(mask, column), (*batch, rows, *inner)) for column, inner in form.terms]
+    setting = [Array(form.index, (rows,)), Array(const(count(groups)), ()), Array(const(len(batch)), ())]
+    factor = host_call(_factor, None, [*setting, *blocks], (*batch, *groups, kept, columns))
+    counted = scatter(mask, dict.fromkeys(groups, form.index), [rows]) if groups else total(mask, [rows])
+    residual, start = const(0.0), 0
+    for (_, inner), coefficient in form.terms.items():
+        if mask is not _ONE or set(groups) & set(coefficient.axes):
+            coefficient = if_counted(coefficient, total(counted, without(counted.axes, coefficient.axes)))
+        position = functools.reduce(lambda flat, axis: flat * axis.size + iota(axis), inner, const(0.0))
+        residual += total(gather(factor, {columns: position + start}) * coefficient, inner)
+        start += count(inner)
+    return total(residual * residual, [*without(SUM.of(node), [rows]), *groups, kept])
+
+
+def _factor(index: Tensor, groups: Tensor, batch_rank: Tensor, *blocks: Tensor) -> Tensor:
+    """R for the blocks side by side, of shape (*batch, groups, width, width)."""
+    batch = blocks[0].shape[: int(batch_rank)].numel()
+    parts = [block.reshape(batch, len(index), -1) for block in blocks]
+    if int(groups) > 1:
+        return _factor_by_group(torch.cat(parts, 2), index.long(), int(groups))
+    factor = parts[0].new_empty(batch, 0, sum(part.shape[2] for part in parts))
+    for start in range(0, len(index), _ROWS_AT_ONCE):
+        more = torch.cat([part[:, start : start + _ROWS_AT_ONCE] for part in parts], 2)
+        factor = torch.linalg.qr(torch.cat([factor, more], 1), mode="r").R
+    return factor
+
+
+def _factor_by_group(design: Tensor, index: Tensor, groups: int) -> Tensor:
+    """Modified Gram–Schmidt in every group at once. Its R is as accurate as Householder's."""
+    batch, _, width = design.shape
+    factor = design.new_zeros(batch, groups, width, width)
+    for j in range(width):
+        column, rest = design[:, :, j : j + 1], design[:, :, j:]
+        products = design.new_zeros(batch, groups, width - j).index_add_(1, index, column * rest)
+        squares = products[:, :, :1]
+        ratios = torch.where(squares > 0, products / squares, 0.0)
+        factor[:, :, j, j:] = ratios * squares.sqrt()
+        rest[:, :, 1:] -= column * ratios[:, index, 1:]
+    return factor
+
+
+@dataclass(frozen=True)
+class Merger:
+    """The sums along one axis in which each row is computed from its own `keys` alone."""
+
+    rows: Axis
+    sums: tuple[Node, ...]
+    keys: tuple[Array, ...]
+    name: str
+
+    @property
+    def _names(self) -> tuple[str, str]:
+        return f"row in {self.name}", f"example for {self.name}"
+
+    def classify(self, values: Sequence[np.ndarray]) -> tuple[int, dict[str, np.ndarray]]:
+        """Given the keys' values: the size of the merged axis and the data that it needs, or 0 if too few merge."""
+        digest = np.zeros(self.rows.size, np.uint64)
+        columns = [column for value in values for column in value.reshape(len(value), -1).T]
+        for column in columns:
+            digest = (digest ^ column.view(np.uint64)) * _GOLDEN
+            digest ^= digest >> np.uint64(29)
+            # Most data show at their first continuous column that nothing will merge.
+            if column is columns[0] and 2 * len(np.unique(digest)) > self.rows.size:
+                return 0, {}
+        _, examples, merged = np.unique(digest, return_index=True, return_inverse=True)
+        collided = (not np.array_equal(column[examples][merged], column, equal_nan=True) for column in columns)
+        if 2 * len(examples) > self.rows.size or any(collided):
+            return 0, {}
+        size = 8 * math.ceil(_GROWTH ** math.ceil(math.log(math.ceil(len(examples) / 8), _GROWTH)))
+        return size, dict(zip(self._names, (merged, np.resize(examples, size)), strict=True))
+
+    def replacements(self, size: int) -> dict[Node, Node]:
+        rows, distinct = self.rows, Axis(self.rows.order, self.name, 0, size)
+        merged, example = data(self._names[0], [rows]), data(self._names[1], [distinct])
+        weights, terms = zip(*(_weighted(node) for node in self.sums), strict=True)
+        moved = take_rows(
+            terms, rows, distinct, enter=_is_inside(rows), outside=lambda node: gather(node, {rows: example})
+        )
+        return {
+            node: total(
+                weigh(scatter(weight, {distinct: merged}, [rows]), moved[term]),
+                [distinct, *without(SUM.of(node), [rows])],
+            )
+            for node, weight, term in zip(self.sums, weights, terms, strict=True)
+        }
+
+
+def find_mergers(roots: Sequence[Node]) -> list[Merger]:
+    """Sums that share work merge together. Others merge apart, as one may read far fewer columns."""
+    clusters: list[tuple[Axis, list[Node], set[Node]]] = []
+    for node in graph.walk(roots, lambda node: node.free):
+        rows = max(SUM.of(node), key=lambda axis: axis.size) if node.op == "sum" and node.free else None
+        if rows is None or rows.size < _FEWEST_ROWS:
+            continue
+        work = set(filter(_is_inside(rows), graph.walk(node.args, _is_inside(rows))))
+        sharing = [cluster for cluster in clusters if cluster[0] == rows and cluster[2] & work]
+        clusters = [cluster for cluster in clusters if cluster not in sharing]
+        sums = [*(each for _, found, _ in sharing for each in found), node]
+        clusters.append((rows, sums, work.union(*(shared for _, _, shared in sharing))))
+    mergers = []
+    for rows, sums, work in clusters:
+        if not any(part.op in ("variable", "carry", "expand", "host") or rows in crossed_axes(part) for part in work):
+            parts = graph.walk([_weighted(node)[1] for node in sums], _is_inside(rows))
+            keys = (
+                Array(key, (rows, *without(key.axes, [rows]))) for key in parts if rows in key.axes and not key.free
+            )
+            mergers.append(Merger(rows, tuple(sums), tuple(keys), fresh_name("merged")))
+    return mergers
+
+
+def merge(roots: Sequence[Node], mergers: Sequence[Merger], sizes: Sequence[int]) -> list[Node]:
+    """Apply each merger at the size that `classify` gave."""
+    chosen = (merger.replacements(size) for merger, size in zip(mergers, sizes, strict=True) if size)
+    replacements = {old: new for each in chosen for old, new in each.items()}
+    return graph.rewrite(roots, lambda node: replacements.get(node, node), lambda node: node not in replacements)
+
+
+def _is_inside(rows: Axis) -> Callable[[Node], bool]:
+    return lambda node: bool(node.free) and rows in node.axes
+
+
+def _weighted(node: Node) -> tuple[Node, Node]:
+    x = node.args[0]
+    return (x.args[0], x.args[1]) if x.op == "weigh" and not x.args[0].free else (_ONE, x)
