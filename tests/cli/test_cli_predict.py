@@ -103,3 +103,15 @@ def test_every_command_reads_named_inputs_from_the_files(tmp_path):
 
 def test_check_takes_a_name_from_the_gallery():
     assert "program coal" in run("check", "coal").stdout
+
+
+def test_a_closed_standard_output_is_an_error_without_a_traceback(tmp_path, monkeypatch, capsys):
+    model, data, saved = (tmp_path / name for name in ("model.qvr", "data.csv", "fit.nc"))
+    statements = "sample b <- Normal(0, 1)\n    observe y : Row <- Normal(b, 1)\n    return y"
+    model.write_text(f"object Row : FinSet\nprogram p : Row -> Row\n    {statements}")
+    data.write_text("y\n1\n2\n")
+    run("fit", model, data, "--output", saved)
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="1"):
+        patch.setattr("sys.stdout", None)
+        main(["predict", str(saved)])
+    assert capsys.readouterr().err == "Error: Cannot write to standard output: it is closed.\n"

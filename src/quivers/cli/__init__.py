@@ -8,13 +8,11 @@ from typing import Any
 
 import click
 
-from quivers.cli.calibrate import calibrate
+from quivers.cli.changepoints import detect, watch
 from quivers.cli.check import check
 from quivers.cli.common import INTERRUPTED, note
-from quivers.cli.detect import detect
-from quivers.cli.fit import fit
+from quivers.cli.fit import calibrate, fit
 from quivers.cli.predict import predict, simulate
-from quivers.cli.watch import watch
 from quivers.errors import QuiversError
 
 

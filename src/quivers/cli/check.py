@@ -2,29 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from difflib import get_close_matches
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
-from quivers.cli.common import FILE, MODEL, input_of, printing
+from quivers.cli.common import DATA, MODEL, aligned, input_of, printing
 from quivers.util import printable
 
 if TYPE_CHECKING:
-    from quivers.data import Need
+    from quivers.data import Dataset, Need, Object
     from quivers.model.model import Model
 
 
 @click.command()
 @click.argument("model", type=MODEL)
-@click.argument("data", type=FILE, nargs=-1)
+@DATA
 @printing()
 def check(model: Path, data: Sequence[Path]) -> None:
     """Report all the errors in MODEL, and in any DATA files, or else describe the program."""
     from quivers.data import read_data
-    from quivers.data.labels import show_some
     from quivers.dsl import load
     from quivers.model.unconstrain import obstacles
 
@@ -32,14 +31,10 @@ def check(model: Path, data: Sequence[Path]) -> None:
     table = read_data(data)
     binding = morphism.bind(input_of(morphism, table), table) if data else None
     built = binding.model if binding else morphism.outline
-    sizes = {name: each.size for name, each in morphism.survey.objects.items() if " " not in name}
-    sizes = {name: binding.dataset.sizes.get(name) for name in sizes} if binding else sizes
-    unsized = "unused" if binding else "sized by the data"
     axes = binding.dataset.axes if binding else {}
     needs = morphism.survey.needs.items()
     click.echo(f"program {morphism.extra_repr()}")
-    labels = binding.dataset.coordinates if binding else {name: x.labels for name, x in morphism.survey.objects.items()}
-    rows = [(name, str(size or unsized), printable(show_some(labels.get(name, ())))) for name, size in sizes.items()]
+    rows = list(_objects(morphism.survey.objects.values(), binding.dataset if binding else None))
     _section(["Object", "Size", "Labels" * any(row[2] for row in rows)], rows)
     _section(["Site", "Kind", "Axes", "Family", "Support"], list(_sites(built)))
     stepping = [(name, str(axis)) for name, axis in built.stepping.items()]
@@ -47,6 +42,18 @@ def check(model: Path, data: Sequence[Path]) -> None:
     _section(["Data", "Axes", "Role"], [(key, _axes(need, axes.get(key)), _role(need)) for key, need in needs])
     for obstacle in obstacles(built):
         click.echo(f"\nWarning: {obstacle}", err=True)
+
+
+def _objects(objects: Iterable[Object], dataset: Dataset | None) -> Iterator[tuple[str, ...]]:
+    """Those that the source declares, which a type such as `FinSet 3` does not."""
+    from quivers.data.labels import show_some
+
+    for each in (each for each in objects if each.span):
+        if dataset:
+            size, labels = dataset.sizes.get(each.name) or "unused", dataset.coordinates.get(each.name, ())
+        else:
+            size, labels = each.size or "sized by the data", each.labels
+        yield each.name, str(size), printable(show_some(labels))
 
 
 def _sites(model: Model) -> Iterator[tuple[str, ...]]:
@@ -84,6 +91,5 @@ def _role(need: Need) -> str:
 
 def _section(titles: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     if rows:
-        widths = [max(map(len, column)) for column in zip(titles, *rows, strict=True)]
-        header, *lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in (titles, *rows))
+        header, *lines = aligned([titles, *rows], str.ljust)
         click.echo("\n".join(["", click.style(header, bold=True), *lines]))

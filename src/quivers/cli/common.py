@@ -8,7 +8,7 @@ import math
 import os
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -22,7 +22,8 @@ from quivers.files import check_writable
 if TYPE_CHECKING:
     from quivers.morphism import Morphism
 
-INTERRUPTED = 130
+# Exit statuses. The first is for a result that is printed, but failed its checks.
+UNRELIABLE, INTERRUPTED = 3, 130
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
@@ -47,6 +48,8 @@ class _Output(click.Path):
 
 MODEL = _Model(exists=True, dir_okay=False, path_type=Path)
 OUTPUT = _Output(dir_okay=False, path_type=Path)
+DATA = click.argument("data", type=FILE, nargs=-1)
+SEED = click.option("--seed", default=0, show_default=True, type=click.IntRange(0))
 
 
 def refuse_overwriting(outputs: Iterable[Path | None], inputs: Iterable[Path]) -> None:
@@ -81,7 +84,7 @@ def plain_warnings() -> Iterator[None]:
     """Warnings without Python's source lines. Those about convergence are left to the command."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)
-        warnings.showwarning = lambda message, *_, **__: note(f"Warning: {message}")
+        warnings.showwarning = lambda message, *_, **__: warn(message)
         yield
 
 
@@ -118,6 +121,16 @@ def note(text: str) -> None:
     """Write to standard error. The work goes on even if nobody reads that."""
     with suppress(OSError):
         click.echo(text, err=True)
+
+
+def warn(message: object) -> None:
+    note(f"Warning: {message}")
+
+
+def aligned(rows: Sequence[Sequence[str]], justify: Callable[[str, int], str]) -> list[str]:
+    """The lines of a table."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(justify, row, widths)).rstrip() for row in rows]
 
 
 def echo_json(value: Any, indent: int | None = 2) -> None:

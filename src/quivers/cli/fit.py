@@ -1,4 +1,4 @@
-"""`quivers fit`: fit a model and print the summary of its posterior."""
+"""`quivers fit` summarises a posterior, and `quivers calibrate` checks that fits recover draws from the prior."""
 
 from __future__ import annotations
 
@@ -8,10 +8,12 @@ from typing import Any
 import click
 
 from quivers.cli.common import (
-    FILE,
+    DATA,
     INTERRUPTED,
     MODEL,
     OUTPUT,
+    SEED,
+    UNRELIABLE,
     after_saving,
     check_shown,
     echo_json,
@@ -19,14 +21,13 @@ from quivers.cli.common import (
     note,
     plain_warnings,
     refuse_overwriting,
+    warn,
 )
-
-NOT_CONVERGED = 3
 
 
 @click.command()
 @click.argument("model", type=MODEL)
-@click.argument("data", type=FILE, nargs=-1)
+@DATA
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object, keyed by variable.")
 @click.option("--show", multiple=True, metavar="NAME", help="Summarise this latent, index or `let`. May be repeated.")
 @click.option("--output", type=OUTPUT, help="Save the result as NetCDF, for `quivers predict` and ArviZ.")
@@ -38,7 +39,7 @@ NOT_CONVERGED = 3
 @click.option("--chains", "num_chains", default=4, show_default=True, type=click.IntRange(2))
 @click.option("--target-accept", default=0.8, show_default=True, help="For the first run.")
 @click.option("--max-seconds", default=600.0, show_default=True, help="Start no further run that would end after this.")
-@click.option("--seed", default=0, show_default=True, type=click.IntRange(0))
+@SEED
 def fit(
     model: Path,
     data: tuple[Path, ...],
@@ -64,7 +65,7 @@ def fit(
         table = read_data(data)
         try:
             result = fitting.fit(morphism, table, x=input_of(morphism, table), **options)
-            status = 0 if result.converged else NOT_CONVERGED
+            status = 0 if result.converged else UNRELIABLE
         except Interrupted as interruption:
             if not interruption.result.count:
                 raise
@@ -81,5 +82,38 @@ def fit(
             else:
                 click.echo(rows.table())
             for warning in result.warnings:
-                note(f"Warning: {warning}")
+                warn(warning)
     click.get_current_context().exit(status)
+
+
+@click.command()
+@click.argument("model", type=MODEL)
+@DATA
+@click.option("--json", "as_json", is_flag=True, help="Print the verdict and every test as one JSON object.")
+@click.option("--plot", type=OUTPUT, help="Save a figure of rank histograms.")
+@click.option("--replications", default=200, show_default=True, type=click.IntRange(10), help="Data sets to fit.")
+@click.option("--max-seconds", default=60.0, show_default=True, help="As for `quivers fit`, in each replication.")
+@SEED
+def calibrate(model: Path, data: tuple[Path, ...], as_json: bool, plot: Path | None, **options: Any) -> None:
+    """Check by simulation that fits of MODEL are right. DATA holds the predictors and sizes, if it needs any.
+
+    It fits many data sets drawn from the prior, and tests that the true values rank uniformly among the draws. If they
+    do not, it says why and exits with status 3.
+    """
+    refuse_overwriting([plot], [model, *data])
+    from quivers.data import read_data
+    from quivers.dsl import load
+    from quivers.inference import calibration
+
+    morphism = load(model).morphism
+    with plain_warnings():
+        table = read_data(data)
+        result = calibration.calibrate(morphism, table, x=input_of(morphism, table), **options)
+        with after_saving((plot, result.plot)):
+            if as_json:
+                echo_json(result.as_dict())
+            else:
+                click.echo(result.report())
+            for warning in result.warnings:
+                warn(warning)
+    click.get_current_context().exit(0 if result.passed else UNRELIABLE)

@@ -9,9 +9,12 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from quivers.cli.common import (
+    DATA,
     FILE,
     MODEL,
     OUTPUT,
+    SEED,
+    UNRELIABLE,
     check_shown,
     echo_json,
     input_of,
@@ -19,8 +22,8 @@ from quivers.cli.common import (
     plain_warnings,
     printing,
     refuse_overwriting,
+    warn,
 )
-from quivers.cli.fit import NOT_CONVERGED
 
 if TYPE_CHECKING:
     from quivers.results.prediction import Prediction
@@ -28,10 +31,10 @@ if TYPE_CHECKING:
 
 def _shared_options(command: Callable[..., None]) -> Callable[..., None]:
     for option in (
-        click.option("--seed", default=0, show_default=True, type=click.IntRange(0)),
+        SEED,
         click.option("--output", type=OUTPUT, help="Write a CSV, TSV, Parquet or JSON file instead of printing CSV."),
         click.option("--show", multiple=True, metavar="NAME", help="Give this site or `let`. May be repeated."),
-        click.argument("data", type=FILE, nargs=-1),
+        DATA,
     ):
         command = option(command)
     return command
@@ -107,8 +110,8 @@ def predict(
         else:
             _write(prediction, show, output, as_draws=draws is not None)
     if not prediction.converged:
-        note("Warning: the fit did NOT CONVERGE, so do not rely on these predictions.")
-        click.get_current_context().exit(NOT_CONVERGED)
+        warn("the fit did NOT CONVERGE, so do not rely on these predictions.")
+        click.get_current_context().exit(UNRELIABLE)
 
 
 def _check_output(output: Path | None, as_json: bool, inputs: list[Path]) -> None:

@@ -9,31 +9,27 @@ from typing import Any
 
 import numpy as np
 
+from quivers.data.axes import ColumnUse, Extent, measure, unequal_lengths
 from quivers.data.containers import (
     Column,
     Labels,
     Table,
-    _as_name,
-    _lookalikes,
     are_positions,
+    as_name,
+    find_key,
     is_frame,
     keys_of,
     match_keys,
+    similar_keys,
     to_column,
     with_named_index,
 )
-from quivers.data.dataset import (
-    Dataset,
-    Need,
-    Object,
-    choose_axes,
-    names_read,
-    object_of,
-)
-from quivers.data.index import Elements, Extent, Part, measure, unequal_lengths
-from quivers.data.join import Use, link
+from quivers.data.dataset import Dataset, Need, Object, names_read, object_named, object_of
+from quivers.data.index import ObjectIndex
+from quivers.data.join import join_tables
 from quivers.data.labels import any_label, as_numbers, show, show_some
-from quivers.data.values import Factor, categories_of, check_texts, holds_dates, to_levels, to_numbers
+from quivers.data.series import filled_forward
+from quivers.data.values import categories_of, check_texts, holds_dates, to_levels, to_numbers
 from quivers.errors import DataError, nearest, raise_all
 
 
@@ -49,7 +45,8 @@ def align(
     for need in needs:
         alignment.read(need)
     alignment.read_for_size()
-    alignment.link_tables()
+    alignment.join()
+    alignment.lay_on_axes()
     alignment.convert_values()
     alignment.settle_objects(is_part)
     alignment.size_starts()
@@ -66,7 +63,7 @@ def locate(need: Need, data: Any, dataset: Dataset, position: Sequence[int]) -> 
     if need.columns:
         name = dataset.columns_of(need)[position[-1]]
         axes, position = axes[:-1], position[:-1]
-    key = match_keys([name], keys_of(data)).get(name)
+    key = find_key(name, keys_of(data))
     column = Column(name, np.empty(0)) if key is None else to_column(name, data[key])
     column = dataset.places.get(name, column)
     labels, position = {}, list(position)
@@ -80,11 +77,6 @@ def locate(need: Need, data: Any, dataset: Dataset, position: Sequence[int]) -> 
     return f"`{name}`{replace(column, labels=labels).place(position) if len(position) else ''}"
 
 
-def _is_transposed(column: Column, axes: Sequence[str]) -> bool:
-    """A pivoted frame says by the names of its index and its columns which axis each is."""
-    return any(each.name.casefold() == axes[1 - dim].casefold() for dim, each in column.labels.items())
-
-
 class _Alignment:
     """The stages of `align`. Each notes its errors and goes on, so that all are reported together."""
 
@@ -94,15 +86,14 @@ class _Alignment:
         self.matched = match_keys(self.names, self.keys)
         self.dataset = Dataset(sizes={name: each.size for name, each in objects.items() if each.size is not None})
         self.errors: list[DataError] = []
-        self.uses: list[Use] = []
-        self.parts: list[Part] = []
+        self.uses: list[ColumnUse] = []
         # The names that only size an axis.
         self.unread: set[str] = set()
         # By need: the dimension along which it stacks columns.
         self.stacks: dict[str, Extent] = {}
         # By object.
         self.extents: dict[str, list[Extent]] = {}
-        self.elements: dict[str, Elements] = {}
+        self.settled: dict[str, ObjectIndex] = {}
 
     @contextmanager
     def noting(self, need: Need | None = None) -> Iterator[None]:
@@ -112,7 +103,7 @@ class _Alignment:
             self.errors.append(DataError(error.message, error.span or (need.span if need else None), error.hint))
 
     def read(self, need: Need) -> None:
-        names = need.columns or (need.name,)
+        names = need.names
         values = {name: self.data[self.matched[name]] for name in names if name in self.matched}
         self.dataset.axes[need.name] = need.expected if need.axes is None else need.axes
         if need.columns and need.axes:
@@ -126,10 +117,10 @@ class _Alignment:
         for name in names:
             with self.noting(need):
                 if name not in values:
-                    raise missing_key(name, need, self.names, self.keys)
+                    raise _missing_key(name, need, self.names, self.keys)
                 if is_frame(values[name]) and is_frame(self.data):
                     raise DataError(f"The data have more than one column named `{name}`.", hint="Rename or drop one.")
-                use = Use(need, to_column(name, values[name]))
+                use = ColumnUse(need, to_column(name, values[name]))
                 if need.compared_with and not need.indexes and use.rows_on not in (None, need.compared_with):
                     use.need = replace(need, indexes=need.compared_with)
                     self.dataset.indexes[need.name] = need.compared_with
@@ -140,70 +131,64 @@ class _Alignment:
         for name, target in self.objects.items():
             if target.unread and target.size is None and not any(name in use.objects for use in self.uses):
                 for need in target.unread:
-                    if key := match_keys([need.name], self.keys).get(need.name):
+                    if key := find_key(need.name, self.keys):
                         with suppress(DataError):
-                            self.uses.append(Use(need, to_column(need.name, self.data[key])))
+                            self.uses.append(ColumnUse(need, to_column(need.name, self.data[key])))
                             self.unread.add(need.name)
                             self.dataset.consulted.add(key)
 
-    def link_tables(self) -> None:
+    def join(self) -> None:
         if not any(use.column.table for use in self.uses):
             table = Table("the frame", self.data) if is_frame(self.data) else Table("the data", self.data, False)
             for use in self.uses:
                 use.column.table = table
         try:
-            self.dataset.consulted |= link(self.uses, self.objects) - {*self.names}
+            self.dataset.consulted |= join_tables(self.uses, self.objects) - {*self.names}
         except DataError as error:
             # What follows would only find the same fault again, as lengths that differ.
             raise_all([*self.errors, error])
-        for use in self.uses:
-            column = use.column
+
+    def lay_on_axes(self) -> None:
+        """Only the columns that fit their axes go on to the later stages."""
+        uses, self.uses = self.uses, []
+        for use in uses:
+            need, column = use.need, use.column
             if use.is_rearranged:
                 lines = None if use.is_labelled else column.lines
                 place = Column(column.name, np.empty(0), column.labels, (), column.file, lines, column.unit)
                 self.dataset.places[column.name] = place
-            with self.noting(use.need):
-                self.add_part(use)
-
-    def add_part(self, use: Use) -> None:
-        need, column, shape = use.need, use.column, use.column.values.shape
-        axes = choose_axes(need, column.name, shape)
-        if len(axes) < len(shape):
-            column.values = column.values.reshape(shape[: len(axes)])
-            column.labels = {dim: labels for dim, labels in column.labels.items() if dim < len(axes)}
-        if len(axes) == 2 and axes[0] != object_of(axes[1]) and _is_transposed(column, axes):
-            column.values, column.labels = column.values.T, {1 - dim: each for dim, each in column.labels.items()}
-        extents = [Extent(need, column, dim, axis) for dim, axis in enumerate(axes)]
-        if not need.columns and need.name not in self.unread:
-            self.dataset.axes[need.name] = axes
-        for extent in extents:
-            is_first_rows = extent.axis == need.steps_along and extent.length <= need.first_rows
-            extent.is_start = self.simulating and need.observed and not need.columns and is_first_rows
-            if not extent.is_start:
-                self.add_extent(extent)
-        self.parts.append(Part(need, column, extents, not use.is_rearranged))
+            with self.noting(need):
+                axes = use.lay_on_axes()
+                if not need.columns and need.name not in self.unread:
+                    self.dataset.axes[need.name] = axes
+                for extent in use.extents:
+                    is_first_rows = extent.axis == need.steps_along and extent.length <= need.first_rows
+                    extent.is_start = self.simulating and need.observed and not need.columns and is_first_rows
+                    if not extent.is_start:
+                        self.add_extent(extent)
+                self.uses.append(use)
 
     def add_extent(self, extent: Extent) -> None:
         self.extents.setdefault(object_of(extent.axis), []).append(extent)
 
     def convert_values(self) -> None:
         """All but the indices, which wait for their objects' labels."""
-        for part in (part for part in self.parts if not part.need.indexes and part.need.name not in self.unread):
-            need, column = part.need, part.column
+        for use in (use for use in self.uses if not use.need.indexes and use.need.name not in self.unread):
+            need, column = use.need, use.column
             with self.noting(need):
                 if need.categories:
-                    self.convert_ratings(part, *need.categories)
+                    self.convert_ratings(use, *need.categories)
                 elif need.groups or (need.mentions and not need.observed and not holds_dates(column)):
-                    part.numbers, self.dataset.levels[need.name] = to_levels(column, need)
-                if part.numbers is None:
-                    part.numbers = to_numbers(column, need)
+                    use.numbers, self.dataset.levels[need.name] = to_levels(use.factor, need)
+                if use.numbers is None:
+                    use.numbers = to_numbers(column, need)
                     self.dataset.dated += [column.name] * holds_dates(column)
 
-    def convert_ratings(self, part: Part, counter: str, more: int) -> None:
+    def convert_ratings(self, use: ColumnUse, counter: str, more: int) -> None:
         """The categories of an ordinal outcome, which size its cutpoints if nothing else does."""
-        factor, size = Factor.of(part.column, part.need), self.dataset.sizes.get(counter)
+        factor, size = use.factor, self.dataset.sizes.get(counter)
         size = self.extents[counter][0].length if size is None and counter in self.extents else size
-        levels = part.need.levels
+        levels = use.need.levels
         if any(unknown := [level is not None and any_label(level) not in levels for level in factor.levels]) and levels:
             raise DataError(f"{factor.holds(unknown)}, but in training its categories were {show_some(levels)}.")
         if not levels:
@@ -211,34 +196,34 @@ class _Alignment:
         if size is None and len(levels) > more:
             self.objects[counter] = replace(self.objects[counter], size=len(levels) - more)
         if levels:
-            part.numbers, self.dataset.levels[part.need.name] = factor.positions_in(levels), levels
+            use.numbers, self.dataset.levels[use.need.name] = factor.positions_in(levels), levels
 
     def settle_objects(self, is_part: bool) -> None:
         dataset = self.dataset
         for name in dict.fromkeys([*self.extents, *dataset.indexes.values(), *self.objects]):
-            parts = [part for part in self.parts if any(object_of(each.axis) == name for each in part.extents)]
-            pointers = [part for part in self.parts if part.need.indexes == name]
-            target = self.objects.get(name) or Object(name, None)
+            uses = [use for use in self.uses if any(object_of(each.axis) == name for each in use.extents)]
+            pointers = [use for use in self.uses if use.need.indexes == name]
+            target = object_named(name, self.objects)
             if is_part and name not in self.extents and target.size is None:
-                for extent in (each for part in parts for each in part.extents if each.axis == name):
+                for extent in (each for use in uses for each in use.extents if each.axis == name):
                     extent.is_start = False  # However few, they are the new rows, and their labels count.
                     self.add_extent(extent)
-            elements = Elements(target, self.extents.get(name, []), parts, pointers, is_part)
+            index = ObjectIndex(target, self.extents.get(name, []), uses, pointers, is_part)
             with self.noting(next((pointer.need for pointer in pointers), None)):
-                elements.settle()
-                self.elements[name] = elements
-                if elements.size is not None:
-                    dataset.sizes[name] = elements.size
-                if coordinates := elements.coordinates:
+                index.settle()
+                self.settled[name] = index
+                if index.size is not None:
+                    dataset.sizes[name] = index.size
+                if coordinates := index.coordinates:
                     dataset.coordinates[name] = coordinates
-                if elements.identity and not pointers:
-                    dataset.identities[name], dataset.identified_by[name] = elements.identities, elements.identity.name
-                    dataset.consulted |= {elements.identity.name} - {""}
-                if elements.origins is not None:
-                    dataset.origins[name] = elements.origins
-                dataset.irregular += [name] * elements.is_irregular
-                if not is_part and elements.size is not None:
-                    elements.check_mentions()
+                if index.identity and not pointers:
+                    dataset.identities[name], dataset.identified_by[name] = index.identities, index.identity.name
+                    dataset.consulted |= {index.identity.name} - {""}
+                if index.origins is not None:
+                    dataset.origins[name] = index.origins
+                dataset.irregular += [name] * index.is_irregular
+                if not is_part and index.size is not None:
+                    index.check_mentions()
                     self.refuse_shadowed(target)
 
     def refuse_shadowed(self, target: Object) -> None:
@@ -253,30 +238,30 @@ class _Alignment:
 
     def size_starts(self) -> None:
         """First rows size their axis only where nothing else does."""
-        starts = [extent for part in self.parts for extent in part.extents if extent.is_start]
+        starts = [extent for use in self.uses for extent in use.extents if extent.is_start]
         for start in sorted(starts, key=lambda extent: -extent.length):
             name = object_of(start.axis)
-            if (name in self.extents and name not in self.elements) or start.length <= self.dataset.sizes.get(name, -1):
+            if (name in self.extents and name not in self.settled) or start.length <= self.dataset.sizes.get(name, -1):
                 continue
             with self.noting():
                 if name in self.extents:
                     raise unequal_lengths(name, self.extents[name][0], start)
-                target = self.objects.get(name) or Object(name, None)
+                target = object_named(name, self.objects)
                 self.dataset.sizes[name] = measure(replace(target, size=self.dataset.sizes.get(name)), [start], None)
 
     def assemble(self) -> Dataset:
         arrays: dict[str, list[np.ndarray]] = {}
-        for part in (part for part in self.parts if part.need.name not in self.unread):
-            numbers = part.numbers
+        for use in (use for use in self.uses if use.need.name not in self.unread):
+            numbers = use.numbers
             assert numbers is not None
-            for extent in part.extents:
+            for extent in use.extents:
                 if extent.order is not None:
-                    numbers = self.rearranged(numbers, part, extent, extent.order)
+                    numbers = self.rearranged(numbers, use, extent, extent.order)
                 if extent.is_start:
                     widths = [(0, 0)] * numbers.ndim
                     widths[extent.dim] = 0, self.dataset.sizes[object_of(extent.axis)] - extent.length
                     numbers = np.pad(numbers, widths, constant_values=np.nan)
-            arrays.setdefault(part.need.name, []).append(numbers)
+            arrays.setdefault(use.need.name, []).append(numbers)
         for name, parts in arrays.items():
             stack = self.stacks.get(name)
             if stack and stack.order is not None:
@@ -284,33 +269,33 @@ class _Alignment:
             self.dataset.values[name] = np.stack(parts, -1) if stack else parts[0]
         return self.dataset
 
-    def rearranged(self, numbers: np.ndarray, part: Part, extent: Extent, order: np.ndarray) -> np.ndarray:
+    def rearranged(self, numbers: np.ndarray, use: ColumnUse, extent: Extent, order: np.ndarray) -> np.ndarray:
         """An element that the data lack is missing. Its own label and its series are known all the same."""
-        is_absent, elements = order < 0, self.elements[object_of(extent.axis)]
-        numbers, target = numbers.take(order, extent.dim), elements.target
+        is_absent, index = order < 0, self.settled[object_of(extent.axis)]
+        numbers, target = numbers.take(order, extent.dim), index.target
         if not is_absent.any():
             return numbers
-        if part.need.name == target.panel:
-            return numbers[np.maximum.accumulate(np.where(is_absent, 0, np.arange(len(order))))]
-        labels = elements.identities
+        if use.need.name == target.panel:
+            return filled_forward(numbers, is_absent)
+        labels = index.identities
         own = as_numbers(labels) if numbers.ndim == 1 else None
-        if own is not None and not part.need.observed and np.array_equal(own[~is_absent], numbers[~is_absent]):
+        if own is not None and not use.need.observed and np.array_equal(own[~is_absent], numbers[~is_absent]):
             return own
-        if not part.need.observed:
-            message = f"`{part.column.name}` has no value for {show(labels[is_absent.argmax()])} of `{target.name}`."
-            raise DataError(message, part.need.span, "Only observed data may be missing. Give one for every element.")
+        if not use.need.observed:
+            message = f"`{use.column.name}` has no value for {show(labels[is_absent.argmax()])} of `{target.name}`."
+            raise DataError(message, use.need.span, "Only observed data may be missing. Give one for every element.")
         numbers[(slice(None),) * extent.dim + (is_absent,)] = np.nan
         return numbers
 
 
-def missing_key(name: str, need: Need, names: Collection[str], keys: Collection[Any]) -> DataError:
+def _missing_key(name: str, need: Need, names: Collection[str], keys: Collection[Any]) -> DataError:
     hint: str | None
-    if lookalikes := _lookalikes(name, names, keys):
+    if lookalikes := similar_keys(name, names, keys):
         hint = f"It could be any of {show_some(lookalikes)}. Rename one to `{name}`."
     elif name in ("pi", "inf") and not need.observed:
         hint = f"The constant is written `{name}()`."
     else:
         unread = [key for key in keys if isinstance(key, str) and key not in names]
-        hint = nearest(name, [*need.similar, *(key if key.isidentifier() else _as_name(key) for key in unread)])
+        hint = nearest(name, [*need.similar, *(key if key.isidentifier() else as_name(key) for key in unread)])
     listing = f"The data have {show_some(list(keys))}." if keys else "No data were given."
     return DataError(f"The data have no `{name}`.", need.span, hint or listing)

@@ -1,4 +1,4 @@
-"""Lists, dicts, arrays, tensors, and pandas or Polars objects, each read as a `Column`."""
+"""The user's containers, read as columns and tables: lists, dicts, arrays, tensors, and pandas or Polars objects."""
 
 from __future__ import annotations
 
@@ -9,16 +9,16 @@ from dataclasses import dataclass, field, replace
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 from numbers import Real
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
 
-from quivers.data.dates import MOMENT, spell, to_days
-from quivers.data.labels import scale_of, show, show_some
+from quivers.data.dates import MOMENT, spell, spell_dates, to_days
+from quivers.data.labels import folded, numbered, scale_of, show, show_some
 from quivers.errors import DataError
 
-if TYPE_CHECKING:
-    pass
+NUMBER_TYPES = (Real, Decimal, np.bool_)
+_SCALAR_TYPES = (float, int, str, type(None), np.generic, Decimal, date, timedelta)
 
 
 @dataclass(eq=False)
@@ -36,6 +36,12 @@ class Labels:
     @property
     def is_index(self) -> bool:
         return self.source in ("index", "numbers")
+
+    def spelt(self) -> list[Any]:
+        """With each date in one spelling."""
+        if self.values.dtype.kind == "M":
+            return list(spell(self.values.astype(MOMENT)))
+        return spell_dates(self.values.tolist()) if self.values.dtype == object else self.values.tolist()
 
 
 @dataclass(eq=False)
@@ -70,11 +76,16 @@ class Column:
     def __len__(self) -> int:
         return len(self.values)
 
+    def labels_on(self, dim: int) -> Labels | None:
+        """Those that say more than the order does, which pandas' default index does not."""
+        labels = self.labels.get(dim)
+        return None if labels is None or labels.source == "default" else labels
+
     def place(self, position: Sequence[int]) -> str:
         """Where a value stands, as words to follow it: ` in row 3 (counting from 0)`."""
         if self.lines is not None:
-            return f" {'on' if self.unit == 'line' else 'in'} {self.unit} {self.lines[position[0]]} of {self.file}"
-        named = {dim: labels.values for dim, labels in self.labels.items() if labels.source != "default"}
+            return place_in_file(self.file, self.unit, self.lines[position[0]])
+        named = {dim: labels.values for dim, labels in self.labels.items() if self.labels_on(dim)}
         steps = [show(named[dim][at]) if dim in named else str(at) for dim, at in enumerate(position)]
         if not steps:
             return ""
@@ -90,6 +101,10 @@ class Column:
         return f"`{self.name}` holds {show(self.values[position])}{self.place([int(at) for at in position])}{others}"
 
 
+def place_in_file(file: str | None, unit: str, number: int) -> str:
+    return f" {'on' if unit == 'line' else 'in'} {unit} {number} of {file}"
+
+
 def same_values(first: np.ndarray, second: np.ndarray) -> bool:
     """Whether two arrays are equal in shape and values, NaN being equal to NaN."""
     if first.shape != second.shape:
@@ -101,8 +116,107 @@ def same_values(first: np.ndarray, second: np.ndarray) -> bool:
     return np.array_equal(first, second, equal_nan=True)
 
 
-NUMBER_TYPES = (Real, Decimal, np.bool_)
-_SCALAR_TYPES = (float, int, str, type(None), np.generic, Decimal, date, timedelta)
+def are_positions(values: np.ndarray) -> bool:
+    """Whether these labels are 0, 1, 2, …, and so say no more than the order does."""
+    return not len(values) or (str(values[0]) in ("0", "0.0") and np.array_equal(values, np.arange(len(values))))
+
+
+@dataclass(eq=False)
+class Table:
+    """A file, a sheet, a frame or a mapping."""
+
+    name: str
+    source: Any
+    # A mapping's values may lie on unrelated axes.
+    has_rows: bool = True
+
+    def names(self) -> list[str]:
+        return [key for key in keys_of(self.source) if isinstance(key, str)]
+
+    def column(self, key: str) -> Column:
+        """A value that cannot be read is an error only for a program that reads it."""
+        value = self.source[key]
+        try:
+            if is_frame(value) and is_frame(self.source):
+                raise DataError(f"{self.name} has more than one column named `{key}`.", hint="Rename or drop one.")
+            return replace(to_column(key, value), table=self)
+        except DataError as error:
+            return Column(key, np.empty(0), fault=error, table=self)
+
+    def columns(self) -> list[Column]:
+        return [self.column(key) for key in self.names()]
+
+    def share_rows(self, first: Column, second: Column) -> bool:
+        """In a mapping, arrays of one length are the columns of a table, unless their labels differ."""
+        if (
+            not (first.values.ndim and second.values.ndim and len(first) == len(second) > 0)
+            or first.fault
+            or second.fault
+        ):
+            return False
+        ours, theirs = (each.labels.get(0) for each in (first, second))
+        if self.has_rows or not (first.labels_on(0) or second.labels_on(0)):
+            return True
+        return bool(ours and theirs and ours.is_index and theirs.is_index and same_values(ours.values, theirs.values))
+
+    def find(self, name: str) -> Column | None:
+        """The column of that name, if it has one dimension."""
+        key = find_key(name, self.names())
+        column = None if key is None else self.column(key)
+        return column if column is not None and column.values.ndim == 1 and not column.fault else None
+
+    def beside(self, column: Column, name: str) -> Column | None:
+        """The column of that name, if it has the same rows as `column`."""
+        found = self.find(name)
+        return found if found is not None and self.share_rows(found, column) else None
+
+
+def numbered_rows(file: str, source: Any, unit: str) -> Table:
+    """A file's columns, whose messages count rows or records from 1."""
+    columns = {}
+    for column in Table(file, source).columns():
+        lines = np.arange(1, len(column) + 1)
+        columns[column.name] = replace(column, file=file, lines=lines, unit=unit, table=None)
+    return Table(file, columns)
+
+
+def keys_of(data: Any) -> Collection[Any]:
+    if isinstance(data, Mapping):
+        return data.keys()
+    if data is None:
+        return ()
+    if is_frame(data):
+        return list(data.columns)
+    raise DataError(
+        f"The data must be a dict or a DataFrame, not {type(data).__name__}.",
+        hint='Give each value its name in the program, as in {"y": values}.',
+    )
+
+
+def match_keys(names: Collection[str], keys: Collection[Any]) -> dict[str, str]:
+    """The key for each name that has one: itself, or else the only key that differs just in case or punctuation."""
+    matched = {}
+    for name in names:
+        found = [name] if name in keys else similar_keys(name, names, keys)
+        if len(found) == 1:
+            matched[name] = found[0]
+    return matched
+
+
+def find_key(name: str, keys: Collection[Any]) -> str | None:
+    return match_keys([name], keys).get(name)
+
+
+def similar_keys(name: str, names: Collection[str], keys: Collection[Any]) -> list[str]:
+    """The keys that differ from `name` just in case or punctuation, and that none of the other `names` reads."""
+    free = [key for key in keys if isinstance(key, str) and (key.strip() == name or key.strip() not in names)]
+    wanted = name.casefold()
+    return [key for key in free if folded(key) == wanted] or [key for key in free if as_name(key) == wanted]
+
+
+def as_name(key: str) -> str:
+    """`Yield (t/ha)` is `yield_t_ha`."""
+    return "_".join(re.findall(r"\w+", key)).casefold()
 
 
 def is_instance(value: object, module: str, name: str) -> bool:
@@ -265,7 +379,7 @@ def _from_rows(name: str, rows: list[Column]) -> Column:
             wanted: list[Any] = first.labels[dim].values.tolist() if dim in first.labels else []
             given: list[Any] = row.labels[dim].values.tolist() if dim in row.labels else []
             if wanted != given:
-                positions = {label: at for at, label in enumerate(given)}
+                positions = numbered(given)
                 if positions.keys() != set(wanted) or len(positions) < len(given):
                     raise DataError(
                         f"The rows of `{name}` differ in their labels: row 0 has [{show_some(wanted)}] "
@@ -308,13 +422,6 @@ def _pandas_values(values: Any) -> np.ndarray:
     return np.asarray(values.to_numpy(MOMENT) if values.dtype.kind == "M" else values.to_numpy())
 
 
-def _from_polars(name: str, series: Any) -> Column:
-    column = _from_vector(name, series.to_numpy())
-    if is_instance(series.dtype, "polars", "Enum"):
-        column.ranking = tuple(series.dtype.categories)
-    return column
-
-
 def _index_labels(index: Any) -> Labels:
     values = _pandas_values(index)
     if index.name is None and values.dtype.kind in "iu":
@@ -322,9 +429,11 @@ def _index_labels(index: Any) -> Labels:
     return Labels(values, "index", _categories(index), str(index.name or ""))
 
 
-def are_positions(values: np.ndarray) -> bool:
-    """Whether these labels are 0, 1, 2, …, and so say no more than the order does."""
-    return not len(values) or (str(values[0]) in ("0", "0.0") and np.array_equal(values, np.arange(len(values))))
+def _from_polars(name: str, series: Any) -> Column:
+    column = _from_vector(name, series.to_numpy())
+    if is_instance(series.dtype, "polars", "Enum"):
+        column.ranking = tuple(series.dtype.categories)
+    return column
 
 
 def _from_frame(name: str, frame: Any) -> Column:
@@ -344,89 +453,3 @@ def _from_frame(name: str, frame: Any) -> Column:
         title = str(frame.columns.name or "") if from_pandas else ""
         column.labels[column.values.ndim - 1] = replace(_names(names), ranking=ranking, name=title)
     return column
-
-
-def keys_of(data: Any) -> Collection[Any]:
-    if isinstance(data, Mapping):
-        return data.keys()
-    if data is None:
-        return ()
-    if is_frame(data):
-        return list(data.columns)
-    raise DataError(
-        f"The data must be a dict or a DataFrame, not {type(data).__name__}.",
-        hint='Give each value its name in the program, as in {"y": values}.',
-    )
-
-
-def match_keys(names: Collection[str], keys: Collection[Any]) -> dict[str, str]:
-    """The key for each name that has one: itself, or else the only key that differs just in case or punctuation."""
-    matched = {}
-    for name in names:
-        found = [name] if name in keys else _lookalikes(name, names, keys)
-        if len(found) == 1:
-            matched[name] = found[0]
-    return matched
-
-
-def _as_name(key: str) -> str:
-    """`Yield (t/ha)` is `yield_t_ha`."""
-    return "_".join(re.findall(r"\w+", key)).casefold()
-
-
-def _lookalikes(name: str, names: Collection[str], keys: Collection[Any]) -> list[str]:
-    free = [key for key in keys if isinstance(key, str) and (key.strip() == name or key.strip() not in names)]
-    folded = name.casefold()
-    return [key for key in free if key.strip().casefold() == folded] or [key for key in free if _as_name(key) == folded]
-
-
-@dataclass(eq=False)
-class Table:
-    """A file, a sheet, a frame or a mapping."""
-
-    name: str
-    source: Any
-    # A mapping's values may lie on unrelated axes.
-    has_rows: bool = True
-
-    def names(self) -> list[str]:
-        return [key for key in keys_of(self.source) if isinstance(key, str)]
-
-    def column(self, key: str) -> Column:
-        """A value that cannot be read is an error only for a program that reads it."""
-        value = self.source[key]
-        try:
-            if is_frame(value) and is_frame(self.source):
-                raise DataError(f"{self.name} has more than one column named `{key}`.", hint="Rename or drop one.")
-            return replace(to_column(key, value), table=self)
-        except DataError as error:
-            return Column(key, np.empty(0), fault=error, table=self)
-
-    def share_rows(self, first: Column, second: Column) -> bool:
-        """In a mapping, arrays of one length are the columns of a table, unless their labels differ."""
-        if (
-            not (first.values.ndim and second.values.ndim and len(first) == len(second) > 0)
-            or first.fault
-            or second.fault
-        ):
-            return False
-        ours, theirs = (each.labels.get(0) for each in (first, second))
-        labelled = [each for each in (ours, theirs) if each and each.source != "default"]
-        if self.has_rows or not labelled:
-            return True
-        return bool(ours and theirs and ours.is_index and theirs.is_index and same_values(ours.values, theirs.values))
-
-    def find(self, name: str) -> Column | None:
-        """The column of that name, if it has one dimension."""
-        key = match_keys([name], self.names()).get(name)
-        column = None if key is None else self.column(key)
-        return column if column is not None and column.values.ndim == 1 and not column.fault else None
-
-
-def numbered_rows(file: str, source: Any, unit: str) -> Table:
-    """A file's columns, whose messages count rows or records from 1."""
-    given, columns = Table(file, source), {}
-    for column in map(given.column, given.names()):
-        lines = np.arange(1, len(column) + 1)
-        columns[column.name] = replace(column, file=file, lines=lines, unit=unit, table=None)
-    return Table(file, columns)

@@ -5,18 +5,15 @@ Axes are spelt as in source here: `"Obs"`, or `"Obs'"` for the primed copy, whic
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
-from itertools import combinations
 
 import numpy as np
 
-from quivers.data.containers import (
-    Column,
-)
+from quivers.data.containers import Column
 from quivers.data.labels import Label
-from quivers.errors import DataError, Span
+from quivers.errors import Span
 
 # `[step=label]`: each label is one step, however far apart they lie.
 EACH_LABEL = "label"
@@ -81,6 +78,18 @@ class Object:
         """Whether the program surely takes it for a time. A `cumsum` may run along anything that was sorted."""
         return self.has_lags or self.counted_at is not None
 
+    @property
+    def reliance(self) -> int:
+        """A `Reliance`, or 0. A stated step puts the labels in sequence, whatever the program does with them."""
+        if self.step not in (None, EACH_LABEL):
+            return Reliance.SPACING
+        return self.order.reliance if self.order else 0
+
+    @property
+    def use_of_order(self) -> tuple[str, Span | None]:
+        """What relies on the order, and where, for a message."""
+        return (self.order.use, self.order.span) if self.order else ("`step`", self.span)
+
 
 @dataclass
 class Need:
@@ -122,6 +131,11 @@ class Need:
     # The program's own names, of which a missing key may be a misspelling.
     similar: tuple[str, ...] = ()
 
+    @property
+    def names(self) -> tuple[str, ...]:
+        """What it looks up in the data."""
+        return self.columns or (self.name,)
+
 
 @dataclass
 class Dataset:
@@ -161,7 +175,7 @@ class Dataset:
 
     def columns_of(self, need: Need) -> tuple[str, ...]:
         """The keys of a stack, in the order of their axis, which another stack of the same keys may have set."""
-        listed = self.coordinates.get(self.axes[need.name][-1].rstrip("'"), ())
+        listed = self.coordinates.get(object_of(self.axes[need.name][-1]), ())
         return tuple(map(str, listed)) if set(listed) == set(need.columns) else need.columns
 
     def labels_of(self, key: str) -> tuple[Label, ...]:
@@ -174,61 +188,9 @@ def object_of(axis: str) -> str:
 
 
 def names_read(needs: Sequence[Need]) -> list[str]:
-    return list(dict.fromkeys(name for need in needs for name in need.columns or (need.name,)))
+    return list(dict.fromkeys(name for need in needs for name in need.names))
 
 
-def choose_axes(need: Need, name: str, shape: tuple[int, ...]) -> tuple[str, ...]:
-    """An axis for each dimension of `shape`, except for trailing dimensions of 1 that no use expects."""
-    if need.axes is not None:
-        stated = need.axes[:-1] if need.columns else need.axes
-        if _rank(shape, len(stated)) != len(stated):
-            wanted = f"lies on {_product(stated)}" if stated else "is a single number in the program"
-            hint = f"Declare its axes, as in `observe {name} : Row <- ...`." if need.observed and not stated else None
-            raise DataError(f"`{name}` {wanted}, but the data give {_describe(shape)}.", hint=hint)
-        return stated
-
-    plain = _without_spare_copies(need)
-    if need.takes_extra_axes and len(shape) > len(plain):
-        return plain + tuple(f"{need.name}.{extra}" for extra in range(len(plain), len(shape)))
-    rank = _rank(shape, len(plain))
-    readings = [axes for axes in combinations(need.expected, rank) if not axes or set(need.required) <= set(axes)]
-    if not readings:
-        if rank < len(need.required):
-            raise DataError(f"`{name}` must lie on {_product(need.required)}, but the data give {_describe(shape)}.")
-        allowed = f"at most {_product(need.expected)}" if need.expected else "only a single number"
-        hint = f"Declare the axes of the statement that reads it, or its own: `data {name} : ...`."
-        raise DataError(f"The uses of `{name}` allow {allowed}, but the data give {_describe(shape)}.", hint=hint)
-    spares = {axes: sum(axis.endswith("'") or axis in need.spare for axis in axes) for axes in readings}
-    readings = [axes for axes in readings if spares[axes] == min(spares.values())]
-    if len(readings) > 1:
-        lines = "".join(f"\n    data {name} : {' * '.join(axes)}" for axes in readings)
-        raise DataError(
-            f"`{name}` has {_describe(shape)}, and could lie on {' or '.join(map(_product, readings))}.",
-            hint=f"Say which, with one of these lines above the program:{lines}",
-        )
-    return readings[0]
-
-
-def _without_spare_copies(need: Need) -> tuple[str, ...]:
-    return tuple(
-        axis
-        for axis in need.expected
-        if axis == object_of(axis) or axis in need.required or object_of(axis) not in need.expected
-    )
-
-
-def _rank(shape: tuple[int, ...], expected: int) -> int:
-    rank = len(shape)
-    while rank > expected and shape[rank - 1] == 1:
-        rank -= 1
-    return rank
-
-
-def _product(axes: tuple[str, ...]) -> str:
-    return f"`{' * '.join(axes)}`"
-
-
-def _describe(shape: tuple[int, ...]) -> str:
-    if len(shape) == 1:
-        return f"{shape[0]} value{'s' * (shape[0] != 1)} in one dimension"
-    return f"shape {shape}" if shape else "a single value"
+def object_named(name: str, objects: Mapping[str, Object]) -> Object:
+    """An axis such as `"X.1"` has no declaration."""
+    return objects.get(name) or Object(name, None)

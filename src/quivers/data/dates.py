@@ -1,4 +1,7 @@
-"""Dates and times as people spell them, read as moments in UTC."""
+"""Dates and times as people spell them, read as moments in UTC.
+
+NumPy and `strptime` do the parsing, since dates in a dict or a pandas frame must not cost the 70 ms of Polars' import.
+"""
 
 from __future__ import annotations
 
@@ -13,6 +16,7 @@ from typing import Any
 import numpy as np
 
 MOMENT = "datetime64[us]"
+WRITE_ISO = "Write the dates as year-month-day, such as 2024-01-31."
 _EPOCH, _MICROSECOND = datetime(1970, 1, 1), timedelta(microseconds=1)
 _UNREAD = np.iinfo(np.int64).min  # NumPy's NaT.
 
@@ -37,11 +41,13 @@ _LIKELY = re.compile(rf"(?=.*\d){_WORD}(?: {_WORD}){{1,2}}")
 
 
 @dataclass
-class Reading:
+class ParsedDates:
     """Texts read in one format. A text that it does not fit is NaT."""
 
     form: str
     moments: np.ndarray
+    # Whether they surely name days. `10.01.05` and `2010-11` may as well be codes or seasons.
+    are_days: bool
 
     @property
     def failures(self) -> np.ndarray:
@@ -51,29 +57,58 @@ class Reading:
     def has_year(self) -> bool:
         return self.form not in _YEARLESS
 
-    def names_days(self, example: str) -> bool:
-        """Whether these are surely dates. `10.01.05` and `2010-11` may as well be codes or seasons."""
-        return self.form in _DAYS or (self.form in _SHORT_DAYS and "/" in example)
+    @property
+    def period(self) -> str | None:
+        """What each text names, if that is longer than a day."""
+        if self.are_days or not (self.form and self.has_year):
+            return None
+        return "week" if "%V" in self.form else "quarter" if "q" in self.form else "month"
 
 
 def is_date(text: str) -> bool:
     return next(_forms(text), None) is not None
 
 
-def readings(texts: Sequence[str]) -> list[Reading]:
+def parse_dates(texts: Sequence[str]) -> list[ParsedDates]:
     """The texts in every format that fits the first of them, with the best fits first."""
     if not texts or not is_date(texts[0]):
         return []
     if all(map(_ISO.fullmatch, texts)):
         with contextlib.suppress(ValueError):
-            return [Reading(_DAYS[0], np.array([text.removesuffix("Z") for text in texts], dtype=MOMENT))]
+            return [
+                ParsedDates(_DAYS[0], np.array([text.removesuffix("Z") for text in texts], dtype=MOMENT), are_days=True)
+            ]
     days, clocks = zip(*map(_split, texts), strict=True)
     times = np.fromiter(map(functools.cache(_clock), clocks), np.int64, len(texts))
     found = []
     for form in _forms(texts[0]):
         starts = np.fromiter(map(functools.cache(functools.partial(_day, form)), days), np.int64, len(texts))
-        found.append(Reading(form, starts.view(MOMENT) + times.view("timedelta64[us]")))
-    return sorted(found, key=lambda reading: int(reading.failures.sum()))
+        are_days = form in _DAYS or (form in _SHORT_DAYS and "/" in texts[0])
+        found.append(ParsedDates(form, starts.view(MOMENT) + times.view("timedelta64[us]"), are_days))
+    return sorted(found, key=lambda parsed: int(parsed.failures.sum()))
+
+
+def complete_parses(labels: Sequence[Any]) -> list[ParsedDates]:
+    """The labels that are not missing, in each format that fits them all."""
+    texts = [label for label in labels if label is not None]
+    if not texts or not isinstance(texts[0], str) or not is_date(texts[0]) or set(map(type, texts)) != {str}:
+        return []
+    return [parsed for parsed in parse_dates(texts) if not parsed.failures.any()]
+
+
+def unambiguous_dates(labels: Sequence[Any]) -> ParsedDates | None:
+    """None unless the labels are dates, on which all the formats that fit agree."""
+    found = complete_parses(labels)
+    return found[0] if found and all((each.moments == found[0].moments).all() for each in found) else None
+
+
+def spell_dates(labels: list[Any]) -> list[Any]:
+    """The labels in ISO 8601 if they are dates that can be read in just one way, and else the list itself."""
+    parsed = unambiguous_dates(labels)
+    if not parsed or not parsed.are_days:
+        return labels
+    spelt = iter(spell(parsed.moments))
+    return [None if label is None else next(spelt) for label in labels]
 
 
 def to_days(moments: np.ndarray) -> np.ndarray:
@@ -134,24 +169,3 @@ def _clock(text: str) -> int:
     if zone:
         minutes -= 60 * int(zone) + int(zone[0] + (zone_minute or "0"))
     return 60_000_000 * minutes + round(1e6 * float((second or "0").replace(",", ".")))
-
-
-def _complete_readings(labels: Sequence[Any]) -> list[Reading]:
-    texts = [label for label in labels if label is not None]
-    if not texts or not isinstance(texts[0], str) or not is_date(texts[0]) or set(map(type, texts)) != {str}:
-        return []
-    return [reading for reading in readings(texts) if not reading.failures.any()]
-
-
-def only_reading(labels: Sequence[Any]) -> Reading | None:
-    found = _complete_readings(labels)
-    return found[0] if found and all((each.moments == found[0].moments).all() for each in found) else None
-
-
-def spell_dates(labels: list[Any]) -> list[Any]:
-    """The labels in ISO 8601 if they are dates that can be read in just one way, and else the list itself."""
-    reading = only_reading(labels)
-    if not reading or not reading.names_days(next(filter(None, labels))):
-        return labels
-    spelt = iter(spell(reading.moments))
-    return [None if label is None else next(spelt) for label in labels]

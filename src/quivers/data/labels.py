@@ -1,23 +1,23 @@
-"""The order that labels mean, and how many steps lie between them."""
+"""Labels: how they are spelt and shown, the order that they mean, and how many steps lie between them."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
 import numpy as np
 
-from quivers.data import dates
-from quivers.data.dates import only_reading, spell_dates
+from quivers.data.dates import MOMENT, spell, spell_dates, to_days, unambiguous_dates
 
+Label = int | str
+_LARGEST_EXACT_FLOAT = 2**53
 # What `[step=…]` may name, in days or in months.
 _DAY_UNITS = {"second": 1 / 86_400, "minute": 1 / 1440, "hour": 1 / 24, "day": 1.0, "week": 7.0}
 _MONTH_UNITS = {"month": 1.0, "quarter": 3.0, "year": 12.0}
 UNITS = (*_DAY_UNITS, *_MONTH_UNITS)
-
 _CYCLES = [
     "january february march april may june july august september october november december",
     "monday tuesday wednesday thursday friday saturday sunday",
@@ -26,6 +26,73 @@ _CYCLES = [
 _NUMBERS = [re.compile(each) for each in (r"((?:^-)?\d+(?:\.\d+)?)", r"(-?\d+(?:\.\d+)?)", r"(\d+)")]
 _PERIODS = ("%Y-%m", "%Y/%m", "%m/%Y", "%b %Y", "%B %Y", "%b-%Y", "%b-%y", "%Y %b", "%YM%m", "%G-W%V", "%GW%V")
 _QUARTERS = ("%YQ{}", "%Yq{}", "%Y-Q{}", "%Y Q{}", "Q{} %Y", "Q{}-%Y")
+
+
+def as_label(value: Any) -> Label | None:
+    if isinstance(value, str):
+        return str(value)
+    if isinstance(value, int | np.integer | np.bool_):
+        return int(value)
+    if isinstance(value, float | np.floating) and value.is_integer() and abs(float(value)) < _LARGEST_EXACT_FLOAT:
+        return int(value)
+    return None
+
+
+def any_label(value: Any) -> Label:
+    """What is neither text nor a whole number is called by how it prints."""
+    label = as_label(value)
+    return str(value) if label is None else label
+
+
+def folded(label: Any) -> str:
+    """What is left of a label without its case and padding."""
+    return str(label).strip().casefold()
+
+
+def lookalikes(texts: Iterable[str]) -> Iterator[tuple[str, str]]:
+    """Each text that differs from an earlier one only in case or padding, after that one."""
+    spellings: dict[str, str] = {}
+    for text in texts:
+        if (first := spellings.setdefault(folded(text), text)) != text:
+            yield first, text
+
+
+def show(value: Any) -> str:
+    """A value as a message quotes it."""
+    if isinstance(value, np.datetime64 | np.timedelta64):
+        return "a missing value" if np.isnat(value) else str(value).removesuffix("T00:00:00.000000")
+    if isinstance(value, np.generic):
+        value = value.item()
+    if value is None or (isinstance(value, float) and value != value):
+        return "a missing value (NaN)"
+    text = repr(value).removesuffix(".0")
+    return text if len(text) <= 60 else text[:59] + "…"
+
+
+def show_some(values: Sequence[Any] | np.ndarray) -> str:
+    """The first few values, as a message lists them."""
+    return ", ".join(map(show, values[:6])) + (", …" if len(values) > 6 else "")
+
+
+def numbered(labels: Collection[Any]) -> dict[Any, int]:
+    """The position of each label."""
+    return dict(zip(labels, range(len(labels)), strict=True))
+
+
+def positions_of(labels: Iterable[Any], known: Mapping[Any, int]) -> np.ndarray:
+    """−1 for a label that is not known."""
+    return np.array([known.get(label, -1) for label in labels], dtype=np.intp)
+
+
+def recoded(codes: np.ndarray, by_code: Sequence[float] | np.ndarray) -> np.ndarray:
+    """Each code's entry in a table. A missing code stays missing."""
+    return np.append(by_code, np.nan)[np.nan_to_num(codes, nan=-1).astype(int)]
+
+
+def place_of(text: str, labels: Sequence[Label]) -> int | None:
+    """The position of the label that a program's text stands for."""
+    spellings = {text, spell_dates([text])[0]}
+    return next((at for at, label in enumerate(labels) if str(label) in spellings), None)
 
 
 @dataclass(frozen=True)
@@ -73,8 +140,8 @@ def as_numbers(labels: Sequence[Label]) -> np.ndarray | None:
         numbers = np.array(labels, dtype=np.float64)
         return numbers if np.isfinite(numbers).all() else None
     except ValueError:
-        reading = only_reading(labels)
-        return dates.to_days(reading.moments) if reading and reading.has_year else None
+        parsed = unambiguous_dates(labels)
+        return to_days(parsed.moments) if parsed and parsed.has_year else None
 
 
 def _of_numbers(labels: Sequence[Any]) -> Scale | None:
@@ -129,19 +196,18 @@ def _naming(names: list[str], like: Sequence[str]) -> Callable[[np.ndarray], lis
 
 
 def _of_dates(labels: Sequence[str], in_days: bool) -> Scale | None:
-    reading = only_reading(labels)
-    if reading is None:
+    parsed = unambiguous_dates(labels)
+    if parsed is None:
         return None
-    moments, first = reading.moments, reading.moments[0]
-    is_period = not reading.names_days(labels[0]) and bool(reading.form) and reading.has_year
-    period = (7.0 if "%V" in reading.form else 3.0 if "q" in reading.form else 1.0) if is_period else None
+    moments, first = parsed.moments, parsed.moments[0]
+    period = (_DAY_UNITS | _MONTH_UNITS)[parsed.period] if parsed.period else None
 
     def spelt(points: np.ndarray) -> Sequence[Any] | None:
-        return dates.spell(points) if reading.names_days(labels[0]) else _spelt_like(labels[0], first, points)
+        return spell(points) if parsed.are_days else _spelt_like(labels[0], first, points)
 
     months = moments.astype("datetime64[M]")
     # Each lies equally far from the start of its month, or from the end.
-    for shift in np.array(() if in_days or not reading.form or period == 7.0 else (0, 1), "timedelta64[M]"):
+    for shift in np.array(() if in_days or not parsed.form or parsed.period == "week" else (0, 1), "timedelta64[M]"):
         offsets = moments - (months + shift)
         if (offsets == offsets[0]).all():
             return Scale(
@@ -164,60 +230,6 @@ def _spelt_like(label: str, moment: np.datetime64, others: np.ndarray) -> list[L
     def spelt(form: str, when: datetime) -> str:
         return when.strftime(form.format((when.month + 2) // 3))
 
-    own, *whens = np.append(moment, others).astype(dates.MOMENT).tolist()
+    own, *whens = np.append(moment, others).astype(MOMENT).tolist()
     form = next((form for form in (*_PERIODS, *_QUARTERS) if spelt(form, own) == label), None)
     return None if form is None else [spelt(form, when) for when in whens]
-
-
-Label = int | str
-
-
-_LARGEST_EXACT_FLOAT = 2**53
-
-
-def as_label(value: Any) -> Label | None:
-    if isinstance(value, str):
-        return str(value)
-    if isinstance(value, int | np.integer | np.bool_):
-        return int(value)
-    if isinstance(value, float | np.floating) and value.is_integer() and abs(float(value)) < _LARGEST_EXACT_FLOAT:
-        return int(value)
-    return None
-
-
-def any_label(value: Any) -> Label:
-    """What is neither text nor a whole number is called by how it prints."""
-    label = as_label(value)
-    return str(value) if label is None else label
-
-
-def recoded(codes: np.ndarray, by_code: Sequence[float] | np.ndarray) -> np.ndarray:
-    """Each code's entry in a table. A missing code stays missing."""
-    return np.append(by_code, np.nan)[np.nan_to_num(codes, nan=-1).astype(int)]
-
-
-def numbered(labels: Sequence[Any]) -> dict[Any, int]:
-    return dict(zip(labels, range(len(labels)), strict=True))
-
-
-def show(value: Any) -> str:
-    """A value as a message quotes it."""
-    if isinstance(value, np.datetime64 | np.timedelta64):
-        return "a missing value" if np.isnat(value) else str(value).removesuffix("T00:00:00.000000")
-    if isinstance(value, np.generic):
-        value = value.item()
-    if value is None or (isinstance(value, float) and value != value):
-        return "a missing value (NaN)"
-    text = repr(value).removesuffix(".0")
-    return text if len(text) <= 60 else text[:59] + "…"
-
-
-def show_some(values: Sequence[Any] | np.ndarray) -> str:
-    """The first few values, as a message lists them."""
-    return ", ".join(map(show, values[:6])) + (", …" if len(values) > 6 else "")
-
-
-def place_of(text: str, labels: Sequence[Label]) -> int | None:
-    """The position of the label that a program's text stands for."""
-    spellings = {text, spell_dates([text])[0]}
-    return next((at for at, label in enumerate(labels) if str(label) in spellings), None)

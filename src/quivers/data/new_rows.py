@@ -1,4 +1,4 @@
-"""New data, laid on the axes of the data that a model was fitted to.
+"""New data for a prediction, read as the training data were and laid on their axes.
 
 Groups keep their training order, and those that were never seen come after them. Rows come after as many training rows
 as they can depend on.
@@ -13,15 +13,19 @@ from typing import Any
 import numpy as np
 
 from quivers.data.alignment import align
-from quivers.data.containers import Column, Labels, is_frame, is_instance, keys_of, match_keys, to_column
-from quivers.data.dataset import Dataset, Need, Object, Reliance, names_read, object_of
-from quivers.data.labels import Label, recoded, show_some
-from quivers.data.series import Labelled, Placement, appended, continued, following, positions_among, reliance_of
+from quivers.data.containers import Column, Labels, find_key, is_frame, is_instance, keys_of, match_keys, to_column
+from quivers.data.dataset import Dataset, Need, Object, Reliance, names_read, object_named, object_of
+from quivers.data.labels import Label, positions_of, recoded, show_some
+from quivers.data.new_labels import Indexer, Labelled, appended, continued, following, positions_among
 from quivers.errors import DataError, nearest
+
+_TELLING_VALUES = 6
 
 
 @dataclass(frozen=True)
 class Training:
+    """What a fit knows of its data, by which new data are read."""
+
     dataset: Dataset
     needs: Sequence[Need]
     objects: Mapping[str, Object]
@@ -43,7 +47,7 @@ class Training:
         if not steps and (has_only_labels or not replay):
             data = self._with_blank_outcomes(data, has_only_labels)
         matched = match_keys(names, keys_of(data))
-        given = [need for need in self.needs if any(name in matched for name in need.columns or (need.name,))]
+        given = [need for need in self.needs if any(name in matched for name in need.names)]
         rows = {name for name in self.rows if steps or any(name in self.objects_of(need) for need in given)}
         objects = {name: self._object(name, name in rows, steps, given) for name in self.dataset.sizes}
         if replay:
@@ -77,7 +81,7 @@ class Training:
         return replace(plain, axes=old.axes[key], indexes=old.indexes.get(key), groups=key in old.levels)
 
     def _object(self, name: str, is_row: bool, steps: int | None, given: Sequence[Need]) -> Object:
-        declared, old = self.objects.get(name) or Object(name, None), self.dataset
+        declared, old = object_named(name, self.objects), self.dataset
         if is_row:
             whole, column = "has as many new rows as `steps` says", old.identified_by.get(name)
             return replace(declared, size=steps, must_be_whole=whole, identified_by=column, labels=(), unread=())
@@ -98,7 +102,7 @@ class Training:
                 labels = list(keys)
             elif len(objects) < 2 or len(labels) < len(objects):
                 continue
-            if match_keys([need.name], keys):
+            if find_key(need.name, keys):
                 continue
             if is_instance(data, "pandas", "DataFrame"):
                 data = data.assign(**{need.name: np.nan})
@@ -159,11 +163,10 @@ class Training:
         return Column(need.name, values, labels)
 
 
-_TELLING_VALUES = 6
-
-
 @dataclass
 class PredictionData:
+    """The data that a prediction runs on, and how their elements relate to those of training."""
+
     dataset: Dataset
     # The objects whose rows the new data give, and by object the groups that are new.
     rows: set[str] = field(default_factory=set)
@@ -181,6 +184,8 @@ class PredictionData:
     # All the objects that hold rows, given or not.
     replaceable: Collection[str] = ()
     is_replay: bool = False
+    # As in `Training`, if there was any.
+    carried: Collection[tuple[str, str]] | None = None
     # The keys to which the new data give other values than they had in training.
     changed: set[str] = field(default_factory=set)
 
@@ -198,19 +203,23 @@ def prediction_data(training: Training, data: Any, steps: int | None, replay: bo
 
 
 class _Merger:
+    """Places the elements of each object, and then puts the old and the new values of each name on them."""
+
     def __init__(self, training: Training, new: Dataset, rows: set[str], replay: bool) -> None:
         self.training, self.old, self.new, self.replay = training, training.dataset, new, replay
         old = self.old
         self.dataset = replace(old, values={}, sizes=dict(old.sizes), coordinates=dict(old.coordinates), origins={})
         self.dataset.levels, self.dataset.identities = dict(old.levels), dict(old.identities)
         self.dataset.identified_by = {name: column for name, column in old.identified_by.items() if name not in rows}
-        self.extension = PredictionData(self.dataset, rows, replaceable=set(training.rows), is_replay=replay)
-        self.placements: dict[str, Placement] = {}
+        self.result = PredictionData(
+            self.dataset, rows, replaceable=set(training.rows), is_replay=replay, carried=training.carried
+        )
+        self.indexers: dict[str, Indexer] = {}
         # By object: the elements that nothing asks for, and that are there only to keep the others in place.
         self.idle: dict[str, np.ndarray] = {}
 
     def merged(self) -> PredictionData:
-        rows = self.extension.rows
+        rows = self.result.rows
         for name, size in self.new.sizes.items():
             if name not in rows:
                 self._place_groups(name, size)
@@ -218,21 +227,21 @@ class _Merger:
             self._place_rows(name, self.new.sizes[name])
         for need in self.training.needs:
             self._merge(need)
-        return self.extension
+        return self.result
 
     def _target(self, name: str) -> Object:
-        return self.training.objects.get(name) or Object(name, None)
+        return object_named(name, self.training.objects)
 
-    def _place(self, name: str, placement: Placement, shows_all: bool) -> None:
-        sources, places, dataset = placement.sources, placement.places, self.dataset
-        self.placements[name], dataset.sizes[name] = placement, len(sources)
-        if name in self.extension.rows or len(sources) != self.old.sizes[name]:
-            self.extension.sources[name] = sources
+    def _place(self, name: str, indexer: Indexer, shows_all: bool) -> None:
+        sources, places, dataset = indexer.sources, indexer.places, self.dataset
+        self.indexers[name], dataset.sizes[name] = indexer, len(sources)
+        if name in self.result.rows or len(sources) != self.old.sizes[name]:
+            self.result.sources[name] = sources
         dataset.origins[name] = np.full(len(sources), -1)
         dataset.origins[name][places] = np.arange(len(places))
         self.idle[name] = (dataset.origins[name] < 0) & ((sources < 0) | (not shows_all))
         if not shows_all:
-            self.extension.shown[name] = places
+            self.result.shown[name] = places
 
     def _place_groups(self, name: str, size: int) -> None:
         training, target, before = self.training, self._target(name), self.old.sizes[name]
@@ -252,24 +261,24 @@ class _Merger:
             if not training.may_grow(name):
                 hint = nearest(str(unseen[0]), map(str, old or ())) or "Only groups that a column indexes can be new."
                 raise DataError(f"`{name}` had no {show_some(unseen)} in the training data.", hint=hint)
-            self.extension.unseen[name] = unseen
-        if unseen and reliance_of(target) >= Reliance.ORDER:
-            placement = continued(target, known, labels, fitted, name in self.old.irregular)
+            self.result.unseen[name] = unseen
+        if unseen and target.reliance >= Reliance.ORDER:
+            indexer = continued(target, known, labels, fitted, name in self.old.irregular)
         else:
-            placement = appended(before, fitted, known.labels, labels.labels)
-        is_part = name in training.columns and len(placement.places) < len(placement.sources)
-        self._place(name, placement, shows_all=not is_part)
+            indexer = appended(before, fitted, known.labels, labels.labels)
+        is_part = name in training.columns and len(indexer.places) < len(indexer.sources)
+        self._place(name, indexer, shows_all=not is_part)
         if old or (unseen and new):
-            self.dataset.coordinates[name] = placement.labels
+            self.dataset.coordinates[name] = indexer.labels
         if is_part:
-            self.extension.shown_labels[name] = tuple(labels.labels)
+            self.result.shown_labels[name] = tuple(labels.labels)
 
     def _place_rows(self, name: str, count: int) -> None:
         old, new, target, size = self.old, self.new, self._target(name), self.old.sizes[name]
         known, labels = (Labelled(each.identities.get(name, ()), self._series(name, each)) for each in (old, new))
         is_labelled = bool(known.labels and labels.labels) and (known.series is None) == (labels.series is None)
         fitted = positions_among(known, labels, f"`{name}`") if is_labelled else self._recognised(name, count)
-        if name in self.training.joint and not self.replay and reliance_of(target) < Reliance.ORDER:
+        if name in self.training.joint and not self.replay and target.reliance < Reliance.ORDER:
             fitted = np.full(count, -1)
         if self.replay and (fitted < 0).any():
             what = (
@@ -278,24 +287,24 @@ class _Merger:
             raise DataError(f"A replay runs the training rows, but on `{name}` they have {what}.")
         before = size if self.replay or (self.training.rows[name] and fitted.max() >= 0) else self.training.rows[name]
         if not before:
-            placement = Placement(fitted, np.arange(count))
+            indexer = Indexer(fitted, np.arange(count))
         else:
             if len(set(fitted[fitted >= 0])) < (fitted >= 0).sum():
                 raise DataError(f"The rows of `{name}` depend on each other, so the new data cannot repeat one.")
-            if is_labelled and reliance_of(target) >= Reliance.ORDER:
-                placement = continued(target, known, labels, fitted, name in old.irregular)
+            if is_labelled and target.reliance >= Reliance.ORDER:
+                indexer = continued(target, known, labels, fitted, name in old.irregular)
             else:
-                placement = appended(size, fitted)
-                if reliance_of(target) == Reliance.SPACING and fitted.max() < 0 and not known.labels:
+                indexer = appended(size, fitted)
+                if target.reliance == Reliance.SPACING and fitted.max() < 0 and not known.labels:
                     self._refuse_other_numbers(name)
             dropped = size - before
-            series = None if placement.series is None else placement.series[dropped:]
-            placement = Placement(placement.sources[dropped:], placement.places - dropped, series=series)
-        self._place(name, placement, shows_all=False)
-        self._label_rows(name, placement, before, labels.labels)
+            series = None if indexer.series is None else indexer.series[dropped:]
+            indexer = Indexer(indexer.sources[dropped:], indexer.places - dropped, series=series)
+        self._place(name, indexer, shows_all=False)
+        self._label_rows(name, indexer, before, labels.labels)
         if labels.labels:
-            every = np.full(len(placement.sources), "", object)
-            every[placement.places] = labels.labels
+            every = np.full(len(indexer.sources), "", object)
+            every[indexer.places] = labels.labels
             self.dataset.identities[name], self.dataset.identified_by[name] = tuple(every), new.identified_by[name]
 
     def _refuse_other_numbers(self, name: str) -> None:
@@ -310,9 +319,9 @@ class _Merger:
                 hint = "If it holds their times, give the index a name, in the training data too. If not, reset it."
                 raise DataError(message, hint=hint)
 
-    def _label_rows(self, name: str, placement: Placement, before: int, identities: Sequence[Label]) -> None:
-        old, size, places = self.old.coordinates.get(name), self.old.sizes[name], placement.places
-        sources, labels = placement.sources[places], self.new.coordinates.get(name)
+    def _label_rows(self, name: str, indexer: Indexer, before: int, identities: Sequence[Label]) -> None:
+        old, size, places = self.old.coordinates.get(name), self.old.sizes[name], indexer.places
+        sources, labels = indexer.sources[places], self.new.coordinates.get(name)
         is_named = bool(before) or (bool(old) and self.old.identities.get(name) == old)
         if name in self.old.identities and before and not identities:
             labels = None  # An index that only numbers the new rows would pass for their times.
@@ -325,13 +334,13 @@ class _Merger:
             labels = tuple(following(self._target(name), old, len(places)) or ()) or None
         numbers = places + size - before if before else places
         is_run = (np.diff(numbers) == 1).all()
-        self.extension.numbers[name] = range(numbers[0], numbers[-1] + 1) if is_run else numbers.tolist()
+        self.result.numbers[name] = range(numbers[0], numbers[-1] + 1) if is_run else numbers.tolist()
         if labels:
-            self.extension.shown_labels[name] = labels
+            self.result.shown_labels[name] = labels
         self.dataset.coordinates.pop(name, None)
         if labels or (old and before):
             kept = (old or range(size))[size - before :]
-            every = np.array([*kept, *range(size, size + len(placement.sources) - before)], object)
+            every = np.array([*kept, *range(size, size + len(indexer.sources) - before)], object)
             every[places] = labels or numbers
             self.dataset.coordinates[name] = tuple(every.tolist())
 
@@ -353,7 +362,7 @@ class _Merger:
         numbers = self.new.coordinates.get(name)
         own = None if name in old.identities and name in old.origins else old.coordinates.get(name)
         known = dict(zip(own, range(size), strict=True) if own else enumerate(as_given.tolist())) if numbers else {}
-        by_number = np.array([known.get(label, -1) for label in numbers]) if numbers else as_given[:count]
+        by_number = positions_of(numbers, known) if numbers else as_given[:count]
         if self.replay and numbers and by_number.min() >= 0:
             return by_number
         for positions in (as_given, np.arange(size)):
@@ -379,8 +388,8 @@ class _Merger:
             for dim, each in enumerate(self.training.objects_of(need)):
                 if each == name:
                     old, new = old.take(positions, dim), new.take(range(len(positions)), dim)
-                elif each in self.placements:
-                    sources = self.placements[each].sources[self.placements[each].places]
+                elif each in self.indexers:
+                    sources = self.indexers[each].sources[self.indexers[each].places]
                     if sources.min() < 0:
                         return False
                     old = old.take(sources, dim)
@@ -390,21 +399,21 @@ class _Merger:
         return has_observed
 
     def _merge(self, need: Need) -> None:
-        key, objects, extension = need.name, self.training.objects_of(need), self.extension
+        key, objects, result = need.name, self.training.objects_of(need), self.result
         values, is_given = self.old.values[key], key in self.new.values
         for dim, name in enumerate(objects):
-            if (sources := extension.sources.get(name)) is not None:
+            if (sources := result.sources.get(name)) is not None:
                 values = values.take(sources, dim)
                 values[(slice(None),) * dim + (sources < 0,)] = np.nan
         if is_given:
-            places = np.ix_(*(self.placements[name].places for name in objects))
+            places = np.ix_(*(self.indexers[name].places for name in objects))
             values, new = values.copy(), self._recoded(key)
             is_there, before = ~np.isnan(new), values[places]
             if need.observed and is_there.any():
-                extension.given[key] = np.zeros(values.shape, bool)
-                extension.given[key][places] = is_there
+                result.given[key] = np.zeros(values.shape, bool)
+                result.given[key][places] = is_there
             if (abs(new - before) > 1e-9 * abs(before)).any():
-                extension.changed.add(key)
+                result.changed.add(key)
             values[places] = np.where(is_there, new, before)
         if not need.observed and np.isnan(values).any():
             values = self._completed(need, values, is_given)
@@ -414,13 +423,13 @@ class _Merger:
         """Any valid value will do for an element that nothing reads."""
         key, objects, is_gap = need.name, self.training.objects_of(need), np.isnan(values)
         if key in self.training.optional:
-            self.extension.left_out |= set() if is_given else {key}
+            self.result.left_out |= set() if is_given else {key}
             return np.where(is_gap, 0.0, values)
         for dim, name in enumerate(objects):
-            placement = self.placements.get(name)
-            if placement and placement.series is not None and key == self._target(name).panel:
-                codes = dict(zip(placement.series[~is_gap].tolist(), values[~is_gap].tolist(), strict=True))
-                return np.array([codes[code] for code in placement.series.tolist()])
+            indexer = self.indexers.get(name)
+            if indexer and indexer.series is not None and key == self._target(name).panel:
+                codes = dict(zip(indexer.series[~is_gap].tolist(), values[~is_gap].tolist(), strict=True))
+                return np.array([codes[code] for code in indexer.series.tolist()])
             if name in self.idle and (key, name) not in self.training.carried:
                 is_gap = is_gap & ~self.idle[name].reshape(-1, *[1] * (values.ndim - dim - 1))
         if is_gap.any():
@@ -430,7 +439,7 @@ class _Merger:
     def _gap(self, objects: Sequence[str], is_gap: np.ndarray) -> str:
         for dim, name in enumerate(objects):
             is_empty = np.moveaxis(is_gap, dim, 0).reshape(is_gap.shape[dim], -1).all(1)
-            if is_empty.any() and name in self.extension.rows:
+            if is_empty.any() and name in self.result.rows:
                 return f"the {is_empty.sum():,} steps of `{name}` before them, which they depend on"
             if is_empty.any():
                 labels = self.dataset.coordinates.get(name) or range(is_gap.shape[dim])
@@ -442,15 +451,15 @@ class _Merger:
         codes, need = self.new.values[key], next(need for need in self.training.needs if need.name == key)
         if key in self.new.levels:
             old, new = self.old.levels[key], self.new.levels[key]
-            placement = appended(len(old), positions_among(Labelled(old), Labelled(new), f"`{key}`"), old, new)
+            indexer = appended(len(old), positions_among(Labelled(old), Labelled(new), f"`{key}`"), old, new)
             # Only a panel has room for a new label. Beside a text it would pass for the reference level.
             is_panel = any(each.panel == key for each in self.training.objects.values()) or need.groups
-            if (unseen := placement.labels[len(old) :]) and (need.observed or need.order or not is_panel):
+            if (unseen := indexer.labels[len(old) :]) and (need.observed or need.order or not is_panel):
                 hint = f"It had {show_some(old)}. For others, fit a categorical that has them all."
                 raise DataError(f"`{key}` had no {show_some(unseen)} in the training data.", need.span, hint)
-            self.dataset.levels[key] = placement.labels or old
-        elif self.old.indexes.get(key) in self.placements:
-            placement = self.placements[self.old.indexes[key]]
+            self.dataset.levels[key] = indexer.labels or old
+        elif self.old.indexes.get(key) in self.indexers:
+            indexer = self.indexers[self.old.indexes[key]]
         else:
             return codes
-        return recoded(codes, placement.places)
+        return recoded(codes, indexer.places)

@@ -1,19 +1,112 @@
-"""Labelled elements, put in the order and at the spacing that a program relies on."""
+"""The rows of a series: which column is their time, and their labels in the order and at the spacing that it means."""
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from quivers.data.axes import ColumnUse, Extent
+from quivers.data.containers import Column
 from quivers.data.dataset import EACH_LABEL, Object, Reliance
+from quivers.data.dates import WRITE_ISO, unambiguous_dates
 from quivers.data.labels import Label, Scale, scale_of, show, show_some
-from quivers.errors import DataError, Span
+from quivers.data.values import Factor, holds_dates
+from quivers.errors import DataError
 
-MOST_STEPS = 10**7
+_TIME_NAME = re.compile(
+    r"t|ds|(.*[\W_])?(date|time|datetime|timestamp|day|week|month|quarter|f?year|yr|period|wave|visit)", re.IGNORECASE
+)
+_TELLING_STEPS = 5
+_MOST_STEPS = 10**7
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The rows that lie on an object, and the columns of their table that may tell them apart."""
+
+    target: Object
+    uses: Sequence[ColumnUse]
+    extents: Sequence[Extent]
+
+    def series(self) -> np.ndarray | None:
+        """In a panel, the code of each row's series."""
+        for use in self.uses:
+            if use.need.name == self.target.panel and len(use.extents) == 1:
+                return use.extents[0].in_order(use.factor.codes)
+        return None
+
+    def named_column(self) -> Column | None:
+        """The column that is named after the object."""
+        name, use = self.target.name, self._in_place()
+        # One letter is more often a count or a predictor, as `n` beside `N`.
+        column = use.table.beside(use.column, name) if use and (len(name) > 1 or name in "Tt") else None
+        return None if column is None or self._is_measured(column) else column
+
+    def time_column(self) -> Column | None:
+        """The first sign of a time that singles out one column decides."""
+        return next((columns[0] for columns in self._signs_of_time() if len(columns) == 1), None)
+
+    def _signs_of_time(self) -> Iterator[list[Column]]:
+        """The columns that show each sign, from the surest to the weakest."""
+        if not (use := self._in_place()):
+            return
+        table, is_series = use.table, self.target.reliance >= Reliance.ORDER
+        # Rows that need no order have a time only if both its name and its values say so.
+        columns = [table.column(key) for key in table.names() if is_series or is_time_name(key)]
+        columns = [each for each in columns if each.values.ndim == 1 and table.share_rows(each, use.column)]
+        dated = [each for each in columns if _are_dated(each) and not self._is_measured(each)]
+        yield dated
+        if is_series:
+            yield [each for each in dated if is_time_name(each.name)]
+            yield [each for each in dated if any(read.column.name == each.name for read in self.uses)]
+            columns = [each for each in columns if not self._is_measured(each)]
+            yield [each for each in columns if is_time_name(each.name) and self.target.is_timed]
+            yield [each for each in columns if self._counts_steps(each)]
+
+    def _in_place(self) -> ColumnUse | None:
+        """A column whose rows are still in the order of its table, and an observed one if any is."""
+        for use in sorted(self.uses, key=lambda use: not use.need.observed):
+            rows = use.extents[0]
+            if use.column.table and not use.is_rearranged and rows in self.extents and rows.order is None:
+                return use
+        return None
+
+    def _counts_steps(self, column: Column) -> bool:
+        """Whole numbers that recur from one series of a panel to the next, but within none."""
+        series = self.series()
+        if series is None or column.values.dtype.kind not in "iu" or np.bincount(series).max() < _TELLING_STEPS:
+            return False
+        levels, codes = np.unique(column.values, return_inverse=True)
+        return 2 * len(levels) <= len(series) == len(np.unique(series * len(levels) + codes))
+
+    def _is_measured(self, column: Column) -> bool:
+        """Observations label nothing, and nor do fractions, unless they run one way along a series."""
+        values = column.values
+        if any(use.need.observed and use.column.name.casefold() == column.name.casefold() for use in self.uses):
+            return True
+        if values.dtype.kind != "f":
+            return False
+        if not np.isfinite(values).all():
+            return True
+        if (np.floor(values) == values).all():
+            return False
+        signs = np.sign(_rises(values, self.series()))
+        return self.target.reliance < Reliance.ORDER or bool((signs != signs[:1]).any())
+
+
+def is_time_name(name: str) -> bool:
+    return bool(_TIME_NAME.fullmatch(name.strip()))
+
+
+def _are_dated(column: Column) -> bool:
+    if column.values.dtype != object or not holds_dates(column):
+        return column.values.dtype.kind == "M"
+    parsed = unambiguous_dates(Factor.as_written(column).levels)
+    return bool(parsed and parsed.form and parsed.has_year)
 
 
 @dataclass(frozen=True)
@@ -47,12 +140,15 @@ class Timeline:
             return values[0] + np.arange(len(values))
         return values
 
+    def take(self, rows: np.ndarray) -> Timeline:
+        scale = replace(self.scale, values=self.times[rows], cycle=None)
+        return Timeline(self.target, [self.labels[at] for at in rows.tolist()], scale, self.series[rows])
+
     def by_time(self) -> np.ndarray:
         return np.lexsort((self.times, self.series))
 
     def is_sorted(self, backwards: bool = False) -> bool:
-        rows = self.series.argsort(kind="stable")
-        rises = np.diff(self.times[rows])[np.diff(self.series[rows]) == 0]
+        rises = _rises(self.times, self.series)
         return bool((rises < 0 if backwards else rises > 0).all())
 
     def neighbours(self) -> tuple[np.ndarray, np.ndarray]:
@@ -89,7 +185,7 @@ class Timeline:
         rows = self.by_time()
         starts = np.diff(self.series[rows], prepend=-1) != 0
         times = self.times[rows]
-        ticks = whole_steps(times - times[starts][starts.cumsum() - 1], step)
+        ticks = _whole_steps(times - times[starts][starts.cumsum() - 1], step)
         return rows, np.where(starts, 1.0, np.diff(ticks, prepend=0.0))
 
     def filled(self, step: float) -> tuple[list[Any], np.ndarray]:
@@ -100,9 +196,11 @@ class Timeline:
             at = int(is_whole.argmin())
             pair = f"{show(self.labels[rows[at - 1]])} and {show(self.labels[rows[at]])}"
             raise DataError(f"On `{name}`, {pair} are not a whole number of steps apart.", self.target.span)
-        if (count := int(strides.sum())) > max(MOST_STEPS, len(rows)):
+        if (count := int(strides.sum())) > max(_MOST_STEPS, len(rows)):
             span = f"From {show(self.labels[rows[0]])} to {show(self.labels[rows[-1]])}"
-            raise DataError(f"{span}, `{name}` has {count:,} steps, and the limit is {MOST_STEPS:,}.", self.target.span)
+            raise DataError(
+                f"{span}, `{name}` has {count:,} steps, and the limit is {_MOST_STEPS:,}.", self.target.span
+            )
         places = strides.cumsum().astype(np.intp) - 1
         origins, labels = np.full(count, -1), np.empty(count, object)
         origins[places], labels[places] = rows, np.array(self.labels, object)[rows]
@@ -111,11 +209,11 @@ class Timeline:
             spelt = self.scale.spell(self.times[rows[before]] + step * (gaps - places[before]))
             if spelt is None:
                 message = f"The gaps in `{name}` cannot be given labels like {show(self.labels[0])}."
-                raise DataError(message, self.target.span, "Write the dates as year-month-day, such as 2024-01-31.")
+                raise DataError(message, self.target.span, WRITE_ISO)
             labels[gaps] = spelt
         return labels.tolist(), origins
 
-    def widest_gap(self) -> str:
+    def _widest_gap(self) -> str:
         distances = self.distances()
         wide, narrow = (
             " to ".join(show(self.labels[rows[at]]) for rows in self.neighbours())
@@ -131,7 +229,7 @@ class Timeline:
         declared = f"object {target.name} : FinSet"
         return DataError(
             f"{target.order.use} takes each element of `{target.name}` as one step, but in {source} "
-            f"{self.widest_gap()}.",
+            f"{self._widest_gap()}.",
             target.order.span,
             f"Say which is meant:\n    {declared} [step={unit}]  # fills the gaps"
             f"\n    {declared} [step={EACH_LABEL}]  # each label is one step, as for trading days",
@@ -145,29 +243,30 @@ class Timeline:
         if len(distances) and np.ptp(distances) > 0:
             readings += [numbers[later], numbers[earlier]]
         ratios = (reading / distances for reading in readings if len(reading))
-        return any(ratio[0] > 0 and (whole_steps(ratio, ratio.mean()) == 1).all() for ratio in ratios)
+        return any(ratio[0] > 0 and (_whole_steps(ratio, ratio.mean()) == 1).all() for ratio in ratios)
 
 
-def whole_steps(distances: np.ndarray, step: float) -> np.ndarray:
+def _rises(values: np.ndarray, series: np.ndarray | None) -> np.ndarray:
+    """From each row to the next of its series, as they stand."""
+    if series is None:
+        return np.diff(values)
+    rows = series.argsort(kind="stable")
+    return np.diff(values[rows])[np.diff(series[rows]) == 0]
+
+
+def _whole_steps(distances: np.ndarray, step: float) -> np.ndarray:
     """NaN for one that is not. A tenth of a step is allowed, for rounded decimal years and clocks that change."""
     steps = distances / step
     return np.where(abs(steps - steps.round()) <= 0.1, steps.round(), np.nan)
 
 
-def reliance_of(target: Object) -> int:
-    """A stated step puts the labels in sequence, whatever the program does with them."""
-    if target.step not in (None, EACH_LABEL):
-        return Reliance.SPACING
-    return target.order.reliance if target.order else 0
-
-
-def use_of_order(target: Object) -> tuple[str, Span | None]:
-    """What relies on the order, and where, for a message."""
-    return (target.order.use, target.order.span) if target.order else ("`step`", target.span)
+def filled_forward(values: np.ndarray, is_gap: np.ndarray) -> np.ndarray:
+    """Each gap takes the last value before it."""
+    return values[np.maximum.accumulate(np.where(is_gap, 0, np.arange(len(is_gap))))]
 
 
 def without_order(target: Object, labels: Sequence[Label], are_rows: bool = False) -> DataError:
-    use, span = use_of_order(target)
+    use, span = target.use_of_order
     example = ", ".join(f'"{label}"' for label in labels[:3]) + ", …" * (len(labels) > 3)
     hint = f"List them in order, as in `object {target.name} : FinSet [{example}]`, or pass an ordered categorical."
     return DataError(
@@ -175,128 +274,3 @@ def without_order(target: Object, labels: Sequence[Label], are_rows: bool = Fals
         span,
         hint + " If the rows are in order as they stand, drop their index." * are_rows,
     )
-
-
-@dataclass(frozen=True)
-class Placement:
-    """The elements of one object in a prediction."""
-
-    # For each: its position in the training data, or −1.
-    sources: np.ndarray
-    # For each element of the new data: its position here.
-    places: np.ndarray
-    labels: tuple[Label, ...] = ()
-    # For each, in a panel: the code of its series.
-    series: np.ndarray | None = None
-
-
-@dataclass(frozen=True)
-class Labelled:
-    """Labels, each with the code of its series in a panel."""
-
-    labels: Sequence[Label]
-    series: np.ndarray | None = None
-
-    @property
-    def keys(self) -> list[tuple[int, Label]]:
-        series = [0] * len(self.labels) if self.series is None else self.series.astype(int).tolist()
-        return list(zip(series, self.labels, strict=True))
-
-
-def positions_among(old: Labelled, new: Labelled, what: str) -> np.ndarray:
-    """The position of each new label among the old, or −1."""
-    known = {key: at for at, key in enumerate(old.keys)}
-    positions = np.array([known.get(key, -1) for key in new.keys], dtype=np.intp)
-    if (positions < 0).any():
-        folded, exact = {str(label).strip().casefold(): label for label in old.labels}, set(old.labels)
-        for label in (label for label in new.labels if label not in exact):
-            if (alike := folded.get(str(label).strip().casefold())) is not None:
-                message = f"The new data have the label {label!r} on {what}, where the training data have {alike!r}."
-                raise DataError(message, hint="Write it the same way, or it would count as one that was never seen.")
-    return positions
-
-
-def appended(size: int, fitted: np.ndarray, old: Sequence[Label] = (), new: Sequence[Label] = ()) -> Placement:
-    """The `size` training elements, and then the new ones in the order given."""
-    added = np.flatnonzero(fitted < 0)
-    places = fitted.copy()
-    places[added] = size + np.arange(len(added))
-    labels = (*old, *(new[at] for at in added.tolist())) if old and new else ()
-    return Placement(np.concatenate([np.arange(size), np.full(len(added), -1)]), places, labels)
-
-
-def continued(target: Object, old: Labelled, new: Labelled, fitted: np.ndarray, is_irregular: bool) -> Placement:
-    """The training elements, and then the new ones by time, with every step that lies before them."""
-    size, added = len(old.labels), np.flatnonzero(fitted < 0)
-    series = None if old.series is None or new.series is None else np.concatenate([old.series, new.series[added]])
-    labels = [*old.labels, *(new.labels[at] for at in added.tolist())]
-    whole = Timeline.of(target, labels, series=None if series is None else series.astype(np.intp))
-    known = Timeline.of(target, old.labels, series=None if whole is None else whole.series[:size])
-    if not len(added):
-        return replace(appended(size, fitted, old.labels, new.labels), series=series)
-    if whole is None or known is None or not known.is_sorted():
-        message = f"`{target.name}` is the sequence {show_some(old.labels)}, which does not say where"
-        hint = "Put those rows in the training data, with the observed values missing."
-        raise DataError(f"{message} {show_some(labels[size:])} would come.", hint=hint)
-    if whole.scale.cycle:
-        whole = replace(whole, scale=_running_on(whole.scale, known.times))
-    _refuse_earlier(whole, size)
-    part = replace(whole, labels=old.labels, scale=replace(whole.scale, values=whole.times[:size]), series=known.series)
-    step = None if is_irregular or reliance_of(target) < Reliance.SPACING else part.step()
-    origins = whole.by_time()
-    if step:
-        # Only the steps from each series' end count, since the training data have been checked.
-        ends = part.by_time()[np.diff(part.series[part.by_time()], append=-1) != 0]
-        rows = np.concatenate([ends, np.arange(size, len(labels))])
-        ahead = replace(whole, labels=[labels[at] for at in rows], series=whole.series[rows])
-        spelt, origins = replace(ahead, scale=replace(whole.scale, values=whole.times[rows], cycle=None)).filled(step)
-        origins = np.where(origins < 0, -1, rows[origins])
-    else:
-        spelt = [labels[at] for at in origins]
-        if not is_irregular and reliance_of(target) == Reliance.SPACING:
-            _warn_of_a_leap(whole, part)
-    is_new = (origins < 0) | (origins >= size)
-    if series is not None:
-        latest = np.maximum.accumulate(np.where(origins < 0, 0, np.arange(len(origins))))
-        series = np.concatenate([series[:size], series[origins[latest]][is_new]])
-    origins, places = origins[is_new], fitted.copy()
-    places[added[origins[origins >= 0] - size]] = size + np.flatnonzero(origins >= 0)
-    sources = np.concatenate([np.arange(size), np.full(len(origins), -1)])
-    return Placement(sources, places, (*old.labels, *np.array(spelt, object)[is_new].tolist()), series)
-
-
-def following(target: Object, labels: Sequence[Label], count: int) -> Sequence[Label] | None:
-    """The labels of the next steps, if they can be told."""
-    timeline = Timeline.of(target, labels)
-    step = timeline and timeline.is_sorted() and timeline.step()
-    return timeline.scale.spell(timeline.times[-1] + step * np.arange(1, count + 1)) if timeline and step else None
-
-
-def _running_on(scale: Scale, known: np.ndarray) -> Scale:
-    """A month or weekday that was not fitted is the next of that name."""
-    assert scale.cycle
-    ahead = known[-1] + (scale.values[len(known) :] - known[-1]) % scale.cycle
-    return replace(scale, values=np.concatenate([known, ahead]), cycle=None)
-
-
-def _warn_of_a_leap(whole: Timeline, known: Timeline) -> None:
-    """Each label is one step, so the steps in between must be asked for."""
-    distances, widest = whole.distances(), known.distances().max(initial=0.0)
-    if widest and distances.max() > 2 * widest:
-        start, end = (show(whole.labels[rows[distances.argmax()]]) for rows in whole.neighbours())
-        message = f"Each label of `{whole.target.name}` is one step, so {end} is forecast as the step after {start}."
-        warnings.warn(f"{message} Give the rows in between too.", stacklevel=2)
-
-
-def _refuse_earlier(whole: Timeline, size: int) -> None:
-    name = whole.target.name
-    for earlier, later in zip(*whole.neighbours(), strict=True):
-        if earlier >= size and (later < size or whole.times[earlier] == whole.times[later]):
-            new = show(whole.labels[earlier])
-            if later >= size:
-                raise DataError(f"`{name}` is a sequence, but the new data have {new} twice.")
-            last = max(np.flatnonzero(whole.series[:size] == whole.series[later]).tolist(), key=whole.times.__getitem__)
-            raise DataError(
-                f"`{name}` is a sequence that ends at {show(whole.labels[last])}, so the new {new} cannot follow on.",
-                hint="Put its rows in the training data, with the observed values missing.",
-            )

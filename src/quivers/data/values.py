@@ -11,16 +11,26 @@ from typing import Any
 
 import numpy as np
 
-from quivers.data import dates
 from quivers.data.containers import NUMBER_TYPES, Column
 from quivers.data.dataset import Dataset, Need, Object
-from quivers.data.dates import _complete_readings, is_date, spell_dates, to_days
+from quivers.data.dates import (
+    WRITE_ISO,
+    ParsedDates,
+    complete_parses,
+    is_date,
+    parse_dates,
+    spell,
+    spell_dates,
+    to_days,
+)
 from quivers.data.labels import (
     Label,
     any_label,
     as_label,
     as_numbers,
+    folded,
     in_order,
+    lookalikes,
     numbered,
     place_of,
     scale_of,
@@ -34,7 +44,11 @@ MISSING_NUMBER = ["", "na", "n/a", "nan", "null", "none", "."]
 _TRUTHS = {"yes": 1.0, "no": 0.0, "true": 1.0, "false": 0.0}
 # One letter alone could stand for anything, so both of a pair must be there.
 _INITIALS = ({"y": 1.0, "n": 0.0}, {"t": 1.0, "f": 0.0})
-_WRITE_ISO = "Write the dates as year-month-day, such as 2024-01-31."
+_DATE_NAME = re.compile(r"(.*[\W_])?(date|day|datetime|timestamp)", re.IGNORECASE)
+# From 1982 to 2064, and from 1900 to 2100.
+_DATE_CODES = {(30_000, 60_000): "a spreadsheet's dates without their format", (19_000_101, 21_001_231): "YYYYMMDD"}
+# What a text stands for in a column that does not hold it.
+_ABSENT = -1.0
 
 
 @dataclass
@@ -52,26 +66,29 @@ class Factor:
         if flat.dtype == object:
             items = flat.tolist()
             try:
-                numbering = numbered(list(dict.fromkeys(items)))
+                numbering = numbered(dict.fromkeys(items))
             except TypeError:
                 raise DataError(f"`{column.name}` holds lists or other values that cannot be labels.") from None
             return cls(column, list(numbering), np.fromiter(map(numbering.__getitem__, items), np.intp, len(items)))
         distinct, codes = np.unique(flat, return_inverse=True)
-        levels = dates.spell(distinct) if flat.dtype.kind == "M" else distinct.tolist()
+        levels = spell(distinct) if flat.dtype.kind == "M" else distinct.tolist()
         return cls(column, [level if level == level else None for level in levels], codes)
 
     @classmethod
-    def of(cls, column: Column, need: Need | None = None) -> Factor:
-        """As labels, with each date in one spelling. With a `need`, values that it cannot use are errors."""
+    def of(cls, column: Column) -> Factor:
+        """As labels, with each date in one spelling."""
         factor = cls.as_written(column)
         if column.values.dtype == object and (labels := spell_dates(factor.levels)) is not factor.levels:
-            numbering = numbered(list(dict.fromkeys(labels)))
+            numbering = numbered(dict.fromkeys(labels))
             factor = cls(column, list(numbering), np.array([numbering[label] for label in labels])[factor.codes])
-        if need and column.values.dtype.kind == "f":
-            check_finite(column, column.values)
-        if need and None in factor.levels:
-            check_missing(column, need, factor.codes == factor.levels.index(None))
         return factor
+
+    def checked(self, may_be_missing: bool = False) -> Factor:
+        if self.column.values.dtype.kind == "f":
+            _check_finite(self.column, self.column.values)
+        if not may_be_missing and None in self.levels:
+            raise _missing(self.column, self.codes == self.levels.index(None))
+        return self
 
     def by_row(self) -> np.ndarray:
         """The level of each element."""
@@ -104,54 +121,48 @@ class Factor:
                 raise DataError(f"{self.holds(faulty)}.", hint="Other cells hold yes or no. Write one of those, or NA.")
             return self.spread([truths.get(word, np.nan) for word in words])
         texts = [self.levels[at] for at in np.flatnonzero(given)]
-        if not (found := dates.readings(texts)):
+        if not (found := parse_dates(texts)):
             return None
         best = found[0]
         if best.failures.any():
             faulty = given.copy()
             faulty[given] = best.failures
-            hint = f"Its other cells hold dates, and this is not one in the same spelling. {_WRITE_ISO}"
+            hint = f"Its other cells hold dates, and this is not one in the same spelling. {WRITE_ISO}"
             raise DataError(f"{self.holds(faulty)}.", hint=hint)
         self._refuse_ambiguous(found, given)
         if not best.has_year:
-            raise DataError(f"{self.holds(given)}, which has no year.", hint=_WRITE_ISO)
+            raise DataError(f"{self.holds(given)}, which has no year.", hint=WRITE_ISO)
         if not best.form and re.fullmatch(r"\d+:\d+", texts[0].strip()):
             hint = "That could be hours and minutes, or minutes and seconds. Write all three, as in 00:12:30."
             raise DataError(f"{self.holds(given)}.", hint=hint)
         days = np.full(len(words), np.nan)
-        days[given] = dates.to_days(best.moments)
+        days[given] = to_days(best.moments)
         return self.spread(days)
 
     def check_dates(self) -> None:
         """Labels that are surely dates must say which ones, since that decides their order and what they match."""
-        found = _complete_readings(self.levels)
-        if found and found[0].names_days(next(filter(None, self.levels))):
+        found = complete_parses(self.levels)
+        if found and found[0].are_days:
             self._refuse_ambiguous(found, np.array([level is not None for level in self.levels]))
 
-    def _refuse_ambiguous(self, found: Sequence[dates.Reading], given: np.ndarray) -> None:
-        best, *others = (reading.moments for reading in found if not reading.failures.any())
+    def _refuse_ambiguous(self, found: Sequence[ParsedDates], given: np.ndarray) -> None:
+        best, *others = (parsed.moments for parsed in found if not parsed.failures.any())
         for other in others:
             if (differs := best != other).any():
                 faulty, at = given.copy(), int(differs.argmax())
                 faulty[given] = differs
-                either = " or ".join(map(str, dates.spell(np.array([best[at], other[at]]))))
-                raise DataError(f"{self.holds(faulty)}.", hint=f"That is ambiguous: it could be {either}. {_WRITE_ISO}")
+                either = " or ".join(map(str, spell(np.array([best[at], other[at]]))))
+                raise DataError(f"{self.holds(faulty)}.", hint=f"That is ambiguous: it could be {either}. {WRITE_ISO}")
 
 
-def check_finite(column: Column, numbers: np.ndarray) -> None:
+def _check_finite(column: Column, numbers: np.ndarray) -> None:
     if (infinite := np.isinf(numbers)).any():
         raise DataError(f"{column.holds(infinite)}.", hint="Data must be finite.")
 
 
-def check_missing(column: Column, need: Need, missing: np.ndarray) -> None:
-    if not need.observed and missing.any():
-        hint = "Only observed data may be missing. Fill in the value or drop its row."
-        raise DataError(f"{column.holds(missing)}.", hint=hint)
-
-
-_DATE_NAME = re.compile(r"(.*[\W_])?(date|day|datetime|timestamp)", re.IGNORECASE)
-# From 1982 to 2064, and from 1900 to 2100.
-_DATE_CODES = {(30_000, 60_000): "a spreadsheet's dates without their format", (19_000_101, 21_001_231): "YYYYMMDD"}
+def _missing(column: Column, is_missing: np.ndarray) -> DataError:
+    hint = "Only observed data may be missing. Fill in the value or drop its row."
+    return DataError(f"{column.holds(is_missing)}.", hint=hint)
 
 
 def to_numbers(column: Column, need: Need) -> np.ndarray:
@@ -164,13 +175,14 @@ def to_numbers(column: Column, need: Need) -> np.ndarray:
     elif (meant := Factor.as_written(column).as_numbers()) is not None:
         numbers = meant
     else:
-        fault = column.not_numeric or _not_numbers(column)
+        fault = _not_numbers(column)
         raise DataError(fault.message, hint=fault.hint)
     if column.file and column.values.dtype.kind in "iuf" and _DATE_NAME.fullmatch(column.name):
         _warn_of_coded_dates(column, numbers)
     if column.values.dtype.kind not in "biu" and not np.isfinite(numbers).all():
-        check_finite(column, numbers)
-        check_missing(column, need, np.isnan(numbers))
+        _check_finite(column, numbers)
+        if not need.observed:
+            raise _missing(column, np.isnan(numbers))
     return numbers
 
 
@@ -192,6 +204,8 @@ def _warn_of_coded_dates(column: Column, numbers: np.ndarray) -> None:
 
 
 def _not_numbers(column: Column) -> DataError:
+    if column.not_numeric:
+        return column.not_numeric
     items = column.values.ravel().tolist()
     for is_faulty, hint in (
         (lambda item: not _spells_number(item), "The program reads it as a number."),
@@ -211,13 +225,12 @@ def _spells_number(item: Any) -> bool:
     return True
 
 
-def to_levels(column: Column, need: Need) -> tuple[np.ndarray, tuple[Label, ...]]:
+def to_levels(factor: Factor, need: Need) -> tuple[np.ndarray, tuple[Label, ...]]:
     """A code for each row, and the label of each code."""
-    factor = Factor.of(column, need)
     found, ranking = _labels_in([factor], every_category=bool(need.mentions))
     levels = tuple(in_order(found, ranking))
     if need.order and len(levels) > 1 and scale_of(levels, ranking) is None:
-        raise _unranked(column, levels, need.order.use, need.order.span)
+        raise _unranked(factor.column, levels, need.order.use, need.order.span)
     return factor.positions_in(levels), levels
 
 
@@ -284,12 +297,10 @@ def sorted_union(
 
 def _warn_of_lookalikes(target: str, labels: list[str]) -> None:
     """Not an error, since case can matter. In codes as short as `Aa` and `AA` it usually does."""
-    spellings: dict[str, str] = {}
-    for label in labels:
-        other = spellings.setdefault(label.strip().casefold(), label)
-        if other != label and max(len(label), len(other)) > 2:
-            pair = " and ".join(map(show, sorted((label, other))))
-            warnings.warn(f"{pair} differ only in case or spaces, but are two elements of `{target}`.", stacklevel=2)
+    for pair in lookalikes(labels):
+        if max(map(len, pair)) > 2:
+            both = " and ".join(map(show, sorted(pair)))
+            warnings.warn(f"{both} differ only in case or spaces, but are two elements of `{target}`.", stacklevel=2)
             return
 
 
@@ -306,27 +317,6 @@ def look_up(factor: Factor, target: Object, labels: Sequence[Any]) -> np.ndarray
     return factor.encode(positions)
 
 
-def to_positions(column: Column, need: Need, size: int, sized_by: str | None) -> np.ndarray:
-    """Check the positions in an object that the column `sized_by` sizes, or else its declaration."""
-    target = need.indexes
-    use_labels = (
-        f"To use labels, give `{sized_by}` as a dict from label to value."
-        if sized_by
-        else f"To use labels, let the data give the size: `object {target} : FinSet`."
-    )
-    if column.values.dtype.kind in "OM":
-        fault = column.not_numeric or _not_numbers(column)
-        raise DataError(fault.message, hint=f"It must hold positions in `{target}`, 0 to {size - 1}. {use_labels}")
-    positions = to_numbers(column, need)
-    faulty = (positions < 0) | (positions >= size) | (np.floor(positions) < positions)
-    if faulty.any():
-        from_one = np.nanmin(positions) >= 1 and np.nanmax(positions) == size
-        hint = f"Positions start at 0: subtract 1 from `{column.name}`. {use_labels}" if from_one else use_labels
-        message = f"{column.holds(faulty)}, but positions in `{target}` are the whole numbers 0 to {size - 1}."
-        raise DataError(message, hint=hint)
-    return positions
-
-
 def about_labels(target: Object, unknown: Any, labels: Sequence[Any]) -> str:
     """What to do about a label that is not among them."""
     texts = (label for label in labels if isinstance(label, str))
@@ -341,16 +331,34 @@ def about_labels(target: Object, unknown: Any, labels: Sequence[Any]) -> str:
     )
 
 
-# What a text stands for in a column that does not hold it.
-ABSENT = -1.0
+def to_positions(column: Column, need: Need, size: int, sized_by: str | None) -> np.ndarray:
+    """Check the positions in an object that the column `sized_by` sizes, or else its declaration."""
+    target = need.indexes
+    use_labels = (
+        f"To use labels, give `{sized_by}` as a dict from label to value."
+        if sized_by
+        else f"To use labels, let the data give the size: `object {target} : FinSet`."
+    )
+    if column.values.dtype.kind in "OM":
+        fault = _not_numbers(column)
+        raise DataError(fault.message, hint=f"It must hold positions in `{target}`, 0 to {size - 1}. {use_labels}")
+    positions = to_numbers(column, need)
+    faulty = (positions < 0) | (positions >= size) | (np.floor(positions) < positions)
+    if faulty.any():
+        from_one = np.nanmin(positions) >= 1 and np.nanmax(positions) == size
+        hint = f"Positions start at 0: subtract 1 from `{column.name}`. {use_labels}" if from_one else use_labels
+        message = f"{column.holds(faulty)}, but positions in `{target}` are the whole numbers 0 to {size - 1}."
+        raise DataError(message, hint=hint)
+    return positions
 
 
 def meaning_of(text: str, key: str, dataset: Dataset) -> float:
+    """The number that a column holds where the program compares it with this text."""
     if key in dataset.dated:
         days = as_numbers([text])
-        return ABSENT if days is None else float(days[0])
+        return _ABSENT if days is None else float(days[0])
     place = place_of(text, dataset.labels_of(key))
-    return ABSENT if place is None else place
+    return _ABSENT if place is None else place
 
 
 def check_texts(needs: Sequence[Need], dataset: Dataset, is_whole: bool = False) -> None:
@@ -367,7 +375,7 @@ def check_texts(needs: Sequence[Need], dataset: Dataset, is_whole: bool = False)
             elif not labels:
                 errors.append(DataError(f"`{need.name}` holds numbers, so it cannot equal a text.", mention.span))
             elif place_of(text, labels) is None:
-                is_respelt = text.strip().casefold() in (str(label).strip().casefold() for label in labels)
+                is_respelt = folded(text) in map(folded, labels)
                 if is_whole or is_respelt or need.order or not isinstance(labels[0], str):
                     hint = nearest(text, map(str, labels)) or f"It holds {show_some(labels)}."
                     errors.append(DataError(f"`{need.name}` never holds {show(text)}.", mention.span, hint))

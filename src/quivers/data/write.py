@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     import polars as pl
 
 _SEPARATORS = {".csv": ",", ".tsv": "\t"}
-WRITTEN_SUFFIXES = (*_SEPARATORS, ".parquet", ".json")
+_SUFFIXES = (*_SEPARATORS, ".parquet", ".json")
 
 
 def write_table(columns: Mapping[str, Sequence[Any] | np.ndarray], path: str | PathLike[str] | None = None) -> None:
@@ -29,8 +29,8 @@ def write_table(columns: Mapping[str, Sequence[Any] | np.ndarray], path: str | P
     import polars as pl
 
     suffix = ".csv" if path is None else Path(path).suffix.lower()
-    if suffix not in WRITTEN_SUFFIXES:
-        raise QuiversError(f"Cannot write {path}.", hint=f"End its name with one of {', '.join(WRITTEN_SUFFIXES)}.")
+    if suffix not in _SUFFIXES:
+        raise QuiversError(f"Cannot write {path}.", hint=f"End its name with one of {', '.join(_SUFFIXES)}.")
     series = {name: _series(name, values) for name, values in columns.items()}
     if len({len(each) for each in series.values()}) > 1:
         lengths = ", ".join(f"`{name}` has {len(each):,}" for name, each in series.items())
@@ -84,6 +84,8 @@ def _delimited(frame: pl.DataFrame, separator: str) -> str:
 
 def _print(text: str) -> None:
     """A terminal must not get the control characters in a label, and a pipe gets UTF-8 whatever the locale."""
+    if sys.stdout is None:
+        raise QuiversError("Cannot write to standard output: it is closed.")
     if sys.stdout.isatty() or not hasattr(sys.stdout, "buffer"):
         controls = (*range(10), *range(11, 32), *range(127, 160))
         sys.stdout.write(text.translate({code: f"\\x{code:02x}" for code in controls}))

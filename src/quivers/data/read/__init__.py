@@ -1,4 +1,4 @@
-"""Data files as mappings from name to values."""
+"""Data files, and lists of tables, as mappings from name to values."""
 
 from __future__ import annotations
 
@@ -7,64 +7,17 @@ import json
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import chain
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from quivers.data.containers import (
-    Column,
-    Table,
-    is_frame,
-    is_instance,
-    numbered_rows,
-    with_named_index,
-)
-from quivers.data.containers import keys_of as keys_of
-from quivers.data.containers import match_keys as match_keys
-from quivers.data.containers import same_values as same_values
-from quivers.data.containers import to_column as to_column
+from quivers.data.containers import Column, Table, is_frame, is_instance, numbered_rows, with_named_index
+from quivers.data.labels import folded, lookalikes
 from quivers.data.read.readstat import READERS, read_variables
 from quivers.errors import DataError
-
-
-def read_json(text: str, file: str, by_line: bool) -> Table:
-    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        if len(members := dict(pairs)) < len(pairs):
-            [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
-            raise DataError(f"{file} has the key `{key}` more than once.", hint="Rename or remove one.")
-        return members
-
-    example = 'It should hold names with their values, as in {"n": 2, "y": [1, null]}, or records: [{"y": 1}, ...].'
-    if by_line:
-        text = "[" + re.sub(r"(?<=\S)(?=[ \t]*\n\s*\S)", ",", text) + "]"
-    try:
-        data = json.loads(text, object_pairs_hook=without_repeats)
-    except json.JSONDecodeError as error:
-        place = f"line {error.lineno}, column {error.colno}"
-        raise DataError(f"{file} is not valid JSON at {place}: {error.msg}.", hint=example) from None
-    except (ValueError, RecursionError):
-        raise DataError(f"{file} is nested too deeply or holds too long a number.", hint=example) from None
-    if isinstance(data, dict):
-        return Table(file, data, has_rows=False)
-    if not isinstance(data, list) or not data or set(map(type, data)) != {dict}:
-        raise DataError(f"{file} does not hold a JSON object or a list of them.", hint=example)
-    names = dict.fromkeys(chain.from_iterable(data))
-    for first, second in _respelt(names):
-        if not any(first in record and second in record for record in data):
-            raise DataError(f"Some records in {file} have `{first}` and others `{second}`.", hint="Use one spelling.")
-    return numbered_rows(file, {name: [record.get(name) for record in data] for name in names}, "record")
-
-
-def _respelt(names: Iterable[str]) -> Iterator[tuple[str, str]]:
-    """A key that a record lacks is a missing value, unless the record spells it in another way."""
-    spellings: dict[str, str] = {}
-    for name in names:
-        if (first := spellings.setdefault(name.strip().casefold(), name)) != name:
-            yield first, name
-
 
 _WORKBOOKS = {".xlsx", ".xlsm", ".xls", ".ods"}
 _R_DUMP = (
@@ -120,14 +73,14 @@ def read_data(source: Any) -> Any:
         return read_data(source[0]) if source else None
     tables = []
     for number, each in enumerate(source, 1):
-        tables += read_tables(each) if isinstance(each, str | PathLike) else [copy_table(f"Table {number}", each)]
-    return combine(tables)
+        tables += read_tables(each) if isinstance(each, str | PathLike) else [_copy_table(f"Table {number}", each)]
+    return _combine(tables)
 
 
 def read_table(path: str | PathLike[str], sheet: str | None = None) -> dict[str, Any]:
     """Read a data file for `align`. The columns of a table remember their lines, for the sake of messages."""
     first, *others = tables = read_tables(path, sheet)
-    return combine(tables) if others or first.has_rows else first.source
+    return _combine(tables) if others or first.has_rows else first.source
 
 
 def read_tables(path: str | PathLike[str], sheet: str | None = None) -> list[Table]:
@@ -158,7 +111,7 @@ def read_tables(path: str | PathLike[str], sheet: str | None = None) -> list[Tab
             raise _refusal(file, *refusal)
     text = _decode(content, file)
     if suffix in (".json", ".jsonl", ".ndjson") or re.match(r"\s*(\[\s*)?\{", text):
-        return [read_json(text, file, by_line=suffix in (".jsonl", ".ndjson"))]
+        return [_read_json(text, file, by_line=suffix in (".jsonl", ".ndjson"))]
 
     from quivers.data.read.cells import read_columns
     from quivers.data.read.delimited import split_table
@@ -184,23 +137,51 @@ def _decode(content: bytes, file: str) -> str:
     return unicodedata.normalize("NFC", text)
 
 
-def copy_table(name: str, source: Any) -> Table:
+def _read_json(text: str, file: str, by_line: bool) -> Table:
+    """One object from names to values, or a list of records."""
+
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(members := dict(pairs)) < len(pairs):
+            [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+            raise DataError(f"{file} has the key `{key}` more than once.", hint="Rename or remove one.")
+        return members
+
+    example = 'It should hold names with their values, as in {"n": 2, "y": [1, null]}, or records: [{"y": 1}, ...].'
+    if by_line:
+        text = "[" + re.sub(r"(?<=\S)(?=[ \t]*\n\s*\S)", ",", text) + "]"
+    try:
+        data = json.loads(text, object_pairs_hook=without_repeats)
+    except json.JSONDecodeError as error:
+        place = f"line {error.lineno}, column {error.colno}"
+        raise DataError(f"{file} is not valid JSON at {place}: {error.msg}.", hint=example) from None
+    except (ValueError, RecursionError):
+        raise DataError(f"{file} is nested too deeply or holds too long a number.", hint=example) from None
+    if isinstance(data, dict):
+        return Table(file, data, has_rows=False)
+    if not isinstance(data, list) or not data or set(map(type, data)) != {dict}:
+        raise DataError(f"{file} does not hold a JSON object or a list of them.", hint=example)
+    names = dict.fromkeys(chain.from_iterable(data))
+    # A key that a record lacks is a missing value, unless the record spells it in another way.
+    for first, second in lookalikes(names):
+        if not any(first in record and second in record for record in data):
+            raise DataError(f"Some records in {file} have `{first}` and others `{second}`.", hint="Use one spelling.")
+    return numbered_rows(file, {name: [record.get(name) for record in data] for name in names}, "record")
+
+
+def _copy_table(name: str, source: Any) -> Table:
     """A frame or a mapping, safe from later edits. A pandas index with a name becomes a column."""
     if is_instance(source, "pandas", "DataFrame") and (any(source.index.names) or source.index.dtype.kind in "iu"):
         source = with_named_index(source).reset_index(drop=True)
-    given = Table(name, source)
-    columns = (given.column(key) for key in given.names())
-    return Table(
-        name, {each.name: replace(each, values=each.values.copy(), table=None) for each in columns}, is_frame(source)
-    )
+    copies = {each.name: replace(each, values=each.values.copy(), table=None) for each in Table(name, source).columns()}
+    return Table(name, copies, is_frame(source))
 
 
-def combine(tables: Sequence[Table]) -> dict[str, Any]:
-    """A name that several tables have stands for all its copies, among which `links` chooses."""
+def _combine(tables: Sequence[Table]) -> dict[str, Any]:
+    """A name that several tables have stands for all its copies, among which `join_tables` chooses."""
     by_name: dict[str, list[Column]] = {}
     for table in tables:
-        for column in map(table.column, table.names()):
-            by_name.setdefault(column.name.strip().casefold(), []).append(column)
+        for column in table.columns():
+            by_name.setdefault(folded(column.name), []).append(column)
     combined: dict[str, Any] = {}
     for first, *others in by_name.values():
         if all(other.table is first.table for other in others):

@@ -1,4 +1,4 @@
-"""The cells of a delimited file or a sheet as numbers or labels, whichever way its numbers are spelt."""
+"""Cells of text, from a delimited file or a sheet, as columns: the header, the rows that count, and the numbers."""
 
 from __future__ import annotations
 
@@ -6,54 +6,97 @@ import re
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from typing import cast
 
 import numpy as np
 import polars as pl
 
-from quivers.data.containers import Column
+from quivers.data.containers import Column, place_in_file
 from quivers.data.dates import is_date
 from quivers.data.values import MISSING_NUMBER
 from quivers.errors import DataError
 
+# A line number, and the cells of the row that starts there.
+Row = tuple[int, list[str]]
+SAMPLE_LINES = 200
+_SAMPLE = 100
 MISSING = ["", "NA", "N/A", "#N/A", "NaN", "nan", "<NA>"]
+NUMBER = re.compile(r"[-+−]?[.,]?\d[\d.,]*(e[-+]?\d+)?|true|false", re.IGNORECASE)
+_OTHER_MARK = {".": ",", ",": "."}
 # A spreadsheet's errors in any language, such as `#DIV/0!`, `#NAME?` and LibreOffice's `Err:502`.
-ERROR = r"#[¡¿]?\p{Lu}[\p{Lu}/0_]+[!?]|#GETTING_DATA|Err:5\d\d"
+_ERROR = r"#[¡¿]?\p{Lu}[\p{Lu}/0_]+[!?]|#GETTING_DATA|Err:5\d\d"
 # What stands in a sheet's cell for a formula without a result.
 UNCOMPUTED = "#FORMULA!"
-TOTAL = r"(grand )?(totals?|sum):?"
-_NUMBER = r"−?[\d.,][\d.,'\s\u2019]*(e[-+−]?\d+)?|−?(inf|infinity|nan)|true|false|na|n/a|null|none"
+_TOTAL = r"(grand )?(totals?|sum):?"
+_LIKE_A_NUMBER = r"−?[\d.,][\d.,'\s\u2019]*(e[-+−]?\d+)?|−?(inf|infinity|nan)|true|false|na|n/a|null|none"
 # Pasted from a web page, these make a second label that looks just like the first.
 _NO_BREAK, _NO_WIDTH = "[\u00a0\u202f]", "[\u200b\ufeff]"
 # What a spreadsheet would run, and what reading would trim, convert or refuse.
 _MISREAD = (
-    rf"(?is)^'*([-=+@\s{{\[].*|# .*|.*\s|.*({_NO_BREAK}|{_NO_WIDTH}).*|{_NUMBER}|{TOTAL}|{ERROR}|{'|'.join(MISSING)})$"
+    rf"(?is)^'*([-=+@\s{{\[].*|# .*|.*\s|.*({_NO_BREAK}|{_NO_WIDTH}).*"
+    rf"|{_LIKE_A_NUMBER}|{_TOTAL}|{_ERROR}|{'|'.join(MISSING)})$"
 )
 
 
-def escape(texts: pl.Series) -> pl.Series:
-    return ("'" + texts).zip_with(texts.str.contains(_MISREAD), texts).alias(texts.name)
+def find_header(sample: list[Row]) -> Row:
+    """The row above the numbers that looks most like names, which passes over titles and notes."""
+    first_values = start_of_values([any(map(NUMBER.fullmatch, row)) or "NA" in row for _, row in sample])
+    width = Counter(len(_trimmed(row)) for _, row in reversed(sample)).most_common(1)[0][0]
+    above = sample[:first_values]
+    wide = [(line, row) for line, row in above if len(_trimmed(row)) >= width]
+    if first_values == len(sample):
+        return (wide or sample)[0]
+    if not wide and any(cell.isidentifier() for cell in sample[first_values][1]):
+        # Some names may be numbers, as when years head the columns, unless a line above is all names.
+        wide = [(line, row) for line, row in above if sum(map(bool, row)) > 1] or [sample[first_values]]
+    # A tie goes to a row that follows a gap, and then to the first.
+    filled_lines = {line for line, _ in sample}
+    _, header = max(
+        wide or above[-1:] or sample[:1],
+        key=lambda each: (sum(map(str.isidentifier, each[1])), each[0] > 1 and each[0] - 1 not in filled_lines),
+    )
+    # A header that repeats must not hide the rows between its copies.
+    return next((line, row) for line, row in sample if row == header)
 
 
-def are_escaped(cells: pl.Series) -> pl.Series:
-    """Other apostrophes belong to the text, as in 's-Hertogenbosch."""
-    marked = cells.str.starts_with("'").fill_null(False)
-    return marked & cells.str.contains(_MISREAD).fill_null(False) if marked.any() else marked
+def start_of_values(has_value: list[bool]) -> int:
+    """One row with a number in it may be a title or a note. Two running start the values, and so does the last."""
+    return next((at for at, both in enumerate(pairwise([*has_value, True])) if all(both)), len(has_value))
 
 
-def unescape(cells: pl.Series) -> pl.Series:
-    """The text of each cell, without padding."""
-    trimmed = cells.str.replace_all(_NO_BREAK, " ").str.replace_all(_NO_WIDTH, "").str.strip_chars()
-    escaped = are_escaped(cells)
-    return cells.str.slice(1).zip_with(escaped, trimmed) if escaped.any() else trimmed
+def _trimmed(row: list[str]) -> list[str]:
+    return row[: max(at + 1 for at, cell in enumerate(row) if cell)]
 
 
-# A line number, and the cells of the row that starts there.
-Row = tuple[int, list[str]]
+def column_names(header: list[str], where: str) -> list[str]:
+    # NumPy writes its header as a comment.
+    names = _trimmed([header[0].removeprefix("# "), *header[1:]])
+    if all(NUMBER.fullmatch(name) for name in names if name):
+        raise DataError(
+            f"{where} holds numbers where the names of the columns should be.",
+            hint="Add a first line that names each column as the program does.",
+        )
+    cells = pl.Series(names, dtype=pl.String)
+    names = _unescape(cells.set(cells.str.contains(f"^({_ERROR})$"), "")).to_list()
+    if not any(names):
+        hint = "Write each name as plain text."
+        raise DataError(f"{where} holds errors or uncomputed formulas where the names should be.", hint=hint)
+    for name, count in Counter(names).items():
+        if name and count > 1:
+            raise DataError(f"{where} names more than one column `{name}`.", hint="Rename or remove one.")
+    return names
 
-SAMPLE_LINES = 200
-NUMBER = re.compile(r"[-+−]?[.,]?\d[\d.,]*(e[-+]?\d+)?|true|false", re.IGNORECASE)
-_TOTAL = re.compile(TOTAL, re.IGNORECASE)
+
+def are_row_names(cells: pl.Series, are_quoted: bool, separator: str) -> bool:
+    """Whether first cells that lack a name are row names, rather than a sign that another cell was split in two."""
+    numbers = cells.cast(pl.Int64, strict=False)
+    if separator == ",":
+        # A decimal comma splits every row, and does so evenly.
+        return are_quoted and not numbers.has_nulls() and numbers.is_unique().all()
+    if are_quoted:
+        return cells.is_unique().all()
+    return not numbers.has_nulls() and numbers[0] in (0, 1) and (numbers.diff() == 1).all()
 
 
 @dataclass
@@ -110,8 +153,8 @@ class Grid:
                 if cell == UNCOMPUTED:
                     what = "a formula that is not computed"
                     hint = "Open the workbook in a spreadsheet, have it recalculate every formula, and save it."
-                place = f"{'on' if self.separator else 'in'} {self.unit} {self.lines[at]} of {self.file}"
-                self.faults.setdefault(name, DataError(f"`{name}` holds {what} {place}.", hint=hint))
+                place = place_in_file(self.file, self.unit, self.lines[at])
+                self.faults.setdefault(name, DataError(f"`{name}` holds {what}{place}.", hint=hint))
 
     def _are_left_over(self, errors: dict[str, np.ndarray]) -> np.ndarray:
         """The rows at the end where a formula was filled down past the data, and so gives only errors."""
@@ -121,7 +164,7 @@ class Grid:
 
     def _refuse_total(self) -> None:
         for cells in self.cells.values():
-            if _TOTAL.fullmatch(cell := cells[-1].strip()) and (cells == cells[-1]).sum() == 1:
+            if re.fullmatch(_TOTAL, cell := cells[-1].strip(), re.IGNORECASE) and (cells == cells[-1]).sum() == 1:
                 raise DataError(
                     f"{self.at(self.lines[-1])} is marked {cell!r}, so it seems to add up the rows above.",
                     hint=f"Delete the {self.unit}, or give it another label if it is an observation.",
@@ -144,72 +187,28 @@ def are_blank(columns: list[pl.Series]) -> np.ndarray:
 
 
 def _are_errors(cells: pl.Series) -> np.ndarray:
-    return cells.str.contains(rf"^\s*(#N/A|{ERROR})\s*$").to_numpy()
+    return cells.str.contains(rf"^\s*(#N/A|{_ERROR})\s*$").to_numpy()
 
 
-def are_row_names(cells: pl.Series, are_quoted: bool, separator: str) -> bool:
-    """Whether first cells that lack a name are row names, rather than a sign that another cell was split in two."""
-    numbers = cells.cast(pl.Int64, strict=False)
-    if separator == ",":
-        # A decimal comma splits every row, and does so evenly.
-        return are_quoted and not numbers.has_nulls() and numbers.is_unique().all()
-    if are_quoted:
-        return cells.is_unique().all()
-    return not numbers.has_nulls() and numbers[0] in (0, 1) and (numbers.diff() == 1).all()
-
-
-def find_header(sample: list[Row]) -> Row:
-    """The row above the numbers that looks most like names, which passes over titles and notes."""
-    # One row with a number in it may be a note; two running start the values.
-    has_number = [any(map(NUMBER.fullmatch, row)) or "NA" in row for _, row in sample] + [True]
-    first_values = next((at for at in range(len(sample)) if has_number[at] and has_number[at + 1]), len(sample))
-    width = Counter(len(_trimmed(row)) for _, row in reversed(sample)).most_common(1)[0][0]
-    above = sample[:first_values]
-    wide = [(line, row) for line, row in above if len(_trimmed(row)) >= width]
-    if first_values == len(sample):
-        return (wide or sample)[0]
-    if not wide and any(cell.isidentifier() for cell in sample[first_values][1]):
-        # Some names may be numbers, as when years head the columns, unless a line above is all names.
-        wide = [(line, row) for line, row in above if sum(map(bool, row)) > 1] or [sample[first_values]]
-    # A tie goes to a row that follows a gap, and then to the first.
-    filled_lines = {line for line, _ in sample}
-    _, header = max(
-        wide or above[-1:] or sample[:1],
-        key=lambda each: (sum(map(str.isidentifier, each[1])), each[0] > 1 and each[0] - 1 not in filled_lines),
-    )
-    # A header that repeats must not hide the rows between its copies.
-    return next((line, row) for line, row in sample if row == header)
-
-
-def _trimmed(row: list[str]) -> list[str]:
-    return row[: max(at + 1 for at, cell in enumerate(row) if cell)]
-
-
-def column_names(header: list[str], where: str) -> list[str]:
-    # NumPy writes its header as a comment.
-    names = _trimmed([header[0].removeprefix("# "), *header[1:]])
-    if all(NUMBER.fullmatch(name) for name in names if name):
-        raise DataError(
-            f"{where} holds numbers where the names of the columns should be.",
-            hint="Add a first line that names each column as the program does.",
-        )
-    cells = pl.Series(names, dtype=pl.String)
-    names = unescape(cells.set(cells.str.contains(f"^({ERROR})$"), "")).to_list()
-    if not any(names):
-        hint = "Write each name as plain text."
-        raise DataError(f"{where} holds errors or uncomputed formulas where the names should be.", hint=hint)
-    for name, count in Counter(names).items():
-        if name and count > 1:
-            raise DataError(f"{where} names more than one column `{name}`.", hint="Rename or remove one.")
-    return names
-
-
-_SAMPLE = 100
-_OTHER_MARK = {".": ",", ",": "."}
+def read_columns(table: Grid) -> dict[str, Column]:
+    """The cells as numbers, whichever way those are spelt, or else as labels."""
+    parsed = {name: _read(cells, table.stored_numbers.get(name)) for name, cells in table.cells.items()}
+    shown = {each.marks[0] for each in parsed.values() if len(each.marks) == 1}
+    # The mark that settles `1.234` or `1,234`. Semicolons suggest decimal commas, but do not prove them.
+    if table.separator == ",":
+        decimal_mark: str | None = "."
+    elif shown:
+        decimal_mark = shown.pop() if len(shown) == 1 else None
+    else:
+        decimal_mark = None if table.separator == ";" else "."
+    return {
+        name: replace(_to_column(name, each, decimal_mark, table), written=each.text, fault=table.faults.get(name))
+        for name, each in parsed.items()
+    }
 
 
 @dataclass
-class _Readings:
+class _Parsed:
     """One column, read with each decimal mark. A cell that a mark cannot read is marked in `failures`."""
 
     text: pl.Series
@@ -219,7 +218,7 @@ class _Readings:
     objects: Callable[[], np.ndarray]
 
     def add(self, mark: str, spelt: pl.Series, plain: pl.Series) -> bool:
-        """Note the reading of `spelt` as `plain`, and say whether it is complete."""
+        """Note the parse of `spelt` as `plain`, and say whether it is complete."""
         # Integers first, because long identifiers do not survive as floats.
         numbers = plain.cast(pl.Int64, strict=False)
         if numbers.has_nulls():
@@ -233,23 +232,7 @@ class _Readings:
         return [mark for mark, failed in self.failures.items() if not failed.any()]
 
 
-def read_columns(table: Grid) -> dict[str, Column]:
-    readings = {name: _read(cells, table.stored_numbers.get(name)) for name, cells in table.cells.items()}
-    shown = {each.marks[0] for each in readings.values() if len(each.marks) == 1}
-    # The mark that settles `1.234` or `1,234`. Semicolons suggest decimal commas, but do not prove them.
-    if table.separator == ",":
-        decimal_mark: str | None = "."
-    elif shown:
-        decimal_mark = shown.pop() if len(shown) == 1 else None
-    else:
-        decimal_mark = None if table.separator == ";" else "."
-    return {
-        name: replace(_to_column(name, each, decimal_mark, table), written=each.text, fault=table.faults.get(name))
-        for name, each in readings.items()
-    }
-
-
-def _read(cells: pl.Series, stored_numbers: pl.Series | None) -> _Readings:
+def _read(cells: pl.Series, stored_numbers: pl.Series | None) -> _Parsed:
     if stored_numbers is not None or 4 * cast(int, cells.approx_n_unique()) > len(cells):
         return _read_each(cells, stored_numbers)
     # Labels, dates and counts repeat, so each is read once.
@@ -257,30 +240,30 @@ def _read(cells: pl.Series, stored_numbers: pl.Series | None) -> _Readings:
     codes = cells.cast(pl.Enum(distinct)).to_physical().to_numpy()
     once = _read_each(distinct, None)
     numbers, failures = ({mark: x[codes] for mark, x in each.items()} for each in (once.numbers, once.failures))
-    return _Readings(once.text.gather(codes), numbers, failures, lambda: once.objects()[codes])
+    return _Parsed(once.text.gather(codes), numbers, failures, lambda: once.objects()[codes])
 
 
-def _read_each(cells: pl.Series, stored_numbers: pl.Series | None) -> _Readings:
-    escaped = are_escaped(cells)
-    text = unescape(cells)
+def _read_each(cells: pl.Series, stored_numbers: pl.Series | None) -> _Parsed:
+    escaped = _are_escaped(cells)
+    text = _unescape(cells)
     text = text.set(text.is_in(MISSING) & ~escaped, None)
     spelt = text.set(escaped, "text")
-    readings = _Readings(text, {}, {}, text.to_numpy)
-    is_plain = readings.add(".", spelt, spelt)
+    parsed = _Parsed(text, {}, {}, text.to_numpy)
+    is_plain = parsed.add(".", spelt, spelt)
     # Plain numbers need no respelling, and one that no decimal comma could explain settles the column.
     if (
         is_plain
         and stored_numbers is None
         and _with_decimal_point(spelt[:_SAMPLE], ",").null_count() > spelt[:_SAMPLE].null_count()
     ):
-        return readings
+        return parsed
     if not is_plain:
         spelt = spelt.str.to_lowercase().str.replace_all("−", "-", literal=True).replace({"true": "1", "false": "0"})
         spelt = spelt.set(spelt.is_in(MISSING_NUMBER), None)
     for mark in _OTHER_MARK:
         plain = _with_decimal_point(spelt, mark)
-        readings.add(mark, spelt, plain if stored_numbers is None else spelt.zip_with(stored_numbers, plain))
-    return readings
+        parsed.add(mark, spelt, plain if stored_numbers is None else spelt.zip_with(stored_numbers, plain))
+    return parsed
 
 
 def _with_decimal_point(cells: pl.Series, mark: str) -> pl.Series:
@@ -293,27 +276,45 @@ def _with_decimal_point(cells: pl.Series, mark: str) -> pl.Series:
     return cells.set(cells.str.contains(other, literal=True), None).str.replace(mark, ".", literal=True)
 
 
-def _to_column(name: str, readings: _Readings, decimal_mark: str | None, grid: Grid) -> Column:
+def _to_column(name: str, parsed: _Parsed, decimal_mark: str | None, grid: Grid) -> Column:
     column = Column(name, np.empty(0), file=grid.file, lines=grid.lines, unit=grid.unit)
-    if readings.marks == list(_OTHER_MARK):
-        point, comma = readings.numbers.values()
+    if parsed.marks == list(_OTHER_MARK):
+        point, comma = parsed.numbers.values()
         faulty = (point != comma) & ~np.isnan(point)
         # Another column can show that a mark is decimal, but is too weak a reason to multiply by a thousand.
         if decimal_mark:
-            faulty &= readings.text.str.contains(_OTHER_MARK[decimal_mark], literal=True).fill_null(False).to_numpy()
+            faulty &= parsed.text.str.contains(_OTHER_MARK[decimal_mark], literal=True).fill_null(False).to_numpy()
         if not faulty.any():
-            return replace(column, values=readings.numbers[decimal_mark or "."])
-        cell = readings.text[int(faulty.argmax())]
+            return replace(column, values=parsed.numbers[decimal_mark or "."])
+        cell = parsed.text[int(faulty.argmax())]
         whole = cell.replace(",", "").replace(".", "")
         hint = f"That is ambiguous. Write {cell}0 if the mark is decimal, or {whole} if it separates thousands."
-    elif readings.marks:
-        return replace(column, values=readings.numbers[readings.marks[0]])
+    elif parsed.marks:
+        return replace(column, values=parsed.numbers[parsed.marks[0]])
     else:
-        faulty = readings.failures["."] & readings.failures[","]
+        faulty = parsed.failures["."] & parsed.failures[","]
         hint = "The program reads it as a number. Write only the number, or NA for a missing value."
         if not faulty.any():
-            faulty = min(reversed(readings.failures.values()), key=np.count_nonzero)
+            faulty = min(reversed(parsed.failures.values()), key=np.count_nonzero)
             hint = "The column mixes decimal points with decimal commas. Use one of them throughout."
-    column.values = readings.objects()
+    column.values = parsed.objects()
     column.not_numeric = DataError(f"{column.holds(faulty)}.", hint=hint)
     return column
+
+
+def escape(texts: pl.Series) -> pl.Series:
+    """As in a spreadsheet, an apostrophe before text says that it must stay text."""
+    return ("'" + texts).zip_with(texts.str.contains(_MISREAD), texts).alias(texts.name)
+
+
+def _are_escaped(cells: pl.Series) -> pl.Series:
+    """Other apostrophes belong to the text, as in 's-Hertogenbosch."""
+    marked = cells.str.starts_with("'").fill_null(False)
+    return marked & cells.str.contains(_MISREAD).fill_null(False) if marked.any() else marked
+
+
+def _unescape(cells: pl.Series) -> pl.Series:
+    """The text of each cell, without padding."""
+    trimmed = cells.str.replace_all(_NO_BREAK, " ").str.replace_all(_NO_WIDTH, "").str.strip_chars()
+    escaped = _are_escaped(cells)
+    return cells.str.slice(1).zip_with(escaped, trimmed) if escaped.any() else trimmed

@@ -1,4 +1,7 @@
-"""The cells of Excel and OpenDocument workbooks, with what their readers leave out or get wrong put right."""
+"""Excel and OpenDocument workbooks, each sheet as the table that it would be if saved as CSV in full precision.
+
+What the readers of each format leave out or get wrong is put right here.
+"""
 
 from __future__ import annotations
 
@@ -35,6 +38,19 @@ from quivers.data.read.cells import (
 )
 from quivers.errors import DataError
 
+_DAMAGE = (
+    *(calamine.CalamineError, xlrd.XLRDError, xlrd.compdoc.CompDocError, BadZipFile, zlib.error, ParseError),
+    # What a parser meets when it runs off the end of its bytes, or into the wrong ones.
+    *(LookupError, ValueError, OverflowError, AssertionError, struct.error),
+)
+# Excel's built-in number formats that show no date. ECMA-376, part 1, 18.8.30.
+_CLOCK_FORMATS = dict.fromkeys(["18", "19", "20", "21", "45", "47"], "h:mm") | {"46": "[h]:mm"}
+# Shown as a clock, a larger serial is a recent date with its day hidden. This one is in 1927, or 1931.
+_LONGEST_DURATION = 10_000
+_TABLE, _OFFICE = (f"{{urn:oasis:names:tc:opendocument:xmlns:{part}:1.0}}" for part in ("table", "office"))
+_CALC = "{urn:org:documentfoundation:names:experimental:calc:xmlns:calcext:1.0}"
+_DURATION = re.compile(r"(-?)P(?:(\d+)D)?T?(?:(\d+)H)?(?:(\d+)M)?(?:([\d.]+)S)?")
+
 
 class Merge(NamedTuple):
     """The first and last row and column of a merged cell, counting from 0."""
@@ -57,7 +73,32 @@ class Sheet:
         self.rows[row][column] = value
 
 
-def to_table(sheet: Sheet, file: str) -> Table:
+# By name: whether a sheet is visible, and how to load it.
+_Contents = dict[str, tuple[bool, Callable[[], Sheet]]]
+
+
+def read_sheets(content: bytes, file: str, suffix: str, chosen: str | None) -> list[Table]:
+    """The chosen sheet, or else each visible one that holds anything."""
+    try:
+        contents = {".xls": _open_xls, ".ods": _open_ods}.get(suffix, _open_xlsx)(content)
+        if chosen is not None and chosen not in contents:
+            raise DataError(f"{file} has no sheet {chosen!r}.", hint=f"Its sheets are {show_some(list(contents))}.")
+        wanted = [name for name, (is_visible, _) in contents.items() if is_visible] if chosen is None else [chosen]
+        sheets = {name: contents[name][1]() for name in wanted}
+    except _DAMAGE:
+        hint = "Open it in a spreadsheet, and save it as .xlsx without a password. If it is text, name it .csv."
+        raise DataError(f"{file} is damaged or locked, or is not a {suffix} workbook.", hint=hint) from None
+    tables = [_to_table(sheet, f"{file} (sheet {name!r})") for name, sheet in sheets.items()]
+    tables = [table for table in tables if table.source]
+    if not tables:
+        raise DataError(f"{file} is empty.", hint="It needs a row of column names, with the values below.")
+    faults = [column.fault for table in tables for column in table.source.values()]
+    if all(faults):
+        raise faults[0]
+    return tables
+
+
+def _to_table(sheet: Sheet, file: str) -> Table:
     """A sheet that is no table, such as one of notes, is an error only for a program that reads from it."""
     merges = _fill_merges(sheet)
     values = list(zip_longest(*sheet.rows))
@@ -172,44 +213,6 @@ def _are_repeats(merges: list[Merge], named: dict[int, str], columns: list[pl.Se
 
 def _is_used(cells: pl.Series, header_line: int) -> bool:
     return (cells[header_line:] != "").any()
-
-
-# By name: whether a sheet is visible, and how to load it.
-_Contents = dict[str, tuple[bool, Callable[[], Sheet]]]
-
-_DAMAGE = (
-    *(calamine.CalamineError, xlrd.XLRDError, xlrd.compdoc.CompDocError, BadZipFile, zlib.error, ParseError),
-    # What a parser meets when it runs off the end of its bytes, or into the wrong ones.
-    *(LookupError, ValueError, OverflowError, AssertionError, struct.error),
-)
-# Excel's built-in number formats that show no date. ECMA-376, part 1, 18.8.30.
-_CLOCK_FORMATS = dict.fromkeys(["18", "19", "20", "21", "45", "47"], "h:mm") | {"46": "[h]:mm"}
-# Shown as a clock, a larger serial is a recent date with its day hidden. This one is in 1927, or 1931.
-_LONGEST_DURATION = 10_000
-_TABLE, _OFFICE = (f"{{urn:oasis:names:tc:opendocument:xmlns:{part}:1.0}}" for part in ("table", "office"))
-_CALC = "{urn:org:documentfoundation:names:experimental:calc:xmlns:calcext:1.0}"
-_DURATION = re.compile(r"(-?)P(?:(\d+)D)?T?(?:(\d+)H)?(?:(\d+)M)?(?:([\d.]+)S)?")
-
-
-def read_sheets(content: bytes, file: str, suffix: str, chosen: str | None) -> list[Table]:
-    """The chosen sheet, or else each visible one that holds anything."""
-    try:
-        contents = {".xls": _open_xls, ".ods": _open_ods}.get(suffix, _open_xlsx)(content)
-        if chosen is not None and chosen not in contents:
-            raise DataError(f"{file} has no sheet {chosen!r}.", hint=f"Its sheets are {show_some(list(contents))}.")
-        wanted = [name for name, (is_visible, _) in contents.items() if is_visible] if chosen is None else [chosen]
-        sheets = {name: contents[name][1]() for name in wanted}
-    except _DAMAGE:
-        hint = "Open it in a spreadsheet, and save it as .xlsx without a password. If it is text, name it .csv."
-        raise DataError(f"{file} is damaged or locked, or is not a {suffix} workbook.", hint=hint) from None
-    tables = [to_table(sheet, f"{file} (sheet {name!r})") for name, sheet in sheets.items()]
-    tables = [table for table in tables if table.source]
-    if not tables:
-        raise DataError(f"{file} is empty.", hint="It needs a row of column names, with the values below.")
-    faults = [column.fault for table in tables for column in table.source.values()]
-    if all(faults):
-        raise faults[0]
-    return tables
 
 
 def _from_serial(serial: float, number_format: str, is_1904: bool) -> Any:
