@@ -1,9 +1,13 @@
 """On generated programs, the native and the torch lowering agree in density and gradient."""
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from quivers.backends.native import function
+
+from support.lowerings import expand_verified
 from support.programs import assert_lowerings_agree, model
 
 HEADER = """object K : FinSet 3; object N : FinSet; data X : N * K; data x, g : N
@@ -62,6 +66,13 @@ def expression(draw, axis, depth):
 def programs(draw):
     form = draw(st.sampled_from(STATEMENTS)).replace("{by}", draw(st.sampled_from(["", " [by=g]"])))
     return HEADER + filled(draw, form, 2)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def verified_graphs():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(function, "expand_for_emitter", expand_verified)
+        yield
 
 
 @settings(max_examples=settings().max_examples // 3)

@@ -16,6 +16,7 @@ from quivers.backends.torch import Evaluator
 from quivers.ir import Array, Axis
 from quivers.ir.functions import log, where
 from quivers.ir.simplify import simplify
+from quivers.ir.verify import verify
 
 from support.graphs import cases
 from support.lowerings import by_native, by_torch, compile_gradient
@@ -26,6 +27,8 @@ def test_native_and_torch_agree_in_value_and_gradient(case):
     expected = by_torch(case.value, case.data, case.point)
     assert np.isfinite(expected).all()
     [value] = simplify([case.value])
+    verify([case.value], case.variables)
+    verify([value], case.variables)
     np.testing.assert_allclose(by_native(value, case.arrays, case.data, case.point), expected, rtol=1e-8, atol=1e-8)
 
 

@@ -1,13 +1,17 @@
-"""A Hypothesis strategy for IR graphs that reaches every kind of node."""
+"""Generated IR graphs. They take elementwise operations, reductions and matrix functions from the records."""
+
+import itertools
+import math
 
 import numpy as np
 import torch
 from hypothesis import strategies as st
 
 from quivers import ir
-from quivers.ir import Array, Axis, graph
+from quivers.backends.torch_rules import RULES
+from quivers.ir import OPS, Array, Axes, Axis, graph
 from quivers.ir.functions import equal, exp, maximum, sigmoid, softplus, where
-from quivers.ir.ops import ELEMENTWISE, earlier
+from quivers.ir.ops import FLAT, Square, earlier
 
 
 def scaled_product(partial, a, b, c, d):
@@ -22,21 +26,40 @@ def _positive(x):
     return 0.2 + sigmoid(x)
 
 
-# Each op with its arguments moved to where it is smooth and moderate.
-SAFE = {
-    **dict.fromkeys(("exp", "expm1", "log1p", "tan", "asin", "acos", "sinh", "cosh"), (_unit,)),
-    **dict.fromkeys(("log", "sqrt", "lgamma"), (_positive,)),
-    **dict.fromkeys(("neg", "abs", "sigmoid", "softplus", "erf", "erfc", "sin", "cos", "atan", "tanh"), (None,)),
-    **dict.fromkeys(("add", "sub", "maximum", "minimum"), (None, None)),
-    "mul": (_unit, None),
-    "weigh": (_unit, None),
-    "div": (None, _positive),
-    "pow": (_positive, _unit),
-}
+def within(interval, x):
+    """`x`, moved well inside an open interval."""
+    low, high = interval
+    if low <= -1 and high >= 1:
+        return x if (low, high) == LINE else _unit(x)
+    if math.isinf(low) or math.isinf(high):
+        return high - _positive(x) if math.isinf(low) else low + _positive(x)
+    return (low + high) / 2 + (high - low) / 2 * _unit(x)
+
+
+def domain(op):
+    return op.domain or (LINE,) * op.arity
+
+
+def _moderate_domain(op):
+    """The operation's domain, with its arguments confined one by one until its value is no longer huge."""
+    intervals = list(domain(op))
+    for position in range(op.arity):
+        ends = [(max(low + 0.2, -20.0), min(high - 0.2, 20.0)) for low, high in intervals]
+        corners = torch.tensor(list(itertools.product(*ends)), dtype=torch.float64)
+        if intervals[position] == LINE and RULES[op.name].function(*corners.T).abs().max() > 200:
+            intervals[position] = (-1.0, 1.0)
+    return intervals
+
+
+LINE = (-math.inf, math.inf)
 # These jump, so they are applied to inputs only: rounding in a computed argument could flip them.
-JUMPING = ("lt", "le", "eq", "and", "or", "floor", "mod", "where")
-# `digamma` appears as the gradient of `lgamma`.
-assert {*SAFE, *JUMPING, "digamma"} == ELEMENTWISE
+JUMPING = (*sorted(FLAT), "mod", "where")
+# One without derivatives, such as `digamma`, appears in the gradient of another.
+SMOOTH = {
+    name: _moderate_domain(op) for name, op in OPS.items() if op.elementwise and op.derivatives and name not in JUMPING
+}
+REDUCTIONS = [name for name, op in OPS.items() if op.attributes is Axes and op.arity == 1 and op.adjoints]
+MATRIX_FUNCTIONS = [name for name, op in OPS.items() if op.attributes is Square and op.adjoints]
 
 STEPS = (
     "elementwise",
@@ -49,7 +72,7 @@ STEPS = (
     "scatter",
     "cumsum",
     "scan",
-    "cholesky",
+    "matrix",
     "solve",
     "kernel",
 )
@@ -101,10 +124,10 @@ class Case:
         return self.datum(along, lambda shape: self.random.integers(axis.size, size=shape))
 
     def elementwise(self, x):
-        op = self.pick(SAFE)
+        op = self.pick(SMOOTH)
         # The offset keeps the two sides of a maximum from tying.
-        args = [x, self.any() + 0.37]
-        return ir.apply(op, *(arg if fit is None else fit(arg) for fit, arg in zip(SAFE[op], args, strict=False)))
+        args = [x, *(self.any() + 0.37 * position for position in range(1, OPS[op].arity))]
+        return ir.apply(op, *map(within, SMOOTH[op], args))
 
     def jump(self, x):
         op, a, b = self.pick(JUMPING), self.pick(self.inputs), self.pick(self.inputs)
@@ -112,7 +135,7 @@ class Case:
             return x + ir.apply(op, 3.0 * a + 0.1, b + where(b > 0.0, 0.5, -0.5))
         if op == "where":
             return where(a > 0.0, x * ir.apply("log", a), self.any())
-        return x + (ir.apply(op, a) if op == "floor" else ir.apply(op, a > 0.0, b > 0.5))
+        return x + (ir.apply(op, a) if OPS[op].arity == 1 else ir.apply(op, a > 0.0, b > 0.5))
 
     def link(self, x):
         log, p, y = (lambda value: ir.apply("log", value)), sigmoid(5.0 * _unit(x)), self.any()
@@ -122,7 +145,7 @@ class Case:
         )
 
     def reduce(self, x):
-        op = self.pick(["sum", "max", "logsumexp"])
+        op = self.pick(REDUCTIONS)
         return ir.reduce(op, x * self.any() - 2.0 if op == "sum" else x, self.some_axes())
 
     def gather(self, x):
@@ -159,14 +182,15 @@ class Case:
             mixed.append(self.solve(_unit(one)))
         return graph.scan(x + 0.5 * _unit(self.any()) * self.pick(mixed), name, axis)
 
-    def cholesky(self, x):
-        row, column = self.square, self.square.primed()
-        return ir.cholesky(0.15 * _unit(x) + equal(ir.iota(row), ir.iota(column)), row, column)
+    def matrix(self, x, op=None):
+        square = Square(self.square, self.square.primed())
+        near_identity = 0.15 * _unit(x) + equal(*map(ir.iota, square))
+        return OPS[op or self.pick(MATRIX_FUNCTIONS)].build(square, (near_identity,), ())
 
     def solve(self, x):
         row, column = self.square, self.square.primed()
         return ir.solve_lower(
-            self.cholesky(self.any()), row, column, x, self.pick([row, column]), self.draw(st.booleans())
+            self.matrix(self.any(), "cholesky"), row, column, x, self.pick([row, column]), self.draw(st.booleans())
         )
 
     def kernel(self, x):

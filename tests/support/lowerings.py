@@ -1,4 +1,4 @@
-"""A graph's value and gradient by each lowering."""
+"""A graph's value and gradient by each back end. The native one's graph is verified after each pass."""
 
 import numpy as np
 
@@ -20,11 +20,16 @@ def by_torch(value, data, point):
     )
 
 
+def expand_verified(roots):
+    verify(roots)
+    verify(expanded := expand_for_emitter(roots))
+    return expanded
+
+
 def compile_gradient(value, arrays, processor=None):
     gradients = gradient(value, [array.node for array in arrays])
     outputs = [Array(each, array.axes) for each, array in zip(gradients, arrays, strict=True)]
-    verify([value, *gradients])
-    verify(expand_for_emitter([value, *gradients]))
+    expand_verified([value, *gradients])
     return NativeFunction(value, outputs, arrays, processor)
 
 

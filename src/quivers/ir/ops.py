@@ -218,9 +218,6 @@ _elementwise("sinh", 1, lambda y, a: (apply("cosh", a),), cost=_SLOW)
 _elementwise("cosh", 1, lambda y, a: (apply("sinh", a),), cost=_SLOW)
 _elementwise("tanh", 1, lambda y, a: (1.0 - y * y,), singularities=_SATURATES, cost=65)
 
-ELEMENTWISE = frozenset(name for name, op in OPS.items() if op.elementwise)
-FLAT = frozenset(name for name, op in OPS.items() if op.flat)
-
 # Repeating and reducing
 
 
@@ -586,3 +583,6 @@ HOST: Op[Host] = Op(
     singularities=Singularities(pinned="always"),
     cost=lambda node: 2_000_000,
 )
+
+ELEMENTWISE = frozenset(name for name, op in OPS.items() if op.elementwise)
+FLAT = frozenset(name for name, op in OPS.items() if op.flat)
