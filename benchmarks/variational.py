@@ -11,7 +11,7 @@ from common import HERE, duration, gallery_case, heading, report_of, row, second
 
 from quivers.dsl import loads
 from quivers.inference import ELBO, SVI, AutoNormalGuide, Minibatch
-from quivers.inference.variational.fitting import fit_variational
+from quivers.inference.variational.fit import fit_variational
 
 
 def steps(options: Namespace) -> None:

@@ -9,14 +9,14 @@ if TYPE_CHECKING:
     from quivers import gallery
     from quivers.dsl import load, loads
     from quivers.inference.calibration import calibrate
-    from quivers.inference.fitting import fit
+    from quivers.inference.fit import fit
     from quivers.results.stored import load_result
 
 __all__ = ["calibrate", "fit", "gallery", "load", "load_result", "loads"]
 
 _HOMES = {
     "calibrate": "inference.calibration",
-    "fit": "inference.fitting",
+    "fit": "inference.fit",
     "load": "dsl",
     "loads": "dsl",
     "load_result": "results.stored",

@@ -93,7 +93,7 @@ def test_an_empty_column_is_pointed_out(tmp_path):
 
 
 def test_ctrl_c_before_any_draw(monkeypatch):
-    monkeypatch.setattr("quivers.inference.fitting.fit", Mock(side_effect=KeyboardInterrupt))
+    monkeypatch.setattr("quivers.inference.fit.fit", Mock(side_effect=KeyboardInterrupt))
     outcome = fit(MODEL, DATA)
     assert (outcome.exit_code, outcome.output) == (130, "Interrupted.\n")
 

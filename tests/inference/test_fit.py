@@ -12,7 +12,7 @@ import quivers
 from quivers.errors import ConvergenceWarning, InferenceError
 from quivers.inference import NUTSKernel
 from quivers.inference.automatic import coordinates
-from quivers.inference.automatic.scouting import Terrain
+from quivers.inference.automatic.multistart import Terrain
 from quivers.inference.posterior import Posterior
 from quivers.inference.sampling import Workers
 

@@ -21,7 +21,7 @@ from quivers.inference import (
     ImportanceWeightedELBO,
 )
 from quivers.inference.variational.diagnosis import Diagnosis, pareto_k
-from quivers.inference.variational.fitting import fit_variational
+from quivers.inference.variational.fit import fit_variational
 
 REGRESSION = loads("""
 object Row, Coef : FinSet

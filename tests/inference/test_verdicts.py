@@ -16,7 +16,7 @@ import quivers
 from quivers.cli import main
 from quivers.errors import ConvergenceWarning
 from quivers.inference import MCMC, Draws, NUTSKernel, diagnostics
-from quivers.inference.automatic.census import other_modes
+from quivers.inference.automatic.multistart import other_modes
 from quivers.inference.convergence import examine
 from quivers.inference.nuts import Chains
 from quivers.inference.posterior import Posterior

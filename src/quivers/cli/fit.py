@@ -56,7 +56,8 @@ def fit(
     refuse_overwriting([output, plot], [model, *data])
     from quivers.data import read_data
     from quivers.dsl import load
-    from quivers.inference import Interrupted, fitting
+    from quivers.inference import Interrupted
+    from quivers.inference import fit as fitting
     from quivers.results import summary
 
     morphism = load(model).morphism

@@ -8,7 +8,7 @@ from typing import Any
 
 from quivers.dsl.loader import ModelLike, as_morphism
 from quivers.errors import ConvergenceWarning, InferenceError
-from quivers.inference.automatic.census import UNFINISHED, other_modes, thinned
+from quivers.inference.automatic.multistart import UNFINISHED, other_modes, thinned
 from quivers.inference.convergence import examine
 from quivers.inference.nuts import DEFAULT_WARMUP, NUTSKernel
 from quivers.inference.posterior import Posterior, check_backend

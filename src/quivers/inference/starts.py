@@ -11,9 +11,8 @@ import torch
 from quivers import ir
 from quivers.backends.torch import to_sorted
 from quivers.errors import InferenceError
-from quivers.inference.feasibility import feasible_positions
+from quivers.inference.feasibility import explain_zero_density, feasible_positions
 from quivers.inference.posterior import Posterior
-from quivers.inference.zero_density import explain_zero_density
 from quivers.ir import Array
 from quivers.model.model import Site
 from quivers.model.passes import UNCONSTRAINED, OnlyPriors, simplify

@@ -9,13 +9,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from quivers.inference.automatic import coordinates, modes
-from quivers.inference.automatic.census import UNFINISHED, Census, take_census, thinned
+from quivers.inference import modes
+from quivers.inference.automatic import coordinates
 from quivers.inference.automatic.coordinates import Coordinates
-from quivers.inference.automatic.peaks import scan
-from quivers.inference.automatic.scouting import WIDER, Scouts, Terrain
+from quivers.inference.automatic.multistart import UNFINISHED, WIDER, Census, Scouts, Terrain, take_census, thinned
 from quivers.inference.convergence import MIN_BFMI, Findings, examine
 from quivers.inference.mcmc import Interrupted
+from quivers.inference.modes import scan
 from quivers.inference.nuts import DEFAULT_WARMUP, Chains, NUTSKernel
 from quivers.inference.posterior import Posterior
 from quivers.inference.sampling import Workers
@@ -182,18 +182,18 @@ class Search:
 
     def _across_modes(self, latest: Attempt, found: Terrain) -> Attempt | None:
         """Weigh the modes. If only one then matters, sample it. Otherwise share the draws out, and stop."""
-        from quivers.inference.automatic import weighing  # slow to import, and few fits need it
+        from quivers.inference.automatic import mode_masses  # slow to import, and few fits need it
 
         if self._can_afford(2 * WIDER * latest.seconds):
             latest, found = self._in_every_mode(latest, found)
         plan, chains, random = latest.plan, latest.chains, self.scouts.random
-        kept = modes.that_matter(weighing.weighed(found, self.plain, random), chains)
+        kept = modes.that_matter(mode_masses.weighed(found, self.plain, random), chains)
         if len(kept) == 1:
             self.is_weighed = True
             starts = replace(found, kept=kept).starts(self.num_chains)
             return self._attempt(plan, starts) if self._can_afford(latest.seconds) else None
-        shared = weighing.shared_out(kept, chains, self.num_chains, random)
-        self.several_modes = self._examined(plan, shared, time.monotonic()), weighing.describe(kept, latest.draws)
+        shared = mode_masses.shared_out(kept, chains, self.num_chains, random)
+        self.several_modes = self._examined(plan, shared, time.monotonic()), mode_masses.describe(kept, latest.draws)
         return None
 
     def _in_every_mode(self, latest: Attempt, known: Terrain) -> tuple[Attempt, Terrain]:

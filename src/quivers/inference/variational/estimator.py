@@ -1,10 +1,11 @@
-"""One guide against one set of data: estimates of the loss and its gradient, and weighted draws."""
+"""Lower bounds on the evidence, and their estimates for one guide and one set of data, with gradients and draws."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator
 from contextlib import nullcontext
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -12,22 +13,65 @@ from torch import Tensor
 
 from quivers.errors import InferenceError
 from quivers.inference.posterior import Posterior
-from quivers.inference.variational.custom import CustomGuide
-from quivers.inference.variational.frames import balanced_noise
-from quivers.inference.variational.guide import AutoGuide, AutoNormalGuide
+from quivers.inference.variational.guides import (
+    AutoGuide,
+    AutoLaplaceApproximation,
+    AutoNormalGuide,
+    CustomGuide,
+    PointGuide,
+)
+from quivers.inference.variational.initialize import balanced_noise
 from quivers.inference.variational.mean_field import draw_noise, loss_and_gradient, reparameterise
 from quivers.inference.variational.minibatch import Batches, Minibatch
-from quivers.inference.variational.objectives import ELBO, ImportanceWeightedELBO
-from quivers.inference.variational.points import AutoLaplaceApproximation, PointGuide
 from quivers.model.limits import check_draws
 from quivers.morphism import Binding
 from quivers.morphism.binding import as_variables
 from quivers.results.draws import Draws
 from quivers.torch_state import seed_from_torch, seeded
+from quivers.util import require_count
 
-Guide = AutoGuide | CustomGuide
+_SPARE_WORK, _MOST_PARTICLES = 5e4, 8
 _FIXED_PARTICLES, _SCORES, _FEW = 64, 32, 8
 _WORK_AT_ONCE = 3e7
+
+
+@dataclass(frozen=True)
+class ELBO:
+    """The evidence lower bound, estimated from `num_particles` draws of the guide.
+
+    By default there is one, and up to 8 where a gradient costs far less than the optimiser's own step.
+    """
+
+    num_particles: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.num_particles is not None:
+            require_count("num_particles", self.num_particles, 1)
+
+    def particles_for(self, cost: float) -> int:
+        return self.num_particles or min(2 * int(_SPARE_WORK / cost / 2), _MOST_PARTICLES) or 1
+
+    def bound(self, log_weights: Tensor) -> Tensor:
+        return log_weights.mean(0)
+
+
+@dataclass(frozen=True)
+class ImportanceWeightedELBO:
+    """The log of the mean weight of `num_particles` independent draws, which nears the evidence as they grow."""
+
+    num_particles: int = 8
+
+    def __post_init__(self) -> None:
+        require_count("num_particles", self.num_particles, 1)
+
+    def particles_for(self, cost: float) -> int:
+        return self.num_particles
+
+    def bound(self, log_weights: Tensor) -> Tensor:
+        return log_weights.logsumexp(0) - math.log(len(log_weights))
+
+
+Guide = AutoGuide | CustomGuide
 
 
 class Estimator:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
-from quivers.inference.automatic.peaks import MANY_PEAKS, count_rivals
+from quivers.inference.modes import MANY_PEAKS, count_rivals
 from quivers.inference.posterior import Posterior
 
 # So many elements are each moved by these shares of their size, both ways.

@@ -10,9 +10,9 @@ from scipy.linalg import solve_triangular
 from scipy.optimize import brentq
 from scipy.special import expit, logsumexp
 
-from quivers.inference.automatic.modes import Mode, shares
-from quivers.inference.automatic.scouting import Terrain
+from quivers.inference.automatic.multistart import Terrain
 from quivers.inference.diagnostics import mcse_mean
+from quivers.inference.modes import Mode, shares
 from quivers.inference.nuts import Chains
 from quivers.inference.posterior import Posterior
 from quivers.results.draws import Draws

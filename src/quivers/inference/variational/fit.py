@@ -14,21 +14,24 @@ import numpy as np
 import torch
 
 from quivers.errors import ConvergenceWarning, InferenceError, nearest
-from quivers.inference.automatic.census import other_modes
-from quivers.inference.automatic.modes import NEGLIGIBLE
-from quivers.inference.automatic.peaks import VALLEY
+from quivers.inference.automatic.multistart import other_modes
+from quivers.inference.modes import NEGLIGIBLE, VALLEY
 from quivers.inference.posterior import Posterior, leading_coordinates
 from quivers.inference.ranges import narrow_ranges, uncrossed_cuts
 from quivers.inference.sampling import Workers
 from quivers.inference.starts import scattered_starts
-from quivers.inference.variational.correlated import AutoLowRankMultivariateNormal, AutoMultivariateNormal
 from quivers.inference.variational.diagnosis import FEWEST_DRAWS, Diagnosis, misstated
-from quivers.inference.variational.estimator import Estimator
-from quivers.inference.variational.frames import Frame, Search
-from quivers.inference.variational.guide import AutoGuide, AutoNormalGuide
-from quivers.inference.variational.maxima import false_maxima, width
-from quivers.inference.variational.objectives import ELBO
-from quivers.inference.variational.points import AutoDelta, AutoLaplaceApproximation
+from quivers.inference.variational.estimator import ELBO, Estimator
+from quivers.inference.variational.guides import (
+    AutoDelta,
+    AutoGuide,
+    AutoLaplaceApproximation,
+    AutoLowRankMultivariateNormal,
+    AutoMultivariateNormal,
+    AutoNormalGuide,
+)
+from quivers.inference.variational.initialize import Frame, Search
+from quivers.inference.variational.param_scans import false_maxima, width
 from quivers.inference.variational.svi import SVI
 from quivers.morphism import Binding, Morphism
 from quivers.morphism.idle_data import refuse_unclear_labels

@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from quivers.inference.descent import Objective, Point, minimise
+from quivers.inference.optimize import Objective, Point, minimise
 from quivers.inference.posterior import Posterior
-from quivers.inference.variational.maxima import other_starts
 from quivers.inference.variational.mean_field import draw_noise, loss_and_gradient
+from quivers.inference.variational.param_scans import other_starts
 from quivers.results.draws import Draws
 
 _FIRST_SCALE, _SCALE_ROUNDS, _SCALE_PAIRS = 0.1, 12, 8
