@@ -16,7 +16,7 @@ from quivers.data import read_data
 from quivers.inference import Draws, Predictive
 from quivers.inference.diagnostics import mcse_mean
 from quivers.inference.posterior import Posterior
-from quivers.model.rows import row_objects
+from quivers.model.dependence import row_objects
 
 from support.programs import assert_close, source
 from support.truth import ERRORS

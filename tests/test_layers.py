@@ -17,12 +17,12 @@ MODULES = {
 INNER = [module for module in MODULES if module not in ("quivers", "quivers.__main__")]
 
 
-def imports(module, deferred):
-    """The package's modules that it imports. With `deferred`, also those within functions or for typing alone."""
+def imports(module):
+    """The package's modules that it imports. Those within functions, or for typing alone, count too."""
     path = MODULES[module]
     tree, package = ast.parse(path.read_text("utf-8")), ".".join(path.parent.relative_to(SOURCE).parts)
     found = set()
-    for node in ast.walk(tree) if deferred else tree.body:
+    for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             found |= {alias.name for alias in node.names}
         elif isinstance(node, ast.ImportFrom):
@@ -41,11 +41,11 @@ def test_the_table_lists_every_layer():
 
 
 def test_no_layer_imports_a_later_one():
-    pairs = [(module, other) for module in INNER for other in imports(module, deferred=True)]
+    pairs = [(module, other) for module in INNER for other in imports(module)]
     assert pairs
     assert not [(module, other) for module, other in pairs if level(other) > level(module)]
 
 
 def test_no_modules_import_each_other_in_a_circle():
-    order = TopologicalSorter({module: imports(module, deferred=False) for module in MODULES}).static_order()
+    order = TopologicalSorter({module: imports(module) for module in MODULES}).static_order()
     assert set(order) == MODULES.keys()

@@ -24,9 +24,9 @@ from quivers.errors import CheckError, DataError, QuiversError
 from quivers.ir import Array
 from quivers.ir.functions import stack
 from quivers.model.arrows import build_model
-from quivers.model.builder import Builder, Shapes
+from quivers.model.builder import Builder
 from quivers.model.exogenous import labels_key
-from quivers.model.shapes import labellings, numeric_labels, texts
+from quivers.model.shapes import Shapes, labellings, numeric_labels, texts
 from quivers.morphism import Morphism
 from quivers.morphism.binding import as_variables
 from quivers.torch_state import CPU, in_float64

@@ -18,7 +18,7 @@ from quivers.dsl.declare import Context
 from quivers.errors import CheckError
 from quivers.ir import Axes
 from quivers.model.values import Use, Value, derived, spell
-from quivers.morphism.hosting import HostFunction
+from quivers.morphism.host_functions import HostFunction
 from quivers.syntax import tree as s
 from quivers.torch_state import CPU, seeded, working_device
 

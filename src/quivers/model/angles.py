@@ -47,7 +47,7 @@ def _is_phase(latent: Site, width: float, model: Model) -> bool:
     for distribution in (site.distribution for site in model.sites):
         others += distribution.bounds
         for name, node in distribution.arguments.items():
-            (directions if distribution.family.periodic and name == "loc" else others).append(node)
+            (directions if distribution.family.declared[name].periodic else others).append(node)
     moved = _periods([*directions, *others], {latent.value.node: width})
     if any(moved[node] for node in others) or any(_turns(moved[node]) is None for node in directions):
         return False

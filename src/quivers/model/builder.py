@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 from quivers.data import Label, Need, Object
@@ -17,7 +17,8 @@ from quivers.data.dataset import Mention, Order, Reliance
 from quivers.errors import CheckError, DataError, QuiversError, Span
 from quivers.ir import Axes, Axis, Node
 from quivers.model.limits import MAX_ERRORS, TooLong
-from quivers.model.model import Held, Model, Reduction
+from quivers.model.model import Model, Reduction
+from quivers.model.shapes import Shapes, Survey
 from quivers.model.values import Use, Value
 
 # Stands in for a size that the data have yet to give.
@@ -28,41 +29,9 @@ class AlreadyReported(Exception):
     """Something cannot be built because of an error that is already noted."""
 
 
-@dataclass(frozen=True)
-class Labelling:
-    """What a column's positions stand for: elements of `target`, or else so many levels of its own."""
-
-    target: str | None
-    count: int
-    # Positions that have no labels are neither.
-    are_numbers: bool
-    are_text: bool
-
-
-@dataclass(frozen=True)
-class Shapes:
-    """All that the IR depends on in a set of data, so that equal shapes share a model and its compiled code."""
-
-    sizes: tuple[tuple[str, int], ...]
-    axes: tuple[tuple[str, tuple[str, ...]], ...]
-    # By observed key: how many values are missing, or None if it is not given.
-    gaps: tuple[tuple[str, int | None], ...]
-    # By key, for a column of labels.
-    labels: tuple[tuple[str, Labelling], ...]
-    simulating: bool
-    held: tuple[Held, ...] = ()
-    # The keys with values so large that densities need their slower forms.
-    huge: frozenset[str] = frozenset()
-    # The number that each text stands for, in the object or the column that the program looks it up in.
-    texts: tuple[tuple[tuple[str, str], float], ...] = ()
-
-
-@dataclass
-class Survey:
-    objects: dict[str, Object] = field(default_factory=dict)
-    needs: dict[str, Need] = field(default_factory=dict)
-    # The keys that some expression reads.
-    read: set[str] = field(default_factory=set)
+def spelt_size(name: str) -> int | None:
+    """A type with no name of its own, such as `FinSet 3`, goes by its spelling."""
+    return int(name.split()[1]) if name.startswith(("FinSet ", "Real ")) else None
 
 
 class Builder:
@@ -135,8 +104,8 @@ class Builder:
 
     def axis(self, spelling: str) -> Axis:
         name = spelling.rstrip("'")
-        if name.startswith(("FinSet ", "Real ")):  # A type with no name of its own spells its size.
-            self.sizes[name] = int(name.split()[1])
+        if (spelt := spelt_size(name)) is not None:
+            self.sizes[name] = spelt
             self.declare(Object(name, self.sizes[name]))
             if self.surveying:
                 self.survey.objects[name].must_be_whole = "has a fixed size"

@@ -14,7 +14,8 @@ from quivers.data import Need
 from quivers.errors import Span
 from quivers.ir import Array, Axes, Axis, Node
 from quivers.ir.functions import equal, where
-from quivers.model.builder import Builder, Survey
+from quivers.model.builder import Builder
+from quivers.model.shapes import Survey
 from quivers.model.values import Column, Use, Value
 
 

@@ -17,8 +17,9 @@ from quivers.errors import CheckError, Span
 from quivers.ir import Array, Axes, Axis, Node, graph
 from quivers.ir.functions import equal, floor, maximum, minimum, softmax, where
 from quivers.ir.gradient import gradient
+from quivers.ir.graph import SCAN
 from quivers.ir.nodes import crossed_axes
-from quivers.ir.ops import indices_of
+from quivers.ir.ops import SCATTER, indices_of
 from quivers.ir.simplify import simplify
 from quivers.model.limits import MAX_ELEMENTS, MAX_LAG
 from quivers.model.model import Factor, Model, Requirement, Site
@@ -112,16 +113,16 @@ class IndexReads:
         if address != own_address(self.index) and node.op == "scatter":
             return tuple(self._shared_by_group(part, node) for part in address)
         if address != own_address(self.index) and node.op == "scan":
-            for read in graph.carries(node.args[0], node.attr[0]):
+            for read in graph.carries(node.args[0], SCAN.of(node).name):
                 for part in address:
-                    before = ir.gather(part, {node.attr[1]: maximum(read.args[0], 0.0)})
+                    before = ir.gather(part, {SCAN.of(node).axis: maximum(read.args[0], 0.0)})
                     self._require(equal(before, part) | (read.args[0] < 0.0), part)
             return address
         raise self.entangled()
 
     def _shared_by_group(self, part: Node, scatter: Node) -> Node:
         """The address of each group, which all its rows must share."""
-        indices, over = indices_of(scatter), scatter.attr[1]
+        indices, over = indices_of(scatter), SCATTER.of(scatter).over
         shared = ir.scatter(part, indices, over) / maximum(ir.scatter(ir.const(1.0), indices, over), 1.0)
         self._require(equal(ir.gather(shared, indices), part), part)
         return shared

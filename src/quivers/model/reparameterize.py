@@ -8,25 +8,19 @@ Any q and c give a valid change of variables, so they only decide how well the s
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from quivers import ir
-from quivers.distributions.continuous import Beta, Exponential, Gamma, Half, InverseGamma, Located, LogNormal, Normal
-from quivers.distributions.family import Family
-from quivers.distributions.multivariate import Dirichlet, MultivariateNormal
-from quivers.distributions.supports import Interval, Support, diagonal, identity
+from quivers.distributions.family import LocationScale
+from quivers.distributions.supports import Interval, diagonal
 from quivers.ir import Array, Axes, Node, graph
-from quivers.ir.functions import equal, exp, is_finite, log, sqrt, where
-from quivers.ir.gradient import gradient
+from quivers.ir.forms import affine
+from quivers.ir.functions import equal, log, sqrt, where
+from quivers.model.conjugate import scalar_conditional, vector_conditional
 from quivers.model.model import Factor, Model, Site
 from quivers.model.target import ChangeOfVariables, Target
-
-# The least variance to follow. Concentrations far past its inverse round the density into false modes.
-_NARROWEST = 1e-9
-_ARITHMETIC = ("add", "sub", "mul", "div", "neg")
 
 
 @dataclass(frozen=True)
@@ -114,14 +108,8 @@ class Hierarchy:
             precision, weighted = (self.precision * node for node in self.evidence)
             pull = self.scale * (weighted - precision * self.loc)
         if not self.event:
-            variance = 1.0 / (1.0 + precision * self.scale * self.scale)
-            return variance, variance * pull
-        row, column = self.event
-        inner = row.fresh()
-        weighted = self.scale * sqrt(self.precision)
-        gram = ir.total(ir.rename(weighted, {row: inner, column: row}) * ir.rename(weighted, {row: inner}), [inner])
-        factor = ir.cholesky(identity(self.event) + gram, row, column)
-        return factor, ir.solve_lower(factor, row, column, ir.rename(ir.total(pull, [row]), {column: row}), row)
+            return scalar_conditional(self.scale, precision, pull)
+        return vector_conditional(self.scale, self.event, self.precision, pull)
 
 
 def hierarchies(target: Target) -> list[Hierarchy]:
@@ -132,10 +120,7 @@ def hierarchies(target: Target) -> list[Hierarchy]:
         is_narrowed = isinstance(support, Interval) and support != site.distribution.support
         if site.kind != "latent" or is_narrowed or site.distribution.ordered:
             continue
-        if site.distribution.bounds:
-            each = _as_truncated(site, free, support)
-        else:
-            each = _as_noise(target.model, site, free) or _as_centred(site, free)
+        each = _as_noise(target.model, site, free) or _as_centred(site, free)
         is_usable = each and each.reads - {site.name} and not each.reads & indices
         found[site] = each if is_usable else None, _as_measured(target.model, site, free)
     # Two latents behind one observation would each be placed by the other.
@@ -166,91 +151,43 @@ def _can_step(each: Hierarchy) -> bool:
 
 
 def _as_centred(site: Site, free: Array) -> Hierarchy | None:
-    law: Family = site.distribution.family
-    if isinstance(law, Located | LogNormal):
-        return Hierarchy(site, free, law.loc, law.scale)
-    if isinstance(law, MultivariateNormal) and not law.by_precision:
-        lower = ir.iota(law.event[0]) >= ir.iota(law.event[1])
-        return Hierarchy(site, free, law.loc, where(lower, law.factor, 0.0), event=law.event)
-    # The coordinate is a logarithm, which a scale only shifts.
-    if isinstance(law, Half):
-        return Hierarchy(site, free, log(law.scale), ir.const(1.0))
-    if isinstance(law, Exponential):
-        return Hierarchy(site, free, -log(law.rate), ir.const(1.0))
-    # The rest are gamma variates or their ratios, whose logarithms narrow as the concentration grows.
-    if isinstance(law, Gamma | InverseGamma):
-        mean, variance = _log_gamma_moments(law.concentration)
-        loc = mean - log(law.rate)
-        return Hierarchy(site, free, loc if isinstance(law, Gamma) else -loc, sqrt(variance))
-    if isinstance(law, Beta):
-        means, variances = zip(*map(_log_gamma_moments, (law.concentration1, law.concentration0)), strict=True)
-        return Hierarchy(site, free, means[0] - means[1], sqrt(variances[0] + variances[1]))
-    if isinstance(law, Dirichlet):
-        mean, variance = _log_gamma_moments(law.concentration)
-        loc = site.distribution.support.unconstrain(exp(mean))
-        return Hierarchy(site, free, loc, sqrt(ir.total(variance, law.event) / law.event[0].size))
-    return None
+    found = site.distribution.unconstrained_location_scale()
+    return Hierarchy(site, free, found.loc, found.scale, event=found.event) if found else None
 
 
-def _log_gamma_moments(concentration: Node) -> tuple[Node, Node]:
-    """Roughly the digamma and trigamma functions."""
-    shifted = concentration + 0.5
-    return log(shifted) - 1.0 / concentration, 1.0 / shifted + 1.0 / (concentration * concentration) + _NARROWEST
-
-
-def _as_truncated(site: Site, free: Array, support: Support) -> Hierarchy | None:
-    """The coordinate is log(x − low) − log(high − x). Each term gets its mode and curvature under a normal law."""
-    law = site.distribution.family
-    if not (isinstance(law, Located) and isinstance(support, Interval)):
-        return None
-    if any(bound.free for bound in site.distribution.bounds):
-        return None
-    loc = scale = is_bounded = ir.const(0.0)
-    for bound, sign in ((support.low, 1.0), (support.high, -1.0)):
-        if bound.op == "const" and math.isinf(bound.attr):
-            continue
-        is_given = ir.const(1.0) if bound.op == "const" else is_finite(bound)
-        half = sign * (law.loc - where(is_given, bound, 0.0)) / (2.0 * law.scale)
-        # half + √(half² + 1), without the cancellation where the law lies far beyond the bound.
-        root = sqrt(half * half + 1.0)
-        mode = where(half > 0.0, half + root, 1.0 / (root - half))
-        loc += where(is_given, sign * (log(law.scale) + log(mode)), 0.0)
-        scale += where(is_given, 1.0 / sqrt(1.0 + mode * mode), 0.0)
-        is_bounded |= is_given
-    return Hierarchy(site, free, where(is_bounded, loc, law.loc), where(is_bounded, scale, law.scale))
+def _scalar_normal(site: Site) -> LocationScale | None:
+    distribution, family = site.distribution, site.distribution.family
+    is_plain = family.gaussian and not (family.event_rank or distribution.bounds or distribution.ordered)
+    return family.location_scale() if is_plain else None
 
 
 def _as_measured(model: Model, site: Site, free: Array) -> Hierarchy | None:
     """A latent for each row, seen only through normal noise of unknown size. That size makes a funnel of its own."""
-    law, x, axes = site.distribution.family, site.value.node, site.value.axes
+    prior, x, axes = site.distribution.family.location_scale(), site.value.node, site.value.axes
     readers = [other for other in model.sites if other is not site and site.name in other.reads]
     is_scored = any(site.name in score.terms.node.free for score in model.scores)
-    if not isinstance(law, Located) or site.distribution.bounds or not axes or is_scored:
+    if prior is None or site.distribution.bounds or not axes or is_scored:
         return None
     precision = weighted = ir.const(0.0)
     has_unknown_noise = False
     for reader in readers:
-        noise, y = reader.distribution.family, reader.value.node
-        is_plain = reader.is_scored_in_full and not (reader.distribution.bounds or reader.distribution.ordered)
-        if not (isinstance(noise, Normal) and is_plain and not y.free and set(reader.value.axes) == set(axes)):
+        noise, y = _scalar_normal(reader), reader.value.node
+        if not (noise and reader.is_scored_in_full and not y.free and set(reader.value.axes) == set(axes)):
             return None
-        if any(node is not x and node.op not in _ARITHMETIC for node in graph.dependents([noise.loc], x.free)):
+        mean = affine(noise.loc, x.free)
+        if mean is None or (slope := mean.slope(x)) is None or site.name in noise.scale.free:
             return None
-        [slope] = gradient(ir.total(noise.loc, axes), [x])
-        if site.name in slope.free | noise.scale.free:
-            return None
-        [offset] = graph.substitute([noise.loc], {x: ir.const(0.0)})
         is_given = equal(y, y)
         weight = is_given * slope / (noise.scale * noise.scale)
-        precision, weighted = precision + weight * slope, weighted + weight * (where(is_given, y, 0.0) - offset)
+        precision, weighted = precision + weight * slope, weighted + weight * (where(is_given, y, 0.0) - mean.offset)
         has_unknown_noise |= bool(noise.scale.free)
-    return Hierarchy(site, free, law.loc, law.scale, evidence=(precision, weighted)) if has_unknown_noise else None
+    return Hierarchy(site, free, prior.loc, prior.scale, evidence=(precision, weighted)) if has_unknown_noise else None
 
 
 def _as_noise(model: Model, site: Site, free: Array) -> Hierarchy | None:
     """A standard normal z that the other statements read only as `scale * z`, perhaps through an index."""
-    law, z = site.distribution.family, site.value.node
-    if not (isinstance(law, Normal) and law.loc.is_const(0) and law.scale.is_const(1)):
+    prior, z = _scalar_normal(site), site.value.node
+    if not (prior and prior.loc.is_const(0) and prior.scale.is_const(1)):
         return None
     readers: dict[Node, list[Node]] = defaultdict(list)
     roots = [node for other in model.sites if other is not site for node in other.distribution.inputs]

@@ -3,15 +3,52 @@
 from __future__ import annotations
 
 from collections.abc import Collection
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from quivers.data import Dataset
+from quivers.data import Dataset, Need, Object
 from quivers.data.labels import as_numbers, place_of
 from quivers.data.values import meaning_of
 from quivers.distributions.special import HUGE
-from quivers.model.builder import Labelling, Shapes, Survey
 from quivers.model.model import Held
+
+
+@dataclass(frozen=True)
+class Labelling:
+    """What a column's positions stand for: elements of `target`, or else so many levels of its own."""
+
+    target: str | None
+    count: int
+    # Positions that have no labels are neither.
+    are_numbers: bool
+    are_text: bool
+
+
+@dataclass(frozen=True)
+class Shapes:
+    """All that the IR depends on in a set of data, so that equal shapes share a model and its compiled code."""
+
+    sizes: tuple[tuple[str, int], ...]
+    axes: tuple[tuple[str, tuple[str, ...]], ...]
+    # By observed key: how many values are missing, or None if it is not given.
+    gaps: tuple[tuple[str, int | None], ...]
+    # By key, for a column of labels.
+    labels: tuple[tuple[str, Labelling], ...]
+    simulating: bool
+    held: tuple[Held, ...] = ()
+    # The keys with values so large that densities need their slower forms.
+    huge: frozenset[str] = frozenset()
+    # The number that each text stands for, in the object or the column that the program looks it up in.
+    texts: tuple[tuple[tuple[str, str], float], ...] = ()
+
+
+@dataclass
+class Survey:
+    objects: dict[str, Object] = field(default_factory=dict)
+    needs: dict[str, Need] = field(default_factory=dict)
+    # The keys that some expression reads.
+    read: set[str] = field(default_factory=set)
 
 
 def numeric_labels(dataset: Dataset, survey: Survey) -> dict[str, np.ndarray]:

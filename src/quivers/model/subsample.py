@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 
@@ -10,7 +12,10 @@ from quivers import ir
 from quivers.backends.torch_rules import call_host
 from quivers.errors import InferenceError, Span
 from quivers.ir import Array, Axes, Axis, Node, graph
+from quivers.ir.forms import is_affine_in
 from quivers.ir.nodes import crossed_axes
+from quivers.ir.ops import HOST, Host
+from quivers.ir.rows import cut, take_rows
 from quivers.model.target import Target
 
 
@@ -30,7 +35,7 @@ class Subsample:
         return replace(self.axis, size=self.size)
 
     def cut(self, axes: Axes) -> Axes:
-        return tuple(self.batch if axis == self.axis else axis for axis in axes)
+        return cut(axes, self.axis, self.batch)
 
     def __call__(self, target: Target) -> Target:
         axis, rewriter = self.axis, _Rewriter(self)
@@ -70,9 +75,13 @@ class _Rewriter:
         self.estimates: set[Node] = set()
 
     def rewritten(self, root: Node, span: Span | None) -> Node:
-        for node in graph.walk([root], lambda node: node.free and node not in self._done):
-            if node not in self._done:
-                self._done[node] = self._on_batch(node, span) if node.free else self._from_data(node)
+        rule = partial(self._on_batch, span=span)
+        try:
+            take_rows(
+                [root], self.axis, self.batch, enter=_varies, outside=self._from_data, rule=rule, taken=self._done
+            )
+        except graph.CrossesAxis:
+            raise self.refusal("this statement reads across them, or sums out an index that they share", span) from None
         return self._done[root]
 
     def _from_data(self, node: Node) -> Node:
@@ -82,36 +91,30 @@ class _Rewriter:
         self.given[name] = node
         return ir.data(name, self.cut(node.axes))
 
-    def _on_batch(self, node: Node, span: Span | None) -> Node:
-        args, estimated = [self._done[arg] for arg in node.args], [arg in self.estimates for arg in node.args]
-        if any(estimated):
-            if self.axis in node.axes or not _is_linear(node, estimated):
+    def _on_batch(self, node: Node, args: Sequence[Node], span: Span | None) -> Node | None:
+        """The two operations that may read across the rows: a sum, and a function that turns out not to."""
+        if any(estimated := [arg in self.estimates for arg in node.args]):
+            if self.axis in node.axes or not is_affine_in(node, estimated):
                 raise self.refusal("this statement depends on all of them at once", span)
             self.estimates.add(node)
-        match node.op:
-            case "variable":
-                return ir.variable(node.attr, self.cut(node.axes))
-            case "expand":
-                return ir.expand(args[0], self.cut(node.axes))
-            case "carry":
-                return graph.carry(node.attr, args[0], self.cut(node.axes))
-            case "sum" if self.axis in node.attr:
-                self.estimates.add(node)
-                if self._by_row:
-                    return ir.total(args[0], ir.without(node.attr, [self.axis])) * self.axis.size
-                return ir.total(args[0], self.cut(node.attr)) * (self.axis.size / self.batch.size)
-            case "host" if self.axis in crossed_axes(node):
-                function, name, orders, axes = node.attr
-                if not self._works_by_row(node):
-                    raise self.refusal(f"`{name}` does not treat each of them by itself", span)
-                return ir.host_call(function, name, list(map(Array, args, map(self.cut, orders))), self.cut(axes))
-        if self.axis in crossed_axes(node):
-            raise self.refusal("this statement reads across them, or sums out an index that they share", span)
-        return graph.rebuild(node, args)
+        if self.axis not in crossed_axes(node):
+            return None
+        if node.op == "sum":
+            self.estimates.add(node)
+            if self._by_row:
+                return ir.total(args[0], ir.without(crossed_axes(node), [self.axis])) * self.axis.size
+            return ir.total(args[0], self.cut(crossed_axes(node))) * (self.axis.size / self.batch.size)
+        if node.op == "host":
+            call = HOST.of(node)
+            if not self._works_by_row(call):
+                raise self.refusal(f"`{call.name}` does not treat each of them by itself", span)
+            operands = list(map(Array, args, map(self.cut, call.operand_axes)))
+            return ir.host_call(call.function, call.name, operands, self.cut(call.result_axes))
+        return None
 
-    def _works_by_row(self, call: Node) -> bool:
+    def _works_by_row(self, call: Host) -> bool:
         """A function is opaque, so try whether leaving out and reordering rows changes its result for the others."""
-        function, _, orders, axes = call.attr
+        function, orders, axes = call.function, call.operand_axes, call.result_axes
         if self.axis not in axes or not any(self.axis in order for order in orders):
             return False
         modes = {part: part.training for part in function.modules()} if isinstance(function, torch.nn.Module) else {}
@@ -142,9 +145,5 @@ def take(values: torch.Tensor, axes: Axes, axis: Axis, rows: torch.Tensor, leadi
     return values.index_select(leading + axes.index(axis), rows.to(values.device)) if axis in axes else values
 
 
-def _is_linear(node: Node, estimated: list[bool]) -> bool:
-    if node.op in ("add", "sub", "neg", "sum", "expand"):
-        return True
-    if node.op == "where":
-        return not estimated[0]
-    return (node.op in ("mul", "weigh") and not all(estimated)) or (node.op == "div" and not estimated[1])
+def _varies(node: Node) -> bool:
+    return bool(node.free)

@@ -10,6 +10,7 @@ from quivers import ir
 from quivers.distributions import Support
 from quivers.ir import Array, Axes, Node, graph
 from quivers.ir.functions import all_hold
+from quivers.ir.verify import verify as verify_graph
 from quivers.model.model import Factor, Model, Requirement
 
 # A pass is a key in a cache and goes to other processes, so it is a function or a frozen dataclass with `__call__`.
@@ -110,7 +111,8 @@ class Target:
 
 
 def verify(before: Target, after: Target) -> None:
-    """Raise an `AssertionError` if a pass has made a target that is not well formed."""
+    """Raise an error if a pass has made a target that is not well formed."""
+    verify_graph(after._roots())
     inputs = {array.node for array in (*after.coordinates, *after.params)}
     assert all(node.op == "variable" for node in inputs), "a coordinate or a param is not a variable"
     assert len(_free(inputs)) == len(after.coordinates) + len(after.params), "two inputs share a name"

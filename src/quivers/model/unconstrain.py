@@ -94,9 +94,9 @@ def _without_gradient(model: Model) -> list[Site]:
 def _block_for(site: Site) -> str:
     distribution = site.distribution
     call = site.span.text.partition("<-")[2].split("#")[0].strip()
-    values = f" : {distribution.event[0].name}" if distribution.family.name == "Categorical" else " : Values"
+    values = f" : {distribution.event[0].name}" if distribution.family.indexes_event else " : Values"
     over = f" [over={spell(site.value.axes)}]" if site.value.axes else ""
-    header = f"marginalize {site.name}{'' if distribution.family.name == 'Bernoulli' else values} <- {call}{over}"
+    header = f"marginalize {site.name}{'' if distribution.family.value_count else values} <- {call}{over}"
     return f"Sum it out instead, with the statements that read it indented below:\n    {header}\n        observe ..."
 
 

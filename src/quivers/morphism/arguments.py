@@ -21,6 +21,7 @@ from quivers.data.containers import keys_of, match_keys
 from quivers.data.dataset import names_read
 from quivers.errors import DataError, nearest
 from quivers.model.arrows import Arrow, input_keys
+from quivers.model.builder import spelt_size
 from quivers.model.model import Site
 from quivers.model.values import spell
 from quivers.morphism.binding import Binding
@@ -135,7 +136,7 @@ class Inputs:
             value = as_float64(value, key) if _is_list_of_tensors(value) else value
             shape = value.shape if isinstance(value, Tensor) else np.shape(value)
             # A column of shape (n, 1) is one input, unless its last axis really has one element.
-            is_column = bool(axes) and shape[-1:] == (1,) and sizes.get(axes[-1]) != 1 and not axes[-1].endswith(" 1")
+            is_column = bool(axes) and shape[-1:] == (1,) and (sizes.get(axes[-1]) or spelt_size(axes[-1])) != 1
             if len(shape) - is_column > len(axes) and shape[0]:
                 self.batches[key] = batch = as_float64(value, key)
                 untransformed(partial(_require_finite, key), batch)

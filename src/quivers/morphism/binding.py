@@ -19,13 +19,14 @@ from quivers.data import Dataset, locate
 from quivers.errors import DataError, raise_all
 from quivers.ir import Array, Axes, Axis, Node, graph
 from quivers.ir.functions import where
+from quivers.ir.graph import SCAN
 from quivers.model.exogenous import labels_key
 from quivers.model.model import Held, Model, Requirement
 from quivers.model.passes import LOG_JOINT, MARGINAL, UNCONSTRAINED
 from quivers.model.shapes import numeric_labels, shapes_of
 from quivers.model.target import Passes, Target
-from quivers.morphism.hosting import HostEvaluator, Mode
-from quivers.morphism.members import ProgramModule
+from quivers.morphism.host_functions import HostEvaluator, Mode
+from quivers.morphism.state import ProgramModule
 from quivers.torch_state import in_float64, untransformed
 
 # Torch works on about this many elements at a time, and past the second figure compiling pays for itself.
@@ -188,7 +189,8 @@ class Binding:
         """The outputs for `count` draws of the inputs, some draws at a time, by whichever lowering is quicker."""
         nodes = [node for node in graph.walk([a.node for a in outputs], lambda node: node.free) if node.free]
         sizes = [ir.count(node.axes) for node in nodes] + [ir.count(array.axes) for array in outputs]
-        steps = sum(len(graph.dependents(n.args, {n.attr[0]})) * n.attr[1].size for n in nodes if n.op == "scan")
+        scans = ((node, SCAN.of(node)) for node in nodes if node.op == "scan")
+        steps = sum(len(graph.dependents(node.args, {scan.name})) * scan.axis.size for node, scan in scans)
         work = count * sum(ir.count(node.axes) for node in nodes if node.op != "variable") + _ELEMENTS_PER_STEP * steps
         function = None
         if self.runs_natively and work > _WORTH_COMPILING:

@@ -17,12 +17,12 @@ from quivers.data.containers import keys_of
 from quivers.errors import CheckError, DataError
 from quivers.ir import Array
 from quivers.model.arrows import Arrow, Composition, Identity, Product, Space
-from quivers.morphism import members
+from quivers.morphism import state
 from quivers.morphism.arguments import Inputs, as_float64, bind_traced, flat_batch, latent_values, tensors_in
 from quivers.morphism.binding import Binding, bind_dataset
-from quivers.morphism.idle_data import refuse_only_first_rows, refuse_sampled_data, refuse_unclear_labels
-from quivers.morphism.members import ProgramModule, initialise
+from quivers.morphism.data_checks import refuse_only_first_rows, refuse_sampled_data, refuse_unclear_labels
 from quivers.morphism.simulate import simulate
+from quivers.morphism.state import ProgramModule, initialise
 from quivers.torch_state import CPU, uncompiled, untransformed, working_device
 
 Labels = Mapping[str, tuple[Label, ...]]
@@ -50,13 +50,13 @@ class Morphism(ProgramModule):
         holders: dict[int, Tensor | torch.nn.Module] = {}
         for part in (self, other):
             for param in part.outline.params:
-                holder = members.holder_at(part, part._attributes[name := param.value.node.attr])
+                holder = state.holder_at(part, part._attributes[name := param.value.node.attr])
                 if holders.setdefault(id(param.declared), holder) is not holder:
                     message = f"Both programs read the param `{name}`, but they hold different tensors for it."
                     raise CheckError(message, param.span, "Give both the same tensor, or `copy.deepcopy` one program.")
         whole = Morphism(combine(self.arrow, other.arrow))
         for param in whole.outline.params:
-            members.share(whole, whole._attributes[param.value.node.attr], holders[id(param.declared)])
+            state.share(whole, whole._attributes[param.value.node.attr], holders[id(param.declared)])
         return whole
 
     @uncompiled
@@ -214,7 +214,7 @@ class Morphism(ProgramModule):
         return next((device for device in devices if device != CPU), CPU)
 
     def _for_call(self, binding: Binding, inputs: Inputs, batch: tuple[int, ...]) -> Binding:
-        """With modules in their own mode, and whole batches of inputs in place of their first members."""
+        """With modules in their own mode, and whole batches of inputs in place of their first state."""
         batches = {}
         for key, x in inputs.batches.items():
             if key in binding.dataset.levels or key in binding.dataset.indexes:

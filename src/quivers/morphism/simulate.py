@@ -10,12 +10,12 @@ from torch import Tensor
 
 from quivers import ir
 from quivers.backends.torch import Evaluator, to_sorted
-from quivers.backends.torch_rules import lay_out
 from quivers.distributions import Distribution
 from quivers.distributions.multivariate import MultivariateNormal
 from quivers.errors import DataError, InferenceError
 from quivers.ir import Array, Axis, graph
 from quivers.ir.rows import one_row
+from quivers.model.conjugate import conditional_draw
 from quivers.model.model import Site
 from quivers.morphism.binding import Binding
 
@@ -81,18 +81,15 @@ def _whole(binding: Binding, site: Site, variables: Mapping[str, Tensor], count:
 
 
 def _conditioned(binding: Binding, site: Site, variables: Mapping[str, Tensor], drawn: Tensor, known: Known) -> Tensor:
-    """Matheron's rule: x + Σ Σₖₖ⁻¹ (y − x)ₖ is a draw of a normal vector given its known components k."""
-    law = site.distribution.family
-    if not isinstance(law, MultivariateNormal):
+    """A draw of a normal vector, given its known components."""
+    family = site.distribution.family
+    if not isinstance(family, MultivariateNormal):
         message = f"The components of `{site.name}` depend on each other, so new ones cannot be added."
         raise InferenceError(message, site.span, "Of such sites, only a `MultivariateNormal` can grow.")
-    axes, order = site.value.axes, ir.union(site.value.axes)
-    covariance = binding.evaluator.array(Array(law.covariance, (*axes[:-1], *law.event)), variables)
-    mask, gap = (lay_out(x, order, axes) for x in (known.mask, known.values - drawn))
-    identity = torch.eye(axes[-1].size, dtype=torch.float64, device=binding.device)
-    factor = torch.linalg.cholesky(torch.where(mask[..., None] & mask[..., None, :], covariance, identity))
-    weights = torch.cholesky_solve(torch.where(mask, gap, 0.0)[..., None], factor)
-    return drawn + to_sorted((covariance @ weights)[..., 0], axes)
+    inputs = {"prior draw": drawn, "known values": known.values, "is known": known.mask.double()}
+    prior, values, is_known = (ir.variable(name, site.value.axes) for name in inputs)
+    node = conditional_draw(prior, family.covariance, family.event, values, is_known)
+    return binding.evaluator.array(Array(node, ir.union(site.value.axes)), {**variables, **inputs})
 
 
 def _with_first_rows(binding: Binding, site: Site, known: Known | None) -> Known:

@@ -13,8 +13,8 @@ from quivers.backends.torch import to_sorted
 from quivers.data.new_rows import PredictionData
 from quivers.errors import DataError
 from quivers.ir import Array, graph
+from quivers.model.dependence import ancestors, carried_data
 from quivers.model.model import Site
-from quivers.model.rows import ancestors, carried_data
 from quivers.morphism import Binding
 from quivers.morphism.simulate import Known
 from quivers.results.draws import Draws

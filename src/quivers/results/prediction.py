@@ -16,10 +16,10 @@ from quivers.data.new_rows import PredictionData
 from quivers.errors import DataError, InferenceError
 from quivers.inference.ranges import cut_off
 from quivers.ir import Array, Axis, graph
+from quivers.model.dependence import roots_of
 from quivers.model.limits import check_draws
 from quivers.model.pointwise import pointwise
-from quivers.model.rows import roots_of
-from quivers.morphism.holding import Holding
+from quivers.morphism.held_reductions import Holding
 from quivers.morphism.simulate import Known, simulate
 from quivers.results.conditioning import Conditioning, Knowledge
 from quivers.results.draws import Draws

@@ -16,10 +16,10 @@ from quivers.data.new_rows import PredictionData, Training, prediction_data
 from quivers.dsl.loader import ModelLike, as_morphism
 from quivers.errors import ConvergenceWarning, DataError, InferenceError, nearest
 from quivers.ir import graph
-from quivers.model.rows import carried_data, column_objects, roots_of, row_objects, rows_remembered
+from quivers.model.dependence import carried_data, column_objects, roots_of, row_objects, rows_remembered
 from quivers.morphism import Binding, Morphism
 from quivers.morphism.arguments import Inputs
-from quivers.morphism.holding import Holding, bind_holding, held_reductions
+from quivers.morphism.held_reductions import Holding, bind_holding, held_reductions
 from quivers.results.draws import Draws
 from quivers.results.prediction import Prediction
 from quivers.torch_state import seed_or_default, seeded

@@ -34,7 +34,7 @@ from quivers.inference.variational.initialize import Frame, Search
 from quivers.inference.variational.param_scans import false_maxima, width
 from quivers.inference.variational.svi import SVI
 from quivers.morphism import Binding, Morphism
-from quivers.morphism.idle_data import refuse_unclear_labels
+from quivers.morphism.data_checks import refuse_unclear_labels
 from quivers.results.result import Result, Run
 from quivers.torch_state import seeded
 

@@ -18,6 +18,7 @@ from torch.nn import Module
 from quivers.backends.torch import Evaluator, Instruction
 from quivers.backends.torch_rules import Variables
 from quivers.ir import Node
+from quivers.ir.ops import HOST
 from quivers.torch_state import in_float64, untransformed
 
 # A "call" of the morphism leaves modules in the mode that they are in. So does "training" while it takes gradients,
@@ -92,7 +93,7 @@ class HostEvaluator(Evaluator):
         compute = super()._compute
         if step.node.op != "host" or self.mode != "call":
             return compute(step, operands, variables)
-        if not isinstance(step.node.attr[0], HostFunction):
+        if not isinstance(HOST.of(step.node).function, HostFunction):
             # The compiler's own calls work out indices, in ways that `vmap` cannot follow.
             return untransformed(lambda *plain: [compute(step, [*plain], {})], *operands)[0]
         # Simulation reads a value several times, which must not mean several dropout masks or updates of a norm.

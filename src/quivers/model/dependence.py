@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 from quivers.ir import Node, graph
 from quivers.ir.nodes import crossed_axes
-from quivers.ir.ops import indices_of
+from quivers.ir.ops import HOST, indices_of
 from quivers.model.model import Model
 
 
@@ -85,7 +85,7 @@ def rows_remembered(model: Model, name: str, size: int, is_scored: bool) -> int:
     reach = 0
     for node in graph.walk(roots_of(model)):
         # The places of imputed values are found by row, but are no part of the program.
-        if node.op == "host" and node.attr[1] is None:
+        if node.op == "host" and HOST.of(node).name is None:
             skipped.add(node)
         elif (row := _row_singled_out(node, name)) is not None and 0 <= row < size:
             skipped.add(node)

@@ -40,7 +40,7 @@ def refuse_unclear_labels(binding: Binding) -> None:
         key, distribution = site.name, site.distribution
         if distribution.family.categories and not (dataset.labels_of(key) or distribution.bounds):
             values = np.unique(dataset.values[key][~np.isnan(dataset.values[key])])
-            count = distribution.event[0].size + (distribution.family.name == "OrderedLogistic")
+            count = distribution.event[0].size + distribution.family.extra_categories
             if count > 2 and np.array_equal(values, np.arange(1, count)):
                 low, high = (f"pd.Categorical({key}, range({start}, {start + count}))" for start in (0, 1))
                 message = f"`{key}` holds 1 to {count - 1}, so its {count} categories could start at 0 or at 1."

@@ -23,9 +23,10 @@ from quivers.backends.torch import Evaluator
 from quivers.errors import CheckError, DataError
 from quivers.ir import Array, graph
 from quivers.model.arrows import Arrow, build_model
-from quivers.model.builder import Builder, Shapes, Survey
+from quivers.model.builder import Builder
 from quivers.model.marginalize import Elimination
 from quivers.model.model import Param
+from quivers.model.shapes import Shapes, Survey
 from quivers.model.target import Passes, Target
 from quivers.torch_state import untransformed
 
