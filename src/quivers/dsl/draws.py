@@ -307,7 +307,7 @@ def observe(context: Context, call: s.Call, options: Options, blocks: Sequence[C
     )
     scored = ir.const(1.0) if first_rows is None else ~first_rows
     censored = censoring(context, key, options, distribution.family.discrete)
-    site = replace(site, censored=bool(censored))
+    site = replace(site, censoring=dict(censored))
     x, present = site.value.node, None
     if not builder.simulating:
         x, present, scored = _present_values(context, site, scored)

@@ -61,7 +61,8 @@ def _tried_axes(context: Context, call: s.Call, function: HostFunction, argument
         raise CheckError(f"`{call.name}` fails on {given or 'no arguments'}: {error}", call.span) from error
     first = arguments[0].axes if arguments else ()
     # A single feature is no axis of the result, unless the statement may have it.
-    if first and first[-1].size == 1 and ("." in first[-1].name or (context.axes and first[-1] not in context.axes)):
+    is_invented = bool(first) and first[-1].name not in context.builder.survey.objects
+    if first and first[-1].size == 1 and (is_invented or (context.axes and first[-1] not in context.axes)):
         first = first[:-1]
     readings = [(*ir.without(context.axes, context.event), *context.event), context.axes]
     for shape in (found, found[:-1]) if found[-1:] == (1,) else (found,):

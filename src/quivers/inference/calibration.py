@@ -34,8 +34,8 @@ from quivers.inference.posterior import Posterior
 from quivers.inference.sampling import Workers, sending_the_model
 from quivers.inference.starts import choose_starts
 from quivers.ir import Array, Node, graph
+from quivers.model.dependence import roots_of
 from quivers.model.model import Held, Site
-from quivers.model.rows import roots_of
 from quivers.model.unconstrain import obstacles
 from quivers.morphism import Binding, Morphism
 from quivers.morphism.binding import bind_dataset

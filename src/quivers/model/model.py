@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -13,6 +13,7 @@ from torch.nn import Parameter
 from quivers import ir
 from quivers.data import Label
 from quivers.distributions import Distribution
+from quivers.distributions.distribution import Side
 from quivers.errors import Span
 from quivers.ir import Array, Axis, Node, const, host_call, iota
 from quivers.ir.functions import equal, where
@@ -101,11 +102,16 @@ class Site:
     range: Axis | None = None
     # For an `observe` that reaches before the start: which rows it conditions on.
     first_rows: Node | None = None
-    censored: bool = False
+    # For an `observe`: the flags of the rows that are censored on each side.
+    censoring: Mapping[Side, Node] = field(default_factory=dict)
     # For an `observe`: the log density of each value.
     terms: Node | None = None
     # For an `observe` of categories whose labels are numbers: those, in place of their positions.
     as_labelled: Node | None = None
+
+    @property
+    def censored(self) -> bool:
+        return bool(self.censoring)
 
     @property
     def is_scored_in_full(self) -> bool:

@@ -15,7 +15,7 @@ from quivers.ir import Array, Axes, Axis, Node, graph
 from quivers.ir.forms import is_affine_in
 from quivers.ir.nodes import crossed_axes
 from quivers.ir.ops import HOST, Host
-from quivers.ir.rows import cut, take_rows
+from quivers.ir.rows import take_rows
 from quivers.model.target import Target
 
 
@@ -35,7 +35,7 @@ class Subsample:
         return replace(self.axis, size=self.size)
 
     def cut(self, axes: Axes) -> Axes:
-        return cut(axes, self.axis, self.batch)
+        return tuple(self.batch if axis == self.axis else axis for axis in axes)
 
     def __call__(self, target: Target) -> Target:
         axis, rewriter = self.axis, _Rewriter(self)

@@ -33,8 +33,8 @@ from quivers.model.passes import CONSTRAINED, UNCONSTRAINED, WITHOUT_JACOBIAN
 from quivers.model.target import Passes
 from quivers.model.values import spell
 from quivers.morphism import Binding, Morphism
-from quivers.morphism.hosting import evaluating
-from quivers.morphism.members import save_labels, size_from_state
+from quivers.morphism.host_functions import evaluating
+from quivers.morphism.state import save_labels, size_from_state
 from quivers.results.draws import Draws
 from quivers.torch_state import seed_from_torch
 from quivers.util import require_count
