@@ -15,7 +15,7 @@ import pytest
 
 from quivers.dsl import loads
 from quivers.dsl.expressions import FUNCTIONS
-from quivers.results.inference_data import import_arviz
+from quivers.results.export import import_arviz
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]

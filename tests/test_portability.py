@@ -17,7 +17,7 @@ from quivers.changepoint import OnlineDetector
 from quivers.cli import main
 from quivers.errors import QuiversError
 from quivers.files import replacing
-from quivers.results.inference_data import import_arviz
+from quivers.results.export import import_arviz
 
 PROGRAM = """
 object Row, Πόλη : FinSet

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from quivers.dsl import load, loads
     from quivers.inference.calibration import calibrate
     from quivers.inference.fit import fit
-    from quivers.results.stored import load_result
+    from quivers.results.result import load_result
 
 __all__ = ["calibrate", "fit", "gallery", "load", "load_result", "loads"]
 
@@ -19,7 +19,7 @@ _HOMES = {
     "fit": "inference.fit",
     "load": "dsl",
     "loads": "dsl",
-    "load_result": "results.stored",
+    "load_result": "results.result",
 }
 
 

@@ -91,7 +91,7 @@ def test_wide_draws_are_judged_and_summarised_in_blocks(monkeypatch):
     model = program("sample s <- HalfNormal(1.0)", "sample a : Row <- Normal(0, 1)", "observe y : Row <- Normal(a, s)")
     results = []
     for values in (10**6, 500):
-        monkeypatch.setattr("quivers.results.named._BLOCK_VALUES", values)
+        monkeypatch.setattr("quivers.results.draws._BLOCK_VALUES", values)
         with pytest.warns(ConvergenceWarning):
             result = MCMC(num_samples=40, seed=0).run(model, None, {"y": np.linspace(-3, 3, 7)})
         results.append((result.warnings, result.summary().table()))

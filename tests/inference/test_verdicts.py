@@ -20,8 +20,8 @@ from quivers.inference.automatic.multistart import other_modes
 from quivers.inference.convergence import examine
 from quivers.inference.nuts import Chains
 from quivers.inference.posterior import Posterior
-from quivers.inference.ranges import uncrossed_cuts
 from quivers.inference.sampling import Workers
+from quivers.results.ranges import uncrossed_cuts
 
 from support.programs import model, source
 from support.truth import ERRORS, assert_mean

@@ -9,13 +9,13 @@ from scipy import stats
 
 from quivers.errors import QuiversError
 from quivers.inference.diagnostics import mcse_mean
-from quivers.results import groups, inference_data
+from quivers.results import export
 
 from support.programs import model
 from support.results import DATA, SHOPS, sales, sampled
 from support.truth import ERRORS
 
-az = inference_data.import_arviz()  # Every worker does this at once.
+az = export.import_arviz()  # Every worker does this at once.
 IS_OLD = az.__version__.startswith("0.")
 Y = np.array([0.3, -1.2, np.nan, 1.5, 0.7, 0.1, -0.4, 1.1, 0.9, -0.2, 0.5, np.nan])
 
@@ -79,8 +79,7 @@ def test_only_what_is_asked_for_is_computed(monkeypatch):
     result = sales()
     assert set(result.to_arviz().posterior.data_vars) == {"level", "carry", "y.missing"}
     assert "log_likelihood" not in names_of(result.to_arviz(log_likelihood=False))
-    for module in (groups, inference_data):
-        monkeypatch.setattr(module, "MOST_LOG_LIKELIHOODS", 100)
+    monkeypatch.setattr(export, "MOST_LOG_LIKELIHOODS", 100)
     with pytest.warns(UserWarning, match="log_likelihood=True"):
         assert names_of(result.to_arviz()) == {"posterior", "sample_stats", "observed_data", "constant_data"}
     assert "log_likelihood" in names_of(result.to_arviz(log_likelihood=True))

@@ -26,7 +26,7 @@ from quivers.cli.common import (
 )
 
 if TYPE_CHECKING:
-    from quivers.results.prediction import Prediction
+    from quivers.results.predict import Prediction
 
 
 def _shared_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -94,7 +94,7 @@ def predict(
     """Predict the rows of DATA, or else the training rows, from the RESULT that `quivers fit --output` saved."""
     _check_output(output, as_json, [result, *data])
     from quivers.data import read_data
-    from quivers.results.stored import load_result
+    from quivers.results.result import load_result
 
     fitted = load_result(result)
     check_shown(show, fitted.binding.model.named)

@@ -14,7 +14,7 @@ from quivers.inference.variational import (
     Minibatch,
 )
 from quivers.results.draws import Draws
-from quivers.results.predictive import Predictive
+from quivers.results.predict import Predictive
 from quivers.results.result import Result
 from quivers.results.summary import Summary
 

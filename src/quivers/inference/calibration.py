@@ -40,8 +40,8 @@ from quivers.model.unconstrain import obstacles
 from quivers.morphism import Binding, Morphism
 from quivers.morphism.binding import bind_dataset
 from quivers.results.draws import Draws
-from quivers.results.panels import ALERT
-from quivers.results.predictive import Predictive
+from quivers.results.plot import ALERT
+from quivers.results.predict import Predictive
 from quivers.torch_state import seed_or_default
 from quivers.util import printable, require_count, require_fraction, require_positive
 

@@ -13,9 +13,9 @@ from quivers.inference import diagnostics
 from quivers.inference.nuts import Chains, NUTSKernel
 from quivers.inference.nuts.threads import usable_cores
 from quivers.inference.posterior import Posterior, coordinate_owners, leading_coordinates
-from quivers.inference.ranges import narrow_ranges, uncrossed_cuts
 from quivers.morphism import Binding
 from quivers.results.draws import Draws
+from quivers.results.ranges import narrow_ranges, uncrossed_cuts
 
 MAX_R_HAT, MIN_ESS_PER_CHAIN, MIN_BFMI = 1.01, 100, 0.3
 _FEWEST_DRAWS = 10

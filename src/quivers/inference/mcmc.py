@@ -14,8 +14,8 @@ from quivers.inference.nuts import DEFAULT_WARMUP, NUTSKernel
 from quivers.inference.posterior import Posterior, check_backend
 from quivers.inference.sampling import Workers
 from quivers.inference.starts import choose_starts
-from quivers.results.draws import Draws
-from quivers.results.result import Result, Run
+from quivers.results.draws import Draws, Run
+from quivers.results.result import Result
 from quivers.torch_state import seed_or_default
 from quivers.util import require_count
 

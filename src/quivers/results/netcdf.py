@@ -19,14 +19,16 @@ import h5py
 import numpy as np
 
 from quivers.errors import DataError
-from quivers.results.groups import Group, Variable, coordinates_of
+from quivers.results.export import LabelledArray, LabelledArrays, coordinates_of
 
 FORMAT = 2
 _SEAL = re.compile(rb"\nquivers result, format ([1-9]\d*), crc32 ([0-9a-f]{8})\n\Z")
 _BLOCK = 2**22
 
 
-def write(path: str | os.PathLike[str], groups: Mapping[str, Group], attributes: Mapping[str, str | int]) -> None:
+def write(
+    path: str | os.PathLike[str], groups: Mapping[str, LabelledArrays], attributes: Mapping[str, str | int]
+) -> None:
     with open(path, "w+b", buffering=0) as disk, _Unfailing(disk) as file, h5netcdf.File(file, "w") as root:
         root.attrs.update({name: _storable(value) for name, value in attributes.items()})
         for name, group in groups.items():
@@ -51,13 +53,13 @@ def reading(path: str | os.PathLike[str]) -> Iterator[Callable[[str], np.ndarray
             yield read
 
 
-def _write_group(target: Any, group: Group) -> None:
+def _write_group(target: Any, group: LabelledArrays) -> None:
     coordinates = coordinates_of(group)
     for variable in group.values():
         for name, size in zip(variable.coordinates, variable.values.shape, strict=True):
             if name not in target.dimensions:
                 target.dimensions[name] = size
-    labelled = {name: Variable(labels, {name: labels}) for name, labels in coordinates.items() if len(labels)}
+    labelled = {name: LabelledArray(labels, {name: labels}) for name, labels in coordinates.items() if len(labels)}
     for name, variable in (labelled | group).items():
         values, dtype = variable.values, variable.values.dtype
         if dtype.kind == "O":

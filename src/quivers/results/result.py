@@ -6,62 +6,19 @@ import copy
 import os
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from quivers.inference.nuts import Chains
-from quivers.morphism import Binding, Morphism
-from quivers.results.draws import Draws
+from quivers.dsl.loader import Functions
+from quivers.morphism import Binding
+from quivers.results.draws import Draws, Run
+from quivers.results.export import to_arviz
+from quivers.results.plot import plot
+from quivers.results.predict import Prediction, Predictive
 from quivers.results.summary import Summary
-
-STATISTICS = ("log_density", "acceptance", "diverging", "tree_depth", "num_steps", "energy")
-
-
-@dataclass(frozen=True)
-class Run:
-    """How some draws were made. It is plain data."""
-
-    method: str
-    backend: str
-    converged: bool
-    # Each reason to doubt the draws, and what `fit` did.
-    warnings: tuple[str, ...] = ()
-    notes: tuple[str, ...] = ()
-    # Each has the shape (chains, draws).
-    statistics: dict[str, np.ndarray] = field(default_factory=dict)
-    # For each chain.
-    step_sizes: tuple[float, ...] = ()
-    metrics: tuple[str, ...] = ()
-    num_gradients: int = 0
-    # Figures about the whole run, by name.
-    figures: dict[str, float] = field(default_factory=dict)
-    # Whether its log likelihoods sum out the indices that values share. Those saved in format 1 do not.
-    sums_shared_indices: bool = True
-
-    @staticmethod
-    def of_chains(chains: Chains, backend: str, converged: bool, warnings: Sequence[str]) -> Run:
-        return Run(
-            "nuts",
-            backend,
-            converged and not chains.interrupted,
-            tuple(warnings),
-            statistics={name: getattr(chains, name) for name in STATISTICS},
-            step_sizes=tuple(chains.step_size.tolist()),
-            metrics=tuple(metric.kind for metric in chains.metrics),
-            num_gradients=chains.num_gradients,
-        )
-
-
-def _with_own_modules(binding: Binding) -> Binding:
-    """A copy where the program calls modules, so that training them further does not change a result."""
-    if list(binding.morphism.children()):
-        with suppress(RuntimeError, TypeError):  # A module that cannot be copied is no reason to lose the draws.
-            return copy.deepcopy(binding)
-    return binding
 
 
 class Result(Draws):
@@ -95,23 +52,17 @@ class Result(Draws):
         return torch.tensor(self.run.step_sizes, dtype=torch.float64)
 
     @property
-    def model(self) -> Morphism:
-        return cast(Morphism, self.binding.morphism)
-
-    @property
     def description(self) -> str:
-        if self.method != "nuts":
+        if not self.run.is_mcmc:
             return f"{self.count:,} draws from an approximation by {self.method.upper()}"
         return f"{self.shape[0]} chain{'s' * (self.shape[0] != 1)} of {self.shape[1]:,} draws by NUTS"
 
     def _summarised(self, elements: Sequence[str], blocks: Iterable[np.ndarray], periods: np.ndarray) -> Summary:
         """R-hat and ESS say nothing of an approximation, so only NUTS has them."""
-        return Summary(elements, blocks, self.warnings, self.converged, self.method == "nuts", periods)
+        return Summary(elements, blocks, self.warnings, self.converged, self.run.is_mcmc, periods)
 
-    def predict(self, data: Any = None, x: Any = None, **options: Any) -> Any:
+    def predict(self, data: Any = None, x: Any = None, **options: Any) -> Prediction:
         """Short for `Predictive(model, result)(x, data)`. It takes the options of both."""
-        from quivers.results.predictive import Predictive
-
         made = {name: options.pop(name) for name in ("num_samples", "seed") if name in options}
         return Predictive(self.model, self, **made)(x, data, **options)
 
@@ -126,9 +77,7 @@ class Result(Draws):
 
         `include` adds `let`s and indices to the posterior. Log likelihoods come by default unless they are very many.
         """
-        from quivers.results.inference_data import to_arviz
-
-        return to_arviz(self, include, log_likelihood, posterior_predictive)
+        return to_arviz(self, self.run, include, log_likelihood, posterior_predictive)
 
     def save(
         self,
@@ -139,12 +88,25 @@ class Result(Draws):
         posterior_predictive: bool = False,
     ) -> None:
         """Write a NetCDF file for `quivers.load_result`. The options, those of `to_arviz`, decide what ArviZ sees."""
-        from quivers.results.stored import save
+        from quivers.results.saving import save  # HDF5 is loaded only for those who use it.
 
-        save(self, path, include, log_likelihood, posterior_predictive)
+        save(self, self.run, path, include, log_likelihood, posterior_predictive)
 
     def plot(self, path: str | os.PathLike[str] | None = None, names: Sequence[str] | str | None = None) -> Any:
         """A Matplotlib figure of traces, posteriors and a predictive check, saved to `path` if one is given."""
-        from quivers.results.figure import plot
+        return plot(self, self.run, path, names)
 
-        return plot(self, path, names)
+
+def load_result(path: str | os.PathLike[str], functions: Functions | None = None) -> Result:
+    """Read what `result.save` wrote. No code in the file runs, so a program's `functions` must be passed again."""
+    from quivers.results.saving import restore
+
+    return Result(*restore(path, functions or {}))
+
+
+def _with_own_modules(binding: Binding) -> Binding:
+    """A copy where the program calls modules, so that training them further does not change a result."""
+    if list(binding.morphism.children()):
+        with suppress(RuntimeError, TypeError):  # A module that cannot be copied is no reason to lose the draws.
+            return copy.deepcopy(binding)
+    return binding

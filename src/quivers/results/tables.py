@@ -11,7 +11,7 @@ from quivers.data.dataset import object_of
 from quivers.data.dates import spell
 from quivers.errors import DataError
 from quivers.model.arrows import input_keys
-from quivers.results.prediction import Prediction
+from quivers.results.predict import Prediction
 from quivers.results.summary import figures_of
 
 Columns = dict[str, np.ndarray]

@@ -15,8 +15,7 @@ from quivers.inference.diagnostics import mcse_mean
 from quivers.inference.modes import Mode, shares
 from quivers.inference.nuts import Chains
 from quivers.inference.posterior import Posterior
-from quivers.results.draws import Draws
-from quivers.results.result import STATISTICS
+from quivers.results.draws import STATISTICS, Draws
 
 _BRIDGE_DRAWS, _HEIGHT_DRAWS = 4000, 500
 # Estimates within so many errors of each other agree. Past this error, the bridge rests on a handful of draws.

@@ -19,8 +19,8 @@ from quivers.inference.modes import scan
 from quivers.inference.nuts import DEFAULT_WARMUP, Chains, NUTSKernel
 from quivers.inference.posterior import Posterior
 from quivers.inference.sampling import Workers
-from quivers.results.draws import Draws
-from quivers.results.result import Result, Run
+from quivers.results.draws import Draws, Run
+from quivers.results.result import Result
 
 # The first run takes the larger number of draws if they are cheap.
 _FIRST_DRAWS = (1000, 2500)

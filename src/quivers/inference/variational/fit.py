@@ -17,7 +17,6 @@ from quivers.errors import ConvergenceWarning, InferenceError, nearest
 from quivers.inference.automatic.multistart import other_modes
 from quivers.inference.modes import NEGLIGIBLE, VALLEY
 from quivers.inference.posterior import Posterior, leading_coordinates
-from quivers.inference.ranges import narrow_ranges, uncrossed_cuts
 from quivers.inference.sampling import Workers
 from quivers.inference.starts import scattered_starts
 from quivers.inference.variational.diagnosis import FEWEST_DRAWS, Diagnosis, misstated
@@ -35,7 +34,9 @@ from quivers.inference.variational.param_scans import false_maxima, width
 from quivers.inference.variational.svi import SVI
 from quivers.morphism import Binding, Morphism
 from quivers.morphism.data_checks import refuse_unclear_labels
-from quivers.results.result import Result, Run
+from quivers.results.draws import Run
+from quivers.results.ranges import narrow_ranges, uncrossed_cuts
+from quivers.results.result import Result
 from quivers.torch_state import seeded
 
 _KINDS: dict[str, tuple[type[AutoGuide], str]] = {

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 import numpy as np
 
 from quivers.distributions.supports import Interval
-from quivers.inference import diagnostics
 from quivers.ir import Array
 from quivers.model.model import Model, Site
-from quivers.results import circular
+from quivers.results.diagnostics import mixing
 from quivers.results.draws import Draws
+from quivers.results.summary import circular_moments
 
 _DRAWS = 100
 # The posterior mass that may lie past the end, and how far in nats renormalising the prior may tilt the posterior.
@@ -38,9 +39,7 @@ def narrow_ranges(draws: Draws) -> list[str]:
     counts = cut_off(draws.binding.model)
     if not counts or not draws.count:
         return []
-    step = -(-draws.count // _DRAWS)
-    latents = {name: values[::step] for name, values in draws.latents.items()}
-    some = Draws(draws.binding, (1, len(range(0, draws.count, step))), latents, draws.params, draws.seed)
+    some = draws.take(np.arange(0, draws.count, math.ceil(draws.count / _DRAWS)))
     return [warning for site, beyond in counts.items() if (warning := _warning(site, beyond, some))]
 
 
@@ -90,7 +89,7 @@ def uncrossed_cuts(draws: Draws) -> list[str]:
 
 def _is_held_back(angles: np.ndarray, period: float) -> bool:
     """`angles` run from 0 to `period`, and have the shape (chains, draws, elements)."""
-    spread = circular.moments(angles, np.full(angles.shape[2], period))[1]
+    spread = circular_moments(angles, np.full(angles.shape[2], period))[1]
     # A single point has no spread, and stops just short of the end.
     near = np.clip(_NEAR * spread, 1e-6 * period, period / 16)
     fewer, more = np.sort([(angles < near).mean((0, 1)), (angles > period - near).mean((0, 1))], 0)
@@ -99,4 +98,4 @@ def _is_held_back(angles: np.ndarray, period: float) -> bool:
         return True
     # The other diagnostics see angles on their circle, where chains that keep to either side of the cut look alike.
     sides = (angles[:, :, is_reached] > period / 2).astype(float)
-    return bool(sides.size and (diagnostics.mixing(sides)[1] < _CROSSINGS * len(angles)).any())
+    return bool(sides.size and (mixing(sides)[1] < _CROSSINGS * len(angles)).any())

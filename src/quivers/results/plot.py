@@ -1,29 +1,126 @@
-"""The panels of a result's figure. Each draws on the Matplotlib axes that it is given last."""
+"""One figure of a result: traces, posteriors and a predictive check.
+
+Each panel draws on the Matplotlib axes that it is given last.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+import os
+import textwrap
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from quivers.errors import InferenceError, QuiversError
+from quivers.files import render
+from quivers.results.draws import Draws, Run
+from quivers.results.predict import replicate
+from quivers.results.summary import NOT_CONVERGED, mean_direction, nearest_turn
 from quivers.util import printable
 
+_MOST_VARIABLES, _MOST_CHECKS = 10, 3
+# Replicates of the data are drawn until there are about this many values, within these bounds.
+_PREDICTED_VALUES, _FEWEST_REPLICATES, _MOST_REPLICATES = 10**7, 20, 400
+_WIDTH, _ROW_HEIGHT, _LINE_HEIGHT = 11.0, 1.9, 0.2
 ALERT, _DARK, _LIGHT = "#c2352b", "#1f5f99", "#a9c8e6"
 # Not red, which marks divergences.
 _CHAIN_COLOURS = ("#1f77b4", "#ff9f1c", "#2ca02c", "#9467bd", "#17becf", "#8c564b")
 _BINS, _MOST_POINTS, _MOST_LABELS, _MOST_ROWS = 40, 2000, 12, 150
 _LEVELS = (0.05, 0.25, 0.5, 0.75, 0.95)
 
+Panel = Callable[[Any], None]
 
-def disagreement(draws: np.ndarray) -> np.ndarray:
+
+def plot(result: Draws, run: Run, path: str | os.PathLike[str] | None, names: Sequence[str] | str | None) -> Any:
+    if not result.count:
+        raise InferenceError("There are no draws to plot: sampling stopped during warm-up.")
+    return render(lambda: _draw(result, run, [names] if isinstance(names, str) else names), path)
+
+
+def _draw(result: Draws, run: Run, names: Sequence[str] | None) -> Any:
+    from matplotlib.figure import Figure
+
+    lines = [] if result.converged else [NOT_CONVERGED]
+    lines += [f"{result.model.arrow.name}: {result.description}.", *result.warnings]
+    if names is None:
+        names = result.main_names
+        if len(names) > _MOST_VARIABLES:
+            lines.append(f"{_MOST_VARIABLES} of {len(names):,} variables are shown. Choose others with `names`.")
+            worst = sorted(names, key=lambda name: -_disagreement(result.columns([name])).max(initial=0))
+            names = [name for name in names if name in worst[:_MOST_VARIABLES]]
+    drawn = [panel for name in names for panel in _posterior_panels(result, run, name)]
+    try:
+        drawn += _check_panels(result)
+    except QuiversError as error:
+        lines.append(f"There is no predictive check. {error.message}")
+    lines = [part for line in lines for part in textwrap.wrap(printable(line, 400), 125)]
+    rows = math.ceil(len(drawn) / 2)
+    figure = Figure(figsize=(_WIDTH, _ROW_HEIGHT * rows + _LINE_HEIGHT * (len(lines) + 1)), layout="constrained")
+    figure.suptitle("\n".join(lines), x=0.01, ha="left", color="black" if result.converged else ALERT)
+    for place, panel in enumerate(drawn, 1):
+        axes = figure.add_subplot(rows, 2, place)
+        axes.spines[["top", "right"]].set_visible(False)
+        panel(axes)
+    return figure
+
+
+def _posterior_panels(result: Draws, run: Run, name: str) -> list[Panel]:
+    """Independent draws from an approximation get no trace, as it would look like a chain that had mixed."""
+    draws, elements = result.columns([name]), result.element_names(name)
+    if not elements:
+        return []
+    if len(elements) == 1:
+        shown: Panel = partial(_density, draws[:, :, 0], elements[0])
+    else:
+        shown = partial(_intervals, draws, name, result.element_labels(name))
+    if not run.is_mcmc:
+        return [shown]
+    worst = int(_disagreement(draws).argmax())
+    title = printable(elements[worst], 50) + ", where the chains differ most" * (len(elements) > 1)
+    return [partial(_trace, draws[:, :, worst], run.statistics.get("diverging"), title), shown]
+
+
+def _check_panels(result: Draws) -> list[Panel]:
+    scored = result.scored()
+    values = {name: result.observed(name) for name in scored}
+    sites = result.binding.model.of_kind("observed")
+    size = sum(values[site.name].size for site in sites)
+    shown = [site for site in sites if scored[site.name].any()][:_MOST_CHECKS]
+    if not shown:
+        return []
+    count = min(max(_PREDICTED_VALUES // size, _FEWEST_REPLICATES), _MOST_REPLICATES, result.count)
+    prediction = replicate(result, count)
+    drawn: list[Panel] = []
+    for site in shown:
+        given, is_scored = values[site.name], scored[site.name].numpy(force=True)
+        kept = is_scored.reshape(is_scored.shape + (1,) * (given.ndim - is_scored.ndim)) & ~np.isnan(given)
+        places = np.flatnonzero(kept)
+        replicates = prediction.columns([site.name]).reshape(prediction.count, -1)
+        replicates = replicates if kept.all() else replicates[:, places]
+        title = site.name + " (some data are only bounds)" * site.censored
+        given, by_row = given.ravel()[places], replicates
+        if period := prediction.period(site.name):
+            # The circle is cut opposite the data, and each row's interval stays whole beside its own value.
+            centre = mean_direction(given[:, None], np.array([period]))
+            given, middles = nearest_turn(given, centre, period), np.median(replicates, 0)
+            by_row = replicates + nearest_turn(middles, given, period) - middles
+            replicates = nearest_turn(replicates, centre, period)
+        drawn.append(partial(_check_by_row, places, given, by_row, title))
+        drawn.append(partial(_check_histogram, given, replicates, title))
+    return drawn
+
+
+def _disagreement(draws: np.ndarray) -> np.ndarray:
     """For each column of (chains, draws, columns): how far the halves of the chains differ, relative to its spread."""
     halves = np.stack([half.mean(0) for chain in draws for half in np.array_split(chain, min(2, len(chain)))])
     with np.errstate(all="ignore"):
         return np.nan_to_num(halves.std(0) / _thinned(draws).std(0), posinf=0.0)
 
 
-def trace(draws: np.ndarray, diverging: np.ndarray | None, title: str, axes: Any) -> None:
+def _trace(draws: np.ndarray, diverging: np.ndarray | None, title: str, axes: Any) -> None:
     steps = _evenly(draws.shape[1], _MOST_POINTS)
     axes.set_prop_cycle(color=_CHAIN_COLOURS)
     axes.plot(steps, draws[:, steps].T, linewidth=0.5, alpha=0.7)
@@ -36,7 +133,7 @@ def trace(draws: np.ndarray, diverging: np.ndarray | None, title: str, axes: Any
     axes.set_title(title, loc="left")
 
 
-def density(draws: np.ndarray, name: str, axes: Any) -> None:
+def _density(draws: np.ndarray, name: str, axes: Any) -> None:
     """The pooled draws, with each chain's outline."""
     axes.set_yticks([])
     axes.spines["left"].set_visible(False)
@@ -56,7 +153,7 @@ def density(draws: np.ndarray, name: str, axes: Any) -> None:
     axes.set_title(f"{printable(name, 30)}: median {middle}, 90% from {low} to {high}", loc="left")
 
 
-def intervals(draws: np.ndarray, name: str, labels: Sequence[str], axes: Any) -> None:
+def _intervals(draws: np.ndarray, name: str, labels: Sequence[str], axes: Any) -> None:
     """A few elements by name. Many are ranked by their medians, as their own order would give only a blur."""
     count = len(labels)
     quantiles = np.quantile(_thinned(draws[:, :, _evenly(count, 10 * _MOST_POINTS)]), _LEVELS, axis=0)
@@ -85,7 +182,7 @@ def intervals(draws: np.ndarray, name: str, labels: Sequence[str], axes: Any) ->
     axes.set_title(title, loc="left")
 
 
-def check_by_row(places: np.ndarray, given: np.ndarray, replicates: np.ndarray, title: str, axes: Any) -> None:
+def _check_by_row(places: np.ndarray, given: np.ndarray, replicates: np.ndarray, title: str, axes: Any) -> None:
     shown = _evenly(len(given), _MOST_ROWS)
     low, high = np.quantile(replicates[:, shown], [0.05, 0.95], axis=0)
     axes.vlines(places[shown], low, high, color=_LIGHT, linewidth=min(6, 250 / len(shown)))
@@ -95,7 +192,7 @@ def check_by_row(places: np.ndarray, given: np.ndarray, replicates: np.ndarray, 
     axes.set_title(f"{printable(title, 45)}: data, and 90% of predictions", loc="left")
 
 
-def check_histogram(given: np.ndarray, replicates: np.ndarray, title: str, axes: Any) -> None:
+def _check_histogram(given: np.ndarray, replicates: np.ndarray, title: str, axes: Any) -> None:
     """The data's histogram against those of the replicates. A single value is marked on the histogram of its own."""
     some = replicates[:, _evenly(len(given), _MOST_POINTS)].ravel()
     ends = np.concatenate([_edges(given, 0.001)[[0, -1]], _edges(some[np.isfinite(some)], 0.02)[[0, -1]]])

@@ -1,123 +1,129 @@
-"""A result as ArviZ's groups of labelled arrays, in plain NumPy."""
+"""A result as ArviZ's groups of labelled arrays: in plain NumPy for files, and in the container that ArviZ works on."""
 
 from __future__ import annotations
 
 import itertools
+import time
+import warnings
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from importlib import import_module
 from importlib.metadata import version
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
 
 from quivers import ir
 from quivers.data import Label
-from quivers.errors import InferenceError
+from quivers.errors import InferenceError, QuiversError
 from quivers.ir import Axes, Axis
 from quivers.model.model import Site
-
-if TYPE_CHECKING:
-    from quivers.results.result import Result
+from quivers.results.draws import Draws, Run
+from quivers.results.predict import replicate
 
 # Unless they are asked for, more log likelihoods than this are left out.
 MOST_LOG_LIKELIHOODS = 20_000_000
 _STATISTICS = {"log_density": "lp", "acceptance": "acceptance_rate", "num_steps": "n_steps"}
 # ArviZ calls the chains and draws together `sample`.
 _RESERVED = ("chain", "draw", "sample")
+_IMPORT_ATTEMPTS = 20
 
 
 @dataclass(frozen=True, eq=False)
-class Variable:
+class LabelledArray:
     """`coordinates` has the labels of each dimension, in order."""
 
     values: np.ndarray
     coordinates: dict[str, np.ndarray]
 
 
-Group = dict[str, Variable]
+LabelledArrays = dict[str, LabelledArray]
 
 
-def attributes(result: Result) -> dict[str, str | int]:
+def attributes(draws: Draws, run: Run) -> dict[str, str | int]:
     return {
         "inference_library": "quivers",
         "inference_library_version": version("quivers"),
-        "method": result.method,
-        "converged": int(result.converged),
-        "warnings": "\n".join(result.warnings),
+        "method": run.method,
+        "converged": int(bool(draws.converged)),
+        "warnings": "\n".join(draws.warnings),
     }
 
 
-def count_log_likelihoods(result: Result) -> int:
-    sites = result.binding.model.of_kind("observed")
-    return result.count * sum(ir.count(site.distribution.batch_axes) for site in sites)
+def _count_log_likelihoods(draws: Draws) -> int:
+    sites = draws.binding.model.of_kind("observed")
+    return draws.count * sum(ir.count(site.distribution.batch_axes) for site in sites)
 
 
-class Layout:
+class ArvizGroups:
     """In xarray and NetCDF a variable cannot share a dimension's name, so one of them gains an underscore."""
 
-    def __init__(self, result: Result) -> None:
-        if not result.count:
+    def __init__(self, draws: Draws, run: Run) -> None:
+        if not draws.count:
             raise InferenceError("There are no draws: sampling stopped during warm-up.")
-        self.result, self.model, self.dataset = result, result.binding.model, result.binding.dataset
+        self.draws, self.run = draws, run
+        self.model, self.dataset = draws.binding.model, draws.binding.dataset
         self._taken = {*_RESERVED, *self.model.named, *self.dataset.values}
-        self._draws = {"chain": np.arange(result.shape[0]), "draw": np.arange(result.shape[1])}
+        self._leading = {"chain": np.arange(draws.shape[0]), "draw": np.arange(draws.shape[1])}
         self._labels: dict[Axis, np.ndarray] = {}
-        self._scored = {name: mask.numpy(force=True) for name, mask in result.scored().items()}
+        self._scored = {name: mask.numpy(force=True) for name, mask in draws.scored().items()}
 
     def name(self, name: str) -> str:
         return _unlike(name, self._taken) if name in _RESERVED else name
 
-    def groups(
+    def build(
         self, include: Sequence[str] | str, log_likelihood: bool | None, posterior_predictive: bool
-    ) -> dict[str, Group]:
-        result = self.result
-        observed = {name: result.observed(name) for name in self._scored}
+    ) -> dict[str, LabelledArrays]:
+        draws = self.draws
+        observed = {name: draws.observed(name) for name in self._scored}
         groups = {
             "posterior": self._posterior([include] if isinstance(include, str) else include),
             "sample_stats": self._statistics(),
             "observed_data": self._observations(observed, {}),
             "constant_data": self._constants(),
         }
-        if log_likelihood or (log_likelihood is None and count_log_likelihoods(result) <= MOST_LOG_LIKELIHOODS):
-            terms = {name: values.numpy(force=True) for name, values in result.log_likelihood().items()}
-            groups["log_likelihood"] = self._observations(terms, self._draws, are_values=False)
+        if log_likelihood or (log_likelihood is None and _count_log_likelihoods(draws) <= MOST_LOG_LIKELIHOODS):
+            terms = {name: values.numpy(force=True) for name, values in draws.log_likelihood().items()}
+            groups["log_likelihood"] = self._observations(terms, self._leading, are_values=False)
         if posterior_predictive and observed:
-            prediction = result.predict(seed=result.seed)
+            prediction = replicate(draws)
             predicted = {name: prediction[name].numpy(force=True) for name in observed}
-            groups["posterior_predictive"] = self._observations(predicted, self._draws)
+            groups["posterior_predictive"] = self._observations(predicted, self._leading)
         return {name: group for name, group in groups.items() if group}
 
     def _coordinates(self, axes: Axes) -> dict[str, np.ndarray]:
         for axis in axes:
             if axis not in self._labels:
-                self._labels[axis] = _label_array(self.result._labels(axis))
+                self._labels[axis] = _label_array(self.draws.axis_labels(axis))
         return {_unlike(str(axis), self._taken): self._labels[axis] for axis in axes}
 
-    def _posterior(self, include: Sequence[str]) -> Group:
+    def _posterior(self, include: Sequence[str]) -> LabelledArrays:
         indices, group = {site.name for site in self.model.of_kind("index")}, {}
-        for name in dict.fromkeys([*self.result.main_names, *include]):
-            values = self.result[name].numpy(force=True)
-            coordinates = self._draws | self._coordinates(self.model.named[name].axes)
-            group[self.name(name)] = Variable(values.astype(np.int64) if name in indices else values, coordinates)
+        for name in dict.fromkeys([*self.draws.main_names, *include]):
+            values = self.draws[name].numpy(force=True)
+            coordinates = self._leading | self._coordinates(self.model.named[name].axes)
+            group[self.name(name)] = LabelledArray(values.astype(np.int64) if name in indices else values, coordinates)
         return group
 
-    def _statistics(self) -> Group:
-        run = self.result.run
+    def _statistics(self) -> LabelledArrays:
+        run = self.run
         found = {_STATISTICS.get(name, name): values for name, values in run.statistics.items()}
         if run.step_sizes:
-            found["step_size"] = np.repeat(np.array(run.step_sizes)[:, None], self.result.shape[1], 1)
-        return {name: Variable(values, self._draws) for name, values in found.items()}
+            found["step_size"] = np.repeat(np.array(run.step_sizes)[:, None], self.draws.shape[1], 1)
+        return {name: LabelledArray(values, self._leading) for name, values in found.items()}
 
-    def _constants(self) -> Group:
-        axes = self.result.binding.instance.data_axes
+    def _constants(self) -> LabelledArrays:
+        axes = self.draws.binding.instance.data_axes
         found = {key: (values, axes[key]) for key, values in self.dataset.values.items() if key not in self._scored}
-        for name, values in self.result.params.items():
+        for name, values in self.draws.params.items():
             found[name] = values[0].numpy(force=True), self.model.named[name].axes
-        return {self.name(name): Variable(values, self._coordinates(axes)) for name, (values, axes) in found.items()}
+        return {
+            self.name(name): LabelledArray(values, self._coordinates(axes)) for name, (values, axes) in found.items()
+        }
 
     def _observations(
         self, arrays: dict[str, np.ndarray], leading: dict[str, np.ndarray], are_values: bool = True
-    ) -> Group:
+    ) -> LabelledArrays:
         """Only the rows that are scored, so that cross-validation counts no others and the groups line up."""
         group = {}
         for site in self.model.of_kind("observed"):
@@ -133,7 +139,7 @@ class Layout:
                 # ArviZ draws integers as bars.
                 if site.distribution.family.discrete and (np.abs(values) < 2**53).all():
                     values = values.astype(np.int64)
-            group[self.name(site.name)] = Variable(values, leading | coordinates)
+            group[self.name(site.name)] = LabelledArray(values, leading | coordinates)
         return group
 
     def _scored_rows(self, site: Site) -> dict[str, np.ndarray]:
@@ -162,5 +168,47 @@ def _label_array(labels: Sequence[Label]) -> np.ndarray:
     return np.array(list(map(str, labels)), dtype=object)
 
 
-def coordinates_of(group: Group) -> dict[str, np.ndarray]:
+def coordinates_of(group: LabelledArrays) -> dict[str, np.ndarray]:
     return {name: labels for variable in group.values() for name, labels in variable.coordinates.items()}
+
+
+def import_arviz() -> Any:
+    """ArviZ 0.23 notes the date in a file when it is first imported each day, through a draft with a fixed name.
+
+    Of processes that do so at once, all but one can fail. They find the date there when they try again.
+    """
+    for attempt in range(_IMPORT_ATTEMPTS):
+        try:
+            return import_module("arviz")
+        except ImportError:
+            raise QuiversError("`to_arviz` needs ArviZ.", hint="Install it: pip install arviz") from None
+        except OSError as error:
+            failure = error
+            time.sleep(0.01 * attempt)
+    raise QuiversError(f"ArviZ cannot be imported: {failure}") from failure
+
+
+def to_arviz(
+    draws: Draws, run: Run, include: Sequence[str] | str, log_likelihood: bool | None, predictive: bool
+) -> Any:
+    arviz = import_arviz()
+    import xarray
+
+    groups, attrs = ArvizGroups(draws, run).build(include, log_likelihood, predictive), attributes(draws, run)
+    if log_likelihood is None and (count := _count_log_likelihoods(draws)) > MOST_LOG_LIKELIHOODS:
+        warnings.warn(
+            f"The {count:,} log likelihoods, which LOO needs, are left out as they take {8e-9 * count:.2g} GB. "
+            "Pass `log_likelihood=True` to have them, or `False` to silence this.",
+            stacklevel=3,
+        )
+    datasets = {
+        name: xarray.Dataset(
+            {key: (list(variable.coordinates), variable.values) for key, variable in group.items()},
+            coordinates_of(group),
+            attrs,
+        )
+        for name, group in groups.items()
+    }
+    if arviz.__version__.startswith("0."):
+        return arviz.InferenceData(attrs=attrs, **datasets)
+    return xarray.DataTree.from_dict({"/": xarray.Dataset(attrs=attrs), **datasets})
