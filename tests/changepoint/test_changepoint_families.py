@@ -213,3 +213,17 @@ def test_simulation_reads_covariates_and_its_own_past():
     assert (series.values[1:] - 0.5 * series.values[:-1]).numpy() == pytest.approx((drift + T)[1:], abs=1e-7)
     assert torch.equal(series.values, simulate(model, LENGTH, 3, {"t": T}, seed=1).values)
     assert simulate(CASES["normal-wishart"].model, 9, 3).values.shape == (9, 2)
+
+
+def test_simulation_steps_series_together_and_counts_time_from_each_change():
+    model = program(
+        "sample a <- Normal(centre, 1e-9);"
+        "observe y : Step <- Normal(a + Step + 0.5 * prev(z), 1e-9);"
+        "observe z : Step <- Normal(a - y, 1e-9)",
+        "data centre : Real",
+    )
+    series = simulate(model, 40, 4, {"centre": 2.0}, seed=1)
+    y, z = (series.values[name].numpy() for name in "yz")
+    ages = np.concatenate([np.arange(each.stop - each.start) for each in series.segments])
+    assert y == pytest.approx(2.0 + ages + 0.5 * np.append(0.0, z[:-1]), abs=1e-7)
+    assert z == pytest.approx(2.0 - y, abs=1e-7)

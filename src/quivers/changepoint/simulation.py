@@ -2,23 +2,30 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from quivers import ir
+from quivers.backends.torch import Evaluator, to_sorted
 from quivers.backends.torch_rules import lay_out
 from quivers.changepoint.compiled.run_lengths import PAGE
 from quivers.changepoint.hazards import Hazard, as_hazard
 from quivers.changepoint.program import Outline, ProgramModel
 from quivers.changepoint.segments import Segment, pickled_by_value
-from quivers.changepoint.translation import AGE, on_one_row
-from quivers.model.model import Site
-from quivers.morphism.simulate import draw
+from quivers.changepoint.translation import AGE, CurrentRow, on_one_row
+from quivers.ir import Array, Axes, Axis, Node, graph
+from quivers.ir.functions import maximum, where
+from quivers.ir.ops import earlier
+from quivers.model.model import Model, Site, Steps
+from quivers.morphism.binding import Binding
+from quivers.morphism.simulate import simulate as simulate_sites
 from quivers.torch_state import seed_or_default, seeded
 from quivers.util import require_count
 
@@ -55,34 +62,64 @@ def _draw_changes(hazard: Hazard, length: int) -> list[int]:
     return changes[1:]
 
 
-def _draw_values(model: ProgramModel, table: np.ndarray, changes: list[int]) -> Simulation:
-    sites = [on_one_row(site, model.program) for site in model.program.model.sites]
-    observed = [site for site in sites if site.kind == "observed"]
-    memory, segments = model.empty_memory(), []
+def _draw_values(fitted: ProgramModel, table: np.ndarray, changes: list[int]) -> Simulation:
+    """Each segment is one draw of the program, given its other columns and the rows before it."""
+    row = fitted.program
+    latents, observed = ([on_one_row(site, row) for site in row.model.of_kind(kind)] for kind in ("latent", "observed"))
+    bound = functools.cache(lambda time: _Bound(_segment_model(time, latents, observed, row), fitted.constants))
+    memory, segments = fitted.empty_memory(), []
     for start, stop in pairwise([0, *changes, len(table)]):
-        first = model.recursion.variables(torch.from_numpy(model.rows(table[start : start + 1], memory, start)[0]))
-        latents: dict[str, Tensor] = {}
-        drawn = {}
-        for site in (site for site in sites if site.kind == "latent"):
-            latents[site.name] = draw(model.constants, site, site.distribution, first | latents, 1)
-            drawn[site.name] = _as_declared(latents[site.name], site)[0]
-        segments.append(Segment(start, stop, drawn))
-        # Rows that read earlier ones are drawn one at a time.
-        stride = 1 if len(memory) else stop - start
-        for at in range(start, stop, stride):
-            part = table[at : at + stride]
-            ages = {AGE.attr: torch.arange(at - start, at - start + stride, dtype=torch.float64)}
-            for site in observed:
-                variables = model.recursion.variables(torch.from_numpy(model.rows(part, memory, at)[0]))
-                values = draw(model.constants, site, site.distribution, variables | latents | ages, stride)
-                part[:, model.observed[site.name]] = _as_declared(values, site).reshape(stride, -1).numpy()
-            memory = model.rows(part, memory, at)[1]
+        time, part = replace(row.time, size=stop - start), table[start:stop]
+        rows, given = fitted.recursion.variables(torch.from_numpy(fitted.rows(part, memory, start)[0])), {}
+        for raw in row.columns_read:
+            # Priors read the segment's first row, and observations read each.
+            given[raw.attr] = rows[raw.attr][:1]
+            given[_along(time, raw).attr] = to_sorted(rows[raw.attr][None], (time, *raw.axes))
+        drawn = simulate_sites(cast(Binding, bound(time)), 1, given)
+        for site in observed:
+            values = _as_declared(drawn[site.name], (time, *site.value.axes))
+            part[:, fitted.observed[site.name]] = values.reshape(len(part), -1).numpy()
+        parameters = {site.name: _as_declared(drawn[site.name], site.value.axes) for site in latents}
+        segments.append(Segment(start, stop, parameters))
+        memory = fitted.rows(part, memory, start)[1]
     series = {
-        site.name: torch.tensor(table[:, model.observed[site.name]]).reshape(-1, *ir.shape(site.value.axes))
+        site.name: torch.tensor(table[:, fitted.observed[site.name]]).reshape(-1, *ir.shape(site.value.axes))
         for site in observed
     }
     return Simulation(series if len(series) > 1 else series.popitem()[1], changes, segments)
 
 
-def _as_declared(values: Tensor, site: Site) -> Tensor:
-    return lay_out(values, ir.union(site.value.axes), site.value.axes)
+class _Bound(NamedTuple):
+    """All that the simulator reads of a `Binding` when it is given the params."""
+
+    model: Model
+    evaluator: Evaluator
+
+
+def _segment_model(time: Axis, latents: Sequence[Site], observed: Sequence[Site], row: CurrentRow) -> Model:
+    """One row's observations, repeated along a segment. They read each other's rows as soon as there are any."""
+    model = Model(sites=list(latents))
+    values = {site.name: ir.variable(site.name, (time, *site.value.axes)) for site in observed}
+    columns = {AGE: ir.iota(time)}
+    for raw, (key, lag) in row.columns_read.items():
+        if key in values and lag:
+            index = maximum(earlier(time, lag), 0.0)
+            model.lags[index] = Steps(time), lag
+            columns[raw] = where(ir.iota(time) < lag, _along(time, raw), ir.gather(values[key], {time: index}))
+        else:
+            columns[raw] = values.get(key, _along(time, raw))
+    for site in observed:
+        inputs, value = site.distribution.inputs, Array(values[site.name], (time, *site.value.axes))
+        moved = dict(zip(inputs, graph.substitute(inputs, columns), strict=True))
+        distribution = site.distribution.map(moved.__getitem__, value.axes)
+        model.sites.append(Site(site.name, site.kind, value, distribution, site.span))
+    return model
+
+
+def _along(time: Axis, raw: Node) -> Node:
+    """The variable that holds one of a row's variables at every row."""
+    return ir.variable(f"{raw.attr} by row", (time, *raw.axes))
+
+
+def _as_declared(values: Tensor, axes: Axes) -> Tensor:
+    return lay_out(values, ir.union(axes), axes)[0]

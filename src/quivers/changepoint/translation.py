@@ -54,11 +54,12 @@ class CurrentRow:
     def __init__(self, model: Model, time: Axis, columns: Mapping[str, Axes], constants: Mapping[str, Node]) -> None:
         self.model, self.time, self.columns, self.constants = model, time, columns, constants
         self._params = {param.value.node for param in model.params}
-        self._raw: dict[Node, tuple[str, int]] = {}
+        # The column and the lag that each of the row's variables holds.
+        self.columns_read: dict[Node, tuple[str, int]] = {}
 
     @property
     def lags(self) -> list[int]:
-        return sorted({0, *(lag for _, lag in self._raw.values())})
+        return sorted({0, *(lag for _, lag in self.columns_read.values())})
 
     def layout(self) -> list[Array]:
         """The position, then every column at each lag that is read."""
@@ -68,7 +69,7 @@ class CurrentRow:
     def _variable(self, key: str, lag: int) -> Array:
         axes = self.columns[key]
         node = ir.variable(f"{key} at lag {lag}", axes)
-        self._raw[node] = key, lag
+        self.columns_read[node] = key, lag
         return Array(node, axes)
 
     def convert(self, node: Node, span: Span, lag: int = 0) -> Node:
@@ -109,7 +110,7 @@ class CurrentRow:
         """Where the site is scored: past the rows it conditions on, with nothing that the nodes read missing."""
         present = ir.const(1.0) if site.first_rows is None else site.first_rows.args[1] <= POSITION
         for raw in graph.walk(nodes):
-            if raw in self._raw:
+            if raw in self.columns_read:
                 present = present * every(equal(raw, raw), ir.without(raw.axes, site.distribution.batch_axes))
         return present
 
