@@ -19,7 +19,7 @@ def test_torch_has_a_rule_for_each_operation():
     evaluators_own, only_native = {"variable", "scan", "carry"}, {"matmul", "sum_of_logs"}
     assert torch_rules.RULES.keys() == OPS.keys() - evaluators_own - only_native
     for name, rule in torch_rules.RULES.items():
-        assert isinstance(rule, torch_rules.Elementwise) == OPS[name].elementwise, name
+        assert isinstance(rule, torch_rules.ElementwiseRule) == OPS[name].elementwise, name
 
 
 def test_the_native_back_end_has_a_rule_for_each_operation():

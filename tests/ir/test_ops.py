@@ -34,7 +34,7 @@ SPECIAL = {
     "expand": ir.expand(A, [Axis(2, "More", 0, 2)]),
     "gather": ir.gather(A, {SIDE: INDEX}),
     "scatter": ir.scatter(A, {SIDE: INDEX}, [SIDE]),
-    "scan": graph.scan(A + B * graph.carry("past", earlier(SIDE, 1), AXES), "past", SIDE),
+    "scan": ir.scan(A + B * ir.carry("past", earlier(SIDE, 1), AXES), "past", SIDE),
     "kernel": ir.kernel(scaled_product, A, B),
     "host": ir.host_call(lambda x: x.flip(0), None, [Array(A, AXES)], AXES),
 }

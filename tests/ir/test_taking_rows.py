@@ -11,7 +11,8 @@ from quivers.backends.torch import Evaluator
 from quivers.ir import Array, Axis, graph
 from quivers.ir.functions import exp, maximum, where
 from quivers.ir.ops import earlier
-from quivers.ir.rows import at_rows, recur, take_rows
+from quivers.ir.recurrences import recur
+from quivers.ir.rows import at_rows, take_rows
 
 ROW, COEF = Axis(0, "Row", 0, 7), Axis(1, "Coef", 0, 3)
 BATCH = replace(ROW, size=3)
@@ -26,7 +27,7 @@ BY_ROW = {
     "across another axis": ir.total(ir.cumsum(u * b, COEF), [COEF]),
     "repeated": ir.total(ir.expand(b, [ROW]), [COEF]) + u,
     "scan along another axis": ir.total(
-        graph.scan(b + u * graph.carry("state", earlier(COEF, 1), (ROW, COEF)), "state", COEF), [COEF]
+        ir.scan(b + u * ir.carry("state", earlier(COEF, 1), (ROW, COEF)), "state", COEF), [COEF]
     ),
 }
 by_row = pytest.mark.parametrize("node", BY_ROW.values(), ids=list(BY_ROW))

@@ -3,16 +3,16 @@
 import pytest
 
 from quivers import ir
-from quivers.ir import Array, Axis, graph
-from quivers.ir.graph import Scan
+from quivers.ir import Array, Axis
 from quivers.ir.nodes import make
 from quivers.ir.ops import Cumsum, Host, Solve, Square, earlier
+from quivers.ir.recurrences import Scan
 from quivers.ir.verify import InvalidGraph, verify
 
 ROW, SIDE = Axis(0, "Row", 0, 4), Axis(1, "Side", 0, 2)
 X, M = ir.variable("x", [ROW]), ir.variable("m", [ROW, SIDE])
 SQUARE = ir.variable("square", [SIDE, SIDE.primed()])
-PAST = graph.carry("past", earlier(ROW, 1), (ROW,))
+PAST = ir.carry("past", earlier(ROW, 1), (ROW,))
 
 
 def scan_of(body, reverse=False):
@@ -38,7 +38,7 @@ FAULTS = {
     "sides of another size": (make("solve", (SQUARE, X), Solve(*SQUARE.axes, ROW, False), X.axes), "sides fit"),
     "an operand with an axis too many": (ir.host_call(abs, None, [Array(M, (ROW,))], ()), "operands lie on"),
     "a forgotten variable": (make("tan", (X,), None, X.axes, frozenset()), r"are \[\], and should be \['x'\]"),
-    "a moving carry": (graph.carry("past", X, X.axes), "data alone"),
+    "a moving carry": (ir.carry("past", X, X.axes), "data alone"),
     "a carry without a scan": (PAST, "outside any scan"),
     "a scan without a carry": (scan_of(X), "reads a carry"),
 }

@@ -171,16 +171,16 @@ class Case:
     def scan(self, x):
         axis, name = self.pick(self.axes), ir.fresh_name("state")
         axes = ir.union(x.axes, [axis])
-        one, two = (graph.carry(name, earlier(axis, lag), axes) for lag in (1, 2))
+        one, two = (ir.carry(name, earlier(axis, lag), axes) for lag in (1, 2))
         if self.draw(st.booleans()):  # the same rows, in a form that gets no special code
-            one = graph.carry(name, ir.iota(axis) - 1.0, axes)
+            one = ir.carry(name, ir.iota(axis) - 1.0, axes)
         others = ir.without(axes, [axis])
         mixed = [one, one + _unit(one * two)]
         if others:
             mixed += [ir.reduce("logsumexp", one + _unit(self.any()), others[:1]), ir.cumsum(_unit(one), others[0])]
         if axis.name != self.square.name:
             mixed.append(self.solve(_unit(one)))
-        return graph.scan(x + 0.5 * _unit(self.any()) * self.pick(mixed), name, axis)
+        return ir.scan(x + 0.5 * _unit(self.any()) * self.pick(mixed), name, axis)
 
     def matrix(self, x, op=None):
         square = Square(self.square, self.square.primed())

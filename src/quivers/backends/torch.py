@@ -13,7 +13,7 @@ from torch import Tensor
 from quivers.backends.torch_rules import (
     RULES,
     Difference,
-    Elementwise,
+    ElementwiseRule,
     Variables,
     fill_out,
     guarded,
@@ -23,8 +23,8 @@ from quivers.backends.torch_rules import (
 )
 from quivers.ir import Array, Axes, Axis, Node, count, graph, shape, union, variable, without
 from quivers.ir.gradient import find_guards
-from quivers.ir.graph import SCAN
 from quivers.ir.memory import FEW_VALUES, check_memory
+from quivers.ir.recurrences import SCAN
 from quivers.ir.rows import Row, one_row
 
 # Arrays this short are not measured, and one instruction may hold this many arrays of its result's size.
@@ -90,7 +90,7 @@ class Evaluator:
         if node.op == "sum" and instruction.args != node.args:
             return sum_of_products(node, *operands)
         rule = RULES[node.op]
-        if not isinstance(rule, Elementwise):
+        if not isinstance(rule, ElementwiseRule):
             return rule(self, node, *operands)
         operands = [x[index] if index else x for x, index in zip(operands, instruction.widenings, strict=True)]
         result = guarded(node.op, *operands) if instruction.needs_guard else rule.function(*operands)

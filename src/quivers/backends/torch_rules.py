@@ -29,7 +29,7 @@ _STEP = 1e-5
 Variables: TypeAlias = Mapping[str, Tensor]
 
 
-class Context(Protocol):
+class RuleContext(Protocol):
     """The evaluator, as a rule sees it. An operation that holds a graph can `run` it."""
 
     data: dict[str, Tensor]
@@ -39,7 +39,7 @@ class Context(Protocol):
 
 
 @dataclass(frozen=True)
-class Elementwise:
+class ElementwiseRule:
     """A rule of the operands alone, which arrive ready to broadcast. Any other takes the context and the node too."""
 
     function: Callable[..., Tensor]
@@ -50,8 +50,8 @@ class Elementwise:
 # Elementwise functions
 
 
-def _truth(function: Callable[..., Tensor]) -> Elementwise:
-    return Elementwise(lambda a, b: function(a, b).to(a.dtype))
+def _truth(function: Callable[..., Tensor]) -> ElementwiseRule:
+    return ElementwiseRule(lambda a, b: function(a, b).to(a.dtype))
 
 
 def _weigh(weight: Tensor, x: Tensor) -> Tensor:
@@ -98,14 +98,14 @@ def _dimensions(node: Node, axes: Axes) -> list[int]:
     return [1 + node.axes.index(axis) for axis in axes]
 
 
-def _logsumexp(context: Context, node: Node, x: Tensor) -> Tensor:
+def _logsumexp(context: RuleContext, node: Node, x: Tensor) -> Tensor:
     """torch.logsumexp has a NaN gradient where every term is −inf."""
     dimensions = _dimensions(node.args[0], LOGSUMEXP.of(node))
     shift = x.detach().amax(dimensions, keepdim=True).nan_to_num(0.0, 0.0, 0.0)
     return guarded("log", guarded("exp", x - shift).sum(dimensions)) + shift.squeeze(dimensions)
 
 
-def _cumsum(context: Context, node: Node, x: Tensor) -> Tensor:
+def _cumsum(context: RuleContext, node: Node, x: Tensor) -> Tensor:
     axis, reverse = CUMSUM.of(node)
     [dimension] = _dimensions(node, (axis,))
     return x.flip(dimension).cumsum(dimension).flip(dimension) if reverse else x.cumsum(dimension)
@@ -128,14 +128,14 @@ def _flat_positions(node: Node, indices: Sequence[Tensor], axes: Axes, domain: A
     return flat.expand(-1, *shape(domain)).reshape(len(flat), -1)
 
 
-def _gather(context: Context, node: Node, x: Tensor, *indices: Tensor) -> Tensor:
+def _gather(context: RuleContext, node: Node, x: Tensor, *indices: Tensor) -> Tensor:
     flat = _flat_positions(node, indices, node.args[0].axes, node.axes)
     batch = max(len(x), len(flat))
     picked = x.reshape(len(x), -1).expand(batch, -1).gather(1, flat.expand(batch, -1))
     return picked.reshape(batch, *shape(node.axes))
 
 
-def _scatter(context: Context, node: Node, x: Tensor, *indices: Tensor) -> Tensor:
+def _scatter(context: RuleContext, node: Node, x: Tensor, *indices: Tensor) -> Tensor:
     domain = term_axes(node)
     flat = _flat_positions(node, indices, node.axes, domain)
     batch = max(len(x), len(flat))
@@ -144,7 +144,7 @@ def _scatter(context: Context, node: Node, x: Tensor, *indices: Tensor) -> Tenso
     return summed.reshape(batch, *shape(node.axes))
 
 
-def _cholesky(context: Context, node: Node, x: Tensor) -> Tensor:
+def _cholesky(context: RuleContext, node: Node, x: Tensor) -> Tensor:
     square = CHOLESKY.of(node)
     order = (*without(node.axes, square), *square)
     matrix = lay_out(x, node.axes, order)
@@ -152,7 +152,7 @@ def _cholesky(context: Context, node: Node, x: Tensor) -> Tensor:
     return lay_out(torch.where(failure[..., None, None] != 0, math.nan, factor), order, node.axes)
 
 
-def _solve(context: Context, node: Node, factor: Tensor, b: Tensor) -> Tensor:
+def _solve(context: RuleContext, node: Node, factor: Tensor, b: Tensor) -> Tensor:
     row, column, axis, transposed = SOLVE.of(node)
     batch = without(node.args[0].axes, [row, column])
     order = (*batch, axis, *without(node.axes, [*batch, axis]))
@@ -162,7 +162,7 @@ def _solve(context: Context, node: Node, factor: Tensor, b: Tensor) -> Tensor:
     return lay_out(solved.reshape(-1, *shape(order)), order, node.axes)
 
 
-def _kernel(context: Context, node: Node, *operands: Tensor) -> Tensor:
+def _kernel(context: RuleContext, node: Node, *operands: Tensor) -> Tensor:
     laid = (lay_out(x, arg.axes, node.axes) for x, arg in zip(operands, node.args, strict=True))
     return _KernelCall.apply(*KERNEL.of(node), *torch.broadcast_tensors(*laid))
 
@@ -174,7 +174,7 @@ def call_host(function: Callable[..., Any], operands: Sequence[Tensor]) -> Tenso
     return torch.as_tensor(function(*(operand.to(dtype) for operand in operands))).to(torch.float64)
 
 
-def _host(context: Context, node: Node, *operands: Tensor) -> Tensor:
+def _host(context: RuleContext, node: Node, *operands: Tensor) -> Tensor:
     """The function is called for one draw at a time: it need not know about batches."""
     function, _, orders, axes = HOST.of(node)
     batch = max((len(operand) for operand in operands), default=1)
@@ -366,27 +366,27 @@ def _primals(ctx: Any) -> Iterator[list[Tensor]]:
 
 
 # The evaluator itself gives variables their values, and steps through scans.
-RULES: dict[str, Elementwise | Callable[..., Tensor]] = {
+RULES: dict[str, ElementwiseRule | Callable[..., Tensor]] = {
     "const": lambda context, node: torch.full((1,), node.attr, dtype=torch.float64, device=context.device),
     "iota": lambda context, node: torch.arange(node.axes[0].size, dtype=torch.float64, device=context.device)[None],
     "data": lambda context, node: context.data[node.attr],
-    **{op: Elementwise(getattr(torch, op)) for op in ("add", "sub", "mul", "div", "neg", "pow", "abs", "sqrt")},
-    **{op: Elementwise(getattr(torch, op)) for op in ("maximum", "minimum", "exp", "expm1", "log", "log1p")},
-    **{op: Elementwise(getattr(torch, op)) for op in ("erf", "erfc", "sinh", "cosh", "tanh")},
-    **{op: Elementwise(getattr(torch, op)) for op in ("sin", "cos", "tan", "asin", "acos", "atan")},
-    "mod": Elementwise(torch.remainder),
-    "floor": Elementwise(lambda x: x.detach().floor()),
+    **{op: ElementwiseRule(getattr(torch, op)) for op in ("add", "sub", "mul", "div", "neg", "pow", "abs", "sqrt")},
+    **{op: ElementwiseRule(getattr(torch, op)) for op in ("maximum", "minimum", "exp", "expm1", "log", "log1p")},
+    **{op: ElementwiseRule(getattr(torch, op)) for op in ("erf", "erfc", "sinh", "cosh", "tanh")},
+    **{op: ElementwiseRule(getattr(torch, op)) for op in ("sin", "cos", "tan", "asin", "acos", "atan")},
+    "mod": ElementwiseRule(torch.remainder),
+    "floor": ElementwiseRule(lambda x: x.detach().floor()),
     "lt": _truth(torch.lt),
     "le": _truth(torch.le),
     "eq": _truth(torch.eq),
     "and": _truth(torch.logical_and),
     "or": _truth(torch.logical_or),
-    "where": Elementwise(lambda condition, a, b: torch.where(condition != 0, a, b)),
-    "weigh": Elementwise(_weigh),
-    "sigmoid": Elementwise(_sigmoid),
-    "softplus": Elementwise(_softplus),
-    "lgamma": Elementwise(lambda x: torch.where(x < 0, math.nan, x.lgamma())),
-    "digamma": Elementwise(lambda x: torch.where(x < 0, math.nan, x.digamma()), lambda x: x.polygamma(1)),
+    "where": ElementwiseRule(lambda condition, a, b: torch.where(condition != 0, a, b)),
+    "weigh": ElementwiseRule(_weigh),
+    "sigmoid": ElementwiseRule(_sigmoid),
+    "softplus": ElementwiseRule(_softplus),
+    "lgamma": ElementwiseRule(lambda x: torch.where(x < 0, math.nan, x.lgamma())),
+    "digamma": ElementwiseRule(lambda x: torch.where(x < 0, math.nan, x.digamma()), lambda x: x.polygamma(1)),
     "expand": lambda context, node, x: fill_out(x, node.args[0].axes, node.axes),
     "sum": lambda context, node, x: x.sum(_dimensions(node.args[0], SUM.of(node))),
     "max": lambda context, node, x: x.amax(_dimensions(node.args[0], MAX.of(node))),
@@ -401,6 +401,8 @@ RULES: dict[str, Elementwise | Callable[..., Tensor]] = {
 }
 
 # The chain rule's own product is differentiated too, though no node stands for it.
-_GUARDABLE = {op: rule for op, rule in RULES.items() if isinstance(rule, Elementwise)} | {"chain": Elementwise(_chain)}
+_GUARDABLE = {op: rule for op, rule in RULES.items() if isinstance(rule, ElementwiseRule)} | {
+    "chain": ElementwiseRule(_chain)
+}
 # The derivatives of these are piecewise constant, so autograd's own are safe.
 _PIECEWISE_LINEAR = FLAT | {"add", "sub", "neg", "where"}

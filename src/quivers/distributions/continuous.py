@@ -38,7 +38,6 @@ from quivers.distributions.tails import (
 )
 from quivers.ir import Axes, Node, Operand, apply, const, kernel
 from quivers.ir.functions import (
-    abs_with_slope,
     equal,
     exp,
     floor,
@@ -49,6 +48,7 @@ from quivers.ir.functions import (
     log_normal_cdf,
     logaddexp,
     minimum,
+    one_sided_abs,
     polynomial,
     softplus,
     sqrt,
@@ -106,7 +106,7 @@ class Symmetric(Located):
         return where(start < 0.0, stop, -start), where(start < 0.0, start, -stop)
 
     def log_standard_cdf(self, z: Node) -> Node:
-        beyond = self.log_size_tail(abs_with_slope(z), True) - LOG_TWO
+        beyond = self.log_size_tail(one_sided_abs(z), True) - LOG_TWO
         return where(z > 0.0, log1p(-exp(beyond)), beyond)
 
     def log_size_tail(self, size: Node, upper: bool) -> Node:
@@ -146,7 +146,7 @@ class StudentT(Symmetric):
     def log_enclosing_tails(self, low: Node, high: Node) -> tuple[Node, Node]:
         """With a tiny `df` every tail is nearly ½, so the masses are measured from the centre."""
         stop, start = self.mirrored_bounds(low, high)
-        inner, outer = (self.log_size_tail(abs_with_slope(z), False) - LOG_TWO for z in (stop, start))
+        inner, outer = (self.log_size_tail(one_sided_abs(z), False) - LOG_TWO for z in (stop, start))
         central = where(stop > 0.0, logaddexp(inner, outer), outer), where(stop > 0.0, -math.inf, inner)
         is_central = (start < stop) & (inner < -2 * LOG_TWO) & (outer < -2 * LOG_TWO)
         larger, smaller = (
@@ -185,7 +185,7 @@ class Laplace(Symmetric):
 @builtin
 class Logistic(Symmetric):
     def log_standard_density(self, z: Node) -> Node:
-        size = abs_with_slope(z)
+        size = one_sided_abs(z)
         return -size - 2.0 * softplus(-size)
 
     def log_standard_cdf(self, z: Node) -> Node:

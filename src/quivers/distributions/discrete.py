@@ -34,7 +34,6 @@ from quivers.distributions.supports import Support, Tallies, all_of, previous
 from quivers.distributions.tails import log_beta_tail, log_gamma_tail, series
 from quivers.ir import Axes, Node, Operand, const, cumsum, gather, iota, kernel, reduce, total
 from quivers.ir.functions import (
-    abs_with_slope,
     equal,
     floor,
     lgamma,
@@ -45,6 +44,7 @@ from quivers.ir.functions import (
     logit,
     maximum,
     minimum,
+    one_sided_abs,
     sigmoid,
     softplus,
     weigh,
@@ -143,7 +143,7 @@ class Trials(Count):
             return weigh(successes, log(chance)) + weigh(failures, log1p(-chance))
         # Each row has its own logit: one softplus serves both outcomes.
         [logit] = chance.args
-        size = abs_with_slope(logit)
+        size = one_sided_abs(logit)
         return -(weigh(where(logit > 0.0, failures, successes), size) + (successes + failures) * softplus(-size))
 
 

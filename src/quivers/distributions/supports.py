@@ -46,6 +46,7 @@ from quivers.ir.functions import (
     where,
 )
 from quivers.ir.ops import CONST
+from quivers.ir.recurrences import carry, scan
 from quivers.util import cached_property
 
 # Wide enough for values that were computed in float32.
@@ -273,9 +274,9 @@ class Increasing(Support):
             is_later = iota(axis) > 0.0
             return cumsum(where(is_later, exp(free), first), axis), total(where(is_later, free, log_jacobian), [axis])
         name = fresh_name("ordered")
-        before = graph.carry(name, iota(axis) - 1.0, union(self.axes))
+        before = carry(name, iota(axis) - 1.0, union(self.axes))
         step, _ = self._after(where(iota(axis) > 0.0, before, -math.inf)).constrain(free)
-        value = graph.scan(step, name, axis)
+        value = scan(step, name, axis)
         return value, total(self._after(previous(value, axis)).constrain(free)[1], [axis])
 
     def unconstrain(self, value: Node) -> Node:

@@ -259,7 +259,7 @@ def _lets(context: Context, below: Sequence[s.Statement], blocks: Sequence[Conte
             message = "A recurrence must declare the same axes and `by` on all that it reads through `prev`."
             raise CheckError(message, span, hint)
     try:
-        solved = graph.recur(stack([values[name].node for name in carried], side), state, steps.axis)
+        solved = ir.recur(stack([values[name].node for name in carried], side), state, steps.axis)
     except graph.CrossesAxis:
         hint = f"Apply `prev` to `{statement.name}` itself, and compute with the result."
         raise CheckError(

@@ -1,6 +1,5 @@
 """The intermediate representation that both back ends read. Importing it enters every operation in `OPS`."""
 
-from quivers.ir import graph
 from quivers.ir.nodes import (
     OPS,
     Array,
@@ -33,6 +32,7 @@ from quivers.ir.ops import (
     solve_lower,
     total,
 )
+from quivers.ir.recurrences import carry, recur, scan
 
 __all__ = [
     "OPS",
@@ -42,6 +42,7 @@ __all__ = [
     "Node",
     "Operand",
     "apply",
+    "carry",
     "cholesky",
     "const",
     "count",
@@ -50,13 +51,14 @@ __all__ = [
     "expand",
     "fresh_name",
     "gather",
-    "graph",
     "host_call",
     "iota",
     "kernel",
     "lift",
+    "recur",
     "reduce",
     "rename",
+    "scan",
     "scatter",
     "shape",
     "solve_lower",

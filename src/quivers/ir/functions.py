@@ -9,22 +9,22 @@ from functools import partial
 from quivers.ir.nodes import Axis, Node, Operand, apply, iota, lift
 from quivers.ir.ops import reduce, total
 
-Function = Callable[..., Node]
+_Constructor = Callable[..., Node]
 
-exp: Function = partial(apply, "exp")
-expm1: Function = partial(apply, "expm1")
-log: Function = partial(apply, "log")
-log1p: Function = partial(apply, "log1p")
-sqrt: Function = partial(apply, "sqrt")
-floor: Function = partial(apply, "floor")
-sigmoid: Function = partial(apply, "sigmoid")
-softplus: Function = partial(apply, "softplus")
-lgamma: Function = partial(apply, "lgamma")
-maximum: Function = partial(apply, "maximum")
-minimum: Function = partial(apply, "minimum")
-equal: Function = partial(apply, "eq")
-where: Function = partial(apply, "where")
-weigh: Function = partial(apply, "weigh")
+exp: _Constructor = partial(apply, "exp")
+expm1: _Constructor = partial(apply, "expm1")
+log: _Constructor = partial(apply, "log")
+log1p: _Constructor = partial(apply, "log1p")
+sqrt: _Constructor = partial(apply, "sqrt")
+floor: _Constructor = partial(apply, "floor")
+sigmoid: _Constructor = partial(apply, "sigmoid")
+softplus: _Constructor = partial(apply, "softplus")
+lgamma: _Constructor = partial(apply, "lgamma")
+maximum: _Constructor = partial(apply, "maximum")
+minimum: _Constructor = partial(apply, "minimum")
+equal: _Constructor = partial(apply, "eq")
+where: _Constructor = partial(apply, "where")
+weigh: _Constructor = partial(apply, "weigh")
 
 # erf(x) / x in powers of x², and the asymptotic series of z Φ(−z) / φ(z) in powers of 1 / z².
 _ERF_SERIES = [2 / math.sqrt(math.pi) * (-1) ** k / (math.factorial(k) * (2 * k + 1)) for k in range(9)]
@@ -64,7 +64,7 @@ def log1mexp(x: Node) -> Node:
 
 def log_normal_cdf(z: Node) -> Node:
     """log Φ(z). Far to the left erfc underflows, and the asymptotic series takes over."""
-    half_tail = 0.5 * apply("erfc", abs_with_slope(z) / math.sqrt(2))
+    half_tail = 0.5 * apply("erfc", one_sided_abs(z) / math.sqrt(2))
     series = polynomial(1.0 / (z * z), _TAIL_SERIES[:8])
     far = -0.5 * z * z - log(-z) - 0.5 * math.log(2 * math.pi) + log(series)
     return where(z > 0.0, log1p(-half_tail), where(z < -30.0, far, log(half_tail)))
@@ -72,7 +72,7 @@ def log_normal_cdf(z: Node) -> Node:
 
 def erf_logit(x: Node) -> Node:
     """The logit of (1 + erf x) / 2, which holds both of its tails and its centre to full precision."""
-    size = abs_with_slope(x)
+    size = one_sided_abs(x)
     square, tail, is_far = size * size, apply("erfc", size), size > 12.0
     centre = where(size < 0.25, size * polynomial(square, _ERF_SERIES), 1.0 - tail)
     far_odds = 2 * math.sqrt(math.pi) * size / polynomial(0.5 / square, _TAIL_SERIES)
@@ -82,15 +82,15 @@ def erf_logit(x: Node) -> Node:
 
 def cauchy_logit(x: Node) -> Node:
     """The logit of ½ + atan(x) / π."""
-    size = abs_with_slope(x)
+    size = one_sided_abs(x)
     angle = apply("atan", where(size < 1.0, size, 1.0 / size))
     rest = 0.5 * math.pi - angle
     result = log1p(2.0 * where(size < 1.0, angle / rest, rest / angle))
     return where(x > 0.0, result, -result)
 
 
-def abs_with_slope(x: Node) -> Node:
-    """|x| with slope −1 at 0, for smooth functions that are computed in two halves."""
+def one_sided_abs(x: Node) -> Node:
+    """|x| with the derivative −1 at 0, for smooth functions that are computed in two halves."""
     return where(x > 0.0, x, -x)
 
 

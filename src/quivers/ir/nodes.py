@@ -205,7 +205,6 @@ class ChainRule(NamedTuple):
 
 # Arguments, each with its share of an adjoint.
 Adjoints: TypeAlias = Iterable[tuple[Node, Node]]
-Interval: TypeAlias = tuple[float, float]
 Attributes = TypeVar("Attributes")
 
 
@@ -236,7 +235,7 @@ class Op(Generic[Attributes]):
     fold: Callable[..., Any] | None = None
     identities: Callable[..., Node | None] | None = None
     # For each argument, an open interval on which it is defined. Without any, the whole line.
-    domain: tuple[Interval, ...] = ()
+    domain: tuple[tuple[float, float], ...] = ()
     # Groups of arguments in which it is jointly linear while the rest stay fixed: (0, 1) of a sum, but (0,) and (1,)
     # of a product.
     linear: tuple[tuple[int, ...], ...] = ()

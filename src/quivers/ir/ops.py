@@ -1,6 +1,7 @@
 """The operations of the IR. Each has one record, beside its attributes, its constructor and its adjoint rule.
 
-`nodes.Op` explains the fields. The records of `scan` and `carry` are with the code that builds recurrences.
+`nodes.Op` explains the fields. The records of `scan` and `carry` are in `recurrences.py`, as their rules
+rewrite graphs.
 """
 
 from __future__ import annotations

@@ -61,26 +61,6 @@ def at_rows(x: Node, axis: Axis, index: Node, leaf: Node, replacement: Node) -> 
     )[x]
 
 
-def recur(body: Node, own: Node, axis: Axis) -> Node:
-    """The value that satisfies `own = body`, where the body reads `own` only at rows `maximum(earlier, 0)`."""
-    name = fresh_name("scan")
-
-    def as_carry(node: Node) -> Node:
-        if node.op != "gather" or axis not in indices_of(node) or not own.free <= node.args[0].free:
-            return node
-        indices = indices_of(node)
-        index = indices.pop(axis)
-        if index.op != "maximum":
-            raise graph.CrossesAxis
-        earlier = graph.carry(name, index.args[0], own.axes)
-        return gather(at_rows(node.args[0], axis, index, own, earlier), indices)
-
-    [body] = graph.rewrite([body], as_carry, lambda node: own.free & node.free)
-    if own.free & body.free or any(axis in crossed_axes(node) for node in graph.dependents([body], {name})):
-        raise graph.CrossesAxis
-    return graph.scan(body, name, axis)
-
-
 @dataclass(frozen=True)
 class Lookback:
     """The variable `name` holds what `source` was at row `index`."""

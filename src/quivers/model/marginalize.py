@@ -17,9 +17,9 @@ from quivers.errors import CheckError, Span
 from quivers.ir import Array, Axes, Axis, Node, graph
 from quivers.ir.functions import equal, floor, maximum, minimum, softmax, where
 from quivers.ir.gradient import gradient
-from quivers.ir.graph import SCAN
 from quivers.ir.nodes import crossed_axes
 from quivers.ir.ops import SCATTER, indices_of
+from quivers.ir.recurrences import SCAN, carries
 from quivers.ir.simplify import simplify
 from quivers.model.limits import MAX_ELEMENTS, MAX_LAG
 from quivers.model.model import Factor, Model, Requirement, Site
@@ -113,7 +113,7 @@ class IndexReads:
         if address != own_address(self.index) and node.op == "scatter":
             return tuple(self._shared_by_group(part, node) for part in address)
         if address != own_address(self.index) and node.op == "scan":
-            for read in graph.carries(node.args[0], SCAN.of(node).name):
+            for read in carries(node.args[0], SCAN.of(node).name):
                 for part in address:
                     before = ir.gather(part, {SCAN.of(node).axis: maximum(read.args[0], 0.0)})
                     self._require(equal(before, part) | (read.args[0] < 0.0), part)
@@ -303,18 +303,18 @@ class Elimination:
             return where(earlier < 0.0, start, ir.rename(filtered_before, {state: before}))
 
         name = ir.fresh_name("filter")
-        joint = past(graph.carry(name, earlier, ir.union(over, [state]))) + moves
+        joint = past(ir.carry(name, earlier, ir.union(over, [state]))) + moves
         step = ir.reduce("logsumexp", joint, [before]) + local
-        filtered = graph.scan(step, name, steps.axis)
+        filtered = ir.scan(step, name, steps.axis)
         terms = where(later < 0.0, ir.reduce("logsumexp", filtered, [state]), 0.0)
 
         # For each state of the next row, a draw of this row's. The path then follows these pointers.
         onward = ir.rename(filtered, {state: before}) + ir.gather(moves, {steps.axis: maximum(later, 0.0)})
         name = ir.fresh_name("path")
-        followed = ir.gather(_draw(onward, before, noise), {state: graph.carry(name, later, over)})
+        followed = ir.gather(_draw(onward, before, noise), {state: ir.carry(name, later, over)})
         path = where(later < 0.0, _draw(filtered, state, noise), followed)
         before_each = past(ir.gather(filtered, {steps.axis: maximum(earlier, 0.0)}))
-        return terms, graph.scan(path, name, steps.axis, reverse=True), before_each
+        return terms, ir.scan(path, name, steps.axis, reverse=True), before_each
 
 
 def _range(index: Site) -> Axis:

@@ -221,5 +221,5 @@ def _solved(each: Hierarchy) -> tuple[Node, Node]:
     earlier = ir.variable(ir.fresh_name("earlier"), own.axes)
     loc, scale = graph.substitute([each.loc, each.scale], {own: earlier})
     body, logs = replace(each, loc=loc, scale=scale).forward(own)
-    value = graph.recur(body, earlier, each.site.step_axis)
+    value = ir.recur(body, earlier, each.site.step_axis)
     return value, graph.substitute([logs], {earlier: value})[0]

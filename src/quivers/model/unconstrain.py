@@ -63,7 +63,7 @@ def _recurrence(value: Node, site: Site) -> Node:
     try:
         if site.step_axis is None:
             raise graph.CrossesAxis
-        return graph.recur(value, site.value.node, site.step_axis)
+        return ir.recur(value, site.value.node, site.step_axis)
     except graph.CrossesAxis:
         raise CheckError(f"The bounds of `{site.name}` may read it only as `prev({site.name})`.", site.span) from None
 

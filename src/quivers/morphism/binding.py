@@ -19,7 +19,7 @@ from quivers.data import Dataset, locate
 from quivers.errors import DataError, raise_all
 from quivers.ir import Array, Axes, Axis, Node, graph
 from quivers.ir.functions import where
-from quivers.ir.graph import SCAN
+from quivers.ir.recurrences import SCAN
 from quivers.model.exogenous import labels_key
 from quivers.model.model import Held, Model, Requirement
 from quivers.model.passes import LOG_JOINT, MARGINAL, UNCONSTRAINED

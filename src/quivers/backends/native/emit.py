@@ -20,14 +20,14 @@ from quivers.backends.native.llvm import (
 )
 from quivers.backends.native.schedule import TILE, Loop, Looping, Schedule, longest_first
 from quivers.ir import Array, Axes, Axis, Node, count, without
-from quivers.ir.graph import SCAN
 from quivers.ir.ops import lag_of
+from quivers.ir.recurrences import SCAN
 
 # Buffers up to this size go on the stack, where LLVM can keep them in registers, until the stack's budget is spent.
 _SMALL, _STACK_BUDGET = 96, 8192
 
 
-class Rule(Looping, ABC):
+class NativeRule(Looping, ABC):
     """How one operation becomes instructions. `rules.py` has the kinds of rule, and the table."""
 
     @abstractmethod
@@ -56,7 +56,7 @@ class Arena:
 class Emitter:
     """Writes the body of `double f(inputs, outputs, data, scratch)`. `hoisted` says what `data` holds where."""
 
-    def __init__(self, schedule: Schedule, rules: Mapping[str, Rule], widest: int) -> None:
+    def __init__(self, schedule: Schedule, rules: Mapping[str, NativeRule], widest: int) -> None:
         self.b = IRBuilder()
         self.schedule, self._rules, self.widest = schedule, rules, widest
         self.data, self.scratch = (Arena(LLVMValue(self.b, name, POINTER)) for name in ("%data", "%scratch"))

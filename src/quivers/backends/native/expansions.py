@@ -14,6 +14,7 @@ from quivers.ir import Node, const, count, fresh_name, graph, shape, total, with
 from quivers.ir.functions import exp, log, polynomial, where
 from quivers.ir.nodes import Axes, Axis, Op, union
 from quivers.ir.ops import LOGSUMEXP, SUM, Cumsum, earlier, expand, reduction, shifted_exp
+from quivers.ir.recurrences import carry, scan
 
 # Stirling's series reaches double precision from here, and smaller arguments are shifted up by this much.
 _SHIFT = 10
@@ -147,4 +148,4 @@ def logsumexp(x: Node, axes: Axes) -> Node:
 def cumsum(x: Node, attr: Cumsum) -> Node:
     (axis, reverse), name = attr, fresh_name("sum")
     before = earlier(axis, -1 if reverse else 1)
-    return graph.scan(graph.carry(name, before, x.axes) + x, name, axis, reverse)
+    return scan(carry(name, before, x.axes) + x, name, axis, reverse)

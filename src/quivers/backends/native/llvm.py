@@ -25,8 +25,8 @@ ALIGNMENT = 8
 _UNROLLED_TRIPS, _UNROLLED_LINES = 12, 700
 
 
-def _arithmetic(real: str, whole: str, swapped: bool = False) -> Callable[[LLVMValue, Number], LLVMValue]:
-    def method(self: LLVMValue, other: Number) -> LLVMValue:
+def _arithmetic(real: str, whole: str, swapped: bool = False) -> Callable[[LLVMValue, LLVMOperand], LLVMValue]:
+    def method(self: LLVMValue, other: LLVMOperand) -> LLVMValue:
         return self.builder.binary(
             real if self.kind == FLOAT else whole, *((other, self) if swapped else (self, other))
         )
@@ -57,7 +57,7 @@ class LLVMValue:
         return f"{self.type} {self.name}"
 
 
-Number: TypeAlias = LLVMValue | float
+LLVMOperand: TypeAlias = LLVMValue | float
 
 
 def _type(kind: str, lanes: int) -> str:
@@ -101,28 +101,28 @@ class IRBuilder:
         first = self.emit(f"insertelement {_type(x.kind, lanes)} poison, {x}, i32 0", x.kind, lanes)
         return self.emit(f"shufflevector {first}, {first.type} poison, <{lanes} x i32> zeroinitializer", x.kind, lanes)
 
-    def alike(self, *operands: Number, lanes: int = 1) -> list[LLVMValue]:
+    def alike(self, *operands: LLVMOperand, lanes: int = 1) -> list[LLVMValue]:
         """The operands with one kind and one number of lanes."""
         values = [x for x in operands if isinstance(x, LLVMValue)]
         kind, lanes = values[0].kind if values else FLOAT, max([lanes, *(x.lanes for x in values)])
         return [self.splat(x if isinstance(x, LLVMValue) else self.constant(x, kind), lanes) for x in operands]
 
-    def binary(self, op: str, left: Number, right: Number) -> LLVMValue:
+    def binary(self, op: str, left: LLVMOperand, right: LLVMOperand) -> LLVMValue:
         a, b = self.alike(left, right)
         return self.emit(f"{op} {a}, {b.name}", a.kind, a.lanes)
 
-    def compare(self, predicate: str, left: Number, right: Number) -> LLVMValue:
+    def compare(self, predicate: str, left: LLVMOperand, right: LLVMOperand) -> LLVMValue:
         a, b = self.alike(left, right)
         return self.emit(f"{'fcmp' if a.kind == FLOAT else 'icmp'} {predicate} {a}, {b.name}", BOOL, a.lanes)
 
-    def select(self, condition: LLVMValue, yes: Number, no: Number) -> LLVMValue:
+    def select(self, condition: LLVMValue, yes: LLVMOperand, no: LLVMOperand) -> LLVMValue:
         a, b = self.alike(yes, no, lanes=condition.lanes)
         return self.emit(f"select {condition}, {a}, {b}", a.kind, a.lanes)
 
     def cast(self, op: str, x: LLVMValue, kind: str) -> LLVMValue:
         return self.emit(f"{op} {x} to {_type(kind, x.lanes)}", kind, x.lanes)
 
-    def intrinsic(self, name: str, *operands: Number) -> LLVMValue:
+    def intrinsic(self, name: str, *operands: LLVMOperand) -> LLVMValue:
         args = self.alike(*operands)
         first = args[0]
         suffix = (f"v{first.lanes}" if first.lanes > 1 else "") + ("f64" if first.kind == FLOAT else first.kind)

@@ -6,7 +6,7 @@ import math
 import sys
 from collections.abc import Callable, Sequence
 
-from quivers.backends.native.llvm import FLOAT, INT, IRBuilder, LLVMValue, Number
+from quivers.backends.native.llvm import FLOAT, INT, IRBuilder, LLVMOperand, LLVMValue
 
 # ln 2 in two parts. The first has trailing zeros, so its product with any exponent is exact.
 _LN2_HIGH, _LN2_LOW = 0.6931471803691238, 1.9082149292705877e-10
@@ -17,11 +17,11 @@ _OFFSET = 2.0**_MANTISSA_BITS + _BIAS
 _ROOT_HALF_BITS = 0x3FE6A09E667F3BCD
 
 
-def _fma(b: IRBuilder, x: Number, y: Number, z: Number) -> LLVMValue:
+def _fma(b: IRBuilder, x: LLVMOperand, y: LLVMOperand, z: LLVMOperand) -> LLVMValue:
     return b.intrinsic("fmuladd", x, y, z)
 
 
-def _polynomial(b: IRBuilder, x: LLVMValue, coefficients: Sequence[Number]) -> Number:
+def _polynomial(b: IRBuilder, x: LLVMValue, coefficients: Sequence[LLVMOperand]) -> LLVMOperand:
     """Estrin's scheme: its chain of dependent steps is only as long as the logarithm of the degree."""
     while len(coefficients) > 1:
         pairs = [coefficients[i : i + 2] for i in range(0, len(coefficients), 2)]

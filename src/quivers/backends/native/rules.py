@@ -13,7 +13,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 from quivers.backends.native import expansions
-from quivers.backends.native.emit import Emitter, Rule, whole
+from quivers.backends.native.emit import Emitter, NativeRule, whole
 from quivers.backends.native.expansions import MATMUL, fuse_sums
 from quivers.backends.native.llvm import FLOAT, INT, Buffer, IRBuilder, Lanes, LLVMValue, MemoryLayout, Positions
 from quivers.backends.native.math import call_c, exp, libm, log, maximum, minimum, mod, number, split_exponent, truth
@@ -35,7 +35,7 @@ class Expansion:
 
 
 @dataclass
-class Elementwise(Rule):
+class ElementwiseRule(NativeRule):
     """Instructions for one element, or one vector of them, given the builder and the operands."""
 
     instructions: Callable[..., LLVMValue]
@@ -46,7 +46,7 @@ class Elementwise(Rule):
 
 
 @dataclass
-class Custom(Rule):
+class CustomRule(NativeRule):
     """Instructions for one element that read their operands in their own way, and `define` the result."""
 
     instructions: Callable[[Emitter, Node], None]
@@ -57,7 +57,7 @@ class Custom(Rule):
 
 
 @dataclass
-class Call(Rule):
+class CallRule(NativeRule):
     """A call that fills the node's buffer for each member of the `batch`, by default along the uncrossed axes."""
 
     call: Callable[[Emitter, Node], None]
@@ -74,7 +74,7 @@ class Call(Rule):
 # Reductions
 
 
-class Reduction(Rule):
+class ReductionRule(NativeRule):
     """It accumulates lane by lane, in one buffer for each of `starts`. `padding` is a term that changes nothing."""
 
     accumulates = True
@@ -111,7 +111,7 @@ class Reduction(Rule):
             emitter.define(node, self.result(emitter.b, parts, along == axis))
 
 
-class Fold(Reduction):
+class Fold(ReductionRule):
     """A reduction with one accumulator."""
 
     latency = 12
@@ -126,7 +126,7 @@ class Fold(Reduction):
         return b.across_lanes(lambda x, y: self.combine(b, x, y), parts[0]) if across_lanes else parts[0]
 
 
-class SumOfLogs(Reduction):
+class SumOfLogs(ReductionRule):
     """A running product, kept as a mantissa and a power of two so that it cannot overflow."""
 
     padding, starts = 1.0, (1.0, 0.0)
@@ -163,7 +163,7 @@ def _gather(emitter: Emitter, node: Node) -> None:
     emitter.define(node, b.load(result, width))
 
 
-class _Scatter(Rule):
+class _Scatter(NativeRule):
     accumulates = True
 
     def domain(self, node: Node) -> Axes:
@@ -317,29 +317,29 @@ def _kernel(emitter: Emitter, node: Node) -> None:
     emitter.define(node, call_c(b, f"inttoptr (i64 {kernel_address(function)} to ptr)", *operands))
 
 
-RULES: dict[str, Rule | Expansion] = {
-    "add": Elementwise(lambda b, x, y: x + y),
-    "sub": Elementwise(lambda b, x, y: x - y),
-    "mul": Elementwise(lambda b, x, y: x * y),
-    "div": Elementwise(lambda b, x, y: x / y, latency=13),
-    "mod": Elementwise(mod),
-    "neg": Elementwise(lambda b, x: b.emit(f"fneg {x}", FLOAT, x.lanes)),
-    "abs": Elementwise(lambda b, x: b.intrinsic("fabs", x)),
-    "floor": Elementwise(lambda b, x: b.intrinsic("floor", x)),
-    "sqrt": Elementwise(lambda b, x: b.intrinsic("sqrt", x), latency=20),
-    "maximum": Elementwise(maximum),
-    "minimum": Elementwise(minimum),
-    "lt": Elementwise(lambda b, x, y: number(b, b.compare("olt", x, y))),
-    "le": Elementwise(lambda b, x, y: number(b, b.compare("ole", x, y))),
-    "eq": Elementwise(lambda b, x, y: number(b, b.compare("oeq", x, y))),
-    "and": Elementwise(lambda b, x, y: number(b, truth(b, x) & truth(b, y))),
-    "or": Elementwise(lambda b, x, y: number(b, truth(b, x) | truth(b, y))),
-    "where": Elementwise(lambda b, condition, x, y: b.select(truth(b, condition), x, y)),
-    "weigh": Elementwise(lambda b, weight, x: b.select(truth(b, weight), weight * x, 0.0)),
-    "exp": Elementwise(exp, latency=60),
-    "log": Elementwise(log, latency=70),
-    **{op: Elementwise(libm(op)) for op in ("pow", "erf", "erfc", "sinh", "cosh")},
-    **{op: Elementwise(libm(op)) for op in ("sin", "cos", "tan", "asin", "acos", "atan")},
+RULES: dict[str, NativeRule | Expansion] = {
+    "add": ElementwiseRule(lambda b, x, y: x + y),
+    "sub": ElementwiseRule(lambda b, x, y: x - y),
+    "mul": ElementwiseRule(lambda b, x, y: x * y),
+    "div": ElementwiseRule(lambda b, x, y: x / y, latency=13),
+    "mod": ElementwiseRule(mod),
+    "neg": ElementwiseRule(lambda b, x: b.emit(f"fneg {x}", FLOAT, x.lanes)),
+    "abs": ElementwiseRule(lambda b, x: b.intrinsic("fabs", x)),
+    "floor": ElementwiseRule(lambda b, x: b.intrinsic("floor", x)),
+    "sqrt": ElementwiseRule(lambda b, x: b.intrinsic("sqrt", x), latency=20),
+    "maximum": ElementwiseRule(maximum),
+    "minimum": ElementwiseRule(minimum),
+    "lt": ElementwiseRule(lambda b, x, y: number(b, b.compare("olt", x, y))),
+    "le": ElementwiseRule(lambda b, x, y: number(b, b.compare("ole", x, y))),
+    "eq": ElementwiseRule(lambda b, x, y: number(b, b.compare("oeq", x, y))),
+    "and": ElementwiseRule(lambda b, x, y: number(b, truth(b, x) & truth(b, y))),
+    "or": ElementwiseRule(lambda b, x, y: number(b, truth(b, x) | truth(b, y))),
+    "where": ElementwiseRule(lambda b, condition, x, y: b.select(truth(b, condition), x, y)),
+    "weigh": ElementwiseRule(lambda b, weight, x: b.select(truth(b, weight), weight * x, 0.0)),
+    "exp": ElementwiseRule(exp, latency=60),
+    "log": ElementwiseRule(log, latency=70),
+    **{op: ElementwiseRule(libm(op)) for op in ("pow", "erf", "erfc", "sinh", "cosh")},
+    **{op: ElementwiseRule(libm(op)) for op in ("sin", "cos", "tan", "asin", "acos", "atan")},
     "expm1": Expansion(expansions.expm1),
     "log1p": Expansion(expansions.log1p),
     "sigmoid": Expansion(expansions.sigmoid),
@@ -347,23 +347,23 @@ RULES: dict[str, Rule | Expansion] = {
     "tanh": Expansion(expansions.tanh),
     "lgamma": Expansion(expansions.lgamma),
     "digamma": Expansion(expansions.digamma),
-    "expand": Elementwise(lambda b, x: x),
+    "expand": ElementwiseRule(lambda b, x: x),
     "sum": Fold(lambda b, x, y: b.binary("fadd contract", x, y), 0.0),
     "max": Fold(maximum, -math.inf),
     "sum_of_logs": SumOfLogs(),
     "logsumexp": Expansion(expansions.logsumexp),
     "cumsum": Expansion(expansions.cumsum),
-    "gather": Custom(_gather, latency=10),
+    "gather": CustomRule(_gather, latency=10),
     "scatter": _Scatter(),
-    "carry": Custom(lambda emitter, node: emitter.define(node, emitter.carry(node))),
-    "scan": Custom(Emitter.finish_row),
-    "cholesky": Call(_cholesky),
-    "solve": Call(_solve),
-    "matmul": Call(_matmul, batch=lambda node: ()),
-    "kernel": Custom(_kernel),
+    "carry": CustomRule(lambda emitter, node: emitter.define(node, emitter.carry(node))),
+    "scan": CustomRule(Emitter.finish_row),
+    "cholesky": CallRule(_cholesky),
+    "solve": CallRule(_solve),
+    "matmul": CallRule(_matmul, batch=lambda node: ()),
+    "kernel": CustomRule(_kernel),
 }
 # The rules of what is left after expansion.
-PRIMITIVES = {op: rule for op, rule in RULES.items() if isinstance(rule, Rule)}
+PRIMITIVES = {op: rule for op, rule in RULES.items() if isinstance(rule, NativeRule)}
 
 
 def expand_for_emitter(roots: Sequence[Node]) -> list[Node]:

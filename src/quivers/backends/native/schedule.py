@@ -11,8 +11,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from quivers.ir import Axes, Axis, Node, count, graph
-from quivers.ir.graph import SCAN
 from quivers.ir.ops import GATHER
+from quivers.ir.recurrences import SCAN, frontier
 
 TILE = 128
 
@@ -137,7 +137,7 @@ class Schedule:
     @staticmethod
     def _inputs(node: Node, closed: set[str]) -> Sequence[Node]:
         if node.op == "scan" and (name := SCAN.of(node).name) in closed:
-            return graph.frontier(node.args[0], name)
+            return frontier(node.args[0], name)
         return node.args
 
     def _stages(self, group: list[Node], axis: Axis) -> list[list[Node]]:
