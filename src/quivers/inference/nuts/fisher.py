@@ -169,6 +169,7 @@ def _standardise(estimator: Estimator, metric: MetricState, count: int, out: Add
 @compiled
 def _project(estimator: Estimator, points: Address, count: int, stop: Address) -> int:
     """Write an orthonormal basis of the points to `basis`, and their coordinates to `matrices`. Return its size."""
+    # Up to 64 points, Gram–Schmidt takes 40–70% of the time of LAPACK's pivoted QR. With more, Ctrl-C can stop it.
     basis, width, size = estimator.basis, estimator.history.width, 0
     for k in range(count):
         if is_set(stop):

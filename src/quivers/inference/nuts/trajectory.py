@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 
-from quivers.backends.compilation import Address, blocks, compiled, inlined, is_set, splat, total, trailing_zeros
+from quivers.backends.compilation import Address, blocks, inlined, is_set, splat, total, trailing_zeros
 from quivers.inference.nuts.integrator import (
     Integrator,
     allocate_points,
@@ -52,7 +52,7 @@ class Statistics:
     diverging: bool
 
 
-@compiled
+@inlined
 def transition(
     trajectory: Trajectory,
     integrator: Integrator,
