@@ -10,7 +10,7 @@ import torch
 from scipy import stats
 
 from quivers.errors import ConvergenceWarning, DataError
-from quivers.inference import SVI, AutoNormalGuide, Predictive
+from quivers.inference import SVI, AutoNormalGuide, Draws, Predictive
 from quivers.results.tables import draws_table, summary_table
 
 from support.programs import assert_close, model, predictor
@@ -309,3 +309,12 @@ def test_text_is_predicted_as_text():
     assert_mean(found.labelled("y") == np.array(levels), CHANCES)
     assert list(found.summary()) == [f"y[0] = {level}" for level in levels] and "y[0] = fair" in repr(found)
     assert found.summary()["y[0] = good"]["mean"] == summary_table(found, ["y"])["y_good"][0]
+
+
+def test_a_mean_that_is_held_does_not_join_new_rows():
+    """In training each `z` reaches every row through the mean. Held, it cannot, so a last blank row is no forecast."""
+    morphism = model("object Row : FinSet; sample z : Row <- Normal(0, 1); observe y : Row <- Normal(z - mean(z), 1)")
+    latents = {"z": torch.full((2000, 3), 5.0, dtype=torch.float64)}
+    draws = Draws(morphism.bind(None, {"y": [1, 2, 3]}), (1, 2000), latents, {}, 0)
+    predicted = Predictive(morphism, draws, seed=0)(None, {"y": [0.5, np.nan]})["y"][..., 1]
+    assert abs(predicted.mean() + 5) < 6 * (2 / 2000) ** 0.5

@@ -20,6 +20,11 @@ from quivers.morphism.simulate import Known
 from quivers.results.draws import Draws
 
 
+def carried_in(binding: Binding) -> set[tuple[str, str]]:
+    """Its model's `carried_data`, found once for all data of these shapes."""
+    return binding.instance.cached("carried data", lambda: carried_data(binding.model))
+
+
 class Knowledge(IntEnum):
     """No value is predicted from itself, so how much may be known depends on the element."""
 
@@ -148,6 +153,10 @@ class Conditioning:
         )
         return {node.attr for node in nodes if node.op in ("data", "variable")}
 
+    def _stepping(self) -> set[str]:
+        """The names whose rows reach other rows. They can be fewer than in training, as reductions are now held."""
+        return {key for key, name in carried_in(self.binding) if name in self.extension.sources}
+
     def _refuse_idle_changes(self) -> None:
         """A fitted latent keeps its draws, so it cannot answer to a change in its own predictors."""
         for site in (site for site in self.model.latents if site.name in self._learnt):
@@ -164,14 +173,12 @@ class Conditioning:
         """Simulation runs forward, so it cannot learn from one observation of a new latent to predict another."""
         unknown = {site.name for site in self.model.of_kind("latent", "index")}
         unknown -= {name for name, each in self._learnt.items() if each.mask.all()}
-        carried = carried_data(self.model) if unknown and given else ()
-        stepping = {key for key, name in carried if name in self.extension.sources}
         for name in given:
             if not (self.extension.given[name] & ~self._was_observed(self._observed[name])).any():
                 continue
             informed = ancestors(self.model, self._observed[name].reads, self.conditioned) & unknown
             ends_blank = not self._asked(name, self.extension.given[name]).flat[-1]
-            if ends_blank and (chain := min(informed & stepping, default=None)):
+            if ends_blank and informed and (chain := min(informed & self._stepping(), default=None)):
                 raise DataError(
                     f"The new values of `{name}` say something about `{chain}`, from which its later rows go on. "
                     "Prediction does not learn from new data.",

@@ -106,10 +106,9 @@ class ArvizGroups:
         return group
 
     def _statistics(self) -> LabelledArrays:
-        run = self.run
-        found = {_STATISTICS.get(name, name): values for name, values in run.statistics.items()}
-        if run.step_sizes:
-            found["step_size"] = np.repeat(np.array(run.step_sizes)[:, None], self.draws.shape[1], 1)
+        found = {_STATISTICS.get(name, name): values for name, values in self.run.statistics.items()}
+        if self.run.step_sizes:
+            found["step_size"] = np.repeat(np.array(self.run.step_sizes)[:, None], self.draws.shape[1], 1)
         return {name: LabelledArray(values, self._leading) for name, values in found.items()}
 
     def _constants(self) -> LabelledArrays:

@@ -24,14 +24,14 @@ from quivers.data.new_rows import PredictionData, Training, prediction_data
 from quivers.dsl.loader import ModelLike, as_morphism
 from quivers.errors import ConvergenceWarning, DataError, InferenceError, nearest
 from quivers.ir import Array, Axis, graph
-from quivers.model.dependence import carried_data, column_objects, roots_of, row_objects, rows_remembered
+from quivers.model.dependence import column_objects, roots_of, row_objects, rows_remembered
 from quivers.model.limits import check_draws
 from quivers.model.pointwise import pointwise
 from quivers.morphism import Binding, Morphism
 from quivers.morphism.arguments import Inputs
 from quivers.morphism.held_reductions import Holding, bind_holding, held_reductions
 from quivers.morphism.simulate import Known, simulate
-from quivers.results.conditioning import Conditioning, Knowledge
+from quivers.results.conditioning import Conditioning, Knowledge, carried_in
 from quivers.results.draws import Draws, NamedDraws
 from quivers.results.ranges import cut_off
 from quivers.torch_state import seed_or_default, seeded
@@ -120,7 +120,7 @@ class Predictive:
         if not isinstance(draws, Draws):
             with seeded(seed + 1, next(draws.parameters()).device):
                 draws = draws.sample(self.num_samples or _DEFAULT_SAMPLES)
-        fitted = draws.binding.morphism
+        fitted = draws.model
         if fitted is not self.model and _sites(fitted) != _sites(self.model):
             raise InferenceError("The posterior is of another model.", hint="Use `result.predict(data)`.")
         if not draws.count:
@@ -190,7 +190,7 @@ def _basis(training: Binding, rows: Sequence[str], data: Any) -> Training:
     columns = column_objects(model, _indexed(training), rows)
     events = (ir.without(site.value.axes, site.distribution.batch_axes) for site in model.of_kind("observed"))
     joint = {axis.name for event in events for axis in event}
-    return Training(dataset, needs, survey.objects, remembered, columns, joint, carried_data(model), optional)
+    return Training(dataset, needs, survey.objects, remembered, columns, joint, carried_in(training), optional)
 
 
 class Prediction(NamedDraws, Mapping[str, Tensor]):
@@ -246,6 +246,11 @@ class Prediction(NamedDraws, Mapping[str, Tensor]):
         draws, labels = self.positions(name).numpy(force=True), self.categories(name)
         return np.array(labels)[draws.astype(int)] if labels else draws
 
+    def indicators(self, name: str) -> Iterator[np.ndarray]:
+        """For each of the `categories`, which draws are of it. Their mean is its probability."""
+        positions = self.positions(name).numpy(force=True)
+        return (positions == position for position in range(len(self.categories(name))))
+
     def _texts(self, name: str) -> tuple[Label, ...]:
         """Text has no mean, so a summary gives the probability of each."""
         return self.categories(name) if self._array(name) in [site.value for site in self.binding.model.sites] else ()
@@ -257,10 +262,12 @@ class Prediction(NamedDraws, Mapping[str, Tensor]):
     def _summary_columns(self, names: Sequence[str]) -> np.ndarray:
         if not any(map(self._texts, names)):
             return self.columns(names)
-        parts = []
-        for name in names:
-            is_each = self[name].numpy(force=True)[..., None] == np.arange(len(self._texts(name)))
-            parts.append(is_each.reshape(*self.shape, -1) if self._texts(name) else self.columns([name]))
+        parts = [
+            np.stack(list(self.indicators(name)), -1).reshape(*self.shape, -1)
+            if self._texts(name)
+            else self.columns([name])
+            for name in names
+        ]
         return np.concatenate(parts, 2, dtype=np.float64)
 
     def _size(self, name: str) -> int:

@@ -98,10 +98,10 @@ def _own_group(record: Mapping[str, Any], groups: Mapping[str, LabelledArrays]) 
 
 
 def _with_arrays(value: Any, read: Callable[[str], np.ndarray]) -> Any:
+    if isinstance(value, dict) and _ARRAY in value:
+        return read(value[_ARRAY])
     if isinstance(value, dict):
-        return (
-            read(value[_ARRAY]) if _ARRAY in value else {key: _with_arrays(each, read) for key, each in value.items()}
-        )
+        return {key: _with_arrays(each, read) for key, each in value.items()}
     return tuple(_with_arrays(each, read) for each in value) if isinstance(value, list) else value
 
 
@@ -121,9 +121,8 @@ def _decode_result(record: Mapping[str, Any], functions: Functions) -> tuple[Dra
     model, params = binding.model, {}
     latents = {s.name: tensor(record["latents"][s.name], chains * draws, s.value.axes) for s in model.latents}
     for param in model.params:
-        name = param.name
-        params[name] = tensor(record["params"][name], 1, param.value.axes)
-        param.tensor.data = params[name][0].clone()
+        params[param.name] = tensor(record["params"][param.name], 1, param.value.axes)
+        param.tensor.data = params[param.name][0].clone()
         param.labels.update(dataset.labels_on([axis.name for axis in param.value.axes], morphism.survey.needs.values()))
     return Draws(binding, (chains, draws), latents, params, record["seed"]), Run(**record["run"])
 

@@ -19,6 +19,7 @@ QUANTILES = {"5%": 0.05, "50%": 0.5, "95%": 0.95}
 # A display shows about this many rows.
 MOST_SHOWN = 60
 NOT_CONVERGED = "NOT CONVERGED: do not rely on these figures."
+_ALERT_STYLE = ' style="border-left: 4px solid #c2352b; padding-left: 0.5em"'
 
 
 class Summary(Mapping[str, dict[str, float]]):
@@ -41,7 +42,7 @@ class Summary(Mapping[str, dict[str, float]]):
         parts, periods = [], np.zeros(len(names)) if periods is None else periods
         for draws in blocks:
             own, periods = np.split(periods, [draws.shape[2]])
-            parts.append(figures_of(draws, own, are_chains))
+            parts.append(summary_statistics(draws, own, are_chains))
         columns = {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
         rows = np.stack(list(columns.values()), 1).tolist()
         self._rows = {name: dict(zip(columns, row, strict=True)) for name, row in zip(names, rows, strict=True)}
@@ -84,36 +85,23 @@ class Summary(Mapping[str, dict[str, float]]):
         )
 
 
-def _more(count: int) -> list[str]:
-    return [f"{count:,} more rows are not shown: print `.summary()` for all."] if count else []
-
-
-def figures_of(draws: np.ndarray, periods: np.ndarray, are_chains: bool = False) -> dict[str, np.ndarray]:
+def summary_statistics(draws: np.ndarray, periods: np.ndarray, are_chains: bool = False) -> dict[str, np.ndarray]:
     """For draws as `NamedDraws.columns` gives them. Only Markov chains get diagnostics: any others would pass."""
     pooled = draws.reshape(math.prod(draws.shape[:2]), draws.shape[2])
-    figures = {
+    statistics = {
         "mean": pooled.mean(0),
         "sd": pooled.std(0, ddof=len(pooled) > 1),
         **dict(zip(QUANTILES, np.quantile(pooled, list(QUANTILES.values()), axis=0), strict=True)),
     }
     if are_chains:
         checks = diagnose(draws)
-        figures.update(mcse=checks.mcse_mean, ess=checks.ess_bulk, ess_tail=checks.ess_tail, r_hat=checks.r_hat)
+        statistics.update(mcse=checks.mcse_mean, ess=checks.ess_bulk, ess_tail=checks.ess_tail, r_hat=checks.r_hat)
     if (is_angle := periods > 0).any():
         mean, sd, influence = circular_moments(draws[:, :, is_angle], periods[is_angle])
-        figures["mean"][is_angle], figures["sd"][is_angle] = mean, sd
+        statistics["mean"][is_angle], statistics["sd"][is_angle] = mean, sd
         if are_chains:
-            figures["mcse"][is_angle] = mcse_mean(influence)
-    return figures
-
-
-def _cells(row: Mapping[str, float]) -> list[str]:
-    """Locations are shown to three figures of their standard deviation."""
-    spread = next((abs(x) for x in (row["sd"], row["mean"]) if x and math.isfinite(x)), 1.0)
-    decimals = 2 - math.floor(math.log10(spread))
-    location = f".{max(decimals, 0)}f" if -8 < decimals < 8 else ".6g"
-    formats = {"ess": ".0f", "ess_tail": ".0f", "r_hat": ".3f"}
-    return ["-" if math.isnan(value) else format(value, formats.get(name, location)) for name, value in row.items()]
+            statistics["mcse"][is_angle] = mcse_mean(influence)
+    return statistics
 
 
 def unwrapped(draws: np.ndarray, periods: np.ndarray) -> np.ndarray:
@@ -152,10 +140,21 @@ def circular_moments(angles: np.ndarray, periods: np.ndarray) -> tuple[np.ndarra
         return mean, unit * np.sqrt(-2 * np.log1p(-variance)), unit * np.sin(offsets) / (1 - variance)
 
 
-_ALERT_STYLE = ' style="border-left: 4px solid #c2352b; padding-left: 0.5em"'
+def _more(count: int) -> list[str]:
+    return [f"{count:,} more rows are not shown: print `.summary()` for all."] if count else []
+
+
+def _cells(row: Mapping[str, float]) -> list[str]:
+    """Locations are shown to three figures of their standard deviation."""
+    spread = next((abs(x) for x in (row["sd"], row["mean"]) if x and math.isfinite(x)), 1.0)
+    decimals = 2 - math.floor(math.log10(spread))
+    location = f".{max(decimals, 0)}f" if -8 < decimals < 8 else ".6g"
+    formats = {"ess": ".0f", "ess_tail": ".0f", "r_hat": ".3f"}
+    return ["-" if math.isnan(value) else format(value, formats.get(name, location)) for name, value in row.items()]
 
 
 def _html_paragraph(text: str, alert: bool = False) -> str:
+    """Here and in the cells of a table, what is passed stays text."""
     return f"<p{_ALERT_STYLE * alert}>{escape(text)}</p>"
 
 

@@ -12,7 +12,7 @@ from quivers.data.dates import spell
 from quivers.errors import DataError
 from quivers.model.arrows import input_keys
 from quivers.results.predict import Prediction
-from quivers.results.summary import figures_of
+from quivers.results.summary import summary_statistics
 
 Columns = dict[str, np.ndarray]
 
@@ -36,13 +36,13 @@ def summary_table(prediction: Prediction, names: Sequence[str]) -> Columns:
     columns, rows = _predictors(prediction, names, _shared_axes(prediction, names)), _rows(prediction, names)
     for name in names:
         if labels := prediction.categories(name):
-            draws = prediction.positions(name).reshape(prediction.count, -1).numpy(force=True)
-            figures = {str(label): (draws == at).mean(0) for at, label in enumerate(labels)}
+            probabilities = (each.reshape(prediction.count, -1).mean(0) for each in prediction.indicators(name))
+            statistics = dict(zip(map(str, labels), probabilities, strict=True))
         else:
             draws = prediction.columns([name])
-            figures = figures_of(draws, np.full(draws.shape[2], prediction.period(name)))
-        for figure, values in figures.items():
-            columns[_unused(f"{name}_{figure}", list(columns))] = np.broadcast_to(values, rows)
+            statistics = summary_statistics(draws, np.full(draws.shape[2], prediction.period(name)))
+        for statistic, values in statistics.items():
+            columns[_unused(f"{name}_{statistic}", list(columns))] = np.broadcast_to(values, rows)
     return columns
 
 
