@@ -77,8 +77,8 @@ def test_the_information_form_of_a_vector_ignores_components_without_evidence():
     np.testing.assert_allclose(np.linalg.solve(factor.T, whitened), gain @ y[seen])
 
 
-def test_a_corrected_draw_has_the_conditional_law():
-    """The correction is affine in the draw, so its values at 0 and at the columns of a root give the whole law."""
+def test_a_corrected_draw_has_the_conditional_distribution():
+    """The correction is affine in the draw, so its values at 0 and at the columns of a root give both moments."""
     values, is_known = np.array([0.5, 7.0, -2.0]), np.array([True, False, True])
 
     def corrected(draw):

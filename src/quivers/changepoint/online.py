@@ -255,7 +255,7 @@ class OnlineDetector:
 
     def state_dict(self) -> dict[str, Any]:
         """All that later steps depend on, as plain data that JSON can hold."""
-        stream = state.Stream(self._stream[0], self._stream[1].snapshot(), self._memory) if self._stream else None
+        stream = state.SavedStream(self._stream[0], self._stream[1].snapshot(), self._memory) if self._stream else None
         return state.describe(stream, self._hazards, state.Settings(self._exact, self._threshold, self._position))
 
     def load_state_dict(self, saved: dict[str, Any], source: str = "The state") -> None:

@@ -97,7 +97,7 @@ class Recursion:
         return [Array(node, array.axes) for node, array in zip(nodes, self.statistics, strict=True)]
 
     def variables(self, rows: Tensor, statistics: Tensor | None = None) -> dict[str, Tensor]:
-        """A batch of flat rows and statistics, for the torch lowering."""
+        """A batch of flat rows and statistics, for the torch back end."""
         variables: dict[str, Tensor] = {}
         for arrays, flat in ((self.row, rows), (self.statistics, statistics)):
             if flat is not None:

@@ -33,7 +33,7 @@ _signatures: weakref.WeakKeyDictionary[SegmentModel, np.ndarray] = weakref.WeakK
 
 
 @dataclass(frozen=True)
-class Stream:
+class SavedStream:
     model: SegmentModel
     snapshot: FilterState
     memory: np.ndarray
@@ -45,7 +45,7 @@ class Settings(NamedTuple):
     position: int
 
 
-def describe(stream: Stream | None, hazards: HazardTable, settings: Settings) -> dict[str, Any]:
+def describe(stream: SavedStream | None, hazards: HazardTable, settings: Settings) -> dict[str, Any]:
     saved = {"format": FORMAT, "version": VERSION, **settings._asdict()}
     saved["hazard"] = _encode(_hazard_signature(hazards))
     saved["stream"] = stream and {
@@ -61,7 +61,7 @@ def describe(stream: Stream | None, hazards: HazardTable, settings: Settings) ->
 
 def rebuild(
     saved: Any, outline: Outline | DefaultOutline, hazards: HazardTable, source: str
-) -> tuple[Stream | None, Settings]:
+) -> tuple[SavedStream | None, Settings]:
     if not isinstance(saved, dict) or saved.get("format") != FORMAT:
         raise QuiversError(f"{source} is not the state of a detector.")
     if isinstance(saved.get("version"), int) and saved["version"] > VERSION:
@@ -79,7 +79,7 @@ def rebuild(
         raise QuiversError(f"{source} is damaged: {cause}.", hint=_START_AFRESH) from None
 
 
-def _rebuild_stream(saved: dict[str, Any], outline: Outline | DefaultOutline, source: str) -> Stream:
+def _rebuild_stream(saved: dict[str, Any], outline: Outline | DefaultOutline, source: str) -> SavedStream:
     try:
         model = outline.build(saved["shapes"])
     except (KeyError, QuiversError):
@@ -93,7 +93,7 @@ def _rebuild_stream(saved: dict[str, Any], outline: Outline | DefaultOutline, so
     if (np.diff([-1, *starts, scalars["position"]]) <= 0).any():
         raise ValueError("its runs are out of order")
     runs = _decode(saved["runs"]).reshape(len(starts), model.recursion.size + 1)
-    return Stream(
+    return SavedStream(
         model, FilterState(scalars, starts, runs), _decode(saved["memory"]).reshape(model.empty_memory().shape)
     )
 

@@ -1,6 +1,6 @@
 """Condition a Gaussian on linear evidence, as nodes.
 
-The conditional law is the same throughout. What is known of the evidence decides how to compute it:
+The conditional distribution is the same throughout. The kind of evidence decides how to compute it:
 
 - One noisy observation at a time: the covariance form, which is the Kalman update and needs no factorisation.
 - A precision for each component, which may be 0: the information form.
