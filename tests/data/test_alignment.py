@@ -1,5 +1,6 @@
 """`align`: containers, axes, sizes, labels and missing values."""
 
+import os
 import subprocess
 import sys
 from decimal import Decimal
@@ -342,3 +343,22 @@ def test_table_libraries_are_not_imported():
         "assert not {'pandas', 'polars'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+FORKED = """
+import multiprocessing, sys
+from quivers.data import Need, align, read_data
+
+needs = [Need("y", None, ("Obs",), observed=True), Need("day", None, ("Obs",))]
+data = read_data([sys.argv[1], {"id": ["b", "a"], "day": ["14/01/1970", "13/01/1970"]}])
+with multiprocessing.get_context("fork").Pool(1) as pool:
+    print(pool.apply_async(align, (needs, {}, data)).get(timeout=60).values["day"].tolist())
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="Windows cannot fork.")
+def test_a_forked_worker_joins_rows_and_parses_dates(tmp_path):
+    """Reading the file starts Polars' threads, which the worker lacks and would wait for."""
+    (path := tmp_path / "rows.csv").write_text("id,y\na,1\nb,2\n")
+    printed = subprocess.check_output([sys.executable, "-c", FORKED, path], text=True)
+    assert printed.strip() == "[12.0, 13.0]"

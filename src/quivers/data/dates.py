@@ -1,6 +1,6 @@
 """Dates and times as people spell them, read as moments in UTC.
 
-NumPy and `strptime` do the parsing, since dates in a dict or a pandas frame must not cost the 70 ms of Polars' import.
+NumPy and `strptime` parse them, since Polars' parser hangs in a forked worker once the parent has used Polars.
 """
 
 from __future__ import annotations

@@ -1,8 +1,4 @@
-"""Joins and pivots: the columns of tables, brought onto the program's axes by their labels and never by order.
-
-They work on factors' codes in NumPy. Dicts and pandas frames come this way too, and Polars takes 70 ms to import, which
-is as much as its join or its pivot would save on a million rows.
-"""
+"""Joins and pivots: the columns of tables, brought onto the program's axes by their labels and never by order."""
 
 from __future__ import annotations
 
@@ -114,6 +110,7 @@ def _match_rows(left: Column, right: Column, indices: Collection[str]) -> np.nda
             "of labels. Rows are never paired by order.",
             hint="Give both tables a column that names each row, or put the columns in one table.",
         )
+    # Not Polars' join, which hangs in a forked worker once the parent has used Polars, as reading a CSV file does.
     codes = np.zeros(len(left) + len(right), np.int64)
     for first, second in pairs:
         numbering = numbered(dict.fromkeys([*first.levels, *second.levels]))
@@ -190,6 +187,7 @@ def _pivoted(column: Column, keys: Sequence[Column], hint: str | None = None) ->
     if math.prod(shape) > max(_LARGEST_SPARSE_GRID, 10 * len(column)):
         message = f"`{column.name}` has only {len(column):,} values for an array of shape {shape}."
         raise DataError(message, hint=f"Put `{column.name}` on one axis, of rows, and index by {names}.")
+    # Not Polars' pivot, which takes six times as long on 1,000 × 1,000 cells.
     cells = np.ravel_multi_index(positions, shape)
     rows = np.full(math.prod(shape), -1)
     filled, firsts = np.unique(cells, return_index=True)

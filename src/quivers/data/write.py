@@ -71,6 +71,7 @@ def _delimited(frame: pl.DataFrame, separator: str) -> str:
     frame = frame.with_columns(escape(each) for each in frame if each.dtype == pl.String)
     frame.columns = escape(pl.Series(frame.columns, dtype=pl.String)).to_list()
     # Quotes keep a label whole where a spreadsheet would split it at a semicolon, and run the rest.
+    # Polars' `non_numeric` style would quote true and false too.
     quoted = (
         ('"' + each.str.replace_all('"', '""', literal=True) + '"').alias(each.name)
         for each in frame
