@@ -12,7 +12,7 @@ import quivers
 from quivers.errors import ConvergenceWarning, InferenceError
 from quivers.inference import NUTSKernel
 from quivers.inference.automatic import coordinates
-from quivers.inference.automatic.multistart import Terrain
+from quivers.inference.automatic.multistart import ChainModes
 from quivers.inference.posterior import Posterior
 from quivers.inference.sampling import Workers
 
@@ -198,7 +198,7 @@ def test_a_narrow_correlated_mode_does_not_hide_the_one_with_the_mass():
     text = f"object K : FinSet 8; sample a : K <- Normal(0, 3); score modes = logaddexp({wide}, {thin})"
     plain = Posterior.of(model(text).bind(None, None), "native")
     chains = Workers().sample(plain, NUTSKernel(), np.outer([1.5, -1.5], np.ones(8)), 300, 50, 0)
-    assert 0 in Terrain.of(coordinates.Coordinates(plain), chains).good
+    assert 0 in ChainModes.of(coordinates.Coordinates(plain), chains).good
 
 
 def test_the_best_of_forty_modes_is_found():

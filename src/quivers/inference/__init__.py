@@ -1,7 +1,8 @@
 """Variational inference and Markov chain Monte Carlo over a morphism."""
 
-from quivers.inference.mcmc import MCMC, Interrupted
+from quivers.inference.mcmc import MCMC
 from quivers.inference.nuts import NUTSKernel
+from quivers.inference.sampling import Interrupted
 from quivers.inference.variational import (
     ELBO,
     SVI,

@@ -5,45 +5,58 @@ it all here or on an executor.
 """
 
 from __future__ import annotations
-
-import math
-import os
-import textwrap
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from collections.abc import Mapping
 from concurrent.futures import Executor
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict
+from dataclasses import dataclass
+from dataclasses import field
+from dataclasses import replace
 from functools import partial
-from typing import Any
-
-import numpy as np
-import torch
-from scipy import special
-from tqdm import tqdm
-
 from quivers.data import Dataset
-from quivers.dsl.loader import ModelLike, as_morphism
+from quivers.dsl.loader import ModelLike
+from quivers.dsl.loader import as_morphism
 from quivers.dsl.options import SIDES
-from quivers.errors import DataError, InferenceError, QuiversError, raise_all
+from quivers.errors import DataError
+from quivers.errors import InferenceError
+from quivers.errors import QuiversError
+from quivers.errors import raise_all
 from quivers.files import render
 from quivers.inference import diagnostics
 from quivers.inference.automatic.search import Search
-from quivers.inference.convergence import examine
-from quivers.inference.mcmc import MCMC, Interrupted
+from quivers.inference.mcmc import MCMC
 from quivers.inference.nuts import NUTSKernel
 from quivers.inference.posterior import Posterior
-from quivers.inference.sampling import Workers, sending_the_model
-from quivers.inference.starts import choose_starts
-from quivers.ir import Array, Node, graph
+from quivers.inference.sampling import Interrupted
+from quivers.inference.sampling import Workers
+from quivers.inference.sampling import map_on
+from quivers.inference.sampling import sample_posterior
+from quivers.ir import Array
+from quivers.ir import Node
+from quivers.ir import graph
 from quivers.model.dependence import roots_of
-from quivers.model.model import Held, Site
+from quivers.model.model import Held
+from quivers.model.model import Site
 from quivers.model.unconstrain import obstacles
-from quivers.morphism import Binding, Morphism
+from quivers.morphism import Binding
+from quivers.morphism import Morphism
 from quivers.morphism.binding import bind_dataset
 from quivers.results.draws import Draws
 from quivers.results.plot import ALERT
 from quivers.results.predict import Predictive
 from quivers.torch_state import seed_or_default
-from quivers.util import printable, require_count, require_fraction, require_positive
+from quivers.util import printable
+from quivers.util import require_count
+from quivers.util import require_fraction
+from quivers.util import require_positive
+from scipy import special
+from tqdm import tqdm
+from typing import Any
+import math
+import numpy as np
+import os
+import textwrap
+import torch
 
 LOG_LIKELIHOOD = "log likelihood"
 _EXAMINED_DRAWS = 400
@@ -63,60 +76,15 @@ _CHAINS, _FIRST_DRAWS = 4, 500
 # Another process compiles the model once for each task, so a task holds this many replications.
 _PER_TASK = 25
 
-
-def censor(binding: Binding, simulated: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """A row that the user's data censor keeps its bound, and is censored if it falls beyond it. No other row is."""
-    data, design = dict(simulated), binding.dataset.values
-    for site in binding.model.of_kind("observed"):
-        sides = {side: (node, _flagged(binding, site, node)) for side, node in _flags(binding, site).items()}
-        is_exact = ~np.any([flagged for _, flagged in sides.values()], axis=0)
-        for side, (node, flagged) in sides.items():
-            if not flagged.any():
-                continue
-            key = _column(binding, site, node)
-            if key is None or site.name not in design or not is_exact.any():
-                hint = "Give its values, some of them exact, and flags from one column that nothing else reads."
-                raise InferenceError(f"The censoring of `{site.name}` cannot be simulated.", site.span, hint)
-            is_beyond = flagged & _is_in_tail(side, simulated[site.name], design[site.name])
-            data[site.name] = np.where(is_beyond, design[site.name], data[site.name])
-            data[key] = np.where(flagged & ~is_beyond, design[key][is_exact][0], data.get(key, design[key]))
-    return data
-
-
-def _is_in_tail(option: str, values: np.ndarray, limits: np.ndarray) -> np.ndarray:
-    side = SIDES[option]
-    return np.where(values == limits, side.inclusive, (values > limits) == side.upper)
-
-
-def _flags(binding: Binding, site: Site) -> dict[str, Node]:
-    """Each option's flags are the subject of the requirement that names it."""
-    assert site.terms is not None
-    read = set(graph.walk([site.terms])) if site.censored else set()
-    required = [each for each in binding.model.requirements if each.value in read]
-    return {side: each.value for side in SIDES for each in required if each.text.startswith(f"`{side}`")}
-
-
-def _flagged(binding: Binding, site: Site, flags: Node) -> np.ndarray:
-    if flags.free:
-        hint = "Give the flags as a column of the data."
-        raise InferenceError(f"The censoring of `{site.name}` depends on simulated values.", site.span, hint)
-    return binding.evaluator.array(Array(flags, site.value.axes))[0].numpy(force=True) != 0
-
-
-def _column(binding: Binding, site: Site, flags: Node) -> str | None:
-    """The one column that decides the flags, if it can change without changing the simulation."""
-    keys, simulating = ({n.attr for n in graph.walk(x) if n.op == "data"} for x in ([flags], roots_of(binding.model)))
-    axes = binding.dataset.axes
-    is_free = len(keys) == 1 and keys.isdisjoint(simulating) and axes.get(min(keys)) == axes[site.name]
-    return min(keys) if is_free else None
-
-
 Values = dict[str, np.ndarray]
 
 
 @dataclass(frozen=True)
 class Replications:
-    """`truth` and `data` have one row for each. `held` are reductions such as `sd(y)`, as the simulation read them."""
+    """True values from the prior, each with the data that it gives on the user's design.
+
+    `truth` and `data` have one row for each. `held` are reductions such as `sd(y)`, as the simulation read them.
+    """
 
     morphism: Morphism
     design: Dataset
@@ -177,6 +145,56 @@ def _held(simulating: Binding) -> dict[Held, np.ndarray]:
     return {held: given[held.name].numpy(force=True) for held in every if held.name in given}
 
 
+def censor(binding: Binding, simulated: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Censor by a rule that reads no latent, as the likelihood of censored data assumes.
+
+    A row that the user's data censor keeps its bound, and is censored if it falls beyond it. No other row is.
+    """
+    data, design = dict(simulated), binding.dataset.values
+    for site in binding.model.of_kind("observed"):
+        sides = {side: (node, _flagged(binding, site, node)) for side, node in _flags(binding, site).items()}
+        is_exact = ~np.any([flagged for _, flagged in sides.values()], axis=0)
+        for side, (node, flagged) in sides.items():
+            if not flagged.any():
+                continue
+            key = _column(binding, site, node)
+            if key is None or site.name not in design or not is_exact.any():
+                hint = "Give its values, some of them exact, and flags from one column that nothing else reads."
+                raise InferenceError(f"The censoring of `{site.name}` cannot be simulated.", site.span, hint)
+            is_beyond = flagged & _is_in_tail(side, simulated[site.name], design[site.name])
+            data[site.name] = np.where(is_beyond, design[site.name], data[site.name])
+            data[key] = np.where(flagged & ~is_beyond, design[key][is_exact][0], data.get(key, design[key]))
+    return data
+
+
+def _is_in_tail(option: str, values: np.ndarray, limits: np.ndarray) -> np.ndarray:
+    side = SIDES[option]
+    return np.where(values == limits, side.inclusive, (values > limits) == side.upper)
+
+
+def _flags(binding: Binding, site: Site) -> dict[str, Node]:
+    """Each option's flags are the subject of the requirement that names it."""
+    assert site.terms is not None
+    read = set(graph.walk([site.terms])) if site.censored else set()
+    required = [each for each in binding.model.requirements if each.value in read]
+    return {side: each.value for side in SIDES for each in required if each.text.startswith(f"`{side}`")}
+
+
+def _flagged(binding: Binding, site: Site, flags: Node) -> np.ndarray:
+    if flags.free:
+        hint = "Give the flags as a column of the data."
+        raise InferenceError(f"The censoring of `{site.name}` depends on simulated values.", site.span, hint)
+    return binding.evaluator.array(Array(flags, site.value.axes))[0].numpy(force=True) != 0
+
+
+def _column(binding: Binding, site: Site, flags: Node) -> str | None:
+    """The one column that decides the flags, if it can change without changing the simulation."""
+    keys, simulating = ({n.attr for n in graph.walk(x) if n.op == "data"} for x in ([flags], roots_of(binding.model)))
+    axes = binding.dataset.axes
+    is_free = len(keys) == 1 and keys.isdisjoint(simulating) and axes.get(min(keys)) == axes[site.name]
+    return min(keys) if is_free else None
+
+
 def quantities(draws: Draws, truth: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     """For each latent, each index and the log likelihood: evenly spaced draws as rows, and then the truth."""
     chains, length = draws.shape
@@ -209,7 +227,7 @@ def ranks(draws: np.ndarray, truth: np.ndarray, random: np.random.Generator) -> 
 
 
 @dataclass(frozen=True)
-class Test:
+class UniformityTest:
     """Of one quantity's ranks as normal scores, whose `shift` should be 0 and `spread` 1.
 
     `p_value` allows for all the tests of all the quantities. `fault` is how the posterior is wrong, if it is.
@@ -313,7 +331,7 @@ class Calibration:
         return "\n".join([self.report(), *(f"Warning: {each}" for each in self.warnings)])
 
 
-def uniformity(ranks: np.ndarray, level: float) -> list[Test]:
+def uniformity(ranks: np.ndarray, level: float) -> list[UniformityTest]:
     """Three exact tests of each row: its mean score, its squared scores and Kolmogorov's. Bonferroni joins them."""
     count = ranks.shape[1]
     scores = special.ndtri(ranks)
@@ -330,11 +348,15 @@ def uniformity(ranks: np.ndarray, level: float) -> list[Test]:
     p_values = np.minimum(2 * 3 * len(ranks) * np.array(one_sided), 1.0)
     # A shift also inflates the squares, and either changes the shape, so the first test that fails names the fault.
     faults = [_FAULTS[int(failed.argmax())] if failed.any() else None for failed in (p_values < level).T]
-    return list(map(Test, shift.tolist(), np.sqrt(squares / count).tolist(), p_values.min(0).tolist(), faults))
+    return list(
+        map(UniformityTest, shift.tolist(), np.sqrt(squares / count).tolist(), p_values.min(0).tolist(), faults)
+    )
 
 
 def _figure(calibration: Calibration) -> Any:
     from matplotlib.figure import Figure
+
+    from quivers.results.panels import ALERT
 
     chosen = sorted(calibration.worst_first, key=lambda name: name != LOG_LIKELIHOOD)[:_MOST_PANELS]
     names = [name for name in calibration.ranks if name in chosen]
@@ -352,6 +374,8 @@ def _figure(calibration: Calibration) -> Any:
 
 def _histogram(calibration: Calibration, name: str, title: str, axes: Any) -> None:
     from scipy import stats  # slow to import
+
+    from quivers.results.panels import ALERT
 
     ranks, fault = calibration.ranks[name], calibration.tests[name].fault
     ranks = ranks[~np.isnan(ranks)]
@@ -375,7 +399,7 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class Method:
+class Fitter:
     """The search that `fit` makes, or else plain chains with these kernel, warm-up, draws, chains and backend."""
 
     plain: tuple[NUTSKernel, int, int, int, str] | None
@@ -390,13 +414,10 @@ class Method:
             return result, result.converged, bool(result.divergence_counts.any())
         kernel, num_warmup, num_samples, num_chains, backend = self.plain
         posterior = Posterior.of(binding, backend)
-        starts = choose_starts(posterior, num_chains, seed)
-        chains = self.workers.sample(posterior, kernel, starts, num_warmup, num_samples, seed)
-        if chains.interrupted:
+        sample = sample_posterior(posterior, kernel, num_chains, num_warmup, num_samples, seed, self.workers)
+        if sample.chains.interrupted:
             raise KeyboardInterrupt
-        draws = Draws.at(binding, chains.positions, seed)
-        findings = examine(draws, chains, kernel, posterior, self.workers.num_threads)
-        return draws, findings.converged, bool(findings.diverged)
+        return sample.draws, sample.findings.converged, bool(sample.findings.diverged)
 
 
 def calibrate(
@@ -429,37 +450,30 @@ def calibrate(
     morphism = as_morphism(model)
     simulated = Replications.simulate(morphism, x, data, replications, seed_or_default(seed))
     plain = None if mcmc is None else (mcmc.kernel, mcmc.num_warmup, mcmc.num_samples, mcmc.num_chains, mcmc.backend)
-    method = Method(plain, max_seconds, Workers(num_threads or (1 if executor else None), progress=False))
+    fitter = Fitter(plain, max_seconds, Workers(num_threads or (1 if executor else None), progress=False))
     is_hidden = None if progress is None else not progress
-    each = _outcomes(simulated, method, executor)
+    each = _outcomes(simulated, fitter, executor)
     outcomes = list(tqdm(each, "Calibrating", replications, leave=False, unit="fit", disable=is_hidden))
     return _gathered(simulated, outcomes, level)
 
 
-def _outcomes(simulated: Replications, method: Method, executor: Executor | None) -> Iterator[Outcome]:
+def _outcomes(simulated: Replications, fitter: Fitter, executor: Executor | None) -> Iterator[Outcome]:
     if executor is None:
-        yield from map(partial(_outcome, simulated, method), range(len(simulated)))
+        yield from map(partial(_outcome, simulated, fitter), range(len(simulated)))
         return
-    parts = (simulated[start : start + _PER_TASK] for start in range(0, len(simulated), _PER_TASK))
-    with sending_the_model():
-        # Only `submit` means the same on every executor. Dask's `map` refuses a generator, for one.
-        futures = [executor.submit(_task, method, part) for part in parts]
-        try:
-            for future in futures:
-                yield from future.result()
-        finally:
-            for future in futures:
-                future.cancel()
+    tasks = ((fitter, simulated[start : start + _PER_TASK]) for start in range(0, len(simulated), _PER_TASK))
+    for outcomes in map_on(executor, _task, tasks):
+        yield from outcomes
 
 
-def _task(method: Method, simulated: Replications) -> list[Outcome]:
-    return list(_outcomes(simulated, method, None))
+def _task(fitter: Fitter, simulated: Replications) -> list[Outcome]:
+    return list(_outcomes(simulated, fitter, None))
 
 
-def _outcome(simulated: Replications, method: Method, number: int) -> Outcome:
+def _outcome(simulated: Replications, fitter: Fitter, number: int) -> Outcome:
     seed = int(simulated.seeds[number])
     try:
-        draws, converged, diverged = method.sample(simulated.bind(number), seed)
+        draws, converged, diverged = fitter.sample(simulated.bind(number), seed)
         found = quantities(draws, {name: x[number] for name, x in simulated.truth.items()})
     except Interrupted:
         raise KeyboardInterrupt from None  # Its draws are of data that the user has never seen.

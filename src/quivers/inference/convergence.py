@@ -98,11 +98,11 @@ class Findings:
                 "it is far smaller than its prior allows, or known to all 16 digits, change its units or its origin."
             )
         if self.diverged:
-            problem = "so the sampler may have missed part of the posterior"
-            found.append(f"{self.diverged} of {count} draws diverged, {problem}. {remedy}")
+            consequence = "so the sampler may have missed part of the posterior"
+            found.append(f"{self.diverged} of {count} draws diverged, {consequence}. {remedy}")
         if self.sticky and not self.frozen:
-            problem = "so the posterior may go on past it, as into the neck of a funnel"
-            found.append(f"The chains stick at the edge of the draws of `{self.sticky}`, {problem}. {remedy}")
+            consequence = "so the posterior may go on past it, as into the neck of a funnel"
+            found.append(f"The chains stick at the edge of the draws of `{self.sticky}`, {consequence}. {remedy}")
         if self.bfmi < MIN_BFMI:
             found.append(
                 f"The energy diagnostic E-BFMI is {self.bfmi:.2f}, and should be above {MIN_BFMI}, so the chains may "

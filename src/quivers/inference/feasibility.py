@@ -10,7 +10,7 @@ import torch
 from quivers import ir
 from quivers.distributions.supports import Bounded
 from quivers.errors import InferenceError
-from quivers.inference.optimize import minimise
+from quivers.inference.optimize import minimize
 from quivers.inference.posterior import Posterior
 from quivers.ir import Node, graph
 from quivers.ir.functions import is_finite, where
@@ -19,19 +19,19 @@ from quivers.morphism import Binding
 from quivers.morphism.binding import as_variables
 
 _MOST_STEPS = 200
-# Descent ends on the edge of what it aims for, so it aims inside by the first of these shares that leaves room.
+# The optimiser ends on the edge of what it aims for, so it aims inside by the first of these shares that fits.
 _MARGINS = (1e-2, 1e-4, 1e-7)
 _UNDEFINED = "This statement gives zero or undefined probability"
 
 
 def feasible_positions(posterior: Posterior, starts: np.ndarray) -> np.ndarray:
-    """From each start, descend on the squares of the amounts by which inequalities are broken."""
+    """From each start, minimise the squares of the amounts by which inequalities are broken."""
     binding = posterior.binding
     loss = binding.instance.cached("violation", lambda: _violation(binding))
     if not posterior.dimension or not loss.free - {"margin"}:
         return starts[:0]
 
-    def descend(start: np.ndarray, margin: float) -> np.ndarray:
+    def optimized(start: np.ndarray, margin: float) -> np.ndarray:
         fixed = binding.params() | {"margin": torch.tensor([margin], dtype=torch.float64, device=binding.device)}
 
         def objective(position: np.ndarray) -> tuple[float, np.ndarray]:
@@ -40,13 +40,15 @@ def feasible_positions(posterior: Posterior, starts: np.ndarray) -> np.ndarray:
                 [value] = binding.evaluator.run([loss], fixed | as_variables(posterior.inputs(row)))
                 # The logarithm makes the steps the same in any units.
                 value = value.sum().clamp(min=1e-300).log()
-                [slope] = torch.autograd.grad(value, row, materialize_grads=True) if value.requires_grad else [0 * row]
-            return value.item(), slope[0].numpy(force=True)
+                [gradient] = (
+                    torch.autograd.grad(value, row, materialize_grads=True) if value.requires_grad else [0 * row]
+                )
+            return value.item(), gradient[0].numpy(force=True)
 
-        return minimise(objective, start, lambda at: (np.abs(at) + 1) / 10, 1e-3, _MOST_STEPS, math.inf)[0].at
+        return minimize(objective, start, lambda at: (np.abs(at) + 1) / 10, 1e-3, _MOST_STEPS, math.inf)[0].at
 
     for margin in _MARGINS:
-        starts = np.reshape([descend(start, margin) for start in starts], starts.shape)
+        starts = np.reshape([optimized(start, margin) for start in starts], starts.shape)
         if np.isfinite(posterior.evaluate(starts)[0]).any():
             break
     return starts
@@ -68,7 +70,7 @@ def _violation(binding: Binding) -> Node:
     return binding.target().over_coordinates([loss])[0]
 
 
-def explain_zero_density(posterior: Posterior, positions: np.ndarray, problem: str) -> InferenceError:
+def explain_zero_density(posterior: Posterior, positions: np.ndarray, failure: str) -> InferenceError:
     """Name the statement that fails at most of these positions, and the values at one of them."""
     binding, marginal = posterior.binding, posterior.binding.target(MARGINAL)
     latents = binding.compute(
@@ -84,7 +86,7 @@ def explain_zero_density(posterior: Posterior, positions: np.ndarray, problem: s
     worst = int(np.argmax([bad.any(1).sum() for bad in faults]))
     bad, (node, span, text) = faults[worst], checks[worst]
     if not bad.any():
-        return InferenceError(f"{problem} and gradient.", hint="Look for `sqrt`, `log` or `**` of a value that is 0.")
+        return InferenceError(f"{failure} and gradient.", hint="Look for `sqrt`, `log` or `**` of a value that is 0.")
     row = bad.any(1).argmax()
     shown = [
         f"{array.node.attr} = {np.array2string(value[row].numpy(force=True), precision=4, threshold=6, separator=', ')}"
@@ -97,4 +99,4 @@ def explain_zero_density(posterior: Posterior, positions: np.ndarray, problem: s
         place = np.unravel_index(always.argmax(), [axis.size for axis in node.axes])
         first = ", ".join(f"{axis} {binding.label(axis, int(at))}" for axis, at in zip(node.axes, place, strict=True))
         hint = f"{always.sum():,} of its values failed at every try, the first at {first}. Check the data there. {hint}"
-    return InferenceError(f"{problem}. {text}.", span, hint)
+    return InferenceError(f"{failure}. {text}.", span, hint)

@@ -22,6 +22,7 @@ from quivers.errors import ConvergenceWarning, InferenceError, nearest
 from quivers.inference.automatic.search import Search
 from quivers.inference.mcmc import posterior_to_sample
 from quivers.inference.nuts import NUTSKernel
+from quivers.inference.optimize import assign
 from quivers.inference.posterior import Posterior
 from quivers.inference.sampling import Workers
 from quivers.model.passes import CONSTRAINED
@@ -35,91 +36,6 @@ _UNTRAINED, _PROBES = 3.0, 16
 # The step's length is found among these, each half the last.
 _STEPS = [0.5**power for power in range(-4, 24)]
 METHODS = ("nuts", "svi")
-
-
-@dataclass(frozen=True)
-class Learnt:
-    model: Morphism
-    notes: tuple[str, ...] = ()
-    doubts: tuple[str, ...] = ()
-    # The modules whose weights could be trained, and were not.
-    held: tuple[str, ...] = ()
-
-    def told_in(self, result: Result) -> Result:
-        if not self.notes:
-            return result
-        run, doubts = result.run, self.doubts + tuple(_untrained(result, self.held))
-        notes, warnings = self.notes + run.notes, doubts + run.warnings
-        return Result(result, replace(run, converged=run.converged and not doubts, notes=notes, warnings=warnings))
-
-
-def learn_params(model: Morphism, x: Any, data: Any, seed: int, max_seconds: float) -> Learnt:
-    """In a copy, by the variational bound. A module may have been trained elsewhere, so its weights are held."""
-    modules = {name: module for name, module in model.named_children() if name != "parametrizations"}
-    held = [name for name, module in modules.items() if any(each.requires_grad for each in module.parameters())]
-    notes = (f'Held the weights of {_listed(held)} as they were. `method="svi"` trains them.',) * bool(held)
-    names = [*dict.fromkeys(name for name, _ in _learnable(model))]
-    if not names:
-        return Learnt(model, notes, held=tuple(held))
-    from quivers.inference.variational.fit import train
-
-    model = copy.deepcopy(model).eval()
-    doubts = train(model, [tensor for _, tensor in _learnable(model)], x, data, seed, max_seconds)
-    notes += (f"Learnt {_listed(names)} by SVI first, as point values with no uncertainty.",)
-    return Learnt(model, notes, tuple(doubts), tuple(held))
-
-
-def _untrained(result: Result, held: tuple[str, ...]) -> list[str]:
-    """A warning for each module whose weights are far from fitting. To freeze them says that they are meant."""
-    gains = {name: _gain_of_a_step(result, getattr(result.model, name)) for name in held}
-    return [
-        f"The weights of `{name}` look untrained: NUTS holds them, and one step would gain {gain:,.0f} nats. Train "
-        'them with `method="svi"`, or keep them as they are with `requires_grad_(False)`.'
-        for name, gain in gains.items()
-        if gain > _UNTRAINED
-    ]
-
-
-@torch.inference_mode(False)
-@torch.enable_grad()
-def _gain_of_a_step(result: Result, module: torch.nn.Module) -> float:
-    """Along the gradient of the mean log density. By Jensen's inequality, the evidence gains at least as much."""
-    binding = result.binding
-    some = [result.latents[site.name][:: -(-result.count // _PROBES)] for site in binding.model.latents]
-    positions = torch.cat([x.reshape(len(x), -1) for x in some], 1) if some else torch.empty(1, 0).double()
-
-    def height() -> torch.Tensor:
-        # A new evaluator each time, as one keeps what its modules gave.
-        return Posterior.of(binding.in_mode("evaluation"), "torch", True, CONSTRAINED).log_density(positions).mean()
-
-    weights, base = [each for each in module.parameters() if each.requires_grad], height()
-    if not base.requires_grad:
-        return 0.0
-    slopes = torch.autograd.grad(base, weights, materialize_grads=True)
-    size = math.sqrt(sum(slope.square().sum().item() for slope in slopes))
-    originals, gain = [each.detach().clone() for each in weights], 0.0
-    with torch.no_grad():
-        try:
-            for step in (step for step in _STEPS if step * size > _UNTRAINED):
-                for weight, original, slope in zip(weights, originals, slopes, strict=True):
-                    weight.copy_(original + step / size * slope)
-                gain = max(gain, (height() - base).item())
-        finally:
-            for weight, original in zip(weights, originals, strict=True):
-                weight.copy_(original)
-    return gain
-
-
-def _learnable(model: Morphism) -> list[tuple[str, Parameter]]:
-    """The tensors behind each `param`, of which a parametrized one may have several."""
-    found = [*model.named_parameters(recurse=False)]
-    for name, chain in getattr(model, "parametrizations", {}).items():
-        found += [(name, tensor) for tensor in chain.parameters()]
-    return [(name, tensor) for name, tensor in found if tensor.requires_grad]
-
-
-def _listed(names: list[str]) -> str:
-    return ", ".join(f"`{name}`" for name in names)
 
 
 def fit(
@@ -167,9 +83,94 @@ def fit(
         if learnt.model is not morphism:
             posterior = posterior_to_sample(learnt.model, x, data, "auto")
         search = Search(posterior, workers, num_chains, seed, max_seconds, began)
-        result = learnt.told_in(search.run(kernel, num_warmup, num_samples))
+        result = learnt.added_to(search.run(kernel, num_warmup, num_samples))
     for name in (name for name, counts in result.scored().items() if not counts.any()):
         warnings.warn(f"Every value of `{name}` is missing, so the fit learns nothing from it.", stacklevel=2)
     for message in result.warnings:
         warnings.warn(message, ConvergenceWarning, stacklevel=2)
     return result
+
+
+@dataclass(frozen=True)
+class Learnt:
+    """A model whose `param`s have been learnt, and what the user should know of that."""
+
+    model: Morphism
+    notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+    # The modules whose weights could be trained, and were not.
+    held: tuple[str, ...] = ()
+
+    def added_to(self, result: Result) -> Result:
+        if not self.notes:
+            return result
+        run, own = result.run, self.warnings + tuple(_untrained(result, self.held))
+        run = replace(run, converged=run.converged and not own, notes=self.notes + run.notes)
+        return Result(result, replace(run, warnings=own + run.warnings))
+
+
+def learn_params(model: Morphism, x: Any, data: Any, seed: int, max_seconds: float) -> Learnt:
+    """In a copy, by the variational bound. A module may have been trained elsewhere, so its weights are held."""
+    modules = {name: module for name, module in model.named_children() if name != "parametrizations"}
+    held = [name for name, module in modules.items() if any(each.requires_grad for each in module.parameters())]
+    notes = (f'Held the weights of {_listed(held)} as they were. `method="svi"` trains them.',) * bool(held)
+    names = [*dict.fromkeys(name for name, _ in _learnable(model))]
+    if not names:
+        return Learnt(model, notes, held=tuple(held))
+    from quivers.inference.variational.fit import train
+
+    model = copy.deepcopy(model).eval()
+    found = train(model, [tensor for _, tensor in _learnable(model)], x, data, seed, max_seconds)
+    notes += (f"Learnt {_listed(names)} by SVI first, as point values with no uncertainty.",)
+    return Learnt(model, notes, tuple(found), tuple(held))
+
+
+def _untrained(result: Result, held: tuple[str, ...]) -> list[str]:
+    """A warning for each module whose weights are far from fitting. To freeze them says that they are meant."""
+    gains = {name: _gain_of_a_step(result, getattr(result.model, name)) for name in held}
+    return [
+        f"The weights of `{name}` look untrained: NUTS holds them, and one step would gain {gain:,.0f} nats. Train "
+        'them with `method="svi"`, or keep them as they are with `requires_grad_(False)`.'
+        for name, gain in gains.items()
+        if gain > _UNTRAINED
+    ]
+
+
+@torch.inference_mode(False)
+@torch.enable_grad()
+def _gain_of_a_step(result: Result, module: torch.nn.Module) -> float:
+    """Along the gradient of the mean log density. By Jensen's inequality, the evidence gains at least as much."""
+    binding = result.binding
+    some = [result.latents[site.name][:: -(-result.count // _PROBES)] for site in binding.model.latents]
+    positions = torch.cat([x.reshape(len(x), -1) for x in some], 1) if some else torch.empty(1, 0).double()
+
+    def log_density() -> torch.Tensor:
+        # A new evaluator each time, as one keeps what its modules gave.
+        return Posterior.of(binding.in_mode("evaluation"), "torch", True, CONSTRAINED).log_density(positions).mean()
+
+    weights, base = [each for each in module.parameters() if each.requires_grad], log_density()
+    if not base.requires_grad:
+        return 0.0
+    gradients = torch.autograd.grad(base, weights, materialize_grads=True)
+    size = math.sqrt(sum(gradient.square().sum().item() for gradient in gradients))
+    originals, gain = [each.detach().clone() for each in weights], 0.0
+    with torch.no_grad():
+        try:
+            for step in (step for step in _STEPS if step * size > _UNTRAINED):
+                assign(weights, (x + step / size * gradient for x, gradient in zip(originals, gradients, strict=True)))
+                gain = max(gain, (log_density() - base).item())
+        finally:
+            assign(weights, originals)
+    return gain
+
+
+def _learnable(model: Morphism) -> list[tuple[str, Parameter]]:
+    """The tensors behind each `param`, of which a parametrized one may have several."""
+    found = [*model.named_parameters(recurse=False)]
+    for name, chain in getattr(model, "parametrizations", {}).items():
+        found += [(name, tensor) for tensor in chain.parameters()]
+    return [(name, tensor) for name, tensor in found if tensor.requires_grad]
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(f"`{name}`" for name in names)

@@ -1,33 +1,29 @@
 """Run the sampler on a morphism and its data."""
 
 from __future__ import annotations
-
-import warnings
 from concurrent.futures import Executor
-from typing import Any
-
-from quivers.dsl.loader import ModelLike, as_morphism
-from quivers.errors import ConvergenceWarning, InferenceError
-from quivers.inference.automatic.multistart import UNFINISHED, other_modes, thinned
-from quivers.inference.convergence import examine
-from quivers.inference.nuts import DEFAULT_WARMUP, NUTSKernel
-from quivers.inference.posterior import Posterior, check_backend
+from quivers.dsl.loader import ModelLike
+from quivers.dsl.loader import as_morphism
+from quivers.errors import ConvergenceWarning
+from quivers.errors import InferenceError
+from quivers.inference.automatic.multistart import UNFINISHED
+from quivers.inference.automatic.multistart import other_modes
+from quivers.inference.automatic.multistart import thinned
+from quivers.inference.nuts import DEFAULT_WARMUP
+from quivers.inference.nuts import NUTSKernel
+from quivers.inference.posterior import Posterior
+from quivers.inference.posterior import check_backend
+from quivers.inference.sampling import Interrupted
 from quivers.inference.sampling import Workers
-from quivers.inference.starts import choose_starts
-from quivers.results.draws import Draws, Run
+from quivers.inference.sampling import sample_posterior
+from quivers.results.draws import Run
 from quivers.results.result import Result
 from quivers.torch_state import seed_or_default
 from quivers.util import require_count
+from typing import Any
+import warnings
 
 _REMEDY = "`quivers.fit` repairs this, or raise `target_accept`, or write a hierarchy as `mu + tau * z`."
-
-
-class Interrupted(KeyboardInterrupt):
-    """Ctrl-C stopped the sampler. `result` holds the finished draws."""
-
-    def __init__(self, result: Result) -> None:
-        super().__init__("sampling was interrupted; the finished draws are in this exception's `result`")
-        self.result = result
 
 
 class MCMC:
@@ -67,19 +63,16 @@ class MCMC:
         self.result = None
         posterior = posterior_to_sample(model, x, observations, self.backend)
         seed = seed_or_default(self.seed)
-        starts = choose_starts(posterior, self.num_chains, seed)
-        chains = self.workers.sample(posterior, self.kernel, starts, self.num_warmup, self.num_samples, seed)
-        draws = Draws.at(posterior.binding, chains.positions, seed)
-        findings = examine(draws, chains, self.kernel, posterior, self.workers.num_threads)
-        of_modes, is_interrupted = [], chains.interrupted
-        if findings.converged and posterior.dimension and not is_interrupted:
+        sample = sample_posterior(
+            posterior, self.kernel, self.num_chains, self.num_warmup, self.num_samples, seed, self.workers
+        )
+        of_modes, is_interrupted = [], sample.chains.interrupted
+        if sample.findings.converged and posterior.dimension and not is_interrupted:
             try:
-                of_modes = other_modes(posterior, thinned(chains.positions), seed, self.workers, "chains")
+                of_modes = other_modes(posterior, thinned(sample.chains.positions), seed, self.workers, "chains")
             except KeyboardInterrupt:
                 of_modes, is_interrupted = [UNFINISHED], True
-        problems = [*of_modes, *findings.warnings(_REMEDY)]
-        run = Run.of_chains(chains, posterior.backend, findings.converged and not of_modes, problems)
-        self.result = result = Result(draws, run)
+        self.result = result = sample.result(_REMEDY, of_modes)
         if is_interrupted:
             raise Interrupted(result)
         for message in result.warnings:

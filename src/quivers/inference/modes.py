@@ -19,15 +19,17 @@ from quivers.inference.starts import prior_positions
 # Two chains are apart if, in some coordinate, their means differ by this many times the sum of their deviations.
 _APART = 1.5
 # A mode is negligible below this share of the largest, beyond the noise in the estimate.
-NEGLIGIBLE = 0.005
-_SETTLED_R_HAT, _SLOPES = 1.05, 100
+_NEGLIGIBLE = 0.005
+_MIXED_R_HAT, _GRADIENTS = 1.05, 100
 # A drop in log density that parts two modes. A line through so many other peaks shows that modes are many.
-VALLEY, MANY_PEAKS = 3.0, 3
+_VALLEY, MANY_PEAKS = 3.0, 3
 # A rival stands so many times less far below the top than the valley beside it. Ripples on a slope do not.
 _RIVAL = 1.5
 _CANDIDATES, _MOST_SCANNED, _POINTS, _FINER_POINTS, _NUMBERS = 50, 12, 48, (256, 8192), 2**22
 # The peaks have no end in sight if a scan so many times coarser misses so many, and falls short by this factor.
 _COARSER, _NEW_PEAKS, _GROWTH = 8, 4, 1.3
+# A valley between two optima is looked for at so many points.
+_POINTS_BETWEEN = 9
 
 
 @dataclass(frozen=True)
@@ -64,9 +66,9 @@ def find_modes(chains: Chains, posterior: Posterior) -> list[Mode]:
 
 def _log_core(positions: np.ndarray, log_density: np.ndarray, posterior: Posterior) -> float:
     """The mean log density, plus the entropy of each coordinate given the others, which its gradients show."""
-    slopes = posterior.evaluate(np.ascontiguousarray(positions[:: len(positions) // _SLOPES + 1]))[1]
+    gradients = posterior.evaluate(np.ascontiguousarray(positions[:: len(positions) // _GRADIENTS + 1]))[1]
     with np.errstate(all="ignore"):
-        spreads = np.minimum(positions.std(0), 1 / np.sqrt((slopes**2).mean(0)))
+        spreads = np.minimum(positions.std(0), 1 / np.sqrt((gradients**2).mean(0)))
         mass = float(log_density.mean() + np.log(spreads).sum())
     return mass if math.isfinite(mass) else -math.inf
 
@@ -85,14 +87,23 @@ def _log_mass(positions: np.ndarray, log_density: np.ndarray) -> float:
 def that_matter(modes: list[Mode], chains: Chains) -> list[Mode]:
     _, draws, dimension = chains.positions.shape
     noise = np.nan_to_num(3 * np.max([mode.error for mode in modes]), nan=10 * math.sqrt(dimension / draws))
-    margin = noise - math.log(NEGLIGIBLE)
+    margin = noise - math.log(_NEGLIGIBLE)
     least_mass, least_core = modes[0].log_mass - margin, max(mode.log_core for mode in modes) - margin
     return [mode for mode in modes if mode.log_mass >= least_mass or mode.log_core > least_core]
 
 
-def are_settled(modes: list[Mode], chains: Chains) -> bool:
+def have_mixed(modes: list[Mode], chains: Chains) -> bool:
     """Whether each is well explored by itself, so that they are modes and not stretches of one slow walk."""
-    return all((diagnostics.r_hat(chains.positions[mode.chains]) < _SETTLED_R_HAT).all() for mode in modes)
+    return all((diagnostics.r_hat(chains.positions[mode.chains]) < _MIXED_R_HAT).all() for mode in modes)
+
+
+def is_rival(posterior: Posterior, best: np.ndarray, other: np.ndarray, log_ratio: float) -> bool:
+    """Whether an optimum is a second mode that matters: not negligible, and with a valley between it and the best.
+
+    `log_ratio` is that of its mass to the best one's.
+    """
+    heights = posterior.evaluate(np.linspace(best, other, _POINTS_BETWEEN))[0]
+    return log_ratio > math.log(_NEGLIGIBLE) and heights.min() < min(heights[[0, -1]]) - _VALLEY
 
 
 def shares(modes: list[Mode]) -> np.ndarray:
@@ -157,7 +168,7 @@ def count_valleys(heights: np.ndarray) -> int:
     count, is_falling, extreme = 0, False, -math.inf
     for height in heights[np.isfinite(heights)].tolist():
         turn = height - extreme if is_falling else extreme - height
-        if turn > VALLEY + 1e-6 * abs(height):  # Far from the mass, rounding alone makes valleys.
+        if turn > _VALLEY + 1e-6 * abs(height):  # Far from the mass, rounding alone makes valleys.
             count, is_falling, extreme = count + is_falling, not is_falling, height
         elif turn < 0:
             extreme = height
@@ -166,5 +177,13 @@ def count_valleys(heights: np.ndarray) -> int:
 
 def count_rivals(heights: np.ndarray) -> int:
     """The same, where a valley must be the deeper the lower it lies."""
-    heights, unit = heights[np.isfinite(heights)], VALLEY / math.log(_RIVAL)
+    heights, unit = heights[np.isfinite(heights)], _VALLEY / math.log(_RIVAL)
     return count_valleys(-unit * np.log1p((heights.max(initial=-math.inf) - heights) / unit))
+
+
+def highest_peaks(gains: np.ndarray, most: int) -> list[int]:
+    """Where a line's gains over some point on it have local maxima, other than at that point, the highest first."""
+    inner = gains[1:-1]
+    is_peak = (inner > gains[:-2] + 1e-6) & (inner >= gains[2:])
+    peaks = 1 + np.flatnonzero(is_peak & (np.abs(inner) > 1e-3) & np.isfinite(inner))
+    return peaks[np.argsort(-gains[peaks])[:most]].tolist()

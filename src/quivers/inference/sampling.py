@@ -1,20 +1,83 @@
-"""Chains of NUTS on a posterior, on this process's threads or on an executor."""
+"""Run chains of NUTS on threads or an executor, and make their positions into examined draws and a result."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor
-from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
 from pickle import PicklingError
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from quivers.errors import InferenceError
+from quivers.inference.convergence import Findings, examine
 from quivers.inference.nuts import Chains, NUTSKernel, run_chains
 from quivers.inference.posterior import Posterior
+from quivers.inference.starts import choose_starts
 from quivers.model.limits import check_draws
+from quivers.morphism import Binding
+from quivers.results.draws import Draws
+from quivers.results.result import Result, Run
+
+T = TypeVar("T")
+# What `pickle` and `cloudpickle` raise for an object that they cannot take.
+_PICKLING_ERRORS = (PicklingError, AttributeError, TypeError)
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C stopped the sampler. `result` holds the finished draws."""
+
+    def __init__(self, result: Result) -> None:
+        super().__init__("sampling was interrupted; the finished draws are in this exception's `result`")
+        self.result = result
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Chains, the draws that they stand for, and what the diagnostics say of them."""
+
+    chains: Chains
+    draws: Draws
+    findings: Findings
+    backend: str
+
+    @staticmethod
+    def of(
+        posterior: Posterior, kernel: NUTSKernel, chains: Chains, seed: int, workers: Workers, binding: Binding
+    ) -> Sample:
+        """The draws belong to `binding`, which lacks any constants that the posterior's passes read."""
+        found = Draws.at(posterior.binding, chains.positions, seed, posterior.passes)
+        draws = Draws(binding, found.shape, found.latents, found.params, seed)
+        return Sample(chains, draws, examine(draws, chains, kernel, posterior, workers.num_threads), posterior.backend)
+
+    def result(self, remedy: str, of_modes: Sequence[str] = (), of_search: Sequence[str] = (), **run: Any) -> Result:
+        """`remedy` is for divergences. A warning `of_modes` denies convergence. `run` sets fields of the `Run`."""
+        warnings = [*of_modes, *of_search, *self.findings.warnings(remedy)]
+        made = Run.of_chains(self.chains, self.backend, self.findings.converged and not of_modes, warnings)
+        return Result(self.draws, replace(made, **run))
+
+
+def sample_posterior(
+    posterior: Posterior,
+    kernel: NUTSKernel,
+    starts: np.ndarray | int,
+    num_warmup: int,
+    num_samples: int,
+    seed: int,
+    workers: Workers,
+    *,
+    chain_seed: int | None = None,
+    binding: Binding | None = None,
+) -> Sample:
+    """Run and examine a chain from each row of `starts`, or from that many chosen here.
+
+    A fit that makes several runs gives each its own `chain_seed`, and in other coordinates, the program's `binding`.
+    """
+    rows = starts if isinstance(starts, np.ndarray) else choose_starts(posterior, starts, seed)
+    chain_seed = seed if chain_seed is None else chain_seed
+    chains = workers.sample(posterior, kernel, rows, num_warmup, num_samples, chain_seed)
+    return Sample.of(posterior, kernel, chains, seed, workers, binding or posterior.binding)
 
 
 @dataclass(frozen=True)
@@ -43,26 +106,36 @@ class Workers:
         if self.executor is None:
             with posterior.one_thread_each():
                 return run_chains(posterior.compiled(), kernel, starts, *lengths, seed, self.num_threads, self.progress)
-        task = _one_chain, posterior, kernel
-        with sending_the_model():  # Dask pickles at `submit`, and a process pool later.
-            futures = [self.executor.submit(*task, start, *lengths, seed, at) for at, start in enumerate(starts)]
-            try:
-                return joined([future.result() for future in futures])
-            finally:
-                for future in futures:
-                    future.cancel()
+        tasks = ((posterior, kernel, start, *lengths, seed, at) for at, start in enumerate(starts))
+        return joined(list(map_on(self.executor, _one_chain, tasks)))
 
 
-@contextmanager
-def sending_the_model() -> Iterator[None]:
+def map_on(executor: Executor, function: Callable[..., T], tasks: Iterable[tuple[Any, ...]]) -> Iterator[T]:
+    """`function(*task)` for each, in order. Only `submit` means the same on every executor, so `map` is not used."""
+    futures = []
     try:
-        yield
-    except (PicklingError, AttributeError, TypeError) as error:
-        cause = error.__cause__ if "Could not serialize" in str(error) else error  # Dask wraps it.
-        if "pickle" not in str(cause) and "local object" not in str(cause):
+        for task in tasks:
+            futures.append(executor.submit(_marking_errors, function, *task))
+        for future in futures:
+            yield future.result()
+    except _PICKLING_ERRORS as error:  # Dask pickles at `submit`, and a process pool later.
+        if getattr(error, "raised_by_task", False):
             raise
+        cause = error.__cause__ if isinstance(error.__cause__, _PICKLING_ERRORS) else error  # Dask wraps it.
         hint = "Define the program's functions at the top level of a module, or leave out `executor`."
         raise InferenceError(f"The model cannot be sent to another process: {cause}", hint=hint) from error
+    finally:
+        for future in futures:
+            future.cancel()
+
+
+def _marking_errors(function: Callable[..., T], *arguments: Any) -> T:
+    """A user's function may raise the same types as pickling does. The mark travels back with the exception."""
+    try:
+        return function(*arguments)
+    except _PICKLING_ERRORS as error:
+        vars(error)["raised_by_task"] = True
+        raise
 
 
 def _one_chain(

@@ -101,7 +101,7 @@ def _values(posterior: Posterior, arrays: Sequence[Array], positions: np.ndarray
 def _as_one_observation(
     each: Hierarchy, plain: Posterior, probe: Coordinates, positions: np.ndarray, random: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The precision and place of a normal observation with the slope and curvature of all but the site's prior."""
+    """The precision and place of a normal observation with the gradient and curvature of all but the site's prior."""
     axes = each.free.axes
     unit = each.scale if each.is_noise else ir.const(1.0)
     units, values = (
@@ -123,9 +123,9 @@ def _as_one_observation(
                 np.sum(x, 0, where=is_usable) / np.sum(weights, 0, where=is_usable), posinf=0, neginf=0
             )
 
-        precision, slope = np.maximum(mean(curvature), 0.0), mean(units * (above + below) / 2)
+        precision, gradient = np.maximum(mean(curvature), 0.0), mean(units * (above + below) / 2)
         reach = _FURTHEST / np.sqrt(precision)
-        centre = mean(weights * values) + np.where(precision > 0, np.clip(slope / precision, -reach, reach), 0.0)
+        centre = mean(weights * values) + np.where(precision > 0, np.clip(gradient / precision, -reach, reach), 0.0)
     return precision.reshape(ir.shape(axes)), centre.reshape(ir.shape(axes))
 
 

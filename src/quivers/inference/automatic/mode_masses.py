@@ -10,7 +10,7 @@ from scipy.linalg import solve_triangular
 from scipy.optimize import brentq
 from scipy.special import expit, logsumexp
 
-from quivers.inference.automatic.multistart import Terrain
+from quivers.inference.automatic.multistart import ChainModes
 from quivers.inference.diagnostics import mcse_mean
 from quivers.inference.modes import Mode, shares
 from quivers.inference.nuts import Chains
@@ -23,18 +23,18 @@ _ERRORS, _THIN_BRIDGE = 4.0, 0.3
 _MOST_NAMED = 8
 
 
-def weighed(terrain: Terrain, plain: Posterior, random: np.random.Generator) -> list[Mode]:
+def weighed(sampled: ChainModes, plain: Posterior, random: np.random.Generator) -> list[Mode]:
     """The modes that were kept, the largest first, with masses that assume no shape."""
-    chains, posterior, found = terrain.chains, terrain.used.posterior, []
-    for mode in terrain.kept:
+    chains, posterior, found = sampled.chains, sampled.used.posterior, []
+    for mode in sampled.kept:
         positions = chains.positions[mode.chains].reshape(-1, posterior.dimension)
         log_mass, error = _bridge(positions, chains.log_density[mode.chains].ravel(), posterior, random)
         found.append(Mode(mode.chains, log_mass, log_mass, error))
-    pooled = [each for copies in _copies(found, terrain, plain) for each in _pooled(copies)]
+    pooled = [each for copies in _copies(found, sampled, plain) for each in _pooled(copies)]
     return sorted(pooled, key=lambda mode: -mode.log_mass)
 
 
-def _copies(modes: list[Mode], terrain: Terrain, plain: Posterior) -> list[list[Mode]]:
+def _copies(modes: list[Mode], sampled: ChainModes, plain: Posterior) -> list[list[Mode]]:
     """Group the modes that are images of each other, as under a swap of labels or signs.
 
     Such a map keeps the density, so they share the distribution of its values. Unlike a mass, that is known closely
@@ -42,8 +42,8 @@ def _copies(modes: list[Mode], terrain: Terrain, plain: Posterior) -> list[list[
     """
     figures = []
     for mode in modes:
-        some = terrain.chains.positions[mode.chains, :: terrain.chains.positions.shape[1] // _HEIGHT_DRAWS + 1]
-        heights = plain.evaluate(terrain.used.to_plain(np.concatenate(some)))[0].reshape(some.shape[:2])
+        some = sampled.chains.positions[mode.chains, :: sampled.chains.positions.shape[1] // _HEIGHT_DRAWS + 1]
+        heights = plain.evaluate(sampled.used.to_plain(np.concatenate(some)))[0].reshape(some.shape[:2])
         both = np.stack([heights, np.abs(heights - heights.mean())], 2)
         figures.append(([*both.mean((0, 1)), mode.log_mass], [*mcse_mean(both), mode.error]))
     values, errors = np.array(figures).transpose(1, 0, 2)

@@ -16,13 +16,12 @@ import numpy as np
 from quivers.inference import modes
 from quivers.inference.automatic import coordinates
 from quivers.inference.automatic.coordinates import Coordinates
-from quivers.inference.modes import MANY_PEAKS, Peaks, scan
 from quivers.inference.nuts import Chains, NUTSKernel
 from quivers.inference.posterior import Posterior
 from quivers.inference.sampling import Workers, joined
 from quivers.inference.starts import scattered_starts
 
-_PILOTS, _WARMUP, _DRAWS, _DEPTH = 4, 150, 50, 8
+_NON_CENTRED_PILOTS, _WARMUP, _DRAWS, _DEPTH = 4, 150, 50, 8
 # The search widens by this factor, unless this many starts have reached the best mode.
 WIDER, _OFTEN = 4, 6
 # Work of fewer operations than this is done where it might help.
@@ -36,7 +35,7 @@ _SEARCH_GRADIENTS = 10_000
 
 
 @dataclass(frozen=True)
-class Terrain:
+class ChainModes:
     """Chains in the coordinates `used`, and the modes among them that matter."""
 
     used: Coordinates
@@ -44,8 +43,8 @@ class Terrain:
     kept: list[modes.Mode]
 
     @staticmethod
-    def of(used: Coordinates, chains: Chains) -> Terrain:
-        return Terrain(used, chains, modes.that_matter(modes.find_modes(chains, used.posterior), chains))
+    def of(used: Coordinates, chains: Chains) -> ChainModes:
+        return ChainModes(used, chains, modes.that_matter(modes.find_modes(chains, used.posterior), chains))
 
     @property
     def good(self) -> list[int]:
@@ -57,61 +56,53 @@ class Terrain:
 
 
 @dataclass(frozen=True)
-class Visit:
+class PilotRun:
     """Short chains from new starts, in the coordinates `used`."""
 
     used: Coordinates
     chains: Chains
 
 
-class Scouts:
-    """All the chains of one fit run through here, so that they share its seeds and its count of gradients."""
+class Multistart:
+    """The pilot chains of one fit. It also gives out the fit's seeds, and keeps its count of gradients."""
 
     def __init__(self, plain: Posterior, workers: Workers, seed: int) -> None:
         self.plain, self.workers, self.random = plain, workers, np.random.default_rng(seed)
         self.count = 16 if plain.cost < 2e6 and plain.backend == "native" else 8
         self.has_hierarchies = bool(plain.dimension and coordinates.hierarchies_of(plain.binding))
         self.num_gradients = self.num_starts = 0
-        self.visits: list[Visit] = []
-
-    def sample(
-        self, used: Coordinates, kernel: NUTSKernel, plain_starts: np.ndarray, num_warmup: int, num_samples: int
-    ) -> Chains:
-        starts = used.from_plain(plain_starts)
-        chains = self.workers.sample(used.posterior, kernel, starts, num_warmup, num_samples, self._next_seed())
-        self.num_gradients += chains.num_gradients
-        return chains
+        self.pilot_runs: list[PilotRun] = []
 
     def is_cheap(self, gradients: float) -> bool:
         return self.plain.backend == "native" and gradients * (self.plain.cost + 100 * self.plain.dimension) < _CHEAP
 
     def are_cheap(self, count: int) -> bool:
         """Whether so many more starts are."""
-        return self.is_cheap(count * sum(visit.chains.num_gradients for visit in self.visits) / self.num_starts)
+        return self.is_cheap(count * sum(pilot.chains.num_gradients for pilot in self.pilot_runs) / self.num_starts)
 
-    def explore(self, kernel: NUTSKernel) -> Terrain:
+    def explore(self, kernel: NUTSKernel) -> ChainModes:
         starts, used = self._scattered(self.count), Coordinates(self.plain)
         if self.has_hierarchies:
             # A centred chain can be caught in a funnel's neck, where a non-centred one is at worst slow.
             used = coordinates.non_centred(self.plain)
-            pilots = Terrain.of(used, self.short_chains(used, kernel, starts[:_PILOTS]))
-            starts[-_PILOTS:] = used.to_plain(pilots.chains.positions[:, -1])
+            pilots = ChainModes.of(used, self.short_chains(used, kernel, starts[:_NON_CENTRED_PILOTS]))
+            starts[-_NON_CENTRED_PILOTS:] = used.to_plain(pilots.chains.positions[:, -1])
             used = self.best_coordinates(pilots)
-        found = Terrain.of(used, self._visit(used, kernel, starts))
+        found = ChainModes.of(used, self._pilot_run(used, kernel, starts))
         # Where few starts reach the best mode, a better one may have been reached by none.
         for count in (WIDER * self.count, WIDER**2 * self.count):
             if len(found.kept[0].chains) < _OFTEN and self.is_cheap(WIDER * found.chains.num_gradients):
                 found = self.widened(found, kernel, count)
         return found
 
-    def widened(self, found: Terrain, kernel: NUTSKernel, count: int) -> Terrain:
+    def widened(self, found: ChainModes, kernel: NUTSKernel, count: int) -> ChainModes:
         known = self.short_chains(found.used, kernel, found.used.to_plain(found.chains.positions[found.good, -1]))
-        return Terrain.of(found.used, joined([known, self.search(found.used, kernel, count)]))
+        return ChainModes.of(found.used, joined([known, self.search(found.used, kernel, count)]))
 
     def search(self, used: Coordinates, kernel: NUTSKernel, count: int) -> Chains:
-        return self._visit(used, kernel, self._scattered(count))
+        return self._pilot_run(used, kernel, self._scattered(count))
 
-    def best_coordinates(self, found: Terrain) -> Coordinates:
+    def best_coordinates(self, found: ChainModes) -> Coordinates:
         if not self.has_hierarchies:
             return found.used
         return self.coordinates_near(found.used.to_plain(np.concatenate(found.chains.positions[found.good, ::5])))
@@ -119,33 +110,35 @@ class Scouts:
     def coordinates_near(self, plain_positions: np.ndarray) -> Coordinates:
         if not self.has_hierarchies or len(plain_positions) == 1:
             return Coordinates(self.plain)
-        return coordinates.adapted(self.plain, plain_positions, self._next_seed())
+        return coordinates.adapted(self.plain, plain_positions, self.next_seed())
 
     def short_chains(self, used: Coordinates, kernel: NUTSKernel, plain_starts: np.ndarray) -> Chains:
-        chains = self.sample(used, replace(kernel, max_tree_depth=_DEPTH), plain_starts, _WARMUP, _DRAWS)
+        kernel, starts = replace(kernel, max_tree_depth=_DEPTH), used.from_plain(plain_starts)
+        chains = self.workers.sample(used.posterior, kernel, starts, _WARMUP, _DRAWS, self.next_seed())
+        self.num_gradients += chains.num_gradients
         if chains.interrupted:
             raise KeyboardInterrupt
         return chains
 
-    def _visit(self, used: Coordinates, kernel: NUTSKernel, starts: np.ndarray) -> Chains:
-        self.visits.append(Visit(used, self.short_chains(used, kernel, starts)))
-        return self.visits[-1].chains
+    def _pilot_run(self, used: Coordinates, kernel: NUTSKernel, starts: np.ndarray) -> Chains:
+        self.pilot_runs.append(PilotRun(used, self.short_chains(used, kernel, starts)))
+        return self.pilot_runs[-1].chains
 
     def _scattered(self, count: int) -> np.ndarray:
         self.num_starts += count
-        return scattered_starts(self.plain, count, self._next_seed())
+        return scattered_starts(self.plain, count, self.next_seed())
 
-    def _next_seed(self) -> int:
+    def next_seed(self) -> int:
         return int(self.random.integers(2**62))
 
 
 @dataclass(frozen=True)
-class Census:
-    """`terrain` has the fit's own mode and those beside it. `lone` counts the modes that only one start found."""
+class ModeCount:
+    """`found` has the fit's own mode and those beside it. `lone` counts the modes that only one start found."""
 
     starts: int
     lone: int = 0
-    terrain: Terrain | None = None
+    found: ChainModes | None = None
     # Whether another mode may matter, and whether the fit's own is negligible beside it.
     has_rival: bool = False
     is_outdone: bool = False
@@ -182,23 +175,24 @@ def thinned(positions: np.ndarray) -> np.ndarray:
     return np.concatenate(positions[:, :: -(-positions.shape[0] * positions.shape[1] // _KNOWN_DRAWS)])
 
 
-def take_census(
-    scouts: Scouts, known: np.ndarray, peaks: Peaks, kernel: NUTSKernel, deadline: float = math.inf
-) -> Census:
-    """Compare the scouts with a fit's draws, given as plain positions, and search on while new modes turn up."""
-    counter = _Counter(scouts, known, kernel)
-    census = counter.count()
-    while time.monotonic() < deadline and not census.has_rival:
-        is_first, more = scouts.num_starts == scouts.count, (WIDER - 1) * scouts.num_starts + scouts.count
+def count_modes(
+    multistart: Multistart, known: np.ndarray, peaks: modes.Peaks, kernel: NUTSKernel, deadline: float = math.inf
+) -> ModeCount:
+    """Compare the pilot chains with a fit's draws, given as plain positions, and search on while new modes turn up."""
+    counter = _ModeCounter(multistart, known, kernel)
+    counted = counter.count()
+    while time.monotonic() < deadline and not counted.has_rival:
+        is_first = multistart.num_starts == multistart.count
+        more = (WIDER - 1) * multistart.num_starts + multistart.count
         # Where peaks are many, a few starts that agree may only share the widest basin.
-        is_wanted = census.is_open or (is_first and peaks.rivals >= MANY_PEAKS)
+        is_wanted = counted.is_open or (is_first and peaks.rivals >= modes.MANY_PEAKS)
         # One wider search is worth any cost where the other choice is to fail the fit.
-        is_affordable = (is_first and census.is_open) or scouts.are_cheap(more)
-        if not (is_wanted and is_affordable) or scouts.num_starts + more > _MOST_STARTS:
+        is_affordable = (is_first and counted.is_open) or multistart.are_cheap(more)
+        if not (is_wanted and is_affordable) or multistart.num_starts + more > _MOST_STARTS:
             break
-        scouts.search(counter.used, kernel, more)
-        census = counter.count()
-    return replace(census, endless=peaks.latent if peaks.are_endless else "")
+        multistart.search(counter.used, kernel, more)
+        counted = counter.count()
+    return replace(counted, endless=peaks.latent if peaks.are_endless else "")
 
 
 def other_modes(
@@ -208,45 +202,45 @@ def other_modes(
 
     Chains cross ripples, but an optimiser does not. A point claims only to be in the best mode.
     """
-    peaks, rivals_matter = scan(posterior, known, seed), kind != "point"
+    peaks, rivals_matter = modes.scan(posterior, known, seed), kind != "point"
     if not (peaks.rivals if kind == "chains" else peaks.latent):
         return []
-    scouts = Scouts(Posterior.of(posterior.binding, posterior.backend), workers, seed)
-    if not scouts.is_cheap(_SEARCH_GRADIENTS):
-        return Census(0, endless=peaks.latent if peaks.rivals >= MANY_PEAKS else "").warnings(rivals_matter)
-    scouts.search(scouts.coordinates_near(known), NUTSKernel(), scouts.count)
-    return take_census(scouts, known, peaks, NUTSKernel()).warnings(rivals_matter)
+    multistart = Multistart(Posterior.of(posterior.binding, posterior.backend), workers, seed)
+    if not multistart.is_cheap(_SEARCH_GRADIENTS):
+        return ModeCount(0, endless=peaks.latent if peaks.rivals >= modes.MANY_PEAKS else "").warnings(rivals_matter)
+    multistart.search(multistart.coordinates_near(known), NUTSKernel(), multistart.count)
+    return count_modes(multistart, known, peaks, NUTSKernel()).warnings(rivals_matter)
 
 
-class _Counter:
-    """Follows each scout that ended away from the draws, until it joins them or stays put."""
+class _ModeCounter:
+    """Follows each pilot chain that ended away from the draws, until it joins them or stays put."""
 
-    def __init__(self, scouts: Scouts, known: np.ndarray, kernel: NUTSKernel) -> None:
-        self.scouts, self.known, self.kernel = scouts, known, kernel
-        self.used: Coordinates = scouts.visits[0].used
+    def __init__(self, multistart: Multistart, known: np.ndarray, kernel: NUTSKernel) -> None:
+        self.multistart, self.known, self.kernel = multistart, known, kernel
+        self.used: Coordinates = multistart.pilot_runs[0].used
         low, high = known.min(0), known.max(0)
         self._low, self._high = low - (high - low) / 4, high + (high - low) / 4
         self._counted = 0
         self._anchors: Chains | None = None
-        self._settled: list[Chains] = []
+        self._stationary: list[Chains] = []
 
-    def count(self) -> Census:
-        for visit in self.scouts.visits[self._counted :]:
-            self._follow(visit.used, visit.chains)
-        self._counted, census = len(self.scouts.visits), Census(self.scouts.num_starts)
-        if not self._settled:
-            return census
+    def count(self) -> ModeCount:
+        for pilot in self.multistart.pilot_runs[self._counted :]:
+            self._follow(pilot.used, pilot.chains)
+        self._counted, counted = len(self.multistart.pilot_runs), ModeCount(self.multistart.num_starts)
+        if not self._stationary:
+            return counted
         if self._anchors is None:
             starts = self.known[np.linspace(0, len(self.known) - 1, _ANCHORS).astype(int)]
-            self._anchors = self.scouts.short_chains(self.used, self.kernel, starts)
-        chains = joined([self._anchors, *self._settled])
+            self._anchors = self.multistart.short_chains(self.used, self.kernel, starts)
+        chains = joined([self._anchors, *self._stationary])
         found = modes.find_modes(chains, self.used.posterior)
         kept = modes.that_matter(found, chains)
         others = [mode for mode in found if min(mode.chains) >= _ANCHORS]
         return replace(
-            census,
+            counted,
             lone=sum(len(mode.chains) == 1 for mode in others),
-            terrain=Terrain(self.used, chains, kept),
+            found=ChainModes(self.used, chains, kept),
             has_rival=any(mode in others for mode in kept),
             is_outdone=all(mode in others for mode in kept),
         )
@@ -257,10 +251,10 @@ class _Counter:
             if not away.any():
                 return
             before, starts = chains.only(away), used.to_plain(chains.positions[away, -1])
-            used, chains = self.used, self.scouts.short_chains(self.used, self.kernel, starts)
+            used, chains = self.used, self.multistart.short_chains(self.used, self.kernel, starts)
             away, stayed = self._away(used, chains), _have_stayed(before, chains)
             if (away & stayed).any():
-                self._settled.append(chains.only(away & stayed))
+                self._stationary.append(chains.only(away & stayed))
             away &= ~stayed
 
     def _away(self, used: Coordinates, chains: Chains) -> np.ndarray:

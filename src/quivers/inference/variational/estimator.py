@@ -74,7 +74,7 @@ class ImportanceWeightedELBO:
 Guide = AutoGuide | CustomGuide
 
 
-class Estimator:
+class LossEstimator:
     def __init__(
         self,
         binding: Binding,
@@ -97,7 +97,7 @@ class Estimator:
         self._fixed: tuple[np.ndarray, int] | None = None
         # Where the latest estimate was taken.
         self._at = np.empty((0, posterior.dimension))
-        guide.meet(binding, posterior)
+        guide.prepare(binding, posterior)
         self._noise_size = guide.noise_size((self.batches or posterior).dimension)
 
     def _batches(self, minibatch: Minibatch) -> Batches:
@@ -168,11 +168,11 @@ class Estimator:
         if by_path and self._is_weighted and positions.requires_grad:
             # Squared weights make the path's gradient unbiased here (Tucker, Lawson, Gu and Maddison, 2018).
             shares = log_weights.detach().softmax(0)[:, None]
-            positions.register_hook(lambda slopes: slopes * shares)
+            positions.register_hook(lambda gradients: gradients * shares)
         if loss.requires_grad:
             loss.backward()
-        slopes = (x.grad._values() if x.grad.is_sparse else x.grad for x in tensors if x.grad is not None)
-        return loss.item() if math.isfinite(sum(slope.sum().item() for slope in slopes)) else math.nan
+        total = sum(x.grad.sum().item() for x in tensors if x.grad is not None)
+        return loss.item() if math.isfinite(total) else math.nan
 
     def latest_positions(self) -> np.ndarray:
         """Those of the latest estimate, or for a batch, which has only some coordinates, others like them."""

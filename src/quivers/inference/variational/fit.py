@@ -15,12 +15,13 @@ import torch
 
 from quivers.errors import ConvergenceWarning, InferenceError, nearest
 from quivers.inference.automatic.multistart import other_modes
-from quivers.inference.modes import NEGLIGIBLE, VALLEY
+from quivers.inference.modes import is_rival
+from quivers.inference.optimize import assign
 from quivers.inference.posterior import Posterior, leading_coordinates
 from quivers.inference.sampling import Workers
 from quivers.inference.starts import scattered_starts
 from quivers.inference.variational.diagnosis import FEWEST_DRAWS, Diagnosis, misstated
-from quivers.inference.variational.estimator import ELBO, Estimator
+from quivers.inference.variational.estimator import ELBO, LossEstimator
 from quivers.inference.variational.guides import (
     AutoDelta,
     AutoGuide,
@@ -29,7 +30,7 @@ from quivers.inference.variational.guides import (
     AutoMultivariateNormal,
     AutoNormalGuide,
 )
-from quivers.inference.variational.initialize import Frame, Search
+from quivers.inference.variational.initialize import Initializer, LocationScale
 from quivers.inference.variational.param_scans import false_maxima, width
 from quivers.inference.variational.svi import SVI
 from quivers.morphism import Binding, Morphism
@@ -71,10 +72,10 @@ def fit_variational(
 
 
 def train(model: Morphism, learnt: list[Any], x: Any, data: Any, seed: int, max_seconds: float) -> list[str]:
-    """Move only these parameters, in place, to the best bound on the evidence. Return each reason to doubt them."""
+    """Move only these parameters, in place, to the best bound on the evidence. Return the warnings."""
     with _fitting(model, x, data, seed, max_seconds, "auto", learnt) as fit:
-        fit.judge_params(fit.optimise())
-    return fit.doubts
+        fit.judge_params(fit.fit_guide())
+    return fit.warnings
 
 
 @contextmanager
@@ -88,12 +89,9 @@ def _fitting(
         yield _Fit(binding, x, data, seed, deadline, guide, learnt)
 
 
-def _is_rival(other: Frame, best: Frame, posterior: Posterior, are_peaks: bool) -> bool:
-    """Whether `other` may hold a share of the mass that matters, with a valley between the two."""
-    # The height of a peak says nothing of its width, which a bound counts already.
-    log_ratio = best.loss - other.loss + are_peaks * np.log(other.scales / best.scales).sum()
-    heights = posterior.evaluate(np.linspace(best.centre, other.centre, 9))[0]
-    return other.settled and log_ratio > math.log(NEGLIGIBLE) and heights.min() < min(heights[[0, -1]]) - VALLEY
+def _log_mass_ratio(other: LocationScale, best: LocationScale, are_peaks: bool) -> float:
+    """The height of a peak says nothing of its width, which a bound counts already."""
+    return best.loss - other.loss + are_peaks * np.log(other.scales / best.scales).sum()
 
 
 def _unreliability(found: Diagnosis) -> str:
@@ -113,7 +111,7 @@ class _Fit:
     kind: str
     learnt: list[Any]
     notes: list[str] = field(default_factory=list)
-    doubts: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
     figures: dict[str, float] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -124,20 +122,20 @@ class _Fit:
         self.posterior = Posterior.of(self.binding, "auto", training=True)
 
     def result(self) -> Result:
-        guide, size = self.optimise(), self.posterior.dimension
+        guide, size = self.fit_guide(), self.posterior.dimension
         is_point = self.kind == "map" if size else not self.binding.model.of_kind("index")
         count, estimator = 1 if is_point else self._count, self._estimator(guide)
         if size and not is_point:
             self._judge(estimator, count)
         draws = estimator.draws(count)
-        if not self.doubts and self.kind != "laplace":
+        if not self.warnings and self.kind != "laplace":
             self._check_maxima(estimator)
-        if size and not self.doubts:
+        if size and not self.warnings:
             known = estimator.positions(1 if is_point else FEWEST_DRAWS)
             workers = Workers(progress=False)
-            self.doubts += other_modes(self.posterior, known, self.seed, workers, "point" if is_point else "guide")
-        self.doubts += narrow_ranges(draws) + uncrossed_cuts(draws)
-        run = Run("svi", estimator.backend, not self.doubts, (*self.doubts,), (*self.notes,), figures=self.figures)
+            self.warnings += other_modes(self.posterior, known, self.seed, workers, "point" if is_point else "guide")
+        self.warnings += narrow_ranges(draws) + uncrossed_cuts(draws)
+        run = Run("svi", estimator.backend, not self.warnings, (*self.warnings,), (*self.notes,), figures=self.figures)
         return Result(draws, run)
 
     def judge_params(self, guide: AutoGuide) -> None:
@@ -145,29 +143,29 @@ class _Fit:
         estimator = self._estimator(guide)
         params = [param for param in self.binding.model.params if param.tensor.requires_grad]
         names = ", ".join(f"`{param.value.node.attr}`" for param in params) or "the modules' weights"
-        self.doubts = [f"The search for {names} failed. {doubt}" for doubt in self.doubts]
-        if self.posterior.dimension and not self.doubts:
+        self.warnings = [f"The search for {names} failed. {warning}" for warning in self.warnings]
+        if self.posterior.dimension and not self.warnings:
             found = Diagnosis.of(estimator.log_weights(self._count))
             if not found.is_reliable:
-                self.doubts.append(
+                self.warnings.append(
                     f"The guide for learning {names} is unreliable ({_unreliability(found)}), so what was learnt may "
                     "be biased. Use `sample` and a prior in place of `param`."
                 )
-        if not self.doubts:
+        if not self.warnings:
             self._check_maxima(estimator)
 
-    def _check_maxima(self, estimator: Estimator) -> None:
+    def _check_maxima(self, estimator: LossEstimator) -> None:
         count = _PROBES if self.posterior.dimension and self.kind != "map" else 1
-        self.doubts += false_maxima(estimator.posterior, estimator.positions(count), self.learnt)
+        self.warnings += false_maxima(estimator.posterior, estimator.positions(count), self.learnt)
 
-    def _estimator(self, guide: AutoGuide) -> Estimator:
-        return Estimator(self.binding, guide, ELBO(), None, "auto")
+    def _estimator(self, guide: AutoGuide) -> LossEstimator:
+        return LossEstimator(self.binding, guide, ELBO(), None, "auto")
 
     @property
     def _count(self) -> int:
         return max(min(_DRAWS, int(_NUMBERS_KEPT / max(self.posterior.dimension, 1))), FEWEST_DRAWS)
 
-    def optimise(self) -> AutoGuide:
+    def fit_guide(self) -> AutoGuide:
         size = self.posterior.dimension
         richest = "multivariate" if size <= _MOST_MULTIVARIATE else "low_rank" if size <= _MOST_LOW_RANK else "normal"
         kind = richest if self.kind == "auto" else self.kind
@@ -194,45 +192,51 @@ class _Fit:
             self.notes.append("The model's parameters were trained too, as point values with no uncertainty.")
         return guide
 
-    def _best_start(self, search: Search, to_mode: bool) -> Frame:
-        """Descend from several starts, so as not to settle for a negligible mode."""
-        count = min(int(_SPARE_WORK / search.posterior.cost) + 1, _MOST_STARTS)
-        starts = scattered_starts(search.posterior, 1 if search.learnt else count, self.seed)
-        descend = search.mode if to_mode else search.mean_field
-        best, *others = sorted((descend(search.around(start)) for start in starts), key=lambda frame: frame.loss)
-        if self.kind != "map" and any(_is_rival(each, best, search.posterior, to_mode) for each in others):
-            self.doubts.append("The posterior has several modes that matter, and the guide covers only one. Use NUTS.")
+    def _best_start(self, initializer: Initializer, to_mode: bool) -> LocationScale:
+        """Optimise from several starts, so as not to settle for a negligible mode."""
+        count = min(int(_SPARE_WORK / initializer.posterior.cost) + 1, _MOST_STARTS)
+        starts = scattered_starts(initializer.posterior, 1 if initializer.learnt else count, self.seed)
+        optimize = initializer.mode if to_mode else initializer.mean_field
+        optima = [optimize(initializer.around(start)) for start in starts]
+        best, *others = sorted(optima, key=lambda each: each.loss)
+        if self.kind != "map" and any(
+            is_rival(initializer.posterior, best.centre, each.centre, _log_mass_ratio(each, best, to_mode))
+            for each in others
+            if each.converged
+        ):
+            self.warnings.append(
+                "The posterior has several modes that matter, and the guide covers only one. Use NUTS."
+            )
         return best
 
     def _to_mode(self, guide: AutoGuide, learn: bool) -> None:
         posterior = Posterior.of(self.binding, "auto", True, guide.passes)
-        search = Search(posterior, self.seed, self.deadline, self.learnt if learn else ())
-        frame = self._best_start(search, to_mode=True)
+        initializer = Initializer(posterior, self.seed, self.deadline, self.learnt if learn else ())
+        estimate = self._best_start(initializer, to_mode=True)
         if posterior.dimension:
-            if search.learnt and self.binding.model.params:
-                frame = self._by_way_of_the_bound(search, frame)
-            guide.start(search, frame)
-        self.figures["log_density"] = -float(frame.loss)
-        if not frame.settled:
+            if initializer.learnt and self.binding.model.params:
+                estimate = self._by_way_of_the_bound(initializer, estimate)
+            guide.start(initializer, estimate)
+        self.figures["log_density"] = -float(estimate.loss)
+        if not estimate.converged:
             cause = "The density may have no maximum, as where a hierarchy's scale can shrink to 0 or classes separate."
-            self._doubt_search("The search for the mode did not settle.", cause)
+            self._warn_unconverged("The search for the mode did not settle.", cause)
 
-    def _by_way_of_the_bound(self, search: Search, frame: Frame) -> Frame:
+    def _by_way_of_the_bound(self, initializer: Initializer, estimate: LocationScale) -> LocationScale:
         """The better of this mode and another. With no Jacobian a mixture's weight can reach 0, and strand a param."""
         learnt = [tensor.detach().clone() for tensor in self.learnt]
-        other = search.mode(self._best_start(replace(search, posterior=self.posterior), to_mode=False))
-        if other.settled and other.loss < frame.loss - 0.01:
+        other = initializer.mode(self._best_start(replace(initializer, posterior=self.posterior), to_mode=False))
+        if other.converged and other.loss < estimate.loss - 0.01:
             return other
-        for tensor, value in zip(self.learnt, learnt, strict=True):
-            tensor.detach().copy_(value)
-        return frame
+        assign(self.learnt, learnt)
+        return estimate
 
     def _to_best_bound(self, guide: AutoGuide) -> None:
-        search = Search(self.posterior, self.seed, self.deadline, self.learnt)
-        frame = self._best_start(search, to_mode=False)
-        guide.start(replace(search, learnt=()), frame)
+        initializer = Initializer(self.posterior, self.seed, self.deadline, self.learnt)
+        estimate = self._best_start(initializer, to_mode=False)
+        guide.start(replace(initializer, learnt=()), estimate)
         # Adam's steps have the size of its rate, which may be many standard errors of a raw predictor's coefficient.
-        rates = [min(_MODULE_RATE, width(self.posterior, frame.centre, tensor)) for tensor in self.learnt]
+        rates = [min(_MODULE_RATE, width(self.posterior, estimate.centre, tensor)) for tensor in self.learnt]
         groups: list[dict[str, Any]] = [{"params": list(guide.parameters())}]
         for rate in sorted({_MODULE_RATE, *rates}):
             tensors = [tensor for tensor, own in zip(self.learnt, rates, strict=True) if own == rate]
@@ -247,22 +251,22 @@ class _Fit:
             self.notes.append(f"The optimiser settled after {steps:,} steps, of at most {_MAX_STEPS:,}.")
         else:
             cause = "The posterior may be improper, or a parameter may have no best value."
-            self._doubt_search(f"The optimiser had not settled after {steps:,} steps.", cause)
+            self._warn_unconverged(f"The optimiser had not settled after {steps:,} steps.", cause)
 
-    def _doubt_search(self, problem: str, cause: str) -> None:
+    def _warn_unconverged(self, failure: str, cause: str) -> None:
         is_late = time.monotonic() > self.deadline
-        self.doubts.append(f"{problem} {'Time ran out: raise `max_seconds`.' if is_late else cause}")
+        self.warnings.append(f"{failure} {'Time ran out: raise `max_seconds`.' if is_late else cause}")
 
-    def _judge(self, estimator: Estimator, count: int) -> None:
+    def _judge(self, estimator: LossEstimator, count: int) -> None:
         coordinates, names = leading_coordinates(self.binding, _MOST_CHECKED)
         values, log_weights = estimator.weighted(count, coordinates)
         found = Diagnosis.of(log_weights)
         self.figures |= {name: getattr(found, name) for name in _FIGURES}
         k = f"Pareto k is {found.pareto_k:.2f}"
         if not found.is_reliable:
-            self.doubts.append(f"The approximation is unreliable: {_unreliability(found)}. Use NUTS.")
+            self.warnings.append(f"The approximation is unreliable: {_unreliability(found)}. Use NUTS.")
         elif worst := misstated(values, log_weights):
-            self.doubts.append(
+            self.warnings.append(
                 f"The approximation has the wrong shape for `{names[worst[0]]}`: its importance weights change a tail "
                 f"probability by {worst[1]:.2f}. The posterior may be skewed or have a second mode. Use NUTS."
             )

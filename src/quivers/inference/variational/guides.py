@@ -24,7 +24,7 @@ from quivers.dsl.loader import ModelLike, as_morphism
 from quivers.errors import InferenceError, nearest
 from quivers.inference.posterior import Posterior
 from quivers.inference.starts import choose_starts
-from quivers.inference.variational.initialize import Frame, Search
+from quivers.inference.variational.initialize import Initializer, LocationScale
 from quivers.inference.variational.minibatch import Batch
 from quivers.ir import Axes
 from quivers.model.limits import check_draws
@@ -44,7 +44,7 @@ _MOST_DENSE, _USUAL_RANK = 5000, 20
 
 
 class AutoGuide(torch.nn.Module, ABC):
-    """It starts, when it first meets data, at the best of many candidates, with scales that suit the density there.
+    """It starts, when it first sees data, at the best of many candidates, with scales that suit the density there.
 
     Its one parameter, `moments`, has a column for each coordinate: an optimiser pays for each tensor. It counts in
     `units`, so that one learning rate serves latents of any scale.
@@ -68,7 +68,7 @@ class AutoGuide(torch.nn.Module, ABC):
         # In a tuple, so that the model's parameters do not become the guide's.
         self._model = (model,)
         self._binding: Binding | None = None
-        # By object: the labels of the data that it first met.
+        # By object: the labels of the data that it first saw.
         self.labels: dict[str, tuple[Label, ...]] = {}
         self.moments = torch.nn.Parameter(torch.empty(2, 0, dtype=torch.float64))
         self._declare("units")
@@ -89,16 +89,16 @@ class AutoGuide(torch.nn.Module, ABC):
         noise = torch.randn(num_samples, self.noise_size(len(self.units)), dtype=torch.float64)
         return self._draws(noise, seed_from_torch())
 
-    def meet(self, binding: Binding, posterior: Posterior) -> None:
+    def prepare(self, binding: Binding, posterior: Posterior) -> None:
         """Start, if these are the first data. `posterior` is that of `binding` after this guide's passes."""
         if not self.units.numel() and posterior.dimension:
-            search = Search(posterior, seed_from_torch())
-            [start] = choose_starts(posterior, 1, search.seed)
-            frame = self._improved(search, search.around(start))
+            initializer = Initializer(posterior, seed_from_torch())
+            [start] = choose_starts(posterior, 1, initializer.seed)
+            estimate = self._improved(initializer, initializer.around(start))
             if any(tensor.requires_grad for tensor in self.model.parameters()):
                 # The posterior will move as they learn, perhaps by hundreds of its scales.
-                frame = replace(frame, pace=float(np.clip(1 / frame.scales.min(), 1, _FASTEST)))
-            self.start(search, frame)
+                estimate = replace(estimate, pace=float(np.clip(1 / estimate.scales.min(), 1, _FASTEST)))
+            self.start(initializer, estimate)
         elif len(self.units) != posterior.dimension:
             sizes = f"{len(self.units)} latent values, but these data need {posterior.dimension}"
             raise InferenceError(f"The guide has {sizes}.", hint="Make a new guide for them.")
@@ -119,7 +119,7 @@ class AutoGuide(torch.nn.Module, ABC):
         return positions, self.log_density(positions, self.moments.detach() if by_path else self.moments)
 
     @abstractmethod
-    def start(self, search: Search, frame: Frame) -> None:
+    def start(self, initializer: Initializer, estimate: LocationScale) -> None:
         """Size and fill the tensors."""
 
     @abstractmethod
@@ -128,8 +128,8 @@ class AutoGuide(torch.nn.Module, ABC):
     @abstractmethod
     def log_density(self, positions: Tensor, moments: Tensor) -> Tensor: ...
 
-    def _improved(self, search: Search, frame: Frame) -> Frame:
-        return search.mean_field(frame)
+    def _improved(self, initializer: Initializer, estimate: LocationScale) -> LocationScale:
+        return initializer.mean_field(estimate)
 
     def _declare(self, *buffers: str) -> None:
         for name in buffers:
@@ -172,13 +172,13 @@ def latent_labels(binding: Binding, sizes: Collection[int] | None = None) -> dic
 class AutoNormalGuide(AutoGuide):
     """`moments` holds a row of locations and a row of log scales."""
 
-    def start(self, search: Search, frame: Frame) -> None:
+    def start(self, initializer: Initializer, estimate: LocationScale) -> None:
         # A rough start may be many scales from the posterior, and small units would make that a long way.
-        units = np.maximum(frame.scales, 1.0) if math.isnan(frame.loss) else frame.scales
-        self._fill(moments=np.stack([frame.centre / units, np.log(frame.scales / units)]), units=units)
+        units = np.maximum(estimate.scales, 1.0) if math.isnan(estimate.loss) else estimate.scales
+        self._fill(moments=np.stack([estimate.centre / units, np.log(estimate.scales / units)]), units=units)
 
-    def _improved(self, search: Search, frame: Frame) -> Frame:
-        return frame
+    def _improved(self, initializer: Initializer, estimate: LocationScale) -> LocationScale:
+        return estimate
 
     def positions(self, noise: Tensor) -> Tensor:
         return self.units * (self.moments[0] + self.moments[1].exp() * noise)
@@ -217,9 +217,9 @@ class AutoMultivariateNormal(AutoGuide):
         super().__init__(model, observed_names)
         self._declare("centre", "pace", "root")
 
-    def start(self, search: Search, frame: Frame) -> None:
-        check_dense(len(frame.centre))
-        self.place(*search.correlated(frame), frame.pace)
+    def start(self, initializer: Initializer, estimate: LocationScale) -> None:
+        _check_dense(len(estimate.centre))
+        self.place(*initializer.correlated(estimate), estimate.pace)
 
     def place(self, centre: np.ndarray, root: np.ndarray, pace: float = 1.0) -> None:
         self._fill(moments=np.zeros((len(root) + 2, len(root))), units=np.diag(root), centre=centre, root=root)
@@ -241,7 +241,7 @@ def _factor(moments: Tensor) -> Tensor:
     return moments[2:].tril(-1) / math.sqrt(moments.shape[1]) + moments[1].exp().diag()
 
 
-def check_dense(dimension: int) -> None:
+def _check_dense(dimension: int) -> None:
     if dimension > _MOST_DENSE:
         message = f"A full covariance of {dimension:,} latent values is too large. The limit is {_MOST_DENSE:,}."
         raise InferenceError(message, hint="Use the low-rank guide.")
@@ -266,14 +266,14 @@ class AutoLowRankMultivariateNormal(AutoGuide):
         self._rank = rank or _USUAL_RANK
         self._declare("centre", "pace", "directions", "stretches")
 
-    def start(self, search: Search, frame: Frame) -> None:
-        size = len(frame.centre)
-        bends, directions = search.loosest(frame, min(self._rank, size))
+    def start(self, initializer: Initializer, estimate: LocationScale) -> None:
+        size = len(estimate.centre)
+        curvatures, directions = initializer.smallest_curvatures(estimate, min(self._rank, size))
         # A direction that does not curve down is left for the optimiser, and W = 0 is a saddle that it could not leave.
-        bends = np.where(bends > 0, np.clip(bends, 1e-10, 0.99), 0.5)
-        moments = np.concatenate([np.zeros((2, size)), (directions * np.sqrt(1 - bends)).T])
-        self._fill(moments=moments, units=frame.scales, centre=frame.centre, pace=np.array([frame.pace]))
-        self._fill(directions=directions, stretches=1 / np.sqrt(bends) - 1)
+        curvatures = np.where(curvatures > 0, np.clip(curvatures, 1e-10, 0.99), 0.5)
+        moments = np.concatenate([np.zeros((2, size)), (directions * np.sqrt(1 - curvatures)).T])
+        self._fill(moments=moments, units=estimate.scales, centre=estimate.centre, pace=np.array([estimate.pace]))
+        self._fill(directions=directions, stretches=1 / np.sqrt(curvatures) - 1)
 
     def noise_size(self, dimension: int) -> int:
         return dimension + len(self.stretches)
@@ -301,11 +301,13 @@ class PointGuide(AutoGuide):
         super().__init__(model, observed_names)
         self._declare("centre")
 
-    def start(self, search: Search, frame: Frame) -> None:
-        self._fill(moments=np.zeros((1, len(frame.centre))), units=frame.scales * frame.pace, centre=frame.centre)
+    def start(self, initializer: Initializer, estimate: LocationScale) -> None:
+        self._fill(
+            moments=np.zeros((1, len(estimate.centre))), units=estimate.scales * estimate.pace, centre=estimate.centre
+        )
 
-    def _improved(self, search: Search, frame: Frame) -> Frame:
-        return search.mode(frame)
+    def _improved(self, initializer: Initializer, estimate: LocationScale) -> LocationScale:
+        return initializer.mode(estimate)
 
     def noise_size(self, dimension: int) -> int:
         return 0
@@ -338,19 +340,19 @@ class AutoLaplaceApproximation(PointGuide):
         if x is not None or observations is not None:
             binding = self.model.bind(x, observations, guide_labels=self.labels)
         posterior = Posterior.of(binding, "auto")
-        self.meet(binding, posterior)
-        check_dense(posterior.dimension)
+        self.prepare(binding, posterior)
+        _check_dense(posterior.dimension)
         normal = AutoMultivariateNormal(self.model)
         if posterior.dimension:
             centre = self.positions(torch.empty(1, 0))[0].numpy(force=True)
-            root = Search(posterior, 0).laplace(Frame(centre, self.units.numpy(force=True)))
+            root = Initializer(posterior, 0).laplace(LocationScale(centre, self.units.numpy(force=True)))
             if root is None:
                 raise InferenceError(
                     "The density has no smooth peak at the guide's point, so there is no Laplace approximation.",
                     hint="The mode may be at an edge, on a ridge, or not yet reached. Use a normal guide or NUTS.",
                 )
             normal.place(centre, root)
-        normal.meet(binding, posterior)
+        normal.prepare(binding, posterior)
         return normal
 
     def sample(self, num_samples: int = 1000) -> Draws:
@@ -358,7 +360,10 @@ class AutoLaplaceApproximation(PointGuide):
 
 
 class CustomGuide:
-    """Gives the module the methods of an automatic guide. Its positions are the latents themselves."""
+    """A user's module, which maps the data or a minibatch of them to a distribution for each latent.
+
+    This gives it the methods of an automatic guide. Its positions are the latents themselves.
+    """
 
     passes: Passes = CONSTRAINED
     is_separable = True
@@ -366,7 +371,7 @@ class CustomGuide:
     def __init__(self, module: torch.nn.Module) -> None:
         self.module = module
 
-    def meet(self, binding: Binding, posterior: Posterior) -> None:
+    def prepare(self, binding: Binding, posterior: Posterior) -> None:
         self._sites = {site.name: site for site in binding.model.latents}
         dtype = next((weight.dtype for weight in self.module.parameters()), torch.float64)
         self._data: dict[str, tuple[Tensor, Axes]] = {}
@@ -388,15 +393,17 @@ class CustomGuide:
             given, count = self._checked(self.module(data)), len(noise)
         drawn: dict[str, Tensor] = {}
         total = torch.zeros((), dtype=torch.float64)
-        for name, law in given.items():
+        for name, distribution in given.items():
             site = self._sites[name]
             axes = batch.source.subsample.cut(site.value.axes) if batch else site.value.axes
-            if callable(law):
-                laws = [law({key: values[row] for key, values in drawn.items()}) for row in range(count)]
-                draws = [_draw(each, site, axes, 1) for each in laws]
+            if callable(distribution):
+                distributions = [
+                    distribution({key: values[row] for key, values in drawn.items()}) for row in range(count)
+                ]
+                draws = [_draw(each, site, axes, 1) for each in distributions]
                 drawn[name], terms = map(torch.cat, zip(*draws, strict=True))
             else:
-                drawn[name], terms = _draw(law, site, axes, count)
+                drawn[name], terms = _draw(distribution, site, axes, count)
             if batch and batch.source.subsample.batch in axes[terms.ndim - 1 :]:
                 message = f"The guide draws the rows of `{name}` as one event, so they cannot be taken in minibatches."
                 raise InferenceError(message, site.span)
@@ -419,16 +426,18 @@ class CustomGuide:
         return given
 
 
-def _draw(law: Any, site: Site, axes: Axes, count: int) -> tuple[Tensor, Tensor]:
+def _draw(distribution: Any, site: Site, axes: Axes, count: int) -> tuple[Tensor, Tensor]:
     """Draws and their log densities. A tensor is a point."""
-    if not (isinstance(law, Tensor) or (isinstance(law, Distribution) and law.has_rsample)):
-        problem = f"must be a tensor or a distribution with `rsample`, not a {type(law).__name__}"
-        raise InferenceError(f"What the guide returns for `{site.name}` {problem}.", site.span)
-    shape = tuple(law.shape if isinstance(law, Tensor) else law.batch_shape + law.event_shape)
+    if not (isinstance(distribution, Tensor) or (isinstance(distribution, Distribution) and distribution.has_rsample)):
+        wanted = f"must be a tensor or a distribution with `rsample`, not a {type(distribution).__name__}"
+        raise InferenceError(f"What the guide returns for `{site.name}` {wanted}.", site.span)
+    shape = tuple(
+        distribution.shape if isinstance(distribution, Tensor) else distribution.batch_shape + distribution.event_shape
+    )
     if shape != ir.shape(axes):
         wanted = f"lies on `{spell(axes)}`, of shape {ir.shape(axes)}" if axes else "is a single number"
         raise InferenceError(f"`{site.name}` {wanted}, but the guide gives it shape {shape}.", site.span)
-    if isinstance(law, Tensor):
-        return law.expand((count, *shape)), law.new_zeros((count, *shape), dtype=torch.float64)
-    values = law.rsample((count,))
-    return values, law.log_prob(values).double()
+    if isinstance(distribution, Tensor):
+        return distribution.expand((count, *shape)), distribution.new_zeros((count, *shape), dtype=torch.float64)
+    values = distribution.rsample((count,))
+    return values, distribution.log_prob(values).double()

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from quivers.inference.optimize import Objective, Point, minimise
+from quivers.inference.optimize import Objective, Point, assign, flatten, minimize, unflatten, with_fixed
 from quivers.inference.posterior import Posterior
 from quivers.inference.variational.mean_field import draw_noise, loss_and_gradient
 from quivers.inference.variational.param_scans import other_starts
@@ -21,53 +21,53 @@ from quivers.results.draws import Draws
 _FIRST_SCALE, _SCALE_ROUNDS, _SCALE_PAIRS = 0.1, 12, 8
 _PARTICLES, _SPARE_PAIRS = 16, 64
 _NEWTON_ROUNDS, _NEWTON_HALVINGS = 30, 8
-# Parameters are shaken, by as much as changes the loss by this many nats, until that leads nowhere lower.
-_SHAKES, _SHAKE_NATS, _SHAKE_SIZES = 8, 0.5, 16
-# Descents from far away are tried for so many rounds. One counts if it ends lower by this many nats.
-_LEAPS, _LEAP_NATS = 8, 0.05
-# The tolerance and the steps of a descent that only prepares another.
+# Parameters are jittered, by as much as changes the loss by this many nats, until that leads nowhere lower.
+_JITTERS, _JITTER_NATS, _JITTER_SIZES = 8, 0.5, 16
+# Restarts from far away are tried for so many rounds. One counts if it ends lower by this many nats.
+_RESTART_ROUNDS, _RESTART_NATS = 8, 0.05
+# The tolerance and the steps of an optimisation that only prepares another.
 _ROUGH, _ROUGH_STEPS = 0.1, 50
 # Finite differences step this share of a scale.
 _NUDGE = 1e-3
 
 
 @dataclass(frozen=True)
-class Frame:
-    """A centre and a scale for each coordinate, with the loss there, and whether the search for it settled."""
+class LocationScale:
+    """A centre and a scale for each coordinate, with the loss there, and whether the optimiser converged."""
 
     centre: np.ndarray
     scales: np.ndarray
     loss: float = math.nan
-    settled: bool = False
+    converged: bool = False
     # How many scales a guide's location moves for each unit of its parameter.
     pace: float = 1.0
 
 
 @dataclass(frozen=True)
-class Search:
-    """The `learnt` parameters of the model are moved too, and are left at their best."""
+class Initializer:
+    """Optimises on fixed draws, or none. The `learnt` parameters of the model are moved too, and are left at their best."""
 
     posterior: Posterior
     seed: int
     deadline: float = math.inf
     learnt: Sequence[Tensor] = ()
 
-    def around(self, start: np.ndarray) -> Frame:
+    def around(self, start: np.ndarray) -> LocationScale:
         """Move towards the scales at which the ELBO is level: where scale² × the mean curvature over the guide is 1."""
         random, scales = np.random.default_rng(self.seed), np.full(len(start), _FIRST_SCALE)
         for _ in range(_SCALE_ROUNDS):
             noise = random.choice([-1.0, 1.0], (_SCALE_PAIRS, len(start)))
             noise = np.concatenate([noise, -noise])
-            values, slopes = self.posterior.evaluate(start + scales * noise)
-            if not (np.isfinite(values).all() and np.isfinite(slopes).all()):
+            values, gradients = self.posterior.evaluate(start + scales * noise)
+            if not (np.isfinite(values).all() and np.isfinite(gradients).all()):
                 scales /= 4
                 continue
-            bend = np.abs(scales * (noise * slopes).mean(0))
+            curvature = np.abs(scales * (noise * gradients).mean(0))
             # A coordinate that shows no curvature at all may be on a flat step, and grows no further.
-            scales /= np.where(bend > 0, np.sqrt(np.clip(bend, 1 / 16, 1e4)), 1.0)
-        return Frame(start, scales)
+            scales /= np.where(curvature > 0, np.sqrt(np.clip(curvature, 1 / 16, 1e4)), 1.0)
+        return LocationScale(start, scales)
 
-    def mean_field(self, first: Frame) -> Frame:
+    def mean_field(self, first: LocationScale) -> LocationScale:
         """The best independent normals for one fixed set of draws."""
         size, ones = len(first.centre), np.ones(len(first.centre))
         noise = draw_noise(np.random.default_rng([self.seed, 1]), _PARTICLES, size)
@@ -75,35 +75,37 @@ class Search:
 
         def objective(point: np.ndarray) -> tuple[float, np.ndarray]:
             scales = np.exp(point[size : 2 * size])
-            values, slopes, learnt = self._evaluate(point[:size] + scales * noise, point[2 * size :])
-            loss, gradient = loss_and_gradient(ones, noise, scales, values, slopes)
+            values, gradients, learnt = self._evaluate(point[:size] + scales * noise, point[2 * size :])
+            loss, gradient = loss_and_gradient(ones, noise, scales, values, gradients)
             return loss, np.concatenate([gradient.ravel(), learnt])
 
         def units(point: np.ndarray) -> np.ndarray:
             return np.concatenate([np.exp(point[size : 2 * size]), ones / 2, self._units(point[2 * size :])])
 
-        start = np.concatenate([first.centre, np.log(first.scales), self._learnt()])
-        best, settled = self._lowest(objective, start, units, 1e-4, 1000)
+        start = np.concatenate([first.centre, np.log(first.scales), flatten(self.learnt)])
+        best, converged = self._lowest(objective, start, units, 1e-4, 1000)
         self._assign(best.at[2 * size :])
-        return Frame(best.at[:size], np.exp(best.at[size : 2 * size]), np.nan_to_num(best.value, nan=np.inf), settled)
+        return LocationScale(
+            best.at[:size], np.exp(best.at[size : 2 * size]), np.nan_to_num(best.value, nan=np.inf), converged
+        )
 
-    def mode(self, first: Frame) -> Frame:
+    def mode(self, first: LocationScale) -> LocationScale:
         size = len(first.centre)
 
         def objective(point: np.ndarray) -> tuple[float, np.ndarray]:
-            values, slopes, learnt = self._evaluate(point[None, :size], point[size:])
-            return -values[0], np.concatenate([-slopes[0], learnt])
+            values, gradients, learnt = self._evaluate(point[None, :size], point[size:])
+            return -values[0], np.concatenate([-gradients[0], learnt])
 
         def units(point: np.ndarray) -> np.ndarray:
             return np.concatenate([first.scales, self._units(point[size:])])
 
-        start = np.concatenate([first.centre, self._learnt()])
-        best, settled = self._lowest(objective, start, units, 1e-8, 5000)
+        start = np.concatenate([first.centre, flatten(self.learnt)])
+        best, converged = self._lowest(objective, start, units, 1e-8, 5000)
         self._assign(best.at[size:])
         scales = self.around(best.at[:size]).scales
         # Where the density has no bound, the search stalls only when digits run out, and never twice at one height.
         aside = np.pad(scales * np.random.default_rng(self.seed).uniform(-0.1, 0.1, size), (0, len(start) - size))
-        again, _ = minimise(objective, best.at + aside, units, 1e-8, 5000, self.deadline)
+        again, _ = minimize(objective, best.at + aside, units, 1e-8, 5000, self.deadline)
         is_peak = abs(again.value - best.value) < 0.01 and (scales > 1e-13 * np.abs(best.at[:size])).all()
         best = again if again.value < best.value else best
         # Nor is it a peak if values could grow as far again at no cost, as where classes are separable.
@@ -111,46 +113,46 @@ class Search:
         with np.errstate(all="ignore"):
             if objective(beyond)[0] < best.value + 1e-6:
                 is_peak &= not self._has_grown(beyond, best.at)
-            # If only some of them can, a descent from far out brings the others back.
+            # If only some of them can, a restart from far out brings the others back.
             for outside in (beyond, 2 * best.at):
-                far, _ = minimise(objective, outside, units, 1e-8, 5000, self.deadline)
+                far, _ = minimize(objective, outside, units, 1e-8, 5000, self.deadline)
                 is_peak &= not any(self._runs_off(objective, best, side * (far.at - best.at)) for side in (4, -4))
         self._assign(best.at[size:])
-        return Frame(best.at[:size], scales, best.value, bool(settled and is_peak))
+        return LocationScale(best.at[:size], scales, best.value, bool(converged and is_peak))
 
-    def correlated(self, first: Frame) -> tuple[np.ndarray, np.ndarray]:
+    def correlated(self, first: LocationScale) -> tuple[np.ndarray, np.ndarray]:
         """A mean and a Cholesky factor, by Newton steps on the curvature averaged over the guide (Stein's identity).
 
         One step is exact for a normal posterior.
         """
         noise = balanced_noise(np.random.default_rng([self.seed, 2]), len(first.centre))
         centre, root = first.centre, np.diag(first.scales)
-        values, slopes = self.posterior.evaluate(centre + noise @ root.T)
+        values, gradients = self.posterior.evaluate(centre + noise @ root.T)
         for _ in range(_NEWTON_ROUNDS):
-            if time.monotonic() > self.deadline or not np.isfinite(values.sum() + slopes.sum()):
+            if time.monotonic() > self.deadline or not np.isfinite(values.sum() + gradients.sum()):
                 break
-            whitened = slopes @ root
-            bends, directions = _eigen(-noise.T @ whitened / len(noise))
+            whitened = gradients @ root
+            curvatures, directions = _eigen(-noise.T @ whitened / len(noise))
             gain = -math.inf
             for step in 0.5 ** np.arange(_NEWTON_HALVINGS):
-                precisions = 1 - step + step * np.maximum(np.abs(bends), 1e-4)
+                precisions = 1 - step + step * np.maximum(np.abs(curvatures), 1e-4)
                 widened = root @ (directions / np.sqrt(precisions)) @ directions.T
                 moved = centre + step * root @ (directions / precisions) @ (directions.T @ whitened.mean(0))
                 found = self.posterior.evaluate(moved + noise @ widened.T)
                 with np.errstate(all="ignore"):
                     gain = (found[0] - values).mean() - np.log(precisions).sum() / 2 + 0 * found[1].sum()
                 if gain > 0:
-                    centre, root, (values, slopes) = moved, widened, found
+                    centre, root, (values, gradients) = moved, widened, found
                     break
             if not gain > 1e-3:
                 break
         return centre, _triangular(root)
 
-    def loosest(self, frame: Frame, rank: int) -> tuple[np.ndarray, np.ndarray]:
-        """The `rank` smallest curvatures in the frame's units, and their directions as columns, by Lanczos."""
-        size, random = len(frame.centre), np.random.default_rng([self.seed, 3])
-        positions = frame.centre + frame.scales * draw_noise(random, _PARTICLES // 2, size)
-        slopes = self.posterior.evaluate(positions)[1]
+    def smallest_curvatures(self, estimate: LocationScale, rank: int) -> tuple[np.ndarray, np.ndarray]:
+        """The `rank` smallest curvatures in the estimate's scales, and their directions as columns, by Lanczos."""
+        size, random = len(estimate.centre), np.random.default_rng([self.seed, 3])
+        positions = estimate.centre + estimate.scales * draw_noise(random, _PARTICLES // 2, size)
+        gradients = self.posterior.evaluate(positions)[1]
         count = min(size, max(2 * rank, min(10 * rank + 50, int(1e7 / size))))
         basis, images = np.zeros((count, size)), np.zeros((count, size))
         vector = np.zeros(size)
@@ -163,24 +165,26 @@ class Search:
             for _ in range(2):
                 vector -= basis.T @ (basis @ vector)
             basis[row] = vector / np.linalg.norm(vector)
-            nudged = self.posterior.evaluate(positions + _NUDGE * frame.scales * basis[row])[1]
-            images[row] = vector = np.nan_to_num(frame.scales * (slopes - nudged).mean(0) / _NUDGE, posinf=0, neginf=0)
-        bends, directions = _eigen(basis @ images.T)
-        return bends[:rank], basis.T @ directions[:, :rank]
+            nudged = self.posterior.evaluate(positions + _NUDGE * estimate.scales * basis[row])[1]
+            images[row] = vector = np.nan_to_num(
+                estimate.scales * (gradients - nudged).mean(0) / _NUDGE, posinf=0, neginf=0
+            )
+        curvatures, directions = _eigen(basis @ images.T)
+        return curvatures[:rank], basis.T @ directions[:, :rank]
 
-    def laplace(self, frame: Frame) -> np.ndarray | None:
+    def laplace(self, estimate: LocationScale) -> np.ndarray | None:
         """The Cholesky factor of the inverse curvature at the centre, or None if that is no peak.
 
         The second pass takes its differences in the units that the first found, where they lose no digits.
         """
-        root = np.diag(frame.scales)
+        root = np.diag(estimate.scales)
         for _ in range(2):
-            above, below = (self.posterior.evaluate(frame.centre + sign * _NUDGE * root.T)[1] for sign in (1, -1))
+            above, below = (self.posterior.evaluate(estimate.centre + sign * _NUDGE * root.T)[1] for sign in (1, -1))
             if not np.isfinite(above.sum() + below.sum()):
                 return None
-            bends, directions = _eigen((below - above) @ root / (2 * _NUDGE))
-            root = root @ (directions / np.sqrt(np.maximum(np.abs(bends), 1e-8)))
-        return _triangular(root) if (bends > 1e-3).all() else None
+            curvatures, directions = _eigen((below - above) @ root / (2 * _NUDGE))
+            root = root @ (directions / np.sqrt(np.maximum(np.abs(curvatures), 1e-8)))
+        return _triangular(root) if (curvatures > 1e-3).all() else None
 
     def _lowest(
         self,
@@ -190,27 +194,27 @@ class Search:
         tolerance: float,
         max_steps: int,
     ) -> tuple[Point, bool]:
-        """Descend, and then again from other values of the `param`s, until that leads nowhere lower."""
-        descend = partial(
-            minimise, objective, units=units, tolerance=tolerance, max_steps=max_steps, deadline=self.deadline
+        """Minimise, and then again from other values of the `param`s, until that leads nowhere lower."""
+        optimize = partial(
+            minimize, objective, units=units, tolerance=tolerance, max_steps=max_steps, deadline=self.deadline
         )
         random = np.random.default_rng([self.seed, 4])
-        best, settled = self._past_saddles(objective, descend, start, random)
-        for _ in range(_LEAPS if self.learnt and settled else 0):
-            leaps = self._leaps(objective, units, best, start, random)
-            ends = [end for end, is_end in map(descend, leaps) if is_end]
-            lower = sorted((end for end in ends if end.value < best.value - _LEAP_NATS), key=lambda end: end.value)
+        best, converged = self._past_saddles(objective, optimize, start, random)
+        for _ in range(_RESTART_ROUNDS if self.learnt and converged else 0):
+            restarts = self._restarts(objective, units, best, start, random)
+            ends = [end for end, is_end in map(optimize, restarts) if is_end]
+            lower = sorted((end for end in ends if end.value < best.value - _RESTART_NATS), key=lambda end: end.value)
             for end in lower:
                 # A spike, as where a mixture's component shrinks onto one row, is never reached twice at one height.
-                again, _ = descend(end.at + _NUDGE * units(end.at) * random.uniform(-1, 1, len(start)))
-                if abs(again.value - end.value) < _LEAP_NATS:
-                    best, settled = self._past_saddles(objective, descend, end.at, random)
+                again, _ = optimize(end.at + _NUDGE * units(end.at) * random.uniform(-1, 1, len(start)))
+                if abs(again.value - end.value) < _RESTART_NATS:
+                    best, converged = self._past_saddles(objective, optimize, end.at, random)
                     break
             else:
                 break
-        return best, settled
+        return best, converged
 
-    def _leaps(
+    def _restarts(
         self,
         objective: Objective,
         units: Callable[[np.ndarray], np.ndarray],
@@ -219,49 +223,49 @@ class Search:
         random: np.random.Generator,
     ) -> Iterator[np.ndarray]:
         """Latents that suit the old peak would lead back to it, so they are fitted afresh with the new values held."""
-        first = len(start) - len(self._learnt())
+        first = len(start) - len(flatten(self.learnt))
         self._assign(best.at[first:])
         for changes in other_starts(self.posterior, best.at[: self.posterior.dimension], self.learnt, random):
-            leap, held = np.concatenate([start[:first], best.at[first:]]), [first + place for place in changes]
-            leap[held] = list(changes.values())
-            yield minimise(partial(_holding, objective, held), leap, units, _ROUGH, _ROUGH_STEPS, self.deadline)[0].at
+            restart, held = np.concatenate([start[:first], best.at[first:]]), [first + place for place in changes]
+            restart[held] = list(changes.values())
+            yield minimize(with_fixed(objective, held), restart, units, _ROUGH, _ROUGH_STEPS, self.deadline)[0].at
 
     def _past_saddles(
         self,
         objective: Objective,
-        descend: Callable[[np.ndarray], tuple[Point, bool]],
+        optimize: Callable[[np.ndarray], tuple[Point, bool]],
         start: np.ndarray,
         random: np.random.Generator,
     ) -> tuple[Point, bool]:
-        """Parameters often start all equal or at 0, where symmetry holds descent on a saddle."""
-        best, settled = descend(start)
-        for _ in range(_SHAKES if self.learnt else 0):
-            if not settled:
+        """Parameters often start all equal or at 0, where symmetry holds the optimiser on a saddle."""
+        best, converged = optimize(start)
+        for _ in range(_JITTERS if self.learnt else 0):
+            if not converged:
                 break
-            shake = self._shake(objective, best, random)
+            jitter = self._jitter(objective, best, random)
             # Where the density only levels off, one side alone leads on.
-            ways = (descend(best.at + x) for x in (shake, -shake))
+            ways = (optimize(best.at + x) for x in (jitter, -jitter))
             lower = next((way for way in ways if way[0].value < best.value - 0.01), None)
             if lower is None:
                 return best, True
-            best, settled = lower
-        return best, settled and not self.learnt
+            best, converged = lower
+        return best, converged and not self.learnt
 
-    def _shake(self, objective: Objective, point: Point, random: np.random.Generator) -> np.ndarray:
+    def _jitter(self, objective: Objective, point: Point, random: np.random.Generator) -> np.ndarray:
         """A random move of the parameters, in which each tensor has its own scale."""
-        shake, end = np.zeros(len(point.at)), len(point.at)
+        jitter, end = np.zeros(len(point.at)), len(point.at)
         for tensor in reversed(self.learnt):
             own, move = slice(end - tensor.numel(), end), np.zeros(len(point.at))
             move[own], end = random.uniform(-5, 5, tensor.numel()) * self._units(point.at[own]), own.start
             with np.errstate(all="ignore"):
-                sizes = (move / 4**power for power in range(_SHAKE_SIZES))
-                shake += next((x for x in sizes if objective(point.at + x)[0] < point.value + _SHAKE_NATS), 0.0)
-        return shake
+                sizes = (move / 4**power for power in range(_JITTER_SIZES))
+                jitter += next((x for x in sizes if objective(point.at + x)[0] < point.value + _JITTER_NATS), 0.0)
+        return jitter
 
     def _evaluate(self, positions: np.ndarray, learnt: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         self._assign(learnt)
-        values, slopes = self.posterior.evaluate(positions, learn=bool(self.learnt))
-        return values, slopes, _flat([torch.zeros_like(x) if x.grad is None else x.grad for x in self.learnt])
+        values, gradients = self.posterior.evaluate(positions, learn=bool(self.learnt))
+        return values, gradients, flatten([torch.zeros_like(x) if x.grad is None else x.grad for x in self.learnt])
 
     def _runs_off(self, objective: Objective, best: Point, move: np.ndarray) -> bool:
         """Whether the loss is level far along a move and rises against it. Along a ridge it is level both ways."""
@@ -275,18 +279,14 @@ class Search:
         """The absolute values of the latents and the parameters."""
         size = self.posterior.dimension
         latents = Draws.at(self.posterior.binding, point[None, None, :size], 0).latents
-        return np.abs(np.concatenate([_flat(list(latents.values())), point[size:]]))
-
-    def _learnt(self) -> np.ndarray:
-        return _flat(self.learnt)
+        return np.abs(np.concatenate([flatten(latents.values()), point[size:]]))
 
     def _units(self, learnt: np.ndarray) -> np.ndarray:
         return np.maximum(np.abs(learnt), 1.0) / 10
 
     def _assign(self, learnt: np.ndarray) -> None:
-        parts = torch.tensor(learnt).split([tensor.numel() for tensor in self.learnt]) if self.learnt else ()
-        for tensor, part in zip(self.learnt, parts, strict=True):
-            tensor.detach().copy_(part.view(tensor.shape))
+        assign(self.learnt, unflatten(learnt, self.learnt))
+        for tensor in self.learnt:
             tensor.grad = None
 
 
@@ -294,16 +294,6 @@ def balanced_noise(random: np.random.Generator, dimension: int) -> np.ndarray:
     """Normal rows whose mean is exactly 0 and whose covariance is exactly the identity."""
     half = np.linalg.qr(random.standard_normal((dimension + _SPARE_PAIRS, dimension)))[0]
     return np.concatenate([half, -half]) * math.sqrt(len(half))
-
-
-def _holding(objective: Objective, held: list[int], point: np.ndarray) -> tuple[float, np.ndarray]:
-    value, slope = objective(point)
-    slope[held] = 0.0
-    return value, slope
-
-
-def _flat(tensors: Sequence[Tensor]) -> np.ndarray:
-    return np.concatenate([np.empty(0), *(tensor.numpy(force=True).ravel() for tensor in tensors)])
 
 
 def _eigen(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -15,6 +15,7 @@ from numba.extending import register_jitable
 from torch import Tensor
 
 from quivers.backends.compilation import on_arrays
+from quivers.inference.optimize import flatten
 
 _STATE = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 _SETTINGS = ("lr", "beta1", "beta2", "beta1_power", "beta2_power", "eps", "coupled_decay", "decoupled_decay", "amsgrad")
@@ -37,16 +38,16 @@ def reparameterise(moments: np.ndarray, units: np.ndarray, noise: np.ndarray) ->
 
 @register_jitable
 def loss_and_gradient(
-    units: np.ndarray, noise: np.ndarray, scales: np.ndarray, values: np.ndarray, slopes: np.ndarray
+    units: np.ndarray, noise: np.ndarray, scales: np.ndarray, values: np.ndarray, gradients: np.ndarray
 ) -> tuple[float, np.ndarray]:
     """Minus the ELBO, from the density at those positions, and its gradient in the moments. NaN if either is lost."""
     count, dimension = noise.shape
-    gradient = np.empty((2, dimension))
-    gradient[0] = units * slopes.sum(axis=0) / -count
-    gradient[1] = scales * (noise * slopes).sum(axis=0) / -count - 1.0
+    in_moments = np.empty((2, dimension))
+    in_moments[0] = units * gradients.sum(axis=0) / -count
+    in_moments[1] = scales * (noise * gradients).sum(axis=0) / -count - 1.0
     log_guide = -0.5 * (noise * noise).sum() / count - np.log(scales).sum() - 0.5 * math.log(2 * math.pi) * dimension
     loss = log_guide - values.sum() / count
-    return (loss if math.isfinite(loss + gradient.sum()) else math.nan), gradient
+    return (loss if math.isfinite(loss + in_moments.sum()) else math.nan), in_moments
 
 
 @on_arrays
@@ -67,28 +68,28 @@ def adam_steps(
     dimension = len(units)
     moments, params = point[: 2 * dimension].reshape(2, dimension), point[2 * dimension :]
     inputs = np.empty((particles, dimension + len(params)))
-    values, slopes = np.empty(particles), np.empty_like(inputs)
+    values, gradients = np.empty(particles), np.empty_like(inputs)
     for step in range(len(losses)):
         noise = draw_noise(random, particles, dimension)
         positions, scales = reparameterise(moments, units, noise)
         for row in range(particles):
             for i in range(inputs.shape[1]):
                 inputs[row, i] = positions[row, i] if i < dimension else params[i - dimension]
-        density(particles, values.ctypes.data, inputs.ctypes.data, slopes.ctypes.data, memory[0], memory[1])
-        losses[step], gradient = loss_and_gradient(units, noise, scales, values, slopes[:, :dimension])
-        if not math.isfinite(losses[step] + slopes.sum()):
+        density(particles, values.ctypes.data, inputs.ctypes.data, gradients.ctypes.data, memory[0], memory[1])
+        losses[step], in_moments = loss_and_gradient(units, noise, scales, values, gradients[:, :dimension])
+        if not math.isfinite(losses[step] + gradients.sum()):
             return step
         for i in range(len(point)):
-            slope = gradient.flat[i] if i < 2 * dimension else -slopes[:, i - dimension].mean()
-            point[i] = _adam_update(point[i], slope, adam[i])
+            gradient = in_moments.flat[i] if i < 2 * dimension else -gradients[:, i - dimension].mean()
+            point[i] = _adam_update(point[i], gradient, adam[i])
     return len(losses)
 
 
 @register_jitable
-def _adam_update(value: float, slope: float, a: np.record) -> float:
-    slope += a.coupled_decay * value
-    a.exp_avg += (1 - a.beta1) * (slope - a.exp_avg)
-    a.exp_avg_sq += (1 - a.beta2) * (slope * slope - a.exp_avg_sq)
+def _adam_update(value: float, gradient: float, a: np.record) -> float:
+    gradient += a.coupled_decay * value
+    a.exp_avg += (1 - a.beta1) * (gradient - a.exp_avg)
+    a.exp_avg_sq += (1 - a.beta2) * (gradient * gradient - a.exp_avg_sq)
     a.max_exp_avg_sq = max(a.max_exp_avg_sq, a.exp_avg_sq) if a.amsgrad else a.exp_avg_sq
     a.beta1_power *= a.beta1
     a.beta2_power *= a.beta2
@@ -100,7 +101,7 @@ class FlatAdam:
     """The tensors end to end in `point`, and a record for each element. Those that Adam does not move have lr 0."""
 
     def __init__(self, optim: torch.optim.Optimizer, tensors: Sequence[Tensor]) -> None:
-        self.point = np.concatenate([tensor.numpy(force=True).ravel() for tensor in tensors])
+        self.point = flatten(tensors)
         self.records = np.zeros(len(self.point), _RECORD)
         self.records["eps"] = 1.0
         self.steps = 0

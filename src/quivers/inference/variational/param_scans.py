@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
-from quivers.inference.modes import MANY_PEAKS, count_rivals
+from quivers.inference.modes import MANY_PEAKS, count_rivals, highest_peaks
 from quivers.inference.posterior import Posterior
 
 # So many elements are each moved by these shares of their size, both ways.
@@ -23,7 +23,7 @@ _CHEAP, _FACTORS = 1e6, np.geomspace(1 / 4, 4, 256)
 _LEVELS, _MOST_COLUMNS = np.linspace(0, 1, 11), 4
 # A gain in nats that matters, beyond so many of its standard errors.
 _GAIN, _ERRORS = 0.5, 4.0
-# A new descent starts from so many peaks of each line, and from so many random points.
+# The optimiser restarts from so many peaks of each line, and from so many random points.
 _PEAKS, _RESTARTS, _COSTLY_RESTARTS = 3, 8, 2
 _TINY_MOVES = np.geomspace(1e-15, 1e-2, 27)
 
@@ -46,35 +46,30 @@ class _Line:
 
     def other_peaks(self) -> np.ndarray:
         """The values at the highest few, and at the deepest valleys, which are peaks if an amplitude changes sign."""
-        found = []
-        for heights in (self.heights, -self.heights):
-            is_peak = (heights[1:-1] > heights[:-2] + 1e-6) & (heights[1:-1] >= heights[2:])
-            peaks = 1 + np.flatnonzero(is_peak & (np.abs(heights[1:-1]) > 1e-3) & np.isfinite(heights[1:-1]))
-            found += peaks[np.argsort(-heights[peaks])[:_PEAKS]].tolist()
-        return self.values[found]
+        return self.values[highest_peaks(self.heights, _PEAKS) + highest_peaks(-self.heights, _PEAKS)]
 
 
 def false_maxima(posterior: Posterior, positions: np.ndarray, learnt: Sequence[Tensor]) -> list[str]:
     """A warning for each learnt `param` that could do better. `positions` are draws from the guide, or its point."""
-    problems: dict[str, str] = {}
+    reasons: dict[str, str] = {}
     for line in _lines(posterior, positions, learnt):
         with np.errstate(all="ignore"):
             # By Jensen's inequality, the bound on the evidence gains at least their mean.
             is_beaten = (line.heights - _ERRORS * line.gains.std(1) / math.sqrt(len(positions)) > _GAIN).any()
         if is_beaten:
-            problem = "stopped on a saddle, a flat stretch or a lesser peak: other values fit better"
+            reason = "stopped on a saddle, a flat stretch or a lesser peak: other values fit better"
         elif count_rivals(line.heights) >= MANY_PEAKS:
-            problem = "is on one of many peaks, and the best may be another"
+            reason = "is on one of many peaks, and the best may be another"
         else:
             continue
-        problems.setdefault(line.name, problem)
-    return [f"`{name}` {why}. Start it elsewhere, or give it a prior with `sample`." for name, why in problems.items()]
+        reasons.setdefault(line.name, reason)
+    return [f"`{name}` {why}. Start it elsewhere, or give it a prior with `sample`." for name, why in reasons.items()]
 
 
 def other_starts(
     posterior: Posterior, position: np.ndarray, learnt: Sequence[Tensor], random: np.random.Generator
 ) -> list[dict[int, float]]:
-    """Changes to the learnt values, by place, from which a descent may end higher.
+    """Changes to the learnt values, by place, from which the optimiser may end higher.
 
     A line holds the latents still, so it can show a better peak as a lower one, or not at all.
     """

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -19,9 +19,10 @@ from quivers.data import Label
 from quivers.dsl.loader import ModelLike, as_morphism
 from quivers.errors import ConvergenceWarning, InferenceError
 from quivers.inference.feasibility import explain_zero_density
+from quivers.inference.optimize import assign
 from quivers.inference.posterior import NativePosterior, check_backend
 from quivers.inference.variational.diagnosis import FEWEST_DRAWS, Diagnosis
-from quivers.inference.variational.estimator import ELBO, Estimator, ImportanceWeightedELBO
+from quivers.inference.variational.estimator import ELBO, ImportanceWeightedELBO, LossEstimator
 from quivers.inference.variational.guides import AutoDelta, AutoGuide, AutoNormalGuide, CustomGuide, latent_labels
 from quivers.inference.variational.mean_field import FlatAdam, adam_steps
 from quivers.inference.variational.minibatch import Minibatch
@@ -63,8 +64,11 @@ class _Window:
         return math.copysign(max(abs(mean) - error, 0.0), mean), variance / 2
 
 
-class Settling:
-    """`run` takes some steps. `score` gives estimates of the bound on all the data, from the same noise each time."""
+class PlateauSchedule:
+    """Step until nothing improves, cut the learning rate, and stop when a cut changes nothing.
+
+    `run` takes some steps. `score` gives estimates of the bound on all the data, from the same noise each time.
+    """
 
     def __init__(
         self,
@@ -79,7 +83,7 @@ class Settling:
         self._tensors = [tensor.detach() for group in self._groups for tensor in group["params"]]
         self.losses: list[Tensor] = []
 
-    def settle(self, tolerance: float, shortest: int) -> bool:
+    def converge(self, tolerance: float, shortest: int) -> bool:
         """On success the tensors hold their mean over the last window. The learning rates end as they began."""
         rates = [group["lr"] for group in self._groups]
         block, cuts, previous, plateau = max(_FIRST_BLOCK, shortest / _BLOCKS), 0, None, None
@@ -87,7 +91,7 @@ class Settling:
             while latest := self._window(round(block)):
                 if previous and not latest.drifts and latest.change_from(previous)[0] <= tolerance:
                     if plateau and cuts >= _FEWEST_CUTS and max(map(abs, latest.change_from(plateau))) <= tolerance:
-                        self._assign(latest.means)
+                        assign(self._tensors, latest.means)
                         return True
                     cuts, plateau = cuts + 1, latest
                     for group in self._groups:
@@ -117,14 +121,10 @@ class Settling:
         drifts = any(((b - a) ** 2 > _STRAIGHT * _BLOCKS * square + floor**2).any() for a, b, square in moves)
         means = [start + total / _BLOCKS for start, total in zip(first, sums, strict=True)]
         try:
-            self._assign(means)
+            assign(self._tensors, means)
             return _Window(means, self._score(), drifts)
         finally:
-            self._assign(last)
-
-    def _assign(self, values: Sequence[Tensor]) -> None:
-        for tensor, value in zip(self._tensors, values, strict=True):
-            tensor.copy_(value)
+            assign(self._tensors, last)
 
 
 class SVI:
@@ -155,7 +155,7 @@ class SVI:
             raise InferenceError("`LBFGS` needs the same objective at every call, so it cannot use minibatches.")
         self.model, self.guide, self.optim, self.loss, self.minibatch = model, guide, optim, loss or ELBO(), minibatch
         self._requested = check_backend(backend)
-        self._estimator: Estimator | None = None
+        self._estimator: LossEstimator | None = None
         self._given: list[Any] = []
         self._own_labels: dict[str, tuple[Label, ...]] = {}
 
@@ -208,10 +208,10 @@ class SVI:
         deadline, first = time.monotonic() + max_seconds, self.run(x, observations, 1)
         estimator = self._started()
         run, score = partial(self.run, x, observations), partial(estimator.scores, self._seed)
-        settling = Settling(run, score, self.optim, max_steps - 1, deadline)
+        schedule = PlateauSchedule(run, score, self.optim, max_steps - 1, deadline)
         size = estimator.posterior.dimension + sum(tensor.numel() for tensor in self.model.parameters())
-        converged = settling.settle(tolerance * max(size, 1), estimator.steps_in_pass)
-        losses = torch.cat([first, *settling.losses])
+        converged = schedule.converge(tolerance * max(size, 1), estimator.steps_in_pass)
+        losses = torch.cat([first, *schedule.losses])
         if not converged:
             message = f"The optimiser had not settled after {len(losses):,} steps."
             warnings.warn(message, ConvergenceWarning, stacklevel=2)
@@ -229,7 +229,7 @@ class SVI:
             raise InferenceError("`AutoDelta` is a point, so it has no importance weights to judge it by.")
         return Diagnosis.of(self._started().log_weights(num_samples))
 
-    def _started(self) -> Estimator:
+    def _started(self) -> LossEstimator:
         if self._estimator is None:
             raise InferenceError("The guide has not seen any data yet.", hint="Call `svi.step` first.")
         return self._estimator
@@ -270,7 +270,7 @@ class SVI:
                 "The optimiser does not hold the guide's parameters.", hint="Add `guide.parameters()`."
             )
         guide = self.guide if isinstance(self.guide, AutoGuide) else CustomGuide(self.guide)
-        estimator = Estimator(binding, guide, self.loss, self.minibatch, self._requested)
+        estimator = LossEstimator(binding, guide, self.loss, self.minibatch, self._requested)
         if estimator.batches:
             estimator.batches.is_sparse = isinstance(self.optim, torch.optim.SparseAdam)
         # Adagrad makes its state at construction, before data have sized the tensors.
@@ -294,8 +294,8 @@ class SVI:
                 return loss
             estimator.check_supports()
             _warn_of_zero_density()
-        problem = "No draw from the guide has a finite density"
-        raise explain_zero_density(estimator.posterior, estimator.latest_positions(), problem)
+        failure = "No draw from the guide has a finite density"
+        raise explain_zero_density(estimator.posterior, estimator.latest_positions(), failure)
 
 
 def _objects_in(x: Any, observations: Any) -> list[Any]:
