@@ -3,6 +3,7 @@
 import copy
 import multiprocessing
 import pickle
+import threading
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
 
@@ -14,6 +15,7 @@ import quivers
 from quivers.changepoint import OnlineDetector, segment
 from quivers.errors import DataError, InferenceError
 from quivers.inference import MCMC
+from quivers.inference.sampling import map_on
 
 from support.programs import model
 from support.results import DATA, SOURCE, assert_same, sales, sampled
@@ -140,6 +142,18 @@ def test_another_process_has_its_own_weights_and_needs_functions_that_pickle(exe
     assert all(tensor.all() for tensor in morphism.parameters())
     with pytest.raises(InferenceError, match="top level"):
         sampled(model(NETWORK, net=lambda x: x.sum(1)), ROWS, executor=executor)
+
+
+def test_a_tasks_own_error_is_not_taken_for_a_failure_to_send_it(executor):
+    with pytest.raises(AttributeError, match="pickle"):
+        list(map_on(executor, getattr, [(0, "pickle")]))
+
+
+def test_what_no_pickler_takes_is_named(executor):
+    if isinstance(executor, ThreadPoolExecutor):
+        pytest.skip("threads share the model")
+    with pytest.raises(InferenceError, match=r"cannot be sent.*lock"):
+        list(map_on(executor, repr, [(threading.Lock(),)]))
 
 
 @pytest.mark.parametrize("wrong", [4, ProcessPoolExecutor])

@@ -5,58 +5,43 @@ it all here or on an executor.
 """
 
 from __future__ import annotations
-from collections.abc import Iterator
-from collections.abc import Mapping
+
+import math
+import os
+import textwrap
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Executor
-from dataclasses import asdict
-from dataclasses import dataclass
-from dataclasses import field
-from dataclasses import replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from scipy import special
+from tqdm import tqdm
+
 from quivers.data import Dataset
-from quivers.dsl.loader import ModelLike
-from quivers.dsl.loader import as_morphism
-from quivers.dsl.options import SIDES
-from quivers.errors import DataError
-from quivers.errors import InferenceError
-from quivers.errors import QuiversError
-from quivers.errors import raise_all
+from quivers.distributions.distribution import Side
+from quivers.dsl.loader import ModelLike, as_morphism
+from quivers.errors import DataError, InferenceError, QuiversError, raise_all
 from quivers.files import render
 from quivers.inference import diagnostics
 from quivers.inference.automatic.search import Search
 from quivers.inference.mcmc import MCMC
 from quivers.inference.nuts import NUTSKernel
 from quivers.inference.posterior import Posterior
-from quivers.inference.sampling import Interrupted
-from quivers.inference.sampling import Workers
-from quivers.inference.sampling import map_on
-from quivers.inference.sampling import sample_posterior
-from quivers.ir import Array
-from quivers.ir import Node
-from quivers.ir import graph
+from quivers.inference.sampling import Interrupted, Workers, map_on, sample_posterior
+from quivers.ir import Array, Node, graph
 from quivers.model.dependence import roots_of
-from quivers.model.model import Held
-from quivers.model.model import Site
+from quivers.model.model import Held, Site
 from quivers.model.unconstrain import obstacles
-from quivers.morphism import Binding
-from quivers.morphism import Morphism
+from quivers.morphism import Binding, Morphism
 from quivers.morphism.binding import bind_dataset
 from quivers.results.draws import Draws
 from quivers.results.plot import ALERT
 from quivers.results.predict import Predictive
 from quivers.torch_state import seed_or_default
-from quivers.util import printable
-from quivers.util import require_count
-from quivers.util import require_fraction
-from quivers.util import require_positive
-from scipy import special
-from tqdm import tqdm
-from typing import Any
-import math
-import numpy as np
-import os
-import textwrap
-import torch
+from quivers.util import printable, require_count, require_fraction, require_positive
 
 LOG_LIKELIHOOD = "log likelihood"
 _EXAMINED_DRAWS = 400
@@ -152,7 +137,7 @@ def censor(binding: Binding, simulated: dict[str, np.ndarray]) -> dict[str, np.n
     """
     data, design = dict(simulated), binding.dataset.values
     for site in binding.model.of_kind("observed"):
-        sides = {side: (node, _flagged(binding, site, node)) for side, node in _flags(binding, site).items()}
+        sides = {side: (node, _flagged(binding, site, node)) for side, node in site.censoring.items()}
         is_exact = ~np.any([flagged for _, flagged in sides.values()], axis=0)
         for side, (node, flagged) in sides.items():
             if not flagged.any():
@@ -167,17 +152,8 @@ def censor(binding: Binding, simulated: dict[str, np.ndarray]) -> dict[str, np.n
     return data
 
 
-def _is_in_tail(option: str, values: np.ndarray, limits: np.ndarray) -> np.ndarray:
-    side = SIDES[option]
+def _is_in_tail(side: Side, values: np.ndarray, limits: np.ndarray) -> np.ndarray:
     return np.where(values == limits, side.inclusive, (values > limits) == side.upper)
-
-
-def _flags(binding: Binding, site: Site) -> dict[str, Node]:
-    """Each option's flags are the subject of the requirement that names it."""
-    assert site.terms is not None
-    read = set(graph.walk([site.terms])) if site.censored else set()
-    required = [each for each in binding.model.requirements if each.value in read]
-    return {side: each.value for side in SIDES for each in required if each.text.startswith(f"`{side}`")}
 
 
 def _flagged(binding: Binding, site: Site, flags: Node) -> np.ndarray:
@@ -356,8 +332,6 @@ def uniformity(ranks: np.ndarray, level: float) -> list[UniformityTest]:
 def _figure(calibration: Calibration) -> Any:
     from matplotlib.figure import Figure
 
-    from quivers.results.panels import ALERT
-
     chosen = sorted(calibration.worst_first, key=lambda name: name != LOG_LIKELIHOOD)[:_MOST_PANELS]
     names = [name for name in calibration.ranks if name in chosen]
     lines = [f"{calibration.name}. {calibration.verdict}", *calibration.warnings]
@@ -374,8 +348,6 @@ def _figure(calibration: Calibration) -> Any:
 
 def _histogram(calibration: Calibration, name: str, title: str, axes: Any) -> None:
     from scipy import stats  # slow to import
-
-    from quivers.results.panels import ALERT
 
     ranks, fault = calibration.ranks[name], calibration.tests[name].fault
     ranks = ranks[~np.isnan(ranks)]

@@ -1,27 +1,20 @@
 """Run the sampler on a morphism and its data."""
 
 from __future__ import annotations
+
+import warnings
 from concurrent.futures import Executor
-from quivers.dsl.loader import ModelLike
-from quivers.dsl.loader import as_morphism
-from quivers.errors import ConvergenceWarning
-from quivers.errors import InferenceError
-from quivers.inference.automatic.multistart import UNFINISHED
-from quivers.inference.automatic.multistart import other_modes
-from quivers.inference.automatic.multistart import thinned
-from quivers.inference.nuts import DEFAULT_WARMUP
-from quivers.inference.nuts import NUTSKernel
-from quivers.inference.posterior import Posterior
-from quivers.inference.posterior import check_backend
-from quivers.inference.sampling import Interrupted
-from quivers.inference.sampling import Workers
-from quivers.inference.sampling import sample_posterior
-from quivers.results.draws import Run
+from typing import Any
+
+from quivers.dsl.loader import ModelLike, as_morphism
+from quivers.errors import ConvergenceWarning, InferenceError
+from quivers.inference.automatic.multistart import UNFINISHED, other_modes, thinned
+from quivers.inference.nuts import DEFAULT_WARMUP, NUTSKernel
+from quivers.inference.posterior import Posterior, check_backend
+from quivers.inference.sampling import Interrupted, Workers, sample_posterior
 from quivers.results.result import Result
 from quivers.torch_state import seed_or_default
 from quivers.util import require_count
-from typing import Any
-import warnings
 
 _REMEDY = "`quivers.fit` repairs this, or raise `target_accept`, or write a hierarchy as `mu + tau * z`."
 

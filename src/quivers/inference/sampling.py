@@ -17,8 +17,8 @@ from quivers.inference.posterior import Posterior
 from quivers.inference.starts import choose_starts
 from quivers.model.limits import check_draws
 from quivers.morphism import Binding
-from quivers.results.draws import Draws
-from quivers.results.result import Result, Run
+from quivers.results.draws import Draws, Run
+from quivers.results.result import Result
 
 T = TypeVar("T")
 # What `pickle` and `cloudpickle` raise for an object that they cannot take.

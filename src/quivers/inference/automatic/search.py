@@ -1,33 +1,31 @@
 """Run NUTS, see what is wrong, repair it, and run again."""
 
 from __future__ import annotations
+
+import math
+import time
 from collections.abc import Sequence
-from dataclasses import dataclass
-from dataclasses import replace
+from dataclasses import dataclass, replace
+
+import numpy as np
+
 from quivers.inference import modes
 from quivers.inference.automatic import coordinates
 from quivers.inference.automatic.coordinates import Coordinates
-from quivers.inference.automatic.multistart import ChainModes
-from quivers.inference.automatic.multistart import ModeCount
-from quivers.inference.automatic.multistart import Multistart
-from quivers.inference.automatic.multistart import UNFINISHED
-from quivers.inference.automatic.multistart import WIDER
-from quivers.inference.automatic.multistart import count_modes
-from quivers.inference.automatic.multistart import thinned
+from quivers.inference.automatic.multistart import (
+    UNFINISHED,
+    WIDER,
+    ChainModes,
+    ModeCount,
+    Multistart,
+    count_modes,
+    thinned,
+)
 from quivers.inference.convergence import MIN_BFMI
-from quivers.inference.modes import scan
-from quivers.inference.nuts import DEFAULT_WARMUP
-from quivers.inference.nuts import NUTSKernel
+from quivers.inference.nuts import DEFAULT_WARMUP, NUTSKernel
 from quivers.inference.posterior import Posterior
-from quivers.inference.sampling import Interrupted
-from quivers.inference.sampling import Sample
-from quivers.inference.sampling import Workers
-from quivers.inference.sampling import sample_posterior
-from quivers.results.draws import Run
+from quivers.inference.sampling import Interrupted, Sample, Workers, sample_posterior
 from quivers.results.result import Result
-import math
-import numpy as np
-import time
 
 # The first run takes the larger number of draws if they are cheap.
 _FIRST_DRAWS = (1000, 2500)

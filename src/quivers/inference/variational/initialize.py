@@ -45,7 +45,7 @@ class LocationScale:
 
 @dataclass(frozen=True)
 class Initializer:
-    """Optimises on fixed draws, or none. The `learnt` parameters of the model are moved too, and are left at their best."""
+    """Deterministic fits that a guide starts from. The `learnt` parameters move too, and are left at their best."""
 
     posterior: Posterior
     seed: int
