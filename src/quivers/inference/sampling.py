@@ -17,7 +17,7 @@ from quivers.inference.posterior import Posterior
 from quivers.inference.starts import choose_starts
 from quivers.model.limits import check_draws
 from quivers.morphism import Binding
-from quivers.results.draws import Draws, Run
+from quivers.results.draws import Draws, RunRecord
 from quivers.results.result import Result
 
 T = TypeVar("T")
@@ -52,9 +52,9 @@ class Sample:
         return Sample(chains, draws, examine(draws, chains, kernel, posterior, workers.num_threads), posterior.backend)
 
     def result(self, remedy: str, of_modes: Sequence[str] = (), of_search: Sequence[str] = (), **run: Any) -> Result:
-        """`remedy` is for divergences. A warning `of_modes` denies convergence. `run` sets fields of the `Run`."""
+        """`remedy` is for divergences. A warning `of_modes` denies convergence. `run` sets `RunRecord` fields."""
         warnings = [*of_modes, *of_search, *self.findings.warnings(remedy)]
-        made = Run.of_chains(self.chains, self.backend, self.findings.converged and not of_modes, warnings)
+        made = RunRecord.of_chains(self.chains, self.backend, self.findings.converged and not of_modes, warnings)
         return Result(self.draws, replace(made, **run))
 
 

@@ -318,7 +318,7 @@ class SamplerOutput(Protocol):
 
 
 @dataclass(frozen=True)
-class Run:
+class RunRecord:
     """How some draws were made. Its fields are keys of the saved format."""
 
     method: str
@@ -344,8 +344,8 @@ class Run:
         return self.method == "nuts"
 
     @staticmethod
-    def of_chains(chains: SamplerOutput, backend: str, converged: bool, warnings: Sequence[str]) -> Run:
-        return Run(
+    def of_chains(chains: SamplerOutput, backend: str, converged: bool, warnings: Sequence[str]) -> RunRecord:
+        return RunRecord(
             "nuts",
             backend,
             converged and not chains.interrupted,

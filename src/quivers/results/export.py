@@ -18,7 +18,7 @@ from quivers.data import Label
 from quivers.errors import InferenceError, QuiversError
 from quivers.ir import Axes, Axis
 from quivers.model.model import Site
-from quivers.results.draws import Draws, Run
+from quivers.results.draws import Draws, RunRecord
 from quivers.results.predict import replicate
 
 # Unless they are asked for, more log likelihoods than this are left out.
@@ -40,7 +40,7 @@ class LabelledArray:
 LabelledArrays = dict[str, LabelledArray]
 
 
-def attributes(draws: Draws, run: Run) -> dict[str, str | int]:
+def attributes(draws: Draws, run: RunRecord) -> dict[str, str | int]:
     return {
         "inference_library": "quivers",
         "inference_library_version": version("quivers"),
@@ -58,7 +58,7 @@ def _count_log_likelihoods(draws: Draws) -> int:
 class ArvizGroups:
     """In xarray and NetCDF a variable cannot share a dimension's name, so one of them gains an underscore."""
 
-    def __init__(self, draws: Draws, run: Run) -> None:
+    def __init__(self, draws: Draws, run: RunRecord) -> None:
         if not draws.count:
             raise InferenceError("There are no draws: sampling stopped during warm-up.")
         self.draws, self.run = draws, run
@@ -188,7 +188,7 @@ def import_arviz() -> Any:
 
 
 def to_arviz(
-    draws: Draws, run: Run, include: Sequence[str] | str, log_likelihood: bool | None, predictive: bool
+    draws: Draws, run: RunRecord, include: Sequence[str] | str, log_likelihood: bool | None, predictive: bool
 ) -> Any:
     arviz = import_arviz()
     import xarray

@@ -16,7 +16,7 @@ import numpy as np
 
 from quivers.errors import InferenceError, QuiversError
 from quivers.files import render
-from quivers.results.draws import Draws, Run
+from quivers.results.draws import Draws, RunRecord
 from quivers.results.predict import replicate
 from quivers.results.summary import NOT_CONVERGED, mean_direction, nearest_turn
 from quivers.util import printable
@@ -34,13 +34,13 @@ _LEVELS = (0.05, 0.25, 0.5, 0.75, 0.95)
 Panel = Callable[[Any], None]
 
 
-def plot(result: Draws, run: Run, path: str | os.PathLike[str] | None, names: Sequence[str] | str | None) -> Any:
+def plot(result: Draws, run: RunRecord, path: str | os.PathLike[str] | None, names: Sequence[str] | str | None) -> Any:
     if not result.count:
         raise InferenceError("There are no draws to plot: sampling stopped during warm-up.")
     return render(lambda: _draw(result, run, [names] if isinstance(names, str) else names), path)
 
 
-def _draw(result: Draws, run: Run, names: Sequence[str] | None) -> Any:
+def _draw(result: Draws, run: RunRecord, names: Sequence[str] | None) -> Any:
     from matplotlib.figure import Figure
 
     lines = [] if result.converged else [NOT_CONVERGED]
@@ -67,7 +67,7 @@ def _draw(result: Draws, run: Run, names: Sequence[str] | None) -> Any:
     return figure
 
 
-def _posterior_panels(result: Draws, run: Run, name: str) -> list[Panel]:
+def _posterior_panels(result: Draws, run: RunRecord, name: str) -> list[Panel]:
     """Independent draws from an approximation get no trace, as it would look like a chain that had mixed."""
     draws, elements = result.columns([name]), result.element_names(name)
     if not elements:

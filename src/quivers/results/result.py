@@ -14,7 +14,7 @@ from torch import Tensor
 
 from quivers.dsl.loader import Functions
 from quivers.morphism import Binding
-from quivers.results.draws import Draws, Run
+from quivers.results.draws import Draws, RunRecord
 from quivers.results.export import to_arviz
 from quivers.results.plot import plot
 from quivers.results.predict import Prediction, Predictive
@@ -26,7 +26,7 @@ class Result(Draws):
 
     converged: bool
 
-    def __init__(self, draws: Draws, run: Run) -> None:
+    def __init__(self, draws: Draws, run: RunRecord) -> None:
         super().__init__(_with_own_modules(draws.binding), draws.shape, draws.latents, draws.params, draws.seed)
         self.run = run
         self.method, self.backend, self.converged = run.method, run.backend, run.converged

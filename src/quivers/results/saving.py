@@ -29,7 +29,7 @@ from quivers.model.arrows import Arrow, Composition, Identity, Product, Space
 from quivers.morphism import Binding, Morphism
 from quivers.morphism.binding import bind_dataset
 from quivers.results import netcdf
-from quivers.results.draws import Draws, Run
+from quivers.results.draws import Draws, RunRecord
 from quivers.results.export import ArvizGroups, LabelledArray, LabelledArrays, attributes
 from quivers.syntax.parser import Source
 
@@ -39,7 +39,7 @@ _OPERATORS: dict[str, Callable[[Arrow, Arrow], Arrow]] = {">>": Composition, "@"
 
 def save(
     draws: Draws,
-    run: Run,
+    run: RunRecord,
     path: str | os.PathLike[str],
     include: Sequence[str] | str,
     log_likelihood: bool | None,
@@ -63,7 +63,7 @@ def save(
         netcdf.write(temporary, groups, about)
 
 
-def restore(path: str | os.PathLike[str], functions: Functions) -> tuple[Draws, Run]:
+def restore(path: str | os.PathLike[str], functions: Functions) -> tuple[Draws, RunRecord]:
     name = os.fspath(path)
     try:
         with netcdf.reading(name) as read:
@@ -75,7 +75,7 @@ def restore(path: str | os.PathLike[str], functions: Functions) -> tuple[Draws, 
         raise DataError(f"{name} is damaged: its parts do not fit together ({error!r}).") from error
 
 
-def _fields(record: Dataset | Run) -> dict[str, Any]:
+def _fields(record: Dataset | RunRecord) -> dict[str, Any]:
     return {field.name: getattr(record, field.name) for field in fields(record)}
 
 
@@ -105,7 +105,7 @@ def _with_arrays(value: Any, read: Callable[[str], np.ndarray]) -> Any:
     return tuple(_with_arrays(each, read) for each in value) if isinstance(value, list) else value
 
 
-def _decode_result(record: Mapping[str, Any], functions: Functions) -> tuple[Draws, Run]:
+def _decode_result(record: Mapping[str, Any], functions: Functions) -> tuple[Draws, RunRecord]:
     morphism = _decode_morphism(record["model"], functions)
     record = _from_format_1(record, morphism) if "groups" in record["dataset"] else record
     dataset = Dataset(**record["dataset"])
@@ -124,7 +124,7 @@ def _decode_result(record: Mapping[str, Any], functions: Functions) -> tuple[Dra
         params[param.name] = tensor(record["params"][param.name], 1, param.value.axes)
         param.tensor.data = params[param.name][0].clone()
         param.labels.update(dataset.labels_on([axis.name for axis in param.value.axes], morphism.survey.needs.values()))
-    return Draws(binding, (chains, draws), latents, params, record["seed"]), Run(**record["run"])
+    return Draws(binding, (chains, draws), latents, params, record["seed"]), RunRecord(**record["run"])
 
 
 def _from_format_1(record: Mapping[str, Any], morphism: Morphism) -> dict[str, Any]:

@@ -35,7 +35,7 @@ from quivers.inference.variational.param_scans import false_maxima, width
 from quivers.inference.variational.svi import SVI
 from quivers.morphism import Binding, Morphism
 from quivers.morphism.data_checks import refuse_unclear_labels
-from quivers.results.draws import Run
+from quivers.results.draws import RunRecord
 from quivers.results.ranges import narrow_ranges, uncrossed_cuts
 from quivers.results.result import Result
 from quivers.torch_state import seeded
@@ -135,7 +135,9 @@ class _Fit:
             workers = Workers(progress=False)
             self.warnings += other_modes(self.posterior, known, self.seed, workers, "point" if is_point else "guide")
         self.warnings += narrow_ranges(draws) + uncrossed_cuts(draws)
-        run = Run("svi", estimator.backend, not self.warnings, (*self.warnings,), (*self.notes,), figures=self.figures)
+        run = RunRecord(
+            "svi", estimator.backend, not self.warnings, (*self.warnings,), (*self.notes,), figures=self.figures
+        )
         return Result(draws, run)
 
     def judge_params(self, guide: AutoGuide) -> None:
