@@ -3,17 +3,16 @@
 from quivers.inference.mcmc import MCMC
 from quivers.inference.nuts import NUTSKernel
 from quivers.inference.sampling import Interrupted
-from quivers.inference.variational import (
-    ELBO,
-    SVI,
+from quivers.inference.variational.estimator import ELBO, ImportanceWeightedELBO
+from quivers.inference.variational.guides import (
     AutoDelta,
     AutoLaplaceApproximation,
     AutoLowRankMultivariateNormal,
     AutoMultivariateNormal,
     AutoNormalGuide,
-    ImportanceWeightedELBO,
-    Minibatch,
 )
+from quivers.inference.variational.minibatch import Minibatch
+from quivers.inference.variational.svi import SVI
 from quivers.results.draws import Draws
 from quivers.results.predict import Predictive
 from quivers.results.result import Result
