@@ -82,7 +82,8 @@ class Target:
 
     @property
     def holds(self) -> Node:
-        return all_hold(each.holds for each in self.conditions)
+        truths = [each.holds for each in self.conditions]
+        return truths[0] if len(truths) == 1 and not truths[0].axes else all_hold(truths)
 
     def with_density(self, log_density: Node, holds: Node) -> Target:
         """With one term and one condition, which no longer belong to any statement."""
