@@ -8,12 +8,11 @@ from pathlib import Path
 import features
 import files
 import prediction
+import results
 import sampling
 import scaling
 import variational
 from common import use_one_core
-
-from support import results
 
 SECTIONS = {
     "threads": scaling.threads,

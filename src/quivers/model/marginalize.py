@@ -1,7 +1,7 @@
 """The pass that sums discrete indices out of the density, and what is needed to recover their posterior.
 
-An index with `[over=G]` has one value for each element of G. An *address* says which of them a term reads, as one node
-of positions for each axis of G: `z` has the address `G`, `z[g]` has `g`, and `prev(z)` the row before.
+An index with `[over=G]` has one value for each element of G. A *location* says which of them a term reads, as one node
+of positions for each axis of G: `z` has the location `G`, `z[g]` has `g`, and `prev(z)` the row before.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ from quivers.model.limits import MAX_ELEMENTS, MAX_LAG
 from quivers.model.model import Factor, Model, Requirement, Site
 from quivers.model.target import Recovery, Target
 
-Address: TypeAlias = tuple[Node, ...]
+Location: TypeAlias = tuple[Node, ...]
 
 
 def marginalize(target: Target) -> Target:
@@ -68,28 +68,28 @@ class IndexReads:
     def __init__(self, term: Node, index: Site, span: Span | None) -> None:
         self.term, self.index, self.span = term, index, span
         self.requirements: list[Requirement] = []
-        # For each node: the address that each of its arguments' addresses becomes.
-        self._moves: dict[Node, list[dict[Address, Address]]] = {}
-        self._addresses: dict[Node, list[Address]] = {index.value.node: [own_address(index)]}
+        # For each node: the location that each of its arguments' locations becomes.
+        self._moves: dict[Node, list[dict[Location, Location]]] = {}
+        self._locations: dict[Node, list[Location]] = {index.value.node: [own_location(index)]}
         self._order = graph.dependents([term], {index.name})
         for node in self._order:
             if node is not index.value.node:
                 self._moves[node] = moves = [
-                    {address: self._move(address, node, slot) for address in self._addresses.get(arg, ())}
+                    {location: self._move(location, node, slot) for location in self._locations.get(arg, ())}
                     for slot, arg in enumerate(node.args)
                 ]
-                self._addresses[node] = list(dict.fromkeys(address for move in moves for address in move.values()))
-        self.addresses = self._addresses.get(term, [])
+                self._locations[node] = list(dict.fromkeys(location for move in moves for location in move.values()))
+        self.locations = self._locations.get(term, [])
 
-    def with_values(self, values: Mapping[Address, Node]) -> Node:
-        """The term, with the index replaced at each address."""
-        # A node that is read at several addresses is rebuilt once for each.
+    def with_values(self, values: Mapping[Location, Node]) -> Node:
+        """The term, with the index replaced at each location."""
+        # A node that is read at several locations is rebuilt once for each.
         wanted: dict[Node, dict[tuple[Node, ...], None]] = {node: {} for node in self._order}
-        wanted[self.term] = {tuple(values[address] for address in self.addresses): None}
+        wanted[self.term] = {tuple(values[location] for location in self.locations): None}
         below: dict[tuple[Node, tuple[Node, ...]], list[tuple[Node, tuple[Node, ...]]]] = {}
         for node in reversed(self._order):
             for choice in wanted[node]:
-                chosen = dict(zip(self._addresses[node], choice, strict=True))
+                chosen = dict(zip(self._locations[node], choice, strict=True))
                 moves = zip(node.args, self._moves.get(node, ()), strict=True)
                 below[node, choice] = [(arg, tuple(chosen[moved] for moved in move.values())) for arg, move in moves]
                 for arg, inner in below[node, choice]:
@@ -102,26 +102,26 @@ class IndexReads:
                 built[node, choice] = graph.rebuild(node, args) if args else choice[0]
         return built.get((self.term, next(iter(wanted[self.term]))), self.term)
 
-    def _move(self, address: Address, node: Node, slot: int) -> Address:
+    def _move(self, location: Location, node: Node, slot: int) -> Location:
         if node.op == "gather":
-            return tuple(ir.gather(part, indices_of(node)) for part in address) if slot == 0 else address
-        crossed = set(crossed_axes(node)).intersection(axis for part in address for axis in part.axes)
+            return tuple(ir.gather(part, indices_of(node)) for part in location) if slot == 0 else location
+        crossed = set(crossed_axes(node)).intersection(axis for part in location for axis in part.axes)
         if node.op == "host":
             raise CheckError(f"A host function cannot take the summed-out index `{self.index.name}`.", self.span)
         if not crossed:
-            return address
-        if address != own_address(self.index) and node.op == "scatter":
-            return tuple(self._shared_by_group(part, node) for part in address)
-        if address != own_address(self.index) and node.op == "scan":
+            return location
+        if location != own_location(self.index) and node.op == "scatter":
+            return tuple(self._shared_by_group(part, node) for part in location)
+        if location != own_location(self.index) and node.op == "scan":
             for read in carries(node.args[0], SCAN.of(node).name):
-                for part in address:
+                for part in location:
                     before = ir.gather(part, {SCAN.of(node).axis: maximum(read.args[0], 0.0)})
                     self._require(equal(before, part) | (read.args[0] < 0.0), part)
-            return address
+            return location
         raise self.entangled()
 
     def _shared_by_group(self, part: Node, scatter: Node) -> Node:
-        """The address of each group, which all its rows must share."""
+        """The location of each group, which all its rows must share."""
         indices, over = indices_of(scatter), SCATTER.of(scatter).over
         shared = ir.scatter(part, indices, over) / maximum(ir.scatter(ir.const(1.0), indices, over), 1.0)
         self._require(equal(ir.gather(shared, indices), part), part)
@@ -140,7 +140,7 @@ class IndexReads:
         )
 
 
-def own_address(index: Site) -> Address:
+def own_location(index: Site) -> Location:
     return tuple(map(ir.iota, index.value.axes))
 
 
@@ -194,16 +194,16 @@ class Elimination:
         touched = (factor for factor in self.factors if index.name in factor.terms.node.free)
         return [IndexReads(factor.terms.node, index, factor.span) for factor in touched]
 
-    def _lag_of(self, address: Address, index: Site) -> int | None:
-        """How many steps back an address is, or None if it is reached through an index column."""
-        own = own_address(index)
-        if address == own:
+    def _lag_of(self, location: Location, index: Site) -> int | None:
+        """How many steps back a location is, or None if it is reached through an index column."""
+        own = own_location(index)
+        if location == own:
             return 0
-        steps, lag = self.model.lags.get(address[-1], (None, None))
-        return lag if steps and steps.axis == index.value.axes[-1] and address[:-1] == own[:-1] else None
+        steps, lag = self.model.lags.get(location[-1], (None, None))
+        return lag if steps and steps.axis == index.value.axes[-1] and location[:-1] == own[:-1] else None
 
     def _lags(self, index: Site) -> list[int | None]:
-        return [self._lag_of(address, index) for reading in self._readings(index) for address in reading.addresses]
+        return [self._lag_of(location, index) for reading in self._readings(index) for location in reading.locations]
 
     def _lag(self, index: Site) -> int:
         return max((lag or 0 for lag in self._lags(index)), default=0)
@@ -268,15 +268,15 @@ class Elimination:
     def _on_own_rows(self, factor: Factor, group: list[Site], candidates: Callable[[Site, int], Node]) -> Node:
         """A factor's terms for each candidate value, summed to the element of `over` that they belong to."""
         over, terms = group[0].value.axes, factor.terms.node
-        places: set[Address] = set()
+        places: set[Location] = set()
         for index in group:
             reading = IndexReads(terms, index, factor.span)
-            lags = {address: self._lag_of(address, index) for address in reading.addresses}
-            places |= {address if lag is None else own_address(index) for address, lag in lags.items()}
+            lags = {location: self._lag_of(location, index) for location in reading.locations}
+            places |= {location if lag is None else own_location(index) for location, lag in lags.items()}
             if len(places) > 1:
                 raise reading.entangled()
             self.requirements += reading.requirements
-            terms = reading.with_values({address: candidates(index, lag or 0) for address, lag in lags.items()})
+            terms = reading.with_values({location: candidates(index, lag or 0) for location, lag in lags.items()})
         place = dict(zip(over, places.pop(), strict=True))
         rows = ir.union(*(part.axes for part in place.values()))
         return ir.scatter(ir.total(terms, ir.without(factor.terms.axes, rows)), place, rows)
@@ -287,11 +287,11 @@ class Elimination:
         """The forward algorithm's result at each chain's last row, a path drawn backwards, and each row's past."""
         over: Axes = group[0].value.axes
         used = {
-            self.model.lags[address[-1]][0]
+            self.model.lags[location[-1]][0]
             for index in group
             for factor in self.model.factors
-            for address in IndexReads(factor.terms.node, index, factor.span).addresses
-            if self._lag_of(address, index)
+            for location in IndexReads(factor.terms.node, index, factor.span).locations
+            if self._lag_of(location, index)
         }
         if len(used) > 1:
             raise CheckError(f"Every `prev({group[0].name})` must step through the same groups.", group[0].span)
@@ -332,6 +332,6 @@ def _for_every_value(requirement: Requirement, index: Site) -> Requirement:
     if index.name not in requirement.holds.free:
         return requirement
     reading = IndexReads(requirement.holds, index, requirement.span)
-    values = {address: ir.iota(_range(index).fresh()) for address in reading.addresses}
+    values = {location: ir.iota(_range(index).fresh()) for location in reading.locations}
     shown = IndexReads(requirement.value, index, requirement.span).with_values(values)
     return Requirement(reading.with_values(values), shown, requirement.text, requirement.span)

@@ -9,7 +9,7 @@ from quivers import ir
 from quivers.ir import Array, Axes, Node
 from quivers.ir.functions import equal, maximum, where
 from quivers.ir.simplify import simplify
-from quivers.model.marginalize import Elimination, IndexReads, own_address
+from quivers.model.marginalize import Elimination, IndexReads, own_location
 from quivers.model.model import Factor, Model, Site
 
 
@@ -68,7 +68,7 @@ def _own_indices(model: Model, site: Site) -> list[Site]:
     nodes = [site.terms, *(factor.terms.node for factor in model.factors if factor.site in names)]
     readings = (IndexReads(node, index, site.span) for node in nodes for index in own)
     # A value that reads its neighbour's index ties the rows together.
-    return [] if any(address != own_address(each.index) for each in readings for address in each.addresses) else own
+    return [] if any(location != own_location(each.index) for each in readings for location in each.locations) else own
 
 
 def _without(model: Model, own: list[Site], site: Site) -> Node:
@@ -116,14 +116,14 @@ def _given_the_others(
     over, states = group[0].value.axes, tuple(index.range.fresh() for index in group if index.range)
     parts = {}
     for factor in (*priors, *readers.values()):
-        node, addresses = factor.terms.node, set()
+        node, locations = factor.terms.node, set()
         for index, state in zip(group, states, strict=True):
             reading = IndexReads(node, index, factor.span)
-            node = reading.with_values(dict.fromkeys(reading.addresses, ir.iota(state)))
-            addresses |= set(reading.addresses)
-        if len(addresses) != 1:
+            node = reading.with_values(dict.fromkeys(reading.locations, ir.iota(state)))
+            locations |= set(reading.locations)
+        if len(locations) != 1:
             return {}
-        parts[factor] = node, dict(zip(over, addresses.pop(), strict=True))
+        parts[factor] = node, dict(zip(over, locations.pop(), strict=True))
 
     def of_the_others(own: Factor, part: Callable[[Node], Node]) -> Node:
         whole = ir.const(0.0)
