@@ -6,7 +6,7 @@ import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -24,7 +24,6 @@ from quivers.ir import Array, Axes, Axis, Node, graph
 from quivers.ir.functions import maximum, where
 from quivers.ir.ops import earlier
 from quivers.model.model import Model, Site, Steps
-from quivers.morphism.binding import Binding
 from quivers.morphism.simulate import simulate as simulate_sites
 from quivers.torch_state import seed_or_default, seeded
 from quivers.util import require_count
@@ -75,7 +74,7 @@ def _draw_values(fitted: ProgramModel, table: np.ndarray, changes: list[int]) ->
             # Priors read the segment's first row, and observations read each.
             given[raw.attr] = rows[raw.attr][:1]
             given[_along(time, raw).attr] = to_sorted(rows[raw.attr][None], (time, *raw.axes))
-        drawn = simulate_sites(cast(Binding, bound(time)), 1, given)
+        drawn = simulate_sites(bound(time), 1, given)
         for site in observed:
             values = _as_declared(drawn[site.name], (time, *site.value.axes))
             part[:, fitted.observed[site.name]] = values.reshape(len(part), -1).numpy()
@@ -90,10 +89,12 @@ def _draw_values(fitted: ProgramModel, table: np.ndarray, changes: list[int]) ->
 
 
 class _Bound(NamedTuple):
-    """All that the simulator reads of a `Binding` when it is given the params."""
-
     model: Model
     evaluator: Evaluator
+
+    def params(self) -> dict[str, Tensor]:
+        """None are variables, as the evaluator holds them as data."""
+        return {}
 
 
 def _segment_model(time: Axis, latents: Sequence[Site], observed: Sequence[Site], row: CurrentRow) -> Model:

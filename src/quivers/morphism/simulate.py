@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -16,8 +17,19 @@ from quivers.errors import DataError, InferenceError
 from quivers.ir import Array, Axis, graph
 from quivers.ir.rows import one_row
 from quivers.model.conjugate import conditional_draw
-from quivers.model.model import Site
-from quivers.morphism.binding import Binding
+from quivers.model.model import Model, Site
+
+
+class Bound(Protocol):
+    """A model with its data, such as a `Binding`."""
+
+    @property
+    def model(self) -> Model: ...
+
+    @property
+    def evaluator(self) -> Evaluator: ...
+
+    def params(self) -> dict[str, Tensor]: ...
 
 
 @dataclass(frozen=True)
@@ -29,7 +41,7 @@ class Known:
 
 
 def simulate(
-    binding: Binding, count: int, given: Mapping[str, Tensor] | None = None, known: Mapping[str, Known] | None = None
+    binding: Bound, count: int, given: Mapping[str, Tensor] | None = None, known: Mapping[str, Known] | None = None
 ) -> dict[str, Tensor]:
     """`count` draws of every site, given what is `known` of them, as variables. `given` stands in for the params."""
     model, is_prior, known = binding.model, known is None, dict(known or {})
@@ -68,7 +80,7 @@ def draw(
         raise InferenceError(f"`{site.name}` cannot be drawn: {error.message}", site.span, error.hint) from None
 
 
-def _whole(binding: Binding, site: Site, variables: Mapping[str, Tensor], count: int, known: Known | None) -> Tensor:
+def _whole(binding: Bound, site: Site, variables: Mapping[str, Tensor], count: int, known: Known | None) -> Tensor:
     distribution = site.distribution
     drawn = draw(binding.evaluator, site, distribution, variables, count)
     if known is None:
@@ -80,7 +92,7 @@ def _whole(binding: Binding, site: Site, variables: Mapping[str, Tensor], count:
     return torch.where(known.mask, known.values, drawn)
 
 
-def _conditioned(binding: Binding, site: Site, variables: Mapping[str, Tensor], drawn: Tensor, known: Known) -> Tensor:
+def _conditioned(binding: Bound, site: Site, variables: Mapping[str, Tensor], drawn: Tensor, known: Known) -> Tensor:
     """A draw of a normal vector, given its known components."""
     family = site.distribution.family
     if not isinstance(family, MultivariateNormal):
@@ -92,7 +104,7 @@ def _conditioned(binding: Binding, site: Site, variables: Mapping[str, Tensor], 
     return binding.evaluator.array(Array(node, ir.union(site.value.axes)), {**variables, **inputs})
 
 
-def _with_first_rows(binding: Binding, site: Site, known: Known | None) -> Known:
+def _with_first_rows(binding: Bound, site: Site, known: Known | None) -> Known:
     """The elements that an `observe` conditions on come from the data."""
     assert site.first_rows is not None
     is_first = binding.evaluator.array(Array(site.first_rows, ir.union(site.value.axes))) != 0
@@ -114,7 +126,7 @@ def _entangled(waiting: Sequence[Site]) -> list[Site]:
 
 
 def _stepped(
-    binding: Binding, group: list[Site], variables: Mapping[str, Tensor], count: int, known: Mapping[str, Known]
+    binding: Bound, group: list[Site], variables: Mapping[str, Tensor], count: int, known: Mapping[str, Known]
 ) -> dict[str, Tensor]:
     nodes = graph.dependents([node for site in group for node in site.distribution.inputs], {s.name for s in group})
     lags = binding.model.lags
@@ -129,7 +141,7 @@ def _stepped(
 
 
 def _row_by_row(
-    binding: Binding,
+    binding: Bound,
     group: list[Site],
     axis: Axis,
     variables: Mapping[str, Tensor],
