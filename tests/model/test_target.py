@@ -76,6 +76,6 @@ def test_the_verifier_catches_an_index_that_is_still_read(binding):
 
 def test_the_verifier_catches_a_term_that_is_not_summed_over_all_its_axes(binding):
     before = binding.target(MARGINAL)
-    term = replace(before.terms[-1], terms=Array(before.terms[-1].terms.node, ()))
+    term = replace(before.terms[-1], array=Array(before.terms[-1].array.node, ()))
     with pytest.raises(AssertionError, match="has axes beyond"):
         verify(before, replace(before, terms=(term,)))

@@ -25,7 +25,7 @@ def check(model: Path, data: Sequence[Path]) -> None:
     """Report all the errors in MODEL, and in any DATA files, or else describe the program."""
     from quivers.data import read_data
     from quivers.dsl import load
-    from quivers.model.unconstrain import obstacles
+    from quivers.model.unconstrain import gradient_errors
 
     morphism = load(model).morphism
     table = read_data(data)
@@ -40,8 +40,8 @@ def check(model: Path, data: Sequence[Path]) -> None:
     stepping = [(name, str(axis)) for name, axis in built.stepping.items()]
     _section(["Recurrence", "Steps along"], stepping)
     _section(["Data", "Axes", "Role"], [(key, _axes(need, axes.get(key)), _role(need)) for key, need in needs])
-    for obstacle in obstacles(built):
-        click.echo(f"\nWarning: {obstacle}", err=True)
+    for error in gradient_errors(built):
+        click.echo(f"\nWarning: {error}", err=True)
 
 
 def _objects(objects: Iterable[Object], dataset: Dataset | None) -> Iterator[tuple[str, ...]]:

@@ -57,7 +57,7 @@ def fit(
     from quivers.data import read_data
     from quivers.dsl import load
     from quivers.inference import Interrupted
-    from quivers.inference import fit as fitting
+    from quivers.inference.fit import fit as fit_model
     from quivers.results import summary
 
     morphism = load(model).morphism
@@ -65,7 +65,7 @@ def fit(
     with plain_warnings():
         table = read_data(data)
         try:
-            result = fitting.fit(morphism, table, x=input_of(morphism, table), **options)
+            result = fit_model(morphism, table, x=input_of(morphism, table), **options)
             status = 0 if result.converged else UNRELIABLE
         except Interrupted as interruption:
             if not interruption.result.count:

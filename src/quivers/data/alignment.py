@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from quivers.data.axes import ColumnUse, Extent, measure, unequal_lengths
+from quivers.data.axes import ColumnUse, Dimension, measure, unequal_lengths
 from quivers.data.containers import (
     Column,
     Labels,
@@ -90,9 +90,9 @@ class _Alignment:
         # The names that only size an axis.
         self.unread: set[str] = set()
         # By need: the dimension along which it stacks columns.
-        self.stacks: dict[str, Extent] = {}
+        self.stacks: dict[str, Dimension] = {}
         # By object.
-        self.extents: dict[str, list[Extent]] = {}
+        self.extents: dict[str, list[Dimension]] = {}
         self.settled: dict[str, ObjectIndex] = {}
 
     @contextmanager
@@ -108,7 +108,7 @@ class _Alignment:
         self.dataset.axes[need.name] = need.expected if need.axes is None else need.axes
         if need.columns and need.axes:
             listing = Column(need.name, np.arange(len(names)), {0: Labels(np.array(names, dtype=object), "program")})
-            self.stacks[need.name] = Extent(need, listing, 0, need.axes[-1])
+            self.stacks[need.name] = Dimension(need, listing, 0, need.axes[-1])
             self.add_extent(self.stacks[need.name])
         if need.indexes:
             self.dataset.indexes[need.name] = need.indexes
@@ -168,7 +168,7 @@ class _Alignment:
                         self.add_extent(extent)
                 self.uses.append(use)
 
-    def add_extent(self, extent: Extent) -> None:
+    def add_extent(self, extent: Dimension) -> None:
         self.extents.setdefault(object_of(extent.axis), []).append(extent)
 
     def convert_values(self) -> None:
@@ -269,7 +269,7 @@ class _Alignment:
             self.dataset.values[name] = np.stack(parts, -1) if stack else parts[0]
         return self.dataset
 
-    def rearranged(self, numbers: np.ndarray, use: ColumnUse, extent: Extent, order: np.ndarray) -> np.ndarray:
+    def rearranged(self, numbers: np.ndarray, use: ColumnUse, extent: Dimension, order: np.ndarray) -> np.ndarray:
         """An element that the data lack is missing. Its own label and its series are known all the same."""
         is_absent, index = order < 0, self.settled[object_of(extent.axis)]
         numbers, target = numbers.take(order, extent.dim), index.target

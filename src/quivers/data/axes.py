@@ -20,7 +20,7 @@ _DROP_INDEX = "To pair rows by order, drop the pandas index with `.to_numpy()`."
 
 
 @dataclass(eq=False)
-class Extent:
+class Dimension:
     """One dimension of one column."""
 
     need: Need
@@ -64,7 +64,7 @@ class ColumnUse:
     column: Column
     # Whether its rows are no longer those of its table.
     is_rearranged: bool = False
-    extents: list[Extent] = field(default_factory=list)
+    extents: list[Dimension] = field(default_factory=list)
     numbers: np.ndarray | None = None
 
     @property
@@ -105,7 +105,7 @@ class ColumnUse:
             column.labels = {dim: labels for dim, labels in column.labels.items() if dim < len(axes)}
         if len(axes) == 2 and axes[0] != object_of(axes[1]) and _is_transposed(column, axes):
             column.values, column.labels = column.values.T, {1 - dim: each for dim, each in column.labels.items()}
-        self.extents = [Extent(self.need, column, dim, axis) for dim, axis in enumerate(axes)]
+        self.extents = [Dimension(self.need, column, dim, axis) for dim, axis in enumerate(axes)]
         return axes
 
 
@@ -171,7 +171,7 @@ def _is_transposed(column: Column, axes: Sequence[str]) -> bool:
     return any(each.name.casefold() == axes[1 - dim].casefold() for dim, each in column.labels.items())
 
 
-def measure(target: Object, extents: Sequence[Extent], indexed_by: str | None) -> int:
+def measure(target: Object, extents: Sequence[Dimension], indexed_by: str | None) -> int:
     """The one length of all the data on `target`, checked against its declared size."""
     first = extents[0]
     for other in extents:
@@ -190,12 +190,12 @@ def measure(target: Object, extents: Sequence[Extent], indexed_by: str | None) -
     return first.length
 
 
-def unequal_lengths(name: str, first: Extent, other: Extent) -> DataError:
+def unequal_lengths(name: str, first: Dimension, other: Dimension) -> DataError:
     hint = f"Data on one axis must have one length.{other.caveat or first.caveat}"
     return DataError(f"{first} and {other}, but both lie on `{name}`.", other.need.span, hint)
 
 
-def match_labels(name: str, extents: Sequence[Extent], is_indexed: bool) -> Labels | None:
+def match_labels(name: str, extents: Sequence[Dimension], is_indexed: bool) -> Labels | None:
     """Set the order of each extent, all of one length, and return the labels of the object if any has some."""
     labelled = {each: each.labels for each in extents if each.labels}
     if not labelled:
@@ -221,7 +221,7 @@ def match_labels(name: str, extents: Sequence[Extent], is_indexed: bool) -> Labe
     return wanted
 
 
-def onto_labels(target: Object, extent: Extent, is_indexed: bool) -> None:
+def onto_labels(target: Object, extent: Dimension, is_indexed: bool) -> None:
     """Set the order of an extent on an object whose labels are already known. −1 is an element that it lacks."""
     given, wanted = extent.labels, numbered(target.labels)
     labels = given.spelt() if given else []
@@ -243,7 +243,7 @@ def onto_labels(target: Object, extent: Extent, is_indexed: bool) -> None:
     extent.order[[wanted[label] for label in labels]] = np.arange(len(labels))
 
 
-def _pairs_by_order(extent: Extent, labels: Labels, unlabelled: Extent, is_indexed: bool) -> bool:
+def _pairs_by_order(extent: Dimension, labels: Labels, unlabelled: Dimension, is_indexed: bool) -> bool:
     """Whether the labels only number a table's rows, as after filtering, so that order is all there is to go by."""
     if extent.order is not None:
         return False
@@ -258,7 +258,7 @@ def _pairs_by_order(extent: Extent, labels: Labels, unlabelled: Extent, is_index
     return not (has_default_index and labels.values.dtype.kind in "iu" and are_positions(np.sort(labels.values)))
 
 
-def _positions(extent: Extent, labels: Labels) -> dict[Any, int]:
+def _positions(extent: Dimension, labels: Labels) -> dict[Any, int]:
     items = labels.values.tolist()
     positions = numbered(items)
     if len(positions) < len(items):
@@ -271,7 +271,7 @@ def _positions(extent: Extent, labels: Labels) -> dict[Any, int]:
     return positions
 
 
-def _order(name: str, leader: Extent, wanted: Labels, extent: Extent, given: Labels) -> np.ndarray:
+def _order(name: str, leader: Dimension, wanted: Labels, extent: Dimension, given: Labels) -> np.ndarray:
     positions = _positions(extent, given)
     order = positions_of(_positions(leader, wanted), positions)
     if order.min() < 0:
@@ -284,7 +284,7 @@ def _order(name: str, leader: Extent, wanted: Labels, extent: Extent, given: Lab
     return order
 
 
-def _unlabelled(name: str, leader: Extent, labels: Labels, extent: Extent) -> DataError:
+def _unlabelled(name: str, leader: Dimension, labels: Labels, extent: Dimension) -> DataError:
     label = f"Give `{extent.column.name}` the same labels, as in {{{show(labels.values[0])}: …}}"
     return DataError(
         f"`{leader.column.name}` has labels on `{name}` ({show_some(labels.values)}) and `{extent.column.name}` "

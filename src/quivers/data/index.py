@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from quivers.data.axes import ColumnUse, Extent, match_labels, measure, onto_labels
+from quivers.data.axes import ColumnUse, Dimension, match_labels, measure, onto_labels
 from quivers.data.containers import Labels
 from quivers.data.dataset import Object, Reliance
 from quivers.data.labels import Label, any_label, as_label, numbered, place_of, show, show_some
@@ -34,7 +34,7 @@ class ObjectIndex:
     """`uses` lie on the object, and `pointers` index into it."""
 
     target: Object
-    extents: list[Extent]
+    extents: list[Dimension]
     uses: list[ColumnUse]
     pointers: list[ColumnUse]
     # Whether the data are to join others, which settle the order and the categories.

@@ -184,8 +184,6 @@ class PredictionData:
     # All the objects that hold rows, given or not.
     replaceable: Collection[str] = ()
     is_replay: bool = False
-    # As in `Training`, if there was any.
-    carried: Collection[tuple[str, str]] | None = None
     # The keys to which the new data give other values than they had in training.
     changed: set[str] = field(default_factory=set)
 
@@ -211,9 +209,7 @@ class _Merger:
         self.dataset = replace(old, values={}, sizes=dict(old.sizes), coordinates=dict(old.coordinates), origins={})
         self.dataset.levels, self.dataset.identities = dict(old.levels), dict(old.identities)
         self.dataset.identified_by = {name: column for name, column in old.identified_by.items() if name not in rows}
-        self.result = PredictionData(
-            self.dataset, rows, replaceable=set(training.rows), is_replay=replay, carried=training.carried
-        )
+        self.result = PredictionData(self.dataset, rows, replaceable=set(training.rows), is_replay=replay)
         self.indexers: dict[str, Indexer] = {}
         # By object: the elements that nothing asks for, and that are there only to keep the others in place.
         self.idle: dict[str, np.ndarray] = {}

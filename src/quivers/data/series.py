@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from quivers.data.axes import ColumnUse, Extent
+from quivers.data.axes import ColumnUse, Dimension
 from quivers.data.containers import Column
 from quivers.data.dataset import EACH_LABEL, Object, Reliance
 from quivers.data.dates import WRITE_ISO, unambiguous_dates
@@ -30,7 +30,7 @@ class Rows:
 
     target: Object
     uses: Sequence[ColumnUse]
-    extents: Sequence[Extent]
+    extents: Sequence[Dimension]
 
     def series(self) -> np.ndarray | None:
         """In a panel, the code of each row's series."""

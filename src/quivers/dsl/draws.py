@@ -32,7 +32,7 @@ from quivers.ir.functions import equal, every, where
 from quivers.ir.ops import CONST, DATA, VARIABLE
 from quivers.model import exogenous
 from quivers.model.limits import MAX_INDEX_VALUES, check_size
-from quivers.model.model import Factor, Requirement, Site
+from quivers.model.model import Requirement, Site, Term
 from quivers.model.values import Value, derived, spell
 from quivers.syntax import tree as s
 
@@ -271,7 +271,7 @@ def _add_site(context: Context, site: Site, terms: Node, scored: Node) -> None:
         builder.model.requirements.append(Requirement(holds, condition.value, text, site.span, key))
     builder.model.sites.append(replace(site, step_axis=context.steps.axis if context.steps else None))
     owner = None if site.kind == "observed" else site.name
-    builder.model.factors.append(Factor(Array(where(scored, terms, 0.0), distribution.batch_axes), site.span, owner))
+    builder.model.terms.append(Term(Array(where(scored, terms, 0.0), distribution.batch_axes), site.span, owner))
 
 
 def observe(context: Context, call: s.Call, options: Options, blocks: Sequence[Context]) -> Value:
@@ -316,7 +316,7 @@ def observe(context: Context, call: s.Call, options: Options, blocks: Sequence[C
         terms = distribution.log_density(x, inside=is_checked, present=present)
         for side, flags in censored:
             terms = where(flags, side.log_probability(distribution, x), terms)
-    _add_site(context, replace(site, terms=terms), ir.const(0.0) if builder.simulating else terms, scored)
+    _add_site(context, replace(site, log_density=terms), ir.const(0.0) if builder.simulating else terms, scored)
     return value
 
 
@@ -365,7 +365,7 @@ def _add_gaps(context: Context, site: Site, gaps: Axis) -> None:
     else:
         at_gaps = distribution.map(lambda node: ir.gather(node, positions), (gaps,))
     value = Array(ir.variable(name, [gaps]), (gaps,))
-    context.builder.model.sites.append(Site(name, "missing", value, at_gaps, site.span))
+    context.builder.model.sites.append(Site(name, "missing", value, at_gaps, site.span, imputes=site.name))
 
 
 def _via(context: Context, options: Options, blocks: Sequence[Context]) -> _Via | None:

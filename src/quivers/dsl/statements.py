@@ -22,7 +22,7 @@ from quivers.ir.functions import stack
 from quivers.ir.ops import VARIABLE
 from quivers.model.arrows import unread
 from quivers.model.limits import check_size
-from quivers.model.model import Factor, Param, Steps
+from quivers.model.model import Param, Steps, Term
 from quivers.model.values import Value, spell
 from quivers.syntax import tree as s
 
@@ -178,8 +178,8 @@ def _param(context: Context) -> Value:
 def _score(context: Context) -> Value:
     statement, model = context.statement, context.builder.model
     value = _annotated(context, evaluate(context, statement.value))
-    model.factors.append(Factor(value.array, statement.span))
-    model.scores.append(model.factors[-1])
+    model.terms.append(Term(value.array, statement.span))
+    model.scores.append(model.terms[-1])
     _record(context.scope, statement.name, value)
     return value
 

@@ -33,8 +33,9 @@ from quivers.inference.posterior import Posterior
 from quivers.inference.sampling import Interrupted, Workers, map_on, sample_posterior
 from quivers.ir import Array, Node, graph
 from quivers.model.dependence import roots_of
+from quivers.model.exogenous import missing_name
 from quivers.model.model import Held, Site
-from quivers.model.unconstrain import obstacles
+from quivers.model.unconstrain import gradient_errors
 from quivers.morphism import Binding, Morphism
 from quivers.morphism.binding import bind_dataset
 from quivers.results.draws import Draws
@@ -87,10 +88,10 @@ class Replications:
         observed = {name: values.pop(name) for name in prior.observed}
         if not values:
             raise InferenceError("The program has no latents, so there is nothing to calibrate.")
-        raise_all(obstacles(binding.model))
+        raise_all(gradient_errors(binding.model))
         for site in binding.model.of_kind("observed"):
             if (is_gap := _gaps(binding, site)).any():
-                values[f"{site.name}.missing"] = observed[site.name][:, is_gap]
+                values[missing_name(site.name)] = observed[site.name][:, is_gap]
                 observed[site.name] = np.where(is_gap, np.nan, observed[site.name])
         seeds = np.random.default_rng(seed).integers(2**62, size=count)
         return Replications(morphism, design, binding.device, _held(binding), values, censor(binding, observed), seeds)

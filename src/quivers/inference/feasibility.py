@@ -79,7 +79,7 @@ def explain_zero_density(posterior: Posterior, positions: np.ndarray, failure: s
     values = {site.value: value for site, value in zip(binding.model.latents, latents, strict=True)}
     variables = binding.params() | as_variables(values)
     checks = [(each.holds, each.span, each.text) for each in marginal.conditions]
-    checks += [(is_finite(factor.terms.node), factor.span, _UNDEFINED) for factor in marginal.terms]
+    checks += [(is_finite(term.array.node), term.span, _UNDEFINED) for term in marginal.terms]
     with torch.no_grad():
         truths = (binding.evaluator.run([holds], variables)[0] for holds, _, _ in checks)
         faults = [(x == 0).reshape(len(x), -1).expand(len(positions), -1).numpy(force=True) for x in truths]

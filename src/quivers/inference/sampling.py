@@ -92,7 +92,7 @@ class Workers:
         if self.executor is not None and (isinstance(self.executor, type) or not hasattr(self.executor, "submit")):
             raise InferenceError(
                 f"`executor` must be a running `concurrent.futures.Executor`, not {self.executor!r}.",
-                hint="Pass one such as `ProcessPoolExecutor()`, or `client.get_executor()` from Dask.",
+                hint="Pass a `ProcessPoolExecutor` that starts by `spawn`, or `client.get_executor()` from Dask.",
             )
 
     def sample(

@@ -62,10 +62,10 @@ def _candidates(posterior: Posterior, count: int, random: np.random.Generator) -
         box = random.uniform(-radius, radius, (size // 4, posterior.dimension))
         drawn, log_prior = _from_priors(posterior, size - len(box), radius, random)
         candidates = np.concatenate([drawn, box])
-        values, slopes = posterior.evaluate(np.nan_to_num(candidates, nan=0.0))
+        values, gradients = posterior.evaluate(np.nan_to_num(candidates, nan=0.0))
         with np.errstate(invalid="ignore"):
             found = values - np.concatenate([log_prior, np.full(len(box), -posterior.dimension * math.log(2 * radius))])
-        usable = np.isfinite(found) & np.isfinite(slopes).all(1) & np.isfinite(candidates).all(1)
+        usable = np.isfinite(found) & np.isfinite(gradients).all(1) & np.isfinite(candidates).all(1)
         positions, weights = np.concatenate([positions, candidates[usable]]), np.concatenate([weights, found[usable]])
         if len(positions) >= count:
             break
@@ -73,8 +73,8 @@ def _candidates(posterior: Posterior, count: int, random: np.random.Generator) -
             first = candidates[np.isfinite(candidates).all(1)][:16]
     if len(positions) < count:
         found = feasible_positions(posterior, first)
-        values, slopes = posterior.evaluate(found)
-        usable = np.isfinite(values) & np.isfinite(slopes).all(1)
+        values, gradients = posterior.evaluate(found)
+        usable = np.isfinite(values) & np.isfinite(gradients).all(1)
         # They have no weights, and rank below the candidates that have.
         positions = np.concatenate([positions, found[usable]])
         weights = np.concatenate([weights, values[usable] - values[usable].max(initial=0) + weights.min(initial=0)])

@@ -43,7 +43,7 @@ def _period_of(site: Site, model: Model) -> float:
 def _is_phase(latent: Site, width: float, model: Model) -> bool:
     """Whether the program reads it only as a direction, which goes round once over its range."""
     directions: list[Node] = []
-    others = [score.terms.node for score in model.scores]
+    others = [score.array.node for score in model.scores]
     for distribution in (site.distribution for site in model.sites):
         others += distribution.bounds
         for name, node in distribution.arguments.items():

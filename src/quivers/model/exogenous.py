@@ -16,7 +16,7 @@ from quivers.ir import Array, Axes, Axis, Node
 from quivers.ir.functions import equal, where
 from quivers.model.builder import Builder
 from quivers.model.shapes import Survey
-from quivers.model.values import Column, Use, Value
+from quivers.model.values import LabelColumn, Use, Value
 
 
 def labels_key(key: str) -> str:
@@ -42,15 +42,20 @@ def observed(builder: Builder, key: str) -> Value:
     node = ir.variable(key, axes) if builder.simulating else ir.data(key, axes)
     if (gaps := gap_axis(builder, key)) is not None:
         slots = ir.host_call(_gap_numbers, None, [Array(node, axes)], axes)
-        node = where(equal(node, node), node, ir.gather(ir.variable(f"{key}.missing", [gaps]), {gaps: slots}))
+        node = where(equal(node, node), node, ir.gather(ir.variable(gaps.name, [gaps]), {gaps: slots}))
     return _column(builder, key, node, axes)
+
+
+def missing_name(key: str) -> str:
+    """The latent that holds the gaps in an observed key, and its axis."""
+    return f"{key}.missing"
 
 
 def gap_axis(builder: Builder, key: str) -> Axis | None:
     """The axis of the missing values in an observed key, if they become latents."""
     gaps = builder.gaps.get(key)
     is_latent = key in builder.survey.read and not builder.simulating
-    return Axis(-1, f"{key}.missing", 0, gaps) if gaps and is_latent else None
+    return Axis(-1, missing_name(key), 0, gaps) if gaps and is_latent else None
 
 
 def gap_positions(given: Array, gaps: Axis) -> dict[Axis, Node]:
@@ -77,7 +82,9 @@ def _column(builder: Builder, key: str, positions: Node, axes: Axes) -> Value:
         known = where(equal(positions, positions), positions, 0.0)
         node = ir.gather(ir.data(labels_key(key), [axis]), {axis: known})
     is_text, target = bool(labelling and labelling.are_text), labelling.target if labelling else need.indexes
-    return Value(node, axes, column=Column(key, positions, target, is_text, is_number=need.observed and not target))
+    return Value(
+        node, axes, column=LabelColumn(key, positions, target, is_text, is_number=need.observed and not target)
+    )
 
 
 @dataclass(frozen=True)

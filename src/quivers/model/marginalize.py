@@ -22,7 +22,7 @@ from quivers.ir.ops import SCATTER, indices_of
 from quivers.ir.recurrences import SCAN, carries
 from quivers.ir.simplify import simplify
 from quivers.model.limits import MAX_ELEMENTS, MAX_LAG
-from quivers.model.model import Factor, Model, Requirement, Site
+from quivers.model.model import Model, Requirement, Site, Term
 from quivers.model.target import Recovery, Target
 
 Location: TypeAlias = tuple[Node, ...]
@@ -33,7 +33,7 @@ def marginalize(target: Target) -> Target:
     summed = Elimination(target.model, target.terms, target.conditions)
     return replace(
         target,
-        terms=tuple(summed.factors),
+        terms=tuple(summed.terms),
         conditions=tuple(each for each in summed.requirements if each.holds.free),
         data_requirements=tuple(each for each in summed.requirements if not each.holds.free),
         recoveries=tuple(summed.recoveries),
@@ -56,8 +56,8 @@ def index_probabilities(model: Model, index: Site) -> Array:
     """The posterior of an index, given the latents: the gradient of the density in a log weight for each value."""
     values = _range(index).fresh()
     weights = ir.variable("log weights", (*index.value.axes, values))
-    probe = Factor(Array(ir.gather(weights, {values: index.value.node}), index.value.axes), index.span)
-    [weighted] = simplify([marginalize(replace(Target.of(model), terms=(*model.factors, probe))).log_density])
+    probe = Term(Array(ir.gather(weights, {values: index.value.node}), index.value.axes), index.span)
+    [weighted] = simplify([marginalize(replace(Target.of(model), terms=(*model.terms, probe))).log_density])
     [probabilities] = graph.substitute(gradient(weighted, [weights]), {weights: ir.const(0.0)})
     return Array(probabilities, (*index.value.axes, values))
 
@@ -148,22 +148,22 @@ def own_location(index: Site) -> Location:
 class ChainFilter:
     """A chain's log `weights` at each row, from all earlier rows, over the `states` of that row and the one before.
 
-    `at_states` gives a factor's terms for each of those states.
+    `at_states` gives a term's log density for each of those states.
     """
 
     weights: Node
     states: Axes
-    at_states: Callable[[Factor], Node]
+    at_states: Callable[[Term], Node]
 
 
 class Elimination:
-    """Factors and requirements, by default the model's, with its indices summed out one at a time."""
+    """Terms and requirements, by default the model's, with its indices summed out one at a time."""
 
     def __init__(
-        self, model: Model, factors: Sequence[Factor] | None = None, requirements: Sequence[Requirement] | None = None
+        self, model: Model, terms: Sequence[Term] | None = None, requirements: Sequence[Requirement] | None = None
     ) -> None:
         self.model = model
-        self.factors = list(model.factors if factors is None else factors)
+        self.terms = list(model.terms if terms is None else terms)
         self.requirements = list(model.requirements if requirements is None else requirements)
         self.recoveries: list[Recovery] = []
         self.filters: dict[str, ChainFilter] = {}
@@ -179,7 +179,7 @@ class Elimination:
         for first in sorted(remaining, key=self._breadth):
             group = self._chained_with(first, remaining) if self._lag(first) else [first]
             others = [index for index in remaining if index not in group]
-            before = self.factors[:], self.requirements[:], self.recoveries[:]
+            before = self.terms[:], self.requirements[:], self.recoveries[:]
             try:
                 self._sum_out(group)
                 for index in others:
@@ -187,12 +187,12 @@ class Elimination:
                 return others
             except CheckError as error:
                 errors.append(error)
-                self.factors, self.requirements, self.recoveries = before
+                self.terms, self.requirements, self.recoveries = before
         raise errors[0]
 
     def _readings(self, index: Site) -> list[IndexReads]:
-        touched = (factor for factor in self.factors if index.name in factor.terms.node.free)
-        return [IndexReads(factor.terms.node, index, factor.span) for factor in touched]
+        touched = (term for term in self.terms if index.name in term.array.node.free)
+        return [IndexReads(term.array.node, index, term.span) for term in touched]
 
     def _lag_of(self, location: Location, index: Site) -> int | None:
         """How many steps back a location is, or None if it is reached through an index column."""
@@ -241,9 +241,9 @@ class Elimination:
         def candidates(index: Site, lag: int) -> Node:
             return digit(ir.iota(before), index, lag - 1) if lag else digit(ir.iota(state), index, 0)
 
-        touched = [factor for factor in self.factors if factor.terms.node.free & names]
-        self.factors = [factor for factor in self.factors if not factor.terms.node.free & names]
-        parts = [self._on_own_rows(factor, group, candidates) for factor in touched]
+        touched = [term for term in self.terms if term.array.node.free & names]
+        self.terms = [term for term in self.terms if not term.array.node.free & names]
+        parts = [self._on_own_rows(term, group, candidates) for term in touched]
         # The terms of one row alone need not be repeated for each state before it.
         local = sum((part for part in parts if before not in part.axes), ir.const(0.0))
         noise = Array(ir.variable(ir.fresh_name("noise"), over), over)
@@ -257,29 +257,29 @@ class Elimination:
                 return weights
 
             moves = following(sum((part for part in parts if before in part.axes), ir.const(0.0)))
-            terms, drawn, past = self._forward(group, local, moves, state, before, noise.node)
+            summed, drawn, past = self._forward(group, local, moves, state, before, noise.node)
             at_states = partial(self._on_own_rows, group=group, candidates=candidates)
             self.filters |= dict.fromkeys(names, ChainFilter(following(past), (state, before), at_states))
         else:
-            terms, drawn = ir.reduce("logsumexp", local, [state]), _draw(local, state, noise.node)
-        self.factors.append(Factor(Array(terms, over), group[0].span))
+            summed, drawn = ir.reduce("logsumexp", local, [state]), _draw(local, state, noise.node)
+        self.terms.append(Term(Array(summed, over), group[0].span))
         self.recoveries.append(Recovery({index.name: digit(drawn, index, 0) for index in group}, noise))
 
-    def _on_own_rows(self, factor: Factor, group: list[Site], candidates: Callable[[Site, int], Node]) -> Node:
-        """A factor's terms for each candidate value, summed to the element of `over` that they belong to."""
-        over, terms = group[0].value.axes, factor.terms.node
+    def _on_own_rows(self, term: Term, group: list[Site], candidates: Callable[[Site, int], Node]) -> Node:
+        """A term's log density for each candidate value, summed to the element of `over` that they belong to."""
+        over, node = group[0].value.axes, term.array.node
         places: set[Location] = set()
         for index in group:
-            reading = IndexReads(terms, index, factor.span)
+            reading = IndexReads(node, index, term.span)
             lags = {location: self._lag_of(location, index) for location in reading.locations}
             places |= {location if lag is None else own_location(index) for location, lag in lags.items()}
             if len(places) > 1:
                 raise reading.entangled()
             self.requirements += reading.requirements
-            terms = reading.with_values({location: candidates(index, lag or 0) for location, lag in lags.items()})
+            node = reading.with_values({location: candidates(index, lag or 0) for location, lag in lags.items()})
         place = dict(zip(over, places.pop(), strict=True))
         rows = ir.union(*(part.axes for part in place.values()))
-        return ir.scatter(ir.total(terms, ir.without(factor.terms.axes, rows)), place, rows)
+        return ir.scatter(ir.total(node, ir.without(term.array.axes, rows)), place, rows)
 
     def _forward(
         self, group: list[Site], local: Node, moves: Node, state: Axis, before: Axis, noise: Node
@@ -289,8 +289,8 @@ class Elimination:
         used = {
             self.model.lags[location[-1]][0]
             for index in group
-            for factor in self.model.factors
-            for location in IndexReads(factor.terms.node, index, factor.span).locations
+            for term in self.model.terms
+            for location in IndexReads(term.array.node, index, term.span).locations
             if self._lag_of(location, index)
         }
         if len(used) > 1:

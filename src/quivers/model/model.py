@@ -105,7 +105,9 @@ class Site:
     # For an `observe`: the flags of the rows that are censored on each side.
     censoring: Mapping[Side, Node] = field(default_factory=dict)
     # For an `observe`: the log density of each value.
-    terms: Node | None = None
+    log_density: Node | None = None
+    # For a "missing" site: the observed one whose gaps it holds.
+    imputes: str | None = None
     # For an `observe` of categories whose labels are numbers: those, in place of their positions.
     as_labelled: Node | None = None
 
@@ -124,17 +126,17 @@ class Site:
 
 
 @dataclass(frozen=True)
-class Factor:
-    """Terms of the log density, to be summed over their axes. `site` names the latent whose prior they are."""
+class Term:
+    """A part of the log density, to be summed over its axes. `site` names the latent whose prior or Jacobian it is."""
 
-    terms: Array
+    array: Array
     span: Span | None
     site: str | None = None
     is_jacobian: bool = False
 
     @property
     def total(self) -> Node:
-        return ir.total(self.terms.node, self.terms.axes)
+        return ir.total(self.array.node, self.array.axes)
 
 
 @dataclass(frozen=True)
@@ -174,12 +176,12 @@ class Param:
 @dataclass(eq=False)
 class Model:
     sites: list[Site] = field(default_factory=list)
-    factors: list[Factor] = field(default_factory=list)
+    terms: list[Term] = field(default_factory=list)
     requirements: list[Requirement] = field(default_factory=list)
     params: list[Param] = field(default_factory=list)
     lets: dict[str, Array] = field(default_factory=dict)
     returned: tuple[Array, ...] = ()
-    scores: list[Factor] = field(default_factory=list)
+    scores: list[Term] = field(default_factory=list)
     reductions: list[Reduction] = field(default_factory=list)
     # What each index node that `prev` made stands for.
     lags: dict[Node, tuple[Steps, int]] = field(default_factory=dict)

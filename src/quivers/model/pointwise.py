@@ -10,7 +10,7 @@ from quivers.ir import Array, Axes, Node
 from quivers.ir.functions import equal, maximum, where
 from quivers.ir.simplify import simplify
 from quivers.model.marginalize import Elimination, IndexReads, own_location
-from quivers.model.model import Factor, Model, Site
+from quivers.model.model import Model, Site, Term
 
 
 def pointwise(
@@ -22,27 +22,27 @@ def pointwise(
     no axis is a parameter like any other, and is conditioned on.
     """
     sites = model.of_kind("observed") if sites is None else sites
-    terms, own, imputed = {}, set(), []
+    densities, own, imputed = {}, set(), []
     for site in sites:
-        assert site.terms is not None
+        assert site.log_density is not None
         summed = _own_indices(model, site)
         own |= {index.name for index in summed}
         every, counts = _without(model, summed, site), scored(site).node
-        terms[site] = where(counts, every, 0.0)
-        if any(gaps.name == f"{site.name}.missing" for gaps in model.of_kind("missing")):
+        densities[site] = where(counts, every, 0.0)
+        if any(gaps.imputes == site.name for gaps in model.latents):
             is_gap = ~counts if site.first_rows is None else ~counts & ~site.first_rows
-            imputed.append(Factor(Array(where(is_gap, every, 0.0), site.distribution.batch_axes), site.span))
+            imputed.append(Term(Array(where(is_gap, every, 0.0), site.distribution.batch_axes), site.span))
     indices = [index for index in model.of_kind("index") if index.value.axes and index.name not in own]
-    others = [factor for factor in model.factors if factor.site not in (None, *own)] + model.scores + imputed
-    factors = {site: Factor(Array(node, site.distribution.batch_axes), site.span) for site, node in terms.items()}
-    for group in _linked(indices, [*others, *factors.values()]):
+    others = [term for term in model.terms if term.site not in (None, *own)] + model.scores + imputed
+    terms = {site: Term(Array(node, site.distribution.batch_axes), site.span) for site, node in densities.items()}
+    for group in _linked(indices, [*others, *terms.values()]):
         names = {index.name for index in group}
         if over is None or any(axis.name in over for axis in group[0].value.axes):
-            priors = [factor for factor in others if factor.terms.node.free & names]
-            readers = {site: factor for site, factor in factors.items() if factor.terms.node.free & names}
+            priors = [term for term in others if term.array.node.free & names]
+            readers = {site: term for site, term in terms.items() if term.array.node.free & names}
             is_chain = any(index.name in index.reads for index in group)
-            terms |= (_filtered if is_chain else _given_the_others)(model, group, priors, readers)
-    arrays = zip(terms, simplify(list(terms.values())), strict=True)
+            densities |= (_filtered if is_chain else _given_the_others)(model, group, priors, readers)
+    arrays = zip(densities, simplify(list(densities.values())), strict=True)
     return {site.name: Array(node, site.distribution.batch_axes) for site, node in arrays}
 
 
@@ -55,51 +55,51 @@ def scored(site: Site) -> Array:
 
 def _own_indices(model: Model, site: Site) -> list[Site]:
     """Those that belong to one value alone, as in a mixture."""
-    assert site.terms is not None
+    assert site.log_density is not None
     own = [index for index in model.of_kind("index") if set(index.value.axes) == set(site.distribution.batch_axes)]
     while True:
         names = {index.name for index in own}
         others = [other for other in model.sites if other is not site and other.name not in names]
-        shared = frozenset().union(*(other.reads for other in others), *(f.terms.node.free for f in model.scores))
+        shared = frozenset().union(*(other.reads for other in others), *(f.array.node.free for f in model.scores))
         kept = [index for index in own if index.name not in shared and index.name not in index.reads]
         if len(kept) == len(own):
             break
         own = kept
-    nodes = [site.terms, *(factor.terms.node for factor in model.factors if factor.site in names)]
+    nodes = [site.log_density, *(term.array.node for term in model.terms if term.site in names)]
     readings = (IndexReads(node, index, site.span) for node in nodes for index in own)
     # A value that reads its neighbour's index ties the rows together.
     return [] if any(location != own_location(each.index) for each in readings for location in each.locations) else own
 
 
 def _without(model: Model, own: list[Site], site: Site) -> Node:
-    assert site.terms is not None
-    priors = [factor for factor in model.factors if factor.site in {index.name for index in own}]
-    factors = [*priors, Factor(Array(site.terms, site.distribution.batch_axes), site.span)]
-    return sum((factor.terms.node for factor in Elimination(Model(own, factors)).factors), ir.const(0.0))
+    assert site.log_density is not None
+    priors = [term for term in model.terms if term.site in {index.name for index in own}]
+    terms = [*priors, Term(Array(site.log_density, site.distribution.batch_axes), site.span)]
+    return sum((term.array.node for term in Elimination(Model(own, terms)).terms), ir.const(0.0))
 
 
-def _linked(indices: Sequence[Site], factors: Sequence[Factor]) -> list[list[Site]]:
+def _linked(indices: Sequence[Site], terms: Sequence[Term]) -> list[list[Site]]:
     """The indices in sets that share terms. A set on several different axes is left to be conditioned on."""
     groups = [[index] for index in indices]
-    for factor in factors:
-        read = [group for group in groups if any(index.name in factor.terms.node.free for index in group)]
+    for term in terms:
+        read = [group for group in groups if any(index.name in term.array.node.free for index in group)]
         groups = [group for group in groups if group not in read] + [[i for group in read for i in group]] * bool(read)
     ordered = ([index for index in indices if index in group] for group in groups)
     return [group for group in ordered if len({index.value.axes for index in group}) == 1]
 
 
-def _filtered(model: Model, group: list[Site], priors: list[Factor], readers: dict[Site, Factor]) -> dict[Site, Node]:
+def _filtered(model: Model, group: list[Site], priors: list[Term], readers: dict[Site, Term]) -> dict[Site, Node]:
     """Each value given those before it: at earlier steps, in earlier statements, and earlier along its other axes."""
     over = group[0].value.axes
-    if not all(set(over) <= set(factor.terms.axes) for factor in readers.values()):
+    if not all(set(over) <= set(term.array.axes) for term in readers.values()):
         return {}
     chain = Elimination(Model(group, [*priors, *readers.values()], lags=model.lags)).filters
     if chain.keys() != {index.name for index in group}:
         return {}
     found, states, at_states = {}, chain[group[0].name].states, chain[group[0].name].at_states
     weights = sum(map(at_states, priors), chain[group[0].name].weights)
-    for site, factor in readers.items():
-        own, extra = at_states(Factor(Array(factor.terms.node, over), site.span)), ir.without(factor.terms.axes, over)
+    for site, term in readers.items():
+        own, extra = at_states(Term(Array(term.array.node, over), site.span)), ir.without(term.array.axes, over)
         earlier = weights
         for position, axis in enumerate(extra):
             running = ir.cumsum(ir.total(own, extra[position + 1 :]), axis)
@@ -110,37 +110,37 @@ def _filtered(model: Model, group: list[Site], priors: list[Factor], readers: di
 
 
 def _given_the_others(
-    model: Model, group: list[Site], priors: list[Factor], readers: dict[Site, Factor]
+    model: Model, group: list[Site], priors: list[Term], readers: dict[Site, Term]
 ) -> dict[Site, Node]:
     """Each value given all the others that share its indices, which is what leaving it out means."""
     over, states = group[0].value.axes, tuple(index.range.fresh() for index in group if index.range)
     parts = {}
-    for factor in (*priors, *readers.values()):
-        node, locations = factor.terms.node, set()
+    for term in (*priors, *readers.values()):
+        node, locations = term.array.node, set()
         for index, state in zip(group, states, strict=True):
-            reading = IndexReads(node, index, factor.span)
+            reading = IndexReads(node, index, term.span)
             node = reading.with_values(dict.fromkeys(reading.locations, ir.iota(state)))
             locations |= set(reading.locations)
         if len(locations) != 1:
             return {}
-        parts[factor] = node, dict(zip(over, locations.pop(), strict=True))
+        parts[term] = node, dict(zip(over, locations.pop(), strict=True))
 
-    def of_the_others(own: Factor, part: Callable[[Node], Node]) -> Node:
+    def of_the_others(own: Term, part: Callable[[Node], Node]) -> Node:
         whole = ir.const(0.0)
-        for factor, (node, place) in parts.items():
+        for term, (node, place) in parts.items():
             rows = ir.union(*(at.axes for at in place.values()))
-            whole += ir.scatter(ir.total(part(node), ir.without(factor.terms.axes, rows)), place, rows)
+            whole += ir.scatter(ir.total(part(node), ir.without(term.array.axes, rows)), place, rows)
         return ir.gather(whole, parts[own][1]) - part(parts[own][0])
 
     found = {}
-    for site, factor in readers.items():
+    for site, term in readers.items():
         # An impossible state cannot be subtracted, so those are counted.
-        finite = of_the_others(factor, lambda node: where(node > -math.inf, node, 0.0))
-        weights = where(of_the_others(factor, lambda node: ~(node > -math.inf)) > 0.0, -math.inf, finite)
-        found[site] = _averaged(site, parts[factor][0], weights, states)
+        finite = of_the_others(term, lambda node: where(node > -math.inf, node, 0.0))
+        weights = where(of_the_others(term, lambda node: ~(node > -math.inf)) > 0.0, -math.inf, finite)
+        found[site] = _averaged(site, parts[term][0], weights, states)
     return found
 
 
-def _averaged(site: Site, terms: Node, log_weights: Node, states: Axes) -> Node:
-    with_it, without = (ir.reduce("logsumexp", node, states) for node in (log_weights + terms, log_weights))
+def _averaged(site: Site, log_density: Node, log_weights: Node, states: Axes) -> Node:
+    with_it, without = (ir.reduce("logsumexp", node, states) for node in (log_weights + log_density, log_weights))
     return where(scored(site).node, with_it - without, 0.0)

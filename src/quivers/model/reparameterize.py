@@ -19,7 +19,7 @@ from quivers.ir import Array, Axes, Node, graph
 from quivers.ir.forms import affine
 from quivers.ir.functions import equal, log, sqrt, where
 from quivers.model.conjugate import scalar_conditional, vector_conditional
-from quivers.model.model import Factor, Model, Site
+from quivers.model.model import Model, Site, Term
 from quivers.model.target import ChangeOfVariables, Target
 
 
@@ -35,7 +35,7 @@ class Reparameterize:
         jacobians = []
         for each in chosen:
             old[each.free.node], logs = graph.substitute(_solved(each), old)
-            jacobians.append(Factor(Array(logs, each.free.axes), each.site.span, each.site.name, is_jacobian=True))
+            jacobians.append(Term(Array(logs, each.free.axes), each.site.span, each.site.name, is_jacobian=True))
         new = {each.free: Array(each.backward(), each.free.axes) for each in chosen}
         change = ChangeOfVariables(
             tuple(Array(old.get(free.node, free.node), free.axes) for free in target.coordinates),
@@ -165,7 +165,7 @@ def _as_measured(model: Model, site: Site, free: Array) -> Hierarchy | None:
     """A latent for each row, seen only through normal noise of unknown size. That size makes a funnel of its own."""
     prior, x, axes = site.distribution.family.location_scale(), site.value.node, site.value.axes
     readers = [other for other in model.sites if other is not site and site.name in other.reads]
-    is_scored = any(site.name in score.terms.node.free for score in model.scores)
+    is_scored = any(site.name in score.array.node.free for score in model.scores)
     if prior is None or site.distribution.bounds or not axes or is_scored:
         return None
     precision = weighted = ir.const(0.0)
@@ -191,7 +191,7 @@ def _as_noise(model: Model, site: Site, free: Array) -> Hierarchy | None:
         return None
     readers: dict[Node, list[Node]] = defaultdict(list)
     roots = [node for other in model.sites if other is not site for node in other.distribution.inputs]
-    for node in graph.dependents([*roots, *(score.terms.node for score in model.scores)], z.free):
+    for node in graph.dependents([*roots, *(score.array.node for score in model.scores)], z.free):
         for argument in node.args:
             readers[argument].append(node)
 

@@ -42,7 +42,7 @@ class Subsample:
         for site in target.model.sites:
             if any(each.name == axis.name for each in ir.without(site.value.axes, site.distribution.batch_axes)):
                 raise rewriter.refusal(f"`{site.name}` is drawn as one value along it", site.span)
-        terms = [replace(term, terms=Array(rewriter.rewritten(term.total, term.span), ())) for term in target.terms]
+        terms = [replace(term, array=Array(rewriter.rewritten(term.total, term.span), ())) for term in target.terms]
         conditions = []
         for each in target.conditions:
             holds = rewriter.rewritten(each.holds, each.span)

@@ -11,7 +11,7 @@ from quivers.distributions import Support
 from quivers.ir import Array, Axes, Node, graph
 from quivers.ir.functions import all_hold
 from quivers.ir.verify import verify as verify_graph
-from quivers.model.model import Factor, Model, Requirement
+from quivers.model.model import Model, Requirement, Term
 
 # A pass is a key in a cache and goes to other processes, so it is a function or a frozen dataclass with `__call__`.
 Pass: TypeAlias = Callable[["Target"], "Target"]
@@ -43,7 +43,7 @@ class Target:
     coordinates: tuple[Array, ...]
     # The variables that are learnt as points.
     params: tuple[Array, ...]
-    terms: tuple[Factor, ...]
+    terms: tuple[Term, ...]
     conditions: tuple[Requirement, ...]
     # Each of the model's latents, in terms of the coordinates.
     values: tuple[Array, ...]
@@ -65,7 +65,7 @@ class Target:
         latents = tuple(site.value for site in model.latents)
         params = tuple(param.value for param in model.params)
         supports = tuple(site.distribution.support for site in model.latents)
-        return Target(model, latents, params, tuple(model.factors), tuple(model.requirements), latents, supports)
+        return Target(model, latents, params, tuple(model.terms), tuple(model.requirements), latents, supports)
 
     def then(self, step: Pass) -> Target:
         """Every pass is run through here, where the tests `verify` it."""
@@ -88,7 +88,7 @@ class Target:
     def with_density(self, log_density: Node, holds: Node) -> Target:
         """With one term and one condition, which no longer belong to any statement."""
         condition = Requirement(holds, holds, "The program's conditions must hold", None)
-        return replace(self, terms=(Factor(Array(log_density, ()), None),), conditions=(condition,))
+        return replace(self, terms=(Term(Array(log_density, ()), None),), conditions=(condition,))
 
     def substituted(self, replacements: Mapping[Node, Node]) -> Target:
         """With these variables replaced in the terms, conditions and values, which go on sharing their common parts."""
@@ -96,7 +96,7 @@ class Target:
         new = dict(zip(roots, graph.substitute(roots, replacements), strict=True))
         return replace(
             self,
-            terms=tuple(replace(term, terms=Array(new[term.terms.node], term.terms.axes)) for term in self.terms),
+            terms=tuple(replace(term, array=Array(new[term.array.node], term.array.axes)) for term in self.terms),
             conditions=tuple(replace(each, holds=new[each.holds], value=new[each.value]) for each in self.conditions),
             values=tuple(Array(new[array.node], array.axes) for array in self.values),
         )
@@ -108,7 +108,7 @@ class Target:
 
     def _roots(self) -> list[Node]:
         conditions = (node for each in self.conditions for node in (each.holds, each.value))
-        return [*(term.terms.node for term in self.terms), *conditions, *(array.node for array in self.values)]
+        return [*(term.array.node for term in self.terms), *conditions, *(array.node for array in self.values)]
 
 
 def verify(before: Target, after: Target) -> None:
@@ -122,7 +122,7 @@ def verify(before: Target, after: Target) -> None:
     summed_out = {name for recovery in after.recoveries for name in recovery.draws}
     for node in _variables(after._roots()) - inputs:
         assert node in outside and node.free.isdisjoint(summed_out), f"{node} is neither a coordinate nor a param"
-    for array in (*after.coordinates, *after.params, *after.values, *(term.terms for term in after.terms)):
+    for array in (*after.coordinates, *after.params, *after.values, *(term.array for term in after.terms)):
         assert set(array.node.axes) <= {*array.axes, *after.unsummed}, f"{array.node} has axes beyond {array.axes}"
     if after.values:
         assert [array.axes for array in after.values] == [site.value.axes for site in after.model.latents], (

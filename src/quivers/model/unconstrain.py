@@ -14,7 +14,7 @@ from quivers.ir.functions import equal, log, where
 from quivers.ir.gradient import smooth_variables
 from quivers.ir.ops import indices_of
 from quivers.model.limits import check_coordinates
-from quivers.model.model import Factor, Model, Site
+from quivers.model.model import Model, Site, Term
 from quivers.model.target import ChangeOfVariables, Target
 from quivers.model.values import spell
 
@@ -24,7 +24,7 @@ _MOST_PAIRS = 10**7
 
 def require_gradients(target: Target) -> Target:
     """Refuse a model that gradient-based inference cannot move, or has no room for."""
-    raise_all(obstacles(target.model))
+    raise_all(gradient_errors(target.model))
     check_coordinates(target.dimension)
     return target
 
@@ -48,7 +48,7 @@ def unconstrain(target: Target) -> Target:
         values[site.value.node] = _recurrence(value, site) if site.name in value.free else value
         coordinates.append(Array(free, support.free_axes))
         inverses.append(Array(support.unconstrain(site.value.node), support.free_axes))
-        jacobians.append(Factor(Array(jacobian, site.distribution.batch_axes), site.span, site.name, is_jacobian=True))
+        jacobians.append(Term(Array(jacobian, site.distribution.batch_axes), site.span, site.name, is_jacobian=True))
     target = replace(target, terms=(*target.terms, *jacobians)).substituted(values)
     return replace(
         target,
@@ -68,7 +68,7 @@ def _recurrence(value: Node, site: Site) -> Node:
         raise CheckError(f"The bounds of `{site.name}` may read it only as `prev({site.name})`.", site.span) from None
 
 
-def obstacles(model: Model) -> list[InferenceError]:
+def gradient_errors(model: Model) -> list[InferenceError]:
     """An error for each latent that has no gradient to follow, with what to write instead."""
     discrete = [
         InferenceError(f"`{s.name}` is discrete, so NUTS and SVI cannot sample it.", s.span, _block_for(s))
@@ -85,9 +85,9 @@ def _without_gradient(model: Model) -> list[Site]:
     latents = model.of_kind("latent")
     read: set[str] = set()
     smooth = {name for site in latents for bound in site.distribution.bounds for name in bound.free}
-    for factor in model.factors:
-        read |= factor.terms.node.free - {factor.site}
-        smooth |= set(smooth_variables(factor.terms.node)) - {factor.site}
+    for term in model.terms:
+        read |= term.array.node.free - {term.site}
+        smooth |= set(smooth_variables(term.array.node)) - {term.site}
     return [site for site in latents if site.name in read - smooth and not site.distribution.family.discrete]
 
 

@@ -35,7 +35,7 @@ class Use:
 
 
 @dataclass(frozen=True)
-class Column:
+class LabelColumn:
     """A column of the data, which may hold labels. As an index it stands for their positions."""
 
     key: str
@@ -59,7 +59,7 @@ class Value:
     uses: tuple[Use, ...] = ()
     # The object whose positions it holds.
     ranges: str | None = None
-    column: Column | None = None
+    column: LabelColumn | None = None
     # A label in quotes, which has a number only beside a column or an object.
     text: str | None = None
     # The keys that it reads ahead of their `observe`, other than through `prev` or a summary.

@@ -19,7 +19,7 @@ from quivers.morphism.binding import Binding, bind_dataset
 
 
 @dataclass(frozen=True)
-class Holding:
+class HeldBinding:
     """`waiting` has the training expression behind each held variable, which the caller must supply."""
 
     binding: Binding
@@ -58,7 +58,7 @@ def held_reductions(training: Binding, rows: Collection[str], grown: Collection[
     return held
 
 
-def bind_holding(training: Binding, dataset: Dataset, held: Sequence[Held], data: Any) -> Holding:
+def bind_with_held(training: Binding, dataset: Dataset, held: Sequence[Held], data: Any) -> HeldBinding:
     """For simulation. `data` are the user's own, for errors to cite."""
     arrays = {each: training.model.reductions[each.number].value for each in held}
     values = {
@@ -66,7 +66,7 @@ def bind_holding(training: Binding, dataset: Dataset, held: Sequence[Held], data
         for each, array in arrays.items()
     }
     binding = bind_dataset(training.morphism, dataset, training.device, True, values, data)
-    return Holding(binding, {each: array for each, array in arrays.items() if not each.is_data})
+    return HeldBinding(binding, {each: array for each, array in arrays.items() if not each.is_data})
 
 
 def _padded(values: Tensor, axes: ir.Axes, dataset: Dataset) -> Tensor:

@@ -51,7 +51,7 @@ def simulate(
     for score in model.scores:
         if is_prior:
             raise InferenceError("A program with a `score` has no prior to simulate from.", score.span)
-        for site in (site for site in waiting if site.name in score.terms.node.free):
+        for site in (site for site in waiting if site.name in score.array.node.free):
             raise InferenceError(f"New values of `{site.name}` cannot be simulated, as a `score` reads it.", score.span)
     for site in waiting:
         if not site.distribution.family.proper:

@@ -29,7 +29,7 @@ from quivers.model.limits import check_draws
 from quivers.model.pointwise import pointwise
 from quivers.morphism import Binding, Morphism
 from quivers.morphism.arguments import Inputs
-from quivers.morphism.held_reductions import Holding, bind_holding, held_reductions
+from quivers.morphism.held_reductions import HeldBinding, bind_with_held, held_reductions
 from quivers.morphism.simulate import Known, simulate
 from quivers.results.conditioning import Conditioning, Knowledge, carried_in
 from quivers.results.draws import Draws, NamedDraws
@@ -107,8 +107,8 @@ class Predictive:
         # A forecast holds only the last training rows, so it has no total of its own.
         in_full = any(basis.rows[name] and extension.sources[name].min() < 0 for name in extension.rows)
         held = held_reductions(training, rows, extension.unseen, in_full)
-        holding = bind_holding(training, extension.dataset, held, data)
-        prediction = Prediction(holding, extension, draws, draws.shape, seed)
+        held_binding = bind_with_held(training, extension.dataset, held, data)
+        prediction = Prediction(held_binding, extension, draws, draws.shape, seed)
         if isinstance(self.posterior, Draws):
             prediction.converged, prediction.warnings = self.posterior.converged, self.posterior.warnings
         for message in prediction.narrow_ranges():
@@ -138,7 +138,7 @@ class Predictive:
         has_values = len(match_keys(observed, keys_of(data))) == len(observed)
         binding = self.model.bind(x, data, simulating=True)
         reads_observed = any(each.value.node.free & {*observed} for each in binding.model.reductions)
-        holding = Holding(binding, {})
+        held_binding = HeldBinding(binding, {})
         training = self.model.trained_on  # Its parameters were learnt beside these summaries, such as `mean(x)`.
         if training is None and has_values and reads_observed:  # A prior may be scaled by the data, as in `sd(y)`.
             training = self.model.bind(x, data)
@@ -149,11 +149,11 @@ class Predictive:
             same = {name for name, size in old.sizes.items() if size == new.sizes.get(name)}
             same = {name for name in same if old.coordinates.get(name) == new.coordinates.get(name)}
             held = [each for each in held if all(object_of(axis) in same for axis in each.axes)]
-            holding = bind_holding(training, binding.dataset, held, data)
+            held_binding = bind_with_held(training, binding.dataset, held, data)
         values = binding.dataset.values
         given = {need.name: ~np.isnan(values[need.name]) for need in needs if need.observed and need.name in values}
         extension = PredictionData(binding.dataset, given=given)
-        return Prediction(holding, extension, None, (1, self.num_samples or _DEFAULT_SAMPLES), seed)
+        return Prediction(held_binding, extension, None, (1, self.num_samples or _DEFAULT_SAMPLES), seed)
 
 
 def replicate(draws: Draws, num_samples: int | None = None) -> Prediction:
@@ -200,15 +200,20 @@ class Prediction(NamedDraws, Mapping[str, Tensor]):
     """
 
     def __init__(
-        self, holding: Holding, extension: PredictionData, draws: Draws | None, shape: tuple[int, int], seed: int
+        self,
+        held_binding: HeldBinding,
+        extension: PredictionData,
+        draws: Draws | None,
+        shape: tuple[int, int],
+        seed: int,
     ) -> None:
-        self.binding, self.shape, self.seed = holding.binding, shape, seed
+        self.binding, self.shape, self.seed = held_binding.binding, shape, seed
         self.new_groups, self.left_out = extension.unseen, extension.left_out
-        self._extension, model = extension, holding.binding.model
+        self._extension, model = extension, held_binding.binding.model
         self._given = {name: value.detach().clone() for name, value in self.binding.params().items()}
         self._is_prior = draws is None
         if draws is not None:
-            self._learn_from(draws, holding)
+            self._learn_from(draws, held_binding)
         self._conditioning = Conditioning(self.binding, extension, draws)
         self.observed = [site.name for site in model.of_kind("observed")]
         self._values = self._predicted({name: self._array(name) for name in self.observed})
@@ -315,7 +320,7 @@ class Prediction(NamedDraws, Mapping[str, Tensor]):
             return extension.shown_labels.get(axis.name) or extension.numbers[axis.name]
         return super().axis_labels(axis)
 
-    def _learn_from(self, draws: Draws, holding: Holding) -> None:
+    def _learn_from(self, draws: Draws, held_binding: HeldBinding) -> None:
         for param in draws.binding.model.params:
             name, values = param.name, draws.params[param.name]
             for dim, axis in enumerate(param.value.axes, 1):
@@ -324,8 +329,8 @@ class Prediction(NamedDraws, Mapping[str, Tensor]):
                         raise DataError(f"The param `{name}` has no value for new elements of `{axis}`.", param.span)
                     values = values.index_select(dim, torch.from_numpy(sources).to(values.device))
             self._given[name] = to_sorted(values, param.value.axes)
-        for held, values in zip(holding.waiting, draws.computed(list(holding.waiting.values())), strict=True):
-            self._given[held.name] = holding.variable(held, values)
+        for held, values in zip(held_binding.waiting, draws.computed(list(held_binding.waiting.values())), strict=True):
+            self._given[held.name] = held_binding.variable(held, values)
 
     def _predicted(self, arrays: Mapping[str, Array]) -> dict[str, Tensor]:
         """Each element comes from the simulation that knows all it may."""

@@ -79,7 +79,7 @@ def depth_limit(windows: Windows, iteration: int, max_depth: int) -> int:
 
 
 @record
-class Series:
+class Ring:
     """A ring of vectors, and the mean and the sum of squared deviations of those that were last summarised."""
 
     ring: Address
@@ -91,8 +91,8 @@ class Series:
 class History:
     """The latest points of warm-up."""
 
-    positions: Series
-    gradients: Series
+    positions: Ring
+    gradients: Ring
     dimension: int
     width: int
     capacity: int
@@ -116,7 +116,7 @@ def remember(history: History, point: Address) -> None:
 
 
 @inlined
-def past(history: History, series: Series, age: int) -> Address:
+def past(history: History, series: Ring, age: int) -> Address:
     return row(series.ring, (history.num_stored - 1 - age) % history.capacity, history.width)
 
 
@@ -130,7 +130,7 @@ def summarise(history: History, count: int) -> int:
 
 
 @compiled
-def _find_moments(history: History, series: Series) -> None:
+def _find_moments(history: History, series: Ring) -> None:
     """Sums are taken from the latest vector, so that the squares of a constant are exactly 0."""
     width, count = history.width, history.num_summarised
     mean, squares, latest = blocks(series.mean), blocks(series.squares), past(history, series, 0)
@@ -150,5 +150,5 @@ def _find_moments(history: History, series: Series) -> None:
 
 
 @inlined
-def variance(history: History, series: Series, coordinate: int) -> float:
+def variance(history: History, series: Ring, coordinate: int) -> float:
     return doubles(series.squares)[coordinate] / history.num_summarised

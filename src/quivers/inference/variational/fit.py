@@ -30,7 +30,7 @@ from quivers.inference.variational.guides import (
     AutoMultivariateNormal,
     AutoNormalGuide,
 )
-from quivers.inference.variational.initialize import Initializer, LocationScale
+from quivers.inference.variational.initialize import Initializer, Standardization
 from quivers.inference.variational.param_scans import false_maxima, width
 from quivers.inference.variational.svi import SVI
 from quivers.morphism import Binding, Morphism
@@ -89,7 +89,7 @@ def _fitting(
         yield _Fit(binding, x, data, seed, deadline, guide, learnt)
 
 
-def _log_mass_ratio(other: LocationScale, best: LocationScale, are_peaks: bool) -> float:
+def _log_mass_ratio(other: Standardization, best: Standardization, are_peaks: bool) -> float:
     """The height of a peak says nothing of its width, which a bound counts already."""
     return best.loss - other.loss + are_peaks * np.log(other.scales / best.scales).sum()
 
@@ -194,7 +194,7 @@ class _Fit:
             self.notes.append("The model's parameters were trained too, as point values with no uncertainty.")
         return guide
 
-    def _best_start(self, initializer: Initializer, to_mode: bool) -> LocationScale:
+    def _best_start(self, initializer: Initializer, to_mode: bool) -> Standardization:
         """Optimise from several starts, so as not to settle for a negligible mode."""
         count = min(int(_SPARE_WORK / initializer.posterior.cost) + 1, _MOST_STARTS)
         starts = scattered_starts(initializer.posterior, 1 if initializer.learnt else count, self.seed)
@@ -224,7 +224,7 @@ class _Fit:
             cause = "The density may have no maximum, as where a hierarchy's scale can shrink to 0 or classes separate."
             self._warn_unconverged("The search for the mode did not settle.", cause)
 
-    def _by_way_of_the_bound(self, initializer: Initializer, estimate: LocationScale) -> LocationScale:
+    def _by_way_of_the_bound(self, initializer: Initializer, estimate: Standardization) -> Standardization:
         """The better of this mode and another. With no Jacobian a mixture's weight can reach 0, and strand a param."""
         learnt = [tensor.detach().clone() for tensor in self.learnt]
         other = initializer.mode(self._best_start(replace(initializer, posterior=self.posterior), to_mode=False))

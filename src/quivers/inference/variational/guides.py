@@ -24,7 +24,7 @@ from quivers.dsl.loader import ModelLike, as_morphism
 from quivers.errors import InferenceError, nearest
 from quivers.inference.posterior import Posterior
 from quivers.inference.starts import choose_starts
-from quivers.inference.variational.initialize import Initializer, LocationScale
+from quivers.inference.variational.initialize import Initializer, Standardization
 from quivers.inference.variational.minibatch import Batch
 from quivers.ir import Axes
 from quivers.model.limits import check_draws
@@ -119,7 +119,7 @@ class AutoGuide(torch.nn.Module, ABC):
         return positions, self.log_density(positions, self.moments.detach() if by_path else self.moments)
 
     @abstractmethod
-    def start(self, initializer: Initializer, estimate: LocationScale) -> None:
+    def start(self, initializer: Initializer, estimate: Standardization) -> None:
         """Size and fill the tensors."""
 
     @abstractmethod
@@ -128,7 +128,7 @@ class AutoGuide(torch.nn.Module, ABC):
     @abstractmethod
     def log_density(self, positions: Tensor, moments: Tensor) -> Tensor: ...
 
-    def _improved(self, initializer: Initializer, estimate: LocationScale) -> LocationScale:
+    def _improved(self, initializer: Initializer, estimate: Standardization) -> Standardization:
         return initializer.mean_field(estimate)
 
     def _declare(self, *buffers: str) -> None:
@@ -172,12 +172,12 @@ def latent_labels(binding: Binding, sizes: Collection[int] | None = None) -> dic
 class AutoNormalGuide(AutoGuide):
     """`moments` holds a row of locations and a row of log scales."""
 
-    def start(self, initializer: Initializer, estimate: LocationScale) -> None:
+    def start(self, initializer: Initializer, estimate: Standardization) -> None:
         # A rough start may be many scales from the posterior, and small units would make that a long way.
         units = np.maximum(estimate.scales, 1.0) if math.isnan(estimate.loss) else estimate.scales
         self._fill(moments=np.stack([estimate.centre / units, np.log(estimate.scales / units)]), units=units)
 
-    def _improved(self, initializer: Initializer, estimate: LocationScale) -> LocationScale:
+    def _improved(self, initializer: Initializer, estimate: Standardization) -> Standardization:
         return estimate
 
     def positions(self, noise: Tensor) -> Tensor:
@@ -217,7 +217,7 @@ class AutoMultivariateNormal(AutoGuide):
         super().__init__(model, observed_names)
         self._declare("centre", "pace", "root")
 
-    def start(self, initializer: Initializer, estimate: LocationScale) -> None:
+    def start(self, initializer: Initializer, estimate: Standardization) -> None:
         _check_dense(len(estimate.centre))
         self.place(*initializer.correlated(estimate), estimate.pace)
 
@@ -266,7 +266,7 @@ class AutoLowRankMultivariateNormal(AutoGuide):
         self._rank = rank or _USUAL_RANK
         self._declare("centre", "pace", "directions", "stretches")
 
-    def start(self, initializer: Initializer, estimate: LocationScale) -> None:
+    def start(self, initializer: Initializer, estimate: Standardization) -> None:
         size = len(estimate.centre)
         curvatures, directions = initializer.smallest_curvatures(estimate, min(self._rank, size))
         # A direction that does not curve down is left for the optimiser, and W = 0 is a saddle that it could not leave.
@@ -301,12 +301,12 @@ class PointGuide(AutoGuide):
         super().__init__(model, observed_names)
         self._declare("centre")
 
-    def start(self, initializer: Initializer, estimate: LocationScale) -> None:
+    def start(self, initializer: Initializer, estimate: Standardization) -> None:
         self._fill(
             moments=np.zeros((1, len(estimate.centre))), units=estimate.scales * estimate.pace, centre=estimate.centre
         )
 
-    def _improved(self, initializer: Initializer, estimate: LocationScale) -> LocationScale:
+    def _improved(self, initializer: Initializer, estimate: Standardization) -> Standardization:
         return initializer.mode(estimate)
 
     def noise_size(self, dimension: int) -> int:
@@ -345,7 +345,7 @@ class AutoLaplaceApproximation(PointGuide):
         normal = AutoMultivariateNormal(self.model)
         if posterior.dimension:
             centre = self.positions(torch.empty(1, 0))[0].numpy(force=True)
-            root = Initializer(posterior, 0).laplace(LocationScale(centre, self.units.numpy(force=True)))
+            root = Initializer(posterior, 0).laplace(Standardization(centre, self.units.numpy(force=True)))
             if root is None:
                 raise InferenceError(
                     "The density has no smooth peak at the guide's point, so there is no Laplace approximation.",

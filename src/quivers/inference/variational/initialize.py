@@ -32,7 +32,7 @@ _NUDGE = 1e-3
 
 
 @dataclass(frozen=True)
-class LocationScale:
+class Standardization:
     """A centre and a scale for each coordinate, with the loss there, and whether the optimiser converged."""
 
     centre: np.ndarray
@@ -52,7 +52,7 @@ class Initializer:
     deadline: float = math.inf
     learnt: Sequence[Tensor] = ()
 
-    def around(self, start: np.ndarray) -> LocationScale:
+    def around(self, start: np.ndarray) -> Standardization:
         """Move towards the scales at which the ELBO is level: where scale² × the mean curvature over the guide is 1."""
         random, scales = np.random.default_rng(self.seed), np.full(len(start), _FIRST_SCALE)
         for _ in range(_SCALE_ROUNDS):
@@ -65,9 +65,9 @@ class Initializer:
             curvature = np.abs(scales * (noise * gradients).mean(0))
             # A coordinate that shows no curvature at all may be on a flat step, and grows no further.
             scales /= np.where(curvature > 0, np.sqrt(np.clip(curvature, 1 / 16, 1e4)), 1.0)
-        return LocationScale(start, scales)
+        return Standardization(start, scales)
 
-    def mean_field(self, first: LocationScale) -> LocationScale:
+    def mean_field(self, first: Standardization) -> Standardization:
         """The best independent normals for one fixed set of draws."""
         size, ones = len(first.centre), np.ones(len(first.centre))
         noise = draw_noise(np.random.default_rng([self.seed, 1]), _PARTICLES, size)
@@ -85,11 +85,11 @@ class Initializer:
         start = np.concatenate([first.centre, np.log(first.scales), flatten(self.learnt)])
         best, converged = self._lowest(objective, start, units, 1e-4, 1000)
         self._assign(best.at[2 * size :])
-        return LocationScale(
+        return Standardization(
             best.at[:size], np.exp(best.at[size : 2 * size]), np.nan_to_num(best.value, nan=np.inf), converged
         )
 
-    def mode(self, first: LocationScale) -> LocationScale:
+    def mode(self, first: Standardization) -> Standardization:
         size = len(first.centre)
 
         def objective(point: np.ndarray) -> tuple[float, np.ndarray]:
@@ -118,9 +118,9 @@ class Initializer:
                 far, _ = minimize(objective, outside, units, 1e-8, 5000, self.deadline)
                 is_peak &= not any(self._runs_off(objective, best, side * (far.at - best.at)) for side in (4, -4))
         self._assign(best.at[size:])
-        return LocationScale(best.at[:size], scales, best.value, bool(converged and is_peak))
+        return Standardization(best.at[:size], scales, best.value, bool(converged and is_peak))
 
-    def correlated(self, first: LocationScale) -> tuple[np.ndarray, np.ndarray]:
+    def correlated(self, first: Standardization) -> tuple[np.ndarray, np.ndarray]:
         """A mean and a Cholesky factor, by Newton steps on the curvature averaged over the guide (Stein's identity).
 
         One step is exact for a normal posterior.
@@ -148,7 +148,7 @@ class Initializer:
                 break
         return centre, _triangular(root)
 
-    def smallest_curvatures(self, estimate: LocationScale, rank: int) -> tuple[np.ndarray, np.ndarray]:
+    def smallest_curvatures(self, estimate: Standardization, rank: int) -> tuple[np.ndarray, np.ndarray]:
         """The `rank` smallest curvatures in the estimate's scales, and their directions as columns, by Lanczos."""
         size, random = len(estimate.centre), np.random.default_rng([self.seed, 3])
         positions = estimate.centre + estimate.scales * draw_noise(random, _PARTICLES // 2, size)
@@ -172,7 +172,7 @@ class Initializer:
         curvatures, directions = _eigen(basis @ images.T)
         return curvatures[:rank], basis.T @ directions[:, :rank]
 
-    def laplace(self, estimate: LocationScale) -> np.ndarray | None:
+    def laplace(self, estimate: Standardization) -> np.ndarray | None:
         """The Cholesky factor of the inverse curvature at the centre, or None if that is no peak.
 
         The second pass takes its differences in the units that the first found, where they lose no digits.
