@@ -122,7 +122,7 @@ def indexed(context: Context, base: Value, indices: Sequence[tuple[Value, Span]]
         raise CheckError(f"This value {what}, so it cannot take {count}.", span)
     for index, place in indices[len(base.axes) :]:
         if index.text is not None:
-            hint = f"Declare it, as in `data {base.uses[0].key or 'x'} : Row * LabelColumn`."
+            hint = f"Declare it, as in `data {base.uses[0].key or 'x'} : Row * Column`."
             raise CheckError(f"Nothing says which axis has the label {index.text!r}.", place, hint)
     pairs = zip(base.axes, indices, strict=False)
     positions = {axis: _positions(context, index, axis, place) for axis, (index, place) in pairs}

@@ -44,7 +44,7 @@ class Declarations:
     path: str
     # The finite sets, with their sizes, in order of declaration.
     objects: dict[str, Object] = field(default_factory=dict)
-    # Names for other types, such as `object Cell : Row * LabelColumn`.
+    # Names for other types, such as `object Cell : Row * Column`.
     aliases: dict[str, Spellings] = field(default_factory=dict)
     data: dict[str, DataLine] = field(default_factory=dict)
     arrows: dict[str, Arrow] = field(default_factory=dict)
