@@ -147,9 +147,9 @@ def test_foreign_newer_and_absent_files(path, monkeypatch):
     with pytest.raises(DataError, match="another program"):
         load_result(path)
     with monkeypatch.context() as patch:
-        patch.setattr(netcdf, "FORMAT", 3)
+        patch.setattr(netcdf, "FORMAT", 4)
         sales().save(path)
-    with pytest.raises(DataError, match=r"format 3(.|\n)*Upgrade"):
+    with pytest.raises(DataError, match=r"format 4(.|\n)*Upgrade"):
         load_result(path)
 
 
