@@ -34,6 +34,11 @@ def uncompiled(function: Callable[P, T]) -> Callable[P, T]:
     return call
 
 
+def is_transformed() -> bool:
+    """Whether this runs inside a transform of `torch.func`, whose tensors must not outlive it."""
+    return torch._C._are_functorch_transforms_active()
+
+
 def untransformed(function: Callable[..., Sequence[Tensor] | None], *tensors: Tensor) -> tuple[Tensor, ...]:
     """Call `function` on plain tensors, once for each member of a `vmap`. What it returns are constants.
 
@@ -76,6 +81,8 @@ class _Untransformed(torch.autograd.Function):
 
 def is_all(mask: Tensor) -> bool:
     """`mask.all()`, over every member of a `vmap` too."""
+    if not is_transformed():
+        return bool(mask.all())
     found: list[bool] = []
     untransformed(lambda plain: found.append(bool(plain.all())), mask)
     return all(found)

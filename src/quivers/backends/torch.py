@@ -17,7 +17,6 @@ from quivers.backends.torch_rules import (
     Variables,
     fill_out,
     guarded,
-    is_transformed,
     lay_out,
     sum_of_products,
 )
@@ -26,6 +25,7 @@ from quivers.ir.gradient import find_guards
 from quivers.ir.memory import FEW_VALUES, check_memory
 from quivers.ir.recurrences import SCAN
 from quivers.ir.rows import Row, one_row
+from quivers.torch_state import is_transformed
 
 # Arrays this short are not measured, and one instruction may hold this many arrays of its result's size.
 _SHORT, _TEMPORARIES = 64, 3

@@ -21,6 +21,7 @@ from torch.autograd import forward_ad
 
 from quivers.ir import OPS, Axes, Node, count, graph, lift, shape, variable, without
 from quivers.ir.ops import CHOLESKY, CUMSUM, FLAT, HOST, KERNEL, LOGSUMEXP, MAX, SOLVE, SUM, indices_of, term_axes
+from quivers.torch_state import is_transformed
 
 # The relative step at which a central difference errs least.
 _STEP = 1e-5
@@ -191,11 +192,6 @@ def sum_of_products(node: Node, a: Tensor, b: Tensor) -> Tensor:
 
 
 # Derivatives in which a zero wins
-
-
-def is_transformed() -> bool:
-    """Whether this runs inside a transform of `torch.func`, whose tensors must not outlive it."""
-    return torch._C._are_functorch_transforms_active()
 
 
 def guarded(op: str, *operands: Tensor) -> Tensor:

@@ -12,7 +12,6 @@ import numpy as np
 
 from quivers.backends.native.function import one_blas_thread
 from quivers.errors import InferenceError, nearest
-from quivers.inference.nuts.linalg import load_lapack
 from quivers.inference.nuts.metric import METRICS, Metric
 from quivers.inference.nuts.sampler import Chain, load_sampler
 from quivers.inference.nuts.threads import run_on_threads, usable_cores
@@ -155,7 +154,6 @@ def run_chains(
             sampler(address_of(chain))
             metrics[index] = chain.integrator.metric.read()
 
-    load_lapack()  # The limit covers only the libraries that are loaded.
     with one_blas_thread():  # Its rounding, and so the draws, would depend on how many threads it had.
         interrupted = run_on_threads(
             run,

@@ -5,7 +5,6 @@ What a leapfrog step needs is written out in blocks. What an estimate of the met
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 from llvmlite import ir
@@ -18,6 +17,10 @@ from quivers.inference.nuts.workspace import Workspace, record
 # LAPACK's options. It reads a row here as a column, and symmetric matrices are kept in its lower triangle.
 _LOWER, _NOT_TRANSPOSED, _WITH_VECTORS = map(ord, "LNV")
 _PRODUCT_FORM = 2  # A B v = λ v
+_ROUTINES = tuple(
+    get_cython_function_address(f"scipy.linalg.cython_{library}", name)
+    for library, name in (("blas", "dsyrk"), ("lapack", "dsyevd"), ("lapack", "dsygvd"))
+)
 
 
 @inlined
@@ -96,15 +99,9 @@ class Lapack:
 
     def allocate(self, workspace: Workspace, size: int) -> None:
         """For matrices of up to `size` rows."""
-        self.dsyrk, self.dsyevd, self.dsygvd = load_lapack()
+        self.dsyrk, self.dsyevd, self.dsygvd = _ROUTINES
         self.work_size, self.integer_work_size = 1 + 6 * size + 2 * size**2, 3 + 5 * size
         self.work, self.integer_work = workspace.doubles(self.work_size), workspace.doubles(self.integer_work_size)
-
-
-@functools.cache
-def load_lapack() -> tuple[Address, ...]:
-    routines = ("blas", "dsyrk"), ("lapack", "dsyevd"), ("lapack", "dsygvd")
-    return tuple(get_cython_function_address(f"scipy.linalg.cython_{library}", name) for library, name in routines)
 
 
 @compiled
