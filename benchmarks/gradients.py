@@ -29,9 +29,7 @@ def position_at(truth: Values, posterior: Posterior, random: np.random.Generator
         site.value: torch.tensor(truth[site.name], dtype=torch.float64)[None] if site.name in truth else value
         for site, value in zip(binding.model.latents, drawn, strict=True)
     }
-    return np.concatenate(
-        [part.numpy().ravel() for part in binding.compute(posterior.target.latest_change.new, latents, 1)]
-    )
+    return np.concatenate([part.numpy().ravel() for part in binding.compute(posterior.target.inverse, latents, 1)])
 
 
 def measure(name: str, scale: float) -> tuple[float, float]:

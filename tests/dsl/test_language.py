@@ -46,7 +46,8 @@ ORACLES = {
 @pytest.mark.parametrize("name", [name for name, each in BUILTINS.items() if isinstance(each, ElementwiseFunction)])
 def test_functions(name):
     arity, values = BUILTINS[name].arity, [0.3, 0.4, 0.9]
-    oracle = ORACLES.get(name) or getattr(np, name, None) or getattr(special, name)
+    oracle = ORACLES.get(name) or getattr(np, name, None) or getattr(special, name, None)
+    assert oracle, f"add `{name}` to ORACLES"
     found = model(f"let v = {name}({', '.join('abc'[:arity])})").simulate(
         None, (), dict(zip("abc", values, strict=True))
     )

@@ -80,6 +80,7 @@ def having(fact):
 def test_an_example_is_valid_and_is_rebuilt_on_other_arguments(name):
     node, values = example(name), point(name)
     assert node.op == name and flops(node) > 0
+    assert not value(node, point(name)).isnan().any(), "give its `domain`"
     verify([node], VARIABLES)
     [moved] = graph.substitute([node], {A: A + 0.01})
     verify([moved], VARIABLES)
@@ -159,6 +160,8 @@ def test_the_singularities_of_a_function_are_those_at_the_ends_of_its_domain(nam
     ends = torch.tensor([0.0, *filter(math.isfinite, *domain(op))], dtype=torch.float64, requires_grad=True)
     at_ends = function(ends)
     [derivatives] = torch.autograd.grad(at_ends.sum(), ends)
-    assert bool(op.singularities.poles) == at_ends.isinf().any()
-    assert op.singularities.steep == (at_ends.isfinite() & derivatives.isinf()).any()
-    assert bool(op.singularities.saturates) == function(torch.tensor([-math.inf, math.inf])).isfinite().any()
+    assert bool(op.singularities.poles) == at_ends.isinf().any(), "give its `singularities`: poles"
+    assert op.singularities.steep == (at_ends.isfinite() & derivatives.isinf()).any(), "give its `singularities`: steep"
+    assert bool(op.singularities.saturates) == function(torch.tensor([-math.inf, math.inf])).isfinite().any(), (
+        "give its `singularities`: saturates"
+    )

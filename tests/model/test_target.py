@@ -10,9 +10,10 @@ from scipy.special import logsumexp
 
 from quivers import ir
 from quivers.inference.posterior import Posterior
+from quivers.inference.starts import prior_positions
 from quivers.ir import Array
 from quivers.model.passes import CONSTRAINED, MARGINAL, UNCONSTRAINED, WITHOUT_JACOBIAN, DropPrior, OnlyPriors
-from quivers.model.target import verify
+from quivers.model.target import ChangeOfVariables, verify
 
 from support.programs import assert_close, model
 
@@ -30,7 +31,17 @@ def likelihood(s):
     return logsumexp(stats.norm([[0.0], [2.0]], s).logpdf(Y), 0, b=[[0.7], [0.3]]).sum()
 
 
+def in_thousandths(target):
+    [site], [u] = target.model.latents, target.coordinates
+    log_jacobian = Array(ir.const(np.log(1e-3)), ())
+    return target.changed([ChangeOfVariables(site, u, 1e-3 * u.node, log_jacobian, 1e3 * u.node)])
+
+
 DENSITIES = {
+    "rescaled": (
+        (*UNCONSTRAINED, in_thousandths),
+        lambda v: prior(np.exp(v / 1e3)) + likelihood(np.exp(v / 1e3)) + v / 1e3 + np.log(1e-3),
+    ),
     "constrained": (CONSTRAINED, lambda s: prior(s) + likelihood(s)),
     "unconstrained": (UNCONSTRAINED, lambda u: prior(np.exp(u)) + likelihood(np.exp(u)) + u),
     "without the Jacobian": (WITHOUT_JACOBIAN, lambda u: prior(np.exp(u)) + likelihood(np.exp(u))),
@@ -56,6 +67,14 @@ def test_passes_give_the_density_that_they_name(binding, name, backend):
 
 def test_constrained_coordinates_have_no_density_outside_the_support(binding):
     assert Posterior.of(binding, "native", passes=CONSTRAINED).evaluate(np.array([[-1.0]]))[0] == -np.inf
+
+
+def test_starts_are_drawn_in_the_coordinates_that_the_passes_leave(binding):
+    plain, rescaled = (
+        prior_positions(Posterior.of(binding, "native", passes=passes), 20, 0)
+        for passes in (UNCONSTRAINED, (*UNCONSTRAINED, in_thousandths))
+    )
+    assert_close(rescaled, 1e3 * plain)
 
 
 def test_lists_of_passes_share_what_they_start_with(binding):

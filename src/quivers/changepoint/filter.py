@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -28,6 +27,7 @@ from quivers.changepoint.compiled.run_lengths import (
 )
 from quivers.changepoint.hazards import Hazard, HazardTable
 from quivers.changepoint.segments import SegmentModel, place_of
+from quivers.util import cached_property
 
 # How many candidate runs a stream keeps, unless it is exact.
 KEPT_RUNS = 128

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
@@ -23,7 +22,7 @@ from quivers.dsl.loader import as_morphism
 from quivers.errors import QuiversError
 from quivers.files import render
 from quivers.torch_state import seed_or_default
-from quivers.util import printable, require_count
+from quivers.util import cached_property, printable, require_count
 
 _IMAGE_COLUMNS, _IMAGE_ROWS = 1500, 400
 # Up to this length every run length is drawn. Pruning would show as stripes.

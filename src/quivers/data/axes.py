@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from itertools import combinations
 from typing import Any
 
@@ -15,6 +14,7 @@ from quivers.data.dataset import Need, Object, object_of
 from quivers.data.labels import numbered, positions_of, show, show_some
 from quivers.data.values import Factor, about_labels
 from quivers.errors import DataError
+from quivers.util import cached_property
 
 _DROP_INDEX = "To pair rows by order, drop the pandas index with `.to_numpy()`."
 

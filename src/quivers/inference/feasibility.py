@@ -15,7 +15,6 @@ from quivers.inference.posterior import Posterior
 from quivers.ir import Node, graph
 from quivers.ir.functions import is_finite, where
 from quivers.model.passes import MARGINAL
-from quivers.morphism import Binding
 from quivers.morphism.binding import as_variables
 
 _MOST_STEPS = 200
@@ -27,7 +26,7 @@ _UNDEFINED = "This statement gives zero or undefined probability"
 def feasible_positions(posterior: Posterior, starts: np.ndarray) -> np.ndarray:
     """From each start, minimise the squares of the amounts by which inequalities are broken."""
     binding = posterior.binding
-    loss = binding.instance.cached("violation", lambda: _violation(binding))
+    loss = binding.instance.cached(("violation", posterior.passes), lambda: _violation(posterior))
     if not posterior.dimension or not loss.free - {"margin"}:
         return starts[:0]
 
@@ -54,7 +53,8 @@ def feasible_positions(posterior: Posterior, starts: np.ndarray) -> np.ndarray:
     return starts
 
 
-def _violation(binding: Binding) -> Node:
+def _violation(posterior: Posterior) -> Node:
+    binding = posterior.binding
     conditions = [each.holds for each in binding.target(MARGINAL).conditions]
     for site in binding.model.of_kind("observed"):
         if isinstance(site.distribution.support, Bounded) and site.is_scored_in_full:
@@ -67,7 +67,7 @@ def _violation(binding: Binding) -> Node:
             excess = small - large + margin * (abs(small) + abs(large))
             excess = where(excess > 0.0, excess, 0.0)  # A missing value breaks nothing.
             loss += ir.total(excess * excess, excess.axes)
-    return binding.target().over_coordinates([loss])[0]
+    return posterior.target.over_coordinates([loss])[0]
 
 
 def explain_zero_density(posterior: Posterior, positions: np.ndarray, failure: str) -> InferenceError:

@@ -51,7 +51,9 @@ class Sample:
         draws = Draws(binding, found.shape, found.latents, found.params, seed)
         return Sample(chains, draws, examine(draws, chains, kernel, posterior, workers.num_threads), posterior.backend)
 
-    def result(self, remedy: str, of_modes: Sequence[str] = (), of_search: Sequence[str] = (), **run: Any) -> Result:
+    def result(
+        self, remedy: str = "", of_modes: Sequence[str] = (), of_search: Sequence[str] = (), **run: Any
+    ) -> Result:
         """`remedy` is for divergences. A warning `of_modes` denies convergence. `run` sets `RunRecord` fields."""
         warnings = [*of_modes, *of_search, *self.findings.warnings(remedy)]
         made = RunRecord.of_chains(self.chains, self.backend, self.findings.converged and not of_modes, warnings)

@@ -15,7 +15,7 @@ from quivers.inference.feasibility import explain_zero_density, feasible_positio
 from quivers.inference.posterior import Posterior
 from quivers.ir import Array
 from quivers.model.model import Site
-from quivers.model.passes import UNCONSTRAINED, OnlyPriors, simplify
+from quivers.model.passes import OnlyPriors, drop_jacobians, simplify
 from quivers.morphism.binding import as_variables
 from quivers.morphism.simulate import draw
 from quivers.torch_state import seeded
@@ -87,16 +87,15 @@ def _from_priors(
     posterior: Posterior, count: int, radius: float, random: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
     """Positions drawn from the priors, and their log density. A latent with no simple prior is drawn from the box."""
-    binding, target = posterior.binding, posterior.binding.target()
+    binding, target = posterior.binding, posterior.target
     evaluator, sites = binding.evaluator, {site.name for site in binding.model.sites}
     boxed = posterior.inputs(random.uniform(-radius, radius, (count, posterior.dimension)))
     drawn: list[Site] = []
     with torch.no_grad(), seeded(int(random.integers(2**63)), binding.device):
         variables = binding.params() | as_variables(boxed)
-        for site, free, value, inverse in zip(
-            binding.model.latents, boxed, target.values, target.latest_change.new, strict=True
-        ):
-            if site.kind == "latent" and site.distribution.family.proper and sites & site.reads <= variables.keys():
+        for site, free, value, inverse in zip(binding.model.latents, boxed, target.values, target.inverse, strict=True):
+            is_ready = sites & (site.reads | (inverse.node.free - {site.name})) <= variables.keys()
+            if site.kind == "latent" and site.distribution.family.proper and is_ready:
                 with suppress(InferenceError):
                     variables[site.name] = draw(evaluator, site, site.distribution, variables, count)
                     boxed[free] = evaluator.array(inverse, variables)
@@ -104,7 +103,8 @@ def _from_priors(
                     drawn.append(site)
             if site.name not in variables:
                 variables[site.name] = to_sorted(evaluator.array(value, variables), value.axes)
-        prior = binding.target((*UNCONSTRAINED, OnlyPriors(tuple(site.name for site in drawn)), simplify)).log_density
+        passes = (step for step in posterior.passes if step is not drop_jacobians)
+        prior = binding.target((*passes, OnlyPriors(tuple(site.name for site in drawn)), simplify)).log_density
         log_prior = evaluator.array(Array(prior, ()), variables).expand(count).numpy(force=True)
     pairs = zip(binding.model.latents, boxed, strict=True)
     in_box = sum(ir.count(free.axes) for site, free in pairs if site not in drawn)

@@ -10,7 +10,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 from quivers import ir
 from quivers.distributions.family import LocationScale
@@ -19,8 +18,9 @@ from quivers.ir import Array, Axes, Node, graph
 from quivers.ir.forms import affine
 from quivers.ir.functions import equal, log, sqrt, where
 from quivers.model.conjugate import scalar_conditional, vector_conditional
-from quivers.model.model import Model, Site, Term
+from quivers.model.model import Model, Site
 from quivers.model.target import ChangeOfVariables, Target
+from quivers.util import cached_property
 
 
 @dataclass(frozen=True)
@@ -30,19 +30,15 @@ class Reparameterize:
     sites: tuple[str, ...]
 
     def __call__(self, target: Target) -> Target:
-        chosen = [each for each in hierarchies(target) if each.site.name in self.sites]
-        old: dict[Node, Node] = {}
-        jacobians = []
-        for each in chosen:
-            old[each.free.node], logs = graph.substitute(_solved(each), old)
-            jacobians.append(Term(Array(logs, each.free.axes), each.site.span, each.site.name, is_jacobian=True))
-        new = {each.free: Array(each.backward(), each.free.axes) for each in chosen}
-        change = ChangeOfVariables(
-            tuple(Array(old.get(free.node, free.node), free.axes) for free in target.coordinates),
-            tuple(new.get(free, free) for free in target.coordinates),
-        )
-        target = target.substituted(old)
-        return replace(target, terms=(*target.terms, *jacobians), latest_change=change)
+        previous: dict[Node, Node] = {}
+        changes = []
+        for each in (each for each in hierarchies(target) if each.site.name in self.sites):
+            value, logs = graph.substitute(_solved(each), previous)
+            previous[each.coordinate.node] = value
+            changes.append(
+                ChangeOfVariables(each.site, each.coordinate, value, Array(logs, each.coordinate.axes), each.backward())
+            )
+        return target.changed(changes)
 
 
 @dataclass(frozen=True)
@@ -54,7 +50,7 @@ class Hierarchy:
     """
 
     site: Site
-    free: Array
+    coordinate: Array
     loc: Node
     scale: Node
     is_noise: bool = False
@@ -63,11 +59,11 @@ class Hierarchy:
 
     @property
     def precision(self) -> Node:
-        return ir.data(f"precision of {self.site.name}", self.free.axes)
+        return ir.data(f"precision of {self.site.name}", self.coordinate.axes)
 
     @property
     def centre(self) -> Node:
-        return ir.data(f"centre of {self.site.name}", self.free.axes)
+        return ir.data(f"centre of {self.site.name}", self.coordinate.axes)
 
     @property
     def reads(self) -> frozenset[str]:
@@ -75,7 +71,7 @@ class Hierarchy:
 
     @property
     def value(self) -> Node:
-        return self.loc + self.scale * self.free.node if self.is_noise else self.free.node
+        return self.loc + self.scale * self.coordinate.node if self.is_noise else self.coordinate.node
 
     def forward(self, new: Node) -> tuple[Node, Node]:
         """The program's own coordinate, and the log Jacobian."""
@@ -91,7 +87,7 @@ class Hierarchy:
 
     def backward(self) -> Node:
         """The new coordinate, given the program's own."""
-        own = self.free.node
+        own = self.coordinate.node
         if self.event:
             row, column = self.event
             factor, shift = self._conditional
@@ -116,13 +112,13 @@ def hierarchies(target: Target) -> list[Hierarchy]:
     """Each comes after those that it reads."""
     indices = {site.name for site in target.model.of_kind("index")}
     found: dict[Site, tuple[Hierarchy | None, Hierarchy | None]] = {}
-    for site, support, free in zip(target.model.latents, target.supports, target.coordinates, strict=True):
+    for site, support, coordinate in zip(target.model.latents, target.supports, target.coordinates, strict=True):
         is_narrowed = isinstance(support, Interval) and support != site.distribution.support
         if site.kind != "latent" or is_narrowed or site.distribution.ordered:
             continue
-        each = _as_noise(target.model, site, free) or _as_centred(site, free)
+        each = _as_noise(target.model, site, coordinate) or _as_centred(site, coordinate)
         is_usable = each and each.reads - {site.name} and not each.reads & indices
-        found[site] = each if is_usable else None, _as_measured(target.model, site, free)
+        found[site] = each if is_usable else None, _as_measured(target.model, site, coordinate)
     # Two latents behind one observation would each be placed by the other.
     shared = {site.name for site, (_, measured) in found.items() if measured}
     waiting = []
@@ -134,8 +130,8 @@ def hierarchies(target: Target) -> list[Hierarchy]:
             waiting.append(replace(each, loc=loc, scale=scale, evidence=tuple(evidence)))
     ordered: list[Hierarchy] = []
     while waiting:
-        names = {each.free.node.attr for each in waiting}
-        ready = [each for each in waiting if not each.reads & (names - {each.free.node.attr})]
+        names = {each.coordinate.node.attr for each in waiting}
+        ready = [each for each in waiting if not each.reads & (names - {each.coordinate.node.attr})]
         ordered += [each for each in ready if _can_step(each)]
         # Where they read each other in a circle, one keeps its coordinates.
         waiting = [each for each in waiting if each not in (ready or waiting[:1])]
@@ -150,9 +146,9 @@ def _can_step(each: Hierarchy) -> bool:
     return True
 
 
-def _as_centred(site: Site, free: Array) -> Hierarchy | None:
+def _as_centred(site: Site, coordinate: Array) -> Hierarchy | None:
     found = site.distribution.unconstrained_location_scale()
-    return Hierarchy(site, free, found.loc, found.scale, event=found.event) if found else None
+    return Hierarchy(site, coordinate, found.loc, found.scale, event=found.event) if found else None
 
 
 def _scalar_normal(site: Site) -> LocationScale | None:
@@ -161,7 +157,7 @@ def _scalar_normal(site: Site) -> LocationScale | None:
     return family.location_scale() if is_plain else None
 
 
-def _as_measured(model: Model, site: Site, free: Array) -> Hierarchy | None:
+def _as_measured(model: Model, site: Site, coordinate: Array) -> Hierarchy | None:
     """A latent for each row, seen only through normal noise of unknown size. That size makes a funnel of its own."""
     prior, x, axes = site.distribution.family.location_scale(), site.value.node, site.value.axes
     readers = [other for other in model.sites if other is not site and site.name in other.reads]
@@ -181,10 +177,14 @@ def _as_measured(model: Model, site: Site, free: Array) -> Hierarchy | None:
         weight = is_given * slope / (noise.scale * noise.scale)
         precision, weighted = precision + weight * slope, weighted + weight * (where(is_given, y, 0.0) - mean.offset)
         has_unknown_noise |= bool(noise.scale.free)
-    return Hierarchy(site, free, prior.loc, prior.scale, evidence=(precision, weighted)) if has_unknown_noise else None
+    return (
+        Hierarchy(site, coordinate, prior.loc, prior.scale, evidence=(precision, weighted))
+        if has_unknown_noise
+        else None
+    )
 
 
-def _as_noise(model: Model, site: Site, free: Array) -> Hierarchy | None:
+def _as_noise(model: Model, site: Site, coordinate: Array) -> Hierarchy | None:
     """A standard normal z that the other statements read only as `scale * z`, perhaps through an index."""
     prior, z = _scalar_normal(site), site.value.node
     if not (prior and prior.loc.is_const(0) and prior.scale.is_const(1)):
@@ -208,12 +208,12 @@ def _as_noise(model: Model, site: Site, free: Array) -> Hierarchy | None:
     if scale is None or not scale.free:
         return None
     loc = partner(product, "add")[1]
-    return Hierarchy(site, free, ir.const(0.0) if loc is None else loc, scale, is_noise=True)
+    return Hierarchy(site, coordinate, ir.const(0.0) if loc is None else loc, scale, is_noise=True)
 
 
 def _solved(each: Hierarchy) -> tuple[Node, Node]:
     """`forward`, row by row if the site reads its own `prev`."""
-    own = each.free.node
+    own = each.coordinate.node
     if own.attr not in each.reads:
         return each.forward(own)
     if each.site.step_axis is None or each.is_noise:

@@ -11,7 +11,7 @@ from quivers.distributions import Support
 from quivers.ir import Array, Axes, Node, graph
 from quivers.ir.functions import all_hold
 from quivers.ir.verify import verify as verify_graph
-from quivers.model.model import Model, Requirement, Term
+from quivers.model.model import Model, Requirement, Site, Term
 
 # A pass is a key in a cache and goes to other processes, so it is a function or a frozen dataclass with `__call__`.
 Pass: TypeAlias = Callable[["Target"], "Target"]
@@ -28,10 +28,14 @@ class Recovery:
 
 @dataclass(frozen=True)
 class ChangeOfVariables:
-    """The `old` coordinates in terms of the new, and the `new` in terms of the old."""
+    """A new `coordinate` for one latent. It may keep the name and axes of the previous one."""
 
-    old: tuple[Array, ...] = ()
-    new: tuple[Array, ...] = ()
+    site: Site
+    coordinate: Array
+    # The previous coordinate and the log Jacobian, in terms of the new coordinates; and the reverse.
+    to_previous: Node
+    log_jacobian: Array
+    from_previous: Node
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,21 +43,24 @@ class Target:
     """The log density of the `coordinates` is the sum of the `terms` where all `conditions` hold, and else −inf."""
 
     model: Model
-    # The variables that inference moves. End to end, each row-major, they are a position.
+    # The variables that inference moves. There is one for each latent, and end to end they are a position.
     coordinates: tuple[Array, ...]
     # The variables that are learnt as points.
     params: tuple[Array, ...]
     terms: tuple[Term, ...]
     conditions: tuple[Requirement, ...]
-    # Each of the model's latents, in terms of the coordinates.
+    # Each of the model's latents in terms of the coordinates, and each coordinate in terms of the latents.
     values: tuple[Array, ...]
+    inverse: tuple[Array, ...]
 
     # What passes leave for others. `supports` and `recoveries` read the model's own latents, whatever the coordinates.
     supports: tuple[Support, ...]
     recoveries: tuple[Recovery, ...] = ()
     # What the data alone must satisfy. Binding them raises an error otherwise.
     data_requirements: tuple[Requirement, ...] = ()
-    latest_change: ChangeOfVariables = ChangeOfVariables()
+    # The same two maps, between these coordinates and those before the latest change.
+    to_previous: tuple[Array, ...] = ()
+    from_previous: tuple[Array, ...] = ()
     # For a minibatch: the expression on all the data that each new data node is some rows of, and the axes along
     # which the log density is left unsummed.
     given: Mapping[str, Node] = field(default_factory=dict)
@@ -65,7 +72,7 @@ class Target:
         latents = tuple(site.value for site in model.latents)
         params = tuple(param.value for param in model.params)
         supports = tuple(site.distribution.support for site in model.latents)
-        return Target(model, latents, params, tuple(model.terms), tuple(model.requirements), latents, supports)
+        return Target(model, latents, params, tuple(model.terms), tuple(model.requirements), latents, latents, supports)
 
     def then(self, step: Pass) -> Target:
         """Every pass is run through here, where the tests `verify` it."""
@@ -101,18 +108,42 @@ class Target:
             values=tuple(Array(new[array.node], array.axes) for array in self.values),
         )
 
+    def changed(self, changes: Sequence[ChangeOfVariables]) -> Target:
+        """The same density in other coordinates. A latent that has no change keeps its own."""
+        places = {site: place for place, site in enumerate(self.model.latents)}
+        coordinates, to_previous, from_previous = (list(self.coordinates) for _ in range(3))
+        for each in changes:
+            place = places[each.site]
+            coordinates[place] = each.coordinate
+            to_previous[place] = Array(each.to_previous, self.coordinates[place].axes)
+            from_previous[place] = Array(each.from_previous, each.coordinate.axes)
+        target = self.substituted(_replacing(self.coordinates, to_previous))
+        jacobians = (Term(each.log_jacobian, each.site.span, each.site.name, is_jacobian=True) for each in changes)
+        inverse = graph.substitute([array.node for array in from_previous], _replacing(self.coordinates, self.inverse))
+        return replace(
+            target,
+            coordinates=tuple(coordinates),
+            terms=(*target.terms, *jacobians),
+            inverse=tuple(Array(node, array.axes) for node, array in zip(inverse, coordinates, strict=True)),
+            to_previous=tuple(to_previous),
+            from_previous=tuple(from_previous),
+        )
+
     def over_coordinates(self, nodes: Sequence[Node]) -> list[Node]:
         """Expressions of the model's latents, in terms of the coordinates."""
-        pairs = zip(self.model.latents, self.values, strict=True)
-        return graph.substitute(nodes, {site.value.node: value.node for site, value in pairs})
+        return graph.substitute(nodes, _replacing([site.value for site in self.model.latents], self.values))
 
     def _roots(self) -> list[Node]:
         conditions = (node for each in self.conditions for node in (each.holds, each.value))
         return [*(term.array.node for term in self.terms), *conditions, *(array.node for array in self.values)]
 
 
+def _replacing(variables: Sequence[Array], values: Sequence[Array]) -> dict[Node, Node]:
+    return {old.node: new.node for old, new in zip(variables, values, strict=True) if old.node is not new.node}
+
+
 def verify(before: Target, after: Target) -> None:
-    """Raise an error if a pass has made a target that is not well formed."""
+    """Raise an error if a pass has made an ill-formed target. It cannot tell whether the density is right."""
     verify_graph(after._roots())
     inputs = {array.node for array in (*after.coordinates, *after.params)}
     assert all(node.op == "variable" for node in inputs), "a coordinate or a param is not a variable"
@@ -128,6 +159,12 @@ def verify(before: Target, after: Target) -> None:
         assert [array.axes for array in after.values] == [site.value.axes for site in after.model.latents], (
             "the values are not those of the model's latents"
         )
+        assert [array.axes for array in after.inverse] == [array.axes for array in after.coordinates], (
+            "the coordinates changed, but not through `Target.changed`"
+        )
+        assert _free(array.node for array in after.inverse).isdisjoint(
+            _free(array.node for array in after.coordinates) - {site.name for site in after.model.latents}
+        ), "the inverse reads a coordinate"
 
 
 def _variables(roots: Iterable[Node]) -> set[Node]:

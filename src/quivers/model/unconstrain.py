@@ -14,7 +14,7 @@ from quivers.ir.functions import equal, log, where
 from quivers.ir.gradient import smooth_variables
 from quivers.ir.ops import indices_of
 from quivers.model.limits import check_coordinates
-from quivers.model.model import Model, Site, Term
+from quivers.model.model import Model, Site
 from quivers.model.target import ChangeOfVariables, Target
 from quivers.model.values import spell
 
@@ -40,22 +40,16 @@ def narrow_supports(target: Target) -> Target:
 def unconstrain(target: Target) -> Target:
     """Reach each latent from coordinates on the real line, and add the log Jacobian."""
     values: dict[Node, Node] = {}
-    coordinates, inverses, jacobians = [], [], []
+    changes = []
     for site, support in zip(target.model.latents, target.supports, strict=True):
-        free = ir.variable(f"free {site.name}", support.free_axes)
-        value, jacobian = support.constrain(free)
+        coordinate = Array(ir.variable(f"unconstrained {site.name}", support.free_axes), support.free_axes)
+        value, jacobian = support.constrain(coordinate.node)
         [value] = graph.substitute([value], values)
-        values[site.value.node] = _recurrence(value, site) if site.name in value.free else value
-        coordinates.append(Array(free, support.free_axes))
-        inverses.append(Array(support.unconstrain(site.value.node), support.free_axes))
-        jacobians.append(Term(Array(jacobian, site.distribution.batch_axes), site.span, site.name, is_jacobian=True))
-    target = replace(target, terms=(*target.terms, *jacobians)).substituted(values)
-    return replace(
-        target,
-        coordinates=tuple(coordinates),
-        conditions=tuple(each for each in target.conditions if not is_evident(each.holds)),
-        latest_change=ChangeOfVariables(target.values, tuple(inverses)),
-    )
+        values[site.value.node] = value = _recurrence(value, site) if site.name in value.free else value
+        log_jacobian = Array(graph.substitute([jacobian], values)[0], site.distribution.batch_axes)
+        changes.append(ChangeOfVariables(site, coordinate, value, log_jacobian, support.unconstrain(site.value.node)))
+    target = target.changed(changes)
+    return replace(target, conditions=tuple(each for each in target.conditions if not is_evident(each.holds)))
 
 
 def _recurrence(value: Node, site: Site) -> Node:

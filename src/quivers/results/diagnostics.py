@@ -6,13 +6,13 @@ is constant, holds a value that is not finite, or has fewer than four draws in e
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from quivers.results.compiled.ranks import rank_normalise
+from quivers.util import cached_property
 
 _FEWEST_DRAWS = 4
 _CHUNK_VALUES = 2**16  # Columns are taken a few at a time, so that temporaries stay in the cache.
@@ -86,7 +86,7 @@ class _Columns:
         self.pooled = draws.reshape(count, -1)
         self.halves = (np.delete(draws, length // 2, 2) if length % 2 else draws).reshape(count, -1, length // 2)
 
-    @functools.cached_property
+    @cached_property
     def ranked(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         scores, folded, ordered = rank_normalise(self.halves.reshape(len(self.halves), -1))
         return scores.reshape(self.halves.shape), folded.reshape(self.halves.shape), ordered

@@ -7,7 +7,6 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, Protocol, cast
 
 import numpy as np
@@ -28,6 +27,7 @@ from quivers.model.target import Passes
 from quivers.morphism import Binding, Morphism
 from quivers.morphism.binding import split
 from quivers.results.summary import MOST_SHOWN, Summary, unwrapped
+from quivers.util import cached_property
 
 STATISTICS = ("log_density", "acceptance", "diverging", "tree_depth", "num_steps", "energy")
 _BLOCK_VALUES = 2**19

@@ -30,10 +30,10 @@ class Coordinates:
     description: str = ""
 
     def from_plain(self, positions: np.ndarray) -> np.ndarray:
-        return self._mapped(self.posterior.target.latest_change.new, positions)
+        return self._mapped(self.posterior.target.from_previous, positions)
 
     def to_plain(self, positions: np.ndarray) -> np.ndarray:
-        return self._mapped(self.posterior.target.latest_change.old, positions)
+        return self._mapped(self.posterior.target.to_previous, positions)
 
     def _mapped(self, arrays: Sequence[Array], positions: np.ndarray) -> np.ndarray:
         if self.posterior.passes == UNCONSTRAINED:
@@ -49,7 +49,7 @@ def non_centred(plain: Posterior) -> Coordinates:
     found = hierarchies_of(plain.binding)
     constants: dict[str, Tensor] = {}
     for each in found:
-        zeros = np.zeros(ir.shape(each.free.axes))
+        zeros = np.zeros(ir.shape(each.coordinate.axes))
         constants |= _constants(each, zeros, zeros, plain.binding)
     return _coordinates(plain, constants, found, ", ".join(f"`{each.site.name}` non-centred" for each in found))
 
@@ -62,8 +62,8 @@ def adapted(plain: Posterior, positions: np.ndarray, seed: int) -> Coordinates:
     described = []
     for level, each in reversed(list(enumerate(found))):
         if each.evidence:
-            [precision] = _values(plain, [Array(each.evidence[0], each.free.axes)], positions)
-            ones = np.ones(ir.shape(each.free.axes))
+            [precision] = _values(plain, [Array(each.evidence[0], each.coordinate.axes)], positions)
+            ones = np.ones(ir.shape(each.coordinate.axes))
             constants |= _constants(each, ones, ones, plain.binding)
         else:
             probe = _coordinates(plain, constants, found[level + 1 :], probed=each.site.name)
@@ -90,7 +90,9 @@ def _coordinates(
 
 def _constants(each: Hierarchy, precision: np.ndarray, centre: np.ndarray, binding: Binding) -> dict[str, Tensor]:
     pairs = (each.precision, precision), (each.centre, centre)
-    return {node.attr: to_sorted(torch.tensor(x, device=binding.device)[None], each.free.axes) for node, x in pairs}
+    return {
+        node.attr: to_sorted(torch.tensor(x, device=binding.device)[None], each.coordinate.axes) for node, x in pairs
+    }
 
 
 def _values(posterior: Posterior, arrays: Sequence[Array], positions: np.ndarray) -> list[np.ndarray]:
@@ -102,12 +104,12 @@ def _as_one_observation(
     each: Hierarchy, plain: Posterior, probe: Coordinates, positions: np.ndarray, random: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
     """The precision and place of a normal observation with the gradient and curvature of all but the site's prior."""
-    axes = each.free.axes
+    axes = each.coordinate.axes
     unit = each.scale if each.is_noise else ir.const(1.0)
     units, values = (
         x.reshape(len(x), -1) for x in _values(plain, [Array(unit, axes), Array(each.value, axes)], positions)
     )
-    start = sum(ir.count(free.axes) for free in plain.coordinates[: plain.coordinates.index(each.free)])
+    start = sum(ir.count(free.axes) for free in plain.coordinates[: plain.coordinates.index(each.coordinate)])
     own = slice(start, start + ir.count(axes))
     middle = probe.from_plain(positions)
     # Under random signs, the curvature across elements averages out.
@@ -131,6 +133,6 @@ def _as_one_observation(
 
 def _degree(each: Hierarchy, plain: Posterior, positions: np.ndarray, precision: np.ndarray) -> str:
     variance = ir.total(each.scale * each.scale, each.event[1:])
-    [variances] = _values(plain, [Array(variance, each.free.axes)], positions)
+    [variances] = _values(plain, [Array(variance, each.coordinate.axes)], positions)
     share = np.mean(1 - 1 / (1 + precision * variances))
     return "non-centred" if share < 0.25 else "centred" if share > 0.75 else "partly centred"

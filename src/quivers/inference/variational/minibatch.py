@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 import torch
@@ -15,7 +14,7 @@ from quivers.inference.posterior import Posterior
 from quivers.model.subsample import Subsample, take
 from quivers.model.target import Passes
 from quivers.morphism.binding import split
-from quivers.util import require_count
+from quivers.util import cached_property, require_count
 
 
 @dataclass(frozen=True)
