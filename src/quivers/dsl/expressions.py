@@ -18,6 +18,7 @@ from quivers.dsl.axes import (
     prime,
     sequenced,
 )
+from quivers.dsl.bases import BASES, Evaluators, call_basis
 from quivers.dsl.builtins import (
     BINARY_OPERATORS,
     BUILTINS,
@@ -193,6 +194,8 @@ def _call(context: Context, call: s.Call) -> Value:
         raise CheckError(
             f"There is no function `{name}`.", call.span, hint or "Pass your own in `load(..., functions=...)`."
         )
+    if name in BASES and name not in file.functions:
+        return call_basis(context, call, Evaluators(evaluate, axes_named))
     if call.keywords:
         hint = f"Write `{name}(x, Axis)`." if isinstance(BUILTINS.get(name), AxisFunction) else None
         raise CheckError(f"`{name}` takes its arguments by position.", call.keywords[0].span, hint)
@@ -274,4 +277,4 @@ def axes_named(context: Context, expression: s.Expression) -> Axes:
 
 # The functions that check their own arguments, because those mean something else than they would by themselves.
 _SPECIAL_FORMS: dict[str, Callable[[Context, s.Call], Value]] = {"prev": _previous}
-FUNCTIONS = (*BUILTINS, *_SPECIAL_FORMS)
+FUNCTIONS = (*BUILTINS, *BASES, *_SPECIAL_FORMS)
