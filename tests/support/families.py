@@ -56,7 +56,7 @@ class Case:
 
     @property
     def continuous_arguments(self):
-        counted = self.name in ("Binomial", "BetaBinomial", "Multinomial")
+        counted = self.name in ("Binomial", "BetaBinomial", "Multinomial", "DirichletMultinomial")
         return [name for name in self.arguments if not (counted and name == "total_count")]
 
     @property
@@ -89,6 +89,10 @@ class Case:
 
 def _finite(chances):
     return stats.rv_discrete(values=(range(len(chances)), np.divide(chances, np.sum(chances))))
+
+
+def _ordinal(latent):
+    return _finite(np.diff([0, *latent.cdf(CUTPOINTS), 1]))
 
 
 def _half(whole):
@@ -135,17 +139,27 @@ CASES = [
     Case("Laplace", LOCATED, stats.laplace(0.5, 1.7), REALS),
     Case("Logistic", LOCATED, stats.logistic(0.5, 1.7), REALS),
     Case("Gumbel", LOCATED, stats.gumbel_r(0.5, 1.7), REALS),
+    Case("SkewNormal", {**LOCATED, "skewness": -1.3}, stats.skewnorm(-1.3, 0.5, 1.7), REALS),
+    Case("ExGaussian", {**LOCATED, "rate": 0.8}, stats.exponnorm(1 / (0.8 * 1.7), 0.5, 1.7), REALS),
+    Case("GeneralizedExtremeValue", {**LOCATED, "concentration": -0.2}, stats.genextreme(0.2, 0.5, 1.7), REALS, 9.1),
+    Case(
+        "GeneralizedPareto", {"loc": -4.0, "scale": 1.7, "concentration": 0.3}, stats.genpareto(0.3, -4, 1.7), REALS, -5
+    ),
     Case("HalfNormal", {"scale": 1.7}, stats.halfnorm(0, 1.7), POSITIVES, -1),
     Case("HalfStudentT", {"df": 3.5, "scale": 1.7}, _half(stats.t(3.5, 0, 1.7)), POSITIVES, -1),
     Case("HalfCauchy", {"scale": 1.7}, stats.halfcauchy(0, 1.7), POSITIVES, -1),
     Case("LogNormal", LOCATED, stats.lognorm(1.7, 0, math.exp(0.5)), POSITIVES, 0),
     Case("Exponential", {"rate": 0.8}, stats.expon(0, 1.25), POSITIVES, -1),
     Case("Gamma", {"concentration": 2.0, "rate": 0.8}, stats.gamma(2, 0, 1.25), POSITIVES, -1),
+    Case("Gamma", {"mean": 2.5, "shape": 2.0}, stats.gamma(2, 0, 1.25), POSITIVES, -1),
+    Case("InverseGaussian", {"mean": 1.5, "concentration": 2.0}, stats.invgauss(0.75, 0, 2), POSITIVES, 0),
+    Case("LogLogistic", {"scale": 1.7, "concentration": 1.4}, stats.fisk(1.4, 0, 1.7), POSITIVES, 0),
     Case("InverseGamma", {"concentration": 2.5, "rate": 0.8}, stats.invgamma(2.5, 0, 0.8), POSITIVES, 0),
     Case("Chi2", {"df": 3.0}, stats.chi2(3), POSITIVES, -1),
     Case("Weibull", {"scale": 1.7, "concentration": 1.4}, stats.weibull_min(1.4, 0, 1.7), POSITIVES, -1),
     Case("Pareto", {"scale": 0.04, "alpha": 0.6}, stats.pareto(0.6, 0, 0.04), POSITIVES, 0.03),
     Case("Beta", {"concentration1": 2.0, "concentration0": 3.5}, stats.beta(2, 3.5), FRACTIONS, 1.1),
+    Case("Beta", {"mean": 0.4, "precision": 5.0}, stats.beta(2, 3), FRACTIONS, 1.1),
     Case("Uniform", {"low": -4.0, "high": 6.0}, stats.uniform(-4, 10), REALS, 7),
     Case("VonMises", {"loc": 2.5, "concentration": 1.7}, _within_one_turn(stats.vonmises(1.7, 2.5)), [-3, -1, 1, 3]),
     Case("Bernoulli", {"probs": CHANCE}, stats.bernoulli(CHANCE), BITS, 2),
@@ -174,18 +188,31 @@ CASES = [
     Case("Geometric", {"logits": LOGIT}, stats.geom(CHANCE, -1), COUNTS, 0.5),
     Case("Categorical", {"probs": WEIGHTS}, _finite(WEIGHTS), INDICES, 3),
     Case("Categorical", {"logits": LOGITS}, _finite(np.exp(LOGITS)), INDICES, -1),
-    Case(
-        "OrderedLogistic",
-        {"predictor": 0.4, "cutpoints": CUTPOINTS},
-        _finite(np.diff([0, *stats.logistic(0.4).cdf(CUTPOINTS), 1])),
-        [0, 1, 2, 3],
-        4,
+    *(
+        Case(name, {"predictor": 0.4, "cutpoints": CUTPOINTS}, _ordinal(latent), [0, 1, 2, 3], 4)
+        for name, latent in [("OrderedLogistic", stats.logistic(0.4)), ("OrderedProbit", stats.norm(0.4))]
     ),
     Case("Multinomial", {"total_count": 7, "probs": WEIGHTS}, stats.multinomial(7, np.divide(WEIGHTS, 4)), TALLIES, 1),
     Case("Multinomial", {"total_count": 7, "logits": LOGITS}, stats.multinomial(7, special.softmax(LOGITS)), TALLIES),
+    Case(
+        "DirichletMultinomial",
+        {"concentration": WEIGHTS, "total_count": 7},
+        stats.dirichlet_multinomial(WEIGHTS, 7),
+        TALLIES,
+        1,
+    ),
     Case("Dirichlet", {"concentration": WEIGHTS}, stats.dirichlet(WEIGHTS), SIMPLEXES, 0.5),
     *(
         Case("MultivariateNormal", {"loc": CENTRE, name: scale}, stats.multivariate_normal(CENTRE, COVARIANCE), VECTORS)
+        for name, scale in SCALES.items()
+    ),
+    *(
+        Case(
+            "MultivariateStudentT",
+            {"df": 4.5, "loc": CENTRE, name.replace("covariance", "scale"): scale},
+            stats.multivariate_t(CENTRE, COVARIANCE, 4.5),
+            VECTORS,
+        )
         for name, scale in SCALES.items()
     ),
     *(

@@ -103,7 +103,7 @@ class Group:
 
     def known(self, site: Site, name: str) -> Node:
         """An argument that must be free of latents. It is 1 if it is left out."""
-        node = site.distribution.arguments.get(name, _ONE)
+        node = _arguments(site).get(name, _ONE)
         if self.reads_latents(node):
             raise _refusal(site, f"its `{name}` depends on a latent")
         return node
@@ -140,8 +140,13 @@ def _refusal(site: Site, reason: str) -> CheckError:
     return CheckError(f"`{site.name}` is not in a conjugate form: {reason}.", site.span, FORMS)
 
 
+def _arguments(site: Site) -> Mapping[str, Node]:
+    """A `Gamma` or a `Beta` that is given by its mean is read in its first form."""
+    return site.distribution.family.implied() or site.distribution.arguments
+
+
 def _as_gamma(site: Site) -> tuple[Node, Node, float]:
-    return _GAMMAS[site.distribution.family.name](**site.distribution.arguments)
+    return _GAMMAS[site.distribution.family.name](**_arguments(site))
 
 
 def _substituted(node: Node, values: Mapping[Node, Node]) -> Node:
@@ -288,7 +293,7 @@ def _rate(group: Group) -> Match:
     shape, rate, power = _as_gamma(latent)
     terms = []
     for site in group.observed:
-        argument = site.distribution.arguments["rate"]
+        argument = _arguments(site)["rate"]
         if not _is_degree(argument, latent, power):
             raise _refusal(site, f"its rate is not proportional to `{'1 / ' * (power < 0)}{latent.name}`")
         own = {} if site.distribution.family.discrete else {"concentration": group.known(site, "concentration")}
@@ -298,7 +303,7 @@ def _rate(group: Group) -> Match:
 
 def _chance(group: Group) -> Match:
     latent = group.only("Beta", "Uniform")
-    prior, p = latent.distribution.arguments, latent.value.node
+    prior, p = _arguments(latent), latent.value.node
     if "low" in prior and (prior["low"], prior["high"]) != (_ZERO, _ONE):
         raise _refusal(latent, "only `Uniform(0, 1)` is a Beta prior")
     terms = []

@@ -15,6 +15,7 @@ from quivers.distributions.family import (
     Family,
     LocationScale,
     Parameter,
+    Rule,
     Values,
     builtin,
     torch_draw,
@@ -56,6 +57,7 @@ from quivers.ir.functions import (
     where,
 )
 
+_INNER_FRACTION = Rule("must be above 0 and below 1", lambda x, event: (x > 0.0) & (x < 1.0))
 _TURN = 2 * math.pi
 # I₀(κ) in powers of κ²/4, and √(2πκ) e⁻ᵏ I₀(κ) in powers of 1/κ. Both reach rounding error at κ = 20.
 _NEAR_SERIES = [1 / math.factorial(k) ** 2 for k in range(36)]
@@ -288,8 +290,14 @@ class Exponential(Positive):
 
 @builtin
 class Gamma(Positive):
+    forms = (("concentration", "rate"), ("mean", "shape"))
     concentration = Parameter(POSITIVE)
     rate = Parameter(POSITIVE)
+    mean = Parameter(POSITIVE)
+    shape = Parameter(POSITIVE)
+
+    def implied(self) -> dict[str, Node]:
+        return {"concentration": self.shape, "rate": self.shape / self.mean} if "mean" in self.arguments else {}
 
     def log_density(self, x: Node) -> Node:
         return log_gamma_density(x, self.concentration, self.rate, self.huge)
@@ -379,8 +387,16 @@ class Pareto(Family):
 
 @builtin
 class Beta(Family):
+    forms = (("concentration1", "concentration0"), ("mean", "precision"))
     concentration1 = Parameter(POSITIVE)
     concentration0 = Parameter(POSITIVE)
+    mean = Parameter(_INNER_FRACTION)
+    precision = Parameter(POSITIVE)
+
+    def implied(self) -> dict[str, Node]:
+        if "mean" not in self.arguments:
+            return {}
+        return {"concentration1": self.mean * self.precision, "concentration0": (1.0 - self.mean) * self.precision}
 
     def ends(self) -> tuple[Operand, Operand]:
         return 0.0, 1.0

@@ -1,4 +1,4 @@
-"""The families of counts, and those that choose among the positions of an axis."""
+"""The families of counts."""
 
 from __future__ import annotations
 
@@ -14,7 +14,6 @@ from quivers.distributions.family import (
     NOT_NEGATIVE,
     POSITIVE,
     PROBABILITY,
-    Condition,
     Family,
     Parameter,
     Rule,
@@ -30,9 +29,9 @@ from quivers.distributions.special import (
     log_difference,
     log_rising_excess,
 )
-from quivers.distributions.supports import Support, Tallies, all_of, previous
+from quivers.distributions.supports import all_of
 from quivers.distributions.tails import log_beta_tail, log_gamma_tail, series
-from quivers.ir import Axes, Node, Operand, const, cumsum, gather, iota, kernel, reduce, total
+from quivers.ir import Node, Operand, const, kernel
 from quivers.ir.functions import (
     equal,
     floor,
@@ -53,7 +52,6 @@ from quivers.ir.functions import (
 
 _ABOVE_ZERO = Rule("must be above 0 and at most 1", lambda x, event: (x > 0.0) & (x <= 1.0))
 _BELOW_ONE = Rule("must be at least 0 and below 1", lambda x, event: (x >= 0.0) & (x < 1.0))
-_INCREASING = Rule("must increase", lambda x, event: previous(x, event[0]) < x)
 # At this many times a count, three terms give a Poisson's lower tail.
 _FAR_RATE = 1e5
 
@@ -286,107 +284,3 @@ class BetaBinomial(Count):
 
 def _includes(low: Node | None, high: Node | None, x: Node) -> Node:
     return all_of([*(() if low is None else [low < x]), *(() if high is None else [x <= high])])
-
-
-class Weighted(Family):
-    """Weights along the event axis, which need not sum to 1."""
-
-    discrete = True
-    probs = Parameter(NOT_NEGATIVE, rank=1)
-    logits = Parameter(rank=1, may_be_infinite=True)
-
-    def conditions(self) -> list[Condition]:
-        if "probs" not in self.arguments:
-            return super().conditions()
-        weight = total(self.probs, self.event)
-        return [*super().conditions(), Condition(weight > 0.0, weight, "the sum of `probs` must be positive")]
-
-    @property
-    def log_chances(self) -> Node:
-        if "probs" in self.arguments and self.probs.op != "exp":
-            return log(self.probs) - log(total(self.probs, self.event))
-        logits = self.probs.args[0] if "probs" in self.arguments else self.logits
-        is_log_softmax = logits.op == "sub" and logits.args[1] is reduce("logsumexp", logits.args[0], self.event)
-        return logits if is_log_softmax else logits - reduce("logsumexp", logits, self.event)
-
-
-@builtin
-class Categorical(Weighted):
-    categories = True
-    indexes_event = True
-    forms = (("probs",), ("logits",))
-
-    def ends(self) -> tuple[Operand, Operand]:
-        return 0.0, self.event[0].size - 1.0
-
-    def log_density(self, x: Node) -> Node:
-        return gather(self.log_chances, {self.event[0]: x})
-
-    def log_mass(self, low: Node | None, high: Node | None) -> Node:
-        position, kept = iota(self.event[0]), self.log_chances
-        kept = kept if low is None else where(position > low, kept, -math.inf)
-        return reduce("logsumexp", kept if high is None else where(position <= high, kept, -math.inf), self.event)
-
-    def draw(self, values: Values) -> Tensor:
-        cumulative = values(self.log_chances, self.event).detach().exp().cumsum(-1)
-        whole = cumulative[..., -1:]
-        return (cumulative[..., :-1] <= whole * torch.rand_like(whole)).sum(-1).to(whole.dtype)
-
-
-@builtin
-class OrderedLogistic(Family):
-    """How many cutpoints lie below `predictor` plus logistic noise."""
-
-    discrete = True
-    categories = True
-    extra_categories = 1
-    predictor = Parameter()
-    cutpoints = Parameter(_INCREASING, rank=1)
-
-    def ends(self) -> tuple[Operand, Operand]:
-        return 0.0, float(self.event[0].size)
-
-    def log_density(self, x: Node) -> Node:
-        """σ(b) − σ(a) = σ(b) σ(−a) (1 − eᵃ⁻ᵇ), whose last factor is the same for every row."""
-        [axis], cutpoints = self.event, self.cutpoints
-        log_gaps = where(iota(axis) > 0.0, log1mexp(previous(cutpoints, axis) - cutpoints), 0.0)
-        not_above = where(x < axis.size, self.log_tail(x, False) + self._read(log_gaps, x), 0.0)
-        return not_above + where(x > 0.0, self.log_tail(x - 1.0, True), 0.0)
-
-    def log_tail(self, x: Node, upper: bool) -> Node:
-        margin = self._read(self.cutpoints, x) - self.predictor
-        return -softplus(margin if upper else -margin)
-
-    def _read(self, table: Node, position: Node) -> Node:
-        """The first and last categories lack a cutpoint, but an index must stay in range even if it is unused."""
-        [axis] = self.event
-        return gather(table, {axis: where((position >= 0.0) & (position < axis.size), position, 0.0)})
-
-    def draw(self, values: Values) -> Tensor:
-        predictor = values(self.predictor)
-        noisy = predictor + torch.rand_like(predictor).logit()
-        return (values(self.cutpoints, self.event) < noisy[..., None]).sum(-1).to(predictor.dtype)
-
-
-@builtin
-class Multinomial(Weighted):
-    event_rank = 1
-    forms = (("total_count", "probs"), ("total_count", "logits"))
-    total_count = Parameter(COUNT, default=1.0)
-
-    def support(self, axes: Axes, low: Node | None, high: Node | None) -> Support:
-        return Tallies(axes, self.total_count)
-
-    def log_density(self, x: Node) -> Node:
-        return total(weigh(x, self.log_chances) + log_choose(cumsum(x, self.event[0]), x), self.event)
-
-    def draw(self, values: Values) -> Tensor:
-        """Each count is binomial, given those before it."""
-        log_chances = values(self.log_chances, self.event).detach()
-        later = log_chances[..., 1:].flip(-1).logcumsumexp(-1).flip(-1)
-        logits = (log_chances[..., :-1] - later).nan_to_num()
-        left, counts = values(self.total_count).detach(), []
-        for log_odds in logits.unbind(-1):
-            counts.append(variates.binomial(left, log_odds))
-            left = left - counts[-1]
-        return torch.stack([*counts, left], -1)

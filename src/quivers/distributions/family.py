@@ -20,7 +20,7 @@ from quivers.ir.functions import exp, expm1, floor, is_finite, log, log1p, logad
 # A node's values, of shape (draws, *batch axes, *the given event axes).
 Values: TypeAlias = Callable[..., Tensor]
 
-_GAUSS_POINTS = (0.5 - math.sqrt(1 / 12), 0.5 + math.sqrt(1 / 12))
+GAUSS_POINTS = (0.5 - math.sqrt(1 / 12), 0.5 + math.sqrt(1 / 12))
 # Bounds that keep more of the nearer tail than this lose nothing.
 _CLOSE = 0.01
 # A log tail t errs by at most about _TAIL_ERROR × (_ROUNDINGS + |t|).
@@ -89,9 +89,9 @@ class Parameter:
         self.name = name
 
     def __get__(self, family: Family, owner: type) -> Node:
-        if self.default is not None and self.name not in family.arguments:
-            return const(self.default)
-        return family.arguments[self.name]
+        if self.name in family.arguments:
+            return family.arguments[self.name]
+        return family.implied()[self.name] if self.default is None else const(self.default)
 
     def __repr__(self) -> str:
         return f"<parameter {self.name}>"
@@ -151,6 +151,7 @@ class Family:
                     cls.declared.setdefault(item.name, item)
         if "forms" not in vars(cls):
             cls.forms = (tuple(cls.declared),)
+        cls.declared = {name: each for name, each in cls.declared.items() if any(name in form for form in cls.forms)}
 
     @classmethod
     def parameters(cls, positional: int, keywords: Sequence[str]) -> list[Parameter]:
@@ -180,6 +181,10 @@ class Family:
     @classmethod
     def _spelled(cls, form: Sequence[str]) -> str:
         return ", ".join(name if name in cls.forms[0] else f"{name}=..." for name in form)
+
+    def implied(self) -> dict[str, Node]:
+        """The parameters that the family is written in, where it was given others."""
+        return {}
 
     def conditions(self) -> list[Condition]:
         conditions = []
@@ -264,9 +269,9 @@ class Family:
     def _log_quadrature(self, low: Node, high: Node) -> Node:
         """Gauss's rule of two points, in the unconstrained coordinate, where a density has no poles."""
         support, width = self.interval((), None, None), high - low
-        if not support.low.is_const(-math.inf):
-            width = log1p(width / (low - support.low)) + log1p(width / (support.high - high))
-        points = (support.constrain(support.unconstrain(low) + at * width) for at in _GAUSS_POINTS)
+        stretched = log1p(width / (low - support.low)) + log1p(width / (support.high - high))
+        width = where(is_finite(support.low) | is_finite(support.high), stretched, width)
+        points = (support.constrain(support.unconstrain(low) + at * width) for at in GAUSS_POINTS)
         return log(0.5 * width) + logaddexp(*(self.log_density(x) + log_jacobian for x, log_jacobian in points))
 
     def _log_any_tail(self, x: Node, upper: bool) -> Node:

@@ -30,8 +30,8 @@ from quivers.distributions.supports import (
     times_transpose,
     transposed,
 )
-from quivers.ir import Axes, Node, cholesky, iota, rename, solve_lower, total
-from quivers.ir.functions import exp, lgamma, log, sqrt, weigh, where
+from quivers.ir import Axes, Node, cholesky, const, iota, rename, solve_lower, total
+from quivers.ir.functions import exp, lgamma, log, log1p, sqrt, weigh, where
 
 _DEFINITE = Rule("must be symmetric and positive definite", is_positive_definite)
 _FACTOR = Rule("must be lower triangular with a positive diagonal", is_factor)
@@ -106,37 +106,80 @@ class Scaled(Family):
         return total(z * z, [row])
 
 
-@builtin
-class MultivariateNormal(Scaled):
+class Elliptical(Scaled):
+    """A family of vectors whose density depends only on their distance from `loc`."""
+
     event_rank = 1
-    gaussian = True
     has_marginals = True
-    forms = tuple(("loc", matrix) for matrix in _MATRICES)
     loc = Parameter(rank=1)
 
     def support(self, axes: Axes, low: Node | None, high: Node | None) -> Support:
         return Vectors(axes)
+
+    def padded(self, present: Node) -> MultivariateNormal:
+        """A normal of this location and scale, but whose missing components are independent and standard."""
+        matrix = where(present & transposed(present, self.event), self.covariance, identity(self.event))
+        return MultivariateNormal({"loc": where(present, self.loc, 0.0), "covariance_matrix": matrix}, self.event)
+
+    def normal_noise(self, values: Values) -> Tensor:
+        """Of mean 0 and covariance Σ."""
+        standard = torch.randn_like(values(self.loc, self.event[:1]))
+        return torch.einsum("...ij,...j->...i", _unrepeated(values(self.root, self.event)), standard)
+
+
+@builtin
+class MultivariateNormal(Elliptical):
+    gaussian = True
+    forms = tuple(("loc", matrix) for matrix in _MATRICES)
 
     def log_density(self, x: Node) -> Node:
         constant = self.event[0].size * LOG_ROOT_TWO_PI
         return -0.5 * self.squared_distance(x - self.loc) - self.log_root_determinant - constant
 
     def log_marginal(self, x: Node, present: Node) -> Node:
-        """Missing components become independent standard normals at 0, whose density is then taken out."""
-        padded = where(present & transposed(present, self.event), self.covariance, identity(self.event))
-        filled = MultivariateNormal({"loc": where(present, self.loc, 0.0), "covariance_matrix": padded}, self.event)
-        return filled.log_density(where(present, x, 0.0)) + LOG_ROOT_TWO_PI * total(~present, self.event[:1])
+        """Missing components are scored at 0, and their density is then taken out."""
+        return self.padded(present).log_density(where(present, x, 0.0)) + LOG_ROOT_TWO_PI * total(
+            ~present, self.event[:1]
+        )
 
     def draw(self, values: Values) -> Tensor:
-        loc = values(self.loc, self.event[:1])
-        root = _unrepeated(values(self.root, self.event))
-        return loc + torch.einsum("...ij,...j->...i", root, torch.randn_like(loc))
+        return values(self.loc, self.event[:1]) + self.normal_noise(values)
 
     def unconstrained_location_scale(self, support: Support) -> LocationScale | None:
         if self.by_precision:
             return None
         is_lower = iota(self.event[0]) >= iota(self.event[1])
         return LocationScale(self.loc, where(is_lower, self.factor, 0.0), self.event)
+
+
+@builtin
+class MultivariateStudentT(Elliptical):
+    """Its covariance is Σ × df / (df − 2), so Σ goes by another name."""
+
+    forms = tuple(("df", "loc", matrix) for matrix in ("scale_matrix", "precision_matrix", "scale_tril"))
+    df = Parameter(POSITIVE)
+    scale_matrix = Parameter(_DEFINITE, rank=2)
+
+    def implied(self) -> dict[str, Node]:
+        return {"covariance_matrix": self.scale_matrix} if "scale_matrix" in self.arguments else {}
+
+    def log_density(self, x: Node) -> Node:
+        return self._log_density(self, x, const(self.event[0].size))
+
+    def log_marginal(self, x: Node, present: Node) -> Node:
+        return self._log_density(self.padded(present), where(present, x, 0.0), total(present, self.event[:1]))
+
+    def _log_density(self, scaled: Elliptical, x: Node, size: Node) -> Node:
+        df, half = self.df, 0.5 * size
+        constant = log_rising_excess(0.5 * df, half) + half * (log1p(size / df) - 1.0) - size * LOG_ROOT_TWO_PI
+        decay = (0.5 * df + half) * log1p(scaled.squared_distance(x - scaled.loc) / df)
+        return constant - scaled.log_root_determinant - decay
+
+    def draw(self, values: Values) -> Tensor:
+        half_df = 0.5 * values(self.df)
+        spread = variates.from_log(0.5 * (half_df.log() - variates.log_gamma(half_df)))
+        x = values(self.loc, self.event[:1]) + spread[..., None] * self.normal_noise(values)
+        return x.clamp(-variates.LARGEST, variates.LARGEST)
 
 
 @builtin

@@ -167,3 +167,43 @@ def log_von_mises_integral(partial: float, start: float, stop: float, concentrat
         derivative = math.exp(-concentration * _versine(stop if partial else start) - total)
         return derivative if partial else -derivative
     return -mean if partial == 2 else 0.0
+
+
+@_compile
+def _mills_ratio(t: float) -> float:
+    """Φ(−t) / φ(t), for t ≥ 0."""
+    if t < 5.0:
+        return math.sqrt(0.5 * math.pi) * math.erfc(t / math.sqrt(2.0)) * math.exp(0.5 * t * t)
+    fraction = t
+    for k in range(30, 0, -1):
+        fraction = t + k / fraction
+    return 1.0 / fraction
+
+
+def log_skew_normal_tail(partial: float, size: float, skewness: float, unused: float, also_unused: float) -> float:
+    """log P(Z ≤ −size), where neither operand is negative. It is ∫ exp(−size² (1 + x²) / 2) / (π (1 + x²)) dx.
+
+    The integral starts at `skewness`, and is taken in t = asinh(x) − asinh(skewness), where it falls at least as e⁻ᵗ.
+    """
+    if not (size >= 0.0 and 0.0 <= skewness < math.inf):
+        return math.nan
+    secant = math.hypot(1.0, skewness)
+    exponent = 0.5 * (size * secant) ** 2
+    if partial > 1 or exponent == math.inf:
+        return -math.inf if partial < 0 else 0.0
+    # In units of `secant`, x starts at `sine`, and the integrand has fallen by e⁻⁴⁰ at `last`.
+    sine, reach = skewness / secant, 40.0 / max(exponent, 1e-40)
+    last = math.sqrt(sine * sine + reach)
+    length = min(math.asinh(reach / (last + sine * math.hypot(1.0 / secant, last))), 40.0)
+    panels = math.ceil(length / 3.0)
+    half, total = 0.5 * length / panels, 0.0
+    for panel in range(panels):
+        for i in range(len(_NODES)):
+            grown = math.expm1(half * (2 * panel + 1 + _NODES[i]))
+            versine = 0.5 * grown * grown / (1.0 + grown)
+            sinh = grown - versine
+            rise = sine * versine + sinh
+            total += _WEIGHTS[i] * math.exp(-exponent * rise * (rise + 2.0 * sine)) / (1.0 + versine + sine * sinh)
+    if partial < 0:
+        return math.log(half * total / math.pi) - math.log(secant) - exponent
+    return -(secant * _mills_ratio(skewness * size) if partial == 0 else 1.0 / secant) / (half * total)

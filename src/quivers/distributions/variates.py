@@ -58,3 +58,15 @@ def binomial(trials: Tensor, logits: Tensor) -> Tensor:
         limit = torch.where(variance > _NORMAL_VARIANCE, normal, poisson(mean))
         rarer = torch.where(trials > _MANY_TRIALS, limit, rarer)
     return torch.where(logits > 0, trials - rarer, rarer)
+
+
+def multinomial(trials: Tensor, log_weights: Tensor) -> Tensor:
+    """Each count is binomial, given those before it."""
+    log_weights = log_weights.detach()
+    later = log_weights[..., 1:].flip(-1).logcumsumexp(-1).flip(-1)
+    logits = (log_weights[..., :-1] - later).nan_to_num()
+    left, counts = trials.detach(), []
+    for log_odds in logits.unbind(-1):
+        counts.append(binomial(left, log_odds))
+        left = left - counts[-1]
+    return torch.stack([*counts, left], -1)
