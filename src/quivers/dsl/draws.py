@@ -2,38 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from quivers import ir
 from quivers.data.dataset import Reliance
-from quivers.distributions import FAMILIES, Distribution, Family
+from quivers.distributions import Distribution, Family
 from quivers.distributions.continuous import Flat
 from quivers.dsl.axes import (
     conformed,
-    expecting,
     indexed,
     refuse_reach,
-    renamed,
-    sequenced,
-    sparing,
-    with_unknown_axes,
-    with_uses,
 )
 from quivers.dsl.declare import Context
 from quivers.dsl.expressions import evaluate, evaluate_labels
-from quivers.dsl.hints import family_hint, refuse_dispersion_as_probs
+from quivers.dsl.family_calls import checked_arguments, family_of, located, require_conditions
 from quivers.dsl.options import OPTIONS, Options, censoring
-from quivers.errors import CheckError, DataError, Span, nearest
-from quivers.ir import Array, Axes, Axis, Node
+from quivers.errors import CheckError, DataError, Span
+from quivers.ir import Array, Axis, Node
 from quivers.ir.functions import equal, every, where
-from quivers.ir.ops import CONST, DATA, VARIABLE
+from quivers.ir.ops import VARIABLE
 from quivers.model import exogenous
 from quivers.model.limits import MAX_INDEX_VALUES, check_size
 from quivers.model.model import Requirement, Site, Term
-from quivers.model.values import Value, derived, spell
+from quivers.model.values import Value
 from quivers.syntax import tree as s
 
 
@@ -55,52 +49,18 @@ class _Via:
     span: Span
 
 
-def _family_of(context: Context, call: s.Call) -> type[Family]:
-    if call.name not in FAMILIES:
-        hint = family_hint(call.name) or nearest(call.name, [*FAMILIES, *context.scope.file.arrows])
-        raise CheckError(f"There is no distribution `{call.name}`.", call.span, hint)
-    return FAMILIES[call.name]
-
-
-@contextmanager
-def _located(span: Span) -> Iterator[None]:
-    """Give a place to the errors of a layer that knows nothing of the source."""
-    try:
-        yield
-    except CheckError as error:
-        raise CheckError(error.message.rstrip(".") + ".", error.span or span, error.hint) from None
-
-
 def _check_draw(context: Context, call: s.Call, options: Options, via: _Via | None = None) -> _Draw:
     """For a family with categories, `context.event` may already say what they are."""
-    family, axes = _family_of(context, call), context.axes
-    with _located(call.span):
-        parameters = family.parameters(len(call.arguments), [keyword.name for keyword in call.keywords])
-    event = (
-        context.event if family.categories else _event(context, family, call.span, any(p.rank == 2 for p in parameters))
-    )
-    written = [*call.arguments, *(keyword.value for keyword in call.keywords if keyword.value)]
-    inner = replace(context, event=(), lists_are_free=False)
-    values: dict[str, Value] = {}
-    for parameter, expression in zip(parameters, written, strict=True):
-        own = event[: parameter.rank]
-        uniform = Value(ir.const(1 / own[0].size if own else 1.0), own) if family.indexes_event else None
-        here = replace(inner, event=own, lists_are_free=family.categories and parameter.rank == 1, uniform=uniform)
-        value = _argument(here, expression, parameter.rank, via)
-        if family.categories and parameter.rank and not event:
-            event = own = _categories(context, family, value, expression.span)
-        # Categories are no axis of the statement: beside a value that has them, data are taken to lie on its rows.
-        value = sparing(value, own if family.categories and set(own) <= set(value.axes) else ())
-        value = expecting(value, own, ())
-        value = with_unknown_axes(value) if parameter.rank and not own else value
-        outer = axes[: len(axes) - family.event_rank]
-        values[parameter.name] = conformed(context, value, (*outer, *own), f"`{parameter.name}`", expression.span)
-    if family.form_elsewhere and "probs" in family.forms[0][: len(call.arguments)]:
-        span = call.arguments[family.forms[0].index("probs")].span
-        refuse_dispersion_as_probs(family, values["probs"].node, context.builder.model.latents, span)
+    family, axes = family_of(context, call), context.axes
+    arguments, event = checked_arguments(context, call, family, partial(_argument, via=via))
+    inner, outer = replace(context, event=(), lists_are_free=False), axes[: len(axes) - family.event_rank]
+    values = {
+        name: conformed(context, value, (*outer, *event[: family.declared[name].rank]), f"`{name}`", span)
+        for name, (value, span) in arguments.items()
+    }
     given = {name: option for name, option in options.items() if OPTIONS[name].is_of_distribution}
     settings = {
-        name: conformed(context, _argument(inner, option.value, 0, via), axes, f"`{name}`", option.span)
+        name: conformed(context, _argument(inner, option.value, via), axes, f"`{name}`", option.span)
         for name, option in given.items()
         if option.value
     }
@@ -109,53 +69,15 @@ def _check_draw(context: Context, call: s.Call, options: Options, via: _Via | No
     context.builder.keep_whole(event, f"is the event of `{family.name}`")
     if "ordered" in options and axes:
         context.builder.rely_on(axes[-1].name, Reliance.ORDER, "`ordered`", options["ordered"].span)
-    arguments = {name: value.node for name, value in values.items()}
+    nodes = {name: value.node for name, value in values.items()}
     fields: dict[str, Any] = {name: settings[name].node if name in settings else True for name in given}
-    with _located(call.span):
-        distribution = Distribution(family(arguments, event, context.builder.huge), axes, **fields)
+    with located(call.span):
+        distribution = Distribution(family(nodes, event, context.builder.huge), axes, **fields)
     reach = max((value.reach for value in (*values.values(), *settings.values())), default=0)
     return _Draw(distribution, reach, is_open)
 
 
-def _event(context: Context, family: type[Family], span: Span, takes_matrix: bool) -> Axes:
-    """The axes of a family's vector and matrix arguments."""
-    rank, axes = family.event_rank, context.axes
-    if not rank:
-        return ()
-    event = axes[-rank:]
-    if len(event) < rank or event[0].name != event[-1].name:
-        what, type = ("a vector", "A") if rank == 1 else ("a square matrix", "A * A'")
-        example = f"{context.statement.keyword} {context.statement.name} : {type}"
-        raise CheckError(
-            f"`{family.name}` gives {what}, on the statement's last axes.", span, f"Declare them: `{example}`."
-        )
-    if rank == 1 and takes_matrix:
-        other = replace(event[0], copy=1 - event[0].copy)
-        return event[0], other.fresh() if other in axes else other
-    return event
-
-
-def _categories(context: Context, family: type[Family], value: Value, span: Span) -> Axes:
-    extra = ir.without(value.axes, context.axes)
-    if len(extra) == 1 or (value.uses and not extra):
-        return extra
-    found = f"has both `{extra[0]}` and `{extra[1]}`" if extra else "has none"
-    raise CheckError(
-        f"`{family.name}` needs one axis of categories beyond the statement's own, but this {found}.",
-        span,
-        None if extra else "Say how many there are with a vector, as in `let p : Category = 1`, or a list.",
-    )
-
-
-def _argument(context: Context, expression: s.Expression, rank: int, via: _Via | None) -> Value:
-    """Each branch of a `then` or a `where` is matched to the event by itself."""
-    if rank and isinstance(expression, s.Operation) and expression.op == "then":
-        branches = [_argument(context, operand, rank, via) for operand in expression.operands]
-        return sequenced(context, branches, expression.span)
-    if rank and isinstance(expression, s.Call) and expression.name == "where" and len(expression.arguments) == 3:
-        condition, *choices = expression.arguments
-        parts = [_argument(context, condition, 0, via), *(_argument(context, b, rank, via) for b in choices)]
-        return derived(where(*(part.node for part in parts)), parts)
+def _argument(context: Context, expression: s.Expression, via: _Via | None) -> Value:
     value = evaluate(context, expression)
     if early := [key for key in sorted(value.early) if all(site.name != key for site in context.builder.model.sites)]:
         name = early[0].removeprefix(context.scope.prefix)
@@ -165,27 +87,6 @@ def _argument(context: Context, expression: s.Expression, rank: int, via: _Via |
         leading = replace(value, axes=(via.axis, *ir.without(value.axes, [via.axis])), uses=())
         read = indexed(context, leading, [(via.index, via.span)], via.span)
         value = replace(read, uses=(*value.uses, *read.uses))
-    if not rank:
-        return value
-    value = _on_event(context, value, rank, expression.span)
-    if not context.event and len(value.uses) == 1 and not ir.without(value.axes, context.axes):
-        return with_uses(value, lambda use: replace(use, has_categories=not use.hosted))
-    return expecting(value, context.event)
-
-
-def _on_event(context: Context, value: Value, rank: int, span: Span) -> Value:
-    """An event matches an axis with its copy."""
-    if not context.event:
-        extra = ir.without(value.axes, context.axes)
-        plain = {axis: replace(axis, copy=0) for axis in extra}
-        return renamed(value, {a: b for a, b in plain.items() if b not in (*context.axes, *value.axes)})
-    copies = tuple(axis for axis in value.widened().axes if axis.name == context.event[0].name)
-    if len(copies) == rank:
-        return renamed(value, dict(zip(copies, context.event, strict=True)))
-    if rank == 2 and not value.uses:
-        row = context.event[0].name
-        hint = f"For a diagonal one, multiply by `({row} == {row}')`."
-        raise CheckError(f"This must be a matrix on `{row} * {row}'`, not on `{spell(value.axes)}`.", span, hint)
     return value
 
 
@@ -202,7 +103,7 @@ def sample(context: Context, call: s.Call, options: Options) -> Value:
 
 
 def marginalize(context: Context, call: s.Call, options: Options) -> Value:
-    statement, builder, family = context.statement, context.builder, _family_of(context, call)
+    statement, builder, family = context.statement, context.builder, family_of(context, call)
     if not family.discrete or family.event_rank:
         hint = "Use `sample` for a continuous latent." if not family.discrete else None
         raise CheckError(
@@ -258,17 +159,7 @@ def _add_prior(context: Context, site: Site, draw: _Draw, inside: bool = True) -
 def _add_site(context: Context, site: Site, terms: Node, scored: Node) -> None:
     """Record a site, with its terms and the conditions on its arguments wherever `scored` is true."""
     builder, distribution = context.builder, site.distribution
-    for condition in distribution.conditions:
-        text = f"For `{distribution.family.name}`, {condition.text}"
-        if condition.holds.is_const(0):
-            is_shown = condition.value.op == "const" and condition.value not in distribution.bounds
-            shown = f", but it is {CONST.of(condition.value):g}" if is_shown else ""
-            raise CheckError(f"{text}{shown}.", context.statement.value.span)
-        holds = condition.holds
-        if not scored.is_const(1):
-            holds = holds | ~(ir.total(scored, ir.without(scored.axes, holds.axes)) > 0.0)
-        key = DATA.of(condition.value) if condition.value.op == "data" else None
-        builder.model.requirements.append(Requirement(holds, condition.value, text, site.span, key))
+    require_conditions(context, distribution, scored, site.span, context.statement.value.span)
     builder.model.sites.append(replace(site, step_axis=context.steps.axis if context.steps else None))
     owner = None if site.kind == "observed" else site.name
     builder.model.terms.append(Term(Array(where(scored, terms, 0.0), distribution.batch_axes), site.span, owner))
@@ -312,7 +203,7 @@ def observe(context: Context, call: s.Call, options: Options, blocks: Sequence[C
     if not builder.simulating:
         x, present, scored = _present_values(context, site, scored)
     is_checked = distribution.support.is_fixed and not builder.simulating
-    with _located(call.span):
+    with located(call.span):
         terms = distribution.log_density(x, inside=is_checked, present=present)
         for side, flags in censored:
             terms = where(flags, side.log_probability(distribution, x), terms)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 from quivers import ir
 from quivers.distributions import FAMILIES
@@ -28,6 +29,7 @@ from quivers.dsl.builtins import (
     along_axes,
 )
 from quivers.dsl.declare import Context
+from quivers.dsl.family_calls import DENSITY_FUNCTIONS, call_density
 from quivers.dsl.hints import function_hint
 from quivers.dsl.host_functions import call_host_function
 from quivers.errors import CheckError, Span, nearest
@@ -188,7 +190,7 @@ def _call(context: Context, call: s.Call) -> Value:
             raise CheckError(
                 f"`{name}` is random, so it cannot be part of an expression.",
                 call.span,
-                f"Write `sample v <- {name}(...)`.",
+                f"Write `sample v <- {name}(...)`{f', or `log_prob({name}(...), x)`' * (name in FAMILIES)}.",
             )
         hint = function_hint(name) or nearest(name, [*FUNCTIONS, *file.functions])
         raise CheckError(
@@ -276,5 +278,8 @@ def axes_named(context: Context, expression: s.Expression) -> Axes:
 
 
 # The functions that check their own arguments, because those mean something else than they would by themselves.
-_SPECIAL_FORMS: dict[str, Callable[[Context, s.Call], Value]] = {"prev": _previous}
+_SPECIAL_FORMS: dict[str, Callable[[Context, s.Call], Value]] = {
+    "prev": _previous,
+    **dict.fromkeys(DENSITY_FUNCTIONS, partial(call_density, evaluate_labels=evaluate_labels)),
+}
 FUNCTIONS = (*BUILTINS, *BASES, *_SPECIAL_FORMS)

@@ -14,6 +14,12 @@ from quivers.model.model import Site
 _FAMILIES = {
     **dict.fromkeys(("mvnormal", "multinormal", "mvn"), "MultivariateNormal"),
     **dict.fromkeys(("lkj", "lkjcorr", "lkjcorrcholesky"), "LKJCholesky"),
+    **dict.fromkeys(("multistudentt", "mvstudentt"), "MultivariateStudentT"),
+    **dict.fromkeys(("gev", "genextreme"), "GeneralizedExtremeValue"),
+    **dict.fromkeys(("gpd", "genpareto"), "GeneralizedPareto"),
+    "expmodnormal": "ExGaussian",
+    "wald": "InverseGaussian",
+    "betaproportion": "Beta(mean=m, precision=k)",
     "gaussian": "Normal",
     "doubleexponential": "Laplace",
     "truncatednormal": "Normal(loc, scale) [low=a, high=b]",
@@ -49,7 +55,11 @@ _OPTIONS = {
     **dict.fromkeys(("upper", "max"), ("high",)),
     **dict.fromkeys(("censored", "censor", "cens"), ("right_censored", "left_censored")),
 }
-_DENSITIES = ("_lpdf", "_lpmf", "_logpdf", "_logpmf")
+_DENSITIES = {
+    **dict.fromkeys(("_lpdf", "_lpmf", "_logpdf", "_logpmf"), "log_prob"),
+    **dict.fromkeys(("_lcdf", "_logcdf"), "log_cdf"),
+    **dict.fromkeys(("_lccdf", "_logsf"), "log_survival"),
+}
 _RESCALING = ("gather", "div", "sqrt", "pow")
 
 
@@ -59,8 +69,8 @@ def family_hint(name: str) -> str | None:
 
 
 def function_hint(name: str) -> str | None:
-    if name.endswith(_DENSITIES):
-        return "`observe` adds a family's log density, and `marginalize` mixes several."
+    if ours := next((ours for suffix, ours in _DENSITIES.items() if name.endswith(suffix)), None):
+        return f"`observe` adds a family's log density. As a value, write `{ours}(Family(...), x)`."
     return f"Write `{_FUNCTIONS[name]}`." if name in _FUNCTIONS else None
 
 
