@@ -17,6 +17,7 @@ from quivers.backends.torch import Evaluator
 from quivers.backends.torch_rules import RULES
 from quivers.ir import OPS, Array, Axes, Axis, graph
 from quivers.ir.functions import stack, where
+from quivers.ir.linear_algebra import EIGH, Eigh
 from quivers.ir.nodes import crossed_axes, flops
 from quivers.ir.ops import earlier
 from quivers.ir.verify import verify
@@ -35,6 +36,7 @@ SPECIAL = {
     "gather": ir.gather(A, {SIDE: INDEX}),
     "scatter": ir.scatter(A, {SIDE: INDEX}, [SIDE]),
     "scan": ir.scan(A + B * ir.carry("past", earlier(SIDE, 1), AXES), "past", SIDE),
+    "eigh": EIGH.node(Eigh(*AXES[1:], SIDE.fresh(4)), A),
     "kernel": ir.kernel(scaled_product, A, B),
     "host": ir.host_call(lambda x: x.flip(0), None, [Array(A, AXES)], AXES),
 }

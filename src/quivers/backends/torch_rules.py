@@ -19,7 +19,9 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from quivers.backends.torch_linear_algebra import inverse, logdet, packed_eigh
 from quivers.ir import OPS, Axes, Node, count, graph, lift, shape, variable, without
+from quivers.ir.linear_algebra import EIGH
 from quivers.ir.ops import CHOLESKY, CUMSUM, FLAT, HOST, KERNEL, LOGSUMEXP, MAX, SOLVE, SUM, indices_of, term_axes
 from quivers.torch_state import is_transformed
 
@@ -161,6 +163,20 @@ def _solve(context: RuleContext, node: Node, factor: Tensor, b: Tensor) -> Tenso
     sides = lay_out(b, node.axes, order).reshape(len(b), *shape(batch), axis.size, -1)
     solved = torch.linalg.solve_triangular(lower.mT if transposed else lower, sides, upper=transposed)
     return lay_out(solved.reshape(-1, *shape(order)), order, node.axes)
+
+
+def _eigh(context: RuleContext, node: Node, x: Tensor) -> Tensor:
+    row, column, packed = EIGH.of(node)
+    batch = without(node.axes, [column, packed])
+    result = packed_eigh(lay_out(x, node.args[0].axes, (*batch, row, column)))
+    return lay_out(result, (*batch, packed, column), node.axes)
+
+
+def _of_square(function: Callable[[Tensor], Tensor], context: RuleContext, node: Node, x: Tensor) -> Tensor:
+    """`function` gives a matrix or a number for each matrix in the last two dimensions."""
+    order = (*without(node.args[0].axes, node.attr), *node.attr)
+    result = function(lay_out(x, node.args[0].axes, order).contiguous())
+    return lay_out(result, order[: len(node.axes)], node.axes)
 
 
 def _kernel(context: RuleContext, node: Node, *operands: Tensor) -> Tensor:
@@ -392,6 +408,10 @@ RULES: dict[str, ElementwiseRule | Callable[..., Tensor]] = {
     "scatter": _scatter,
     "cholesky": _cholesky,
     "solve": _solve,
+    "eigh": _eigh,
+    "logdet": functools.partial(_of_square, logdet),
+    "inverse": functools.partial(_of_square, inverse),
+    "matrix_exp": functools.partial(_of_square, torch.linalg.matrix_exp),
     "kernel": _kernel,
     "host": _host,
 }

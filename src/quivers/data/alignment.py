@@ -29,6 +29,7 @@ from quivers.data.index import ObjectIndex
 from quivers.data.join import join_tables
 from quivers.data.labels import any_label, as_numbers, show, show_some
 from quivers.data.series import filled_forward
+from quivers.data.sizes import computed_size
 from quivers.data.values import categories_of, check_texts, holds_dates, to_levels, to_numbers
 from quivers.errors import DataError, nearest, raise_all
 
@@ -200,10 +201,13 @@ class _Alignment:
 
     def settle_objects(self, is_part: bool) -> None:
         dataset = self.dataset
-        for name in dict.fromkeys([*self.extents, *dataset.indexes.values(), *self.objects]):
+        names = dict.fromkeys([*self.extents, *dataset.indexes.values(), *self.objects])
+        for name in sorted(names, key=lambda name: bool(object_named(name, self.objects).formula)):
             uses = [use for use in self.uses if any(object_of(each.axis) == name for each in use.extents)]
             pointers = [use for use in self.uses if use.need.indexes == name]
             target = object_named(name, self.objects)
+            with self.noting():
+                target = target if is_part else self.sized_by_formula(target)
             if is_part and name not in self.extents and target.size is None:
                 for extent in (each for use in uses for each in use.extents if each.axis == name):
                     extent.is_start = False  # However few, they are the new rows, and their labels count.
@@ -225,6 +229,17 @@ class _Alignment:
                 if not is_part and index.size is not None:
                     index.check_mentions()
                     self.refuse_shadowed(target)
+
+    def sized_by_formula(self, target: Object) -> Object:
+        if target.formula is None:
+            return target
+        name, counts = target.name, {use.need.name: use.numbers for use in self.uses if use.numbers is not None}
+        size = computed_size(name, target.formula, self.dataset.sizes, counts, target.span)
+        found = {str(each): each.length for each in self.extents.get(name, ())}
+        for what, length in {**found, f"The program needs {target.size}": target.size}.items():
+            if size and length not in (None, size):
+                raise DataError(f"{what}, but `{name}` has {target.formula} = {size} elements.", target.span)
+        return replace(target, size=size or target.size)
 
     def refuse_shadowed(self, target: Object) -> None:
         """In an expression an object's name gives its positions, though a column may be spelt the same."""

@@ -13,6 +13,7 @@ import numpy as np
 
 from quivers.data.containers import Column
 from quivers.data.labels import Label
+from quivers.data.sizes import Size
 from quivers.errors import Span
 
 # `[step=label]`: each label is one step, however far apart they lie.
@@ -72,6 +73,10 @@ class Object:
     mentions: tuple[Mention, ...] = ()
     # The `data` lines on it that no statement reads. They still say how many elements it has.
     unread: tuple[Need, ...] = ()
+    # Its size by arithmetic, in terms of objects that have no such formula.
+    formula: Size | None = None
+    # Where the program counts from its end, so that a prediction cannot add elements to it.
+    fixed_at: Span | None = None
 
     @property
     def is_timed(self) -> bool:

@@ -17,6 +17,7 @@ from quivers.data.containers import Column, Labels, find_key, is_frame, is_insta
 from quivers.data.dataset import Dataset, Need, Object, Reliance, names_read, object_named, object_of
 from quivers.data.labels import Label, positions_of, recoded, show_some
 from quivers.data.new_labels import Indexer, Labelled, appended, continued, following, positions_among
+from quivers.data.sizes import Size, computed_size
 from quivers.errors import DataError, nearest
 
 _TELLING_VALUES = 6
@@ -221,9 +222,37 @@ class _Merger:
                 self._place_groups(name, size)
         for name in rows:
             self._place_rows(name, self.new.sizes[name])
+        computed = {name: formula for name in self.old.sizes if (formula := self._target(name).formula)}
+        for name, formula in computed.items():
+            self._place_computed(name, formula)
         for need in self.training.needs:
             self._merge(need)
+        for name, formula in computed.items():
+            span, size = self._target(name).span, self.dataset.sizes[name]
+            if (wanted := computed_size(name, formula, self.dataset.sizes, self.dataset.values, span)) not in (
+                None,
+                size,
+            ):
+                message = f"With the new data `{name}` would have {formula} = {wanted} elements, but it has {size}."
+                raise DataError(
+                    message, span, "In a prediction only a size such as `A - 1` can grow, and only with `A`."
+                )
+        for name, sources in self.result.sources.items():
+            if (span := self._target(name).fixed_at) and not np.array_equal(sources, range(self.old.sizes[name])):
+                raise DataError(f"This counts from the end of `{name}`, so a prediction cannot add to it.", span)
         return self.result
+
+    def _place_computed(self, name: str, formula: Size) -> None:
+        """An object of `A - 1` elements gains one at its end for each that `A` does."""
+        for source in (each for each in formula.objects if each in self.result.sources):
+            before, sources, size = self.old.sizes[source], self.result.sources[source], self.old.sizes[name]
+            if not np.array_equal(sources[:before], range(before)):
+                message = f"The elements of `{name}` go by their positions in `{source}`, which the new data change."
+                raise DataError(message, self._target(name).span)
+            if formula.excess_over(source) is not None and name not in self.result.rows and len(sources) > before:
+                grown = np.r_[np.arange(size), np.full(len(sources) - before, -1)]
+                self._place(name, Indexer(grown, self.indexers[name].places), shows_all=True)
+                self.dataset.coordinates.pop(name, None)
 
     def _target(self, name: str) -> Object:
         return object_named(name, self.training.objects)

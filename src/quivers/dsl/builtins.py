@@ -10,7 +10,7 @@ from functools import partial
 
 from quivers import ir
 from quivers.data.dataset import Reliance, object_of
-from quivers.distributions.supports import is_whole
+from quivers.distributions.supports import TOLERANCE, is_whole
 from quivers.dsl.axes import (
     expecting,
     refuse_reach_along,
@@ -21,6 +21,9 @@ from quivers.errors import CheckError, Span
 from quivers.ir import Axes, Node, apply, const, count, cumsum, reduce, total
 from quivers.ir import functions as f
 from quivers.ir.differences import stable_difference, stable_sum
+from quivers.ir.linear_algebra import eigh, logdet, matrix_exp
+from quivers.ir.ops import Square
+from quivers.model.model import Requirement
 from quivers.model.values import Value, derived, spell
 from quivers.syntax import tree as s
 
@@ -52,7 +55,7 @@ class ArrayFunction:
     """`definition` takes the context, the call and a value for each argument, and sees to the axes itself."""
 
     arity: int
-    definition: Callable[..., Value]
+    definition: Callable[..., Value | tuple[Value, ...]]
 
 
 def _add(a: Node, b: Node) -> Node:
@@ -208,13 +211,34 @@ def _square_axes(value: Value, name: str, span: Span) -> Axes:
     raise CheckError(f"`{name}` needs a square matrix, but its argument lies on `{spell(value.axes)}`.", span, hint)
 
 
-def _cholesky(context: Context, call: s.Call, value: Value) -> Value:
+def _of_matrix(
+    context: Context, call: s.Call, value: Value, function: Callable[[Node, Square], Node], is_scalar: bool = False
+) -> Value:
+    """A function of each square matrix that gives another on the same axes, or a number."""
     value = value.widened()
     square = _square_axes(value, call.name, call.span)
     if not square:
-        return derived(value.node, [value])
-    axes = (*ir.union(ir.without(value.axes, square)), *square)
-    return derived(ir.cholesky(value.node, *square), [expecting(value, square)], axes)
+        return derived(value.node, [with_unknown_axes(value) if is_scalar else value])
+    node, batch = function(value.node, Square(*square)), ir.union(ir.without(value.axes, square))
+    return derived(node, [expecting(value, square)], batch if is_scalar else (*batch, *square))
+
+
+def _eigh(context: Context, call: s.Call, value: Value) -> tuple[Value, Value]:
+    """The eigenvalues on `A`, and on `A * A'` the eigenvectors, one in each column."""
+    value = value.widened()
+    if not (square := _square_axes(value, call.name, call.span)):
+        hint = f"Declare them, as in `data {value.uses[0].key or 'S'} : A * A'`."
+        raise CheckError("`eigh` needs to know the axes of its matrix.", call.span, hint)
+    (row, column), matrix, batch = square, value.node, ir.union(ir.without(value.axes, square))
+    # Rounding is measured against the whole matrix, as the decomposition's own is.
+    asymmetry = reduce("max", abs(matrix - ir.rename(matrix, {row: column, column: row})), square)
+    is_symmetric = ~(asymmetry > TOLERANCE * reduce("max", abs(matrix), square))
+    text = "For `eigh`, the greatest difference between the matrix and its transpose must be 0"
+    context.builder.model.requirements.append(Requirement(is_symmetric, asymmetry, text, call.span))
+    values, vectors = eigh(matrix, Square(row, column))
+    operands = [expecting(value, square)]
+    values = ir.rename(values, {column: row})
+    return derived(values, operands, (*batch, row)), derived(vectors, operands, (*batch, *square))
 
 
 def _solve(context: Context, call: s.Call, matrix: Value, right: Value, upper: bool) -> Value:
@@ -272,5 +296,8 @@ BUILTINS: dict[str, ElementwiseFunction | AxisFunction | ArrayFunction] = {
     "cumsum": AxisFunction(lambda x, axes: cumsum(x, axes[0]), keeps_axes=True, is_cumulative=True),
     "solve_lower": ArrayFunction(2, partial(_solve, upper=False)),
     "solve_upper": ArrayFunction(2, partial(_solve, upper=True)),
-    "cholesky": ArrayFunction(1, _cholesky),
+    "cholesky": ArrayFunction(1, partial(_of_matrix, function=lambda x, square: ir.cholesky(x, *square))),
+    "matrix_exp": ArrayFunction(1, partial(_of_matrix, function=matrix_exp)),
+    "logdet": ArrayFunction(1, partial(_of_matrix, function=logdet, is_scalar=True)),
+    "eigh": ArrayFunction(1, _eigh),
 }

@@ -14,6 +14,8 @@ from quivers.data import Label, Need, Object
 from quivers.data.dataset import EACH_LABEL, object_of
 from quivers.data.dates import spell_dates
 from quivers.data.labels import UNITS
+from quivers.data.sizes import MAX_OBJECT_SIZE
+from quivers.dsl.sizes import read_size, sized_object
 from quivers.errors import CheckError, Span, nearest
 from quivers.ir import Axes, Axis
 from quivers.model import exogenous
@@ -23,7 +25,6 @@ from quivers.model.model import Steps
 from quivers.model.values import Value
 from quivers.syntax import tree as s
 
-MAX_OBJECT_SIZE = 2**31 - 1
 _BUILT_IN = ("FinSet", "Real", "Unit")
 
 Spellings = tuple[str, ...]
@@ -54,7 +55,11 @@ class Declarations:
         for name in declaration.names:
             if name.text in (*self.objects, *self.aliases, *_BUILT_IN):
                 raise CheckError(f"`{name.text}` is already a type.", name.span)
-            if isinstance(first, s.TypeName) and not others and (first.name == "FinSet" or first.size is not None):
+            if declaration.size and isinstance(first, s.TypeName):
+                _size(first)
+                formula = read_size(declaration.size, self.objects, is_declaration=True)
+                self.objects[name.text] = sized_object(name.text, formula, self.objects, name.span)
+            elif isinstance(first, s.TypeName) and not others and (first.name == "FinSet" or first.size is not None):
                 size, labels = _size(first), _labels(declaration.elements)
                 if labels and size not in (None, len(labels)):
                     raise CheckError(f"`{name.text}` has {size} elements, but {len(labels)} are named.", first.span)

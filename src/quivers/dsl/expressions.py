@@ -32,6 +32,7 @@ from quivers.dsl.declare import Context
 from quivers.dsl.family_calls import DENSITY_FUNCTIONS, call_density
 from quivers.dsl.hints import function_hint
 from quivers.dsl.host_functions import call_host_function
+from quivers.dsl.slices import changes_length, concatenated, is_slice, refuse_crossing, size_of, sliced, split
 from quivers.errors import CheckError, Span, nearest
 from quivers.ir import Axes, Axis
 from quivers.ir.ops import CONST
@@ -98,6 +99,7 @@ def _comparisons(context: Context, expression: s.Comparisons) -> Value:
 
 
 def _binary(context: Context, op: str, left: tuple[Value, Span], right: tuple[Value, Span]) -> Value:
+    refuse_crossing([left[0], right[0]], right[1])
     nodes = operand(context, op, left[0], right[0], left[1]), operand(context, op, right[0], left[0], right[1])
     return derived(BINARY_OPERATORS[op](*nodes), [left[0], right[0]])
 
@@ -110,7 +112,7 @@ def _chain(context: Context, expression: s.Operation) -> Value:
         first = first.operands[0]
     if links[-1].op == "@" and _takes_its_axis(context, first) and not _is_list(links[-1].operands[1]):
         link = links.pop()
-        right = evaluate(context, link.operands[1])
+        right = evaluate(_unplaced(context, link.operands[1]), link.operands[1])
         value = contracted(context, _left_of(context, first, right), right, link.span)
     else:
         value = evaluate_labels(context, first)
@@ -127,12 +129,17 @@ def _chain(context: Context, expression: s.Operation) -> Value:
 def _takes_its_axis(context: Context, expression: s.Expression) -> bool:
     """A list, and what a host function returns, have no last axis until their use names one."""
     calls = (part.name for part in s.parts_of(expression) if isinstance(part, s.Call))
-    return _is_list(expression) or any(name in context.scope.file.functions for name in calls)
+    return (
+        _is_list(expression)
+        or changes_length(expression)
+        or any(name in context.scope.file.functions for name in calls)
+    )
 
 
 def _left_of(context: Context, expression: s.Expression, right: Value) -> Value:
     summed = tuple(replace(axis, copy=0) for axis in right.axes[:1])
     if not (isinstance(expression, s.Operation) and _is_list(expression)):
+        context = _unplaced(context, expression) if right.uses and not summed else context
         return evaluate(replace(context, event=summed or context.event), expression)
     if not summed or _is_list(expression.operands[0]):
         return evaluate(context, expression)
@@ -144,9 +151,14 @@ def _left_of(context: Context, expression: s.Expression, right: Value) -> Value:
 def _right_of(context: Context, expression: s.Expression, left: Value) -> Value:
     """A list lies on the axis that is summed over, which comes first whatever axes its items have."""
     summed = tuple(replace(axis, copy=0) for axis in left.axes[-1:])
-    right = evaluate(replace(context, event=summed), expression)
+    right = evaluate(replace(context if summed else _unplaced(context, expression), event=summed), expression)
     is_flat_list = isinstance(expression, s.Operation) and _is_list(expression) and not _is_list(expression.operands[0])
     return replace(right, axes=(*summed, *ir.without(right.axes, summed))) if is_flat_list else right
+
+
+def _unplaced(context: Context, expression: s.Expression) -> Context:
+    """For an operand whose axis will be consumed, so that a slice in it does not take one of the statement's."""
+    return replace(context, event=(), lists_are_free=True) if changes_length(expression) else context
 
 
 def _is_list(expression: s.Expression) -> bool:
@@ -169,11 +181,15 @@ def _list_axis(context: Context, expression: s.Operation) -> Axis | None:
 
 def _index(context: Context, expression: s.Operation) -> Value:
     base, *written = expression.operands
+    if any(map(is_slice, written)):
+        return _slice(context, expression)
     indices = [(evaluate_labels(context, index), index.span) for index in written]
     first = indices[0][0]
     # A list that is indexed at once lies on whatever its index runs over.
     over = (context.builder.axis(first.ranges),) if first.ranges else ()
-    found = evaluate_several(replace(context, event=over, lists_are_free=True) if _is_list(base) else context, base)
+    found = evaluate_several(
+        replace(context, event=over, lists_are_free=True) if _is_list(base) else _unplaced(context, base), base
+    )
     if not isinstance(found, tuple):
         if found.text is not None:
             as_number(context, found, base.span)
@@ -183,7 +199,23 @@ def _index(context: Context, expression: s.Operation) -> Value:
     return found[int(CONST.of(first.node))]
 
 
-def _call(context: Context, call: s.Call) -> Value:
+def _slice(context: Context, expression: s.Operation) -> Value:
+    base, *written = expression.operands
+    found = evaluate_labels(replace(context, event=(), lists_are_free=True), base)
+    if found.text is not None:
+        as_number(context, found, base.span)
+    indices = [
+        each if isinstance(each, s.Operation) and is_slice(each) else (evaluate_labels(context, each), each.span)
+        for each in written
+    ]
+    return sliced(context, found, indices, expression.span)
+
+
+def gives_several(context: Context, expression: s.Expression) -> bool:
+    return isinstance(expression, s.Call) and expression.name == "eigh" and "eigh" not in context.scope.file.functions
+
+
+def _call(context: Context, call: s.Call) -> Value | tuple[Value, ...]:
     name, file = call.name, context.scope.file
     if name not in FUNCTIONS and name not in file.functions:
         if name in FAMILIES or name in file.arrows:
@@ -212,6 +244,7 @@ def _call(context: Context, call: s.Call) -> Value:
     values = [evaluate(context, argument) for argument in call.arguments]
     if isinstance(function, ArrayFunction):
         return function.definition(context, call, *values)
+    refuse_crossing(values, call.span)
     return derived(function.definition(*(value.node for value in values)), values)
 
 
@@ -226,7 +259,7 @@ def _call_along_axes(context: Context, call: s.Call, function: AxisFunction) -> 
     _check_count(call, 1, 2)
     argument, *rest = call.arguments
     if rest and function.pairwise and not _names_axes(context, rest[0]):
-        return _call(context, replace(call, name=function.pairwise))
+        return evaluate_labels(context, replace(call, name=function.pairwise))
     axes = axes_named(context, rest[0]) if rest else ()
     inner = replace(context, event=axes[-1:] or context.event)
     if not function.keeps_axes:
@@ -248,6 +281,24 @@ def _previous(context: Context, call: s.Call) -> Value:
         lag, argument = lag + int(steps.value), argument.arguments[0]  # type: ignore[assignment]
     context.stepping("prev", call.span)
     return previous(context, evaluate_labels(replace(context, in_prev=True), argument), lag, call.span)
+
+
+def _concat(context: Context, call: s.Call) -> Value:
+    if len(call.arguments) < 2:
+        raise CheckError(f"`concat` takes 2 or more arguments, but is given {len(call.arguments)}.", call.span)
+    inner = replace(context, event=(), lists_are_free=True)
+    return concatenated(context, [evaluate(inner, piece) for piece in call.arguments], call.span)
+
+
+def _split(context: Context, call: s.Call) -> Value:
+    _check_count(call, 2, 2)
+    flat, lengths = (evaluate(replace(context, event=(), lists_are_free=True), each) for each in call.arguments)
+    return split(context, flat, lengths, call.span)
+
+
+def _size(context: Context, call: s.Call) -> Value:
+    _check_count(call, 1, 1)
+    return size_of(context, axes_named(context, call.arguments[0]))
 
 
 def _factors(expression: s.Expression) -> Sequence[s.Expression]:
@@ -280,6 +331,9 @@ def axes_named(context: Context, expression: s.Expression) -> Axes:
 # The functions that check their own arguments, because those mean something else than they would by themselves.
 _SPECIAL_FORMS: dict[str, Callable[[Context, s.Call], Value]] = {
     "prev": _previous,
+    "concat": _concat,
+    "split": _split,
+    "size": _size,
     **dict.fromkeys(DENSITY_FUNCTIONS, partial(call_density, evaluate_labels=evaluate_labels)),
 }
 FUNCTIONS = (*BUILTINS, *BASES, *_SPECIAL_FORMS)

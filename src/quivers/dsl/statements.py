@@ -14,7 +14,7 @@ from quivers.distributions import FAMILIES
 from quivers.dsl.axes import as_number, conformed, refuse_reach, renamed
 from quivers.dsl.declare import Context, Declarations, Scope
 from quivers.dsl.draws import marginalize, observe, sample
-from quivers.dsl.expressions import axes_named, evaluate, evaluate_labels
+from quivers.dsl.expressions import axes_named, evaluate, evaluate_labels, evaluate_several, gives_several
 from quivers.dsl.options import Options, options_of
 from quivers.errors import CheckError
 from quivers.ir import Array, Axes, Axis, Node, graph
@@ -37,7 +37,7 @@ def check_block(scope: Scope, body: Sequence[s.Statement], blocks: Sequence[Cont
         with scope.builder.noting_errors():
             context, options = _prepare(scope, statement, blocks)
             inner = [*blocks, context] if statement.body and context.axes else blocks
-            if statement.keyword == "let":
+            if statement.keyword == "let" and not gives_several(context, statement.value):
                 for name, value in _lets(context, body[position + 1 :], blocks).items():
                     scope.values[name] = value
                     done.add(scope.statements[name])
@@ -56,6 +56,8 @@ def check_block(scope: Scope, body: Sequence[s.Statement], blocks: Sequence[Cont
 def _check(context: Context, options: Options, blocks: Sequence[Context]) -> Value | tuple[Value, ...]:
     statement = context.statement
     match statement.keyword:
+        case "let":
+            return _several(context)
         case "param":
             return _param(context)
         case "score":
@@ -152,6 +154,19 @@ def _groups(context: Context, expression: s.Expression, axis: Axis) -> Node:
 
 def _record(scope: Scope, name: str, value: Value) -> None:
     scope.builder.model.lets[scope.builder.unique(scope.prefix + name)] = value.array
+
+
+def _several(context: Context) -> Value | tuple[Value, ...]:
+    """A `let` of a function with several results, which are `v[0]`, `v[1]` and so on."""
+    statement = context.statement
+    if statement.type:
+        raise CheckError(f"`{statement.name}` holds several values, so it takes no axes.", statement.type.span)
+    found = evaluate_several(context, statement.value)
+    assert isinstance(found, tuple)
+    values = tuple(_annotated(context, value) for value in found)
+    for position, value in enumerate(values):
+        _record(context.scope, f"{statement.name}[{position}]", value)
+    return values
 
 
 def _param(context: Context) -> Value:

@@ -444,7 +444,7 @@ class Square(NamedTuple):
     column: Axis
 
 
-def _is_square(attr: Square | Solve, args: Arguments) -> bool:
+def is_square(attr: Square | Solve, args: Arguments) -> bool:
     return attr.row != attr.column and attr.row.size == attr.column.size and _has(args[0], attr.row, attr.column)
 
 
@@ -471,7 +471,7 @@ CHOLESKY: Op[Square] = Op(
     1,
     lambda attr, args, axes: cholesky(args[0], *attr),
     crosses=lambda attr: (attr.row, attr.column),
-    requires={"its argument is a square matrix": _is_square},
+    requires={"its argument is a square matrix": is_square},
     adjoints=_cholesky_adjoints,
     singularities=_SELECTS,
     cost=lambda node: count(node.axes) * (CHOLESKY.of(node).column.size + 10),
@@ -515,7 +515,7 @@ SOLVE: Op[Solve] = Op(
     lambda attr, args, axes: solve_lower(args[0], attr.row, attr.column, args[1], attr.axis, attr.transposed),
     axes=lambda attr, args: args[1].axes,
     crosses=lambda attr: union([attr.row, attr.column, attr.axis]),
-    requires={"its factor is a square matrix": _is_square, "its right-hand sides fit the factor": _sides_fit},
+    requires={"its factor is a square matrix": is_square, "its right-hand sides fit the factor": _sides_fit},
     linear=((1,),),
     adjoints=_solve_adjoints,
     singularities=_SELECTS,

@@ -14,6 +14,7 @@ from typing import Any
 
 from quivers.data import Label, Need, Object
 from quivers.data.dataset import Mention, Order, Reliance
+from quivers.data.sizes import Size
 from quivers.errors import CheckError, DataError, QuiversError, Span
 from quivers.ir import Axes, Axis, Node
 from quivers.model.limits import MAX_ERRORS, TooLong
@@ -81,7 +82,9 @@ class Builder:
             if new.size is not None and known.size not in (None, new.size):
                 raise CheckError(f"`{name}` has {new.size} elements here and {known.size} elsewhere.", new.span)
             known.size, known.step = known.size or new.size, known.step or new.step
-            known.labels = known.labels or new.labels
+            known.labels, known.formula = known.labels or new.labels, known.formula or new.formula
+            if new.formula not in (None, known.formula):
+                raise CheckError(f"`{name}` has {new.formula} elements here and {known.formula} elsewhere.", new.span)
             if new.labels not in ((), known.labels) or new.step not in (None, known.step):
                 raise CheckError(f"`{name}` has other elements, or another step, elsewhere.", new.span)
 
@@ -110,11 +113,21 @@ class Builder:
             if self.surveying:
                 self.survey.objects[name].must_be_whole = "has a fixed size"
         order, known = self._order.setdefault(name, len(self._order)), self.survey.objects.get(name)
+        if self.surveying and known and known.formula:
+            self._need_counts(known.formula, known.span)
         size = (known and known.size) or _UNKNOWN_SIZE if self.surveying else self.sizes.get(name)
         if size is None:
             hint = f"Pass data that lie on it, index it by a bare column, or write `object {name} : FinSet 10`."
+            for source in known.formula.objects if known and known.formula else ():
+                self.axis(source)
             raise DataError(f"Nothing gives the size of `{name}`.", known.span if known else None, hint)
         return Axis(order, name, len(spelling) - len(name), size)
+
+    def _need_counts(self, formula: Size, span: Span | None) -> None:
+        for key in (unknown.name for unknown in formula.unknowns if unknown.summary):
+            if key not in self.survey.needs:
+                line = self.data_lines.get(key)
+                self.survey.needs[key] = Need(key, span, line.axes if line else None, takes_extra_axes=True)
 
     def axes(self, spellings: tuple[str, ...]) -> Axes:
         return tuple(map(self.axis, spellings))

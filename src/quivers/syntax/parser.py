@@ -252,6 +252,13 @@ class _TreeBuilder:
     ) -> s.Objects:
         return s.Objects(self._span(keyword), extent, names, type, elements, options or ())
 
+    def sized_objects(
+        self, extent: s.Extent, keyword: Token, names: tuple[s.Name, ...], kind: Token, size: s.Expression
+    ) -> s.Objects:
+        own = s.Extent(_start(kind), _end(kind))
+        type = self.type(own, self.type_name(own, kind, None, None))
+        return s.Objects(self._span(keyword), extent, names, type, size=size)
+
     def data(self, extent: s.Extent, keyword: Token, names: tuple[s.Name, ...], type: s.Type, columns: Any) -> s.Data:
         return s.Data(self._span(keyword), extent, names, type, columns or ())
 
@@ -323,6 +330,10 @@ class _TreeBuilder:
 
     def index(self, extent: s.Extent, base: s.Expression, *indices: s.Expression) -> s.Operation:
         return s.Operation(base.span, extent, "index", (base, *indices))
+
+    def slice(self, extent: s.Extent, start: Any, colon: Token, stop: Any) -> s.Operation:
+        first = start or s.Number(self._span(colon), s.Extent(_start(colon), _start(colon)), 0.0)
+        return s.Operation(self._span(colon), extent, "slice", (first, stop) if stop else (first,))
 
     def listing(self, extent: s.Extent, bracket: Token, *items: s.Expression) -> s.Operation:
         return s.Operation(self._span(bracket), extent, "list", items)
@@ -403,7 +414,9 @@ def _explain(error: UnexpectedInput, expected: set[str], source: Source, bracket
         return ParseError("`//` is not expected here.", span, "Write `#` for a comment, or `floor(a / b)`.")
     if span.text[: span.column - 1].strip() or brackets:
         if found == ":" and brackets:
-            form = "The language has no slices. An object's name keeps its axis, as in `x[Row, 0]`, and `prev` shifts."
+            form = "A slice is `x[start:stop]`, and takes no step. For other elements, index: `x[2 * Half]`."
+        if found in ("+", "-", "/") and first_word == "object":
+            form = "A size by arithmetic starts with an object or a bracket: `FinSet A - 1`, `FinSet (2 * A + 1)`."
         return ParseError(f"`{found}` is not expected here.", span, _HINTS.get(found) or form)
     allowed, others = (_STATEMENTS, _DECLARATIONS) if "SAMPLE" in expected else (_DECLARATIONS, _STATEMENTS)
     if found in others:

@@ -57,7 +57,10 @@ class Name(Syntax):
 
 @dataclass(frozen=True, eq=False)
 class Operation(Syntax):
-    """An operator, or a form: "then", "'", "index", "list", "tuple" or "comparisons"."""
+    """An operator, or a form: "then", "'", "index", "slice", "list", "tuple" or "comparisons".
+
+    A slice has its start, which is 0 if left out, and then its stop if it has one.
+    """
 
     op: str
     operands: tuple[Expression, ...]
@@ -133,6 +136,8 @@ class Objects(Syntax):
     type: Type
     elements: Operation | None = None
     options: tuple[Option, ...] = ()
+    # As in `FinSet A - 1`.
+    size: Expression | None = None
 
 
 @dataclass(frozen=True, eq=False)

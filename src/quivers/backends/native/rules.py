@@ -12,9 +12,10 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
-from quivers.backends.native import expansions
+from quivers.backends.native import expansions, linear_algebra
 from quivers.backends.native.emit import Emitter, NativeRule, whole
 from quivers.backends.native.expansions import MATMUL, fuse_sums
+from quivers.backends.native.linear_algebra import call_fortran, reference
 from quivers.backends.native.llvm import FLOAT, INT, Buffer, IRBuilder, Lanes, LLVMValue, MemoryLayout, Positions
 from quivers.backends.native.math import call_c, exp, libm, log, maximum, minimum, mod, number, split_exponent, truth
 from quivers.backends.native.schedule import USUAL_LATENCY
@@ -251,8 +252,10 @@ class _Matrix:
 def _cholesky(emitter: Emitter, node: Node) -> None:
     b, (row, column) = emitter.b, CHOLESKY.of(node)
     matrix = _Matrix(emitter, (row,), (column,)).fill(node.args[0])
-    status = _reference(b, 0)
-    _call(b, "lapack", "dpotrf", "U" if matrix.is_transposed else "L", row.size, matrix.pointer, matrix.pitch, status)
+    status = reference(b, 0)
+    call_fortran(
+        b, "lapack", "dpotrf", "U" if matrix.is_transposed else "L", row.size, matrix.pointer, matrix.pitch, status
+    )
     failed = b.compare("ne", b.load(status, kind="i32"), 0)
 
     def entry(x: LLVMValue) -> LLVMValue:
@@ -271,7 +274,7 @@ def _solve(emitter: Emitter, node: Node) -> None:
     side, shape = ("R", (x.pitch, axis.size)) if x.is_transposed else ("L", (axis.size, count(sides)))
     triangle, form = "UL"[not factor.is_transposed], "NT"[transposed ^ factor.is_transposed ^ x.is_transposed]
     operands = (1.0, factor.pointer, factor.pitch, x.pointer, x.pitch)
-    _call(emitter.b, "blas", "dtrsm", side, triangle, form, "N", *shape, *operands)
+    call_fortran(emitter.b, "blas", "dtrsm", side, triangle, form, "N", *shape, *operands)
     x.drain(emitter.buffer(node))
 
 
@@ -282,31 +285,13 @@ def _matmul(emitter: Emitter, node: Node) -> None:
         left, right, rows, columns = right, left, columns, rows
     a, b = _Matrix(emitter, (rows,), (inner,)).fill(left), _Matrix(emitter, (inner,), (columns,)).fill(right)
     operands = (1.0, a.pointer, a.pitch, b.pointer, b.pitch, 0.0, result.pointer, result.pitch)
-    _call(emitter.b, "blas", "dgemm", a.form, b.form, rows.size, columns.size, inner.size, *operands)
+    call_fortran(emitter.b, "blas", "dgemm", a.form, b.form, rows.size, columns.size, inner.size, *operands)
     result.drain(emitter.buffer(node))
 
 
 def _indices(emitter: Emitter, axis: Axis) -> LLVMValue:
     position = emitter.at[axis]
     return position.indices() if isinstance(position, Lanes) else position
-
-
-def _reference(b: IRBuilder, argument: LLVMValue | str | float) -> LLVMValue:
-    """Fortran takes every argument by address."""
-    if isinstance(argument, LLVMValue):
-        return argument
-    kind = {str: "i8", int: "i32", float: "double"}[type(argument)]
-    pointer = b.allocate(1)
-    b.store(b.constant(ord(argument) if isinstance(argument, str) else argument, kind), pointer)
-    return pointer
-
-
-def _call(b: IRBuilder, library: str, name: str, *arguments: LLVMValue | str | float) -> None:
-    from numba.extending import get_cython_function_address  # slow to import, and few programs need it
-
-    address = get_cython_function_address(f"scipy.linalg.cython_{library}", name)
-    references = ", ".join(str(_reference(b, argument)) for argument in arguments)
-    b.line(f"call void inttoptr (i64 {address} to ptr)({references})")
 
 
 def _kernel(emitter: Emitter, node: Node) -> None:
@@ -359,6 +344,10 @@ RULES: dict[str, NativeRule | Expansion] = {
     "scan": CustomRule(Emitter.finish_row),
     "cholesky": CallRule(_cholesky),
     "solve": CallRule(_solve),
+    "eigh": CallRule(linear_algebra.eigh),
+    "logdet": CallRule(linear_algebra.logdet),
+    "inverse": CallRule(linear_algebra.inverse),
+    "matrix_exp": CallRule(linear_algebra.matrix_exp),
     "matmul": CallRule(_matmul, batch=lambda node: ()),
     "kernel": CustomRule(_kernel),
 }

@@ -1,0 +1,148 @@
+"""Functions of one square matrix in native code, by the LAPACK and BLAS that SciPy ships, and how those are called."""
+
+from __future__ import annotations
+
+import math
+
+from quivers.backends.native.emit import Emitter, whole
+from quivers.backends.native.llvm import INT, Buffer, IRBuilder, LLVMValue, MemoryLayout
+from quivers.backends.native.math import log, maximum, number
+from quivers.ir import Axis, Node
+from quivers.ir.linear_algebra import EIGH, INVERSE, LEAST_GAP, LOGDET, MATRIX_EXP, OWN_GAP
+from quivers.ir.ops import Square
+
+# For a matrix of norm ½ or less, the terms of the exponential after these are below rounding.
+_TAYLOR_TERMS = 14
+# No finite matrix needs more.
+_MOST_SQUARINGS = 1060
+
+
+def reference(b: IRBuilder, argument: LLVMValue | str | float) -> LLVMValue:
+    """Fortran takes every argument by address."""
+    if isinstance(argument, LLVMValue):
+        return argument
+    kind = {str: "i8", int: "i32", float: "double"}[type(argument)]
+    pointer = b.allocate(1)
+    b.store(b.constant(ord(argument) if isinstance(argument, str) else argument, kind), pointer)
+    return pointer
+
+
+def call_fortran(b: IRBuilder, library: str, name: str, *arguments: LLVMValue | str | float) -> None:
+    from numba.extending import get_cython_function_address  # slow to import, and few programs need it
+
+    address = get_cython_function_address(f"scipy.linalg.cython_{library}", name)
+    references = ", ".join(str(reference(b, argument)) for argument in arguments)
+    b.line(f"call void inttoptr (i64 {address} to ptr)({references})")
+
+
+def _new(emitter: Emitter, *axes: Axis) -> Buffer:
+    return emitter.allocate(MemoryLayout(axes))
+
+
+def _work(emitter: Emitter, size: int) -> LLVMValue:
+    return _new(emitter, Axis(0, "work", 0, size)).pointer
+
+
+def _copied(emitter: Emitter, node: Node, square: Square) -> Buffer:
+    """The argument, column-major."""
+    matrix = _new(emitter, square.column, square.row)
+    with emitter.each(square):
+        matrix.store(emitter.read(node.args[0]), emitter.at)
+    return matrix
+
+
+def _has_failed(b: IRBuilder, status: LLVMValue) -> LLVMValue:
+    return b.compare("ne", b.load(status, kind="i32"), 0)
+
+
+def _scalar(emitter: Emitter, start: LLVMValue | float) -> Buffer:
+    cell = _new(emitter)
+    cell.store(*emitter.b.alike(start), {})
+    return cell
+
+
+def eigh(emitter: Emitter, node: Node) -> None:
+    b, at, (row, column, packed) = emitter.b, emitter.at, EIGH.of(node)
+    size, matrix, values = row.size, _copied(emitter, node, Square(row, column)), _new(emitter, column)
+    reals, integers, status = 1 + 6 * size + 2 * size**2, 3 + 5 * size, reference(b, 0)
+    work = (_work(emitter, reals), reals, _work(emitter, integers), integers)
+    call_fortran(b, "lapack", "dsyevd", "V", "L", size, matrix.pointer, size, values.pointer, *work, status)
+    failed, result = _has_failed(b, status), emitter.buffer(node)
+    with emitter.each([column]):
+        leaning = _scalar(emitter, 0.0)
+        with emitter.each([row]):
+            leaning.store(leaning.load({}) + matrix.load(at) / (b.cast("sitofp", at[row], "double") + math.pi), {})
+        sign = b.select(failed, math.nan, b.select(b.compare("olt", leaning.load({}), 0.0), -1.0, 1.0))
+        with emitter.each([row]):
+            result.store(sign * matrix.load(at), {**at, packed: at[row]})
+    largest = maximum(b, *(b.intrinsic("fabs", values.load({column: b.constant(end, INT)})) for end in (0, size - 1)))
+    least_gap = b.select(b.compare("ogt", largest, 0.0), largest * LEAST_GAP, OWN_GAP)
+    below = _scalar(emitter, -math.inf)
+    with emitter.each([column]):
+        value = values.load(at)
+        value = maximum(b, value, below.load({}) + (b.intrinsic("fabs", value) * OWN_GAP + least_gap))
+        below.store(value, {})
+        result.store(b.select(failed, math.nan, value), {**at, packed: b.constant(size, INT)})
+
+
+def _factored(emitter: Emitter, node: Node, square: Square) -> tuple[Buffer, LLVMValue, LLVMValue]:
+    """The LU factors, their pivots and LAPACK's status."""
+    size, matrix = square.row.size, _copied(emitter, node, square)
+    pivots, status = _work(emitter, size), reference(emitter.b, 0)
+    call_fortran(emitter.b, "lapack", "dgetrf", size, size, matrix.pointer, size, pivots, status)
+    return matrix, pivots, status
+
+
+def logdet(emitter: Emitter, node: Node) -> None:
+    b, at, (row, column) = emitter.b, emitter.at, LOGDET.of(node)
+    (factors, _, _), found = _factored(emitter, node, LOGDET.of(node)), _scalar(emitter, 0.0)
+    with emitter.each([row]):
+        found.store(found.load({}) + log(b, b.intrinsic("fabs", factors.load({**at, column: at[row]}))), {})
+    emitter.define(node, found.load({}))
+
+
+def inverse(emitter: Emitter, node: Node) -> None:
+    b, square = emitter.b, INVERSE.of(node)
+    (matrix, pivots, status), size = _factored(emitter, node, square), square.row.size
+    call_fortran(
+        b, "lapack", "dgetri", size, matrix.pointer, size, pivots, _work(emitter, 64 * size), 64 * size, status
+    )
+    failed = _has_failed(b, status)
+    with emitter.each(square):
+        emitter.buffer(node).store(b.select(failed, math.nan, matrix.load(emitter.at)), emitter.at)
+
+
+def matrix_exp(emitter: Emitter, node: Node) -> None:
+    """Halve the matrix until its norm is small, sum the Taylor series by Horner's rule, and square as often."""
+    b, at, square = emitter.b, emitter.at, MATRIX_EXP.of(node)
+    (row, column), size, matrix = square, square.row.size, _copied(emitter, node, square)
+    norm = _scalar(emitter, 0.5)
+    with emitter.each([column]):
+        column_sum = _scalar(emitter, 0.0)
+        with emitter.each([row]):
+            column_sum.store(column_sum.load({}) + b.intrinsic("fabs", matrix.load(at)), {})
+        norm.store(maximum(b, norm.load({}), column_sum.load({})), {})
+    wanted = b.intrinsic("floor", log(b, norm.load({})) * (1 / math.log(2))) + 2.0
+    squarings = b.select(b.compare("olt", wanted, _MOST_SQUARINGS), wanted, _MOST_SQUARINGS)
+    scale, result, product = _scalar(emitter, 1.0), _new(emitter, column, row), _new(emitter, column, row)
+    with b.loop(whole(squarings)):
+        scale.store(scale.load({}) * 0.5, {})
+
+    def multiply(left: Buffer) -> None:
+        operands = (1.0, left.pointer, size, result.pointer, size, 0.0, product.pointer, size)
+        call_fortran(b, "blas", "dgemm", "N", "N", size, size, size, *operands)
+
+    with emitter.each([column, row]):
+        matrix.store(matrix.load(at) * scale.load({}), at)
+        result.store(number(b, b.compare("eq", at[row], at[column])), at)
+    with b.loop(_TAYLOR_TERMS) as done:
+        multiply(matrix)
+        share = b.constant(1.0) / b.cast("sitofp", _TAYLOR_TERMS - done, "double")
+        with emitter.each([column, row]):
+            result.store(number(b, b.compare("eq", at[row], at[column])) + product.load(at) * share, at)
+    with b.loop(whole(squarings)):
+        multiply(result)
+        with emitter.each([column, row]):
+            result.store(product.load(at), at)
+    with emitter.each(square):
+        emitter.buffer(node).store(result.load(at), at)
