@@ -24,7 +24,7 @@ from quivers.ir import Array, Axes, Axis, Node, count, graph, shape, union, vari
 from quivers.ir.gradient import find_guards
 from quivers.ir.memory import FEW_VALUES, check_memory
 from quivers.ir.recurrences import SCAN
-from quivers.ir.rows import Row, one_row
+from quivers.ir.rows import Lookback, Row, one_row
 from quivers.torch_state import is_transformed
 
 # Arrays this short are not measured, and one instruction may hold this many arrays of its result's size.
@@ -124,7 +124,7 @@ class Evaluator:
             name: whole.movedim(1 + node.axes.index(axis), 0)[start:].unbind() if axis in node.axes else [whole] * count
             for (name, node), whole in zip(row.columns.items(), wholes, strict=True)
         }
-        indices = [self.array(Array(read.index, (axis,)))[0, start:].long().tolist() for read in row.lookbacks]
+        indices = [self._rows_read(read, axis, start) for read in row.lookbacks]
         sources = [Array(row.nodes[read.source], without(read.source.axes, [axis])) for read in row.lookbacks]
         history: list[dict[int, Tensor]] = [
             defaultdict(functools.partial(torch.zeros, 1, *shape(source.axes), dtype=torch.float64, device=self.device))
@@ -132,16 +132,30 @@ class Evaluator:
         ]
         for read, source, index, past in zip(row.lookbacks, sources, indices, history, strict=True) if start else ():
             whole = self.array(Array(read.source, (axis, *source.axes)), variables)
-            past.update((earlier, whole[:, earlier]) for earlier in index if 0 <= earlier < start)
+            past.update((earlier, whole[:, earlier]) for earlier in set().union(*index) if 0 <= earlier < start)
         for position in reversed(range(start, axis.size)) if reverse else range(start, axis.size):
             current = {**variables, **{name: column[position - start] for name, column in columns.items()}}
-            for read, index, past in zip(row.lookbacks, indices, history, strict=True):
-                if not reverse and index[position - start] >= max(position, 1):
+            for read, source, index, past in zip(row.lookbacks, sources, indices, history, strict=True):
+                if not reverse and max(index[position - start]) >= max(position, 1):
                     raise graph.CrossesAxis
-                current[read.name] = past[index[position - start]]
+                current[read.name] = _on_window(
+                    [past[each] for each in index[position - start]], read.window, source.axes
+                )
             yield position, current
             for past, value in zip(history, self.arrays(sources, current, in_part=True), strict=True):
                 past[position] = value
+
+    def _rows_read(self, read: Lookback, axis: Axis, start: int) -> list[list[int]]:
+        """For each row from `start`, the one that it looks back to, or all those of its window."""
+        index = self.array(Array(read.index, (axis, *without(read.index.axes, [axis]))))
+        return index.reshape(axis.size, -1)[start:].long().tolist()
+
+
+def _on_window(rows: Sequence[Tensor], window: Axes, axes: Axes) -> Tensor:
+    if not window:
+        return rows[0]
+    stacked = torch.stack(torch.broadcast_tensors(*rows), 1)
+    return to_sorted(stacked.reshape(len(stacked), *shape((*window, *axes))), (*window, *axes))
 
 
 @dataclass(frozen=True)

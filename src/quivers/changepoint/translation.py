@@ -104,7 +104,8 @@ class CurrentRow:
         return where(equal(raw, raw), raw, 1.0)
 
     def _is_of_its_row(self, node: Node) -> bool:
-        return node.op != "gather" or indices_of(node).get(self.time) not in self.model.lags
+        index = indices_of(node).get(self.time) if node.op == "gather" else None
+        return index is None or index not in self.model.lags or index.axes != (self.time,)
 
     def present(self, site: Site, nodes: Sequence[Node]) -> Node:
         """Where the site is scored: past the rows it conditions on, with nothing that the nodes read missing."""

@@ -11,15 +11,12 @@ from quivers import ir
 from quivers.data.dataset import Reliance
 from quivers.distributions import Distribution, Family
 from quivers.distributions.continuous import Flat
-from quivers.dsl.axes import (
-    conformed,
-    indexed,
-    refuse_reach,
-)
+from quivers.dsl.axes import conformed, indexed, refuse_reach
 from quivers.dsl.declare import Context
 from quivers.dsl.expressions import evaluate, evaluate_labels
 from quivers.dsl.family_calls import checked_arguments, family_of, located, require_conditions
 from quivers.dsl.options import OPTIONS, Options, censoring
+from quivers.dsl.recurrences import flat_rows
 from quivers.errors import CheckError, DataError, Span
 from quivers.ir import Array, Axis, Node
 from quivers.ir.functions import equal, every, where
@@ -152,8 +149,13 @@ def _object_of_categories(context: Context, draw: _Draw) -> str | None:
 
 
 def _add_prior(context: Context, site: Site, draw: _Draw, inside: bool = True) -> None:
-    refuse_reach(context, draw.reach)
-    _add_site(context, site, site.distribution.log_density(site.value.node, inside=inside), ir.const(1.0))
+    scored = ir.const(1.0)
+    if context.statement.start:
+        first_rows = flat_rows(context, draw.reach, site.distribution.batch_axes)
+        site, scored = replace(site, first_rows=first_rows), ~first_rows
+    else:
+        refuse_reach(context, draw.reach)
+    _add_site(context, site, site.distribution.log_density(site.value.node, inside=inside), scored)
 
 
 def _add_site(context: Context, site: Site, terms: Node, scored: Node) -> None:

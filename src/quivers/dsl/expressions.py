@@ -9,29 +9,14 @@ from functools import partial
 from quivers import ir
 from quivers.distributions import FAMILIES
 from quivers.distributions.supports import all_of
-from quivers.dsl.axes import (
-    as_number,
-    contracted,
-    indexed,
-    listed,
-    operand,
-    previous,
-    prime,
-    sequenced,
-)
+from quivers.dsl.axes import as_number, contracted, indexed, listed, operand, prime, sequenced
 from quivers.dsl.bases import BASES, Evaluators, call_basis
-from quivers.dsl.builtins import (
-    BINARY_OPERATORS,
-    BUILTINS,
-    UNARY_OPERATORS,
-    ArrayFunction,
-    AxisFunction,
-    along_axes,
-)
+from quivers.dsl.builtins import BINARY_OPERATORS, BUILTINS, UNARY_OPERATORS, ArrayFunction, AxisFunction, along_axes
 from quivers.dsl.declare import Context
 from quivers.dsl.family_calls import DENSITY_FUNCTIONS, call_density
 from quivers.dsl.hints import function_hint
 from quivers.dsl.host_functions import call_host_function
+from quivers.dsl.recurrences import lagged
 from quivers.dsl.slices import changes_length, concatenated, is_slice, refuse_crossing, size_of, sliced, split
 from quivers.errors import CheckError, Span, nearest
 from quivers.ir import Axes, Axis
@@ -250,7 +235,7 @@ def _call(context: Context, call: s.Call) -> Value | tuple[Value, ...]:
 
 def _check_count(call: s.Call, least: int, most: int) -> None:
     if not least <= len(call.arguments) <= most:
-        wanted = str(least) if least == most else f"{least} or {most}"
+        wanted = str(least) if least == most else f"{least} {'or' if most == least + 1 else 'to'} {most}"
         given = len(call.arguments)
         raise CheckError(f"`{call.name}` takes {wanted} argument{'s' * (most != 1)}, but is given {given}.", call.span)
 
@@ -272,15 +257,34 @@ def _call_along_axes(context: Context, call: s.Call, function: AxisFunction) -> 
 
 
 def _previous(context: Context, call: s.Call) -> Value:
-    lag, argument = 0, call
-    while isinstance(argument, s.Call) and argument.name == "prev" and not argument.keywords:
-        _check_count(argument, 1, 2)
-        steps = argument.arguments[1] if argument.arguments[1:] else s.Number(call.span, call.extent, 1.0)
-        if not (isinstance(steps, s.Number) and 1 <= steps.value < 2**31 and steps.value.is_integer()):
-            raise CheckError("The lag of `prev` must be written as a whole number from 1.", steps.span)
-        lag, argument = lag + int(steps.value), argument.arguments[0]  # type: ignore[assignment]
+    _check_count(call, 1, 3)
     context.stepping("prev", call.span)
-    return previous(context, evaluate_labels(replace(context, in_prev=True), argument), lag, call.span)
+    argument, *rest = call.arguments
+    lags = _lags(context, call)
+    # `prev(prev(x))` is one lag of two, which a recurrence can carry.
+    while len(rest) < 2 and isinstance(argument, s.Call) and (lag := _literal_lag(argument)):
+        lags, argument = replace(lags, node=lags.node + lag), argument.arguments[0]
+    value = evaluate_labels(replace(context, in_prev=True), argument)
+    before = evaluate(context, rest[1]) if rest[1:] else None
+    if before:
+        as_number(context, value, argument.span, keeps_positions=True)
+    return lagged(context, value, lags, before, call.span, rest[0].span if rest else call.span)
+
+
+def _lags(context: Context, call: s.Call) -> Value:
+    if len(call.arguments) == 1:
+        return Value(ir.const(1.0))
+    return evaluate(replace(context, lists_are_free=True), call.arguments[1])
+
+
+def _literal_lag(call: s.Call) -> int | None:
+    """The lag of a plain `prev`."""
+    match call.arguments if call.name == "prev" and not call.keywords else ():
+        case [_]:
+            return 1
+        case [_, s.Number(value=lag)] if lag >= 1 and lag.is_integer():
+            return int(lag)
+    return None
 
 
 def _concat(context: Context, call: s.Call) -> Value:

@@ -16,9 +16,9 @@ from quivers.dsl.declare import Context, Declarations, Scope
 from quivers.dsl.draws import marginalize, observe, sample
 from quivers.dsl.expressions import axes_named, evaluate, evaluate_labels, evaluate_several, gives_several
 from quivers.dsl.options import Options, options_of
+from quivers.dsl.recurrences import needed_lets, step_together
 from quivers.errors import CheckError
-from quivers.ir import Array, Axes, Axis, Node, graph
-from quivers.ir.functions import stack
+from quivers.ir import Array, Axes, Axis, Node
 from quivers.ir.ops import VARIABLE
 from quivers.model.arrows import unread
 from quivers.model.limits import check_size
@@ -203,6 +203,8 @@ def _call_program(context: Context, call: s.Call) -> Value | tuple[Value, ...]:
     statement, arrow = context.statement, context.scope.file.arrows[call.name]
     if statement.keyword != "sample":
         raise CheckError(f"`{statement.keyword}` needs a distribution, but `{call.name}` is a program.", call.span)
+    if statement.start:
+        raise CheckError(f"`then` needs a distribution, but `{call.name}` is a program.", call.span)
     if statement.options or call.keywords:
         raise CheckError(
             "A call of a program takes no options or keywords.", (*call.keywords, *statement.options)[0].span
@@ -245,66 +247,11 @@ def _annotated(context: Context, value: Value) -> Value:
 
 def _lets(context: Context, below: Sequence[s.Statement], blocks: Sequence[Context]) -> dict[str, Value]:
     """The statement's value, and those of the `let`s below it that it steps together with."""
-    statement, steps = context.statement, context.steps
-    if steps is None:
-        return {statement.name: _annotated(context, evaluate(context, statement.value, keeps_positions=True))}
-    axes = context.axes or (steps.axis,)
-    members = [context, *(_prepare(context.scope, other, blocks)[0] for other in _needed(context, below))]
-    carried = [each.statement.name for n, each in enumerate(members) if _is_carried(each, members[: n + 1], axes)]
-    # One recurrence carries them all, side by side.
-    side = steps.axis.fresh(len(carried))
-    state = ir.variable(ir.fresh_name(statement.name), (*axes, side) if carried[1:] else axes)
-    own = {name: Value(ir.gather(state, {side: position}), axes) for position, name in enumerate(carried)}
-    scope = replace(context.scope, values=dict(context.scope.values))
-    values: dict[str, Value] = {}
-    requirements = context.builder.model.requirements
-    before = len(requirements)
-    for member in members:
-        name = member.statement.name
-        inner = replace(member, scope=scope, own=own)
-        value = _annotated(member, evaluate(inner, member.statement.value, keeps_positions=True))
-        scope.values[name] = values[name] = value
-    if not any(VARIABLE.of(state) in value.node.free for value in values.values()):
-        return values
-    for member in members:
-        name, span = member.statement.name, member.statement.span
-        if name in carried and (set(values[name].axes) != set(axes) or member.steps not in (None, steps)):
-            wanted = spell([*ir.without(ir.union(*(values[each].axes for each in carried)), [steps.axis]), steps.axis])
-            hint = f"Declare `: {wanted}` on {' and '.join(f'`{each}`' for each in carried)}."
-            message = "A recurrence must declare the same axes and `by` on all that it reads through `prev`."
-            raise CheckError(message, span, hint)
-    try:
-        solved = ir.recur(stack([values[name].node for name in carried], side), state, steps.axis)
-    except graph.CrossesAxis:
-        hint = f"Apply `prev` to `{statement.name}` itself, and compute with the result."
-        raise CheckError(
-            f"`{statement.name}` reads its own later rows, or a `prev` in a `prev`.", statement.span, hint
-        ) from None
-    for place, each in enumerate(requirements[before:], before):  # An index may read the recurrence's own past.
-        holds, shown = graph.substitute([each.holds, each.value], {state: solved})
-        requirements[place] = replace(each, holds=holds, value=shown)
-    if len(values) == 1:
-        return {statement.name: replace(values[statement.name], node=solved)}
-    # Each reads the state only at earlier rows, so simulation can compute it before the others in its row.
-    nodes = graph.substitute([value.node for value in values.values()], {state: solved})
-    return {name: replace(value, node=node) for (name, value), node in zip(values.items(), nodes, strict=True)}
+    if context.steps is None:
+        return {context.statement.name: _let(context)}
+    others = (_prepare(context.scope, other, blocks)[0] for other in needed_lets(context, below))
+    return step_together([context, *others], context.steps, _let)
 
 
-def _needed(context: Context, below: Sequence[s.Statement]) -> list[s.Statement]:
-    """The `let`s further down that the statement reads, directly or through each other."""
-    statement, scope = context.statement, context.scope
-    if not any(
-        name in scope.statements and name not in scope.values for name in s.names_in(statement.value) - {statement.name}
-    ):
-        return []
-    later = {other.name: other for other in below if other.keyword == "let" and other.name not in scope.values}
-    later.pop(statement.name, None)
-    found = [statement]
-    for member in found:
-        found += [later.pop(name) for name in s.names_in(member.value) & later.keys()]
-    return [other for other in below if other in found]
-
-
-def _is_carried(member: Context, up_to_it: Sequence[Context], axes: Axes) -> bool:
-    name = member.statement.name
-    return member.axes == axes or any(name in s.names_in(other.statement.value) for other in up_to_it)
+def _let(context: Context) -> Value:
+    return _annotated(context, evaluate(context, context.statement.value, keeps_positions=True))

@@ -1,4 +1,7 @@
-"""Recurrences: a `scan` computes its body row by row, and a `carry` within it reads an earlier row of the result."""
+"""Recurrences: a `scan` computes its body row by row, and a `carry` within it reads an earlier row of the result.
+
+A *window* is an index with further axes, along which it points to several rows for each.
+"""
 
 from __future__ import annotations
 
@@ -22,15 +25,52 @@ from quivers.ir.nodes import (
     make,
     union,
     variable,
+    without,
 )
-from quivers.ir.ops import earlier, gather, indices_of, lag_of, scatter
+from quivers.ir.ops import CONST, earlier, gather, indices_of, lag_of, rename, scatter, total
 from quivers.ir.rows import at_rows
+
+
+class Window(NamedTuple):
+    """Along `axis`, the rows `lags` before each, or after it if `ahead`. The lags are positive, on other axes."""
+
+    axis: Axis
+    lags: Node
+    ahead: bool = False
+
+    @property
+    def index(self) -> Node:
+        """−1 where there is no such row."""
+        rows = iota(self.axis)
+        if self.ahead:
+            return where(rows + self.lags < self.axis.size, rows + self.lags, -1.0)
+        return where(rows >= self.lags, rows - self.lags, -1.0)
+
+    @property
+    def first_lag(self) -> int | None:
+        """If the lags are a number plus the positions along one axis: that number."""
+        parts = sorted(self.lags.args, key=lambda part: part.op)
+        if self.lags.op == "add" and [part.op for part in parts] == ["const", "iota"]:
+            return int(CONST.of(parts[0]))
+        return None
+
+
+def window_of(index: Node) -> Window | None:
+    """The window whose `index` this is, if any."""
+    if index.op != "where" or index.free or index.args[1].op not in ("add", "sub"):
+        return None
+    rows, lags = index.args[1].args
+    if rows.op != "iota" or not lags.axes or rows.axes[0] in lags.axes:
+        return None
+    window = Window(rows.axes[0], lags, ahead=index.args[1].op == "add")
+    return window if window.index is index else None
 
 
 def carry(name: str, index: Node, axes: Axes) -> Node:
     """Inside the scan `name`: its own result at row `index`, or 0 where that is −1.
 
-    The index depends on data alone, points to a row that is already computed, and points to none twice.
+    The index depends on data alone, points to a row that is already computed, and points to none twice from one place
+    in a window. `axes` are the scan's.
     """
     return make("carry", (index,), name, union(axes, index.axes), frozenset([name]))
 
@@ -87,22 +127,37 @@ def _scan_adjoints(node: Node, adjoint: Node, chain: ChainRule) -> Adjoints:
 
     seed, back = variable(fresh_name("adjoint"), node.axes), fresh_name("back")
     # If each element reads only its own past, the derivatives need no recurrence either, and each step is one product.
-    is_diagonal = not any(map(crossed_axes, graph.dependents([body], {name})))
+    is_diagonal = _crossed(body, {name}).isdisjoint(node.axes)
     for read, part in zip(reads, pulled(const(1.0) if is_diagonal else seed, reads), strict=True):
         reader = _inverse(read.args[0], axis)
-        rows, later = maximum(reader, 0.0), carry(back, reader, node.axes)
+        share = where(reader < 0.0, 0.0, _carried(part, axis, reader, seed, back))
         if is_diagonal:
-            adjoint += chain.times(later, where(reader < 0.0, 0.0, gather(part, {axis: rows})))
-        else:
-            adjoint += where(reader < 0.0, 0.0, at_rows(part, axis, rows, seed, later))
+            share = chain.times(carry(back, reader, node.axes), share)
+        adjoint += total(share, without(read.axes, node.axes))
     inputs = [outside for outside in frontier(body, name) if outside.free]
     return zip(inputs, pulled(scan(adjoint, back, axis, not reverse), inputs), strict=True)
+
+
+def _crossed(root: Node, names: set[str] | frozenset[str]) -> set[Axis]:
+    """The axes that are crossed on the way from the variables `names` to the root."""
+    return {axis for node in graph.dependents([root], names) for axis in crossed_axes(node)}
+
+
+def _carried(x: Node, axis: Axis, index: Node, leaf: Node, name: str) -> Node:
+    """`x` at the rows `index`, where the scan `name` gives the variable `leaf`."""
+    # If `x` itself works across the window's axes, the window moves aside meanwhile.
+    aside = {lag: lag.fresh() for lag in without(index.axes, [axis]) if lag in _crossed(x, leaf.free)}
+    index = rename(index, aside)
+    moved = at_rows(x, axis, maximum(index, 0.0), leaf, carry(name, index, leaf.axes))
+    return rename(moved, {copy: lag for lag, copy in aside.items()})
 
 
 def _inverse(index: Node, axis: Axis) -> Node:
     """The row that reads each row through `index`, or −1."""
     if lag := lag_of(index):
         return earlier(axis, -lag)
+    if window := window_of(index):
+        return window._replace(ahead=not window.ahead).index
     return scatter(where(index < 0.0, 0.0, iota(axis) + 1.0), {axis: maximum(index, 0.0)}, [axis]) - 1.0
 
 
@@ -124,16 +179,17 @@ def recur(body: Node, own: Node, axis: Axis) -> Node:
     name = fresh_name("scan")
 
     def as_carry(node: Node) -> Node:
+        if node.op == "where" and (read := node.args[2]).op == "carry" and node is where(read.args[0] < 0.0, 0.0, read):
+            return read
         if node.op != "gather" or axis not in indices_of(node) or not own.free <= node.args[0].free:
             return node
         indices = indices_of(node)
         index = indices.pop(axis)
         if index.op != "maximum":
             raise graph.CrossesAxis
-        past = carry(name, index.args[0], own.axes)
-        return gather(at_rows(node.args[0], axis, index, own, past), indices)
+        return gather(_carried(node.args[0], axis, index.args[0], own, name), indices)
 
     [body] = graph.rewrite([body], as_carry, lambda node: own.free & node.free)
-    if own.free & body.free or any(axis in crossed_axes(node) for node in graph.dependents([body], {name})):
+    if own.free & body.free or axis in _crossed(body, {name}):
         raise graph.CrossesAxis
     return scan(body, name, axis)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from quivers.ir import graph
 from quivers.ir.nodes import OPS, Axes, Axis, Node, bound_names, crossed_axes, fresh_name, variable, without
-from quivers.ir.ops import gather, indices_of
+from quivers.ir.ops import gather, indices_of, rename
 
 
 def take_rows(
@@ -49,13 +49,21 @@ def _from_arguments(node: Node, args: Sequence[Node], axis: Axis, onto: Axis | N
 
 
 def at_rows(x: Node, axis: Axis, index: Node, leaf: Node, replacement: Node) -> Node:
-    """`x` read at rows `index` of `axis`, given `replacement`, which is the variable `leaf` at those rows."""
+    """`x` read at rows `index` of `axis`, given `replacement`, which is the variable `leaf` at those rows.
+
+    If the index has other axes, as a window does, nothing between `leaf` and `x` may cross them.
+    """
     names = leaf.free.union(*map(bound_names, graph.dependents([x], leaf.free)))
+
+    def is_cheaper_to_repeat(node: Node) -> bool:
+        """Gathering from it would keep a whole window for every row."""
+        return len(index.axes) > 1 and bool(node.free) and OPS[node.op].elementwise and {*index.axes} <= {*node.axes}
+
     return take_rows(
         [x],
         axis,
         axis,
-        enter=lambda node: node.free & names,
+        enter=lambda node: node.free & names or is_cheaper_to_repeat(node),
         outside=lambda node: gather(node, {axis: index}),
         taken={leaf: replacement},
     )[x]
@@ -63,11 +71,12 @@ def at_rows(x: Node, axis: Axis, index: Node, leaf: Node, replacement: Node) -> 
 
 @dataclass(frozen=True)
 class Lookback:
-    """The variable `name` holds what `source` was at row `index`."""
+    """The variable `name` holds what `source` was at row `index`. `window` has its axis for each other of the index."""
 
     name: str
     source: Node
     index: Node
+    window: Axes
 
 
 @dataclass(frozen=True)
@@ -98,21 +107,22 @@ def one_row(roots: Sequence[Node], axis: Axis, stepped: Iterable[str] = ()) -> R
         columns[name] = node
         return variable(name, without(node.axes, [axis]))
 
-    def look_back(source: Node, index: Node, axes: Axes) -> Node:
-        lookbacks.append(Lookback(fresh_name("row"), source, index))
-        return variable(lookbacks[-1].name, without(axes, [axis]))
+    def look_back(source: Node, index: Node) -> Node:
+        window = {lag.fresh() if lag in source.axes else lag: lag for lag in without(index.axes, [axis])}
+        lookbacks.append(Lookback(fresh_name("row"), source, index, tuple(window)))
+        return rename(variable(lookbacks[-1].name, [*window, *without(source.axes, [axis])]), window)
 
     def rule(node: Node, args: Sequence[Node]) -> Node | None:
         if node.op == "carry" and node.attr in along:
-            return look_back(along[node.attr], node.args[0], node.axes)
+            return look_back(along[node.attr], node.args[0])
         if node.op == "expand" or node in along.values():
             return args[0]
         if node.op == "gather" and axis in indices_of(node) and is_stepped(source := node.args[0]):
             index = indices_of(node)[axis]
-            if index.free or without(index.axes, [axis]):
+            if index.free or (index.axes and axis not in index.axes):
                 raise graph.CrossesAxis
             others = {key: at for key, at in zip(indices_of(node), args[1:], strict=True) if key != axis}
-            return gather(look_back(source, index, source.axes), others)
+            return gather(look_back(source, index), others)
         return None
 
     return Row(take_rows(roots, axis, None, enter=is_stepped, outside=column, rule=rule), columns, lookbacks)

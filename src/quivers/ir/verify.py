@@ -59,7 +59,7 @@ def _fault(node: Node) -> str | None:
 
 
 def _faults_of_scope(order: list[Node], free: frozenset[str]) -> Iterator[tuple[Node, str]]:
-    """Each carry lies within the one scan that has its name, and has that scan's axes."""
+    """Each carry lies within the one scan that has its name, and has that scan's axes and its index's."""
     scans: dict[str, Node] = {}
     for node in order:
         for name in bound_names(node):
@@ -68,7 +68,7 @@ def _faults_of_scope(order: list[Node], free: frozenset[str]) -> Iterator[tuple[
     for node in order:
         if node.op == "carry" and (node.attr not in scans or node.attr in free):
             yield node, f"it is read outside any scan that binds `{node.attr}`"
-        elif node.op == "carry" and node.axes != scans[node.attr].axes:
+        elif node.op == "carry" and node.axes != union(scans[node.attr].axes, node.args[0].axes):
             yield node, f"its axes are not those of {scans[node.attr]}"
 
 

@@ -77,7 +77,8 @@ def rows_remembered(model: Model, name: str, size: int, is_scored: bool) -> int:
     lags = {
         index: lag for index, (steps, lag) in model.lags.items() if steps.axis.name == name and steps.groups is None
     }
-    skipped = set(lags) | {
+    # Each is a `maximum` of the earlier rows, which a `prev` with a value for before the start also reads.
+    skipped = {*lags, *(index.args[0] for index in lags)} | {
         each.value.node
         for each in model.reductions
         if name in each.over and all(axis.name != name for axis in each.value.axes)

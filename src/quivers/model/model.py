@@ -18,6 +18,7 @@ from quivers.errors import Span
 from quivers.ir import Array, Axis, Node, const, host_call, iota
 from quivers.ir.functions import equal, where
 from quivers.ir.ops import earlier
+from quivers.ir.recurrences import Window
 
 
 @dataclass(frozen=True)
@@ -66,9 +67,16 @@ class Steps:
             return self._of_groups(_earlier_in_group, Array(const(lag), ()))
         return earlier(self.axis, lag)
 
+    def window(self, lags: Node) -> Node:
+        """The same for each of several positive lags, on their axes."""
+        if self.groups is not None:
+            return self._of_groups(_earlier_in_group, Array(lags, lags.axes))
+        return Window(self.axis, lags).index
+
     def _of_groups(self, function: Callable[..., Tensor], *others: Array) -> Node:
         assert self.groups is not None
-        return host_call(function, None, [Array(self.groups, (self.axis,)), *others], (self.axis,))
+        axes = (*(axis for other in others for axis in other.axes), self.axis)
+        return host_call(function, None, [Array(self.groups, (self.axis,)), *others], axes)
 
 
 def _rank_in_group(groups: Tensor) -> Tensor:
@@ -79,10 +87,10 @@ def _rank_in_group(groups: Tensor) -> Tensor:
 
 def _earlier_in_group(groups: Tensor, lag: Tensor) -> Tensor:
     ordered, rows = groups.sort(stable=True)
-    wanted = torch.arange(len(rows), device=rows.device) - int(lag)
+    wanted = torch.arange(len(rows), device=rows.device) - lag.long()[..., None]
     nearest = wanted.clamp(0, len(rows) - 1)
     found = torch.where((nearest == wanted) & (ordered[nearest] == ordered), rows[nearest], -1)
-    return torch.empty_like(rows).scatter(0, rows, found)
+    return found[..., rows.argsort()]
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,7 +108,7 @@ class Site:
     # The axis that its `prev` steps along, and for an index the set that it ranges over.
     step_axis: Axis | None = None
     range: Axis | None = None
-    # For an `observe` that reaches before the start: which rows it conditions on.
+    # For an `observe` that reaches before the start: which rows it conditions on. For a latent: which are flat.
     first_rows: Node | None = None
     # For an `observe`: the flags of the rows that are censored on each side.
     censoring: Mapping[Side, Node] = field(default_factory=dict)
@@ -183,7 +191,7 @@ class Model:
     returned: tuple[Array, ...] = ()
     scores: list[Term] = field(default_factory=list)
     reductions: list[Reduction] = field(default_factory=list)
-    # What each index node that `prev` made stands for.
+    # What each index node that `prev` made stands for. A window has its longest lag.
     lags: dict[Node, tuple[Steps, int]] = field(default_factory=dict)
     # By statement: the axis that its `prev` and `then` step along.
     stepping: dict[str, Axis] = field(default_factory=dict)

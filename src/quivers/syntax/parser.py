@@ -282,6 +282,11 @@ class _TreeBuilder:
     ) -> s.Statement:
         return s.Statement(name.span, extent, str(keyword), name.text, type, value, options or (), body)
 
+    def started(
+        self, extent: s.Extent, keyword: Token, name: s.Name, type: Any, start: s.Call, _: Token, *rest: Any
+    ) -> s.Statement:
+        return replace(self.statement(extent, keyword, name, type, *rest), start=start)
+
     def returns(self, extent: s.Extent, keyword: Token, value: Any) -> s.Statement:
         span = self._span(keyword)
         if isinstance(value, s.Operation) and value.op == "tuple":  # It has no token of its own to point at.

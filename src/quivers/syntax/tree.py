@@ -128,6 +128,8 @@ class Statement(Syntax):
     value: Expression
     options: tuple[Option, ...] = ()
     body: tuple[Statement, ...] = ()
+    # What comes before the `then` of `sample x <- Flat() then D(..)`.
+    start: Call | None = None
 
 
 @dataclass(frozen=True, eq=False)
