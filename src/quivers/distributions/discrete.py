@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+import operator
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -30,10 +33,11 @@ from quivers.distributions.special import (
     log_rising_excess,
 )
 from quivers.distributions.supports import all_of
-from quivers.distributions.tails import log_beta_tail, log_gamma_tail, series
-from quivers.ir import Node, Operand, const, kernel
+from quivers.distributions.tails import log_beta_tail, log_extreme_tail, log_gamma_tail, series
+from quivers.ir import Node, Operand, const, kernel, lift
 from quivers.ir.functions import (
     equal,
+    exp,
     floor,
     lgamma,
     log,
@@ -44,16 +48,23 @@ from quivers.ir.functions import (
     maximum,
     minimum,
     one_sided_abs,
+    polynomial,
     sigmoid,
     softplus,
     weigh,
     where,
 )
+from quivers.ir.ops import CONST
+from quivers.ir.simplify import simplify
 
 _ABOVE_ZERO = Rule("must be above 0 and at most 1", lambda x, event: (x > 0.0) & (x <= 1.0))
 _BELOW_ONE = Rule("must be at least 0 and below 1", lambda x, event: (x >= 0.0) & (x < 1.0))
 # At this many times a count, three terms give a Poisson's lower tail.
 _FAR_RATE = 1e5
+# Tails at a written count up to `_FEW` come from the masses. One that is `_SCANT` is summed, not subtracted.
+_FEW, _SCANT = 9, 1e-3
+# A draw steps through masses that start above the least, and fall at least so fast after `_STEPS`.
+_LEAST_MASS, _SLOWEST_FALL, _STEPS = 1e-200, 0.98, 64.0
 
 
 class Count(Family):
@@ -63,15 +74,108 @@ class Count(Family):
         return 0.0, math.inf
 
 
+class Panjer(Count):
+    """A count whose k P(k) / P(k − 1) is linear in k. Its first few masses give the tails there, with no series."""
+
+    # How many masses a scant tail needs, for each count that comes before it.
+    terms_per_count: ClassVar[int] = 2
+
+    @property
+    def log_hazard(self) -> Node:
+        """log(−log P(0)), which keeps its digits as P(0) nears 1."""
+        raise NotImplementedError
+
+    @property
+    def ratios(self) -> tuple[Node, Operand, Operand]:
+        """The t, a and b of P(k + 1) / P(k) = t (a k + b) / (k + 1). Only t is ever large, or likely to vary by row."""
+        raise NotImplementedError
+
+    def log_far_tail(self, x: Node, upper: bool) -> Node:
+        """The same as `log_tail`, at any `x`."""
+        raise NotImplementedError
+
+    def log_tail(self, x: Node, upper: bool) -> Node:
+        if x.op != "const" or not 0 <= CONST.of(x) <= _FEW:
+            return self.log_far_tail(x, upper)
+        last = int(CONST.of(x))
+        if not last:
+            return log_extreme_tail(self.log_hazard, not upper)
+        # What lies beyond is the positive counts less the first few, unless those are nearly all of them.
+        log_positive = log_extreme_tail(self.log_hazard, False)
+        log_largest, relative = self._run(1, last)
+        share = exp(log_largest - log_positive) * relative
+        is_ample = share < 1.0 - _SCANT
+        later = self._upwards(last + 1, last + 1 + self.terms_per_count * last + 5)
+        if upper:
+            rounded = where(is_ample, 1.0 - share, later)  # The last term restores what this loses.
+            return log(rounded) + where(is_ample, log_positive + ((1.0 - rounded) - share), self.log_density(x + 1.0))
+        beyond = exp(self.log_tail(x, True))
+        log_largest, relative = self._run(0, last)
+        return where(beyond < _SCANT, log1p(-beyond), log_largest + log(relative))
+
+    def _factor(self, k: int) -> Node:
+        """P(k) / P(k − 1) / t."""
+        _, a, b = self.ratios
+        return (lift(a) * (k - 1.0) + b) / float(k)
+
+    def _upwards(self, first: int, last: int) -> Node:
+        """The sum of these masses, over the first."""
+        factors = map(self._factor, range(first + 1, last + 1))
+        return polynomial(self.ratios[0], list(itertools.accumulate(factors, operator.mul, initial=const(1.0))))
+
+    def _run(self, first: int, last: int) -> tuple[Node, Node]:
+        """The log of the end that these masses rise towards, and their sum over it."""
+        scale, factors = self.ratios[0], map(self._factor, range(last, first, -1))
+        downwards = polynomial(1.0 / scale, list(itertools.accumulate(factors, operator.truediv, initial=const(1.0))))
+        rises = scale * self._factor(last) > 1.0
+        log_largest = where(rises, self.log_density(const(last)), self.log_density(const(first)))
+        return log_largest, where(rises, downwards, self._upwards(first, last))
+
+    def draw_between(self, values: Values, low: Node, high: Node) -> Tensor:
+        """What one draw leaves is found by stepping up through the masses, wherever they soon fall away."""
+        x = self.redraw(values, low, high, rounds=1)
+        places = x.isnan().nonzero(as_tuple=True)
+        if not len(places[0]):
+            return x
+        first = -floor(-low)
+        log_mass = self.log_density(first) - self.log_mass(first - 1.0, None if high is lift(self.ends()[1]) else high)
+        nodes = simplify([first, floor(high), where(log_mass < math.inf, log_mass, -math.inf), *map(lift, self.ratios)])
+        k, last, log_masses, scale, a, b = (values(node)[places] for node in nodes)
+        # The ratios are monotone, and tend to t a.
+        is_short = scale * (a + ((b - a) / (k + _STEPS)).clamp(min=0)) < _SLOWEST_FALL
+        x[places] = _stepped_to_quantile(k, last, log_masses.exp() * is_short, scale * a, scale * b)
+        return self.redraw(values, low, high, x)
+
+
+def _stepped_to_quantile(k: Tensor, last: Tensor, mass: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """Counts from `k`, whose probability is `mass`, to `last`. They are NaN where `mass` is next to nothing."""
+    x, left = torch.where(mass > _LEAST_MASS, k, math.nan), torch.rand_like(k) - mass
+    places = torch.arange(len(k), device=k.device)
+    while len(going := ((left > 0) & (k < last) & (mass > _LEAST_MASS)).nonzero()[:, 0]):
+        places, k, last, mass, a, b, left = (each[going] for each in (places, k, last, mass, a, b, left))
+        mass = mass * (a * k + b) / (k + 1)
+        x[places] = k = k + 1
+        left = left - mass
+    return x
+
+
 @builtin
-class Poisson(Count):
+class Poisson(Panjer):
     rate = Parameter(NOT_NEGATIVE)
+
+    @property
+    def log_hazard(self) -> Node:
+        return log(self.rate)
+
+    @property
+    def ratios(self) -> tuple[Node, Operand, Operand]:
+        return self.rate, 0.0, 1.0
 
     def log_density(self, x: Node) -> Node:
         plain = weigh(x, log(self.rate)) - self.rate - lgamma(x + 1.0)
         return by_size(x, plain, centred_gamma(self.rate, x + 1.0, 1.0), self.huge)
 
-    def log_tail(self, x: Node, upper: bool) -> Node:
+    def log_far_tail(self, x: Node, upper: bool) -> Node:
         return log_gamma_tail(self.rate, x + 1.0, 1.0, not upper)
 
     def draw(self, values: Values) -> Tensor:
@@ -97,10 +201,11 @@ class _PoissonUpTo(Poisson):
         return by_size(x, plain, where(self._is_far, plain, centred_gamma(self.rate, x + 1.0, 1.0)), self.huge)
 
     def log_tail(self, x: Node, upper: bool) -> Node:
+        whole = Poisson(self.arguments, huge=self.huge).log_tail(x, upper)
         if upper:
-            return super().log_tail(x, upper)
+            return whole
         earlier_terms = log1p(x / self.rate * (1.0 + (x - 1.0) / self.rate))
-        return where(self._is_far, self.log_density(x) + earlier_terms, super().log_tail(x, upper))
+        return where(self._is_far, self.log_density(x) + earlier_terms, whole)
 
 
 @builtin
@@ -134,6 +239,13 @@ class Trials(Count):
     def chance(self) -> Node:
         return self.probs if "probs" in self.arguments else sigmoid(self.logits)
 
+    def log_hazard_of(self, failures: Node) -> Node:
+        """log(−log P), where P is the probability of so many failures in a row."""
+        if self.chance.op != "sigmoid":
+            return log(failures) + log(-log1p(-self.chance))
+        [logit] = self.chance.args
+        return log(failures) + where(logit < -40.0, logit, log(softplus(logit)))
+
     def log_outcomes(self, successes: Node, failures: Node) -> Node:
         """The log probability of one sequence of trials."""
         chance = self.chance
@@ -166,7 +278,7 @@ class Bernoulli(Trials):
 
 
 @builtin
-class Binomial(Trials):
+class Binomial(Trials, Panjer):
     forms = (("total_count", "probs"), ("total_count", "logits"))
     total_count = Parameter(COUNT, default=1.0)
 
@@ -180,7 +292,16 @@ class Binomial(Trials):
         size = n if n.op == "const" else x
         return by_size(size, self.log_outcomes(x, n - x) + log_choose(n, x), centred, self.huge)
 
-    def log_tail(self, x: Node, upper: bool) -> Node:
+    @property
+    def log_hazard(self) -> Node:
+        return self.log_hazard_of(self.total_count)
+
+    @property
+    def ratios(self) -> tuple[Node, Operand, Operand]:
+        size = self.total_count + 1.0
+        return exp(logit(self.chance)) * size, -1.0 / size, self.total_count / size
+
+    def log_far_tail(self, x: Node, upper: bool) -> Node:
         return log_beta_tail(self.chance, x + 1.0, self.total_count - x, not upper)
 
     def draw(self, values: Values) -> Tensor:
@@ -207,11 +328,12 @@ class Geometric(Trials):
 
 
 @builtin
-class NegativeBinomial(Trials):
+class NegativeBinomial(Trials, Panjer):
     """The successes before `total_count` failures. Its variance is mean + mean² / dispersion."""
 
     forms = (("total_count", "probs"), ("total_count", "logits"), ("mean", "dispersion"))
     form_elsewhere = ("mean", "dispersion")
+    terms_per_count = 6
     total_count = Parameter(POSITIVE)
     probs = Parameter(_BELOW_ONE)
     mean = Parameter(NOT_NEGATIVE)
@@ -231,7 +353,16 @@ class NegativeBinomial(Trials):
         centred = centred_beta(log(self.chance), log_failure, x + 1.0, failures) + log_failure
         return by_size(minimum(x, failures), plain, centred, self.huge) - log(failures + x)
 
-    def log_tail(self, x: Node, upper: bool) -> Node:
+    @property
+    def log_hazard(self) -> Node:
+        return self.log_hazard_of(self.failures)
+
+    @property
+    def ratios(self) -> tuple[Node, Operand, Operand]:
+        size = self.failures + 1.0
+        return self.chance * size, 1.0 / size, self.failures / size
+
+    def log_far_tail(self, x: Node, upper: bool) -> Node:
         return log_beta_tail(self.chance, x + 1.0, self.failures, not upper)
 
     def draw(self, values: Values) -> Tensor:

@@ -12,6 +12,8 @@ from quivers.ir.functions import exp, log, log1mexp, log1p, where
 
 # A beta variable whose other concentration is this large is a scaled gamma variable, to the last digit.
 _ENDLESS = 2.0**200
+# Below this, three terms give log((1 − e⁻ᴴ) / H).
+_SMALL_HAZARD = 0.02
 
 
 def series(name: str) -> Callable[..., float]:
@@ -58,7 +60,14 @@ def log_half_student_tail(size: Node, df: Node, upper: bool) -> Node:
 
 def log_extreme_tail(log_hazard: Node, survives: bool) -> Node:
     """log exp(−H) if `survives`, else log(1 − exp(−H)), from the logarithm of the cumulative hazard H."""
-    return -exp(log_hazard) if survives else where(log_hazard < -40.0, log_hazard, log1mexp(-exp(log_hazard)))
+    hazard = exp(log_hazard)
+    if survives:
+        return -hazard
+    # A sum over rows makes a product of this one plain logarithm. Written as `1 - S`, it would become a slower `expm1`.
+    is_small, survival, square = hazard < _SMALL_HAZARD, exp(-hazard), hazard * hazard
+    rounded = -survival + 1.0
+    near = log_hazard - 0.5 * hazard + square * (1 / 24 - square * (1 / 2880))
+    return log(where(is_small, 1.0, rounded)) + where(is_small, near, (1.0 - rounded) - survival)
 
 
 def _log_series(on_left: Node, a: Operand, b: Operand, x: Operand, rest: Operand) -> Node:
