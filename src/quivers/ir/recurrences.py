@@ -130,7 +130,8 @@ def _scan_adjoints(node: Node, adjoint: Node, chain: ChainRule) -> Adjoints:
     is_diagonal = _crossed(body, {name}).isdisjoint(node.axes)
     for read, part in zip(reads, pulled(const(1.0) if is_diagonal else seed, reads), strict=True):
         reader = _inverse(read.args[0], axis)
-        share = where(reader < 0.0, 0.0, _carried(part, axis, reader, seed, back))
+        moved = _without_round_trips(_carried(part, axis, reader, seed, back), read.args[0], reader, axis)
+        share = where(reader < 0.0, 0.0, moved)
         if is_diagonal:
             share = chain.times(carry(back, reader, node.axes), share)
         adjoint += total(share, without(read.axes, node.axes))
@@ -150,6 +151,15 @@ def _carried(x: Node, axis: Axis, index: Node, leaf: Node, name: str) -> Node:
     index = rename(index, aside)
     moved = at_rows(x, axis, maximum(index, 0.0), leaf, carry(name, index, leaf.axes))
     return rename(moved, {copy: lag for lag, copy in aside.items()})
+
+
+def _without_round_trips(x: Node, index: Node, reader: Node, axis: Axis) -> Node:
+    """A row's reader points back to that row, which then needs no table of rows × lags."""
+    if index.axes == (axis,):
+        return x
+    at = {axis: maximum(reader, 0.0)}
+    known = {gather(maximum(index, 0.0), at): iota(axis), gather(index < 0.0, at): const(0.0)}
+    return graph.rewrite([x], lambda node: known.get(node, node), lambda node: node.free and node.op != "scan")[0]
 
 
 def _inverse(index: Node, axis: Axis) -> Node:

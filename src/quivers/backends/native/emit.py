@@ -18,10 +18,11 @@ from quivers.backends.native.llvm import (
     MemoryLayout,
     Positions,
 )
+from quivers.backends.native.math import number
 from quivers.backends.native.schedule import TILE, Loop, Looping, Schedule, longest_first
-from quivers.ir import Array, Axes, Axis, Node, count, without
+from quivers.ir import Array, Axes, Axis, Node, count, graph, without
 from quivers.ir.ops import lag_of
-from quivers.ir.recurrences import SCAN
+from quivers.ir.recurrences import SCAN, Window, window_of
 
 # Buffers up to this size go on the stack, where LLVM can keep them in registers, until the stack's budget is spent.
 _SMALL, _STACK_BUDGET = 96, 8192
@@ -60,14 +61,17 @@ class Emitter:
         self.b = IRBuilder()
         self.schedule, self._rules, self.widest = schedule, rules, widest
         self.data, self.scratch = (Arena(LLVMValue(self.b, name, POINTER)) for name in ("%data", "%scratch"))
-        self.hoisted: dict[Node, tuple[int, MemoryLayout]] = {}
+        self.hoisted: list[tuple[Node, int, MemoryLayout]] = []
         self.at: dict[Axis, LLVMValue | Lanes] = {}
         self.accumulators: dict[Node, list[Buffer]] = {}
         self._tiles: dict[Axis, LLVMValue] = {}
         self._stack_used = 0
         self._rows: dict[Node, list[Buffer]] = {}
         self._registers: dict[Node, LLVMValue] = {}
+        # The schedule's inlined nodes that the current trip of the innermost loop has computed.
+        self._inlined: dict[Node, LLVMValue] = {}
         self._buffers: dict[Node, Buffer] = {}
+        self._data: dict[tuple[Node, MemoryLayout], Buffer] = {}
 
     def function(self, value: Node, outputs: Sequence[Array], inputs: Sequence[Array]) -> None:
         for array, given in self._flat(inputs, "%inputs"):
@@ -92,15 +96,18 @@ class Emitter:
         return min(self.widest, 1 << (axis.size - 1).bit_length())
 
     @contextmanager
-    def _loop(self, axis: Axis, vectorised: bool = False, reverse: bool = False) -> Iterator[None]:
+    def _loop(
+        self, axis: Axis, vectorised: bool = False, reverse: bool = False, window: Window | None = None
+    ) -> Iterator[None]:
         width = self._width(axis) if vectorised else 1
         tile = self._tiles.get(axis) if vectorised else None
         rows = axis.size if tile is None or axis.size <= TILE else self.b.intrinsic("umin", axis.size - tile, TILE)
-        with self.b.loop(rows, width) as counter:
+        with self.b.loop(self._lags_in_range(window) if window else rows, width) as counter:
             counter = counter if tile is None else counter + tile
             self.at[axis] = Lanes(counter, width) if width > 1 else axis.size - 1 - counter if reverse else counter
             yield
             del self.at[axis]
+            self._inlined.clear()
 
     @contextmanager
     def _tile_loop(self, axis: Axis) -> Iterator[None]:
@@ -135,7 +142,9 @@ class Emitter:
                 continue
             for node in item.completes:
                 self._rules[node.op].start(self, node)
-            with self._tile_loop(item.axis) if item.tiled else self._loop(item.axis, item.vectorised):
+            with (
+                self._tile_loop(item.axis) if item.tiled else self._loop(item.axis, item.vectorised, window=item.window)
+            ):
                 self._body(item.body)
             for node in item.completes:
                 self._rules[node.op].finish(self, node, item.axis)
@@ -154,27 +163,51 @@ class Emitter:
 
     def buffer(self, node: Node) -> Buffer:
         """Where the node is kept: only as much of it as outlives one trip of the loops that its readers share."""
+        if not node.free:
+            return self._hoist(node, self.layout(node.axes))
         if node not in self._buffers:
-            if node.free:
-                along = self.vector_axis(node)
-                scope = self.schedule.scopes[node]
-                layout = self.layout(
-                    without(node.axes, [loop.axis for loop in scope]), along if along in node.axes else None
-                )
-                self._buffers[node] = self.allocate(replace(layout, span=TILE) if scope and scope[-1].tiled else layout)
-            else:
-                layout = self.layout(node.axes)
-                start, self._buffers[node] = self.data.take(layout)
-                self.hoisted[node] = start, layout
+            along, scope = self.vector_axis(node), self.schedule.scopes[node]
+            layout = self.layout(
+                without(node.axes, [loop.axis for loop in scope]), along if along in node.axes else None
+            )
+            self._buffers[node] = self.allocate(replace(layout, span=TILE) if scope and scope[-1].tiled else layout)
         return self._buffers[node]
+
+    def _hoist(self, node: Node, layout: MemoryLayout) -> Buffer:
+        if (node, layout) not in self._data:
+            start, self._data[node, layout] = self.data.take(layout)
+            self.hoisted.append((node, start, layout))
+        return self._data[node, layout]
 
     def read(self, node: Node) -> LLVMValue:
         if node.op == "const":
             return self.b.constant(node.attr)
-        return self._registers[node] if node in self._registers else self.buffer(node).load(self.at)
+        if node in self.schedule.inlined:
+            return self._recomputed(node)
+        if node.free:
+            return self._registers[node] if node in self._registers else self.buffer(node).load(self.at)
+        if node.op == "lt" and node.args[1].is_const(0) and window_of(node.args[0]):
+            return number(self.b, self.b.compare("slt", self.row(node.args[0]), 0))
+        # Data are laid out for the loop that reads them.
+        along = next((axis for axis in node.axes if isinstance(self.at[axis], Lanes)), None)
+        return self._hoist(node, self.layout(node.axes, along)).load(self.at)
+
+    def _recomputed(self, node: Node) -> LLVMValue:
+        def is_wanted(part: Node) -> bool:
+            return part in self.schedule.inlined and part not in self._inlined
+
+        for part in filter(is_wanted, graph.walk([node], is_wanted)):
+            self._rules[part.op].emit(self, part)
+        return self._inlined[node]
+
+    def indices(self, axis: Axis) -> LLVMValue:
+        position = self.at[axis]
+        return position.indices() if isinstance(position, Lanes) else position
 
     def define(self, node: Node, value: LLVMValue) -> None:
-        if sum(not loop.tiled for loop in self.schedule.scopes[node]) == len(self.at):
+        if node in self.schedule.inlined:
+            self._inlined[node] = value
+        elif sum(not loop.tiled for loop in self.schedule.scopes[node]) == len(self.at):
             self._registers[node] = value
         else:
             self.buffer(node).store(value, self.at)
@@ -203,9 +236,32 @@ class Emitter:
         _, axis, reverse = SCAN.of(scan)
         if lag_of(node.args[0]) == (-1 if reverse else 1):
             return self._rows[scan][0].load(self.at)
-        index = whole(self.read(node.args[0]))
+        index = self.row(node.args[0])
         earlier = self.buffer(scan).load({**self.at, axis: b.intrinsic("smax", index, 0)})
         return b.select(b.compare("slt", index, 0), 0.0, earlier)
+
+    def row(self, index: Node) -> LLVMValue:
+        """The row that an index points to, or −1. A window's is computed, to spare an array of rows × lags."""
+        window = window_of(index)
+        if window is None:
+            return whole(self.read(index))
+        rows, lags = self.indices(window.axis), self.lags(window)
+        rows = rows + lags if window.ahead else rows - lags
+        return self.b.select(self.b.compare("ult", rows, window.axis.size), rows, -1)
+
+    def lags(self, window: Window) -> LLVMValue:
+        if window.first_lag:
+            return self.indices(window.lags.axes[0]) + window.first_lag
+        return whole(self.read(window.lags))
+
+    def _lags_in_range(self, window: Window) -> LLVMValue:
+        """How many of the lags point to a row, from any of the current rows."""
+        position = self.at[window.axis]
+        first, width = (position.start, position.width) if isinstance(position, Lanes) else (position, 1)
+        longest = window.axis.size - 1 - first if window.ahead else first + (width - 1)
+        assert window.first_lag
+        wanted = self.b.intrinsic("smax", longest - (window.first_lag - 1), 0)
+        return self.b.intrinsic("umin", wanted, count(window.lags.axes))
 
     # Accumulations
 

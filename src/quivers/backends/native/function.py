@@ -95,8 +95,8 @@ class BoundFunction:
         # A chain brings scratch of its own.
         check_memory(function.data_size + 2 * function.scratch_size, "the arrays of this program")
         self.data, self._scratch = aligned_zeros(function.data_size), aligned_zeros(function.scratch_size)
-        values = evaluator.arrays([Array(node, node.axes) for node in function.hoisted])
-        for value, (start, layout) in zip(values, function.hoisted.values(), strict=True):
+        values = evaluator.arrays([Array(node, node.axes) for node, _, _ in function.hoisted])
+        for value, (_, start, layout) in zip(values, function.hoisted, strict=True):
             layout.pack(value[0].numpy(force=True), self.data[start : start + layout.size])
         self.memory = self.data.ctypes.data, self._scratch.ctypes.data
         self.many = _MANY(function.address("many"))

@@ -23,6 +23,7 @@ from quivers.ir import Axes, Axis, Node, apply, count, graph, union, without
 from quivers.ir.functions import where
 from quivers.ir.nodes import crossed_axes
 from quivers.ir.ops import CHOLESKY, KERNEL, SCATTER, SOLVE, indices_of, lag_of, term_axes
+from quivers.ir.recurrences import Window, window_of
 
 
 @dataclass(frozen=True)
@@ -152,16 +153,15 @@ class SumOfLogs(ReductionRule):
 
 
 def _gather(emitter: Emitter, node: Node) -> None:
-    b, source = emitter.b, emitter.buffer(node.args[0])
-    if not (shift := _shift(emitter, node, source)):
-        emitter.define(node, source.load(_positions(emitter, node)))
-        return
-    (pointer, is_edge), width = shift, source.layout.width
-    result = b.allocate(width)
-    b.store(b.load(pointer, width), result)
-    with b.rarely(is_edge):
-        b.store(source.load(_positions(emitter, node)), result)
-    emitter.define(node, b.load(result, width))
+    source = emitter.buffer(node.args[0])
+    shift = _shift_of(emitter, node, source)
+    emitter.define(node, _load(shift, lambda: source.load(_positions(emitter, node))))
+
+
+def _carry(emitter: Emitter, node: Node) -> None:
+    window = window_of(node.args[0])
+    shift = window and _window_shift(emitter, window, emitter.buffer(emitter.schedule.scans[node.attr]))
+    emitter.define(node, _load(shift, lambda: emitter.carry(node)))
 
 
 class _Scatter(NativeRule):
@@ -180,25 +180,82 @@ class _Scatter(NativeRule):
     def emit(self, emitter: Emitter, node: Node) -> None:
         b, target = emitter.b, emitter.buffer(node)
         terms = emitter.unpadded(emitter.read(node.args[0]), 0.0)
-        if shift := _shift(emitter, node, target):
-            pointer, is_edge = shift
-            b.store(b.load(pointer, terms.lanes) + b.select(is_edge, 0.0, terms), pointer)
-        with b.rarely(is_edge) if shift else nullcontext():
+        if shift := _shift_of(emitter, node, target):
+            inside = b.select(shift.is_edge, 0.0, shift.in_order(terms))
+            b.store(b.load(shift.pointer, shift.width) + inside, shift.pointer)
+        with b.rarely(shift.is_edge) if shift else nullcontext():
             target.add(terms, _positions(emitter, node))
 
 
-def _shift(emitter: Emitter, node: Node, buffer: Buffer) -> tuple[LLVMValue, LLVMValue] | None:
-    """`prev` of a vector is one contiguous block, except at the ends: its address, and whether this is an end."""
+@dataclass(frozen=True)
+class _Shift:
+    """The lanes of a `prev` of a vector are one contiguous block of it, except at its ends."""
+
+    pointer: LLVMValue
+    is_edge: LLVMValue
+    width: int
+    is_reversed: bool = False
+
+    @staticmethod
+    def at(buffer: Buffer, start: LLVMValue, width: int, is_reversed: bool = False) -> _Shift | None:
+        b, [axis] = start.builder, buffer.layout.axes
+        if axis.size < width:
+            return None
+        is_edge = b.compare("ugt", start, axis.size - width)
+        return _Shift(
+            b.offset(buffer.pointer, b.select(is_edge, b.constant(0, INT), start)), is_edge, width, is_reversed
+        )
+
+    def in_order(self, x: LLVMValue) -> LLVMValue:
+        """From the order of the lanes to that of memory, or back."""
+        if not self.is_reversed:
+            return x
+        mask = x.builder.constant(range(x.lanes)[::-1], "i32")
+        return x.builder.emit(f"shufflevector {x}, {x.type} poison, {mask}", x.kind, x.lanes)
+
+
+def _unclamped(index: Node) -> Node | None:
+    return index.args[0] if index.op == "maximum" and index.args[1].is_const(0) else None
+
+
+def _shift_of(emitter: Emitter, node: Node, buffer: Buffer) -> _Shift | None:
+    """That of a gather or a scatter."""
     (axis, index), *others = indices_of(node).items()
-    lag = lag_of(index.args[0]) if index.op == "maximum" and index.args[1].is_const(0) else None
-    b, position = emitter.b, emitter.at.get(axis)
-    if others or not lag or index.axes != (axis,) or buffer.layout != emitter.layout((axis,)):
+    if others or (earlier := _unclamped(index)) is None:
         return None
-    if not isinstance(position, Lanes) or axis.size < position.width:
+    if window := window_of(earlier):
+        return _window_shift(emitter, window, buffer)
+    lag, position = lag_of(earlier), emitter.at.get(axis)
+    if lag and index.axes == (axis,) and buffer.layout == emitter.layout((axis,)) and isinstance(position, Lanes):
+        return _Shift.at(buffer, position.start - lag, position.width)
+    return None
+
+
+def _window_shift(emitter: Emitter, window: Window, buffer: Buffer) -> _Shift | None:
+    """The lanes lie along the rows, or along lags that count up one by one."""
+    if buffer.layout != emitter.layout((window.axis,)):
         return None
-    start = position.start - lag
-    is_edge = b.compare("ugt", start, axis.size - position.width)
-    return b.offset(buffer.pointer, b.select(is_edge, b.constant(0, INT), start)), is_edge
+    row, lag = emitter.at[window.axis], emitter.at[window.lags.axes[0]]
+    if isinstance(row, Lanes):
+        lags = emitter.lags(window)
+        return _Shift.at(buffer, row.start + lags if window.ahead else row.start - lags, row.width)
+    if not (isinstance(lag, Lanes) and window.first_lag):
+        return None
+    least = lag.start + window.first_lag
+    return _Shift.at(
+        buffer, row + least if window.ahead else row - least - (lag.width - 1), lag.width, not window.ahead
+    )
+
+
+def _load(shift: _Shift | None, by_lane: Callable[[], LLVMValue]) -> LLVMValue:
+    if shift is None:
+        return by_lane()
+    b = shift.pointer.builder
+    result = b.allocate(shift.width)
+    b.store(shift.in_order(b.load(shift.pointer, shift.width)), result)
+    with b.rarely(shift.is_edge):
+        b.store(by_lane(), result)
+    return b.load(result, shift.width)
 
 
 def _positions(emitter: Emitter, node: Node) -> Positions:
@@ -208,6 +265,8 @@ def _positions(emitter: Emitter, node: Node) -> Positions:
 def _position(emitter: Emitter, index: Node, axis: Axis) -> LLVMValue | Lanes:
     if index.op == "iota" and index.axes[0].size == axis.size:
         return emitter.at[index.axes[0]]
+    if (earlier := _unclamped(index)) is not None and (window := window_of(earlier)) and window.axis.size <= axis.size:
+        return emitter.b.intrinsic("smax", emitter.row(earlier), 0)
     # Every index is clamped, so that memory is safe whatever the callers have checked. On data that happens once.
     if not index.free:
         return whole(emitter.read(where(index > 0.0, apply("minimum", index, axis.size - 1.0), 0.0)))
@@ -259,7 +318,7 @@ def _cholesky(emitter: Emitter, node: Node) -> None:
     failed = b.compare("ne", b.load(status, kind="i32"), 0)
 
     def entry(x: LLVMValue) -> LLVMValue:
-        i, j = (_indices(emitter, axis) for axis in (row, column))
+        i, j = map(emitter.indices, (row, column))
         return b.select(failed, math.nan, b.select(b.compare("uge", i, j), x, 0.0))
 
     matrix.drain(emitter.buffer(node), entry)
@@ -287,11 +346,6 @@ def _matmul(emitter: Emitter, node: Node) -> None:
     operands = (1.0, a.pointer, a.pitch, b.pointer, b.pitch, 0.0, result.pointer, result.pitch)
     call_fortran(emitter.b, "blas", "dgemm", a.form, b.form, rows.size, columns.size, inner.size, *operands)
     result.drain(emitter.buffer(node))
-
-
-def _indices(emitter: Emitter, axis: Axis) -> LLVMValue:
-    position = emitter.at[axis]
-    return position.indices() if isinstance(position, Lanes) else position
 
 
 def _kernel(emitter: Emitter, node: Node) -> None:
@@ -340,7 +394,7 @@ RULES: dict[str, NativeRule | Expansion] = {
     "cumsum": Expansion(expansions.cumsum),
     "gather": CustomRule(_gather, latency=10),
     "scatter": _Scatter(),
-    "carry": CustomRule(lambda emitter, node: emitter.define(node, emitter.carry(node))),
+    "carry": CustomRule(_carry),
     "scan": CustomRule(Emitter.finish_row),
     "cholesky": CallRule(_cholesky),
     "solve": CallRule(_solve),

@@ -3,6 +3,8 @@
 Each node's longest axis is its outermost loop and is the one that gets vectorised, so that everything
 to do with one block of rows happens in a single trip over the data. A long chain of dependent steps would leave
 the processor waiting, so it is cut into stages, each of which runs over a tile of rows that stays in the cache.
+
+A long window is the innermost loop instead, so that it can stop where it runs off the rows.
 """
 
 from __future__ import annotations
@@ -10,9 +12,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from quivers.ir import Axes, Axis, Node, count, graph
+from quivers.ir import OPS, Axes, Axis, Node, const, count, graph, without
 from quivers.ir.ops import GATHER
-from quivers.ir.recurrences import SCAN, frontier
+from quivers.ir.recurrences import SCAN, Window, frontier, window_of
 
 TILE = 128
 
@@ -20,6 +22,8 @@ TILE = 128
 USUAL_LATENCY, _STAGE_LATENCY = 3, 45
 # With fewer rows there is nothing to overlap, and an inner loop this long overlaps by itself.
 _FEWEST_STAGED_ROWS, _LONG_INNER_LOOP = 24, 16
+# This many series side by side fill enough of a vector, and each step of a window then reads them together.
+_FEWEST_SERIES = 4
 
 
 class Looping:
@@ -49,6 +53,8 @@ class Loop:
     body: list[Loop | Node] = field(default_factory=list)
     # The accumulations that start before this loop and are complete after it.
     completes: list[Node] = field(default_factory=list)
+    # It runs along the lags of this window, and has nothing to do at those that point to no row.
+    window: Window | None = None
 
 
 Path = tuple[Loop, ...]
@@ -72,18 +78,66 @@ class Schedule:
         self.scans = {SCAN.of(node).name: node for node in self.nodes if node.op == "scan"}
         self.paths: dict[Node, Path] = {}
         self.scopes: dict[Node, Path] = {}
-        self._order = {node: longest_first(rules[node.op].domain(node)) for node in self.nodes}
+        self._windows = _long_windows(roots)
+        self._order = {node: self._nesting(rules[node.op].domain(node)) for node in self.nodes}
+        # Stored, these would fill rows × lags, so each loop that reads one computes it again.
+        self.inlined = self._window_terms(roots)
         self.body = self._arrange(self.nodes, (), frozenset())
-        for node in self.nodes:
-            for arg in filter(is_computed, node.args):
-                self.scopes[arg] = _shared(self.scopes[arg], self.paths[node])
+        for node, path in self.paths.items():
+            for arg in self._through_inlined(node.args):
+                if arg in self.paths:
+                    self.scopes[arg] = _shared(self.scopes[arg], path)
         self.scopes.update({root: () for root in roots if is_computed(root)})
+        for window in self._windows:
+            self._stop_early(window)
+
+    def _window_terms(self, roots: Sequence[Node]) -> set[Node]:
+        """The nodes on a long window that are read only element by element."""
+        stored = set(roots)
+        for node in self.nodes:
+            if not (OPS[node.op].elementwise or self._rules[node.op].accumulates):
+                stored.update(node.args)
+        return {
+            node
+            for node in self.nodes
+            if node not in stored and (OPS[node.op].elementwise or node.op == "gather")
+            if any({window.axis, *window.lags.axes} <= {*node.axes} for window in self._windows)
+        }
+
+    def _through_inlined(self, args: Sequence[Node]) -> Sequence[Node]:
+        """These nodes, with all that the inlined ones among them read."""
+        return args if self.inlined.isdisjoint(args) else graph.walk(args, self.inlined.__contains__)
+
+    def _nesting(self, axes: Axes) -> Axes:
+        """The order of a node's loops, outermost first."""
+        for window in self._windows:
+            own = (window.axis, *window.lags.axes)
+            if {*own} <= {*axes}:
+                others = longest_first(without(axes, own))
+                return (*others, *own) if others and others[0].size >= _FEWEST_SERIES else (*own, *others)
+        return longest_first(axes)
+
+    def _stop_early(self, window: Window) -> None:
+        """Mark the loops along the lags which, where there is no row, only add zeros to sums that began outside."""
+        zeros = _zero_without_row(self.nodes, window)
+        candidates: set[Loop] = set()
+        needed: set[Loop] = set()
+        for node, path in self.paths.items():
+            axes = [loop.axis for loop in path]
+            for depth, loop in enumerate(path):
+                if (loop.axis,) == window.lags.axes and window.axis in axes[:depth] and loop.scan is None:
+                    began_outside = any(node in outer.completes for outer in path[: depth + 1])
+                    adds_zero = began_outside and node.op in ("sum", "scatter") and node.args[0] in zeros
+                    is_tiled = axes.count(loop.axis) > 1
+                    (candidates if not is_tiled and (adds_zero or loop in self.scopes[node]) else needed).add(loop)
+        for loop in candidates - needed:
+            loop.window = window
 
     def _arrange(self, nodes: list[Node], path: Path, entered: frozenset[str]) -> list[Loop | Node]:
         """Order the nodes within the loops `path`, which include those of the scans `entered`."""
         bound = {loop.axis for loop in path}
         closed = self.scans.keys() - entered
-        waiting = [node for node in nodes if not node.free & closed]
+        waiting = [node for node in nodes if not node.free & closed and node not in self.inlined]
         kinds = {node: self._next_loop(node, bound, closed) for node in waiting}
         needs = {node: self._inputs(node, closed) for node in waiting}
         body: list[Loop | Node] = []
@@ -134,11 +188,10 @@ class Schedule:
         axis = next((axis for axis in self._order[node] if axis not in bound), None)
         return axis, "scalar" if axis and self._rules[node.op].is_call else "any"
 
-    @staticmethod
-    def _inputs(node: Node, closed: set[str]) -> Sequence[Node]:
+    def _inputs(self, node: Node, closed: set[str]) -> Sequence[Node]:
         if node.op == "scan" and (name := SCAN.of(node).name) in closed:
-            return frontier(node.args[0], name)
-        return node.args
+            return self._through_inlined(frontier(node.args[0], name))
+        return self._through_inlined(node.args)
 
     def _stages(self, group: list[Node], axis: Axis) -> list[list[Node]]:
         slow = (node for node in group if self._rules[node.op].latency > _STAGE_LATENCY)
@@ -147,7 +200,7 @@ class Schedule:
         # The stage that each node is in, and when it is done, counting from that stage's start.
         times: dict[Node, tuple[int, int]] = {}
         for node in group:
-            stage, ready = max((times[arg] for arg in node.args if arg in times), default=(0, 0))
+            stage, ready = max((times[arg] for arg in self._through_inlined(node.args) if arg in times), default=(0, 0))
             rule = self._rules[node.op]
             if not rule.accumulates and ready > _STAGE_LATENCY // 3 and ready + rule.latency > _STAGE_LATENCY:
                 stage, ready = stage + 1, 0
@@ -162,8 +215,30 @@ class Schedule:
         """Whether each trip of a loop finishes all that the consumer reads from the producer on that trip."""
         if axis is None:
             return True
-        read_across = consumer.op == "gather" and producer is consumer.args[0] and axis in GATHER.of(consumer)
+        readers = [consumer, *self.inlined.intersection(self._through_inlined(consumer.args))]
+        read_across = any(
+            each.op == "gather" and producer is each.args[0] and axis in GATHER.of(each) for each in readers
+        )
         return not read_across and not self._completes(producer, axis)
+
+
+def _long_windows(roots: Sequence[Node]) -> list[Window]:
+    """Those whose lags count up one by one."""
+    windows = filter(None, map(window_of, graph.walk(roots)))
+    return [each for each in windows if each.first_lag and count(each.lags.axes) >= _LONG_INNER_LOOP]
+
+
+def _zero_without_row(nodes: Sequence[Node], window: Window) -> set[Node]:
+    """The nodes that are 0 wherever the window points to no row."""
+    index, zero = window.index, const(0.0)
+    zeros = {zero}
+    for node in graph.walk(nodes):
+        op = OPS[node.op]
+        is_linear = op.elementwise and any(all(node.args[i] in zeros for i in group) for group in op.linear)
+        is_masked = node.op == "where" and node.args[:2] == (index < 0.0, zero)
+        if is_linear or is_masked or (node.op == "carry" and node.args[0] is index):
+            zeros.add(node)
+    return zeros
 
 
 def _urgency(kind: tuple[Axis | None, str]) -> tuple[int, bool]:
