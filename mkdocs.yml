@@ -21,6 +21,7 @@ nav:
       - coming-from.md
   - Models:
       - language.md
+      - recurrences.md
       - distributions.md
       - data.md
       - labels.md
