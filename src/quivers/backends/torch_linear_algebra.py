@@ -12,9 +12,9 @@ from torch.autograd import forward_ad
 from quivers.ir.linear_algebra import LEAST_GAP, OWN_GAP
 
 
-def packed_eigh(matrix: Tensor) -> Tensor:
+def packed_eigh(matrix: Tensor, is_data: bool) -> Tensor:
     """The eigenvectors of the symmetric matrix with this lower triangle, above a row of their eigenvalues."""
-    values, vectors = _Eigh.apply(matrix.tril() + matrix.tril(-1).mT)
+    values, vectors = _Eigh.apply(matrix.tril() + matrix.tril(-1).mT, is_data and not matrix.requires_grad)
     return torch.cat([vectors, values[..., None, :]], -2)
 
 
@@ -24,28 +24,29 @@ class _Eigh(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(matrix: Tensor, needs_no_gaps: bool) -> tuple[Tensor, Tensor]:
         values, vectors = torch.linalg.eigh(matrix)
         largest = values.abs().amax(-1, keepdim=True)
         floors = (OWN_GAP * values.abs() + torch.where(largest > 0, LEAST_GAP * largest, OWN_GAP)).cumsum(-1)
         lowered = values - floors
         weights = 1 / (torch.arange(matrix.shape[-1], dtype=matrix.dtype, device=matrix.device)[:, None] + math.pi)
         is_negative = (vectors * weights).sum(-2, keepdim=True) < 0
-        return values + (lowered.cummax(-1).values - lowered), torch.where(is_negative, -vectors, vectors)
+        values = values if needs_no_gaps else values + (lowered.cummax(-1).values - lowered)
+        return values, torch.where(is_negative, -vectors, vectors)
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Tensor], output: tuple[Tensor, Tensor]) -> None:
+    def setup_context(ctx: Any, inputs: tuple[Tensor, bool], output: tuple[Tensor, Tensor]) -> None:
         ctx.save_for_backward(*output)
         ctx.save_for_forward(*output)
 
     @staticmethod
-    def backward(ctx: Any, of_values: Tensor, of_vectors: Tensor) -> Tensor:
+    def backward(ctx: Any, of_values: Tensor, of_vectors: Tensor) -> tuple[Tensor, None]:
         values, vectors = ctx.saved_tensors
         turned = vectors.mT @ of_vectors
-        return vectors @ (of_values.diag_embed() + _over_gaps(0.5 * (turned - turned.mT), values)) @ vectors.mT
+        return vectors @ (of_values.diag_embed() + _over_gaps(0.5 * (turned - turned.mT), values)) @ vectors.mT, None
 
     @staticmethod
-    def jvp(ctx: Any, tangent: Tensor) -> tuple[Tensor, Tensor]:
+    def jvp(ctx: Any, tangent: Tensor, _: None) -> tuple[Tensor, Tensor]:
         # Torch turns forward mode off here, so that `jacfwd` of `jacfwd` would silently give 0.
         with forward_ad._set_fwd_grad_enabled(True):
             values, vectors = (forward_ad.unpack_dual(x).primal for x in ctx.saved_tensors)

@@ -168,7 +168,7 @@ def _solve(context: RuleContext, node: Node, factor: Tensor, b: Tensor) -> Tenso
 def _eigh(context: RuleContext, node: Node, x: Tensor) -> Tensor:
     row, column, packed = EIGH.of(node)
     batch = without(node.axes, [column, packed])
-    result = packed_eigh(lay_out(x, node.args[0].axes, (*batch, row, column)))
+    result = packed_eigh(lay_out(x, node.args[0].axes, (*batch, row, column)), is_data=not node.free)
     return lay_out(result, (*batch, packed, column), node.axes)
 
 

@@ -96,7 +96,7 @@ class Outline:
         matched, stepped = match_keys(names, keys_of(values)), dict(values)
         for need in (need for need in self.needs if self.time in self.axes(need)):
             at = 0 if need.columns else self.axes(need).index(self.time)
-            for key in (matched[name] for name in need.columns or (need.name,) if name in matched):
+            for key in (matched[name] for name in need.names if name in matched):
                 column = to_column(key, [values[key]])
                 if column.values.ndim == 1 and not need.observed:
                     stepped[key] = column.values[0] if len(self.axes(need)) > 1 and not need.columns else column

@@ -20,6 +20,7 @@ from quivers.changepoint.conjugate_priors import (
     Shares,
     gamma_moment,
 )
+from quivers.distributions import FAMILIES
 from quivers.distributions.multivariate import Scaled
 from quivers.distributions.supports import identity, times_transpose
 from quivers.errors import CheckError
@@ -131,6 +132,8 @@ def recognise(group: Group) -> Match:
         name = site.distribution.family.name
         if name not in _MATCHERS:
             raise _refusal(site, f"no supported prior matches a `{name}` observation")
+        if type(site.distribution.family) is not FAMILIES[name]:
+            raise _refusal(site, f"no supported prior matches this form of `{name}`")
         if _MATCHERS[name] is not _MATCHERS[group.observed[0].distribution.family.name]:
             raise _refusal(site, f"it shares a latent with `{group.observed[0].name}`, which is of another kind")
     return _MATCHERS[name](group)

@@ -60,7 +60,7 @@ def align(
 
 def locate(need: Need, data: Any, dataset: Dataset, position: Sequence[int]) -> str:
     """Where the user finds an element of `dataset.values[need.name]`, such as "`y` on line 5 of counts.csv"."""
-    name, axes = need.name, dataset.axes[need.name]
+    name, axes = need.names[0], dataset.axes[need.name]
     if need.columns:
         name = dataset.columns_of(need)[position[-1]]
         axes, position = axes[:-1], position[:-1]

@@ -114,6 +114,9 @@ class Need:
     indexes: str | None = None
     # As in `g == Group`: the object that it indexes into if it is a column, and not one number.
     compared_with: str | None = None
+    # Further objects that it indexes into (True) or is compared with. Each gets a need with this one as its `source`.
+    other_objects: dict[str, bool] = field(default_factory=dict)
+    source: str | None = None
     # For `data X : Obs * Coef = [age, income]`: the keys stacked along the last axis.
     columns: tuple[str, ...] = ()
     # Dimensions beyond `expected` get axes of their own, such as `"X.1"` for the second, because a host
@@ -139,7 +142,7 @@ class Need:
     @property
     def names(self) -> tuple[str, ...]:
         """What it looks up in the data."""
-        return self.columns or (self.name,)
+        return self.columns or (self.source or self.name,)
 
 
 @dataclass

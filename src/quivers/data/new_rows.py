@@ -139,7 +139,10 @@ class Training:
             needs += [replace(need, name=name, axes=axes, columns=()) for name in need.columns if name in matched]
         needs = list({need.name: need for need in needs}.values())
         if isinstance(data, Mapping):
-            data = {**data, **{matched[n.name]: self._spread(n, data[matched[n.name]], not unread) for n in needs}}
+            data = {
+                **data,
+                **{matched[n.names[0]]: self._spread(n, data[matched[n.names[0]]], not unread) for n in needs},
+            }
         new = align(needs, objects, data, simulating=True, is_part=True)
         for need in (need for need in given if need.columns):
             axis = self.objects_of(need)[-1]
@@ -227,20 +230,20 @@ class _Merger:
             self._place_computed(name, formula)
         for need in self.training.needs:
             self._merge(need)
+        self._check_sizes(computed)
+        return self.result
+
+    def _check_sizes(self, computed: Mapping[str, Size]) -> None:
         for name, formula in computed.items():
             span, size = self._target(name).span, self.dataset.sizes[name]
-            if (wanted := computed_size(name, formula, self.dataset.sizes, self.dataset.values, span)) not in (
-                None,
-                size,
-            ):
+            wanted = computed_size(name, formula, self.dataset.sizes, self.dataset.values, span)
+            if wanted not in (None, size):
                 message = f"With the new data `{name}` would have {formula} = {wanted} elements, but it has {size}."
-                raise DataError(
-                    message, span, "In a prediction only a size such as `A - 1` can grow, and only with `A`."
-                )
+                hint = "In a prediction only a size such as `A - 1` can grow, and only with `A`."
+                raise DataError(message, span, hint)
         for name, sources in self.result.sources.items():
             if (span := self._target(name).fixed_at) and not np.array_equal(sources, range(self.old.sizes[name])):
                 raise DataError(f"This counts from the end of `{name}`, so a prediction cannot add to it.", span)
-        return self.result
 
     def _place_computed(self, name: str, formula: Size) -> None:
         """An object of `A - 1` elements gains one at its end for each that `A` does."""

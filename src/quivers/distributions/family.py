@@ -180,6 +180,16 @@ class Family:
         return [cls.declared[name] for name in names]
 
     @classmethod
+    def event_among(cls, axes: Axes) -> Axes | None:
+        """The event of a value on these axes, for a family whose event is not an axis or a square matrix."""
+        return None
+
+    @classmethod
+    def argument_axes(cls, name: str, event: Axes) -> Axes:
+        """Those that an argument has beyond the batch."""
+        return event[: cls.declared[name].rank]
+
+    @classmethod
     def _spelled(cls, form: Sequence[str]) -> str:
         return ", ".join(name if name in cls.forms[0] else f"{name}=..." for name in form)
 

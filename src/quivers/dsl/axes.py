@@ -14,12 +14,15 @@ from quivers.data.dataset import Mention, Order, Reliance
 from quivers.data.labels import place_of, show_some
 from quivers.dsl.declare import Context
 from quivers.errors import CheckError, DataError, Span, nearest
-from quivers.ir import Axes, Axis, Node
+from quivers.ir import Axes, Axis, Node, graph
 from quivers.ir.functions import equal, floor, maximum, stack, where
 from quivers.ir.gradient import smooth_variables
-from quivers.ir.ops import CONST, VARIABLE
+from quivers.ir.groups import memberships, total_by_group
+from quivers.ir.ops import CONST, DATA, SUM, VARIABLE
+from quivers.model.exogenous import reading_key
+from quivers.model.limits import MAX_ELEMENTS, check_size
 from quivers.model.model import Requirement
-from quivers.model.values import Use, Value, derived, spell
+from quivers.model.values import LabelColumn, Use, Value, derived, spell
 
 _EQUALITIES, _INEQUALITIES = ("==", "!="), ("<", "<=", ">", ">=")
 
@@ -161,7 +164,10 @@ def _positions(context: Context, index: Value, axis: Axis, span: Span) -> Node:
     if index.column and not index.column.is_number and (builder.surveying or index.column.target):
         need = builder.need(index.column.key, span)
         if need.indexes not in (None, axis.name):
-            raise CheckError(f"`{need.name}` indexes both `{need.indexes}` and `{axis.name}`.", span)
+            if need.observed:
+                message = f"`{need.name}` is observed on `{need.indexes}`, so it cannot index `{axis.name}` too."
+                raise CheckError(message, span, f"Put what it indexes on `{need.indexes}`.")
+            return _read_again(context, index.column, axis.name, is_index=True)
         need.indexes = axis.name
         return index.column.positions
     node = index.column.positions if index.column else index.node
@@ -176,6 +182,20 @@ def _positions(context: Context, index: Value, axis: Axis, span: Span) -> Node:
             raise CheckError(f"{text}, not {CONST.of(node):g}.", span)
         builder.model.requirements.append(Requirement(in_range, node, text, span))
     return node
+
+
+def _read_again(context: Context, column: LabelColumn, name: str, is_index: bool) -> Node:
+    """The column's positions in a second object, where its labels are looked up afresh."""
+    if context.builder.surveying:
+        others = context.builder.survey.needs[column.key].other_objects
+        others[name] = is_index or others.get(name, False)
+        return column.positions
+
+    def moved_over(node: Node) -> Node:
+        is_column = node.op == "data" and DATA.of(node) == column.key
+        return ir.data(reading_key(column.key, name), node.axes) if is_column else node
+
+    return graph.rewrite([column.positions], moved_over)[0]
 
 
 def contracted(context: Context, left: Value, right: Value, span: Span) -> Value:
@@ -208,7 +228,32 @@ def contracted(context: Context, left: Value, right: Value, span: Span) -> Value
         right = with_uses(right, lambda use: replace(use, leading=use.leading or (first,)))
     sides = [left, sparing(expecting(right, (first,)), ir.without(left.axes, [own]))]
     axes = ir.union(ir.without(left.axes, [own]), ir.without(right.axes, [first]))
-    return derived(context.builder.reduced(ir.total(product, [inner]), (first,)), sides, axes)
+    return derived(
+        context.builder.reduced(by_group(context, ir.total(product, [inner]), product), (first,)), sides, axes
+    )
+
+
+def by_group(context: Context, result: Node, argument: Node) -> Node:
+    """The result of a reduction, in which each sum of the argument that is a total by group has become a scatter."""
+    model = context.builder.model
+    stepped, indices = {steps.axis for steps, _ in model.lags.values()}, {site.name for site in model.of_kind("index")}
+
+    def may_gather(node: Node, axis: Axis) -> bool:
+        return axis not in stepped and indices.isdisjoint(node.free)
+
+    def scattered(node: Node) -> Node:
+        found = total_by_group(node.args[0], SUM.of(node), may_gather) if node.op == "sum" else None
+        return node if found is None else found
+
+    if len(argument.axes) < 2:
+        return result
+    return graph.rewrite([result], scattered, lambda node: node is not argument)[0]
+
+
+def check_elements(value: Value, span: Span) -> None:
+    """Rows that are compared with groups may be on their way to a total, which never lays them against each other."""
+    is_large = ir.count(value.axes) > MAX_ELEMENTS
+    check_size(ir.without(value.axes, [each.group for each in memberships(value.node)] if is_large else ()), span)
 
 
 def _summed_axis(context: Context, left: Value, right: Value) -> Axis:
@@ -284,8 +329,14 @@ def operand(context: Context, op: str, value: Value, other: Value, span: Span) -
     if column and other.ranges:
         if builder.surveying and op in _EQUALITIES and not other.node.free and not column.is_number:
             builder.need(column.key, span).compared_with = other.ranges
+            target = builder.survey.objects[other.ranges]
+            # Beside an object that has only a size, an index into another is the number that the user wrote.
+            if target.labels or target.size is None:
+                _read_again(context, column, other.ranges, is_index=False)
         if column.target == other.ranges:
             return column.positions
+        if reading_key(column.key, other.ranges) in builder.labels:
+            return _read_again(context, column, other.ranges, is_index=False)
     if value.ranges and is_comparison:
         if op in _INEQUALITIES:
             builder.rely_on(value.ranges, Reliance.ARRANGEMENT, f"`{op}`", span)

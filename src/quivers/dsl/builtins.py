@@ -12,6 +12,7 @@ from quivers import ir
 from quivers.data.dataset import Reliance, object_of
 from quivers.distributions.supports import TOLERANCE, is_whole
 from quivers.dsl.axes import (
+    by_group,
     expecting,
     refuse_reach_along,
     with_unknown_axes,
@@ -21,7 +22,7 @@ from quivers.errors import CheckError, Span
 from quivers.ir import Axes, Node, apply, const, count, cumsum, reduce, total
 from quivers.ir import functions as f
 from quivers.ir.differences import stable_difference, stable_sum
-from quivers.ir.linear_algebra import eigh, logdet, matrix_exp
+from quivers.ir.linear_algebra import asymmetry, eigh, logdet, matrix_exp
 from quivers.ir.ops import Square
 from quivers.model.model import Requirement
 from quivers.model.values import Value, derived, spell
@@ -177,7 +178,7 @@ def along_axes(context: Context, call: s.Call, function: AxisFunction, value: Va
         context.builder.rely_on(axes[0].name, Reliance.SPACING, f"`{name}`", span)
     refuse_reach_along(context, value, axes, name, span)
     _refuse_by(context, call, function, axes)
-    node, value = function.definition(value.node, axes), expecting(value, axes)
+    node, value = by_group(context, function.definition(value.node, axes), value.node), expecting(value, axes)
     if function.keeps_axes:
         return derived(node, [value], ir.union(value.axes, axes))
     node = context.builder.reduced(node, axes)
@@ -231,10 +232,10 @@ def _eigh(context: Context, call: s.Call, value: Value) -> tuple[Value, Value]:
         raise CheckError("`eigh` needs to know the axes of its matrix.", call.span, hint)
     (row, column), matrix, batch = square, value.node, ir.union(ir.without(value.axes, square))
     # Rounding is measured against the whole matrix, as the decomposition's own is.
-    asymmetry = reduce("max", abs(matrix - ir.rename(matrix, {row: column, column: row})), square)
-    is_symmetric = ~(asymmetry > TOLERANCE * reduce("max", abs(matrix), square))
+    difference = asymmetry(matrix, Square(row, column))
+    is_symmetric = ~(difference > TOLERANCE * reduce("max", abs(matrix), square))
     text = "For `eigh`, the greatest difference between the matrix and its transpose must be 0"
-    context.builder.model.requirements.append(Requirement(is_symmetric, asymmetry, text, call.span))
+    context.builder.model.requirements.append(Requirement(is_symmetric, difference, text, call.span))
     values, vectors = eigh(matrix, Square(row, column))
     operands = [expecting(value, square)]
     values = ir.rename(values, {column: row})

@@ -14,7 +14,7 @@ from quivers.distributions.continuous import Flat
 from quivers.dsl.axes import conformed, indexed, refuse_reach
 from quivers.dsl.declare import Context
 from quivers.dsl.expressions import evaluate, evaluate_labels
-from quivers.dsl.family_calls import checked_arguments, family_of, located, require_conditions
+from quivers.dsl.family_calls import checked_arguments, family_of, located, object_of_categories, require_conditions
 from quivers.dsl.options import OPTIONS, Options, censoring
 from quivers.dsl.recurrences import flat_rows
 from quivers.errors import CheckError, DataError, Span
@@ -52,7 +52,7 @@ def _check_draw(context: Context, call: s.Call, options: Options, via: _Via | No
     arguments, event = checked_arguments(context, call, family, partial(_argument, via=via))
     inner, outer = replace(context, event=(), lists_are_free=False), axes[: len(axes) - family.event_rank]
     values = {
-        name: conformed(context, value, (*outer, *event[: family.declared[name].rank]), f"`{name}`", span)
+        name: conformed(context, value, (*outer, *family.argument_axes(name, event)), f"`{name}`", span)
         for name, (value, span) in arguments.items()
     }
     given = {name: option for name, option in options.items() if OPTIONS[name].is_of_distribution}
@@ -142,10 +142,8 @@ def _variable(context: Context) -> Value:
 
 
 def _object_of_categories(context: Context, draw: _Draw) -> str | None:
-    if not draw.distribution.family.indexes_event or draw.is_open:
-        return None
-    name = draw.distribution.event[0].name
-    return name if name in context.scope.file.objects else None
+    family, span = draw.distribution.family, context.statement.value.span
+    return None if draw.is_open else object_of_categories(context, type(family), family.event, span)
 
 
 def _add_prior(context: Context, site: Site, draw: _Draw, inside: bool = True) -> None:

@@ -9,7 +9,7 @@ from functools import partial
 from quivers import ir
 from quivers.distributions import FAMILIES
 from quivers.distributions.supports import all_of
-from quivers.dsl.axes import as_number, contracted, indexed, listed, operand, prime, sequenced
+from quivers.dsl.axes import as_number, check_elements, contracted, indexed, listed, operand, prime, sequenced
 from quivers.dsl.bases import BASES, Evaluators, call_basis
 from quivers.dsl.builtins import BINARY_OPERATORS, BUILTINS, UNARY_OPERATORS, ArrayFunction, AxisFunction, along_axes
 from quivers.dsl.declare import Context
@@ -21,7 +21,7 @@ from quivers.dsl.slices import changes_length, concatenated, is_slice, refuse_cr
 from quivers.errors import CheckError, Span, nearest
 from quivers.ir import Axes, Axis
 from quivers.ir.ops import CONST
-from quivers.model.limits import check_lookups, check_size
+from quivers.model.limits import check_lookups
 from quivers.model.values import Value, derived
 from quivers.syntax import tree as s
 
@@ -39,7 +39,7 @@ def evaluate_labels(context: Context, expression: s.Expression) -> Value:
         raise CheckError(
             f"This holds {len(found)} values where one is needed.", expression.span, hint if found else None
         )
-    check_size(found.axes, expression.span)
+    check_elements(found, expression.span)
     check_lookups(found.node, expression.span)
     return found
 

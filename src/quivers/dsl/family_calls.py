@@ -8,10 +8,15 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from quivers import ir
+from quivers.data.dataset import Reliance
+from quivers.data.sizes import Size
 from quivers.distributions import FAMILIES, Distribution, Family
+from quivers.distributions.kronecker import FACTORS, KroneckerNormal
+from quivers.distributions.ragged import COUNT_KEYWORD, ragged
 from quivers.dsl.axes import as_number, expecting, indexed, renamed, sequenced, sparing, with_unknown_axes, with_uses
 from quivers.dsl.declare import Context
 from quivers.dsl.hints import family_hint, refuse_dispersion_as_probs
+from quivers.dsl.slices import length_of
 from quivers.errors import CheckError, Span, nearest
 from quivers.ir import Axes, Node
 from quivers.ir.functions import where
@@ -30,7 +35,10 @@ def family_of(context: Context, call: s.Call) -> type[Family]:
     if call.name not in FAMILIES:
         hint = family_hint(call.name) or nearest(call.name, [*FAMILIES, *context.scope.file.arrows])
         raise CheckError(f"There is no distribution `{call.name}`.", call.span, hint)
-    return FAMILIES[call.name]
+    family, keywords = FAMILIES[call.name], {keyword.name for keyword in call.keywords}
+    if call.name == KroneckerNormal.name and not keywords.isdisjoint([*FACTORS, "noise_scale"]):
+        return KroneckerNormal
+    return ragged(family) if COUNT_KEYWORD in keywords else family
 
 
 @contextmanager
@@ -56,7 +64,7 @@ def checked_arguments(
     written = [*call.arguments, *(keyword.value for keyword in call.keywords if keyword.value)]
     arguments: dict[str, tuple[Value, Span]] = {}
     for parameter, expression in zip(parameters, written, strict=True):
-        own = event[: parameter.rank]
+        own = family.argument_axes(parameter.name, event)
         uniform = Value(ir.const(1 / own[0].size if own else 1.0), own) if family.indexes_event else None
         here = replace(context, event=own, lists_are_free=family.categories and parameter.rank == 1, uniform=uniform)
         value = _argument(here, expression, parameter.rank, evaluate)
@@ -78,6 +86,9 @@ def _event(context: Context, family: type[Family], span: Span, takes_matrix: boo
     rank, axes = family.event_rank, context.axes
     if not rank:
         return ()
+    with located(span):
+        if own := family.event_among(axes):
+            return own
     event = axes[-rank:]
     if len(event) < rank or event[0].name != event[-1].name:
         what, type = ("a vector", "A") if rank == 1 else ("a square matrix", "A * A'")
@@ -171,10 +182,10 @@ def call_density(context: Context, call: s.Call, evaluate_labels: Evaluate) -> V
     frame = replace(context, axes=ir.without(outer, consumed) + consumed, event=())
     arguments, event = checked_arguments(frame, written, family, evaluate)
     for name, (value, span) in arguments.items():
-        rank = family.declared[name].rank
-        if family.event_rank and not rank and (shared := [axis for axis in value.axes if axis in event]):
+        own = family.argument_axes(name, event)
+        if family.event_rank and not own and (shared := [axis for axis in value.axes if axis in event]):
             raise CheckError(f"`{name}` cannot vary along `{shared[0]}`, the event of `{family.name}`.", span)
-        if family.event_rank and rank and event[0] not in value.axes and ir.without(value.axes, frame.axes):
+        if family.event_rank and own and own[0] not in value.axes and ir.without(value.axes, frame.axes):
             raise CheckError(f"`{name}` lies on `{spell(value.axes)}`, but the value's event is `{event[0]}`.", span)
     x = _as_category(context, family, x, event, point.span) if family.categories else expecting(x, consumed, ())
     event = event or ((context.axis_for(2),) if family.categories else ())
@@ -198,6 +209,9 @@ def _event_of_value(context: Context, family: type[Family], x: Value, point: s.E
         return ()
     is_plain = isinstance(point, s.Name) or (len(x.axes) == rank and not x.uses)
     event = x.axes[-rank:] if is_plain else ir.without(x.axes, context.axes)
+    with located(point.span):
+        if own := family.event_among(event):
+            return own
     if len(event) == rank and event[0].name == event[-1].name:
         return event
     what, type = ("a vector", "A") if rank == 1 else ("a square matrix", "A * A'")
@@ -205,11 +219,25 @@ def _event_of_value(context: Context, family: type[Family], x: Value, point: s.E
     raise CheckError(f"`{family.name}` scores {what}, and nothing says on which axes.", point.span, hint)
 
 
+def object_of_categories(context: Context, family: type[Family], event: Axes, span: Span) -> str | None:
+    """The object whose positions the family's values are. Cutpoints on `Grade - 1` lie between those of `Grade`."""
+    objects = context.scope.file.objects
+    if family.indexes_event:
+        return event[0].name if event[0].name in objects else None
+    length = length_of(context, event[0]) if family.categories else Size()
+    for name in length.objects:
+        if name in objects and length.excess_over(name) == -family.extra_categories:
+            context.builder.rely_on(name, Reliance.ORDER, f"`{family.name}`", span)
+            return name
+    return None
+
+
 def _as_category(context: Context, family: type[Family], x: Value, event: Axes, span: Span) -> Value:
     """Labels and ratings become positions, as they do in an `observe`."""
-    is_named = family.indexes_event and bool(event) and event[0].name in context.scope.file.objects
-    if is_named and (x.column or x.ranges or x.text is not None):
-        return indexed(context, Value(ir.iota(event[0]), event), [(x, span)], span)
+    name = object_of_categories(context, family, event, span) if event else None
+    if name and (x.column or x.ranges or x.text is not None):
+        axis = context.builder.axis(name)
+        return indexed(context, Value(ir.iota(axis), (axis,)), [(x, span)], span)
     if x.column is None:
         return as_number(context, x, span)
     need = context.builder.need(x.column.key, span)

@@ -29,6 +29,11 @@ def matrix_product(a: Node, b: Node, square: Square) -> Node:
     return total(rename(a, {square.column: inner}) * rename(b, {square.row: inner}), [inner])
 
 
+def asymmetry(x: Node, square: Square) -> Node:
+    """The greatest difference between the matrix and its transpose."""
+    return reduce("max", abs(x - _transposed(x, square)), square)
+
+
 def _if_finite(x: Node, square: Square, function: Callable[[Node], Node]) -> Node:
     x = expand(x, square)
     is_valid = every(is_finite(x), square)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from quivers.ir import graph
 from quivers.ir.functions import maximum, minimum, weigh, where
+from quivers.ir.groups import total_by_group
 from quivers.ir.nodes import Array, Axes, Axis, Node, apply, const, crossed_axes, without
 from quivers.ir.ops import cumsum, gather, host_call, total
 
@@ -98,6 +99,8 @@ def split_sum(x: Node, axes: Axes, weight: Node = _ONE, reach: int = REACH) -> N
 
     if not runs_along(x):
         return weigh(total(weight, axes), x)
+    if reach == REACH and (grouped := total_by_group(weigh(weight, x), axes, _is_outside_scans)) is not None:
+        return grouped
     if reach and x.free:
         first = x.args[0] if x.args else x
         is_row_data = not first.free and set(first.axes) <= set(axes)
@@ -119,6 +122,10 @@ def split_sum(x: Node, axes: Axes, weight: Node = _ONE, reach: int = REACH) -> N
             return math.prod(map(taken_out, outside), start=part(math.prod(inside, start=_ONE)))
     prefixed = _by_threshold(x, axes, weight)
     return total(weigh(weight, x), axes) if prefixed is None else prefixed
+
+
+def _is_outside_scans(node: Node, axis: Axis) -> bool:
+    return all(part.op != "carry" or part.attr not in node.free for part in graph.walk([node], lambda part: part.free))
 
 
 def if_counted(factor: Node, rows: Node) -> Node:

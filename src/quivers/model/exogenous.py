@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -22,6 +22,11 @@ from quivers.model.values import LabelColumn, Use, Value
 def labels_key(key: str) -> str:
     """The data node that holds the labels that a column's positions stand for, where they are numbers."""
     return f"labels of {key}"
+
+
+def reading_key(key: str, name: str) -> str:
+    """The data node that holds a column's positions in a second object."""
+    return f"{key} in {name}"
 
 
 def exogenous(builder: Builder, key: str, span: Span | None) -> Value:
@@ -133,6 +138,17 @@ def expect_axes(builder: Builder) -> None:
         need.groups = need.groups and key not in builder.survey.read
         if need.takes_extra_axes and not need.expected:
             _follow_peers(need, [needs[peer] for flow in flows[key] for peer in flow.use.opaque])
+    for need in list(needs.values()):
+        needs.update((each.name, each) for each in _further_readings(need))
+
+
+def _further_readings(need: Need) -> Iterator[Need]:
+    """The same column on the same axes, once for each other object that it points into."""
+    for name, is_index in need.other_objects.items():
+        if name != (need.indexes or need.compared_with):
+            plain = replace(need, other_objects={}, mentions=(), order=None, groups=False, source=need.name)
+            key, indexes = reading_key(need.name, name), name if is_index else None
+            yield replace(plain, name=key, indexes=indexes, compared_with=name)
 
 
 def _targets(use: Use, needs: dict[str, Need]) -> list[str | None]:
