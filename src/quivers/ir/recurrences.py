@@ -5,6 +5,7 @@ A *window* is an index with further axes, along which it points to several rows 
 
 from __future__ import annotations
 
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from quivers.ir import graph
@@ -31,7 +32,8 @@ from quivers.ir.ops import CONST, earlier, gather, indices_of, lag_of, rename, s
 from quivers.ir.rows import at_rows
 
 
-class Window(NamedTuple):
+@dataclass(frozen=True)
+class Window:
     """Along `axis`, the rows `lags` before each, or after it if `ahead`. The lags are positive, on other axes."""
 
     axis: Axis
@@ -167,7 +169,7 @@ def _inverse(index: Node, axis: Axis) -> Node:
     if lag := lag_of(index):
         return earlier(axis, -lag)
     if window := window_of(index):
-        return window._replace(ahead=not window.ahead).index
+        return replace(window, ahead=not window.ahead).index
     return scatter(where(index < 0.0, 0.0, iota(axis) + 1.0), {axis: maximum(index, 0.0)}, [axis]) - 1.0
 
 
