@@ -16,6 +16,11 @@ ELEMENTWISE = [
     *("lgamma(1 + sigmoid({}))", "normal_cdf({})", "maximum({}, 0.123)", "clamp({}, -0.9, 1.1)", "abs({} + 0.123)"),
     *("log(sigmoid({}) * exp(tanh({})))", "softplus({}) ** tanh({})", "{} * ({} < 0.123)", "atan({})", "cos({})"),
     *("where({0} > 0.123, log({0}) * {1}, 0.7)", "(log({0}) > {1})", "where({0} > 3, sqrt({0} - 3) * {1}, 0)"),
+    *(
+        "log_prob(Logistic({}, 2), {})",
+        "log_cdf(Normal(tanh({}), 2), tanh({}))",
+        "log_survival(Poisson(exp(tanh({} + {}))), 2)",
+    ),
     *("({} + 0.123) % 1.7", "logit(sigmoid({}))", "expm1(tanh({}))", "1 - sigmoid({})", "{} + floor({} + 0.123)"),
 ]
 KINDS = {
@@ -30,6 +35,13 @@ CONTINUOUS = [
     *((f"{name}({{}}, {{}})", "positive positive", "positive") for name in ("Gamma", "InverseGamma", "Weibull")),
     ("StudentT({}, {}, {})", "positive real positive", "real"),
     ("Gumbel(tanh({}), 1 + {})", "real positive", "real"),
+    ("SkewNormal({}, {}, tanh({}))", "real positive real", "real"),
+    ("ExGaussian({}, {}, {})", "real positive positive", "real"),
+    ("GeneralizedExtremeValue(tanh({}), 2 + {}, 0.02 * tanh({}))", "real positive real", "real"),
+    ("GeneralizedPareto(0, {}, {})", "positive chance", "positive"),
+    *((f"{name}({{}}, {{}})", "positive positive", "positive") for name in ("InverseGaussian", "LogLogistic")),
+    ("Gamma(mean={}, shape={})", "positive positive", "positive"),
+    ("Beta(mean=sigmoid(tanh({})), precision={})", "real positive", "chance"),
     ("VonMises({}, {})", "real positive", "real"),
     ("Uniform(-5 - {}, 5 + {})", "positive positive", "real"),
     ("HalfStudentT({}, {})", "positive positive", "positive"),
@@ -47,6 +59,7 @@ DISCRETE = [
     ("NegativeBinomial(mean={}, dispersion={})", "positive positive", "count"),
     ("Geometric({})", "chance", "count"),
     ("OrderedLogistic({}, [-1, 0, 0.5, 1 + {}])", "real positive", "count"),
+    ("OrderedProbit({}, [-1, 0, 0.5, 1 + {}])", "real positive", "count"),
     ("Categorical(logits=[0, 1, {}, {}, -1])", "real real", "count"),
 ]
 SHAPES = [(), (), ("N",), ("N",), ("N",), ("K",), ("J",), ("N", "K"), ("J", "K"), ("K", "N"), ("K", "K'")]
@@ -170,7 +183,8 @@ class Writer:
     def multivariate(self, axes):
         keyword = self.pick(["", "precision_matrix="])
         matrix = f"exp(-abs(K - K')) + (K == K') * softplus({self.expression(())})"
-        return f"MultivariateNormal({self.expression(axes)}, {keyword}{matrix})"
+        start = self.pick(["MultivariateNormal("] * 3 + ["MultivariateStudentT(4, "])
+        return f"{start}{self.expression(axes)}, {keyword}{matrix})"
 
     def let(self):
         axes, name = self.pick(SHAPES), next(self.names)
