@@ -234,7 +234,7 @@ def test_labels_of_several_columns_are_united():
     assert_fresh(dataset.values["g"], [2, 0])
     assert_fresh(dataset.values["h"], [1, 2])
     assert "mix 1 in `g` with '1' in `h`" in refusal(needs, {"g": [1], "h": ["1"]})
-    assert "`g` holds 1.5 in row 1" in refusal([G], {"g": [1, 1.5]})
+    assert "looks continuous" in refusal([G], {"g": [1, 2**0.5]})
     assert "`g` holds a missing value (NaN) in row 1" in refusal([G], {"g": pd.Series(["a", None])})
     with pytest.warns(UserWarning, match="'ANOKA' and 'Anoka' differ only in case"):
         aligned([G], {"g": ["Anoka", "ANOKA"]})

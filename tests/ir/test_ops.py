@@ -20,6 +20,7 @@ from quivers.ir.functions import stack, where
 from quivers.ir.linear_algebra import EIGH, Eigh
 from quivers.ir.nodes import crossed_axes, flops
 from quivers.ir.ops import earlier
+from quivers.ir.packing import PACK
 from quivers.ir.verify import verify
 
 from support.graphs import domain, scaled_product, within
@@ -35,6 +36,7 @@ SPECIAL = {
     "expand": ir.expand(A, [Axis(2, "More", 0, 2)]),
     "gather": ir.gather(A, {SIDE: INDEX}),
     "scatter": ir.scatter(A, {SIDE: INDEX}, [SIDE]),
+    "pack": PACK.node((Axis(2, "More", 0, 2),), A, B),
     "scan": ir.scan(A + B * ir.carry("past", earlier(SIDE, 1), AXES), "past", SIDE),
     "eigh": EIGH.node(Eigh(*AXES[1:], SIDE.fresh(4)), A),
     "kernel": ir.kernel(scaled_product, A, B),

@@ -23,6 +23,7 @@ from quivers.backends.torch_linear_algebra import inverse, logdet, packed_eigh
 from quivers.ir import OPS, Axes, Node, count, graph, lift, shape, variable, without
 from quivers.ir.linear_algebra import EIGH
 from quivers.ir.ops import CHOLESKY, CUMSUM, FLAT, HOST, KERNEL, LOGSUMEXP, MAX, SOLVE, SUM, indices_of, term_axes
+from quivers.ir.packing import PACK
 from quivers.torch_state import is_transformed
 
 # The relative step at which a central difference errs least.
@@ -99,6 +100,13 @@ def fill_out(x: Tensor, axes: Axes, target: Axes) -> Tensor:
 
 def _dimensions(node: Node, axes: Axes) -> list[int]:
     return [1 + node.axes.index(axis) for axis in axes]
+
+
+def _pack(context: RuleContext, node: Node, *items: Tensor) -> Tensor:
+    [axis] = PACK.of(node)
+    others = tuple(each for each in node.axes if each != axis)
+    full = torch.broadcast_tensors(*(lay_out(x, arg.axes, others) for x, arg in zip(items, node.args, strict=True)))
+    return torch.stack(full, 1).movedim(1, 1 + node.axes.index(axis)).contiguous()
 
 
 def _logsumexp(context: RuleContext, node: Node, x: Tensor) -> Tensor:
@@ -404,6 +412,7 @@ RULES: dict[str, ElementwiseRule | Callable[..., Tensor]] = {
     "max": lambda context, node, x: x.amax(_dimensions(node.args[0], MAX.of(node))),
     "logsumexp": _logsumexp,
     "cumsum": _cumsum,
+    "pack": _pack,
     "gather": _gather,
     "scatter": _scatter,
     "cholesky": _cholesky,

@@ -18,6 +18,7 @@ from quivers.changepoint.translation import CurrentRow, time_axis, translate
 from quivers.data import Dataset, Need, align
 from quivers.data.containers import is_frame, keys_of, match_keys, to_column
 from quivers.data.dataset import names_read
+from quivers.data.design import column_names, layouts
 from quivers.data.labels import recoded, show, show_some
 from quivers.dsl.loader import as_morphism
 from quivers.errors import CheckError, DataError, QuiversError
@@ -44,14 +45,24 @@ class Outline:
     def __init__(self, model: Any) -> None:
         self.morphism = morphism = as_morphism(model)
         self.time = time_axis(morphism.outline).name
-        self.needs = [replace(need, first_rows=0, compared_with=None) for need in morphism.survey.needs.values()]
+        self.needs = [
+            replace(need, first_rows=0, compared_with=None, may_be_factor=False)
+            for need in morphism.survey.needs.values()
+        ]
+        for need in (need for need in self.needs if need.is_factor):
+            hint = "Pass an indicator column for each level."
+            raise CheckError(f"A stream of `{need.name}` has no list of levels to make a factor from.", need.span, hint)
         for need in (need for need in self.needs if need.mentions and not need.indexes):
             hint = 'Name its labels, as in `object Kind : FinSet ["a", "b"]`, and write `Kind[kind] == "a"`.'
             raise CheckError(f"A stream of `{need.name}` has no list of labels to compare with.", need.span, hint)
         # A segment may be of any length, whatever size its object declares.
         self.objects = dict(morphism.survey.objects)
         self.objects[self.time] = replace(self.objects[self.time], size=None, must_be_whole=None, order=None)
-        self.translated({name: each.size or _STAND_IN for name, each in self.objects.items()}, {})
+        sizes = {name: each.size or _STAND_IN for name, each in self.objects.items()}
+        for name, each in self.objects.items():
+            if each.designs:
+                sizes[name] = len(column_names(each, Dataset(sizes=sizes))[0])
+        self.translated(sizes, {})
 
     @staticmethod
     def axes(need: Need) -> tuple[str, ...]:
@@ -66,7 +77,10 @@ class Outline:
         survey, indexes = self.morphism.survey, {need.name: need.indexes for need in self.needs if need.indexes}
         known = Dataset(coordinates={name: tuple(found) for name, found in labels.items()}, indexes=indexes)
         every = tuple(sorted({**sizes, self.time: _STAND_IN}.items()))
-        shapes = Shapes(every, axes, gaps, labellings(known, survey), False, texts=texts(known, survey))
+        designs = layouts(survey.objects.values(), replace(known, sizes=dict(every)))
+        shapes = Shapes(
+            every, axes, gaps, labellings(known, survey), False, texts=texts(known, survey), layouts=designs
+        )
         kept, key = _translations.setdefault(self.morphism, {}), (shapes, repr(labels))
         if key not in kept:
             builder = Builder(self.morphism.survey, shapes)

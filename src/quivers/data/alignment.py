@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -25,6 +26,7 @@ from quivers.data.containers import (
     with_named_index,
 )
 from quivers.data.dataset import Dataset, Need, Object, names_read, object_named, object_of
+from quivers.data.design import column_names, is_factor
 from quivers.data.index import ObjectIndex
 from quivers.data.join import join_tables
 from quivers.data.labels import any_label, as_numbers, show, show_some
@@ -179,6 +181,9 @@ class _Alignment:
             with self.noting(need):
                 if need.categories:
                     self.convert_ratings(use, *need.categories)
+                elif is_factor(column, need):
+                    use.numbers, levels = to_levels(use.factor, need)
+                    self.dataset.levels[need.name] = self.dataset.factors[need.name] = levels
                 elif need.groups or (need.mentions and not need.observed and not holds_dates(column)):
                     use.numbers, self.dataset.levels[need.name] = to_levels(use.factor, need)
                 if use.numbers is None:
@@ -202,7 +207,7 @@ class _Alignment:
     def settle_objects(self, is_part: bool) -> None:
         dataset = self.dataset
         names = dict.fromkeys([*self.extents, *dataset.indexes.values(), *self.objects])
-        for name in sorted(names, key=lambda name: bool(object_named(name, self.objects).formula)):
+        for name in sorted(names, key=lambda name: _turn(object_named(name, self.objects))):
             uses = [use for use in self.uses if any(object_of(each.axis) == name for each in use.extents)]
             pointers = [use for use in self.uses if use.need.indexes == name]
             target = object_named(name, self.objects)
@@ -212,6 +217,8 @@ class _Alignment:
                 for extent in (each for use in uses for each in use.extents if each.axis == name):
                     extent.is_start = False  # However few, they are the new rows, and their labels count.
                     self.add_extent(extent)
+            with self.noting():
+                self.list_columns(target)
             index = ObjectIndex(target, self.extents.get(name, []), uses, pointers, is_part)
             with self.noting(next((pointer.need for pointer in pointers), None)):
                 index.settle()
@@ -225,6 +232,9 @@ class _Alignment:
                     dataset.consulted |= {index.identity.name} - {""}
                 if index.origins is not None:
                     dataset.origins[name] = index.origins
+                for pointer in pointers:
+                    if index.size and is_factor(pointer.column, pointer.need):
+                        dataset.factors[pointer.need.name] = coordinates or tuple(range(index.size))
                 dataset.irregular += [name] * index.is_irregular
                 if not is_part and index.size is not None:
                     index.check_mentions()
@@ -240,6 +250,13 @@ class _Alignment:
             if size and length not in (None, size):
                 raise DataError(f"{what}, but `{name}` has {target.formula} = {size} elements.", target.span)
         return replace(target, size=size or target.size)
+
+    def list_columns(self, target: Object) -> None:
+        """The columns of each design matrix on this object size it and label it."""
+        if target.designs and not self.errors:
+            for design, names in zip(target.designs, column_names(target, self.dataset), strict=True):
+                listing = Column(design.name, np.arange(len(names)), {0: Labels(np.array(names, object), "program")})
+                self.add_extent(Dimension(Need(design.name, design.span, design.axes), listing, 0, design.axes[-1]))
 
     def refuse_shadowed(self, target: Object) -> None:
         """In an expression an object's name gives its positions, though a column may be spelt the same."""
@@ -301,6 +318,13 @@ class _Alignment:
             raise DataError(message, use.need.span, "Only observed data may be missing. Give one for every element.")
         numbers[(slice(None),) * extent.dim + (is_absent,)] = np.nan
         return numbers
+
+
+def _turn(target: Object) -> int:
+    """The columns of a design need other objects' labels and sizes, and a formula may need theirs."""
+    if target.designs:
+        return 1 + max(design.rank for design in target.designs)
+    return sys.maxsize if target.formula else 0
 
 
 def _missing_key(name: str, need: Need, names: Collection[str], keys: Collection[Any]) -> DataError:

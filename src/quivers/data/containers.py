@@ -14,7 +14,7 @@ from typing import Any, Literal
 import numpy as np
 
 from quivers.data.dates import MOMENT, spell, spell_dates, to_days
-from quivers.data.labels import folded, numbered, scale_of, show, show_some
+from quivers.data.labels import any_label, folded, numbered, scale_of, show, show_some
 from quivers.errors import DataError
 
 NUMBER_TYPES = (Real, Decimal, np.bool_)
@@ -41,7 +41,11 @@ class Labels:
         """With each date in one spelling."""
         if self.values.dtype.kind == "M":
             return list(spell(self.values.astype(MOMENT)))
-        return spell_dates(self.values.tolist()) if self.values.dtype == object else self.values.tolist()
+        labels = spell_dates(self.values.tolist()) if self.values.dtype == object else self.values.tolist()
+        if self.values.dtype.kind in "biu" or set(map(type, labels)) <= {str, int}:
+            return labels
+        # The tuples of a pandas `MultiIndex` only pair rows.
+        return [each if _is_missing(each) or isinstance(each, tuple) else any_label(each) for each in labels]
 
 
 @dataclass(eq=False)
@@ -69,6 +73,8 @@ class Column:
     table: Table | None = field(default=None, repr=False)
     # Where several tables have this name: the column of each.
     copies: tuple[Column, ...] = field(default=(), repr=False)
+    # Whether its type says that it holds categories, even if they state no order.
+    is_categorical: bool = False
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.values, dtype=dtype, copy=copy)
@@ -398,8 +404,10 @@ def _from_vector(name: str, array: np.ndarray) -> Column:
 
 
 def _from_pandas(name: str, series: Any) -> Column:
-    column = _from_vector(name, _pandas_values(series))
-    column.ranking = _categories(series)
+    values, is_categorical = _pandas_values(series), is_instance(series.dtype, "pandas", "CategoricalDtype")
+    # A category that is a tuple is one label, and not a row of values.
+    column = Column(name, _from_array(name, values)) if is_categorical else _from_vector(name, values)
+    column.ranking, column.is_categorical = _categories(series), is_categorical
     if is_instance(series, "pandas", "Series"):
         column.labels[0] = _index_labels(series.index)
     return column
@@ -413,7 +421,7 @@ def _categories(series: Any) -> tuple[Any, ...]:
     if is_sorted and not dtype.ordered and (dtype.categories.isin(series).all() or scale_of(dtype.categories.tolist())):
         return ()
     values = _pandas_values(dtype.categories)
-    return tuple(spell(values) if values.dtype.kind == "M" else values.tolist())
+    return tuple(Labels(values, "index").spelt())
 
 
 def _pandas_values(values: Any) -> np.ndarray:
@@ -433,6 +441,7 @@ def _from_polars(name: str, series: Any) -> Column:
     column = _from_vector(name, series.to_numpy())
     if is_instance(series.dtype, "polars", "Enum"):
         column.ranking = tuple(series.dtype.categories)
+    column.is_categorical = is_instance(series.dtype, "polars", "Categorical") or bool(column.ranking)
     return column
 
 

@@ -48,6 +48,31 @@ class Mention:
     span: Span | None
 
 
+@dataclass(frozen=True)
+class Part:
+    """One of the values that an entry of a design matrix multiplies together."""
+
+    text: str
+    span: Span
+    # The column that it is, which may be a factor. Its reference level is the first, unless the program spells one.
+    key: str | None = None
+    has_reference: bool = True
+    reference: str | None = None
+    # The axis that it brings, as a spline does.
+    axis: str | None = None
+
+
+@dataclass(frozen=True)
+class Design:
+    """A `data` line's list. One that holds another has the higher `rank`."""
+
+    name: str
+    axes: tuple[str, ...]
+    entries: tuple[tuple[Part, ...], ...]
+    span: Span
+    rank: int = 0
+
+
 @dataclass
 class Object:
     """A finite set that axes range over."""
@@ -73,6 +98,8 @@ class Object:
     mentions: tuple[Mention, ...] = ()
     # The `data` lines on it that no statement reads. They still say how many elements it has.
     unread: tuple[Need, ...] = ()
+    # The design matrices whose columns are its elements.
+    designs: tuple[Design, ...] = ()
     # Its size by arithmetic, in terms of objects that have no such formula.
     formula: Size | None = None
     # Where the program counts from its end, so that a prediction cannot add elements to it.
@@ -117,7 +144,10 @@ class Need:
     # Further objects that it indexes into (True) or is compared with. Each gets a need with this one as its `source`.
     other_objects: dict[str, bool] = field(default_factory=dict)
     source: str | None = None
-    # For `data X : Obs * Coef = [age, income]`: the keys stacked along the last axis.
+    # In a design matrix: whether it is a factor if it holds categories, and whether it is whatever it holds.
+    may_be_factor: bool = False
+    is_factor: bool = False
+    # For an observed `data y : Subject * Visit = [first, second]`: the keys stacked along the last axis.
     columns: tuple[str, ...] = ()
     # Dimensions beyond `expected` get axes of their own, such as `"X.1"` for the second, because a host
     # function or a reduction without a named axis consumes them.
@@ -167,6 +197,8 @@ class Dataset:
     origins: dict[str, np.ndarray] = field(default_factory=dict)
     # The sequences whose spacing the program reads for itself, so that each label is one step.
     irregular: list[str] = field(default_factory=list)
+    # By key, for a factor of a design matrix: the levels that it had in training.
+    factors: dict[str, tuple[Label, ...]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         # These serve only messages and caches, so they are no fields, and are neither compared nor saved.
@@ -176,10 +208,15 @@ class Dataset:
         self.consulted: set[str] = set()
 
     def labels_on(self, objects: Iterable[str], needs: Iterable[Need]) -> dict[str, tuple[Label, ...]]:
-        """What training on these objects must remember: their labels, unless they only number rows, and any ratings."""
+        """What training on these objects must remember: their labels, unless they only number rows, and any levels."""
         ratings = {need.name: self.levels[need.name] for need in needs if need.categories and need.name in self.levels}
         labelled = {*self.indexes.values(), *(name for name, column in self.identified_by.items() if not column)}
-        return ratings | {name: self.coordinates[name] for name in objects if name in labelled & {*self.coordinates}}
+        factors = {key: levels for key, levels in self.factors.items() if key in self.levels}
+        return (
+            ratings
+            | factors
+            | {name: self.coordinates[name] for name in objects if name in labelled & {*self.coordinates}}
+        )
 
     def columns_of(self, need: Need) -> tuple[str, ...]:
         """The keys of a stack, in the order of their axis, which another stack of the same keys may have set."""

@@ -14,7 +14,7 @@ from quivers.data.containers import Labels
 from quivers.data.dataset import Object, Reliance
 from quivers.data.labels import Label, any_label, as_label, numbered, place_of, show, show_some
 from quivers.data.series import Rows, Timeline, is_time_name, without_order
-from quivers.data.values import Factor, categories_of, look_up, sorted_union, to_positions
+from quivers.data.values import Factor, categories_of, look_up, refuse_measurements, sorted_union, to_positions
 from quivers.errors import DataError
 
 
@@ -60,6 +60,9 @@ class ObjectIndex:
         else:
             found = self._found()
             self.labels = None if found is None else found.spelt()
+            if found is not None and found.source == "sorted" and not (self.is_part or target.step):
+                for pointer in self.pointers:
+                    refuse_measurements(pointer.factor, f"an index into `{target.name}`")
             if found is not None and (self.pointers or found.source in ("names", "sorted", "program")):
                 self.identity = _Identity(self.labels or [], found.ranking)
                 if not self.is_part and found.source != "program":
@@ -76,7 +79,8 @@ class ObjectIndex:
     @property
     def coordinates(self) -> tuple[Label, ...] | None:
         """An index that repeats can pair rows but cannot name them."""
-        labels = tuple(map(as_label, self.labels or ()))
+        are_groups = bool(self.pointers or self.target.labels)
+        labels = tuple((any_label if are_groups and each is not None else as_label)(each) for each in self.labels or ())
         return labels if labels and len(set(labels) - {None}) == len(labels) else None  # type: ignore[return-value]
 
     @property
@@ -229,7 +233,11 @@ class ObjectIndex:
                     known = f"Its labels are {show_some(labels)}." if labels else "The data give it no labels."
                     raise DataError(f"`{name}` has no element {show(element)}.", mention.span, known)
             elif is_labelled and places.get(element, element) != element:
-                at = f'the one at position {element}, write "{labels[element]}"' if element < len(labels) else None
+                at = (
+                    f'the one at position {element}, write "{labels[int(element)]}"'
+                    if element in range(len(labels))
+                    else None
+                )
                 raise DataError(
                     f"`{name}` has the labels {show_some(labels)}, so {element} could be a label or a position.",
                     mention.span,

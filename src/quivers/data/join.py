@@ -141,7 +141,7 @@ def _shared_labels(left: Column, right: Column, indices: Collection[str]) -> lis
         first, second = ours.find(name), theirs.find(name)
         if first is None or second is None or (len(first), len(second)) != (len(left), len(right)):
             continue
-        if folded(name) in map(str.casefold, indices) and _is_key(second):
+        if folded(name) in map(str.casefold, indices) and _is_key(second, is_index=True):
             return [(Factor.of(first), Factor.of(second))]
         pair = Factor.of(first), Factor.of(second)
         if all(level is None or as_label(level) is not None for each in pair for level in each.levels):
@@ -239,7 +239,7 @@ def _label_by_row(use: ColumnUse, target: Object, keys: Sequence[Column]) -> Non
     by_position += f"pass `{column.name}` as a dict from position to value: `dict(enumerate({column.name}))`."
     if not use.table.has_rows and target.size == len(column) and not target.labelled_by:
         # It is as long as the declared object, which the rows of a table would cover only with one for each element.
-        if others or not _is_key(key) or are_positions(key.values):
+        if others or not _is_key(key, is_index=True) or are_positions(key.values):
             return
         if not target.labels and key.values.dtype.kind in "iuf" and are_positions(np.sort(key.values)):
             message = f"`{column.name}` could have a value for each row, or for each position in `{target.name}`."
@@ -264,10 +264,10 @@ def _take(column: Column, rows: np.ndarray) -> Column:
     return replace(column, values=column.values[rows], lines=lines, labels=labels, written=None)
 
 
-def _is_key(column: Column) -> bool:
-    """Whether every row has a label of its own."""
+def _is_key(column: Column, is_index: bool = False) -> bool:
+    """Whether every row has a label of its own. Fractions are labels only in an index."""
     levels = Factor.of(column).levels if column.values.ndim == 1 and not column.fault else [None]
-    return len(levels) == len(column) and None not in map(as_label, levels)
+    return len(levels) == len(column) and None not in (levels if is_index else map(as_label, levels))
 
 
 def _table_of(column: Column) -> Table:

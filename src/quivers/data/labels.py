@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,8 +13,12 @@ import numpy as np
 
 from quivers.data.dates import MOMENT, spell, spell_dates, to_days, unambiguous_dates
 
-Label = int | str
+Label = int | float | str
 _LARGEST_EXACT_FLOAT = 2**53
+# The significant digits that single and double precision always keep.
+_SINGLE_DIGITS, _DOUBLE_DIGITS = 6, 15
+_TRUTHS = {"true": 1, "false": 0}
+_INTERVAL = re.compile(r"[(\[]([^,]+),([^,]+)[)\]]")
 # What `[step=…]` may name, in days or in months.
 _DAY_UNITS = {"second": 1 / 86_400, "minute": 1 / 1440, "hour": 1 / 24, "day": 1.0, "week": 7.0}
 _MONTH_UNITS = {"month": 1.0, "quarter": 3.0, "year": 12.0}
@@ -28,7 +33,8 @@ _PERIODS = ("%Y-%m", "%Y/%m", "%m/%Y", "%b %Y", "%B %Y", "%b-%Y", "%b-%y", "%Y %
 _QUARTERS = ("%YQ{}", "%Yq{}", "%Y-Q{}", "%Y Q{}", "Q{} %Y", "Q{}-%Y")
 
 
-def as_label(value: Any) -> Label | None:
+def as_label(value: Any) -> int | str | None:
+    """Text or a whole number. Only these serve as labels unasked, as other numbers may be measurements."""
     if isinstance(value, str):
         return str(value)
     if isinstance(value, int | np.integer | np.bool_):
@@ -39,9 +45,25 @@ def as_label(value: Any) -> Label | None:
 
 
 def any_label(value: Any) -> Label:
-    """What is neither text nor a whole number is called by how it prints."""
+    """What is neither text nor a number, such as an interval or a tuple, is called by how it prints."""
     label = as_label(value)
-    return str(value) if label is None else label
+    if label is not None:
+        return label
+    if not (isinstance(value, float | np.floating) and math.isfinite(value)):
+        return str(value)
+    # Without the rounding error of either precision, so that 0.3 is one label however it was stored or computed.
+    number, short = float(value), float(f"{value:.{_SINGLE_DIGITS}g}")
+    is_single = abs(short) < 1e38 and float(np.float32(short)) == number
+    number = short if is_single else float(f"{number:.{_DOUBLE_DIGITS}g}")
+    return as_label(number) or number
+
+
+def spelt_number(text: str) -> Label | None:
+    """The numeric label that a text spells. True and false are 1 and 0."""
+    try:
+        return any_label(float(text))
+    except ValueError:
+        return _TRUTHS.get(folded(text))
 
 
 def folded(label: Any) -> str:
@@ -84,6 +106,22 @@ def positions_of(labels: Iterable[Any], known: Mapping[Any, int]) -> np.ndarray:
     return np.array([known.get(label, -1) for label in labels], dtype=np.intp)
 
 
+def with_other_spellings(positions: dict[Any, int], wanted: Iterable[Any]) -> dict[Any, int]:
+    """Also the `wanted` labels that are known ones in another type: a fraction or a truth value, and its text."""
+    if not (unknown := [label for label in wanted if label not in positions]):
+        return positions
+
+    def meaning(label: Any) -> Any:
+        """A whole number in text may well be another id, as 007 is."""
+        number = spelt_number(label) if isinstance(label, str) else None
+        return number if isinstance(number, float) or (number is not None and folded(label) in _TRUTHS) else label
+
+    # Two texts that differ stay two labels.
+    meanings = {(meaning(label), isinstance(label, str)): at for label, at in positions.items()}
+    others = {label: (meaning(label), not isinstance(label, str)) for label in unknown}
+    return positions | {label: meanings[key] for label, key in others.items() if key in meanings}
+
+
 def recoded(codes: np.ndarray, by_code: Sequence[float] | np.ndarray) -> np.ndarray:
     """Each code's entry in a table. A missing code stays missing."""
     return np.append(by_code, np.nan)[np.nan_to_num(codes, nan=-1).astype(int)]
@@ -92,7 +130,10 @@ def recoded(codes: np.ndarray, by_code: Sequence[float] | np.ndarray) -> np.ndar
 def place_of(text: str, labels: Sequence[Label]) -> int | None:
     """The position of the label that a program's text stands for."""
     spellings = {text, spell_dates([text])[0]}
-    return next((at for at, label in enumerate(labels) if str(label) in spellings), None)
+    place = next((at for at, label in enumerate(labels) if str(label) in spellings), None)
+    if place is None and not text.isdigit() and (number := spelt_number(text)) in labels:
+        return labels.index(number)
+    return place
 
 
 @dataclass(frozen=True)
@@ -116,7 +157,7 @@ def scale_of(labels: Sequence[Any], ranking: Sequence[Any] = (), in_days: bool =
         return None
     natural = _of_numbers(labels)
     if natural is None and all(isinstance(label, str) for label in labels):
-        natural = _of_dates(labels, in_days) or _of_names(labels) or _of_numbered(labels)
+        natural = _of_dates(labels, in_days) or _of_names(labels) or _of_intervals(labels) or _of_numbered(labels)
     ranks = numbered(ranking)
     if not all(label in ranks for label in labels):
         return natural
@@ -145,7 +186,7 @@ def as_numbers(labels: Sequence[Label]) -> np.ndarray | None:
 
 
 def _of_numbers(labels: Sequence[Any]) -> Scale | None:
-    """Fractions are kept as text, so numbers may come mixed with it."""
+    """Older results keep fractions as text, so numbers may come mixed with it."""
     if all(isinstance(label, str) for label in labels):
         return None
     try:
@@ -153,6 +194,20 @@ def _of_numbers(labels: Sequence[Any]) -> Scale | None:
     except (TypeError, ValueError, OverflowError):
         return None
     return Scale(values, lambda points: list(map(any_label, points.round(9).tolist())))
+
+
+def _of_intervals(labels: Sequence[str]) -> Scale | None:
+    """Bins such as `(5, 10]`, each one step on from the last."""
+    ends = []
+    for label in labels:
+        if not (match := _INTERVAL.fullmatch(label)):
+            return None
+        try:
+            ends.append((float(match[1]), float(match[2])))
+        except ValueError:
+            return None
+    ranks = numbered(sorted(set(ends)))
+    return Scale(np.array([ranks[each] for each in ends], dtype=np.float64), lambda points: None)
 
 
 def _of_numbered(labels: Sequence[str]) -> Scale | None:

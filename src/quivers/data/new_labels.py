@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from quivers.data.dataset import Object, Reliance
-from quivers.data.labels import Label, Scale, folded, numbered, positions_of, show, show_some
+from quivers.data.labels import Label, Scale, folded, numbered, positions_of, show, show_some, with_other_spellings
 from quivers.data.series import Timeline, filled_forward
 from quivers.errors import DataError
 
@@ -44,6 +44,9 @@ def positions_among(old: Labelled, new: Labelled, what: str) -> np.ndarray:
     """The position of each new label among the old, or −1."""
     positions = positions_of(new.keys, numbered(old.keys))
     if (positions < 0).any():
+        places = with_other_spellings(numbered(old.labels), new.labels)
+        new = replace(new, labels=[old.labels[places[label]] if label in places else label for label in new.labels])
+        positions = positions_of(new.keys, numbered(old.keys))
         spellings, exact = {folded(label): label for label in old.labels}, set(old.labels)
         for label in (label for label in new.labels if label not in exact):
             if (alike := spellings.get(folded(label))) is not None:

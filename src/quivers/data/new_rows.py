@@ -79,10 +79,11 @@ class Training:
         """The training data have settled its axes, and whether it holds labels."""
         old, key = self.dataset, need.name
         plain = replace(need, compared_with=None, categories=None, mentions=(), order=None)
+        plain = replace(plain, may_be_factor=False, is_factor=False)
         return replace(plain, axes=old.axes[key], indexes=old.indexes.get(key), groups=key in old.levels)
 
     def _object(self, name: str, is_row: bool, steps: int | None, given: Sequence[Need]) -> Object:
-        declared, old = object_named(name, self.objects), self.dataset
+        declared, old = replace(object_named(name, self.objects), designs=()), self.dataset
         if is_row:
             whole, column = "has as many new rows as `steps` says", old.identified_by.get(name)
             return replace(declared, size=steps, must_be_whole=whole, identified_by=column, labels=(), unread=())
@@ -490,4 +491,7 @@ class _Merger:
             indexer = self.indexers[self.old.indexes[key]]
         else:
             return codes
+        if (levels := self.old.factors.get(key)) and (recoded(codes, indexer.places) >= len(levels)).any():
+            message = f"`{key}` had no {show_some(indexer.labels[len(levels) :])} in the training data"
+            raise DataError(f"{message}, so its design matrix has no column for that.", need.span)
         return recoded(codes, indexer.places)

@@ -26,7 +26,6 @@ from quivers.data.dates import (
 from quivers.data.labels import (
     Label,
     any_label,
-    as_label,
     as_numbers,
     folded,
     in_order,
@@ -36,12 +35,13 @@ from quivers.data.labels import (
     scale_of,
     show,
     show_some,
+    with_other_spellings,
 )
 from quivers.errors import DataError, Span, nearest, raise_all
 
 # These may be labels, so they count as missing only among numbers.
 MISSING_NUMBER = ["", "na", "n/a", "nan", "null", "none", "."]
-_TRUTHS = {"yes": 1.0, "no": 0.0, "true": 1.0, "false": 0.0}
+TRUTHS = {"yes": 1.0, "no": 0.0, "true": 1.0, "false": 0.0}
 # One letter alone could stand for anything, so both of a pair must be there.
 _INITIALS = ({"y": 1.0, "n": 0.0}, {"t": 1.0, "f": 0.0})
 _DATE_NAME = re.compile(r"(.*[\W_])?(date|day|datetime|timestamp)", re.IGNORECASE)
@@ -49,6 +49,8 @@ _DATE_NAME = re.compile(r"(.*[\W_])?(date|day|datetime|timestamp)", re.IGNORECAS
 _DATE_CODES = {(30_000, 60_000): "a spreadsheet's dates without their format", (19_000_101, 21_001_231): "YYYYMMDD"}
 # What a text stands for in a column that does not hold it.
 _ABSENT = -1.0
+# Fractions pass for measurements if there are more than this many, or more than the second and they seldom repeat.
+_MOST_FRACTIONS, _FEW_FRACTIONS = 50, 12
 
 
 @dataclass
@@ -76,9 +78,12 @@ class Factor:
 
     @classmethod
     def of(cls, column: Column) -> Factor:
-        """As labels, with each date in one spelling."""
+        """As labels, with each date and number in one spelling."""
         factor = cls.as_written(column)
-        if column.values.dtype == object and (labels := spell_dates(factor.levels)) is not factor.levels:
+        labels = spell_dates(factor.levels) if column.values.dtype == object else factor.levels
+        if not set(map(type, labels)) <= {str, int, bool, type(None)}:
+            labels = [None if label is None else any_label(label) for label in labels]
+        if labels is not factor.levels:
             numbering = numbered(dict.fromkeys(labels))
             factor = cls(column, list(numbering), np.array([numbering[label] for label in labels])[factor.codes])
         return factor
@@ -114,7 +119,7 @@ class Factor:
         words = [(level or "").strip().lower() for level in self.levels]
         given = np.array([word not in MISSING_NUMBER for word in words])
         distinct = set(words).difference(MISSING_NUMBER)
-        truths = next((pair for pair in _INITIALS if distinct == pair.keys()), _TRUTHS)
+        truths = next((pair for pair in _INITIALS if distinct == pair.keys()), TRUTHS)
         if distinct & truths.keys():
             if not distinct <= truths.keys():
                 faulty = given & [word not in truths for word in words]
@@ -208,7 +213,7 @@ def _not_numbers(column: Column) -> DataError:
         return column.not_numeric
     items = column.values.ravel().tolist()
     for is_faulty, hint in (
-        (lambda item: not _spells_number(item), "The program reads it as a number."),
+        (lambda item: not spells_number(item), "The program reads it as a number."),
         (lambda item: not isinstance(item, NUMBER_TYPES), "It is text, not a number. Convert the column first."),
     ):
         faulty = np.array([item is not None and is_faulty(item) for item in items])
@@ -217,7 +222,7 @@ def _not_numbers(column: Column) -> DataError:
     return DataError(f"`{column.name}` cannot be read as numbers.")
 
 
-def _spells_number(item: Any) -> bool:
+def spells_number(item: Any) -> bool:
     try:
         float(item)
     except (TypeError, ValueError, OverflowError):
@@ -227,11 +232,32 @@ def _spells_number(item: Any) -> bool:
 
 def to_levels(factor: Factor, need: Need) -> tuple[np.ndarray, tuple[Label, ...]]:
     """A code for each row, and the label of each code."""
-    found, ranking = _labels_in([factor], every_category=bool(need.mentions))
-    levels = tuple(in_order(found, ranking))
+    found, ranking = _labels_in([factor], every_category=bool(need.mentions) or need.may_be_factor)
+    levels = need.levels or tuple(in_order(found, ranking))
+    known = {None, *levels}
+    if any(unseen := [level not in known for level in factor.levels]):
+        hint = "For batches, pass a categorical that has them all, or first call `model.size_params` on the whole data."
+        raise DataError(f"{factor.holds(unseen)}, but in training its levels were {show_some(levels)}.", hint=hint)
+    if need.may_be_factor and not need.levels:
+        refuse_measurements(factor, "a factor")
+        _warn_of_lookalikes(factor.column.name, [level for level in levels if isinstance(level, str)])
     if need.order and len(levels) > 1 and scale_of(levels, ranking) is None:
         raise _unranked(factor.column, levels, need.order.use, need.order.span)
     return factor.positions_in(levels), levels
+
+
+def refuse_measurements(factor: Factor, role: str) -> None:
+    """Fractions are labels where they look like a few chosen doses, and not like a continuous column."""
+    column, count = factor.column, len(factor.levels)
+    are_fractions = [isinstance(level, float) for level in factor.levels]
+    if not any(are_fractions) or column.is_categorical:
+        return
+    are_round = all(float(f"{level:.6g}") == level for level in factor.levels if isinstance(level, float))
+    if count > _MOST_FRACTIONS or (2 * count > column.values.size and (count > _FEW_FRACTIONS or not are_round)):
+        raise DataError(
+            f"{factor.holds(are_fractions)}. With {count:,} different values it looks continuous, but it is {role}.",
+            hint="If each value does label a group, pass the column as a categorical.",
+        )
 
 
 def _labels_in(factors: Sequence[Factor], every_category: bool) -> tuple[list[Label], tuple[Label, ...]]:
@@ -276,20 +302,16 @@ def sorted_union(
 ) -> tuple[tuple[Label, ...], tuple[Label, ...]]:
     """The labels of all the columns that index into `target`, and their ranking."""
     for factor in factors:
-        faulty = [level is not None and as_label(level) is None for level in factor.levels]
-        if any(faulty):
-            hint = f"It indexes `{target}`, whose labels are whole numbers or text."
-            raise DataError(f"{factor.holds(faulty)}.", hint=hint)
         factor.check_dates()
     union, ranking = _labels_in(factors, every_category)
-    if len(set(map(type, union))) > 1:
+    if len({isinstance(label, str) for label in union}) > 1:
         examples = {
             isinstance(level, str): f"{show(level)} in `{factor.column.name}`"
             for factor in factors
             for level in (*factor.column.ranking, *factor.levels)
             if level is not None
         }
-        hint = "Use only whole numbers or only text."
+        hint = "Use only numbers or only text."
         raise DataError(f"The labels of `{target}` mix {examples[False]} with {examples[True]}.", hint=hint)
     _warn_of_lookalikes(target, [label for label in union if isinstance(label, str)])
     return tuple(in_order(union, ranking)), ranking
@@ -306,9 +328,7 @@ def _warn_of_lookalikes(target: str, labels: list[str]) -> None:
 
 def look_up(factor: Factor, target: Object, labels: Sequence[Any]) -> np.ndarray:
     """The position of each value among the labels of `target`."""
-    positions = numbered(labels)
-    fractions = (level for level in factor.levels if isinstance(level, float))
-    positions |= {level: positions[str(level)] for level in fractions if str(level) in positions}
+    positions = with_other_spellings(numbered([any_label(label) for label in labels]), factor.levels)
     unknown = [level is not None and level not in positions for level in factor.levels]
     if any(unknown):
         factor.check_dates()

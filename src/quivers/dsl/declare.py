@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -13,7 +14,7 @@ from quivers import ir
 from quivers.data import Label, Need, Object
 from quivers.data.dataset import EACH_LABEL, object_of
 from quivers.data.dates import spell_dates
-from quivers.data.labels import UNITS
+from quivers.data.labels import UNITS, any_label
 from quivers.data.sizes import MAX_OBJECT_SIZE
 from quivers.dsl.sizes import read_size, sized_object
 from quivers.errors import CheckError, Span, nearest
@@ -24,6 +25,7 @@ from quivers.model.builder import AlreadyReported, Builder
 from quivers.model.model import Steps
 from quivers.model.values import Value
 from quivers.syntax import tree as s
+from quivers.syntax.parser import Source
 
 _BUILT_IN = ("FinSet", "Real", "Unit")
 
@@ -33,8 +35,14 @@ Spellings = tuple[str, ...]
 @dataclass(frozen=True)
 class DataLine:
     axes: Spellings
-    columns: tuple[str, ...]
+    entries: tuple[s.Expression, ...]
     span: Span
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        """The entries, if they are all names."""
+        names = tuple(entry.text for entry in self.entries if isinstance(entry, s.Name))
+        return names if len(names) == len(self.entries) else ()
 
 
 @dataclass
@@ -71,16 +79,25 @@ class Declarations:
                 self.aliases[name.text] = self.axes(declaration.type)
 
     def add_data(self, declaration: s.Data) -> None:
-        axes, columns = self.axes(declaration.type), tuple(column.text for column in declaration.columns)
-        for position, column in enumerate(declaration.columns):
+        axes, listed = self.axes(declaration.type), set()
+        for entry in declaration.entries:
             if not axes:
                 raise CheckError("Stacked columns need an axis to lie along.", declaration.type.span)
-            if column.text in columns[:position]:
-                raise CheckError(f"The column `{column.text}` is listed twice.", column.span)
+            if (text := self.text_of(entry)) in listed:
+                raise CheckError(f"The column `{text}` is listed twice.", entry.span)
+            listed.add(text)
         for name in declaration.names:
             if name.text in self.data or name.text in self.objects:
                 raise CheckError(f"`{name.text}` is already declared.", name.span)
-            self.data[name.text] = DataLine(axes, columns, name.span)
+            self.data[name.text] = DataLine(axes, declaration.entries, name.span)
+
+    def text_of(self, expression: s.Expression) -> str:
+        """As it is written, on one line."""
+        start, end = expression.extent
+        lines = _code_lines(self.source)[start.line - 1 : end.line]
+        lines[-1] = lines[-1][: end.column - 1]
+        lines[0] = lines[0][start.column - 1 :]
+        return " ".join(map(str.strip, lines))
 
     def declare(self, builder: Builder) -> None:
         for each in self.objects.values():
@@ -135,6 +152,11 @@ class Declarations:
         return self.aliases.get(name, ())
 
 
+@functools.lru_cache(16)
+def _code_lines(source: str) -> list[str]:
+    return Source(source, "").code.split("\n")
+
+
 def _size(type: s.TypeName) -> int | None:
     if type.name not in ("FinSet", "Real"):
         raise CheckError(
@@ -153,14 +175,14 @@ def _labels(listing: s.Operation | None) -> tuple[Label, ...]:
         label: Label
         if isinstance(item, s.Text):
             label = item.value
-        elif isinstance(value, s.Number) and value.value.is_integer():
-            label = int(-value.value if is_negative else value.value)
+        elif isinstance(value, s.Number) and math.isfinite(value.value):
+            label = any_label(-value.value if is_negative else value.value)
         else:
             hint = f'Write "{item.text}".' if isinstance(item, s.Name) else None
-            raise CheckError("An element's name is text in quotes, or a whole number.", item.span, hint)
+            raise CheckError("An element's name is text in quotes, or a number.", item.span, hint)
         if label in labels:
             raise CheckError(f"The element {label!r} is named twice.", item.span)
-        if labels and type(label) is not type(next(iter(labels))):
+        if labels and isinstance(label, str) != isinstance(next(iter(labels)), str):
             raise CheckError("Name the elements only by text or only by numbers.", item.span)
         labels[label] = None
     return tuple(spell_dates(list(labels)))

@@ -13,6 +13,7 @@ from quivers.dsl.axes import as_number, check_elements, contracted, indexed, lis
 from quivers.dsl.bases import BASES, Evaluators, call_basis
 from quivers.dsl.builtins import BINARY_OPERATORS, BUILTINS, UNARY_OPERATORS, ArrayFunction, AxisFunction, along_axes
 from quivers.dsl.declare import Context
+from quivers.dsl.design import FACTOR_FORMS, design_matrix, is_design
 from quivers.dsl.family_calls import DENSITY_FUNCTIONS, call_density
 from quivers.dsl.hints import function_hint
 from quivers.dsl.host_functions import call_host_function
@@ -51,6 +52,8 @@ def evaluate_several(context: Context, expression: s.Expression) -> Value | tupl
             return Value(ir.const(expression.value))
         case s.Text():
             return Value(ir.const(0.0), text=expression.value)
+        case s.Name() if is_design(context, expression.text):
+            return design_matrix(context, expression.text, evaluate_labels)
         case s.Name():
             return context.look_up(expression)
         case s.Call():
@@ -209,6 +212,9 @@ def _call(context: Context, call: s.Call) -> Value | tuple[Value, ...]:
                 call.span,
                 f"Write `sample v <- {name}(...)`{f', or `log_prob({name}(...), x)`' * (name in FAMILIES)}.",
             )
+        if name in FACTOR_FORMS:
+            hint = f"Write it as in `data X : Row * Coef = [1, {name}(g), x * {name}(g)]`."
+            raise CheckError(f"`{name}` can only be an entry of a `data` list, or multiply one.", call.span, hint)
         hint = function_hint(name) or nearest(name, [*FUNCTIONS, *file.functions])
         raise CheckError(
             f"There is no function `{name}`.", call.span, hint or "Pass your own in `load(..., functions=...)`."

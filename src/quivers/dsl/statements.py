@@ -73,6 +73,11 @@ def _check(context: Context, options: Options, blocks: Sequence[Context]) -> Val
 def declared_axes(file: Declarations, statement: s.Statement) -> tuple[str, ...]:
     line = file.data.get(statement.name) if statement.keyword == "observe" else None
     axes = file.axes(statement.type) if statement.type else line.axes if line else ()
+    if line and line.entries and not line.columns:
+        hint = "List only the names of columns, or transform them beforehand."
+        raise CheckError(
+            f"`{statement.name}` is computed from the data, so it cannot be observed.", statement.span, hint
+        )
     if line and line.axes != axes:
         raise CheckError(f"`{statement.name}` lies on `{spell(line.axes)}` by line {line.span.line}.", statement.span)
     return axes

@@ -47,6 +47,9 @@ class Builder:
         self.gaps = dict(shapes.gaps if shapes else ())
         self.labels = dict(shapes.labels if shapes else ())
         self.texts = dict(shapes.texts if shapes else ())
+        # By design matrix: its columns, and its value once that is built.
+        self.layouts = dict(shapes.layouts if shapes else ())
+        self.matrices: dict[str, Value] = {}
         self.data_lines: dict[str, Need] = {}
         self.huge = shapes.huge if shapes else frozenset()
         self._held = {each.number: each for each in (shapes.held if shapes else ())}

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from quivers.data import Dataset, Need, Object
+from quivers.data.design import Layout, layouts
 from quivers.data.labels import as_numbers, place_of
 from quivers.data.values import meaning_of
 from quivers.distributions.special import HUGE
@@ -41,6 +42,8 @@ class Shapes:
     huge: frozenset[str] = frozenset()
     # The number that each text stands for, in the object or the column that the program looks it up in.
     texts: tuple[tuple[tuple[str, str], float], ...] = ()
+    # By design matrix: what each column holds.
+    layouts: tuple[tuple[str, Layout], ...] = ()
 
 
 @dataclass
@@ -66,9 +69,8 @@ def shapes_of(
     gaps = ((key, int(np.isnan(dataset.values[key]).sum()) if key in dataset.values else None) for key in observed)
     huge = frozenset(key for key, values in dataset.values.items() if (values >= HUGE).any())
     sizes, axes = tuple(dataset.sizes.items()), tuple(dataset.axes.items())
-    return Shapes(
-        sizes, axes, tuple(gaps), labellings(dataset, survey, numeric), simulating, held, huge, texts(dataset, survey)
-    )
+    labels, columns = labellings(dataset, survey, numeric), layouts(survey.objects.values(), dataset)
+    return Shapes(sizes, axes, tuple(gaps), labels, simulating, held, huge, texts(dataset, survey), columns)
 
 
 def labellings(

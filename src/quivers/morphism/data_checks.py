@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from quivers.data.containers import keys_of
+from quivers.data.design import check_contrasts
 from quivers.data.values import check_texts
 from quivers.errors import DataError
 from quivers.model.model import Model
@@ -35,6 +36,7 @@ def refuse_unclear_labels(binding: Binding) -> None:
     """For the whole data of a fit. A batch may well lack a label, or the lowest and highest ratings."""
     dataset = binding.dataset
     check_texts(list(binding.morphism.survey.needs.values()), dataset, is_whole=True)
+    check_contrasts(binding.morphism.survey.objects.values(), dataset)
     refuse_degrees(binding)
     for site in binding.model.of_kind("observed"):
         key, distribution = site.name, site.distribution

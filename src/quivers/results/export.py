@@ -164,6 +164,8 @@ def _label_array(labels: Sequence[Label]) -> np.ndarray:
         return np.arange(len(labels))
     if all(isinstance(label, int) and abs(label) < 2**63 for label in labels):
         return np.array(labels, dtype=np.int64)
+    if float in (types := set(map(type, labels))) and str not in types:
+        return np.array(labels, dtype=np.float64)
     return np.array(list(map(str, labels)), dtype=object)
 
 

@@ -110,6 +110,7 @@ def _decode_result(record: Mapping[str, Any], functions: Functions) -> tuple[Dra
     record = _from_format_1(record, morphism) if "groups" in record["dataset"] else record
     dataset = Dataset(**record["dataset"])
     dataset.dated, dataset.irregular = list(dataset.dated), list(dataset.irregular)
+    _unstack(dataset, morphism)
     # They were checked when they were fitted, and a later, stricter rule must not lock them out.
     binding = bind_dataset(morphism, dataset, torch.device("cpu"), checked=False)
     _check_data(binding)
@@ -140,6 +141,17 @@ def _from_format_1(record: Mapping[str, Any], morphism: Morphism) -> dict[str, A
         "identified_by": dict.fromkeys(rows, ""),
     }
     return {**record, "dataset": dataset, "run": record["run"] | {"sums_shared_indices": False}}
+
+
+def _unstack(dataset: Dataset, morphism: Morphism) -> None:
+    """Formats 1 and 2 hold the matrix of a `data` list, in place of the columns that it is made from."""
+    for target in morphism.survey.objects.values():
+        for design in (each for each in target.designs if dataset.axes.get(each.name) == each.axes):
+            matrix, axes = dataset.values.pop(design.name), dataset.axes.pop(design.name)
+            keys, listed = [entry[0].text for entry in design.entries], dataset.coordinates.get(target.name, ())
+            for at, key in enumerate(map(str, listed) if set(listed) == set(keys) else keys):
+                dataset.values.setdefault(key, matrix[..., at].copy())
+                dataset.axes.setdefault(key, axes[:-1])
 
 
 def _check_data(binding: Binding) -> None:

@@ -245,8 +245,6 @@ class _TreeBuilder:
     def inputs(self, extent: s.Extent, names: tuple[s.Name, ...] | None) -> tuple[s.Name, ...]:
         return names or ()
 
-    columns = inputs
-
     def objects(
         self, extent: s.Extent, keyword: Token, names: tuple[s.Name, ...], type: s.Type, elements: Any, options: Any
     ) -> s.Objects:
@@ -259,8 +257,8 @@ class _TreeBuilder:
         type = self.type(own, self.type_name(own, kind, None, None))
         return s.Objects(self._span(keyword), extent, names, type, size=size)
 
-    def data(self, extent: s.Extent, keyword: Token, names: tuple[s.Name, ...], type: s.Type, columns: Any) -> s.Data:
-        return s.Data(self._span(keyword), extent, names, type, columns or ())
+    def data(self, extent: s.Extent, keyword: Token, names: tuple[s.Name, ...], type: s.Type, listing: Any) -> s.Data:
+        return s.Data(self._span(keyword), extent, names, type, listing.operands if listing else ())
 
     def program(self, extent: s.Extent, keyword: Token, name: s.Name, inputs: Any, *rest: Any) -> s.ProgramDefinition:
         return s.ProgramDefinition(self._span(keyword), extent, name, inputs or (), *rest)

@@ -146,7 +146,7 @@ class Objects(Syntax):
 class Data(Syntax):
     names: tuple[Name, ...]
     type: Type
-    columns: tuple[Name, ...]
+    entries: tuple[Expression, ...]
 
 
 @dataclass(frozen=True, eq=False)

@@ -20,7 +20,7 @@ from quivers.backends.native.llvm import FLOAT, INT, Buffer, IRBuilder, Lanes, L
 from quivers.backends.native.math import call_c, exp, libm, log, maximum, minimum, mod, number, split_exponent, truth
 from quivers.backends.native.schedule import USUAL_LATENCY
 from quivers.ir import Axes, Axis, Node, apply, count, graph, union, without
-from quivers.ir.functions import where
+from quivers.ir.functions import stack, where
 from quivers.ir.nodes import crossed_axes
 from quivers.ir.ops import CHOLESKY, KERNEL, SCATTER, SOLVE, indices_of, lag_of, term_axes
 from quivers.ir.recurrences import Window, window_of
@@ -392,6 +392,7 @@ RULES: dict[str, NativeRule | Expansion] = {
     "sum_of_logs": SumOfLogs(),
     "logsumexp": Expansion(expansions.logsumexp),
     "cumsum": Expansion(expansions.cumsum),
+    "pack": Expansion(lambda *parts: stack(parts[:-1], *parts[-1])),
     "gather": CustomRule(_gather, latency=10),
     "scatter": _Scatter(),
     "carry": CustomRule(_carry),
