@@ -160,7 +160,8 @@ def _gather(emitter: Emitter, node: Node) -> None:
 
 def _carry(emitter: Emitter, node: Node) -> None:
     window = window_of(node.args[0])
-    shift = window and _window_shift(emitter, window, emitter.buffer(emitter.schedule.scans[node.attr]))
+    scan = emitter.schedule.scans[node.attr]
+    shift = _window_shift(emitter, window, emitter.buffer(scan)) if window else None
     emitter.define(node, _load(shift, lambda: emitter.carry(node)))
 
 
