@@ -5,8 +5,13 @@ import pytest
 import scipy.linalg
 import torch
 
+from quivers import ir
+from quivers.backends.native import BoundFunction, NativeFunction
+from quivers.backends.torch import Evaluator
 from quivers.errors import DataError
 from quivers.inference.posterior import Posterior
+from quivers.ir.linear_algebra import eigh
+from quivers.ir.ops import Square
 
 from support.programs import assert_close, assert_density, model, normal, tensor
 
@@ -70,3 +75,33 @@ def test_matrix_exp_of_rates_over_intervals_of_any_length(backend):
     value, gradient = Posterior.of(model(text).bind(None, {"B": B, "t": t}), backend).evaluate(A.reshape(1, -1))
     assert_close(value, [sum((B * scipy.linalg.expm(each * A)).sum() for each in t)])
     assert_close(gradient, [sum(each * scipy.linalg.expm_frechet(each * A.T, B)[1] for each in t).ravel()])
+
+
+def hard_matrices(size):
+    x, noise = np.linspace(-2, 2, size), RANDOM.normal(size=(size, size))
+    graded = np.logspace(0, -40, size)
+    yield from (scale * (noise + noise.T) for scale in (1.0, 1e-200, 1e200))
+    yield from (
+        np.exp(-((x - x[:, None]) ** 2)),
+        np.ones((size, size)),
+        np.diag(-x),
+        np.eye(size, k=1) + np.eye(size, k=-1),
+    )
+    yield from ((noise + noise.T) * np.outer(each, each) for each in (graded, graded[::-1]))
+
+
+@pytest.mark.parametrize("size", [1, 2, 21, 50])
+def test_native_eigh_decomposes_hard_matrices(size):
+    axis = ir.Axis(0, "K", 0, size)
+    square = Square(axis, axis.primed())
+    x = ir.variable("x", square)
+    values, vectors = eigh(x, square)
+    outputs = [ir.Array(values, square[1:]), ir.Array(vectors, square)]
+    function = BoundFunction(NativeFunction(ir.const(0), outputs, [ir.Array(x, square)]), Evaluator())
+    for matrix in hard_matrices(size):
+        [found], scale = function(matrix.reshape(1, -1))[1], abs(matrix).max() or 1.0
+        found_values, V = found[:size] / scale, found[size:].reshape(size, size)
+        assert_close(found_values, np.linalg.eigvalsh(matrix / scale))
+        assert_close((V * found_values) @ V.T, matrix / scale)
+        assert_close(V.T @ V, np.eye(size), 1e-13)
+    assert np.isnan(function(np.full((1, size**2), np.inf))[1]).all()

@@ -38,6 +38,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Without numba's runtime nothing can allocate or count references. Division follows IEEE and never raises.
 _OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+_FOR_C = {"no_cfunc_wrapper": False}
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
@@ -257,6 +258,14 @@ def kernel_address(function: Callable[..., float]) -> int:
     """The function as a C function of doubles, which numba keeps for the life of the process."""
     signature, dispatcher = (numba.float64,) * (1 + KERNEL_ARITY), _cached(function, error_model="numpy")
     dispatcher.compile(numba.float64(*signature))
+    return numba.types.CompileResultWAP(dispatcher.overloads[signature]).address
+
+
+@functools.cache
+def routine_address(function: Callable[..., int]) -> int:
+    """A function of whole numbers and addresses as a C function, which numba keeps for the life of the process."""
+    signature, dispatcher = (numba.int64,) * function.__code__.co_argcount, _cached(function, **_OPTIONS | _FOR_C)
+    dispatcher.compile(numba.int64(*signature))
     return numba.types.CompileResultWAP(dispatcher.overloads[signature]).address
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from quivers.backends.native.emit import Emitter, whole
-from quivers.backends.native.llvm import INT, Buffer, IRBuilder, LLVMValue, MemoryLayout
+from quivers.backends.native.llvm import ALIGNMENT, INT, Buffer, IRBuilder, LLVMValue, MemoryLayout
 from quivers.backends.native.math import log, maximum, number
 from quivers.ir import Axis, Node
 from quivers.ir.linear_algebra import EIGH, INVERSE, LEAST_GAP, LOGDET, MATRIX_EXP, OWN_GAP
@@ -13,6 +13,8 @@ from quivers.ir.ops import Square
 
 # For a matrix of norm ½ or less, the terms of the exponential after these are below rounding.
 _TAYLOR_TERMS = 14
+# Beyond this many rows, LAPACK's divide and conquer is the quicker way to eigenvectors.
+_SMALL_MATRIX = 48
 # No finite matrix needs more.
 _MOST_SQUARINGS = 1060
 
@@ -61,20 +63,43 @@ def _scalar(emitter: Emitter, start: LLVMValue | float) -> Buffer:
     return cell
 
 
+def _decomposed(emitter: Emitter, size: int, pitch: int, matrix: LLVMValue, values: LLVMValue) -> LLVMValue:
+    """Turn the matrix into its eigenvectors, and say whether that failed."""
+    b, status = emitter.b, reference(emitter.b, 0)
+    if size > _SMALL_MATRIX:
+        reals, integers = 1 + 6 * size + 2 * size**2, 3 + 5 * size
+        work = (_work(emitter, reals), reals, _work(emitter, integers), integers)
+        call_fortran(b, "lapack", "dsyevd", "V", "L", size, matrix, pitch, values, *work, status)
+        return _has_failed(b, status)
+    from quivers.backends.compilation import routine_address  # numba is slow to import, and few programs need it
+    from quivers.backends.native.tridiagonal import diagonalise
+
+    beside, reflectors, scratch = (_work(emitter, size) for _ in range(3))
+    call_fortran(b, "lapack", "dsytd2", "L", size, matrix, pitch, values, beside, reflectors, status)
+    call_fortran(b, "lapack", "dorgtr", "L", size, matrix, pitch, reflectors, scratch, size, status)
+    arrays = ", ".join(str(b.cast("ptrtoint", each, INT)) for each in (values, beside, matrix))
+    call = f"call i64 inttoptr (i64 {routine_address(diagonalise)} to ptr)(i64 {size}, i64 {pitch}, {arrays})"
+    return b.compare("ne", b.emit(call, INT), 0)
+
+
 def eigh(emitter: Emitter, node: Node) -> None:
     b, at, (row, column, packed) = emitter.b, emitter.at, EIGH.of(node)
-    size, matrix, values = row.size, _copied(emitter, node, Square(row, column)), _new(emitter, column)
-    reals, integers, status = 1 + 6 * size + 2 * size**2, 3 + 5 * size, reference(b, 0)
-    work = (_work(emitter, reals), reals, _work(emitter, integers), integers)
-    call_fortran(b, "lapack", "dsyevd", "V", "L", size, matrix.pointer, size, values.pointer, *work, status)
-    failed, result = _has_failed(b, status), emitter.buffer(node)
+    size, padded = row.size, row.fresh(-(-row.size // ALIGNMENT) * ALIGNMENT)
+    matrix, values, result = _new(emitter, column, padded), _new(emitter, column), emitter.buffer(node)
+    with emitter.each([column, row]):
+        matrix.store(emitter.read(node.args[0]), {**at, padded: at[row]})
+    failed = _decomposed(emitter, size, padded.size, matrix.pointer, values.pointer)
+
+    def entry() -> LLVMValue:
+        return matrix.load({**at, padded: at[row]})
+
     with emitter.each([column]):
         leaning = _scalar(emitter, 0.0)
         with emitter.each([row]):
-            leaning.store(leaning.load({}) + matrix.load(at) / (b.cast("sitofp", at[row], "double") + math.pi), {})
+            leaning.store(leaning.load({}) + entry() / (b.cast("sitofp", at[row], "double") + math.pi), {})
         sign = b.select(failed, math.nan, b.select(b.compare("olt", leaning.load({}), 0.0), -1.0, 1.0))
         with emitter.each([row]):
-            result.store(sign * matrix.load(at), {**at, packed: at[row]})
+            result.store(sign * entry(), {**at, packed: at[row]})
     largest = maximum(b, *(b.intrinsic("fabs", values.load({column: b.constant(end, INT)})) for end in (0, size - 1)))
     least_gap = b.select(b.compare("ogt", largest, 0.0), largest * LEAST_GAP, OWN_GAP)
     below = _scalar(emitter, -math.inf)
