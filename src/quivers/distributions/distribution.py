@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from quivers.distributions.family import Condition, Family, LocationScale, is_evident
-from quivers.distributions.supports import Increasing, Interval, Support, all_of, is_known
+from quivers.distributions.supports import Increasing, Interval, Support, ZeroSum, all_of, is_known
+from quivers.distributions.zero_sum import GivenZeroSum
 from quivers.errors import CheckError, InferenceError
 from quivers.ir import Array, Axes, Node, const, count, shape, total, union, variable
 from quivers.ir.functions import every, floor, is_finite, log, sqrt, where
@@ -46,9 +47,17 @@ class Distribution:
     low: Node | None = None
     high: Node | None = None
     ordered: bool = False
+    sum_to_zero: bool = False
 
     def __post_init__(self) -> None:
         name = self.family.name
+        if self.sum_to_zero:
+            if self.bounds or self.ordered:
+                raise CheckError("`sum_to_zero` cannot go with `low`, `high` or `ordered`")
+            if not self.axes:
+                hint = "Declare one, as in `sample v : K <- ...`."
+                raise CheckError("`sum_to_zero` needs an axis to sum along", hint=hint)
+            self._zero_sum.check()
         if self.family.event_rank and (self.bounds or self.ordered):
             option = "ordered" if self.ordered else "low" if self.low is not None else "high"
             raise CheckError(f"`{option}` applies to families of scalars, and `{name}` is not one")
@@ -82,16 +91,32 @@ class Distribution:
         return [*self.arguments.values(), *self.bounds]
 
     @property
+    def is_plain(self) -> bool:
+        """Whether it is the family itself, with no option."""
+        return not (self.bounds or self.ordered or self.sum_to_zero)
+
+    @property
+    def has_marginals(self) -> bool:
+        """Whether a part of one value can be scored."""
+        return self.family.has_marginals and not self.sum_to_zero
+
+    @property
+    def _zero_sum(self) -> GivenZeroSum:
+        return GivenZeroSum(self.family, self.axes)
+
+    @property
     def has_identical_components(self) -> bool:
         return not any(self.axes[-1] in node.axes for node in self.inputs)
 
     @property
     def batch_axes(self) -> Axes:
         """The axes of the log density."""
-        return self.axes[: len(self.axes) - self.family.event_rank - self.ordered]
+        return self.axes[: len(self.axes) - (self.family.event_rank or self.ordered or self.sum_to_zero)]
 
     @cached_property
     def support(self) -> Support:
+        if self.sum_to_zero:
+            return ZeroSum(self.axes)
         if self.ordered:
             return Increasing(self.axes, self.family.interval(self.axes, self.low, self.high))
         return self.family.support(self.axes, self.low, self.high)
@@ -121,6 +146,9 @@ class Distribution:
             density = total(density, self.axes[-1:])
             if self.family.proper and self.has_identical_components:
                 density += math.lgamma(self.axes[-1].size + 1)
+        if self.sum_to_zero:
+            density = density if self.family.event_rank else total(density, self.axes[-1:])
+            density -= self._zero_sum.log_normaliser
         return density if inside else where(self.support.contains(x), density, -math.inf)
 
     def log_component_density(self, x: Node) -> Node:
@@ -132,6 +160,8 @@ class Distribution:
         """log P(X > x) if `upper`, else log P(X ≤ x). It takes no account of `ordered`."""
         if self.family.event_rank or not self.family.proper:
             raise CheckError(f"`{self.family.name}` has no tail probabilities, so it cannot be censored")
+        if self.sum_to_zero:
+            raise CheckError("Values that sum to zero cannot be censored")
         low, high = self._open_low, self.high
         if not self.bounds:
             x = self.family.canonical(x)
@@ -157,6 +187,8 @@ class Distribution:
         """Roughly where the unconstrained coordinate lies and how far it spreads, if that is known."""
         if self.ordered:
             return None
+        if isinstance(self.support, ZeroSum):
+            return self._zero_sum.location_scale(self.support)
         if not self.bounds:
             return self.family.unconstrained_location_scale(self.support)
         whole = self.family.location_scale()
@@ -219,6 +251,8 @@ class _Sampler:
             raise InferenceError(f"`{self.name}` is improper, so it cannot be simulated", hint="Use a proper prior.")
         check_memory(_TEMPORARIES * self.count * count(self.axes), "so many values")
         self._check_conditions()
+        if self.distribution.sum_to_zero:
+            return self._with_zero_sum()
         if not self.distribution.ordered:
             return self._components()
         return self._components().sort(-1).values if self.distribution.has_identical_components else self._in_order()
@@ -290,6 +324,13 @@ class _Sampler:
         log_cdf, log_density = (self._at(node, x) for node in simplify(nodes))
         change = (log_cdf - log_cdf.detach()) * (log_cdf - log_density).detach().exp().nan_to_num(0.0, 0.0)
         return x - change.nan_to_num(0.0)
+
+    def _with_zero_sum(self) -> Tensor:
+        if not self.distribution.family.gaussian:
+            raise InferenceError(f"`{self.name}` cannot be simulated given a zero sum", hint="Use `Normal`.")
+        conditioned = GivenZeroSum(self.distribution.family, self.axes).conditioned(self._candidate)
+        x = self._at(conditioned, self._components())
+        return x - x.mean(-1, keepdim=True)  # Large means leave a rounding error in the sum.
 
     def _in_order(self) -> Tensor:
         x, idle = self._components(), 0

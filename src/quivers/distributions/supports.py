@@ -309,8 +309,49 @@ class Vectors(Support):
 
 
 @dataclass(frozen=True)
+class ZeroSum(Support):
+    """Vectors that sum to zero, in Helmert's orthonormal basis, which keeps lengths and so favours no component."""
+
+    @property
+    def description(self) -> str:
+        return "a vector that sums to zero"
+
+    def contains(self, x: Node) -> Node:
+        event = self.axes[-1:]
+        return every(is_finite(x), event) & (abs(total(x, event)) <= TOLERANCE * total(abs(x), event))
+
+    @property
+    def inner_point(self) -> Node:
+        return const(0.0)
+
+    @cached_property
+    def free_axes(self) -> Axes:
+        *batch, axis = self.axes
+        return (*batch, axis.fresh(max(axis.size - 1, 0)))
+
+    def constrain(self, free: Node) -> tuple[Node, Node]:
+        axis, inner = self.axes[-1], self.free_axes[-1]
+        if not inner.size:
+            return const(0.0), const(0.0)
+        k, weights = iota(axis), free / self._lengths
+        later = gather(cumsum(weights, inner, reverse=True), {inner: minimum(k, inner.size - 1.0)})
+        return where(k < inner.size, later, 0.0) - k * gather(weights, {inner: maximum(k - 1.0, 0.0)}), const(0.0)
+
+    def unconstrain(self, value: Node) -> Node:
+        """It takes no notice of a shift in all the components."""
+        axis, i = self.axes[-1], iota(self.free_axes[-1])
+        earlier = gather(cumsum(value, axis), {axis: i})
+        return (earlier - (i + 1.0) * gather(value, {axis: i + 1.0})) / self._lengths
+
+    @property
+    def _lengths(self) -> Node:
+        i = iota(self.free_axes[-1])
+        return sqrt((i + 1.0) * (i + 2.0))
+
+
+@dataclass(frozen=True)
 class Simplex(Support):
-    """The softmax of a vector that sums to zero, in Helmert's orthonormal basis, which favours no component."""
+    """The softmax of a vector that sums to zero."""
 
     @property
     def description(self) -> str:
@@ -325,29 +366,23 @@ class Simplex(Support):
         return 1.0 / const(self.axes[-1].size)
 
     @cached_property
+    def _logits(self) -> ZeroSum:
+        return ZeroSum(self.axes)
+
+    @property
     def free_axes(self) -> Axes:
-        *batch, axis = self.axes
-        return (*batch, axis.fresh(max(axis.size - 1, 0)))
+        return self._logits.free_axes
 
     def constrain(self, free: Node) -> tuple[Node, Node]:
-        axis, inner = self.axes[-1], self.free_axes[-1]
-        if not inner.size:
+        axis = self.axes[-1]
+        if axis.size < 2:
             return const(1.0), const(0.0)
-        k, weights = iota(axis), free / self._lengths
-        later = gather(cumsum(weights, inner, reverse=True), {inner: minimum(k, inner.size - 1.0)})
-        centred = where(k < inner.size, later, 0.0) - k * gather(weights, {inner: maximum(k - 1.0, 0.0)})
-        log_value = centred - reduce("logsumexp", centred, [axis])
+        logits, _ = self._logits.constrain(free)
+        log_value = logits - reduce("logsumexp", logits, [axis])
         return exp(log_value), total(log_value, [axis]) + 0.5 * math.log(axis.size)
 
     def unconstrain(self, value: Node) -> Node:
-        axis, i = self.axes[-1], iota(self.free_axes[-1])
-        earlier = gather(cumsum(log(value), axis), {axis: i})
-        return (earlier - (i + 1.0) * gather(log(value), {axis: i + 1.0})) / self._lengths
-
-    @property
-    def _lengths(self) -> Node:
-        i = iota(self.free_axes[-1])
-        return sqrt((i + 1.0) * (i + 2.0))
+        return self._logits.unconstrain(log(value))
 
 
 @dataclass(frozen=True)

@@ -47,6 +47,7 @@ OPTIONS = {
     "low": OptionKind(_DRAWING, is_of_distribution=True),
     "high": OptionKind(_DRAWING, is_of_distribution=True),
     "ordered": OptionKind(_DRAWING, is_flag=True, is_of_distribution=True),
+    "sum_to_zero": OptionKind(_DRAWING, is_flag=True, is_of_distribution=True),
     "over": OptionKind(("marginalize",)),
     "by": OptionKind(_STEPPING),
     "along": OptionKind(_STEPPING),

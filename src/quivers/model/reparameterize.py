@@ -153,8 +153,7 @@ def _as_centred(site: Site, coordinate: Array) -> Hierarchy | None:
 
 def _scalar_normal(site: Site) -> LocationScale | None:
     distribution, family = site.distribution, site.distribution.family
-    is_plain = family.gaussian and not (family.event_rank or distribution.bounds or distribution.ordered)
-    return family.location_scale() if is_plain else None
+    return family.location_scale() if family.gaussian and not family.event_rank and distribution.is_plain else None
 
 
 def _as_measured(model: Model, site: Site, coordinate: Array) -> Hierarchy | None:
@@ -162,7 +161,7 @@ def _as_measured(model: Model, site: Site, coordinate: Array) -> Hierarchy | Non
     prior, x, axes = site.distribution.family.location_scale(), site.value.node, site.value.axes
     readers = [other for other in model.sites if other is not site and site.name in other.reads]
     is_scored = any(site.name in score.array.node.free for score in model.scores)
-    if prior is None or site.distribution.bounds or not axes or is_scored:
+    if prior is None or not site.distribution.is_plain or not axes or is_scored:
         return None
     precision = weighted = ir.const(0.0)
     has_unknown_noise = False
@@ -186,7 +185,10 @@ def _as_measured(model: Model, site: Site, coordinate: Array) -> Hierarchy | Non
 
 def _as_noise(model: Model, site: Site, coordinate: Array) -> Hierarchy | None:
     """A standard normal z that the other statements read only as `scale * z`, perhaps through an index."""
-    prior, z = _scalar_normal(site), site.value.node
+    # Coordinates of a zero sum are standard normal too, and take no part in a shift.
+    has_zero_sum = site.distribution.sum_to_zero
+    prior = _scalar_normal(replace(site, distribution=replace(site.distribution, sum_to_zero=False)))
+    z = site.value.node
     if not (prior and prior.loc.is_const(0) and prior.scale.is_const(1)):
         return None
     readers: dict[Node, list[Node]] = defaultdict(list)
@@ -199,7 +201,7 @@ def _as_noise(model: Model, site: Site, coordinate: Array) -> Hierarchy | None:
         """The only reader of the node, and its other operand, if it is this operation and that lies beside z."""
         if len(readers[node]) == 1 and (reader := readers[node][0]).op == op:
             other = reader.args[reader.args[0] is node]
-            if site.name not in other.free and set(other.axes) <= set(z.axes) & set(node.axes):
+            if site.name not in other.free and set(other.axes) <= set(z.axes) & set(coordinate.axes) & set(node.axes):
                 return reader, other
         return node, None
 
@@ -207,7 +209,7 @@ def _as_noise(model: Model, site: Site, coordinate: Array) -> Hierarchy | None:
     product, scale = partner(readers[z][0] if is_indexed else z, "mul")
     if scale is None or not scale.free:
         return None
-    loc = partner(product, "add")[1]
+    loc = None if has_zero_sum else partner(product, "add")[1]
     return Hierarchy(site, coordinate, ir.const(0.0) if loc is None else loc, scale, is_noise=True)
 
 

@@ -95,7 +95,10 @@ def _whole(binding: Bound, site: Site, variables: Mapping[str, Tensor], count: i
 def _conditioned(binding: Bound, site: Site, variables: Mapping[str, Tensor], drawn: Tensor, known: Known) -> Tensor:
     """A draw of a normal vector, given its known components."""
     family = site.distribution.family
-    if not isinstance(family, MultivariateNormal):
+    if site.distribution.sum_to_zero:
+        message = f"`{site.name}` sums to zero over the fitted `{site.value.axes[-1]}`, so a new one has no value."
+        raise InferenceError(message, site.span, "To predict new groups, fit without `sum_to_zero`.")
+    if not (isinstance(family, MultivariateNormal) and site.distribution.is_plain):
         message = f"The components of `{site.name}` depend on each other, so new ones cannot be added."
         raise InferenceError(message, site.span, "Of such sites, only a `MultivariateNormal` can grow.")
     inputs = {"prior draw": drawn, "known values": known.values, "is known": known.mask.double()}
