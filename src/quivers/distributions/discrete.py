@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import operator
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -48,7 +50,6 @@ from quivers.ir.functions import (
     maximum,
     minimum,
     one_sided_abs,
-    polynomial,
     sigmoid,
     softplus,
     weigh,
@@ -120,13 +121,12 @@ class Panjer(Count):
 
     def _upwards(self, first: int, last: int) -> Node:
         """The sum of these masses, over the first."""
-        factors = map(self._factor, range(first + 1, last + 1))
-        return polynomial(self.ratios[0], list(itertools.accumulate(factors, operator.mul, initial=const(1.0))))
+        return _sum_of_products(self.ratios[0], [self._factor(k) for k in range(first + 1, last + 1)])
 
     def _run(self, first: int, last: int) -> tuple[Node, Node]:
         """The log of the end that these masses rise towards, and their sum over it."""
-        scale, factors = self.ratios[0], map(self._factor, range(last, first, -1))
-        downwards = polynomial(1.0 / scale, list(itertools.accumulate(factors, operator.truediv, initial=const(1.0))))
+        scale = self.ratios[0]
+        downwards = _sum_of_products(1.0 / scale, [1.0 / self._factor(k) for k in range(last, first, -1)])
         rises = scale * self._factor(last) > 1.0
         log_largest = where(rises, self.log_density(const(last)), self.log_density(const(first)))
         return log_largest, where(rises, downwards, self._upwards(first, last))
@@ -145,6 +145,12 @@ class Panjer(Count):
         is_short = scale * (a + ((b - a) / (k + _STEPS)).clamp(min=0)) < _SLOWEST_FALL
         x[places] = _stepped_to_quantile(k, last, log_masses.exp() * is_short, scale * a, scale * b)
         return self.redraw(values, low, high, x)
+
+
+def _sum_of_products(t: Node, factors: Sequence[Node]) -> Node:
+    """1 + f₁t + f₁f₂t² + …"""
+    coefficients = list(itertools.accumulate(factors, operator.mul, initial=const(1.0)))
+    return functools.reduce(lambda rest, coefficient: rest * t + coefficient, reversed(coefficients))
 
 
 def _stepped_to_quantile(k: Tensor, last: Tensor, mass: Tensor, a: Tensor, b: Tensor) -> Tensor:
