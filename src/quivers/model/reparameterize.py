@@ -75,6 +75,18 @@ class Hierarchy:
 
     def forward(self, new: Node) -> tuple[Node, Node]:
         """The program's own coordinate, and the log Jacobian."""
+        own, logs = self._forward(new)
+        return self._unless_flat(new, own), self._unless_flat(ir.const(0.0), logs)
+
+    def backward(self) -> Node:
+        """The new coordinate, given the program's own."""
+        return self._unless_flat(self.coordinate.node, self._backward())
+
+    def _unless_flat(self, kept: Node, changed: Node) -> Node:
+        """Rows with a flat prior have no `loc` or `scale`, and keep their coordinates."""
+        return changed if self.site.first_rows is None else where(self.site.first_rows, kept, changed)
+
+    def _forward(self, new: Node) -> tuple[Node, Node]:
         if self.event:
             row, column = self.event
             factor, shift = self._conditional
@@ -85,8 +97,7 @@ class Hierarchy:
         noise, logs = shift + sqrt(variance) * new, 0.5 * log(variance)
         return (noise, logs) if self.is_noise else (self.loc + self.scale * noise, logs + log(self.scale))
 
-    def backward(self) -> Node:
-        """The new coordinate, given the program's own."""
+    def _backward(self) -> Node:
         own = self.coordinate.node
         if self.event:
             row, column = self.event

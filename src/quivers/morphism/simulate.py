@@ -108,10 +108,15 @@ def _conditioned(binding: Bound, site: Site, variables: Mapping[str, Tensor], dr
 
 
 def _with_first_rows(binding: Bound, site: Site, known: Known | None) -> Known:
-    """The elements that an `observe` conditions on come from the data."""
+    """The elements that an `observe` conditions on come from the data. A latent's flat ones must be known already."""
     assert site.first_rows is not None
     is_first = binding.evaluator.array(Array(site.first_rows, ir.union(site.value.axes))) != 0
     is_first = is_first if known is None else is_first & ~known.mask
+    if site.kind == "latent":
+        if known is None or is_first.any():
+            message = f"The first rows of `{site.name}` have an improper prior, which cannot be simulated."
+            raise InferenceError(message, site.span, "To start a new series, give them a proper prior with `then`.")
+        return known
     given = binding.evaluator.data.get(site.name)
     if given is None or (given.isnan() & is_first).any():
         raise DataError(f"`{site.name}` conditions on its first rows, so simulation must be given them.", site.span)
