@@ -25,6 +25,7 @@ nav:
       - distributions.md
       - data.md
       - labels.md
+      - design-matrices.md
       - files.md
   - Inference:
       - inference.md

@@ -93,11 +93,15 @@ def test_a_factor_may_be_an_index_too():
         result.predict({"site": ["z"]})
 
 
-def test_a_param_keeps_the_levels_for_batches():
-    morphism = model("1, site", "param b : Coef = 1.0", "observe y : Row <- Normal(X @ b, 1)")
+def test_a_param_keeps_the_levels_knots_and_centres_for_batches():
+    entries = "1, site, age - mean(age), ns(age, 3)"
+    morphism = model(entries, "param b : Coef = 1.0", "observe y : Row <- Normal(X @ b, 1)")
     morphism.size_params(TABLE)
     parts = [morphism.log_joint(None, part) for _, part in TABLE.groupby("site")]
     torch.testing.assert_close(sum(parts), morphism.log_joint(None, TABLE))
+    other = model(entries, "param b : Coef = 0.0", "observe y : Row <- Normal(X @ b, 1)")
+    other.load_state_dict(morphism.state_dict())
+    torch.testing.assert_close(other.log_joint(None, TABLE[TABLE.site == "a"]), parts[0])
 
 
 @pytest.mark.parametrize(

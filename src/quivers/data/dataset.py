@@ -199,6 +199,8 @@ class Dataset:
     irregular: list[str] = field(default_factory=list)
     # By key, for a factor of a design matrix: the levels that it had in training.
     factors: dict[str, tuple[Label, ...]] = field(default_factory=dict)
+    # The knots and centres that params were trained with, each after the number of its reduction.
+    constants: tuple[tuple[int, float], ...] = ()
 
     def __post_init__(self) -> None:
         # These serve only messages and caches, so they are no fields, and are neither compared nor saved.

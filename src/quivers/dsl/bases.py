@@ -149,8 +149,10 @@ class _Arguments:
 
 
 def call_basis(context: Context, call: s.Call, evaluators: Evaluators) -> Value:
-    arguments = _Arguments(context, call, evaluators)
+    model = context.builder.model
+    first, arguments = len(model.reductions), _Arguments(context, call, evaluators)
     node, axis = arguments.basis.definition(arguments)
+    model.constants.update(range(first, len(model.reductions)))
     value = derived(node, [arguments.value], (*arguments.value.axes, axis))
     return with_uses(value, lambda use: replace(use, replaced=(*use.replaced, axis)))
 

@@ -40,9 +40,10 @@ def design_matrix(context: Context, name: str, evaluate: Evaluate) -> Value:
     builder, line = context.builder, context.scope.file.data[name]
     if name in builder.matrices:
         return builder.matrices[name]
-    axes = builder.axes(line.axes)
+    axes, first = builder.axes(line.axes), len(builder.model.reductions)
     inner = _context_of_entries(context, name, line, axes[:-1])
     entries = [[_part(inner, line, each, entry, evaluate) for each in _parts(entry)] for entry in line.entries]
+    builder.model.constants.update(range(first, len(builder.model.reductions)))
     values = [value for entry in entries for _, value in entry]
     if builder.surveying:
         _note(inner, Design(name, line.axes, tuple(tuple(part for part, _ in each) for each in entries), line.span))

@@ -191,6 +191,8 @@ class Model:
     returned: tuple[Array, ...] = ()
     scores: list[Term] = field(default_factory=list)
     reductions: list[Reduction] = field(default_factory=list)
+    # The numbers of those within a design matrix or a basis, such as knots, which trained params rely on.
+    constants: set[int] = field(default_factory=set)
     # What each index node that `prev` made stands for. A window has its longest lag.
     lags: dict[Node, tuple[Steps, int]] = field(default_factory=dict)
     # By statement: the axis that its `prev` and `then` step along.

@@ -47,8 +47,12 @@ def bind_dataset(
 
     `held` has a value for each reduction that is not to be computed from these data, or None where it is a variable.
     """
-    constants = {each.name: values for each, values in (held or {}).items() if values is not None}
-    binding = Binding(morphism, dataset, device, simulating, tuple(held or ()), constants)
+    trained = dict(dataset.constants)
+    held = {each: values for each, values in (held or {}).items() if each.number not in trained}
+    for number, value in trained.items():
+        held[Held(number, (), True, False)] = torch.tensor([value], dtype=torch.float64, device=device)
+    constants = {each.name: values for each, values in held.items() if values is not None}
+    binding = Binding(morphism, dataset, device, simulating, tuple(held), constants)
     if checked:
         binding.check_data(data)
     return binding
@@ -133,6 +137,14 @@ class Binding:
     def params(self) -> dict[str, Tensor]:
         """The current value of each `param`, as a variable."""
         return as_variables(self.param_values())
+
+    def learnt_constants(self) -> tuple[tuple[int, float], ...]:
+        """The knots and centres of the design matrices and bases."""
+        values = {number: self.model.reductions[number].value.node for number in sorted(self.model.constants)}
+        nodes = {number: node for number, node in values.items() if not (node.free or node.axes)}
+        if self.dataset.constants or not nodes:
+            return self.dataset.constants
+        return tuple(zip(nodes, (x.item() for x in self.evaluator.run(list(nodes.values()), {})), strict=True))
 
     def check_data(self, data: Any) -> None:
         self.check(self.target(MARGINAL).data_requirements, data)

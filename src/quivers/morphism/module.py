@@ -142,6 +142,8 @@ class Morphism(ProgramModule):
         for param in binding.model.params:
             if self._attributes[param.value.node.attr] in self._parameters and not param.tensor.numel():
                 untransformed(functools.partial(initialise, param, binding.evaluator))
+        if self.outline.params and binding.model.constants and not self._constants:
+            untransformed(lambda: setattr(self, "_constants", binding.learnt_constants()))
         for param in (param for param in self.outline.params if not param.labels):
             param.labels.update(
                 binding.dataset.labels_on([axis.name for axis in param.value.axes], self.survey.needs.values())
@@ -157,7 +159,7 @@ class Morphism(ProgramModule):
         fitting: bool = False,
         guide_labels: Labels | None = None,
     ) -> Binding:
-        latest, conditions = self._latest, (simulating, sizes, device, self.has_plain_params)
+        latest, conditions = self._latest, (simulating, sizes, device, self.has_plain_params, self._constants)
         if latest and latest[0] == conditions and latest[1].matches(data):
             coordinates = latest[2].dataset.levels | latest[2].dataset.coordinates
             known = (*(param.labels for param in self.outline.params), guide_labels or {})
@@ -166,7 +168,7 @@ class Morphism(ProgramModule):
         if fitting:
             refuse_sampled_data(self.outline, data)
         dataset = self._aligned(data, simulating, guide_labels)
-        dataset.sizes = sizes | dataset.sizes
+        dataset.sizes, dataset.constants = sizes | dataset.sizes, self._constants
         with torch.inference_mode(False):  # It may be trained with later.
             binding = bind_dataset(self, dataset, device, simulating, data=data).in_mode("training")
             if fitting:

@@ -70,6 +70,8 @@ class ProgramModule(Module):
         # The attribute that holds each param, and the module that each attribute held at first.
         self._attributes: dict[str, str] = {}
         self._declared_modules: dict[str, torch.nn.Module] = {}
+        # The knots and centres of the first data that the params met.
+        self._constants: tuple[tuple[int, float], ...] = ()
         builder = self._survey()
         for param in self.outline.params:
             name = param.value.node.attr
@@ -161,9 +163,11 @@ class ProgramModule(Module):
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         save_labels({param.value.node.attr: dict(param.labels) for param in self.outline.params}, destination, prefix)
+        getattr(destination, "_metadata", {}).setdefault(prefix[:-1], {})["constants"] = self._constants
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, metadata: Any, *others: Any) -> None:
         size_from_state(self, state_dict, prefix)
+        self._constants = metadata.get("constants", self._constants)
         for param in self.outline.params:
             param.labels.update(metadata.get("labels", {}).get(param.value.node.attr, {}))
         super()._load_from_state_dict(state_dict, prefix, metadata, *others)

@@ -125,6 +125,7 @@ def _decode_result(record: Mapping[str, Any], functions: Functions) -> tuple[Dra
         params[param.name] = tensor(record["params"][param.name], 1, param.value.axes)
         param.tensor.data = params[param.name][0].clone()
         param.labels.update(dataset.labels_on([axis.name for axis in param.value.axes], morphism.survey.needs.values()))
+    morphism._constants = binding.learnt_constants() if model.params else ()
     return Draws(binding, (chains, draws), latents, params, record["seed"]), RunRecord(**record["run"])
 
 
