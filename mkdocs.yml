@@ -22,6 +22,7 @@ nav:
   - Models:
       - language.md
       - recurrences.md
+      - arrays.md
       - distributions.md
       - data.md
       - labels.md

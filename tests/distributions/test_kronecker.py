@@ -49,6 +49,15 @@ def test_draws():
     assert_moments(drawn.reshape(-1, 6), *moments(tensor(0.3), tensor(X)))
 
 
+def test_new_columns_are_conditioned_on_the_fitted_ones():
+    drawn = predictor(GRID, {"A": A, "x": X, "y": Y}, count=20_000, a=0.3)({"x": [0.7, 1.0]}, along="Column")["y"]
+    mean, whole = moments(tensor(0.3), tensor([*X, 0.7, 1.0]))
+    old, new = [0, 1, 2, 5, 6, 7], [3, 4, 8, 9]
+    gain = whole[new][:, old] @ whole[old][:, old].inverse()
+    expected = mean[new] + gain @ (tensor(Y).flatten() - mean[old]), whole[new][:, new] - gain @ whole[old][:, new]
+    assert_moments(drawn.reshape(-1, 4), *expected)
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [

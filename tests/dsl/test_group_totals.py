@@ -68,6 +68,11 @@ def test_rows_times_groups_may_pass_the_limit_on_an_array():
     assert_close(model(text).simulate(None, (), {"g": g})["total"], 2 * np.arange(50_000))
 
 
+def test_data_beside_a_membership_need_no_declaration():
+    text = "object Obs, Group : FinSet; let total : Group = sum((g == Group) * x, Obs)"
+    assert_close(model(text).simulate(None, (), {"g": ["b", "a", "b"], "x": [1.0, 2.0, 4.0]})["total"], [2, 5])
+
+
 def test_a_recurrence_along_the_groups_may_read_its_past_in_a_total():
     text = "object Obs : FinSet; object Step : FinSet 3; data g, w : Obs\n"
     text += "let s : Step = 1 then sum((g == Step) * (w + prev(s)), Obs)"

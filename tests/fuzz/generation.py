@@ -5,7 +5,7 @@ import itertools
 
 import numpy as np
 
-from fuzz import designs, recurrences
+from fuzz import arrays, designs, recurrences
 
 # Around the vector widths, and past the lengths at which stages, merging and tiles begin.
 ROWS = [1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 24, 33, 64, 70, 129, 260]
@@ -286,6 +286,7 @@ def generated(random):
     statements = [writer.sample, writer.let, writer.observe, writer.marginalize] * 3
     statements += [writer.score, writer.param, writer.call_program, *[writer.coupled, writer.linear] * 2]
     statements += [functools.partial(form, writer) for form in (recurrences.windowed, recurrences.coupled_across_axes)]
+    statements += [functools.partial(arrays.any_form, writer)] * 3
     statements += [functools.partial(form, writer) for form in (designs.design_matrix, designs.spline)]
     for statement in (writer.sample, *(writer.pick(statements) for _ in range(random.integers(4))), writer.observe):
         statement()

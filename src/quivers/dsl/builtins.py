@@ -15,11 +15,12 @@ from quivers.dsl.axes import (
     by_group,
     expecting,
     refuse_reach_along,
+    sparing,
     with_unknown_axes,
 )
 from quivers.dsl.declare import Context
 from quivers.errors import CheckError, Span
-from quivers.ir import Axes, Node, apply, const, count, cumsum, reduce, total
+from quivers.ir import Axes, Axis, Node, apply, const, count, cumsum, graph, reduce, total
 from quivers.ir import functions as f
 from quivers.ir.differences import stable_difference, stable_sum
 from quivers.ir.linear_algebra import asymmetry, eigh, logdet, matrix_exp
@@ -178,6 +179,7 @@ def along_axes(context: Context, call: s.Call, function: AxisFunction, value: Va
         context.builder.rely_on(axes[0].name, Reliance.SPACING, f"`{name}`", span)
     refuse_reach_along(context, value, axes, name, span)
     _refuse_by(context, call, function, axes)
+    value = sparing(value, ir.without(_compared_axes(value.node), axes)) if value.uses else value
     node, value = by_group(context, function.definition(value.node, axes), value.node), expecting(value, axes)
     if function.keeps_axes:
         return derived(node, [value], ir.union(value.axes, axes))
@@ -186,6 +188,12 @@ def along_axes(context: Context, call: s.Call, function: AxisFunction, value: Va
     needs, names = context.builder.survey.needs, {axis.name for axis in axes}
     early = frozenset(key for key in value.early if names.isdisjoint(map(object_of, needs[key].axes or ())))
     return derived(node, [replace(value, early=early)], ir.union(ir.without(value.axes, axes)))
+
+
+def _compared_axes(x: Node) -> list[Axis]:
+    """As the `Group` of `g == Group`. Data beside such a comparison are taken to lie on the rows."""
+    tests = (node.args for node in graph.walk([x]) if node.op == "eq" and any(arg.op == "data" for arg in node.args))
+    return [arg.axes[0] for args in tests for arg in args if arg.op == "iota"]
 
 
 def _refuse_by(context: Context, call: s.Call, function: AxisFunction, axes: Axes) -> None:

@@ -12,6 +12,7 @@ from torch import Tensor
 from quivers import ir
 from quivers.backends.torch import Evaluator, to_sorted
 from quivers.distributions import Distribution
+from quivers.distributions.kronecker import KroneckerNormal
 from quivers.distributions.multivariate import MultivariateNormal
 from quivers.errors import DataError, InferenceError
 from quivers.ir import Array, Axis, graph
@@ -98,12 +99,18 @@ def _conditioned(binding: Bound, site: Site, variables: Mapping[str, Tensor], dr
     if site.distribution.sum_to_zero:
         message = f"`{site.name}` sums to zero over the fitted `{site.value.axes[-1]}`, so a new one has no value."
         raise InferenceError(message, site.span, "To predict new groups, fit without `sum_to_zero`.")
-    if not (isinstance(family, MultivariateNormal) and site.distribution.is_plain):
+    if not (isinstance(family, MultivariateNormal | KroneckerNormal) and site.distribution.is_plain):
         message = f"The components of `{site.name}` depend on each other, so new ones cannot be added."
         raise InferenceError(message, site.span, "Of such sites, only a `MultivariateNormal` can grow.")
     inputs = {"prior draw": drawn, "known values": known.values, "is known": known.mask.double()}
     prior, values, is_known = (ir.variable(name, site.value.axes) for name in inputs)
-    node = conditional_draw(prior, family.covariance, family.event, values, is_known)
+    if isinstance(family, MultivariateNormal):
+        node = conditional_draw(prior, family.covariance, family.event, values, is_known)
+    elif binding.evaluator.array(Array(family.is_block(is_known), ()), inputs).all():
+        node = family.conditional_draw(prior, values, is_known)
+    else:
+        message = f"The known cells of `{site.name}` must be all those in some rows and some columns."
+        raise InferenceError(message, site.span, "Give a new row or column whole, or leave it wholly missing.")
     return binding.evaluator.array(Array(node, ir.union(site.value.axes)), {**variables, **inputs})
 
 
