@@ -23,7 +23,7 @@ A, B, C, M = (1.0 * (TABLE[key] == level) for key, level in zip(["site"] * 3 + [
 
 
 def model(entries, *lines):
-    lines = lines or ("sample b : Coef <- Normal(0, 1)", "observe y : Row <- Normal(X @ b, 1)")
+    lines = lines or ("sample b : Coef <- Normal(0, 1)", "observe y : Row <- Normal(0.5 + X @ b, 1)")
     head = f"object Row, Coef, Site : FinSet\ndata X : Row * Coef = [{entries}]\nprogram p : Unit -> Unit\n"
     return quivers.loads(head + "".join(f"    {line}\n" for line in ("let M = X", *lines))).morphism
 
@@ -62,6 +62,11 @@ def test_the_first_part_of_a_product_varies_fastest_and_a_missing_margin_warns()
         found = columns("site * factor(dose) * sex")
     expected = [site * (TABLE.dose == dose) * M for dose in (0.5, 1, 2.5) for site in (B, C)]
     np.testing.assert_array_equal(list(found.values()), expected)
+
+
+def test_a_factor_without_any_intercept_warns():
+    with pytest.warns(UserWarning, match="no entry `1`"):
+        model("age, site", "sample b : Coef <- Flat()", "observe y : Row <- Normal(X @ b, 1)").bind(None, TABLE)
 
 
 def test_a_categorical_gives_the_order_and_bins_are_levels():

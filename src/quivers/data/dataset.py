@@ -71,6 +71,8 @@ class Design:
     entries: tuple[tuple[Part, ...], ...]
     span: Span
     rank: int = 0
+    # Whether the program that reads it may add an intercept of its own.
+    is_added_to: bool = True
 
 
 @dataclass

@@ -14,6 +14,7 @@ from quivers.data.labels import Label, folded, place_of, show, show_some
 from quivers.data.values import MISSING_NUMBER, TRUTHS, Factor, holds_dates, spells_number
 from quivers.errors import DataError, nearest
 
+INTERCEPT = "Intercept"
 _MOST_COLUMNS = 10_000
 
 # For each column of a matrix: its entry, and for each part of that the level or element that it takes, if any.
@@ -95,7 +96,7 @@ def layouts(objects: Iterable[Object], dataset: Dataset) -> tuple[tuple[str, Lay
 def check_contrasts(objects: Iterable[Object], dataset: Dataset) -> None:
     """For the whole data of a fit: each factor's reference must occur, and have a place in the model."""
     for design in (design for target in objects for design in target.designs):
-        entries = [{part.key or part.text for part in entry} for entry in design.entries]
+        entries = [{part.key or part.text for part in entry} - {INTERCEPT} for entry in design.entries]
         for entry, own in zip(design.entries, entries, strict=True):
             for part in (part for part in entry if part.key in dataset.factors and part.has_reference):
                 key = str(part.key)
@@ -104,10 +105,11 @@ def check_contrasts(objects: Iterable[Object], dataset: Dataset) -> None:
                 if not (dataset.values[key] == place).any():
                     hint = f'Drop the unused categories, or choose another: `factor({key}, reference="…")`.'
                     raise DataError(f"The reference level of `{key}` is {level}, which never occurs.", part.span, hint)
-                if own - {key} and part.reference is None and not _has_margin(own - {key}, design, entries):
-                    margin = " * ".join(each.text for each in entry if each is not part)
+                is_meant = part.reference is not None or (own == {key} and design.is_added_to)
+                if not (is_meant or _has_margin(own - {key}, design, entries)):
+                    margin = " * ".join(each.text for each in entry if each is not part) or "1"
                     warnings.warn(
-                        f"`{design.name}` has no entry `{margin}`, so that has no effect where `{key}` is {level}. "
+                        f"`{design.name}` has no entry `{margin}`, so this term is 0 where `{key}` is {level}. "
                         f"Add it, or write `indicators({key})` for an effect at every level.",
                         stacklevel=2,
                     )

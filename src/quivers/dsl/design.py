@@ -12,8 +12,11 @@ from dataclasses import replace
 
 from quivers import ir
 from quivers.data.dataset import Design, Part
+from quivers.data.design import INTERCEPT
 from quivers.data.labels import any_label
+from quivers.distributions import FAMILIES
 from quivers.dsl.axes import as_number
+from quivers.dsl.builtins import BUILTINS
 from quivers.dsl.declare import Context, DataLine
 from quivers.errors import CheckError, DataError
 from quivers.ir import Axes, Node
@@ -46,7 +49,8 @@ def design_matrix(context: Context, name: str, evaluate: Evaluate) -> Value:
     builder.model.constants.update(range(first, len(builder.model.reductions)))
     values = [value for entry in entries for _, value in entry]
     if builder.surveying:
-        _note(inner, Design(name, line.axes, tuple(tuple(part for part, _ in each) for each in entries), line.span))
+        parts = tuple(tuple(part for part, _ in each) for each in entries)
+        _note(inner, Design(name, line.axes, parts, line.span, is_added_to=_may_add(context)))
         node = ir.expand(sum((value.node for value in values), ir.const(0.0)), axes)
     elif len(builder.layouts[name]) != axes[-1].size:
         raise DataError(f"These data give `{name}` other columns than it had in training.", line.span)
@@ -138,10 +142,22 @@ def _factor(part: Part, call: s.Call) -> Part:
 def _text(context: Context, part: s.Expression, entry: s.Expression) -> str:
     """What its column is called."""
     if part is entry and isinstance(part, s.Number) and part.value == 1:
-        return "Intercept"
+        return INTERCEPT
     text = context.scope.file.text_of(part)
     needs_brackets = part is not entry and isinstance(part, s.Operation) and part.op not in ("index", "**")
     return f"({text})" if needs_brackets else text
+
+
+def _may_add(context: Context) -> bool:
+    """An intercept may be a term of a sum, an ordinal family's cutpoints, or within what the program calls."""
+
+    def adds(part: s.Expression) -> bool:
+        if isinstance(part, s.Call):
+            family = FAMILIES.get(part.name)
+            return bool(family.extra_categories) if family else part.name not in BUILTINS
+        return isinstance(part, s.Operation) and part.op in ("+", "-")
+
+    return any(adds(part) for each in context.scope.statements.values() for part in s.parts_of(each.value))
 
 
 def _note(context: Context, design: Design) -> None:
