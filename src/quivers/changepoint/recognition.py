@@ -126,8 +126,8 @@ def groups(sites: Sequence[Site]) -> list[Group]:
 
 def recognise(group: Group) -> Match:
     for site in (*group.latents, *group.observed):
-        if site.distribution.bounds or site.distribution.ordered or site.censored:
-            raise _refusal(site, "it is truncated, ordered or censored")
+        if not site.distribution.is_plain or site.censored:
+            raise _refusal(site, "it is truncated, ordered or censored, or has another option")
     for site in group.observed:
         name = site.distribution.family.name
         if name not in _MATCHERS:

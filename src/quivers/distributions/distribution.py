@@ -1,21 +1,21 @@
-"""What one statement draws from or scores: a family at its arguments, on axes, truncated or ordered."""
+"""What one statement draws from or scores: a family at its arguments, on axes, with its options."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from quivers.distributions.family import Condition, Family, LocationScale, is_evident
-from quivers.distributions.supports import Increasing, Interval, Support, ZeroSum, all_of, is_known
+from quivers.distributions.family import PROBABILITY, Condition, Family, LocationScale, is_evident
+from quivers.distributions.supports import Increasing, Interval, Support, WithZero, ZeroSum, all_of, is_known
 from quivers.distributions.zero_sum import GivenZeroSum
 from quivers.errors import CheckError, InferenceError
 from quivers.ir import Array, Axes, Node, const, count, shape, total, union, variable
-from quivers.ir.functions import every, floor, is_finite, log, sqrt, where
+from quivers.ir.functions import equal, every, floor, is_finite, log, log1p, logaddexp, maximum, sqrt, where
 from quivers.ir.memory import check_memory
 from quivers.ir.ops import CONST
 from quivers.ir.simplify import simplify
@@ -48,9 +48,15 @@ class Distribution:
     high: Node | None = None
     ordered: bool = False
     sum_to_zero: bool = False
+    zero_inflated: Node | None = None
+    hurdle: Node | None = None
+    # An `observe` multiplies each row's log density by these. They are no part of the density here, or of the draws.
+    weights: Node | None = None
 
     def __post_init__(self) -> None:
         name = self.family.name
+        if self.zero_chance is not None:
+            self._check_zeros()
         if self.sum_to_zero:
             if self.bounds or self.ordered:
                 raise CheckError("`sum_to_zero` cannot go with `low`, `high` or `ordered`")
@@ -74,6 +80,34 @@ class Distribution:
                 hint="The chance of their being in order is unknown. Give all components the same arguments.",
             )
 
+    def _check_zeros(self) -> None:
+        family, option = self.family, "zero_inflated" if self.hurdle is None else "hurdle"
+        if self.zero_inflated is not None and self.hurdle is not None:
+            raise CheckError("Give `zero_inflated` or `hurdle`, but not both")
+        if family.event_rank or family.categories or family.periodic or not family.proper:
+            raise CheckError(f"`{option}` applies to counts and amounts, and `{family.name}` gives neither")
+        if self.ordered or self.sum_to_zero:
+            raise CheckError(f"`{option}` cannot go with `ordered` or `sum_to_zero`")
+
+    @property
+    def zero_chance(self) -> Node | None:
+        """The probability that the value is 0 without being drawn from the `rest`."""
+        return self.zero_inflated if self.hurdle is None else self.hurdle
+
+    @cached_property
+    def rest(self) -> Distribution:
+        """What the value is otherwise drawn from. Past a hurdle, a count starts at 1."""
+        low = self.low
+        if self.hurdle is not None and self.family.discrete:
+            low = const(1.0) if low is None else maximum(low, 1.0)
+        return replace(self, low=low, zero_inflated=None, hurdle=None)
+
+    def with_zero(self, holds_zero: Node, log_rest: Node) -> Node:
+        """The log probability of a set, from whether it holds 0 and its log probability under the `rest`."""
+        assert self.zero_chance is not None
+        drawn = log1p(-self.zero_chance) + log_rest
+        return where(holds_zero, logaddexp(log(self.zero_chance), drawn), drawn)
+
     @property
     def arguments(self) -> Mapping[str, Node]:
         return self.family.arguments
@@ -88,12 +122,13 @@ class Distribution:
 
     @property
     def inputs(self) -> list[Node]:
-        return [*self.arguments.values(), *self.bounds]
+        return [*self.arguments.values(), *self.bounds, *(() if self.zero_chance is None else [self.zero_chance])]
 
     @property
     def is_plain(self) -> bool:
         """Whether it is the family itself, with no option."""
-        return not (self.bounds or self.ordered or self.sum_to_zero)
+        is_reweighted = self.zero_chance is not None or self.weights is not None
+        return not (self.bounds or self.ordered or self.sum_to_zero or is_reweighted)
 
     @property
     def has_marginals(self) -> bool:
@@ -115,6 +150,8 @@ class Distribution:
 
     @cached_property
     def support(self) -> Support:
+        if self.zero_chance is not None:
+            return WithZero(self.axes, self.rest.support)
         if self.sum_to_zero:
             return ZeroSum(self.axes)
         if self.ordered:
@@ -124,6 +161,10 @@ class Distribution:
     @cached_property
     def conditions(self) -> list[Condition]:
         """What must hold of the arguments and bounds, less what is evident."""
+        if (chance := self.zero_chance) is not None:
+            option = "zero_inflated" if self.hurdle is None else "hurdle"
+            valid = Condition(PROBABILITY.test(chance, ()), chance, f"`{option}` {PROBABILITY.text}")
+            return self.rest.conditions + ([] if is_evident(valid.holds) else [valid])
         conditions = self.family.conditions()
         if self.bounds:
             each = self.family.interval(self.axes, self.low, self.high)
@@ -135,7 +176,9 @@ class Distribution:
 
     def log_density(self, x: Node, *, inside: bool = False, present: Node | None = None) -> Node:
         """`inside` promises that `x` is in the support. `present` marks the components that are not missing."""
-        if present is not None:
+        if self.zero_chance is not None:
+            density = self._log_density_with_zero(x)
+        elif present is not None:
             x = where(present, x, 0.0)
             density = self.family.log_marginal(x, present)
         elif self.family.categories and not inside:
@@ -151,6 +194,14 @@ class Distribution:
             density -= self._zero_sum.log_normaliser
         return density if inside else where(self.support.contains(x), density, -math.inf)
 
+    def _log_density_with_zero(self, x: Node) -> Node:
+        is_zero, rest = equal(x, 0.0), self.rest
+        if self.hurdle is None and self.family.discrete:
+            return self.with_zero(is_zero, rest.log_density(x, inside=self.low is None))
+        assert self.zero_chance is not None
+        drawn = rest.log_density(where(is_zero, rest.support.inner_point, x), inside=True)
+        return where(is_zero, log(self.zero_chance), log1p(-self.zero_chance) + drawn)
+
     def log_component_density(self, x: Node) -> Node:
         """Truncated but not ordered, for `x` in the support."""
         density = self._bounded_family.log_density(x)
@@ -158,10 +209,9 @@ class Distribution:
 
     def log_tail(self, x: Node, upper: bool) -> Node:
         """log P(X > x) if `upper`, else log P(X ≤ x). It takes no account of `ordered`."""
-        if self.family.event_rank or not self.family.proper:
-            raise CheckError(f"`{self.family.name}` has no tail probabilities, so it cannot be censored")
-        if self.sum_to_zero:
-            raise CheckError("Values that sum to zero cannot be censored")
+        self._require_tails()
+        if self.zero_chance is not None:
+            return self.with_zero(x < 0.0 if upper else x >= 0.0, self.rest.log_tail(x, upper))
         low, high = self._open_low, self.high
         if not self.bounds:
             x = self.family.canonical(x)
@@ -169,6 +219,25 @@ class Distribution:
         if upper:
             return self._bounded_family.log_mass(x if low is None else where(x < low, low, x), high) - self._log_kept
         return self._bounded_family.log_mass(low, x if high is None else where(x > high, high, x)) - self._log_kept
+
+    def log_mass(self, start: Node, end: Node) -> Node:
+        """log P(start < X ≤ end)."""
+        self._require_tails()
+        if self.family.periodic or self.ordered:
+            raise CheckError("`interval_end` does not apply to angles or to ordered values")
+        if self.zero_chance is not None:
+            return self.with_zero((start < 0.0) & (end >= 0.0), self.rest.log_mass(start, end))
+        low, high = self._open_low, self.high
+        start = start if low is None else where(start < low, low, start)
+        end = end if high is None else where(end > high, high, end)
+        mass = self._bounded_family.log_mass(start, end)
+        return where(start < end, mass - self._log_kept if self.bounds else mass, -math.inf)
+
+    def _require_tails(self) -> None:
+        if self.family.event_rank or not self.family.proper:
+            raise CheckError(f"`{self.family.name}` has no tail probabilities, so it cannot be censored")
+        if self.sum_to_zero:
+            raise CheckError("Values that sum to zero cannot be censored")
 
     @property
     def _open_low(self) -> Node | None:
@@ -198,9 +267,10 @@ class Distribution:
 
     def map(self, function: Callable[[Node], Node], axes: Axes) -> Distribution:
         """The same over other nodes and value axes."""
-        low, high = (None if bound is None else function(bound) for bound in (self.low, self.high))
+        options = {"low": self.low, "high": self.high, "zero_inflated": self.zero_inflated, "hurdle": self.hurdle}
+        mapped: dict[str, Any] = {name: function(node) for name, node in options.items() if node is not None}
         arguments = {name: function(node) for name, node in self.arguments.items()}
-        return replace(self, family=replace(self.family, arguments=arguments), axes=axes, low=low, high=high)
+        return replace(self, family=replace(self.family, arguments=arguments), axes=axes, weights=None, **mapped)
 
     def draw(self, evaluate: Evaluate, count: int) -> Tensor:
         """Values of shape (count, *axes), from torch's global generator."""
@@ -234,8 +304,21 @@ class Side:
     is_explicit: bool = True
 
     def log_probability(self, distribution: Distribution, limit: Node) -> Node:
+        if distribution.zero_chance is not None:
+            holds_zero = where(equal(limit, 0.0), float(self.inclusive), limit < 0.0 if self.upper else limit > 0.0)
+            return distribution.with_zero(holds_zero, self.log_probability(distribution.rest, limit))
         is_shifted = distribution.family.discrete and self.upper == self.inclusive
         return distribution.log_tail(limit - 1.0 if is_shifted else limit, self.upper)
+
+
+@dataclass(frozen=True)
+class UpTo:
+    """The interval that a censored value lies in: above the value held, and at most `end`."""
+
+    end: Node
+
+    def log_probability(self, distribution: Distribution, limit: Node) -> Node:
+        return distribution.log_mass(limit, self.end)
 
 
 class _Sampler:
@@ -251,6 +334,10 @@ class _Sampler:
             raise InferenceError(f"`{self.name}` is improper, so it cannot be simulated", hint="Use a proper prior.")
         check_memory(_TEMPORARIES * self.count * count(self.axes), "so many values")
         self._check_conditions()
+        if self.distribution.zero_chance is not None:
+            chance = self.values(self.distribution.zero_chance)
+            drawn = self.distribution.rest.draw(self.evaluate, self.count)
+            return torch.where(torch.rand_like(chance) < chance, 0.0, drawn)
         if self.distribution.sum_to_zero:
             return self._with_zero_sum()
         if not self.distribution.ordered:

@@ -240,6 +240,31 @@ class Circle(Support):
         return where(iota(self.free_axes[-1]), apply("sin", value), apply("cos", value))
 
 
+@dataclass(frozen=True)
+class WithZero(Support):
+    """Another set of scalars, and 0."""
+
+    rest: Support
+
+    @property
+    def description(self) -> str:
+        return f"0, or {self.rest.description}"
+
+    @property
+    def is_fixed(self) -> bool:
+        return self.rest.is_fixed
+
+    def contains(self, x: Node) -> Node:
+        return equal(x, 0.0) | self.rest.contains(x)
+
+    def contains_fixed(self, x: Node) -> Node:
+        return equal(x, 0.0) | self.rest.contains_fixed(x)
+
+    @property
+    def inner_point(self) -> Node:
+        return const(0.0)
+
+
 def previous(x: Node, axis: Axis) -> Node:
     """`x` one position earlier, and −∞ at the first."""
     return where(iota(axis) > 0.0, gather(x, {axis: maximum(iota(axis) - 1.0, 0.0)}), -math.inf)

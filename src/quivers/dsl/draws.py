@@ -11,11 +11,12 @@ from quivers import ir
 from quivers.data.dataset import Reliance
 from quivers.distributions import Distribution, Family
 from quivers.distributions.continuous import Flat
+from quivers.distributions.distribution import UpTo
 from quivers.dsl.axes import conformed, indexed, refuse_reach
 from quivers.dsl.declare import Context
 from quivers.dsl.expressions import evaluate, evaluate_labels
 from quivers.dsl.family_calls import checked_arguments, family_of, located, object_of_categories, require_conditions
-from quivers.dsl.options import OPTIONS, Options, censoring
+from quivers.dsl.options import OPTIONS, Options, censoring, weights_of
 from quivers.dsl.recurrences import flat_rows
 from quivers.errors import CheckError, DataError, Span
 from quivers.ir import Array, Axis, Node
@@ -171,7 +172,7 @@ def observe(context: Context, call: s.Call, options: Options, blocks: Sequence[C
     if any(site.name == key for site in builder.model.of_kind("observed")):
         raise CheckError(f"`{key}` is observed twice.", statement.span)
     draw = _check_draw(context, call, options, _via(context, options, blocks))
-    distribution = draw.distribution
+    distribution = replace(draw.distribution, weights=weights_of(context, key, options, draw.distribution))
     if context.steps and context.steps.axis not in distribution.batch_axes:  # An event is scored whole.
         refuse_reach(context, draw.reach)
     need = builder.need(key, statement.span)
@@ -205,8 +206,10 @@ def observe(context: Context, call: s.Call, options: Options, blocks: Sequence[C
     is_checked = distribution.support.is_fixed and not builder.simulating
     with located(call.span):
         terms = distribution.log_density(x, inside=is_checked, present=present)
-        for side, flags in censored:
-            terms = where(flags, side.log_probability(distribution, x), terms)
+        for way, flags in censored:
+            terms = where(flags, way.log_probability(distribution, x), terms)
+    if distribution.weights is not None:
+        terms = ir.apply("weigh", distribution.weights, terms)
     _add_site(context, replace(site, log_density=terms), ir.const(0.0) if builder.simulating else terms, scored)
     return value
 
@@ -222,8 +225,10 @@ def _present_values(context: Context, site: Site, scored: Node) -> tuple[Node, N
     def require(holds: Node, text: str) -> None:
         builder.model.requirements.append(Requirement(holds, given, text, site.span, key))
 
+    # An interval may start outside the support, as (-1, 3] does for a count.
+    is_interval = sum((rows for way, rows in site.censoring.items() if isinstance(way, UpTo)), ir.const(0.0))
     require(
-        support.contains_fixed(given) | ~whole,
+        support.contains_fixed(given) | ~whole | is_interval,
         f"Under `{distribution.family.name}`, `{key}` must be {support.description}",
     )
     if present.op == "const":
@@ -233,7 +238,7 @@ def _present_values(context: Context, site: Site, scored: Node) -> tuple[Node, N
             require(present | scored, f"The first rows of `{key}` are conditioned on, so they must be given")
         _add_gaps(context, site, gaps)
         return site.value.node, None, scored
-    if distribution.family.has_marginals:
+    if distribution.has_marginals:
         return given, present, scored
     if event:
         require(
@@ -246,8 +251,9 @@ def _add_gaps(context: Context, site: Site, gaps: Axis) -> None:
     """Missing values that an expression reads become latents, which the `observe` itself scores."""
     distribution, name = site.distribution, gaps.name
     family = distribution.family
-    if family.discrete or distribution.ordered or (family.event_rank and not family.has_marginals):
-        why = "discrete" if family.discrete else "constrained together"
+    has_masses = family.discrete or distribution.zero_chance is not None
+    if has_masses or (distribution.batch_axes != distribution.axes and not distribution.has_marginals):
+        why = "discrete" if family.discrete else "partly discrete" if has_masses else "constrained together"
         message = f"`{site.name}` has missing values that an expression reads, and being {why} they cannot be imputed."
         raise DataError(message, site.span, "Fill them in, or leave out those rows.")
     positions = exogenous.gap_positions(Array(ir.data(site.name, context.axes), context.axes), gaps)

@@ -1,4 +1,4 @@
-"""The options in a statement's brackets, each one record in `OPTIONS`, and the checks of those that censor."""
+"""The options in a statement's brackets, each one record in `OPTIONS`, and the checks of those that censor or weigh."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from quivers import ir
-from quivers.distributions.distribution import Side
+from quivers.distributions.distribution import Distribution, Side, UpTo
 from quivers.dsl.axes import conformed, refuse_reach
 from quivers.dsl.declare import Context
 from quivers.dsl.expressions import evaluate
@@ -17,6 +17,7 @@ from quivers.errors import CheckError, nearest
 from quivers.ir import OPS, Node, graph
 from quivers.ir.functions import equal, every, where
 from quivers.ir.ops import DATA
+from quivers.model.exogenous import missing_name
 from quivers.model.model import Requirement
 from quivers.syntax import tree as s
 
@@ -48,6 +49,10 @@ OPTIONS = {
     "high": OptionKind(_DRAWING, is_of_distribution=True),
     "ordered": OptionKind(_DRAWING, is_flag=True, is_of_distribution=True),
     "sum_to_zero": OptionKind(_DRAWING, is_flag=True, is_of_distribution=True),
+    "zero_inflated": OptionKind((*_DRAWING, "marginalize"), is_of_distribution=True),
+    "hurdle": OptionKind((*_DRAWING, "marginalize"), is_of_distribution=True),
+    "weights": OptionKind(_OBSERVING),
+    "interval_end": OptionKind(_OBSERVING),
     "over": OptionKind(("marginalize",)),
     "by": OptionKind(_STEPPING),
     "along": OptionKind(_STEPPING),
@@ -82,8 +87,67 @@ def options_of(statement: s.Statement) -> Options:
     return options
 
 
-def censoring(context: Context, key: str, options: Options, discrete: bool) -> list[tuple[Side, Node]]:
-    """Each side that is given, with its flags."""
+def weights_of(context: Context, key: str, options: Options, distribution: Distribution) -> Node | None:
+    if (option := options.get("weights")) is None:
+        return None
+    model, rows = context.builder.model, distribution.batch_axes
+    weights = _known(context, key, option, rows)
+    read = frozenset().union(*(node.free for node in distribution.inputs))
+    for index in model.of_kind("index"):
+        if index.name in read and index.value.axes and set(index.value.axes) <= set(rows):
+            message = f"`weights` would apply within each row's mixture over `{index.name}`, and not to the row."
+            raise CheckError(message, option.span, "Repeat the rows in the data instead.")
+    column = DATA.of(weights) if weights.op == "data" else None
+    holds, text = (weights >= 0.0) & (weights < math.inf), "`weights` must be finite and not negative"
+    model.requirements.append(Requirement(holds | ~_applies(context, weights), weights, text, option.span, column))
+    if context.builder.simulating or not context.builder.gaps.get(key):
+        return weights
+    # An imputed value keeps its own distribution, which a weight of 0 would make improper.
+    given = ir.data(key, context.axes)
+    return where(every(~equal(given, given), ir.without(context.axes, rows)), 1.0, weights)
+
+
+def _applies(context: Context, value: Node) -> Node:
+    """New rows may leave out what only scoring needs."""
+    return equal(value, value) if context.builder.simulating else ir.const(1.0)
+
+
+def _known(context: Context, key: str, option: s.Option, axes: ir.Axes) -> Node:
+    node = _setting(context, key, option, axes)
+    if node.free - {site.name for site in context.builder.model.of_kind("observed")} - {key, missing_name(key)}:
+        raise CheckError(f"`{option.name}` must come from numbers or data.", option.span)
+    return node
+
+
+def _setting(context: Context, key: str, option: s.Option, axes: ir.Axes) -> Node:
+    assert option.value is not None
+    builder = context.builder
+    was_read = key in builder.survey.read
+    value = conformed(context, evaluate(context, option.value), axes, f"`{option.name}`", option.span)
+    # A flag such as `y <= 0` has no use for a missing `y`, so the gaps stay gaps.
+    if builder.surveying and not was_read:
+        builder.survey.read.discard(key)
+    refuse_reach(context, value.reach)
+    return value.node
+
+
+def censoring(context: Context, key: str, options: Options, discrete: bool) -> list[tuple[Side | UpTo, Node]]:
+    """Each way of censoring that is given, with the rows that it applies to."""
+    ways: list[tuple[Side | UpTo, Node]] = [*_sides(context, key, options, discrete)]
+    if (option := options.get("interval_end")) is None:
+        return ways
+    builder, end = context.builder, _known(context, key, option, context.axes)
+    y = (ir.variable if builder.simulating else ir.data)(key, context.axes)
+    if not builder.simulating:
+        is_flagged = sum((flags for _, flags in ways), ir.const(0.0))
+        rules = [(~equal(y, y) | (end >= y), f"`interval_end` must be at least `{key}`")]
+        if ways:
+            rules.append((~(is_flagged & (end > y)), f"On a flagged row, `interval_end` must equal `{key}`"))
+        builder.model.requirements += [Requirement(holds, y, text, option.span, key) for holds, text in rules]
+    return [(UpTo(end), end > y), *ways]
+
+
+def _sides(context: Context, key: str, options: Options, discrete: bool) -> list[tuple[Side, Node]]:
     written = {name: _flags(context, key, options[name]) for name in SIDES if name in options}
     given = {name: _of_present_rows(context, key, options[name], flags) for name, flags in written.items()}
     requirements = context.builder.model.requirements
@@ -128,15 +192,8 @@ def _rules_for_counts(name: str, y: Node, written: Node, flags: Node, is_exact: 
 
 
 def _flags(context: Context, key: str, option: s.Option) -> Node:
-    assert option.value is not None
-    builder = context.builder
-    was_read = key in builder.survey.read
-    value = conformed(context, evaluate(context, option.value), context.axes, f"`{option.name}`", option.span)
-    # A flag such as `y <= 0` has no use for a missing `y`, so the gaps stay gaps.
-    if builder.surveying and not was_read:
-        builder.survey.read.discard(key)
-    refuse_reach(context, value.reach)
-    flags, column = value.node, DATA.of(value.node) if value.node.op == "data" else None
+    builder, flags = context.builder, _setting(context, key, option, context.axes)
+    column = DATA.of(flags) if flags.op == "data" else None
     holds, text = equal(flags, 0.0) | equal(flags, 1.0), f"`{option.name}` must be 0 or 1"
     builder.model.requirements.append(Requirement(holds, flags, text, option.span, column))
     return flags

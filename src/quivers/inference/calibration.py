@@ -21,7 +21,7 @@ from scipy import special
 from tqdm import tqdm
 
 from quivers.data import Dataset
-from quivers.distributions.distribution import Side
+from quivers.distributions.distribution import Side, UpTo
 from quivers.dsl.loader import ModelLike, as_morphism
 from quivers.errors import DataError, InferenceError, QuiversError, raise_all
 from quivers.files import render
@@ -138,7 +138,9 @@ def censor(binding: Binding, simulated: dict[str, np.ndarray]) -> dict[str, np.n
     """
     data, design = dict(simulated), binding.dataset.values
     for site in binding.model.of_kind("observed"):
-        sides = {side: (node, _flagged(binding, site, node)) for side, node in site.censoring.items()}
+        _refuse_weights(binding, site)
+        tails = {way: node for way, node in site.censoring.items() if isinstance(way, Side)}
+        sides = {side: (node, _flagged(binding, site, node)) for side, node in tails.items()}
         is_exact = ~np.any([flagged for _, flagged in sides.values()], axis=0)
         for side, (node, flagged) in sides.items():
             if not flagged.any():
@@ -150,7 +152,24 @@ def censor(binding: Binding, simulated: dict[str, np.ndarray]) -> dict[str, np.n
             is_beyond = flagged & _is_in_tail(side, simulated[site.name], design[site.name])
             data[site.name] = np.where(is_beyond, design[site.name], data[site.name])
             data[key] = np.where(flagged & ~is_beyond, design[key][is_exact][0], data.get(key, design[key]))
+        for end in (way.end for way in site.censoring if isinstance(way, UpTo)):
+            if end.op != "data" or not (key := _column(binding, site, end)) or site.name not in design:
+                hint = "Give its values, and `interval_end` as one column that nothing else reads."
+                raise InferenceError(f"The censoring of `{site.name}` cannot be simulated.", site.span, hint)
+            is_within = (design[site.name] < simulated[site.name]) & (simulated[site.name] <= design[key])
+            data[site.name] = np.where(is_within, design[site.name], data[site.name])
+            data[key] = np.where(is_within, design[key], np.nan_to_num(data[site.name]))
     return data
+
+
+def _refuse_weights(binding: Binding, site: Site) -> None:
+    """A weight of 0 leaves a row out. No other power of a density is a distribution of the data."""
+    weights = site.distribution.weights
+    if weights is None:
+        return
+    if weights.free or not np.isin(binding.evaluator.run([weights], {})[0].numpy(force=True), (0, 1)).all():
+        message = f"No process gives data whose likelihood is weighted, so `{site.name}` cannot be calibrated."
+        raise InferenceError(message, site.span, "Calibrate with weights of 1.")
 
 
 def _is_in_tail(side: Side, values: np.ndarray, limits: np.ndarray) -> np.ndarray:

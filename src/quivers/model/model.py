@@ -13,7 +13,7 @@ from torch.nn import Parameter
 from quivers import ir
 from quivers.data import Label
 from quivers.distributions import Distribution
-from quivers.distributions.distribution import Side
+from quivers.distributions.distribution import Side, UpTo
 from quivers.errors import Span
 from quivers.ir import Array, Axis, Node, const, host_call, iota
 from quivers.ir.functions import equal, where
@@ -110,8 +110,8 @@ class Site:
     range: Axis | None = None
     # For an `observe` that reaches before the start: which rows it conditions on. For a latent: which are flat.
     first_rows: Node | None = None
-    # For an `observe`: the flags of the rows that are censored on each side.
-    censoring: Mapping[Side, Node] = field(default_factory=dict)
+    # For an `observe`: the flags of the rows that are censored in each way.
+    censoring: Mapping[Side | UpTo, Node] = field(default_factory=dict)
     # For an `observe`: the log density of each value.
     log_density: Node | None = None
     # For a "missing" site: the observed one whose gaps it holds.

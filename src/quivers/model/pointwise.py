@@ -47,9 +47,11 @@ def pointwise(
 
 
 def scored(site: Site) -> Array:
-    """1 for each value of an `observe` that counts, and 0 for one that is wholly missing or is conditioned on."""
+    """1 for each value of an `observe` that counts, and 0 for one that is wholly missing, conditioned on or of weight 0."""
     rows, given = site.distribution.batch_axes, ir.data(site.name, site.value.axes)
     is_scored = ir.total(equal(given, given), ir.without(site.value.axes, rows)) > 0.0
+    if (weights := site.distribution.weights) is not None:
+        is_scored &= ~equal(weights, 0.0)
     return Array(is_scored if site.first_rows is None else is_scored & ~site.first_rows, rows)
 
 

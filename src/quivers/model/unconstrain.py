@@ -69,6 +69,11 @@ def gradient_errors(model: Model) -> list[InferenceError]:
         for s in model.latents
         if s.distribution.family.discrete
     ]
+    discrete += [
+        InferenceError(f"`{s.name}` has a probability of being exactly 0, so NUTS and SVI cannot sample it.", s.span)
+        for s in model.latents
+        if s.distribution.zero_chance is not None and not s.distribution.family.discrete
+    ]
     problem = "is used only inside a comparison or rounding, so it has no gradient to follow"
     hint = "Make it a discrete index with `marginalize`, or smooth the step: `sigmoid(20 * (a - b))` for `a > b`."
     return discrete + [InferenceError(f"`{s.name}` {problem}.", s.span, hint) for s in _without_gradient(model)]
@@ -123,7 +128,8 @@ def _by_data(support: Interval, site: Site, model: Model) -> Interval:
         limits, y = observed.distribution.support, observed.value.node
         if not observed.is_scored_in_full or y.free or indices & observed.reads or not isinstance(limits, Bounded):
             continue
-        is_given = equal(y, y)
+        weights = observed.distribution.weights
+        is_given = equal(y, y) if weights is None else equal(y, y) & (weights > 0.0)
         for bound, sign in [*((high, 1.0) for high in limits.highs), *((low, -1.0) for low in limits.lows)]:
             if site.name in bound.free and not bound.free & later:
                 solved = _solved(_Inequality(bound, where(is_given, y, 0.0), ir.const(sign), is_given), site.value.node)
