@@ -144,9 +144,10 @@ def groups(labels, listed=""):
         (np.array([10, 0.1, -0.5, 2], np.float32), "", (-0.5, 0.1, 2, 10)),
         ([0.1 * 3, 0.3, 1], "[1, 0.3]", (1, 0.3)),
         (["(10, 20]", "(5, 10]"], "", ("(5, 10]", "(10, 20]")),
+        ([pd.Interval(10, 20), pd.Interval(5, 10)], "", ("(5, 10]", "(10, 20]")),
         (pd.Categorical([(2, "a"), (1, "b")]), "", ("(1, 'b')", "(2, 'a')")),
     ],
-    ids=["float32", "listed", "intervals", "tuples"],
+    ids=["float32", "listed", "bins", "intervals", "tuples"],
 )
 def test_any_value_labels_a_group(labels, listed, expected):
     morphism, data = groups(labels, listed)
@@ -159,6 +160,13 @@ def test_fractions_survive_saving_and_match_across_types(tmp_path):
     assert result.coordinates["G"] == (0.1, 0.5, 2)
     assert result.predict({"g": np.array([0.1, 0.7], np.float32)}).new_groups == {"G": (0.7,)}
     assert not result.predict({"g": ["0.50"]}).new_groups
+
+
+def test_a_fraction_beside_positions_is_refused_if_it_is_a_label():
+    source = "object G : FinSet [0, 0.5, 2]\nprogram p : Unit -> Unit\n    let e = G == {}\n"
+    assert quivers.loads(source.format('"0.5"')).morphism.simulate()["e"].tolist() == [0, 1, 0]
+    with pytest.raises(DataError, match="a label or a position"):
+        quivers.loads(source.format("0.5")).morphism.simulate()
 
 
 def test_a_continuous_index_is_refused():

@@ -362,7 +362,7 @@ def _from_list(name: str, items: Sequence[Any]) -> Column:
     first: Any = items
     while isinstance(first, list | tuple) and first:
         first = first[0]
-    if isinstance(first, _SCALAR_TYPES) or not len(items):
+    if isinstance(first, _SCALAR_TYPES) or is_instance(first, "pandas", "Interval") or not len(items):
         try:
             array = np.array(items, dtype=object if isinstance(first, str) and first is items[0] else None)
             # NumPy would turn the numbers beside a string into strings too.

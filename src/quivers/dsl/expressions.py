@@ -26,6 +26,8 @@ from quivers.model.limits import check_lookups
 from quivers.model.values import Value, derived
 from quivers.syntax import tree as s
 
+_COMPARISONS = ("==", "!=", "<", "<=", ">", ">=")
+
 
 def evaluate(context: Context, expression: s.Expression, keeps_positions: bool = False) -> Value:
     """The value as a number."""
@@ -88,6 +90,10 @@ def _comparisons(context: Context, expression: s.Comparisons) -> Value:
 
 def _binary(context: Context, op: str, left: tuple[Value, Span], right: tuple[Value, Span]) -> Value:
     refuse_crossing([left[0], right[0]], right[1])
+    for (positions, _), (number, span) in ((left, right), (right, left)) if op in _COMPARISONS else ():
+        # `Dose == 0.5` compares positions, though 0.5 may be a label.
+        if positions.ranges and number.node.op == "const" and CONST.of(number.node) % 1 > 0:
+            context.builder.mention(positions.ranges, CONST.of(number.node), span)
     nodes = operand(context, op, left[0], right[0], left[1]), operand(context, op, right[0], left[0], right[1])
     return derived(BINARY_OPERATORS[op](*nodes), [left[0], right[0]])
 
@@ -213,8 +219,8 @@ def _call(context: Context, call: s.Call) -> Value | tuple[Value, ...]:
                 f"Write `sample v <- {name}(...)`{f', or `log_prob({name}(...), x)`' * (name in FAMILIES)}.",
             )
         if name in FACTOR_FORMS:
-            hint = f"Write it as in `data X : Row * Coef = [1, {name}(g), x * {name}(g)]`."
-            raise CheckError(f"`{name}` can only be an entry of a `data` list, or multiply one.", call.span, hint)
+            example = f"Write it as in `data X : Row * Coef = [1, x, {name}(g), x * {name}(g)]`."
+            raise CheckError(f"`{name}` can only be an entry of a `data` list, or multiply one.", call.span, example)
         hint = function_hint(name) or nearest(name, [*FUNCTIONS, *file.functions])
         raise CheckError(
             f"There is no function `{name}`.", call.span, hint or "Pass your own in `load(..., functions=...)`."
