@@ -5,8 +5,10 @@ import pytest
 from pytest import approx
 from scipy import stats
 
+import quivers
 from quivers.errors import InferenceError, QuiversError
 from quivers.inference.calibration import Replications
+from quivers.model.pointwise import pointwise
 
 from support.programs import assert_lowerings_agree, model, predictor
 
@@ -67,3 +69,13 @@ def test_calibration_censors_intervals_and_refuses_weights():
     assert not ((found["y"][:, 0] > 0) & (found["y"][:, 0] < 2)).any()
     with pytest.raises(InferenceError, match="cannot be calibrated"):
         Replications.simulate(model(program("Normal(a, 1) [weights=t]")), None, data, 10, 0)
+
+
+def test_a_score_is_a_likelihood_only_if_it_says_so():
+    text = "object N : FinSet; sample a <- Normal(0, 1); score fit : N = -(y - a) ** 2"
+    result = quivers.fit(model(text + " [as=likelihood]"), {"y": [1.0, 2]}, seed=0)
+    expected = -((np.array([1, 2]) - result["a"].numpy()[..., None]) ** 2)
+    assert result.log_likelihood()["fit"].numpy() == approx(expected)
+    assert result.to_arviz().log_likelihood["fit"].values == approx(expected)
+    with pytest.raises(InferenceError, match="as=likelihood"):
+        pointwise(model(text).bind(None, {"y": [1.0, 2]}).model)

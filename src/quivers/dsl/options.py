@@ -53,6 +53,7 @@ OPTIONS = {
     "hurdle": OptionKind((*_DRAWING, "marginalize"), is_of_distribution=True),
     "weights": OptionKind(_OBSERVING),
     "interval_end": OptionKind(_OBSERVING),
+    "as": OptionKind(("score",), only="likelihood"),
     "over": OptionKind(("marginalize",)),
     "by": OptionKind(_STEPPING),
     "along": OptionKind(_STEPPING),
@@ -82,7 +83,9 @@ def options_of(statement: s.Statement) -> Options:
         if (option.value is None) != kind.is_flag:
             raise CheckError(f"Write `{name}{'' if kind.is_flag else '=...'}`.", option.span)
         if kind.only and not (isinstance(option.value, s.Name) and option.value.text == kind.only):
-            raise CheckError(f"`{kind.only}` is the only {name}.", option.span)
+            raise CheckError(
+                f"Write `as={kind.only}`." if name == "as" else f"`{kind.only}` is the only {name}.", option.span
+            )
         options[name] = option
     return options
 

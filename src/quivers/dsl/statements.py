@@ -61,7 +61,7 @@ def _check(context: Context, options: Options, blocks: Sequence[Context]) -> Val
         case "param":
             return _param(context)
         case "score":
-            return _score(context)
+            return _score(context, options)
     assert isinstance(statement.value, s.Call)
     if statement.value.name in context.scope.file.arrows:
         return _call_program(context, statement.value)
@@ -195,11 +195,16 @@ def _param(context: Context) -> Value:
     return Value(param.value.node, context.axes)
 
 
-def _score(context: Context) -> Value:
+def _score(context: Context, options: Options) -> Value:
     statement, model = context.statement, context.builder.model
     value = _annotated(context, evaluate(context, statement.value))
     model.terms.append(Term(value.array, statement.span))
     model.scores.append(model.terms[-1])
+    if option := options.get("as"):
+        if any(index.name in value.node.free for index in model.of_kind("index")):
+            hint = "Sum it out within the `score`, with `logsumexp`."
+            raise CheckError("A `score` that reads a summed-out index cannot be a likelihood.", option.span, hint)
+        model.likelihoods[context.scope.prefix + statement.name] = value.array
     _record(context.scope, statement.name, value)
     return value
 

@@ -190,6 +190,8 @@ class Model:
     lets: dict[str, Array] = field(default_factory=dict)
     returned: tuple[Array, ...] = ()
     scores: list[Term] = field(default_factory=list)
+    # The scores that are marked as the log likelihood of their rows, by name.
+    likelihoods: dict[str, Array] = field(default_factory=dict)
     reductions: list[Reduction] = field(default_factory=list)
     # The numbers of those within a design matrix or a basis, such as knots, which trained params rely on.
     constants: set[int] = field(default_factory=set)

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Collection, Sequence
 
 from quivers import ir
+from quivers.errors import InferenceError
 from quivers.ir import Array, Axes, Node
 from quivers.ir.functions import equal, maximum, where
 from quivers.ir.simplify import simplify
@@ -22,6 +23,9 @@ def pointwise(
     no axis is a parameter like any other, and is conditioned on.
     """
     sites = model.of_kind("observed") if sites is None else sites
+    if model.scores and not (sites or model.likelihoods):
+        hint = "If it is the log likelihood of each row, mark it: `score name : Row = ... [as=likelihood]`."
+        raise InferenceError("The program observes nothing, and a `score` may be a prior.", model.scores[0].span, hint)
     densities, own, imputed = {}, set(), []
     for site in sites:
         assert site.log_density is not None
@@ -43,11 +47,12 @@ def pointwise(
             is_chain = any(index.name in index.reads for index in group)
             densities |= (_filtered if is_chain else _given_the_others)(model, group, priors, readers)
     arrays = zip(densities, simplify(list(densities.values())), strict=True)
-    return {site.name: Array(node, site.distribution.batch_axes) for site, node in arrays}
+    marked = {name: Array(simplify([each.node])[0], each.axes) for name, each in model.likelihoods.items()}
+    return {site.name: Array(node, site.distribution.batch_axes) for site, node in arrays} | marked
 
 
 def scored(site: Site) -> Array:
-    """1 for each value of an `observe` that counts, and 0 for one that is wholly missing, conditioned on or of weight 0."""
+    """1 for each value of an `observe` that counts: one that is not wholly missing, conditioned on or of weight 0."""
     rows, given = site.distribution.batch_axes, ir.data(site.name, site.value.axes)
     is_scored = ir.total(equal(given, given), ir.without(site.value.axes, rows)) > 0.0
     if (weights := site.distribution.weights) is not None:

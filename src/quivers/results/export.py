@@ -52,7 +52,8 @@ def attributes(draws: Draws, run: RunRecord) -> dict[str, str | int]:
 
 def _count_log_likelihoods(draws: Draws) -> int:
     sites = draws.binding.model.of_kind("observed")
-    return draws.count * sum(ir.count(site.distribution.batch_axes) for site in sites)
+    marked = sum(ir.count(array.axes) for array in draws.binding.model.likelihoods.values())
+    return draws.count * (marked + sum(ir.count(site.distribution.batch_axes) for site in sites))
 
 
 class ArvizGroups:
@@ -82,9 +83,12 @@ class ArvizGroups:
             "observed_data": self._observations(observed, {}),
             "constant_data": self._constants(),
         }
-        if log_likelihood or (log_likelihood is None and _count_log_likelihoods(draws) <= MOST_LOG_LIKELIHOODS):
+        if log_likelihood or (log_likelihood is None and 0 < _count_log_likelihoods(draws) <= MOST_LOG_LIKELIHOODS):
             terms = {name: values.numpy(force=True) for name, values in draws.log_likelihood().items()}
             groups["log_likelihood"] = self._observations(terms, self._leading, are_values=False)
+            for name, array in self.model.likelihoods.items():
+                coordinates = self._leading | self._coordinates(array.axes)
+                groups["log_likelihood"][self.name(name)] = LabelledArray(terms[name], coordinates)
         if posterior_predictive and observed:
             prediction = replicate(draws)
             predicted = {name: prediction[name].numpy(force=True) for name in observed}

@@ -286,7 +286,7 @@ class Prediction(NamedDraws, Mapping[str, Tensor]):
         """For each `observe` whose values the data give, the log density of each in each draw."""
         model, extension = self.binding.model, self._extension
         sites = [site for site in model.of_kind("observed") if site.name in extension.given]
-        if not sites:
+        if not (sites or model.likelihoods):
             raise DataError("The log likelihood needs the observed values, and the new data have none.")
         # Any other index is known from its posterior, which has seen training rows that are not here.
         arrays = pointwise(model, sites, over=None if self._is_prior else extension.rows)
