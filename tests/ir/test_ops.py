@@ -19,6 +19,7 @@ from quivers.ir import OPS, Array, Axes, Axis, graph
 from quivers.ir.functions import stack, where
 from quivers.ir.linear_algebra import EIGH, Eigh
 from quivers.ir.nodes import crossed_axes, flops
+from quivers.ir.ode import Operands, System, ode, operand_adjoints
 from quivers.ir.ops import earlier
 from quivers.ir.packing import PACK
 from quivers.ir.verify import verify
@@ -32,7 +33,20 @@ VARIABLES = [ir.variable(name, AXES) for name in "abcd"]
 A, B, *_ = VARIABLES
 INDEX = stack([1.0, 1.0, 0.0], SIDE)
 
+
+def solved():
+    """A damped rotation for each row, with a dose."""
+    time, state, rate = ir.variable("time"), ir.variable("state", [SIDE]), ir.variable("rate")
+    derivative = ir.apply("sin", ir.gather(state, {SIDE: INDEX}) + time) - rate * state
+    system, zero = System(time, state, (rate,), derivative, 1e-11, 0.0, 10_000), ir.const(0.0)
+    times = 2.0 + ir.gather(A, {SIDE: 0.0})
+    return ode(system, Operands(times, zero, A, zero, ir.const(1.0), zero, B, (ir.total(B, [SIDE]),)), doses=())
+
+
+SOLVED = solved()
 SPECIAL = {
+    "ode": SOLVED,
+    "ode_adjoint": operand_adjoints(SOLVED, B, [at == 2 for at in range(8)])[2].args[0],
     "expand": ir.expand(A, [Axis(2, "More", 0, 2)]),
     "gather": ir.gather(A, {SIDE: INDEX}),
     "scatter": ir.scatter(A, {SIDE: INDEX}, [SIDE]),

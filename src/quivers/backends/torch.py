@@ -45,6 +45,7 @@ class Evaluator:
     def __init__(self, data: Variables | None = None, device: torch.device | str = "cpu") -> None:
         self.data = dict(data or {})
         self.device = torch.device(device)
+        self.failed_solves = 0
         self._from_data: dict[Node, Tensor] = {}
 
     def array(self, array: Array, variables: Variables | None = None) -> Tensor:

@@ -20,6 +20,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from quivers.backends.torch_linear_algebra import inverse, logdet, packed_eigh
+from quivers.backends.torch_ode import solve_natively
 from quivers.ir import OPS, Axes, Node, count, graph, lift, shape, variable, without
 from quivers.ir.linear_algebra import EIGH
 from quivers.ir.ops import CHOLESKY, CUMSUM, FLAT, HOST, KERNEL, LOGSUMEXP, MAX, SOLVE, SUM, indices_of, term_axes
@@ -422,6 +423,8 @@ RULES: dict[str, ElementwiseRule | Callable[..., Tensor]] = {
     "inverse": functools.partial(_of_square, inverse),
     "matrix_exp": functools.partial(_of_square, torch.linalg.matrix_exp),
     "kernel": _kernel,
+    "ode": solve_natively,
+    "ode_adjoint": solve_natively,
     "host": _host,
 }
 

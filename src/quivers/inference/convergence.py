@@ -30,6 +30,8 @@ _EDGE, _FEWEST_AT_EDGE, _LEAST_ACCEPTANCE, _RAISED_TARGET = 0.005, 20, (0.25, 0.
 _MOST_FOLLOWED, _REACHES = 64, (2.0, 8.0, 32.0)
 # Draws of this size, or its inverse, are held back only by the range of floats.
 _ASTRONOMICAL = 1e100
+# Solves are tried at about so many draws, each moved this many times as far from the centre.
+_MOST_STRETCHED, _STRETCH = 100, 1.5
 
 
 class Worst(NamedTuple):
@@ -57,6 +59,9 @@ class Findings:
     tail_ess: Worst = _NO_ESS
     bfmi: float = math.inf
     ranges: tuple[str, ...] = ()
+    # Of differential equations. The posterior `is_cut_off` if they fail where the chains would go.
+    failed_solves: int = 0
+    is_cut_off: bool = False
 
     @property
     def ess(self) -> float:
@@ -82,11 +87,19 @@ class Findings:
 
     @property
     def converged(self) -> bool:
-        return self.has_explored and not self.runaway and not self.ranges
+        return self.has_explored and not self.runaway and not self.ranges and not self.is_cut_off
+
+    def notes(self) -> list[str]:
+        return [failed_solves_note(self.failed_solves)] if self.failed_solves and not self.is_cut_off else []
 
     def warnings(self, remedy: str) -> list[str]:
         """Causes come before their symptoms. `remedy` says what to do about divergences."""
         count, found = math.prod(self.shape), list(self.ranges)
+        if self.is_cut_off:
+            found.append(
+                f"{failed_solves_note(self.failed_solves)} Some lie next to the draws, so the posterior may be cut "
+                "off. Raise `max_steps` or `atol`, or use priors that keep the solution finite."
+            )
         if self.runaway:
             found.append(
                 f"The draws of `{self.runaway}` run off towards infinity or an end of its range, so the posterior may "
@@ -129,6 +142,10 @@ class Findings:
         return found
 
 
+def failed_solves_note(count: int) -> str:
+    return f"{count:,} solve{'s' * (count > 1)} of `ode` failed, each giving a density of zero."
+
+
 def examine(
     draws: Draws,
     chains: Chains,
@@ -139,6 +156,10 @@ def examine(
     """Every diagnostic, of every latent. Given the `posterior` that the chains sampled, it follows their tails too."""
     counts = int(chains.diverging.sum()), int((chains.tree_depth >= kernel.max_tree_depth).sum())
     findings = Findings(draws.shape, *counts)
+    if posterior and (failures := posterior.failed_solves + posterior.failed_solves_elsewhere):
+        # After warm-up, a trajectory that meets a failure diverges.
+        is_cut_off = bool(findings.diverged) and _fails_nearby(chains, posterior)
+        findings = replace(findings, failed_solves=failures, is_cut_off=is_cut_off)
     if not draws.count or draws.shape[1] < _FEWEST_DRAWS:
         return findings
     findings = replace(findings, ranges=(*narrow_ranges(draws), *uncrossed_cuts(draws)))
@@ -194,6 +215,17 @@ def _sticky_edge(chains: Chains, binding: Binding, kernel: NUTSKernel) -> str:
     least = np.minimum(*(acceptance[edge].mean(1) for edge in edges))
     is_stubborn = bool(chains.diverging.any()) and kernel.target_accept >= _RAISED_TARGET
     return names[least.argmin()] if least.min() < _LEAST_ACCEPTANCE[is_stubborn] else ""
+
+
+def _fails_nearby(chains: Chains, posterior: Posterior) -> bool:
+    """Whether a solve fails a little beyond the draws: the outermost, those that diverged, and some of the rest."""
+    positions, before = chains.positions.reshape(-1, posterior.dimension), posterior.failed_solves
+    leading = positions[:, leading_coordinates(posterior.binding, _MOST_FOLLOWED)[0]]
+    diverged = np.flatnonzero(chains.diverging)[:_MOST_STRETCHED]
+    spread = np.arange(0, len(positions), len(positions) // _MOST_STRETCHED + 1)
+    chosen, centre = np.concatenate([leading.argmin(0), leading.argmax(0), diverged, spread]), positions.mean(0)
+    posterior.evaluate(centre + _STRETCH * (positions[chosen] - centre))
+    return posterior.failed_solves > before
 
 
 def _open_tail(chains: Chains, posterior: Posterior) -> str:

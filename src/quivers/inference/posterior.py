@@ -62,6 +62,8 @@ class Posterior(ABC):
     def __init__(self, binding: Binding, training: bool, passes: Passes) -> None:
         self.binding, self.training, self.passes = binding, training, passes
         self.target = binding.target(passes)
+        # Those of its copies in other processes.
+        self.failed_solves_elsewhere = 0
         self.coordinates, self.dimension = self.target.coordinates, self.target.dimension
 
     @staticmethod
@@ -80,6 +82,11 @@ class Posterior(ABC):
     @abstractmethod
     def cost(self) -> float:
         """Rough floating-point operations in one gradient."""
+
+    @property
+    @abstractmethod
+    def failed_solves(self) -> int:
+        """How many differential equations it has failed to solve so far, in this process."""
 
     @abstractmethod
     def evaluate(self, positions: np.ndarray, learn: bool = False) -> tuple[np.ndarray, np.ndarray]:
@@ -127,6 +134,10 @@ class NativePosterior(Posterior):
     @property
     def cost(self) -> float:
         return self.function.function.cost
+
+    @property
+    def failed_solves(self) -> int:
+        return self.function.failed_solves
 
     def evaluate(self, positions: np.ndarray, learn: bool = False) -> tuple[np.ndarray, np.ndarray]:
         if not self.training:
@@ -188,6 +199,10 @@ class TorchPosterior(Posterior):
         super().__init__(binding, training, passes)
         simplified = binding.target((*passes, simplify))
         self._roots = simplified.log_density, simplified.holds
+
+    @property
+    def failed_solves(self) -> int:
+        return self.binding.evaluator.failed_solves
 
     @cached_property
     def cost(self) -> float:

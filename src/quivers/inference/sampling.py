@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, fields, replace
@@ -57,7 +58,8 @@ class Sample:
         """`remedy` is for divergences. A warning `of_modes` denies convergence. `run` sets `RunRecord` fields."""
         warnings = [*of_modes, *of_search, *self.findings.warnings(remedy)]
         made = RunRecord.of_chains(self.chains, self.backend, self.findings.converged and not of_modes, warnings)
-        return Result(self.draws, replace(made, **run))
+        made = replace(made, **run)
+        return Result(self.draws, replace(made, notes=(*made.notes, *self.findings.notes())))
 
 
 def sample_posterior(
@@ -108,8 +110,11 @@ class Workers:
         if self.executor is None:
             with posterior.one_thread_each():
                 return run_chains(posterior.compiled(), kernel, starts, *lengths, seed, self.num_threads, self.progress)
-        tasks = ((posterior, kernel, start, *lengths, seed, at) for at, start in enumerate(starts))
-        return joined(list(map_on(self.executor, _one_chain, tasks)))
+        original = os.getpid(), id(posterior)
+        tasks = ((posterior, kernel, start, *lengths, seed, at, original) for at, start in enumerate(starts))
+        parts, failures = zip(*map_on(self.executor, _one_chain, tasks), strict=True)
+        posterior.failed_solves_elsewhere += sum(failures)
+        return joined(list(parts))
 
 
 def map_on(executor: Executor, function: Callable[..., T], tasks: Iterable[tuple[Any, ...]]) -> Iterator[T]:
@@ -148,9 +153,12 @@ def _one_chain(
     num_samples: int,
     seed: int,
     number: int,
-) -> Chains:
+    original: tuple[int, int],
+) -> tuple[Chains, int]:
+    """The chain, and how many solves failed in it if the caller's own posterior has not counted them."""
     with posterior.one_thread_each():
-        return run_chains(posterior.compiled(), kernel, start[None], num_warmup, num_samples, seed, 1, False, number)
+        chain = run_chains(posterior.compiled(), kernel, start[None], num_warmup, num_samples, seed, 1, False, number)
+    return chain, 0 if (os.getpid(), id(posterior)) == original else posterior.failed_solves
 
 
 def joined(parts: list[Chains]) -> Chains:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
+from typing import Protocol
 
 from quivers.backends.native.llvm import (
     ALIGNMENT,
@@ -48,17 +49,40 @@ class Arena:
     def __init__(self, pointer: LLVMValue) -> None:
         self.pointer, self.size = pointer, 0
 
-    def take(self, layout: MemoryLayout) -> tuple[int, Buffer]:
+    def reserve(self, doubles: int) -> tuple[int, LLVMValue]:
         start = self.size
-        self.size += -(-layout.size // ALIGNMENT) * ALIGNMENT
-        return start, Buffer(self.pointer.builder.offset_at_entry(self.pointer, start), layout)
+        self.size += -(-doubles // ALIGNMENT) * ALIGNMENT
+        return start, self.pointer.builder.offset_at_entry(self.pointer, start)
+
+    def take(self, layout: MemoryLayout) -> tuple[int, Buffer]:
+        start, pointer = self.reserve(layout.size)
+        return start, Buffer(pointer, layout)
+
+
+class Subroutine(Protocol):
+    """A `NativeFunction`, as one that calls it sees it."""
+
+    hoisted: list[tuple[Node, int, MemoryLayout]]
+    data_size: int
+    scratch_size: int
+
+    def address(self) -> int: ...
 
 
 class Emitter:
     """Writes the body of `double f(inputs, outputs, data, scratch)`. `hoisted` says what `data` holds where."""
 
-    def __init__(self, schedule: Schedule, rules: Mapping[str, NativeRule], widest: int) -> None:
-        self.b = IRBuilder()
+    def __init__(
+        self,
+        schedule: Schedule,
+        rules: Mapping[str, NativeRule],
+        widest: int,
+        compile: Callable[[Sequence[Array], Sequence[Array]], Subroutine],
+    ) -> None:
+        self.b, self._compile = IRBuilder(), compile
+        self.subroutines: list[Subroutine] = []
+        # Where in `data` the solves that fail are counted, if there are any solves.
+        self.failure_count: int | None = None
         self.schedule, self._rules, self.widest = schedule, rules, widest
         self.data, self.scratch = (Arena(LLVMValue(self.b, name, POINTER)) for name in ("%data", "%scratch"))
         self.hoisted: list[tuple[Node, int, MemoryLayout]] = []
@@ -89,6 +113,24 @@ class Emitter:
         for array in arrays:
             yield array, Buffer(self.b.offset(LLVMValue(self.b, pointer, POINTER), start), MemoryLayout(array.axes))
             start += count(array.axes)
+
+    # Calls
+
+    def subroutine(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> tuple[int, LLVMValue, LLVMValue]:
+        """Compile another function. Give its address, and its data and scratch, which lie within this one's."""
+        function = self._compile(outputs, inputs)
+        self.subroutines.append(function)
+        offset, data = self.data.reserve(function.data_size)
+        self.hoisted += [(node, offset + start, layout) for node, start, layout in function.hoisted]
+        return function.address(), data, self.scratch.reserve(function.scratch_size)[1]
+
+    def count_failures(self, failures: LLVMValue) -> None:
+        """All threads add to the one count."""
+        if self.failure_count is None:
+            self.failure_count = self.data.reserve(1)[0]
+        with self.b.rarely(self.b.compare("ogt", failures, 0.0)):
+            total = self.b.offset(self.data.pointer, self.failure_count)
+            self.b.emit(f"atomicrmw fadd {total}, {failures} monotonic", failures.kind)
 
     # Loops
 

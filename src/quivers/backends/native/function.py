@@ -7,6 +7,7 @@ import functools
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any, Protocol
 
 import numpy as np
 from threadpoolctl import ThreadpoolController
@@ -16,8 +17,7 @@ from quivers.backends.native.emit import Emitter
 from quivers.backends.native.llvm import ALIGNMENT
 from quivers.backends.native.rules import PRIMITIVES, expand_for_emitter
 from quivers.backends.native.schedule import Schedule
-from quivers.backends.torch import Evaluator
-from quivers.ir import Array, Node, count
+from quivers.ir import Array, Node, const, count
 from quivers.ir.memory import check_memory
 from quivers.ir.nodes import flops
 from quivers.util import cached_property
@@ -67,9 +67,12 @@ class NativeFunction:
         self.input_size, self.output_size = (sum(count(array.axes) for array in side) for side in (inputs, outputs))
         value, *nodes = expand_for_emitter([value, *(array.node for array in outputs)])
         schedule = Schedule([value, *nodes], PRIMITIVES)
-        emitter = Emitter(schedule, PRIMITIVES, self.processor.widest)
+        subroutine = functools.partial(NativeFunction, const(0.0), processor=self.processor)
+        emitter = Emitter(schedule, PRIMITIVES, self.processor.widest, subroutine)
         emitter.function(value, [Array(node, array.axes) for node, array in zip(nodes, outputs, strict=True)], inputs)
         self.hoisted, self.data_size, self.scratch_size = emitter.hoisted, emitter.data.size, emitter.scratch.size
+        # The text holds their addresses, so their code must live as long.
+        self._subroutines, self.failure_count = emitter.subroutines, emitter.failure_count
         self.cost = float(sum(map(flops, schedule.nodes)) + self.input_size + self.output_size + 1)
         self.calls_blas = any(PRIMITIVES[node.op].is_call for node in schedule.nodes)
         self.text = _MODULE.format(
@@ -87,10 +90,16 @@ class NativeFunction:
         return self._code.address(name)
 
 
+class DataEvaluator(Protocol):
+    """The torch back end, which computes what depends on data alone. It calls native code in turn, for `ode`."""
+
+    def arrays(self, arrays: Sequence[Array]) -> Sequence[Any]: ...
+
+
 class BoundFunction:
     """A native function with its own copy of what it needs from one set of data. One thread may call it at a time."""
 
-    def __init__(self, function: NativeFunction, evaluator: Evaluator) -> None:
+    def __init__(self, function: NativeFunction, evaluator: DataEvaluator) -> None:
         self.function = function
         # A chain brings scratch of its own.
         check_memory(function.data_size + 2 * function.scratch_size, "the arrays of this program")
@@ -113,6 +122,11 @@ class BoundFunction:
                 rows = (array[start:].ctypes.data for array in (values, inputs, outputs))
                 self.many(min(step, len(inputs) - start), *rows, *self.memory)
         return values, outputs
+
+    @property
+    def failed_solves(self) -> int:
+        """How many differential equations it has failed to solve so far, in any thread."""
+        return 0 if self.function.failure_count is None else int(self.data[self.function.failure_count])
 
     def one_thread(self) -> AbstractContextManager[object]:
         """Calls by address must be made within this."""

@@ -18,6 +18,7 @@ from quivers.backends.native.expansions import MATMUL, fuse_sums
 from quivers.backends.native.linear_algebra import call_fortran, reference
 from quivers.backends.native.llvm import FLOAT, INT, Buffer, IRBuilder, Lanes, LLVMValue, MemoryLayout, Positions
 from quivers.backends.native.math import call_c, exp, libm, log, maximum, minimum, mod, number, split_exponent, truth
+from quivers.backends.native.ode import emit_ode, emit_ode_adjoint
 from quivers.backends.native.schedule import USUAL_LATENCY
 from quivers.ir import Axes, Axis, Node, apply, count, graph, union, without
 from quivers.ir.functions import stack, where
@@ -404,6 +405,8 @@ RULES: dict[str, NativeRule | Expansion] = {
     "logdet": CallRule(linear_algebra.logdet),
     "inverse": CallRule(linear_algebra.inverse),
     "matrix_exp": CallRule(linear_algebra.matrix_exp),
+    "ode": CallRule(emit_ode, batch=lambda node: node.attr.batch(node.args)),
+    "ode_adjoint": CallRule(emit_ode_adjoint, batch=lambda node: node.attr.batch(node.args)),
     "matmul": CallRule(_matmul, batch=lambda node: ()),
     "kernel": CustomRule(_kernel),
 }

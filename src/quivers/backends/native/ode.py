@@ -1,0 +1,170 @@
+"""Call the solver of differential equations from native code, with routines compiled from the system's graph."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+from quivers.backends.native.emit import Emitter
+from quivers.backends.native.llvm import ALIGNMENT, FLOAT, INT, Buffer, LLVMValue, MemoryLayout
+from quivers.backends.native.math import call_c
+from quivers.ir import Array, Axes, Axis, Node, const, count, iota
+from quivers.ir.functions import equal
+from quivers.ir.nodes import fresh_name, variable
+from quivers.ir.ode import ODE, ODE_ADJOINT, Ode, Operands, System, flat_position, operand_offsets, with_modes
+from quivers.ir.ops import KERNEL_ARITY
+from quivers.ir.simplify import simplify
+from quivers.ir.tangents import tangents
+
+
+class _Routines:
+    """What the solver asks of a system: `outputs` has each routine's results, and all read the same `inputs`.
+
+    The columns of sensitivities are those of the initial state, if it moves, and then the `moving` parameters'.
+    """
+
+    def __init__(self, system: System, state_moves: bool, moving: Sequence[bool]) -> None:
+        state, (derivative, switches) = system.state, with_modes(system)
+        self.size, self.num_modes = count(state.axes), sum(count(each.mode.axes) for each in switches)
+        self.state_columns = self.size * state_moves
+        widths = (count(x.axes) * moves for x, moves in zip(system.parameters, moving, strict=True))
+        *starts, self.columns = itertools.accumulate(widths, initial=self.state_columns)
+        self.first_columns = [start if moves else -1 for start, moves in zip(starts, moving, strict=True)]
+
+        # Axes of directions sort last, as they lie in memory.
+        column, across = (Axis(2**31, "direction", 0, size).fresh() for size in (self.columns, self.size))
+        sensitivities = variable(fresh_name("sensitivities"), (*state.axes, column))
+        seeds = {state: sensitivities} | {
+            x: equal(iota(column), first + flat_position(x.axes))
+            for x, first in zip(system.parameters, self.first_columns, strict=True)
+            if first >= 0
+        }
+        inputs = (*system.parameters, *(each.mode for each in switches), system.time, state, sensitivities)
+        self.inputs = [Array(x, x.axes) for x in inputs]
+
+        [derivative], levels = simplify([derivative]), [each.level for each in switches]
+        [jacobian] = tangents([derivative], {state: equal(iota(across), flat_position(state.axes))})
+        self.outputs = {
+            "derivative": [Array(derivative, state.axes)],
+            "jacobian": [Array(jacobian, (*state.axes, across))],
+        }
+        if switches:
+            nodes = [*(each.wanted for each in switches), *levels]
+            self.outputs["switches"] = [Array(x, each.mode.axes) for x, each in zip(nodes, switches * 2, strict=True)]
+        if self.columns:
+            self.outputs["derivative"].append(Array(tangents([derivative], seeds)[0], sensitivities.axes))
+        if switches and self.columns:
+            speeds = tangents(levels, {system.time: const(1.0), state: derivative})
+            self.outputs["shifts"] = [
+                Array(-rate / speed, (*each.mode.axes, column))
+                for rate, speed, each in zip(tangents(levels, seeds), speeds, switches, strict=True)
+            ]
+
+
+def emit_ode(emitter: Emitter, node: Node) -> None:
+    attr = ODE.of(node)
+    rows = attr.rows(node.args)
+    call = _SolverCall(emitter, attr, rows, node.args, [False] * len(node.args))
+    call.solve(is_adjoint=False)
+    _drain(emitter, call.values, node)
+
+
+def emit_ode_adjoint(emitter: Emitter, node: Node) -> None:
+    (attr, rows, moving, result), (*operands, adjoint) = ODE_ADJOINT.of(node), node.args
+    call = _SolverCall(emitter, attr, rows, operands, moving)
+    gradients = Buffer(call.memory(result.size), MemoryLayout((result,)))
+    with emitter.each([result]):
+        gradients.store(emitter.b.constant(0.0), emitter.at)
+    _fill(emitter, call.values, adjoint)
+    call.fields["gradients"] = gradients.pointer
+    call.solve(is_adjoint=True)
+    _drain(emitter, gradients, node)
+
+
+def _fill(emitter: Emitter, buffer: Buffer, node: Node) -> None:
+    with emitter.each(buffer.layout.axes):
+        buffer.store(emitter.read(node), emitter.at)
+
+
+def _drain(emitter: Emitter, buffer: Buffer, node: Node) -> None:
+    with emitter.each(buffer.layout.axes):
+        emitter.buffer(node).store(buffer.load(emitter.at), emitter.at)
+
+
+class _SolverCall:
+    """Fills in the solver's record. All its memory is the caller's scratch, so each thread has its own."""
+
+    def __init__(self, emitter: Emitter, attr: Ode, rows: Axes, args: Sequence[Node], moving: Sequence[bool]) -> None:
+        self.emitter, system, moves = emitter, attr.system, Operands.of(moving)
+        doses_move = attr.has_doses and (moves.amounts or moves.dose_times)
+        self.routines = routines = _Routines(system, moves.initial or moves.start or doses_move, moves.parameters)
+        self.values = Buffer(self.memory(count(rows) * routines.size), MemoryLayout((*rows, *attr.state)))
+        self.num_rows, self.num_doses = count(rows), count(attr.doses) * attr.has_doses
+        self.num_segments = self.num_doses * doses_move
+        self.fields: dict[str, LLVMValue | float] = {
+            "size": routines.size,
+            "columns": routines.columns,
+            "state_columns": routines.state_columns,
+            "num_modes": routines.num_modes,
+            "num_groups": count(attr.groups),
+            "num_rows": self.num_rows,
+            "num_doses": self.num_doses,
+            "num_parameters": len(system.parameters),
+            "times_move": moves.times,
+            "doses_move": doses_move,
+            "rtol": system.rtol,
+            "atol": system.atol,
+            "max_steps": system.max_steps,
+            "values": self.values.pointer,
+        }
+        self._pass_operands(attr, rows, args)
+
+    def memory(self, doubles: int) -> LLVMValue:
+        return self.emitter.scratch.reserve(doubles)[1]
+
+    def _pass_operands(self, attr: Ode, rows: Axes, args: Sequence[Node]) -> None:
+        b, (*offsets, size) = self.emitter.b, operand_offsets(attr, rows)
+        memory = self.memory(size)
+        pointers = [b.offset(memory, offset) for offset in offsets]
+        for arg, axes, pointer in zip(args, attr.operand_axes(rows).flat(), pointers, strict=True):
+            _fill(self.emitter, Buffer(pointer, MemoryLayout(axes)), arg)
+        named = {name: pointer for name, pointer in vars(Operands.of(pointers)).items() if name != "parameters"}
+        table = zip(
+            Operands.of(offsets).parameters, map(count, attr.parameters), self.routines.first_columns, strict=True
+        )
+        places = self.memory(3 * len(attr.parameters))
+        for at, number in enumerate(itertools.chain(*table)):
+            b.store(b.constant(number, INT), b.offset(places, at))
+        self.fields |= {"operands": memory, "places": places, **named}
+
+    def solve(self, is_adjoint: bool) -> None:
+        # numba is slow to import, and few programs need it
+        from quivers.backends.compilation import kernel_address
+        from quivers.backends.ode.solver import memory_needed, solve, vector_width
+        from quivers.backends.ode.steps import SOLVER
+
+        emitter, b, routines = self.emitter, self.emitter.b, self.routines
+        size, columns, modes = routines.size, routines.columns, routines.num_modes
+        needed = memory_needed(size, columns, modes, self.num_rows + self.num_doses, self.num_segments)
+        fields = self.fields | {name: self.memory(doubles) for name, doubles in needed.items()}
+        fields |= {"is_adjoint": is_adjoint, "width": vector_width(size, columns)}
+
+        # The vector comes last among the routines' inputs, and starts on a cache line.
+        before = sum(count(array.axes) for array in routines.inputs[:-2])
+        padding = -before % ALIGNMENT
+        point = b.offset(self.memory(padding + before + needed["current"]), padding + before)
+        for name, distance in {"inputs": before, "modes": modes + 1, "clock": 1, "point": 0}.items():
+            fields[name] = b.offset(point, -distance)
+        for name, outputs in routines.outputs.items():
+            fields[name], fields[f"{name}_data"], fields[f"{name}_scratch"] = emitter.subroutine(
+                outputs, routines.inputs
+            )
+
+        record = self.memory(len(SOLVER))
+        for at, name in enumerate(SOLVER.names or ()):
+            value = fields.get(name, 0)
+            kind = FLOAT if SOLVER[name].kind == "f" else INT
+            b.store(value if isinstance(value, LLVMValue) else b.constant(value, kind), b.offset(record, at))
+        address = b.cast("uitofp", b.cast("ptrtoint", record, INT), FLOAT)
+        unused = [b.constant(0.0)] * KERNEL_ARITY
+        emitter.count_failures(call_c(b, f"inttoptr (i64 {kernel_address(solve)} to ptr)", address, *unused))

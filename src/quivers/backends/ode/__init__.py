@@ -1,0 +1,1 @@
+"""The solver of differential equations, which numba compiles and native code calls."""
