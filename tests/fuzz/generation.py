@@ -174,6 +174,8 @@ class Writer:
         call = self.call(family, axes, extra) + options + self.by(axes)
         if axes and self.chance(0.1):
             call = self.call(family, ()) + " [ordered]"
+        elif axes and self.chance(0.1):
+            call = self.call(CONTINUOUS[0], axes) + " [sum_to_zero]"
         elif axes[-1:] == ("K",) and self.chance(0.4):
             call = self.pick([f"Dirichlet(exp(tanh({self.expression(axes)})))", self.multivariate(axes)])
         elif axes == ("K", "K'") and self.chance(0.7):
@@ -242,6 +244,10 @@ class Writer:
             call += f" [{self.pick(['left', 'right'])}_censored={self.column('flag', axes)}]"
         elif self.chance(0.1):
             call += self.pick([" [high=50]", " [low=-9, high=60]"])
+        elif self.chance(0.15):
+            chance, weights = f"sigmoid({self.expression(axes)})", self.column("count", axes)
+            options = [f"zero_inflated={chance}", f"hurdle={chance}", f"weights={weights}"]
+            call += f" [{self.pick([*options, f'interval_end={name} + {weights}'])}]"
         self.observed(name, kind, axes, call)
 
     def observed(self, name, kind, axes, call):
