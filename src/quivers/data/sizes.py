@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import NamedTuple, TypeAlias
@@ -14,7 +14,7 @@ import numpy as np
 from quivers.errors import DataError, Span
 
 MAX_OBJECT_SIZE = 2**31 - 1
-SUMMARIES = {"sum": np.sum, "max": np.max}
+SUMMARIES: dict[str, Callable[..., float]] = {"sum": np.sum, "max": np.max}
 
 
 class Unknown(NamedTuple):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 
 import torch
@@ -69,7 +68,6 @@ class _RaggedOrdinal(_Ragged, Ordinal):
         return torch.lt(cutpoints, (predictor + self.noise(predictor))[..., None]).sum(-1).to(predictor.dtype)
 
 
-@functools.cache
 def ragged(family: type[Family]) -> type[Family]:
     """The family with one more parameter, or itself if that would have no meaning."""
     if not issubclass(family, Categorical | Ordinal):

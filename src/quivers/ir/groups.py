@@ -26,7 +26,7 @@ MayGather: TypeAlias = Callable[[Node, Axis], bool]
 
 class Membership(NamedTuple):
     node: Node
-    index: Node
+    column: Node
     group: Axis
 
 
@@ -72,7 +72,7 @@ def _relevant(x: Node, over: Axes) -> list[Membership]:
     return [
         each
         for each in memberships(x)
-        if not set(each.index.axes).isdisjoint(over) or (each.group in over and not each.index.free)
+        if not set(each.column.axes).isdisjoint(over) or (each.group in over and not each.column.free)
     ]
 
 

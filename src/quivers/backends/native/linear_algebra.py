@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from quivers.backends.native.emit import Emitter, whole
-from quivers.backends.native.llvm import ALIGNMENT, INT, Buffer, IRBuilder, LLVMValue, MemoryLayout
+from quivers.backends.native.llvm import ALIGNMENT, FLOAT, INT, Buffer, IRBuilder, LLVMValue, MemoryLayout
 from quivers.backends.native.math import log, maximum, number
 from quivers.ir import Axis, Node
 from quivers.ir.linear_algebra import EIGH, INVERSE, LEAST_GAP, LOGDET, MATRIX_EXP, OWN_GAP
@@ -57,9 +57,15 @@ def _has_failed(b: IRBuilder, status: LLVMValue) -> LLVMValue:
     return b.compare("ne", b.load(status, kind="i32"), 0)
 
 
-def _scalar(emitter: Emitter, start: LLVMValue | float) -> Buffer:
+def _position(emitter: Emitter, axis: Axis) -> LLVMValue:
+    position = emitter.at[axis]
+    assert isinstance(position, LLVMValue), "no loop around a call is vectorised"
+    return emitter.b.cast("sitofp", position, FLOAT)
+
+
+def _scalar(emitter: Emitter, start: float) -> Buffer:
     cell = _new(emitter)
-    cell.store(*emitter.b.alike(start), {})
+    cell.store(emitter.b.constant(start), {})
     return cell
 
 
@@ -96,7 +102,7 @@ def eigh(emitter: Emitter, node: Node) -> None:
     with emitter.each([column]):
         leaning = _scalar(emitter, 0.0)
         with emitter.each([row]):
-            leaning.store(leaning.load({}) + entry() / (b.cast("sitofp", at[row], "double") + math.pi), {})
+            leaning.store(leaning.load({}) + entry() / (_position(emitter, row) + math.pi), {})
         sign = b.select(failed, math.nan, b.select(b.compare("olt", leaning.load({}), 0.0), -1.0, 1.0))
         with emitter.each([row]):
             result.store(sign * entry(), {**at, packed: at[row]})
@@ -153,18 +159,21 @@ def matrix_exp(emitter: Emitter, node: Node) -> None:
     with b.loop(whole(squarings)):
         scale.store(scale.load({}) * 0.5, {})
 
+    def identity() -> LLVMValue:
+        return number(b, b.compare("oeq", _position(emitter, row), _position(emitter, column)))
+
     def multiply(left: Buffer) -> None:
         operands = (1.0, left.pointer, size, result.pointer, size, 0.0, product.pointer, size)
         call_fortran(b, "blas", "dgemm", "N", "N", size, size, size, *operands)
 
     with emitter.each([column, row]):
         matrix.store(matrix.load(at) * scale.load({}), at)
-        result.store(number(b, b.compare("eq", at[row], at[column])), at)
+        result.store(identity(), at)
     with b.loop(_TAYLOR_TERMS) as done:
         multiply(matrix)
-        share = b.constant(1.0) / b.cast("sitofp", _TAYLOR_TERMS - done, "double")
+        share = b.constant(1.0) / b.cast("sitofp", _TAYLOR_TERMS - done, FLOAT)
         with emitter.each([column, row]):
-            result.store(number(b, b.compare("eq", at[row], at[column])) + product.load(at) * share, at)
+            result.store(identity() + product.load(at) * share, at)
     with b.loop(whole(squarings)):
         multiply(result)
         with emitter.each([column, row]):
