@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from quivers.errors import DataError
+from quivers.errors import CheckError, DataError
 
 from support.programs import assert_close, assert_density, model, normal, predictor, tensor
 
@@ -62,6 +62,11 @@ def test_slices_and_concatenation(statement, expected):
 def test_lengths_that_the_data_make_wrong(statement, message):
     with pytest.raises(DataError, match=message):
         value_of(statement)
+
+
+def test_a_density_does_not_pair_a_slice_with_the_whole():
+    with pytest.raises(CheckError, match="lie on `Gap`, but the other lies on `Step`"):
+        value_of("let v = log_prob(Normal(x, 1), x[1:])")
 
 
 def test_data_must_have_the_size_that_arithmetic_gives():

@@ -167,6 +167,9 @@ def _positions(context: Context, index: Value, axis: Axis, span: Span) -> Node:
             if need.observed:
                 message = f"`{need.name}` is observed on `{need.indexes}`, so it cannot index `{axis.name}` too."
                 raise CheckError(message, span, f"Put what it indexes on `{need.indexes}`.")
+            if not builder.surveying and reading_key(need.name, axis.name) not in builder.survey.needs:
+                message = f"`{need.name}` was taken to index `{need.indexes}`, but with these data it reads `{axis}`."
+                raise CheckError(message, span, "Declare the axes of what it indexes, as in `data X : A * B`.")
             return _read_again(context, index.column, axis.name, is_index=True)
         need.indexes = axis.name
         return index.column.positions

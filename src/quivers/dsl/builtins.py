@@ -220,14 +220,22 @@ def _square_axes(value: Value, name: str, span: Span) -> Axes:
     raise CheckError(f"`{name}` needs a square matrix, but its argument lies on `{spell(value.axes)}`.", span, hint)
 
 
+def _known_square_axes(value: Value, name: str, span: Span) -> Axes:
+    """For a function that consumes them, so that its statement cannot say what they are."""
+    if not (square := _square_axes(value, name, span)):
+        hint = f"Declare them, as in `data {value.uses[0].key or 'S'} : A * A'`."
+        raise CheckError(f"`{name}` needs to know the axes of its matrix.", span, hint)
+    return square
+
+
 def _of_matrix(
     context: Context, call: s.Call, value: Value, function: Callable[[Node, Square], Node], is_scalar: bool = False
 ) -> Value:
     """A function of each square matrix that gives another on the same axes, or a number."""
     value = value.widened()
-    square = _square_axes(value, call.name, call.span)
+    square = (_known_square_axes if is_scalar else _square_axes)(value, call.name, call.span)
     if not square:
-        return derived(value.node, [with_unknown_axes(value) if is_scalar else value])
+        return derived(value.node, [value])
     node, batch = function(value.node, Square(*square)), ir.union(ir.without(value.axes, square))
     return derived(node, [expecting(value, square)], batch if is_scalar else (*batch, *square))
 
@@ -235,9 +243,7 @@ def _of_matrix(
 def _eigh(context: Context, call: s.Call, value: Value) -> tuple[Value, Value]:
     """The eigenvalues on `A`, and on `A * A'` the eigenvectors, one in each column."""
     value = value.widened()
-    if not (square := _square_axes(value, call.name, call.span)):
-        hint = f"Declare them, as in `data {value.uses[0].key or 'S'} : A * A'`."
-        raise CheckError("`eigh` needs to know the axes of its matrix.", call.span, hint)
+    square = _known_square_axes(value, call.name, call.span)
     (row, column), matrix, batch = square, value.node, ir.union(ir.without(value.axes, square))
     # Rounding is measured against the whole matrix, as the decomposition's own is.
     difference = asymmetry(matrix, Square(row, column))

@@ -16,7 +16,7 @@ from quivers.distributions.ragged import COUNT_KEYWORD, ragged
 from quivers.dsl.axes import as_number, expecting, indexed, renamed, sequenced, sparing, with_unknown_axes, with_uses
 from quivers.dsl.declare import Context
 from quivers.dsl.hints import family_hint, refuse_dispersion_as_probs
-from quivers.dsl.slices import length_of
+from quivers.dsl.slices import length_of, refuse_crossing
 from quivers.errors import CheckError, Span, nearest
 from quivers.ir import Axes, Node
 from quivers.ir.functions import where
@@ -192,6 +192,7 @@ def call_density(context: Context, call: s.Call, evaluate_labels: Evaluate) -> V
     context.builder.keep_whole(event, f"is the event of `{family.name}`")
 
     parts = [x, *(value for value, _ in arguments.values())]
+    refuse_crossing([replace(part, axes=ir.without(part.axes, event)) for part in parts], call.span)
     axes = ir.union(ir.without(x.axes, consumed), *(ir.without(part.axes, event) for part in parts[1:]))
     nodes = {name: value.node for name, (value, _) in arguments.items()}
     with located(written.span):
