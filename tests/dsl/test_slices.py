@@ -32,6 +32,7 @@ def test_a_size_follows_from_others(size, expected):
         ("let v : Gap = x[1:] - x[:-1]", np.diff(X)),
         ("let v = x[2:] - 2 * x[1:-1] + x[:-2]", np.diff(X, 2)),
         ("let v = sum(x[-2:])", X[-2:].sum()),
+        ("let k = 2; let v = x[k:-k]", X[2:-2]),
         ("let v = x[size(Part):]", X[3:]),
         ("let v : Step * Part = X[Step, 2:5]", WIDE[:, 2:5]),
         ("let v = X[1:, :2]", WIDE[1:, :2]),

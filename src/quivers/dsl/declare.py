@@ -16,7 +16,7 @@ from quivers.data.dataset import EACH_LABEL, object_of
 from quivers.data.dates import spell_dates
 from quivers.data.labels import UNITS, any_label
 from quivers.data.sizes import MAX_OBJECT_SIZE
-from quivers.dsl.sizes import read_size, sized_object
+from quivers.dsl.sizes import declared_size, sized_object
 from quivers.errors import CheckError, Span, nearest
 from quivers.ir import Axes, Axis
 from quivers.model import exogenous
@@ -65,7 +65,7 @@ class Declarations:
                 raise CheckError(f"`{name.text}` is already a type.", name.span)
             if declaration.size and isinstance(first, s.TypeName):
                 _size(first)
-                formula = read_size(declaration.size, self.objects, is_declaration=True)
+                formula = declared_size(declaration.size, self.objects)
                 self.objects[name.text] = sized_object(name.text, formula, self.objects, name.span)
             elif isinstance(first, s.TypeName) and not others and (first.name == "FinSet" or first.size is not None):
                 size, labels = _size(first), _labels(declaration.elements)

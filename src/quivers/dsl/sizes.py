@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from quivers.data import Object
 from quivers.data.sizes import MAX_OBJECT_SIZE, SUMMARIES, Size, Unknown, is_size
@@ -28,28 +28,15 @@ def sized_object(name: str, formula: Size, objects: Mapping[str, Object], span: 
     return Object(name, None if number is None else int(number), span, formula=formula if formula.unknowns else None)
 
 
-def read_size(expression: s.Expression, objects: Mapping[str, Object], is_declaration: bool) -> Size:
-    """In a declaration an object's name is its size. Elsewhere that gives positions, so it takes `size`."""
-
-    def named(name: s.Name) -> Size:
-        if name.text not in objects:
-            hint = nearest(name.text, objects) or f"For counts in the data, write `sum({name.text})` or `max(…)`."
-            raise CheckError(f"No `FinSet` named `{name.text}` is declared above.", name.span, hint)
-        return formula_of(objects[name.text])
+def read_size(expression: s.Expression, operand: Callable[[s.Expression], Size]) -> Size:
+    """The arithmetic on whole numbers and on whatever else `operand` can read."""
 
     def read(part: s.Expression) -> Size:
         match part:
             case s.Number(value=value) if value.is_integer():
                 return Size.of(int(value))
-            case s.Name() if is_declaration:
-                return named(part)
-            case s.Call(name="size", arguments=[s.Name() as name], keywords=()):
-                return named(name)
-            case s.Call(arguments=[s.Name(text=key)], keywords=()) if is_declaration and part.name in SUMMARIES:
-                if key not in objects:
-                    return Size.of(Unknown(key, part.name))
-            case s.Operation(op="-", operands=[operand]):
-                return Size() - read(operand)
+            case s.Operation(op="-", operands=[negated]):
+                return Size() - read(negated)
             case s.Operation(op="/", operands=[left, right]):
                 if divisor := read(right).number:
                     return read(left) * Size.of(1 / divisor)
@@ -59,11 +46,25 @@ def read_size(expression: s.Expression, objects: Mapping[str, Object], is_declar
                 if sum(len(monomial) for monomial, _ in size.terms) > _MOST_FACTORS:
                     raise CheckError("This size has too many terms.", part.span)
                 return size
-        if is_declaration:
-            raise CheckError("A size is made of whole numbers, objects, and the `sum` or `max` of data.", part.span)
-        hint = "For positions that come from the data, index by them, as in `x[first + Window]`."
-        raise CheckError("The ends of a slice are made of whole numbers and `size(Object)`.", part.span, hint)
+        return operand(part)
 
     if sum(1 for _ in s.parts_of(expression)) > _MOST_PARTS:
         raise CheckError("This size has too many terms.", expression.span)
     return read(expression)
+
+
+def declared_size(expression: s.Expression, objects: Mapping[str, Object]) -> Size:
+    """What follows `FinSet`, where an object's name is its size."""
+
+    def operand(part: s.Expression) -> Size:
+        match part:
+            case s.Name(text=name) | s.Call(name="size", arguments=[s.Name(text=name)], keywords=()):
+                if name in objects:
+                    return formula_of(objects[name])
+                hint = nearest(name, objects) or f"For counts in the data, write `sum({name})` or `max({name})`."
+                raise CheckError(f"No `FinSet` named `{name}` is declared above.", part.span, hint)
+            case s.Call(arguments=[s.Name(text=key)], keywords=()) if part.name in SUMMARIES and key not in objects:
+                return Size.of(Unknown(key, part.name))
+        raise CheckError("A size is made of whole numbers, objects, and the `sum` or `max` of data.", part.span)
+
+    return read_size(expression, operand)

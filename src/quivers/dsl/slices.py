@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -16,7 +17,8 @@ from quivers.dsl.sizes import formula_of, read_size, sized_object
 from quivers.errors import CheckError, DataError, QuiversError, Span
 from quivers.ir import Axes, Axis, Node
 from quivers.ir.functions import equal, maximum, minimum, where
-from quivers.ir.ops import DATA
+from quivers.ir.ops import CONST, DATA
+from quivers.model.builder import spelt_size
 from quivers.model.model import Requirement
 from quivers.model.values import Value, derived, spell
 from quivers.syntax import tree as s
@@ -27,11 +29,25 @@ _ONE = Size.of(1)
 
 
 def length_of(context: Context, axis: Axis) -> Size:
-    objects = context.scope.file.objects
     known = context.builder.survey.objects.get(axis.name)
-    if known is None or (axis.name not in objects and known.size and not known.formula):
-        return Size.of(axis.size)
-    return formula_of(known)
+    return formula_of(known) if known and spelt_size(axis.name) is None else Size.of(axis.size)
+
+
+def written_size(context: Context, expression: s.Expression) -> Size:
+    """Arithmetic on `size(A)` and whole numbers, which may have been given names."""
+
+    def operand(part: s.Expression) -> Size:
+        match part:
+            case s.Call(name="size", arguments=[s.Name() as name], keywords=()):
+                spellings = context.scope.file.axes(s.TypeName(name.span, name.extent, name.text, None, False))
+                return math.prod((length_of(context, axis) for axis in context.builder.axes(spellings)), start=_ONE)
+            case s.Name(text=text) if isinstance(value := context.scope.values.get(text), Value):
+                if value.node.op == "const" and value.text is None and CONST.of(value.node).is_integer():
+                    return Size.of(int(CONST.of(value.node)))
+        hint = "For positions that come from the data, index by them, as in `x[first + Window]`."
+        raise CheckError("This can be made only of whole numbers and `size(Object)`.", part.span, hint)
+
+    return read_size(expression, operand)
 
 
 def _declared(context: Context, size: Size) -> Size:
@@ -161,8 +177,7 @@ def sliced(context: Context, base: Value, written: Sequence[tuple[Value, Span] |
 
 
 def _slice_positions(context: Context, base: Value, source: Axis | None, written: s.Operation, taken: Axes) -> Value:
-    span, objects = written.span, context.scope.file.objects
-    ends = [read_size(end, objects, is_declaration=False) for end in written.operands]
+    span, ends = written.span, [written_size(context, end) for end in written.operands]
     from_end = [bool(end.terms) and all(factor < 0 for _, factor in end.terms) for end in ends]
     if source is None and not base.uses:
         raise CheckError(f"This value lies on `{spell(base.axes)}`, so it has no axis here to slice.", span)
