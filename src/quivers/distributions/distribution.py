@@ -10,6 +10,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from quivers.distributions import variates
 from quivers.distributions.family import PROBABILITY, Condition, Family, LocationScale, is_evident
 from quivers.distributions.supports import Increasing, Interval, Support, WithZero, ZeroSum, all_of, is_known
 from quivers.distributions.zero_sum import GivenZeroSum
@@ -23,13 +24,11 @@ from quivers.torch_state import is_all
 from quivers.util import cached_property
 
 _CANDIDATE = "candidate#"
-_TRUNCATION_ROUNDS = 64
 _ORDERING_ROUNDS = 20_000
 # Give up on ordering after this many candidates in a row are rejected.
 _HOPELESS = 2_000_000
 # Arrays of the draws' size that drawing holds at once.
 _TEMPORARIES = 4
-_SIGN_BIT = -(2**63)
 
 
 class Evaluate(Protocol):
@@ -377,40 +376,29 @@ class _Sampler:
         return self._with_gradient(x) if differentiable and torch.is_grad_enabled() else x
 
     def _truncated(self) -> Tensor:
-        """By rejection while that gets on quickly, and then by inversion."""
+        """As the family can do quickly, and otherwise by inversion."""
         family = self.distribution.family
         interval = family.interval(self.axes, self.distribution.low, self.distribution.high)
-        low, high = self.values(interval.low), self.values(interval.high)
-        x, pending = torch.zeros_like(low), torch.ones_like(low, dtype=torch.bool)
-        # A periodic family draws from one turn, which the bounds may leave.
-        for _ in range(0 if family.periodic else _TRUNCATION_ROUNDS):
-            x = torch.where(pending, family.draw(self.values), x)
-            pending = (x < low) | (x > high)
-            if not pending.any():
-                return x
-        return torch.where(pending, self._inverted(low, high), x)
+        x = family.draw_between(self.values, interval.low, interval.high)
+        if not x.isnan().any():
+            return x
+        return torch.where(x.isnan(), self._inverted(self.values(interval.low), self.values(interval.high)), x)
 
     def _inverted(self, low: Tensor, high: Tensor) -> Tensor:
-        """Bisect the floats themselves, which needs no scale and ends on the very step of a discrete CDF."""
         [log_cdf] = simplify([self.distribution.log_tail(self._candidate, upper=False)])
         if not (self._at(log_cdf, high).abs() < 1e-6).all():
             raise InferenceError(f"`{self.name}` cannot be simulated: it has no probability between its bounds")
         target = torch.rand_like(low).log()
         # A continuous draw stays off the end of its support, and every draw is finite.
-        below, above = _rank(low) - 1, _rank(high) - (high.isinf() | (not self.distribution.family.discrete)).long()
-        for _ in range(64):
-            middle = (below >> 1) + (above >> 1) + ((below | above) & 1)
-            reached = self._at(log_cdf, _unrank(middle)) >= target
-            below, above = torch.where(reached, below, middle), torch.where(reached, middle, above)
-        return _unrank(above)
+        last = torch.where(high.isinf() | (not self.distribution.family.discrete), high.nextafter(low), high)
+        return variates.bisect(lambda x: self._at(log_cdf, x), target, low, last)
 
     def _with_gradient(self, x: Tensor) -> Tensor:
         """Holding F(x) fixed gives dx = −dF / f(x)."""
         nodes = [self.distribution.log_tail(self._candidate, False)]
         nodes.append(self.distribution.log_component_density(self._candidate))
         log_cdf, log_density = (self._at(node, x) for node in simplify(nodes))
-        change = (log_cdf - log_cdf.detach()) * (log_cdf - log_density).detach().exp().nan_to_num(0.0, 0.0)
-        return x - change.nan_to_num(0.0)
+        return variates.with_implicit_gradient(x, log_cdf, log_density)
 
     def _with_zero_sum(self) -> Tensor:
         if not self.distribution.family.gaussian:
@@ -443,13 +431,3 @@ class _Sampler:
     def _at(self, node: Node, x: Tensor) -> Tensor:
         in_sorted_order = x.permute(0, *(1 + self.axes.index(axis) for axis in union(self.axes)))
         return self.evaluate(Array(node, self.axes), {_CANDIDATE: in_sorted_order})
-
-
-def _rank(x: Tensor) -> Tensor:
-    """Consecutive floats get consecutive integers."""
-    bits = x.contiguous().view(torch.int64)
-    return torch.where(bits < 0, _SIGN_BIT - bits, bits)
-
-
-def _unrank(rank: Tensor) -> Tensor:
-    return torch.where(rank < 0, _SIGN_BIT - rank, rank).view(torch.float64)

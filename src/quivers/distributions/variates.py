@@ -8,12 +8,14 @@ from __future__ import annotations
 
 import math
 import sys
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 LARGEST = sys.float_info.max
 _LEAST, _BELOW_ONE = sys.float_info.min, math.nextafter(1.0, 0.0)
+_SIGN_BIT = -(2**63)
 # Beyond this, torch's Poisson sampler loses its digits, and a normal is indistinguishable.
 _NORMAL_RATE = 1e10
 # So does its binomial one beyond these trials. Then either a normal or a Poisson has its CDF to about 2e-5.
@@ -70,3 +72,29 @@ def multinomial(trials: Tensor, log_weights: Tensor) -> Tensor:
         counts.append(binomial(left, log_odds))
         left = left - counts[-1]
     return torch.stack([*counts, left], -1)
+
+
+def bisect(log_cdf: Callable[[Tensor], Tensor], target: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    """Bisect the floats themselves, which needs no scale and ends on the very step of a discrete CDF."""
+    below, above = _rank(low) - 1, _rank(high)
+    for _ in range(64):
+        middle = (below >> 1) + (above >> 1) + ((below | above) & 1)
+        reached = log_cdf(_unrank(middle)) >= target
+        below, above = torch.where(reached, below, middle), torch.where(reached, middle, above)
+    return _unrank(above)
+
+
+def _rank(x: Tensor) -> Tensor:
+    """Consecutive floats get consecutive integers."""
+    bits = x.contiguous().view(torch.int64)
+    return torch.where(bits < 0, _SIGN_BIT - bits, bits)
+
+
+def _unrank(rank: Tensor) -> Tensor:
+    return torch.where(rank < 0, _SIGN_BIT - rank, rank).view(torch.float64)
+
+
+def with_implicit_gradient(x: Tensor, log_cdf: Tensor, log_density: Tensor) -> Tensor:
+    """Holding F(x) fixed gives dx = −dF / f(x)."""
+    change = (log_cdf - log_cdf.detach()) * (log_cdf - log_density).detach().exp().nan_to_num(0.0, 0.0)
+    return x - change.nan_to_num(0.0)
