@@ -19,6 +19,8 @@ class Span:
     column: int
     width: int
     text: str
+    # In a function or a generic program: the call that is being checked.
+    caller: Span | None = None
 
     def __str__(self) -> str:
         margin = " " * len(str(self.line))
@@ -31,7 +33,7 @@ class Span:
             f"{margin}--> {self.file}:{self.line}:{self.column}\n"
             f"{self.line} | {(before + after).expandtabs(4).rstrip()}\n"
             f"{margin} | {' ' * len(before.expandtabs(4))}{'^' * min(max(self.width, 1), _CONTEXT)}"
-        )
+        ) + (f"\nCalled from\n{self.caller}" if self.caller else "")
 
 
 class QuiversError(Exception):

@@ -6,7 +6,7 @@ import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Protocol
 
 from torch.nn import Parameter
 
@@ -19,9 +19,10 @@ from quivers.data.sizes import MAX_OBJECT_SIZE
 from quivers.dsl.sizes import declared_size, sized_object
 from quivers.errors import CheckError, Span, nearest
 from quivers.ir import Axes, Axis
+from quivers.ir.ops import CONST
 from quivers.model import exogenous
 from quivers.model.arrows import Arrow, Space
-from quivers.model.builder import AlreadyReported, Builder
+from quivers.model.builder import AlreadyReported, Builder, spelt_size
 from quivers.model.model import Steps
 from quivers.model.values import Value
 from quivers.syntax import tree as s
@@ -45,8 +46,29 @@ class DataLine:
         return names if len(names) == len(self.entries) else ()
 
 
+class GenericProgram(Protocol):
+    def call(self, context: Context, call: s.Call) -> tuple[Value, ...]:
+        """Add its sites to the model, named after the context's statement, and give what it returns."""
+
+
+class InlineFunction(Protocol):
+    """A `function`. Its body holds statements, so the expressions that call it know only this much of it."""
+
+    @property
+    def gives(self) -> str | None:
+        """The outermost operation of what it returns, such as "list" or "tuple"."""
+
+    def call(self, context: Context, call: s.Call) -> Value | tuple[Value, ...]: ...
+
+    def apply(
+        self, context: Context, values: Sequence[Value], span: Span, list_axis: Axis | None = None
+    ) -> Value | tuple[Value, ...]:
+        """Its result for arguments that are checked already. Its lists lie on `list_axis`."""
+
+
 @dataclass
 class Declarations:
+    # Those given in Python.
     functions: Mapping[str, Callable[..., Any]]
     # The file's text, and where it was read from.
     source: str
@@ -57,11 +79,32 @@ class Declarations:
     aliases: dict[str, Spellings] = field(default_factory=dict)
     data: dict[str, DataLine] = field(default_factory=dict)
     arrows: dict[str, Arrow] = field(default_factory=dict)
+    generic_programs: dict[str, GenericProgram] = field(default_factory=dict)
+    inline_functions: dict[str, InlineFunction] = field(default_factory=dict)
+    # The files that it imports, by the way that it spells them.
+    imports: dict[str, Declarations] = field(default_factory=dict)
+    # The names that its own text calls.
+    called: frozenset[str] = frozenset()
+    # Within a call: the objects that its `aliases` may stand for, though it cannot name them itself.
+    borrowed: set[str] = field(default_factory=set)
+
+    def is_type(self, name: str) -> bool:
+        return name in self.objects or name in self.aliases or name in _BUILT_IN
+
+    def is_program(self, name: str) -> bool:
+        return name in self.arrows or name in self.generic_programs
+
+    def defines(self, name: str) -> bool:
+        """Whether the user has a function of this name, which hides the built-in one."""
+        return name in self.functions or name in self.inline_functions
+
+    def is_object(self, axis_name: str) -> bool:
+        return axis_name in self.objects or axis_name in self.borrowed
 
     def add_objects(self, declaration: s.Objects) -> None:
         [first, *others] = declaration.type.factors
         for name in declaration.names:
-            if name.text in (*self.objects, *self.aliases, *_BUILT_IN):
+            if self.is_type(name.text):
                 raise CheckError(f"`{name.text}` is already a type.", name.span)
             if declaration.size and isinstance(first, s.TypeName):
                 _size(first)
@@ -113,7 +156,7 @@ class Declarations:
         for factor in type.factors:
             for axis in self.axes(factor):
                 # A type with no name of its own, as in `Real 3 * Real 3`, takes its copy unasked.
-                axis += "'" * (axis in found and object_of(axis) not in self.objects)
+                axis += "'" * (axis in found and spelt_size(object_of(axis)) is not None)
                 if axis in found:
                     hint = None if axis.endswith("'") else f"Write `{axis}'` for its second copy."
                     raise CheckError(f"The axis `{axis}` appears twice.", factor.span, hint)
@@ -147,6 +190,8 @@ class Declarations:
         if name not in (*self.aliases, *_BUILT_IN):
             hint = nearest(name, [*self.objects, *self.aliases, *_BUILT_IN]) or f"Declare it: `object {name} : FinSet`."
             raise CheckError(f"There is no object `{name}`.", type.span, hint)
+        if type.primed and len(axes := self.aliases.get(name, ())) == 1 and not axes[0].endswith("'"):
+            return (axes[0] + "'",)
         if type.primed:
             raise CheckError(f"`{name}` is not a single axis, so it has no primed copy.", type.span)
         return self.aliases.get(name, ())
@@ -221,6 +266,20 @@ class Scope:
     broken: set[str] = field(default_factory=set)
     # Indices whose block has ended, by the name of their variable.
     summed_out: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def objects(self) -> dict[str, Object]:
+        """By the names that they have here, which in a call include its parameters."""
+        known = self.builder.survey.objects
+        lent = {name: object_of(axes[0]) for name, axes in self.file.aliases.items() if len(axes) == 1}
+        return self.file.objects | {name: known[target] for name, target in lent.items() if target in known}
+
+    @property
+    def numbers(self) -> dict[str, int]:
+        """The names of whole numbers that are known without data, which a size may use."""
+        nodes = {name: value.node for name, value in self.values.items() if isinstance(value, Value) and not value.text}
+        constants = {name: CONST.of(node) for name, node in nodes.items() if node.op == "const"}
+        return {name: int(number) for name, number in constants.items() if number.is_integer()}
 
 
 @dataclass(frozen=True)

@@ -92,7 +92,7 @@ def _part(
 ) -> tuple[Part, Value]:
     builder, file, rows = context.builder, context.scope.file, context.axes
     part = Part(_text(context, written, entry), written.span)
-    is_factor = isinstance(written, s.Call) and written.name in FACTOR_FORMS and written.name not in file.functions
+    is_factor = isinstance(written, s.Call) and written.name in FACTOR_FORMS and not file.defines(written.name)
     if isinstance(written, s.Call) and is_factor:
         part, written = _factor(part, written), written.arguments[0]
     is_whole = isinstance(written, s.Name) and (written is entry or is_factor)

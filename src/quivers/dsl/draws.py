@@ -109,7 +109,7 @@ def marginalize(context: Context, call: s.Call, options: Options) -> Value:
         )
     values = _range(context, family)
     check_size((values,), statement.span, MAX_INDEX_VALUES, "An index")
-    own = replace(_variable(context), ranges=values.name if values.name in context.scope.file.objects else None)
+    own = replace(_variable(context), ranges=values.name if context.scope.file.is_object(values.name) else None)
     event = (values.primed() if values in context.axes else values,) if family.indexes_event else ()
     draw = _check_draw(replace(context, own={statement.name: own}, event=event), call, options)
     distribution = draw.distribution

@@ -22,6 +22,7 @@ from quivers.dsl.slices import changes_length, concatenated, is_slice, refuse_cr
 from quivers.errors import CheckError, Span, nearest
 from quivers.ir import Axes, Axis
 from quivers.ir.ops import CONST
+from quivers.model.builder import spelt_size
 from quivers.model.limits import check_lookups
 from quivers.model.values import Value, derived
 from quivers.syntax import tree as s
@@ -58,6 +59,8 @@ def evaluate_several(context: Context, expression: s.Expression) -> Value | tupl
             return design_matrix(context, expression.text, evaluate_labels)
         case s.Name():
             return context.look_up(expression)
+        case s.Call() if function := context.scope.file.inline_functions.get(expression.name):
+            return function.call(context, expression)
         case s.Call():
             return _call(context, expression)
         case s.Comparisons():
@@ -104,7 +107,7 @@ def _chain(context: Context, expression: s.Operation) -> Value:
     while isinstance(first, s.Operation) and len(first.operands) == 2 and first.op in (*BINARY_OPERATORS, "@"):
         links.append(first)
         first = first.operands[0]
-    if links[-1].op == "@" and _takes_its_axis(context, first) and not _is_list(links[-1].operands[1]):
+    if links[-1].op == "@" and _takes_its_axis(context, first) and not _gives_list(context, links[-1].operands[1]):
         link = links.pop()
         right = evaluate(_unplaced(context, link.operands[1]), link.operands[1])
         value = contracted(context, _left_of(context, first, right), right, link.span)
@@ -124,7 +127,7 @@ def _takes_its_axis(context: Context, expression: s.Expression) -> bool:
     """A list, and what a host function returns, have no last axis until their use names one."""
     calls = (part.name for part in s.parts_of(expression) if isinstance(part, s.Call))
     return (
-        _is_list(expression)
+        _gives_list(context, expression)
         or changes_length(expression)
         or any(name in context.scope.file.functions for name in calls)
     )
@@ -146,8 +149,14 @@ def _right_of(context: Context, expression: s.Expression, left: Value) -> Value:
     """A list lies on the axis that is summed over, which comes first whatever axes its items have."""
     summed = tuple(replace(axis, copy=0) for axis in left.axes[-1:])
     right = evaluate(replace(context if summed else _unplaced(context, expression), event=summed), expression)
-    is_flat_list = isinstance(expression, s.Operation) and _is_list(expression) and not _is_list(expression.operands[0])
+    is_nested = isinstance(expression, s.Operation) and _is_list(expression.operands[0])
+    is_flat_list = _gives_list(context, expression) and not is_nested
     return replace(right, axes=(*summed, *ir.without(right.axes, summed))) if is_flat_list else right
+
+
+def _gives_list(context: Context, expression: s.Expression) -> bool:
+    function = context.scope.file.inline_functions.get(expression.name) if isinstance(expression, s.Call) else None
+    return function.gives == "list" if function else _is_list(expression)
 
 
 def _unplaced(context: Context, expression: s.Expression) -> Context:
@@ -182,11 +191,15 @@ def _index(context: Context, expression: s.Operation) -> Value:
     # A list that is indexed at once lies on whatever its index runs over.
     over = (context.builder.axis(first.ranges),) if first.ranges else ()
     found = evaluate_several(
-        replace(context, event=over, lists_are_free=True) if _is_list(base) else _unplaced(context, base), base
+        replace(context, event=over, lists_are_free=True) if _gives_list(context, base) else _unplaced(context, base),
+        base,
     )
     if not isinstance(found, tuple):
         if found.text is not None:
             as_number(context, found, base.span)
+        if _gives_list(context, base):  # The list's own axis comes first, whatever axes its items have.
+            own = [axis for axis in found.axes if axis in over or (not over and spelt_size(axis.name) is not None)]
+            found = replace(found, axes=(*own, *ir.without(found.axes, own)))
         return indexed(context, found, indices, expression.span)
     if len(indices) > 1 or first.text is not None or not any(map(first.node.is_const, range(len(found)))):
         raise CheckError(f"Pick one of these {len(found)} values with a number, counting from 0.", indices[0][1])
@@ -206,13 +219,17 @@ def _slice(context: Context, expression: s.Operation) -> Value:
 
 
 def gives_several(context: Context, expression: s.Expression) -> bool:
-    return isinstance(expression, s.Call) and expression.name == "eigh" and "eigh" not in context.scope.file.functions
+    if not isinstance(expression, s.Call):
+        return False
+    if function := context.scope.file.inline_functions.get(expression.name):
+        return function.gives == "tuple"
+    return expression.name == "eigh" and not context.scope.file.defines("eigh")
 
 
 def _call(context: Context, call: s.Call) -> Value | tuple[Value, ...]:
     name, file = call.name, context.scope.file
     if name not in FUNCTIONS and name not in file.functions:
-        if name in FAMILIES or name in file.arrows:
+        if name in FAMILIES or file.is_program(name):
             raise CheckError(
                 f"`{name}` is random, so it cannot be part of an expression.",
                 call.span,
@@ -221,9 +238,11 @@ def _call(context: Context, call: s.Call) -> Value | tuple[Value, ...]:
         if name in FACTOR_FORMS:
             example = f"Write it as in `data X : Row * Coef = [1, x, {name}(g), x * {name}(g)]`."
             raise CheckError(f"`{name}` can only be an entry of a `data` list, or multiply one.", call.span, example)
-        hint = function_hint(name) or nearest(name, [*FUNCTIONS, *file.functions])
+        hint = function_hint(name) or nearest(name, [*FUNCTIONS, *file.functions, *file.inline_functions])
         raise CheckError(
-            f"There is no function `{name}`.", call.span, hint or "Pass your own in `load(..., functions=...)`."
+            f"There is no function `{name}`.",
+            call.span,
+            hint or "Define it with `function`, or pass your own in `load(..., functions=...)`.",
         )
     if name in BASES and name not in file.functions:
         return call_basis(context, call, Evaluators(evaluate, axes_named))
@@ -255,14 +274,14 @@ def _check_count(call: s.Call, least: int, most: int) -> None:
 def _call_along_axes(context: Context, call: s.Call, function: AxisFunction) -> Value:
     _check_count(call, 1, 2)
     argument, *rest = call.arguments
-    if rest and function.pairwise and not _names_axes(context, rest[0]):
+    if rest and function.pairwise and not names_axes(context, rest[0]):
         return evaluate_labels(context, replace(call, name=function.pairwise))
     axes = axes_named(context, rest[0]) if rest else ()
     inner = replace(context, event=axes[-1:] or context.event)
     if not function.keeps_axes:
         inner = replace(context, event=axes[-1:], lists_are_free=True)
     # `max(Row)` counts the rows, in whatever order they come.
-    value = evaluate(inner, argument, keeps_positions=not function.keeps_axes and _names_axes(context, argument))
+    value = evaluate(inner, argument, keeps_positions=not function.keeps_axes and names_axes(context, argument))
     if function.normalises and context.uniform and not axes and len(ir.without(value.axes, context.axes)) == 1:
         axes = ir.without(value.axes, context.axes)  # Within `Categorical` it can only mean the categories.
     return along_axes(context, call, function, value, axes)
@@ -331,7 +350,7 @@ def _as_type(expression: s.Expression) -> s.TypeName | None:
     return s.TypeName(name.span, expression.extent, name.text, None, primed) if isinstance(name, s.Name) else None
 
 
-def _names_axes(context: Context, expression: s.Expression) -> bool:
+def names_axes(context: Context, expression: s.Expression) -> bool:
     file = context.scope.file
     return all((type := _as_type(f)) and type.name in (*file.objects, *file.aliases) for f in _factors(expression))
 

@@ -32,8 +32,12 @@ DENSITY_FUNCTIONS = ("log_prob", "log_cdf", "log_survival")
 
 
 def family_of(context: Context, call: s.Call) -> type[Family]:
+    file = context.scope.file
+    if call.name in file.inline_functions:
+        advice = f"Write `let {context.statement.name} = {call.name}(...)`."
+        raise CheckError(f"`{call.name}` is a function, so there is nothing to draw.", call.span, advice)
     if call.name not in FAMILIES:
-        hint = family_hint(call.name) or nearest(call.name, [*FAMILIES, *context.scope.file.arrows])
+        hint = family_hint(call.name) or nearest(call.name, [*FAMILIES, *file.arrows, *file.generic_programs])
         raise CheckError(f"There is no distribution `{call.name}`.", call.span, hint)
     family, keywords = FAMILIES[call.name], {keyword.name for keyword in call.keywords}
     if call.name == KroneckerNormal.name and not keywords.isdisjoint([*FACTORS, "noise_scale"]):
@@ -222,12 +226,12 @@ def _event_of_value(context: Context, family: type[Family], x: Value, point: s.E
 
 def object_of_categories(context: Context, family: type[Family], event: Axes, span: Span) -> str | None:
     """The object whose positions the family's values are. Cutpoints on `Grade - 1` lie between those of `Grade`."""
-    objects = context.scope.file.objects
+    file = context.scope.file
     if family.indexes_event:
-        return event[0].name if event[0].name in objects else None
+        return event[0].name if file.is_object(event[0].name) else None
     length = length_of(context, event[0]) if family.categories else Size()
     for name in length.objects:
-        if name in objects and length.excess_over(name) == -family.extra_categories:
+        if file.is_object(name) and length.excess_over(name) == -family.extra_categories:
             context.builder.rely_on(name, Reliance.ORDER, f"`{family.name}`", span)
             return name
     return None

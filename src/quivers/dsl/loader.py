@@ -4,31 +4,28 @@ from __future__ import annotations
 
 import copyreg
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from html import escape
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from quivers.data import Label
-from quivers.dsl.axes import (
-    as_number,
-)
-from quivers.dsl.declare import Context, Declarations, Scope, all_statements
-from quivers.dsl.expressions import evaluate_several
-from quivers.dsl.statements import check_block, declared_axes
-from quivers.errors import CheckError, InferenceError, ParseError, QuiversError, nearest, raise_all
-from quivers.model.arrows import Arrow, Composition, Product, fit
-from quivers.model.builder import Builder
+from quivers.distributions import FAMILIES
+from quivers.dsl.declare import Declarations
+from quivers.dsl.functions import Function
+from quivers.dsl.imports import Importer, Resolve, add_import, refuse_clash, spelling
+from quivers.dsl.programs import Definition, Generic
+from quivers.errors import CheckError, InferenceError, ParseError, QuiversError, Span, nearest, raise_all
+from quivers.model.arrows import Arrow, Composition, Product
 from quivers.model.limits import TooLong
-from quivers.model.model import Steps
-from quivers.model.values import Value
 from quivers.morphism import Morphism
 from quivers.syntax import tree as s
 from quivers.syntax.parser import parse
 
 Functions = Mapping[str, Callable[..., Any]]
+Imports = Mapping[str, Declarations]
+# Other forms treat these by their names, so a file cannot give them another meaning.
+_RESERVED = ("prev", "where")
+_RENAME = "Rename one of them."
 _MOST_LINES_SHOWN = 200
 
 
@@ -42,55 +39,89 @@ def load(path: str | os.PathLike[str], functions: Functions | None = None) -> Pr
         raise ParseError(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeDecodeError:
         raise ParseError(f"{path} is not UTF-8 text.", hint="Save it as UTF-8.") from None
-    return Program(source, str(path), functions or {})
+    return _read_program(source, str(path), functions or {}, (Path(path).resolve(),))
 
 
 def loads(source: str, functions: Functions | None = None) -> Program:
-    """Like `load`, for source text."""
+    """Like `load`, for source text. The paths that it imports start from the working directory."""
     if not isinstance(source, str):
         raise ParseError(f"`loads` takes source text, not {type(source).__name__}.", hint="For a file, use `load`.")
-    return Program(source, "<source>", functions or {})
+    return _read_program(source, "<source>", functions or {}, ())
+
+
+def _read_program(source: str, file: str, functions: Functions, chain: tuple[Path, ...]) -> Program:
+    def check(source: str, file: str, is_library: bool, resolve: Resolve) -> Declarations:
+        return Program(source, file, {} if is_library else functions, resolve).declarations
+
+    return Program(source, file, functions, Importer(check).resolver(chain))
 
 
 class Program:
     """A file whose programs have all been checked. `program["name"]` is any of them."""
 
-    def __init__(self, source: str, file: str, functions: Functions) -> None:
+    def __init__(self, source: str, file: str, functions: Functions, resolve: Resolve) -> None:
         self.source, self.file = source, file
         if not isinstance(functions, Mapping):
             raise CheckError("`functions` must be a dict, from each one's name in the program to the function.")
         for name, function in functions.items():
             if not callable(function):
                 raise CheckError(f"The function `{name}` is a {type(function).__name__}, which cannot be called.")
-        self._declarations = Declarations(dict(functions), source, file)
+        lines = parse(source, file).declarations
+        called = frozenset(part.name for line in lines for part in s.walk(line) if isinstance(part, s.Call))
+        self.declarations = own = Declarations(dict(functions), source, file, called=called)
         self._morphisms: dict[str, Morphism] = {}
         self._exports: list[str] = []
         self._errors: list[QuiversError] = []
-        declarations = parse(source, file).declarations
+        for imported in (each for line in lines if isinstance(line, s.Import) for each in line.sources):
+            add_import(own, imported, resolve(imported))
+            for name in (name for name in own.inline_functions if name in functions):
+                raise CheckError(f"This brings in `{name}`, which is also given in Python.", imported.span, _RENAME)
+        self._imported = set(own.arrows)
         # Each stage needs the one before it to be whole, and reports all its own errors at once.
-        for stage in (s.Objects, s.Data, (s.ProgramDefinition, s.Define), s.Export):
-            for declaration in declarations:
+        for stage in (s.Objects, s.Data, s.FunctionDefinition, (s.ProgramDefinition, s.Define), s.Export):
+            for declaration in lines:
                 if isinstance(declaration, stage):
                     self._attempt(self._add, declaration)
             if stage not in (s.Objects, s.Export):
                 raise_all(self._errors)
-        for name in self._declarations.arrows:
-            self._attempt(self._check, name)
+        for inlined in own.inline_functions.values():
+            if isinstance(inlined, Function) and inlined.file is own:
+                self._attempt(Function.check_names, inlined)
+        if own.inline_functions:
+            raise_all(self._errors)
+        for name in own.arrows:
+            if name not in self._imported or name in self._exports:
+                self._attempt(self._check, name)
         raise_all(sorted(self._errors, key=lambda error: error.span.line if error.span else 0))
+
+    @classmethod
+    def restored(cls, source: str, file: str, functions: Functions, imports: Imports) -> Program:
+        """From its text and the files that it imported, without reading any."""
+        return cls(source, file, functions, lambda imported: imports[spelling(imported)])
 
     @property
     def morphism(self) -> Morphism:
-        """The first export, or the only program."""
+        """The first export, or the only program of its own that is not generic."""
         names = self._exports or list(self._morphisms)
+        if not names and (generic := list(_bodies(self.declarations))):
+            raise self._generic_error(generic[-1], None)
         if not self._exports and len(names) != 1:
             hint = f"Add a line such as `export {names[-1]}`." if names else None
             raise CheckError(f"{self.file} {'exports' if names else 'defines'} no program.", hint=hint)
         return self._morphisms[names[0]]
 
     def __getitem__(self, name: str) -> Morphism:
+        if name in self.declarations.generic_programs:
+            raise self._generic_error(name, None)
         if name not in self._morphisms:
-            raise CheckError(f"{self.file} has no program `{name}`.", hint=nearest(name, self._morphisms))
+            hint = f"Add `export {name}`." if name in self._imported else nearest(name, self._morphisms)
+            raise CheckError(f"{self.file} has no program `{name}`.", hint=hint)
         return self._morphisms[name]
+
+    @staticmethod
+    def _generic_error(name: str, span: Span | None) -> CheckError:
+        hint = f"Call it from another program, as in `sample v <- {name}(...)`, or give it a signature."
+        return CheckError(f"`{name}` is generic, so it has no axes until it is called.", span, hint)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._morphisms)
@@ -113,25 +144,40 @@ class Program:
             self._errors.append(error)
 
     def _check(self, name: str) -> None:
-        self._morphisms[name] = Morphism(self._declarations.arrows[name])
+        self._morphisms[name] = Morphism(self.declarations.arrows[name])
 
     def _add(self, declaration: s.Declaration) -> None:
-        file = self._declarations
+        file = self.declarations
         match declaration:
-            case s.Objects():
-                file.add_objects(declaration)
-            case s.Data():
-                file.add_data(declaration)
+            case s.Objects() | s.Data():
+                for name in declaration.names:
+                    refuse_clash(file, name.text, False, name.span)
+                file.add_objects(declaration) if isinstance(declaration, s.Objects) else file.add_data(declaration)
             case s.Export():
                 for name in declaration.names:
                     self._arrow(name)
                     self._exports.append(name.text)
-            case _ if declaration.name.text in file.arrows:
-                raise CheckError(f"There is already a program `{declaration.name.text}`.", declaration.name.span)
-            case s.Define():
-                file.arrows[declaration.name.text] = self._arrow(declaration.value)
-            case s.ProgramDefinition():
-                file.arrows[declaration.name.text] = Definition(declaration, file)
+            case s.FunctionDefinition(name=name):
+                if name.text in (*_RESERVED, *FAMILIES):
+                    raise CheckError(f"`{name.text}` is part of the language, and cannot be redefined.", name.span)
+                if name.text in file.functions:
+                    raise CheckError(f"`{name.text}` is also given in Python.", name.span, _RENAME)
+                file.inline_functions[self._new(name)] = Function(declaration, file)
+            case s.Define(name=name):
+                file.arrows[self._new(name)] = self._arrow(declaration.value)
+            case s.ProgramDefinition(name=name) if declaration.parameters and not declaration.domain:
+                file.generic_programs[self._new(name)] = Generic(declaration, file)
+            case s.ProgramDefinition(name=name):
+                file.arrows[self._new(name)] = Definition(declaration, file)
+
+    def _new(self, name: s.Name) -> str:
+        """The name of a function or a program, which no other may have."""
+        file = self.declarations
+        refuse_clash(file, name.text, True, name.span)
+        if name.text in file.inline_functions or file.is_program(name.text):
+            kind = "program" if file.is_program(name.text) else "function"
+            raise CheckError(f"There is already a {kind} `{name.text}`.", name.span)
+        return name.text
 
     def _arrow(self, expression: s.Expression) -> Arrow:
         links = []
@@ -139,7 +185,9 @@ class Program:
             links.append(expression)
             expression = expression.operands[0]
         assert isinstance(expression, s.Name)
-        arrows = self._declarations.arrows
+        arrows = self.declarations.arrows
+        if expression.text in self.declarations.generic_programs:
+            raise self._generic_error(expression.text, expression.span)
         if expression.text not in arrows:
             hint = nearest(expression.text, arrows)
             raise CheckError(f"No program `{expression.text}` is defined above.", expression.span, hint)
@@ -162,101 +210,22 @@ def as_morphism(model: ModelLike) -> Morphism:
     return model.morphism if isinstance(model, Program) else model
 
 
-class Definition(Arrow):
-    """One `program` of a file."""
-
-    def __init__(self, syntax: s.ProgramDefinition, file: Declarations) -> None:
-        self.syntax, self.file, self.name = syntax, file, syntax.name.text
-        self.statements = list(all_statements(syntax.body))
-        self.span, self.length = syntax.name.span, len(self.statements)
-        options = [option.value for statement in self.statements for option in statement.options]
-        written = [statement.value for statement in self.statements] + options
-        self.terms = sum(1 for expression in written if expression for _ in s.parts_of(expression))
-        self.returns = next((statement for statement in self.statements if statement.keyword == "return"), None)
-        names = [name.text for name in syntax.inputs]
-        for position, name in enumerate(syntax.inputs):
-            if name.text in names[:position] or name.text in file.objects:
-                raise CheckError(f"`{name.text}` is already defined.", name.span)
-        self.domain = file.space(syntax.domain, len(names) or None)
-        if names and len(names) != len(self.domain.components):
-            named = f"{len(names)} input{'s' * (len(names) > 1)}"
-            message = f"`{self.name}` names {named}, but its domain `{self.domain}` has {len(self.domain.components)}."
-            raise CheckError(message, syntax.domain.span, "Separate the inputs' types with `*`, as in `A * (B * C)`.")
-        self.inputs = tuple(names) or (None,) * len(self.domain.components)
-        self.codomain = file.space(syntax.codomain, self._returned_count())
-        self.params = {
-            statement.name: torch.nn.Parameter(torch.empty(0, dtype=torch.float64))
-            for statement in self.statements
-            if statement.keyword == "param"
-        }
-        self.param_labels: dict[str, dict[str, tuple[Label, ...]]] = {name: {} for name in self.params}
-
-    def _returned_count(self) -> int:
-        value = self.returns and self.returns.value
-        if isinstance(value, s.Operation) and value.op == "tuple":
-            return len(value.operands)
-        for statement in self.statements:
-            is_returned = isinstance(value, s.Name) and statement.name == value.text
-            if is_returned and isinstance(statement.value, s.Call) and statement.value.name in self.file.arrows:
-                return len(self.file.arrows[statement.value.name].codomain.components)
-        return 1
-
-    def declare(self, builder: Builder) -> None:
-        self.file.declare(builder)
-
-    def build(self, builder: Builder, prefix: str, inputs: Sequence[Value]) -> tuple[Value, ...]:
-        named = {statement.name: statement for statement in reversed(self.statements) if statement.name}
-        scope = Scope(builder, self.file, prefix, named, self.params, self.param_labels)
-        scope.values.update((name, value) for name, value in zip(self.inputs, inputs, strict=True) if name)
-        self._declare_observations(scope)
-        check_block(scope, self.syntax.body)
-        return self._returned(scope)
-
-    def _declare_observations(self, scope: Scope) -> None:
-        """A `let` may read the `prev` of data that are observed further down."""
-        for statement in self.statements:
-            if statement.keyword == "observe":
-                need = scope.builder.need(scope.prefix + statement.name, statement.span)
-                line = self.file.data.get(statement.name)
-                need.observed, need.span, need.columns = True, statement.span, line.columns if line else ()
-                try:
-                    need.axes = declared_axes(self.file, statement)
-                except CheckError:
-                    scope.broken.add(statement.name)
-
-    def _returned(self, scope: Scope) -> tuple[Value, ...]:
-        if self.returns is None:
-            if self.codomain.components:
-                hint = "End it with `return`, or make its codomain `Unit`."
-                raise CheckError(f"`{self.name}` returns nothing.", self.syntax.name.span, hint)
-            return ()
-        if self.returns is not self.syntax.body[-1]:
-            raise CheckError("`return` must be the program's last statement, outside any block.", self.returns.span)
-        components, span = self.codomain.components, self.returns.span
-        axes = scope.builder.axes(components[0]) if len(components) == 1 else ()
-        found = evaluate_several(
-            Context(scope, self.returns, axes, Steps(axes[-1]) if axes else None), self.returns.value
-        )
-        values = found if isinstance(found, tuple) else (found,)
-        if isinstance(found, Value) and found.text is not None:
-            as_number(Context(scope, self.returns), found, span)
-        if len(values) != len(components):
-            count = f"{len(values)} value{'s' * (len(values) != 1)}"
-            raise CheckError(f"This returns {count}, but the signature says `{self.codomain}`.", span)
-        pairs = zip(values, components, strict=True)
-        return tuple(fit(scope.builder, value, component, "The returned value", span) for value, component in pairs)
+def _bodies(file: Declarations) -> dict[str, Definition | Generic]:
+    programs = {**file.arrows, **file.generic_programs}.values()
+    return {each.name: each for each in programs if isinstance(each, Definition | Generic) and each.file is file}
 
 
 def _pickled_file(file: Declarations) -> tuple[Any, ...]:
-    params = {n: (each.params, each.param_labels) for n, each in file.arrows.items() if isinstance(each, Definition)}
-    return _unpickled_file, (file.source, file.path, file.functions, params)
+    params = {name: (each.params, each.param_labels) for name, each in _bodies(file).items()}
+    return _unpickled_file, (file.source, file.path, file.functions, params, file.imports)
 
 
-def _unpickled_file(source: str, path: str, functions: Functions, params: Mapping[str, Any]) -> Declarations:
-    file = Program(source, path, functions)._declarations
-    for name, arrow in file.arrows.items():
-        if isinstance(arrow, Definition):
-            arrow.params, arrow.param_labels = params[name]
+def _unpickled_file(
+    source: str, path: str, functions: Functions, params: Mapping[str, Any], imports: Imports | None = None
+) -> Declarations:
+    file = Program.restored(source, path, functions, imports or {}).declarations
+    for name, body in _bodies(file).items():
+        body.params, body.param_labels = params[name]
     return file
 
 

@@ -53,11 +53,15 @@ def read_size(expression: s.Expression, operand: Callable[[s.Expression], Size])
     return read(expression)
 
 
-def declared_size(expression: s.Expression, objects: Mapping[str, Object]) -> Size:
-    """What follows `FinSet`, where an object's name is its size."""
+def declared_size(
+    expression: s.Expression, objects: Mapping[str, Object], numbers: Mapping[str, int] | None = None
+) -> Size:
+    """What follows `FinSet`, where an object's name is its size. `numbers` are other names that it may use."""
 
     def operand(part: s.Expression) -> Size:
         match part:
+            case s.Name(text=name) if numbers and name in numbers:
+                return Size.of(numbers[name])
             case s.Name(text=name) | s.Call(name="size", arguments=[s.Name(text=name)], keywords=()):
                 if name in objects:
                     return formula_of(objects[name])

@@ -90,7 +90,7 @@ def _axis_of_length(context: Context, length: Size, taken: Axes, what: str, span
             raise CheckError(message, span, f"Name it first, as in `let part : {equals[-1]} = …`.")
         if equals:
             return equals[0], True
-    named = [name for name, each in context.scope.file.objects.items() if formula_of(each) == length]
+    named = list({each.name for each in context.scope.objects.values() if formula_of(each) == length})
     possible = [axis for axis in expected[0] or expected[1] if differences[axis].number is None]
     if len(named) != 1 and len(possible) == 1:
         return possible[0], True

@@ -20,7 +20,7 @@ from quivers.dsl.recurrences import needed_lets, step_together
 from quivers.errors import CheckError
 from quivers.ir import Array, Axes, Axis, Node
 from quivers.ir.ops import VARIABLE
-from quivers.model.arrows import unread
+from quivers.model.arrows import Space, unread
 from quivers.model.limits import check_size
 from quivers.model.model import Param, Steps, Term
 from quivers.model.values import Value, spell
@@ -63,11 +63,18 @@ def _check(context: Context, options: Options, blocks: Sequence[Context]) -> Val
         case "score":
             return _score(context, options)
     assert isinstance(statement.value, s.Call)
-    if statement.value.name in context.scope.file.arrows:
+    if context.scope.file.is_program(statement.value.name):
         return _call_program(context, statement.value)
     if statement.keyword == "observe":
         return observe(context, statement.value, options, blocks)
     return (sample if statement.keyword == "sample" else marginalize)(context, statement.value, options)
+
+
+def let_values(
+    scope: Scope, statement: s.Statement, below: Sequence[s.Statement], blocks: Sequence[Context]
+) -> dict[str, Value]:
+    """Check a `let`, and those below it that it steps together with, without adding them to the model."""
+    return _lets(_prepare(scope, statement, blocks)[0], below, blocks)
 
 
 def declared_axes(file: Declarations, statement: s.Statement) -> tuple[str, ...]:
@@ -192,6 +199,9 @@ def _param(context: Context) -> Value:
         param = Param(Array(variable, context.axes), initial.node, tensor, statement.span, labels)
         builder.model.params.append(param)
         builder.model.lets[VARIABLE.of(variable)] = param.value
+    if param.value.axes != context.axes:
+        message = f"The calls of a program share its `param`s, but another has `{statement.name}` on"
+        raise CheckError(f"{message} `{spell(param.value.axes)}`.", statement.span, "Pass it in as an argument.")
     return Value(param.value.node, context.axes)
 
 
@@ -210,15 +220,35 @@ def _score(context: Context, options: Options) -> Value:
 
 
 def _call_program(context: Context, call: s.Call) -> Value | tuple[Value, ...]:
-    statement, arrow = context.statement, context.scope.file.arrows[call.name]
+    statement, file = context.statement, context.scope.file
     if statement.keyword != "sample":
         raise CheckError(f"`{statement.keyword}` needs a distribution, but `{call.name}` is a program.", call.span)
     if statement.start:
         raise CheckError(f"`then` needs a distribution, but `{call.name}` is a program.", call.span)
-    if statement.options or call.keywords:
-        raise CheckError(
-            "A call of a program takes no options or keywords.", (*call.keywords, *statement.options)[0].span
-        )
+    if statement.options:
+        raise CheckError("A call of a program takes no options.", statement.options[0].span)
+    generic = file.generic_programs.get(call.name)
+    results = generic.call(context, call) if generic else _call_arrow(context, call)
+    for result in results:  # A generic program may hand on data whose axes are yet to be inferred.
+        context.builder.settle(result, context.axes or result.axes, declared=bool(statement.type))
+    if statement.type:
+        # Anything wider would look like independent calls, and be copies of one.
+        found = results[0].axes if len(results) == 1 else None
+        is_open = context.builder.surveying and found is not None and (not found or bool(results[0].uses))
+        if found is None or (ir.without(found, context.axes) if is_open else set(found) != set(context.axes)):
+            gives = Space(tuple(tuple(map(str, result.axes)) for result in results))
+            hint = f"A call runs once. For independent draws, declare the axis inside `{call.name}`."
+            raise CheckError(f"`{call.name}` returns `{gives}`, not `{spell(context.axes)}`.", statement.span, hint)
+        results = (replace(results[0], axes=context.axes, uses=()),)
+    for position, result in enumerate(results):
+        _record(context.scope, statement.name + f"[{position}]" * (len(results) > 1), result)
+    return results[0] if len(results) == 1 else results
+
+
+def _call_arrow(context: Context, call: s.Call) -> tuple[Value, ...]:
+    arrow = context.scope.file.arrows[call.name]
+    if call.keywords:
+        raise CheckError("A program with a signature takes no keywords.", call.keywords[0].span)
     wanted = [position for position, name in enumerate(arrow.inputs) if name]
     if len(call.arguments) != len(wanted):
         takes = f"{len(wanted)} input{'s' * (len(wanted) != 1)}"
@@ -227,18 +257,7 @@ def _call_program(context: Context, call: s.Call) -> Value | tuple[Value, ...]:
     for position, argument in zip(wanted, call.arguments, strict=True):
         axes = context.builder.axes(arrow.domain.components[position])
         inputs[position] = evaluate_labels(replace(context, event=axes), argument)
-    results = arrow.call(context.builder, f"{context.scope.prefix}{statement.name}.", inputs, call.span)
-    if statement.type:
-        # Anything wider would look like independent calls, and be copies of one.
-        found = results[0].axes if len(results) == 1 else None
-        if found is None or (set(found) != set(context.axes) and (found or not context.builder.surveying)):
-            gives = arrow.codomain if found is None else spell(found)
-            hint = f"A call runs once. For independent draws, declare the axis inside `{call.name}`."
-            raise CheckError(f"`{call.name}` returns `{gives}`, not `{spell(context.axes)}`.", statement.span, hint)
-        results = (replace(results[0], axes=context.axes),)
-    for position, result in enumerate(results):
-        _record(context.scope, statement.name + f"[{position}]" * (len(results) > 1), result)
-    return results[0] if len(results) == 1 else results
+    return arrow.call(context.builder, f"{context.scope.prefix}{context.statement.name}.", inputs, call.span)
 
 
 def _annotated(context: Context, value: Value) -> Value:

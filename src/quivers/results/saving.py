@@ -10,7 +10,6 @@ import functools
 import itertools
 import json
 import os
-import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields
 from typing import Any
@@ -22,7 +21,8 @@ from quivers import ir
 from quivers.data import Dataset
 from quivers.dsl import Program
 from quivers.dsl.declare import Declarations
-from quivers.dsl.loader import Definition, Functions
+from quivers.dsl.loader import Functions
+from quivers.dsl.programs import Definition
 from quivers.errors import DataError, InferenceError
 from quivers.files import replacing
 from quivers.model.arrows import Arrow, Composition, Identity, Product, Space
@@ -31,7 +31,6 @@ from quivers.morphism.binding import bind_dataset
 from quivers.results import netcdf
 from quivers.results.draws import Draws, RunRecord
 from quivers.results.export import ArvizGroups, LabelledArray, LabelledArrays, attributes
-from quivers.syntax.parser import Source
 
 _OWN_GROUP, _ARRAY = "quivers", "$array"
 _OPERATORS: dict[str, Callable[[Arrow, Arrow], Arrow]] = {">>": Composition, "@": Product}
@@ -174,12 +173,13 @@ def _encode_morphism(morphism: Morphism) -> dict[str, Any]:
     functions: dict[str, Callable[..., Any]] = {}
     encoded = []
     for file in files.values():
-        code, keys = Source(file.source, file.path).code, {}
+        keys = {}
         for name, function in file.functions.items():
-            if re.search(rf"\b{re.escape(name)}\s*\(", code):
+            if name in file.called:
                 candidates = itertools.chain([name], (f"{name}.{n}" for n in itertools.count(2)))
                 keys[name] = next(key for key in candidates if functions.setdefault(key, function) is function)
-        encoded.append({"source": file.source, "path": file.path, "functions": keys})
+        imports = {spelt: list(files).index(id(imported)) for spelt, imported in file.imports.items()}
+        encoded.append({"source": file.source, "path": file.path, "functions": keys, "imports": imports})
     modules = {key: _encode_module(key, each) for key, each in functions.items() if isinstance(each, torch.nn.Module)}
     return {"files": encoded, "arrow": arrow, "modules": modules}
 
@@ -197,16 +197,26 @@ def _decode_morphism(encoded: Mapping[str, Any], functions: Functions) -> Morphi
     for key, module in modules.items():
         _load_module(key, module, encoded["modules"][key])
     given = {**functions, **modules}
-    programs = [
-        Program(file["source"], file["path"], {name: given[key] for name, key in file["functions"].items()})
-        for file in encoded["files"]
-    ]
+    programs: list[Program] = []
+    for file in encoded["files"]:
+        called = {name: given[key] for name, key in file["functions"].items()}
+        # Formats 1 and 2 have no imports.
+        imports = {spelt: programs[at].declarations for spelt, at in file.get("imports", {}).items()}
+        programs.append(Program.restored(file["source"], file["path"], called, imports))
     return Morphism(_decode_arrow(encoded["arrow"], programs))
+
+
+def _add_file(file: Declarations, files: dict[int, Declarations]) -> None:
+    """Each comes after all that it imports."""
+    if id(file) not in files:
+        for imported in file.imports.values():
+            _add_file(imported, files)
+        files[id(file)] = file
 
 
 def _encode_arrow(arrow: Arrow, files: dict[int, Declarations]) -> dict[str, Any]:
     if isinstance(arrow, Definition):
-        files.setdefault(id(arrow.file), arrow.file)
+        _add_file(arrow.file, files)
         return {"file": list(files).index(id(arrow.file)), "program": arrow.name}
     if isinstance(arrow, Identity):
         return {"identity": arrow.domain.components, "sizes": arrow.domain.sizes}

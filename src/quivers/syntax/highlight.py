@@ -33,7 +33,10 @@ class QuiversLexer(RegexLexer):
 
     tokens: ClassVar = {
         "root": [
-            (rf"^([ \t]*)(program|define)([ \t]+)({_NAME})", bygroups(Whitespace, Keyword, Whitespace, Name.Function)),
+            (
+                rf"^([ \t]*)(program|function|define)([ \t]+)({_NAME})",
+                bygroups(Whitespace, Keyword, Whitespace, Name.Function),
+            ),
             (rf"^([ \t]*)({'|'.join(KEYWORDS)})\b", bygroups(Whitespace, Keyword)),
             include("expression"),
         ],

@@ -242,9 +242,6 @@ class _TreeBuilder:
     def block(self, extent: s.Extent, *statements: s.Statement) -> tuple[s.Statement, ...]:
         return statements
 
-    def inputs(self, extent: s.Extent, names: tuple[s.Name, ...] | None) -> tuple[s.Name, ...]:
-        return names or ()
-
     def objects(
         self, extent: s.Extent, keyword: Token, names: tuple[s.Name, ...], type: s.Type, elements: Any, options: Any
     ) -> s.Objects:
@@ -260,8 +257,23 @@ class _TreeBuilder:
     def data(self, extent: s.Extent, keyword: Token, names: tuple[s.Name, ...], type: s.Type, listing: Any) -> s.Data:
         return s.Data(self._span(keyword), extent, names, type, listing.operands if listing else ())
 
-    def program(self, extent: s.Extent, keyword: Token, name: s.Name, inputs: Any, *rest: Any) -> s.ProgramDefinition:
-        return s.ProgramDefinition(self._span(keyword), extent, name, inputs or (), *rest)
+    def program(self, extent: s.Extent, keyword: Token, name: s.Name, parameters: Any, *rest: Any) -> s.Syntax:
+        return s.ProgramDefinition(self._span(keyword), extent, name, parameters or (), *rest)
+
+    def function(self, extent: s.Extent, keyword: Token, *parts: Any) -> s.FunctionDefinition:
+        return s.FunctionDefinition(self._span(keyword), extent, *parts)
+
+    def parameters(self, extent: s.Extent, *parameters: s.Parameter) -> tuple[s.Parameter, ...]:
+        return parameters
+
+    def parameter(self, extent: s.Extent, name: s.Name, type: Any, default: Any) -> s.Parameter:
+        return s.Parameter(name.span, extent, name.text, type, default)
+
+    def formula(self, extent: s.Extent, value: s.Expression) -> tuple[s.Statement]:
+        return (s.Statement(value.span, extent, "return", "", None, value),)
+
+    def imports(self, extent: s.Extent, keyword: Token, *sources: s.Name | s.Text) -> s.Import:
+        return s.Import(self._span(keyword), extent, sources)
 
     def define(self, extent: s.Extent, keyword: Token, name: s.Name, value: s.Expression) -> s.Define:
         return s.Define(self._span(keyword), extent, name, value)
@@ -362,6 +374,8 @@ _FORMS = {
     "object": "object Name : FinSet 8",
     "data": "data name : Axis",
     "program": "program name : Domain -> Codomain",
+    "function": "function name(a, b) = expression",
+    "import": 'import name` or `import "file.qvr"',
     "define": "define name = first >> second",
     "export": "export name",
     "sample": "sample name : Axis <- Family(arguments)",
@@ -372,7 +386,7 @@ _FORMS = {
     "score": "score name = expression",
     "return": "return expression",
 }
-_DECLARATIONS, _STATEMENTS = list(_FORMS)[:5], list(_FORMS)[5:]
+_DECLARATIONS, _STATEMENTS = list(_FORMS)[:7], list(_FORMS)[7:]
 # What other languages write.
 _HINTS = {
     "~": "Write `sample name <- Family(arguments)`, or `observe` for data.",
@@ -433,4 +447,4 @@ def _explain(error: UnexpectedInput, expected: set[str], source: Source, bracket
 
 
 def _opens_block(line: str) -> bool:
-    return line.lstrip().startswith(("program", "marginalize"))
+    return line.lstrip().startswith(("program", "function", "marginalize"))

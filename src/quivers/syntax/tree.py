@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from quivers.errors import Span
 
@@ -150,12 +150,37 @@ class Data(Syntax):
 
 
 @dataclass(frozen=True, eq=False)
+class Parameter(Syntax):
+    name: str
+    type: Type | None
+    default: Expression | None
+
+
+@dataclass(frozen=True, eq=False)
 class ProgramDefinition(Syntax):
+    """Without a signature, it has neither `domain` nor `codomain`."""
+
     name: Name
-    inputs: tuple[Name, ...]
-    domain: Type
-    codomain: Type
+    parameters: tuple[Parameter, ...]
+    domain: Type | None
+    codomain: Type | None
     body: tuple[Statement, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class FunctionDefinition(Syntax):
+    """`= value` is a body of one `return`."""
+
+    name: Name
+    parameters: tuple[Parameter, ...]
+    body: tuple[Statement, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Import(Syntax):
+    """A name is of the library, and a text is a path."""
+
+    sources: tuple[Name | Text, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -169,7 +194,7 @@ class Export(Syntax):
     names: tuple[Name, ...]
 
 
-Declaration: TypeAlias = Objects | Data | ProgramDefinition | Define | Export
+Declaration: TypeAlias = Import | Objects | Data | FunctionDefinition | ProgramDefinition | Define | Export
 
 
 @dataclass(frozen=True, eq=False)
@@ -178,3 +203,31 @@ class File:
 
     declarations: tuple[Declaration, ...]
     comments: tuple[Comment, ...]
+
+
+_Root = TypeVar("_Root", bound=Syntax)
+
+
+def walk(root: Syntax) -> Iterator[Syntax]:
+    """Every node, each before its parts. It does not recurse, as a chain may be thousands long."""
+    stack = [root]
+    while stack:
+        yield (node := stack.pop())
+        for value in vars(node).values():
+            stack += [part for part in (value if type(value) is tuple else [value]) if isinstance(part, Syntax)]
+
+
+def called_from(root: _Root, call: Span) -> _Root:
+    """A copy in which every place also shows the call."""
+    copies: dict[Syntax, Any] = {}
+
+    def copied(value: Any) -> Any:
+        if type(value) is tuple:
+            return tuple(map(copied, value))
+        return copies[value] if isinstance(value, Syntax) else value
+
+    for node in reversed(list(walk(root))):
+        parts = {name: copied(value) for name, value in vars(node).items()}
+        parts["span"] = replace(node.span, caller=call)
+        copies[node] = type(node)(**parts)
+    return copies[root]
