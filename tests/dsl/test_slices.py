@@ -105,3 +105,26 @@ def test_a_size_keeps_its_training_value_on_new_rows():
         "object Obs : FinSet; observe y : Obs <- Normal(x * size(Obs), 1e-9)", {"x": X, "y": X}, count=2
     )
     assert_close(predict({"x": [1.0, 2.0]})["y"][0, 0], [6, 12], 1e-6)
+
+
+GENERIC = """
+object Obs, Level : FinSet
+function differences(v) = v[1:] - v[:-1]
+program monotonic(K : FinSet, Gap : FinSet = K - 1)
+    sample d : Gap <- Normal(0, 1)
+    let effect : K = concat(0, cumsum(d)) / size(K)
+    return effect
+program p
+    sample m <- monotonic(Level)
+    score smooth = -sum(differences(m) ** 2)
+    observe y : Obs <- Normal(m[g], 1)
+export p
+"""
+
+
+def test_a_generic_program_has_a_private_axis_one_shorter_than_its_argument():
+    def truth(v):
+        effect = torch.cat([tensor([0]), v.m_d.cumsum(0)]) / 4
+        return normal(v.m_d) - effect.diff().square().sum() + normal(v.y, effect[v.g.long() - 1])
+
+    assert_density(GENERIC, {"g": [1, 2, 3, 4, 2, 1], "y": X}, truth)
