@@ -21,6 +21,8 @@ nav:
       - coming-from.md
   - Models:
       - language.md
+      - functions.md
+      - library.md
       - recurrences.md
       - arrays.md
       - distributions.md
