@@ -26,6 +26,7 @@ nav:
       - recurrences.md
       - arrays.md
       - distributions.md
+      - own-families.md
       - data.md
       - labels.md
       - design-matrices.md

@@ -98,3 +98,18 @@ def with_implicit_gradient(x: Tensor, log_cdf: Tensor, log_density: Tensor) -> T
     """Holding F(x) fixed gives dx = −dF / f(x)."""
     change = (log_cdf - log_cdf.detach()) * (log_cdf - log_density).detach().exp().nan_to_num(0.0, 0.0)
     return x - change.nan_to_num(0.0)
+
+
+def by_inversion(log_cdf: Callable[[Tensor], Tensor], uniform: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    """The least value at which the CDF reaches `uniform`, or NaN if the CDF is.
+
+    A formula may overflow far beyond its quantiles, so the search for a bracket doubles outwards.
+    """
+    target, ends = uniform.log(), []
+    for sign, limit in ((-1.0, low.clamp(min=-LARGEST)), (1.0, high.clamp(max=LARGEST))):
+        end = torch.full_like(target, sign).clamp(low, high)
+        while (is_short := (sign * (log_cdf(end) - target) < 0) & (end != limit)).any():
+            end = torch.where(is_short, (end + sign * (end.abs() + 1)).clamp(low, high).nan_to_num(), end)
+        ends.append(end)
+    x = bisect(log_cdf, target, *ends)
+    return torch.where(log_cdf(x).isnan() | log_cdf(x.nextafter(low)).isnan(), math.nan, x)

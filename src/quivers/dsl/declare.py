@@ -16,6 +16,7 @@ from quivers.data.dataset import EACH_LABEL, object_of
 from quivers.data.dates import spell_dates
 from quivers.data.labels import UNITS, any_label
 from quivers.data.sizes import MAX_OBJECT_SIZE
+from quivers.distributions import Family
 from quivers.dsl.sizes import declared_size, sized_object
 from quivers.errors import CheckError, Span, nearest
 from quivers.ir import Axes, Axis
@@ -81,6 +82,7 @@ class Declarations:
     arrows: dict[str, Arrow] = field(default_factory=dict)
     generic_programs: dict[str, GenericProgram] = field(default_factory=dict)
     inline_functions: dict[str, InlineFunction] = field(default_factory=dict)
+    families: dict[str, type[Family]] = field(default_factory=dict)
     # The files that it imports, by the way that it spells them.
     imports: dict[str, Declarations] = field(default_factory=dict)
     # The names that its own text calls.

@@ -119,7 +119,8 @@ def marginalize(context: Context, call: s.Call, options: Options) -> Value:
         )
     is_whole = family.indexes_event or family.value_count is not None
     if not is_whole:  # Its other values are cut off, so that simulation and scoring agree.
-        draw = replace(draw, distribution=replace(distribution, high=ir.const(values.size - 1)))
+        low = None if (ir.lift(distribution.family.ends()[0]) >= 0.0).is_const(1) else ir.const(0.0)
+        draw = replace(draw, distribution=replace(distribution, low=low, high=ir.const(values.size - 1)))
     builder.keep_whole((values,), f"is the range of `{statement.name}`")
     site = Site(VARIABLE.of(own.node), "index", own.array, draw.distribution, statement.span, range=values)
     _add_prior(context, site, draw, inside=is_whole)
@@ -154,7 +155,9 @@ def _add_prior(context: Context, site: Site, draw: _Draw, inside: bool = True) -
         site, scored = replace(site, first_rows=first_rows), ~first_rows
     else:
         refuse_reach(context, draw.reach)
-    _add_site(context, site, site.distribution.log_density(site.value.node, inside=inside), scored)
+    with located(context.statement.value.span):
+        terms = site.distribution.log_density(site.value.node, inside=inside)
+    _add_site(context, site, terms, scored)
 
 
 def _add_site(context: Context, site: Site, terms: Node, scored: Node) -> None:

@@ -229,7 +229,7 @@ def gives_several(context: Context, expression: s.Expression) -> bool:
 def _call(context: Context, call: s.Call) -> Value | tuple[Value, ...]:
     name, file = call.name, context.scope.file
     if name not in FUNCTIONS and name not in file.functions:
-        if name in FAMILIES or file.is_program(name):
+        if name in FAMILIES or name in file.families or file.is_program(name):
             raise CheckError(
                 f"`{name}` is random, so it cannot be part of an expression.",
                 call.span,

@@ -36,8 +36,12 @@ def family_of(context: Context, call: s.Call) -> type[Family]:
     if call.name in file.inline_functions:
         advice = f"Write `let {context.statement.name} = {call.name}(...)`."
         raise CheckError(f"`{call.name}` is a function, so there is nothing to draw.", call.span, advice)
+    if call.name in context.scope.file.families:
+        return context.scope.file.families[call.name]
     if call.name not in FAMILIES:
-        hint = family_hint(call.name) or nearest(call.name, [*FAMILIES, *file.arrows, *file.generic_programs])
+        hint = family_hint(call.name) or nearest(
+            call.name, [*FAMILIES, *context.scope.file.families, *file.arrows, *file.generic_programs]
+        )
         raise CheckError(f"There is no distribution `{call.name}`.", call.span, hint)
     family, keywords = FAMILIES[call.name], {keyword.name for keyword in call.keywords}
     if call.name == KroneckerNormal.name and not keywords.isdisjoint([*FACTORS, "noise_scale"]):

@@ -124,5 +124,5 @@ def refuse_clash(file: Declarations, name: str, is_called: bool, span: Span, def
 def _tables(file: Declarations, is_called: bool) -> list[dict[str, Any]]:
     """Names that stand before `(` never clash with the others."""
     if is_called:
-        return [file.arrows, file.generic_programs, file.inline_functions]
+        return [file.arrows, file.generic_programs, file.inline_functions, file.families]
     return [file.objects, file.aliases, file.data]

@@ -14,6 +14,7 @@ from quivers.dsl.declare import Declarations
 from quivers.dsl.functions import Function
 from quivers.dsl.imports import Importer, Resolve, add_import, refuse_clash, spelling
 from quivers.dsl.programs import Definition, Generic
+from quivers.dsl.user_families import define_family
 from quivers.errors import CheckError, InferenceError, ParseError, QuiversError, Span, nearest, raise_all
 from quivers.model.arrows import Arrow, Composition, Product
 from quivers.model.limits import TooLong
@@ -78,7 +79,13 @@ class Program:
                 raise CheckError(f"This brings in `{name}`, which is also given in Python.", imported.span, _RENAME)
         self._imported = set(own.arrows)
         # Each stage needs the one before it to be whole, and reports all its own errors at once.
-        for stage in (s.Objects, s.Data, s.FunctionDefinition, (s.ProgramDefinition, s.Define), s.Export):
+        for stage in (
+            s.Objects,
+            s.Data,
+            s.FunctionDefinition,
+            (s.FamilyDefinition, s.ProgramDefinition, s.Define),
+            s.Export,
+        ):
             for declaration in lines:
                 if isinstance(declaration, stage):
                     self._attempt(self._add, declaration)
@@ -163,6 +170,10 @@ class Program:
                 if name.text in file.functions:
                     raise CheckError(f"`{name.text}` is also given in Python.", name.span, _RENAME)
                 file.inline_functions[self._new(name)] = Function(declaration, file)
+            case s.FamilyDefinition(name=name):
+                if name.text in FAMILIES:
+                    raise CheckError(f"`{name.text}` is part of the language, and cannot be redefined.", name.span)
+                file.families[self._new(name)] = define_family(declaration, file)
             case s.Define(name=name):
                 file.arrows[self._new(name)] = self._arrow(declaration.value)
             case s.ProgramDefinition(name=name) if declaration.parameters and not declaration.domain:
@@ -174,6 +185,8 @@ class Program:
         """The name of a function or a program, which no other may have."""
         file = self.declarations
         refuse_clash(file, name.text, True, name.span)
+        if name.text in file.families:
+            raise CheckError(f"There is already a family `{name.text}`.", name.span)
         if name.text in file.inline_functions or file.is_program(name.text):
             kind = "program" if file.is_program(name.text) else "function"
             raise CheckError(f"There is already a {kind} `{name.text}`.", name.span)

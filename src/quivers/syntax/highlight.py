@@ -34,7 +34,7 @@ class QuiversLexer(RegexLexer):
     tokens: ClassVar = {
         "root": [
             (
-                rf"^([ \t]*)(program|function|define)([ \t]+)({_NAME})",
+                rf"^([ \t]*)(program|function|family|define)([ \t]+)({_NAME})",
                 bygroups(Whitespace, Keyword, Whitespace, Name.Function),
             ),
             (rf"^([ \t]*)({'|'.join(KEYWORDS)})\b", bygroups(Whitespace, Keyword)),

@@ -263,6 +263,10 @@ class _TreeBuilder:
     def function(self, extent: s.Extent, keyword: Token, *parts: Any) -> s.FunctionDefinition:
         return s.FunctionDefinition(self._span(keyword), extent, *parts)
 
+    def family(self, extent: s.Extent, keyword: Token, name: s.Name, *parts: Any) -> s.FamilyDefinition:
+        parameters, options, *members = parts
+        return s.FamilyDefinition(self._span(keyword), extent, name, parameters, options or (), tuple(members))
+
     def parameters(self, extent: s.Extent, *parameters: s.Parameter) -> tuple[s.Parameter, ...]:
         return parameters
 
@@ -376,6 +380,7 @@ _FORMS = {
     "program": "program name : Domain -> Codomain",
     "function": "function name(a, b) = expression",
     "import": 'import name` or `import "file.qvr"',
+    "family": "family Name(a, b) [low=0]",
     "define": "define name = first >> second",
     "export": "export name",
     "sample": "sample name : Axis <- Family(arguments)",
@@ -386,7 +391,7 @@ _FORMS = {
     "score": "score name = expression",
     "return": "return expression",
 }
-_DECLARATIONS, _STATEMENTS = list(_FORMS)[:7], list(_FORMS)[7:]
+_DECLARATIONS, _STATEMENTS = list(_FORMS)[:8], list(_FORMS)[8:]
 # What other languages write.
 _HINTS = {
     "~": "Write `sample name <- Family(arguments)`, or `observe` for data.",
@@ -447,4 +452,4 @@ def _explain(error: UnexpectedInput, expected: set[str], source: Source, bracket
 
 
 def _opens_block(line: str) -> bool:
-    return line.lstrip().startswith(("program", "function", "marginalize"))
+    return line.lstrip().startswith(("program", "function", "family", "marginalize"))

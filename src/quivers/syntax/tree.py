@@ -177,6 +177,14 @@ class FunctionDefinition(Syntax):
 
 
 @dataclass(frozen=True, eq=False)
+class FamilyDefinition(Syntax):
+    name: Name
+    parameters: tuple[Parameter, ...]
+    options: tuple[Option, ...]
+    members: tuple[FunctionDefinition | ProgramDefinition, ...]
+
+
+@dataclass(frozen=True, eq=False)
 class Import(Syntax):
     """A name is of the library, and a text is a path."""
 
@@ -194,7 +202,9 @@ class Export(Syntax):
     names: tuple[Name, ...]
 
 
-Declaration: TypeAlias = Import | Objects | Data | FunctionDefinition | ProgramDefinition | Define | Export
+Declaration: TypeAlias = (
+    Import | Objects | Data | FunctionDefinition | ProgramDefinition | FamilyDefinition | Define | Export
+)
 
 
 @dataclass(frozen=True, eq=False)
