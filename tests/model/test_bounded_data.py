@@ -59,3 +59,8 @@ def test_starts_are_found_where_chance_finds_none(centre, y):
     program = model(f"{TOP}; {priors}; observe y : Row <- Uniform({centre} - 1, {centre} + 1)")
     posterior = Posterior.of(program.bind(None, {"x": X, "y": y + NOISE}), "auto")
     assert np.isfinite(posterior.evaluate(choose_starts(posterior, 4, 0))[0]).all()
+
+
+def test_a_scale_in_log_prob_is_kept_positive_as_one_in_a_statement_is():
+    binding = model("sample s <- Normal(1, 1); score fit = log_prob(Normal(0, s), 0.5)").bind(None, None)
+    assert np.isfinite(Posterior.of(binding, "native").evaluate(np.array([[-3.0]]))[0]).all()

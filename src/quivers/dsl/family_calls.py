@@ -163,7 +163,7 @@ def require_conditions(context: Context, distribution: Distribution, scored: Nod
             is_shown = condition.value.op == "const" and condition.value not in distribution.bounds
             shown = f", but it is {CONST.of(condition.value):g}" if is_shown else ""
             raise CheckError(f"{text}{shown}.", call)
-        holds = condition.holds
+        context.builder.model.argument_conditions.append(holds := condition.holds)
         if not scored.is_const(1):
             holds = holds | ~(ir.total(scored, ir.without(scored.axes, holds.axes)) > 0.0)
         key = DATA.of(condition.value) if condition.value.op == "data" else None

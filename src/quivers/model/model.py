@@ -186,6 +186,8 @@ class Model:
     sites: list[Site] = field(default_factory=list)
     terms: list[Term] = field(default_factory=list)
     requirements: list[Requirement] = field(default_factory=list)
+    # What must hold of the families' arguments, in every row whether it is scored or not.
+    argument_conditions: list[Node] = field(default_factory=list)
     params: list[Param] = field(default_factory=list)
     lets: dict[str, Array] = field(default_factory=dict)
     returned: tuple[Array, ...] = ()

@@ -111,8 +111,7 @@ def _by_uses(support: Interval, latent: Node, model: Model) -> Interval:
     if not support.low.op == support.high.op == "const":
         return support
     # Not the requirements, which vary with the gaps in the data: a guide needs the same coordinates for every batch.
-    conditions = [each.holds for site in model.sites for each in site.distribution.conditions]
-    for part in graph.walk(conditions, lambda node: node.op == "and"):
+    for part in graph.walk(model.argument_conditions, lambda node: node.op == "and"):
         if part.op in ("lt", "le") and latent in part.args:
             bound = part.args[part.args[0] is latent]
             if bound.op == "const" and support.low.attr < bound.attr < support.high.attr:
