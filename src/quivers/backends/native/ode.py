@@ -139,7 +139,7 @@ class _SolverCall:
 
     def solve(self, is_adjoint: bool) -> None:
         # numba is slow to import, and few programs need it
-        from quivers.backends.compilation import kernel_address
+        from quivers.backends.compilation import DOUBLE_BYTES, kernel_address
         from quivers.backends.ode.solver import memory_needed, solve, vector_width
         from quivers.backends.ode.steps import SOLVER
 
@@ -160,7 +160,7 @@ class _SolverCall:
                 outputs, routines.inputs
             )
 
-        record = self.memory(len(SOLVER))
+        record = self.memory(SOLVER.itemsize // DOUBLE_BYTES)
         for at, name in enumerate(SOLVER.names or ()):
             value = fields.get(name, 0)
             kind = FLOAT if SOLVER[name].kind == "f" else INT

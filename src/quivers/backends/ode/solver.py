@@ -32,8 +32,9 @@ _SAFETY, _LEAST_GROWTH, _MOST_GROWTH = 0.9, 0.2, 6.0
 _REVIEW_STEPS, _STIFF, _NOT_STIFF, _CRAWLING = 16, 2.0, 1.0, 0.1
 _FEW_STEPS, _MANY_STEPS, _POWER_ITERATIONS = 100, 1000, 6
 _ROUNDING = 1e-14
-# A switch's level is probed at this fraction of a step, and may bend by this share of its size.
-_PROBE, _MOST_BEND, _SHORTEST_PROBED, _BISECTIONS = 0.382, 0.02, 1e-7, 60
+# A switch's level is probed at these fractions of a step, and may bend by this share of its size.
+_PROBES, _MOST_BEND = np.array([0, 1, 0.382, 0.707]), 0.02
+_FIRST_PROBED, _SHORTEST_PROBED, _BISECTIONS = 1e-3, 1e-7, 60
 
 
 def memory_needed(size: int, columns: int, modes: int, events: int, segments: int) -> dict[str, int]:
@@ -66,7 +67,7 @@ def solve(address: float, _a: float, _b: float, _c: float, _d: float) -> float:
     s = solver_at(np.int64(address))
     order, events = integers(s.order), s.num_doses + s.num_rows
     _sort_events(s)
-    failures = first = np.int64(0)
+    failures = first = 0
     while first < events:
         # Doses after a system's last row change nothing.
         stop = last = first
@@ -133,7 +134,7 @@ def _mark_failed(s: Solver, first: int, stop: int) -> None:
     if s.is_adjoint:
         for j in range(s.columns):
             doubles(s.pulled)[j] = math.nan
-        _pull_back(s, _group(s, order[first]), first, stop, np.int64(0))
+        _pull_back(s, _group(s, order[first]), first, stop, 0)
     for position in range(first, stop):
         event, row = order[position], order[position] - s.num_doses
         for i in range(n):
@@ -152,13 +153,13 @@ def _mark_failed(s: Solver, first: int, stop: int) -> None:
 def _solve_system(s: Solver, first: int, stop: int) -> bool:
     order = integers(s.order)
     group = _group(s, order[first])
-    s.time, s.horizon = doubles(s.start)[group], _time(s, order[stop - 1])
-    s.span = s.horizon - s.time
+    s.time = doubles(s.start)[group]
+    s.span = _time(s, order[stop - 1]) - s.time
     for position in range(first, stop):
         if not (_time(s, order[position]) >= s.time and s.span < math.inf):
             return False
     _begin(s, group)
-    segments, next_dose, is_stepped = np.int64(0), first, False
+    segments, next_dose, is_stepped = 0, first, False
     for position in range(first, stop):
         event, time = order[position], _time(s, order[position])
         while next_dose < position or (next_dose < stop - 1 and order[next_dose] >= s.num_doses):
@@ -195,7 +196,7 @@ def _begin(s: Solver, group: int) -> None:
         filled += size
     for i in range(n):
         doubles(s.current)[i], doubles(s.peaks)[i] = doubles(s.initial)[group * n + i], 0.0
-    s.steps = 0
+    s.steps, s.straight = 0, _FIRST_PROBED * s.span
     _start_segment(s)
     _restart(s)
     for i in range(n):
@@ -323,13 +324,15 @@ def _advance(s: Solver, wanted: float, limit: float) -> bool:
         growth = min(max(_SAFETY * ratio ** (-0.25 if s.is_stiff else -0.2), _LEAST_GROWTH), most_growth)
         if ratio <= 1.0:
             break
+        if s.taken < _ROUNDING * abs(s.time):
+            return False
         s.step, most_growth = s.taken * growth, 1.0
     # A step that was cut short says little about the next. One that reaches an event does not count against the limit.
     s.step = max(s.taken * growth, s.step if s.taken < 0.5 * s.step else 0.0)
     if end == bound:
         s.steps -= 1
         s.review_at -= 2
-    s.time = _first_switch(s, end, np.bool_(True)) if s.num_modes else end
+    s.time = _first_switch(s, end, True) if s.num_modes else end
     copy(s, s.current, s.proposal)
     copy(s, s.rate, stage(s, STAGES - 1))
     if s.time < end:
@@ -401,26 +404,32 @@ def _before_switch(s: Solver, end: float) -> float:
     """Shorten a step until time alone moves each level almost linearly within it, and then to the first switch."""
     modes, levels = s.num_modes, doubles(s.levels)
     copy(s, s.point, s.current)
-    while end - s.time > _SHORTEST_PROBED * s.span and s.time < s.time + 0.5 * (end - s.time) < end:
-        for probe in range(3):
-            _is_switched(s, s.time + (0.0, 1.0, _PROBE)[probe] * (end - s.time))
-            for k in range(modes if probe < 2 else 0):
-                levels[(2 + probe) * modes + k] = levels[modes + k]
-        is_bent = False
-        for k in range(modes):
-            inner, first, last = levels[modes + k], levels[2 * modes + k], levels[3 * modes + k]
-            is_bent |= abs(inner - first - _PROBE * (last - first)) > _MOST_BEND * max(abs(first), abs(last))
-        if not is_bent:
+    while True:
+        if s.time < s.time + s.straight < end:
+            end = s.time + s.straight
+        length, bend = end - s.time, 0.0
+        for probe in range(len(_PROBES)):
+            _is_switched(s, s.time + _PROBES[probe] * length)
+            for k in range(modes):
+                level, first, last = levels[modes + k], levels[2 * modes + k], levels[3 * modes + k]
+                if probe < 2:
+                    levels[(2 + probe) * modes + k] = level
+                    continue
+                gap, size = abs(level - first - _PROBES[probe] * (last - first)), max(abs(first), abs(last))
+                if gap > bend * size:
+                    bend = gap / size
+        if bend < _MOST_BEND or length < _SHORTEST_PROBED * s.span or s.time + 0.25 * length == s.time:
             break
-        s.step = 0.5 * (end - s.time)
-        end = s.time + s.step
-    return _first_switch(s, end, np.bool_(False))
+        s.straight = 0.5 * length
+    # Growing slowly keeps the probes of a periodic level from falling in line by chance.
+    s.straight = max(s.straight, (2.0 if bend > _ROUNDING else _MOST_GROWTH) * length)
+    return _first_switch(s, end, False)
 
 
 @compiled
 def _first_switch(s: Solver, end: float, follows_state: bool) -> float:
     """The time just past the first switch, or else `end`. The state follows the latest step, or stays in `point`."""
-    low, high, time = s.began, end, s.began + _PROBE * (end - s.began)
+    low, high, time = s.began, end, s.began + _PROBES[2] * (end - s.began)
     is_found = False
     for _ in range(_BISECTIONS):
         if follows_state:

@@ -1,7 +1,7 @@
 """One step of a differential equation and its sensitivities, explicit or implicit, and the record that it works on.
 
 A *vector* is the n states y, and then their n × c sensitivities S, row-major and padded to whole blocks. They follow
-y′ = f and S′ = (∂f/∂y) S + ∂f/∂θ, and are stepped together under one error control.
+dy/dt = f and dS/dt = (∂f/∂y) S + ∂f/∂θ, and are stepped together under one error control.
 
 The methods are Dormand–Prince 5(4) and the three-stage Radau IIA, from Hairer, Nørsett and Wanner, *Solving Ordinary
 Differential Equations* I (II.5–6) and II (IV.8).
@@ -32,19 +32,24 @@ from quivers.backends.compilation import (
 ROUTINES = ("derivative", "jacobian", "switches", "shifts")
 _INTEGERS = (
     # The problem, which the caller fills in.
-    "size columns width num_modes num_groups num_rows num_doses num_parameters state_columns max_steps "
-    "is_adjoint times_move doses_move "
+    *("size", "columns", "width", "num_modes", "num_groups", "num_rows"),
+    *("num_doses", "num_parameters", "state_columns", "max_steps"),
+    *("is_adjoint", "times_move", "doses_move"),
     # The operands. `places` has the offset, size and first column (or −1) of each parameter.
-    "operands gradients values places times row_groups initial start dose_times dose_groups amounts "
+    *("operands", "gradients", "values", "places", "times", "row_groups"),
+    *("initial", "start", "dose_times", "dose_groups", "amounts"),
     # `inputs` holds the parameters, `modes`, the time in `clock`, and the vector `point`, end to end.
-    "inputs modes clock point "
+    *("inputs", "modes", "clock", "point"),
     # Memory to work in.
-    "current previous proposal rate error stages matrix factors pivots sides peaks noise column_peaks column_scales "
-    "levels crossed shift order pulled segments "
+    *("current", "previous", "proposal", "rate", "error", "stages"),
+    *("matrix", "factors", "pivots", "sides", "peaks", "noise"),
+    *("column_peaks", "column_scales"),
+    *("levels", "crossed", "shift", "order", "pulled", "segments"),
     # Where the solve stands.
-    "steps review_at explicit_since is_stiff"
-).split()
-_REALS = ("rtol", "atol", "time", "step", "began", "taken", "horizon", "span")
+    *("steps", "review_at", "explicit_since", "is_stiff"),
+)
+# The next `step` to try; when the latest `began` and how long it has `taken`; and how far the switches look `straight`.
+_REALS = ("rtol", "atol", "span", "time", "step", "began", "taken", "straight")
 SOLVER = np.dtype(
     [(name, np.int64) for name in _INTEGERS]
     + [(name + part, np.int64) for name in ROUTINES for part in ("", "_data", "_scratch")]
@@ -284,7 +289,7 @@ def _estimate_error(s: Solver) -> None:
             for node in range(3):
                 gap += _RADAU_ERROR[node] * doubles(stage(s, 1 + node))[at]
             sides[i] = complex(doubles(stage(s, 4))[at] + gap / s.taken, 0.0)
-        _substitute(s, np.int64(0))
+        _substitute(s, 0)
         for i in range(s.size):
             doubles(s.error)[_element(s, i, column)] = sides[i].real
 
