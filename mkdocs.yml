@@ -24,6 +24,7 @@ nav:
       - functions.md
       - library.md
       - recurrences.md
+      - ode.md
       - arrays.md
       - distributions.md
       - own-families.md

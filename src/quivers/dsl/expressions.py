@@ -17,6 +17,7 @@ from quivers.dsl.design import FACTOR_FORMS, design_matrix, is_design
 from quivers.dsl.family_calls import DENSITY_FUNCTIONS, call_density
 from quivers.dsl.hints import function_hint
 from quivers.dsl.host_functions import call_host_function
+from quivers.dsl.ode import OdeEvaluators, call_ode
 from quivers.dsl.recurrences import lagged
 from quivers.dsl.slices import changes_length, concatenated, is_slice, refuse_crossing, size_of, sliced, split
 from quivers.errors import CheckError, Span, nearest
@@ -246,6 +247,8 @@ def _call(context: Context, call: s.Call) -> Value | tuple[Value, ...]:
         )
     if name in BASES and name not in file.functions:
         return call_basis(context, call, Evaluators(evaluate, axes_named))
+    if name == "ode" and name not in file.functions:
+        return call_ode(context, call, OdeEvaluators(evaluate, evaluate_labels, axes_named))
     if call.keywords:
         hint = f"Write `{name}(x, Axis)`." if isinstance(BUILTINS.get(name), AxisFunction) else None
         raise CheckError(f"`{name}` takes its arguments by position.", call.keywords[0].span, hint)
@@ -371,4 +374,4 @@ _SPECIAL_FORMS: dict[str, Callable[[Context, s.Call], Value]] = {
     "size": _size,
     **dict.fromkeys(DENSITY_FUNCTIONS, partial(call_density, evaluate_labels=evaluate_labels)),
 }
-FUNCTIONS = (*BUILTINS, *BASES, *_SPECIAL_FORMS)
+FUNCTIONS = (*BUILTINS, *BASES, "ode", *_SPECIAL_FORMS)

@@ -83,7 +83,15 @@ def draw(
 
 def _whole(binding: Bound, site: Site, variables: Mapping[str, Tensor], count: int, known: Known | None) -> Tensor:
     distribution = site.distribution
-    drawn = draw(binding.evaluator, site, distribution, variables, count)
+    try:
+        drawn = draw(binding.evaluator, site, distribution, variables, count)
+    except InferenceError:
+        # A requirement that is broken already, as by a failed solve, is the likelier cause.
+        for each in binding.model.requirements:
+            is_ready = each.holds.free and each.holds.free <= variables.keys()
+            if is_ready and not binding.evaluator.run([each.holds], variables)[0].all():
+                raise InferenceError(f"`{site.name}` cannot be drawn: {each.text}.", each.span) from None
+        raise
     if known is None:
         return drawn
     axes = ir.union(site.value.axes)

@@ -17,6 +17,7 @@ from quivers.errors import ConvergenceWarning, InferenceError, nearest
 from quivers.inference.automatic.multistart import other_modes
 from quivers.inference.modes import is_rival
 from quivers.inference.optimize import assign
+from quivers.inference.convergence import failed_solves_note
 from quivers.inference.posterior import Posterior, leading_coordinates
 from quivers.inference.sampling import Workers
 from quivers.inference.starts import scattered_starts
@@ -125,8 +126,13 @@ class _Fit:
         guide, size = self.fit_guide(), self.posterior.dimension
         is_point = self.kind == "map" if size else not self.binding.model.of_kind("index")
         count, estimator = 1 if is_point else self._count, self._estimator(guide)
+        before = estimator.posterior.failed_solves
         if size and not is_point:
             self._judge(estimator, count)
+        if failures := estimator.posterior.failed_solves - before:
+            self.warnings.append(f"At the guide's own draws, {failed_solves_note(failures)}")
+        elif failures := self.posterior.failed_solves:
+            self.notes.append(failed_solves_note(failures))
         draws = estimator.draws(count)
         if not self.warnings and self.kind != "laplace":
             self._check_maxima(estimator)
