@@ -14,11 +14,11 @@ from quivers.model.passes import UNCONSTRAINED
 
 
 def source(text):
-    """Put the statements into a program, below any `object` and `data` lines. `; ` separates lines too."""
+    """Put the statements into a program, below any declarations. `; ` separates lines too."""
     lines = [part for line in textwrap.dedent(text).splitlines() for part in line.split("; ") if part.strip()]
     if any(line.startswith("program") for line in lines):
         return "\n".join(lines)
-    above = [line for line in lines if line.startswith(("object", "data"))]
+    above = [line for line in lines if line.startswith(("object", "data", "function"))]
     return "\n".join([*above, "program p : Unit -> Unit", *(f"    {line}" for line in lines if line not in above)])
 
 
