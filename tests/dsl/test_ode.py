@@ -232,7 +232,9 @@ def test_a_summed_out_index_and_a_missing_value():
     lines = ["sample k : K <- Flat()", "marginalize c : K <- Categorical(uniform) [over=T]"]
     data = {"k": [0.3, 1.0], "times": [1.0, 2, 3], "y": [0.7, np.nan, 0.1]}
     found, expected = (
-        program(DECAY + "\nobject K : FinSet 2", *lines, f"    observe y : T <- Normal({mean}, 0.1)").log_joint(None, data)
+        program(DECAY + "\nobject K : FinSet 2", *lines, f"    observe y : T <- Normal({mean}, 0.1)").log_joint(
+            None, data
+        )
         for mean in ("ode(f, 1, 0, times, k[c])", "exp(-k[c] * times)")
     )
     assert found.item() == pytest.approx(expected.item(), abs=1e-5)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from quivers import ir
 from quivers.dsl.axes import expecting, indexed, renamed, sparing, with_uses
 from quivers.dsl.declare import Context, InlineFunction
-from quivers.errors import CheckError, Span, nearest
+from quivers.errors import CheckError, nearest
 from quivers.ir import Axes, Axis, Node, graph
 from quivers.ir.functions import all_hold, is_finite, where
 from quivers.ir.ode import Operands, System, ode

@@ -15,9 +15,9 @@ import torch
 
 from quivers.errors import ConvergenceWarning, InferenceError, nearest
 from quivers.inference.automatic.multistart import other_modes
+from quivers.inference.convergence import failed_solves_note
 from quivers.inference.modes import is_rival
 from quivers.inference.optimize import assign
-from quivers.inference.convergence import failed_solves_note
 from quivers.inference.posterior import Posterior, leading_coordinates
 from quivers.inference.sampling import Workers
 from quivers.inference.starts import scattered_starts
