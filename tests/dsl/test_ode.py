@@ -125,7 +125,8 @@ def test_two_compartments_with_repeated_doses_in_their_amounts_and_times():
 
     above = header(3) + (
         "object D : FinSet\ndata given : D\n"
-        "function f(t, z, a) = [-a[0] * z[0], a[0] * z[0] - (a[1] + a[2]) * z[1] + a[3] * z[2], a[2] * z[1] - a[3] * z[2]]"
+        "function f(t, z, a)\n    let out = a[2] * z[1] - a[3] * z[2]\n"
+        "    return [-a[0] * z[0], a[0] * z[0] - a[1] * z[1] - out, out]"
     )
     call = "ode(f, [0, 0, 0], 0, times, a, doses=[100 * a[4], 0, 0], dose_times=given + a[5])"
     check(above, call, [1.2, 0.2, 0.3, 0.1, 0.8, 0.25], truth, {"times": times, "given": dose_times})
