@@ -176,3 +176,11 @@ def test_calls_that_double_at_each_level_are_refused():
     doubling = "\n".join(f"function f{n + 1}(u) = f{n}(u) + f{n}(2 * u)" for n in range(28))
     with pytest.raises(CheckError, match="Written out"):
         program(f"function f0(u) = u\n{doubling}", "let v = f28(x)")
+
+
+@pytest.mark.parametrize("summary", ["cumsum(x, N)", "x - mean(x, N)"])
+def test_a_typed_let_does_not_run_across_the_callers_groups(summary):
+    text = f"object N : FinSet\nfunction f(x)\n    let s : N = {summary}\n    return s\nprogram p\n    let v : N = f(x)"
+    quivers.loads(text)
+    with pytest.raises(CheckError, match="across the groups"):
+        quivers.loads(f"{text} [by=g]")

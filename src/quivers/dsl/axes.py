@@ -229,8 +229,11 @@ def contracted(context: Context, left: Value, right: Value, span: Span) -> Value
     left = sparing(expecting(expecting(left, (own,)), (own.primed(),), ()), ir.without(right.axes, [first]))
     if not right.axes and len(right.uses) == 1:
         right = with_uses(right, lambda use: replace(use, leading=use.leading or (first,)))
-    sides = [left, sparing(expecting(right, (first,)), ir.without(left.axes, [own]))]
-    axes = ir.union(ir.without(left.axes, [own]), ir.without(right.axes, [first]))
+    # The `g` of `X @ b[g]` has already left the summed axis to `b`, so it is free to lie on the rows of `X`.
+    rows = ir.without(left.axes, [own])
+    right = with_uses(right, lambda use: use if first in use.spare else replace(use, spare=use.spare + rows))
+    sides = [left, expecting(right, (first,))]
+    axes = ir.union(rows, ir.without(right.axes, [first]))
     return derived(
         context.builder.reduced(by_group(context, ir.total(product, [inner]), product), (first,)), sides, axes
     )

@@ -198,10 +198,10 @@ def _compared_axes(x: Node) -> list[Axis]:
 
 def _refuse_by(context: Context, call: s.Call, function: AxisFunction, axes: Axes) -> None:
     """Beside a `prev`, a summary of all the rows may well be meant. Otherwise `by` would be passed over."""
-    statement, steps = context.statement, context.steps
-    if not (steps and steps.axis in axes and any(option.name == "by" for option in statement.options)):
+    if not (context.with_by and context.steps and context.steps.axis in axes):
         return
-    has_prev = any(isinstance(part, s.Call) and part.name == "prev" for part in s.parts_of(statement.value))
+    parts = (*s.parts_of(context.statement.value), *s.parts_of(context.with_by.value))
+    has_prev = any(isinstance(part, s.Call) and part.name == "prev" for part in parts)
     if function.is_cumulative or not has_prev:
         running, by_group = "let s : Row = (0 then prev(s)) + x [by=g]", "sum((Group[g] == Group) * x, Row)"
         example = running if function.is_cumulative else by_group

@@ -290,6 +290,8 @@ class Context:
     statement: s.Statement
     axes: Axes = ()
     steps: Steps | None = None
+    # The statement whose `by` it is under: its own, or for a `let` in a function the caller's.
+    with_by: s.Statement | None = None
     # The values that are being defined, which it may read through `prev`.
     own: Mapping[str, Value] = field(default_factory=dict)
     # Where a list lies, if not on the last of `axes`. With `lists_are_free`, it brings an axis of its own.

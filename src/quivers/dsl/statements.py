@@ -106,10 +106,11 @@ def _prepare(scope: Scope, statement: s.Statement, blocks: Sequence[Context]) ->
         # A chain is summed out along the last of its axes.
         axes = (*ir.without(axes, [axis]), axis) if statement.body else axes
         steps = steps if steps and steps.axis == axis else Steps(axis)
-    context = replace(context, axes=axes, steps=steps)
+    callers = (block.with_by for block in blocks if block.steps is steps and not block.statement.body)
+    context = replace(context, axes=axes, steps=steps, with_by=next(callers, None))
     if (by := options.get("by")) and by.value:
         axis = context.stepping("by", by.span).axis
-        context = replace(context, steps=Steps(axis, _groups(context, by.value, axis)))
+        context = replace(context, steps=Steps(axis, _groups(context, by.value, axis)), with_by=statement)
     return context, options
 
 
