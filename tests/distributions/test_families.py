@@ -50,9 +50,10 @@ IN_TORCH = [case for case in CASES if hasattr(torch.distributions, case.name) an
 
 
 def test_the_table_covers_every_family_and_form():
-    assert len(FAMILIES) == 43
+    assert len(FAMILIES) == 44
     forms = {(name, form) for name, family in FAMILIES.items() for form in family.forms}
-    assert {(case.name, tuple(case.arguments)) for case in CASES} == forms
+    # `ICAR` takes a table of neighbours, and has tests of its own.
+    assert {(case.name, tuple(case.arguments)) for case in CASES} == forms - {("ICAR", ("first", "second"))}
 
 
 def test_importing_loads_neither_numba_nor_scipy():

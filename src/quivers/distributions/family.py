@@ -143,6 +143,8 @@ class Family:
     extra_categories: ClassVar[int] = 0
     # Whether the value is itself a position on the event axis.
     indexes_event: ClassVar[bool] = False
+    # Whether its arguments are columns that name elements of the value's last axis, in pairs.
+    takes_pairs: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
         cls.name, cls.declared = cls.__name__, {}

@@ -50,7 +50,7 @@ class _Via:
 def _check_draw(context: Context, call: s.Call, options: Options, via: _Via | None = None) -> _Draw:
     """For a family with categories, `context.event` may already say what they are."""
     family, axes = family_of(context, call), context.axes
-    arguments, event = checked_arguments(context, call, family, partial(_argument, via=via))
+    arguments, event = checked_arguments(context, call, family, partial(_argument, via=via), evaluate_labels)
     inner, outer = replace(context, event=(), lists_are_free=False), axes[: len(axes) - family.event_rank]
     values = {
         name: conformed(context, value, (*outer, *family.argument_axes(name, event)), f"`{name}`", span)

@@ -17,6 +17,7 @@ from quivers.dsl.design import FACTOR_FORMS, design_matrix, is_design
 from quivers.dsl.family_calls import DENSITY_FUNCTIONS, call_density
 from quivers.dsl.hints import function_hint
 from quivers.dsl.host_functions import call_host_function
+from quivers.dsl.neighbours import icar_scaling
 from quivers.dsl.ode import OdeEvaluators, call_ode
 from quivers.dsl.recurrences import lagged
 from quivers.dsl.slices import changes_length, concatenated, is_slice, refuse_crossing, size_of, sliced, split
@@ -372,6 +373,7 @@ _SPECIAL_FORMS: dict[str, Callable[[Context, s.Call], Value]] = {
     "concat": _concat,
     "split": _split,
     "size": _size,
+    "icar_scaling": partial(icar_scaling, evaluate_labels=evaluate_labels),
     **dict.fromkeys(DENSITY_FUNCTIONS, partial(call_density, evaluate_labels=evaluate_labels)),
 }
 FUNCTIONS = (*BUILTINS, *BASES, "ode", *_SPECIAL_FORMS)

@@ -16,6 +16,7 @@ from quivers.distributions.ragged import COUNT_KEYWORD, ragged
 from quivers.dsl.axes import as_number, expecting, indexed, renamed, sequenced, sparing, with_unknown_axes, with_uses
 from quivers.dsl.declare import Context
 from quivers.dsl.hints import family_hint, refuse_dispersion_as_probs
+from quivers.dsl.neighbours import pairs_in
 from quivers.dsl.slices import length_of, refuse_crossing
 from quivers.errors import CheckError, Span, nearest
 from quivers.ir import Axes, Node
@@ -59,7 +60,7 @@ def located(span: Span) -> Iterator[None]:
 
 
 def checked_arguments(
-    context: Context, call: s.Call, family: type[Family], evaluate: Evaluate
+    context: Context, call: s.Call, family: type[Family], evaluate: Evaluate, evaluate_labels: Evaluate
 ) -> tuple[dict[str, tuple[Value, Span]], Axes]:
     """Each argument by its parameter's name, and the event. `context.axes` are those of the family's value.
 
@@ -70,6 +71,10 @@ def checked_arguments(
     takes_matrix = any(parameter.rank == 2 for parameter in parameters)
     event = context.event if family.categories else _event(context, family, call.span, takes_matrix)
     written = [*call.arguments, *(keyword.value for keyword in call.keywords if keyword.value)]
+    if family.takes_pairs:
+        columns, rows = pairs_in(context, event[0], written, evaluate_labels)
+        given = zip(parameters, columns, written, strict=True)
+        return {parameter.name: (column, each.span) for parameter, column, each in given}, (*event, rows)
     arguments: dict[str, tuple[Value, Span]] = {}
     for parameter, expression in zip(parameters, written, strict=True):
         own = family.argument_axes(parameter.name, event)
@@ -188,7 +193,7 @@ def call_density(context: Context, call: s.Call, evaluate_labels: Evaluate) -> V
     # As in a statement, the event comes last. Before it is the axis that a list would lie on.
     outer = ir.without(dict.fromkeys([*x.axes, *context.axes]), context.event) + context.event
     frame = replace(context, axes=ir.without(outer, consumed) + consumed, event=())
-    arguments, event = checked_arguments(frame, written, family, evaluate)
+    arguments, event = checked_arguments(frame, written, family, evaluate, evaluate_labels)
     for name, (value, span) in arguments.items():
         own = family.argument_axes(name, event)
         if family.event_rank and not own and (shared := [axis for axis in value.axes if axis in event]):

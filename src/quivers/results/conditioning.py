@@ -161,6 +161,9 @@ class Conditioning:
         """A fitted latent keeps its draws, so it cannot answer to a change in its own predictors."""
         for site in (site for site in self.model.latents if site.name in self._learnt):
             for key in sorted(self.extension.changed & self._data_behind([site.name])):
+                if site.distribution.family.takes_pairs:
+                    message = f"The new data change `{key}`, but `{site.name}` was fitted to other neighbours."
+                    raise DataError(message, site.span, "Leave the table out, or fit again with the new one.")
                 if {*self.binding.dataset.axes[key]} & {*map(str, site.value.axes)}:
                     raise DataError(
                         f"The new data change `{key}`, but the fitted `{site.name}` would keep its draws all the same.",
