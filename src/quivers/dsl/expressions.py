@@ -20,6 +20,7 @@ from quivers.dsl.host_functions import call_host_function
 from quivers.dsl.neighbours import icar_scaling
 from quivers.dsl.ode import OdeEvaluators, call_ode
 from quivers.dsl.recurrences import lagged
+from quivers.dsl.requirements import call_require
 from quivers.dsl.slices import changes_length, concatenated, is_slice, refuse_crossing, size_of, sliced, split
 from quivers.errors import CheckError, Span, nearest
 from quivers.ir import Axes, Axis
@@ -373,6 +374,7 @@ _SPECIAL_FORMS: dict[str, Callable[[Context, s.Call], Value]] = {
     "concat": _concat,
     "split": _split,
     "size": _size,
+    "require": partial(call_require, evaluate_labels=evaluate_labels),
     "icar_scaling": partial(icar_scaling, evaluate_labels=evaluate_labels),
     **dict.fromkeys(DENSITY_FUNCTIONS, partial(call_density, evaluate_labels=evaluate_labels)),
 }
