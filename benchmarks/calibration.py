@@ -34,6 +34,8 @@ SCALES = {
     "survival": 0.06,
     "item_response": 0.02,
     "gaussian_process": 0.1,
+    "poststratified": 0.06,
+    "missing_data": 0.1,
 }
 NAMES = ["coal", *SCALES]
 # The chance that exact inference fails on any model at all.
