@@ -164,6 +164,29 @@ def gaussian_process(random: Generator, scale: float = 1) -> Simulated:
     return {"x": x, "y": y}, {"length": length, "amplitude": amplitude, "sigma": sigma}
 
 
+def poststratified(random: Generator, scale: float = 1) -> Simulated:
+    states, ages = round(50 * scale), np.array(["18-29", "30-44", "45-64", "65+"])
+    state, age, female = np.indices((states, len(ages), 2)).reshape(3, -1)
+    population = random.integers(1000, 50000, len(state))
+    a, b, sd = -0.3, 0.5, 0.6
+    logit = a + b * female + random.normal(0, sd, states)[state] + np.array([0.8, 0.3, -0.3, -0.8])[age]
+    opinion, reach = 1 / (1 + np.exp(-logit)), population * (1 + age) * (1 + female)
+    asked = random.choice(len(state), round(2000 * scale), p=reach / reach.sum())
+    cells = {"state": np.array([f"state {number + 1:03}" for number in state]), "age": ages[age], "female": female}
+    survey = {key: values[asked] for key, values in cells.items()} | {"supports": random.binomial(1, opinion[asked])}
+    census = {f"cell_{key}": values for key, values in cells.items()} | {"population": population}
+    return survey | census, {"b": b, "by_state.sd": sd, "support": np.average(opinion, weights=population)}
+
+
+def missing_data(random: Generator, scale: float = 1) -> Simulated:
+    z = random.normal(size=round(300 * scale))
+    a, b, c, sigma = 1.0, 1.5, -0.5, 0.8
+    x = random.normal(0.5 + 0.6 * z, 1.0)
+    y = random.normal(a + b * x + c * z, sigma)
+    is_missing = y + random.logistic(size=len(y)) > 3
+    return {"x": np.where(is_missing, np.nan, x), "z": z, "y": y}, {"a": a, "b": b, "c": c, "sigma": sigma}
+
+
 GALLERY: dict[str, Callable[[Generator, float], Simulated]] = {
     "changepoint": changepoint,
     "hard_changepoint": hard_changepoint,
@@ -183,6 +206,8 @@ GALLERY: dict[str, Callable[[Generator, float], Simulated]] = {
     "survival": survival,
     "item_response": item_response,
     "gaussian_process": gaussian_process,
+    "poststratified": poststratified,
+    "missing_data": missing_data,
 }
 
 # These programs declare their number of rows, so other scales need another declaration.

@@ -62,6 +62,8 @@ class Case:
         self.draws = Draws.at(self.binding, positions, 0)
         [self.rows] = row_objects(self.binding.model, set(self.binding.dataset.indexes.values()))
         self.length = self.binding.dataset.sizes[self.rows]
+        self.table = {key: values for key, values in self.data.items() if len(values) == self.length}
+        self.other_table = {key: values for key, values in self.data.items() if key not in self.table}
 
     def assert_same(self, data, text=None, rows=None, rename=None):
         """The density, at the same latents for the same rows and groups. `rows` says where each came from."""
@@ -70,6 +72,9 @@ class Case:
         for name in binding.dataset.indexes.values():
             old = [(rename or (lambda label: label))(label) for label in self.binding.dataset.coordinates[name]]
             orders[name] = [old.index(label) for label in binding.dataset.coordinates[name]]
+        for key, values in self.table.items():
+            if rows is not None and f"{key}.missing" in self.draws.latents:
+                orders[f"{key}.missing"] = (np.isnan(values).cumsum() - 1)[rows][np.isnan(values[rows])]
         latents = {}
         for site in binding.model.latents:
             latents[site.name] = self.draws.latents[site.name]
@@ -96,7 +101,7 @@ def test_shuffling_rows(case):
     if case.binding.model.lags:
         case.assert_same(pd.DataFrame(case.data, pd.date_range("2024-01-01", periods=case.length)).iloc[rows])
     else:
-        case.assert_same({key: values[rows] for key, values in case.data.items()}, rows=rows)
+        case.assert_same(case.data | {key: values[rows] for key, values in case.table.items()}, rows=rows)
 
 
 @pytest.mark.parametrize(
@@ -112,13 +117,14 @@ def test_renaming_labels(case, spelling):
 def test_dicts_frames_and_files(case, tmp_path):
     lists = {key: values.tolist() for key, values in case.data.items()}
     (tmp_path / "a.json").write_text(json.dumps(lists))
-    forms = [lists, tmp_path / "a.json", pl.DataFrame(case.data)]
+    forms = [pl.DataFrame(case.table)]
     if all(values.ndim == 1 for values in case.data.values()):
-        frame = pd.DataFrame(case.data, index=np.arange(case.length)[::-1] * 3)
+        frame = pd.DataFrame(case.table, index=np.arange(case.length)[::-1] * 3)
         frame.to_csv(tmp_path / "a.csv", index=False)
         frame.reset_index(drop=True).to_parquet(tmp_path / "a.parquet")
         forms += [frame, dict(frame), tmp_path / "a.csv", tmp_path / "a.parquet"]
-    for form in forms:
+    forms = [[form, pl.DataFrame(case.other_table)] if case.other_table else form for form in forms]
+    for form in [lists, tmp_path / "a.json", *forms]:
         case.assert_same(form)
 
 
@@ -142,7 +148,8 @@ def test_labelled_rows_together_or_one_by_one(case):
     dates = pd.date_range("2024-01-01", periods=case.length + 5)
 
     def labelled(rows, at):
-        return {key: (pd.Series if x.ndim == 1 else pd.DataFrame)(x[rows], dates[at]) for key, x in case.data.items()}
+        kinds = {1: pd.Series, 2: pd.DataFrame}
+        return case.data | {key: kinds[x.ndim](x[rows], dates[at]) for key, x in case.table.items()}
 
     binding = case.model.bind(None, labelled(np.arange(case.length), np.arange(case.length)))
     many = {name: x.expand(2000, *x.shape[1:]) for name, x in draws.latents.items()}

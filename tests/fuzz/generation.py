@@ -5,7 +5,7 @@ import itertools
 
 import numpy as np
 
-from fuzz import arrays, designs, functions, differential_equations, recurrences
+from fuzz import arrays, designs, differential_equations, functions, recurrences
 
 # Around the vector widths, and past the lengths at which stages, merging and tiles begin.
 ROWS = [1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 24, 33, 64, 70, 129, 260]
