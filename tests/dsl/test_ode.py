@@ -106,6 +106,22 @@ def test_states_of_very_different_scales_and_a_time_at_the_start():
     check(above, call, [0.01, 1], lambda a: initial * np.exp(-a * times[:, None]), {"times": times})
 
 
+def test_a_root_of_a_state_that_starts_at_zero():
+    times = np.array([1.0, 3])
+
+    def truth(a):
+        return np.stack([a[0] * times, a[2] + a[0] ** a[1] * times ** (a[1] + 1) / (a[1] + 1)], -1)
+
+    above = header(2) + "function f(t, z, a) = [a[0], z[0] ** a[1]]"
+    check(above, "ode(f, [0, a[2]], 0, times, a)", [2, 0.6, 1], truth, {"times": times})
+
+
+def test_a_tank_that_runs_dry():
+    above = header(2) + "function f(t, z, k) = [-k * sqrt(maximum(z[0], 0)), z[0]]"
+    call, data = "ode(f, [4, 0], 0, times, a[0])[T, 1]", {"times": [50.0]}
+    check(above, call, [0.3], lambda a: 16 / (3 * a), data, "T")
+
+
 def test_a_matrix_of_arguments_and_a_softmax():
     def truth(a):
         return scipy_solution(lambda t, z: a.reshape(3, 3) @ np.exp(z) / np.exp(z).sum() - z, [1, 2, 3], times)

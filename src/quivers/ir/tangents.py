@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from quivers.ir import graph
 from quivers.ir.forms import is_affine_in
-from quivers.ir.functions import weigh, where
+from quivers.ir.functions import is_finite, weigh, where
 from quivers.ir.gradient import gradient
 from quivers.ir.nodes import OPS, Node, const, fresh_name, lift, union, variable, without
 from quivers.ir.ops import expand, total
@@ -26,7 +26,11 @@ def tangents(roots: Sequence[Node], seeds: Mapping[Node, Node]) -> list[Node]:
 def _tangent(node: Node, rates: Sequence[Node]) -> Node:
     op = OPS[node.op]
     if op.derivatives:
-        pairs = zip(rates, map(lift, op.derivatives(node, *node.args)), strict=True)
+        derivatives = list(map(lift, op.derivatives(node, *node.args)))
+        if node.op in ("sqrt", "pow"):
+            # A state that starts at 0 is at a root's vertical tangent for an instant, which an integral ignores.
+            derivatives[0] = where(node.args[0] | is_finite(derivatives[0]), derivatives[0], 0.0)
+        pairs = zip(rates, derivatives, strict=True)
         return sum((_product(rate, derivative) for rate, derivative in pairs if rate is not _ZERO), _ZERO)
     if node.op == "where":
         return where(node.args[0], *rates[1:])

@@ -31,7 +31,8 @@ _SAFETY, _LEAST_GROWTH, _MOST_GROWTH = 0.9, 0.2, 6.0
 # unstable from about 3. At tight tolerances stiffness holds it well below that, which shows only in a long crawl.
 _REVIEW_STEPS, _STIFF, _NOT_STIFF, _CRAWLING = 16, 2.0, 1.0, 0.1
 _FEW_STEPS, _MANY_STEPS, _POWER_ITERATIONS = 100, 1000, 6
-_ROUNDING = 1e-14
+# The relative error of a derivative's terms, and the step beside the time that rounding keeps from shrinking.
+_ROUNDING, _SHORTEST_STEP = 1e-14, 2e-15
 # A switch's level is probed at these fractions of a step, and may bend by this share of its size.
 _PROBES, _MOST_BEND = np.array([0, 1, 0.382, 0.707]), 0.02
 _FIRST_PROBED, _SHORTEST_PROBED, _BISECTIONS = 1e-3, 1e-7, 60
@@ -324,7 +325,7 @@ def _advance(s: Solver, wanted: float, limit: float) -> bool:
         growth = min(max(_SAFETY * ratio ** (-0.25 if s.is_stiff else -0.2), _LEAST_GROWTH), most_growth)
         if ratio <= 1.0:
             break
-        if s.taken < _ROUNDING * abs(s.time):
+        if s.taken < _SHORTEST_STEP * abs(s.time):
             return False
         s.step, most_growth = s.taken * growth, 1.0
     # A step that was cut short says little about the next. One that reaches an event does not count against the limit.

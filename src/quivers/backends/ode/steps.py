@@ -124,8 +124,9 @@ _STATE_FLOOR, _COLUMN_FLOOR, _TINY = 1e-30, 1e-10, 1e-280
 # In a fast transition, a sensitivity spikes far above state / parameter, and its error stays when the spike has gone.
 # So past this multiple its tolerance stops growing, until that is this share of `rtol` or near the limit of rounding.
 _SPIKE, _SPIKE_TOLERANCE, _FINEST = 30.0, 1e-5, 1e-13
-# What leaves zero as a high power of time has the same relative error in any step, so this share of the span is free.
-_FREE_START = 1e-9
+# What leaves or reaches zero as a power of time has the same relative error in any step. So a step this short beside
+# the time, or the span, is free to err in what was zero, and by this share of a state's peak.
+_FREE_OF_TIME, _FREE_OF_SPAN, _FREE_FLOOR = 1e-10, 1e-30, 1e-9
 
 
 @inlined
@@ -163,13 +164,14 @@ def error_ratio(s: Solver) -> float:
     n, columns = s.size, s.columns
     old, new, error = doubles(s.previous), doubles(s.proposal), doubles(s.error)
     column_peaks, column_scales = doubles(s.column_peaks), doubles(s.column_scales)
-    is_free = s.taken < _FREE_START * s.span
+    is_free = s.taken < _FREE_OF_TIME * abs(s.began) + _FREE_OF_SPAN * s.span
+    state_floor, column_floor = (_FREE_FLOOR, 1.0) if is_free else (_STATE_FLOOR, _COLUMN_FLOOR)
     worst = check = 0.0
     finest = max(_SPIKE_TOLERANCE * s.rtol, _FINEST)
     for i in range(n):
         # No step can beat the rounding of the derivative, which fades as fast as the state itself does.
         rounding = doubles(s.noise)[i] * s.taken / (1.0 + s.taken * abs(doubles(s.matrix)[i * n + i]))
-        size = max(abs(old[i]), abs(new[i])) + _STATE_FLOOR * doubles(s.peaks)[i] + _TINY
+        size = max(abs(old[i]), abs(new[i])) + state_floor * doubles(s.peaks)[i] + _TINY
         tolerance = s.atol + s.rtol * size + rounding
         check += error[i] + new[i]
         if abs(error[i]) > worst * tolerance and not (is_free and old[i] == 0.0):
@@ -177,7 +179,7 @@ def error_ratio(s: Solver) -> float:
         for j in range(columns):
             # A sensitivity may err by what would move the state by its tolerance, if the parameter were doubled.
             at, peak = n + i * columns + j, s.rtol * column_peaks[j]
-            allowed = min(tolerance * column_scales[j], tolerance + peak) + _COLUMN_FLOOR * peak
+            allowed = min(tolerance * column_scales[j], tolerance + peak) + column_floor * peak
             size = max(abs(old[at]), abs(new[at]))
             allowed += min(s.rtol * size, _SPIKE * tolerance * column_scales[j] + finest * size)
             check += error[at] + new[at]
