@@ -139,6 +139,8 @@ class Need:
     # Those among them that count only where its rank needs them, as primed copies do.
     spare: tuple[str, ...] = ()
     observed: bool = False
+    # It holds ends of intervals, which may be infinite, and missing where the observed value is.
+    holds_ends: bool = False
     # The object that its values index into.
     indexes: str | None = None
     # As in `g == Group`: the object that it indexes into if it is a column, and not one number.

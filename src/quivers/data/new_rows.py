@@ -441,7 +441,7 @@ class _Merger:
             if need.observed and is_there.any():
                 result.given[key] = np.zeros(values.shape, bool)
                 result.given[key][places] = is_there
-            if (abs(new - before) > 1e-9 * abs(before)).any():
+            if (is_there & ~np.isnan(before) & ~np.isclose(new, before, rtol=1e-9, atol=0)).any():
                 result.changed.add(key)
             values[places] = np.where(is_there, new, before)
         if not need.observed and np.isnan(values).any():

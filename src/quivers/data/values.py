@@ -184,7 +184,7 @@ def to_numbers(column: Column, need: Need) -> np.ndarray:
         raise DataError(fault.message, hint=fault.hint)
     if column.file and column.values.dtype.kind in "iuf" and _DATE_NAME.fullmatch(column.name):
         _warn_of_coded_dates(column, numbers)
-    if column.values.dtype.kind not in "biu" and not np.isfinite(numbers).all():
+    if column.values.dtype.kind not in "biu" and not need.holds_ends and not np.isfinite(numbers).all():
         _check_finite(column, numbers)
         if not need.observed:
             raise _missing(column, np.isnan(numbers))

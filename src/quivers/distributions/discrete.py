@@ -32,6 +32,7 @@ from quivers.distributions.special import (
     log_beta,
     log_choose,
     log_difference,
+    log_inflated,
     log_rising_excess,
 )
 from quivers.distributions.supports import all_of
@@ -216,18 +217,17 @@ class _PoissonUpTo(Poisson):
 
 @builtin
 class ZeroInflatedPoisson(Count):
+    """As `Poisson(rate) [zero_inflated=gate]`, except that bounds truncate the extra zeros too."""
+
     rate = Parameter(NOT_NEGATIVE)
     gate = Parameter(PROBABILITY)
 
     def log_density(self, x: Node) -> Node:
-        at_zero = logaddexp(log(self.gate), log1p(-self.gate) - self.rate)
-        ungated = Poisson(self.arguments, huge=self.huge).log_density(x)
-        return where(equal(x, 0.0), at_zero, log1p(-self.gate) + ungated)
+        return log_inflated(self.gate, equal(x, 0.0), Poisson(self.arguments, huge=self.huge).log_density(x))
 
     def log_mass(self, low: Node | None, high: Node | None) -> Node:
         """The extra zeros stay out of the tails that are subtracted, which they would swamp."""
-        ungated = log1p(-self.gate) + Poisson(self.arguments).log_mass(low, high)
-        return where(_includes(low, high, const(0.0)), logaddexp(log(self.gate), ungated), ungated)
+        return log_inflated(self.gate, _includes(low, high, const(0.0)), Poisson(self.arguments).log_mass(low, high))
 
     def draw(self, values: Values) -> Tensor:
         gate = values(self.gate)

@@ -12,11 +12,13 @@ from torch import Tensor
 
 from quivers.distributions import variates
 from quivers.distributions.family import PROBABILITY, Condition, Family, LocationScale, is_evident
+from quivers.distributions.special import log_inflated
 from quivers.distributions.supports import Increasing, Interval, Support, WithZero, ZeroSum, all_of, is_known
+from quivers.distributions.transformed import Transformed
 from quivers.distributions.zero_sum import GivenZeroSum
 from quivers.errors import CheckError, InferenceError
 from quivers.ir import Array, Axes, Node, const, count, shape, total, union, variable
-from quivers.ir.functions import equal, every, floor, is_finite, log, log1p, logaddexp, maximum, sqrt, where
+from quivers.ir.functions import equal, every, floor, is_finite, log, log1p, maximum, sqrt, where
 from quivers.ir.memory import check_memory
 from quivers.ir.ops import CONST
 from quivers.ir.simplify import simplify
@@ -104,8 +106,7 @@ class Distribution:
     def with_zero(self, holds_zero: Node, log_rest: Node) -> Node:
         """The log probability of a set, from whether it holds 0 and its log probability under the `rest`."""
         assert self.zero_chance is not None
-        drawn = log1p(-self.zero_chance) + log_rest
-        return where(holds_zero, logaddexp(log(self.zero_chance), drawn), drawn)
+        return log_inflated(self.zero_chance, holds_zero, log_rest)
 
     @property
     def arguments(self) -> Mapping[str, Node]:
@@ -367,6 +368,8 @@ class _Sampler:
                 raise InferenceError(f"`{self.name}` cannot be simulated: {condition.text}{found}")
 
     def _components(self) -> Tensor:
+        if isinstance(self.distribution.family, Transformed):
+            return self._transformed_back(self.distribution.family)
         if not self.distribution.bounds:
             return self.distribution.family.draw(self.values)
         inputs = [self.evaluate(Array(node, node.axes)) for node in self.distribution.inputs]
@@ -374,6 +377,18 @@ class _Sampler:
             x = self._truncated()
         differentiable = not self.distribution.family.discrete and any(each.requires_grad for each in inputs)
         return self._with_gradient(x) if differentiable and torch.is_grad_enabled() else x
+
+    def _transformed_back(self, family: Transformed) -> Tensor:
+        low, high = self.distribution.low, self.distribution.high
+        drawn = Distribution(family.base, self.axes, *family.base_bounds(low, high)).draw(self.evaluate, self.count)
+        x = self._at(family.inverse(self._candidate), drawn)
+        if not is_all(~x.isnan()):
+            message = f"`{family.base.name}` gave {drawn[x.isnan()][0].item():g}, which `{family.spelling}` cannot be"
+            hint = "Truncate it by bounds on the column's own scale, such as `[low=0]` or `[low=0, high=inf()]`."
+            raise InferenceError(message, hint=hint)
+        # The inverse may round past a bound.
+        x = x if low is None else torch.maximum(x, self.values(low))
+        return x if high is None else torch.minimum(x, self.values(high))
 
     def _truncated(self) -> Tensor:
         """As the family can do quickly, and otherwise by inversion."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from quivers.ir import Node, Operand, graph, lift
-from quivers.ir.functions import expm1, lgamma, log, log1mexp, log1p, minimum, polynomial, weigh, where
+from quivers.ir.functions import expm1, lgamma, log, log1mexp, log1p, logaddexp, minimum, polynomial, weigh, where
 from quivers.ir.ops import CONST, DATA
 
 LOG_TWO = math.log(2)
@@ -26,6 +26,12 @@ _KEEPING_SIZE = ("add", "sub", "mul", "div", "where", "minimum", "gather", "sum"
 def log_difference(larger: Node, smaller: Node) -> Node:
     """The logarithm of a difference of two probabilities, from theirs."""
     return where(smaller < larger, larger + log1mexp(smaller - larger), -math.inf)
+
+
+def log_inflated(chance: Node, holds_zero: Node, log_rest: Node) -> Node:
+    """The log probability of a set, where a value is an extra 0 with this chance, and otherwise in it by `log_rest`."""
+    drawn = log1p(-chance) + log_rest
+    return where(holds_zero, logaddexp(log(chance), drawn), drawn)
 
 
 def stirling_error(a: Node) -> Node:

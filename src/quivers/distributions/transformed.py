@@ -127,6 +127,8 @@ def _reaches(bound: Node, end: Operand, upper: bool) -> bool:
 
 
 def _preimage(step: Monotone, bound: Node, upper: bool) -> Node:
+    end = where(step.is_increasing, step.domain[upper], step.domain[not upper])
     if _reaches(bound, step.image[upper], upper):
-        return where(step.is_increasing, step.domain[upper], step.domain[not upper])
-    return step.inverse(_clamped(bound, step.image))
+        return end
+    is_beyond = bound >= step.image[1] if upper else bound <= step.image[0]
+    return where(is_beyond, end, step.inverse(_clamped(bound, step.image)))

@@ -140,10 +140,15 @@ def censoring(context: Context, key: str, options: Options, discrete: bool) -> l
     if (option := options.get("interval_end")) is None:
         return ways
     builder, end = context.builder, _known(context, key, option, context.axes)
+    if builder.surveying:
+        for name in (key, DATA.of(end)) if end.op == "data" else (key,):
+            builder.need(name, option.span).holds_ends = True
     y = (ir.variable if builder.simulating else ir.data)(key, context.axes)
     if not builder.simulating:
         is_flagged = sum((flags for _, flags in ways), ir.const(0.0))
-        rules = [(~equal(y, y) | (end >= y), f"`interval_end` must be at least `{key}`")]
+        rules = [
+            (~equal(y, y) | (end >= y), f"`interval_end` must be at least `{key}`, and missing only where that is")
+        ]
         if ways:
             rules.append((~(is_flagged & (end > y)), f"On a flagged row, `interval_end` must equal `{key}`"))
         builder.model.requirements += [Requirement(holds, y, text, option.span, key) for holds, text in rules]

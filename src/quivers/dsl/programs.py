@@ -83,6 +83,7 @@ class Definition(Body, Arrow):
         self.span, self.length = syntax.name.span, len(self.statements)
         options = [option.value for statement in self.statements for option in statement.options]
         written = [statement.value for statement in self.statements] + options
+        written += [statement.transform for statement in self.statements]
         self.terms = sum(1 for expression in written if expression for _ in s.parts_of(expression))
         self.returns = _return_of(syntax.body)
         names = [parameter.name for parameter in syntax.parameters]

@@ -37,7 +37,7 @@ class Monotone:
 
 
 def is_inside(x: Node, ends: Ends) -> Node:
-    return (x > ends[0]) & (x < ends[1])
+    return _TRUE if ends == _LINE else (x > ends[0]) & (x < ends[1])
 
 
 class Step(NamedTuple):
@@ -143,7 +143,7 @@ def _over(c: Node) -> Monotone:
 
 def _reciprocal(c: Node) -> Monotone:
     maps = (lambda x: c / x, lambda z: c / z, lambda x: log(abs(c)) - 2.0 * log(x))
-    image = where(_is_positive(c), 0.0, -math.inf), where(_is_positive(c), math.inf, -0.0)
+    image = where(_is_positive(c), 0.0, -math.inf), where(_is_positive(c), math.inf, 0.0)
     return Monotone(*maps, _POSITIVE, image, ~_is_positive(c), _is_factor(c), is_branch=True)
 
 

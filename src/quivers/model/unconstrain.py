@@ -7,11 +7,12 @@ from dataclasses import dataclass, replace
 
 from quivers import ir
 from quivers.distributions import is_evident
-from quivers.distributions.supports import Bounded, Interval, Support
+from quivers.distributions.supports import Bounded, Interval, Support, all_of
 from quivers.errors import CheckError, InferenceError, raise_all
 from quivers.ir import Array, Node, graph
-from quivers.ir.functions import equal, log, where
+from quivers.ir.functions import equal, where
 from quivers.ir.gradient import smooth_variables
+from quivers.ir.monotone import is_inside, last_step
 from quivers.ir.ops import indices_of
 from quivers.model.limits import check_coordinates
 from quivers.model.model import Model, Site
@@ -151,37 +152,23 @@ def _solved(given: _Inequality, latent: Node) -> _Inequality | None:
     """The same for the latent itself, if the node reads it once and through monotone steps."""
     while given.node is not latent:
         node, limit, sign, applies = given.node, given.limit, given.sign, given.applies
-        reading = [arg for arg in node.args if latent.attr in arg.free]
-        if len(reading) != 1:
-            return None
-        inner, is_first = reading[0], reading[0] is node.args[0]
-        other = node.args[-1 if is_first else 0]
-        match node.op:
-            case "add":
-                limit = limit - other
-            case "sub":
-                limit, sign = (limit + other, sign) if is_first else (other - limit, -sign)
-            case "neg":
-                limit, sign = -limit, -sign
-            case "mul" | "div" if not other.free and (is_first or node.op == "mul"):
-                factor = where(equal(other, 0.0), 1.0, other)
-                limit = limit / factor if node.op == "mul" else limit * factor
-                sign, applies = where(factor < 0.0, -sign, sign), applies & ~equal(other, 0.0)
-            case "exp" | "sqrt":
-                positive = where(limit > 0.0, limit, 1.0)
-                limit, applies = log(positive) if node.op == "exp" else positive * positive, applies & (limit > 0.0)
-            case "expm1":
-                limit, applies = ir.apply("log1p", where(limit > -1.0, limit, 0.0)), applies & (limit > -1.0)
-            case "log" | "log1p":
-                limit = ir.apply("exp" if node.op == "log" else "expm1", limit)
-            case "gather" if inner is latent and ir.count(ir.union(limit.axes, node.axes, latent.axes)) <= _MOST_PAIRS:
-                if set(node.attr) & set(ir.union(node.axes, limit.axes, applies.axes)):
-                    return None
-                for axis, index in indices_of(node).items():
-                    applies = applies & equal(ir.iota(axis), index)
-            case _:
+        if node.op == "gather":
+            axes, indices = ir.union(node.axes, limit.axes, applies.axes), indices_of(node)
+            is_plain = node.args[0] is latent and not any(latent.free & index.free for index in indices.values())
+            if not is_plain or indices.keys() & axes or ir.count(ir.union(axes, latent.axes)) > _MOST_PAIRS:
                 return None
-        given = _Inequality(inner, limit, sign, applies)
+            for axis, index in indices.items():
+                applies = applies & equal(ir.iota(axis), index)
+            return _Inequality(latent, limit, sign, applies)
+        step = last_step(node, latent.attr)
+        if step is None or (written := step.rule(step.operand)).is_branch or written.is_invertible.free:
+            return None
+        # Where there is no inverse the limit does not apply, and numbers that suit any step keep it finite.
+        each = step.rule(where(written.is_invertible, step.operand, 2.0))
+        has_inverse = is_inside(limit, each.image)
+        limit = each.inverse(where(has_inverse, limit, each.forward(ir.const(0.5))))
+        applies = all_of([applies, written.is_invertible, has_inverse])
+        given = _Inequality(step.inner, limit, where(each.is_increasing, sign, -sign), applies)
     return given
 
 

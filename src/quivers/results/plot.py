@@ -96,7 +96,7 @@ def _check_panels(result: Draws) -> list[Panel]:
     drawn: list[Panel] = []
     for site in shown:
         given, is_scored = values[site.name], scored[site.name].numpy(force=True)
-        kept = is_scored.reshape(is_scored.shape + (1,) * (given.ndim - is_scored.ndim)) & ~np.isnan(given)
+        kept = is_scored.reshape(is_scored.shape + (1,) * (given.ndim - is_scored.ndim)) & np.isfinite(given)
         places = np.flatnonzero(kept)
         replicates = prediction.columns([site.name]).reshape(prediction.count, -1)
         replicates = replicates if kept.all() else replicates[:, places]

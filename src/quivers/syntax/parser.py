@@ -258,7 +258,11 @@ class _TreeBuilder:
         return s.Data(self._span(keyword), extent, names, type, listing.operands if listing else ())
 
     def program(self, extent: s.Extent, keyword: Token, name: s.Name, parameters: Any, *rest: Any) -> s.Syntax:
-        return s.ProgramDefinition(self._span(keyword), extent, name, parameters or (), *rest)
+        domain, codomain, body = rest
+        named = (part for statement in body for part in s.walk(statement) if isinstance(part, s.Statement))
+        defined = {each.name for each in named if each.keyword != "observe"} | {each.name for each in parameters or ()}
+        body = _with_columns(body, defined)
+        return s.ProgramDefinition(self._span(keyword), extent, name, parameters or (), domain, codomain, body)
 
     def function(self, extent: s.Extent, keyword: Token, *parts: Any) -> s.FunctionDefinition:
         return s.FunctionDefinition(self._span(keyword), extent, *parts)
@@ -295,6 +299,12 @@ class _TreeBuilder:
         self, extent: s.Extent, keyword: Token, name: s.Name, type: Any, value: Any, options: Any, body: Any = ()
     ) -> s.Statement:
         return s.Statement(name.span, extent, str(keyword), name.text, type, value, options or (), body)
+
+    def observation(self, extent: s.Extent, keyword: Token, target: s.Expression, *rest: Any) -> s.Statement:
+        if isinstance(target, s.Name):
+            return self.statement(extent, keyword, target, *rest)
+        unnamed = s.Name(target.span, target.extent, "")
+        return replace(self.statement(extent, keyword, unnamed, *rest), transform=target)
 
     def started(
         self, extent: s.Extent, keyword: Token, name: s.Name, type: Any, start: s.Call, _: Token, *rest: Any
@@ -363,6 +373,21 @@ class _TreeBuilder:
         if arguments[: len(positional)] != positional:
             raise ParseError("Arguments by position must come before those by keyword.", positional[-1].span)
         return s.Call(name.span, extent, name.text, positional, keywords)
+
+
+def _with_columns(body: tuple[s.Statement, ...], defined: set[str]) -> tuple[s.Statement, ...]:
+    """Name each observed transform after the first name in it that the program does not define."""
+    named = []
+    for statement in body:
+        if statement.transform:
+            parts = s.parts_of(statement.transform)
+            columns = [part for part in parts if isinstance(part, s.Name) and part.text not in defined]
+            if not columns:
+                raise ParseError("This reads no column of the data, so it cannot be observed.", statement.span)
+            first = min(columns, key=lambda column: column.extent.start)
+            statement = replace(statement, name=first.text, span=first.span)
+        named.append(replace(statement, body=_with_columns(statement.body, defined)))
+    return tuple(named)
 
 
 def _start(edge: Any) -> s.Position:

@@ -130,6 +130,8 @@ class Statement(Syntax):
     body: tuple[Statement, ...] = ()
     # What comes before the `then` of `sample x <- Flat() then D(..)`.
     start: Call | None = None
+    # The left side of `observe log(y) <- D(..)`. The statement's name is then the column in it.
+    transform: Expression | None = None
 
 
 @dataclass(frozen=True, eq=False)
