@@ -73,7 +73,7 @@ OPTIONS = [
 
 
 @pytest.mark.parametrize(("options", "y", "expected"), OPTIONS, ids=[case[0] or "missing" for case in OPTIONS])
-@pytest.mark.parametrize(("target", "mean"), [("log(y)", "a"), ("-log(y)", "-a"), ("n * log(y)", "n * a")])
+@pytest.mark.parametrize(("target", "mean"), [("log(y)", "a"), ("-log(y)", "-a"), ("log(y) / n", "a / n")])
 def test_options_are_those_of_the_lognormal(target, mean, options, y, expected):
     morphism = program(target, f"Normal({mean}, 1) {options}")
     data = {"y": y, "c": [0, 1], "t": [1.0, 3], "n": [1.0, -1]}
@@ -109,7 +109,7 @@ def test_box_cox_is_normalised_by_bounds_at_its_ends(sign):
 
 @pytest.mark.parametrize(
     ("target", "call"),
-    [("log(y)", "Normal(a + log(prev(y)), 1)"), ("log(y / prev(y))", "Normal(a, 1)")],
+    [("log(y)", "Normal(a + log(prev(y)), 1)"), ("log(y) - log(prev(y))", "Normal(a, 1)")],
 )
 def test_a_series_is_scored_imputed_and_forecast(target, call):
     morphism = program(target, call)

@@ -12,12 +12,14 @@ from quivers.data.dataset import Reliance
 from quivers.distributions import Distribution, Family
 from quivers.distributions.continuous import Flat
 from quivers.distributions.distribution import UpTo
+from quivers.distributions.transformed import Transformed
 from quivers.dsl.axes import conformed, indexed, refuse_reach
 from quivers.dsl.declare import Context
 from quivers.dsl.expressions import evaluate, evaluate_labels
 from quivers.dsl.family_calls import checked_arguments, family_of, located, object_of_categories, require_conditions
 from quivers.dsl.options import OPTIONS, Options, censoring, weights_of
 from quivers.dsl.recurrences import flat_rows
+from quivers.dsl.transforms import of_column
 from quivers.errors import CheckError, DataError, Span
 from quivers.ir import Array, Axis, Node
 from quivers.ir.functions import equal, every, where
@@ -69,9 +71,13 @@ def _check_draw(context: Context, call: s.Call, options: Options, via: _Via | No
         context.builder.rely_on(axes[-1].name, Reliance.ORDER, "`ordered`", options["ordered"].span)
     nodes = {name: value.node for name, value in values.items()}
     fields: dict[str, Any] = {name: settings[name].node if name in settings else True for name in given}
-    with located(call.span):
-        distribution = Distribution(family(nodes, event, context.builder.huge), axes, **fields)
     reach = max((value.reach for value in (*values.values(), *settings.values())), default=0)
+    with located(call.span):
+        given_family = family(nodes, event, context.builder.huge)
+        if transform := context.statement.transform:
+            given_family, own_reach = of_column(context, transform, given_family, partial(_argument, via=via))
+            reach = max(reach, own_reach)
+        distribution = Distribution(given_family, axes, **fields)
     return _Draw(distribution, reach, is_open)
 
 
@@ -230,10 +236,15 @@ def _present_values(context: Context, site: Site, scored: Node) -> tuple[Node, N
 
     # An interval may start outside the support, as (-1, 3] does for a count.
     is_interval = sum((rows for way, rows in site.censoring.items() if isinstance(way, UpTo)), ir.const(0.0))
-    require(
-        support.contains_fixed(given) | ~whole | is_interval,
-        f"Under `{distribution.family.name}`, `{key}` must be {support.description}",
-    )
+    family, is_exempt = distribution.family, ~whole | is_interval
+    if isinstance(family, Transformed):
+        is_exempt |= ~scored  # The transform may read `prev`.
+    require(support.contains_fixed(given) | is_exempt, f"Under `{family.name}`, `{key}` must be {support.description}")
+    if isinstance(family, Transformed):
+        is_exempt |= sum(site.censoring.values(), ir.const(0.0))
+        is_exempt |= equal(given, 0.0) & float(distribution.zero_chance is not None)
+        text = f"Unless it is censored or a hurdle's zero, `{key}` must give `{family.spelling}` a finite log Jacobian"
+        require(family.has_density(given) | is_exempt | ~support.contains_fixed(given), text)
     if present.op == "const":
         return given, None, scored
     if (gaps := exogenous.gap_axis(builder, key)) is not None:

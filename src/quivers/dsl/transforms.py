@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
+from typing import TypeAlias
 
 from quivers import ir
 from quivers.distributions import Family
 from quivers.distributions.transformed import transformed
 from quivers.dsl.axes import conformed
 from quivers.dsl.declare import Context
-from quivers.dsl.expressions import evaluate
 from quivers.errors import CheckError
 from quivers.ir import Node
 from quivers.ir.monotone import Step, last_step
@@ -18,8 +19,10 @@ from quivers.model import exogenous
 from quivers.model.values import Value
 from quivers.syntax import tree as s
 
+Evaluate: TypeAlias = Callable[[Context, s.Expression], Value]
 
-def of_column(context: Context, transform: s.Expression, family: Family) -> tuple[Family, int]:
+
+def of_column(context: Context, transform: s.Expression, family: Family, evaluate: Evaluate) -> tuple[Family, int]:
     """The column's family, given that of its transform, and how many first rows the transform is undefined on."""
     name, span = context.statement.name, context.statement.span
     if family.discrete or family.event_rank or family.periodic:
@@ -29,13 +32,11 @@ def of_column(context: Context, transform: s.Expression, family: Family) -> tupl
     if any(option.name == "sum_to_zero" for option in context.statement.options):
         raise CheckError("`sum_to_zero` cannot go with an observed transform.", span)
     column = ir.variable(ir.fresh_name(name), context.axes)
-    value = conformed(context, _evaluated(context, transform, column), context.axes, "The transform", span)
-    if early := sorted(value.early - {site.name for site in context.builder.model.sites}):
-        raise CheckError(f"This reads `{early[0].removeprefix(context.scope.prefix)}` before it is observed.", span)
+    value = conformed(context, _evaluated(context, transform, column, evaluate), context.axes, "The transform", span)
     return transformed(family, _steps(context, value.node, column), _spelling(transform, name)), value.reach
 
 
-def _evaluated(context: Context, transform: s.Expression, column: Node) -> Value:
+def _evaluated(context: Context, transform: s.Expression, column: Node, evaluate: Evaluate) -> Value:
     """The name stands for `column`, except within `prev`, where it is the data."""
     scope, name = context.scope, context.statement.name
     calls = (part for part in s.parts_of(transform) if isinstance(part, s.Call) and part.name == "prev")

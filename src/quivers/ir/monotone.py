@@ -1,4 +1,4 @@
-"""Strictly monotone functions of one argument, with their inverses, and how to read an expression as a chain of them."""
+"""Strictly monotone functions with their inverses, and how to read an expression as a chain of them."""
 
 from __future__ import annotations
 

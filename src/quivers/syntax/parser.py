@@ -260,7 +260,7 @@ class _TreeBuilder:
     def program(self, extent: s.Extent, keyword: Token, name: s.Name, parameters: Any, *rest: Any) -> s.Syntax:
         domain, codomain, body = rest
         named = (part for statement in body for part in s.walk(statement) if isinstance(part, s.Statement))
-        defined = {each.name for each in named if each.keyword != "observe"} | {each.name for each in parameters or ()}
+        defined = {each.name for each in (*named, *(parameters or ()))}
         body = _with_columns(body, defined)
         return s.ProgramDefinition(self._span(keyword), extent, name, parameters or (), domain, codomain, body)
 
@@ -376,18 +376,30 @@ class _TreeBuilder:
 
 
 def _with_columns(body: tuple[s.Statement, ...], defined: set[str]) -> tuple[s.Statement, ...]:
-    """Name each observed transform after the first name in it that the program does not define."""
+    """Name each observed transform after its column."""
     named = []
     for statement in body:
         if statement.transform:
-            parts = s.parts_of(statement.transform)
-            columns = [part for part in parts if isinstance(part, s.Name) and part.text not in defined]
-            if not columns:
-                raise ParseError("This reads no column of the data, so it cannot be observed.", statement.span)
-            first = min(columns, key=lambda column: column.extent.start)
-            statement = replace(statement, name=first.text, span=first.span)
+            column = _column_of(statement.transform, defined)
+            statement = replace(statement, name=column.text, span=column.span)
         named.append(replace(statement, body=_with_columns(statement.body, defined)))
     return tuple(named)
+
+
+def _column_of(transform: s.Expression, defined: set[str]) -> s.Name:
+    """The first name that the program does not define. Within a sum or a product, coming first says nothing."""
+    parts = list(s.parts_of(transform))
+    columns = [part for part in parts if isinstance(part, s.Name) and part.text not in defined]
+    if not columns:
+        raise ParseError("This reads no column that is yet to be observed.", transform.span)
+    first = min(columns, key=lambda column: column.extent.start)
+    for part in (part for part in parts if isinstance(part, s.Operation) and part.op in ("+", "*")):
+        left, right = part.operands[0], part.operands[-1]
+        is_on_left = left is not right and left.extent.start <= first.extent.start < left.extent.end
+        if is_on_left and (others := sorted(s.names_in(right) - defined - {first.text})):
+            hint = f"Name the other one above, as in `let known = {others[0]}`, and use that name here."
+            raise ParseError(f"Either `{first.text}` or `{others[0]}` could be the observed column.", part.span, hint)
+    return first
 
 
 def _start(edge: Any) -> s.Position:
