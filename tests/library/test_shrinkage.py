@@ -12,7 +12,8 @@ DRAWS = 20_000
 
 def simulated(call):
     torch.manual_seed(0)
-    text = f"import shrinkage\nobject A : FinSet 2\nobject B : FinSet 3\nobject Obs : FinSet 25\nprogram p\n    sample b <- {call}\n"
+    objects = "object A : FinSet 2\nobject B : FinSet 3\nobject Obs : FinSet 25"
+    text = f"import shrinkage\n{objects}\nprogram p\n    sample b <- {call}\n"
     return loads(text).morphism.simulate(None, DRAWS)["b"].flatten(1).numpy()
 
 

@@ -127,7 +127,7 @@ def test_a_saved_result_predicts_any_area_on_the_map(result, data, tmp_path):
 
 
 def test_prediction_refuses_another_map(result, data):
-    with pytest.raises(DataError, match="pairs that name an area.* at Area z"):
+    with pytest.raises(DataError, match=r"pairs that name an area.* at Area z"):
         result.predict({"area": ["z"]})
     with pytest.raises(DataError, match="fitted to other neighbours"):
         result.predict({"area": ["a"], "first": data["first"], "second": np.roll(data["second"], 1)})

@@ -9,7 +9,7 @@ import functools
 import struct
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -174,12 +174,19 @@ class IRBuilder:
     def store(self, x: LLVMValue, pointer: LLVMValue) -> None:
         self.line(f"store {x}, {pointer}, align 8")
 
+    def on_any_lane(self, condition: LLVMValue) -> LLVMValue:
+        bits = f"i{condition.lanes}"
+        return self.compare("ne", self.emit(f"bitcast {condition} to {bits}", bits), 0)
+
+    def rarely(self, condition: LLVMValue) -> AbstractContextManager[None]:
+        """Run the body only if the condition holds on some lane, which is not expected."""
+        return self.when(self.intrinsic("expect", self.on_any_lane(condition), 0))
+
     @contextmanager
-    def rarely(self, condition: LLVMValue) -> Iterator[None]:
-        """Run the body only if the condition holds on some lane."""
-        label, bits = f"b{len(self._lines)}", f"i{condition.lanes}"
-        taken = self.compare("ne", self.emit(f"bitcast {condition} to {bits}", bits), 0)
-        self.line(f"br {self.intrinsic('expect', taken, 0)}, label %{label}, label %{label}.end\n{label}:")
+    def when(self, condition: LLVMValue) -> Iterator[None]:
+        """Run the body only if a condition of one lane holds."""
+        label = f"b{len(self._lines)}"
+        self.line(f"br {condition}, label %{label}, label %{label}.end\n{label}:")
         self._block = label
         yield
         self.line(f"br label %{label}.end\n{label}.end:")
@@ -287,11 +294,22 @@ class Buffer:
         """Add each lane of `x` at its own position. Lanes may collide."""
         b = self.pointer.builder
         offset, lanes = self._locate(at)
-        if offset.lanes == lanes == 1:
-            x = b.across_lanes(LLVMValue.__add__, x)
-        for lane in range(offset.lanes):
-            pointer = b.offset(self.pointer, b.lane(offset, lane))
-            b.store(b.load(pointer, lanes) + (x if offset.lanes == 1 else b.lane(x, lane)), pointer)
+
+        def add_at(place: LLVMValue, term: LLVMValue) -> None:
+            pointer = b.offset(self.pointer, place)
+            b.store(b.load(pointer, lanes) + term, pointer)
+
+        if offset.lanes == 1:
+            add_at(offset, b.across_lanes(LLVMValue.__add__, x) if lanes == 1 else x)
+            return
+        # Additions at one position wait for each other, so a run of rows in one group is summed first.
+        first = b.lane(offset, 0)
+        is_mixed = b.on_any_lane(b.compare("ne", offset, first))
+        with b.when(b.compare("eq", is_mixed, 0)):
+            add_at(first, b.across_lanes(LLVMValue.__add__, b.splat(x, offset.lanes)))
+        with b.when(is_mixed):
+            for lane in range(offset.lanes):
+                add_at(b.lane(offset, lane), b.lane(x, lane))
 
     def _locate(self, at: Positions) -> tuple[LLVMValue, int]:
         """The offset, which has lanes where they are scattered, and how many contiguous elements start there."""
