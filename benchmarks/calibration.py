@@ -36,6 +36,7 @@ SCALES = {
     "gaussian_process": 0.1,
     "poststratified": 0.06,
     "missing_data": 0.1,
+    "spatial": 0.06,
 }
 NAMES = ["coal", *SCALES]
 # The chance that exact inference fails on any model at all.

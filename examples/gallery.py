@@ -187,6 +187,26 @@ def missing_data(random: Generator, scale: float = 1) -> Simulated:
     return {"x": np.where(is_missing, np.nan, x), "z": z, "y": y}, {"a": a, "b": b, "c": c, "sigma": sigma}
 
 
+def spatial(random: Generator, scale: float = 1) -> Simulated:
+    areas = round(200 * scale)
+    places = random.uniform(size=(areas, 2))
+    nearest = np.linalg.norm(places - places[:, None], axis=2).argsort(1)[:, 1:5]
+    first, second = np.repeat(np.arange(areas), 4), nearest.ravel()
+    adjacency = np.zeros((areas, areas))
+    adjacency[first, second] = adjacency[second, first] = 1
+    values, vectors = np.linalg.eigh(np.diag(adjacency.sum(0)) - adjacency)
+    root, constants = vectors[:, values > 1e-9] / np.sqrt(values[values > 1e-9]), vectors[:, values <= 1e-9]
+    # Projecting onto the null space takes the mean over each connected component.
+    scaling = np.exp(constants @ constants.T @ np.log((root**2).sum(1)))
+    a, b, sd, rho = -0.2, 0.3, 0.5, 0.8
+    smooth = root @ random.normal(size=root.shape[1]) / np.sqrt(scaling)
+    u = sd * (np.sqrt(rho) * smooth + np.sqrt(1 - rho) * random.normal(size=areas))
+    x, expected = random.normal(size=areas), random.uniform(3, 30, areas)
+    names = np.array([f"area {number + 1:03}" for number in range(areas)])
+    counts = {"area": names, "x": x, "expected": expected, "cases": random.poisson(expected * np.exp(a + b * x + u))}
+    return counts | {"first": names[first], "second": names[second]}, {"a": a, "b": b, "u.sd": sd, "u.rho": rho}
+
+
 GALLERY: dict[str, Callable[[Generator, float], Simulated]] = {
     "changepoint": changepoint,
     "hard_changepoint": hard_changepoint,
@@ -208,6 +228,7 @@ GALLERY: dict[str, Callable[[Generator, float], Simulated]] = {
     "gaussian_process": gaussian_process,
     "poststratified": poststratified,
     "missing_data": missing_data,
+    "spatial": spatial,
 }
 
 # These programs declare their number of rows, so other scales need another declaration.
