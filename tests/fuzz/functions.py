@@ -6,7 +6,7 @@ FUNCTIONS = {
     "deviation": ["function deviation(a, A) = a - mean(a, A)"],
     "change": ["function change(a) = a - prev(a, 1, 0)"],
     "smoothed": [
-        "function smoothed(a, gain, A)",
+        "function smoothed(a, gain, A : FinSet)",
         "    let s : A = a then a + 0.5 * tanh(gain) * prev(s)",
         "    return s",
     ],

@@ -318,3 +318,11 @@ def test_a_mean_that_is_held_does_not_join_new_rows():
     draws = Draws(morphism.bind(None, {"y": [1, 2, 3]}), (1, 2000), latents, {}, 0)
     predicted = Predictive(morphism, draws, seed=0)(None, {"y": [0.5, np.nan]})["y"][..., 1]
     assert abs(predicted.mean() + 5) < 6 * (2 / 2000) ** 0.5
+
+
+@pytest.mark.parametrize("rows", [[1], [1, 2]], ids=["alone", "beside a given one"])
+def test_a_fitted_row_keeps_its_imputed_predictor(rows):
+    table = pd.DataFrame({"x": [1, np.nan, 2], "y": 0.0}, pd.date_range("2024-01-01", periods=3))
+    text = "object N : FinSet; observe x : N <- Normal(0, 1); observe y : N <- Normal(x, 0.1)"
+    prediction = predictor(text, table, **{"x.missing": [10]})(table.iloc[rows][["x"]])
+    assert_mean(prediction["y"][..., 0], 10)

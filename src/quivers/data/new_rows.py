@@ -184,6 +184,8 @@ class PredictionData:
     numbers: dict[str, Sequence[int]] = field(default_factory=dict)
     # By observed name: which of its values the new data give.
     given: dict[str, np.ndarray] = field(default_factory=dict)
+    # The observed names that they hold with every value missing.
+    blank: set[str] = field(default_factory=set)
     # The optional names that they leave out.
     left_out: set[str] = field(default_factory=set)
     # All the objects that hold rows, given or not.
@@ -441,6 +443,8 @@ class _Merger:
             if need.observed and is_there.any():
                 result.given[key] = np.zeros(values.shape, bool)
                 result.given[key][places] = is_there
+            elif need.observed:
+                result.blank.add(key)
             if (is_there & ~np.isnan(before) & ~np.isclose(new, before, rtol=1e-9, atol=0)).any():
                 result.changed.add(key)
             values[places] = np.where(is_there, new, before)

@@ -51,14 +51,19 @@ class Conditioning:
             for other in behind
             if other != name and name in behind[other] and (other not in behind[name] or self._is_wanted(other, given))
         }
+        predictors = {
+            name
+            for name in self._observed
+            if any(name in behind[other] and other not in behind[name] for other in behind)
+        }
         if draws and extension.is_replay:
             # One that no change reaches is a predictor like any other, and keeps its training value.
             self.conditioned |= {
-                name
-                for name in self._observed
-                if any(name in behind[other] and other not in behind[name] for other in behind)
-                and extension.changed.isdisjoint(self._data_behind([name, *behind[name]]))
+                name for name in predictors if extension.changed.isdisjoint(self._data_behind([name, *behind[name]]))
             }
+        elif draws:
+            # A fitted row keeps its imputed value, whether or not another row that is asked for has one given.
+            self.conditioned |= predictors & extension.blank
         self._is_read = {name: any(name in each for each in behind.values()) for name in self._observed}
         learnt = {site.name: self._learnt_of(site, draws) for site in self.model.sites if draws}
         self._learnt = {name: each for name, each in learnt.items() if each}
