@@ -23,6 +23,7 @@ SCALES = {
     "robust": 0.06,
     "logistic": 0.04,
     "negative_binomial": 0.03,
+    "hurdle": 0.05,
     "ordinal": 0.03,
     "varying_intercepts": 0.08,
     "varying_slopes": 0.06,

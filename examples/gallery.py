@@ -72,6 +72,16 @@ def negative_binomial(random: Generator, scale: float = 1) -> Simulated:
     return {"X": X, "exposure": exposure, "y": y}, {"a": a, "b": b, "phi": phi}
 
 
+def hurdle(random: Generator, scale: float = 1) -> Simulated:
+    X = random.normal(size=(round(600 * scale), 2))
+    a_any, b_any, a, b, phi = 0.5, [1.0, -0.5], 1.2, [0.3, 0.4], 2.5
+    has_any, mean = a_any + X @ b_any + random.logistic(size=len(X)) > 0, np.exp(a + X @ b)
+    visits = np.zeros(len(X), int)
+    while (waiting := has_any & (visits == 0)).any():
+        visits[waiting] = random.negative_binomial(phi, phi / (phi + mean[waiting]))
+    return {"X": X, "visits": visits}, {"a_any": a_any, "b_any": b_any, "a": a, "b": b, "phi": phi}
+
+
 def ordinal(random: Generator, scale: float = 1) -> Simulated:
     X = random.normal(size=(round(1000 * scale), 3))
     b, cutpoints = [1.0, -0.5, 0.3], [-2.0, -0.5, 0.5, 2.5]
@@ -215,6 +225,7 @@ GALLERY: dict[str, Callable[[Generator, float], Simulated]] = {
     "robust": robust,
     "logistic": logistic,
     "negative_binomial": negative_binomial,
+    "hurdle": hurdle,
     "ordinal": ordinal,
     "varying_intercepts": varying_intercepts,
     "varying_slopes": varying_slopes,

@@ -248,14 +248,20 @@ class Writer:
             chance, weights = f"sigmoid({self.expression(axes)})", self.column("count", axes)
             options = [f"zero_inflated={chance}", f"hurdle={chance}", f"weights={weights}"]
             call += f" [{self.pick([*options, f'interval_end={name} + {weights}'])}]"
-        self.observed(name, kind, axes, call)
+        is_transformed = family is CONTINUOUS[0] and "Multivariate" not in call and self.chance(0.2)
+        self.observed(name, kind, axes, call, self.transform(name, axes) if is_transformed else name)
 
-    def observed(self, name, kind, axes, call):
+    def transform(self, name, axes):
+        """One that maps the whole line onto itself, so that any data and any draw suit it."""
+        shift, scale = f"tanh({self.expression(axes)})", f"exp(tanh({self.expression(())}))"
+        return self.pick([f"-sinh({name} / 9)", f"({name} - {shift}) / {scale}", f"log(2 ** ({name} / 9))"])
+
+    def observed(self, name, kind, axes, call, target=None):
         self.data[name] = self.values(kind, axes)
         if self.chance(0.25):
             gaps = self.random.random(np.shape(self.data[name])[self.pick([0, 0, 1]) :]) < 0.25
             self.data[name] = np.where(gaps, np.nan, self.data[name])
-        self.write("observe", axes, f"<- {call}{self.by(axes)}", name)
+        self.write("observe", axes, f"<- {call}{self.by(axes)}", target or name)
 
     def marginalize(self):
         over, name, values = self.pick([(), ("N",), ("N",), ("J",)]), next(self.names), self.pick("KKJ")

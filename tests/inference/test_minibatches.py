@@ -63,6 +63,11 @@ INDEPENDENT = {
     "rows last": "sample u : K * Row <- Normal(a, 1.0)\nobserve y : Row <- Normal(u[0] - 2.0 * u[1], s)",
     "a mixture": "marginalize z : K <- Categorical(uniform) [over=Row]\n    observe y : Row <- Normal(a * z, s)",
     "lagged data": "observe y : Row <- Normal(a * prev(y), s)",
+    "a transform": "observe log(h - 1) : Row <- Normal(a, s) [low=1.5]",
+    "weights and intervals": "observe y : Row <- Normal(a, s) [weights=h, interval_end=y + (h > 5)]",
+    "extra zeros": "observe h : Row <- Gamma(2.0, s) [hurdle=sigmoid(a * y)]",
+    "a zero sum": "sample u : Group <- Normal(0.0, s) [sum_to_zero]\nobserve y : Row <- Normal(a + u[g], 1.0)",
+    "a score of the rows": "score fit : Row = -(y - a) ** 2 * s [as=likelihood]",
     "a score": "observe y : Row <- Normal(a, s)\nscore extra = -mean((y - s) ** 2)",
     "a panel": "let m : Row * Time = 0.0 then 0.5 * prev(m) + a * prev(panel)\n"
     "observe panel : Row * Time <- Normal(m, s)",
