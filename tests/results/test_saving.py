@@ -112,6 +112,17 @@ def test_format_1_keeps_the_order_of_its_labels_and_its_likelihoods(path):
             np.testing.assert_allclose(file["log_likelihood/y"][...], result.log_likelihood()["y"])
 
 
+def test_format_1_holds_a_list_of_columns_as_one_matrix():
+    """`data X = [age, flag, yn]`, of numbers, truth values and Y or N, with `let m = X @ b`."""
+    fixture = FIXTURE.with_name("result_v1_columns.nc")
+    result = load_result(fixture)
+    assert result.coordinates["Coef"] == ("age", "flag", "yn")
+    with h5netcdf.File(fixture, "r") as file:
+        np.testing.assert_allclose(file["log_likelihood/y"][...], result.log_likelihood()["y"])
+    found = result.predict({"age": [2.0, 0.0], "flag": [False, True], "yn": ["Y", "N"]})["m"]
+    torch.testing.assert_close(found, result["b"] @ torch.tensor([[2.0, 0], [0, 1], [1, 0]]).double())
+
+
 def test_format_2_still_opens():
     """Its ratings came newest first, with a day missing."""
     result = load_result(FIXTURE.with_name("result_v2.nc"))
