@@ -20,7 +20,7 @@ TRANSFORMS = {
     "log(y / (2 - y))": lambda y: np.log(y / (2 - y)),
     "log1p(y)": np.log1p,
     "-log10(y / 1000)": lambda y: -np.log10(y / 1000),
-    "1 / y": lambda y: 1 / y,
+    "pi() / y": lambda y: np.pi / y,
     "(y - 0.6) ** 3": lambda y: (y - 0.6) ** 3,
     "2 ** square(y)": lambda y: 2 ** (y * y),
     "asin(sqrt(y))": lambda y: np.arcsin(np.sqrt(y)),

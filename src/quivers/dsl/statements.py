@@ -119,7 +119,7 @@ def _check_name(scope: Scope, statement: s.Statement) -> None:
     if first is not statement:
         if statement.keyword == first.keyword == "observe":
             raise CheckError(f"`{name}` is observed twice.", statement.span)
-        hint = "`observe` scores a key of the data. Transform that beforehand, or add its density with `score`."
+        hint = "`observe` scores a key of the data, or a transform that is written in place: `observe log(y)`."
         message = f"`{name}` is already defined, on line {first.span.line}."
         raise CheckError(message, statement.span, hint if statement.keyword == "observe" else None)
     if name in scope.values:

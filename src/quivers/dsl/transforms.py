@@ -57,7 +57,7 @@ def _steps(context: Context, node: Node, column: Node) -> list[Step]:
         if step is None:
             hint = (
                 f"It must read `{name}` once, through arithmetic, powers and monotone functions such as `log` or "
-                f"`logit`. Otherwise transform `{name}` in the data, and observe that."
+                f"`logit`. Put a summary such as `mean({name})` in a `let` above, or else transform the data."
             )
             raise CheckError(f"This transform of `{name}` cannot be inverted.", context.statement.span, hint)
         steps.append(step)
