@@ -13,6 +13,7 @@ import quivers
 
 ROWS = np.arange(24)
 GROUPS = {"g": ROWS % 6}
+INPUTS = {"x": np.sin(ROWS), "w": np.cos(3 * ROWS)}
 # The chance that exact inference fails on any entry at all.
 LEVEL = 0.05
 
@@ -49,6 +50,14 @@ CASES: dict[str, Case] = {
     "drifting_season": regression("timeseries", "drifting_season(Obs, 4)"),
     "ar1": regression("timeseries", "ar1(Obs)"),
     "ar": regression("timeseries", "ar(Obs, 2)"),
+    "spline": regression("smooth", "spline(x)", data=INPUTS),
+    "spline_by": regression("smooth", "spline_by(x, g, Group, 6)", "u", "object Group : FinSet", INPUTS | {"g": ROWS % 2}),
+    "cyclic_spline": regression("smooth", "cyclic_spline(x, 2)", data=INPUTS),
+    "hsgp": regression("smooth", "hsgp(x)", data=INPUTS),
+    "hsgp_matern": regression("smooth", "hsgp(x, nu=1.5)", data=INPUTS),
+    "hsgp_2d": regression("smooth", "hsgp_2d(x, w, 6, 6)", data=INPUTS),
+    "periodic_hsgp": regression("smooth", "periodic_hsgp(x, 2)", data=INPUTS),
+    "gp": regression("kernels", "gp(Obs, x, nu=2.5)", data=INPUTS),
 }
 
 

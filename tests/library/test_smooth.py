@@ -2,12 +2,13 @@
 
 import numpy as np
 import pytest
+import torch
 from scipy.interpolate import BSpline
 from scipy.special import gamma, kv
 
 import quivers
 from quivers.errors import DataError
-from quivers.inference import Draws, Predictive
+from quivers.inference import SVI, AutoDelta, Draws, Minibatch, Predictive
 
 from support.programs import assert_close, assert_lowerings_agree, tensor
 from support.results import sampled
@@ -131,6 +132,19 @@ def test_the_back_ends_agree():
     lines = [f"sample f{n} <- {term}" for n, term in enumerate(TERMS)]
     total = "let f = " + " + ".join(f"f{n}" for n in range(len(TERMS)))
     assert_lowerings_agree(model(*lines, total).bind(None, DATA))
+
+
+@pytest.mark.parametrize("term", TERMS)
+def test_minibatches_are_centred_as_all_the_rows_are(term):
+    morphism = model(f"sample f <- {term}")
+    guide, size = AutoDelta(morphism), morphism.bind(None, DATA).target().dimension
+    guide.load_state_dict({"moments": torch.rand(1, size), "units": torch.ones(size), "centre": torch.rand(size)})
+
+    def losses(minibatch, count):
+        svi = SVI(morphism, guide, torch.optim.SGD(guide.parameters(), lr=0.0), minibatch=minibatch, backend="torch")
+        return [svi.step(None, DATA) for _ in range(count)]
+
+    assert_close(np.mean(losses(Minibatch("Obs", 7), 2)), losses(None, 1)[0])
 
 
 def rows(some):

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from quivers.ir import graph
-from quivers.ir.functions import maximum, minimum, weigh, where
+from quivers.ir.functions import equal, maximum, minimum, weigh, where
 from quivers.ir.groups import total_by_group
-from quivers.ir.nodes import Array, Axes, Axis, Node, apply, const, crossed_axes, without
-from quivers.ir.ops import cumsum, gather, host_call, total
+from quivers.ir.nodes import Array, Axes, Axis, Node, apply, const, crossed_axes, iota, without
+from quivers.ir.ops import SUM, cumsum, gather, host_call, indices_of, total
 
 # With fewer rows or thresholds than this, the plain double loop is as quick.
 _SHORTEST_AXIS = 8
@@ -122,6 +122,43 @@ def split_sum(x: Node, axes: Axes, weight: Node = _ONE, reach: int = REACH) -> N
             return math.prod(map(taken_out, outside), start=part(math.prod(inside, start=_ONE)))
     prefixed = _by_threshold(x, axes, weight)
     return total(weigh(weight, x), axes) if prefixed is None else prefixed
+
+
+def total_of_data(x: Node, axis: Axis, weight: Node = _ONE, reach: int = 2 * REACH) -> Node | None:
+    """The sum of `weight * x` along the axis, such that only data are summed along it.
+
+    That is possible where `x` is linear, with data as its coefficients, in values that do not lie on the axis.
+    """
+
+    def part(term: Node, by: Node = weight) -> Node | None:
+        return total_of_data(term, axis, by, reach - 1)
+
+    if not x.free:
+        return total(weight * x, [axis])
+    if axis not in x.axes:
+        return total(weight, [axis]) * x
+    if not reach:
+        return None
+    if x.op in ("add", "sub", "neg"):
+        parts = [found for term in x.args if (found := part(term)) is not None]
+        return apply(x.op, *parts) if len(parts) == len(x.args) else None
+    if x.op == "sum" and set(SUM.of(x)).isdisjoint(weight.axes):
+        inner = part(x.args[0])
+        return None if inner is None else total(inner, SUM.of(x))
+    if x.op == "gather" and len(indices := indices_of(x)) == 1:
+        [(group, index)], source = indices.items(), x.args[0]
+        if index.free or axis in source.axes or group in (*weight.axes, *index.axes):
+            return None
+        by_group = total_by_group(equal(index, iota(group)) * weight, [axis], _is_outside_scans)
+        return None if by_group is None else total(by_group * source, [group])
+    # A product may have its factor on either side, and a quotient only below.
+    for term, factor in {"mul": (x.args, x.args[::-1]), "div": (x.args,)}.get(x.op, ()):
+        if not factor.free:
+            return part(term, apply(x.op, weight, factor))
+        if axis not in factor.axes:
+            inner = part(term)
+            return None if inner is None else apply(x.op, inner, factor)
+    return None
 
 
 def _is_outside_scans(node: Node, axis: Axis) -> bool:

@@ -16,6 +16,7 @@ from quivers.ir.forms import is_affine_in
 from quivers.ir.nodes import crossed_axes
 from quivers.ir.ops import HOST, Host
 from quivers.ir.rows import take_rows
+from quivers.ir.sums import total_of_data
 from quivers.model.target import Target
 
 
@@ -75,7 +76,7 @@ class _Rewriter:
         self.estimates: set[Node] = set()
 
     def rewritten(self, root: Node, span: Span | None) -> Node:
-        rule = partial(self._on_batch, span=span)
+        root, rule = self._with_exact_summaries(root), partial(self._on_batch, span=span)
         try:
             take_rows(
                 [root], self.axis, self.batch, enter=_varies, outside=self._from_data, rule=rule, taken=self._done
@@ -83,6 +84,18 @@ class _Rewriter:
         except graph.CrossesAxis:
             raise self.refusal("this statement reads across them, or sums out an index that they share", span) from None
         return self._done[root]
+
+    def _with_exact_summaries(self, root: Node) -> Node:
+        """A sum that the rows read back, as in `X @ b - mean(X @ b)`, cannot be estimated. Its data's sums may do."""
+        order = graph.walk([root], _varies)
+        read = set(graph.walk([node for node in order if self.axis in node.axes], _varies))
+        done: dict[Node, Node] = {}
+        for node in order:
+            done[node] = new = graph.rebuild(node, [done[arg] for arg in node.args]) if _varies(node) else node
+            is_summary = node in read and node.free and new.op == "sum" and self.axis in crossed_axes(new)
+            if is_summary and (exact := total_of_data(new.args[0], self.axis)) is not None:
+                done[node] = ir.total(exact, ir.without(crossed_axes(new), [self.axis]))
+        return done[root]
 
     def _from_data(self, node: Node) -> Node:
         if not any(self.axis in part.axes for part in graph.walk([node])):
