@@ -23,6 +23,7 @@ nav:
       - language.md
       - functions.md
       - library.md
+      - smooths.md
       - recurrences.md
       - ode.md
       - arrays.md

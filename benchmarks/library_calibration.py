@@ -51,7 +51,9 @@ CASES: dict[str, Case] = {
     "ar1": regression("timeseries", "ar1(Obs)"),
     "ar": regression("timeseries", "ar(Obs, 2)"),
     "spline": regression("smooth", "spline(x)", data=INPUTS),
-    "spline_by": regression("smooth", "spline_by(x, g, Group, 6)", "u", "object Group : FinSet", INPUTS | {"g": ROWS % 2}),
+    "spline_by": regression(
+        "smooth", "spline_by(x, g, Group, 6)", "u", "object Group : FinSet", INPUTS | {"g": ROWS % 2}
+    ),
     "cyclic_spline": regression("smooth", "cyclic_spline(x, 2)", data=INPUTS),
     "hsgp": regression("smooth", "hsgp(x)", data=INPUTS),
     "hsgp_matern": regression("smooth", "hsgp(x, nu=1.5)", data=INPUTS),
