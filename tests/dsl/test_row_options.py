@@ -128,6 +128,12 @@ def test_calibration_censors_intervals_and_refuses_weights():
         Replications.simulate(model(program("Normal(a, 1) [weights=t]")), None, data, 10, 0)
 
 
+def test_calibration_keeps_open_ends():
+    data = {"y": [-np.inf, 0.0], "t": [99.0, np.inf]}
+    replications = Replications.simulate(model(program("Gamma(2, a + 1) [interval_end=t]")), None, data, 1, 0)
+    assert {key: list(values) for key, values in replications.bind(0).dataset.values.items()} == data
+
+
 def test_a_score_is_a_likelihood_only_if_it_says_so():
     text = "object N : FinSet; sample a <- Normal(0, 1); score fit : N = -(y - a) ** 2"
     result = quivers.fit(model(text + " [as=likelihood]"), {"y": [1.0, 2]}, seed=0)

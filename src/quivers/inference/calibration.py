@@ -109,7 +109,8 @@ class Replications:
         for key, simulated in values.items():
             # A draw beyond the range of floats has been moved to their edge, where it no longer fits the truth.
             is_exact = (abs(simulated) < 1e307) & ((abs(simulated) > 1e-307) | (simulated == 0))
-            if not (is_exact | np.isnan(self.design.values.get(key, 0.0)) & np.isnan(simulated)).all():
+            given = self.design.values.get(key, 0.0)  # The user's gaps and open ends stay.
+            if not (is_exact | np.isclose(simulated, given, rtol=0, atol=0, equal_nan=True)).all():
                 raise DataError(f"The simulated `{key}` is beyond the range of floats, so the priors are too wide.")
         dataset = replace(self.design, values=self.design.values | values)
         held = {each: torch.tensor(values, device=self.device) for each, values in self.held.items()}
