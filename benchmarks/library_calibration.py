@@ -14,6 +14,9 @@ import quivers
 ROWS = np.arange(24)
 GROUPS = {"g": ROWS % 6}
 INPUTS = {"x": np.sin(ROWS), "w": np.cos(3 * ROWS)}
+# A ring with a chord, a chain and an island.
+MAP = {"first": np.array([0, 1, 2, 3, 0, 4, 5, 7]), "second": np.array([1, 2, 3, 0, 2, 5, 6, 7]), "g": ROWS % 8}
+PREDICTORS = {"X": np.sin(np.outer(ROWS, np.arange(1, 6)))}
 # The chance that exact inference fails on any entry at all.
 LEVEL = 0.05
 
@@ -60,6 +63,10 @@ CASES: dict[str, Case] = {
     "hsgp_2d": regression("smooth", "hsgp_2d(x, w, 6, 6)", data=INPUTS),
     "periodic_hsgp": regression("smooth", "periodic_hsgp(x, 2)", data=INPUTS),
     "gp": regression("kernels", "gp(Obs, x, nu=2.5)", data=INPUTS),
+    "icar": regression("spatial", "icar(Area, first, second)", "u[g]", "object Area : FinSet", MAP),
+    "bym2": regression("spatial", "bym2(Area, first, second)", "u[g]", "object Area : FinSet", MAP),
+    "horseshoe": regression("shrinkage", "horseshoe(Coef)", "X @ u", "object Coef : FinSet", PREDICTORS),
+    "r2d2": regression("shrinkage", "r2d2(Coef, noise=sigma)", "X @ u", "object Coef : FinSet", PREDICTORS),
 }
 
 

@@ -5,7 +5,7 @@ import itertools
 
 import numpy as np
 
-from fuzz import arrays, designs, differential_equations, functions, recurrences, smooths
+from fuzz import arrays, designs, differential_equations, functions, neighbours, recurrences, smooths
 
 # Around the vector widths, and past the lengths at which stages, merging and tiles begin.
 ROWS = [1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 24, 33, 64, 70, 129, 260]
@@ -301,6 +301,7 @@ def generated(random):
     statements += [functools.partial(arrays.any_form, writer)] * 3
     statements += [functools.partial(form, writer) for form in (designs.design_matrix, designs.spline)]
     statements.append(functools.partial(differential_equations.solution, writer))
+    statements.append(functools.partial(neighbours.spatial_field, writer))
     statements += [functools.partial(form, writer) for form in (functions.function, functions.library)] * 2
     statements.append(functools.partial(smooths.smooth_term, writer))
     for statement in (writer.sample, *(writer.pick(statements) for _ in range(random.integers(4))), writer.observe):
