@@ -112,7 +112,7 @@ def test_gp_has_its_kernel(nu):
 KERNELS = {
     "periodic_kernel(x - x', 0.8, 5)": np.exp(-2 * (np.sin(np.pi * D / 5) / 0.8) ** 2),
     "rational_quadratic_kernel(x - x', 0.8, 3)": (1 + D**2 / (6 * 0.64)) ** -3,
-    "linear_kernel(x, 1)": np.outer(X - 1, X - 1),
+    "linear_kernel(x, 2)": np.outer(X - 2, X - 2),
     "exponential_kernel(distance(x - x', w - w'), 2)": np.exp(-np.hypot(D, np.subtract.outer(W, W)) / 2),
 }
 
@@ -125,7 +125,9 @@ def test_latent_gp_has_any_kernel(kernel):
 def test_kernels_have_gradients_at_a_distance_of_zero():
     kernels = " + ".join(f"{name}_kernel(d, 1)" for name in ("exponential", "matern32", "matern52"))
     lines = "sample l <- LogNormal(0, 1)", "let d = distance((x - x') / l, (w - w') * l)"
-    assert_lowerings_agree(model(*lines, f"sample f <- latent_gp(Obs, {kernels})").bind(None, DATA))
+    assert_lowerings_agree(
+        model(*lines, f"sample f <- latent_gp(Obs, ({kernels}) * linear_kernel(x, 2))").bind(None, DATA)
+    )
 
 
 def test_the_back_ends_agree():
@@ -188,6 +190,7 @@ def test_a_prediction_beyond_the_approximation_is_refused(term, beyond):
         ("hsgp(x, boundary=0.5)", "at least 1"),
         ("hsgp(x, nu=0)", "must be positive"),
         ("gp(Obs, x, nu=2)", "0.5, 1.5, 2.5"),
+        ("gp(Obs, 0 * x)", "input must vary"),
         ("cyclic_spline(x, 0)", "period must be positive"),
     ],
 )
