@@ -7,6 +7,8 @@ from scipy import linalg, stats
 
 import quivers
 from quivers.inference import Predictive
+from quivers.inference.automatic.coordinates import non_centred
+from quivers.inference.posterior import Posterior
 
 from support.programs import assert_close, assert_lowerings_agree, predictor
 from support.truth import assert_mean, assert_moments
@@ -134,3 +136,16 @@ def test_seasonal_effects_sum_to_zero_and_repeat():
     program, data = text("seasonal_effects(3)", "u[Time % 3]"), {"y": np.zeros(FITTED)}
     assert_close(quivers.loads(program).morphism.simulate(None, (5,), data)["u"].sum(1), np.zeros(5))
     assert_mean(predictor(program, data, **named({"effect": [1, 2, -3]}))(steps=AHEAD)["y"], [2, -3, 1])
+
+
+def test_a_path_is_recentred_beside_one_that_is_written_with_its_noise():
+    program = """import timeseries\nobject Time : FinSet
+program p
+    sample u <- ar1(Time)
+    sample sd <- HalfNormal(1)
+    sample z : Time <- Normal(0, 1)
+    let level : Time = prev(level, 1, 0) + sd * z
+    observe y : Time <- Normal(u + level, 1)"""
+    binding = quivers.loads(program).morphism.bind(None, {"y": np.zeros(FITTED)})
+    values = non_centred(Posterior.of(binding, "native")).posterior.evaluate(np.zeros((1, 2 * FITTED + 3)))
+    assert all(np.isfinite(each).all() for each in values)

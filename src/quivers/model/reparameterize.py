@@ -17,6 +17,7 @@ from quivers.distributions.supports import Interval, diagonal
 from quivers.ir import Array, Axes, Node, graph
 from quivers.ir.forms import affine
 from quivers.ir.functions import equal, log, sqrt, where
+from quivers.ir.nodes import bound_names
 from quivers.model.conjugate import scalar_conditional, vector_conditional
 from quivers.model.model import Model, Site
 from quivers.model.target import ChangeOfVariables, Target
@@ -204,7 +205,10 @@ def _as_noise(model: Model, site: Site, coordinate: Array) -> Hierarchy | None:
         return None
     readers: dict[Node, list[Node]] = defaultdict(list)
     roots = [node for other in model.sites if other is not site for node in other.distribution.inputs]
+    # A recurrence's earlier rows may well depend on z, and have no meaning outside it.
+    unusable = {site.name}
     for node in graph.dependents([*roots, *(score.array.node for score in model.scores)], z.free):
+        unusable.update(bound_names(node))
         for argument in node.args:
             readers[argument].append(node)
 
@@ -212,7 +216,7 @@ def _as_noise(model: Model, site: Site, coordinate: Array) -> Hierarchy | None:
         """The only reader of the node, and its other operand, if it is this operation and that lies beside z."""
         if len(readers[node]) == 1 and (reader := readers[node][0]).op == op:
             other = reader.args[reader.args[0] is node]
-            if site.name not in other.free and set(other.axes) <= set(z.axes) & set(coordinate.axes) & set(node.axes):
+            if not other.free & unusable and set(other.axes) <= set(z.axes) & set(coordinate.axes) & set(node.axes):
                 return reader, other
         return node, None
 
