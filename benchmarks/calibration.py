@@ -38,6 +38,8 @@ SCALES = {
     "poststratified": 0.06,
     "missing_data": 0.1,
     "spatial": 0.06,
+    "pharmacokinetic": 0.15,
+    "epidemic": 0.15,
 }
 NAMES = ["coal", *SCALES]
 # The chance that exact inference fails on any model at all.

@@ -217,6 +217,42 @@ def spatial(random: Generator, scale: float = 1) -> Simulated:
     return counts | {"first": names[first], "second": names[second]}, {"a": a, "b": b, "u.sd": sd, "u.rho": rho}
 
 
+def pharmacokinetic(random: Generator, scale: float = 1) -> Simulated:
+    subjects = round(20 * scale)
+    ka, typical_clearance, typical_volume, sigma = 1.2, 4.0, 35.0, 0.15
+    clearance, volume = random.lognormal(np.log([typical_clearance, typical_volume]), [0.3, 0.2], (subjects, 2)).T
+    dose_time, amount = np.array([0.0, 12.0, 24.0]), random.choice([100.0, 200.0], subjects)
+    time = np.array([0.5, 2.0, 6.0, 11.0, 26.0, 34.0]) * random.uniform(0.95, 1.05, (subjects, 6))
+    # Each dose adds a Bateman curve.
+    since, ke = np.maximum(time[..., None] - dose_time, 0), (clearance / volume)[:, None, None]
+    curves = ka / (ka - ke) * (np.exp(-ke * since) - np.exp(-ka * since))
+    concentration = random.lognormal(np.log(0.001 + (amount / volume)[:, None] * curves.sum(2)), sigma)
+    names = np.array([f"subject {number + 1:03}" for number in range(subjects)])
+    samples = {"subject": names.repeat(6), "time": time.ravel(), "concentration": concentration.ravel()}
+    doses = {"dose_subject": names.repeat(3), "dose_time": np.tile(dose_time, subjects), "amount": amount.repeat(3)}
+    truth = {"ka": ka, "typical_clearance": typical_clearance, "typical_volume": typical_volume, "sigma": sigma}
+    return samples | doses, truth
+
+
+def epidemic(random: Generator, scale: float = 1) -> Simulated:
+    population, r0, days, first, reporting, dispersion = 100_000, 2.2, 5.0, 10.0, 0.3, 15.0
+
+    def derivative(state: np.ndarray) -> np.ndarray:
+        infections = r0 / days * state[0] * state[1] / population
+        return np.array([-infections, infections - state[1] / days])
+
+    # The midpoint method, in steps far shorter than an infection.
+    grid, step = np.linspace(0, 80, 4001, retstep=True)
+    states = [np.array([population - first, first])]
+    for _ in grid[1:]:
+        states.append(states[-1] + step * derivative(states[-1] + step / 2 * derivative(states[-1])))
+    edges = np.linspace(0, 80, round(80 * scale) + 1)
+    mean = -reporting * np.diff(np.interp(edges, grid, np.array(states)[:, 0])) + 0.1 * np.diff(edges)
+    cases = random.negative_binomial(dispersion, dispersion / (dispersion + mean))
+    truth = {"r0": r0, "first_infected": first, "reporting": reporting, "dispersion": dispersion}
+    return {"start": edges[:-1], "end": edges[1:], "cases": cases}, truth
+
+
 GALLERY: dict[str, Callable[[Generator, float], Simulated]] = {
     "changepoint": changepoint,
     "hard_changepoint": hard_changepoint,
@@ -240,6 +276,8 @@ GALLERY: dict[str, Callable[[Generator, float], Simulated]] = {
     "poststratified": poststratified,
     "missing_data": missing_data,
     "spatial": spatial,
+    "pharmacokinetic": pharmacokinetic,
+    "epidemic": epidemic,
 }
 
 # These programs declare their number of rows, so other scales need another declaration.

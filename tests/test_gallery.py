@@ -19,6 +19,7 @@ SEED = int(os.environ.get("GALLERY_SEED", 0))
 
 # More rows where the usual number says too little about some latent, and fewer where a gradient is dear.
 SCALES = {"changepoint": 5, "schools": 100, "stochastic_volatility": 3, "item_response": 2, "gaussian_process": 0.7}
+SCALES |= {"pharmacokinetic": 0.25}
 # Between two rows the density is flat in `tau`, so its chains mix slowly. So do those of the spatial share `u.rho`.
 DRAWS = {"changepoint": 4000, "spatial": 2000}
 # A normal error is this many standard deviations wide less than once in a million.
