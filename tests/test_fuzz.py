@@ -4,6 +4,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
+import torch
 
 from fuzz.trial import AGREED, REFUSED_PROGRAM, case, outcome
 from support.programs import source
@@ -28,6 +29,10 @@ FINDINGS = {
         ";  observe y : N <- Normal(a[z], 1)",
         AGREED,
     ),
+    "eigenvectors whose eigenvalues coincide": (
+        "let e = eigh(exp(-exp(a[0]) * (J % 2 - J' % 2) ** 2) + 1e-6 * (J == J'))",
+        AGREED,
+    ),
     **{
         f"NaN in the threshold {test}": (SWITCH.format(test), AGREED)
         for test in ("log(x) > z", "log(x) <= z", "x >= log(z - 3)", "x < log(z - 3)")
@@ -50,3 +55,11 @@ def test_a_short_run():
 def test_findings(name):
     text, expected = FINDINGS[name]
     assert outcome(source(OBJECTS + text), ROWS) == expected
+
+
+def test_eigenvectors_of_distinct_eigenvalues_are_compared(monkeypatch):
+    text, exact = source(OBJECTS + "let e = eigh(exp(-exp(a[0]) * abs(J - J')))"), torch.linalg.eigh
+    assert outcome(text, ROWS) == AGREED
+    monkeypatch.setattr(torch.linalg, "eigh", lambda matrix: (exact(matrix)[0], exact(matrix)[1].flip(-1)))
+    with pytest.raises(AssertionError, match="but by torch"):
+        outcome(text, ROWS)

@@ -1,4 +1,4 @@
-"""Statements with slices, totals by group, functions of matrices, ragged categories and Kronecker covariances."""
+"""Statements with slices, derived sizes, groups, functions of matrices, and families of vectors and matrices."""
 
 
 def _let(writer, axes, right):
@@ -18,6 +18,21 @@ def sliced(writer):
     _let(writer, (axis,), writer.pick(forms))
 
 
+def differenced(writer):
+    """A latent on an axis whose size is computed."""
+    axis, gaps = writer.pick([axis for axis in "NKJ" if writer.sizes[axis] > 1] or "N"), f"Gap_{next(writer.names)}"
+    writer.header.append(f"object {gaps} : FinSet {axis} - 1")
+    steps = writer.write("sample", (gaps,), f"<- Normal({writer.expression(())}, 1)")
+    _let(writer, (axis,), f"concat(0, cumsum({steps})) / size({axis}) + {writer.whole((axis,), 0)}")
+
+
+def indexed_twice(writer):
+    """One column indexes two objects."""
+    index = next(writer.names)
+    writer.data[index] = writer.values("J" if writer.sizes["J"] < writer.sizes["K"] else "K", ("N",))
+    _let(writer, ("N",), " * ".join(f"{writer.whole((axis,), 1)}[{index}]" for axis in "JK"))
+
+
 def grouped(writer):
     g, h, x = writer.column("J", ("N",)), writer.column("K", ("N",)), writer.whole(("N",), 1)
     member = f"(J[{g}] == J)"
@@ -34,7 +49,9 @@ def grouped(writer):
 
 def of_matrix(writer):
     general = f"tanh({writer.whole(('K',), 1)} * sin(K + 2 * K')) / size(K)"
-    symmetric = f"exp(-abs(K - K') * (1 + sigmoid({writer.expression(())})))"
+    # The second has one eigenvalue many times over.
+    kernel = writer.pick(["exp(-abs(K - K') * (1 + sigmoid({})))", "(K == K') + sigmoid({})"])
+    symmetric = kernel.format(writer.expression(()))
     if writer.chance(0.4):
         e = writer.write("let", (), f"= eigh({symmetric})")
         _let(writer, ("K", "K'"), f"({e}[1] * sqrt({e}[0]')) @ {e}[1]'")
@@ -52,6 +69,13 @@ def ragged(writer):
     writer.observed(name, "count", ("N",), f"{writer.pick(calls)}, num_categories={count})")
 
 
+def counts(writer):
+    name, weights = next(writer.names), f"exp(tanh({writer.whole(('K',), 1)} + {writer.expression(('N',))}))"
+    writer.data[name] = writer.random.multinomial(7, [1 / writer.sizes["K"]] * writer.sizes["K"], writer.sizes["N"])
+    call = writer.pick([f"DirichletMultinomial({weights}", f"Multinomial(logits={weights}"])
+    writer.write("observe", ("N", "K"), f"<- {call}, total_count=7)", name)
+
+
 def kronecker(writer):
     rows, columns = (f"exp(-abs({axis} - {axis}') * (1 + sigmoid({writer.expression(())})))" for axis in "JK")
     noise = writer.pick(["", f", noise_scale=softplus({writer.expression(())})"])
@@ -64,4 +88,4 @@ def kronecker(writer):
 
 
 def any_form(writer):
-    writer.pick([sliced, grouped, of_matrix, ragged, kronecker])(writer)
+    writer.pick([sliced, differenced, indexed_twice, grouped, of_matrix, ragged, counts, kronecker])(writer)

@@ -10,6 +10,10 @@ def design_matrix(writer):
     rows, axis = writer.sizes["N"], f"Columns_{matrix}"
     writer.data[x], writer.data[g] = np.sin(np.arange(1.0, rows + 1)), np.resize(list("bac"), rows)
     forms = [f"{x} ** 2", f"{x} - mean({x})", f"indicators({g}) * {x}", writer.pick(BASES).format(x)]
+    if rows > 2:
+        dose = next(writer.names)
+        writer.data[dose] = np.resize([0.5, 2.0, 0.25], rows)
+        forms += [f"poly({x}, 2)", f'factor({g}, reference="b")', f"factor({dose})", f"{x} * {g}"]
     entries = dict.fromkeys([x, *(writer.pick(["1", *forms, *[g] * (rows > 1)]) for _ in range(3))])
     writer.header += [f"object {axis} : FinSet", f"data {matrix} : N * {axis} = [{', '.join(entries)}]"]
     writer.write("sample", (axis,), "<- Normal(0, 1)", weights)

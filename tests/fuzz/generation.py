@@ -5,23 +5,29 @@ import itertools
 
 import numpy as np
 
-from fuzz import arrays, designs, differential_equations, functions, neighbours, recurrences, smooths
+from quivers.dsl.builtins import BUILTINS, ElementwiseFunction
+
+from fuzz import arrays, designs, differential_equations, functions, neighbours, own_families, recurrences, smooths
 
 # Around the vector widths, and past the lengths at which stages, merging and tiles begin.
 ROWS = [1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 24, 33, 64, 70, 129, 260]
-# Each form keeps moderate values moderate.
-ELEMENTWISE = [
-    *("{} + {}", "{} - {}", "{} * {}", "-{}", "{} / (1 + {} ** 2)", "{} / exp(tanh({}))", "sin({})", "softplus({})"),
-    *("log1p(exp(tanh({})))", "sqrt(1 + square({}))", "where({} > 0.123, {}, {})", "logaddexp({}, {})", "erf({})"),
-    *("lgamma(1 + sigmoid({}))", "normal_cdf({})", "maximum({}, 0.123)", "clamp({}, -0.9, 1.1)", "abs({} + 0.123)"),
-    *("log(sigmoid({}) * exp(tanh({})))", "softplus({}) ** tanh({})", "{} * ({} < 0.123)", "atan({})", "cos({})"),
+# These get arguments between 0 and 1, where they are real and moderate. The offsets keep all functions off their jumps.
+RESTRICTED = {"sqrt", "log", "log2", "log10", "log1p", "logit", "lgamma", "tan", "asin", "acos", "pow"}
+UNIT_ARGUMENT, ANY_ARGUMENT = "0.123 + 0.7 * sigmoid({})", "0.123 + 2 * tanh({})"
+CALLS = [
+    f"{name}({', '.join([UNIT_ARGUMENT if name in RESTRICTED else ANY_ARGUMENT] * function.arity)})"
+    for name, function in BUILTINS.items()
+    if isinstance(function, ElementwiseFunction) and function.arity
+]
+# Operators, and combinations that the compiler rewrites or must guard. Each keeps moderate values moderate.
+COMBINATIONS = [
+    *("{} + {}", "{} - {}", "{} * {}", "-{}", "{} / (1 + {} ** 2)", "{} / exp(tanh({}))", "log1p(exp(tanh({})))"),
+    *("sqrt(1 + square({}))", "where({} > 0.123, {}, {})", "({} + 0.123) % 1.7", "logit(sigmoid({}))"),
+    *("log(sigmoid({}) * exp(tanh({})))", "softplus({}) ** tanh({})", "{} * ({} < 0.123)", "1 - sigmoid({})"),
     *("where({0} > 0.123, log({0}) * {1}, 0.7)", "(log({0}) > {1})", "where({0} > 3, sqrt({0} - 3) * {1}, 0)"),
-    *(
-        "log_prob(Logistic({}, 2), {})",
-        "log_cdf(Normal(tanh({}), 2), tanh({}))",
-        "log_survival(Poisson(exp(tanh({} + {}))), 2)",
-    ),
-    *("({} + 0.123) % 1.7", "logit(sigmoid({}))", "expm1(tanh({}))", "1 - sigmoid({})", "{} + floor({} + 0.123)"),
+    "log_prob(Logistic({}, 2), {})",
+    "log_cdf(Normal(tanh({}), 2), tanh({}))",
+    "log_survival(Poisson(exp(tanh({} + {}))), 2)",
 ]
 KINDS = {
     "real": ["{}"],
@@ -110,7 +116,7 @@ class Writer:
                 return self.pick(known + known[-2:])
             return self.column("real", axes[: self.random.integers(1, 3)]) if axes and self.chance(0.8) else "0.7"
         if self.chance(0.6):
-            form = self.pick(ELEMENTWISE + ELEMENTWISE[:3] * 5)
+            form = self.pick(CALLS if self.chance(0.3) else COMBINATIONS + COMBINATIONS[:3] * 5)
             return f"({form.format(*(self.expression(axes, depth - 1) for _ in range(form.count('{}') or 2)))})"
         return f"({self.across(axes, depth - 1)})"
 
@@ -167,8 +173,8 @@ class Writer:
     def by(self, axes):
         return f" [by={self.column('J', ('N',))}]" if axes[-1:] == ("N",) and self.chance(0.3) else ""
 
-    def sample(self):
-        axes, family, name = self.pick(SHAPES), self.pick(CONTINUOUS), next(self.names)
+    def sample(self, family=None):
+        axes, family, name = self.pick(SHAPES), family or self.pick(CONTINUOUS), next(self.names)
         extra = f" + (0 then tanh(prev({name})))" if axes and self.chance(0.15) else ""
         options = self.pick(["", "", "", "", " [low=0.1]", " [high=0.8]", f" [low=sigmoid({self.expression(axes)})]"])
         call = self.call(family, axes, extra) + options + self.by(axes)
@@ -232,9 +238,9 @@ class Writer:
         axes = self.pick([(), ("K",), ("J",)])
         self.scope.append((self.write("param", axes, "= 0.3"), axes))
 
-    def observe(self, axes=None, extra=""):
+    def observe(self, axes=None, extra="", family=None):
         axes = self.pick([("N",), ("N",), *SHAPES]) if axes is None else axes
-        family, name = self.pick(self.pick([CONTINUOUS, CONTINUOUS[:1], DISCRETE])), next(self.names)
+        family, name = family or self.pick(self.pick([CONTINUOUS, CONTINUOUS[:1], DISCRETE])), next(self.names)
         if axes and self.chance(0.15):
             extra += self.pick([f" + tanh(prev({name}))", f" + (0 then tanh(prev({name}, 1)))"])
         call, kind = self.call(family, axes, extra), family[2]
@@ -263,12 +269,12 @@ class Writer:
             self.data[name] = np.where(gaps, np.nan, self.data[name])
         self.write("observe", axes, f"<- {call}{self.by(axes)}", target or name)
 
-    def marginalize(self):
+    def marginalize(self, call=None):
         over, name, values = self.pick([(), ("N",), ("N",), ("J",)]), next(self.names), self.pick("KKJ")
         past = f" + (0 then prev({name}) == {values})" if over and values not in over and self.chance(0.4) else ""
         weights = self.whole((values,), 1) if values in over else self.whole((*over, values), 1)
         options = f" [over={over[0]}]{self.by(over)}" if over else ""
-        call = self.pick([f"Categorical(logits={weights}{past})"] * 3 + ["Categorical(uniform)", "Poisson(2)"])
+        call = call or self.pick([f"Categorical(logits={weights}{past})"] * 3 + ["Categorical(uniform)", "Poisson(2)"])
         self.write("marginalize", (values,), f"<- {call}{options}", name)
         index = f"{name}[{self.column('J', ('N',))}]" if over == ("J",) else name
         rows = self.pick(["{}", "{}", "log({} - 1)"]).format(self.column("count", ("N",)))
@@ -298,9 +304,9 @@ def generated(random):
     statements = [writer.sample, writer.let, writer.observe, writer.marginalize] * 3
     statements += [writer.score, writer.param, writer.call_program, *[writer.coupled, writer.linear] * 2]
     statements += [functools.partial(form, writer) for form in (recurrences.windowed, recurrences.coupled_across_axes)]
-    statements += [functools.partial(arrays.any_form, writer)] * 3
+    statements += [functools.partial(form, writer) for form in (arrays.any_form, own_families.any_form)] * 3
     statements += [functools.partial(form, writer) for form in (designs.design_matrix, designs.spline)]
-    statements.append(functools.partial(differential_equations.solution, writer))
+    statements.append(functools.partial(differential_equations.any_form, writer))
     statements.append(functools.partial(neighbours.spatial_field, writer))
     statements += [functools.partial(form, writer) for form in (functions.function, functions.library)] * 2
     statements.append(functools.partial(smooths.smooth_term, writer))
@@ -308,5 +314,6 @@ def generated(random):
         statement()
     rows = writer.sizes["N"] if writer.chance(0.7) else ""
     objects = [f"object {name} : FinSet {rows if name == 'N' else writer.sizes[name]}" for name in writer.order]
-    lines = [*objects, *writer.header, "program p : Unit -> Unit", *writer.lines, "export p"]
+    signature = writer.pick(["", " : Unit -> Unit"])
+    lines = [*objects, *writer.header, f"program p{signature}", *writer.lines, "export p"]
     return "\n".join(lines), writer.data

@@ -8,8 +8,9 @@ import gallery
 import numpy as np
 
 from quivers.distributions import FAMILIES
-from quivers.dsl import loads
+from quivers.dsl import loads, options
 from quivers.dsl.expressions import FUNCTIONS
+from quivers.syntax.highlight import KEYWORDS
 
 from support.programs import source
 from support.textbook import MODELS
@@ -20,10 +21,10 @@ OPERATORS = ["+", "-", "*", "/", "**", "%", "@", "<", ">=", "==", " and ", " or 
 WRAPPINGS = [
     *("{1}", "{1}", "{1}", "{0}'", "{0}[{1}]", "{0}[0]", "{0}[{1}, 0]", "prev({0})", "prev({0}, 2)", "[{0}, {1}]"),
     *("({0} {2} {1})", "({0} {2} {1})", "({0} {2} {3})", "{4}({0})", "{4}({0})", "{4}({0}, {1})", "(-{0})", "{3}"),
-    *("where({1}, {0}, {3})", "(not {0})", "({0}, {1})"),
+    *("where({1}, {0}, {3})", "(not {0})", "({0}, {1})", "{0}[1:]", "{0}[:{3}]", "prev({0}, {1}, 0)", '{0}["{1}"]'),
 ]
-OPTIONS = ["ordered", "low={}", "high={}", "by={}", "over={}", "via={}", "left_censored={}", "right_censored={}"]
-KEYWORDS = ["sample", "observe", "marginalize", "let", "param", "score", "return", "object", "data", "program"]
+OPTIONS = [name if kind.is_flag else f"{name}={{}}" for name, kind in options.OPTIONS.items()]
+OPTIONS += ["as=likelihood", "discrete", "requires={}"]
 CHARACTERS = "()[],:='#\t\n \r\0\x0c\x1b\xa0\ufeff\u2028\ud800é٣_.-<>{}\\\"%@"
 
 
@@ -63,7 +64,7 @@ def mutated_text(random, text):
 
 def _change_word(random, text):
     names = re.findall(r"\b[^\W\d]\w*\b(?!\()", text) or ["x"]
-    names = [name for name in names if name not in (*KEYWORDS, "FinSet", "Unit", "export", "then")] or names
+    names = [name for name in names if name not in (*KEYWORDS, "FinSet", "Unit", "then")] or names
     words = list(re.finditer(r"\w+(?:\.\d+)?\(?|(?<= )(?:\*\*|[-+*/@<>])(?= )", text))
     on_right = [word for word in words if re.search("<-|=", text[text.rfind("\n", 0, word.start()) + 1 : word.start()])]
     if not words:

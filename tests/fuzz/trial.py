@@ -2,6 +2,7 @@
 
 import contextlib
 import warnings
+from unittest import mock
 
 import numpy as np
 import torch
@@ -12,7 +13,7 @@ from quivers.backends.native import BoundFunction, NativeFunction
 from quivers.dsl import loads
 from quivers.errors import QuiversError
 from quivers.inference.posterior import Posterior
-from quivers.ir.graph import CrossesAxis
+from quivers.ir.graph import CrossesAxis, walk
 from quivers.model.marginalize import index_draws, index_probabilities
 from quivers.model.passes import UNCONSTRAINED, simplify
 from quivers.morphism.binding import as_variables
@@ -32,6 +33,8 @@ TOLERANCE = 1e-7
 NUDGE = 1e-12
 # Beyond this, rounding may decide whether a term overflows or a matrix is singular.
 BRINK = 1e12
+# A decomposition is exact for a matrix about this far away. Its effect is magnified to bound any like it.
+BACKWARD_ERROR, MAGNIFICATION = 1e-14, 1e4
 
 
 def case(seed):
@@ -79,7 +82,9 @@ def _compare_densities(native, by_torch, positions):
     """To a sampler, all positions without a finite density and gradient are alike."""
     found = np.column_stack(call_fenced(native.function, positions))
     nudged = np.concatenate([positions, positions + NUDGE, positions - NUDGE])
-    expected = np.column_stack(by_torch.evaluate(nudged)).reshape(3, *found.shape)
+    expected = _with_other_eigenvectors(
+        lambda: np.column_stack(by_torch.evaluate(nudged)).reshape(3, *found.shape), [by_torch.target.log_density]
+    )
     is_finite = np.isfinite(expected[0]).all(1)
     for ours, theirs in (found, expected[0]), (expected[0], found):
         is_lost = (abs(ours) < BRINK).all(1) & ~np.isfinite(theirs).all(1)
@@ -119,9 +124,29 @@ def _compare_values(binding, position, data):
     nudges = torch.tensor([1, 1 + NUDGE, 1 - NUDGE], dtype=torch.float64)
     nudged = {array: x * nudges.reshape(-1, *[1] * len(array.axes)) for array, x in inputs.items()}
     with torch.no_grad():
-        expected = _side_by_side(binding.evaluator.arrays(outputs, as_variables(nudged)), 3)
+        expected = _with_other_eigenvectors(
+            lambda: _side_by_side(binding.evaluator.arrays(outputs, as_variables(nudged)), 3),
+            [array.node for array in outputs],
+        )
     is_finite = np.isfinite(expected).all(0)
     _assert_close(found[is_finite], *expected[:, is_finite])
+
+
+def _with_other_eigenvectors(evaluate, roots):
+    """The plain result and the nudged ones, and one more if `eigh` is used, from matrices that differ by rounding.
+
+    Where eigenvalues coincide any basis is right. This frees what depends on it, but no function of the matrix.
+    """
+    results, exact = evaluate(), torch.linalg.eigh
+    if not any(node.op == "eigh" for node in walk(roots)):
+        return results
+
+    def disturbed(matrix):
+        noise = torch.as_tensor(np.random.default_rng(0).normal(size=matrix.shape[-2:]))
+        return exact(matrix + BACKWARD_ERROR * matrix.abs().amax((-2, -1), keepdim=True) * (noise + noise.mT))
+
+    with mock.patch("torch.linalg.eigh", disturbed), np.errstate(all="ignore"):
+        return np.concatenate([results, results[:1] + MAGNIFICATION * (evaluate()[:1] - results[:1])])
 
 
 def _side_by_side(tensors, rows):
