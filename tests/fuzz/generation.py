@@ -6,6 +6,7 @@ import itertools
 import numpy as np
 
 from quivers.dsl.builtins import BUILTINS, ElementwiseFunction
+from quivers.dsl.options import OPTIONS
 
 from fuzz import arrays, designs, differential_equations, functions, neighbours, own_families, recurrences, smooths
 
@@ -68,6 +69,7 @@ DISCRETE = [
     ("OrderedProbit({}, [-1, 0, 0.5, 1 + {}])", "real positive", "count"),
     ("Categorical(logits=[0, 1, {}, {}, -1])", "real real", "count"),
 ]
+CENSORING = [name for name, kind in OPTIONS.items() if kind.censors]
 SHAPES = [(), (), ("N",), ("N",), ("N",), ("K",), ("J",), ("N", "K"), ("J", "K"), ("K", "N"), ("K", "K'")]
 
 
@@ -247,7 +249,7 @@ class Writer:
         if axes[-1:] == ("K",) and self.chance(0.3):
             call, kind = self.multivariate(axes), "real"
         elif self.chance(0.15):
-            call += f" [{self.pick(['left', 'right'])}_censored={self.column('flag', axes)}]"
+            call += f" [{self.pick(CENSORING)}={self.column('flag', axes)}]"
         elif self.chance(0.1):
             call += self.pick([" [high=50]", " [low=-9, high=60]"])
         elif self.chance(0.15):

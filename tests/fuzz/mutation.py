@@ -23,8 +23,8 @@ WRAPPINGS = [
     *("({0} {2} {1})", "({0} {2} {1})", "({0} {2} {3})", "{4}({0})", "{4}({0})", "{4}({0}, {1})", "(-{0})", "{3}"),
     *("where({1}, {0}, {3})", "(not {0})", "({0}, {1})", "{0}[1:]", "{0}[:{3}]", "prev({0}, {1}, 0)", '{0}["{1}"]'),
 ]
-OPTIONS = [name if kind.is_flag else f"{name}={{}}" for name, kind in options.OPTIONS.items()]
-OPTIONS += ["as=likelihood", "discrete", "requires={}"]
+OPTIONS = [name if kind.is_flag else f"{name}={kind.only or '{}'}" for name, kind in options.OPTIONS.items()]
+OPTIONS += ["discrete", "requires={}"]
 CHARACTERS = "()[],:='#\t\n \r\0\x0c\x1b\xa0\ufeff\u2028\ud800é٣_.-<>{}\\\"%@"
 
 
