@@ -56,6 +56,9 @@ def library(writer):
             ("effects", f"varying_effects({time})", path),
             ("effects", "correlated_effects(J, K)", ("J", "K")),
             ("effects", "monotonic(J)", ("J",)),
+            ("shrinkage", "horseshoe(K)", ("K",)),
+            ("shrinkage", "r2d2(K)", ("K",)),
+            ("kernels", f"gp(J, sin(J), nu={writer.pick('012')}.5, typical_length=0.5, jitter=0.01)", ("J",)),
             *(("timeseries", f"{name}({time})", path) for name in ("random_walk", "local_linear_trend", "ar1")),
             *(("timeseries", f"{name}({time}, {count})", path) for name in ("ar", "drifting_season")),
             ("timeseries", f"seasonal_effects({time})", path),
@@ -65,5 +68,6 @@ def library(writer):
     )
     if f"import {file}" not in writer.header:
         writer.header.insert(0, f"import {file}")
-    name = writer.write("sample", axes, f"<- {call[:-1]}, scale={scale})")
+    keyword = "noise" if call.startswith("r2d2") else "scale"
+    name = writer.write("sample", axes, f"<- {call[:-1]}, {keyword}={scale})")
     writer.scope.append((name, axes))
