@@ -35,6 +35,7 @@ SCALES = {
     "survival": 0.06,
     "item_response": 0.02,
     "gaussian_process": 0.1,
+    "smooth": 0.08,
     "poststratified": 0.06,
     "missing_data": 0.1,
     "spatial": 0.06,

@@ -253,6 +253,16 @@ def epidemic(random: Generator, scale: float = 1) -> Simulated:
     return {"start": edges[:-1], "end": edges[1:], "cases": cases}, truth
 
 
+def smooth(random: Generator, scale: float = 1) -> Simulated:
+    rows = round(300 * scale)
+    temperature, hour = random.uniform(0, 35, rows), random.uniform(0, 24, rows)
+    warmth = np.exp(-(((temperature - 22) / 10) ** 2))
+    daily = 0.4 * np.cos(2 * np.pi * (hour - 14) / 24) + 0.2 * np.cos(4 * np.pi * (hour - 7) / 24)
+    log_rate = 1.5 + warmth + daily
+    data = {"temperature": temperature, "hour": hour, "rides": random.poisson(np.exp(log_rate))}
+    return data, {"intercept": log_rate.mean(), "warmth_spread": warmth.std(ddof=1), "daily_spread": daily.std(ddof=1)}
+
+
 GALLERY: dict[str, Callable[[Generator, float], Simulated]] = {
     "changepoint": changepoint,
     "hard_changepoint": hard_changepoint,
@@ -273,6 +283,7 @@ GALLERY: dict[str, Callable[[Generator, float], Simulated]] = {
     "survival": survival,
     "item_response": item_response,
     "gaussian_process": gaussian_process,
+    "smooth": smooth,
     "poststratified": poststratified,
     "missing_data": missing_data,
     "spatial": spatial,
