@@ -100,7 +100,8 @@ def test_an_autoregression_names_its_coefficients():
 def test_a_local_linear_trend():
     level, slope = np.random.default_rng(0).normal(size=(2, FITTED))
     program, data = text("local_linear_trend(Time, 1, 1, first_slope=2)"), {"y": level}
-    latents = named({"level_sd": 0.7, "slope_sd": 0.2, "level": level, "slope": slope})
+    walk = level - np.r_[0, slope.cumsum()[:-1]]
+    latents = named({"level_sd": 0.7, "slope_sd": 0.2, "walk": walk, "slope": slope})
     expected = stats.halfnorm.logpdf([0.7, 0.2]).sum() + FITTED * stats.norm.logpdf(0)
     expected += stats.norm(0, [2] + [0.2] * (FITTED - 1)).logpdf(np.diff(slope, prepend=0)).sum()
     expected += stats.norm(np.r_[0, slope[:-1]], 0.7).logpdf(np.diff(level, prepend=0)).sum()
