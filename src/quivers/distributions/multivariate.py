@@ -169,6 +169,11 @@ class MultivariateStudentT(Elliptical):
     def log_marginal(self, x: Node, present: Node) -> Node:
         return self._log_density(self.padded(present), where(present, x, 0.0), total(present, self.event[:1]))
 
+    def residual_scale(self, x: Node, present: Node) -> Node:
+        """Given the `present` components of x, the spread of the others about their mean, but for a constant."""
+        padded = self.padded(present)
+        return sqrt(self.df + padded.squared_distance(where(present, x, 0.0) - padded.loc))
+
     def _log_density(self, scaled: Elliptical, x: Node, size: Node) -> Node:
         df, half = self.df, 0.5 * size
         constant = log_rising_excess(0.5 * df, half) + half * (log1p(size / df) - 1.0) - size * LOG_ROOT_TWO_PI

@@ -212,6 +212,9 @@ def observe(context: Context, call: s.Call, options: Options, blocks: Sequence[C
     x, present = site.value.node, None
     if not builder.simulating:
         x, present, scored = _present_values(context, site, scored)
+    elif builder.gaps.get(key) and distribution.has_marginals:  # A new row is scored on the components that it gives.
+        given = ir.data(key, context.axes)
+        present = equal(given, given)
     is_checked = distribution.support.is_fixed and not builder.simulating
     with located(call.span):
         terms = distribution.log_density(x, inside=is_checked, present=present)

@@ -13,7 +13,7 @@ from quivers import ir
 from quivers.backends.torch import Evaluator, to_sorted
 from quivers.distributions import Distribution
 from quivers.distributions.kronecker import KroneckerNormal
-from quivers.distributions.multivariate import MultivariateNormal
+from quivers.distributions.multivariate import Elliptical, MultivariateStudentT
 from quivers.errors import DataError, InferenceError
 from quivers.ir import Array, Axis, graph
 from quivers.ir.rows import one_row
@@ -102,18 +102,24 @@ def _whole(binding: Bound, site: Site, variables: Mapping[str, Tensor], count: i
 
 
 def _conditioned(binding: Bound, site: Site, variables: Mapping[str, Tensor], drawn: Tensor, known: Known) -> Tensor:
-    """A draw of a normal vector, given its known components."""
+    """A draw of a normal or Student t vector, given its known components."""
     family = site.distribution.family
     if site.distribution.sum_to_zero:
         message = f"`{site.name}` sums to zero over the fitted `{site.value.axes[-1]}`, so a new one has no value."
         raise InferenceError(message, site.span, "To predict new groups, fit without `sum_to_zero`.")
-    if not (isinstance(family, MultivariateNormal | KroneckerNormal) and site.distribution.is_plain):
-        message = f"The components of `{site.name}` depend on each other, so new ones cannot be added."
-        raise InferenceError(message, site.span, "Of such sites, only a `MultivariateNormal` can grow.")
+    if not (isinstance(family, Elliptical | KroneckerNormal) and site.distribution.is_plain):
+        message = f"The components of `{site.name}` depend on each other, so some cannot be drawn given others."
+        raise InferenceError(
+            message, site.span, "Of such sites, only a `MultivariateNormal` or a `MultivariateStudentT` can."
+        )
     inputs = {"prior draw": drawn, "known values": known.values, "is known": known.mask.double()}
     prior, values, is_known = (ir.variable(name, site.value.axes) for name in inputs)
-    if isinstance(family, MultivariateNormal):
+    if isinstance(family, Elliptical):
         node = conditional_draw(prior, family.covariance, family.event, values, is_known)
+        if isinstance(family, MultivariateStudentT):  # The draw's residual has the spread that its own components gave.
+            mean = conditional_draw(family.loc, family.covariance, family.event, values, is_known)
+            ratio = family.residual_scale(values, is_known) / family.residual_scale(prior, is_known)
+            node = mean + ratio * (node - mean)
     elif binding.evaluator.array(Array(family.is_block(is_known), ()), inputs).all():
         node = family.conditional_draw(prior, values, is_known)
     else:

@@ -64,7 +64,11 @@ class Conditioning:
         elif draws:
             # A fitted row keeps its imputed value, whether or not another row that is asked for has one given.
             self.conditioned |= predictors & extension.blank
-        self._is_read = {name: any(name in each for each in behind.values()) for name in self._observed}
+        # The components of a vector read each other.
+        self._is_read = {
+            name: site.distribution.has_marginals or any(name in each for each in behind.values())
+            for name, site in self._observed.items()
+        }
         learnt = {site.name: self._learnt_of(site, draws) for site in self.model.sites if draws}
         self._learnt = {name: each for name, each in learnt.items() if each}
         if not self._is_replicate:
