@@ -173,3 +173,9 @@ def test_a_continuous_index_is_refused():
     morphism, data = groups(AGE)
     with pytest.raises(DataError, match="looks continuous"):
         morphism.bind(None, data)
+
+
+def test_an_entry_cannot_lie_on_a_copy_of_the_rows():
+    text = "object Obs, Coef : FinSet\ndata X : Obs * Coef = [age', 1]\nprogram p\n    let m : Obs = sum(X, Coef)"
+    with pytest.raises(CheckError, match="lies on `Obs'`"):
+        quivers.loads(text).morphism.simulate(None, (), {"age": [1.0, 2.0, 3.0]})

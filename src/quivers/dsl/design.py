@@ -102,7 +102,7 @@ def _part(
         value = evaluate(context, written)
     builder.settle(value, rows)
     extra = ir.without(value.axes, rows)
-    if len(extra) > 1 or line.axes[-1] in map(str, extra):
+    if len(extra) > 1 or any(axis.name in line.axes for axis in extra):
         message = f"This lies on `{spell(value.axes)}`, but the rows of `{context.statement.name}` are `{spell(rows)}`."
         raise CheckError(message, written.span, "An entry may add one other axis, with a column for each element.")
     need = builder.need(value.column.key, written.span) if isinstance(written, s.Name) and value.column else None
