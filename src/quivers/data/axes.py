@@ -183,6 +183,8 @@ def measure(target: Object, extents: Sequence[Dimension], indexed_by: str | None
         return first.length
     mismatch = f"{first}, but `{target.name}` has {target.size} element{'s' * (target.size != 1)}"
     hint = f"To let the data give the size, write `object {target.name} : FinSet`.{first.caveat}"
+    if not target.name.isidentifier():  # A list's own axis, such as `FinSet 2`, cannot be declared.
+        hint = f"If it lies on another axis, say so with a line `data {first.column.name} : …`.{first.caveat}"
     if first.length > target.size:
         raise DataError(f"{mismatch}.", target.span or first.need.span, hint)
     if reason := target.must_be_whole or (indexed_by and f"is indexed by `{indexed_by}`"):

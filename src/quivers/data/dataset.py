@@ -168,6 +168,8 @@ class Need:
     # How many first rows an `observe` conditions on, and along which axis. Simulation may be given only those.
     first_rows: int = 0
     steps_along: str | None = None
+    # Whether it says which group receives each row of its table, as `dose_by` does. A group with no row gets nothing.
+    names_recipients: bool = False
     # Whether `prev` reads it.
     is_lagged: bool = False
     # The program's own names, of which a missing key may be a misspelling.

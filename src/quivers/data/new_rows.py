@@ -1,7 +1,7 @@
 """New data for a prediction, read as the training data were and laid on their axes.
 
 Groups keep their training order, and those that were never seen come after them. Rows come after as many training rows
-as they can depend on.
+as they can depend on. A second table, such as one of doses, is replaced whole.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ import numpy as np
 from quivers.data.alignment import align
 from quivers.data.containers import Column, Labels, find_key, is_frame, is_instance, keys_of, match_keys, to_column
 from quivers.data.dataset import Dataset, Need, Object, Reliance, names_read, object_named, object_of
-from quivers.data.labels import Label, positions_of, recoded, show_some
+from quivers.data.labels import Label, as_numbers, positions_of, recoded, show_some
 from quivers.data.new_labels import Indexer, Labelled, appended, continued, following, positions_among
 from quivers.data.sizes import Size, computed_size
 from quivers.errors import DataError, nearest
@@ -41,8 +41,8 @@ class Training:
     # The keys that simulation does not read. They are 0 on new rows that lack them.
     optional: Collection[str]
 
-    def read(self, data: Any, steps: int | None, replay: bool) -> tuple[Dataset, set[str]]:
-        """The new data by themselves, and the objects whose rows they give."""
+    def read(self, data: Any, steps: int | None, replay: bool) -> tuple[Dataset, set[str], set[str]]:
+        """The new data by themselves, the objects whose rows they give, and the second tables that they replace."""
         keys, names = list(keys_of(data)), names_read(self.needs)
         has_only_labels = not (steps or match_keys(names, keys)) and (bool(keys) or is_frame(data))
         if not steps and (has_only_labels or not replay):
@@ -50,7 +50,10 @@ class Training:
         matched = match_keys(names, keys_of(data))
         given = [need for need in self.needs if any(name in matched for name in need.names)]
         rows = {name for name in self.rows if steps or any(name in self.objects_of(need) for need in given)}
+        columns = {name: self._table_columns(name) for name in self.dataset.sizes}
+        tables = {name for name, wanted in columns.items() if wanted and all(each in matched for each in wanted)}
         objects = {name: self._object(name, name in rows, steps, given) for name in self.dataset.sizes}
+        objects |= {name: Object(name, None) for name in tables}
         if replay:
             new = self._changes(data, [self._as_fitted(need) for need in given], objects)
         else:
@@ -65,7 +68,7 @@ class Training:
             if (name in new.dated) != (name in self.dataset.dated):
                 dates, numbers = ("new", "training") if name in new.dated else ("training", "new")
                 raise DataError(f"`{name}` holds dates in the {dates} data, but numbers in the {numbers} data.")
-        return new, rows
+        return new, rows, tables
 
     def objects_of(self, need: Need) -> list[str]:
         return [object_of(axis) for axis in self.dataset.axes[need.name]]
@@ -74,6 +77,19 @@ class Training:
         target, old = self.objects.get(name), self.dataset
         is_indexed = any(old.indexes.get(need.name) == name and not need.observed for need in self.needs)
         return not (target and target.size) and (is_indexed or (name in self.columns and name in old.coordinates))
+
+    def _table_columns(self, name: str) -> list[str]:
+        """What new data must give to replace a second table. There is none if anything is tied to its elements."""
+        target, old = object_named(name, self.objects), self.dataset
+        needs = [need for need in self.needs if name in self.objects_of(need)]
+        is_fixed = target.size or target.formula or target.designs or target.must_be_whole
+        if is_fixed or target.order or target.mentions or name in (*self.rows, *old.indexes.values()):
+            return []
+        if any(need.observed or self.objects_of(need)[0] != name for need in needs):
+            return []
+        columns = names_read([need for need in needs if need.name not in self.optional])
+        # One labelled vector is no table: its values change label by label.
+        return [] if len(columns) == 1 and old.identified_by.get(name) == "" else columns
 
     def _as_fitted(self, need: Need) -> Need:
         """The training data have settled its axes, and whether it holds labels."""
@@ -92,7 +108,10 @@ class Training:
             return declared
         if name in old.coordinates or (self.may_grow(name) and is_given):
             return Object(name, None)
-        return Object(name, old.sizes[name], declared.span, "had that many in the training data")
+        whole = "had that many in the training data"
+        if columns := self._table_columns(name):
+            whole += f", and is replaced only by a table with all of {show_some(columns)}"
+        return Object(name, old.sizes[name], declared.span, whole)
 
     def _with_blank_outcomes(self, data: Any, has_only_labels: bool) -> Any:
         """A table's labels say which values are wanted: in a long table always, and otherwise if nothing else does."""
@@ -140,10 +159,12 @@ class Training:
             needs += [replace(need, name=name, axes=axes, columns=()) for name in need.columns if name in matched]
         needs = list({need.name: need for need in needs}.values())
         if isinstance(data, Mapping):
-            data = {
-                **data,
-                **{matched[n.names[0]]: self._spread(n, data[matched[n.names[0]]], not unread) for n in needs},
-            }
+            data = dict(data)
+            for need in needs:
+                key = matched[need.names[0]]
+                table = self._table_columns(object_of(need.axes[0])) if need.axes else []
+                is_whole_table = len(table) > 1 and all(column in matched for column in table)
+                data[key] = self._spread(need, data[key], not (unread or is_whole_table))
         new = align(needs, objects, data, simulating=True, is_part=True)
         for need in (need for need in given if need.columns):
             axis = self.objects_of(need)[-1]
@@ -210,8 +231,9 @@ def prediction_data(training: Training, data: Any, steps: int | None, replay: bo
 class _Merger:
     """Places the elements of each object, and then puts the old and the new values of each name on them."""
 
-    def __init__(self, training: Training, new: Dataset, rows: set[str], replay: bool) -> None:
+    def __init__(self, training: Training, new: Dataset, rows: set[str], tables: set[str], replay: bool) -> None:
         self.training, self.old, self.new, self.replay = training, training.dataset, new, replay
+        self.tables = tables
         old = self.old
         self.dataset = replace(old, values={}, sizes=dict(old.sizes), coordinates=dict(old.coordinates), origins={})
         self.dataset.levels, self.dataset.identities = dict(old.levels), dict(old.identities)
@@ -224,8 +246,11 @@ class _Merger:
     def merged(self) -> PredictionData:
         rows = self.result.rows
         for name, size in self.new.sizes.items():
-            if name not in rows:
+            if name in self.tables:
+                self._place_table(name, size)
+            elif name not in rows:
                 self._place_groups(name, size)
+        self._refuse_groups_left_out()
         for name in rows:
             self._place_rows(name, self.new.sizes[name])
         computed = {name: formula for name in self.old.sizes if (formula := self._target(name).formula)}
@@ -273,6 +298,25 @@ class _Merger:
         self.idle[name] = (dataset.origins[name] < 0) & ((sources < 0) | (not shows_all))
         if not shows_all:
             self.result.shown[name] = places
+
+    def _place_table(self, name: str, size: int) -> None:
+        """None of its training rows is kept."""
+        self.result.sources[name] = sources = np.full(size, -1)
+        self._place(name, Indexer(sources, np.arange(size)), shows_all=True)
+        for known in self.dataset.coordinates, self.dataset.identities, self.dataset.identified_by:
+            known.pop(name, None)
+        if name in self.new.coordinates:
+            self.dataset.coordinates[name] = self.new.coordinates[name]
+
+    def _refuse_groups_left_out(self) -> None:
+        """The training table has no row for a new group, which says nothing of what that group receives."""
+        for need in self.training.needs:
+            name = self.old.indexes.get(need.name, "")
+            if need.names_recipients and need.name not in self.new.values and name in self.result.unseen:
+                unseen = show_some(self.result.unseen[name])
+                message = f"`{name}` has the new {unseen}, for which `{need.names[0]}` has no row."
+                hint = "Give all the columns of its table too. A group that the new table leaves out receives nothing."
+                raise DataError(message, need.span, hint)
 
     def _place_groups(self, name: str, size: int) -> None:
         training, target, before = self.training, self._target(name), self.old.sizes[name]
@@ -330,7 +374,7 @@ class _Merger:
                     self._refuse_other_numbers(name)
             dropped = size - before
             series = None if indexer.series is None else indexer.series[dropped:]
-            indexer = Indexer(indexer.sources[dropped:], indexer.places - dropped, series=series)
+            indexer = Indexer(indexer.sources[dropped:], indexer.places - dropped, indexer.labels[dropped:], series)
         self._place(name, indexer, shows_all=False)
         self._label_rows(name, indexer, before, labels.labels)
         if labels.labels:
@@ -448,6 +492,8 @@ class _Merger:
             if (is_there & ~np.isnan(before) & ~np.isclose(new, before, rtol=1e-9, atol=0)).any():
                 result.changed.add(key)
             values[places] = np.where(is_there, new, before)
+            if self.tables & {*objects} and not _are_close(values, self.old.values[key]):
+                result.changed.add(key)
         if not need.observed and np.isnan(values).any():
             values = self._completed(need, values, is_given)
         self.dataset.values[key] = values
@@ -458,6 +504,8 @@ class _Merger:
         if key in self.training.optional:
             self.result.left_out |= set() if is_given else {key}
             return np.where(is_gap, 0.0, values)
+        if (labels := self._own_labels(need, values)) is not None:
+            return np.where(is_gap, labels, values)
         for dim, name in enumerate(objects):
             indexer = self.indexers.get(name)
             if indexer and indexer.series is not None and key == self._target(name).panel:
@@ -468,6 +516,18 @@ class _Merger:
         if is_gap.any():
             raise DataError(f"The new data do not give `{key}` for {self._gap(objects, is_gap)}.", need.span)
         return np.where(np.isnan(values), self.old.values[key].flat[-1], values)
+
+    def _own_labels(self, need: Need, values: np.ndarray) -> np.ndarray | None:
+        """A column that holds the labels of its own axis is known at every step."""
+        key, objects, old = need.name, self.training.objects_of(need), self.old
+        if len(objects) != 1 or objects[0] not in self.indexers or key in old.indexes or key in old.levels:
+            return None
+        labels, is_known = self.indexers[objects[0]].labels, ~np.isnan(values)
+        fitted = old.identities.get(objects[0]) or old.coordinates.get(objects[0])
+        before, after = (as_numbers(each) if each else None for each in (fitted, labels))
+        if before is None or after is None:
+            return None
+        return after if _are_close(before, old.values[key]) and _are_close(after[is_known], values[is_known]) else None
 
     def _gap(self, objects: Sequence[str], is_gap: np.ndarray) -> str:
         for dim, name in enumerate(objects):
@@ -499,3 +559,8 @@ class _Merger:
             message = f"`{key}` had no {show_some(indexer.labels[len(levels) :])} in the training data"
             raise DataError(f"{message}, so its design matrix has no column for that.", need.span)
         return recoded(codes, indexer.places)
+
+
+def _are_close(first: np.ndarray, second: np.ndarray) -> bool:
+    """Whether they differ only by rounding."""
+    return first.shape == second.shape and np.allclose(first, second, rtol=1e-12, atol=0)

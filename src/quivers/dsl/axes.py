@@ -19,7 +19,7 @@ from quivers.ir.functions import equal, floor, maximum, stack, where
 from quivers.ir.gradient import smooth_variables
 from quivers.ir.groups import memberships, total_by_group
 from quivers.ir.ops import CONST, DATA, SUM, VARIABLE
-from quivers.model.exogenous import reading_key
+from quivers.model.exogenous import labels_key, reading_key
 from quivers.model.limits import MAX_ELEMENTS, check_size
 from quivers.model.model import Requirement
 from quivers.model.values import LabelColumn, Use, Value, derived, spell
@@ -179,12 +179,38 @@ def _positions(context: Context, index: Value, axis: Axis, span: Span) -> Node:
     if found := [name for name in smooth_variables(node) if name in continuous]:
         raise CheckError(f"An index must be whole, but `{found[0]}` is continuous.", span, "Use `marginalize`.")
     if index.ranges is None:
+        if axis.name in builder.ambiguous and not index.column and may_be_label(context, node):
+            message = f"`{axis.name}` is labelled by numbers other than its positions, so this index could be either."
+            hint = "Index by a bare column of labels. Or give the values without labels, and count from 0."
+            raise DataError(message, span, hint)
         in_range = (node >= 0.0) & (node < axis.size) & equal(floor(node), node)
         text = f"An index into `{axis}` must be a whole number from 0 to {axis.size - 1}"
         if in_range.is_const(0) and builder.is_sized(axis):
             raise CheckError(f"{text}, not {CONST.of(node):g}.", span)
         builder.model.requirements.append(Requirement(in_range, node, text, span))
     return node
+
+
+def may_be_label(context: Context, node: Node) -> bool:
+    """Whether a computed number comes from the user's own numbers, and not from positions or a count of comparisons."""
+    builder = context.builder
+    quantities = {site.name for site in builder.model.latents if not site.distribution.family.discrete}
+    quantities |= {VARIABLE.of(param.value.node) for param in builder.model.params}
+    # A column of labels holds positions, and has its labels in a node of their own.
+    coded = {key for key, each in builder.labels.items() if each.are_numbers or each.are_text}
+    quantities |= (builder.survey.needs.keys() - coded) | set(map(labels_key, coded))
+    parts, seen, has_positions = [node], {node}, False
+    for part in parts:
+        if part in builder.quantities or (part.op in ("data", "variable") and part.attr in quantities):
+            return True
+        has_positions |= not part.args and part.op != "const"
+        # What only selects or compares does not pass on its own numbers.
+        sources = {"gather": part.args[:1], "where": part.args[1:], "lt": (), "le": (), "eq": ()}.get(
+            part.op, part.args
+        )
+        parts += [each for each in sources if each not in seen]
+        seen.update(sources)
+    return len(parts) > 1 and not has_positions and any(part.op == "const" for part in parts)
 
 
 def _read_again(context: Context, column: LabelColumn, name: str, is_index: bool) -> Node:

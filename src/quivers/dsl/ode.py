@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from quivers import ir
-from quivers.dsl.axes import expecting, indexed, renamed, sparing, with_uses
+from quivers.backends.ode import SAME_TIME
+from quivers.dsl.axes import expecting, indexed, may_be_label, renamed, sparing, with_uses
 from quivers.dsl.declare import Context, InlineFunction
 from quivers.errors import CheckError, nearest
 from quivers.ir import Axes, Axis, Node, graph
@@ -15,6 +16,7 @@ from quivers.ir.functions import all_hold, is_finite, where
 from quivers.ir.ode import Operands, System, ode
 from quivers.ir.ops import CONST
 from quivers.ir.rows import take_rows
+from quivers.model.builder import spelt_size
 from quivers.model.model import Requirement
 from quivers.model.values import Value, derived, spell
 from quivers.syntax import tree as s
@@ -127,6 +129,8 @@ class _OdeCall:
         if "doses" not in keywords:
             return _ZERO, _ZERO, _ZERO, None
         times, groups = self._free(keywords["dose_times"]), self._positions("dose_by")
+        for key in _keys(context, groups):
+            context.builder.need(key, None).names_recipients = True
         if times.uses and not times.axes:
             hint = f"Declare it, as in `data {times.uses[0].key or 'dose_time'} : Dose`."
             raise CheckError("Nothing says which axis the doses lie on.", keywords["dose_times"].span, hint)
@@ -138,7 +142,11 @@ class _OdeCall:
             hint = "Give an amount for each part of the state, as in `doses=[amount, 0]`."
             message = f"The doses do not say which element of `{spell(self.state)}` they go to."
             raise CheckError(message, keywords["doses"].span, hint)
-        for value, axes in (times, own), (amounts, (*own, *self.state)), (groups, own):
+        self._refuse_shared_subjects(own)
+        # A single dose has no axis to speak of, so a column of amounts has one for each system.
+        is_single = "dose_by" not in keywords and all(spelt_size(axis.name) == 1 for axis in own)
+        amounts_on = (*(self.groups if is_single and self.groups else own), *self.state)
+        for value, axes in (times, own), (amounts, amounts_on), (groups, own):
             context.builder.settle(value, axes)
         times, groups, amounts = (replace(value, uses=()) for value in (times, groups, amounts))
         return self._per_row(times, groups), groups, self._per_row(amounts, groups), ir.union(own, groups.axes)
@@ -146,6 +154,7 @@ class _OdeCall:
     def value(self) -> Value:
         context, groups = self.context, self.groups
         row_groups = self._positions("by")
+        self._refuse_rows_in_systems(row_groups)
         times = self._per_row(self.times, row_groups)
         # The function sees one system at a time. The times' last axis stays, as a covariate may lie along it.
         outer = ir.union(groups, self.initial.axes, self.start.axes, times.axes[:-1])
@@ -171,9 +180,31 @@ class _OdeCall:
         axes = ir.union(node.axes, self.state, shown, times.axes, row_groups.axes)
         return derived(node, [*on_rows, *on_systems, dose_times, amounts], axes)
 
+    def _refuse_shared_subjects(self, doses: Axes) -> None:
+        """One column serves both `by` and `dose_by` only if the doses are in the rows' own table."""
+        if len(self.indices) < 2 or not doses or not set(doses).isdisjoint((*self.context.axes, *self.times.axes)):
+            return
+        for key in sorted(set.intersection(*(_keys(self.context, index) for index, _ in self.indices.values()))):
+            message = f"`{key}` cannot lie both on the rows, for `by`, and on `{spell(doses)}`, for `dose_by`."
+            hint = f"Give the doses' column another name, as in `dose_by=dose_{key}`."
+            raise CheckError(message, self.keywords["dose_by"].span, hint)
+
+    def _refuse_rows_in_systems(self, row_groups: Value) -> None:
+        """With `by`, one solve serves all of a subject's rows, so it cannot read their column of subjects."""
+        if "by" not in self.indices:
+            return
+        initial, start, _, *arguments = self.call.arguments[1:]
+        values, keys = (self.initial, self.start, *self.arguments), _keys(self.context, row_groups)
+        for value, written in zip(values, (initial, start, *arguments), strict=True):
+            for key in (use.key for use in value.uses if use.key in keys and not (use.reduced or use.opaque)):
+                message = f"This has a value for each row, but `by` solves once for each `{self.groups[0]}`."
+                hint = f"Leave out the index `[{key}]`: `by` picks each system's own value."
+                raise CheckError(message, written.span, hint)
+
     def _require_after_start(self, times: Node, groups: Node, what: str) -> None:
         start = ir.gather(self.start.node, dict.fromkeys(self.groups, groups))
-        holds, text = (times >= start) & is_finite(times), f"{what} must be finite, and not before the start"
+        holds = (times >= start - SAME_TIME * abs(start)) & is_finite(times)
+        text = f"{what} must be finite, and not before the start"
         self.context.builder.model.requirements.append(Requirement(holds, times, text, self.call.span))
 
     def _system(self, hidden: Axes) -> tuple[System, Value]:
@@ -181,6 +212,12 @@ class _OdeCall:
         context, span, state_axes = self.context, self.call.arguments[0].span, self.state
         time, state = ir.variable(ir.fresh_name("time")), ir.variable(ir.fresh_name("state"), state_axes)
         arguments = [_stand_in(each, hidden) for each in self.arguments]
+        pairs = zip(arguments, self.arguments, strict=True)
+        context.builder.quantities |= {
+            time,
+            state,
+            *(x.node for x, given in pairs if may_be_label(context, given.node)),
+        }
         requirements = context.builder.model.requirements
         before = len(requirements)
         inner = replace(context, axes=state_axes, event=state_axes[-1:], steps=None, own={}, lists_are_free=True)
@@ -235,6 +272,11 @@ def _keywords(call: s.Call) -> dict[str, s.Expression]:
         if name in found and partner not in found:
             raise CheckError(f"`{name}` needs `{partner}` too.", found[name].span)
     return found
+
+
+def _keys(context: Context, value: Value) -> set[str]:
+    """The names in the data that it reads."""
+    return {node.attr for node in graph.walk([value.node]) if node.op == "data"} & context.builder.survey.needs.keys()
 
 
 def _derivative_function(context: Context, name: s.Expression) -> InlineFunction:

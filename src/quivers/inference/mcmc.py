@@ -6,6 +6,7 @@ import warnings
 from concurrent.futures import Executor
 from typing import Any
 
+from quivers.data import read_data
 from quivers.dsl.loader import ModelLike, as_morphism
 from quivers.errors import ConvergenceWarning, InferenceError
 from quivers.inference.automatic.multistart import UNFINISHED, other_modes, thinned
@@ -54,7 +55,7 @@ class MCMC:
     def run(self, model: ModelLike, x: Any = None, observations: Any = None) -> Result:
         """Sample the posterior. Each reason to doubt the draws gives a `ConvergenceWarning`."""
         self.result = None
-        posterior = posterior_to_sample(model, x, observations, self.backend)
+        posterior = posterior_to_sample(model, x, read_data(observations), self.backend)
         seed = seed_or_default(self.seed)
         sample = sample_posterior(
             posterior, self.kernel, self.num_chains, self.num_warmup, self.num_samples, seed, self.workers

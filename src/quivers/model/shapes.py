@@ -44,6 +44,8 @@ class Shapes:
     texts: tuple[tuple[tuple[str, str], float], ...] = ()
     # By design matrix: what each column holds.
     layouts: tuple[tuple[str, Layout], ...] = ()
+    # The objects in which some number is the label of one element and the position of another.
+    ambiguous: frozenset[str] = frozenset()
 
 
 @dataclass
@@ -70,7 +72,17 @@ def shapes_of(
     huge = frozenset(key for key, values in dataset.values.items() if (values >= HUGE).any())
     sizes, axes = tuple(dataset.sizes.items()), tuple(dataset.axes.items())
     labels, columns = labellings(dataset, survey, numeric), layouts(survey.objects.values(), dataset)
-    return Shapes(sizes, axes, tuple(gaps), labels, simulating, held, huge, texts(dataset, survey), columns)
+    numbers, ambiguous = texts(dataset, survey), _ambiguously_labelled(dataset)
+    return Shapes(sizes, axes, tuple(gaps), labels, simulating, held, huge, numbers, columns, ambiguous)
+
+
+def _ambiguously_labelled(dataset: Dataset) -> frozenset[str]:
+    return frozenset(
+        name
+        for name, labels in dataset.labels_on(dataset.coordinates, ()).items()
+        if name in dataset.coordinates
+        and any(isinstance(x, int) and x != at and 0 <= x < len(labels) for at, x in enumerate(labels))
+    )
 
 
 def labellings(

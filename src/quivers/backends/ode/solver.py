@@ -12,6 +12,7 @@ import math
 import numpy as np
 
 from quivers.backends.compilation import DOUBLE_BYTES, LANES, call_native, compiled, doubles, inlined
+from quivers.backends.ode import SAME_TIME
 from quivers.backends.ode.steps import (
     STAGES,
     Solver,
@@ -96,11 +97,21 @@ def _time(s: Solver, event: int) -> float:
     return doubles(s.dose_times)[event] if event < s.num_doses else doubles(s.times)[event - s.num_doses]
 
 
+@inlined
+def _earliest(s: Solver, event: int) -> float:
+    """The first time that counts as the event's own."""
+    time = _time(s, event)
+    return time - SAME_TIME * max(abs(time), abs(doubles(s.start)[_group(s, event)]))
+
+
 @compiled
 def _precedes(s: Solver, a: int, b: int) -> bool:
     if _group(s, a) != _group(s, b):
         return _group(s, a) < _group(s, b)
-    return a < b if _time(s, a) == _time(s, b) else _time(s, a) < _time(s, b)
+    # A dose comes before the rows at its own time.
+    first = _earliest(s, a) if a < s.num_doses else _time(s, a)
+    second = _earliest(s, b) if b < s.num_doses else _time(s, b)
+    return a < b if first == second else first < second
 
 
 @compiled
@@ -157,7 +168,7 @@ def _solve_system(s: Solver, first: int, stop: int) -> bool:
     s.time = doubles(s.start)[group]
     s.span = _time(s, order[stop - 1]) - s.time
     for position in range(first, stop):
-        if not (_time(s, order[position]) >= s.time and s.span < math.inf):
+        if not s.time - SAME_TIME * abs(s.time) <= _time(s, order[position]) < math.inf:
             return False
     _begin(s, group)
     segments, next_dose, is_stepped = 0, first, False
@@ -165,7 +176,7 @@ def _solve_system(s: Solver, first: int, stop: int) -> bool:
         event, time = order[position], _time(s, order[position])
         while next_dose < position or (next_dose < stop - 1 and order[next_dose] >= s.num_doses):
             next_dose += 1
-        while s.time < time:
+        while s.time < _earliest(s, event):
             if not _advance(s, time, _time(s, order[next_dose])):
                 return False
             is_stepped = True
