@@ -13,7 +13,9 @@ from torch import Tensor
 from quivers import ir
 from quivers.backends.torch import to_sorted
 from quivers.data import Dataset
-from quivers.ir import Array, graph
+from quivers.data.dataset import object_of
+from quivers.ir import Array, Node, graph
+from quivers.model.dependence import ancestors
 from quivers.model.model import Held
 from quivers.morphism.binding import Binding, bind_dataset
 
@@ -56,6 +58,31 @@ def held_reductions(training: Binding, rows: Collection[str], grown: Collection[
         if is_wanted and free <= given and kept.isdisjoint(rows) and all(axis.copy < 2 for axis in value.axes):
             held.append(Held(number, tuple(map(str, value.axes)), not value.node.free, not kept.isdisjoint(grown)))
     return held
+
+
+def group_totals(training: Binding, held: Sequence[Held], groups: Collection[str]) -> dict[Held, set[str]]:
+    """Those that have a value for each of some `groups` and read latents, each with the predictors behind it.
+
+    Such as the denominator of a conditional logit, they are part of the model and no summary of the data.
+    """
+    model, dataset = training.model, training.dataset
+    imputed = {site.name for site in model.of_kind("missing")}
+    totals = {}
+    for each in held:
+        reduction, kept = model.reductions[each.number], {*map(object_of, each.axes)}
+        if kept.isdisjoint(groups) or reduction.value.node.free <= imputed:
+            continue
+        read = _keys_read([reduction.value.node])
+        observed = ancestors(model, read)
+        read |= _keys_read([n for site in model.sites if site.name in observed for n in site.distribution.inputs])
+        on_rows = {key for key in read if reduction.over & {*map(object_of, dataset.axes.get(key, ()))}}
+        if any(dataset.indexes.get(key) not in kept for key in on_rows):
+            totals[each] = read
+    return totals
+
+
+def _keys_read(roots: Sequence[Node]) -> set[str]:
+    return {node.attr for node in graph.walk(roots) if node.op == "data"}
 
 
 def bind_with_held(training: Binding, dataset: Dataset, held: Sequence[Held], data: Any) -> HeldBinding:

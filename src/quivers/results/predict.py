@@ -26,13 +26,15 @@ from quivers.errors import ConvergenceWarning, DataError, InferenceError, neares
 from quivers.ir import Array, Axis, graph
 from quivers.model.dependence import column_objects, roots_of, row_objects, rows_remembered
 from quivers.model.limits import check_draws
+from quivers.model.model import Held
 from quivers.model.pointwise import pointwise
 from quivers.morphism import Binding, Morphism
 from quivers.morphism.arguments import Inputs
-from quivers.morphism.held_reductions import HeldBinding, bind_with_held, held_reductions
+from quivers.morphism.held_reductions import HeldBinding, bind_with_held, group_totals, held_reductions
 from quivers.morphism.simulate import Known, simulate
 from quivers.results.conditioning import Conditioning, Knowledge, carried_in
 from quivers.results.draws import Draws, NamedDraws
+from quivers.results.growth import Growth
 from quivers.results.ranges import cut_off
 from quivers.torch_state import seed_or_default, seeded
 from quivers.util import require_count
@@ -104,11 +106,16 @@ class Predictive:
         data = inputs.data if inputs else data
         basis = _basis(training, rows, data)
         extension = prediction_data(basis, data, steps, replay)
+        _refuse_other_axis(basis, extension)
         # A forecast holds only the last training rows, so it has no total of its own.
         in_full = any(basis.rows[name] and extension.sources[name].min() < 0 for name in extension.rows)
         held = held_reductions(training, rows, extension.unseen, in_full)
+        if replay:  # All of each group's rows are there, so its total follows the changes.
+            totals = group_totals(training, held, {*_indexed(training), *basis.columns})
+            held = [each for each in held if extension.changed.isdisjoint(totals.get(each, ()))]
         held_binding = bind_with_held(training, extension.dataset, held, data)
         prediction = Prediction(held_binding, extension, draws, draws.shape, seed)
+        prediction.check_against(draws, held)
         if isinstance(self.posterior, Draws):
             prediction.converged, prediction.warnings = self.posterior.converged, self.posterior.warnings
         for message in prediction.narrow_ranges():
@@ -193,6 +200,20 @@ def _basis(training: Binding, rows: Sequence[str], data: Any) -> Training:
     return Training(dataset, needs, survey.objects, remembered, columns, joint, carried_in(training), optional)
 
 
+def _refuse_other_axis(basis: Training, extension: PredictionData) -> None:
+    """Other values along an outcome's second axis, where its elements depend on each other, may mean new elements."""
+    if extension.is_replay or (extension.rows and extension.rows.isdisjoint(basis.joint)):
+        return
+    others = {*basis.columns, *basis.joint} - {*basis.rows}
+    for need in (need for need in basis.needs if need.name in extension.changed and not need.observed):
+        for name in (name for name in basis.objects_of(need) if name in others and (need.name, name) in basis.carried):
+            raise DataError(
+                f"The new data give other values of `{need.name}` along `{name}`, which does not hold the rows.",
+                need.span,
+                f'For new elements of `{name}`, pass `along="{name}"`. To change the fitted ones, pass `replay=True`.',
+            )
+
+
 class Prediction(NamedDraws, Mapping[str, Tensor]):
     """`prediction[name]` is any site or `let`, all of one and the same simulation. It iterates over the observed.
 
@@ -212,6 +233,7 @@ class Prediction(NamedDraws, Mapping[str, Tensor]):
         self._extension, model = extension, held_binding.binding.model
         self._given = {name: value.detach().clone() for name, value in self.binding.params().items()}
         self._is_prior = draws is None
+        self._growth, self._moved = Growth({}), set[str]()
         if draws is not None:
             self._learn_from(draws, held_binding)
         self._conditioning = Conditioning(self.binding, extension, draws)
@@ -314,6 +336,41 @@ class Prediction(NamedDraws, Mapping[str, Tensor]):
                 found.append(f"{cause}, and is cut off. Make `{site.range}` larger.")
         return found
 
+    def check_against(self, draws: Draws, held: Sequence[Held]) -> None:
+        """Refuse new data under which the program is no longer the one that was fitted."""
+        training, extension = draws.binding, self._extension
+        self._growth = Growth.of(extension, training.dataset)
+        self._moved = self._growth.moved_lets(draws, extension, held)
+        for each, keys in group_totals(training, held, _indexed(training)).items() if not extension.is_replay else ():
+            self._refuse_stale(each, is_changed=not extension.changed.isdisjoint(keys))
+
+    def _refuse_stale(self, total: Held, is_changed: bool) -> None:
+        """New rows of a fitted group may join its training rows or replace them, unless its total is the same."""
+        binding, extension = self.binding, self._extension
+        dataset, reduction = binding.dataset, binding.model.reductions[total.number]
+        axes = reduction.value.axes
+        given = {name: values[:1] for name, values in self._given.items()}
+        known = self._conditioning.known(Knowledge.TRAINING)
+        first = {name: Known(each.values[:1], each.mask) for name, each in known.items()}
+        with torch.no_grad(), seeded(self.seed, binding.device):
+            found = binding.evaluator.array(reduction.value, simulate(binding, 1, given, first))
+        fitted = given[total.name]
+        differs = (~fitted.isnan() & ~torch.isclose(found, fitted, rtol=1e-6, atol=1e-12))[0].numpy(force=True)
+        for key, group in dataset.indexes.items():
+            objects = [object_of(axis) for axis in dataset.axes[key]]
+            for dim in (dim for dim, axis in enumerate(axes) if axis.name == group):
+                for rows in extension.rows & reduction.over & {*objects}:
+                    altered = np.flatnonzero(is_changed | (extension.sources[rows] < 0))
+                    members = dataset.values[key].take(altered, objects.index(rows))
+                    stale = np.intersect1d(differs.nonzero()[dim], members).astype(int)
+                    if len(stale):
+                        raise DataError(
+                            f"The rows read a total over their `{group}`, and the new rows of "
+                            f"`{binding.label(axes[dim], stale[0])}` give another total than its training rows did.",
+                            hint="To change the training rows, pass `replay=True`. For a new set of rows, give them "
+                            f"a new label in `{key}`.",
+                        )
+
     def axis_labels(self, axis: Axis) -> Sequence[Label]:
         extension = self._extension
         if axis.name in extension.shown:
@@ -334,6 +391,8 @@ class Prediction(NamedDraws, Mapping[str, Tensor]):
 
     def _predicted(self, arrays: Mapping[str, Array]) -> dict[str, Tensor]:
         """Each element comes from the simulation that knows all it may."""
+        for name in self._moved & arrays.keys():
+            raise self._growth.refusal(f"`{name}`")
         results: dict[str, Tensor] = {}
         levels = {
             name: self.shown(self._conditioning.levels(name, array), [axis.name for axis in array.axes])
