@@ -58,7 +58,9 @@ def test_a_process_over_groups_grows_only_with_a_triangular_root():
         predictor(text.format("(e[1] * sqrt(e[0]')) @ z"), data, 2, z=Z)(new)
 
 
-PAST = "object Step : FinSet; data x : Step; sample b <- Flat(); let m : Step = {}; observe y : Step <- Normal(b * m, 1)"
+PAST = (
+    "object Step : FinSet; data x : Step; sample b <- Flat(); let m : Step = {}; observe y : Step <- Normal(b * m, 1)"
+)
 
 
 @pytest.mark.parametrize(
