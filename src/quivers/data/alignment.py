@@ -26,10 +26,10 @@ from quivers.data.containers import (
     with_named_index,
 )
 from quivers.data.dataset import Dataset, Need, Object, names_read, object_named, object_of
-from quivers.data.design import column_names, is_factor
+from quivers.data.design import column_names, holds_categories, is_factor, refuse_arithmetic
 from quivers.data.index import ObjectIndex
 from quivers.data.join import join_tables
-from quivers.data.labels import any_label, as_numbers, show, show_some
+from quivers.data.labels import Label, any_label, as_numbers, numbers_of, show, show_some
 from quivers.data.series import filled_forward
 from quivers.data.sizes import computed_size
 from quivers.data.values import categories_of, check_texts, holds_dates, to_levels, to_numbers
@@ -183,12 +183,19 @@ class _Alignment:
                     self.convert_ratings(use, *need.categories)
                 elif is_factor(column, need):
                     use.numbers, levels = to_levels(use.factor, need)
-                    self.dataset.levels[need.name] = self.dataset.factors[need.name] = levels
+                    self.dataset.levels[need.name] = levels
+                    self.add_factor(use, levels)
                 elif need.groups or (need.mentions and not need.observed and not holds_dates(column)):
                     use.numbers, self.dataset.levels[need.name] = to_levels(use.factor, need)
                 if use.numbers is None:
                     use.numbers = to_numbers(column, need)
                     self.dataset.dated += [column.name] * holds_dates(column)
+
+    def add_factor(self, use: ColumnUse, levels: tuple[Label, ...]) -> None:
+        self.dataset.factors[use.need.name] = levels
+        # A batch of text may hold only yes and no, so the levels have their say too.
+        if use.need.is_factor and not holds_categories(use.column) and numbers_of(levels) is not None:
+            self.dataset.numeric_factors += (use.need.name,)
 
     def convert_ratings(self, use: ColumnUse, counter: str, more: int) -> None:
         """The categories of an ordinal outcome, which size its cutpoints if nothing else does."""
@@ -234,7 +241,7 @@ class _Alignment:
                     dataset.origins[name] = index.origins
                 for pointer in pointers:
                     if index.size and is_factor(pointer.column, pointer.need):
-                        dataset.factors[pointer.need.name] = coordinates or tuple(range(index.size))
+                        self.add_factor(pointer, coordinates or tuple(range(index.size)))
                 dataset.irregular += [name] * index.is_irregular
                 if not is_part and index.size is not None:
                     index.check_mentions()
@@ -255,6 +262,7 @@ class _Alignment:
         """The columns of each design matrix on this object size it and label it."""
         if target.designs and not self.errors:
             for design, names in zip(target.designs, column_names(target, self.dataset), strict=True):
+                refuse_arithmetic(design, {use.need.name: use.column for use in self.uses})
                 listing = Column(design.name, np.arange(len(names)), {0: Labels(np.array(names, object), "program")})
                 self.add_extent(Dimension(Need(design.name, design.span, design.axes), listing, 0, design.axes[-1]))
 

@@ -268,6 +268,7 @@ def to_column(name: str, value: Any) -> Column:
         array.dtype == object
         and array.ndim == 0
         and not isinstance(value, (*NUMBER_TYPES, date, timedelta))
+        and not is_instance(value, "pandas", "Interval")
         and not _is_missing(value)
     ):
         hint = "Pass a number, list, dict, array, tensor, Series or DataFrame."

@@ -54,8 +54,10 @@ class Part:
 
     text: str
     span: Span
-    # The column that it is, which may be a factor. Its reference level is the first, unless the program spells one.
+    # The column that it is, which may be a factor. Its reference level is the first, unless its list spells one.
     key: str | None = None
+    # Without `factor` or `indicators`, it is a factor only if it holds categories.
+    is_bare: bool = True
     has_reference: bool = True
     reference: str | None = None
     # The axis that it brings, as a spline does.
@@ -73,6 +75,8 @@ class Design:
     rank: int = 0
     # Whether the program that reads it may add an intercept of its own.
     is_added_to: bool = True
+    # The columns that its entries compute with, as `x / 10` does, and that must therefore be numbers.
+    operands: tuple[Part, ...] = ()
 
 
 @dataclass
@@ -141,6 +145,8 @@ class Need:
     observed: bool = False
     # It holds ends of intervals, which may be infinite, and missing where the observed value is.
     holds_ends: bool = False
+    # It is read only as `weights`, which may be missing there too.
+    holds_weights: bool = False
     # The object that its values index into.
     indexes: str | None = None
     # As in `g == Group`: the object that it indexes into if it is a column, and not one number.
@@ -205,6 +211,8 @@ class Dataset:
     irregular: list[str] = field(default_factory=list)
     # By key, for a factor of a design matrix: the levels that it had in training.
     factors: dict[str, tuple[Label, ...]] = field(default_factory=dict)
+    # The factors that hold numbers, and so are numbers wherever they are bare.
+    numeric_factors: tuple[str, ...] = ()
     # The knots and centres that params were trained with, each after the number of its reduction.
     constants: tuple[tuple[int, float], ...] = ()
 

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
 
 from quivers.data.containers import Column
 from quivers.data.dataset import Dataset, Design, Need, Object, Part, object_of
-from quivers.data.labels import Label, folded, place_of, show, show_some
-from quivers.data.values import MISSING_NUMBER, TRUTHS, Factor, holds_dates, spells_number
+from quivers.data.labels import TRUTHS, Label, folded, place_of, show, show_some
+from quivers.data.values import MISSING_NUMBER, Factor, holds_dates, spells_number
 from quivers.errors import DataError, nearest
 
 INTERCEPT = "Intercept"
@@ -19,6 +20,8 @@ _MOST_COLUMNS = 10_000
 
 # For each column of a matrix: its entry, and for each part of that the level or element that it takes, if any.
 Layout = tuple[tuple[int, tuple[int | None, ...]], ...]
+# What a part reads, and whether as a factor.
+_Term = tuple[str, bool]
 
 
 @dataclass(frozen=True)
@@ -31,29 +34,54 @@ class _Choice:
 
 
 def is_factor(column: Column, need: Need) -> bool:
-    """Text and categoricals are, but yes and no, and dates, are numbers here as everywhere."""
+    """Whether some entry takes it as one."""
     if need.is_factor or need.levels:
         return True
-    is_categorical = column.is_categorical or bool(column.ranking or column.codes)
-    if not need.may_be_factor or holds_dates(column):
+    if not (need.may_be_factor and holds_categories(column)):
+        return False
+    if not _is_categorical(column):
+        _refuse_slips(Factor.as_written(column))
+    return True
+
+
+def holds_categories(column: Column) -> bool:
+    """Text and categoricals do, but yes and no, and dates, are numbers here as everywhere."""
+    if holds_dates(column):
         return False
     if column.values.dtype != object:
-        return is_categorical
-    factor = Factor.as_written(column)
+        return _is_categorical(column)
+    words = {None if level is None else folded(level) for level in Factor.as_written(column).levels}
+    if _is_categorical(column):
+        return not words <= TRUTHS.keys() or len(column.ranking) > 2
+    return not words <= {None, *TRUTHS, *MISSING_NUMBER}
+
+
+def _is_categorical(column: Column) -> bool:
+    return column.is_categorical or bool(column.ranking or column.codes)
+
+
+def _refuse_slips(factor: Factor) -> None:
+    """One slip in a column of numbers, or one way to write a gap, must not become a level."""
     words = [None if level is None else folded(level) for level in factor.levels]
-    if {*words} <= {None, *TRUTHS, *MISSING_NUMBER} and not is_categorical:
-        return False
-    if is_categorical:
-        return not {*words} <= TRUTHS.keys() or len(column.ranking) > 2
-    # One slip in a column of numbers, or one way to write a gap, must not become a level.
-    hint = f"If these are its levels, write `factor({column.name})`."
+    hint = f"If these are its levels, write `factor({factor.column.name})`."
     are_numbers = [word is not None and spells_number(word) for word in words]
     if 2 * sum(are_numbers) > len(words):
         faulty = are_numbers if all(are_numbers) else [not each for each in are_numbers]
         raise DataError(f"{factor.holds(faulty)}.", hint=f"It looks like numbers, but is text. Convert it. {hint}")
     if any(gaps := [word in MISSING_NUMBER and word != "none" for word in words]):
         raise DataError(f"{factor.holds(gaps)}.", hint=f"Only observed data may be missing. {hint}")
-    return True
+
+
+def refuse_arithmetic(design: Design, columns: Mapping[str | None, Column]) -> None:
+    """A categorical of numbers would give one column in `x * g / 10`, but one for each level in `x * g`."""
+    for part in design.operands:
+        if (column := columns.get(part.key)) is not None and _is_categorical(column) and holds_categories(column):
+            raise DataError(
+                f"`{part.text}` is a categorical, but this entry computes with it as a number.",
+                part.span,
+                f"For a column at each level, only multiply by it, as in `(x / 10) * {part.text}`. "
+                "For its numbers, pass a column that is not a categorical.",
+            )
 
 
 def column_names(target: Object, dataset: Dataset) -> list[list[str]]:
@@ -64,6 +92,8 @@ def column_names(target: Object, dataset: Dataset) -> list[list[str]]:
         [[choice.level for choice in choices if choice.level is not None] for _, choices in each] for each in columns
     ]
     for design, own_names, own_levels in zip(target.designs, names, levels, strict=True):
+        for name in (name for name, count in Counter(own_names).items() if count > 1):
+            raise DataError(f"`{design.name}` has the column `{name}` twice.", design.span)
         # Columns of other names are paired by order, which must not pair one level with another.
         if set(own_names) != set(names[0]) and own_levels != levels[0] and any(own_levels) and any(levels[0]):
             raise DataError(
@@ -96,17 +126,17 @@ def layouts(objects: Iterable[Object], dataset: Dataset) -> tuple[tuple[str, Lay
 def check_contrasts(objects: Iterable[Object], dataset: Dataset) -> None:
     """For the whole data of a fit: each factor's reference must occur, and have a place in the model."""
     for design in (design for target in objects for design in target.designs):
-        entries = [{part.key or part.text for part in entry} - {INTERCEPT} for entry in design.entries]
+        entries = [{_term(part, dataset) for part in entry if part.text != INTERCEPT} for entry in design.entries]
         for entry, own in zip(design.entries, entries, strict=True):
-            for part in (part for part in entry if part.key in dataset.factors and part.has_reference):
-                key = str(part.key)
-                place = _reference(part, dataset.factors[key])
+            for part in (part for part in entry if _has_levels(part, dataset) and part.has_reference):
+                key, rest = str(part.key), own - {_term(part, dataset)}
+                place = _reference(key, design, dataset.factors[key])
                 level = show(dataset.factors[key][place])
                 if not (dataset.values[key] == place).any():
                     hint = f'Drop the unused categories, or choose another: `factor({key}, reference="…")`.'
                     raise DataError(f"The reference level of `{key}` is {level}, which never occurs.", part.span, hint)
-                is_meant = part.reference is not None or (own == {key} and design.is_added_to)
-                if not (is_meant or _has_margin(own - {key}, design, entries)):
+                is_meant = part.reference is not None or (not rest and design.is_added_to)
+                if not (is_meant or _has_margin(rest, design, entries)):
                     margin = " * ".join(each.text for each in entry if each is not part) or "1"
                     warnings.warn(
                         f"`{design.name}` has no entry `{margin}`, so this term is 0 where `{key}` is {level}. "
@@ -115,10 +145,18 @@ def check_contrasts(objects: Iterable[Object], dataset: Dataset) -> None:
                     )
 
 
-def _has_margin(margin: set[str], design: Design, entries: Sequence[set[str]]) -> bool:
+def _has_levels(part: Part, dataset: Dataset) -> bool:
+    return part.key in dataset.factors and not (part.is_bare and part.key in dataset.numeric_factors)
+
+
+def _term(part: Part, dataset: Dataset) -> _Term:
+    return part.key or part.text, _has_levels(part, dataset)
+
+
+def _has_margin(margin: set[_Term], design: Design, entries: Sequence[set[_Term]]) -> bool:
     """An entry with every level of a factor spans the same entry without that factor."""
     return any(
-        margin <= own and own - margin <= {part.key for part in entry if not part.has_reference}
+        margin <= own and own - margin <= {(part.key, True) for part in entry if not part.has_reference}
         for entry, own in zip(design.entries, entries, strict=True)
     )
 
@@ -126,39 +164,48 @@ def _has_margin(margin: set[str], design: Design, entries: Sequence[set[str]]) -
 def _columns(design: Design, dataset: Dataset) -> Iterator[tuple[int, tuple[_Choice, ...]]]:
     """As in R, the first part of a product varies fastest."""
     for number, entry in enumerate(design.entries):
-        choices = [_choices(part, dataset) for part in entry]
+        choices = [_choices(part, design, dataset) for part in entry]
         if (count := math.prod(map(len, choices))) > _MOST_COLUMNS:
             hint = "For that many levels, index a latent by the column, as in `u[g]`."
             raise DataError(f"This entry gives {count:,} columns.", entry[0].span, hint)
-        factors = [part.key for part in entry if part.key in dataset.factors]
+        factors = [part.key for part in entry if _has_levels(part, dataset)]
         if len(set(factors)) < len(factors):
             raise DataError("This entry multiplies a factor by itself.", entry[-1].span)
         yield from ((number, each[::-1]) for each in product(*choices[::-1]))
 
 
-def _choices(part: Part, dataset: Dataset) -> list[_Choice]:
+def _choices(part: Part, design: Design, dataset: Dataset) -> list[_Choice]:
     if part.axis:
         name = object_of(part.axis)
         if name not in dataset.sizes:
             raise DataError(f"Nothing gives the size of `{name}`.", part.span, f"Write `object {name} : FinSet 5`.")
         labels = dataset.coordinates.get(name) or range(1, dataset.sizes[name] + 1)
         return [_Choice(f"{part.text}[{label}]", at) for at, label in enumerate(labels)]
-    if part.key is None or part.key not in dataset.factors:
+    if part.key is None or not _has_levels(part, dataset):
         return [_Choice(part.text)]
     levels = dataset.factors[part.key]
     if part.has_reference and len(levels) < 2:
         hint = "Leave it out, or pass a categorical that has all its levels."
         raise DataError(f"`{part.key}` has only the level {show_some(levels)}, so it gives no column.", part.span, hint)
-    skipped = _reference(part, levels) if part.has_reference else None
+    skipped = _reference(part.key, design, levels) if part.has_reference else None
     return [_Choice(f"{part.key}={level}", at, level) for at, level in enumerate(levels) if at != skipped]
 
 
-def _reference(part: Part, levels: Sequence[Label]) -> int:
-    place = 0 if part.reference is None else place_of(part.reference, levels)
-    if place is None:
-        hint = nearest(str(part.reference), map(str, levels)) or f"Its levels are {show_some(levels)}."
-        raise DataError(f"`{part.key}` has no level {show(part.reference)}.", part.span, hint)
-    return place
+def _reference(key: str, design: Design, levels: Sequence[Label]) -> int:
+    """One for the whole list, so that an interaction leaves out the level that its main effect does."""
+    stated = None
+    for part in (part for entry in design.entries for part in entry if part.key == key):
+        if part.reference is None:
+            continue
+        if (place := place_of(part.reference, levels)) is None:
+            hint = nearest(part.reference, map(str, levels)) or f"Its levels are {show_some(levels)}."
+            raise DataError(f"`{key}` has no level {show(part.reference)}.", part.span, hint)
+        if stated is not None and stated != place:
+            both = f"{show(levels[stated])} and {show(levels[place])}"
+            hint = "Name one. It holds throughout the list."
+            raise DataError(f"`{design.name}` gives `{key}` two reference levels, {both}.", part.span, hint)
+        stated = place
+    return stated or 0
 
 
 def _name(choices: Iterable[_Choice]) -> str:

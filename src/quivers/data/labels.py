@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import math
 import re
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -17,7 +19,7 @@ Label = int | float | str
 _LARGEST_EXACT_FLOAT = 2**53
 # The significant digits that single and double precision always keep.
 _SINGLE_DIGITS, _DOUBLE_DIGITS = 6, 15
-_TRUTHS = {"true": 1, "false": 0}
+TRUTHS = {"yes": 1.0, "no": 0.0, "true": 1.0, "false": 0.0}
 _INTERVAL = re.compile(r"[(\[]([^,]+),([^,]+)[)\]]")
 # What `[step=…]` may name, in days or in months.
 _DAY_UNITS = {"second": 1 / 86_400, "minute": 1 / 1440, "hour": 1 / 24, "day": 1.0, "week": 7.0}
@@ -59,11 +61,11 @@ def any_label(value: Any) -> Label:
 
 
 def spelt_number(text: str) -> Label | None:
-    """The numeric label that a text spells. True and false are 1 and 0."""
+    """The numeric label that a text spells. Yes and true are 1, and no and false 0."""
     try:
         return any_label(float(text))
     except ValueError:
-        return _TRUTHS.get(folded(text))
+        return as_label(TRUTHS.get(folded(text)))
 
 
 def folded(label: Any) -> str:
@@ -107,19 +109,52 @@ def positions_of(labels: Iterable[Any], known: Mapping[Any, int]) -> np.ndarray:
 
 
 def with_other_spellings(positions: dict[Any, int], wanted: Iterable[Any]) -> dict[Any, int]:
-    """Also the `wanted` labels that are known ones in another type: a fraction or a truth value, and its text."""
+    """Also the `wanted` labels that are one known label in another type or precision."""
     if not (unknown := [label for label in wanted if label not in positions]):
         return positions
+    known = defaultdict(list)
+    for label in positions:
+        known[_roughly(_meaning(label))].append(label)
+    found = dict(positions)
+    for label in unknown:
+        same = [each for each in known.get(_roughly(_meaning(label)), ()) if _are_same(label, each)]
+        if len(same) == 1:
+            found[label] = positions[same[0]]
+    return found
 
-    def meaning(label: Any) -> Any:
-        """A whole number in text may well be another id, as 007 is."""
-        number = spelt_number(label) if isinstance(label, str) else None
-        return number if isinstance(number, float) or (number is not None and folded(label) in _TRUTHS) else label
 
-    # Two texts that differ stay two labels.
-    meanings = {(meaning(label), isinstance(label, str)): at for label, at in positions.items()}
-    others = {label: (meaning(label), not isinstance(label, str)) for label in unknown}
-    return positions | {label: meanings[key] for label, key in others.items() if key in meanings}
+def _meaning(label: Any) -> Any:
+    """The number or the interval that a text spells. Digits alone may well be another id, as 007 is."""
+    if not isinstance(label, str):
+        return label
+    if ends := interval_ends(label):
+        return label[0], *map(any_label, ends), label[-1]
+    number = spelt_number(label)
+    is_number = isinstance(number, float) or (number is not None and ("." in label or folded(label) in TRUTHS))
+    return number if is_number else label
+
+
+def _roughly(meaning: Any) -> Any:
+    """A fraction as the label that it would be in single precision."""
+    return any_label(np.float32(meaning)) if isinstance(meaning, float) and abs(meaning) < 1e38 else meaning
+
+
+def _are_same(first: Any, second: Any) -> bool:
+    """For labels that are roughly equal. Two texts that differ stay two labels, unless they are intervals."""
+    if isinstance(first, str) and isinstance(second, str):
+        return interval_ends(first) is not None
+    ours, theirs = _meaning(first), _meaning(second)
+    are_fractions = isinstance(ours, float) and isinstance(theirs, float)
+    return bool(ours == theirs or (are_fractions and _roughly(ours) in (ours, theirs)))
+
+
+def interval_ends(label: Any) -> tuple[float, float] | None:
+    """Those of a bin such as `(5, 10]`."""
+    match = _INTERVAL.fullmatch(label) if isinstance(label, str) else None
+    try:
+        return (float(match[1]), float(match[2])) if match else None
+    except ValueError:
+        return None
 
 
 def recoded(codes: np.ndarray, by_code: Sequence[float] | np.ndarray) -> np.ndarray:
@@ -185,6 +220,13 @@ def as_numbers(labels: Sequence[Label]) -> np.ndarray | None:
         return to_days(parsed.moments) if parsed and parsed.has_year else None
 
 
+def numbers_of(labels: Sequence[Label]) -> np.ndarray | None:
+    """The numbers that a column of these labels is read as, with yes and no as 1 and 0."""
+    if all(folded(label) in TRUTHS for label in labels):
+        return np.array([TRUTHS[folded(label)] for label in labels])
+    return as_numbers(labels)
+
+
 def _of_numbers(labels: Sequence[Any]) -> Scale | None:
     """Older results keep fractions as text, so numbers may come mixed with it."""
     if all(isinstance(label, str) for label in labels):
@@ -198,15 +240,10 @@ def _of_numbers(labels: Sequence[Any]) -> Scale | None:
 
 def _of_intervals(labels: Sequence[str]) -> Scale | None:
     """Bins such as `(5, 10]`, each one step on from the last."""
-    ends = []
-    for label in labels:
-        if not (match := _INTERVAL.fullmatch(label)):
-            return None
-        try:
-            ends.append((float(match[1]), float(match[2])))
-        except ValueError:
-            return None
-    ranks = numbered(sorted(set(ends)))
+    ends = list(takewhile(bool, map(interval_ends, labels)))
+    if len(ends) < len(labels):
+        return None
+    ranks = numbered(sorted(set(filter(None, ends))))
     return Scale(np.array([ranks[each] for each in ends], dtype=np.float64), lambda points: None)
 
 

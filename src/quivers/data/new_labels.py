@@ -9,7 +9,17 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from quivers.data.dataset import Object, Reliance
-from quivers.data.labels import Label, Scale, folded, numbered, positions_of, show, show_some, with_other_spellings
+from quivers.data.labels import (
+    Label,
+    Scale,
+    folded,
+    interval_ends,
+    numbered,
+    positions_of,
+    show,
+    show_some,
+    with_other_spellings,
+)
 from quivers.data.series import Timeline, filled_forward
 from quivers.errors import DataError
 
@@ -52,7 +62,24 @@ def positions_among(old: Labelled, new: Labelled, what: str) -> np.ndarray:
             if (alike := spellings.get(folded(label))) is not None:
                 message = f"The new data have the label {label!r} on {what}, where the training data have {alike!r}."
                 raise DataError(message, hint="Write it the same way, or it would count as one that was never seen.")
+        _refuse_other_bins(old.labels, [label for label in new.labels if label not in exact], what)
     return positions
+
+
+def _refuse_other_bins(old: Sequence[Label], unseen: Sequence[Label], what: str) -> None:
+    """A number beside bins, or a bin that overlaps them, is no new group: the data were cut in another way."""
+    # A tuple prints as an open interval does.
+    bins = [ends for label in old if (ends := interval_ends(label)) and str(label)[0] + str(label)[-1] != "()"]
+    are_numbers = not any(isinstance(label, str) for label in old)
+    for label in unseen:
+        if ends := interval_ends(label):
+            is_recut = are_numbers or any(low < ends[1] and ends[0] < high for low, high in bins)
+        else:
+            is_recut = bool(bins) and not isinstance(label, str)
+        if is_recut:
+            message = f"The new data have {show(label)} on {what}, where the training data have {show_some(old)}."
+            hint = "Pass the numbers themselves." if are_numbers else "Cut the new values at the same edges."
+            raise DataError(message, hint=hint)
 
 
 def appended(size: int, fitted: np.ndarray, old: Sequence[Label] = (), new: Sequence[Label] = ()) -> Indexer:

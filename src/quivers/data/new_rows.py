@@ -502,7 +502,9 @@ class _Merger:
         """Any valid value will do for an element that nothing reads."""
         key, objects, is_gap = need.name, self.training.objects_of(need), np.isnan(values)
         if key in self.training.optional:
-            self.result.left_out |= set() if is_given else {key}
+            # A weight that is given as missing must not be scored as 0.
+            is_whole = is_given and not (need.holds_weights and np.isnan(self.new.values[key]).any())
+            self.result.left_out |= set() if is_whole else {key}
             return np.where(is_gap, 0.0, values)
         if (labels := self._own_labels(need, values)) is not None:
             return np.where(is_gap, labels, values)

@@ -24,6 +24,7 @@ from quivers.data.dates import (
     to_days,
 )
 from quivers.data.labels import (
+    TRUTHS,
     Label,
     any_label,
     as_numbers,
@@ -41,7 +42,6 @@ from quivers.errors import DataError, Span, nearest, raise_all
 
 # These may be labels, so they count as missing only among numbers.
 MISSING_NUMBER = ["", "na", "n/a", "nan", "null", "none", "."]
-TRUTHS = {"yes": 1.0, "no": 0.0, "true": 1.0, "false": 0.0}
 # One letter alone could stand for anything, so both of a pair must be there.
 _INITIALS = ({"y": 1.0, "n": 0.0}, {"t": 1.0, "f": 0.0})
 _DATE_NAME = re.compile(r"(.*[\W_])?(date|day|datetime|timestamp)", re.IGNORECASE)
@@ -186,7 +186,7 @@ def to_numbers(column: Column, need: Need) -> np.ndarray:
         _warn_of_coded_dates(column, numbers)
     if column.values.dtype.kind not in "biu" and not need.holds_ends and not np.isfinite(numbers).all():
         _check_finite(column, numbers)
-        if not need.observed:
+        if not (need.observed or need.holds_weights):
             raise _missing(column, np.isnan(numbers))
     return numbers
 
@@ -234,8 +234,8 @@ def to_levels(factor: Factor, need: Need) -> tuple[np.ndarray, tuple[Label, ...]
     """A code for each row, and the label of each code."""
     found, ranking = _labels_in([factor], every_category=bool(need.mentions) or need.may_be_factor)
     levels = need.levels or tuple(in_order(found, ranking))
-    known = {None, *levels}
-    if any(unseen := [level not in known for level in factor.levels]):
+    positions = with_other_spellings(numbered(levels), factor.levels)
+    if any(unseen := [level is not None and level not in positions for level in factor.levels]):
         hint = "For batches, pass a categorical that has them all, or first call `model.size_params` on the whole data."
         raise DataError(f"{factor.holds(unseen)}, but in training its levels were {show_some(levels)}.", hint=hint)
     if need.may_be_factor and not need.levels:
@@ -243,7 +243,7 @@ def to_levels(factor: Factor, need: Need) -> tuple[np.ndarray, tuple[Label, ...]
         _warn_of_lookalikes(factor.column.name, [level for level in levels if isinstance(level, str)])
     if need.order and len(levels) > 1 and scale_of(levels, ranking) is None:
         raise _unranked(factor.column, levels, need.order.use, need.order.span)
-    return factor.positions_in(levels), levels
+    return factor.encode(positions), levels
 
 
 def refuse_measurements(factor: Factor, role: str) -> None:

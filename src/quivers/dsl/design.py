@@ -30,6 +30,7 @@ from quivers.syntax import tree as s
 # Gives a value that may be a column of labels. It is passed in, as `expressions` imports this module.
 Evaluate = Callable[[Context, s.Expression], Value]
 FACTOR_FORMS = ("factor", "indicators")
+_ARITHMETIC = ("+", "-", "*", "/", "**")
 
 
 def is_design(context: Context, name: str) -> bool:
@@ -50,7 +51,8 @@ def design_matrix(context: Context, name: str, evaluate: Evaluate) -> Value:
     values = [value for entry in entries for _, value in entry]
     if builder.surveying:
         parts = tuple(tuple(part for part, _ in each) for each in entries)
-        _note(inner, Design(name, line.axes, parts, line.span, is_added_to=_may_add(context)))
+        operands = tuple(_operands(inner, line, evaluate))
+        _note(inner, Design(name, line.axes, parts, line.span, is_added_to=_may_add(context), operands=operands))
         node = ir.expand(sum((value.node for value in values), ir.const(0.0)), axes)
     elif len(builder.layouts[name]) != axes[-1].size:
         raise DataError(f"These data give `{name}` other columns than it had in training.", line.span)
@@ -87,6 +89,18 @@ def _parts(entry: s.Expression) -> Iterator[s.Expression]:
             yield part
 
 
+def _operands(context: Context, line: DataLine, evaluate: Evaluate) -> Iterator[Part]:
+    """The columns that stand in arithmetic, outside any call, index or comparison."""
+    parts = (part for entry in line.entries for part in _parts(entry))
+    waiting: list[s.Expression] = [part for part in parts if not isinstance(part, s.Name)]
+    while waiting:
+        written = waiting.pop()
+        if isinstance(written, s.Operation) and written.op in _ARITHMETIC:
+            waiting += written.operands
+        elif isinstance(written, s.Name) and (column := evaluate(context, written).column):
+            yield Part(written.text, written.span, column.key)
+
+
 def _part(
     context: Context, line: DataLine, written: s.Expression, entry: s.Expression, evaluate: Evaluate
 ) -> tuple[Part, Value]:
@@ -94,7 +108,7 @@ def _part(
     part = Part(_text(context, written, entry), written.span)
     is_factor = isinstance(written, s.Call) and written.name in FACTOR_FORMS and not file.defines(written.name)
     if isinstance(written, s.Call) and is_factor:
-        part, written = _factor(part, written), written.arguments[0]
+        part, written = _factor(replace(part, is_bare=False), written), written.arguments[0]
     is_whole = isinstance(written, s.Name) and (written is entry or is_factor)
     if isinstance(written, s.Name) and written.text in file.objects and (line.columns or is_factor):
         value = exogenous(builder, written.text, written.span)  # A list of names alone is a list of columns.

@@ -94,6 +94,7 @@ def weights_of(context: Context, key: str, options: Options, distribution: Distr
     if (option := options.get("weights")) is None:
         return None
     model, rows = context.builder.model, distribution.batch_axes
+    was_read = set(context.builder.survey.read)
     weights = _known(context, key, option, rows)
     read = frozenset().union(*(node.free for node in distribution.inputs))
     for index in model.of_kind("index"):
@@ -101,13 +102,19 @@ def weights_of(context: Context, key: str, options: Options, distribution: Distr
             message = f"`weights` would apply within each row's mixture over `{index.name}`, and not to the row."
             raise CheckError(message, option.span, "Repeat the rows in the data instead.")
     column = DATA.of(weights) if weights.op == "data" else None
-    holds, text = (weights >= 0.0) & (weights < math.inf), "`weights` must be finite and not negative"
+    need = context.builder.need(column, option.span) if column and context.builder.surveying else None
+    if need and not (need.observed or column in was_read):
+        need.holds_weights = True
+        context.builder.survey.read.discard(need.name)
+    is_missing = ir.const(0.0)
+    if context.builder.gaps.get(key) and not context.builder.simulating:
+        given = ir.data(key, context.axes)
+        is_missing = every(~equal(given, given), ir.without(context.axes, rows))
+    holds = ((weights >= 0.0) & (weights < math.inf)) | (is_missing & ~equal(weights, weights))
+    text = "`weights` must be finite and not negative"
     model.requirements.append(Requirement(holds | ~_applies(context, weights), weights, text, option.span, column))
-    if context.builder.simulating or not context.builder.gaps.get(key):
-        return weights
     # An imputed value keeps its own distribution, which a weight of 0 would make improper.
-    given = ir.data(key, context.axes)
-    return where(every(~equal(given, given), ir.without(context.axes, rows)), 1.0, weights)
+    return where(is_missing, 1.0, weights) if context.builder.gaps.get(key) else weights
 
 
 def _applies(context: Context, value: Node) -> Node:

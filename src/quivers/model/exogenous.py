@@ -135,7 +135,8 @@ def expect_axes(builder: Builder) -> None:
         if not all(target for flow in found for target in _targets(flow.use, needs)):
             _expect(needs[key], found, builder.survey)
     for key, need in needs.items():
-        need.groups = need.groups and key not in builder.survey.read
+        need.groups = need.groups and key not in builder.survey.read and not need.holds_weights
+        need.holds_weights = need.holds_weights and key not in builder.survey.read
         if need.takes_extra_axes and not need.expected:
             _follow_peers(need, [needs[peer] for flow in flows[key] for peer in flow.use.opaque])
     for need in list(needs.values()):

@@ -9,7 +9,7 @@ import numpy as np
 
 from quivers.data import Dataset, Need, Object
 from quivers.data.design import Layout, layouts
-from quivers.data.labels import as_numbers, place_of
+from quivers.data.labels import as_numbers, numbers_of, place_of
 from quivers.data.values import meaning_of
 from quivers.distributions.special import HUGE
 from quivers.model.model import Held
@@ -57,9 +57,11 @@ class Survey:
 
 
 def numeric_labels(dataset: Dataset, survey: Survey) -> dict[str, np.ndarray]:
-    """By key, for each column whose labels are numbers or dates. One that only tells rows apart is never read."""
+    """By key, for each column whose labels stand for numbers. One that only tells rows apart is never read."""
     keys = (key for key in (*dataset.indexes, *dataset.levels) if not survey.needs[key].groups)
-    found = ((key, as_numbers(labels)) for key in keys if (labels := dataset.labels_of(key)))
+    # An outcome of yes and no is predicted as positions, like any other text.
+    readers = ((key, as_numbers if survey.needs[key].observed else numbers_of) for key in keys)
+    found = ((key, read(labels)) for key, read in readers if (labels := dataset.labels_of(key)))
     return {key: numbers for key, numbers in found if numbers is not None}
 
 

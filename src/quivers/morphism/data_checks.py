@@ -38,15 +38,24 @@ def refuse_unclear_labels(binding: Binding) -> None:
     check_texts(list(binding.morphism.survey.needs.values()), dataset, is_whole=True)
     check_contrasts(binding.morphism.survey.objects.values(), dataset)
     refuse_degrees(binding)
+    refuse_unclear_origin(binding)
+
+
+def refuse_unclear_origin(binding: Binding) -> None:
+    """Only a 0 or a K shows where K numbered categories start."""
+    dataset = binding.dataset
     for site in binding.model.of_kind("observed"):
-        key, distribution = site.name, site.distribution
-        if distribution.family.categories and not (dataset.labels_of(key) or distribution.bounds):
-            values = np.unique(dataset.values[key][~np.isnan(dataset.values[key])])
-            count = distribution.event[0].size + distribution.family.extra_categories
-            if count > 2 and np.array_equal(values, np.arange(1, count)):
-                low, high = (f"pd.Categorical({key}, range({start}, {start + count}))" for start in (0, 1))
-                message = f"`{key}` holds 1 to {count - 1}, so its {count} categories could start at 0 or at 1."
-                raise DataError(message, site.span, f"Pass `{low}` or `{high}`.")
+        key, distribution, family = site.name, site.distribution, site.distribution.family
+        if not family.categories or dataset.labels_of(key) or distribution.bounds:
+            continue
+        values = dataset.values[key][~np.isnan(dataset.values[key])]
+        count = distribution.event[0].size + family.extra_categories
+        # A few picks among many unordered categories, as of words, are positions.
+        least = 1 if family.extra_categories else count - 1
+        if count > 2 and len(values) >= least and values.min() > 0:
+            low, high = (f"pd.Categorical({key}, range({start}, {start + count}))" for start in (0, 1))
+            message = f"`{key}` holds neither 0 nor {count}, so its {count} categories could start at 0 or at 1."
+            raise DataError(message, site.span, f"Pass `{low}` or `{high}`. Writing `[low=0]` also says 0.")
 
 
 def refuse_degrees(binding: Binding) -> None:
