@@ -71,8 +71,9 @@ def _scalar(emitter: Emitter, start: float) -> Buffer:
 
 def _decomposed(emitter: Emitter, size: int, pitch: int, matrix: LLVMValue, values: LLVMValue) -> LLVMValue:
     """Turn the matrix into its eigenvectors, and say whether that failed."""
-    b, status = emitter.b, reference(emitter.b, 0)
+    b = emitter.b
     if size > _SMALL_MATRIX:
+        status = reference(b, 0)
         reals, integers = 1 + 6 * size + 2 * size**2, 3 + 5 * size
         work = (_work(emitter, reals), reals, _work(emitter, integers), integers)
         call_fortran(b, "lapack", "dsyevd", "V", "L", size, matrix, pitch, values, *work, status)
@@ -80,10 +81,7 @@ def _decomposed(emitter: Emitter, size: int, pitch: int, matrix: LLVMValue, valu
     from quivers.backends.compilation import routine_address  # numba is slow to import, and few programs need it
     from quivers.backends.native.tridiagonal import diagonalise
 
-    beside, reflectors, scratch = (_work(emitter, size) for _ in range(3))
-    call_fortran(b, "lapack", "dsytd2", "L", size, matrix, pitch, values, beside, reflectors, status)
-    call_fortran(b, "lapack", "dorgtr", "L", size, matrix, pitch, reflectors, scratch, size, status)
-    arrays = ", ".join(str(b.cast("ptrtoint", each, INT)) for each in (values, beside, matrix))
+    arrays = ", ".join(str(b.cast("ptrtoint", each, INT)) for each in (values, _work(emitter, pitch), matrix))
     call = f"call i64 inttoptr (i64 {routine_address(diagonalise)} to ptr)(i64 {size}, i64 {pitch}, {arrays})"
     return b.compare("ne", b.emit(call, INT), 0)
 
