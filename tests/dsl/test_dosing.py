@@ -133,6 +133,8 @@ FROM_ONE = {1: 2, 2: 4, 3: 6, 4: 8.0}
 def test_a_computed_index_that_could_be_a_label_is_refused(expression, by_position):
     with pytest.raises(DataError, match="labelled by numbers other than its positions"):
         simulated(COVARIATE % expression, {"time": [2, 3.0], "rate": FROM_ONE})
+    with pytest.raises(DataError, match="labelled by numbers other than its positions"):
+        simulated(COVARIATE % expression, {"time": [2, 3.0], "day": [*FROM_ONE], "rate": [*FROM_ONE.values()]})
     for labels in range(4), range(2001, 2005), "abcd":
         data = {"time": [2, 3.0], "rate": dict(zip(labels, FROM_ONE.values(), strict=True))}
         np.testing.assert_allclose(simulated(COVARIATE % expression, data), by_position)

@@ -181,7 +181,7 @@ def _positions(context: Context, index: Value, axis: Axis, span: Span) -> Node:
     if index.ranges is None:
         if axis.name in builder.ambiguous and not index.column and may_be_label(context, node):
             message = f"`{axis.name}` is labelled by numbers other than its positions, so this index could be either."
-            hint = "Index by a bare column of labels. Or give the values without labels, and count from 0."
+            hint = "Index by a bare column of labels. Or count from 0, and leave the labels or their column out."
             raise DataError(message, span, hint)
         in_range = (node >= 0.0) & (node < axis.size) & equal(floor(node), node)
         text = f"An index into `{axis}` must be a whole number from 0 to {axis.size - 1}"

@@ -79,11 +79,15 @@ def shapes_of(
 
 
 def _ambiguously_labelled(dataset: Dataset) -> frozenset[str]:
+    """A column that is named after an object, as `day` is after `Day`, labels it too."""
+    found = {name: dataset.coordinates.get(name, ()) for name in dataset.indexes.values()}
+    for name, column in dataset.identified_by.items():
+        if column.casefold() in ("", name.casefold()):
+            found[name] = dataset.identities[name]
     return frozenset(
         name
-        for name, labels in dataset.labels_on(dataset.coordinates, ()).items()
-        if name in dataset.coordinates
-        and any(isinstance(x, int) and x != at and 0 <= x < len(labels) for at, x in enumerate(labels))
+        for name, labels in found.items()
+        if any(isinstance(label, int) and label != at and 0 <= label < len(labels) for at, label in enumerate(labels))
     )
 
 
