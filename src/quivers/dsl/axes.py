@@ -179,10 +179,8 @@ def _positions(context: Context, index: Value, axis: Axis, span: Span) -> Node:
     if found := [name for name in smooth_variables(node) if name in continuous]:
         raise CheckError(f"An index must be whole, but `{found[0]}` is continuous.", span, "Use `marginalize`.")
     if index.ranges is None:
-        if axis.name in builder.ambiguous and not index.column and may_be_label(context, node):
-            message = f"`{axis.name}` is labelled by numbers other than its positions, so this index could be either."
-            hint = "Index by a bare column of labels. Or count from 0, and leave the labels or their column out."
-            raise DataError(message, span, hint)
+        if not builder.surveying and not index.column and may_be_label(context, node):
+            builder.model.computed_indices.setdefault(axis.name, span)
         in_range = (node >= 0.0) & (node < axis.size) & equal(floor(node), node)
         text = f"An index into `{axis}` must be a whole number from 0 to {axis.size - 1}"
         if in_range.is_const(0) and builder.is_sized(axis):

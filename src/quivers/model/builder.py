@@ -52,7 +52,6 @@ class Builder:
         self.matrices: dict[str, Value] = {}
         self.data_lines: dict[str, Need] = {}
         self.huge = shapes.huge if shapes else frozenset()
-        self.ambiguous = shapes.ambiguous if shapes else frozenset()
         # The variables in the derivatives of `ode`s that stand for times and other quantities, and not for positions.
         self.quantities: set[Node] = set()
         self._held = {each.number: each for each in (shapes.held if shapes else ())}

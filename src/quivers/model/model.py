@@ -199,6 +199,8 @@ class Model:
     constants: set[int] = field(default_factory=set)
     # What each index node that `prev` made stands for. A window has its longest lag.
     lags: dict[Node, tuple[Steps, int]] = field(default_factory=dict)
+    # By object: where it is first indexed by a computed number that may be meant as a label.
+    computed_indices: dict[str, Span] = field(default_factory=dict)
     # By statement: the axis that its `prev` and `then` step along.
     stepping: dict[str, Axis] = field(default_factory=dict)
 

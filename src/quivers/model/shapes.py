@@ -44,8 +44,6 @@ class Shapes:
     texts: tuple[tuple[tuple[str, str], float], ...] = ()
     # By design matrix: what each column holds.
     layouts: tuple[tuple[str, Layout], ...] = ()
-    # The objects in which some number is the label of one element and the position of another.
-    ambiguous: frozenset[str] = frozenset()
 
 
 @dataclass
@@ -74,21 +72,8 @@ def shapes_of(
     huge = frozenset(key for key, values in dataset.values.items() if (values >= HUGE).any())
     sizes, axes = tuple(dataset.sizes.items()), tuple(dataset.axes.items())
     labels, columns = labellings(dataset, survey, numeric), layouts(survey.objects.values(), dataset)
-    numbers, ambiguous = texts(dataset, survey), _ambiguously_labelled(dataset)
-    return Shapes(sizes, axes, tuple(gaps), labels, simulating, held, huge, numbers, columns, ambiguous)
-
-
-def _ambiguously_labelled(dataset: Dataset) -> frozenset[str]:
-    """A column that is named after an object, as `day` is after `Day`, labels it too."""
-    found = {name: dataset.coordinates.get(name, ()) for name in dataset.indexes.values()}
-    for name, column in dataset.identified_by.items():
-        if column.casefold() in ("", name.casefold()):
-            found[name] = dataset.identities[name]
-    return frozenset(
-        name
-        for name, labels in found.items()
-        if any(isinstance(label, int) and label != at and 0 <= label < len(labels) for at, label in enumerate(labels))
-    )
+    numbers = texts(dataset, survey)
+    return Shapes(sizes, axes, tuple(gaps), labels, simulating, held, huge, numbers, columns)
 
 
 def labellings(

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from quivers.data import Dataset
 from quivers.data.containers import keys_of
 from quivers.data.design import check_contrasts
 from quivers.data.values import check_texts
@@ -71,3 +72,25 @@ def refuse_degrees(binding: Binding) -> None:
                 )
                 hint = f"Pass `np.radians({key})`. If these are radians already, pass `{key} % (2 * np.pi)`."
                 raise DataError(message, site.span, hint)
+
+
+def refuse_unclear_indices(binding: Binding) -> None:
+    """For the user's own data. A saved result, and its predictions, keep the reading that they were fitted with."""
+    if computed := binding.model.computed_indices:
+        for name in sorted(_ambiguously_labelled(binding.dataset) & computed.keys()):
+            message = f"`{name}` is labelled by numbers other than its positions, so this index could be either."
+            hint = "Index by a bare column of labels. Or count from 0, and leave the labels or their column out."
+            raise DataError(message, computed[name], hint)
+
+
+def _ambiguously_labelled(dataset: Dataset) -> frozenset[str]:
+    """A column that is named after an object, as `day` is after `Day`, labels it too."""
+    found = {name: dataset.coordinates.get(name, ()) for name in dataset.indexes.values()}
+    for name, column in dataset.identified_by.items():
+        if column.casefold() in ("", name.casefold()):
+            found[name] = dataset.identities[name]
+    return frozenset(
+        name
+        for name, labels in found.items()
+        if any(isinstance(label, int) and label != at and 0 <= label < len(labels) for at, label in enumerate(labels))
+    )

@@ -20,7 +20,12 @@ from quivers.model.arrows import Arrow, Composition, Identity, Product, Space
 from quivers.morphism import state
 from quivers.morphism.arguments import Inputs, as_float64, bind_traced, flat_batch, latent_values, tensors_in
 from quivers.morphism.binding import Binding, bind_dataset
-from quivers.morphism.data_checks import refuse_only_first_rows, refuse_sampled_data, refuse_unclear_labels
+from quivers.morphism.data_checks import (
+    refuse_only_first_rows,
+    refuse_sampled_data,
+    refuse_unclear_indices,
+    refuse_unclear_labels,
+)
 from quivers.morphism.simulate import simulate
 from quivers.morphism.state import ProgramModule, initialise
 from quivers.torch_state import CPU, uncompiled, untransformed, working_device
@@ -170,7 +175,9 @@ class Morphism(ProgramModule):
         dataset = self._aligned(data, simulating, guide_labels)
         dataset.sizes, dataset.constants = sizes | dataset.sizes, self._constants
         with torch.inference_mode(False):  # It may be trained with later.
-            binding = bind_dataset(self, dataset, device, simulating, data=data).in_mode("training")
+            binding = bind_dataset(self, dataset, device, simulating, checked=False).in_mode("training")
+            refuse_unclear_indices(binding)
+            binding.check_data(data)
             if fitting:
                 refuse_only_first_rows(binding)
         if remember:
