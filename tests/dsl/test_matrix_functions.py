@@ -90,7 +90,7 @@ def hard_matrices(size):
     yield from ((noise + noise.T) * np.outer(each, each) for each in (graded, graded[::-1]))
 
 
-@pytest.mark.parametrize("size", [1, 2, 21, 50])
+@pytest.mark.parametrize("size", [1, 2, 8, 21, 50])
 def test_native_eigh_decomposes_hard_matrices(size):
     axis = ir.Axis(0, "K", 0, size)
     square = Square(axis, axis.primed())
@@ -98,6 +98,7 @@ def test_native_eigh_decomposes_hard_matrices(size):
     values, vectors = eigh(x, square)
     outputs = [ir.Array(values, square[1:]), ir.Array(vectors, square)]
     function = BoundFunction(NativeFunction(ir.const(0), outputs, [ir.Array(x, square)]), Evaluator())
+    assert np.isnan(function(np.full((1, size**2), np.nan))[1]).all()
     for matrix in hard_matrices(size):
         [found], scale = function(matrix.reshape(1, -1))[1], abs(matrix).max() or 1.0
         found_values, V = found[:size] / scale, found[size:].reshape(size, size)

@@ -292,6 +292,15 @@ def test_a_failed_solve_has_no_density_and_cannot_be_simulated():
         model.simulate()
 
 
+def test_each_gradient_reads_the_sensitivities_of_its_own_solve():
+    model = program(EXPLODING, "sample k <- Flat()", "score s = ode(f, 1, 0, 1, k) ** 2")
+    k = np.array([0.5, 2.0, -1.0])
+    value, gradient = Posterior.of(model.bind(None, {}), "native").evaluate(k[:, None])
+    assert value[1] == -np.inf
+    np.testing.assert_allclose(value[::2], (1 - k[::2]) ** -2, rtol=2e-5)
+    np.testing.assert_allclose(gradient[::2, 0], 2 * (1 - k[::2]) ** -3, rtol=2e-5)
+
+
 def test_a_posterior_that_failures_cut_off_has_not_converged():
     model = program(EXPLODING, "sample k <- Normal(0, 0.4)", "let z = ode(f, 1, 0, 1, k)")
     with pytest.warns(ConvergenceWarning):

@@ -83,6 +83,8 @@ class Emitter:
         self.subroutines: list[Subroutine] = []
         # Where in `data` the solves that fail are counted, if there are any solves.
         self.failure_count: int | None = None
+        # For each adjoint of a differential equation that need not solve it again, the solver's record.
+        self.taped_solves: dict[Node, LLVMValue] = {}
         self.schedule, self._rules, self.widest = schedule, rules, widest
         self.data, self.scratch = (Arena(LLVMValue(self.b, name, POINTER)) for name in ("%data", "%scratch"))
         self.hoisted: list[tuple[Node, int, MemoryLayout]] = []

@@ -6,15 +6,19 @@ import itertools
 from collections.abc import Sequence
 
 from quivers.backends.native.emit import Emitter
-from quivers.backends.native.llvm import ALIGNMENT, FLOAT, INT, Buffer, LLVMValue, MemoryLayout
+from quivers.backends.native.llvm import ALIGNMENT, FLOAT, INT, POINTER, Buffer, LLVMValue, MemoryLayout
 from quivers.backends.native.math import call_c
-from quivers.ir import Array, Axes, Axis, Node, const, count, iota
+from quivers.backends.native.schedule import Schedule
+from quivers.ir import Array, Axes, Axis, Node, const, count, graph, iota
 from quivers.ir.functions import equal
 from quivers.ir.nodes import fresh_name, variable
 from quivers.ir.ode import ODE, ODE_ADJOINT, Ode, Operands, System, flat_position, operand_offsets, with_modes
 from quivers.ir.ops import KERNEL_ARITY
 from quivers.ir.simplify import simplify
 from quivers.ir.tangents import tangents
+
+# More sensitivities than this are found by a second solve, to spare memory.
+_LONGEST_TAPE = 2**20
 
 
 class _Routines:
@@ -62,23 +66,71 @@ class _Routines:
 
 
 def emit_ode(emitter: Emitter, node: Node) -> None:
-    attr = ODE.of(node)
+    attr, adjoint = ODE.of(node), _sharing_adjoint(emitter.schedule, node)
     rows = attr.rows(node.args)
-    call = _SolverCall(emitter, attr, rows, node.args, [False] * len(node.args))
-    call.solve(is_adjoint=False)
-    _drain(emitter, call.values, node)
+    moving = (False,) * len(node.args) if adjoint is None else ODE_ADJOINT.of(adjoint).moving
+    record = _SolverCall(emitter, attr, rows, node.args, moving).record(is_taped=adjoint is not None)
+    if adjoint is not None:
+        emitter.taped_solves[adjoint] = record
+    _solve(emitter, record)
+    _drain(emitter, _values(record, attr, rows), node)
 
 
 def emit_ode_adjoint(emitter: Emitter, node: Node) -> None:
-    (attr, rows, moving, result), (*operands, adjoint) = ODE_ADJOINT.of(node), node.args
-    call = _SolverCall(emitter, attr, rows, operands, moving)
-    gradients = Buffer(call.memory(result.size), MemoryLayout((result,)))
+    b, (attr, rows, moving, result), (*operands, adjoint) = emitter.b, ODE_ADJOINT.of(node), node.args
+    record = emitter.taped_solves.get(node) or _SolverCall(emitter, attr, rows, operands, moving).record(is_taped=False)
+    _, gradients = emitter.scratch.take(MemoryLayout((result,)))
     with emitter.each([result]):
-        gradients.store(emitter.b.constant(0.0), emitter.at)
-    _fill(emitter, call.values, adjoint)
-    call.fields["gradients"] = gradients.pointer
-    call.solve(is_adjoint=True)
+        gradients.store(b.constant(0.0), emitter.at)
+    _fill(emitter, _values(record, attr, rows), adjoint)
+    b.store(gradients.pointer, _field(record, "gradients"))
+    b.store(b.constant(1, INT), _field(record, "is_adjoint"))
+    _solve(emitter, record)
     _drain(emitter, gradients, node)
+
+
+def _sharing_adjoint(schedule: Schedule, node: Node) -> Node | None:
+    """A later adjoint of this solution that can read its sensitivities from a tape, so that one solve serves both."""
+    attr = ODE.of(node)
+    for other in schedule.nodes:
+        if other.op != "ode_adjoint" or other.args[:-1] != node.args or ODE_ADJOINT.of(other).ode != attr:
+            continue
+        _, rows, moving, _ = ODE_ADJOINT.of(other)
+        moves = Operands.of(moving)
+        # The tape holds neither rates nor segments, and only the latest trip of a loop.
+        if moves.times or _doses_move(attr, moving) or schedule.paths[node] or schedule.paths[other]:
+            continue
+        size = count(attr.state)
+        columns = size + sum(itertools.compress(map(count, attr.parameters), moves.parameters))
+        if count(rows) * size * columns <= _LONGEST_TAPE and node in graph.walk(other.args[-1:]):
+            return other
+    return None
+
+
+def _doses_move(attr: Ode, moving: Sequence[bool]) -> bool:
+    moves = Operands.of(moving)
+    return attr.has_doses and (moves.amounts or moves.dose_times)
+
+
+def _field(record: LLVMValue, name: str) -> LLVMValue:
+    from quivers.backends.ode.steps import SOLVER  # numba is slow to import, and few programs need it
+
+    return record.builder.offset(record, (SOLVER.names or ()).index(name))
+
+
+def _values(record: LLVMValue, attr: Ode, rows: Axes) -> Buffer:
+    """Where the solver puts the solution, or finds its adjoint."""
+    return Buffer(record.builder.load(_field(record, "values"), kind=POINTER), MemoryLayout((*rows, *attr.state)))
+
+
+def _solve(emitter: Emitter, record: LLVMValue) -> None:
+    from quivers.backends.compilation import kernel_address  # numba is slow to import, and few programs need it
+    from quivers.backends.ode.solver import solve
+
+    b = emitter.b
+    address = b.cast("uitofp", b.cast("ptrtoint", record, INT), FLOAT)
+    unused = [b.constant(0.0)] * KERNEL_ARITY
+    emitter.count_failures(call_c(b, f"inttoptr (i64 {kernel_address(solve)} to ptr)", address, *unused))
 
 
 def _fill(emitter: Emitter, buffer: Buffer, node: Node) -> None:
@@ -96,9 +148,8 @@ class _SolverCall:
 
     def __init__(self, emitter: Emitter, attr: Ode, rows: Axes, args: Sequence[Node], moving: Sequence[bool]) -> None:
         self.emitter, system, moves = emitter, attr.system, Operands.of(moving)
-        doses_move = attr.has_doses and (moves.amounts or moves.dose_times)
+        doses_move = _doses_move(attr, moving)
         self.routines = routines = _Routines(system, moves.initial or moves.start or doses_move, moves.parameters)
-        self.values = Buffer(self.memory(count(rows) * routines.size), MemoryLayout((*rows, *attr.state)))
         self.num_rows, self.num_doses = count(rows), count(attr.doses) * attr.has_doses
         self.num_segments = self.num_doses * doses_move
         self.fields: dict[str, LLVMValue | float] = {
@@ -115,7 +166,7 @@ class _SolverCall:
             "rtol": system.rtol,
             "atol": system.atol,
             "max_steps": system.max_steps,
-            "values": self.values.pointer,
+            "values": self.memory(self.num_rows * routines.size),
         }
         self._pass_operands(attr, rows, args)
 
@@ -137,17 +188,19 @@ class _SolverCall:
             b.store(b.constant(number, INT), b.offset(places, at))
         self.fields |= {"operands": memory, "places": places, **named}
 
-    def solve(self, is_adjoint: bool) -> None:
+    def record(self, is_taped: bool) -> LLVMValue:
         # numba is slow to import, and few programs need it
-        from quivers.backends.compilation import DOUBLE_BYTES, kernel_address
-        from quivers.backends.ode.solver import memory_needed, solve, vector_width
+        from quivers.backends.compilation import DOUBLE_BYTES
+        from quivers.backends.ode.solver import memory_needed, vector_width
         from quivers.backends.ode.steps import SOLVER
 
         emitter, b, routines = self.emitter, self.emitter.b, self.routines
         size, columns, modes = routines.size, routines.columns, routines.num_modes
         needed = memory_needed(size, columns, modes, self.num_rows + self.num_doses, self.num_segments)
         fields = self.fields | {name: self.memory(doubles) for name, doubles in needed.items()}
-        fields |= {"is_adjoint": is_adjoint, "width": vector_width(size, columns)}
+        fields |= {"width": vector_width(size, columns)}
+        if is_taped:
+            fields["tape"] = self.memory(self.num_rows * needed["current"])
 
         # The vector comes last among the routines' inputs, and starts on a cache line.
         before = sum(count(array.axes) for array in routines.inputs[:-2])
@@ -165,6 +218,4 @@ class _SolverCall:
             value = fields.get(name, 0)
             kind = FLOAT if SOLVER[name].kind == "f" else INT
             b.store(value if isinstance(value, LLVMValue) else b.constant(value, kind), b.offset(record, at))
-        address = b.cast("uitofp", b.cast("ptrtoint", record, INT), FLOAT)
-        unused = [b.constant(0.0)] * KERNEL_ARITY
-        emitter.count_failures(call_c(b, f"inttoptr (i64 {kernel_address(solve)} to ptr)", address, *unused))
+        return record

@@ -2,7 +2,8 @@
 
 The first `state_columns` sensitivities are to the state at the start of a segment, and the rest to parameters. Where
 doses need gradients, each starts a new segment and the adjoint is chained back through them, so more doses add no
-columns. Nothing here allocates: `memory_needed` says what the caller must supply.
+columns. Otherwise the solve for the values can keep each row's sensitivities on a tape, and the adjoint then takes no
+steps. Nothing here allocates: `memory_needed` says what the caller must supply.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ import math
 
 import numpy as np
 
-from quivers.backends.compilation import DOUBLE_BYTES, LANES, call_native, compiled, doubles, inlined
+from quivers.backends.compilation import BLOCK_BYTES, DOUBLE_BYTES, LANES, call_native, compiled, doubles, inlined
 from quivers.backends.ode import SAME_TIME
 from quivers.backends.ode.steps import (
     STAGES,
@@ -140,6 +141,11 @@ def _gradient(s: Solver, operand: int) -> np.ndarray:
     return doubles(s.gradients + operand - s.operands)
 
 
+@inlined
+def _taped(s: Solver, row: int) -> int:
+    return s.tape + row * s.width * BLOCK_BYTES
+
+
 @compiled
 def _mark_failed(s: Solver, first: int, stop: int) -> None:
     n, order = s.size, integers(s.order)
@@ -149,6 +155,8 @@ def _mark_failed(s: Solver, first: int, stop: int) -> None:
         _pull_back(s, _group(s, order[first]), first, stop, 0)
     for position in range(first, stop):
         event, row = order[position], order[position] - s.num_doses
+        if row >= 0 and s.tape:
+            doubles(_taped(s, row))[0] = math.nan
         for i in range(n):
             if row >= 0 and s.is_adjoint:
                 _gradient(s, s.times)[row] = math.nan
@@ -171,6 +179,8 @@ def _solve_system(s: Solver, first: int, stop: int) -> bool:
         if not s.time - SAME_TIME * abs(s.time) <= _time(s, order[position]) < math.inf:
             return False
     _begin(s, group)
+    if s.is_adjoint and s.tape:
+        return _replay(s, group, first, stop)
     segments, next_dose, is_stepped = 0, first, False
     for position in range(first, stop):
         event, time = order[position], _time(s, order[position])
@@ -189,10 +199,25 @@ def _solve_system(s: Solver, first: int, stop: int) -> bool:
             interpolate(s, time)
         else:
             copy(s, s.point, s.current)
+        if s.tape:
+            copy(s, _taped(s, event - s.num_doses), s.point)
         if not _observe(s, event - s.num_doses, time):
             return False
     if s.is_adjoint:
         _pull_back(s, group, first, stop, segments)
+    return True
+
+
+@compiled
+def _replay(s: Solver, group: int, first: int, stop: int) -> bool:
+    """Pull the adjoint back through the sensitivities on the tape."""
+    for position in range(first, stop):
+        event = integers(s.order)[position]
+        if event >= s.num_doses:
+            copy(s, s.point, _taped(s, event - s.num_doses))
+            if not _observe(s, event - s.num_doses, _time(s, event)):
+                return False
+    _pull_back(s, group, first, stop, 0)
     return True
 
 

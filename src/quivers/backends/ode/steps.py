@@ -40,6 +40,8 @@ _INTEGERS = (
     *("initial", "start", "dose_times", "dose_groups", "amounts"),
     # `inputs` holds the parameters, `modes`, the time in `clock`, and the vector `point`, end to end.
     *("inputs", "modes", "clock", "point"),
+    # Where each row's vector is kept for the adjoint, or 0 if the adjoint solves again.
+    "tape",
     # Memory to work in.
     *("current", "previous", "proposal", "rate", "error", "stages"),
     *("matrix", "factors", "pivots", "sides", "peaks", "noise"),
@@ -174,8 +176,8 @@ def error_ratio(s: Solver) -> float:
         size = max(abs(old[i]), abs(new[i])) + state_floor * doubles(s.peaks)[i] + _TINY
         tolerance = s.atol + s.rtol * size + rounding
         check += error[i] + new[i]
-        if abs(error[i]) > worst * tolerance and not (is_free and old[i] == 0.0):
-            worst = abs(error[i]) / tolerance
+        if not (is_free and old[i] == 0.0):
+            worst = max(worst, abs(error[i]) / tolerance)
         for j in range(columns):
             # A sensitivity may err by what would move the state by its tolerance, if the parameter were doubled.
             at, peak = n + i * columns + j, s.rtol * column_peaks[j]
@@ -183,8 +185,8 @@ def error_ratio(s: Solver) -> float:
             size = max(abs(old[at]), abs(new[at]))
             allowed += min(s.rtol * size, _SPIKE * tolerance * column_scales[j] + finest * size)
             check += error[at] + new[at]
-            if abs(error[at]) > worst * allowed and not (is_free and old[at] == 0.0):
-                worst = abs(error[at]) / allowed
+            if not (is_free and old[at] == 0.0):
+                worst = max(worst, abs(error[at]) / allowed)
     return worst if abs(check) < math.inf else math.inf
 
 
