@@ -461,3 +461,10 @@ def test_log_joint_is_differentiable_in_data_and_takes_batches():
 def test_observed_labels_are_categories():
     morphism = model("object N, K : FinSet; sample w : K <- Dirichlet(1); observe y : N <- Categorical(w)")
     assert_close(morphism.log_joint(None, {"y": ["b", "a", None, "b"], "w": [0.3, 0.7]}), math.log(0.7 * 0.3 * 0.7))
+
+
+def test_a_product_with_indexed_coefficients_is_by_row_without_an_annotation():
+    rows, coefficients, groups = np.arange(6.0).reshape(3, 2), np.array([[1.0, 2], [3, 5]]), [1, 0, 1]
+    morphism = model("object Obs, G, K : FinSet; data X : Obs * K; data b : G * K; data g : Obs; let m = X @ b[g]")
+    found = morphism.simulate(None, (), {"X": rows, "b": coefficients, "g": groups})["m"]
+    assert_close(found, (rows * coefficients[groups]).sum(1))

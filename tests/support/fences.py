@@ -42,6 +42,8 @@ def call_fenced(bound, inputs):
         memory = [fenced(array, at_end) for array in (inputs, outputs, bound.data, scratch)]
         with bound.one_thread():
             bound.many(len(inputs), values.ctypes.data, *(array.ctypes.data for array in memory))
+        if (counter := function.failure_count) is not None:  # The one part of the data that may change.
+            memory[2][counter] = bound.data[counter]
         assert memory[0].tobytes() == inputs.tobytes() and memory[2].tobytes() == bound.data.tobytes()
         results.append((values, memory[1].reshape(outputs.shape)))
     for first, second in zip(*results, strict=True):

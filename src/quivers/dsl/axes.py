@@ -149,7 +149,8 @@ def indexed(context: Context, base: Value, indices: Sequence[tuple[Value, Span]]
     result = moved(base, lambda node: ir.gather(node, positions), axes)
     if not brought:
         result = replace(result, node=context.builder.reduced(result.node, tuple(positions)))
-    return replace(result, uses=merged.uses, reach=merged.reach, early=early)
+    rows = ir.union(*(index.axes for index in values if index.column))
+    return replace(result, rows=rows, uses=merged.uses, reach=merged.reach, early=early)
 
 
 def _positions(context: Context, index: Value, axis: Axis, span: Span) -> Node:
@@ -287,12 +288,13 @@ def check_elements(value: Value, span: Span) -> None:
 
 
 def _summed_axis(context: Context, left: Value, right: Value) -> Axis:
-    """The first, unless it holds the statement's own rows and `@` can only be meant for each row."""
+    """The first, unless it holds the statement's or an index's rows, and `@` can only be meant for each row."""
     first, *others = right.axes
     is_previous_row = right.reach and context.steps and first == context.steps.axis and first not in left.axes
     if others and is_previous_row:  # `A @ prev(y)`
         return others[0]
-    if len(others) == 1 and first in context.axes and others[0] not in context.axes and set(left.axes) == {*right.axes}:
+    is_by_row = first in context.axes or first in right.rows
+    if len(others) == 1 and is_by_row and others[0] not in context.axes and set(left.axes) == {*right.axes}:
         return others[0] if first.name != others[0].name else first  # `X @ b[g]`
     return first
 

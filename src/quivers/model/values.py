@@ -64,6 +64,8 @@ class Value:
     text: str | None = None
     # The keys that it reads ahead of their `observe`, other than through `prev` or a summary.
     early: frozenset[str] = frozenset()
+    # The axes that a column brought in by indexing, as `g` brings its rows to `b[g]`.
+    rows: Axes = ()
     # The axes that a slice or a `concat` took for their length alone. No other axis may broadcast against them.
     presumed: Axes = ()
 
@@ -88,6 +90,7 @@ def derived(node: Node, operands: Iterable[Value], axes: Axes | None = None) -> 
         union(*(part.implied for part in parts)) if axes is None else (),
         max((part.reach for part in parts), default=0),
         tuple(dict.fromkeys(use for part in parts for use in part.uses)),
+        rows=union(*(part.rows for part in parts)),
         early=frozenset().union(*(part.early for part in parts)),
         presumed=union(*(part.presumed for part in parts)),
     )
