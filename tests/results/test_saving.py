@@ -132,6 +132,17 @@ def test_format_2_still_opens():
     assert torch.equal(forecast["level"][..., 1], result["level"][..., 1])
 
 
+def test_format_3_still_opens():
+    """It has imports, `observe log(y)`, and `[1, center(x), factor(site, reference="b"), factor(k)]`."""
+    fixture = FIXTURE.with_name("result_v3.nc")
+    result = load_result(fixture)
+    assert result.coordinates["Dose"] == (0.5, 1, 2)
+    with h5netcdf.File(fixture, "r") as file:
+        np.testing.assert_allclose(file["log_likelihood/y"][...], result.log_likelihood()["y"])
+    found = result.predict({"x": [6.0], "site": ["c"], "k": [2], "dose": [0.5]})["m"][..., 0]
+    torch.testing.assert_close(found, result["b"] @ torch.tensor([1.0, 2, 0, 1, 1]).double() + result["u"][..., 0])
+
+
 def test_new_fields_need_a_new_format():
     with netcdf.reading(FIXTURE.with_name(f"result_v{netcdf.FORMAT}.nc")) as read:
         record = json.loads(read("quivers/record").tobytes())
