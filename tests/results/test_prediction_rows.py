@@ -76,6 +76,36 @@ let m : Row = X @ b; observe y : Row <- Normal(m, 1)"""
         predict({"v": 0, "uu": 0}, replay=True)
 
 
+@pytest.mark.parametrize(
+    "curve", ["cholesky(K) @ z", "solve_lower(cholesky(K), z)", "eigh(K)[1] @ (sqrt(eigh(K)[0]) * z)"]
+)
+def test_the_inputs_of_a_whitened_process_cannot_change_at_fitted_rows(curve):
+    data = {"x": [0.0, 1.0, 2.5], "w": [0.0, 0.0, 0.0], "y": [0.1, 0.7, 0.3]}
+    predict = predictor(
+        "object Row : FinSet; sample z : Row <- Normal(0, 1); let K : Row * Row' = exp(-abs(x - x')); "
+        f"let f : Row = {curve}; observe y : Row <- Normal(f + w, 1)",
+        data,
+        2,
+        z=[1.0, -1.0, 0.5],
+    )
+    for changes, replay in (({"x": 4.0}, True), (data | {"x": [1.0, 2.0, 3.5]}, False)):
+        with pytest.raises(DataError, match=r"(?s)change `x` where it was fitted.*as new rows"):
+            predict(changes, replay=replay)
+    assert (predict({"w": 1.0}, replay=True)["f"] == predict()["f"]).all()
+
+
+def test_a_change_carries_through_a_recurrence_and_the_right_side_of_a_solve():
+    for level in ("(0 then prev(level)) + x + z", "solve_lower((Row == Row') - (Row == Row' + 1), x + z)"):
+        predict = predictor(
+            f"object Row : FinSet; sample z : Row <- Normal(0, 1); let level : Row = {level}; "
+            "observe y : Row <- Normal(level, 1)",
+            {"x": [0.0, 1.0, 2.5], "y": [0.1, 0.7, 0.3]},
+            2,
+            z=[1.0, -1.0, 0.5],
+        )
+        assert predict({"x": 2.0}, replay=True)["level"][0, 0].tolist() == [3.0, 4.0, 6.5]
+
+
 def test_a_change_to_a_fitted_groups_predictor_is_carried_or_refused():
     data, last = {"g": ["a", "b"], "u": [1.0, 2.0], "y": [0, 0]}, "observe y : Row <- Normal(a[g], 1)"
     predict = predictor(

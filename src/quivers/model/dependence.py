@@ -49,6 +49,31 @@ def carried_data(model: Model) -> set[tuple[str, str]]:
     return carried
 
 
+def whitened_latents(model: Model, key: str, objects: Collection[str]) -> set[str]:
+    """The latents that are mixed by a factorisation, across one of these objects, of a matrix that reads `key`.
+
+    Such a latent, as `z` in `cholesky(K(x)) @ z`, has a meaning only beside the matrix that it was fitted with.
+    """
+    latents = {site.name: {axis.name for axis in site.value.axes} for site in model.latents}
+    reading: set[Node] = set()
+    factored: set[Node] = set()
+    found: set[str] = set()
+    for node in graph.walk(roots_of(model)):
+        crossed = {axis.name for axis in crossed_axes(node)}
+        if (node.op == "data" and node.attr == key) or not reading.isdisjoint(node.args):
+            reading.add(node)
+        if node.op in ("cholesky", "eigh", "solve") and node.args[0] in reading and not crossed.isdisjoint(objects):
+            factored.add(node)
+            mixed = node.args[1:]  # A right-hand side, if it has one.
+        elif not factored.isdisjoint(node.args):
+            factored.add(node)
+            mixed = node.args
+        else:
+            continue
+        found |= {name for arg in mixed for name in arg.free if crossed & latents.get(name, set())}
+    return found
+
+
 def ancestors(model: Model, names: Collection[str], stop: Collection[str] = ()) -> set[str]:
     """The sites of these names, and all that they are drawn from, except by way of those in `stop`."""
     sites = {site.name: site for site in model.sites}

@@ -10,14 +10,19 @@ import torch
 from torch import Tensor
 
 from quivers.backends.torch import to_sorted
+from quivers.data.dataset import object_of
 from quivers.data.new_rows import PredictionData
 from quivers.errors import DataError
 from quivers.ir import Array, graph
-from quivers.model.dependence import ancestors, carried_data
+from quivers.model.dependence import ancestors, carried_data, whitened_latents
 from quivers.model.model import Site
 from quivers.morphism import Binding
 from quivers.morphism.simulate import Known
 from quivers.results.draws import Draws
+
+_AS_NEW_ROWS = (
+    "To predict at other inputs, pass them as new rows: without `replay`, the training outcomes or a fitted label."
+)
 
 
 def carried_in(binding: Binding) -> set[tuple[str, str]]:
@@ -74,6 +79,7 @@ class Conditioning:
         if not self._is_replicate:
             self._refuse_unused(given)
         self._refuse_idle_changes()
+        self._refuse_other_factors()
 
     @property
     def _is_replicate(self) -> bool:
@@ -174,12 +180,27 @@ class Conditioning:
                     message = f"The new data change `{key}`, but `{site.name}` was fitted to other neighbours."
                     raise DataError(message, site.span, "Leave the table out, or fit again with the new one.")
                 if {*self.binding.dataset.axes[key]} & {*map(str, site.value.axes)}:
+                    event = site.value.axes[len(site.distribution.batch_axes) :]
                     raise DataError(
                         f"The new data change `{key}`, but the fitted `{site.name}` would keep its draws all the same.",
                         site.span,
-                        "For a new group, give it a new label. To carry the change, sample only the deviation, as in "
-                        f"`let {site.name} = b * {key} + tau * z`.",
+                        _AS_NEW_ROWS
+                        if {*self.binding.dataset.axes[key]} & {*map(str, event)}
+                        else "For a new group, give it a new label. To carry the change, sample only the deviation, "
+                        f"as in `let {site.name} = b * {key} + tau * z`.",
                     )
+
+    def _refuse_other_factors(self) -> None:
+        """Under another root of the covariance, the fitted weights of a process give a curve that nothing supports."""
+        for key in sorted(self.extension.changed):
+            whitened = whitened_latents(self.model, key, [*map(object_of, self.binding.dataset.axes[key])])
+            for site in (site for site in self.model.latents if site.name in whitened & self._learnt.keys()):
+                raise DataError(
+                    f"The new data change `{key}` where it was fitted, but the draws of `{site.name}` hold only for "
+                    f"the factorised matrix that the training `{key}` gave.",
+                    site.span,
+                    _AS_NEW_ROWS,
+                )
 
     def _refuse_unused(self, given: list[str]) -> None:
         """Simulation runs forward, so it cannot learn from one observation of a new latent to predict another."""
