@@ -151,6 +151,24 @@ def test_categories_do_not_say_where_a_new_label_comes():
         predictor(WALK, {"day": known, "y": [0, 0]}, 2, z=[1.0, 2.0])({"day": ["mid"]})
 
 
+def test_new_dates_cannot_skip_steps_after_a_series_with_gaps_and_no_step():
+    def fitted(dates):
+        text = "object Time : FinSet; sample b <- Flat(); let m : Time = b * Time; observe y : Time <- Normal(m, 1)"
+        with pytest.warns(UserWarning, match="as one step"):
+            predict = predictor(text, pd.DataFrame({"date": dates, "y": 0.0}), 2, b=1.0)
+        return lambda *new: predict({"date": pd.to_datetime(new)})["m"][0, 0].tolist()
+
+    monthly = fitted(pd.date_range("2020-01-01", periods=12, freq="MS").delete([3, 4, 8]))
+    assert monthly("2021-01-01", "2021-02-01") == [9, 10]
+    for new in (["2021-01-01", "2021-07-01"], ["2021-02-01"]):
+        with pytest.raises(DataError, match=r'(?s)would be forecast as the step after.*step="month"'):
+            monthly(*new)
+    weekdays = fitted(pd.bdate_range("2024-01-01", periods=20))
+    assert weekdays("2024-01-29", "2024-01-30") == [20, 21]
+    with pytest.raises(DataError, match="would be forecast as the step after"):
+        weekdays("2024-02-05")
+
+
 def test_each_label_is_one_step_where_the_program_says_so():
     text = WALK.replace("Row, Day : FinSet", "Row : FinSet; object Day : FinSet [step=label]")
     predict = predictor(text, {"day": [1, 2, 5], "y": [0, 0, 0]}, z=[1.0, 2.0, 3.0])

@@ -119,7 +119,7 @@ def continued(target: Object, old: Labelled, new: Labelled, fitted: np.ndarray, 
     else:
         spelt = [labels[at] for at in origins]
         if not is_irregular and target.reliance == Reliance.SPACING:
-            _warn_of_a_leap(whole, part)
+            (_warn_of_a_leap if target.step else _refuse_a_leap)(whole, part)
     is_new = (origins < 0) | (origins >= size)
     if series is not None:
         series = np.concatenate([series[:size], filled_forward(series[origins], origins < 0)[is_new]])
@@ -150,6 +150,22 @@ def _warn_of_a_leap(whole: Timeline, known: Timeline) -> None:
         start, end = (show(whole.labels[rows[distances.argmax()]]) for rows in whole.neighbours())
         message = f"Each label of `{whole.target.name}` is one step, so {end} is forecast as the step after {start}."
         warnings.warn(f"{message} Give the rows in between too.", stacklevel=2)
+
+
+def _refuse_a_leap(whole: Timeline, known: Timeline) -> None:
+    """The training labels are uneven and the program states no step, so nothing can count the steps in between."""
+    if not len(known.distances()):
+        return
+    earlier, later = whole.neighbours()
+    leaps = np.flatnonzero((later >= len(known.labels)) & (whole.distances() > 1.5 * known.usual_distance()))
+    if len(leaps):
+        start, end = (show(whole.labels[rows[leaps[0]]]) for rows in (earlier, later))
+        raise DataError(
+            f"The training rows of `{whole.target.name}` have gaps and were fitted as one step each, so {end} would "
+            f"be forecast as the step after {start}.",
+            whole.target.span,
+            f"Give the rows in between too, or fit again with a step. {known.step_advice()}",
+        )
 
 
 def _refuse_earlier(whole: Timeline, size: int) -> None:

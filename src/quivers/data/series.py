@@ -221,18 +221,30 @@ class Timeline:
         )
         return f"the gap from {wide} is longer than that from {narrow}"
 
+    def usual_distance(self) -> float:
+        """The widest that is routine. On a grid it is the step, but days and hours may well skip weekends or nights."""
+        distances = self.distances()
+        least, day = distances.min(), (self.scale.units or {}).get("day", 0.0)
+        is_grid = least > day and np.mean(_whole_steps(distances, least) == 1) >= 0.5
+        return float(least if is_grid else np.quantile(distances, 0.9, method="lower"))
+
+    def step_advice(self) -> str:
+        units, least = self.scale.units or {}, self.distances().min()
+        unit = next((f'"{name}"' for name, size in units.items() if np.isclose(size, least)), f"{least:g}")
+        declared = f"object {self.target.name} : FinSet"
+        return (
+            f"Say which is meant:\n    {declared} [step={unit}]  # fills the gaps"
+            f"\n    {declared} [step={EACH_LABEL}]  # each label is one step, as for trading days"
+        )
+
     def uneven(self, source: str) -> DataError:
         target = self.target
         assert target.order
-        units, least = self.scale.units or {}, self.distances().min()
-        unit = next((f'"{name}"' for name, size in units.items() if np.isclose(size, least)), f"{least:g}")
-        declared = f"object {target.name} : FinSet"
         return DataError(
             f"{target.order.use} takes each element of `{target.name}` as one step, but in {source} "
             f"{self._widest_gap()}.",
             target.order.span,
-            f"Say which is meant:\n    {declared} [step={unit}]  # fills the gaps"
-            f"\n    {declared} [step={EACH_LABEL}]  # each label is one step, as for trading days",
+            self.step_advice(),
         )
 
     def is_read_from(self, numbers: np.ndarray, is_lagged: bool) -> bool:
