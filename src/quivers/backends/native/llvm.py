@@ -6,6 +6,7 @@ Values are scalars or explicit vectors. No name from a program appears in the te
 from __future__ import annotations
 
 import functools
+import math
 import struct
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -23,6 +24,8 @@ FLOAT, INT, BOOL, POINTER = "double", "i64", "i1", "ptr"
 # A cache line, in doubles.
 ALIGNMENT = 8
 _UNROLLED_TRIPS, _UNROLLED_LINES = 12, 700
+# Unrolling multiplies in nested loops, and LLVM's time grows faster than the code. No nest may unroll to more lines.
+_UNROLLED_NEST_LINES = 3000
 
 
 def _arithmetic(real: str, whole: str, swapped: bool = False) -> Callable[[LLVMValue, LLVMOperand], LLVMValue]:
@@ -76,12 +79,15 @@ class IRBuilder:
         self._allocations: list[str] = []
         self._lines: list[str] = []
         self._block = "start"
+        # How many lines there will be when the marked loops are unrolled.
+        self._unrolled_length = 0
 
     def text(self) -> str:
         return "\n".join(["start:", *self._allocations, *self._lines])
 
     def line(self, instruction: str) -> None:
         self._lines.append(instruction)
+        self._unrolled_length += 1
 
     def emit(self, instruction: str, kind: str, lanes: int = 1) -> LLVMValue:
         name = f"%v{len(self._lines)}"
@@ -198,7 +204,7 @@ class IRBuilder:
         if isinstance(stop, int) and stop <= step:
             yield self.constant(0, INT)
             return
-        first, before = len(self._lines), self._block
+        first, before, length_before = len(self._lines), self._block, self._unrolled_length
         label = f"b{first}"
         self.line(f"br label %{label}\n{label}:")
         counter = self.emit(f"phi i64 [0, %{before}], [%{label}.next, %{label}.latch]", INT)
@@ -207,11 +213,14 @@ class IRBuilder:
         self.line(f"br label %{label}.latch\n{label}.latch:\n%{label}.next = add nuw nsw {counter}, {step}")
         more = self.compare("ult", LLVMValue(self, f"%{label}.next", INT), stop)
         # Unrolled, a short loop has constant addresses, which lets its buffers live in registers.
+        trips, body = stop / step if isinstance(stop, int) else math.inf, self._unrolled_length - length_before
         is_short = (
-            isinstance(stop, int)
-            and stop / step <= _UNROLLED_TRIPS
-            and stop / step * (len(self._lines) - first) <= _UNROLLED_LINES
+            trips <= _UNROLLED_TRIPS
+            and trips * (len(self._lines) - first) <= _UNROLLED_LINES
+            and trips * body <= _UNROLLED_NEST_LINES
         )
+        if is_short:
+            self._unrolled_length += (math.ceil(trips) - 1) * body
         self.line(f"br {more}, label %{label}, label %{label}.end{', !llvm.loop !0' * is_short}\n{label}.end:")
         self._block = f"{label}.end"
 
