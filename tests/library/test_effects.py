@@ -7,7 +7,7 @@ import torch
 from scipy import stats
 
 import quivers
-from quivers.errors import QuiversError
+from quivers.errors import DataError, QuiversError
 
 from support.programs import assert_close, assert_density, log_prob, normal, predictor, tensor
 from support.truth import assert_mean
@@ -92,7 +92,7 @@ def test_a_monotonic_effect_refuses_levels_without_an_order():
 @pytest.mark.parametrize("level", [0, 3, 6])
 def test_a_monotonic_effect_refuses_a_new_level(level):
     data, latents = {"g": [1, 2, 4, 5], "y": np.zeros(4)}, {"u.total": 1, "u.share": [0.2, 0.3, 0.5]}
-    with pytest.raises(QuiversError):
+    with pytest.raises(DataError, match=f"`g` has the new {level}"):
         predictor(text("monotonic(Group)", "u[g]"), data, **latents)({"g": [level]})
 
 
@@ -104,3 +104,9 @@ def test_a_monotonic_effect_refuses_a_new_level(level):
 def test_a_monotonic_effect_keeps_a_stated_level_that_never_occurs(column, declared):
     model = quivers.loads(text("monotonic(Level)", "u[level]", f"object Level : FinSet {declared}")).morphism
     assert model.simulate(None, (), {"level": column})["u"].shape == (4,)
+
+
+def test_an_index_past_a_size_given_in_a_call_names_no_hidden_object_to_declare():
+    program = quivers.loads(text("monotonic(3)", "u[g]"))
+    with pytest.raises(DataError, match="To use labels, declare an object without a size"):
+        program.morphism.bind(None, {"g": [1, 2, 3], "y": [0.0, 0.0, 0.0]})

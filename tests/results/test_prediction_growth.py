@@ -118,4 +118,8 @@ let C : Day * Day' = exp(-abs(t - t')); observe y : Site * Day <- {outcome}"""
     with pytest.raises(DataError, match='along="Day"'):
         predict({"t": X + 5})
     assert predict({"t": X[:3] + 5}, along="Day")["y"].shape[2:] == (2, 3)
-    assert predict({"t": X + 5}, replay=True)["y"].shape[2:] == (2, 5)
+    if "cholesky" in outcome:
+        with pytest.raises(DataError, match="change `t` where it was fitted"):
+            predict({"t": X + 5}, replay=True)
+    else:
+        assert predict({"t": X + 5}, replay=True)["y"].shape[2:] == (2, 5)

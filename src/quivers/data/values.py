@@ -354,11 +354,12 @@ def about_labels(target: Object, unknown: Any, labels: Sequence[Any]) -> str:
 def to_positions(column: Column, need: Need, size: int, sized_by: str | None) -> np.ndarray:
     """Check the positions in an object that the column `sized_by` sizes, or else its declaration."""
     target = need.indexes
-    use_labels = (
-        f"To use labels, give `{sized_by}` as a dict from label to value."
-        if sized_by
-        else f"To use labels, let the data give the size: `object {target} : FinSet`."
-    )
+    if sized_by:
+        use_labels = f"To use labels, give `{sized_by}` as a dict from label to value."
+    elif target and not target.isidentifier():  # It came from a number in a call or a type, and cannot be declared.
+        use_labels = "To use labels, declare an object without a size, and write its name in place of the size."
+    else:
+        use_labels = f"To use labels, let the data give the size: `object {target} : FinSet`."
     if column.values.dtype.kind in "OM":
         fault = _not_numbers(column)
         raise DataError(fault.message, hint=f"It must hold positions in `{target}`, 0 to {size - 1}. {use_labels}")

@@ -10,8 +10,11 @@ import torch
 from torch import Tensor
 
 from quivers.backends.torch import to_sorted
-from quivers.data.dataset import object_of
+from quivers.data.dataset import object_named, object_of
+from quivers.data.labels import show_some
 from quivers.data.new_rows import PredictionData
+from quivers.distributions.kronecker import KroneckerNormal
+from quivers.distributions.multivariate import Elliptical
 from quivers.errors import DataError
 from quivers.ir import Array, graph
 from quivers.model.dependence import ancestors, carried_data, whitened_latents
@@ -80,6 +83,7 @@ class Conditioning:
             self._refuse_unused(given)
         self._refuse_idle_changes()
         self._refuse_other_factors()
+        self._refuse_new_components()
 
     @property
     def _is_replicate(self) -> bool:
@@ -201,6 +205,25 @@ class Conditioning:
                     site.span,
                     _AS_NEW_ROWS,
                 )
+
+    def _refuse_new_components(self) -> None:
+        """A new label may lengthen a vector by way of a size such as `Level - 1`. Only a normal or t can grow."""
+        extension = self.extension
+        for site in (site for site in self.model.latents if site.name in self._learnt):
+            if isinstance(site.distribution.family, Elliptical | KroneckerNormal):
+                continue
+            for axis in site.value.axes[len(site.distribution.batch_axes) :]:
+                formula = object_named(axis.name, self.binding.morphism.survey.objects).formula
+                if not formula or axis.name not in extension.sources:
+                    continue
+                for name in sorted(extension.unseen.keys() & formula.objects):
+                    keys = [f"`{key}`" for key, each in self.binding.dataset.indexes.items() if each == name]
+                    raise DataError(
+                        f"{' or '.join(keys) or f'`{name}`'} has the new {show_some(extension.unseen[name])}, but "
+                        f"`{site.name}` was fitted as one vector over the training labels of `{name}`.",
+                        site.span,
+                        "Add a row with that label to the training data, with the outcome missing, and fit again.",
+                    )
 
     def _refuse_unused(self, given: list[str]) -> None:
         """Simulation runs forward, so it cannot learn from one observation of a new latent to predict another."""
