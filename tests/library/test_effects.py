@@ -27,24 +27,38 @@ program p
 
 def test_varying_effects():
     def truth(v):
-        return log_prob("HalfNormal", v.u_sd, 3) + normal(v.u_effect, 0, v.u_sd) + normal(v.y, v.u_effect[g], 0.1)
+        return log_prob("HalfCauchy", v.u_sd, 3) + normal(v.u_effect, 0, v.u_sd) + normal(v.y, v.u_effect[g], 0.1)
 
     g = DATA["g"]
     assert_density(text("varying_effects(Group, scale=3)", "u[g]"), DATA, truth)
 
 
-def test_correlated_effects():
+@pytest.mark.parametrize("scale", ["scales", "[1, 2]", "scale=[1, 1 + 1]"])
+def test_correlated_effects(scale):
     def truth(v):
         covariance = torch.outer(v.u_sd, v.u_sd) * (v.u_cholesky @ v.u_cholesky.T)
-        prior = log_prob("HalfNormal", v.u_sd, [1, 2])
+        prior = log_prob("HalfCauchy", v.u_sd, [1, 2])
         prior += torch.distributions.LKJCholesky(2, tensor(3)).log_prob(v.u_cholesky)
         prior += log_prob("MultivariateNormal", v.u_effect, [0, 0], covariance)
         intercept, slope = v.u_effect[DATA["g"]].T
         return prior + normal(v.y, intercept + slope * v.x, 0.1)
 
     above = f"{DESIGN}\ndata scales : Coef"
-    program = text("correlated_effects(Group, Coef, scales, concentration=3)", "Z @ u[g]", above)
+    program = text(f"correlated_effects(Group, Coef, {scale}, concentration=3)", "Z @ u[g]", above)
     assert_density(program, DATA | {"scales": {"Intercept": 1, "x": 2}}, truth)
+
+
+def test_a_list_of_scales_must_have_one_for_each_effect():
+    with pytest.raises(QuiversError, match="Coef"):
+        quivers.loads(text("correlated_effects(Group, Coef, [1, 2, 3])", "Z @ u[g]", DESIGN)).morphism.bind(None, DATA)
+
+
+def test_the_default_prior_yields_to_large_effects():
+    effects = np.linspace(-500, 500, 20)
+    data = {"g": np.arange(20), "y": effects}
+    result = quivers.fit(quivers.loads(text("varying_effects(Group)", "u[g]")), data, seed=0)
+    # The effects are all but known, and a prior of 1 / sd² leaves the precision a gamma.
+    assert_mean(result["u.sd"] ** -2, 21 / (effects @ effects))
 
 
 def test_a_new_group_has_the_fitted_covariance():
@@ -77,7 +91,7 @@ def test_a_monotonic_effect_follows_the_order_of_its_levels(levels, declared):
     rows, share, y = [2, 0, 3, 1, 2], [0.1, 0.3, 0.6], DATA["y"][:5]
     data, latents = {"level": pd.Series(levels).iloc[rows].array, "y": y}, {"u.total": -2.0, "u.share": share}
     effect = np.array([0, -0.2, -0.8, -2])
-    expected = stats.norm(0, 2).logpdf(-2) + stats.dirichlet([3] * 3).logpdf(share)
+    expected = stats.cauchy(0, 2).logpdf(-2) + stats.dirichlet([3] * 3).logpdf(share)
     expected += stats.norm(effect[rows], 0.1).logpdf(y).sum()
     assert_close(quivers.loads(program).morphism.log_joint(None, data | latents), expected)
     assert_mean(predictor(program, data, **latents)({"level": [levels[3], levels[1]]})["y"], effect[[3, 1]])

@@ -34,6 +34,11 @@ def test_the_regularised_horseshoe(axes, size):
     assert_same_distribution(simulated(call), expected)
 
 
+def test_the_horseshoe_follows_the_units_of_the_noise():
+    small, large = (simulated(f"horseshoe(B, horseshoe_scale(1, B, Obs, noise={noise}))") for noise in (1, 1000))
+    assert_same_distribution(large, 1000 * small)
+
+
 @pytest.mark.parametrize(("axes", "size"), [("B", 3), ("A * B", 6)])
 def test_r2d2(axes, size):
     random = np.random.default_rng(0)

@@ -93,7 +93,7 @@ def test_draws_have_the_covariance_in_each_element_of_a_batch():
 )
 def test_an_entry_has_the_scaled_covariance(entry, share):
     torch.manual_seed(0)
-    model = loads(f"import spatial\nobject Area : FinSet\nprogram p\n    sample u <- {entry}scale=2)\n").morphism
+    model = loads(f"import spatial\nobject Area : FinSet\nprogram p\n    sample u <- {entry}scale=2, df=1e15)").morphism
     draws = model.simulate(None, 40_000, table(TABLES["both ways"]))["u"].numpy()
     assert_covariance(draws, 4 * (share * covariance(PAIRS) / scaling() + (1 - share) * np.eye(8)))
 

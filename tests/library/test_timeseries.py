@@ -35,7 +35,7 @@ def autocorrelations(phi):
 def autoregression(phi):
     rho = autocorrelations(phi)
     partial = np.array([linalg.solve_toeplitz(rho[:k], rho[1 : k + 1])[-1] for k in range(1, len(phi) + 1)])
-    prior = stats.halfnorm.logpdf(0.7) + stats.truncnorm(-2, 2, 0, 0.5).logpdf(partial).sum()
+    prior = stats.halfcauchy.logpdf(0.7) + stats.truncnorm(-2, 2, 0, 0.5).logpdf(partial).sum()
     return f"ar(AXES, {len(phi)})", "value", {"sd": 0.7, "partial": partial}, prior, 0.49 * linalg.toeplitz(rho)
 
 
@@ -47,17 +47,18 @@ def drifting_season(period):
     covariance = linalg.block_diag(4 * (np.eye(first) - 1 / period), 0.09 * np.eye(LENGTH - first))
     covariance = linalg.inv(sums) @ covariance @ linalg.inv(sums).T
     call = f"drifting_season(AXES, {period}, scale=2)"
-    return call, "effect", {"sd": 0.3}, stats.halfnorm(0, 0.1).logpdf(0.3), covariance
+    prior = stats.halfcauchy(0, 0.1).logpdf(0.3) + stats.invgamma(0.5, scale=2).logpdf(4)
+    return call, "effect", {"sd": 0.3, "variance": 4.0}, prior, covariance
 
 
 # A call, its path's name, its other latents, their log prior, and the path's covariance given them.
 PROCESSES = {
-    "random walk": ("random_walk(AXES, 1)", "level", {"sd": 0.7}, stats.halfnorm.logpdf(0.7), 0.49 * SUMS @ SUMS.T),
+    "random walk": ("random_walk(AXES, 1)", "level", {"sd": 0.7}, stats.halfcauchy.logpdf(0.7), 0.49 * SUMS @ SUMS.T),
     "ar1": (
         "ar1(AXES)",
         "value",
         {"sd": 0.7, "phi": -0.6},
-        stats.halfnorm.logpdf(0.7) + stats.truncnorm(-1, 1).logpdf(-0.6),
+        stats.halfcauchy.logpdf(0.7) + stats.truncnorm(-1, 1).logpdf(-0.6),
         0.49 * linalg.toeplitz((-0.6) ** np.arange(LENGTH)),
     ),
     "ar of order 1": autoregression(PHI[:1]),
@@ -101,9 +102,9 @@ def test_a_local_linear_trend():
     level, slope = np.random.default_rng(0).normal(size=(2, FITTED))
     program, data = text("local_linear_trend(Time, 1, 1, first_slope=2)"), {"y": level}
     walk = level - np.r_[0, slope.cumsum()[:-1]]
-    latents = named({"level_sd": 0.7, "slope_sd": 0.2, "walk": walk, "slope": slope})
-    expected = stats.halfnorm.logpdf([0.7, 0.2]).sum() + FITTED * stats.norm.logpdf(0)
-    expected += stats.norm(0, [2] + [0.2] * (FITTED - 1)).logpdf(np.diff(slope, prepend=0)).sum()
+    latents = named({"level_sd": 0.7, "slope_sd": 0.2, "walk": walk, "initial_slope": 3.0, "slope_walk": slope - 3})
+    expected = stats.halfcauchy.logpdf([0.7, 0.2]).sum() + FITTED * stats.norm.logpdf(0)
+    expected += stats.cauchy(0, 2).logpdf(3) + stats.norm(0, 0.2).logpdf(np.diff(slope, prepend=3)).sum()
     expected += stats.norm(np.r_[0, slope[:-1]], 0.7).logpdf(np.diff(level, prepend=0)).sum()
     assert_close(quivers.loads(program).morphism.log_joint(None, data | latents), expected)
 
@@ -114,7 +115,7 @@ def test_a_local_linear_trend():
 
 
 def test_a_piecewise_linear_trend_keeps_its_knots():
-    data, latents = {"t": [10, 13, 20], "y": [0, 0, 0]}, named({"slope": 1, "change": [-2, 3]})
+    data, latents = {"t": [10, 13, 20], "y": [0, 0, 0]}, named({"slope": 1, "change_variance": 1, "change": [-2, 3]})
     predict = predictor(text("piecewise_linear_trend(t, 2)"), data, 1, **latents)
     assert_close(predict({"t": [10, 14, 18, 30]})["u"][0, 0], [0, 0.4, 0, 2.4])
     assert_close(predict({"t": [30]})["u"][0, 0], [2.4])
@@ -122,7 +123,7 @@ def test_a_piecewise_linear_trend_keeps_its_knots():
 
 def test_a_fourier_season_on_dates():
     days = pd.date_range("1970-01-01", periods=LENGTH)
-    data, latents = {"t": days[:FITTED], "y": np.zeros(FITTED)}, named({"sine": [1, 0], "cosine": [0, 2]})
+    data, latents = {"t": days[:FITTED], "y": np.zeros(FITTED)}, named({"variance": 1, "sine": [1, 0], "cosine": [0, 2]})
     found = predictor(text("fourier_season(t, 4.5, 2)"), data, 1, **latents)({"t": days[FITTED:]})["u"]
     angle = 2 * np.pi * np.arange(FITTED, LENGTH) / 4.5
     assert_close(found[0, 0], np.sin(angle) + 2 * np.cos(2 * angle))
@@ -130,13 +131,15 @@ def test_a_fourier_season_on_dates():
 
 def test_a_fourier_season_has_its_scale_at_every_time():
     model = quivers.loads(text("fourier_season(t, 4.5, scale=2)")).morphism
-    assert_moments(Predictive(model, seed=0)(None, {"t": [0, 0.3, 2]})["u"], 0, 2)
+    season = Predictive(model, seed=0)(None, {"t": [0, 0.3, 2]})["u"]
+    for size in (0.5, 2, 20):
+        assert_mean((season.abs() < size).double(), stats.halfcauchy(0, 2).cdf(size))
 
 
 def test_seasonal_effects_sum_to_zero_and_repeat():
     program, data = text("seasonal_effects(3)", "u[Time % 3]"), {"y": np.zeros(FITTED)}
     assert_close(quivers.loads(program).morphism.simulate(None, (5,), data)["u"].sum(1), np.zeros(5))
-    assert_mean(predictor(program, data, **named({"effect": [1, 2, -3]}))(steps=AHEAD)["y"], [2, -3, 1])
+    assert_mean(predictor(program, data, **named({"variance": 1, "effect": [1, 2, -3]}))(steps=AHEAD)["y"], [2, -3, 1])
 
 
 def test_a_path_is_recentred_beside_one_that_is_written_with_its_noise():

@@ -36,6 +36,8 @@ class Argument:
     own: Value | None = None
     # For a parameter that is an object: the size of a new one.
     size: Size | None = None
+    # A list and where it was written. It is evaluated once its parameter's axes are known.
+    unplaced: tuple[Context, s.Expression] | None = None
 
 
 class Inlined:
@@ -159,9 +161,14 @@ class Inlined:
     def _typed(self, context: Context, type: s.Type, name: str, argument: Argument) -> Argument:
         """`x : A` lies on at most `A`. If `A` is a new name, it stands for the axes that `x` has."""
         file, value, [first, *others] = context.scope.file, argument.value, type.factors
+        is_new = isinstance(first, s.TypeName) and not others and first.size is None and not file.is_type(first.name)
+        if argument.unplaced:
+            caller, expression = argument.unplaced
+            event = caller.event if is_new else context.builder.axes(file.axes(type))
+            value = evaluate_several(replace(caller, event=event), expression)
         if not isinstance(value, Value):
             raise CheckError(f"The `{name}` of `{self.name}` must be one value.", argument.span)
-        if isinstance(first, s.TypeName) and not others and first.size is None and not file.is_type(first.name):
+        if is_new and isinstance(first, s.TypeName):
             file.aliases[first.name] = axes = _axes_of(context, value, first.name, argument.span)
             if len(axes) == 1:
                 file.borrowed.add(axes[0].rstrip("'"))
@@ -205,6 +212,8 @@ def _argument(context: Context, parameter: s.Parameter, expression: s.Expression
         return _positions(axes[0], span) if len(axes) == 1 else Argument(span, None, tuple(map(str, axes)))
     if _is_object(parameter):
         return Argument(span, None, size=declared_size(expression, scope.objects, scope.numbers))
+    if parameter.type and isinstance(expression, s.Operation) and expression.op == "list":
+        return Argument(span, None, unplaced=(context, expression))
     own = context.own.get(expression.text) if isinstance(expression, s.Name) and not context.in_prev else None
     if own and isinstance(expression, s.Name) and expression.text not in scope.values:
         return Argument(span, None, own=own)
