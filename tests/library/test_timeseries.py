@@ -123,7 +123,10 @@ def test_a_piecewise_linear_trend_keeps_its_knots():
 
 def test_a_fourier_season_on_dates():
     days = pd.date_range("1970-01-01", periods=LENGTH)
-    data, latents = {"t": days[:FITTED], "y": np.zeros(FITTED)}, named({"variance": 1, "sine": [1, 0], "cosine": [0, 2]})
+    data, latents = (
+        {"t": days[:FITTED], "y": np.zeros(FITTED)},
+        named({"variance": 1, "sine": [1, 0], "cosine": [0, 2]}),
+    )
     found = predictor(text("fourier_season(t, 4.5, 2)"), data, 1, **latents)({"t": days[FITTED:]})["u"]
     angle = 2 * np.pi * np.arange(FITTED, LENGTH) / 4.5
     assert_close(found[0, 0], np.sin(angle) + 2 * np.cos(2 * angle))
