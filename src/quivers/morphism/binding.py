@@ -198,7 +198,7 @@ class Binding:
         return BoundFunction(self.instance.cached(purpose, make), self.evaluator)
 
     def chunks(self, outputs: Sequence[Array], inputs: Mapping[Array, Tensor], count: int) -> Iterator[list[Tensor]]:
-        """The outputs for `count` draws of the inputs, some draws at a time, by whichever lowering is quicker."""
+        """The outputs for `count` draws of the inputs, some draws at a time, by whichever back end is quicker."""
         nodes = [node for node in graph.walk([a.node for a in outputs], lambda node: node.free) if node.free]
         sizes = [ir.count(node.axes) for node in nodes] + [ir.count(array.axes) for array in outputs]
         scans = ((node, SCAN.of(node)) for node in nodes if node.op == "scan")

@@ -161,7 +161,7 @@ class SVI:
 
     @property
     def backend(self) -> str | None:
-        """The lowering that the latest step ran on."""
+        """The back end that the latest step ran on."""
         return self._estimator.backend if self._estimator else None
 
     def step(self, x: Any = None, observations: Any = None) -> float:
