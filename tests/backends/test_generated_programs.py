@@ -48,7 +48,7 @@ STATEMENTS = [
     "observe y : N <- Laplace({N} + 0.3 * (0 then prev(y)), 1){by}",
     "observe y : N <- Logistic({N}, 1) [right_censored=c]",
     "observe n : N <- NegativeBinomial(mean=exp({N}), dispersion=softplus({Real}))",
-    "observe n : N <- Categorical(logits=X * {K} + {N})",
+    "observe n : N <- Categorical(logits=X * {K} + {N}) [low=0]",
     "observe c : N <- Bernoulli(sigmoid({N}))",
     "observe n : N <- Poisson(exp(tanh({N}))) [zero_inflated=sigmoid({N}), weights=1 + c]",
     "observe n : N <- Poisson(exp(tanh({N}))) [hurdle=sigmoid({Real})]",

@@ -33,15 +33,17 @@ class _Routine:
 
 
 @functools.lru_cache(64)
-def _routine(op: str, attr: Any, operand_axes: tuple[Axes, ...]) -> _Routine:
+def _routine(op: str, attr: Any, operand_axes: tuple[Axes, ...], moving: tuple[bool, ...]) -> _Routine:
+    """A solution that will be differentiated is found with its sensitivities, so on the steps of a native gradient."""
     inputs = tuple(variable(str(at), axes) for at, axes in enumerate(operand_axes))
     node = OPS[op].node(attr, *inputs)
-    return _Routine(inputs, (Array(node, node.axes),))
+    parts = operand_adjoints(node, node, moving).values() if op == "ode" and any(moving) else ()
+    return _Routine(inputs, tuple(Array(x, x.axes) for x in (node, *parts)))
 
 
 @functools.lru_cache(64)
 def _adjoint_routine(forward: _Routine, moving: tuple[bool, ...]) -> _Routine:
-    [solution] = forward.outputs
+    solution = forward.outputs[0]
     adjoint = variable("adjoint", solution.axes)
     parts = operand_adjoints(solution.node, adjoint, moving)
     return _Routine((*forward.inputs, adjoint), tuple(Array(x, forward.inputs[at].axes) for at, x in parts.items()))
@@ -49,7 +51,9 @@ def _adjoint_routine(forward: _Routine, moving: tuple[bool, ...]) -> _Routine:
 
 def solve_natively(context: Any, node: Node, *operands: Tensor) -> Tensor:
     """The rule for `ode` and `ode_adjoint`."""
-    return _Solve.apply(context, _routine(node.op, node.attr, tuple(arg.axes for arg in node.args)), *operands)[0]
+    moving = tuple(x.requires_grad and torch.is_grad_enabled() for x in operands)
+    routine = _routine(node.op, node.attr, tuple(arg.axes for arg in node.args), moving)
+    return _Solve.apply(context, routine, *operands)[0]
 
 
 class _Solve(torch.autograd.Function):
@@ -73,7 +77,7 @@ class _Solve(torch.autograd.Function):
         if ctx.routine.outputs[0].node.op != "ode":
             _refuse("second derivatives")
         operands, moving = ctx.saved_tensors, ctx.needs_input_grad[2:]
-        parts = iter(_Solve.apply(ctx.context, _adjoint_routine(ctx.routine, moving), *operands, *adjoints))
+        parts = iter(_Solve.apply(ctx.context, _adjoint_routine(ctx.routine, moving), *operands, adjoints[0]))
         pairs = zip(operands, moving, strict=True)
         return None, None, *(next(parts).sum_to_size(x.shape) if moves else None for x, moves in pairs)
 
