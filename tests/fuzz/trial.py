@@ -100,8 +100,8 @@ def _compare_unsimplified(by_torch, positions, expected):
     """Both lowerings read the simplified graph. The plain one may overflow or round badly, but no more than that."""
     binding = by_torch.binding
     roots = [by_torch.target.log_density, binding.target((*UNCONSTRAINED, simplify)).holds]
-    with torch.no_grad():
-        values = binding.evaluator.run(roots, binding.params() | as_variables(by_torch.inputs(positions)))
+    rows = torch.tensor(positions, requires_grad=True)  # So that an `ode` takes the same steps as for the gradient.
+    values = binding.evaluator.run(roots, binding.params() | as_variables(by_torch.inputs(rows)))
     plain, holds = _side_by_side(values, len(positions)).T
     for row in np.flatnonzero((abs(plain) < BRINK) & (holds != 0)):
         _assert_close(plain[row, None], *expected[:, row, None], tolerance=1e-3)
