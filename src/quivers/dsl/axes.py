@@ -284,7 +284,9 @@ def by_group(context: Context, result: Node, argument: Node) -> Node:
 def check_elements(value: Value, span: Span) -> None:
     """Rows that are compared with groups may be on their way to a total, which never lays them against each other."""
     is_large = ir.count(value.axes) > MAX_ELEMENTS
-    check_size(ir.without(value.axes, [each.group for each in memberships(value.node)] if is_large else ()), span)
+    check_size(
+        ir.without(value.axes, [each.group for each in memberships(value.node)]) if is_large else value.axes, span
+    )
 
 
 def _summed_axis(context: Context, left: Value, right: Value) -> Axis:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
@@ -85,7 +85,7 @@ class Declarations:
     families: dict[str, type[Family]] = field(default_factory=dict)
     # The files that it imports, by the way that it spells them.
     imports: dict[str, Declarations] = field(default_factory=dict)
-    # The names that its own text calls.
+    # Those of the Python functions that its own text calls.
     called: frozenset[str] = frozenset()
     # Within a call: the objects that its `aliases` may stand for, though it cannot name them itself.
     borrowed: set[str] = field(default_factory=set)
@@ -375,9 +375,3 @@ class Context:
         if self.in_prev:
             hint = f"Read `prev({text})` in the statement of `{text}` itself, or below it."
         raise CheckError(f"`{text}` is used before it is defined, on line {statement.span.line}.", name.span, hint)
-
-
-def all_statements(body: Sequence[s.Statement]) -> Iterator[s.Statement]:
-    for statement in body:
-        yield statement
-        yield from all_statements(statement.body)

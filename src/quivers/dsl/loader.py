@@ -68,7 +68,8 @@ class Program:
             if not callable(function):
                 raise CheckError(f"The function `{name}` is a {type(function).__name__}, which cannot be called.")
         lines = parse(source, file).declarations
-        called = frozenset(part.name for line in lines for part in s.walk(line) if isinstance(part, s.Call))
+        parts = (part for line in lines for part in s.walk(line)) if functions else ()
+        called = frozenset(part.name for part in parts if isinstance(part, s.Call) and part.name in functions)
         self.declarations = own = Declarations(dict(functions), source, file, called=called)
         self._morphisms: dict[str, Morphism] = {}
         self._exports: list[str] = []

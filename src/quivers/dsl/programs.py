@@ -11,7 +11,7 @@ import torch
 from quivers.data import Label
 from quivers.data.sizes import Size
 from quivers.dsl.axes import as_number, refuse_reach
-from quivers.dsl.declare import Context, Declarations, Scope, all_statements
+from quivers.dsl.declare import Context, Declarations, Scope
 from quivers.dsl.expressions import evaluate_several
 from quivers.dsl.functions import Inlined
 from quivers.dsl.statements import check_block, declared_axes
@@ -23,6 +23,7 @@ from quivers.model.limits import MAX_STATEMENTS, TooLong
 from quivers.model.model import Steps
 from quivers.model.values import Value
 from quivers.syntax import tree as s
+from quivers.syntax.tree import all_statements
 from quivers.util import cached_property
 
 

@@ -43,7 +43,7 @@ Axes: TypeAlias = tuple[Axis, ...]
 
 
 def union(*groups: Iterable[Axis]) -> Axes:
-    return tuple(sorted({axis for group in groups for axis in group}))
+    return tuple(sorted(set().union(*groups)))
 
 
 def without(axes: Iterable[Axis], dropped: Iterable[Axis]) -> Axes:

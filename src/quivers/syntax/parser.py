@@ -259,8 +259,7 @@ class _TreeBuilder:
 
     def program(self, extent: s.Extent, keyword: Token, name: s.Name, parameters: Any, *rest: Any) -> s.Syntax:
         domain, codomain, body = rest
-        named = (part for statement in body for part in s.walk(statement) if isinstance(part, s.Statement))
-        defined = {each.name for each in (*named, *(parameters or ()))}
+        defined = {each.name for each in (*s.all_statements(body), *(parameters or ()))}
         body = _with_columns(body, defined)
         return s.ProgramDefinition(self._span(keyword), extent, name, parameters or (), domain, codomain, body)
 

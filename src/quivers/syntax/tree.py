@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
@@ -243,3 +243,9 @@ def called_from(root: _Root, call: Span) -> _Root:
         parts["span"] = replace(node.span, caller=call)
         copies[node] = type(node)(**parts)
     return copies[root]
+
+
+def all_statements(body: Sequence[Statement]) -> Iterator[Statement]:
+    for statement in body:
+        yield statement
+        yield from all_statements(statement.body)
