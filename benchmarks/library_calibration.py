@@ -63,6 +63,9 @@ CASES: dict[str, Case] = {
     "hsgp_2d": regression("smooth", "hsgp_2d(x, w, 6, 6)", data=INPUTS),
     "periodic_hsgp": regression("smooth", "periodic_hsgp(x, 2)", data=INPUTS),
     "gp": regression("kernels", "gp(Obs, x, nu=2.5)", data=INPUTS),
+    "latent_gp": regression(
+        "kernels", "latent_gp(Obs, matern32_kernel(x - x', 0.5))", above="data x : Obs", data=INPUTS
+    ),
     "icar": regression("spatial", "icar(Area, first, second)", "u[g]", "object Area : FinSet", MAP),
     "bym2": regression("spatial", "bym2(Area, first, second)", "u[g]", "object Area : FinSet", MAP),
     "horseshoe": regression("shrinkage", "horseshoe(Coef)", "X @ u", "object Coef : FinSet", PREDICTORS),
@@ -75,6 +78,7 @@ def main() -> None:
     parser.add_argument("names", nargs="*", default=list(CASES), metavar="NAME", help=", ".join(CASES))
     parser.add_argument("--replications", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--max-seconds", type=float, default=600, help="for each fit")
     options = parser.parse_args()
     if unknown := [name for name in options.names if name not in CASES]:
         parser.error(f"there is no case {', '.join(unknown)}")
@@ -86,7 +90,9 @@ def main() -> None:
     passed = True
     for name in options.names:
         source, data = CASES[name]
-        result = quivers.calibrate(quivers.loads(source), data, max_seconds=600, num_threads=1, **settings)
+        result = quivers.calibrate(
+            quivers.loads(source), data, max_seconds=options.max_seconds, num_threads=1, **settings
+        )
         counts = map(len, (result.tests, result.failures, result.unconverged, result.diverged))
         row(f"`{name}`", *counts, f"{result.p_value:.2g}", " ".join(result.problems) or "passed")
         passed &= result.passed
