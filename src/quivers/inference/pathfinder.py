@@ -1,0 +1,291 @@
+"""Multi-path Pathfinder (Zhang, Carpenter, Gelman and Vehtari, 2022): the starts of NUTS and SVI.
+
+Each path climbs the density by L-BFGS, whose memory gives a normal approximation at any point on the way. The one with
+the best ELBO is kept, so a path that goes on into the neck of a funnel does no harm.
+
+Two things differ from the paper. The ELBO is estimated only at a few checkpoints. And the diagonal beneath the low-rank
+part is measured there, by equilibration (Bradley and Murray, 2011), so that it serves the optimiser in any units.
+"""
+
+from __future__ import annotations
+
+import math
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from quivers.backends.native.function import one_blas_thread
+from quivers.inference.optimize import LBFGS
+from quivers.inference.posterior import Posterior
+from quivers.inference.starts import scattered_starts
+
+# The gradients that each path takes before each checkpoint.
+_STAGES = (6, 10, 16, 24, *[40] * 24)
+# A path ends once its next step promises less than the first of these, in nats, or a whole stage gains less than the
+# second. It also ends when so many checkpoints in a row have failed to raise its ELBO by the second.
+_LEAST_STEP_GAIN, _LEAST_STAGE_GAIN, _PATIENCE = 1e-3, 0.3, 3
+_HISTORY, _ELBO_DRAWS, _MOST_SHRINKS = 8, 4, 4
+# Scales are measured from so many probes, and again while any changes by more than this factor.
+_PROBES, _SETTLED, _MOST_ROUNDS = 3, 3.5, 10
+# A path may matter if its ELBO is within so many nats of the best, and so many more for each coordinate, as the bounds
+# grow looser and less even with the dimension.
+_SLACK, _SLACK_PER_COORDINATE = 10.0, 0.25
+
+
+@dataclass(frozen=True)
+class Normals:
+    """A normal for each path, or after indexing by a number, for one.
+
+    In units of `scales`, it has standard deviation `stretches` along the orthonormal rows of `directions`, and 1 across.
+    """
+
+    mean: np.ndarray
+    scales: np.ndarray
+    directions: np.ndarray
+    stretches: np.ndarray
+
+    def __getitem__(self, paths: Any) -> Normals:
+        return Normals(*(array[paths] for array in vars(self).values()))
+
+    def __setitem__(self, paths: Any, others: Normals) -> None:
+        for array, other in zip(vars(self).values(), vars(others).values(), strict=True):
+            array[paths] = other
+
+    @property
+    def standard_deviations(self) -> np.ndarray:
+        squares = self.directions**2
+        along = (self.stretches[..., None] ** 2 * squares).sum(-2)
+        return self.scales * np.sqrt(along + np.maximum(1 - squares.sum(-2), 0))
+
+    def positions(self, noise: np.ndarray) -> np.ndarray:
+        """For rows of standard normal noise."""
+        return self.mean[..., None, :] + self.scales[..., None, :] * self._stretched(noise, self.stretches)
+
+    def noise(self, positions: np.ndarray) -> np.ndarray:
+        """The inverse of `positions`."""
+        return self._stretched((positions - self.mean[..., None, :]) / self.scales[..., None, :], 1 / self.stretches)
+
+    def log_density(self, noise: np.ndarray) -> np.ndarray:
+        """At the positions that this noise gives."""
+        log_volume = np.log(math.sqrt(2 * math.pi) * self.scales).sum(-1) + np.log(self.stretches).sum(-1)
+        return -0.5 * np.vecdot(noise, noise) - log_volume[..., None]
+
+    def _stretched(self, rows: np.ndarray, stretches: np.ndarray) -> np.ndarray:
+        return rows + (rows @ self.directions.mT * (stretches[..., None, :] - 1)) @ self.directions
+
+
+@dataclass(frozen=True)
+class Paths:
+    """Each array has a row for each path, in the order of the starts."""
+
+    ends: np.ndarray
+    end_log_density: np.ndarray
+    # Whether it ended because the density had levelled off. In a funnel, or out of time, it has not.
+    converged: np.ndarray
+    normals: Normals
+    elbo: np.ndarray
+    # Some draws from each normal, and the posterior's log density at them, which is −∞ where it is undefined.
+    draws: np.ndarray
+    draw_log_density: np.ndarray
+    num_gradients: int
+
+    @property
+    def kept(self) -> np.ndarray:
+        """The paths that may matter, the best first."""
+        order = np.argsort(-self.elbo, kind="stable")
+        return order[self.elbo[order] >= self.elbo.max() - _SLACK - _SLACK_PER_COORDINATE * self.ends.shape[1]]
+
+    @property
+    def scales(self) -> np.ndarray:
+        """A first guess at each coordinate's standard deviation within a mode, for a metric."""
+        return np.exp(np.median(np.log(self.normals[self.kept].standard_deviations), 0))
+
+    def distinct(self) -> np.ndarray:
+        """The best of the kept paths in each place: every other has its mean among the draws of one of these."""
+        found: list[int] = []
+        for path in self.kept:
+            if (self._distances(path, found) > 2 + math.sqrt(self.ends.shape[1])).all():
+                found.append(path)
+        return np.array(found)
+
+    def starts(self, count: int) -> np.ndarray:
+        """A position for each chain: a draw from the best path, and then from the kept path farthest from those used.
+
+        So every mode gets a chain before any gets two, and the chains differ wherever the paths do.
+        """
+        kept = self.kept
+        order, nearest = [0], np.full(len(kept), math.inf)
+        while len(order) < min(count, len(kept)):
+            nearest = np.fmin(nearest, self._distances(kept[order[-1]], kept))
+            nearest[order] = -1.0
+            order.append(int(nearest.argmax()))
+        turns, places = np.divmod(np.arange(count), len(order))
+        paths, starts = kept[order][places], np.empty((count, self.ends.shape[1]))
+        for start, path, turn in zip(starts, paths, turns, strict=True):
+            # Where the normal fits badly, a draw can be so far down that a chain would be lost.
+            heights = self.draw_log_density[path]
+            usable = self.draws[path, heights > heights.max() - _SLACK - len(start)]
+            start[:] = usable[turn % len(usable)] if len(usable) else self.normals.mean[path]
+        return starts
+
+    def _distances(self, path: int, others: np.ndarray | list[int]) -> np.ndarray:
+        """To the others' means, in this path's standard deviations."""
+        with np.errstate(all="ignore"):
+            return np.linalg.norm(self.normals[path].noise(self.normals.mean[others]), axis=-1)
+
+
+def pathfinder(
+    posterior: Posterior,
+    num_paths: int,
+    seed: int,
+    deadline: float = math.inf,
+    *,
+    starts: np.ndarray | None = None,
+    num_draws: int = 8,
+    history: int = _HISTORY,
+) -> Paths:
+    """Follow paths from scattered positions, or one from each row of `starts`. Past the deadline, they end as they are.
+
+    `history` is the most steps that a path remembers. Its normal's low-rank part has twice that rank.
+    """
+    if starts is None:
+        starts = scattered_starts(posterior, num_paths, seed)
+    # BLAS's sums depend on its number of threads.
+    with np.errstate(all="ignore"), one_blas_thread():
+        climb = _Climb(posterior, starts, np.random.default_rng([seed, 1]), deadline, history)
+        climb.run()
+        return climb.paths(num_draws)
+
+
+class _Climb:
+    """The paths under way, and the best normal that each has had."""
+
+    def __init__(
+        self, posterior: Posterior, starts: np.ndarray, random: np.random.Generator, deadline: float, history: int
+    ) -> None:
+        self.posterior, self.random, self.deadline = posterior, random, deadline
+        self.num_gradients = 0
+        count, size = starts.shape
+        sizes = np.median(np.abs(starts), 0)
+        self.scales = np.tile(np.where(sizes > 0, sizes, 1.0) / 10, (count, 1))
+        self.optimizer = LBFGS(self._loss, starts, lambda _: self.scales, _LEAST_STEP_GAIN, history)
+        rank = min(size, 2 * self.optimizer.moves.shape[1])
+        self.best = Normals(starts.copy(), self.scales.copy(), np.zeros((count, rank, size)), np.ones((count, rank)))
+        self.elbo, self.converged = np.full(count, -math.inf), np.zeros(count, bool)
+        # Every checkpoint has the same noise, so that little of the difference between two is chance.
+        self.noise = self._opposite_pairs(_ELBO_DRAWS, size)
+
+    @property
+    def is_late(self) -> bool:
+        return time.monotonic() > self.deadline
+
+    def run(self) -> None:
+        optimizer = self.optimizer
+        is_live, failures = np.isfinite(optimizer.value), np.zeros(len(self.elbo), int)
+        self._equilibrate(is_live)
+        optimizer.resume(is_live)
+        for length in _STAGES:
+            if self.is_late or not is_live.any():
+                break
+            value, steps, elbo = optimizer.value.copy(), optimizer.steps.copy(), self.elbo.copy()
+            for _ in range(length):
+                if self.is_late or not optimizer.is_moving.any():
+                    break
+                optimizer.advance()
+            is_settled = self._equilibrate(is_live)
+            self._keep_better(np.flatnonzero(is_live))
+            # In the new scales, a path at rest may have further to go.
+            optimizer.resume(is_live & ~optimizer.is_moving)
+            is_level = (value - optimizer.value < _LEAST_STAGE_GAIN) & (optimizer.steps - steps > length / 3)
+            self.converged |= is_live & is_settled & (is_level | ~optimizer.is_moving)
+            failures = np.where(self.elbo > elbo + _LEAST_STAGE_GAIN, 0, failures + 1)
+            is_live &= ~self.converged & (failures < _PATIENCE)
+            optimizer.is_moving &= is_live
+
+    def paths(self, num_draws: int) -> Paths:
+        """The ELBOs are estimated afresh, as the best of several estimates is too high."""
+        count, size = self.scales.shape
+        noise = self._opposite_pairs(2 if self.is_late else num_draws, count, size).swapaxes(0, 1)
+        draws = self.best.positions(noise)
+        heights = self._evaluate(draws)[0]
+        elbo, ends = _elbo(heights - self.best.log_density(noise)), self.optimizer
+        return Paths(ends.at, -ends.value, self.converged, self.best, elbo, draws, heights, self.num_gradients)
+
+    def _equilibrate(self, is_live: np.ndarray) -> np.ndarray:
+        """Rescale until moving every coordinate by its scale changes each gradient by 1 / scale. Say where that settled."""
+        paths, is_settled = np.flatnonzero(is_live), np.ones(len(is_live), bool)
+        for _ in range(_MOST_ROUNDS):
+            if not len(paths) or self.is_late:
+                break
+            at, gradient = self.optimizer.at[paths, None], -self.optimizer.gradient[paths, None]
+            scales = np.maximum(self.scales[paths, None], 1e-15 * np.abs(at))
+            signs = np.where(self.random.random((len(paths), _PROBES, at.shape[2])) < 0.5, -1.0, 1.0)
+            heights, gradients = self._evaluate(at + scales * signs)
+            # A change that is lost to rounding counts as a small one.
+            changes = scales * np.maximum(np.abs(gradients - gradient), 1e-12 * np.abs(gradient))
+            is_defined = np.isfinite(heights)[..., None]
+            squares = np.where(is_defined, changes**2, 0.0).sum(1) / is_defined.sum(1)
+            # With no change at all, a coordinate may be on a flat step. With no probe defined, all must shrink.
+            factors = np.where(squares > 0, np.clip(squares**-0.25, 1e-2, 4.0), np.where(squares == 0, 1.0, 0.25))
+            self.scales[paths] = scales[:, 0] * factors
+            paths = paths[(np.abs(np.log(factors)) > math.log(_SETTLED)).any(1)]
+        is_settled[paths] = False
+        return is_settled
+
+    def _keep_better(self, paths: np.ndarray) -> None:
+        """Try the normal at each path's present point, and narrower ones while its draws fall too far."""
+        normals, size = self._normals(paths), self.scales.shape[1]
+        for _ in range(_MOST_SHRINKS):
+            heights = self._evaluate(normals.positions(self.noise))[0]
+            elbo = _elbo(heights - normals.log_density(self.noise))
+            is_better = elbo >= self.elbo[paths]
+            self.best[paths[is_better]], self.elbo[paths[is_better]] = normals[is_better], elbo[is_better]
+            # For a normal posterior, the best width is the one at which this is 1.
+            excess = (-self.optimizer.value[paths] - _mean_where_finite(heights)) / max(size / 2, 0.5)
+            is_wide = ~(excess < 2)
+            if self.is_late or not is_wide.any():
+                break
+            paths, normals = paths[is_wide], normals[is_wide]
+            normals.scales[:] *= np.fmax(excess[is_wide, None] ** -0.5, 0.2)
+
+    def _normals(self, paths: np.ndarray) -> Normals:
+        """The inverse Hessian differs from the diagonal only within the span of the remembered steps."""
+        optimizer, scales = self.optimizer, self.scales[:, None]
+        spanning = np.concatenate([optimizer.moves / scales, optimizer.changes * scales], 1)
+        basis = np.linalg.qr(spanning.mT).Q.mT
+        within = optimizer.times_inverse_hessian(basis / scales, self.scales**2) @ (basis / scales).mT
+        has_overflowed = ~np.isfinite(within).all((1, 2))
+        within[has_overflowed], basis[has_overflowed] = np.eye(within.shape[1]), 0.0
+        variances, rotation = np.linalg.eigh(within[paths])
+        stretches = np.sqrt(np.maximum(variances, 1e-12))
+        return Normals(optimizer.at[paths], self.scales[paths], rotation.mT @ basis[paths], stretches)
+
+    def _opposite_pairs(self, count: int, *shape: int) -> np.ndarray:
+        half = self.random.standard_normal(((count + 1) // 2, *shape))
+        return np.concatenate([half, -half])[:count]
+
+    def _loss(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        self.num_gradients += len(positions)
+        values, gradients = self.posterior.evaluate(positions)
+        return -values, -gradients
+
+    def _evaluate(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """At some rows for each path. The log density is −∞ wherever it or its gradient is not finite."""
+        paths, rows, size = positions.shape
+        self.num_gradients += paths * rows
+        values, gradients = self.posterior.evaluate(positions.reshape(paths * rows, size))
+        values = np.where(np.isfinite(values + gradients.sum(1)), values, -math.inf)
+        return values.reshape(paths, rows), gradients.reshape(positions.shape)
+
+
+def _elbo(log_weights: np.ndarray) -> np.ndarray:
+    """That of each normal once it is cut down to where the density is positive."""
+    share = np.isfinite(log_weights).mean(1)
+    return np.where(share > 0, _mean_where_finite(log_weights) + np.log(share), -math.inf)
+
+
+def _mean_where_finite(rows: np.ndarray) -> np.ndarray:
+    is_finite = np.isfinite(rows)
+    return np.where(is_finite, rows, 0.0).sum(1) / is_finite.sum(1)

@@ -1,0 +1,144 @@
+"""Pathfinder and its optimiser, against closed forms."""
+
+import math
+
+import numpy as np
+import pytest
+from scipy import optimize, stats
+
+from quivers.inference.optimize import LBFGS, minimize
+from quivers.inference.pathfinder import pathfinder
+from quivers.inference.posterior import Posterior
+from tests.support.programs import model
+
+REGRESSION = """
+    object Row : FinSet
+    object Coef : FinSet
+    data X : Row * Coef
+    sample b : Coef <- Normal(0.0, 3.0)
+    observe y : Row <- Normal(X @ b, 1.0)
+"""
+
+
+def posterior_of(text, data=None, backend="auto"):
+    return Posterior.of(model(text).bind(None, data or {}), backend)
+
+
+def program(*lines):
+    return "; ".join(["object N : FinSet 20", *lines])
+
+
+def regression(columns=3):
+    """The data, and the posterior's mean, covariance and log evidence."""
+    random = np.random.default_rng(0)
+    x = (random.standard_normal((40, columns)) + 2) * np.geomspace(0.1, 30, columns)
+    y = x.sum(1) + random.standard_normal(40)
+    covariance = np.linalg.inv(x.T @ x + np.eye(columns) / 9)
+    evidence = stats.multivariate_normal(cov=9 * x @ x.T + np.eye(40)).logpdf(y)
+    return {"X": x, "y": y}, covariance @ x.T @ y, covariance, evidence
+
+
+def test_the_compact_inverse_hessian_is_that_of_the_latest_bfgs_updates():
+    def objective(rows):
+        return np.array([optimize.rosen(x) for x in rows]), np.array([optimize.rosen_der(x) for x in rows])
+
+    with np.errstate(all="ignore"):
+        paths = LBFGS(objective, np.random.default_rng(0).uniform(-1, 1, (3, 6)), np.ones_like, 0.0, 4)
+        paths.resume(np.ones(3, bool))
+        for _ in range(15):
+            paths.advance()
+    assert paths.num_pairs.min() > 4
+    for path, found in enumerate(paths.times_inverse_hessian(np.eye(6)[None], np.ones((3, 6)))):
+        expected = np.eye(6)
+        for slot in (paths.num_pairs[path] + np.arange(4)) % 4:
+            s, y = paths.moves[path, slot], paths.changes[path, slot]
+            v = np.eye(6) - np.outer(y, s) / (s @ y)
+            expected = v.T @ expected @ v + np.outer(s, s) / (s @ y)
+        np.testing.assert_allclose(found, expected, rtol=1e-8, atol=1e-10)
+
+
+def test_the_optimiser_steps_back_from_where_the_objective_is_undefined():
+    def objective(x):
+        return (x - 1e-3 * np.log(x)).sum(), 1 - 1e-3 / x
+
+    best, converged = minimize(objective, np.array([5.0, 40.0]), np.ones_like, 1e-12, 1000, math.inf)
+    assert converged
+    np.testing.assert_allclose(best.at, 1e-3, rtol=1e-4)
+
+
+@pytest.mark.parametrize("backend", ["native", "torch"])
+def test_paths_reach_the_mode_of_a_normal_posterior_and_bound_its_evidence(backend):
+    data, mean, covariance, evidence = regression()
+    paths = pathfinder(posterior_of(REGRESSION, data, backend), 4, 0, num_draws=400)
+    errors = paths.ends - mean
+    assert paths.converged.all() and len(paths.kept) == 4 and len(paths.distinct()) == 1
+    assert np.vecdot(errors, errors @ np.linalg.inv(covariance)).max() < 0.5
+    assert evidence - 1 < paths.elbo.max() < evidence + 0.3
+    assert np.abs(np.log(paths.scales / np.sqrt(np.diag(covariance)))).max() < math.log(2)
+
+
+def test_a_normal_has_the_density_and_the_spread_of_its_parts():
+    normal = pathfinder(posterior_of(REGRESSION, regression(30)[0]), 2, 0).normals[1]
+    root = normal.positions(np.eye(30)) - normal.mean
+    noise = np.random.default_rng(0).standard_normal((5, 30))
+    expected = stats.norm.logpdf(noise).sum(1) - np.linalg.slogdet(root)[1]
+    np.testing.assert_allclose(normal.log_density(noise), expected, rtol=1e-8)
+    np.testing.assert_allclose(normal.standard_deviations, np.linalg.norm(root, axis=0), rtol=1e-6)
+    np.testing.assert_allclose(normal.noise(normal.positions(noise)), noise, atol=1e-6)
+
+
+@pytest.mark.parametrize("prior", ["Normal(0.0, s)", "Flat()"], ids=["normal", "flat"])
+def test_scales_from_1e_36_to_1e36(prior):
+    scales = np.geomspace(1e-36, 1e36, 20)
+    text = program(f"sample a : N <- {prior}", "observe y : N <- Normal(a, s)")
+    paths = pathfinder(posterior_of(text, {"s": scales, "y": 2 * scales}), 4, 0)
+    mean, sd = (2.0, 1.0) if prior == "Flat()" else (1.0, math.sqrt(0.5))
+    np.testing.assert_allclose(paths.scales / scales, sd, rtol=0.5)
+    assert np.abs(paths.starts(4) / scales - mean).max() < 6 * sd
+
+
+def test_starts_stay_out_of_a_funnels_neck():
+    text = program("sample a <- Normal(0.0, 3.0)", "sample x : N <- Normal(0.0, exp(a))")
+    paths = pathfinder(posterior_of(text), 8, 0)
+    # The mode is at a = -180, and the mass is within 12 of 0.
+    assert np.abs(paths.starts(4)[:, 0]).max() < 15
+
+
+def test_starts_cover_the_modes_that_matter_and_no_other():
+    text = program("sample a <- Normal(-2.0, 1.0)", "observe y <- Normal(a * (a * a - 16.0) * (a - 9.0), 1.0)")
+    # The modes at -4 and 0 are equally far from the prior's mean, and those at 4 and 9 lose 16 nats and more.
+    starts = np.array([[9.1], [0.1], [4.1], [0.05], [-0.1], [-4.1], [0.02]])
+    paths = pathfinder(posterior_of(text, {"y": 0.0}), len(starts), 0, starts=starts)
+    np.testing.assert_allclose(paths.ends, starts.round(), atol=0.01)
+    assert sorted(paths.ends[paths.distinct(), 0].round()) == [-4, 0]
+    assert sorted(paths.starts(2)[:, 0].round()) == [-4, 0]
+    assert len(np.unique(paths.starts(12))) == 12
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "observe y <- Normal(sqrt(1.0 - a * a), 0.3)",
+        "observe y <- Laplace(a, 0.01)",
+        "observe y <- Uniform(0.0, a * a)",
+    ],
+    ids=["undefined", "kink", "wall"],
+)
+def test_starts_are_finite_and_differ_on_an_awkward_density(line):
+    posterior = posterior_of(program("sample a <- Normal(0.0, 2.0)", line), {"y": 0.2})
+    starts = pathfinder(posterior, 8, 0).starts(4)
+    values, gradients = posterior.evaluate(starts)
+    assert np.isfinite(values).all() and np.isfinite(gradients).all() and len(np.unique(starts)) == 4
+
+
+def test_past_the_deadline_there_are_still_starts():
+    posterior = posterior_of(REGRESSION, regression()[0])
+    paths = pathfinder(posterior, 8, 0, deadline=0.0)
+    assert paths.num_gradients <= 3 * 8 and not paths.converged.any()
+    assert np.isfinite(posterior.evaluate(paths.starts(4))[0]).all()
+
+
+def test_the_seed_decides_the_paths():
+    posterior = posterior_of(REGRESSION, regression()[0])
+    first, again, other = (pathfinder(posterior, 4, seed).starts(4) for seed in (1, 1, 2))
+    assert (first == again).all() and (first != other).all()
