@@ -56,6 +56,9 @@ def _by_derivatives(node: Node, adjoint: Node, chain: ChainRule) -> Adjoints:
     derivatives = OPS[node.op].derivatives
     if derivatives is None:
         raise NotImplementedError(f"the IR has no gradient for {node}")
+    if node.op == "mul" and node.args[0] is node.args[1]:
+        yield node.args[0], chain.times(2.0 * adjoint, node.args[0])
+        return
     for arg, derivative in zip(node.args, map(lift, derivatives(node, *node.args)), strict=True):
         if derivative.op == "const" and 0 < abs(derivative.attr) < math.inf:
             part = -adjoint if derivative.is_const(-1) else adjoint * derivative

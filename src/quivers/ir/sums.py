@@ -15,7 +15,7 @@ from torch import Tensor
 from quivers.ir import graph
 from quivers.ir.functions import equal, maximum, minimum, weigh, where
 from quivers.ir.groups import total_by_group
-from quivers.ir.nodes import Array, Axes, Axis, Node, apply, const, crossed_axes, iota, without
+from quivers.ir.nodes import Array, Axes, Axis, Node, apply, const, count, crossed_axes, iota, without
 from quivers.ir.ops import SUM, cumsum, gather, host_call, indices_of, total
 
 # With fewer rows or thresholds than this, the plain double loop is as quick.
@@ -118,8 +118,7 @@ def split_sum(x: Node, axes: Axes, weight: Node = _ONE, reach: int = REACH) -> N
             return part(x.args[1], yes) + part(x.args[2], no)
         factors = _factors(x, reach)
         if outside := [factor for factor in factors if not runs_along(factor)]:
-            inside = sorted(filter(runs_along, factors), key=lambda factor: bool(factor.free))
-            return math.prod(map(taken_out, outside), start=part(math.prod(inside, start=_ONE)))
+            return math.prod(map(taken_out, outside), start=part(_product(list(filter(runs_along, factors)))))
     prefixed = _by_threshold(x, axes, weight)
     return total(weigh(weight, x), axes) if prefixed is None else prefixed
 
@@ -174,6 +173,13 @@ def _may_be_undefined(node: Node) -> bool:
     if node.op == "const":
         return not math.isfinite(node.attr)
     return node.args[1].op != "exp" if node.op == "div" else node.op not in _DEFINED_EVERYWHERE
+
+
+def _product(factors: list[Node]) -> Node:
+    """In the cheapest order: the data are multiplied beforehand, and small arrays before they meet large ones."""
+    known = math.prod((factor for factor in factors if not factor.free), start=_ONE)
+    ordered = sorted([known, *(factor for factor in factors if factor.free)], key=lambda factor: count(factor.axes))
+    return math.prod(ordered, start=_ONE)
 
 
 def _factors(x: Node, reach: int) -> list[Node]:

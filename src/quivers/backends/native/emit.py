@@ -17,6 +17,7 @@ from quivers.backends.native.llvm import (
     Lanes,
     LLVMValue,
     MemoryLayout,
+    Offsets,
     Positions,
 )
 from quivers.backends.native.math import number
@@ -76,16 +77,16 @@ class Emitter:
         self,
         schedule: Schedule,
         rules: Mapping[str, NativeRule],
-        widest: int,
+        builder: IRBuilder,
         compile: Callable[[Sequence[Array], Sequence[Array]], Subroutine],
     ) -> None:
-        self.b, self._compile = IRBuilder(), compile
+        self.b, self._compile = builder, compile
         self.subroutines: list[Subroutine] = []
         # Where in `data` the solves that fail are counted, if there are any solves.
         self.failure_count: int | None = None
         # For each adjoint of a differential equation that need not solve it again, the solver's record.
         self.taped_solves: dict[Node, LLVMValue] = {}
-        self.schedule, self._rules, self.widest = schedule, rules, widest
+        self.schedule, self._rules, self.widest = schedule, rules, builder.processor.widest
         self.data, self.scratch = (Arena(LLVMValue(self.b, name, POINTER)) for name in ("%data", "%scratch"))
         self.hoisted: list[tuple[Node, int, MemoryLayout]] = []
         self.at: dict[Axis, LLVMValue | Lanes] = {}
@@ -101,11 +102,18 @@ class Emitter:
 
     def function(self, value: Node, outputs: Sequence[Array], inputs: Sequence[Array]) -> None:
         for array, given in self._flat(inputs, "%inputs"):
-            self._buffers[array.node] = self.allocate(self.layout(array.node.axes))
+            kept = self._buffers[array.node] = self.allocate(self.layout(array.node.axes))
+            if array.axes and array.axes == kept.layout.axes and kept.layout.is_row_major:
+                self.b.copy(given.pointer, kept.pointer, count(array.axes))
+                continue
             with self.each(array.axes):
-                self._buffers[array.node].store(given.load(self.at), self.at)
+                kept.store(given.load(self.at), self.at)
         self._body(self.schedule.body)
         for array, wanted in self._flat(outputs, "%outputs"):
+            made = self._buffers.get(array.node)
+            if made and array.axes and array.axes == made.layout.axes and made.layout.is_row_major:
+                self.b.copy(made.pointer, wanted.pointer, count(array.axes))
+                continue
             with self.each(array.axes):
                 wanted.store(self.read(array.node), self.at)
         self.b.line(f"ret {self.read(value)}")
@@ -232,9 +240,24 @@ class Emitter:
             return self._registers[node] if node in self._registers else self.buffer(node).load(self.at)
         if node.op == "lt" and node.args[1].is_const(0) and window_of(node.args[0]):
             return number(self.b, self.b.compare("slt", self.row(node.args[0]), 0))
-        # Data are laid out for the loop that reads them.
-        along = next((axis for axis in node.axes if isinstance(self.at[axis], Lanes)), None)
-        return self._hoist(node, self.layout(node.axes, along)).load(self.at)
+        return self._laid_out(node).load(self.at)
+
+    def lanes_axis(self, node: Node) -> Axis | None:
+        """That of the node's axes along which the current loop is vectorised."""
+        return next(filter(self.is_lanes, node.axes), None)
+
+    def _laid_out(self, node: Node, is_index: bool = False) -> Buffer:
+        """Data are laid out for the loop that reads them."""
+        return self._hoist(node, replace(self.layout(node.axes, self.lanes_axis(node)), is_index=is_index))
+
+    def read_index(self, node: Node) -> LLVMValue:
+        """Whole numbers that depend on data alone, as integers."""
+        return self.b.constant(node.attr, INT) if node.op == "const" else self._laid_out(node, True).load(self.at)
+
+    def offsets(self, node: Node) -> Offsets:
+        """The same, where they differ between the lanes."""
+        table = self._laid_out(node, True)
+        return Offsets(table.address(self.at), table.layout.width)
 
     def _recomputed(self, node: Node) -> LLVMValue:
         def is_wanted(part: Node) -> bool:
@@ -247,6 +270,16 @@ class Emitter:
     def indices(self, axis: Axis) -> LLVMValue:
         position = self.at[axis]
         return position.indices() if isinstance(position, Lanes) else position
+
+    def fill(self, buffer: Buffer, value: float) -> None:
+        """Set all that the enclosing loops do not run along."""
+        layout = buffer.layout
+        is_whole = layout.blocked in without(layout.axes, self.at) and not any(map(self.is_lanes, self.at))
+        with self.each_block(layout) if is_whole else self.each(layout.axes):
+            buffer.store(self.b.constant(value), self.at)
+
+    def is_lanes(self, axis: Axis) -> bool:
+        return isinstance(self.at[axis], Lanes)
 
     def define(self, node: Node, value: LLVMValue) -> None:
         if node in self.schedule.inlined:
@@ -288,7 +321,7 @@ class Emitter:
         """The row that an index points to, or −1. A window's is computed, to spare an array of rows × lags."""
         window = window_of(index)
         if window is None:
-            return whole(self.read(index))
+            return self.read_index(index)
         rows, lags = self.indices(window.axis), self.lags(window)
         rows = rows + lags if window.ahead else rows - lags
         return self.b.select(self.b.compare("ult", rows, window.axis.size), rows, -1)
@@ -296,7 +329,7 @@ class Emitter:
     def lags(self, window: Window) -> LLVMValue:
         if window.first_lag:
             return self.indices(window.lags.axes[0]) + window.first_lag
-        return whole(self.read(window.lags))
+        return self.read_index(window.lags)
 
     def _lags_in_range(self, window: Window) -> LLVMValue:
         """How many of the lags point to a row, from any of the current rows."""

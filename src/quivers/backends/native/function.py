@@ -49,17 +49,23 @@ attributes #0 = {{ noinline nounwind alignstack=64 }}
 _MANY = ctypes.CFUNCTYPE(None, ctypes.c_int64, *[ctypes.c_void_p] * 5)
 # Python sees Ctrl-C only between calls, so one call does about this many operations at most.
 WORK_PER_CALL = 5e8
+_SUBROUTINE_RUNS = 100
 
 
 class NativeFunction:
     """`double f(const double *inputs, double *outputs, const double *data, double *scratch)`.
 
     It returns `value`. Inputs and outputs lie end to end, each row-major. It is compiled for the sizes of
-    its axes, and serves any data of those sizes.
+    its axes, and serves any data of those sizes. One that `runs` many times for each gradient is worth longer code.
     """
 
     def __init__(
-        self, value: Node, outputs: Sequence[Array], inputs: Sequence[Array], processor: llvm.Processor | None = None
+        self,
+        value: Node,
+        outputs: Sequence[Array],
+        inputs: Sequence[Array],
+        processor: llvm.Processor | None = None,
+        runs: int = 1,
     ) -> None:
         self.processor = processor or llvm.host()
         # Loops run at least once, and a simplex of one component has no coordinates.
@@ -67,8 +73,8 @@ class NativeFunction:
         self.input_size, self.output_size = (sum(count(array.axes) for array in side) for side in (inputs, outputs))
         value, *nodes = expand_for_emitter([value, *(array.node for array in outputs)])
         schedule = Schedule([value, *nodes], PRIMITIVES)
-        subroutine = functools.partial(NativeFunction, const(0.0), processor=self.processor)
-        emitter = Emitter(schedule, PRIMITIVES, self.processor.widest, subroutine)
+        subroutine = functools.partial(NativeFunction, const(0.0), processor=self.processor, runs=_SUBROUTINE_RUNS)
+        emitter = Emitter(schedule, PRIMITIVES, llvm.IRBuilder(self.processor, runs), subroutine)
         emitter.function(value, [Array(node, array.axes) for node, array in zip(nodes, outputs, strict=True)], inputs)
         self.hoisted, self.data_size, self.scratch_size = emitter.hoisted, emitter.data.size, emitter.scratch.size
         # The text holds their addresses, so their code must live as long.

@@ -10,7 +10,7 @@ import math
 import struct
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -18,7 +18,8 @@ import numpy as np
 from llvmlite import binding
 from llvmlite.binding.newpassmanagers import NewPassManager
 
-from quivers.ir import Axes, Axis, count, shape, without
+from quivers.ir import Axes, Axis, Node, count, shape, without
+from quivers.ir.functions import floor
 
 FLOAT, INT, BOOL, POINTER = "double", "i64", "i1", "ptr"
 # A cache line, in doubles.
@@ -26,6 +27,10 @@ ALIGNMENT = 8
 _UNROLLED_TRIPS, _UNROLLED_LINES = 12, 700
 # Unrolling multiplies in nested loops, and LLVM's time grows faster than the code. No nest may unroll to more lines.
 _UNROLLED_NEST_LINES = 3000
+# Code that runs fewer times than this for one gradient takes longer to compile than a whole fit spends in it.
+_HOT_RUNS = 6
+# What a loop is taken to make, where that is not known before it runs.
+_USUAL_TRIPS = 16
 
 
 def _arithmetic(real: str, whole: str, swapped: bool = False) -> Callable[[LLVMValue, LLVMOperand], LLVMValue]:
@@ -74,13 +79,21 @@ def _literal(number: float, kind: str) -> str:
 class IRBuilder:
     """The body of one function."""
 
-    def __init__(self) -> None:
+    def __init__(self, processor: Processor | None = None, runs: int = 1) -> None:
+        self.processor = processor or host()
+        # About how many times the current line runs for one gradient.
+        self.runs = runs
         self.declarations: dict[str, None] = {}
         self._allocations: list[str] = []
         self._lines: list[str] = []
         self._block = "start"
         # How many lines there will be when the marked loops are unrolled.
         self._unrolled_length = 0
+
+    @property
+    def is_cold(self) -> bool:
+        """Whether the current line should be short rather than quick."""
+        return self.runs < _HOT_RUNS
 
     def text(self) -> str:
         return "\n".join(["start:", *self._allocations, *self._lines])
@@ -115,6 +128,11 @@ class IRBuilder:
 
     def binary(self, op: str, left: LLVMOperand, right: LLVMOperand) -> LLVMValue:
         a, b = self.alike(left, right)
+        # Most offsets start from 0, and LLVM takes as long to read a line as to simplify it.
+        if a.name == "0" and op in ("add", "mul"):
+            return b if op == "add" else a
+        if (op, b.name) in (("add", "0"), ("mul", "1")):
+            return a
         return self.emit(f"{op} {a}, {b.name}", a.kind, a.lanes)
 
     def compare(self, predicate: str, left: LLVMOperand, right: LLVMOperand) -> LLVMValue:
@@ -159,6 +177,13 @@ class IRBuilder:
             x = combine(*(self.emit(f"shufflevector {x}, {x.type} poison, {mask}", x.kind, half) for mask in masks))
         return x if x.lanes == 1 else combine(self.lane(x, 0), self.lane(x, 1))
 
+    def resized(self, x: LLVMValue, lanes: int) -> LLVMValue:
+        """The first lanes of a vector, or all of them over and over."""
+        if x.lanes == lanes:
+            return x
+        mask = self.constant([lane % x.lanes for lane in range(lanes)], "i32")
+        return self.emit(f"shufflevector {x}, {x.type} poison, {mask}", x.kind, lanes)
+
     def allocate(self, count: int, kind: str = FLOAT) -> LLVMValue:
         name = f"%s{len(self._allocations)}"
         self._allocations.append(f"{name} = alloca [{count} x {kind}], align 64")
@@ -172,7 +197,7 @@ class IRBuilder:
 
     def offset(self, pointer: LLVMValue, doubles: LLVMValue | int) -> LLVMValue:
         at = doubles if isinstance(doubles, LLVMValue) else self.constant(doubles, INT)
-        return self.emit(f"getelementptr double, {pointer}, {at}", POINTER)
+        return pointer if at.name == "0" else self.emit(f"getelementptr double, {pointer}, {at}", POINTER)
 
     def load(self, pointer: LLVMValue, lanes: int = 1, kind: str = FLOAT) -> LLVMValue:
         return self.emit(f"load {_type(kind, lanes)}, {pointer}, align 8", kind, lanes)
@@ -180,13 +205,21 @@ class IRBuilder:
     def store(self, x: LLVMValue, pointer: LLVMValue) -> None:
         self.line(f"store {x}, {pointer}, align 8")
 
+    def copy(self, source: LLVMValue, target: LLVMValue, doubles: int) -> None:
+        self.declarations["declare void @llvm.memcpy.p0.p0.i64(ptr, ptr, i64, i1)"] = None
+        self.line(f"call void @llvm.memcpy.p0.p0.i64({target}, {source}, i64 {8 * doubles}, i1 false)")
+
     def on_any_lane(self, condition: LLVMValue) -> LLVMValue:
         bits = f"i{condition.lanes}"
         return self.compare("ne", self.emit(f"bitcast {condition} to {bits}", bits), 0)
 
-    def rarely(self, condition: LLVMValue) -> AbstractContextManager[None]:
+    @contextmanager
+    def rarely(self, condition: LLVMValue) -> Iterator[None]:
         """Run the body only if the condition holds on some lane, which is not expected."""
-        return self.when(self.intrinsic("expect", self.on_any_lane(condition), 0))
+        runs, self.runs = self.runs, 1
+        with self.when(self.intrinsic("expect", self.on_any_lane(condition), 0)):
+            yield
+        self.runs = runs
 
     @contextmanager
     def when(self, condition: LLVMValue) -> Iterator[None]:
@@ -209,13 +242,18 @@ class IRBuilder:
         self.line(f"br label %{label}\n{label}:")
         counter = self.emit(f"phi i64 [0, %{before}], [%{label}.next, %{label}.latch]", INT)
         self._block = label
+        trips, runs = stop / step if isinstance(stop, int) else _USUAL_TRIPS, self.runs
+        self.runs *= math.ceil(trips)
         yield counter
+        self.runs = runs
         self.line(f"br label %{label}.latch\n{label}.latch:\n%{label}.next = add nuw nsw {counter}, {step}")
         more = self.compare("ult", LLVMValue(self, f"%{label}.next", INT), stop)
         # Unrolled, a short loop has constant addresses, which lets its buffers live in registers.
-        trips, body = stop / step if isinstance(stop, int) else math.inf, self._unrolled_length - length_before
+        body = self._unrolled_length - length_before
         is_short = (
-            trips <= _UNROLLED_TRIPS
+            isinstance(stop, int)
+            and trips <= _UNROLLED_TRIPS
+            and not self.is_cold
             and trips * (len(self._lines) - first) <= _UNROLLED_LINES
             and trips * body <= _UNROLLED_NEST_LINES
         )
@@ -254,6 +292,8 @@ class MemoryLayout:
     blocked: Axis | None = None
     width: int = 1
     span: int = 0
+    # It holds whole numbers, as 64-bit integers.
+    is_index: bool = False
 
     @property
     def others(self) -> Axes:
@@ -268,8 +308,21 @@ class MemoryLayout:
     def size(self) -> int:
         return self.blocks * count(self.others) * self.width
 
+    @property
+    def is_row_major(self) -> bool:
+        """Whether its elements lie end to end in the order of its axes, with any padding after them."""
+        return self.blocked is None or self.axes == (self.blocked,)
+
+    def distance(self, axis: Axis, index: Node) -> Node:
+        """How far the element at this index lies from that at 0."""
+        if axis != self.blocked:
+            return index * (count(self.others[self.others.index(axis) + 1 :]) * self.width)
+        skipped = (count(self.others) - 1) * self.width
+        return index + floor(index / self.width) * skipped if skipped else index
+
     def pack(self, values: np.ndarray, memory: np.ndarray) -> None:
         """Copy an array on `axes` into `size` doubles. Padding repeats the last row, so indices stay in range."""
+        memory = memory.view(np.int64) if self.is_index else memory
         if self.blocked is None:
             memory[:] = values.ravel()
             return
@@ -282,14 +335,29 @@ class MemoryLayout:
 
 
 @dataclass(frozen=True)
+class Offsets:
+    """An integer in memory for each lane. Loading them one by one is quicker than taking a vector of them apart."""
+
+    pointer: LLVMValue
+    width: int
+
+
+@dataclass(frozen=True)
 class Buffer:
     pointer: LLVMValue
     layout: MemoryLayout
 
-    def load(self, at: Positions) -> LLVMValue:
-        b = self.pointer.builder
+    def load(self, at: Positions, further: Offsets | None = None) -> LLVMValue:
+        """The element at each lane's position, or that much `further` on."""
+        b, kind = self.pointer.builder, INT if self.layout.is_index else FLOAT
         offset, lanes = self._locate(at)
-        return b.by_lane(lambda one: b.load(b.offset(self.pointer, one), lanes), offset)
+        if further is None and offset.lanes == 1:
+            return b.load(b.offset(self.pointer, offset), lanes, kind)
+        pointers = self._pointers(offset, lanes, further)
+        result = LLVMValue(b, "poison", kind, len(pointers))
+        for lane, pointer in enumerate(pointers):
+            result = b.emit(f"insertelement {result}, {b.load(pointer, kind=kind)}, i32 {lane}", kind, result.lanes)
+        return result
 
     def store(self, x: LLVMValue, at: Positions) -> None:
         b = self.pointer.builder
@@ -299,26 +367,45 @@ class Buffer:
             part = b.splat(x, lanes) if offset.lanes == 1 else b.lane(x, lane)
             b.store(part, b.offset(self.pointer, b.lane(offset, lane)))
 
-    def add(self, x: LLVMValue, at: Positions) -> None:
-        """Add each lane of `x` at its own position. Lanes may collide."""
+    def add(self, x: LLVMValue, at: Positions, further: Offsets | None = None) -> None:
+        """Add each lane of `x` at its own position, or that much `further` on. Lanes may collide."""
         b = self.pointer.builder
         offset, lanes = self._locate(at)
 
-        def add_at(place: LLVMValue, term: LLVMValue) -> None:
-            pointer = b.offset(self.pointer, place)
-            b.store(b.load(pointer, lanes) + term, pointer)
+        def add_at(pointer: LLVMValue, term: LLVMValue) -> None:
+            b.store(b.load(pointer, term.lanes) + term, pointer)
 
+        def add_by_lane() -> None:
+            for lane, pointer in enumerate(self._pointers(offset, lanes, further)):
+                add_at(pointer, b.lane(x, lane))
+
+        if further is None and offset.lanes == 1:
+            add_at(b.offset(self.pointer, offset), b.across_lanes(LLVMValue.__add__, x) if lanes == 1 else x)
+        elif b.is_cold or lanes > 1:
+            add_by_lane()
+        else:
+            # Additions at one position wait for each other, so a run of rows in one group is summed first.
+            places = offset if further is None else offset + b.load(further.pointer, further.width, INT)
+            first = b.lane(places, 0)
+            is_mixed = b.on_any_lane(b.compare("ne", places, first))
+            with b.when(b.compare("eq", is_mixed, 0)):
+                add_at(b.offset(self.pointer, first), b.across_lanes(LLVMValue.__add__, b.splat(x, places.lanes)))
+            with b.when(is_mixed):
+                add_by_lane()
+
+    def address(self, at: Positions) -> LLVMValue:
+        """That of the first of the lanes, which must lie side by side."""
+        return self.pointer.builder.offset(self.pointer, self._locate(at)[0])
+
+    def _pointers(self, offset: LLVMValue, lanes: int, further: Offsets | None) -> list[LLVMValue]:
+        """One for each lane, from what `_locate` gave."""
+        b = self.pointer.builder
+        starts = [b.offset(self.pointer, b.lane(offset, lane)) for lane in range(offset.lanes)]
+        if further is None:
+            return starts
         if offset.lanes == 1:
-            add_at(offset, b.across_lanes(LLVMValue.__add__, x) if lanes == 1 else x)
-            return
-        # Additions at one position wait for each other, so a run of rows in one group is summed first.
-        first = b.lane(offset, 0)
-        is_mixed = b.on_any_lane(b.compare("ne", offset, first))
-        with b.when(b.compare("eq", is_mixed, 0)):
-            add_at(first, b.across_lanes(LLVMValue.__add__, b.splat(x, offset.lanes)))
-        with b.when(is_mixed):
-            for lane in range(offset.lanes):
-                add_at(b.lane(offset, lane), b.lane(x, lane))
+            starts = [b.offset(starts[0], lane) for lane in range(lanes)] if lanes > 1 else starts * further.width
+        return [b.offset(start, b.load(b.offset(further.pointer, lane), kind=INT)) for lane, start in enumerate(starts)]
 
     def _locate(self, at: Positions) -> tuple[LLVMValue, int]:
         """The offset, which has lanes where they are scattered, and how many contiguous elements start there."""
@@ -378,12 +465,14 @@ def optimise(text: str, machine: Any) -> Any:
     module = binding.parse_assembly(text, binding.create_context())
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
-    options = binding.create_pipeline_tuning_options(speed_level=2)
+    options = binding.create_pipeline_tuning_options(speed_level=1)
     # The code is vectorised already, and marks the loops worth unrolling. More would only cost compile time.
     options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = options.loop_interleaving = False
     builder = binding.create_pass_builder(machine, options)
-    passes = builder.getModulePassManager()
-    passes.run(module, builder)
+    passes = builder.getFunctionPassManager()
+    for function in module.functions:
+        if not function.is_declaration:
+            passes.run(function, builder)
     # llvmlite's own `close` finds an empty `_dispose` first, and would leak the passes with all that they hold.
     # No public call frees them, so `pyproject.toml` admits only tested versions.
     NewPassManager._dispose(passes)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import sys
 from collections.abc import Callable, Sequence
 
-from quivers.backends.native.llvm import FLOAT, INT, IRBuilder, LLVMOperand, LLVMValue
+from quivers.backends.native.llvm import FLOAT, INT, Code, IRBuilder, LLVMOperand, LLVMValue, Processor
 
 # ln 2 in two parts. The first has trailing zeros, so its product with any exponent is exact.
 _LN2_HIGH, _LN2_LOW = 0.6931471803691238, 1.9082149292705877e-10
@@ -31,6 +32,37 @@ def _polynomial(b: IRBuilder, x: LLVMValue, coefficients: Sequence[LLVMOperand])
 
 
 def exp(b: IRBuilder, x: LLVMValue) -> LLVMValue:
+    return _call(b, "exp", x) if b.is_cold or x.lanes == 1 else _exp(b, x)
+
+
+def log(b: IRBuilder, x: LLVMValue) -> LLVMValue:
+    return _call(b, "log", x) if b.is_cold or x.lanes == 1 else _log(b, x)
+
+
+def _call(b: IRBuilder, name: str, x: LLVMValue) -> LLVMValue:
+    """A call compiles in a small part of the time that the written-out function takes."""
+    if x.lanes == 1:
+        return libm(name)(b, x)
+    address, wide = _shared_code(b.processor).address(f"vector_{name}"), b.resized(x, b.processor.widest)
+    call = f"call {wide.type} inttoptr (i64 {address} to ptr)({wide}) nounwind willreturn memory(none)"
+    return b.resized(b.emit(call, FLOAT, wide.lanes), x.lanes)
+
+
+@functools.cache
+def _shared_code(processor: Processor) -> Code:
+    """Both functions of a whole vector, compiled once for the process."""
+    definitions: list[str] = []
+    declarations: dict[str, None] = {}
+    for name, function in {"exp": _exp, "log": _log}.items():
+        b = IRBuilder(processor)
+        x = LLVMValue(b, "%x", FLOAT, processor.widest)
+        b.line(f"ret {function(b, x)}")
+        definitions.append(f"define {x.type} @vector_{name}({x}) nounwind {{\n{b.text()}\n}}")
+        declarations |= b.declarations
+    return Code("\n".join([*definitions, *declarations]), processor)
+
+
+def _exp(b: IRBuilder, x: LLVMValue) -> LLVMValue:
     """2ᵏ eʳ with |r| ≤ ½ ln 2. The power is applied in halves, which reaches the subnormals and infinity."""
     vanishes = b.compare("olt", x, -746.0)
     x = b.select(vanishes, 0.0, b.select(b.compare("ogt", x, 710.0), 710.0, x))
@@ -44,7 +76,7 @@ def exp(b: IRBuilder, x: LLVMValue) -> LLVMValue:
     return b.select(vanishes, 0.0, series * first * second)
 
 
-def log(b: IRBuilder, x: LLVMValue) -> LLVMValue:
+def _log(b: IRBuilder, x: LLVMValue) -> LLVMValue:
     """k ln 2 + log(1 + f) with √½ ≤ 1 + f < √2, by the series of 2 atanh(s) in s = f / (2 + f)."""
     subnormal = b.compare("olt", x, sys.float_info.min)
     bits = b.cast("bitcast", b.select(subnormal, x * 2.0**54, x), INT) + ((_BIAS << _MANTISSA_BITS) - _ROOT_HALF_BITS)

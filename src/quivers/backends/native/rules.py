@@ -16,12 +16,22 @@ from quivers.backends.native import expansions, linear_algebra
 from quivers.backends.native.emit import Emitter, NativeRule, whole
 from quivers.backends.native.expansions import MATMUL, fuse_sums
 from quivers.backends.native.linear_algebra import call_fortran, reference
-from quivers.backends.native.llvm import FLOAT, INT, Buffer, IRBuilder, Lanes, LLVMValue, MemoryLayout, Positions
+from quivers.backends.native.llvm import (
+    FLOAT,
+    INT,
+    Buffer,
+    IRBuilder,
+    Lanes,
+    LLVMValue,
+    MemoryLayout,
+    Offsets,
+    Positions,
+)
 from quivers.backends.native.math import call_c, exp, libm, log, maximum, minimum, mod, number, split_exponent, truth
 from quivers.backends.native.ode import emit_ode, emit_ode_adjoint
 from quivers.backends.native.schedule import USUAL_LATENCY
-from quivers.ir import Axes, Axis, Node, apply, count, graph, union, without
-from quivers.ir.functions import stack, where
+from quivers.ir import Axes, Axis, Node, apply, const, count, graph, union, without
+from quivers.ir.functions import floor, stack, where
 from quivers.ir.nodes import crossed_axes
 from quivers.ir.ops import CHOLESKY, KERNEL, SCATTER, SOLVE, indices_of, lag_of, term_axes
 from quivers.ir.recurrences import Window, window_of
@@ -76,6 +86,8 @@ class CallRule(NativeRule):
 
 # Reductions
 
+_LONG_SUM, _SHORT_BODY, _ACCUMULATORS = 16, 4, 3
+
 
 class ReductionRule(NativeRule):
     """It accumulates lane by lane, in one buffer for each of `starts`. `padding` is a term that changes nothing."""
@@ -90,6 +102,9 @@ class ReductionRule(NativeRule):
     @abstractmethod
     def result(self, b: IRBuilder, parts: Sequence[LLVMValue], across_lanes: bool) -> LLVMValue: ...
 
+    def starts_of(self, emitter: Emitter, node: Node) -> Sequence[float]:
+        return self.starts
+
     def domain(self, node: Node) -> Axes:
         return node.args[0].axes
 
@@ -98,9 +113,10 @@ class ReductionRule(NativeRule):
 
     def start(self, emitter: Emitter, node: Node) -> None:
         along, kept = emitter.vector_axis(node), without(node.axes, emitter.at)
-        parts = emitter.accumulators[node] = [emitter.allocate(emitter.layout(kept, along)) for _ in self.starts]
+        starts = self.starts_of(emitter, node)
+        parts = emitter.accumulators[node] = [emitter.allocate(emitter.layout(kept, along)) for _ in starts]
         with emitter.each(kept):
-            for part, start in zip(parts, self.starts, strict=True):
+            for part, start in zip(parts, starts, strict=True):
                 part.store(emitter.b.constant(start), emitter.whole_block(along))
 
     def emit(self, emitter: Emitter, node: Node) -> None:
@@ -127,6 +143,26 @@ class Fold(ReductionRule):
 
     def result(self, b: IRBuilder, parts: Sequence[LLVMValue], across_lanes: bool) -> LLVMValue:
         return b.across_lanes(lambda x, y: self.combine(b, x, y), parts[0]) if across_lanes else parts[0]
+
+
+class Sum(Fold):
+    """Each addition waits for the last, so a long innermost loop takes turns among several accumulators."""
+
+    def __init__(self) -> None:
+        super().__init__(lambda b, x, y: b.binary("fadd contract", x, y), 0.0)
+
+    def starts_of(self, emitter: Emitter, node: Node) -> Sequence[float]:
+        loop = emitter.schedule.paths[node][-1]
+        is_bound_by_latency = node in loop.completes and loop.axis.size >= _LONG_SUM and len(loop.body) <= _SHORT_BODY
+        return [0.0] * (_ACCUMULATORS if is_bound_by_latency and not loop.vectorised else 1)
+
+    def add(self, b: IRBuilder, parts: Sequence[Buffer], at: Positions, term: LLVMValue) -> None:
+        first, *others = (part.load(at) for part in parts)
+        for part, value in zip(parts, [*others, self.combine(b, first, term)], strict=True):
+            part.store(value, at)
+
+    def result(self, b: IRBuilder, parts: Sequence[LLVMValue], across_lanes: bool) -> LLVMValue:
+        return super().result(b, [sum(parts[1:], parts[0])], across_lanes)
 
 
 class SumOfLogs(ReductionRule):
@@ -156,7 +192,7 @@ class SumOfLogs(ReductionRule):
 def _gather(emitter: Emitter, node: Node) -> None:
     source = emitter.buffer(node.args[0])
     shift = _shift_of(emitter, node, source)
-    emitter.define(node, _load(shift, lambda: source.load(_positions(emitter, node))))
+    emitter.define(node, _load(shift, lambda: source.load(*_positions(emitter, node, source))))
 
 
 def _carry(emitter: Emitter, node: Node) -> None:
@@ -176,8 +212,7 @@ class _Scatter(NativeRule):
         return SCATTER.of(node).over
 
     def start(self, emitter: Emitter, node: Node) -> None:
-        with emitter.each(node.axes):
-            emitter.buffer(node).store(emitter.b.constant(0.0), emitter.at)
+        emitter.fill(emitter.buffer(node), 0.0)
 
     def emit(self, emitter: Emitter, node: Node) -> None:
         b, target = emitter.b, emitter.buffer(node)
@@ -186,7 +221,7 @@ class _Scatter(NativeRule):
             inside = b.select(shift.is_edge, 0.0, shift.in_order(terms))
             b.store(b.load(shift.pointer, shift.width) + inside, shift.pointer)
         with b.rarely(shift.is_edge) if shift else nullcontext():
-            target.add(terms, _positions(emitter, node))
+            target.add(terms, *_positions(emitter, node, target))
 
 
 @dataclass(frozen=True)
@@ -260,18 +295,30 @@ def _load(shift: _Shift | None, by_lane: Callable[[], LLVMValue]) -> LLVMValue:
     return b.load(result, shift.width)
 
 
-def _positions(emitter: Emitter, node: Node) -> Positions:
-    return emitter.at | {axis: _position(emitter, index, axis) for axis, index in indices_of(node).items()}
+def _positions(emitter: Emitter, node: Node, buffer: Buffer) -> tuple[Positions, Offsets | None]:
+    """Where a gather reads or a scatter writes. Indices that are data and differ by lane become one table of offsets.
+
+    Every index is clamped, so that memory is safe whatever the callers have checked. On data that happens once.
+    """
+    at, distance = dict(emitter.at), const(0.0)
+    for axis, index in indices_of(node).items():
+        earlier = _unclamped(index)
+        if index.op == "iota" and index.axes[0].size == axis.size:
+            at[axis] = emitter.at[index.axes[0]]
+        elif earlier is not None and (window := window_of(earlier)) and window.axis.size <= axis.size:
+            at[axis] = emitter.b.intrinsic("smax", emitter.row(earlier), 0)
+        elif index.free:
+            at[axis] = _clamped(emitter, index, axis)
+        else:
+            index = where(index > 0.0, apply("minimum", index, axis.size - 1.0), 0.0)
+            if emitter.lanes_axis(index):
+                at[axis], distance = emitter.b.constant(0, INT), distance + buffer.layout.distance(axis, floor(index))
+            else:
+                at[axis] = emitter.read_index(index)
+    return at, emitter.offsets(distance) if distance.axes else None
 
 
-def _position(emitter: Emitter, index: Node, axis: Axis) -> LLVMValue | Lanes:
-    if index.op == "iota" and index.axes[0].size == axis.size:
-        return emitter.at[index.axes[0]]
-    if (earlier := _unclamped(index)) is not None and (window := window_of(earlier)) and window.axis.size <= axis.size:
-        return emitter.b.intrinsic("smax", emitter.row(earlier), 0)
-    # Every index is clamped, so that memory is safe whatever the callers have checked. On data that happens once.
-    if not index.free:
-        return whole(emitter.read(where(index > 0.0, apply("minimum", index, axis.size - 1.0), 0.0)))
+def _clamped(emitter: Emitter, index: Node, axis: Axis) -> LLVMValue:
     b, x = emitter.b, emitter.read(index)
     x = b.emit(f"freeze {x}", x.kind, x.lanes)
     x = b.select(b.compare("ogt", x, 0.0), x, 0.0)
@@ -389,7 +436,7 @@ RULES: dict[str, NativeRule | Expansion] = {
     "lgamma": Expansion(expansions.lgamma),
     "digamma": Expansion(expansions.digamma),
     "expand": ElementwiseRule(lambda b, x: x),
-    "sum": Fold(lambda b, x, y: b.binary("fadd contract", x, y), 0.0),
+    "sum": Sum(),
     "max": Fold(maximum, -math.inf),
     "sum_of_logs": SumOfLogs(),
     "logsumexp": Expansion(expansions.logsumexp),
