@@ -23,7 +23,7 @@ def test_torch_has_a_rule_for_each_operation():
 
 
 def test_the_native_back_end_has_a_rule_for_each_operation():
-    assert native_rules.RULES.keys() == {name for name, op in OPS.items() if op.arity} - {"host"}
+    assert native_rules.RULES.keys() == {name for name, op in OPS.items() if op.arity} - {"host", "sparse_structure"}
 
 
 def test_a_formula_may_use_an_operation_that_has_a_formula(monkeypatch):

@@ -15,7 +15,7 @@ from quivers import ir
 from quivers.backends.native import BoundFunction, NativeFunction
 from quivers.backends.torch import Evaluator
 from quivers.backends.torch_rules import RULES
-from quivers.ir import OPS, Array, Axes, Axis, graph
+from quivers.ir import OPS, Array, Axes, Axis, graph, sparse
 from quivers.ir.functions import stack, where
 from quivers.ir.linear_algebra import EIGH, Eigh
 from quivers.ir.nodes import crossed_axes, flops
@@ -43,8 +43,28 @@ def solved():
     return ode(system, Operands(times, zero, A, zero, ir.const(1.0), zero, B, (ir.total(B, [SIDE]),)), doses=())
 
 
+def factored():
+    """The sparse operations, on a full matrix for each row."""
+    pattern = sparse.analyse(*np.tril_indices(SIDE.size), SIDE.size)
+    [numbers], entry = pattern.constants("").values(), sparse.entry_axis(pattern.shape, "")
+    attr = sparse.Sparse(pattern.shape, Axis(2, "Structure", 0, len(numbers)), entry, SIDE)
+    structure = sparse.SPARSE_STRUCTURE.node(attr, stack([*numbers], attr.structure))
+    diagonal = stack([3.0 * (slot in pattern.diagonal) for slot in range(entry.size)], entry)
+    values = diagonal + ir.gather(A, {SIDE: 1.0 + ir.apply("mod", ir.iota(entry), 2.0)})
+    factor = sparse.SPARSE_CHOLESKY.node(attr, structure, values)
+    return [
+        structure,
+        factor,
+        sparse.SPARSE_CHOLESKY_ADJOINT.node(attr, structure, factor, values),
+        sparse.SPARSE_SOLVE.node(attr, structure, factor, B),
+        sparse.SPARSE_SOLVE_TRANSPOSED.node(attr, structure, factor, B),
+        sparse.SPARSE_OUTER.node(attr, structure, A, B),
+    ]
+
+
 SOLVED = solved()
 SPECIAL = {
+    **{node.op: node for node in factored()},
     "ode": SOLVED,
     "ode_adjoint": operand_adjoints(SOLVED, B, [at == 2 for at in range(8)])[2].args[0],
     "expand": ir.expand(A, [Axis(2, "More", 0, 2)]),

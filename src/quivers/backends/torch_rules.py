@@ -21,10 +21,12 @@ from torch.autograd import forward_ad
 
 from quivers.backends.torch_linear_algebra import inverse, logdet, packed_eigh
 from quivers.backends.torch_ode import solve_natively
+from quivers.backends.torch_sparse import SparseCall, checked_structure
 from quivers.ir import OPS, Axes, Node, count, graph, lift, shape, variable, without
 from quivers.ir.linear_algebra import EIGH
 from quivers.ir.ops import CHOLESKY, CUMSUM, FLAT, HOST, KERNEL, LOGSUMEXP, MAX, SOLVE, SUM, indices_of, term_axes
 from quivers.ir.packing import PACK
+from quivers.ir.sparse import SIGNATURES, batch_axes, vector_axes
 from quivers.torch_state import is_transformed
 
 # The relative step at which a central difference errs least.
@@ -186,6 +188,12 @@ def _of_square(function: Callable[[Tensor], Tensor], context: RuleContext, node:
     order = (*without(node.args[0].axes, node.attr), *node.attr)
     result = function(lay_out(x, node.args[0].axes, order).contiguous())
     return lay_out(result, order[: len(node.axes)], node.axes)
+
+
+def _sparse(context: RuleContext, node: Node, structure: Tensor, *operands: Tensor) -> Tensor:
+    batch, (_, *axes, along) = batch_axes(node.attr, node.args), vector_axes(node.op, node.attr)
+    laid = (lay_out(x, arg.axes, (*batch, axis)) for x, arg, axis in zip(operands, node.args[1:], axes, strict=True))
+    return lay_out(SparseCall.apply(node.op, node.attr, structure, *laid), (*batch, along), node.axes)
 
 
 def _kernel(context: RuleContext, node: Node, *operands: Tensor) -> Tensor:
@@ -422,6 +430,8 @@ RULES: dict[str, ElementwiseRule | Callable[..., Tensor]] = {
     "logdet": functools.partial(_of_square, logdet),
     "inverse": functools.partial(_of_square, inverse),
     "matrix_exp": functools.partial(_of_square, torch.linalg.matrix_exp),
+    "sparse_structure": checked_structure,
+    **dict.fromkeys(SIGNATURES, _sparse),
     "kernel": _kernel,
     "ode": solve_natively,
     "ode_adjoint": solve_natively,

@@ -30,11 +30,13 @@ from quivers.backends.native.llvm import (
 from quivers.backends.native.math import call_c, exp, libm, log, maximum, minimum, mod, number, split_exponent, truth
 from quivers.backends.native.ode import emit_ode, emit_ode_adjoint
 from quivers.backends.native.schedule import USUAL_LATENCY
+from quivers.backends.native.sparse import emit_sparse
 from quivers.ir import Axes, Axis, Node, apply, const, count, graph, union, without
 from quivers.ir.functions import floor, stack, where
 from quivers.ir.nodes import crossed_axes
 from quivers.ir.ops import CHOLESKY, KERNEL, SCATTER, SOLVE, indices_of, lag_of, term_axes
 from quivers.ir.recurrences import Window, window_of
+from quivers.ir.sparse import SIGNATURES, batch_axes
 
 
 @dataclass(frozen=True)
@@ -454,6 +456,7 @@ RULES: dict[str, NativeRule | Expansion] = {
     "matrix_exp": CallRule(linear_algebra.matrix_exp),
     "ode": CallRule(emit_ode, batch=lambda node: node.attr.batch(node.args)),
     "ode_adjoint": CallRule(emit_ode_adjoint, batch=lambda node: node.attr.batch(node.args)),
+    **{op: CallRule(emit_sparse, batch=lambda node: batch_axes(node.attr, node.args)) for op in SIGNATURES},
     "matmul": CallRule(_matmul, batch=lambda node: ()),
     "kernel": CustomRule(_kernel),
 }
