@@ -19,7 +19,7 @@ from quivers.cli import main
 from quivers.errors import InferenceError
 from quivers.inference import MCMC, NUTSKernel
 from quivers.inference.calibration import LOG_LIKELIHOOD, ranks, uniformity
-from quivers.inference.nuts import chains, sampler, trajectory
+from quivers.inference.nuts import sampler, trajectory
 from quivers.model.passes import OnlyPriors, drop_jacobians
 from quivers.model.target import Target
 from quivers.model.unconstrain import unconstrain
@@ -79,10 +79,9 @@ def test_it_catches_a_tree_sampler_that_always_takes_the_newest_point(monkeypatc
         return types.FunctionType(function.__code__, function.__globals__ | names)
 
     transition = compiled(edited(trajectory.transition, uniform=inlined(lambda chain: 0.0)))
-    # One coordinate needs no metric, which is most of the time to compile.
-    chain = edited(sampler._run_chain, transition=transition, adapt_metric=inlined(lambda chain, moved: False))
+    chain = edited(sampler._run_chain, transition=transition)
     biased = numba.njit("void(int64)", nogil=True, error_model="numpy")(chain)
-    monkeypatch.setattr(chains, "load_sampler", lambda: biased)
+    monkeypatch.setattr(sampler, "load_sampler", lambda: biased)
     result = calibrate(replications=1000, level=0.01, mcmc=MCMC(NUTSKernel(), 200, 200, 1))
     assert "rate" in faults(result)
 
@@ -137,7 +136,7 @@ def test_even_ranks_do_not_excuse_fits_that_fail_or_do_not_converge():
 
 
 def test_ctrl_c_ends_it_without_a_verdict(monkeypatch):
-    monkeypatch.setattr(chains, "load_sampler", lambda: lambda address: signal.raise_signal(signal.SIGINT))
+    monkeypatch.setattr(sampler, "load_sampler", lambda: lambda address: signal.raise_signal(signal.SIGINT))
     with pytest.raises(KeyboardInterrupt):
         calibrate()
 

@@ -17,7 +17,7 @@ from threadpoolctl import threadpool_limits
 
 from quivers.errors import InferenceError
 from quivers.inference.diagnostics import r_hat
-from quivers.inference.nuts import DEFAULT_WARMUP, CompiledDensity, NUTSKernel, run_chains
+from quivers.inference.nuts import CompiledDensity, NUTSKernel, run_chains
 
 from support.truth import assert_mean
 
@@ -109,7 +109,7 @@ def rng():
 
 @pytest.fixture
 def sample(rng):
-    def run(target, warmup=DEFAULT_WARMUP, draws=1000, chains=4, starts=None, **settings):
+    def run(target, warmup=None, draws=1000, chains=4, starts=None, **settings):
         starts = rng.uniform(-2, 2, (chains, target.dimension)) if starts is None else starts
         return run_chains(target, NUTSKernel(**settings), starts, warmup, draws, rng.integers(2**32), None, False)
 
@@ -411,7 +411,7 @@ def test_ctrl_c_stops_within_a_trajectory_and_keeps_the_most_draws(interrupt_at,
 def test_ctrl_c_during_warm_up_gives_no_draws(sample, interrupt_at):
     chains = sample(interrupt_at(100), warmup=10_000)
     assert chains.interrupted
-    assert chains.positions.shape == (1, 0, 1)
+    assert chains.positions.shape[1:] == (0, 1)
 
 
 @pytest.mark.parametrize(

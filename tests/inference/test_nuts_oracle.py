@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from quivers.inference.nuts import CompiledDensity, NUTSKernel, chains, run_chains, sampler, streams
+from quivers.inference.nuts import CompiledDensity, NUTSKernel, run_chains, sampler, streams
 
 STREAM = "a", "b", "c", "count"
 
@@ -132,20 +132,21 @@ def walled(x):
 @pytest.fixture
 def compare(monkeypatch):
     """Runs a chain, and has the oracle repeat every transition but the first."""
-    last_streams = []
+    last_streams, machine_code = [], sampler.load_sampler()
 
     def watched(address):
-        sampler.load_sampler()(address)
+        machine_code(address)
         stream = sampler.Chain.from_address(address).stream
         last_streams.append(SimpleNamespace(**{name: np.uint64(getattr(stream, name)) for name in STREAM}))
 
-    monkeypatch.setattr(chains, "load_sampler", lambda: watched)
+    monkeypatch.setattr(sampler, "load_sampler", lambda: watched)
 
     def run(density, start, warmup=0, **settings):
         kernel, target = NUTSKernel(jumps=False, **settings), CompiledDensity.from_callable(density, len(start))
         # A longer run starts with the same draws, so the short one shows where the random stream stood after one.
-        _, fast = (run_chains(target, kernel, [start], warmup, draws, 0, 1, False) for draws in (1, 150))
-        oracle = Oracle(density, fast.metrics[0], fast.step_size[0], kernel.max_tree_depth, last_streams[-2])
+        run_chains(target, kernel, [start], warmup, 1, 0, 1, False)
+        stream, fast = last_streams[-1], run_chains(target, kernel, [start], warmup, 150, 0, 1, False)
+        oracle = Oracle(density, fast.metrics[0], fast.step_size[0], kernel.max_tree_depth, stream)
         with np.errstate(all="ignore"):
             slow = [oracle.transition(position) for position in fast.positions[0, :-1]]
         for name in slow[0]:

@@ -15,7 +15,7 @@ import quivers
 from quivers.changepoint import OnlineDetector, segment
 from quivers.errors import DataError, InferenceError
 from quivers.inference import MCMC
-from quivers.inference.sampling import map_on
+from quivers.inference.executors import map_on
 
 from support.programs import model
 from support.results import DATA, SOURCE, assert_same, sales, sampled

@@ -27,10 +27,11 @@ from quivers.errors import DataError, InferenceError, QuiversError, raise_all
 from quivers.files import render
 from quivers.inference import diagnostics
 from quivers.inference.automatic.search import Search
+from quivers.inference.executors import map_on
 from quivers.inference.mcmc import MCMC
 from quivers.inference.nuts import NUTSKernel
 from quivers.inference.posterior import Posterior
-from quivers.inference.sampling import Interrupted, Workers, map_on, sample_posterior
+from quivers.inference.sampling import Interrupted, Workers, sample_posterior
 from quivers.ir import Array, Node, graph
 from quivers.model.dependence import roots_of
 from quivers.model.exogenous import missing_name
@@ -395,7 +396,7 @@ class Outcome:
 class Fitter:
     """The search that `fit` makes, or else plain chains with these kernel, warm-up, draws, chains and backend."""
 
-    plain: tuple[NUTSKernel, int, int, int, str] | None
+    plain: tuple[NUTSKernel, int | None, int, int, str] | None
     max_seconds: float
     workers: Workers
 

@@ -10,7 +10,7 @@ from quivers.data import read_data
 from quivers.dsl.loader import ModelLike, as_morphism
 from quivers.errors import ConvergenceWarning, InferenceError
 from quivers.inference.automatic.multistart import UNFINISHED, other_modes, thinned
-from quivers.inference.nuts import DEFAULT_WARMUP, NUTSKernel
+from quivers.inference.nuts import NUTSKernel
 from quivers.inference.posterior import Posterior, check_backend
 from quivers.inference.sampling import Interrupted, Workers, sample_posterior
 from quivers.results.result import Result
@@ -29,7 +29,7 @@ class MCMC:
     def __init__(
         self,
         kernel: NUTSKernel | None = None,
-        num_warmup: int = DEFAULT_WARMUP,
+        num_warmup: int | None = None,
         num_samples: int = 1000,
         num_chains: int = 4,
         seed: int | None = None,
@@ -41,7 +41,8 @@ class MCMC:
     ) -> None:
         if not isinstance(kernel, NUTSKernel | None):
             raise InferenceError(f"The kernel must be a `NUTSKernel()`, not a {type(kernel).__name__}.")
-        require_count("num_warmup", num_warmup, 0)
+        if num_warmup is not None:
+            require_count("num_warmup", num_warmup, 0)
         require_count("num_samples", num_samples, 1)
         require_count("num_chains", num_chains, 1)
         if seed is not None:

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import math
+from collections.abc import Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, fields, replace
-from pickle import PicklingError
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
+from quivers.backends.native.function import one_blas_thread
 from quivers.errors import InferenceError
 from quivers.inference.convergence import Findings, examine
-from quivers.inference.nuts import Chains, NUTSKernel, run_chains
+from quivers.inference.executors import ExecutorEngine
+from quivers.inference.nuts import Chains, Metric, NUTSKernel
+from quivers.inference.nuts.chains import ChainRun, check_run
+from quivers.inference.nuts.jumps import NO_JUMPS
+from quivers.inference.nuts.sampler import ChainState
+from quivers.inference.nuts.threads import Engine, Monitor, Threads
 from quivers.inference.posterior import Posterior
 from quivers.inference.starts import choose_starts
 from quivers.model.limits import check_draws
@@ -21,9 +26,7 @@ from quivers.morphism import Binding
 from quivers.results.draws import Draws, RunRecord
 from quivers.results.result import Result
 
-T = TypeVar("T")
-# What `pickle` and `cloudpickle` raise for an object that they cannot take.
-_PICKLING_ERRORS = (PicklingError, AttributeError, TypeError)
+_RETUNING_POINTS = 500  # From each chain.
 
 
 class Interrupted(KeyboardInterrupt):
@@ -66,7 +69,7 @@ def sample_posterior(
     posterior: Posterior,
     kernel: NUTSKernel,
     starts: np.ndarray | int,
-    num_warmup: int,
+    num_warmup: int | None,
     num_samples: int,
     seed: int,
     workers: Workers,
@@ -99,66 +102,124 @@ class Workers:
                 hint="Pass a `ProcessPoolExecutor` that starts by `spawn`, or `client.get_executor()` from Dask.",
             )
 
+    def start(
+        self,
+        posterior: Posterior,
+        kernel: NUTSKernel,
+        starts: np.ndarray,
+        seed: int,
+        num_warmup: int | None = None,
+        metric: Metric | None = None,
+        deadline: float = math.inf,
+    ) -> PosteriorRun:
+        """A run of one chain from each row of `starts`, for a `with` statement. See `ChainRun`."""
+        starts = check_run(starts, posterior.dimension, num_warmup, self.num_threads)
+        monitor = Monitor(self.progress, deadline)
+        return PosteriorRun(self, posterior, kernel, monitor, starts, seed, num_warmup, metric)
+
     def sample(
-        self, posterior: Posterior, kernel: NUTSKernel, starts: np.ndarray, num_warmup: int, num_samples: int, seed: int
+        self,
+        posterior: Posterior,
+        kernel: NUTSKernel,
+        starts: np.ndarray,
+        num_warmup: int | None,
+        num_samples: int,
+        seed: int,
     ) -> Chains:
-        """One chain from each row of `starts`."""
-        check_draws(len(starts) * num_samples, posterior.dimension)
-        if not posterior.dimension:
-            return _standing_still(posterior, len(starts), num_samples)
-        lengths = num_warmup, num_samples
+        """A whole run."""
+        with self.start(posterior, kernel, starts, seed, num_warmup) as run:
+            return run.draw(num_samples)
+
+    def engine(self, posterior: Posterior, kernel: NUTSKernel, monitor: Monitor) -> Engine:
         if self.executor is None:
-            with posterior.one_thread_each():
-                return run_chains(posterior.compiled(), kernel, starts, *lengths, seed, self.num_threads, self.progress)
-        original = os.getpid(), id(posterior)
-        tasks = ((posterior, kernel, start, *lengths, seed, at, original) for at, start in enumerate(starts))
-        parts, failures = zip(*map_on(self.executor, _one_chain, tasks), strict=True)
-        posterior.failed_solves_elsewhere += sum(failures)
-        return joined(list(parts))
+            return Threads(posterior.compiled(), kernel, monitor, self.num_threads)
+        return ExecutorEngine(self.executor, posterior, kernel, monitor)
 
 
-def map_on(executor: Executor, function: Callable[..., T], tasks: Iterable[tuple[Any, ...]]) -> Iterator[T]:
-    """`function(*task)` for each, in order. Only `submit` means the same on every executor, so `map` is not used."""
-    futures = []
-    try:
-        for task in tasks:
-            futures.append(executor.submit(_marking_errors, function, *task))
-        for future in futures:
-            yield future.result()
-    except _PICKLING_ERRORS as error:  # Dask pickles at `submit`, and a process pool later.
-        if getattr(error, "raised_by_task", False):
-            raise
-        cause = error.__cause__ if isinstance(error.__cause__, _PICKLING_ERRORS) else error  # Dask wraps it.
-        hint = "Define the program's functions at the top level of a module, or leave out `executor`."
-        raise InferenceError(f"The model cannot be sent to another process: {cause}", hint=hint) from error
-    finally:
-        for future in futures:
-            future.cancel()
+class PosteriorRun(ChainRun):
+    """A run on a posterior. It can move to other coordinates, and warm up again from its own draws."""
 
+    def __init__(
+        self,
+        workers: Workers,
+        posterior: Posterior,
+        kernel: NUTSKernel,
+        monitor: Monitor,
+        starts: np.ndarray,
+        seed: int,
+        num_warmup: int | None,
+        metric: Metric | None,
+    ) -> None:
+        self.workers, self.posterior = workers, posterior
+        engine = workers.engine(posterior, kernel, monitor)
+        super().__init__(engine, monitor, starts, seed, num_warmup if posterior.dimension else 0, metric)
 
-def _marking_errors(function: Callable[..., T], *arguments: Any) -> T:
-    """A user's function may raise the same types as pickling does. The mark travels back with the exception."""
-    try:
-        return function(*arguments)
-    except _PICKLING_ERRORS as error:
-        vars(error)["raised_by_task"] = True
-        raise
+    def draw(self, count: int) -> Chains:
+        check_draws(len(self.states) * (self.num_draws + count), self.posterior.dimension)
+        if self.posterior.dimension:
+            return super().draw(count)
+        self._lengths = [self.num_draws + count] * len(self.states)
+        return self.chains()
 
+    def chains(self) -> Chains:
+        if self.posterior.dimension:
+            return super().chains()
+        return _standing_still(self.posterior, len(self.states), self.num_draws)
 
-def _one_chain(
-    posterior: Posterior,
-    kernel: NUTSKernel,
-    start: np.ndarray,
-    num_warmup: int,
-    num_samples: int,
-    seed: int,
-    number: int,
-    original: tuple[int, int],
-) -> tuple[Chains, int]:
-    """The chain, and how many solves failed in it if the caller's own posterior has not counted them."""
-    with posterior.one_thread_each():
-        chain = run_chains(posterior.compiled(), kernel, start[None], num_warmup, num_samples, seed, 1, False, number)
-    return chain, 0 if (os.getpid(), id(posterior)) == original else posterior.failed_solves
+    def recent_positions(self) -> np.ndarray:
+        """Points to estimate a metric from, of shape (chains, count, dimension), ending where each chain is.
+
+        They are spread over the draws if there are any, and are otherwise the latest of warm-up.
+        """
+        if self.num_draws and not self.is_warming_up:
+            stride = math.ceil(self.num_draws / min(self.warmup.capacity, _RETUNING_POINTS))
+            return self._positions[:, (self.num_draws - 1) % stride : self.num_draws : stride]
+        rows = [
+            np.vstack([points[0, :-1], state.position])
+            for points, state in zip(self.warmup.history, self.states, strict=True)
+        ]
+        count = max(map(len, rows))  # A chain that has fewer repeats them.
+        return np.array([each[((np.arange(count) + 1) * len(each) - 1) // count] for each in rows])
+
+    def move_to(self, posterior: Posterior, positions: np.ndarray, kernel: NUTSKernel | None = None) -> None:
+        """Carry warm-up on in another posterior, given `recent_positions()` mapped into it. Any draws are dropped.
+
+        Each chain goes on from the last of its positions at which the density is finite.
+        """
+        metric = Metric.diagonal(np.ones(posterior.dimension))
+        states = [replace(state, metric=metric, jumps=NO_JUMPS) for state in self.states]
+        self._resume(posterior, kernel or self.kernel, states, positions, is_settled=False)
+        self.discard_draws()
+
+    def retune(self, kernel: NUTSKernel | None = None, keep_draws: bool = False) -> None:
+        """Estimate the metric afresh from the draws, and reopen warm-up to tune the step size."""
+        self._resume(self.posterior, kernel or self.kernel, self.states, self.recent_positions(), is_settled=True)
+        if not keep_draws:
+            self.discard_draws()
+
+    def _resume(
+        self,
+        posterior: Posterior,
+        kernel: NUTSKernel,
+        states: list[ChainState],
+        positions: np.ndarray,
+        is_settled: bool,
+    ) -> None:
+        history, moved = [], []
+        for state, rows in zip(states, positions, strict=True):
+            values, gradients = posterior.evaluate(np.nan_to_num(rows))
+            points = np.stack([rows, gradients])
+            points = points[:, np.isfinite(values) & np.isfinite(points).all(axis=(0, 2))]
+            if not points.shape[1]:
+                raise InferenceError("A chain cannot go on, as the density is 0 at all its recent positions.")
+            history.append(points)
+            count = state.num_gradients + len(rows)
+            moved.append(replace(state, position=points[0, -1], gradient=None, num_gradients=count))
+        self.engine.close()
+        self.posterior, self.engine = posterior, self.workers.engine(posterior, kernel, self.monitor)
+        self._needs_scales = False
+        with one_blas_thread():
+            self.states = self.warmup.resume(kernel, self.engine.cost, moved, history, is_settled)
 
 
 def joined(parts: list[Chains]) -> Chains:

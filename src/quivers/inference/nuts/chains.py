@@ -1,81 +1,27 @@
-"""The sampler as Python sees it: a density and settings go in, chains run on threads, and their draws come out."""
+"""A run of several chains, which can be inspected between stages and carried on, and the draws that come out of it."""
 
 from __future__ import annotations
 
-import ctypes
 import itertools
-from collections.abc import Callable
+import math
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from quivers.backends.native.function import one_blas_thread
-from quivers.errors import InferenceError, nearest
-from quivers.inference.nuts.metric import METRICS, Metric
-from quivers.inference.nuts.sampler import Chain, load_sampler
-from quivers.inference.nuts.threads import run_on_threads, usable_cores
-from quivers.inference.nuts.trajectory import Statistics
-from quivers.inference.nuts.workspace import Workspace, address_of, new_record
-from quivers.util import require_count, require_fraction, require_positive
-
-ValueAndGradient = Callable[[np.ndarray], tuple[float, np.ndarray]]
+from quivers.errors import InferenceError
+from quivers.inference.nuts.fisher import guess_scales
+from quivers.inference.nuts.jumps import NO_JUMPS
+from quivers.inference.nuts.metric import Metric
+from quivers.inference.nuts.sampler import STATISTICS, ChainState, CompiledDensity, NUTSKernel, Output, Stage
+from quivers.inference.nuts.threads import Engine, Monitor, Threads
+from quivers.inference.nuts.warmup import Warmup
+from quivers.util import require_count
 
 DEFAULT_WARMUP = 400
-_DEEPEST_TREE = 30
-_STATISTICS = np.dtype(Statistics)
-_CALLBACK_COST = 1e7
-_C_DENSITY = ctypes.CFUNCTYPE(ctypes.c_double, *[ctypes.c_void_p] * 4)
-
-
-@dataclass(frozen=True)
-class CompiledDensity:
-    """A log density: `double f(const double* position, double* gradient, const void* data, double* scratch)`.
-
-    The function at `address` writes `dimension` doubles of gradient, and may return -inf or NaN. Each chain has its
-    own `scratch_size` doubles, zero-filled and aligned to 64 bytes. `cost` estimates the floating-point operations in
-    one call. The caller keeps the code and the data alive while chains run.
-    """
-
-    address: int
-    data: int
-    scratch_size: int
-    dimension: int
-    cost: float
-    function: ValueAndGradient | None = None
-
-    @classmethod
-    def from_callable(cls, fn: ValueAndGradient, dimension: int) -> CompiledDensity:
-        """The density of `fn(position) -> (log density, gradient)`. It gets its address when chains run."""
-        return cls(address=0, data=0, scratch_size=0, dimension=dimension, cost=_CALLBACK_COST, function=fn)
-
-
-@dataclass(frozen=True)
-class NUTSKernel:
-    """Settings of the No-U-Turn sampler.
-
-    `step_size` is the initial step size, which is searched for when `None`. A trajectory has fewer than
-    2 ** `max_tree_depth` steps. Warm-up tunes the step size towards a mean acceptance probability of
-    `target_accept`, and estimates a `metric`: "diagonal", "low_rank", "dense", or "auto" to choose among them.
-    With `jumps`, it also adds Metropolis jumps along any coordinate that trajectories fail to carry far.
-    """
-
-    step_size: float | None = None
-    max_tree_depth: int = 10
-    target_accept: float = 0.8
-    metric: str = "auto"
-    jumps: bool = True
-
-    def __post_init__(self) -> None:
-        if self.step_size is not None:
-            require_positive("step_size", self.step_size)
-        require_count("max_tree_depth", self.max_tree_depth, 1, _DEEPEST_TREE)
-        require_fraction("target_accept", self.target_accept)
-        if not isinstance(self.metric, str) or self.metric not in METRICS:
-            raise InferenceError(
-                f"`metric` must be one of {', '.join(map(repr, METRICS))}, not {self.metric!r}.",
-                hint=nearest(str(self.metric), METRICS),
-            )
+# Under a deadline chains take turns of about so many operations, so that it finds them all equally far on.
+_TURN = 1e9
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,8 +29,8 @@ class Chains:
     """The draws after warm-up. `positions` has shape (chains, draws, dimension), and each statistic (chains, draws).
 
     `acceptance` is the mean acceptance probability along a draw's trajectory. `step_size` and `metrics` have one entry
-    for each chain. `num_gradients` counts all chains, with their warm-up. An interrupted run may hold fewer chains
-    and draws than were asked for, or no draws at all.
+    for each chain. `num_gradients` counts all chains, with their warm-up. A run that was `interrupted` by Ctrl-C, or
+    `timed_out` at its deadline, may hold fewer chains and draws than were asked for, or no draws at all.
     """
 
     positions: np.ndarray
@@ -98,6 +44,7 @@ class Chains:
     metrics: tuple[Metric, ...]
     num_gradients: int
     interrupted: bool
+    timed_out: bool = False
 
     def only(self, chosen: np.ndarray) -> Chains:
         """The chains for which `chosen` is true."""
@@ -105,125 +52,188 @@ class Chains:
         return replace(self, **arrays, metrics=tuple(itertools.compress(self.metrics, chosen)))
 
 
+class ChainRun:
+    """Chains that warm up together, a window at a time, and then draw for as long as they are asked to.
+
+    Warm-up takes `num_warmup` iterations, or with None, ends when it has settled. `metric` is a first guess. Once
+    Ctrl-C or the deadline has stopped the run, it does nothing more. Use it in a `with` statement.
+    """
+
+    def __init__(
+        self,
+        engine: Engine,
+        monitor: Monitor,
+        starts: np.ndarray,
+        seed: int,
+        num_warmup: int | None = None,
+        metric: Metric | None = None,
+    ) -> None:
+        self.engine, self.monitor = engine, monitor
+        self.warmup = Warmup(engine.kernel, engine.cost, *starts.shape, num_warmup)
+        self._needs_scales = metric is None
+        metric, step_size = metric or Metric.diagonal(np.ones(starts.shape[1])), engine.kernel.step_size or 0.0
+        words = np.random.SeedSequence(int(seed) % 2**64).generate_state(3 * len(starts), np.uint64)
+        self.states = [
+            ChainState(start, (*stream, 0), step_size, metric, NO_JUMPS)
+            for start, stream in zip(starts, words.reshape(-1, 3).tolist(), strict=True)
+        ]
+        self.discard_draws()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.engine.close()
+        self.monitor.close()
+
+    @property
+    def kernel(self) -> NUTSKernel:
+        return self.engine.kernel
+
+    @property
+    def is_stopped(self) -> bool:
+        return bool(self.monitor.stop[0])
+
+    @property
+    def is_warming_up(self) -> bool:
+        return self.warmup.stage is not None and not self.is_stopped
+
+    @property
+    def num_draws(self) -> int:
+        """In each chain."""
+        return min(self._lengths)
+
+    @property
+    def num_gradients(self) -> int:
+        return sum(state.num_gradients for state in self.states)
+
+    def warm_up_window(self) -> Chains:
+        """Run the next window, adapt to it, and return its iterations."""
+        stage, count, dimension = self.warmup.stage, len(self.states), len(self.states[0].position)
+        assert stage is not None
+        points, statistics = np.empty((count, 2, stage.length, dimension)), np.zeros((count, stage.length), STATISTICS)
+        with self.engine.running(), one_blas_thread():  # Its rounding would depend on how many threads it had.
+            if self._needs_scales and self.warmup.estimates_metric:
+                self._guess_scales()
+            self._needs_scales = False
+            done = self._advance(stage, [Output(x, each, g) for (x, g), each in zip(points, statistics, strict=True)])
+            if not self.is_stopped:
+                self.states = self.warmup.adapt(self.states, points, statistics)
+        return self._gather(points[:, 0], statistics, done)
+
+    def draw(self, count: int) -> Chains:
+        """Finish warm-up, add `count` draws to each chain, and return all the draws so far."""
+        goal = self.num_draws + count
+        with self.engine.running(), one_blas_thread():
+            self.monitor.expect(len(self.states) * (self.states[0].iterations + self.warmup.expected + count))
+            while self.is_warming_up:
+                self.warm_up_window()
+            self._reserve(goal)
+            while (begin := self.num_draws) < goal and not self.is_stopped:
+                stage = Stage(min(goal - begin, self._turn_length()), self.kernel.max_tree_depth)
+                rows = zip(self._positions[:, begin:], self._statistics[:, begin:], strict=True)
+                done = self._advance(stage, [Output(*each) for each in rows])
+                self._lengths = [begin + each for each in done]
+        return self.chains()
+
+    def chains(self) -> Chains:
+        """The draws so far. The positions are not copied, and later draws leave them as they are."""
+        return self._gather(self._positions, self._statistics, self._lengths)
+
+    def discard_draws(self) -> None:
+        count, dimension = len(self.states), len(self.states[0].position)
+        self._positions, self._statistics = np.empty((count, 0, dimension)), np.zeros((count, 0), STATISTICS)
+        self._lengths = [0] * count
+
+    def move_chain(self, chain: int, onto: int) -> None:
+        """In warm-up, put a chain where another is, with its tuning and recent points. It keeps its random stream."""
+        own = self.states[chain]
+        self.states[chain] = replace(
+            self.states[onto], stream=own.stream, iterations=own.iterations, num_gradients=own.num_gradients
+        )
+        self.warmup.move_chain(chain, onto)
+
+    def _advance(self, stage: Stage, outputs: list[Output]) -> list[int]:
+        """Return how many iterations each chain finished."""
+        before = [state.iterations for state in self.states]
+        self.monitor.expect(sum(before) + len(before) * stage.length)
+        self.states = self.engine.advance(self.states, stage, outputs)
+        self.monitor.show(sum(state.iterations for state in self.states))
+        return [state.iterations - each for state, each in zip(self.states, before, strict=True)]
+
+    def _guess_scales(self) -> None:
+        nowhere = Output(np.empty(0), np.empty(0, STATISTICS))
+        self._advance(Stage(0, 1), [nowhere] * len(self.states))
+        self.states = [
+            state if state.gradient is None else replace(state, metric=Metric.diagonal(guess_scales(state.gradient)))
+            for state in self.states
+        ]
+
+    def _turn_length(self) -> int:
+        if self.monitor.deadline == math.inf:
+            return self._positions.shape[1]
+        return math.ceil(_TURN / (self.warmup.steps_per_draw * max(self.engine.cost, 1.0)))
+
+    def _reserve(self, length: int) -> None:
+        """Room grows by half at least, so that all the copying is linear in the draws."""
+        (count, room, dimension), used = self._positions.shape, max(self._lengths)
+        if length > room:
+            room = max(length, room * 3 // 2)
+            positions, statistics = np.empty((count, room, dimension)), np.zeros((count, room), STATISTICS)
+            positions[:, :used], statistics[:, :used] = self._positions[:, :used], self._statistics[:, :used]
+            self._positions, self._statistics = positions, statistics
+
+    def _gather(self, positions: np.ndarray, statistics: np.ndarray, lengths: list[int]) -> Chains:
+        kept, length = list(range(len(lengths))), min(lengths)
+        if self.monitor.interrupted or (self.is_stopped and not length):
+            kept, length = _largest_rectangle(lengths, [index for index in kept if self.states[index].num_gradients])
+        rows = kept if len(kept) < len(lengths) else slice(None)  # A slice spares a copy of all the draws.
+        return Chains(
+            positions=positions[rows, :length],
+            **{name: statistics[name][rows, :length].copy() for name in STATISTICS.names or ()},
+            step_size=np.array([self.states[index].step_size for index in kept]),
+            metrics=tuple(self.states[index].metric for index in kept),
+            num_gradients=self.num_gradients,
+            interrupted=self.monitor.interrupted,
+            timed_out=self.monitor.timed_out,
+        )
+
+
 def run_chains(
     density: CompiledDensity,
     kernel: NUTSKernel,
     starts: np.ndarray,
-    num_warmup: int,
+    num_warmup: int | None,
     num_samples: int,
     seed: int,
     num_threads: int | None = None,
     progress: bool | None = None,
-    first_chain: int = 0,
 ) -> Chains:
     """Run one chain from each row of `starts`, where the density must be finite.
 
-    The draws depend on `seed` but not on `num_threads`, which defaults to the number of usable cores. By default a
-    progress bar shows when stderr is a terminal. Ctrl-C returns the finished draws. Each chain has the random stream
-    of its number, which counts from `first_chain`.
+    With None for `num_warmup`, warm-up ends when it has settled. The draws depend on `seed` but not on `num_threads`,
+    which defaults to the number of usable cores. By default a progress bar shows when stderr is a terminal. Ctrl-C
+    returns the finished draws.
     """
-    starts = np.asarray(starts, dtype=np.float64)
-    _check(density, starts, num_warmup, num_samples, num_threads)
-    sampler = load_sampler()
-    num_chains = len(starts)
-    positions = np.empty((num_chains, num_samples, density.dimension))
-    statistics = np.zeros((num_chains, num_samples), _STATISTICS)
-    stop = np.zeros(1, dtype=np.int64)
-    errors: list[BaseException] = []
-
-    def fail(error: BaseException) -> None:
-        errors.append(error)
-        stop[0] = 1
-
-    if density.function is not None:
-        callback = _as_c_function(density.function, density.dimension, fail)
-        density, num_threads = replace(density, address=ctypes.cast(callback, ctypes.c_void_p).value or 0), 1
-
-    words = np.random.SeedSequence(int(seed) % 2**64).generate_state(3 * (first_chain + num_chains), np.uint64)
-    chains: list[Chain] = [new_record(Chain) for _ in starts]
-    for index, chain in enumerate(chains):
-        chain.stream.a, chain.stream.b, chain.stream.c = words.reshape(-1, 3)[first_chain + index].tolist()
-        chain.output.positions, chain.output.statistics = positions[index].ctypes.data, statistics[index].ctypes.data
-        chain.windows.num_warmup, chain.output.num_samples, chain.stop = num_warmup, num_samples, stop.ctypes.data
-    metrics: dict[int, Metric] = {}
-
-    def run(index: int) -> None:
-        if not stop[0]:
-            chain, workspace = chains[index], Workspace(density.dimension)
-            _allocate(chain, workspace, density, kernel, starts[index])
-            sampler(address_of(chain))
-            metrics[index] = chain.integrator.metric.read()
-
-    with one_blas_thread():  # Its rounding, and so the draws, would depend on how many threads it had.
-        interrupted = run_on_threads(
-            run,
-            num_tasks=num_chains,
-            num_threads=num_threads or usable_cores(),
-            cancel=lambda: stop.fill(1),
-            count_done=lambda: sum(chain.iterations for chain in chains),
-            total=num_chains * (num_warmup + num_samples),
-            progress=progress,
-        )
-    if errors:
-        raise errors[0]
-
-    kept, num_draws = _largest_rectangle([max(chain.iterations - num_warmup, 0) for chain in chains], sorted(metrics))
-    rows = kept if len(kept) < num_chains else slice(None)  # A slice spares a copy of all the draws.
-    return Chains(
-        positions=positions[rows, :num_draws],
-        **{name: statistics[name][rows, :num_draws].copy() for name in _STATISTICS.names or ()},
-        step_size=np.array([chains[index].step_size.value for index in kept]),
-        metrics=tuple(metrics[index] for index in kept),
-        num_gradients=sum(chain.integrator.density.num_gradients for chain in chains),
-        interrupted=interrupted,
-    )
-
-
-def _check(
-    density: CompiledDensity, starts: np.ndarray, num_warmup: int, num_samples: int, num_threads: int | None
-) -> None:
     require_count("dimension", density.dimension, 1)
-    require_count("num_warmup", num_warmup, 0)
     require_count("num_samples", num_samples, 1)
+    starts, monitor = check_run(starts, density.dimension, num_warmup, num_threads), Monitor(progress)
+    with ChainRun(Threads(density, kernel, monitor, num_threads), monitor, starts, seed, num_warmup) as run:
+        return run.draw(num_samples)
+
+
+def check_run(starts: np.ndarray, dimension: int, num_warmup: int | None, num_threads: int | None) -> np.ndarray:
+    """Return the starts as floats."""
+    if num_warmup is not None:
+        require_count("num_warmup", num_warmup, 0)
     if num_threads is not None:
         require_count("num_threads", num_threads, 1)
-    if starts.ndim != 2 or len(starts) == 0 or starts.shape[1] != density.dimension:
-        raise InferenceError(f"The starting points must have shape (chains, {density.dimension}), not {starts.shape}.")
+    starts = np.array(starts, dtype=np.float64)
+    if starts.ndim != 2 or len(starts) == 0 or starts.shape[1] != dimension:
+        raise InferenceError(f"The starting points must have shape (chains, {dimension}), not {starts.shape}.")
     if not np.isfinite(starts).all():
         raise InferenceError("The starting points must be finite.")
-
-
-def _as_c_function(function: ValueAndGradient, dimension: int, fail: Callable[[BaseException], None]) -> Any:
-    """Wrap `function` for the sampler. No exception can cross C frames, so each is handed to `fail`."""
-    vector = ctypes.c_double * dimension
-
-    def view(address: int) -> np.ndarray:
-        return np.frombuffer(memoryview(vector.from_address(address)))
-
-    def call(position: int, gradient: int, data: int, scratch: int) -> float:
-        try:
-            value, derivatives = function(view(position).copy())
-            view(gradient)[:] = np.asarray(derivatives).reshape(dimension)
-            return float(value)
-        except BaseException as error:
-            fail(error)
-            return np.nan
-
-    return _C_DENSITY(call)
-
-
-def _allocate(
-    chain: Chain, workspace: Workspace, density: CompiledDensity, kernel: NUTSKernel, start: np.ndarray
-) -> None:
-    """Give each part of a chain its settings and its buffers."""
-    call, metric = chain.integrator.density, chain.integrator.metric
-    call.function, call.data, call.scratch = density.address, density.data, workspace.doubles(density.scratch_size)
-    chain.integrator.allocate(workspace, start)
-    chain.trajectory.allocate(workspace, kernel.max_tree_depth)
-    chain.step_size.allocate(workspace, kernel.step_size, kernel.target_accept)
-    chain.jumps.allocate(workspace, kernel.jumps)
-    metric.allocate(workspace, kernel.metric, density.cost)
-    chain.estimator.allocate(workspace, chain.windows.num_warmup, metric.max_rank)
+    return starts
 
 
 def _largest_rectangle(finished: list[int], started: list[int]) -> tuple[list[int], int]:

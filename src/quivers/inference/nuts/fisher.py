@@ -2,232 +2,176 @@
 
 With draws x and gradients g, the best diagonal inverse mass is √(Var x / Var g), and the best matrix is the Σ that
 solves Σ Cov(g) Σ = Cov(x). For a Gaussian that is its covariance, from any d + 1 points in general position.
+
+Points are arrays of shape (2, count, dimension): positions, then gradients. Variances have shape (2, dimension).
 """
 
 from __future__ import annotations
 
 import math
 
-from quivers.backends.compilation import LANES, Address, blocks, compiled, doubles, is_set
-from quivers.inference.nuts.linalg import (
-    Lapack,
-    add_multiple,
-    clear,
-    combine,
-    copy,
-    dot,
-    eigendecompose,
-    eigendecompose_product,
-    gram,
-    rescale,
-    row,
-)
-from quivers.inference.nuts.metric import AUTO, DIAGONAL, MetricState, adopt_directions, step_cost
-from quivers.inference.nuts.warmup import SAMPLING_HORIZON, History, past, variance
-from quivers.inference.nuts.workspace import Workspace, record
+import numpy as np
+from scipy.linalg import lapack, qr
 
-_EPSILON = 2.0**-52
+from quivers.inference.nuts.metric import MOST_DIRECTIONS, Metric, step_cost
+
 _SMALLEST_SCALE, _LARGEST_SCALE = 1e-30, 1e30
+_MISFIT = 10.0  # A chain joins a pool whose scales raise its Fisher divergence by less than this factor.
 _RIDGE, _SINGULAR_RIDGE = 1e-10, 1e-5  # The second stands in for the directions that too few points leave unseen.
-_FEWEST_POINTS = 8
-# An estimate may cost a share of the work that it could speed up, and more where trajectories are long.
-_SHARE, _EXCESS_SHARE, _ORDINARY_STEPS = 0.05, 0.25, 15.0
+_CUTOFF = 2.0  # A low-rank metric leaves eigenvalues within this factor of 1 alone.
+_MARGIN = 1.2  # Directions must promise to beat the diagonal by this factor.
+_FEWEST_POINTS, _MOST_HELD_OUT = 6, 128
+# This keeps memory and time linear in the dimension, and an estimate short enough for Ctrl-C.
+_MOST_PROJECTION_WORK = 2**28
 
 
-@record
-class Estimator:
-    """The points that estimates are made from, and room to make them."""
-
-    history: History
-    lapack: Lapack
-    basis: Address  # Of the points' span, or else the standardised points themselves.
-    matrices: Address
-    spare: Address  # Two vectors.
-
-    def allocate(self, workspace: Workspace, num_warmup: int, max_rank: int) -> None:
-        self.history.allocate(workspace, num_warmup)
-        self.lapack.allocate(workspace, max_rank)
-        self.basis = workspace.vectors(2 * self.history.capacity if max_rank == workspace.dimension else max_rank)
-        self.matrices = workspace.doubles(3 * max_rank * (max_rank + LANES))
-        self.spare = workspace.vectors(2)
-
-
-@compiled
-def guess_scales(metric: MetricState, gradient: Address) -> None:
+def guess_scales(gradient: np.ndarray) -> np.ndarray:
     """Scales from one gradient, which are right for a Gaussian whose mode is a unit away."""
-    for i in range(metric.dimension):
-        scale = 1.0 / math.sqrt(abs(doubles(gradient)[i]))
-        if _SMALLEST_SCALE < scale < _LARGEST_SCALE:
-            doubles(metric.scales)[i] = scale
+    with np.errstate(divide="ignore"):
+        scales = np.abs(gradient) ** -0.5
+    return np.where(_is_usable(scales), scales, 1.0)
 
 
-@compiled
-def estimate_metric(
-    estimator: Estimator, metric: MetricState, steps_per_draw: float, horizon: int, stop: Address
-) -> None:
-    """Replace the metric by one from the points that have just been summarised, to serve `horizon` draws."""
-    count = estimator.history.num_summarised
-    used, points = 0, _affordable_points(metric, count, steps_per_draw, horizon)
-    metric.rank, metric.is_dense = 0, False
-    is_curved = _estimate_scales(estimator.history, metric)
-    # A rough estimate that promises a large saving pays for a better one.
-    while is_curved and points > 1.5 * used:
-        adopt_directions(metric, _estimate_directions(estimator, metric, points, stop), points)
-        used, points = points, _affordable_points(metric, count, steps_per_draw, horizon)
+def centred(points: np.ndarray) -> np.ndarray:
+    """Deviations are first taken from the latest point, so that those of a constant are exactly 0."""
+    deviations = points - points[:, -1:]
+    deviations -= deviations.sum(axis=1, keepdims=True) / points.shape[1]
+    return deviations
 
 
-@compiled
-def _affordable_points(metric: MetricState, count: int, steps_per_draw: float, horizon: int) -> int:
-    """How many of `count` points to estimate directions from, for a metric that will serve `horizon` draws."""
-    if metric.choice == DIAGONAL:
-        return 0
-    if metric.dimension > metric.max_rank:
-        count = min(count, metric.max_rank // 2)
-    if metric.choice != AUTO:
-        return count
-    diagonal_steps = steps_per_draw * (metric.step_saving if metric.rank else 1.0)
-    spare_steps = _SHARE * diagonal_steps + _EXCESS_SHARE * max(0.0, diagonal_steps - _ORDINARY_STEPS)
-    budget = horizon * spare_steps * step_cost(metric, 0)
-    points = count
+def estimate_scales(variances: np.ndarray, previous: np.ndarray) -> np.ndarray:
+    """For one chain or pool, or for several along a first axis."""
+    of_positions, of_gradients = variances[..., 0, :], variances[..., 1, :]
+    scales = np.sqrt(np.sqrt(of_positions / of_gradients))
+    # A constant gradient shows no curvature, but the scale is at least as large as the ground covered.
+    return np.where(_is_usable(scales), scales, np.minimum(np.fmax(previous, np.sqrt(of_positions)), _LARGEST_SCALE))
+
+
+def _is_usable(scales: np.ndarray) -> np.ndarray:
+    return (scales > _SMALLEST_SCALE) & (scales < _LARGEST_SCALE)
+
+
+def find_pools(variances: np.ndarray, previous: np.ndarray) -> list[tuple[list[int], np.ndarray]]:
+    """Group the chains that one metric can serve, and weigh each so that one that ranges far cannot outvote the rest.
+
+    A chain that is stuck, or in a mode of quite another shape, is left in a pool of its own.
+    """
+    squares = estimate_scales(variances, previous) ** 2
+    divergence = (1.0 / squares) @ variances[:, 0].T + squares @ variances[:, 1].T  # Of each chain, in its column.
+    own = divergence.diagonal()
+    serves = (divergence < _MISFIT * own) & (own > 0)[:, None]
+    pools, is_left = [], np.ones(len(own), bool)
+    while is_left.any():
+        leader = np.where(is_left, serves @ is_left.astype(int), -1).argmax()
+        is_member = serves[leader] & is_left
+        is_member[leader] = True
+        typical = np.sort(own[is_member])[(is_member.sum() - 1) // 2]
+        pools.append((np.flatnonzero(is_member).tolist(), np.fmin(1.0, 2.0 * typical / own[is_member])))
+        is_left &= ~is_member
+    return pools
+
+
+def affordable_points(count: int, dimension: int, budget: float) -> int:
+    """From how many of `count` points directions can be estimated in `budget` operations. It may be 0."""
+    most = min(MOST_DIRECTIONS, math.isqrt(_MOST_PROJECTION_WORK // dimension))
+    points = count - count // 4 if dimension <= most else min(count - count // 4, most // 2)
     while points >= _FEWEST_POINTS:
-        size = min(metric.dimension, 2 * points)
-        if 20.0 * size * size * (size + 40) + (8.0 * points + 2.0 * count) * size * metric.dimension <= budget:
+        size = min(dimension, 2 * points)
+        if estimate_cost(points, size, dimension) <= budget:
             return points
         points = points * 3 // 4
-    # One slow direction can ruin the draws without lengthening trajectories, so a long horizon always gets a look.
-    return min(count, _FEWEST_POINTS) if horizon >= SAMPLING_HORIZON else 0
+    return 0
 
 
-@compiled
-def _estimate_scales(history: History, metric: MetricState) -> bool:
-    """Return whether every coordinate gave an estimate."""
-    is_complete, scales = True, doubles(metric.scales)
-    for i in range(metric.dimension):
-        scale = math.sqrt(math.sqrt(doubles(history.positions.squares)[i] / doubles(history.gradients.squares)[i]))
-        if _SMALLEST_SCALE < scale < _LARGEST_SCALE:
-            scales[i] = scale
-        else:  # A constant gradient shows no curvature, but the scale is at least as large as the ground covered.
-            spread = math.sqrt(variance(history, history.positions, i))
-            scales[i] = min(max(scales[i], spread), _LARGEST_SCALE)
-            is_complete = False
-    return is_complete
+def estimate_cost(points: int, size: int, dimension: int) -> float:
+    return 1e6 + 6.0 * size * size * (size + 150) + (4.0 * points + _MOST_HELD_OUT) * size * dimension
 
 
-@compiled
-def _estimate_directions(estimator: Estimator, metric: MetricState, count: int, stop: Address) -> int:
-    """Find the eigenpairs of Σ from `count` of the points that have just given the scales.
+def estimate_metric(
+    points: np.ndarray, scales: np.ndarray, count: int, choice: str, gradient_cost: float
+) -> tuple[Metric, float]:
+    """A metric with directions from `count` of the centred points, and how many times fewer steps it should need.
 
-    The eigenvalues go to `stretches` and the eigenvectors to `directions`. Return how many there are: 0 on failure.
-    With too few points to span the space, the work is done within their span, so that it is linear in the dimension.
+    The last quarter of the points, which with four chains is one chain, is held out to judge the directions.
     """
-    width, is_projected = metric.width, 2 * count < metric.dimension
-    points = metric.directions if is_projected else estimator.basis
-    ridge = _standardise(estimator, metric, count, points)
-    size = _project(estimator, points, 2 * count, stop) if is_projected else metric.dimension
-    if size == 0 or is_set(stop):
-        return 0
-    narrow, vectors = (size + LANES - 1) // LANES, estimator.matrices
-    if is_projected:
-        points, vectors = estimator.matrices, row(estimator.matrices, 2 * count, narrow)
-    if not _solve_riccati(estimator.lapack, points, count, ridge, metric.stretches, vectors, size, narrow):
-        return 0
-    values = doubles(metric.stretches)
-    for k in range(size):
-        direction = row(metric.directions, k, width)
-        if is_projected:
-            combine(direction, row(vectors, k, narrow), estimator.basis, size, width)
-        else:
-            copy(direction, row(vectors, k, narrow), width)
-        # Few points give spurious extremes, which the other points do not bear out.
-        if count < estimator.history.num_summarised:
-            values[k] = _eigenvalue_along(estimator, metric, direction)
-        if not 0.0 < values[k] < math.inf or is_set(stop):
-            return 0
-    return size
+    total, dimension = points.shape[1:]
+    units, split = np.stack([1.0 / scales, scales])[:, None], total - total // 4
+    # Points far apart show the slow directions best.
+    fitted = points[:, np.arange(count) * split // count] * units
+    held = points[:, split :: -(-(total - split) // max(min(2 * count, _MOST_HELD_OUT), 16))] * units
+    found = _eigenpairs(fitted)
+    if found is None:
+        return Metric.diagonal(scales), 1.0
+    values, directions = found
+
+    # Few points give spurious extremes, so each eigenvalue is only as extreme as the held-out points bear out.
+    along = held @ directions.T
+    variances = np.square(along).mean(axis=1)
+    seen = np.sqrt(variances[0] / variances[1])
+    values = np.where(_is_usable(seen), np.clip(seen, np.minimum(values, 1.0), np.maximum(values, 1.0)), 1.0)
+    order = np.argsort(-np.abs(np.log(values)))
+    rest = held - along @ directions if len(values) < dimension else None
+    steps = _steps_needed(values[order], variances[:, order], rest)
+
+    rank = _choose_rank(values[order], steps, dimension, choice, gradient_cost)
+    is_dense = dimension <= MOST_DIRECTIONS and (choice == "dense" or (choice == "auto" and 2 * rank >= dimension))
+    kind = "diagonal" if not rank else "dense" if is_dense else "low_rank"
+    return Metric(kind, scales, values[order[:rank]], directions[order[:rank]]), max(1.0, steps[0] / steps[rank])
 
 
-@compiled
-def _standardise(estimator: Estimator, metric: MetricState, count: int, out: Address) -> float:
-    """Write `count` centred and scaled positions, then as many gradients. Return a ridge for their scatter matrices."""
-    history, width, inverses = estimator.history, metric.width, estimator.spare
-    position_mean, gradient_mean = blocks(history.positions.mean), blocks(history.gradients.mean)
-    for i in range(metric.dimension):
-        doubles(inverses)[i] = 1.0 / doubles(metric.scales)[i]
-    spread = 0.0
-    for k in range(count):
-        age = k * history.num_summarised // count  # Points far apart show the slow directions best.
-        x, g = row(out, k, width), row(out, count + k, width)
-        position = blocks(past(history, history.positions, age))
-        gradient = blocks(past(history, history.gradients, age))
-        for i in range(width):
-            blocks(x)[i] = (position[i] - position_mean[i]) * blocks(inverses)[i]
-            blocks(g)[i] = (gradient[i] - gradient_mean[i]) * blocks(metric.scales)[i]
-        spread += abs(dot(x, g, width))
-    return spread / metric.dimension * (_RIDGE if count > metric.dimension else _SINGULAR_RIDGE)
+def _eigenpairs(points: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
+    """Of the Σ with Σ G Σ = X, for the scatter matrices X and G of standardised positions and gradients.
 
-
-@compiled
-def _project(estimator: Estimator, points: Address, count: int, stop: Address) -> int:
-    """Write an orthonormal basis of the points to `basis`, and their coordinates to `matrices`. Return its size."""
-    # Up to 64 points, Gram–Schmidt takes 40–70% of the time of LAPACK's pivoted QR. With more, Ctrl-C can stop it.
-    basis, width, size = estimator.basis, estimator.history.width, 0
-    for k in range(count):
-        if is_set(stop):
-            return 0
-        rest = row(basis, size, width)
-        copy(rest, row(points, k, width), width)
-        before = dot(rest, rest, width)
-        for j in range(size):
-            unit = row(basis, j, width)
-            add_multiple(rest, -dot(rest, unit, width), unit, width)
-        after = dot(rest, rest, width)
-        if after > 1e-12 * before:
-            rescale(rest, 1.0 / math.sqrt(after), width)
-            size += 1
-    narrow = (size + LANES - 1) // LANES
-    clear(estimator.matrices, count * narrow)
-    for k in range(count):
-        for j in range(min(size, k + 1)):
-            doubles(row(estimator.matrices, k, narrow))[j] = dot(row(points, k, width), row(basis, j, width), width)
-    return size
-
-
-@compiled
-def _solve_riccati(
-    lapack: Lapack, points: Address, count: int, ridge: float, values: Address, vectors: Address, size: int, width: int
-) -> bool:
-    """Write the eigenpairs of the Σ with Σ G Σ = X. Return whether it worked. A matrix after `vectors` is scratch.
-
-    X and G are the scatter matrices of the standardised positions and gradients. If X G V = V E and Vᵀ G V = I, then
-    Σ = F Fᵀ with F = V E^¼.
+    If X G V = V E and Vᵀ G V = I, then Σ = F Fᵀ with F = V E^¼. With too few points to span the space, the work is
+    done within their span, so that it is linear in the dimension.
     """
-    factor = row(vectors, size, width)
-    bound = gram(lapack, factor, points, count, size, width, ridge)
-    bound *= gram(lapack, vectors, row(points, count, width), count, size, width, ridge)
-    # LAPACK may print a complaint about numbers that are not finite.
-    if not (bound < math.inf and eigendecompose_product(lapack, factor, vectors, values, size, width)):
-        return False
-    floor = _EPSILON * doubles(values)[size - 1]
-    for k in range(size):
-        rescale(row(factor, k, width), math.sqrt(math.sqrt(max(doubles(values)[k], floor))), width)
-    bound = gram(lapack, vectors, factor, size, size, width, 0.0)
-    return bound < math.inf and eigendecompose(lapack, vectors, values, size, width)
+    count, dimension = points.shape[1:]
+    if not np.abs(points).max() < _LARGEST_SCALE:  # LAPACK may print a complaint about numbers that are not finite.
+        return None
+    spread = np.abs((points[0] * points[1]).sum(axis=1)).sum() / dimension
+    ridge, basis = spread * (_RIDGE if count > dimension else _SINGULAR_RIDGE), None
+    if 2 * count < dimension:
+        basis, triangle = qr(points.reshape(-1, dimension).T, mode="economic", check_finite=False)
+        points = triangle.T.reshape(2, count, -1)
+    scatter = points.transpose(0, 2, 1) @ points + ridge * np.eye(points.shape[2])
+    products, vectors, failure = lapack.dsygvd(scatter[0], scatter[1], itype=2)
+    if failure or not products[-1] > 0:
+        return None
+    factor = vectors * np.maximum(products, np.finfo(float).eps * products[-1]) ** 0.25
+    values, vectors, failure = lapack.dsyevd(factor @ factor.T)
+    if failure or not values[0] > 0:
+        return None
+    return values, vectors.T if basis is None else vectors.T @ basis.T
 
 
-@compiled
-def _eigenvalue_along(estimator: Estimator, metric: MetricState, direction: Address) -> float:
-    """√(Var x / Var g) along a direction in scaled coordinates, from all the points that were summarised."""
-    history, width, scales = estimator.history, metric.width, doubles(metric.scales)
-    for_positions, for_gradients = estimator.spare, row(estimator.spare, 1, width)
-    for i in range(metric.dimension):
-        doubles(for_positions)[i] = doubles(direction)[i] / scales[i]
-        doubles(for_gradients)[i] = doubles(direction)[i] * scales[i]
-    position_mean = dot(for_positions, history.positions.mean, width)
-    gradient_mean = dot(for_gradients, history.gradients.mean, width)
-    position_squares = gradient_squares = 0.0
-    for age in range(history.num_summarised):
-        x = dot(for_positions, past(history, history.positions, age), width) - position_mean
-        g = dot(for_gradients, past(history, history.gradients, age), width) - gradient_mean
-        position_squares += x * x
-        gradient_squares += g * g
-    return math.sqrt(position_squares / gradient_squares)
+def _steps_needed(values: np.ndarray, variances: np.ndarray, rest: np.ndarray | None) -> np.ndarray:
+    """The relative number of steps in an effective draw, for each number of leading eigenvalues that are corrected.
+
+    A trajectory must last as long as the largest standard deviation, in steps proportional to (tr Cov(g)²)^(−1/4).
+    `variances` are along the directions, and `rest` is what the directions leave of the same points.
+    """
+    longest = stiffness = 0.0
+    if rest is not None:
+        # The mean of (aᵀ b)² over pairs of independent points is the trace of their squared covariance.
+        gram, count = rest @ rest.transpose(0, 2, 1), rest.shape[1]
+        lengths = gram.diagonal(axis1=1, axis2=2)
+        traces = (np.square(gram).sum(axis=(1, 2)) - np.square(lengths).sum(axis=1)) / max(count * (count - 1), 1)
+        longest, stiffness = traces[0] / lengths[0].mean(), traces[1]
+    corrected, left = np.zeros((2, 2, len(values) + 1))
+    corrected[0, 1:], corrected[1, 1:] = variances[0] / values, variances[1] * values
+    left[:, 1:] = variances[:, ::-1]
+    largest = np.maximum(np.maximum.accumulate(corrected[0]), np.maximum.accumulate(left[0])[::-1])
+    stiffness += np.cumsum(corrected[1] ** 2) + np.cumsum(left[1] ** 2)[::-1]
+    return np.sqrt(np.fmax(largest, longest) * np.sqrt(stiffness))
+
+
+def _choose_rank(values: np.ndarray, steps: np.ndarray, dimension: int, choice: str, gradient_cost: float) -> int:
+    if choice == "dense":
+        return len(values)
+    if choice == "low_rank":
+        return int((np.abs(np.log(values)) > math.log(_CUTOFF)).sum())
+    costs = steps * step_cost(gradient_cost, dimension, np.arange(len(steps)))
+    costs[0] /= _MARGIN
+    rank = int(np.nan_to_num(costs, nan=math.inf).argmin())
+    # Past half the dimension a matrix is cheaper than the directions, and then it may as well hold them all.
+    return len(values) if 2 * rank >= dimension and dimension <= MOST_DIRECTIONS else rank

@@ -7,12 +7,10 @@ Momenta are whitened, so the energy is H = ½ |p|² − log π(x). With the metr
 
 from __future__ import annotations
 
-import numpy as np
-
 from quivers.backends.compilation import LANES, Address, blocks, call_native, compiled, doubles, inlined, splat, total
 from quivers.inference.nuts.linalg import copy, row
 from quivers.inference.nuts.metric import MetricState, correlate
-from quivers.inference.nuts.workspace import Workspace, record, write_doubles
+from quivers.inference.nuts.workspace import Workspace, record
 
 # A point is three vectors and a block, whose first lane is the log density.
 POSITION, GRADIENT, WHITENED_GRADIENT, LOG_DENSITY = range(4)
@@ -43,11 +41,10 @@ class Integrator:
     velocity: Address  # Scratch.
     may_climb: bool  # See `energy_error`.
 
-    def allocate(self, workspace: Workspace, start: np.ndarray) -> None:
+    def allocate(self, workspace: Workspace) -> None:
         self.dimension, self.width = workspace.dimension, workspace.width
         self.current, self.proposal = allocate_points(workspace, 1), allocate_points(workspace, 1)
         self.velocity = workspace.vectors(1)
-        write_doubles(self.current, start)
 
 
 def allocate_points(workspace: Workspace, count: int) -> Address:

@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import math
 
-from quivers.backends.compilation import DOUBLE_BYTES, Address, compiled, doubles, inlined
+import numpy as np
+
+from quivers.backends.compilation import Address, compiled, doubles
 from quivers.inference.nuts.integrator import Integrator, copy_point, evaluate, log_density, whiten_gradient
 from quivers.inference.nuts.streams import Stream, normal, uniform
-from quivers.inference.nuts.warmup import History, past, variance
-from quivers.inference.nuts.workspace import Workspace, record, record_at, record_bytes
+from quivers.inference.nuts.workspace import record, record_at, record_bytes
 
 _MOST_JUMPS = 4
 _REACH = 2.4  # in standard deviations: the best for a Gaussian
@@ -35,31 +36,22 @@ class Jump:
 
 
 _JUMP_BYTES, _jump_at = record_bytes(Jump), record_at(Jump)
+NO_JUMPS = np.zeros(0, np.dtype(Jump))
 
 
 @record
 class Jumps:
-    """The jumps in use, which fill the first `count` slots."""
+    """An array of `Jump`."""
 
     slots: Address
     count: int
-    is_allowed: bool
-
-    def allocate(self, workspace: Workspace, is_allowed: bool) -> None:
-        self.slots, self.is_allowed = workspace.doubles(_MOST_JUMPS * _JUMP_BYTES // DOUBLE_BYTES), is_allowed
-
-
-@inlined
-def _jump(jumps: Jumps, slot: int) -> Jump:
-    return _jump_at(jumps.slots + slot * _JUMP_BYTES)
 
 
 @compiled
-def make_jumps(jumps: Jumps, integrator: Integrator, stream: Stream) -> bool:
-    """Return whether the chain moved."""
+def make_jumps(jumps: Jumps, integrator: Integrator, stream: Stream) -> None:
     moved = False
     for slot in range(jumps.count):
-        jump = _jump(jumps, slot)
+        jump = _jump_at(jumps.slots + slot * _JUMP_BYTES)
         for _ in range(jump.attempts):
             step = _REACH * normal(stream)
             copy_point(integrator.proposal, integrator.current, integrator.width)
@@ -72,58 +64,34 @@ def make_jumps(jumps: Jumps, integrator: Integrator, stream: Stream) -> bool:
                 moved = True
     if moved:
         whiten_gradient(integrator, integrator.current)
-    return moved
 
 
-@compiled
-def drop_useless_jumps(jumps: Jumps) -> None:
-    kept = 0
-    for slot in range(jumps.count):
-        jump = _jump(jumps, slot)
-        if jump.gained > _WORTHWHILE * jump.tried:
-            _start(_jump(jumps, kept), jump.coordinate, jump.spread, _MOST_ATTEMPTS)
-            kept += 1
-    jumps.count = kept
+def useful_jumps(trials: list[np.ndarray]) -> np.ndarray:
+    """Of the jumps that several chains have made, those that paid."""
+    if not any(map(len, trials)):
+        return NO_JUMPS
+    jumps = np.concatenate(trials)
+    _, first, which = np.unique(jumps["coordinate"], return_index=True, return_inverse=True)
+    kept = jumps[first[np.bincount(which, jumps["gained"] - _WORTHWHILE * jumps["tried"]) > 0]][:_MOST_JUMPS]
+    kept["attempts"], kept["tried"], kept["gained"] = _MOST_ATTEMPTS, 0, 0.0
+    return kept
 
 
-@compiled
-def choose_jumps(jumps: Jumps, history: History, steps_per_draw: float) -> None:
-    """Review the jumps at the end of a window, whose points have just been summarised."""
-    drop_useless_jumps(jumps)
-    for slot in range(jumps.count):
-        jump = _jump(jumps, slot)
-        jump.spread = math.sqrt(variance(history, history.positions, jump.coordinate))
-    # Each window tries one more coordinate: the roughest of the slow ones.
-    best, roughest = -1, _ROUGH
-    for i in range(history.dimension):
-        # sd(x) × sd(g) is 1 for an independent Gaussian coordinate, and more for any other.
-        roughness = math.sqrt(variance(history, history.positions, i) * variance(history, history.gradients, i))
-        is_candidate = roughness > roughest and not _is_chosen(jumps, i)
-        if is_candidate and _relative_jump(history, i) < _SLOW * steps_per_draw:
-            best, roughest = i, roughness
-    if best >= 0 and jumps.count < _MOST_JUMPS:
-        _start(_jump(jumps, jumps.count), best, math.sqrt(variance(history, history.positions, best)), 1)
-        jumps.count += 1
-
-
-@compiled
-def _relative_jump(history: History, coordinate: int) -> float:
-    """The mean squared distance between successive points, as a share of the variance."""
-    positions, count, squares = history.positions, history.num_summarised, 0.0
-    for age in range(1, count):
-        now, before = past(history, positions, age - 1), past(history, positions, age)
-        squares += (doubles(now)[coordinate] - doubles(before)[coordinate]) ** 2
-    return squares / (count - 1) / variance(history, positions, coordinate)
-
-
-@inlined
-def _is_chosen(jumps: Jumps, coordinate: int) -> bool:
-    found = False
-    for slot in range(jumps.count):
-        found |= _jump(jumps, slot).coordinate == coordinate
-    return found
-
-
-@inlined
-def _start(jump: Jump, coordinate: int, spread: float, attempts: int) -> None:
-    jump.coordinate, jump.spread, jump.attempts, jump.tried, jump.gained = coordinate, spread, attempts, 0, 0.0
+def with_new_jumps(
+    kept: np.ndarray, positions: list[np.ndarray], variances: np.ndarray, steps_per_draw: float
+) -> np.ndarray:
+    """Put the roughest of the slow coordinates on trial. `variances` are of the positions and of the gradients."""
+    # sd(x) × sd(g) is 1 for an independent Gaussian coordinate, and more for any other.
+    roughness = np.sqrt(variances[0] * variances[1])
+    roughness[kept["coordinate"]] = 0.0
+    rough = np.flatnonzero(roughness > _ROUGH)
+    if not len(rough) and not len(kept):
+        return kept
+    moves = np.concatenate([np.diff(each[:, rough], axis=0) for each in positions])
+    slow = rough[np.square(moves).mean(axis=0) < _SLOW * steps_per_draw * variances[0, rough]]
+    chosen = slow[np.argsort(-roughness[slow])][: _MOST_JUMPS - len(kept)]
+    jumps = np.zeros(len(kept) + len(chosen), NO_JUMPS.dtype)
+    jumps[: len(kept)] = kept
+    jumps["coordinate"][len(kept) :], jumps["attempts"][len(kept) :] = chosen, 1
+    jumps["spread"] = np.sqrt(variances[0, jumps["coordinate"]])
+    return jumps

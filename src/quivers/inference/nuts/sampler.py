@@ -1,19 +1,23 @@
-"""One chain from start to finish: the only compiled function that Python calls.
+"""One chain: its state as plain data, and the only compiled function that Python calls, which advances it.
 
-An iteration makes the jumps and then a NUTS transition. During warm-up it also tunes the step size, and the end of a
-window renews the metric and the jumps. Each of these has its own record, and only this module sees them all.
+An iteration makes the jumps and then a NUTS transition. During warm-up it also tunes the step size.
 """
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
 
-from quivers.backends.compilation import DOUBLE_BYTES, Address, compiled, doubles, entry_point, is_set
-from quivers.inference.nuts.fisher import Estimator, estimate_metric, guess_scales
-from quivers.inference.nuts.integrator import GRADIENT, Integrator, evaluate, log_density, whiten_gradient
-from quivers.inference.nuts.jumps import Jumps, choose_jumps, drop_useless_jumps, make_jumps
+import numpy as np
+
+from quivers.backends.compilation import BLOCK_BYTES, DOUBLE_BYTES, Address, doubles, entry_point, inlined, is_set
+from quivers.errors import InferenceError, nearest
+from quivers.inference.nuts.integrator import GRADIENT, LOG_DENSITY, POSITION, Integrator, evaluate, whiten_gradient
+from quivers.inference.nuts.jumps import Jumps, make_jumps
 from quivers.inference.nuts.linalg import row
+from quivers.inference.nuts.metric import METRICS, Metric
 from quivers.inference.nuts.step_size import (
     StepSize,
     restart_tuning,
@@ -23,25 +27,108 @@ from quivers.inference.nuts.step_size import (
 )
 from quivers.inference.nuts.streams import Stream
 from quivers.inference.nuts.trajectory import Statistics, Trajectory, transition
-from quivers.inference.nuts.warmup import (
-    Windows,
-    close_window,
-    depth_limit,
-    is_climbing,
-    open_first_window,
-    remember,
-    summarise,
+from quivers.inference.nuts.workspace import (
+    Workspace,
+    address_of,
+    new_record,
+    read_doubles,
+    record,
+    record_at,
+    record_bytes,
+    write_doubles,
 )
-from quivers.inference.nuts.workspace import record, record_at, record_bytes
+from quivers.util import require_count, require_fraction, require_positive
+
+ValueAndGradient = Callable[[np.ndarray], tuple[float, np.ndarray]]
+
+STATISTICS = np.dtype(Statistics)
+_DEEPEST_TREE = 30
+_CALLBACK_COST = 1e7
 
 
-@record
-class Output:
-    """Where the draws go: a row of `positions` and a record of `Statistics` for each."""
+@dataclass(frozen=True)
+class CompiledDensity:
+    """A log density: `double f(const double* position, double* gradient, const void* data, double* scratch)`.
 
-    positions: Address
-    statistics: Address
-    num_samples: int
+    The function at `address` writes `dimension` doubles of gradient, and may return -inf or NaN. Each chain has its
+    own `scratch_size` doubles, zero-filled and aligned to 64 bytes. `cost` estimates the floating-point operations in
+    one call. The caller keeps the code and the data alive while chains run.
+    """
+
+    address: int
+    data: int
+    scratch_size: int
+    dimension: int
+    cost: float
+    function: ValueAndGradient | None = None
+
+    @classmethod
+    def from_callable(cls, fn: ValueAndGradient, dimension: int) -> CompiledDensity:
+        """The density of `fn(position) -> (log density, gradient)`. It gets its address when chains run."""
+        return cls(address=0, data=0, scratch_size=0, dimension=dimension, cost=_CALLBACK_COST, function=fn)
+
+
+@dataclass(frozen=True)
+class NUTSKernel:
+    """Settings of the No-U-Turn sampler.
+
+    `step_size` is the initial step size, which is searched for when `None`. A trajectory has fewer than
+    2 ** `max_tree_depth` steps. Warm-up tunes the step size towards a mean acceptance probability of
+    `target_accept`, and estimates a `metric`: "diagonal", "low_rank", "dense", or "auto" to choose among them.
+    With `jumps`, it also adds Metropolis jumps along any coordinate that trajectories fail to carry far.
+    """
+
+    step_size: float | None = None
+    max_tree_depth: int = 10
+    target_accept: float = 0.8
+    metric: str = "auto"
+    jumps: bool = True
+
+    def __post_init__(self) -> None:
+        if self.step_size is not None:
+            require_positive("step_size", self.step_size)
+        require_count("max_tree_depth", self.max_tree_depth, 1, _DEEPEST_TREE)
+        require_fraction("target_accept", self.target_accept)
+        if not isinstance(self.metric, str) or self.metric not in METRICS:
+            raise InferenceError(
+                f"`metric` must be one of {', '.join(map(repr, METRICS))}, not {self.metric!r}.",
+                hint=nearest(str(self.metric), METRICS),
+            )
+
+
+@dataclass(frozen=True, eq=False)
+class ChainState:
+    """All that a chain carries from one stage to the next. `gradient` is None until its position is evaluated."""
+
+    position: np.ndarray
+    stream: tuple[int, ...]
+    step_size: float  # 0 until there is one.
+    metric: Metric
+    jumps: np.ndarray
+    gradient: np.ndarray | None = None
+    log_density: float = 0.0
+    iterations: int = 0
+    num_gradients: int = 0
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Some iterations under one metric: a window of warm-up, or draws."""
+
+    length: int
+    max_depth: int
+    searches: bool = False  # For a step size, first.
+    tunes: bool = False
+    is_climbing: bool = False  # See `tune_step_size`.
+    may_climb: bool = False  # See `energy_error`.
+
+
+class Output(NamedTuple):
+    """Contiguous arrays with a row for each iteration of a stage."""
+
+    positions: np.ndarray
+    statistics: np.ndarray
+    gradients: np.ndarray | None = None
 
 
 @record
@@ -53,11 +140,68 @@ class Chain:
     stream: Stream
     step_size: StepSize
     jumps: Jumps
-    windows: Windows
-    estimator: Estimator
-    output: Output
-    iterations: int
+    is_evaluated: bool
+    searches: bool
+    tunes: bool
+    is_climbing: bool
+    max_depth: int
+    length: int
+    iterations: int  # Of this stage.
+    positions: Address
+    statistics: Address
+    gradients: Address  # Or 0, if they are not wanted.
     stop: Address  # Of a flag that all chains share.
+
+
+class Runner:
+    """The memory in which one chain runs. No draw depends on what an earlier stage left in it."""
+
+    def __init__(self, density: CompiledDensity, kernel: NUTSKernel, stop: np.ndarray) -> None:
+        self._sampler, self._workspace, self._stop = load_sampler(), Workspace(density.dimension), stop
+        self.chain: Chain = new_record(Chain)
+        chain, workspace, call = self.chain, self._workspace, self.chain.integrator.density
+        call.function, call.data, call.scratch = density.address, density.data, workspace.doubles(density.scratch_size)
+        chain.integrator.allocate(workspace)
+        chain.integrator.metric.allocate(workspace)
+        chain.trajectory.allocate(workspace, kernel.max_tree_depth)
+        chain.step_size.allocate(workspace, kernel.step_size, kernel.target_accept)
+        chain.stop = stop.ctypes.data
+
+    def advance(self, state: ChainState, stage: Stage, output: Output) -> ChainState:
+        if self._stop[0]:
+            return state
+        chain, integrator, stream, jumps = self.chain, self.chain.integrator, self.chain.stream, state.jumps.copy()
+        write_doubles(self._current(POSITION), state.position)
+        if state.gradient is not None:
+            write_doubles(self._current(GRADIENT), state.gradient)
+            write_doubles(self._current(LOG_DENSITY), np.array(state.log_density))
+        stream.a, stream.b, stream.c, stream.count = state.stream  # type: ignore[assignment]
+        integrator.metric.point_to(state.metric)
+        integrator.density.num_gradients, integrator.may_climb = state.num_gradients, stage.may_climb
+        chain.jumps.slots, chain.jumps.count = jumps.ctypes.data, len(jumps)
+        chain.step_size.value, chain.is_evaluated = state.step_size, state.gradient is not None
+        chain.searches = stage.searches or (stage.length > 0 and not state.step_size)
+        chain.length, chain.max_depth = stage.length, stage.max_depth
+        chain.tunes, chain.is_climbing = stage.tunes, stage.is_climbing
+        chain.positions, chain.statistics = output.positions.ctypes.data, output.statistics.ctypes.data
+        chain.gradients = 0 if output.gradients is None else output.gradients.ctypes.data
+
+        self._sampler(address_of(chain))
+        done, chain.iterations = chain.iterations, 0
+        return ChainState(
+            position=read_doubles(self._current(POSITION), integrator.dimension),
+            stream=(int(stream.a), int(stream.b), int(stream.c), int(stream.count)),
+            step_size=chain.step_size.value,
+            metric=state.metric,
+            jumps=jumps,
+            gradient=read_doubles(self._current(GRADIENT), integrator.dimension),
+            log_density=read_doubles(self._current(LOG_DENSITY), 1)[0],
+            iterations=state.iterations + done,
+            num_gradients=integrator.density.num_gradients,
+        )
+
+    def _current(self, part: int) -> Address:
+        return self.chain.integrator.current + part * self._workspace.width * BLOCK_BYTES
 
 
 _chain_at, _statistics_at = record_at(Chain), record_at(Statistics)
@@ -73,56 +217,35 @@ def load_sampler() -> Callable[[Address], None]:
 def _run_chain(address: Address) -> None:
     chain = _chain_at(address)
     integrator, trajectory, stream, step = chain.integrator, chain.trajectory, chain.stream, chain.step_size
-    windows, output, stop = chain.windows, chain.output, chain.stop
-    if open_first_window(windows, evaluate(integrator, integrator.current)):
-        guess_scales(integrator.metric, row(integrator.current, GRADIENT, integrator.width))
-        remember(chain.estimator.history, integrator.current)
+    stop, dimension = chain.stop, integrator.dimension
+    if not chain.is_evaluated:
+        evaluate(integrator, integrator.current)
+    whiten_gradient(integrator, integrator.current)
+    if chain.searches and not is_set(stop):
+        search_step_size(step, integrator, stream, stop)
+    restart_tuning(step)
 
-    is_new_metric = True
-    while chain.iterations < windows.num_warmup + output.num_samples and not is_set(stop):
-        integrator.may_climb = chain.iterations < windows.end
-        if is_new_metric:
-            whiten_gradient(integrator, integrator.current)
-            if chain.iterations or not step.value:
-                search_step_size(step, integrator, stream, stop)
-            restart_tuning(step)
-            is_new_metric = False
-
-        draw = chain.iterations - windows.num_warmup
-        statistics = _statistics_at(output.statistics + max(draw, 0) * _STATISTICS_BYTES)  # Warm-up borrows the first.
-        if draw == 0:
-            drop_useless_jumps(chain.jumps)
-        moved = chain.jumps.count > 0 and make_jumps(chain.jumps, integrator, stream)
-        max_depth = depth_limit(windows, chain.iterations, trajectory.max_depth)
-        moved |= transition(trajectory, integrator, stream, step.value, max_depth, stop, statistics)
+    while chain.iterations < chain.length and not is_set(stop):
+        statistics = _statistics_at(chain.statistics + chain.iterations * _STATISTICS_BYTES)
+        if chain.jumps.count:
+            make_jumps(chain.jumps, integrator, stream)
+        transition(trajectory, integrator, stream, step.value, chain.max_depth, stop, statistics)
         if is_set(stop):  # The trajectory may have been cut short.
-            return
-        if draw >= 0:
-            out = doubles(output.positions + draw * integrator.dimension * DOUBLE_BYTES)
-            for i in range(integrator.dimension):
-                out[i] = doubles(integrator.current)[i]
+            break
+        _write_row(chain.positions, chain.iterations, integrator.current, dimension)
+        if chain.gradients:
+            _write_row(
+                chain.gradients, chain.iterations, row(integrator.current, GRADIENT, integrator.width), dimension
+            )
         chain.iterations += 1
-
-        if draw < 0:
-            tune_step_size(step, statistics.acceptance, is_climbing(windows))
-            is_new_metric = adapt_metric(chain, moved)
-            if is_new_metric or draw == -1:
-                settle_step_size(step)
+        if chain.tunes:
+            tune_step_size(step, statistics.acceptance, chain.is_climbing)
+    if chain.tunes:
+        settle_step_size(step)
 
 
-@compiled
-def adapt_metric(chain: Chain, moved: bool) -> bool:
-    """Learn from the warm-up draw just counted. Return whether it closed a window, which changes the metric."""
-    integrator, windows, history = chain.integrator, chain.windows, chain.estimator.history
-    if moved and chain.iterations <= windows.end:
-        remember(history, integrator.current)
-        windows.highest = max(windows.highest, log_density(integrator.current, integrator.width))
-    if chain.iterations != windows.end:
-        return False
-
-    count, steps_per_draw, horizon = close_window(windows, integrator.dimension, integrator.density.num_gradients)
-    if summarise(history, count) >= 3:
-        estimate_metric(chain.estimator, integrator.metric, steps_per_draw, horizon, chain.stop)
-        if chain.jumps.is_allowed and not is_climbing(windows):
-            choose_jumps(chain.jumps, history, steps_per_draw)
-    return True
+@inlined
+def _write_row(matrix: Address, index: int, vector: Address, dimension: int) -> None:
+    out = doubles(matrix + index * dimension * DOUBLE_BYTES)
+    for i in range(dimension):
+        out[i] = doubles(vector)[i]

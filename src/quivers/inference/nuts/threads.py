@@ -1,100 +1,167 @@
-"""Running tasks on worker threads while the calling thread shows progress and listens for Ctrl-C."""
+"""Advance chains on worker threads, while the calling thread shows progress and watches for Ctrl-C and the deadline."""
 
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import math
 import os
 import signal
 import sys
 import threading
-from collections import deque
+import time
 from collections.abc import Callable, Iterator
+from concurrent import futures
+from contextlib import AbstractContextManager
+from dataclasses import replace
 from types import FrameType
+from typing import Any, Protocol
 
+import numpy as np
 from tqdm import tqdm
 
+from quivers.inference.nuts.sampler import (
+    ChainState,
+    CompiledDensity,
+    NUTSKernel,
+    Output,
+    Runner,
+    Stage,
+    ValueAndGradient,
+)
+
 _POLL_SECONDS = 0.1
+_C_DENSITY = ctypes.CFUNCTYPE(ctypes.c_double, *[ctypes.c_void_p] * 4)
 
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def run_on_threads(
-    task: Callable[[int], None],
-    num_tasks: int,
-    num_threads: int,
-    cancel: Callable[[], None],
-    count_done: Callable[[], int],
-    total: int,
-    progress: bool | None,
-) -> bool:
-    """Run `task(0)`, `task(1)` and so on, and return whether Ctrl-C cut them short.
+class Monitor:
+    """A run's progress bar, and the flag that stops its chains for good. `deadline` is by `time.monotonic()`."""
 
-    `cancel` must make all tasks return promptly. No task is running once this returns or raises, since tasks work on
-    memory that the caller may then free.
-    """
-    pending = deque(range(num_tasks))
-    errors: list[BaseException] = []
-    lock = threading.Lock()
+    def __init__(self, progress: bool | None, deadline: float = math.inf) -> None:
+        if progress is None:
+            progress = sys.stderr is not None and sys.stderr.isatty()
+        self.bar = tqdm(total=0, desc="Sampling", unit="draw", leave=False) if progress else None
+        self.deadline, self.stop = deadline, np.zeros(1, dtype=np.int64)
+        self.interrupted = self.timed_out = False
 
-    def take() -> int | None:
-        with lock:
-            return pending.popleft() if pending else None
+    def seconds_left(self) -> float:
+        """With none left, the chains are stopped."""
+        left = self.deadline - time.monotonic()
+        if left <= 0:
+            self.stop[0], self.timed_out = 1, True
+        return left
 
-    def work(finished: threading.Event) -> None:
+    def expect(self, total: int) -> None:
+        if self.bar is not None:
+            self.bar.total = max(self.bar.total, total)
+
+    def show(self, done: int) -> None:
+        if self.bar is not None and done > self.bar.n:
+            self.bar.update(done - self.bar.n)
+
+    def close(self) -> None:
+        if self.bar is not None:
+            self.bar.close()
+
+    @contextlib.contextmanager
+    def catching_interrupts(self) -> Iterator[None]:
+        """Make Ctrl-C stop the chains. A `KeyboardInterrupt` could strike anywhere, even in clean-up."""
+        previous = signal.getsignal(signal.SIGINT)
+        if threading.current_thread() is not threading.main_thread() or not callable(previous):
+            yield  # The signal goes elsewhere, or is ignored.
+            return
+
+        def handle(number: int, frame: FrameType | None) -> None:
+            try:
+                previous(number, frame)
+            except KeyboardInterrupt:
+                self.stop[0], self.interrupted = 1, True
+
+        signal.signal(signal.SIGINT, handle)
         try:
-            for index in iter(take, None):
-                task(index)
+            yield
+        finally:
+            signal.signal(signal.SIGINT, previous)
+
+
+class Engine(Protocol):
+    """Where chains advance, on one density with one kernel."""
+
+    kernel: NUTSKernel
+    cost: float
+
+    def running(self) -> AbstractContextManager[object]:
+        """Chains advance within this."""
+
+    def advance(self, states: list[ChainState], stage: Stage, outputs: list[Output]) -> list[ChainState]: ...
+
+    def close(self) -> None: ...
+
+
+class Threads:
+    """The engine of this process. A Python density gets one thread."""
+
+    def __init__(self, density: CompiledDensity, kernel: NUTSKernel, monitor: Monitor, count: int | None) -> None:
+        self.kernel, self.cost, self._monitor = kernel, density.cost, monitor
+        self._errors: list[BaseException] = []
+        if density.function is not None:
+            self._callback, count = _as_c_function(density.function, density.dimension, self._fail), 1
+            density = replace(density, address=ctypes.cast(self._callback, ctypes.c_void_p).value or 0)
+        self._density = density
+        self._runners: list[Runner] = []
+        self._pool = futures.ThreadPoolExecutor(count or usable_cores(), "quivers-chain")
+
+    def running(self) -> AbstractContextManager[object]:
+        return self._monitor.catching_interrupts()
+
+    def advance(self, states: list[ChainState], stage: Stage, outputs: list[Output]) -> list[ChainState]:
+        """No chain is running once this returns or raises, since they work on memory that the caller may then free."""
+        monitor, before = self._monitor, sum(state.iterations for state in states)
+        self._runners += [Runner(self._density, self.kernel, monitor.stop) for _ in states[len(self._runners) :]]
+        tasks: list[futures.Future[ChainState]] = []
+        try:
+            left = monitor.seconds_left()
+            for runner, state, output in zip(self._runners, states, outputs, strict=True):
+                tasks.append(self._pool.submit(runner.advance, state, stage, output))
+            while running := futures.wait(tasks, left if 0 < left < _POLL_SECONDS else _POLL_SECONDS).not_done:
+                under_way = sum(runner.chain.iterations for runner in self._runners)
+                monitor.show(before + (len(tasks) - len(running)) * stage.length + under_way)
+                left = monitor.seconds_left()
+        except BaseException:
+            monitor.stop[0] = 1
+            futures.wait(tasks)
+            raise
+        if self._errors:
+            raise self._errors[0]
+        return [task.result() for task in tasks]
+
+    def close(self) -> None:
+        self._pool.shutdown()
+        self._runners.clear()
+
+    def _fail(self, error: BaseException) -> None:
+        self._errors.append(error)
+        self._monitor.stop[0] = 1
+
+
+def _as_c_function(function: ValueAndGradient, dimension: int, fail: Callable[[BaseException], None]) -> Any:
+    """Wrap `function` for the sampler. No exception can cross C frames, so each is handed to `fail`."""
+    vector = ctypes.c_double * dimension
+
+    def view(address: int) -> np.ndarray:
+        return np.frombuffer(memoryview(vector.from_address(address)))
+
+    def call(position: int, gradient: int, data: int, scratch: int) -> float:
+        try:
+            value, derivatives = function(view(position).copy())
+            view(gradient)[:] = np.asarray(derivatives).reshape(dimension)
+            return float(value)
         except BaseException as error:
-            errors.append(error)
-            cancel()
-        finally:
-            finished.set()
+            fail(error)
+            return np.nan
 
-    if progress is None:
-        progress = sys.stderr is not None and sys.stderr.isatty()
-    bar = tqdm(total=total, desc="Sampling", unit="draw", leave=False) if progress else None
-    workers: list[threading.Event] = []  # Unlike an event, an interrupted `Thread.join` can report a live thread dead.
-    with _on_interrupt(cancel) as interrupts:
-        try:
-            for _ in range(min(num_threads, num_tasks)):
-                finished = threading.Event()
-                threading.Thread(target=work, args=(finished,), name="quivers-chain").start()
-                workers.append(finished)
-            for finished in workers:
-                while not finished.wait(_POLL_SECONDS):
-                    if bar is not None:
-                        bar.update(count_done() - bar.n)
-        finally:
-            cancel()
-            for finished in workers:
-                finished.wait()
-            if bar is not None:
-                bar.close()
-    if errors:
-        raise errors[0]
-    return bool(interrupts)
-
-
-@contextlib.contextmanager
-def _on_interrupt(cancel: Callable[[], None]) -> Iterator[list[int]]:
-    """Make Ctrl-C call `cancel` and add to the list. A `KeyboardInterrupt` could strike anywhere, even in clean-up."""
-    interrupts: list[int] = []
-    previous = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(previous):
-        yield interrupts  # The signal goes elsewhere, or is ignored.
-        return
-
-    def handle(number: int, frame: FrameType | None) -> None:
-        try:
-            previous(number, frame)
-        except KeyboardInterrupt:
-            interrupts.append(number)
-            cancel()
-
-    signal.signal(signal.SIGINT, handle)
-    try:
-        yield interrupts
-    finally:
-        signal.signal(signal.SIGINT, previous)
+    return _C_DENSITY(call)

@@ -1,154 +1,232 @@
-"""The course of warm-up: windows of draws, each of which ends in a new metric, and then the step size alone.
+"""The course of warm-up: windows that each end in a new metric, and then the step size alone.
 
-The latest points are kept in a ring. The metric and the jumps are chosen from them and from their moments.
+All chains run a window, and those that are alike then pool their points for one metric, step size and set of jumps.
 """
 
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
-from quivers.backends.compilation import LANES, Address, blocks, compiled, doubles, inlined
-from quivers.inference.nuts.integrator import GRADIENT
-from quivers.inference.nuts.linalg import add_multiple, clear, copy, rescale, row
-from quivers.inference.nuts.workspace import Workspace, record
+import numpy as np
 
-_FIRST_WINDOW, _GROWTH = 10, 1.5
-_FINAL_SHARE, _SHORTEST_FINAL = 0.15, 10  # The end of warm-up is left to the step size.
-_EARLY_SHARE, _EARLY_DEPTH = 0.3, 5
-_RING_DOUBLES, _SHORTEST_RING = 2**22, 64
-SAMPLING_HORIZON = 1000  # The draws that the last metric serves. Fixed, so that a longer run starts with the same ones.
+from quivers.inference.nuts import fisher
+from quivers.inference.nuts.jumps import useful_jumps, with_new_jumps
+from quivers.inference.nuts.metric import MOST_DIRECTIONS, Metric, step_cost
+from quivers.inference.nuts.sampler import ChainState, NUTSKernel, Stage
 
-
-@record
-class Windows:
-    """The present window, in iterations. If warm-up is too short to estimate a metric, `end` stays 0."""
-
-    num_warmup: int
-    start: int
-    end: int
-    start_gradients: int  # How many gradients came before `start`.
-    climb_end: int  # The end of the last window that climbed.
-    highest: float  # The highest log density so far.
-    earlier_highest: float  # And before `start`.
+_FIRST_WINDOW, _GROWTH = 10, 1.6
+# The end of warm-up is left to the step size: a share of a given length, or else so many iterations over all chains.
+_FINAL_SHARE, _SHORTEST_FINAL, _FINAL_ITERATIONS, _MOST_FINAL_WINDOWS = 0.15, 10, 100, 4
+_USUAL_LENGTH, _LONGEST = 150, 1000
+_EARLY_DEPTH, _EARLY_ITERATIONS, _ENOUGH_DEPTH = 5, 50, 8
+_FEWEST_TO_SETTLE = 100  # Points in a window, over all chains.
+_HISTORY_DOUBLES, _SHORTEST_HISTORY = 2**22, 64
+_SAMPLING_HORIZON = 1000  # The draws that the last metric serves. Fixed, so that a longer run starts the same.
+# An estimate may cost a share of the work that it could speed up, and more where trajectories are long.
+_SHARE, _EXCESS_SHARE, _ORDINARY_STEPS = 0.05, 0.25, 10.0
+_STEP_MISFIT = 3.0  # A chain keeps its own step size if it is this far from its pool's.
 
 
-@inlined
-def open_first_window(windows: Windows, log_density: float) -> bool:
-    """Return whether warm-up is long enough to have one."""
-    if windows.num_warmup >= _FIRST_WINDOW + _SHORTEST_FINAL:
-        windows.end = _FIRST_WINDOW
-        windows.highest = windows.earlier_highest = log_density
-    return windows.end > 0
+class Warmup:
+    """`stage` is the next window, or None once warm-up is over. It holds plain data alone.
 
-
-@compiled
-def close_window(windows: Windows, dimension: int, num_gradients: int) -> tuple[int, float, int]:
-    """Open the next window, if there is room for one.
-
-    Return how many of the latest points to learn from, the steps that a draw took, and the draws that the next metric
-    will serve.
+    `history` has each chain's recent points, of shape (2, count, dimension): positions, then gradients.
     """
-    now, length = windows.end, windows.end - windows.start
-    steps_per_draw = (num_gradients - windows.start_gradients) / length
-    # While the chain still climbs towards the typical set, what it has seen goes stale fast: windows stay short.
-    has_climbed = windows.highest - windows.earlier_highest > 20.0 + 5.0 * math.sqrt(dimension)
-    if has_climbed:
-        windows.climb_end = now
-    following = _FIRST_WINDOW if has_climbed else int(_GROWTH * length)
-    last = windows.num_warmup - max(_SHORTEST_FINAL, int(_FINAL_SHARE * windows.num_warmup))
-    windows.start, windows.end = now, now + following if now + 2 * following <= last else last
-    windows.start_gradients, windows.earlier_highest = num_gradients, windows.highest
 
-    # A full matrix needs more points than dimensions, which a short window borrows from those before it.
-    count = max(length, min(2 * dimension, (now - windows.climb_end) * 3 // 4))
-    return count, steps_per_draw, SAMPLING_HORIZON if has_climbed or now == last else 2 * following
+    def __init__(self, kernel: NUTSKernel, cost: float, num_chains: int, dimension: int, length: int | None) -> None:
+        self.kernel, self.cost, self.dimension, self.length = kernel, cost, dimension, length
+        self.iterations, self.steps_per_draw = 0, _ORDINARY_STEPS
+        self.history = [np.empty((2, 0, dimension))] * num_chains
+        self.pools = [list(range(num_chains))]
+        # For each chain: the iterations since it climbed, and how many times fewer steps its directions should take.
+        self._ages, self._savings = np.zeros(num_chains, int), np.ones(num_chains)
+        self._highest, self._level, self._step_sizes = np.full((3, num_chains), np.nan)
+        self._final_windows = 0
+        self.is_climbing = True
+        self.stage: Stage | None = None
+        if length is None or length >= _FIRST_WINDOW + _SHORTEST_FINAL:
+            self.stage = replace(self._window(_FIRST_WINDOW), searches=False)
+        elif length:
+            self.stage = Stage(length, kernel.max_tree_depth, tunes=True, is_climbing=True)
 
+    @property
+    def estimates_metric(self) -> bool:
+        """Whether the next window ends in a new metric."""
+        return self.stage is not None and self.stage.may_climb
 
-@inlined
-def is_climbing(windows: Windows) -> bool:
-    """Whether this is the first window, or the one before it climbed."""
-    return windows.start == windows.climb_end
+    @property
+    def expected(self) -> int:
+        """A guess at the iterations to come."""
+        return 0 if self.stage is None else max((self.length or _USUAL_LENGTH) - self.iterations, self.stage.length)
 
+    @property
+    def capacity(self) -> int:
+        """The most points that are kept of a chain."""
+        return max(_SHORTEST_HISTORY, _HISTORY_DOUBLES // max(self.dimension, 1))
 
-@inlined
-def depth_limit(windows: Windows, iteration: int, max_depth: int) -> int:
-    """Early trajectories are kept short: a better metric is a cheaper way to cover the distance."""
-    if iteration < min(windows.end, _EARLY_SHARE * windows.num_warmup):
-        return min(max_depth, _EARLY_DEPTH)
-    return max_depth
+    @np.errstate(all="ignore")
+    def adapt(self, states: list[ChainState], points: np.ndarray, statistics: np.ndarray) -> list[ChainState]:
+        """Learn from the window just run, and plan the next."""
+        stage = self.stage
+        assert stage is not None
+        self.iterations += stage.length
+        self.steps_per_draw = statistics["num_steps"].mean()
+        if not self.estimates_metric:
+            self._final_windows += 1
+            self.stage = None if self._is_tuned(statistics) else replace(stage, searches=False)
+            return self._with_pooled_tuning(states)
 
+        has_climbed = self._remember(points, statistics["log_density"])
+        deviations, variances = self._moments(states)
+        self.is_climbing = 2 * has_climbed.sum() >= len(states)
+        states = self._with_pooled_tuning(states)
+        is_settled = self._is_settled(states, variances, statistics) and not has_climbed.any()
+        self.stage = self._next_window(_FIRST_WINDOW if self.is_climbing else int(_GROWTH * stage.length), is_settled)
+        return self._with_new_metrics(states, deviations, variances)
 
-@record
-class Ring:
-    """A ring of vectors, and the mean and the sum of squared deviations of those that were last summarised."""
+    @np.errstate(all="ignore")
+    def resume(
+        self, kernel: NUTSKernel, cost: float, states: list[ChainState], history: list[np.ndarray], is_settled: bool
+    ) -> list[ChainState]:
+        """Go on with another kernel or density, and a metric from these points. If warm-up was over, it reopens."""
+        window = self.stage.length if self.stage is not None and self.estimates_metric else 2 * _FIRST_WINDOW
+        if self.stage is None:
+            self.length, self.is_climbing = None, False
+        self.kernel, self.cost, self.dimension, self.history = kernel, cost, history[0].shape[2], history
+        self._highest[:] = self._level[:] = self._step_sizes[:] = np.nan
+        self._final_windows = 0
+        self.stage = self._next_window(window, is_settled)
+        return self._with_new_metrics(states, *self._moments(states))
 
-    ring: Address
-    mean: Address
-    squares: Address
+    def move_chain(self, chain: int, onto: int) -> None:
+        self.history[chain] = self.history[onto]
+        self._ages[chain] = 0  # The next window replaces the copies, which would pass for held-out points.
+        for each in self._savings, self._highest, self._level, self._step_sizes:
+            each[chain] = each[onto]
+        pools = ([each for each in pool if each != chain] + [chain] * (onto in pool) for pool in self.pools)
+        self.pools = [pool for pool in pools if pool]
 
+    # The windows
 
-@record
-class History:
-    """The latest points of warm-up."""
+    def _window(self, length: int) -> Stage:
+        """Early trajectories are kept short: a better metric is a cheaper way to cover the distance."""
+        early = float(_EARLY_ITERATIONS)
+        if self.kernel.metric != "diagonal" and self.dimension <= MOST_DIRECTIONS:
+            early = max(early, 2.0 * self.dimension / len(self.history))
+        depth = _EARLY_DEPTH + max(0, 1 + math.floor(math.log(max(self.iterations, 1) / early, _GROWTH)))
+        depth = min(depth, self.kernel.max_tree_depth)
+        return Stage(length, depth, searches=True, tunes=True, is_climbing=self.is_climbing, may_climb=True)
 
-    positions: Ring
-    gradients: Ring
-    dimension: int
-    width: int
-    capacity: int
-    num_stored: int
-    num_summarised: int
+    def _next_window(self, length: int, is_settled: bool) -> Stage:
+        length = min(length, self.capacity)
+        if self.length is None:
+            final = max(2 * _SHORTEST_FINAL, math.ceil(min(_FINAL_ITERATIONS / len(self.history), 60)))
+            room = 0 if is_settled else _LONGEST - final - self.iterations
+        else:
+            room = self.length - max(_SHORTEST_FINAL, int(_FINAL_SHARE * self.length)) - self.iterations
+            final = self.length - self.iterations
+        if room <= 0:
+            return Stage(final, self.kernel.max_tree_depth, searches=True, tunes=True, is_climbing=self.is_climbing)
+        return self._window(length if 2 * length <= room else room)
 
-    def allocate(self, workspace: Workspace, num_warmup: int) -> None:
-        self.dimension, self.width = workspace.dimension, workspace.width
-        self.capacity = max(1, min(num_warmup, max(_SHORTEST_RING, _RING_DOUBLES // (self.width * LANES))))
-        for series in self.positions, self.gradients:
-            series.mean, series.squares = workspace.vectors(1), workspace.vectors(1)
-            series.ring = workspace.vectors(self.capacity)
+    def _is_settled(self, states: list[ChainState], variances: np.ndarray, statistics: np.ndarray) -> bool:
+        """Whether the window just run found little to change. The longer the next would be, the more it must gain."""
+        assert self.stage is not None
+        log_density, step_sizes = statistics["log_density"], np.array([state.step_size for state in states])
+        level, drift = log_density.mean(axis=1), self._level
+        growth = np.log(step_sizes / self._step_sizes).mean()
+        self._level, self._step_sizes = level, step_sizes
+        if self.length is not None or statistics.size < _FEWEST_TO_SETTLE:
+            return False
+        tolerance, depth = 1.0 + self.iterations / 200, self.stage.max_depth
+        is_cut_short = depth < min(_ENOUGH_DEPTH, self.kernel.max_tree_depth) and self.steps_per_draw > 0.75 * 2**depth
+        is_drifting = not abs((level - drift).mean()) <= tolerance * log_density.std(axis=1).mean()
+        if is_cut_short or is_drifting or not growth < 0.2 * tolerance:
+            return False
+        for pool in self.pools:
+            scales = states[pool[0]].metric.scales
+            change = np.log(fisher.estimate_scales(variances[pool].mean(axis=0), scales) / scales)
+            if np.abs(change).max() > 0.4 * tolerance:
+                return False
+        return True
 
+    def _is_tuned(self, statistics: np.ndarray) -> bool:
+        """Dual averaging that starts far from its goal has a mean acceptance that misses the target."""
+        if self.length is not None or self._final_windows >= _MOST_FINAL_WINDOWS:
+            return True
+        return 0.6 < (1.0 - statistics["acceptance"].mean()) / (1.0 - self.kernel.target_accept) < 1.4
 
-@compiled
-def remember(history: History, point: Address) -> None:
-    width, slot = history.width, history.num_stored % history.capacity
-    copy(row(history.positions.ring, slot, width), point, width)
-    copy(row(history.gradients.ring, slot, width), row(point, GRADIENT, width), width)
-    history.num_stored += 1
+    # The points
 
+    def _remember(self, points: np.ndarray, log_density: np.ndarray) -> np.ndarray:
+        """Return which chains are still climbing towards the typical set, so that what they saw before is stale."""
+        length, highest = points.shape[2], log_density.max(axis=1)
+        before = np.where(np.isnan(self._highest), log_density[:, 0], self._highest)
+        has_climbed = highest - before > 20.0 + 5.0 * math.sqrt(self.dimension)
+        self._highest, self._ages = np.maximum(highest, before), np.where(has_climbed, 0, self._ages + length)
+        for chain, age in enumerate(self._ages.tolist()):
+            count = min(max(length, age * 3 // 4), self.capacity)
+            self.history[chain] = np.concatenate([self.history[chain], points[chain]], axis=1)[:, -count:]
+        return has_climbed
 
-@inlined
-def past(history: History, series: Ring, age: int) -> Address:
-    return row(series.ring, (history.num_stored - 1 - age) % history.capacity, history.width)
+    def _moments(self, states: list[ChainState]) -> tuple[list[np.ndarray], np.ndarray]:
+        """Find the pools. Return each chain's points, centred on its own mean and weighted, and their variances."""
+        deviations = [fisher.centred(points) for points in self.history]
+        variances = np.array([np.einsum("kni,kni->ki", each, each) / each.shape[1] for each in deviations])
+        pools = fisher.find_pools(variances, np.array([state.metric.scales for state in states]))
+        self.pools = [pool for pool, _ in pools]
+        for pool, weights in pools:
+            for chain, weight in zip(pool, weights.tolist(), strict=True):
+                if weight < 1.0:
+                    deviations[chain] *= math.sqrt(weight)
+                    variances[chain] *= weight
+        return deviations, variances
 
+    # What the pools share
 
-@compiled
-def summarise(history: History, count: int) -> int:
-    """Find the moments of up to `count` of the latest points, and return how many there were."""
-    history.num_summarised = min(count, min(history.num_stored, history.capacity))
-    _find_moments(history, history.positions)
-    _find_moments(history, history.gradients)
-    return history.num_summarised
+    def _with_pooled_tuning(self, states: list[ChainState]) -> list[ChainState]:
+        states = list(states)
+        for pool in self.pools:
+            logs = {chain: math.log(states[chain].step_size) for chain in pool}
+            middle = sorted(logs.values())[len(pool) // 2]
+            alike = {chain: each for chain, each in logs.items() if abs(each - middle) < math.log(_STEP_MISFIT)}
+            shared, jumps = sum(alike.values()) / len(alike), useful_jumps([states[chain].jumps for chain in pool])
+            for chain in pool:
+                step_size = math.exp(shared if chain in alike else logs[chain])
+                states[chain] = replace(states[chain], step_size=step_size, jumps=jumps)
+        return states
 
+    def _with_new_metrics(
+        self, states: list[ChainState], deviations: list[np.ndarray], variances: np.ndarray
+    ) -> list[ChainState]:
+        states = list(states)
+        for pool in self.pools:
+            first, pooled = states[pool[0]], variances[pool].mean(axis=0)
+            metric, jumps = Metric.diagonal(fisher.estimate_scales(pooled, first.metric.scales)), first.jumps
+            if self.kernel.metric != "diagonal" and (pooled > 0).all():
+                metric = self._with_directions(metric, pool, [deviations[chain] for chain in pool])
+            if self.kernel.jumps and not self.is_climbing:
+                jumps = with_new_jumps(jumps, [self.history[chain][0] for chain in pool], pooled, self.steps_per_draw)
+            for chain in pool:
+                states[chain] = replace(states[chain], metric=metric, jumps=jumps)
+        return states
 
-@compiled
-def _find_moments(history: History, series: Ring) -> None:
-    """Sums are taken from the latest vector, so that the squares of a constant are exactly 0."""
-    width, count = history.width, history.num_summarised
-    mean, squares, latest = blocks(series.mean), blocks(series.squares), past(history, series, 0)
-    clear(series.mean, width)
-    clear(series.squares, width)
-    for age in range(count):
-        vector = blocks(past(history, series, age))
-        for i in range(width):
-            mean[i] += vector[i] - blocks(latest)[i]
-    rescale(series.mean, 1.0 / count, width)
-    add_multiple(series.mean, 1.0, latest, width)
-    for age in range(count):
-        vector = blocks(past(history, series, age))
-        for i in range(width):
-            deviation = vector[i] - mean[i]
-            squares[i] += deviation * deviation
+    def _with_directions(self, metric: Metric, pool: list[int], deviations: list[np.ndarray]) -> Metric:
+        assert self.stage is not None
+        count, choice = sum(each.shape[1] for each in deviations), self.kernel.metric
+        horizon = 2 * self.stage.length if self.estimates_metric and not self.is_climbing else _SAMPLING_HORIZON
+        work = len(pool) * horizon * step_cost(self.cost, self.dimension, 0)
 
+        def affordable(diagonal_steps: float) -> int:
+            spare_steps = _SHARE * diagonal_steps + _EXCESS_SHARE * max(0.0, diagonal_steps - _ORDINARY_STEPS)
+            return fisher.affordable_points(count, self.dimension, spare_steps * work if choice == "auto" else math.inf)
 
-@inlined
-def variance(history: History, series: Ring, coordinate: int) -> float:
-    return doubles(series.squares)[coordinate] / history.num_summarised
+        used, saving, steps = 0, 1.0, self.steps_per_draw * self._savings[pool[0]]
+        points = affordable(steps)
+        # A rough estimate that promises a large saving pays for a better one.
+        while points > 1.5 * used:
+            metric, saving = fisher.estimate_metric(np.hstack(deviations), metric.scales, points, choice, self.cost)
+            used, points = points, affordable(max(steps, self.steps_per_draw * saving))
+        self._savings[pool] = saving
+        return metric
