@@ -261,3 +261,11 @@ def test_a_pattern_that_costs_too_much_is_given_up():
     shape = sparse.analyse(*entries, len(MASKS["grid"])).shape
     assert pickle.loads(pickle.dumps(shape)) == sparse.analyse(*entries, shape.size, shape.factor_cost).shape
     assert not any(sparse.analyse(*entries, shape.size, share * shape.factor_cost) for share in (0.0, 0.1, 0.99))
+
+
+def test_a_large_pattern_that_fills_in_is_given_up_before_it_is_ordered(monkeypatch):
+    size, ordered, order = 9000, [], sparse._minimum_degree
+    monkeypatch.setattr(sparse, "_minimum_degree", lambda graph: ordered.append(graph.shape[0]) or order(graph))
+    assert sparse.analyse(*np.random.default_rng(0).integers(size, size=(2, 4 * size)), size, 1e7) is None
+    assert 0 < max(ordered) < size
+    assert sparse.analyse(np.arange(size - 1), np.arange(1, size), size, 1e7).shape.size == size

@@ -38,7 +38,7 @@ class _Structure(torch.autograd.Function):
 
 
 class SparseCall(torch.autograd.Function):
-    """An operation on vectors in the last dimension. The operands have one rank, and their other dimensions broadcast."""
+    """An operation on vectors in the last dimension. The operands have one rank, and broadcast in the others."""
 
     @staticmethod
     def forward(op: str, attr: Sparse, structure: Tensor, *operands: Tensor) -> Tensor:

@@ -33,6 +33,8 @@ from quivers.ir.ops import expand, total
 LANES = 4
 # A bundle is cut so as to stay in the first-level cache.
 _BUNDLE_SLOTS = 4096
+# Any graph of this many unknowns is ordered in a fraction of a second.
+_QUICKLY_ORDERED = 4000
 
 
 @dataclass(frozen=True)
@@ -73,14 +75,15 @@ class _Supernode:
 def analyse(rows: ArrayLike, columns: ArrayLike, size: int, most_work: float = math.inf) -> Pattern | None:
     """The pattern of a symmetric matrix with these entries and a diagonal, unless `factor_cost` exceeds `most_work`.
 
-    Entries may lie in either triangle, and may be repeated.
+    Entries may lie in either triangle, and may be repeated. The factor's adjoint costs twice `factor_cost`, and a
+    solve's costs `solve_cost` for each operand that varies.
     """
     from scipy import sparse  # slow to import, and few programs need it
 
     rows, columns = _checked(rows, columns, size)
     ends = np.concatenate([rows, columns, np.arange(size)]), np.concatenate([columns, rows, np.arange(size)])
     graph = sparse.csc_array((np.ones(len(ends[0]), bool), ends), (size, size))
-    if _ENTRY_COST * graph.nnz / 2 > most_work:
+    if _is_plainly_too_costly(graph, most_work):
         return None
     order = _minimum_degree(graph)
     roots = _supernodes(graph[order][:, order], most_work)
@@ -93,6 +96,20 @@ def _checked(rows: ArrayLike, columns: ArrayLike, size: int) -> np.ndarray:
     if size < 1 or not np.all((indices >= 0) & (indices < size) & (indices == np.floor(indices))):
         raise ValueError(f"a sparse matrix of size {size} needs at least one row, and whole indices from 0 below that")
     return indices.astype(np.int64)
+
+
+def _is_plainly_too_costly(graph: Any, most_work: float) -> bool:
+    """Ordering a graph that fills in takes quadratic time, so a large one is first judged by half of its unknowns."""
+    if _ENTRY_COST * graph.nnz / 2 > most_work:
+        return True
+    if graph.shape[0] <= _QUICKLY_ORDERED or most_work == math.inf:
+        return False
+    kept = np.flatnonzero(np.random.default_rng(0).random(graph.shape[0]) < 0.5)
+    half = graph[kept][:, kept]
+    if _is_plainly_too_costly(half, most_work):
+        return True
+    order = _minimum_degree(half)
+    return _supernodes(half[order][:, order], most_work) is None
 
 
 def _minimum_degree(graph: Any) -> np.ndarray:
@@ -121,7 +138,7 @@ def _supernodes(graph: Any, most_work: float) -> list[_Supernode] | None:
     for column in range(size):
         own, waiting = below[starts[column] : starts[column + 1]], children.pop(column, [])
         rows = sorted(set(own).union(*(child.rows[1:] for child in waiting)) if waiting else own)
-        least_work += _LARGE_PRODUCT_COST * len(rows) ** 2 / 2
+        least_work += len(rows) * (_ENTRY_COST + _PRODUCT_COST * len(rows) / 2)
         if least_work > most_work:
             return None
         supernode = _Supernode([column], rows, weight=1)
@@ -156,7 +173,7 @@ def _adopt(parent: _Supernode, children: list[_Supernode]) -> None:
         zeros = width * (height - len(child.rows))
         waste = zeros * (_ENTRY_COST + _PRODUCT_COST * (height + width))
         # Along a band, this stops at the width whose cost for each column is least.
-        if child.copies == 1 and waste * (width + len(parent.columns)) <= 2 * _front_overhead(len(child.rows)):
+        if child.copies == 1 and waste * (width + len(parent.columns)) <= _overhead(len(child.rows)):
             child.columns += parent.columns
             child.children += parent.children
             parent.columns, parent.children = child.columns, child.children
@@ -258,23 +275,23 @@ class Pattern:
         return np.where(self._owners[rows] == supernodes, self._columns[rows], below)
 
 
-# Costs, in the units of `Op.cost`
+# Costs, in the units of `Op.cost`. They are fitted to the kernels' times on arrows, bands, maps and crossed effects.
 
-_ENTRY_COST, _PRODUCT_COST, _LARGE_PRODUCT_COST = 3.0, 0.4, 0.2
+# In factoring: for each entry of L, and for each product that updates one.
+_ENTRY_COST, _PRODUCT_COST = 11.0, 1.6
 
 
-def _front_overhead(below: Any) -> Any:
-    """Of starting a front, and of adding its update to its parent's."""
-    return 120 + 1.0 * below**2
+def _overhead(below: Any) -> Any:
+    """Of starting a supernode, and of adding its update to its parent's."""
+    return 250 + 11 * below**2
 
 
 def _costs(copies: np.ndarray, widths: np.ndarray, below: np.ndarray) -> tuple[int, int]:
-    """Those of factoring and of one triangular solve."""
-    owned, heights = copies * widths, widths + below
+    """Those of factoring and of one triangular solve. Each column of a front waits for the one before."""
+    owned, heights, is_front = copies * widths, widths + below, copies == 1
     products = copies * (heights**3.0 - below**3.0) / 6
-    rates = np.where((widths >= 8) & (heights >= 96), _LARGE_PRODUCT_COST, _PRODUCT_COST)
-    factor = _front_overhead(below) + owned * (np.where(copies > 1, 10, 100) + _ENTRY_COST * heights) + rates * products
-    solve = 50 + owned * (np.where(copies > 1, 5, 30) + heights)
+    factor = _overhead(below) + owned * (300 * is_front + _ENTRY_COST * heights) + _PRODUCT_COST * products
+    solve = 150 + 25 * below + owned * (40 + 70 * is_front + 2.7 * heights)
     return int(factor.sum()), int(solve.sum())
 
 

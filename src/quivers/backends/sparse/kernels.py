@@ -2,7 +2,7 @@
 
 `ir/sparse.py` finds the supernodes, and describes their storage. Each front gathers its children's updates in a dense
 frontal matrix, eliminates its own columns, and adds what is left to its parent's. The adjoint goes back down the tree
-(Murray 2016, arXiv 1602.07527). A bundle needs no frontal matrix, and does the scalar algorithm on all its leaves at once.
+(Murray 2016, arXiv 1602.07527). A bundle needs no frontal matrix, and runs the scalar algorithm on all its leaves.
 
 Every kernel takes the structure, memory to work in, a BLAS routine, its result and its operands. Vectors of entries and
 the working memory start on whole blocks. Lanes above a diagonal or in padding may hold anything while a kernel runs.
@@ -39,7 +39,7 @@ from quivers.backends.compilation import (
 _SUPERNODES, _UNKNOWNS, _ENTRIES, _VECTOR_SIZE, _STACK_SIZE, _HEADER = range(6)
 _RECORD = 8
 # BLAS applies panels of between these many columns, where at least this many rows are left below them.
-_NARROWEST_PANEL, _WIDEST_PANEL, _FEWEST_BLAS_ROWS = 8, 32, 48
+_NARROWEST_PANEL, _WIDEST_PANEL, _FEWEST_BLAS_ROWS = 4, 32, 32
 
 integers = view_as(types.CPointer(types.int64))
 
@@ -131,6 +131,7 @@ def _factor_front(s: Supernode, panel: Address, values: Address, dsyrk: Address)
 
 @compiled
 def _factor_bundle(s: Supernode, panel: Address, values: Address, inverses: Address) -> bool:
+    """A pivot that is not positive and finite leaves NaN in `ones`, which otherwise gains 1 for each."""
     copies, row_length, ones = s.copies, s.width * s.copies, splat(0.0)
     for i in range(s.height):
         for j in range(min(i + 1, s.width)):
@@ -172,6 +173,9 @@ def cholesky_adjoint(
 @compiled
 def _reverse_front(s: Supernode, result: Address, panel: Address, adjoint: Address, dgemm: Address) -> None:
     pitch, cells, positions = s.pitch, doubles(s.front), integers(_at(s.positions, -s.width))
+    for j in range(s.width, s.height):
+        # Padding that was left to decay from front to front would become subnormal, which is slow.
+        blocks(_at(s.front, (j + 1) * pitch))[-1] = splat(0.0)
     for j in range(s.width, s.height):
         above = doubles(_at(s.parent, positions[j] * s.parent_pitch))
         for i in range(j, s.height):
@@ -325,7 +329,7 @@ def _entry(s: Supernode, panel: Address, row: int, column: int) -> Address:
 def _clear_unused(s: Supernode, panel: Address) -> None:
     for j in range(s.width):
         if s.copies > 1:
-            _fill(_entry(s, panel, j, j) + _at(0, s.copies), (s.width - j - 1) * s.copies, 0.0)
+            _fill(_entry(s, panel, j, j + 1), (s.width - j - 1) * s.copies, 0.0)
             continue
         column = _at(panel, j * s.pitch)
         _fill(column, j & -LANES, 0.0)
