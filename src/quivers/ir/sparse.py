@@ -54,7 +54,7 @@ class Shape:
 
 
 def checksum(structure: np.ndarray) -> bytes:
-    return hashlib.sha256(np.ascontiguousarray(structure, np.float64)).digest()
+    return hashlib.sha256(structure.tobytes()).digest()
 
 
 # Symbolic analysis. Unknowns are numbered here in the order of minimum degree.
