@@ -4,12 +4,15 @@ import math
 
 import numpy as np
 import pytest
-from scipy import optimize, stats
+from scipy import optimize, special, stats
 
+import quivers
+from quivers.errors import ConvergenceWarning
 from quivers.inference.optimize import LBFGS, minimize
 from quivers.inference.pathfinder import pathfinder
 from quivers.inference.posterior import Posterior
 from tests.support.programs import model
+from tests.support.truth import ERRORS
 
 REGRESSION = """
     object Row : FinSet
@@ -142,3 +145,56 @@ def test_the_seed_decides_the_paths():
     posterior = posterior_of(REGRESSION, regression()[0])
     first, again, other = (pathfinder(posterior, 4, seed).starts(4) for seed in (1, 1, 2))
     assert (first == again).all() and (first != other).all()
+
+
+def assert_resampled_mean(result, values, expected):
+    """Both the weights and the resampling add to the error."""
+    values, ess = np.asarray(values, float)[0], result.figures["efficiency"] * 8000
+    assert (np.abs(values.mean(0) - expected) < ERRORS * values.std(0) * math.sqrt(1 / ess + 1 / len(values))).all()
+
+
+def test_fit_recovers_a_conjugate_posterior_and_its_evidence(tmp_path):
+    data, mean, covariance, evidence = regression(6)
+    result = quivers.fit(model(REGRESSION), data, method="pathfinder", seed=0)
+    assert result.converged and result.shape == (1, 1000) and result.figures["efficiency"] > 0.2
+    errors = result["b"].numpy() - mean
+    assert_resampled_mean(result, errors, 0.0)
+    assert_resampled_mean(result, errors[..., None] * errors[..., None, :], covariance)
+    assert result.figures["log_evidence"] == pytest.approx(evidence, abs=ERRORS * math.sqrt(4 / 8000))
+    result.save(tmp_path / "result.nc")
+    assert quivers.load_result(tmp_path / "result.nc").run == result.run
+
+
+def test_resampling_corrects_a_skewed_posterior():
+    text = program("sample a <- Gamma(2.0, 1.0)", "observe y : N <- Poisson(a)")
+    result = quivers.fit(model(text), {"y": np.arange(20) % 2}, method="pathfinder", seed=0, num_samples=4000)
+    # The normal at the mode has the mean log(12 / 21), which is nine errors away.
+    assert_resampled_mean(result, result["a"].log(), special.digamma(12) - math.log(21))
+
+
+def test_resampling_weighs_modes_by_their_mass():
+    text = program("sample a <- Normal(1.0, 3.0)", "observe y <- Normal(abs(a), 0.2)")
+    result = quivers.fit(model(text), {"y": 3.0}, method="pathfinder", seed=0)
+    masses = stats.norm(1, math.hypot(3, 0.2)).pdf([3, -3])
+    assert result.converged
+    assert_resampled_mean(result, result["a"] > 0, masses[0] / masses.sum())
+
+
+@pytest.mark.parametrize(
+    ("lines", "options", "message"),
+    [
+        (["sample a <- Normal(0.0, 3.0)", "sample x : N <- Normal(0.0, exp(a))"], {}, "Use NUTS"),
+        (["sample a <- Normal(0.0, 3.0)"], {"max_seconds": 1e-9}, "Time ran out"),
+    ],
+    ids=["funnel", "late"],
+)
+def test_a_doubtful_fit_says_so(lines, options, message):
+    with pytest.warns(ConvergenceWarning, match=message):
+        assert not quivers.fit(model(program(*lines)), {}, method="pathfinder", seed=0, **options).converged
+
+
+def test_with_only_an_index_the_draws_are_exact():
+    text = "object K : FinSet 2; marginalize k : K <- Bernoulli(0.3);     observe y <- Normal(k, 1.0)"
+    result = quivers.fit(model(text), {"y": 0.5}, method="pathfinder", seed=0)
+    assert result.converged
+    assert_resampled_mean(result, result["k"], 0.3)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 import numpy as np
 import torch
 
@@ -23,7 +21,7 @@ _MARGINS = (1e-2, 1e-4, 1e-7)
 _UNDEFINED = "This statement gives zero or undefined probability"
 
 
-def feasible_positions(posterior: Posterior, starts: np.ndarray) -> np.ndarray:
+def feasible_positions(posterior: Posterior, starts: np.ndarray, deadline: float) -> np.ndarray:
     """From each start, minimise the squares of the amounts by which inequalities are broken."""
     binding = posterior.binding
     loss = binding.instance.cached(("violation", posterior.passes), lambda: _violation(posterior))
@@ -44,7 +42,7 @@ def feasible_positions(posterior: Posterior, starts: np.ndarray) -> np.ndarray:
                 )
             return value.item(), gradient[0].numpy(force=True)
 
-        return minimize(objective, start, lambda at: (np.abs(at) + 1) / 10, 1e-3, _MOST_STEPS, math.inf)[0].at
+        return minimize(objective, start, lambda at: (np.abs(at) + 1) / 10, 1e-3, _MOST_STEPS, deadline)[0].at
 
     for margin in _MARGINS:
         starts = np.reshape([optimized(start, margin) for start in starts], starts.shape)

@@ -35,7 +35,7 @@ from quivers.util import require_count, require_positive
 _UNTRAINED, _PROBES = 3.0, 16
 # The step's length is found among these, each half the last.
 _STEPS = [0.5**power for power in range(-4, 24)]
-METHODS = ("nuts", "svi")
+METHODS = ("nuts", "svi", "pathfinder")
 
 
 def fit(
@@ -60,7 +60,8 @@ def fit(
     `model` is a path, a loaded program or a morphism, and `data` a dict, a frame, a path or a list of them.
     `num_samples`, `num_warmup` and `target_accept` set the first run only. No run starts that is expected to end after
     `max_seconds`. See `result.converged`, `result.notes` and `result.warnings`, each of which is also a
-    `ConvergenceWarning`. With `method="svi"`, a `guide` is fitted instead.
+    `ConvergenceWarning`. With `method="svi"`, a `guide` is fitted instead, and with `"pathfinder"`, draws from normal
+    approximations are resampled.
     """
     if method not in METHODS:
         raise InferenceError(f"`method` must be one of {METHODS}, not {method!r}.", hint=nearest(str(method), METHODS))
@@ -82,8 +83,13 @@ def fit(
         learnt = learn_params(morphism, x, data, seed, max_seconds / 2)
         if learnt.model is not morphism:
             posterior = posterior_to_sample(learnt.model, x, data, "auto")
-        search = Search(posterior, workers, num_chains, seed, max_seconds, began)
-        result = learnt.added_to(search.run(kernel, num_warmup, num_samples))
+        if method == "pathfinder":
+            from quivers.inference.variational.resampling import fit_pathfinder
+
+            result = learnt.added_to(fit_pathfinder(posterior, seed, began + max_seconds, num_samples))
+        else:
+            search = Search(posterior, workers, num_chains, seed, max_seconds, began)
+            result = learnt.added_to(search.run(kernel, num_warmup, num_samples))
     for name in (name for name, counts in result.scored().items() if not counts.any()):
         warnings.warn(f"Every value of `{name}` is missing, so the fit learns nothing from it.", stacklevel=2)
     for message in result.warnings:

@@ -73,6 +73,10 @@ class LBFGS:
         for array in (self.num_pairs, self.moves, self.changes, self._curvatures, self._inverse):
             array[paths] = 0
 
+    def keep(self, paths: np.ndarray) -> None:
+        """Drop the rows of all the other paths, which would still cost arithmetic."""
+        vars(self).update({name: rows[paths] for name, rows in vars(self).items() if isinstance(rows, np.ndarray)})
+
     def advance(self) -> None:
         """Try one point on each path that is moving."""
         at = self.at + self._step[:, None] * self._direction

@@ -23,9 +23,10 @@ from quivers.inference.starts import scattered_starts
 
 # The gradients that each path takes before each checkpoint.
 _STAGES = (6, 10, 16, 24, *[40] * 24)
-# A path ends once its next step promises less than the first of these, in nats, or a whole stage gains less than the
-# second. It also ends when so many checkpoints in a row have failed to raise its ELBO by the second.
-_LEAST_STEP_GAIN, _LEAST_STAGE_GAIN, _PATIENCE = 1e-3, 0.3, 3
+# A path has converged once its next step, or a whole stage, gains less than so many nats.
+_LEAST_STEP_GAIN, _LEAST_STAGE_GAIN = 1e-3, 0.3
+# It is given up after so many stages in a row whose gain in ELBO is slight, or under this share of its gap to the best.
+_PATIENCE, _CATCHING_UP = 2, 0.1
 _HISTORY, _ELBO_DRAWS, _MOST_SHRINKS = 8, 4, 4
 # Scales are measured from so many probes, and again while any changes by more than this factor.
 _PROBES, _SETTLED, _MOST_ROUNDS = 3, 3.5, 10
@@ -38,7 +39,7 @@ _SLACK, _SLACK_PER_COORDINATE = 10.0, 0.25
 class Normals:
     """A normal for each path, or after indexing by a number, for one.
 
-    In units of `scales`, it has standard deviation `stretches` along the orthonormal rows of `directions`, and 1 across.
+    In units of `scales`, its standard deviation is `stretches` along the orthonormal `directions`, and 1 across them.
     """
 
     mean: np.ndarray
@@ -151,7 +152,7 @@ def pathfinder(
     `history` is the most steps that a path remembers. Its normal's low-rank part has twice that rank.
     """
     if starts is None:
-        starts = scattered_starts(posterior, num_paths, seed)
+        starts = scattered_starts(posterior, num_paths, seed, deadline)
     # BLAS's sums depend on its number of threads.
     with np.errstate(all="ignore"), one_blas_thread():
         climb = _Climb(posterior, starts, np.random.default_rng([seed, 1]), deadline, history)
@@ -160,20 +161,21 @@ def pathfinder(
 
 
 class _Climb:
-    """The paths under way, and the best normal that each has had."""
+    """The best normal that each path has had. The optimiser and `scales` have rows only for those that are `live`."""
 
     def __init__(
         self, posterior: Posterior, starts: np.ndarray, random: np.random.Generator, deadline: float, history: int
     ) -> None:
         self.posterior, self.random, self.deadline = posterior, random, deadline
-        self.num_gradients = 0
         count, size = starts.shape
+        self.size, self.num_gradients = size, 0
         sizes = np.median(np.abs(starts), 0)
         self.scales = np.tile(np.where(sizes > 0, sizes, 1.0) / 10, (count, 1))
         self.optimizer = LBFGS(self._loss, starts, lambda _: self.scales, _LEAST_STEP_GAIN, history)
         rank = min(size, 2 * self.optimizer.moves.shape[1])
         self.best = Normals(starts.copy(), self.scales.copy(), np.zeros((count, rank, size)), np.ones((count, rank)))
         self.elbo, self.converged = np.full(count, -math.inf), np.zeros(count, bool)
+        self.ends, self.end_log_density, self.live = starts.copy(), -self.optimizer.value, np.arange(count)
         # Every checkpoint has the same noise, so that little of the difference between two is chance.
         self.noise = self._opposite_pairs(_ELBO_DRAWS, size)
 
@@ -183,74 +185,83 @@ class _Climb:
 
     def run(self) -> None:
         optimizer = self.optimizer
-        is_live, failures = np.isfinite(optimizer.value), np.zeros(len(self.elbo), int)
-        self._equilibrate(is_live)
-        optimizer.resume(is_live)
+        self._keep(np.isfinite(optimizer.value))
+        self._equilibrate()
+        optimizer.resume(~optimizer.is_moving)
+        # The log density varies by the root of half the dimension between one draw and the next.
+        slight, failures = _LEAST_STAGE_GAIN * math.sqrt(1 + self.size / 2), np.zeros(len(self.elbo), int)
         for length in _STAGES:
-            if self.is_late or not is_live.any():
+            if self.is_late or not len(self.live):
                 break
             value, steps, elbo = optimizer.value.copy(), optimizer.steps.copy(), self.elbo.copy()
             for _ in range(length):
                 if self.is_late or not optimizer.is_moving.any():
                     break
                 optimizer.advance()
-            is_settled = self._equilibrate(is_live)
-            self._keep_better(np.flatnonzero(is_live))
+            self.ends[self.live], self.end_log_density[self.live] = optimizer.at, -optimizer.value
+            is_settled = self._equilibrate()
+            self._try_normals()
             # In the new scales, a path at rest may have further to go.
-            optimizer.resume(is_live & ~optimizer.is_moving)
+            optimizer.resume(~optimizer.is_moving)
             is_level = (value - optimizer.value < _LEAST_STAGE_GAIN) & (optimizer.steps - steps > length / 3)
-            self.converged |= is_live & is_settled & (is_level | ~optimizer.is_moving)
-            failures = np.where(self.elbo > elbo + _LEAST_STAGE_GAIN, 0, failures + 1)
-            is_live &= ~self.converged & (failures < _PATIENCE)
-            optimizer.is_moving &= is_live
+            self.converged[self.live] = is_settled & (is_level | ~optimizer.is_moving)
+            has_gained = self.elbo - elbo > np.fmax(slight, _CATCHING_UP * (self.elbo.max() - self.elbo))
+            failures = np.where(has_gained, 0, failures + 1)
+            self._keep((~self.converged & (failures < _PATIENCE))[self.live])
 
     def paths(self, num_draws: int) -> Paths:
         """The ELBOs are estimated afresh, as the best of several estimates is too high."""
-        count, size = self.scales.shape
-        noise = self._opposite_pairs(2 if self.is_late else num_draws, count, size).swapaxes(0, 1)
+        noise = self._opposite_pairs(1 if self.is_late else num_draws, len(self.elbo), self.size).swapaxes(0, 1)
         draws = self.best.positions(noise)
         heights = self._evaluate(draws)[0]
-        elbo, ends = _elbo(heights - self.best.log_density(noise)), self.optimizer
-        return Paths(ends.at, -ends.value, self.converged, self.best, elbo, draws, heights, self.num_gradients)
+        elbo = _elbo(heights - self.best.log_density(noise))
+        return Paths(
+            self.ends, self.end_log_density, self.converged, self.best, elbo, draws, heights, self.num_gradients
+        )
 
-    def _equilibrate(self, is_live: np.ndarray) -> np.ndarray:
-        """Rescale until moving every coordinate by its scale changes each gradient by 1 / scale. Say where that settled."""
-        paths, is_settled = np.flatnonzero(is_live), np.ones(len(is_live), bool)
+    def _keep(self, is_kept: np.ndarray) -> None:
+        if not is_kept.all():
+            self.live, self.scales = self.live[is_kept], self.scales[is_kept]
+            self.optimizer.keep(is_kept)
+
+    def _equilibrate(self) -> np.ndarray:
+        """Rescale until moving all coordinates by their scales changes each gradient by 1 / scale. Say which settle."""
+        rows, is_settled = np.arange(len(self.live)), np.ones(len(self.live), bool)
         for _ in range(_MOST_ROUNDS):
-            if not len(paths) or self.is_late:
+            if not len(rows) or self.is_late:
                 break
-            at, gradient = self.optimizer.at[paths, None], -self.optimizer.gradient[paths, None]
-            scales = np.maximum(self.scales[paths, None], 1e-15 * np.abs(at))
-            signs = np.where(self.random.random((len(paths), _PROBES, at.shape[2])) < 0.5, -1.0, 1.0)
-            heights, gradients = self._evaluate(at + scales * signs)
+            at, gradient = self.optimizer.at[rows, None], -self.optimizer.gradient[rows, None]
+            scales = np.maximum(self.scales[rows, None], 1e-15 * np.abs(at))
+            signs = self.random.random((len(rows), _PROBES, self.size)) - 0.5
+            heights, gradients = self._evaluate(at + np.copysign(scales, signs))
             # A change that is lost to rounding counts as a small one.
             changes = scales * np.maximum(np.abs(gradients - gradient), 1e-12 * np.abs(gradient))
             is_defined = np.isfinite(heights)[..., None]
             squares = np.where(is_defined, changes**2, 0.0).sum(1) / is_defined.sum(1)
             # With no change at all, a coordinate may be on a flat step. With no probe defined, all must shrink.
             factors = np.where(squares > 0, np.clip(squares**-0.25, 1e-2, 4.0), np.where(squares == 0, 1.0, 0.25))
-            self.scales[paths] = scales[:, 0] * factors
-            paths = paths[(np.abs(np.log(factors)) > math.log(_SETTLED)).any(1)]
-        is_settled[paths] = False
+            self.scales[rows] = scales[:, 0] * factors
+            rows = rows[((factors > _SETTLED) | (factors < 1 / _SETTLED)).any(1)]
+        is_settled[rows] = False
         return is_settled
 
-    def _keep_better(self, paths: np.ndarray) -> None:
-        """Try the normal at each path's present point, and narrower ones while its draws fall too far."""
-        normals, size = self._normals(paths), self.scales.shape[1]
+    def _try_normals(self) -> None:
+        """The one at each path's present point, and narrower ones while its draws fall too far."""
+        normals, paths = self._normals(), self.live
         for _ in range(_MOST_SHRINKS):
             heights = self._evaluate(normals.positions(self.noise))[0]
             elbo = _elbo(heights - normals.log_density(self.noise))
             is_better = elbo >= self.elbo[paths]
             self.best[paths[is_better]], self.elbo[paths[is_better]] = normals[is_better], elbo[is_better]
             # For a normal posterior, the best width is the one at which this is 1.
-            excess = (-self.optimizer.value[paths] - _mean_where_finite(heights)) / max(size / 2, 0.5)
-            is_wide = ~(excess < 2)
+            excess = (self.end_log_density[paths] - np.sort(heights)[:, _ELBO_DRAWS // 2]) / max(self.size / 2, 0.5)
+            is_wide = excess > 2
             if self.is_late or not is_wide.any():
                 break
             paths, normals = paths[is_wide], normals[is_wide]
-            normals.scales[:] *= np.fmax(excess[is_wide, None] ** -0.5, 0.2)
+            normals.scales[:] *= np.maximum(excess[is_wide, None] ** -0.5, 0.2)
 
-    def _normals(self, paths: np.ndarray) -> Normals:
+    def _normals(self) -> Normals:
         """The inverse Hessian differs from the diagonal only within the span of the remembered steps."""
         optimizer, scales = self.optimizer, self.scales[:, None]
         spanning = np.concatenate([optimizer.moves / scales, optimizer.changes * scales], 1)
@@ -258,9 +269,8 @@ class _Climb:
         within = optimizer.times_inverse_hessian(basis / scales, self.scales**2) @ (basis / scales).mT
         has_overflowed = ~np.isfinite(within).all((1, 2))
         within[has_overflowed], basis[has_overflowed] = np.eye(within.shape[1]), 0.0
-        variances, rotation = np.linalg.eigh(within[paths])
-        stretches = np.sqrt(np.maximum(variances, 1e-12))
-        return Normals(optimizer.at[paths], self.scales[paths], rotation.mT @ basis[paths], stretches)
+        variances, rotation = np.linalg.eigh(within)
+        return Normals(optimizer.at, self.scales, rotation.mT @ basis, np.sqrt(np.maximum(variances, 1e-12)))
 
     def _opposite_pairs(self, count: int, *shape: int) -> np.ndarray:
         half = self.random.standard_normal(((count + 1) // 2, *shape))
@@ -281,11 +291,10 @@ class _Climb:
 
 
 def _elbo(log_weights: np.ndarray) -> np.ndarray:
-    """That of each normal once it is cut down to where the density is positive."""
-    share = np.isfinite(log_weights).mean(1)
-    return np.where(share > 0, _mean_where_finite(log_weights) + np.log(share), -math.inf)
+    """That of each normal, once the part where it fits worst is cut off, so that no one draw can sink it.
 
-
-def _mean_where_finite(rows: np.ndarray) -> np.ndarray:
-    is_finite = np.isfinite(rows)
-    return np.where(is_finite, rows, 0.0).sum(1) / is_finite.sum(1)
+    Keeping a share of the draws costs its logarithm, so this is still a bound on the evidence.
+    """
+    counts = np.arange(1, log_weights.shape[1] + 1)
+    means = np.sort(log_weights)[:, ::-1].cumsum(1) / counts
+    return np.fmax.reduce(means + np.log(counts / len(counts)), 1, initial=-math.inf)

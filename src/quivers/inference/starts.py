@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+import time
 from contextlib import suppress
 
 import numpy as np
 import torch
 
 from quivers import ir
+from quivers.backends.native.function import WORK_PER_CALL
 from quivers.backends.torch import to_sorted
 from quivers.errors import InferenceError
 from quivers.inference.feasibility import explain_zero_density, feasible_positions
@@ -21,27 +23,27 @@ from quivers.morphism.simulate import draw
 from quivers.torch_state import seeded
 
 # So many candidates, where they take no more than so many operations. Even the costly ones are little beside a run.
-_BUDGETS = ((2048, 1e8), (512, 2e10), (16, math.inf))
-# In many dimensions the best of more is hardly better, so past 128 candidates they hold about this many numbers.
-_NUMBERS, _ENOUGH = 1e4, 128
+_BY_WORK = ((2048, 1e8), (256, 2e9), (16, math.inf))
+# And where they hold no more than so many numbers. In many dimensions the best of more is hardly better.
+_BY_SIZE = ((2048, 1e4), (128, 1e5), (16, math.inf))
 _ROUNDS = 8
 # Candidates this far below the best, in log weight, are as good a start, and they spread the chains out.
 _SLACK = 2.0
 _RADIUS = 2.0
 
 
-def choose_starts(posterior: Posterior, count: int, seed: int) -> np.ndarray:
+def choose_starts(posterior: Posterior, count: int, seed: int, deadline: float = math.inf) -> np.ndarray:
     """`count` different positions with a finite density and gradient, the best first."""
     random = np.random.default_rng(seed)
-    positions, weights = _candidates(posterior, count, random)
+    positions, weights = _candidates(posterior, count, random, deadline)
     best, *others = np.argsort(-weights)
     close = max(int((weights > weights[best] - _SLACK).sum()), count) - 1
     return positions[np.resize([best, *random.permutation(others[:close])], count).astype(int)]
 
 
-def scattered_starts(posterior: Posterior, count: int, seed: int) -> np.ndarray:
+def scattered_starts(posterior: Posterior, count: int, seed: int, deadline: float = math.inf) -> np.ndarray:
     """The best few candidates, and ever fewer of the rest of the better half, so as to reach other modes."""
-    positions, weights = _candidates(posterior, count, np.random.default_rng(seed))
+    positions, weights = _candidates(posterior, count, np.random.default_rng(seed), deadline)
     ranks = np.maximum(np.geomspace(1, max(len(weights) / 2, 1), count).astype(int) - 1, np.arange(count))
     return positions[np.argsort(-weights)[ranks % len(weights)]]
 
@@ -51,10 +53,11 @@ def prior_positions(posterior: Posterior, count: int, seed: int) -> np.ndarray:
     return _from_priors(posterior, count, _RADIUS, np.random.default_rng(seed))[0]
 
 
-def _candidates(posterior: Posterior, count: int, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+def _candidates(
+    posterior: Posterior, count: int, random: np.random.Generator, deadline: float
+) -> tuple[np.ndarray, np.ndarray]:
     """Positions, and their log importance weights. Density alone would favour the neck of a funnel."""
-    affordable = max(min(most, work / posterior.cost) for most, work in _BUDGETS)
-    size = max(int(min(affordable, max(_NUMBERS / max(posterior.dimension, 1), _ENOUGH))), 2 * count)
+    size = max(min(_affordable(_BY_WORK, posterior.cost), _affordable(_BY_SIZE, posterior.dimension)), 2 * count)
     positions, weights = np.empty((0, posterior.dimension)), np.empty(0)
     for attempt in range(_ROUNDS):
         # Where nothing fits, the data lie far from both the priors and the origin, so the search widens.
@@ -62,25 +65,42 @@ def _candidates(posterior: Posterior, count: int, random: np.random.Generator) -
         box = random.uniform(-radius, radius, (size // 4, posterior.dimension))
         drawn, log_prior = _from_priors(posterior, size - len(box), radius, random)
         candidates = np.concatenate([drawn, box])
-        values, gradients = posterior.evaluate(np.nan_to_num(candidates, nan=0.0))
+        values = _log_density(posterior, candidates, deadline)
         with np.errstate(invalid="ignore"):
             found = values - np.concatenate([log_prior, np.full(len(box), -posterior.dimension * math.log(2 * radius))])
-        usable = np.isfinite(found) & np.isfinite(gradients).all(1) & np.isfinite(candidates).all(1)
+        usable = np.isfinite(found)
         positions, weights = np.concatenate([positions, candidates[usable]]), np.concatenate([weights, found[usable]])
-        if len(positions) >= count:
-            break
+        if len(positions) >= count or (len(positions) and time.monotonic() > deadline):
+            return positions, weights
         if attempt == 0:
             first = candidates[np.isfinite(candidates).all(1)][:16]
-    if len(positions) < count:
-        found = feasible_positions(posterior, first)
-        values, gradients = posterior.evaluate(found)
-        usable = np.isfinite(values) & np.isfinite(gradients).all(1)
-        # They have no weights, and rank below the candidates that have.
-        positions = np.concatenate([positions, found[usable]])
-        weights = np.concatenate([weights, values[usable] - values[usable].max(initial=0) + weights.min(initial=0)])
+    found = feasible_positions(posterior, first, deadline)
+    values = _log_density(posterior, found, deadline)
+    usable = np.isfinite(values)
+    # They have no weights, and rank below the candidates that have.
+    positions = np.concatenate([positions, found[usable]])
+    weights = np.concatenate([weights, values[usable] - values[usable].max(initial=0) + weights.min(initial=0)])
     if not len(positions):
-        raise explain_zero_density(posterior, first, "No starting point has a finite density")
+        failure = "No starting point found within `max_seconds`" if time.monotonic() > deadline else "No starting point"
+        raise explain_zero_density(posterior, first, f"{failure} has a finite density")
     return positions, weights
+
+
+def _affordable(budgets: tuple[tuple[int, float], ...], each: float) -> int:
+    return int(max(min(most, total / max(each, 1)) for most, total in budgets))
+
+
+def _log_density(posterior: Posterior, positions: np.ndarray, deadline: float) -> np.ndarray:
+    """It is −∞ at a position that cannot be a start, and at those left when time runs out, once one can."""
+    found, step = np.full(len(positions), -math.inf), int(WORK_PER_CALL / posterior.cost) + 1
+    [rows] = np.isfinite(positions).all(1).nonzero()
+    for first in range(0, len(rows), step):
+        part = rows[first : first + step]
+        values, gradients = posterior.evaluate(positions[part])
+        found[part] = np.where(np.isfinite(values) & np.isfinite(gradients).all(1), values, -math.inf)
+        if time.monotonic() > deadline and np.isfinite(found).any():
+            break
+    return found
 
 
 def _from_priors(

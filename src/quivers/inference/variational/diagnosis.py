@@ -51,6 +51,26 @@ class Diagnosis:
     def is_reliable(self) -> bool:
         return (self.pareto_k <= self.threshold or self.divergence < _CLOSE) and not self.impossible
 
+    @property
+    def figures(self) -> dict[str, float]:
+        return {name: getattr(self, name) for name in ("elbo", "elbo_error", "log_evidence", "pareto_k", "efficiency")}
+
+    @property
+    def reliability(self) -> str:
+        """A sentence on why it is reliable."""
+        k = f"Pareto k is {self.pareto_k:.2f}"
+        if self.pareto_k > self.threshold:
+            return f"{k}, but the importance weights vary little, so only the far tails are too thin."
+        return f"{k}, within the limit of {self.threshold:.2g}."
+
+    @property
+    def unreliability(self) -> str:
+        """A clause on why it is not."""
+        if self.impossible:
+            return f"the model has zero density at {self.impossible:.2%} of the draws"
+        k = f"{self.pareto_k:.2f}" if math.isfinite(self.pareto_k) else "infinite"
+        return f"Pareto k is {k}, above {self.threshold:.2g}"
+
 
 def misstated(values: np.ndarray, log_weights: np.ndarray) -> tuple[int, float] | None:
     """The column whose distribution the weights change most, and by how much probability, if that is too much.

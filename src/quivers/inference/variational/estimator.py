@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import time
 from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -206,10 +207,13 @@ class LossEstimator:
         return self._log_weights(self._approximation(), count).numpy(force=True)
 
     @torch.no_grad()
-    def weighted(self, count: int, coordinates: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """These coordinates of some draws, and the draws' log weights."""
-        density, proposals = self.posterior.log_density, self._proposals(self._approximation(), count)
-        parts = [(part[:, coordinates.tolist()], density(part) - log_guide) for part, log_guide in proposals]
+    def weighted(self, count: int, coordinates: np.ndarray, deadline: float) -> tuple[np.ndarray, np.ndarray]:
+        """These coordinates of some draws, and the draws' log weights. There are fewer if time runs out."""
+        parts = []
+        for part, log_guide in self._proposals(self._approximation(), count):
+            parts.append((part[:, coordinates.tolist()], self.posterior.log_density(part) - log_guide))
+            if time.monotonic() > deadline:
+                break
         values, log_weights = (torch.cat(each).numpy(force=True) for each in zip(*parts, strict=True))
         return values, log_weights
 

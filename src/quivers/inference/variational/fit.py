@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import time
 import warnings
 from collections.abc import Iterator
@@ -20,7 +19,6 @@ from quivers.inference.modes import is_rival
 from quivers.inference.optimize import assign
 from quivers.inference.posterior import Posterior, leading_coordinates
 from quivers.inference.sampling import Workers
-from quivers.inference.starts import scattered_starts
 from quivers.inference.variational.diagnosis import FEWEST_DRAWS, Diagnosis, misstated
 from quivers.inference.variational.estimator import ELBO, LossEstimator
 from quivers.inference.variational.guides import (
@@ -49,17 +47,18 @@ _KINDS: dict[str, tuple[type[AutoGuide], str]] = {
     "map": (AutoDelta, "the posterior mode"),
 }
 GUIDES = ("auto", *_KINDS)
-_FIGURES = ("elbo", "elbo_error", "log_evidence", "pareto_k", "efficiency")
 # "auto" takes the richest guide that these many latent values allow.
 _MOST_MULTIVARIATE, _MOST_LOW_RANK = 200, 20_000
 _MAX_STEPS, _RATE, _MODULE_RATE = 100_000, 0.03, 0.003
 _DRAWS, _NUMBERS_KEPT = 4000, 4e7
 # Gradients are spent on more starts and particles until they take about so many operations.
-_MOST_STARTS, _MOST_PARTICLES, _SPARE_WORK = 8, 32, 2e6
+_MOST_PARTICLES, _SPARE_WORK = 32, 2e6
 # The draws at which other values of the `param`s are tried.
 _PROBES = 16
 # The coordinates whose distributions are checked.
 _MOST_CHECKED = 64
+_RAISE_LIMIT = "Time ran out: raise `max_seconds`."
+UNCHECKED = f"The fit was not fully checked. {_RAISE_LIMIT}"
 
 
 def fit_variational(
@@ -90,16 +89,13 @@ def _fitting(
         yield _Fit(binding, x, data, seed, deadline, guide, learnt)
 
 
+def draws_within_memory(count: int, posterior: Posterior) -> int:
+    return max(min(count, int(_NUMBERS_KEPT / max(posterior.dimension, 1))), FEWEST_DRAWS)
+
+
 def _log_mass_ratio(other: Standardization, best: Standardization, are_peaks: bool) -> float:
     """The height of a peak says nothing of its width, which a bound counts already."""
     return best.loss - other.loss + are_peaks * np.log(other.scales / best.scales).sum()
-
-
-def _unreliability(found: Diagnosis) -> str:
-    if found.impossible:
-        return f"the model has zero density at {found.impossible:.2%} of the draws"
-    k = f"{found.pareto_k:.2f}" if math.isfinite(found.pareto_k) else "infinite"
-    return f"Pareto k is {k}, above {found.threshold:.2g}"
 
 
 @dataclass
@@ -136,10 +132,11 @@ class _Fit:
         draws = estimator.draws(count)
         if not self.warnings and self.kind != "laplace":
             self._check_maxima(estimator)
-        if size and not self.warnings:
+        if size and not (self.warnings or self._is_late):
             known = estimator.positions(1 if is_point else FEWEST_DRAWS)
             workers = Workers(progress=False)
             self.warnings += other_modes(self.posterior, known, self.seed, workers, "point" if is_point else "guide")
+        self._warn_if_late()
         self.warnings += narrow_ranges(draws) + uncrossed_cuts(draws)
         run = RunRecord(
             "svi", estimator.backend, not self.warnings, (*self.warnings,), (*self.notes,), figures=self.figures
@@ -153,25 +150,30 @@ class _Fit:
         names = ", ".join(f"`{param.value.node.attr}`" for param in params) or "the modules' weights"
         self.warnings = [f"The search for {names} failed. {warning}" for warning in self.warnings]
         if self.posterior.dimension and not self.warnings:
-            found = Diagnosis.of(estimator.log_weights(self._count))
-            if not found.is_reliable:
+            log_weights = estimator.weighted(self._count, np.arange(0), self.deadline)[1]
+            if not (self._is_late or (found := Diagnosis.of(log_weights)).is_reliable):
                 self.warnings.append(
-                    f"The guide for learning {names} is unreliable ({_unreliability(found)}), so what was learnt may "
+                    f"The guide for learning {names} is unreliable ({found.unreliability}), so what was learnt may "
                     "be biased. Use `sample` and a prior in place of `param`."
                 )
         if not self.warnings:
             self._check_maxima(estimator)
+        self._warn_if_late()
 
     def _check_maxima(self, estimator: LossEstimator) -> None:
         count = _PROBES if self.posterior.dimension and self.kind != "map" else 1
-        self.warnings += false_maxima(estimator.posterior, estimator.positions(count), self.learnt)
+        self.warnings += false_maxima(estimator.posterior, estimator.positions(count), self.learnt, self.deadline)
 
     def _estimator(self, guide: AutoGuide) -> LossEstimator:
         return LossEstimator(self.binding, guide, ELBO(), None, "auto")
 
     @property
+    def _is_late(self) -> bool:
+        return time.monotonic() > self.deadline
+
+    @property
     def _count(self) -> int:
-        return max(min(_DRAWS, int(_NUMBERS_KEPT / max(self.posterior.dimension, 1))), FEWEST_DRAWS)
+        return FEWEST_DRAWS if self._is_late else draws_within_memory(_DRAWS, self.posterior)
 
     def fit_guide(self) -> AutoGuide:
         size = self.posterior.dimension
@@ -202,10 +204,10 @@ class _Fit:
 
     def _best_start(self, initializer: Initializer, to_mode: bool) -> Standardization:
         """Optimise from several starts, so as not to settle for a negligible mode."""
-        count = min(int(_SPARE_WORK / initializer.posterior.cost) + 1, _MOST_STARTS)
-        starts = scattered_starts(initializer.posterior, 1 if initializer.learnt else count, self.seed)
+        count = 1 if initializer.learnt else int(_SPARE_WORK / initializer.posterior.cost) + 1
         optimize = initializer.mode if to_mode else initializer.mean_field
-        optima = [optimize(initializer.around(start)) for start in starts]
+        first, *rest = initializer.starts(with_highest=to_mode)[:count]
+        optima = [optimize(first), *(optimize(start) for start in rest if not self._is_late)]
         best, *others = sorted(optima, key=lambda each: each.loss)
         if self.kind != "map" and any(
             is_rival(initializer.posterior, best.centre, each.centre, _log_mass_ratio(each, best, to_mode))
@@ -244,7 +246,9 @@ class _Fit:
         estimate = self._best_start(initializer, to_mode=False)
         guide.start(replace(initializer, learnt=()), estimate)
         # Adam's steps have the size of its rate, which may be many standard errors of a raw predictor's coefficient.
-        rates = [min(_MODULE_RATE, width(self.posterior, estimate.centre, tensor)) for tensor in self.learnt]
+        rates = [
+            min(_MODULE_RATE, width(self.posterior, estimate.centre, tensor, self.deadline)) for tensor in self.learnt
+        ]
         groups: list[dict[str, Any]] = [{"params": list(guide.parameters())}]
         for rate in sorted({_MODULE_RATE, *rates}):
             tensors = [tensor for tensor, own in zip(self.learnt, rates, strict=True) if own == rate]
@@ -262,23 +266,26 @@ class _Fit:
             self._warn_unconverged(f"The optimiser had not settled after {steps:,} steps.", cause)
 
     def _warn_unconverged(self, failure: str, cause: str) -> None:
-        is_late = time.monotonic() > self.deadline
-        self.warnings.append(f"{failure} {'Time ran out: raise `max_seconds`.' if is_late else cause}")
+        self.warnings.append(f"{failure} {_RAISE_LIMIT if self._is_late else cause}")
+
+    def _warn_if_late(self) -> None:
+        """Checks stop at the deadline, so their silence then means nothing."""
+        if self._is_late and not self.warnings:
+            self.warnings.append(UNCHECKED)
 
     def _judge(self, estimator: LossEstimator, count: int) -> None:
         coordinates, names = leading_coordinates(self.binding, _MOST_CHECKED)
-        values, log_weights = estimator.weighted(count, coordinates)
+        values, log_weights = estimator.weighted(count, coordinates, self.deadline)
+        if len(log_weights) < FEWEST_DRAWS:
+            return
         found = Diagnosis.of(log_weights)
-        self.figures |= {name: getattr(found, name) for name in _FIGURES}
-        k = f"Pareto k is {found.pareto_k:.2f}"
+        self.figures |= found.figures
         if not found.is_reliable:
-            self.warnings.append(f"The approximation is unreliable: {_unreliability(found)}. Use NUTS.")
+            self.warnings.append(f"The approximation is unreliable: {found.unreliability}. Use NUTS.")
         elif worst := misstated(values, log_weights):
             self.warnings.append(
                 f"The approximation has the wrong shape for `{names[worst[0]]}`: its importance weights change a tail "
                 f"probability by {worst[1]:.2f}. The posterior may be skewed or have a second mode. Use NUTS."
             )
-        elif found.pareto_k > found.threshold:
-            self.notes.append(f"{k}, but the importance weights vary little, so only the far tails are too thin.")
         else:
-            self.notes.append(f"{k}, within the limit of {found.threshold:.2g}.")
+            self.notes.append(found.reliability)

@@ -23,7 +23,6 @@ from quivers.data import Label
 from quivers.dsl.loader import ModelLike, as_morphism
 from quivers.errors import InferenceError, nearest
 from quivers.inference.posterior import Posterior
-from quivers.inference.starts import choose_starts
 from quivers.inference.variational.initialize import Initializer, Standardization
 from quivers.inference.variational.minibatch import Batch
 from quivers.ir import Axes
@@ -44,7 +43,7 @@ _MOST_DENSE, _USUAL_RANK = 5000, 20
 
 
 class AutoGuide(torch.nn.Module, ABC):
-    """It starts, when it first sees data, at the best of many candidates, with scales that suit the density there.
+    """It starts, when it first sees data, at Pathfinder's best normal.
 
     Its one parameter, `moments`, has a column for each coordinate: an optimiser pays for each tensor. It counts in
     `units`, so that one learning rate serves latents of any scale.
@@ -93,8 +92,7 @@ class AutoGuide(torch.nn.Module, ABC):
         """Start, if these are the first data. `posterior` is that of `binding` after this guide's passes."""
         if not self.units.numel() and posterior.dimension:
             initializer = Initializer(posterior, seed_from_torch())
-            [start] = choose_starts(posterior, 1, initializer.seed)
-            estimate = self._improved(initializer, initializer.around(start))
+            estimate = self._improved(initializer, initializer.starts()[0])
             if any(tensor.requires_grad for tensor in self.model.parameters()):
                 # The posterior will move as they learn, perhaps by hundreds of its scales.
                 estimate = replace(estimate, pace=float(np.clip(1 / estimate.scales.min(), 1, _FASTEST)))

@@ -13,12 +13,14 @@ import torch
 from torch import Tensor
 
 from quivers.inference.optimize import Objective, Point, assign, flatten, minimize, unflatten, with_fixed
+from quivers.inference.pathfinder import pathfinder
 from quivers.inference.posterior import Posterior
 from quivers.inference.variational.mean_field import draw_noise, loss_and_gradient
 from quivers.inference.variational.param_scans import other_starts
 from quivers.results.draws import Draws
 
-_FIRST_SCALE, _SCALE_ROUNDS, _SCALE_PAIRS = 0.1, 12, 8
+# More paths are followed until a gradient on each takes about so many operations.
+_MOST_PATHS, _PATHS_WORK = 8, 2e7
 _PARTICLES, _SPARE_PAIRS = 16, 64
 _NEWTON_ROUNDS, _NEWTON_HALVINGS = 30, 8
 # Parameters are jittered, by as much as changes the loss by this many nats, until that leads nowhere lower.
@@ -52,20 +54,18 @@ class Initializer:
     deadline: float = math.inf
     learnt: Sequence[Tensor] = ()
 
-    def around(self, start: np.ndarray) -> Standardization:
-        """Move towards the scales at which the ELBO is level: where scale² × the mean curvature over the guide is 1."""
-        random, scales = np.random.default_rng(self.seed), np.full(len(start), _FIRST_SCALE)
-        for _ in range(_SCALE_ROUNDS):
-            noise = random.choice([-1.0, 1.0], (_SCALE_PAIRS, len(start)))
-            noise = np.concatenate([noise, -noise])
-            values, gradients = self.posterior.evaluate(start + scales * noise)
-            if not (np.isfinite(values).all() and np.isfinite(gradients).all()):
-                scales /= 4
-                continue
-            curvature = np.abs(scales * (noise * gradients).mean(0))
-            # A coordinate that shows no curvature at all may be on a flat step, and grows no further.
-            scales /= np.where(curvature > 0, np.sqrt(np.clip(curvature, 1 / 16, 1e4)), 1.0)
-        return Standardization(start, scales)
+    @property
+    def is_late(self) -> bool:
+        return time.monotonic() > self.deadline
+
+    def starts(self, with_highest: bool = False) -> list[Standardization]:
+        """Pathfinder's best normal in each place that may matter, the best first, and that of its highest path."""
+        count = min(int(_PATHS_WORK / self.posterior.cost) + 1, _MOST_PATHS)
+        paths = pathfinder(self.posterior, count, self.seed, self.deadline)
+        chosen, highest = paths.distinct().tolist(), int(paths.end_log_density.argmax())
+        if with_highest and paths.end_log_density[highest] > paths.end_log_density[chosen].max() + _RESTART_NATS:
+            chosen.append(highest)
+        return [Standardization(paths.normals.mean[path], paths.normals.scales[path]) for path in chosen]
 
     def mean_field(self, first: Standardization) -> Standardization:
         """The best independent normals for one fixed set of draws."""
@@ -102,7 +102,7 @@ class Initializer:
         start = np.concatenate([first.centre, flatten(self.learnt)])
         best, converged = self._lowest(objective, start, units, 1e-8, 5000)
         self._assign(best.at[size:])
-        scales = self.around(best.at[:size]).scales
+        scales = pathfinder(self.posterior, 1, self.seed, self.deadline, starts=best.at[None, :size]).normals.scales[0]
         # Where the density has no bound, the search stalls only when digits run out, and never twice at one height.
         aside = np.pad(scales * np.random.default_rng(self.seed).uniform(-0.1, 0.1, size), (0, len(start) - size))
         again, _ = minimize(objective, best.at + aside, units, 1e-8, 5000, self.deadline)
@@ -127,9 +127,11 @@ class Initializer:
         """
         noise = balanced_noise(np.random.default_rng([self.seed, 2]), len(first.centre))
         centre, root = first.centre, np.diag(first.scales)
+        if self.is_late:
+            return centre, root
         values, gradients = self.posterior.evaluate(centre + noise @ root.T)
         for _ in range(_NEWTON_ROUNDS):
-            if time.monotonic() > self.deadline or not np.isfinite(values.sum() + gradients.sum()):
+            if self.is_late or not np.isfinite(values.sum() + gradients.sum()):
                 break
             whitened = gradients @ root
             curvatures, directions = _eigen(-noise.T @ whitened / len(noise))
@@ -143,6 +145,7 @@ class Initializer:
                     gain = (found[0] - values).mean() - np.log(precisions).sum() / 2 + 0 * found[1].sum()
                 if gain > 0:
                     centre, root, (values, gradients) = moved, widened, found
+                if gain > 0 or self.is_late:
                     break
             if not gain > 1e-3:
                 break
@@ -157,7 +160,7 @@ class Initializer:
         basis, images = np.zeros((count, size)), np.zeros((count, size))
         vector = np.zeros(size)
         for row in range(count):
-            if row >= rank and time.monotonic() > self.deadline:
+            if row >= rank and self.is_late:
                 basis, images = basis[:row], images[:row]
                 break
             # The noise carries the search on where the vectors so far already span an invariant subspace.
@@ -165,6 +168,9 @@ class Initializer:
             for _ in range(2):
                 vector -= basis.T @ (basis @ vector)
             basis[row] = vector / np.linalg.norm(vector)
+            if self.is_late:
+                images[row] = basis[row]
+                continue
             nudged = self.posterior.evaluate(positions + _NUDGE * estimate.scales * basis[row])[1]
             images[row] = vector = np.nan_to_num(
                 estimate.scales * (gradients - nudged).mean(0) / _NUDGE, posinf=0, neginf=0
@@ -212,7 +218,7 @@ class Initializer:
                     break
             else:
                 break
-        return best, converged
+        return best, converged and not self.is_late
 
     def _restarts(
         self,
@@ -225,7 +231,10 @@ class Initializer:
         """Latents that suit the old peak would lead back to it, so they are fitted afresh with the new values held."""
         first = len(start) - len(flatten(self.learnt))
         self._assign(best.at[first:])
-        for changes in other_starts(self.posterior, best.at[: self.posterior.dimension], self.learnt, random):
+        position = best.at[: self.posterior.dimension]
+        for changes in other_starts(self.posterior, position, self.learnt, random, self.deadline):
+            if self.is_late:
+                return
             restart, held = np.concatenate([start[:first], best.at[first:]]), [first + place for place in changes]
             restart[held] = list(changes.values())
             yield minimize(with_fixed(objective, held), restart, units, _ROUGH, _ROUGH_STEPS, self.deadline)[0].at

@@ -6,6 +6,7 @@ A `param` has no prior to scan across, so the values come from its own size and 
 from __future__ import annotations
 
 import math
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -49,10 +50,10 @@ class _Line:
         return self.values[highest_peaks(self.heights, _PEAKS) + highest_peaks(-self.heights, _PEAKS)]
 
 
-def false_maxima(posterior: Posterior, positions: np.ndarray, learnt: Sequence[Tensor]) -> list[str]:
+def false_maxima(posterior: Posterior, positions: np.ndarray, learnt: Sequence[Tensor], deadline: float) -> list[str]:
     """A warning for each learnt `param` that could do better. `positions` are draws from the guide, or its point."""
     reasons: dict[str, str] = {}
-    for line in _lines(posterior, positions, learnt):
+    for line in _lines(posterior, positions, learnt, deadline):
         with np.errstate(all="ignore"):
             # By Jensen's inequality, the bound on the evidence gains at least their mean.
             is_beaten = (line.heights - _ERRORS * line.gains.std(1) / math.sqrt(len(positions)) > _GAIN).any()
@@ -67,7 +68,7 @@ def false_maxima(posterior: Posterior, positions: np.ndarray, learnt: Sequence[T
 
 
 def other_starts(
-    posterior: Posterior, position: np.ndarray, learnt: Sequence[Tensor], random: np.random.Generator
+    posterior: Posterior, position: np.ndarray, learnt: Sequence[Tensor], random: np.random.Generator, deadline: float
 ) -> list[dict[int, float]]:
     """Changes to the learnt values, by place, from which the optimiser may end higher.
 
@@ -77,7 +78,7 @@ def other_starts(
     landmarks, rows = _landmarks(columns), max(map(len, columns), default=1)
     starts: list[dict[int, float]] = []
     restarts: list[dict[int, float]] = [{} for _ in range(_RESTARTS if is_cheap else _COSTLY_RESTARTS)]
-    for line in _lines(posterior, position[None], learnt):
+    for line in _lines(posterior, position[None], learnt, deadline):
         # At a nat for each row, a value is about as far from the best as the data are from their mean.
         fair = np.append(line.values[line.heights >= -rows], line.own)
         marked = np.intersect1d(fair, landmarks)
@@ -89,17 +90,24 @@ def other_starts(
     return starts + [restart for restart in restarts if restart]
 
 
-def width(posterior: Posterior, position: np.ndarray, tensor: Tensor) -> float:
+def width(posterior: Posterior, position: np.ndarray, tensor: Tensor, deadline: float) -> float:
     """About the standard error of the best known of a `param`'s elements, given everything else."""
-    lines = _lines(posterior, position[None], [tensor], _TINY_MOVES)
+    lines = _lines(posterior, position[None], [tensor], deadline, _TINY_MOVES)
     moves = (np.abs(line.values - line.own)[np.abs(line.heights) > _GAIN] for line in lines)
     return min((move.min(initial=math.inf) for move in moves), default=math.inf)
 
 
 def _lines(
-    posterior: Posterior, positions: np.ndarray, learnt: Sequence[Tensor], moves: np.ndarray | None = None
+    posterior: Posterior,
+    positions: np.ndarray,
+    learnt: Sequence[Tensor],
+    deadline: float,
+    moves: np.ndarray | None = None,
 ) -> Iterator[_Line]:
-    """Through some elements of the learnt `param`s, the smallest first. Modules' weights have none."""
+    """Through some elements of the learnt `param`s, the smallest first. Modules' weights have none.
+
+    They end at the deadline.
+    """
     offsets = dict(zip(map(id, learnt), np.cumsum([0, *(each.numel() for each in learnt)]).tolist(), strict=False))
     params = [param for param in posterior.binding.model.params if id(param.tensor) in offsets]
     left = _MOST_ELEMENTS
@@ -109,7 +117,9 @@ def _lines(
         for element in np.linspace(0, tensor.numel() - 1, min(count, tensor.numel())).astype(int).tolist():
             own = tensor.detach().flatten()[element].item()
             values = _values(posterior, own) if moves is None else own + moves
-            gains = _gains(posterior, positions, tensor, element, values)
+            gains = _gains(posterior, positions, tensor, element, values, deadline)
+            if gains is None:
+                return
             yield _Line(param.value.node.attr, offsets[id(tensor)] + element, own, values, gains)
 
 
@@ -134,11 +144,15 @@ def _landmarks(columns: list[np.ndarray]) -> np.ndarray:
     return np.ravel([np.quantile(column, _LEVELS) for column in columns])
 
 
-def _gains(posterior: Posterior, positions: np.ndarray, tensor: Tensor, element: int, values: np.ndarray) -> np.ndarray:
+def _gains(
+    posterior: Posterior, positions: np.ndarray, tensor: Tensor, element: int, values: np.ndarray, deadline: float
+) -> np.ndarray | None:
     place, held = tuple(map(int, np.unravel_index(element, tensor.shape))), tensor.detach()
     own, rows = held[place].item(), []
     try:
         for value in values.tolist():
+            if time.monotonic() > deadline:
+                return None
             held[place] = value
             rows.append(posterior.evaluate(positions)[0])
     finally:

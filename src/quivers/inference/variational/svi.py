@@ -37,6 +37,8 @@ _CUT, _FEWEST_CUTS = 3.0, 3
 # passes this less than once in 100,000 windows.
 _STRAIGHT = 0.75
 _REDRAWS = 20
+# The operations that would take about as long as a step of a torch optimiser.
+_STEP_OVERHEAD = 5e5
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,7 @@ class _Window:
 class PlateauSchedule:
     """Step until nothing improves, cut the learning rate, and stop when a cut changes nothing.
 
-    `run` takes some steps. `score` gives estimates of the bound on all the data, from the same noise each time.
+    `run` takes up to `at_once` steps. `score` estimates the bound on all the data, from the same noise each time.
     """
 
     def __init__(
@@ -77,9 +79,10 @@ class PlateauSchedule:
         optim: torch.optim.Optimizer,
         max_steps: int,
         deadline: float,
+        at_once: int,
     ) -> None:
         self._run, self._score, self._left, self._deadline = run, score, max_steps, deadline
-        self._groups = optim.param_groups
+        self._groups, self._at_once = optim.param_groups, at_once
         self._tensors = [tensor.detach() for group in self._groups for tensor in group["params"]]
         self.losses: list[Tensor] = []
 
@@ -107,10 +110,11 @@ class PlateauSchedule:
         first, last = ([x.clone() for x in self._tensors] for _ in range(2))
         squares, sums = ([torch.zeros_like(x) for x in self._tensors] for _ in range(2))
         for _ in range(_BLOCKS):
-            if self._left <= 0 or time.monotonic() > self._deadline:
-                return None
-            self.losses.append(self._run(min(block, self._left)))
-            self._left -= block
+            for done in range(0, block, self._at_once):
+                if self._left <= 0 or time.monotonic() > self._deadline:
+                    return None
+                self.losses.append(self._run(min(block - done, self._at_once, self._left)))
+                self._left -= len(self.losses[-1])
             for now, start, before, square, total in zip(self._tensors, first, last, squares, sums, strict=True):
                 square += (now - before) ** 2
                 total += now - start
@@ -208,7 +212,9 @@ class SVI:
         deadline, first = time.monotonic() + max_seconds, self.run(x, observations, 1)
         estimator = self._started()
         run, score = partial(self.run, x, observations), partial(estimator.scores, self._seed)
-        schedule = PlateauSchedule(run, score, self.optim, max_steps - 1, deadline)
+        work = estimator.particles * estimator.posterior.cost / estimator.steps_in_pass
+        at_once = int(WORK_PER_CALL / (work + _STEP_OVERHEAD)) + 1
+        schedule = PlateauSchedule(run, score, self.optim, max_steps - 1, deadline, at_once)
         size = estimator.posterior.dimension + sum(tensor.numel() for tensor in self.model.parameters())
         converged = schedule.converge(tolerance * max(size, 1), estimator.steps_in_pass)
         losses = torch.cat([first, *schedule.losses])

@@ -1,0 +1,94 @@
+"""`fit(method="pathfinder")`: draw from the mixture of the paths' normals, and resample by importance weight."""
+
+from __future__ import annotations
+
+import math
+import time
+from dataclasses import replace
+
+import numpy as np
+from scipy.special import logsumexp, softmax
+
+from quivers.backends.native.function import WORK_PER_CALL, one_blas_thread
+from quivers.inference.automatic.multistart import other_modes
+from quivers.inference.convergence import failed_solves_note
+from quivers.inference.pathfinder import Normals, pathfinder
+from quivers.inference.posterior import Posterior
+from quivers.inference.sampling import Workers
+from quivers.inference.variational.diagnosis import Diagnosis
+from quivers.inference.variational.fit import UNCHECKED, draws_within_memory
+from quivers.model.limits import check_draws
+from quivers.results.draws import Draws, RunRecord
+from quivers.results.ranges import narrow_ranges, uncrossed_cuts
+from quivers.results.result import Result
+
+_PATHS, _HISTORY = 16, 20
+_DRAWS, _PROPOSALS_PER_DRAW = 1000, 8
+# The weights must be worth so many independent draws.
+_LEAST_ESS = 400
+
+
+def fit_pathfinder(posterior: Posterior, seed: int, deadline: float, num_samples: int | None = None) -> Result:
+    """The seed decides the result, unless time runs out."""
+    count, random = num_samples or _DRAWS, np.random.default_rng([seed, 2])
+    check_draws(count, posterior.dimension)
+    paths = pathfinder(posterior, _PATHS, seed, deadline, history=_HISTORY)
+    failures, wanted = posterior.failed_solves, draws_within_memory(_PROPOSALS_PER_DRAW * max(count, _DRAWS), posterior)
+    with np.errstate(all="ignore"), one_blas_thread():
+        proposals, log_weights = _weighted(posterior, paths.normals[paths.kept], wanted, random, deadline)
+    positions = proposals[_resampled(log_weights, count, random)]
+    draws = Draws.at(posterior.binding, positions[None], seed, posterior.passes)
+
+    notes = [f"Followed {_PATHS} paths, and resampled {len(proposals):,} draws from the normals of {len(paths.kept)}."]
+    warnings, figures = [], {}
+    if failures := posterior.failed_solves - failures:
+        warnings.append(f"At the approximation's own draws, {failed_solves_note(failures)}")
+    if time.monotonic() < deadline:
+        # A draw of zero density is never resampled, so it does no harm.
+        found = replace(Diagnosis.of(log_weights), impossible=0.0)
+        figures, ess = found.figures, found.efficiency * len(proposals)
+        if not found.is_reliable:
+            warnings.append(f"The approximation is unreliable: {found.unreliability}. Use NUTS.")
+        elif ess < _LEAST_ESS:
+            warnings.append(
+                f"The weighted draws are worth only {ess:.0f} independent ones, of {_LEAST_ESS} needed. Use NUTS."
+            )
+        else:
+            notes.append(found.reliability)
+    if time.monotonic() > deadline:
+        warnings.append(UNCHECKED)
+    elif posterior.dimension and not warnings:
+        known = proposals[_resampled(log_weights, _DRAWS, random)]
+        warnings += other_modes(posterior, known, seed, Workers(progress=False), "guide")
+    warnings += narrow_ranges(draws) + uncrossed_cuts(draws)
+    run = RunRecord("pathfinder", posterior.backend, not warnings, tuple(warnings), tuple(notes), figures=figures)
+    return Result(draws, replace(run, num_gradients=paths.num_gradients + len(proposals)))
+
+
+def _weighted(
+    posterior: Posterior, normals: Normals, count: int, random: np.random.Generator, deadline: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """About `count` draws, as many from each normal, and their log weights. There are fewer if time runs out.
+
+    Each is weighed against the whole mixture, so that a mode gains nothing from the number of paths that reach it.
+    """
+    paths, size = normals.mean.shape
+    each, parts = -(-count // paths), []
+    step = int(WORK_PER_CALL / (paths * (posterior.cost + 100 * paths * size))) + 1
+    for done in range(0, each, step):
+        rows = min(step, each - done)
+        positions = normals.positions(random.standard_normal((paths, rows, size))).reshape(paths * rows, size)
+        log_mixture = logsumexp(normals.log_density(normals.noise(positions)), 0) - math.log(paths)
+        log_weights = posterior.evaluate(positions)[0] - log_mixture
+        parts.append((positions, np.where(np.isfinite(log_weights), log_weights, -math.inf)))
+        if time.monotonic() > deadline:
+            break
+    positions, log_weights = map(np.concatenate, zip(*parts, strict=True))
+    return positions, log_weights
+
+
+def _resampled(log_weights: np.ndarray, count: int, random: np.random.Generator) -> np.ndarray:
+    """Systematically, which repeats few rows, and with the weights cut off at √n times their mean (Ionides, 2008)."""
+    weights = softmax(log_weights) if np.isfinite(log_weights).any() else np.ones(len(log_weights))
+    totals = np.minimum(weights, len(weights) ** -0.5).cumsum()
+    return random.permutation(totals.searchsorted(totals[-1] * (np.arange(count) + random.random()) / count))
