@@ -46,8 +46,9 @@ def test_a_gallery_name_stands_for_its_file():
     assert fit("coal", DATA).stdout == fit(MODEL, DATA).stdout
 
 
-def test_svi():
-    assert 1888 < json.loads(fit(MODEL, DATA, "--method", "svi", "--json").stdout)["change_year"]["mean"] < 1893
+@pytest.mark.parametrize("method", ["svi", "pathfinder"])
+def test_an_approximation(method):
+    assert 1888 < json.loads(fit(MODEL, DATA, "--method", method, "--json").stdout)["change_year"]["mean"] < 1893
 
 
 def test_outputs_are_checked_before_the_work(tmp_path):

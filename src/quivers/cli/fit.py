@@ -32,7 +32,7 @@ from quivers.cli.common import (
 @click.option("--show", multiple=True, metavar="NAME", help="Summarise this latent, index or `let`. May be repeated.")
 @click.option("--output", type=OUTPUT, help="Save the result as NetCDF, for `quivers predict` and ArviZ.")
 @click.option("--plot", type=OUTPUT, help="Save a figure of traces, posteriors and a predictive check.")
-@click.option("--method", type=click.Choice(["nuts", "svi"]), default="nuts", show_default=True)
+@click.option("--method", type=click.Choice(["nuts", "svi", "pathfinder"]), default="nuts", show_default=True)
 @click.option("--guide", default="auto", help="For SVI: normal, multivariate, low_rank, laplace or map.")
 @click.option("--draws", "num_samples", type=click.IntRange(1), help="Draws in each chain of the first run.")
 @click.option("--warmup", "num_warmup", type=click.IntRange(0), help="Warm-up draws in each chain of the first run.")

@@ -54,7 +54,8 @@ class Result(Draws):
     @property
     def description(self) -> str:
         if not self.run.is_mcmc:
-            return f"{self.count:,} draws from an approximation by {self.method.upper()}"
+            name = "Pathfinder" if self.method == "pathfinder" else self.method.upper()
+            return f"{self.count:,} draws from an approximation by {name}"
         return f"{self.shape[0]} chain{'s' * (self.shape[0] != 1)} of {self.shape[1]:,} draws by NUTS"
 
     def _summarised(self, elements: Sequence[str], blocks: Iterable[np.ndarray], periods: np.ndarray) -> Summary:
