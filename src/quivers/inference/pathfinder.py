@@ -27,7 +27,9 @@ _STAGES = (6, 10, 16, 24, *[40] * 24)
 _LEAST_STEP_GAIN, _LEAST_STAGE_GAIN = 1e-3, 0.3
 # It is given up after so many stages in a row whose gain in ELBO is slight, or under this share of its gap to the best.
 _PATIENCE, _CATCHING_UP = 2, 0.1
-_HISTORY, _ELBO_DRAWS, _MOST_SHRINKS = 8, 4, 4
+# A path remembers about so many numbers' worth of steps. In many dimensions, more would cost more than its gradients.
+_REMEMBERED, _FEWEST_STEPS, _MOST_STEPS = 1200, 4, 32
+_ELBO_DRAWS, _MOST_SHRINKS = 4, 4
 # Scales are measured from so many probes, and again while any changes by more than this factor.
 _PROBES, _SETTLED, _MOST_ROUNDS = 3, 3.5, 10
 # A path may matter if its ELBO is within so many nats of the best, and so many more for each coordinate, as the bounds
@@ -145,17 +147,13 @@ def pathfinder(
     *,
     starts: np.ndarray | None = None,
     num_draws: int = 8,
-    history: int = _HISTORY,
 ) -> Paths:
-    """Follow paths from scattered positions, or one from each row of `starts`. Past the deadline, they end as they are.
-
-    `history` is the most steps that a path remembers. Its normal's low-rank part has twice that rank.
-    """
+    """Follow paths from scattered positions, or one from each row of `starts`. Past the deadline, they stop."""
     if starts is None:
         starts = scattered_starts(posterior, num_paths, seed, deadline)
     # BLAS's sums depend on its number of threads.
     with np.errstate(all="ignore"), one_blas_thread():
-        climb = _Climb(posterior, starts, np.random.default_rng([seed, 1]), deadline, history)
+        climb = _Climb(posterior, starts, np.random.default_rng([seed, 1]), deadline)
         climb.run()
         return climb.paths(num_draws)
 
@@ -163,14 +161,13 @@ def pathfinder(
 class _Climb:
     """The best normal that each path has had. The optimiser and `scales` have rows only for those that are `live`."""
 
-    def __init__(
-        self, posterior: Posterior, starts: np.ndarray, random: np.random.Generator, deadline: float, history: int
-    ) -> None:
+    def __init__(self, posterior: Posterior, starts: np.ndarray, random: np.random.Generator, deadline: float) -> None:
         self.posterior, self.random, self.deadline = posterior, random, deadline
         count, size = starts.shape
         self.size, self.num_gradients = size, 0
         sizes = np.median(np.abs(starts), 0)
         self.scales = np.tile(np.where(sizes > 0, sizes, 1.0) / 10, (count, 1))
+        history = min(max(_REMEMBERED // max(size, 1), _FEWEST_STEPS), _MOST_STEPS)
         self.optimizer = LBFGS(self._loss, starts, lambda _: self.scales, _LEAST_STEP_GAIN, history)
         rank = min(size, 2 * self.optimizer.moves.shape[1])
         self.best = Normals(starts.copy(), self.scales.copy(), np.zeros((count, rank, size)), np.ones((count, rank)))

@@ -22,7 +22,7 @@ from quivers.results.draws import Draws, RunRecord
 from quivers.results.ranges import narrow_ranges, uncrossed_cuts
 from quivers.results.result import Result
 
-_PATHS, _HISTORY = 16, 20
+_PATHS = 16
 _DRAWS, _PROPOSALS_PER_DRAW = 1000, 8
 # The weights must be worth so many independent draws.
 _LEAST_ESS = 400
@@ -32,7 +32,7 @@ def fit_pathfinder(posterior: Posterior, seed: int, deadline: float, num_samples
     """The seed decides the result, unless time runs out."""
     count, random = num_samples or _DRAWS, np.random.default_rng([seed, 2])
     check_draws(count, posterior.dimension)
-    paths = pathfinder(posterior, _PATHS, seed, deadline, history=_HISTORY)
+    paths = pathfinder(posterior, _PATHS, seed, deadline)
     failures, wanted = posterior.failed_solves, draws_within_memory(_PROPOSALS_PER_DRAW * max(count, _DRAWS), posterior)
     with np.errstate(all="ignore"), one_blas_thread():
         proposals, log_weights = _weighted(posterior, paths.normals[paths.kept], wanted, random, deadline)
