@@ -13,13 +13,13 @@ import math
 import numpy as np
 from scipy.linalg import lapack, qr
 
-from quivers.inference.nuts.metric import MOST_DIRECTIONS, Metric, step_cost
+from quivers.inference.nuts.metric import MOST_DIRECTIONS, Metric, is_better_dense, step_cost
 
 _SMALLEST_SCALE, _LARGEST_SCALE = 1e-30, 1e30
 _MISFIT = 10.0  # A chain joins a pool whose scales raise its Fisher divergence by less than this factor.
 _RIDGE, _SINGULAR_RIDGE = 1e-10, 1e-5  # The second stands in for the directions that too few points leave unseen.
 _CUTOFF = 2.0  # A low-rank metric leaves eigenvalues within this factor of 1 alone.
-_MARGIN = 1.2  # Directions must promise to beat the diagonal by this factor.
+_FLATTERY = 0.25  # Too few points flatter the saving that directions promise, by up to this share.
 _FEWEST_POINTS, _MOST_HELD_OUT = 6, 128
 # This keeps memory and time linear in the dimension, and an estimate short enough for Ctrl-C.
 _MOST_PROJECTION_WORK = 2**28
@@ -84,7 +84,9 @@ def affordable_points(count: int, dimension: int, budget: float) -> int:
 
 
 def estimate_cost(points: int, size: int, dimension: int) -> float:
-    return 1e6 + 6.0 * size * size * (size + 150) + (4.0 * points + _MOST_HELD_OUT) * size * dimension
+    """In the units of `step_cost`. It was fitted to timings."""
+    projection = 9.0 * size * (size + 60) * dimension if size < dimension else 0.0
+    return 7e6 + size * size * (8.0 * (size + 400) + 2.0 * points) + projection
 
 
 def estimate_metric(
@@ -108,13 +110,23 @@ def estimate_metric(
     along = held @ directions.T
     variances = np.square(along).mean(axis=1)
     seen = np.sqrt(variances[0] / variances[1])
+    # sd(x) × sd(g) is 1 along an eigenvector of a Gaussian, and otherwise more. Only what exceeds its noise counts.
+    roughness = np.maximum(1.0, np.sqrt(variances[0] * variances[1]) / (1.0 + math.sqrt(8.0 / held.shape[1])))
+    variances = np.array([roughness * seen, roughness / seen])
     values = np.where(_is_usable(seen), np.clip(seen, np.minimum(values, 1.0), np.maximum(values, 1.0)), 1.0)
     order = np.argsort(-np.abs(np.log(values)))
     rest = held - along @ directions if len(values) < dimension else None
     steps = _steps_needed(values[order], variances[:, order], rest)
 
-    rank = _choose_rank(values[order], steps, dimension, choice, gradient_cost)
-    is_dense = dimension <= MOST_DIRECTIONS and (choice == "dense" or (choice == "auto" and 2 * rank >= dimension))
+    if choice == "auto":
+        costs = steps * step_cost(gradient_cost, dimension, np.arange(len(steps)))
+        costs[0] /= 1.0 + _FLATTERY * math.sqrt(min(len(values) / count, 1.0))
+        rank = int(np.where(np.isnan(costs), math.inf, costs).argmin())
+        is_dense = is_better_dense(dimension, rank)
+    else:
+        rank = len(values) if choice == "dense" else int((np.abs(np.log(values)) > math.log(_CUTOFF)).sum())
+        is_dense = choice == "dense" and dimension <= MOST_DIRECTIONS
+    rank = len(values) if is_dense else rank
     kind = "diagonal" if not rank else "dense" if is_dense else "low_rank"
     return Metric(kind, scales, values[order[:rank]], directions[order[:rank]]), max(1.0, steps[0] / steps[rank])
 
@@ -163,15 +175,3 @@ def _steps_needed(values: np.ndarray, variances: np.ndarray, rest: np.ndarray | 
     largest = np.maximum(np.maximum.accumulate(corrected[0]), np.maximum.accumulate(left[0])[::-1])
     stiffness += np.cumsum(corrected[1] ** 2) + np.cumsum(left[1] ** 2)[::-1]
     return np.sqrt(np.fmax(largest, longest) * np.sqrt(stiffness))
-
-
-def _choose_rank(values: np.ndarray, steps: np.ndarray, dimension: int, choice: str, gradient_cost: float) -> int:
-    if choice == "dense":
-        return len(values)
-    if choice == "low_rank":
-        return int((np.abs(np.log(values)) > math.log(_CUTOFF)).sum())
-    costs = steps * step_cost(gradient_cost, dimension, np.arange(len(steps)))
-    costs[0] /= _MARGIN
-    rank = int(np.nan_to_num(costs, nan=math.inf).argmin())
-    # Past half the dimension a matrix is cheaper than the directions, and then it may as well hold them all.
-    return len(values) if 2 * rank >= dimension and dimension <= MOST_DIRECTIONS else rank

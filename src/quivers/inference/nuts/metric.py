@@ -19,6 +19,8 @@ from quivers.util import cached_property
 
 METRICS = ("auto", "diagonal", "low_rank", "dense")
 MOST_DIRECTIONS = 512
+# The price of multiplying by a number and adding, as a matrix outgrows each level of a typical cache.
+_STORED_DOUBLES, _PRICES = (2**12, 2**16, 2**19, 2**21), (2.3, 3.6, 4.0, 8.0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,10 +67,24 @@ def _in_blocks(matrix: np.ndarray) -> np.ndarray:
     return padded
 
 
-def step_cost(gradient_cost: float, dimension: int, rank: Any) -> Any:
-    """The gradient, the sampler's own work and two products with the metric, for a rank or an array of them."""
-    products = np.minimum(4.0 * rank * (dimension + 8), 2.0 * dimension * dimension)
-    return gradient_cost + 400.0 + 15.0 * dimension + products + 200.0 * (rank > 0)
+def step_cost(gradient_cost: float, dimension: int, rank: Any = 0) -> Any:
+    """The gradient, the sampler's own work and two products with the metric, for a rank or an array of them.
+
+    The unit is that of a gradient's cost, of which a core does about 40 in a nanosecond.
+    """
+    cost = gradient_cost + 3000.0 + 55.0 * dimension
+    if np.ndim(rank) or rank:
+        is_dense = is_better_dense(dimension, rank)
+        stored = dimension * np.where(is_dense, dimension, rank)
+        price = np.interp(stored, _STORED_DOUBLES, _PRICES)
+        cost += np.where(is_dense, 2.0 * price * stored, 4.0 * price * stored + 200.0 * rank)
+        cost += (rank > 0) * (400.0 + 20.0 * dimension)
+    return cost
+
+
+def is_better_dense(dimension: int, rank: Any) -> Any:
+    """Past half the dimension, a matrix is faster to apply than the directions."""
+    return (2 * rank >= dimension) & (dimension <= MOST_DIRECTIONS)
 
 
 @record

@@ -20,6 +20,7 @@ from typing import Any, Protocol
 import numpy as np
 from tqdm import tqdm
 
+from quivers.inference.nuts.metric import step_cost
 from quivers.inference.nuts.sampler import (
     ChainState,
     CompiledDensity,
@@ -31,6 +32,7 @@ from quivers.inference.nuts.sampler import (
 )
 
 _POLL_SECONDS = 0.1
+_BRIEF_WORK = 2e8  # A stage that cannot take more is over before threads would pay, or Ctrl-C would be missed.
 _C_DENSITY = ctypes.CFUNCTYPE(ctypes.c_double, *[ctypes.c_void_p] * 4)
 
 
@@ -122,10 +124,13 @@ class Threads:
         """No chain is running once this returns or raises, since they work on memory that the caller may then free."""
         monitor, before = self._monitor, sum(state.iterations for state in states)
         self._runners += [Runner(self._density, self.kernel, monitor.stop) for _ in states[len(self._runners) :]]
+        work, left = list(zip(self._runners, states, outputs, strict=True)), monitor.seconds_left()
+        most_steps = len(states) * (1 + stage.length * 2**stage.max_depth)
+        if self._density.function is None and most_steps * step_cost(self.cost, self._density.dimension) < _BRIEF_WORK:
+            return [runner.advance(state, stage, output) for runner, state, output in work]
         tasks: list[futures.Future[ChainState]] = []
         try:
-            left = monitor.seconds_left()
-            for runner, state, output in zip(self._runners, states, outputs, strict=True):
+            for runner, state, output in work:
                 tasks.append(self._pool.submit(runner.advance, state, stage, output))
             while running := futures.wait(tasks, left if 0 < left < _POLL_SECONDS else _POLL_SECONDS).not_done:
                 under_way = sum(runner.chain.iterations for runner in self._runners)

@@ -15,7 +15,7 @@ from quivers.inference.nuts.jumps import useful_jumps, with_new_jumps
 from quivers.inference.nuts.metric import MOST_DIRECTIONS, Metric, step_cost
 from quivers.inference.nuts.sampler import ChainState, NUTSKernel, Stage
 
-_FIRST_WINDOW, _GROWTH = 10, 1.6
+_FIRST_WINDOW, _GROWTH = 10, 2.0
 # The end of warm-up is left to the step size: a share of a given length, or else so many iterations over all chains.
 _FINAL_SHARE, _SHORTEST_FINAL, _FINAL_ITERATIONS, _MOST_FINAL_WINDOWS = 0.15, 10, 100, 4
 _USUAL_LENGTH, _LONGEST = 150, 1000
@@ -41,7 +41,7 @@ class Warmup:
         self.pools = [list(range(num_chains))]
         # For each chain: the iterations since it climbed, and how many times fewer steps its directions should take.
         self._ages, self._savings = np.zeros(num_chains, int), np.ones(num_chains)
-        self._highest, self._level, self._step_sizes = np.full((3, num_chains), np.nan)
+        self._highest, self._step_sizes = np.full((2, num_chains), np.nan)
         self._final_windows = 0
         self.is_climbing = True
         self.stage: Stage | None = None
@@ -94,7 +94,7 @@ class Warmup:
         if self.stage is None:
             self.length, self.is_climbing = None, False
         self.kernel, self.cost, self.dimension, self.history = kernel, cost, history[0].shape[2], history
-        self._highest[:] = self._level[:] = self._step_sizes[:] = np.nan
+        self._highest[:] = self._step_sizes[:] = np.nan
         self._final_windows = 0
         self.stage = self._next_window(window, is_settled)
         return self._with_new_metrics(states, *self._moments(states))
@@ -102,7 +102,7 @@ class Warmup:
     def move_chain(self, chain: int, onto: int) -> None:
         self.history[chain] = self.history[onto]
         self._ages[chain] = 0  # The next window replaces the copies, which would pass for held-out points.
-        for each in self._savings, self._highest, self._level, self._step_sizes:
+        for each in self._savings, self._highest, self._step_sizes:
             each[chain] = each[onto]
         pools = ([each for each in pool if each != chain] + [chain] * (onto in pool) for pool in self.pools)
         self.pools = [pool for pool in pools if pool]
@@ -134,15 +134,17 @@ class Warmup:
         """Whether the window just run found little to change. The longer the next would be, the more it must gain."""
         assert self.stage is not None
         log_density, step_sizes = statistics["log_density"], np.array([state.step_size for state in states])
-        level, drift = log_density.mean(axis=1), self._level
-        growth = np.log(step_sizes / self._step_sizes).mean()
-        self._level, self._step_sizes = level, step_sizes
+        before, self._step_sizes = self._step_sizes, step_sizes
         if self.length is not None or statistics.size < _FEWEST_TO_SETTLE:
             return False
         tolerance, depth = 1.0 + self.iterations / 200, self.stage.max_depth
         is_cut_short = depth < min(_ENOUGH_DEPTH, self.kernel.max_tree_depth) and self.steps_per_draw > 0.75 * 2**depth
-        is_drifting = not abs((level - drift).mean()) <= tolerance * log_density.std(axis=1).mean()
-        if is_cut_short or is_drifting or not growth < 0.2 * tolerance:
+        half = self.stage.length // 2
+        drift = (log_density[:, -half:] - log_density[:, :half]).mean()
+        is_drifting = abs(drift) > 0.8 * tolerance * log_density.std(axis=1).mean()
+        # A step size that has grown may grow again, unless it is near that of a standard normal.
+        growth = np.fmin(np.log(step_sizes / before), np.log(self.dimension**-0.25 / step_sizes)).mean()
+        if is_cut_short or is_drifting or growth > 0.2 * tolerance:
             return False
         for pool in self.pools:
             scales = states[pool[0]].metric.scales
@@ -215,8 +217,8 @@ class Warmup:
     def _with_directions(self, metric: Metric, pool: list[int], deviations: list[np.ndarray]) -> Metric:
         assert self.stage is not None
         count, choice = sum(each.shape[1] for each in deviations), self.kernel.metric
-        horizon = 2 * self.stage.length if self.estimates_metric and not self.is_climbing else _SAMPLING_HORIZON
-        work = len(pool) * horizon * step_cost(self.cost, self.dimension, 0)
+        horizon = _SAMPLING_HORIZON
+        work = len(pool) * horizon * step_cost(self.cost, self.dimension)
 
         def affordable(diagonal_steps: float) -> int:
             spare_steps = _SHARE * diagonal_steps + _EXCESS_SHARE * max(0.0, diagonal_steps - _ORDINARY_STEPS)
