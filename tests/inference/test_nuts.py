@@ -17,7 +17,9 @@ from threadpoolctl import threadpool_limits
 
 from quivers.errors import InferenceError
 from quivers.inference.diagnostics import r_hat
-from quivers.inference.nuts import CompiledDensity, NUTSKernel, run_chains
+from quivers.inference.nuts import CompiledDensity, NUTSKernel, fisher, run_chains
+from quivers.inference.nuts.chains import ChainRun
+from quivers.inference.nuts.threads import Monitor, Threads
 
 from support.truth import assert_mean
 
@@ -82,6 +84,14 @@ def walled(x, gradient, data, scratch):
     inside = 0 < x[1] < 1
     gradient[0], gradient[1] = -x[0] if inside else math.nan, 0.0
     return -0.5 * x[0] ** 2 if inside else data[1]
+
+
+@density
+def two_modes(x, gradient, data, scratch):
+    """A standard normal at −100, and one of the given width at 100."""
+    centre, width = (100.0, data[1]) if x[0] > 0 else (-100.0, 1.0)
+    gradient[0] = (centre - x[0]) / width**2
+    return 0.5 * (x[0] - centre) * gradient[0] - math.log(width)
 
 
 def native(function, dimension, *data, cost=1000.0):
@@ -235,6 +245,50 @@ def test_auto_weighs_the_eigenvalues_against_the_cost(sample, rng):
     mild = rotated(rng, np.logspace(-0.4, 0.4, 60))
     assert kinds(mild, cost=100) == {"diagonal"}
     assert kinds(mild, cost=1e7) == {"dense"}
+
+
+def warmed_up(target, starts, **settings):
+    monitor = Monitor(False)
+    with ChainRun(Threads(target, NUTSKernel(**settings), monitor, 1), monitor, starts, 0) as run:
+        return run.draw(500), run.warmup.iterations
+
+
+def test_chains_share_a_metric_and_a_step_size_and_settle_early_on_an_easy_target(rng):
+    chains, iterations = warmed_up(student(rotated(rng, np.logspace(-1, 1, 8))), rng.normal(size=(4, 8)))
+    assert len(set(chains.metrics)) == len(set(chains.step_size)) == 1
+    assert iterations < 200
+
+
+def test_warm_up_goes_on_while_the_metric_still_improves(rng):
+    target = student(rotated(rng, np.logspace(-3, 3, 200)), cost=1e6)
+    chains, iterations = warmed_up(target, rng.normal(size=(4, 200)))
+    assert iterations > 150
+    assert chains.num_steps.mean() < 20
+
+
+@pytest.mark.parametrize(("width", "num_metrics"), [(1.0, 1), (1e-3, 2)])
+def test_chains_in_separate_modes_each_get_the_scale_of_their_own(width, num_metrics):
+    starts = np.array([[-100.0], [-100.0], [100.0], [100.0]])
+    chains, _ = warmed_up(native(two_modes, 1, width), starts)
+    assert len(set(chains.metrics)) == num_metrics
+    np.testing.assert_allclose([each.inverse_mass()[0, 0] for each in chains.metrics], [1, 1, width**2, width**2])
+
+
+def test_a_stuck_chain_does_not_spoil_the_others(rng):
+    starts = np.array([[-100.0], [-100.0], [-100.0], [100.0]])
+    chains, _ = warmed_up(native(two_modes, 1, 1e-100), starts)
+    assert (chains.positions[3] == 100).all()
+    assert_follows(chains.positions[:3], stats.norm(-100))
+    assert 0.7 < chains.acceptance[:3].mean() < 0.95
+
+
+@pytest.mark.parametrize("count", [10, 40, 90, 300])
+def test_directions_that_only_fit_noise_are_refused(rng, count):
+    # Independent logistic coordinates: no rotation helps, and the gradient is far from linear.
+    positions = rng.logistic(size=(count * 4 // 3 + 1, 80))
+    points = fisher.centred(np.stack([positions, -np.tanh(positions / 2)]))
+    metric, _ = fisher.estimate_metric(points, np.full(80, np.pi**0.5), count, "auto", 1e7)
+    assert np.abs(np.log(metric.eigenvalues)).max(initial=0) < math.log(2)
 
 
 @pytest.mark.parametrize(("rows", "unit"), [(300, 1.0), (50_000, 1.0), (300, 1e6), (300, 1e-4)])

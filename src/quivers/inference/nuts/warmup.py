@@ -21,6 +21,10 @@ _FINAL_SHARE, _SHORTEST_FINAL, _FINAL_ITERATIONS, _MOST_FINAL_WINDOWS = 0.15, 10
 _USUAL_LENGTH, _LONGEST = 150, 1000
 _EARLY_DEPTH, _EARLY_ITERATIONS, _ENOUGH_DEPTH = 5, 50, 8
 _FEWEST_TO_SETTLE = 100  # Points in a window, over all chains.
+# A settled window has no more drift in log density, in standard deviations, nor change in log step size or log scale.
+_DRIFT, _STEP_GROWTH, _SCALE_CHANGE = 0.8, 0.2, 0.4
+_PATIENCE = 200  # After so many iterations, those limits have doubled.
+_SLOW_MOVE = 0.4  # A mean squared move, as a share of the variance. Independent draws have 2.
 _HISTORY_DOUBLES, _SHORTEST_HISTORY = 2**22, 64
 _SAMPLING_HORIZON = 1000  # The draws that the last metric serves. Fixed, so that a longer run starts the same.
 # An estimate may cost a share of the work that it could speed up, and more where trajectories are long.
@@ -132,26 +136,32 @@ class Warmup:
 
     def _is_settled(self, states: list[ChainState], variances: np.ndarray, statistics: np.ndarray) -> bool:
         """Whether the window just run found little to change. The longer the next would be, the more it must gain."""
-        assert self.stage is not None
-        log_density, step_sizes = statistics["log_density"], np.array([state.step_size for state in states])
+        step_sizes = np.array([state.step_size for state in states])
         before, self._step_sizes = self._step_sizes, step_sizes
         if self.length is not None or statistics.size < _FEWEST_TO_SETTLE:
             return False
-        tolerance, depth = 1.0 + self.iterations / 200, self.stage.max_depth
-        is_cut_short = depth < min(_ENOUGH_DEPTH, self.kernel.max_tree_depth) and self.steps_per_draw > 0.75 * 2**depth
-        half = self.stage.length // 2
-        drift = (log_density[:, -half:] - log_density[:, :half]).mean()
-        is_drifting = abs(drift) > 0.8 * tolerance * log_density.std(axis=1).mean()
+        tolerance, log_density = 1.0 + self.iterations / _PATIENCE, statistics["log_density"]
+        half = log_density.shape[1] // 2
+        drift = abs((log_density[:, -half:] - log_density[:, :half]).mean()) / log_density.std(axis=1).mean()
         # A step size that has grown may grow again, unless it is near that of a standard normal.
         growth = np.fmin(np.log(step_sizes / before), np.log(self.dimension**-0.25 / step_sizes)).mean()
-        if is_cut_short or is_drifting or growth > 0.2 * tolerance:
+        if drift > _DRIFT * tolerance or growth > _STEP_GROWTH * tolerance or self._was_cut_short(variances):
             return False
         for pool in self.pools:
             scales = states[pool[0]].metric.scales
             change = np.log(fisher.estimate_scales(variances[pool].mean(axis=0), scales) / scales)
-            if np.abs(change).max() > 0.4 * tolerance:
+            if np.abs(change).max() > _SCALE_CHANGE * tolerance:
                 return False
         return True
+
+    def _was_cut_short(self, variances: np.ndarray) -> bool:
+        """Whether the limit on depth left some coordinate to a slow random walk, which understates its scale."""
+        assert self.stage is not None
+        depth = self.stage.max_depth
+        if depth >= min(_ENOUGH_DEPTH, self.kernel.max_tree_depth) or self.steps_per_draw < 0.75 * 2**depth:
+            return False
+        moves = sum(np.square(np.diff(points[0], axis=0)).mean(axis=0) for points in self.history)
+        return bool((moves < _SLOW_MOVE * variances[:, 0].sum(axis=0)).any())
 
     def _is_tuned(self, statistics: np.ndarray) -> bool:
         """Dual averaging that starts far from its goal has a mean acceptance that misses the target."""
