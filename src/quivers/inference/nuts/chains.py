@@ -69,7 +69,7 @@ class ChainRun:
         metric: Metric | None = None,
     ) -> None:
         self.engine, self.monitor = engine, monitor
-        self.warmup = Warmup(engine.kernel, engine.cost, *starts.shape, num_warmup)
+        self.warmup = Warmup(engine.kernel, engine.cost, len(starts), starts.shape[1], num_warmup)
         self._needs_scales = metric is None
         metric, step_size = metric or Metric.diagonal(np.ones(starts.shape[1])), engine.kernel.step_size or 0.0
         words = np.random.SeedSequence(int(seed) % 2**64).generate_state(3 * len(starts), np.uint64)

@@ -90,7 +90,7 @@ def with_new_jumps(
     moves = np.concatenate([np.diff(each[:, rough], axis=0) for each in positions])
     slow = rough[np.square(moves).mean(axis=0) < _SLOW * steps_per_draw * variances[0, rough]]
     chosen = slow[np.argsort(-roughness[slow])][: _MOST_JUMPS - len(kept)]
-    jumps = np.zeros(len(kept) + len(chosen), NO_JUMPS.dtype)
+    jumps: np.ndarray = np.zeros(len(kept) + len(chosen), NO_JUMPS.dtype)
     jumps[: len(kept)] = kept
     jumps["coordinate"][len(kept) :], jumps["attempts"][len(kept) :] = chosen, 1
     jumps["spread"] = np.sqrt(variances[0, jumps["coordinate"]])
