@@ -78,12 +78,12 @@ def test_arm_code_is_vectorised(arm):
     assert "fmla\tv" in machine.emit_assembly(llvm.optimise(function.text, machine))
 
 
-def elementwise(op, points):
+def elementwise(op, points, processor=None):
     """The function at the points, natively and by torch."""
     x = ir.variable("x", [Axis(0, "Row", 0, len(points))])
     y = Array(ir.apply(op, x), x.axes)
     row = np.array([points], dtype=float)
-    native = BoundFunction(NativeFunction(ir.const(0), [y], [Array(x, x.axes)]), Evaluator())(row)[1][0]
+    native = BoundFunction(NativeFunction(ir.const(0), [y], [Array(x, x.axes)], processor), Evaluator())(row)[1][0]
     return native, Evaluator().array(y, {"x": torch.from_numpy(row)})[0].numpy()
 
 
@@ -102,23 +102,29 @@ EXACT = {
 }
 
 
+@pytest.fixture(params=["host", "generic"])
+def processor(request):
+    """The host may have instructions of its own for parts of `exp` and `log`."""
+    return llvm.host() if request.param == "host" else llvm.Processor(llvm.host().triple, "", "")
+
+
 @pytest.mark.parametrize("op", EXACT)
-def test_vector_functions_are_accurate(op):
+def test_vector_functions_are_accurate(op, processor):
     exact, points = EXACT[op]
     with mpmath.workdps(40):
         expected = [float(exact(mpmath.mpf(float(x)))) for x in points]
     # These two have zeros, near which only the absolute error is small.
     floor = 1e-14 if op in ("lgamma", "digamma") else 0
-    for found in elementwise(op, points):
+    for found in elementwise(op, points, processor):
         np.testing.assert_allclose(found, expected, rtol=1e-15, atol=floor)
 
 
 @pytest.mark.parametrize("op", EXACT)
-def test_vector_functions_are_right_at_the_edges(op):
+def test_vector_functions_are_right_at_the_edges(op, processor):
     # Nearer the largest float, torch 2.6's own log1p overflows. That of 2.13 does not.
     huge = 1e306 if op == "log1p" and torch.__version__ < "2.13" else 1e308
-    points = [0.0, -1.0, -2.0, math.inf, -math.inf, math.nan, 710.0, -740.0, -745.0, -746.0, 1e-320, huge, -1e308]
-    native, expected = elementwise(op, points)
+    points = [0.0, -0.0, -1.0, -2.0, math.inf, -math.inf, math.nan, 710.0, -740.0, -745.0, -746.0, 1e-320, huge, -1e308]
+    native, expected = elementwise(op, points, processor)
     np.testing.assert_allclose(native, expected, rtol=1e-14, atol=1e-323)
 
 

@@ -130,7 +130,7 @@ def test_merged_rows(name, seed, scale):
     def classify(data):
         return merger.classify([key[0].numpy() for key in Evaluator(data).arrays(merger.keys)])
 
-    assert classify(next(inputs(seed, scale))) == (0, {})
+    assert classify(next(inputs(seed, scale))) == ((), {})
     data, point = inputs(seed, scale, levels=2)
     size, rows = classify(data)
     data |= {key: torch.from_numpy(value)[None].double() for key, value in rows.items()}

@@ -14,13 +14,24 @@ from torch import Tensor
 
 from quivers import ir
 from quivers.backends.native import BoundFunction, NativeFunction
+from quivers.backends.native.chains import fuse_chains
+from quivers.backends.native.expansions import vectorise_powers
 from quivers.errors import InferenceError, nearest
 from quivers.inference.nuts import CompiledDensity
 from quivers.ir import Array, graph
 from quivers.ir.functions import where
 from quivers.ir.gradient import gradient
 from quivers.ir.reduce_data import find_mergers
-from quivers.model.passes import UNCONSTRAINED, MergeRows, fix_params, fixed_name, reduce_data, simplify
+from quivers.model.passes import (
+    UNCONSTRAINED,
+    AssumeValues,
+    MergeRows,
+    fix_params,
+    fixed_name,
+    hoist,
+    reduce_data,
+    simplify,
+)
 from quivers.model.target import Passes, Target
 from quivers.morphism import Binding
 from quivers.morphism.binding import as_variables, split
@@ -122,13 +133,13 @@ class NativePosterior(Posterior):
 
     def __init__(self, binding: Binding, training: bool, passes: Passes) -> None:
         super().__init__(binding, training and bool(binding.model.params), passes)
-        passes = (*passes, simplify)
+        passes = (*(passes if self.target.given else with_values_assumed(binding, passes)), simplify)
         if binding.model.params and not self.training:
             values = binding.params()
             fixed = {fixed_name(param): values[param.name].detach().clone() for param in binding.model.params}
             binding, passes = binding.with_constants(fixed), (*passes, fix_params)
         if not self.target.given:  # A minibatch is used once, which does not repay reducing it.
-            binding, passes = _with_rows_merged(binding, (*passes, reduce_data))
+            binding, passes = _with_rows_merged(binding, (*passes, reduce_data, _fuse_chains, hoist))
         self.function = binding.native(("gradient", passes), lambda: _with_gradient(binding.target(passes)))
 
     @property
@@ -165,8 +176,22 @@ class NativePosterior(Posterior):
         return CompiledDensity(function.address(), data, function.scratch_size, self.dimension, self.cost)
 
 
+def with_values_assumed(binding: Binding, passes: Passes) -> Passes:
+    """The passes, and then one that drops what columns of zeros and flags of 0 or 1 switch off, if that is anything."""
+    flags = [name for name, x in binding.evaluator.data.items() if x.numel() == 1 and x.item() == 1]
+    zeros = [name for name, x in binding.evaluator.data.items() if not x.any()]
+    values = dict.fromkeys(flags, 1.0) | dict.fromkeys(zeros, 0.0)
+    assumed = (*passes, AssumeValues(tuple(sorted(values.items()))))
+    is_simpler = values and binding.target(assumed).log_density is not binding.target(passes).log_density
+    return assumed if is_simpler else passes
+
+
+def _fuse_chains(target: Target) -> Target:
+    return target.with_density(*fuse_chains([target.log_density]), target.holds)
+
+
 def _with_rows_merged(binding: Binding, passes: Passes) -> tuple[Binding, Passes]:
-    """The only pass that depends on the data's values. The distinct rows join the data."""
+    """This pass depends on the data's values too. The distinct rows join the data."""
     target = binding.target(passes)
     mergers = binding.instance.cached(("mergers", passes), lambda: find_mergers([target.log_density, target.holds]))
     merged = [each.classify([x[0].numpy() for x in binding.evaluator.arrays(each.keys)]) for each in mergers]
@@ -177,8 +202,9 @@ def _with_rows_merged(binding: Binding, passes: Passes) -> tuple[Binding, Passes
 def _with_gradient(target: Target) -> NativeFunction:
     inputs, log_density = [*target.coordinates, *target.params], target.log_density
     gradients = gradient(log_density, [array.node for array in inputs])
+    value, *gradients = vectorise_powers([where(target.holds, log_density, -math.inf), *gradients])
     outputs = [Array(node, array.axes) for node, array in zip(gradients, inputs, strict=True)]
-    return NativeFunction(where(target.holds, log_density, -math.inf), outputs, inputs)
+    return NativeFunction(value, outputs, inputs)
 
 
 class _NativeCall(torch.autograd.Function):

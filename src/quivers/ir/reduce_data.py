@@ -2,13 +2,16 @@
 
 `reduce_squares` uses Σᵢ (Σⱼ dᵢⱼ θⱼ)² = ‖R θ‖² where D = QR, so a Gaussian linear model costs P² however many rows it
 has. XᵀX would do the same but lose half the digits. `merge` computes each distinct row of a sum once, and weights it.
+Rows that fill a grid of two indices are laid out on it instead, and then nothing is gathered. `assume_values` drops the
+terms that the data switch off.
 """
 
 from __future__ import annotations
 
 import functools
+import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,19 +21,63 @@ from torch import Tensor
 from quivers.ir import graph
 from quivers.ir.forms import design
 from quivers.ir.functions import weigh
-from quivers.ir.nodes import Array, Axis, Node, const, count, crossed_axes, data, fresh_name, iota, union, without
-from quivers.ir.ops import SUM, gather, host_call, scatter, total
+from quivers.ir.nodes import (
+    OPS,
+    Array,
+    Axis,
+    Node,
+    const,
+    count,
+    crossed_axes,
+    data,
+    fresh_name,
+    iota,
+    shape,
+    union,
+    without,
+)
+from quivers.ir.ops import SUM, gather, host_call, indices_of, scatter, total
 from quivers.ir.rows import take_rows
-from quivers.ir.sums import if_counted
+from quivers.ir.sums import if_counted, may_be_undefined, split_sum, weighted_terms
 
 _WIDEST = 2000
 _ROWS_AT_ONCE = 2**16
-_ONE = const(1.0)
+_ZERO, _ONE = const(0.0), const(1.0)
 
 _FEWEST_ROWS = 64
 # Merged axes come in few sizes, each this much longer than the last, so that similar data share compiled code.
 _GROWTH = 1.25
+# A grid may have this many cells for each row.
+_SPARSEST_GRID = 1.5
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+
+
+def assume_values(roots: Sequence[Node], values: Mapping[str, float]) -> list[Node]:
+    """Drop the products and branches that vanish if all of each named data node has that value."""
+    known: dict[Node, Node] = {}
+    done: dict[Node, Node] = {}
+    for node in graph.walk(roots):
+        if node.op == "const" or (node.op == "data" and node.attr in values):
+            known[node] = node if node.op == "const" else const(values[node.attr])
+        elif not node.free and OPS[node.op].fold and all(arg in known for arg in node.args):
+            known[node] = graph.rebuild(node, [known[arg] for arg in node.args])
+        elif not node.free and _vanishes(node, [known.get(arg, arg) for arg in node.args]):
+            known[node] = _ZERO
+        args = [done[arg] for arg in node.args]
+        values_of_args = [known.get(arg, arg) for arg in args]
+        if not node.free:
+            done[node] = node
+        elif _vanishes(node, values_of_args):
+            done[node] = _ZERO
+        else:
+            done[node] = graph.rebuild(node, [values_of_args[0], *args[1:]] if node.op == "where" else args)
+    return [done[root] for root in roots]
+
+
+def _vanishes(node: Node, args: Sequence[Node]) -> bool:
+    if node.op == "mul":
+        return any(a.is_const(0) and not may_be_undefined(b) for a, b in (args, args[::-1]))
+    return node.op in ("weigh", "gather", "sum") and args[0].is_const(0)
 
 
 def reduce_squares(roots: Sequence[Node]) -> list[Node]:
@@ -106,13 +153,26 @@ class Merger:
     sums: tuple[Node, ...]
     keys: tuple[Array, ...]
     name: str
+    # Two of the keys that are indices, each with an axis of the size that it points into.
+    grid: tuple[tuple[Axis, Node], ...] = ()
 
     @property
     def _names(self) -> tuple[str, str]:
         return f"row in {self.name}", f"example for {self.name}"
 
-    def classify(self, values: Sequence[np.ndarray]) -> tuple[int, dict[str, np.ndarray]]:
-        """Given the keys' values: the size of the merged axis and the data that it needs, or 0 if too few merge."""
+    def classify(self, values: Sequence[np.ndarray]) -> tuple[tuple[int, ...], dict[str, np.ndarray]]:
+        """Given the keys' values: the shape that the rows take, if any is quicker, and the data that it needs."""
+        size, needed = self._distinct(values)
+        if size or not self.grid:
+            return (size,) if size else (), needed
+        by_key = {key.node: value for key, value in zip(self.keys, values, strict=True)}
+        sizes = shape(axis for axis, _ in self.grid)
+        cells = np.ravel_multi_index([by_key[index].astype(int) for _, index in self.grid], sizes, mode="clip")
+        is_inside = all(((by_key[index] >= 0) & (by_key[index] < axis.size)).all() for axis, index in self.grid)
+        return sizes if is_inside and np.bincount(cells).max() == 1 else (), {}
+
+    def _distinct(self, values: Sequence[np.ndarray]) -> tuple[int, dict[str, np.ndarray]]:
+        """The size of the merged axis and the data that it needs, or 0 if too few rows merge."""
         digest = np.zeros(self.rows.size, np.uint64)
         columns = [column for value in values for column in value.reshape(len(value), -1).T]
         for column in columns:
@@ -128,10 +188,30 @@ class Merger:
         size = 8 * math.ceil(_GROWTH ** math.ceil(math.log(math.ceil(len(examples) / 8), _GROWTH)))
         return size, dict(zip(self._names, (merged, np.resize(examples, size)), strict=True))
 
-    def replacements(self, size: int) -> dict[Node, Node]:
+    def replacements(self, sizes: tuple[int, ...]) -> dict[Node, Node]:
+        return self._merged(*sizes) if len(sizes) == 1 else self._on_grid()
+
+    def _on_grid(self) -> dict[Node, Node]:
+        """A cell that has no row takes the first row's data, and a weight of 0."""
+        rows, indices = self.rows, dict(self.grid)
+        example, positions = scatter(iota(rows), indices, [rows]), {index: iota(axis) for axis, index in self.grid}
+
+        def outside(node: Node) -> Node:
+            return positions[node] if node in positions else gather(node, {rows: example})
+
+        def summed(node: Node, weight: Node, term: Node) -> Node:
+            spread = scatter(weight, indices, [rows])
+            spread = ~~spread if weight is _ONE or weight.op == "eq" else spread
+            return split_sum(term, (*indices, *without(SUM.of(node), [rows])), spread)
+
+        weights, terms = zip(*map(weighted_terms, self.sums), strict=True)
+        moved = take_rows(terms, rows, None, enter=_is_inside(rows), outside=outside)
+        return {node: summed(node, w, moved[term]) for node, w, term in zip(self.sums, weights, terms, strict=True)}
+
+    def _merged(self, size: int) -> dict[Node, Node]:
         rows, distinct = self.rows, Axis(self.rows.order, self.name, 0, size)
         merged, example = data(self._names[0], [rows]), data(self._names[1], [distinct])
-        weights, terms = zip(*(_weighted(node) for node in self.sums), strict=True)
+        weights, terms = zip(*(map(weighted_terms, self.sums)), strict=True)
         moved = take_rows(
             terms, rows, distinct, enter=_is_inside(rows), outside=lambda node: gather(node, {rows: example})
         )
@@ -159,16 +239,26 @@ def find_mergers(roots: Sequence[Node]) -> list[Merger]:
     mergers = []
     for rows, sums, work in clusters:
         if not any(part.op in ("variable", "carry", "expand", "host") or rows in crossed_axes(part) for part in work):
-            parts = graph.walk([_weighted(node)[1] for node in sums], _is_inside(rows))
+            parts = graph.walk([weighted_terms(node)[1] for node in sums], _is_inside(rows))
             keys = (
                 Array(key, (rows, *without(key.axes, [rows]))) for key in parts if rows in key.axes and not key.free
             )
-            mergers.append(Merger(rows, tuple(sums), tuple(keys), fresh_name("merged")))
+            mergers.append(Merger(rows, tuple(sums), tuple(keys), fresh_name("merged"), _grid(rows, parts)))
     return mergers
 
 
-def merge(roots: Sequence[Node], mergers: Sequence[Merger], sizes: Sequence[int]) -> list[Node]:
-    """Apply each merger at the size that `classify` gave."""
+def _grid(rows: Axis, parts: Sequence[Node]) -> tuple[tuple[Axis, Node], ...]:
+    """Two indices that the rows gather by, if they could fill most of a grid with one row in each cell."""
+    gathers = (indices_of(part) for part in parts if part.op == "gather" and _is_inside(rows)(part))
+    axes = {at: axis for each in gathers for axis, at in each.items() if at.axes == (rows,) and not at.free}
+    for pair in itertools.combinations(axes, 2):
+        if rows.size <= count(axes[at] for at in pair) <= _SPARSEST_GRID * rows.size:
+            return tuple((axes[at].fresh(), at) for at in pair)
+    return ()
+
+
+def merge(roots: Sequence[Node], mergers: Sequence[Merger], sizes: Sequence[tuple[int, ...]]) -> list[Node]:
+    """Apply each merger at the shape that `classify` gave."""
     chosen = (merger.replacements(size) for merger, size in zip(mergers, sizes, strict=True) if size)
     replacements = {old: new for each in chosen for old, new in each.items()}
     return graph.rewrite(roots, lambda node: replacements.get(node, node), lambda node: node not in replacements)
@@ -176,8 +266,3 @@ def merge(roots: Sequence[Node], mergers: Sequence[Merger], sizes: Sequence[int]
 
 def _is_inside(rows: Axis) -> Callable[[Node], bool]:
     return lambda node: bool(node.free) and rows in node.axes
-
-
-def _weighted(node: Node) -> tuple[Node, Node]:
-    x = node.args[0]
-    return (x.args[0], x.args[1]) if x.op == "weigh" and not x.args[0].free else (_ONE, x)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 
 from quivers.ir import graph
 from quivers.ir.differences import stable_difference, subtracted_logits
-from quivers.ir.forms import Sign, sign_of
-from quivers.ir.functions import exp, log, sigmoid, softplus, sqrt, weigh, where
-from quivers.ir.nodes import Node, apply, const, count
+from quivers.ir.forms import Sign, affine, sign_of
+from quivers.ir.functions import exp, log, sigmoid, softmax, softplus, sqrt, weigh, where
+from quivers.ir.nodes import Axes, Node, apply, const, count, iota, without
 from quivers.ir.ops import FLAT, SUM, gather, indices_of
 from quivers.ir.sums import REACH, split_sum
 
@@ -67,6 +68,8 @@ def _exponential_part(x: Node, reach: int) -> tuple[Node, Node]:
     """The e and r with x = exp(e) × r. The other factors stay together in r, because each may be negative."""
     if x.op in ("exp", "sigmoid"):
         return x.args[0] if x.op == "exp" else -softplus(-x.args[0]), const(1.0)
+    if reach and x.op == "pow" and x.args[1].op != "const" and sign_of(x.args[0]) >= Sign.POSITIVE:
+        return weigh(x.args[1], _log(x.args[0], reach - 1)), const(1.0)
     if x.op == "gather" and x.args[0].op in ("exp", "sigmoid") and not _spreads(x):
         return _exponential_part(apply(x.args[0].op, gather(x.args[0].args[0], indices_of(x))), reach)
     if reach and (x.op in ("mul", "div", "neg") or _spreads(x)):
@@ -146,13 +149,40 @@ def _compare(node: Node, a: Node, b: Node) -> Node | None:
     return apply(node.op, *a.args) if b.is_const(0) and a.op == "sub" else None
 
 
+def _sums_to_one(x: Node, axes: Axes, reach: int = REACH) -> bool:
+    """Whether it is the softmax of finite values, as a simplex is, wherever it was gathered from."""
+    if not reach or len(axes) != 1:
+        return False
+    if x.op == "where" and axes[0] not in x.args[0].axes:
+        return all(_sums_to_one(branch, axes, reach - 1) for branch in x.args[1:])
+    if x.op == "gather":
+        moved = {axis: at for axis, at in indices_of(x).items() if axes[0] in at.axes}
+        is_kept = axes[0] in without(x.args[0].axes, indices_of(x))
+        if not moved:
+            return is_kept and _sums_to_one(x.args[0], axes, reach - 1)
+        (axis, at), *others = moved.items()
+        is_renamed = not (others or is_kept) and at is iota(axes[0]) and axis.size == axes[0].size
+        return is_renamed and _sums_to_one(x.args[0], (axis,), reach - 1)
+    if x.op == "exp" and x.args[0].op == "sub":
+        logits = x.args[0].args[0]
+        return x is softmax(logits, axes) and _is_finite(logits)
+    return x.is_const(1 / axes[0].size)
+
+
+def _is_finite(x: Node) -> bool:
+    """Whether it is a linear map of the variables that reads no data and no infinite number."""
+    parts = graph.walk([x])
+    is_plain = not any(part.op == "data" or (part.op == "const" and not math.isfinite(part.attr)) for part in parts)
+    return is_plain and affine(x, x.free) is not None
+
+
 _RULES: dict[str, Callable[..., Node | None]] = {
     "log": lambda node, x: _stable_log(x),
     "log1p": _log1p,
     "sub": _subtract,
     "pow": _power,
     "div": _divide,
-    "sum": lambda node, x: split_sum(x, SUM.of(node)),
+    "sum": lambda node, x: const(1.0) if _sums_to_one(x, SUM.of(node)) else split_sum(x, SUM.of(node)),
     "lt": _compare,
     "le": _compare,
 }

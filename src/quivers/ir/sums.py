@@ -123,6 +123,12 @@ def split_sum(x: Node, axes: Axes, weight: Node = _ONE, reach: int = REACH) -> N
     return total(weigh(weight, x), axes) if prefixed is None else prefixed
 
 
+def weighted_terms(node: Node) -> tuple[Node, Node]:
+    """A sum's weights, which depend on data alone, and its terms."""
+    x = node.args[0]
+    return (x.args[0], x.args[1]) if x.op == "weigh" and not x.args[0].free else (_ONE, x)
+
+
 def total_of_data(x: Node, axis: Axis, weight: Node = _ONE, reach: int = 2 * REACH) -> Node | None:
     """The sum of `weight * x` along the axis, such that only data are summed along it.
 
@@ -166,10 +172,15 @@ def _is_outside_scans(node: Node, axis: Axis) -> bool:
 
 def if_counted(factor: Node, rows: Node) -> Node:
     """A factor taken out of a sum over no rows may be undefined, and a product with zero would not hide that."""
-    return where(rows, factor, 0.0) if any(map(_may_be_undefined, graph.walk([factor]))) else factor
+    return where(rows, factor, 0.0) if may_be_undefined(factor) else factor
 
 
-def _may_be_undefined(node: Node) -> bool:
+def may_be_undefined(x: Node) -> bool:
+    """Whether it can be infinite or NaN at finite variables, other than by overflow."""
+    return any(map(_is_partial, graph.walk([x])))
+
+
+def _is_partial(node: Node) -> bool:
     if node.op == "const":
         return not math.isfinite(node.attr)
     return node.args[1].op != "exp" if node.op == "div" else node.op not in _DEFINED_EVERYWHERE

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 
 from quivers import ir
 from quivers.ir import simplify as rewrites
-from quivers.ir.reduce_data import Merger, merge, reduce_squares
+from quivers.ir.lookups import hoist_lookups
+from quivers.ir.reduce_data import Merger, assume_values, merge, reduce_squares
 from quivers.model.limits import check_evaluations
 from quivers.model.marginalize import marginalize
 from quivers.model.model import Param, Requirement
@@ -72,12 +73,29 @@ def reduce_data(target: Target) -> Target:
     return target.with_density(*reduce_squares([target.log_density, target.holds]))
 
 
+def hoist(target: Target) -> Target:
+    """Compute on tables before they are looked up. It is not differentiable in the data."""
+    return target.with_density(*hoist_lookups([target.log_density, target.holds]))
+
+
+@dataclass(frozen=True)
+class AssumeValues:
+    """Drop what the data switch off, given the one value that each of some data nodes has throughout."""
+
+    values: tuple[tuple[str, float], ...]
+
+    def __call__(self, target: Target) -> Target:
+        nodes = assume_values([term.array.node for term in target.terms], dict(self.values))
+        terms = (replace(term, array=ir.Array(x, term.array.axes)) for term, x in zip(target.terms, nodes, strict=True))
+        return replace(target, terms=tuple(terms))
+
+
 @dataclass(frozen=True)
 class MergeRows:
-    """Compute equal rows once, given how many distinct ones each merger has found in the data."""
+    """Compute equal rows once, or lay rows out on a grid, given the shape that each merger has found in the data."""
 
     mergers: tuple[Merger, ...]
-    sizes: tuple[int, ...]
+    sizes: tuple[tuple[int, ...], ...]
 
     def __call__(self, target: Target) -> Target:
         return target.with_density(*merge([target.log_density, target.holds], self.mergers, self.sizes))

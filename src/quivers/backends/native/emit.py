@@ -168,11 +168,11 @@ class Emitter:
         del self._tiles[axis]
 
     @contextmanager
-    def each(self, axes: Iterable[Axis]) -> Iterator[None]:
+    def each(self, axes: Iterable[Axis], reverse: bool = False) -> Iterator[None]:
         """Scalar loops over those of the axes that no enclosing loop runs along."""
         with ExitStack() as loops:
             for axis in without(axes, self.at):
-                loops.enter_context(self._loop(axis))
+                loops.enter_context(self._loop(axis, reverse=reverse))
             yield
 
     @contextmanager

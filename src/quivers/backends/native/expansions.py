@@ -11,14 +11,16 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from quivers.ir import Node, const, count, fresh_name, graph, shape, total, without
-from quivers.ir.functions import exp, log, polynomial, where
+from quivers.ir.forms import Sign, sign_of
+from quivers.ir.functions import equal, exp, floor, is_finite, log, polynomial, weigh, where
 from quivers.ir.nodes import Axes, Axis, Op, union
 from quivers.ir.ops import LOGSUMEXP, SUM, Cumsum, earlier, expand, reduction, shifted_exp
 from quivers.ir.recurrences import carry, scan
+from quivers.ir.sums import weighted_terms
 
 # Stirling's series reaches double precision from here, and smaller arguments are shifted up by this much.
 _SHIFT = 10
-_LONG_SUM, _LARGE_MATRIX = 32, 16
+_LONG_SUM, _LARGE_MATRIX, _MANY_POWERS = 32, 16, 4
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6)
 
 
@@ -51,7 +53,7 @@ def fuse_sums(roots: Sequence[Node]) -> list[Node]:
     readers = Counter([*roots, *(arg for node in graph.walk(roots) for arg in node.args)])
 
     def fused(node: Node) -> Node:
-        if node.op != "sum" or not node.free or readers[node.args[0]] > 1:
+        if node.op != "sum" or not node.free or max(readers[node.args[0]], readers[_masked_terms(node)[1]]) > 1:
             return node
         return _matrix_product(node) if node.args[0].op == "mul" else _sum_of_logs(node)
 
@@ -69,7 +71,7 @@ def _matrix_product(node: Node) -> Node:
 
 def _sum_of_logs(node: Node) -> Node:
     """A long sum of logarithms that nothing else reads is the logarithm of a product, which is far cheaper."""
-    [x], axes = node.args, SUM.of(node)
+    (mask, x), axes = _masked_terms(node), SUM.of(node)
     if count(axes) < _LONG_SUM or x.op not in ("log", "softplus", "logsumexp"):
         return node
     [inner] = x.args
@@ -78,7 +80,33 @@ def _sum_of_logs(node: Node) -> Node:
         rest, inner = where(inner > 0.0, inner, 0.0), 1.0 + _decay(inner)
     elif x.op == "logsumexp":
         rest, _, inner = shifted_exp(inner, LOGSUMEXP.of(x))
-    return total(rest, axes) + SUM_OF_LOGS.node(axes, inner)
+    return total(weigh(mask, rest), axes) + SUM_OF_LOGS.node(axes, where(mask, inner, 1.0))
+
+
+def _masked_terms(node: Node) -> tuple[Node, Node]:
+    """A sum's weights, if they are plainly 0 or 1, and its terms."""
+    weight, x = weighted_terms(node)
+    return (weight, x) if weight.op == "eq" else (const(1.0), node.args[0])
+
+
+def vectorise_powers(roots: Sequence[Node]) -> list[Node]:
+    """Take many powers by `exp` and `log`. A whole power of a whole number is then inexact, which a density allows."""
+
+    def vectorised(node: Node) -> Node:
+        return _power(*node.args) if node.op == "pow" and node.free and count(node.axes) >= _MANY_POWERS else node
+
+    return graph.rewrite(roots, vectorised, lambda node: node.free)
+
+
+def _power(base: Node, exponent: Node) -> Node:
+    logarithm = log(abs(base))
+    size = exp(where(logarithm, weigh(exponent, logarithm), 0.0))
+    if sign_of(base) >= Sign.NOT_NEGATIVE:
+        return size
+    is_whole = equal(floor(exponent), exponent)
+    is_odd = is_whole & ~equal(floor(0.5 * exponent), 0.5 * exponent)
+    is_negative = (base < 0.0) | (1.0 / base < 0.0)
+    return where((base < 0.0) & is_finite(base) & ~is_whole, math.nan, where(is_negative & is_odd, -size, size))
 
 
 def _decay(x: Node) -> Node:

@@ -442,9 +442,13 @@ class Processor:
     features: str
 
     @property
+    def has_avx512(self) -> bool:
+        return "+avx512f" in self.features.split(",")
+
+    @property
     def widest(self) -> int:
         """Lanes in a vector: one register's worth, or two where registers hold only two lanes."""
-        return 8 if "+avx512f" in self.features.split(",") else 4
+        return 8 if self.has_avx512 else 4
 
     def machine(self) -> Any:
         target = binding.Target.from_triple(self.triple)

@@ -16,6 +16,8 @@ _ROUNDER = 1.5 * 2.0**52
 _MANTISSA_BITS, _BIAS = 52, 1023
 _OFFSET = 2.0**_MANTISSA_BITS + _BIAS
 _ROOT_HALF_BITS = 0x3FE6A09E667F3BCD
+# Immediate operands of AVX-512.
+_USUAL_ROUNDING, _AROUND_ONE_OR_NAN = 4, 0b1111
 
 
 def _fma(b: IRBuilder, x: LLVMOperand, y: LLVMOperand, z: LLVMOperand) -> LLVMValue:
@@ -64,6 +66,8 @@ def _shared_code(processor: Processor) -> Code:
 
 def _exp(b: IRBuilder, x: LLVMValue) -> LLVMValue:
     """2ᵏ eʳ with |r| ≤ ½ ln 2. The power is applied in halves, which reaches the subnormals and infinity."""
+    if b.processor.has_avx512:
+        return b.resized(_exp_by_table(b, b.resized(x, 8)), x.lanes)
     vanishes = b.compare("olt", x, -746.0)
     x = b.select(vanishes, 0.0, b.select(b.compare("ogt", x, 710.0), 710.0, x))
     rounded = _fma(b, x, 1 / math.log(2), _ROUNDER + 2 * _BIAS)
@@ -76,18 +80,54 @@ def _exp(b: IRBuilder, x: LLVMValue) -> LLVMValue:
     return b.select(vanishes, 0.0, series * first * second)
 
 
+def _avx512(b: IRBuilder, name: str, *operands: LLVMValue | int) -> LLVMValue:
+    args = [x if isinstance(x, LLVMValue) else b.constant(x, "i32") for x in operands]
+    callee = f"<8 x double> @llvm.x86.avx512.{name}.pd.512"
+    b.declarations[f"declare {callee}({', '.join(x.type for x in args)})"] = None
+    return b.emit(f"call {callee}({', '.join(map(str, args))})", FLOAT, 8)
+
+
+def _masked(b: IRBuilder, name: str, *operands: LLVMValue | int, mask: LLVMValue | None = None) -> LLVMValue:
+    """An instruction of AVX-512 that gives 0 on the lanes outside the mask."""
+    lanes = b.constant(-1, "i8") if mask is None else b.emit(f"bitcast {mask} to i8", "i8")
+    return _avx512(b, f"mask.{name}", *operands, b.splat(b.constant(0.0), 8), lanes, _USUAL_ROUNDING)
+
+
+def _exp_by_table(b: IRBuilder, x: LLVMValue) -> LLVMValue:
+    """With k in sixteenths, the series is half as long. Two registers hold the sixteen roots of 2."""
+    remains = b.compare("uge", x, -746.0)
+    x = b.select(b.compare("ogt", x, 710.0), 710.0, x)
+    rounded = _fma(b, x, 1 / math.log(2), _ROUNDER / 16)
+    k = rounded - _ROUNDER / 16
+    r = _fma(b, k, -_LN2_LOW, _fma(b, k, -_LN2_HIGH, x))
+    low, high = (b.constant([2 ** (n / 16) for n in range(start, start + 8)]) for start in (0, 8))
+    root = _avx512(b, "vpermi2var", low, b.cast("bitcast", rounded, INT), high)
+    series = _fma(b, r * r, _polynomial(b, r, [1 / math.factorial(n) for n in range(2, 8)]), r)
+    return _masked(b, "scalef", _fma(b, root, series, root), k, mask=remains)
+
+
 def _log(b: IRBuilder, x: LLVMValue) -> LLVMValue:
     """k ln 2 + log(1 + f) with √½ ≤ 1 + f < √2, by the series of 2 atanh(s) in s = f / (2 + f)."""
+    if b.processor.has_avx512:
+        # These instructions see to 0, ∞ and negative numbers. Their mantissa lies in [¾, 1½), which needs a term more.
+        wide = b.resized(x, 8)
+        mantissa = _masked(b, "getmant", wide, _AROUND_ONE_OR_NAN)
+        k = _masked(b, "getexp", wide) - _masked(b, "getexp", mantissa)
+        return b.resized(_log_of_parts(b, k, mantissa - 1.0, terms=11), x.lanes)
     subnormal = b.compare("olt", x, sys.float_info.min)
     bits = b.cast("bitcast", b.select(subnormal, x * 2.0**54, x), INT) + ((_BIAS << _MANTISSA_BITS) - _ROOT_HALF_BITS)
     k = _exponent_plus_offset(b, bits) - b.select(subnormal, _OFFSET + 54, _OFFSET)
     f = b.cast("bitcast", (bits & ((1 << _MANTISSA_BITS) - 1)) + _ROOT_HALF_BITS, FLOAT) - 1.0
-    s = f / (f + 2.0)
-    square = s * s
-    rest = _fma(b, square, _polynomial(b, square, [-2 / (2 * n + 1) for n in range(1, 11)]), f)
-    value = _fma(b, k, _LN2_HIGH, f - _fma(b, k, -_LN2_LOW, s * rest))
+    value = _log_of_parts(b, k, f, terms=10)
     not_positive = b.select(b.compare("oeq", x, 0.0), -math.inf, math.nan)
     return b.select(b.compare("ogt", x, 0.0), b.select(b.compare("olt", x, math.inf), value, x), not_positive)
+
+
+def _log_of_parts(b: IRBuilder, k: LLVMValue, f: LLVMValue, terms: int) -> LLVMValue:
+    s = f / (f + 2.0)
+    square = s * s
+    rest = _fma(b, square, _polynomial(b, square, [-2 / (2 * n + 1) for n in range(1, terms + 1)]), f)
+    return _fma(b, k, _LN2_HIGH, f - _fma(b, k, -_LN2_LOW, s * rest))
 
 
 def split_exponent(b: IRBuilder, x: LLVMValue) -> tuple[LLVMValue, LLVMValue]:
@@ -95,6 +135,12 @@ def split_exponent(b: IRBuilder, x: LLVMValue) -> tuple[LLVMValue, LLVMValue]:
     bits = b.cast("bitcast", x, INT)
     mantissa = b.cast("bitcast", (bits & ((1 << _MANTISSA_BITS) - 1)) | (_BIAS << _MANTISSA_BITS), FLOAT)
     return mantissa, _exponent_plus_offset(b, bits) - _OFFSET
+
+
+def power_of_two(b: IRBuilder, k: LLVMValue) -> LLVMValue:
+    """2ᵏ for a whole k ≤ 0. It is 0 below the normal numbers, and for NaN."""
+    k = b.select(b.compare("ogt", k, -_BIAS), k, -_BIAS)
+    return b.cast("bitcast", b.cast("bitcast", k + (_ROUNDER + _BIAS), INT) << _MANTISSA_BITS, FLOAT)
 
 
 def _exponent_plus_offset(b: IRBuilder, bits: LLVMValue) -> LLVMValue:

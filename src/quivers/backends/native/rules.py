@@ -13,6 +13,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 from quivers.backends.native import expansions, linear_algebra
+from quivers.backends.native.chains import ForwardBackward, batch_of
 from quivers.backends.native.emit import Emitter, NativeRule, whole
 from quivers.backends.native.expansions import MATMUL, fuse_sums
 from quivers.backends.native.linear_algebra import call_fortran, reference
@@ -458,6 +459,8 @@ RULES: dict[str, NativeRule | Expansion] = {
     "ode_adjoint": CallRule(emit_ode_adjoint, batch=lambda node: node.attr.batch(node.args)),
     **{op: CallRule(emit_sparse, batch=lambda node: batch_axes(node.attr, node.args)) for op in SIGNATURES},
     "matmul": CallRule(_matmul, batch=lambda node: ()),
+    "forward_backward": CallRule(lambda emitter, node: ForwardBackward(emitter, node).emit(), batch=batch_of),
+    "given_gradient": Expansion(lambda value, *gradients: value),
     "kernel": CustomRule(_kernel),
 }
 # The rules of what is left after expansion.
