@@ -107,6 +107,14 @@ def test_starts_stay_out_of_a_funnels_neck():
     assert np.abs(paths.starts(4)[:, 0]).max() < 15
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_starts_stay_out_of_a_neck_where_a_normal_fits_best(seed):
+    text = "object G : FinSet; sample t <- HalfCauchy(5); sample a : G <- Normal(0, t); observe y : G <- Normal(a, 1)"
+    y = 1.25 * stats.norm.ppf((np.arange(200) + 0.5) / 200)
+    # The log of `t` is within 1 of -0.3.
+    assert pathfinder(posterior_of(text, {"y": y}), 8, seed).starts(4)[:, 0].min() > -5
+
+
 def test_starts_cover_the_modes_that_matter_and_no_other():
     text = program("sample a <- Normal(-2.0, 1.0)", "observe y <- Normal(a * (a * a - 16.0) * (a - 9.0), 1.0)")
     # The modes at -4 and 0 are equally far from the prior's mean, and those at 4 and 9 lose 16 nats and more.

@@ -25,14 +25,17 @@ from quivers.inference.starts import scattered_starts
 _STAGES = (6, 10, 16, 24, *[40] * 24)
 # A path has converged once its next step, or a whole stage, gains less than so many nats.
 _LEAST_STEP_GAIN, _LEAST_STAGE_GAIN = 1e-3, 0.3
-# It is given up after so many stages in a row whose gain in ELBO is slight, or under this share of its gap to the best.
+# It ends after so many stages in a row whose gain in score is slight, or under this share of its gap to the best.
 _PATIENCE, _CATCHING_UP = 2, 0.1
 # A path remembers about so many numbers' worth of steps. In many dimensions, more would cost more than its gradients.
 _REMEMBERED, _FEWEST_STEPS, _MOST_STEPS = 1200, 4, 32
 _ELBO_DRAWS, _MOST_SHRINKS = 4, 4
 # Scales are measured from so many probes, and again while any changes by more than this factor.
 _PROBES, _SETTLED, _MOST_ROUNDS = 3, 3.5, 10
-# A path may matter if its ELBO is within so many nats of the best, and so many more for each coordinate, as the bounds
+# Down a funnel the ELBO falls so slowly, and normals fit so well, that the neck could win by the error of the others.
+# So a normal's score is its ELBO with this share of its entropy added.
+_WIDTH_BONUS = 0.1
+# A path may matter if its score is within so many nats of the best, and so many more for each coordinate, as the bounds
 # grow looser and less even with the dimension.
 _SLACK, _SLACK_PER_COORDINATE = 10.0, 0.25
 
@@ -62,6 +65,11 @@ class Normals:
         along = (self.stretches[..., None] ** 2 * squares).sum(-2)
         return self.scales * np.sqrt(along + np.maximum(1 - squares.sum(-2), 0))
 
+    @property
+    def log_volume(self) -> np.ndarray:
+        """Minus the log density at the mean."""
+        return np.log(math.sqrt(2 * math.pi) * self.scales).sum(-1) + np.log(self.stretches).sum(-1)
+
     def positions(self, noise: np.ndarray) -> np.ndarray:
         """For rows of standard normal noise."""
         return self.mean[..., None, :] + self.scales[..., None, :] * self._stretched(noise, self.stretches)
@@ -72,8 +80,7 @@ class Normals:
 
     def log_density(self, noise: np.ndarray) -> np.ndarray:
         """At the positions that this noise gives."""
-        log_volume = np.log(math.sqrt(2 * math.pi) * self.scales).sum(-1) + np.log(self.stretches).sum(-1)
-        return -0.5 * np.vecdot(noise, noise) - log_volume[..., None]
+        return -0.5 * np.vecdot(noise, noise) - self.log_volume[..., None]
 
     def _stretched(self, rows: np.ndarray, stretches: np.ndarray) -> np.ndarray:
         return rows + (rows @ self.directions.mT * (stretches[..., None, :] - 1)) @ self.directions
@@ -97,8 +104,9 @@ class Paths:
     @property
     def kept(self) -> np.ndarray:
         """The paths that may matter, the best first."""
-        order = np.argsort(-self.elbo, kind="stable")
-        return order[self.elbo[order] >= self.elbo.max() - _SLACK - _SLACK_PER_COORDINATE * self.ends.shape[1]]
+        scores = self.elbo + _WIDTH_BONUS * self.normals.log_volume
+        order = np.argsort(-scores, kind="stable")
+        return order[scores[order] >= scores.max() - _SLACK - _SLACK_PER_COORDINATE * self.ends.shape[1]]
 
     @property
     def scales(self) -> np.ndarray:
@@ -171,7 +179,7 @@ class _Climb:
         self.optimizer = LBFGS(self._loss, starts, lambda _: self.scales, _LEAST_STEP_GAIN, history)
         rank = min(size, 2 * self.optimizer.moves.shape[1])
         self.best = Normals(starts.copy(), self.scales.copy(), np.zeros((count, rank, size)), np.ones((count, rank)))
-        self.elbo, self.converged = np.full(count, -math.inf), np.zeros(count, bool)
+        self.scores, self.converged = np.full(count, -math.inf), np.zeros(count, bool)
         self.ends, self.end_log_density, self.live = starts.copy(), -self.optimizer.value, np.arange(count)
         # Every checkpoint has the same noise, so that little of the difference between two is chance.
         self.noise = self._opposite_pairs(_ELBO_DRAWS, size)
@@ -186,11 +194,11 @@ class _Climb:
         self._equilibrate()
         optimizer.resume(~optimizer.is_moving)
         # The log density varies by the root of half the dimension between one draw and the next.
-        slight, failures = _LEAST_STAGE_GAIN * math.sqrt(1 + self.size / 2), np.zeros(len(self.elbo), int)
+        slight, failures = _LEAST_STAGE_GAIN * math.sqrt(1 + self.size / 2), np.zeros(len(self.scores), int)
         for length in _STAGES:
             if self.is_late or not len(self.live):
                 break
-            value, steps, elbo = optimizer.value.copy(), optimizer.steps.copy(), self.elbo.copy()
+            value, steps, scores = optimizer.value.copy(), optimizer.steps.copy(), self.scores.copy()
             for _ in range(length):
                 if self.is_late or not optimizer.is_moving.any():
                     break
@@ -202,13 +210,13 @@ class _Climb:
             optimizer.resume(~optimizer.is_moving)
             is_level = (value - optimizer.value < _LEAST_STAGE_GAIN) & (optimizer.steps - steps > length / 3)
             self.converged[self.live] = is_settled & (is_level | ~optimizer.is_moving)
-            has_gained = self.elbo - elbo > np.fmax(slight, _CATCHING_UP * (self.elbo.max() - self.elbo))
+            has_gained = self.scores - scores > np.fmax(slight, _CATCHING_UP * (self.scores.max() - self.scores))
             failures = np.where(has_gained, 0, failures + 1)
             self._keep((~self.converged & (failures < _PATIENCE))[self.live])
 
     def paths(self, num_draws: int) -> Paths:
         """The ELBOs are estimated afresh, as the best of several estimates is too high."""
-        noise = self._opposite_pairs(1 if self.is_late else num_draws, len(self.elbo), self.size).swapaxes(0, 1)
+        noise = self._opposite_pairs(1 if self.is_late else num_draws, len(self.scores), self.size).swapaxes(0, 1)
         draws = self.best.positions(noise)
         heights = self._evaluate(draws)[0]
         elbo = _elbo(heights - self.best.log_density(noise))
@@ -247,9 +255,9 @@ class _Climb:
         normals, paths = self._normals(), self.live
         for _ in range(_MOST_SHRINKS):
             heights = self._evaluate(normals.positions(self.noise))[0]
-            elbo = _elbo(heights - normals.log_density(self.noise))
-            is_better = elbo >= self.elbo[paths]
-            self.best[paths[is_better]], self.elbo[paths[is_better]] = normals[is_better], elbo[is_better]
+            scores = _elbo(heights - normals.log_density(self.noise)) + _WIDTH_BONUS * normals.log_volume
+            is_better = scores >= self.scores[paths]
+            self.best[paths[is_better]], self.scores[paths[is_better]] = normals[is_better], scores[is_better]
             # For a normal posterior, the best width is the one at which this is 1.
             excess = (self.end_log_density[paths] - np.sort(heights)[:, _ELBO_DRAWS // 2]) / max(self.size / 2, 0.5)
             is_wide = excess > 2
