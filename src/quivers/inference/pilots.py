@@ -1,0 +1,135 @@
+"""Pilots are short chains that show whether two places are separate modes, and roughly what mass each holds."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from quivers.inference import diagnostics
+from quivers.inference.nuts import NUTSKernel
+from quivers.inference.posterior import Posterior
+from quivers.inference.sampling import Workers
+
+# From rows of positions to one canonical copy of each, under the posterior's symmetries.
+Relabel = Callable[[np.ndarray], np.ndarray]
+
+# Modes are negligible if together they hold less than this share of the mass.
+NEGLIGIBLE = 0.005
+# Two chains are apart if, in some coordinate, their means differ by this many times the sum of their deviations.
+APART = 1.5
+_KERNEL, _WARMUP, _DRAWS = NUTSKernel(max_tree_depth=8), 150, 100
+# A chain with a larger split R-hat than this is still on its way.
+_SETTLED_R_HAT = 1.2
+
+
+@dataclass(frozen=True)
+class Modes:
+    """Some positions in each mode that may matter, the largest first."""
+
+    positions: tuple[np.ndarray, ...]
+    # Whether the draws that were checked lie in none of them.
+    is_outdone: bool = False
+
+    @property
+    def are_several(self) -> bool:
+        return len(self.positions) > 1
+
+    def starts(self, count: int, mode: int = 0) -> np.ndarray:
+        rows = self.positions[mode]
+        return rows[np.arange(count) % len(rows) if len(rows) <= count else np.arange(count) * len(rows) // count]
+
+
+@dataclass(frozen=True, eq=False)
+class Pilot:
+    """Its masses are up to a constant, and assume a normal shape.
+
+    Unseen correlations make `log_mass` too large, and `log_core` too small.
+    """
+
+    positions: np.ndarray
+    log_density: np.ndarray
+    log_mass: float
+    log_core: float
+    moves: bool
+    num_gradients: int
+
+
+def run_pilot(
+    posterior: Posterior, start: np.ndarray, seed: int, workers: Workers, deadline: float, relabel: Relabel | None
+) -> Pilot | None:
+    """It adapts by itself, as no other chain need be in its mode. It is None if the deadline cuts it short."""
+    with replace(workers, progress=False).start(posterior, _KERNEL, start[None], seed, _WARMUP, None, deadline) as run:
+        chain = run.draw(_DRAWS)
+    if chain.interrupted:
+        raise KeyboardInterrupt
+    if chain.timed_out:
+        return None
+    positions = relabel(chain.positions[0]) if relabel else chain.positions[0]
+    heights, gradients = posterior.evaluate(positions)
+    with np.errstate(all="ignore"):
+        spread = positions.std(0)
+        # Both are the mean log density plus an entropy: of a fitted normal, and of each coordinate given the others.
+        log_mass = heights.mean() + np.log(spread).sum()
+        if _DRAWS > 10 * posterior.dimension > 10 and np.isfinite(log_mass):
+            log_mass += 0.5 * np.linalg.slogdet(np.corrcoef(positions.T))[1]
+        log_core = heights.mean() + np.log(np.minimum(spread, (gradients**2).mean(0) ** -0.5)).sum()
+    moves = bool(np.isfinite(log_mass + log_core) and chain.diverging.mean() < 0.5)
+    return Pilot(positions, heights, log_mass, log_core, moves, chain.num_gradients + _DRAWS)
+
+
+def grouped(pilots: Sequence[Pilot]) -> list[list[Pilot]]:
+    """By mode, the largest first. The log density tells a spike from the slab that surrounds it."""
+    if not pilots:
+        return []
+    ranked = sorted(pilots, key=lambda pilot: -pilot.log_mass)
+    values = np.stack([np.c_[pilot.positions, pilot.log_density] for pilot in ranked])
+    groups = _groups(values.mean(1), values.std(1))
+    found = [[ranked[member] for member in group] for group in groups]
+    return sorted(found, key=lambda group: -np.median([pilot.log_mass for pilot in group]))
+
+
+def groups_that_matter(pilots: Sequence[Pilot]) -> list[list[Pilot]]:
+    """By either estimate of their masses, beyond its noise."""
+    groups = grouped(pilots)
+    masses = np.array([np.median([(each.log_mass, each.log_core) for each in group], 0) for group in groups])
+    noise = 10 * math.sqrt(pilots[0].positions.shape[1] / _DRAWS)
+    is_kept = is_needed(masses[:, 0], noise) | is_needed(masses[:, 1], noise)
+    return [group for group, keep in zip(groups, is_kept, strict=True) if keep]
+
+
+def is_needed(log_masses: np.ndarray, errors: np.ndarray | float, share: float = NEGLIGIBLE) -> np.ndarray:
+    """All but the smallest, which together hold less than this share even if each is larger by its error."""
+    order = np.argsort(log_masses + errors)
+    below = np.logaddexp.accumulate((log_masses + errors)[order])
+    needed = np.empty(len(order), bool)
+    needed[order] = below >= np.logaddexp.reduce(log_masses) + math.log(share)
+    return needed
+
+
+def are_apart(positions: np.ndarray) -> bool:
+    """Whether these chains, by chain and draw, have settled in separate modes, and are not on one slow walk."""
+    means, spreads = positions.mean(1), positions.std(1)
+    groups = _groups(means, spreads)
+    if len(groups) < 2:
+        return False
+    one, other = groups[0][0], groups[1][0]
+    with np.errstate(all="ignore"):
+        widest = np.nanargmax(np.abs(means[one] - means[other]) / (spreads[one] + spreads[other]))
+    # A chain that does not move has no R-hat. It may be in a mode that is too narrow for the others' step.
+    return not (diagnostics.r_hat(positions[:, :, widest].T[None]) > _SETTLED_R_HAT).any()
+
+
+def _groups(means: np.ndarray, spreads: np.ndarray) -> list[list[int]]:
+    """Each chain joins the first group from whose first chain it is not apart."""
+    groups: list[list[int]] = []
+    for chain in range(len(means)):
+        firsts = [group[0] for group in groups]
+        is_near = (np.abs(means[firsts] - means[chain]) <= APART * (spreads[firsts] + spreads[chain])).all(1)
+        if is_near.any():
+            groups[is_near.argmax()].append(chain)
+        else:
+            groups.append([chain])
+    return groups

@@ -1,0 +1,208 @@
+"""Scan the density along lines through a position, across the priors, for peaks that no optimiser would reach.
+
+A few points on each line show whether it has a valley at all. Only then is the line cut into strata by the prior's
+quantiles, and each stratum sampled ever more finely until its peaks stand apart. So a needle among thousands of peaks
+is found, and the prior's share in the strata that are still unresolved says how likely it is that one was missed.
+"""
+
+from __future__ import annotations
+
+import math
+import time
+from dataclasses import dataclass
+
+import numpy as np
+
+from quivers.inference.posterior import Posterior, leading_coordinates
+from quivers.inference.starts import prior_positions
+from quivers.util import cached_property
+
+# A drop in log density that parts two modes. A line through so many other peaks shows that modes are many.
+VALLEY, MANY_PEAKS = 3.0, 3
+# A rival stands so many times less far below the top than the valley beside it. Ripples on a slope do not.
+_RIVAL = 1.5
+_MOST_SCANNED, _FIRST_POINTS, _PRIOR_DRAWS, _NUMBERS = 12, 48, 2048, 2**22
+# The strata's ends, as quantiles of the prior. They close up in its tails, where peaks often crowd without end.
+_LEVELS = 1 / (1 + np.exp(-np.sinh(np.linspace(-2.6, 2.6, 41))))
+# A stratum begins with so many points, and is resolved once it has so many for each turn. Beside one that is not, it
+# needs so many in all, as a few can look smooth by chance.
+_STRATUM_POINTS, _POINTS_FOR_EACH_TURN, _SURE_POINTS = 6, 4, 40
+# A scan stops when this share of the prior is unresolved, and fails if it has to stop above the second.
+_RESOLVED, _ENDLESS = 0.01, 0.04
+# One line takes at most so many operations, within these numbers of points.
+_WORK, _FEWEST_POINTS, _MOST_POINTS = 5e9, 1024, 2**20
+# So many of the highest rivals on a line are worth climbing, and up to so many if they are this near the top.
+_CLIMBED, _MOST_CLIMBED, _NEAR_TOP = 12, 64, 10.0
+_TROUGHS = 3
+# Uneven, so that evenly spaced peaks cannot hide the valleys between them.
+_BETWEEN = np.array([0, 0.04, 0.13, 0.29, 0.41, 0.53, 0.67, 0.84, 0.95, 1])[:, None]
+
+
+@dataclass(frozen=True)
+class Peaks:
+    """The rivals along one latent's line: how many there are, and the positions of those worth climbing."""
+
+    coordinate: int
+    latent: str
+    count: int
+    starts: np.ndarray
+    are_endless: bool
+
+
+class Scanner:
+    """It scans the coordinates of the smallest latents, and counts its gradients."""
+
+    def __init__(self, posterior: Posterior, seed: int, deadline: float = math.inf) -> None:
+        self.posterior, self.seed, self.deadline = posterior, seed, deadline
+        self.coordinates, self.latents = leading_coordinates(posterior.binding, _MOST_SCANNED)
+        self.random, self.num_gradients = np.random.default_rng(seed), 0
+
+    def scan(self, position: np.ndarray, skipped: int | None = None) -> list[Peaks]:
+        """For each line that has a valley. At a mode's very centre an amplitude may be 0, so scan through a draw."""
+        found = []
+        for line, coordinate in enumerate(self.coordinates):
+            if coordinate == skipped or time.monotonic() > self.deadline:
+                continue
+            values = np.sort([position[coordinate], *self._first_values[:, line]])
+            if count_valleys(self._heights(position, coordinate, values)):
+                found.append(self._resolve(position, line, values))
+        return found
+
+    def valley_between(self, one: np.ndarray, other: np.ndarray) -> float:
+        """The depth of the deepest valley on the straight line. Where the density is zero, that is infinite."""
+        self.num_gradients += len(_BETWEEN)
+        return valley_between(self.posterior, one, other)
+
+    @cached_property
+    def _first_values(self) -> np.ndarray:
+        return prior_positions(self.posterior, _FIRST_POINTS, self.seed)[:, self.coordinates]
+
+    @cached_property
+    def _prior_values(self) -> np.ndarray:
+        count = int(np.clip(_NUMBERS // self.posterior.dimension, _FIRST_POINTS, _PRIOR_DRAWS))
+        return prior_positions(self.posterior, count, self.seed + 1)[:, self.coordinates]
+
+    def _resolve(self, position: np.ndarray, line: int, first_values: np.ndarray) -> Peaks:
+        coordinate, prior = self.coordinates[line], self._prior_values[:, line]
+        prior = np.r_[prior, first_values]
+        ends, shares = np.quantile(prior[np.isfinite(prior)], _LEVELS), np.diff(_LEVELS)
+        grid = np.linspace(ends[:-1], ends[1:], _STRATUM_POINTS, endpoint=False).T.ravel()
+        # The first values stay, so that nothing that they showed is lost.
+        values = np.r_[self._between(grid), first_values]
+        values = np.unique(values[np.isfinite(values)])
+        heights = self._heights(position, coordinate, values)
+        most = np.clip(_WORK / self.posterior.cost, _FEWEST_POINTS, _MOST_POINTS)
+        while True:
+            strata: np.ndarray = np.digitize(values, ends[1:-1])
+            points, turns = (np.bincount(strata, each, len(shares)) for each in (None, _is_turn(heights)))
+            is_unresolved = turns * _POINTS_FOR_EACH_TURN > points
+            is_unresolved |= (np.convolve(is_unresolved, np.ones(3), "same") > 0) & (points < _SURE_POINTS)
+            is_unresolved &= points > 1
+            unresolved = shares[is_unresolved].sum()
+            if unresolved <= _RESOLVED or len(values) > most or time.monotonic() > self.deadline:
+                break
+            # Points go first where each stands for most of the prior.
+            coarseness = np.where(is_unresolved, shares / np.maximum(points, 1), 0)
+            middles = self._between(values)[(coarseness >= coarseness.max() / 2)[strata[:-1]]]
+            order = np.argsort(np.r_[values, middles], kind="stable")
+            values = np.r_[values, middles][order]
+            heights = np.r_[heights, self._heights(position, coordinate, middles)][order]
+        peaks = _peaks(_compressed(heights))
+        rivals = max(len(peaks) - 1, 0)
+        climbed = _worth_climbing(heights, peaks) if rivals else peaks[:0]
+        are_endless = rivals >= MANY_PEAKS and unresolved > _ENDLESS
+        highest = _moved(position, coordinate, values[climbed])
+        return Peaks(int(coordinate), self.latents[line], rivals, highest, bool(are_endless))
+
+    def _between(self, values: np.ndarray) -> np.ndarray:
+        """A point in each gap. On an even grid, evenly spaced peaks could pass for a slow wave."""
+        return values[:-1] + self.random.uniform(0.35, 0.65, len(values) - 1) * np.diff(values)
+
+    def _heights(self, position: np.ndarray, coordinate: int, values: np.ndarray) -> np.ndarray:
+        """The log density with one coordinate at these values. It is −∞ where it is undefined."""
+        self.num_gradients += len(values)
+        step = _NUMBERS // len(position) + 1
+        lines = (_moved(position, coordinate, values[at : at + step]) for at in range(0, len(values), step))
+        heights = np.concatenate([self.posterior.evaluate(np.nan_to_num(line))[0] for line in lines])
+        return np.where(np.isfinite(heights) & np.isfinite(values), heights, -math.inf)
+
+
+def _worth_climbing(heights: np.ndarray, peaks: np.ndarray) -> np.ndarray:
+    """The highest peaks, and those beside the deepest troughs.
+
+    A trough shows that the data care about that place. With the other coordinates changed, as when a wave's sign is
+    reversed, it may be the highest peak of all.
+    """
+    near_top = int((heights[peaks] > heights.max() - _NEAR_TOP).sum())
+    highest = peaks[np.argsort(-heights[peaks], kind="stable")[: np.clip(near_top, _CLIMBED, _MOST_CLIMBED)]]
+    # Any maximum will do beside a trough, as one that is a ripple here may be no ripple then.
+    tops = _peaks(heights)
+    troughs = np.minimum.reduceat(np.where(np.isfinite(heights), heights, math.inf), tops)[:-1]
+    deepest = np.argsort(troughs - np.minimum(heights[tops[:-1]], heights[tops[1:]]))[:_TROUGHS]
+    return np.union1d(highest, tops[np.r_[deepest, deepest + 1]])
+
+
+def _moved(position: np.ndarray, coordinate: int, values: np.ndarray) -> np.ndarray:
+    positions = np.tile(position, (len(values), 1))
+    positions[:, coordinate] = values
+    return positions
+
+
+def valley_between(posterior: Posterior, one: np.ndarray, other: np.ndarray) -> float:
+    """The depth of the deepest valley on the straight line. It is infinite if the density is zero anywhere."""
+    heights = posterior.evaluate(one + _BETWEEN * (other - one))[0]
+    if not np.isfinite(heights).all():
+        return math.inf
+    rims = np.minimum(np.maximum.accumulate(heights), np.maximum.accumulate(heights[::-1])[::-1])
+    return float((rims - heights).max())
+
+
+def _is_turn(heights: np.ndarray) -> np.ndarray:
+    """Where the line turns by more than rounding, or a ripple that is too shallow to matter, would explain."""
+    with np.errstate(invalid="ignore"):
+        before, after = np.diff(heights, prepend=np.nan), np.diff(heights, append=np.nan)
+        return (before * after < 0) & (np.abs(before - after) > VALLEY / 3 + 1e-6 * np.abs(heights))
+
+
+def _peaks(heights: np.ndarray) -> np.ndarray:
+    """The places of the maxima that valleys part, passing over any where the density is zero."""
+    places = np.flatnonzero(np.isfinite(heights))
+    if len(places) > _FIRST_POINTS * 2:  # Only the turning points matter, and the loop is slow.
+        is_rising = np.diff(heights[places]) > 0
+        places = places[np.r_[True, is_rising[:-1] != is_rising[1:], True]]
+    peaks, is_falling, extreme = [0] * bool(len(places)), False, -math.inf
+    for place, height in zip(places.tolist(), heights[places].tolist(), strict=True):
+        turn = height - extreme if is_falling else extreme - height
+        if turn > VALLEY + 1e-6 * abs(height):  # Far from the mass, rounding alone makes valleys.
+            peaks += [place] * is_falling
+            is_falling, extreme = not is_falling, height
+        elif turn < 0:
+            extreme = height
+            if not is_falling:
+                peaks[-1] = place
+    return np.array(peaks, int)
+
+
+def _compressed(heights: np.ndarray) -> np.ndarray:
+    """A scale on which a valley must be the deeper the lower it lies."""
+    unit = VALLEY / math.log(_RIVAL)
+    with np.errstate(invalid="ignore"):
+        return -unit * np.log1p((heights[np.isfinite(heights)].max(initial=-math.inf) - heights) / unit)
+
+
+def count_valleys(heights: np.ndarray) -> int:
+    """How often the log density along a line falls into a valley and rises out of it again."""
+    return max(len(_peaks(heights)) - 1, 0)
+
+
+def count_rivals(heights: np.ndarray) -> int:
+    """The same, leaving out ripples on a slope."""
+    return count_valleys(_compressed(heights))
+
+
+def highest_peaks(gains: np.ndarray, most: int) -> list[int]:
+    """Where a line's gains over some point on it have local maxima, other than at that point, the highest first."""
+    inner = gains[1:-1]
+    is_peak = (inner > gains[:-2] + 1e-6) & (inner >= gains[2:])
+    peaks = 1 + np.flatnonzero(is_peak & (np.abs(inner) > 1e-3) & np.isfinite(inner))
+    return peaks[np.argsort(-gains[peaks])[:most]].tolist()
