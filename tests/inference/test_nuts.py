@@ -282,12 +282,12 @@ def test_a_stuck_chain_does_not_spoil_the_others(rng):
     assert 0.7 < chains.acceptance[:3].mean() < 0.95
 
 
-@pytest.mark.parametrize("count", [10, 40, 90, 300])
-def test_directions_that_only_fit_noise_are_refused(rng, count):
+@pytest.mark.parametrize(("count", "size"), [(12, 18), (50, 16), (50, 80), (120, 80), (400, 20), (400, 80)])
+def test_directions_that_only_fit_noise_are_refused(rng, count, size):
     # Independent logistic coordinates: no rotation helps, and the gradient is far from linear.
-    positions = rng.logistic(size=(count * 4 // 3 + 1, 80))
+    positions = rng.logistic(size=(count, 80))
     points = fisher.centred(np.stack([positions, -np.tanh(positions / 2)]))
-    metric, _ = fisher.estimate_metric(points, np.full(80, np.pi**0.5), count, "auto", 1e7)
+    metric, _ = fisher.estimate_metric(points, np.full(80, np.pi**0.5), size, "auto", 1e7)
     assert np.abs(np.log(metric.eigenvalues)).max(initial=0) < math.log(2)
 
 

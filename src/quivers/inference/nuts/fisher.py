@@ -20,7 +20,7 @@ _MISFIT = 10.0  # A chain joins a pool whose scales raise its Fisher divergence 
 _RIDGE, _SINGULAR_RIDGE = 1e-10, 1e-5  # The second stands in for the directions that too few points leave unseen.
 _CUTOFF = 2.0  # A low-rank metric leaves eigenvalues within this factor of 1 alone.
 _FLATTERY = 0.25  # Too few points flatter the saving that directions promise, by up to this share.
-_FEWEST_POINTS, _MOST_HELD_OUT = 6, 128
+_FEWEST_POINTS, _FEWEST_DIRECTIONS, _MOST_HELD_OUT = 6, 6, 100
 # This keeps memory and time linear in the dimension, and an estimate short enough for Ctrl-C.
 _MOST_PROJECTION_WORK = 2**28
 
@@ -71,37 +71,40 @@ def find_pools(variances: np.ndarray, previous: np.ndarray) -> list[tuple[list[i
     return pools
 
 
-def affordable_points(count: int, dimension: int, budget: float) -> int:
-    """From how many of `count` points directions can be estimated in `budget` operations. It may be 0."""
-    most = min(MOST_DIRECTIONS, math.isqrt(_MOST_PROJECTION_WORK // dimension))
-    points = count - count // 4 if dimension <= most else min(count - count // 4, most // 2)
-    while points >= _FEWEST_POINTS:
-        size = min(dimension, 2 * points)
-        if estimate_cost(points, size, dimension) <= budget:
-            return points
-        points = points * 3 // 4
+def affordable_size(count: int, dimension: int, budget: float) -> int:
+    """How many directions can be estimated from `count` points in `budget` operations. It may be 0."""
+    fitted = count - count // 4
+    size = min(dimension, 2 * fitted, MOST_DIRECTIONS, math.isqrt(_MOST_PROJECTION_WORK // dimension))
+    while fitted >= _FEWEST_POINTS and size >= min(dimension, _FEWEST_DIRECTIONS):
+        if _estimate_cost(min(fitted, _points_for(size)), size, dimension) <= budget:
+            return size
+        size = size * 3 // 4
     return 0
 
 
-def estimate_cost(points: int, size: int, dimension: int) -> float:
+def _points_for(size: int) -> int:
+    """More would add little."""
+    return 300 + 8 * size
+
+
+def _estimate_cost(count: int, size: int, dimension: int) -> float:
     """In the units of `step_cost`. It was fitted to timings."""
-    projection = 9.0 * size * (size + 60) * dimension if size < dimension else 0.0
-    return 7e6 + size * size * (8.0 * (size + 400) + 2.0 * points) + projection
+    cost = 7e6 + 8.0 * size * size * (size + 400) + count * dimension * (150.0 + 3.0 * size)
+    return cost + (size < dimension) * size * dimension * (9.0 * (size + 60) + 6.0 * count)
 
 
 def estimate_metric(
-    points: np.ndarray, scales: np.ndarray, count: int, choice: str, gradient_cost: float
+    points: np.ndarray, scales: np.ndarray, size: int, choice: str, gradient_cost: float
 ) -> tuple[Metric, float]:
-    """A metric with directions from `count` of the centred points, and how many times fewer steps it should need.
+    """A metric with up to `size` directions from centred points, and how many times fewer steps it should need.
 
     The last quarter of the points, which with four chains is one chain, is held out to judge the directions.
     """
     total, dimension = points.shape[1:]
     units, split = np.stack([1.0 / scales, scales])[:, None], total - total // 4
-    # Points far apart show the slow directions best.
-    fitted = points[:, np.arange(count) * split // count] * units
-    held = points[:, split :: -(-(total - split) // max(min(2 * count, _MOST_HELD_OUT), 16))] * units
-    found = _eigenpairs(fitted)
+    fitted, held = _spaced(points[:, :split], _points_for(size)), _spaced(points[:, split:], _MOST_HELD_OUT)
+    fitted, held, count = fitted * units, held * units, fitted.shape[1]
+    found = _eigenpairs(fitted, size)
     if found is None:
         return Metric.diagonal(scales), 1.0
     values, directions = found
@@ -131,20 +134,27 @@ def estimate_metric(
     return Metric(kind, scales, values[order[:rank]], directions[order[:rank]]), max(1.0, steps[0] / steps[rank])
 
 
-def _eigenpairs(points: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
+def _spaced(points: np.ndarray, most: int) -> np.ndarray:
+    """Points far apart show the slow directions best."""
+    count = points.shape[1]
+    return points if count <= most else points[:, np.arange(most) * count // most]
+
+
+def _eigenpairs(points: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray] | None:
     """Of the Σ with Σ G Σ = X, for the scatter matrices X and G of standardised positions and gradients.
 
-    If X G V = V E and Vᵀ G V = I, then Σ = F Fᵀ with F = V E^¼. With too few points to span the space, the work is
-    done within their span, so that it is linear in the dimension.
+    If X G V = V E and Vᵀ G V = I, then Σ = F Fᵀ with F = V E^¼. For fewer than all directions, the work is done within
+    the leading principal components of both, as one power iteration finds them, so that it is linear in the dimension.
     """
     count, dimension = points.shape[1:]
     if not np.abs(points).max() < _LARGEST_SCALE:  # LAPACK may print a complaint about numbers that are not finite.
         return None
     spread = np.abs((points[0] * points[1]).sum(axis=1)).sum() / dimension
-    ridge, basis = spread * (_RIDGE if count > dimension else _SINGULAR_RIDGE), None
-    if 2 * count < dimension:
-        basis, triangle = qr(points.reshape(-1, dimension).T, mode="economic", check_finite=False)
-        points = triangle.T.reshape(2, count, -1)
+    ridge, basis = spread * (_RIDGE if count > size else _SINGULAR_RIDGE), None
+    if size < dimension:
+        span = points if 2 * count <= size else _spaced(points, size // 2) @ points.transpose(0, 2, 1) @ points
+        basis = qr(span.reshape(-1, dimension).T, mode="economic", check_finite=False)[0]
+        points = points @ basis
     scatter = points.transpose(0, 2, 1) @ points + ridge * np.eye(points.shape[2])
     products, vectors, failure = lapack.dsygvd(scatter[0], scatter[1], itype=2)
     if failure or not products[-1] > 0:

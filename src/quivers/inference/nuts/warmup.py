@@ -24,11 +24,12 @@ _FEWEST_TO_SETTLE = 100  # Points in a window, over all chains.
 # A settled window has no more drift in log density, in standard deviations, nor change in log step size or log scale.
 _DRIFT, _STEP_GROWTH, _SCALE_CHANGE = 0.8, 0.2, 0.4
 _PATIENCE = 200  # After so many iterations, those limits have doubled.
-_SLOW_MOVE = 0.4  # A mean squared move, as a share of the variance. Independent draws have 2.
+_SLOW_MOVE = 0.4  # See `_slowest_move`.
 _HISTORY_DOUBLES, _SHORTEST_HISTORY = 2**22, 64
 _SAMPLING_HORIZON = 1000  # The draws that the last metric serves. Fixed, so that a longer run starts the same.
-# An estimate may cost a share of the work that it could speed up, and more where trajectories are long.
-_SHARE, _EXCESS_SHARE, _ORDINARY_STEPS = 0.05, 0.25, 10.0
+# An estimate may cost a small share of the work to come, and a larger share of what it might save.
+_SHARE, _SLOW_SHARE, _SAVING_SHARE = 0.01, 0.04, 0.2
+_ORDINARY_STEPS = 3.5  # A draw from a standard normal in d dimensions takes about this times d^(1/4).
 _STEP_MISFIT = 3.0  # A chain keeps its own step size if it is this far from its pool's.
 
 
@@ -40,7 +41,7 @@ class Warmup:
 
     def __init__(self, kernel: NUTSKernel, cost: float, num_chains: int, dimension: int, length: int | None) -> None:
         self.kernel, self.cost, self.dimension, self.length = kernel, cost, dimension, length
-        self.iterations, self.steps_per_draw = 0, _ORDINARY_STEPS
+        self.iterations, self.steps_per_draw = 0, _ORDINARY_STEPS * (1 + dimension) ** 0.25
         self.history = [np.empty((2, 0, dimension))] * num_chains
         self.pools = [list(range(num_chains))]
         # For each chain: the iterations since it climbed, and how many times fewer steps its directions should take.
@@ -145,7 +146,7 @@ class Warmup:
         drift = abs((log_density[:, -half:] - log_density[:, :half]).mean()) / log_density.std(axis=1).mean()
         # A step size that has grown may grow again, unless it is near that of a standard normal.
         growth = np.fmin(np.log(step_sizes / before), np.log(self.dimension**-0.25 / step_sizes)).mean()
-        if drift > _DRIFT * tolerance or growth > _STEP_GROWTH * tolerance or self._was_cut_short(variances):
+        if drift > _DRIFT * tolerance or growth > _STEP_GROWTH * tolerance or self._was_cut_short():
             return False
         for pool in self.pools:
             scales = states[pool[0]].metric.scales
@@ -154,14 +155,13 @@ class Warmup:
                 return False
         return True
 
-    def _was_cut_short(self, variances: np.ndarray) -> bool:
+    def _was_cut_short(self) -> bool:
         """Whether the limit on depth left some coordinate to a slow random walk, which understates its scale."""
         assert self.stage is not None
         depth = self.stage.max_depth
         if depth >= min(_ENOUGH_DEPTH, self.kernel.max_tree_depth) or self.steps_per_draw < 0.75 * 2**depth:
             return False
-        moves = sum(np.square(np.diff(points[0], axis=0)).mean(axis=0) for points in self.history)
-        return bool((moves < _SLOW_MOVE * variances[:, 0].sum(axis=0)).any())
+        return any(self._slowest_move(pool) < _SLOW_MOVE for pool in self.pools)
 
     def _is_tuned(self, statistics: np.ndarray) -> bool:
         """Dual averaging that starts far from its goal has a mean acceptance that misses the target."""
@@ -195,6 +195,12 @@ class Warmup:
                     variances[chain] *= weight
         return deviations, variances
 
+    def _slowest_move(self, pool: list[int]) -> float:
+        """The least, over coordinates, of the mean squared move as a share of the variance. Independent draws have 2."""
+        positions = [self.history[chain][0] for chain in pool]
+        moves = sum(np.square(np.diff(each, axis=0)).sum(axis=0) for each in positions)
+        return np.min(moves / sum(len(each) * each.var(axis=0) for each in positions))
+
     # What the pools share
 
     def _with_pooled_tuning(self, states: list[ChainState]) -> list[ChainState]:
@@ -227,18 +233,23 @@ class Warmup:
     def _with_directions(self, metric: Metric, pool: list[int], deviations: list[np.ndarray]) -> Metric:
         assert self.stage is not None
         count, choice = sum(each.shape[1] for each in deviations), self.kernel.metric
-        horizon = _SAMPLING_HORIZON
+        horizon, share = _SAMPLING_HORIZON, _SHARE
+        if self.estimates_metric:  # Another estimate will follow.
+            horizon = min(horizon, 5 * (self.iterations + self.stage.length))
+        elif self._slowest_move(pool) < 2 * _SLOW_MOVE:  # A slow direction need not lengthen trajectories.
+            share = _SLOW_SHARE
         work = len(pool) * horizon * step_cost(self.cost, self.dimension)
 
-        def affordable(diagonal_steps: float) -> int:
-            spare_steps = _SHARE * diagonal_steps + _EXCESS_SHARE * max(0.0, diagonal_steps - _ORDINARY_STEPS)
-            return fisher.affordable_points(count, self.dimension, spare_steps * work if choice == "auto" else math.inf)
+        def affordable(saving: float) -> int:
+            diagonal_steps = self.steps_per_draw * self._savings[pool[0]]
+            fewest_steps = min(_ORDINARY_STEPS * self.dimension**0.25, diagonal_steps / saving)
+            budget = work * (share * diagonal_steps + _SAVING_SHARE * (diagonal_steps - fewest_steps))
+            return fisher.affordable_size(count, self.dimension, budget if choice == "auto" else math.inf)
 
-        used, saving, steps = 0, 1.0, self.steps_per_draw * self._savings[pool[0]]
-        points = affordable(steps)
+        used, saving, size = 0, 1.0, affordable(self._savings[pool[0]])
         # A rough estimate that promises a large saving pays for a better one.
-        while points > 1.5 * used:
-            metric, saving = fisher.estimate_metric(np.hstack(deviations), metric.scales, points, choice, self.cost)
-            used, points = points, affordable(max(steps, self.steps_per_draw * saving))
+        while size > 2 * used:
+            metric, saving = fisher.estimate_metric(np.hstack(deviations), metric.scales, size, choice, self.cost)
+            used, size = size, affordable(saving)
         self._savings[pool] = saving
         return metric
