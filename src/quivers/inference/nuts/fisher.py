@@ -19,7 +19,7 @@ _SMALLEST_SCALE, _LARGEST_SCALE = 1e-30, 1e30
 _MISFIT = 10.0  # A chain joins a pool whose scales raise its Fisher divergence by less than this factor.
 _RIDGE, _SINGULAR_RIDGE = 1e-10, 1e-5  # The second stands in for the directions that too few points leave unseen.
 _CUTOFF = 2.0  # A low-rank metric leaves eigenvalues within this factor of 1 alone.
-_FLATTERY = 0.25  # Too few points flatter the saving that directions promise, by up to this share.
+_FLATTERY = 0.3  # Too few points flatter the saving that directions promise, by up to this share.
 _FEWEST_POINTS, _FEWEST_DIRECTIONS, _MOST_HELD_OUT = 6, 6, 100
 # This keeps memory and time linear in the dimension, and an estimate short enough for Ctrl-C.
 _MOST_PROJECTION_WORK = 2**28
@@ -169,19 +169,24 @@ def _eigenpairs(points: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray] 
 def _steps_needed(values: np.ndarray, variances: np.ndarray, rest: np.ndarray | None) -> np.ndarray:
     """The relative number of steps in an effective draw, for each number of leading eigenvalues that are corrected.
 
-    A trajectory must last as long as the largest standard deviation, in steps proportional to (tr Cov(g)²)^(−1/4).
-    `variances` are along the directions, and `rest` is what the directions leave of the same points.
+    On a Gaussian the step size is proportional to (tr Cov(g)²)^(−1/4). The longest direction takes a time σ to cross
+    in one trajectory, and σ² / T in a random walk of trajectories that turn after T = Σ σ² / Σ σ. Runs lie between, so
+    this takes the geometric mean. `variances` are along the directions, and `rest` is what they leave of the points.
     """
-    longest = stiffness = 0.0
-    if rest is not None:
-        # The mean of (aᵀ b)² over pairs of independent points is the trace of their squared covariance.
-        gram, count = rest @ rest.transpose(0, 2, 1), rest.shape[1]
-        lengths = gram.diagonal(axis1=1, axis2=2)
-        traces = (np.square(gram).sum(axis=(1, 2)) - np.square(lengths).sum(axis=1)) / max(count * (count - 1), 1)
-        longest, stiffness = traces[0] / lengths[0].mean(), traces[1]
     corrected, left = np.zeros((2, 2, len(values) + 1))
     corrected[0, 1:], corrected[1, 1:] = variances[0] / values, variances[1] * values
     left[:, 1:] = variances[:, ::-1]
-    largest = np.maximum(np.maximum.accumulate(corrected[0]), np.maximum.accumulate(left[0])[::-1])
-    stiffness += np.cumsum(corrected[1] ** 2) + np.cumsum(left[1] ** 2)[::-1]
-    return np.sqrt(np.fmax(largest, longest) * np.sqrt(stiffness))
+
+    def summed(part: int, power: float) -> np.ndarray:
+        return np.cumsum(corrected[part] ** power) + np.cumsum(left[part] ** power)[::-1]
+
+    longest = np.maximum(np.maximum.accumulate(corrected[0]), np.maximum.accumulate(left[0])[::-1])
+    spread, breadth, stiffness = summed(0, 1.0), summed(0, 0.5), summed(1, 2.0)
+    if rest is not None:
+        # For independent points a and b, the variance of aᵀ b is the trace of their squared covariance.
+        half = rest.shape[1] // 2
+        squared = (rest[:, :half] @ rest[:, half:].transpose(0, 2, 1)).var(axis=(1, 2))
+        trace = np.square(rest[0]).sum() / rest.shape[1]
+        longest, stiffness = np.fmax(longest, squared[0] / trace), stiffness + squared[1]
+        spread, breadth = spread + trace, breadth + np.sqrt(trace * (rest.shape[2] - len(values)))
+    return longest**0.75 * np.sqrt(breadth / spread) * stiffness**0.25

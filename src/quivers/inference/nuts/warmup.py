@@ -24,11 +24,12 @@ _FEWEST_TO_SETTLE = 100  # Points in a window, over all chains.
 # A settled window has no more drift in log density, in standard deviations, nor change in log step size or log scale.
 _DRIFT, _STEP_GROWTH, _SCALE_CHANGE = 0.8, 0.2, 0.4
 _PATIENCE = 200  # After so many iterations, those limits have doubled.
-_SLOW_MOVE = 0.4  # See `_slowest_move`.
+_SLOW_MOVE = 0.4  # A mean squared move, as a share of the variance. Independent draws have 2.
 _HISTORY_DOUBLES, _SHORTEST_HISTORY = 2**22, 64
 _SAMPLING_HORIZON = 1000  # The draws that the last metric serves. Fixed, so that a longer run starts the same.
 # An estimate may cost a small share of the work to come, and a larger share of what it might save.
-_SHARE, _SLOW_SHARE, _SAVING_SHARE = 0.01, 0.04, 0.2
+_SHARE, _SAVING_SHARE = 0.004, 0.2
+_ONE_LOOK, _LOOK_SHARE = 20, 0.1  # The last estimate seeks so many directions, if they cost less than this share.
 _ORDINARY_STEPS = 3.5  # A draw from a standard normal in d dimensions takes about this times d^(1/4).
 _STEP_MISFIT = 3.0  # A chain keeps its own step size if it is this far from its pool's.
 
@@ -44,8 +45,7 @@ class Warmup:
         self.iterations, self.steps_per_draw = 0, _ORDINARY_STEPS * (1 + dimension) ** 0.25
         self.history = [np.empty((2, 0, dimension))] * num_chains
         self.pools = [list(range(num_chains))]
-        # For each chain: the iterations since it climbed, and how many times fewer steps its directions should take.
-        self._ages, self._savings = np.zeros(num_chains, int), np.ones(num_chains)
+        self._ages = np.zeros(num_chains, int)  # The iterations since each chain climbed.
         self._highest, self._step_sizes = np.full((2, num_chains), np.nan)
         self._final_windows = 0
         self.is_climbing = True
@@ -107,7 +107,7 @@ class Warmup:
     def move_chain(self, chain: int, onto: int) -> None:
         self.history[chain] = self.history[onto]
         self._ages[chain] = 0  # The next window replaces the copies, which would pass for held-out points.
-        for each in self._savings, self._highest, self._step_sizes:
+        for each in self._highest, self._step_sizes:
             each[chain] = each[onto]
         pools = ([each for each in pool if each != chain] + [chain] * (onto in pool) for pool in self.pools)
         self.pools = [pool for pool in pools if pool]
@@ -146,7 +146,7 @@ class Warmup:
         drift = abs((log_density[:, -half:] - log_density[:, :half]).mean()) / log_density.std(axis=1).mean()
         # A step size that has grown may grow again, unless it is near that of a standard normal.
         growth = np.fmin(np.log(step_sizes / before), np.log(self.dimension**-0.25 / step_sizes)).mean()
-        if drift > _DRIFT * tolerance or growth > _STEP_GROWTH * tolerance or self._was_cut_short():
+        if drift > _DRIFT * tolerance or growth > _STEP_GROWTH * tolerance or self._was_cut_short(variances):
             return False
         for pool in self.pools:
             scales = states[pool[0]].metric.scales
@@ -155,13 +155,14 @@ class Warmup:
                 return False
         return True
 
-    def _was_cut_short(self) -> bool:
+    def _was_cut_short(self, variances: np.ndarray) -> bool:
         """Whether the limit on depth left some coordinate to a slow random walk, which understates its scale."""
         assert self.stage is not None
         depth = self.stage.max_depth
         if depth >= min(_ENOUGH_DEPTH, self.kernel.max_tree_depth) or self.steps_per_draw < 0.75 * 2**depth:
             return False
-        return any(self._slowest_move(pool) < _SLOW_MOVE for pool in self.pools)
+        moves = sum(np.square(np.diff(points[0], axis=0)).mean(axis=0) for points in self.history)
+        return bool((moves < _SLOW_MOVE * variances[:, 0].sum(axis=0)).any())
 
     def _is_tuned(self, statistics: np.ndarray) -> bool:
         """Dual averaging that starts far from its goal has a mean acceptance that misses the target."""
@@ -195,12 +196,6 @@ class Warmup:
                     variances[chain] *= weight
         return deviations, variances
 
-    def _slowest_move(self, pool: list[int]) -> float:
-        """The least, over coordinates, of the mean squared move as a share of the variance. Independent draws have 2."""
-        positions = [self.history[chain][0] for chain in pool]
-        moves = sum(np.square(np.diff(each, axis=0)).sum(axis=0) for each in positions)
-        return np.min(moves / sum(len(each) * each.var(axis=0) for each in positions))
-
     # What the pools share
 
     def _with_pooled_tuning(self, states: list[ChainState]) -> list[ChainState]:
@@ -223,33 +218,36 @@ class Warmup:
             first, pooled = states[pool[0]], variances[pool].mean(axis=0)
             metric, jumps = Metric.diagonal(fisher.estimate_scales(pooled, first.metric.scales)), first.jumps
             if self.kernel.metric != "diagonal" and (pooled > 0).all():
-                metric = self._with_directions(metric, pool, [deviations[chain] for chain in pool])
+                metric = self._with_directions(
+                    metric, len(first.metric.eigenvalues), [deviations[each] for each in pool]
+                )
             if self.kernel.jumps and not self.is_climbing:
                 jumps = with_new_jumps(jumps, [self.history[chain][0] for chain in pool], pooled, self.steps_per_draw)
             for chain in pool:
                 states[chain] = replace(states[chain], metric=metric, jumps=jumps)
         return states
 
-    def _with_directions(self, metric: Metric, pool: list[int], deviations: list[np.ndarray]) -> Metric:
+    def _with_directions(self, metric: Metric, rank: int, deviations: list[np.ndarray]) -> Metric:
+        """Estimate as many as are worth the cost, for a pool whose last metric had `rank` of them."""
         assert self.stage is not None
-        count, choice = sum(each.shape[1] for each in deviations), self.kernel.metric
-        horizon, share = _SAMPLING_HORIZON, _SHARE
+        count, dimension, choice = sum(each.shape[1] for each in deviations), self.dimension, self.kernel.metric
+        horizon = _SAMPLING_HORIZON
         if self.estimates_metric:  # Another estimate will follow.
             horizon = min(horizon, 5 * (self.iterations + self.stage.length))
-        elif self._slowest_move(pool) < 2 * _SLOW_MOVE:  # A slow direction need not lengthen trajectories.
-            share = _SLOW_SHARE
-        work = len(pool) * horizon * step_cost(self.cost, self.dimension)
+        work = len(deviations) * horizon * self.steps_per_draw * step_cost(self.cost, dimension)
 
         def affordable(saving: float) -> int:
-            diagonal_steps = self.steps_per_draw * self._savings[pool[0]]
-            fewest_steps = min(_ORDINARY_STEPS * self.dimension**0.25, diagonal_steps / saving)
-            budget = work * (share * diagonal_steps + _SAVING_SHARE * (diagonal_steps - fewest_steps))
-            return fisher.affordable_size(count, self.dimension, budget if choice == "auto" else math.inf)
+            budget = work * (_SHARE + _SAVING_SHARE * max(0.0, 1.0 - 1.0 / saving))
+            return fisher.affordable_size(count, dimension, budget if choice == "auto" else math.inf)
 
-        used, saving, size = 0, 1.0, affordable(self._savings[pool[0]])
-        # A rough estimate that promises a large saving pays for a better one.
-        while size > 2 * used:
+        size = affordable(self.steps_per_draw / (_ORDINARY_STEPS * dimension**0.25))
+        if rank:
+            size = max(size, min(max(3 * rank, _ONE_LOOK), fisher.affordable_size(count, dimension, math.inf)))
+        elif not self.estimates_metric:  # One slow direction can ruin the draws without lengthening trajectories.
+            size = max(size, min(_ONE_LOOK, fisher.affordable_size(count, dimension, _LOOK_SHARE * work)))
+        while size:
             metric, saving = fisher.estimate_metric(np.hstack(deviations), metric.scales, size, choice, self.cost)
-            used, size = size, affordable(saving)
-        self._savings[pool] = saving
+            # If many of the directions were of use there may be more, and what these save pays for the search.
+            larger = affordable(saving) if 4 * len(metric.eigenvalues) >= size else 0
+            size = larger if larger > 1.5 * size else 0
         return metric
