@@ -45,7 +45,8 @@ class Warmup:
         self.iterations, self.steps_per_draw = 0, _ORDINARY_STEPS * (1 + dimension) ** 0.25
         self.history = [np.empty((2, 0, dimension))] * num_chains
         self.pools = [list(range(num_chains))]
-        self._ages = np.zeros(num_chains, int)  # The iterations since each chain climbed.
+        # For each chain: the iterations since it climbed, and the rank of its last estimate, in any coordinates.
+        self._ages, self._ranks = np.zeros((2, num_chains), int)
         self._highest, self._step_sizes = np.full((2, num_chains), np.nan)
         self._final_windows = 0
         self.is_climbing = True
@@ -107,7 +108,7 @@ class Warmup:
     def move_chain(self, chain: int, onto: int) -> None:
         self.history[chain] = self.history[onto]
         self._ages[chain] = 0  # The next window replaces the copies, which would pass for held-out points.
-        for each in self._highest, self._step_sizes:
+        for each in self._ranks, self._highest, self._step_sizes:
             each[chain] = each[onto]
         pools = ([each for each in pool if each != chain] + [chain] * (onto in pool) for pool in self.pools)
         self.pools = [pool for pool in pools if pool]
@@ -218,9 +219,9 @@ class Warmup:
             first, pooled = states[pool[0]], variances[pool].mean(axis=0)
             metric, jumps = Metric.diagonal(fisher.estimate_scales(pooled, first.metric.scales)), first.jumps
             if self.kernel.metric != "diagonal" and (pooled > 0).all():
-                metric = self._with_directions(
-                    metric, len(first.metric.eigenvalues), [deviations[each] for each in pool]
-                )
+                rank = max(int(self._ranks[pool].max()), len(first.metric.eigenvalues))
+                metric = self._with_directions(metric, rank, [deviations[chain] for chain in pool])
+                self._ranks[pool] = len(metric.eigenvalues)
             if self.kernel.jumps and not self.is_climbing:
                 jumps = with_new_jumps(jumps, [self.history[chain][0] for chain in pool], pooled, self.steps_per_draw)
             for chain in pool:
