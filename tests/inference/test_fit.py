@@ -143,14 +143,14 @@ def test_neals_funnel():
     assert_moments(result["x"] / (result["v"][..., None] / 2).exp(), 0, 1)
 
 
-def test_divergences_raise_the_target_acceptance():
+def test_a_steep_edge_needs_no_second_run():
     wall = "sample x <- Normal(0, 1); sample w <- Normal(0, 1); score wall = -exp(15 * x)"
     with warnings.catch_warnings(action="ignore"):
         result = quivers.fit(model(wall))
     x = np.linspace(-8, 2, 20_001)
     assert_mean(result["x"], special.softmax(-x * x / 2 - np.exp(15 * x)) @ x)
-    assert result.converged
-    assert "acceptance of 0.9" in result.notes[-1]
+    assert result.converged and not result.divergence_counts.any()
+    assert "acceptance of 0.9" not in " ".join(result.notes)
 
 
 def test_a_short_first_run_is_lengthened():

@@ -129,7 +129,7 @@ def test_chains_in_different_modes_are_reported():
 
 @UNJUDGED
 def test_divergences_are_reported():
-    model = program("sample x <- Normal(0.0, 1.0)", "score cliff = -1e6 * maximum(x, 0.0) ** 4")
+    model = program("sample x <- Normal(0.0, 1.0)", "score cliff = -(1e6 + x) * (x > 0)")
     with pytest.warns(ConvergenceWarning, match=r"\d+ of 4000 draws diverged"):
         result = MCMC(NUTSKernel(target_accept=0.5)).run(model)
     assert "diverged" in repr(result)

@@ -141,7 +141,7 @@ def test_a_standard_normal(sample, dimension):
     chains = sample(normal(np.ones(dimension)), draws=20_000)
     assert_follows(chains.positions, stats.norm)
     assert_follows((chains.positions**2).sum(axis=2), stats.chi2(dimension))
-    assert 0.7 < chains.acceptance.mean() < 0.92
+    assert 0.7 < chains.acceptance.mean() < (0.92 if dimension < 32 else 1)  # Two-stage steps have a longest size.
     assert not chains.diverging.any()
 
 

@@ -4,6 +4,7 @@ They share only their random numbers.
 """
 
 import math
+from collections import Counter
 from dataclasses import dataclass
 from types import SimpleNamespace
 
@@ -25,11 +26,17 @@ class Point:
     luck: float = 0.0
 
 
+class TooCoarse(Exception):
+    pass
+
+
 class Oracle:
     """A tree is the list of its points, in the order of time."""
 
-    def __init__(self, density, metric, step_size, max_depth, stream):
+    def __init__(self, density, metric, step_size, max_depth, stream, is_two_stage):
         self.density, self.step_size, self.max_depth, self.stream = density, step_size, max_depth, stream
+        self.kicks = [(0.4, 0.6), (0.6, 0.4)] if is_two_stage else [(0.5, 0.5)]
+        self.events = Counter()
         self.inverse_mass = metric.inverse_mass()
         correlated = self.inverse_mass / np.outer(metric.scales, metric.scales)
         values, vectors = np.linalg.eigh(correlated)
@@ -41,9 +48,55 @@ class Oracle:
         energy = 0.5 * momentum @ self.inverse_mass @ momentum - log_density
         return Point(position, momentum, gradient, log_density, energy)
 
-    def leapfrog(self, start, step):
-        momentum = start.momentum + step / 2 * start.gradient
-        return self.point(start.position + step * self.inverse_mass @ momentum, momentum, kick=step / 2)
+    def step(self, point, size):
+        """The next point, and the force error on the way."""
+        errors = []
+        for first, last in self.kicks:
+            momentum = point.momentum + first * size * point.gradient
+            start, point = (
+                point,
+                self.point(point.position + size * self.inverse_mass @ momentum, momentum, last * size),
+            )
+            self.num_gradients += 1
+            if not math.isfinite(point.energy):
+                return point, math.nan
+            change = size * (point.gradient - start.gradient)
+            errors.append(change @ self.inverse_mass @ change / 8)
+        return point, np.mean(errors)
+
+    def in_parts(self, point, size, parts):
+        """The end of so many steps, or None at a wall."""
+        energy_limit, force_limit = (2, 10) if parts == 1 else (0.5, 2)
+        force_errors = [math.inf]
+        for _ in range(parts):
+            start, (point, force_error) = point, self.step(point, size / parts)
+            if not math.isfinite(point.energy):
+                if force_errors[-1] < 1e-3:
+                    return None
+                raise TooCoarse
+            if abs(point.energy - start.energy) > energy_limit and force_error > force_limit:
+                raise TooCoarse
+            force_errors.append(force_error)
+        return point
+
+    def halved(self, start, size, parts=1):
+        """The end of a step, and what became of it."""
+        try:
+            end = self.in_parts(start, size, parts)
+        except TooCoarse:
+            return self.halved(start, size, 2 * parts) if parts < 1024 else (None, "too stiff")
+        if end is None:
+            return None, "wall"
+        if not all(self.is_too_coarse(end, -size, 2**fewer) for fewer in range(int(math.log2(parts)))):
+            return None, "irreversible"
+        return (end, parts) if end.energy - self.start.energy <= 1000 else (None, "cliff")
+
+    def is_too_coarse(self, start, size, parts):
+        try:
+            self.in_parts(start, size, parts)
+        except TooCoarse:
+            return True
+        return False
 
     def has_turned(self, points):
         direction = self.inverse_mass @ sum(point.momentum for point in points)
@@ -56,16 +109,16 @@ class Oracle:
         return None if any(map(self.has_turned, spans)) else left + right
 
     def grow(self, tree, sign, depth):
-        """The 2 ** depth points beyond one end of `tree`, or None if they diverge or any subtree turns."""
+        """The 2 ** depth points beyond one end of `tree`, or None if a step fails or any subtree turns."""
         if depth:
             near = self.grow(tree, sign, depth - 1)
             far = near and self.grow(near, sign, depth - 1)
             return far and self.join(near, far, sign)
-        point = self.leapfrog(tree[-1 if sign > 0 else 0], sign * self.step_size)
-        error = point.energy - self.start.energy
-        self.diverging = not math.isfinite(error) or error > 1000
-        self.acceptances.append(0.0 if self.diverging else math.exp(min(-error, 0.0)))
-        if self.diverging:
+        point, event = self.halved(tree[-1 if sign > 0 else 0], sign * self.step_size)
+        self.events[event] += 1
+        self.diverging = event in ("too stiff", "wall", "cliff")
+        self.acceptances.append(math.exp(min(self.start.energy - point.energy, 0.0)) if point else 0.0)
+        if not point:
             return None
         point.luck = streams.uniform(self.stream)
         return [point]
@@ -73,7 +126,7 @@ class Oracle:
     def transition(self, position):
         noise = np.array([streams.normal(self.stream) for _ in position])
         self.start = chosen = self.point(position, self.root_of_mass @ noise)
-        self.acceptances, tree, depth = [], [chosen], 0
+        self.acceptances, self.num_gradients, tree, depth = [], 0, [chosen], 0
         sides = streams.random_bits(self.stream)
         while tree and depth < self.max_depth:
             sign = 1 if sides >> depth & 1 else -1
@@ -88,7 +141,7 @@ class Oracle:
             "log_density": chosen.log_density,
             "energy": chosen.energy,
             "acceptance": np.mean(self.acceptances),
-            "num_steps": len(self.acceptances),
+            "num_steps": self.num_gradients,
             "tree_depth": depth,
             "diverging": self.diverging,
         }
@@ -113,6 +166,10 @@ def skewed(x):
     return np.sum(2 * x - np.exp(x)), 2 - np.exp(x)
 
 
+def nearly_gaussian(x):
+    return np.sum(30 * x - np.exp(x + 3)), 30 - np.exp(x + 3)
+
+
 def correlated_student(x):
     scales = np.logspace(-2, 2, len(x))
     product = (x / scales - 0.98 * np.mean(x / scales)) / scales
@@ -129,30 +186,42 @@ def walled(x):
     return gaussian(x) if x[0] > 0 else (-math.inf, x * math.nan)
 
 
+def terraced(x):
+    """The density jumps up by a factor of exp(1500) at 0."""
+    return -0.5 * x @ x + 1500 * (x[0] > 0), -x
+
+
+def cusped(x):
+    """The curvature near 0 is more than any halving can follow."""
+    return -1e7 * abs(x[0]) * (x[0] < 0) - 0.5 * x @ x, np.r_[1e7 * (x[0] < 0), 0] - x
+
+
 @pytest.fixture
 def compare(monkeypatch):
-    """Runs a chain, and has the oracle repeat every transition but the first."""
-    last_streams, machine_code = [], sampler.load_sampler()
+    """Runs a chain, and has the oracle repeat every transition but the first. Gives the chain and the oracle."""
+    last_streams, is_two_stage, machine_code = [], [], sampler.load_sampler()
 
     def watched(address):
         machine_code(address)
-        stream = sampler.Chain.from_address(address).stream
+        chain = sampler.Chain.from_address(address)
+        stream = chain.stream
+        is_two_stage.append(chain.integrator.is_two_stage)
         last_streams.append(SimpleNamespace(**{name: np.uint64(getattr(stream, name)) for name in STREAM}))
 
     monkeypatch.setattr(sampler, "load_sampler", lambda: watched)
 
-    def run(density, start, warmup=0, **settings):
+    def run(density, start, warmup=0, draws=150, **settings):
         kernel, target = NUTSKernel(jumps=False, **settings), CompiledDensity.from_callable(density, len(start))
         # A longer run starts with the same draws, so the short one shows where the random stream stood after one.
         run_chains(target, kernel, [start], warmup, 1, 0, 1, False)
-        stream, fast = last_streams[-1], run_chains(target, kernel, [start], warmup, 150, 0, 1, False)
-        oracle = Oracle(density, fast.metrics[0], fast.step_size[0], kernel.max_tree_depth, stream)
+        stream, fast = last_streams[-1], run_chains(target, kernel, [start], warmup, draws, 0, 1, False)
+        oracle = Oracle(density, fast.metrics[0], fast.step_size[0], kernel.max_tree_depth, stream, is_two_stage[-1])
         with np.errstate(all="ignore"):
             slow = [oracle.transition(position) for position in fast.positions[0, :-1]]
         for name in slow[0]:
             expected = [each[name] for each in slow]
             np.testing.assert_allclose(getattr(fast, name)[0, 1:], expected, rtol=1e-6, atol=1e-9, err_msg=name)
-        return fast
+        return fast, oracle
 
     return run
 
@@ -161,26 +230,40 @@ def compare(monkeypatch):
 @pytest.mark.parametrize("dimension", [1, 3, 8, 9, 33])
 @pytest.mark.parametrize("step_size", [0.1, 0.45, 0.8])
 def test_a_fixed_step_size(compare, density, dimension, step_size):
-    assert compare(density, np.full(dimension, 0.5), step_size=step_size).positions.std() > 0
+    assert compare(density, np.full(dimension, 0.5), step_size=step_size)[0].positions.std() > 0
 
 
 @pytest.mark.parametrize("metric", ["diagonal", "low_rank", "dense"])
 def test_each_metric_after_warm_up(compare, metric):
-    assert compare(correlated_student, np.ones(11), 200, metric=metric).metrics[0].kind == metric
+    assert compare(correlated_student, np.ones(11), 200, metric=metric)[0].metrics[0].kind == metric
 
 
 @pytest.mark.parametrize("depth", [1, 2, 7])
 def test_the_limit_on_depth(compare, depth):
-    assert compare(gaussian, np.ones(2), step_size=0.02, max_tree_depth=depth).tree_depth.max() == depth
+    assert compare(gaussian, np.ones(2), step_size=0.02, max_tree_depth=depth)[0].tree_depth.max() == depth
 
 
-@pytest.mark.parametrize(("density", "start"), [(funnel, [-2.0, 0.1, 0.1]), (walled, [1.0, 1.0])])
-def test_divergences(compare, density, start):
-    assert compare(density, np.array(start), step_size=0.7).diverging.any()
+@pytest.mark.parametrize(
+    ("density", "metric"), [(gaussian, "diagonal"), (nearly_gaussian, "diagonal"), (gaussian, "dense")]
+)
+def test_two_stages_in_many_dimensions(compare, density, metric):
+    assert len(compare(density, np.linspace(-1, 1, 41), 200, metric=metric)[1].kicks) == 2
+
+
+def test_halving_in_a_funnel(compare):
+    fast, oracle = compare(funnel, np.array([-6.0, 0.05, 0.05]), step_size=0.7)
+    assert {1, 2, 4, 8, "irreversible"} <= set(oracle.events)
+    assert not fast.diverging.any()
+
+
+@pytest.mark.parametrize(("density", "event"), [(walled, "wall"), (terraced, "cliff"), (cusped, "too stiff")])
+def test_divergences(compare, density, event):
+    fast, oracle = compare(density, np.ones(2), draws=12, step_size=0.7)
+    assert oracle.events[event] and fast.diverging.any()
 
 
 def test_weights_too_large_for_a_float(compare):
-    fast = compare(gaussian, np.full(2, 1e4), step_size=0.5, max_tree_depth=3)
+    fast, _ = compare(terraced, np.array([-1.0, 1.0]), step_size=0.05, max_tree_depth=3)
     assert np.diff(fast.energy[0]).min() < -1000
 
 

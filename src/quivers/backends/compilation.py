@@ -44,7 +44,8 @@ _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 def compiled(function: Function) -> Function:
     """Compile a function that only other compiled functions call."""
-    return numba.extending.register_jitable(**_OPTIONS)(function)
+    # Left unset, `forceinline` is inherited from the caller, and every copy is optimised again.
+    return numba.extending.register_jitable(forceinline=False, **_OPTIONS)(function)
 
 
 def inlined(function: Function) -> Function:

@@ -1,20 +1,49 @@
-"""The leapfrog integrator, and the points that it moves.
+"""The integrator, the points that it moves, and the halving of a step that is too long for the local curvature.
 
-Momenta are whitened, so the energy is H = ½ |p|² − log π(x). With the metric's S and C, a step of size ε is
+Momenta are whitened, so the energy is H = ½ |p|² − log π(x). With the metric's S and C, a stage of size ε is
 
-    p ← p + ½ ε C S ∇log π(x),    x ← x + ε S C p,    p ← p + ½ ε C S ∇log π(x).
+    p ← p + a ε C S ∇log π(x),    x ← x + ε S C p,    p ← p + (1 − a) ε C S ∇log π(x).
+
+A leapfrog step is one stage with a = 0.5. A two-stage step has a = 0.4 and then a = 0.6, which cancels most of the
+energy error on a nearly standard normal (Blanes, Casas and Sanz-Serna 2014), but is stable only up to 0.65 times the ε.
+
+A step that is too coarse is replaced by the first of 2, 4, 8… shorter ones that is not. It counts only if the same
+search, run backwards from its end, would choose the same number (Bou-Rabee, Carpenter, Kleppe and Liu 2025).
 """
 
 from __future__ import annotations
 
-from quivers.backends.compilation import LANES, Address, blocks, call_native, compiled, doubles, inlined, splat, total
+import math
+
+from quivers.backends.compilation import (
+    LANES,
+    Address,
+    blocks,
+    call_native,
+    compiled,
+    doubles,
+    inlined,
+    is_set,
+    splat,
+    total,
+)
 from quivers.inference.nuts.linalg import copy, row
 from quivers.inference.nuts.metric import MetricState, correlate
 from quivers.inference.nuts.workspace import Workspace, record
 
-# A point is three vectors and a block, whose first lane is the log density.
+# A point is three vectors and a block, whose first two lanes are the log density and the energy.
 POSITION, GRADIENT, WHITENED_GRADIENT, LOG_DENSITY = range(4)
+_NUM_POINTS = 5  # The current one, the proposal, a trajectory's two ends, and the next.
 
+# How a step, or an attempt at one, turns out.
+WHOLE, HALVED, IRREVERSIBLE, DIVERGED, _TOO_COARSE = range(5)
+
+_OUTER_KICK = 0.4
+_MOST_HALVINGS = 10
+# A step is too coarse if both its energy error and its `force_error` pass these limits. The step size is tuned to keep
+# the energy error near 0.5 in any dimension, so whole steps seldom do. Once a step is halved, accuracy is cheap.
+_WHOLE_LIMITS, _HALVED_LIMITS = (2.0, 10.0), (0.5, 2.0)
+_SMOOTH = 1e-3  # After a force error this small, a density that is not finite is a wall, which no halving will avoid.
 _CLIMB_TOLERANCE = 0.03
 
 
@@ -36,15 +65,22 @@ class Integrator:
     metric: MetricState
     dimension: int
     width: int
-    current: Address  # A point. It changes places with `proposal` when the chain moves.
+    points: Address  # Steps write to whichever of these is spare, so a trajectory never copies one.
+    current: Address  # One of the points. It changes places with `proposal`, another, when the chain moves.
     proposal: Address
-    velocity: Address  # Scratch.
+    reverse_point: Address  # Scratch, like the next three.
+    reverse_momentum: Address
+    velocity: Address
+    new_force: Address
+    is_two_stage: bool
+    may_halve: bool  # Not on the way to the typical set, where an accurate path is dear and worth nothing.
     may_climb: bool  # See `energy_error`.
 
     def allocate(self, workspace: Workspace) -> None:
         self.dimension, self.width = workspace.dimension, workspace.width
-        self.current, self.proposal = allocate_points(workspace, 1), allocate_points(workspace, 1)
-        self.velocity = workspace.vectors(1)
+        self.points, self.reverse_point = allocate_points(workspace, _NUM_POINTS), allocate_points(workspace, 1)
+        self.current, self.proposal = self.points, row(self.points, 1, point_width(self.width))
+        self.reverse_momentum, self.velocity, self.new_force = (workspace.vectors(1) for _ in range(3))
 
 
 def allocate_points(workspace: Workspace, count: int) -> Address:
@@ -67,6 +103,24 @@ def log_density(point: Address, width: int) -> float:
 
 
 @inlined
+def energy(point: Address, width: int) -> float:
+    return doubles(row(point, LOG_DENSITY, width))[1]
+
+
+@inlined
+def set_energy(point: Address, squared_momentum: float, width: int) -> None:
+    doubles(row(point, LOG_DENSITY, width))[1] = 0.5 * squared_momentum - log_density(point, width)
+
+
+@inlined
+def spare_point(integrator: Integrator, one_end: Address, other_end: Address) -> Address:
+    point = integrator.points
+    while (point == integrator.current) | (point == integrator.proposal) | (point == one_end) | (point == other_end):
+        point = row(point, 1, point_width(integrator.width))
+    return point
+
+
+@inlined
 def evaluate(integrator: Integrator, point: Address) -> float:
     """Bring a point's gradient and log density up to date with its position, and return the latter."""
     density, width = integrator.density, integrator.width
@@ -76,52 +130,145 @@ def evaluate(integrator: Integrator, point: Address) -> float:
     return value
 
 
-@compiled
+@inlined
 def whiten_gradient(integrator: Integrator, point: Address) -> None:
     """Bring a point's whitened gradient up to date with its gradient and the metric."""
+    _whiten(integrator, row(point, WHITENED_GRADIENT, integrator.width), point)
+
+
+@compiled
+def _whiten(integrator: Integrator, out: Address, point: Address) -> None:
     metric, width = integrator.metric, integrator.width
     scaled, scales, gradient = blocks(integrator.velocity), blocks(metric.scales), blocks(row(point, GRADIENT, width))
     for i in range(width):
         scaled[i] = scales[i] * gradient[i]
-    correlate(metric, row(point, WHITENED_GRADIENT, width), integrator.velocity)
+    correlate(metric, out, integrator.velocity)
 
 
 @inlined
-def leapfrog(
-    integrator: Integrator, point: Address, momentum: Address, new_momentum: Address, step_size: float
+def advance(
+    integrator: Integrator,
+    start: Address,
+    momentum: Address,
+    end: Address,
+    end_momentum: Address,
+    step_size: float,
+    stop: Address,
+) -> int:
+    """Take one step, halved as often as it needs, and return how it turned out. `start` and `momentum` are kept."""
+    for halvings in range(_MOST_HALVINGS + 1):
+        outcome = _attempt(integrator, start, momentum, end, end_momentum, step_size, halvings, stop)
+        if outcome != _TOO_COARSE:
+            break
+    if outcome != HALVED:
+        return WHOLE if outcome == WHOLE else DIVERGED
+    back, back_momentum = integrator.reverse_point, integrator.reverse_momentum
+    for fewer in range(halvings):
+        if _attempt(integrator, end, end_momentum, back, back_momentum, -step_size, fewer, stop) != _TOO_COARSE:
+            return IRREVERSIBLE
+    return HALVED
+
+
+@compiled
+def _attempt(
+    integrator: Integrator,
+    start: Address,
+    momentum: Address,
+    end: Address,
+    end_momentum: Address,
+    step_size: float,
+    halvings: int,
+    stop: Address,
+) -> int:
+    """Cover one step in 2 ** `halvings` parts, up to the first that is too coarse. What passes also passes backwards.
+
+    The force error keeps two cases from being halved in vain: a jump in the density, and chance in a sound step.
+    """
+    width, parts = integrator.width, 1 << halvings
+    energy_limit, force_limit = _HALVED_LIMITS if halvings else _WHOLE_LIMITS
+    force_error = math.inf
+    for _ in range(parts):
+        if is_set(stop):
+            return DIVERGED
+        before, was_smooth = energy(start, width), force_error < _SMOOTH
+        force_error = take_step(integrator, start, momentum, end, end_momentum, step_size / parts)
+        change = abs(energy(end, width) - before)
+        if not change < math.inf:
+            return _TOO_COARSE if integrator.may_halve and not was_smooth else DIVERGED
+        if force_error > force_limit and integrator.may_halve and energy_error(integrator, end, change) > energy_limit:
+            return _TOO_COARSE
+        start, momentum = end, end_momentum
+    return HALVED if halvings else WHOLE
+
+
+@compiled
+def take_step(
+    integrator: Integrator, start: Address, momentum: Address, end: Address, end_momentum: Address, step_size: float
 ) -> float:
-    """Move `point` one step, writing the momentum it ends with to `new_momentum`. Return its energy."""
+    """One step, which may be made in place, with a stage of `step_size` for each gradient. Return its force error.
+
+    That is the stages' mean of ε² |change in the whitened gradient|² / 8. For leapfrog steps on a Gaussian, it is about
+    twice the variance of the energy error. Unlike that error, it does not pass through zero as a trajectory oscillates.
+    """
+    stages, kick = (2, _OUTER_KICK) if integrator.is_two_stage else (1, 0.5)
+    squares = 0.0
+    for _ in range(stages):
+        squares += _stage(integrator, start, momentum, end, end_momentum, step_size, kick)
+        if not abs(energy(end, integrator.width)) < math.inf:
+            break
+        start, momentum, kick = end, end_momentum, 1.0 - kick
+    return step_size * step_size * squares * (0.0625 if integrator.is_two_stage else 0.125)
+
+
+@compiled
+def _stage(
+    integrator: Integrator,
+    start: Address,
+    momentum: Address,
+    end: Address,
+    end_momentum: Address,
+    step_size: float,
+    kick: float,
+) -> float:
+    """Return the squared change in the whitened gradient."""
     metric, width = integrator.metric, integrator.width
-    step, half_step, scales = splat(step_size), splat(0.5 * step_size), blocks(metric.scales)
-    position, gradient = blocks(point), blocks(row(point, GRADIENT, width))
-    force, old, new = blocks(row(point, WHITENED_GRADIENT, width)), blocks(momentum), blocks(new_momentum)
-    squares = splat(0.0)
+    drift, first_kick, last_kick = splat(step_size), splat(kick * step_size), splat((1.0 - kick) * step_size)
+    old_position, old_force, old = blocks(start), blocks(row(start, WHITENED_GRADIENT, width)), blocks(momentum)
+    position, force, new = blocks(end), blocks(row(end, WHITENED_GRADIENT, width)), blocks(end_momentum)
+    scales, gradient, velocity = blocks(metric.scales), blocks(row(end, GRADIENT, width)), blocks(integrator.velocity)
+    squares = changes = splat(0.0)
     if metric.rank == 0:  # The general case below, with its loops fused.
         for i in range(width):
-            new[i] = halfway = old[i] + half_step * force[i]
-            position[i] += step * scales[i] * halfway
-        value = evaluate(integrator, point)
+            new[i] = halfway = old[i] + first_kick * old_force[i]
+            position[i] = old_position[i] + drift * scales[i] * halfway
+        evaluate(integrator, end)
         for i in range(width):
-            force[i] = whitened = scales[i] * gradient[i]
-            new[i] = final = new[i] + half_step * whitened
+            whitened = scales[i] * gradient[i]
+            change, force[i] = whitened - old_force[i], whitened
+            new[i] = final = new[i] + last_kick * whitened
             squares += final * final
+            changes += change * change
     else:
         for i in range(width):
-            new[i] = old[i] + half_step * force[i]
-        correlate(metric, integrator.velocity, new_momentum)
+            new[i] = old[i] + first_kick * old_force[i]
+        correlate(metric, integrator.velocity, end_momentum)
         for i in range(width):
-            position[i] += step * scales[i] * blocks(integrator.velocity)[i]
-        value = evaluate(integrator, point)
-        whiten_gradient(integrator, point)
+            position[i] = old_position[i] + drift * scales[i] * velocity[i]
+        evaluate(integrator, end)
+        _whiten(integrator, integrator.new_force, end)
         for i in range(width):
-            new[i] = final = new[i] + half_step * force[i]
+            whitened = blocks(integrator.new_force)[i]
+            change, force[i] = whitened - old_force[i], whitened
+            new[i] = final = new[i] + last_kick * whitened
             squares += final * final
-    return 0.5 * total(squares) - value
+            changes += change * change
+    set_energy(end, total(squares), width)
+    return total(changes)
 
 
 @inlined
 def energy_error(integrator: Integrator, point: Address, change: float) -> float:
-    """The change in energy on the way from the current point to `point`, discounted if it is part of the first climb.
+    """A change in energy on the way to `point`, discounted if it is part of the first climb.
 
     Far from the typical set a trajectory may gain millions in log density. Holding its energy to within 1 would force
     tiny steps, or be lost in rounding, so until the last estimate of the metric the tolerance grows with such a gain.

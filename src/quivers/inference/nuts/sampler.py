@@ -109,6 +109,7 @@ class ChainState:
     log_density: float = 0.0
     iterations: int = 0
     num_gradients: int = 0
+    is_two_stage: bool = False
 
 
 @dataclass(frozen=True)
@@ -178,6 +179,7 @@ class Runner:
         stream.a, stream.b, stream.c, stream.count = state.stream  # type: ignore[assignment]
         integrator.metric.point_to(state.metric)
         integrator.density.num_gradients, integrator.may_climb = state.num_gradients, stage.may_climb
+        integrator.is_two_stage, integrator.may_halve = state.is_two_stage, not stage.is_climbing
         chain.jumps.slots, chain.jumps.count = jumps.ctypes.data, len(jumps)
         chain.step_size.value, chain.is_evaluated = state.step_size, state.gradient is not None
         chain.searches = stage.searches or (stage.length > 0 and not state.step_size)
@@ -198,6 +200,7 @@ class Runner:
             log_density=read_doubles(self._current(LOG_DENSITY), 1)[0],
             iterations=state.iterations + done,
             num_gradients=integrator.density.num_gradients,
+            is_two_stage=state.is_two_stage,
         )
 
     def _current(self, part: int) -> Address:
@@ -239,7 +242,8 @@ def _run_chain(address: Address) -> None:
             )
         chain.iterations += 1
         if chain.tunes:
-            tune_step_size(step, statistics.acceptance, chain.is_climbing)
+            statistics.acceptance = trajectory.whole_step_acceptance
+            tune_step_size(step, statistics.acceptance, chain.is_climbing, integrator.is_two_stage)
     if chain.tunes:
         settle_step_size(step)
 

@@ -4,7 +4,7 @@ After t transitions from ε₀, with acceptance probabilities α,
 
     log ε = log ε₀ − √t / (γ (t + t₀)) · Σ (δ − α),    log ε̄ ← log ε̄ + t^(−κ) (log ε − log ε̄),
 
-and tuning settles on ε̄ (Hoffman and Gelman 2014).
+and tuning settles on ε̄ (Hoffman and Gelman 2014). ε is the time that one gradient covers, with either integrator.
 """
 
 from __future__ import annotations
@@ -12,14 +12,7 @@ from __future__ import annotations
 import math
 
 from quivers.backends.compilation import Address, compiled, is_set
-from quivers.inference.nuts.integrator import (
-    Integrator,
-    allocate_points,
-    copy_point,
-    energy_error,
-    leapfrog,
-    log_density,
-)
+from quivers.inference.nuts.integrator import Integrator, energy, energy_error, set_energy, spare_point, take_step
 from quivers.inference.nuts.linalg import row
 from quivers.inference.nuts.streams import Stream, fill_normal
 from quivers.inference.nuts.workspace import Workspace, record
@@ -30,6 +23,11 @@ _KAPPA, _T0 = 0.75, 10.0
 _CLIMBING_GAMMA, _GAMMA = 0.05, 0.1
 _MOST_DOUBLINGS = 100
 _LOG_LIMIT = 200.0  # On a flat or an impassable density the step size would otherwise reach infinity or zero.
+# On a standard normal in d dimensions, leapfrog steps are tuned to about 1.6 d^(−1/4). Near that, accuracy limits them
+# and two stages pay. Well below it, or in few dimensions, stability does, and leapfrog steps are the more stable.
+_WELL_CONDITIONED, _FEWEST_DIMENSIONS = 1.2, 32
+# Three two-stage steps of this size just pass a standard normal's U-turn. Longer ones would only mirror each draw.
+LONGEST_TWO_STAGE = 0.6
 
 
 @record
@@ -42,31 +40,36 @@ class StepSize:
     centre: float  # log ε₀
     shortfall: float  # Σ (δ − α)
     average: float  # log ε̄
-    point: Address  # Scratch for the search, like the two `momenta`.
-    momenta: Address
+    momenta: Address  # Scratch for the search.
 
     def allocate(self, workspace: Workspace, initial: float | None, target_accept: float) -> None:
         self.value, self.target_accept = initial or 0.0, target_accept
-        self.point, self.momenta = allocate_points(workspace, 1), workspace.vectors(2)
+        self.momenta = workspace.vectors(2)
+
+
+def suits_two_stages(tuned_step_size: float, dimension: int) -> bool:
+    return dimension >= _FEWEST_DIMENSIONS and tuned_step_size * dimension**0.25 > _WELL_CONDITIONED
 
 
 @compiled
 def search_step_size(step: StepSize, integrator: Integrator, stream: Stream, stop: Address) -> None:
     """Double or halve the step size until it is about the largest at which one step is likely to be accepted."""
-    width, point, momentum = integrator.width, step.point, step.momenta
-    energy = 0.5 * fill_normal(stream, momentum, integrator.dimension) - log_density(integrator.current, width)
+    width, dimension, start, momentum = integrator.width, integrator.dimension, integrator.current, step.momenta
+    end = spare_point(integrator, start, start)
+    set_energy(start, fill_normal(stream, momentum, dimension), width)
     step.value = step.value or 1.0
     factor = 1.0
     for _ in range(_MOST_DOUBLINGS):
-        copy_point(point, integrator.current, width)
-        error = leapfrog(integrator, point, momentum, row(momentum, 1, width), factor * step.value) - energy
-        is_small = abs(energy_error(integrator, point, error)) < 0.5
+        take_step(integrator, start, momentum, end, row(momentum, 1, width), factor * step.value)
+        is_small = abs(energy_error(integrator, end, energy(end, width) - energy(start, width))) < 0.5
         if is_set(stop) or (factor > 1.0 and not is_small):
-            return
+            break
         step.value *= factor
         if factor < 1.0 and is_small:
-            return
+            break
         factor = 2.0 if is_small else 0.5
+    if integrator.is_two_stage:
+        step.value = min(step.value, LONGEST_TWO_STAGE)
 
 
 @compiled
@@ -77,14 +80,14 @@ def restart_tuning(step: StepSize) -> None:
 
 
 @compiled
-def tune_step_size(step: StepSize, acceptance: float, is_climbing: bool) -> None:
+def tune_step_size(step: StepSize, acceptance: float, is_climbing: bool, is_two_stage: bool) -> None:
     """Move the log step size against the accumulated shortfall in acceptance, and update its running average."""
     step.updates += 1
     count = float(step.updates)
     step.shortfall += step.target_accept - acceptance
     gamma = _CLIMBING_GAMMA if is_climbing else _GAMMA
     log_step = step.centre - math.sqrt(count) / (gamma * (count + _T0)) * step.shortfall
-    log_step = max(-_LOG_LIMIT, min(log_step, _LOG_LIMIT))
+    log_step = max(-_LOG_LIMIT, min(log_step, math.log(LONGEST_TWO_STAGE) if is_two_stage else _LOG_LIMIT))
     step.average += math.pow(count, -_KAPPA) * (log_step - step.average)
     step.value = math.exp(log_step)
 

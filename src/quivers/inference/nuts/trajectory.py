@@ -2,21 +2,26 @@
 
 Within a new subtree, points are drawn in proportion to exp(−energy), one leaf at a time. The subtree's point then
 replaces the old one with probability min(1, its weight / the old tree's weight), which favours distant points.
+
+A step that diverges, or whose halving is not reversible, ends the trajectory and discards the subtree that it is in.
 """
 
 from __future__ import annotations
 
 import math
 
-from quivers.backends.compilation import Address, blocks, inlined, is_set, splat, total, trailing_zeros
+from quivers.backends.compilation import Address, blocks, inlined, splat, total, trailing_zeros
 from quivers.inference.nuts.integrator import (
+    DIVERGED,
+    IRREVERSIBLE,
+    WHOLE,
     Integrator,
-    allocate_points,
-    copy_point,
+    advance,
+    energy,
     energy_error,
-    leapfrog,
     log_density,
-    point_width,
+    set_energy,
+    spare_point,
 )
 from quivers.inference.nuts.linalg import copy, row
 from quivers.inference.nuts.streams import Stream, fill_normal, random_bits, uniform
@@ -28,21 +33,23 @@ _LARGEST_LOG_WEIGHT = 300.0
 
 @record
 class Trajectory:
-    """What is kept of a growing trajectory. Its backward end comes first, and then its forward end."""
+    """What is kept of a growing trajectory."""
 
-    ends: Address  # Two points.
-    momenta: Address  # Those of the ends, and then the sum over all points.
+    momenta: Address  # Those of the backward and the forward end, and then the sum over all points.
     subtree_momenta: Address  # See `_leaf_momentum`.
     max_depth: int
+    # What the step size is tuned by: the last transition's acceptance, with 0 for each step that had to be halved.
+    # It is 0 altogether if an irreversible step cut the trajectory short.
+    whole_step_acceptance: float
 
     def allocate(self, workspace: Workspace, max_depth: int) -> None:
-        self.ends, self.momenta = allocate_points(workspace, 2), workspace.vectors(3)
-        self.subtree_momenta, self.max_depth = workspace.vectors(3 * max_depth), max_depth
+        self.momenta, self.subtree_momenta = workspace.vectors(3), workspace.vectors(3 * max_depth)
+        self.max_depth = max_depth
 
 
 @record
 class Statistics:
-    """Of one transition. Each is a field of `Chains`."""
+    """Of one transition. Each is a field of `Chains`. `num_steps` counts gradients."""
 
     log_density: float
     acceptance: float
@@ -61,37 +68,40 @@ def transition(
     max_depth: int,
     stop: Address,
     statistics: Statistics,
-) -> bool:
-    """Replace the current point, and fill in `statistics`. Return whether the chain moved.
+) -> None:
+    """Replace the current point, and fill in `statistics`.
 
     The stop flag ends it at once, and the result is then not a valid draw.
     """
     width, slots = integrator.width, trajectory.subtree_momenta
     tree_sum = row(trajectory.momenta, 2, width)
-    initial_energy = 0.5 * fill_normal(stream, tree_sum, integrator.dimension) - log_density(integrator.current, width)
+    set_energy(integrator.current, fill_normal(stream, tree_sum, integrator.dimension), width)
+    initial_energy, initial_gradients = energy(integrator.current, width), integrator.density.num_gradients
     for side in range(2):
         copy(row(trajectory.momenta, side, width), tree_sum, width)
-        copy_point(row(trajectory.ends, side, point_width(width)), integrator.current, width)
 
     sides = random_bits(stream)
-    chosen_energy = proposal_energy = initial_energy
+    end = other_end = integrator.current
     unit_error = 0.0  # The energy error of a point with weight 1.
-    tree_weight, acceptance = 1.0, 0.0
-    depth = num_steps = 0
-    moved = diverging = done = False
+    tree_weight, acceptance, whole_step_acceptance = 1.0, 0.0, 0.0
+    depth = num_leaves = side = 0
+    outcome = WHOLE
+    done = False
     while depth < max_depth and not done:
-        side = (sides >> depth) & 1
-        end, step = row(trajectory.ends, side, point_width(width)), (2 * side - 1) * step_size
+        if side != (sides >> depth) & 1:
+            side, end, other_end = 1 - side, other_end, end
+        step = (2 * side - 1) * step_size
         near = momentum = subtree_sum = row(trajectory.momenta, side, width)
         size, subtree_weight = 1 << depth, 0.0
         for leaf in range(size):
-            if is_set(stop):
-                return False
+            start, end = end, spare_point(integrator, end, other_end)
             previous, momentum = momentum, _leaf_momentum(slots, leaf, size, width)
-            energy = leapfrog(integrator, end, previous, momentum, step)
-            num_steps += 1
-            error = energy_error(integrator, end, energy - initial_energy)
-            done = diverging = not -math.inf < error <= _DIVERGENCE
+            outcome = advance(integrator, start, previous, end, momentum, step, stop)
+            num_leaves += 1
+            error = energy_error(integrator, end, energy(end, width) - initial_energy)
+            if outcome != IRREVERSIBLE and error > _DIVERGENCE:
+                outcome = DIVERGED
+            done = outcome in (IRREVERSIBLE, DIVERGED)
             if done:
                 break
 
@@ -100,11 +110,12 @@ def transition(
                 tree_weight *= shrink
                 subtree_weight *= shrink
             weight = math.exp(unit_error - error)
-            acceptance += min(1.0, weight if unit_error == 0.0 else math.exp(-error))
+            probability = min(1.0, weight if unit_error == 0.0 else math.exp(-error))
+            acceptance += probability
+            whole_step_acceptance += probability if outcome == WHOLE else 0.0
             subtree_weight += weight
             if uniform(stream) * subtree_weight <= weight:
-                copy_point(integrator.proposal, end, width)
-                proposal_energy = energy
+                integrator.proposal = end
 
             subtree_sum, done = _merge_finished_subtrees(slots, leaf, size, momentum, width)
             if done:
@@ -115,19 +126,18 @@ def transition(
         depth += 1
         if uniform(stream) * tree_weight < subtree_weight:
             integrator.current, integrator.proposal = integrator.proposal, integrator.current
-            chosen_energy, moved = proposal_energy, True
         tree_weight += subtree_weight
         far, first = row(trajectory.momenta, 1 - side, width), _leaf_momentum(slots, 0, size, width)
         done = _merge(far, near, tree_sum, first, momentum, subtree_sum, tree_sum, width)
         copy(near, momentum, width)
 
+    trajectory.whole_step_acceptance = 0.0 if outcome == IRREVERSIBLE else whole_step_acceptance / num_leaves
     statistics.log_density = log_density(integrator.current, width)
-    statistics.acceptance = acceptance / num_steps
-    statistics.energy = chosen_energy
+    statistics.acceptance = acceptance / num_leaves
+    statistics.energy = energy(integrator.current, width)
     statistics.tree_depth = depth
-    statistics.num_steps = num_steps
-    statistics.diverging = diverging
-    return moved
+    statistics.num_steps = integrator.density.num_gradients - initial_gradients
+    statistics.diverging = outcome == DIVERGED
 
 
 @inlined

@@ -14,6 +14,7 @@ from quivers.inference.nuts import fisher
 from quivers.inference.nuts.jumps import useful_jumps, with_new_jumps
 from quivers.inference.nuts.metric import MOST_DIRECTIONS, Metric, step_cost
 from quivers.inference.nuts.sampler import ChainState, NUTSKernel, Stage
+from quivers.inference.nuts.step_size import LONGEST_TWO_STAGE, suits_two_stages
 
 _FIRST_WINDOW, _GROWTH = 10, 2.0
 # The end of warm-up is left to the step size: a share of a given length, or else so many iterations over all chains.
@@ -80,13 +81,14 @@ class Warmup:
         self.steps_per_draw = statistics["num_steps"].mean()
         if not self.estimates_metric:
             self._final_windows += 1
-            self.stage = None if self._is_tuned(statistics) else replace(stage, searches=False)
-            return self._with_pooled_tuning(states)
+            states = self._with_pooled_tuning(states)
+            self.stage = None if self._is_tuned(states, statistics) else replace(stage, searches=False)
+            return self._with_integrators(states) if self.stage else states
 
         has_climbed = self._remember(points, statistics["log_density"])
         deviations, variances = self._moments(states)
         self.is_climbing = 2 * has_climbed.sum() >= len(states)
-        states = self._with_pooled_tuning(states)
+        states = self._with_integrators(self._with_pooled_tuning(states))
         is_settled = self._is_settled(states, variances, statistics) and not has_climbed.any()
         self.stage = self._next_window(_FIRST_WINDOW if self.is_climbing else int(_GROWTH * stage.length), is_settled)
         return self._with_new_metrics(states, deviations, variances)
@@ -165,9 +167,13 @@ class Warmup:
         moves = sum(np.square(np.diff(points[0], axis=0)).mean(axis=0) for points in self.history)
         return bool((moves < _SLOW_MOVE * variances[:, 0].sum(axis=0)).any())
 
-    def _is_tuned(self, statistics: np.ndarray) -> bool:
+    def _is_tuned(self, states: list[ChainState], statistics: np.ndarray) -> bool:
         """Dual averaging that starts far from its goal has a mean acceptance that misses the target."""
         if self.length is not None or self._final_windows >= _MOST_FINAL_WINDOWS:
+            return True
+        if any(state.is_two_stage != suits_two_stages(state.step_size, self.dimension) for state in states):
+            return False
+        if all(state.is_two_stage and state.step_size > 0.9 * LONGEST_TWO_STAGE for state in states):
             return True
         return 0.6 < (1.0 - statistics["acceptance"].mean()) / (1.0 - self.kernel.target_accept) < 1.4
 
@@ -210,6 +216,9 @@ class Warmup:
                 step_size = math.exp(shared if chain in alike else logs[chain])
                 states[chain] = replace(states[chain], step_size=step_size, jumps=jumps)
         return states
+
+    def _with_integrators(self, states: list[ChainState]) -> list[ChainState]:
+        return [replace(state, is_two_stage=suits_two_stages(state.step_size, self.dimension)) for state in states]
 
     def _with_new_metrics(
         self, states: list[ChainState], deviations: list[np.ndarray], variances: np.ndarray
