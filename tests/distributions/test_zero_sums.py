@@ -8,7 +8,7 @@ from scipy import integrate, stats
 
 import quivers
 from quivers.errors import InferenceError
-from quivers.model.reparameterize import hierarchies
+from quivers.model.gaussian.levels import hierarchies
 
 from support.programs import assert_lowerings_agree, model, predictor
 

@@ -9,7 +9,7 @@ import quivers
 from quivers.dsl import loads
 from quivers.errors import InferenceError
 from quivers.inference.posterior import Posterior
-from quivers.model.reparameterize import hierarchies
+from quivers.model.gaussian.levels import hierarchies
 
 from support.programs import predictor
 

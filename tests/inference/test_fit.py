@@ -16,63 +16,20 @@ from quivers.inference.automatic.multistart import ChainModes
 from quivers.inference.posterior import Posterior
 from quivers.inference.sampling import Workers
 
-from support.programs import assert_close, assert_lowerings_agree, model, source
+from support.programs import model, source
 from support.truth import assert_mean, assert_moments
 
 TOP = "object J : FinSet 4; object Row : FinSet; sample mu <- Normal(0, 1); sample tau <- HalfNormal(1)"
 DATA = {"g": [0, 1, 2, 3, 3, 1], "y": [0.3, 1.0, 2.0, 0.5, 0.1, 1.5]}
 HIERARCHIES = {
-    "centred": ("sample a : J <- Normal(mu, tau)", ["a"]),
-    "heavy": ("sample a : J <- StudentT(4, mu, tau)", ["a"]),
-    "logarithms": ("sample a : J <- LogNormal(mu, tau)", ["a"]),
-    "rates": ("sample a : J <- Gamma(2, tau)", ["a"]),
-    "spelled out": ("sample z : J <- Normal(0, 1); let a = mu + tau * z", ["z"]),
-    "noise first": ("sample z : J <- Normal(0, 1); sample s <- HalfNormal(tau); let a = z * s + mu", ["s", "z"]),
-    "nested": ("sample m <- Normal(mu, tau); sample a : J <- Normal(m, tau)", ["m", "a"]),
-    "horseshoe": ("sample s : J <- HalfCauchy(tau); sample a : J <- Normal(0, s)", ["s", "a"]),
-    "walk": ("sample a : J <- Normal(mu then 0.9 * prev(a), tau)", ["a"]),
-    "vector": ("sample a : J <- MultivariateNormal(mu, tau * exp(-abs(J - J')))", ["a"]),
-    "factor": (
-        "object K : FinSet 2; sample L : K * K' <- LKJCholesky(2); "
-        "sample b : J * K <- MultivariateNormal(mu, scale_tril=tau * L); let a = sum(b, K)",
-        ["b"],
-    ),
-    "concentrated": ("sample a : J <- InverseGamma(1 / tau, exp(mu))", ["a"]),
-    "shares": ("sample a : J <- Beta(exp(mu) / tau, 1 / tau)", ["a"]),
-    "simplex": ("sample a : J <- Dirichlet(exp(mu * J) / tau)", ["a"]),
-    "even simplex": ("sample a : J <- Dirichlet(1 / tau)", ["a"]),
-    "truncated": ("sample a : J <- Normal(mu, tau) [low=0]", ["a"]),
-    "bounded": ("sample a : J <- Normal(mu, tau) [low=0, high=3]", ["a"]),
-    "capped": ("sample a : J <- Normal(mu, tau) [high=3]", ["a"]),
-    "bounded by data": ("sample a : J <- Normal(mu, tau) [low=-J, high=where(J > 1, 5, 1 / 0)]", ["a"]),
-    "bounded by a latent": ("sample a : J <- Normal(0, tau) [low=mu]", []),
-    "fixed": ("sample a : J <- Normal(0, 1)", []),
+    "centred": ("sample a : J <- Normal(mu, tau)", "a"),
+    "spelled out": ("sample z : J <- Normal(0, 1); let a = mu + tau * z", "z"),
 }
 
 
-@pytest.mark.parametrize("name", HIERARCHIES)
-def test_new_coordinates_are_a_change_of_variables(name):
-    statements, expected = HIERARCHIES[name]
-    assert_change_of_variables(f"{TOP}; {statements}; observe y : Row <- Normal(a[g], 0.5)", expected)
-
-
-def assert_change_of_variables(text, expected):
-    plain = Posterior.of(model(text).bind(None, DATA), "native")
-    assert [each.site.name for each in coordinates.hierarchies_of(plain.binding)] == expected
-    points = np.random.default_rng(0).normal(0, 0.5, (40, plain.dimension))
-    for chosen in (coordinates.adapted(plain, points, 0), coordinates.non_centred(plain)):
-        new = chosen.from_plain(points)
-        assert_close(chosen.to_plain(new), points)
-        shifts = 1e-5 * np.eye(plain.dimension)
-        jacobian = (chosen.to_plain(new[0] + shifts) - chosen.to_plain(new[0] - shifts)) / 2e-5
-        density = plain.evaluate(points[:1])[0] + np.linalg.slogdet(jacobian)[1]
-        assert_close(chosen.posterior.evaluate(new[:1])[0], density, 1e-7)
-        assert_lowerings_agree(chosen.posterior.binding, passes=chosen.posterior.passes)
-
-
 @pytest.mark.parametrize("name", ["centred", "spelled out"])
-@pytest.mark.parametrize(("s", "degree"), [(10.0, "non-centred"), (0.01, "centred")])
-def test_a_hierarchy_matches_quadrature_however_it_is_written(name, s, degree):
+@pytest.mark.parametrize("s", [10.0, 0.01])
+def test_a_hierarchy_matches_quadrature_however_it_is_written(name, s):
     y = np.array([0.3, -1.0, 2.0, 0.5])
     result = quivers.fit(model(f"{TOP}; {HIERARCHIES[name][0]}; observe y : J <- Normal(a, {s})"), {"y": y})
     tau = np.linspace(0.001, 6, 3000)
@@ -81,8 +38,8 @@ def test_a_hierarchy_matches_quadrature_however_it_is_written(name, s, degree):
     )
     assert_moments(result["tau"], weights @ tau, math.sqrt(weights @ tau**2 - (weights @ tau) ** 2))
     assert result.converged and not result.divergence_counts.any()
-    assert f"` {degree}." in " ".join(result.notes)
-    assert set(result.samples) == {"mu", "tau", HIERARCHIES[name][1][0]}
+    assert "` exactly, given the other latents." in " ".join(result.notes)
+    assert set(result.samples) == {"mu", "tau", HIERARCHIES[name][1]}
 
 
 @pytest.mark.parametrize(
@@ -130,11 +87,6 @@ def test_the_funnel_of_unknown_noise_is_explored_to_its_end(statements, shape):
     weights = special.softmax(density).sum(0)
     assert_mean(result["s"], weights @ grid)
     assert_mean((result["s"] < 0.05).double(), weights @ (grid < 0.05))
-
-
-def test_coordinates_that_follow_the_noise_are_a_change_of_variables():
-    statements = "sample u : J <- HalfNormal(tau); sample a : Row <- Normal(mu, 1); observe y : Row <- Normal(a, u[g])"
-    assert_change_of_variables(f"{TOP}; {statements}", ["u", "a"])
 
 
 def test_neals_funnel():

@@ -7,7 +7,7 @@ from scipy import linalg, stats
 
 import quivers
 from quivers.inference import Predictive
-from quivers.inference.automatic.coordinates import non_centred
+from quivers.inference.automatic.coordinates import initial
 from quivers.inference.posterior import Posterior
 
 from support.programs import assert_close, assert_lowerings_agree, predictor
@@ -154,5 +154,5 @@ program p
     let level : Time = prev(level, 1, 0) + sd * z
     observe y : Time <- Normal(u + level, 1)"""
     binding = quivers.loads(program).morphism.bind(None, {"y": np.zeros(FITTED)})
-    values = non_centred(Posterior.of(binding, "native")).posterior.evaluate(np.zeros((1, 2 * FITTED + 3)))
+    values = initial(Posterior.of(binding, "native")).posterior.evaluate(np.zeros((1, 2 * FITTED + 3)))
     assert all(np.isfinite(each).all() for each in values)

@@ -13,6 +13,8 @@ from quivers.inference import diagnostics
 from quivers.inference.nuts import Chains, NUTSKernel
 from quivers.inference.nuts.threads import usable_cores
 from quivers.inference.posterior import Posterior, coordinate_owners, leading_coordinates
+from quivers.model.passes import UNCONSTRAINED
+from quivers.model.target import Passes
 from quivers.morphism import Binding
 from quivers.results.draws import Draws
 from quivers.results.ranges import narrow_ranges, uncrossed_cuts
@@ -174,13 +176,14 @@ def examine(
         at = int(np.where(np.isnan(values), -np.inf, sign * values).argmax())
         return Worst(float(values[at]), _element(draws, at)) if not np.isnan(values[at]) else Worst(-sign * math.inf)
 
-    owners = coordinate_owners(draws.binding)
+    passes = posterior.passes if posterior else UNCONSTRAINED
+    owners = coordinate_owners(draws.binding, passes)
     low, high = chains.positions.min(1), chains.positions.max(1)
     is_frozen = (high - low <= _FROZEN_FLOATS * np.spacing(np.abs(high))).any(0)
     findings = replace(
         findings,
         frozen=names[owners[is_frozen.argmax()]] if is_frozen.any() else "",
-        sticky=_sticky_edge(chains, draws.binding, kernel),
+        sticky=_sticky_edge(chains, draws.binding, passes, kernel),
         r_hat=worst(r_hat, 1),
         bulk_ess=worst(bulk, -1),
         tail_ess=worst(tail, -1),
@@ -205,9 +208,9 @@ def _element(draws: Draws, at: int) -> str:
     return draws.element_names(list(draws.latents)[number], within + 1)[within]
 
 
-def _sticky_edge(chains: Chains, binding: Binding, kernel: NUTSKernel) -> str:
+def _sticky_edge(chains: Chains, binding: Binding, passes: Passes, kernel: NUTSKernel) -> str:
     """A latent whose outermost draws the sampler can hardly leave. By reversibility, it can hardly get past them."""
-    leading, names = leading_coordinates(binding, _MOST_FOLLOWED)
+    leading, names = leading_coordinates(binding, _MOST_FOLLOWED, passes)
     origins = chains.positions[:, :-1, leading].reshape(-1, len(leading)).T.copy()
     acceptance = chains.acceptance[:, 1:].ravel()
     count = min(max(int(_EDGE * len(acceptance)), _FEWEST_AT_EDGE), len(acceptance))
@@ -220,7 +223,7 @@ def _sticky_edge(chains: Chains, binding: Binding, kernel: NUTSKernel) -> str:
 def _fails_nearby(chains: Chains, posterior: Posterior) -> bool:
     """Whether a solve fails a little beyond the draws: the outermost, those that diverged, and some of the rest."""
     positions, before = chains.positions.reshape(-1, posterior.dimension), posterior.failed_solves
-    leading = positions[:, leading_coordinates(posterior.binding, _MOST_FOLLOWED)[0]]
+    leading = positions[:, leading_coordinates(posterior.binding, _MOST_FOLLOWED, posterior.passes)[0]]
     diverged = np.flatnonzero(chains.diverging)[:_MOST_STRETCHED]
     spread = np.arange(0, len(positions), len(positions) // _MOST_STRETCHED + 1)
     chosen, centre = np.concatenate([leading.argmin(0), leading.argmax(0), diverged, spread]), positions.mean(0)
@@ -231,7 +234,7 @@ def _fails_nearby(chains: Chains, posterior: Posterior) -> bool:
 def _open_tail(chains: Chains, posterior: Posterior) -> str:
     """A latent along which the density, past the farthest draw, falls too slowly to have a finite integral."""
     positions, log_density = chains.positions.reshape(-1, posterior.dimension), chains.log_density.ravel()
-    followed, names = leading_coordinates(posterior.binding, _MOST_FOLLOWED)
+    followed, names = leading_coordinates(posterior.binding, _MOST_FOLLOWED, posterior.passes)
     values = positions[:, followed]
     coordinates, farthest = np.tile(followed, 2), np.concatenate([values.argmin(0), values.argmax(0)])
     middles = np.tile(np.median(values[:: len(values) // 100 + 1], 0), 2)

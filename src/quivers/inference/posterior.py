@@ -51,15 +51,15 @@ def check_backend(backend: str) -> str:
     return backend
 
 
-def coordinate_owners(binding: Binding) -> np.ndarray:
+def coordinate_owners(binding: Binding, passes: Passes = UNCONSTRAINED) -> np.ndarray:
     """For each coordinate of a position, the number of its latent."""
-    sizes = [ir.count(array.axes) for array in binding.target().coordinates]
+    sizes = [ir.count(array.axes) for array in binding.target(passes).coordinates]
     return np.repeat(np.arange(len(sizes)), sizes)
 
 
-def leading_coordinates(binding: Binding, most: int) -> tuple[np.ndarray, list[str]]:
+def leading_coordinates(binding: Binding, most: int, passes: Passes = UNCONSTRAINED) -> tuple[np.ndarray, list[str]]:
     """Those most worth a closer look, and their latents: the smallest first, and among equals the improper priors."""
-    owners, sites = coordinate_owners(binding), binding.model.latents
+    owners, sites = coordinate_owners(binding, passes), binding.model.latents
     is_proper = np.array([site.distribution.family.proper for site in sites], bool)
     leading = np.lexsort((is_proper[owners], np.bincount(owners)[owners]))[:most]
     return leading, [sites[owner].name for owner in owners[leading]]

@@ -61,6 +61,8 @@ class Target:
     # The same two maps, between these coordinates and those before the latest change.
     to_previous: tuple[Array, ...] = ()
     from_previous: tuple[Array, ...] = ()
+    # Standard normal variables that `values` and `to_previous` read as well, where latents have been integrated out.
+    noise: tuple[Array, ...] = ()
     # For a minibatch: the expression on all the data that each new data node is some rows of, and the axes along
     # which the log density is left unsummed.
     given: Mapping[str, Node] = field(default_factory=dict)
@@ -98,7 +100,7 @@ class Target:
         return replace(self, terms=(Term(Array(log_density, ()), None),), conditions=(condition,))
 
     def substituted(self, replacements: Mapping[Node, Node]) -> Target:
-        """With these variables replaced in the terms, conditions and values, which go on sharing their common parts."""
+        """With these nodes replaced in the terms, conditions and values, which go on sharing their common parts."""
         roots = self._roots()
         new = dict(zip(roots, graph.substitute(roots, replacements), strict=True))
         return replace(
@@ -145,14 +147,18 @@ def _replacing(variables: Sequence[Array], values: Sequence[Array]) -> dict[Node
 def verify(before: Target, after: Target) -> None:
     """Raise an error if a pass has made an ill-formed target. It cannot tell whether the density is right."""
     verify_graph(after._roots())
-    inputs = {array.node for array in (*after.coordinates, *after.params)}
+    inputs = {array.node for array in (*after.coordinates, *after.params, *after.noise)}
     assert all(node.op == "variable" for node in inputs), "a coordinate or a param is not a variable"
-    assert len(_free(inputs)) == len(after.coordinates) + len(after.params), "two inputs share a name"
+    assert len(_free(inputs)) == len(after.coordinates) + len(after.params) + len(after.noise), (
+        "two inputs share a name"
+    )
     # Such as indices still to be summed out, and values that a prediction supplies.
     outside = _variables(before._roots()) - {array.node for array in (*before.coordinates, *before.params)}
     summed_out = {name for recovery in after.recoveries for name in recovery.draws}
     for node in _variables(after._roots()) - inputs:
         assert node in outside and node.free.isdisjoint(summed_out), f"{node} is neither a coordinate nor a param"
+    density = _free([*(term.array.node for term in after.terms), *(each.holds for each in after.conditions)])
+    assert density.isdisjoint(_free(array.node for array in after.noise)), "the density reads the noise"
     for array in (*after.coordinates, *after.params, *after.values, *(term.array for term in after.terms)):
         assert set(array.node.axes) <= {*array.axes, *after.unsummed}, f"{array.node} has axes beyond {array.axes}"
     if after.values:

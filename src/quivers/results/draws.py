@@ -31,6 +31,8 @@ from quivers.util import cached_property
 
 STATISTICS = ("log_density", "acceptance", "diverging", "tree_depth", "num_steps", "energy")
 _BLOCK_VALUES = 2**19
+# It sets the draws of the latents that are integrated out apart from all else that a seed decides.
+_NOISE_STREAM = 0x6E6F6973
 _TENSORS = ("latents", "params")
 
 
@@ -203,10 +205,15 @@ class Draws(NamedDraws):
         target = binding.target(passes)
         rows = torch.from_numpy(positions).reshape(chains * draws, dimension).contiguous().to(binding.device)
         coordinates = dict(zip(target.coordinates, split(rows, [a.axes for a in target.coordinates]), strict=True))
+        random = np.random.default_rng([seed % 2**64, _NOISE_STREAM])
+        draws_of = (random.standard_normal((len(rows), *ir.shape(array.axes))) for array in target.noise)
+        noise = {array: torch.from_numpy(x).to(rows.device) for array, x in zip(target.noise, draws_of, strict=True)}
         # A latent that needs no transform and makes up most of the positions stays in their memory.
         shared = {array: x for array, x in coordinates.items() if 2 * x.numel() > rows.numel()}
         others = [array for array in target.values if array not in shared]
-        values = shared | dict(zip(others, binding.compute(others, coordinates | params, len(rows)), strict=True))
+        values = shared | dict(
+            zip(others, binding.compute(others, coordinates | noise | params, len(rows)), strict=True)
+        )
         latents = {site.name: values[a] for site, a in zip(binding.model.latents, target.values, strict=True)}
         return Draws(binding, (chains, draws), latents, {a.node.attr: value for a, value in params.items()}, seed)
 

@@ -1,9 +1,14 @@
-"""Choose coordinates for the hierarchical sites from a few posterior draws."""
+"""Choose the coordinates to sample in: at first from the program and its data, and then from a few draws as well.
+
+Latents that are Gaussian given the rest are integrated out, or whitened, where that is worth its cost. Other
+hierarchical sites move between centred and non-centred, level by level. Draws change only data, unless they show
+that another form would be better, so that adapting seldom compiles anything.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -11,128 +16,131 @@ from torch import Tensor
 
 from quivers import ir
 from quivers.backends.torch import to_sorted
+from quivers.inference.automatic.pseudo_observations import one_observation, values_at
+from quivers.inference.automatic.whitening import Change, can_whiten, levels_of, mapped, whitening
 from quivers.inference.posterior import Posterior
 from quivers.ir import Array
-from quivers.model.passes import UNCONSTRAINED, DropPrior
-from quivers.model.reparameterize import Hierarchy, Reparameterize, hierarchies
+from quivers.model.gaussian.levels import Hierarchy, Reparameterize
+from quivers.model.passes import UNCONSTRAINED
 from quivers.morphism import Binding
+from quivers.morphism.binding import as_variables
 
 _PROBES = 32
-# The stand-in observation lies at most this many of its own standard deviations from the draws.
-_FURTHEST = 4.0
 
 
 @dataclass(frozen=True)
 class Coordinates:
-    """A posterior to sample, and what to tell the user about it. "Plain" positions are in the program's own."""
+    """A posterior to sample, and what to tell the user about it. "Plain" positions are in the program's own.
+
+    Where latents are integrated out, its positions are shorter than plain ones.
+    """
 
     posterior: Posterior
     description: str = ""
 
     def from_plain(self, positions: np.ndarray) -> np.ndarray:
-        return self._mapped(self.posterior.target.from_previous, positions)
+        binding, passes = self.posterior.binding, self.posterior.passes
+        for end in range(len(UNCONSTRAINED), len(passes)):
+            before, after = binding.target(passes[:end]), binding.target(passes[: end + 1])
+            positions = mapped(binding, after.from_previous, before.coordinates, positions)
+        return positions
 
-    def to_plain(self, positions: np.ndarray) -> np.ndarray:
-        return self._mapped(self.posterior.target.to_previous, positions)
-
-    def _mapped(self, arrays: Sequence[Array], positions: np.ndarray) -> np.ndarray:
-        if self.posterior.passes == UNCONSTRAINED:
-            return positions
-        return np.hstack([x.reshape(len(x), -1) for x in _values(self.posterior, arrays, positions)])
-
-
-def hierarchies_of(binding: Binding) -> list[Hierarchy]:
-    return binding.instance.cached("hierarchies", lambda: hierarchies(binding.target()))
+    def to_plain(self, positions: np.ndarray, seed: int = 0) -> np.ndarray:
+        """The `seed` decides the draws of what is integrated out."""
+        binding, passes, random = self.posterior.binding, self.posterior.passes, np.random.default_rng(seed)
+        for end in range(len(passes), len(UNCONSTRAINED), -1):
+            target = binding.target(passes[:end])
+            noise = [random.standard_normal((len(positions), ir.count(array.axes))) for array in target.noise]
+            inputs = *target.coordinates, *target.noise
+            positions = mapped(binding, target.to_previous, inputs, np.hstack([positions, *noise]))
+        return positions
 
 
-def non_centred(plain: Posterior) -> Coordinates:
-    found = hierarchies_of(plain.binding)
-    constants: dict[str, Tensor] = {}
-    for each in found:
+def _in(change: Change, plain: Posterior) -> Coordinates:
+    if not change.passes:
+        return Coordinates(plain)
+    binding, passes = change.applied(plain.binding)
+    return Coordinates(Posterior.of(binding, plain.backend, passes=passes), ", ".join(change.descriptions))
+
+
+def can_adapt(plain: Posterior) -> bool:
+    """Whether any draws could lead to other coordinates than the program's own."""
+    return bool(plain.dimension and (levels_of(plain.binding) or can_whiten(plain)))
+
+
+def initial(plain: Posterior) -> Coordinates:
+    """For before there are any draws. A centred chain can be caught in a funnel's neck, so no site is left centred."""
+    whitened = whitening(plain, np.zeros((1, plain.dimension)), np.random.default_rng(0))
+    levels = levels_of(plain.binding, whitened.sites)
+    descriptions = (*whitened.descriptions, *(f"`{each.site.name}` non-centred" for each in levels))
+    return _in(replace(_with_levels(whitened, levels, plain.binding), descriptions=descriptions), plain)
+
+
+def adapted(plain: Posterior, plain_positions: np.ndarray, seed: int) -> Coordinates:
+    """From two or more rough draws.
+
+    The lowest level comes first, since what it says of the level above depends on its own coordinates.
+    """
+    random, binding = np.random.default_rng(seed), plain.binding
+    positions = plain_positions[random.permutation(len(plain_positions))[:_PROBES]]
+    whitened = whitening(plain, positions, random)
+    levels = levels_of(binding, whitened.sites)
+    change, descriptions = _with_levels(whitened, levels, binding), []
+    for each in reversed(levels):
+        kept = {each.is_kept.attr: torch.ones(1, dtype=torch.float64, device=binding.device)}
+        probe = _in(replace(change, constants={**change.constants, **kept}), plain)
+        precision, centre = _of_level(each, plain, probe, positions, random)
+        change = replace(change, constants={**change.constants, **_level_constants(each, precision, centre, binding)})
+        descriptions.append(f"`{each.site.name}` {_degree(each, plain, positions, precision)}")
+    return _in(replace(change, descriptions=(*whitened.descriptions, *reversed(descriptions))), plain)
+
+
+def _with_levels(change: Change, levels: Sequence[Hierarchy], binding: Binding) -> Change:
+    """Each of them non-centred."""
+    if not levels:
+        return change
+    constants = dict(change.constants)
+    for each in levels:
         zeros = np.zeros(ir.shape(each.coordinate.axes))
-        constants |= _constants(each, zeros, zeros, plain.binding)
-    return _coordinates(plain, constants, found, ", ".join(f"`{each.site.name}` non-centred" for each in found))
+        constants |= _level_constants(each, zeros, zeros, binding)
+    step = Reparameterize(tuple(each.site.name for each in levels))
+    return replace(change, passes=(*change.passes, step), constants=constants)
 
 
-def adapted(plain: Posterior, positions: np.ndarray, seed: int) -> Coordinates:
-    """The lowest level comes first, since what it says of the level above depends on its own coordinates."""
-    found, random = hierarchies_of(plain.binding), np.random.default_rng(seed)
-    positions = positions[random.permutation(len(positions))[:_PROBES]]
-    constants: dict[str, Tensor] = {}
-    described = []
-    for level, each in reversed(list(enumerate(found))):
-        if each.evidence:
-            [precision] = _values(plain, [Array(each.evidence[0], each.coordinate.axes)], positions)
-            ones = np.ones(ir.shape(each.coordinate.axes))
-            constants |= _constants(each, ones, ones, plain.binding)
-        else:
-            probe = _coordinates(plain, constants, found[level + 1 :], probed=each.site.name)
-            precision, centre = _as_one_observation(each, plain, probe, positions, random)
-            constants |= _constants(each, precision, centre, plain.binding)
-        described.append(f"`{each.site.name}` {_degree(each, plain, positions, precision)}")
-    return _coordinates(plain, constants, found, ", ".join(reversed(described)))
+def _level_constants(each: Hierarchy, precision: np.ndarray, centre: np.ndarray, binding: Binding) -> dict[str, Tensor]:
+    axes, pairs = each.coordinate.axes, ((each.precision, precision), (each.centre, centre))
+    constants = {node.attr: to_sorted(torch.tensor(x, device=binding.device)[None], axes) for node, x in pairs}
+    return constants | {each.is_kept.attr: torch.zeros(1, dtype=torch.float64, device=binding.device)}
 
 
-def _coordinates(
-    plain: Posterior,
-    constants: dict[str, Tensor],
-    chosen: Sequence[Hierarchy],
-    description: str = "",
-    probed: str | None = None,
-) -> Coordinates:
-    passes = UNCONSTRAINED
-    if chosen or probed:
-        passes += (Reparameterize(tuple(each.site.name for each in chosen)),)
-    if probed:
-        passes += (DropPrior(probed),)
-    return Coordinates(Posterior.of(plain.binding.with_constants(constants), plain.backend, passes=passes), description)
-
-
-def _constants(each: Hierarchy, precision: np.ndarray, centre: np.ndarray, binding: Binding) -> dict[str, Tensor]:
-    pairs = (each.precision, precision), (each.centre, centre)
-    return {
-        node.attr: to_sorted(torch.tensor(x, device=binding.device)[None], each.coordinate.axes) for node, x in pairs
-    }
-
-
-def _values(posterior: Posterior, arrays: Sequence[Array], positions: np.ndarray) -> list[np.ndarray]:
-    inputs = posterior.inputs(positions) | posterior.binding.param_values()
-    return [x.numpy(force=True) for x in posterior.binding.compute(arrays, inputs, len(positions))]
-
-
-def _as_one_observation(
+def _of_level(
     each: Hierarchy, plain: Posterior, probe: Coordinates, positions: np.ndarray, random: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The precision and place of a normal observation with the gradient and curvature of all but the site's prior."""
-    axes = each.coordinate.axes
+    """One observation for all but the site's prior. In `probe`, the site keeps its own coordinate."""
+    axes, coordinates = each.coordinate.axes, probe.posterior.coordinates
     unit = each.scale if each.is_noise else ir.const(1.0)
-    units, values = (
-        x.reshape(len(x), -1) for x in _values(plain, [Array(unit, axes), Array(each.value, axes)], positions)
-    )
-    start = sum(ir.count(free.axes) for free in plain.coordinates[: plain.coordinates.index(each.coordinate)])
-    own = slice(start, start + ir.count(axes))
-    middle = probe.from_plain(positions)
-    # Under random signs, the curvature across elements averages out.
-    step = np.zeros_like(middle)
-    step[:, own] = random.choice([-0.5, 0.5], values.shape) * middle[:, own].std(0)
-    above, below = (probe.posterior.evaluate(middle + sign * step)[1][:, own] for sign in (1, -1))
-    with np.errstate(all="ignore"):
-        curvature, weights = (below - above) / (2 * step[:, own]), units**2
-        is_usable = np.isfinite(curvature + weights + values)
+    units, values = values_at(plain, [Array(unit, axes), Array(each.value, axes)], positions)
+    start = sum(ir.count(free.axes) for free in coordinates[: coordinates.index(each.coordinate)])
+    own, middle = slice(start, start + ir.count(axes)), probe.from_plain(positions)
+    prior = sum((term.total for term in plain.target.terms if term.site == each.site.name), ir.const(0.0))
+    others = plain.inputs(positions) | plain.binding.param_values()
 
-        def mean(x: np.ndarray) -> np.ndarray:
-            return np.nan_to_num(
-                np.sum(x, 0, where=is_usable) / np.sum(weights, 0, where=is_usable), posinf=0, neginf=0
-            )
+    def gradient(step: np.ndarray) -> np.ndarray:
+        moved = middle.copy()
+        moved[:, own] += step
+        with torch.inference_mode(False), torch.enable_grad():
+            rows = torch.tensor(moved[:, own], device=plain.binding.device, requires_grad=True)
+            inputs = others | {each.coordinate: rows.reshape(len(rows), *ir.shape(axes))}
+            [density] = plain.binding.evaluator.run([prior], as_variables(inputs))
+            [of_prior] = torch.autograd.grad(density.sum(), rows)
+        return probe.posterior.evaluate(moved)[1][:, own] - of_prior.numpy(force=True)
 
-        precision, gradient = np.maximum(mean(curvature), 0.0), mean(units * (above + below) / 2)
-        reach = _FURTHEST / np.sqrt(precision)
-        centre = mean(weights * values) + np.where(precision > 0, np.clip(gradient / precision, -reach, reach), 0.0)
+    precision, centre = one_observation(gradient, values, units, middle[:, own].std(0), random)
     return precision.reshape(ir.shape(axes)), centre.reshape(ir.shape(axes))
 
 
 def _degree(each: Hierarchy, plain: Posterior, positions: np.ndarray, precision: np.ndarray) -> str:
     variance = ir.total(each.scale * each.scale, each.event[1:])
-    [variances] = _values(plain, [Array(variance, each.coordinate.axes)], positions)
-    share = np.mean(1 - 1 / (1 + precision * variances))
+    [variances] = values_at(plain, [Array(variance, each.coordinate.axes)], positions)
+    share = np.mean(1 - 1 / (1 + precision.ravel() * variances))
     return "non-centred" if share < 0.25 else "centred" if share > 0.75 else "partly centred"

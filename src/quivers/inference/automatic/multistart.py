@@ -69,7 +69,7 @@ class Multistart:
     def __init__(self, plain: Posterior, workers: Workers, seed: int) -> None:
         self.plain, self.workers, self.random = plain, workers, np.random.default_rng(seed)
         self.count = 16 if plain.cost < 2e6 and plain.backend == "native" else 8
-        self.has_hierarchies = bool(plain.dimension and coordinates.hierarchies_of(plain.binding))
+        self.has_hierarchies = coordinates.can_adapt(plain)
         self.num_gradients = self.num_starts = 0
         self.pilot_runs: list[PilotRun] = []
 
@@ -84,7 +84,7 @@ class Multistart:
         starts, used = self._scattered(self.count), Coordinates(self.plain)
         if self.has_hierarchies:
             # A centred chain can be caught in a funnel's neck, where a non-centred one is at worst slow.
-            used = coordinates.non_centred(self.plain)
+            used = coordinates.initial(self.plain)
             pilots = ChainModes.of(used, self.short_chains(used, kernel, starts[:_NON_CENTRED_PILOTS]))
             starts[-_NON_CENTRED_PILOTS:] = used.to_plain(pilots.chains.positions[:, -1])
             used = self.best_coordinates(pilots)

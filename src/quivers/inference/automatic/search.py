@@ -234,7 +234,7 @@ class Search:
     def _in_other_coordinates(self, latest: Attempt, starts: np.ndarray) -> Attempt:
         self.has_alternatives = False
         best = latest
-        for each in (Coordinates(self.plain), coordinates.non_centred(self.plain)):
+        for each in (Coordinates(self.plain), coordinates.initial(self.plain)):
             attempt = self._attempt(replace(latest.settings, coordinates=each), starts)
             best = attempt if attempt.merit > best.merit else best
             if attempt.sample.findings.has_explored:

@@ -4,19 +4,22 @@ Take x ~ Normal(m, s), and data that act on x like one observation c of precisio
 with mean m + k (c − m) and standard deviation s √(1 − k), where k = q s² / (1 + q s²). The new coordinate is x's
 distance from that mean, in those units. It is non-centred where q s² is small and centred where it is large.
 Any q and c give a valid change of variables, so they only decide how well the sampler mixes.
+
+This is the diagonal case of `whiten.py`, taken one level of a hierarchy at a time. It costs almost nothing, and needs
+only a rough location and scale, so it also serves families such as `Gamma`, `Beta` and `Dirichlet`.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from quivers import ir
 from quivers.distributions.family import LocationScale
 from quivers.distributions.supports import Interval, diagonal
 from quivers.ir import Array, Axes, Node, graph
-from quivers.ir.forms import affine
-from quivers.ir.functions import equal, log, sqrt, where
+from quivers.ir.functions import log, sqrt, where
 from quivers.ir.nodes import bound_names
 from quivers.model.conjugate import scalar_conditional, vector_conditional
 from quivers.model.model import Model, Site
@@ -33,7 +36,7 @@ class Reparameterize:
     def __call__(self, target: Target) -> Target:
         previous: dict[Node, Node] = {}
         changes = []
-        for each in (each for each in hierarchies(target) if each.site.name in self.sites):
+        for each in hierarchies(target, self.sites):
             value, logs = graph.substitute(_solved(each), previous)
             previous[each.coordinate.node] = value
             changes.append(
@@ -47,7 +50,6 @@ class Hierarchy:
     """A latent that is `loc + scale * noise`. If `is_noise`, the program spells that out and samples the noise.
 
     `loc` and `scale` are over the coordinates. With an `event`, `scale` is a lower triangular matrix.
-    `evidence` is q and q c, where the program gives them exactly. `precision` then only weighs them, by 1 or 0.
     """
 
     site: Site
@@ -56,7 +58,6 @@ class Hierarchy:
     scale: Node
     is_noise: bool = False
     event: Axes = ()
-    evidence: tuple[Node, ...] = ()
 
     @property
     def precision(self) -> Node:
@@ -67,8 +68,13 @@ class Hierarchy:
         return ir.data(f"centre of {self.site.name}", self.coordinate.axes)
 
     @property
+    def is_kept(self) -> Node:
+        """Whether it keeps the program's own coordinate, so that the same compiled code can measure q and c."""
+        return ir.data(f"keeping of {self.site.name}")
+
+    @property
     def reads(self) -> frozenset[str]:
-        return self.loc.free.union(self.scale.free, *(node.free for node in self.evidence))
+        return self.loc.free | self.scale.free
 
     @property
     def value(self) -> Node:
@@ -77,15 +83,16 @@ class Hierarchy:
     def forward(self, new: Node) -> tuple[Node, Node]:
         """The program's own coordinate, and the log Jacobian."""
         own, logs = self._forward(new)
-        return self._unless_flat(new, own), self._unless_flat(ir.const(0.0), logs)
+        return self._unless_kept(new, own), self._unless_kept(ir.const(0.0), logs)
 
     def backward(self) -> Node:
         """The new coordinate, given the program's own."""
-        return self._unless_flat(self.coordinate.node, self._backward())
+        return self._unless_kept(self.coordinate.node, self._backward())
 
-    def _unless_flat(self, kept: Node, changed: Node) -> Node:
-        """Rows with a flat prior have no `loc` or `scale`, and keep their coordinates."""
-        return changed if self.site.first_rows is None else where(self.site.first_rows, kept, changed)
+    def _unless_kept(self, kept: Node, changed: Node) -> Node:
+        """Rows with a flat prior have no `loc` or `scale`, and keep their coordinates too."""
+        flat = self.site.first_rows
+        return where(self.is_kept if flat is None else self.is_kept | flat, kept, changed)
 
     def _forward(self, new: Node) -> tuple[Node, Node]:
         if self.event:
@@ -111,35 +118,25 @@ class Hierarchy:
     @cached_property
     def _conditional(self) -> tuple[Node, Node]:
         """The noise's variance and mean, given c. For a vector: the factor of its precision, and its whitened mean."""
-        precision, pull = self.precision, self.scale * self.precision * (self.centre - self.loc)
-        if self.evidence:
-            precision, weighted = (self.precision * node for node in self.evidence)
-            pull = self.scale * (weighted - precision * self.loc)
+        pull = self.scale * self.precision * (self.centre - self.loc)
         if not self.event:
-            return scalar_conditional(self.scale, precision, pull)
+            return scalar_conditional(self.scale, self.precision, pull)
         return vector_conditional(self.scale, self.event, self.precision, pull)
 
 
-def hierarchies(target: Target) -> list[Hierarchy]:
-    """Each comes after those that it reads."""
+def hierarchies(target: Target, names: Collection[str] | None = None) -> list[Hierarchy]:
+    """Among these latents, or all. Each comes after those that it reads."""
     indices = {site.name for site in target.model.of_kind("index")}
-    found: dict[Site, tuple[Hierarchy | None, Hierarchy | None]] = {}
+    waiting = []
     for site, support, coordinate in zip(target.model.latents, target.supports, target.coordinates, strict=True):
         is_narrowed = isinstance(support, Interval) and support != site.distribution.support
-        if site.kind != "latent" or is_narrowed or site.distribution.ordered:
+        is_wanted = site.kind == "latent" and (names is None or site.name in names)
+        if not is_wanted or is_narrowed or site.distribution.ordered:
             continue
         each = _as_noise(target.model, site, coordinate) or _as_centred(site, coordinate)
-        is_usable = each and each.reads - {site.name} and not each.reads & indices
-        found[site] = each if is_usable else None, _as_measured(target.model, site, coordinate)
-    # Two latents behind one observation would each be placed by the other.
-    shared = {site.name for site, (_, measured) in found.items() if measured}
-    waiting = []
-    for each, measured in found.values():
-        if measured and not any(node.free & shared for node in measured.evidence) and not measured.reads & indices:
-            each = measured
-        if each:
-            loc, scale, *evidence = target.over_coordinates([each.loc, each.scale, *each.evidence])
-            waiting.append(replace(each, loc=loc, scale=scale, evidence=tuple(evidence)))
+        if each and each.reads - {site.name} and not each.reads & indices:
+            loc, scale = target.over_coordinates([each.loc, each.scale])
+            waiting.append(replace(each, loc=loc, scale=scale))
     ordered: list[Hierarchy] = []
     while waiting:
         names = {each.coordinate.node.attr for each in waiting}
@@ -166,33 +163,6 @@ def _as_centred(site: Site, coordinate: Array) -> Hierarchy | None:
 def _scalar_normal(site: Site) -> LocationScale | None:
     distribution, family = site.distribution, site.distribution.family
     return family.location_scale() if family.gaussian and not family.event_rank and distribution.is_plain else None
-
-
-def _as_measured(model: Model, site: Site, coordinate: Array) -> Hierarchy | None:
-    """A latent for each row, seen only through normal noise of unknown size. That size makes a funnel of its own."""
-    prior, x, axes = site.distribution.family.location_scale(), site.value.node, site.value.axes
-    readers = [other for other in model.sites if other is not site and site.name in other.reads]
-    is_scored = any(site.name in score.array.node.free for score in model.scores)
-    if prior is None or not site.distribution.is_plain or not axes or is_scored:
-        return None
-    precision = weighted = ir.const(0.0)
-    has_unknown_noise = False
-    for reader in readers:
-        noise, y = _scalar_normal(reader), reader.value.node
-        if not (noise and reader.is_scored_in_full and not y.free and set(reader.value.axes) == set(axes)):
-            return None
-        mean = affine(noise.loc, x.free)
-        if mean is None or (slope := mean.slope(x)) is None or site.name in noise.scale.free:
-            return None
-        is_given = equal(y, y)
-        weight = is_given * slope / (noise.scale * noise.scale)
-        precision, weighted = precision + weight * slope, weighted + weight * (where(is_given, y, 0.0) - mean.offset)
-        has_unknown_noise |= bool(noise.scale.free)
-    return (
-        Hierarchy(site, coordinate, prior.loc, prior.scale, evidence=(precision, weighted))
-        if has_unknown_noise
-        else None
-    )
 
 
 def _as_noise(model: Model, site: Site, coordinate: Array) -> Hierarchy | None:

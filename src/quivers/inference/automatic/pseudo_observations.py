@@ -1,0 +1,97 @@
+"""Measure what the terms that are not Gaussian say of some values: as much as one normal observation of each."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+
+from quivers import ir
+from quivers.inference.posterior import Posterior
+from quivers.ir import Array, Node, graph
+from quivers.model.gaussian.matrices import Observations
+from quivers.model.gaussian.whiten import System
+from quivers.morphism.binding import as_variables, split
+
+# An observation lies at most this many of its own standard deviations from the draws.
+_FURTHEST = 4.0
+# Each unknown is observed too, with this share of its draws' precision, so that Q is never singular.
+_RIDGE = 1e-4
+# Without draws: how far a predictor is taken to spread, and an unknown.
+_PREDICTOR_SPREAD, _UNKNOWN_SPREAD = 1.0, 10.0
+_SMALL_SITE = 32
+
+
+def values_at(posterior: Posterior, nodes: Sequence[Node | Array], positions: np.ndarray) -> list[np.ndarray]:
+    """The elements of each, in a row for each position."""
+    arrays = [each if isinstance(each, Array) else Array(each, each.axes) for each in nodes]
+    inputs = posterior.inputs(positions) | posterior.binding.param_values()
+    values = posterior.binding.compute(arrays, inputs, len(positions))
+    return [x.numpy(force=True).reshape(len(x), ir.count(a.axes)) for x, a in zip(values, arrays, strict=True)]
+
+
+def one_observation(
+    gradient: Callable[[np.ndarray], np.ndarray],
+    values: np.ndarray,
+    units: np.ndarray,
+    spread: np.ndarray,
+    random: np.random.Generator,
+) -> tuple[np.ndarray, np.ndarray]:
+    """The precision and place of normal observations that match a density's mean gradient and curvature.
+
+    `values` has a row for each draw. `gradient(step)` is in coordinates, after moving each draw's by its row of `step`.
+    They move the values by `units` each, and have this `spread`.
+    """
+    # Under random signs, the curvature across elements averages out.
+    step = random.choice([-0.5, 0.5], values.shape) * spread
+    above, below = gradient(step), gradient(-step)
+    with np.errstate(all="ignore"):
+        curvature, weights = (below - above) / (2 * step), units**2
+        is_usable = np.isfinite(curvature + weights + values)
+
+        def mean(x: np.ndarray) -> np.ndarray:
+            ratio = np.sum(x, 0, where=is_usable) / np.sum(weights, 0, where=is_usable)
+            return np.nan_to_num(ratio, posinf=0, neginf=0)
+
+        precision, slope = np.maximum(mean(curvature), 0.0), mean(units * (above + below) / 2)
+        reach = _FURTHEST / np.sqrt(precision)
+        return precision, mean(weights * values) + np.where(precision > 0, np.clip(slope / precision, -reach, reach), 0)
+
+
+def of_predictors(system: System, plain: Posterior, positions: np.ndarray, random: np.random.Generator) -> Observations:
+    """From these draws, or from around one position."""
+    found, is_alone = system.structure, len(positions) == 1
+    positions = positions.repeat(4, 0) if is_alone else positions
+    nodes = graph.substitute([*found.predictors.values(), *found.unknowns], found.bounded)
+    parts = values_at(plain, nodes, positions)
+    values, own = np.hsplit(np.hstack(parts), [-system.size])
+    variables = [Array(node, node.axes) for node in found.predictors]
+    others = plain.inputs(positions) | plain.binding.param_values()
+
+    def gradient(step: np.ndarray) -> np.ndarray:
+        with torch.inference_mode(False), torch.enable_grad():
+            rows = torch.tensor(values + step, device=plain.binding.device, requires_grad=True)
+            inputs = others | dict(zip(variables, split(rows, [each.axes for each in variables]), strict=True))
+            [density] = plain.binding.evaluator.run([found.remainder], as_variables(inputs))
+            if not density.requires_grad:
+                return np.zeros_like(values)
+            return torch.autograd.grad(density.sum(), rows, materialize_grads=True)[0].numpy(force=True)
+
+    spread = np.full(values.shape[1], _PREDICTOR_SPREAD) if is_alone else spread_of(values)
+    precision, centre = one_observation(gradient, values, np.ones_like(values), spread, random)
+    # Without the mean of a field, nothing else would tell that apart from an intercept.
+    sizes = [ir.count(node.axes) for node in found.unknowns]
+    shares = np.where(system.has_left_out & (np.repeat(sizes, sizes) <= _SMALL_SITE), 1.0, _RIDGE)
+    spread = np.zeros(system.size) if is_alone else spread_of(own)
+    ridge = shares / np.where(spread > 0, spread, _UNKNOWN_SPREAD) ** 2
+    pulls = precision * centre, ridge * own.mean(0)
+    with np.errstate(all="ignore"):
+        is_far = precision * (centre - values.mean(0)) ** 2 > (0.99 * _FURTHEST) ** 2
+    return Observations(np.concatenate([precision, ridge]), np.concatenate(pulls), is_far.sum() / max(len(is_far), 1))
+
+
+def spread_of(values: np.ndarray) -> np.ndarray:
+    """The standard deviation of each column, if it is normal. Heavy tails raise it less."""
+    with np.errstate(all="ignore"):
+        return np.sqrt(np.pi / 2) * abs(values - values.mean(0)).mean(0)

@@ -1,0 +1,274 @@
+"""Decide which latents to whiten or integrate out, and in which form, by what it gains and what it costs."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from quivers import ir
+from quivers.inference.automatic.pseudo_observations import of_predictors, spread_of, values_at
+from quivers.inference.posterior import Posterior
+from quivers.ir import Array, Node, graph
+from quivers.model.gaussian.levels import Hierarchy, hierarchies
+from quivers.model.gaussian.matrices import Observations, TooDense
+from quivers.model.gaussian.structure import Structure, bounds_of, groups, structure
+from quivers.model.gaussian.whiten import Form, System, Typical, margin
+from quivers.model.passes import UNCONSTRAINED
+from quivers.model.target import Passes
+from quivers.morphism import Binding
+from quivers.morphism.binding import split
+
+# A dense metric serves as many unknowns as this, unless other latents scale them.
+_FEW_UNKNOWNS = 100
+# As many may stay among the sampled latents, if the others are then exactly Gaussian.
+_MOST_LEFT = 32
+# What the sampler adds to a gradient, in the units of `Op.cost`: for each step, and for each coordinate.
+_STEP_COST, _COORDINATE_COST = 15_000, 100
+# How many times fewer gradients an effective draw needs: at most, without the unknowns, and without a funnel.
+_GREATEST_GAIN, _INTEGRATED_GAIN, _FUNNEL_GAIN = 300.0, 8.0, 4.0
+# The fixed form loses half its gain where the logarithms of the scales spread this far.
+_FIXED_SPREAD = 0.1
+_LANCZOS_STEPS, _LANCZOS_STARTS, _SOFT_DIRECTIONS = 50, 4, 4
+_FEWEST_PROBES, _MOST_PROBED = 6, 200_000
+_NEWTON_STEPS, _SETTLED = 8, 0.3
+# The share of draws near a bound, or of observations far from their predictors, that is too much to ignore.
+_OFTEN = 0.05
+
+
+@dataclass(frozen=True)
+class Change:
+    """Passes that follow `UNCONSTRAINED`, the data that they read, and the latents whose coordinates they change."""
+
+    passes: Passes = ()
+    constants: Mapping[str, Tensor] = field(default_factory=dict)
+    sites: tuple[str, ...] = ()
+    descriptions: tuple[str, ...] = ()
+
+    def applied(self, binding: Binding) -> tuple[Binding, Passes]:
+        return binding.with_constants(self.constants), (*UNCONSTRAINED, *self.passes)
+
+
+def exact_marginal(binding: Binding) -> Change | None:
+    """What integrates out the latents that the density is exactly Gaussian in, whatever that costs."""
+    system = system_of(binding, _structure(binding, frozenset(), fewest=0), math.inf)
+    return in_form(system, "integrated", binding) if system and system.is_exact else None
+
+
+def can_whiten(plain: Posterior) -> bool:
+    return _system(plain) is not None
+
+
+def whitening(plain: Posterior, positions: np.ndarray, random: np.random.Generator) -> Change:
+    """From some draws. A single position is only a place to start from."""
+    system, has_draws = _system(plain), len(positions) > 1
+    if system and has_draws and (excluded := _with_binding_bounds(system, plain, positions)):
+        system = _system(plain, excluded)
+    if system is None:
+        return Change()
+    found = system.structure
+    probes = max(_MOST_PROBED // max(sum(ir.count(node.axes) for node in found.predictors), 1), _FEWEST_PROBES)
+    observations = None if system.is_exact else of_predictors(system, plain, positions[:probes], random)
+    typical, margins = typical_of(system, plain, positions), margins_of(system, plain, positions)
+    # Far from the data, curvature misleads. Newton's method takes the unknowns to their mode, if there are no draws.
+    at = positions[:1]
+    for _ in range(0 if has_draws else _NEWTON_STEPS):
+        if observations is None or observations.far_share < _OFTEN:
+            break
+        change = in_form(system, "factored", plain.binding, observations, typical, margins)
+        before, at = at, _at_mean(change, plain, at)
+        if not _SETTLED < abs(at - before).max() < math.inf:
+            break
+        observations = of_predictors(system, plain, at, random)
+    form = _best_form(system, plain, observations, typical, has_draws)
+    if form is None:
+        return Change()
+    change = in_form(system, form, plain.binding, observations, typical, margins)
+    return Change() if np.isnan(_at_mean(change, plain, positions[:1])).any() else change
+
+
+def levels_of(binding: Binding, whitened: Sequence[str] = ()) -> list[Hierarchy]:
+    """The hierarchical sites but for these."""
+    found = binding.instance.cached("hierarchies", lambda: hierarchies(binding.target()))
+    return [each for each in found if each.site.name not in whitened]
+
+
+def mapped(binding: Binding, outputs: Sequence[Array], inputs: Sequence[Array], rows: np.ndarray) -> np.ndarray:
+    """The outputs end to end, for each row of the inputs end to end."""
+    parts = split(torch.as_tensor(rows, device=binding.device), [array.axes for array in inputs])
+    values = binding.compute(outputs, dict(zip(inputs, parts, strict=True)) | binding.param_values(), len(rows))
+    pairs = zip(values, outputs, strict=True)
+    return np.hstack([x.numpy(force=True).reshape(len(rows), ir.count(array.axes)) for x, array in pairs])
+
+
+# The unknowns
+
+_systems: weakref.WeakKeyDictionary[Posterior, dict[frozenset[str], System | None]] = weakref.WeakKeyDictionary()
+
+
+def _system(plain: Posterior, excluded: frozenset[str] = frozenset()) -> System | None:
+    """Each posterior's is worked out once."""
+    known, binding = _systems.setdefault(plain, {}), plain.binding
+    if excluded not in known:
+        found = binding.instance.cached(("unknowns", excluded), lambda: _structure(binding, excluded, _FEW_UNKNOWNS))
+        known[excluded] = system_of(binding, found, _GREATEST_GAIN * _step_cost(plain))
+    return known[excluded]
+
+
+def system_of(binding: Binding, found: Structure | None, most_work: float) -> System | None:
+    def evaluate(node: Node) -> np.ndarray:
+        return binding.evaluator.run([node], {})[0][0].numpy(force=True)
+
+    try:
+        with np.errstate(all="ignore"):
+            return None if found is None else System(found, evaluate, most_work)
+    except TooDense:
+        return None
+
+
+def _structure(binding: Binding, excluded: frozenset[str], fewest: int) -> Structure | None:
+    """Over the groups that are scaled, or that have more than the `fewest` unknowns."""
+    target = binding.target()
+    coordinates = {site.name: array for site, array in zip(target.model.latents, target.coordinates, strict=True)}
+    names = [name for each in groups(target, excluded) if each.scaled or each.size > fewest for name in each.sites]
+    if not names:
+        return None
+    found = structure(target, names)
+    if found.has_coupled_predictors:
+        return None
+    left = sum(ir.count(coordinates[name].axes) for name in found.inexact)
+    if 0 < left <= _MOST_LEFT and 2 * left < found.size and not found.bounded:
+        names = [name for name in names if name not in found.inexact]
+        found = structure(target, names)
+    # The unknowns follow the other latents, so no level among those can follow an unknown.
+    read = frozenset().union(*(each.reads for each in levels_of(binding, names)))
+    followed = {name for name in names if coordinates[name].node.attr in read}
+    return _structure(binding, excluded | followed, fewest) if followed else found
+
+
+def _bounded(system: System, plain: Posterior, positions: np.ndarray) -> Iterator[tuple[str, Node, list[np.ndarray]]]:
+    """For each unknown that has bounds: its name, its variable, and its draws, low bounds and high bounds."""
+    found = system.structure
+    for site, u in zip(found.sites, found.unknowns, strict=True):
+        if interval := bounds_of(found.target, site):
+            nodes = found.bounded[u], interval.low, interval.high
+            yield site.name, u, values_at(plain, [Array(node, u.axes) for node in nodes], positions)
+
+
+def _with_binding_bounds(system: System, plain: Posterior, positions: np.ndarray) -> frozenset[str]:
+    """The unknowns whose bounds bind, and which can go level by level instead."""
+    levels = {each.site.name for each in levels_of(plain.binding)}
+    return frozenset(
+        name
+        for name, _, (x, low, high) in _bounded(system, plain, positions)
+        if name in levels and np.mean(np.minimum(x - low, high - x) < spread_of(x)) > _OFTEN
+    )
+
+
+# Their data
+
+
+def margins_of(system: System, plain: Posterior, positions: np.ndarray) -> dict[str, np.ndarray]:
+    """A wider margin bends more of the posterior, and a narrower one is a steeper wall."""
+    margins = {}
+    for _, u, (x, low, high) in _bounded(system, plain, positions):
+        spread = spread_of(x)
+        widths = np.minimum(np.where(spread > 0, spread / 2, 1.0), (high - low)[0] / 10)
+        margins[margin(u).attr] = widths.reshape(ir.shape(u.axes))
+    return margins
+
+
+def typical_of(system: System, plain: Posterior, positions: np.ndarray) -> Typical:
+    found = system.structure
+    nodes = [node for node, _ in system.atoms], found.unknowns, system.recurrences
+    atoms, own, states = (values_at(plain, graph.substitute(each, found.bounded), positions) for each in nodes)
+    return system.typical(atoms, np.hstack(own), states)
+
+
+def in_form(
+    system: System,
+    form: Form,
+    binding: Binding,
+    observations: Observations | None = None,
+    typical: Typical | None = None,
+    margins: Mapping[str, np.ndarray] | None = None,
+) -> Change:
+    step, data = system.whitening(form, observations, typical)
+    arrays = {**data, **(margins or {})}
+    constants = {name: torch.tensor(x, dtype=torch.float64, device=binding.device)[None] for name, x in arrays.items()}
+    *others, last = (f"`{name}`" for name in step.sites)
+    names = f"{', '.join(others)} and {last}" if others else last
+    how = "exactly, given the other latents" if form == "integrated" else "whitened"
+    return Change((step,), constants, step.sites, (f"{names} {how}",))
+
+
+def _at_mean(change: Change, plain: Posterior, position: np.ndarray) -> np.ndarray:
+    """The same position with z at 0. It is NaN if Q is singular, as that of an improper posterior may be."""
+    binding, passes = change.applied(plain.binding)
+    target, given = binding.target(passes), plain.inputs(position)
+    inputs = *target.coordinates, *target.noise
+    parts = (given[a].numpy(force=True).ravel() if a in given else np.zeros(ir.count(a.axes)) for a in inputs)
+    return mapped(binding, target.to_previous, inputs, np.concatenate([*parts])[None])
+
+
+# The form
+
+
+def _step_cost(plain: Posterior) -> float:
+    return plain.cost + _STEP_COST + _COORDINATE_COST * plain.dimension
+
+
+def _best_form(
+    system: System, plain: Posterior, observations: Observations | None, typical: Typical, has_draws: bool
+) -> Form | None:
+    """That which promises the most effective draws for its cost, unless going level by level does."""
+    gains: dict[Form, float] = {}
+    if system.is_exact and system.size < plain.dimension:
+        gains["integrated"] = 1 + (_INTEGRATED_GAIN - 1) * (system.size / plain.dimension) ** 2
+    else:
+        gains["factored"] = 1.0 if system.structure.predictors else _FUNNEL_GAIN
+    if has_draws:
+        gains["fixed"] = 0.7 / (1 + (typical.spread / _FIXED_SPREAD) ** 2)
+    # The length of a trajectory grows as the root of the condition number.
+    condition = _condition_number(system.precision(system.quadratic.values(observations), typical))
+    gain = min(max(math.sqrt(condition) / 2, 1.0), _GREATEST_GAIN)
+    if system.atoms and {each.site for each in levels_of(plain.binding)}.isdisjoint(system.structure.sites):
+        gain *= _FUNNEL_GAIN
+
+    def merit(form: Form) -> float:
+        saved = _COORDINATE_COST * system.size * (form == "integrated")
+        return gain * gains[form] * _step_cost(plain) / (_step_cost(plain) + system.cost(form) - saved)
+
+    best = max(gains, key=merit)
+    return best if merit(best) > 1 else None
+
+
+def _condition_number(matrix: Any) -> float:
+    """Roughly that of the matrix scaled to a unit diagonal, without the few softest directions, which a metric learns.
+
+    Lanczos's method from random vectors gives the density of the eigenvalues.
+    """
+    diagonal = matrix.diagonal()[:, None]
+    if not (np.isfinite(matrix.data).all() and (diagonal > 0).all()):
+        return 1.0
+    size, scale = len(diagonal), diagonal**-0.5
+    steps = min(_LANCZOS_STEPS, size)
+    vectors = np.random.default_rng(0).choice([-1.0, 1.0], (size, _LANCZOS_STARTS)) / math.sqrt(size)
+    tridiagonal, behind = np.zeros((_LANCZOS_STARTS, steps + 1, steps)), 0.0
+    for step in range(steps):
+        residuals = scale * (matrix @ (scale * vectors)) - behind
+        tridiagonal[:, step, step] = alpha = (residuals * vectors).sum(0)
+        residuals -= alpha * vectors
+        tridiagonal[:, step + 1, step] = beta = np.linalg.norm(residuals, axis=0)
+        behind, vectors = beta * vectors, residuals / np.maximum(beta, 1e-8)
+    values, bases = np.linalg.eigh(tridiagonal[:, :steps])
+    order = values.argsort(None)
+    counts = np.cumsum(bases[:, 0].ravel()[order] ** 2) * size / _LANCZOS_STARTS
+    softest = values.ravel()[order[np.searchsorted(counts, min(_SOFT_DIRECTIONS, size / 2))]]
+    return values.max() / max(softest, 1e-12)

@@ -1,0 +1,165 @@
+"""The coordinates that `fit` samples in: each is a change of variables, and the choice among them suits the model."""
+
+import pickle
+
+import numpy as np
+import pytest
+from scipy import special, stats
+
+from quivers.inference import NUTSKernel
+from quivers.inference.automatic import coordinates, whitening
+from quivers.inference.automatic.coordinates import Coordinates
+from quivers.inference.automatic.pseudo_observations import of_predictors
+from quivers.inference.posterior import Posterior
+from quivers.inference.sampling import Workers, sample_posterior
+from quivers.model.gaussian.structure import structure
+
+from support.programs import assert_close, assert_lowerings_agree, model
+from support.truth import assert_mean
+
+TOP = "object J : FinSet 4; object Row : FinSet; sample mu <- Normal(0, 1); sample tau <- HalfNormal(1)"
+DATA = {"g": [0, 1, 2, 3, 3, 1], "y": [0.3, 1.0, 2.0, 0.5, 0.1, 1.5]}
+HIERARCHIES = {
+    "centred": ("sample a : J <- Normal(mu, tau)", ["a"]),
+    "heavy": ("sample a : J <- StudentT(4, mu, tau)", ["a"]),
+    "logarithms": ("sample a : J <- LogNormal(mu, tau)", ["a"]),
+    "rates": ("sample a : J <- Gamma(2, tau)", ["a"]),
+    "spelled out": ("sample z : J <- Normal(0, 1); let a = mu + tau * z", ["z"]),
+    "noise first": ("sample z : J <- Normal(0, 1); sample s <- HalfNormal(tau); let a = z * s + mu", ["s", "z"]),
+    "nested": ("sample m <- Normal(mu, tau); sample a : J <- Normal(m, tau)", ["m", "a"]),
+    "horseshoe": ("sample s : J <- HalfCauchy(tau); sample a : J <- Normal(0, s)", ["s", "a"]),
+    "walk": ("sample a : J <- Normal(mu then 0.9 * prev(a), tau)", ["a"]),
+    "vector": ("sample a : J <- MultivariateNormal(mu, tau * exp(-abs(J - J')))", ["a"]),
+    "factor": (
+        "object K : FinSet 2; sample L : K * K' <- LKJCholesky(2); "
+        "sample b : J * K <- MultivariateNormal(mu, scale_tril=tau * L); let a = sum(b, K)",
+        ["b"],
+    ),
+    "concentrated": ("sample a : J <- InverseGamma(1 / tau, exp(mu))", ["a"]),
+    "shares": ("sample a : J <- Beta(exp(mu) / tau, 1 / tau)", ["a"]),
+    "simplex": ("sample a : J <- Dirichlet(exp(mu * J) / tau)", ["a"]),
+    "even simplex": ("sample a : J <- Dirichlet(1 / tau)", ["a"]),
+    "truncated": ("sample a : J <- Normal(mu, tau) [low=0]", ["a"]),
+    "bounded": ("sample a : J <- Normal(mu, tau) [low=0, high=3]", ["a"]),
+    "capped": ("sample a : J <- Normal(mu, tau) [high=3]", ["a"]),
+    "bounded by data": ("sample a : J <- Normal(mu, tau) [low=-J, high=where(J > 1, 5, 1 / 0)]", ["a"]),
+    "bounded by a latent": ("sample a : J <- Normal(0, tau) [low=mu]", []),
+    "fixed": ("sample a : J <- Normal(0, 1)", []),
+}
+
+
+def plain_posterior(text, data=DATA):
+    morphism = model(text)
+    return Posterior.of(morphism.bind(None, {k: x for k, x in data.items() if k in morphism.survey.needs}), "native")
+
+
+def scattered(plain):
+    return np.random.default_rng(0).normal(0, 0.5, (40, plain.dimension))
+
+
+def assert_change_of_variables(plain, chosen, points):
+    new = chosen.from_plain(points)
+    assert_close(chosen.to_plain(new), points, 1e-7)
+    shifts = 1e-5 * np.eye(plain.dimension)
+    jacobian = (chosen.to_plain(new[0] + shifts) - chosen.to_plain(new[0] - shifts)) / 2e-5
+    density = plain.evaluate(points[:1])[0] + np.linalg.slogdet(jacobian)[1]
+    assert_close(chosen.posterior.evaluate(new[:1])[0], density, 1e-7)
+
+
+@pytest.mark.parametrize("name", HIERARCHIES)
+def test_levels_are_a_change_of_variables(name, monkeypatch):
+    statements, expected = HIERARCHIES[name]
+    monkeypatch.setattr(coordinates, "whitening", lambda *_: whitening.Change())
+    plain = plain_posterior(f"{TOP}; {statements}; observe y : Row <- Normal(a[g], 0.5)")
+    assert [each.site.name for each in whitening.levels_of(plain.binding)] == expected
+    for chosen in (coordinates.adapted(plain, scattered(plain), 0), coordinates.initial(plain)):
+        assert_change_of_variables(plain, chosen, scattered(plain))
+        assert_lowerings_agree(chosen.posterior.binding, passes=chosen.posterior.passes)
+
+
+@pytest.mark.parametrize(("s", "degree"), [(10.0, "non-centred"), (0.01, "centred")])
+def test_a_level_is_centred_as_far_as_the_data_hold_it(s, degree):
+    plain = plain_posterior(f"{TOP}; sample a : J <- LogNormal(mu, tau); observe y : Row <- Normal(a[g], {s})")
+    assert coordinates.adapted(plain, scattered(plain), 0).description == f"`a` {degree}"
+
+
+NEARLY_GAUSSIAN = {
+    "counts": "sample a : J <- Normal(mu, tau); observe k : Row <- Poisson(exp(a[g]))",
+    "heavy": "sample a : J <- StudentT(4, mu, tau); observe y : Row <- Normal(a[g], 1)",
+    "censored": "sample a : J <- Normal(mu, tau); observe y : Row <- Normal(a[g], tau) [right_censored=y > 1.2]",
+    "bounded": "sample a : J <- Normal(mu, tau) [low=-J, high=where(J > 1, 1, 1 / 0)]; "
+    "observe y : Row <- Normal(a[g], 1)",
+    "volatility": "sample a : Row <- Normal(0, 1); let h : Row = prev(h, 1, mu) / (1 + tau) + tau * a; "
+    "observe y : Row <- Normal(0, exp(h))",
+}
+
+
+@pytest.mark.parametrize("form", ["factored", "fixed"])
+@pytest.mark.parametrize("name", NEARLY_GAUSSIAN)
+def test_whitening_is_a_change_of_variables(name, form):
+    plain = plain_posterior(f"{TOP}; {NEARLY_GAUSSIAN[name]}", DATA | {"k": [0, 1, 4, 2, 0, 7]})
+    points = 4 * scattered(plain) if name == "bounded" else scattered(plain)
+    system = whitening.system_of(plain.binding, structure(plain.target, ["mu", "a"]), np.inf)
+    assert not system.is_exact
+    observations = of_predictors(system, plain, points, np.random.default_rng(0))
+    data = whitening.typical_of(system, plain, points), whitening.margins_of(system, plain, points)
+    binding, passes = whitening.in_form(system, form, plain.binding, observations, *data).applied(plain.binding)
+    assert_change_of_variables(plain, Coordinates(Posterior.of(binding, "native", passes=passes)), points)
+    assert_lowerings_agree(binding, passes=passes)
+
+
+def crossed_counts():
+    random = np.random.default_rng(0)
+    g, h = random.integers(12, size=600), random.integers(4, size=600)
+    text = (
+        "object G, H, Row : FinSet; sample c <- Normal(0, 100); sample s <- HalfNormal(1); sample t <- HalfNormal(1); "
+        "sample a : G <- Normal(0, s); sample b : H <- Normal(0, t); sample ab : G * H <- Normal(0, t); "
+        "observe k : Row <- Poisson(exp(c + a[g] + b[h] + ab[g, h]))"
+    )
+    return plain_posterior(text, {"g": g, "h": h, "k": random.poisson(np.exp(5 + random.normal(size=12)[g]))})
+
+
+def test_whitened_unknowns_are_nearly_standard_normal_before_any_draws():
+    plain = crossed_counts()
+    chosen = coordinates.initial(plain)
+    assert chosen.description == "`c`, `a`, `b` and `ab` whitened"
+    steps = np.eye(plain.dimension)[2:]
+    curvature = (chosen.posterior.evaluate(-0.1 * steps)[1] - chosen.posterior.evaluate(0.1 * steps)[1])[:, 2:] / 0.2
+    sizes = np.linalg.eigvalsh(curvature)
+    assert sizes[0] > 1 / 4 and sizes[-1] < 4
+
+
+def test_adapting_compiles_nothing_and_the_result_can_be_sent_away():
+    plain = crossed_counts()
+    first = coordinates.initial(plain)
+    second = coordinates.adapted(plain, first.to_plain(scattered(plain)), 0)
+    assert second.posterior.function.function is first.posterior.function.function
+    at = scattered(plain)[:2]
+    assert_close(pickle.loads(pickle.dumps(second.posterior)).evaluate(at)[1], second.posterior.evaluate(at)[1])
+
+
+def test_a_regression_keeps_its_coordinates():
+    text = f"{TOP}; sample b : J <- Normal(0, 1); observe y : Row <- Normal(mu + b[g], tau)"
+    assert not coordinates.can_adapt(plain_posterior(text))
+
+
+def test_a_singular_precision_is_not_factored():
+    text = "sample a : J <- Flat(); score steps : J = 0 then log_prob(Normal(prev(a), tau), a)"
+    plain = plain_posterior(f"{TOP}; {text}")
+    assert np.isfinite(coordinates.initial(plain).posterior.evaluate(np.zeros((1, plain.dimension)))[0])
+
+
+def test_a_bound_that_binds_is_exact():
+    y = np.array([0.3, -1.0, 2.0, -0.2])
+    text = (
+        "sample a : J <- Flat() [low=0]; score prior : J = log_prob(Normal(0, tau), a); observe y : J <- Normal(a, 1)"
+    )
+    plain = plain_posterior(f"{TOP}; {text}", {"y": y})
+    chosen = coordinates.adapted(plain, scattered(plain), 0)
+    assert chosen.description == "`a` whitened"
+    result = sample_posterior(chosen.posterior, NUTSKernel(target_accept=0.95), 4, 300, 2000, 0, Workers()).result()
+    tau = (np.arange(3000)[:, None] + 0.5) / 500
+    share = tau**2 / (1 + tau**2)
+    each = stats.norm.logpdf(y, 0, np.sqrt(1 + tau**2)) + stats.norm.logcdf(y * np.sqrt(share))
+    assert_mean(result["tau"], special.softmax(each.sum(1) - tau[:, 0] ** 2 / 2) @ tau[:, 0])
+    assert result["a"].min() > 0
