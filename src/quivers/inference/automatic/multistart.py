@@ -259,7 +259,7 @@ class _ModeCounter:
 
     def _away(self, used: Coordinates, chains: Chains) -> np.ndarray:
         some = chains.positions[:, ::10]
-        middles = np.median(used.to_plain(np.concatenate(some)).reshape(some.shape), 1)
+        middles = np.median(used.to_plain(np.concatenate(some)).reshape(*some.shape[:2], -1), 1)
         return ((middles < self._low) | (middles > self._high)).any(1)
 
 
