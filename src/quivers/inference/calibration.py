@@ -31,6 +31,7 @@ from quivers.inference.executors import map_on
 from quivers.inference.mcmc import MCMC
 from quivers.inference.nuts import NUTSKernel
 from quivers.inference.posterior import Posterior
+from quivers.inference.relabel import in_random_copies
 from quivers.inference.sampling import Interrupted, Workers, sample_posterior
 from quivers.ir import Array, Node, graph
 from quivers.model.dependence import roots_of
@@ -405,7 +406,8 @@ class Fitter:
         if self.plain is None:
             search = Search(Posterior.of(binding, "auto"), self.workers, _CHAINS, seed, self.max_seconds)
             result = search.run(NUTSKernel(), None, _FIRST_DRAWS)
-            return result, result.converged, bool(result.divergence_counts.any())
+            # The truth may lie in any copy of a symmetric posterior.
+            return in_random_copies(result), result.converged, bool(result.divergence_counts.any())
         kernel, num_warmup, num_samples, num_chains, backend = self.plain
         posterior = Posterior.of(binding, backend)
         sample = sample_posterior(posterior, kernel, num_chains, num_warmup, num_samples, seed, self.workers)

@@ -1,23 +1,27 @@
 """Whether Markov chains can be trusted, and if not, why, in plain words."""
 
 from __future__ import annotations
-
-import math
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
-from typing import NamedTuple
-
-import numpy as np
-
+from dataclasses import dataclass
+from dataclasses import replace
 from quivers.inference import diagnostics
-from quivers.inference.nuts import Chains, NUTSKernel
+from quivers.inference.improper import Improper
+from quivers.inference.improper import improper
+from quivers.inference.nuts import Chains
+from quivers.inference.nuts import NUTSKernel
 from quivers.inference.nuts.threads import usable_cores
-from quivers.inference.posterior import Posterior, coordinate_owners, leading_coordinates
+from quivers.inference.posterior import Posterior
+from quivers.inference.posterior import coordinate_owners
+from quivers.inference.posterior import leading_coordinates
 from quivers.model.passes import UNCONSTRAINED
 from quivers.model.target import Passes
 from quivers.morphism import Binding
 from quivers.results.draws import Draws
-from quivers.results.ranges import narrow_ranges, uncrossed_cuts
+from quivers.results.ranges import narrow_ranges
+from quivers.results.ranges import uncrossed_cuts
+from typing import NamedTuple
+import math
+import numpy as np
 
 MAX_R_HAT, MIN_ESS_PER_CHAIN, MIN_BFMI = 1.01, 100, 0.3
 _FEWEST_DRAWS = 10
@@ -28,8 +32,8 @@ _FROZEN_FLOATS = 8
 # The mean acceptance from this outermost share of the draws must reach the first figure, or the second if draws
 # diverge even at a raised target. Necks of funnels that chains had missed gave 0 to 0.25, and sound fits over 0.3.
 _EDGE, _FEWEST_AT_EDGE, _LEAST_ACCEPTANCE, _RAISED_TARGET = 0.005, 20, (0.25, 0.5), 0.9
-# Tails are examined along so many coordinates, out to these multiples of the farthest draw's distance.
-_MOST_FOLLOWED, _REACHES = 64, (2.0, 8.0, 32.0)
+# Edges are examined along so many coordinates.
+_MOST_FOLLOWED = 64
 # Draws of this size, or its inverse, are held back only by the range of floats.
 _ASTRONOMICAL = 1e100
 # Solves are tried at about so many draws, each moved this many times as far from the centre.
@@ -56,6 +60,8 @@ class Findings:
     frozen: str = ""
     runaway: str = ""
     sticky: str = ""
+    # Why the runaway does, where that is known.
+    improper: Improper | None = None
     r_hat: Worst = _NO_R_HAT
     bulk_ess: Worst = _NO_ESS
     tail_ess: Worst = _NO_ESS
@@ -102,7 +108,9 @@ class Findings:
                 f"{failed_solves_note(self.failed_solves)} Some lie next to the draws, so the posterior may be cut "
                 "off. Raise `max_steps` or `atol`, or use priors that keep the solution finite."
             )
-        if self.runaway:
+        if self.improper:
+            found.append(self.improper.warning)
+        elif self.runaway:
             found.append(
                 f"The draws of `{self.runaway}` run off towards infinity or an end of its range, so the posterior may "
                 "be improper. Give it a prior that holds it."
@@ -189,11 +197,13 @@ def examine(
         tail_ess=worst(tail, -1),
         bfmi=float(np.fmin.reduce(diagnostics.e_bfmi(chains.energy), initial=math.inf)),
     )
+    if posterior and (found := improper(posterior, chains.positions)):
+        return replace(findings, runaway=found.latent, improper=found)
     is_extreme = (size > _ASTRONOMICAL) | ((size > 0) & (size < 1 / _ASTRONOMICAL))
     has_overflowed = ~np.isfinite(size) | (is_extreme & bool(findings.diverged))
     if has_overflowed.any():
         return replace(findings, runaway=_element(draws, int(has_overflowed.argmax())))
-    return replace(findings, runaway=_open_tail(chains, posterior)) if posterior else findings
+    return findings
 
 
 def _by_element(columns: np.ndarray) -> np.ndarray:
@@ -229,20 +239,3 @@ def _fails_nearby(chains: Chains, posterior: Posterior) -> bool:
     chosen, centre = np.concatenate([leading.argmin(0), leading.argmax(0), diverged, spread]), positions.mean(0)
     posterior.evaluate(centre + _STRETCH * (positions[chosen] - centre))
     return posterior.failed_solves > before
-
-
-def _open_tail(chains: Chains, posterior: Posterior) -> str:
-    """A latent along which the density, past the farthest draw, falls too slowly to have a finite integral."""
-    positions, log_density = chains.positions.reshape(-1, posterior.dimension), chains.log_density.ravel()
-    followed, names = leading_coordinates(posterior.binding, _MOST_FOLLOWED, posterior.passes)
-    values = positions[:, followed]
-    coordinates, farthest = np.tile(followed, 2), np.concatenate([values.argmin(0), values.argmax(0)])
-    middles = np.tile(np.median(values[:: len(values) // 100 + 1], 0), 2)
-    distances = positions[farthest, coordinates] - middles
-    is_open = distances != 0
-    for reach in _REACHES:
-        if len(left := np.flatnonzero(is_open)):
-            beyond = positions[farthest[left]]
-            beyond[np.arange(len(left)), coordinates[left]] = middles[left] + reach * distances[left]
-            is_open[left] = posterior.evaluate(beyond)[0] >= log_density[farthest[left]] - math.log(reach)
-    return names[is_open.argmax() % len(names)] if is_open.any() else ""

@@ -10,8 +10,10 @@ from quivers.data import read_data
 from quivers.dsl.loader import ModelLike, as_morphism
 from quivers.errors import ConvergenceWarning, InferenceError
 from quivers.inference.automatic.multistart import UNFINISHED, other_modes, thinned
+from quivers.inference.convergence import MAX_R_HAT
 from quivers.inference.nuts import NUTSKernel
 from quivers.inference.posterior import Posterior, check_backend
+from quivers.inference.relabel import Relabelling
 from quivers.inference.sampling import Interrupted, Workers, sample_posterior
 from quivers.results.result import Result
 from quivers.torch_state import seed_or_default
@@ -67,6 +69,10 @@ class MCMC:
                 of_modes = other_modes(posterior, thinned(sample.chains.positions), seed, self.workers, "chains")
             except KeyboardInterrupt:
                 of_modes, is_interrupted = [UNFINISHED], True
+        if sample.findings.r_hat.value >= MAX_R_HAT and (
+            relabelling := Relabelling(posterior, sample.chains.positions)
+        ):
+            of_modes = [relabelling.warning]
         self.result = result = sample.result(_REMEDY, of_modes)
         if is_interrupted:
             raise Interrupted(result)

@@ -5,21 +5,23 @@ one (Good, 1953). The search is over only when that is small.
 """
 
 from __future__ import annotations
-
-import math
-import time
-from dataclasses import dataclass, replace
-from typing import Literal
-
-import numpy as np
-
+from dataclasses import dataclass
+from dataclasses import replace
 from quivers.inference import modes
 from quivers.inference.automatic import coordinates
 from quivers.inference.automatic.coordinates import Coordinates
-from quivers.inference.nuts import Chains, NUTSKernel
+from quivers.inference.nuts import Chains
+from quivers.inference.nuts import NUTSKernel
 from quivers.inference.posterior import Posterior
-from quivers.inference.sampling import Workers, joined
+from quivers.inference.relabel import Relabelling
+from quivers.inference.relabel import symmetries
+from quivers.inference.sampling import Workers
+from quivers.inference.sampling import joined
 from quivers.inference.starts import scattered_starts
+from typing import Literal
+import math
+import numpy as np
+import time
 
 _NON_CENTRED_PILOTS, _WARMUP, _DRAWS, _DEPTH = 4, 150, 50, 8
 # The search widens by this factor, unless this many starts have reached the best mode.
@@ -34,6 +36,17 @@ _KNOWN_DRAWS, _ANCHORS, _ROUNDS = 1000, 2, 3
 _SEARCH_GRADIENTS = 10_000
 
 
+def in_one_copy(used: Coordinates, chains: Chains) -> tuple[Chains, list[str]]:
+    """The chains, relabelled if their posterior is symmetric, and the notes that say so."""
+    if not symmetries(used.posterior.binding) or not chains.positions.size:
+        return chains, []
+    rows = used.to_plain(np.concatenate(chains.positions))
+    if not (relabelling := Relabelling(Posterior.of(used.posterior.binding, used.posterior.backend), rows)):
+        return chains, []
+    positions = used.from_plain(relabelling(rows)).reshape(chains.positions.shape)
+    return replace(chains, positions=positions), relabelling.notes
+
+
 @dataclass(frozen=True)
 class ChainModes:
     """Chains in the coordinates `used`, and the modes among them that matter."""
@@ -44,6 +57,7 @@ class ChainModes:
 
     @staticmethod
     def of(used: Coordinates, chains: Chains) -> ChainModes:
+        chains = in_one_copy(used, chains)[0]
         return ChainModes(used, chains, modes.that_matter(modes.find_modes(chains, used.posterior), chains))
 
     @property
@@ -218,6 +232,8 @@ class _ModeCounter:
     def __init__(self, multistart: Multistart, known: np.ndarray, kernel: NUTSKernel) -> None:
         self.multistart, self.known, self.kernel = multistart, known, kernel
         self.used: Coordinates = multistart.pilot_runs[0].used
+        self._relabelling = Relabelling(multistart.plain, known)
+        known = self._relabelling(known)
         low, high = known.min(0), known.max(0)
         self._low, self._high = low - (high - low) / 4, high + (high - low) / 4
         self._counted = 0
@@ -233,7 +249,7 @@ class _ModeCounter:
         if self._anchors is None:
             starts = self.known[np.linspace(0, len(self.known) - 1, _ANCHORS).astype(int)]
             self._anchors = self.multistart.short_chains(self.used, self.kernel, starts)
-        chains = joined([self._anchors, *self._stationary])
+        chains = in_one_copy(self.used, joined([self._anchors, *self._stationary]))[0]
         found = modes.find_modes(chains, self.used.posterior)
         kept = modes.that_matter(found, chains)
         others = [mode for mode in found if min(mode.chains) >= _ANCHORS]
@@ -259,7 +275,8 @@ class _ModeCounter:
 
     def _away(self, used: Coordinates, chains: Chains) -> np.ndarray:
         some = chains.positions[:, ::10]
-        middles = np.median(used.to_plain(np.concatenate(some)).reshape(*some.shape[:2], -1), 1)
+        rows = self._relabelling(used.to_plain(np.concatenate(some)))
+        middles = np.median(rows.reshape(*some.shape[:2], -1), 1)
         return ((middles < self._low) | (middles > self._high)).any(1)
 
 

@@ -19,12 +19,13 @@ from quivers.inference.automatic.multistart import (
     ModeCount,
     Multistart,
     count_modes,
+    in_one_copy,
     thinned,
 )
 from quivers.inference.convergence import MIN_BFMI
 from quivers.inference.nuts import DEFAULT_WARMUP, NUTSKernel
 from quivers.inference.posterior import Posterior
-from quivers.inference.sampling import Interrupted, Sample, Workers, sample_posterior
+from quivers.inference.sampling import Interrupted, Sample, Workers
 from quivers.results.result import Result
 
 # The first run takes the larger number of draws if they are cheap.
@@ -51,6 +52,7 @@ class Attempt:
     settings: RunSettings
     sample: Sample
     seconds: float
+    notes: tuple[str, ...] = ()
 
     @property
     def divergent_share(self) -> float:
@@ -156,18 +158,12 @@ class Search:
 
     def _attempt(self, settings: RunSettings, plain_starts: np.ndarray) -> Attempt:
         began, used = time.monotonic(), settings.coordinates
-        sample = sample_posterior(
-            used.posterior,
-            settings.kernel,
-            used.from_plain(plain_starts),
-            settings.num_warmup,
-            settings.num_samples,
-            self.seed,
-            self.multistart.workers,
-            chain_seed=self.multistart.next_seed(),
-            binding=self.plain.binding,
-        )
-        attempt = Attempt(settings, sample, time.monotonic() - began)
+        workers, starts = self.multistart.workers, used.from_plain(plain_starts)
+        lengths = settings.num_warmup, settings.num_samples
+        chains = workers.sample(used.posterior, settings.kernel, starts, *lengths, self.multistart.next_seed())
+        chains, notes = in_one_copy(used, chains)
+        sample = Sample.of(used.posterior, settings.kernel, chains, self.seed, workers, self.plain.binding)
+        attempt = Attempt(settings, sample, time.monotonic() - began, tuple(notes))
         self.runs += 1
         self.multistart.num_gradients += sample.chains.num_gradients
         if sample.chains.interrupted:
@@ -178,7 +174,7 @@ class Search:
     def _repair(self, latest: Attempt) -> Attempt | None:
         """The next run, or None if nothing more can be done."""
         findings, settings = latest.sample.findings, latest.settings
-        if (findings.frozen or findings.runaway) and self.runs >= _MOST_FUTILE:
+        if findings.improper or ((findings.frozen or findings.runaway) and self.runs >= _MOST_FUTILE):
             return None
         found = ChainModes.of(settings.coordinates, latest.sample.chains)
         if len(found.kept) > 1 and not findings.has_mixed and modes.have_mixed(found.kept, latest.sample.chains):
@@ -273,7 +269,7 @@ class Search:
         return False
 
     def _result(self, attempt: Attempt, of_modes: Sequence[str] = ()) -> Result:
-        settings, (chains, draws), notes = attempt.settings, attempt.sample.draws.shape, list(self.notes)
+        settings, (chains, draws), notes = attempt.settings, attempt.sample.draws.shape, [*self.notes, *attempt.notes]
         if settings.coordinates.description:
             notes.append(f"Sampled {settings.coordinates.description}.")
         runs = f", after {self.runs} runs" * (self.runs > 1)
