@@ -1,27 +1,24 @@
 """Whether Markov chains can be trusted, and if not, why, in plain words."""
 
 from __future__ import annotations
+
+import math
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
 from quivers.inference import diagnostics
-from quivers.inference.improper import Improper
-from quivers.inference.improper import improper
-from quivers.inference.nuts import Chains
-from quivers.inference.nuts import NUTSKernel
+from quivers.inference.improper import Improper, improper
+from quivers.inference.nuts import Chains, NUTSKernel
 from quivers.inference.nuts.threads import usable_cores
-from quivers.inference.posterior import Posterior
-from quivers.inference.posterior import coordinate_owners
-from quivers.inference.posterior import leading_coordinates
+from quivers.inference.posterior import Posterior, coordinate_owners, leading_coordinates
 from quivers.model.passes import UNCONSTRAINED
 from quivers.model.target import Passes
 from quivers.morphism import Binding
 from quivers.results.draws import Draws
-from quivers.results.ranges import narrow_ranges
-from quivers.results.ranges import uncrossed_cuts
-from typing import NamedTuple
-import math
-import numpy as np
+from quivers.results.ranges import narrow_ranges, uncrossed_cuts
 
 MAX_R_HAT, MIN_ESS_PER_CHAIN, MIN_BFMI = 1.01, 100, 0.3
 _FEWEST_DRAWS = 10

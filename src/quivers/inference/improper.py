@@ -140,7 +140,9 @@ class _Search:
 
     def __init__(self, posterior: Posterior, kinds: _Kinds, position: np.ndarray) -> None:
         self.posterior, self.kinds, self.random = posterior, kinds, np.random.default_rng(0)
-        self.position = np.where(kinds.is_logarithm, position.clip(-_FURTHEST, _FURTHEST), position)
+        # Beside a scale that has run off, even the furthest reach would be short.
+        limits = np.where(kinds.is_logarithm, _FURTHEST_START, math.exp(_FURTHEST_START))
+        self.position = position = position.clip(-limits, limits)
         self.sizes = np.where(kinds.is_logarithm, 1.0, np.abs(position) + 1e-3)
         self.base = self._jittered()
 
@@ -155,7 +157,6 @@ class _Search:
         coordinates, sides = np.repeat(suspects, 2), np.tile([1.0, -1.0], len(suspects))
         is_logarithm = kinds.is_logarithm[coordinates]
         origins = self.base[coordinates]
-        origins = np.where(is_logarithm, origins.clip(-_FURTHEST_START, _FURTHEST_START), origins.clip(-1e20, 1e20))
         reaches = np.where(is_logarithm[:, None], _LOG_REACHES, np.outer(1 + np.abs(origins), _REACHES))
         values = sides[:, None] * reaches
         # The mass within a factor of e: a location's density must fall faster than 1 / x.

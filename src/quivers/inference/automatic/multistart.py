@@ -5,23 +5,22 @@ one (Good, 1953). The search is over only when that is small.
 """
 
 from __future__ import annotations
-from dataclasses import dataclass
-from dataclasses import replace
+
+import math
+import time
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+
 from quivers.inference import modes
 from quivers.inference.automatic import coordinates
 from quivers.inference.automatic.coordinates import Coordinates
-from quivers.inference.nuts import Chains
-from quivers.inference.nuts import NUTSKernel
+from quivers.inference.nuts import Chains, NUTSKernel
 from quivers.inference.posterior import Posterior
-from quivers.inference.relabel import Relabelling
-from quivers.inference.relabel import symmetries
-from quivers.inference.sampling import Workers
-from quivers.inference.sampling import joined
+from quivers.inference.relabel import Relabelling, symmetries
+from quivers.inference.sampling import Workers, joined
 from quivers.inference.starts import scattered_starts
-from typing import Literal
-import math
-import numpy as np
-import time
 
 _NON_CENTRED_PILOTS, _WARMUP, _DRAWS, _DEPTH = 4, 150, 50, 8
 # The search widens by this factor, unless this many starts have reached the best mode.
