@@ -19,7 +19,7 @@ from torch.nn import Parameter
 from quivers.data import read_data
 from quivers.dsl.loader import ModelLike, as_morphism
 from quivers.errors import ConvergenceWarning, InferenceError, nearest
-from quivers.inference.automatic.search import Search
+from quivers.inference.automatic.search import Settings, sample_until_converged
 from quivers.inference.mcmc import posterior_to_sample
 from quivers.inference.nuts import NUTSKernel
 from quivers.inference.optimize import assign
@@ -72,6 +72,7 @@ def fit(
     for name, value, least in (("num_samples", num_samples, 1), ("num_warmup", num_warmup, 0)):
         if value is not None:
             require_count(name, value, least)
+    began = time.monotonic()
     morphism, data, seed = as_morphism(model), read_data(data), seed_or_default(seed)
     if method == "svi":
         from quivers.inference.variational.fit import fit_variational
@@ -79,7 +80,7 @@ def fit(
         result = fit_variational(morphism, x, data, seed, guide, max_seconds)
     else:
         kernel, workers = NUTSKernel(target_accept=target_accept), Workers(num_threads, progress, executor)
-        began, posterior = time.monotonic(), posterior_to_sample(morphism, x, data, "auto")
+        posterior = posterior_to_sample(morphism, x, data, "auto")
         learnt = learn_params(morphism, x, data, seed, max_seconds / 2)
         if learnt.model is not morphism:
             posterior = posterior_to_sample(learnt.model, x, data, "auto")
@@ -88,8 +89,8 @@ def fit(
 
             result = learnt.added_to(fit_pathfinder(posterior, seed, began + max_seconds, num_samples))
         else:
-            search = Search(posterior, workers, num_chains, seed, max_seconds, began)
-            result = learnt.added_to(search.run(kernel, num_warmup, num_samples))
+            settings = Settings(kernel, num_chains, num_warmup, num_samples, max_seconds, began)
+            result = learnt.added_to(sample_until_converged(posterior, settings, workers, seed))
     for name in (name for name, counts in result.scored().items() if not counts.any()):
         warnings.warn(f"Every value of `{name}` is missing, so the fit learns nothing from it.", stacklevel=2)
     for message in result.warnings:

@@ -164,7 +164,7 @@ class PosteriorRun(ChainRun):
     def chains(self) -> Chains:
         if self.posterior.dimension:
             return super().chains()
-        return _standing_still(self.posterior, len(self.states), self.num_draws)
+        return standing_still(self.posterior, np.empty((len(self.states), 0)), self.num_draws)
 
     def recent_positions(self) -> np.ndarray:
         """Points to estimate a metric from, of shape (chains, count, dimension), ending where each chain is.
@@ -232,12 +232,12 @@ def joined(parts: list[Chains]) -> Chains:
     return replace(parts[0], **together, metrics=metrics, num_gradients=sum(part.num_gradients for part in parts))
 
 
-def _standing_still(posterior: Posterior, num_chains: int, num_samples: int) -> Chains:
-    """With nothing but summed-out indices there is nowhere to move, and their draws are exact."""
-    log_density = posterior.evaluate(np.empty((1, 0)))[0][0]
-    zeros = np.zeros((num_chains, num_samples))
+def standing_still(posterior: Posterior, places: np.ndarray, num_samples: int) -> Chains:
+    """A chain at each of the places. With nothing but summed-out indices there is nowhere else to be."""
+    log_density = posterior.evaluate(places)[0][:, None]
+    zeros = np.zeros((len(places), num_samples))
     return Chains(
-        positions=np.empty((*zeros.shape, 0)),
+        positions=np.repeat(places[:, None], num_samples, 1),
         log_density=zeros + log_density,
         acceptance=zeros + 1,
         diverging=zeros != 0,

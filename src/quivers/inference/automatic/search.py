@@ -1,281 +1,248 @@
-"""Run NUTS, see what is wrong, repair it, and run again."""
+"""The course of a fit: find the modes, sample those that matter until the verdict holds, and look for others."""
 
 from __future__ import annotations
 
-import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from quivers.inference import modes
 from quivers.inference.automatic import coordinates
 from quivers.inference.automatic.coordinates import Coordinates
-from quivers.inference.automatic.multistart import (
-    UNFINISHED,
-    WIDER,
-    ChainModes,
-    ModeCount,
-    Multistart,
-    count_modes,
-    in_one_copy,
-    thinned,
-)
-from quivers.inference.convergence import MIN_BFMI
-from quivers.inference.nuts import DEFAULT_WARMUP, NUTSKernel
+from quivers.inference.automatic.steering import SteeredRun, Window, most_draws, next_count
+from quivers.inference.convergence import examine
+from quivers.inference.improper import improper
+from quivers.inference.mode_search import UNFINISHED, ModeSearch
+from quivers.inference.nuts import Chains, Metric, NUTSKernel
+from quivers.inference.pathfinder import pathfinder
+from quivers.inference.pilots import Modes, Relabel, are_apart
 from quivers.inference.posterior import Posterior
-from quivers.inference.sampling import Interrupted, Sample, Workers
+from quivers.inference.relabel import Relabelling, symmetries
+from quivers.inference.sampling import Interrupted, PosteriorRun, Sample, Workers, standing_still
+from quivers.inference.stratified import StratifiedSampler
+from quivers.results.draws import Draws
 from quivers.results.result import Result
 
-# The first run takes the larger number of draws if they are cheap.
-_FIRST_DRAWS = (1000, 2500)
-MOST_DRAWS, _MOST_VALUES = 50_000, 2.5e8
-_ACCEPTANCE = (0.8, 0.9, 0.95, 0.99, 0.999)
-_MOST_CHAINS, _MANY_DIVERGENT = 48, 0.005
-_DEEPEST, _LONG_WARMUP, _MOST_RUNS = 12, 1000, 16
-# A latent that is still frozen or running off after so many runs is beyond repair.
-_MOST_FUTILE = 5
+_PATHS, _USUAL_DRAWS = 8, 1000
+# The search for modes sees about so many draws of each chain, and starts the chains afresh at most so often.
+_COMPARED_DRAWS, _MOST_RESTARTS = 64, 2
+# An improper posterior gets only a glimpse: so many iterations of warm-up and so many draws, of this depth.
+_GLIMPSE, _GLIMPSE_DEPTH = 100, 5
+# The rest of the time is for making the result.
+_SAMPLING_SHARE = 0.85
+# Chains in separate modes have at least this R-hat.
+_APART_R_HAT = 1.2
+_MISSED = "The search found another mode that may hold much of the mass, and `fit` could not sample it."
 _REMEDY = "Look for a scale that can reach 0, a step in the density, or a prior that is far too wide."
 
 
 @dataclass(frozen=True)
-class RunSettings:
-    coordinates: Coordinates
+class Settings:
+    """With None, a length is chosen during the run. `began` is by `time.monotonic`."""
+
     kernel: NUTSKernel
-    num_warmup: int
-    num_samples: int
+    num_chains: int
+    num_warmup: int | None
+    num_samples: int | None
+    max_seconds: float
+    began: float
+
+    @property
+    def deadline(self) -> float:
+        return self.began + _SAMPLING_SHARE * self.max_seconds
 
 
 @dataclass(frozen=True)
-class Attempt:
-    settings: RunSettings
+class _Round:
+    """All of a run's draws so far. Each of the `doubts` denies convergence."""
+
+    used: Coordinates
     sample: Sample
-    seconds: float
-    notes: tuple[str, ...] = ()
+    notes: tuple[str, ...]
+    doubts: tuple[str, ...] = ()
 
-    @property
-    def divergent_share(self) -> float:
-        return self.sample.findings.diverged / self.sample.draws.count
-
-    @property
-    def is_clean(self) -> bool:
-        return self.sample.findings.has_explored and not self.sample.findings.diverged
-
-    @property
-    def merit(self) -> tuple[bool, int, float]:
-        """Larger is better. Short of convergence, a few divergences are easier to repair than slow mixing."""
-        findings = self.sample.findings
-        ess = min(findings.ess, 2.0 * findings.wanted_ess)
-        is_good = findings.has_explored
-        return is_good, -findings.diverged * is_good, ess / (1.0 + 100 * self.divergent_share)
+    def doubted(self, doubts: Sequence[str]) -> _Round:
+        return replace(self, doubts=(*self.doubts, *doubts))
 
 
-class Search:
-    """Only `max_seconds` depends on the clock: a fit that ends within it is decided by the seed."""
+def sample_until_converged(plain: Posterior, settings: Settings, workers: Workers, seed: int) -> Result:
+    """Only the deadline depends on the clock: a fit that ends before it is decided by the seed."""
+    search = _Search(plain, settings, workers, seed)
+    try:
+        return search.result(search.run())
+    except KeyboardInterrupt:
+        if search.latest is None:
+            raise
+        is_finished = search.latest.sample.findings.converged and not search.latest.sample.chains.interrupted
+        raise Interrupted(search.result(search.latest.doubted([UNFINISHED] * is_finished))) from None
 
-    def __init__(
-        self,
-        plain: Posterior,
-        workers: Workers,
-        num_chains: int,
-        seed: int,
-        max_seconds: float,
-        began: float | None = None,
-    ) -> None:
-        self.plain, self.num_chains, self.seed = plain, num_chains, seed
-        self.max_seconds, self.deadline = max_seconds, (began or time.monotonic()) + max_seconds
-        self.multistart = Multistart(plain, workers, seed)
-        self.notes: list[str] = []
-        self.warnings: list[str] = []
-        # The draws shared out among several modes, and the warning that says so.
-        self.several_modes: tuple[Attempt, str] | None = None
-        self.runs = self.searched = 0
-        self.is_weighed = False
-        # The latest run that has draws.
-        self.finished: Attempt | None = None
-        self.has_alternatives = self.multistart.has_hierarchies
 
-    def run(self, kernel: NUTSKernel, num_warmup: int | None, num_samples: int | None) -> Result:
-        settings, starts = self._first_settings(kernel, DEFAULT_WARMUP if num_warmup is None else num_warmup)
-        latest = self._repeated(replace(settings, num_samples=num_samples or settings.num_samples), starts)
-        counted = self._count_modes(latest)
-        if counted.has_rival and counted.found:
-            # Short chains weigh modes only roughly, so sample them all. If that leaves one, the rest are negligible.
-            is_weighed = self.is_weighed and not counted.is_outdone
-            if not is_weighed and self._can_afford(latest.seconds):
-                latest, is_weighed = self._repeated(latest.settings, counted.found.starts(self.num_chains)), True
-                counted = self._count_modes(latest)
-            counted = replace(counted, has_rival=counted.has_rival and not is_weighed)
-        if self.multistart.num_starts > self.searched:
-            self.notes.append(f"Looked for other modes, from {self.multistart.num_starts:,} starts in all.")
-        if self.several_modes:
-            return self._result(self.several_modes[0], [self.several_modes[1]])
-        return self._result(latest, counted.warnings(rivals_matter=True))
+class _Search:
+    """Paths, pilots and runs all start in the coordinates `first`."""
 
-    def _repeated(self, settings: RunSettings, starts: np.ndarray) -> Attempt:
-        """The last run decides. To choose the best would favour one that by luck never met the trouble."""
-        latest = self._attempt(settings, starts)
-        while not latest.is_clean and self.runs < _MOST_RUNS:
-            if (repaired := self._repair(latest)) is None:
+    def __init__(self, plain: Posterior, settings: Settings, workers: Workers, seed: int) -> None:
+        self.plain, self.settings, self.workers, self.seed = plain, settings, workers, seed
+        self.random = np.random.default_rng(seed)
+        self.first = coordinates.initial(plain) if coordinates.can_adapt(plain) else Coordinates(plain)
+        self.modes: ModeSearch | None = None
+        self.latest: _Round | None = None
+        self.num_gradients = 0
+
+    def run(self) -> _Round:
+        settings, posterior = self.settings, self.first.posterior
+        if not self.plain.dimension:
+            return self._one_mode(np.empty((settings.num_chains, 0)))
+        paths = pathfinder(posterior, max(_PATHS, settings.num_chains), self._next_seed(), settings.deadline)
+        self.num_gradients += paths.num_gradients
+        places = self.first.to_plain(paths.normals.mean[paths.kept])
+        if found := improper(self.plain, np.concatenate([places, self.first.to_plain(paths.ends)])):
+            return self._glimpse(paths.starts(settings.num_chains), found.warning)
+
+        self.modes = ModeSearch(posterior, self.workers, self._next_seed(), settings.deadline, self._relabel(places))
+        modes, metric = self.modes.begin(paths, settings.num_chains), Metric.diagonal(paths.scales)
+        for _ in range(1 + _MOST_RESTARTS):
+            if modes.are_several:
+                return self._several_modes(modes).doubted(self.modes.warnings())
+            latest = self._one_mode(modes.starts(settings.num_chains), metric)
+            if latest.sample.findings.converged:
+                if (missed := self.modes.check(self._compared(latest))) is None:
+                    return latest.doubted(self.modes.warnings())
+                modes, latest = missed, latest.doubted([_MISSED])
+            elif self._are_apart(latest):
+                modes = self.modes.regroup(self._compared(latest))
+            else:
                 break
-            latest = repaired
+            if time.monotonic() > settings.deadline:
+                break
         return latest
 
-    def _count_modes(self, latest: Attempt) -> ModeCount:
-        """Only a fit that would otherwise pass needs one."""
-        if self.several_modes or not (latest.sample.findings.converged and self.plain.dimension):
-            return ModeCount(self.multistart.num_starts)
-        known = latest.settings.coordinates.to_plain(thinned(latest.sample.chains.positions))
-        try:
-            peaks = modes.scan(self.plain, known, self.seed)
-            return count_modes(self.multistart, known, peaks, latest.settings.kernel, self.deadline)
-        except KeyboardInterrupt:
-            raise Interrupted(self._result(latest, [UNFINISHED])) from None
+    def result(self, latest: _Round) -> Result:
+        notes = (*(self.modes.notes() if self.modes else ()), *latest.notes)
+        gradients = self.num_gradients + (self.modes.num_gradients if self.modes else 0)
+        return latest.sample.result(_REMEDY, latest.doubts, notes=notes, num_gradients=gradients)
 
-    def _first_settings(self, kernel: NUTSKernel, num_warmup: int) -> tuple[RunSettings, np.ndarray]:
-        if not self.plain.dimension:
-            return RunSettings(Coordinates(self.plain), kernel, num_warmup, _FIRST_DRAWS[1]), np.empty(
-                (self.num_chains, 0)
-            )
-        found = self.multistart.explore(kernel)
-        count = self.searched = self.multistart.num_starts
-        dropped = f", and left out {count - len(found.good)} that found only negligible mass" * (
-            len(found.good) < count
-        )
-        self.notes.append(f"Searched from {count} starts{dropped}.")
-        is_cheap = self.multistart.is_cheap(
-            found.chains.num_steps[found.good].mean() * self.num_chains * _FIRST_DRAWS[1]
-        )
-        draws = min(_FIRST_DRAWS[int(is_cheap)], self._most_draws)
-        return RunSettings(self.multistart.best_coordinates(found), kernel, num_warmup, draws), found.starts(
-            self.num_chains
-        )
+    def _one_mode(self, starts: np.ndarray, metric: Metric | None = None) -> _Round:
+        settings, most = self.settings, most_draws(self.plain, self.settings.num_chains)
+        with self._start(settings.kernel, starts, settings.num_warmup, metric) as run:
+            steered, before = SteeredRun(self.plain, self.first, run, self.random), self.num_gradients
+            window, latest = steered.warm_up(), None
+            first = count = settings.num_samples or steered.first_count()
+            while True:
+                chains = steered.draw(count)
+                self.num_gradients = before + run.num_gradients
+                if chains.timed_out:
+                    return self._out_of_time(steered, chains, latest, window)
+                latest = self._examined(steered.used, chains, run.kernel, steered.note())
+                findings = latest.sample.findings
+                if steered.is_done(findings) or self._are_apart(latest):
+                    return latest
+                if steered.repair(findings):
+                    window, count = steered.warm_up() or window, max(first, findings.shape[1] // 2)
+                elif not (count := next_count(findings, most)):
+                    return latest if findings.has_mixed else latest.doubted([_gave_up(most)])
+
+    def _several_modes(self, modes: Modes) -> _Round:
+        settings, before = self.settings, self.num_gradients
+        assert self.modes is not None
+        arguments = modes, settings.kernel, settings.num_chains, self._next_seed(), self.workers, settings.deadline
+        with StratifiedSampler(self.first.posterior, *arguments, self.modes.relabel) as sampler:
+            count, most = settings.num_samples or _USUAL_DRAWS, most_draws(self.plain, settings.num_chains)
+            while True:
+                chains = sampler.draw(count)
+                self.num_gradients = before + sampler.num_gradients
+                if not chains.positions.shape[1] and not chains.interrupted:
+                    chains = standing_still(self.first.posterior, modes.starts(settings.num_chains), 1)
+                latest = self._examined(self.first, chains, settings.kernel)
+                notes = (*latest.notes, *sampler.notes(latest.sample.draws))
+                latest = replace(latest, notes=notes).doubted(sampler.warnings())
+                if sampler.is_stopped:
+                    return self._stopped(latest)
+                if not (count := min(next_count(latest.sample.findings, most), most - sampler.num_draws)):
+                    return latest
+
+    def _glimpse(self, starts: np.ndarray, warning: str) -> _Round:
+        """No number of draws would converge, but a few show which way they run."""
+        kernel = replace(self.settings.kernel, max_tree_depth=_GLIMPSE_DEPTH)
+        with self._start(kernel, starts, _GLIMPSE, None) as run:
+            chains = run.draw(_GLIMPSE)
+        self.num_gradients += chains.num_gradients
+        if chains.timed_out:
+            chains = standing_still(self.first.posterior, starts, 1)
+        latest = self._examined(self.first, chains, kernel)
+        findings = replace(latest.sample.findings, cut_short=0, runaway="", improper=None)
+        return replace(latest, sample=replace(latest.sample, findings=findings)).doubted([warning])
+
+    def _start(
+        self, kernel: NUTSKernel, starts: np.ndarray, num_warmup: int | None, metric: Metric | None
+    ) -> PosteriorRun:
+        seed, deadline = self._next_seed(), self.settings.deadline
+        return self.workers.start(self.first.posterior, kernel, starts, seed, num_warmup, metric, deadline)
+
+    def _examined(self, used: Coordinates, chains: Chains, kernel: NUTSKernel, *notes: str) -> _Round:
+        """The draws are of the program's own latents, and in one copy of a symmetric posterior."""
+        posterior, positions = used.posterior, chains.positions
+        if used.description:
+            notes = (f"Sampled {used.description}.", *notes)
+        if symmetries(self.plain.binding) and positions.size:
+            rows = used.to_plain(np.concatenate(positions), self.seed)
+            relabelling = Relabelling(self.plain, rows)
+            posterior, positions = self.plain, relabelling(rows).reshape(*positions.shape[:2], -1)
+            notes = (*relabelling.notes, *notes)
+        found = Draws.at(posterior.binding, positions, self.seed, posterior.passes)
+        draws = Draws(self.plain.binding, found.shape, found.latents, found.params, self.seed)
+        findings = examine(draws, chains, kernel, used.posterior, self.workers.num_threads)
+        latest = _Round(used, Sample(chains, draws, findings, posterior.backend), notes)
+        if draws.count or self.latest is None:
+            self.latest = latest
+        if chains.interrupted:
+            raise KeyboardInterrupt
+        return latest
+
+    def _out_of_time(
+        self, steered: SteeredRun, chains: Chains, earlier: _Round | None, window: Window | None
+    ) -> _Round:
+        """The most draws that there are: these, those before a repair, or failing both, some of warm-up."""
+        run = steered.run
+        if earlier and earlier.sample.draws.count >= chains.log_density.size:
+            return self._stopped(earlier)
+        if chains.log_density.size:
+            return self._stopped(self._examined(steered.used, chains, run.kernel, steered.note()))
+        places = np.array([state.position for state in run.states])
+        used, chains = window or (steered.used, standing_still(run.posterior, places, 1))
+        warning = f"{self._time_is_up} It was still warming up, so these are not yet draws from the posterior."
+        return self._examined(used, chains, run.kernel).doubted([warning])
+
+    def _stopped(self, latest: _Round) -> _Round:
+        if latest.sample.findings.has_explored:
+            return replace(latest, notes=(*latest.notes, self._time_is_up))
+        return latest.doubted([self._time_is_up])
 
     @property
-    def _most_draws(self) -> int:
-        return max(min(MOST_DRAWS, int(_MOST_VALUES / self.num_chains / max(self.plain.dimension, 1))), 250)
+    def _time_is_up(self) -> str:
+        return f"`fit` stopped at its limit of {self.settings.max_seconds:g} seconds."
 
-    def _attempt(self, settings: RunSettings, plain_starts: np.ndarray) -> Attempt:
-        began, used = time.monotonic(), settings.coordinates
-        workers, starts = self.multistart.workers, used.from_plain(plain_starts)
-        lengths = settings.num_warmup, settings.num_samples
-        chains = workers.sample(used.posterior, settings.kernel, starts, *lengths, self.multistart.next_seed())
-        chains, notes = in_one_copy(used, chains)
-        sample = Sample.of(used.posterior, settings.kernel, chains, self.seed, workers, self.plain.binding)
-        attempt = Attempt(settings, sample, time.monotonic() - began, tuple(notes))
-        self.runs += 1
-        self.multistart.num_gradients += sample.chains.num_gradients
-        if sample.chains.interrupted:
-            raise Interrupted(self._result(attempt if sample.draws.count else self.finished or attempt))
-        self.finished = attempt
-        return attempt
+    def _relabel(self, places: np.ndarray) -> Relabel | None:
+        """Of positions in the first coordinates, to the copy that suits some plain ones."""
+        relabelling, first = Relabelling(self.plain, places), self.first
+        return (lambda rows: first.from_plain(relabelling(first.to_plain(rows)))) if relabelling else None
 
-    def _repair(self, latest: Attempt) -> Attempt | None:
-        """The next run, or None if nothing more can be done."""
-        findings, settings = latest.sample.findings, latest.settings
-        if findings.improper or ((findings.frozen or findings.runaway) and self.runs >= _MOST_FUTILE):
-            return None
-        found = ChainModes.of(settings.coordinates, latest.sample.chains)
-        if len(found.kept) > 1 and not findings.has_mixed and modes.have_mixed(found.kept, latest.sample.chains):
-            return self._across_modes(latest, found)
-        starts = found.starts(self.num_chains)
-        # Coordinates are compared only once a smaller step has had its chance.
-        accept, is_stuck = settings.kernel.target_accept, findings.ess < findings.wanted_ess / 2
-        is_grave = accept >= 0.99 or (is_stuck and (accept >= 0.95 or latest.divergent_share <= _MANY_DIVERGENT))
-        is_grave |= findings.has_mixed and findings.bfmi < MIN_BFMI  # Neither a smaller step nor more draws raise it.
-        if self.has_alternatives and is_grave and not findings.has_explored:
-            return self._in_other_coordinates(latest, starts) if self._can_afford(2 * latest.seconds) else None
-        repaired = settings if len(found.good) < self.num_chains and self.runs < 4 else self._repaired(latest)
-        if repaired is None:
-            return None
-        growth = (repaired.num_warmup + repaired.num_samples) / (settings.num_warmup + settings.num_samples)
-        slowing = 1 if repaired.kernel == settings.kernel else 2
-        return self._attempt(repaired, starts) if self._can_afford(growth * slowing * latest.seconds) else None
+    def _compared(self, latest: _Round) -> np.ndarray:
+        """Some of each chain's draws, as the search for modes sees positions."""
+        assert self.modes is not None
+        some = latest.sample.chains.positions[:, :: max(latest.sample.draws.shape[1] // _COMPARED_DRAWS, 1)]
+        rows = np.concatenate(some)
+        if latest.used is not self.first:
+            rows = self.first.from_plain(latest.used.to_plain(rows))
+        return (self.modes.relabel(rows) if self.modes.relabel else rows).reshape(*some.shape[:2], -1)
 
-    def _across_modes(self, latest: Attempt, found: ChainModes) -> Attempt | None:
-        """Weigh the modes. If only one then matters, sample it. Otherwise share the draws out, and stop."""
-        from quivers.inference.automatic import mode_masses  # slow to import, and few fits need it
+    def _are_apart(self, latest: _Round) -> bool:
+        findings = latest.sample.findings
+        return findings.r_hat.value > _APART_R_HAT and not findings.runaway and are_apart(self._compared(latest))
 
-        if self._can_afford(2 * WIDER * latest.seconds):
-            latest, found = self._in_every_mode(latest, found)
-        settings, chains, random = latest.settings, latest.sample.chains, self.multistart.random
-        kept = modes.that_matter(mode_masses.weighed(found, self.plain, random), chains)
-        if len(kept) == 1:
-            self.is_weighed = True
-            starts = replace(found, kept=kept).starts(self.num_chains)
-            return self._attempt(settings, starts) if self._can_afford(latest.seconds) else None
-        shared = mode_masses.shared_out(kept, chains, self.num_chains, random)
-        posterior, workers = settings.coordinates.posterior, self.multistart.workers
-        sample = Sample.of(posterior, settings.kernel, shared, self.seed, workers, self.plain.binding)
-        self.several_modes = replace(latest, sample=sample), mode_masses.describe(kept, latest.sample.draws)
-        return None
+    def _next_seed(self) -> int:
+        return int(self.random.integers(2**62))
 
-    def _in_every_mode(self, latest: Attempt, known: ChainModes) -> tuple[Attempt, ChainModes]:
-        """Where there are two modes there are often more, so search more widely, and run chains in all of them."""
-        settings, more = latest.settings, WIDER * self.multistart.count
-        found = self.multistart.widened(known, settings.kernel, more)
-        self.notes.append(f"Found several modes, and searched from {more} more starts.")
-        self.searched += more
-        most_chains = self.num_chains * self._most_draws // settings.num_samples
-        count = max(min(2 * max(self.num_chains, len(found.kept)), _MOST_CHAINS, most_chains), self.num_chains)
-        if latest.sample.findings.diverged:
-            settings = replace(
-                settings, kernel=replace(settings.kernel, target_accept=max(settings.kernel.target_accept, 0.95))
-            )
-        wider = self._attempt(settings, found.starts(count))
-        found = ChainModes.of(settings.coordinates, wider.sample.chains)
-        return (wider, found) if modes.have_mixed(found.kept, wider.sample.chains) else (latest, known)
 
-    def _in_other_coordinates(self, latest: Attempt, starts: np.ndarray) -> Attempt:
-        self.has_alternatives = False
-        best = latest
-        for each in (Coordinates(self.plain), coordinates.initial(self.plain)):
-            attempt = self._attempt(replace(latest.settings, coordinates=each), starts)
-            best = attempt if attempt.merit > best.merit else best
-            if attempt.sample.findings.has_explored:
-                break
-        return best
-
-    def _repaired(self, latest: Attempt) -> RunSettings | None:
-        findings, settings = latest.sample.findings, latest.settings
-        kernel = replace(settings.kernel, max_tree_depth=_DEEPEST) if findings.is_slow else settings.kernel
-        higher = [each for each in _ACCEPTANCE if each > kernel.target_accept]
-        if (findings.diverged or findings.frozen or findings.sticky) and higher:
-            kernel = replace(kernel, target_accept=higher[min(latest.divergent_share > 0.002, len(higher) - 1)])
-        if findings.has_mixed:
-            return None if kernel == settings.kernel else replace(settings, kernel=kernel)
-        if latest.divergent_share > _MANY_DIVERGENT and higher and settings.num_samples >= _FIRST_DRAWS[0]:
-            return replace(settings, kernel=kernel)  # So many divergences are themselves why the chains stick.
-        # R-hat − 1 falls in proportion to the number of draws.
-        wanted = 1.5 * max(findings.wanted_ess / max(findings.ess, 1.0), 100 * (findings.r_hat.value - 1))
-        is_hopeless = (
-            settings.num_samples >= min(10_000, self._most_draws)
-            and wanted * settings.num_samples > 3 * self._most_draws
-        )
-        if kernel == settings.kernel and (is_hopeless or settings.num_samples >= self._most_draws):
-            self.warnings.append(f"`fit` gave up: {self._most_draws:,} draws in each chain are not enough.")
-            return None
-        draws = max(math.ceil(settings.num_samples * min(max(wanted, 2.0), 4.0) / 100) * 100, _FIRST_DRAWS[0])
-        draws = settings.num_samples if is_hopeless else max(min(draws, self._most_draws), settings.num_samples)
-        return RunSettings(settings.coordinates, kernel, max(settings.num_warmup, _LONG_WARMUP), draws)
-
-    def _can_afford(self, seconds: float) -> bool:
-        if time.monotonic() + seconds < self.deadline:
-            return True
-        assert self.finished is not None
-        message = f"`fit` stopped, as another run would take it past its {self.max_seconds:g} seconds."
-        (self.notes if self.finished.sample.findings.has_explored else self.warnings).append(message)
-        return False
-
-    def _result(self, attempt: Attempt, of_modes: Sequence[str] = ()) -> Result:
-        settings, (chains, draws), notes = attempt.settings, attempt.sample.draws.shape, [*self.notes, *attempt.notes]
-        if settings.coordinates.description:
-            notes.append(f"Sampled {settings.coordinates.description}.")
-        runs = f", after {self.runs} runs" * (self.runs > 1)
-        notes.append(
-            f"Took {chains} chains of {draws:,} draws after {settings.num_warmup:,} of "
-            f"warm-up, with a target acceptance of {settings.kernel.target_accept:g}{runs}."
-        )
-        gradients = self.multistart.num_gradients
-        return attempt.sample.result(_REMEDY, of_modes, self.warnings, notes=tuple(notes), num_gradients=gradients)
+def _gave_up(most: int) -> str:
+    return f"`fit` gave up: {most:,} draws in each chain would not be enough."

@@ -1,0 +1,164 @@
+"""One run of chains, steered until the verdict holds.
+
+Warm-up chooses the coordinates as it goes. Draws then come in rounds, and each round adds to those before it. Only
+if the sampler itself must change do the draws so far become more warm-up, from which it learns.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import TypeAlias
+
+import numpy as np
+
+from quivers.inference.automatic import coordinates
+from quivers.inference.automatic.coordinates import Coordinates
+from quivers.inference.convergence import MIN_BFMI, Findings
+from quivers.inference.nuts import Chains
+from quivers.inference.nuts.metric import step_cost
+from quivers.inference.posterior import Posterior
+from quivers.inference.relabel import relabel, symmetries
+from quivers.inference.sampling import PosteriorRun
+
+# The first round takes the most draws that cost no more than so many operations.
+_FIRST_DRAWS = ((2500, 2e10), (1000, 6e11), (400, math.inf))
+MOST_DRAWS, _MOST_VALUES = 50_000, 2.5e8
+# Warm-up chooses coordinates again once it has made so many iterations, from at most so many of its points.
+_REVIEWS, _MOST_REVIEWED = (25, 80), 2**20
+# A chain is in no mode that matters if its log density is lower than another's by this, and 1 for each coordinate.
+_STRAGGLING = 30.0
+_ACCEPTANCE, _DEEPEST, _MANY_DIVERGENT = (0.9, 0.95, 0.99, 0.999), 12, 0.002
+# A round multiplies the draws by what the diagnostics call for and a margin, within these limits.
+_MARGIN, _LEAST_GROWTH, _MOST_GROWTH = 1.25, 1.4, 3.0
+_MOST_RETUNINGS = 2
+# A run that has passed with a few divergences is repaired only while it has taken fewer operations than this.
+_CHEAP = 1e10
+
+# Some iterations of warm-up, and the coordinates that they are in.
+Window: TypeAlias = tuple[Coordinates, Chains]
+
+
+class SteeredRun:
+    """`run` is in the coordinates `used`, which change as it goes."""
+
+    def __init__(self, plain: Posterior, used: Coordinates, run: PosteriorRun, random: np.random.Generator) -> None:
+        self.plain, self.used, self.run, self.random = plain, used, run, random
+        self._can_move = coordinates.can_adapt(plain) or bool(symmetries(plain.binding))
+        self._retunings = 0
+
+    def warm_up(self) -> Window | None:
+        """Return the last window that was finished."""
+        run, reviews, finished = self.run, list(_REVIEWS) * self._can_move, None
+        while run.is_warming_up:
+            window = run.warm_up_window()
+            if run.is_stopped:
+                break
+            finished, warmup = (self.used, window), run.warmup
+            if warmup.estimates_metric:
+                self._gather_stragglers(window)
+                is_due = bool(reviews) and warmup.iterations >= reviews[0] and not warmup.is_climbing
+            else:
+                is_due = bool(reviews) and warmup.length is None
+            if is_due:
+                reviews.pop(0)
+                self._choose_coordinates()
+        return finished
+
+    def first_count(self) -> int:
+        work = len(self.run.states) * self.run.warmup.steps_per_draw * self._step_cost
+        count = next(count for count, most in _FIRST_DRAWS if count * work <= most)
+        return min(count, most_draws(self.plain, len(self.run.states)))
+
+    def draw(self, count: int) -> Chains:
+        """A round ends early if it diverges so often that its draws will not be kept."""
+        if count >= 4 and not self.run.num_draws and self._higher_targets:
+            chains = self.run.draw(count // 4)
+            if chains.diverging.sum() > _MANY_DIVERGENT * count * len(self.run.states):
+                return chains
+            count -= count // 4
+        return self.run.draw(count)
+
+    def is_done(self, findings: Findings) -> bool:
+        """Whether the sampler has done its part, or the program is beyond its help."""
+        if findings.improper or ((findings.frozen or findings.runaway) and not self._higher_targets):
+            return True
+        is_cheap = self.run.num_gradients * self._step_cost < _CHEAP
+        return findings.has_explored and not (findings.diverged and is_cheap and self._higher_targets)
+
+    def repair(self, findings: Findings) -> bool:
+        """Change the sampler and drop the draws, if that promises more than further draws do."""
+        before, higher = self.run.kernel, self._higher_targets
+        kernel = replace(before, max_tree_depth=max(before.max_tree_depth, _DEEPEST)) if findings.is_slow else before
+        if (findings.diverged or findings.frozen or findings.sticky or findings.runaway) and higher:
+            is_often = findings.diverged > _MANY_DIVERGENT * math.prod(findings.shape)
+            kernel = replace(kernel, target_accept=higher[min(is_often, len(higher) - 1)])
+        is_poor = shortfall(findings) > _MOST_GROWTH or (findings.bfmi < MIN_BFMI and self._can_move)
+        # A short round says little of the tuning.
+        is_poor &= findings.shape[1] >= self.run.warmup.iterations and self._retunings < _MOST_RETUNINGS
+        if kernel == before and not is_poor:
+            return False
+        self._retunings += kernel == before
+        if self._can_move:
+            self._choose_coordinates()
+        self.run.retune(kernel)
+        return True
+
+    def note(self) -> str:
+        run = self.run
+        return (
+            f"Took {len(run.states)} chains of {run.num_draws:,} draws after {run.states[0].iterations - run.num_draws:,} "
+            f"of warm-up, with a target acceptance of {run.kernel.target_accept:g}."
+        )
+
+    @property
+    def _step_cost(self) -> float:
+        return step_cost(self.used.posterior.cost, self.used.posterior.dimension, 0)
+
+    @property
+    def _higher_targets(self) -> list[float]:
+        return [each for each in _ACCEPTANCE if each > self.run.kernel.target_accept]
+
+    def _gather_stragglers(self, window: Chains) -> None:
+        """Such a chain would never catch up, and may be the slowest by far."""
+        levels = window.log_density.max(1)
+        if not self.run.warmup.is_climbing:
+            for chain in np.flatnonzero(levels < levels.max() - _STRAGGLING - self.used.posterior.dimension):
+                self.run.move_chain(int(chain), int(levels.argmax()))
+
+    def _choose_coordinates(self) -> None:
+        """From the chains' recent points, which are carried over. All are put in one copy of a symmetric posterior."""
+        recent = self.run.recent_positions()
+        stride = math.ceil(recent.shape[0] * recent.shape[1] * self.plain.dimension / _MOST_REVIEWED)
+        recent = recent[:, ::-1][:, :: max(min(stride, recent.shape[1] // 8), 1)][:, ::-1]
+        seed = int(self.random.integers(2**62))
+        rows = relabel(self.plain, self.used.to_plain(np.concatenate(recent), seed))
+        is_finite = np.isfinite(rows).all(1)
+        if is_finite.sum() < 2:
+            return
+        chosen = coordinates.adapted(self.plain, rows[is_finite], seed)
+        moved = chosen.from_plain(rows).reshape(*recent.shape[:2], -1)
+        # Rounding can lose a chain that is far out, where the old coordinates at least let it go on.
+        if np.isfinite(chosen.posterior.evaluate(np.nan_to_num(moved[:, -1]))[0] + moved[:, -1].sum(1)).all():
+            self.used = chosen
+            self.run.move_to(chosen.posterior, moved)
+
+
+def most_draws(plain: Posterior, num_chains: int) -> int:
+    """In each chain."""
+    return max(min(MOST_DRAWS, int(_MOST_VALUES / num_chains / max(plain.dimension, 1))), 250)
+
+
+def shortfall(findings: Findings) -> float:
+    """How many times more draws would pass. R-hat − 1 falls in proportion to their number."""
+    return max(findings.wanted_ess / max(findings.ess, 1.0), 100 * (findings.r_hat.value - 1))
+
+
+def next_count(findings: Findings, most: int) -> int:
+    """The draws to add to each chain: none if they have mixed, or if no number that can be kept would do."""
+    count, wanted = findings.shape[1], shortfall(findings)
+    is_hopeless = count >= min(10_000, most) and wanted * count > 2 * most
+    if findings.has_mixed or is_hopeless:
+        return 0
+    growth = min(max(_MARGIN * wanted, _LEAST_GROWTH), _MOST_GROWTH)
+    return max(min(math.ceil(count * growth / 100) * 100, most) - count, 0)
