@@ -5,64 +5,47 @@ it all here or on an executor.
 """
 
 from __future__ import annotations
-from collections.abc import Iterator
-from collections.abc import Mapping
+
+import math
+import os
+import textwrap
+import time
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Executor
-from dataclasses import asdict
-from dataclasses import dataclass
-from dataclasses import field
-from dataclasses import replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from scipy import special
+from tqdm import tqdm
+
 from quivers.data import Dataset
-from quivers.distributions.distribution import Side
-from quivers.distributions.distribution import UpTo
-from quivers.dsl.loader import ModelLike
-from quivers.dsl.loader import as_morphism
-from quivers.errors import DataError
-from quivers.errors import InferenceError
-from quivers.errors import QuiversError
-from quivers.errors import raise_all
+from quivers.distributions.distribution import Side, UpTo
+from quivers.dsl.loader import ModelLike, as_morphism
+from quivers.errors import DataError, InferenceError, QuiversError, raise_all
 from quivers.files import render
 from quivers.inference import diagnostics
-from quivers.inference.automatic.search import Search
-from quivers.inference.automatic.search import Settings
-from quivers.inference.automatic.search import sample_until_converged
+from quivers.inference.automatic.search import Settings, sample_until_converged
 from quivers.inference.executors import map_on
 from quivers.inference.mcmc import MCMC
 from quivers.inference.nuts import NUTSKernel
 from quivers.inference.posterior import Posterior
 from quivers.inference.relabel import in_random_copies
-from quivers.inference.sampling import Interrupted
-from quivers.inference.sampling import Workers
-from quivers.inference.sampling import sample_posterior
-from quivers.ir import Array
-from quivers.ir import Node
-from quivers.ir import graph
+from quivers.inference.sampling import Interrupted, Workers, sample_posterior
+from quivers.ir import Array, Node, graph
 from quivers.model.dependence import roots_of
 from quivers.model.exogenous import missing_name
-from quivers.model.model import Held
-from quivers.model.model import Site
+from quivers.model.model import Held, Site
 from quivers.model.unconstrain import gradient_errors
-from quivers.morphism import Binding
-from quivers.morphism import Morphism
+from quivers.morphism import Binding, Morphism
 from quivers.morphism.binding import bind_dataset
 from quivers.results.draws import Draws
 from quivers.results.plot import ALERT
 from quivers.results.predict import Predictive
 from quivers.torch_state import seed_or_default
-from quivers.util import printable
-from quivers.util import require_count
-from quivers.util import require_fraction
-from quivers.util import require_positive
-from scipy import special
-from tqdm import tqdm
-from typing import Any
-import math
-import numpy as np
-import os
-import textwrap
-import time
-import torch
+from quivers.util import printable, require_count, require_fraction, require_positive
 
 LOG_LIKELIHOOD = "log likelihood"
 _EXAMINED_DRAWS = 400
@@ -422,16 +405,10 @@ class Fitter:
     def sample(self, binding: Binding, seed: int) -> tuple[Draws, bool, bool]:
         """The draws, whether they converged and whether any diverged."""
         if self.plain is None:
-<<<<<<< main
-            search = Search(Posterior.of(binding, "auto"), self.workers, _CHAINS, seed, self.max_seconds)
-            result = search.run(NUTSKernel(), None, _FIRST_DRAWS)
-            # The truth may lie in any copy of a symmetric posterior.
-            return in_random_copies(result), result.converged, bool(result.divergence_counts.any())
-=======
             settings = Settings(NUTSKernel(), _CHAINS, None, _FIRST_DRAWS, self.max_seconds, time.monotonic())
             result = sample_until_converged(Posterior.of(binding, "auto"), settings, self.workers, seed)
-            return result, result.converged, bool(result.divergence_counts.any())
->>>>>>> yours
+            # The truth may lie in any copy of a symmetric posterior.
+            return in_random_copies(result), result.converged, bool(result.divergence_counts.any())
         kernel, num_warmup, num_samples, num_chains, backend = self.plain
         posterior = Posterior.of(binding, backend)
         sample = sample_posterior(posterior, kernel, num_chains, num_warmup, num_samples, seed, self.workers)
