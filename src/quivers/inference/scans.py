@@ -54,7 +54,7 @@ class Scanner:
 
     def __init__(self, posterior: Posterior, seed: int, deadline: float = math.inf) -> None:
         self.posterior, self.seed, self.deadline = posterior, seed, deadline
-        self.coordinates, self.latents = leading_coordinates(posterior.binding, _MOST_SCANNED)
+        self.coordinates, self.latents = leading_coordinates(posterior.binding, _MOST_SCANNED, posterior.passes)
         self.random, self.num_gradients = np.random.default_rng(seed), 0
 
     def scan(self, position: np.ndarray, skipped: int | None = None) -> list[Peaks]:
