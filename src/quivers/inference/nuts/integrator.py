@@ -5,10 +5,10 @@ Momenta are whitened, so the energy is H = ½ |p|² − log π(x). With the metr
     p ← p + a ε C S ∇log π(x),    x ← x + ε S C p,    p ← p + (1 − a) ε C S ∇log π(x).
 
 A leapfrog step is one stage with a = 0.5. A two-stage step has a = 0.4 and then a = 0.6, which cancels most of the
-energy error on a nearly standard normal (Blanes, Casas and Sanz-Serna 2014), but is stable only up to 0.65 times the ε.
+energy error on a nearly standard normal, but is stable only up to 0.65 times the leapfrog's largest ε.
 
 A step that is too coarse is replaced by the first of 2, 4, 8… shorter ones that is not. It counts only if the same
-search, run backwards from its end, would choose the same number (Bou-Rabee, Carpenter, Kleppe and Liu 2025).
+search, run backwards from its end, would choose the same number, as in WALNUTS (Bou-Rabee et al. 2025).
 """
 
 from __future__ import annotations
@@ -40,8 +40,8 @@ WHOLE, HALVED, IRREVERSIBLE, DIVERGED, _TOO_COARSE = range(5)
 
 _OUTER_KICK = 0.4
 _MOST_HALVINGS = 10
-# A step is too coarse if both its energy error and its `force_error` pass these limits. The step size is tuned to keep
-# the energy error near 0.5 in any dimension, so whole steps seldom do. Once a step is halved, accuracy is cheap.
+# A step is too coarse if both its energy error and its force error (see `take_step`) pass these limits. Tuning keeps
+# the energy error near 0.5 in any dimension, so whole steps seldom do. Halved steps are held tighter, as they are many.
 _WHOLE_LIMITS, _HALVED_LIMITS = (2.0, 10.0), (0.5, 2.0)
 _SMOOTH = 1e-3  # After a force error this small, a density that is not finite is a wall, which no halving will avoid.
 _CLIMB_TOLERANCE = 0.03
@@ -182,7 +182,7 @@ def _attempt(
 ) -> int:
     """Cover one step in 2 ** `halvings` parts, up to the first that is too coarse. What passes also passes backwards.
 
-    The force error keeps two cases from being halved in vain: a jump in the density, and chance in a sound step.
+    Asking for a large force error too spares a jump in the density, whose energy error no halving would reduce.
     """
     width, parts = integrator.width, 1 << halvings
     energy_limit, force_limit = _HALVED_LIMITS if halvings else _WHOLE_LIMITS
@@ -208,7 +208,7 @@ def take_step(
     """One step, which may be made in place, with a stage of `step_size` for each gradient. Return its force error.
 
     That is the stages' mean of ε² |change in the whitened gradient|² / 8. For leapfrog steps on a Gaussian, it is about
-    twice the variance of the energy error. Unlike that error, it does not pass through zero as a trajectory oscillates.
+    twice the variance of the energy error. It varies less than that error, so fewer halvings are irreversible.
     """
     stages, kick = (2, _OUTER_KICK) if integrator.is_two_stage else (1, 0.5)
     squares = 0.0
@@ -217,7 +217,7 @@ def take_step(
         if not abs(energy(end, integrator.width)) < math.inf:
             break
         start, momentum, kick = end, end_momentum, 1.0 - kick
-    return step_size * step_size * squares * (0.0625 if integrator.is_two_stage else 0.125)
+    return step_size * step_size * squares * (0.125 / stages)
 
 
 @compiled

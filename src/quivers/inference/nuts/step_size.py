@@ -47,8 +47,9 @@ class StepSize:
         self.momenta = workspace.vectors(2)
 
 
-def suits_two_stages(tuned_step_size: float, dimension: int) -> bool:
-    return dimension >= _FEWEST_DIMENSIONS and tuned_step_size * dimension**0.25 > _WELL_CONDITIONED
+def suits_two_stages(tuned_step_size: float, dimension: int, target_accept: float) -> bool:
+    caution = math.sqrt(min((1.0 - target_accept) / 0.2, 1.0))  # How much a target above 0.8 shortens any step.
+    return dimension >= _FEWEST_DIMENSIONS and tuned_step_size * dimension**0.25 > _WELL_CONDITIONED * caution
 
 
 @compiled

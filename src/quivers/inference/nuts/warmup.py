@@ -171,7 +171,7 @@ class Warmup:
         """Dual averaging that starts far from its goal has a mean acceptance that misses the target."""
         if self.length is not None or self._final_windows >= _MOST_FINAL_WINDOWS:
             return True
-        if any(state.is_two_stage != suits_two_stages(state.step_size, self.dimension) for state in states):
+        if any(state.is_two_stage != self._suits_two_stages(state) for state in states):
             return False
         if all(state.is_two_stage and state.step_size > 0.9 * LONGEST_TWO_STAGE for state in states):
             return True
@@ -218,7 +218,10 @@ class Warmup:
         return states
 
     def _with_integrators(self, states: list[ChainState]) -> list[ChainState]:
-        return [replace(state, is_two_stage=suits_two_stages(state.step_size, self.dimension)) for state in states]
+        return [replace(state, is_two_stage=self._suits_two_stages(state)) for state in states]
+
+    def _suits_two_stages(self, state: ChainState) -> bool:
+        return suits_two_stages(state.step_size, self.dimension, self.kernel.target_accept)
 
     def _with_new_metrics(
         self, states: list[ChainState], deviations: list[np.ndarray], variances: np.ndarray
