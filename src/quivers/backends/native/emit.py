@@ -10,6 +10,7 @@ from typing import Protocol
 
 from quivers.backends.native.llvm import (
     ALIGNMENT,
+    BOOL,
     INT,
     POINTER,
     Buffer,
@@ -93,6 +94,8 @@ class Emitter:
         self.accumulators: dict[Node, list[Buffer]] = {}
         self._tiles: dict[Axis, LLVMValue] = {}
         self._stack_used = 0
+        # A window that is known to point to a row.
+        self._in_range: Window | None = None
         self._rows: dict[Node, list[Buffer]] = {}
         self._registers: dict[Node, LLVMValue] = {}
         # The schedule's inlined nodes that the current trip of the innermost loop has computed.
@@ -154,11 +157,19 @@ class Emitter:
         width = self._width(axis) if vectorised else 1
         tile = self._tiles.get(axis) if vectorised else None
         rows = axis.size if tile is None or axis.size <= TILE else self.b.intrinsic("umin", axis.size - tile, TILE)
-        with self.b.loop(self._lags_in_range(window) if window else rows, width) as counter:
+        rows = self._lags_in_range(window) if window else rows
+        # Without lanes, each trip along the lags has a row to read, provided that a loop of no trips is skipped.
+        is_exact = window is not None and width == 1 and not self.is_lanes(window.axis)
+        with (
+            self.b.when(self.b.compare("ne", rows, 0)) if is_exact else nullcontext(),
+            self.b.loop(rows, width) as counter,
+        ):
+            outer, self._in_range = self._in_range, window if is_exact else self._in_range
             counter = counter if tile is None else counter + tile
             self.at[axis] = Lanes(counter, width) if width > 1 else axis.size - 1 - counter if reverse else counter
             yield
             del self.at[axis]
+            self._in_range = outer
             self._inlined.clear()
 
     @contextmanager
@@ -239,7 +250,7 @@ class Emitter:
         if node.free:
             return self._registers[node] if node in self._registers else self.buffer(node).load(self.at)
         if node.op == "lt" and node.args[1].is_const(0) and window_of(node.args[0]):
-            return number(self.b, self.b.compare("slt", self.row(node.args[0]), 0))
+            return number(self.b, self.row(node.args[0])[1])
         return self._laid_out(node).load(self.at)
 
     def lanes_axis(self, node: Node) -> Axis | None:
@@ -313,18 +324,24 @@ class Emitter:
         _, axis, reverse = SCAN.of(scan)
         if lag_of(node.args[0]) == (-1 if reverse else 1):
             return self._rows[scan][0].load(self.at)
-        index = self.row(node.args[0])
-        earlier = self.buffer(scan).load({**self.at, axis: b.intrinsic("smax", index, 0)})
-        return b.select(b.compare("slt", index, 0), 0.0, earlier)
+        row, is_missing = self.row(node.args[0])
+        return b.select(is_missing, 0.0, self.buffer(scan).load({**self.at, axis: row}))
 
-    def row(self, index: Node) -> LLVMValue:
-        """The row that an index points to, or −1. A window's is computed, to spare an array of rows × lags."""
-        window = window_of(index)
+    def row(self, index: Node) -> tuple[LLVMValue, LLVMValue]:
+        """The row that an index points to, or else 0, and whether there is none.
+
+        A window's is computed, to spare an array of rows × lags.
+        """
+        b, window = self.b, window_of(index)
         if window is None:
-            return self.read_index(index)
+            rows = self.read_index(index)
+            return b.intrinsic("smax", rows, 0), b.compare("slt", rows, 0)
         rows, lags = self.indices(window.axis), self.lags(window)
         rows = rows + lags if window.ahead else rows - lags
-        return self.b.select(self.b.compare("ult", rows, window.axis.size), rows, -1)
+        if window == self._in_range:
+            return rows, b.constant(0, BOOL)
+        is_missing = b.compare("uge", rows, window.axis.size)
+        return b.select(is_missing, 0, rows), is_missing
 
     def lags(self, window: Window) -> LLVMValue:
         if window.first_lag:

@@ -309,7 +309,7 @@ def _positions(emitter: Emitter, node: Node, buffer: Buffer) -> tuple[Positions,
         if index.op == "iota" and index.axes[0].size == axis.size:
             at[axis] = emitter.at[index.axes[0]]
         elif earlier is not None and (window := window_of(earlier)) and window.axis.size <= axis.size:
-            at[axis] = emitter.b.intrinsic("smax", emitter.row(earlier), 0)
+            at[axis] = emitter.row(earlier)[0]
         elif index.free:
             at[axis] = _clamped(emitter, index, axis)
         else:

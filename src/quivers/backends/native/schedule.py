@@ -79,7 +79,12 @@ class Schedule:
         self.paths: dict[Node, Path] = {}
         self.scopes: dict[Node, Path] = {}
         self._windows = _long_windows(roots)
-        self._order = {node: self._nesting(rules[node.op].domain(node)) for node in self.nodes}
+        domains = [rules[node.op].domain(node) for node in self.nodes]
+        # For the rows of each long window, the axis of the series that it reads side by side, if there are enough.
+        self._series = {
+            window.axis: series for window in self._windows for axes in domains if (series := _series(window, axes))
+        }
+        self._order = dict(zip(self.nodes, map(self._nesting, domains), strict=True))
         # Stored, these would fill rows × lags, so each loop that reads one computes it again.
         self.inlined = self._window_terms(roots)
         self.body = self._arrange(self.nodes, (), frozenset())
@@ -114,7 +119,11 @@ class Schedule:
             own = (window.axis, *window.lags.axes)
             if {*own} <= {*axes}:
                 others = longest_first(without(axes, own))
-                return (*others, *own) if others and others[0].size >= _FEWEST_SERIES else (*own, *others)
+                return (*others, *own) if _series(window, axes) else (*own, *others)
+        for rows, series in self._series.items():
+            # A window may read it, so it too has the series side by side.
+            if rows in axes and series in axes:
+                return series, *longest_first(without(axes, [series]))
         return longest_first(axes)
 
     def _stop_early(self, window: Window) -> None:
@@ -226,6 +235,12 @@ def _long_windows(roots: Sequence[Node]) -> list[Window]:
     """Those whose lags count up one by one."""
     windows = filter(None, map(window_of, graph.walk(roots)))
     return [each for each in windows if each.first_lag and count(each.lags.axes) >= _LONG_INNER_LOOP]
+
+
+def _series(window: Window, axes: Axes) -> Axis | None:
+    own = (window.axis, *window.lags.axes)
+    others = longest_first(without(axes, own))
+    return others[0] if {*own} <= {*axes} and others and others[0].size >= _FEWEST_SERIES else None
 
 
 def _zero_without_row(nodes: Sequence[Node], window: Window) -> set[Node]:
