@@ -31,6 +31,7 @@ from quivers.model.passes import (
     hoist,
     reduce_data,
     simplify,
+    split_indicators,
 )
 from quivers.model.target import Passes, Target
 from quivers.morphism import Binding
@@ -139,7 +140,7 @@ class NativePosterior(Posterior):
             fixed = {fixed_name(param): values[param.name].detach().clone() for param in binding.model.params}
             binding, passes = binding.with_constants(fixed), (*passes, fix_params)
         if not self.target.given:  # A minibatch is used once, which does not repay reducing it.
-            binding, passes = _with_rows_merged(binding, (*passes, reduce_data, _fuse_chains, hoist))
+            binding, passes = _with_rows_merged(binding, (*passes, split_indicators, reduce_data, _fuse_chains, hoist))
         self.function = binding.native(("gradient", passes), lambda: _with_gradient(binding.target(passes)))
 
     @property

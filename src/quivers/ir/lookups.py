@@ -194,4 +194,6 @@ def _summed_table(node: Node) -> Node:
     if not (is_by_row or _is_lookup(x)) or not set(indices).isdisjoint([*axes, *x.axes, *weight.axes]):
         return node
     rows = without(axes, table.axes)
-    return split_sum(table, (*without(axes, rows), *indices), scatter(weight, indices, rows))
+    summed = split_sum(table, (*without(axes, rows), *indices), scatter(weight, indices, rows))
+    # Where each row's weights pick one value, the table's formula is now read there alone, and comes apart further.
+    return split_sum(summed.args[0], SUM.of(summed)) if summed.op == "sum" else summed

@@ -20,7 +20,7 @@ from torch import Tensor
 
 from quivers.ir import graph
 from quivers.ir.forms import design
-from quivers.ir.functions import weigh
+from quivers.ir.functions import stack, weigh
 from quivers.ir.nodes import (
     OPS,
     Array,
@@ -36,7 +36,7 @@ from quivers.ir.nodes import (
     union,
     without,
 )
-from quivers.ir.ops import SUM, gather, host_call, indices_of, scatter, total
+from quivers.ir.ops import LOGSUMEXP, SUM, gather, host_call, indices_of, reduce, scatter, total
 from quivers.ir.rows import take_rows
 from quivers.ir.sums import if_counted, may_be_undefined, split_sum, weighted_terms
 
@@ -72,6 +72,33 @@ def assume_values(roots: Sequence[Node], values: Mapping[str, float]) -> list[No
         else:
             done[node] = graph.rebuild(node, [values_of_args[0], *args[1:]] if node.op == "where" else args)
     return [done[root] for root in roots]
+
+
+def unroll_indicators(roots: Sequence[Node]) -> list[Node]:
+    """Write out both cases of each summed-out index of 0 or 1, if it is a factor. What it switches off then vanishes."""
+    nodes = graph.walk(roots)
+    summed = {LOGSUMEXP.of(node) for node in nodes if node.op == "logsumexp"}
+    factors = {arg for node in nodes if node.op == "mul" and node.free for arg in node.args if arg.op == "iota"}
+    axes = {factor.axes for factor in factors if factor.axes in summed and count(factor.axes) == 2}
+
+    def unrolled(node: Node) -> Node:
+        axis = next((axis for (axis,) in axes if axis in crossed_axes(node)), None)
+        if axis is None or node.op not in ("sum", "logsumexp"):
+            return node
+        parts = [part for part in graph.walk(node.args, lambda part: axis in part.axes) if axis in part.axes]
+        if any(part.op in ("variable", "data", "carry") or axis in crossed_axes(part) for part in parts):
+            return node
+        cases = assume_values([_with_position(node.args[0], axis, at) for at in (0.0, 1.0)], {})
+        if node.op == "sum":
+            return total(cases[0] + cases[1], without(SUM.of(node), [axis]))
+        return reduce("logsumexp", stack(cases, axis), LOGSUMEXP.of(node))
+
+    return graph.rewrite(roots, unrolled, lambda node: node.free) if axes else list(roots)
+
+
+def _with_position(x: Node, axis: Axis, at: float) -> Node:
+    taken = {iota(axis): const(at)}
+    return take_rows([x], axis, None, enter=lambda node: axis in node.axes, outside=lambda node: node, taken=taken)[x]
 
 
 def _vanishes(node: Node, args: Sequence[Node]) -> bool:

@@ -82,7 +82,20 @@ def _count_holding(keys: Tensor, thresholds: Tensor, or_equal: Tensor) -> Tensor
 # How far into its terms a sum looks, which bounds both recursion and time.
 REACH = 12
 _ONE = const(1.0)
-_DEFINED_EVERYWHERE = ("data", "variable", "iota", "add", "sub", "neg", "mul", "exp", "sigmoid", "gather", "sum")
+_DEFINED_EVERYWHERE = (
+    "data",
+    "variable",
+    "iota",
+    "add",
+    "sub",
+    "neg",
+    "mul",
+    "exp",
+    "sigmoid",
+    "softplus",
+    "gather",
+    "sum",
+)
 
 
 def split_sum(x: Node, axes: Axes, weight: Node = _ONE, reach: int = REACH) -> Node:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from quivers import ir
 from quivers.ir import simplify as rewrites
 from quivers.ir.lookups import hoist_lookups
-from quivers.ir.reduce_data import Merger, assume_values, merge, reduce_squares
+from quivers.ir.reduce_data import Merger, assume_values, merge, reduce_squares, unroll_indicators
 from quivers.model.limits import check_evaluations
 from quivers.model.marginalize import marginalize
 from quivers.model.model import Param, Requirement
@@ -71,6 +71,13 @@ def fix_params(target: Target) -> Target:
 def reduce_data(target: Target) -> Target:
     """Replace the rows of a Gaussian linear model by a triangular factor. It is not differentiable in the data."""
     return target.with_density(*reduce_squares([target.log_density, target.holds]))
+
+
+def split_indicators(target: Target) -> Target:
+    """Simplify each case of an indicator by itself, as for an animal that may not exist."""
+    roots = [target.log_density, target.holds]
+    cases = unroll_indicators(roots)
+    return target if cases == roots else target.with_density(*rewrites.simplify(cases))
 
 
 def hoist(target: Target) -> Target:

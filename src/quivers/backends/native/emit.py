@@ -16,6 +16,7 @@ from quivers.backends.native.llvm import (
     Buffer,
     IRBuilder,
     Lanes,
+    LLVMOperand,
     LLVMValue,
     MemoryLayout,
     Offsets,
@@ -359,13 +360,13 @@ class Emitter:
 
     # Accumulations
 
-    def unpadded(self, x: LLVMValue, neutral: float) -> LLVMValue:
-        """`x` on every lane of the current block, and `neutral` on those past the end of its axis."""
-        for axis, position in self.at.items():
-            if isinstance(position, Lanes):
+    def unpadded(self, x: LLVMValue, otherwise: LLVMOperand, axes: Iterable[Axis]) -> LLVMValue:
+        """`x` on every lane of the current block, but for those past the end of any of these axes."""
+        for axis in axes:
+            if isinstance(position := self.at.get(axis), Lanes):
                 x = self.b.splat(x, position.width)
                 if axis.size % position.width:
-                    x = self.b.select(self.b.compare("slt", position.indices(), axis.size), x, neutral)
+                    x = self.b.select(self.b.compare("slt", position.indices(), axis.size), x, otherwise)
         return x
 
     def whole_block(self, along: Axis | None) -> Positions:

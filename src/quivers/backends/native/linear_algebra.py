@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 
 from quivers.backends.native.emit import Emitter, whole
 from quivers.backends.native.llvm import ALIGNMENT, FLOAT, INT, Buffer, IRBuilder, LLVMValue, MemoryLayout
-from quivers.backends.native.math import log, maximum, number
-from quivers.ir import Axis, Node
+from quivers.backends.native.math import log, maximum, number, truth
+from quivers.ir import Axis, Node, without
 from quivers.ir.linear_algebra import EIGH, INVERSE, LEAST_GAP, LOGDET, MATRIX_EXP, OWN_GAP
-from quivers.ir.ops import Square
+from quivers.ir.ops import CHOLESKY, SOLVE, Square
 
 # For a matrix of norm ½ or less, the terms of the exponential after these are below rounding.
 _TAYLOR_TERMS = 14
 # Beyond this many rows, LAPACK's divide and conquer is the quicker way to eigenvectors.
 _SMALL_MATRIX = 48
+# Up to this many rows, calling LAPACK or BLAS takes longer than the arithmetic of a factor or a solve.
+TINY_MATRIX = 16
 # No finite matrix needs more.
 _MOST_SQUARINGS = 1060
 
@@ -67,6 +72,57 @@ def _scalar(emitter: Emitter, start: float) -> Buffer:
     cell = _new(emitter)
     cell.store(emitter.b.constant(start), {})
     return cell
+
+
+def tiny_cholesky(emitter: Emitter, node: Node) -> None:
+    """Column by column, taking each finished one from all that follow it."""
+    b, at, (row, column) = emitter.b, emitter.at, CHOLESKY.of(node)
+    matrix, failures = emitter.allocate(emitter.layout((row, column), row)), _scalar(emitter, 0.0)
+    rows = emitter.layout((row,), row)
+    with emitter.each_block(matrix.layout):
+        matrix.store(emitter.read(node.args[0]), at)
+    with emitter.each([column]):
+        j = emitter.indices(column)
+        pivot = matrix.load({row: j, column: j})
+        failures.store(failures.load({}) + number(b, b.compare("ule", pivot, 0.0)), {})
+        root = b.intrinsic("sqrt", pivot)
+        with emitter.each_block(rows):
+            matrix.store(b.select(b.compare("uge", emitter.indices(row), j), matrix.load(at) / root, 0.0), at)
+        with _counting(b, j + 1, row.size) as later:
+            share = matrix.load({row: later, column: j})
+            with emitter.each_block(rows):
+                there = {**at, column: later}
+                matrix.store(matrix.load(there) - share * matrix.load(at), there)
+    failed = truth(b, failures.load({}))
+    with emitter.each_block(matrix.layout):
+        emitter.buffer(node).store(b.select(failed, math.nan, matrix.load(at)), at)
+
+
+def tiny_solve(emitter: Emitter, node: Node) -> None:
+    """By substitution, for a block of right-hand sides at once."""
+    b, at, (row, column, axis, transposed) = emitter.b, emitter.at, SOLVE.of(node)
+    factor, sides = _copied(emitter, node, Square(row, column)), emitter.layout(without(node.axes, [*at, axis]))
+    x = emitter.allocate(replace(sides, axes=(*sides.axes, axis)))
+    with emitter.each_block(x.layout):
+        x.store(emitter.read(node.args[1]), at)
+    with emitter.each([axis], reverse=transposed):
+        i = emitter.indices(axis)
+        with emitter.each_block(sides):
+            x.store(x.load(at) / factor.load({row: i, column: i}), at)
+        with _counting(b, b.constant(0, INT), i) if transposed else _counting(b, i + 1, axis.size) as other:
+            share = factor.load({row: i, column: other} if transposed else {row: other, column: i})
+            with emitter.each_block(sides):
+                there = {**at, axis: other}
+                x.store(x.load(there) - share * x.load(at), there)
+    with emitter.each_block(x.layout):
+        emitter.buffer(node).store(x.load(at), at)
+
+
+@contextmanager
+def _counting(b: IRBuilder, start: LLVMValue, stop: LLVMValue | int) -> Iterator[LLVMValue]:
+    """A loop that may make no trips."""
+    with b.when(b.compare("slt", start, stop)), b.loop(stop - start) as counter:
+        yield start + counter
 
 
 def _decomposed(emitter: Emitter, size: int, pitch: int, matrix: LLVMValue, values: LLVMValue) -> LLVMValue:

@@ -29,6 +29,8 @@ _UNROLLED_TRIPS, _UNROLLED_LINES = 12, 700
 _UNROLLED_NEST_LINES = 3000
 # Code that runs fewer times than this for one gradient takes longer to compile than a whole fit spends in it.
 _HOT_RUNS = 6
+# Indexing written out for each lane is quickest, but so long that it must run this often.
+_RUNS_BY_LANE = 24
 # What a loop is taken to make, where that is not known before it runs.
 _USUAL_TRIPS = 16
 
@@ -205,6 +207,14 @@ class IRBuilder:
     def store(self, x: LLVMValue, pointer: LLVMValue) -> None:
         self.line(f"store {x}, {pointer}, align 8")
 
+    def gather(self, pointer: LLVMValue, offsets: LLVMValue, kind: str) -> LLVMValue:
+        lanes, result = offsets.lanes, _type(kind, offsets.lanes)
+        pointers = self.emit(f"getelementptr double, {pointer}, {offsets}", POINTER, lanes)
+        callee = f"{result} @llvm.masked.gather.v{lanes}{'f64' if kind == FLOAT else kind}.v{lanes}p0"
+        self.declarations[f"declare {callee}({pointers.type}, i32, {_type(BOOL, lanes)}, {result})"] = None
+        every = self.splat(self.constant(1, BOOL), lanes)
+        return self.emit(f"call {callee}({pointers}, i32 8, {every}, {result} poison)", kind, lanes)
+
     def copy(self, source: LLVMValue, target: LLVMValue, doubles: int) -> None:
         self.declarations["declare void @llvm.memcpy.p0.p0.i64(ptr, ptr, i64, i1)"] = None
         self.line(f"call void @llvm.memcpy.p0.p0.i64({target}, {source}, i64 {8 * doubles}, i1 false)")
@@ -232,7 +242,7 @@ class IRBuilder:
         self._block = f"{label}.end"
 
     @contextmanager
-    def loop(self, stop: LLVMValue | int, step: int = 1) -> Iterator[LLVMValue]:
+    def loop(self, stop: LLVMValue | int, step: int = 1, may_unroll: bool = True) -> Iterator[LLVMValue]:
         """Run the body with the counter at 0, step, 2·step, … while it is below `stop`, and at least once."""
         if isinstance(stop, int) and stop <= step:
             yield self.constant(0, INT)
@@ -251,7 +261,8 @@ class IRBuilder:
         # Unrolled, a short loop has constant addresses, which lets its buffers live in registers.
         body = self._unrolled_length - length_before
         is_short = (
-            isinstance(stop, int)
+            may_unroll
+            and isinstance(stop, int)
             and trips <= _UNROLLED_TRIPS
             and not self.is_cold
             and trips * (len(self._lines) - first) <= _UNROLLED_LINES
@@ -353,6 +364,8 @@ class Buffer:
         offset, lanes = self._locate(at)
         if further is None and offset.lanes == 1:
             return b.load(b.offset(self.pointer, offset), lanes, kind)
+        if b.runs < _RUNS_BY_LANE and (places := self._places(offset, lanes, further)).lanes > 2:
+            return b.gather(self.pointer, places, kind)
         pointers = self._pointers(offset, lanes, further)
         result = LLVMValue(b, "poison", kind, len(pointers))
         for lane, pointer in enumerate(pointers):
@@ -381,11 +394,19 @@ class Buffer:
 
         if further is None and offset.lanes == 1:
             add_at(b.offset(self.pointer, offset), b.across_lanes(LLVMValue.__add__, x) if lanes == 1 else x)
-        elif b.is_cold or lanes > 1:
+        elif b.runs < _RUNS_BY_LANE:
+            places = self._places(offset, lanes, further)
+            kept = [(b.allocate(places.lanes), each) for each in (places, b.splat(x, places.lanes))]
+            for pointer, each in kept:
+                b.store(each, pointer)
+            with b.loop(places.lanes, may_unroll=False) as lane:
+                place, term = (b.load(b.offset(pointer, lane), kind=each.kind) for pointer, each in kept)
+                add_at(b.offset(self.pointer, place), term)
+        elif lanes > 1:
             add_by_lane()
         else:
             # Additions at one position wait for each other, so a run of rows in one group is summed first.
-            places = offset if further is None else offset + b.load(further.pointer, further.width, INT)
+            places = self._places(offset, lanes, further)
             first = b.lane(places, 0)
             is_mixed = b.on_any_lane(b.compare("ne", places, first))
             with b.when(b.compare("eq", is_mixed, 0)):
@@ -397,8 +418,14 @@ class Buffer:
         """That of the first of the lanes, which must lie side by side."""
         return self.pointer.builder.offset(self.pointer, self._locate(at)[0])
 
+    def _places(self, offset: LLVMValue, lanes: int, further: Offsets | None) -> LLVMValue:
+        """The offset of each lane, from what `_locate` gave."""
+        b = self.pointer.builder
+        offset = offset + b.constant(range(lanes), INT) if lanes > 1 else offset
+        return offset if further is None else offset + b.load(further.pointer, further.width, INT)
+
     def _pointers(self, offset: LLVMValue, lanes: int, further: Offsets | None) -> list[LLVMValue]:
-        """One for each lane, from what `_locate` gave."""
+        """The same as separate addresses."""
         b = self.pointer.builder
         starts = [b.offset(self.pointer, b.lane(offset, lane)) for lane in range(offset.lanes)]
         if further is None:

@@ -17,7 +17,7 @@ _MANTISSA_BITS, _BIAS = 52, 1023
 _OFFSET = 2.0**_MANTISSA_BITS + _BIAS
 _ROOT_HALF_BITS = 0x3FE6A09E667F3BCD
 # Immediate operands of AVX-512.
-_USUAL_ROUNDING, _AROUND_ONE_OR_NAN = 4, 0b1111
+_USUAL_ROUNDING, _UNSIGNED, _AROUND_ONE_OR_NAN = 4, 0b0100, 0b1111
 
 
 def _fma(b: IRBuilder, x: LLVMOperand, y: LLVMOperand, z: LLVMOperand) -> LLVMValue:
@@ -132,9 +132,23 @@ def _log_of_parts(b: IRBuilder, k: LLVMValue, f: LLVMValue, terms: int) -> LLVMV
 
 def split_exponent(b: IRBuilder, x: LLVMValue) -> tuple[LLVMValue, LLVMValue]:
     """The m in [1, 2) and the k with x = m 2ᵏ, for a positive normal number."""
+    if b.processor.has_avx512 and x.lanes == 8:
+        return _masked(b, "getmant", x, _UNSIGNED), _masked(b, "getexp", x)
     bits = b.cast("bitcast", x, INT)
     mantissa = b.cast("bitcast", (bits & ((1 << _MANTISSA_BITS) - 1)) | (_BIAS << _MANTISSA_BITS), FLOAT)
     return mantissa, _exponent_plus_offset(b, bits) - _OFFSET
+
+
+def split_any_exponent(b: IRBuilder, x: LLVMValue) -> tuple[LLVMValue, LLVMValue]:
+    """An m between 10⁻³⁰⁰ and 10³⁰⁰, and the k with x = m 2ᵏ. That is NaN or infinite wherever log x is."""
+    if b.processor.has_avx512 and x.lanes == 8:
+        mantissa, power = _masked(b, "getmant", x, _UNSIGNED), _masked(b, "getexp", x)
+        return mantissa, b.select(b.compare("olt", x, 0.0), math.nan, power)
+    unusual, power = b.compare("ult", x, 1e-300) | b.compare("ogt", x, 1e300), b.allocate(x.lanes)
+    b.store(b.splat(b.constant(0.0), x.lanes), power)
+    with b.rarely(unusual):
+        b.store(b.select(unusual, log(b, x) * (1 / math.log(2)), 0.0), power)
+    return b.select(unusual, 1.0, x), b.load(power, x.lanes)
 
 
 def power_of_two(b: IRBuilder, k: LLVMValue) -> LLVMValue:

@@ -28,7 +28,19 @@ from quivers.backends.native.llvm import (
     Offsets,
     Positions,
 )
-from quivers.backends.native.math import call_c, exp, libm, log, maximum, minimum, mod, number, split_exponent, truth
+from quivers.backends.native.math import (
+    call_c,
+    exp,
+    libm,
+    log,
+    maximum,
+    minimum,
+    mod,
+    number,
+    split_any_exponent,
+    split_exponent,
+    truth,
+)
 from quivers.backends.native.ode import emit_ode, emit_ode_adjoint
 from quivers.backends.native.schedule import USUAL_LATENCY
 from quivers.backends.native.sparse import emit_sparse
@@ -89,18 +101,18 @@ class CallRule(NativeRule):
 
 # Reductions
 
-_LONG_SUM, _SHORT_BODY, _ACCUMULATORS = 16, 4, 3
+_LONG_SUM, _SHORT_BODY, _ACCUMULATORS = 16, 4, 2
 
 
 class ReductionRule(NativeRule):
-    """It accumulates lane by lane, in one buffer for each of `starts`. `padding` is a term that changes nothing."""
+    """It accumulates lane by lane, in one buffer for each of `starts`."""
 
     accumulates = True
-    padding: float
     starts: Sequence[float]
 
     @abstractmethod
-    def add(self, b: IRBuilder, parts: Sequence[Buffer], at: Positions, term: LLVMValue) -> None: ...
+    def add(self, emitter: Emitter, node: Node, parts: Sequence[LLVMValue]) -> Sequence[LLVMValue]:
+        """The accumulators after one more term."""
 
     @abstractmethod
     def result(self, b: IRBuilder, parts: Sequence[LLVMValue], across_lanes: bool) -> LLVMValue: ...
@@ -123,8 +135,10 @@ class ReductionRule(NativeRule):
                 part.store(emitter.b.constant(start), emitter.whole_block(along))
 
     def emit(self, emitter: Emitter, node: Node) -> None:
-        term = emitter.unpadded(emitter.read(node.args[0]), self.padding)
-        self.add(emitter.b, emitter.accumulators[node], emitter.at, term)
+        buffers = emitter.accumulators[node]
+        parts = self.add(emitter, node, [buffer.load(emitter.at) for buffer in buffers])
+        for buffer, part in zip(buffers, parts, strict=True):
+            buffer.store(part, emitter.at)
 
     def finish(self, emitter: Emitter, node: Node, axis: Axis) -> None:
         along = emitter.vector_axis(node)
@@ -138,11 +152,14 @@ class Fold(ReductionRule):
 
     latency = 12
 
-    def __init__(self, combine: Callable[[IRBuilder, LLVMValue, LLVMValue], LLVMValue], padding: float) -> None:
-        self.combine, self.padding, self.starts = combine, padding, [padding]
+    def __init__(self, combine: Callable[[IRBuilder, LLVMValue, LLVMValue], LLVMValue], start: float) -> None:
+        self.combine, self.starts = combine, [start]
 
-    def add(self, b: IRBuilder, parts: Sequence[Buffer], at: Positions, term: LLVMValue) -> None:
-        parts[0].store(self.combine(b, parts[0].load(at), term), at)
+    def add(self, emitter: Emitter, node: Node, parts: Sequence[LLVMValue]) -> Sequence[LLVMValue]:
+        # Padding is masked last, so that a product can fuse with the addition.
+        first, *others = parts
+        combined = self.combine(emitter.b, first, emitter.read(node.args[0]))
+        return [*others, emitter.unpadded(combined, first, crossed_axes(node))]
 
     def result(self, b: IRBuilder, parts: Sequence[LLVMValue], across_lanes: bool) -> LLVMValue:
         return b.across_lanes(lambda x, y: self.combine(b, x, y), parts[0]) if across_lanes else parts[0]
@@ -159,11 +176,6 @@ class Sum(Fold):
         is_bound_by_latency = node in loop.completes and loop.axis.size >= _LONG_SUM and len(loop.body) <= _SHORT_BODY
         return [0.0] * (_ACCUMULATORS if is_bound_by_latency and not loop.vectorised else 1)
 
-    def add(self, b: IRBuilder, parts: Sequence[Buffer], at: Positions, term: LLVMValue) -> None:
-        first, *others = (part.load(at) for part in parts)
-        for part, value in zip(parts, [*others, self.combine(b, first, term)], strict=True):
-            part.store(value, at)
-
     def result(self, b: IRBuilder, parts: Sequence[LLVMValue], across_lanes: bool) -> LLVMValue:
         return super().result(b, [sum(parts[1:], parts[0])], across_lanes)
 
@@ -171,16 +183,15 @@ class Sum(Fold):
 class SumOfLogs(ReductionRule):
     """A running product, kept as a mantissa and a power of two so that it cannot overflow."""
 
-    padding, starts = 1.0, (1.0, 0.0)
+    starts = (1.0, 0.0)
 
-    def add(self, b: IRBuilder, parts: Sequence[Buffer], at: Positions, term: LLVMValue) -> None:
-        product, powers = parts
-        unusual = b.compare("ult", term, 1e-300) | b.compare("ogt", term, 1e300)
-        with b.rarely(unusual):
-            powers.store(powers.load(at) + b.select(unusual, log(b, term) * (1 / math.log(2)), 0.0), at)
-        mantissa, power = split_exponent(b, product.load(at) * b.select(unusual, 1.0, term))
-        product.store(mantissa, at)
-        powers.store(powers.load(at) + power, at)
+    def add(self, emitter: Emitter, node: Node, parts: Sequence[LLVMValue]) -> Sequence[LLVMValue]:
+        b, (product, powers) = emitter.b, parts
+        factor, factor_power = split_any_exponent(
+            b, emitter.unpadded(emitter.read(node.args[0]), 1.0, crossed_axes(node))
+        )
+        mantissa, power = split_exponent(b, product * factor)
+        return mantissa, powers + (factor_power + power)
 
     def result(self, b: IRBuilder, parts: Sequence[LLVMValue], across_lanes: bool) -> LLVMValue:
         product, powers = parts
@@ -219,7 +230,9 @@ class _Scatter(NativeRule):
 
     def emit(self, emitter: Emitter, node: Node) -> None:
         b, target = emitter.b, emitter.buffer(node)
-        terms = emitter.unpadded(emitter.read(node.args[0]), 0.0)
+        # Lanes along an axis that the result keeps in blocks have padding of their own to go to.
+        kept = [axis for axis in without(node.axes, crossed_axes(node)) if axis == target.layout.blocked]
+        terms = emitter.unpadded(emitter.read(node.args[0]), 0.0, without(emitter.at, kept))
         if shift := _shift_of(emitter, node, target):
             inside = b.select(shift.is_edge, 0.0, shift.in_order(terms))
             b.store(b.load(shift.pointer, shift.width) + inside, shift.pointer)
@@ -362,6 +375,8 @@ class _Matrix:
 
 def _cholesky(emitter: Emitter, node: Node) -> None:
     b, (row, column) = emitter.b, CHOLESKY.of(node)
+    if row.size <= linear_algebra.TINY_MATRIX:
+        return linear_algebra.tiny_cholesky(emitter, node)
     matrix = _Matrix(emitter, (row,), (column,)).fill(node.args[0])
     status = reference(b, 0)
     call_fortran(
@@ -378,6 +393,8 @@ def _cholesky(emitter: Emitter, node: Node) -> None:
 
 def _solve(emitter: Emitter, node: Node) -> None:
     row, column, axis, transposed = SOLVE.of(node)
+    if row.size <= linear_algebra.TINY_MATRIX:
+        return linear_algebra.tiny_solve(emitter, node)
     sides = without(node.axes, [*emitter.at, axis])
     factor = _Matrix(emitter, (row,), (column,)).fill(node.args[0])
     x = _Matrix(emitter, (axis,), sides).fill(node.args[1])
