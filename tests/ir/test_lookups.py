@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import textwrap
 
 import numpy as np
 import pytest
@@ -117,6 +118,26 @@ def test_data_of_one_shape_get_the_code_that_their_zeros_allow():
             np.testing.assert_allclose(found, expected, rtol=1e-12)
         costs.append(native.cost)
     assert 50 * costs[0] == 50 * costs[2] < costs[1]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "marginalize z <- Bernoulli(q) [over=Animal]\n    observe y : Animal * Time <- Bernoulli(z * sigmoid(u))",
+        "marginalize z <- Bernoulli(q) [over=Animal]\n    observe y : Animal * Time <- Poisson(z * exp(u))",
+        "marginalize z <- Bernoulli(1 then q * prev(z)) [over=Animal * Time]\n"
+        "    observe y : Animal * Time <- Bernoulli(z * sigmoid(u))",
+    ],
+    ids=["presence", "abundance", "survival"],
+)
+def test_each_case_of_an_indicator(body):
+    source = "object Animal, Time : FinSet\nprogram p\n"
+    source += textwrap.indent(f"sample q <- Beta(1, 1)\nsample u : Animal <- Normal(0, 1)\n{body}\n", "    ")
+    random = np.random.default_rng(0)
+    binding = loads(source).morphism.bind(None, {"y": random.random((20, 3)) < 0.3})
+    position = random.normal(size=(1, 21))
+    found, expected = (Posterior.of(binding, backend).evaluate(position) for backend in ("native", "torch"))
+    np.testing.assert_allclose(np.append(*found), np.append(*expected), rtol=1e-11)
 
 
 def test_vectorised_powers_agree_at_every_edge():

@@ -26,6 +26,7 @@ from quivers.ir.nodes import (
     Array,
     Axis,
     Node,
+    bound_names,
     const,
     count,
     crossed_axes,
@@ -36,7 +37,7 @@ from quivers.ir.nodes import (
     union,
     without,
 )
-from quivers.ir.ops import LOGSUMEXP, SUM, gather, host_call, indices_of, reduce, scatter, total
+from quivers.ir.ops import SUM, gather, host_call, indices_of, reduce, scatter, total
 from quivers.ir.rows import take_rows
 from quivers.ir.sums import if_counted, may_be_undefined, split_sum, weighted_terms
 
@@ -75,23 +76,23 @@ def assume_values(roots: Sequence[Node], values: Mapping[str, float]) -> list[No
 
 
 def unroll_indicators(roots: Sequence[Node]) -> list[Node]:
-    """Write out both cases of each summed-out index of 0 or 1, if it is a factor. What it switches off then vanishes."""
+    """Write out both cases of a summed-out factor of 0 or 1. What it switches off then vanishes."""
     nodes = graph.walk(roots)
-    summed = {LOGSUMEXP.of(node) for node in nodes if node.op == "logsumexp"}
     factors = {arg for node in nodes if node.op == "mul" and node.free for arg in node.args if arg.op == "iota"}
-    axes = {factor.axes for factor in factors if factor.axes in summed and count(factor.axes) == 2}
+    axes = {factor.axes[0] for factor in factors if count(factor.axes) == 2}
+    scans = {name for node in nodes for name in bound_names(node)}
 
     def unrolled(node: Node) -> Node:
-        axis = next((axis for (axis,) in axes if axis in crossed_axes(node)), None)
-        if axis is None or node.op not in ("sum", "logsumexp"):
+        axis = next((axis for axis in crossed_axes(node) if axis in axes), None)
+        if axis is None or node.op not in ("sum", "logsumexp") or node.free & scans:
             return node
         parts = [part for part in graph.walk(node.args, lambda part: axis in part.axes) if axis in part.axes]
-        if any(part.op in ("variable", "data", "carry") or axis in crossed_axes(part) for part in parts):
+        if any(part.op in ("variable", "data", "scan") or axis in crossed_axes(part) for part in parts):
             return node
         cases = assume_values([_with_position(node.args[0], axis, at) for at in (0.0, 1.0)], {})
         if node.op == "sum":
             return total(cases[0] + cases[1], without(SUM.of(node), [axis]))
-        return reduce("logsumexp", stack(cases, axis), LOGSUMEXP.of(node))
+        return reduce("logsumexp", stack(cases, axis), crossed_axes(node))
 
     return graph.rewrite(roots, unrolled, lambda node: node.free) if axes else list(roots)
 
@@ -265,7 +266,9 @@ def find_mergers(roots: Sequence[Node]) -> list[Merger]:
         clusters.append((rows, sums, work.union(*(shared for _, _, shared in sharing))))
     mergers = []
     for rows, sums, work in clusters:
-        if not any(part.op in ("variable", "carry", "expand", "host") or rows in crossed_axes(part) for part in work):
+        if not any(
+            part.op in ("variable", "carry", "scan", "expand", "host") or rows in crossed_axes(part) for part in work
+        ):
             parts = graph.walk([weighted_terms(node)[1] for node in sums], _is_inside(rows))
             keys = (
                 Array(key, (rows, *without(key.axes, [rows]))) for key in parts if rows in key.axes and not key.free
