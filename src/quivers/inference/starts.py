@@ -12,12 +12,13 @@ import torch
 from quivers import ir
 from quivers.backends.native.function import WORK_PER_CALL
 from quivers.backends.torch import to_sorted
+from quivers.distributions.special import LOG_ROOT_TWO_PI
 from quivers.errors import InferenceError
 from quivers.inference.feasibility import explain_zero_density, feasible_positions
 from quivers.inference.posterior import Posterior
 from quivers.ir import Array
 from quivers.model.model import Site
-from quivers.model.passes import OnlyPriors, drop_jacobians, simplify
+from quivers.model.passes import UNCONSTRAINED, OnlyPriors, drop_jacobians, simplify
 from quivers.morphism.binding import as_variables
 from quivers.morphism.simulate import draw
 from quivers.torch_state import seeded
@@ -106,14 +107,25 @@ def _log_density(posterior: Posterior, positions: np.ndarray, deadline: float) -
 def _from_priors(
     posterior: Posterior, count: int, radius: float, random: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Positions drawn from the priors, and their log density. A latent with no simple prior is drawn from the box."""
+    """Positions drawn from the priors, and their log density. A latent with no simple prior is drawn from the box.
+
+    Where a pass has whitened latents together, the coordinates that replace theirs are standard normal.
+    """
     binding, target = posterior.binding, posterior.target
     evaluator, sites = binding.evaluator, {site.name for site in binding.model.sites}
     boxed = posterior.inputs(random.uniform(-radius, radius, (count, posterior.dimension)))
+    own, log_density = binding.target(posterior.passes[: len(UNCONSTRAINED)]).coordinates, np.zeros(count)
+    whitened = [free for free in boxed if free not in own]
+    for free in whitened:
+        noise = random.standard_normal((count, ir.count(free.axes)))
+        boxed[free] = torch.as_tensor(noise, device=binding.device).reshape(boxed[free].shape)
+        log_density -= (noise * noise / 2 + LOG_ROOT_TWO_PI).sum(1)
     drawn: list[Site] = []
     with torch.no_grad(), seeded(int(random.integers(2**63)), binding.device):
         variables = binding.params() | as_variables(boxed)
         for site, free, value, inverse in zip(binding.model.latents, boxed, target.values, target.inverse, strict=True):
+            if free in whitened or not value.node.free <= variables.keys():
+                continue
             is_ready = sites & (site.reads | (inverse.node.free - {site.name})) <= variables.keys()
             if site.kind == "latent" and site.distribution.family.proper and is_ready:
                 with suppress(InferenceError):
@@ -127,6 +139,6 @@ def _from_priors(
         prior = binding.target((*passes, OnlyPriors(tuple(site.name for site in drawn)), simplify)).log_density
         log_prior = evaluator.array(Array(prior, ()), variables).expand(count).numpy(force=True)
     pairs = zip(binding.model.latents, boxed, strict=True)
-    in_box = sum(ir.count(free.axes) for site, free in pairs if site not in drawn)
+    in_box = sum(ir.count(free.axes) for site, free in pairs if site not in drawn and free not in whitened)
     positions = np.hstack([np.empty((count, 0)), *(x.reshape(count, -1).numpy(force=True) for x in boxed.values())])
-    return positions, log_prior - in_box * math.log(2 * radius)
+    return positions, log_density + log_prior - in_box * math.log(2 * radius)
