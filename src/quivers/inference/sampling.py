@@ -193,6 +193,8 @@ class PosteriorRun(ChainRun):
 
     def retune(self, kernel: NUTSKernel | None = None, keep_draws: bool = False) -> None:
         """Estimate the metric afresh from the draws, and reopen warm-up to tune the step size."""
+        if self.is_stopped or not self.posterior.dimension:
+            return
         self._resume(self.posterior, kernel or self.kernel, self.states, self.recent_positions(), is_settled=True)
         if not keep_draws:
             self.discard_draws()
@@ -217,7 +219,7 @@ class PosteriorRun(ChainRun):
             moved.append(replace(state, position=points[0, -1], gradient=None, num_gradients=count))
         self.engine.close()
         self.posterior, self.engine = posterior, self.workers.engine(posterior, kernel, self.monitor)
-        self._needs_scales = False
+        self._needs_scales = positions.shape[1] == 1
         with one_blas_thread():
             self.states = self.warmup.resume(kernel, self.engine.cost, moved, history, is_settled)
 

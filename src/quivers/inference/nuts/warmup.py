@@ -17,8 +17,10 @@ from quivers.inference.nuts.sampler import ChainState, NUTSKernel, Stage
 from quivers.inference.nuts.step_size import LONGEST_TWO_STAGE, suits_two_stages
 
 _FIRST_WINDOW, _GROWTH = 10, 2.0
-# The end of warm-up is left to the step size: a share of a given length, or else so many iterations over all chains.
-_FINAL_SHARE, _SHORTEST_FINAL, _FINAL_ITERATIONS, _MOST_FINAL_WINDOWS = 0.15, 10, 100, 4
+# The end of warm-up is left to the step size: a share of a given length, or else so many points over all chains.
+_FINAL_SHARE, _SHORTEST_FINAL = 0.15, 10
+_FINAL_POINTS, _FINAL_LENGTHS, _MOST_FINAL_WINDOWS = 100, (20, 80), 4
+_WINDOW_COST = 2e7  # Of the Python around a window. Iterations that cost less than this are as good as free.
 _USUAL_LENGTH, _LONGEST = 150, 1000
 _EARLY_DEPTH, _EARLY_ITERATIONS, _ENOUGH_DEPTH = 5, 50, 8
 _FEWEST_TO_SETTLE = 100  # Points in a window, over all chains.
@@ -129,7 +131,8 @@ class Warmup:
     def _next_window(self, length: int, is_settled: bool) -> Stage:
         length = min(length, self.capacity)
         if self.length is None:
-            final = max(2 * _SHORTEST_FINAL, math.ceil(min(_FINAL_ITERATIONS / len(self.history), 60)))
+            cheap = _WINDOW_COST / (self.steps_per_draw * step_cost(self.cost, self.dimension))
+            final = math.ceil(np.clip(max(_FINAL_POINTS, cheap) / len(self.history), *_FINAL_LENGTHS))
             room = 0 if is_settled else _LONGEST - final - self.iterations
         else:
             room = self.length - max(_SHORTEST_FINAL, int(_FINAL_SHARE * self.length)) - self.iterations
