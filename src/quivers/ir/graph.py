@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from quivers.ir.nodes import OPS, Axis, Node
@@ -16,16 +16,19 @@ def walk(roots: Iterable[Node], enter: Callable[[Node], object] = lambda node: T
     """Every node once, arguments first. Where `enter` is false the node is listed but not looked into."""
     order: list[Node] = []
     seen: set[Node] = set()
-    stack = [(root, False) for root in reversed(list(roots))]
+    # Each node that is being looked into, with the arguments that are left.
+    stack: list[tuple[Node | None, Iterator[Node]]] = [(None, iter(roots))]
     while stack:
-        node, finished = stack.pop()
-        if finished:
-            order.append(node)
-        elif node not in seen:
-            seen.add(node)
-            stack.append((node, True))
-            if enter(node):
-                stack.extend((arg, False) for arg in reversed(node.args))
+        for node in stack[-1][1]:
+            if node not in seen:
+                seen.add(node)
+                if enter(node) and node.args:
+                    stack.append((node, iter(node.args)))
+                    break
+                order.append(node)
+        else:
+            if (finished := stack.pop()[0]) is not None:
+                order.append(finished)
     return order
 
 

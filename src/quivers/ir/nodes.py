@@ -28,6 +28,10 @@ class Axis:
     copy: int
     size: int
 
+    def __hash__(self) -> int:
+        """Every step of the compiler hashes axes, and this is quicker than a hash of all the fields."""
+        return self.copy + 1009 * self.order
+
     def primed(self) -> Axis:
         return replace(self, copy=1)
 
@@ -48,7 +52,7 @@ def union(*groups: Iterable[Axis]) -> Axes:
 
 def without(axes: Iterable[Axis], dropped: Iterable[Axis]) -> Axes:
     unwanted = set(dropped)
-    return tuple(axis for axis in axes if axis not in unwanted)
+    return tuple([axis for axis in axes if axis not in unwanted] if unwanted else axes)
 
 
 def shape(axes: Iterable[Axis]) -> tuple[int, ...]:
@@ -56,7 +60,7 @@ def shape(axes: Iterable[Axis]) -> tuple[int, ...]:
 
 
 def count(axes: Iterable[Axis]) -> int:
-    return math.prod(shape(axes))
+    return math.prod([axis.size for axis in axes])
 
 
 def fresh_name(stem: str) -> str:
@@ -136,7 +140,7 @@ def make(op: str, args: Arguments, attr: Hashable, axes: Axes, free: frozenset[s
         if node is None:
             node = _interned[key] = Node()
             node.op, node.args, node.attr, node.axes = op, args, attr, axes
-            node.free = frozenset().union(*(arg.free for arg in args)) if free is None else free
+            node.free = frozenset().union(*[arg.free for arg in args]) if free is None else free
         return node
 
 
@@ -167,12 +171,16 @@ def apply(op: str, *operands: Operand) -> Node:
     """An elementwise node, with constants folded and neutral operands dropped."""
     record, args = OPS[op], tuple(map(lift, operands))
     assert record.elementwise, op
-    if record.fold and all(arg.op == "const" for arg in args):
+    if record.fold and args[0].op == "const" and all(arg.op == "const" for arg in args):
         with np.errstate(all="ignore"):
             return const(record.fold(*(arg.attr for arg in args)))
     if record.identities and (simpler := record.identities(*args)) is not None:
         return simpler
-    return make(op, args, None, union(*(arg.axes for arg in args)))
+    axes: Axes = ()
+    for arg in args:
+        if arg.axes and arg.axes != axes:
+            axes = union(axes, arg.axes) if axes else arg.axes
+    return make(op, args, None, axes)
 
 
 class Singularities(NamedTuple):

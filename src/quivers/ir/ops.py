@@ -242,6 +242,8 @@ EXPAND = Op(
 def reduce(op: str, x: Node, axes: Iterable[Axis]) -> Node:
     """The "sum", "max" or "logsumexp" over the axes, counting those along which `x` is constant."""
     over = union(axes)
+    if not over:
+        return x
     repeats = count(without(over, x.axes))
     present = tuple(axis for axis in over if axis in x.axes)
     result = OPS[op].node(present, x) if present else x

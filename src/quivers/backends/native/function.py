@@ -50,6 +50,8 @@ _MANY = ctypes.CFUNCTYPE(None, ctypes.c_int64, *[ctypes.c_void_p] * 5)
 # Python sees Ctrl-C only between calls, so one call does about this many operations at most.
 WORK_PER_CALL = 5e8
 _SUBROUTINE_RUNS = 100
+# A whole fit spends less time in a function of fewer operations than optimising it would take.
+_WORTH_OPTIMISING = 2000
 
 
 class NativeFunction:
@@ -67,7 +69,7 @@ class NativeFunction:
         processor: llvm.Processor | None = None,
         runs: int = 1,
     ) -> None:
-        self.processor = processor or llvm.host()
+        self.processor, self._runs = processor or llvm.host(), runs
         # Loops run at least once, and a simplex of one component has no coordinates.
         inputs, outputs = ([array for array in side if count(array.axes)] for side in (inputs, outputs))
         self.input_size, self.output_size = (sum(count(array.axes) for array in side) for side in (inputs, outputs))
@@ -90,7 +92,7 @@ class NativeFunction:
 
     @cached_property
     def _code(self) -> llvm.Code:
-        return llvm.Code(self.text, self.processor)
+        return llvm.Code(self.text, self.processor, quickly=self._runs * self.cost < _WORTH_OPTIMISING)
 
     def address(self, name: str = "one") -> int:
         return self._code.address(name)

@@ -44,7 +44,7 @@ def _arithmetic(real: str, whole: str, swapped: bool = False) -> Callable[[LLVMV
     return method
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class LLVMValue:
     builder: IRBuilder
     name: str
@@ -124,8 +124,10 @@ class IRBuilder:
 
     def alike(self, *operands: LLVMOperand, lanes: int = 1) -> list[LLVMValue]:
         """The operands with one kind and one number of lanes."""
-        values = [x for x in operands if isinstance(x, LLVMValue)]
-        kind, lanes = values[0].kind if values else FLOAT, max([lanes, *(x.lanes for x in values)])
+        kind = FLOAT
+        for x in reversed(operands):
+            if isinstance(x, LLVMValue):
+                kind, lanes = x.kind, max(lanes, x.lanes)
         return [self.splat(x if isinstance(x, LLVMValue) else self.constant(x, kind), lanes) for x in operands]
 
     def binary(self, op: str, left: LLVMOperand, right: LLVMOperand) -> LLVMValue:
@@ -477,9 +479,9 @@ class Processor:
         """Lanes in a vector: one register's worth, or two where registers hold only two lanes."""
         return 8 if self.has_avx512 else 4
 
-    def machine(self) -> Any:
+    def machine(self, quickly: bool = False) -> Any:
         target = binding.Target.from_triple(self.triple)
-        return target.create_target_machine(self.name, self.features, opt=2, jit=True)
+        return target.create_target_machine(self.name, self.features, opt=0 if quickly else 2, jit=True)
 
 
 @functools.cache
@@ -491,7 +493,7 @@ def host() -> Processor:
     )
 
 
-def optimise(text: str, machine: Any) -> Any:
+def optimise(text: str, machine: Any, quickly: bool = False) -> Any:
     # A context of its own lets everything be freed with the module.
     module = binding.parse_assembly(text, binding.create_context())
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
@@ -500,7 +502,9 @@ def optimise(text: str, machine: Any) -> Any:
     # The code is vectorised already, and marks the loops worth unrolling. More would only cost compile time.
     options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = options.loop_interleaving = False
     builder = binding.create_pass_builder(machine, options)
-    passes = builder.getFunctionPassManager()
+    passes = binding.create_new_function_pass_manager() if quickly else builder.getFunctionPassManager()
+    if quickly:
+        passes.add_sroa_pass()
     for function in module.functions:
         if not function.is_declaration:
             passes.run(function, builder)
@@ -512,11 +516,11 @@ def optimise(text: str, machine: Any) -> Any:
 
 
 class Code:
-    """Machine code, which lives as long as this object does."""
+    """Machine code, which lives as long as this object does. Made `quickly`, it takes half the time to compile."""
 
-    def __init__(self, text: str, processor: Processor) -> None:
-        machine = processor.machine()
-        self._engine = binding.create_mcjit_compiler(optimise(text, machine), machine)
+    def __init__(self, text: str, processor: Processor, quickly: bool = False) -> None:
+        machine = processor.machine(quickly)
+        self._engine = binding.create_mcjit_compiler(optimise(text, machine, quickly), machine)
         self._engine.finalize_object()
         # This keeps the engine out of any garbage cycle, where its context could be freed before it.
         weakref.finalize(self, self._engine.close).atexit = False
