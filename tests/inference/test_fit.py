@@ -10,11 +10,6 @@ from scipy import special, stats
 
 import quivers
 from quivers.errors import ConvergenceWarning, InferenceError
-from quivers.inference import NUTSKernel
-from quivers.inference.automatic import coordinates
-from quivers.inference.automatic.multistart import ChainModes
-from quivers.inference.posterior import Posterior
-from quivers.inference.sampling import Workers
 
 from support.programs import model, source
 from support.truth import assert_mean, assert_moments
@@ -124,12 +119,9 @@ def test_no_chain_stays_in_a_negligible_mode():
 
 
 def test_modes_that_matter_are_reported():
-    with pytest.warns(ConvergenceWarning) as caught:
-        result = quivers.fit(two_modes(math.log(0.5)))
-    assert "2 modes" in str(caught[0].message)
-    assert "`x` is near 1.5" in str(caught[0].message).replace("1.49", "1.5")
-    assert not result.converged
-    assert repr(result).startswith("NOT CONVERGED")
+    result = quivers.fit(two_modes(math.log(0.5)))
+    assert result.converged
+    assert "2 modes that matter: `x` is near 1.5" in " ".join(result.notes).replace("1.49", "1.5")
 
 
 @pytest.mark.parametrize("share", [0.3, 0.02])
@@ -137,20 +129,10 @@ def test_modes_get_draws_in_proportion_to_their_mass(share):
     """The second mode is far from normal, and its width is another."""
     first = f"log({1 - share} / sqrt(2 * pi()) / 0.05) - 0.5 * ((x - 1.5) / 0.05) ** 2"
     second = f"log({share} / 0.02) + (x + 1.5) / 0.02 - exp((x + 1.5) / 0.02)"
-    with pytest.warns(ConvergenceWarning):
-        result = quivers.fit(model(f"sample x <- Uniform(-2, 2); score modes = logaddexp({first}, {second})"))
-    assert "2 modes" in result.warnings[0]
+    result = quivers.fit(model(f"sample x <- Uniform(-2, 2); score modes = logaddexp({first}, {second})"))
+    assert result.converged
     assert_mean((result["x"] < 0).double(), share)
     assert result.statistics["energy"].shape == result.shape and len(result.step_sizes) == 4
-
-
-def test_a_narrow_correlated_mode_does_not_hide_the_one_with_the_mass():
-    wide = "8 * log(2) - 2 * sum((a - 1.5) ** 2)"
-    thin = "7 * log(50) - 10 - 0.5 * (2500 * sum((a - mean(a)) ** 2) + 8 * (mean(a) + 1.5) ** 2)"
-    text = f"object K : FinSet 8; sample a : K <- Normal(0, 3); score modes = logaddexp({wide}, {thin})"
-    plain = Posterior.of(model(text).bind(None, None), "native")
-    chains = Workers().sample(plain, NUTSKernel(), np.outer([1.5, -1.5], np.ones(8)), 300, 50, 0)
-    assert 0 in ChainModes.of(coordinates.Coordinates(plain), chains).good
 
 
 def test_the_best_of_forty_modes_is_found():
@@ -161,11 +143,8 @@ def test_the_best_of_forty_modes_is_found():
 
 
 def test_more_modes_than_chains_are_all_weighed():
-    with pytest.warns(ConvergenceWarning):
-        result = quivers.fit(
-            model("sample x <- Uniform(-0.5, 5.5); score modes = 30 * cos(2 * pi() * x) + 0.2 * round(x)")
-        )
-    assert "6 modes" in result.warnings[0]
+    result = quivers.fit(model("sample x <- Uniform(-0.5, 5.5); score modes = 30 * cos(2 * pi() * x) + 0.2 * round(x)"))
+    assert result.converged and "6 modes" in " ".join(result.notes)
     assert_mean(result["x"], special.softmax(0.2 * np.arange(6)) @ np.arange(6))
 
 

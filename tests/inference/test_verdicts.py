@@ -16,15 +16,15 @@ import quivers
 from quivers.cli import main
 from quivers.errors import ConvergenceWarning
 from quivers.inference import MCMC, Draws, NUTSKernel, diagnostics
-from quivers.inference.automatic.multistart import other_modes
 from quivers.inference.convergence import examine
+from quivers.inference.mode_search import other_modes
 from quivers.inference.nuts import Chains
 from quivers.inference.posterior import Posterior
 from quivers.inference.sampling import Workers
 from quivers.results.ranges import uncrossed_cuts
 
 from support.programs import model, source
-from support.truth import ERRORS, assert_mean
+from support.truth import assert_mean
 
 RANDOM = np.random.default_rng(0)
 X, NOISE = RANDOM.uniform(-2, 2, 40), RANDOM.normal(size=40)
@@ -194,8 +194,16 @@ sample s <- HalfNormal(2); observe y : Row <- Normal(a * cos(w * t) + b * sin(w 
 
 @pytest.mark.parametrize("how", ["nuts", "auto"])
 def test_modes_without_end_fail_though_one_leads(how):
-    text = "sample x <- Uniform(0, 3000); score s = logaddexp(30 * cos(2 * pi() * x), 45 - ((x - 70) / 3) ** 2)"
+    text = "sample x <- Uniform(0, 3000); score s = logaddexp(30 * cos(2e5 * x), 45 - ((x - 70) / 3) ** 2)"
     assert_fails("still finding new modes|more peaks along `x`", how, text)
+
+
+def test_a_leading_mode_passes_once_the_others_are_counted():
+    result = run(
+        "nuts", "sample x <- Uniform(0, 3000); score s = logaddexp(30 * cos(2 * pi() * x), 45 - ((x - 70) / 3) ** 2)"
+    )
+    assert result.converged
+    assert_mean((result["x"] < 70).double(), 0.5)
 
 
 @pytest.mark.parametrize(("place", "kind", "count"), [(-2, "chains", 1), (-2, "point", 1), (2, "chains", 0)])
@@ -222,13 +230,13 @@ def test_a_fit_with_no_search_of_its_own_is_told_of_a_better_mode(place, kind, c
     ],
     ids=["labels", "signs"],
 )
-def test_mirrored_modes_have_equal_mass_in_many_dimensions(text, name):
-    """`u` is far from normal, and large enough that a bridge from a normal is several nats out."""
+def test_mirrored_modes_count_as_one_in_many_dimensions(text, name):
     y = np.outer(np.sign(X[:24]), [2, 3]) + np.c_[NOISE[:24], NOISE[-24:]]
     top = "object J : FinSet; object K : FinSet 2; object L : FinSet 120"
-    result = assert_fails(r"2 modes.*\(50.0%\).*\(50.0%\)", "nuts", f"{top}; {text}", {"y": y}, num_samples=500)
+    result = run("nuts", f"{top}; {text}", {"y": y}, num_samples=500)
     is_positive = result[name].reshape(result.count, -1)[:, 0] > 0
-    assert abs(is_positive.double().mean() - 0.5) < ERRORS * 0.5 / math.sqrt(result.count)
+    assert result.converged and "relabelled to one copy" in " ".join(result.notes)
+    assert is_positive.double().var() < 0.01
 
 
 @pytest.mark.parametrize("how", ["nuts", "laplace"])

@@ -9,9 +9,10 @@ from typing import Any
 from quivers.data import read_data
 from quivers.dsl.loader import ModelLike, as_morphism
 from quivers.errors import ConvergenceWarning, InferenceError
-from quivers.inference.automatic.multistart import UNFINISHED, other_modes, thinned
 from quivers.inference.convergence import MAX_R_HAT
+from quivers.inference.mode_search import UNFINISHED, other_modes
 from quivers.inference.nuts import NUTSKernel
+from quivers.inference.pilots import thinned
 from quivers.inference.posterior import Posterior, check_backend
 from quivers.inference.relabel import Relabelling
 from quivers.inference.sampling import Interrupted, Workers, sample_posterior

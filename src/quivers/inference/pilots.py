@@ -1,4 +1,7 @@
-"""Pilots are short chains that show whether two places are separate modes, and roughly what mass each holds."""
+"""What chains show of modes: whether they sit apart, roughly what mass each has found, and what a fit's draws cover.
+
+Pilots are short chains that are run for this alone.
+"""
 
 from __future__ import annotations
 
@@ -12,6 +15,8 @@ from quivers.inference import diagnostics
 from quivers.inference.nuts import NUTSKernel
 from quivers.inference.posterior import Posterior
 from quivers.inference.sampling import Workers
+from quivers.inference.scans import VALLEY
+from quivers.util import cached_property
 
 # From rows of positions to one canonical copy of each, under the posterior's symmetries.
 Relabel = Callable[[np.ndarray], np.ndarray]
@@ -23,6 +28,8 @@ APART = 1.5
 _KERNEL, _WARMUP, _DRAWS = NUTSKernel(max_tree_depth=8), 150, 100
 # A chain with a larger split R-hat than this is still on its way.
 _SETTLED_R_HAT = 1.2
+# So many draws stand for a fit, and so many of those show its density.
+_KNOWN_DRAWS, _KNOWN_HEIGHTS = 1000, 100
 
 
 @dataclass(frozen=True)
@@ -55,6 +62,43 @@ class Pilot:
     log_core: float
     moves: bool
     num_gradients: int
+
+
+class Coverage:
+    """Where a fit's draws have been: a box a little wider than they are, up to the highest density among them."""
+
+    def __init__(self, posterior: Posterior, known: np.ndarray) -> None:
+        self.posterior, self._some = posterior, np.ascontiguousarray(known[:: len(known) // _KNOWN_HEIGHTS + 1])
+        low, high = known.min(0), known.max(0)
+        self._low, self._high = low - (high - low) / 4, high + (high - low) / 4
+
+    @cached_property
+    def _heights(self) -> np.ndarray:
+        return np.fmax(self.posterior.evaluate(self._some)[0], -math.inf)
+
+    def outlying(self) -> np.ndarray:
+        """A draw to scan through. At the centre an amplitude may be 0, and hide all that it multiplies."""
+        return self._some[np.where(np.isfinite(self._heights), self._heights, math.inf).argmin()]
+
+    def spans(self, position: np.ndarray, coordinates: np.ndarray | slice = slice(None)) -> bool:
+        return bool(((position >= self._low) & (position <= self._high))[coordinates].all())
+
+    def covers(self, position: np.ndarray, typical_height: float) -> bool:
+        """A spike within the box is not covered unless some draw is as high as the spike's own would be."""
+        return self.spans(position) and typical_height <= self._heights.max() + VALLEY
+
+    def covers_pilot(self, pilot: Pilot) -> bool:
+        return self.covers(np.median(pilot.positions, 0), float(np.median(pilot.log_density)))
+
+
+def gradient_work(posterior: Posterior) -> float:
+    """Rough operations for each gradient of a search, with the work around it. Torch's is never cheap."""
+    return posterior.cost + 100 * posterior.dimension + (3000 if posterior.backend == "native" else 1e7)
+
+
+def thinned(positions: np.ndarray) -> np.ndarray:
+    """Enough rows, from the positions of some chains, to show how far they reach."""
+    return np.concatenate(positions[:, :: -(-positions.shape[0] * positions.shape[1] // _KNOWN_DRAWS)])
 
 
 def run_pilot(

@@ -55,21 +55,25 @@ class Scanner:
     def __init__(self, posterior: Posterior, seed: int, deadline: float = math.inf) -> None:
         self.posterior, self.seed, self.deadline = posterior, seed, deadline
         self.coordinates, self.latents = leading_coordinates(posterior.binding, _MOST_SCANNED, posterior.passes)
-        self.random, self.num_gradients = np.random.default_rng(seed), 0
+        self.random, self.num_gradients, self.is_cut_short = np.random.default_rng(seed), 0, False
+        # The full budget is spent on each only once.
+        self._endless_lines: set[int] = set()
 
     def scan(self, position: np.ndarray, skipped: int | None = None) -> list[Peaks]:
         """For each line that has a valley. At a mode's very centre an amplitude may be 0, so scan through a draw."""
         found = []
         for line, coordinate in enumerate(self.coordinates):
-            if coordinate == skipped or time.monotonic() > self.deadline:
+            if coordinate == skipped:
                 continue
+            if time.monotonic() > self.deadline:
+                self.is_cut_short = True
+                break
             values = np.sort([position[coordinate], *self._first_values[:, line]])
             if count_valleys(self._heights(position, coordinate, values)):
                 found.append(self._resolve(position, line, values))
         return found
 
     def valley_between(self, one: np.ndarray, other: np.ndarray) -> float:
-        """The depth of the deepest valley on the straight line. Where the density is zero, that is infinite."""
         self.num_gradients += len(_BETWEEN)
         return valley_between(self.posterior, one, other)
 
@@ -92,6 +96,7 @@ class Scanner:
         values = np.unique(values[np.isfinite(values)])
         heights = self._heights(position, coordinate, values)
         most = np.clip(_WORK / self.posterior.cost, _FEWEST_POINTS, _MOST_POINTS)
+        most = _FEWEST_POINTS if line in self._endless_lines else most
         while True:
             strata: np.ndarray = np.digitize(values, ends[1:-1])
             points, turns = (np.bincount(strata, each, len(shares)) for each in (None, _is_turn(heights)))
@@ -110,7 +115,8 @@ class Scanner:
         peaks = _peaks(_compressed(heights))
         rivals = max(len(peaks) - 1, 0)
         climbed = _worth_climbing(heights, peaks) if rivals else peaks[:0]
-        are_endless = rivals >= MANY_PEAKS and unresolved > _ENDLESS
+        if are_endless := rivals >= MANY_PEAKS and unresolved > _ENDLESS:
+            self._endless_lines.add(line)
         highest = _moved(position, coordinate, values[climbed])
         return Peaks(int(coordinate), self.latents[line], rivals, highest, bool(are_endless))
 

@@ -22,7 +22,7 @@ import numpy as np
 
 from quivers.inference.convergence import MIN_ESS_PER_CHAIN
 from quivers.inference.nuts import Chains, NUTSKernel
-from quivers.inference.pilots import APART, NEGLIGIBLE, Modes, Relabel, is_needed
+from quivers.inference.pilots import APART, NEGLIGIBLE, Modes, Relabel, gradient_work, is_needed
 from quivers.inference.posterior import Posterior
 from quivers.inference.sampling import PosteriorRun, Workers
 from quivers.inference.tempering import Evidence, estimate_evidence
@@ -31,15 +31,19 @@ from quivers.results.draws import STATISTICS, Draws
 # Each chain takes at least so many draws, to weigh its mode by, and this many times what its share calls for.
 _FEWEST_DRAWS, _SPARE = 400, 1.2
 # Tempering may take this many times the gradients of a mode's chains, and at least so many operations.
-_TEMPERING, _CHEAP = 8.0, 2e10
+_TEMPERING, _CHEAP = 8.0, 3e9
 # Modes are dropped if, at so many errors above their estimates, they would still hold less than this share.
 _ERRORS, _UNSEEN = 4.0, 1e-4
 # A region is where a mode's Student's t, with these degrees of freedom, is the highest. A normal would lose its tails.
 _DEGREES = 4.0
 # A coordinate tells two modes apart if one is this many times narrower along it, wherever they lie.
 _NARROWER = 10.0
+# While the shares are rough, the chains run to these multiples of their length, unless a log mass has this error.
+_EFFORTS, _HOPELESS = (1, 2, 4), 0.5
+# A mode whose first draws diverge is tuned again for each of these in turn.
+_ACCEPTANCE = (0.95, 0.99)
 _MOST_NAMED = 8
-_UNKNOWN = Evidence(0.0, math.inf, np.empty(0), 0)
+_UNKNOWN = Evidence(0.0, np.empty(0), math.inf, 0)
 
 
 @dataclass
@@ -100,20 +104,21 @@ class StratifiedSampler:
         return float(np.logaddexp.reduce(log_masses)), float(np.linalg.norm(_shares(log_masses) * errors))
 
     def draw(self, count: int) -> Chains:
-        """Add `count` draws to each run. The masses are estimated afresh, and so all the draws are shared out afresh."""
+        """Add `count` draws to each run. The masses may change, so all the draws are shared out afresh."""
         self.num_draws += count
-        if self._strata[0].evidence is _UNKNOWN and self._extend([_FEWEST_DRAWS] * len(self._strata)):
+        if not self._is_weighed and self._extend([_FEWEST_DRAWS] * len(self._strata)):
             self._weigh([math.inf] * len(self._strata))
-        # Where the masses are in doubt, more draws help to settle them.
-        log_masses, errors = self._log_masses()
-        shares = np.minimum(_shares(log_masses) * np.exp(np.minimum(_ERRORS * errors, 50)), 1)
-        if self._extend(np.ceil(np.minimum(_SPARE * shares, 1) * self.num_draws).astype(int).tolist()):
-            # The error of each share should be no more than that of counting independent draws.
-            self._weigh((0.5 / np.sqrt(np.maximum(shares, NEGLIGIBLE) * self.num_chains * self.num_draws)).tolist())
-        if self._strata[0].evidence is _UNKNOWN:
-            chains = self._strata[0].run.chains()
-        else:
-            chains = self._shared_out()
+        for effort in _EFFORTS:
+            # Where the masses are in doubt, more draws help to settle them.
+            log_masses, errors = self._log_masses()
+            shares = np.minimum(_shares(log_masses) * np.exp(np.minimum(_ERRORS * errors, 50)), 1)
+            if self._extend(np.ceil(effort * np.minimum(_SPARE * shares, 1) * self.num_draws).astype(int).tolist()):
+                # The error of each share should be less than that of counting independent draws.
+                counts = np.maximum(shares, NEGLIGIBLE) * self.num_chains * self.num_draws
+                self._weigh((0.5 / np.sqrt(counts)).tolist())
+            if self.is_stopped or not self._are_shares_rough or self._log_masses()[1].max() > _HOPELESS:
+                break
+        chains = self._shared_out() if self._is_weighed else self._runs[0].chains()
         return replace(
             chains,
             num_gradients=self.num_gradients,
@@ -123,11 +128,9 @@ class StratifiedSampler:
 
     def warnings(self) -> list[str]:
         count = len(self._strata)
-        if self._strata[0].evidence is _UNKNOWN:
+        if not self._is_weighed:
             return [f"The posterior may have {count} modes that matter, and the draws are of only one of them."]
-        shares, errors = self._share_errors()
-        is_rough = errors > np.sqrt(shares * (1 - shares) / (MIN_ESS_PER_CHAIN * self.num_chains))
-        if count > 1 and (is_rough.any() or self._log_masses()[1].max() > 1):
+        if self._are_shares_rough:
             return [
                 f"The posterior has {count} modes that may matter, and independent runs do not agree on their shares. "
                 "Narrow the priors to the mode that you mean, or rule out swaps with `[ordered]` or `[low=0]`."
@@ -157,11 +160,28 @@ class StratifiedSampler:
             f"these masses, whose standard errors are at most {errors.max():.2%}."
         ]
 
+    @property
+    def _is_weighed(self) -> bool:
+        return self._strata[0].evidence is not _UNKNOWN
+
+    @property
+    def _are_shares_rough(self) -> bool:
+        """Whether any is known less well than from the independent draws that convergence asks for."""
+        shares, errors = self._share_errors()
+        is_rough = errors > np.sqrt(shares * (1 - shares) / (MIN_ESS_PER_CHAIN * self.num_chains))
+        # The delta method means nothing where a mass is not even known to within a factor of e.
+        return len(shares) > 1 and bool(is_rough.any() or self._log_masses()[1].max() > 1)
+
     def _extend(self, lengths: list[int]) -> bool:
         """Bring each stratum's chains up to a length. Return whether they got there."""
         for stratum, length in zip(self._strata, lengths, strict=True):
-            if length > stratum.run.num_draws and not self.is_stopped:
-                stratum.run.draw(length - stratum.run.num_draws)
+            run = stratum.run
+            while length > run.num_draws and not self.is_stopped:
+                chains = run.draw(length - run.num_draws)
+                higher = [each for each in _ACCEPTANCE if each > run.kernel.target_accept]
+                # Once it is weighed, its draws are needed as they are.
+                if higher and chains.diverging.any() and stratum.evidence is _UNKNOWN and not self.is_stopped:
+                    run.retune(replace(run.kernel, target_accept=higher[0]))
         return not self.is_stopped
 
     def _weigh(self, tolerances: list[float]) -> None:
@@ -170,15 +190,13 @@ class StratifiedSampler:
             if stratum.evidence.error <= tolerance < math.inf:
                 continue
             chains, regions = self._located(stratum.run.chains())
-            cheap = _CHEAP / (self.posterior.cost + 100 * self.posterior.dimension) / len(self._strata)
+            cheap = _CHEAP / gradient_work(self.posterior) / len(self._strata)
             stratum.evidence = estimate_evidence(
                 self.posterior,
                 [rows[where == stratum.number] for rows, where in zip(chains.positions, regions, strict=True)],
                 self._next_seed(),
                 tolerance=tolerance,
-                most_gradients=max(
-                    _TEMPERING * stratum.run.num_gradients, cheap * (self.posterior.backend == "native")
-                ),
+                most_gradients=max(_TEMPERING * stratum.run.num_gradients, cheap),
                 deadline=self.deadline,
                 region=functools.partial(self._is_in, stratum.number),
                 guide=self.modes.positions[stratum.number],

@@ -13,7 +13,7 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -38,12 +38,22 @@ _FEWEST_FOR_ESS, _BISECTIONS = 20, 60
 
 @dataclass(frozen=True)
 class Evidence:
-    """The log of the density's integral, its standard error, and each independent run's own estimate."""
+    """The log of the density's integral, and each independent run's own estimate of it."""
 
     log_mass: float
-    error: float
     by_run: np.ndarray
+    # The standard error if the runs' draws are right, which is all that more temperatures can lessen.
+    bridge_error: float
     num_gradients: int
+
+    @property
+    def error(self) -> float:
+        """The standard error, which is larger if the runs disagree."""
+        if len(self.by_run) < 2:
+            return self.bridge_error
+        with np.errstate(invalid="ignore"):
+            between = np.nan_to_num(self.by_run.std(ddof=1) / math.sqrt(len(self.by_run)), nan=math.inf)
+        return max(self.bridge_error, float(between))
 
 
 def estimate_evidence(
@@ -67,17 +77,17 @@ def estimate_evidence(
         fitted = _thinned(fitted, _MOST_FITTED)
         path = TemperedPath(posterior, fit_normal(fitted), np.random.default_rng(seed), deadline, region)
         found, temperatures = path.estimate(held_out, 1), 1
-        if found.error > tolerance:
+        if found.bridge_error > tolerance:
             path.tune(_thinned(fitted, _TRIAL_PARTICLES))
         cost = path.num_steps * (len(runs) * _PARTICLES + sum(map(len, held_out)))
-        while found.error > tolerance and time.monotonic() < deadline:
+        while found.bridge_error > tolerance and time.monotonic() < deadline:
             # The variance falls in proportion to the number of temperatures, once there are enough.
-            wanted = temperatures * np.clip((found.error / tolerance) ** 2, *_MORE_TEMPERATURES)
+            wanted = temperatures * np.clip((found.bridge_error / tolerance) ** 2, *_MORE_TEMPERATURES)
             more = int(min(wanted, (most_gradients - path.num_gradients) / cost))
             if more < 2 * temperatures:
                 break
             found, temperatures = path.estimate(held_out, more), more
-    return Evidence(found.log_mass, found.error, found.by_run, path.num_gradients)
+    return replace(found, num_gradients=path.num_gradients)
 
 
 def fit_normal(positions: np.ndarray) -> Normals:
@@ -131,9 +141,7 @@ class TemperedPath:
         log_mass = _bridge(np.concatenate(forward), np.concatenate(backward))
         by_run = np.array([_bridge(*each) for each in zip(forward, backward, strict=True)])
         error = _bridge_error(np.concatenate(forward), backward, log_mass)
-        if len(runs) > 1:
-            error = max(error, float(np.nan_to_num(by_run.std(ddof=1), nan=math.inf)) / math.sqrt(len(runs)))
-        return Evidence(log_mass, error, by_run, self.num_gradients)
+        return Evidence(log_mass, by_run, error, self.num_gradients)
 
     def log_ratio(self, noise: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """log p − log q, which is −∞ outside the region, and its gradient in the noise."""

@@ -13,9 +13,9 @@ import numpy as np
 import torch
 
 from quivers.errors import ConvergenceWarning, InferenceError, nearest
-from quivers.inference.automatic.multistart import other_modes
 from quivers.inference.convergence import failed_solves_note
-from quivers.inference.modes import is_rival
+from quivers.inference.mode_search import other_modes
+from quivers.inference.optima import is_rival
 from quivers.inference.optimize import assign
 from quivers.inference.posterior import Posterior, leading_coordinates
 from quivers.inference.sampling import Workers
@@ -135,7 +135,9 @@ class _Fit:
         if size and not (self.warnings or self._is_late):
             known = estimator.positions(1 if is_point else FEWEST_DRAWS)
             workers = Workers(progress=False)
-            self.warnings += other_modes(self.posterior, known, self.seed, workers, "point" if is_point else "guide")
+            self.warnings += other_modes(
+                self.posterior, known, self.seed, workers, "point" if is_point else "guide", self.deadline
+            )
         self._warn_if_late()
         self.warnings += narrow_ranges(draws) + uncrossed_cuts(draws)
         run = RunRecord(

@@ -13,8 +13,8 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
-from quivers.inference.modes import MANY_PEAKS, count_rivals, highest_peaks
 from quivers.inference.posterior import Posterior
+from quivers.inference.scans import MANY_PEAKS, count_rivals, highest_peaks
 
 # So many elements are each moved by these shares of their size, both ways.
 _MOST_ELEMENTS, _SHARES = 12, np.geomspace(1e-3, 8, 20)

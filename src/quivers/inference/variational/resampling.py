@@ -10,8 +10,8 @@ import numpy as np
 from scipy.special import logsumexp, softmax
 
 from quivers.backends.native.function import WORK_PER_CALL, one_blas_thread
-from quivers.inference.automatic.multistart import other_modes
 from quivers.inference.convergence import failed_solves_note
+from quivers.inference.mode_search import other_modes
 from quivers.inference.pathfinder import Normals, pathfinder
 from quivers.inference.posterior import Posterior
 from quivers.inference.sampling import Workers
@@ -59,7 +59,7 @@ def fit_pathfinder(posterior: Posterior, seed: int, deadline: float, num_samples
         warnings.append(UNCHECKED)
     elif posterior.dimension and not warnings:
         known = proposals[_resampled(log_weights, _DRAWS, random)]
-        warnings += other_modes(posterior, known, seed, Workers(progress=False), "guide")
+        warnings += other_modes(posterior, known, seed, Workers(progress=False), "guide", deadline)
     warnings += narrow_ranges(draws) + uncrossed_cuts(draws)
     run = RunRecord("pathfinder", posterior.backend, not warnings, tuple(warnings), tuple(notes), figures=figures)
     return Result(draws, replace(run, num_gradients=paths.num_gradients + len(proposals)))
