@@ -1,7 +1,7 @@
 """The No-U-Turn sampler, compiled once against a pointer to any log density."""
 
-from quivers.inference.nuts.chains import DEFAULT_WARMUP, Chains, run_chains
+from quivers.inference.nuts.chains import Chains, run_chains
 from quivers.inference.nuts.metric import Metric
 from quivers.inference.nuts.sampler import CompiledDensity, NUTSKernel
 
-__all__ = ["DEFAULT_WARMUP", "Chains", "CompiledDensity", "Metric", "NUTSKernel", "run_chains"]
+__all__ = ["Chains", "CompiledDensity", "Metric", "NUTSKernel", "run_chains"]

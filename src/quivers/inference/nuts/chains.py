@@ -19,7 +19,6 @@ from quivers.inference.nuts.threads import Engine, Monitor, Threads
 from quivers.inference.nuts.warmup import Warmup
 from quivers.util import require_count
 
-DEFAULT_WARMUP = 400
 # Under a deadline chains take turns of about so many operations, so that it finds them all equally far on.
 _TURN = 1e9
 
