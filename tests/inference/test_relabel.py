@@ -129,7 +129,7 @@ def scrambled(plain, found, positions):
 def test_every_copy_is_taken_to_one(name):
     text, data, copies = CASES[name]
     plain = posterior(text, data)
-    positions = RANDOM.normal(size=plain.dimension) + 0.002 * RANDOM.normal(size=(40, plain.dimension))
+    positions = RANDOM.normal(size=plain.dimension) + 0.002 * RANDOM.normal(size=(80, plain.dimension))
     found = confirmed(plain, positions)
     assert math.prod(math.factorial(symmetry.size) for symmetry in found) == copies
     mixed = scrambled(plain, found, positions)
@@ -145,6 +145,13 @@ def test_every_copy_is_taken_to_one(name):
 @pytest.mark.parametrize("name", NO_CANDIDATES)
 def test_a_coincidence_is_no_symmetry(name):
     assert not symmetries(posterior(*NO_CANDIDATES[name]).binding)
+
+
+def test_one_position_is_reference_enough_for_the_draws_around_it():
+    """The weights and scales differ by far less than they vary, so only the locations can tell the labels."""
+    plain, centre = posterior(mixture(2), Y), np.array([0.001, 0.0, 6.0, 0.001, -0.001])
+    draws = centre + 0.2 * RANDOM.normal(size=(200, 5))
+    assert np.allclose(Relabelling(plain, centre)(scrambled(plain, confirmed(plain, draws), draws)), draws)
 
 
 def test_one_mode_is_left_alone():

@@ -116,7 +116,7 @@ def _kind(support: Support, size: int) -> np.ndarray:
     kind = np.zeros((2, size), bool)
     if isinstance(support, Increasing):
         kind[1] = True
-        kind[:, :: support.axes[-1].size] = _kind(support.each, 1)
+        kind[:, :: max(support.axes[-1].size, 1)] = _kind(support.each, 1)
     elif isinstance(support, Interval):
         low, high = support.low, support.high
         kind[0] = low.is_const(-math.inf) and high.is_const(math.inf)
@@ -173,7 +173,7 @@ class _Search:
         # A proper prior may fall too slowly to see, so against one the mass must grow.
         least = np.where(kinds.is_flat[coordinates], -_FALLS[-1], 1.0)
         for ray in np.flatnonzero((gains >= least) & (far[:, 0] > -_RESOLVED)):
-            if all(_holds_up(masses(self._jittered(), ray[None], slice(None))[0]) for _ in range(3)):
+            if all(_holds_up(masses(self._jittered(), np.array([ray]), slice(None))[0]) for _ in range(3)):
                 return self._runs_off(coordinates[ray], sides[ray])
         # Each location that widens with a scale adds 1 to the power by which the mass goes.
         locations = kinds.leading(kinds.is_location, _MOST_REFITTED)

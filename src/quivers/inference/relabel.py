@@ -25,6 +25,9 @@ _PROBES, _ROUNDING = 4, 1e-11
 # The search for interchangeable labels ends once so many have had no partner.
 _MOST_FIXED = 3
 _REFERENCE_ROWS, _MOST_REFINEMENTS, _BLOCK_VALUES = 512, 10, 2**18
+# Fewer rows than this may show the spread between modes, or none. The reference is then the highest, and its spread
+# comes from so many gradients.
+_FEW_ROWS, _CURVATURE_PROBES = 64, 64
 # Up to so many labels, it is quicker to try every permutation than to solve each row's assignment.
 _MOST_ENUMERATED = 5
 # Labels are put in order by the first feature in which neighbours differ by so many standard deviations.
@@ -60,14 +63,16 @@ class Relabelling:
         step = max(len(rows) // _REFERENCE_ROWS, 1)
         # A reference makes the rows that it was fitted to look further apart than they are, so others judge that.
         fitted, judged = (some[np.isfinite(some).all(1)] for some in (rows[::step], rows[step // 2 :: step]))
-        if not len(fitted) or not len(judged):
+        if not (len(fitted) and len(judged) and (found := confirmed(plain, fitted))):
             return
         self._expansion = expansion = Expansion(plain.binding.target())
-        found = confirmed(plain, fitted)
+        if are_few := len(fitted) < _FEW_ROWS:
+            fitted = fitted[[np.nan_to_num(plain.evaluate(fitted)[0], nan=-np.inf).argmax()]]
         fitted, judged = expansion.expand(fitted), expansion.expand(judged)
+        floors = _conditional_variances(plain, expansion, fitted[0]) if are_few else np.zeros(fitted.shape[1])
         for number, symmetry in enumerate(found):
             later = [each for each in found[number + 1 :] if _share_elements(symmetry, each)]
-            reference = _Reference(symmetry, later, fitted, judged)
+            reference = _Reference(symmetry, later, fitted, judged, floors)
             if symmetry.kind == "mixture" or reference.overlaps.min() < _BIMODAL:
                 self._references.append(reference)
                 reference.align(fitted)
@@ -183,6 +188,17 @@ class _Probes:
         return bool((np.abs(changes) <= _ROUNDING * (np.abs(self.heights) + swapped.shape[1] + 100)).all())
 
 
+def _conditional_variances(plain: Posterior, expansion: Expansion, row: np.ndarray) -> np.ndarray:
+    """Roughly, from the curvature at an expanded position. In many dimensions, elements share their probes."""
+    elements, sizes = np.arange(len(row)), np.abs(row) + 1e-3
+    probes = 1 + elements % _CURVATURE_PROBES
+    points = np.tile(row, (probes.max() + 1, 1))
+    points[probes, elements] += 1e-5 * sizes
+    gradients = expansion.expand(plain.evaluate(expansion.contract(points))[1])
+    with np.errstate(all="ignore"):
+        return np.nan_to_num(1e-5 * sizes / np.abs(gradients[probes, elements] - gradients[0]), posinf=0.0)
+
+
 def _share_elements(one: Symmetry, other: Symmetry) -> bool:
     return bool(np.isin(one.elements, other.elements).any())
 
@@ -193,11 +209,13 @@ class _Reference:
     `key` is the feature that orders the labels. `overlaps` has, for each two, the share of draws near their border.
     """
 
-    def __init__(self, symmetry: Symmetry, later: Sequence[Symmetry], fitted: np.ndarray, judged: np.ndarray) -> None:
+    def __init__(
+        self, symmetry: Symmetry, later: Sequence[Symmetry], fitted: np.ndarray, judged: np.ndarray, floors: np.ndarray
+    ) -> None:
         self.symmetry, self._later = symmetry, later
         features = self._features(fitted)
         self._centre = features.mean((0, 1))
-        self._refine(features - self._centre)
+        self._refine(features - self._centre, np.median(floors[symmetry.elements], 0))
         self._put_in_order()
         self.overlaps = self._overlaps(self._features(judged) - self._centre)
 
@@ -217,20 +235,20 @@ class _Reference:
             expanded[:, each.elements] = np.sort(each.features(expanded), 1) * each.signs
         return self.symmetry.features(expanded)
 
-    def _refine(self, features: np.ndarray) -> None:
+    def _refine(self, features: np.ndarray, floors: np.ndarray) -> None:
         """Order statistics are the same in every copy. They give the first variances, and choose a typical row."""
         rows, ordered = np.arange(len(features))[:, None], np.sort(features, 1)
         squares = (ordered - ordered.mean(0)) ** 2
         pooled = squares.mean((0, 1)) + 1e-10 * (ordered**2).mean((0, 1)) + 1e-100
         self._means = features[(squares / pooled).sum((1, 2)).argmin()]
-        self._variances = np.broadcast_to(pooled, self._means.shape)
+        self._variances = np.broadcast_to(floors + pooled, self._means.shape)
         previous = np.empty(0)
         for _ in range(_MOST_REFINEMENTS):
             if np.array_equal(orders := self._assign(features), previous):
                 break
             aligned, previous = features[rows, orders], orders
             self._means = aligned.mean(0)
-            self._variances = (len(rows) * aligned.var(0) + pooled) / (len(rows) + 1)
+            self._variances = floors + (len(rows) * aligned.var(0) + pooled) / (len(rows) + 1)
 
     def _put_in_order(self) -> None:
         orders = self._means.argsort(0)

@@ -160,8 +160,9 @@ class _Reader:
         axes = [axis for site in self.latents for axis in site.value.axes]
         axes += [site.range for site in self.indices if site.range]
         # The categories of an observation are not among its axes, but are among those of its arguments.
-        seen = (each for site in self.observed for each in (site.value, *site.distribution.inputs))
-        named = {axis.name for each in seen for axis in each.axes}
+        inputs = [node for site in self.observed for node in site.distribution.inputs]
+        named = {axis.name for node in inputs for axis in node.axes}
+        named |= {axis.name for site in self.observed for axis in site.value.axes}
         sizes = {axis.name: axis.size for axis in axes if axis.size > 1 and axis.name not in named}
         for node in self.nodes if sizes else ():
             if not node.free:
@@ -193,7 +194,7 @@ class _Reader:
             node.op == "logsumexp" and any(axis.name == name for axis in node.attr) for node in self.nodes
         )
         guesses = []
-        for separate in [[]] * bool(name) + [components] * bool(components):
+        for separate in ([], components) if name and components else (components,):
             moved = {*own, *(number for group in separate for number in group)}
             if moved.isdisjoint(self.informed):
                 continue
@@ -228,7 +229,8 @@ class _Reader:
             elements.append(block.reshape(size, -1))
             signs.append(np.ones_like(elements[-1]))
             signs[-1][0] = -1 if group[0] in mirrored else 1
-        return Symmetry("permutation", name, np.hstack(elements), np.hstack(signs), np.dstack(pairs))
+        found = Symmetry("permutation", name, np.hstack(elements), np.hstack(signs), np.dstack(pairs))
+        return found if found.elements.size else None
 
     @cached_property
     def choices(self) -> list[list[Node]]:
