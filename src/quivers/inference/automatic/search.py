@@ -15,7 +15,7 @@ from quivers.inference.convergence import examine
 from quivers.inference.improper import improper
 from quivers.inference.mode_search import UNFINISHED, ModeSearch
 from quivers.inference.nuts import Chains, Metric, NUTSKernel
-from quivers.inference.pathfinder import pathfinder
+from quivers.inference.pathfinder import Paths, pathfinder
 from quivers.inference.pilots import Modes, Relabel, are_apart
 from quivers.inference.posterior import Posterior
 from quivers.inference.relabel import Relabelling, symmetries
@@ -90,15 +90,17 @@ class _Search:
         self.num_gradients = 0
 
     def run(self) -> _Round:
-        settings, posterior = self.settings, self.first.posterior
+        settings = self.settings
         if not self.plain.dimension:
             return self._one_mode(np.empty((settings.num_chains, 0)))
-        paths = pathfinder(posterior, max(_PATHS, settings.num_chains), self._next_seed(), settings.deadline)
-        self.num_gradients += paths.num_gradients
+        paths = self._paths()
         places = self.first.to_plain(paths.normals.mean[paths.kept])
         if found := improper(self.plain, np.concatenate([places, self.first.to_plain(paths.ends)])):
             return self._glimpse(paths.starts(settings.num_chains), found.warning)
 
+        if len(paths.distinct()) > 1 and coordinates.can_adapt(self.plain):
+            paths = self._in_better_coordinates(paths)
+        posterior = self.first.posterior
         self.modes = ModeSearch(posterior, self.workers, self._next_seed(), settings.deadline, self._relabel(places))
         modes, metric = self.modes.begin(paths, settings.num_chains), Metric.diagonal(paths.scales)
         for _ in range(1 + _MOST_RESTARTS):
@@ -121,6 +123,25 @@ class _Search:
         notes = (*(self.modes.notes() if self.modes else ()), *latest.notes)
         gradients = self.num_gradients + (self.modes.num_gradients if self.modes else 0)
         return latest.sample.result(_REMEDY, latest.doubts, notes=notes, num_gradients=gradients)
+
+    def _paths(self, starts: np.ndarray | None = None) -> Paths:
+        count, deadline = max(_PATHS, self.settings.num_chains), self.settings.deadline
+        paths = pathfinder(self.first.posterior, count, self._next_seed(), deadline, starts=starts)
+        self.num_gradients += paths.num_gradients
+        return paths
+
+    def _in_better_coordinates(self, paths: Paths) -> Paths:
+        """Paths that end apart may only have stalled in a curved valley, which would pass for several modes."""
+        draws = self.first.to_plain(paths.draws[paths.kept[0]])
+        if not np.isfinite(draws).all() or time.monotonic() > self.settings.deadline:
+            return paths
+        better = coordinates.adapted(self.plain, draws, self._next_seed())
+        starts = better.from_plain(self.first.to_plain(paths.normals.mean))
+        is_usable = np.isfinite(better.posterior.evaluate(np.nan_to_num(starts))[0] + starts.sum(1))
+        if not is_usable[paths.kept[0]]:
+            return paths
+        self.first = better
+        return self._paths(starts[is_usable])
 
     def _one_mode(self, starts: np.ndarray, metric: Metric | None = None) -> _Round:
         settings, most = self.settings, most_draws(self.plain, self.settings.num_chains)

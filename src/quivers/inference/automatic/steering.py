@@ -28,7 +28,7 @@ MOST_DRAWS, _MOST_VALUES = 50_000, 2.5e8
 _REVIEWS, _MOST_REVIEWED = (25, 80), 2**20
 # A chain is in no mode that matters if its log density is lower than another's by this, and 1 for each coordinate.
 _STRAGGLING = 30.0
-_ACCEPTANCE, _DEEPEST, _MANY_DIVERGENT = (0.9, 0.95, 0.99, 0.999), 12, 0.002
+_ACCEPTANCE, _DEEPEST, _MANY_DIVERGENT = (0.9, 0.97), 12, 0.002
 # A round multiplies the draws by what the diagnostics call for and a margin, within these limits.
 _MARGIN, _LEAST_GROWTH, _MOST_GROWTH = 1.25, 1.4, 3.0
 _MOST_RETUNINGS = 2
@@ -106,9 +106,10 @@ class SteeredRun:
 
     def note(self) -> str:
         run = self.run
+        warmup = run.states[0].iterations - run.num_draws
         return (
-            f"Took {len(run.states)} chains of {run.num_draws:,} draws after {run.states[0].iterations - run.num_draws:,} "
-            f"of warm-up, with a target acceptance of {run.kernel.target_accept:g}."
+            f"Took {len(run.states)} chains of {run.num_draws:,} draws after {warmup:,} of warm-up, "
+            f"with a target acceptance of {run.kernel.target_accept:g}."
         )
 
     @property
