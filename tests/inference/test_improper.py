@@ -37,6 +37,11 @@ IMPROPER = {
     "two groups, non-centred": ("s", f"sample m <- Flat(); {SCALE}; {NON_CENTRED}", {"y": [1.0, 4.0]}),
     "reciprocal prior": ("s", f"sample m <- Flat(); {SCALE}; score p = -log(s); {CENTRED}", {"y": 2 + NOISE[:6]}),
     "equal values": ("s", CONSTANT, {"y": [3.0] * 5}),
+    "Haldane's prior": (
+        "p",
+        "sample p <- Flat() [low=0, high=1]; score h = -log(p) - log1p(-p); observe y : Row <- Bernoulli(p)",
+        {"y": [0.0] * 5},
+    ),
     "harmonic tail": ("a", "sample a <- Flat(); score p = -0.5 * log1p(a * a)", {}),
     "score beats prior": ("a", "sample a <- Cauchy(0, 1); score p = softplus(a)", {}),
 }

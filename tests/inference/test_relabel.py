@@ -94,6 +94,12 @@ score fit : Row = logaddexp(first, log1p(-p) + log_prob(Normal(b, 1), y)) [as=li
         Y,
         2,
     ),
+    "serial factor": (
+        """object D : FinSet 4; sample L : D <- Normal(0, 1); sample e : Row <- Normal(0, 1)
+let f : Row = e then 0.5 * prev(f) + e; observe y : Row * D <- Normal(L * f, 1)""",
+        TABLE,
+        2,
+    ),
     "factors": (FACTORS.format("StudentT(3, 0, 1)", ""), TABLE, 8),
     "triangular factors": (FACTORS.format("Normal(0, 1)", "(D >= K) * "), TABLE, 4),
     "shifted factors": (FACTORS.format("Normal(1, 1)", ""), TABLE, 2),

@@ -23,6 +23,7 @@ from quivers.inference.posterior import Posterior
 from quivers.ir import count
 from quivers.model.dependence import ancestors
 from quivers.model.model import Site
+from quivers.util import cached_property
 
 # Rays follow so many coordinates, directions combine so many, and so many locations move with a scale.
 _MOST_RAYS, _MOST_COMBINED, _MOST_REFITTED, _MOST_SCALES = 64, 100, 48, 8
@@ -73,11 +74,12 @@ def improper(posterior: Posterior, positions: np.ndarray) -> Improper | None:
     if not len(suspects):
         return None
     with np.errstate(all="ignore"):
-        for number, base in enumerate(_bases(posterior, rows)):
-            search = _Search(posterior, kinds, base)
-            if found := search.along_axes(suspects) or (None if number else search.in_combination()):
+        searches = [_Search(posterior, kinds, base, suspects) for base in _bases(posterior, rows)]
+        for search in searches:
+            if found := search.along_axes():
                 return found
-    return None
+        # These move the other coordinates too, so it matters less where they start.
+        return (searches[0].in_combination() or searches[0].along_scales()) if searches else None
 
 
 class _Kinds:
@@ -91,8 +93,8 @@ class _Kinds:
         self._sizes = sizes[self.owners]
         kinds = [_kind(support, size) for support, size in zip(supports, sizes, strict=True)]
         self.is_location, self.is_logarithm = np.hstack([np.empty((2, 0), bool), *kinds])
-        flat = {site.name for site in model.latents if _is_flat(site)}
         scored = frozenset().union(*(score.array.node.free for score in model.scores))
+        flat = {site.name for site in model.latents if _is_flat(site, site.name in scored)}
         below = {name for name in self.names if flat & ancestors(model, [name])} - flat if flat else set()
         self.is_flat, self.is_scored, self.is_below_flat = (
             np.array([name in names for name in self.names], bool)[self.owners] for names in (flat, scored, below)
@@ -107,8 +109,10 @@ class _Kinds:
         return self.names[self.owners[coordinate]]
 
 
-def _is_flat(site: Site) -> bool:
-    return site.kind == "latent" and (not site.distribution.family.proper or site.first_rows is not None)
+def _is_flat(site: Site, is_scored: bool) -> bool:
+    """Between two bounds, a flat prior is proper, unless it only stands in for one that a `score` gives."""
+    is_open = not site.distribution.family.proper and (is_scored or len(site.distribution.bounds) < 2)
+    return site.kind == "latent" and (is_open or site.first_rows is not None)
 
 
 def _kind(support: Support, size: int) -> np.ndarray:
@@ -136,9 +140,10 @@ def _bases(posterior: Posterior, rows: np.ndarray) -> list[np.ndarray]:
 
 
 class _Search:
-    """From one position."""
+    """From one position. A ray is one of the `suspects`, with the side to which it moves."""
 
-    def __init__(self, posterior: Posterior, kinds: _Kinds, position: np.ndarray) -> None:
+    def __init__(self, posterior: Posterior, kinds: _Kinds, position: np.ndarray, suspects: np.ndarray) -> None:
+        self.coordinates, self.sides = np.repeat(suspects, 2), np.tile([1.0, -1.0], len(suspects))
         self.posterior, self.kinds, self.random = posterior, kinds, np.random.default_rng(0)
         # Beside a scale that has run off, even the furthest reach would be short.
         limits = np.where(kinds.is_logarithm, _FURTHEST_START, math.exp(_FURTHEST_START))
@@ -152,38 +157,41 @@ class _Search:
     def _heights(self, base: np.ndarray, moves: np.ndarray) -> np.ndarray:
         return self.posterior.evaluate(base + moves)[0]
 
-    def along_axes(self, suspects: np.ndarray) -> Improper | None:
-        kinds = self.kinds
-        coordinates, sides = np.repeat(suspects, 2), np.tile([1.0, -1.0], len(suspects))
-        is_logarithm = kinds.is_logarithm[coordinates]
-        origins = self.base[coordinates]
-        reaches = np.where(is_logarithm[:, None], _LOG_REACHES, np.outer(1 + np.abs(origins), _REACHES))
-        values = sides[:, None] * reaches
-        # The mass within a factor of e: a location's density must fall faster than 1 / x.
-        widths = np.where(is_logarithm[:, None], 0.0, np.log(reaches))
+    def _masses(self, base: np.ndarray, rays: np.ndarray, places: slice) -> np.ndarray:
+        """At some reaches of some rays, the log mass within a factor of e. A location's must fall faster than 1 / x."""
+        coordinates = self.coordinates[rays]
+        is_logarithm, sizes = self.kinds.is_logarithm[coordinates, None], 1 + np.abs(self.position[coordinates, None])
+        reaches = np.where(is_logarithm, _LOG_REACHES[places], sizes * _REACHES[places])
+        points, values = np.tile(base, (reaches.size, 1)), self.sides[rays, None] * reaches
+        points[np.arange(reaches.size), np.repeat(coordinates, reaches.shape[1])] = values.ravel()
+        return self.posterior.evaluate(points)[0].reshape(reaches.shape) + np.where(is_logarithm, 0.0, np.log(reaches))
 
-        def masses(base: np.ndarray, rays: np.ndarray, places: slice) -> np.ndarray:
-            wanted = values[rays, places]
-            points = np.tile(base, (wanted.size, 1))
-            points[np.arange(wanted.size), np.repeat(coordinates[rays], wanted.shape[1])] = wanted.ravel()
-            return self.posterior.evaluate(points)[0].reshape(wanted.shape) + widths[rays, places]
+    @cached_property
+    def _far(self) -> np.ndarray:
+        """The log mass at the last two reaches of each ray."""
+        return self._masses(self.base, np.arange(len(self.sides)), slice(-2, None)).T
 
-        far = masses(self.base, np.arange(len(coordinates)), slice(-2, None))
-        gains = far[:, 1] - far[:, 0]
+    def along_axes(self) -> Improper | None:
+        before, last = self._far
         # A proper prior may fall too slowly to see, so against one the mass must grow.
-        least = np.where(kinds.is_flat[coordinates], -_FALLS[-1], 1.0)
-        for ray in np.flatnonzero((gains >= least) & (far[:, 0] > -_RESOLVED)):
-            if all(_holds_up(masses(self._jittered(), np.array([ray]), slice(None))[0]) for _ in range(3)):
-                return self._runs_off(coordinates[ray], sides[ray])
+        least = np.where(self.kinds.is_flat[self.coordinates], -_FALLS[-1], 1.0)
+        for ray in np.flatnonzero((last - before >= least) & (before > -_RESOLVED)):
+            if all(_holds_up(self._masses(self._jittered(), np.array([ray]), slice(None))[0]) for _ in range(3)):
+                return self._runs_off(self.coordinates[ray], self.sides[ray])
+        return None
+
+    def along_scales(self) -> Improper | None:
+        kinds, coordinates, sides = self.kinds, self.coordinates, self.sides
+        if not len(locations := kinds.leading(kinds.is_location, _MOST_REFITTED)):
+            return None
         # Each location that widens with a scale adds 1 to the power by which the mass goes.
-        locations = kinds.leading(kinds.is_location, _MOST_REFITTED)
-        slopes = gains / (_LOG_REACHES[-1] - _LOG_REACHES[-2])
-        is_hopeless = (slopes < -len(locations) - 0.5) & (far[:, 1] > -_RESOLVED)
-        is_open = (sides * origins > _RUN_OFF) | kinds.is_flat[coordinates] & (
-            (sides > 0) | kinds.is_scored[coordinates]
-        )
-        for ray in np.flatnonzero(is_logarithm & is_open & ~is_hopeless)[: _MOST_SCALES * bool(len(locations))]:
-            if self._keeps_its_mass(coordinates[ray], origins[ray], sides[ray], locations):
+        before, last = self._far
+        powers = (last - before) / (_LOG_REACHES[-1] - _LOG_REACHES[-2])
+        is_hopeless = (powers < -len(locations) - 0.5) & (last > -_RESOLVED)
+        is_open = kinds.is_flat[coordinates] & ((sides > 0) | kinds.is_scored[coordinates])
+        is_open |= sides * self.position[coordinates] > _RUN_OFF
+        for ray in np.flatnonzero(kinds.is_logarithm[coordinates] & is_open & ~is_hopeless)[:_MOST_SCALES]:
+            if self._keeps_its_mass(coordinates[ray], sides[ray], locations):
                 return self._runs_off(coordinates[ray], sides[ray])
         return None
 
@@ -201,8 +209,9 @@ class _Search:
             remedy = "The likelihood is unbounded there, as when data are fitted exactly. Keep it away with a bound."
         return Improper(kinds.name(coordinate), f"the mass does not fall away as it {way}. {remedy}")
 
-    def _keeps_its_mass(self, scale: int, origin: float, side: float, locations: np.ndarray) -> bool:
+    def _keeps_its_mass(self, scale: int, side: float, locations: np.ndarray) -> bool:
         """Where rounding leaves too short a way to judge by, it starts again from further back."""
+        origin = self.base[scale]
         for _ in range(3):
             if (masses := self._follow(scale, origin, side, locations)) is None:
                 return False
