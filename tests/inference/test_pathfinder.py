@@ -11,8 +11,9 @@ from quivers.errors import ConvergenceWarning
 from quivers.inference.optimize import LBFGS, minimize
 from quivers.inference.pathfinder import pathfinder
 from quivers.inference.posterior import Posterior
-from tests.support.programs import model
-from tests.support.truth import ERRORS
+
+from support.programs import model
+from support.truth import ERRORS
 
 REGRESSION = """
     object Row : FinSet
@@ -191,10 +192,10 @@ def test_resampling_weighs_modes_by_their_mass():
 @pytest.mark.parametrize(
     ("lines", "options", "message"),
     [
-        (["sample a <- Normal(0.0, 3.0)", "sample x : N <- Normal(0.0, exp(a))"], {}, "Use NUTS"),
+        (["sample a : N <- Cauchy(0.0, 1.0)"], {}, "Use NUTS"),
         (["sample a <- Normal(0.0, 3.0)"], {"max_seconds": 1e-9}, "Time ran out"),
     ],
-    ids=["funnel", "late"],
+    ids=["tails", "late"],
 )
 def test_a_doubtful_fit_says_so(lines, options, message):
     with pytest.warns(ConvergenceWarning, match=message):

@@ -85,7 +85,10 @@ class LossEstimator:
         backend: str,
     ) -> None:
         self.binding, self.guide, self.objective = binding, guide, objective
-        self.posterior = posterior = Posterior.of(binding, backend, True, guide.passes)
+        posterior = (
+            guide.coordinates.posterior if guide.coordinates else Posterior.of(binding, backend, True, guide.passes)
+        )
+        self.posterior = posterior
         is_random = posterior.dimension > 0 and not isinstance(guide, PointGuide)
         self._is_weighted = is_random and isinstance(objective, ImportanceWeightedELBO)
         self.batches = self._batches(minibatch) if minibatch else None
@@ -198,7 +201,11 @@ class LossEstimator:
     def draws(self, count: int) -> Draws:
         """For all the rows."""
         check_draws(count, self.posterior.dimension)
-        return Draws.at(self.binding, self.positions(count)[None], seed_from_torch(), self.guide.passes)
+        positions = self.to_plain(self.positions(count))
+        return Draws.at(self.binding, positions[None], seed_from_torch(), self.guide.passes)
+
+    def to_plain(self, positions: np.ndarray) -> np.ndarray:
+        return self.guide.coordinates.to_plain(positions, seed_from_torch()) if self.guide.coordinates else positions
 
     def positions(self, count: int) -> np.ndarray:
         return self._positions(self._approximation(), count)
@@ -208,13 +215,14 @@ class LossEstimator:
 
     @torch.no_grad()
     def weighted(self, count: int, coordinates: np.ndarray, deadline: float) -> tuple[np.ndarray, np.ndarray]:
-        """These coordinates of some draws, and the draws' log weights. There are fewer if time runs out."""
+        """These plain coordinates of some draws, and the draws' log weights. There are fewer if time runs out."""
         parts = []
         for part, log_guide in self._proposals(self._approximation(), count):
-            parts.append((part[:, coordinates.tolist()], self.posterior.log_density(part) - log_guide))
+            plain = self.to_plain(part.numpy(force=True)) if len(coordinates) else np.empty((len(part), 0))
+            parts.append((plain[:, coordinates], (self.posterior.log_density(part) - log_guide).numpy(force=True)))
             if time.monotonic() > deadline:
                 break
-        values, log_weights = (torch.cat(each).numpy(force=True) for each in zip(*parts, strict=True))
+        values, log_weights = map(np.concatenate, zip(*parts, strict=True))
         return values, log_weights
 
     def _approximation(self) -> Guide:

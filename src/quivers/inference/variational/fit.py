@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from quivers.errors import ConvergenceWarning, InferenceError, nearest
+from quivers.inference.automatic.coordinates import Coordinates
 from quivers.inference.convergence import failed_solves_note
 from quivers.inference.mode_search import other_modes
 from quivers.inference.optima import is_rival
@@ -127,13 +128,13 @@ class _Fit:
             self._judge(estimator, count)
         if failures := estimator.posterior.failed_solves - before:
             self.warnings.append(f"At the guide's own draws, {failed_solves_note(failures)}")
-        elif failures := self.posterior.failed_solves:
+        elif failures := (guide.coordinates or self).posterior.failed_solves:
             self.notes.append(failed_solves_note(failures))
         draws = estimator.draws(count)
         if not self.warnings and self.kind != "laplace":
             self._check_maxima(estimator)
         if size and not (self.warnings or self._is_late):
-            known = estimator.positions(1 if is_point else FEWEST_DRAWS)
+            known = estimator.to_plain(estimator.positions(1 if is_point else FEWEST_DRAWS))
             workers = Workers(progress=False)
             self.warnings += other_modes(
                 self.posterior, known, self.seed, workers, "point" if is_point else "guide", self.deadline
@@ -151,7 +152,7 @@ class _Fit:
         params = [param for param in self.binding.model.params if param.tensor.requires_grad]
         names = ", ".join(f"`{param.value.node.attr}`" for param in params) or "the modules' weights"
         self.warnings = [f"The search for {names} failed. {warning}" for warning in self.warnings]
-        if self.posterior.dimension and not self.warnings:
+        if estimator.posterior.dimension and not self.warnings:
             log_weights = estimator.weighted(self._count, np.arange(0), self.deadline)[1]
             if not (self._is_late or (found := Diagnosis.of(log_weights)).is_reliable):
                 self.warnings.append(
@@ -163,7 +164,7 @@ class _Fit:
         self._warn_if_late()
 
     def _check_maxima(self, estimator: LossEstimator) -> None:
-        count = _PROBES if self.posterior.dimension and self.kind != "map" else 1
+        count = _PROBES if estimator.posterior.dimension and self.kind != "map" else 1
         self.warnings += false_maxima(estimator.posterior, estimator.positions(count), self.learnt, self.deadline)
 
     def _estimator(self, guide: AutoGuide) -> LossEstimator:
@@ -179,30 +180,44 @@ class _Fit:
 
     def fit_guide(self) -> AutoGuide:
         size = self.posterior.dimension
-        richest = "multivariate" if size <= _MOST_MULTIVARIATE else "low_rank" if size <= _MOST_LOW_RANK else "normal"
-        kind = richest if self.kind == "auto" else self.kind
-        make, description = _KINDS[kind]
-        guide = make(self.model)
-        if not size:
+        if not size or self.kind == "map":
+            guide: AutoGuide = AutoDelta(self.model) if self.kind == "map" else AutoNormalGuide(self.model)
             self._to_mode(guide, learn=True)
-            self.notes.append("The program has no continuous latents, so no approximation was needed.")
-        elif kind == "map":
-            self._to_mode(guide, learn=True)
-            self.notes.append(f"Found {description}. It is a single point, and says nothing of uncertainty.")
+            point = f"Found {_KINDS['map'][1]}. It is a single point, and says nothing of uncertainty."
+            self.notes.append(
+                point if size else "The program has no continuous latents, so no approximation was needed."
+            )
+        elif self.kind == "laplace":
+            if self.learnt:
+                # Their joint mode with the latents can be degenerate, as where a param is a prior's scale.
+                teacher = self._new_guide("auto")[0]
+                self._to_best_bound(teacher)
+                self.judge_params(teacher)
+            guide, note = self._new_guide(self.kind)
+            self.notes.insert(0, note)
+            self._to_mode(guide, learn=False)
         else:
-            self.notes.append(f"Approximated the posterior of {size:,} latent values by {description}.")
-            if kind == "laplace":
-                if self.learnt:
-                    # Their joint mode with the latents can be degenerate, as where a param is a prior's scale.
-                    teacher = _KINDS[richest][0](self.model)
-                    self._to_best_bound(teacher)
-                    self.judge_params(teacher)
-                self._to_mode(guide, learn=False)
-            else:
-                self._to_best_bound(guide)
+            guide, note = self._new_guide(self.kind)
+            self.notes.append(note)
+            self._to_best_bound(guide)
         if self.learnt:
             self.notes.append("The model's parameters were trained too, as point values with no uncertainty.")
         return guide
+
+    def _new_guide(self, kind: str) -> tuple[AutoGuide, str]:
+        """One that has not started, and a note on it."""
+        used = Coordinates(self.posterior)
+        # Coordinates take a module's output for data, which it is not while the module learns.
+        if kind == "auto" and self.posterior.backend == "native":
+            used = Initializer(self.posterior, self.seed, self.deadline, self.learnt).coordinates()
+        size = used.posterior.dimension
+        richest = "multivariate" if size <= _MOST_MULTIVARIATE else "low_rank" if size <= _MOST_LOW_RANK else "normal"
+        make, description = _KINDS[richest if kind == "auto" else kind]
+        guide, note = make(self.model), f"Approximated the posterior of {size:,} latent values by {description}."
+        note = note if size else "No approximation was needed."
+        if used.description:
+            guide.coordinates, note = used, f"{note} Drew {used.description}."
+        return guide, note
 
     def _best_start(self, initializer: Initializer, to_mode: bool) -> Standardization:
         """Optimise from several starts, so as not to settle for a negligible mode."""
@@ -222,7 +237,8 @@ class _Fit:
         return best
 
     def _to_mode(self, guide: AutoGuide, learn: bool) -> None:
-        posterior = Posterior.of(self.binding, "auto", True, guide.passes)
+        used = guide.coordinates
+        posterior = used.posterior if used else Posterior.of(self.binding, "auto", True, guide.passes)
         initializer = Initializer(posterior, self.seed, self.deadline, self.learnt if learn else ())
         estimate = self._best_start(initializer, to_mode=True)
         if posterior.dimension:
@@ -244,18 +260,23 @@ class _Fit:
         return estimate
 
     def _to_best_bound(self, guide: AutoGuide) -> None:
-        initializer = Initializer(self.posterior, self.seed, self.deadline, self.learnt)
+        posterior = (guide.coordinates or self).posterior
+        if not posterior.dimension:  # The density is the evidence itself.
+            self._to_mode(guide, learn=True)
+            return
+        initializer = Initializer(posterior, self.seed, self.deadline, self.learnt)
         estimate = self._best_start(initializer, to_mode=False)
         guide.start(replace(initializer, learnt=()), estimate)
+        if self._is_late:
+            self.warnings.append(f"The optimiser had not settled. {_RAISE_LIMIT}")
+            return
         # Adam's steps have the size of its rate, which may be many standard errors of a raw predictor's coefficient.
-        rates = [
-            min(_MODULE_RATE, width(self.posterior, estimate.centre, tensor, self.deadline)) for tensor in self.learnt
-        ]
+        rates = [min(_MODULE_RATE, width(posterior, estimate.centre, tensor, self.deadline)) for tensor in self.learnt]
         groups: list[dict[str, Any]] = [{"params": list(guide.parameters())}]
         for rate in sorted({_MODULE_RATE, *rates}):
             tensors = [tensor for tensor, own in zip(self.learnt, rates, strict=True) if own == rate]
             groups.append({"params": tensors, "lr": rate})
-        pairs = min(int(_SPARE_WORK / self.posterior.cost / 2) + 1, _MOST_PARTICLES // 2)
+        pairs = min(int(_SPARE_WORK / posterior.cost / 2) + 1, _MOST_PARTICLES // 2)
         svi = SVI(self.model, guide, torch.optim.Adam(groups, lr=_RATE), ELBO(2 * pairs))
         left = max(self.deadline - time.monotonic(), 1e-9)
         found = svi.converge(self.x, self.data, max_steps=_MAX_STEPS, max_seconds=left)

@@ -22,6 +22,7 @@ from quivers import ir
 from quivers.data import Label
 from quivers.dsl.loader import ModelLike, as_morphism
 from quivers.errors import InferenceError, nearest
+from quivers.inference.automatic.coordinates import Coordinates
 from quivers.inference.posterior import Posterior
 from quivers.inference.variational.initialize import Initializer, Standardization
 from quivers.inference.variational.minibatch import Batch
@@ -51,6 +52,8 @@ class AutoGuide(torch.nn.Module, ABC):
 
     units: Tensor
     passes: Passes = UNCONSTRAINED
+    # Other coordinates than the program's own, which `fit` may choose for its one set of data.
+    coordinates: Coordinates | None = None
     # Whether it treats each coordinate by itself, so that a minibatch can take some of them.
     is_separable = True
 
@@ -364,6 +367,7 @@ class CustomGuide:
     """
 
     passes: Passes = CONSTRAINED
+    coordinates = None
     is_separable = True
 
     def __init__(self, module: torch.nn.Module) -> None:

@@ -5,13 +5,15 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from quivers.inference.automatic.coordinates import Coordinates, adapted, can_adapt, initial
+from quivers.inference.automatic.whitening import can_whiten, exact_marginal
 from quivers.inference.optimize import Objective, Point, assign, flatten, minimize, unflatten, with_fixed
 from quivers.inference.pathfinder import pathfinder
 from quivers.inference.posterior import Posterior
@@ -57,6 +59,32 @@ class Initializer:
     @property
     def is_late(self) -> bool:
         return time.monotonic() > self.deadline
+
+    def coordinates(self) -> Coordinates:
+        """Those in which the posterior is closest to normal.
+
+        They are the exact marginal's if there is one, and else those that NUTS would sample in, after a rough fit.
+        """
+        plain = self.posterior
+        if not can_adapt(plain) or self.is_late:
+            return Coordinates(plain)
+        if can_whiten(plain) and (change := exact_marginal(plain.binding)):
+            binding, passes = change.applied(plain.binding)
+            marginal = Posterior.of(binding, plain.backend, plain.training, passes)
+            # An improper posterior has none.
+            if np.isfinite(marginal.evaluate(np.zeros((1, marginal.dimension)))[0][0]):
+                return Coordinates(marginal, ", ".join(change.descriptions))
+        first = self._like_own(initial(plain))
+        rough = replace(self, posterior=first.posterior)
+        estimate = rough.starts()[0]
+        if self.learnt:
+            estimate = rough.mean_field(estimate)
+        if self.is_late:
+            return first
+        noise = draw_noise(np.random.default_rng([self.seed, 5]), 2 * _PARTICLES, len(estimate.centre))
+        positions = first.to_plain(estimate.centre + estimate.scales * noise, self.seed)
+        positions = positions[np.isfinite(plain.evaluate(positions)[0])]
+        return self._like_own(adapted(plain, positions, self.seed)) if len(positions) > 1 else first
 
     def starts(self, with_highest: bool = False) -> list[Standardization]:
         """Pathfinder's best normal in each place that may matter, the best first, and that of its highest path."""
@@ -192,6 +220,13 @@ class Initializer:
             root = root @ (directions / np.sqrt(np.maximum(np.abs(curvatures), 1e-8)))
         return _triangular(root) if (curvatures > 1e-3).all() else None
 
+    def _like_own(self, used: Coordinates) -> Coordinates:
+        """With a posterior that follows the parameters as they learn, if its own does."""
+        if not self.posterior.training or used.posterior.training:
+            return used
+        binding, backend, passes = used.posterior.binding, used.posterior.backend, used.posterior.passes
+        return replace(used, posterior=Posterior.of(binding, backend, True, passes))
+
     def _lowest(
         self,
         objective: Objective,
@@ -287,7 +322,7 @@ class Initializer:
     def _sizes(self, point: np.ndarray) -> np.ndarray:
         """The absolute values of the latents and the parameters."""
         size = self.posterior.dimension
-        latents = Draws.at(self.posterior.binding, point[None, None, :size], 0).latents
+        latents = Draws.at(self.posterior.binding, point[None, None, :size], 0, self.posterior.passes).latents
         return np.abs(np.concatenate([flatten(latents.values()), point[size:]]))
 
     def _units(self, learnt: np.ndarray) -> np.ndarray:

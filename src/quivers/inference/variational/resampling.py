@@ -17,6 +17,7 @@ from quivers.inference.posterior import Posterior
 from quivers.inference.sampling import Workers
 from quivers.inference.variational.diagnosis import Diagnosis
 from quivers.inference.variational.fit import UNCHECKED, draws_within_memory
+from quivers.inference.variational.initialize import Initializer
 from quivers.model.limits import check_draws
 from quivers.results.draws import Draws, RunRecord
 from quivers.results.ranges import narrow_ranges, uncrossed_cuts
@@ -28,18 +29,21 @@ _DRAWS, _PROPOSALS_PER_DRAW = 1000, 8
 _LEAST_ESS = 400
 
 
-def fit_pathfinder(posterior: Posterior, seed: int, deadline: float, num_samples: int | None = None) -> Result:
+def fit_pathfinder(plain: Posterior, seed: int, deadline: float, num_samples: int | None = None) -> Result:
     """The seed decides the result, unless time runs out."""
     count, random = num_samples or _DRAWS, np.random.default_rng([seed, 2])
-    check_draws(count, posterior.dimension)
+    check_draws(count, plain.dimension)
+    used = Initializer(plain, seed, deadline).coordinates()
+    posterior = used.posterior
     paths = pathfinder(posterior, _PATHS, seed, deadline)
     failures, wanted = posterior.failed_solves, draws_within_memory(_PROPOSALS_PER_DRAW * max(count, _DRAWS), posterior)
     with np.errstate(all="ignore"), one_blas_thread():
         proposals, log_weights = _weighted(posterior, paths.normals[paths.kept], wanted, random, deadline)
-    positions = proposals[_resampled(log_weights, count, random)]
-    draws = Draws.at(posterior.binding, positions[None], seed, posterior.passes)
+    positions = used.to_plain(proposals[_resampled(log_weights, count, random)], seed)
+    draws = Draws.at(plain.binding, positions[None], seed)
 
     notes = [f"Followed {_PATHS} paths, and resampled {len(proposals):,} draws from the normals of {len(paths.kept)}."]
+    notes += [f"Drew {used.description}."] if used.description else []
     warnings, figures = [], {}
     if failures := posterior.failed_solves - failures:
         warnings.append(f"At the approximation's own draws, {failed_solves_note(failures)}")
@@ -58,8 +62,8 @@ def fit_pathfinder(posterior: Posterior, seed: int, deadline: float, num_samples
     if time.monotonic() > deadline:
         warnings.append(UNCHECKED)
     elif posterior.dimension and not warnings:
-        known = proposals[_resampled(log_weights, _DRAWS, random)]
-        warnings += other_modes(posterior, known, seed, Workers(progress=False), "guide", deadline)
+        known = used.to_plain(proposals[_resampled(log_weights, _DRAWS, random)], seed)
+        warnings += other_modes(plain, known, seed, Workers(progress=False), "guide", deadline)
     warnings += narrow_ranges(draws) + uncrossed_cuts(draws)
     run = RunRecord("pathfinder", posterior.backend, not warnings, tuple(warnings), tuple(notes), figures=figures)
     return Result(draws, replace(run, num_gradients=paths.num_gradients + len(proposals)))
