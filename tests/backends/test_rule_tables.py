@@ -17,7 +17,7 @@ from support.lowerings import by_native, by_torch
 
 def test_torch_has_a_rule_for_each_operation():
     evaluators_own = {"variable", "scan", "carry"}
-    only_native = {"matmul", "sum_of_logs", "forward_backward", "given_gradient"}
+    only_native = {"matmul", "sum_of_logs", "linear_scan", "forward_backward", "given_gradient"}
     assert torch_rules.RULES.keys() == OPS.keys() - evaluators_own - only_native
     for name, rule in torch_rules.RULES.items():
         assert isinstance(rule, torch_rules.ElementwiseRule) == OPS[name].elementwise, name

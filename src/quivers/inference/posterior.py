@@ -182,13 +182,13 @@ def with_values_assumed(binding: Binding, passes: Passes) -> Passes:
     flags = [name for name, x in binding.evaluator.data.items() if x.numel() == 1 and x.item() == 1]
     zeros = [name for name, x in binding.evaluator.data.items() if not x.any()]
     values = dict.fromkeys(flags, 1.0) | dict.fromkeys(zeros, 0.0)
-    assumed = (*passes, AssumeValues(tuple(sorted(values.items()))))
+    assumed: Passes = (*passes, AssumeValues(tuple(sorted(values.items()))))
     is_simpler = values and binding.target(assumed).log_density is not binding.target(passes).log_density
     return assumed if is_simpler else passes
 
 
 def _fuse_chains(target: Target) -> Target:
-    return target.with_density(*fuse_chains([target.log_density]), target.holds)
+    return target.with_density(fuse_chains([target.log_density])[0], target.holds)
 
 
 def _with_rows_merged(binding: Binding, passes: Passes) -> tuple[Binding, Passes]:

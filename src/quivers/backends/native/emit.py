@@ -35,6 +35,8 @@ _SMALL, _STACK_BUDGET = 96, 8192
 class NativeRule(Looping, ABC):
     """How one operation becomes instructions. `rules.py` has the kinds of rule, and the table."""
 
+    calls_blas = False
+
     @abstractmethod
     def emit(self, emitter: Emitter, node: Node) -> None:
         """Compute the node at the emitter's position, within the loops of its `domain`."""
@@ -152,7 +154,7 @@ class Emitter:
         return min(self.widest, 1 << (axis.size - 1).bit_length())
 
     @contextmanager
-    def _loop(
+    def loop(
         self, axis: Axis, vectorised: bool = False, reverse: bool = False, window: Window | None = None
     ) -> Iterator[None]:
         width = self._width(axis) if vectorised else 1
@@ -167,7 +169,8 @@ class Emitter:
         ):
             outer, self._in_range = self._in_range, window if is_exact else self._in_range
             counter = counter if tile is None else counter + tile
-            self.at[axis] = Lanes(counter, width) if width > 1 else axis.size - 1 - counter if reverse else counter
+            counter = (axis.size - 1) // width * width - counter if reverse else counter
+            self.at[axis] = Lanes(counter, width) if width > 1 else counter
             yield
             del self.at[axis]
             self._in_range = outer
@@ -184,12 +187,12 @@ class Emitter:
         """Scalar loops over those of the axes that no enclosing loop runs along."""
         with ExitStack() as loops:
             for axis in without(axes, self.at):
-                loops.enter_context(self._loop(axis, reverse=reverse))
+                loops.enter_context(self.loop(axis, reverse=reverse))
             yield
 
     @contextmanager
     def each_block(self, layout: MemoryLayout) -> Iterator[None]:
-        with self._loop(layout.blocked, vectorised=True) if layout.blocked else nullcontext(), self.each(layout.axes):
+        with self.loop(layout.blocked, vectorised=True) if layout.blocked else nullcontext(), self.each(layout.axes):
             yield
 
     def vector_axis(self, node: Node) -> Axis | None:
@@ -207,7 +210,7 @@ class Emitter:
             for node in item.completes:
                 self._rules[node.op].start(self, node)
             with (
-                self._tile_loop(item.axis) if item.tiled else self._loop(item.axis, item.vectorised, window=item.window)
+                self._tile_loop(item.axis) if item.tiled else self.loop(item.axis, item.vectorised, window=item.window)
             ):
                 self._body(item.body)
             for node in item.completes:
@@ -309,7 +312,7 @@ class Emitter:
         latest, current = self._rows[scan] = [self.allocate(self.layout(rest, along)) for _ in range(2)]
         with self.each_block(latest.layout):
             latest.store(self.b.constant(0.0), self.at)
-        with self._loop(loop.axis, reverse=SCAN.of(scan).reverse):
+        with self.loop(loop.axis, reverse=SCAN.of(scan).reverse):
             self._body(loop.body)
             with self.each_block(latest.layout):
                 latest.store(current.load(self.at), self.at)

@@ -14,7 +14,7 @@ from quivers.ir import Node, const, count, fresh_name, graph, shape, total, with
 from quivers.ir.forms import Sign, sign_of
 from quivers.ir.functions import equal, exp, floor, is_finite, log, polynomial, weigh, where
 from quivers.ir.nodes import Axes, Axis, Op, union
-from quivers.ir.ops import LOGSUMEXP, SUM, Cumsum, earlier, expand, reduction, shifted_exp
+from quivers.ir.ops import LOGSUMEXP, SUM, Cumsum, earlier, expand, shifted_exp
 from quivers.ir.recurrences import carry, scan
 from quivers.ir.sums import weighted_terms
 
@@ -30,6 +30,12 @@ class Matmul(NamedTuple):
     columns: Axis
 
 
+class SumOfLogs(NamedTuple):
+    over: Axes
+    # If this is finite, each term that is finite and not 0 lies between 1 and it.
+    most: float
+
+
 # These two exist only after expansion, so they need no gradient and no rule in torch.
 MATMUL: Op[Matmul] = Op(
     "matmul",
@@ -43,8 +49,14 @@ MATMUL: Op[Matmul] = Op(
     },
     cost=lambda node: count(node.axes) * (MATMUL.of(node).inner.size + 10),
 )
-SUM_OF_LOGS: Op[Axes] = reduction(
-    "sum_of_logs", 10, lambda over, args, axes: SUM_OF_LOGS.node(over, expand(args[0], [*over, *axes]))
+SUM_OF_LOGS: Op[SumOfLogs] = Op(
+    "sum_of_logs",
+    SumOfLogs,
+    1,
+    lambda attr, args, axes: SUM_OF_LOGS.node(attr, expand(args[0], [*attr.over, *axes])),
+    axes=lambda attr, args: without(args[0].axes, attr.over),
+    crosses=lambda attr: attr.over,
+    cost=lambda node: 10 * count(node.args[0].axes),
 )
 
 
@@ -75,12 +87,13 @@ def _sum_of_logs(node: Node) -> Node:
     if count(axes) < _LONG_SUM or x.op not in ("log", "softplus", "logsumexp"):
         return node
     [inner] = x.args
-    rest = const(0.0)
+    rest, most = const(0.0), math.inf
     if x.op == "softplus":
-        rest, inner = where(inner > 0.0, inner, 0.0), 1.0 + _decay(inner)
+        rest, inner, most = where(inner > 0.0, inner, 0.0), 1.0 + _decay(inner), 2.0
     elif x.op == "logsumexp":
         rest, _, inner = shifted_exp(inner, LOGSUMEXP.of(x))
-    return total(weigh(mask, rest), axes) + SUM_OF_LOGS.node(axes, where(mask, inner, 1.0))
+        most = float(count(LOGSUMEXP.of(x)))
+    return total(weigh(mask, rest), axes) + SUM_OF_LOGS.node(SumOfLogs(axes, most), where(mask, inner, 1.0))
 
 
 def _masked_terms(node: Node) -> tuple[Node, Node]:

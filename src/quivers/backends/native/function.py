@@ -82,7 +82,7 @@ class NativeFunction:
         # The text holds their addresses, so their code must live as long.
         self._subroutines, self.failure_count = emitter.subroutines, emitter.failure_count
         self.cost = float(sum(map(flops, schedule.nodes)) + self.input_size + self.output_size + 1)
-        self.calls_blas = any(PRIMITIVES[node.op].is_call for node in schedule.nodes)
+        self.calls_blas = any(PRIMITIVES[node.op].calls_blas for node in schedule.nodes)
         self.text = _MODULE.format(
             body=emitter.b.text(),
             declarations="\n".join(emitter.b.declarations),

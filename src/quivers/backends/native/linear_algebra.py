@@ -19,7 +19,7 @@ _TAYLOR_TERMS = 14
 # Beyond this many rows, LAPACK's divide and conquer is the quicker way to eigenvectors.
 _SMALL_MATRIX = 48
 # Up to this many rows, calling LAPACK or BLAS takes longer than the arithmetic of a factor or a solve.
-TINY_MATRIX = 16
+TINY_MATRIX = 32
 # No finite matrix needs more.
 _MOST_SQUARINGS = 1060
 
@@ -92,7 +92,7 @@ def tiny_cholesky(emitter: Emitter, node: Node) -> None:
             share = matrix.load({row: later, column: j})
             with emitter.each_block(rows):
                 there = {**at, column: later}
-                matrix.store(matrix.load(there) - share * matrix.load(at), there)
+                matrix.store(b.binary("fsub contract", matrix.load(there), share * matrix.load(at)), there)
     failed = truth(b, failures.load({}))
     with emitter.each_block(matrix.layout):
         emitter.buffer(node).store(b.select(failed, math.nan, matrix.load(at)), at)
@@ -102,20 +102,17 @@ def tiny_solve(emitter: Emitter, node: Node) -> None:
     """By substitution, for a block of right-hand sides at once."""
     b, at, (row, column, axis, transposed) = emitter.b, emitter.at, SOLVE.of(node)
     factor, sides = _copied(emitter, node, Square(row, column)), emitter.layout(without(node.axes, [*at, axis]))
-    x = emitter.allocate(replace(sides, axes=(*sides.axes, axis)))
-    with emitter.each_block(x.layout):
-        x.store(emitter.read(node.args[1]), at)
-    with emitter.each([axis], reverse=transposed):
-        i = emitter.indices(axis)
-        with emitter.each_block(sides):
-            x.store(x.load(at) / factor.load({row: i, column: i}), at)
-        with _counting(b, b.constant(0, INT), i) if transposed else _counting(b, i + 1, axis.size) as other:
-            share = factor.load({row: i, column: other} if transposed else {row: other, column: i})
-            with emitter.each_block(sides):
-                there = {**at, axis: other}
-                x.store(x.load(there) - share * x.load(at), there)
-    with emitter.each_block(x.layout):
-        emitter.buffer(node).store(x.load(at), at)
+    x = emitter.allocate(replace(sides, axes=(axis,)))
+    with emitter.each_block(sides):
+        with emitter.each([axis]):
+            x.store(emitter.read(node.args[1]), at)
+        with emitter.each([axis], reverse=transposed):
+            i = emitter.indices(axis)
+            solved = x.load(at) * (b.constant(1.0) / factor.load({row: i, column: i}))
+            emitter.buffer(node).store(solved, at)
+            with _counting(b, b.constant(0, INT), i) if transposed else _counting(b, i + 1, axis.size) as other:
+                share = factor.load({row: i, column: other} if transposed else {row: other, column: i})
+                x.store(b.binary("fsub contract", x.load({**at, axis: other}), share * solved), {**at, axis: other})
 
 
 @contextmanager

@@ -15,8 +15,9 @@ from dataclasses import dataclass, replace
 from quivers.backends.native import expansions, linear_algebra
 from quivers.backends.native.chains import ForwardBackward, batch_of
 from quivers.backends.native.emit import Emitter, NativeRule, whole
-from quivers.backends.native.expansions import MATMUL, fuse_sums
+from quivers.backends.native.expansions import MATMUL, SUM_OF_LOGS, fuse_sums
 from quivers.backends.native.linear_algebra import call_fortran, reference
+from quivers.backends.native.linear_scans import emit_linear_scan, fuse_linear_scans, series_of
 from quivers.backends.native.llvm import (
     FLOAT,
     INT,
@@ -90,6 +91,7 @@ class CallRule(NativeRule):
 
     call: Callable[[Emitter, Node], None]
     batch: Callable[[Node], Axes] = lambda node: without(node.args[0].axes, crossed_axes(node))
+    calls_blas: bool = True
     is_call = True
 
     def domain(self, node: Node) -> Axes:
@@ -102,6 +104,7 @@ class CallRule(NativeRule):
 # Reductions
 
 _LONG_SUM, _SHORT_BODY, _ACCUMULATORS = 16, 4, 2
+_SAFE_DOUBLINGS = 1020
 
 
 class ReductionRule(NativeRule):
@@ -181,23 +184,25 @@ class Sum(Fold):
 
 
 class SumOfLogs(ReductionRule):
-    """A running product, kept as a mantissa and a power of two so that it cannot overflow."""
+    """A running product, kept as a mantissa and a power of two if it could overflow or vanish."""
 
     starts = (1.0, 0.0)
 
     def add(self, emitter: Emitter, node: Node, parts: Sequence[LLVMValue]) -> Sequence[LLVMValue]:
         b, (product, powers) = emitter.b, parts
-        factor, factor_power = split_any_exponent(
-            b, emitter.unpadded(emitter.read(node.args[0]), 1.0, crossed_axes(node))
-        )
+        over, most = SUM_OF_LOGS.of(node)
+        term = emitter.unpadded(emitter.read(node.args[0]), 1.0, over)
+        per_lane = math.prod(-(-axis.size // term.lanes) if emitter.is_lanes(axis) else axis.size for axis in over)
+        if per_lane * math.log2(most) < _SAFE_DOUBLINGS:
+            return product * term, powers
+        factor, factor_power = split_any_exponent(b, term)
         mantissa, power = split_exponent(b, product * factor)
         return mantissa, powers + (factor_power + power)
 
     def result(self, b: IRBuilder, parts: Sequence[LLVMValue], across_lanes: bool) -> LLVMValue:
         product, powers = parts
-        if across_lanes:
-            product, powers = b.across_lanes(LLVMValue.__mul__, product), b.across_lanes(LLVMValue.__add__, powers)
-        return log(b, product) + powers * math.log(2)
+        sums = log(b, product) + powers * math.log(2)
+        return b.across_lanes(LLVMValue.__add__, sums) if across_lanes else sums
 
 
 # Indexing
@@ -476,7 +481,10 @@ RULES: dict[str, NativeRule | Expansion] = {
     "ode_adjoint": CallRule(emit_ode_adjoint, batch=lambda node: node.attr.batch(node.args)),
     **{op: CallRule(emit_sparse, batch=lambda node: batch_axes(node.attr, node.args)) for op in SIGNATURES},
     "matmul": CallRule(_matmul, batch=lambda node: ()),
-    "forward_backward": CallRule(lambda emitter, node: ForwardBackward(emitter, node).emit(), batch=batch_of),
+    "forward_backward": CallRule(
+        lambda emitter, node: ForwardBackward(emitter, node).emit(), batch=batch_of, calls_blas=False
+    ),
+    "linear_scan": CallRule(emit_linear_scan, batch=series_of, calls_blas=False),
     "given_gradient": Expansion(lambda value, *gradients: value),
     "kernel": CustomRule(_kernel),
 }
@@ -497,4 +505,4 @@ def expand_for_emitter(roots: Sequence[Node]) -> list[Node]:
     # A formula may use operations that have formulas of their own.
     while any(map(expansion, graph.walk(nodes, lambda node: node.free))):
         nodes = graph.rewrite(nodes, expanded, lambda node: node.free)
-    return nodes
+    return fuse_linear_scans(nodes)
