@@ -38,6 +38,11 @@ class Coordinates:
     posterior: Posterior
     description: str = ""
 
+    @property
+    def is_final(self) -> bool:
+        """Whether all that it does is to integrate latents out, which no draws could improve."""
+        return bool(self.posterior.target.noise) and len(self.posterior.passes) == len(UNCONSTRAINED) + 1
+
     def from_plain(self, positions: np.ndarray) -> np.ndarray:
         binding, passes = self.posterior.binding, self.posterior.passes
         for end in range(len(UNCONSTRAINED), len(passes)):
@@ -87,30 +92,33 @@ def adapted(plain: Posterior, plain_positions: np.ndarray, seed: int) -> Coordin
     levels = levels_of(binding, whitened.sites)
     change, descriptions = _with_levels(whitened, levels, binding), []
     for each in reversed(levels):
-        kept = {each.is_kept.attr: torch.ones(1, dtype=torch.float64, device=binding.device)}
-        probe = _in(replace(change, constants={**change.constants, **kept}), plain)
+        probe = _in(_with_settings(change, each, binding, is_kept=True), plain)
         precision, centre = _of_level(each, plain, probe, positions, random)
-        change = replace(change, constants={**change.constants, **_level_constants(each, precision, centre, binding)})
+        change = _with_settings(change, each, binding, precision, centre)
         descriptions.append(f"`{each.site.name}` {_degree(each, plain, positions, precision)}")
     return _in(replace(change, descriptions=(*whitened.descriptions, *reversed(descriptions))), plain)
 
 
 def _with_levels(change: Change, levels: Sequence[Hierarchy], binding: Binding) -> Change:
     """Each of them non-centred."""
-    if not levels:
-        return change
-    constants = dict(change.constants)
     for each in levels:
-        zeros = np.zeros(ir.shape(each.coordinate.axes))
-        constants |= _level_constants(each, zeros, zeros, binding)
+        change = _with_settings(change, each, binding)
     step = Reparameterize(tuple(each.site.name for each in levels))
-    return replace(change, passes=(*change.passes, step), constants=constants)
+    return replace(change, passes=(*change.passes, step)) if levels else change
 
 
-def _level_constants(each: Hierarchy, precision: np.ndarray, centre: np.ndarray, binding: Binding) -> dict[str, Tensor]:
-    axes, pairs = each.coordinate.axes, ((each.precision, precision), (each.centre, centre))
-    constants = {node.attr: to_sorted(torch.tensor(x, device=binding.device)[None], axes) for node, x in pairs}
-    return constants | {each.is_kept.attr: torch.zeros(1, dtype=torch.float64, device=binding.device)}
+def _with_settings(
+    change: Change,
+    each: Hierarchy,
+    binding: Binding,
+    precision: np.ndarray | float = 0.0,
+    centre: np.ndarray | float = 0.0,
+    is_kept: bool = False,
+) -> Change:
+    settings = np.empty(ir.shape(each.settings.axes))
+    settings[0], settings[1], settings[2] = precision, centre, 1.0 if is_kept else -1.0
+    values = to_sorted(torch.tensor(settings, device=binding.device)[None], each.settings.axes)
+    return replace(change, constants={**change.constants, each.settings.node.attr: values})
 
 
 def _of_level(

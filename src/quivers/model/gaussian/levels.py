@@ -26,6 +26,9 @@ from quivers.model.model import Model, Site
 from quivers.model.target import ChangeOfVariables, Target
 from quivers.util import cached_property
 
+# Along it lie q, c, and 1 if the coordinate is kept or else −1.
+_SETTING = ir.Axis(-1, "setting", 0, 3)
+
 
 @dataclass(frozen=True)
 class Reparameterize:
@@ -60,17 +63,23 @@ class Hierarchy:
     event: Axes = ()
 
     @property
+    def settings(self) -> Array:
+        """The data that it reads, in one array, so that no value of theirs is ever compiled in."""
+        axes = (_SETTING, *self.coordinate.axes)
+        return Array(ir.data(f"settings of {self.site.name}", axes), axes)
+
+    @property
     def precision(self) -> Node:
-        return ir.data(f"precision of {self.site.name}", self.coordinate.axes)
+        return ir.gather(self.settings.node, {_SETTING: 0.0})
 
     @property
     def centre(self) -> Node:
-        return ir.data(f"centre of {self.site.name}", self.coordinate.axes)
+        return ir.gather(self.settings.node, {_SETTING: 1.0})
 
     @property
     def is_kept(self) -> Node:
         """Whether it keeps the program's own coordinate, so that the same compiled code can measure q and c."""
-        return ir.data(f"keeping of {self.site.name}")
+        return ir.reduce("max", ir.gather(self.settings.node, {_SETTING: 2.0}), self.coordinate.axes) > 0.0
 
     @property
     def reads(self) -> frozenset[str]:

@@ -18,13 +18,15 @@ import numpy as np
 
 from quivers import ir
 from quivers.ir import Axes, Axis, Node, graph
-from quivers.ir.ops import CUMSUM, SUM, indices_of, term_axes
+from quivers.ir.ops import CHOLESKY, CUMSUM, SUM, indices_of, term_axes
 from quivers.ir.recurrences import SCAN, carries
 from quivers.model.gaussian.structure import Structure
 
 # The column of an expression's offset.
 OFFSET = -1
 _MOST_ENTRIES, _MOST_PAIRS, _HIGHEST_DEGREE = 5_000_000, 3e8, 8
+# Beyond a few, the terms may outnumber the entries that they come from by this factor.
+_FEW_TERMS, _MOST_FILL = 150_000, 2
 # A few sums of very many unknowns, such as the mean of a field, are left out: each would fill the whole matrix.
 _FEW_ROWS, _LONG_ROW = 16, 128
 _THROUGH = ("add", "sub", "neg", "expand", "sum", "gather", "scatter", "where", "mul", "weigh", "div")
@@ -214,7 +216,11 @@ class Reader:
         size = ir.count(node.axes)
         if node not in self.atoms:
             self.atoms[node], self._next_atom = self._next_atom, self._next_atom + 2 * size
-        return replace(Matrix.unit(np.full(size, OFFSET)), atoms=self.atoms[node] + 2 * np.arange(size)[:, None])
+        atoms = replace(Matrix.unit(np.full(size, OFFSET)), atoms=self.atoms[node] + 2 * np.arange(size)[:, None])
+        if node.op != "cholesky":
+            return atoms
+        row, column = (self._positions((axis,), node.axes) for axis in CHOLESKY.of(node))
+        return atoms.entries(row >= column)
 
     def _factor(self, node: Node, axes: Axes) -> Matrix:
         """With at most one entry in each row."""
@@ -249,8 +255,7 @@ class Reader:
         if sums.counts.max(initial=0) <= _LONG_ROW:
             return sums
         sums = sums.merged()
-        is_unknown = sums.columns != OFFSET
-        is_long = sums.entries(is_unknown).counts > _LONG_ROW
+        is_long = sums.entries(distinct(sums.rows, sums.columns)[0]).counts > _LONG_ROW
         if not 0 < is_long.sum() <= _FEW_ROWS:
             return sums
         self.is_exact = False
@@ -367,7 +372,8 @@ class Quadratic:
         matrix.eliminate_zeros()
         self._left, self._right = matrix[:height], matrix[height:]
         pairs = np.diff(self._left.indptr).astype(float) @ np.diff(self._right.indptr)
-        if pairs > _MOST_PAIRS or min(pairs, len(examples) ** 2) > 4 * most_terms:
+        most_terms = min(most_terms, max(_FEW_TERMS, _MOST_FILL * len(both.rows)))
+        if pairs > _MOST_PAIRS or min(pairs, len(examples) ** 2) > 2 * most_terms:
             raise TooDense
 
         pattern = (abs(self._left).T @ abs(self._right)).tocoo()
