@@ -69,7 +69,7 @@ def assert_change_of_variables(plain, chosen, points):
 @pytest.mark.parametrize("name", HIERARCHIES)
 def test_levels_are_a_change_of_variables(name, monkeypatch):
     statements, expected = HIERARCHIES[name]
-    monkeypatch.setattr(coordinates, "whitening", lambda *_: whitening.Change())
+    monkeypatch.setattr(whitening, "_system", lambda *_: None)
     plain = plain_posterior(f"{TOP}; {statements}; observe y : Row <- Normal(a[g], 0.5)")
     assert [each.site.name for each in whitening.levels_of(plain.binding)] == expected
     for chosen in (coordinates.adapted(plain, scattered(plain), 0), coordinates.initial(plain)):

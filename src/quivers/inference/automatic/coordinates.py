@@ -17,7 +17,7 @@ from torch import Tensor
 from quivers import ir
 from quivers.backends.torch import to_sorted
 from quivers.inference.automatic.pseudo_observations import one_observation, values_at
-from quivers.inference.automatic.whitening import Change, can_whiten, levels_of, mapped, whitening
+from quivers.inference.automatic.whitening import Change, can_whiten, first_whitening, levels_of, mapped, whitening
 from quivers.inference.posterior import Posterior
 from quivers.ir import Array
 from quivers.model.gaussian.levels import Hierarchy, Reparameterize
@@ -75,27 +75,35 @@ def can_adapt(plain: Posterior) -> bool:
 
 def initial(plain: Posterior) -> Coordinates:
     """For before there are any draws. A centred chain can be caught in a funnel's neck, so no site is left centred."""
-    whitened = whitening(plain, np.zeros((1, plain.dimension)), np.random.default_rng(0))
-    levels = levels_of(plain.binding, whitened.sites)
-    descriptions = (*whitened.descriptions, *(f"`{each.site.name}` non-centred" for each in levels))
-    return _in(replace(_with_levels(whitened, levels, plain.binding), descriptions=descriptions), plain)
+    random = np.random.default_rng(0)
+    whitened, positions = first_whitening(plain, random)
+    return _by_levels(whitened, plain, positions, random)
 
 
 def adapted(plain: Posterior, plain_positions: np.ndarray, seed: int) -> Coordinates:
-    """From two or more rough draws.
-
-    The lowest level comes first, since what it says of the level above depends on its own coordinates.
-    """
-    random, binding = np.random.default_rng(seed), plain.binding
+    """From two or more rough draws."""
+    random = np.random.default_rng(seed)
     positions = plain_positions[random.permutation(len(plain_positions))[:_PROBES]]
-    whitened = whitening(plain, positions, random)
-    levels = levels_of(binding, whitened.sites)
+    return _by_levels(whitening(plain, positions, random), plain, positions, random)
+
+
+def _by_levels(
+    whitened: Change, plain: Posterior, positions: np.ndarray | None, random: np.random.Generator
+) -> Coordinates:
+    """The lowest level comes first, since what it says of the level above depends on its own coordinates.
+
+    A site that the positions say nothing of is non-centred.
+    """
+    binding, levels = plain.binding, levels_of(plain.binding, whitened.sites)
     change, descriptions = _with_levels(whitened, levels, binding), []
     for each in reversed(levels):
-        probe = _in(_with_settings(change, each, binding, is_kept=True), plain)
-        precision, centre = _of_level(each, plain, probe, positions, random)
-        change = _with_settings(change, each, binding, precision, centre)
-        descriptions.append(f"`{each.site.name}` {_degree(each, plain, positions, precision)}")
+        degree = "non-centred"
+        if positions is not None and np.ptp(values_at(plain, [each.coordinate], positions)[0], axis=0).any():
+            probe = _in(_with_settings(change, each, binding, is_kept=True), plain)
+            precision, centre = _of_level(each, plain, probe, positions, random)
+            change = _with_settings(change, each, binding, precision, centre)
+            degree = _degree(each, plain, positions, precision)
+        descriptions.append(f"`{each.site.name}` {degree}")
     return _in(replace(change, descriptions=(*whitened.descriptions, *reversed(descriptions))), plain)
 
 

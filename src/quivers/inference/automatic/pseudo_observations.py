@@ -14,7 +14,7 @@ from quivers.model.gaussian.matrices import Observations
 from quivers.model.gaussian.whiten import System
 from quivers.morphism.binding import as_variables, split
 
-# An observation lies at most this many of its own standard deviations from the draws.
+# An observation lies at most this many of its own standard deviations from the draws, or two of theirs.
 _FURTHEST = 4.0
 # Each unknown is observed too, with this share of its draws' precision, so that Q is never singular.
 _RIDGE = 1e-4
@@ -55,7 +55,7 @@ def one_observation(
             return np.nan_to_num(ratio, posinf=0, neginf=0)
 
         precision, slope = np.maximum(mean(curvature), 0.0), mean(units * (above + below) / 2)
-        reach = _FURTHEST / np.sqrt(precision)
+        reach = np.maximum(_FURTHEST / np.sqrt(precision), 2 * spread * np.sqrt(weights.mean(0)))
         return precision, mean(weights * values) + np.where(precision > 0, np.clip(slope / precision, -reach, reach), 0)
 
 

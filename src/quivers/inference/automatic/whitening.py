@@ -31,8 +31,12 @@ _FEW_UNKNOWNS = 100
 _MOST_LEFT = 32
 # What the sampler adds to a gradient, in the units of `Op.cost`: for each step, and for each coordinate.
 _STEP_COST, _COORDINATE_COST = 15_000, 100
-# How many times fewer gradients an effective draw needs: at most, without the unknowns, and without a funnel.
-_GREATEST_GAIN, _INTEGRATED_GAIN, _FUNNEL_GAIN = 300.0, 8.0, 4.0
+# How many times fewer gradients an effective draw needs than it does level by level, besides what conditioning gains.
+_INTEGRATED_GAIN, _FACTORED_GAIN, _FIXED_GAIN = 8.0, 2.5, 1.0
+# The same where the levels would leave a funnel, and the most that conditioning is taken to gain.
+_FUNNEL_GAIN, _GREATEST_GAIN = 4.0, 300.0
+# Pseudo-observations are guesses until there are draws, and do not repay a factor that costs more steps than this.
+_GREATEST_GUESS = 10.0
 # The fixed form loses half its gain where the logarithms of the scales spread this far.
 _FIXED_SPREAD = 0.1
 _LANCZOS_STEPS, _LANCZOS_STARTS, _SOFT_DIRECTIONS = 50, 4, 4
@@ -65,32 +69,49 @@ def can_whiten(plain: Posterior) -> bool:
     return _system(plain) is not None
 
 
-def whitening(plain: Posterior, positions: np.ndarray, random: np.random.Generator) -> Change:
-    """From some draws. A single position is only a place to start from."""
-    system, has_draws = _system(plain), len(positions) > 1
-    if system and has_draws and (excluded := _with_binding_bounds(system, plain, positions)):
-        system = _system(plain, excluded)
-    if system is None:
-        return Change()
-    found = system.structure
-    probes = max(_MOST_PROBED // max(sum(ir.count(node.axes) for node in found.predictors), 1), _FEWEST_PROBES)
-    observations = None if system.is_exact else of_predictors(system, plain, positions[:probes], random)
-    typical, margins = typical_of(system, plain, positions), margins_of(system, plain, positions)
-    # Far from the data, curvature misleads. Newton's method takes the unknowns to their mode, if there are no draws.
-    at = positions[:1]
-    for _ in range(0 if has_draws else _NEWTON_STEPS):
+def first_whitening(plain: Posterior, random: np.random.Generator) -> tuple[Change, np.ndarray | None]:
+    """Before there are draws. If it changes nothing, it may give positions whose unknowns are about right instead."""
+    system, at = _system(plain), np.zeros((1, plain.dimension))
+    if system is None or system.has_left_out:
+        return Change(), None
+    observations = None if system.is_exact else of_predictors(system, plain, at, random)
+    typical, margins = typical_of(system, plain, at), margins_of(system, plain, at)
+    # Far from the data, curvature misleads. Newton's method takes the unknowns to their mode.
+    for _ in range(_NEWTON_STEPS):
         if observations is None or observations.far_share < _OFTEN:
             break
         change = in_form(system, "factored", plain.binding, observations, typical, margins)
-        before, at = at, _at_mean(change, plain, at)
+        before, at = at, _with_z(change, plain, at, np.zeros((1, system.size)))
         if not _SETTLED < abs(at - before).max() < math.inf:
             break
         observations = of_predictors(system, plain, at, random)
-    form = _best_form(system, plain, observations, typical, has_draws)
+    form = _best_form(system, plain, observations, typical, has_draws=False)
+    if form is None and not levels_of(plain.binding):
+        return Change(), None
+    change = in_form(system, form or "factored", plain.binding, observations, typical, margins)
+    z = np.zeros((1, system.size)) if form else random.standard_normal((_FEWEST_PROBES, system.size))
+    positions = _with_z(change, plain, np.zeros((1, plain.dimension)), z)
+    if np.isnan(positions).any():
+        return Change(), None
+    return (change, None) if form else (Change(), positions)
+
+
+def whitening(plain: Posterior, positions: np.ndarray, random: np.random.Generator) -> Change:
+    """From some draws."""
+    system = _system(plain)
+    if system and (excluded := _with_binding_bounds(system, plain, positions)):
+        system = _system(plain, excluded)
+    if system is None:
+        return Change()
+    rows = sum(ir.count(node.axes) for node in system.structure.predictors)
+    probes = positions[: max(_MOST_PROBED // max(rows, 1), _FEWEST_PROBES)]
+    observations = None if system.is_exact else of_predictors(system, plain, probes, random)
+    typical = typical_of(system, plain, positions)
+    form = _best_form(system, plain, observations, typical, has_draws=True)
     if form is None:
         return Change()
-    change = in_form(system, form, plain.binding, observations, typical, margins)
-    return Change() if np.isnan(_at_mean(change, plain, positions[:1])).any() else change
+    change = in_form(system, form, plain.binding, observations, typical, margins_of(system, plain, positions))
+    return Change() if np.isnan(_with_z(change, plain, positions[:1], np.zeros((1, system.size)))).any() else change
 
 
 def levels_of(binding: Binding, whitened: Sequence[str] = ()) -> list[Hierarchy]:
@@ -208,13 +229,13 @@ def in_form(
     return Change((step,), constants, step.sites, (f"{names} {how}",))
 
 
-def _at_mean(change: Change, plain: Posterior, position: np.ndarray) -> np.ndarray:
-    """The same position with z at 0. It is NaN if Q is singular, as that of an improper posterior may be."""
+def _with_z(change: Change, plain: Posterior, position: np.ndarray, z: np.ndarray) -> np.ndarray:
+    """The position with the unknowns of each row of z. They are NaN if Q is singular, as an improper posterior's is."""
     binding, passes = change.applied(plain.binding)
-    target, given = binding.target(passes), plain.inputs(position)
-    inputs = *target.coordinates, *target.noise
-    parts = (given[a].numpy(force=True).ravel() if a in given else np.zeros(ir.count(a.axes)) for a in inputs)
-    return mapped(binding, target.to_previous, inputs, np.concatenate([*parts])[None])
+    target, given = binding.target(passes), plain.inputs(position.repeat(len(z), 0))
+    inputs = [array for array in (*target.coordinates, *target.noise) if ir.count(array.axes)]
+    parts = [given[array].numpy(force=True).reshape(len(z), -1) if array in given else z for array in inputs]
+    return mapped(binding, target.to_previous, inputs, np.hstack(parts))
 
 
 # The form
@@ -232,9 +253,11 @@ def _best_form(
     if system.is_exact and system.size < plain.dimension:
         gains["integrated"] = 1 + (_INTEGRATED_GAIN - 1) * (system.size / plain.dimension) ** 2
     else:
-        gains["factored"] = 1.0 if system.structure.predictors else _FUNNEL_GAIN
+        gains["factored"] = _FACTORED_GAIN if system.structure.predictors else _INTEGRATED_GAIN / 2
     if has_draws:
-        gains["fixed"] = 0.7 / (1 + (typical.spread / _FIXED_SPREAD) ** 2)
+        gains["fixed"] = _FIXED_GAIN / (1 + (typical.spread / _FIXED_SPREAD) ** 2)
+    elif system.structure.predictors and system.cost("factored") > _GREATEST_GUESS * _step_cost(plain):
+        return None
     # The length of a trajectory grows as the root of the condition number.
     condition = _condition_number(system.precision(system.quadratic.values(observations), typical))
     gain = min(max(math.sqrt(condition) / 2, 1.0), _GREATEST_GAIN)
