@@ -32,7 +32,7 @@ _MOST_LEFT = 32
 # What the sampler adds to a gradient, in the units of `Op.cost`: for each step, and for each coordinate.
 _STEP_COST, _COORDINATE_COST = 15_000, 100
 # How many times fewer gradients an effective draw needs than it does level by level, besides what conditioning gains.
-_INTEGRATED_GAIN, _FACTORED_GAIN, _FIXED_GAIN = 8.0, 2.5, 1.0
+_INTEGRATED_GAIN, _FACTORED_GAIN, _FIXED_GAIN, _INCOMPLETE_GAIN = 8.0, 2.5, 1.0, 0.5
 # The same where the levels would leave a funnel, and the most that conditioning is taken to gain.
 _FUNNEL_GAIN, _GREATEST_GAIN = 4.0, 300.0
 # Pseudo-observations are guesses until there are draws, and do not repay a factor that costs more steps than this.
@@ -252,6 +252,8 @@ def _best_form(
     gains: dict[Form, float] = {}
     if system.is_exact and system.size < plain.dimension:
         gains["integrated"] = 1 + (_INTEGRATED_GAIN - 1) * (system.size / plain.dimension) ** 2
+    elif system.has_left_out:
+        gains["factored"] = _INCOMPLETE_GAIN
     else:
         gains["factored"] = _FACTORED_GAIN if system.structure.predictors else _INTEGRATED_GAIN / 2
     if has_draws:
