@@ -57,7 +57,7 @@ def test_a_scan_counts_evenly_spaced_peaks():
     posterior = posterior_of("sample x <- Uniform(0, 3000); score s = 30 * cos(2 * pi() * x)")
     [peaks] = Scanner(posterior, SEED).scan(np.zeros(1))
     # The prior's outermost hundredth may go unresolved, and a few prior draws place its ends.
-    assert 2900 < peaks.count <= 3000 and not peaks.are_endless
+    assert 2900 < peaks.count <= 3001 and not peaks.are_endless
 
 
 @pytest.mark.parametrize(
@@ -100,6 +100,15 @@ sample s <- HalfNormal(2); observe y : Row <- Normal(a * sin(w * t) + b * cos(w 
 @pytest.mark.parametrize("peaks", [500, 1e9])
 def test_more_modes_than_can_be_sampled_are_admitted(peaks):
     search, _ = begun(posterior_of(f"sample x <- Uniform(0, {peaks}); score s = 30 * cos(2 * pi() * x)"))
+    assert "more peaks along `x`" in search.warnings()[0]
+
+
+def test_slight_peaks_that_matter_together_are_admitted():
+    """Each of the 2,000 holds a 40,000th of the mass, and together they hold a twentieth."""
+    peak = "log(38000) - 0.5 * ((x - 70.5) / 0.08) ** 2"
+    search, _ = begun(
+        posterior_of(f"sample x <- Uniform(0, 2000); score s = logaddexp(4 * cos(2 * pi() * x) - 4, {peak})")
+    )
     assert "more peaks along `x`" in search.warnings()[0]
 
 

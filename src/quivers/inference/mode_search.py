@@ -79,7 +79,7 @@ class ModeSearch:
         self._scanned_at: list[np.ndarray] = []
         # The line with the most peaks through each scanned optimum, or through the draws, and where its peaks led.
         self._lines: dict[Optimum | None, tuple[Peaks, list[Optimum]]] = {}
-        self._rugged_coordinates: set[int] = set()
+        self._rugged: dict[int, Peaks] = {}
         # Where the fit's draws have been, the optima from which chains went there, and those where no chain could move.
         self._coverage: Coverage | None = None
         self._joined: set[Optimum] = set()
@@ -123,7 +123,7 @@ class ModeSearch:
         known = self.relabel(thinned(positions)) if self.relabel else thinned(positions)
         self._coverage = coverage = Coverage(self.posterior, known)
         if lines is None and not any(coverage.spans(each, self.scanner.coordinates) for each in self._scanned_at):
-            lines = [peaks for peaks in self.scanner.scan(coverage.outlying()) if peaks.count]
+            lines = [peaks for peaks in self.scanner.scan(coverage.outlying()) if peaks.rivals]
         if lines:
             self.optima.add(self._pathfinder(1, known[:1]), along=[None])
             self._climb_peaks(None, lines)
@@ -160,9 +160,9 @@ class ModeSearch:
 
     def notes(self) -> list[str]:
         note = f"Searched for modes from {self.optima.num_starts:,} starts"
-        if self._rugged_coordinates:
-            peaks = max((peaks for peaks, _ in self._lines.values()), key=lambda peaks: peaks.count)
-            note += f", and among {peaks.count + 1:,} peaks along `{peaks.latent}`"
+        if self._rugged:
+            peaks = max(self._rugged.values(), key=lambda peaks: peaks.count)
+            note += f", and among {peaks.count:,} peaks along `{peaks.latent}`"
         return [f"{note}."] * bool(self.optima.num_starts)
 
     def _complete(self) -> None:
@@ -183,7 +183,7 @@ class ModeSearch:
 
     def _search_further(self) -> bool:
         """Take the next step that ruggedness or the count of lone modes calls for, if there is one."""
-        lone, is_rugged = self._lone, bool(self._rugged_coordinates)
+        lone, is_rugged = self._lone, bool(self._rugged)
         is_first = self.optima.num_starts <= _FEWEST_STARTS
         if self._widen(self._fewest_starts(has_others=bool(lone))):
             return True
@@ -213,9 +213,9 @@ class ModeSearch:
         return True
 
     def _fewest_starts(self, has_others: bool) -> int:
-        if len(self._rugged_coordinates) == 1:  # Then the scans do most of the work.
+        if len(self._rugged) == 1:  # Then the scans do most of the work.
             return _FEWEST_STARTS // 2
-        return _FEWEST_STARTS if has_others or self._rugged_coordinates else 0
+        return _FEWEST_STARTS if has_others or self._rugged else 0
 
     def _widen(self, total: int, at_any_cost: bool = False) -> bool:
         """To this many starts in all. Return whether there were any more."""
@@ -240,19 +240,19 @@ class ModeSearch:
             optimum = best
 
     def _climb_peaks(self, through: Optimum | None, lines: list[Peaks]) -> list[Optimum]:
-        self._rugged_coordinates.update(peaks.coordinate for peaks in lines if peaks.count >= _FEWEST_STARTS)
+        self._rugged = {peaks.coordinate: peaks for peaks in lines if peaks.count > _FEWEST_STARTS} | self._rugged
         along = [peaks.coordinate for peaks in lines for _ in peaks.starts]
         if not along:
             return []
         starts = np.concatenate([peaks.starts for peaks in lines])
         reached = self.optima.add(self._pathfinder(len(starts), starts), along)
-        worst = max(lines, key=lambda peaks: (peaks.are_endless, peaks.count))
+        worst = max(lines, key=lambda peaks: (peaks.are_endless, peaks.rivals))
         self._lines[through] = worst, [each for each, at in zip(reached, along, strict=True) if at == worst.coordinate]
         return reached
 
     def _move_along_lines(self, optima: list[Optimum]) -> None:
         """Give each the best one's place on the rugged lines, and see where it leads from there."""
-        starts, rugged = np.array([each.end.position for each in optima]), sorted(self._rugged_coordinates)
+        starts, rugged = np.array([each.end.position for each in optima]), sorted(self._rugged)
         starts[:, rugged] = self.optima.best.end.position[rugged]
         reached = self.optima.add(self._pathfinder(len(starts), starts), [None] * len(starts))
         for optimum, end in zip(optima, reached, strict=True):
@@ -296,11 +296,18 @@ class ModeSearch:
         return next((peaks.latent for peaks, ends in lines if peaks.are_endless or self._is_diffuse(peaks, ends)), "")
 
     def _is_diffuse(self, peaks: Peaks, reached: list[Optimum]) -> bool:
-        """Whether the peaks that were not climbed may matter together, if they are like the lower ones that were."""
-        elbos, left = sorted(each.end.elbo for each in reached if self._is_away(each)), peaks.count + 1 - len(reached)
-        if left < MANY_PEAKS or not elbos:
+        """Whether the peaks that were not climbed may matter together, to judge by those that were."""
+        is_away = np.array([self._is_away(each) for each in reached])
+        if not is_away.any() or peaks.coordinate not in self._rugged:
             return False
-        return elbos[len(elbos) // 4] + math.log(left) > self.optima.best.end.elbo + math.log(NEGLIGIBLE)
+        elbos = np.array([each.end.elbo for each in reached])[is_away]
+        # Either they gain as much from a climb as those did, or the line says little and each is like a lower one.
+        is_left = ~self._coverage.reaches(peaks.coordinate, peaks.left) if self._coverage else slice(None)
+        gain = np.sort(elbos - peaks.log_masses[is_away])[len(elbos) // 2]
+        by_line = np.logaddexp.reduce(peaks.left_log_masses[is_left]) + gain
+        count = peaks.rivals + 1 - len(reached)
+        by_count = np.sort(elbos)[len(elbos) // 4] + math.log(count) if count >= MANY_PEAKS else -math.inf
+        return bool(max(by_line, by_count) > self.optima.best.end.elbo + math.log(NEGLIGIBLE))
 
     @property
     def _has_several_modes(self) -> bool:
@@ -357,7 +364,7 @@ def other_modes(
     lines = scanner.scan(Coverage(posterior, known).outlying())
     if scanner.is_cut_short:
         return [UNFINISHED]
-    if not any(peaks.count or kind != "chains" for peaks in lines):
+    if not any(peaks.rivals or kind != "chains" for peaks in lines):
         return []
     plain = Posterior.of(posterior.binding, posterior.backend)
     if kind != "chains":  # Neither shows how far its mode reaches.

@@ -83,6 +83,9 @@ class Coverage:
     def spans(self, position: np.ndarray, coordinates: np.ndarray | slice = slice(None)) -> bool:
         return bool(((position >= self._low) & (position <= self._high))[coordinates].all())
 
+    def reaches(self, coordinate: int, values: np.ndarray) -> np.ndarray:
+        return (values >= self._low[coordinate]) & (values <= self._high[coordinate])
+
     def covers(self, position: np.ndarray, typical_height: float) -> bool:
         """A spike within the box is not covered unless some draw is as high as the spike's own would be."""
         return self.spans(position) and typical_height <= self._heights.max() + VALLEY

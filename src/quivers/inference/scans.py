@@ -1,6 +1,6 @@
 """Scan the density along lines through a position, across the priors, for peaks that no optimiser would reach.
 
-A few points on each line show whether it has a valley at all. Only then is the line cut into strata by the prior's
+A few points on each line show whether it is smooth. Only if not is the line cut into strata by the prior's
 quantiles, and each stratum sampled ever more finely until its peaks stand apart. So a needle among thousands of peaks
 is found, and the prior's share in the strata that are still unresolved says how likely it is that one was missed.
 """
@@ -22,6 +22,8 @@ VALLEY, MANY_PEAKS = 3.0, 3
 # A rival stands so many times less far below the top than the valley beside it. Ripples on a slope do not.
 _RIVAL = 1.5
 _MOST_SCANNED, _FIRST_POINTS, _PRIOR_DRAWS, _NUMBERS = 12, 48, 2048, 2**22
+# A turn counts if the steps beside it add up to so many nats. A line with so many may hide a needle, however shallow.
+_LEAST_TURN, _JAGGED = 0.3, 6
 # The strata's ends, as quantiles of the prior. They close up in its tails, where peaks often crowd without end.
 _LEVELS = 1 / (1 + np.exp(-np.sinh(np.linspace(-2.6, 2.6, 41))))
 # A stratum begins with so many points, and is resolved once it has so many for each turn. Beside one that is not, it
@@ -33,20 +35,26 @@ _RESOLVED, _ENDLESS = 0.01, 0.04
 _WORK, _FEWEST_POINTS, _MOST_POINTS = 5e9, 1024, 2**20
 # So many of the highest rivals on a line are worth climbing, and up to so many if they are this near the top.
 _CLIMBED, _MOST_CLIMBED, _NEAR_TOP = 12, 64, 10.0
-_TROUGHS = 3
+# So are those beside so many troughs, and so many maxima that have the most mass, as a low plateau may.
+_TROUGHS, _HEAVIEST = 3, 8
 # Uneven, so that evenly spaced peaks cannot hide the valleys between them.
 _BETWEEN = np.array([0, 0.04, 0.13, 0.29, 0.41, 0.53, 0.67, 0.84, 0.95, 1])[:, None]
 
 
 @dataclass(frozen=True)
 class Peaks:
-    """The rivals along one latent's line: how many there are, and the positions of those worth climbing."""
+    """Along one latent's line: how many there are, how many rival the highest, and the positions worth climbing."""
 
     coordinate: int
     latent: str
     count: int
+    rivals: int
     starts: np.ndarray
     are_endless: bool
+    # The log of the line's integral around each start, and the place and that log of each maximum that is left.
+    log_masses: np.ndarray
+    left: np.ndarray
+    left_log_masses: np.ndarray
 
 
 class Scanner:
@@ -69,9 +77,10 @@ class Scanner:
                 self.is_cut_short = True
                 break
             values = np.sort([position[coordinate], *self._first_values[:, line]])
-            if count_valleys(self._heights(position, coordinate, values)):
+            heights = self._heights(position, coordinate, values)
+            if count_valleys(heights) or _is_turn(heights).sum() >= _JAGGED:
                 found.append(self._resolve(position, line, values))
-        return found
+        return [peaks for peaks in found if peaks.count > 1]
 
     def valley_between(self, one: np.ndarray, other: np.ndarray) -> float:
         self.num_gradients += len(_BETWEEN)
@@ -109,16 +118,35 @@ class Scanner:
             # Points go first where each stands for most of the prior.
             coarseness = np.where(is_unresolved, shares / np.maximum(points, 1), 0)
             middles = self._between(values)[(coarseness >= coarseness.max() / 2)[strata[:-1]]]
-            order = np.argsort(np.r_[values, middles], kind="stable")
-            values = np.r_[values, middles][order]
+            known = len(values)
+            values, order = np.unique(np.r_[values, middles], return_index=True)
             heights = np.r_[heights, self._heights(position, coordinate, middles)][order]
-        peaks = _peaks(_compressed(heights))
-        rivals = max(len(peaks) - 1, 0)
-        climbed = _worth_climbing(heights, peaks) if rivals else peaks[:0]
-        if are_endless := rivals >= MANY_PEAKS and unresolved > _ENDLESS:
+            if len(values) == known:  # They are as close as floats can be.
+                break
+        return self._peaks_of(position, line, values, heights, unresolved > _ENDLESS)
+
+    def _peaks_of(
+        self, position: np.ndarray, line: int, values: np.ndarray, heights: np.ndarray, is_unresolved: bool
+    ) -> Peaks:
+        peaks, (tops, log_masses) = _peaks(_compressed(heights)), _maxima(values, heights)
+        is_climbed = np.zeros(len(tops), bool)
+        if rivals := max(len(peaks) - 1, 0):
+            is_climbed = np.isin(tops, _worth_climbing(heights, peaks))
+            is_climbed[np.argsort(-log_masses)[:_HEAVIEST]] = True
+            is_climbed &= np.isfinite(log_masses)
+        if are_endless := bool(rivals >= MANY_PEAKS and is_unresolved):
             self._endless_lines.add(line)
-        highest = _moved(position, coordinate, values[climbed])
-        return Peaks(int(coordinate), self.latents[line], rivals, highest, bool(are_endless))
+        return Peaks(
+            coordinate=int(self.coordinates[line]),
+            latent=self.latents[line],
+            count=count_valleys(heights) + 1,
+            rivals=rivals,
+            starts=_moved(position, self.coordinates[line], values[tops[is_climbed]]),
+            are_endless=are_endless,
+            log_masses=log_masses[is_climbed],
+            left=values[tops[~is_climbed]],
+            left_log_masses=log_masses[~is_climbed],
+        )
 
     def _between(self, values: np.ndarray) -> np.ndarray:
         """A point in each gap. On an even grid, evenly spaced peaks could pass for a slow wave."""
@@ -131,6 +159,14 @@ class Scanner:
         lines = (_moved(position, coordinate, values[at : at + step]) for at in range(0, len(values), step))
         heights = np.concatenate([self.posterior.evaluate(np.nan_to_num(line))[0] for line in lines])
         return np.where(np.isfinite(heights) & np.isfinite(values), heights, -math.inf)
+
+
+def _maxima(values: np.ndarray, heights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The place of every maximum, however slight, and the log of the line's integral between the minima beside it."""
+    is_rising = np.r_[True, heights[1:] > heights[:-1], False]
+    tops = np.flatnonzero(is_rising[:-1] & ~is_rising[1:])
+    firsts = np.flatnonzero(is_rising[:-1] & np.r_[True, ~is_rising[:-2]])
+    return tops, np.logaddexp.reduceat(heights + np.log(np.gradient(values)), firsts)
 
 
 def _worth_climbing(heights: np.ndarray, peaks: np.ndarray) -> np.ndarray:
@@ -167,7 +203,7 @@ def _is_turn(heights: np.ndarray) -> np.ndarray:
     """Where the line turns by more than rounding, or a ripple that is too shallow to matter, would explain."""
     with np.errstate(invalid="ignore"):
         before, after = np.diff(heights, prepend=np.nan), np.diff(heights, append=np.nan)
-        return (before * after < 0) & (np.abs(before - after) > VALLEY / 3 + 1e-6 * np.abs(heights))
+        return (before * after < 0) & (np.abs(before - after) > _LEAST_TURN + 1e-6 * np.abs(heights))
 
 
 def _peaks(heights: np.ndarray) -> np.ndarray:
