@@ -32,9 +32,9 @@ def case_of(folder: Path, name: str) -> dict[str, Any]:
         data["t"] = stan["t"]
     elif name == "kronecker_gp":
         data["y"] = stan["y"]
-    elif name == "accel_gp":  # The basis is sin(k ω (x + L)), with ω = π / 2L.
+    elif name == "accel_gp":  # The basis is sin(k ω (x + L)), with ω = π / 2L and L = 1.5.
         first, second = np.array(data["Xgp_1"]).T[:2]
-        data["x"] = (2 * np.arccos(second / first / 2) / np.pi - 1).tolist()
+        data["x"] = (3 * np.arccos(second / first / 2) / np.pi - 1.5).tolist()
     return case
 
 
