@@ -156,8 +156,8 @@ def test_an_improper_posterior_is_never_called_converged():
 def test_the_budget_is_kept_and_stated():
     with pytest.warns(ConvergenceWarning) as caught:
         result = quivers.fit(model("sample x <- Normal(0, 1)"), num_samples=20, max_seconds=1e-6)
-    assert "1e-06 seconds" in str(caught[0].message)
-    assert (result.converged, result.shape) == (False, (4, 20))
+    assert "1e-06 seconds. It was still warming up" in str(caught[0].message)
+    assert (result.converged, result.shape) == (False, (4, 1))
 
 
 def test_a_path_a_program_and_a_morphism_give_the_same_draws(tmp_path):

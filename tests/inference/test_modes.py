@@ -43,7 +43,7 @@ def around(*centres, spread=0.05):
 def across(posterior, modes, count=1000, **options):
     with StratifiedSampler(posterior, modes, KERNEL, 4, SEED, WORKERS, **options) as sampler:
         chains = sampler.draw(count)
-    return sampler, Sample.of(posterior, KERNEL, chains, SEED, WORKERS, posterior.binding)
+    return sampler, Sample.of(posterior, KERNEL, chains, SEED, WORKERS)
 
 
 def test_ripples_on_a_slope_are_valleys_but_not_rivals():

@@ -55,13 +55,12 @@ def fit(
     progress: bool | None = None,
     executor: Executor | None = None,
 ) -> Result:
-    """Sample until every diagnostic passes and no draw diverges, repairing what it can.
+    """Sample until every diagnostic passes, repairing what it can.
 
     `model` is a path, a loaded program or a morphism, and `data` a dict, a frame, a path or a list of them.
-    `num_samples`, `num_warmup` and `target_accept` set the first run only. No run starts that is expected to end after
-    `max_seconds`. See `result.converged`, `result.notes` and `result.warnings`, each of which is also a
-    `ConvergenceWarning`. With `method="svi"`, a `guide` is fitted instead, and with `"pathfinder"`, draws from normal
-    approximations are resampled.
+    `num_samples`, `num_warmup` and `target_accept` say how the run begins, and `max_seconds` bounds the whole call.
+    See `result.converged`, `result.notes` and `result.warnings`, each of which is also a `ConvergenceWarning`. With
+    `method="svi"`, a `guide` is fitted instead, and with `"pathfinder"`, normal approximations are resampled.
     """
     if method not in METHODS:
         raise InferenceError(f"`method` must be one of {METHODS}, not {method!r}.", hint=nearest(str(method), METHODS))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -118,10 +117,6 @@ class Posterior(ABC):
     def compiled(self) -> CompiledDensity:
         """For the sampler. It is valid while this object lives."""
 
-    def one_thread_each(self) -> AbstractContextManager[object]:
-        """Chains run within this."""
-        return nullcontext()
-
     def inputs(self, positions: np.ndarray | Tensor) -> dict[Array, Tensor]:
         rows = torch.as_tensor(positions, device=self.binding.device)
         return dict(zip(self.coordinates, split(rows, [array.axes for array in self.coordinates]), strict=True))
@@ -168,9 +163,6 @@ class NativePosterior(Posterior):
             values = (params or self.binding.param_values()).values()
             positions = torch.cat([positions, *(x.reshape(1, -1).expand(len(positions), -1) for x in values)], 1)
         return _NativeCall.apply(self.function, positions)
-
-    def one_thread_each(self) -> AbstractContextManager[object]:
-        return self.function.one_thread()
 
     def compiled(self) -> CompiledDensity:
         function, data = self.function.function, self.function.data.ctypes.data

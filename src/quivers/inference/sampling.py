@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from concurrent.futures import Executor
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,6 @@ from quivers.inference.nuts.threads import Engine, Monitor, Threads
 from quivers.inference.posterior import Posterior
 from quivers.inference.starts import choose_starts
 from quivers.model.limits import check_draws
-from quivers.morphism import Binding
 from quivers.results.draws import Draws, RunRecord
 from quivers.results.result import Result
 
@@ -47,20 +46,14 @@ class Sample:
     backend: str
 
     @staticmethod
-    def of(
-        posterior: Posterior, kernel: NUTSKernel, chains: Chains, seed: int, workers: Workers, binding: Binding
-    ) -> Sample:
-        """The draws belong to `binding`, which lacks any constants that the posterior's passes read."""
-        found = Draws.at(posterior.binding, chains.positions, seed, posterior.passes)
-        draws = Draws(binding, found.shape, found.latents, found.params, seed)
+    def of(posterior: Posterior, kernel: NUTSKernel, chains: Chains, seed: int, workers: Workers) -> Sample:
+        draws = Draws.at(posterior.binding, chains.positions, seed, posterior.passes)
         return Sample(chains, draws, examine(draws, chains, kernel, posterior, workers.num_threads), posterior.backend)
 
-    def result(
-        self, remedy: str = "", of_modes: Sequence[str] = (), of_search: Sequence[str] = (), **run: Any
-    ) -> Result:
-        """`remedy` is for divergences. A warning `of_modes` denies convergence. `run` sets `RunRecord` fields."""
-        warnings = [*of_modes, *of_search, *self.findings.warnings(remedy)]
-        made = RunRecord.of_chains(self.chains, self.backend, self.findings.converged and not of_modes, warnings)
+    def result(self, remedy: str = "", doubts: Sequence[str] = (), **run: Any) -> Result:
+        """`remedy` is for divergences. Each of the `doubts` denies convergence. `run` sets `RunRecord` fields."""
+        warnings = [*doubts, *self.findings.warnings(remedy)]
+        made = RunRecord.of_chains(self.chains, self.backend, self.findings.converged and not doubts, warnings)
         made = replace(made, **run)
         return Result(self.draws, replace(made, notes=(*made.notes, *self.findings.notes())))
 
@@ -68,23 +61,17 @@ class Sample:
 def sample_posterior(
     posterior: Posterior,
     kernel: NUTSKernel,
-    starts: np.ndarray | int,
+    num_chains: int,
     num_warmup: int | None,
     num_samples: int,
     seed: int,
     workers: Workers,
-    *,
-    chain_seed: int | None = None,
-    binding: Binding | None = None,
 ) -> Sample:
-    """Run and examine a chain from each row of `starts`, or from that many chosen here.
-
-    A fit that makes several runs gives each its own `chain_seed`, and in other coordinates, the program's `binding`.
-    """
-    rows = starts if isinstance(starts, np.ndarray) else choose_starts(posterior, starts, seed)
-    chain_seed = seed if chain_seed is None else chain_seed
-    chains = workers.sample(posterior, kernel, rows, num_warmup, num_samples, chain_seed)
-    return Sample.of(posterior, kernel, chains, seed, workers, binding or posterior.binding)
+    """One run with fixed settings, from starts that are chosen here."""
+    chains = workers.sample(
+        posterior, kernel, choose_starts(posterior, num_chains, seed), num_warmup, num_samples, seed
+    )
+    return Sample.of(posterior, kernel, chains, seed, workers)
 
 
 @dataclass(frozen=True)
@@ -222,16 +209,6 @@ class PosteriorRun(ChainRun):
         self._needs_scales = positions.shape[1] == 1
         with one_blas_thread():
             self.states = self.warmup.resume(kernel, self.engine.cost, moved, history, is_settled)
-
-
-def joined(parts: list[Chains]) -> Chains:
-    """Chains of one length, side by side."""
-    if any(part.interrupted for part in parts):
-        raise KeyboardInterrupt
-    arrays = (each.name for each in fields(Chains) if isinstance(getattr(parts[0], each.name), np.ndarray))
-    together: dict[str, Any] = {name: np.concatenate([getattr(part, name) for part in parts]) for name in arrays}
-    metrics = tuple(metric for part in parts for metric in part.metrics)
-    return replace(parts[0], **together, metrics=metrics, num_gradients=sum(part.num_gradients for part in parts))
 
 
 def standing_still(posterior: Posterior, places: np.ndarray, num_samples: int) -> Chains:

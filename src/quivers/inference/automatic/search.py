@@ -107,7 +107,7 @@ class _Search:
             if modes.are_several:
                 return self._several_modes(modes).doubted(self.modes.warnings())
             latest = self._one_mode(modes.starts(settings.num_chains), metric)
-            if latest.sample.findings.converged:
+            if latest.sample.findings.has_mixed and not latest.sample.findings.runaway:
                 if (missed := self.modes.check(self._compared(latest))) is None:
                     return latest.doubted(self.modes.warnings())
                 modes, latest = missed, latest.doubted([_MISSED])
@@ -150,7 +150,7 @@ class _Search:
             window, latest = steered.warm_up(), None
             first = count = settings.num_samples or steered.first_count()
             while True:
-                chains = steered.draw(count)
+                chains = steered.draw(count, 0 if settings.num_samples else most)
                 self.num_gradients = before + run.num_gradients
                 if chains.timed_out:
                     return self._out_of_time(steered, chains, latest, window)

@@ -14,10 +14,11 @@ import numpy as np
 
 from quivers.inference.automatic import coordinates
 from quivers.inference.automatic.coordinates import Coordinates
-from quivers.inference.convergence import MIN_BFMI, Findings
+from quivers.inference.convergence import MIN_BFMI, MIN_ESS_PER_CHAIN, Findings
+from quivers.inference.diagnostics import ess_bulk
 from quivers.inference.nuts import Chains
 from quivers.inference.nuts.metric import step_cost
-from quivers.inference.posterior import Posterior
+from quivers.inference.posterior import Posterior, leading_coordinates
 from quivers.inference.relabel import relabel, symmetries
 from quivers.inference.sampling import PosteriorRun
 
@@ -31,7 +32,9 @@ _STRAGGLING = 30.0
 _ACCEPTANCE, _DEEPEST, _MANY_DIVERGENT = (0.9, 0.97), 12, 0.002
 # A round multiplies the draws by what the diagnostics call for and a margin, within these limits.
 _MARGIN, _LEAST_GROWTH, _MOST_GROWTH = 1.25, 1.4, 3.0
-_MOST_RETUNINGS = 2
+# Where they call for more than this, tuning again promises more.
+_POOR = 6.0
+_FEWEST_TO_FORETELL, _MOST_FORETOLD = 400, 16
 # A run that has passed with a few divergences is repaired only while it has taken fewer operations than this.
 _CHEAP = 1e10
 
@@ -45,7 +48,8 @@ class SteeredRun:
     def __init__(self, plain: Posterior, used: Coordinates, run: PosteriorRun, random: np.random.Generator) -> None:
         self.plain, self.used, self.run, self.random = plain, used, run, random
         self._can_move = coordinates.can_adapt(plain) or bool(symmetries(plain.binding))
-        self._retunings = 0
+        # The draws that were called for before the latest retuning.
+        self._need = math.inf
 
     def warm_up(self) -> Window | None:
         """Return the last window that was finished."""
@@ -70,14 +74,24 @@ class SteeredRun:
         count = next(count for count, most in _FIRST_DRAWS if count * work <= most)
         return min(count, most_draws(self.plain, len(self.run.states)))
 
-    def draw(self, count: int) -> Chains:
-        """A round ends early if it diverges so often that its draws will not be kept."""
-        if count >= 4 and not self.run.num_draws and self._higher_targets:
-            chains = self.run.draw(count // 4)
-            if chains.diverging.sum() > _MANY_DIVERGENT * count * len(self.run.states):
-                return chains
-            count -= count // 4
-        return self.run.draw(count)
+    def draw(self, count: int, most: int) -> Chains:
+        """The first quarter of a run's draws foretells the rest.
+
+        If it diverges often, the round ends there. If it mixes slowly, the round grows, though not beyond `most`.
+        """
+        if self.run.num_draws or count < _FEWEST_TO_FORETELL:
+            return self.run.draw(count)
+        chains, posterior, done = self.run.draw(count // 4), self.used.posterior, count // 4
+        if self.run.is_stopped or not posterior.dimension:
+            return self.run.draw(count - done)
+        if chains.diverging.sum() > _MANY_DIVERGENT * count * len(self.run.states) and self._higher_targets:
+            return chains
+        leading, _ = leading_coordinates(posterior.binding, _MOST_FORETOLD, posterior.passes)
+        ess = np.fmin.reduce(ess_bulk(chains.positions[:, :, leading]), initial=math.inf)
+        needed = _MARGIN * done * MIN_ESS_PER_CHAIN * len(self.run.states) / ess
+        if count < needed <= min(_MOST_GROWTH * count, most):
+            count = _rounded_up(needed)
+        return self.run.draw(count - done)
 
     def is_done(self, findings: Findings) -> bool:
         """Whether the sampler has done its part, or the program is beyond its help."""
@@ -93,12 +107,14 @@ class SteeredRun:
         if (findings.diverged or findings.frozen or findings.sticky or findings.runaway) and higher:
             is_often = findings.diverged > _MANY_DIVERGENT * math.prod(findings.shape)
             kernel = replace(kernel, target_accept=higher[min(is_often, len(higher) - 1)])
-        is_poor = shortfall(findings) > _MOST_GROWTH or (findings.bfmi < MIN_BFMI and self._can_move)
-        # A short round says little of the tuning.
-        is_poor &= findings.shape[1] >= self.run.warmup.iterations and self._retunings < _MOST_RETUNINGS
+        wanted = shortfall(findings)
+        is_poor = wanted > _POOR or (findings.bfmi < MIN_BFMI and self._can_move)
+        # A short round says little of the tuning, and where one retuning has not halved the need, nor will the next.
+        need = wanted * findings.shape[1]
+        is_poor &= findings.shape[1] >= self.run.warmup.iterations and need < self._need / 2
         if kernel == before and not is_poor:
             return False
-        self._retunings += kernel == before
+        self._need = need if kernel == before else self._need
         if self._can_move:
             self._choose_coordinates()
         self.run.retune(kernel)
@@ -162,4 +178,8 @@ def next_count(findings: Findings, most: int) -> int:
     if findings.has_mixed or is_hopeless:
         return 0
     growth = min(max(_MARGIN * wanted, _LEAST_GROWTH), _MOST_GROWTH)
-    return max(min(math.ceil(count * growth / 100) * 100, most) - count, 0)
+    return max(min(_rounded_up(count * growth), most) - count, 0)
+
+
+def _rounded_up(count: float) -> int:
+    return math.ceil(count / 100) * 100
