@@ -151,6 +151,12 @@ def test_a_narrow_correlated_mode_does_not_hide_the_one_with_the_mass():
     assert [pilots[0]] in groups_that_matter(pilots)
 
 
+def test_paths_that_ended_late_still_give_starts():
+    search, _ = begun(posterior_of("sample x <- Normal(0, 1)"))
+    search.optima.add(pathfinder(search.posterior, 3, SEED, deadline=0))
+    assert len(search.paths.elbo) == 11 and np.isfinite(search.paths.starts(4)).all()
+
+
 def test_chains_are_apart_only_once_they_have_settled():
     noise, offsets = np.random.default_rng(SEED).normal(size=(4, 200, 3)), np.array([0, 0, 0, 100])[:, None, None]
     assert not are_apart(noise) and are_apart(noise + offsets)

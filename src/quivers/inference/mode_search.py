@@ -300,14 +300,16 @@ class ModeSearch:
         is_away = np.array([self._is_away(each) for each in reached])
         if not is_away.any() or peaks.coordinate not in self._rugged:
             return False
-        elbos = np.array([each.end.elbo for each in reached])[is_away]
-        # Either they gain as much from a climb as those did, or the line says little and each is like a lower one.
-        is_left = ~self._coverage.reaches(peaks.coordinate, peaks.left) if self._coverage else slice(None)
-        gain = np.sort(elbos - peaks.log_masses[is_away])[len(elbos) // 2]
-        by_line = np.logaddexp.reduce(peaks.left_log_masses[is_left]) + gain
+        elbos = np.array([each.end.elbo for each in reached]) - self.optima.best.end.elbo - math.log(NEGLIGIBLE)
+        # Where the line says little of what a peak holds, each may be like a lower one of those.
         count = peaks.rivals + 1 - len(reached)
-        by_count = np.sort(elbos)[len(elbos) // 4] + math.log(count) if count >= MANY_PEAKS else -math.inf
-        return bool(max(by_line, by_count) > self.optima.best.end.elbo + math.log(NEGLIGIBLE))
+        if count >= MANY_PEAKS and np.quantile(elbos[is_away], 0.25, method="lower") + math.log(count) > 0:
+            return True
+        # Or they may each gain as much from a climb.
+        has_stayed = is_away & peaks.have_stayed(np.array([each.end.position for each in reached]))
+        is_left = ~self._coverage.reaches(peaks.coordinate, peaks.left) if self._coverage else slice(None)
+        gains = (elbos - peaks.log_masses)[has_stayed]
+        return bool(len(gains) and np.logaddexp.reduce(peaks.left_log_masses[is_left]) + np.median(gains) > 0)
 
     @property
     def _has_several_modes(self) -> bool:

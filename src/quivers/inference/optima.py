@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -79,10 +79,14 @@ class Optima:
 
     @property
     def paths(self) -> Paths:
-        """All that have been added."""
+        """All that have been added, with as many draws as all have. Those that ended late have few."""
+        count = min(each.draws.shape[1] for each in self._paths)
+        parts = [
+            replace(x, draws=x.draws[:, :count], draw_log_density=x.draw_log_density[:, :count]) for x in self._paths
+        ]
         normals = Normals(**_concatenated([each.normals for each in self._paths]))
         gradients = sum(each.num_gradients for each in self._paths)
-        return Paths(**_concatenated(self._paths), normals=normals, num_gradients=gradients)
+        return Paths(**_concatenated(parts), normals=normals, num_gradients=gradients)
 
     @property
     def best(self) -> Optimum:

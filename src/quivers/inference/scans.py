@@ -56,6 +56,12 @@ class Peaks:
     left: np.ndarray
     left_log_masses: np.ndarray
 
+    def have_stayed(self, ends: np.ndarray) -> np.ndarray:
+        """Whether the path from each start, which ended at this row, has passed no other maximum."""
+        starts = self.starts[:, self.coordinate]
+        maxima = np.sort(np.r_[starts, self.left])
+        return np.abs(np.searchsorted(maxima, ends[:, self.coordinate]) - np.searchsorted(maxima, starts) - 0.5) < 1
+
 
 class Scanner:
     """It scans the coordinates of the smallest latents, and counts its gradients."""
@@ -132,7 +138,8 @@ class Scanner:
         is_climbed = np.zeros(len(tops), bool)
         if rivals := max(len(peaks) - 1, 0):
             is_climbed = np.isin(tops, _worth_climbing(heights, peaks))
-            is_climbed[np.argsort(-log_masses)[:_HEAVIEST]] = True
+            heaviest = np.argsort(-log_masses)[:_HEAVIEST]
+            is_climbed[heaviest] |= log_masses[heaviest] > log_masses.max() - 2 * _NEAR_TOP
             is_climbed &= np.isfinite(log_masses)
         if are_endless := bool(rivals >= MANY_PEAKS and is_unresolved):
             self._endless_lines.add(line)
