@@ -15,6 +15,7 @@ from quivers.inference.convergence import examine
 from quivers.inference.improper import improper
 from quivers.inference.mode_search import UNFINISHED, ModeSearch
 from quivers.inference.nuts import Chains, Metric, NUTSKernel
+from quivers.inference.nuts.metric import step_cost
 from quivers.inference.pathfinder import Paths, pathfinder
 from quivers.inference.pilots import Modes, Relabel, are_apart
 from quivers.inference.posterior import Posterior
@@ -24,7 +25,9 @@ from quivers.inference.stratified import StratifiedSampler
 from quivers.results.draws import Draws
 from quivers.results.result import Result
 
-_PATHS, _USUAL_DRAWS = 8, 1000
+# Paths advance together, so where a gradient has fewer operations than this, twice as many cost hardly more.
+_PATHS, _CHEAP_GRADIENT = 8, 2e5
+_USUAL_DRAWS = 1000
 # The search for modes sees about so many draws of each chain, and starts the chains afresh at most so often.
 _COMPARED_DRAWS, _MOST_RESTARTS = 64, 2
 # An improper posterior gets only a glimpse: so many iterations of warm-up and so many draws, of this depth.
@@ -125,8 +128,10 @@ class _Search:
         return latest.sample.result(_REMEDY, latest.doubts, notes=notes, num_gradients=gradients)
 
     def _paths(self, starts: np.ndarray | None = None) -> Paths:
-        count, deadline = max(_PATHS, self.settings.num_chains), self.settings.deadline
-        paths = pathfinder(self.first.posterior, count, self._next_seed(), deadline, starts=starts)
+        posterior, deadline = self.first.posterior, self.settings.deadline
+        is_cheap = step_cost(posterior.cost, posterior.dimension, 0) < _CHEAP_GRADIENT and posterior.backend == "native"
+        count = max(2 * _PATHS if is_cheap else _PATHS, self.settings.num_chains)
+        paths = pathfinder(posterior, count, self._next_seed(), deadline, starts=starts)
         self.num_gradients += paths.num_gradients
         return paths
 
@@ -179,7 +184,8 @@ class _Search:
                 latest = replace(latest, notes=notes).doubted(sampler.warnings())
                 if sampler.is_stopped:
                     return self._stopped(latest)
-                if not (count := min(next_count(latest.sample.findings, most), most - sampler.num_draws)):
+                count = min(next_count(latest.sample.findings, most), most - sampler.num_draws)
+                if not count or self.modes.warnings():
                     return latest
 
     def _glimpse(self, starts: np.ndarray, warning: str) -> _Round:
