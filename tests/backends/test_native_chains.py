@@ -20,6 +20,7 @@ ONWARD = "(State == 0) then (moves * (State' >= State))[prev(z)]"
 NOISE = np.random.default_rng(0).normal(size=(3, 70))
 CASES = {
     "usual": ({}, {"y": NOISE[0]}),
+    "long enough to rescale": ({}, {"y": np.tile(NOISE.ravel(), 3)}),
     "one step": ({}, {"y": NOISE[0, :1]}),
     "many states": ({"states": 11}, {"y": NOISE[0]}),
     "missing values": ({}, {"y": np.where(NOISE[1] > 1, np.nan, NOISE[0])}),

@@ -172,7 +172,7 @@ class NativePosterior(Posterior):
 def with_values_assumed(binding: Binding, passes: Passes) -> Passes:
     """The passes, and then one that drops what columns of zeros and flags of 0 or 1 switch off, if that is anything."""
     flags = [name for name, x in binding.evaluator.data.items() if x.numel() == 1 and x.item() == 1]
-    zeros = [name for name, x in binding.evaluator.data.items() if not x.any()]
+    zeros = [name for name, x in binding.evaluator.data.items() if not x.count_nonzero()]
     values = dict.fromkeys(flags, 1.0) | dict.fromkeys(zeros, 0.0)
     assumed: Passes = (*passes, AssumeValues(tuple(sorted(values.items()))))
     is_simpler = values and binding.target(assumed).log_density is not binding.target(passes).log_density

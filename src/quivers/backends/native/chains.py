@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from quivers.backends.native.emit import Emitter
 from quivers.backends.native.llvm import INT, Buffer, IRBuilder, LLVMValue, MemoryLayout
-from quivers.backends.native.math import log, power_of_two, split_exponent, truth
+from quivers.backends.native.math import log, power_of_two, truth
 from quivers.ir import Axes, Axis, Node, const, count, graph, iota, total, union, without
 from quivers.ir.functions import equal, exp, floor, maximum, minimum, where
 from quivers.ir.nodes import Adjoints, ChainRule, Op, Singularities
@@ -24,6 +24,8 @@ from quivers.ir.sums import weighted_terms
 
 # This many chains side by side fill a vector, and do not wait for each other.
 _MANY_CHAINS = 8
+# Beside a term of 1, one that underflows is negligible even with a mantissa this large.
+_LARGEST_MANTISSA = 2.0**256
 
 
 class Chain(NamedTuple):
@@ -174,10 +176,15 @@ class ForwardBackward:
         # The sum is at least 1, unless the state is impossible.
         self._inverse_sums.store(b.constant(1.0) / _larger(b, their_sum.load(at), 1.0), at)
         product, here = their_sum.load(at) * emitter.read(own_mantissa), {**at, self._rows: row}
-        mantissa, power = split_exponent(b, product)
-        self._mantissas.store(b.select(b.compare("uno", product, product), product, mantissa), here)
-        self._powers.store(highest.load(at) + emitter.read(own_power) + power, here)
+        power = highest.load(at) + emitter.read(own_power)
+        self._mantissas.store(product, here)
+        self._powers.store(power, here)
         self._posterior.store(b.constant(0.0), here)
+        # Mantissas only grow. Until they must be rescaled, the next step's powers need not wait for them.
+        is_large = b.compare("ogt", product, _LARGEST_MANTISSA)
+        with b.rarely(is_large):
+            self._mantissas.store(b.select(is_large, product * (1 / _LARGEST_MANTISSA), product), here)
+            self._powers.store(b.select(is_large, power + math.log2(_LARGEST_MANTISSA), power), here)
 
     def _end(self, row: LLVMValue, weight: LLVMValue) -> LLVMValue:
         """The log likelihood up to this step, where the backward pass then starts with this weight."""

@@ -92,7 +92,8 @@ class NativeFunction:
 
     @cached_property
     def _code(self) -> llvm.Code:
-        return llvm.Code(self.text, self.processor, quickly=self._runs * self.cost < _WORTH_OPTIMISING)
+        is_tiny = self._runs * self.cost < _WORTH_OPTIMISING
+        return llvm.Code(self.text, self.processor, is_tiny)
 
     def address(self, name: str = "one") -> int:
         return self._code.address(name)

@@ -362,103 +362,114 @@ class Buffer:
 
     def load(self, at: Positions, further: Offsets | None = None) -> LLVMValue:
         """The element at each lane's position, or that much `further` on."""
-        b, kind = self.pointer.builder, INT if self.layout.is_index else FLOAT
-        offset, lanes = self._locate(at)
-        if further is None and offset.lanes == 1:
-            return b.load(b.offset(self.pointer, offset), lanes, kind)
-        if b.runs < _RUNS_BY_LANE and (places := self._places(offset, lanes, further)).lanes > 2:
-            return b.gather(self.pointer, places, kind)
-        pointers = self._pointers(offset, lanes, further)
+        b, kind, place = self.pointer.builder, INT if self.layout.is_index else FLOAT, self._locate(at, further)
+        if place.is_contiguous:
+            return b.load(place.start, place.length, kind)
+        if b.runs < _RUNS_BY_LANE and (offsets := place.offsets()).lanes > 2:
+            return b.gather(place.start, offsets, kind)
+        pointers = place.pointers()
         result = LLVMValue(b, "poison", kind, len(pointers))
         for lane, pointer in enumerate(pointers):
             result = b.emit(f"insertelement {result}, {b.load(pointer, kind=kind)}, i32 {lane}", kind, result.lanes)
         return result
 
     def store(self, x: LLVMValue, at: Positions) -> None:
-        b = self.pointer.builder
-        offset, lanes = self._locate(at)
+        b, place = self.pointer.builder, self._locate(at)
+        if place.is_contiguous:
+            b.store(b.splat(x, place.length), place.start)
+            return
         # Backwards, because padding lanes are sent to the last element, whose own value must win.
-        for lane in reversed(range(offset.lanes)):
-            part = b.splat(x, lanes) if offset.lanes == 1 else b.lane(x, lane)
-            b.store(part, b.offset(self.pointer, b.lane(offset, lane)))
+        for lane, pointer in reversed(list(enumerate(place.pointers()))):
+            b.store(b.lane(x, lane), pointer)
 
     def add(self, x: LLVMValue, at: Positions, further: Offsets | None = None) -> None:
         """Add each lane of `x` at its own position, or that much `further` on. Lanes may collide."""
-        b = self.pointer.builder
-        offset, lanes = self._locate(at)
+        b, place = self.pointer.builder, self._locate(at, further)
 
         def add_at(pointer: LLVMValue, term: LLVMValue) -> None:
             b.store(b.load(pointer, term.lanes) + term, pointer)
 
-        def add_by_lane() -> None:
-            for lane, pointer in enumerate(self._pointers(offset, lanes, further)):
-                add_at(pointer, b.lane(x, lane))
-
-        if further is None and offset.lanes == 1:
-            add_at(b.offset(self.pointer, offset), b.across_lanes(LLVMValue.__add__, x) if lanes == 1 else x)
-        elif b.runs < _RUNS_BY_LANE:
-            places = self._places(offset, lanes, further)
-            kept = [(b.allocate(places.lanes), each) for each in (places, b.splat(x, places.lanes))]
+        if place.is_contiguous:
+            add_at(place.start, b.across_lanes(LLVMValue.__add__, x) if place.length == 1 else x)
+            return
+        offsets = place.offsets()
+        x = b.splat(x, offsets.lanes)
+        if b.runs < _RUNS_BY_LANE:
+            kept = [(b.allocate(offsets.lanes), each) for each in (offsets, x)]
             for pointer, each in kept:
                 b.store(each, pointer)
-            with b.loop(places.lanes, may_unroll=False) as lane:
-                place, term = (b.load(b.offset(pointer, lane), kind=each.kind) for pointer, each in kept)
-                add_at(b.offset(self.pointer, place), term)
-        elif lanes > 1:
-            add_by_lane()
-        else:
-            # Additions at one position wait for each other, so a run of rows in one group is summed first.
-            places = self._places(offset, lanes, further)
-            first = b.lane(places, 0)
-            is_mixed = b.on_any_lane(b.compare("ne", places, first))
-            with b.when(b.compare("eq", is_mixed, 0)):
-                add_at(b.offset(self.pointer, first), b.across_lanes(LLVMValue.__add__, b.splat(x, places.lanes)))
-            with b.when(is_mixed):
-                add_by_lane()
+            with b.loop(offsets.lanes, may_unroll=False) as counter:
+                offset, term = (b.load(b.offset(pointer, counter), kind=each.kind) for pointer, each in kept)
+                add_at(b.offset(place.start, offset), term)
+            return
+        # Additions at one position wait for each other, so a run of rows in one group is summed first.
+        first = b.lane(offsets, 0)
+        is_mixed = b.on_any_lane(b.compare("ne", offsets, first))
+        with b.when(b.compare("eq", is_mixed, 0)):
+            add_at(b.offset(place.start, first), b.across_lanes(LLVMValue.__add__, x))
+        with b.when(is_mixed):
+            for lane, pointer in enumerate(place.pointers()):
+                add_at(pointer, b.lane(x, lane))
 
     def address(self, at: Positions) -> LLVMValue:
         """That of the first of the lanes, which must lie side by side."""
-        return self.pointer.builder.offset(self.pointer, self._locate(at)[0])
+        return self._locate(at).start
 
-    def _places(self, offset: LLVMValue, lanes: int, further: Offsets | None) -> LLVMValue:
-        """The offset of each lane, from what `_locate` gave."""
-        b = self.pointer.builder
-        offset = offset + b.constant(range(lanes), INT) if lanes > 1 else offset
-        return offset if further is None else offset + b.load(further.pointer, further.width, INT)
-
-    def _pointers(self, offset: LLVMValue, lanes: int, further: Offsets | None) -> list[LLVMValue]:
-        """The same as separate addresses."""
-        b = self.pointer.builder
-        starts = [b.offset(self.pointer, b.lane(offset, lane)) for lane in range(offset.lanes)]
-        if further is None:
-            return starts
-        if offset.lanes == 1:
-            starts = [b.offset(starts[0], lane) for lane in range(lanes)] if lanes > 1 else starts * further.width
-        return [b.offset(start, b.load(b.offset(further.pointer, lane), kind=INT)) for lane, start in enumerate(starts)]
-
-    def _locate(self, at: Positions) -> tuple[LLVMValue, int]:
-        """The offset, which has lanes where they are scattered, and how many contiguous elements start there."""
+    def _locate(self, at: Positions, further: Offsets | None = None) -> _Place:
         b, layout = self.pointer.builder, self.layout
-        offset = b.constant(0, INT)
+        parts, stride, length = [], count(layout.others) * layout.width, 1
         for axis in layout.others:
-            index = at[axis]
-            is_innermost = layout.blocked is None and axis == layout.axes[-1] and offset.lanes == 1
-            if isinstance(index, Lanes) and is_innermost and axis.size % index.width == 0:
-                return offset * axis.size + index.start, index.width
-            offset = offset * axis.size + (
-                b.intrinsic("umin", index.indices(), axis.size - 1) if isinstance(index, Lanes) else index
-            )
-        if layout.blocked is None:
-            return offset, 1
-        offset, index = offset * layout.width, at[layout.blocked]
-        block_step = count(layout.others)
-        if isinstance(index, Lanes):
-            start = index.start if layout.blocked in layout.axes else index.start & (layout.blocks * layout.width - 1)
-            offset = offset + (start * block_step if layout.blocks > 1 else 0)
-            return (offset, index.width) if offset.lanes == 1 else (offset + b.constant(range(index.width), INT), 1)
-        if block_step == 1:
-            return offset + index, 1
-        return offset + (index & -layout.width) * block_step + (index & (layout.width - 1)), 1
+            index, stride = at[axis], stride // max(axis.size, 1)
+            if not isinstance(index, Lanes):
+                parts.append(index * stride)
+            elif stride == 1 and length == 1 and axis.size % index.width == 0:
+                parts, length = [*parts, index.start], index.width
+            else:
+                parts.append(b.intrinsic("umin", index.indices(), axis.size - 1) * stride)
+        if layout.blocked is not None:
+            index, block_step = at[layout.blocked], count(layout.others)
+            if isinstance(index, Lanes):
+                is_whole, length = layout.blocked in layout.axes, index.width
+                start = index.start if is_whole else index.start & (layout.blocks * layout.width - 1)
+                parts += [start * block_step] * (layout.blocks > 1)
+            elif block_step == 1:
+                parts.append(index)
+            else:
+                parts.append((index & -layout.width) * block_step + (index & (layout.width - 1)))
+        zero = b.constant(0, INT)
+        shared, by_lane = (sum((x for x in parts if (x.lanes > 1) == has_lanes), zero) for has_lanes in (False, True))
+        return _Place(b.offset(self.pointer, shared), length, by_lane, further)
+
+
+@dataclass(frozen=True)
+class _Place:
+    """Where the lanes lie: `length` of them side by side from `start`, and each moved on `by_lane` and `further`.
+
+    What they share is kept apart from what differs, which then seldom changes from one trip of a loop to the next.
+    """
+
+    start: LLVMValue
+    length: int
+    by_lane: LLVMValue
+    further: Offsets | None
+
+    @property
+    def is_contiguous(self) -> bool:
+        return self.by_lane.lanes == 1 and self.further is None
+
+    def offsets(self) -> LLVMValue:
+        b = self.start.builder
+        own = self.by_lane + b.constant(range(self.length), INT) if self.length > 1 else self.by_lane
+        return own if self.further is None else own + b.load(self.further.pointer, self.further.width, INT)
+
+    def pointers(self) -> list[LLVMValue]:
+        b, pointers = self.start.builder, []
+        for lane in range(self.further.width if self.further else self.by_lane.lanes):
+            offset = b.lane(self.by_lane, lane) + (lane if self.length > 1 else 0)
+            if self.further:
+                offset += b.load(b.offset(self.further.pointer, lane), kind=INT)
+            pointers.append(b.offset(self.start, offset))
+        return pointers
 
 
 # Machine code

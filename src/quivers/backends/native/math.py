@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import sys
 from collections.abc import Callable, Sequence
@@ -18,6 +17,8 @@ _OFFSET = 2.0**_MANTISSA_BITS + _BIAS
 _ROOT_HALF_BITS = 0x3FE6A09E667F3BCD
 # Immediate operands of AVX-512.
 _USUAL_ROUNDING, _UNSIGNED, _AROUND_ONE_OR_NAN = 4, 0b0100, 0b1111
+
+_SHARED: dict[Processor, Code] = {}
 
 
 def _fma(b: IRBuilder, x: LLVMOperand, y: LLVMOperand, z: LLVMOperand) -> LLVMValue:
@@ -50,9 +51,12 @@ def _call(b: IRBuilder, name: str, x: LLVMValue) -> LLVMValue:
     return b.resized(b.emit(call, FLOAT, wide.lanes), x.lanes)
 
 
-@functools.cache
 def _shared_code(processor: Processor) -> Code:
-    """Both functions of a whole vector, compiled once for the process."""
+    """Other code holds its addresses, so threads that race must all get the one that is kept."""
+    return _SHARED.get(processor) or _SHARED.setdefault(processor, _vector_functions(processor))
+
+
+def _vector_functions(processor: Processor) -> Code:
     definitions: list[str] = []
     declarations: dict[str, None] = {}
     for name, function in {"exp": _exp, "log": _log}.items():
