@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from quivers.backends.native.emit import Emitter
 from quivers.backends.native.llvm import IRBuilder, LLVMValue, MemoryLayout
@@ -51,14 +52,14 @@ def _fused(node: Node) -> Node:
     if axis.size < _FEWEST_ROWS or count(node.axes) >= _MANY_SERIES * axis.size:
         return node
     before = variable(fresh_name("before"), read.axes)
-    form = affine(*graph.substitute(node.args, {read: before}), before.free)
+    form = affine(graph.substitute(node.args, {read: before})[0], before.free)
     slope = form.slope(before) if form else None
     return node if form is None or slope is None else LINEAR_SCAN.node(Cumsum(axis, reverse), slope, form.offset)
 
 
 def emit_linear_scan(emitter: Emitter, node: Node) -> None:
     b, at, (axis, reverse) = emitter.b, emitter.at, LINEAR_SCAN.of(node)
-    block = MemoryLayout((), axis, emitter.widest)
+    block = replace(emitter.layout((axis,)), axes=())
     latest = emitter.allocate(MemoryLayout(()))
     latest.store(b.constant(0.0), at)
     with emitter.loop(axis, vectorised=True, reverse=reverse):
