@@ -39,7 +39,9 @@ _FUNNEL_GAIN, _GREATEST_GAIN = 4.0, 300.0
 _GREATEST_GUESS = 10.0
 # The fixed form loses half its gain where the logarithms of the scales spread this far.
 _FIXED_SPREAD = 0.1
-_LANCZOS_STEPS, _LANCZOS_STARTS, _SOFT_DIRECTIONS = 50, 4, 4
+_LANCZOS_STEPS, _LANCZOS_STARTS = 50, 4
+# A metric learns this many directions from warm-up, among no more than so many coordinates.
+_SOFT_DIRECTIONS, _MOST_LEARNT = 4, 1000
 _FEWEST_PROBES, _MOST_PROBED = 6, 200_000
 _NEWTON_STEPS, _SETTLED = 8, 0.3
 # The share of draws near a bound, or of observations far from their predictors, that is too much to ignore.
@@ -262,13 +264,14 @@ def _best_form(
         return None
     # The length of a trajectory grows as the root of the condition number.
     condition = _condition_number(system.precision(system.quadratic.values(observations), typical))
-    gain = min(max(math.sqrt(condition) / 2, 1.0), _GREATEST_GAIN)
-    if system.atoms and {each.site for each in levels_of(plain.binding)}.isdisjoint(system.structure.sites):
-        gain *= _FUNNEL_GAIN
+    shortening = min(math.sqrt(condition) / 2, _GREATEST_GAIN)
+    has_funnel = system.atoms and {each.site for each in levels_of(plain.binding)}.isdisjoint(system.structure.sites)
 
     def merit(form: Form) -> float:
-        saved = _COORDINATE_COST * system.size * (form == "integrated")
-        return gain * gains[form] * _step_cost(plain) / (_step_cost(plain) + system.cost(form) - saved)
+        # The two gains overlap, so their product would promise too much.
+        gain = max(gains[form], shortening * min(gains[form], math.sqrt(gains[form])))
+        added = system.cost(form) - _COORDINATE_COST * system.size * (form == "integrated")
+        return gain * (_FUNNEL_GAIN if has_funnel else 1.0) / (1 + added / _step_cost(plain))
 
     best = max(gains, key=merit)
     return best if merit(best) > 1 else None
@@ -295,5 +298,5 @@ def _condition_number(matrix: Any) -> float:
     values, bases = np.linalg.eigh(tridiagonal[:, :steps])
     order = values.argsort(None)
     counts = np.cumsum(bases[:, 0].ravel()[order] ** 2) * size / _LANCZOS_STARTS
-    softest = values.ravel()[order[np.searchsorted(counts, min(_SOFT_DIRECTIONS, size / 2))]]
+    softest = values.ravel()[order[np.searchsorted(counts, min(_SOFT_DIRECTIONS, size / 2) * (size <= _MOST_LEARNT))]]
     return values.max() / max(softest, 1e-12)
