@@ -12,6 +12,7 @@ from quivers.inference.automatic.coordinates import Coordinates
 from quivers.inference.automatic.pseudo_observations import of_predictors
 from quivers.inference.posterior import Posterior
 from quivers.inference.sampling import Workers, sample_posterior
+from quivers.model.gaussian.dense import WhitenDensely
 from quivers.model.gaussian.structure import structure
 
 from support.programs import assert_close, assert_lowerings_agree, model
@@ -106,6 +107,14 @@ def test_whitening_is_a_change_of_variables(name, form):
     binding, passes = whitening.in_form(system, form, plain.binding, observations, *data).applied(plain.binding)
     assert_change_of_variables(plain, Coordinates(Posterior.of(binding, "native", passes=passes)), points)
     assert_lowerings_agree(binding, passes=passes)
+
+
+def test_dense_whitening_is_a_change_of_variables():
+    process = "object T : FinSet 20; sample z : T <- Normal(0, 1); let f : T = cholesky(exp(-abs(T - T') / tau)) @ z"
+    plain = plain_posterior(f"{TOP}; {process}; observe y : Row <- StudentT(4, mu + f[3 * g], 1)")
+    chosen = coordinates.adapted(plain, scattered(plain), 0)
+    assert isinstance(chosen.posterior.passes[-1], WhitenDensely)
+    assert_change_of_variables(plain, chosen, scattered(plain))
 
 
 def crossed_counts():

@@ -63,6 +63,16 @@ MODELS = {
         "observe y : Row <- Normal(mu + tau * f[g], s)",
         "mu f",
     ),
+    "process": (
+        "object T : FinSet 20; sample z : T <- Normal(0, 1); let f : T = cholesky(exp(-abs(T - T') / tau)) @ z; "
+        "observe y : Row <- Normal(mu + f[3 * g + h] - mean(f), s)",
+        "mu z",
+    ),
+    "centred process": (
+        "object T : FinSet 20; sample f : T <- MultivariateNormal(mu, exp(-abs(T - T') / tau)); "
+        "observe y : Row <- Normal(f[3 * g + h], s)",
+        "mu f",
+    ),
     "flat start": (f"sample a : Row <- Flat() then Normal(prev(a), tau); {BY_ROW}", "mu a"),
     "window": (f"sample a : Row <- Normal(-sum(prev(a, K + 1, 0), K), tau); {BY_ROW}", "mu a"),
     "cumulative": (f"sample z : Row <- Normal(0, 1); let a = cumsum(tau * z); {BY_ROW}", "mu z"),

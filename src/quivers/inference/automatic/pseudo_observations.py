@@ -10,6 +10,7 @@ import torch
 from quivers import ir
 from quivers.inference.posterior import Posterior
 from quivers.ir import Array, Node, graph
+from quivers.model.gaussian.dense import DenseSystem
 from quivers.model.gaussian.matrices import Observations
 from quivers.model.gaussian.whiten import System
 from quivers.morphism.binding import as_variables, split
@@ -59,7 +60,9 @@ def one_observation(
         return precision, mean(weights * values) + np.where(precision > 0, np.clip(slope / precision, -reach, reach), 0)
 
 
-def of_predictors(system: System, plain: Posterior, positions: np.ndarray, random: np.random.Generator) -> Observations:
+def of_predictors(
+    system: System | DenseSystem, plain: Posterior, positions: np.ndarray, random: np.random.Generator
+) -> Observations:
     """From these draws, or from around one position."""
     found, is_alone = system.structure, len(positions) == 1
     positions = positions.repeat(4, 0) if is_alone else positions

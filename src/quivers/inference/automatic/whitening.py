@@ -6,7 +6,7 @@ import math
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -16,14 +16,17 @@ from quivers import ir
 from quivers.inference.automatic.pseudo_observations import of_predictors, spread_of, values_at
 from quivers.inference.posterior import Posterior
 from quivers.ir import Array, Node, graph
+from quivers.model.gaussian.dense import DenseSystem, is_dense
 from quivers.model.gaussian.levels import Hierarchy, hierarchies
 from quivers.model.gaussian.matrices import Observations, TooDense
 from quivers.model.gaussian.structure import Structure, bounds_of, groups, structure
 from quivers.model.gaussian.whiten import Form, System, Typical, margin
 from quivers.model.passes import UNCONSTRAINED
-from quivers.model.target import Passes
+from quivers.model.target import Pass, Passes
 from quivers.morphism import Binding
 from quivers.morphism.binding import split
+
+AnySystem: TypeAlias = System | DenseSystem
 
 # A dense metric serves as many unknowns as this, unless other latents scale them.
 _FEW_UNKNOWNS = 100
@@ -132,10 +135,10 @@ def mapped(binding: Binding, outputs: Sequence[Array], inputs: Sequence[Array], 
 
 # The unknowns
 
-_systems: weakref.WeakKeyDictionary[Posterior, dict[frozenset[str], System | None]] = weakref.WeakKeyDictionary()
+_systems: weakref.WeakKeyDictionary[Posterior, dict[frozenset[str], AnySystem | None]] = weakref.WeakKeyDictionary()
 
 
-def _system(plain: Posterior, excluded: frozenset[str] = frozenset()) -> System | None:
+def _system(plain: Posterior, excluded: frozenset[str] = frozenset()) -> AnySystem | None:
     """Each posterior's is worked out once."""
     known, binding = _systems.setdefault(plain, {}), plain.binding
     if excluded not in known:
@@ -144,13 +147,19 @@ def _system(plain: Posterior, excluded: frozenset[str] = frozenset()) -> System 
     return known[excluded]
 
 
-def system_of(binding: Binding, found: Structure | None, most_work: float) -> System | None:
+def system_of(binding: Binding, found: Structure | None, most_work: float) -> AnySystem | None:
     def evaluate(node: Node) -> np.ndarray:
         return binding.evaluator.run([node], {})[0][0].numpy(force=True)
 
+    if found is None:
+        return None
     try:
         with np.errstate(all="ignore"):
-            return None if found is None else System(found, evaluate, most_work)
+            return (
+                DenseSystem(found, most_work / _GREATEST_GUESS)
+                if is_dense(found)
+                else System(found, evaluate, most_work)
+            )
     except TooDense:
         return None
 
@@ -175,7 +184,9 @@ def _structure(binding: Binding, excluded: frozenset[str], fewest: int) -> Struc
     return _structure(binding, excluded | followed, fewest) if followed else found
 
 
-def _bounded(system: System, plain: Posterior, positions: np.ndarray) -> Iterator[tuple[str, Node, list[np.ndarray]]]:
+def _bounded(
+    system: AnySystem, plain: Posterior, positions: np.ndarray
+) -> Iterator[tuple[str, Node, list[np.ndarray]]]:
     """For each unknown that has bounds: its name, its variable, and its draws, low bounds and high bounds."""
     found = system.structure
     for site, u in zip(found.sites, found.unknowns, strict=True):
@@ -184,7 +195,7 @@ def _bounded(system: System, plain: Posterior, positions: np.ndarray) -> Iterato
             yield site.name, u, values_at(plain, [Array(node, u.axes) for node in nodes], positions)
 
 
-def _with_binding_bounds(system: System, plain: Posterior, positions: np.ndarray) -> frozenset[str]:
+def _with_binding_bounds(system: AnySystem, plain: Posterior, positions: np.ndarray) -> frozenset[str]:
     """The unknowns whose bounds bind, and which can go level by level instead."""
     levels = {each.site.name for each in levels_of(plain.binding)}
     return frozenset(
@@ -197,7 +208,7 @@ def _with_binding_bounds(system: System, plain: Posterior, positions: np.ndarray
 # Their data
 
 
-def margins_of(system: System, plain: Posterior, positions: np.ndarray) -> dict[str, np.ndarray]:
+def margins_of(system: AnySystem, plain: Posterior, positions: np.ndarray) -> dict[str, np.ndarray]:
     """A wider margin bends more of the posterior, and a narrower one is a steeper wall."""
     margins = {}
     for _, u, (x, low, high) in _bounded(system, plain, positions):
@@ -207,7 +218,9 @@ def margins_of(system: System, plain: Posterior, positions: np.ndarray) -> dict[
     return margins
 
 
-def typical_of(system: System, plain: Posterior, positions: np.ndarray) -> Typical:
+def typical_of(system: AnySystem, plain: Posterior, positions: np.ndarray) -> Typical | None:
+    if isinstance(system, DenseSystem):
+        return None
     found = system.structure
     nodes = [node for node, _ in system.atoms], found.unknowns, system.recurrences
     atoms, own, states = (values_at(plain, graph.substitute(each, found.bounded), positions) for each in nodes)
@@ -215,20 +228,25 @@ def typical_of(system: System, plain: Posterior, positions: np.ndarray) -> Typic
 
 
 def in_form(
-    system: System,
+    system: AnySystem,
     form: Form,
     binding: Binding,
     observations: Observations | None = None,
     typical: Typical | None = None,
     margins: Mapping[str, np.ndarray] | None = None,
 ) -> Change:
-    step, data = system.whitening(form, observations, typical)
+    step: Pass
+    if isinstance(system, DenseSystem):
+        step, data = system.whitening(form, observations)
+    else:
+        step, data = system.whitening(form, observations, typical)
+    sites = tuple(site.name for site in system.structure.sites)
     arrays = {**data, **(margins or {})}
     constants = {name: torch.tensor(x, dtype=torch.float64, device=binding.device)[None] for name, x in arrays.items()}
-    *others, last = (f"`{name}`" for name in step.sites)
+    *others, last = (f"`{name}`" for name in sites)
     names = f"{', '.join(others)} and {last}" if others else last
     how = "exactly, given the other latents" if form == "integrated" else "whitened"
-    return Change((step,), constants, step.sites, (f"{names} {how}",))
+    return Change((step,), constants, sites, (f"{names} {how}",))
 
 
 def _with_z(change: Change, plain: Posterior, position: np.ndarray, z: np.ndarray) -> np.ndarray:
@@ -248,11 +266,14 @@ def _step_cost(plain: Posterior) -> float:
 
 
 def _best_form(
-    system: System, plain: Posterior, observations: Observations | None, typical: Typical, has_draws: bool
+    system: AnySystem, plain: Posterior, observations: Observations | None, typical: Typical | None, has_draws: bool
 ) -> Form | None:
     """That which promises the most effective draws for its cost, unless going level by level does."""
+    can_integrate = system.is_exact and system.size < plain.dimension
+    if isinstance(system, DenseSystem) or typical is None:  # The gradient has a dense factorisation anyway.
+        return "integrated" if can_integrate else "factored"
     gains: dict[Form, float] = {}
-    if system.is_exact and system.size < plain.dimension:
+    if can_integrate:
         gains["integrated"] = 1 + (_INTEGRATED_GAIN - 1) * (system.size / plain.dimension) ** 2
     elif system.has_left_out:
         gains["factored"] = _INCOMPLETE_GAIN

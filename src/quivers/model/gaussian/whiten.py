@@ -33,6 +33,8 @@ from quivers.model.target import ChangeOfVariables, Target
 Form: TypeAlias = Literal["integrated", "factored", "fixed"]
 # Each has columns of one length.
 Tables: TypeAlias = dict[str, dict[str, np.ndarray]]
+# Given z and a value for each unknown: the unknowns at z, end to end; the log Jacobian; and the z of those values.
+Maps: TypeAlias = Callable[[Node, Mapping[Node, Node]], tuple[Node, Node, Node]]
 
 _NAME = "gaussian"
 # What a gradient pays for each term of a sum whose terms lie anywhere, in the units of `Op.cost`.
@@ -62,16 +64,16 @@ def _nodes(found: Structure) -> list[Node]:
     return graph.walk(found.roots, lambda node: node.free)
 
 
-def _flat(axes: Axes) -> Node:
+def flat_index(axes: Axes) -> Node:
     """Each element's place in row-major order."""
     return functools.reduce(lambda flat, axis: flat * axis.size + ir.iota(axis), axes, ir.const(0.0))
 
 
-def _joined(parts: Sequence[Node], axis: Axis) -> Node:
+def end_to_end(parts: Sequence[Node], axis: Axis) -> Node:
     """The elements of the parts, end to end."""
     joined, start = ir.const(0.0), 0
     for part in parts:
-        joined += ir.scatter(part, {axis: start + _flat(part.axes)}, part.axes)
+        joined += ir.scatter(part, {axis: start + flat_index(part.axes)}, part.axes)
         start += ir.count(part.axes)
     return joined
 
@@ -85,7 +87,7 @@ class _Whitening:
         self.axes = {table: Axis(self.entry.order, f"{_NAME} {table}", 0, length) for table, length in step.lengths}
         parts = [1.0 / self.nodes[place] if is_reciprocal else self.nodes[place] for place, is_reciprocal in step.atoms]
         along = Axis(self.entry.order, f"{_NAME} atom", 0, 1 + sum(ir.count(part.axes) for part in parts))
-        atoms = _joined([ir.const(1.0), *parts], along)
+        atoms = end_to_end([ir.const(1.0), *parts], along)
         factors = (ir.gather(atoms, {along: self.column("monomials", str(k))}) for k in range(step.degree))
         self.monomials = functools.reduce(operator.mul, factors, ir.const(1.0))
 
@@ -135,11 +137,11 @@ class _Whitening:
 
     def with_states(self, own: Mapping[Node, Node]) -> Node:
         """The unknowns, given the program's own."""
-        unknowns = _joined([ir.expand(x, u.axes) for u, x in own.items()], self.unknown)
+        unknowns = end_to_end([ir.expand(x, u.axes) for u, x in own.items()], self.unknown)
         recurrences = graph.substitute([self.nodes[place] for place in self.step.recurrences], own)
         for number, node in enumerate(recurrences):
             along, element = self.unknown.fresh(ir.count(node.axes)), self.vector(f"states {number}", self.unknown)
-            states = ir.gather(_joined([node], along), {along: ir.apply("maximum", element, 0.0)})
+            states = ir.gather(end_to_end([node], along), {along: ir.apply("maximum", element, 0.0)})
             unknowns = where(element < 0.0, unknowns, states)
         return unknowns
 
@@ -153,39 +155,48 @@ class _Whitening:
         return own, ir.total(log(abs(self.terms("pivots"))), [pivots]) if pivots.size else ir.const(0.0)
 
     def target(self) -> Target:
-        found, is_integrated = self.structure, self.step.form == "integrated"
-        pairs = dict(zip(found.sites, found.unknowns, strict=True))
-        bounds = {u: _Softened(each, margin(u)) for site, u in pairs.items() if (each := bounds_of(found.target, site))}
-        known = self.with_states(
-            {u: bounds[u].backward(found.bounded[u]) if u in bounds else u for u in found.unknowns}
-        )
-        z = Array(ir.variable("whitened unknowns", [self.unknown]), (self.unknown,))
-        unknowns, log_jacobian, whitened = self.maps(z.node, known)
-        own, more = self.with_innovations(unknowns)
-        log_jacobian += more + is_integrated * found.size * LOG_ROOT_TWO_PI
+        def maps(z: Node, own: Mapping[Node, Node]) -> tuple[Node, Node, Node]:
+            unknowns, log_jacobian, whitened = self.maps(z, self.with_states(own))
+            innovations, more = self.with_innovations(unknowns)
+            return innovations, log_jacobian + more, whitened
 
-        # The largest site holds all of z, and the others have no coordinates.
-        holder, nothing = max(pairs, key=lambda site: ir.count(pairs[site].axes)), self.unknown.fresh(0)
-        changes, start = [], 0
-        for site, u in pairs.items():
-            value, logs = self.at(own, start + _flat(u.axes)), log_jacobian if site is holder else ir.const(0.0)
-            start += ir.count(u.axes)
-            if u in bounds:
-                value, more = bounds[u].forward(value)
-                logs += ir.total(more, u.axes)
-            coordinate, back = Array(ir.variable(f"whitened {site.name}", [nothing]), (nothing,)), ir.const(0.0)
-            if site is holder and not is_integrated:
-                coordinate, back = z, whitened
-            changes.append(ChangeOfVariables(site, coordinate, value, Array(logs, ()), back))
-        changed = found.target.changed(changes)
-        to_previous = tuple(
-            replace(x, node=bounds[old.node].interval.unconstrain(x.node)) if old.node in bounds else x
-            for old, x in zip(found.target.coordinates, changed.to_previous, strict=True)
+        return whitened_target(self.structure, self.unknown, self.step.form == "integrated", maps)
+
+
+def whitened_target(found: Structure, unknown: Axis, is_integrated: bool, maps: Maps) -> Target:
+    """In the coordinate z, along the axis `unknown`, or else without it."""
+    pairs = dict(zip(found.sites, found.unknowns, strict=True))
+    bounds = {u: _Softened(each, margin(u)) for site, u in pairs.items() if (each := bounds_of(found.target, site))}
+    known = {u: bounds[u].backward(found.bounded[u]) if u in bounds else u for u in found.unknowns}
+    z = Array(ir.variable("whitened unknowns", [unknown]), (unknown,))
+    own, log_jacobian, whitened = maps(z.node, known)
+    log_jacobian += is_integrated * found.size * LOG_ROOT_TWO_PI
+
+    # The largest site holds all of z, and the others have no coordinates.
+    holder, nothing = max(pairs, key=lambda site: ir.count(pairs[site].axes)), unknown.fresh(0)
+    changes, start = [], 0
+    for site, u in pairs.items():
+        value, logs = (
+            ir.gather(own, {unknown: start + flat_index(u.axes)}),
+            log_jacobian if site is holder else ir.const(0.0),
         )
-        changed = replace(changed, to_previous=to_previous)
-        if not is_integrated:
-            return changed
-        return replace(changed.substituted({z.node: ir.const(0.0)}), values=changed.values, noise=(z,))
+        start += ir.count(u.axes)
+        if u in bounds:
+            value, more = bounds[u].forward(value)
+            logs += ir.total(more, u.axes)
+        coordinate, back = Array(ir.variable(f"whitened {site.name}", [nothing]), (nothing,)), ir.const(0.0)
+        if site is holder and not is_integrated:
+            coordinate, back = z, whitened
+        changes.append(ChangeOfVariables(site, coordinate, value, Array(logs, ()), back))
+    changed = found.target.changed(changes)
+    to_previous = tuple(
+        replace(x, node=bounds[old.node].interval.unconstrain(x.node)) if old.node in bounds else x
+        for old, x in zip(found.target.coordinates, changed.to_previous, strict=True)
+    )
+    changed = replace(changed, to_previous=to_previous)
+    if not is_integrated:
+        return changed
+    return replace(changed.substituted({z.node: ir.const(0.0)}), values=changed.values, noise=(z,))
 
 
 def margin(unknown: Node) -> Node:
