@@ -20,8 +20,9 @@ TILE = 128
 
 # In cycles: how long most steps keep the next one waiting, and how much of that a stage may hold.
 USUAL_LATENCY, _STAGE_LATENCY = 3, 45
-# With fewer rows there is nothing to overlap, and an inner loop this long overlaps by itself.
-_FEWEST_STAGED_ROWS, _LONG_INNER_LOOP = 24, 16
+# With fewer rows, or trips within a block of rows, there is nothing to overlap,
+# and an inner loop this long overlaps by itself.
+_FEWEST_STAGED_ROWS, _FEWEST_STAGED_TRIPS, _LONG_INNER_LOOP = 24, 8, 16
 # This many series side by side fill enough of a vector, and each step of a window then reads them together.
 _FEWEST_SERIES = 4
 
@@ -160,7 +161,12 @@ class Schedule:
                 if kinds[node] == kind and all(arg in group and self._fuses(arg, node, kind[0]) for arg in unmet):
                     group[node] = None
             waiting = [node for node in waiting if node not in group]
-            body.extend(self._place(list(group), kind, path, entered))
+            # A loop within a block of rows is short enough to run whole for each stage.
+            axis, mode = kind
+            is_in_block = mode == "any" and any(loop.vectorised for loop in path)
+            stages = self._stages([*group], axis, bound) if axis and is_in_block and axis.size <= TILE else [[*group]]
+            for stage in stages:
+                body.extend(self._place(stage, kind, path, entered))
         return body
 
     def _place(
@@ -181,7 +187,7 @@ class Schedule:
         if mode in self.scans:
             loop.scan, entered = self.scans[mode], entered | {mode}
             group = [*graph.dependents(group[0].args, {mode}), *group]
-        stages = self._stages(group, axis) if loop.vectorised else [group]
+        stages = self._stages(group, axis, set()) if loop.vectorised else [group]
         if len(stages) == 1:
             loop.body = self._arrange(group, (*path, loop), entered)
         else:
@@ -202,9 +208,12 @@ class Schedule:
             return self._through_inlined(frontier(node.args[0], name))
         return self._through_inlined(node.args)
 
-    def _stages(self, group: list[Node], axis: Axis) -> list[list[Node]]:
-        slow = (node for node in group if self._rules[node.op].latency > _STAGE_LATENCY)
-        if axis.size < _FEWEST_STAGED_ROWS or any(count(node.axes) > _LONG_INNER_LOOP * axis.size for node in slow):
+    def _stages(self, group: list[Node], axis: Axis, bound: set[Axis]) -> list[list[Node]]:
+        """`bound` is empty for the vectorised loop, and for one within it has the axes of the loops around."""
+        slow = (count(without(node.axes, bound)) for node in group if self._rules[node.op].latency > _STAGE_LATENCY)
+        if axis.size < (_FEWEST_STAGED_TRIPS if bound else _FEWEST_STAGED_ROWS) or any(
+            size > _LONG_INNER_LOOP * axis.size for size in slow
+        ):
             return [group]
         # The stage that each node is in, and when it is done, counting from that stage's start.
         times: dict[Node, tuple[int, int]] = {}
