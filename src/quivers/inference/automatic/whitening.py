@@ -46,7 +46,7 @@ _LANCZOS_STEPS, _LANCZOS_STARTS = 50, 4
 # A metric learns this many directions from warm-up, among no more than so many coordinates.
 _SOFT_DIRECTIONS, _MOST_LEARNT = 4, 1000
 _FEWEST_PROBES, _MOST_PROBED = 6, 200_000
-_NEWTON_STEPS, _SETTLED = 8, 0.3
+_NEWTON_STEPS, _SETTLED, _TRIALS = 8, 0.3, 12
 # The share of draws near a bound, or of observations far from their predictors, that is too much to ignore.
 _OFTEN = 0.05
 
@@ -74,6 +74,7 @@ def can_whiten(plain: Posterior) -> bool:
     return _system(plain) is not None
 
 
+@np.errstate(all="ignore")
 def first_whitening(plain: Posterior, random: np.random.Generator) -> tuple[Change, np.ndarray | None]:
     """Before there are draws. If it changes nothing, it may give positions whose unknowns are about right instead."""
     system, at = _system(plain), np.zeros((1, plain.dimension))
@@ -86,7 +87,7 @@ def first_whitening(plain: Posterior, random: np.random.Generator) -> tuple[Chan
         if observations is None or observations.far_share < _OFTEN:
             break
         change = in_form(system, "factored", plain.binding, observations, typical, margins)
-        before, at = at, _with_z(change, plain, at, np.zeros((1, system.size)))
+        before, at = at, _with_z(change, plain, at)
         if not _SETTLED < abs(at - before).max() < math.inf:
             break
         observations = of_predictors(system, plain, at, random)
@@ -94,13 +95,15 @@ def first_whitening(plain: Posterior, random: np.random.Generator) -> tuple[Chan
     if form is None and not levels_of(plain.binding):
         return Change(), None
     change = in_form(system, form or "factored", plain.binding, observations, typical, margins)
-    z = np.zeros((1, system.size)) if form else random.standard_normal((_FEWEST_PROBES, system.size))
-    positions = _with_z(change, plain, np.zeros((1, plain.dimension)), z)
-    if np.isnan(positions).any():
-        return Change(), None
-    return (change, None) if form else (Change(), positions)
+    if form is None:
+        origin, z = np.zeros((_TRIALS, plain.dimension)), random.standard_normal((_TRIALS, system.size))
+        positions = _with_z(change, plain, origin, z)
+        return Change(), positions if np.isfinite(positions).all() else None
+    nearby = random.normal(0.0, 0.1, (_TRIALS, plain.dimension))
+    return Change() if _is_singular(_with_z(change, plain, nearby)) else change, None
 
 
+@np.errstate(all="ignore")
 def whitening(plain: Posterior, positions: np.ndarray, random: np.random.Generator) -> Change:
     """From some draws."""
     system = _system(plain)
@@ -116,7 +119,7 @@ def whitening(plain: Posterior, positions: np.ndarray, random: np.random.Generat
     if form is None:
         return Change()
     change = in_form(system, form, plain.binding, observations, typical, margins_of(system, plain, positions))
-    return Change() if np.isnan(_with_z(change, plain, positions[:1], np.zeros((1, system.size)))).any() else change
+    return Change() if _is_singular(_with_z(change, plain, positions[:_TRIALS])) else change
 
 
 def levels_of(binding: Binding, whitened: Sequence[str] = ()) -> list[Hierarchy]:
@@ -249,13 +252,23 @@ def in_form(
     return Change((step,), constants, sites, (f"{names} {how}",))
 
 
-def _with_z(change: Change, plain: Posterior, position: np.ndarray, z: np.ndarray) -> np.ndarray:
-    """The position with the unknowns of each row of z. They are NaN if Q is singular, as an improper posterior's is."""
+def _with_z(change: Change, plain: Posterior, positions: np.ndarray, z: np.ndarray | float = 0.0) -> np.ndarray:
+    """The positions, with the unknowns that z stands for."""
     binding, passes = change.applied(plain.binding)
-    target, given = binding.target(passes), plain.inputs(position.repeat(len(z), 0))
-    inputs = [array for array in (*target.coordinates, *target.noise) if ir.count(array.axes)]
-    parts = [given[array].numpy(force=True).reshape(len(z), -1) if array in given else z for array in inputs]
+    target, given = binding.target(passes), plain.inputs(positions)
+    inputs, parts = (*target.coordinates, *target.noise), []
+    for array in inputs:
+        shape = len(positions), ir.count(array.axes)
+        if array in given:
+            parts.append(given[array].numpy(force=True).reshape(shape))
+        else:
+            parts.append(np.broadcast_to(z if shape[1] else 0.0, shape))
     return mapped(binding, target.to_previous, inputs, np.hstack(parts))
+
+
+def _is_singular(positions: np.ndarray) -> bool:
+    """Whether Q is, as that of an improper posterior may be. Rounding then decides if each factorisation fails."""
+    return np.isnan(positions).any(1).sum() > 1
 
 
 # The form
