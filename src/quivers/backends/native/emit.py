@@ -228,6 +228,14 @@ class Emitter:
         self._stack_used += max(layout.size, ALIGNMENT)
         return Buffer(self.b.allocate(layout.size), layout)
 
+    def released(self, buffer: Buffer) -> Buffer:
+        """What to read a buffer through. A loop that is not unrolled would keep a small one out of the registers."""
+        if not (self.b.is_cold and buffer.layout.others and buffer.layout.size <= _SMALL):
+            return buffer
+        copy = self.allocate(buffer.layout)
+        self.b.copy(buffer.pointer, copy.pointer, buffer.layout.size)
+        return copy
+
     def buffer(self, node: Node) -> Buffer:
         """Where the node is kept: only as much of it as outlives one trip of the loops that its readers share."""
         if not node.free:

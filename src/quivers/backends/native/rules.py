@@ -144,9 +144,9 @@ class ReductionRule(NativeRule):
             buffer.store(part, emitter.at)
 
     def finish(self, emitter: Emitter, node: Node, axis: Axis) -> None:
-        along = emitter.vector_axis(node)
+        along, buffers = emitter.vector_axis(node), [*map(emitter.released, emitter.accumulators[node])]
         with emitter.each(node.axes):
-            parts = [part.load(emitter.whole_block(along)) for part in emitter.accumulators[node]]
+            parts = [buffer.load(emitter.whole_block(along)) for buffer in buffers]
             emitter.define(node, self.result(emitter.b, parts, along == axis))
 
 
