@@ -12,8 +12,9 @@ from collections.abc import Sequence
 from types import NoneType
 from typing import NamedTuple
 
+from quivers.backends.native.buffers import Buffer, MemoryLayout
 from quivers.backends.native.emit import Emitter
-from quivers.backends.native.llvm import INT, Buffer, IRBuilder, LLVMValue, MemoryLayout
+from quivers.backends.native.llvm import INT, IRBuilder, LLVMValue
 from quivers.backends.native.math import log, power_of_two, truth
 from quivers.ir import Axes, Axis, Node, const, count, graph, iota, total, union, without
 from quivers.ir.functions import equal, exp, floor, maximum, minimum, where

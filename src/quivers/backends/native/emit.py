@@ -8,20 +8,8 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Protocol
 
-from quivers.backends.native.llvm import (
-    ALIGNMENT,
-    BOOL,
-    INT,
-    POINTER,
-    Buffer,
-    IRBuilder,
-    Lanes,
-    LLVMOperand,
-    LLVMValue,
-    MemoryLayout,
-    Offsets,
-    Positions,
-)
+from quivers.backends.native.buffers import Buffer, Lanes, MemoryLayout, Offsets, Positions
+from quivers.backends.native.llvm import ALIGNMENT, BOOL, INT, POINTER, IRBuilder, LLVMOperand, LLVMValue
 from quivers.backends.native.math import number
 from quivers.backends.native.schedule import TILE, Loop, Looping, Schedule, longest_first
 from quivers.ir import Array, Axes, Axis, Node, count, graph, without

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
+from quivers.backends.native.buffers import Buffer, MemoryLayout
 from quivers.backends.native.emit import Emitter, whole
-from quivers.backends.native.llvm import ALIGNMENT, FLOAT, INT, Buffer, IRBuilder, LLVMValue, MemoryLayout
+from quivers.backends.native.llvm import ALIGNMENT, FLOAT, INT, IRBuilder, LLVMValue
 from quivers.backends.native.math import log, maximum, number, truth
 from quivers.ir import Axis, Node, without
 from quivers.ir.linear_algebra import EIGH, INVERSE, LEAST_GAP, LOGDET, MATRIX_EXP, OWN_GAP

@@ -10,8 +10,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+from quivers.backends.native.buffers import MemoryLayout
 from quivers.backends.native.emit import Emitter
-from quivers.backends.native.llvm import IRBuilder, LLVMValue, MemoryLayout
+from quivers.backends.native.llvm import IRBuilder, LLVMValue
 from quivers.backends.native.math import truth
 from quivers.ir import Axes, Node, count, fresh_name, graph, union, variable, without
 from quivers.ir.forms import affine

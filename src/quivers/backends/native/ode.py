@@ -5,8 +5,9 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 
+from quivers.backends.native.buffers import Buffer, MemoryLayout
 from quivers.backends.native.emit import Emitter
-from quivers.backends.native.llvm import ALIGNMENT, FLOAT, INT, POINTER, Buffer, LLVMValue, MemoryLayout
+from quivers.backends.native.llvm import ALIGNMENT, FLOAT, INT, POINTER, LLVMValue
 from quivers.backends.native.math import call_c
 from quivers.backends.native.schedule import Schedule
 from quivers.ir import Array, Axes, Axis, Node, const, count, graph, iota

@@ -13,22 +13,13 @@ from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 from quivers.backends.native import expansions, linear_algebra
+from quivers.backends.native.buffers import Buffer, Lanes, MemoryLayout, Offsets, Positions
 from quivers.backends.native.chains import ForwardBackward, batch_of
 from quivers.backends.native.emit import Emitter, NativeRule, whole
 from quivers.backends.native.expansions import MATMUL, SUM_OF_LOGS, fuse_sums
 from quivers.backends.native.linear_algebra import call_fortran, reference
 from quivers.backends.native.linear_scans import emit_linear_scan, fuse_linear_scans, series_of
-from quivers.backends.native.llvm import (
-    FLOAT,
-    INT,
-    Buffer,
-    IRBuilder,
-    Lanes,
-    LLVMValue,
-    MemoryLayout,
-    Offsets,
-    Positions,
-)
+from quivers.backends.native.llvm import FLOAT, INT, IRBuilder, LLVMValue
 from quivers.backends.native.math import (
     call_c,
     exp,

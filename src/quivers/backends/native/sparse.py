@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from quivers.backends.native.buffers import Buffer, MemoryLayout
 from quivers.backends.native.emit import Emitter
-from quivers.backends.native.llvm import INT, Buffer, MemoryLayout
+from quivers.backends.native.llvm import INT
 from quivers.ir import Axis, Node
 from quivers.ir.sparse import vector_axes, work_size
 
