@@ -158,6 +158,14 @@ def test_a_singular_precision_is_not_factored():
     assert np.isfinite(coordinates.initial(plain).posterior.evaluate(np.zeros((1, plain.dimension)))[0])
 
 
+def test_a_scale_that_rounding_would_lose_goes_level_by_level():
+    plain = plain_posterior(f"{TOP}; sample a : J <- Normal(mu, tau); observe y : Row <- Normal(a[g], 1)")
+    points = scattered(plain)
+    assert coordinates.adapted(plain, points, 0).posterior.dimension == 1
+    points[:, 1] = np.linspace(-19, 0, len(points))
+    assert coordinates.adapted(plain, points, 0).description == "`a` non-centred"
+
+
 def test_a_bound_that_binds_is_exact():
     y = np.array([0.3, -1.0, 2.0, -0.2])
     text = (

@@ -37,11 +37,6 @@ class Coordinates:
     posterior: Posterior
     description: str = ""
 
-    @property
-    def is_final(self) -> bool:
-        """Whether all that it does is to integrate latents out, which no draws could improve."""
-        return bool(self.posterior.target.noise) and len(self.posterior.passes) == len(UNCONSTRAINED) + 1
-
     def from_plain(self, positions: np.ndarray) -> np.ndarray:
         binding, passes = self.posterior.binding, self.posterior.passes
         for end in range(len(UNCONSTRAINED), len(passes)):

@@ -119,7 +119,12 @@ def whitening(plain: Posterior, positions: np.ndarray, random: np.random.Generat
     if form is None:
         return Change()
     change = in_form(system, form, plain.binding, observations, typical, margins_of(system, plain, positions))
-    return Change() if _is_singular(_with_z(change, plain, positions[:_TRIALS])) else change
+    trials = positions[:_TRIALS]
+    # Rounding spoils Q where a scale is 10⁻⁸ of the data's error. If the draws come near that, levels do better.
+    levels = [each for each in levels_of(plain.binding) if each.site.name in change.sites]
+    if form == "integrated" and levels and not any(each.is_recurrent for each in levels):
+        trials = 2 * positions - positions.mean(0)
+    return Change() if _is_singular(_with_z(change, plain, trials)) else change
 
 
 def levels_of(binding: Binding, whitened: Sequence[str] = ()) -> list[Hierarchy]:

@@ -86,6 +86,10 @@ class Hierarchy:
         return self.loc.free | self.scale.free
 
     @property
+    def is_recurrent(self) -> bool:
+        return self.coordinate.node.attr in self.reads
+
+    @property
     def value(self) -> Node:
         return self.loc + self.scale * self.coordinate.node if self.is_noise else self.coordinate.node
 
@@ -210,7 +214,7 @@ def _as_noise(model: Model, site: Site, coordinate: Array) -> Hierarchy | None:
 def _solved(each: Hierarchy) -> tuple[Node, Node]:
     """`forward`, row by row if the site reads its own `prev`."""
     own = each.coordinate.node
-    if own.attr not in each.reads:
+    if not each.is_recurrent:
         return each.forward(own)
     if each.site.step_axis is None or each.is_noise:
         raise graph.CrossesAxis
