@@ -117,6 +117,16 @@ class Posterior(ABC):
     def compiled(self) -> CompiledDensity:
         """For the sampler. It is valid while this object lives."""
 
+    @cached_property
+    def plates(self) -> list[np.ndarray]:
+        """The places in a position of the latents that share their axes, each of shape (latents, elements)."""
+        found: dict[ir.Axes, list[np.ndarray]] = {}
+        start = 0
+        for array in self.coordinates:
+            found.setdefault(array.axes, []).append(start + np.arange(ir.count(array.axes)))
+            start += ir.count(array.axes)
+        return [np.array(places) for places in found.values()]
+
     def inputs(self, positions: np.ndarray | Tensor) -> dict[Array, Tensor]:
         rows = torch.as_tensor(positions, device=self.binding.device)
         return dict(zip(self.coordinates, split(rows, [array.axes for array in self.coordinates]), strict=True))

@@ -140,6 +140,7 @@ class PosteriorRun(ChainRun):
         self.workers, self.posterior = workers, posterior
         engine = workers.engine(posterior, kernel, monitor)
         super().__init__(engine, monitor, starts, seed, num_warmup if posterior.dimension else 0, metric)
+        self.warmup.plates = posterior.plates
 
     def draw(self, count: int) -> Chains:
         check_draws(len(self.states) * (self.num_draws + count), self.posterior.dimension)
@@ -206,7 +207,7 @@ class PosteriorRun(ChainRun):
             moved.append(replace(state, position=points[0, -1], gradient=None, num_gradients=count))
         self.engine.close()
         self.posterior, self.engine = posterior, self.workers.engine(posterior, kernel, self.monitor)
-        self._needs_scales = positions.shape[1] == 1
+        self._needs_scales, self.warmup.plates = positions.shape[1] == 1, posterior.plates
         with one_blas_thread():
             self.states = self.warmup.resume(kernel, self.engine.cost, moved, history, is_settled)
 

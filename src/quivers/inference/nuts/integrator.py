@@ -29,9 +29,10 @@ from quivers.backends.compilation import (
 )
 from quivers.inference.nuts.linalg import copy, row
 from quivers.inference.nuts.metric import MetricState, correlate
+from quivers.inference.nuts.warps import warp_gradient, warp_velocity
 from quivers.inference.nuts.workspace import Workspace, record
 
-# A point is three vectors and a block, whose first two lanes are the log density and the energy.
+# A point is three vectors and a block, whose lanes are the log density, the energy and the warped log density.
 POSITION, GRADIENT, WHITENED_GRADIENT, LOG_DENSITY = range(4)
 _NUM_POINTS = 5  # The current one, the proposal, a trajectory's two ends, and the next.
 
@@ -109,7 +110,8 @@ def energy(point: Address, width: int) -> float:
 
 @inlined
 def set_energy(point: Address, squared_momentum: float, width: int) -> None:
-    doubles(row(point, LOG_DENSITY, width))[1] = 0.5 * squared_momentum - log_density(point, width)
+    lanes = doubles(row(point, LOG_DENSITY, width))
+    lanes[1] = 0.5 * squared_momentum - lanes[2]
 
 
 @inlined
@@ -132,7 +134,7 @@ def evaluate(integrator: Integrator, point: Address) -> float:
 
 @inlined
 def whiten_gradient(integrator: Integrator, point: Address) -> None:
-    """Bring a point's whitened gradient up to date with its gradient and the metric."""
+    """Bring a point's whitened gradient and warped log density up to date with its gradient and the metric."""
     _whiten(integrator, row(point, WHITENED_GRADIENT, integrator.width), point)
 
 
@@ -142,6 +144,10 @@ def _whiten(integrator: Integrator, out: Address, point: Address) -> None:
     scaled, scales, gradient = blocks(integrator.velocity), blocks(metric.scales), blocks(row(point, GRADIENT, width))
     for i in range(width):
         scaled[i] = scales[i] * gradient[i]
+    lanes = doubles(row(point, LOG_DENSITY, width))
+    lanes[2] = lanes[0]
+    if metric.warps.count:
+        lanes[2] += warp_gradient(metric.warps, integrator.velocity, point, row(point, GRADIENT, width), metric.scales)
     correlate(metric, out, integrator.velocity)
 
 
@@ -237,7 +243,7 @@ def _stage(
     position, force, new = blocks(end), blocks(row(end, WHITENED_GRADIENT, width)), blocks(end_momentum)
     scales, gradient, velocity = blocks(metric.scales), blocks(row(end, GRADIENT, width)), blocks(integrator.velocity)
     squares = changes = splat(0.0)
-    if metric.rank == 0:  # The general case below, with its loops fused.
+    if metric.rank + metric.warps.count == 0:  # The general case below, with its loops fused.
         for i in range(width):
             new[i] = halfway = old[i] + first_kick * old_force[i]
             position[i] = old_position[i] + drift * scales[i] * halfway
@@ -252,6 +258,8 @@ def _stage(
         for i in range(width):
             new[i] = old[i] + first_kick * old_force[i]
         correlate(metric, integrator.velocity, end_momentum)
+        if metric.warps.count:
+            warp_velocity(metric.warps, integrator.velocity, start, metric.scales, step_size)
         for i in range(width):
             position[i] = old_position[i] + drift * scales[i] * velocity[i]
         evaluate(integrator, end)

@@ -2,11 +2,12 @@
 
 A whitened move p changes the position by S C p. S is the diagonal matrix of scales. C = I + Σ stretch · u uᵀ over
 some orthonormal directions u: none for a diagonal metric. The inverse mass matrix is S C² S.
+A skewed coordinate may be warped first, as `warps.py` describes.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ import numpy as np
 from quivers.backends.compilation import LANES, Address, compiled, doubles
 from quivers.backends.native.function import aligned_zeros
 from quivers.inference.nuts.linalg import add_multiple, combine, dot, row
+from quivers.inference.nuts.warps import NO_WARPS, Warps
 from quivers.inference.nuts.workspace import Workspace, record
 from quivers.util import cached_property
 
@@ -28,13 +30,14 @@ class Metric:
     """What warm-up settled on. `kind` is "diagonal", "low_rank" or "dense".
 
     Once each coordinate is divided by its scale, the inverse mass matrix has the given `eigenvalues` along the rows of
-    `directions`, which are orthonormal, and 1 elsewhere.
+    `directions`, which are orthonormal, and 1 elsewhere. All this is of the coordinates after any `warps`.
     """
 
     kind: str
     scales: np.ndarray
     eigenvalues: np.ndarray
     directions: np.ndarray
+    warps: np.ndarray = field(default_factory=lambda: NO_WARPS)
 
     @staticmethod
     def diagonal(scales: np.ndarray) -> Metric:
@@ -56,7 +59,7 @@ class Metric:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of what is packed would not be aligned."""
-        return Metric, (self.kind, self.scales, self.eigenvalues, self.directions)
+        return Metric, (self.kind, self.scales, self.eigenvalues, self.directions, self.warps)
 
 
 def _in_blocks(matrix: np.ndarray) -> np.ndarray:
@@ -99,6 +102,7 @@ class MetricState:
     coefficients: Address  # Scratch, with a number for each direction.
     is_dense: bool
     rank: int
+    warps: Warps
 
     def allocate(self, workspace: Workspace) -> None:
         self.dimension, self.width, self.coefficients = workspace.dimension, workspace.width, workspace.vectors(1)
@@ -106,6 +110,7 @@ class MetricState:
     def point_to(self, metric: Metric) -> None:
         self.scales, self.stretches, self.matrix = (array.ctypes.data for array in metric.packed)
         self.rank, self.is_dense = len(metric.eigenvalues), metric.kind == "dense"
+        self.warps.slots, self.warps.count = metric.warps.ctypes.data, len(metric.warps)
 
 
 @compiled

@@ -1,13 +1,13 @@
 """One chain: its state as plain data, and the only compiled function that Python calls, which advances it.
 
-An iteration makes the jumps and then a NUTS transition. During warm-up it also tunes the step size.
+An iteration makes the jumps and swaps, and then a NUTS transition. During warm-up it also tunes the step size.
 """
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -26,6 +26,7 @@ from quivers.inference.nuts.step_size import (
     tune_step_size,
 )
 from quivers.inference.nuts.streams import Stream
+from quivers.inference.nuts.swaps import NO_SWAPS, Swaps, make_swaps
 from quivers.inference.nuts.trajectory import Statistics, Trajectory, transition
 from quivers.inference.nuts.workspace import (
     Workspace,
@@ -74,8 +75,9 @@ class NUTSKernel:
 
     `step_size` is the initial step size, which is searched for when `None`. A trajectory has fewer than
     2 ** `max_tree_depth` steps. Warm-up tunes the step size towards a mean acceptance probability of
-    `target_accept`, and estimates a `metric`: "diagonal", "low_rank", "dense", or "auto" to choose among them.
-    With `jumps`, it also adds Metropolis jumps along any coordinate that trajectories fail to carry far.
+    `target_accept`, and estimates a `metric`: "diagonal", "low_rank", "dense", or "auto" to choose among them and
+    to warp skewed coordinates. With `jumps`, it also adds Metropolis jumps along any coordinate that trajectories fail
+    to carry far, and swaps between rival elements of a sparse plate.
     """
 
     step_size: float | None = None
@@ -110,6 +112,7 @@ class ChainState:
     iterations: int = 0
     num_gradients: int = 0
     is_two_stage: bool = False
+    swaps: np.ndarray = field(default_factory=lambda: NO_SWAPS)
 
 
 @dataclass(frozen=True)
@@ -141,6 +144,7 @@ class Chain:
     stream: Stream
     step_size: StepSize
     jumps: Jumps
+    swaps: Swaps
     is_evaluated: bool
     searches: bool
     tunes: bool
@@ -181,6 +185,8 @@ class Runner:
         integrator.density.num_gradients, integrator.may_climb = state.num_gradients, stage.may_climb
         integrator.is_two_stage, integrator.may_halve = state.is_two_stage, not stage.is_climbing
         chain.jumps.slots, chain.jumps.count = jumps.ctypes.data, len(jumps)
+        swaps = state.swaps.copy()
+        chain.swaps.slots, (chain.swaps.count, chain.swaps.num_latents) = swaps.ctypes.data, swaps.shape
         chain.step_size.value, chain.is_evaluated = state.step_size, state.gradient is not None
         chain.searches = stage.searches or (stage.length > 0 and not state.step_size)
         chain.length, chain.max_depth = stage.length, stage.max_depth
@@ -201,6 +207,7 @@ class Runner:
             iterations=state.iterations + done,
             num_gradients=integrator.density.num_gradients,
             is_two_stage=state.is_two_stage,
+            swaps=swaps,
         )
 
     def _current(self, part: int) -> Address:
@@ -232,6 +239,8 @@ def _run_chain(address: Address) -> None:
         statistics = _statistics_at(chain.statistics + chain.iterations * _STATISTICS_BYTES)
         if chain.jumps.count:
             make_jumps(chain.jumps, integrator, stream)
+        if chain.swaps.count:
+            make_swaps(chain.swaps, integrator, stream)
         transition(trajectory, integrator, stream, step.value, chain.max_depth, stop, statistics)
         if is_set(stop):  # The trajectory may have been cut short.
             break

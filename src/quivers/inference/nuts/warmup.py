@@ -6,6 +6,7 @@ All chains run a window, and those that are alike then pool their points for one
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -15,6 +16,8 @@ from quivers.inference.nuts.jumps import useful_jumps, with_new_jumps
 from quivers.inference.nuts.metric import MOST_DIRECTIONS, Metric, step_cost
 from quivers.inference.nuts.sampler import ChainState, NUTSKernel, Stage
 from quivers.inference.nuts.step_size import LONGEST_TWO_STAGE, suits_two_stages
+from quivers.inference.nuts.swaps import NO_SWAPS, choose_swaps, useful_swaps
+from quivers.inference.nuts.warps import FITTING_COST, MOST_WARPS, NO_WARPS, estimate_warps, warped
 
 _FIRST_WINDOW, _GROWTH = 10, 2.0
 # The end of warm-up is left to the step size: a share of a given length, or else so many points over all chains.
@@ -34,6 +37,7 @@ _SAMPLING_HORIZON = 1000  # The draws that the last metric serves. Fixed, so tha
 _SHARE, _SAVING_SHARE = 0.004, 0.2
 _ONE_LOOK, _LOOK_SHARE = 20, 0.1  # The last estimate seeks so many directions, if they cost less than this share.
 _ORDINARY_STEPS = 3.5  # A draw from a standard normal in d dimensions takes about this times d^(1/4).
+_LONG_TRAJECTORY, _WARPING_SHARE = 1.5, 0.1  # Warps are sought beyond so many times that, at this share of the work.
 _STEP_MISFIT = 3.0  # A chain keeps its own step size if it is this far from its pool's.
 
 
@@ -41,6 +45,7 @@ class Warmup:
     """`stage` is the next window, or None once warm-up is over. It holds plain data alone.
 
     `history` has each chain's recent points, of shape (2, count, dimension): positions, then gradients.
+    Swaps are sought in the `plates`, if the caller gives any.
     """
 
     def __init__(self, kernel: NUTSKernel, cost: float, num_chains: int, dimension: int, length: int | None) -> None:
@@ -52,6 +57,8 @@ class Warmup:
         self._ages, self._ranks = np.zeros((2, num_chains), int)
         self._highest, self._step_sizes = np.full((2, num_chains), np.nan)
         self._final_windows = 0
+        self.plates: Sequence[np.ndarray] = ()
+        self._warps, self._swaps = NO_WARPS, NO_SWAPS
         self.is_climbing = True
         self.stage: Stage | None = None
         if length is None or length >= _FIRST_WINDOW + _SHORTEST_FINAL:
@@ -83,7 +90,8 @@ class Warmup:
         self.steps_per_draw = statistics["num_steps"].mean()
         if not self.estimates_metric:
             self._final_windows += 1
-            states = self._with_pooled_tuning(states)
+            states, swaps = self._with_pooled_tuning(states), useful_swaps([state.swaps for state in states])
+            states = [replace(state, swaps=swaps) for state in states]
             self.stage = None if self._is_tuned(states, statistics) else replace(stage, searches=False)
             return self._with_integrators(states) if self.stage else states
 
@@ -105,7 +113,7 @@ class Warmup:
             self.length, self.is_climbing = None, False
         self.kernel, self.cost, self.dimension, self.history = kernel, cost, history[0].shape[2], history
         self._highest[:] = self._step_sizes[:] = np.nan
-        self._final_windows = 0
+        self._final_windows, self._warps = 0, NO_WARPS
         self.stage = self._next_window(window, is_settled)
         return self._with_new_metrics(states, *self._moments(states))
 
@@ -167,7 +175,7 @@ class Warmup:
         depth = self.stage.max_depth
         if depth >= min(_ENOUGH_DEPTH, self.kernel.max_tree_depth) or self.steps_per_draw < 0.75 * 2**depth:
             return False
-        moves = sum(np.square(np.diff(points[0], axis=0)).mean(axis=0) for points in self.history)
+        moves = sum(np.square(np.diff(warped(self._warps, points)[0], axis=0)).mean(axis=0) for points in self.history)
         return bool((moves < _SLOW_MOVE * variances[:, 0].sum(axis=0)).any())
 
     def _is_tuned(self, states: list[ChainState], statistics: np.ndarray) -> bool:
@@ -194,8 +202,8 @@ class Warmup:
         return has_climbed
 
     def _moments(self, states: list[ChainState]) -> tuple[list[np.ndarray], np.ndarray]:
-        """Find the pools. Return each chain's points, centred on its own mean and weighted, and their variances."""
-        deviations = [fisher.centred(points) for points in self.history]
+        """Find the pools. Return each chain's points, warped, centred on its mean and weighted, and their variances."""
+        deviations = [fisher.centred(warped(self._warps, points)) for points in self.history]
         variances = np.array([np.einsum("kni,kni->ki", each, each) / each.shape[1] for each in deviations])
         pools = fisher.find_pools(variances, np.array([state.metric.scales for state in states]))
         self.pools = [pool for pool, _ in pools]
@@ -229,7 +237,14 @@ class Warmup:
     def _with_new_metrics(
         self, states: list[ChainState], deviations: list[np.ndarray], variances: np.ndarray
     ) -> list[ChainState]:
-        states = list(states)
+        states, before, self._warps = list(states), self._warps, self._new_warps()
+        if len(before) or len(self._warps):
+            deviations, variances = self._moments(states)
+        if self.kernel.jumps and not self.is_climbing:
+            # Swaps that work leave nothing slow.
+            self._swaps = choose_swaps(self.plates, [points[0] for points in self.history], not len(self._swaps))
+        else:
+            self._swaps = NO_SWAPS
         for pool in self.pools:
             first, pooled = states[pool[0]], variances[pool].mean(axis=0)
             metric, jumps = Metric.diagonal(fisher.estimate_scales(pooled, first.metric.scales)), first.jumps
@@ -238,19 +253,35 @@ class Warmup:
                 metric = self._with_directions(metric, rank, [deviations[chain] for chain in pool])
                 self._ranks[pool] = len(metric.eigenvalues)
             if self.kernel.jumps and not self.is_climbing:
+                if len(self._warps):
+                    pooled = np.mean([self.history[chain].var(axis=1) for chain in pool], axis=0)
                 jumps = with_new_jumps(jumps, [self.history[chain][0] for chain in pool], pooled, self.steps_per_draw)
+            metric = replace(metric, warps=self._warps)
             for chain in pool:
-                states[chain] = replace(states[chain], metric=metric, jumps=jumps)
+                states[chain] = replace(states[chain], metric=metric, jumps=jumps, swaps=self._swaps)
         return states
 
-    def _with_directions(self, metric: Metric, rank: int, deviations: list[np.ndarray]) -> Metric:
-        """Estimate as many as are worth the cost, for a pool whose last metric had `rank` of them."""
+    def _new_warps(self) -> np.ndarray:
+        """All chains share them, so that their variances can be compared."""
+        is_slow = self.steps_per_draw > _LONG_TRAJECTORY * _ORDINARY_STEPS * self.dimension**0.25
+        if self.kernel.metric != "auto" or self.is_climbing or len(self.pools) > 1 or not (is_slow or len(self._warps)):
+            return NO_WARPS
+        most = max(len(self._warps), min(int(_WARPING_SHARE * self._work_to_come / FITTING_COST), MOST_WARPS))
+        return estimate_warps(self.history, most) if most else NO_WARPS
+
+    @property
+    def _work_to_come(self) -> float:
+        """That of all chains, under the next metric."""
         assert self.stage is not None
-        count, dimension, choice = sum(each.shape[1] for each in deviations), self.dimension, self.kernel.metric
         horizon = _SAMPLING_HORIZON
         if self.estimates_metric:  # Another estimate will follow.
             horizon = min(horizon, 5 * (self.iterations + self.stage.length))
-        work = len(deviations) * horizon * self.steps_per_draw * step_cost(self.cost, dimension)
+        return len(self.history) * horizon * self.steps_per_draw * step_cost(self.cost, self.dimension)
+
+    def _with_directions(self, metric: Metric, rank: int, deviations: list[np.ndarray]) -> Metric:
+        """Estimate as many as are worth the cost, for a pool whose last metric had `rank` of them."""
+        count, dimension, choice = sum(each.shape[1] for each in deviations), self.dimension, self.kernel.metric
+        work = self._work_to_come * len(deviations) / len(self.history)
 
         def affordable(saving: float) -> int:
             budget = work * (_SHARE + _SAVING_SHARE * max(0.0, 1.0 - 1.0 / saving))
