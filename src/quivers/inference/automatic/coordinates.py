@@ -95,10 +95,17 @@ def _by_levels(
         if positions is not None and np.ptp(values_at(plain, [each.coordinate], positions)[0], axis=0).any():
             probe = _in(_with_settings(change, each, binding, is_kept=True), plain)
             precision, centre = _of_level(each, plain, probe, positions, random)
-            change = _with_settings(change, each, binding, precision, centre)
             degree = _degree(each, plain, positions, precision)
+            if degree != "non-centred" or not _outnumbers_data(each, binding):
+                change = _with_settings(change, each, binding, precision, centre)
         descriptions.append(f"`{each.site.name}` {degree}")
     return _in(replace(change, descriptions=(*whitened.descriptions, *reversed(descriptions))), plain)
+
+
+def _outnumbers_data(each: Hierarchy, binding: Binding) -> bool:
+    """Then its elements share their observations, and one for each would count those many times over."""
+    observed = sum(ir.count(site.value.axes) for site in binding.model.of_kind("observed"))
+    return not binding.model.scores and 0 < observed < ir.count(each.coordinate.axes)
 
 
 def _with_levels(change: Change, levels: Sequence[Hierarchy], binding: Binding) -> Change:

@@ -27,6 +27,7 @@ _WINDOW_COST = 2e7  # Of the Python around a window. Iterations that cost less t
 _USUAL_LENGTH, _LONGEST = 150, 1000
 _EARLY_DEPTH, _EARLY_ITERATIONS, _ENOUGH_DEPTH = 5, 50, 8
 _FEWEST_TO_SETTLE = 100  # Points in a window, over all chains.
+_SHORTEST_WITH_SWAPS = 250  # An element gets swaps only once a chain has seen it stand out.
 # A settled window has no more drift in log density, in standard deviations, nor change in log step size or log scale.
 _DRIFT, _STEP_GROWTH, _SCALE_CHANGE = 0.8, 0.2, 0.4
 _PATIENCE = 200  # After so many iterations, those limits have doubled.
@@ -154,6 +155,8 @@ class Warmup:
         step_sizes = np.array([state.step_size for state in states])
         before, self._step_sizes = self._step_sizes, step_sizes
         if self.length is not None or statistics.size < _FEWEST_TO_SETTLE:
+            return False
+        if len(self._swaps) and self.iterations < _SHORTEST_WITH_SWAPS:
             return False
         tolerance, log_density = 1.0 + self.iterations / _PATIENCE, statistics["log_density"]
         half = log_density.shape[1] // 2
