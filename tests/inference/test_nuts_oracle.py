@@ -158,12 +158,44 @@ def by_weight(points):
     return [point for point, share in zip(points, shares, strict=True) if point.luck <= share][-1]
 
 
+class Warped:
+    """A density in the coordinates z, where x = centre + width · sinh(asinh(z / width) + a)."""
+
+    def __init__(self, density, warps):
+        self.density, self.columns, self.a = density, warps["coordinate"], np.arcsinh(warps["sinh"])
+        self.centre, self.width = warps["centre"], warps["width"]
+
+    def z(self, x):
+        z = x.copy()
+        z[self.columns] = self.width * np.sinh(np.arcsinh((x[self.columns] - self.centre) / self.width) - self.a)
+        return z
+
+    def x(self, z):
+        x = z.copy()
+        x[self.columns] = self.centre + self.width * np.sinh(np.arcsinh(z[self.columns] / self.width) + self.a)
+        return x
+
+    def __call__(self, z):
+        value, gradient = self.density(self.x(z))
+        angle = np.arcsinh(z[self.columns] / self.width)
+        slope, gradient = np.cosh(angle + self.a) / np.cosh(angle), gradient.copy()
+        growth = (np.tanh(angle + self.a) - np.tanh(angle)) / (self.width * np.cosh(angle))
+        gradient[self.columns] = gradient[self.columns] * slope + growth
+        return value + np.log(slope).sum(), gradient
+
+
 def gaussian(x):
     return -0.5 * x @ x, -x
 
 
 def skewed(x):
     return np.sum(2 * x - np.exp(x)), 2 - np.exp(x)
+
+
+def long_tailed(x):
+    """Two log-gammas with their tails on opposite sides, and two normals that are correlated."""
+    logs, pair = x[:2] * [1, -1], np.linalg.solve([[1, 0.99], [0.99, 1]], x[2:]) if len(x) > 2 else x[2:]
+    return np.sum(0.1 * logs - np.exp(logs)) - x[2:] @ pair / 2, np.r_[(0.1 - np.exp(logs)) * [1, -1], -pair]
 
 
 def nearly_gaussian(x):
@@ -215,9 +247,13 @@ def compare(monkeypatch):
         # A longer run starts with the same draws, so the short one shows where the random stream stood after one.
         run_chains(target, kernel, [start], warmup, 1, 0, 1, False)
         stream, fast = last_streams[-1], run_chains(target, kernel, [start], warmup, draws, 0, 1, False)
-        oracle = Oracle(density, fast.metrics[0], fast.step_size[0], kernel.max_tree_depth, stream, is_two_stage[-1])
+        warped = Warped(density, fast.metrics[0].warps)
+        oracle = Oracle(warped, fast.metrics[0], fast.step_size[0], kernel.max_tree_depth, stream, is_two_stage[-1])
         with np.errstate(all="ignore"):
-            slow = [oracle.transition(position) for position in fast.positions[0, :-1]]
+            slow = [oracle.transition(warped.z(position)) for position in fast.positions[0, :-1]]
+        for each in slow:
+            each["positions"] = warped.x(each["positions"])
+            each["log_density"] = density(each["positions"])[0]
         for name in slow[0]:
             expected = [each[name] for each in slow]
             np.testing.assert_allclose(getattr(fast, name)[0, 1:], expected, rtol=1e-6, atol=1e-9, err_msg=name)
@@ -236,6 +272,13 @@ def test_a_fixed_step_size(compare, density, dimension, step_size):
 @pytest.mark.parametrize("metric", ["diagonal", "low_rank", "dense"])
 def test_each_metric_after_warm_up(compare, metric):
     assert compare(correlated_student, np.ones(11), 200, metric=metric)[0].metrics[0].kind == metric
+
+
+@pytest.mark.parametrize("dimension", [2, 4])
+def test_warps(compare, dimension):
+    [metric] = compare(long_tailed, np.zeros(dimension), 400)[0].metrics
+    assert sorted(metric.warps["coordinate"]) == [0, 1]
+    assert dimension == 2 or metric.kind != "diagonal"
 
 
 @pytest.mark.parametrize("depth", [1, 2, 7])

@@ -119,11 +119,18 @@ class Posterior(ABC):
 
     @cached_property
     def plates(self) -> list[np.ndarray]:
-        """The places in a position of the latents that share their axes, each of shape (latents, elements)."""
+        """The places in a position of latents that share their axes, each of shape (latents, elements).
+
+        Only axes that the observations sum over count, since elements on those can stand in for each other.
+        """
+        inputs = [node for site in self.binding.model.of_kind("observed") for node in site.distribution.inputs]
+        sums = (node for node in graph.walk(inputs, lambda node: node.free) if node.op == "sum")
+        summed = {axis for node in sums for axis in ir.without(node.args[0].axes, node.axes)}
         found: dict[ir.Axes, list[np.ndarray]] = {}
         start = 0
         for array in self.coordinates:
-            found.setdefault(array.axes, []).append(start + np.arange(ir.count(array.axes)))
+            if not summed.isdisjoint(array.axes):
+                found.setdefault(array.axes, []).append(start + np.arange(ir.count(array.axes)))
             start += ir.count(array.axes)
         return [np.array(places) for places in found.values()]
 

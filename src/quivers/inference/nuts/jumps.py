@@ -20,8 +20,8 @@ _REACH = 2.4  # in standard deviations: the best for a Gaussian
 _MOST_ATTEMPTS = 4
 # A coordinate is tried if it is this rough, and if a gradient moves it by less than this share of its variance.
 _ROUGH, _SLOW = 2.5, 0.04
-# It is kept if an attempt moves it by this share.
-_WORTHWHILE = 0.1
+# It is kept if an attempt moves it by this share, unless a warp makes it this smooth.
+_WORTHWHILE, _SMOOTH = 0.1, 2.0
 
 
 @record
@@ -80,18 +80,24 @@ def useful_jumps(trials: list[np.ndarray]) -> np.ndarray:
 def with_new_jumps(
     kept: np.ndarray, positions: list[np.ndarray], variances: np.ndarray, steps_per_draw: float
 ) -> np.ndarray:
-    """Put the roughest of the slow coordinates on trial. `variances` are of the positions and of the gradients."""
+    """Put the roughest of the slow coordinates on trial. `variances` are of the positions and the gradients, warped."""
     # sd(x) × sd(g) is 1 for an independent Gaussian coordinate, and more for any other.
     roughness = np.sqrt(variances[0] * variances[1])
+    kept = kept[roughness[kept["coordinate"]] > _SMOOTH]
     roughness[kept["coordinate"]] = 0.0
     rough = np.flatnonzero(roughness > _ROUGH)
     if not len(rough) and not len(kept):
         return kept
     moves = np.concatenate([np.diff(each[:, rough], axis=0) for each in positions])
-    slow = rough[np.square(moves).mean(axis=0) < _SLOW * steps_per_draw * variances[0, rough]]
+    slow = rough[np.square(moves).mean(axis=0) < _SLOW * steps_per_draw * _variance(positions, rough)]
     chosen = slow[np.argsort(-roughness[slow])][: _MOST_JUMPS - len(kept)]
     jumps: np.ndarray = np.zeros(len(kept) + len(chosen), NO_JUMPS.dtype)
     jumps[: len(kept)] = kept
     jumps["coordinate"][len(kept) :], jumps["attempts"][len(kept) :] = chosen, 1
-    jumps["spread"] = np.sqrt(variances[0, jumps["coordinate"]])
+    jumps["spread"] = np.sqrt(_variance(positions, jumps["coordinate"]))
     return jumps
+
+
+def _variance(positions: list[np.ndarray], coordinates: np.ndarray) -> np.ndarray:
+    """Within a chain. The median keeps one that ranges far from outvoting the rest."""
+    return np.median([each[:, coordinates].var(axis=0) for each in positions], axis=0)

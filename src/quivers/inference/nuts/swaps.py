@@ -23,8 +23,9 @@ _FEWEST_ELEMENTS, _MOST_ELEMENTS, _FEWEST_POINTS = 16, 12, 100
 # Squared distances are in units of a typical element's variance, for each latent. A plate is sparse if its median
 # element keeps within the first of its centre. Two elements are swapped only while they are the second apart.
 _SPARSE, _APART = 1.5, 6.0
-# An element stands out if its mean squared distance is this. It is slow if a draw moves it by this share of its variance.
-_STANDS_OUT, _SLOW = 1.6, 0.5
+# The mean squared distance of an element that stands out, and the least of the one that does so most.
+_STANDS_OUT, _FAR_OUT = 1.6, 3.0
+_SLOW = 0.5  # A mean squared move, as a share of the variance.
 _WORTHWHILE = 0.005  # The least mean acceptance.
 
 
@@ -109,7 +110,7 @@ def _swaps_in(plate: np.ndarray, positions: list[np.ndarray], must_be_slow: bool
     distances = ((variances + (means - centre) ** 2) / spread**2).mean(axis=0)
     chosen = np.argsort(-distances)[: min(_MOST_ELEMENTS, plate.shape[1] // 2)]
     chosen = chosen[: max(4, 2 * np.count_nonzero(distances > _STANDS_OUT))]
-    if not (np.median(distances) < _SPARSE and distances[chosen[0]] > _STANDS_OUT):
+    if not (np.median(distances) < _SPARSE and distances[chosen[0]] > _FAR_OUT):
         return NO_SWAPS
     moves = np.concatenate([np.diff(each[:, plate[:, chosen]], axis=0) for each in positions])
     if must_be_slow and not (np.square(moves).mean(axis=0) < _SLOW * variances[:, chosen]).any():

@@ -38,7 +38,7 @@ _SAMPLING_HORIZON = 1000  # The draws that the last metric serves. Fixed, so tha
 _SHARE, _SAVING_SHARE = 0.004, 0.2
 _ONE_LOOK, _LOOK_SHARE = 20, 0.1  # The last estimate seeks so many directions, if they cost less than this share.
 _ORDINARY_STEPS = 3.5  # A draw from a standard normal in d dimensions takes about this times d^(1/4).
-_LONG_TRAJECTORY, _WARPING_SHARE = 1.5, 0.1  # Warps are sought beyond so many times that, at this share of the work.
+_LONG_TRAJECTORY, _WARPING_SHARE = 1.5, 0.15  # Warps are sought beyond so many times that, at this share of the work.
 _STEP_MISFIT = 3.0  # A chain keeps its own step size if it is this far from its pool's.
 
 
@@ -240,14 +240,11 @@ class Warmup:
     def _with_new_metrics(
         self, states: list[ChainState], deviations: list[np.ndarray], variances: np.ndarray
     ) -> list[ChainState]:
-        states, before, self._warps = list(states), self._warps, self._new_warps()
-        if len(before) or len(self._warps):
+        states, was_warped = list(states), len(self._warps)
+        self._swaps = self._new_swaps()
+        self._warps = self._new_warps()
+        if was_warped or len(self._warps):
             deviations, variances = self._moments(states)
-        if self.kernel.jumps and not self.is_climbing:
-            # Swaps that work leave nothing slow.
-            self._swaps = choose_swaps(self.plates, [points[0] for points in self.history], not len(self._swaps))
-        else:
-            self._swaps = NO_SWAPS
         for pool in self.pools:
             first, pooled = states[pool[0]], variances[pool].mean(axis=0)
             metric, jumps = Metric.diagonal(fisher.estimate_scales(pooled, first.metric.scales)), first.jumps
@@ -256,21 +253,25 @@ class Warmup:
                 metric = self._with_directions(metric, rank, [deviations[chain] for chain in pool])
                 self._ranks[pool] = len(metric.eigenvalues)
             if self.kernel.jumps and not self.is_climbing:
-                if len(self._warps):
-                    pooled = np.mean([self.history[chain].var(axis=1) for chain in pool], axis=0)
                 jumps = with_new_jumps(jumps, [self.history[chain][0] for chain in pool], pooled, self.steps_per_draw)
             metric = replace(metric, warps=self._warps)
             for chain in pool:
                 states[chain] = replace(states[chain], metric=metric, jumps=jumps, swaps=self._swaps)
         return states
 
+    def _new_swaps(self) -> np.ndarray:
+        """Swaps that work leave nothing slow, so only the first need to find something that is."""
+        if not self.kernel.jumps or self.is_climbing:
+            return NO_SWAPS
+        return choose_swaps(self.plates, [points[0] for points in self.history], must_be_slow=not len(self._swaps))
+
     def _new_warps(self) -> np.ndarray:
-        """All chains share them, so that their variances can be compared."""
+        """All chains share them, so that their variances can be compared. An element that swaps has two modes."""
         is_slow = self.steps_per_draw > _LONG_TRAJECTORY * _ORDINARY_STEPS * self.dimension**0.25
         if self.kernel.metric != "auto" or self.is_climbing or len(self.pools) > 1 or not (is_slow or len(self._warps)):
             return NO_WARPS
         most = max(len(self._warps), min(int(_WARPING_SHARE * self._work_to_come / FITTING_COST), MOST_WARPS))
-        return estimate_warps(self.history, most) if most else NO_WARPS
+        return estimate_warps(self.history, most, np.append(self._swaps["first"], self._swaps["second"])) if most else NO_WARPS
 
     @property
     def _work_to_come(self) -> float:

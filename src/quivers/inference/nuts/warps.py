@@ -25,8 +25,11 @@ from quivers.inference.nuts.workspace import record, record_at, record_bytes
 MOST_WARPS = 32
 FITTING_COST = 2e7  # For each coordinate, in the units of `step_cost`.
 _FEWEST_POINTS, _MOST_POINTS = 80, 320
-# A warp is tried if a coordinate is this skewed. It is kept if it divides sd(x) × sd(g) by the second figure.
-_SKEWED, _WORTHWHILE = 0.5, 1.2
+_UNEVEN = 2.5  # A warp is tried if the curvatures on the two sides of the mean have this ratio.
+_MOST_FAILURES = 3  # Beyond one for each success.
+# It is kept if it divides the roughness by this, and leaves no more than this power of it. A warp that explains less
+# may have mistaken a valley for a wall, and would make it slower to cross.
+_WORTHWHILE, _UNEXPLAINED = 1.4, 0.55
 # The shapes that are tried: a, the share of the points on the long side of the bend, and its width in deviations.
 _STRENGTHS, _SHARES, _WIDTHS = np.array(
     list(itertools.product((0.3, 0.6, 1.0, 1.5, 2.0), (0.15, 0.35, 0.6, 0.85), (0.15, 0.4, 1.0)))
@@ -98,20 +101,24 @@ def warped(warps: np.ndarray, points: np.ndarray) -> np.ndarray:
     return points
 
 
-def estimate_warps(history: list[np.ndarray], most: int) -> np.ndarray:
-    """Warps for up to so many of the most skewed coordinates, from each chain's points."""
+def estimate_warps(history: list[np.ndarray], most: int, spared: np.ndarray) -> np.ndarray:
+    """Warps for up to so many of the most skewed coordinates but the `spared`, from each chain's points."""
     count = min(min(each.shape[1] for each in history), _MOST_POINTS // len(history))
     if count * len(history) < _FEWEST_POINTS:
         return NO_WARPS
     points = np.stack([each[:, np.arange(count) * each.shape[1] // count] for each in history], axis=1)
-    deviations = points - points.mean(axis=2, keepdims=True)
-    squares = deviations * deviations
-    of_positions, of_gradients = (squares * deviations).mean(axis=(1, 2)) / squares.mean(axis=(1, 2)) ** 1.5
-    # Large gradients push the draws away from a wall, which is towards the long tail.
-    skewness = np.where(of_positions * of_gradients > 0, np.abs(of_positions), 0.0)
-    chosen = np.argsort(-skewness)[: min(most, np.count_nonzero(skewness > _SKEWED))]
-    found = (_best_warp(i, np.sign(of_positions[i]), *points[..., i]) for i in chosen)
-    return np.array([each for each in found if each], NO_WARPS.dtype)
+    # The mean squared gradient is the curvature. Where that is even, a warp would only bend the linear correlations.
+    is_above, squares = points[0] > points[0].mean(axis=1, keepdims=True), np.square(points[1])
+    below, above = (np.einsum("cni,cni->i", squares, half) / half.sum(axis=(0, 1)) for half in (~is_above, is_above))
+    unevenness = np.nan_to_num(np.maximum(below / above, above / below))
+    unevenness[spared] = 0.0
+    found: list[tuple[Any, ...]] = []
+    for tried, i in enumerate(np.argsort(-unevenness)[:most]):
+        if unevenness[i] < _UNEVEN or tried >= 2 * len(found) + _MOST_FAILURES:
+            break
+        if warp := _best_warp(i, np.sign(below[i] - above[i]), *points[..., i]):
+            found.append(warp)
+    return np.array(found, NO_WARPS.dtype)
 
 
 def _best_warp(coordinate: int, side: float, x: np.ndarray, gradient: np.ndarray) -> tuple[Any, ...] | None:
@@ -122,8 +129,8 @@ def _best_warp(coordinate: int, side: float, x: np.ndarray, gradient: np.ndarray
     centre, width, cosh, sinh = shapes[..., None, None]
     w, slope, growth = _on_hyperbola((x - centre) / width, cosh, sinh)
     roughness = _roughness(w, width * gradient * slope + growth)
-    best = roughness.argmin()
-    return (coordinate, *shapes[:, best]) if _WORTHWHILE * roughness[best] < _roughness(x, gradient) else None
+    best, before = roughness.argmin(), float(_roughness(x, gradient))
+    return (coordinate, *shapes[:, best]) if roughness[best] < min(before / _WORTHWHILE, before**_UNEXPLAINED) else None
 
 
 def _roughness(x: np.ndarray, gradient: np.ndarray) -> np.ndarray:
