@@ -165,7 +165,9 @@ class _Search:
                     return latest
                 if steered.repair(findings):
                     window, count = steered.warm_up() or window, max(first, findings.shape[1] // 2)
-                elif not (count := next_count(findings, most)):
+                elif count := next_count(findings, most):
+                    steered.refine(findings)
+                else:
                     return latest if findings.has_mixed else latest.doubted([_gave_up(most)])
 
     def _several_modes(self, modes: Modes) -> _Round:

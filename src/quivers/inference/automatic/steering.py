@@ -34,6 +34,7 @@ _ACCEPTANCE, _DEEPEST, _MANY_DIVERGENT = (0.9, 0.97), 12, 0.002
 _MARGIN, _LEAST_GROWTH, _MOST_GROWTH = 1.25, 1.4, 3.0
 # Where they call for more than this, tuning again promises more.
 _POOR = 6.0
+_SHORT = 1.5  # Beyond this, it pays if the draws are kept.
 _FEWEST_TO_FORETELL, _MOST_FORETOLD = 400, 16
 # A run that has passed with a few divergences is repaired only while it has taken fewer operations than this.
 _CHEAP = 1e10
@@ -119,6 +120,11 @@ class SteeredRun:
             self._choose_coordinates()
         self.run.retune(kernel)
         return True
+
+    def refine(self, findings: Findings) -> None:
+        """Tune the rounds to come on the draws so far, which are kept. They may show a tail that warm-up never saw."""
+        if shortfall(findings) > _SHORT and findings.shape[1] >= self.run.warmup.iterations:
+            self.run.retune(keep_draws=True)
 
     def note(self) -> str:
         run = self.run

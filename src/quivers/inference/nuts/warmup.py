@@ -60,6 +60,7 @@ class Warmup:
         self._final_windows = 0
         self.plates: Sequence[np.ndarray] = ()
         self._warps, self._swaps = NO_WARPS, NO_SWAPS
+        self._num_warped = 0  # The most so far.
         self.is_climbing = True
         self.stage: Stage | None = None
         if length is None or length >= _FIRST_WINDOW + _SHORTEST_FINAL:
@@ -266,12 +267,16 @@ class Warmup:
         return choose_swaps(self.plates, [points[0] for points in self.history], must_be_slow=not len(self._swaps))
 
     def _new_warps(self) -> np.ndarray:
-        """All chains share them, so that their variances can be compared. An element that swaps has two modes."""
-        is_slow = self.steps_per_draw > _LONG_TRAJECTORY * _ORDINARY_STEPS * self.dimension**0.25
-        if self.kernel.metric != "auto" or self.is_climbing or len(self.pools) > 1 or not (is_slow or len(self._warps)):
+        """From the largest pool. All chains share them, so that their variances can be compared."""
+        most = self._num_warped  # Warps that work leave the trajectories short, in these coordinates and the next.
+        if most or self.steps_per_draw > _LONG_TRAJECTORY * _ORDINARY_STEPS * self.dimension**0.25:
+            most = max(most, min(int(_WARPING_SHARE * self._work_to_come / FITTING_COST), MOST_WARPS))
+        if self.kernel.metric != "auto" or self.is_climbing or not most:
             return NO_WARPS
-        most = max(len(self._warps), min(int(_WARPING_SHARE * self._work_to_come / FITTING_COST), MOST_WARPS))
-        return estimate_warps(self.history, most, np.append(self._swaps["first"], self._swaps["second"])) if most else NO_WARPS
+        bimodal = np.append(self._swaps["first"], self._swaps["second"])
+        warps = estimate_warps([self.history[chain] for chain in max(self.pools, key=len)], most, bimodal)
+        self._num_warped = max(self._num_warped, len(warps))
+        return warps
 
     @property
     def _work_to_come(self) -> float:

@@ -25,11 +25,11 @@ from quivers.inference.nuts.workspace import record, record_at, record_bytes
 MOST_WARPS = 32
 FITTING_COST = 2e7  # For each coordinate, in the units of `step_cost`.
 _FEWEST_POINTS, _MOST_POINTS = 80, 320
-_UNEVEN = 2.5  # A warp is tried if the curvatures on the two sides of the mean have this ratio.
+_UNEVEN = 1.7  # A warp is tried if the curvatures on the two sides of the mean have this ratio.
 _MOST_FAILURES = 3  # Beyond one for each success.
 # It is kept if it divides the roughness by this, and leaves no more than this power of it. A warp that explains less
 # may have mistaken a valley for a wall, and would make it slower to cross.
-_WORTHWHILE, _UNEXPLAINED = 1.4, 0.55
+_WORTHWHILE, _UNEXPLAINED = 1.4, 0.7
 # The shapes that are tried: a, the share of the points on the long side of the bend, and its width in deviations.
 _STRENGTHS, _SHARES, _WIDTHS = np.array(
     list(itertools.product((0.3, 0.6, 1.0, 1.5, 2.0), (0.15, 0.35, 0.6, 0.85), (0.15, 0.4, 1.0)))
