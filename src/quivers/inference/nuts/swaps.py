@@ -119,7 +119,7 @@ def _swaps_in(plate: np.ndarray, positions: list[np.ndarray], must_be_slow: bool
     standard = (x[:, :, chosen] - centre) / spread
     sides = np.where((standard * np.square(standard).sum(axis=1, keepdims=True) ** 2).sum(axis=0) < 0, -1.0, 1.0)
     first, second = np.triu_indices(len(chosen), 1)
-    swaps = np.zeros((len(first), len(plate)), NO_SWAPS.dtype)
+    swaps: np.ndarray = np.zeros((len(first), len(plate)), NO_SWAPS.dtype)
     swaps["first"], swaps["second"] = plate.T[chosen[first]], plate.T[chosen[second]]
     swaps["sign"], swaps["centre"], swaps["spread"] = sides.T[first] * sides.T[second], centre.T, spread.T
     return swaps
