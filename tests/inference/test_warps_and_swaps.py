@@ -116,4 +116,4 @@ program p
 def test_a_plate_whose_elements_all_differ_gets_no_swaps():
     random = np.random.default_rng(0)
     positions = random.normal(size=30) + 0.01 * random.normal(size=(4, 100, 30)).cumsum(axis=1)
-    assert not len(choose_swaps([np.arange(30)[None]], list(positions), must_be_slow=False))
+    assert not len(choose_swaps([np.arange(30)[None]], list(positions)))

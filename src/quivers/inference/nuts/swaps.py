@@ -25,7 +25,6 @@ _FEWEST_ELEMENTS, _MOST_ELEMENTS, _FEWEST_POINTS = 16, 12, 100
 _SPARSE, _APART = 1.5, 6.0
 # The mean squared distance of an element that stands out, and the least of the one that does so most.
 _STANDS_OUT, _FAR_OUT = 1.6, 3.0
-_SLOW = 0.5  # A mean squared move, as a share of the variance.
 _WORTHWHILE = 0.005  # The least mean acceptance.
 
 
@@ -93,17 +92,17 @@ def useful_swaps(trials: list[np.ndarray]) -> np.ndarray:
     return kept
 
 
-def choose_swaps(plates: Sequence[np.ndarray], positions: list[np.ndarray], must_be_slow: bool) -> np.ndarray:
-    """Between all pairs of the elements that stand out most, in the first sparse plate that has two."""
+def choose_swaps(plates: Sequence[np.ndarray], positions: list[np.ndarray]) -> np.ndarray:
+    """Between all pairs of the elements that stand out most, in the first plate that is sparse."""
     if sum(map(len, positions)) < _FEWEST_POINTS:
         return NO_SWAPS
     for plate in plates:
-        if plate.shape[1] >= _FEWEST_ELEMENTS and len(swaps := _swaps_in(plate, positions, must_be_slow)):
+        if plate.shape[1] >= _FEWEST_ELEMENTS and len(swaps := _swaps_in(plate, positions)):
             return swaps
     return NO_SWAPS
 
 
-def _swaps_in(plate: np.ndarray, positions: list[np.ndarray], must_be_slow: bool) -> np.ndarray:
+def _swaps_in(plate: np.ndarray, positions: list[np.ndarray]) -> np.ndarray:
     x = np.concatenate([each[:, plate] for each in positions])
     means, variances = x.mean(axis=0), x.var(axis=0)
     centre, spread = np.median(means, axis=1, keepdims=True), np.sqrt(np.median(variances, axis=1, keepdims=True))
@@ -111,9 +110,6 @@ def _swaps_in(plate: np.ndarray, positions: list[np.ndarray], must_be_slow: bool
     chosen = np.argsort(-distances)[: min(_MOST_ELEMENTS, plate.shape[1] // 2)]
     chosen = chosen[: max(4, 2 * np.count_nonzero(distances > _STANDS_OUT))]
     if not (np.median(distances) < _SPARSE and distances[chosen[0]] > _FAR_OUT):
-        return NO_SWAPS
-    moves = np.concatenate([np.diff(each[:, plate[:, chosen]], axis=0) for each in positions])
-    if must_be_slow and not (np.square(moves).mean(axis=0) < _SLOW * variances[:, chosen]).any():
         return NO_SWAPS
     # The side on which each latent of an element lies while it stands out.
     standard = (x[:, :, chosen] - centre) / spread

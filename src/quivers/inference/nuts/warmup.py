@@ -242,7 +242,8 @@ class Warmup:
         self, states: list[ChainState], deviations: list[np.ndarray], variances: np.ndarray
     ) -> list[ChainState]:
         states, was_warped = list(states), len(self._warps)
-        self._swaps = self._new_swaps()
+        may_jump = self.kernel.jumps and not self.is_climbing
+        self._swaps = choose_swaps(self.plates, [points[0] for points in self.history]) if may_jump else NO_SWAPS
         self._warps = self._new_warps()
         if was_warped or len(self._warps):
             deviations, variances = self._moments(states)
@@ -253,18 +254,12 @@ class Warmup:
                 rank = max(int(self._ranks[pool].max()), len(first.metric.eigenvalues))
                 metric = self._with_directions(metric, rank, [deviations[chain] for chain in pool])
                 self._ranks[pool] = len(metric.eigenvalues)
-            if self.kernel.jumps and not self.is_climbing:
+            if may_jump:
                 jumps = with_new_jumps(jumps, [self.history[chain][0] for chain in pool], pooled, self.steps_per_draw)
             metric = replace(metric, warps=self._warps)
             for chain in pool:
                 states[chain] = replace(states[chain], metric=metric, jumps=jumps, swaps=self._swaps)
         return states
-
-    def _new_swaps(self) -> np.ndarray:
-        """Swaps that work leave nothing slow, so only the first need to find something that is."""
-        if not self.kernel.jumps or self.is_climbing:
-            return NO_SWAPS
-        return choose_swaps(self.plates, [points[0] for points in self.history], must_be_slow=not len(self._swaps))
 
     def _new_warps(self) -> np.ndarray:
         """From the largest pool. All chains share them, so that their variances can be compared."""
