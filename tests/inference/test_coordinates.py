@@ -180,3 +180,15 @@ def test_a_bound_that_binds_is_exact():
     each = stats.norm.logpdf(y, 0, np.sqrt(1 + tau**2)) + stats.norm.logcdf(y * np.sqrt(share))
     assert_mean(result["tau"], special.softmax(each.sum(1) - tau[:, 0] ** 2 / 2) @ tau[:, 0])
     assert result["a"].min() > 0
+
+
+def test_coefficients_that_outnumber_the_rows_keep_their_coordinates(monkeypatch):
+    monkeypatch.setattr(whitening, "_system", lambda *_: None)
+    text = (
+        "object J, Row : FinSet; data X : Row * J; sample s : J <- HalfNormal(0.1); sample z : J <- Normal(0, 1); "
+        "observe y : Row <- Normal(X @ (z * s), 10)"
+    )
+    for rows, is_kept in (3, True), (8, False):
+        plain = plain_posterior(text, {"X": np.random.default_rng(0).normal(size=(rows, 6)), "y": np.ones(rows)})
+        points = scattered(plain)
+        assert np.allclose(coordinates.adapted(plain, points, 0).from_plain(points), points) == is_kept
