@@ -190,7 +190,7 @@ def test_concurrent_fits_do_not_disturb_each_other():
 def test_threads_that_compile_at_once_run_the_same_code(monkeypatch):
     function, both = NativeFunction(const(1.0), [], []), threading.Barrier(2, timeout=20)
     compile = llvm.Code
-    monkeypatch.setattr(llvm, "Code", lambda *arguments: (both.wait(), compile(*arguments))[1])
+    monkeypatch.setattr(llvm, "Code", lambda *given, **named: (both.wait(), compile(*given, **named))[1])
     with ThreadPoolExecutor(2) as threads:
         addresses = set(threads.map(function.address, ["one", "one"]))
     assert addresses == {function.address()}

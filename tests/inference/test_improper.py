@@ -33,6 +33,16 @@ IMPROPER = {
     "separated baseline": ("abc", DUMMIES, {"g": GROUP, "y": (GROUP == 0) | (NOISE > 0)}),
     "collinear": ("abc", PLANE, {"x": X, "w": 100 + 0.3 * X, "y": X + NOISE}),
     "two intercepts": ("ab", SHIFTED, {"g": GROUP, "y": NOISE}),
+    "one empty cell of many": (
+        "u",
+        "sample u : Row <- Flat(); observe y : Row <- Poisson(exp(u))",
+        {"y": 3.0 * (np.arange(100) != 83)},
+    ),
+    "intercept and a long walk": (
+        "af",
+        "sample a <- Flat(); sample f : Row <- Flat() then Normal(prev(f), 1); observe y : Row <- Normal(a + f, 1)",
+        {"y": np.tile(NOISE, 5)},
+    ),
     "two groups": ("s", f"sample m <- Flat(); {SCALE}; {CENTRED}", {"y": [1.0, 4.0]}),
     "two groups, non-centred": ("s", f"sample m <- Flat(); {SCALE}; {NON_CENTRED}", {"y": [1.0, 4.0]}),
     "reciprocal prior": ("s", f"sample m <- Flat(); {SCALE}; score p = -log(s); {CENTRED}", {"y": 2 + NOISE[:6]}),

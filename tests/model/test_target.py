@@ -12,7 +12,7 @@ from quivers import ir
 from quivers.inference.posterior import Posterior
 from quivers.inference.starts import prior_positions
 from quivers.ir import Array
-from quivers.model.passes import CONSTRAINED, MARGINAL, UNCONSTRAINED, WITHOUT_JACOBIAN, DropPrior, OnlyPriors
+from quivers.model.passes import CONSTRAINED, MARGINAL, UNCONSTRAINED, WITHOUT_JACOBIAN, OnlyPriors
 from quivers.model.target import ChangeOfVariables, verify
 
 from support.programs import assert_close, model
@@ -46,7 +46,6 @@ DENSITIES = {
     "unconstrained": (UNCONSTRAINED, lambda u: prior(np.exp(u)) + likelihood(np.exp(u)) + u),
     "without the Jacobian": (WITHOUT_JACOBIAN, lambda u: prior(np.exp(u)) + likelihood(np.exp(u))),
     "prior alone": ((*UNCONSTRAINED, OnlyPriors(("s",))), lambda u: prior(np.exp(u)) + u),
-    "likelihood alone": ((*UNCONSTRAINED, DropPrior("s")), lambda u: likelihood(np.exp(u))),
 }
 
 

@@ -34,10 +34,10 @@ from quivers.cli.common import (
 @click.option("--plot", type=OUTPUT, help="Save a figure of traces, posteriors and a predictive check.")
 @click.option("--method", type=click.Choice(["nuts", "svi", "pathfinder"]), default="nuts", show_default=True)
 @click.option("--guide", default="auto", help="For SVI: normal, multivariate, low_rank, laplace or map.")
-@click.option("--draws", "num_samples", type=click.IntRange(1), help="Draws in each chain of the first run.")
-@click.option("--warmup", "num_warmup", type=click.IntRange(0), help="Warm-up draws in each chain of the first run.")
+@click.option("--draws", "num_samples", type=click.IntRange(1), help="Draws in each chain, to begin with.")
+@click.option("--warmup", "num_warmup", type=click.IntRange(0), help="Warm-up draws in each chain.")
 @click.option("--chains", "num_chains", default=4, show_default=True, type=click.IntRange(2))
-@click.option("--target-accept", default=0.8, show_default=True, help="For the first run.")
+@click.option("--target-accept", default=0.8, show_default=True, help="To begin with.")
 @click.option("--max-seconds", default=600.0, show_default=True, help="Start no further run that would end after this.")
 @SEED
 def fit(

@@ -105,9 +105,9 @@ class Findings:
                 f"{failed_solves_note(self.failed_solves)} Some lie next to the draws, so the posterior may be cut "
                 "off. Raise `max_steps` or `atol`, or use priors that keep the solution finite."
             )
-        if self.improper:
-            found.append(self.improper.warning)
-        elif self.runaway:
+        if self.improper:  # No setting of the sampler would help, so its symptoms are left out.
+            return [*found, self.improper.warning]
+        if self.runaway:
             found.append(
                 f"The draws of `{self.runaway}` run off towards infinity or an end of its range, so the posterior may "
                 "be improper. Give it a prior that holds it."

@@ -70,7 +70,7 @@ def improper(posterior: Posterior, positions: np.ndarray) -> Improper | None:
     has_run_off = np.zeros(posterior.dimension, bool)
     some = rows[:: len(rows) // (4 * _CANDIDATES) + 1]
     has_run_off[logarithms] = (np.abs(some[:, logarithms]) > _RUN_OFF).any(0)
-    suspects = kinds.leading(kinds.is_flat | kinds.is_scored | has_run_off, _MOST_RAYS)
+    suspects = kinds.leading(kinds.is_flat | kinds.is_scored | has_run_off, _MOST_RAYS, np.ptp(some, 0))
     if not len(suspects):
         return None
     with np.errstate(all="ignore"):
@@ -100,10 +100,11 @@ class _Kinds:
             np.array([name in names for name in self.names], bool)[self.owners] for names in (flat, scored, below)
         )
 
-    def leading(self, is_wanted: np.ndarray, most: int) -> np.ndarray:
-        """Those of the smallest latents first."""
+    def leading(self, is_wanted: np.ndarray, most: int, distances: np.ndarray | None = None) -> np.ndarray:
+        """Those of the smallest latents first, and among them, those that have gone furthest."""
         wanted = np.flatnonzero(is_wanted)
-        return wanted[np.argsort(self._sizes[wanted], kind="stable")[:most]]
+        nearness = wanted if distances is None else -distances[wanted]
+        return wanted[np.lexsort((nearness, self._sizes[wanted]))[:most]]
 
     def name(self, coordinate: int) -> str:
         return self.names[self.owners[coordinate]]
@@ -240,10 +241,12 @@ class _Search:
         return masses
 
     def in_combination(self) -> Improper | None:
-        """Flat locations move singly, and each latent that is drawn from them as a whole."""
+        """Flat locations move singly, and as a whole each latent that is drawn from them, or has too many."""
         kinds = self.kinds
         flat = kinds.leading(kinds.is_flat & kinds.is_location, _MOST_COMBINED)
-        below = np.unique(kinds.owners[kinds.is_below_flat & kinds.is_location])
+        is_rest = (kinds.is_below_flat | kinds.is_flat) & kinds.is_location
+        is_rest[flat] = False
+        below = np.unique(kinds.owners[is_rest])
         if not len(flat) or len(flat) + len(below) < 2:
             return None
         basis = np.vstack([flat[:, None] == np.arange(len(self.base)), below[:, None] == kinds.owners]).astype(float)
@@ -254,7 +257,9 @@ class _Search:
             return self._together(flat, self.base[flat], reason)
         if (weights := self._null_direction(basis)) is not None:
             reason = "the density is the same however far they move together, so the data fix only a combination"
-            return self._together(flat, weights[: len(flat)], reason)
+            firsts = np.searchsorted(kinds.owners, below)
+            is_flat = np.append(np.ones(len(flat), bool), kinds.is_flat[firsts])
+            return self._together(np.append(flat, firsts)[is_flat], weights[is_flat], reason)
         return None
 
     def _together(self, flat: np.ndarray, weights: np.ndarray, reason: str) -> Improper:

@@ -130,6 +130,9 @@ class Relabelling:
             latents = self._binding.model.latents
             names = [f"`{latents[number].name}`" for number in self._expansion.owners(symmetry.elements[:, key])]
             copy = f"{part}{names[0]} increases" if len(set(names)) == 1 else " < ".join(names)
+            moved = np.append(symmetry.elements, symmetry.pairs)
+            if not np.isin(self._expansion.elements(owners[key]), moved).all():
+                copy = f"among those that can switch, {copy}"
         note = (
             f"The posterior is the same when {subject} switch, so the draws are relabelled to one copy, in which "
             f"{copy} on average."

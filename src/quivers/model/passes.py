@@ -40,16 +40,6 @@ class OnlyPriors:
         return replace(target, terms=tuple(term for term in target.terms if term.site in self.sites), conditions=())
 
 
-@dataclass(frozen=True)
-class DropPrior:
-    """What the rest of the program says of one latent."""
-
-    site: str
-
-    def __call__(self, target: Target) -> Target:
-        return replace(target, terms=tuple(term for term in target.terms if term.site != self.site))
-
-
 def simplify(target: Target) -> Target:
     """Join the statements, so that rewrites can share work between them."""
     log_density, holds = rewrites.simplify([target.log_density, target.holds])

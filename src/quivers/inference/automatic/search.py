@@ -12,7 +12,7 @@ from quivers.inference.automatic import coordinates
 from quivers.inference.automatic.coordinates import Coordinates
 from quivers.inference.automatic.steering import SteeredRun, Window, most_draws, next_count
 from quivers.inference.convergence import examine
-from quivers.inference.improper import improper
+from quivers.inference.improper import Improper, improper
 from quivers.inference.mode_search import UNFINISHED, ModeSearch
 from quivers.inference.nuts import Chains, Metric, NUTSKernel
 from quivers.inference.nuts.metric import step_cost
@@ -99,7 +99,7 @@ class _Search:
         paths = self._paths()
         places = self.first.to_plain(paths.normals.mean[paths.kept])
         if found := improper(self.plain, np.concatenate([places, self.first.to_plain(paths.ends)])):
-            return self._glimpse(paths.starts(settings.num_chains), found.warning)
+            return self._glimpse(paths.starts(settings.num_chains), found)
 
         if len(paths.distinct()) > 1 and coordinates.can_adapt(self.plain):
             paths = self._in_better_coordinates(paths)
@@ -190,7 +190,7 @@ class _Search:
                 if not count or self.modes.warnings():
                     return latest
 
-    def _glimpse(self, starts: np.ndarray, warning: str) -> _Round:
+    def _glimpse(self, starts: np.ndarray, found: Improper) -> _Round:
         """No number of draws would converge, but a few show which way they run."""
         kernel = replace(self.settings.kernel, max_tree_depth=_GLIMPSE_DEPTH)
         with self._start(kernel, starts, _GLIMPSE, None) as run:
@@ -199,8 +199,8 @@ class _Search:
         if chains.timed_out:
             chains = standing_still(self.first.posterior, starts, 1)
         latest = self._examined(self.first, chains, kernel)
-        findings = replace(latest.sample.findings, cut_short=0, runaway="", improper=None)
-        return replace(latest, sample=replace(latest.sample, findings=findings)).doubted([warning])
+        findings = replace(latest.sample.findings, runaway=found.latent, improper=found)
+        return replace(latest, sample=replace(latest.sample, findings=findings))
 
     def _start(
         self, kernel: NUTSKernel, starts: np.ndarray, num_warmup: int | None, metric: Metric | None
