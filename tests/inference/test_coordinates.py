@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from scipy import special, stats
 
+import quivers
 from quivers.inference import NUTSKernel
 from quivers.inference.automatic import coordinates, whitening
 from quivers.inference.automatic.coordinates import Coordinates
@@ -164,6 +165,21 @@ def test_a_scale_that_rounding_would_lose_goes_level_by_level():
     assert coordinates.adapted(plain, points, 0).posterior.dimension == 1
     points[:, 1] = np.linspace(-19, 0, len(points))
     assert coordinates.adapted(plain, points, 0).description == "`a` non-centred"
+
+
+def test_states_that_pin_down_the_noise_are_integrated_out():
+    states = "sample r <- Uniform(-1, 1); sample s <- HalfNormal(1); sample f : Row <- Normal(r * prev(f, 1, 0), tau)"
+    plain = plain_posterior(f"{TOP}; {states}; observe y : Row <- Normal(mu + f, s)", {"y": np.sin(np.arange(120))})
+    assert coordinates.initial(plain).posterior.dimension == 3
+
+
+def test_a_cheap_form_that_mixes_poorly_gives_way_to_the_full_one(monkeypatch):
+    monkeypatch.setattr(whitening, "_best_form", lambda *_, **__: None)
+    states = "sample s <- HalfNormal(1); sample f : Row <- Normal(prev(f, 1, 0), tau)"
+    program = model(f"{TOP}; {states}; observe y : Row <- Normal(mu + f, s)")
+    result = quivers.fit(program, {"y": np.sin(np.arange(120) / 2)}, seed=0)
+    assert result.converged
+    assert "Sampled `mu` and `f` exactly, given the other latents." in result.notes
 
 
 def test_a_bound_that_binds_is_exact():

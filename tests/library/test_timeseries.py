@@ -7,6 +7,7 @@ from scipy import linalg, stats
 
 import quivers
 from quivers.inference import Predictive
+from quivers.inference.automatic import whitening
 from quivers.inference.automatic.coordinates import initial
 from quivers.inference.posterior import Posterior
 
@@ -145,7 +146,8 @@ def test_seasonal_effects_sum_to_zero_and_repeat():
     assert_mean(predictor(program, data, **named({"variance": 1, "effect": [1, 2, -3]}))(steps=AHEAD)["y"], [2, -3, 1])
 
 
-def test_a_path_is_recentred_beside_one_that_is_written_with_its_noise():
+def test_a_path_is_recentred_beside_one_that_is_written_with_its_noise(monkeypatch):
+    monkeypatch.setattr(whitening, "_system", lambda *_: None)
     program = """import timeseries\nobject Time : FinSet
 program p
     sample u <- ar1(Time)

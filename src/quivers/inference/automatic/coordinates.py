@@ -16,7 +16,15 @@ import torch
 from quivers import ir
 from quivers.backends.torch import to_sorted
 from quivers.inference.automatic.pseudo_observations import one_observation, values_at
-from quivers.inference.automatic.whitening import Change, can_whiten, first_whitening, levels_of, mapped, whitening
+from quivers.inference.automatic.whitening import (
+    Change,
+    can_whiten,
+    first_whitening,
+    levels_of,
+    mapped,
+    num_observed,
+    whitening,
+)
 from quivers.inference.posterior import Posterior
 from quivers.ir import Array
 from quivers.model.gaussian.levels import Hierarchy, Reparameterize
@@ -36,6 +44,7 @@ class Coordinates:
 
     posterior: Posterior
     description: str = ""
+    has_fuller_form: bool = False
 
     def from_plain(self, positions: np.ndarray) -> np.ndarray:
         binding, passes = self.posterior.binding, self.posterior.passes
@@ -56,10 +65,11 @@ class Coordinates:
 
 
 def _in(change: Change, plain: Posterior) -> Coordinates:
-    if not change.passes:
-        return Coordinates(plain)
-    binding, passes = change.applied(plain.binding)
-    return Coordinates(Posterior.of(binding, plain.backend, passes=passes), ", ".join(change.descriptions))
+    posterior = plain
+    if change.passes:
+        binding, passes = change.applied(plain.binding)
+        posterior = Posterior.of(binding, plain.backend, passes=passes)
+    return Coordinates(posterior, ", ".join(change.descriptions), change.has_fuller_form)
 
 
 def can_adapt(plain: Posterior) -> bool:
@@ -74,11 +84,11 @@ def initial(plain: Posterior) -> Coordinates:
     return _by_levels(whitened, plain, positions, random)
 
 
-def adapted(plain: Posterior, plain_positions: np.ndarray, seed: int) -> Coordinates:
-    """From two or more rough draws."""
+def adapted(plain: Posterior, plain_positions: np.ndarray, seed: int, at_any_cost: bool = False) -> Coordinates:
+    """From two or more rough draws. With `at_any_cost`, Gaussian latents take their full form."""
     random = np.random.default_rng(seed)
     positions = plain_positions[random.permutation(len(plain_positions))[:_PROBES]]
-    return _by_levels(whitening(plain, positions, random), plain, positions, random)
+    return _by_levels(whitening(plain, positions, random, at_any_cost), plain, positions, random)
 
 
 def _by_levels(
@@ -104,8 +114,7 @@ def _by_levels(
 
 def _outnumbers_data(each: Hierarchy, binding: Binding) -> bool:
     """Then its elements share their observations, and one for each would count those many times over."""
-    observed = sum(ir.count(site.value.axes) for site in binding.model.of_kind("observed"))
-    return not binding.model.scores and 0 < observed < ir.count(each.coordinate.axes)
+    return not binding.model.scores and 0 < num_observed(binding) < ir.count(each.coordinate.axes)
 
 
 def _with_levels(change: Change, levels: Sequence[Hierarchy], binding: Binding) -> Change:

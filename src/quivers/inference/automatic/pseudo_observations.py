@@ -46,8 +46,8 @@ def one_observation(
     """
     # Under random signs, the curvature across elements averages out.
     step = random.choice([-0.5, 0.5], values.shape) * spread
-    above, below = gradient(step), gradient(-step)
     with np.errstate(all="ignore"):
+        above, below = gradient(step), gradient(-step)
         curvature, weights = (below - above) / (2 * step), units**2
         is_usable = np.isfinite(curvature + weights + values)
 

@@ -15,7 +15,7 @@ import numpy as np
 from quivers.inference.automatic import coordinates
 from quivers.inference.automatic.coordinates import Coordinates
 from quivers.inference.convergence import MIN_BFMI, MIN_ESS_PER_CHAIN, Findings
-from quivers.inference.diagnostics import ess_bulk
+from quivers.inference.diagnostics import e_bfmi, ess_bulk
 from quivers.inference.nuts import Chains
 from quivers.inference.nuts.metric import step_cost
 from quivers.inference.posterior import Posterior, leading_coordinates
@@ -34,6 +34,7 @@ _ACCEPTANCE, _DEEPEST, _MANY_DIVERGENT = (0.9, 0.97), 12, 0.002
 _MARGIN, _LEAST_GROWTH, _MOST_GROWTH = 1.25, 1.4, 3.0
 # Where they call for more than this, tuning again promises more.
 _POOR = 6.0
+_MOST_IN_CHEAP_FORM = 6000  # Where they call for more draws than this in each chain, the full form does.
 _SHORT = 1.5  # Beyond this, it pays if the draws are kept.
 _FEWEST_TO_FORETELL, _MOST_FORETOLD = 400, 16
 # A run that has passed with a few divergences is repaired only while it has taken fewer operations than this.
@@ -51,6 +52,7 @@ class SteeredRun:
         self._can_move = coordinates.can_adapt(plain) or bool(symmetries(plain.binding))
         # The draws that were called for before the latest retuning.
         self._need = math.inf
+        self._needs_full_form = False
 
     def warm_up(self) -> Window | None:
         """Return the last window that was finished."""
@@ -78,7 +80,8 @@ class SteeredRun:
     def draw(self, count: int, most: int) -> Chains:
         """The first quarter of a run's draws foretells the rest.
 
-        If it diverges often, the round ends there. If it mixes slowly, the round grows, though not beyond `most`.
+        If it diverges often, or calls for a fuller form, the round ends there. If it only mixes slowly, the round
+        grows, though not beyond `most`.
         """
         if self.run.num_draws or count < _FEWEST_TO_FORETELL:
             return self.run.draw(count)
@@ -90,6 +93,8 @@ class SteeredRun:
         leading, _ = leading_coordinates(posterior.binding, _MOST_FORETOLD, posterior.passes)
         ess = np.fmin.reduce(ess_bulk(chains.positions[:, :, leading]), initial=math.inf)
         needed = _MARGIN * done * MIN_ESS_PER_CHAIN * len(self.run.states) / ess
+        if self._is_too_cheap(needed / _MARGIN, e_bfmi(chains.energy).min()):
+            return chains
         if count < needed <= min(_MOST_GROWTH * count, most):
             count = _rounded_up(needed)
         return self.run.draw(count - done)
@@ -113,9 +118,11 @@ class SteeredRun:
         # A short round says little of the tuning, and where one retuning has not halved the need, nor will the next.
         need = wanted * findings.shape[1]
         is_poor &= findings.shape[1] >= self.run.warmup.iterations and need < self._need / 2
-        if kernel == before and not is_poor:
+        is_too_cheap = self._is_too_cheap(need, findings.bfmi)
+        if kernel == before and not is_poor and not is_too_cheap:
             return False
-        self._need = need if kernel == before else self._need
+        self._need = need if kernel == before and not is_too_cheap else self._need
+        self._needs_full_form |= is_too_cheap
         if self._can_move:
             self._choose_coordinates()
         self.run.retune(kernel)
@@ -142,6 +149,11 @@ class SteeredRun:
     def _higher_targets(self) -> list[float]:
         return [each for each in _ACCEPTANCE if each > self.run.kernel.target_accept]
 
+    def _is_too_cheap(self, need: float, bfmi: float) -> bool:
+        """Whether the draws show that the latents must follow their scales in full, which is asked only once."""
+        is_slow = need > _MOST_IN_CHEAP_FORM or bfmi < MIN_BFMI
+        return is_slow and self.used.has_fuller_form and not self._needs_full_form
+
     def _gather_stragglers(self, window: Chains) -> None:
         """Such a chain would never catch up, and may be the slowest by far."""
         levels = window.log_density.max(1)
@@ -159,7 +171,7 @@ class SteeredRun:
         is_finite = np.isfinite(rows).all(1)
         if is_finite.sum() < 2:
             return
-        chosen = coordinates.adapted(self.plain, rows[is_finite], seed)
+        chosen = coordinates.adapted(self.plain, rows[is_finite], seed, self._needs_full_form)
         moved = chosen.from_plain(rows).reshape(*recent.shape[:2], -1)
         # Rounding can lose a chain that is far out, where the old coordinates at least let it go on.
         if np.isfinite(chosen.posterior.evaluate(np.nan_to_num(moved[:, -1]))[0] + moved[:, -1].sum(1)).all():

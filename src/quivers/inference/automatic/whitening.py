@@ -59,6 +59,8 @@ class Change:
     constants: Mapping[str, Tensor] = field(default_factory=dict)
     sites: tuple[str, ...] = ()
     descriptions: tuple[str, ...] = ()
+    # Whether a form in which the unknowns follow the other latents in full was passed over for its cost.
+    has_fuller_form: bool = False
 
     def applied(self, binding: Binding) -> tuple[Binding, Passes]:
         return binding.with_constants(self.constants), (*UNCONSTRAINED, *self.passes)
@@ -92,19 +94,20 @@ def first_whitening(plain: Posterior, random: np.random.Generator) -> tuple[Chan
             break
         observations = of_predictors(system, plain, at, random)
     form = _best_form(system, plain, observations, typical, has_draws=False)
+    declined = Change(has_fuller_form=not system.has_left_out)
     if form is None and not levels_of(plain.binding):
-        return Change(), None
+        return declined, None
     change = in_form(system, form or "factored", plain.binding, observations, typical, margins)
     if form is None:
         origin, z = np.zeros((_TRIALS, plain.dimension)), random.standard_normal((_TRIALS, system.size))
         positions = _with_z(change, plain, origin, z)
-        return Change(), positions if np.isfinite(positions).all() else None
+        return declined, positions if np.isfinite(positions).all() else None
     nearby = random.normal(0.0, 0.1, (_TRIALS, plain.dimension))
     return Change() if _is_singular(_with_z(change, plain, nearby)) else change, None
 
 
 @np.errstate(all="ignore")
-def whitening(plain: Posterior, positions: np.ndarray, random: np.random.Generator) -> Change:
+def whitening(plain: Posterior, positions: np.ndarray, random: np.random.Generator, at_any_cost: bool) -> Change:
     """From some draws."""
     system = _system(plain)
     if system and (excluded := _with_binding_bounds(system, plain, positions)):
@@ -115,9 +118,11 @@ def whitening(plain: Posterior, positions: np.ndarray, random: np.random.Generat
     probes = positions[: max(_MOST_PROBED // max(rows, 1), _FEWEST_PROBES)]
     observations = None if system.is_exact else of_predictors(system, plain, probes, random)
     typical = typical_of(system, plain, positions)
-    form = _best_form(system, plain, observations, typical, has_draws=True)
+    form: Form | None = _full_form(system, plain)
+    if system.has_left_out or not at_any_cost:
+        form = _best_form(system, plain, observations, typical, has_draws=True)
     if form is None:
-        return Change()
+        return Change(has_fuller_form=not system.has_left_out)
     change = in_form(system, form, plain.binding, observations, typical, margins_of(system, plain, positions))
     trials = positions[:_TRIALS]
     # Rounding spoils Q where a scale is 10⁻⁸ of the data's error. If the draws come near that, levels do better.
@@ -131,6 +136,10 @@ def levels_of(binding: Binding, whitened: Sequence[str] = ()) -> list[Hierarchy]
     """The hierarchical sites but for these."""
     found = binding.instance.cached("hierarchies", lambda: hierarchies(binding.target()))
     return [each for each in found if each.site.name not in whitened]
+
+
+def num_observed(binding: Binding) -> int:
+    return sum(ir.count(site.value.axes) for site in binding.model.of_kind("observed"))
 
 
 def mapped(binding: Binding, outputs: Sequence[Array], inputs: Sequence[Array], rows: np.ndarray) -> np.ndarray:
@@ -254,7 +263,7 @@ def in_form(
     *others, last = (f"`{name}`" for name in sites)
     names = f"{', '.join(others)} and {last}" if others else last
     how = "exactly, given the other latents" if form == "integrated" else "whitened"
-    return Change((step,), constants, sites, (f"{names} {how}",))
+    return Change((step,), constants, sites, (f"{names} {how}",), form == "fixed" and not system.has_left_out)
 
 
 def _with_z(change: Change, plain: Posterior, positions: np.ndarray, z: np.ndarray | float = 0.0) -> np.ndarray:
@@ -283,15 +292,31 @@ def _step_cost(plain: Posterior) -> float:
     return plain.cost + _STEP_COST + _COORDINATE_COST * plain.dimension
 
 
+def _full_form(system: AnySystem, plain: Posterior) -> Form:
+    return "integrated" if system.is_exact and system.size < plain.dimension else "factored"
+
+
+def _has_funnel(system: System, plain: Posterior) -> bool:
+    """Whether the unknowns, taken level by level, would fail to follow a scale, which would then mix slowly.
+
+    A level follows its prior's scale, one element at a time. That leaves out how the states of a path hold each other,
+    and the scale of the noise, which the unknowns pin down if there are about as many of them as observations.
+    """
+    levels = [each for each in levels_of(plain.binding) if each.site in system.structure.sites]
+    is_path = bool(system.recurrences) or any(each.is_recurrent for each in levels)
+    can_interpolate = system.is_exact and 0 < num_observed(plain.binding) < 2 * system.size
+    return bool(system.atoms) and (not levels or is_path or can_interpolate)
+
+
 def _best_form(
     system: AnySystem, plain: Posterior, observations: Observations | None, typical: Typical | None, has_draws: bool
 ) -> Form | None:
     """That which promises the most effective draws for its cost, unless going level by level does."""
-    can_integrate = system.is_exact and system.size < plain.dimension
+    full = _full_form(system, plain)
     if isinstance(system, DenseSystem) or typical is None:  # The gradient has a dense factorisation anyway.
-        return "integrated" if can_integrate else "factored"
+        return full
     gains: dict[Form, float] = {}
-    if can_integrate:
+    if full == "integrated":
         gains["integrated"] = 1 + (_INTEGRATED_GAIN - 1) * (system.size / plain.dimension) ** 2
     elif system.has_left_out:
         gains["factored"] = _INCOMPLETE_GAIN
@@ -304,13 +329,13 @@ def _best_form(
     # The length of a trajectory grows as the root of the condition number.
     condition = _condition_number(system.precision(system.quadratic.values(observations), typical))
     shortening = min(math.sqrt(condition) / 2, _GREATEST_GAIN)
-    has_funnel = system.atoms and {each.site for each in levels_of(plain.binding)}.isdisjoint(system.structure.sites)
+    funnel_gain = _FUNNEL_GAIN if _has_funnel(system, plain) else 1.0
 
     def merit(form: Form) -> float:
         # The two gains overlap, so their product would promise too much.
         gain = max(gains[form], shortening * min(gains[form], math.sqrt(gains[form])))
         added = system.cost(form) - _COORDINATE_COST * system.size * (form == "integrated")
-        return gain * (_FUNNEL_GAIN if has_funnel else 1.0) / (1 + added / _step_cost(plain))
+        return gain * funnel_gain / (1 + added / _step_cost(plain))
 
     best = max(gains, key=merit)
     return best if merit(best) > 1 else None
