@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
-from quivers.inference.pathfinder import Normals, Paths
+from quivers.inference.pathfinder import Paths
 from quivers.inference.pilots import NEGLIGIBLE, Relabel
 from quivers.inference.posterior import Posterior
 from quivers.inference.scans import VALLEY, Scanner, valley_between
@@ -79,14 +79,7 @@ class Optima:
 
     @property
     def paths(self) -> Paths:
-        """All that have been added, with as many draws as all have. Those that ended late have few."""
-        count = min(each.draws.shape[1] for each in self._paths)
-        parts = [
-            replace(x, draws=x.draws[:, :count], draw_log_density=x.draw_log_density[:, :count]) for x in self._paths
-        ]
-        normals = Normals(**_concatenated([each.normals for each in self._paths]))
-        gradients = sum(each.num_gradients for each in self._paths)
-        return Paths(**_concatenated(parts), normals=normals, num_gradients=gradients)
+        return Paths.joined(self._paths)
 
     @property
     def best(self) -> Optimum:
@@ -165,8 +158,3 @@ def is_rival(posterior: Posterior, best: np.ndarray, other: np.ndarray, log_rati
     `log_ratio` is that of its mass to the best one's.
     """
     return log_ratio > math.log(NEGLIGIBLE) and valley_between(posterior, best, other) > VALLEY
-
-
-def _concatenated(records: Sequence[Paths | Normals]) -> dict[str, np.ndarray]:
-    names = (name for name, value in vars(records[0]).items() if isinstance(value, np.ndarray))
-    return {name: np.concatenate([getattr(each, name) for each in records]) for name in names}

@@ -11,7 +11,8 @@ from __future__ import annotations
 
 import math
 import time
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -101,6 +102,17 @@ class Paths:
     draw_log_density: np.ndarray
     num_gradients: int
 
+    @staticmethod
+    def joined(parts: Sequence[Paths]) -> Paths:
+        """With as many draws as all have. Those that ended late have few."""
+        count = min(each.draws.shape[1] for each in parts)
+        parts = [replace(x, draws=x.draws[:, :count], draw_log_density=x.draw_log_density[:, :count]) for x in parts]
+        normals = Normals(**_concatenated([each.normals for each in parts]))
+        return Paths(**_concatenated(parts), normals=normals, num_gradients=sum(each.num_gradients for each in parts))
+
+    def __getitem__(self, paths: np.ndarray) -> Paths:
+        return replace(self, **{name: rows[paths] for name, rows in vars(self).items() if name != "num_gradients"})
+
     @property
     def kept(self) -> np.ndarray:
         """The paths that may matter, the best first."""
@@ -117,9 +129,13 @@ class Paths:
         """The best of the kept paths in each place: every other has its mean among the draws of one of these."""
         found: list[int] = []
         for path in self.kept:
-            if (self._distances(path, found) > 2 + math.sqrt(self.ends.shape[1])).all():
+            if not self.is_among(path, found):
                 found.append(path)
         return np.array(found)
+
+    def is_among(self, path: int, others: np.ndarray | list[int]) -> bool:
+        """Whether any of the others has its mean among this path's draws."""
+        return not (self._distances(path, others) > 2 + math.sqrt(self.ends.shape[1])).all()
 
     def starts(self, count: int) -> np.ndarray:
         """A position for each chain: a draw from the best path, and then from the kept path farthest from those used.
@@ -293,6 +309,11 @@ class _Climb:
         values, gradients = self.posterior.evaluate(positions.reshape(paths * rows, size))
         values = np.where(np.isfinite(values + gradients.sum(1)), values, -math.inf)
         return values.reshape(paths, rows), gradients.reshape(positions.shape)
+
+
+def _concatenated(records: Sequence[Paths | Normals]) -> dict[str, np.ndarray]:
+    names = (name for name, value in vars(records[0]).items() if isinstance(value, np.ndarray))
+    return {name: np.concatenate([getattr(each, name) for each in records]) for name in names}
 
 
 def _elbo(log_weights: np.ndarray) -> np.ndarray:

@@ -15,7 +15,7 @@ from quivers.backends.torch import to_sorted
 from quivers.distributions.special import LOG_ROOT_TWO_PI
 from quivers.errors import InferenceError
 from quivers.inference.feasibility import explain_zero_density, feasible_positions
-from quivers.inference.posterior import Posterior
+from quivers.inference.posterior import Posterior, coordinate_owners
 from quivers.ir import Array
 from quivers.model.model import Site
 from quivers.model.passes import UNCONSTRAINED, OnlyPriors, drop_jacobians, simplify
@@ -52,6 +52,13 @@ def scattered_starts(posterior: Posterior, count: int, seed: int, deadline: floa
 def prior_positions(posterior: Posterior, count: int, seed: int) -> np.ndarray:
     """Draws from the priors, whatever their density."""
     return _from_priors(posterior, count, _RADIUS, np.random.default_rng(seed))[0]
+
+
+def whitened_coordinates(posterior: Posterior) -> np.ndarray:
+    """Whether a pass has put each coordinate in the place of a latent's own."""
+    own = posterior.binding.target(posterior.passes[: len(UNCONSTRAINED)]).coordinates
+    is_whitened = np.array([free not in own for free in posterior.coordinates], bool)
+    return is_whitened[coordinate_owners(posterior.binding, posterior.passes)]
 
 
 def _candidates(

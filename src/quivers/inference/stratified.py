@@ -133,7 +133,7 @@ class StratifiedSampler:
         if self._are_shares_rough:
             return [
                 f"The posterior has {count} modes that may matter, and independent runs do not agree on their shares. "
-                "Narrow the priors to the mode that you mean, or rule out swaps with `[ordered]` or `[low=0]`."
+                "Narrow the priors to the mode that you mean."
             ]
         if self._shortfall > NEGLIGIBLE:
             return [f"The posterior has {count} modes that matter, and the chains will not stay in one of them."]

@@ -22,6 +22,7 @@ from quivers.inference.posterior import Posterior
 from quivers.inference.relabel import Relabelling, symmetries
 from quivers.inference.sampling import Interrupted, PosteriorRun, Sample, Workers, standing_still
 from quivers.inference.stratified import StratifiedSampler
+from quivers.inference.tails import with_far_modes
 from quivers.results.draws import Draws
 from quivers.results.result import Result
 
@@ -132,6 +133,8 @@ class _Search:
         is_cheap = step_cost(posterior.cost, posterior.dimension, 0) < _CHEAP_GRADIENT and posterior.backend == "native"
         count = max(2 * _PATHS if is_cheap else _PATHS, self.settings.num_chains)
         paths = pathfinder(posterior, count, self._next_seed(), deadline, starts=starts)
+        if starts is None:
+            paths = with_far_modes(posterior, paths, self.seed, deadline)
         self.num_gradients += paths.num_gradients
         return paths
 

@@ -15,6 +15,7 @@ from quivers.inference.mode_search import other_modes
 from quivers.inference.pathfinder import Normals, pathfinder
 from quivers.inference.posterior import Posterior
 from quivers.inference.sampling import Workers
+from quivers.inference.tails import with_far_modes
 from quivers.inference.variational.diagnosis import Diagnosis
 from quivers.inference.variational.fit import UNCHECKED, draws_within_memory
 from quivers.inference.variational.initialize import Initializer
@@ -35,14 +36,15 @@ def fit_pathfinder(plain: Posterior, seed: int, deadline: float, num_samples: in
     check_draws(count, plain.dimension)
     used = Initializer(plain, seed, deadline).coordinates()
     posterior = used.posterior
-    paths = pathfinder(posterior, _PATHS, seed, deadline)
+    paths = with_far_modes(posterior, pathfinder(posterior, _PATHS, seed, deadline), seed, deadline)
     failures, wanted = posterior.failed_solves, draws_within_memory(_PROPOSALS_PER_DRAW * max(count, _DRAWS), posterior)
     with np.errstate(all="ignore"), one_blas_thread():
         proposals, log_weights = _weighted(posterior, paths.normals[paths.kept], wanted, random, deadline)
     positions = used.to_plain(proposals[_resampled(log_weights, count, random)], seed)
     draws = Draws.at(plain.binding, positions[None], seed)
 
-    notes = [f"Followed {_PATHS} paths, and resampled {len(proposals):,} draws from the normals of {len(paths.kept)}."]
+    followed, kept = len(paths.elbo), len(paths.kept)
+    notes = [f"Followed {followed} paths, and resampled {len(proposals):,} draws from the normals of {kept}."]
     notes += [f"Drew {used.description}."] if used.description else []
     warnings, figures = [], {}
     if failures := posterior.failed_solves - failures:
