@@ -23,9 +23,10 @@ from quivers.inference.automatic.whitening import (
     levels_of,
     mapped,
     num_observed,
+    unwhitened_sites,
     whitening,
 )
-from quivers.inference.posterior import Posterior
+from quivers.inference.posterior import Posterior, coordinate_owners
 from quivers.ir import Array
 from quivers.model.gaussian.levels import Hierarchy, Reparameterize
 from quivers.model.passes import UNCONSTRAINED
@@ -45,6 +46,7 @@ class Coordinates:
     posterior: Posterior
     description: str = ""
     has_fuller_form: bool = False
+    whitened: tuple[str, ...] = ()
 
     def from_plain(self, positions: np.ndarray) -> np.ndarray:
         binding, passes = self.posterior.binding, self.posterior.passes
@@ -69,12 +71,19 @@ def _in(change: Change, plain: Posterior) -> Coordinates:
     if change.passes:
         binding, passes = change.applied(plain.binding)
         posterior = Posterior.of(binding, plain.backend, passes=passes)
-    return Coordinates(posterior, ", ".join(change.descriptions), change.has_fuller_form)
+    return Coordinates(posterior, ", ".join(change.descriptions), change.has_fuller_form, change.sites)
 
 
 def can_adapt(plain: Posterior) -> bool:
     """Whether any draws could lead to other coordinates than the program's own."""
     return bool(plain.dimension and (levels_of(plain.binding) or can_whiten(plain)))
+
+
+def unwhitened(plain: Posterior, used: Coordinates) -> np.ndarray:
+    """Which of the coordinates are those of many Gaussian latents, whose correlations are left to the metric."""
+    names, posterior = unwhitened_sites(plain, used.whitened), used.posterior
+    is_chosen = np.array([site.name in names for site in plain.binding.model.latents])
+    return is_chosen[coordinate_owners(posterior.binding, posterior.passes)]
 
 
 def initial(plain: Posterior) -> Coordinates:

@@ -14,6 +14,7 @@ import numpy as np
 
 from quivers.inference.automatic import coordinates
 from quivers.inference.automatic.coordinates import Coordinates
+from quivers.inference.automatic.soft_directions import with_soft_directions
 from quivers.inference.convergence import MIN_BFMI, MIN_ESS_PER_CHAIN, Findings
 from quivers.inference.diagnostics import e_bfmi, ess_bulk
 from quivers.inference.nuts import Chains
@@ -21,6 +22,7 @@ from quivers.inference.nuts.metric import step_cost
 from quivers.inference.posterior import Posterior, leading_coordinates
 from quivers.inference.relabel import relabel, symmetries
 from quivers.inference.sampling import PosteriorRun
+from quivers.backends.native.function import one_blas_thread
 
 # The first round takes the most draws that cost no more than so many operations.
 _FIRST_DRAWS = ((2500, 2e10), (1000, 6e11), (400, math.inf))
@@ -58,7 +60,7 @@ class SteeredRun:
         """Return the last window that was finished."""
         run, reviews, finished = self.run, list(_REVIEWS) * self._can_move, None
         while run.is_warming_up:
-            window = run.warm_up_window()
+            has_new_metric, window = run.warmup.estimates_metric, run.warm_up_window()
             if run.is_stopped:
                 break
             finished, warmup = (self.used, window), run.warmup
@@ -70,6 +72,8 @@ class SteeredRun:
             if is_due:
                 reviews.pop(0)
                 self._choose_coordinates()
+            if is_due or has_new_metric:
+                self._add_soft_directions()
         return finished
 
     def first_count(self) -> int:
@@ -126,12 +130,14 @@ class SteeredRun:
         if self._can_move:
             self._choose_coordinates()
         self.run.retune(kernel)
+        self._add_soft_directions()
         return True
 
     def refine(self, findings: Findings) -> None:
         """Tune the rounds to come on the draws so far, which are kept. They may show a tail that warm-up never saw."""
         if shortfall(findings) > _SHORT and findings.shape[1] >= self.run.warmup.iterations:
             self.run.retune(keep_draws=True)
+            self._add_soft_directions()
 
     def note(self) -> str:
         run = self.run
@@ -160,6 +166,21 @@ class SteeredRun:
         if not self.run.warmup.is_climbing:
             for chain in np.flatnonzero(levels < levels.max() - _STRAGGLING - self.used.posterior.dimension):
                 self.run.move_chain(int(chain), int(levels.argmax()))
+
+    def _add_soft_directions(self) -> None:
+        """To the metric that warm-up has just estimated for each pool of chains."""
+        run = self.run
+        if not self._can_move or not run.is_warming_up or run.warmup.is_climbing:
+            return
+        among = coordinates.unwhitened(self.plain, self.used)
+        for pool in run.warmup.pools:
+            metric, positions = run.states[pool[0]].metric, np.array([run.states[chain].position for chain in pool])
+            if not among.any() or metric.kind == "dense" or run.kernel.metric == "diagonal":
+                continue
+            with one_blas_thread():
+                metric = with_soft_directions(metric, run.posterior, positions, among, self.random)
+            for chain in pool:
+                run.states[chain] = replace(run.states[chain], metric=metric)
 
     def _choose_coordinates(self) -> None:
         """From the chains' recent points, which are carried over. All are put in one copy of a symmetric posterior."""

@@ -43,8 +43,8 @@ _GREATEST_GUESS = 10.0
 # The fixed form loses half its gain where the logarithms of the scales spread this far.
 _FIXED_SPREAD = 0.1
 _LANCZOS_STEPS, _LANCZOS_STARTS = 50, 4
-# A metric learns this many directions from warm-up, among no more than so many coordinates.
-_SOFT_DIRECTIONS, _MOST_LEARNT = 4, 1000
+# The metric can be relied on for this many directions.
+_SOFT_DIRECTIONS = 4
 _FEWEST_PROBES, _MOST_PROBED = 6, 200_000
 _NEWTON_STEPS, _SETTLED, _TRIALS = 8, 0.3, 12
 # The share of draws near a bound, or of observations far from their predictors, that is too much to ignore.
@@ -130,6 +130,14 @@ def whitening(plain: Posterior, positions: np.ndarray, random: np.random.Generat
     if form == "integrated" and levels and not any(each.is_recurrent for each in levels):
         trials = 2 * positions - positions.mean(0)
     return Change() if _is_singular(_with_z(change, plain, trials)) else change
+
+
+def unwhitened_sites(plain: Posterior, whitened: Sequence[str]) -> list[str]:
+    """The sites of the Gaussian unknowns, if they are many and none is among these."""
+    system = _system(plain)
+    if system is None or whitened or system.size <= _FEW_UNKNOWNS:
+        return []
+    return [site.name for site in system.structure.sites]
 
 
 def levels_of(binding: Binding, whitened: Sequence[str] = ()) -> list[Hierarchy]:
@@ -362,5 +370,5 @@ def _condition_number(matrix: Any) -> float:
     values, bases = np.linalg.eigh(tridiagonal[:, :steps])
     order = values.argsort(None)
     counts = np.cumsum(bases[:, 0].ravel()[order] ** 2) * size / _LANCZOS_STARTS
-    softest = values.ravel()[order[np.searchsorted(counts, min(_SOFT_DIRECTIONS, size / 2) * (size <= _MOST_LEARNT))]]
+    softest = values.ravel()[order[np.searchsorted(counts, min(_SOFT_DIRECTIONS, size / 2))]]
     return values.max() / max(softest, 1e-12)

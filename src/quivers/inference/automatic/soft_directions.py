@@ -1,0 +1,57 @@
+"""Give a metric the directions that Gaussian latents are barely held in, from the curvature of the density.
+
+An intercept trades off against the mean of each set of group effects. Among thousands of coordinates, the few points
+of warm-up cannot show that, but Lanczos's method finds it with a few dozen gradients (Bales et al. 2019).
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from quivers.inference.nuts import Metric
+from quivers.inference.posterior import Posterior
+
+_STEPS, _DIFFERENCE = 40, 1e-4
+# The metric takes a direction whose curvature is this many times more or less than its scales imply.
+_MISFIT = 8.0
+_LEAST_CURVATURE = 1e-6
+
+
+@np.errstate(all="ignore")
+def with_soft_directions(
+    metric: Metric, posterior: Posterior, positions: np.ndarray, among: np.ndarray, random: np.random.Generator
+) -> Metric:
+    """From the mean curvature at the positions, within the coordinates `among`. Any very stiff ones come too."""
+    scales = metric.scales * among
+    scales[metric.warps["coordinate"]] = 0.0  # Their scales are of other units.
+    curvatures, directions = _ritz_pairs(posterior, positions, scales, random)
+    is_soft = curvatures < 1 / _MISFIT
+    if not is_soft.any() or curvatures.min() < _LEAST_CURVATURE:
+        return metric
+    is_taken = is_soft | (curvatures > _MISFIT)
+    directions = directions[is_taken]
+    is_other = np.square(metric.directions @ directions.T).sum(1) < 0.25
+    basis, _ = np.linalg.qr(np.vstack([directions, metric.directions[is_other]]).T)
+    eigenvalues = np.concatenate([1 / curvatures[is_taken], metric.eigenvalues[is_other]])
+    return replace(metric, kind="low_rank", eigenvalues=eigenvalues, directions=basis.T)
+
+
+def _ritz_pairs(
+    posterior: Posterior, positions: np.ndarray, scales: np.ndarray, random: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """Curvatures, and their orthonormal directions in rows. There are none if a gradient is not finite."""
+    gradient = posterior.evaluate(positions)[1].mean(0)
+    basis, images = np.zeros((2, _STEPS, len(scales)))
+    vector = random.standard_normal(len(scales)) * (scales > 0)
+    for step in range(_STEPS):
+        for _ in range(2):  # Once would leave rounding errors that grow.
+            vector = vector - basis[:step] @ vector @ basis[:step]
+        basis[step] = vector / np.linalg.norm(vector)
+        moved = posterior.evaluate(positions + _DIFFERENCE * scales * basis[step])[1].mean(0)
+        images[step] = vector = scales * (gradient - moved) / _DIFFERENCE
+        if not np.isfinite(vector).all():
+            return np.empty(0), basis[:0]
+    curvatures, mixtures = np.linalg.eigh(basis @ images.T)
+    return curvatures, mixtures.T @ basis
