@@ -11,6 +11,8 @@ from quivers.inference import NUTSKernel
 from quivers.inference.automatic import coordinates, whitening
 from quivers.inference.automatic.coordinates import Coordinates
 from quivers.inference.automatic.pseudo_observations import of_predictors
+from quivers.inference.automatic.soft_directions import with_soft_directions
+from quivers.inference.nuts import Metric
 from quivers.inference.posterior import Posterior
 from quivers.inference.sampling import Workers, sample_posterior
 from quivers.model.gaussian.dense import WhitenDensely
@@ -180,6 +182,18 @@ def test_a_cheap_form_that_mixes_poorly_gives_way_to_the_full_one(monkeypatch):
     result = quivers.fit(program, {"y": np.sin(np.arange(120) / 2)}, seed=0)
     assert result.converged
     assert "Sampled `mu` and `f` exactly, given the other latents." in result.notes
+
+
+def test_the_metric_learns_that_an_intercept_trades_off_against_its_effects():
+    text = "object J : FinSet; sample mu <- Normal(0, 1); sample a : J <- Normal(0, 1)"
+    plain = plain_posterior(f"{text}; observe y : J <- Normal(mu + a, 0.1)", {"y": np.zeros(300)})
+    design = np.column_stack([np.ones(300), np.eye(300)])
+    precision = np.eye(301) + 100 * design.T @ design
+    metric, random = Metric.diagonal(precision.diagonal() ** -0.5), np.random.default_rng(0)
+    assert np.linalg.eigvals(metric.inverse_mass() @ precision).real.min() < 0.01
+    metric = with_soft_directions(metric, plain, scattered(plain), np.ones(301, bool), random)
+    sizes = np.linalg.eigvals(metric.inverse_mass() @ precision).real
+    assert sizes.min() > 0.99 and sizes.max() < 2
 
 
 def test_a_bound_that_binds_is_exact():

@@ -79,6 +79,10 @@ def can_adapt(plain: Posterior) -> bool:
     return bool(plain.dimension and (levels_of(plain.binding) or can_whiten(plain)))
 
 
+def has_levels(plain: Posterior, used: Coordinates) -> bool:
+    return bool(levels_of(plain.binding, used.whitened))
+
+
 def unwhitened(plain: Posterior, used: Coordinates) -> np.ndarray:
     """Which of the coordinates are those of many Gaussian latents, whose correlations are left to the metric."""
     names, posterior = unwhitened_sites(plain, used.whitened), used.posterior

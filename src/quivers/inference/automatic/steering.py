@@ -12,17 +12,17 @@ from typing import TypeAlias
 
 import numpy as np
 
+from quivers.backends.native.function import one_blas_thread
 from quivers.inference.automatic import coordinates
 from quivers.inference.automatic.coordinates import Coordinates
 from quivers.inference.automatic.soft_directions import with_soft_directions
 from quivers.inference.convergence import MIN_BFMI, MIN_ESS_PER_CHAIN, Findings
-from quivers.inference.diagnostics import e_bfmi, ess_bulk
+from quivers.inference.diagnostics import e_bfmi, ess_bulk, mixing
 from quivers.inference.nuts import Chains
 from quivers.inference.nuts.metric import step_cost
 from quivers.inference.posterior import Posterior, leading_coordinates
 from quivers.inference.relabel import relabel, symmetries
 from quivers.inference.sampling import PosteriorRun
-from quivers.backends.native.function import one_blas_thread
 
 # The first round takes the most draws that cost no more than so many operations.
 _FIRST_DRAWS = ((2500, 2e10), (1000, 6e11), (400, math.inf))
@@ -39,6 +39,7 @@ _POOR = 6.0
 _MOST_IN_CHEAP_FORM = 6000  # Where they call for more draws than this in each chain, the full form does.
 _SHORT = 1.5  # Beyond this, it pays if the draws are kept.
 _FEWEST_TO_FORETELL, _MOST_FORETOLD = 400, 16
+_MOST_TOP_UPS, _MANY_COORDINATES = 4, 200
 # A run that has passed with a few divergences is repaired only while it has taken fewer operations than this.
 _CHEAP = 1e10
 
@@ -59,6 +60,8 @@ class SteeredRun:
     def warm_up(self) -> Window | None:
         """Return the last window that was finished."""
         run, reviews, finished = self.run, list(_REVIEWS) * self._can_move, None
+        if self.used.posterior.dimension < self.plain.dimension and not coordinates.has_levels(self.plain, self.used):
+            reviews = reviews[-1:]  # An exact marginal has nothing to tune, and is only checked for rounding.
         while run.is_warming_up:
             has_new_metric, window = run.warmup.estimates_metric, run.warm_up_window()
             if run.is_stopped:
@@ -87,21 +90,22 @@ class SteeredRun:
         If it diverges often, or calls for a fuller form, the round ends there. If it only mixes slowly, the round
         grows, though not beyond `most`.
         """
-        if self.run.num_draws or count < _FEWEST_TO_FORETELL:
+        if not self.used.posterior.dimension or count < _FEWEST_TO_FORETELL:
             return self.run.draw(count)
-        chains, posterior, done = self.run.draw(count // 4), self.used.posterior, count // 4
-        if self.run.is_stopped or not posterior.dimension:
+        if self.run.num_draws:
+            return self._topped_up(self.run.draw(count), most)
+        chains, done = self.run.draw(count // 4), count // 4
+        if self.run.is_stopped:
             return self.run.draw(count - done)
         if chains.diverging.sum() > _MANY_DIVERGENT * count * len(self.run.states) and self._higher_targets:
             return chains
-        leading, _ = leading_coordinates(posterior.binding, _MOST_FORETOLD, posterior.passes)
-        ess = np.fmin.reduce(ess_bulk(chains.positions[:, :, leading]), initial=math.inf)
+        ess = np.fmin.reduce(ess_bulk(self._leading(chains)), initial=math.inf)
         needed = _MARGIN * done * MIN_ESS_PER_CHAIN * len(self.run.states) / ess
         if self._is_too_cheap(needed / _MARGIN, e_bfmi(chains.energy).min()):
             return chains
         if count < needed <= min(_MOST_GROWTH * count, most):
             count = _rounded_up(needed)
-        return self.run.draw(count - done)
+        return self._topped_up(self.run.draw(count - done), most)
 
     def is_done(self, findings: Findings) -> bool:
         """Whether the sampler has done its part, or the program is beyond its help."""
@@ -154,6 +158,24 @@ class SteeredRun:
     @property
     def _higher_targets(self) -> list[float]:
         return [each for each in _ACCEPTANCE if each > self.run.kernel.target_accept]
+
+    def _leading(self, chains: Chains) -> np.ndarray:
+        """The draws of the few coordinates that are likely to mix slowest."""
+        posterior = self.used.posterior
+        return chains.positions[:, :, leading_coordinates(posterior.binding, _MOST_FORETOLD, posterior.passes)[0]]
+
+    def _topped_up(self, chains: Chains, most: int) -> Chains:
+        """Add draws while the leading coordinates narrowly fail, which spares examining all the others in vain."""
+        for _ in range(_MOST_TOP_UPS * (self.plain.dimension > _MANY_COORDINATES)):
+            total = _rounded_up(_MARGIN * self.run.num_draws)
+            if self.run.is_stopped or total > most or chains.diverging.any():
+                break
+            r_hat, *sizes = mixing(self._leading(chains))
+            wanted = MIN_ESS_PER_CHAIN * len(self.run.states) / np.min(sizes)
+            if wanted > _SHORT or not 1 < max(wanted, 100 * (r_hat.max() - 1)) < _MOST_GROWTH:
+                break
+            chains = self.run.draw(total - self.run.num_draws)
+        return chains
 
     def _is_too_cheap(self, need: float, bfmi: float) -> bool:
         """Whether the draws show that the latents must follow their scales in full, which is asked only once."""
