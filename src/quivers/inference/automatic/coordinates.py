@@ -97,11 +97,16 @@ def initial(plain: Posterior) -> Coordinates:
     return _by_levels(whitened, plain, positions, random)
 
 
-def adapted(plain: Posterior, plain_positions: np.ndarray, seed: int, at_any_cost: bool = False) -> Coordinates:
-    """From two or more rough draws. With `at_any_cost`, Gaussian latents take their full form."""
+def adapted(
+    plain: Posterior, plain_positions: np.ndarray, seed: int, at_any_cost: bool = False, are_guesses: bool = False
+) -> Coordinates:
+    """From two or more rough draws. With `at_any_cost`, Gaussian latents take their full form.
+
+    Draws around an optimiser's path `are_guesses`: they may be far off, and do not show how widely the scales range.
+    """
     random = np.random.default_rng(seed)
     positions = plain_positions[random.permutation(len(plain_positions))[:_PROBES]]
-    return _by_levels(whitening(plain, positions, random, at_any_cost), plain, positions, random)
+    return _by_levels(whitening(plain, positions, random, not are_guesses, at_any_cost), plain, positions, random)
 
 
 def _by_levels(

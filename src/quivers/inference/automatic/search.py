@@ -143,7 +143,7 @@ class _Search:
         draws = self.first.to_plain(paths.draws[paths.kept[0]])
         if not np.isfinite(draws).all() or time.monotonic() > self.settings.deadline:
             return paths
-        better = coordinates.adapted(self.plain, draws, self._next_seed())
+        better = coordinates.adapted(self.plain, draws, self._next_seed(), are_guesses=True)
         starts = better.from_plain(self.first.to_plain(paths.normals.mean))
         is_usable = np.isfinite(better.posterior.evaluate(np.nan_to_num(starts))[0] + starts.sum(1))
         if not is_usable[paths.kept[0]]:

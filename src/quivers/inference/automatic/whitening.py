@@ -107,8 +107,10 @@ def first_whitening(plain: Posterior, random: np.random.Generator) -> tuple[Chan
 
 
 @np.errstate(all="ignore")
-def whitening(plain: Posterior, positions: np.ndarray, random: np.random.Generator, at_any_cost: bool) -> Change:
-    """From some draws."""
+def whitening(
+    plain: Posterior, positions: np.ndarray, random: np.random.Generator, has_draws: bool, at_any_cost: bool
+) -> Change:
+    """From some draws, or else from guesses at them."""
     system = _system(plain)
     if system and (excluded := _with_binding_bounds(system, plain, positions)):
         system = _system(plain, excluded)
@@ -120,7 +122,7 @@ def whitening(plain: Posterior, positions: np.ndarray, random: np.random.Generat
     typical = typical_of(system, plain, positions)
     form: Form | None = _full_form(system, plain)
     if system.has_left_out or not at_any_cost:
-        form = _best_form(system, plain, observations, typical, has_draws=True)
+        form = _best_form(system, plain, observations, typical, has_draws)
     if form is None:
         return Change(has_fuller_form=not system.has_left_out)
     change = in_form(system, form, plain.binding, observations, typical, margins_of(system, plain, positions))
