@@ -38,6 +38,7 @@ _STEP_COST, _COORDINATE_COST = 15_000, 100
 _INTEGRATED_GAIN, _FACTORED_GAIN, _FIXED_GAIN, _INCOMPLETE_GAIN = 8.0, 2.5, 1.0, 0.5
 # The same where the levels would leave a funnel, and the most that conditioning is taken to gain.
 _FUNNEL_GAIN, _GREATEST_GAIN = 4.0, 300.0
+_INDEPENDENT = 1.01  # The condition number of a diagonal Q, with room for rounding.
 # Pseudo-observations are guesses until there are draws, and do not repay a factor that costs more steps than this.
 _GREATEST_GUESS = 10.0
 # The fixed form loses half its gain where the logarithms of the scales spread this far.
@@ -306,16 +307,19 @@ def _full_form(system: AnySystem, plain: Posterior) -> Form:
     return "integrated" if system.is_exact and system.size < plain.dimension else "factored"
 
 
-def _has_funnel(system: System, plain: Posterior) -> bool:
+def _has_funnel(system: System, plain: Posterior, condition: float) -> bool:
     """Whether the unknowns, taken level by level, would fail to follow a scale, which would then mix slowly.
 
     A level follows its prior's scale, one element at a time. That leaves out how the states of a path hold each other,
     and the scale of the noise, which the unknowns pin down if there are about as many of them as observations.
+    Unknowns that are no level follow nothing. But if they are also independent and held by a rough likelihood, they are
+    scores with a fixed prior, such as the abilities in a test, and have no scale to follow.
     """
     levels = [each for each in levels_of(plain.binding) if each.site in system.structure.sites]
     is_path = bool(system.recurrences) or any(each.is_recurrent for each in levels)
     can_interpolate = system.is_exact and 0 < num_observed(plain.binding) < 2 * system.size
-    return bool(system.atoms) and (not levels or is_path or can_interpolate)
+    are_scores = not system.is_exact and condition < _INDEPENDENT
+    return bool(system.atoms) and (is_path or can_interpolate or not (levels or are_scores))
 
 
 def _best_form(
@@ -339,7 +343,7 @@ def _best_form(
     # The length of a trajectory grows as the root of the condition number.
     condition = _condition_number(system.precision(system.quadratic.values(observations), typical))
     shortening = min(math.sqrt(condition) / 2, _GREATEST_GAIN)
-    funnel_gain = _FUNNEL_GAIN if _has_funnel(system, plain) else 1.0
+    funnel_gain = _FUNNEL_GAIN if _has_funnel(system, plain, condition) else 1.0
 
     def merit(form: Form) -> float:
         # The two gains overlap, so their product would promise too much.
