@@ -196,6 +196,15 @@ def test_the_metric_learns_that_an_intercept_trades_off_against_its_effects():
     assert sizes.min() > 0.99 and sizes.max() < 2
 
 
+def test_abilities_with_a_fixed_prior_are_not_whitened():
+    text = "object Person, Item, Row : FinSet; sample a : Item <- LogNormal(0, 1); sample b : Person <- Normal(0, 1)"
+    person, item = np.indices((200, 20)).reshape(2, -1)
+    data = {"person": person, "item": item, "y": np.random.default_rng(0).integers(2, size=4000)}
+    plain = plain_posterior(f"{text}; observe y : Row <- Bernoulli(logits=a[item] * b[person])", data)
+    chosen = coordinates.initial(plain)
+    assert chosen.has_fuller_form and not chosen.whitened
+
+
 def test_a_bound_that_binds_is_exact():
     y = np.array([0.3, -1.0, 2.0, -0.2])
     text = (
