@@ -71,9 +71,11 @@ def _violation(posterior: Posterior) -> Node:
 def explain_zero_density(posterior: Posterior, positions: np.ndarray, failure: str) -> InferenceError:
     """Name the statement that fails at most of these positions, and the values at one of them."""
     binding, marginal = posterior.binding, posterior.binding.target(MARGINAL)
-    latents = binding.compute(
-        posterior.target.values, posterior.inputs(positions) | binding.param_values(), len(positions)
-    )
+    inputs = posterior.inputs(positions) | binding.param_values()
+    # Latents that are integrated out are put at their means.
+    for noise in posterior.target.noise:
+        inputs[noise] = torch.zeros(len(positions), *ir.shape(noise.axes), dtype=torch.float64, device=binding.device)
+    latents = binding.compute(posterior.target.values, inputs, len(positions))
     values = {site.value: value for site, value in zip(binding.model.latents, latents, strict=True)}
     variables = binding.params() | as_variables(values)
     checks = [(each.holds, each.span, each.text) for each in marginal.conditions]

@@ -97,6 +97,11 @@ def initial(plain: Posterior) -> Coordinates:
     return _by_levels(whitened, plain, positions, random)
 
 
+def non_centred(plain: Posterior) -> Coordinates:
+    """With nothing whitened. They keep their digits however small a scale is."""
+    return _by_levels(Change(), plain, None, np.random.default_rng(0))
+
+
 def adapted(
     plain: Posterior, plain_positions: np.ndarray, seed: int, at_any_cost: bool = False, are_guesses: bool = False
 ) -> Coordinates:

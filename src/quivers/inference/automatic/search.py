@@ -10,6 +10,7 @@ import numpy as np
 
 from quivers.inference.automatic import coordinates
 from quivers.inference.automatic.coordinates import Coordinates
+from quivers.inference.automatic.rounding import LOST_DIGITS, loses_digits, paths_lose_digits
 from quivers.inference.automatic.steering import SteeredRun, Window, most_draws, next_count
 from quivers.inference.convergence import examine
 from quivers.inference.improper import Improper, improper
@@ -91,7 +92,7 @@ class _Search:
         self.first = coordinates.initial(plain) if coordinates.can_adapt(plain) else Coordinates(plain)
         self.modes: ModeSearch | None = None
         self.latest: _Round | None = None
-        self.num_gradients = 0
+        self.num_gradients, self.is_settled = 0, False
 
     def run(self) -> _Round:
         settings = self.settings
@@ -102,7 +103,10 @@ class _Search:
         if found := improper(self.plain, np.concatenate([places, self.first.to_plain(paths.ends)])):
             return self._glimpse(paths.starts(settings.num_chains), found)
 
-        if len(paths.distinct()) > 1 and coordinates.can_adapt(self.plain):
+        if paths_lose_digits(self.first.posterior, paths):
+            self.first, self.is_settled = coordinates.non_centred(self.plain), True
+            paths = self._paths()
+        elif len(paths.distinct()) > 1 and coordinates.can_adapt(self.plain):
             paths = self._in_better_coordinates(paths)
         posterior = self.first.posterior
         self.modes = ModeSearch(posterior, self.workers, self._next_seed(), settings.deadline, self._relabel(places))
@@ -124,6 +128,9 @@ class _Search:
         return latest
 
     def result(self, latest: _Round) -> Result:
+        some = latest.sample.chains.positions[:, :: max(latest.sample.draws.shape[1] // _COMPARED_DRAWS, 1)]
+        if loses_digits(latest.used.posterior, np.concatenate(some)):
+            latest = latest.doubted([LOST_DIGITS])
         notes = (*(self.modes.notes() if self.modes else ()), *latest.notes)
         gradients = self.num_gradients + (self.modes.num_gradients if self.modes else 0)
         return latest.sample.result(_REMEDY, latest.doubts, notes=notes, num_gradients=gradients)
@@ -146,7 +153,7 @@ class _Search:
         better = coordinates.adapted(self.plain, draws, self._next_seed(), are_guesses=True)
         starts = better.from_plain(self.first.to_plain(paths.normals.mean))
         is_usable = np.isfinite(better.posterior.evaluate(np.nan_to_num(starts))[0] + starts.sum(1))
-        if not is_usable[paths.kept[0]]:
+        if not is_usable[paths.kept[0]] or loses_digits(better.posterior, better.from_plain(draws)):
             return paths
         self.first = better
         return self._paths(starts[is_usable])
@@ -154,7 +161,7 @@ class _Search:
     def _one_mode(self, starts: np.ndarray, metric: Metric | None = None) -> _Round:
         settings, most = self.settings, most_draws(self.plain, self.settings.num_chains)
         with self._start(settings.kernel, starts, settings.num_warmup, metric) as run:
-            steered, before = SteeredRun(self.plain, self.first, run, self.random), self.num_gradients
+            steered, before = SteeredRun(self.plain, self.first, run, self.random, self.is_settled), self.num_gradients
             window, latest = steered.warm_up(), None
             first = count = settings.num_samples or steered.first_count()
             while True:

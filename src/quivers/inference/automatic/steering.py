@@ -15,6 +15,7 @@ import numpy as np
 from quivers.backends.native.function import one_blas_thread
 from quivers.inference.automatic import coordinates
 from quivers.inference.automatic.coordinates import Coordinates
+from quivers.inference.automatic.rounding import loses_digits
 from quivers.inference.automatic.soft_directions import with_soft_directions
 from quivers.inference.convergence import MIN_BFMI, MIN_ESS_PER_CHAIN, Findings
 from quivers.inference.diagnostics import e_bfmi, ess_bulk, mixing
@@ -48,11 +49,13 @@ Window: TypeAlias = tuple[Coordinates, Chains]
 
 
 class SteeredRun:
-    """`run` is in the coordinates `used`, which change as it goes."""
+    """`run` is in the coordinates `used`, which change as it goes unless they are `settled`."""
 
-    def __init__(self, plain: Posterior, used: Coordinates, run: PosteriorRun, random: np.random.Generator) -> None:
+    def __init__(
+        self, plain: Posterior, used: Coordinates, run: PosteriorRun, random: np.random.Generator, settled: bool = False
+    ) -> None:
         self.plain, self.used, self.run, self.random = plain, used, run, random
-        self._can_move = coordinates.can_adapt(plain) or bool(symmetries(plain.binding))
+        self._can_move = not settled and (coordinates.can_adapt(plain) or bool(symmetries(plain.binding)))
         # The draws that were called for before the latest retuning.
         self._need = math.inf
         self._needs_full_form = False
@@ -72,7 +75,7 @@ class SteeredRun:
                 is_due = bool(reviews) and warmup.iterations >= reviews[0] and not warmup.is_climbing
             else:
                 is_due = bool(reviews) and warmup.length is None
-            if is_due:
+            if is_due and self._can_move:
                 reviews.pop(0)
                 self._choose_coordinates()
             if is_due or has_new_metric:
@@ -216,6 +219,9 @@ class SteeredRun:
             return
         chosen = coordinates.adapted(self.plain, rows[is_finite], seed, self._needs_full_form)
         moved = chosen.from_plain(rows).reshape(*recent.shape[:2], -1)
+        if loses_digits(chosen.posterior, np.concatenate(moved)[is_finite]):
+            chosen, self._can_move = coordinates.non_centred(self.plain), False
+            moved = chosen.from_plain(rows).reshape(*recent.shape[:2], -1)
         # Rounding can lose a chain that is far out, where the old coordinates at least let it go on.
         if np.isfinite(chosen.posterior.evaluate(np.nan_to_num(moved[:, -1]))[0] + moved[:, -1].sum(1)).all():
             self.used = chosen

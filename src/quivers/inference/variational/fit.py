@@ -14,7 +14,9 @@ import torch
 
 from quivers.errors import ConvergenceWarning, InferenceError, nearest
 from quivers.inference.automatic.coordinates import Coordinates
+from quivers.inference.automatic.rounding import LOST_DIGITS, loses_digits
 from quivers.inference.convergence import failed_solves_note
+from quivers.inference.improper import improper
 from quivers.inference.mode_search import other_modes
 from quivers.inference.optima import is_rival
 from quivers.inference.optimize import assign
@@ -94,6 +96,13 @@ def draws_within_memory(count: int, posterior: Posterior) -> int:
     return max(min(count, int(_NUMBERS_KEPT / max(posterior.dimension, 1))), FEWEST_DRAWS)
 
 
+def missing_mass(posterior: Posterior, positions: np.ndarray) -> list[str]:
+    """Warnings of mass far out in a tail, where no draw of an approximation goes and so no weight can show it."""
+    if found := improper(posterior, positions):
+        return [found.warning]
+    return [LOST_DIGITS] if loses_digits(posterior, positions) else []
+
+
 def _log_mass_ratio(other: Standardization, best: Standardization, are_peaks: bool) -> float:
     """The height of a peak says nothing of its width, which a bound counts already."""
     return best.loss - other.loss + are_peaks * np.log(other.scales / best.scales).sum()
@@ -134,9 +143,10 @@ class _Fit:
         if not self.warnings and self.kind != "laplace":
             self._check_maxima(estimator)
         if size and not (self.warnings or self._is_late):
-            known = estimator.to_plain(estimator.positions(1 if is_point else FEWEST_DRAWS))
-            workers = Workers(progress=False)
-            self.warnings += other_modes(
+            positions = estimator.positions(1 if is_point else FEWEST_DRAWS)
+            known, workers = estimator.to_plain(positions), Workers(progress=False)
+            missing = [] if is_point else missing_mass(estimator.posterior, positions)
+            self.warnings += missing or other_modes(
                 self.posterior, known, self.seed, workers, "point" if is_point else "guide", self.deadline
             )
         self._warn_if_late()

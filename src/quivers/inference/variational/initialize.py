@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from quivers.inference.automatic.coordinates import Coordinates, adapted, can_adapt, initial
+from quivers.inference.automatic.coordinates import Coordinates, adapted, can_adapt, initial, non_centred
+from quivers.inference.automatic.rounding import paths_lose_digits
 from quivers.inference.automatic.whitening import can_whiten, exact_marginal
 from quivers.inference.optimize import Objective, Point, assign, flatten, minimize, unflatten, with_fixed
 from quivers.inference.pathfinder import pathfinder
@@ -74,6 +75,8 @@ class Initializer:
             marginal = Posterior.of(binding, plain.backend, plain.training, passes)
             # An improper posterior has none.
             if np.isfinite(marginal.evaluate(np.zeros((1, marginal.dimension)))[0][0]):
+                if self._loses_digits(marginal):
+                    return self._like_own(non_centred(plain))
                 return Coordinates(marginal, ", ".join(change.descriptions))
         first = self._like_own(initial(plain))
         rough = replace(self, posterior=first.posterior)
@@ -86,6 +89,13 @@ class Initializer:
         positions = first.to_plain(estimate.centre + estimate.scales * noise, self.seed)
         positions = positions[np.isfinite(plain.evaluate(positions)[0])]
         return self._like_own(adapted(plain, positions, self.seed)) if len(positions) > 1 else first
+
+    def _loses_digits(self, marginal: Posterior) -> bool:
+        """A costly one is not tried beforehand. The checks of the finished fit then tell."""
+        if not marginal.dimension or _MOST_PATHS * marginal.cost > _PATHS_WORK:
+            return False
+        paths = pathfinder(marginal, _MOST_PATHS, self.seed, self.deadline)
+        return not self.is_late and paths_lose_digits(marginal, paths)
 
     def starts(self, with_highest: bool = False) -> list[Standardization]:
         """Pathfinder's best normal in each place that may matter, the best first, and that of its highest path."""

@@ -10,6 +10,7 @@ import numpy as np
 from scipy.special import logsumexp, softmax
 
 from quivers.backends.native.function import WORK_PER_CALL, one_blas_thread
+from quivers.inference.automatic.coordinates import Coordinates
 from quivers.inference.convergence import failed_solves_note
 from quivers.inference.mode_search import other_modes
 from quivers.inference.pathfinder import Normals, pathfinder
@@ -17,7 +18,7 @@ from quivers.inference.posterior import Posterior
 from quivers.inference.sampling import Workers
 from quivers.inference.tails import with_far_modes
 from quivers.inference.variational.diagnosis import Diagnosis
-from quivers.inference.variational.fit import UNCHECKED, draws_within_memory
+from quivers.inference.variational.fit import UNCHECKED, draws_within_memory, missing_mass
 from quivers.inference.variational.initialize import Initializer
 from quivers.model.limits import check_draws
 from quivers.results.draws import Draws, RunRecord
@@ -25,22 +26,26 @@ from quivers.results.ranges import narrow_ranges, uncrossed_cuts
 from quivers.results.result import Result
 
 _PATHS = 16
-_DRAWS, _PROPOSALS_PER_DRAW = 1000, 8
+_DRAWS, _PROPOSALS_PER_DRAW, _FEWEST_COMPLETED = 1000, 8, 32
 # The weights must be worth so many independent draws.
 _LEAST_ESS = 400
+# The rest of the time is for weighing and completing the draws.
+_PATHS_SHARE = 0.8
 
 
 def fit_pathfinder(plain: Posterior, seed: int, deadline: float, num_samples: int | None = None) -> Result:
     """The seed decides the result, unless time runs out."""
     count, random = num_samples or _DRAWS, np.random.default_rng([seed, 2])
     check_draws(count, plain.dimension)
-    used = Initializer(plain, seed, deadline).coordinates()
+    paths_end = time.monotonic() * (1 - _PATHS_SHARE) + deadline * _PATHS_SHARE
+    used = Initializer(plain, seed, paths_end).coordinates()
     posterior = used.posterior
-    paths = with_far_modes(posterior, pathfinder(posterior, _PATHS, seed, deadline), seed, deadline)
+    paths = with_far_modes(posterior, pathfinder(posterior, _PATHS, seed, paths_end), seed, paths_end)
+    was_cut_short = time.monotonic() > paths_end
     failures, wanted = posterior.failed_solves, draws_within_memory(_PROPOSALS_PER_DRAW * max(count, _DRAWS), posterior)
     with np.errstate(all="ignore"), one_blas_thread():
         proposals, log_weights = _weighted(posterior, paths.normals[paths.kept], wanted, random, deadline)
-    positions = used.to_plain(proposals[_resampled(log_weights, count, random)], seed)
+    positions = _completed(used, proposals[_resampled(log_weights, count, random)], seed, deadline)
     draws = Draws.at(plain.binding, positions[None], seed)
 
     followed, kept = len(paths.elbo), len(paths.kept)
@@ -61,11 +66,14 @@ def fit_pathfinder(plain: Posterior, seed: int, deadline: float, num_samples: in
             )
         else:
             notes.append(found.reliability)
-    if time.monotonic() > deadline:
+    if was_cut_short or time.monotonic() > deadline:
         warnings.append(UNCHECKED)
     elif posterior.dimension and not warnings:
-        known = used.to_plain(proposals[_resampled(log_weights, _DRAWS, random)], seed)
-        warnings += other_modes(plain, known, seed, Workers(progress=False), "guide", deadline)
+        rows = proposals[_resampled(log_weights, _DRAWS, random)]
+        known = _completed(used, rows, seed, deadline)
+        warnings += missing_mass(posterior, rows) or other_modes(
+            plain, known, seed, Workers(progress=False), "guide", deadline
+        )
     warnings += narrow_ranges(draws) + uncrossed_cuts(draws)
     run = RunRecord("pathfinder", posterior.backend, not warnings, tuple(warnings), tuple(notes), figures=figures)
     return Result(draws, replace(run, num_gradients=paths.num_gradients + len(proposals)))
@@ -91,6 +99,18 @@ def _weighted(
             break
     positions, log_weights = map(np.concatenate, zip(*parts, strict=True))
     return positions, log_weights
+
+
+def _completed(used: Coordinates, positions: np.ndarray, seed: int, deadline: float) -> np.ndarray:
+    """As plain positions. Each may need a factorisation, so there are fewer if time runs out."""
+    if not used.posterior.target.noise:
+        return used.to_plain(positions, seed)
+    step, parts = max(int(WORK_PER_CALL / used.posterior.cost), _FEWEST_COMPLETED), []
+    for start in range(0, len(positions), step):
+        parts.append(used.to_plain(positions[start : start + step], seed + start))
+        if time.monotonic() > deadline:
+            break
+    return np.concatenate(parts)
 
 
 def _resampled(log_weights: np.ndarray, count: int, random: np.random.Generator) -> np.ndarray:

@@ -38,14 +38,18 @@ class Reparameterize:
 
     def __call__(self, target: Target) -> Target:
         previous: dict[Node, Node] = {}
-        changes = []
+        changes, deviations = [], {}
         for each in hierarchies(target, self.sites):
             value, logs = graph.substitute(_solved(each), previous)
             previous[each.coordinate.node] = value
             changes.append(
                 ChangeOfVariables(each.site, each.coordinate, value, Array(logs, each.coordinate.axes), each.backward())
             )
-        return target.changed(changes)
+            if not (each.is_noise or each.loc.is_const(0)):
+                # The prior takes `loc` off again, which would leave no digits of a deviation that is tiny beside it.
+                loc, scale = graph.substitute([each.loc, each.scale], previous)
+                deviations[value - loc] = replace(each, loc=loc, scale=scale).deviation(each.coordinate.node)
+        return target.changed(changes).substituted(deviations)
 
 
 @dataclass(frozen=True)
@@ -95,8 +99,13 @@ class Hierarchy:
 
     def forward(self, new: Node) -> tuple[Node, Node]:
         """The program's own coordinate, and the log Jacobian."""
-        own, logs = self._forward(new)
+        moved, logs = self._forward(new)
+        own = moved if self.is_noise else self.loc + moved
         return self._unless_kept(new, own), self._unless_kept(ir.const(0.0), logs)
+
+    def deviation(self, new: Node) -> Node:
+        """How far a centred site is from `loc`."""
+        return self._unless_kept(new - self.loc, self._forward(new)[0])
 
     def backward(self) -> Node:
         """The new coordinate, given the program's own."""
@@ -108,15 +117,16 @@ class Hierarchy:
         return where(self.is_kept if flat is None else self.is_kept | flat, kept, changed)
 
     def _forward(self, new: Node) -> tuple[Node, Node]:
+        """The noise if the program samples that, and else the deviation; and the log Jacobian."""
         if self.event:
             row, column = self.event
             factor, shift = self._conditional
             noise = ir.solve_lower(factor, row, column, shift + new, row, transposed=True)
             logs = log(diagonal(self.scale, self.event)) - log(diagonal(factor, self.event))
-            return self.loc + ir.total(self.scale * ir.rename(noise, {row: column}), [column]), logs
+            return ir.total(self.scale * ir.rename(noise, {row: column}), [column]), logs
         variance, shift = self._conditional
         noise, logs = shift + sqrt(variance) * new, 0.5 * log(variance)
-        return (noise, logs) if self.is_noise else (self.loc + self.scale * noise, logs + log(self.scale))
+        return (noise, logs) if self.is_noise else (self.scale * noise, logs + log(self.scale))
 
     def _backward(self) -> Node:
         own = self.coordinate.node
