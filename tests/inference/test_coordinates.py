@@ -200,7 +200,8 @@ def test_abilities_with_a_fixed_prior_are_not_whitened():
     text = "object Person, Item, Row : FinSet; sample a : Item <- LogNormal(0, 1); sample b : Person <- Normal(0, 1)"
     person, item = np.indices((200, 20)).reshape(2, -1)
     data = {"person": person, "item": item, "y": np.random.default_rng(0).integers(2, size=4000)}
-    plain = plain_posterior(f"{text}; observe y : Row <- Bernoulli(logits=a[item] * b[person])", data)
+    answers = "sample c : Item <- Gamma(2, 1); observe y : Row <- Bernoulli(logits=a[item] * (b[person] - c[item]))"
+    plain = plain_posterior(f"{text}; {answers}", data)
     chosen = coordinates.initial(plain)
     assert chosen.has_fuller_form and not chosen.whitened
 
