@@ -7,6 +7,7 @@ import pytest
 from conftest import SEED
 from scipy import special, stats
 
+import quivers
 from quivers.inference import NUTSKernel
 from quivers.inference.mode_search import UNFINISHED, ModeSearch
 from quivers.inference.pathfinder import pathfinder
@@ -118,6 +119,69 @@ def test_a_search_that_keeps_finding_modes_is_not_over():
     search, _ = begun(posterior_of(f"{text}; score s = sum(-20 * (x * x - 1) ** 2 + 10 * tanh(5 * x))"))
     search.check(chains_from(search.posterior, search.paths.starts(1)))
     assert "still finding new modes" in search.warnings()[0]
+
+
+def test_new_modes_that_are_too_low_to_matter_do_not_keep_a_search_open():
+    y = np.repeat(8.0 * np.arange(8) - 28, 30) + np.random.default_rng(0).normal(size=240)
+    text = """object Row : FinSet
+object K : FinSet 8
+program mixture
+    sample w : K <- Dirichlet(2)
+    sample mu : K <- Normal(0, 30)
+    sample s : K <- LogNormal(0, 1)
+    marginalize z : K <- Categorical(w) [over=Row]
+        observe y : Row <- Normal(mu[z], s[z])
+"""
+    result = quivers.fit(quivers.loads(text), {"y": y}, seed=SEED)
+    assert result.converged
+    assert result["mu"].mean((0, 1)).numpy() == pytest.approx(y.reshape(8, 30).mean(1), abs=0.1)
+
+
+def test_every_combination_of_the_modes_of_late_elements_is_sampled():
+    """Three groups hold two clashing pairs of values, so that by symmetry each is as likely to be positive as not."""
+    random, clashing = np.random.default_rng(0), [10, 20, 30]
+    y = random.normal(size=(40, 1)) + 0.05 * random.normal(size=(40, 4))
+    y[clashing] = [-1.5, -1.5, 1.5, 1.5]
+    text = """object Row, Group : FinSet
+program groups
+    sample sd <- HalfNormal(2)
+    sample u : Group <- Normal(0, sd)
+    observe y : Row <- StudentT(3, u[group], 0.05)
+"""
+    result = quivers.fit(quivers.loads(text), {"y": y.ravel(), "group": np.repeat(np.arange(40), 4)}, seed=SEED)
+    assert result.converged and any("has 8 modes" in note for note in result.notes)
+    for group in clashing:
+        assert_mean((result["u"][..., group] > 0).double(), 0.5)
+
+
+def test_a_scan_finds_the_one_element_of_many_that_has_two_peaks():
+    y = np.zeros((200, 2))
+    y[150] = -1, 1
+    text = "object K, J : FinSet; sample x : K <- Normal(0, 1); observe y : K * J <- StudentT(3, x, 0.05)"
+    [peaks] = Scanner(posterior_of(text, {"y": y}), SEED).scan(np.zeros(200))
+    assert peaks.coordinate == 150 and peaks.starts[:, 150] == pytest.approx([-1, 1], abs=0.1)
+
+
+def test_modes_that_no_line_joins_are_recombined():
+    """Each pair of coordinates is near (1, 1), or less probably (−1, −1)."""
+    text = "object K : FinSet 2; sample a : K <- Flat(); sample b : K <- Flat(); "
+    posterior = posterior_of(text + "score s = sum(-20 * (a * a - 1) ** 2 - 200 * (a - b) ** 2 + a)")
+    optima = ModeSearch(posterior, WORKERS, SEED).optima
+    known = np.tile([[1.0, 1.0], [1.0, -1.0], [-1.0, 1.0]], 2)
+    optima.add(pathfinder(posterior, 3, SEED, starts=known))
+    assert optima.recombined() == pytest.approx(-np.ones((1, 4)), abs=0.05) and not len(optima.recombined())
+
+
+def test_a_mode_is_not_lost_because_its_first_pilots_leave_it(monkeypatch):
+    posterior = posterior_of("sample x <- Normal(0, 3); score s = logaddexp(-8 * (x + 2) ** 2, -2 - 8 * (x - 2) ** 2)")
+    thrown = [np.array([-2.0])] * 3
+
+    def thrown_at_first(posterior, start, *arguments):
+        return run_pilot(posterior, thrown.pop() if thrown and start[0] > 0 else start, *arguments)
+
+    monkeypatch.setattr("quivers.inference.mode_search.run_pilot", thrown_at_first)
+    modes = ModeSearch(posterior, WORKERS, SEED).check(np.random.default_rng(SEED).normal(-2, 0.25, (4, 250, 1)))
+    assert not thrown and modes.are_several
 
 
 @pytest.mark.parametrize(("gain", "count", "is_outdone"), [(15, 1, True), (0, 2, False), (-15, 0, None)])

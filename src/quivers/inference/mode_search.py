@@ -56,6 +56,12 @@ _RUGGED_SCANS = 4
 _WORK = 1e11
 # An optimum that may matter gets so many pilots, each of about so many gradients.
 _PILOTS_FOR_EACH, _PILOT_GRADIENTS = 2, 3000
+# The long first steps of warm-up can throw a pilot out of a true mode, so there are up to so many until one stays.
+_MOST_PILOTS = 8
+# An optimum is slight if its ELBO is this far below the best.
+_SLIGHT = -2 * math.log(NEGLIGIBLE)
+# Once so many starts have reached the best optimum, new ones that are too low to matter do not keep the search open.
+_SURE_HITS = 5
 # Before warm-up, so many optima are tried. No more modes than the second can be sampled.
 _FIRST_FOLLOWED, _MOST_MODES = 4, 64
 
@@ -194,6 +200,9 @@ class ModeSearch:
             if first and (first.hits or len(self._scanned_at) < _RUGGED_SCANS):
                 self._climb(first, skips_own_line=False)
                 return True
+        if not is_rugged and self._has_several_modes and len(starts := self.optima.recombined()):
+            self.optima.add(self._pathfinder(len(starts), starts), [None] * len(starts))
+            return True
         if not self._is_open:
             return not is_rugged and self._has_several_modes and self._widen(_STARTS_FOR_SEVERAL)
         # A mode is not new if a scan leads on from it or has counted it, or if chains leave it.
@@ -204,6 +213,8 @@ class ModeSearch:
             self._climb(unscanned[0], skips_own_line=False)
         elif is_rugged and unmoved:
             self._move_along_lines(unmoved)
+        elif not is_first and not is_rugged and set(lone).isdisjoint(self.optima.that_may_matter()):
+            return self._widen(_WIDER * self.optima.num_starts)
         elif unfollowed and (is_first or self._can_afford(len(unfollowed) * _PILOT_GRADIENTS)):
             self._follow(unfollowed, 1)
         elif is_first or len(lone) < _HOPELESS * self.optima.num_starts:
@@ -263,6 +274,11 @@ class ModeSearch:
         """Run so many pilots from each, and see which join the draws or each other."""
         for optimum in optima:
             pilots = self._run_pilots(optimum.end.draws[:count], optimum)
+            if count > 1 and optimum.converged and not self._is_slight(optimum):
+                for start in optimum.highest.draws[: _MOST_PILOTS - count]:
+                    if not pilots or self._is_late or any(self._has_stayed(each, optimum) for each in pilots):
+                        break
+                    pilots += self._run_pilots(start[None], optimum)
             if self._is_late:
                 return
             optimum.is_followed = True
@@ -275,6 +291,12 @@ class ModeSearch:
             for each in members:
                 each.merge_into(members[0])
 
+    def _is_slight(self, optimum: Optimum) -> bool:
+        return optimum.end.elbo < self.optima.best.end.elbo - _SLIGHT
+
+    def _has_stayed(self, pilot: Pilot, optimum: Optimum) -> bool:
+        return Coverage(self.posterior, pilot.positions).spans(optimum.highest.position)
+
     def _is_covered(self, optimum: Optimum) -> bool:
         return self._coverage is not None and self._coverage.covers(optimum.end.position, optimum.end.typical_height)
 
@@ -283,7 +305,10 @@ class ModeSearch:
 
     @property
     def _lone(self) -> list[Optimum]:
-        return [each for each in self.optima.reached_once() if self._is_away(each)]
+        lone = [each for each in self.optima.reached_once() if self._is_away(each)]
+        if self._rugged or self.optima.num_starts < _STARTS_FOR_SEVERAL or self.optima.best.hits < _SURE_HITS:
+            return lone
+        return [each for each in self.optima.that_may_matter() if each in lone]
 
     @property
     def _is_open(self) -> bool:
@@ -334,7 +359,9 @@ class ModeSearch:
             pilot = run_pilot(self.posterior, start, self._next_seed(), self.workers, self.deadline, self.relabel)
             self._gradients += pilot.num_gradients if pilot else 0
             if pilot and pilot.moves:
-                kept.append(pilot)
+                # A slight optimum is no rival on the strength of a spread that is only drift.
+                is_inflated = optimum and self._is_slight(optimum) and pilot.is_drifting
+                kept.append(replace(pilot, log_mass=pilot.log_core) if is_inflated else pilot)
         self._pilots |= dict.fromkeys(kept, optimum)
         return kept
 

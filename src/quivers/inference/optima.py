@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -19,6 +20,8 @@ _SLACK, _SLACK_PER_COORDINATE = 10.0, 0.25
 _IMPASSABLE = 10.0
 # A new optimum is compared with so many of the nearest.
 _NEIGHBOURS = 2
+# So many of the best are combined in pairs.
+_MOST_COMBINED = 32
 
 
 @dataclass(frozen=True)
@@ -43,8 +46,9 @@ class PathEnd:
 class Optimum:
     """Paths that ended with no valley between them, and what the search has done about them."""
 
-    # That of the path with the best ELBO.
+    # That of the path with the best ELBO, and that of the highest to have converged, if any has.
     end: PathEnd
+    highest: PathEnd
     converged: bool
     # The coordinate of the scan that led here, if any, and how many scattered starts did.
     found_along: int | None
@@ -73,6 +77,7 @@ class Optima:
         self.num_starts = 0
         self._optima: list[Optimum] = []
         self._paths: list[Paths] = []
+        self._combined: set[frozenset[Optimum]] = set()
 
     def __iter__(self) -> Iterator[Optimum]:
         return iter(self._optima)
@@ -92,9 +97,10 @@ class Optima:
         reached = []
         for path, end in enumerate(self._ends(paths)):
             if (optimum := self._same_as(end)) is None:
-                optimum = Optimum(end, end.converged, along[path] if along else None)
+                optimum = Optimum(end, end, end.converged, along[path] if along else None)
                 self._optima.append(optimum)
             optimum.end = max(optimum.end, end, key=lambda each: each.elbo)
+            optimum.highest = max(optimum.highest, end, key=lambda each: (each.converged, each.height))
             optimum.converged |= end.converged
             optimum.hits += along is None
             reached.append(optimum)
@@ -103,7 +109,7 @@ class Optima:
     def that_may_matter(self) -> list[Optimum]:
         """The best first. An ELBO can fall far short, so a true optimum has more slack, and may qualify by height."""
         ranked = sorted(self, key=lambda each: -each.end.elbo)
-        slack = _SLACK + _SLACK_PER_COORDINATE * self.scanner.posterior.dimension
+        slack = self._slack
 
         def may_matter(optimum: Optimum) -> bool:
             end, best = optimum.end, ranked[0].end
@@ -118,10 +124,29 @@ class Optima:
             hits[each.last] = hits.get(each.last, 0) + each.hits
         return [each for each, count in hits.items() if count == 1 and each.converged]
 
+    def recombined(self) -> np.ndarray:
+        """Positions that differ from the best optimum in the ways of two others at once, and are high enough to matter.
+
+        Where parts of a model each have two modes, every combination is a mode. Each pair is given only once.
+        """
+        best, *others = self.that_may_matter()
+        pairs = itertools.combinations([each for each in others if each.converged][:_MOST_COMBINED], 2)
+        new = [pair for pair in pairs if frozenset(pair) not in self._combined]
+        self._combined.update(map(frozenset, new))
+        rows = np.array([one.end.position + other.end.position - best.end.position for one, other in new])
+        if not new:
+            return rows
+        self.scanner.num_gradients += len(rows)
+        return rows[self.scanner.posterior.evaluate(rows)[0] >= best.end.height - self._slack]
+
     def are_out_of_reach(self, one: Optimum, other: Optimum) -> bool:
         """Whether it is plain, before any chain has run, that none would cross between them."""
         depth = self.scanner.valley_between(one.end.position, other.end.position)
         return depth > _IMPASSABLE + len(one.end.position) or one.end.is_nested_with(other.end)
+
+    @property
+    def _slack(self) -> float:
+        return _SLACK + _SLACK_PER_COORDINATE * self.scanner.posterior.dimension
 
     def _ends(self, paths: Paths) -> Iterator[PathEnd]:
         positions = np.where(paths.converged[:, None], paths.ends, paths.normals.mean)

@@ -26,8 +26,8 @@ NEGLIGIBLE = 0.005
 # Two chains are apart if, in some coordinate, their means differ by this many times the sum of their deviations.
 APART = 1.5
 _KERNEL, _WARMUP, _DRAWS = NUTSKernel(max_tree_depth=8), 150, 100
-# A chain with a larger split R-hat than this is still on its way.
-_SETTLED_R_HAT = 1.2
+# A chain with a larger split R-hat than this is still on its way. Among all its coordinates, chance gives more.
+_SETTLED_R_HAT, _DRIFTING_R_HAT = 1.2, 1.5
 # So many draws stand for a fit, and so many of those show its density.
 _KNOWN_DRAWS, _KNOWN_HEIGHTS = 1000, 100
 
@@ -62,6 +62,11 @@ class Pilot:
     log_core: float
     moves: bool
     num_gradients: int
+
+    @property
+    def is_drifting(self) -> bool:
+        """Then its spread is the way that it has come, and no mode's width."""
+        return bool((diagnostics.r_hat(self.positions[None]) > _DRIFTING_R_HAT).any())
 
 
 class Coverage:
@@ -142,8 +147,9 @@ def groups_that_matter(pilots: Sequence[Pilot]) -> list[list[Pilot]]:
     """By either estimate of their masses, beyond its noise."""
     groups = grouped(pilots)
     masses = np.array([np.median([(each.log_mass, each.log_core) for each in group], 0) for group in groups])
-    noise = 10 * math.sqrt(pilots[0].positions.shape[1] / _DRAWS)
-    is_kept = is_needed(masses[:, 0], noise) | is_needed(masses[:, 1], noise)
+    # Gradients settle sooner than positions do, so the second is the less noisy.
+    noise = math.sqrt(pilots[0].positions.shape[1] / _DRAWS)
+    is_kept = is_needed(masses[:, 0], 10 * noise) | is_needed(masses[:, 1], 5 * noise)
     return [group for group, keep in zip(groups, is_kept, strict=True) if keep]
 
 

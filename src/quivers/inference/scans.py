@@ -3,6 +3,9 @@
 A few points on each line show whether it is smooth. Only if not is the line cut into strata by the prior's
 quantiles, and each stratum sampled ever more finely until its peaks stand apart. So a needle among thousands of peaks
 is found, and the prior's share in the strata that are still unresolved says how likely it is that one was missed.
+
+There are too many coordinates to scan them all. But if all the elements of a latent move at once, each one's gradient
+shows its own line, as far as they are independent given the rest. Those that show a second peak are then scanned alone.
 """
 
 from __future__ import annotations
@@ -13,8 +16,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from quivers.inference.posterior import Posterior, leading_coordinates
-from quivers.inference.starts import prior_positions
+from quivers.inference.posterior import Posterior, coordinate_owners, leading_coordinates
+from quivers.inference.starts import prior_positions, whitened_coordinates
 from quivers.util import cached_property
 
 # A drop in log density that parts two modes. A line through so many other peaks shows that modes are many.
@@ -22,6 +25,8 @@ VALLEY, MANY_PEAKS = 3.0, 3
 # A rival stands so many times less far below the top than the valley beside it. Ripples on a slope do not.
 _RIVAL = 1.5
 _MOST_SCANNED, _FIRST_POINTS, _PRIOR_DRAWS, _NUMBERS = 12, 48, 2048, 2**22
+# A whitened coordinate's unit may be one mode's width, and not the prior's. Its line reaches the sinh of this.
+_WHITENED_REACH = 7.0
 # A turn counts if the steps beside it add up to so many nats. A line with so many may hide a needle, however shallow.
 _LEAST_TURN, _JAGGED = 0.3, 6
 # The strata's ends, as quantiles of the prior. They close up in its tails, where peaks often crowd without end.
@@ -64,28 +69,30 @@ class Peaks:
 
 
 class Scanner:
-    """It scans the coordinates of the smallest latents, and counts its gradients."""
+    """It scans the coordinates of the smallest latents and any suspect elements, and counts its gradients."""
 
     def __init__(self, posterior: Posterior, seed: int, deadline: float = math.inf) -> None:
         self.posterior, self.seed, self.deadline = posterior, seed, deadline
-        self.coordinates, self.latents = leading_coordinates(posterior.binding, _MOST_SCANNED, posterior.passes)
+        self.coordinates = leading_coordinates(posterior.binding, _MOST_SCANNED, posterior.passes)[0]
+        self._owners = coordinate_owners(posterior.binding, posterior.passes)
         self.random, self.num_gradients, self.is_cut_short = np.random.default_rng(seed), 0, False
         # The full budget is spent on each only once.
         self._endless_lines: set[int] = set()
 
     def scan(self, position: np.ndarray, skipped: int | None = None) -> list[Peaks]:
         """For each line that has a valley. At a mode's very centre an amplitude may be 0, so scan through a draw."""
-        found = []
-        for line, coordinate in enumerate(self.coordinates):
+        found, suspects = [], self._suspects(position)
+        for coordinate in dict.fromkeys([*self.coordinates.tolist(), *suspects]):
             if coordinate == skipped:
                 continue
             if time.monotonic() > self.deadline:
                 self.is_cut_short = True
                 break
-            values = np.sort([position[coordinate], *self._first_values[:, line]])
-            heights = self._heights(position, coordinate, values)
-            if count_valleys(heights) or _is_turn(heights).sum() >= _JAGGED:
-                found.append(self._resolve(position, line, values))
+            values = np.sort([position[coordinate], *self._first_values[:, coordinate]])
+            heights, gradients = self._evaluate(position, coordinate, values)
+            has_minimum = coordinate in suspects and _rises_after_falling(gradients).any()
+            if has_minimum or count_valleys(heights) or _is_turn(heights).sum() >= _JAGGED:
+                found.append(self._resolve(position, coordinate, values))
         return [peaks for peaks in found if peaks.count > 1]
 
     def valley_between(self, one: np.ndarray, other: np.ndarray) -> float:
@@ -94,16 +101,37 @@ class Scanner:
 
     @cached_property
     def _first_values(self) -> np.ndarray:
-        return prior_positions(self.posterior, _FIRST_POINTS, self.seed)[:, self.coordinates]
+        return self._values(_FIRST_POINTS, self.seed)
 
     @cached_property
     def _prior_values(self) -> np.ndarray:
         count = int(np.clip(_NUMBERS // self.posterior.dimension, _FIRST_POINTS, _PRIOR_DRAWS))
-        return prior_positions(self.posterior, count, self.seed + 1)[:, self.coordinates]
+        return self._values(count, self.seed + 1)
 
-    def _resolve(self, position: np.ndarray, line: int, first_values: np.ndarray) -> Peaks:
-        coordinate, prior = self.coordinates[line], self._prior_values[:, line]
-        prior = np.r_[prior, first_values]
+    def _values(self, count: int, seed: int) -> np.ndarray:
+        """A rising column for each coordinate."""
+        values, even = prior_positions(self.posterior, count, seed), np.linspace(-1, 1, count)[:, None]
+        values[:, whitened_coordinates(self.posterior)] = np.sinh(_WHITENED_REACH * even * np.abs(even))
+        return np.sort(values, 0)
+
+    def _suspects(self, position: np.ndarray) -> list[int]:
+        """The elements along which the density seems to rise again after a fall, the greatest rise first."""
+        rises = np.zeros(len(position))
+        for owner in np.flatnonzero(np.bincount(self._owners) > 1):
+            if time.monotonic() > self.deadline:
+                break
+            is_moved = self._owners == owner
+            rows = np.nan_to_num(np.where(is_moved, self._first_values, position))
+            self.num_gradients += len(rows)
+            with np.errstate(all="ignore"):
+                gradients = self.posterior.evaluate(rows)[1][:, is_moved]
+                # The slope on the gentler side of the minimum, over the step that holds it.
+                steps = np.minimum(-gradients[:-1], gradients[1:]) * np.diff(rows[:, is_moved], axis=0)
+            rises[is_moved] = np.where(_rises_after_falling(gradients), steps, 0).max(0)
+        return [each for each in np.argsort(-rises)[:_MOST_SCANNED].tolist() if rises[each] > 0]
+
+    def _resolve(self, position: np.ndarray, coordinate: int, first_values: np.ndarray) -> Peaks:
+        prior = np.r_[self._prior_values[:, coordinate], first_values]
         ends, shares = np.quantile(prior[np.isfinite(prior)], _LEVELS), np.diff(_LEVELS)
         grid = np.linspace(ends[:-1], ends[1:], _STRATUM_POINTS, endpoint=False).T.ravel()
         # The first values stay, so that nothing that they showed is lost.
@@ -111,7 +139,7 @@ class Scanner:
         values = np.unique(values[np.isfinite(values)])
         heights = self._heights(position, coordinate, values)
         most = np.clip(_WORK / self.posterior.cost, _FEWEST_POINTS, _MOST_POINTS)
-        most = _FEWEST_POINTS if line in self._endless_lines else most
+        most = _FEWEST_POINTS if coordinate in self._endless_lines else most
         while True:
             strata: np.ndarray = np.digitize(values, ends[1:-1])
             points, turns = (np.bincount(strata, each, len(shares)) for each in (None, _is_turn(heights)))
@@ -129,10 +157,10 @@ class Scanner:
             heights = np.r_[heights, self._heights(position, coordinate, middles)][order]
             if len(values) == known:  # They are as close as floats can be.
                 break
-        return self._peaks_of(position, line, values, heights, unresolved > _ENDLESS)
+        return self._peaks_of(position, coordinate, values, heights, unresolved > _ENDLESS)
 
     def _peaks_of(
-        self, position: np.ndarray, line: int, values: np.ndarray, heights: np.ndarray, is_unresolved: bool
+        self, position: np.ndarray, coordinate: int, values: np.ndarray, heights: np.ndarray, is_unresolved: bool
     ) -> Peaks:
         peaks, (tops, log_masses) = _peaks(_compressed(heights)), _maxima(values, heights)
         is_climbed = np.zeros(len(tops), bool)
@@ -142,13 +170,13 @@ class Scanner:
             is_climbed[heaviest] |= log_masses[heaviest] > log_masses.max() - 2 * _NEAR_TOP
             is_climbed &= np.isfinite(log_masses)
         if are_endless := bool(rivals >= MANY_PEAKS and is_unresolved):
-            self._endless_lines.add(line)
+            self._endless_lines.add(coordinate)
         return Peaks(
-            coordinate=int(self.coordinates[line]),
-            latent=self.latents[line],
+            coordinate=coordinate,
+            latent=self.posterior.binding.model.latents[self._owners[coordinate]].name,
             count=count_valleys(heights) + 1,
             rivals=rivals,
-            starts=_moved(position, self.coordinates[line], values[tops[is_climbed]]),
+            starts=_moved(position, coordinate, values[tops[is_climbed]]),
             are_endless=are_endless,
             log_masses=log_masses[is_climbed],
             left=values[tops[~is_climbed]],
@@ -160,12 +188,21 @@ class Scanner:
         return values[:-1] + self.random.uniform(0.35, 0.65, len(values) - 1) * np.diff(values)
 
     def _heights(self, position: np.ndarray, coordinate: int, values: np.ndarray) -> np.ndarray:
-        """The log density with one coordinate at these values. It is −∞ where it is undefined."""
+        return self._evaluate(position, coordinate, values)[0]
+
+    def _evaluate(self, position: np.ndarray, coordinate: int, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The log density with one coordinate at these values, or −∞ where it is undefined, and its derivative."""
         self.num_gradients += len(values)
         step = _NUMBERS // len(position) + 1
         lines = (_moved(position, coordinate, values[at : at + step]) for at in range(0, len(values), step))
-        heights = np.concatenate([self.posterior.evaluate(np.nan_to_num(line))[0] for line in lines])
-        return np.where(np.isfinite(heights) & np.isfinite(values), heights, -math.inf)
+        parts = (self.posterior.evaluate(np.nan_to_num(line)) for line in lines)
+        heights, gradients = np.concatenate([(height, gradient[:, coordinate]) for height, gradient in parts], 1)
+        return np.where(np.isfinite(heights) & np.isfinite(values), heights, -math.inf), gradients
+
+
+def _rises_after_falling(gradients: np.ndarray) -> np.ndarray:
+    """For each step down the rows, whether a minimum lies within it."""
+    return (gradients[:-1] < 0) & (gradients[1:] > 0)
 
 
 def _maxima(values: np.ndarray, heights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
