@@ -42,7 +42,7 @@ from quivers.inference.pilots import (
 )
 from quivers.inference.posterior import Posterior
 from quivers.inference.sampling import Workers
-from quivers.inference.scans import MANY_PEAKS, Peaks, Scanner
+from quivers.inference.scans import MANY_PEAKS, VALLEY, Peaks, Scanner
 
 UNFINISHED = "The search for other modes was interrupted."
 _ADVICE = "Narrow the priors to the mode that you mean."
@@ -276,7 +276,7 @@ class ModeSearch:
             pilots = self._run_pilots(optimum.end.draws[:count], optimum)
             if count > 1 and optimum.converged and not self._is_slight(optimum):
                 for start in optimum.highest.draws[: _MOST_PILOTS - count]:
-                    if not pilots or self._is_late or any(self._has_stayed(each, optimum) for each in pilots):
+                    if not pilots or self._is_late or not all(self._was_thrown(each, optimum) for each in pilots):
                         break
                     pilots += self._run_pilots(start[None], optimum)
             if self._is_late:
@@ -294,8 +294,13 @@ class ModeSearch:
     def _is_slight(self, optimum: Optimum) -> bool:
         return optimum.end.elbo < self.optima.best.end.elbo - _SLIGHT
 
-    def _has_stayed(self, pilot: Pilot, optimum: Optimum) -> bool:
-        return Coverage(self.posterior, pilot.positions).spans(optimum.highest.position)
+    def _was_thrown(self, pilot: Pilot, optimum: Optimum) -> bool:
+        """Across a valley, to a mode about as high or higher. One that leaves a funnel's neck goes down."""
+        end, top = optimum.highest, pilot.log_density.argmax()
+        is_lower = pilot.log_density[top] < end.height - VALLEY - self.posterior.dimension / 2
+        if is_lower or Coverage(self.posterior, pilot.positions).spans(end.position):
+            return False
+        return self.scanner.valley_between(end.position, pilot.positions[top]) > VALLEY
 
     def _is_covered(self, optimum: Optimum) -> bool:
         return self._coverage is not None and self._coverage.covers(optimum.end.position, optimum.end.typical_height)
