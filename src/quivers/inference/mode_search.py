@@ -56,7 +56,7 @@ _RUGGED_SCANS = 4
 _WORK = 1e11
 # An optimum that may matter gets so many pilots, each of about so many gradients.
 _PILOTS_FOR_EACH, _PILOT_GRADIENTS = 2, 3000
-# The long first steps of warm-up can throw a pilot out of a true mode, so there are up to so many until one stays.
+# The long first steps of warm-up can throw a pilot out of a true mode, so then there are up to so many.
 _MOST_PILOTS = 8
 # An optimum is slight if its ELBO is this far below the best.
 _SLIGHT = -2 * math.log(NEGLIGIBLE)
