@@ -64,6 +64,7 @@ def main() -> None:
     parser.add_argument("names", nargs="*", default=NAMES, metavar="NAME", help=", ".join(NAMES))
     parser.add_argument("--replications", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--max-seconds", type=float, default=600, help="for each fit")
     parser.add_argument("--plots", type=Path, metavar="FOLDER", help="save each model's rank histograms here")
     options = parser.parse_args()
     torch.set_num_threads(1)
@@ -76,7 +77,9 @@ def main() -> None:
     passed = True
     for name in options.names:
         source, data = design(name)
-        result = quivers.calibrate(quivers.loads(source), data, max_seconds=600, num_threads=1, **settings)
+        result = quivers.calibrate(
+            quivers.loads(source), data, max_seconds=options.max_seconds, num_threads=1, **settings
+        )
         report(name, result)
         passed &= result.passed
         if options.plots:
