@@ -17,6 +17,7 @@ from quivers.errors import InferenceError, nearest
 from quivers.inference.nuts.integrator import GRADIENT, LOG_DENSITY, POSITION, Integrator, evaluate, whiten_gradient
 from quivers.inference.nuts.jumps import Jumps, make_jumps
 from quivers.inference.nuts.linalg import row
+from quivers.inference.nuts.lockstep import BatchedDensity
 from quivers.inference.nuts.metric import METRICS, Metric
 from quivers.inference.nuts.step_size import (
     StepSize,
@@ -61,12 +62,28 @@ class CompiledDensity:
     scratch_size: int
     dimension: int
     cost: float
-    function: ValueAndGradient | None = None
+    # A density in Python, which gets its address when chains run.
+    function: BatchedDensity | None = None
+    # Whether the chains advance together, so that each call of `function` serves all that have not finished.
+    in_lockstep: bool = False
 
     @classmethod
     def from_callable(cls, fn: ValueAndGradient, dimension: int) -> CompiledDensity:
-        """The density of `fn(position) -> (log density, gradient)`. It gets its address when chains run."""
-        return cls(address=0, data=0, scratch_size=0, dimension=dimension, cost=_CALLBACK_COST, function=fn)
+        """The density of `fn(position) -> (log density, gradient)`. The chains take turns."""
+
+        def function(positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            value, gradient = fn(positions[0])
+            return np.array([float(value)]), gradient
+
+        return cls(0, 0, 0, dimension, _CALLBACK_COST, function)
+
+    @classmethod
+    def from_batched(cls, function: BatchedDensity, dimension: int, cost: float = _CALLBACK_COST) -> CompiledDensity:
+        """The density of `function(positions[n, d]) -> (values[n], gradients[n, d])`. The chains advance together.
+
+        It is always called from one thread, with a row for each chain that has not finished its stage, in order.
+        """
+        return cls(0, 0, 0, dimension, cost, function, in_lockstep=True)
 
 
 @dataclass(frozen=True)

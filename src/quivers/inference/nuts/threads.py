@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
+import functools
 import math
 import os
 import signal
@@ -15,25 +15,17 @@ from concurrent import futures
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from types import FrameType
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 from tqdm import tqdm
 
+from quivers.inference.nuts.lockstep import Lockstep
 from quivers.inference.nuts.metric import step_cost
-from quivers.inference.nuts.sampler import (
-    ChainState,
-    CompiledDensity,
-    NUTSKernel,
-    Output,
-    Runner,
-    Stage,
-    ValueAndGradient,
-)
+from quivers.inference.nuts.sampler import ChainState, CompiledDensity, NUTSKernel, Output, Runner, Stage
 
 _POLL_SECONDS = 0.1
 _BRIEF_WORK = 2e8  # A stage that cannot take more is over before threads would pay, or Ctrl-C would be missed.
-_C_DENSITY = ctypes.CFUNCTYPE(ctypes.c_double, *[ctypes.c_void_p] * 4)
 
 
 def usable_cores() -> int:
@@ -105,36 +97,42 @@ class Engine(Protocol):
 
 
 class Threads:
-    """The engine of this process. A Python density gets one thread."""
+    """The engine of this process. A Python density is called from one thread."""
 
     def __init__(self, density: CompiledDensity, kernel: NUTSKernel, monitor: Monitor, count: int | None) -> None:
-        self.kernel, self.cost, self._monitor = kernel, density.cost, monitor
+        self.kernel, self.cost, self._density, self._monitor = kernel, density.cost, density, monitor
         self._errors: list[BaseException] = []
-        if density.function is not None:
-            self._callback, count = _as_c_function(density.function, density.dimension, self._fail), 1
-            density = replace(density, address=ctypes.cast(self._callback, ctypes.c_void_p).value or 0)
-        self._density = density
+        self._lockstep = density.function and Lockstep(density.function, density.dimension, self._fail)
         self._runners: list[Runner] = []
-        self._pool = futures.ThreadPoolExecutor(count or usable_cores(), "quivers-chain")
+        self._pool = futures.ThreadPoolExecutor(1 if self._lockstep else count or usable_cores(), "quivers-chain")
 
     def running(self) -> AbstractContextManager[object]:
         return self._monitor.catching_interrupts()
 
     def advance(self, states: list[ChainState], stage: Stage, outputs: list[Output]) -> list[ChainState]:
         """No chain is running once this returns or raises, since they work on memory that the caller may then free."""
-        monitor, before = self._monitor, sum(state.iterations for state in states)
-        self._runners += [Runner(self._density, self.kernel, monitor.stop) for _ in states[len(self._runners) :]]
-        work, left = list(zip(self._runners, states, outputs, strict=True)), monitor.seconds_left()
+        monitor, after, left = self._monitor, list(states), self._monitor.seconds_left()
+        self._runners += map(self._runner, range(len(self._runners), len(states)))
+
+        def advance(chain: int) -> None:
+            after[chain] = self._runners[chain].advance(states[chain], stage, outputs[chain])
+
+        jobs: list[Callable[[], None]] = [functools.partial(advance, chain) for chain in range(len(states))]
         most_steps = len(states) * (1 + stage.length * 2**stage.max_depth)
-        if self._density.function is None and most_steps * step_cost(self.cost, self._density.dimension) < _BRIEF_WORK:
-            return [runner.advance(state, stage, output) for runner, state, output in work]
-        tasks: list[futures.Future[ChainState]] = []
+        if self._lockstep:
+            size = len(jobs) if self._density.in_lockstep else 1
+            jobs = [functools.partial(self._lockstep.run, i, jobs[i : i + size]) for i in range(0, len(jobs), size)]
+        elif most_steps * step_cost(self.cost, self._density.dimension) < _BRIEF_WORK:
+            for job in jobs:
+                job()
+            return after
+        tasks: list[futures.Future[None]] = []
         try:
-            for runner, state, output in work:
-                tasks.append(self._pool.submit(runner.advance, state, stage, output))
-            while running := futures.wait(tasks, left if 0 < left < _POLL_SECONDS else _POLL_SECONDS).not_done:
-                under_way = sum(runner.chain.iterations for runner in self._runners)
-                monitor.show(before + (len(tasks) - len(running)) * stage.length + under_way)
+            for job in jobs:
+                tasks.append(self._pool.submit(job))
+            while futures.wait(tasks, left if 0 < left < _POLL_SECONDS else _POLL_SECONDS).not_done:
+                done = sum(state.iterations for state in after)
+                monitor.show(done + sum(runner.chain.iterations for runner in self._runners))
                 left = monitor.seconds_left()
         except BaseException:
             monitor.stop[0] = 1
@@ -142,31 +140,20 @@ class Threads:
             raise
         if self._errors:
             raise self._errors[0]
-        return [task.result() for task in tasks]
+        for task in tasks:
+            task.result()
+        return after
 
     def close(self) -> None:
         self._pool.shutdown()
         self._runners.clear()
 
+    def _runner(self, chain: int) -> Runner:
+        density = self._density
+        if self._lockstep:
+            density = replace(density, address=self._lockstep.address, data=chain)
+        return Runner(density, self.kernel, self._monitor.stop)
+
     def _fail(self, error: BaseException) -> None:
         self._errors.append(error)
         self._monitor.stop[0] = 1
-
-
-def _as_c_function(function: ValueAndGradient, dimension: int, fail: Callable[[BaseException], None]) -> Any:
-    """Wrap `function` for the sampler. No exception can cross C frames, so each is handed to `fail`."""
-    vector = ctypes.c_double * dimension
-
-    def view(address: int) -> np.ndarray:
-        return np.frombuffer(memoryview(vector.from_address(address)))
-
-    def call(position: int, gradient: int, data: int, scratch: int) -> float:
-        try:
-            value, derivatives = function(view(position).copy())
-            view(gradient)[:] = np.asarray(derivatives).reshape(dimension)
-            return float(value)
-        except BaseException as error:
-            fail(error)
-            return np.nan
-
-    return _C_DENSITY(call)
