@@ -26,6 +26,7 @@ from quivers.model.pointwise import pointwise, scored
 from quivers.model.target import Passes
 from quivers.morphism import Binding, Morphism
 from quivers.morphism.binding import split
+from quivers.results.blocks import Block, in_blocks
 from quivers.results.summary import MOST_SHOWN, Summary, unwrapped
 from quivers.util import cached_property
 
@@ -254,9 +255,18 @@ class Draws(NamedDraws):
 
     def log_likelihood(self) -> dict[str, Tensor]:
         """For each `observe`, the log density of each of its values in each draw. One that is not scored has 0."""
-        over = self._summed_over
-        arrays = self.binding.instance.cached(("pointwise", over), lambda: pointwise(self.binding.model, over=over))
+        arrays = self._pointwise()
         return dict(zip(arrays, map(self._by_chain, self.computed(list(arrays.values()))), strict=True))
+
+    def log_likelihood_blocks(self) -> Iterator[Block]:
+        """The same values a block of rows at a time, each with all its draws, so that any number fit in memory."""
+        for name, array in self._pointwise().items():
+            for positions, values in in_blocks(self.binding, array, self._inputs([array]), self.count):
+                yield Block(name, positions, self._by_chain(values))
+
+    def _pointwise(self) -> dict[str, Array]:
+        over = self._summed_over
+        return self.binding.instance.cached(("pointwise", over), lambda: pointwise(self.binding.model, over=over))
 
     def observed(self, name: str) -> np.ndarray:
         """The data of an `observe`, as its predictions are given: ratings as ratings, and text as positions."""

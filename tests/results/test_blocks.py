@@ -1,0 +1,53 @@
+"""Values that are computed a block of rows at a time equal those that are computed whole."""
+
+import numpy as np
+import pytest
+import torch
+from gallery import GALLERY, source
+
+from quivers import ir
+from quivers.dsl import loads
+from quivers.results import blocks
+from quivers.results.draws import Draws
+
+from support.results import sales
+
+# A design matrix, indexed effects, a recurrence, a chain, a mixture, imputation, categories and one joint value.
+MODELS = ["logistic", "varying_slopes", "garch", "hmm", "mixture", "missing_data", "ordinal", "gaussian_process"]
+
+
+def draws_near_the_origin(text, data, count=3):
+    binding = loads(text).morphism.bind(None, data)
+    dimension = sum(ir.count(array.axes) for array in binding.target().coordinates)
+    return Draws.at(binding, np.random.default_rng(0).normal(0, 0.3, (2, count, dimension)), 0)
+
+
+@pytest.mark.parametrize("name", [*MODELS, "sales"])
+def test_blocks_of_log_likelihoods_make_up_the_whole(name, monkeypatch):
+    if name == "sales":
+        draws = sales()
+    else:
+        draws = draws_near_the_origin(source(name, 0.1), GALLERY[name](np.random.default_rng(0), 0.1)[0])
+    monkeypatch.setattr(blocks, "BLOCK_VALUES", 3 * draws.count)
+    monkeypatch.setattr(blocks, "STRETCH_VALUES", 41 * draws.count)
+    whole = {name: values.reshape(*draws.shape, -1) for name, values in draws.log_likelihood().items()}
+    found = {name: torch.full_like(values, torch.nan) for name, values in whole.items()}
+    for block in draws.log_likelihood_blocks():
+        assert found[block.name][:, :, block.positions].isnan().all()
+        found[block.name][:, :, block.positions] = block.values
+        assert len(block.positions) <= 3
+    torch.testing.assert_close(found, whole, rtol=1e-11, atol=1e-11)
+
+
+def test_blocks_follow_the_longest_axis_and_go_on_past_the_limit_of_stored_values(monkeypatch):
+    text = "object A, B : FinSet\nprogram p\n    sample m : A <- Normal(0, 1)\n    observe y : A * B <- Normal(m, 1)\n"
+    y = np.random.default_rng(0).normal(size=(2, 50))
+    draws = draws_near_the_origin(text, {"y": y})
+    monkeypatch.setattr(blocks, "BLOCK_VALUES", 100)
+    monkeypatch.setattr("quivers.model.limits.MAX_STORED_VALUES", 100)
+    truth = torch.distributions.Normal(draws["m"][..., None], 1).log_prob(torch.tensor(y)).flatten(2)
+    found = list(draws.log_likelihood_blocks())
+    assert sorted(np.concatenate([block.positions for block in found])) == list(range(100))
+    for _, positions, values in found:
+        assert values.numel() <= 100
+        torch.testing.assert_close(values, truth[:, :, positions])
