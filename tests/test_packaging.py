@@ -55,6 +55,10 @@ def test_the_lexer_knows_every_example():
         assert Error not in dict(tokens(path.read_text("utf-8"))), path
 
 
+def test_a_name_in_backquotes_is_one_token():
+    assert tokens(r'let `a \` # "b` = `and` + 1')[1::2] == [(Name, r'`a \` # "b`'), (Name, "`and`"), tokens("1")[0]]
+
+
 def test_keywords_count_only_where_the_language_reads_them():
     found = tokens("program p : Real -> Real\n    sample mean <- Normal(0 then exp(\n    score), 1)")
     assert {

@@ -8,6 +8,7 @@ import pytest
 
 from quivers.syntax import tree as s
 from quivers.syntax.parser import parse
+from quivers.syntax.quoting import spell_name, spell_text
 
 from support.truth import ROOT
 
@@ -87,6 +88,15 @@ def test_expressions_and_types_include_their_own_brackets():
     texts = {text_of(node) for node in descendants(parse(SOURCE, "p.qvr"))}
     expressions = {"(a + b) * X[z, 0]", "a + b", "X[z, 0]", "pi()", "scale=pi()", "-u'", "u'", "0 < u <= 1"}
     assert expressions | {'["low", "#1"]', "high=9", "Row * Arm", "Real 2", "Row'", "(p >> p) @ p"} <= texts
+
+
+@pytest.mark.parametrize(
+    "text", ["x", "and", "1st", "a b", 'a#"b', "`", "a\\", "a\r\nb", r"\u{41}", "e\u0301", "(\x1b"]
+)
+def test_any_text_can_be_a_name_or_a_label(text):
+    file = parse(f"program p\n    let v = {spell_name(text)} == {spell_text(text)}  # end", "p.qvr")
+    name, label = file.declarations[0].body[0].value.operands
+    assert (name.text, label.value, [comment.text for comment in file.comments]) == (text, text, ["# end"])
 
 
 def test_errors_still_point_at_one_token():

@@ -26,6 +26,7 @@ from quivers.data.containers import (
     with_named_index,
 )
 from quivers.data.dataset import Dataset, Need, Object, names_read, object_named, object_of
+from quivers.data.derived import with_derived
 from quivers.data.design import column_names, holds_categories, is_factor, refuse_arithmetic
 from quivers.data.index import ObjectIndex
 from quivers.data.join import join_tables
@@ -34,6 +35,7 @@ from quivers.data.series import filled_forward
 from quivers.data.sizes import computed_size
 from quivers.data.values import categories_of, check_texts, holds_dates, to_levels, to_numbers
 from quivers.errors import DataError, nearest, raise_all
+from quivers.syntax.tree import names_in
 
 
 def align(
@@ -44,7 +46,7 @@ def align(
     With `simulating`, observed names may be absent or hold only their first rows. With `is_part` the data are to join
     others, which settle the order and the labels that exist. Every fault found is reported in one `DataError`.
     """
-    alignment = _Alignment(needs, objects, with_named_index(data), simulating)
+    alignment = _Alignment(needs, objects, with_derived(needs, with_named_index(data), is_part), simulating)
     for need in needs:
         alignment.read(need)
     alignment.read_for_size()
@@ -115,6 +117,8 @@ class _Alignment:
             self.add_extent(self.stacks[need.name])
         if need.indexes:
             self.dataset.indexes[need.name] = need.indexes
+        if need.derived:
+            self.dataset.consulted |= names_in(need.derived)
         if self.simulating and need.observed and all(value is None for value in values.values()):
             return
         for name in names:
@@ -339,6 +343,8 @@ def _missing_key(name: str, need: Need, names: Collection[str], keys: Collection
     hint: str | None
     if lookalikes := similar_keys(name, names, keys):
         hint = f"It could be any of {show_some(lookalikes)}. Rename one to `{name}`."
+    elif need.derived:
+        hint = f"Give it, or all that it is computed from: {show_some(sorted(names_in(need.derived)))}."
     elif name in ("pi", "inf") and not need.observed:
         hint = f"The constant is written `{name}()`."
     else:

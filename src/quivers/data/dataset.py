@@ -15,6 +15,7 @@ from quivers.data.containers import Column
 from quivers.data.labels import Label
 from quivers.data.sizes import Size
 from quivers.errors import Span
+from quivers.syntax.tree import Expression
 
 # `[step=label]`: each label is one step, however far apart they lie.
 EACH_LABEL = "label"
@@ -180,6 +181,8 @@ class Need:
     is_lagged: bool = False
     # The program's own names, of which a missing key may be a misspelling.
     similar: tuple[str, ...] = ()
+    # How its `data` line computes it from other columns.
+    derived: Expression | None = None
 
     @property
     def names(self) -> tuple[str, ...]:

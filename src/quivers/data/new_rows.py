@@ -15,6 +15,7 @@ import numpy as np
 from quivers.data.alignment import align
 from quivers.data.containers import Column, Labels, find_key, is_frame, is_instance, keys_of, match_keys, to_column
 from quivers.data.dataset import Dataset, Need, Object, Reliance, names_read, object_named, object_of
+from quivers.data.derived import with_derived
 from quivers.data.labels import Label, as_numbers, positions_of, recoded, show_some
 from quivers.data.new_labels import Indexer, Labelled, appended, continued, following, positions_among
 from quivers.data.sizes import Size, computed_size
@@ -43,6 +44,7 @@ class Training:
 
     def read(self, data: Any, steps: int | None, replay: bool) -> tuple[Dataset, set[str], set[str]]:
         """The new data by themselves, the objects whose rows they give, and the second tables that they replace."""
+        data = with_derived(self.needs, data, is_part=True)
         keys, names = list(keys_of(data)), names_read(self.needs)
         has_only_labels = not (steps or match_keys(names, keys)) and (bool(keys) or is_frame(data))
         if not steps and (has_only_labels or not replay):

@@ -14,6 +14,7 @@ from quivers import ir
 from quivers.data import Label, Need, Object
 from quivers.data.dataset import EACH_LABEL, object_of
 from quivers.data.dates import spell_dates
+from quivers.data.derived import check_derived
 from quivers.data.labels import UNITS, any_label
 from quivers.data.sizes import MAX_OBJECT_SIZE
 from quivers.distributions import Family
@@ -28,6 +29,7 @@ from quivers.model.model import Steps
 from quivers.model.values import Value
 from quivers.syntax import tree as s
 from quivers.syntax.parser import Source
+from quivers.syntax.quoting import spell_name
 
 _BUILT_IN = ("FinSet", "Real", "Unit")
 
@@ -39,6 +41,7 @@ class DataLine:
     axes: Spellings
     entries: tuple[s.Expression, ...]
     span: Span
+    derived: s.Expression | None = None
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -108,6 +111,8 @@ class Declarations:
         for name in declaration.names:
             if self.is_type(name.text):
                 raise CheckError(f"`{name.text}` is already a type.", name.span)
+            if spell_name(name.text) != name.text:
+                raise CheckError("An object needs a plain name, of letters, digits and `_`.", name.span)
             if declaration.size and isinstance(first, s.TypeName):
                 _size(first)
                 formula = declared_size(declaration.size, self.objects)
@@ -131,13 +136,20 @@ class Declarations:
             if (text := self.text_of(entry)) in listed:
                 raise CheckError(f"The column `{text}` is listed twice.", entry.span)
             listed.add(text)
+        if derived := declaration.derived:
+            check_derived(derived)
+            computed = {name for name, line in self.data.items() if line.derived or line.entries}
+            for read in sorted(s.names_in(derived) & {*computed, *(name.text for name in declaration.names)}):
+                raise CheckError(f"A derived column reads only columns of the table, and not `{read}`.", derived.span)
         for name in declaration.names:
             if name.text in self.data or name.text in self.objects:
                 raise CheckError(f"`{name.text}` is already declared.", name.span)
-            self.data[name.text] = DataLine(axes, declaration.entries, name.span)
+            self.data[name.text] = DataLine(axes, declaration.entries, name.span, derived)
 
     def text_of(self, expression: s.Expression) -> str:
         """As it is written, on one line."""
+        if isinstance(expression, s.Name):
+            return expression.text
         start, end = expression.extent
         lines = _code_lines(self.source)[start.line - 1 : end.line]
         lines[-1] = lines[-1][: end.column - 1]
@@ -148,7 +160,8 @@ class Declarations:
         for each in self.objects.values():
             builder.declare(each)
         for name, line in self.data.items():
-            builder.data_lines.setdefault(name, Need(name, line.span, line.axes, columns=line.columns))
+            need = Need(name, line.span, line.axes, columns=line.columns, derived=line.derived)
+            builder.data_lines.setdefault(name, need)
 
     def axes(self, type: s.Type | s.TypeName) -> Spellings:
         """The axes of one value of this type."""

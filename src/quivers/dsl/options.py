@@ -43,6 +43,8 @@ class OptionKind:
 
 _DRAWING, _OBSERVING = ("sample", "observe"), ("observe",)
 _STEPPING = ("sample", "observe", "marginalize", "let", "score")
+# What `as` may make of each kind of statement.
+_ROLES = {"score": "likelihood", "let": "parameter", "sample": "auxiliary"}
 
 OPTIONS = {
     "low": OptionKind(_DRAWING, is_of_distribution=True),
@@ -53,7 +55,7 @@ OPTIONS = {
     "hurdle": OptionKind((*_DRAWING, "marginalize"), is_of_distribution=True),
     "weights": OptionKind(_OBSERVING),
     "interval_end": OptionKind(_OBSERVING),
-    "as": OptionKind(("score",), only="likelihood"),
+    "as": OptionKind(tuple(_ROLES)),
     "over": OptionKind(("marginalize",)),
     "by": OptionKind(_STEPPING),
     "along": OptionKind(_STEPPING),
@@ -82,10 +84,9 @@ def options_of(statement: s.Statement) -> Options:
         kind = OPTIONS[name]
         if (option.value is None) != kind.is_flag:
             raise CheckError(f"Write `{name}{'' if kind.is_flag else '=...'}`.", option.span)
-        if kind.only and not (isinstance(option.value, s.Name) and option.value.text == kind.only):
-            raise CheckError(
-                f"Write `as={kind.only}`." if name == "as" else f"`{kind.only}` is the only {name}.", option.span
-            )
+        only = _ROLES[statement.keyword] if name == "as" else kind.only
+        if only and not (isinstance(option.value, s.Name) and option.value.text == only):
+            raise CheckError(f"Write `as={only}`." if name == "as" else f"`{only}` is the only {name}.", option.span)
         options[name] = option
     return options
 

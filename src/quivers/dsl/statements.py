@@ -44,6 +44,7 @@ def check_block(scope: Scope, body: Sequence[s.Statement], blocks: Sequence[Cont
                     _record(scope, name, value)
             else:
                 scope.values[statement.name] = _check(context, options, blocks)
+            _note_role(scope, statement, options)
         if statement.name not in scope.values:
             scope.broken.add(statement.name)
         if statement.body:
@@ -51,6 +52,16 @@ def check_block(scope: Scope, body: Sequence[s.Statement], blocks: Sequence[Cont
             check_block(scope, statement.body, inner)
             if isinstance(index, Value) and index.node.op == "variable":  # A name defined twice may be anything.
                 scope.summed_out[VARIABLE.of(index.node)] = statement.name
+
+
+def _note_role(scope: Scope, statement: s.Statement, options: Options) -> None:
+    model = scope.builder.model
+    if "as" in options and statement.keyword == "sample":
+        model.auxiliary.add(model.sites[-1].name)
+    elif (option := options.get("as")) and statement.keyword == "let":
+        if isinstance(scope.values[statement.name], tuple):
+            raise CheckError("A parameter is one value, but this holds several.", option.span)
+        model.parameters[scope.prefix + statement.name] = len(model.sites)
 
 
 def _check(context: Context, options: Options, blocks: Sequence[Context]) -> Value | tuple[Value, ...]:

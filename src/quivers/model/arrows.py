@@ -178,5 +178,5 @@ def build_model(arrow: Arrow, builder: Builder) -> None:
         builder.model.returned = tuple(value.array for value in arrow.call(builder, "", inputs, None))
     if builder.surveying:
         expect_axes(builder)
-        builder.note_unread_lines()
+        builder.note_data_lines()
     raise_all(builder.errors)

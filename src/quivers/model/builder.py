@@ -104,8 +104,11 @@ class Builder:
         if self.surveying and (known := self.survey.objects.get(name)):
             known.mentions += (Mention(element, span),)
 
-    def note_unread_lines(self) -> None:
+    def note_data_lines(self) -> None:
+        """How each derived column is computed, and the lines that no statement reads."""
         for name, line in self.data_lines.items():
+            if name in self.survey.needs:
+                self.survey.needs[name].derived = line.derived
             is_plain = name not in self.survey.needs and not line.columns and len(line.axes or ()) == 1
             if is_plain and line.axes and (known := self.survey.objects.get(line.axes[0])):
                 known.unread += (line,)

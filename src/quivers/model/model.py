@@ -194,6 +194,9 @@ class Model:
     scores: list[Term] = field(default_factory=list)
     # The scores that are marked as the log likelihood of their rows, by name.
     likelihoods: dict[str, Array] = field(default_factory=dict)
+    # The latents that summaries leave out, and the `let`s that they show, each with how many sites precede it.
+    auxiliary: set[str] = field(default_factory=set)
+    parameters: dict[str, int] = field(default_factory=dict)
     reductions: list[Reduction] = field(default_factory=list)
     # The numbers of those within a design matrix or a basis, such as knots, which trained params rely on.
     constants: set[int] = field(default_factory=set)
@@ -212,6 +215,15 @@ class Model:
         """Every site, `let`, `score` and `param`."""
         sites = {s.name: s.value if s.as_labelled is None else Array(s.as_labelled, s.value.axes) for s in self.sites}
         return sites | self.lets
+
+    @property
+    def reported(self) -> list[str]:
+        """What a summary shows by default: latents, indices that a whole block shares, and `let`s that are marked."""
+        places = {name: before - 0.5 for name, before in self.parameters.items()}
+        for place, site in enumerate(self.sites):
+            if site.kind in ("latent", "missing") or (site.kind == "index" and not site.value.axes):
+                places[site.name] = place
+        return sorted((name for name in places if name not in self.auxiliary), key=places.__getitem__)
 
     @property
     def latents(self) -> list[Site]:

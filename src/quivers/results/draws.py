@@ -129,9 +129,7 @@ class NamedDraws(ABC):
 
     @property
     def main_names(self) -> list[str]:
-        """The latents, and the indices that are shared by a whole block."""
-        sites = self.binding.model.of_kind("latent", "missing", "index")
-        return [site.name for site in sites if site.kind != "index" or not site.value.axes]
+        return self.binding.model.reported
 
     def summary(self, names: Sequence[str] | str | None = None) -> Summary:
         """By default, of the `main_names`."""

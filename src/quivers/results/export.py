@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 import time
 import warnings
 from collections.abc import Collection, Sequence
@@ -70,7 +71,9 @@ class ArvizGroups:
         self._scored = {name: mask.numpy(force=True) for name, mask in draws.scored().items()}
 
     def name(self, name: str) -> str:
-        return _unlike(name, self._taken) if name in _RESERVED else name
+        """HDF5 reads a slash or a lone dot as a path."""
+        storable = re.sub(r"[/\0\ud800-\udfff]|^\.$", "_", name)
+        return _unlike(storable, self._taken) if name in _RESERVED or storable != name else name
 
     def build(
         self, include: Sequence[str] | str, log_likelihood: bool | None, posterior_predictive: bool
@@ -103,7 +106,7 @@ class ArvizGroups:
 
     def _posterior(self, include: Sequence[str]) -> LabelledArrays:
         indices, group = {site.name for site in self.model.of_kind("index")}, {}
-        for name in dict.fromkeys([*self.draws.main_names, *include]):
+        for name in dict.fromkeys([*self.draws.main_names, *self.draws.latents, *include]):
             values = self.draws[name].numpy(force=True)
             coordinates = self._leading | self._coordinates(self.model.named[name].axes)
             group[self.name(name)] = LabelledArray(values.astype(np.int64) if name in indices else values, coordinates)
@@ -148,7 +151,7 @@ class ArvizGroups:
     def _scored_rows(self, site: Site) -> dict[str, np.ndarray]:
         """One dimension for them. It keeps its object's name unless another `observe` lies on that too."""
         rows, scored = site.distribution.batch_axes, self._scored[site.name]
-        whole, own_name = self._coordinates(rows), _unlike(f"{site.name}_scored", self._taken)
+        whole, own_name = self._coordinates(rows), _unlike(f"{self.name(site.name)}_scored", self._taken)
         if len(rows) > 1:
             places = itertools.product(*(map(str, labels.tolist()) for labels in whole.values()))
             return {own_name: _label_array([", ".join(place) for place in itertools.compress(places, scored.flat)])}

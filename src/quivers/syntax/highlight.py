@@ -9,9 +9,10 @@ from typing import ClassVar
 from pygments.lexer import RegexLexer, bygroups, include
 from pygments.token import Comment, Keyword, Name, Number, Operator, Punctuation, String, Whitespace
 
+from quivers.syntax.quoting import OPERATOR_WORDS
+
 _GRAMMAR = Path(__file__).with_name("grammar.lark").read_text("utf-8")
-_OPERATOR_WORDS = ("and", "not", "or", "then")
-KEYWORDS = sorted(set(re.findall(r'"([a-z]+)"', _GRAMMAR)) - set(_OPERATOR_WORDS))
+KEYWORDS = sorted(set(re.findall(r'"([a-z]+)"', _GRAMMAR)) - set(OPERATOR_WORDS))
 TYPES = ("FinSet", "Real", "Unit")
 
 
@@ -20,7 +21,7 @@ def _terminal(name: str) -> str:
     return pattern
 
 
-_NAME = _terminal("NAME")
+_NAME = f"(?:{_terminal('NAME')})"
 
 
 class QuiversLexer(RegexLexer):
@@ -46,7 +47,7 @@ class QuiversLexer(RegexLexer):
             (r"#.*", Comment.Single),
             (_terminal("TEXT"), String),
             (rf"(<-)([ \t]*)({_NAME})(?=[ \t]*\()", bygroups(Operator, Whitespace, Name.Class)),
-            (rf"({'|'.join(_OPERATOR_WORDS)})\b", Operator.Word),
+            (rf"({'|'.join(OPERATOR_WORDS)})\b", Operator.Word),
             (rf"({'|'.join(TYPES)})\b", Keyword.Type),
             (rf"{_NAME}(?=[ \t]*\()", Name.Builtin),
             (_NAME, Name),

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import re
-import unicodedata
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -17,6 +16,7 @@ from lark.lark import PostLex
 
 from quivers.errors import ParseError, Span, nearest, raise_all
 from quivers.syntax import tree as s
+from quivers.syntax.quoting import unquoted
 
 MAX_SOURCE_LENGTH = 200_000
 MAX_DECLARATIONS = 1_000
@@ -24,7 +24,7 @@ MAX_NESTING = 100
 _MAX_ERRORS = 10
 _TAB = 4
 # A line up to its comment. A `#` in quotes starts none.
-_CODE = re.compile(r'^((?:[^#"]++|"(?:[^"\\]|\\.)*+"?)*+)')
+_CODE = re.compile(r'^((?:[^#"`]++|"(?:[^"\\]|\\.)*+"?|`(?:[^`\\]|\\.)*+`?)*+)')
 # The tokens that the grammar keeps only to mark where a node starts or ends.
 _DELIMITERS = frozenset(("LPAR", "RPAR", "RSQB"))
 
@@ -254,8 +254,10 @@ class _TreeBuilder:
         type = self.type(own, self.type_name(own, kind, None, None))
         return s.Objects(self._span(keyword), extent, names, type, size=size)
 
-    def data(self, extent: s.Extent, keyword: Token, names: tuple[s.Name, ...], type: s.Type, listing: Any) -> s.Data:
-        return s.Data(self._span(keyword), extent, names, type, listing.operands if listing else ())
+    def data(self, extent: s.Extent, keyword: Token, names: tuple[s.Name, ...], type: s.Type, value: Any) -> s.Data:
+        if isinstance(value, s.Operation) and value.op == "list":
+            return s.Data(self._span(keyword), extent, names, type, value.operands)
+        return s.Data(self._span(keyword), extent, names, type, (), value)
 
     def program(self, extent: s.Extent, keyword: Token, name: s.Name, parameters: Any, *rest: Any) -> s.Syntax:
         domain, codomain, body = rest
@@ -292,7 +294,9 @@ class _TreeBuilder:
         return s.Type(factors[0].span, extent, factors)
 
     def type_name(self, extent: s.Extent, name: Token, size: Token | None, prime: Token | None) -> s.TypeName:
-        return s.TypeName(self._span(name), extent, str(name), None if size is None else float(size), prime is not None)
+        return s.TypeName(
+            self._span(name), extent, unquoted(name), None if size is None else float(size), prime is not None
+        )
 
     def statement(
         self, extent: s.Extent, keyword: Token, name: s.Name, type: Any, value: Any, options: Any, body: Any = ()
@@ -327,15 +331,13 @@ class _TreeBuilder:
         return s.Option(name.span, extent, name.text, value)
 
     def name(self, extent: s.Extent, token: Token) -> s.Name:
-        return s.Name(self._span(token), extent, str(token))
+        return s.Name(self._span(token), extent, unquoted(token))
 
     def number(self, extent: s.Extent, token: Token) -> s.Number:
         return s.Number(self._span(token), extent, float(token))
 
     def text(self, extent: s.Extent, token: Token) -> s.Text:
-        """Composed as the labels in a file are, so that an accent matches however it was typed."""
-        text = unicodedata.normalize("NFC", re.sub(r'\\(["\\])', r"\1", token[1:-1]))
-        return s.Text(self._span(token), extent, text)
+        return s.Text(self._span(token), extent, unquoted(token))
 
     def unary(self, extent: s.Extent, op: Token, operand: s.Expression) -> s.Operation:
         return s.Operation(self._span(op), extent, str(op), (operand,))
@@ -440,6 +442,7 @@ _HINTS = {
     "for": "The language has no loops: declare an axis, as in `sample v : Row <- ...`, or use `prev`.",
     "!": "Write `not`.",
     '"': "This quote is never closed.",
+    "`": "A name in backquotes must have a character, and end on its line.",
     "'": 'A label goes in double quotes, as in "low".',
     "\u201c": 'That is a typographic quote. Write `"`.',
     "−": "That is a typographic minus. Write `-`.",

@@ -149,6 +149,8 @@ class Data(Syntax):
     names: tuple[Name, ...]
     type: Type
     entries: tuple[Expression, ...]
+    # What follows `=`, if it is no list.
+    derived: Expression | None = None
 
 
 @dataclass(frozen=True, eq=False)
