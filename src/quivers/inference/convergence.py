@@ -11,6 +11,7 @@ import numpy as np
 
 from quivers.inference import diagnostics
 from quivers.inference.improper import Improper, improper
+from quivers.inference.journal import remembered
 from quivers.inference.nuts import Chains, NUTSKernel
 from quivers.inference.nuts.threads import usable_cores
 from quivers.inference.posterior import Posterior, coordinate_owners, leading_coordinates
@@ -153,6 +154,7 @@ def failed_solves_note(count: int) -> str:
     return f"{count:,} solve{'s' * (count > 1)} of `ode` failed, each giving a density of zero."
 
 
+@remembered
 def examine(
     draws: Draws,
     chains: Chains,

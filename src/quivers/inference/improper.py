@@ -19,6 +19,7 @@ import numpy as np
 
 from quivers.distributions.kronecker import Grids
 from quivers.distributions.supports import Increasing, Interval, Support, Vectors, ZeroSum
+from quivers.inference.journal import remembered
 from quivers.inference.posterior import Posterior
 from quivers.ir import count
 from quivers.model.dependence import ancestors
@@ -56,6 +57,7 @@ class Improper:
         return f"The posterior is improper, so the draws of `{self.latent}` run off: {self.reason}"
 
 
+@remembered
 def improper(posterior: Posterior, positions: np.ndarray) -> Improper | None:
     """`positions`, of shape (..., dimension), are where optimisers or chains have got to.
 

@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 
 from quivers.backends.native.function import one_blas_thread
+from quivers.inference.journal import remembered
 from quivers.inference.optimize import LBFGS
 from quivers.inference.posterior import Posterior
 from quivers.inference.starts import scattered_starts
@@ -163,6 +164,7 @@ class Paths:
             return np.linalg.norm(self.normals[path].noise(self.normals.mean[others]), axis=-1)
 
 
+@remembered
 def pathfinder(
     posterior: Posterior,
     num_paths: int,

@@ -16,6 +16,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from quivers.inference.journal import remembered
 from quivers.inference.posterior import Posterior, coordinate_owners, leading_coordinates
 from quivers.inference.starts import prior_positions, whitened_coordinates
 from quivers.util import cached_property
@@ -191,13 +192,20 @@ class Scanner:
         return self._evaluate(position, coordinate, values)[0]
 
     def _evaluate(self, position: np.ndarray, coordinate: int, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The log density with one coordinate at these values, or −∞ where it is undefined, and its derivative."""
         self.num_gradients += len(values)
-        step = _NUMBERS // len(position) + 1
-        lines = (_moved(position, coordinate, values[at : at + step]) for at in range(0, len(values), step))
-        parts = (self.posterior.evaluate(np.nan_to_num(line)) for line in lines)
-        heights, gradients = np.concatenate([(height, gradient[:, coordinate]) for height, gradient in parts], 1)
-        return np.where(np.isfinite(heights) & np.isfinite(values), heights, -math.inf), gradients
+        return _along_line(self.posterior, position, coordinate, values)
+
+
+@remembered
+def _along_line(
+    posterior: Posterior, position: np.ndarray, coordinate: int, values: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The log density with one coordinate at these values, or −∞ where it is undefined, and its derivative."""
+    step = _NUMBERS // len(position) + 1
+    lines = (_moved(position, coordinate, values[at : at + step]) for at in range(0, len(values), step))
+    parts = (posterior.evaluate(np.nan_to_num(line)) for line in lines)
+    heights, gradients = np.concatenate([(height, gradient[:, coordinate]) for height, gradient in parts], 1)
+    return np.where(np.isfinite(heights) & np.isfinite(values), heights, -math.inf), gradients
 
 
 def _rises_after_falling(gradients: np.ndarray) -> np.ndarray:

@@ -19,6 +19,7 @@ import numpy as np
 
 from quivers.backends.native.function import one_blas_thread
 from quivers.inference.diagnostics import ess_bulk
+from quivers.inference.journal import remembered
 from quivers.inference.pathfinder import Normals
 from quivers.inference.posterior import Posterior
 
@@ -56,6 +57,7 @@ class Evidence:
         return max(self.bridge_error, float(between))
 
 
+@remembered
 def estimate_evidence(
     posterior: Posterior,
     runs: Sequence[np.ndarray],

@@ -32,7 +32,7 @@ from quivers.results import netcdf
 from quivers.results.draws import Draws, RunRecord
 from quivers.results.export import ArvizGroups, LabelledArray, LabelledArrays, attributes
 
-_OWN_GROUP, _ARRAY = "quivers", "$array"
+_OWN_GROUP, ARRAY = "quivers", "$array"
 _OPERATORS: dict[str, Callable[[Arrow, Arrow], Arrow]] = {">>": Composition, "@": Product}
 
 
@@ -44,12 +44,12 @@ def save(
     log_likelihood: bool | None,
     predictive: bool,
 ) -> None:
-    export, model = ArvizGroups(draws, run), _encode_morphism(draws.model)
+    export, model = ArvizGroups(draws, run), encode_morphism(draws.model)
     groups = export.build(include, log_likelihood, predictive)
     record = {
         "model": model,
-        "dataset": _fields(draws.binding.dataset),
-        "run": _fields(run),
+        "dataset": fields_of(draws.binding.dataset),
+        "run": fields_of(run),
         "shape": draws.shape,
         "seed": draws.seed,
         "latents": {name: groups["posterior"][export.name(name)].values for name in draws.latents},
@@ -66,15 +66,15 @@ def restore(path: str | os.PathLike[str], functions: Functions) -> tuple[Draws, 
     name = os.fspath(path)
     try:
         with netcdf.reading(name) as read:
-            record = _with_arrays(json.loads(read(f"{_OWN_GROUP}/record").tobytes()), read)
-        return _decode_result(record, functions)
+            record = with_arrays(json.loads(read(f"{_OWN_GROUP}/record").tobytes()), read)
+        return decode_result(record, functions)
     except OSError as error:
         raise DataError(f"Cannot read {name}: {error.strerror or error}.") from None
     except (LookupError, TypeError, ValueError) as error:
         raise DataError(f"{name} is damaged: its parts do not fit together ({error!r}).") from error
 
 
-def _fields(record: Dataset | RunRecord) -> dict[str, Any]:
+def fields_of(record: Dataset | RunRecord) -> dict[str, Any]:
     return {field.name: getattr(record, field.name) for field in fields(record)}
 
 
@@ -90,21 +90,21 @@ def _own_group(record: Mapping[str, Any], groups: Mapping[str, LabelledArrays]) 
     def reference(value: np.ndarray | np.generic) -> Any:
         if isinstance(value, np.generic):
             return value.item()
-        return {_ARRAY: places.get(id(value)) or add(f"array{len(own)}", value)}
+        return {ARRAY: places.get(id(value)) or add(f"array{len(own)}", value)}
 
     add("record", np.frombuffer(json.dumps(record, default=reference).encode(), np.uint8))
     return own
 
 
-def _with_arrays(value: Any, read: Callable[[str], np.ndarray]) -> Any:
-    if isinstance(value, dict) and _ARRAY in value:
-        return read(value[_ARRAY])
+def with_arrays(value: Any, read: Callable[[str], np.ndarray]) -> Any:
+    if isinstance(value, dict) and ARRAY in value:
+        return read(value[ARRAY])
     if isinstance(value, dict):
-        return {key: _with_arrays(each, read) for key, each in value.items()}
-    return tuple(_with_arrays(each, read) for each in value) if isinstance(value, list) else value
+        return {key: with_arrays(each, read) for key, each in value.items()}
+    return tuple(with_arrays(each, read) for each in value) if isinstance(value, list) else value
 
 
-def _decode_result(record: Mapping[str, Any], functions: Functions) -> tuple[Draws, RunRecord]:
+def decode_result(record: Mapping[str, Any], functions: Functions) -> tuple[Draws, RunRecord]:
     morphism = _decode_morphism(record["model"], functions)
     record = _from_format_1(record, morphism) if "groups" in record["dataset"] else record
     dataset = Dataset(**record["dataset"])
@@ -166,7 +166,7 @@ def _check_data(binding: Binding) -> None:
             raise ValueError(f"the index `{key}` is out of range")
 
 
-def _encode_morphism(morphism: Morphism) -> dict[str, Any]:
+def encode_morphism(morphism: Morphism) -> dict[str, Any]:
     files: dict[int, Declarations] = {}
     arrow = _encode_arrow(morphism.arrow, files)
     # Where files give one name to different functions, the later ones are `name.2` and so on.

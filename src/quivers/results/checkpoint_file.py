@@ -1,0 +1,228 @@
+"""The file behind `checkpoint=`: numbered records in an SQLite database, which makes writing atomic and locks it.
+
+docs/long-runs.md specifies the format. A record is JSON and arrays. This module knows those that hold the model, the
+data and the draws, which every later release must read.
+"""
+
+from __future__ import annotations
+
+import io
+import json
+import os
+import sqlite3
+import stat
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from quivers.dsl.loader import Functions
+from quivers.errors import DataError, QuiversError
+from quivers.files import check_writable
+from quivers.results.draws import Draws, RunRecord
+from quivers.results.saving import ARRAY, decode_result, with_arrays
+
+FORMAT = 1
+_SQLITE, _APPLICATION, _APPLICATION_AT = b"SQLite format 3\0", b"QVRC", 68
+_TABLE = "records (kind TEXT, number INTEGER, part INTEGER, crc INTEGER, bytes BLOB, PRIMARY KEY (kind, number, part))"
+_PART_BYTES, _BLOCK_VALUES = 2**26, 2**22
+_UNFINISHED = "These are the draws so far of a run that has not finished, and they have not been checked."
+# The files that this process has open. To close any other handle on one would release its lock.
+_held: dict[str, CheckpointFile] = {}
+
+
+def is_checkpoint(path: str | os.PathLike[str]) -> bool:
+    if os.path.realpath(path) in _held:
+        return True
+    try:
+        if not stat.S_ISREG(os.stat(path).st_mode):
+            return False
+        with open(path, "rb") as file:
+            start = file.read(_APPLICATION_AT + len(_APPLICATION))
+    except OSError:
+        return False
+    return start.startswith(_SQLITE) and start[_APPLICATION_AT:] == _APPLICATION
+
+
+class CheckpointFile:
+    """For a `with` statement, throughout which it is locked. What has not been committed by then is dropped."""
+
+    def __init__(self, path: str | os.PathLike[str], writes: bool = True) -> None:
+        self.name, self._path, self._writes = os.fspath(path), os.path.realpath(path), writes
+
+    def __enter__(self) -> Self:
+        if self._writes:
+            check_writable(self.name)
+        if os.path.exists(self._path) and os.path.getsize(self._path) and not is_checkpoint(self._path):
+            raise DataError(
+                f"{self.name} exists, and is not a checkpoint or is damaged at its start. It was left as it is.",
+                hint="Give the checkpoint a path of its own.",
+            )
+        if _held.setdefault(self._path, self) is not self:
+            raise self._in_use()
+        try:
+            with self._errors():
+                self._connect()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if hasattr(self, "_database"):
+            self._database.close()
+        del _held[self._path]
+
+    def _connect(self) -> None:
+        self._database = database = sqlite3.connect(f"{Path(self._path).as_uri()}?mode=rwc", timeout=0, uri=True)
+        database.execute("PRAGMA trusted_schema = OFF")
+        database.execute("PRAGMA locking_mode = EXCLUSIVE")
+        database.execute("BEGIN EXCLUSIVE" if self._writes else "BEGIN")
+        if not database.execute("PRAGMA application_id").fetchone()[0]:
+            database.execute(f"PRAGMA application_id = {int.from_bytes(_APPLICATION)}")
+            database.execute(f"PRAGMA user_version = {FORMAT}")
+            database.execute(f"CREATE TABLE {_TABLE}")
+        if (version := database.execute("PRAGMA user_version").fetchone()[0]) != FORMAT:
+            message = f"{self.name} is a checkpoint of format {version}, and this release reads format {FORMAT}."
+            raise DataError(message, hint="Upgrade Quivers.")
+        database.commit()
+        if not self.numbers("header") and database.execute("SELECT 1 FROM records").fetchone():
+            raise self._damaged("its header is missing")
+
+    def numbers(self, kind: str) -> list[int]:
+        with self._errors():
+            query = "SELECT number FROM records WHERE kind = ? AND part = 0 ORDER BY number"
+            return [number for (number,) in self._database.execute(query, (kind,))]
+
+    def read(self, kind: str, number: int = 0) -> Any:
+        """Lists come back as tuples."""
+        stream = io.BytesIO()
+        with self._errors():
+            query = "SELECT crc, bytes FROM records WHERE kind = ? AND number = ? ORDER BY part"
+            for crc, part in self._database.execute(query, (kind, number)):
+                if zlib.crc32(part) != crc:
+                    raise self._damaged(f"the record `{kind}` {number} fails its checksum")
+                stream.write(part)
+            size, arrays = stream.tell(), []
+            stream.seek(0)
+            while stream.tell() < size:
+                arrays.append(np.lib.format.read_array(stream, allow_pickle=False))
+            return with_arrays(json.loads(arrays[0].tobytes()), lambda place: arrays[int(place)])
+
+    def get(self, kind: str, number: int = 0) -> Any:
+        """None if there is no such record."""
+        return self.read(kind, number) if number in self.numbers(kind) else None
+
+    def write(self, kind: str, number: int, value: Any) -> None:
+        """It replaces the records of this kind from this number on."""
+        arrays: list[np.ndarray] = []
+
+        def reference(array: np.ndarray | np.generic) -> Any:
+            if isinstance(array, np.generic):
+                return array.item()
+            arrays.append(array)
+            return {ARRAY: len(arrays)}
+
+        stream, text = io.BytesIO(), json.dumps(value, default=reference)
+        for array in np.frombuffer(text.encode(), np.uint8), *arrays:
+            np.lib.format.write_array(stream, array, allow_pickle=False)
+        self.delete(kind, number)
+        with self._errors(), stream.getbuffer() as whole:
+            for part, start in enumerate(range(0, len(whole), _PART_BYTES)):
+                some = bytes(whole[start : start + _PART_BYTES])
+                row = kind, number, part, zlib.crc32(some), some
+                self._database.execute("INSERT INTO records VALUES (?, ?, ?, ?, ?)", row)
+
+    def delete(self, kind: str, first: int = 0) -> None:
+        with self._errors():
+            self._database.execute("DELETE FROM records WHERE kind = ? AND number >= ?", (kind, first))
+
+    def commit(self) -> None:
+        with self._errors():
+            self._database.commit()
+
+    def rollback(self) -> None:
+        with self._errors():
+            self._database.rollback()
+
+    # The draws
+
+    def write_draws(
+        self, first: int, draws: Draws, statistics: Mapping[str, np.ndarray], sampler: Mapping[str, Any], skip: int = 0
+    ) -> None:
+        """All but `skip` of these become the draws from number `first` on. `sampler` says how they were made."""
+        latents = {name: draws[name].numpy(force=True) for name in draws.latents}
+        step = _BLOCK_VALUES // (draws.shape[0] * (1 + sum(x[0, :1].size for x in latents.values()))) + 1
+        for start in range(skip, draws.shape[1], step):
+            block = {
+                part: {name: x[:, start : start + step] for name, x in arrays.items()}
+                for part, arrays in (("latents", latents), ("statistics", statistics))
+            }
+            self.write("draws", first + start - skip, block | {"sampler": sampler})
+
+    def read_result(self, number: int | None = None, length: int | None = None) -> dict[str, Any]:
+        """A finished result, or else the first `length` draws, or all. It has the fields of a saved result's record."""
+        with self._errors():
+            found = {} if number is None else self.read("result", number)
+            length, blocks, count = found.get("length", length), [], 0
+            for first in self.numbers("draws"):
+                if length is not None and count >= length:
+                    break
+                if first != count:
+                    raise self._damaged(f"its draws from number {count} are missing")
+                blocks.append(self.read("draws", first))
+                count += blocks[-1]["statistics"]["energy"].shape[1]
+            if not blocks:
+                raise DataError(f"{self.name} holds no draws yet.", hint="Repeat the call that wrote it, to go on.")
+            if count < (length or 0):
+                raise self._damaged(f"its draws from number {count} are missing")
+            latents, statistics = (
+                {name: np.concatenate([each[part][name] for each in blocks], 1)[:, :length] for name in blocks[0][part]}
+                for part in ("latents", "statistics")
+            )
+            sampler = blocks[-1]["sampler"]
+            run = {name: sampler[name] for name in ("backend", "step_sizes", "metrics")}
+            run |= {"method": "nuts", "converged": False, "warnings": (_UNFINISHED,), "statistics": statistics}
+            return {
+                "shape": statistics["energy"].shape,
+                "latents": latents,
+                "params": self.read("params")["values"],
+                "run": run | found.get("run", {}),
+                "sampler": sampler,
+                "passing": found.get("passing", (_UNFINISHED,)),
+                "is_searched": found.get("is_searched", False),
+            }
+
+    def restore(self, functions: Functions) -> tuple[Draws, RunRecord]:
+        """All its draws, with the verdict if the run finished with them."""
+        finished, blocks = self.numbers("result"), self.numbers("draws")
+        with self._errors():
+            is_whole = finished and self.read("result", finished[-1])["length"] > blocks[-1]
+            record = self.read_result(finished[-1] if is_whole else None)
+            return decode_result(self.read("header") | record, functions)
+
+    @contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.Error as error:
+            code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_ERROR) & 0xFF
+            if code == sqlite3.SQLITE_BUSY:
+                raise self._in_use() from None
+            if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR):
+                raise self._damaged(str(error)) from None
+            raise QuiversError(f"Cannot use the checkpoint {self.name}: {error}.") from None
+        except (LookupError, TypeError, ValueError) as error:
+            raise self._damaged(f"its parts do not fit together ({error!r})") from error
+
+    def _in_use(self) -> QuiversError:
+        return QuiversError(
+            f"The checkpoint {self.name} is in use by another run.", hint="Wait for that to end, or use another path."
+        )
+
+    def _damaged(self, how: str) -> DataError:
+        hint = "It was left as it is. Restore it from a copy, or delete it to start again."
+        return DataError(f"The checkpoint {self.name} is damaged: {how}.", hint=hint)
