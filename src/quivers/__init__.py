@@ -8,14 +8,16 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from quivers import gallery
     from quivers.dsl import load, loads
+    from quivers.formula import draft
     from quivers.inference.calibration import calibrate
     from quivers.inference.fit import fit
     from quivers.results.result import load_result
 
-__all__ = ["calibrate", "fit", "gallery", "load", "load_result", "loads"]
+__all__ = ["calibrate", "draft", "fit", "gallery", "load", "load_result", "loads"]
 
 _HOMES = {
     "calibrate": "inference.calibration",
+    "draft": "formula",
     "fit": "inference.fit",
     "load": "dsl",
     "loads": "dsl",

@@ -35,6 +35,15 @@ class _Model(click.Path):
         return gallery.path(value) if is_named else super().convert(value, param, ctx)
 
 
+class _ModelOrFormula(_Model):
+    """A formula stays text."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        from quivers.formula.parser import is_formula
+
+        return value if is_formula(value) else super().convert(value, param, ctx)
+
+
 class _Output(click.Path):
     """Checked before the work starts, so that none is lost."""
 
@@ -47,6 +56,8 @@ class _Output(click.Path):
 
 
 MODEL = _Model(exists=True, dir_okay=False, path_type=Path)
+MODEL_OR_FORMULA = _ModelOrFormula(exists=True, dir_okay=False, path_type=Path)
+FAMILY = click.option("--family", help="For a formula: its family in brms, such as poisson or 'bernoulli(probit)'.")
 OUTPUT = _Output(dir_okay=False, path_type=Path)
 DATA = click.argument("data", type=FILE, nargs=-1)
 SEED = click.option("--seed", default=0, show_default=True, type=click.IntRange(0))

@@ -9,8 +9,10 @@ import click
 
 from quivers.cli.common import (
     DATA,
+    FAMILY,
     INTERRUPTED,
     MODEL,
+    MODEL_OR_FORMULA,
     OUTPUT,
     SEED,
     UNRELIABLE,
@@ -26,8 +28,9 @@ from quivers.cli.common import (
 
 
 @click.command()
-@click.argument("model", type=MODEL)
+@click.argument("model", type=MODEL_OR_FORMULA)
 @DATA
+@FAMILY
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object, keyed by variable.")
 @click.option("--show", multiple=True, metavar="NAME", help="Summarise this latent, index or `let`. May be repeated.")
 @click.option("--output", type=OUTPUT, help="Save the result as NetCDF, for `quivers predict` and ArviZ.")
@@ -41,29 +44,32 @@ from quivers.cli.common import (
 @click.option("--max-seconds", default=600.0, show_default=True, help="Start no further run that would end after this.")
 @SEED
 def fit(
-    model: Path,
+    model: Path | str,
     data: tuple[Path, ...],
+    family: str | None,
     as_json: bool,
     show: tuple[str, ...],
     output: Path | None,
     plot: Path | None,
     **options: Any,
 ) -> None:
-    """Fit MODEL, a .qvr file or a name from the gallery, to the tables in DATA.
+    """Fit MODEL, a .qvr file, a name from the gallery or a formula such as 'y ~ x + (1 | g)', to the tables in DATA.
 
     It runs until the chains converge. If they do not, it says why and exits with status 3.
     """
-    refuse_overwriting([output, plot], [model, *data])
+    refuse_overwriting([output, plot], [model, *data] if isinstance(model, Path) else data)
     from quivers.data import read_data
-    from quivers.dsl import load
+    from quivers.dsl.loader import as_morphism
+    from quivers.formula import with_program
     from quivers.inference import Interrupted
     from quivers.inference.fit import fit as fit_model
     from quivers.results import summary
 
-    morphism = load(model).morphism
-    check_shown(show, morphism.outline.named)
     with plain_warnings():
-        table = read_data(data)
+        program, tables = with_program(model, data, family)
+        morphism = as_morphism(program)
+        check_shown(show, morphism.outline.named)
+        table = read_data(tables)
         try:
             result = fit_model(morphism, table, x=input_of(morphism, table), **options)
             status = 0 if result.converged else UNRELIABLE

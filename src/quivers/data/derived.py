@@ -17,7 +17,7 @@ from quivers.syntax import tree as s
 
 Functions = Mapping[str, tuple[int, Callable[..., Any]]]
 INTERACTION = "interaction"
-_UNARY = {"-": np.negative, "+": np.positive, "not": np.logical_not}
+_UNARY = {"-": np.negative, "+": np.positive, "not": lambda x: 1 - np.sign(np.abs(x))}
 _BINARY = {
     **{"+": np.add, "-": np.subtract, "*": np.multiply, "/": np.divide, "**": np.power, "%": np.mod},
     **{"==": np.equal, "!=": np.not_equal, "<": np.less, "<=": np.less_equal, ">": np.greater, ">=": np.greater_equal},
@@ -32,7 +32,7 @@ FUNCTIONS: Functions = {
     "sigmoid": (1, lambda x: np.exp(-np.logaddexp(0, -x))),
     "minimum": (2, np.minimum),
     "maximum": (2, np.maximum),
-    "where": (3, np.where),
+    "where": (3, lambda condition, a, b: np.where(np.isnan(condition), np.nan, np.where(condition, a, b))),
     "pi": (0, lambda: np.pi),
 }
 
@@ -79,7 +79,7 @@ def with_derived(needs: Sequence[Need], data: Any, is_part: bool) -> Any:
 
 
 def derive(expression: s.Expression, columns: Mapping[str, Column], functions: Functions = FUNCTIONS) -> np.ndarray:
-    """What reads a missing value is missing. Where the result is undefined, it is an error."""
+    """What depends on a missing value is missing. Where the result is undefined, it is an error."""
     if isinstance(expression, s.Call) and expression.name == INTERACTION:
         names = [each.text for each in expression.arguments if isinstance(each, s.Name)]
         return _combined([columns[name] for name in names], expression)
@@ -87,11 +87,11 @@ def derive(expression: s.Expression, columns: Mapping[str, Column], functions: F
     with np.errstate(all="ignore"):
         values = _Evaluator(columns, functions).value(expression)
     gaps = functools.reduce(np.logical_or, map(is_missing, read), np.False_)
-    if (faulty := ~np.isfinite(values) & ~gaps).any():
+    if (faulty := np.isinf(values) | (np.isnan(values) & ~gaps)).any():
         cause = next((each.holds(faulty) for each in read if each.values.shape == faulty.shape), None)
         message = f"This is infinite or undefined{f' where {cause}' if cause else ''}."
         raise DataError(message, expression.span)
-    return np.where(gaps, np.nan, values)
+    return values
 
 
 def is_missing(column: Column) -> np.ndarray:
@@ -123,7 +123,8 @@ class _Evaluator:
             expression = expression.operands[0]
         value = np.asarray(self._first(expression), np.float64)
         for link in reversed(links):
-            value = np.asarray(_BINARY[link.op](value, self.value(link.operands[1])), np.float64)
+            other = self.value(link.operands[1])
+            value = np.where(np.isnan(value) | np.isnan(other), np.nan, _BINARY[link.op](value, other))
         return value
 
     def _first(self, expression: s.Expression) -> Any:
@@ -140,7 +141,7 @@ class _Evaluator:
             case s.Operation(operands=(operand,)):
                 return _UNARY[expression.op](self.value(operand))
             case s.Operation(operands=(s.Name() as name, s.Text() as text) | (s.Text() as text, s.Name() as name)):
-                return self._compared(expression, name, text)
+                return np.where(is_missing(self.columns[name.text]), np.nan, self._compared(expression, name, text))
         raise DataError("Text can only be compared with a column.", expression.span)
 
     def _compared(self, comparison: s.Operation, name: s.Name, text: s.Text) -> np.ndarray:

@@ -61,7 +61,7 @@ def _note_role(scope: Scope, statement: s.Statement, options: Options) -> None:
     elif (option := options.get("as")) and statement.keyword == "let":
         if isinstance(scope.values[statement.name], tuple):
             raise CheckError("A parameter is one value, but this holds several.", option.span)
-        model.parameters[scope.prefix + statement.name] = len(model.sites)
+        model.parameters.append(scope.prefix + statement.name)
 
 
 def _check(context: Context, options: Options, blocks: Sequence[Context]) -> Value | tuple[Value, ...]:

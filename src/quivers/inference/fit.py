@@ -19,6 +19,7 @@ from torch.nn import Parameter
 from quivers.data import read_data
 from quivers.dsl.loader import ModelLike, as_morphism
 from quivers.errors import ConvergenceWarning, InferenceError, nearest
+from quivers.formula import with_program
 from quivers.inference.automatic.search import Settings, sample_until_converged
 from quivers.inference.mcmc import posterior_to_sample
 from quivers.inference.nuts import NUTSKernel
@@ -42,6 +43,7 @@ def fit(
     model: ModelLike,
     data: Any = None,
     *,
+    family: str | None = None,
     x: Any = None,
     seed: int | None = None,
     method: str = "nuts",
@@ -57,7 +59,8 @@ def fit(
 ) -> Result:
     """Sample until every diagnostic passes, repairing what it can.
 
-    `model` is a path, a loaded program or a morphism, and `data` a dict, a frame, a path or a list of them.
+    `model` is a path, a loaded program, a morphism, or a formula and its `family`, as `quivers.draft` takes them.
+    `data` is a dict, a frame, a path or a list of them.
     `num_samples`, `num_warmup` and `target_accept` say how the run begins, and `max_seconds` bounds the whole call.
     See `result.converged`, `result.notes` and `result.warnings`, each of which is also a `ConvergenceWarning`. With
     `method="svi"`, a `guide` is fitted instead, and with `"pathfinder"`, normal approximations are resampled.
@@ -72,6 +75,7 @@ def fit(
         if value is not None:
             require_count(name, value, least)
     began = time.monotonic()
+    model, data = with_program(model, data, family)
     morphism, data, seed = as_morphism(model), read_data(data), seed_or_default(seed)
     if method == "svi":
         from quivers.inference.variational.fit import fit_variational

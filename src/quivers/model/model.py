@@ -194,9 +194,9 @@ class Model:
     scores: list[Term] = field(default_factory=list)
     # The scores that are marked as the log likelihood of their rows, by name.
     likelihoods: dict[str, Array] = field(default_factory=dict)
-    # The latents that summaries leave out, and the `let`s that they show, each with how many sites precede it.
+    # The latents that summaries leave out, and the `let`s that they show.
     auxiliary: set[str] = field(default_factory=set)
-    parameters: dict[str, int] = field(default_factory=dict)
+    parameters: list[str] = field(default_factory=list)
     reductions: list[Reduction] = field(default_factory=list)
     # The numbers of those within a design matrix or a basis, such as knots, which trained params rely on.
     constants: set[int] = field(default_factory=set)
@@ -219,10 +219,11 @@ class Model:
     @property
     def reported(self) -> list[str]:
         """What a summary shows by default: latents, indices that a whole block shares, and `let`s that are marked."""
-        places = {name: before - 0.5 for name, before in self.parameters.items()}
-        for place, site in enumerate(self.sites):
-            if site.kind in ("latent", "missing") or (site.kind == "index" and not site.value.axes):
-                places[site.name] = place
+        shown = [s for s in self.of_kind("latent", "missing", "index") if s.kind != "index" or not s.value.axes]
+        places = {site.name: place for place, site in enumerate(shown)}
+        for name in self.parameters:  # It stands in for the first auxiliary latent that it reads.
+            read = self.lets[name].node.free & self.auxiliary
+            places[name] = min((places[each] for each in read), default=len(shown))
         return sorted((name for name in places if name not in self.auxiliary), key=places.__getitem__)
 
     @property

@@ -1,0 +1,295 @@
+"""Terms as the entries of a design matrix, coded as R codes them, with the values that priors are scaled by."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+
+import numpy as np
+
+from quivers.data.containers import Column
+from quivers.data.dataset import Need
+from quivers.data.derived import INTERACTION, derive
+from quivers.data.design import holds_categories, is_factor
+from quivers.data.labels import Label, place_of, show, show_some
+from quivers.data.values import Factor, holds_dates, to_levels
+from quivers.errors import CheckError, DataError, QuiversError, nearest
+from quivers.formula.expressions import Frame, function, is_logical, operation, pointing_at, write
+from quivers.formula.parser import Arguments, as_written, bare, identity
+from quivers.formula.source import Source
+from quivers.formula.terms import MOST_COLUMNS, Term
+from quivers.syntax import tree as s
+from quivers.syntax.quoting import spell_name, spell_text
+
+_FACTOR_FORMS = ("factor", "as.factor", "as.character", "ordered", "C", "relevel")
+# A column is a combination of earlier ones if they leave less than this share of its length.
+_ALIASED = 1e-9
+
+
+@dataclass(frozen=True)
+class _Part:
+    """One variable, as it is coded in one term."""
+
+    # What gives all its columns, if anything does.
+    entry: str | None
+    # What gives each by itself, if anything does.
+    texts: Sequence[str | None]
+    columns: Sequence[np.ndarray]
+
+
+@dataclass(frozen=True)
+class Levels:
+    """A factor."""
+
+    key: str
+    labels: tuple[Label, ...]
+    codes: np.ndarray
+    # Whether the language takes its column for a factor unasked.
+    is_evident: bool
+    reference: int | None = None
+
+    def indicator(self, at: int) -> str:
+        return f"({spell_name(self.key)} == {spell_text(str(self.labels[at]))})"
+
+    def coded(self, is_full: bool, rows: np.ndarray) -> _Part:
+        codes, name = self.codes[rows], spell_name(self.key)
+        reference = int(codes.min()) if self.reference is None else self.reference
+        kept = [at for at in range(len(self.labels)) if is_full or at != reference]
+        if is_full:
+            entry = f"indicators({name})"
+        elif reference:
+            entry = f"factor({name}, reference={spell_text(str(self.labels[reference]))})"
+        else:
+            entry = name if self.is_evident else f"factor({name})"
+        return _Part(entry, [self.indicator(at) for at in kept], [codes == at for at in kept])
+
+
+@dataclass(frozen=True)
+class _Numbers:
+    """A number for each row. As in R, a comparison counts as a factor."""
+
+    expression: s.Expression
+    text: str
+    values: np.ndarray
+
+    def coded(self, is_full: bool, rows: np.ndarray) -> _Part:
+        if is_full and is_logical(self.expression):
+            return _Part(None, [f"(not {self.text})", self.text], [1 - self.values[rows], self.values[rows]])
+        return _Part(self.text, [self.text], [self.values[rows]])
+
+
+@dataclass(frozen=True)
+class _Basis:
+    entry: str | None
+    texts: Sequence[str | None]
+    values: np.ndarray
+
+    def coded(self, is_full: bool, rows: np.ndarray) -> _Part:
+        return _Part(self.entry, self.texts, list(self.values[rows].T))
+
+
+_Variable = Levels | _Numbers | _Basis
+
+
+def column_of(frame: Frame, node: s.Expression) -> tuple[s.Expression, Column]:
+    """A column of labels, which may be derived: its expression in the language, and its values."""
+    node = bare(node)
+    if isinstance(node, s.Call) and node.name in _FACTOR_FORMS and node.arguments:
+        return column_of(frame, node.arguments[0])
+    if isinstance(node, s.Name):
+        return node, frame.column(node)
+    if isinstance(node, s.Call) and node.name == INTERACTION:
+        names = [column_of(frame, each)[0] for each in node.arguments]
+        if node.keywords or not names or not all(isinstance(name, s.Name) for name in names):
+            raise CheckError("Only columns can be combined here.", node.span)
+        expression: s.Expression = function(node, INTERACTION, *names)
+        return expression, Column(as_written(node), derive(expression, frame.columns))
+    expression = frame.translate(node, is_row_by_row=True)
+    if not s.names_in(expression):
+        raise CheckError("This reads no column.", node.span)
+    return expression, Column(as_written(node), frame.values(expression))
+
+
+def levels_of(source: Source, node: s.Expression) -> Levels | None:
+    """None if it is no factor."""
+    node = bare(node)
+    is_stated = isinstance(node, s.Call) and node.name in (*_FACTOR_FORMS, INTERACTION)
+    if not (is_stated or (isinstance(node, s.Name) and node.text in source.frame.keys)):
+        return None
+    expression, column = column_of(source.frame, node)
+    with pointing_at(node):
+        # Truth values are numbers to the language, and factors to R.
+        is_evident = holds_categories(column)
+        are_truths = column.values.dtype.kind in "bO" and not holds_dates(column)
+        need = Need(column.name, None, may_be_factor=True, is_factor=is_stated)
+        if not (is_factor(column, need) or are_truths):
+            return None
+        codes, labels = to_levels(Factor.of(column), need)
+    levels = Levels(source.column(expression), labels, codes.astype(np.intp), is_evident and not is_stated)
+    return _with_reference(levels, node)
+
+
+def _with_reference(levels: Levels, node: s.Expression) -> Levels:
+    while isinstance(node, s.Call) and node.name in _FACTOR_FORMS:
+        given = Arguments(node, ["x", "ref", "reference"])
+        if (written := given.given.get("ref") or given.given.get("reference")) is None:
+            node = bare(given["x"])
+            continue
+        text = written.value if isinstance(written, s.Text) else as_written(written)
+        if (place := place_of(text, levels.labels)) is None or not (levels.codes == place).any():
+            hint = nearest(text, map(str, levels.labels)) or f"Its levels are {show_some(levels.labels)}."
+            raise DataError(f"`{levels.key}` never holds {show(text)}.", written.span, hint)
+        return replace(levels, reference=place)
+    return levels
+
+
+def _variable(source: Source, node: s.Expression) -> _Variable:
+    if levels := levels_of(source, node):
+        if len(levels.labels) > MOST_COLUMNS:
+            hint = f"For an effect of each, write `(1 | {as_written(node)})`."
+            raise DataError(f"`{levels.key}` has {len(levels.labels):,} levels.", node.span, hint)
+        if np.ptp(levels.codes) == 0:
+            only = show(levels.labels[levels.codes[0]])
+            raise DataError(f"`{levels.key}` holds only {only}, so it has no contrasts.", node.span, "Leave it out.")
+        return levels
+    if isinstance(node, s.Call) and node.name in ("poly", "bs", "ns"):
+        return _basis(source, node)
+    expression = source.frame.translate(node)
+    return _Numbers(expression, source.expression(expression, "*"), source.frame.values(expression))
+
+
+def _basis(source: Source, call: s.Call) -> _Basis:
+    names = {"poly": ["degree", "raw"], "bs": ["df", "knots", "degree"], "ns": ["df", "knots"]}[call.name]
+    frame, given = source.frame, Arguments(call, ["x", *names])
+    x = frame.translate(given["x"])
+    degree = given.whole("degree", 1, 25, 1 if call.name == "poly" else 3)
+    if given.flag("raw", False):
+        powers = [operation(call, "**", x, s.Number(call.span, call.extent, float(k))) for k in range(2, degree + 1)]
+        texts = [source.expression(each, "*") for each in (x, *powers)]
+        return _Basis(None, texts, np.stack([frame.values(each) for each in (x, *powers)], 1))
+    if "knots" in given:
+        knots = (
+            given["knots"].arguments
+            if isinstance(given["knots"], s.Call) and given["knots"].name == "c"
+            else [given["knots"]]
+        )
+        size = f"knots=[{', '.join(write(frame.translate(each, is_row_by_row=True)) for each in knots)}]"
+    else:
+        size = str(given.whole("df", 1, 500, 1 if call.name == "ns" else degree))
+    size += f", degree={degree}" * (call.name == "bs" and degree != 3)
+
+    from quivers.dsl import loads  # The language computes its own bases, and it loads torch.
+
+    try:
+        probe = loads(f"object Obs : FinSet\ndata x : Obs\nprogram basis\n    return {call.name}(x, {size})")
+        values = probe.morphism.rsample(None, (), {"x": frame.values(x)}).numpy()
+    except QuiversError as error:
+        raise type(error)(error.message, call.span) from None
+    return _Basis(f"{call.name}({source.expression(x)}, {size})", [None] * values.shape[1], values)
+
+
+@dataclass(frozen=True)
+class Design:
+    entries: list[str]
+    # On the rows that are scored. If there is an intercept, it is the first column.
+    values: np.ndarray
+    # For each term, its name and how many columns it has.
+    terms: list[tuple[str, int]]
+    # The R of the QR factorisation of `values`.
+    root: np.ndarray
+
+    def widths(self) -> np.ndarray:
+        """For each column, the root mean square of what the others cannot express."""
+        lengths = np.linalg.norm(self.root, axis=0)
+        return lengths / np.linalg.norm(np.linalg.inv(self.root / lengths), axis=1) / math.sqrt(len(self.values))
+
+
+def design(source: Source, has_intercept: bool, terms: Sequence[Term], rows: np.ndarray) -> Design:
+    """As lme4 does, it leaves out any column that the earlier ones span."""
+    coded = _coded(source, has_intercept, terms, rows)
+    blocks = [[np.ones(int(rows.sum()))]] * has_intercept
+    for term, parts in zip(terms, coded, strict=True):
+        if sum(map(len, blocks)) + math.prod(len(part.texts) for part in parts) > MOST_COLUMNS:
+            hint = "For that many, use group effects, as in `(1 | g)`."
+            raise DataError(f"With this term there are more than {MOST_COLUMNS:,} coefficients.", term[0].span, hint)
+        # The first part varies fastest.
+        blocks.append([math.prod(each, start=np.float64(1)) for each in product(*(p.columns for p in parts[::-1]))])
+    values = np.array([column for block in blocks for column in block]).reshape(-1, int(rows.sum())).T
+    root = np.linalg.qr(values, mode="r")
+    is_kept = _independent(root)
+    entries, named = ["1"] * has_intercept, [("Intercept", 1)] * has_intercept
+    kept_by_term = np.split(is_kept, np.cumsum([len(block) for block in blocks], dtype=int))[has_intercept:]
+    for term, parts, kept in zip(terms, coded, kept_by_term, strict=False):
+        entries += _entries(source, term, parts, kept)
+        named += [(name_of(term), int(kept.sum()))] * bool(kept.any())
+    return Design(entries, values[:, is_kept], named, np.linalg.qr(root[:, is_kept], mode="r"))
+
+
+def name_of(term: Term) -> str:
+    return ":".join(each.text if isinstance(each, s.Name) else as_written(each) for each in term)
+
+
+def _coded(source: Source, has_intercept: bool, terms: Sequence[Term], rows: np.ndarray) -> list[list[_Part]]:
+    """A factor keeps all its levels unless an earlier term holds the rest of this one. So does the first factor that
+    would lose one, if there is no intercept."""
+    nodes = {identity(node): node for term in terms for node in term}
+    variables = {key: _variable(source, node) for key, node in nodes.items()}
+    references: dict[str, int | None] = {}
+    coded, earlier, lacks_constant = [], [], not has_intercept
+    for term in terms:
+        keys, parts = [*map(identity, term)], []
+        for key in keys:
+            variable, rest = variables[key], set(keys) - {key}
+            if (
+                isinstance(variable, Levels)
+                and references.setdefault(variable.key, variable.reference) != variable.reference
+            ):
+                hint = "Write it the same way each time."
+                raise CheckError(f"`{variable.key}` has two reference levels.", nodes[key].span, hint)
+            is_full = bool(rest) and not any(rest <= other for other in earlier)
+            has_levels = isinstance(variable, Levels) or (
+                isinstance(variable, _Numbers) and is_logical(variable.expression)
+            )
+            if lacks_constant and has_levels and not is_full:
+                is_full, lacks_constant = True, False
+            parts.append(variable.coded(is_full, rows))
+        coded.append(parts)
+        earlier.append(set(keys))
+    return coded
+
+
+def _independent(columns: np.ndarray) -> np.ndarray:
+    """Which columns add a direction to those before them. By Gram-Schmidt, twice over for its rounding errors."""
+    basis, count, is_kept = np.empty((len(columns), len(columns))), 0, np.zeros(columns.shape[1], bool)
+    for at, column in enumerate(columns.T):
+        rest = column - (basis[:count] @ column) @ basis[:count]
+        rest -= (basis[:count] @ rest) @ basis[:count]
+        if (length := np.linalg.norm(rest)) > _ALIASED * np.linalg.norm(column):
+            basis[count], count, is_kept[at] = rest / length, count + 1, True
+    return is_kept
+
+
+def _entries(source: Source, term: Term, parts: Sequence[_Part], kept: np.ndarray) -> list[str]:
+    """One for the whole term, or else one for each column that is kept."""
+    if kept.all() and all(part.entry for part in parts):
+        return [_product([str(part.entry) for part in parts])]
+    if kept.all():
+        return [_product(each[::-1]) for each in product(*([p.entry] if p.entry else p.texts for p in parts[::-1]))]
+    texts = [each[::-1] for each in product(*(part.texts for part in parts[::-1]))]
+    if None in texts[0] and kept.any():
+        hint = "A polynomial or a spline holds the linear term already."
+        raise DataError(f"Part of `{name_of(term)}` repeats what the other terms give.", term[0].span, hint)
+    dropped = [_product(each) for each, is_kept in zip(texts, kept, strict=True) if not is_kept and kept.any()]
+    listed = ", ".join(f"`{each}`" for each in dropped[:3] or [name_of(term)])
+    listed += f" and {len(dropped) - 3:,} more" * (len(dropped) > 3)
+    source.warnings.append(f"Left out {listed}, which the data cannot tell from zero or from the earlier terms.")
+    return [_product(each) for each, is_kept in zip(texts, kept, strict=True) if is_kept]
+
+
+def _product(texts: Sequence[str | None]) -> str:
+    """A lone part needs no brackets. One that starts with a bracket is all within it, unless it is a power."""
+    text = " * ".join(map(str, texts))
+    is_wrapped = len(texts) == 1 and text[0] == "(" and text[-1] == ")" and " ** " not in text
+    return text[1:-1] if is_wrapped else text
