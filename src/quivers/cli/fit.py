@@ -63,7 +63,7 @@ def fit(
     from quivers.formula import with_program
     from quivers.inference import Interrupted
     from quivers.inference.fit import fit as fit_model
-    from quivers.results import summary
+    from quivers.results.tabular import NOT_CONVERGED
 
     with plain_warnings():
         program, tables = with_program(model, data, family)
@@ -83,7 +83,7 @@ def fit(
                 note(line)
             rows = result.summary(show or None)
             if not result.converged:
-                (note if as_json else click.echo)(summary.NOT_CONVERGED)
+                (note if as_json else click.echo)(NOT_CONVERGED)
             if as_json:
                 echo_json(dict(rows))
             else:

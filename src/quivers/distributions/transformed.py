@@ -58,6 +58,9 @@ class Transformed(Family):
             stages.append(each.forward(stages[-1]))
         return stages
 
+    def forward(self, y: Node) -> Node:
+        return self._stages(y)[-1]
+
     def conditions(self) -> list[Condition]:
         text = "each factor, divisor, exponent or base must leave the transform invertible"
         pairs = zip(self.rules, self._maps, strict=True)

@@ -26,8 +26,11 @@ from quivers.model.pointwise import pointwise, scored
 from quivers.model.target import Passes
 from quivers.morphism import Binding, Morphism
 from quivers.morphism.binding import split
+from quivers.results import tabular
 from quivers.results.blocks import Block, in_blocks
-from quivers.results.summary import MOST_SHOWN, Summary, unwrapped
+from quivers.results.summary import PROB, Summary, unwrapped
+from quivers.results.tabular import MOST_SHOWN
+from quivers.results.tidy import Columns, LabelledArray, label_array, long_columns, wide_columns
 from quivers.util import cached_property
 
 STATISTICS = ("log_density", "acceptance", "diverging", "tree_depth", "num_steps", "energy")
@@ -131,16 +134,52 @@ class NamedDraws(ABC):
     def main_names(self) -> list[str]:
         return self.binding.model.reported
 
-    def summary(self, names: Sequence[str] | str | None = None) -> Summary:
-        """By default, of the `main_names`."""
+    @property
+    def shown_names(self) -> list[str]:
+        """The `main_names` as a table lists them: those of the population, then those of ever more groups or rows."""
+        observed = (site.distribution.batch_axes for site in self.binding.model.of_kind("observed"))
+        many = {*self.binding.dataset.indexes.values(), *(axis.name for axes in observed for axis in axes)}
+        sizes = {name: [axis.size for axis in self._array(name).axes if axis.name in many] for name in self.main_names}
+        return sorted(sizes, key=lambda name: max(sizes[name], default=0))
+
+    def _chosen(self, names: Sequence[str] | str | None) -> Sequence[str]:
         if not self.count:
             raise InferenceError("There are no draws to summarise: sampling stopped during warm-up.")
-        names = self.main_names if names is None else [names] if isinstance(names, str) else names
-        elements = [element for name in names for element in self._summary_rows(name)]
-        return self._summarised(elements, self.blocks(names), self._periods(names))
+        return self.shown_names if names is None else [names] if isinstance(names, str) else names
 
-    def _summarised(self, elements: Sequence[str], blocks: Iterable[np.ndarray], periods: np.ndarray) -> Summary:
-        return Summary(elements, blocks, self.warnings, self.converged, are_chains=False, periods=periods)
+    def summary(self, names: Sequence[str] | str | None = None, prob: float = PROB) -> Summary:
+        """By default, of the `shown_names`. `prob` is the probability within the central credible interval."""
+        names = self._chosen(names)
+        elements = [element for name in names for element in self._summary_rows(name)]
+        return self._summarised(elements, self.blocks(names), self._periods(names), prob)
+
+    def _summarised(
+        self, elements: Sequence[str], blocks: Iterable[np.ndarray], periods: np.ndarray, prob: float = PROB
+    ) -> Summary:
+        return Summary(elements, blocks, self.warnings, self.converged, False, periods, prob)
+
+    def to_pandas(self, names: Sequence[str] | str | None = None, long: bool = False) -> Any:
+        """The draws, with a column for each element. If `long`, they have a row for each, labelled by its axes."""
+        return tabular.to_pandas(self._frame(self._chosen(names), long))
+
+    def to_polars(self, names: Sequence[str] | str | None = None, long: bool = False) -> Any:
+        """As `to_pandas`."""
+        return tabular.to_polars(self._frame(self._chosen(names), long))
+
+    def _frame(self, names: Sequence[str], long: bool) -> Columns:
+        arrays = {str(name): self._labelled_array(name) for name in names}
+        if not long:
+            return wide_columns(arrays, self.shape)
+        check_draws(self.count, sum(each.values[0, 0].size * (4 + len(each.coordinates)) for each in arrays.values()))
+        return long_columns(arrays, self.shape, {name: self._beside(name) for name in names})
+
+    def _labelled_array(self, name: str) -> LabelledArray:
+        coordinates = dict(zip(self.axes(name), map(label_array, self.labels(name)), strict=True))
+        return LabelledArray(self[name].numpy(force=True), coordinates)
+
+    def _beside(self, name: str) -> Columns:
+        """Other columns that describe its elements."""
+        return {}
 
     def __repr__(self) -> str:
         if not self.count:
@@ -160,7 +199,7 @@ class NamedDraws(ABC):
 
     def _brief(self) -> tuple[Summary, int]:
         """A summary of as many first elements of each variable as a display has room for, and how many are left."""
-        sizes = {name: self._size(name) for name in self.main_names}
+        sizes = {name: self._size(name) for name in self.shown_names}
         names = list(sizes)[:MOST_SHOWN]
         most = max(n for n in range(1, MOST_SHOWN + 1) if sum(min(sizes[name], n) for name in names) <= MOST_SHOWN)
         elements = [element for name in names for element in self._summary_rows(name, most)]

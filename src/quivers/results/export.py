@@ -4,41 +4,26 @@ from __future__ import annotations
 
 import itertools
 import re
-import time
 import warnings
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
-from importlib import import_module
+from collections.abc import Sequence
 from importlib.metadata import version
 from typing import Any
 
 import numpy as np
 
 from quivers import ir
-from quivers.data import Label
-from quivers.errors import InferenceError, QuiversError
+from quivers.errors import InferenceError
 from quivers.ir import Axes, Axis
 from quivers.model.model import Site
 from quivers.results.draws import Draws, RunRecord
 from quivers.results.predict import replicate
+from quivers.results.tidy import LabelledArray, LabelledArrays, arviz_container, import_arviz, label_array, unlike
 
 # Unless they are asked for, more log likelihoods than this are left out.
 MOST_LOG_LIKELIHOODS = 20_000_000
 _STATISTICS = {"log_density": "lp", "acceptance": "acceptance_rate", "num_steps": "n_steps"}
 # ArviZ calls the chains and draws together `sample`.
 _RESERVED = ("chain", "draw", "sample")
-_IMPORT_ATTEMPTS = 20
-
-
-@dataclass(frozen=True, eq=False)
-class LabelledArray:
-    """`coordinates` has the labels of each dimension, in order."""
-
-    values: np.ndarray
-    coordinates: dict[str, np.ndarray]
-
-
-LabelledArrays = dict[str, LabelledArray]
 
 
 def attributes(draws: Draws, run: RunRecord) -> dict[str, str | int]:
@@ -73,7 +58,7 @@ class ArvizGroups:
     def name(self, name: str) -> str:
         """HDF5 reads a slash or a lone dot as a path."""
         storable = re.sub(r"[/\0\ud800-\udfff]|^\.$", "_", name)
-        return _unlike(storable, self._taken) if name in _RESERVED or storable != name else name
+        return unlike(storable, self._taken) if name in _RESERVED or storable != name else name
 
     def build(
         self, include: Sequence[str] | str, log_likelihood: bool | None, posterior_predictive: bool
@@ -101,8 +86,8 @@ class ArvizGroups:
     def _coordinates(self, axes: Axes) -> dict[str, np.ndarray]:
         for axis in axes:
             if axis not in self._labels:
-                self._labels[axis] = _label_array(self.draws.axis_labels(axis))
-        return {_unlike(str(axis), self._taken): self._labels[axis] for axis in axes}
+                self._labels[axis] = label_array(self.draws.axis_labels(axis))
+        return {unlike(str(axis), self._taken): self._labels[axis] for axis in axes}
 
     def _posterior(self, include: Sequence[str]) -> LabelledArrays:
         indices, group = {site.name for site in self.model.of_kind("index")}, {}
@@ -151,57 +136,19 @@ class ArvizGroups:
     def _scored_rows(self, site: Site) -> dict[str, np.ndarray]:
         """One dimension for them. It keeps its object's name unless another `observe` lies on that too."""
         rows, scored = site.distribution.batch_axes, self._scored[site.name]
-        whole, own_name = self._coordinates(rows), _unlike(f"{self.name(site.name)}_scored", self._taken)
+        whole, own_name = self._coordinates(rows), unlike(f"{self.name(site.name)}_scored", self._taken)
         if len(rows) > 1:
             places = itertools.product(*(map(str, labels.tolist()) for labels in whole.values()))
-            return {own_name: _label_array([", ".join(place) for place in itertools.compress(places, scored.flat)])}
+            return {own_name: label_array([", ".join(place) for place in itertools.compress(places, scored.flat)])}
         [(dimension, labels)] = whole.items()
         is_shared = any(rows[0] in other.value.axes for other in self.model.of_kind("observed") if other is not site)
         return {own_name if is_shared else dimension: labels[scored]}
 
 
-def _unlike(name: str, taken: Collection[str]) -> str:
-    while name in taken:
-        name += "_"
-    return name
-
-
-def _label_array(labels: Sequence[Label]) -> np.ndarray:
-    if isinstance(labels, range):
-        return np.arange(len(labels))
-    if all(isinstance(label, int) and abs(label) < 2**63 for label in labels):
-        return np.array(labels, dtype=np.int64)
-    if float in (types := set(map(type, labels))) and str not in types:
-        return np.array(labels, dtype=np.float64)
-    return np.array(list(map(str, labels)), dtype=object)
-
-
-def coordinates_of(group: LabelledArrays) -> dict[str, np.ndarray]:
-    return {name: labels for variable in group.values() for name, labels in variable.coordinates.items()}
-
-
-def import_arviz() -> Any:
-    """ArviZ 0.23 notes the date in a file when it is first imported each day, through a draft with a fixed name.
-
-    Of processes that do so at once, all but one can fail. They find the date there when they try again.
-    """
-    for attempt in range(_IMPORT_ATTEMPTS):
-        try:
-            return import_module("arviz")
-        except ImportError:
-            raise QuiversError("`to_arviz` needs ArviZ.", hint="Install it: pip install arviz") from None
-        except OSError as error:
-            failure = error
-            time.sleep(0.01 * attempt)
-    raise QuiversError(f"ArviZ cannot be imported: {failure}") from failure
-
-
 def to_arviz(
     draws: Draws, run: RunRecord, include: Sequence[str] | str, log_likelihood: bool | None, predictive: bool
 ) -> Any:
-    arviz = import_arviz()
-    import xarray
-
+    import_arviz()
     groups, attrs = ArvizGroups(draws, run).build(include, log_likelihood, predictive), attributes(draws, run)
     if log_likelihood is None and (count := _count_log_likelihoods(draws)) > MOST_LOG_LIKELIHOODS:
         warnings.warn(
@@ -209,14 +156,4 @@ def to_arviz(
             "Pass `log_likelihood=True` to have them, or `False` to silence this.",
             stacklevel=3,
         )
-    datasets = {
-        name: xarray.Dataset(
-            {key: (list(variable.coordinates), variable.values) for key, variable in group.items()},
-            coordinates_of(group),
-            attrs,
-        )
-        for name, group in groups.items()
-    }
-    if arviz.__version__.startswith("0."):
-        return arviz.InferenceData(attrs=attrs, **datasets)
-    return xarray.DataTree.from_dict({"/": xarray.Dataset(attrs=attrs), **datasets})
+    return arviz_container(groups, attrs)

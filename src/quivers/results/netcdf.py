@@ -19,7 +19,7 @@ import h5py
 import numpy as np
 
 from quivers.errors import DataError
-from quivers.results.export import LabelledArray, LabelledArrays, coordinates_of
+from quivers.results.tidy import LabelledArray, LabelledArrays, coordinates_of
 
 FORMAT = 3
 _SEAL = re.compile(rb"\nquivers result, format ([1-9]\d*), crc32 ([0-9a-f]{8})\n\Z")

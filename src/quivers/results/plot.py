@@ -18,7 +18,8 @@ from quivers.errors import InferenceError, QuiversError
 from quivers.files import render
 from quivers.results.draws import Draws, RunRecord
 from quivers.results.predict import replicate
-from quivers.results.summary import NOT_CONVERGED, mean_direction, nearest_turn
+from quivers.results.summary import mean_direction, nearest_turn
+from quivers.results.tabular import NOT_CONVERGED
 from quivers.util import printable
 
 _MOST_VARIABLES, _MOST_CHECKS = 10, 3

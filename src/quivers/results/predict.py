@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
@@ -16,26 +17,33 @@ import torch
 from torch import Tensor
 
 from quivers import ir
-from quivers.backends.torch import to_sorted
+from quivers.backends.torch import Evaluator, to_sorted
 from quivers.data import Label, read_data
 from quivers.data.containers import keys_of, match_keys
 from quivers.data.dataset import names_read, object_of
+from quivers.data.labels import recoded
 from quivers.data.new_rows import PredictionData, Training, prediction_data
 from quivers.dsl.loader import ModelLike, as_morphism
 from quivers.errors import ConvergenceWarning, DataError, InferenceError, nearest
 from quivers.ir import Array, Axis, graph
 from quivers.model.dependence import column_objects, roots_of, row_objects, rows_remembered
 from quivers.model.limits import check_draws
-from quivers.model.model import Held
+from quivers.model.model import Held, Model
 from quivers.model.pointwise import pointwise
 from quivers.morphism import Binding, Morphism
 from quivers.morphism.arguments import Inputs
 from quivers.morphism.held_reductions import HeldBinding, bind_with_held, group_totals, held_reductions
 from quivers.morphism.simulate import Known, simulate
 from quivers.results.conditioning import Conditioning, Knowledge, carried_in
-from quivers.results.draws import Draws, NamedDraws
+from quivers.results.draws import Draws
+from quivers.results.expectations import Integrals, expectation, main_outcome
 from quivers.results.growth import Growth
+from quivers.results.population import Population, index_keys, with_stand_ins
 from quivers.results.ranges import cut_off
+from quivers.results.summary import PROB
+from quivers.results.tables import Predicted, predictors_of, summary_table
+from quivers.results.tabular import Table
+from quivers.results.tidy import Columns, LabelledArray, arviz_container, label_array, unlike
 from quivers.torch_state import seed_or_default, seeded
 from quivers.util import require_count
 
@@ -81,12 +89,15 @@ class Predictive:
         steps: int | None = None,
         along: str | Sequence[str] | None = None,
         replay: bool = False,
+        without: Sequence[str] | str = (),
+        expected: bool = False,
     ) -> Prediction:
         """Without data it replicates the training rows. A row whose label was fitted is that row; any other is new.
 
         `steps` is the number of new rows, where no column gives it. `along` names their object, where the default,
         the axis of a recurrence or else the first of each `observe`, is not the one. With `replay`, the data are
-        changes to the training rows.
+        changes to the training rows. `without` names index columns whose group effects are left out. With `expected`,
+        the prediction holds the outcomes' expected values in place of their draws.
         """
         if steps is not None:
             require_count("steps", steps, 1)
@@ -94,7 +105,7 @@ class Predictive:
             raise InferenceError("`replay` runs the training rows, so it cannot go with `steps`.")
         seed, data = seed_or_default(self.seed), read_data(data)
         if self.posterior is None:
-            return self._from_prior(x, data, bool(steps or along or replay), seed)
+            return self._from_prior(x, data, bool(steps or along or replay or len(without)), seed, expected)
         draws = self._draws(self.posterior, seed)
         training = draws.binding
         inputs = Inputs(self.model.arrow, x, data) if x is not None else None
@@ -104,18 +115,15 @@ class Predictive:
         if steps and not rows:
             raise DataError("The program has no rows to add `steps` to.", hint='Name their object: `along="Step"`.')
         data = inputs.data if inputs else data
-        basis = _basis(training, rows, data)
+        keys = index_keys(training, without)
+        data, stand_ins = (data, set()) if replay else with_stand_ins(training, keys, data)
+        basis = _basis(training, rows, data, keys)
         extension = prediction_data(basis, data, steps, replay)
         _refuse_other_axis(basis, extension)
-        # A forecast holds only the last training rows, so it has no total of its own.
-        in_full = any(basis.rows[name] and extension.sources[name].min() < 0 for name in extension.rows)
-        held = held_reductions(training, rows, extension.unseen, in_full)
-        if replay:  # All of each group's rows are there, so its total follows the changes.
-            totals = group_totals(training, held, {*_indexed(training), *basis.columns})
-            held = [each for each in held if extension.changed.isdisjoint(totals.get(each, ()))]
-        held_binding = bind_with_held(training, extension.dataset, held, data)
-        prediction = Prediction(held_binding, extension, draws, draws.shape, seed)
-        prediction.check_against(draws, held)
+        prediction = _predict(draws, basis, extension, data, seed, keys, expected)
+        prediction.left_out |= stand_ins
+        unnamed = {training.dataset.indexes[key] for key in stand_ins}
+        prediction.new_groups = {name: new for name, new in extension.unseen.items() if name not in unnamed}
         if isinstance(self.posterior, Draws):
             prediction.converged, prediction.warnings = self.posterior.converged, self.posterior.warnings
         for message in prediction.narrow_ranges():
@@ -136,9 +144,9 @@ class Predictive:
             return draws
         return draws.take(np.arange(self.num_samples) * draws.count // self.num_samples)
 
-    def _from_prior(self, x: Any, data: Any, has_options: bool, seed: int) -> Prediction:
+    def _from_prior(self, x: Any, data: Any, has_options: bool, seed: int, expected: bool) -> Prediction:
         if has_options:
-            message = "`steps`, `along` and `replay` need a posterior to go on from."
+            message = "`steps`, `along`, `replay` and `without` need a posterior to go on from."
             raise InferenceError(message, hint="Give the object a size.")
         needs = list(self.model.survey.needs.values())
         observed = names_read([need for need in needs if need.observed])
@@ -160,12 +168,73 @@ class Predictive:
         values = binding.dataset.values
         given = {need.name: ~np.isnan(values[need.name]) for need in needs if need.observed and need.name in values}
         extension = PredictionData(binding.dataset, given=given)
-        return Prediction(held_binding, extension, None, (1, self.num_samples or _DEFAULT_SAMPLES), seed)
+        return Prediction(held_binding, extension, None, (1, self.num_samples or _DEFAULT_SAMPLES), seed, (), expected)
 
 
 def replicate(draws: Draws, num_samples: int | None = None) -> Prediction:
     """The posterior predictive on the training rows, decided by the draws' own seed."""
     return Predictive(draws.model, draws, num_samples, draws.seed)()
+
+
+def counterfactual(
+    draws: Draws, changes: Mapping[str, np.ndarray], without: Collection[str], kept: np.ndarray | None = None
+) -> Prediction:
+    """Expected values of the training rows, where some keys of their dataset have other values.
+
+    All have one seed, so that any differences are due to the changes. `kept` are the positions of some `lone_rows`.
+    """
+    training = draws.binding
+    basis = _basis(training, _rows(training, None), None, without)
+    extension = prediction_data(basis, None, None, replay=True)
+    dataset = extension.dataset
+    dataset.values |= changes
+    extension.changed |= changes.keys()
+    extension.given |= {key: ~np.isnan(x) for key, x in changes.items() if training.morphism.survey.needs[key].observed}
+    if kept is not None:
+        [name] = basis.rows
+        for arrays in dataset.values, extension.given:
+            arrays |= {
+                key: x.take(kept, dataset.axes[key].index(name))
+                for key, x in arrays.items()
+                if name in dataset.axes[key]
+            }
+        extension.sources[name], dataset.sizes[name] = kept, len(kept)
+        for labels in dataset.coordinates, dataset.identities:
+            labels.pop(name, None)
+    return _predict(draws, basis, extension, None, draws.seed, without, True)
+
+
+def lone_rows(training: Binding) -> str | None:
+    """The object of the rows, if there is one, and each row can be predicted without the others."""
+    basis = _basis(training, _rows(training, None), None, ())
+    is_alone = len(basis.rows) == 1 and not (any(basis.rows.values()) or basis.rows.keys() & {*basis.joint})
+    totals = group_totals(training, held_reductions(training, basis.rows, (), False), _indexed(training))
+    return next(iter(basis.rows)) if is_alone and not totals else None
+
+
+def _predict(
+    draws: Draws,
+    basis: Training,
+    extension: PredictionData,
+    data: Any,
+    seed: int,
+    without: Collection[str],
+    expected: bool,
+) -> Prediction:
+    training = draws.binding
+    # A forecast holds only the last training rows, so it has no total of its own.
+    in_full = any(basis.rows[name] and extension.sources[name].min() < 0 for name in extension.rows)
+    held = held_reductions(training, list(basis.rows), extension.unseen, in_full)
+    if extension.is_replay:  # All of each group's rows are there, so its total follows the changes.
+        totals = group_totals(training, held, {*_indexed(training), *basis.columns})
+        held = [each for each in held if extension.changed.isdisjoint(totals.get(each, ()))]
+    # The mean of some effects is left out with them.
+    groups, reductions = {training.dataset.indexes[key] for key in without}, training.model.reductions
+    held = [each for each in held if each.is_data or groups.isdisjoint(reductions[each.number].over)]
+    held_binding = bind_with_held(training, extension.dataset, held, data)
+    prediction = Prediction(held_binding, extension, draws, draws.shape, seed, without, expected)
+    prediction.check_against(draws, held)
+    return prediction
 
 
 def _sites(model: Morphism) -> list[tuple[str, str]]:
@@ -186,14 +255,14 @@ def _indexed(training: Binding) -> set[str]:
     return set(training.dataset.indexes.values())
 
 
-def _basis(training: Binding, rows: Sequence[str], data: Any) -> Training:
+def _basis(training: Binding, rows: Sequence[str], data: Any, without: Collection[str]) -> Training:
     model, dataset, survey = training.model, training.dataset, training.morphism.survey
     needs = list(survey.needs.values())
     is_scored = bool(match_keys(names_read([need for need in needs if need.observed]), keys_of(data)))
     remembered = {name: rows_remembered(model, name, dataset.sizes[name], is_scored) for name in rows}
     read = {node.attr for node in graph.walk(roots_of(model)) if node.op == "data"}
     # Such as flags of censoring.
-    optional = {need.name for need in needs if need.name not in read and not need.observed}
+    optional = {need.name for need in needs if need.name not in read and not need.observed} | {*without}
     columns = column_objects(model, _indexed(training), rows)
     events = (ir.without(site.value.axes, site.distribution.batch_axes) for site in model.of_kind("observed"))
     joint = {axis.name for event in events for axis in event}
@@ -214,7 +283,7 @@ def _refuse_other_axis(basis: Training, extension: PredictionData) -> None:
             )
 
 
-class Prediction(NamedDraws, Mapping[str, Tensor]):
+class Prediction(Predicted, Mapping[str, Tensor]):
     """`prediction[name]` is any site or `let`, all of one and the same simulation. It iterates over the observed.
 
     `new_groups` holds, by object, the labels that the training data lack. Their latents come from their priors.
@@ -227,10 +296,16 @@ class Prediction(NamedDraws, Mapping[str, Tensor]):
         draws: Draws | None,
         shape: tuple[int, int],
         seed: int,
+        without: Collection[str] = (),
+        expected: bool = False,
     ) -> None:
         self.binding, self.shape, self.seed = held_binding.binding, shape, seed
-        self.new_groups, self.left_out = extension.unseen, extension.left_out
-        self._extension, model = extension, held_binding.binding.model
+        self.new_groups, self.left_out = extension.unseen, {*extension.left_out}
+        self.holds_expectations = expected
+        self._integrals: Integrals = {}
+        self._population = Population(self.binding.model, without)
+        self._expectations: dict[str, Array] = {}
+        self._extension, model = extension, self._population.model
         self._given = {name: value.detach().clone() for name, value in self.binding.params().items()}
         self._is_prior = draws is None
         self._growth, self._moved = Growth({}), set[str]()
@@ -238,12 +313,44 @@ class Prediction(NamedDraws, Mapping[str, Tensor]):
             self._learn_from(draws, held_binding)
         self._conditioning = Conditioning(self.binding, extension, draws)
         self.observed = [site.name for site in model.of_kind("observed")]
-        self._values = self._predicted({name: self._array(name) for name in self.observed})
+        if expected:  # An outcome is drawn only if something reads it.
+            read = frozenset().union(*(node.free for node in roots_of(model)))
+            model = replace(model, sites=[site for site in model.sites if site.kind != "observed" or site.name in read])
+        self._simulation = _Simulation(model, self.binding.evaluator)
+        self._values = {} if expected else self._predicted({name: self._array(name) for name in self.observed})
 
     def __getitem__(self, name: str) -> Tensor:
         if name not in self._values:
-            self._values |= self._predicted({name: self._array(name)})
+            is_expected = self.holds_expectations and name in self.observed
+            self._values |= self._predicted({name: self._expectation(name) if is_expected else self._array(name)})
         return self._values[name]
+
+    def expected(self, name: str | None = None) -> Tensor:
+        """An outcome's mean in each draw, of shape (chains, draws, *axes). By default it is of the only outcome.
+
+        For an ordinal or categorical outcome it is the probabilities of the categories, along one more axis.
+        """
+        name = main_outcome(self.binding.model) if name is None else name
+        if self.holds_expectations or name not in self.observed:
+            return self[name]
+        return self._predicted({name: self._expectation(name)})[name]
+
+    def expected_chunks(self, name: str) -> Iterator[Tensor]:
+        """The same for a replay, a few draws at a time."""
+        array = self._expectation(name) if name in self.observed else self._array(name)
+        return (chunk[name] for _, chunk in self._chunks({name: array}, self._conditioning.known(Knowledge.REPLICATE)))
+
+    def _expectation(self, name: str) -> Array:
+        if name not in self._expectations:
+            model = self._population.model
+            [site] = (site for site in model.of_kind("observed") if site.name == name)
+            rows = row_objects(model, _indexed(self.binding)) if self._is_prior else self._extension.replaceable
+            self._expectations[name] = expectation(model, site, rows, self._integrals)
+        return self._expectations[name]
+
+    def _array(self, name: str) -> Array:
+        super()._array(name)
+        return self._population.model.named[name]
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.observed)
@@ -261,26 +368,37 @@ class Prediction(NamedDraws, Mapping[str, Tensor]):
 
     def categories(self, name: str) -> tuple[Label, ...]:
         """The labels of an ordinal or categorical outcome, in order. Anything else has none."""
-        return self.binding.dataset.labels_of(name) if name in self.observed else ()
+        labels = self.binding.dataset.labels_of(name) if name in self.observed else ()
+        return self._probabilities_of(name) if self.holds_expectations and name in self.observed else labels
+
+    def _probabilities_of(self, name: str) -> tuple[Label, ...]:
+        """The labels along the extra axis of an outcome's expected values, if they have one."""
+        extra = ir.without(self._expectation(name).axes, self._array(name).axes)
+        return (self.binding.dataset.labels_of(name) or tuple(range(extra[0].size))) if extra else ()
 
     def positions(self, name: str) -> Tensor:
         """The draws, with each category as its position. `prediction[name]` has its label, if that is a number."""
         site = next((site for site in self.binding.model.sites if site.name == name), None)
-        return self[name] if site is None or site.as_labelled is None else self._predicted({name: site.value})[name]
+        if site is None or site.as_labelled is None or self.holds_expectations:
+            return self[name]
+        return self._predicted({name: site.value})[name]
 
     def labelled(self, name: str) -> np.ndarray:
         """The draws as an array, with each category as its label."""
         draws, labels = self.positions(name).numpy(force=True), self.categories(name)
-        return np.array(labels)[draws.astype(int)] if labels else draws
+        return np.array(labels)[draws.astype(int)] if labels and not self.holds_expectations else draws
 
     def indicators(self, name: str) -> Iterator[np.ndarray]:
         """For each of the `categories`, which draws are of it. Their mean is its probability."""
         positions = self.positions(name).numpy(force=True)
+        if self.holds_expectations:
+            return iter(np.moveaxis(positions, -1, 0))
         return (positions == position for position in range(len(self.categories(name))))
 
     def _texts(self, name: str) -> tuple[Label, ...]:
         """Text has no mean, so a summary gives the probability of each."""
-        return self.categories(name) if self._array(name) in [site.value for site in self.binding.model.sites] else ()
+        is_position = self._array(name) in [site.value for site in self.binding.model.sites]
+        return self.categories(name) if is_position or self.holds_expectations else ()
 
     def _summary_rows(self, name: str, most: int | None = None) -> list[str]:
         names, texts = self.element_names(name, most), self._texts(name)
@@ -304,16 +422,54 @@ class Prediction(NamedDraws, Mapping[str, Tensor]):
         """The elements that were asked for, of an array whose last dimensions lie on these objects."""
         return self._extension.asked(values, objects)
 
+    def by_row(self, names: Sequence[str] | str | None = None, prob: float = PROB) -> Table:
+        """The summary with a row for each that was predicted, beside its predictors."""
+        names = self._chosen(names)
+        columns, count = summary_table(self, names, prob), len(predictors_of(self, names))
+        labels, values = (dict(list(columns.items())[part]) for part in (slice(count), slice(count, None)))
+        keys, spread = list(map(str, range(len(next(iter(values.values())))))), f"{names[0]}_sd" * (len(names) == 1)
+        return Table(labels, values, keys=keys, spread=spread, converged=self.converged, warnings=self.warnings)
+
+    def to_arviz(self, names: Sequence[str] | str | None = None) -> Any:
+        """In the group `posterior_predictive` for replicates, `prior_predictive` for a prior, or else `predictions`."""
+        extension, names = self._extension, self._chosen(names)
+        is_replicate = not (extension.sources or extension.changed or self.holds_expectations)
+        group = "prior_predictive" if self._is_prior else "posterior_predictive" if is_replicate else "predictions"
+        leading = {"chain": np.arange(self.shape[0]), "draw": np.arange(self.shape[1])}
+        drawn, observed, taken = {}, {}, {*leading, "sample", *names}
+        for name in names:
+            own = self._labelled_array(name).coordinates
+            coordinates, key = {unlike(axis, taken): own[axis] for axis in own}, unlike(name, {*leading, "sample"})
+            drawn[key] = LabelledArray(self[name].numpy(force=True), leading | coordinates)
+            if name in self.observed and not self.holds_expectations and (is_replicate or name in extension.given):
+                given, numbers = self.binding.dataset.values.get(name), self.binding.numeric_labels.get(name)
+                if given is not None:
+                    given = self.shown(given, list(map(object_of, own)))
+                    observed[key] = LabelledArray(given if numbers is None else recoded(given, numbers), coordinates)
+        groups = {group: drawn, **({"observed_data": observed} if observed else {})}
+        return arviz_container(groups, {"inference_library": "quivers", "warnings": "\n".join(self.warnings)})
+
+    def _labelled_array(self, name: str) -> LabelledArray:
+        array, labels = super()._labelled_array(name), self._texts(name)
+        if labels and self.holds_expectations:
+            return LabelledArray(array.values, array.coordinates | {"category": label_array(labels)})
+        return replace(array, values=label_array(labels)[array.values.astype(int)]) if labels else array
+
+    def _beside(self, name: str) -> Columns:
+        return predictors_of(self, [name]) if self.axes(name) else {}
+
     def log_likelihood(self) -> dict[str, Tensor]:
         """For each `observe` whose values the data give, the log density of each in each draw."""
-        model, extension = self.binding.model, self._extension
+        model, extension = self._population.model, self._extension
+        if self.holds_expectations:
+            raise InferenceError("The log likelihood needs a prediction without `expected=True`.")
         sites = [site for site in model.of_kind("observed") if site.name in extension.given]
         if not (sites or model.likelihoods):
             raise DataError("The log likelihood needs the observed values, and the new data have none.")
         # Any other index is known from its posterior, which has seen training rows that are not here.
         arrays = pointwise(model, sites, over=None if self._is_prior else extension.rows)
         read = {node.attr for node in graph.walk([array.node for array in arrays.values()]) if node.op == "data"}
-        for key in read & self.left_out:
+        for key in read & extension.left_out:
             raise DataError(f"The log likelihood needs `{key}` for the new rows.")
         for site in sites:
             if any(axis.name in extension.shown for axis in ir.without(site.value.axes, site.distribution.batch_axes)):
@@ -406,30 +562,63 @@ class Prediction(NamedDraws, Mapping[str, Tensor]):
         return {name: self._by_chain(values) for name, values in results.items()}
 
     def _simulate(self, arrays: Mapping[str, Array], known: Mapping[str, Known]) -> dict[str, Tensor]:
-        binding = self.binding
-        shown = {name: torch.from_numpy(places).to(binding.device) for name, places in self._extension.shown.items()}
         shapes = {name: [len(self.axis_labels(axis)) for axis in array.axes] for name, array in arrays.items()}
         check_draws(self.count, sum(map(math.prod, shapes.values())))
         results = {
-            name: torch.empty(self.count, *shape, dtype=torch.float64, device=binding.device)
+            name: torch.empty(self.count, *shape, dtype=torch.float64, device=self.binding.device)
             for name, shape in shapes.items()
         }
-        requirements = [each for each in binding.model.requirements if each.holds.free]
+        for part, chunk in self._chunks(arrays, known):
+            for name, values in chunk.items():
+                results[name][part] = values
+        return results
+
+    def _chunks(
+        self, arrays: Mapping[str, Array], known: Mapping[str, Known]
+    ) -> Iterator[tuple[slice, dict[str, Tensor]]]:
+        binding, simulation = self.binding, self._simulation
+        roots = [array.node for array in arrays.values()]
+        roots += [node for site in simulation.model.of_kind("observed", "index") for node in site.distribution.inputs]
+        read = frozenset().union(*(node.free for node in roots))
+        integrals = {name: each for name, each in self._integrals.items() if name in read}
+        roots += [node for each in integrals.values() for node in each.distribution.inputs]
+        for key in sorted(self._population.columns_read(roots) & self._extension.left_out):
+            raise DataError(
+                f"Without its effects the program still reads `{key}`, which the new data lack.",
+                hint="Give it, or the predictors that lie on its groups. If they lie within other groups, give those.",
+            )
+        shown = {name: torch.from_numpy(places).to(binding.device) for name, places in self._extension.shown.items()}
         step = self._draws_at_once()
         with torch.no_grad(), seeded(self.seed, binding.device):
             for start in range(0, self.count, step):
                 part = slice(start, min(start + step, self.count))
                 given = {name: _part_of(values, part) for name, values in self._given.items()}
                 known_here = {name: Known(_part_of(each.values, part), each.mask) for name, each in known.items()}
-                variables = simulate(binding, part.stop - start, given, None if self._is_prior else known_here)
-                binding.check(requirements, None, variables)
-                values = binding.evaluator.arrays(list(arrays.values()), variables)
+                variables = simulate(simulation, part.stop - start, given, None if self._is_prior else known_here)
+                undrawn = {*self.observed} - variables.keys()
+                checked = [
+                    each for each in binding.model.requirements if each.holds.free and not each.holds.free & undrawn
+                ]
+                binding.check(checked, None, variables)
+                for name, integral in integrals.items():
+                    variables[name] = integral(binding.evaluator, variables)
+                values, chunk = binding.evaluator.arrays(list(arrays.values()), variables), {}
                 for (name, array), value in zip(arrays.items(), values, strict=True):
                     for dim, axis in enumerate(array.axes, 1):
                         if axis.name in shown and not _is_whole(self._extension.shown[axis.name], axis):
                             value = value.index_select(dim, shown[axis.name])
-                    results[name][part] = value
-        return results
+                    if array is self._expectations.get(name) and not value.sum().isfinite():
+                        self._refuse_mean(name)
+                    chunk[name] = value.expand(part.stop - start, *value.shape[1:])
+                yield part, chunk
+
+    def _refuse_mean(self, name: str) -> None:
+        [site] = (site for site in self._population.model.of_kind("observed") if site.name == name)
+        raise InferenceError(
+            f"`{name}` has no finite mean, in some draws at least: its tails are too heavy, or its arguments invalid.",
+            site.span,
+            "Use quantiles of its draws, or a `let` for its location.",
+        )
 
     def _draws_at_once(self) -> int:
         model = self.binding.model
@@ -438,6 +627,17 @@ class Prediction(NamedDraws, Mapping[str, Tensor]):
         summed = {node.args[0] for node in nodes if node.op == "sum" and node.args[0].op == "mul"}
         largest = max((ir.count(node.axes) for node in nodes if node.free and node not in summed), default=1)
         return (_STEPPED_CHUNK_ELEMENTS if model.lags else _CHUNK_ELEMENTS) // largest + 1
+
+
+@dataclass(frozen=True)
+class _Simulation:
+    """What `simulate` needs, for a model other than the binding's own. The params are always given to it."""
+
+    model: Model
+    evaluator: Evaluator
+
+    def params(self) -> dict[str, Tensor]:
+        return {}
 
 
 def _is_whole(places: np.ndarray, axis: Axis) -> bool:

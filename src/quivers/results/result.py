@@ -18,7 +18,7 @@ from quivers.results.draws import Draws, RunRecord
 from quivers.results.export import to_arviz
 from quivers.results.plot import plot
 from quivers.results.predict import Prediction, Predictive
-from quivers.results.summary import Summary
+from quivers.results.summary import PROB, Summary
 
 
 class Result(Draws):
@@ -58,9 +58,11 @@ class Result(Draws):
             return f"{self.count:,} draws from an approximation by {name}"
         return f"{self.shape[0]} chain{'s' * (self.shape[0] != 1)} of {self.shape[1]:,} draws by NUTS"
 
-    def _summarised(self, elements: Sequence[str], blocks: Iterable[np.ndarray], periods: np.ndarray) -> Summary:
+    def _summarised(
+        self, elements: Sequence[str], blocks: Iterable[np.ndarray], periods: np.ndarray, prob: float = PROB
+    ) -> Summary:
         """R-hat and ESS say nothing of an approximation, so only NUTS has them."""
-        return Summary(elements, blocks, self.warnings, self.converged, self.run.is_mcmc, periods)
+        return Summary(elements, blocks, self.warnings, self.converged, self.run.is_mcmc, periods, prob)
 
     def predict(self, data: Any = None, x: Any = None, **options: Any) -> Prediction:
         """Short for `Predictive(model, result)(x, data)`. It takes the options of both."""

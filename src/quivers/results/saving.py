@@ -30,7 +30,8 @@ from quivers.morphism import Binding, Morphism
 from quivers.morphism.binding import bind_dataset
 from quivers.results import netcdf
 from quivers.results.draws import Draws, RunRecord
-from quivers.results.export import ArvizGroups, LabelledArray, LabelledArrays, attributes
+from quivers.results.export import ArvizGroups, attributes
+from quivers.results.tidy import LabelledArray, LabelledArrays
 
 _OWN_GROUP, ARRAY = "quivers", "$array"
 _OPERATORS: dict[str, Callable[[Arrow, Arrow], Arrow]] = {">>": Composition, "@": Product}
