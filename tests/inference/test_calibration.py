@@ -10,6 +10,7 @@ import numba
 import numpy as np
 import pytest
 from click.testing import CliRunner
+from conftest import SEED
 from scipy import signal as filters
 from scipy import special, stats
 
@@ -249,3 +250,12 @@ def test_the_figure_keeps_the_log_likelihood_among_many_quantities():
     assert titles[-1] == LOG_LIKELIHOOD
     assert len(titles) == 12
     assert result.report().endswith("11 quantities with more even ranks are not shown.")
+
+
+def test_counts_too_large_to_fit_are_left_out_and_counted():
+    text = "object Row : FinSet 3\nprogram counts\n    sample a <- {}\n    observe y : Row <- Poisson(exp(a))"
+    result = quivers.calibrate(quivers.loads(text.format("Uniform(0, 31)")), replications=60, seed=SEED, level=1e-6)
+    assert result.data["y"].max() <= 1e12 and result.replications + result.num_left_out == 60
+    assert result.num_left_out <= stats.binom.isf(RARELY, 60, 1 - np.log(1e12) / 31) and result.passed
+    with pytest.raises(InferenceError, match="priors are too wide"):
+        quivers.calibrate(quivers.loads(text.format("Uniform(30, 40)")), seed=SEED)

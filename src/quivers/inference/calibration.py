@@ -52,6 +52,8 @@ _EXAMINED_DRAWS = 400
 # The truth is ranked among half as many draws as they are worth, but enough for a stuck chain to show.
 _FEWEST_RANKED = 20
 _ROUNDING = 1e-13
+# The log density of a larger count is lost to rounding.
+_LARGEST_COUNT = 1e12
 FEWEST_REPLICATIONS = 10
 # Above these shares of the replications, uniform ranks are no evidence that inference works.
 _MOST_FAILED, _MOST_UNCONVERGED = 0.01, 0.2
@@ -82,6 +84,8 @@ class Replications:
     truth: Values
     data: Values
     seeds: np.ndarray
+    # Simulations whose counts were too large to fit.
+    num_left_out: int = 0
 
     @staticmethod
     def simulate(morphism: Morphism, x: Any, data: Any, count: int, seed: int) -> Replications:
@@ -97,12 +101,23 @@ class Replications:
                 values[missing_name(site.name)] = observed[site.name][:, is_gap]
                 observed[site.name] = np.where(is_gap, np.nan, observed[site.name])
         seeds = np.random.default_rng(seed).integers(2**62, size=count)
-        return Replications(morphism, design, binding.device, _held(binding), values, censor(binding, observed), seeds)
+        every = Replications(morphism, design, binding.device, _held(binding), values, censor(binding, observed), seeds)
+        counts = [site.name for site in binding.model.of_kind("observed") if site.distribution.family.discrete]
+        return every._without_huge(counts)
+
+    def _without_huge(self, counts: list[str]) -> Replications:
+        """Ranks are uniform given any data, so a choice that reads only the data leaves them so."""
+        is_huge = np.zeros(len(self), bool)
+        for name in counts:
+            is_huge |= (self.data[name].reshape(len(self), -1) > _LARGEST_COUNT).any(1)
+        if is_huge.mean() > 0.5:
+            raise InferenceError(f"Most simulations have counts above {_LARGEST_COUNT:.0e}. The priors are too wide.")
+        return replace(self[~is_huge], num_left_out=int(is_huge.sum()))
 
     def __len__(self) -> int:
         return len(self.seeds)
 
-    def __getitem__(self, rows: slice) -> Replications:
+    def __getitem__(self, rows: slice | np.ndarray) -> Replications:
         truth, data = ({name: x[rows] for name, x in part.items()} for part in (self.truth, self.data))
         return replace(self, truth=truth, data=data, seeds=self.seeds[rows])
 
@@ -252,7 +267,7 @@ class Calibration:
         level: float,
     ) -> None:
         self.name, self.replications, self.level = simulated.morphism.arrow.name, len(simulated), level
-        self.truth, self.data = simulated.truth, simulated.data
+        self.truth, self.data, self.num_left_out = simulated.truth, simulated.data, simulated.num_left_out
         self.ranks, self.failures, self.unconverged, self.diverged = ranks, failures, unconverged, diverged
         table = np.delete(np.array(list(ranks.values())), list(failures), axis=1)
         self.tests = dict(zip(ranks, uniformity(table, level), strict=True))
@@ -290,12 +305,15 @@ class Calibration:
             "did not converge, and are ranked all the same": self.unconverged,
             "had divergences, and are ranked all the same": self.diverged,
         }
-        return [
+        found = [
             f"{len(numbers):,} of {self.replications:,} replications {what}: "
             f"{', '.join(map(str, numbers[:_MOST_NUMBERS]))}{', …' * (len(numbers) > _MOST_NUMBERS)}."
             for what, numbers in kinds.items()
             if numbers
         ] + [f"Replication {number} failed with: {error}" for number, error in list(self.failures.items())[:1]]
+        if self.num_left_out:
+            found.append(f"{self.num_left_out:,} more were left out, as they have counts above {_LARGEST_COUNT:.0e}.")
+        return found
 
     @property
     def worst_first(self) -> list[str]:
@@ -319,7 +337,8 @@ class Calibration:
 
     def as_dict(self) -> dict[str, Any]:
         """Everything but the ranks and the simulated values, as plain data."""
-        names = "passed", "p_value", "level", "replications", "problems", "failures", "unconverged", "diverged"
+        counts = "replications", "num_left_out", "failures", "unconverged", "diverged"
+        names = "passed", "p_value", "level", "problems", *counts
         tests = {name: asdict(test) for name, test in self.tests.items()}
         return {name: getattr(self, name) for name in names} | {"quantities": tests}
 
@@ -450,7 +469,7 @@ def calibrate(
     fitter = Fitter(plain, max_seconds, Workers(num_threads or (1 if executor else None), progress=False))
     is_hidden = None if progress is None else not progress
     each = _outcomes(simulated, fitter, executor)
-    outcomes = list(tqdm(each, "Calibrating", replications, leave=False, unit="fit", disable=is_hidden))
+    outcomes = list(tqdm(each, "Calibrating", len(simulated), leave=False, unit="fit", disable=is_hidden))
     return _gathered(simulated, outcomes, level)
 
 
