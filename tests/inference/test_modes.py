@@ -121,7 +121,8 @@ def test_a_search_that_keeps_finding_modes_is_not_over():
     assert "still finding new modes" in search.warnings()[0]
 
 
-def test_new_modes_that_are_too_low_to_matter_do_not_keep_a_search_open():
+@pytest.mark.parametrize("num_samples", [None, 50])
+def test_new_modes_that_are_too_low_to_matter_do_not_keep_a_search_open(num_samples):
     y = np.repeat(8.0 * np.arange(8) - 28, 30) + np.random.default_rng(0).normal(size=240)
     text = """object Row : FinSet
 object K : FinSet 8
@@ -132,7 +133,7 @@ program mixture
     marginalize z : K <- Categorical(w) [over=Row]
         observe y : Row <- Normal(mu[z], s[z])
 """
-    result = quivers.fit(quivers.loads(text), {"y": y}, seed=SEED)
+    result = quivers.fit(quivers.loads(text), {"y": y}, seed=SEED, num_samples=num_samples)
     assert result.converged
     assert result["mu"].mean((0, 1)).numpy() == pytest.approx(y.reshape(8, 30).mean(1), abs=0.1)
 

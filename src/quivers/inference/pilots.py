@@ -144,11 +144,16 @@ def grouped(pilots: Sequence[Pilot]) -> list[list[Pilot]]:
 
 
 def groups_that_matter(pilots: Sequence[Pilot]) -> list[list[Pilot]]:
+    """Each without the pilots that stayed in a lesser mode beside it, where a chain that started would stay too."""
+    groups = _that_matter(grouped(pilots))
+    return [[pilot for [pilot] in _that_matter([[each] for each in group])] for group in groups]
+
+
+def _that_matter(groups: list[list[Pilot]]) -> list[list[Pilot]]:
     """By either estimate of their masses, beyond its noise."""
-    groups = grouped(pilots)
     masses = np.array([np.median([(each.log_mass, each.log_core) for each in group], 0) for group in groups])
     # Gradients settle sooner than positions do, so the second is the less noisy.
-    noise = math.sqrt(pilots[0].positions.shape[1] / _DRAWS)
+    noise = math.sqrt(groups[0][0].positions.shape[1] / _DRAWS)
     is_kept = is_needed(masses[:, 0], 10 * noise) | is_needed(masses[:, 1], 5 * noise)
     return [group for group, keep in zip(groups, is_kept, strict=True) if keep]
 

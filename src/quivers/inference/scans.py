@@ -253,7 +253,7 @@ def valley_between(posterior: Posterior, one: np.ndarray, other: np.ndarray) -> 
 
 def _is_turn(heights: np.ndarray) -> np.ndarray:
     """Where the line turns by more than rounding, or a ripple that is too shallow to matter, would explain."""
-    with np.errstate(invalid="ignore"):
+    with np.errstate(invalid="ignore", over="ignore"):
         before, after = np.diff(heights, prepend=np.nan), np.diff(heights, append=np.nan)
         return (before * after < 0) & (np.abs(before - after) > _LEAST_TURN + 1e-6 * np.abs(heights))
 

@@ -103,6 +103,11 @@ class StratifiedSampler:
         log_masses, errors = self._log_masses()
         return float(np.logaddexp.reduce(log_masses)), float(np.linalg.norm(_shares(log_masses) * errors))
 
+    @property
+    def only_mode(self) -> int | None:
+        """Its number, if weighing has left no other."""
+        return self._strata[0].number if self._is_weighed and len(self._strata) == 1 else None
+
     def draw(self, count: int) -> Chains:
         """Add `count` draws to each run. The masses may change, so all the draws are shared out afresh."""
         self.num_draws += count
@@ -112,7 +117,8 @@ class StratifiedSampler:
             # Where the masses are in doubt, more draws help to settle them.
             log_masses, errors = self._log_masses()
             shares = np.minimum(_shares(log_masses) * np.exp(np.minimum(_ERRORS * errors, 50)), 1)
-            if self._extend(np.ceil(effort * np.minimum(_SPARE * shares, 1) * self.num_draws).astype(int).tolist()):
+            lengths = np.ceil(effort * np.minimum(_SPARE * shares, 1) * self.num_draws).astype(int).tolist()
+            if self._extend(lengths) and self.only_mode is None:
                 # The error of each share should be less than that of counting independent draws.
                 counts = np.maximum(shares, NEGLIGIBLE) * self.num_chains * self.num_draws
                 self._weigh((0.5 / np.sqrt(counts)).tolist())

@@ -199,6 +199,12 @@ class _Search:
                 count = min(next_count(latest.sample.findings, most), most - sampler.num_draws)
                 if not count or self.modes.warnings():
                     return latest
+                if sampler.only_mode is not None:
+                    break
+        # One mode can be steered and repaired, and a chain that strayed from it starts again.
+        scales = modes.positions[sampler.only_mode].std(0)
+        alone = self._one_mode(modes.starts(settings.num_chains, sampler.only_mode), Metric.diagonal(scales))
+        return replace(alone, notes=(*sampler.notes(latest.sample.draws), *alone.notes))
 
     def _glimpse(self, starts: np.ndarray, found: Improper) -> _Round:
         """No number of draws would converge, but a few show which way they run."""
