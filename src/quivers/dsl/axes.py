@@ -104,7 +104,7 @@ def listed(context: Context, items: Sequence[Value], axis: Axis | None, span: Sp
     builder = context.builder
     axis = axis or context.axis_for(len(items))
     if builder.surveying and (known := builder.survey.objects.get(axis.name)) and known.size is None:
-        known.size = len(items)
+        known.size = builder.listed_sizes[axis.name] = len(items)
     elif axis.size != len(items) and not (builder.surveying and builder.survey.objects[axis.name].size == len(items)):
         raise CheckError(f"This list has {len(items)} items, but it lies on `{axis}`, which has {axis.size}.", span)
     builder.keep_whole((axis,), "carries a list")

@@ -56,8 +56,11 @@ class Levels:
     def coded(self, is_full: bool, rows: np.ndarray) -> _Part:
         codes, name = self.codes[rows], spell_name(self.key)
         reference = int(codes.min()) if self.reference is None else self.reference
-        kept = [at for at in range(len(self.labels)) if is_full or at != reference]
-        if is_full:
+        occurring = np.unique(self.codes)
+        kept = [at for at in occurring if is_full or at != reference]
+        if len(occurring) < len(self.labels):  # The language would give each unused category a column of zeros.
+            entry = None
+        elif is_full:
             entry = f"indicators({name})"
         elif reference:
             entry = f"factor({name}, reference={spell_text(str(self.labels[reference]))})"
@@ -275,12 +278,12 @@ def _entries(source: Source, term: Term, parts: Sequence[_Part], kept: np.ndarra
     """One for the whole term, or else one for each column that is kept."""
     if kept.all() and all(part.entry for part in parts):
         return [_product([str(part.entry) for part in parts])]
-    if kept.all():
-        return [_product(each[::-1]) for each in product(*([p.entry] if p.entry else p.texts for p in parts[::-1]))]
     texts = [each[::-1] for each in product(*(part.texts for part in parts[::-1]))]
     if None in texts[0] and kept.any():
-        hint = "A polynomial or a spline holds the linear term already."
-        raise DataError(f"Part of `{name_of(term)}` repeats what the other terms give.", term[0].span, hint)
+        hint = "A polynomial or a spline holds its linear term already, and needs every level of a factor to occur."
+        raise DataError(f"Only some of the columns of `{name_of(term)}` can be estimated.", term[0].span, hint)
+    if kept.all():
+        return [*map(_product, texts)]
     dropped = [_product(each) for each, is_kept in zip(texts, kept, strict=True) if not is_kept and kept.any()]
     listed = ", ".join(f"`{each}`" for each in dropped[:3] or [name_of(term)])
     listed += f" and {len(dropped) - 3:,} more" * (len(dropped) > 3)

@@ -16,7 +16,7 @@ from quivers.formula.families import LINKS, Parameter, read_family
 from quivers.formula.outcome import Left, Outcome
 from quivers.formula.parser import is_formula, parse
 from quivers.formula.predictor import Predictor
-from quivers.formula.source import INDENT, WIDTH, Source, filled
+from quivers.formula.source import INDENT, WIDTH, Source, bracketed, filled
 from quivers.formula.terms import expand
 from quivers.syntax import tree as s
 from quivers.syntax.parser import MAX_SOURCE_LENGTH
@@ -165,7 +165,8 @@ class _Writer:
         source.section("The likelihood.")
         for line in self.lets:
             source.add(line)
-        source.add(f"observe {outcome.target} : {source.rows} <- {call}" + f" [{', '.join(options)}]" * bool(options))
+        statement = f"observe {outcome.target} : {source.rows} <- {call}"
+        source.add(bracketed(f"{statement} ", options) if options else statement)
 
     def _mean(self, side: s.Expression, has_residual: bool) -> None:
         outcome, is_ordinal = self.outcome, self.outcome.name == "cumulative"

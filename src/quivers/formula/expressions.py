@@ -204,7 +204,8 @@ class _Translation:
         # Without centring, R divides by the root mean square.
         values = self.frame.values(x)
         root = number_at(call, math.sqrt(np.nansum(values**2) / max(np.isfinite(values).sum() - 1, 1)))
-        moved = operation(call, "-", x, self.summary(call, "mean", x)) if centers else x
+        mean = float(np.nanmean(values))
+        moved = operation(call, "+" if mean < 0 else "-", x, number_at(call, abs(mean))) if centers else x
         return operation(call, "/", moved, self.summary(call, "sd", x) if centers else root) if scales else moved
 
 

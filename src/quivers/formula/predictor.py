@@ -45,6 +45,8 @@ class Predictor:
     def __init__(self, source: Source, rows: np.ndarray, prefix: str = "", has_residual: bool = False) -> None:
         self.source, self.frame, self.rows, self.prefix = source, source.frame, rows, prefix
         self.has_residual = has_residual
+        # The predictors of an outcome's categories share their matrices.
+        self.owner = "" if prefix.startswith("mu_") else prefix
         self.summands: list[str] = []
         self.center, self.scale, self.cutpoints = 0.0, 1.0, ""
 
@@ -105,7 +107,7 @@ class Predictor:
             if entries
             else "The intercept."
         )
-        matrix, axis = source.matrix(f"{self.prefix} X", f"{self.prefix} Coef", entries) if entries else ("", "")
+        matrix, axis = source.matrix(f"{self.owner} X", f"{self.owner} Coef", entries) if entries else ("", "")
         intercept, cut = self._name("Intercept"), f" : {source.object('Cut')}" if is_ordinal else ""
         level = self._name("center") if entries and has_intercept else intercept
         if has_intercept:
@@ -187,7 +189,7 @@ class Predictor:
             source.add(f"sample {name} <- varying_effects({groups}, scale={rounded(self.scale)})")
             self.summands.append(f"{name}[{index}]")
             return
-        matrix, axis = source.matrix(f"{self.prefix} Z {key}", f"{self.prefix} {key} Coef", found.entries)
+        matrix, axis = source.matrix(f"{self.owner} Z {key}", f"{self.owner} {key} Coef", found.entries)
         # A change of origin is absorbed only by an intercept that may be correlated with the slopes.
         means = found.values.mean(0) * (np.arange(found.values.shape[1]) > 0) * has_intercept
         sizes = np.sqrt(np.mean((found.values - means) ** 2, 0))

@@ -50,6 +50,8 @@ class Builder:
         # By design matrix: its columns, and its value once that is built.
         self.layouts = dict(shapes.layouts if shapes else ())
         self.matrices: dict[str, Value] = {}
+        # The objects that nothing but the length of a list has sized.
+        self.listed_sizes: dict[str, int] = {}
         self.data_lines: dict[str, Need] = {}
         self.huge = shapes.huge if shapes else frozenset()
         # The variables in the derivatives of `ode`s that stand for times and other quantities, and not for positions.
@@ -86,7 +88,7 @@ class Builder:
             known = self.survey.objects.setdefault(name, replace(new))
             if new.size is not None and known.size not in (None, new.size):
                 raise CheckError(f"`{name}` has {new.size} elements here and {known.size} elsewhere.", new.span)
-            known.size, known.step = known.size or new.size, known.step or new.step
+            known.size, known.step = known.size or new.size or self.listed_sizes.get(name), known.step or new.step
             known.labels, known.formula = known.labels or new.labels, known.formula or new.formula
             if new.formula not in (None, known.formula):
                 raise CheckError(f"`{name}` has {new.formula} elements here and {known.formula} elsewhere.", new.span)

@@ -89,8 +89,16 @@ class ProgramModule(Module):
                 initialise(param, Evaluator())
 
     def _survey(self) -> Builder:
-        builder = Builder()
-        build_model(self._declared, builder)
+        builder = first = Builder()
+        try:
+            build_model(self._declared, builder)
+        except CheckError:
+            if not (first.listed_sizes and first.errors):
+                raise
+        if first.errors:  # What came before a list had a stand-in for its size, which may be the only fault.
+            builder = Builder()
+            builder.listed_sizes = first.listed_sizes
+            build_model(self._declared, builder)
         Elimination(builder.model)  # for its errors
         self.survey, self.outline = builder.survey, builder.model
         self._start_from(self._declared, dict(self._declared_modules))
