@@ -1,4 +1,4 @@
-"""Torch's global state: its generator on loan, and stepping outside `torch.func`, compilation and inference mode."""
+"""Torch's global state: devices, its generator, and stepping outside `torch.func`, compilation and inference mode."""
 
 from __future__ import annotations
 
@@ -7,11 +7,13 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 
+from quivers.errors import InferenceError
 from quivers.util import require_count
 
 P = ParamSpec("P")
@@ -96,6 +98,35 @@ def working_device(device: torch.device) -> torch.device:
     except (TypeError, RuntimeError):
         return CPU
     return device
+
+
+def check_device(device: torch.device | str | None) -> torch.device | None:
+    """With its index. It must be present, and able to compute in float64."""
+    if device is None:
+        return None
+    hint = 'Use "cpu", or "cuda" with an NVIDIA GPU and a build of torch for CUDA.'
+    try:
+        present = torch.zeros(1, device=torch.device(device))
+        present.item()
+    except Exception as error:  # Torch raises many kinds.
+        reason = str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".")
+        raise InferenceError(f"The device {str(device)!r} cannot be used: {reason}.", hint=hint) from None
+    if working_device(present.device) != present.device:
+        raise InferenceError(f"The device {str(device)!r} has no float64, which densities need.", hint=hint)
+    return present.device
+
+
+# Data that are bound within `computing_on` go to its device, wherever they were given.
+chosen_device: ContextVar[torch.device | None] = ContextVar("device", default=None)
+
+
+@contextmanager
+def computing_on(device: torch.device | str | None) -> Iterator[None]:
+    token = chosen_device.set(check_device(device))
+    try:
+        yield
+    finally:
+        chosen_device.reset(token)
 
 
 def in_float64(tensor: Tensor, device: torch.device | None = None) -> Tensor:

@@ -6,6 +6,8 @@ import pytest
 from quivers.dsl import loads
 from quivers.inference.posterior import Posterior
 
+from support.programs import ByAutograd
+
 RENEWAL = """
 object Lag : FinSet {lags}
 object Step : FinSet {rows}
@@ -23,7 +25,7 @@ def posteriors(backends, rows, lags, series, first=1, before=0):
     axes, shape = ("Series * Step", (series, rows)) if series > 1 else ("Step", (rows,))
     text = RENEWAL.format(rows=rows, lags=lags, series=series, axes=axes, first=first, before=before)
     binding = loads(text).morphism.bind(None, {"y": np.random.default_rng(0).normal(size=shape)})
-    return [Posterior.of(binding, backend) for backend in backends]
+    return [ByAutograd(binding) if backend == "autograd" else Posterior.of(binding, backend) for backend in backends]
 
 
 @pytest.mark.parametrize(
@@ -32,7 +34,7 @@ def posteriors(backends, rows, lags, series, first=1, before=0):
     ids=str,
 )
 def test_the_back_ends_agree(case):
-    native, reference = posteriors(("native", "torch"), *case)
+    native, reference = posteriors(("native", "autograd"), *case)
     positions = np.random.default_rng(1).normal(0.0, 0.5, (2, native.target.dimension))
     for found, expected in zip(native.evaluate(positions), reference.evaluate(positions), strict=True):
         np.testing.assert_allclose(found, expected, rtol=1e-9, atol=1e-9)

@@ -19,7 +19,7 @@ from quivers.inference.posterior import Posterior
 from quivers.ir import Array, Axis, Node, const, data, gather, scatter, variable
 
 from support.fences import call_fenced
-from support.programs import assert_close, model
+from support.programs import ByAutograd, assert_close, model
 
 pytestmark = pytest.mark.filterwarnings("ignore::quivers.errors.ConvergenceWarning")
 
@@ -33,7 +33,7 @@ def table(rows, seed=0):
 
 
 def assert_safe_and_right(binding):
-    native, by_torch = (Posterior.of(binding, backend) for backend in ("native", "torch"))
+    native, by_torch = Posterior.of(binding, "native"), ByAutograd(binding)
     positions = np.random.default_rng(0).uniform(-1, 1, (2, native.dimension))
     for found, expected in zip(call_fenced(native.function, positions), by_torch.evaluate(positions), strict=True):
         assert_close(found, expected)

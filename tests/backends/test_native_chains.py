@@ -6,6 +6,8 @@ import pytest
 from quivers.dsl import loads
 from quivers.inference.posterior import Posterior
 
+from support.programs import ByAutograd
+
 SOURCE = """
 object Step, Series : FinSet
 object State : FinSet {states}
@@ -32,7 +34,7 @@ CASES = {
 
 def assert_agree(changes, data, positions):
     binding = loads(SOURCE.format(**USUAL | changes)).morphism.bind(None, data)
-    native, in_logarithms = (Posterior.of(binding, backend) for backend in ("native", "torch"))
+    native, in_logarithms = Posterior.of(binding, "native"), ByAutograd(binding)
     at = positions(native.dimension)
     for found, expected in zip(native.evaluate(at), in_logarithms.evaluate(at), strict=True):
         assert np.isfinite(expected).all()

@@ -21,6 +21,7 @@ from quivers.morphism.binding import as_variables
 from fuzz.generation import generated
 from fuzz.mutation import corpus, mutated_data, mutated_text, pick
 from support.fences import call_fenced
+from support.programs import ByAutograd
 
 OUTCOMES = REFUSED_PROGRAM, REFUSED_DATA, UNDEFINED, AGREED = (
     "refused at loading",
@@ -69,7 +70,7 @@ def outcome(text, data):
         with may_refuse():
             morphism.simulate(None, (2,), data)
         binding = morphism.bind(None, data)
-        native, by_torch = (Posterior.of(binding, backend) for backend in ("native", "torch"))
+        native, by_torch = Posterior.of(binding, "native"), ByAutograd(binding)
         positions = np.random.default_rng(0).uniform(-1, 1, (3, native.dimension))
         is_finite = _compare_densities(native, by_torch, positions)
         reached = AGREED if is_finite.any() else UNDEFINED
@@ -81,17 +82,20 @@ def outcome(text, data):
 def _compare_densities(native, by_torch, positions):
     """To a sampler, all positions without a finite density and gradient are alike."""
     found = np.column_stack(call_fenced(native.function, positions))
+    lowered = np.column_stack(Posterior.of(native.binding, "torch").evaluate(positions))
     nudged = np.concatenate([positions, positions + NUDGE, positions - NUDGE])
     expected = _with_other_eigenvectors(
         lambda: np.column_stack(by_torch.evaluate(nudged)).reshape(3, *found.shape), [by_torch.target.log_density]
     )
     is_finite = np.isfinite(expected[0]).all(1)
-    for ours, theirs in (found, expected[0]), (expected[0], found):
+    for ours, theirs in (found, expected[0]), (expected[0], found), (lowered, expected[0]), (expected[0], lowered):
         is_lost = (abs(ours) < BRINK).all(1) & ~np.isfinite(theirs).all(1)
-        assert not is_lost.any(), f"only one lowering is finite:\n{found[is_lost]}\n{expected[0, is_lost]}"
+        assert not is_lost.any(), f"only one lowering is finite:\n{ours[is_lost]}\n{theirs[is_lost]}"
     is_finite &= np.isfinite(found).all(1)
     for row in np.flatnonzero(is_finite):
         _assert_close(found[row], *expected[:, row])
+    for row in np.flatnonzero(is_finite & np.isfinite(lowered).all(1)):
+        _assert_close(lowered[row], *expected[:, row])
     _compare_unsimplified(by_torch, positions, expected[:, :, 0])
     return is_finite
 

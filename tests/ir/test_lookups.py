@@ -22,6 +22,7 @@ from quivers.ir.simplify import simplify
 from quivers.ir.verify import verify
 
 from support.lowerings import by_native, by_torch, compile_gradient
+from support.programs import ByAutograd
 
 ROW, ITEM, PERSON, GRADE = (Axis(n, "RIPG"[n], 0, size) for n, size in enumerate([660, 4, 5, 3]))
 x, y, i, j, flag = (ir.data(name, [ROW]) for name in ("x", "y", "i", "j", "flag"))
@@ -113,7 +114,7 @@ def test_data_of_one_shape_get_the_code_that_their_zeros_allow():
     costs = []
     for switch in (0.0, 0.5, 0.0):
         binding = model.bind(None, {"y": np.sin(t), "t": t, "switch": switch})
-        native, by_autograd = (Posterior.of(binding, backend) for backend in ("native", "torch"))
+        native, by_autograd = Posterior.of(binding, "native"), ByAutograd(binding)
         for found, expected in zip(native.evaluate(position), by_autograd.evaluate(position), strict=True):
             np.testing.assert_allclose(found, expected, rtol=1e-12)
         costs.append(native.cost)
@@ -136,7 +137,7 @@ def test_each_case_of_an_indicator(body):
     random = np.random.default_rng(0)
     binding = loads(source).morphism.bind(None, {"y": random.random((20, 3)) < 0.3})
     position = random.normal(size=(1, 21))
-    found, expected = (Posterior.of(binding, backend).evaluate(position) for backend in ("native", "torch"))
+    found, expected = (each.evaluate(position) for each in (Posterior.of(binding, "native"), ByAutograd(binding)))
     np.testing.assert_allclose(np.append(*found), np.append(*expected), rtol=1e-11)
 
 

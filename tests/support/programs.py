@@ -9,8 +9,9 @@ import torch.distributions as D
 
 from quivers.dsl import loads
 from quivers.inference import Draws, Predictive
-from quivers.inference.posterior import Posterior
-from quivers.model.passes import UNCONSTRAINED
+from quivers.inference.posterior import Posterior, TorchPosterior
+from quivers.model.passes import UNCONSTRAINED, simplify
+from quivers.morphism.binding import as_variables
 
 
 def source(text):
@@ -62,14 +63,33 @@ def assert_close(found, expected, tolerance=1e-9):
     np.testing.assert_allclose(found, expected, rtol=tolerance, atol=tolerance)
 
 
+class ByAutograd(TorchPosterior):
+    """The reference for both back ends: no reductions of the data, no gradient of the IR's and no compiled scans."""
+
+    def __init__(self, binding, passes=UNCONSTRAINED):
+        Posterior.__init__(self, binding.in_mode("evaluation"), False, passes)
+        self.binding.evaluator.longest_stepped = np.inf
+
+    def evaluate(self, positions):
+        binding, rows = self.binding, torch.tensor(positions, requires_grad=True)
+        target = binding.target((*self.passes, simplify))
+        values = binding.evaluator.run(
+            [target.log_density, target.holds], binding.params() | as_variables(self.inputs(rows))
+        )
+        density, holds = (x.expand(len(rows)) for x in values)
+        [gradients] = torch.autograd.grad(density.sum() + 0 * rows.sum(), rows)
+        return density.where(holds != 0, -np.inf).numpy(force=True), gradients.numpy()
+
+
 def assert_lowerings_agree(binding, seed=0, passes=UNCONSTRAINED):
     """Gives the torch posterior and the positions tried."""
     by_torch = Posterior.of(binding, "torch", passes=passes)
     positions = np.random.default_rng(seed).uniform(-1, 1, (2, by_torch.dimension))
-    expected = by_torch.evaluate(positions)
+    expected = ByAutograd(binding, passes).evaluate(positions)
     assert np.isfinite(expected[0]).all() and np.isfinite(expected[1]).all()
-    for found, wanted in zip(Posterior.of(binding, "native", passes=passes).evaluate(positions), expected, strict=True):
-        assert_close(found, wanted, 1e-7)
+    for posterior in (by_torch, Posterior.of(binding, "native", passes=passes)):
+        for found, wanted in zip(posterior.evaluate(positions), expected, strict=True):
+            assert_close(found, wanted, 1e-7)
     return by_torch, positions
 
 

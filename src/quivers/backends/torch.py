@@ -9,7 +9,9 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
+from quivers.backends.torch_routines import NativeCall, Routine
 from quivers.backends.torch_rules import (
     RULES,
     Difference,
@@ -20,10 +22,11 @@ from quivers.backends.torch_rules import (
     lay_out,
     sum_of_products,
 )
+from quivers.backends.torch_scans import NativeScan, scan_routine
 from quivers.ir import Array, Axes, Axis, Node, count, graph, shape, union, variable, without
 from quivers.ir.gradient import find_guards
 from quivers.ir.memory import FEW_VALUES, check_memory
-from quivers.ir.recurrences import SCAN
+from quivers.ir.recurrences import SCAN, carries
 from quivers.ir.rows import Lookback, Row, one_row
 from quivers.torch_state import is_transformed
 
@@ -42,11 +45,15 @@ class Evaluator:
     Data and variables are float64, with a leading batch dimension and their axes sorted: see `to_sorted`.
     """
 
+    # A recurrence of up to this many rows steps in Python, which takes less time than compiling it would.
+    longest_stepped: float = 16
+
     def __init__(self, data: Variables | None = None, device: torch.device | str = "cpu") -> None:
         self.data = dict(data or {})
         self.device = torch.device(device)
         self.failed_solves = 0
         self._from_data: dict[Node, Tensor] = {}
+        self._native_calls: dict[Routine, NativeCall] = {}
 
     def array(self, array: Array, variables: Variables | None = None) -> Tensor:
         """One value, of shape (batch, *axes)."""
@@ -63,14 +70,14 @@ class Evaluator:
     def run(self, roots: Sequence[Node], variables: Variables, in_part: bool = False) -> list[Tensor]:
         """With `in_part`, the caller may ignore some elements of the roots, which must not spoil the gradient."""
         work = instructions_for(tuple(roots), in_part)
-        values = self._given(work.given)
+        values = self.from_data(work.given)
         for instruction in work.instructions:
             values[instruction.node] = self._compute(instruction, [values[arg] for arg in instruction.args], variables)
             for arg in instruction.last_uses:
                 del values[arg]
         return [values[root] for root in roots]
 
-    def _given(self, nodes: Sequence[Node]) -> dict[Node, Tensor]:
+    def from_data(self, nodes: Sequence[Node]) -> dict[Node, Tensor]:
         """What depends on data alone. It is kept, so it must suit a later caller in any mode of autograd."""
         values = {node: self._from_data[node] for node in nodes if node in self._from_data}
         if missing := [node for node in nodes if node not in values]:
@@ -101,7 +108,27 @@ class Evaluator:
         if elements > FEW_VALUES and self.device.type == "cpu":
             check_memory(_TEMPORARIES * elements, f"an array of {elements:,} values")
 
+    def native_call(self, routine: Routine) -> NativeCall:
+        if routine not in self._native_calls:
+            self._native_calls[routine] = NativeCall(routine, self)
+        return self._native_calls[routine]
+
     def _scan(self, node: Node, row: Row, columns: list[Tensor]) -> Tensor:
+        name, axis, _ = SCAN.of(node)
+        given = dict(zip(row.columns.values(), columns, strict=True))
+        if axis.size <= self.longest_stepped or is_transformed() or any(map(_has_tangent, columns)):
+            return self._stepped(node, row, columns)
+        operands = {column: x for column, x in given.items() if column.free or x.requires_grad or len(x) > 1}
+        if any(read.args[0] in operands for read in carries(node.args[0], name)):
+            return self._stepped(node, row, columns)
+
+        def stepped(*tensors: Tensor) -> Tensor:
+            return self._stepped(node, row, [*(given | dict(zip(operands, tensors, strict=True))).values()])
+
+        native = NativeScan(scan_routine(node, tuple(operands)), self.native_call, stepped)
+        return native([*operands.values()] or [torch.ones(1, dtype=torch.float64, device=self.device)])
+
+    def _stepped(self, node: Node, row: Row, columns: list[Tensor]) -> Tensor:
         _, axis, reverse = SCAN.of(node)
         variables = dict(zip(row.columns, columns, strict=True))
         row = replace(row, columns={name: variable(name, column.axes) for name, column in row.columns.items()})
@@ -150,6 +177,10 @@ class Evaluator:
         """For each row from `start`, the one that it looks back to, or all those of its window."""
         index = self.array(Array(read.index, (axis, *without(read.index.axes, [axis]))))
         return index.reshape(axis.size, -1)[start:].long().tolist()
+
+
+def _has_tangent(x: Tensor) -> bool:
+    return forward_ad.unpack_dual(x).tangent is not None
 
 
 def _on_window(rows: Sequence[Tensor], window: Axes, axes: Axes) -> Tensor:
@@ -223,7 +254,7 @@ def instructions_for(roots: tuple[Node, ...], in_part: bool) -> InstructionList:
         if not is_given(node) and node not in unformed:
             args = arguments(products.get(node, node))
             uses.subtract(args)
-            widenings = (_widening(arg, node) for arg in args)
+            widenings = (widening(arg, node) for arg in args)
             # In forward mode an argument's tangent may be the zero or the infinity.
             needs_guard = node in ignored or any(part in guards for part in (node, *node.args))
             last_uses = tuple({arg for arg in args if not uses[arg]})
@@ -235,7 +266,8 @@ def instructions_for(roots: tuple[Node, ...], in_part: bool) -> InstructionList:
     return InstructionList(tuple(filter(is_given, order)), tuple(instructions))
 
 
-def _widening(arg: Node, node: Node) -> tuple[slice | None, ...] | None:
+def widening(arg: Node, node: Node) -> tuple[slice | None, ...] | None:
+    """The index that gives an operand of an elementwise node its missing axes, if there are any."""
     if arg.axes == node.axes:
         return None
     return (slice(None), *(slice(None) if axis in arg.axes else None for axis in node.axes))

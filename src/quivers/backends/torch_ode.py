@@ -4,49 +4,38 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, NoReturn, Protocol
 
 import torch
 from torch import Tensor
 
-from quivers.backends.native.function import BoundFunction, DataEvaluator, NativeFunction
+from quivers.backends.torch_routines import NativeCall, Routine, joined, split
 from quivers.errors import InferenceError
-from quivers.ir import OPS, Array, Axes, Node, const, count, shape, variable
+from quivers.ir import OPS, Array, Axes, Node, variable
 from quivers.ir.ode import operand_adjoints
 
 
-class SolveContext(DataEvaluator, Protocol):
+class SolveContext(Protocol):
     failed_solves: int
 
-
-@dataclass(frozen=True, eq=False)
-class _Routine:
-    """Native code for some nodes of the variables `inputs`."""
-
-    inputs: tuple[Node, ...]
-    outputs: tuple[Array, ...]
-
-    @functools.cached_property
-    def function(self) -> NativeFunction:
-        return NativeFunction(const(0.0), self.outputs, [Array(x, x.axes) for x in self.inputs])
+    def native_call(self, routine: Routine) -> NativeCall: ...
 
 
 @functools.lru_cache(64)
-def _routine(op: str, attr: Any, operand_axes: tuple[Axes, ...], moving: tuple[bool, ...]) -> _Routine:
+def _routine(op: str, attr: Any, operand_axes: tuple[Axes, ...], moving: tuple[bool, ...]) -> Routine:
     """A solution that will be differentiated is found with its sensitivities, so on the steps of a native gradient."""
     inputs = tuple(variable(str(at), axes) for at, axes in enumerate(operand_axes))
     node = OPS[op].node(attr, *inputs)
     parts = operand_adjoints(node, node, moving).values() if op == "ode" and any(moving) else ()
-    return _Routine(inputs, tuple(Array(x, x.axes) for x in (node, *parts)))
+    return Routine(*(tuple(Array(x, x.axes) for x in side) for side in (inputs, (node, *parts))))
 
 
 @functools.lru_cache(64)
-def _adjoint_routine(forward: _Routine, moving: tuple[bool, ...]) -> _Routine:
+def _adjoint_routine(forward: Routine, moving: tuple[bool, ...]) -> Routine:
     solution = forward.outputs[0]
-    adjoint = variable("adjoint", solution.axes)
-    parts = operand_adjoints(solution.node, adjoint, moving)
-    return _Routine((*forward.inputs, adjoint), tuple(Array(x, forward.inputs[at].axes) for at, x in parts.items()))
+    adjoint = Array(variable("adjoint", solution.axes), solution.axes)
+    parts = operand_adjoints(solution.node, adjoint.node, moving)
+    return Routine((*forward.inputs, adjoint), tuple(Array(x, forward.inputs[at].axes) for at, x in parts.items()))
 
 
 def solve_natively(context: Any, node: Node, *operands: Tensor) -> Tensor:
@@ -58,14 +47,11 @@ def solve_natively(context: Any, node: Node, *operands: Tensor) -> Tensor:
 
 class _Solve(torch.autograd.Function):
     @staticmethod
-    def forward(context: SolveContext, routine: _Routine, *operands: Tensor) -> tuple[Tensor, ...]:
-        draws = max(map(len, operands))
-        rows = torch.cat([x.reshape(len(x), -1).expand(draws, -1) for x in operands], 1)
-        function = BoundFunction(routine.function, context)
-        results = torch.from_numpy(function(rows.numpy(force=True))[1]).to(rows.device)
-        context.failed_solves += function.failed_solves
-        parts = results.split([count(array.axes) for array in routine.outputs], 1)
-        return tuple(x.reshape(draws, *shape(y.axes)).clone() for x, y in zip(parts, routine.outputs, strict=True))
+    def forward(context: SolveContext, routine: Routine, *operands: Tensor) -> tuple[Tensor, ...]:
+        function = context.native_call(routine)
+        before, rows = function.failed_solves, function(joined(operands)).to(operands[0].device)
+        context.failed_solves += function.failed_solves - before
+        return tuple(x.clone() for x in split(rows, [array.axes for array in routine.outputs]))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:

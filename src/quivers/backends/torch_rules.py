@@ -125,7 +125,7 @@ def _cumsum(context: RuleContext, node: Node, x: Tensor) -> Tensor:
     return x.flip(dimension).cumsum(dimension).flip(dimension) if reverse else x.cumsum(dimension)
 
 
-def _flat_positions(node: Node, indices: Sequence[Tensor], axes: Axes, domain: Axes) -> Tensor:
+def flat_positions(node: Node, indices: Sequence[Tensor], axes: Axes, domain: Axes) -> Tensor:
     """For each point of `domain`, its row-major position in an array on `axes` that `node` indexes."""
     given = dict(zip(indices_of(node), zip(node.args[1:], indices, strict=True), strict=True))
     device = indices[0].device
@@ -143,7 +143,7 @@ def _flat_positions(node: Node, indices: Sequence[Tensor], axes: Axes, domain: A
 
 
 def _gather(context: RuleContext, node: Node, x: Tensor, *indices: Tensor) -> Tensor:
-    flat = _flat_positions(node, indices, node.args[0].axes, node.axes)
+    flat = flat_positions(node, indices, node.args[0].axes, node.axes)
     batch = max(len(x), len(flat))
     picked = x.reshape(len(x), -1).expand(batch, -1).gather(1, flat.expand(batch, -1))
     return picked.reshape(batch, *shape(node.axes))
@@ -151,7 +151,7 @@ def _gather(context: RuleContext, node: Node, x: Tensor, *indices: Tensor) -> Te
 
 def _scatter(context: RuleContext, node: Node, x: Tensor, *indices: Tensor) -> Tensor:
     domain = term_axes(node)
-    flat = _flat_positions(node, indices, node.axes, domain)
+    flat = flat_positions(node, indices, node.axes, domain)
     batch = max(len(x), len(flat))
     terms = fill_out(x, node.args[0].axes, domain).reshape(len(x), -1).expand(batch, -1)
     summed = x.new_zeros(batch, count(node.axes)).scatter_add(1, flat.expand(batch, -1), terms)
@@ -208,13 +208,18 @@ def call_host(function: Callable[..., Any], operands: Sequence[Tensor]) -> Tenso
     return torch.as_tensor(function(*(operand.to(dtype) for operand in operands))).to(torch.float64)
 
 
-def _host(context: RuleContext, node: Node, *operands: Tensor) -> Tensor:
+def call_each(function: Callable[..., Any], operands: Sequence[Tensor]) -> Tensor:
     """The function is called for one draw at a time: it need not know about batches."""
-    function, _, orders, axes = HOST.of(node)
     batch = max((len(operand) for operand in operands), default=1)
+    results = [call_host(function, [x[draw % len(x)].clone() for x in operands]) for draw in range(batch)]
+    return torch.stack(results)
+
+
+def _host(context: RuleContext, node: Node, *operands: Tensor) -> Tensor:
+    function, _, orders, axes = HOST.of(node)
     laid = [fill_out(x, arg.axes, order) for x, arg, order in zip(operands, node.args, orders, strict=True)]
-    results = [call_host(function, [x[draw % len(x)].clone() for x in laid]) for draw in range(batch)]
-    return lay_out(torch.stack(results).reshape(batch, *shape(axes)), axes, node.axes)
+    results = call_each(function, laid)
+    return lay_out(results.reshape(len(results), *shape(axes)), axes, node.axes)
 
 
 def sum_of_products(node: Node, a: Tensor, b: Tensor) -> Tensor:

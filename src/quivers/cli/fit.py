@@ -37,6 +37,7 @@ from quivers.cli.common import (
 @click.option("--plot", type=OUTPUT, help="Save a figure of traces, posteriors and a predictive check.")
 @click.option("--method", type=click.Choice(["nuts", "svi", "pathfinder"]), default="nuts", show_default=True)
 @click.option("--guide", default="auto", help="For SVI: normal, multivariate, low_rank, laplace or map.")
+@click.option("--device", help="Compute the density on this device, such as cuda or cuda:1.")
 @click.option("--draws", "num_samples", type=click.IntRange(1), help="Draws in each chain, to begin with.")
 @click.option("--warmup", "num_warmup", type=click.IntRange(0), help="Warm-up draws in each chain.")
 @click.option("--chains", "num_chains", default=4, show_default=True, type=click.IntRange(2))

@@ -29,7 +29,7 @@ from quivers.inference.sampling import Workers
 from quivers.model.passes import CONSTRAINED
 from quivers.morphism import Morphism
 from quivers.results.result import Result
-from quivers.torch_state import seed_or_default
+from quivers.torch_state import check_device, computing_on, seed_or_default
 from quivers.util import require_count, require_positive
 
 # Held weights count as untrained if one step gains so many nats, on average over so many draws.
@@ -56,6 +56,7 @@ def fit(
     num_threads: int | None = None,
     progress: bool | None = None,
     executor: Executor | None = None,
+    device: torch.device | str | None = None,
 ) -> Result:
     """Sample until every diagnostic passes, repairing what it can.
 
@@ -64,6 +65,7 @@ def fit(
     `num_samples`, `num_warmup` and `target_accept` say how the run begins, and `max_seconds` bounds the whole call.
     See `result.converged`, `result.notes` and `result.warnings`, each of which is also a `ConvergenceWarning`. With
     `method="svi"`, a `guide` is fitted instead, and with `"pathfinder"`, normal approximations are resampled.
+    A `device` such as "cuda" computes the density; by default, the one that holds the data does.
     """
     if method not in METHODS:
         raise InferenceError(f"`method` must be one of {METHODS}, not {method!r}.", hint=nearest(str(method), METHODS))
@@ -74,19 +76,21 @@ def fit(
     for name, value, least in (("num_samples", num_samples, 1), ("num_warmup", num_warmup, 0)):
         if value is not None:
             require_count(name, value, least)
-    began = time.monotonic()
+    began, device = time.monotonic(), check_device(device)
     model, data = with_program(model, data, family)
     morphism, data, seed = as_morphism(model), read_data(data), seed_or_default(seed)
     if method == "svi":
         from quivers.inference.variational.fit import fit_variational
 
-        result = fit_variational(morphism, x, data, seed, guide, max_seconds)
+        with computing_on(device):
+            result = fit_variational(morphism, x, data, seed, guide, max_seconds)
     else:
         kernel, workers = NUTSKernel(target_accept=target_accept), Workers(num_threads, progress, executor)
-        posterior = posterior_to_sample(morphism, x, data, "auto")
-        learnt = learn_params(morphism, x, data, seed, max_seconds / 2)
-        if learnt.model is not morphism:
-            posterior = posterior_to_sample(learnt.model, x, data, "auto")
+        with computing_on(device):
+            posterior = posterior_to_sample(morphism, x, data, "auto")
+            learnt = learn_params(morphism, x, data, seed, max_seconds / 2)
+            if learnt.model is not morphism:
+                posterior = posterior_to_sample(learnt.model, x, data, "auto")
         if method == "pathfinder":
             from quivers.inference.variational.resampling import fit_pathfinder
 

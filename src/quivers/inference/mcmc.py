@@ -6,6 +6,8 @@ import warnings
 from concurrent.futures import Executor
 from typing import Any
 
+import torch
+
 from quivers.data import read_data
 from quivers.dsl.loader import ModelLike, as_morphism
 from quivers.errors import ConvergenceWarning, InferenceError
@@ -17,7 +19,7 @@ from quivers.inference.posterior import Posterior, check_backend
 from quivers.inference.relabel import Relabelling
 from quivers.inference.sampling import Interrupted, Workers, sample_posterior
 from quivers.results.result import Result
-from quivers.torch_state import seed_or_default
+from quivers.torch_state import check_device, computing_on, seed_or_default
 from quivers.util import require_count
 
 _REMEDY = "`quivers.fit` repairs this, or raise `target_accept`, or write a hierarchy as `mu + tau * z`."
@@ -27,6 +29,7 @@ class MCMC:
     """Chains of NUTS, on threads or an `executor`. The draws depend only on `seed`, or else on `torch.manual_seed`.
 
     A progress bar shows on terminals unless `progress` says otherwise. `backend` is "auto", "native" or "torch".
+    A `device` such as "cuda" computes the density; by default, the one that holds the data does.
     """
 
     def __init__(
@@ -40,6 +43,7 @@ class MCMC:
         num_threads: int | None = None,
         progress: bool | None = None,
         backend: str = "auto",
+        device: torch.device | str | None = None,
         executor: Executor | None = None,
     ) -> None:
         if not isinstance(kernel, NUTSKernel | None):
@@ -53,13 +57,15 @@ class MCMC:
         self.kernel, self.seed = kernel or NUTSKernel(), seed
         self.num_warmup, self.num_samples, self.num_chains = num_warmup, num_samples, num_chains
         self.workers, self.backend = Workers(num_threads, progress, executor), check_backend(backend)
+        self.device = check_device(device)
         # The latest run's result, even if it was interrupted.
         self.result: Result | None = None
 
     def run(self, model: ModelLike, x: Any = None, observations: Any = None) -> Result:
         """Sample the posterior. Each reason to doubt the draws gives a `ConvergenceWarning`."""
         self.result = None
-        posterior = posterior_to_sample(model, x, read_data(observations), self.backend)
+        with computing_on(self.device):
+            posterior = posterior_to_sample(model, x, read_data(observations), self.backend)
         seed = seed_or_default(self.seed)
         sample = sample_posterior(
             posterior, self.kernel, self.num_chains, self.num_warmup, self.num_samples, seed, self.workers

@@ -25,7 +25,10 @@ from quivers.model.passes import (
     UNCONSTRAINED,
     AssumeValues,
     MergeRows,
+    calls_of,
+    fix_calls,
     fix_params,
+    fixed_calls,
     fixed_name,
     hoist,
     reduce_data,
@@ -35,10 +38,14 @@ from quivers.model.passes import (
 from quivers.model.target import Passes, Target
 from quivers.morphism import Binding
 from quivers.morphism.binding import as_variables, split
+from quivers.morphism.density import Density
+from quivers.torch_state import in_float64
 from quivers.util import cached_property
 
 BACKENDS = ("auto", "native", "torch")
-_TORCH_WORK_AT_ONCE = 3e7
+_ELEMENTS_AT_ONCE = 2**24
+# In operations on one core: a call of a Python function, and a round trip to a device that is this much faster.
+_CALL_COST, _DEVICE_LATENCY, _DEVICE_SPEED = 2e6, 5e5, 500
 
 Params = Mapping[Array, Tensor]
 
@@ -80,10 +87,12 @@ class Posterior(ABC):
     @staticmethod
     def of(binding: Binding, backend: str, training: bool = False, passes: Passes = UNCONSTRAINED) -> Posterior:
         """With `training`, the model's parameters may change between calls. Otherwise they are read once."""
-        if backend == "native" and not binding.runs_natively:
-            raise InferenceError("The native backend needs data on the CPU and a program that calls no host function.")
-        kind = NativePosterior if binding.runs_natively and backend != "torch" else TorchPosterior
-        return kind(binding, training, passes)
+        if backend != "torch" and _can_be_native(binding, training, passes):
+            return NativePosterior(binding, training, passes)
+        if backend == "native":
+            message = "The native backend needs data on the CPU, and no Python function that learns or reads a latent."
+            raise InferenceError(message)
+        return TorchPosterior(binding, training, passes)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process compiles it again."""
@@ -146,13 +155,7 @@ class NativePosterior(Posterior):
 
     def __init__(self, binding: Binding, training: bool, passes: Passes) -> None:
         super().__init__(binding, training and bool(binding.model.params), passes)
-        passes = (*(passes if self.target.given else with_values_assumed(binding, passes)), simplify)
-        if binding.model.params and not self.training:
-            values = binding.params()
-            fixed = {fixed_name(param): values[param.name].detach().clone() for param in binding.model.params}
-            binding, passes = binding.with_constants(fixed), (*passes, fix_params)
-        if not self.target.given:  # A minibatch is used once, which does not repay reducing it.
-            binding, passes = _with_rows_merged(binding, (*passes, split_indicators, reduce_data, _fuse_chains, hoist))
+        binding, passes = _reduced(binding, self.training, passes)
         self.function = binding.native(("gradient", passes), lambda: _with_gradient(binding.target(passes)))
 
     @property
@@ -186,6 +189,31 @@ class NativePosterior(Posterior):
         return CompiledDensity(function.address(), data, function.scratch_size, self.dimension, self.cost)
 
 
+def _reduced(binding: Binding, training: bool, passes: Passes) -> tuple[Binding, Passes]:
+    """The passes that make the density cheaper on these data, in either back end, and the data that they add."""
+    is_minibatch = bool(binding.target(passes).given)
+    passes = (*(passes if is_minibatch else with_values_assumed(binding, passes)), simplify)
+    if binding.model.params and not training:
+        values = binding.params()
+        fixed = {fixed_name(param): values[param.name].detach().clone() for param in binding.model.params}
+        binding, passes = binding.with_constants(fixed), (*passes, fix_params)
+    if binding.instance.has_host_calls and not training and (calls := fixed_calls(binding.target(passes))):
+        with torch.inference_mode(False), torch.no_grad():
+            results = zip(calls.values(), binding.evaluator.run(list(calls), {}), strict=True)
+        binding, passes = binding.with_constants({node.attr: x for node, x in results}), (*passes, fix_calls)
+    if is_minibatch:  # It is used once, which does not repay reducing it.
+        return binding, passes
+    return _with_rows_merged(binding, (*passes, split_indicators, reduce_data, _fuse_chains, hoist))
+
+
+def _can_be_native(binding: Binding, training: bool, passes: Passes) -> bool:
+    """A function that reads no latent is called just once, unless it is learning."""
+    if training or binding.device.type != "cpu" or not binding.instance.has_host_calls:
+        return binding.runs_natively
+    target = binding.target(passes)
+    return all(call.free.isdisjoint(array.node.attr for array in target.coordinates) for call in calls_of(target))
+
+
 def with_values_assumed(binding: Binding, passes: Passes) -> Passes:
     """The passes, and then one that drops what columns of zeros and flags of 0 or 1 switch off, if that is anything."""
     flags = [name for name, x in binding.evaluator.data.items() if x.numel() == 1 and x.item() == 1]
@@ -204,8 +232,10 @@ def _with_rows_merged(binding: Binding, passes: Passes) -> tuple[Binding, Passes
     """This pass depends on the data's values too. The distinct rows join the data."""
     target = binding.target(passes)
     mergers = binding.instance.cached(("mergers", passes), lambda: find_mergers([target.log_density, target.holds]))
-    merged = [each.classify([x[0].numpy() for x in binding.evaluator.arrays(each.keys)]) for each in mergers]
-    rows = {name: torch.from_numpy(x)[None].double() for _, found in merged for name, x in found.items()}
+    merged = [each.classify([x[0].numpy(force=True) for x in binding.evaluator.arrays(each.keys)]) for each in mergers]
+    rows = {
+        name: in_float64(torch.from_numpy(x), binding.device)[None] for _, found in merged for name, x in found.items()
+    }
     return binding.with_constants(rows), (*passes, MergeRows(tuple(mergers), tuple(size for size, _ in merged)))
 
 
@@ -229,51 +259,65 @@ class _NativeCall(torch.autograd.Function):
 
 
 class TorchPosterior(Posterior):
+    """For a device, or for what needs autograd. On the CPU, the program around a user's functions is still native."""
+
     backend = "torch"
 
     def __init__(self, binding: Binding, training: bool, passes: Passes) -> None:
         super().__init__(binding, training, passes)
-        simplified = binding.target((*passes, simplify))
-        self._roots = simplified.log_density, simplified.holds
+        self._reduced, self._passes = _reduced(binding, training, passes)
+        self._is_native = binding.device.type == "cpu" and binding.instance.has_host_calls
+
+    @cached_property
+    def _density(self) -> Density:
+        with torch.inference_mode(False):
+            return Density(self._reduced, self._passes, self._is_native)
 
     @property
     def failed_solves(self) -> int:
-        return self.binding.evaluator.failed_solves
+        return self._density.failed_solves
 
     @cached_property
     def cost(self) -> float:
-        nodes = graph.walk(self._roots, lambda node: node.free)
-        # A host function is called once for each position, at a cost that dwarfs the arithmetic.
-        return 20.0 * sum(ir.count(node.axes) for node in nodes) + 2e6 * sum(node.op == "host" for node in nodes)
+        target = self._reduced.target(self._passes)
+        nodes = graph.walk([target.log_density, target.holds], lambda node: node.free)
+        work = 20.0 * sum(ir.count(node.axes) for node in nodes)
+        work = work if self.binding.device.type == "cpu" else work / _DEVICE_SPEED + _DEVICE_LATENCY
+        return work + _CALL_COST * len(calls_of(target))
+
+    @cached_property
+    def _rows_at_once(self) -> int:
+        return max(_ELEMENTS_AT_ONCE // self._density.largest, 1)
 
     def evaluate(self, positions: np.ndarray, learn: bool = False) -> tuple[np.ndarray, np.ndarray]:
-        step = int(_TORCH_WORK_AT_ONCE / self.cost) + 1
-        if len(positions) > step and not learn:  # Autograd holds every intermediate value of a batch.
-            parts = [self.evaluate(positions[start : start + step]) for start in range(0, len(positions), step)]
-            values, gradients = map(np.concatenate, zip(*parts, strict=True))
-            return values, gradients
-        # Dividing rounds, which would make a gradient depend on the size of its batch.
-        divisor = -len(positions) if learn else 1
+        values, gradients, step = np.empty(len(positions)), np.empty(positions.shape), self._rows_at_once
         with torch.inference_mode(False), torch.enable_grad():
-            rows = torch.tensor(positions, device=self.binding.device, requires_grad=True)
-            density, holds = (x.expand(len(rows)) for x in self._run(rows))
-            if density.requires_grad:
-                (density.sum() / divisor).backward(inputs=None if learn else [rows])
-        gradients = np.zeros(positions.shape) if rows.grad is None else divisor * rows.grad.numpy(force=True)
-        return torch.where(holds != 0, density, -math.inf).numpy(force=True), gradients
+            for start in range(0, len(positions), step):
+                part = slice(start, start + step)
+                values[part], gradients[part] = self._evaluate(positions[part], len(positions) if learn else 0)
+        return values, gradients
+
+    def _evaluate(self, positions: np.ndarray, learnt_from: int) -> tuple[np.ndarray, np.ndarray]:
+        """The last piece gives the gradient in the positions, and autograd adds what comes by way of any calls."""
+        leaf = torch.tensor(positions, dtype=torch.float64, requires_grad=self._density.calls_read_positions)
+        rows, outputs = self._density.with_gradient([leaf, *self._params()])
+        own, weight = outputs[:, : 1 + self.dimension].numpy(force=True), -1 / learnt_from if learnt_from else 1.0
+        if rows.requires_grad and (learnt_from or leaf.requires_grad):
+            rows.backward(weight * outputs[:, 1:], inputs=None if learnt_from else [leaf])
+        return own[:, 0], own[:, 1:] if leaf.grad is None else leaf.grad.numpy() / weight
+
+    def _params(self, params: Params | None = None) -> list[Tensor]:
+        return [*(params or self.binding.param_values()).values()] if self.training else []
 
     def log_density(self, positions: Tensor, params: Params | None = None) -> Tensor:
-        density, holds = self._run(positions.to(self.binding.device), params)
+        if self._is_native or not self.target.given:
+            return self._density([positions, *self._params(params)]).to(positions.device)
+        # A minibatch is used once, which does not repay lowering it for its data.
+        target = self._reduced.target(self._passes)
+        variables = as_variables({**(params or self.binding.param_values()), **self.inputs(positions)})
+        density, holds = self._reduced.evaluator.run([target.log_density, target.holds], variables)
         density = torch.where(holds.reshape(-1, *[1] * (density.ndim - 1)) != 0, density, -math.inf)
         return density.expand(len(positions), *density.shape[1:]).to(positions.device)
 
-    def _run(self, rows: Tensor, params: Params | None = None) -> list[Tensor]:
-        variables = as_variables({**(params or self.binding.param_values()), **self.inputs(rows)})
-        return self.binding.evaluator.run(self._roots, variables)
-
     def compiled(self) -> CompiledDensity:
-        def density(position: np.ndarray) -> tuple[float, np.ndarray]:
-            values, gradients = self.evaluate(position[None])
-            return values[0], gradients[0]
-
-        return CompiledDensity.from_callable(density, self.dimension)
+        return CompiledDensity.from_batched(self.evaluate, self.dimension)

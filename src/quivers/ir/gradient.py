@@ -20,9 +20,9 @@ from quivers.ir.nodes import OPS, Adjoints, ChainRule, Node, Singularities, boun
 from quivers.ir.ops import FLAT, total
 
 
-def gradient(value: Node, variables: Sequence[Node]) -> list[Node]:
-    """The gradient of a scalar in each variable."""
-    return _pull_back(find_guards([value], set(variables)), value, const(1.0), variables)
+def gradient(value: Node, variables: Sequence[Node], guards: Guards | None = None) -> list[Node]:
+    """The gradient of a scalar in each variable. The default `guards` suit variables that are free to move."""
+    return _pull_back(guards or find_guards([value], set(variables)), value, const(1.0), variables)
 
 
 def smooth_variables(root: Node) -> list[str]:

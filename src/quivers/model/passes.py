@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from quivers import ir
+from quivers.ir import Node, graph
 from quivers.ir import simplify as rewrites
 from quivers.ir.lookups import hoist_lookups
 from quivers.ir.reduce_data import Merger, assume_values, merge, reduce_squares, unroll_indicators
@@ -56,6 +58,28 @@ def fix_params(target: Target) -> Target:
     """Make the params data, so that what depends on them and the data alone is computed once."""
     constants = {param.value.node: ir.data(fixed_name(param), param.value.axes) for param in target.model.params}
     return replace(target.substituted(constants), params=())
+
+
+def calls_of(target: Target) -> dict[Node, bool]:
+    """The density's calls of Python functions, each with whether it reads no coordinate and no param."""
+    names = {array.node.attr for array in (*target.coordinates, *target.params)}
+    nodes = graph.walk([target.log_density, target.holds], lambda node: node.free)
+    return {node: names.isdisjoint(node.free) for node in nodes if node.op == "host" and node.free}
+
+
+def fixed_calls(target: Target) -> dict[Node, Node]:
+    """The data node that stands for each call after `fix_calls`."""
+    calls = (call for call, is_fixed in calls_of(target).items() if is_fixed)
+    return {call: ir.data(f"call {number}", call.axes) for number, call in enumerate(calls)}
+
+
+def fix_calls(target: Target) -> Target:
+    """Make the calls that read only data into data, which they are while their modules do not learn."""
+    return target.with_density(*replace_calls([target.log_density, target.holds], fixed_calls(target)))
+
+
+def replace_calls(roots: Sequence[Node], results: Mapping[Node, Node]) -> list[Node]:
+    return graph.rewrite(roots, lambda node: results.get(node, node), lambda node: node.free and node not in results)
 
 
 def reduce_data(target: Target) -> Target:

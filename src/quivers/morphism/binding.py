@@ -15,9 +15,10 @@ from torch import Tensor
 from quivers import ir
 from quivers.backends.native import BoundFunction, NativeFunction
 from quivers.backends.torch import to_sorted
+from quivers.backends.torch_routines import split
 from quivers.data import Dataset, locate
 from quivers.errors import DataError, raise_all
-from quivers.ir import Array, Axes, Axis, Node, graph
+from quivers.ir import Array, Axis, Node, graph
 from quivers.ir.functions import where
 from quivers.ir.recurrences import SCAN
 from quivers.model.exogenous import labels_key
@@ -235,9 +236,3 @@ class Binding:
 
 def as_variables(inputs: Mapping[Array, Tensor]) -> dict[str, Tensor]:
     return {array.node.attr: to_sorted(values, array.axes) for array, values in inputs.items()}
-
-
-def split(rows: Tensor, layout: Sequence[Axes]) -> list[Tensor]:
-    """Cut each row into the arrays that lie end to end in it."""
-    parts = rows.split([ir.count(axes) for axes in layout], 1) if layout else ()
-    return [part.reshape(len(rows), *ir.shape(axes)) for part, axes in zip(parts, layout, strict=True)]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import threading
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -16,9 +17,9 @@ from torch import Tensor
 from torch.nn import Module
 
 from quivers.backends.torch import Evaluator, Instruction
-from quivers.backends.torch_rules import Variables
-from quivers.ir import Node
-from quivers.ir.ops import HOST
+from quivers.backends.torch_rules import Variables, call_each
+from quivers.ir import Node, shape
+from quivers.ir.ops import HOST, Host
 from quivers.torch_state import in_float64, untransformed
 
 # A "call" of the morphism leaves modules in the mode that they are in. So does "training" while it takes gradients,
@@ -44,15 +45,60 @@ class HostFunction:
         return owner if isinstance(owner, Module) else None
 
     def __call__(self, *operands: Tensor) -> Tensor:
-        module, mode = self.module, _mode.get()
+        module = self.module
         home = operands[0].device if operands else None
         weights = () if module is None else itertools.chain(module.parameters(), module.buffers())
         if (weight := next((each for each in weights if each.is_floating_point()), None)) is not None:
             operands = tuple(x.to(weight.dtype).to(weight.device) for x in operands)
-        keeps_mode = mode == "call" or (mode == "training" and torch.is_grad_enabled())
-        with nullcontext() if module is None or keeps_mode else evaluating(module):
+        with nullcontext() if module is None or _keeps_mode() else evaluating(module):
             result = self.function(*operands)
         return in_float64(result if isinstance(result, Tensor) else torch.as_tensor(result, dtype=torch.float64), home)
+
+
+class BatchedCall:
+    """Calls a function for all draws at once by `vmap`, where that does what a call for each would.
+
+    `vmap` refuses a function that it cannot follow, such as one that branches on a value.
+    """
+
+    def __init__(self, host: Host) -> None:
+        self._function, self._shape = host.function, shape(host.result_axes)
+        # Unknown until it has been tried.
+        self._can_map: bool | None = None if isinstance(host.function, HostFunction) else False
+
+    def __call__(self, operands: Sequence[Tensor]) -> Tensor:
+        """The operands and the result have a leading dimension of draws, which is 1 where they share a value."""
+        if self._can_map is not False and any(len(x) > 1 for x in operands) and not self._sees_each_draw():
+            try:
+                # Where `vmap` would loop by itself, it warns.
+                with nullcontext() if self._can_map else warnings.catch_warnings(action="error"):
+                    results, self._can_map = self._mapped(operands), True
+                return results.reshape(len(results), *self._shape)
+            except Exception:
+                self._can_map = False
+        results = call_each(self._function, operands)
+        return results.reshape(len(results), *self._shape)
+
+    def _mapped(self, operands: Sequence[Tensor]) -> Tensor:
+        dimensions = tuple(0 if len(x) > 1 else None for x in operands)
+        mapped = torch.vmap(self._function, dimensions, randomness="different")
+        return mapped(*((x if len(x) > 1 else x[0]).clone() for x in operands))
+
+    def _sees_each_draw(self) -> bool:
+        """Hooks do, and so do the running statistics of a module that is training."""
+        module = self._function.module if isinstance(self._function, HostFunction) else None
+        return module is not None and any(
+            part._forward_hooks or part._forward_pre_hooks or part._backward_hooks or _has_state(part)
+            for part in module.modules()
+        )
+
+
+def _keeps_mode() -> bool:
+    return (mode := _mode.get()) == "call" or (mode == "training" and torch.is_grad_enabled())
+
+
+def _has_state(module: Module) -> bool:
+    return bool(module._buffers) and module.training and _keeps_mode()
 
 
 @contextmanager
@@ -83,9 +129,15 @@ class HostEvaluator(Evaluator):
     results: dict[tuple[object, ...], tuple[Tensor, list[Tensor]]]
 
     def run(self, roots: Sequence[Node], variables: Variables, in_part: bool = False) -> list[Tensor]:
+        with self.hosting():
+            return super().run(roots, variables, in_part)
+
+    @contextmanager
+    def hosting(self) -> Iterator[None]:
+        """Functions that are called within this take its mode."""
         token = _mode.set(self.mode)
         try:
-            return super().run(roots, variables, in_part)
+            yield
         finally:
             _mode.reset(token)
 

@@ -28,7 +28,7 @@ from quivers.morphism.data_checks import (
 )
 from quivers.morphism.simulate import simulate
 from quivers.morphism.state import ProgramModule, initialise
-from quivers.torch_state import CPU, uncompiled, untransformed, working_device
+from quivers.torch_state import CPU, chosen_device, uncompiled, untransformed, working_device
 
 Labels = Mapping[str, tuple[Label, ...]]
 
@@ -220,7 +220,7 @@ class Morphism(ProgramModule):
     def _device(self, *sources: Any) -> torch.device:
         tensors = (*tensors_in(sources), *tensors_in(self._parameters))
         devices = (working_device(tensor.device) for tensor in tensors if not tensor.is_cpu)
-        return next((device for device in devices if device != CPU), CPU)
+        return chosen_device.get() or next((device for device in devices if device != CPU), CPU)
 
     def _for_call(self, binding: Binding, inputs: Inputs, batch: tuple[int, ...]) -> Binding:
         """With modules in their own mode, and whole batches of inputs in place of their first state."""

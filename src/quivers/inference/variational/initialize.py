@@ -236,7 +236,7 @@ class Initializer:
         """With a posterior that follows the parameters as they learn, if its own does."""
         if not self.posterior.training or used.posterior.training:
             return used
-        binding, backend, passes = used.posterior.binding, used.posterior.backend, used.posterior.passes
+        binding, backend, passes = used.posterior.binding, self.posterior.backend, used.posterior.passes
         return replace(used, posterior=Posterior.of(binding, backend, True, passes))
 
     def _lowest(

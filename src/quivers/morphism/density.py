@@ -1,0 +1,167 @@
+"""A target's log density as torch sees it: compiled pieces, with the user's functions called between them.
+
+Each call's result becomes one more input of the pieces after it. Autograd joins them up, so it records a few operations
+besides the function's own, however long the program is.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from quivers import ir
+from quivers.backends.native.expansions import vectorise_powers
+from quivers.backends.torch_function import TorchFunction
+from quivers.backends.torch_routines import NativeCall, Routine, RowFunction, joined, split
+from quivers.ir import Array, Node, graph
+from quivers.ir.functions import where
+from quivers.ir.gradient import find_guards, gradient
+from quivers.ir.ops import HOST, Host
+from quivers.model.passes import replace_calls
+from quivers.model.target import Passes, Target
+from quivers.morphism.binding import Binding
+from quivers.morphism.host_functions import BatchedCall
+
+_HIDDEN_UNITS = 64
+
+
+@dataclass(frozen=True)
+class _Call:
+    """The `routine` gives those of the operands that vary, in the order in which the function has their axes."""
+
+    host: Host
+    operands: tuple[Array, ...]
+    routine: Routine | None
+    # Which of the arrays in a row that reads.
+    reads: tuple[int, ...]
+    batched: BatchedCall
+
+
+class Pieces:
+    """A row's arrays are the coordinates, the params and each call's result. `last` reads them all.
+
+    It gives the log density and then its gradient in the row, unless the density is left `unsummed`.
+    """
+
+    def __init__(self, target: Target, natively: bool) -> None:
+        roots, self.unsummed = [target.log_density, target.holds], target.unsummed
+        self.inputs = [*target.coordinates, *target.params]
+        moving, results = {array.node for array in self.inputs}, dict[Node, Node]()
+        self.calls: list[_Call] = []
+        for node in graph.walk(roots, lambda node: node.free):
+            if node.op == "host" and node.free:
+                host = HOST.of(node)
+                self.calls.append(self._call(host, replace_calls(node.args, results)))
+                results[node] = ir.variable(ir.fresh_name("result"), node.axes)
+                self.inputs.append(Array(results[node], host.result_axes))
+        self.num_coordinates = len(target.coordinates)
+        self.calls_read_positions = any(at < self.num_coordinates for call in self.calls for at in call.reads)
+        density, holds = replace_calls(roots, results)
+        # One solve gives a differential equation's value and gradient only if one function holds both.
+        self.are_native = natively or any(node.op == "ode" for node in graph.walk(roots, lambda node: node.free))
+        wanted = [] if self.unsummed else self.inputs
+        # A function's result may stay at 0, as data do.
+        parts = gradient(density, [array.node for array in wanted], find_guards([density], moving))
+        nodes = [where(holds, density, -math.inf), *parts]
+        layout = [self.unsummed, *(array.axes for array in wanted)]
+        outputs = map(Array, vectorise_powers(nodes) if self.are_native else nodes, layout)
+        self.last = Routine(tuple(self.inputs), tuple(outputs))
+
+    def _call(self, host: Host, args: Sequence[Node]) -> _Call:
+        operands = tuple(map(Array, args, host.operand_axes))
+        varying = tuple(array for array in operands if array.node.free)
+        names = frozenset().union(*(array.node.free for array in varying))
+        reads = tuple(at for at, array in enumerate(self.inputs) if array.node.free <= names)
+        inputs = tuple(self.inputs[at] for at in reads)
+        return _Call(host, operands, None if inputs == varying else Routine(inputs, varying), reads, BatchedCall(host))
+
+
+class Density:
+    """The pieces on one set of data. They are native with `natively`, and else they run on the data's device."""
+
+    def __init__(self, binding: Binding, passes: Passes, natively: bool) -> None:
+        self._evaluator, key = binding.evaluator, ("pieces", natively, passes)
+        self._pieces = binding.instance.cached(key, lambda: Pieces(binding.target(passes), natively))
+        self._bound: dict[Routine, NativeCall | TorchFunction] = {}
+        self.device = torch.device("cpu") if self._pieces.are_native else binding.device
+        self.calls_read_positions = self._pieces.calls_read_positions
+        self._fixed = [
+            {array: self._evaluator.array(array) for array in call.operands if not array.node.free}
+            for call in self._pieces.calls
+        ]
+
+    @property
+    def failed_solves(self) -> int:
+        return sum(function.failed_solves for function in self._bound.values())
+
+    @property
+    def largest(self) -> int:
+        """About how many elements the largest array has for each row. A network's layers are guessed at."""
+        last = self.bind(self._pieces.last)
+        sizes = (
+            ir.count(axes) for call in self._pieces.calls for axes in (*call.host.operand_axes, call.host.result_axes)
+        )
+        own = last.largest if isinstance(last, TorchFunction) else sum(ir.count(a.axes) for a in self._pieces.inputs)
+        return max(own, _HIDDEN_UNITS * max(sizes, default=0), 1)
+
+    def bind(self, routine: Routine) -> NativeCall | TorchFunction:
+        if routine not in self._bound:
+            self._bound[routine] = (NativeCall if self._pieces.are_native else TorchFunction)(routine, self._evaluator)
+        return self._bound[routine]
+
+    def with_gradient(self, parts: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        """From the positions and the params: the rows, which autograd can follow back, and `last`'s outputs there."""
+        rows = self._rows(parts)
+        return rows, self.bind(self._pieces.last)(rows)
+
+    def __call__(self, parts: Sequence[Tensor]) -> Tensor:
+        """The log density, for autograd."""
+        if self._pieces.unsummed:
+            return _Piece.apply(self.bind, self._pieces.last, self._rows(parts))
+        return _GivenGradient.apply(*self.with_gradient(parts))
+
+    def _rows(self, parts: Sequence[Tensor]) -> Tensor:
+        parts = [x.to(self.device) for x in parts]
+        if not self._pieces.calls:
+            return joined(parts)
+        (positions, *params), coordinates = parts, self._pieces.inputs[: self._pieces.num_coordinates]
+        arrays = [*split(positions, [array.axes for array in coordinates]), *params]
+        for call, fixed in zip(self._pieces.calls, self._fixed, strict=True):
+            varying = [arrays[at] for at in call.reads]
+            if call.routine:
+                rows = _Piece.apply(self.bind, call.routine, joined(varying))
+                varying = split(rows, [array.axes for array in call.routine.outputs])
+            waiting = iter(varying)
+            operands = [fixed[array] if array in fixed else next(waiting) for array in call.operands]
+            with self._evaluator.hosting():
+                arrays.append(call.batched(operands).to(self.device))
+        return joined([positions, *arrays[len(coordinates) :]])
+
+
+class _Piece(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, bind: Callable[[Routine], RowFunction], routine: Routine, rows: Tensor) -> Tensor:
+        ctx.bind, ctx.routine = bind, routine
+        ctx.save_for_backward(rows)
+        return bind(routine)(rows)
+
+    @staticmethod
+    def backward(ctx: Any, *adjoints: Tensor) -> tuple[None, None, Tensor]:
+        pulled = ctx.bind(ctx.routine.pulled_back((True,) * len(ctx.routine.inputs)))
+        return None, None, pulled(torch.cat([*ctx.saved_tensors, *adjoints], 1))
+
+
+class _GivenGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, outputs: Tensor) -> Tensor:
+        ctx.gradients = outputs[:, 1:]
+        return outputs[:, 0].clone()
+
+    @staticmethod
+    def backward(ctx: Any, *adjoints: Tensor) -> tuple[Tensor, None]:
+        return adjoints[0][:, None] * ctx.gradients, None
