@@ -8,13 +8,12 @@ from collections.abc import Sequence
 from quivers.backends.native.buffers import Buffer, MemoryLayout
 from quivers.backends.native.emit import Emitter
 from quivers.backends.native.llvm import ALIGNMENT, FLOAT, INT, POINTER, LLVMValue
-from quivers.backends.native.math import call_c
 from quivers.backends.native.schedule import Schedule
 from quivers.ir import Array, Axes, Axis, Node, const, count, graph, iota
+from quivers.ir.forms import affine
 from quivers.ir.functions import equal
 from quivers.ir.nodes import fresh_name, variable
 from quivers.ir.ode import ODE, ODE_ADJOINT, Ode, Operands, System, flat_position, operand_offsets, with_modes
-from quivers.ir.ops import KERNEL_ARITY
 from quivers.ir.simplify import simplify
 from quivers.ir.tangents import tangents
 
@@ -48,6 +47,8 @@ class _Routines:
         self.inputs = [Array(x, x.axes) for x in inputs]
 
         [derivative], levels = simplify([derivative]), [each.level for each in switches]
+        self.levels_read_state = any(level.free & state.free for level in levels)
+        self.levels_are_linear = not self.levels_read_state and all(affine(x, system.time.free) for x in levels)
         [jacobian] = tangents([derivative], {state: equal(iota(across), flat_position(state.axes))})
         self.outputs = {
             "derivative": [Array(derivative, state.axes)],
@@ -125,13 +126,14 @@ def _values(record: LLVMValue, attr: Ode, rows: Axes) -> Buffer:
 
 
 def _solve(emitter: Emitter, record: LLVMValue) -> None:
-    from quivers.backends.compilation import kernel_address  # numba is slow to import, and few programs need it
+    from quivers.backends.compilation import routine_address  # numba is slow to import, and few programs need it
     from quivers.backends.ode.solver import solve
 
     b = emitter.b
-    address = b.cast("uitofp", b.cast("ptrtoint", record, INT), FLOAT)
-    unused = [b.constant(0.0)] * KERNEL_ARITY
-    emitter.count_failures(call_c(b, f"inttoptr (i64 {kernel_address(solve)} to ptr)", address, *unused))
+    failures = b.emit(
+        f"call i64 inttoptr (i64 {routine_address(solve)} to ptr)({b.cast('ptrtoint', record, INT)})", INT
+    )
+    emitter.count_failures(b.cast("sitofp", failures, FLOAT))
 
 
 def _fill(emitter: Emitter, buffer: Buffer, node: Node) -> None:
@@ -158,6 +160,8 @@ class _SolverCall:
             "columns": routines.columns,
             "state_columns": routines.state_columns,
             "num_modes": routines.num_modes,
+            "levels_read_state": routines.levels_read_state,
+            "levels_are_linear": routines.levels_are_linear,
             "num_groups": count(attr.groups),
             "num_rows": self.num_rows,
             "num_doses": self.num_doses,

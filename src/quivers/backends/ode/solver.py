@@ -28,7 +28,8 @@ from quivers.backends.ode.steps import (
     update_jacobian,
 )
 
-_SAFETY, _LEAST_GROWTH, _MOST_GROWTH = 0.9, 0.2, 6.0
+_SAFETY, _LEAST_GROWTH, _MOST_GROWTH = 0.87, 0.2, 6.0
+_BITS_OF_ONE = 0x3FF << 52
 # The method is reviewed after so many steps, by the step size times the Jacobian's spectral radius. An explicit step is
 # unstable from about 3. At tight tolerances stiffness holds it well below that, which shows only in a long crawl.
 _REVIEW_STEPS, _STIFF, _NOT_STIFF, _CRAWLING = 16, 2.0, 1.0, 0.1
@@ -65,9 +66,9 @@ def vector_width(size: int, columns: int) -> int:
     return -(-size * (1 + columns) // LANES)
 
 
-def solve(address: float, _a: float, _b: float, _c: float, _d: float) -> float:
-    """Solve for the record at `address`, and count the systems that fail. It has the signature of a kernel."""
-    s = solver_at(np.int64(address))
+def solve(address: int) -> int:
+    """Solve for the record at `address`, and count the systems that fail."""
+    s = solver_at(address)
     order, events = integers(s.order), s.num_doses + s.num_rows
     _sort_events(s)
     failures = first = 0
@@ -81,7 +82,7 @@ def solve(address: float, _a: float, _b: float, _c: float, _d: float) -> float:
             failures += 1
             _mark_failed(s, first, last)
         first = stop
-    return float(failures)
+    return failures
 
 
 # Events: the doses, and then the rows
@@ -358,7 +359,7 @@ def _advance(s: Solver, wanted: float, limit: float) -> bool:
         if s.steps > s.max_steps or not s.taken > 0.0:
             return False
         ratio = implicit_step(s, end) if s.is_stiff else explicit_step(s, end)
-        growth = min(max(_SAFETY * ratio ** (-0.25 if s.is_stiff else -0.2), _LEAST_GROWTH), most_growth)
+        growth = min(max(_SAFETY * _rough_power(ratio, -0.25 if s.is_stiff else -0.2), _LEAST_GROWTH), most_growth)
         if ratio <= 1.0:
             break
         if s.taken < _SHORTEST_STEP * abs(s.time):
@@ -369,7 +370,7 @@ def _advance(s: Solver, wanted: float, limit: float) -> bool:
     if end == bound:
         s.steps -= 1
         s.review_at -= 2
-    s.time = _first_switch(s, end, True) if s.num_modes else end
+    s.time = _first_switch(s, end, True) if s.levels_read_state else end
     copy(s, s.current, s.proposal)
     copy(s, s.rate, stage(s, STAGES - 1))
     if s.time < end:
@@ -377,6 +378,16 @@ def _advance(s: Solver, wanted: float, limit: float) -> bool:
         copy(s, s.current, s.point)
         differentiate(s, s.time, s.rate)
     return True
+
+
+@inlined
+def _rough_power(x: float, power: float) -> float:
+    """Up to 8% too large, for a power just below 0. A float's bits are about linear in its logarithm.
+
+    The next step waits for this, and `pow` took a tenth of a small system's time.
+    """
+    bits = np.float64(x).view(np.int64) - _BITS_OF_ONE
+    return np.int64(_BITS_OF_ONE + np.int64(power * bits)).view(np.float64)  # type: ignore[return-value]
 
 
 @inlined
@@ -441,7 +452,7 @@ def _before_switch(s: Solver, end: float) -> float:
     """Shorten a step until time alone moves each level almost linearly within it, and then to the first switch."""
     modes, levels = s.num_modes, doubles(s.levels)
     copy(s, s.point, s.current)
-    while True:
+    while not s.levels_are_linear:
         if s.time < s.time + s.straight < end:
             end = s.time + s.straight
         length, bend = end - s.time, 0.0
@@ -456,10 +467,10 @@ def _before_switch(s: Solver, end: float) -> float:
                 if gap > bend * size:
                     bend = gap / size
         if bend < _MOST_BEND or length < _SHORTEST_PROBED * s.span or s.time + 0.25 * length == s.time:
+            # Growing slowly keeps the probes of a periodic level from falling in line by chance.
+            s.straight = max(s.straight, (2.0 if bend > _ROUNDING else _MOST_GROWTH) * length)
             break
         s.straight = 0.5 * length
-    # Growing slowly keeps the probes of a periodic level from falling in line by chance.
-    s.straight = max(s.straight, (2.0 if bend > _ROUNDING else _MOST_GROWTH) * length)
     return _first_switch(s, end, False)
 
 

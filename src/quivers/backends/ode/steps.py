@@ -35,6 +35,8 @@ _INTEGERS = (
     *("size", "columns", "width", "num_modes", "num_groups", "num_rows"),
     *("num_doses", "num_parameters", "state_columns", "max_steps"),
     *("is_adjoint", "times_move", "doses_move"),
+    # Whether any switch's level reads the state, and whether all are linear in time and read nothing else that changes.
+    *("levels_read_state", "levels_are_linear"),
     # The operands. `places` has the offset, size and first column (or −1) of each parameter.
     *("operands", "gradients", "values", "places", "times", "row_groups"),
     *("initial", "start", "dose_times", "dose_groups", "amounts"),
