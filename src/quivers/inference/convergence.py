@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -18,6 +19,8 @@ from quivers.inference.posterior import Posterior, coordinate_owners, leading_co
 from quivers.model.passes import UNCONSTRAINED
 from quivers.model.target import Passes
 from quivers.morphism import Binding
+from quivers.results.compiled.moments import half_chains
+from quivers.results.diagnostics import screened_mixing
 from quivers.results.draws import Draws
 from quivers.results.ranges import narrow_ranges, uncrossed_cuts
 
@@ -50,7 +53,10 @@ _NO_R_HAT, _NO_ESS = Worst(1.0), Worst(math.inf)
 
 @dataclass(frozen=True)
 class Findings:
-    """`frozen`, `runaway` and `sticky` name a latent, if there is one. `ranges` are warnings of ends that bind."""
+    """`frozen`, `runaway` and `sticky` name a latent, if there is one. `ranges` are warnings of ends that bind.
+
+    Where R-hat or an ESS passes with room to spare, its value may be that of thinned draws.
+    """
 
     shape: tuple[int, int]
     diverged: int
@@ -175,8 +181,9 @@ def examine(
     if not chains.positions.shape[2]:
         return findings
     names = list(draws.latents)
+    screen = functools.partial(screened_mixing, most_r_hat=MAX_R_HAT, least_ess=findings.wanted_ess)
     with ThreadPoolExecutor(num_threads or usable_cores()) as threads:
-        r_hat, bulk, tail, size = np.hstack(list(threads.map(_by_element, draws.blocks(names))))
+        r_hat, bulk, tail, size = np.hstack(list(threads.map(screen, draws.blocks(names))))
 
     def worst(values: np.ndarray, sign: float) -> Worst:
         """An element that is constant, like the diagonal of a correlation matrix, has no diagnostics."""
@@ -185,7 +192,8 @@ def examine(
 
     passes = posterior.passes if posterior else UNCONSTRAINED
     owners = coordinate_owners(draws.binding, passes)
-    low, high = chains.positions.min(1), chains.positions.max(1)
+    halves = half_chains(chains.positions, chains.positions[0, 0])
+    low, high = np.minimum(halves.low[::2], halves.low[1::2]), np.maximum(halves.high[::2], halves.high[1::2])
     is_frozen = (high - low <= _FROZEN_FLOATS * np.spacing(np.abs(high))).any(0)
     findings = replace(
         findings,
@@ -203,11 +211,6 @@ def examine(
     if has_overflowed.any():
         return replace(findings, runaway=_element(draws, int(has_overflowed.argmax())))
     return findings
-
-
-def _by_element(columns: np.ndarray) -> np.ndarray:
-    """R-hat, the bulk and tail ESS, and the largest size."""
-    return np.stack([*diagnostics.mixing(columns), np.maximum(columns.max((0, 1)), -columns.min((0, 1)))])
 
 
 def _element(draws: Draws, at: int) -> str:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from quivers.results.compiled.moments import half_chains
 from quivers.results.compiled.ranks import rank_normalise
 from quivers.util import cached_property
 
@@ -18,6 +19,9 @@ _FEWEST_DRAWS = 4
 _CHUNK_VALUES = 2**16  # Columns are taken a few at a time, so that temporaries stay in the cache.
 _DIRECT_LAGS = (6, 16, 48)
 _TAIL = 0.05
+# A screen ranks at least so many draws of each chain. It passes a column with this share of the limit on R-hat − 1, and
+# this multiple of the ESS that is wanted.
+_SCREENED, _R_HAT_SHARE, _ESS_MARGIN = 333, 0.5, 1.5
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +42,29 @@ def diagnose(draws: np.ndarray) -> Diagnostics:
 def mixing(draws: np.ndarray) -> list[np.ndarray]:
     """R-hat, the bulk ESS and the tail ESS, which share their ranking."""
     return _by_column(draws, _Columns.r_hat, _Columns.ess_bulk, _Columns.ess_tail)
+
+
+def screened_mixing(draws: np.ndarray, most_r_hat: float, least_ess: float) -> np.ndarray:
+    """`mixing` and the largest size, by column. The first three are exact only for columns that come near the limits.
+
+    Ranking is most of the cost. So it is spared for a column whose thinned draws pass with room to spare, and in which
+    all the draws give the chains the same mean and the same spread. That column has the figures of its thinned draws.
+    """
+    length, limit = draws.shape[1], 1 + _R_HAT_SHARE * (most_r_hat - 1)
+    found, stride = np.empty((4, draws.shape[2])), length // _SCREENED
+    with np.errstate(all="ignore"):
+        halves = half_chains(draws, draws[:, :: length // 16 + 1].mean((0, 1)))
+        found[3] = np.where(np.isnan(halves.absolute_deviation), np.nan, np.maximum(halves.high, -halves.low)).max(0)
+        is_clear = np.full(draws.shape[2], stride > 1)
+        for means in halves.deviation, halves.absolute_deviation:
+            within = (halves.squared_deviation - means**2).mean(0)
+            is_clear &= means.var(0, ddof=1) < (limit**2 - 1 + 2 / length) * within
+    if is_clear.any():
+        found[:3] = mixing(draws[:, ::stride])
+        is_clear &= (found[0] < limit) & (found[1:3].min(0) > _ESS_MARGIN * least_ess)
+    if not is_clear.all():
+        found[:3, ~is_clear] = mixing(draws[:, :, ~is_clear] if is_clear.any() else draws)
+    return found
 
 
 def r_hat(draws: np.ndarray) -> np.ndarray:
