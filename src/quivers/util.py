@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import gc
 import math
+from collections.abc import Iterator
 from numbers import Integral, Real
 from typing import TYPE_CHECKING
 
 from quivers.errors import InferenceError
+
+# A full pass of the garbage collector waits for so many partial ones, so that a loop of calls still gets some.
+_PARTIAL_PASSES = 1000
 
 if TYPE_CHECKING:
     cached_property = functools.cached_property
@@ -21,6 +27,20 @@ else:
 
         def __get__(self, instance, owner=None):
             return self if instance is None else vars(instance).setdefault(self.attrname, self.func(instance))
+
+
+@contextlib.contextmanager
+def fewer_full_collections() -> Iterator[None]:
+    """A pass of the garbage collector over all that torch and numba have imported takes longer than a small fit."""
+    young, middle, old = gc.get_threshold()
+    if old >= _PARTIAL_PASSES:  # As within another such call, which will restore it.
+        yield
+        return
+    gc.set_threshold(young, middle, _PARTIAL_PASSES)
+    try:
+        yield
+    finally:
+        gc.set_threshold(young, middle, old)
 
 
 def require_count(name: str, value: object, least: int, most: float = math.inf) -> None:

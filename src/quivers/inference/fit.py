@@ -30,7 +30,7 @@ from quivers.model.passes import CONSTRAINED
 from quivers.morphism import Morphism
 from quivers.results.result import Result
 from quivers.torch_state import check_device, computing_on, seed_or_default
-from quivers.util import require_count, require_positive
+from quivers.util import fewer_full_collections, require_count, require_positive
 
 # Held weights count as untrained if one step gains so many nats, on average over so many draws.
 _UNTRAINED, _PROBES = 3.0, 16
@@ -39,6 +39,7 @@ _STEPS = [0.5**power for power in range(-4, 24)]
 METHODS = ("nuts", "svi", "pathfinder")
 
 
+@fewer_full_collections()
 def fit(
     model: ModelLike,
     data: Any = None,

@@ -126,6 +126,10 @@ class Posterior(ABC):
     def compiled(self) -> CompiledDensity:
         """For the sampler. It is valid while this object lives."""
 
+    def for_calls(self, calls: float) -> Posterior:
+        """The same, for a caller that evaluates it at only about so many positions. It may compile sooner."""
+        return self
+
     @cached_property
     def plates(self) -> list[np.ndarray]:
         """The places in a position of latents that share their axes, each of shape (latents, elements).
@@ -165,6 +169,11 @@ class NativePosterior(Posterior):
     @property
     def failed_solves(self) -> int:
         return self.function.failed_solves
+
+    def for_calls(self, calls: float) -> Posterior:
+        other = object.__new__(type(self))
+        vars(other).update(vars(self), function=self.function.for_calls(calls))
+        return other
 
     def evaluate(self, positions: np.ndarray, learn: bool = False) -> tuple[np.ndarray, np.ndarray]:
         if not self.training:

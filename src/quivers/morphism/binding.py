@@ -21,6 +21,7 @@ from quivers.errors import DataError, raise_all
 from quivers.ir import Array, Axis, Node, graph
 from quivers.ir.functions import where
 from quivers.ir.recurrences import SCAN
+from quivers.ir.sparse import SIGNATURES
 from quivers.model.exogenous import labels_key
 from quivers.model.model import Held, Model, Requirement
 from quivers.model.passes import LOG_JOINT, MARGINAL, UNCONSTRAINED
@@ -31,8 +32,11 @@ from quivers.morphism.state import ProgramModule
 from quivers.torch_state import in_float64, untransformed
 
 # Torch works on about this many elements at a time, and past the second figure compiling pays for itself.
-_CHUNK_ELEMENTS, _WORTH_COMPILING = 2**22, 3e7
-_ELEMENTS_PER_STEP = 20_000
+_CHUNK_ELEMENTS, _WORTH_COMPILING = 2**22, 1.5e7
+# What torch pays, in elements: for a step of a scan, for each draw's call of a sparse kernel, and for a lookup.
+_ELEMENTS_PER_STEP, _ELEMENTS_PER_CALL, _ELEMENTS_PER_LOOKUP = 20_000, 1500, 3
+# Native code takes few enough at a time that they stay in the cache.
+_NATIVE_CHUNK_ELEMENTS = 2**17
 
 
 def bind_dataset(
@@ -204,13 +208,12 @@ class Binding:
         sizes = [ir.count(node.axes) for node in nodes] + [ir.count(array.axes) for array in outputs]
         scans = ((node, SCAN.of(node)) for node in nodes if node.op == "scan")
         steps = sum(len(graph.dependents(node.args, {scan.name})) * scan.axis.size for node, scan in scans)
-        work = count * sum(ir.count(node.axes) for node in nodes if node.op != "variable") + _ELEMENTS_PER_STEP * steps
-        function = None
+        work = count * sum(map(_work_in_torch, nodes)) + _ELEMENTS_PER_STEP * steps
+        function, step = None, _CHUNK_ELEMENTS // max(sizes, default=1) + 1
         if self.runs_natively and work > _WORTH_COMPILING:
             key = (tuple(outputs), tuple(inputs))
-            function = self.native(key, lambda: NativeFunction(ir.const(0.0), outputs, list(inputs)))
-            sizes = [function.function.input_size, function.function.output_size]
-        step = _CHUNK_ELEMENTS // max(sizes, default=1) + 1
+            function = self.native(key, lambda: NativeFunction(ir.const(0.0), outputs, list(inputs))).for_calls(count)
+            step = _NATIVE_CHUNK_ELEMENTS // max(function.function.input_size, function.function.output_size, 1) + 1
         for start in range(0, max(count, 1), step):
             rows = min(step, count - start)
             part = {a: x.detach().expand(count, *x.shape[1:])[start : start + rows] for a, x in inputs.items()}
@@ -232,6 +235,13 @@ class Binding:
                 result[start : start + len(part)] = part
             start += len(chunk[0])
         return results
+
+
+def _work_in_torch(node: Node) -> int:
+    """For one draw, in elements."""
+    if node.op in ("gather", "scatter"):
+        return _ELEMENTS_PER_LOOKUP * max(ir.count(node.axes), ir.count(node.args[0].axes))
+    return ir.count(node.axes) * (node.op != "variable") + _ELEMENTS_PER_CALL * (node.op in SIGNATURES)
 
 
 def as_variables(inputs: Mapping[Array, Tensor]) -> dict[str, Tensor]:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import ctypes
 import functools
+import math
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -52,6 +54,8 @@ WORK_PER_CALL = 5e8
 _SUBROUTINE_RUNS = 100
 # A whole fit spends less time in a function of fewer operations than optimising it would take.
 _WORTH_OPTIMISING = 2000
+# Optimising a function takes about as long as so many operations do.
+_OPTIMISING_WORK = 1e8
 
 
 class NativeFunction:
@@ -95,8 +99,13 @@ class NativeFunction:
         is_tiny = self._runs * self.cost < _WORTH_OPTIMISING
         return llvm.Code(self.text, self.processor, is_tiny)
 
-    def address(self, name: str = "one") -> int:
-        return self._code.address(name)
+    @cached_property
+    def _quick_code(self) -> llvm.Code:
+        return llvm.Code(self.text, self.processor, quickly=True)
+
+    def address(self, name: str = "one", calls: float = math.inf) -> int:
+        """The first request compiles it, and does so quickly if only a few `calls` are expected."""
+        return (self._quick_code if calls * self.cost < _OPTIMISING_WORK else self._code).address(name)
 
 
 class DataEvaluator(Protocol):
@@ -117,7 +126,18 @@ class BoundFunction:
         for value, (_, start, layout) in zip(values, function.hoisted, strict=True):
             layout.pack(value[0].numpy(force=True), self.data[start : start + layout.size])
         self.memory = self.data.ctypes.data, self._scratch.ctypes.data
-        self.many = _MANY(function.address("many"))
+        self._calls = math.inf
+
+    def for_calls(self, calls: float) -> BoundFunction:
+        """The same on the same memory, for a caller that needs only about so many rows."""
+        other = copy.copy(self)
+        other._calls = calls
+        vars(other).pop("many", None)
+        return other
+
+    @cached_property
+    def many(self) -> Any:
+        return _MANY(self.function.address("many", self._calls))
 
     def __call__(self, inputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The value and the outputs for each row of inputs."""

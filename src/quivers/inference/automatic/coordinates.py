@@ -34,6 +34,8 @@ from quivers.morphism import Binding
 from quivers.morphism.binding import as_variables
 
 _PROBES = 32
+# The searches for an improper direction and for symmetries take about so many gradients.
+_CHECKS = 2000
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,11 @@ def _in(change: Change, plain: Posterior) -> Coordinates:
         binding, passes = change.applied(plain.binding)
         posterior = Posterior.of(binding, plain.backend, passes=passes)
     return Coordinates(posterior, ", ".join(change.descriptions), change.has_fuller_form, change.sites)
+
+
+def probed(plain: Posterior, used: Coordinates) -> Posterior:
+    """The plain posterior for a few checks, which do not repay optimising its code unless it is sampled too."""
+    return plain if used.posterior is plain else plain.for_calls(_CHECKS)
 
 
 def can_adapt(plain: Posterior) -> bool:

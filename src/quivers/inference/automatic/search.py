@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from quivers.inference.automatic import coordinates
-from quivers.inference.automatic.coordinates import Coordinates
+from quivers.inference.automatic.coordinates import Coordinates, probed
 from quivers.inference.automatic.rounding import LOST_DIGITS, loses_digits, paths_lose_digits
 from quivers.inference.automatic.steering import SteeredRun, Window, most_draws, next_count
 from quivers.inference.convergence import examine
@@ -100,7 +100,7 @@ class _Search:
             return self._one_mode(np.empty((settings.num_chains, 0)))
         paths = self._paths()
         places = self.first.to_plain(paths.normals.mean[paths.kept])
-        if found := improper(self.plain, np.concatenate([places, self.first.to_plain(paths.ends)])):
+        if found := improper(probed(self.plain, self.first), np.concatenate([places, self.first.to_plain(paths.ends)])):
             return self._glimpse(paths.starts(settings.num_chains), found)
 
         if paths_lose_digits(self.first.posterior, paths):
@@ -231,7 +231,7 @@ class _Search:
             notes = (f"Sampled {used.description}.", *notes)
         if symmetries(self.plain.binding) and positions.size:
             rows = used.to_plain(np.concatenate(positions), self.seed)
-            relabelling = Relabelling(self.plain, rows)
+            relabelling = Relabelling(probed(self.plain, self.first), rows)
             posterior, positions = self.plain, relabelling(rows).reshape(*positions.shape[:2], -1)
             notes = (*relabelling.notes, *notes)
         found = Draws.at(posterior.binding, positions, self.seed, posterior.passes)
@@ -269,7 +269,7 @@ class _Search:
 
     def _relabel(self, places: np.ndarray) -> Relabel | None:
         """Of positions in the first coordinates, to the copy that suits some plain ones."""
-        relabelling, first = Relabelling(self.plain, places), self.first
+        relabelling, first = Relabelling(probed(self.plain, self.first), places), self.first
         return (lambda rows: first.from_plain(relabelling(first.to_plain(rows)))) if relabelling else None
 
     def _compared(self, latest: _Round) -> np.ndarray:

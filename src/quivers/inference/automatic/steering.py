@@ -14,7 +14,7 @@ import numpy as np
 
 from quivers.backends.native.function import one_blas_thread
 from quivers.inference.automatic import coordinates
-from quivers.inference.automatic.coordinates import Coordinates
+from quivers.inference.automatic.coordinates import Coordinates, probed
 from quivers.inference.automatic.rounding import loses_digits
 from quivers.inference.automatic.soft_directions import with_soft_directions
 from quivers.inference.convergence import MIN_BFMI, MIN_ESS_PER_CHAIN, Findings
@@ -213,7 +213,7 @@ class SteeredRun:
         stride = math.ceil(recent.shape[0] * recent.shape[1] * self.plain.dimension / _MOST_REVIEWED)
         recent = recent[:, ::-1][:, :: max(min(stride, recent.shape[1] // 8), 1)][:, ::-1]
         seed = int(self.random.integers(2**62))
-        rows = relabel(self.plain, self.used.to_plain(np.concatenate(recent), seed))
+        rows = relabel(probed(self.plain, self.used), self.used.to_plain(np.concatenate(recent), seed))
         is_finite = np.isfinite(rows).all(1)
         if is_finite.sum() < 2:
             return
