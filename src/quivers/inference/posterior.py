@@ -42,6 +42,8 @@ from quivers.morphism.density import Density
 from quivers.torch_state import in_float64
 from quivers.util import cached_property
 
+# What the passes and LLVM spend for each line of native code, in the units of `cost`.
+_LINE_COST = 2e6
 BACKENDS = ("auto", "native", "torch")
 _ELEMENTS_AT_ONCE = 2**24
 # In operations on one core: a call of a Python function, and a round trip to a device that is this much faster.
@@ -126,6 +128,11 @@ class Posterior(ABC):
     def compiled(self) -> CompiledDensity:
         """For the sampler. It is valid while this object lives."""
 
+    @property
+    def compiling_cost(self) -> float:
+        """As many operations as take about the time that making it did."""
+        return 0.0
+
     def for_calls(self, calls: float) -> Posterior:
         """The same, for a caller that evaluates it at only about so many positions. It may compile sooner."""
         return self
@@ -169,6 +176,10 @@ class NativePosterior(Posterior):
     @property
     def failed_solves(self) -> int:
         return self.function.failed_solves
+
+    @property
+    def compiling_cost(self) -> float:
+        return _LINE_COST * self.function.function.text.count("\n")
 
     def for_calls(self, calls: float) -> Posterior:
         other = object.__new__(type(self))

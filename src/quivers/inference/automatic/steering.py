@@ -17,6 +17,7 @@ from quivers.inference.automatic import coordinates
 from quivers.inference.automatic.coordinates import Coordinates, probed
 from quivers.inference.automatic.rounding import loses_digits
 from quivers.inference.automatic.soft_directions import with_soft_directions
+from quivers.inference.automatic.whitening import num_observed
 from quivers.inference.convergence import MIN_BFMI, MIN_ESS_PER_CHAIN, Findings
 from quivers.inference.diagnostics import e_bfmi, ess_bulk, mixing
 from quivers.inference.nuts import Chains
@@ -25,8 +26,14 @@ from quivers.inference.posterior import Posterior, leading_coordinates
 from quivers.inference.relabel import relabel, symmetries
 from quivers.inference.sampling import PosteriorRun
 
-# The first round takes the most draws that cost no more than so many operations.
-_FIRST_DRAWS = ((2500, 2e10), (1000, 6e11), (400, math.inf))
+# The first round has the usual draws, or the fewest if those would take more than so many operations.
+_USUAL_DRAWS, _FEWEST_DRAWS, _COSTLY = 1000, 400, 6e11
+# It has up to so many while they take so many operations, and up to the most while they take less than came before.
+_MORE_DRAWS, _BRIEF, _MOST_FIRST_DRAWS, _DRAWS_STEP = 2500, 4e10, 10_000, 500
+# The work in Python before any draw; and what is spent around each step, each draw, and each value of a draw.
+_SETUP_COST, _AROUND_STEP, _DRAW_COST, _VALUE_COST = 8e8, 4000, 2e4, 500
+# Beyond `_MORE_DRAWS`, the latents and the replicates of all the draws are at most so many values.
+_HANDY_VALUES = 1e7
 MOST_DRAWS, _MOST_VALUES = 50_000, 2.5e8
 # Warm-up chooses coordinates again once it has made so many iterations, from at most so many of its points.
 _REVIEWS, _MOST_REVIEWED = (25, 80), 2**20
@@ -39,7 +46,7 @@ _MARGIN, _LEAST_GROWTH, _MOST_GROWTH = 1.25, 1.4, 3.0
 _POOR = 6.0
 _MOST_IN_CHEAP_FORM = 6000  # Where they call for more draws than this in each chain, the full form does.
 _SHORT = 1.5  # Beyond this, it pays if the draws are kept.
-_FEWEST_TO_FORETELL, _MOST_FORETOLD = 400, 16
+_FEWEST_TO_FORETELL, _MOST_TO_FORETELL, _MOST_FORETOLD = 400, 625, 16
 _MOST_TOP_UPS, _MANY_COORDINATES = 4, 200
 # A run that has passed with a few divergences is repaired only while it has taken fewer operations than this.
 _CHEAP = 1e10
@@ -83,24 +90,33 @@ class SteeredRun:
         return finished
 
     def first_count(self) -> int:
-        work = len(self.run.states) * self.run.warmup.steps_per_draw * self._step_cost
-        count = next(count for count, most in _FIRST_DRAWS if count * work <= most)
-        return min(count, most_draws(self.plain, len(self.run.states)))
+        """By counted work, and not by the clock, so that the seed decides it."""
+        run, size, step = self.run, self.plain.dimension, self._step_cost + _AROUND_STEP
+        each = len(run.states) * (run.warmup.steps_per_draw * step + _DRAW_COST + _VALUE_COST * size)
+        before = _SETUP_COST + self.used.posterior.compiling_cost + run.num_gradients * step
+        some, many = min(_MORE_DRAWS, _BRIEF / each), min(_MOST_FIRST_DRAWS, min(before, _BRIEF) / each)
+        handy = _HANDY_VALUES / len(run.states) / max(size + num_observed(self.plain.binding), 1)
+        least = _USUAL_DRAWS if _USUAL_DRAWS * each <= _COSTLY else _FEWEST_DRAWS
+        count = max(least, int(max(some, min(many, handy)) / _DRAWS_STEP) * _DRAWS_STEP)
+        return min(count, most_draws(self.plain, len(run.states)))
 
     def draw(self, count: int, most: int) -> Chains:
-        """The first quarter of a run's draws foretells the rest.
+        """The start of a run's draws, a quarter at most, foretells the rest.
 
-        If it diverges often, or calls for a fuller form, the round ends there. If it only mixes slowly, the round
-        grows, though not beyond `most`.
+        If it diverges enough for a repair, or calls for a fuller form, the round ends there. If it only mixes slowly,
+        the round grows, though not beyond `most`.
         """
         if not self.used.posterior.dimension or count < _FEWEST_TO_FORETELL:
             return self.run.draw(count)
         if self.run.num_draws:
             return self._topped_up(self.run.draw(count), most)
-        chains, done = self.run.draw(count // 4), count // 4
+        done = min(count // 4, _MOST_TO_FORETELL)
+        chains = self.run.draw(done)
         if self.run.is_stopped:
             return self.run.draw(count - done)
-        if chains.diverging.sum() > _MANY_DIVERGENT * count * len(self.run.states) and self._higher_targets:
+        gradients = self.run.num_gradients + chains.num_steps.sum() * (count / done - 1)
+        tolerated = 0 if gradients * self._step_cost < _CHEAP else _MANY_DIVERGENT * 4 * chains.diverging.size
+        if chains.diverging.sum() > tolerated and self._higher_targets:
             return chains
         ess = np.fmin.reduce(ess_bulk(self._leading(chains)), initial=math.inf)
         needed = _MARGIN * done * MIN_ESS_PER_CHAIN * len(self.run.states) / ess
