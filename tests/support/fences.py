@@ -37,7 +37,7 @@ def call_fenced(bound, inputs):
         values = np.empty(len(inputs))
         outputs, scratch = (
             np.full((len(inputs), function.output_size), garbage),
-            np.full(function.scratch_size, garbage),
+            np.full(function.batch * function.scratch_size, garbage),
         )
         memory = [fenced(array, at_end) for array in (inputs, outputs, bound.data, scratch)]
         with bound.one_thread():

@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from quivers.backends.cores import usable_cores
 from quivers.inference import diagnostics
 from quivers.inference.improper import Improper, improper
 from quivers.inference.journal import remembered
 from quivers.inference.nuts import Chains, NUTSKernel
-from quivers.inference.nuts.threads import usable_cores
 from quivers.inference.posterior import Posterior, coordinate_owners, leading_coordinates
 from quivers.model.passes import UNCONSTRAINED
 from quivers.model.target import Passes

@@ -48,6 +48,8 @@ BACKENDS = ("auto", "native", "torch")
 _ELEMENTS_AT_ONCE = 2**24
 # In operations on one core: a call of a Python function, and a round trip to a device that is this much faster.
 _CALL_COST, _DEVICE_LATENCY, _DEVICE_SPEED = 2e6, 5e5, 500
+# In operations: what it costs a chain in lockstep to stop for each gradient and to go on.
+_MEETING = 2e6
 
 Params = Mapping[Array, Tensor]
 
@@ -206,7 +208,15 @@ class NativePosterior(Posterior):
 
     def compiled(self) -> CompiledDensity:
         function, data = self.function.function, self.function.data.ctypes.data
-        return CompiledDensity(function.address(), data, function.scratch_size, self.dimension, self.cost)
+        return CompiledDensity(
+            function.address(), data, function.scratch_size, self.dimension, self.cost, together=self._together
+        )
+
+    def _together(self, chains: int, threads: int) -> BoundFunction | None:
+        function = self.function.function
+        apart = math.ceil(chains / threads) * function.time_on_one_thread(1)
+        is_quicker = function.time_by_rows(chains, threads) + chains * _MEETING < apart
+        return self.function.on_threads(threads) if is_quicker else None
 
 
 def _reduced(binding: Binding, training: bool, passes: Passes) -> tuple[Binding, Passes]:

@@ -20,16 +20,13 @@ _MEMBERSHIPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 class _Accounts(NamedTuple):
     """Where a version of Linux's control groups keeps its figures. The kernel frees cached files before it kills."""
 
-    folder: str
     limit: str
     usage: str
     cached_files: tuple[str, ...]
 
 
-_V1 = _Accounts(
-    "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")
-)
-_V2 = _Accounts("", "memory.max", "memory.current", ("active_file", "inactive_file"))
+_V1 = _Accounts("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file"))
+_V2 = _Accounts("memory.max", "memory.current", ("active_file", "inactive_file"))
 
 
 def check_memory(values: int, what: str, hint: str = "Use shorter axes, or fewer draws at a time.") -> None:
@@ -51,7 +48,8 @@ def check_memory(values: int, what: str, hint: str = "Use shorter axes, or fewer
 def quota_left() -> float:
     """The bytes that are left under the tightest quota on this process: infinite, if there is none."""
     left = math.inf
-    for folder, accounts in _control_groups():
+    for folder, is_first_version in control_groups("memory"):
+        accounts = _V1 if is_first_version else _V2
         with suppress(OSError, ValueError):  # A group may be hidden from this process, or have the limit `max`.
             limit, usage = (int((folder / name).read_text()) for name in (accounts.limit, accounts.usage))
             figures = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
@@ -61,11 +59,14 @@ def quota_left() -> float:
     return left
 
 
-def _control_groups() -> Iterator[tuple[Path, _Accounts]]:
-    """This process's own and all above it. A container may see its own at the root, whatever its path."""
+def control_groups(controller: str) -> Iterator[tuple[Path, bool]]:
+    """The folders of this process's own and all above it, and whether each is of version 1.
+
+    A container may see its own at the root, whatever its path.
+    """
     with suppress(OSError):
         for line in _MEMBERSHIPS.read_text().splitlines():
             _, controllers, path = line.split(":", 2)
-            if not controllers or "memory" in controllers.split(","):
-                accounts, own = _V1 if controllers else _V2, PurePosixPath(path.lstrip("/"))
-                yield from ((_CGROUPS / accounts.folder / group, accounts) for group in (own, *own.parents))
+            if not controllers or controller in controllers.split(","):
+                root, own = _CGROUPS / controller if controllers else _CGROUPS, PurePosixPath(path.lstrip("/"))
+                yield from ((root / group, bool(controllers)) for group in (own, *own.parents))

@@ -19,6 +19,9 @@ from quivers.ir.recurrences import SCAN, Window, window_of
 # Buffers up to this size go on the stack, where LLVM can keep them in registers, until the stack's budget is spent.
 _SMALL, _STACK_BUDGET = 96, 8192
 
+# Some of an axis's rows: the first, and how many.
+Span = tuple[LLVMValue, LLVMValue]
+
 
 class NativeRule(Looping, ABC):
     """How one operation becomes instructions. `rules.py` has the kinds of rule, and the table."""
@@ -34,6 +37,10 @@ class NativeRule(Looping, ABC):
 
     def finish(self, emitter: Emitter, node: Node, axis: Axis) -> None:
         """For one that accumulates: what comes after its loops, of which that along `axis` is the outermost."""
+
+    def merge(self, b: IRBuilder, x: LLVMValue, y: LLVMValue) -> LLVMValue:
+        """For one that accumulates: its result, from those of two parts of its terms."""
+        return x + y
 
 
 class Arena:
@@ -65,6 +72,8 @@ class Subroutine(Protocol):
 class Emitter:
     """Writes the body of `double f(inputs, outputs, data, scratch)`. `hoisted` says what `data` holds where."""
 
+    tile = TILE
+
     def __init__(
         self,
         schedule: Schedule,
@@ -95,14 +104,21 @@ class Emitter:
         self._data: dict[tuple[Node, MemoryLayout], Buffer] = {}
 
     def function(self, value: Node, outputs: Sequence[Array], inputs: Sequence[Array]) -> None:
+        self._read_inputs(inputs)
+        self._body(self.schedule.body)
+        self._write_outputs(outputs)
+        self.b.line(f"ret {self.read(value)}")
+
+    def _read_inputs(self, inputs: Sequence[Array]) -> None:
         for array, given in self._flat(inputs, "%inputs"):
-            kept = self._buffers[array.node] = self.allocate(self.layout(array.node.axes))
+            kept = self._buffers[array.node] = self.allocate(self.layout(array.node.axes), is_lasting=True)
             if array.axes and array.axes == kept.layout.axes and kept.layout.is_row_major:
                 self.b.copy(given.pointer, kept.pointer, count(array.axes))
                 continue
             with self.each(array.axes):
                 kept.store(given.load(self.at), self.at)
-        self._body(self.schedule.body)
+
+    def _write_outputs(self, outputs: Sequence[Array]) -> None:
         for array, wanted in self._flat(outputs, "%outputs"):
             made = self._buffers.get(array.node)
             if made and array.axes and array.axes == made.layout.axes and made.layout.is_row_major:
@@ -110,7 +126,6 @@ class Emitter:
                 continue
             with self.each(array.axes):
                 wanted.store(self.read(array.node), self.at)
-        self.b.line(f"ret {self.read(value)}")
 
     def _flat(self, arrays: Sequence[Array], pointer: str) -> Iterator[tuple[Array, Buffer]]:
         start = 0
@@ -143,11 +158,18 @@ class Emitter:
 
     @contextmanager
     def loop(
-        self, axis: Axis, vectorised: bool = False, reverse: bool = False, window: Window | None = None
+        self,
+        axis: Axis,
+        vectorised: bool = False,
+        reverse: bool = False,
+        window: Window | None = None,
+        span: Span | None = None,
     ) -> Iterator[None]:
         width = self._width(axis) if vectorised else 1
-        tile = self._tiles.get(axis) if vectorised else None
-        rows = axis.size if tile is None or axis.size <= TILE else self.b.intrinsic("umin", axis.size - tile, TILE)
+        first, rows = span or (0, axis.size)
+        if vectorised and axis in self._tiles:
+            first = self._tiles[axis]
+            rows = axis.size if axis.size <= self.tile else self.b.intrinsic("umin", axis.size - first, self.tile)
         rows = self._lags_in_range(window) if window else rows
         # Without lanes, each trip along the lags has a row to read, provided that a loop of no trips is skipped.
         is_exact = window is not None and width == 1 and not self.is_lanes(window.axis)
@@ -156,7 +178,7 @@ class Emitter:
             self.b.loop(rows, width) as counter,
         ):
             outer, self._in_range = self._in_range, window if is_exact else self._in_range
-            counter = counter if tile is None else counter + tile
+            counter = counter + first
             counter = (axis.size - 1) // width * width - counter if reverse else counter
             self.at[axis] = Lanes(counter, width) if width > 1 else counter
             yield
@@ -165,8 +187,10 @@ class Emitter:
             self._inlined.clear()
 
     @contextmanager
-    def _tile_loop(self, axis: Axis) -> Iterator[None]:
-        with self.b.loop(axis.size, TILE) as self._tiles[axis]:
+    def _tile_loop(self, axis: Axis, span: Span | None) -> Iterator[None]:
+        first, rows = span or (0, axis.size)
+        with self.b.loop(rows, self.tile) as counter:
+            self._tiles[axis] = counter + first
             yield
         del self._tiles[axis]
 
@@ -191,18 +215,25 @@ class Emitter:
         for item in items:
             if isinstance(item, Node):
                 self._rules[item.op].emit(self, item)
-                continue
-            if item.scan is not None:
+            elif item.scan is not None:
                 self._scan(item, item.scan)
-                continue
-            for node in item.completes:
-                self._rules[node.op].start(self, node)
-            with (
-                self._tile_loop(item.axis) if item.tiled else self.loop(item.axis, item.vectorised, window=item.window)
-            ):
-                self._body(item.body)
-            for node in item.completes:
-                self._rules[node.op].finish(self, node, item.axis)
+            else:
+                self._start(item)
+                self._trips(item)
+                self._finish(item)
+
+    def _start(self, loop: Loop) -> None:
+        for node in loop.completes:
+            self._rules[node.op].start(self, node)
+
+    def _trips(self, loop: Loop, span: Span | None = None) -> None:
+        axis = loop.axis
+        with self._tile_loop(axis, span) if loop.tiled else self.loop(axis, loop.vectorised, False, loop.window, span):
+            self._body(loop.body)
+
+    def _finish(self, loop: Loop) -> None:
+        for node in loop.completes:
+            self._rules[node.op].finish(self, node, loop.axis)
 
     # Values
 
@@ -210,7 +241,8 @@ class Emitter:
         blocked = blocked or next(iter(longest_first(axes)), None)
         return MemoryLayout(axes, blocked, self._width(blocked)) if blocked and blocked.size > 1 else MemoryLayout(axes)
 
-    def allocate(self, layout: MemoryLayout) -> Buffer:
+    def allocate(self, layout: MemoryLayout, is_lasting: bool = False) -> Buffer:
+        """A buffer that `is_lasting` is read after the outermost loop that fills it."""
         if layout.size > _SMALL or self._stack_used > _STACK_BUDGET:
             return self.scratch.take(layout)[1]
         self._stack_used += max(layout.size, ALIGNMENT)
@@ -229,12 +261,13 @@ class Emitter:
         if not node.free:
             return self._hoist(node, self.layout(node.axes))
         if node not in self._buffers:
-            along, scope = self.vector_axis(node), self.schedule.scopes[node]
-            layout = self.layout(
-                without(node.axes, [loop.axis for loop in scope]), along if along in node.axes else None
-            )
-            self._buffers[node] = self.allocate(replace(layout, span=TILE) if scope and scope[-1].tiled else layout)
+            self._buffers[node] = self.allocate(self._layout_of(node), is_lasting=not self.schedule.scopes[node])
         return self._buffers[node]
+
+    def _layout_of(self, node: Node) -> MemoryLayout:
+        along, scope = self.vector_axis(node), self.schedule.scopes[node]
+        layout = self.layout(without(node.axes, [loop.axis for loop in scope]), along if along in node.axes else None)
+        return replace(layout, span=self.tile) if scope and scope[-1].tiled else layout
 
     def _hoist(self, node: Node, layout: MemoryLayout) -> Buffer:
         if (node, layout) not in self._data:

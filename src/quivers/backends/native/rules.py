@@ -158,6 +158,9 @@ class Fold(ReductionRule):
     def result(self, b: IRBuilder, parts: Sequence[LLVMValue], across_lanes: bool) -> LLVMValue:
         return b.across_lanes(lambda x, y: self.combine(b, x, y), parts[0]) if across_lanes else parts[0]
 
+    def merge(self, b: IRBuilder, x: LLVMValue, y: LLVMValue) -> LLVMValue:
+        return self.combine(b, x, y)
+
 
 class Sum(Fold):
     """Each addition waits for the last, so a long innermost loop takes turns among several accumulators."""

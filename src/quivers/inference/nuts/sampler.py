@@ -66,6 +66,8 @@ class CompiledDensity:
     function: BatchedDensity | None = None
     # Whether the chains advance together, so that each call of `function` serves all that have not finished.
     in_lockstep: bool = False
+    # For so many chains and threads: the same density in batches, if that is quicker than a thread for each chain.
+    together: Callable[[int, int], BatchedDensity | None] | None = None
 
     @classmethod
     def from_callable(cls, fn: ValueAndGradient, dimension: int) -> CompiledDensity:

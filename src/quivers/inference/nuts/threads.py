@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-import os
 import signal
 import sys
 import threading
@@ -20,16 +19,13 @@ from typing import Protocol
 import numpy as np
 from tqdm import tqdm
 
+from quivers.backends.cores import usable_cores
 from quivers.inference.nuts.lockstep import Lockstep
 from quivers.inference.nuts.metric import step_cost
 from quivers.inference.nuts.sampler import ChainState, CompiledDensity, NUTSKernel, Output, Runner, Stage
 
 _POLL_SECONDS = 0.1
 _BRIEF_WORK = 2e8  # A stage that cannot take more is over before threads would pay, or Ctrl-C would be missed.
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 class Monitor:
@@ -102,9 +98,10 @@ class Threads:
     def __init__(self, density: CompiledDensity, kernel: NUTSKernel, monitor: Monitor, count: int | None) -> None:
         self.kernel, self.cost, self._density, self._monitor = kernel, density.cost, density, monitor
         self._errors: list[BaseException] = []
-        self._lockstep = density.function and Lockstep(density.function, density.dimension, self._fail)
+        self._count = 1 if density.function else count or usable_cores()
+        self._lockstep: Lockstep | None = None
         self._runners: list[Runner] = []
-        self._pool = futures.ThreadPoolExecutor(1 if self._lockstep else count or usable_cores(), "quivers-chain")
+        self._pool = futures.ThreadPoolExecutor(self._count, "quivers-chain")
 
     def running(self) -> AbstractContextManager[object]:
         return self._monitor.catching_interrupts()
@@ -112,6 +109,8 @@ class Threads:
     def advance(self, states: list[ChainState], stage: Stage, outputs: list[Output]) -> list[ChainState]:
         """No chain is running once this returns or raises, since they work on memory that the caller may then free."""
         monitor, after, left = self._monitor, list(states), self._monitor.seconds_left()
+        if not self._runners:
+            self._choose_density(len(states))
         self._runners += map(self._runner, range(len(self._runners), len(states)))
 
         def advance(chain: int) -> None:
@@ -147,6 +146,13 @@ class Threads:
     def close(self) -> None:
         self._pool.shutdown()
         self._runners.clear()
+
+    def _choose_density(self, chains: int) -> None:
+        density = self._density
+        if density.together and (function := density.together(chains, self._count)):
+            density = self._density = CompiledDensity.from_batched(function, density.dimension, density.cost)
+        if density.function:
+            self._lockstep = Lockstep(density.function, density.dimension, self._fail)
 
     def _runner(self, chain: int) -> Runner:
         density = self._density

@@ -79,10 +79,43 @@ def adam_steps(
         losses[step], in_moments = loss_and_gradient(units, noise, scales, values, gradients[:, :dimension])
         if not math.isfinite(losses[step] + gradients.sum()):
             return step
-        for i in range(len(point)):
-            gradient = in_moments.flat[i] if i < 2 * dimension else -gradients[:, i - dimension].mean()
-            point[i] = _adam_update(point[i], gradient, adam[i])
+        _descend(point, adam, in_moments, gradients)
     return len(losses)
+
+
+def adam_steps_on_threads(
+    density: Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]],
+    random: np.random.Generator,
+    particles: int,
+    units: np.ndarray,
+    point: np.ndarray,
+    adam: np.ndarray,
+    losses: np.ndarray,
+) -> int:
+    """The same from Python, for a density that is costly enough to share among threads."""
+    dimension = len(units)
+    moments, params = point[: 2 * dimension].reshape(2, dimension), point[2 * dimension :]
+    for step in range(len(losses)):
+        noise = draw_noise(random, particles, dimension)
+        with np.errstate(all="ignore"):
+            positions, scales = reparameterise(moments, units, noise)
+            values, gradients = density(np.hstack([positions, np.tile(params, (particles, 1))]))
+            losses[step], in_moments = loss_and_gradient(units, noise, scales, values, gradients[:, :dimension])
+            if not math.isfinite(losses[step] + gradients.sum()):
+                return step
+        _descend_natively(point, adam, in_moments, gradients)
+    return len(losses)
+
+
+@register_jitable
+def _descend(point: np.ndarray, adam: np.ndarray, in_moments: np.ndarray, gradients: np.ndarray) -> None:
+    dimension = in_moments.shape[1]
+    for i in range(len(point)):
+        gradient = in_moments.flat[i] if i < 2 * dimension else -gradients[:, i - dimension].mean()
+        point[i] = _adam_update(point[i], gradient, adam[i])
+
+
+_descend_natively = on_arrays(_descend)
 
 
 @register_jitable

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from quivers.backends.native.function import WORK_PER_CALL
+from quivers.backends.native.function import WORK_PER_CALL, WORK_PER_THREAD
 from quivers.data import Label
 from quivers.dsl.loader import ModelLike, as_morphism
 from quivers.errors import ConvergenceWarning, InferenceError
@@ -24,7 +24,7 @@ from quivers.inference.posterior import NativePosterior, check_backend
 from quivers.inference.variational.diagnosis import FEWEST_DRAWS, Diagnosis
 from quivers.inference.variational.estimator import ELBO, ImportanceWeightedELBO, LossEstimator
 from quivers.inference.variational.guides import AutoDelta, AutoGuide, AutoNormalGuide, CustomGuide, latent_labels
-from quivers.inference.variational.mean_field import FlatAdam, adam_steps
+from quivers.inference.variational.mean_field import FlatAdam, adam_steps, adam_steps_on_threads
 from quivers.inference.variational.minibatch import Minibatch
 from quivers.morphism import Binding, Morphism
 from quivers.results.draws import Draws
@@ -39,6 +39,7 @@ _STRAIGHT = 0.75
 _REDRAWS = 20
 # The operations that would take about as long as a step of a torch optimiser.
 _STEP_OVERHEAD = 5e5
+_WORTH_THREADS = 4 * WORK_PER_THREAD
 
 
 @dataclass(frozen=True)
@@ -257,11 +258,16 @@ class SVI:
         adam, function, units = FlatAdam(self.optim, tensors), posterior.function, guide.arrays()[1]
         particles = estimator.particles
         at_once = int(WORK_PER_CALL / (particles * posterior.cost + 1000)) + 1
+        # The two round differently, so the choice must not depend on the number of threads.
+        is_costly = particles * posterior.cost >= _WORTH_THREADS
+        steps = (
+            partial(adam_steps_on_threads, function)
+            if is_costly
+            else partial(adam_steps, function.many, function.memory)
+        )
         with adam.lent(), function.one_thread():
             while len(part := losses[adam.steps : adam.steps + at_once]):
-                taken = adam_steps(
-                    function.many, function.memory, self._random, particles, units, adam.point, adam.records, part
-                )
+                taken = steps(self._random, particles, units, adam.point, adam.records, part)
                 adam.steps += taken
                 if taken < len(part):
                     _warn_of_zero_density()

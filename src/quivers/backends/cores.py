@@ -1,0 +1,76 @@
+"""How many threads may work at once, and the threads that help with one call."""
+
+from __future__ import annotations
+
+import functools
+import math
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent import futures
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+
+import torch
+
+from quivers.ir.memory import control_groups
+from quivers.util import require_count
+
+_limit: ContextVar[int | None] = ContextVar("limit", default=None)
+
+
+def usable_cores() -> int:
+    """Those that this process may run on, or fewer if its container's quota would not keep them busy."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return math.ceil(min(cores, _quota()))
+
+
+@functools.cache
+def _quota() -> float:
+    """In cores. The two versions of Linux's control groups spell no limit as `max` and as -1."""
+    least = math.inf
+    for folder, is_first_version in control_groups("cpu"):
+        names = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if is_first_version else ("cpu.max",)
+        with suppress(OSError, ValueError):
+            quota, period = (int(word) for name in names for word in (folder / name).read_text().split())
+            least = min(least, quota / period) if quota > 0 else least
+    return least
+
+
+@contextmanager
+def using_threads(count: int | None) -> Iterator[None]:
+    """Native calls from this thread then share their work among so many, or with None, among the usable cores."""
+    if count is not None:
+        require_count("num_threads", count, 1)
+    token = _limit.set(count or usable_cores())
+    try:
+        yield
+    finally:
+        _limit.reset(token)
+
+
+def usable_threads() -> int:
+    """Where nothing has asked for a number, it is torch's."""
+    return _limit.get() or min(usable_cores(), torch.get_num_threads())
+
+
+def share(jobs: Sequence[Callable[[], object]]) -> None:
+    """Run the jobs at once. This thread takes the first, and then any that no other has started.
+
+    None is running once this returns or raises.
+    """
+    tasks: list[futures.Future[object]] = []
+    try:
+        for job in jobs[1:]:
+            tasks.append(_helpers(os.getpid()).submit(job))
+        jobs[0]()
+        for job, task in zip(jobs[1:], tasks, strict=True):
+            job() if task.cancel() else task.result()
+    except BaseException:
+        futures.wait([task for task in tasks if not task.cancel()])
+        raise
+
+
+@functools.cache
+def _helpers(process: int) -> futures.Executor:
+    """A forked process inherits no threads, so it needs a pool of its own."""
+    return futures.ThreadPoolExecutor(os.cpu_count(), "quivers-rows")
