@@ -76,13 +76,14 @@ def _draft_for(path: str | PathLike[str]) -> Iterator[tuple[Path, Path]]:
         raise QuiversError(f"Cannot write {path}: {error.strerror or error}.") from None
 
 
-_DPI = 120
+# In a notebook, and in a file, which may go to print.
+_DPI, _PRINT_DPI = 120, 300
 
 
-def render(draw: Callable[[], Any], path: str | os.PathLike[str] | None) -> Any:
-    """The figure that `draw` returns, saved to `path` if one is given."""
+def check_picture(path: str | os.PathLike[str] | None) -> str:
+    """Fail as `render` would for want of Matplotlib, or for the suffix. It gives the kind of picture."""
     try:
-        import matplotlib
+        import matplotlib  # noqa: F401
         from matplotlib.backend_bases import FigureCanvasBase
     except ImportError:
         raise QuiversError("Plots need Matplotlib.", hint="Install it: pip install matplotlib") from None
@@ -90,12 +91,27 @@ def render(draw: Callable[[], Any], path: str | os.PathLike[str] | None) -> Any:
     # PGF would pass the user's labels to TeX.
     if kind not in FigureCanvasBase.get_supported_filetypes() or kind == "pgf":
         raise QuiversError(f"Cannot write {path}: `.{kind}` is not a kind of picture.", hint="Use .png, .pdf or .svg.")
-    # Dollar signs in the user's labels are not mathematics.
-    with matplotlib.rc_context({"text.parse_math": False, "text.usetex": False, "font.size": 9}):
+    return kind
+
+
+def render(draw: Callable[[], Any], path: str | os.PathLike[str] | None) -> Any:
+    """The figure that `draw` returns, saved to `path` if one is given."""
+    kind = check_picture(path)
+    import matplotlib
+
+    # Dollar signs in the user's labels are not mathematics. Journals refuse fonts of type 3.
+    settings: Any = {
+        "text.parse_math": False,
+        "text.usetex": False,
+        "font.size": 9,
+        "pdf.fonttype": 42,
+        "ps.fonttype": 42,
+    }
+    with matplotlib.rc_context(settings):
         figure = draw()
         if path is not None:
             with replacing(path) as draft:
-                figure.savefig(draft, format=kind, dpi=_DPI)
+                figure.savefig(draft, format=kind, dpi=_PRINT_DPI)
     figure._repr_png_ = partial(_png, figure)  # A notebook shows figures by itself only once pyplot is in use.
     return figure
 

@@ -2,12 +2,14 @@
 
 import functools
 import warnings
+from xml.etree import ElementTree
 
 import numpy as np
 import torch
 
 from quivers.dsl import loads
-from quivers.inference import MCMC
+from quivers.inference import MCMC, Draws, Predictive, Result
+from quivers.results.draws import RunRecord
 
 SOURCE = """
 object Row, Shop : FinSet
@@ -62,3 +64,18 @@ def assert_same(one, other):
         for name, values in mine.items():
             torch.testing.assert_close(values.cpu(), theirs[name].cpu(), rtol=1e-12, atol=1e-12, equal_nan=True)
     assert repr(one) == repr(other)
+
+
+def invented(text, data, draws=20, **latents):
+    """A result whose draws are these, and otherwise from the prior. What is computed from them can be done by hand."""
+    morphism = loads(text).morphism
+    binding, prior = (
+        morphism.bind(None, data),
+        Predictive(morphism, num_samples=draws, seed=1)(None, data, expected=True),
+    )
+    values = {site.name: torch.as_tensor(latents.get(site.name, prior[site.name][0])) for site in binding.model.latents}
+    return Result(Draws(binding, (2, draws // 2), values, {}, 0), RunRecord("svi", "native", True))
+
+
+def cells_of(page, tag):
+    return ["".join(each.itertext()) for each in ElementTree.fromstring(page).iter(tag)]

@@ -12,6 +12,7 @@ from quivers.cli.changepoints import detect, watch
 from quivers.cli.check import check
 from quivers.cli.common import INTERRUPTED, note
 from quivers.cli.draft import draft
+from quivers.cli.effects import effects, summary
 from quivers.cli.fit import calibrate, fit
 from quivers.cli.predict import predict, simulate
 from quivers.errors import QuiversError
@@ -36,7 +37,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[calibrate, check, detect, draft, fit, predict, simulate, watch],
+    commands=[calibrate, check, detect, draft, effects, fit, predict, simulate, summary, watch],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="quivers")

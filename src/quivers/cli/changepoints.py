@@ -15,7 +15,7 @@ import click
 
 from quivers.cli.common import (
     FILE,
-    OUTPUT,
+    PICTURE,
     after_saving,
     aligned,
     echo_json,
@@ -48,7 +48,7 @@ _MISSING = ("na", "n/a", "nan", "null")
 @_SEGMENT_MODEL
 @click.option("--mean-length", type=_MEAN_LENGTH, help="The prior mean length of a segment.  [default: half of all]")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
-@click.option("--plot", type=OUTPUT, help="Save a figure: .png, .svg or .pdf.")
+@click.option("--plot", type=PICTURE, help="Save a figure: .png, .svg or .pdf.")
 def detect(
     data: Path,
     chosen: Sequence[str],

@@ -17,10 +17,12 @@ import click
 
 from quivers import gallery
 from quivers.errors import ConvergenceWarning, DataError, QuiversError, nearest, raise_all
-from quivers.files import check_writable
+from quivers.files import check_picture, check_writable
+from quivers.util import printable
 
 if TYPE_CHECKING:
     from quivers.morphism import Morphism
+    from quivers.results.tabular import Table
 
 # Exit statuses. The first is for a result that is printed, but failed its checks.
 UNRELIABLE, INTERRUPTED = 3, 130
@@ -55,12 +57,31 @@ class _Output(click.Path):
         return super().convert(value, param, ctx)
 
 
+class _Picture(_Output):
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        path = super().convert(value, param, ctx)
+        check_picture(path)
+        return path
+
+
 MODEL = _Model(exists=True, dir_okay=False, path_type=Path)
 MODEL_OR_FORMULA = _ModelOrFormula(exists=True, dir_okay=False, path_type=Path)
 FAMILY = click.option("--family", help="For a formula: its family in brms, such as poisson or 'bernoulli(probit)'.")
 OUTPUT = _Output(dir_okay=False, path_type=Path)
+PICTURE = _Picture(dir_okay=False, path_type=Path)
+FORMAT = click.option(
+    "--format", "form", type=click.Choice(["text", "markdown", "latex", "csv"]), help="How to print the table."
+)
+WITHOUT = click.option(
+    "--without", multiple=True, metavar="COLUMN", help="Leave out the effects of this index column. May be repeated."
+)
 DATA = click.argument("data", type=FILE, nargs=-1)
 SEED = click.option("--seed", default=0, show_default=True, type=click.IntRange(0))
+
+
+def probability(default: float) -> Callable[[Any], Any]:
+    between = click.FloatRange(0, 1, min_open=True, max_open=True)
+    return click.option("--prob", default=default, show_default=True, type=between, help="The credible interval's.")
 
 
 def refuse_overwriting(outputs: Iterable[Path | None], inputs: Iterable[Path]) -> None:
@@ -142,6 +163,23 @@ def aligned(rows: Sequence[Sequence[str]], justify: Callable[[str, int], str]) -
     """The lines of a table."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join(map(justify, row, widths)).rstrip() for row in rows]
+
+
+def echo_table(table: Table, form: str | None) -> None:
+    """Its notes and warnings go to standard error, as does the verdict where the table has no place for it."""
+    from quivers.data import write_table
+    from quivers.results.tabular import NOT_CONVERGED
+
+    for line in table.notes:
+        note(printable(line))
+    if table.converged is False and form not in ("markdown", "latex"):
+        (note if form == "csv" else click.echo)(NOT_CONVERGED)
+    if form == "csv":
+        write_table(table.columns)
+    else:
+        click.echo({"markdown": table.to_markdown, "latex": table.to_latex}.get(form or "", table.table)())
+    for warning in table.warnings:
+        warn(warning)
 
 
 def echo_json(value: Any, indent: int | None = 2) -> None:

@@ -10,18 +10,22 @@ import click
 from quivers.cli.common import (
     DATA,
     FAMILY,
+    FORMAT,
     INTERRUPTED,
     MODEL,
     MODEL_OR_FORMULA,
     OUTPUT,
+    PICTURE,
     SEED,
     UNRELIABLE,
     after_saving,
     check_shown,
     echo_json,
+    echo_table,
     input_of,
     note,
     plain_warnings,
+    probability,
     refuse_overwriting,
     warn,
 )
@@ -34,7 +38,7 @@ from quivers.cli.common import (
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object, keyed by variable.")
 @click.option("--show", multiple=True, metavar="NAME", help="Summarise this latent, index or `let`. May be repeated.")
 @click.option("--output", type=OUTPUT, help="Save the result as NetCDF, for `quivers predict` and ArviZ.")
-@click.option("--plot", type=OUTPUT, help="Save a figure of traces, posteriors and a predictive check.")
+@click.option("--plot", type=PICTURE, help="Save a figure of traces, posteriors and a predictive check.")
 @click.option("--method", type=click.Choice(["nuts", "svi", "pathfinder"]), default="nuts", show_default=True)
 @click.option("--guide", default="auto", help="For SVI: normal, multivariate, low_rank, laplace or map.")
 @click.option("--device", help="Compute the density on this device, such as cuda or cuda:1.")
@@ -43,6 +47,8 @@ from quivers.cli.common import (
 @click.option("--chains", "num_chains", default=4, show_default=True, type=click.IntRange(2))
 @click.option("--target-accept", default=0.8, show_default=True, help="To begin with.")
 @click.option("--max-seconds", default=600.0, show_default=True, help="Start no further run that would end after this.")
+@probability(0.9)
+@FORMAT
 @SEED
 def fit(
     model: Path | str,
@@ -52,12 +58,16 @@ def fit(
     show: tuple[str, ...],
     output: Path | None,
     plot: Path | None,
+    prob: float,
+    form: str | None,
     **options: Any,
 ) -> None:
     """Fit MODEL, a .qvr file, a name from the gallery or a formula such as 'y ~ x + (1 | g)', to the tables in DATA.
 
     It runs until the chains converge. If they do not, it says why and exits with status 3.
     """
+    if as_json and form:
+        raise click.UsageError("Give --json or --format, but not both.")
     refuse_overwriting([output, plot], [model, *data] if isinstance(model, Path) else data)
     from quivers.data import read_data
     from quivers.dsl.loader import as_morphism
@@ -82,15 +92,15 @@ def fit(
         with after_saving((output, result.save), (plot, result.plot)):
             for line in result.notes:
                 note(line)
-            rows = result.summary(show or None)
-            if not result.converged:
-                (note if as_json else click.echo)(NOT_CONVERGED)
+            rows = result.summary(show or None, prob)
             if as_json:
-                echo_json(dict(rows))
+                if not result.converged:
+                    note(NOT_CONVERGED)
+                echo_json({**rows, **rows.unlisted})
+                for warning in result.warnings:
+                    warn(warning)
             else:
-                click.echo(rows.table())
-            for warning in result.warnings:
-                warn(warning)
+                echo_table(rows, form)
     click.get_current_context().exit(status)
 
 
@@ -98,7 +108,7 @@ def fit(
 @click.argument("model", type=MODEL)
 @DATA
 @click.option("--json", "as_json", is_flag=True, help="Print the verdict and every test as one JSON object.")
-@click.option("--plot", type=OUTPUT, help="Save a figure of rank histograms.")
+@click.option("--plot", type=PICTURE, help="Save a figure of rank histograms.")
 @click.option("--replications", default=200, show_default=True, type=click.IntRange(10), help="Data sets to fit.")
 @click.option("--max-seconds", default=60.0, show_default=True, help="As for `quivers fit`, in each replication.")
 @SEED

@@ -11,16 +11,20 @@ import click
 from quivers.cli.common import (
     DATA,
     FILE,
+    FORMAT,
     MODEL,
     OUTPUT,
     SEED,
     UNRELIABLE,
+    WITHOUT,
     check_shown,
     echo_json,
+    echo_table,
     input_of,
     note,
     plain_warnings,
     printing,
+    probability,
     refuse_overwriting,
     warn,
 )
@@ -81,6 +85,10 @@ def simulate(
 @click.option("--replay", is_flag=True, help="Run the training rows again, with the columns that DATA changes.")
 @click.option("--draws", type=click.IntRange(1), help="Give this many draws of each row, instead of a summary.")
 @click.option("--json", "as_json", is_flag=True, help="Print the summary as one JSON object, keyed by element.")
+@WITHOUT
+@click.option("--expected", is_flag=True, help="Give the outcome's expected value, without its noise.")
+@probability(0.9)
+@FORMAT
 def predict(
     result: Path,
     data: tuple[Path, ...],
@@ -89,10 +97,14 @@ def predict(
     seed: int,
     draws: int | None,
     as_json: bool,
+    prob: float,
+    form: str | None,
     **options: Any,
 ) -> None:
     """Predict the rows of DATA, or else the training rows, from the RESULT that `quivers fit --output` saved."""
     _check_output(output, as_json, [result, *data])
+    if form not in (None, "csv") and (as_json or output or draws):
+        raise click.UsageError("--format prints the summary, so it cannot go with --json, --output or --draws.")
     from quivers.data import read_data
     from quivers.results.result import load_result
 
@@ -106,9 +118,11 @@ def predict(
         note(f"{len(labels):,} of `{name}` were not in the training data, such as {labels[0]!r}.")
     with printing():
         if as_json:
-            echo_json(dict(prediction.summary(show or None)))
+            echo_json(dict(prediction.summary(show or None, prob)))
+        elif form not in (None, "csv"):
+            echo_table(prediction.by_row(show or None, prob), form)
         else:
-            _write(prediction, show, output, as_draws=draws is not None)
+            _write(prediction, show, output, as_draws=draws is not None, prob=prob)
     if not prediction.converged:
         warn("the fit did NOT CONVERGE, so do not rely on these predictions.")
         click.get_current_context().exit(UNRELIABLE)
@@ -120,9 +134,11 @@ def _check_output(output: Path | None, as_json: bool, inputs: list[Path]) -> Non
     refuse_overwriting([output], inputs)
 
 
-def _write(prediction: Prediction, show: tuple[str, ...], output: Path | None, as_draws: bool) -> None:
+def _write(
+    prediction: Prediction, show: tuple[str, ...], output: Path | None, as_draws: bool, prob: float = 0.9
+) -> None:
     from quivers.data import write_table
     from quivers.results.tables import draws_table, summary_table
 
     names = show or prediction.observed or [site.name for site in prediction.binding.model.sites]
-    write_table((draws_table if as_draws else summary_table)(prediction, names), output)
+    write_table(draws_table(prediction, names) if as_draws else summary_table(prediction, names, prob), output)

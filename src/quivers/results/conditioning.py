@@ -47,7 +47,10 @@ class Knowledge(IntEnum):
 class Conditioning:
     """`conditioned` are the observed names that the new data give as predictors of others. They are always known."""
 
-    def __init__(self, binding: Binding, extension: PredictionData, draws: Draws | None) -> None:
+    def __init__(
+        self, binding: Binding, extension: PredictionData, draws: Draws | None, relocated: Collection[str] = ()
+    ) -> None:
+        """`relocated` are the latents whose draws have already followed the changes to their priors."""
         self.binding, self.extension, self.draws, self.model = binding, extension, draws, binding.model
         self._observed = {site.name: site for site in self.model.of_kind("observed")}
         given = list(extension.given) if draws else []
@@ -81,7 +84,7 @@ class Conditioning:
         self._learnt = {name: each for name, each in learnt.items() if each}
         if not self._is_replicate:
             self._refuse_unused(given)
-        self._refuse_idle_changes()
+        self._refuse_idle_changes(relocated)
         self._refuse_other_factors()
         self._refuse_new_components()
 
@@ -114,7 +117,8 @@ class Conditioning:
         unseen = Knowledge.ALL if is_telling and is_partial else Knowledge.TRAINING
         if name in self._observed:
             levels = np.where(extension.given.get(name, False), Knowledge.TRAINING, unseen)
-            return np.where(self._was_observed(self._observed[name]), Knowledge.REPLICATE, levels)
+            levels = np.where(self._was_observed(self._observed[name]), Knowledge.REPLICATE, levels)
+            return levels.reshape(levels.shape + (1,) * (len(shape) - levels.ndim))  # Probabilities have another axis.
         has_new_rows = any(extension.sources[each].min() < 0 for each in extension.rows)
         is_new = np.full(shape, has_new_rows and all(axis.name not in extension.rows for axis in array.axes))
         for dim, axis in enumerate(array.axes):
@@ -176,9 +180,9 @@ class Conditioning:
         """The names whose rows reach other rows. They can be fewer than in training, as reductions are now held."""
         return {key for key, name in carried_in(self.binding) if name in self.extension.sources}
 
-    def _refuse_idle_changes(self) -> None:
+    def _refuse_idle_changes(self, relocated: Collection[str]) -> None:
         """A fitted latent keeps its draws, so it cannot answer to a change in its own predictors."""
-        for site in (site for site in self.model.latents if site.name in self._learnt):
+        for site in (site for site in self.model.latents if site.name in self._learnt and site.name not in relocated):
             for key in sorted(self.extension.changed & self._data_behind([site.name])):
                 if site.distribution.family.takes_pairs:
                     message = f"The new data change `{key}`, but `{site.name}` was fitted to other neighbours."

@@ -5,15 +5,15 @@ Each panel draws on the Matplotlib axes that it is given last.
 
 from __future__ import annotations
 
-import math
 import os
 import textwrap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from quivers.data.design import INTERCEPT
 from quivers.errors import InferenceError, QuiversError
 from quivers.files import render
 from quivers.results.draws import Draws, RunRecord
@@ -22,14 +22,15 @@ from quivers.results.summary import mean_direction, nearest_turn
 from quivers.results.tabular import NOT_CONVERGED
 from quivers.util import printable
 
-_MOST_VARIABLES, _MOST_CHECKS = 10, 3
+_MOST_VARIABLES, _MOST_CHECKS, _MOST_PARTS, _FEW_COEFFICIENTS = 10, 3, 5, 3
 # Replicates of the data are drawn until there are about this many values, within these bounds.
 _PREDICTED_VALUES, _FEWEST_REPLICATES, _MOST_REPLICATES = 10**7, 20, 400
 _WIDTH, _ROW_HEIGHT, _LINE_HEIGHT = 11.0, 1.9, 0.2
 ALERT, _DARK, _LIGHT = "#c2352b", "#1f5f99", "#a9c8e6"
 # Not red, which marks divergences.
 _CHAIN_COLOURS = ("#1f77b4", "#ff9f1c", "#2ca02c", "#9467bd", "#17becf", "#8c564b")
-_BINS, _MOST_POINTS, _MOST_LABELS, _MOST_ROWS = 40, 2000, 12, 150
+_BINS, _MOST_POINTS, _MOST_LABELS, _MOST_ROWS = 40, 2000, 30, 150
+_FEWEST_TO_BIN, _MOST_TICKS = 30, 10
 _LEVELS = (0.05, 0.25, 0.5, 0.75, 0.95)
 
 Panel = Callable[[Any], None]
@@ -47,41 +48,84 @@ def _draw(result: Draws, run: RunRecord, names: Sequence[str] | None) -> Any:
     lines = [] if result.converged else [NOT_CONVERGED]
     lines += [f"{result.model.arrow.name}: {result.description}.", *result.warnings]
     if names is None:
-        names = result.main_names
+        names = _in_program_order(result)
         if len(names) > _MOST_VARIABLES:
             lines.append(f"{_MOST_VARIABLES} of {len(names):,} variables are shown. Choose others with `names`.")
             worst = sorted(names, key=lambda name: -_disagreement(result.columns([name])).max(initial=0))
             names = [name for name in names if name in worst[:_MOST_VARIABLES]]
-    drawn = [panel for name in names for panel in _posterior_panels(result, run, name)]
+    drawn = [panel for name in names for part in _parts(result, name) for panel in _posterior_panels(part, run)]
     try:
-        drawn += _check_panels(result)
+        drawn += [(panel, 1.0) for panel in _check_panels(result)]
     except QuiversError as error:
         lines.append(f"There is no predictive check. {error.message}")
     lines = [part for line in lines for part in textwrap.wrap(printable(line, 400), 125)]
-    rows = math.ceil(len(drawn) / 2)
-    figure = Figure(figsize=(_WIDTH, _ROW_HEIGHT * rows + _LINE_HEIGHT * (len(lines) + 1)), layout="constrained")
+    heights = [max(height for _, height in drawn[at : at + 2]) for at in range(0, len(drawn), 2)] or [1.0]
+    size = _WIDTH, _ROW_HEIGHT * sum(heights) + _LINE_HEIGHT * (len(lines) + 1)
+    figure = Figure(figsize=size, layout="constrained")
     figure.suptitle("\n".join(lines), x=0.01, ha="left", color="black" if result.converged else ALERT)
-    for place, panel in enumerate(drawn, 1):
-        axes = figure.add_subplot(rows, 2, place)
+    grid = figure.add_gridspec(len(heights), 2, height_ratios=heights)
+    for place, (panel, _) in enumerate(drawn):
+        axes = figure.add_subplot(grid[divmod(place, 2)])
         axes.spines[["top", "right"]].set_visible(False)
         panel(axes)
     return figure
 
 
-def _posterior_panels(result: Draws, run: RunRecord, name: str) -> list[Panel]:
-    """Independent draws from an approximation get no trace, as it would look like a chain that had mixed."""
-    draws, elements = result.columns([name]), result.element_names(name)
-    if not elements:
-        return []
-    if len(elements) == 1:
-        shown: Panel = partial(_density, draws[:, :, 0], elements[0])
-    else:
-        shown = partial(_intervals, draws, name, result.element_labels(name))
+def _in_program_order(result: Draws) -> list[str]:
+    places = {name: place for place, name in enumerate(result.main_names)}
+    return sorted(result.shown_names, key=lambda name: places[getattr(name, "source", name)])
+
+
+class _Part(NamedTuple):
+    """Elements that can share a scale. `labels` tell them apart, and `elements` are their names in full."""
+
+    name: str
+    labels: list[str]
+    elements: list[str]
+    draws: np.ndarray
+
+
+def _parts(result: Draws, name: str) -> Iterator[_Part]:
+    """Coefficients have units of their own, so each one's group effects are apart from the others'."""
+    draws, elements, labels = result.columns([name]), result.element_names(name), result.labels(name)
+    places = np.arange(len(elements)).reshape(list(map(len, labels)))
+
+    def part(title: str, own: Sequence[Any], at: np.ndarray) -> _Part:
+        chosen = draws if len(at) == len(elements) else draws[:, :, at]
+        return _Part(title, list(map(str, own)), [elements[each] for each in at], chosen)
+
+    objects = result.binding.morphism.survey.objects
+    are_coefficients = [axis in objects and bool(objects[axis].designs) for axis in result.axes(name)]
+    if (
+        len(labels) == 2
+        and min(places.shape) <= _MOST_PARTS
+        and (len(elements) > _MOST_LABELS or any(are_coefficients))
+    ):
+        across = are_coefficients.index(True) if sum(are_coefficients) == 1 else int(np.argmin(places.shape[::-1]) == 0)
+        across = across if places.shape[across] <= _MOST_PARTS else 1 - across
+        for label, at in zip(labels[across], np.moveaxis(places, across, 0), strict=True):
+            yield part(f"{name}[{f'·, {label}' if across else f'{label}, ·'}]", labels[1 - across], at)
+    elif are_coefficients == [True]:
+        is_alone = np.array([label == INTERCEPT or len(elements) <= _FEW_COEFFICIENTS for label in labels[0]])
+        yield from (part(name, [labels[0][at]], places[[at]]) for at in places[is_alone])
+        if not is_alone.all():
+            yield part(name, [labels[0][at] for at in places[~is_alone]], places[~is_alone])
+    elif elements:
+        yield part(name, result.element_labels(name), places.ravel())
+
+
+def _posterior_panels(part: _Part, run: RunRecord) -> list[tuple[Panel, float]]:
+    """Each with its height. Draws from an approximation get no trace, as it would look like a chain that had mixed."""
+    name, labels, elements, draws = part
+    shown: Panel = partial(_density, draws[:, :, 0], elements[0])
+    if len(elements) > 1:
+        shown = partial(_intervals, draws, name, labels)
+    height = max(len(elements) / 10, 1.0) if len(elements) <= _MOST_LABELS else 1.0
     if not run.is_mcmc:
-        return [shown]
+        return [(shown, height)]
     worst = int(_disagreement(draws).argmax())
-    title = printable(elements[worst], 50) + ", where the chains differ most" * (len(elements) > 1)
-    return [partial(_trace, draws[:, :, worst], run.statistics.get("diverging"), title), shown]
+    title = printable(elements[worst], 40) + ", where the chains differ most" * (len(elements) > 1)
+    return [(partial(_trace, draws[:, :, worst], run.statistics.get("diverging"), title), 1.0), (shown, height)]
 
 
 def _check_panels(result: Draws) -> list[Panel]:
@@ -109,8 +153,12 @@ def _check_panels(result: Draws) -> list[Panel]:
             given, middles = nearest_turn(given, centre, period), np.median(replicates, 0)
             by_row = replicates + nearest_turn(middles, given, period) - middles
             replicates = nearest_turn(replicates, centre, period)
-        drawn.append(partial(_check_by_row, places, given, by_row, title))
-        drawn.append(partial(_check_histogram, given, replicates, title))
+        if site.distribution.family.value_count == 2 and len(given) >= _FEWEST_TO_BIN:
+            drawn.append(partial(_check_calibration, given, replicates, title))
+        else:
+            drawn.append(partial(_check_by_row, places, given, by_row, title))
+        texts = prediction.categories(site.name) if site.as_labelled is None else ()
+        drawn.append(partial(_check_histogram, given, replicates, title, texts))
     return drawn
 
 
@@ -131,6 +179,7 @@ def _trace(draws: np.ndarray, diverging: np.ndarray | None, title: str, axes: An
         axes.set_title("red: diverged", loc="right", color=ALERT, fontsize=8)
     axes.margins(x=0)
     axes.locator_params("x", integer=True)
+    axes.set_xlabel("Draw")
     axes.set_title(title, loc="left")
 
 
@@ -151,21 +200,23 @@ def _density(draws: np.ndarray, name: str, axes: Any) -> None:
     # Enough figures to tell the ends of the interval apart.
     figures = 3 + int(np.log10(max(abs(middle) / (high - low), 1.0))) if high > low else 6
     low, middle, high = (f"{float(f'{value:.{figures}g}'):.15g}" for value in (low, middle, high))
-    axes.set_title(f"{printable(name, 30)}: median {middle}, 90% from {low} to {high}", loc="left")
+    axes.set_title(f"{printable(name, 50)}: posterior", loc="left")
+    axes.set_xlabel(f"Median {middle}, with 90% from {low} to {high}".replace("-", "−"))
 
 
 def _intervals(draws: np.ndarray, name: str, labels: Sequence[str], axes: Any) -> None:
     """A few elements by name. Many are ranked by their medians, as their own order would give only a blur."""
     count = len(labels)
     quantiles = np.quantile(_thinned(draws[:, :, _evenly(count, 10 * _MOST_POINTS)]), _LEVELS, axis=0)
-    title = f"{printable(name, 30)}: medians, with 50% and 90% intervals"
+    meaning = "Medians, with 50% and 90% intervals"
     if count <= _MOST_LABELS:
         rows = np.arange(count)
         axes.hlines(rows, quantiles[0], quantiles[4], color=_LIGHT, linewidth=2)
         axes.hlines(rows, quantiles[1], quantiles[3], color=_DARK, linewidth=2)
         axes.plot(quantiles[2], rows, "o", color=_DARK, markersize=4)
-        axes.set_yticks(rows, [printable(label, 18) for label in labels], fontsize=7 if count > 8 else 9)
+        axes.set_yticks(rows, [printable(label, 28) for label in labels], fontsize=7 if count > 8 else 9)
         axes.set_ylim(count - 0.5, -0.5)
+        axes.set_xlabel(meaning)
     else:
         middles = np.nan_to_num(quantiles[2])
         # Neighbours that are alike, as in a series, keep their order.
@@ -179,8 +230,8 @@ def _intervals(draws: np.ndarray, name: str, labels: Sequence[str], axes: Any) -
         if is_smooth:
             ticks = _evenly(count, 5)
             axes.set_xticks(ticks, [printable(labels[at], 14) for at in ticks])
-        axes.set_xlabel(f"{count:,} elements, {'in order' if is_smooth else 'ranked by median'}")
-    axes.set_title(title, loc="left")
+        axes.set_xlabel(f"{meaning}, of {count:,} elements {'in order' if is_smooth else 'by rank'}")
+    axes.set_title(printable(name, 60), loc="left")
 
 
 def _check_by_row(places: np.ndarray, given: np.ndarray, replicates: np.ndarray, title: str, axes: Any) -> None:
@@ -193,7 +244,19 @@ def _check_by_row(places: np.ndarray, given: np.ndarray, replicates: np.ndarray,
     axes.set_title(f"{printable(title, 45)}: data, and 90% of predictions", loc="left")
 
 
-def _check_histogram(given: np.ndarray, replicates: np.ndarray, title: str, axes: Any) -> None:
+def _check_calibration(given: np.ndarray, replicates: np.ndarray, title: str, axes: Any) -> None:
+    """A yes or no says little alone, so rows of like probability are taken together."""
+    chances = replicates.mean(0)
+    bins = np.array_split(np.argsort(chances, kind="stable"), min(2 * len(given) // _FEWEST_TO_BIN, 10))
+    places = [chances[rows].mean() for rows in bins]
+    low, high = np.quantile([replicates[:, rows].mean(1) for rows in bins], [0.05, 0.95], axis=1)
+    axes.vlines(places, low, high, color=_LIGHT, linewidth=6)
+    axes.plot(places, [given[rows].mean() for rows in bins], "o", color="black", markersize=4)
+    axes.set(xlabel="Predicted probability", ylabel="Proportion")
+    axes.set_title(f"{printable(title, 45)}: data, and 90% of predictions", loc="left")
+
+
+def _check_histogram(given: np.ndarray, replicates: np.ndarray, title: str, texts: Sequence[Any], axes: Any) -> None:
     """The data's histogram against those of the replicates. A single value is marked on the histogram of its own."""
     some = replicates[:, _evenly(len(given), _MOST_POINTS)].ravel()
     ends = np.concatenate([_edges(given, 0.001)[[0, -1]], _edges(some[np.isfinite(some)], 0.02)[[0, -1]]])
@@ -208,7 +271,14 @@ def _check_histogram(given: np.ndarray, replicates: np.ndarray, title: str, axes
         low, high = np.quantile(counts, [0.05, 0.95], axis=0)
         axes.stairs(high, edges, baseline=low, fill=True, color=_LIGHT, label="90% of predictions")
         axes.stairs(np.histogram(given, edges)[0], edges, color="black", label="Data")
-    axes.legend(frameon=False, fontsize=8)
+    axes.set_ylabel("Probability" if len(given) == 1 else "Rows")
+    if 0 < len(texts) <= _MOST_TICKS:
+        axes.set_xticks(range(len(texts)), [printable(str(text), 60 // len(texts)) for text in texts])
+    elif (given % 1 == 0).all():
+        axes.locator_params("x", integer=True)
+    axes.margins(y=0.3)
+    axes.set_ylim(bottom=0)
+    axes.legend(frameon=False, fontsize=8, ncols=2, loc="upper right", borderaxespad=0)
     axes.set_title(f"{printable(title, 45)}: predictive check", loc="left")
 
 

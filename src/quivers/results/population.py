@@ -12,12 +12,13 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from quivers import ir
 from quivers.data.containers import is_frame, is_instance, keys_of, match_keys, to_column
 from quivers.data.dataset import names_read
 from quivers.data.labels import show_some
-from quivers.distributions import continuous, multivariate, skewed
+from quivers.distributions import Distribution, continuous, multivariate, skewed
 from quivers.distributions.means import closed_mean
 from quivers.errors import DataError, InferenceError, nearest
 from quivers.ir import Array, Axis, Node, graph
@@ -25,6 +26,7 @@ from quivers.ir.functions import exp, log
 from quivers.ir.ops import indices_of
 from quivers.model.model import Model, Site
 from quivers.morphism import Binding
+from quivers.results.draws import Draws
 from quivers.syntax.tree import names_in
 
 
@@ -167,18 +169,50 @@ class Population:
         new = old.map(self._node, old.axes)
         if new.inputs == old.inputs:
             return value
-        is_log = isinstance(old.family, continuous.LogNormal)
-        changed = {name for name, node in old.arguments.items() if node is not new.arguments[name]}
-        has_location = is_log or isinstance(old.family, continuous.Located | multivariate.Elliptical)
-        if not (has_location and old.is_plain and changed <= {"loc", "scale"}) or site.name in site.reads:
+        if not _can_move(site, {name for name, node in old.arguments.items() if node is not new.arguments[name]}):
             message = f"`{site.name}` is drawn given the effects to leave out, and cannot be parted from them."
             raise InferenceError(message, site.span, "Leave its own column out too, or sample only its deviation.")
-        before, after = (each.arguments.get("scale", ir.const(1.0)) for each in (old, new))
-        deviation = ((log(value) if is_log else value) - old.family.loc) / before  # type: ignore[attr-defined]
-        self._deviations.add(deviation)
-        moved = new.family.loc + after * deviation  # type: ignore[attr-defined]
-        self._moved[site] = self._done[frozenset()][value] = exp(moved) if is_log else moved
+        self._deviations.add(deviation := _deviation(old, value))
+        self._moved[site] = self._done[frozenset()][value] = _with_deviation(new, deviation)
         return self._moved[site]
+
+
+def relocated(draws: Draws, changed: Binding, keys: Collection[str]) -> dict[str, Tensor]:
+    """The latents whose priors read the changed `keys`, each with the deviation that it was fitted with.
+
+    So `a <- Normal(b * u, tau)` follows a change in `u`, as `b * u + tau * z` does.
+    """
+    moved: dict[str, Tensor] = {}
+    for old, new in zip(draws.binding.model.of_kind("latent"), changed.model.of_kind("latent"), strict=True):
+        arguments = {
+            name
+            for name, node in old.distribution.arguments.items()
+            if node.free & moved.keys() or any(each.op == "data" and each.attr in keys for each in graph.walk([node]))
+        }
+        values = {**draws.latents, **draws.params, **moved}
+        if arguments and _can_move(old, arguments) and new.reads <= values.keys():
+            [values[old.name]] = draws.computed([Array(_deviation(old.distribution, old.value.node), old.value.axes)])
+            inputs = {changed.model.named[name]: values[name] for name in new.reads | {old.name}}
+            array = Array(_with_deviation(new.distribution, new.value.node), new.value.axes)
+            [moved[old.name]] = changed.compute([array], inputs, draws.count)
+    return moved
+
+
+def _can_move(site: Site, arguments: set[str]) -> bool:
+    """Whether a change in these arguments only shifts and stretches the latent."""
+    family = site.distribution.family
+    has_location = isinstance(family, continuous.Located | continuous.LogNormal | multivariate.Elliptical)
+    return has_location and site.distribution.is_plain and arguments <= {"loc", "scale"} and site.name not in site.reads
+
+
+def _deviation(distribution: Distribution, value: Node) -> Node:
+    value = log(value) if isinstance(distribution.family, continuous.LogNormal) else value
+    return (value - distribution.arguments.get("loc", 0.0)) / distribution.arguments.get("scale", 1.0)
+
+
+def _with_deviation(distribution: Distribution, deviation: Node) -> Node:
+    value = deviation * distribution.arguments.get("scale", 1.0) + distribution.arguments.get("loc", 0.0)
+    return exp(value) if isinstance(distribution.family, continuous.LogNormal) else value
 
 
 def _lies_on(site: Site, objects: Collection[str]) -> bool:

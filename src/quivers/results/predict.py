@@ -38,7 +38,7 @@ from quivers.results.conditioning import Conditioning, Knowledge, carried_in
 from quivers.results.draws import Draws
 from quivers.results.expectations import Integrals, expectation, main_outcome
 from quivers.results.growth import Growth
-from quivers.results.population import Population, index_keys, with_stand_ins
+from quivers.results.population import Population, index_keys, relocated, with_stand_ins
 from quivers.results.ranges import cut_off
 from quivers.results.summary import PROB
 from quivers.results.tables import Predicted, predictors_of, summary_table
@@ -190,6 +190,11 @@ def counterfactual(
     dataset.values |= changes
     extension.changed |= changes.keys()
     extension.given |= {key: ~np.isnan(x) for key, x in changes.items() if training.morphism.survey.needs[key].observed}
+    moved = {}
+    if any(node.op == "data" and node.attr in changes for node in graph.walk(_priors(training))):
+        held = [each for each in _held(training, basis, extension, without) if each.is_data]
+        moved = relocated(draws, bind_with_held(training, dataset, held, None).binding, changes.keys())
+        draws = Draws(training, draws.shape, draws.latents | moved, draws.params, draws.seed)
     if kept is not None:
         [name] = basis.rows
         for arrays in dataset.values, extension.given:
@@ -201,7 +206,11 @@ def counterfactual(
         extension.sources[name], dataset.sizes[name] = kept, len(kept)
         for labels in dataset.coordinates, dataset.identities:
             labels.pop(name, None)
-    return _predict(draws, basis, extension, None, draws.seed, without, True)
+    return _predict(draws, basis, extension, None, draws.seed, without, True, moved.keys())
+
+
+def _priors(binding: Binding) -> list[ir.Node]:
+    return [node for site in binding.model.latents for node in site.distribution.inputs]
 
 
 def lone_rows(training: Binding) -> str | None:
@@ -220,8 +229,17 @@ def _predict(
     seed: int,
     without: Collection[str],
     expected: bool,
+    moved: Collection[str] = (),
 ) -> Prediction:
-    training = draws.binding
+    held = _held(draws.binding, basis, extension, without)
+    held_binding = bind_with_held(draws.binding, extension.dataset, held, data)
+    prediction = Prediction(held_binding, extension, draws, draws.shape, seed, without, expected, moved)
+    prediction.check_against(draws, held)
+    return prediction
+
+
+def _held(training: Binding, basis: Training, extension: PredictionData, without: Collection[str]) -> list[Held]:
+    """The reductions that keep their training values."""
     # A forecast holds only the last training rows, so it has no total of its own.
     in_full = any(basis.rows[name] and extension.sources[name].min() < 0 for name in extension.rows)
     held = held_reductions(training, list(basis.rows), extension.unseen, in_full)
@@ -231,10 +249,10 @@ def _predict(
     # The mean of some effects is left out with them.
     groups, reductions = {training.dataset.indexes[key] for key in without}, training.model.reductions
     held = [each for each in held if each.is_data or groups.isdisjoint(reductions[each.number].over)]
-    held_binding = bind_with_held(training, extension.dataset, held, data)
-    prediction = Prediction(held_binding, extension, draws, draws.shape, seed, without, expected)
-    prediction.check_against(draws, held)
-    return prediction
+    # A predictor of the groups that changes is still centred and scaled as it was in training.
+    changed = {axis for key in extension.changed for axis in training.dataset.axes[key]} & _indexed(training)
+    summaries = held_reductions(training, (), changed, False)
+    return held + [each for each in summaries if each.is_data and not each.axes and each not in held]
 
 
 def _sites(model: Morphism) -> list[tuple[str, str]]:
@@ -298,6 +316,7 @@ class Prediction(Predicted, Mapping[str, Tensor]):
         seed: int,
         without: Collection[str] = (),
         expected: bool = False,
+        moved: Collection[str] = (),
     ) -> None:
         self.binding, self.shape, self.seed = held_binding.binding, shape, seed
         self.new_groups, self.left_out = extension.unseen, {*extension.left_out}
@@ -311,7 +330,7 @@ class Prediction(Predicted, Mapping[str, Tensor]):
         self._growth, self._moved = Growth({}), set[str]()
         if draws is not None:
             self._learn_from(draws, held_binding)
-        self._conditioning = Conditioning(self.binding, extension, draws)
+        self._conditioning = Conditioning(self.binding, extension, draws, moved)
         self.observed = [site.name for site in model.of_kind("observed")]
         if expected:  # An outcome is drawn only if something reads it.
             read = frozenset().union(*(node.free for node in roots_of(model)))

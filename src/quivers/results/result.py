@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import itertools
 import os
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -12,13 +13,29 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from quivers.data import Label
+from quivers.distributions.multivariate import LKJCholesky
 from quivers.dsl.loader import Functions
+from quivers.ir import Array
 from quivers.morphism import Binding
+from quivers.results import effects
 from quivers.results.draws import Draws, RunRecord
+from quivers.results.effects import Averages, Effects
 from quivers.results.export import to_arviz
 from quivers.results.plot import plot
+from quivers.results.plot_effect import plot_effect
 from quivers.results.predict import Prediction, Predictive
 from quivers.results.summary import PROB, Summary
+from quivers.util import cached_property
+
+_PLOTTED_DRAWS = 2000
+
+
+class _Correlations(str):
+    """The name under which a correlation matrix is shown, each pair once. `source` holds it, or its Cholesky factor."""
+
+    source: str
+    is_factor: bool
 
 
 class Result(Draws):
@@ -64,6 +81,81 @@ class Result(Draws):
         """R-hat and ESS say nothing of an approximation, so only NUTS has them."""
         return Summary(elements, blocks, self.warnings, self.converged, self.run.is_mcmc, periods, prob)
 
+    @property
+    def shown_names(self) -> list[str]:
+        """People read correlations, and not a Cholesky factor, nor the ones and the mirror image in their matrix."""
+        return list(dict.fromkeys(self._correlations.get(name, name) for name in super().shown_names))
+
+    @cached_property
+    def _correlations(self) -> dict[str, _Correlations]:
+        """By source. Those of a factor go by the name of the `let` that holds them, if there is one."""
+        model, found = self.binding.model, dict[str, _Correlations]()
+        factors = [site.name for site in model.latents if isinstance(site.distribution.family, LKJCholesky)]
+        few = self.take(np.linspace(0, self.count - 1, min(self.count, 3)).astype(int))
+        for source in self.main_names:
+            array, shown = model.named[source], source
+            if source in factors:
+                product = few[source] @ few[source].mT
+                lets = (name for name, x in model.lets.items() if x.node.free == {source} and x.axes == array.axes)
+                shown = next((name for name in lets if torch.allclose(few[name], product)), f"corr({source})")
+            elif len(array.axes) < 2 or array.axes[-2].name != array.axes[-1].name or not _is_correlation(few[source]):
+                continue
+            found[source] = name = _Correlations(shown)
+            name.source, name.is_factor = source, source in factors
+        return found
+
+    def __getitem__(self, name: str) -> Tensor:
+        if not isinstance(name, _Correlations):
+            return super().__getitem__(name)
+        matrices = self[name.source]
+        rows, columns = torch.triu_indices(matrices.shape[-1], matrices.shape[-1], 1)
+        return (matrices @ matrices.mT if name.is_factor else matrices)[..., rows, columns]
+
+    def _array(self, name: str) -> Array:
+        return super()._array(name.source if isinstance(name, _Correlations) else name)
+
+    def labels(self, name: str) -> list[Sequence[Label]]:
+        labels = super().labels(name)
+        if not isinstance(name, _Correlations):
+            return labels
+        return [*labels[:-2], [f"{first}, {second}" for first, second in itertools.combinations(labels[-1], 2)]]
+
+    def axes(self, name: str) -> tuple[str, ...]:
+        return (*super().axes(name)[:-2], "pair") if isinstance(name, _Correlations) else super().axes(name)
+
+    def summary(self, names: Sequence[str] | str | None = None, prob: float = PROB) -> Summary:
+        summary = super().summary(names, prob)
+        if names is None and self._correlations:
+            summary.unlisted = super().summary(list(self._correlations), prob)
+        return summary
+
+    def marginal_effects(self, predictors: Sequence[str] | str | None = None, **options: Any) -> Effects:
+        """The average slope of the outcome in each number, and its difference from the first level of each factor.
+
+        This and the other effects take the options `by`, `at`, `without`, `outcome`, `prob` and `num_samples`.
+        """
+        return effects.marginal_effects(Averages(self, **options), predictors)
+
+    def marginal_means(self, predictor: str, levels: Sequence[Any] | None = None, **options: Any) -> Effects:
+        """The outcome's average, were all the rows at each level. A number's levels are by default its quartiles."""
+        return effects.marginal_means(Averages(self, **options), predictor, levels)
+
+    def contrasts(
+        self,
+        predictor: str,
+        levels: Sequence[Any] | None = None,
+        *,
+        reference: Any = None,
+        kind: str = "difference",
+        **options: Any,
+    ) -> Effects:
+        """The "difference", "ratio" or "odds_ratio" of each pair of `marginal_means`, or of each with a `reference`."""
+        return effects.contrasts(Averages(self, **options), predictor, levels, reference, kind)
+
+    def plot_effect(self, predictor: str, path: str | os.PathLike[str] | None = None, **options: Any) -> Any:
+        """A Matplotlib figure of the `marginal_means` along a predictor, over the data."""
+        return plot_effect(Averages(self, **{"num_samples": _PLOTTED_DRAWS, **options}), predictor, path)
+
     def predict(self, data: Any = None, x: Any = None, **options: Any) -> Prediction:
         """Short for `Predictive(model, result)(x, data)`. It takes the options of both."""
         made = {name: options.pop(name) for name in ("num_samples", "seed") if name in options}
@@ -98,6 +190,10 @@ class Result(Draws):
     def plot(self, path: str | os.PathLike[str] | None = None, names: Sequence[str] | str | None = None) -> Any:
         """A Matplotlib figure of traces, posteriors and a predictive check, saved to `path` if one is given."""
         return plot(self, self.run, path, names)
+
+
+def _is_correlation(matrices: Tensor) -> bool:
+    return torch.allclose(matrices, matrices.mT) and torch.allclose(matrices.diagonal(0, -2, -1), matrices.new_ones(()))
 
 
 def load_result(path: str | os.PathLike[str], functions: Functions | None = None) -> Result:

@@ -17,7 +17,7 @@ from quivers.util import require_fraction
 
 # The probability within a summary's interval, unless another is asked for.
 PROB = 0.9
-_FORMATS = {"ess": ".0f", "ess_tail": ".0f", "r_hat": ".3f"}
+_FORMATS: dict[str, str | int] = {"mcse": 2, "ess": ".0f", "ess_tail": ".0f", "r_hat": ".3f"}
 
 
 class Summary(Table):

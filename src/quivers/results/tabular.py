@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import html
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -35,7 +36,8 @@ class Table(Mapping[str, dict[str, Any]]):
     """`labels` are the columns that say what a row is, and `values` those that hold its figures.
 
     It maps each row's key to its values, as in `table["b[age]"]["mean"]`. By default a key is the row's labels, joined
-    by commas. Numbers are shown to the precision of their row's `spread`, unless `formats` has their column.
+    by commas. Numbers are shown to the precision of their row's `spread`, unless `formats` has their column, with a
+    format or a number of significant digits.
     """
 
     def __init__(
@@ -45,14 +47,14 @@ class Table(Mapping[str, dict[str, Any]]):
         *,
         keys: Sequence[str] | None = None,
         spread: str = "sd",
-        formats: Mapping[str, str] | None = None,
+        formats: Mapping[str, str | int] | None = None,
         converged: bool | None = None,
         notes: Sequence[str] = (),
         warnings: Sequence[str] = (),
     ) -> None:
         self._labels = {unused(name, list(values)): _as_column(column) for name, column in labels.items()}
         self._values = {name: _as_column(column) for name, column in values.items()}
-        self._keys, self._spread, self._formats = keys, spread, formats or {}
+        self._keys, self._spreads, self._formats = keys, self._values.get(spread), formats or {}
         self.converged, self.notes, self.warnings = converged, list(notes), list(warnings)
 
     @property
@@ -75,6 +77,14 @@ class Table(Mapping[str, dict[str, Any]]):
 
     def __len__(self) -> int:
         return len(self._places)
+
+    def select(self, *names: str) -> Self:
+        """The same rows, with only these columns of values."""
+        for name in (name for name in names if name not in self._values):
+            raise QuiversError(f"The table has no column `{name}`.", hint=f"It has {', '.join(self._values)}.")
+        table = copy.copy(self)
+        table._values = {name: self._values[name] for name in names}
+        return table
 
     def to_pandas(self) -> Any:
         """A lone column of labels becomes the index."""
@@ -137,10 +147,9 @@ class Table(Mapping[str, dict[str, Any]]):
         """The headings, and then each row."""
         require_count("digits", digits, 1, 15)
         cells, count = [self._headings()], len(self._labels)
-        for row in zip(*(column[:most].tolist() for column in self.columns.values()), strict=True):
+        for at, row in enumerate(zip(*(column[:most].tolist() for column in self.columns.values()), strict=True)):
             values = dict(zip(self._values, row[count:], strict=True))
-            sizes = [x for x in (values.get(self._spread), *values.values()) if isinstance(x, float)]
-            shared = _format_for(sizes, digits) if self._spread in values else ""
+            shared = 0 if self._spreads is None else _row_format(float(self._spreads[at]), values.values(), digits)
             figures = (_figure(x, self._formats.get(name, shared), digits) for name, x in values.items())
             cells.append([*(_figure(x, ".6g", digits) for x in row[:count]), *figures])
         return [list(map(printable, row)) for row in cells]
@@ -184,19 +193,25 @@ def _as_column(values: Any) -> np.ndarray:
     return np.asarray(values, object if has_text else None)
 
 
+def _row_format(spread: float, values: Iterable[Any], digits: int) -> str:
+    """The spread of a constant is only rounding error."""
+    first = next((x for x in values if isinstance(x, float)), 0.0)
+    return _format_for([first] if spread < 1e-14 * abs(first) else [spread, first], digits)
+
+
 def _format_for(sizes: Iterable[float], digits: int) -> str:
     """So many significant digits of the first size that has any."""
     size = next((abs(x) for x in sizes if x and math.isfinite(x)), 1.0)
     decimals = digits - 1 - math.floor(math.log10(size))
-    return f".{max(decimals, 0)}f" if -8 < decimals < 8 else ".6g"
+    return f".{max(decimals, 0)}f" if -8 < decimals < 8 else f".{2 * digits}g"
 
 
-def _figure(value: Any, spec: str, digits: int) -> str:
+def _figure(value: Any, spec: str | int, digits: int) -> str:
     if not isinstance(value, float):
         return "" if value is None else str(value)
     if math.isnan(value):
         return "-"
-    text = format(value, spec or _format_for([value], digits + 1))
+    text = format(value, _format_for([value], spec or digits + 1) if isinstance(spec, int) else spec)
     return text if text.strip("-0.") else text.lstrip("-")
 
 

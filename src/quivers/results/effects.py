@@ -1,0 +1,339 @@
+"""Marginal means, contrasts and average marginal effects, on the outcome's scale.
+
+Each sets a predictor in all the training rows, and averages the outcome's expected value over them, draw by draw.
+"""
+
+from __future__ import annotations
+
+import copy
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from quivers import ir
+from quivers.data import Label
+from quivers.distributions.discrete import BetaBinomial, Binomial
+from quivers.errors import DataError, InferenceError, nearest
+from quivers.ir import Array, Node
+from quivers.results.draws import Draws
+from quivers.results.expectations import main_outcome
+from quivers.results.population import index_keys
+from quivers.results.predict import counterfactual, lone_rows
+from quivers.results.predictors import Changes, Predictor, predictor_named, usual_predictors, with_derived
+from quivers.results.summary import quantile_levels, summary_statistics
+from quivers.results.tabular import Table, unused
+from quivers.results.tidy import label_array
+from quivers.util import require_count
+
+# A column of numbers with more values than this is taken at its quartiles.
+FEW_VALUES = 6
+_MOST_LEVELS, _MOST_PAIRS = 1000, 5000
+# A derivative's step: as a share of the range, and at most of the value itself where all have one sign.
+_OF_RANGE, _OF_VALUE = 1e-5, 1e-4
+
+# By kind of contrast: its sign, and how it compares two means.
+_KINDS: dict[str, tuple[str, Callable[[np.ndarray, np.ndarray], np.ndarray]]] = {
+    "difference": ("-", np.subtract),
+    "ratio": ("/", np.divide),
+    "odds_ratio": ("/", lambda a, b: a * (1 - b) / (b * (1 - a))),
+}
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """`draws` has the shape (draws, groups, components)."""
+
+    key: str
+    labels: dict[str, Label]
+    draws: np.ndarray
+
+
+class Effects(Table):
+    """A table with the `draws` behind each row, by its key, of shape (chains, draws)."""
+
+    draws: dict[str, torch.Tensor]
+
+
+class Averages:
+    """Averages of an outcome's expected value over the training rows, or over those at each level of `by`.
+
+    The options are those that all effects take.
+    """
+
+    def __init__(
+        self,
+        result: Draws,
+        by: str | None = None,
+        *,
+        at: Mapping[str, Any] | None = None,
+        without: Sequence[str] | str = (),
+        outcome: str | None = None,
+        prob: float = 0.95,
+        num_samples: int | None = None,
+    ) -> None:
+        if not result.count:
+            raise InferenceError("There are no draws to average: sampling stopped during warm-up.")
+        quantile_levels(prob)
+        self.result, self.binding, self.prob, model = result, result.binding, prob, result.binding.model
+        self.draws = result if num_samples is None else _thinned(result, num_samples)
+        self.outcome = main_outcome(model) if outcome is None else outcome
+        if result.period(self.outcome):
+            raise InferenceError(f"`{self.outcome}` is an angle, which has no average on a line.")
+        self.site = next((site for site in model.of_kind("observed") if site.name == self.outcome), None)
+        self.without, self._without = index_keys(self.binding, without), without
+        self._weigh_rows(result.axes(self.outcome))
+        self._at: Changes = {}
+        for name, label in (at or {}).items():
+            predictor = self.predictor(name)
+            self._at = predictor.set_to(predictor.value(label), self._at)
+        self.by = None if by is None else predictor_named(self.binding, by)
+        self._group_rows()
+        self._kept: np.ndarray | None = None
+
+    def _weigh_rows(self, axes: tuple[str, ...]) -> None:
+        """Each row counts as it does in the fit. Successes are averaged as proportions of their trials."""
+        site, array = self.site, self.binding.model.named[self.outcome]
+        rows = (site and site.distribution.batch_axes) or array.axes
+        self.axes, self.weights = axes[: len(rows)], np.ones(ir.count(rows))
+        self.trials: np.ndarray | None = None
+        self.components: Sequence[Label] = ()
+        if site is None:
+            return
+
+        def evaluated(node: Node) -> np.ndarray:
+            return self.binding.evaluator.array(Array(node, rows)).numpy(force=True).ravel()
+
+        distribution, given = site.distribution, self.binding.dataset.values[site.name]
+        self.weights = ~np.isnan(given).reshape(len(self.weights), -1).all(1) * self.weights
+        if distribution.weights is not None and not distribution.weights.free:
+            self.weights = np.where(self.weights, evaluated(distribution.weights), 0.0)
+        family = distribution.family
+        if isinstance(family, Binomial | BetaBinomial) and not family.total_count.free:
+            self.trials = evaluated(family.total_count)
+            self.weights = self.weights * (self.trials > 0)
+        if family.categories:
+            count = family.event[0].size + family.extra_categories
+            self.components = self.binding.dataset.labels_of(site.name) or range(count)
+        elif len(rows) < len(axes):
+            labels = self.result.labels(self.outcome)[len(rows) :]
+            self.components = [", ".join(map(str, each)) for each in itertools.product(*labels)]
+
+    def _group_rows(self) -> None:
+        """Levels part the rows. A column of many numbers is instead set to each quartile, in all of them."""
+        by, self.groups = self.by, np.zeros(len(self.weights), int)
+        self.group_labels: list[Label] = []
+        self._settings, self.parts_rows = [self._at], False
+        if by is None:
+            return
+        if by.labels or len(by.distinct) <= FEW_VALUES:
+            values = by.on(self.axes, by.values())
+            self.weights = self.weights * np.isfinite(values)
+            levels = np.unique(values[self.weights > 0])
+            self.groups, self.parts_rows = np.searchsorted(levels, values).clip(max=len(levels) - 1), True
+        else:
+            levels = _quartiles(by)
+            self._settings = [by.set_to(level, self._at) for level in levels]
+        self.group_labels = [by.label(level) for level in levels]
+
+    @property
+    def quantity(self) -> str:
+        """What is averaged, in words."""
+        family = self.site and self.site.distribution.family
+        if family and (family.categories or family.value_count == 2):
+            return f"probability of {self.outcome}"
+        return (
+            f"{'proportion of' if self.trials is not None else 'expected'} {self.outcome}" if family else self.outcome
+        )
+
+    def predictor(self, name: str) -> Predictor:
+        predictor = predictor_named(self.binding, name)
+        if predictor.key == self.outcome:
+            raise DataError(f"`{name}` is the outcome, and no predictor of it.")
+        return predictor
+
+    def at(self, predictor: Predictor, value: float) -> np.ndarray:
+        """Of shape (draws, groups, components)."""
+        return np.concatenate([self._mean(predictor.set_to(value, each), self.weights) for each in self._settings], 1)
+
+    def slope(self, predictor: Predictor, widening: float = 1.0) -> np.ndarray:
+        """By central differences, which stay within the range of the data."""
+        (least, *_, greatest), parts = predictor.distinct, []
+        for setting in self._settings:
+            x = predictor.values(setting)
+            step = np.minimum(_OF_RANGE * (greatest - least), _OF_VALUE * abs(x) if least * greatest > 0 else np.inf)
+            low = np.maximum(x - widening * step, np.minimum(x, least))
+            high = np.minimum(x + widening * step, np.maximum(x, greatest))
+            widths = predictor.on(self.axes, high - low)
+            weights = self.weights * np.isfinite(widths)
+            above, below = (self._mean(predictor.set_to(each, setting), weights, widths) for each in (high, low))
+            parts.append(above - below)
+        return np.concatenate(parts, 1)
+
+    def has_slope(self, predictor: Predictor) -> bool:
+        """Not if the outcome only jumps with it, as with `age > 50`. Two sizes of step then disagree, or give 0."""
+        few = copy.copy(self)
+        few.draws = _thinned(self.draws, 4)
+        near, far = few.slope(predictor), few.slope(predictor, 2.0)
+        return bool(near.any() and abs(near - far).max() < 0.01 * abs(near).max())
+
+    def thin_rows(self, most: int, predictor: Predictor, value: float) -> None:
+        """Let about `most` rows stand for all: in each group, evenly spaced in their expected values at this value."""
+        if len(self.weights) <= most or self.axes != (lone_rows(self.binding),):
+            return
+        changes = with_derived(self.binding, predictor.set_to(value, self._settings[0]), self.without)
+        chunks = counterfactual(_thinned(self.draws, 10), changes, self.without).expected_chunks(self.outcome)
+        typical = sum(chunk.reshape(len(chunk), len(self.weights), -1)[..., 0].sum(0) for chunk in chunks)
+        order = np.argsort(torch.as_tensor(typical).numpy(force=True) / np.maximum(self._divisors, 1))
+        weights, count = self.weights.copy(), max(most // (self.groups.max() + 1), most // 10)
+        for rows in (order[self.groups[order] == group] for group in range(self.groups.max() + 1)):
+            if len(rows) > count:
+                totals = weights[rows].cumsum()
+                chosen = np.searchsorted(totals, (np.arange(count) + 0.5) * totals[-1] / count)
+                weights[rows] = np.bincount(chosen, minlength=len(rows))
+        self.weights, self._kept = weights, np.flatnonzero(weights)
+
+    @property
+    def _divisors(self) -> np.ndarray | float:
+        return 1.0 if self.trials is None else self.trials
+
+    def _mean(self, changes: Changes, weights: np.ndarray, divisors: np.ndarray | float = 1.0) -> np.ndarray:
+        totals, kept = np.bincount(self.groups, weights), slice(None) if self._kept is None else self._kept
+        with np.errstate(all="ignore"):
+            shares = np.where(weights > 0, weights / (totals[self.groups] * divisors * self._divisors), 0.0)
+        factors, groups = (torch.as_tensor(each[kept], device=self.binding.device) for each in (shares, self.groups))
+        changes, parts = with_derived(self.binding, changes, self.without), []
+        for chunk in counterfactual(self.draws, changes, self.without, self._kept).expected_chunks(self.outcome):
+            chunk = chunk.reshape(len(chunk), len(factors), -1)
+            sums = chunk.new_zeros(len(chunk), len(totals), chunk.shape[2])
+            parts.append(
+                sums.index_add_(1, groups, chunk * factors[:, None]) if len(totals) > 1 else factors[None] @ chunk
+            )
+        return torch.cat(parts).numpy(force=True)
+
+    def table(self, estimates: Iterable[Estimate], title: str, notes: Sequence[str] = ()) -> Effects:
+        """A row for each estimate, group and component."""
+        keys, labels, columns = [], [], []
+        for estimate in estimates:
+            groups = [{self.by.name: label} for label in self.group_labels] if self.by else [{}]
+            components = [{self.outcome: label} for label in self.components] or [{}]
+            for group, component in itertools.product(groups, components):
+                others = group | component
+                keys.append(", ".join([estimate.key, *(f"{name} = {label}" for name, label in others.items())]))
+                labels.append(estimate.labels | {unused(k, list(estimate.labels)): x for k, x in others.items()})
+            columns.append(estimate.draws.reshape(*self.draws.shape, -1))
+        draws = np.concatenate(columns, 2)
+        left_out = [self._without] if isinstance(self._without, str) else self._without
+        title += f" {self.quantity}, averaged over the {np.count_nonzero(self.weights):,} fitted rows"
+        title += f", without the effects of {', '.join(left_out)}." if self.without else "."
+        table = Effects(
+            {name: label_array([row[name] for row in labels]) for name in labels[0]},
+            summary_statistics(draws, np.zeros(len(keys)), prob=self.prob),
+            keys=keys,
+            converged=self.result.converged,
+            notes=[title, *notes],
+            warnings=self.result.warnings,
+        )
+        table.draws = dict(zip(keys, torch.from_numpy(draws).unbind(2), strict=True))
+        return table
+
+
+def marginal_means(averages: Averages, name: str, levels: Sequence[Any] | None) -> Effects:
+    predictor = averages.predictor(name)
+    means = ((predictor.label(value), averages.at(predictor, value)) for value in _levels(predictor, levels))
+    return averages.table((Estimate(str(x), {predictor.name: x}, draws) for x, draws in means), "Means of the")
+
+
+def contrasts(averages: Averages, name: str, levels: Sequence[Any] | None, reference: Any, kind: str) -> Effects:
+    if kind not in _KINDS:
+        raise InferenceError(
+            f"There is no kind of contrast {kind!r}.", hint=nearest(str(kind), _KINDS) or ", ".join(_KINDS)
+        )
+    if kind == "odds_ratio" and not averages.quantity.startswith(("probability of ", "proportion of ")):
+        raise InferenceError(f"An odds ratio compares probabilities, and the mean of `{averages.outcome}` is none.")
+    predictor = averages.predictor(name)
+    values = _levels(predictor, levels)
+    base = None if reference is None else predictor.value(reference)
+    if base is None and len(values) * (len(values) - 1) > 2 * _MOST_PAIRS:
+        raise DataError(f"`{name}` has too many pairs of levels.", hint="Name a `reference`, or some `levels`.")
+    pairs = list(itertools.combinations(values, 2)) if base is None else [(base, x) for x in values if x != base]
+    if not pairs:
+        raise DataError(f"A contrast needs two levels of `{name}`.")
+    estimates = (Estimate(text, {predictor.name: text}, x) for text, x in _compared(averages, predictor, pairs, kind))
+    return averages.table(estimates, f"{kind.replace('_', ' ').capitalize()}s of the")
+
+
+def marginal_effects(averages: Averages, names: Sequence[str] | str | None) -> Effects:
+    site, estimates, notes = averages.site, [], []
+    if names is None:
+        nodes = site.distribution.inputs if site else [averages.binding.model.named[averages.outcome].node]
+        usual = usual_predictors(averages.binding, averages.outcome, nodes)
+        predictors = [each for each in usual if each.key not in averages.without]
+    else:
+        predictors = [averages.predictor(name) for name in ([names] if isinstance(names, str) else names)]
+    for predictor in predictors:
+        try:
+            estimates += _effects_of(averages, predictor)
+        except DataError as error:
+            if names is not None:
+                raise
+            notes.append(f"`{predictor.name}` is left out. {error.message}")
+    if not estimates:
+        raise DataError(f"`{averages.outcome}` has no predictors to vary.", hint="\n".join(notes) or "Name a column.")
+    return averages.table(estimates, "Effects on the", notes)
+
+
+def _effects_of(averages: Averages, predictor: Predictor) -> list[Estimate]:
+    name = predictor.name
+    if len(predictor.distinct) < 2:
+        raise DataError(f"`{name}` has only one value.", hint="Compare two with `contrasts`, by its `levels`.")
+    if not predictor.is_factor and averages.has_slope(predictor):
+        return [Estimate(name, {"predictor": name, "contrast": "slope"}, averages.slope(predictor))]
+    first, *others = _levels(predictor, None)
+    return [
+        Estimate(f"{name}: {text}", {"predictor": name, "contrast": text}, draws)
+        for text, draws in _compared(averages, predictor, [(first, other) for other in others], "difference")
+    ]
+
+
+def _compared(
+    averages: Averages, predictor: Predictor, pairs: Sequence[tuple[float, float]], kind: str
+) -> Iterable[tuple[str, np.ndarray]]:
+    """The second of each pair against the first."""
+    sign, compare = _KINDS[kind]
+    means = {value: averages.at(predictor, value) for value in dict.fromkeys(itertools.chain(*pairs))}
+    if kind != "difference" and len({sign for each in means.values() for sign in np.unique(np.sign(each))} - {0}) > 1:
+        hint = "Take differences."
+        raise InferenceError(
+            f"The mean of `{averages.outcome}` may have either sign, so a ratio says nothing.", hint=hint
+        )
+    for first, second in pairs:
+        yield f"{predictor.label(second)} {sign} {predictor.label(first)}", compare(means[second], means[first])
+
+
+def _levels(predictor: Predictor, levels: Sequence[Any] | None) -> list[float]:
+    if levels is not None:
+        if isinstance(levels, str) or not isinstance(levels, Iterable) or not len(levels):
+            raise DataError(f"`levels` must list some values of `{predictor.name}`.")
+        return list(dict.fromkeys(map(predictor.value, levels)))
+    values = predictor.distinct
+    if predictor.labels and len(values) > _MOST_LEVELS:
+        raise DataError(f"`{predictor.name}` has {len(values):,} levels.", hint="Name some `levels`.")
+    return (values if predictor.labels or len(values) <= FEW_VALUES else _quartiles(predictor)).tolist()
+
+
+def _quartiles(predictor: Predictor) -> np.ndarray:
+    """Rounded, so that a short label says what was used. Where most rows tie, they are of the distinct values."""
+    for values in predictor.values(), predictor.distinct:
+        found = np.unique(np.nanquantile(values, [0.25, 0.5, 0.75], method="nearest"))
+        if len(found) == 3:
+            break
+    return np.round(found, max(2 - int(np.floor(np.log10(np.diff(found).min()))), 0))
+
+
+def _thinned(draws: Draws, count: int) -> Draws:
+    require_count("num_samples", count, 1)
+    return draws if count >= draws.count else draws.take(np.arange(count) * draws.count // count)

@@ -1,0 +1,165 @@
+"""An outcome's expected value against one predictor, with its credible band, over the data."""
+
+from __future__ import annotations
+
+import math
+import os
+from typing import Any
+
+import numpy as np
+
+from quivers.errors import DataError
+from quivers.files import check_picture, render
+from quivers.results.effects import Averages
+from quivers.results.plot import ALERT
+from quivers.results.predictors import Predictor
+from quivers.results.tabular import NOT_CONVERGED
+from quivers.util import printable
+
+# Okabe and Ito's colours, which those with any kind of colour blindness can tell apart, and marks that survive in grey.
+_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
+_MARKERS = "os^Dv<"
+_POINTS_ON_CURVE, _MOST_ROWS, _MOST_POINTS, _BINS = 80, 400, 3000, 10
+_MOST_PANELS, _MOST_LEVELS, _MOST_SERIES = 36, 60, 24
+
+
+def plot_effect(averages: Averages, name: str, path: str | os.PathLike[str] | None) -> Any:
+    check_picture(path)
+    return render(_EffectPlot(averages, averages.predictor(name)).figure, path)
+
+
+class _EffectPlot:
+    """Colours tell apart the categories of the outcome, or else a few groups. Other groups have a panel each."""
+
+    def __init__(self, averages: Averages, predictor: Predictor) -> None:
+        self.averages, self.predictor, distinct = averages, predictor, predictor.distinct
+        groups, components = max(len(averages.group_labels), 1), max(len(averages.components), 1)
+        for count, most, what in (
+            (len(distinct) * predictor.is_factor, _MOST_LEVELS, f"levels of `{predictor.name}`"),
+            (groups, _MOST_PANELS, "groups"),
+            (components, _MOST_SERIES, f"components of `{averages.outcome}`"),
+        ):
+            if count > most:
+                raise DataError(f"{count:,} {what} are too many for one figure.", hint=f"The limit is {most}.")
+        self.x, self.weights = predictor.on(averages.axes, predictor.values()), averages.weights
+        self.has_panels = groups > 1 and (components > 1 or groups > len(_COLOURS))
+        # Some of the points follow the data, which may crowd into a corner of their range.
+        crowded = np.quantile(distinct, np.linspace(0, 1, _POINTS_ON_CURVE // 5), method="nearest")
+        curve = np.union1d(np.linspace(distinct[0], distinct[-1], _POINTS_ON_CURVE), crowded)
+        self.grid = distinct if predictor.is_factor else curve
+        averages.thin_rows(_MOST_ROWS, predictor, self.grid[len(self.grid) // 2])
+        tail = (1 - averages.prob) / 2
+        quantiles = [np.quantile(averages.at(predictor, x), [tail, 0.5, 1 - tail], axis=0) for x in self.grid]
+        # Of shape (groups, components, quantiles, grid).
+        self.bands = np.transpose(quantiles, (2, 3, 1, 0))
+
+    def figure(self) -> Any:
+        from matplotlib.figure import Figure
+
+        averages, (groups, components) = self.averages, self.bands.shape[:2]
+        panels = groups if self.has_panels else 1
+        columns = panels if panels <= 3 else math.ceil(math.sqrt(1.5 * panels))
+        rows = math.ceil(panels / columns)
+        width = max(4.8, 0.14 * len(self.grid) * self.predictor.is_factor) if panels == 1 else 7.2
+        figure = Figure(figsize=(width, 3.4 if rows == 1 else 0.5 + 8.4 * rows / columns), layout="constrained")
+        grid = figure.subplots(rows, columns, sharex=True, sharey=True, squeeze=False).ravel()
+        for place, axes in enumerate(grid[:panels]):
+            series = [(place, at) for at in range(components)]
+            series = series if self.has_panels or groups == 1 else [(at, 0) for at in range(groups)]
+            for number, (group, component) in enumerate(series):
+                self._series(axes, group, component, number, len(series))
+            self._label(axes, place)
+            axes.tick_params(labelbottom=place + columns >= panels)
+        for axes in grid[panels:]:
+            axes.remove()
+        texts = printable(self.predictor.name, 60), printable(averages.quantity.removeprefix("expected "), 60)
+        y_label = texts[1] if texts[1] == averages.outcome else texts[1][0].upper() + texts[1][1:]
+        if panels == 1:
+            grid[0].set(xlabel=texts[0], ylabel=y_label)
+        else:
+            figure.supxlabel(texts[0], fontsize="medium")
+            figure.supylabel(y_label, fontsize="medium")
+        labels = averages.components or (() if self.has_panels else averages.group_labels)
+        if len(labels) > 1:
+            title = averages.by.name if averages.by and not averages.components else averages.outcome
+            handles = [line for line in grid[0].lines if line.get_gid() == "estimate"]
+            names = [printable(str(label), 30) for label in labels]
+            figure.legend(handles, names, title=printable(title, 30), loc="outside right center", frameon=False)
+        if averages.result.converged is False:
+            figure.suptitle(NOT_CONVERGED, color=ALERT, fontsize="medium")
+        return figure
+
+    def _label(self, axes: Any, place: int) -> None:
+        from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
+
+        predictor, by = self.predictor, self.averages.by
+        axes.spines[["top", "right"]].set_visible(False)
+        if by and self.has_panels:
+            axes.set_title(printable(f"{by.name} = {self.averages.group_labels[place]}", 24), fontsize="medium")
+        if predictor.is_factor:
+            labels = [printable(str(predictor.label(value)), 24) for value in self.grid]
+            is_crowded = len(labels) * (max(map(len, labels)) + 1) > 66 * axes.get_position().width
+            turned = {
+                "rotation": 45 if len(labels) < 16 else 90,
+                "ha": "right",
+                "va": "center",
+                "rotation_mode": "anchor",
+            }
+            axes.set_xticks(range(len(labels)), labels, **(turned if is_crowded else {}))
+            axes.set_xlim(-0.6, len(labels) - 0.4)
+        elif predictor.is_dated:
+            axes.xaxis.set_major_locator(locator := AutoDateLocator(minticks=3, maxticks=7))
+            axes.xaxis.set_major_formatter(ConciseDateFormatter(locator))
+        elif (predictor.distinct % 1 == 0).all():
+            axes.locator_params("x", integer=True)
+
+    def _series(self, axes: Any, group: int, component: int, number: int, count: int) -> None:
+        from matplotlib import colormaps
+
+        colour = _COLOURS[number] if count <= len(_COLOURS) else colormaps["viridis"](number / count)
+        marker, (low, middle, high) = _MARKERS[number % len(_MARKERS)], self.bands[group, component]
+        x, y, sizes = self._data(group, component)
+        style = {"color": colour, "gid": "estimate", "zorder": 3}
+        if self.predictor.is_factor:
+            room = 0.8 / max(count, 1.5)
+            places = np.arange(len(self.grid)) + room * (number - (count - 1) / 2)
+            # Shares stand beside their estimates, and single values are spread about them.
+            spread = np.random.default_rng(0).uniform(-0.3, 0.3, len(x)) if sizes is None else -0.35
+            x = places[np.searchsorted(self.grid, x)] + room * spread
+            axes.vlines(places, low, high, color=colour, linewidth=1.8, zorder=3)
+            axes.plot(places, middle, marker, markersize=5, **style)
+        else:
+            axes.fill_between(self.grid, low, high, color=colour, alpha=0.2, linewidth=0, zorder=2)
+            axes.plot(self.grid, middle, linewidth=1.6, **style)
+        is_shared = self.averages.by and not (self.averages.parts_rows or self.averages.components)
+        if is_shared and number:
+            return
+        shade = "0.3" if is_shared or count == 1 else colour
+        if sizes is None:
+            alpha = float(np.clip(6 / math.sqrt(len(x) * count + 1), 0.12, 0.55))
+            axes.scatter(x, y, 10, marker=marker, color=shade, alpha=alpha, linewidths=0, zorder=1)
+        else:
+            axes.scatter(x, y, sizes, marker=marker, facecolors="none", edgecolors=shade, linewidths=0.8, zorder=1)
+
+    def _data(self, group: int, component: int) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+        """Points, or for yes and no and other categories their shares in bins of the predictor, with marks' areas."""
+        averages, site = self.averages, self.averages.site
+        if site is None:
+            return np.empty(0), np.empty(0), None
+        family, y = site.distribution.family, averages.binding.dataset.values[site.name].reshape(len(self.x), -1)
+        y = y[:, 0] == component if family.categories else y[:, component]
+        y = y if averages.trials is None else y / np.maximum(averages.trials, 1)
+        is_own = averages.groups == group if averages.parts_rows else True
+        rows = np.flatnonzero((self.weights > 0) & np.isfinite(self.x) & is_own)
+        if not (family.categories or family.value_count == 2):
+            rows = rows if len(rows) <= _MOST_POINTS else np.random.default_rng(0).choice(rows, _MOST_POINTS, False)
+            return self.x[rows], y[rows], None
+        x, weights = self.x[rows], self.weights[rows]
+        bins = np.unique(x, return_inverse=True)[1]
+        if not self.predictor.is_factor and bins.max(initial=0) >= _BINS:
+            count = int(np.clip(len(x) // 15, 2, _BINS))
+            edges = np.quantile(x, np.linspace(0, 1, count + 1)[1:-1])
+            bins = np.unique(np.searchsorted(edges, x), return_inverse=True)[1]
+        totals = np.bincount(bins, weights)
+        places = np.unique(x) if self.predictor.is_factor else np.bincount(bins, weights * x) / totals
+        return places, np.bincount(bins, weights * y[rows]) / totals, 6 + 18 * totals / totals.max(initial=1)

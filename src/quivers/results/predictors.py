@@ -1,0 +1,187 @@
+"""The columns of a fit as predictors that can be set to other values, and read on the rows of an outcome."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from quivers.data import Label
+from quivers.data.containers import Column, match_keys, to_column
+from quivers.data.dataset import Need
+from quivers.data.derived import derive
+from quivers.data.labels import any_label, place_of, show, show_some
+from quivers.data.values import spells_number, to_numbers
+from quivers.errors import DataError, nearest
+from quivers.ir import Node, graph
+from quivers.ir.ops import indices_of
+from quivers.model.dependence import ancestors
+from quivers.morphism import Binding
+from quivers.syntax.tree import names_in
+
+# New values for keys of the dataset, as it holds them.
+Changes = dict[str, np.ndarray]
+
+
+@dataclass(frozen=True, eq=False)
+class Predictor:
+    """A column of the data, or the one at `column` along the last axis of a matrix."""
+
+    binding: Binding
+    name: str
+    key: str
+    column: int | None = None
+
+    @property
+    def axes(self) -> tuple[str, ...]:
+        return self.binding.dataset.axes[self.key][: None if self.column is None else -1]
+
+    def values(self, changes: Mapping[str, np.ndarray] | None = None) -> np.ndarray:
+        """Labels are positions here."""
+        whole = (changes or {}).get(self.key, self.binding.dataset.values[self.key])
+        return whole if self.column is None else whole[..., self.column]
+
+    @property
+    def labels(self) -> Sequence[Label]:
+        """What the positions stand for. A column of numbers has none."""
+        return _labels(self.binding, self.key)
+
+    @property
+    def is_dated(self) -> bool:
+        return self.key in self.binding.dataset.dated
+
+    @property
+    def distinct(self) -> np.ndarray:
+        values = self.values()
+        return np.unique(values[np.isfinite(values)])
+
+    @property
+    def is_factor(self) -> bool:
+        """Two numbers are two levels, as 0 and 1 are."""
+        return bool(self.labels) or len(self.distinct) <= 2
+
+    def label(self, value: float) -> Label:
+        if self.is_dated:
+            return str(np.datetime64(round(value * 86_400), "s")).removesuffix("T00:00:00")
+        return self.labels[int(value)] if self.labels else any_label(float(f"{value:.12g}"))
+
+    def value(self, label: Any) -> float:
+        """How the dataset would hold one of the user's values."""
+        if not self.labels:
+            label = float(label) if isinstance(label, str) and spells_number(label) else label
+            number = to_numbers(to_column(self.name, [label]), Need(self.name, None))
+            if number.shape != (1,):
+                raise DataError(f"`{self.name}` can be set to one value at a time, and not to {label!r}.")
+            return float(number[0])
+        if (place := place_of(str(label), self.labels)) is None:
+            hint = nearest(str(label), map(str, self.labels)) or f"Its levels are {show_some(self.labels)}."
+            raise DataError(f"`{self.name}` has no level {show(str(label))}.", hint=hint)
+        return float(place)
+
+    def set_to(self, values: np.ndarray | float, changes: Changes) -> Changes:
+        """The changes, with this one too. A column that indexes several objects is held once for each."""
+        dataset, needs = self.binding.dataset, self.binding.morphism.survey.needs
+        whole = changes.get(self.key, dataset.values[self.key]).copy()
+        whole[(...,) if self.column is None else (..., self.column)] = values
+        changes = changes | {self.key: whole}
+        for key in (key for key, need in needs.items() if need.source == self.key):
+            changes[key] = _positions(self.binding, key, np.array(self.labels, object)[whole.astype(int)])
+        return changes
+
+    def on(self, axes: Sequence[str], values: np.ndarray) -> np.ndarray:
+        """Values of its shape, as one for each element of these axes."""
+        found = _spread(self.binding, values, self.axes, axes, ())
+        if found is None:
+            raise DataError(f"`{self.name}` does not have one value for each of `{' * '.join(axes)}`.")
+        return found.ravel()
+
+
+def predictors_in(binding: Binding) -> dict[str, Predictor]:
+    """A matrix with labelled columns gives one for each, such as `X[age]`."""
+    dataset, found = binding.dataset, {}
+    rows = {str(axis) for site in binding.model.of_kind("observed") for axis in site.value.axes}
+    for key, need in binding.morphism.survey.needs.items():
+        axes = dataset.axes[key]
+        if len(axes) == 2 and axes[0] in rows and axes[1] not in rows and not need.indexes:
+            labels = dataset.coordinates.get(axes[1]) or range(dataset.values[key].shape[1])
+            found |= {f"{key}[{x}]": Predictor(binding, f"{key}[{x}]", key, at) for at, x in enumerate(labels)}
+        elif not need.source:
+            found[key] = Predictor(binding, key, key)
+    return found
+
+
+def predictor_named(binding: Binding, name: str) -> Predictor:
+    known = predictors_in(binding)
+    for each in [name] if name in known else match_keys(known, [name]):
+        return known[each]
+    hint = nearest(str(name), known) or f"It reads {show_some(list(known))}."
+    raise DataError(f"The program reads no column `{name}`.", hint=hint)
+
+
+def usual_predictors(binding: Binding, outcome: str, nodes: Sequence[Node]) -> list[Predictor]:
+    """Those that the outcome depends on, less its groups, and columns such as counts of trials or known errors."""
+    model = binding.model
+    behind = ancestors(model, frozenset().union(*(node.free for node in nodes)))
+    priors = [node for site in model.sites if site.name in behind for node in site.distribution.inputs]
+    reached = graph.walk([*(node for node in nodes if node.args), *priors])
+    read = {node.attr for node in reached if node.op == "data"} - {outcome}
+    latents = {site.name: site for site in model.latents}
+    for node in (node for node in reached if node.op == "gather"):
+        sites = [latents[name] for name in ancestors(model, node.args[0].free) if name in latents]
+        for axis, index in indices_of(node).items():
+            # Effects that vary about a population have latents both on their groups and off them.
+            if len({axis in site.value.axes for site in sites}) == 2:
+                read -= {each.attr for each in graph.walk([index]) if each.op == "data"}
+    return [each for each in predictors_in(binding).values() if each.key in read and len(each.distinct) > 1]
+
+
+def with_derived(binding: Binding, changes: Changes, ignored: Collection[str]) -> Changes:
+    """The columns that are derived from changed ones follow them."""
+    known, changes = predictors_in(binding), dict(changes)
+    for key, need in binding.morphism.survey.needs.items():
+        sources = names_in(need.derived) if need.derived else set()
+        if need.derived and not need.observed and key not in ignored and sources & changes.keys():
+            for name in sorted(sources - known.keys()):
+                message = f"`{key}` would change too, but it is derived from `{name}`, which a result does not keep."
+                raise DataError(message, need.span, f"Leave its effects out with `without`, or read `{name}` too.")
+            columns = {name: Column(name, _as_given(known[name], changes)) for name in sources}
+            values = derive(need.derived, columns)
+            changes[key] = _positions(binding, key, values) if _labels(binding, key) else values
+    return changes
+
+
+def _as_given(predictor: Predictor, changes: Changes) -> np.ndarray:
+    values = predictor.values(changes)
+    return np.array(predictor.labels, object)[values.astype(int)] if predictor.labels else values
+
+
+def _labels(binding: Binding, key: str) -> Sequence[Label]:
+    dataset = binding.dataset
+    return dataset.labels_of(key) or (range(dataset.sizes[dataset.indexes[key]]) if key in dataset.indexes else ())
+
+
+def _positions(binding: Binding, key: str, labels: np.ndarray) -> np.ndarray:
+    places = {label: place for place, label in enumerate(_labels(binding, key))}
+    for label in set(labels.flat) - places.keys():
+        hint = "Leave its effects out with `without`."
+        raise DataError(f"This would give `{key}` the label {show(label)}, which was not fitted.", hint=hint)
+    return np.array([places[label] for label in labels.flat], np.float64).reshape(labels.shape)
+
+
+def _spread(
+    binding: Binding, values: np.ndarray, own: Sequence[str], axes: Sequence[str], used: tuple[str, ...]
+) -> np.ndarray | None:
+    """Along the axes that it lacks, or through the columns that index its groups."""
+    dataset = binding.dataset
+    if set(own) <= set(axes):
+        values = values.transpose([own.index(axis) for axis in axes if axis in own])
+        shape = [dataset.sizes[axis.rstrip("'")] for axis in axes]
+        return np.broadcast_to(values[tuple(slice(None) if axis in own else None for axis in axes)], shape)
+    keys = (key for key, group in dataset.indexes.items() if (group,) == tuple(own) and key not in used)
+    for key in (key for key in keys if not binding.morphism.survey.needs[key].observed):
+        found = _spread(binding, values[dataset.values[key].astype(int)], dataset.axes[key], axes, (*used, key))
+        if found is not None:
+            return found
+    return None
