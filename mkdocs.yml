@@ -31,6 +31,7 @@ nav:
       - own-families.md
       - data.md
       - labels.md
+      - formulas.md
       - design-matrices.md
       - files.md
   - Inference:

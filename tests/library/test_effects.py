@@ -53,6 +53,15 @@ def test_a_list_of_scales_must_have_one_for_each_effect():
         quivers.loads(text("correlated_effects(Group, Coef, [1, 2, 3])", "Z @ u[g]", DESIGN)).morphism.bind(None, DATA)
 
 
+def test_varying_slopes_are_those_about_the_center_moved_to_zero():
+    program = text("varying_slopes(Group, Coef, [1, 2, 3], [0, 5, -2])", "u[g, 0]", "object Coef : FinSet")
+    draws = quivers.loads(program).morphism.simulate(None, (), {"y": [0.0], "g": [0]})
+    move, root = np.array([[1, -5, 2], [0, 1, 0], [0, 0, 1]]), draws["u.central_root"].numpy()
+    covariance = draws["u.sd"][:, None] * draws["u.correlation"] * draws["u.sd"]
+    np.testing.assert_allclose(covariance, move @ root @ root.T @ move.T)
+    np.testing.assert_allclose(draws["u"], draws["u.central"].numpy() @ move.T)
+
+
 def test_the_default_prior_yields_to_large_effects():
     effects = np.linspace(-500, 500, 20)
     data = {"g": np.arange(20), "y": effects}
