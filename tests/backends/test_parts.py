@@ -33,6 +33,7 @@ STATEMENTS = {
     "maxima and a second pass": "let m = X @ b; observe y : N <- Logistic(m - max(m) + logsumexp(a * x), 1)",
     "latent rows and lags": "sample e : N <- StudentT(4, 0 then a * prev(e), 1); observe y : N <- Cauchy(e + X @ b, 1)",
     "a recurrence between loops": "let s : N = 0 then tanh(prev(s) + X @ b); observe y : N <- Cauchy(sin(a * s), 1)",
+    "nested columns": "score s : N = -logsumexp(sum(X * sin(a * b * b'), K), K') - max(X * b, K)",
     "a call for each row": "score s : N = -logdet(4 * (K == K') + tanh(a * x * b * b'))",
 }
 
@@ -45,12 +46,13 @@ def table(rows=523):
 
 @pytest.fixture
 def as_if_large(monkeypatch):
-    """A few hundred rows are then cut, prefetched and shared among threads as millions would be."""
+    """A few hundred rows are then cut, jammed, prefetched and shared among threads as millions would be."""
     for name, value in {"_LONG_LOOP": 500, "_LEAST_PART": 1, "_WORK_PER_SUM": 0, "_BLOCK": 64, "CACHED": 0}.items():
         monkeypatch.setattr(parts, name, value)
     for name, value in {"WORK_PER_THREAD": 1, "_HANDOVER": 1, "CACHED": 0}.items():
         monkeypatch.setattr(function, name, value)
     monkeypatch.setattr(parts, "_MOST_PARTS", 4)
+    monkeypatch.setattr(parts, "_MANY_COLUMNS", 5)
 
 
 @pytest.mark.parametrize("statement", STATEMENTS.values(), ids=STATEMENTS)

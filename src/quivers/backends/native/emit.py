@@ -92,6 +92,8 @@ class Emitter:
         self.hoisted: list[tuple[Node, int, MemoryLayout]] = []
         self.at: dict[Axis, LLVMValue | Lanes] = {}
         self.accumulators: dict[Node, list[Buffer]] = {}
+        # Whether the current inner loops serve several vectors of rows at once.
+        self.is_jammed = False
         self._tiles: dict[Axis, LLVMValue] = {}
         self._stack_used = 0
         # A window that is known to point to a row.

@@ -9,13 +9,15 @@ Within a part, each block of rows is computed for every position of the batch wh
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import copy
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from quivers.backends.native.buffers import Buffer, Lanes, MemoryLayout
-from quivers.backends.native.emit import Arena, Emitter
+from quivers.backends.native.emit import Arena, Emitter, Span
 from quivers.backends.native.llvm import ALIGNMENT, INT, POINTER, IRBuilder, LLVMValue
 from quivers.backends.native.schedule import Loop, Schedule
 from quivers.ir import Array, Axis, Node, count, graph
@@ -28,6 +30,8 @@ _MOST_PARTS, _MOST_POSITIONS = 64, 8
 _BLOCK, CACHED = 4096, 2**20
 # Data with so many columns are prefetched. More would not fit the nearest cache, whose misses would then compete.
 _PREFETCHED = range(4, 129)
+# A stage of few enough nodes takes so many vectors at once through an inner loop that is too long to unroll.
+_JAMMED, _MANY_COLUMNS, _MOST_JAMMED_NODES = 8, 13, 48
 # Each long loop has these phases, and the function has one more like the first.
 _BEFORE, _START, _ROWS, _FINISH = _PHASES = range(4)
 
@@ -119,7 +123,60 @@ class PhasedEmitter(Emitter):
         super()._body(items)
         if self._stages and items is self._stages[0].body:
             self._prefetch(self._stages[0].axis)
+
+    def _trips(self, loop: Loop, span: Span | None = None) -> None:
+        if loop.vectorised and loop.axis in self._tiles and self._gains_by_jamming(loop):
+            self._jam(loop)
+        else:
+            super()._trips(loop, span)
+        if self._stages and loop is self._stages[0]:
             del self._stages[0]
+
+    def _gains_by_jamming(self, stage: Loop) -> bool:
+        paths = [path for path in self.schedule.paths.values() if stage in path]
+        inner = {loop for path in paths for loop in path[path.index(stage) + 1 :]}
+        is_plain = not (self.schedule.inlined or any(loop.scan is not None for loop in inner))
+        is_long = stage.axis.size >= self.tile and any(loop.axis.size >= _MANY_COLUMNS for loop in inner)
+        return is_plain and is_long and len(paths) <= _MOST_JAMMED_NODES
+
+    def _jam(self, stage: Loop) -> None:
+        """Unroll and jam: an inner loop serves several vectors of rows, so it loads its own values once for all."""
+        b, axis, width = self.b, stage.axis, self._width(stage.axis)
+        for node, path in self.schedule.paths.items():
+            if stage in path and stage not in self.schedule.scopes[node]:
+                self.buffer(node)
+        shared = self._registers, self._buffers, self.accumulators
+        own = [[copy.copy(table) for table in shared] for _ in range(_JAMMED)]
+
+        def for_each_vector(action: Callable[[Any], None], item: object) -> None:
+            for index, tables in enumerate(own):
+                self.at[axis] = Lanes(start + index * width, width)
+                self._registers, self._buffers, self.accumulators = tables
+                action(item)
+
+        def body(items: Sequence[Loop | Node]) -> None:
+            for item in items:
+                if isinstance(item, Node):
+                    for_each_vector(partial(self._rules[item.op].emit, self), item)
+                    continue
+                for_each_vector(self._start, item)
+                with self.loop(item.axis):
+                    body(item.body)
+                for_each_vector(self._finish, item)
+
+        is_whole = b.compare("ule", self._tiles[axis], axis.size - self.tile)
+        self.is_jammed = True
+        with b.when(is_whole), b.loop(self.tile, _JAMMED * width, may_unroll=False) as counter:
+            start = self._tiles[axis] + counter
+            body(stage.body)
+            if self._stages:
+                for_each_vector(self._prefetch, axis)
+        del self.at[axis]
+        self.is_jammed = False
+        self._registers, self._buffers, self.accumulators = shared
+        if axis.size % self.tile:
+            with b.rarely(b.compare("eq", is_whole, 0)):
+                super()._trips(stage)
 
     def _prefetch(self, axis: Axis) -> None:
         """Each position, trip and stage asks for its share of the next block, which arrives while the batch computes.

@@ -171,7 +171,7 @@ class Sum(Fold):
     def starts_of(self, emitter: Emitter, node: Node) -> Sequence[float]:
         loop = emitter.schedule.paths[node][-1]
         is_bound_by_latency = node in loop.completes and loop.axis.size >= _LONG_SUM and len(loop.body) <= _SHORT_BODY
-        return [0.0] * (_ACCUMULATORS if is_bound_by_latency and not loop.vectorised else 1)
+        return [0.0] * (_ACCUMULATORS if is_bound_by_latency and not (loop.vectorised or emitter.is_jammed) else 1)
 
     def result(self, b: IRBuilder, parts: Sequence[LLVMValue], across_lanes: bool) -> LLVMValue:
         return super().result(b, [sum(parts[1:], parts[0])], across_lanes)
