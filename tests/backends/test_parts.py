@@ -53,6 +53,7 @@ def as_if_large(monkeypatch):
         monkeypatch.setattr(function, name, value)
     monkeypatch.setattr(parts, "_MOST_PARTS", 4)
     monkeypatch.setattr(parts, "_MANY_COLUMNS", 5)
+    monkeypatch.setattr(parts, "_PREFETCHED", range(5, 6))
 
 
 @pytest.mark.parametrize("statement", STATEMENTS.values(), ids=STATEMENTS)

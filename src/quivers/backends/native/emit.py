@@ -17,7 +17,7 @@ from quivers.ir.ops import lag_of
 from quivers.ir.recurrences import SCAN, Window, window_of
 
 # Buffers up to this size go on the stack, where LLVM can keep them in registers, until the stack's budget is spent.
-_SMALL, _STACK_BUDGET = 96, 8192
+SMALL_BUFFER, _STACK_BUDGET = 96, 8192
 
 # Some of an axis's rows: the first, and how many.
 Span = tuple[LLVMValue, LLVMValue]
@@ -245,14 +245,14 @@ class Emitter:
 
     def allocate(self, layout: MemoryLayout, is_lasting: bool = False) -> Buffer:
         """A buffer that `is_lasting` is read after the outermost loop that fills it."""
-        if layout.size > _SMALL or self._stack_used > _STACK_BUDGET:
+        if layout.size > SMALL_BUFFER or self._stack_used > _STACK_BUDGET:
             return self.scratch.take(layout)[1]
         self._stack_used += max(layout.size, ALIGNMENT)
         return Buffer(self.b.allocate(layout.size), layout)
 
     def released(self, buffer: Buffer) -> Buffer:
         """What to read a buffer through. A loop that is not unrolled would keep a small one out of the registers."""
-        if not (self.b.is_cold and buffer.layout.others and buffer.layout.size <= _SMALL):
+        if not (self.b.is_cold and buffer.layout.others and buffer.layout.size <= SMALL_BUFFER):
             return buffer
         copy = self.allocate(buffer.layout)
         self.b.copy(buffer.pointer, copy.pointer, buffer.layout.size)

@@ -141,7 +141,7 @@ class NativeFunction:
 
 
 def _fetching(cut: CutLoop) -> float:
-    return _FETCH * cut.streamed if cut.streamed > CACHED else 0.0
+    return _FETCH * max(cut.streamed - CACHED, 0)
 
 
 def _sharing(cut: CutLoop, count: int, threads: int) -> int:

@@ -14,22 +14,24 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from quivers.backends.native.buffers import Buffer, Lanes, MemoryLayout
-from quivers.backends.native.emit import Arena, Emitter, Span
+from quivers.backends.native.emit import SMALL_BUFFER, Arena, Emitter, Span
 from quivers.backends.native.llvm import ALIGNMENT, INT, POINTER, IRBuilder, LLVMValue
 from quivers.backends.native.schedule import Loop, Schedule
-from quivers.ir import Array, Axis, Node, count, graph
+from quivers.ir import Array, Node, count, graph
 from quivers.ir.nodes import flops
 
 # In operations: the least in a loop that is cut, in each of its parts, and in a part for each sum that it keeps.
 _LONG_LOOP, _LEAST_PART, _WORK_PER_SUM = 4e6, 1e6, 1000
 _MOST_PARTS, _MOST_POSITIONS = 64, 8
 # In doubles of data: a block, which stays in the nearest cache, and what stays in some cache from call to call.
-_BLOCK, CACHED = 4096, 2**20
+_BLOCK, CACHED = 4096, 2**21
 # Data with so many columns are prefetched. More would not fit the nearest cache, whose misses would then compete.
-_PREFETCHED = range(4, 129)
+_PREFETCHED = range(8, 129)
+# A whole block, in the units of a position's share of it.
+_ALL = 2**16
 # A stage of few enough nodes takes so many vectors at once through an inner loop that is too long to unroll.
 _JAMMED, _MANY_COLUMNS, _MOST_JAMMED_NODES = 8, 13, 48
 # Each long loop has these phases, and the function has one more like the first.
@@ -37,7 +39,7 @@ _BEFORE, _START, _ROWS, _FINISH = _PHASES = range(4)
 
 _MEMORY = "ptr %data, ptr %scratch"
 _POSITIONS = f"i64 %count, ptr %values, ptr %inputs, ptr %outputs, {_MEMORY}"
-_PHASE_POINTERS = ("value", "inputs", "outputs", "data", "scratch", "work", "results", "running")
+_PHASE_POINTERS = ("value", "inputs", "outputs", "data", "scratch", "work", "part")
 
 
 @dataclass(frozen=True)
@@ -52,8 +54,6 @@ class CutLoop:
     streamed: int
     start: int
     stride: int
-    # Where a part's running sums lie, after its results.
-    running: int
 
 
 def long_loops(schedule: Schedule) -> dict[Loop, float]:
@@ -68,9 +68,9 @@ def long_loops(schedule: Schedule) -> dict[Loop, float]:
 class PhasedEmitter(Emitter):
     """Writes the body of a function that runs one phase for one position.
 
-    What outlives a phase is in the position's `scratch`, where each part has its `results` and its `running` sums.
+    What outlives a phase is in the position's `scratch`, where each `part` has its running sums and its results.
     What a long loop needs only for the current rows is in the thread's `work`. Those are so many `rows` from `first`,
-    and this position, of so many in the `batch`, prefetches from the row `ahead`.
+    and this position prefetches its `share` of the next block, from the row `ahead`.
     """
 
     # Few enough that the rows of a wide matrix stay in the nearest cache from one stage to the next.
@@ -80,7 +80,7 @@ class PhasedEmitter(Emitter):
         super().__init__(*arguments)
         self.cuts: list[CutLoop] = []
         self.work, self._kept = Arena(self._argument("work")), self.scratch
-        self._running: Arena | None = None
+        self._part: Arena | None = None
         # In a long loop: its vectorised stages that are still to be written, and its matrices of data, each with the
         # number of stages that were left when it was first read.
         self._stages: list[Loop] = []
@@ -106,7 +106,7 @@ class PhasedEmitter(Emitter):
     def allocate(self, layout: MemoryLayout, is_lasting: bool = False) -> Buffer:
         if is_lasting:
             return self._kept.take(layout)[1]
-        return self.scratch.take(layout)[1] if self.scratch is self._running else super().allocate(layout)
+        return self.scratch.take(layout)[1] if self.scratch is self._part else super().allocate(layout)
 
     def define(self, node: Node, value: LLVMValue) -> None:
         if self.at:
@@ -122,7 +122,7 @@ class PhasedEmitter(Emitter):
     def _body(self, items: Sequence[Loop | Node]) -> None:
         super()._body(items)
         if self._stages and items is self._stages[0].body:
-            self._prefetch(self._stages[0].axis)
+            self._prefetch(cast(Lanes, self.at[self._stages[0].axis]))
 
     def _trips(self, loop: Loop, span: Span | None = None) -> None:
         if loop.vectorised and loop.axis in self._tiles and self._gains_by_jamming(loop):
@@ -170,7 +170,7 @@ class PhasedEmitter(Emitter):
             start = self._tiles[axis] + counter
             body(stage.body)
             if self._stages:
-                for_each_vector(self._prefetch, axis)
+                self._prefetch(Lanes(start, _JAMMED * width))
         del self.at[axis]
         self.is_jammed = False
         self._registers, self._buffers, self.accumulators = shared
@@ -178,22 +178,21 @@ class PhasedEmitter(Emitter):
             with b.rarely(b.compare("eq", is_whole, 0)):
                 super()._trips(stage)
 
-    def _prefetch(self, axis: Axis) -> None:
+    def _prefetch(self, here: Lanes) -> None:
         """Each position, trip and stage asks for its share of the next block, which arrives while the batch computes.
 
         For one position the processor's own prefetching does better.
         """
-        b, here = self.b, self.at[axis]
-        assert isinstance(here, Lanes)
-        first, ahead, batch = (self._argument(name, INT) for name in ("first", "ahead", "batch"))
+        b = self.b
+        first, ahead, share = (self._argument(name, INT) for name in ("first", "ahead", "share"))
         b.declarations["declare void @llvm.prefetch.p0(ptr, i32, i32, i32)"] = None
         for (node, layout), stages in self._matrices.items():
             columns = count(layout.others)
-            with b.when(b.compare("ugt", batch, 1)):
-                of_trip = b.constant(columns * here.width, INT) / batch
-                share, trip = (of_trip + (stages - 1)) / stages, (here.start - first) / here.width
-                start = ahead * columns + trip * of_trip + share * (stages - len(self._stages))
-                with b.loop(share, ALIGNMENT) as line:
+            with b.when(b.compare("ult", share, _ALL)):
+                of_trip = share * (columns * here.width) / _ALL
+                of_stage, trip = (of_trip + (stages - 1)) / stages, (here.start - first) / here.width
+                start = ahead * columns + trip * of_trip + of_stage * (stages - len(self._stages))
+                with b.loop(of_stage, ALIGNMENT) as line:
                     address = b.offset(self._data[node, layout].pointer, start + line)
                     b.line(f"call void @llvm.prefetch.p0({address}, i32 0, i32 2, i32 1)")
 
@@ -208,26 +207,42 @@ class PhasedEmitter(Emitter):
 
     def _cut(self, loop: Loop, cost: float) -> dict[Node, tuple[int, Buffer]]:
         """Write the loop's phases. Give each of its sums' place among a part's results."""
-        arena, self._running = Arena(self._argument("results")), Arena(self._argument("running"))
+        arena = self._part = Arena(self._argument("part"))
         results = {node: arena.take(self._layout_of(node)) for node in loop.completes}
         self._buffers.update({node: buffer for node, (_, buffer) in results.items()})
-        with self._phase(_START, self._running):
+        with self._phase(_START, arena):
             self._start(loop)
-        rows, stride = loop.axis.size, arena.size + self._running.size
+        rows, stride = loop.axis.size, arena.size
         unit = self.tile if loop.tiled else self._width(loop.axis) if loop.vectorised else 1
         most = min(_MOST_PARTS, -(-rows // unit), cost / max(_LEAST_PART, _WORK_PER_SUM * stride))
         parts = 1 << max(int(most).bit_length() - 1, 0)
         runs, self.b.runs = self.b.runs, self.b.runs * -(-rows // unit)
         stages = [each for each in (loop.body if loop.tiled else [loop]) if isinstance(each, Loop) and each.vectorised]
         self._stages, self._matrices = stages if self._streamed(loop) > CACHED else [], {}
-        with self._phase(_ROWS, self.work):
+        with self._phase(_ROWS, self.work), self._sums_in_registers(loop):
             self._trips(loop, (self._argument("first", INT), self._argument("rows", INT)))
         self.b.runs = runs
         with self._phase(_FINISH, self.work):
             self._finish(loop)
         start, _ = self._kept.reserve(parts * stride)
-        self.cuts.append(CutLoop(rows, unit, parts, cost, self._streamed(loop), start, stride, arena.size))
+        self.cuts.append(CutLoop(rows, unit, parts, cost, self._streamed(loop), start, stride))
         return results
+
+    @contextmanager
+    def _sums_in_registers(self, loop: Loop) -> Iterator[None]:
+        """LLVM keeps there only what is on the stack, so small running sums move to it for the length of a block."""
+        kept = {node: self.accumulators[node] for node in loop.completes if node in self.accumulators}
+        moved: list[tuple[Buffer, Buffer]] = []
+        for node, buffers in kept.items():
+            if buffers[0].layout.size <= SMALL_BUFFER:
+                self.accumulators[node] = [self.allocate(buffer.layout) for buffer in buffers]
+                moved += zip(buffers, self.accumulators[node], strict=True)
+        for buffer, near in moved:
+            self.b.copy(buffer.pointer, near.pointer, buffer.layout.size)
+        yield
+        for buffer, near in moved:
+            self.b.copy(near.pointer, buffer.pointer, buffer.layout.size)
+        self.accumulators.update(kept)
 
     def _streamed(self, loop: Loop) -> int:
         inside = [node for node, path in self.schedule.paths.items() if path[:1] == (loop,)]
@@ -265,7 +280,7 @@ class Drivers:
         streamed = max(cut.streamed for cut in emitter.cuts)
         self.batch = max(1, min(_MOST_POSITIONS, streamed // max(self.scratch_size, 1)))
         pointers = ", ".join(f"ptr noalias %{name}" for name in _PHASE_POINTERS)
-        numbers = "i64 %phase, i64 %first, i64 %rows, i64 %ahead, i64 %batch"
+        numbers = "i64 %phase, i64 %first, i64 %rows, i64 %ahead, i64 %share"
         self._functions = [f"define void @phase({numbers}, {pointers}) #0 {{\n{emitter.b.text()}\n}}"]
         self._before()
         for index, cut in enumerate(emitter.cuts):
@@ -302,7 +317,7 @@ class Drivers:
         with self._function("void", "before", f"i64 %loop, {_POSITIONS}") as given, self.b.loop(given["count"]) as each:
             own = dict(zip(_PHASE_POINTERS, self._at(given, each), strict=False))
             scratch = self.b.offset(given["scratch"], each * self.scratch_size)
-            self._phase(given["loop"] * len(_PHASES), 0, 0, 0, 1, **own, data=given["data"], scratch=scratch)
+            self._phase(given["loop"] * len(_PHASES), 0, 0, 0, 0, **own, data=given["data"], scratch=scratch)
 
     def _rows(self, index: int, cut: CutLoop) -> None:
         units = -(-cut.rows // cut.unit)
@@ -310,10 +325,14 @@ class Drivers:
 
         def for_each_position(phase: int, first: LLVMValue, rows: LLVMValue) -> None:
             with b.loop(given["count"]) as position:
-                span = first, rows, first + rows + rows * position / given["count"], given["count"]
+                span = (
+                    first,
+                    rows,
+                    first + rows + rows * position / given["count"],
+                    b.constant(_ALL, INT) / given["count"],
+                )
                 scratch = b.offset(given["scratch"], position * self.scratch_size)
-                results = b.offset(scratch, part * cut.stride + cut.start)
-                own = {"scratch": scratch, "results": results, "running": b.offset(results, cut.running)}
+                own = {"scratch": scratch, "part": b.offset(scratch, part * cut.stride + cut.start)}
                 self._phase(len(_PHASES) * index + phase, *span, data=given["data"], work=given["work"], **own)
 
         with self._function("void", f"rows{index}", f"ptr %next, i64 %count, {_MEMORY}, ptr %work") as given:
