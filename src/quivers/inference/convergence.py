@@ -19,7 +19,6 @@ from quivers.inference.posterior import Posterior, coordinate_owners, leading_co
 from quivers.model.passes import UNCONSTRAINED
 from quivers.model.target import Passes
 from quivers.morphism import Binding
-from quivers.results.compiled.moments import half_chains
 from quivers.results.diagnostics import screened_mixing
 from quivers.results.draws import Draws
 from quivers.results.ranges import narrow_ranges, uncrossed_cuts
@@ -35,6 +34,8 @@ _FROZEN_FLOATS = 8
 _EDGE, _FEWEST_AT_EDGE, _LEAST_ACCEPTANCE, _RAISED_TARGET = 0.005, 20, (0.25, 0.5), 0.9
 # Edges are examined along so many coordinates.
 _MOST_FOLLOWED = 64
+# An edge is first bounded from a subset of this many times its size.
+_EDGE_SUBSET = 16
 # Draws of this size, or its inverse, are held back only by the range of floats.
 _ASTRONOMICAL = 1e100
 # Solves are tried at about so many draws, each moved this many times as far from the centre.
@@ -192,9 +193,9 @@ def examine(
 
     passes = posterior.passes if posterior else UNCONSTRAINED
     owners = coordinate_owners(draws.binding, passes)
-    halves = half_chains(chains.positions, chains.positions[0, 0])
-    low, high = np.minimum(halves.low[::2], halves.low[1::2]), np.maximum(halves.high[::2], halves.high[1::2])
-    is_frozen = (high - low <= _FROZEN_FLOATS * np.spacing(np.abs(high))).any(0)
+    # A few draws show most coordinates to move.
+    is_frozen = _are_frozen(chains.positions[:, :: draws.shape[1] // _FEWEST_DRAWS])
+    is_frozen[is_frozen] = _are_frozen(chains.positions[:, :, is_frozen])
     findings = replace(
         findings,
         frozen=names[owners[is_frozen.argmax()]] if is_frozen.any() else "",
@@ -213,6 +214,12 @@ def examine(
     return findings
 
 
+def _are_frozen(positions: np.ndarray) -> np.ndarray:
+    """For each coordinate, whether it is in some chain."""
+    low, high = positions.min(1), positions.max(1)
+    return (high - low <= _FROZEN_FLOATS * np.spacing(np.abs(high))).any(0)
+
+
 def _element(draws: Draws, at: int) -> str:
     sizes = np.array([values[0].numel() for values in draws.latents.values()])
     number = int(np.searchsorted(sizes.cumsum(), at, "right"))
@@ -223,13 +230,19 @@ def _element(draws: Draws, at: int) -> str:
 def _sticky_edge(chains: Chains, binding: Binding, passes: Passes, kernel: NUTSKernel) -> str:
     """A latent whose outermost draws the sampler can hardly leave. By reversibility, it can hardly get past them."""
     leading, names = leading_coordinates(binding, _MOST_FOLLOWED, passes)
-    origins = chains.positions[:, :-1, leading].reshape(-1, len(leading)).T.copy()
+    origins = chains.positions[:, :-1].transpose(2, 0, 1)[leading].reshape(len(leading), -1)
     acceptance = chains.acceptance[:, 1:].ravel()
     count = min(max(int(_EDGE * len(acceptance)), _FEWEST_AT_EDGE), len(acceptance))
-    edges = (np.argpartition(side * origins, count - 1)[:, :count] for side in (1, -1))
-    least = np.minimum(*(acceptance[edge].mean(1) for edge in edges))
+    least = np.array([min(_at_edge(side * each, acceptance, count) for side in (1, -1)) for each in origins])
     is_stubborn = bool(chains.diverging.any()) and kernel.target_accept >= _RAISED_TARGET
     return names[least.argmin()] if least.min() < _LEAST_ACCEPTANCE[is_stubborn] else ""
+
+
+def _at_edge(values: np.ndarray, acceptance: np.ndarray, count: int) -> float:
+    """The mean acceptance from so many of the lowest values. Those of a subset bound them, which spares sorting all."""
+    some = values[:: max(len(values) // (_EDGE_SUBSET * count), 1)]
+    [near] = (~(values > np.partition(some, count - 1)[count - 1])).nonzero()
+    return acceptance[near[np.argpartition(values[near], count - 1)[:count]]].mean()
 
 
 def _fails_nearby(chains: Chains, posterior: Posterior) -> bool:

@@ -48,13 +48,15 @@ def screened_mixing(draws: np.ndarray, most_r_hat: float, least_ess: float) -> n
     """`mixing` and the largest size, by column. The first three are exact only for columns that come near the limits.
 
     Ranking is most of the cost. So it is spared for a column whose thinned draws pass with room to spare, and in which
-    all the draws give the chains the same mean and the same spread. That column has the figures of its thinned draws.
+    all the draws give the chains the same centre and the same spread. That column has the figures of its thinned draws.
     """
     length, limit = draws.shape[1], 1 + _R_HAT_SHARE * (most_r_hat - 1)
     found, stride = np.empty((4, draws.shape[2])), length // _SCREENED
     with np.errstate(all="ignore"):
-        halves = half_chains(draws, draws[:, :: length // 16 + 1].mean((0, 1)))
-        found[3] = np.where(np.isnan(halves.absolute_deviation), np.nan, np.maximum(halves.high, -halves.low)).max(0)
+        some = np.sort(np.concatenate(draws[:, :: length // 32 + 1]), 0)
+        low, middle, high = some[len(some) * np.arange(1, 4) // 4]
+        halves = half_chains(draws, middle, high - low + np.finfo(float).tiny)
+        found[3] = np.where(np.isnan(halves.absolute_deviation), np.nan, halves.largest_size).max(0)
         is_clear = np.full(draws.shape[2], stride > 1)
         for means in halves.deviation, halves.absolute_deviation:
             within = (halves.squared_deviation - means**2).mean(0)

@@ -60,6 +60,8 @@ WORK_PER_CALL = 5e8
 _SUBROUTINE_RUNS = 100
 # A whole fit spends less time in a function of fewer operations than optimising it would take.
 _WORTH_OPTIMISING = 2000
+# And in one of more than this, so much that the time to compile it hardly matters.
+_WORTH_EVERY_PASS = 2.5e5
 # Optimising a function takes about as long as so many operations do.
 _OPTIMISING_WORK = 1e8
 # In operations: the least that repays a thread, what it costs to hand it that, and to fetch a double from main memory.
@@ -84,7 +86,7 @@ class NativeFunction:
         processor: llvm.Processor | None = None,
         runs: int = 1,
     ) -> None:
-        self.processor, self._runs = processor or llvm.host(), runs
+        self.processor = processor or llvm.host()
         # Loops run at least once, and a simplex of one component has no coordinates.
         inputs, outputs = ([array for array in side if count(array.axes)] for side in (inputs, outputs))
         self.input_size, self.output_size = (sum(count(array.axes) for array in side) for side in (inputs, outputs))
@@ -99,6 +101,7 @@ class NativeFunction:
         self._subroutines, self.failure_count = emitter.subroutines, emitter.failure_count
         self.cost = float(sum(map(flops, schedule.nodes)) + self.input_size + self.output_size + 1)
         self.calls_blas = any(PRIMITIVES[node.op].calls_blas for node in schedule.nodes)
+        self._effort = _effort(runs * self.cost, emitter.b.has_loops_to_unroll or isinstance(emitter, PhasedEmitter))
         self.cuts: list[CutLoop] = []
         self.batch, self.work_size = 1, 0
         if isinstance(emitter, PhasedEmitter):
@@ -124,12 +127,11 @@ class NativeFunction:
 
     @cached_property
     def _code(self) -> llvm.Code:
-        is_tiny = self._runs * self.cost < _WORTH_OPTIMISING
-        return llvm.Code(self.text, self.processor, is_tiny)
+        return llvm.Code(self.text, self.processor, self._effort)
 
     @cached_property
     def _quick_code(self) -> llvm.Code:
-        return llvm.Code(self.text, self.processor, quickly=True)
+        return llvm.Code(self.text, self.processor, llvm.Effort.LEAST)
 
     def address(self, name: str = "one", calls: float = math.inf) -> int:
         """The first request compiles it, and does so quickly if only a few `calls` are expected.
@@ -138,6 +140,12 @@ class NativeFunction:
         """
         is_brief = calls * self.cost < _OPTIMISING_WORK and not self.cuts
         return (self._quick_code if is_brief else self._code).address(name)
+
+
+def _effort(work: float, has_hot_loops: bool) -> llvm.Effort:
+    if work < _WORTH_OPTIMISING:
+        return llvm.Effort.LEAST
+    return llvm.Effort.FULL if has_hot_loops or work > _WORTH_EVERY_PASS else llvm.Effort.PLAIN
 
 
 def _fetching(cut: CutLoop) -> float:

@@ -12,6 +12,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import Any, TypeAlias
 
 from llvmlite import binding
@@ -90,6 +91,10 @@ class IRBuilder:
     def is_cold(self) -> bool:
         """Whether the current line should be short rather than quick."""
         return self.runs < _HOT_RUNS
+
+    @property
+    def has_loops_to_unroll(self) -> bool:
+        return self._unrolled_length > len(self._lines)
 
     def text(self) -> str:
         return "\n".join(["start:", *self._allocations, *self._lines])
@@ -273,6 +278,17 @@ class IRBuilder:
 # Machine code
 
 
+class Effort(IntEnum):
+    """How hard LLVM works. Each is also a level of its code generator."""
+
+    # It compiles in a third of the time, and may run several times slower.
+    LEAST = 0
+    # Variables go to registers, and the IR is otherwise left as it is. That takes two thirds of the time, and unless
+    # there are loops to unroll, the code runs about as fast.
+    PLAIN = 1
+    FULL = 2
+
+
 @dataclass(frozen=True)
 class Processor:
     triple: str
@@ -288,9 +304,9 @@ class Processor:
         """Lanes in a vector: one register's worth, or two where registers hold only two lanes."""
         return 8 if self.has_avx512 else 4
 
-    def machine(self, quickly: bool = False) -> Any:
+    def machine(self, effort: Effort = Effort.FULL) -> Any:
         target = binding.Target.from_triple(self.triple)
-        return target.create_target_machine(self.name, self.features, opt=0 if quickly else 2, jit=True)
+        return target.create_target_machine(self.name, self.features, opt=int(effort), jit=True)
 
 
 @functools.cache
@@ -302,7 +318,7 @@ def host() -> Processor:
     )
 
 
-def optimise(text: str, machine: Any, quickly: bool = False) -> Any:
+def optimise(text: str, machine: Any, effort: Effort = Effort.FULL) -> Any:
     # A context of its own lets everything be freed with the module.
     module = binding.parse_assembly(text, binding.create_context())
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
@@ -311,8 +327,8 @@ def optimise(text: str, machine: Any, quickly: bool = False) -> Any:
     # The code is vectorised already, and marks the loops worth unrolling. More would only cost compile time.
     options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = options.loop_interleaving = False
     builder = binding.create_pass_builder(machine, options)
-    passes = binding.create_new_function_pass_manager() if quickly else builder.getFunctionPassManager()
-    if quickly:
+    passes = builder.getFunctionPassManager() if effort is Effort.FULL else binding.create_new_function_pass_manager()
+    if effort is not Effort.FULL:
         passes.add_sroa_pass()
     for function in module.functions:
         if not function.is_declaration:
@@ -325,11 +341,11 @@ def optimise(text: str, machine: Any, quickly: bool = False) -> Any:
 
 
 class Code:
-    """Machine code, which lives as long as this object does. Made `quickly`, it takes half the time to compile."""
+    """Machine code, which lives as long as this object does."""
 
-    def __init__(self, text: str, processor: Processor, quickly: bool = False) -> None:
-        machine = processor.machine(quickly)
-        self._engine = binding.create_mcjit_compiler(optimise(text, machine, quickly), machine)
+    def __init__(self, text: str, processor: Processor, effort: Effort = Effort.FULL) -> None:
+        machine = processor.machine(effort)
+        self._engine = binding.create_mcjit_compiler(optimise(text, machine, effort), machine)
         self._engine.finalize_object()
         # This keeps the engine out of any garbage cycle, where its context could be freed before it.
         weakref.finalize(self, self._engine.close).atexit = False

@@ -111,6 +111,7 @@ class SteeredRun:
         if self.run.num_draws:
             return self._topped_up(self.run.draw(count), most)
         done = min(count // 4, _MOST_TO_FORETELL)
+        self.run.reserve(min(count, most))
         chains = self.run.draw(done)
         if self.run.is_stopped:
             return self.run.draw(count - done)

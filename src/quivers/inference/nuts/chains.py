@@ -127,7 +127,7 @@ class ChainRun:
             self.monitor.expect(len(self.states) * (self.states[0].iterations + self.warmup.expected + count))
             while self.is_warming_up:
                 self.warm_up_window()
-            self._reserve(goal)
+            self.reserve(goal)
             while (begin := self.num_draws) < goal and not self.is_stopped:
                 stage = Stage(min(goal - begin, self._turn_length()), self.kernel.max_tree_depth)
                 rows = zip(self._positions[:, begin:], self._statistics[:, begin:], strict=True)
@@ -173,7 +173,7 @@ class ChainRun:
             return self._positions.shape[1]
         return math.ceil(_TURN / (self.warmup.steps_per_draw * max(self.engine.cost, 1.0)))
 
-    def _reserve(self, length: int) -> None:
+    def reserve(self, length: int) -> None:
         """Room grows by half at least, so that all the copying is linear in the draws."""
         (count, room, dimension), used = self._positions.shape, max(self._lengths)
         if length > room:
