@@ -78,14 +78,14 @@ def test_an_edge_has_the_lowest_values(random, size):
     assert _at_edge(values, acceptance, 20) == pytest.approx(acceptance[np.argsort(values)[:20]].mean())
 
 
-def test_a_hierarchy_optimises_one_function_and_the_seed_decides_its_length(monkeypatch):
+def test_a_hierarchy_compiles_no_unused_function_and_the_seed_decides_its_length(monkeypatch):
     quivers.fit(quivers.gallery.load("schools"), SCHOOLS, seed=1)  # Code that all programs share is compiled by now.
-    efforts, compile = [], llvm.Code
-    monkeypatch.setattr(llvm, "Code", lambda *args: efforts.append(args[2]) or compile(*args))
+    compiled, compile = [], llvm.Code
+    monkeypatch.setattr(llvm, "Code", lambda *args: compiled.append(args) or compile(*args))
     program = quivers.gallery.load("schools")
     first, again = (quivers.fit(program, SCHOOLS, seed=0) for _ in range(2))
     assert first.converged and first.shape[1] > 2500
-    assert sum(effort > llvm.Effort.LEAST for effort in efforts) == 1
+    assert len(compiled) <= 2  # The marginal's gradient, and the draws of what it integrates out.
     assert all(first[name].equal(again[name]) for name in first.samples)
 
 

@@ -287,13 +287,20 @@ class _Climb:
     def _normals(self) -> Normals:
         """The inverse Hessian differs from the diagonal only within the span of the remembered steps."""
         optimizer, scales = self.optimizer, self.scales[:, None]
-        spanning = np.concatenate([optimizer.moves / scales, optimizer.changes * scales], 1)
-        basis = np.linalg.qr(spanning.mT).Q.mT
+        count, pairs = len(scales), min(max(optimizer.num_pairs.max(), 1), optimizer.moves.shape[1])
+        if 2 * pairs < self.size:
+            spanning = np.concatenate([optimizer.moves[:, :pairs] / scales, optimizer.changes[:, :pairs] * scales], 1)
+            basis = np.linalg.qr(spanning.mT).Q.mT
+        else:
+            basis = np.tile(np.eye(self.size), (count, 1, 1))
         within = optimizer.times_inverse_hessian(basis / scales, self.scales**2) @ (basis / scales).mT
         has_overflowed = ~np.isfinite(within).all((1, 2))
         within[has_overflowed], basis[has_overflowed] = np.eye(within.shape[1]), 0.0
         variances, rotation = np.linalg.eigh(within)
-        return Normals(optimizer.at, self.scales, rotation.mT @ basis, np.sqrt(np.maximum(variances, 1e-12)))
+        rank, found = self.best.stretches.shape[1], basis.shape[1]
+        directions, stretches = np.zeros((count, rank, self.size)), np.ones((count, rank))
+        directions[:, :found], stretches[:, :found] = rotation.mT @ basis, np.sqrt(np.maximum(variances, 1e-12))
+        return Normals(optimizer.at, self.scales, directions, stretches)
 
     def _opposite_pairs(self, count: int, *shape: int) -> np.ndarray:
         half = self.random.standard_normal(((count + 1) // 2, *shape))

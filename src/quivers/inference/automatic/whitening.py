@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -39,6 +39,8 @@ _INTEGRATED_GAIN, _FACTORED_GAIN, _FIXED_GAIN, _INCOMPLETE_GAIN = 8.0, 2.5, 1.0,
 # The same where the levels would leave a funnel, and the most that conditioning is taken to gain.
 _FUNNEL_GAIN, _GREATEST_GAIN = 4.0, 300.0
 _INDEPENDENT = 1.01  # The condition number of a diagonal Q, with room for rounding.
+# Independent unknowns that get less than this share of their precision from the data do as well non-centred.
+_WEAK = 0.25
 # Pseudo-observations are guesses until there are draws, and do not repay a factor that costs more steps than this.
 _GREATEST_GUESS = 10.0
 # The fixed form loses half its gain where the logarithms of the scales spread this far.
@@ -341,7 +343,10 @@ def _best_form(
     elif system.structure.predictors and system.cost("factored") > _GREATEST_GUESS * _step_cost(plain):
         return None
     # The length of a trajectory grows as the root of the condition number.
-    condition = _condition_number(system.precision(system.quadratic.values(observations), typical))
+    precision = system.precision(system.quadratic.values(observations), typical)
+    condition = _condition_number(precision)
+    if observations and condition < _INDEPENDENT and _data_share(system, observations, typical, precision) < _WEAK:
+        gains["factored"] = min(gains["factored"], 1.0)
     shortening = min(math.sqrt(condition) / 2, _GREATEST_GAIN)
     funnel_gain = _FUNNEL_GAIN if _has_funnel(system, plain, condition) else 1.0
 
@@ -353,6 +358,13 @@ def _best_form(
 
     best = max(gains, key=merit)
     return best if merit(best) > 1 else None
+
+
+def _data_share(system: System, observations: Observations, typical: Typical, precision: Any) -> float:
+    """Of the unknowns' precision, on average."""
+    unobserved = replace(observations, precision=np.zeros_like(observations.precision))
+    prior = system.precision(system.quadratic.values(unobserved), typical)
+    return float(np.mean(1 - prior.diagonal() / precision.diagonal()))
 
 
 def _condition_number(matrix: Any) -> float:
