@@ -4,11 +4,13 @@ import gc
 
 import numpy as np
 import pytest
-from scipy import signal
+from scipy import signal, special
 
 import quivers
 from quivers.backends.native import llvm
+from quivers.inference.automatic import coordinates
 from quivers.inference.convergence import _at_edge
+from quivers.inference.mcmc import posterior_to_sample
 from quivers.results import diagnostics
 from quivers.results.compiled.moments import half_chains
 from quivers.results.diagnostics import mixing, screened_mixing
@@ -94,3 +96,18 @@ def test_the_garbage_collector_is_left_as_it_was_even_after_an_error():
     with pytest.raises(quivers.errors.QuiversError):
         quivers.fit(quivers.gallery.load("schools"), {"y": [1.0]})
     assert gc.get_threshold() == before and gc.isenabled()
+
+
+@pytest.mark.parametrize(("trials", "description"), [(1, "`z` non-centred"), (200, "`z` whitened")])
+def test_independent_effects_are_whitened_only_if_the_data_hold_them(random, trials, description):
+    source = """
+object Row : FinSet
+program p
+    sample p <- Uniform(0, 1)
+    sample scale <- Uniform(0, 1)
+    sample z : Row <- Normal(0, 1)
+    observe y : Row <- Binomial(n, logits=logit(p) + scale * z)
+"""
+    data = {"n": trials, "y": random.binomial(trials, special.expit(0.5 * random.standard_normal(30)))}
+    plain = posterior_to_sample(quivers.loads(source), None, data, "auto")
+    assert coordinates.initial(plain).description == description

@@ -39,7 +39,7 @@ _INTEGRATED_GAIN, _FACTORED_GAIN, _FIXED_GAIN, _INCOMPLETE_GAIN = 8.0, 2.5, 1.0,
 # The same where the levels would leave a funnel, and the most that conditioning is taken to gain.
 _FUNNEL_GAIN, _GREATEST_GAIN = 4.0, 300.0
 _INDEPENDENT = 1.01  # The condition number of a diagonal Q, with room for rounding.
-# Independent unknowns that get less than this share of their precision from the data do as well non-centred.
+# Independent levels that get less than this share of their precision from the data do as well non-centred.
 _WEAK = 0.25
 # Pseudo-observations are guesses until there are draws, and do not repay a factor that costs more steps than this.
 _GREATEST_GUESS = 10.0
@@ -345,7 +345,8 @@ def _best_form(
     # The length of a trajectory grows as the root of the condition number.
     precision = system.precision(system.quadratic.values(observations), typical)
     condition = _condition_number(precision)
-    if observations and condition < _INDEPENDENT and _data_share(system, observations, typical, precision) < _WEAK:
+    are_levels = condition < _INDEPENDENT and {*system.structure.sites} <= {x.site for x in levels_of(plain.binding)}
+    if observations and are_levels and _data_share(system, observations, typical, precision) < _WEAK:
         gains["factored"] = min(gains["factored"], 1.0)
     shortening = min(math.sqrt(condition) / 2, _GREATEST_GAIN)
     funnel_gain = _FUNNEL_GAIN if _has_funnel(system, plain, condition) else 1.0
