@@ -91,6 +91,12 @@ def test_a_hierarchy_compiles_no_unused_function_and_the_seed_decides_its_length
     assert all(first[name].equal(again[name]) for name in first.samples)
 
 
+def test_a_warning_points_at_the_caller():
+    with pytest.warns(quivers.errors.ConvergenceWarning) as caught:
+        quivers.fit(quivers.loads("program p\n    sample a <- Flat()\n"), seed=0)
+    assert {each.filename for each in caught} == {__file__}
+
+
 def test_the_garbage_collector_is_left_as_it_was_even_after_an_error():
     before = gc.get_threshold()
     with pytest.raises(quivers.errors.QuiversError):

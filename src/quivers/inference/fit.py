@@ -36,6 +36,7 @@ from quivers.util import fewer_full_collections, require_count, require_positive
 _UNTRAINED, _PROBES = 3.0, 16
 # The step's length is found among these, each half the last.
 _STEPS = [0.5**power for power in range(-4, 24)]
+_CALLER = 3  # Its level in the stack, beyond `fit` and the decorator.
 METHODS = ("nuts", "svi", "pathfinder")
 
 
@@ -100,9 +101,9 @@ def fit(
             settings = Settings(kernel, num_chains, num_warmup, num_samples, max_seconds, began)
             result = learnt.added_to(sample_until_converged(posterior, settings, workers, seed))
     for name in (name for name, counts in result.scored().items() if not counts.any()):
-        warnings.warn(f"Every value of `{name}` is missing, so the fit learns nothing from it.", stacklevel=2)
+        warnings.warn(f"Every value of `{name}` is missing, so the fit learns nothing from it.", stacklevel=_CALLER)
     for message in result.warnings:
-        warnings.warn(message, ConvergenceWarning, stacklevel=2)
+        warnings.warn(message, ConvergenceWarning, stacklevel=_CALLER)
     return result
 
 
