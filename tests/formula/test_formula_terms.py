@@ -40,15 +40,14 @@ def bound(formula, data=TABLE, family="gaussian"):
         ("c:a + a", "a=q, a=r, c=v * a=p, c=v * a=q, c=v * a=r"),
         ("(x + z + c)^2 - x:z", "x, z, c=v, x * c=v, z * c=v"),
         (". - g - a", "x, z, c=v, flag=1"),
+        ("0 + I(x > 0):z", "x > 0=0 * z, x > 0=1 * z"),
         ("0 + flag", "flag=0, flag=1"),
         ("relevel(factor(a), ref = 'r')", "a=p, a=q"),
-        ("scale(x) + log(z) + I(-x^2 / (z - 9)) + poly(z, 2)", None),
+        ("scale(x) + log(z) + I(-x^2 / (z - 9))", "standardize(x), log(z), -x ** 2 / (z - 9)"),
     ],
 )
 def test_columns_are_coded_as_in_r(terms, columns):
-    columns = columns and columns.split(", ")
-    others = ["standardize(x)", "log(z)", "-x ** 2 / (z - 9)", "poly(z, 2)[1]", "poly(z, 2)[2]"]
-    assert list(bound(f"y ~ {terms}").dataset.coordinates["Coef"]) == (columns or others)
+    assert list(bound(f"y ~ {terms}").dataset.coordinates["Coef"]) == columns.split(", ")
 
 
 def test_a_column_that_the_others_span_is_left_out():
@@ -56,6 +55,7 @@ def test_a_column_that_the_others_span_is_left_out():
         assert len(bound("y ~ a:c").dataset.coordinates["Coef"]) == 5
     unused = pd.DataFrame(TABLE).astype({"a": pd.CategoricalDtype(["none", "r", "q", "p"])})
     assert bound("y ~ a", unused).dataset.coordinates["Coef"] == ('a == "q"', 'a == "p"')
+    assert len(bound("y ~ a * poly(x, 2)", unused).dataset.coordinates["Coef"]) == 8
 
 
 @pytest.mark.parametrize(
@@ -66,9 +66,9 @@ def test_a_column_that_the_others_span_is_left_out():
         ("0 + (a | g)", "by_g.sd by_g.correlation by_g.effect", "effects"),
         ("0 + (x || g)", "by_g.sd by_g.effect", "effects"),
         ("0 + mo(z)", "mo_z.total mo_z.share", "effects"),
-        ("0 + s(z, by = c, k = 5)", "s_z_u.slope s_z_u.sd s_z_u.z s_z_v.slope s_z_v.sd s_z_v.z", "smooth"),
-        ("0 + s(z, bs = 'cc', period = 7)", "s_z.sd s_z.cosine s_z.sine", "smooth"),
-        ("0 + gp(x) + offset(scale(z))", "gp_x.sd gp_x.length gp_x.z", "smooth, transforms"),
+        ("0 + s(z, by = c, k = 5)", "s_z_u.slope s_z_u.sd s_z_v.slope s_z_v.sd", "smooth"),
+        ("0 + s(z, bs = 'cc', period = 7)", "s_z.sd", "smooth"),
+        ("0 + gp(x) + offset(scale(z))", "gp_x.sd gp_x.length", "smooth, transforms"),
     ],
 )
 def test_what_each_term_reports_and_imports(terms, shown, imports):
@@ -113,6 +113,9 @@ assert not {{"torch", "numba"}} & set(sys.modules)
         ("y ~ mo(a)", "gaussian", "a", "no order"),
         ("y ~ (1 | x)", "gaussian", "x", "looks continuous"),
         ("y ~ x; sgima ~ x", "gaussian", "sgima", "Did you mean `sigma`"),
+        ("y ~ . - falg", "gaussian", "falg", "Did you mean `flag`"),
+        ("log(z) ~ x + z", "gaussian", "z", "is the outcome"),
+        ("y ~ (1 | p | g)", "gaussian", "|", "one bar"),
         ("y ~ system('ls')", "gaussian", "system", "no function"),
         ("a ~ x", "gaussian", "a", "`categorical`"),
         ("y ~ x", "poisson", "y", "takes counts"),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 
@@ -34,8 +34,8 @@ class _Part:
 
     # What gives all its columns, if anything does.
     entry: str | None
-    # What gives each by itself, if anything does.
-    texts: Sequence[str | None]
+    # What gives each by itself. Nothing does for a basis.
+    texts: Sequence[str]
     columns: Sequence[np.ndarray]
 
 
@@ -71,29 +71,13 @@ class Levels:
 
 @dataclass(frozen=True)
 class _Numbers:
-    """A number for each row. As in R, a comparison counts as a factor."""
+    """One column of them, or those of a basis."""
 
-    expression: s.Expression
-    text: str
-    values: np.ndarray
-
-    def coded(self, is_full: bool, rows: np.ndarray) -> _Part:
-        if is_full and is_logical(self.expression):
-            return _Part(None, [f"(not {self.text})", self.text], [1 - self.values[rows], self.values[rows]])
-        return _Part(self.text, [self.text], [self.values[rows]])
-
-
-@dataclass(frozen=True)
-class _Basis:
-    entry: str | None
-    texts: Sequence[str | None]
-    values: np.ndarray
+    part: _Part
+    is_logical: bool = False
 
     def coded(self, is_full: bool, rows: np.ndarray) -> _Part:
-        return _Part(self.entry, self.texts, list(self.values[rows].T))
-
-
-_Variable = Levels | _Numbers | _Basis
+        return replace(self.part, columns=[column[rows] for column in self.part.columns])
 
 
 def column_of(frame: Frame, node: s.Expression) -> tuple[s.Expression, Column]:
@@ -148,7 +132,7 @@ def _with_reference(levels: Levels, node: s.Expression) -> Levels:
     return levels
 
 
-def _variable(source: Source, node: s.Expression) -> _Variable:
+def _variable(source: Source, node: s.Expression) -> Levels | _Numbers:
     if levels := levels_of(source, node):
         if len(levels.labels) > MOST_COLUMNS:
             hint = f"For an effect of each, write `(1 | {as_written(node)})`."
@@ -158,12 +142,13 @@ def _variable(source: Source, node: s.Expression) -> _Variable:
             raise DataError(f"`{levels.key}` holds only {only}, so it has no contrasts.", node.span, "Leave it out.")
         return levels
     if isinstance(node, s.Call) and node.name in ("poly", "bs", "ns"):
-        return _basis(source, node)
+        return _Numbers(_basis(source, node))
     expression = source.frame.translate(node)
-    return _Numbers(expression, source.expression(expression, "*"), source.frame.values(expression))
+    text = source.expression(expression, "*")
+    return _Numbers(_Part(text, [text], [source.frame.values(expression)]), is_logical(expression))
 
 
-def _basis(source: Source, call: s.Call) -> _Basis:
+def _basis(source: Source, call: s.Call) -> _Part:
     names = {"poly": ["degree", "raw"], "bs": ["df", "knots", "degree"], "ns": ["df", "knots"]}[call.name]
     frame, given = source.frame, Arguments(call, ["x", *names])
     x = frame.translate(given["x"])
@@ -171,13 +156,9 @@ def _basis(source: Source, call: s.Call) -> _Basis:
     if given.flag("raw", False):
         powers = [operation(call, "**", x, s.Number(call.span, call.extent, float(k))) for k in range(2, degree + 1)]
         texts = [source.expression(each, "*") for each in (x, *powers)]
-        return _Basis(None, texts, np.stack([frame.values(each) for each in (x, *powers)], 1))
-    if "knots" in given:
-        knots = (
-            given["knots"].arguments
-            if isinstance(given["knots"], s.Call) and given["knots"].name == "c"
-            else [given["knots"]]
-        )
+        return _Part(None, texts, [frame.values(each) for each in (x, *powers)])
+    if listed := given.given.get("knots"):
+        knots = listed.arguments if isinstance(listed, s.Call) and listed.name == "c" else [listed]
         size = f"knots=[{', '.join(write(frame.translate(each, is_row_by_row=True)) for each in knots)}]"
     else:
         size = str(given.whole("df", 1, 500, 1 if call.name == "ns" else degree))
@@ -190,7 +171,7 @@ def _basis(source: Source, call: s.Call) -> _Basis:
         values = probe.morphism.rsample(None, (), {"x": frame.values(x)}).numpy()
     except QuiversError as error:
         raise type(error)(error.message, call.span) from None
-    return _Basis(f"{call.name}({source.expression(x)}, {size})", [None] * values.shape[1], values)
+    return _Part(f"{call.name}({source.expression(x)}, {size})", [], list(values.T))
 
 
 @dataclass(frozen=True)
@@ -214,7 +195,7 @@ def design(source: Source, has_intercept: bool, terms: Sequence[Term], rows: np.
     coded = _coded(source, has_intercept, terms, rows)
     blocks = [[np.ones(int(rows.sum()))]] * has_intercept
     for term, parts in zip(terms, coded, strict=True):
-        if sum(map(len, blocks)) + math.prod(len(part.texts) for part in parts) > MOST_COLUMNS:
+        if sum(map(len, blocks)) + math.prod(len(part.columns) for part in parts) > MOST_COLUMNS:
             hint = "For that many, use group effects, as in `(1 | g)`."
             raise DataError(f"With this term there are more than {MOST_COLUMNS:,} coefficients.", term[0].span, hint)
         # The first part varies fastest.
@@ -235,31 +216,34 @@ def name_of(term: Term) -> str:
 
 
 def _coded(source: Source, has_intercept: bool, terms: Sequence[Term], rows: np.ndarray) -> list[list[_Part]]:
-    """A factor keeps all its levels unless an earlier term holds the rest of this one. So does the first factor that
-    would lose one, if there is no intercept."""
-    nodes = {identity(node): node for term in terms for node in term}
-    variables = {key: _variable(source, node) for key, node in nodes.items()}
+    """A factor keeps all its levels unless an earlier term holds the rest of this one.
+
+    So does the first factor, if there is no intercept. A comparison counts as a factor.
+    """
+    variables = {key: _variable(source, node) for key, node in {identity(n): n for term in terms for n in term}.items()}
     references: dict[str, int | None] = {}
-    coded, earlier, lacks_constant = [], [], not has_intercept
+    coded, lacks_constant = [], not has_intercept
+    earlier: list[set[Hashable]] = []
     for term in terms:
-        keys, parts = [*map(identity, term)], []
-        for key in keys:
-            variable, rest = variables[key], set(keys) - {key}
+        keys, parts = {*map(identity, term)}, []
+        for node in term:
+            variable, rest = variables[identity(node)], keys - {identity(node)}
+            is_full = False
+            if isinstance(variable, Levels) or variable.is_logical:
+                is_full = lacks_constant or (bool(rest) and not any(rest <= other for other in earlier))
+                lacks_constant = False
+            if isinstance(variable, _Numbers) and is_full:
+                variable = _variable(source, function(node, "factor", node))
             if (
                 isinstance(variable, Levels)
                 and references.setdefault(variable.key, variable.reference) != variable.reference
             ):
                 hint = "Write it the same way each time."
-                raise CheckError(f"`{variable.key}` has two reference levels.", nodes[key].span, hint)
-            is_full = bool(rest) and not any(rest <= other for other in earlier)
-            has_levels = isinstance(variable, Levels) or (
-                isinstance(variable, _Numbers) and is_logical(variable.expression)
-            )
-            if lacks_constant and has_levels and not is_full:
-                is_full, lacks_constant = True, False
+                raise CheckError(f"`{variable.key}` has two reference levels.", node.span, hint)
             parts.append(variable.coded(is_full, rows))
-        coded.append(parts)
-        earlier.append(set(keys))
+        # If the term must be spelt out, each entry holds a whole basis, whose columns so vary fastest.
+        coded.append(parts if all(part.entry for part in parts) else sorted(parts, key=lambda part: bool(part.texts)))
+        earlier.append(keys)
     return coded
 
 
@@ -278,10 +262,13 @@ def _entries(source: Source, term: Term, parts: Sequence[_Part], kept: np.ndarra
     """One for the whole term, or else one for each column that is kept."""
     if kept.all() and all(part.entry for part in parts):
         return [_product([str(part.entry) for part in parts])]
-    texts = [each[::-1] for each in product(*(part.texts for part in parts[::-1]))]
-    if None in texts[0] and kept.any():
-        hint = "A polynomial or a spline holds its linear term already, and needs every level of a factor to occur."
+    texts = [each[::-1] for each in product(*(part.texts or [str(part.entry)] for part in parts[::-1]))]
+    by_entry = kept.reshape(len(texts), -1)
+    are_bases_first = sorted(spelt := [bool(part.texts) for part in parts]) == spelt
+    if (by_entry != by_entry[:, :1]).any() or (kept.any() and not are_bases_first):
+        hint = "A polynomial or a spline holds its linear term already, and needs enough rows in each group."
         raise DataError(f"Only some of the columns of `{name_of(term)}` can be estimated.", term[0].span, hint)
+    kept = by_entry[:, 0]
     if kept.all():
         return [*map(_product, texts)]
     dropped = [_product(each) for each, is_kept in zip(texts, kept, strict=True) if not is_kept and kept.any()]
@@ -291,8 +278,8 @@ def _entries(source: Source, term: Term, parts: Sequence[_Part], kept: np.ndarra
     return [_product(each) for each, is_kept in zip(texts, kept, strict=True) if is_kept]
 
 
-def _product(texts: Sequence[str | None]) -> str:
+def _product(texts: Sequence[str]) -> str:
     """A lone part needs no brackets. One that starts with a bracket is all within it, unless it is a power."""
-    text = " * ".join(map(str, texts))
+    text = " * ".join(texts)
     is_wrapped = len(texts) == 1 and text[0] == "(" and text[-1] == ")" and " ** " not in text
     return text[1:-1] if is_wrapped else text

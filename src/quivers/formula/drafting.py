@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -67,15 +67,17 @@ def _drafted(formula: str | Sequence[str], data: Any, family: str) -> Draft:
     read = [each.text for each in columns_in(left_side, frame.keys)]
     others = [key for key in frame.keys if key not in read]
     sides = [right_side, *(side for _, side, is_fixed in further if not is_fixed)]
-    predictors = [node for side in sides for term in expand(side, others)[1] for node in term]
-    for column in columns_in(left_side, frame.keys):
-        frame.column(column)
-    needed = [each for node in (*left.complete_parts(), *predictors) for each in columns_in(node, frame.keys)]
+    nodes = [node for side in sides for term in expand(side, others)[1] for node in term]
+    nodes += [side for _, side, is_fixed in further if is_fixed]
+    predictors = [each for node in nodes for each in columns_in(node, frame.keys)]
+    for removed in (each for side in sides for each in _removed(side) if each.text not in frame.keys):
+        frame.column(removed)  # A slip would leave the column in.
+    needed = [each for node in left.complete_parts() for each in columns_in(node, frame.keys)] + predictors
     frame, notes = _complete_rows(frame, needed)
     source = Source(frame, [*read, *(each.text for each in needed)])
-    for column in columns_in(left_side, frame.keys):
-        frame.column(column)
     outcome = Outcome(source, left, name, link)
+    for each in (each for each in predictors if each.text == outcome.column):
+        raise CheckError(f"`{printable(each.text)}` is the outcome, so it cannot be a predictor.", each.span)
     _Writer(source, outcome, others).write(right_side, further)
     notes += dict.fromkeys(source.warnings)
     about = f"Family: {outcome.name}, with the {link} link. Weak priors, scaled to {len(outcome.values):,} rows."
@@ -110,6 +112,12 @@ def _sides(text: str) -> tuple[tuple[s.Expression, ...], list[_Further]]:
                 hint = "Join terms with `+`. A further formula is for one parameter, as in `sigma ~ x`."
                 raise ParseError("This stands apart from the formula.", part.span, hint)
     return first.operands, further
+
+
+def _removed(side: s.Expression) -> Iterator[s.Name]:
+    for term in side.operands if isinstance(side, s.Operation) and side.op == "+" else ():
+        if isinstance(term, s.Operation) and term.op == "-" and isinstance(term.operands[0], s.Name):
+            yield term.operands[0]
 
 
 def _complete_rows(frame: Frame, needed: Sequence[s.Name]) -> tuple[Frame, list[str]]:

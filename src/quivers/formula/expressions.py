@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -79,7 +79,7 @@ class Frame:
         self.count = self.count or column.values.size
         if column.values.shape != (self.count,) or not self.count:
             shape, hint = column.values.shape, "A formula reads the columns of one table."
-            wanted = f", but the outcome has {self.count:,} rows" * bool(self.columns)
+            wanted = "".join(f", but `{first}` has {self.count:,} rows" for first in list(self.columns)[:1])
             raise DataError(f"`{name.text}` has the shape {shape}{wanted}.", name.span, hint)
         return self.columns.setdefault(name.text, column)
 
@@ -253,8 +253,8 @@ def write(node: s.Expression, within: str | None = None) -> str:
 def rounded(value: float, unit: float | None = None) -> str:
     """To two figures, or to those of `unit`."""
     size = abs(value if unit is None else unit)
-    kept = round(value, 1 - math.floor(math.log10(size))) if size else value
-    return f"{kept + 0.0:.15g}" if abs(kept) >= 1e-4 or not kept else f"{kept:.15g}"
+    kept = round(float(value), 1 - math.floor(math.log10(size))) if size else value
+    return f"{kept + 0.0:.15g}"
 
 
 def spread_of(values: np.ndarray) -> float:
@@ -262,7 +262,7 @@ def spread_of(values: np.ndarray) -> float:
     return float(np.std(values) or np.abs(values).max() or 1.0)
 
 
-def columns_in(node: s.Expression, keys: Mapping[str, object] | list[str]) -> list[s.Name]:
+def columns_in(node: s.Expression, keys: Collection[str]) -> list[s.Name]:
     """From left to right."""
     names = [part for part in s.parts_of(node) if isinstance(part, s.Name) and part.text in keys]
     return sorted(names, key=lambda name: name.extent.start)

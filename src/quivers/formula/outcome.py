@@ -10,7 +10,7 @@ import numpy as np
 from quivers.data.containers import Column
 from quivers.data.design import holds_categories
 from quivers.data.labels import any_label, in_order, scale_of, show, show_some
-from quivers.data.values import Factor
+from quivers.data.values import Factor, spells_number
 from quivers.errors import CheckError, DataError, nearest
 from quivers.formula.design import column_of
 from quivers.formula.expressions import function, is_logical, number_at, operation, pointing_at, spread_of, write
@@ -68,6 +68,14 @@ class Left:
 
 class Outcome:
     """`values` are those of the `rows` that are scored: shares if there are trials, and positions for labels."""
+
+    # What is observed: in the language, as a column, and as the left side of its statement.
+    expression: s.Expression
+    column: str
+    target: str
+    # The object of its `labels`, unless they are ordered.
+    categories: str
+    has_sigma: bool
 
     def __init__(self, source: Source, left: Left, name: str, link: str) -> None:
         self.source, self.frame, self.left, self.name, self.link = source, source.frame, left, name, link
@@ -131,24 +139,25 @@ class Outcome:
         if not (isinstance(self.node, s.Name) or is_factor):
             return False
         column = column_of(self.frame, self.node)[1]
-        levels = set(Factor.of(column).levels) - {None}
+        if not (holds_categories(column) or self.name == "bernoulli"):
+            return False
+        factor = Factor.of(column)
+        levels = [level for level in factor.levels if level is not None]
         with pointing_at(self.node):
-            is_text = holds_categories(column) and (column.is_categorical or Factor.of(column).as_numbers() is None)
+            is_text = holds_categories(column) and (column.is_categorical or factor.as_numbers() is None)
         if self.name == "bernoulli" and len(levels) == 2:
-            return is_text or (column.values.dtype != object and levels != {0, 1})
-        if (is_text and not column.not_numeric) or (is_text and len(levels) <= 12):
+            return is_text or (column.values.dtype != object and set(levels) != {0, 1})
+        # Numbers with a slip among them get the message that finds it.
+        if is_text and (column.is_categorical or 2 * sum(map(spells_number, levels)) <= len(levels)):
             hint = "`bernoulli` takes two categories, `categorical` more, and `cumulative` ordered ones."
-            shown = show_some(in_order(list(levels)))
-            raise DataError(
-                f"`{column.name}` holds the labels {shown}, but `{self.name}` takes {self.family.support.words}.",
-                self.node.span,
-                hint,
-            )
+            has = f"`{column.name}` holds the labels {show_some(in_order(levels))}"
+            raise DataError(f"{has}, but `{self.name}` takes {self.family.support.words}.", self.node.span, hint)
         return False
 
     def _categories(self) -> np.ndarray:
         expression, column = column_of(self.frame, self.node)
-        self.target, factor = spell_name(self.source.column(expression)), Factor.of(column)
+        self.column, factor = self.source.column(expression), Factor.of(column)
+        self.target = spell_name(self.column)
         ranking = tuple(map(any_label, column.ranking))
         labels = in_order([any_label(level) for level in factor.levels if level is not None], ranking)
         if not 2 <= len(labels) <= _MOST_CATEGORIES:
@@ -183,9 +192,10 @@ class Outcome:
         is_plain = support is REAL and not self.is_censored and not self.left.additions.keys() & {"cens", "trunc"}
         self.expression = expression
         if is_plain and _is_onto(expression):
-            self.target = write(expression)
+            [self.column], self.target = s.names_in(expression), write(expression)
         else:
-            self.target = spell_name(self.source.column(expression))
+            self.column = self.source.column(expression)
+            self.target = spell_name(self.column)
         return values
 
     def _as_shares(self, values: np.ndarray) -> np.ndarray:

@@ -173,8 +173,6 @@ class Predictor:
     def _varying(
         self, has_intercept: bool, terms: Sequence[Term], group: s.Expression, are_correlated: bool, written: str
     ) -> None:
-        if is_op(terms[0][0] if terms else group, "|", "||"):
-            raise CheckError("Group effects cannot be nested in brackets.", terms[0][0].span)
         source, (key, groups, factor) = self.source, self._group(group)
         found = design(source, has_intercept, terms, self.rows)
         if not found.entries:

@@ -22,7 +22,7 @@ class _Sum:
     has_intercept: bool | None = None
 
 
-def expand(side: s.Expression, others: Sequence[str] = ()) -> tuple[bool, list[Term]]:
+def expand(side: s.Expression, others: Sequence[str] | None = None) -> tuple[bool, list[Term]]:
     """Whether there is an intercept, and the terms, lowest order first. `.` stands for the columns `others`."""
     expansion = _Expansion(others)
     found = expansion.of(side)
@@ -32,7 +32,7 @@ def expand(side: s.Expression, others: Sequence[str] = ()) -> tuple[bool, list[T
 
 
 class _Expansion:
-    def __init__(self, others: Sequence[str]) -> None:
+    def __init__(self, others: Sequence[str] | None) -> None:
         self.others = others
         self.variables: dict[Hashable, s.Expression] = {}
 
@@ -45,6 +45,8 @@ class _Expansion:
             case s.Text():
                 raise CheckError("Text cannot be a term.", node.span, "The name of a column goes in backquotes.")
             case s.Name(text="."):
+                if self.others is None:
+                    raise CheckError("Group effects must name their columns.", node.span)
                 return _Sum({self.single(s.Name(node.span, node.extent, name)): None for name in self.others})
             case s.Operation(op="(", operands=(inner,)) if not _is_bar(inner):
                 return self.of(inner)
@@ -56,6 +58,9 @@ class _Expansion:
                 return self.power(node)
             case s.Operation(op="*" | ":" | "/" | "%in%"):
                 return self.product(node)
+            case s.Operation(op="|" | "||") if self.others is None:
+                hint = "Effects are not correlated across formulas, so leave out brms's `| ID |`."
+                raise CheckError("Group effects have one bar.", node.span, hint)
             case s.Operation(op="|" | "||"):
                 raise CheckError("Group effects need brackets.", node.span, "Write them as in `y ~ x + (1 | g)`.")
             case s.Operation(op="~"):
