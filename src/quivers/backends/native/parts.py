@@ -9,7 +9,6 @@ Within a part, each block of rows is computed for every position of the batch wh
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -146,7 +145,7 @@ class PhasedEmitter(Emitter):
             if stage in path and stage not in self.schedule.scopes[node]:
                 self.buffer(node)
         shared = self._registers, self._buffers, self.accumulators
-        own = [[copy.copy(table) for table in shared] for _ in range(_JAMMED)]
+        own = [(dict(self._registers), dict(self._buffers), dict(self.accumulators)) for _ in range(_JAMMED)]
 
         def for_each_vector(action: Callable[[Any], None], item: object) -> None:
             for index, tables in enumerate(own):
