@@ -41,6 +41,7 @@ nav:
       - variational.md
       - pytorch.md
       - calibration.md
+      - long-runs.md
       - parallel.md
       - sampler.md
   - changepoints.md

@@ -47,6 +47,7 @@ from quivers.cli.common import (
 @click.option("--chains", "num_chains", default=4, show_default=True, type=click.IntRange(2))
 @click.option("--target-accept", default=0.8, show_default=True, help="To begin with.")
 @click.option("--max-seconds", default=600.0, show_default=True, help="Start no further run that would end after this.")
+@click.option("--checkpoint", type=OUTPUT, help="Keep the run in this file as it goes, and resume from it.")
 @probability(0.9)
 @FORMAT
 @SEED
@@ -68,7 +69,7 @@ def fit(
     """
     if as_json and form:
         raise click.UsageError("Give --json or --format, but not both.")
-    refuse_overwriting([output, plot], [model, *data] if isinstance(model, Path) else data)
+    refuse_overwriting([output, plot, options["checkpoint"]], [model, *data] if isinstance(model, Path) else data)
     from quivers.data import read_data
     from quivers.dsl.loader import as_morphism
     from quivers.formula import with_program

@@ -9,7 +9,7 @@ import time
 import uuid
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Executor
+from concurrent.futures import Executor, Future, wait
 from pickle import PicklingError
 from typing import Any, NamedTuple, TypeVar
 
@@ -27,19 +27,29 @@ _PICKLING_ERRORS = (PicklingError, AttributeError, TypeError)
 
 # By the key of their engine: the posteriors that this process sends out, and the latest that it has been sent.
 _originals: weakref.WeakValueDictionary[tuple[str, int], Posterior] = weakref.WeakValueDictionary()
+_stops: weakref.WeakValueDictionary[tuple[str, int], np.ndarray] = weakref.WeakValueDictionary()
 _copies: dict[str, tuple[Posterior, str]] = {}
-_MOST_COPIES = 4
+_MOST_COPIES, _POLL_SECONDS = 4, 0.1
 _lock = threading.Lock()
 
 
 def map_on(executor: Executor, function: Callable[..., T], tasks: Iterable[tuple[Any, ...]]) -> Iterator[T]:
     """`function(*task)` for each, in order. Only `submit` means the same on every executor, so `map` is not used."""
+    with _submitted(executor, function, tasks) as futures:
+        for future in futures:
+            yield future.result()
+
+
+@contextlib.contextmanager
+def _submitted(
+    executor: Executor, function: Callable[..., T], tasks: Iterable[tuple[Any, ...]]
+) -> Iterator[list[Future[T]]]:
+    """Those that have not started by the end are cancelled."""
     futures = []
     try:
         for task in tasks:
             futures.append(executor.submit(_marking_errors, function, *task))
-        for future in futures:
-            yield future.result()
+        yield futures
     except _PICKLING_ERRORS as error:  # Dask pickles at `submit`, and a process pool later.
         if getattr(error, "raised_by_task", False):
             raise
@@ -76,21 +86,22 @@ class ExecutorEngine:
         self._executor, self._posterior, self._monitor = executor, posterior, monitor
         self._failed_solves: dict[str, int] = {}
         self._key = uuid.uuid4().hex
-        _originals[self._key, os.getpid()] = posterior
+        _originals[self._key, os.getpid()], _stops[self._key, os.getpid()] = posterior, monitor.stop
 
     def running(self) -> contextlib.AbstractContextManager[object]:
-        """Ctrl-C cannot stop a task, so it is raised as usual."""
-        return contextlib.nullcontext()
+        return self._monitor.catching_interrupts()
 
     def advance(self, states: list[ChainState], stage: Stage, outputs: list[Output]) -> list[ChainState]:
+        """After Ctrl-C, a chain whose task had not finished stays where it was."""
         # Machines share only the time of day.
         shared = self.kernel, stage, time.time() + self._monitor.seconds_left()
         replies: dict[int, _Reply] = {}
         for recipe in None, self._posterior.__reduce__():
-            missing = [chain for chain in range(len(states)) if chain not in replies]
+            missing = [chain for chain in range(len(states)) if chain not in replies and not self._monitor.interrupted]
             tasks = ((self._key, recipe, states[chain], *shared) for chain in missing)
-            found = zip(missing, map_on(self._executor, _advance_chain, tasks), strict=True)
-            replies |= {chain: reply for chain, reply in found if reply is not None}
+            with _submitted(self._executor, _advance_chain, tasks) as futures:
+                found = zip(missing, map(self._wait_for, futures), strict=True)
+                replies |= {chain: reply for chain, reply in found if reply is not None}
         for chain, reply in replies.items():
             for out, rows in zip(outputs[chain], reply.output, strict=True):
                 if out is not None and rows is not None and len(rows):
@@ -100,7 +111,19 @@ class ExecutorEngine:
                 self._failed_solves[name] = max(count, self._failed_solves.get(name, 0))
             if reply.timed_out:
                 self._monitor.stop[0], self._monitor.timed_out = 1, True
-        return [replies[chain].state for chain in range(len(states))]
+        return [replies[chain].state if chain in replies else state for chain, state in enumerate(states)]
+
+    def _wait_for(self, future: Future[_Reply | None]) -> _Reply | None:
+        """A terminal sends Ctrl-C to the workers too, which fails their tasks, and may break a pool."""
+        monitor = self._monitor
+        while not (future.done() or monitor.interrupted):
+            wait([future], _POLL_SECONDS)
+        if not future.done() or (monitor.interrupted and (future.cancelled() or future.exception())):
+            return None
+        if isinstance(future.exception(), KeyboardInterrupt):
+            monitor.stop[0], monitor.interrupted = 1, True
+            return None
+        return future.result()
 
     def close(self) -> None:
         """The executor is the caller's."""
@@ -120,6 +143,7 @@ def _advance_chain(
                 del _copies[next(iter(_copies))]
     assert posterior is not None
     monitor, shape = Monitor(False, time.monotonic() + end - time.time()), (stage.length, posterior.dimension)
+    monitor.stop = _stops.get((key, os.getpid()), monitor.stop)  # On the caller's own threads, Ctrl-C ends the task.
     output = Output(np.zeros(shape), np.zeros(stage.length, STATISTICS), np.zeros(shape) if stage.tunes else None)
     with contextlib.closing(Threads(posterior.compiled(), kernel, monitor, 1)) as engine, one_blas_thread():
         (state,) = engine.advance([state], stage, [output])

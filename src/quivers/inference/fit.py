@@ -7,8 +7,10 @@ from __future__ import annotations
 
 import copy
 import math
+import os
 import time
 import warnings
+from collections.abc import Mapping
 from concurrent.futures import Executor
 from dataclasses import dataclass, replace
 from typing import Any
@@ -18,14 +20,14 @@ from torch.nn import Parameter
 
 from quivers.data import read_data
 from quivers.dsl.loader import ModelLike, as_morphism
-from quivers.errors import ConvergenceWarning, InferenceError, nearest
+from quivers.errors import InferenceError, nearest
 from quivers.formula import with_program
 from quivers.inference.automatic.search import Settings, sample_until_converged
 from quivers.inference.mcmc import posterior_to_sample
 from quivers.inference.nuts import NUTSKernel
 from quivers.inference.optimize import assign
 from quivers.inference.posterior import Posterior
-from quivers.inference.sampling import Workers
+from quivers.inference.sampling import Workers, warn_of
 from quivers.model.passes import CONSTRAINED
 from quivers.morphism import Morphism
 from quivers.results.result import Result
@@ -59,6 +61,7 @@ def fit(
     progress: bool | None = None,
     executor: Executor | None = None,
     device: torch.device | str | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
 ) -> Result:
     """Sample until every diagnostic passes, repairing what it can.
 
@@ -68,17 +71,23 @@ def fit(
     See `result.converged`, `result.notes` and `result.warnings`, each of which is also a `ConvergenceWarning`. With
     `method="svi"`, a `guide` is fitted instead, and with `"pathfinder"`, normal approximations are resampled.
     A `device` such as "cuda" computes the density; by default, the one that holds the data does.
+    With a `checkpoint`, a run of NUTS is kept in that file as it goes, and the same call resumes it.
     """
     if method not in METHODS:
         raise InferenceError(f"`method` must be one of {METHODS}, not {method!r}.", hint=nearest(str(method), METHODS))
     require_positive("max_seconds", max_seconds, may_be_infinite=True)
     if guide != "auto" and method != "svi":
         raise InferenceError('A `guide` needs `method="svi"`.')
+    if checkpoint is not None and method != "nuts":
+        raise InferenceError(
+            f'A `checkpoint` keeps the chains of NUTS, and `method="{method}"` has none.',
+            hint="Leave it out, and keep the finished fit with `result.save` or `--output`.",
+        )
     require_count("num_chains", num_chains, 2)
     for name, value, least in (("num_samples", num_samples, 1), ("num_warmup", num_warmup, 0)):
         if value is not None:
             require_count(name, value, least)
-    began, device = time.monotonic(), check_device(device)
+    began, device, has_seed = time.monotonic(), check_device(device), seed is not None
     model, data = with_program(model, data, family)
     morphism, data, seed = as_morphism(model), read_data(data), seed_or_default(seed)
     if method == "svi":
@@ -89,22 +98,63 @@ def fit(
     else:
         kernel, workers = NUTSKernel(target_accept=target_accept), Workers(num_threads, progress, executor)
         with computing_on(device):
-            posterior = posterior_to_sample(morphism, x, data, "auto")
-            learnt = learn_params(morphism, x, data, seed, max_seconds / 2)
-            if learnt.model is not morphism:
-                posterior = posterior_to_sample(learnt.model, x, data, "auto")
-        if method == "pathfinder":
-            from quivers.inference.variational.resampling import fit_pathfinder
-
-            result = learnt.added_to(fit_pathfinder(posterior, seed, began + max_seconds, num_samples))
+            call = _Call(morphism, x, data, device, posterior_to_sample(morphism, x, data, "auto"))
+        settings = Settings(kernel, num_chains, num_warmup, num_samples, max_seconds, began)
+        if checkpoint is not None:
+            result = _with_checkpoint(checkpoint, call, settings, workers, seed, has_seed)
         else:
-            settings = Settings(kernel, num_chains, num_warmup, num_samples, max_seconds, began)
-            result = learnt.added_to(sample_until_converged(posterior, settings, workers, seed))
+            learnt, posterior = call.learn(seed, max_seconds / 2)
+            if method == "pathfinder":
+                from quivers.inference.variational.resampling import fit_pathfinder
+
+                result = learnt.added_to(fit_pathfinder(posterior, seed, began + max_seconds, num_samples))
+            else:
+                result = learnt.added_to(sample_until_converged(posterior, settings, workers, seed))
     for name in (name for name, counts in result.scored().items() if not counts.any()):
         warnings.warn(f"Every value of `{name}` is missing, so the fit learns nothing from it.", stacklevel=_CALLER)
-    for message in result.warnings:
-        warnings.warn(message, ConvergenceWarning, stacklevel=_CALLER)
-    return result
+    return warn_of(result, stacklevel=_CALLER + 1)
+
+
+@dataclass(frozen=True)
+class _Call:
+    """A model on its data. `posterior` has the `param`s as they were given."""
+
+    model: Morphism
+    x: Any
+    data: Any
+    device: torch.device | None
+    posterior: Posterior
+
+    def learn(self, seed: int, max_seconds: float, record: Mapping[str, Any] | None = None) -> tuple[Learnt, Posterior]:
+        """The `param`s, and the posterior under them."""
+        with computing_on(self.device):
+            learnt = learn_params(self.model, self.x, self.data, seed, max_seconds, record)
+            if learnt.model is self.model:
+                return learnt, self.posterior
+            return learnt, posterior_to_sample(learnt.model, self.x, self.data, "auto")
+
+
+def _with_checkpoint(
+    path: str | os.PathLike[str], call: _Call, settings: Settings, workers: Workers, seed: int, has_seed: bool
+) -> Result:
+    from quivers.inference.checkpoint import Checkpoint  # It loads HDF5.
+
+    named = {"call": "fit", "num_chains": settings.num_chains, "num_warmup": settings.num_warmup}
+    arguments = call.posterior, settings.kernel, named, settings.num_samples, seed, has_seed
+    with Checkpoint(path, *arguments, settings.began, settings.deadline - settings.began) as checkpoint:
+        seed, seconds, began = checkpoint.seed, (settings.max_seconds + checkpoint.credit) / 2, time.monotonic()
+        learnt, posterior = call.learn(seed, seconds, stored := checkpoint.learnt)
+        is_cut_short = learnt.model is not call.model and not stored and time.monotonic() > began + seconds
+        settings = replace(settings, num_samples=checkpoint.num_samples)
+
+        def sample(deadline: float) -> Result:
+            return learnt.added_to(sample_until_converged(posterior, settings.until(deadline), workers, seed))
+
+        if is_cut_short:  # The next call will learn other values, so draws under these are not kept.
+            checkpoint.leave_time()
+            return sample(settings.deadline)
+        checkpoint.keep_params(posterior, learnt.record())
+        return checkpoint.run(sample, workers)
 
 
 @dataclass(frozen=True)
@@ -122,11 +172,23 @@ class Learnt:
             return result
         run, own = result.run, self.warnings + tuple(_untrained(result, self.held))
         run = replace(run, converged=run.converged and not own, notes=self.notes + run.notes)
-        return Result(result, replace(run, warnings=own + run.warnings))
+        whole = Result(result, replace(run, warnings=own + run.warnings))
+        whole.continuation = result.continuation
+        return whole
+
+    def record(self) -> dict[str, Any]:
+        """For a checkpoint."""
+        tensors = [tensor.double().numpy(force=True) for _, tensor in _learnable(self.model)]
+        return {"tensors": tensors, "notes": self.notes, "warnings": self.warnings}
 
 
-def learn_params(model: Morphism, x: Any, data: Any, seed: int, max_seconds: float) -> Learnt:
-    """In a copy, by the variational bound. A module may have been trained elsewhere, so its weights are held."""
+def learn_params(
+    model: Morphism, x: Any, data: Any, seed: int, max_seconds: float, record: Mapping[str, Any] | None = None
+) -> Learnt:
+    """In a copy, by the variational bound, or from the `record` of doing that.
+
+    A module may have been trained elsewhere, so its weights are held.
+    """
     modules = {name: module for name, module in model.named_children() if name != "parametrizations"}
     held = [name for name, module in modules.items() if any(each.requires_grad for each in module.parameters())]
     notes = (f'Held the weights of {_listed(held)} as they were. `method="svi"` trains them.',) * bool(held)
@@ -136,7 +198,11 @@ def learn_params(model: Morphism, x: Any, data: Any, seed: int, max_seconds: flo
     from quivers.inference.variational.fit import train
 
     model = copy.deepcopy(model).eval()
-    found = train(model, [tensor for _, tensor in _learnable(model)], x, data, seed, max_seconds)
+    tensors = [tensor for _, tensor in _learnable(model)]
+    if record:
+        model.bind(x, data, remember=True)
+        assign(tensors, map(torch.from_numpy, record["tensors"]))
+    found = record["warnings"] if record else train(model, tensors, x, data, seed, max_seconds)
     notes += (f"Learnt {_listed(names)} by SVI first, as point values with no uncertainty.",)
     return Learnt(model, notes, tuple(found), tuple(held))
 

@@ -45,6 +45,8 @@ class Journal:
         self.file, self.deadline = file, deadline
         self._recorded, self._taken = len(file.numbers("step")), 0
         self._is_stopped, self._committed = False, time.monotonic()
+        # Whether the latest step was computed and recorded. What is written then is committed along with it.
+        self.is_fresh = False
 
     @property
     def is_replaying(self) -> bool:
@@ -63,14 +65,13 @@ class Journal:
 
     def step(self, posterior: Posterior, inputs: Any, compute: Callable[[], T], kinds: dict[str, type]) -> T:
         """What `compute` gives: numbers, text, arrays, containers of those, and records of these `kinds`."""
-        key = _digest(inputs)
+        key, self.is_fresh = _digest(inputs), False
         if self.is_replaying and not self._is_stopped:
             if self.is_stopped or (record := self.file.read("step", self._taken))["key"] != key:
                 raise OutOfStep
             self._taken += 1
             posterior.failed_solves_elsewhere += record["failed_solves"]
             return _decode(record["value"], kinds)
-        # Only here, so that whatever was written along with the last step is committed with it.
         if time.monotonic() > self._committed + _COMMIT_SECONDS:
             self.file.commit()
             self._committed = time.monotonic()
@@ -87,7 +88,7 @@ class Journal:
         if not self.is_stopped:
             record = {"key": key, "failed_solves": _failed_solves(posterior) - before, "value": _encode(value, kinds)}
             self.file.write("step", self._taken, record)
-            self._taken += 1
+            self._taken, self.is_fresh = self._taken + 1, True
         return value
 
 

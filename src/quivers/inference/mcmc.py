@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import warnings
+import os
 from concurrent.futures import Executor
 from typing import Any
 
@@ -10,19 +10,14 @@ import torch
 
 from quivers.data import read_data
 from quivers.dsl.loader import ModelLike, as_morphism
-from quivers.errors import ConvergenceWarning, InferenceError
-from quivers.inference.convergence import MAX_R_HAT
-from quivers.inference.mode_search import UNFINISHED, other_modes
+from quivers.errors import InferenceError
+from quivers.inference.extension import Continuation
 from quivers.inference.nuts import NUTSKernel
-from quivers.inference.pilots import thinned
 from quivers.inference.posterior import Posterior, check_backend
-from quivers.inference.relabel import Relabelling
-from quivers.inference.sampling import Interrupted, Workers, sample_posterior
+from quivers.inference.sampling import Interrupted, Workers, sample_posterior, warn_of
 from quivers.results.result import Result
 from quivers.torch_state import check_device, computing_on, seed_or_default
 from quivers.util import require_count
-
-_REMEDY = "`quivers.fit` repairs this, or raise `target_accept`, or write a hierarchy as `mu + tau * z`."
 
 
 class MCMC:
@@ -30,6 +25,7 @@ class MCMC:
 
     A progress bar shows on terminals unless `progress` says otherwise. `backend` is "auto", "native" or "torch".
     A `device` such as "cuda" computes the density; by default, the one that holds the data does.
+    With a `checkpoint`, the run is kept in that file as it goes, and the same call resumes it.
     """
 
     def __init__(
@@ -45,6 +41,7 @@ class MCMC:
         backend: str = "auto",
         device: torch.device | str | None = None,
         executor: Executor | None = None,
+        checkpoint: str | os.PathLike[str] | None = None,
     ) -> None:
         if not isinstance(kernel, NUTSKernel | None):
             raise InferenceError(f"The kernel must be a `NUTSKernel()`, not a {type(kernel).__name__}.")
@@ -57,7 +54,7 @@ class MCMC:
         self.kernel, self.seed = kernel or NUTSKernel(), seed
         self.num_warmup, self.num_samples, self.num_chains = num_warmup, num_samples, num_chains
         self.workers, self.backend = Workers(num_threads, progress, executor), check_backend(backend)
-        self.device = check_device(device)
+        self.device, self.checkpoint = check_device(device), checkpoint
         # The latest run's result, even if it was interrupted.
         self.result: Result | None = None
 
@@ -67,25 +64,32 @@ class MCMC:
         with computing_on(self.device):
             posterior = posterior_to_sample(model, x, read_data(observations), self.backend)
         seed = seed_or_default(self.seed)
+        try:
+            if self.checkpoint is None:
+                self.result = self._sample(posterior, self.num_samples, seed)
+            else:
+                self.result = self._with_checkpoint(self.checkpoint, posterior, seed)
+        except Interrupted as interruption:
+            self.result = interruption.result
+            raise
+        return warn_of(self.result)
+
+    def _sample(self, posterior: Posterior, num_samples: int, seed: int) -> Result:
         sample = sample_posterior(
-            posterior, self.kernel, self.num_chains, self.num_warmup, self.num_samples, seed, self.workers
+            posterior, self.kernel, self.num_chains, self.num_warmup, num_samples, seed, self.workers
         )
-        of_modes, is_interrupted = [], sample.chains.interrupted
-        if sample.findings.converged and posterior.dimension and not is_interrupted:
-            try:
-                of_modes = other_modes(posterior, thinned(sample.chains.positions), seed, self.workers, "chains")
-            except KeyboardInterrupt:
-                of_modes, is_interrupted = [UNFINISHED], True
-        if sample.findings.r_hat.value >= MAX_R_HAT and (
-            relabelling := Relabelling(posterior, sample.chains.positions)
-        ):
-            of_modes = [relabelling.warning]
-        self.result = result = sample.result(_REMEDY, of_modes)
-        if is_interrupted:
-            raise Interrupted(result)
-        for message in result.warnings:
-            warnings.warn(message, ConvergenceWarning, stacklevel=2)
-        return result
+        return Continuation("MCMC", sample.chains.tuning or self.kernel).concluded(sample, posterior, self.workers)
+
+    def _with_checkpoint(self, path: str | os.PathLike[str], posterior: Posterior, seed: int) -> Result:
+        from quivers.inference.checkpoint import Checkpoint  # It loads HDF5.
+
+        settings = {"call": "MCMC", "num_chains": self.num_chains, "num_warmup": self.num_warmup}
+        arguments = posterior, self.kernel, settings | {"backend": self.backend}, self.num_samples
+        with Checkpoint(path, *arguments, seed, self.seed is not None) as checkpoint:
+            checkpoint.keep_params(posterior)
+            return checkpoint.run(
+                lambda _: self._sample(posterior, checkpoint.num_samples, checkpoint.seed), self.workers
+            )
 
 
 def posterior_to_sample(model: ModelLike, x: Any, observations: Any, backend: str) -> Posterior:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, replace
@@ -11,13 +12,14 @@ from typing import Any
 import numpy as np
 
 from quivers.backends.native.function import one_blas_thread
-from quivers.errors import InferenceError
+from quivers.errors import ConvergenceWarning, InferenceError
 from quivers.inference.convergence import Findings, examine
 from quivers.inference.executors import ExecutorEngine
+from quivers.inference.journal import active_journal
 from quivers.inference.nuts import Chains, Metric, NUTSKernel
-from quivers.inference.nuts.chains import ChainRun, check_run
+from quivers.inference.nuts.chains import ChainRun, Tuning, check_run
 from quivers.inference.nuts.jumps import NO_JUMPS
-from quivers.inference.nuts.sampler import ChainState
+from quivers.inference.nuts.sampler import ChainState, Output, Stage
 from quivers.inference.nuts.threads import Engine, Monitor, Threads
 from quivers.inference.posterior import Posterior
 from quivers.inference.starts import choose_starts
@@ -36,6 +38,13 @@ class Interrupted(KeyboardInterrupt):
         self.result = result
 
 
+def warn_of(result: Result, stacklevel: int = 3) -> Result:
+    """Give a `ConvergenceWarning` for each reason to doubt it, at the line that called the caller."""
+    for message in result.warnings:
+        warnings.warn(message, ConvergenceWarning, stacklevel=stacklevel)
+    return result
+
+
 @dataclass(frozen=True)
 class Sample:
     """Chains, the draws that they stand for, and what the diagnostics say of them."""
@@ -52,8 +61,8 @@ class Sample:
 
     def result(self, remedy: str = "", doubts: Sequence[str] = (), **run: Any) -> Result:
         """`remedy` is for divergences. Each of the `doubts` denies convergence. `run` sets `RunRecord` fields."""
-        warnings = [*doubts, *self.findings.warnings(remedy)]
-        made = RunRecord.of_chains(self.chains, self.backend, self.findings.converged and not doubts, warnings)
+        reasons = [*doubts, *self.findings.warnings(remedy)]
+        made = RunRecord.of_chains(self.chains, self.backend, self.findings.converged and not doubts, reasons)
         made = replace(made, **run)
         return Result(self.draws, replace(made, notes=(*made.notes, *self.findings.notes())))
 
@@ -76,11 +85,12 @@ def sample_posterior(
 
 @dataclass(frozen=True)
 class Workers:
-    """Where chains run. The draws do not depend on it."""
+    """Where chains run, and the `label` of their progress bar. The draws do not depend on it."""
 
     num_threads: int | None = None
     progress: bool | None = None
     executor: Executor | None = None
+    label: str = ""
 
     def __post_init__(self) -> None:
         if self.executor is not None and (isinstance(self.executor, type) or not hasattr(self.executor, "submit")):
@@ -101,8 +111,15 @@ class Workers:
     ) -> PosteriorRun:
         """A run of one chain from each row of `starts`, for a `with` statement. See `ChainRun`."""
         starts = check_run(starts, posterior.dimension, num_warmup, self.num_threads)
-        monitor = Monitor(self.progress, deadline)
+        monitor = Monitor(self.progress, deadline, self.label)
         return PosteriorRun(self, posterior, kernel, monitor, starts, seed, num_warmup, metric)
+
+    def resume(self, posterior: Posterior, tuning: Tuning, deadline: float = math.inf) -> PosteriorRun:
+        """A run that goes on where another ended. It counts its own iterations and gradients."""
+        run = self.start(posterior, tuning.kernel, np.array([x.position for x in tuning.states]), 0, 0, None, deadline)
+        run.states = [replace(state, iterations=0, num_gradients=0) for state in tuning.states]
+        run.warmup.steps_per_draw = tuning.steps_per_draw
+        return run
 
     def sample(
         self,
@@ -115,6 +132,7 @@ class Workers:
     ) -> Chains:
         """A whole run."""
         with self.start(posterior, kernel, starts, seed, num_warmup) as run:
+            run.kept_from = 0
             return run.draw(num_samples)
 
     def engine(self, posterior: Posterior, kernel: NUTSKernel, monitor: Monitor) -> Engine:
@@ -124,7 +142,11 @@ class Workers:
 
 
 class PosteriorRun(ChainRun):
-    """A run on a posterior. It can move to other coordinates, and warm up again from its own draws."""
+    """A run on a posterior. It can move to other coordinates, and warm up again from its own draws.
+
+    Under a checkpoint each stage is a step of the journal. If its draws are the result's, they are also stored by name,
+    from the number `kept_from` on.
+    """
 
     def __init__(
         self,
@@ -138,6 +160,7 @@ class PosteriorRun(ChainRun):
         metric: Metric | None,
     ) -> None:
         self.workers, self.posterior = workers, posterior
+        self.kept_from: int | None = None
         engine = workers.engine(posterior, kernel, monitor)
         super().__init__(engine, monitor, starts, seed, num_warmup if posterior.dimension else 0, metric)
         self.warmup.plates = posterior.plates
@@ -152,7 +175,8 @@ class PosteriorRun(ChainRun):
     def chains(self) -> Chains:
         if self.posterior.dimension:
             return super().chains()
-        return standing_still(self.posterior, np.empty((len(self.states), 0)), self.num_draws)
+        chains = standing_still(self.posterior, np.empty((len(self.states), 0)), self.num_draws)
+        return replace(chains, tuning=self.tuning)
 
     def recent_positions(self) -> np.ndarray:
         """Points to estimate a metric from, of shape (chains, count, dimension), ending where each chain is.
@@ -187,6 +211,35 @@ class PosteriorRun(ChainRun):
         if not keep_draws:
             self.discard_draws()
 
+    @property
+    def _takes_turns(self) -> bool:
+        return super()._takes_turns or active_journal() is not None
+
+    def _run_stage(self, stage: Stage, outputs: list[Output]) -> None:
+        if (journal := active_journal()) is None:
+            return super()._run_stage(stage, outputs)
+        before = self.states
+
+        def compute() -> tuple[list[dict[str, Any]], list[Output]]:
+            after = self.engine.advance(before, stage, outputs)
+            if self.is_stopped:
+                journal.stop()
+            # A stage leaves the metric as it is, and that can be large.
+            return [{name: x for name, x in vars(state).items() if name != "metric"} for state in after], outputs
+
+        if self.is_stopped:
+            journal.stop()
+        changes, found = journal.step(self.posterior, (self.kernel, stage, before), compute, {"Output": Output})
+        self.states = [replace(state, **each) for state, each in zip(before, changes, strict=True)]
+        for output, rows in zip(outputs, found, strict=True):
+            for out, part in zip(output, rows, strict=True):
+                if out is not None and out is not part:
+                    out[:] = part
+        if self.kept_from is not None and self.warmup.stage is None and stage.length:
+            new = np.s_[:, self.num_draws : self.num_draws + stage.length]
+            chains = self._gather(self._positions[new], self._statistics[new], [stage.length] * len(before))
+            keep_draws(self.kept_from + self.num_draws, self.posterior, chains, self.kernel)
+
     def _resume(
         self,
         posterior: Posterior,
@@ -210,6 +263,20 @@ class PosteriorRun(ChainRun):
         self._needs_scales, self.warmup.plates = positions.shape[1] == 1, posterior.plates
         with one_blas_thread():
             self.states = self.warmup.resume(kernel, self.engine.cost, moved, history, is_settled)
+
+
+def keep_draws(first: int, posterior: Posterior, chains: Chains, kernel: NUTSKernel, can_go_on: bool = True) -> None:
+    """Under a checkpoint, store them by name, as the draws from number `first` on. A replay finds them there."""
+    if (journal := active_journal()) and journal.is_fresh:
+        draws = Draws.at(posterior.binding, chains.positions, first, posterior.passes)
+        run = RunRecord.of_chains(chains, posterior.backend, False, ())
+        journal.file.write_draws(first, draws, run.statistics, sampler_record(run, kernel, can_go_on))
+
+
+def sampler_record(run: RunRecord, kernel: NUTSKernel, can_go_on: bool) -> dict[str, Any]:
+    """Of stored draws. `can_go_on` says whether chains from the last of them would sample the same posterior."""
+    made = {"backend": run.backend, "step_sizes": run.step_sizes, "metrics": run.metrics}
+    return made | {"target_accept": kernel.target_accept, "can_go_on": can_go_on}
 
 
 def standing_still(posterior: Posterior, places: np.ndarray, num_samples: int) -> Chains:

@@ -22,6 +22,7 @@ import numpy as np
 
 from quivers.inference.convergence import MIN_ESS_PER_CHAIN
 from quivers.inference.nuts import Chains, NUTSKernel
+from quivers.inference.nuts.chains import Tuning
 from quivers.inference.pilots import APART, NEGLIGIBLE, Modes, Relabel, gradient_work, is_needed
 from quivers.inference.posterior import Posterior
 from quivers.inference.sampling import PosteriorRun, Workers
@@ -55,8 +56,17 @@ class _Stratum:
     evidence: Evidence = _UNKNOWN
 
 
+@dataclass(frozen=True)
+class WeighedModes:
+    """What another sampler needs to go on: by the number of each mode that matters, its chains and its mass."""
+
+    modes: Modes
+    kernel: NUTSKernel
+    strata: dict[int, tuple[Tuning, Evidence]]
+
+
 class StratifiedSampler:
-    """Use it in a `with` statement. With `relabel`, it gives canonical copies."""
+    """Use it in a `with` statement. With `relabel`, it gives canonical copies. It goes on from any `earlier` one."""
 
     def __init__(
         self,
@@ -68,17 +78,23 @@ class StratifiedSampler:
         workers: Workers,
         deadline: float = math.inf,
         relabel: Relabel | None = None,
+        earlier: WeighedModes | None = None,
     ) -> None:
         self.posterior, self.modes, self.kernel, self.num_chains = posterior, modes, kernel, num_chains
         self.deadline, self.relabel, self.random = deadline, relabel, np.random.default_rng([seed, 3])
         self.regions = Regions(modes)
         self.num_draws = 0
-        self._runs, self._exits = [], ExitStack()
-        for number in range(len(modes.positions)):
-            starts = modes.starts(num_chains, number)
-            run = workers.start(posterior, kernel, starts, self._next_seed(), deadline=deadline)
-            self._runs.append(self._exits.enter_context(run))
-        self._strata = [_Stratum(number, run) for number, run in enumerate(self._runs)]
+        self._strata, self._exits = [], ExitStack()
+        for number in earlier.strata if earlier else range(len(modes.positions)):
+            labelled = replace(workers, label=f"Mode {number + 1} of {len(modes.positions)}")
+            if earlier:
+                tuning, evidence = earlier.strata[number]
+                run = labelled.resume(posterior, tuning, deadline)
+            else:
+                starts, evidence = modes.starts(num_chains, number), _UNKNOWN
+                run = labelled.start(posterior, kernel, starts, self._next_seed(), deadline=deadline)
+            self._strata.append(_Stratum(number, self._exits.enter_context(run), evidence))
+        self._runs = [each.run for each in self._strata]
         self._gradients, self._shortfall = 0, 0.0
         # The stratum of each draw that was last given out.
         self._picks = np.empty((num_chains, 0), int)
@@ -108,6 +124,12 @@ class StratifiedSampler:
         """Its number, if weighing has left no other."""
         return self._strata[0].number if self._is_weighed and len(self._strata) == 1 else None
 
+    @property
+    def weighed(self) -> WeighedModes | None:
+        strata = {each.number: (tuning, each.evidence) for each in self._strata if (tuning := each.run.tuning)}
+        is_ready = self._is_weighed and len(strata) == len(self._strata)
+        return WeighedModes(self.modes, self.kernel, strata) if is_ready else None
+
     def draw(self, count: int) -> Chains:
         """Add `count` draws to each run. The masses may change, so all the draws are shared out afresh."""
         self.num_draws += count
@@ -127,6 +149,7 @@ class StratifiedSampler:
         chains = self._shared_out() if self._is_weighed else self._runs[0].chains()
         return replace(
             chains,
+            tuning=None,
             num_gradients=self.num_gradients,
             interrupted=any(run.monitor.interrupted for run in self._runs),
             timed_out=any(run.monitor.timed_out for run in self._runs),

@@ -166,8 +166,13 @@ class CheckpointFile:
     def read_result(self, number: int | None = None, length: int | None = None) -> dict[str, Any]:
         """A finished result, or else the first `length` draws, or all. It has the fields of a saved result's record."""
         with self._errors():
-            found = {} if number is None else self.read("result", number)
-            length, blocks, count = found.get("length", length), [], 0
+            params = self.get("params")
+            if number is None:
+                found = self._unfinished(params and params["learnt"])
+            else:
+                found = self.read("result", number)
+                length = found["length"]
+            blocks, count = [], 0
             for first in self.numbers("draws"):
                 if length is not None and count >= length:
                     break
@@ -184,25 +189,34 @@ class CheckpointFile:
                 for part in ("latents", "statistics")
             )
             sampler = blocks[-1]["sampler"]
-            run = {name: sampler[name] for name in ("backend", "step_sizes", "metrics")}
-            run |= {"method": "nuts", "converged": False, "warnings": (_UNFINISHED,), "statistics": statistics}
-            return {
+            run = found["run"] | {name: sampler[name] for name in ("backend", "step_sizes", "metrics")}
+            return found | {
                 "shape": statistics["energy"].shape,
                 "latents": latents,
-                "params": self.read("params")["values"],
-                "run": run | found.get("run", {}),
+                "params": params["values"],
+                "run": run | {"statistics": statistics},
                 "sampler": sampler,
-                "passing": found.get("passing", (_UNFINISHED,)),
-                "is_searched": found.get("is_searched", False),
             }
+
+    def _unfinished(self, learnt: Mapping[str, Any] | None) -> dict[str, Any]:
+        """As a result's record. What was said of the last result, or of learning the `param`s, still stands."""
+        said = {name: learnt[name] if learnt else () for name in ("warnings", "notes")}
+        found: dict[str, Any] = {"run": {"method": "nuts", **said}, "passing": (), "is_searched": False}
+        if finished := self.numbers("result"):
+            found = self.read("result", finished[-1])
+        run = found["run"] | {"converged": False, "warnings": (_UNFINISHED, *found["run"]["warnings"])}
+        return found | {"run": run, "passing": (_UNFINISHED, *found["passing"])}
 
     def restore(self, functions: Functions) -> tuple[Draws, RunRecord]:
         """All its draws, with the verdict if the run finished with them."""
-        finished, blocks = self.numbers("result"), self.numbers("draws")
+        record = self.read_result(self.whole_result())
         with self._errors():
-            is_whole = finished and self.read("result", finished[-1])["length"] > blocks[-1]
-            record = self.read_result(finished[-1] if is_whole else None)
             return decode_result(self.read("header") | record, functions)
+
+    def whole_result(self) -> int | None:
+        """The number of a finished result that has all the draws."""
+        finished, last = self.numbers("result"), max(self.numbers("draws"), default=0)
+        return finished[-1] if finished and self.read("result", finished[-1])["length"] > last else None
 
     @contextmanager
     def _errors(self) -> Iterator[None]:

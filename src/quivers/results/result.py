@@ -5,7 +5,8 @@ from __future__ import annotations
 import copy
 import itertools
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Executor
 from contextlib import suppress
 from typing import Any
 
@@ -16,6 +17,7 @@ from torch import Tensor
 from quivers.data import Label
 from quivers.distributions.multivariate import LKJCholesky
 from quivers.dsl.loader import Functions
+from quivers.errors import InferenceError
 from quivers.ir import Array
 from quivers.morphism import Binding
 from quivers.results import effects
@@ -42,6 +44,8 @@ class Result(Draws):
     """`acceptance_rates`, `divergence_counts` and `step_sizes` have one entry for each chain."""
 
     converged: bool
+    # The sampler leaves it, for `extend`.
+    continuation: Callable[..., Result] | None = None
 
     def __init__(self, draws: Draws, run: RunRecord) -> None:
         super().__init__(_with_own_modules(draws.binding), draws.shape, draws.latents, draws.params, draws.seed)
@@ -156,6 +160,23 @@ class Result(Draws):
         """A Matplotlib figure of the `marginal_means` along a predictor, over the data."""
         return plot_effect(Averages(self, **{"num_samples": _PLOTTED_DRAWS, **options}), predictor, path)
 
+    def extend(
+        self,
+        num_samples: int,
+        *,
+        num_threads: int | None = None,
+        progress: bool | None = None,
+        executor: Executor | None = None,
+    ) -> Result:
+        """A new result, with so many more draws in each chain. The chains go on as they were, with no new warm-up."""
+        if self.continuation is None:
+            raise InferenceError(
+                "This result has no chains that can go on: it was read from a file, is an approximation, stopped in "
+                "warm-up, or is of an improper posterior.",
+                hint="To extend a run in a later session, fit it with `checkpoint=`, and then ask for more draws.",
+            )
+        return self.continuation(self, num_samples, num_threads=num_threads, progress=progress, executor=executor)
+
     def predict(self, data: Any = None, x: Any = None, **options: Any) -> Prediction:
         """Short for `Predictive(model, result)(x, data)`. It takes the options of both."""
         made = {name: options.pop(name) for name in ("num_samples", "seed") if name in options}
@@ -197,9 +218,13 @@ def _is_correlation(matrices: Tensor) -> bool:
 
 
 def load_result(path: str | os.PathLike[str], functions: Functions | None = None) -> Result:
-    """Read what `result.save` wrote. No code in the file runs, so a program's `functions` must be passed again."""
+    """Read what `result.save` wrote, or a checkpoint. No code in it runs, so any `functions` must be passed again."""
+    from quivers.results.checkpoint_file import CheckpointFile, is_checkpoint
     from quivers.results.saving import restore
 
+    if is_checkpoint(path):
+        with CheckpointFile(path, writes=False) as file:
+            return Result(*file.restore(functions or {}))
     return Result(*restore(path, functions or {}))
 
 

@@ -13,16 +13,17 @@ from quivers.inference.automatic.coordinates import Coordinates, probed
 from quivers.inference.automatic.rounding import LOST_DIGITS, loses_digits, paths_lose_digits
 from quivers.inference.automatic.steering import SteeredRun, Window, most_draws, next_count
 from quivers.inference.convergence import examine
+from quivers.inference.extension import Continuation, relabelling_in
 from quivers.inference.improper import Improper, improper
 from quivers.inference.mode_search import UNFINISHED, ModeSearch
 from quivers.inference.nuts import Chains, Metric, NUTSKernel
 from quivers.inference.nuts.metric import step_cost
 from quivers.inference.pathfinder import Paths, pathfinder
-from quivers.inference.pilots import Modes, Relabel, are_apart
+from quivers.inference.pilots import Modes, are_apart
 from quivers.inference.posterior import Posterior
 from quivers.inference.relabel import Relabelling, symmetries
-from quivers.inference.sampling import Interrupted, PosteriorRun, Sample, Workers, standing_still
-from quivers.inference.stratified import StratifiedSampler
+from quivers.inference.sampling import Interrupted, PosteriorRun, Sample, Workers, keep_draws, standing_still
+from quivers.inference.stratified import StratifiedSampler, WeighedModes
 from quivers.inference.tails import with_far_modes
 from quivers.results.draws import Draws
 from quivers.results.result import Result
@@ -39,7 +40,6 @@ _SAMPLING_SHARE = 0.85
 # Chains in separate modes have at least this R-hat.
 _APART_R_HAT = 1.2
 _MISSED = "The search found another mode that may hold much of the mass, and `fit` could not sample it."
-_REMEDY = "Look for a scale that can reach 0, a step in the density, or a prior that is far too wide."
 
 
 @dataclass(frozen=True)
@@ -57,18 +57,31 @@ class Settings:
     def deadline(self) -> float:
         return self.began + _SAMPLING_SHARE * self.max_seconds
 
+    def until(self, deadline: float) -> Settings:
+        is_same = deadline == self.deadline  # Both may be infinite.
+        return self if is_same else replace(self, began=deadline - _SAMPLING_SHARE * self.max_seconds)
+
 
 @dataclass(frozen=True)
 class _Round:
-    """All of a run's draws so far. Each of the `doubts` denies convergence."""
+    """All of a run's draws so far. Each of the `doubts` denies convergence, and so do the `passing` ones.
+
+    More draws would make those out of date. `is_searched` says whether modes that the draws miss have been sought.
+    """
 
     used: Coordinates
     sample: Sample
     notes: tuple[str, ...]
     doubts: tuple[str, ...] = ()
+    passing: tuple[str, ...] = ()
+    is_searched: bool = False
+    weighed: WeighedModes | None = None
 
     def doubted(self, doubts: Sequence[str]) -> _Round:
         return replace(self, doubts=(*self.doubts, *doubts))
+
+    def doubted_for_now(self, doubts: Sequence[str]) -> _Round:
+        return replace(self, passing=(*self.passing, *doubts))
 
 
 def sample_until_converged(plain: Posterior, settings: Settings, workers: Workers, seed: int) -> Result:
@@ -80,7 +93,7 @@ def sample_until_converged(plain: Posterior, settings: Settings, workers: Worker
         if search.latest is None:
             raise
         is_finished = search.latest.sample.findings.converged and not search.latest.sample.chains.interrupted
-        raise Interrupted(search.result(search.latest.doubted([UNFINISHED] * is_finished))) from None
+        raise Interrupted(search.result(search.latest.doubted_for_now([UNFINISHED] * is_finished))) from None
 
 
 class _Search:
@@ -92,6 +105,7 @@ class _Search:
         self.first = coordinates.initial(plain) if coordinates.can_adapt(plain) else Coordinates(plain)
         self.modes: ModeSearch | None = None
         self.latest: _Round | None = None
+        self.places: np.ndarray | None = None
         self.num_gradients, self.is_settled = 0, False
 
     def run(self) -> _Round:
@@ -108,16 +122,17 @@ class _Search:
             paths = self._paths()
         elif len(paths.distinct()) > 1 and coordinates.can_adapt(self.plain):
             paths = self._in_better_coordinates(paths)
-        posterior = self.first.posterior
-        self.modes = ModeSearch(posterior, self.workers, self._next_seed(), settings.deadline, self._relabel(places))
+        self.places, relabel = places, relabelling_in(self.first, self.plain, places)
+        self.modes = ModeSearch(self.first.posterior, self.workers, self._next_seed(), settings.deadline, relabel)
         modes, metric = self.modes.begin(paths, settings.num_chains), Metric.diagonal(paths.scales)
-        for _ in range(1 + _MOST_RESTARTS):
+        for restart in range(1 + _MOST_RESTARTS):
+            self.workers = replace(self.workers, label=f"Restart {restart}" if restart else "")
             if modes.are_several:
                 return self._several_modes(modes).doubted(self.modes.warnings())
             latest = self._one_mode(modes.starts(settings.num_chains), metric)
             if latest.sample.findings.has_mixed and not latest.sample.findings.runaway:
                 if (missed := self.modes.check(self._compared(latest))) is None:
-                    return latest.doubted(self.modes.warnings())
+                    return replace(latest, is_searched=True).doubted(self.modes.warnings())
                 modes, latest = missed, latest.doubted([_MISSED])
             elif self._are_apart(latest):
                 modes = self.modes.regroup(self._compared(latest))
@@ -133,7 +148,12 @@ class _Search:
             latest = latest.doubted([LOST_DIGITS])
         notes = (*(self.modes.notes() if self.modes else ()), *latest.notes)
         gradients = self.num_gradients + (self.modes.num_gradients if self.modes else 0)
-        return latest.sample.result(_REMEDY, latest.doubts, notes=notes, num_gradients=gradients)
+        chains = latest.weighed or latest.sample.chains.tuning or self.settings.kernel
+        continuation = Continuation("fit", chains, passing=(self._time_is_up,), is_searched=latest.is_searched)
+        continuation = continuation.moved_to(latest.used.posterior, self.plain)
+        if latest.weighed and self.modes and self.modes.relabel:
+            continuation = replace(continuation, places=self.places)
+        return continuation.result(latest.sample, latest.doubts, latest.passing, notes=notes, num_gradients=gradients)
 
     def _paths(self, starts: np.ndarray | None = None) -> Paths:
         posterior, deadline = self.first.posterior, self.settings.deadline
@@ -162,7 +182,7 @@ class _Search:
         settings, most = self.settings, most_draws(self.plain, self.settings.num_chains)
         with self._start(settings.kernel, starts, settings.num_warmup, metric) as run:
             steered, before = SteeredRun(self.plain, self.first, run, self.random, self.is_settled), self.num_gradients
-            window, latest = steered.warm_up(), None
+            run.kept_from, window, latest = 0, steered.warm_up(), None
             first = count = settings.num_samples or steered.first_count()
             while True:
                 chains = steered.draw(count, 0 if settings.num_samples else most)
@@ -178,7 +198,7 @@ class _Search:
                 elif count := next_count(findings, most):
                     steered.refine(findings)
                 else:
-                    return latest if findings.has_mixed else latest.doubted([_gave_up(most)])
+                    return latest if findings.has_mixed else latest.doubted_for_now([_gave_up(most)])
 
     def _several_modes(self, modes: Modes) -> _Round:
         settings, before = self.settings, self.num_gradients
@@ -193,7 +213,9 @@ class _Search:
                     chains = standing_still(self.first.posterior, modes.starts(settings.num_chains), 1)
                 latest = self._examined(self.first, chains, settings.kernel)
                 notes = (*latest.notes, *sampler.notes(latest.sample.draws))
-                latest = replace(latest, notes=notes).doubted(sampler.warnings())
+                latest = replace(latest, notes=notes, is_searched=True, weighed=sampler.weighed)
+                latest = latest.doubted(sampler.warnings())
+                keep_draws(0, self.first.posterior, chains, settings.kernel, can_go_on=False)
                 if sampler.is_stopped:
                     return self._stopped(latest)
                 count = min(next_count(latest.sample.findings, most), most - sampler.num_draws)
@@ -204,7 +226,7 @@ class _Search:
         # One mode can be steered and repaired, and a chain that strayed from it starts again.
         scales = modes.positions[sampler.only_mode].std(0)
         alone = self._one_mode(modes.starts(settings.num_chains, sampler.only_mode), Metric.diagonal(scales))
-        return replace(alone, notes=(*sampler.notes(latest.sample.draws), *alone.notes))
+        return replace(alone, notes=(*sampler.notes(latest.sample.draws), *alone.notes), is_searched=True)
 
     def _glimpse(self, starts: np.ndarray, found: Improper) -> _Round:
         """No number of draws would converge, but a few show which way they run."""
@@ -261,16 +283,11 @@ class _Search:
     def _stopped(self, latest: _Round) -> _Round:
         if latest.sample.findings.has_explored:
             return replace(latest, notes=(*latest.notes, self._time_is_up))
-        return latest.doubted([self._time_is_up])
+        return latest.doubted_for_now([self._time_is_up])
 
     @property
     def _time_is_up(self) -> str:
         return f"`fit` stopped at its limit of {self.settings.max_seconds:g} seconds."
-
-    def _relabel(self, places: np.ndarray) -> Relabel | None:
-        """Of positions in the first coordinates, to the copy that suits some plain ones."""
-        relabelling, first = Relabelling(probed(self.plain, self.first), places), self.first
-        return (lambda rows: first.from_plain(relabelling(first.to_plain(rows)))) if relabelling else None
 
     def _compared(self, latest: _Round) -> np.ndarray:
         """Some of each chain's draws, as the search for modes sees positions."""

@@ -13,7 +13,7 @@ from quivers.backends.native.function import one_blas_thread
 from quivers.errors import InferenceError
 from quivers.inference.nuts.fisher import guess_scales
 from quivers.inference.nuts.jumps import NO_JUMPS
-from quivers.inference.nuts.metric import Metric
+from quivers.inference.nuts.metric import Metric, step_cost
 from quivers.inference.nuts.sampler import STATISTICS, ChainState, CompiledDensity, NUTSKernel, Output, Stage
 from quivers.inference.nuts.threads import Engine, Monitor, Threads
 from quivers.inference.nuts.warmup import Warmup
@@ -21,6 +21,15 @@ from quivers.util import require_count
 
 # Under a deadline chains take turns of about so many operations, so that it finds them all equally far on.
 _TURN = 1e9
+
+
+@dataclass(frozen=True, eq=False)
+class Tuning:
+    """Chains that have warmed up, as another run needs them to go on."""
+
+    kernel: NUTSKernel
+    states: tuple[ChainState, ...]
+    steps_per_draw: float
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,11 +53,13 @@ class Chains:
     num_gradients: int
     interrupted: bool
     timed_out: bool = False
+    # After the last draw, if all the chains are here and have warmed up.
+    tuning: Tuning | None = None
 
     def only(self, chosen: np.ndarray) -> Chains:
         """The chains for which `chosen` is true."""
         arrays: dict[str, Any] = {name: x[chosen] for name, x in vars(self).items() if isinstance(x, np.ndarray)}
-        return replace(self, **arrays, metrics=tuple(itertools.compress(self.metrics, chosen)))
+        return replace(self, **arrays, metrics=tuple(itertools.compress(self.metrics, chosen)), tuning=None)
 
 
 class ChainRun:
@@ -106,10 +117,16 @@ class ChainRun:
     def num_gradients(self) -> int:
         return sum(state.num_gradients for state in self.states)
 
+    @property
+    def tuning(self) -> Tuning | None:
+        is_tuned = self.warmup.stage is None
+        return Tuning(self.kernel, tuple(self.states), float(self.warmup.steps_per_draw)) if is_tuned else None
+
     def warm_up_window(self) -> Chains:
         """Run the next window, adapt to it, and return its iterations."""
         stage, count, dimension = self.warmup.stage, len(self.states), len(self.states[0].position)
         assert stage is not None
+        self.monitor.enter("Warm-up")
         points, statistics = np.empty((count, 2, stage.length, dimension)), np.zeros((count, stage.length), STATISTICS)
         with self.engine.running(), one_blas_thread():  # Its rounding would depend on how many threads it had.
             if self._needs_scales and self.warmup.estimates_metric:
@@ -128,16 +145,19 @@ class ChainRun:
             while self.is_warming_up:
                 self.warm_up_window()
             self.reserve(goal)
+            self.monitor.enter("Sampling")
             while (begin := self.num_draws) < goal and not self.is_stopped:
                 stage = Stage(min(goal - begin, self._turn_length()), self.kernel.max_tree_depth)
-                rows = zip(self._positions[:, begin:], self._statistics[:, begin:], strict=True)
+                new = np.s_[:, begin : begin + stage.length]
+                rows = zip(self._positions[new], self._statistics[new], strict=True)
                 done = self._advance(stage, [Output(*each) for each in rows])
                 self._lengths = [begin + each for each in done]
         return self.chains()
 
     def chains(self) -> Chains:
         """The draws so far. The positions are not copied, and later draws leave them as they are."""
-        return self._gather(self._positions, self._statistics, self._lengths)
+        chains = self._gather(self._positions, self._statistics, self._lengths)
+        return replace(chains, tuning=self.tuning) if len(chains.positions) == len(self.states) else chains
 
     def discard_draws(self) -> None:
         count, dimension = len(self.states), len(self.states[0].position)
@@ -156,9 +176,12 @@ class ChainRun:
         """Return how many iterations each chain finished."""
         before = [state.iterations for state in self.states]
         self.monitor.expect(sum(before) + len(before) * stage.length)
-        self.states = self.engine.advance(self.states, stage, outputs)
+        self._run_stage(stage, outputs)
         self.monitor.show(sum(state.iterations for state in self.states))
         return [state.iterations - each for state, each in zip(self.states, before, strict=True)]
+
+    def _run_stage(self, stage: Stage, outputs: list[Output]) -> None:
+        self.states = self.engine.advance(self.states, stage, outputs)
 
     def _guess_scales(self) -> None:
         nowhere = Output(np.empty(0), np.empty(0, STATISTICS))
@@ -169,9 +192,14 @@ class ChainRun:
         ]
 
     def _turn_length(self) -> int:
-        if self.monitor.deadline == math.inf:
+        if not self._takes_turns:
             return self._positions.shape[1]
-        return math.ceil(_TURN / (self.warmup.steps_per_draw * max(self.engine.cost, 1.0)))
+        work = self.warmup.steps_per_draw * step_cost(self.engine.cost, len(self.states[0].position))
+        return math.ceil(_TURN / work)
+
+    @property
+    def _takes_turns(self) -> bool:
+        return self.monitor.deadline < math.inf
 
     def reserve(self, length: int) -> None:
         """Room grows by half at least, so that all the copying is linear in the draws."""
@@ -195,6 +223,7 @@ class ChainRun:
             num_gradients=self.num_gradients,
             interrupted=self.monitor.interrupted,
             timed_out=self.monitor.timed_out,
+            tuning=None,
         )
 
 

@@ -31,10 +31,11 @@ _BRIEF_WORK = 2e8  # A stage that cannot take more is over before threads would 
 class Monitor:
     """A run's progress bar, and the flag that stops its chains for good. `deadline` is by `time.monotonic()`."""
 
-    def __init__(self, progress: bool | None, deadline: float = math.inf) -> None:
+    def __init__(self, progress: bool | None, deadline: float = math.inf, label: str = "") -> None:
         if progress is None:
             progress = sys.stderr is not None and sys.stderr.isatty()
-        self.bar = tqdm(total=0, desc="Sampling", unit="draw", leave=False) if progress else None
+        self._prefix, self._phases = label and f"{label}: ", ["Starting"]
+        self.bar = tqdm(total=0, desc=f"{self._prefix}Starting", unit="draw", leave=False) if progress else None
         self.deadline, self.stop = deadline, np.zeros(1, dtype=np.int64)
         self.interrupted = self.timed_out = False
 
@@ -44,6 +45,13 @@ class Monitor:
         if left <= 0:
             self.stop[0], self.timed_out = 1, True
         return left
+
+    def enter(self, phase: str) -> None:
+        """Label the bar. A phase that comes again is numbered."""
+        if self.bar is not None and phase != self._phases[-1]:
+            self._phases.append(phase)
+            count = self._phases.count(phase)
+            self.bar.set_description(f"{self._prefix}{phase}" + f" {count}" * (count > 1))
 
     def expect(self, total: int) -> None:
         if self.bar is not None:
