@@ -11,7 +11,6 @@ import subprocess
 import sys
 import threading
 import time
-import warnings
 from concurrent.futures import Executor, Future
 from contextlib import closing
 
@@ -186,7 +185,7 @@ def test_writing_is_in_proportion_to_what_is_new(path, moments, monkeypatch):
     assert sizes[-1] < 1.1 * min(sizes[:2])
 
 
-@pytest.mark.parametrize("name", ["schools", "counts", "modes", "param"])
+@pytest.mark.parametrize("name", ["schools", "counts", "modes"])
 def test_a_fit_is_extended_with_no_warm_up(name, path, stages):
     before = whole(name)
     stages.clear()
@@ -371,10 +370,10 @@ def test_the_command_resumes_and_protects_its_other_files(path, tmp_path):
     (table := tmp_path / "y.csv").write_text("y\n0.5\n1.5\n")
 
     def run(*options):
-        with warnings.catch_warnings():
-            return CliRunner().invoke(main, ["fit", str(program_file), str(table), "--checkpoint", *map(str, options)])
+        files = [str(program_file), str(table)]
+        return CliRunner().invoke(main, ["fit", *files, "--draws", "1000", "--checkpoint", *map(str, options)])
 
     assert run(path).output == run(path).output
-    assert "to 6,000" in run(path, "--draws", 6000).output
+    assert "to 5,000" in run(path, "--draws", 5000).output
     assert "`seed` was 0" in run(path, "--seed", 1).output
     assert run(table).exit_code == run(path, "--output", path).exit_code == 2

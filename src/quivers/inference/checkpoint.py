@@ -22,7 +22,6 @@ from typing import Any, Self, cast
 import numpy as np
 import torch
 
-import quivers
 from quivers.errors import InferenceError
 from quivers.inference.automatic.steering import most_draws, next_count
 from quivers.inference.extension import Continuation
@@ -256,7 +255,7 @@ def _probes(plain: Posterior) -> np.ndarray:
 @functools.cache
 def _code_digest() -> str:
     """A version number would miss the changes between two releases."""
-    files = sorted(Path(quivers.__file__).parent.rglob("*.*"))
+    files = sorted(Path(__file__).parents[1].rglob("*.*"))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files if file.suffix in (".py", ".qvr"))).hexdigest()
 
 
