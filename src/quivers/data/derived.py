@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -17,7 +16,11 @@ from quivers.syntax import tree as s
 
 Functions = Mapping[str, tuple[int, Callable[..., Any]]]
 INTERACTION = "interaction"
-_UNARY = {"-": np.negative, "+": np.positive, "not": lambda x: 1 - np.sign(np.abs(x))}
+_UNARY: dict[str, Callable[[np.ndarray], Any]] = {
+    "-": np.negative,
+    "+": np.positive,
+    "not": lambda x: 1 - np.sign(np.abs(x)),
+}
 _BINARY = {
     **{"+": np.add, "-": np.subtract, "*": np.multiply, "/": np.divide, "**": np.power, "%": np.mod},
     **{"==": np.equal, "!=": np.not_equal, "<": np.less, "<=": np.less_equal, ">": np.greater, ">=": np.greater_equal},
@@ -86,7 +89,7 @@ def derive(expression: s.Expression, columns: Mapping[str, Column], functions: F
     read = [columns[name] for name in sorted(s.names_in(expression))]
     with np.errstate(all="ignore"):
         values = _Evaluator(columns, functions).value(expression)
-    gaps = functools.reduce(np.logical_or, map(is_missing, read), np.False_)
+    gaps = np.any(np.broadcast_arrays(False, *map(is_missing, read)), 0)
     if (faulty := np.isinf(values) | (np.isnan(values) & ~gaps)).any():
         cause = next((each.holds(faulty) for each in read if each.values.shape == faulty.shape), None)
         message = f"This is infinite or undefined{f' where {cause}' if cause else ''}."

@@ -199,16 +199,16 @@ def design(source: Source, has_intercept: bool, terms: Sequence[Term], rows: np.
             hint = "For that many, use group effects, as in `(1 | g)`."
             raise DataError(f"With this term there are more than {MOST_COLUMNS:,} coefficients.", term[0].span, hint)
         # The first part varies fastest.
-        blocks.append([math.prod(each, start=np.float64(1)) for each in product(*(p.columns for p in parts[::-1]))])
+        blocks.append([np.prod(each, 0, np.float64) for each in product(*(p.columns for p in parts[::-1]))])
     values = np.array([column for block in blocks for column in block]).reshape(-1, int(rows.sum())).T
-    root = np.linalg.qr(values, mode="r")
+    root = np.asarray(np.linalg.qr(values, mode="r"))
     is_kept = _independent(root)
     entries, named = ["1"] * has_intercept, [("Intercept", 1)] * has_intercept
     kept_by_term = np.split(is_kept, np.cumsum([len(block) for block in blocks], dtype=int))[has_intercept:]
     for term, parts, kept in zip(terms, coded, kept_by_term, strict=False):
         entries += _entries(source, term, parts, kept)
         named += [(name_of(term), int(kept.sum()))] * bool(kept.any())
-    return Design(entries, values[:, is_kept], named, np.linalg.qr(root[:, is_kept], mode="r"))
+    return Design(entries, values[:, is_kept], named, np.asarray(np.linalg.qr(root[:, is_kept], mode="r")))
 
 
 def name_of(term: Term) -> str:

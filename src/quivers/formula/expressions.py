@@ -38,7 +38,7 @@ TRANSFORMS = {
     "center": lambda x: x - np.nanmean(x),
     "standardize": lambda x: (x - np.nanmean(x)) / np.nanstd(x, ddof=1),
 }
-_KNOWN = {**FUNCTIONS, **{name: (1, function) for name, function in (_SUMMARIES | TRANSFORMS).items()}}
+_KNOWN: dict[str, Any] = {**FUNCTIONS, **{name: (1, function) for name, function in (_SUMMARIES | TRANSFORMS).items()}}
 # These give terms, and no value to compute with.
 TERM_FORMS = ("factor", "relevel", "interaction", "poly", "bs", "ns", "s", "te", "t2", "gp", "mo", "offset")
 _MOST_PARTS = 200

@@ -185,7 +185,7 @@ class Outcome:
             raise CheckError("The outcome must read a column.", self.node.span)
         values, support = self.frame.values(expression), self.family.support
         hint = "For counts out of a total, write `y | trials(n)` with `binomial`." * (self.name == "bernoulli")
-        if support.holds(np.float64(0.5)) and (values == 0).any():
+        if support.holds(np.array(0.5)) and (values == 0).any():
             hint = "The `hurdle_` and `zero_inflated_` families allow zeros."
         self._require(expression, support.holds(values), f"`{self.name}` takes {support.words}.", hint or None)
         # The language's bounds and censoring would be on the column's scale, and not the transform's.

@@ -213,7 +213,7 @@ def identity(node: s.Expression | None) -> Hashable:
         case s.Name():
             return node.text
         case s.Number() | s.Text():
-            return type(node), node.value
+            return type(node).__name__, node.value
     return None
 
 
