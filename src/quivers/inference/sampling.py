@@ -193,14 +193,17 @@ class PosteriorRun(ChainRun):
         count = max(map(len, rows))  # A chain that has fewer repeats them.
         return np.array([each[((np.arange(count) + 1) * len(each) - 1) // count] for each in rows])
 
-    def move_to(self, posterior: Posterior, positions: np.ndarray, kernel: NUTSKernel | None = None) -> None:
+    def move_to(
+        self, posterior: Posterior, positions: np.ndarray, kernel: NUTSKernel | None = None, is_settled: bool = False
+    ) -> None:
         """Carry warm-up on in another posterior, given `recent_positions()` mapped into it. Any draws are dropped.
 
-        Each chain goes on from the last of its positions at which the density is finite.
+        Each chain goes on from the last of its positions at which the density is finite. If warm-up `is_settled`, those
+        give the last metric, and only the step size is left to tune.
         """
         metric = Metric.diagonal(np.ones(posterior.dimension))
         states = [replace(state, metric=metric, jumps=NO_JUMPS) for state in self.states]
-        self._resume(posterior, kernel or self.kernel, states, positions, is_settled=False)
+        self._resume(posterior, kernel or self.kernel, states, positions, is_settled)
         self.discard_draws()
 
     def retune(self, kernel: NUTSKernel | None = None, keep_draws: bool = False) -> None:

@@ -68,10 +68,11 @@ def check_coordinates(coordinates: int) -> None:
     check_memory(_PER_COORDINATE * coordinates, f"inference on {what}", "Use shorter axes.")
 
 
-def check_draws(draws: int, elements: int) -> None:
+def check_draws(draws: int, elements: int, copies: float = _PER_STORED_VALUE) -> None:
+    """`copies` of each value are still to be made."""
     what, hint = f"{draws:,} draws of {elements:,} values", "Take fewer draws, or fewer rows at a time."
     if draws * elements > MAX_STORED_VALUES:
         raise InferenceError(
             f"{what} are too many to store.", hint=f"The limit is {MAX_STORED_VALUES:,} in all. {hint}"
         )
-    check_memory(draws * (_PER_STORED_VALUE * elements + _PER_DRAW), what, hint)
+    check_memory(int(draws * (copies * elements + _PER_DRAW)), what, hint)

@@ -34,7 +34,8 @@ from quivers.results.tidy import Columns, LabelledArray, label_array, long_colum
 from quivers.util import cached_property
 
 STATISTICS = ("log_density", "acceptance", "diverging", "tree_depth", "num_steps", "energy")
-_BLOCK_VALUES = 2**19
+# Summaries copy so many values at a time, and positions become draws so many at a time.
+_BLOCK_VALUES, _PIECE_VALUES = 2**19, 2**22
 # It sets the draws of the latents that are integrated out apart from all else that a seed decides.
 _NOISE_STREAM = 0x6E6F6973
 _TENSORS = ("latents", "params")
@@ -241,17 +242,26 @@ class Draws(NamedDraws):
         chains, draws, dimension = positions.shape
         params = {array: value.detach().clone() for array, value in binding.param_values().items()}
         target = binding.target(passes)
-        rows = torch.from_numpy(positions).reshape(chains * draws, dimension).contiguous().to(binding.device)
-        coordinates = dict(zip(target.coordinates, split(rows, [a.axes for a in target.coordinates]), strict=True))
-        random = np.random.default_rng([seed % 2**64, _NOISE_STREAM])
-        draws_of = (random.standard_normal((len(rows), *ir.shape(array.axes))) for array in target.noise)
-        noise = {array: torch.from_numpy(x).to(rows.device) for array, x in zip(target.noise, draws_of, strict=True)}
+        count, layout = chains * draws, [array.axes for array in target.coordinates]
+        values: dict[Array, Tensor] = {}
         # A latent that needs no transform and makes up most of the positions stays in their memory.
-        shared = {array: x for array, x in coordinates.items() if 2 * x.numel() > rows.numel()}
-        others = [array for array in target.values if array not in shared]
-        values = shared | dict(
-            zip(others, binding.compute(others, coordinates | noise | params, len(rows)), strict=True)
-        )
+        if positions.flags.c_contiguous:
+            parts = split(torch.from_numpy(positions).reshape(count, dimension), layout)
+            pairs = zip(target.coordinates, parts, strict=True)
+            values = {array: x.to(binding.device) for array, x in pairs if 2 * x.numel() > positions.size}
+        others = [array for array in target.values if array not in values]
+        check_draws(count, sum(ir.count(array.axes) for array in others), copies=1)
+        values |= {a: torch.empty(count, *ir.shape(a.axes), dtype=torch.float64, device=binding.device) for a in others}
+        random = np.random.default_rng([seed % 2**64, _NOISE_STREAM])
+        step = _PIECE_VALUES // max(dimension + sum(ir.count(array.axes) for array in target.noise), 1) + 1
+        for start in range(0, count if others else 0, step):
+            rows = torch.from_numpy(positions[np.divmod(np.arange(start, min(start + step, count)), draws)])
+            noise = [torch.from_numpy(random.standard_normal((len(rows), *ir.shape(a.axes)))) for a in target.noise]
+            inputs = zip((*target.coordinates, *target.noise), (*split(rows, layout), *noise), strict=True)
+            for chunk in binding.chunks(others, {a: x.to(binding.device) for a, x in inputs} | params, len(rows)):
+                for array, x in zip(others, chunk, strict=True):
+                    values[array][start : start + len(x)] = x
+                start += len(chunk[0])
         latents = {site.name: values[a] for site, a in zip(binding.model.latents, target.values, strict=True)}
         return Draws(binding, (chains, draws), latents, {a.node.attr: value for a, value in params.items()}, seed)
 

@@ -15,6 +15,12 @@ import numpy as np
 from quivers.backends.native.function import one_blas_thread
 from quivers.inference.automatic import coordinates
 from quivers.inference.automatic.coordinates import Coordinates, probed
+from quivers.inference.automatic.high_dimension import (
+    draws_for_all,
+    fewest_draws,
+    is_well_conditioned,
+    sufficient_depth,
+)
 from quivers.inference.automatic.rounding import loses_digits
 from quivers.inference.automatic.soft_directions import with_soft_directions
 from quivers.inference.automatic.whitening import num_observed
@@ -25,6 +31,7 @@ from quivers.inference.nuts.metric import step_cost
 from quivers.inference.posterior import Posterior, leading_coordinates
 from quivers.inference.relabel import relabel, symmetries
 from quivers.inference.sampling import PosteriorRun
+from quivers.model.limits import MAX_STORED_VALUES
 
 # The first round has the usual draws, or the fewest if those would take more than so many operations.
 _USUAL_DRAWS, _FEWEST_DRAWS, _COSTLY = 1000, 400, 6e11
@@ -34,7 +41,8 @@ _MORE_DRAWS, _BRIEF, _MOST_FIRST_DRAWS, _DRAWS_STEP = 2500, 4e10, 10_000, 500
 _SETUP_COST, _AROUND_STEP, _DRAW_COST, _VALUE_COST = 8e8, 4000, 2e4, 500
 # Beyond `_MORE_DRAWS`, the latents and the replicates of all the draws are at most so many values.
 _HANDY_VALUES = 1e7
-MOST_DRAWS, _MOST_VALUES = 50_000, 2.5e8
+# A run keeps at most so many draws in each chain, and so many values, unless those are fewer than many R-hats need.
+MOST_DRAWS, _MOST_VALUES, _DRAWS_FOR_MANY = 50_000, 2.5e8, 2500
 # Warm-up chooses coordinates again once it has made so many iterations, from at most so many of its points.
 _REVIEWS, _MOST_REVIEWED = (25, 80), 2**20
 # A chain is in no mode that matters if its log density is lower than another's by this, and 1 for each coordinate.
@@ -47,6 +55,7 @@ _POOR = 6.0
 _MOST_IN_CHEAP_FORM = 6000  # Where they call for more draws than this in each chain, the full form does.
 _SHORT = 1.5  # Beyond this, it pays if the draws are kept.
 _FEWEST_TO_FORETELL, _MOST_TO_FORETELL, _MOST_FORETOLD = 400, 625, 16
+_SLOW_IF_SHALLOW = 1.5  # Where the leading coordinates call for more than this, trajectories run their full length.
 _MOST_TOP_UPS, _MANY_COORDINATES = 4, 200
 # A run that has passed with a few divergences is repaired only while it has taken fewer operations than this.
 _CHEAP = 1e10
@@ -84,7 +93,7 @@ class SteeredRun:
                 is_due = bool(reviews) and warmup.length is None
             if is_due and self._can_move:
                 reviews.pop(0)
-                self._choose_coordinates()
+                self._choose_coordinates(not warmup.estimates_metric and is_well_conditioned(run))
             if is_due or has_new_metric:
                 self._add_soft_directions()
         return finished
@@ -97,6 +106,7 @@ class SteeredRun:
         some, many = min(_MORE_DRAWS, _BRIEF / each), min(_MOST_FIRST_DRAWS, min(before, _BRIEF) / each)
         handy = _HANDY_VALUES / len(run.states) / max(size + num_observed(self.plain.binding), 1)
         least = _USUAL_DRAWS if _USUAL_DRAWS * each <= _COSTLY else _FEWEST_DRAWS
+        least = max(least, _rounded_up(fewest_draws(len(run.states), size)))
         count = max(least, int(max(some, min(many, handy)) / _DRAWS_STEP) * _DRAWS_STEP)
         return min(count, most_draws(self.plain, len(run.states)))
 
@@ -106,11 +116,12 @@ class SteeredRun:
         If it diverges enough for a repair, or calls for a fuller form, the round ends there. If it only mixes slowly,
         the round grows, though not beyond `most`.
         """
+        self.run.draw_depth = None
         if not self.used.posterior.dimension or count < _FEWEST_TO_FORETELL:
             return self.run.draw(count)
         if self.run.num_draws:
             return self._topped_up(self.run.draw(count), most)
-        done = min(count // 4, _MOST_TO_FORETELL)
+        done, self.run.draw_depth = min(count // 4, _MOST_TO_FORETELL), sufficient_depth(self.run)
         self.run.reserve(min(count, most))
         chains = self.run.draw(done)
         if self.run.is_stopped:
@@ -121,6 +132,9 @@ class SteeredRun:
             return chains
         ess = np.fmin.reduce(ess_bulk(self._leading(chains)), initial=math.inf)
         needed = _MARGIN * done * MIN_ESS_PER_CHAIN * len(self.run.states) / ess
+        if self.run.draw_depth and needed > _SLOW_IF_SHALLOW * count:
+            self.run.draw_depth = None
+            return self._topped_up(self.run.draw(count - done), most)
         if self._is_too_cheap(needed / _MARGIN, e_bfmi(chains.energy).min()):
             return chains
         if count < needed <= min(_MOST_GROWTH * count, most):
@@ -185,7 +199,11 @@ class SteeredRun:
         return chains.positions[:, :, leading_coordinates(posterior.binding, _MOST_FORETOLD, posterior.passes)[0]]
 
     def _topped_up(self, chains: Chains, most: int) -> Chains:
-        """Add draws while the leading coordinates narrowly fail, which spares examining all the others in vain."""
+        """Add draws while a few coordinates foretell a narrow failure, which spares examining the others in vain."""
+        if most and not self.run.is_stopped and not chains.diverging.any():
+            total = min(_rounded_up(draws_for_all(chains.positions, self.plain.dimension)), most)
+            if self.run.num_draws < total <= _POOR * self.run.num_draws:
+                chains = self.run.draw(total - self.run.num_draws)
         for _ in range(_MOST_TOP_UPS * (self.plain.dimension > _MANY_COORDINATES)):
             total = _rounded_up(_MARGIN * self.run.num_draws)
             if self.run.is_stopped or total > most or chains.diverging.any():
@@ -224,7 +242,7 @@ class SteeredRun:
             for chain in pool:
                 run.states[chain] = replace(run.states[chain], metric=metric)
 
-    def _choose_coordinates(self) -> None:
+    def _choose_coordinates(self, is_last: bool = False) -> None:
         """From the chains' recent points, which are carried over. All are put in one copy of a symmetric posterior."""
         recent = self.run.recent_positions()
         stride = math.ceil(recent.shape[0] * recent.shape[1] * self.plain.dimension / _MOST_REVIEWED)
@@ -241,13 +259,16 @@ class SteeredRun:
             moved = chosen.from_plain(rows).reshape(*recent.shape[:2], -1)
         # Rounding can lose a chain that is far out, where the old coordinates at least let it go on.
         if np.isfinite(chosen.posterior.evaluate(np.nan_to_num(moved[:, -1]))[0] + moved[:, -1].sum(1)).all():
+            # Other data for the same passes hardly disturb a warm-up that has ended well.
+            is_settled = is_last and chosen.posterior.passes == self.used.posterior.passes
             self.used = chosen
-            self.run.move_to(chosen.posterior, moved)
+            self.run.move_to(chosen.posterior, moved, is_settled=is_settled)
 
 
 def most_draws(plain: Posterior, num_chains: int) -> int:
     """In each chain."""
-    return max(min(MOST_DRAWS, int(_MOST_VALUES / num_chains / max(plain.dimension, 1))), 250)
+    width = num_chains * max(plain.dimension, 1)
+    return max(min(MOST_DRAWS, max(int(_MOST_VALUES / width), _DRAWS_FOR_MANY), MAX_STORED_VALUES // width), 250)
 
 
 def shortfall(findings: Findings) -> float:

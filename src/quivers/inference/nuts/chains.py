@@ -81,6 +81,8 @@ class ChainRun:
         self.engine, self.monitor = engine, monitor
         self.warmup = Warmup(engine.kernel, engine.cost, len(starts), starts.shape[1], num_warmup)
         self._needs_scales = metric is None
+        # If it is set, the draws' trajectories end at this depth, which is not reported as a fault.
+        self.draw_depth: int | None = None
         metric, step_size = metric or Metric.diagonal(np.ones(starts.shape[1])), engine.kernel.step_size or 0.0
         words = np.random.SeedSequence(int(seed) % 2**64).generate_state(3 * len(starts), np.uint64)
         self.states = [
@@ -146,8 +148,9 @@ class ChainRun:
                 self.warm_up_window()
             self.reserve(goal)
             self.monitor.enter("Sampling")
+            depth = min(self.draw_depth or self.kernel.max_tree_depth, self.kernel.max_tree_depth)
             while (begin := self.num_draws) < goal and not self.is_stopped:
-                stage = Stage(min(goal - begin, self._turn_length()), self.kernel.max_tree_depth)
+                stage = Stage(min(goal - begin, self._turn_length()), depth)
                 new = np.s_[:, begin : begin + stage.length]
                 rows = zip(self._positions[new], self._statistics[new], strict=True)
                 done = self._advance(stage, [Output(*each) for each in rows])
@@ -202,10 +205,10 @@ class ChainRun:
         return self.monitor.deadline < math.inf
 
     def reserve(self, length: int) -> None:
-        """Room grows by half at least, so that all the copying is linear in the draws."""
+        """Room that grows is left half as large again, so that copying is linear in the draws. Unused, it is free."""
         (count, room, dimension), used = self._positions.shape, max(self._lengths)
         if length > room:
-            room = max(length, room * 3 // 2)
+            room = length * 3 // 2 if room else length
             positions, statistics = np.empty((count, room, dimension)), np.zeros((count, room), STATISTICS)
             positions[:, :used], statistics[:, :used] = self._positions[:, :used], self._statistics[:, :used]
             self._positions, self._statistics = positions, statistics

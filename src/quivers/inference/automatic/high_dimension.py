@@ -1,0 +1,68 @@
+"""What changes among thousands of coordinates, where the verdict turns on the unluckiest R-hat of them all.
+
+With m half-chains of n draws each and an autocorrelation time τ, R-hat is about 1 + (τ χ² / (m − 1) − 1) / 2n, where
+χ² has m − 1 degrees of freedom. The limit on R-hat stays as it is, and the run is made long enough that chance alone
+seldom passes it. That length goes by the slower of the draws and their distances from the median.
+"""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+from scipy.special import chdtri
+
+from quivers.inference.convergence import MAX_R_HAT
+from quivers.inference.diagnostics import r_hat
+from quivers.inference.nuts.chains import ChainRun
+
+# So many coordinates stand for all, by the R-hat that this share of them exceed.
+_SAMPLED, _UPPER_SHARE = 1000, 0.05
+# The quantities that may be expected to fail by chance: among independent draws, which are cheap, and among others.
+_INDEPENDENT_FAILURES, _FAILURES = 0.01, 0.3
+# Trajectories are cut short only among so many coordinates, and only so far that a draw still moves for this time.
+_MANY, _LEAST_MOVE = 3000, 1.25
+
+
+def is_well_conditioned(run: ChainRun) -> bool:
+    """Whether the latest trajectories were as on a standard normal, which doubling ends within a period."""
+    step_size = float(np.median([state.step_size for state in run.states]))
+    return all(state.is_two_stage for state in run.states) and run.warmup.steps_per_draw * step_size < 2.1 * math.pi
+
+
+def sufficient_depth(run: ChainRun) -> int | None:
+    """A depth short of the U-turn, where that serves the verdict better.
+
+    On a standard normal a quarter of a period gives an independent draw. NUTS goes up to twice as far, which mirrors
+    the draw: that helps its mean, but its distance from the median then mixes more slowly, for twice the gradients.
+    """
+    if len(run.states[0].position) < _MANY or not is_well_conditioned(run):
+        return None
+    step = 2 * float(np.median([state.step_size for state in run.states]))
+    return 1 + max(math.ceil(math.log2(_LEAST_MOVE / step)), 1)
+
+
+def fewest_draws(num_chains: int, quantities: int) -> float:
+    """In each chain, for independent draws of so many quantities."""
+    return _draws_for(_ratio(num_chains, _INDEPENDENT_FAILURES / (2 * max(quantities, 1))))
+
+
+def draws_for_all(positions: np.ndarray, quantities: int) -> float:
+    """In each chain, foretold from a sample of these coordinates. It is 0 if they are so few that all can be tried."""
+    num_chains, count, dimension = positions.shape
+    if dimension < _MANY:
+        return 0.0
+    sample = np.random.default_rng(0).choice(dimension, _SAMPLED, replace=False)
+    upper = np.quantile(np.nan_to_num(r_hat(positions[:, :, np.sort(sample)]), nan=1.0), 1 - _UPPER_SHARE)
+    time = (count * (upper - 1) + 1) / _ratio(num_chains, _UPPER_SHARE)
+    return _draws_for(time * _ratio(num_chains, _FAILURES / quantities))
+
+
+def _ratio(num_chains: int, share: float) -> float:
+    """Of the variance between half-chains to its expectation: that which this share exceed."""
+    freedom = 2 * num_chains - 1
+    return chdtri(freedom, share) / freedom
+
+
+def _draws_for(ratio: float) -> float:
+    return (ratio - 1) / (MAX_R_HAT - 1)
