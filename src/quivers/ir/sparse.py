@@ -102,7 +102,9 @@ def _is_plainly_too_costly(graph: Any, most_work: float) -> bool:
     """Ordering a graph that fills in takes quadratic time, so a large one is first judged by half of its unknowns."""
     if _ENTRY_COST * graph.nnz / 2 > most_work:
         return True
-    if graph.shape[0] <= _QUICKLY_ORDERED or most_work == math.inf:
+    # Unknowns whose only neighbours are dense rows, as group effects beside fixed ones, take no time to order.
+    is_sparse = ~_is_dense(graph)
+    if np.sum(is_sparse & (graph @ is_sparse.astype(float) > 1)) <= _QUICKLY_ORDERED or most_work == math.inf:
         return False
     kept = np.flatnonzero(np.random.default_rng(0).random(graph.shape[0]) < 0.5)
     half = graph[kept][:, kept]
@@ -112,11 +114,15 @@ def _is_plainly_too_costly(graph: Any, most_work: float) -> bool:
     return _supernodes(half[order][:, order], most_work) is None
 
 
+def _is_dense(graph: Any) -> np.ndarray:
+    return np.diff(graph.indptr) > 10 * math.sqrt(graph.shape[0])
+
+
 def _minimum_degree(graph: Any) -> np.ndarray:
     """The unknowns in a fill-reducing order. Dense rows go last, as they would make finding it quadratic."""
     from scipy.sparse.linalg import spilu  # slow to import, and few programs need it
 
-    is_dense = np.diff(graph.indptr) > 10 * math.sqrt(graph.shape[0])
+    is_dense = _is_dense(graph)
     order = np.flatnonzero(~is_dense)
     if len(order):
         matrix = (graph[order][:, order] if is_dense.any() else graph).astype(float)

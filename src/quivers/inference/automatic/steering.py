@@ -43,6 +43,7 @@ _SETUP_COST, _AROUND_STEP, _DRAW_COST, _VALUE_COST = 8e8, 4000, 2e4, 500
 _HANDY_VALUES = 1e7
 # A run keeps at most so many draws in each chain, and so many values, unless those are fewer than many R-hats need.
 MOST_DRAWS, _MOST_VALUES, _DRAWS_FOR_MANY = 50_000, 2.5e8, 2500
+_SECONDS_FOR_EACH_VALUE = 5e-8  # To compute a value of a draw from its position, and examine it.
 # Warm-up chooses coordinates again once it has made so many iterations, from at most so many of its points.
 _REVIEWS, _MOST_REVIEWED = (25, 80), 2**20
 # A chain is in no mode that matters if its log density is lower than another's by this, and 1 for each coordinate.
@@ -75,6 +76,7 @@ class SteeredRun:
         # The draws that were called for before the latest retuning.
         self._need = math.inf
         self._needs_full_form = False
+        run.seconds_for_each_draw = _SECONDS_FOR_EACH_VALUE * len(run.states) * plain.dimension
 
     def warm_up(self) -> Window | None:
         """Return the last window that was finished."""

@@ -83,6 +83,8 @@ class ChainRun:
         self._needs_scales = metric is None
         # If it is set, the draws' trajectories end at this depth, which is not reported as a fault.
         self.draw_depth: int | None = None
+        # What the caller will need for each draw of all chains, once they stop. The deadline comes that much sooner.
+        self.seconds_for_each_draw = 0.0
         metric, step_size = metric or Metric.diagonal(np.ones(starts.shape[1])), engine.kernel.step_size or 0.0
         words = np.random.SeedSequence(int(seed) % 2**64).generate_state(3 * len(starts), np.uint64)
         self.states = [
@@ -155,6 +157,7 @@ class ChainRun:
                 rows = zip(self._positions[new], self._statistics[new], strict=True)
                 done = self._advance(stage, [Output(*each) for each in rows])
                 self._lengths = [begin + each for each in done]
+                self.monitor.reserved = self.seconds_for_each_draw * self.num_draws
         return self.chains()
 
     def chains(self) -> Chains:
@@ -165,7 +168,7 @@ class ChainRun:
     def discard_draws(self) -> None:
         count, dimension = len(self.states), len(self.states[0].position)
         self._positions, self._statistics = np.empty((count, 0, dimension)), np.zeros((count, 0), STATISTICS)
-        self._lengths = [0] * count
+        self._lengths, self.monitor.reserved = [0] * count, 0.0
 
     def move_chain(self, chain: int, onto: int) -> None:
         """In warm-up, put a chain where another is, with its tuning and recent points. It keeps its random stream."""

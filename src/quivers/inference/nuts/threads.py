@@ -38,10 +38,12 @@ class Monitor:
         self.bar = tqdm(total=0, desc=f"{self._prefix}Starting", unit="draw", leave=False) if progress else None
         self.deadline, self.stop = deadline, np.zeros(1, dtype=np.int64)
         self.interrupted = self.timed_out = False
+        # The seconds before the deadline that are kept for examining the draws so far.
+        self.reserved = 0.0
 
     def seconds_left(self) -> float:
         """With none left, the chains are stopped."""
-        left = self.deadline - time.monotonic()
+        left = self.deadline - self.reserved - time.monotonic()
         if left <= 0:
             self.stop[0], self.timed_out = 1, True
         return left

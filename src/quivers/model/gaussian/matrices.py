@@ -25,6 +25,8 @@ from quivers.model.gaussian.structure import Structure
 # The column of an expression's offset.
 OFFSET = -1
 _MOST_ENTRIES, _MOST_PAIRS, _HIGHEST_DEGREE = 5_000_000, 3e8, 8
+# A matrix may have more entries than that where the unknowns are so many that their draws will take more memory still.
+_ENTRIES_FOR_EACH_UNKNOWN, _SHORT_ROW = 150, 2
 # Beyond a few, the terms may outnumber the entries that they come from by this factor.
 _FEW_TERMS, _MOST_FILL = 150_000, 2
 # A few sums of very many unknowns, such as the mean of a field, are left out: each would fill the whole matrix.
@@ -74,7 +76,7 @@ class Matrix:
         """These rows, in this order."""
         counts = self.counts
         lengths = counts[sources]
-        if lengths.sum() > _MOST_ENTRIES:
+        if lengths.sum() > max(_MOST_ENTRIES, _SHORT_ROW * len(sources)):
             raise TooDense
         rows = np.repeat(np.arange(len(sources)), lengths)
         shifts = (np.cumsum(counts) - counts)[sources] - (np.cumsum(lengths) - lengths)
@@ -138,8 +140,14 @@ def distinct(*keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         if span * base >= 2**62:
             code, span = np.unique(code, return_inverse=True)[1], len(code)
         code, span = code * base + (key + 1), span * base
-    _, examples, classes = np.unique(code, return_index=True, return_inverse=True)
-    return examples, classes
+    if span > 4 * len(code):
+        _, examples, classes = np.unique(code, return_index=True, return_inverse=True)
+        return examples, classes
+    # Rows of data repeat a few combinations, which a table tells apart without sorting.
+    firsts = np.full(span, len(code))
+    np.minimum.at(firsts, code, np.arange(len(code)))
+    is_used = firsts < len(code)
+    return firsts[is_used], (np.cumsum(is_used) - 1)[code]
 
 
 @dataclass(frozen=True)
@@ -160,6 +168,7 @@ class Reader:
     def __init__(self, structure: Structure, evaluate: Callable[[Node], np.ndarray]) -> None:
         self._structure, self._evaluate = structure, evaluate
         self.size = structure.size
+        self._most_entries = max(_MOST_ENTRIES, _ENTRIES_FOR_EACH_UNKNOWN * self.size)
         self.basis = Matrix.unit(np.arange(self.size))
         self.pivots = Matrix.unit(np.empty(0, int))
         self.states: list[States] = []
@@ -180,6 +189,8 @@ class Reader:
         for node in graph.walk([root], lambda node: node in self._opened and node not in self._known):
             if node.free and node not in self._known:
                 self._known[node] = self._computed(node) if node in self._opened else self._as_atoms(node)
+                if len(self._known[node].rows) > 2 * self._most_entries:
+                    raise TooDense
         return self._on(root, axes)
 
     def _leaves(self) -> dict[Node, Matrix]:
@@ -195,7 +206,7 @@ class Reader:
         return self._known[node] if node.axes == axes else self._known[node].take(self._positions(node.axes, axes))
 
     def _values(self, node: Node, axes: Axes) -> np.ndarray:
-        if ir.count(axes) > _MOST_ENTRIES:
+        if ir.count(axes) > self._most_entries:
             raise TooDense
         if node not in self._data:
             self._data[node] = np.array(node.attr) if node.op == "const" else self._evaluate(node)
@@ -204,7 +215,7 @@ class Reader:
 
     def _positions(self, source: Axes, axes: Axes, indices: Mapping[Axis, Node] | None = None) -> np.ndarray:
         """For each element on `axes`, where it lies in an array on `source`."""
-        if ir.count(axes) > _MOST_ENTRIES:
+        if ir.count(axes) > self._most_entries:
             raise TooDense
         flat = np.zeros(ir.count(axes), int)
         for axis in source:
