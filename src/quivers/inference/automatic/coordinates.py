@@ -7,6 +7,7 @@ that another form would be better, so that adapting seldom compiles anything.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -97,10 +98,10 @@ def unwhitened(plain: Posterior, used: Coordinates) -> np.ndarray:
     return is_chosen[coordinate_owners(posterior.binding, posterior.passes)]
 
 
-def initial(plain: Posterior) -> Coordinates:
+def initial(plain: Posterior, deadline: float = math.inf) -> Coordinates:
     """For before there are any draws. A centred chain can be caught in a funnel's neck, so no site is left centred."""
     random = np.random.default_rng(0)
-    whitened, positions = first_whitening(plain, random)
+    whitened, positions = first_whitening(plain, random, deadline)
     return _by_levels(whitened, plain, positions, random)
 
 

@@ -102,7 +102,9 @@ class _Search:
     def __init__(self, plain: Posterior, settings: Settings, workers: Workers, seed: int) -> None:
         self.plain, self.settings, self.workers, self.seed = plain, settings, workers, seed
         self.random = np.random.default_rng(seed)
-        self.first = coordinates.initial(plain) if coordinates.can_adapt(plain) else Coordinates(plain)
+        self.first = (
+            coordinates.initial(plain, settings.deadline) if coordinates.can_adapt(plain) else Coordinates(plain)
+        )
         self.modes: ModeSearch | None = None
         self.latest: _Round | None = None
         self.places: np.ndarray | None = None
@@ -144,7 +146,8 @@ class _Search:
 
     def result(self, latest: _Round) -> Result:
         some = latest.sample.chains.positions[:, :: max(latest.sample.draws.shape[1] // _COMPARED_DRAWS, 1)]
-        if loses_digits(latest.used.posterior, np.concatenate(some)):
+        is_given_up = latest.doubts and time.monotonic() > self.settings.deadline
+        if not is_given_up and loses_digits(latest.used.posterior, np.concatenate(some)):
             latest = latest.doubted([LOST_DIGITS])
         notes = (*(self.modes.notes() if self.modes else ()), *latest.notes)
         gradients = self.num_gradients + (self.modes.num_gradients if self.modes else 0)

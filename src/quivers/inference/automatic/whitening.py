@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import time
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -80,15 +81,17 @@ def can_whiten(plain: Posterior) -> bool:
 
 
 @np.errstate(all="ignore")
-def first_whitening(plain: Posterior, random: np.random.Generator) -> tuple[Change, np.ndarray | None]:
+def first_whitening(plain: Posterior, random: np.random.Generator, deadline: float) -> tuple[Change, np.ndarray | None]:
     """Before there are draws. If it changes nothing, it may give positions whose unknowns are about right instead."""
     system, at = _system(plain), np.zeros((1, plain.dimension))
-    if system is None or system.has_left_out:
+    if system is None or system.has_left_out or time.monotonic() > deadline:
         return Change(), None
     observations = None if system.is_exact else of_predictors(system, plain, at, random)
     typical, margins = typical_of(system, plain, at), margins_of(system, plain, at)
     # Far from the data, curvature misleads. Newton's method takes the unknowns to their mode.
     for _ in range(_NEWTON_STEPS):
+        if time.monotonic() > deadline:
+            return Change(), None
         if observations is None or observations.far_share < _OFTEN:
             break
         change = in_form(system, "factored", plain.binding, observations, typical, margins)
