@@ -7,8 +7,10 @@ from gallery import GALLERY, source
 
 from quivers import ir
 from quivers.dsl import loads
+from quivers.errors import InferenceError
 from quivers.results import blocks
-from quivers.results.draws import Draws
+from quivers.results.draws import Draws, RunRecord
+from quivers.results.result import Result
 
 from support.results import sales
 
@@ -51,3 +53,23 @@ def test_blocks_follow_the_longest_axis_and_go_on_past_the_limit_of_stored_value
     for _, positions, values in found:
         assert values.numel() <= 100
         torch.testing.assert_close(values, truth[:, :, positions])
+
+
+@pytest.mark.parametrize("outcome", ["Normal(m * x, 1)", "Categorical(logits=m * x * [0, 1, 2])"])
+@pytest.mark.parametrize("options", [{}, {"expected": True}, {"data": {"x": np.linspace(0, 1, 11)}}])
+def test_a_prediction_too_large_to_hold_has_the_same_summary(outcome, options, monkeypatch):
+    text = f"object Row : FinSet\nprogram p\n    sample m <- Normal(0, 1)\n    observe y : Row <- {outcome}\n"
+    draws = draws_near_the_origin(text, {"x": np.linspace(-1, 1, 14), "y": np.arange(14) % 3}, 10)
+    result = Result(draws, RunRecord("svi", "torch", True))
+    whole = result.predict(seed=1, **options)
+    summary, table = whole.summary(), whole.by_row().to_markdown()
+    monkeypatch.setattr("quivers.results.predict._MOST_HELD", 4 * draws.count)
+    monkeypatch.setattr("quivers.model.limits.MAX_STORED_VALUES", 6 * draws.count)
+    parted = result.predict(seed=1, **options)
+    found = parted.summary()
+    assert list(found) == list(summary)
+    for row in summary:
+        assert found[row] == pytest.approx(summary[row], abs=1e-12)
+    assert parted.by_row().to_markdown() == table
+    with pytest.raises(InferenceError, match="too many to store"):
+        parted["y"]

@@ -166,7 +166,9 @@ class PosteriorRun(ChainRun):
         self.warmup.plates = posterior.plates
 
     def draw(self, count: int) -> Chains:
-        check_draws(len(self.states) * (self.num_draws + count), self.posterior.dimension)
+        total = self.num_draws + count
+        # The draws so far are in memory already.
+        check_draws(len(self.states) * total, self.posterior.dimension, copies=2 + count / max(total, 1))
         if self.posterior.dimension:
             return super().draw(count)
         self._lengths = [self.num_draws + count] * len(self.states)

@@ -6,7 +6,7 @@ import copy
 import functools
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -35,8 +35,11 @@ from quivers.torch_state import in_float64, untransformed
 _CHUNK_ELEMENTS, _WORTH_COMPILING = 2**22, 1.5e7
 # What torch pays, in elements: for a step of a scan, for each draw's call of a sparse kernel, and for a lookup.
 _ELEMENTS_PER_STEP, _ELEMENTS_PER_CALL, _ELEMENTS_PER_LOOKUP = 20_000, 1500, 3
-# Native code takes few enough at a time that they stay in the cache.
-_NATIVE_CHUNK_ELEMENTS = 2**17
+# Native code takes few enough at a time that they stay in the cache, and torch too, unless it steps through a scan.
+_NATIVE_CHUNK_ELEMENTS, _CPU_CHUNK_ELEMENTS = 2**17, 2**19
+
+# An input's draws, or a value that all share; or what makes some of them, given the first and how many, in order.
+Source: TypeAlias = Tensor | Callable[[int, int], Tensor]
 
 
 def bind_dataset(
@@ -202,21 +205,22 @@ class Binding:
         """A native function on these data. It is compiled only once for all data of these shapes."""
         return BoundFunction(self.instance.cached(purpose, make), self.evaluator)
 
-    def chunks(self, outputs: Sequence[Array], inputs: Mapping[Array, Tensor], count: int) -> Iterator[list[Tensor]]:
+    def chunks(self, outputs: Sequence[Array], inputs: Mapping[Array, Source], count: int) -> Iterator[list[Tensor]]:
         """The outputs for `count` draws of the inputs, some draws at a time, by whichever back end is quicker."""
         nodes = [node for node in graph.walk([a.node for a in outputs], lambda node: node.free) if node.free]
         sizes = [ir.count(node.axes) for node in nodes] + [ir.count(array.axes) for array in outputs]
         scans = ((node, SCAN.of(node)) for node in nodes if node.op == "scan")
         steps = sum(len(graph.dependents(node.args, {scan.name})) * scan.axis.size for node, scan in scans)
         work = count * sum(map(_work_in_torch, nodes)) + _ELEMENTS_PER_STEP * steps
-        function, step = None, _CHUNK_ELEMENTS // max(sizes, default=1) + 1
+        elements = _CHUNK_ELEMENTS if steps or self.device.type != "cpu" else _CPU_CHUNK_ELEMENTS
+        function, step = None, elements // max(sizes, default=1) + 1
         if self.runs_natively and work > _WORTH_COMPILING:
             key = (tuple(outputs), tuple(inputs))
             function = self.native(key, lambda: NativeFunction(ir.const(0.0), outputs, list(inputs))).for_calls(count)
             step = _NATIVE_CHUNK_ELEMENTS // max(function.function.input_size, function.function.output_size, 1) + 1
         for start in range(0, max(count, 1), step):
             rows = min(step, count - start)
-            part = {a: x.detach().expand(count, *x.shape[1:])[start : start + rows] for a, x in inputs.items()}
+            part = {array: _some_draws(x, start, rows) for array, x in inputs.items()}
             if function:
                 flat = torch.cat([torch.empty(rows, 0), *(x.reshape(rows, -1) for x in part.values())], 1)
                 yield split(torch.from_numpy(function(flat.numpy())[1]), [array.axes for array in outputs])
@@ -225,7 +229,7 @@ class Binding:
                     values = self.evaluator.arrays(outputs, as_variables(part))
                 yield [value.expand(rows, *value.shape[1:]) for value in values]
 
-    def compute(self, outputs: Sequence[Array], inputs: Mapping[Array, Tensor], count: int) -> list[Tensor]:
+    def compute(self, outputs: Sequence[Array], inputs: Mapping[Array, Source], count: int) -> list[Tensor]:
         results = [
             torch.empty(count, *ir.shape(array.axes), dtype=torch.float64, device=self.device) for array in outputs
         ]
@@ -235,6 +239,14 @@ class Binding:
                 result[start : start + len(part)] = part
             start += len(chunk[0])
         return results
+
+
+def _some_draws(source: Source, start: int, count: int) -> Tensor:
+    if not isinstance(source, Tensor):
+        return source(start, count)
+    return (
+        source.detach().expand(count, *source.shape[1:]) if len(source) == 1 else source.detach()[start : start + count]
+    )
 
 
 def _work_in_torch(node: Node) -> int:

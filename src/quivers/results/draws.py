@@ -7,6 +7,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Protocol, cast
 
 import numpy as np
@@ -25,7 +26,7 @@ from quivers.model.passes import MARGINAL, UNCONSTRAINED
 from quivers.model.pointwise import pointwise, scored
 from quivers.model.target import Passes
 from quivers.morphism import Binding, Morphism
-from quivers.morphism.binding import split
+from quivers.morphism.binding import Source, split
 from quivers.results import tabular
 from quivers.results.blocks import Block, in_blocks
 from quivers.results.summary import PROB, Summary, unwrapped
@@ -34,8 +35,7 @@ from quivers.results.tidy import Columns, LabelledArray, label_array, long_colum
 from quivers.util import cached_property
 
 STATISTICS = ("log_density", "acceptance", "diverging", "tree_depth", "num_steps", "energy")
-# Summaries copy so many values at a time, and positions become draws so many at a time.
-_BLOCK_VALUES, _PIECE_VALUES = 2**19, 2**22
+_BLOCK_VALUES = 2**19
 # It sets the draws of the latents that are integrated out apart from all else that a seed decides.
 _NOISE_STREAM = 0x6E6F6973
 _TENSORS = ("latents", "params")
@@ -118,6 +118,9 @@ class NamedDraws(ABC):
 
     def _summary_columns(self, names: Sequence[str]) -> np.ndarray:
         return self.columns(names)
+
+    def _first_columns(self, name: str, most: int) -> np.ndarray:
+        return self._summary_columns([name])[:, :, :most]
 
     def blocks(self, names: Sequence[str]) -> Iterator[np.ndarray]:
         """`columns`, in pieces that are small enough to copy."""
@@ -204,7 +207,7 @@ class NamedDraws(ABC):
         names = list(sizes)[:MOST_SHOWN]
         most = max(n for n in range(1, MOST_SHOWN + 1) if sum(min(sizes[name], n) for name in names) <= MOST_SHOWN)
         elements = [element for name in names for element in self._summary_rows(name, most)]
-        parts = (self._summary_columns([name])[:, :, :most] for name in names)
+        parts = (self._first_columns(name, most) for name in names)
         draws = np.concatenate([np.empty((*self.shape, 0)), *parts], 2)
         return self._summarised(elements, [draws], self._periods(names, most)), sum(sizes.values()) - len(elements)
 
@@ -251,17 +254,23 @@ class Draws(NamedDraws):
             values = {array: x.to(binding.device) for array, x in pairs if 2 * x.numel() > positions.size}
         others = [array for array in target.values if array not in values]
         check_draws(count, sum(ir.count(array.axes) for array in others), copies=1)
-        values |= {a: torch.empty(count, *ir.shape(a.axes), dtype=torch.float64, device=binding.device) for a in others}
         random = np.random.default_rng([seed % 2**64, _NOISE_STREAM])
-        step = _PIECE_VALUES // max(dimension + sum(ir.count(array.axes) for array in target.noise), 1) + 1
-        for start in range(0, count if others else 0, step):
-            rows = torch.from_numpy(positions[np.divmod(np.arange(start, min(start + step, count)), draws)])
-            noise = [torch.from_numpy(random.standard_normal((len(rows), *ir.shape(a.axes)))) for a in target.noise]
-            inputs = zip((*target.coordinates, *target.noise), (*split(rows, layout), *noise), strict=True)
-            for chunk in binding.chunks(others, {a: x.to(binding.device) for a, x in inputs} | params, len(rows)):
-                for array, x in zip(others, chunk, strict=True):
-                    values[array][start : start + len(x)] = x
-                start += len(chunk[0])
+
+        # Both are made a few draws at a time, since a whole copy would take as much memory as the result.
+        def coordinate(array: Array, first: int, start: int, length: int) -> Tensor:
+            chain, draw = np.divmod(np.arange(start, start + length), draws)
+            rows = positions[chain, draw, first : first + ir.count(array.axes)]
+            return torch.from_numpy(rows.reshape(length, *ir.shape(array.axes))).to(binding.device)
+
+        def noise(array: Array, start: int, length: int) -> Tensor:
+            return torch.from_numpy(random.standard_normal((length, *ir.shape(array.axes)))).to(binding.device)
+
+        firsts = itertools.accumulate(map(ir.count, layout), initial=0)
+        inputs: dict[Array, Source] = {
+            a: partial(coordinate, a, at) for a, at in zip(target.coordinates, firsts, strict=False)
+        }
+        inputs |= {array: partial(noise, array) for array in target.noise}
+        values |= zip(others, binding.compute(others, inputs | params, count), strict=True)
         latents = {site.name: values[a] for site, a in zip(binding.model.latents, target.values, strict=True)}
         return Draws(binding, (chains, draws), latents, {a.node.attr: value for a, value in params.items()}, seed)
 

@@ -6,6 +6,7 @@ only the values that are asked for.
 
 from __future__ import annotations
 
+import copy
 import math
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -49,6 +50,8 @@ from quivers.util import require_count
 
 # Small enough for the cache. A recurrence pays for each row of each chunk, so its chunks are larger.
 _CHUNK_ELEMENTS, _STEPPED_CHUNK_ELEMENTS = 2**20, 2**24
+# Of more values than this, a prediction keeps only those that are asked for whole.
+_MOST_HELD = 2**28
 _MOST_CUT_OFF = 0.01
 _DEFAULT_SAMPLES = 1000
 
@@ -336,13 +339,43 @@ class Prediction(Predicted, Mapping[str, Tensor]):
             read = frozenset().union(*(node.free for node in roots_of(model)))
             model = replace(model, sites=[site for site in model.sites if site.kind != "observed" or site.name in read])
         self._simulation = _Simulation(model, self.binding.evaluator)
-        self._values = {} if expected else self._predicted({name: self._array(name) for name in self.observed})
+        is_lazy = expected or self.count * sum(map(self._size, self.observed)) > _MOST_HELD
+        self._values = {} if is_lazy else self._predicted({name: self._array(name) for name in self.observed})
 
     def __getitem__(self, name: str) -> Tensor:
         if name not in self._values:
             is_expected = self.holds_expectations and name in self.observed
             self._values |= self._predicted({name: self._expectation(name) if is_expected else self._array(name)})
         return self._values[name]
+
+    def stretches(self, name: str) -> Iterator[Prediction]:
+        """This prediction, cut along a value's first axis into parts that fit in memory. Each is simulated afresh."""
+        axes, count = self._array(name).axes, math.ceil(self.count * self._size(name) / _MOST_HELD)
+        if name in self._values or count < 2 or [axis.name for axis in axes].count(axes[0].name) > 1:
+            yield self
+            return
+        rows, labels, extension = axes[0].name, self.axis_labels(axes[0]), self._extension
+        places, step = extension.shown.get(rows, np.arange(len(labels))), math.ceil(len(labels) / count)
+        for start in range(0, len(labels), step):
+            part, own = copy.copy(self), slice(start, start + step)
+            shown, named = {rows: places[own]}, {rows: tuple(labels[own])}
+            part._extension = replace(
+                extension, shown=extension.shown | shown, shown_labels=extension.shown_labels | named
+            )
+            part._values = {}
+            yield part
+            part._values = {}  # The caller may still hold the part while the next is made.
+
+    def blocks(self, names: Sequence[str]) -> Iterator[np.ndarray]:
+        if self.count * sum(map(self._size, names)) <= _MOST_HELD:
+            return super().blocks(names)
+        parts = ((name, part) for name in names for part in self.stretches(name))
+        return (block.copy() for name, part in parts for block in Predicted.blocks(part, [name]))
+
+    def _first_columns(self, name: str, most: int) -> np.ndarray:
+        first = next(self.stretches(name))
+        first = first if first._size(name) >= most else self
+        return first._summary_columns([name])[:, :, :most]
 
     def expected(self, name: str | None = None) -> Tensor:
         """An outcome's mean in each draw, of shape (chains, draws, *axes). By default it is of the only outcome.
@@ -582,7 +615,7 @@ class Prediction(Predicted, Mapping[str, Tensor]):
 
     def _simulate(self, arrays: Mapping[str, Array], known: Mapping[str, Known]) -> dict[str, Tensor]:
         shapes = {name: [len(self.axis_labels(axis)) for axis in array.axes] for name, array in arrays.items()}
-        check_draws(self.count, sum(map(math.prod, shapes.values())))
+        check_draws(self.count, sum(map(math.prod, shapes.values())), copies=2)
         results = {
             name: torch.empty(self.count, *shape, dtype=torch.float64, device=self.binding.device)
             for name, shape in shapes.items()

@@ -38,6 +38,9 @@ class Predicted(NamedDraws):
     @abstractmethod
     def shown(self, values: np.ndarray, objects: Sequence[str]) -> np.ndarray: ...
 
+    @abstractmethod
+    def stretches(self, name: str) -> Iterator[Predicted]: ...
+
 
 def draws_table(prediction: Predicted, names: Sequence[str]) -> Columns:
     """One draw can be read back as data. Several follow one another, numbered in the column `draw`."""
@@ -63,15 +66,20 @@ def summary_table(prediction: Predicted, names: Sequence[str], prob: float = PRO
     """Each name's mean, deviation and quantiles. For labels, the probability of each."""
     columns, rows = predictors_of(prediction, names), _rows(prediction, names)
     for name in names:
-        if labels := prediction.categories(name):
-            probabilities = (each.reshape(prediction.count, -1).mean(0) for each in prediction.indicators(name))
-            statistics = dict(zip(map(str, labels), probabilities, strict=True))
-        else:
-            draws = prediction.columns([name])
-            statistics = summary_statistics(draws, np.full(draws.shape[2], prediction.period(name)), prob=prob)
-        for statistic, values in statistics.items():
+        parts = [each for part in prediction.stretches(name) for each in _statistics(part, name, prob)]
+        for statistic in parts[0]:
+            values = np.concatenate([part[statistic] for part in parts])
             columns[unused(f"{name}_{statistic}", list(columns))] = np.broadcast_to(values, rows)
     return columns
+
+
+def _statistics(prediction: Predicted, name: str, prob: float) -> list[dict[str, np.ndarray]]:
+    """For some rows at a time."""
+    if labels := prediction.categories(name):
+        probabilities = (each.reshape(prediction.count, -1).mean(0) for each in prediction.indicators(name))
+        return [dict(zip(map(str, labels), probabilities, strict=True))]
+    period = prediction.period(name)
+    return [summary_statistics(x, np.full(x.shape[2], period), prob=prob) for x in prediction.blocks([name])]
 
 
 def _shared_axes(prediction: Predicted, names: Sequence[str]) -> tuple[str, ...]:
