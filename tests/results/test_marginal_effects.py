@@ -205,3 +205,15 @@ def test_the_commands(tmp_path, monkeypatch):
     assert float(line[3]) == pytest.approx(chance(result, 1.5, "b", 0, True).mean())
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     assert "need Matplotlib" in run("fit", "coal", rows, "--plot", tmp_path / "fit.png").stderr
+
+
+def test_a_gaussian_process_is_expected_given_its_training_rows():
+    data = {"x": DATA["x"][:8], "y": DATA["u"][:8]}
+    result = result_of(
+        "data x : Row; observe y : Row <- MultivariateNormal(m, exp(-square(x - x')) + (Row == Row'))", data
+    )
+    [m], new, old = draws(result, "m"), ROWS["x"][:, None], data["x"][:, None]
+    weights = np.linalg.solve(np.exp(-((old - old.T) ** 2)) + np.eye(8), np.exp(-((old - new.T) ** 2)))
+    assert expected(result, ROWS) == pytest.approx(m + (data["y"] - m) @ weights)
+    with pytest.raises(DataError, match="input of a Gaussian process"):
+        result.marginal_effects("x")

@@ -92,8 +92,12 @@ def _whole(binding: Bound, site: Site, variables: Mapping[str, Tensor], count: i
             if is_ready and not binding.evaluator.run([each.holds], variables)[0].all():
                 raise InferenceError(f"`{site.name}` cannot be drawn: {each.text}.", each.span) from None
         raise
-    if known is None:
-        return drawn
+    return drawn if known is None else given_known(binding, site, variables, drawn, known)
+
+
+def given_known(binding: Bound, site: Site, variables: Mapping[str, Tensor], drawn: Tensor, known: Known) -> Tensor:
+    """A draw that knew nothing becomes one given what is known. The mean likewise becomes the conditional mean."""
+    distribution = site.distribution
     axes = ir.union(site.value.axes)
     event = [1 + axes.index(axis) for axis in ir.without(axes, distribution.batch_axes)]
     if event and (known.mask.any(event) != known.mask.all(event)).any():

@@ -18,7 +18,7 @@ from quivers import ir
 from quivers.data import Label
 from quivers.distributions.discrete import BetaBinomial, Binomial
 from quivers.errors import DataError, InferenceError, nearest
-from quivers.ir import Array, Node
+from quivers.ir import Array, Node, graph
 from quivers.results.draws import Draws
 from quivers.results.expectations import main_outcome
 from quivers.results.population import index_keys
@@ -197,10 +197,23 @@ class Averages:
         self.weights, self._kept = weights, np.flatnonzero(weights)
 
     @property
+    def _inputs_of_process(self) -> set[str]:
+        """Where all the rows are one vector: the keys that its covariance reads."""
+        if self.site is None or self.site.distribution.batch_axes:
+            return set()
+        nodes = graph.walk([node for name, node in self.site.distribution.arguments.items() if name != "loc"])
+        return {node.attr for node in nodes if node.op == "data"}
+
+    @property
     def _divisors(self) -> np.ndarray | float:
         return 1.0 if self.trials is None else self.trials
 
     def _mean(self, changes: Changes, weights: np.ndarray, divisors: np.ndarray | float = 1.0) -> np.ndarray:
+        for key in sorted(changes.keys() & self._inputs_of_process):
+            message = (
+                f"`{key}` is an input of a Gaussian process, which holds only beside the training rows as they are."
+            )
+            raise DataError(message, hint="Predict new rows with `expected=True` instead.")
         totals, kept = np.bincount(self.groups, weights), slice(None) if self._kept is None else self._kept
         with np.errstate(all="ignore"):
             shares = np.where(weights > 0, weights / (totals[self.groups] * divisors * self._divisors), 0.0)
@@ -270,7 +283,7 @@ def marginal_effects(averages: Averages, names: Sequence[str] | str | None) -> E
     site, estimates, notes = averages.site, [], []
     if names is None:
         nodes = site.distribution.inputs if site else [averages.binding.model.named[averages.outcome].node]
-        usual = usual_predictors(averages.binding, averages.outcome, nodes)
+        usual = usual_predictors(averages.binding, averages.outcome, nodes, averages.axes)
         predictors = [each for each in usual if each.key not in averages.without]
     else:
         predictors = [averages.predictor(name) for name in ([names] if isinstance(names, str) else names)]

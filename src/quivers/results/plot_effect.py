@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import math
 import os
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from quivers.errors import DataError
 from quivers.files import check_picture, render
+from quivers.ir import Array, const
 from quivers.results.effects import Averages
 from quivers.results.plot import ALERT
+from quivers.results.predict import Predictive
 from quivers.results.predictors import Predictor
 from quivers.results.tabular import NOT_CONVERGED
 from quivers.util import printable
@@ -26,6 +29,15 @@ _MOST_PANELS, _MOST_LEVELS, _MOST_SERIES = 36, 60, 24
 def plot_effect(averages: Averages, name: str, path: str | os.PathLike[str] | None) -> Any:
     check_picture(path)
     return render(_EffectPlot(averages, averages.predictor(name)).figure, path)
+
+
+class _Points(NamedTuple):
+    """Only shares have `areas`."""
+
+    x: np.ndarray
+    y: np.ndarray
+    areas: np.ndarray | None
+    is_censored: np.ndarray
 
 
 class _EffectPlot:
@@ -47,11 +59,26 @@ class _EffectPlot:
         crowded = np.quantile(distinct, np.linspace(0, 1, _POINTS_ON_CURVE // 5), method="nearest")
         curve = np.union1d(np.linspace(distinct[0], distinct[-1], _POINTS_ON_CURVE), crowded)
         self.grid = distinct if predictor.is_factor else curve
-        averages.thin_rows(_MOST_ROWS, predictor, self.grid[len(self.grid) // 2])
         tail = (1 - averages.prob) / 2
-        quantiles = [np.quantile(averages.at(predictor, x), [tail, 0.5, 1 - tail], axis=0) for x in self.grid]
+        quantiles = [np.quantile(means, [tail, 0.5, 1 - tail], axis=0) for means in self._means()]
         # Of shape (groups, components, quantiles, grid).
         self.bands = np.transpose(quantiles, (2, 3, 1, 0))
+
+    def _means(self) -> Iterator[np.ndarray]:
+        """At each point of the grid. An exact Gaussian process cannot be replayed, but alone it needs no average."""
+        averages, predictor, binding = self.averages, self.predictor, self.averages.binding
+        middle = self.grid[len(self.grid) // 2]
+        try:
+            averages.thin_rows(_MOST_ROWS, predictor, middle)
+            averages.at(predictor, middle)
+        except DataError:
+            if averages.by or predictor.is_factor or set(binding.dataset.axes) != {predictor.key, averages.outcome}:
+                raise
+            x = (self.grid * 86_400_000).astype("datetime64[ms]") if predictor.is_dated else self.grid
+            predictive = Predictive(averages.draws.model, averages.draws, None, averages.draws.seed)
+            means = predictive(None, {predictor.key: x}, expected=True).expected(averages.outcome)
+            return iter(means.numpy(force=True).reshape(-1, len(x), 1, 1).swapaxes(0, 1))
+        return (averages.at(predictor, x) for x in self.grid)
 
     def figure(self) -> Any:
         from matplotlib.figure import Figure
@@ -118,7 +145,7 @@ class _EffectPlot:
 
         colour = _COLOURS[number] if count <= len(_COLOURS) else colormaps["viridis"](number / count)
         marker, (low, middle, high) = _MARKERS[number % len(_MARKERS)], self.bands[group, component]
-        x, y, sizes = self._data(group, component)
+        x, y, sizes, is_bound = self._data(group, component)
         style = {"color": colour, "gid": "estimate", "zorder": 3}
         if self.predictor.is_factor:
             room = 0.8 / max(count, 1.5)
@@ -137,15 +164,18 @@ class _EffectPlot:
         shade = "0.3" if is_shared or count == 1 else colour
         if sizes is None:
             alpha = float(np.clip(6 / math.sqrt(len(x) * count + 1), 0.12, 0.55))
-            axes.scatter(x, y, 10, marker=marker, color=shade, alpha=alpha, linewidths=0, zorder=1)
+            axes.scatter(x[~is_bound], y[~is_bound], 10, marker=marker, color=shade, alpha=alpha, linewidths=0)
+            if is_bound.any():
+                axes.scatter(x[is_bound], y[is_bound], 14, marker="+", color=shade, alpha=alpha, linewidths=0.7)
+                axes.set_title("+ censored", loc="right", fontsize="small")
         else:
             axes.scatter(x, y, sizes, marker=marker, facecolors="none", edgecolors=shade, linewidths=0.8, zorder=1)
 
-    def _data(self, group: int, component: int) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
-        """Points, or for yes and no and other categories their shares in bins of the predictor, with marks' areas."""
+    def _data(self, group: int, component: int) -> _Points:
+        """The rows, or for yes and no and other categories their shares in bins of the predictor."""
         averages, site = self.averages, self.averages.site
         if site is None:
-            return np.empty(0), np.empty(0), None
+            return _Points(np.empty(0), np.empty(0), None, np.empty(0, bool))
         family, y = site.distribution.family, averages.binding.dataset.values[site.name].reshape(len(self.x), -1)
         y = y[:, 0] == component if family.categories else y[:, component]
         y = y if averages.trials is None else y / np.maximum(averages.trials, 1)
@@ -153,7 +183,9 @@ class _EffectPlot:
         rows = np.flatnonzero((self.weights > 0) & np.isfinite(self.x) & is_own)
         if not (family.categories or family.value_count == 2):
             rows = rows if len(rows) <= _MOST_POINTS else np.random.default_rng(0).choice(rows, _MOST_POINTS, False)
-            return self.x[rows], y[rows], None
+            flags = Array(sum(site.censoring.values(), const(0.0)), site.value.axes)
+            is_bound = averages.binding.evaluator.array(flags).numpy(force=True).reshape(len(self.x), -1)[:, 0] != 0
+            return _Points(self.x[rows], y[rows], None, is_bound[rows])
         x, weights = self.x[rows], self.weights[rows]
         bins = np.unique(x, return_inverse=True)[1]
         if not self.predictor.is_factor and bins.max(initial=0) >= _BINS:
@@ -162,4 +194,5 @@ class _EffectPlot:
             bins = np.unique(np.searchsorted(edges, x), return_inverse=True)[1]
         totals = np.bincount(bins, weights)
         places = np.unique(x) if self.predictor.is_factor else np.bincount(bins, weights * x) / totals
-        return places, np.bincount(bins, weights * y[rows]) / totals, 6 + 18 * totals / totals.max(initial=1)
+        shares, areas = np.bincount(bins, weights * y[rows]) / totals, 6 + 18 * totals / totals.max(initial=1)
+        return _Points(places, shares, areas, np.zeros(len(places), bool))

@@ -19,6 +19,7 @@ from torch import Tensor
 
 from quivers import ir
 from quivers.backends.torch import Evaluator, to_sorted
+from quivers.backends.torch_rules import lay_out
 from quivers.data import Label, read_data
 from quivers.data.containers import keys_of, match_keys
 from quivers.data.dataset import names_read, object_of
@@ -34,7 +35,7 @@ from quivers.model.pointwise import pointwise
 from quivers.morphism import Binding, Morphism
 from quivers.morphism.arguments import Inputs
 from quivers.morphism.held_reductions import HeldBinding, bind_with_held, group_totals, held_reductions
-from quivers.morphism.simulate import Known, simulate
+from quivers.morphism.simulate import Known, given_known, simulate
 from quivers.results.conditioning import Conditioning, Knowledge, carried_in
 from quivers.results.draws import Draws
 from quivers.results.expectations import Integrals, expectation, main_outcome
@@ -334,7 +335,8 @@ class Prediction(Predicted, Mapping[str, Tensor]):
         if draws is not None:
             self._learn_from(draws, held_binding)
         self._conditioning = Conditioning(self.binding, extension, draws, moved)
-        self.observed = [site.name for site in model.of_kind("observed")]
+        self._outcomes = {site.name: site for site in model.of_kind("observed")}
+        self.observed = list(self._outcomes)
         if expected:  # An outcome is drawn only if something reads it.
             read = frozenset().union(*(node.free for node in roots_of(model)))
             model = replace(model, sites=[site for site in model.sites if site.kind != "observed" or site.name in read])
@@ -395,9 +397,8 @@ class Prediction(Predicted, Mapping[str, Tensor]):
     def _expectation(self, name: str) -> Array:
         if name not in self._expectations:
             model = self._population.model
-            [site] = (site for site in model.of_kind("observed") if site.name == name)
             rows = row_objects(model, _indexed(self.binding)) if self._is_prior else self._extension.replaceable
-            self._expectations[name] = expectation(model, site, rows, self._integrals)
+            self._expectations[name] = expectation(model, self._outcomes[name], rows, self._integrals)
         return self._expectations[name]
 
     def _array(self, name: str) -> Array:
@@ -656,6 +657,8 @@ class Prediction(Predicted, Mapping[str, Tensor]):
                     variables[name] = integral(binding.evaluator, variables)
                 values, chunk = binding.evaluator.arrays(list(arrays.values()), variables), {}
                 for (name, array), value in zip(arrays.items(), values, strict=True):
+                    if array is self._expectations.get(name) and name in known:
+                        value = self._given_components(name, value, variables, known_here[name])
                     for dim, axis in enumerate(array.axes, 1):
                         if axis.name in shown and not _is_whole(self._extension.shown[axis.name], axis):
                             value = value.index_select(dim, shown[axis.name])
@@ -664,11 +667,18 @@ class Prediction(Predicted, Mapping[str, Tensor]):
                     chunk[name] = value.expand(part.stop - start, *value.shape[1:])
                 yield part, chunk
 
+    def _given_components(self, name: str, mean: Tensor, variables: Mapping[str, Tensor], known: Known) -> Tensor:
+        """The known components of a vector tell of the others, as the training rows of a Gaussian process do."""
+        site = self._outcomes[name]
+        if site.distribution.batch_axes == site.value.axes or known.mask.all():
+            return mean
+        found = given_known(self._simulation, site, variables, to_sorted(mean, site.value.axes), known)
+        return lay_out(found, ir.union(site.value.axes), site.value.axes)
+
     def _refuse_mean(self, name: str) -> None:
-        [site] = (site for site in self._population.model.of_kind("observed") if site.name == name)
         raise InferenceError(
             f"`{name}` has no finite mean, in some draws at least: its tails are too heavy, or its arguments invalid.",
-            site.span,
+            self._outcomes[name].span,
             "Use quantiles of its draws, or a `let` for its location.",
         )
 

@@ -120,9 +120,9 @@ def predictor_named(binding: Binding, name: str) -> Predictor:
     raise DataError(f"The program reads no column `{name}`.", hint=hint)
 
 
-def usual_predictors(binding: Binding, outcome: str, nodes: Sequence[Node]) -> list[Predictor]:
+def usual_predictors(binding: Binding, outcome: str, nodes: Sequence[Node], axes: Sequence[str]) -> list[Predictor]:
     """Those that the outcome depends on, less its groups, and columns such as counts of trials or known errors."""
-    model = binding.model
+    model, dataset = binding.model, binding.dataset
     behind = ancestors(model, frozenset().union(*(node.free for node in nodes)))
     priors = [node for site in model.sites if site.name in behind for node in site.distribution.inputs]
     reached = graph.walk([*(node for node in nodes if node.args), *priors])
@@ -133,8 +133,11 @@ def usual_predictors(binding: Binding, outcome: str, nodes: Sequence[Node]) -> l
         for axis, index in indices_of(node).items():
             # Effects that vary about a population have latents both on their groups and off them.
             if len({axis in site.value.axes for site in sites}) == 2:
-                read -= {each.attr for each in graph.walk([index]) if each.op == "data"}
-    return [each for each in predictors_in(binding).values() if each.key in read and len(each.distinct) > 1]
+                read -= {
+                    each.attr for each in graph.walk([index]) if each.op == "data" and each.attr in dataset.indexes
+                }
+    found = (each for each in predictors_in(binding).values() if each.key in read and len(each.distinct) > 1)
+    return [each for each in found if _spread(binding, each.values(), each.axes, axes, ()) is not None]
 
 
 def with_derived(binding: Binding, changes: Changes, ignored: Collection[str]) -> Changes:
