@@ -38,6 +38,7 @@ nav:
       - inference.md
       - results.md
       - prediction.md
+      - effects.md
       - variational.md
       - pytorch.md
       - calibration.md

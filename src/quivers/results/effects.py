@@ -218,14 +218,17 @@ class Averages:
         with np.errstate(all="ignore"):
             shares = np.where(weights > 0, weights / (totals[self.groups] * divisors * self._divisors), 0.0)
         factors, groups = (torch.as_tensor(each[kept], device=self.binding.device) for each in (shares, self.groups))
-        changes, parts = with_derived(self.binding, changes, self.without), []
+        changes, start = with_derived(self.binding, changes, self.without), 0
+        # Made beforehand: small results between the large chunks would keep their memory from being used again.
+        means = factors.new_zeros(self.draws.count, len(totals), max(len(self.components), 1))
         for chunk in counterfactual(self.draws, changes, self.without, self._kept).expected_chunks(self.outcome):
-            chunk = chunk.reshape(len(chunk), len(factors), -1)
-            sums = chunk.new_zeros(len(chunk), len(totals), chunk.shape[2])
-            parts.append(
-                sums.index_add_(1, groups, chunk * factors[:, None]) if len(totals) > 1 else factors[None] @ chunk
-            )
-        return torch.cat(parts).numpy(force=True)
+            own, start = means[start : start + len(chunk)], start + len(chunk)
+            chunk = chunk.reshape(len(own), len(factors), -1)
+            if len(totals) > 1:
+                own.index_add_(1, groups, chunk * factors[:, None])
+            else:
+                own += factors[None] @ chunk
+        return means.numpy(force=True)
 
     def table(self, estimates: Iterable[Estimate], title: str, notes: Sequence[str] = ()) -> Effects:
         """A row for each estimate, group and component."""

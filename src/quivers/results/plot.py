@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from quivers import ir
 from quivers.data.design import INTERCEPT
 from quivers.errors import InferenceError, QuiversError
 from quivers.files import render
@@ -54,6 +55,8 @@ def _draw(result: Draws, run: RunRecord, names: Sequence[str] | None) -> Any:
             worst = sorted(names, key=lambda name: -_disagreement(result.columns([name])).max(initial=0))
             names = [name for name in names if name in worst[:_MOST_VARIABLES]]
     drawn = [panel for name in names for part in _parts(result, name) for panel in _posterior_panels(part, run)]
+    if not run.is_mcmc:  # With no traces, panels of like height share a row.
+        drawn.sort(key=lambda each: each[1])
     try:
         drawn += [(panel, 1.0) for panel in _check_panels(result)]
     except QuiversError as error:
@@ -73,7 +76,7 @@ def _draw(result: Draws, run: RunRecord, names: Sequence[str] | None) -> Any:
 
 def _in_program_order(result: Draws) -> list[str]:
     places = {name: place for place, name in enumerate(result.main_names)}
-    return sorted(result.shown_names, key=lambda name: places[getattr(name, "source", name)])
+    return sorted(result.shown_names, key=lambda name: places[str(getattr(name, "source", name))])
 
 
 class _Part(NamedTuple):
@@ -120,7 +123,7 @@ def _posterior_panels(part: _Part, run: RunRecord) -> list[tuple[Panel, float]]:
     shown: Panel = partial(_density, draws[:, :, 0], elements[0])
     if len(elements) > 1:
         shown = partial(_intervals, draws, name, labels)
-    height = max(len(elements) / 10, 1.0) if len(elements) <= _MOST_LABELS else 1.0
+    height = max(len(elements) / 13, 1.0) if len(elements) <= _MOST_LABELS else 1.0
     if not run.is_mcmc:
         return [(shown, height)]
     worst = int(_disagreement(draws).argmax())
@@ -153,12 +156,15 @@ def _check_panels(result: Draws) -> list[Panel]:
             given, middles = nearest_turn(given, centre, period), np.median(replicates, 0)
             by_row = replicates + nearest_turn(middles, given, period) - middles
             replicates = nearest_turn(replicates, centre, period)
-        if site.distribution.family.value_count == 2 and len(given) >= _FEWEST_TO_BIN:
-            drawn.append(partial(_check_calibration, given, replicates, title))
+        family, weights = site.distribution.family, site.distribution.weights
+        of_rows = ir.Array(ir.const(1.0) if weights is None or weights.free else weights, site.value.axes)
+        counts = result.binding.evaluator.array(of_rows).numpy(force=True).ravel()[places]
+        if (family.value_count == 2 or family.categories) and np.count_nonzero(counts) >= _FEWEST_TO_BIN:
+            drawn.append(partial(_check_calibration, given, replicates, counts, title))
         else:
             drawn.append(partial(_check_by_row, places, given, by_row, title))
         texts = prediction.categories(site.name) if site.as_labelled is None else ()
-        drawn.append(partial(_check_histogram, given, replicates, title, texts))
+        drawn.append(partial(_check_histogram, given, replicates, counts, title, texts))
     return drawn
 
 
@@ -244,34 +250,43 @@ def _check_by_row(places: np.ndarray, given: np.ndarray, replicates: np.ndarray,
     axes.set_title(f"{printable(title, 45)}: data, and 90% of predictions", loc="left")
 
 
-def _check_calibration(given: np.ndarray, replicates: np.ndarray, title: str, axes: Any) -> None:
-    """A yes or no says little alone, so rows of like probability are taken together."""
-    chances = replicates.mean(0)
-    bins = np.array_split(np.argsort(chances, kind="stable"), min(2 * len(given) // _FEWEST_TO_BIN, 10))
-    places = [chances[rows].mean() for rows in bins]
-    low, high = np.quantile([replicates[:, rows].mean(1) for rows in bins], [0.05, 0.95], axis=1)
-    axes.vlines(places, low, high, color=_LIGHT, linewidth=6)
-    axes.plot(places, [given[rows].mean() for rows in bins], "o", color="black", markersize=4)
+def _check_calibration(given: np.ndarray, replicates: np.ndarray, weights: np.ndarray, title: str, axes: Any) -> None:
+    """One category says little alone. So each of a row's is a yes or no, and those of like probability are pooled."""
+    rows, categories = (
+        np.flatnonzero(weights)[_evenly(int(np.count_nonzero(weights)), 5 * _MOST_POINTS)],
+        np.unique(given),
+    )
+    categories = categories[-1:] if len(categories) == 2 else categories[_evenly(len(categories), _MOST_TICKS)]
+    both = np.vstack([given[rows], replicates[:, rows]])
+    answers = (both[:, :, None] == categories).reshape(len(both), -1)
+    chances, weights = answers[1:].mean(0), np.repeat(weights[rows], len(categories))
+    bins = np.array_split(np.argsort(chances, kind="stable"), np.clip(2 * len(chances) // _FEWEST_TO_BIN, 1, 10))
+    shares = np.array([np.average(answers[:, each], 1, weights[each]) for each in bins])
+    places = shares[:, 1:].mean(1)
+    axes.vlines(places, *np.quantile(shares[:, 1:], [0.05, 0.95], axis=1), color=_LIGHT, linewidth=6)
+    axes.plot(places, shares[:, 0], "o", color="black", markersize=4)
     axes.set(xlabel="Predicted probability", ylabel="Proportion")
     axes.set_title(f"{printable(title, 45)}: data, and 90% of predictions", loc="left")
 
 
-def _check_histogram(given: np.ndarray, replicates: np.ndarray, title: str, texts: Sequence[Any], axes: Any) -> None:
+def _check_histogram(
+    given: np.ndarray, replicates: np.ndarray, weights: np.ndarray, title: str, texts: Sequence[Any], axes: Any
+) -> None:
     """The data's histogram against those of the replicates. A single value is marked on the histogram of its own."""
     some = replicates[:, _evenly(len(given), _MOST_POINTS)].ravel()
     ends = np.concatenate([_edges(given, 0.001)[[0, -1]], _edges(some[np.isfinite(some)], 0.02)[[0, -1]]])
     pooled = np.concatenate([given, some])
     most = _BINS if len(given) == 1 else int(np.clip(2 * len(given) ** 0.5, 5, _BINS))
     edges = _edges(pooled[(pooled >= ends.min()) & (pooled <= ends.max())], 0.0, most)
-    counts = np.array([np.histogram(replicate, edges)[0] for replicate in replicates])
+    counts = np.array([np.histogram(replicate, edges, weights=weights)[0] for replicate in replicates])
     if len(given) == 1:
         axes.stairs(counts.mean(0), edges, fill=True, color=_LIGHT, label="Predicted")
         axes.axvline(given[0], color="black", label="Data")
     else:
         low, high = np.quantile(counts, [0.05, 0.95], axis=0)
         axes.stairs(high, edges, baseline=low, fill=True, color=_LIGHT, label="90% of predictions")
-        axes.stairs(np.histogram(given, edges)[0], edges, color="black", label="Data")
-    axes.set_ylabel("Probability" if len(given) == 1 else "Rows")
+        axes.stairs(np.histogram(given, edges, weights=weights)[0], edges, color="black", label="Data")
+    axes.set_ylabel("Probability" if len(given) == 1 else "Count")
     if 0 < len(texts) <= _MOST_TICKS:
         axes.set_xticks(range(len(texts)), [printable(str(text), 60 // len(texts)) for text in texts])
     elif (given % 1 == 0).all():

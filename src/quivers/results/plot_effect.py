@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.special import ndtri
 
 from quivers.errors import DataError
 from quivers.files import check_picture, render
@@ -59,7 +60,7 @@ class _EffectPlot:
         crowded = np.quantile(distinct, np.linspace(0, 1, _POINTS_ON_CURVE // 5), method="nearest")
         curve = np.union1d(np.linspace(distinct[0], distinct[-1], _POINTS_ON_CURVE), crowded)
         self.grid = distinct if predictor.is_factor else curve
-        tail = (1 - averages.prob) / 2
+        tail, self.caption = (1 - averages.prob) / 2, ""
         quantiles = [np.quantile(means, [tail, 0.5, 1 - tail], axis=0) for means in self._means()]
         # Of shape (groups, components, quantiles, grid).
         self.bands = np.transpose(quantiles, (2, 3, 1, 0))
@@ -76,8 +77,14 @@ class _EffectPlot:
                 raise
             x = (self.grid * 86_400_000).astype("datetime64[ms]") if predictor.is_dated else self.grid
             predictive = Predictive(averages.draws.model, averages.draws, None, averages.draws.seed)
-            means = predictive(None, {predictor.key: x}, expected=True).expected(averages.outcome)
-            return iter(means.numpy(force=True).reshape(-1, len(x), 1, 1).swapaxes(0, 1))
+            prediction = predictive(None, {predictor.key: x})
+            means = prediction.expected(averages.outcome).reshape(-1, len(x)).numpy(force=True)
+            if averages.site and not averages.site.distribution.batch_axes:
+                # The curve is integrated out together with the noise, so only their sum has a band.
+                self.caption = "Band: predictions of single values"
+                spread = (prediction[averages.outcome].reshape(-1, len(x)).numpy(force=True) - means).std(0)
+                means = means + spread * ndtri((np.arange(len(means)) + 0.5) / len(means))[:, None]
+            return iter(means.T[:, :, None, None])
         return (averages.at(predictor, x) for x in self.grid)
 
     def figure(self) -> Any:
@@ -112,6 +119,8 @@ class _EffectPlot:
             handles = [line for line in grid[0].lines if line.get_gid() == "estimate"]
             names = [printable(str(label), 30) for label in labels]
             figure.legend(handles, names, title=printable(title, 30), loc="outside right center", frameon=False)
+        if self.caption and not self.has_panels:
+            grid[0].set_title(self.caption, loc="right", fontsize="small")
         if averages.result.converged is False:
             figure.suptitle(NOT_CONVERGED, color=ALERT, fontsize="medium")
         return figure
@@ -167,7 +176,7 @@ class _EffectPlot:
             axes.scatter(x[~is_bound], y[~is_bound], 10, marker=marker, color=shade, alpha=alpha, linewidths=0)
             if is_bound.any():
                 axes.scatter(x[is_bound], y[is_bound], 14, marker="+", color=shade, alpha=alpha, linewidths=0.7)
-                axes.set_title("+ censored", loc="right", fontsize="small")
+                self.caption = "+ censored"
         else:
             axes.scatter(x, y, sizes, marker=marker, facecolors="none", edgecolors=shade, linewidths=0.8, zorder=1)
 
@@ -189,7 +198,7 @@ class _EffectPlot:
         x, weights = self.x[rows], self.weights[rows]
         bins = np.unique(x, return_inverse=True)[1]
         if not self.predictor.is_factor and bins.max(initial=0) >= _BINS:
-            count = int(np.clip(len(x) // 15, 2, _BINS))
+            count = int(np.clip(len(x) // (12 * max(len(averages.components), 1)), 2, _BINS))
             edges = np.quantile(x, np.linspace(0, 1, count + 1)[1:-1])
             bins = np.unique(np.searchsorted(edges, x), return_inverse=True)[1]
         totals = np.bincount(bins, weights)

@@ -23,6 +23,8 @@ from quivers.syntax.tree import names_in
 
 # New values for keys of the dataset, as it holds them.
 Changes = dict[str, np.ndarray]
+# An index column with more labels than this is taken to hold groups.
+_MOST_USUAL_LEVELS = 12
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,7 +102,7 @@ class Predictor:
 
 def predictors_in(binding: Binding) -> dict[str, Predictor]:
     """A matrix with labelled columns gives one for each, such as `X[age]`."""
-    dataset, found = binding.dataset, {}
+    dataset, found = binding.dataset, dict[str, Predictor]()
     rows = {str(axis) for site in binding.model.of_kind("observed") for axis in site.value.axes}
     for key, need in binding.morphism.survey.needs.items():
         axes = dataset.axes[key]
@@ -127,15 +129,14 @@ def usual_predictors(binding: Binding, outcome: str, nodes: Sequence[Node], axes
     priors = [node for site in model.sites if site.name in behind for node in site.distribution.inputs]
     reached = graph.walk([*(node for node in nodes if node.args), *priors])
     read = {node.attr for node in reached if node.op == "data"} - {outcome}
-    latents = {site.name: site for site in model.latents}
+    latents, groups = {site.name: site for site in model.latents}, dataset.indexes.keys() - dataset.factors.keys()
+    read -= {key for key in groups if dataset.sizes[dataset.indexes[key]] > _MOST_USUAL_LEVELS}
     for node in (node for node in reached if node.op == "gather"):
         sites = [latents[name] for name in ancestors(model, node.args[0].free) if name in latents]
         for axis, index in indices_of(node).items():
             # Effects that vary about a population have latents both on their groups and off them.
             if len({axis in site.value.axes for site in sites}) == 2:
-                read -= {
-                    each.attr for each in graph.walk([index]) if each.op == "data" and each.attr in dataset.indexes
-                }
+                read -= {each.attr for each in graph.walk([index]) if each.op == "data" and each.attr in groups}
     found = (each for each in predictors_in(binding).values() if each.key in read and len(each.distinct) > 1)
     return [each for each in found if _spread(binding, each.values(), each.axes, axes, ()) is not None]
 

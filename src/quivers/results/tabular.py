@@ -157,7 +157,7 @@ class Table(Mapping[str, dict[str, Any]]):
     def _aligned(self, cells: Sequence[Sequence[str]], least: int = 0) -> list[list[str]]:
         widths = [max(least, *map(len, column)) for column in zip(*cells, strict=True)]
         justify = [str.ljust] * len(self._labels) + [str.rjust] * len(self._values)
-        return [[each(*pair) for each, *pair in zip(justify, row, widths, strict=True)] for row in cells]
+        return [[pad(cell, width) for pad, cell, width in zip(justify, row, widths, strict=True)] for row in cells]
 
 
 class _UnknownRow(KeyError):
@@ -170,7 +170,7 @@ class _UnknownRow(KeyError):
 
 def to_pandas(columns: Mapping[str, np.ndarray]) -> Any:
     try:
-        import pandas as pd
+        import pandas as pd  # type: ignore[import-untyped]
     except ImportError:
         raise QuiversError("`to_pandas` needs pandas.", hint="Install it, or use `to_polars`.") from None
     return pd.DataFrame(columns)
