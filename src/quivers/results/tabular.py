@@ -170,7 +170,7 @@ class _UnknownRow(KeyError):
 
 def to_pandas(columns: Mapping[str, np.ndarray]) -> Any:
     try:
-        import pandas as pd  # type: ignore[import-untyped]
+        import pandas as pd
     except ImportError:
         raise QuiversError("`to_pandas` needs pandas.", hint="Install it, or use `to_polars`.") from None
     return pd.DataFrame(columns)
