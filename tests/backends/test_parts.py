@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 
+from quivers import fit
 from quivers.backends import cores
 from quivers.backends.cores import share, usable_cores, using_threads
 from quivers.backends.native import function, parts
@@ -84,6 +85,16 @@ def test_chains_give_the_same_draws_together_and_apart(as_if_large, monkeypatch)
     for threads in 1, 3:
         meetings.clear()
         assert torch.equal(draws(threads), apart) and meetings
+
+
+def test_a_fit_on_one_thread_asks_for_no_other(as_if_large, monkeypatch):
+    morphism, sizes = model(HEADER + LOGISTIC), set()
+    monkeypatch.setattr(function, "share", lambda jobs: sizes.add(len(jobs)) or share(jobs))
+    monkeypatch.setattr(cores, "usable_cores", lambda: 3)
+    alone = fit(morphism, table(), seed=0, num_threads=1)
+    assert sizes == {1}
+    assert torch.equal(fit(morphism, table(), seed=0)["b"], alone["b"])
+    assert max(sizes) == 3
 
 
 def test_svi_takes_the_same_steps_on_threads(as_if_large, monkeypatch):

@@ -21,6 +21,7 @@ import torch
 from scipy import special
 from tqdm import tqdm
 
+from quivers.backends.cores import using_threads
 from quivers.data import Dataset
 from quivers.distributions.distribution import Side, UpTo
 from quivers.dsl.loader import ModelLike, as_morphism
@@ -489,8 +490,9 @@ def _task(fitter: Fitter, simulated: Replications) -> list[Outcome]:
 def _outcome(simulated: Replications, fitter: Fitter, number: int) -> Outcome:
     seed = int(simulated.seeds[number])
     try:
-        draws, converged, diverged = fitter.sample(simulated.bind(number), seed)
-        found = quantities(draws, {name: x[number] for name, x in simulated.truth.items()})
+        with using_threads(fitter.workers.num_threads):
+            draws, converged, diverged = fitter.sample(simulated.bind(number), seed)
+            found = quantities(draws, {name: x[number] for name, x in simulated.truth.items()})
     except Interrupted:
         raise KeyboardInterrupt from None  # Its draws are of data that the user has never seen.
     except QuiversError as error:

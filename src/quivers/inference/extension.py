@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from quivers.backends.cores import using_threads
 from quivers.errors import InferenceError
 from quivers.inference.automatic import coordinates
 from quivers.inference.automatic.coordinates import Coordinates
@@ -70,7 +71,8 @@ class Continuation:
 
     def __call__(self, result: Result, num_samples: int, **workers: Any) -> Result:
         require_count("num_samples", num_samples, 1)
-        return warn_of(self.extend(result, num_samples, Workers(**workers))[0], stacklevel=4)
+        with using_threads(workers.get("num_threads")):
+            return warn_of(self.extend(result, num_samples, Workers(**workers))[0], stacklevel=4)
 
     def extend(
         self, result: Result, count: int, workers: Workers, deadline: float = math.inf

@@ -18,6 +18,7 @@ from typing import Any
 import torch
 from torch.nn import Parameter
 
+from quivers.backends.cores import using_threads
 from quivers.data import read_data
 from quivers.dsl.loader import ModelLike, as_morphism
 from quivers.errors import InferenceError, nearest
@@ -90,26 +91,27 @@ def fit(
     began, device, has_seed = time.monotonic(), check_device(device), seed is not None
     model, data = with_program(model, data, family)
     morphism, data, seed = as_morphism(model), read_data(data), seed_or_default(seed)
-    if method == "svi":
-        from quivers.inference.variational.fit import fit_variational
+    with using_threads(num_threads):
+        if method == "svi":
+            from quivers.inference.variational.fit import fit_variational
 
-        with computing_on(device):
-            result = fit_variational(morphism, x, data, seed, guide, max_seconds)
-    else:
-        kernel, workers = NUTSKernel(target_accept=target_accept), Workers(num_threads, progress, executor)
-        with computing_on(device):
-            call = _Call(morphism, x, data, device, posterior_to_sample(morphism, x, data, "auto"))
-        settings = Settings(kernel, num_chains, num_warmup, num_samples, max_seconds, began)
-        if checkpoint is not None:
-            result = _with_checkpoint(checkpoint, call, settings, workers, seed, has_seed)
+            with computing_on(device):
+                result = fit_variational(morphism, x, data, seed, guide, max_seconds)
         else:
-            learnt, posterior = call.learn(seed, max_seconds / 2)
-            if method == "pathfinder":
-                from quivers.inference.variational.resampling import fit_pathfinder
-
-                result = learnt.added_to(fit_pathfinder(posterior, seed, began + max_seconds, num_samples))
+            kernel, workers = NUTSKernel(target_accept=target_accept), Workers(num_threads, progress, executor)
+            with computing_on(device):
+                call = _Call(morphism, x, data, device, posterior_to_sample(morphism, x, data, "auto"))
+            settings = Settings(kernel, num_chains, num_warmup, num_samples, max_seconds, began)
+            if checkpoint is not None:
+                result = _with_checkpoint(checkpoint, call, settings, workers, seed, has_seed)
             else:
-                result = learnt.added_to(sample_until_converged(posterior, settings, workers, seed))
+                learnt, posterior = call.learn(seed, max_seconds / 2)
+                if method == "pathfinder":
+                    from quivers.inference.variational.resampling import fit_pathfinder
+
+                    result = learnt.added_to(fit_pathfinder(posterior, seed, began + max_seconds, num_samples))
+                else:
+                    result = learnt.added_to(sample_until_converged(posterior, settings, workers, seed))
     for name in (name for name, counts in result.scored().items() if not counts.any()):
         warnings.warn(f"Every value of `{name}` is missing, so the fit learns nothing from it.", stacklevel=_CALLER)
     return warn_of(result, stacklevel=_CALLER + 1)

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from quivers.backends.cores import using_threads
 from quivers.data import read_data
 from quivers.dsl.loader import ModelLike, as_morphism
 from quivers.errors import InferenceError
@@ -65,10 +66,11 @@ class MCMC:
             posterior = posterior_to_sample(model, x, read_data(observations), self.backend)
         seed = seed_or_default(self.seed)
         try:
-            if self.checkpoint is None:
-                self.result = self._sample(posterior, self.num_samples, seed)
-            else:
-                self.result = self._with_checkpoint(self.checkpoint, posterior, seed)
+            with using_threads(self.workers.num_threads):
+                if self.checkpoint is None:
+                    self.result = self._sample(posterior, self.num_samples, seed)
+                else:
+                    self.result = self._with_checkpoint(self.checkpoint, posterior, seed)
         except Interrupted as interruption:
             self.result = interruption.result
             raise

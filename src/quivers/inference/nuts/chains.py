@@ -21,6 +21,8 @@ from quivers.util import require_count
 
 # Under a deadline chains take turns of about so many operations, so that it finds them all equally far on.
 _TURN = 1e9
+# A turn lasts as long as its slowest chain, so it may be this many times longer to even out a few draws' trees.
+_LONGEST_TURN, _FEW_DRAWS = 16, 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -201,7 +203,7 @@ class ChainRun:
         if not self._takes_turns:
             return self._positions.shape[1]
         work = self.warmup.steps_per_draw * step_cost(self.engine.cost, len(self.states[0].position))
-        return math.ceil(_TURN / work)
+        return max(math.ceil(_TURN / work), min(_FEW_DRAWS, int(_LONGEST_TURN * _TURN / work)))
 
     @property
     def _takes_turns(self) -> bool:
