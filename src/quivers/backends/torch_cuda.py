@@ -59,7 +59,7 @@ def compiled(function: Function, inputs: tuple[Tensor, ...]) -> Function:
     examples = [x.clone(memory_format=torch.contiguous_format) for x in inputs]
     try:
         traced = make_fx(lambda *tensors: function(*tensors))(*examples)
-        fused = torch.compile(traced, fullgraph=True, dynamic=False)
+        fused = torch.compile(traced.forward, fullgraph=True, dynamic=False)
         fused(*examples)
     except Exception as error:
         reason = str(error).strip().partition("\n")[0]

@@ -65,7 +65,7 @@ class TorchFunction:
             own = list(group)
             later = {self._result, *(arg for call in calls if call.stage > number for arg in call.args)}
             stage = Stage(own, [call for call in own if call in later])
-            is_replayed = self.device.type == "cuda" and number % 2 == 0
+            is_replayed = self.device.type == "cuda" and not stage.waits
             self.stages.append((stage, Replayed(stage, sum(call.size for call in own)) if is_replayed else stage))
 
     @property
@@ -85,6 +85,7 @@ class Stage:
     def __init__(self, calls: Sequence[_Value], outputs: Sequence[_Value]) -> None:
         own, read = set(calls), dict.fromkeys(arg for call in calls for arg in call.args)
         self.inputs, self.outputs = [each for each in read if each not in own and each.constant is None], outputs
+        self.waits = calls[0].stage % 2 == 1
         self._constants = {each: each.constant for each in read if each.constant is not None}
         last = {arg: call for call in calls for arg in call.args if arg in own and arg not in outputs}
         self._steps: list[tuple[_Value, Any, list[_Value]]] = [

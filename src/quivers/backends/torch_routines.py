@@ -74,9 +74,11 @@ class NativeCall:
 
 def joined(arrays: Sequence[Tensor]) -> Tensor:
     """Arrays end to end, in a row for each draw. One with a single draw is repeated."""
-    draws = next((len(x) for x in arrays if len(x) != 1), 1)
-    rows = [x if x.ndim == 2 else x.reshape(len(x), x.shape[1:].numel()) for x in arrays]
-    return rows[0] if len(rows) == 1 else torch.cat([x if len(x) == draws else x.expand(draws, -1) for x in rows], 1)
+    rows = [x.flatten(1) if x.ndim > 1 else x[:, None] for x in arrays]
+    if len(rows) == 1:
+        return rows[0]
+    draws = next((x.shape[0] for x in rows if x.shape[0] != 1), 1)
+    return torch.cat([x if x.shape[0] == draws else x.expand(draws, -1) for x in rows], 1)
 
 
 def split(rows: Tensor, layout: Sequence[Axes]) -> list[Tensor]:

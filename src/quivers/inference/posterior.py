@@ -329,12 +329,15 @@ class TorchPosterior(Posterior):
 
     def _evaluate(self, positions: np.ndarray, learnt_from: int) -> tuple[np.ndarray, np.ndarray]:
         """The last piece gives the gradient in the positions, and autograd adds what comes by way of any calls."""
-        leaf = torch.tensor(positions, dtype=torch.float64, requires_grad=self._density.calls_read_positions)
+        leaf = torch.from_numpy(np.array(positions, float)).requires_grad_(self._density.calls_read_positions)
         rows, outputs = self._density.with_gradient([leaf, *self._params()])
-        own, weight = outputs[:, : 1 + self.dimension].numpy(force=True), -1 / learnt_from if learnt_from else 1.0
+        own, weight = outputs.numpy(force=True), -1 / learnt_from if learnt_from else 1.0
         if rows.requires_grad and (learnt_from or leaf.requires_grad):
-            rows.backward(weight * outputs[:, 1:], inputs=None if learnt_from else [leaf])
-        return own[:, 0], own[:, 1:] if leaf.grad is None else leaf.grad.numpy() / weight
+            # Given an adjoint, `backward` would take a second to import SymPy.
+            (rows * torch.from_numpy(weight * own[:, 1:]).to(rows.device)).sum().backward(
+                inputs=None if learnt_from else [leaf]
+            )
+        return own[:, 0], own[:, 1 : 1 + self.dimension] if leaf.grad is None else leaf.grad.numpy() / weight
 
     def _params(self, params: Params | None = None) -> list[Tensor]:
         return [*(params or self.binding.param_values()).values()] if self.training else []

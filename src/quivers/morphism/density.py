@@ -17,7 +17,7 @@ from torch import Tensor
 from quivers import ir
 from quivers.backends.native.expansions import vectorise_powers
 from quivers.backends.torch_function import TorchFunction
-from quivers.backends.torch_routines import NativeCall, Routine, RowFunction, joined, split
+from quivers.backends.torch_routines import NativeCall, Routine, RowFunction, joined
 from quivers.ir import Array, Node, graph
 from quivers.ir.functions import where
 from quivers.ir.gradient import find_guards, gradient
@@ -37,7 +37,8 @@ class _Call:
     host: Host
     operands: tuple[Array, ...]
     routine: Routine | None
-    # Which of the arrays in a row that reads.
+    sizes: list[int]
+    # The parts of a row that it reads: 0 is the position, and then come each param and each result.
     reads: tuple[int, ...]
     batched: BatchedCall
 
@@ -50,7 +51,7 @@ class Pieces:
 
     def __init__(self, target: Target, natively: bool) -> None:
         roots, self.unsummed = [target.log_density, target.holds], target.unsummed
-        self.inputs = [*target.coordinates, *target.params]
+        self.inputs, self._num_coordinates = [*target.coordinates, *target.params], len(target.coordinates)
         moving, results = {array.node for array in self.inputs}, dict[Node, Node]()
         self.calls: list[_Call] = []
         for node in graph.walk(roots, lambda node: node.free):
@@ -59,8 +60,7 @@ class Pieces:
                 self.calls.append(self._call(host, replace_calls(node.args, results)))
                 results[node] = ir.variable(ir.fresh_name("result"), node.axes)
                 self.inputs.append(Array(results[node], host.result_axes))
-        self.num_coordinates = len(target.coordinates)
-        self.calls_read_positions = any(at < self.num_coordinates for call in self.calls for at in call.reads)
+        self.calls_read_positions = any(0 in call.reads for call in self.calls)
         density, holds = replace_calls(roots, results)
         # One solve gives a differential equation's value and gradient only if one function holds both.
         self.are_native = natively or any(node.op == "ode" for node in graph.walk(roots, lambda node: node.free))
@@ -76,9 +76,10 @@ class Pieces:
         operands = tuple(map(Array, args, host.operand_axes))
         varying = tuple(array for array in operands if array.node.free)
         names = frozenset().union(*(array.node.free for array in varying))
-        reads = tuple(at for at, array in enumerate(self.inputs) if array.node.free <= names)
-        inputs = tuple(self.inputs[at] for at in reads)
-        return _Call(host, operands, None if inputs == varying else Routine(inputs, varying), reads, BatchedCall(host))
+        parts = [self.inputs[: self._num_coordinates], *([array] for array in self.inputs[self._num_coordinates :])]
+        reads = tuple(at for at, part in enumerate(parts) if any(array.node.free <= names for array in part))
+        routine = Routine(tuple(array for at in reads for array in parts[at]), varying) if varying else None
+        return _Call(host, operands, routine, [ir.count(array.axes) for array in varying], reads, BatchedCall(host))
 
 
 class Density:
@@ -91,7 +92,7 @@ class Density:
         self.device = torch.device("cpu") if self._pieces.are_native else binding.device
         self.calls_read_positions = self._pieces.calls_read_positions
         self._fixed = [
-            {array: self._evaluator.array(array) for array in call.operands if not array.node.free}
+            [None if array.node.free else self._evaluator.array(array) for array in call.operands]
             for call in self._pieces.calls
         ]
 
@@ -127,20 +128,15 @@ class Density:
 
     def _rows(self, parts: Sequence[Tensor]) -> Tensor:
         parts = [x.to(self.device) for x in parts]
-        if not self._pieces.calls:
-            return joined(parts)
-        (positions, *params), coordinates = parts, self._pieces.inputs[: self._pieces.num_coordinates]
-        arrays = [*split(positions, [array.axes for array in coordinates]), *params]
-        for call, fixed in zip(self._pieces.calls, self._fixed, strict=True):
-            varying = [arrays[at] for at in call.reads]
-            if call.routine:
-                rows = _Piece.apply(self.bind, call.routine, joined(varying))
-                varying = split(rows, [array.axes for array in call.routine.outputs])
-            waiting = iter(varying)
-            operands = [fixed[array] if array in fixed else next(waiting) for array in call.operands]
-            with self._evaluator.hosting():
-                arrays.append(call.batched(operands).to(self.device))
-        return joined([positions, *arrays[len(coordinates) :]])
+        with self._evaluator.hosting():
+            for call, fixed in zip(self._pieces.calls, self._fixed, strict=True):
+                operands = [x for x in fixed if x is not None]
+                if call.routine:
+                    rows = _Piece.apply(self.bind, call.routine, joined([parts[at] for at in call.reads]))
+                    varying = iter(rows.split(call.sizes, 1) if len(call.sizes) > 1 else [rows])
+                    operands = [next(varying) if x is None else x for x in fixed]
+                parts.append(call.batched(operands).to(self.device))
+        return joined(parts)
 
 
 class _Piece(torch.autograd.Function):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import threading
 import warnings
 from collections import Counter
@@ -47,12 +46,22 @@ class HostFunction:
     def __call__(self, *operands: Tensor) -> Tensor:
         module = self.module
         home = operands[0].device if operands else None
-        weights = () if module is None else itertools.chain(module.parameters(), module.buffers())
-        if (weight := next((each for each in weights if each.is_floating_point()), None)) is not None:
+        weight = None if module is None else _first_float(module, "_parameters")
+        weight = _first_float(module, "_buffers") if module is not None and weight is None else weight
+        if weight is not None:
             operands = tuple(x.to(weight.dtype).to(weight.device) for x in operands)
         with nullcontext() if module is None or _keeps_mode() else evaluating(module):
             result = self.function(*operands)
         return in_float64(result if isinstance(result, Tensor) else torch.as_tensor(result, dtype=torch.float64), home)
+
+
+def _first_float(module: Module, table: str) -> Tensor | None:
+    """In the order of `module.parameters()`, which takes as long as a small layer does."""
+    for tensor in getattr(module, table).values():
+        if tensor is not None and tensor.is_floating_point():
+            return tensor
+    found = (_first_float(part, table) for part in module._modules.values() if part is not None)
+    return next((tensor for tensor in found if tensor is not None), None)
 
 
 class BatchedCall:
@@ -62,27 +71,30 @@ class BatchedCall:
     """
 
     def __init__(self, host: Host) -> None:
-        self._function, self._shape = host.function, shape(host.result_axes)
+        self._function, self._shapes = host.function, [shape(axes) for axes in host.operand_axes]
         # Unknown until it has been tried.
         self._can_map: bool | None = None if isinstance(host.function, HostFunction) else False
 
     def __call__(self, operands: Sequence[Tensor]) -> Tensor:
-        """The operands and the result have a leading dimension of draws, which is 1 where they share a value."""
-        if self._can_map is not False and any(len(x) > 1 for x in operands) and not self._sees_each_draw():
+        """A row for each draw. Each operand has a leading dimension of draws, which is 1 where they share it."""
+        pairs, draws = [*zip(operands, self._shapes, strict=True)], max((x.shape[0] for x in operands), default=1)
+        if draws == 1:
+            return self._function(*(x.reshape(sizes).clone() for x, sizes in pairs)).double().reshape(1, -1)
+        operands = [x.reshape(x.shape[0], *sizes) for x, sizes in pairs]
+        if self._can_map is not False and not self._sees_each_draw():
             try:
                 # Where `vmap` would loop by itself, it warns.
                 with nullcontext() if self._can_map else warnings.catch_warnings(action="error"):
                     results, self._can_map = self._mapped(operands), True
-                return results.reshape(len(results), *self._shape)
+                return results.reshape(draws, -1)
             except Exception:
                 self._can_map = False
-        results = call_each(self._function, operands)
-        return results.reshape(len(results), *self._shape)
+        return call_each(self._function, operands).reshape(draws, -1)
 
     def _mapped(self, operands: Sequence[Tensor]) -> Tensor:
-        dimensions = tuple(0 if len(x) > 1 else None for x in operands)
+        dimensions = tuple(0 if x.shape[0] > 1 else None for x in operands)
         mapped = torch.vmap(self._function, dimensions, randomness="different")
-        return mapped(*((x if len(x) > 1 else x[0]).clone() for x in operands))
+        return mapped(*((x if x.shape[0] > 1 else x[0]).clone() for x in operands))
 
     def _sees_each_draw(self) -> bool:
         """Hooks do, and so do the running statistics of a module that is training."""

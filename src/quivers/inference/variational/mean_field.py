@@ -118,6 +118,64 @@ def _descend(point: np.ndarray, adam: np.ndarray, in_moments: np.ndarray, gradie
 _descend_natively = on_arrays(_descend)
 
 
+def adam_steps_by_autograd(
+    density: Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]],
+    random: np.random.Generator,
+    particles: int,
+    units: np.ndarray,
+    adam: FlatAdam,
+    losses: np.ndarray,
+) -> bool:
+    """The same for a density that reads the tensors after the moments, and leaves their gradients in them.
+
+    It says whether it stopped at a density that is not finite. It also stops if a tensor gets no gradient.
+    """
+    _, *tensors = adam.tensors
+    moments, weights = adam.point[: 2 * len(units)].reshape(2, len(units)), adam.point[2 * len(units) :]
+    for step in range(len(losses)):
+        noise = draw_noise(random, particles, len(units))
+        positions, scales = reparameterise(moments, units, noise)
+        for tensor in tensors:
+            tensor.grad = None
+        values, gradients = density(positions)
+        of_weights = [tensor.grad.numpy() for tensor in tensors if tensor.grad is not None]
+        if len(of_weights) < len(tensors):
+            return False
+        # A module may change its own weights, and rounds them to its own precision.
+        arrays = [tensor.detach().numpy() for tensor in tensors]
+        np.concatenate([np.empty(0), *arrays], None, weights)
+        of_all = np.concatenate([moments, *of_weights], None)
+        losses[step] = _adam_step(units, noise, scales, values, gradients, of_all, adam.point, adam.records)
+        if math.isnan(losses[step]):
+            return True
+        adam.steps, start = adam.steps + 1, 0
+        for array in arrays:
+            array[...] = weights[start : (start := start + array.size)].reshape(array.shape)
+    return False
+
+
+@on_arrays
+def _adam_step(
+    units: np.ndarray,
+    noise: np.ndarray,
+    scales: np.ndarray,
+    values: np.ndarray,
+    gradients: np.ndarray,
+    of_point: np.ndarray,
+    point: np.ndarray,
+    adam: np.ndarray,
+) -> float:
+    """The loss, or NaN if no step can be taken. It fills in the moments' part of `of_point`."""
+    loss, in_moments = loss_and_gradient(units, noise, scales, values, gradients)
+    for i in range(in_moments.size):
+        of_point[i] = in_moments.flat[i]
+    if not math.isfinite(loss + of_point.sum()):
+        return math.nan
+    for i in range(len(point)):
+        point[i] = _adam_update(point[i], of_point[i], adam[i])
+    return loss
+
+
 @register_jitable
 def _adam_update(value: float, gradient: float, a: np.record) -> float:
     gradient += a.coupled_decay * value
@@ -134,7 +192,7 @@ class FlatAdam:
     """The tensors end to end in `point`, and a record for each element. Those that Adam does not move have lr 0."""
 
     def __init__(self, optim: torch.optim.Optimizer, tensors: Sequence[Tensor]) -> None:
-        self.point = flatten(tensors)
+        self.tensors, self.point = tensors, flatten(tensors)
         self.records = np.zeros(len(self.point), _RECORD)
         self.records["eps"] = 1.0
         self.steps = 0
@@ -157,13 +215,13 @@ class FlatAdam:
                 self.records[name][part] = state[name].numpy().ravel()
 
     @staticmethod
-    def suits(optim: torch.optim.Optimizer, tensors: Sequence[Tensor]) -> bool:
+    def suits(optim: torch.optim.Optimizer, tensors: Sequence[Tensor], *other_types: torch.dtype) -> bool:
         """Subclasses and hooks may do anything at a step, so they get real ones."""
         return (
             type(optim) in (torch.optim.Adam, torch.optim.AdamW)
             and not (optim._optimizer_step_pre_hooks or optim._optimizer_step_post_hooks)
             and not any(group["maximize"] for group in optim.param_groups)
-            and all(tensor.dtype == torch.float64 and tensor.is_cpu for tensor in tensors)
+            and all(tensor.dtype in (torch.float64, *other_types) and tensor.is_cpu for tensor in tensors)
         )
 
     @contextmanager

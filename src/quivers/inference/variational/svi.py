@@ -24,7 +24,7 @@ from quivers.inference.posterior import NativePosterior, check_backend
 from quivers.inference.variational.diagnosis import FEWEST_DRAWS, Diagnosis
 from quivers.inference.variational.estimator import ELBO, ImportanceWeightedELBO, LossEstimator
 from quivers.inference.variational.guides import AutoDelta, AutoGuide, AutoNormalGuide, CustomGuide, latent_labels
-from quivers.inference.variational.mean_field import FlatAdam, adam_steps, adam_steps_on_threads
+from quivers.inference.variational.mean_field import FlatAdam, adam_steps, adam_steps_by_autograd, adam_steps_on_threads
 from quivers.inference.variational.minibatch import Minibatch
 from quivers.morphism import Binding, Morphism
 from quivers.results.draws import Draws
@@ -39,6 +39,8 @@ _STRAIGHT = 0.75
 _REDRAWS = 20
 # The operations that would take about as long as a step of a torch optimiser.
 _STEP_OVERHEAD = 5e5
+# With more weights than this, torch's own Adam is quicker than ours.
+_FEW_WEIGHTS = 10_000
 _WORTH_THREADS = 4 * WORK_PER_THREAD
 
 
@@ -252,8 +254,10 @@ class SVI:
         posterior = estimator.posterior
         if not (estimator.is_mean_field and isinstance(guide, AutoNormalGuide)):
             return 0
+        if not isinstance(posterior, NativePosterior):
+            return self._steps_by_autograd(guide, losses)
         tensors = [guide.moments, *(param.tensor for param in posterior.binding.model.params)]
-        if not isinstance(posterior, NativePosterior) or not FlatAdam.suits(self.optim, tensors):
+        if not FlatAdam.suits(self.optim, tensors):
             return 0
         adam, function, units = FlatAdam(self.optim, tensors), posterior.function, guide.arrays()[1]
         particles = estimator.particles
@@ -273,6 +277,24 @@ class SVI:
                     _warn_of_zero_density()
                     break
         return adam.steps
+
+    def _steps_by_autograd(self, guide: AutoNormalGuide, losses: np.ndarray) -> int:
+        """Around a small network, a step of torch's optimiser would take longer than the network does."""
+        estimator = self._started()
+        weights = [tensor for tensor in self._trained() if tensor.grad is not None and tensor is not guide.moments]
+        tensors = [guide.moments, *weights]
+        is_small = len(losses) > 1 and sum(tensor.numel() for tensor in tensors) <= _FEW_WEIGHTS
+        if not (is_small and FlatAdam.suits(self.optim, tensors, torch.float32)):
+            return 0
+        adam, density = FlatAdam(self.optim, tensors), partial(estimator.posterior.evaluate, learn=True)
+        units = guide.arrays()[1].astype(float)
+        with adam.lent(), np.errstate(all="ignore"):
+            if adam_steps_by_autograd(density, self._random, estimator.particles, units, adam, losses):
+                _warn_of_zero_density()
+        return adam.steps
+
+    def _trained(self) -> list[Tensor]:
+        return [tensor for group in self.optim.param_groups for tensor in group["params"]]
 
     def _start(self, binding: Binding) -> None:
         groups = {id(tensor): group for group in self.optim.param_groups for tensor in group["params"]}
@@ -302,6 +324,9 @@ class SVI:
         """Estimate the loss, and leave its gradient in each parameter's `grad`."""
         estimator = self._started()
         for _ in range(_REDRAWS):
+            # The optimiser may hold the weights of a module that only a plain function calls.
+            for tensor in self._trained() if estimator.backend == "torch" else ():
+                tensor.grad = None
             if not math.isnan(loss := estimator.loss(self._random)):
                 return loss
             estimator.check_supports()
