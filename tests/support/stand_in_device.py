@@ -24,16 +24,16 @@ def _wrapped(x):
 class OnDevice(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl
 
-    def __new__(cls, inner):
-        self = cls._make_wrapper_subclass(cls, inner.shape, inner.stride(), dtype=inner.dtype, device=DEVICE)
-        self.inner = inner
+    def __new__(cls, held):
+        self = cls._make_wrapper_subclass(cls, held.shape, held.stride(), dtype=held.dtype, device=DEVICE)
+        self.held = held
         return self
 
     @classmethod
     def __torch_dispatch__(cls, function, types, args=(), kwargs=None):
         def plain(x):
             if isinstance(x, OnDevice):
-                return x.inner
+                return x.held
             if isinstance(x, torch.Tensor) and x.ndim and function not in MAY_MIX:
                 raise RuntimeError(f"Expected all tensors to be on the same device in {function}")
             return torch.device("cpu") if isinstance(x, torch.device) else x
@@ -49,10 +49,10 @@ class OnDevice(torch.Tensor):
     def numpy(self, force=False):
         if not force:
             raise TypeError("can't convert standin:0 device type tensor to numpy")
-        return self.inner.clone().numpy()
+        return self.held.clone().numpy()
 
     def tolist(self):
-        return self.inner.tolist()
+        return self.held.tolist()
 
 
 def _factory(function):
@@ -60,7 +60,7 @@ def _factory(function):
 
 
 def _copy(source, target, non_blocking=False):
-    getattr(target, "inner", target).copy_(getattr(source, "inner", source))
+    getattr(target, "held", target).copy_(getattr(source, "held", source))
     return target
 
 
