@@ -44,6 +44,7 @@ nav:
       - calibration.md
       - long-runs.md
       - parallel.md
+      - gpu.md
       - sampler.md
   - changepoints.md
   - gallery/README.md

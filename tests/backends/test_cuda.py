@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import quivers
+from quivers.backends import torch_cuda
 from quivers.inference import Draws, Predictive
 from quivers.inference.posterior import Posterior
 
@@ -61,3 +62,46 @@ def test_an_exact_zero_leaves_the_gradient_finite():
     a = torch.zeros((), dtype=torch.float64, device="cuda", requires_grad=True)
     morphism.log_joint(None, on_gpu({"x": [0.0, 4.0], "y": [0.0, 3.0]}) | {"a": a}).backward()
     assert_close(a.grad.cpu(), 1.0)
+
+
+CROSSED = """object N, P, I : FinSet; sample s <- HalfNormal(1); sample a : P <- Normal(0, s)
+sample b : I <- Normal(0, 1); observe y : N <- Bernoulli(logits=a[person] + b[item] + x)"""
+
+
+def crossed(rows=3000):
+    random = np.random.default_rng(0)
+    data = {"person": np.arange(rows) % 100, "item": random.integers(0, 20, rows), "x": random.normal(size=rows)}
+    return data | {"y": (random.logistic(size=rows) < data["x"] + np.sin(data["person"])).astype(float)}
+
+
+@pytest.mark.filterwarnings("error:`torch.compile` failed")
+@pytest.mark.parametrize("work_before_compiling", [np.inf, 0], ids=["captured", "compiled"])
+def test_a_long_run_keeps_its_gradient(work_before_compiling, monkeypatch):
+    monkeypatch.setattr(torch_cuda, "_ELEMENTS_BEFORE_COMPILING", work_before_compiling)
+    morphism, random = model(CROSSED), np.random.default_rng(0)
+    cpu, gpu = (Posterior.of(morphism.bind(None, each), "auto") for each in (crossed(), on_gpu(crossed())))
+    for rows in [4, 1] * 40:
+        positions = random.uniform(-1, 1, (rows, cpu.dimension))
+        for found, expected in zip(gpu.evaluate(positions), cpu.evaluate(positions), strict=True):
+            assert_close(found, expected)
+
+
+@pytest.mark.parametrize("method", ["nuts", "svi", "pathfinder"])
+@pytest.mark.filterwarnings("ignore::quivers.errors.ConvergenceWarning")
+def test_fit_on_a_device(method):
+    here, there = (quivers.fit(model(CROSSED), crossed(), method=method, device=each) for each in ("cpu", "cuda"))
+    assert there["s"].is_cuda and there.predict()["y"].is_cuda
+    assert abs(there["s"].mean().item() - here["s"].mean().item()) < here["s"].std().item()
+
+
+@pytest.mark.parametrize("home", ["cpu", "cuda"])
+def test_a_network_and_a_recurrence(home):
+    text = """object T : FinSet; sample a <- Normal(0, 1); let level : T = 0 then 0.5 * prev(level) + a * x
+let m : T = net(level); observe y : T <- Normal(m, 1)"""
+    net = torch.nn.Linear(40, 40).double().to(home)
+    morphism, data = model(text, net=net), {"x": np.linspace(-1, 1, 40), "y": np.zeros(40)}
+    cpu, gpu = (Posterior.of(morphism.bind(None, each), "auto") for each in (data, on_gpu(data)))
+    for positions in np.random.default_rng(0).normal(size=(40, 4, 1)):
+        for found, expected in zip(gpu.evaluate(positions), cpu.evaluate(positions), strict=True):
+            assert_close(found, expected)
+    assert_close(*(morphism.log_joint(None, each | {"a": 0.5}).cpu() for each in (on_gpu(data), data)))

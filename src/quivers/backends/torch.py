@@ -64,7 +64,7 @@ class Evaluator:
     ) -> list[Tensor]:
         values = self.run([array.node for array in arrays], variables or {}, in_part)
         full = [fill_out(value, array.node.axes, array.axes) for value, array in zip(values, arrays, strict=True)]
-        self._check_memory(max(map(Tensor.numel, full), default=0))
+        self.check_room(max(map(Tensor.numel, full), default=0))
         return full
 
     def run(self, roots: Sequence[Node], variables: Variables, in_part: bool = False) -> list[Tensor]:
@@ -90,7 +90,7 @@ class Evaluator:
     def _compute(self, instruction: Instruction, operands: list[Tensor], variables: Variables) -> Tensor:
         node = instruction.node
         if instruction.size > _SHORT:
-            self._check_memory(instruction.size * max(map(len, operands), default=1))
+            self.check_room(instruction.size * max(map(len, operands), default=1))
         if node.op == "variable":
             return variables[node.attr]
         if instruction.row:
@@ -104,7 +104,8 @@ class Evaluator:
         result = guarded(node.op, *operands) if instruction.needs_guard else rule.function(*operands)
         return Difference.apply(result) if instruction.cancels else result
 
-    def _check_memory(self, elements: int) -> None:
+    def check_room(self, elements: int) -> None:
+        """For an array of this size, and those that computing it takes."""
         if elements > FEW_VALUES and self.device.type == "cpu":
             check_memory(_TEMPORARIES * elements, f"an array of {elements:,} values")
 

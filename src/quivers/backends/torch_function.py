@@ -57,7 +57,7 @@ class TorchFunction:
     def __init__(self, routine: Routine, evaluator: Evaluator) -> None:
         self.device, lowering = evaluator.device, _Lowering(routine, evaluator)
         self._rows, self._result = lowering.rows, lowering.result
-        self._native_calls = lowering.native_calls
+        self._native_calls, self._check_room = lowering.native_calls, evaluator.check_room
         calls = sorted(lowering.needed_calls(), key=lambda call: call.stage)
         self.largest = max((call.size for call in calls), default=1)
         self.stages = []
@@ -73,6 +73,7 @@ class TorchFunction:
         return sum(call.failed_solves for call in self._native_calls)
 
     def __call__(self, rows: Tensor) -> Tensor:
+        self._check_room(self.largest * len(rows))
         values = {self._rows: rows.detach().to(self.device)}
         for stage, run in self.stages:
             values.update(zip(stage.outputs, run(*[values[each] for each in stage.inputs]), strict=True))
