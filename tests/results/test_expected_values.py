@@ -78,7 +78,6 @@ WITH_OPTIONS = {
     "y : Row <- HalfStudentT(df=4, scale=x)": lambda x: between(stats.t(4, 0, x), 0),
     "y : Row <- Normal(x, 2) [low=0, high=3]": lambda x: between(stats.norm(x, 2), 0, 3),
     "y : Row <- Normal(x, 0.1) [low=9]": lambda x: stats.truncnorm((9 - x) / 0.1, np.inf, x, 0.1).mean(),
-    "y : Row <- StudentT(2.5, 1e6 * x, 3) [low=0]": lambda x: 1e6 * x,
     "y : Row <- Cauchy(x, 2) [low=-1, high=30]": lambda x: between(stats.cauchy(x, 2), -1, 30),
     "y : Row <- Laplace(x, 2) [high=2]": lambda x: between(stats.laplace(x, 2), high=2),
     "y : Row <- Gamma(x, 2) [high=3, zero_inflated=0.2]": lambda x: 0.8 * between(stats.gamma(x, scale=0.5), 0, 3),
@@ -92,13 +91,23 @@ WITH_OPTIONS = {
     ),
     "y : Row <- ZeroInflatedPoisson(x, 0.3)": lambda x: 0.7 * x,
     "y : Row <- ZeroInflatedPoisson(x, 0.3) [low=2, high=4]": lambda x: between(stats.poisson(x), 2, 4),
+    "y : Row <- StudentT(0.5 + x, 1, 2) [low=0, high=9]": lambda x: between(stats.t(0.5 + x, 1, 2), 0, 9),
+    "y : Row <- StudentT(3, x, 2) [high=1]": lambda x: between(stats.t(3, x, 2), high=1),
+    "y : Row <- Logistic(1e6 * x, 3) [low=0]": lambda x: 1e6 * x,
+    "y : Row <- Exponential(x) [low=1, high=2]": lambda x: between(stats.expon(0, 1 / x), 1, 2),
+    "y : Row <- Weibull(2, x) [low=1]": lambda x: between(stats.weibull_min(x, scale=2), 1),
+    "y : Row <- Binomial(9, x / 3) [low=2, high=7]": lambda x: between(stats.binom(9, x / 3), 2, 7),
+    "y : Row <- Geometric(x / 3) [high=4]": lambda x: between(stats.nbinom(1, x / 3), 0, 4),
+    "y : Row <- BetaBinomial(x / 4, 0.3, 90) [low=3]": lambda x: between(stats.betabinom(90, x / 4, 0.3), 3),
+    "log(y) : Row <- Normal(x, 0.5) [high=4]": lambda x: between(stats.lognorm(0.5, scale=math.exp(x)), 0, 4),
+    "sqrt(y) : Row <- Normal(x, 0.2)": lambda x: between(stats.norm(x, 0.2), 0, of=np.square),
     "log(y) : Row <- Normal(x, 0.5)": lambda x: math.exp(x + 0.125),
     "log1p(y) : Row <- Normal(x, 0.5)": lambda x: math.expm1(x + 0.125),
     "logit(y) : Row <- Normal(x, 2)": lambda x: between(stats.norm(x, 2), of=special.expit),
     "sqrt(y) : Row <- Gamma(x, 2)": lambda x: stats.gamma(x, scale=0.5).moment(2),
     "y : Row <- Kumaraswamy(x, 3)": lambda x: 3 * special.beta(1 + 1 / x, 3),
     "y : Row <- TwoBumps(x)": lambda x: x + 6.3,
-    "y : Row <- Unscaled(20 * x)": lambda x: 20 * x,
+    "y : Row <- Unscaled(900 * x - 359)": lambda x: 900 * x - 359,
 }
 
 
@@ -133,8 +142,8 @@ def test_categories_give_probabilities():
 def test_mixtures_are_summed_out():
     mixture = """marginalize z : K <- Categorical(logits=x * K) [over=Row]
         marginalize on <- Bernoulli(0.2 * (z + 1)) [over=Row]
-            observe y : Row <- Gamma(1 + z + on, 2) [high=3]"""
-    parts = np.array([between(stats.gamma(1 + k, scale=0.5), 0, 3) for k in range(4)])
+            observe y : Row <- Weibull(2, 1 + z + on) [high=3]"""
+    parts = np.array([between(stats.weibull_min(1 + k, scale=2), 0, 3) for k in range(4)])
     on = 0.2 * np.arange(1, 4)
     truth = special.softmax(X[:, None] * np.arange(3), 1) @ ((1 - on) * parts[:3] + on * parts[1:])
     assert expected(mixture) == pytest.approx(truth, rel=1e-6)

@@ -203,6 +203,8 @@ def test_the_commands(tmp_path, monkeypatch):
     assert (tmp_path / "arm.svg").exists()
     line = run("predict", path, rows, "--without", "g", "--expected").stdout.splitlines()[1].split(",")
     assert float(line[3]) == pytest.approx(chance(result, 1.5, "b", 0, True).mean())
+    lines = run("predict", path, rows, "--without", "g", "--expected", "--draws", 20).stdout.splitlines()[1:]
+    assert [float(each.split(",")[-1]) for each in lines] == pytest.approx(chance(result, 1.5, "b", 0, True)[:, 0])
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     assert "need Matplotlib" in run("fit", "coal", rows, "--plot", tmp_path / "fit.png").stderr
 

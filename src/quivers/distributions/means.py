@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
+from numpy.polynomial.hermite_e import hermegauss
 from torch import Tensor
 
 from quivers.distributions import categorical, continuous, discrete, icar, kronecker, multivariate, skewed
@@ -15,11 +17,12 @@ from quivers.distributions.family import Family
 from quivers.distributions.transformed import Transformed
 from quivers.distributions.zero_sum import GivenZeroSum
 from quivers.ir import Node, Operand, apply, const, lift, total, variable
-from quivers.ir.functions import exp, expm1, floor, is_finite, lgamma, log, logit, polynomial, sqrt, where
+from quivers.ir.functions import exp, expm1, floor, is_finite, lgamma, log, logit, polynomial, sqrt, weigh, where
 
 _EULER = 0.5772156649015329
 # (Γ(1 − ξ) − 1) / ξ in powers of ξ.
 _GAMMA_SERIES = (_EULER, 0.9890559953279725, 0.9074790760808863, 0.9817280868344002)
+_HERMITE_POINTS = (24, 40)
 _HALF_NORMAL = math.sqrt(2 / math.pi)
 
 
@@ -103,13 +106,30 @@ MEANS: dict[type[Family], Callable[[Any], Operand]] = {
 }
 
 
+def _one_more_failure(failures: Operand, logits: Node) -> Family:
+    return discrete.NegativeBinomial({"total_count": lift(failures) + 1.0, "logits": logits})
+
+
+# The family whose density is in proportion to x f(x). That of a count is for x − 1.
+_SIZE_BIASED: dict[type[Family], Callable[[Any], Family]] = {
+    continuous.LogNormal: lambda f: continuous.LogNormal({"loc": f.loc + f.scale * f.scale, "scale": f.scale}),
+    continuous.Exponential: lambda f: continuous.Gamma({"concentration": const(2.0), "rate": f.rate}),
+    continuous.Gamma: lambda f: continuous.Gamma({"concentration": f.concentration + 1.0, "rate": f.rate}),
+    discrete.Poisson: lambda f: f,
+    discrete.ZeroInflatedPoisson: lambda f: discrete.Poisson(f.arguments),
+    discrete.Binomial: lambda f: discrete.Binomial({**f.arguments, "total_count": f.total_count - 1.0}),
+    discrete.Geometric: lambda f: _one_more_failure(1.0, -logit(f.chance)),
+    discrete.NegativeBinomial: lambda f: _one_more_failure(f.failures, logit(f.chance)),
+}
+
+
 def closed_mean(distribution: Distribution) -> Node | None:
     """Of a distribution without extra zeros. None if it has no closed form."""
     family, low, high = distribution.family, distribution.low, distribution.high
     if isinstance(family, Transformed):
         y = variable("y")
-        if isinstance(family.base, continuous.Normal) and family.forward(y) is log(y) and not distribution.bounds:
-            return lift(MEANS[continuous.LogNormal](family.base))
+        if isinstance(family.base, continuous.Normal) and family.forward(y) is log(y):
+            return closed_mean(replace(distribution, family=continuous.LogNormal(family.base.arguments)))
         return None
     rule = next((MEANS[kind] for kind in type(family).__mro__ if kind in MEANS), None)
     if rule is None or distribution.ordered:
@@ -120,22 +140,45 @@ def closed_mean(distribution: Distribution) -> Node | None:
     if not distribution.bounds:
         return whole
     if isinstance(family, continuous.Normal):
-        return _truncated_normal(distribution, whole, family.scale)
+        return _truncated(distribution, family.loc, lambda gap: family.scale * family.scale)
+    if isinstance(family, continuous.StudentT) and not family.df.is_const(1):
+        df, scale = family.df, family.scale
+        mean = _truncated(distribution, family.loc, lambda gap: (df * scale * scale + gap * gap) / (df - 1.0))
+        kept = family.interval((), low, high)
+        return _if((df > 1.0) | is_finite(kept.high - kept.low), mean)
     if isinstance(family, discrete.Count) and high is None and low is not None and low.is_const(1):
         return whole / exp(family.log_mass(const(0.0), None))
-    if isinstance(family, discrete.ZeroInflatedPoisson):
-        # Only the Poisson part adds to the sum, and k P(k) is the rate times P(k − 1).
-        start = None if low is None else -floor(-low) - 1.0
-        shifted = (None if end is None else end - 1.0 for end in (start, high))
-        return whole * exp(discrete.Poisson(family.arguments).log_mass(*shifted) - family.log_mass(start, high))
+    if type(family) in _SIZE_BIASED:
+        start = -floor(-low) - 1.0 if low is not None and family.discrete else low
+        shifted = (None if end is None else end - float(family.discrete) for end in (start, high))
+        return weigh(whole, exp(_SIZE_BIASED[type(family)](family).log_mass(*shifted) - family.log_mass(start, high)))
     return None
 
 
-def _truncated_normal(distribution: Distribution, mean: Node, scale: Node) -> Node:
+def _truncated(distribution: Distribution, loc: Node, factor: Callable[[Node], Node]) -> Node:
+    """Where (x − loc) f(x) is minus the derivative of factor(x − loc) f(x)."""
+    mean = loc
     for bound, sign in ((distribution.low, 1.0), (distribution.high, -1.0)):
         if bound is not None:
-            mean += where(is_finite(bound), sign * scale * scale * exp(distribution.log_component_density(bound)), 0.0)
+            pull = factor(bound - loc) * exp(distribution.log_component_density(bound))
+            mean += where(is_finite(bound), sign * pull, 0.0)
     return mean
+
+
+def normal_expectation(function: Callable[[Tensor], Tensor], like: Tensor) -> Tensor:
+    """Of a function of a standard normal, for each element. NaN unless two of Gauss's rules agree.
+
+    The function takes points of shape (points,), and gives (elements, points).
+    """
+    estimates = []
+    for count in _HERMITE_POINTS:
+        points, weights = (torch.from_numpy(each).to(like) for each in hermegauss(count))
+        matters = weights > 1e-16
+        values, weights = function(points[matters]), weights[matters] / weights.sum()
+        estimates.append(values @ weights)
+    return torch.where(
+        (estimates[0] - estimates[1]).abs() < _TOLERANCE * (values.abs() @ weights), estimates[1], math.nan
+    )
 
 
 # At points of shape (elements, points), for the elements whose numbers are given first.
@@ -145,12 +188,13 @@ LogDensity = Callable[[Tensor, Tensor], Tensor]
 _FARTHEST = 1e60
 _ZOOMS, _HALVINGS, _REACH = 40, 9, 10.0
 _TOLERANCE, _FEWEST_TERMS, _MOST_TERMS, _BLOCK = 1e-7, 2**10, 2**22, 2**17
+ELEMENTS_AT_ONCE = _BLOCK // 32
 
 
-def numerical_mean(log_density: LogDensity, low: Tensor, high: Tensor, is_discrete: bool) -> Tensor:
-    """For each element, from its density alone, which need not be normalised. NaN where there is none."""
+def numerical_mean(log_density: LogDensity, low: Tensor, high: Tensor, is_discrete: bool, rows: Tensor) -> Tensor:
+    """For the elements `rows`, from their density alone, which need not be normalised. NaN where there is none."""
     integrand = (_Series if is_discrete else _Integral)(log_density, low[:, None], high[:, None])
-    return torch.cat([integrand.mean(rows) for rows in torch.arange(len(low), device=low.device).split(_BLOCK // 32)])
+    return torch.cat([integrand.mean(some) for some in rows.split(ELEMENTS_AT_ONCE)])
 
 
 class _Integral:

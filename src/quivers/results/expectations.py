@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -11,7 +13,9 @@ from torch import Tensor
 from quivers import ir
 from quivers.backends.torch import Evaluator
 from quivers.distributions import Distribution
-from quivers.distributions.means import closed_mean, numerical_mean
+from quivers.distributions.continuous import Normal
+from quivers.distributions.means import ELEMENTS_AT_ONCE, closed_mean, normal_expectation, numerical_mean
+from quivers.distributions.transformed import Transformed
 from quivers.errors import InferenceError
 from quivers.ir import Array, Axis, Node, graph
 from quivers.ir.functions import exp, weigh
@@ -40,13 +44,21 @@ class Integral:
         interval, plain = general.family.interval((), general.low, general.high), Evaluator(device=evaluator.device)
         low, high = (x.expand(like.numel()) for x in plain.run([interval.low, interval.high], flat))
 
-        def log_density(rows: Tensor, x: Tensor) -> Tensor:
-            points = (Axis(0, "points", 0, x.shape[1]),)
-            [node] = simplify([general.log_component_density(ir.variable("point#", points))])
+        def at(function: Callable[[Node], Node], rows: Tensor, x: Tensor) -> Tensor:
+            points = (Axis(0, "points", 0, x.shape[-1]),)
+            [node] = simplify([function(ir.variable("point#", points))])
             here = {name: values[rows] for name, values in flat.items()}
-            return plain.array(Array(node, points), {**here, "point#": x})
+            return plain.array(Array(node, points), {**here, "point#": x.expand(len(rows), -1)})
 
-        return numerical_mean(log_density, low, high, general.family.discrete).reshape(like.shape)
+        family, means = general.family, torch.full_like(low, math.nan)
+        if isinstance(family, Transformed) and isinstance(base := family.base, Normal) and not general.bounds:
+            # Far fewer points will do for the usual transform of a normal.
+            for rows in torch.arange(len(means), device=means.device).split(ELEMENTS_AT_ONCE):
+                value = partial(at, lambda z: family.inverse(base.loc + base.scale * z), rows)
+                means[rows] = normal_expectation(value, means)
+        if len(rows := means.isnan().nonzero()[:, 0]):
+            means[rows] = numerical_mean(partial(at, general.log_component_density), low, high, family.discrete, rows)
+        return means.reshape(like.shape)
 
 
 # By the name of the variable that each stands for.
