@@ -25,6 +25,7 @@ from quivers.results.ranges import narrow_ranges, uncrossed_cuts
 
 MAX_R_HAT, MIN_ESS_PER_CHAIN, MIN_BFMI = 1.01, 100, 0.3
 _FEWEST_DRAWS = 10
+_WORTH_THREADS = 5e5  # Values among all the draws.
 # Divergences are always reported. Above this share of the draws, a run does not count as converged.
 _MOST_DIVERGENT = 1e-3
 # A coordinate that keeps within so many neighbouring floats has not moved.
@@ -183,8 +184,9 @@ def examine(
         return findings
     names = list(draws.latents)
     screen = functools.partial(screened_mixing, most_r_hat=MAX_R_HAT, least_ess=findings.wanted_ess)
+    is_small = sum(values.numel() for values in draws.latents.values()) < _WORTH_THREADS
     with ThreadPoolExecutor(num_threads or usable_cores()) as threads:
-        r_hat, bulk, tail, size = np.hstack(list(threads.map(screen, draws.blocks(names))))
+        r_hat, bulk, tail, size = np.hstack(list((map if is_small else threads.map)(screen, draws.blocks(names))))
 
     def worst(values: np.ndarray, sign: float) -> Worst:
         """An element that is constant, like the diagonal of a correlation matrix, has no diagnostics."""

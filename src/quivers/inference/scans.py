@@ -254,7 +254,8 @@ def valley_between(posterior: Posterior, one: np.ndarray, other: np.ndarray) -> 
 def _is_turn(heights: np.ndarray) -> np.ndarray:
     """Where the line turns by more than rounding, or a ripple that is too shallow to matter, would explain."""
     with np.errstate(invalid="ignore", over="ignore"):
-        before, after = np.diff(heights, prepend=np.nan), np.diff(heights, append=np.nan)
+        steps = np.concatenate([[np.nan], heights[1:] - heights[:-1], [np.nan]])
+        before, after = steps[:-1], steps[1:]
         return (before * after < 0) & (np.abs(before - after) > _LEAST_TURN + 1e-6 * np.abs(heights))
 
 

@@ -59,7 +59,7 @@ _ROWS = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, *[ctypes.c_void_
 WORK_PER_CALL = 5e8
 _SUBROUTINE_RUNS = 100
 # A whole fit spends less time in a function of fewer operations than optimising it would take.
-_WORTH_OPTIMISING = 2000
+_WORTH_OPTIMISING = 100
 # And in one of more than this, so much that the time to compile it hardly matters.
 _WORTH_EVERY_PASS = 2.5e5
 # Optimising a function takes about as long as so many operations do.

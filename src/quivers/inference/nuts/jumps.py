@@ -91,6 +91,8 @@ def with_new_jumps(
     moves = np.concatenate([np.diff(each[:, rough], axis=0) for each in positions])
     slow = rough[np.square(moves).mean(axis=0) < _SLOW * steps_per_draw * _variance(positions, rough)]
     chosen = slow[np.argsort(-roughness[slow])][: _MOST_JUMPS - len(kept)]
+    if not len(chosen) and not len(kept):
+        return kept
     jumps: np.ndarray = np.zeros(len(kept) + len(chosen), NO_JUMPS.dtype)
     jumps[: len(kept)] = kept
     jumps["coordinate"][len(kept) :], jumps["attempts"][len(kept) :] = chosen, 1
@@ -100,4 +102,5 @@ def with_new_jumps(
 
 def _variance(positions: list[np.ndarray], coordinates: np.ndarray) -> np.ndarray:
     """Within a chain. The median keeps one that ranges far from outvoting the rest."""
-    return np.median([each[:, coordinates].var(axis=0) for each in positions], axis=0)
+    ordered = np.sort([each[:, coordinates].var(axis=0) for each in positions], axis=0)
+    return (ordered[(len(ordered) - 1) // 2] + ordered[len(ordered) // 2]) / 2
