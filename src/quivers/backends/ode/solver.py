@@ -387,7 +387,7 @@ def _rough_power(x: float, power: float) -> float:
     The next step waits for this, and `pow` took a tenth of a small system's time.
     """
     bits = np.float64(x).view(np.int64) - _BITS_OF_ONE
-    return np.int64(_BITS_OF_ONE + np.int64(power * bits)).view(np.float64)  # type: ignore[return-value]
+    return np.int64(_BITS_OF_ONE + np.int64(power * bits)).view(np.float64)
 
 
 @inlined
