@@ -38,7 +38,7 @@ STATISTICS = ("log_density", "acceptance", "diverging", "tree_depth", "num_steps
 _BLOCK_VALUES = 2**19
 # It sets the draws of the latents that are integrated out apart from all else that a seed decides.
 _NOISE_STREAM = 0x6E6F6973
-_TENSORS = ("latents", "params")
+_TENSORS, _ON_DEMAND = ("latents", "params"), ("samples", "indices", "_correlations")
 
 
 class UnknownName(InferenceError, KeyError):
@@ -362,7 +362,7 @@ class Draws(NamedDraws):
 
     def __getstate__(self) -> dict[str, Any]:
         """What is computed on demand is computed again. Between processes, each tensor would hold a file open."""
-        state = {name: value for name, value in vars(self).items() if name not in ("samples", "indices")}
+        state = {name: value for name, value in vars(self).items() if name not in _ON_DEMAND}
         return state | {part: {name: x.numpy(force=True) for name, x in state[part].items()} for part in _TENSORS}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
