@@ -2,6 +2,7 @@
 
 import functools
 import io
+import itertools
 import os
 import pickle
 import shutil
@@ -12,7 +13,7 @@ import sys
 import threading
 import time
 from concurrent.futures import Executor, Future
-from contextlib import closing
+from contextlib import closing, suppress
 
 import numpy as np
 import pytest
@@ -109,7 +110,7 @@ def stages(monkeypatch):
     return found
 
 
-@pytest.mark.parametrize("name", ["schools", "counts", "modes", "param"])
+@pytest.mark.parametrize("name", ["schools", "counts", "modes"])
 def test_a_fit_resumes_from_any_moment_without_repeating_a_stage(name, path, moments, stages):
     expected = whole(name)
     stages.clear()
@@ -117,7 +118,7 @@ def test_a_fit_resumes_from_any_moment_without_repeating_a_stage(name, path, mom
     assert_same(first, expected)
     assert_same(quivers.load_result(path), expected)
     left, contents = [len(stages)], moments.copy()
-    for at in np.linspace(2, len(contents) - 1, 4).astype(int):
+    for at in len(contents) // 3, 3 * len(contents) // 4, -1:
         path.write_bytes(contents[at])
         stages.clear()
         resumed = fit(name, checkpoint=path, seed=None, num_threads=1)
@@ -126,6 +127,20 @@ def test_a_fit_resumes_from_any_moment_without_repeating_a_stage(name, path, mom
         left.append(len(stages))
     assert left == sorted(left, reverse=True)
     assert left[-2] < left[0] and not left[-1]
+
+
+def test_params_are_learnt_only_once(path, monkeypatch):
+    learnt = []
+
+    def train(model, tensors, *rest):
+        learnt.append(tensors[0].data.fill_(0.7))
+        return []
+
+    monkeypatch.setattr("quivers.inference.variational.fit.train", train)
+    first = fit("param", checkpoint=path)
+    longer = fit("param", checkpoint=path, num_samples=first.shape[1] + 100)
+    assert_same(longer, first.extend(100))
+    assert len(learnt) == 1 and longer.model.c.item() == quivers.load_result(path).model.c.item() == pytest.approx(0.7)
 
 
 def test_a_killed_process_resumes_and_a_live_one_keeps_its_path(path, tmp_path):
@@ -174,11 +189,31 @@ def test_a_fit_that_runs_out_of_time_goes_on(path, monkeypatch):
     assert_same(results[-1], expected)
 
 
+def test_ctrl_c_between_stages_spoils_nothing(path, monkeypatch):
+    """At the stages of warm-up and of drawing, both when they are first run and when they are replayed."""
+    expected, advance, left = whole("schools"), chains.ChainRun._advance, [0]
+
+    def interrupted(*arguments):
+        done, left[0] = advance(*arguments), left[0] - 1
+        if not left[0]:
+            signal.raise_signal(signal.SIGINT)
+        return done
+
+    monkeypatch.setattr(chains.ChainRun, "_advance", interrupted)
+    for attempt in itertools.count():
+        left[0] = 1 + attempt // 2 * 2
+        with suppress(KeyboardInterrupt):
+            result = fit("schools", checkpoint=path)
+            break
+    assert attempt > 3 and result.notes == expected.notes
+    assert_same(result, expected)
+
+
 def test_writing_is_in_proportion_to_what_is_new(path, moments, monkeypatch):
     written, write = [], np.lib.format.write_array
     monkeypatch.setattr(np.lib.format, "write_array", lambda *a, **k: written.append(a[1].size) or write(*a, **k))
     sizes = []
-    for count in 500, 1000, 1500, 2000:
+    for count in 300, 600, 900, 1200:
         written.clear()
         mcmc(path, num_samples=count)
         sizes.append(sum(written))

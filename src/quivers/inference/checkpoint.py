@@ -148,6 +148,8 @@ class Checkpoint:
                 self._rebase()
         self._has_grown |= journal.has_grown or not journal.is_stopped
         self.leave_time()
+        if journal.is_stopped and not result.converged:
+            result.notes.append(f"Repeat the call to go on from the checkpoint {file.name}.")
         return result
 
     def leave_time(self) -> None:

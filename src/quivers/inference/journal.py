@@ -22,6 +22,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 import numpy as np
 
 if TYPE_CHECKING:
+    from quivers.inference.nuts.threads import Monitor
     from quivers.inference.posterior import Posterior
     from quivers.results.checkpoint_file import CheckpointFile
 
@@ -44,7 +45,9 @@ class Journal:
     def __init__(self, file: CheckpointFile, deadline: float) -> None:
         self.file, self.deadline = file, deadline
         self._recorded, self._taken = len(file.numbers("step")), 0
-        self._is_stopped, self._committed = False, time.monotonic()
+        self._was_stopped, self._committed = False, time.monotonic()
+        # Those of the runs of chains that are open. Ctrl-C may stop one between its stages.
+        self._monitors: set[Monitor] = set()
         # Whether the latest step was computed and recorded. What is written then is committed along with it.
         self.is_fresh = False
 
@@ -54,19 +57,27 @@ class Journal:
 
     @property
     def is_stopped(self) -> bool:
-        return self._is_stopped or time.monotonic() > self.deadline
+        return self._is_halted or time.monotonic() > self.deadline
+
+    @property
+    def _is_halted(self) -> bool:
+        return self._was_stopped or any(monitor.stop[0] for monitor in self._monitors)
 
     @property
     def has_grown(self) -> bool:
         return self._taken > self._recorded
 
-    def stop(self) -> None:
-        self._is_stopped = True
+    def watch(self, monitor: Monitor) -> None:
+        self._monitors.add(monitor)
+
+    def release(self, monitor: Monitor) -> None:
+        self._was_stopped = self._is_halted
+        self._monitors.discard(monitor)
 
     def step(self, posterior: Posterior, inputs: Any, compute: Callable[[], T], kinds: dict[str, type]) -> T:
         """What `compute` gives: numbers, text, arrays, containers of those, and records of these `kinds`."""
         key, self.is_fresh = _digest(inputs), False
-        if self.is_replaying and not self._is_stopped:
+        if self.is_replaying and not self._is_halted:
             if self.is_stopped or (record := self.file.read("step", self._taken))["key"] != key:
                 raise OutOfStep
             self._taken += 1
@@ -80,7 +91,7 @@ class Journal:
             with recording(None):
                 value = compute()
         except BaseException:
-            self.stop()
+            self._was_stopped = True
             raise
         finally:
             if self.is_stopped:

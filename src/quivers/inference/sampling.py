@@ -164,6 +164,13 @@ class PosteriorRun(ChainRun):
         engine = workers.engine(posterior, kernel, monitor)
         super().__init__(engine, monitor, starts, seed, num_warmup if posterior.dimension else 0, metric)
         self.warmup.plates = posterior.plates
+        if journal := active_journal():
+            journal.watch(monitor)
+
+    def __exit__(self, *error: object) -> None:
+        if journal := active_journal():
+            journal.release(self.monitor)
+        super().__exit__(*error)
 
     def draw(self, count: int) -> Chains:
         total = self.num_draws + count
@@ -227,13 +234,9 @@ class PosteriorRun(ChainRun):
 
         def compute() -> tuple[list[dict[str, Any]], list[Output]]:
             after = self.engine.advance(before, stage, outputs)
-            if self.is_stopped:
-                journal.stop()
             # A stage leaves the metric as it is, and that can be large.
             return [{name: x for name, x in vars(state).items() if name != "metric"} for state in after], outputs
 
-        if self.is_stopped:
-            journal.stop()
         changes, found = journal.step(self.posterior, (self.kernel, stage, before), compute, {"Output": Output})
         self.states = [replace(state, **each) for state, each in zip(before, changes, strict=True)]
         for output, rows in zip(outputs, found, strict=True):
