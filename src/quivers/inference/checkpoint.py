@@ -149,7 +149,7 @@ class Checkpoint:
         self._has_grown |= journal.has_grown or not journal.is_stopped
         self.leave_time()
         if journal.is_stopped and not result.converged:
-            result.notes.append(f"Repeat the call to go on from the checkpoint {file.name}.")
+            result.notes = [*result.notes, f"Repeat the call to go on from the checkpoint {file.name}."]
         return result
 
     def leave_time(self) -> None:
@@ -277,7 +277,8 @@ def _differences(stored: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]
     was, now = stored["dataset"], new["dataset"]
     if found:  # Another program reads other columns. A drafted one differs because the data do.
         shared = was["values"].keys() & now["values"].keys()
-        names = _differing(*({key: each["values"][key] for key in sorted(shared)} for each in (was, now)))
+        before, after = ({key: each["values"][key] for key in sorted(shared)} for each in (was, now))
+        names = _differing(before, after)
     else:
         parts = (_differing(was[part], now[part]) for part in ("values", "coordinates", "levels", "sizes", "axes"))
         names = next(filter(None, parts), "")
