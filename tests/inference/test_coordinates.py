@@ -196,6 +196,22 @@ def test_the_metric_learns_that_an_intercept_trades_off_against_its_effects():
     assert sizes.min() > 0.99 and sizes.max() < 2
 
 
+def test_chains_do_not_start_where_effects_make_up_for_a_wild_intercept():
+    source = """object Row, Group : FinSet
+program ridge
+    sample a <- Normal(3, 10)
+    sample sd <- HalfNormal(1)
+    sample u : Group <- Normal(0, sd)
+    observe y : Row <- Normal(a + u[g], 1)
+"""
+    plain = Posterior.of(
+        quivers.loads(source).morphism.bind(None, {"g": np.arange(300) // 2, "y": np.full(300, 3.0)}), "native"
+    )
+    start = np.concatenate([[-6.0, np.log(6.0)], np.full(150, 9.0)])[None]
+    [moved] = coordinates.off_the_ridge(plain, coordinates.Coordinates(plain), start)
+    assert moved == pytest.approx([3, np.log(6.0), *np.zeros(150)], abs=1e-6)
+
+
 def test_abilities_with_a_fixed_prior_are_not_whitened():
     text = "object Person, Item, Row : FinSet; sample a : Item <- LogNormal(0, 1); sample b : Person <- Normal(0, 1)"
     person, item = np.indices((200, 20)).reshape(2, -1)

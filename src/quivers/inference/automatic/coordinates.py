@@ -26,6 +26,7 @@ from quivers.inference.automatic.whitening import (
     num_observed,
     unwhitened_sites,
     whitening,
+    with_unknowns_at_mean,
 )
 from quivers.inference.posterior import Posterior, coordinate_owners
 from quivers.ir import Array
@@ -103,6 +104,22 @@ def initial(plain: Posterior, deadline: float = math.inf) -> Coordinates:
     random = np.random.default_rng(0)
     whitened, positions = first_whitening(plain, random, deadline)
     return _by_levels(whitened, plain, positions, random)
+
+
+def off_the_ridge(plain: Posterior, used: Coordinates, starts: np.ndarray) -> np.ndarray:
+    """An optimiser can stop where an intercept is far out and a set of group effects makes up for it.
+
+    Among many latents that are not whitened, a chain would take thousands of draws to come back, and so the place
+    would pass for a mode.
+    """
+    if not unwhitened_sites(plain, used.whitened):
+        return starts
+    random = np.random.default_rng(0)
+    # One by one, since they may lie in different modes.
+    means = [with_unknowns_at_mean(plain, start[None], random) for start in used.to_plain(starts)]
+    moved = used.from_plain(np.concatenate(means))
+    before, after = (used.posterior.evaluate(np.nan_to_num(each))[0] for each in (starts, moved))
+    return np.where((np.isfinite(moved).all(1) & (after > before))[:, None], moved, starts)
 
 
 def non_centred(plain: Posterior) -> Coordinates:

@@ -179,7 +179,7 @@ class _Search:
         if not is_usable[paths.kept[0]] or loses_digits(better.posterior, better.from_plain(draws)):
             return paths
         self.first = better
-        return self._paths(starts[is_usable])
+        return self._paths(coordinates.off_the_ridge(self.plain, better, starts[is_usable]))
 
     def _one_mode(self, starts: np.ndarray, metric: Metric | None = None) -> _Round:
         settings, most = self.settings, most_draws(self.plain, self.settings.num_chains)

@@ -13,7 +13,10 @@ import numpy as np
 from quivers.inference.nuts import Metric
 from quivers.inference.posterior import Posterior
 
-_STEPS, _DIFFERENCE = 40, 1e-4
+# Nested groups give a cluster of soft directions, which takes more steps to tell apart. Thousands of coordinates need
+# long runs, which repay those, as far as the basis stays small.
+_FEWEST_STEPS, _MOST_STEPS, _COORDINATES_FOR_A_STEP, _MOST_VALUES = 40, 160, 25, 4_000_000
+_DIFFERENCE = 1e-4
 # The metric takes a direction whose curvature is this many times more or less than its scales imply.
 _MISFIT = 8.0
 _LEAST_CURVATURE = 1e-6
@@ -43,9 +46,11 @@ def _ritz_pairs(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Curvatures, and their orthonormal directions in rows. There are none if a gradient is not finite."""
     gradient = posterior.evaluate(positions)[1].mean(0)
-    basis, images = np.zeros((2, _STEPS, len(scales)))
+    size = np.count_nonzero(scales)
+    steps = max(_FEWEST_STEPS, min(size // _COORDINATES_FOR_A_STEP, _MOST_STEPS, _MOST_VALUES // len(scales)))
+    basis, images = np.zeros((2, steps, len(scales)))
     vector = random.standard_normal(len(scales)) * (scales > 0)
-    for step in range(_STEPS):
+    for step in range(steps):
         for _ in range(2):  # Once would leave rounding errors that grow.
             vector = vector - basis[:step] @ vector @ basis[:step]
         basis[step] = vector / np.linalg.norm(vector)

@@ -140,6 +140,17 @@ def whitening(
     return Change() if _is_singular(_with_z(change, plain, trials)) else change
 
 
+@np.errstate(all="ignore")
+def with_unknowns_at_mean(plain: Posterior, positions: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    """The positions, with the unknowns at their mean given the other latents."""
+    system = _system(plain)
+    if system is None or system.has_left_out:
+        return positions
+    observations = None if system.is_exact else of_predictors(system, plain, positions, random)
+    typical, margins = typical_of(system, plain, positions), margins_of(system, plain, positions)
+    return _with_z(in_form(system, "factored", plain.binding, observations, typical, margins), plain, positions)
+
+
 def unwhitened_sites(plain: Posterior, whitened: Sequence[str]) -> list[str]:
     """The sites of the Gaussian unknowns, if they are many and none is among these."""
     system = _system(plain)
