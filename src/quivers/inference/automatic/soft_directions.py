@@ -46,7 +46,7 @@ def _ritz_pairs(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Curvatures, and their orthonormal directions in rows. There are none if a gradient is not finite."""
     gradient = posterior.evaluate(positions)[1].mean(0)
-    size = np.count_nonzero(scales)
+    size = int(np.count_nonzero(scales))
     steps = max(_FEWEST_STEPS, min(size // _COORDINATES_FOR_A_STEP, _MOST_STEPS, _MOST_VALUES // len(scales)))
     basis, images = np.zeros((2, steps, len(scales)))
     vector = random.standard_normal(len(scales)) * (scales > 0)
