@@ -201,7 +201,9 @@ def test_version_1_states_still_open(name, model):
     values = np.sin(np.arange(60.0) ** 2) + 5 * (np.arange(60) >= 30)
     restored = OnlineDetector.load(FIXTURES / f"{name}_detector_v1.json", model, 80).run(values[20:])
     whole = OnlineDetector(model, 80).run(values)
-    assert restored.log_predictive.numpy() == pytest.approx(whole.log_predictive[20:].numpy(), abs=1e-9)
+    # The default model has changed since, and goes on from a summary of its segment.
+    tolerance = {"abs": 1e-9} if model else {"abs": 0.5, "rel": 0.25}
+    assert restored.log_predictive.numpy() == pytest.approx(whole.log_predictive[20:].numpy(), **tolerance)
     assert restored.changepoints == whole.changepoints == [30]
 
 
@@ -217,7 +219,7 @@ def test_unusable_states_are_explained(tmp_path):
         (text.replace('"threshold": 0.95', '"threshold": 0.5'), MODEL, 80, "damaged: its checksum"),
         (json.dumps(unordered | {"checksum": state._checksum(unordered)}), MODEL, 80, "damaged"),
         ("[1]", MODEL, 80, "not the state"),
-        (json.dumps(saved | {"version": 2}), MODEL, 80, "version 2"),
+        (json.dumps(saved | {"version": 3}), MODEL, 80, "version 3"),
         (text, MODEL, 81, "another hazard"),
         (text, None, 80, "another model"),
         (text, CASES["chi-squared"].model, 80, "another model"),

@@ -40,6 +40,101 @@ def with_shift(seed, size=3.0):
     return rng.standard_normal(400) + size * rng.choice([-1, 1]) * (np.arange(400) >= change), change
 
 
+def _noises(rng, n):
+    """Stationary noises, each with the size of a shift that is plain in it."""
+    slow, hold, mean = rng.uniform(0.05, 0.4), rng.integers(2, 11), rng.uniform(1, 10)
+    correlation, shape = rng.uniform(0.3, 0.9), rng.uniform(0.2, 1)
+    normal = rng.standard_normal(n)
+    return {
+        "white": lambda: (normal, 3),
+        "slow path": lambda: (300 + normal + (rng.random(n) < slow) * rng.exponential(rng.uniform(10, 60), n), 10),
+        "two humps": lambda: (normal + rng.uniform(6, 30) * (rng.random(n) < rng.uniform(0.1, 0.9)), 4),
+        "skewed": lambda: (np.exp(rng.uniform(0.5, 1.5) * normal), 5),
+        "heavy tails": lambda: (rng.standard_t(rng.uniform(1.5, 4), n), 4),
+        "sparse counts": lambda: (rng.negative_binomial(shape, shape / (shape + mean), n) * 1.0, 3 * mean),
+        "rare events": lambda: (rng.poisson(rng.uniform(0.02, 0.5), n) * 1.0, 2),
+        "repeated readings": lambda: (normal.repeat(hold)[:n], 8),
+        "autocorrelated": lambda: (lfilter([1], [1, -correlation], normal), 9),
+        "random walk": lambda: (normal.cumsum(), 12),
+        "slow drift": lambda: (normal + rng.uniform(0.03, 0.3) * rng.standard_normal(n).cumsum(), 6),
+    }
+
+
+def _cycles(rng, kind):
+    """A seasonal series, a plain shift for it, and how many values it takes to know the season."""
+    if kind == "week":
+        day = rng.choice([12, 24, 48])
+        n, time = 70 * day, np.arange(70 * day) + rng.integers(7 * day)
+        shape = (1 + rng.uniform(0.2, 0.7) * np.sin(2 * np.pi * time / day)) * np.where(
+            time // day % 7 > 4, rng.uniform(0.4, 0.8), 1
+        )
+        values = 100 * shape * np.exp(rng.uniform(0.02, 0.07) * rng.standard_t(rng.uniform(3, 8), n))
+        return values, 0.4 * values, 21 * day
+    period = np.exp(rng.uniform(np.log(7), np.log(300)))
+    period, n = period if rng.random() < 0.5 else round(period), int(max(10 * period, 600))
+    wave = np.sin(2 * np.pi * (np.arange(n) / period + rng.random()))
+    if kind == "seasonal counts":
+        rate = rng.uniform(20, 200) * (1 + 0.8 * wave)
+        return rng.poisson(rate) * 1.0, rng.poisson(rate), max(3 * period, 100)
+    return (
+        rng.standard_normal(n) + rng.uniform(2, 15) * (wave if rng.random() < 0.6 else np.exp(2 * wave - 1.5)),
+        5,
+        max(3 * period, 100),
+    )
+
+
+KINDS = (
+    *_noises(np.random.default_rng(0), 1),
+    "exact steps",
+    "noisy stretch",
+    "cycle",
+    "seasonal counts",
+    "week",
+    "correlated columns",
+    "one of many",
+)
+
+
+def ordinary(kind, seed):
+    """A series of a kind that people monitor, its changes, and how many values a stream needs to learn its season.
+
+    Sizes, shapes and periods are drawn. Odd seeds have a plain shift, and even ones none but what the kind implies.
+    """
+    rng = np.random.default_rng([seed, KINDS.index(kind)])
+    n, changes, settled = int(rng.integers(400, 1200)), [], 0
+    if kind == "exact steps":
+        lengths = rng.integers(20, 80, rng.integers(3, 7))
+        levels = rng.uniform(0.1, 100) * rng.permutation(12)[: len(lengths)]
+        return levels.repeat(lengths), lengths.cumsum()[:-1].tolist(), 0
+    if kind == "noisy stretch":
+        changes = [int(n * share) for share in (0.3, 0.5, 0.85)]
+        steps = np.searchsorted(changes, np.arange(n), "right")
+        values = lfilter([0.85], [1, -0.5], rng.standard_normal(n)) + rng.uniform(7, 15) * (steps == 1)
+        return values + (steps == 3) * 10 ** rng.uniform(1, 3) * rng.standard_normal(n), changes, 0
+    if kind in ("cycle", "seasonal counts", "week"):
+        values, shift, settled = _cycles(rng, kind)
+    elif kind == "correlated columns":
+        width, correlation = rng.integers(2, 9), rng.uniform(0.5, 0.98)
+        common, own = rng.standard_normal((400, 1)), rng.standard_normal((400, width))
+        values, shift = np.sqrt(correlation) * common + np.sqrt(1 - correlation) * own, 3 * (rng.random(width) < 0.5)
+        shift[0] = 3
+    elif kind == "one of many":
+        values = rng.standard_normal((200, rng.integers(5, 20)))
+        values[:, 1], shift = 5.0, 4 * (np.arange(values.shape[1]) == 0)
+    else:
+        values, shift = _noises(rng, n)[kind]()
+    if seed % 2:
+        changes = [int(len(values) * rng.uniform(0.5, 0.8))]
+        values[changes[0] :] += np.broadcast_to(shift, values.shape)[changes[0] :]
+    return values, changes, settled
+
+
+def errors(truth, found, within=10):
+    """Whether any change is false, and how many true ones are missed."""
+    missed = sum(all(abs(at - true) > within for at in found) for true in truth)
+    return any(all(abs(at - true) > within for true in truth) for at in found), missed
+
+
 def is_timely(alarms, change):
     return any(0 <= alarm.detected_at - change < 20 and abs(alarm.changepoint - change) <= 5 for alarm in alarms)
 

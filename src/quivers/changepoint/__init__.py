@@ -1,18 +1,23 @@
 """Change-point detection, online and offline, with a `.qvr` program for one segment or with no model at all."""
 
+from quivers.changepoint.effects import Change, Effect, Level
+from quivers.changepoint.forecast import Forecast
 from quivers.changepoint.hazards import ConstantHazard, FunctionHazard, Hazard, LengthHazard
 from quivers.changepoint.offline import Segmentation, learn, log_evidence, segment
-from quivers.changepoint.online import Alarm, Forecast, OnlineDetector, Run, Step
+from quivers.changepoint.online import Alarm, OnlineDetector, Run, Step
 from quivers.changepoint.segments import Segment
 from quivers.changepoint.simulation import Simulation, simulate
 
 __all__ = [
     "Alarm",
+    "Change",
     "ConstantHazard",
+    "Effect",
     "Forecast",
     "FunctionHazard",
     "Hazard",
     "LengthHazard",
+    "Level",
     "OnlineDetector",
     "Run",
     "Segment",

@@ -1,393 +1,337 @@
-"""The default segment model: a level, a line or a wandering value, with noise of unknown size and some outliers.
+"""The default model of one segment of one column, as a recursion for the run-length filter.
 
-A row brings the reference scales that make it free of units and offset. `centre` and `width` place a Cauchy density,
-from which come both outliers and each segment's first value, so the size of a jump says nothing about the noise after
-it. `noise` is the prior guess at the standard deviation, and `floor` a variance that is added to every segment's own.
-On a stream the scales come from the recent past, and offline from the whole series.
+A segment is one of five regressions, with a variance of its own: on nothing, on time, or on its own recent values in
+three ways. Each value comes from that regression, or from one of the two side humps that the column's noise may have,
+or is an outlier. The segment learns the shares of those, so they too may change.
+
+A row brings the reference scales that make the model free of units and offset. They come from the recent past, in
+`compiled/scales.py`. A segment's first value is drawn like an outlier, so a jump says nothing of the noise after it.
 """
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
-
-import numpy as np
-from scipy.ndimage import median_filter, uniform_filter1d
+from collections.abc import Iterable
+from typing import NamedTuple
 
 from quivers import ir
-from quivers.backends.torch import Evaluator
-from quivers.changepoint.compiled.scales import MEMORY_SIZE, REACH, SMALLEST, track
-from quivers.changepoint.conjugate_priors import Nodes, student_predictive, student_prior, student_step
-from quivers.changepoint.filter import Lattice
-from quivers.changepoint.hazards import hazard_for_series
-from quivers.changepoint.segments import POSITION, Recursion, RunPredictive
-from quivers.data import Need
-from quivers.data.containers import is_frame, keys_of, to_column
-from quivers.data.labels import show_some
-from quivers.data.values import to_numbers
-from quivers.distributions.continuous import Cauchy
-from quivers.errors import DataError, QuiversError
-from quivers.ir import Array, Axes, Axis, Node, const
-from quivers.ir.functions import equal, every, exp, log, maximum, minimum, sigmoid, sqrt, where
+from quivers.changepoint.compiled.scales import REACH, ROW
+from quivers.changepoint.conjugate_priors import Nodes
+from quivers.changepoint.segments import Recursion, RunPredictive
+from quivers.distributions.continuous import Cauchy, StudentT
+from quivers.ir import Array, Node, const
+from quivers.ir.functions import equal, exp, log, maximum, minimum, sqrt, where
 
-COLUMNS = ("value", "centre", "width", "noise", "floor")
-# What a run keeps for each regressor. `odds` are the log odds of that kind of segment against a level.
-_REGRESSION = ("mean", "leverage", "slope", "rss", "odds")
+HUMPS = ("first hump", "second hump")
+# The odds that all of a run's values so far came from one hump, so that its level is yet to be found.
+_DOUBTS = {f"{name} doubt": name for name in HUMPS}
+# The degrees of freedom of a side hump.
+HUMP_FREEDOM = 5.0
+# The statistics that come first, from which the noise is learnt: the last error, its expected size, and the run's size.
+WATCHED = ("error", "sd", "count")
 
-# The guess at the noise is worth twice this many values.
-_SHAPE = 1.0
-# A run learns its share of outliers. This is the least, and the share is diluted by this many regular values.
-_OUTLIER_CHANCE, _OUTLIER_WEIGHT = 0.01, 50.0
-# A slope's prior variance is the noise's variance over this. An autocorrelation's is about 1 over it.
-_STIFFNESS = 10.0
-# The prior mean of a wandering value's autocorrelation.
-_PERSISTENCE = 0.7
-# Wandering could also explain a few steps away. So it starts at these log odds, and loses this much with each value.
-_WANDER_ODDS, _WANDER_TOLL = -2.0, 0.03
-# A run of fewer values than the first figure passes over one that is more standard deviations out than the second.
-_YOUNG, _SUSPECT = 8.0, 3.0
-
-# The median absolute second difference of Gaussian noise, in standard deviations.
-_MEDIAN_SECOND_DIFFERENCE = 1.652
-# Residuals count as independent if their autocorrelation is below this by two standard errors.
-_INDEPENDENT = 0.35
-# The pilot fit's floor, as a share of the series' variance. It leaves wandering in the residuals, to be measured.
-_PILOT_FLOOR = 0.1
-# Each spurious change hides some of the wandering, so the floor is measured again while changes keep disappearing.
-_ROUNDS = 6
-# A season stands out by this many standard errors.
-_SEASONAL = 4.0
-# Fitted segments and a finite window both hide part of the variance of averages.
-_MARGIN = 3.0
-# Values further out than this many standard deviations are not trusted.
-_CLIP = 3.0
+# Two nested families of regressions, by their regressors after the intercept. `slow` is a moving average less the last
+# value, and `turn` is the last value less the one before.
+_FAMILIES = {"steady": ("time",), "wandering": ("last", "slow", "turn", "time")}
+# Each kind of segment: its family, how many of the regressors it has, and its prior probability within the family.
+KINDS = {
+    "level": ("steady", 0, 0.75),
+    "line": ("steady", 1, 0.25),
+    "autoregression": ("wandering", 1, 0.6),
+    "long memory": ("wandering", 2, 0.3),
+    "smooth": ("wandering", 4, 0.1),
+}
+# The prior mean and standard deviation of each coefficient. Time's is in the column's typical moves.
+COEFFICIENTS = {"last": (0.6, 0.35), "slow": (0.7, 0.3), "turn": (0.0, 0.3), "time": (0.0, 0.3)}
+# The more that a segment follows its moving average, the nearer its coefficients sum to 1.
+_COUPLING = -0.5
+# The weight of the last value in the moving average.
+SMOOTHING = 0.1
+# The chance of an outlier in a segment that has shown none.
+OUTLIER_CHANCE = 0.01
+# The prior shares of humps and of further outliers are worth this many values.
+_SHARES_WEIGHT = 30.0
+# The variance and the shares may drift: they are learnt from about this many last values.
+MEMORY = 200.0
+# An outlier adds this many times the noise's variance to a wandering segment's next value.
+_UNSURE = 4.0
+_TINY = 1e-300
 
 
-class _Candidate(NamedTuple):
-    """What one kind of segment expects: a regression on nothing, on time, or on the previous value."""
+class _Fit(NamedTuple):
+    """What one kind of segment expects. The variance is `spread` over a precision that is Gamma(shape, rate)."""
 
-    log_odds: Node
-    precision: Nodes
-    # The fitted value less the segment's mean.
-    shift: Node
-    # The predictive variance at precision 1.
+    mean: Node
     spread: Node
+    shape: Node
+    rate: Node
+
+
+def _prior(row: Nodes) -> Nodes:
+    """Every statistic of an empty run."""
+    stats = dict.fromkeys(
+        (*WATCHED, "rows", "outliers", *HUMPS, *_DOUBTS, "start", "last", "before last", "slow", "unsure"), 0.0
+    )
+    stats |= {f"{kind} rss": 0.0 for kind in KINDS}
+    for family, regressors in _FAMILIES.items():
+        names = ("one", *regressors, "value")
+        for at, name in enumerate(names[:-1]):
+            stats |= dict.fromkeys(
+                (f"{family} {name}", *(f"{family} {name} {later}" for later in names[at + 1 :])), 0.0
+            )
+            stats[f"{family} {name} value"] = COEFFICIENTS[name][0] if at else 0.0
+    stats["wandering last slow"] = _COUPLING
+    chances = {"steady": 1.0 - row["wandering"], "wandering": row["wandering"]}
+    weights = {f"{kind} weight": chance * chances[family] for kind, (family, _, chance) in KINDS.items()}
+    return {name: const(x) for name, x in stats.items()} | weights
+
+
+class _Regressions:
+    """A family's regressions in the form of Gentleman (1973), where those on its first regressors come for free.
+
+    For each regressor, a run keeps its sum of squares and its coefficients on every later one and on the value, all
+    once the earlier regressors have been taken out.
+    """
+
+    def __init__(self, family: str, stats: Nodes, row: Nodes, regressors: Nodes, variance: Node) -> None:
+        self._family, self._stats, self._variance = family, stats, variance
+        self._names = ("one", *_FAMILIES[family])
+        # What is left of each regressor, before each is taken out. The value is left out, so it gives −mean.
+        left = {"one": const(1.0)} | {name: regressors[name] for name in self._names[1:]} | {"value": const(0.0)}
+        self._left, self._squares, self.means, self.spreads = [], [], [], []
+        spread = variance
+        for name in self._names:
+            squares, x = stats[f"{family} {name}"], left.pop(name)
+            # The prior waits for the regressor's first move, before which the column may have had no unit.
+            squares = where(squares > 0.0, squares, _prior_precision(name, row))
+            left = {later: each - x * stats[f"{family} {name} {later}"] for later, each in left.items()}
+            spread = spread + x * x / squares
+            self._left.append((x, dict(left)))
+            self._squares.append(squares)
+            self.means.append(-left["value"])
+            self.spreads.append(spread)
+
+    def absorb(self, value: Node, share: Node, fading: Node) -> tuple[Nodes, list[Node]]:
+        """The statistics after a share of this value, and what each regression adds to its sum of squares."""
+        learnt, added, weight = {}, [], share / self._variance
+        for name, (x, left), squares in zip(self._names, self._left, self._squares, strict=True):
+            key, grown = f"{self._family} {name}", squares + weight * x * x
+            inverse = 1.0 / grown
+            left = left | {"value": value + left["value"]}
+            learnt[key] = where(equal(x, 0.0), self._stats[key], grown * fading if name == "one" else grown)
+            learnt |= {
+                f"{key} {later}": self._stats[f"{key} {later}"] + weight * x * inverse * each
+                for later, each in left.items()
+            }
+            weight = weight * (squares * inverse)
+            added.append(weight * left["value"] * left["value"])
+        return learnt, added
+
+
+def _prior_precision(regressor: str, row: Nodes) -> Node:
+    """In units of the noise's precision."""
+    if regressor == "one":
+        return const(1.0)
+    unit = REACH * row["noise"] / row["width"] if regressor == "time" else row["noise"]
+    return (unit / COEFFICIENTS[regressor][1]) ** 2
+
+
+class _Predictive:
+    """One run's distribution of the next value."""
+
+    def __init__(self, stats: Nodes, row: Nodes) -> None:
+        self._stats, self._row, time = stats, row, row["time"] - stats["start"]
+        # Over a gap the recent values follow the line, and their distance from it fades as their uncertainty grows.
+        slope, persistence = stats["steady time value"], minimum(maximum(stats["wandering last value"], 0.0), 1.0)
+        skipped = maximum(row["gap"] - 1.0, 0.0)
+        line = stats["steady one value"] + slope * (time - row["gap"] - stats["steady one time"])
+        kept = 1.0 / (1.0 + skipped * (1.0 - persistence))
+        self._drift = slope * (row["gap"] - 1.0)
+        self._last = stats["last"] + self._drift + (1.0 - kept) * (line - stats["last"])
+        regressors = {
+            "time": time,
+            "last": self._last,
+            "slow": stats["slow"] + self._drift - self._last,
+            "turn": kept * (stats["last"] - stats["before last"]),
+        }
+        growth = (1.0 + skipped) / (1.0 + skipped * (1.0 - persistence * persistence))
+        growth = growth + persistence * persistence * stats["unsure"]
+        self._families = {
+            "steady": _Regressions("steady", stats, row, regressors, row["inflation"]),
+            "wandering": _Regressions("wandering", stats, row, regressors, row["inflation"] * growth),
+        }
+        count = maximum(stats["count"], 1.0)
+        # A regression on the last value suffers its rounding too.
+        self._floors = {"steady": row["floor"], "wandering": row["floor"] * (1.0 + persistence * persistence)}
+        self.fits = {}
+        for kind, (family, size, _) in KINDS.items():
+            rate = row["shape"] * row["noise"] * row["noise"] + 0.5 * (
+                stats[f"{kind} rss"] + count * self._floors[family]
+            )
+            regressions = self._families[family]
+            self.fits[kind] = _Fit(
+                regressions.means[size], regressions.spreads[size], row["shape"] + 0.5 * (count - 1.0), rate
+            )
+        self.mean = self._over_kinds(fit.mean for fit in self.fits.values())
+        self.variance = self._over_kinds(fit.rate / fit.shape for fit in self.fits.values())
+        scale = (1.0 - OUTLIER_CHANCE) / sum(
+            (stats[name] for name in HUMPS), count + stats["outliers"] + _SHARES_WEIGHT
+        )
+        self.shares = {name: scale * (stats[name] + _SHARES_WEIGHT * row[f"{name} share"]) for name in HUMPS}
+        self.shares["outliers"] = OUTLIER_CHANCE + scale * stats["outliers"]
+        self.regular = 1.0 - _sum(self.shares.values())
+
+    def _over_kinds(self, terms: Iterable[Node]) -> Node:
+        """The mean by the kinds' weights, about the first term so that a large offset loses no digits."""
+        first, *others = terms
+        return first + _sum(
+            self._stats[f"{kind} weight"] * (x - first) for kind, x in zip(list(KINDS)[1:], others, strict=True)
+        )
+
+    def _density(self, kind: str, value: Node) -> Node:
+        mean, spread, shape, rate = self.fits[kind]
+        # The floor counts in the error too, or a stretch of equal counts would seem more than certain.
+        inverse, squared = 1.0 / (spread * rate), (value - mean) * (value - mean) + self._floors[KINDS[kind][0]]
+        # (Γ(shape + ½) / Γ(shape))², to within 0.5%.
+        ratio = shape - 0.25 + 1.0 / (32.0 * shape)
+        log_kernel = -(shape + 0.5) * log(1.0 + 0.5 * squared * inverse)
+        return sqrt(ratio * inverse * (0.5 / math.pi)) * exp(maximum(log_kernel, -300.0))
+
+    def absorb(self, value: Node) -> tuple[Node, Nodes]:
+        """The value's density and the statistics after it, where the run has begun."""
+        stats, row, error = self._stats, self._row, value - self.mean
+        others = {name: self.shares[name] * _hump_density(name, row, error) for name in HUMPS}
+        outlier = self.shares["outliers"] * _outlier_density(row, value)
+        # The second value may lie anywhere too, or a run could never learn that its noise is far above the guess.
+        is_second = stats["count"] < 1.5
+        others["outliers"] = where(is_second, 0.0, outlier)
+        regular = {
+            kind: stats[f"{kind} weight"] * (self.regular * self._density(kind, value) + (outlier - others["outliers"]))
+            for kind in KINDS
+        }
+        other = _sum(others.values())
+        density = _sum(regular.values()) + other
+        inverse = 1.0 / density
+        share = _sum(regular.values()) * inverse
+        # Beside humps, the first values were shared out on little knowledge, so they count for less as the run grows.
+        fading = 1.0 - row["haste"] * share / (stats["count"] + 2.0)
+        kept = fading * (1.0 - 1.0 / MEMORY)
+        learnt = {name: kept * stats[name] + each * inverse for name, each in others.items()}
+        sd, added = sqrt(self.variance), {}
+        for doubt, name in _DOUBTS.items():
+            alike = row[f"{name} share"] * minimum(sd / row[f"{name} scale"], 1.0) / self.regular
+            learnt[doubt] = where(stats[doubt] > 1e-20, stats[doubt] * share * minimum(alike, 1.0), 0.0)
+        for family, regressions in self._families.items():
+            absorbed, added[family] = regressions.absorb(value, share, fading)
+            learnt |= absorbed
+        for kind, (family, size, _) in KINDS.items():
+            learnt[f"{kind} weight"] = maximum((regular[kind] + stats[f"{kind} weight"] * other) * inverse, 1e-100)
+            learnt[f"{kind} rss"] = kept * stats[f"{kind} rss"] + added[family][size]
+        count, clean, slow = (
+            1.0 + kept * (stats["count"] - 1.0) + share,
+            self.mean + share * error,
+            stats["slow"] + self._drift,
+        )
+        learnt |= {"error": error, "sd": sd, "count": count, "last": clean, "before last": self._last}
+        # Where the value was passed over, it may still have moved a wandering series a little.
+        learnt["unsure"] = _UNSURE * others["outliers"] * inverse
+        return density, learnt | {"slow": slow + maximum(1.0 / count, SMOOTHING) * (clean - slow)}
+
+    def second_thought(self, value: Node) -> Node:
+        """The density of the value as the run's first from the main part of the noise."""
+        return _sum(
+            self._stats[doubt] * _hump_density(name, self._row, self.mean - value) for doubt, name in _DOUBTS.items()
+        )
+
+    def cdf(self, x: Node) -> Node:
+        def student(freedom: Node, centre: Node, scale: Node) -> Node:
+            return exp(StudentT({"df": freedom, "loc": centre, "scale": scale}).log_mass(None, x))
+
+        row, fits = self._row, self.fits.values()
+        outlier = _sum(
+            0.5 * exp(Cauchy({"loc": row[at], "scale": row["width"]}).log_mass(None, x))
+            for at in ("centre", "previous")
+        )
+        regular = self._over_kinds(student(2.0 * a, mean, sqrt(spread * rate / a)) for mean, spread, a, rate in fits)
+        humps = (
+            self.shares[name] * student(const(HUMP_FREEDOM), self.mean + row[f"{name} offset"], row[f"{name} scale"])
+            for name in HUMPS
+        )
+        return where(
+            self._stats["count"] > 0.0,
+            self.regular * regular + _sum(humps) + self.shares["outliers"] * outlier,
+            outlier,
+        )
+
+
+def _sum(terms: Iterable[Node]) -> Node:
+    return functools.reduce(lambda a, b: a + b, terms)
+
+
+def _outlier_density(row: Nodes, value: Node) -> Node:
+    """Half of the outliers lie near the last value, so that a short burst of them is no segment."""
+    distances = (minimum(abs(value - row[at]) / row["width"], 1e75) for at in ("centre", "previous"))
+    return maximum(_sum(1.0 / (1.0 + x * x) for x in distances) / (2.0 * math.pi * row["width"]), _TINY)
+
+
+def _hump_density(name: str, row: Nodes, error: Node) -> Node:
+    inverse = 1.0 / row[f"{name} scale"]
+    distance = minimum(abs(error - row[f"{name} offset"]) * inverse, 1e20)
+    kernel = 1.0 / (1.0 + distance * distance / HUMP_FREEDOM)
+    return 8.0 / (3.0 * math.pi * math.sqrt(HUMP_FREEDOM)) * inverse * (kernel * kernel * kernel)
 
 
 @functools.cache
-def robust_recursion(count: int, wanders: bool) -> Recursion:
-    """For `count` series that change together. With `wanders`, a segment may also be an autoregression."""
-    series = (Axis(0, "series", 0, count),) if count > 1 else ()
-    row = {name: ir.variable(name, series) for name in COLUMNS}
-    regressions = [f"{kind} {name}" for kind in ("line", "wander")[: 1 + wanders] for name in _REGRESSION]
-    initial = dict.fromkeys(("count", "skipped", "mean", "level rss", *regressions), const(0.0))
-    initial["ratio"] = student_prior(const(_SHAPE), const(1.0))["ratio"]
-    if wanders:
-        initial |= {"previous": const(0.0), "wander slope": const(_PERSISTENCE), "wander odds": const(_WANDER_ODDS)}
-    stats = {name: ir.variable(name, series) for name in initial}
-    present = equal(row["value"], row["value"])
-    log_predictive, learnt = _observe(stats, row, where(present, row["value"], row["centre"]))
-    in_range = (abs(row["value"]) <= 1 / SMALLEST) & (row["width"] >= SMALLEST)
+def default_recursion() -> Recursion:
+    """Its forecast is on the model's own scale, which is less the seasons and may be logarithmic."""
+    columns = (
+        *ROW,
+        "shape",
+        "haste",
+        "wandering",
+        *(f"{name} {part}" for name in HUMPS for part in ("share", "offset", "scale")),
+    )
+    row = {name: ir.variable(f"row {name}") for name in columns}
+    prior = _prior(row)
+    stats = {name: ir.variable(name) for name in prior}
+    present, has_begun = equal(row["value"], row["value"]), stats["count"] > 0.0
+    value, predictive = where(present, row["value"], row["centre"]), _Predictive(stats, row)
+    density, later = predictive.absorb(value)
+    # The first value only places the segment, and stands in for those before it.
+    placed = ("last", "before last", "slow", "steady one value", "wandering one value", "wandering one last")
+    first = dict.fromkeys(placed, value) | dict.fromkeys(("count", "steady one", "wandering one"), const(1.0))
+    first |= {doubt: row[f"{name} share"] for doubt, name in _DOUBTS.items()} | {"start": row["time"]}
+    # A run follows one guess at its level, so it begins again if it has mistaken a hump for the main part.
+    again = predictive.second_thought(value)
+    goes_on = has_begun & (again <= density)
+    updated = {
+        name: where(present, where(goes_on, later.get(name, node), first.get(name, prior[name])), node)
+        for name, node in stats.items()
+    }
+    log_density = log(where(has_begun, maximum(density, again), _outlier_density(row, value))) + row["log_factor"]
+    humps = _sum(predictive.shares[name] * row[f"{name} offset"] for name in HUMPS)
+    # Where the value is a logarithm: that of the mean, as if each part of the noise were normal.
+    moments = (
+        predictive.shares[name] * (exp(row[f"{name} offset"] + 0.5 * row[f"{name} scale"] ** 2)) for name in HUMPS
+    )
+    moment = _sum(moments) + (predictive.regular + predictive.shares["outliers"]) * exp(
+        0.5 * minimum(predictive.variance, 10.0)
+    )
+    forecasts = {
+        name: RunPredictive(
+            where(has_begun, predictive.mean + shift, row["centre"]), lambda x: log(predictive.cdf(x)), ()
+        )
+        for name, shift in (("value", humps), ("logarithm", log(moment)))
+    }
     return Recursion(
-        row=[Array(POSITION, ()), *(Array(node, series) for node in row.values())],
-        statistics=[Array(node, series) for node in stats.values()],
-        initial=list(initial.values()),
-        updated=[where(present, learnt[name], node) for name, node in stats.items()],
-        log_predictive=ir.total(where(present, log_predictive, 0.0), series),
-        observed=where(every(~present | in_range), ir.total(present, series) > 0.0, -1.0),
+        row=[Array(node, ()) for node in row.values()],
+        statistics=[Array(node, ()) for node in stats.values()],
+        initial=list(prior.values()),
+        updated=list((updated | {"rows": stats["rows"] + 1.0}).values()),
+        log_predictive=where(present, log_density, 0.0) + where(stats["rows"] > 0.0, 0.0, row["log_start"]),
+        observed=present,
         requirements=[],
-        forecasts={"value": _forecast(stats, row, series)},
-        parameters={} if wanders else {name: Array(node, series) for name, node in _means(stats).items()},
+        forecasts=forecasts,
+        parameters={},
     )
-
-
-def _means(stats: Nodes) -> Nodes:
-    line = sigmoid(stats["line odds"])
-    slope, squares = line * stats["line slope"], (1.0 - line) * stats["level rss"] + line * stats["line rss"]
-    return {
-        "level": where(stats["count"] > 0.0, stats["mean"] + slope * (POSITION - stats["line mean"]), math.nan),
-        "slope": slope,
-        "sd": sqrt(squares / maximum(stats["count"] - 1.0, 1.0)),
-    }
-
-
-def _regressors(stats: Nodes, row: Nodes) -> dict[str, tuple[Node, Node]]:
-    """Each regressor's distance from its mean, and the prior precision of its slope in units of the noise's."""
-    found = {"line": (POSITION - stats["line mean"], const(_STIFFNESS))}
-    if "previous" in stats:
-        found["wander"] = stats["previous"] - stats["wander mean"], _STIFFNESS * row["noise"] * row["noise"]
-    return found
-
-
-def _floor(row: Nodes, kind: str) -> Node:
-    """A regression on the previous value suffers its rounding too. So between noiseless steps a level fits better."""
-    return 2.0 * row["floor"] if kind == "wander" else row["floor"]
-
-
-def _fits(stats: Nodes, row: Nodes) -> dict[str, _Candidate]:
-    count = maximum(stats["count"], 1.0)
-
-    def precision(kind: str) -> Nodes:
-        rate = _SHAPE * row["noise"] * row["noise"] + 0.5 * (stats[f"{kind} rss"] + count * _floor(row, kind))
-        return {"shape": _SHAPE + 0.5 * (count - 1.0), "rate": rate, "ratio": stats["ratio"]}
-
-    fits = {"level": _Candidate(const(0.0), precision("level"), const(0.0), 1.0 + 1.0 / count)}
-    for kind, (x, stiffness) in _regressors(stats, row).items():
-        spread = fits["level"].spread + x * x / (stats[f"{kind} leverage"] + stiffness)
-        fits[kind] = _Candidate(stats[f"{kind} odds"], precision(kind), stats[f"{kind} slope"] * x, spread)
-    return fits
-
-
-def _log_sum(terms: Iterable[Node]) -> Node:
-    terms = list(terms)
-    largest = maximum(functools.reduce(maximum, terms), -1e300)
-    return largest + log(sum((exp(term - largest) for term in terms), const(0.0)))
-
-
-def _log_parts(stats: Nodes, fits: dict[str, _Candidate], regular: Nodes, stray: Node) -> tuple[Node, Node]:
-    """Weigh the log densities or masses of each kind, and of outliers, into those two parts of the predictive."""
-    chance = maximum(stats["skipped"] / (stats["skipped"] + stats["count"] + _OUTLIER_WEIGHT), _OUTLIER_CHANCE)
-    mixed = _log_sum(regular[kind] + fit.log_odds for kind, fit in fits.items())
-    return mixed - _log_sum(fit.log_odds for fit in fits.values()) + log(1.0 - chance), stray + log(chance)
-
-
-def _observe(stats: Nodes, row: Nodes, value: Node) -> tuple[Node, Nodes]:
-    count, fits, deviation = stats["count"], _fits(stats, row), value - stats["mean"]
-    share, scores = 1.0 / (count + 1.0), {}
-    learnt = {"count": count + 1.0, "mean": stats["mean"] + share * deviation, "previous": value}
-    for kind, (_, precision, shift, spread) in fits.items():
-        error = deviation - shift
-        # The floor counts in the error too, or a stretch of equal counts would seem more than certain.
-        score, after = student_step(precision, sqrt(error * error + _floor(row, kind)), spread)
-        scores[kind] = maximum(score, -1e300)
-        learnt |= {f"{kind} rss": stats[f"{kind} rss"] + error * error / spread, "ratio": after["ratio"]}
-    for kind, (x, stiffness) in _regressors(stats, row).items():
-        leverage = stats[f"{kind} leverage"] + count * share * x * x
-        gain = count * share * x / (leverage + stiffness)
-        learnt |= {
-            f"{kind} mean": stats[f"{kind} mean"] + share * x,
-            f"{kind} leverage": leverage,
-            f"{kind} slope": stats[f"{kind} slope"] + gain * (deviation - fits[kind].shift),
-            f"{kind} odds": stats[f"{kind} odds"] + scores[kind] - scores["level"],
-        }
-    if "wander" in fits:
-        # A run that has never moved is surely not wandering.
-        learnt["wander odds"] -= where(learnt["wander leverage"] > 0.0, _WANDER_TOLL, 1.0)
-    distance = minimum(abs(value - row["centre"]) / row["width"], 1e150)
-    stray = -log(1.0 + distance * distance) - log(math.pi * row["width"])
-    regular, outlier = _log_parts(stats, fits, scores, stray)
-    # A young run's tails are too heavy to disown anything, yet what it absorbs stays with it for good.
-    _, precision, shift, spread = fits["line"]
-    limit = _SUSPECT * sqrt(spread * precision["rate"] / precision["shape"])
-    is_suspect = (count < _YOUNG) & (abs(deviation - shift) > limit)
-    # A run may pass over only so many values, or it could never learn that the noise is large.
-    skips = ((outlier > regular) | is_suspect) & (stats["skipped"] <= 1.0 + 0.25 * count)
-    later = {name: where(skips, stats[name], node) for name, node in learnt.items() if name in stats}
-    later["skipped"] = stats["skipped"] + skips
-    # The first value only places the segment, and stands in for the one before it.
-    first = {"count": const(1.0), "line mean": POSITION, "mean": value, "wander mean": value, "previous": value}
-    updated = {name: where(count > 0.0, later[name], first.get(name, node)) for name, node in stats.items()}
-    return where(count > 0.0, _log_sum([regular, outlier]), stray), updated
-
-
-def _forecast(stats: Nodes, row: Nodes, series: Axes) -> RunPredictive:
-    has_begun, fits = stats["count"] > 0.0, _fits(stats, row)
-    families = {
-        kind: student_predictive(fit.precision, stats["mean"] + fit.shift, fit.spread) for kind, fit in fits.items()
-    }
-
-    def log_cdf(x: Node) -> Node:
-        stray = Cauchy({"loc": row["centre"], "scale": row["width"]}).log_mass(None, x)
-        masses = {kind: family.log_mass(None, x) for kind, family in families.items()}
-        return where(has_begun, _log_sum(_log_parts(stats, fits, masses, stray)), stray)
-
-    whole = _log_sum(fit.log_odds for fit in fits.values())
-    mean = sum((exp(fit.log_odds - whole) * fit.shift for fit in fits.values()), stats["mean"])
-    return RunPredictive(where(has_begun, mean, row["centre"]), log_cdf, series)
-
-
-def _by_name(values: Any) -> dict[str, Any]:
-    return {str(key): values[key] for key in keys_of(values)} if isinstance(values, Mapping) or is_frame(values) else {}
-
-
-def read_series(values: Any, one_step: bool = False) -> np.ndarray:
-    """One line for each step, and one column for each series."""
-    named = _by_name(values) or {"value" if one_step else "values": values}
-    parts = []
-    for key, each in named.items():
-        name = getattr(each, "name", None) or key
-        numbers = to_numbers(to_column(str(name), each), Need(key, None, observed=True))
-        numbers = numbers[None] if one_step else numbers
-        if numbers.ndim not in (1, 2):
-            expected = "a number, or one for each series" if one_step else "a sequence, or a table with a row per step"
-            raise DataError(f"`{name}` must be {expected}, but its shape is {numbers.shape[one_step:]}.")
-        parts.append(numbers[:, None] if numbers.ndim == 1 else numbers)
-    if len({len(part) for part in parts}) > 1:
-        raise DataError(f"The series {show_some(list(named))} have unequal lengths: {show_some([*map(len, parts)])}.")
-    if not sum(part.size for part in parts):
-        raise DataError("There are no values.")
-    return np.concatenate(parts, 1)
-
-
-class DefaultOutline:
-    """The default model before data have shown how many series there are."""
-
-    def __init__(self, wanders: bool = True) -> None:
-        """With hindsight, wandering is measured on the whole series instead of being a kind of segment."""
-        self._wanders = wanders
-
-    def before_data(self, covariates: Any) -> DefaultModel:
-        raise QuiversError("The default model takes its scale from the data, so it has no forecast before any.")
-
-    def fit_to(self, values: Any, one_step: bool = False) -> DefaultModel:
-        return self.build({"series": read_series(values, one_step).shape[1], "names": list(_by_name(values))})
-
-    def build(self, shapes: Mapping[str, Any]) -> DefaultModel:
-        return DefaultModel(shapes, self._wanders)
-
-
-class DefaultModel:
-    # The first few values also set the scales, which are rough until then.
-    settling = 5
-
-    def __init__(self, shapes: Mapping[str, Any], wanders: bool) -> None:
-        self.shapes, self.width, self._wanders = shapes, shapes["series"], wanders
-        self.recursion, self.constants = robust_recursion(self.width, wanders), Evaluator()
-        self.observed = {"value": slice(self.width)}
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return DefaultModel, (self.shapes, self._wanders)
-
-    def table(self, values: Any, one_step: bool = False) -> np.ndarray:
-        if (names := self.shapes["names"]) and (by_name := _by_name(values)):
-            if by_name.keys() != set(names):
-                raise DataError(f"The series are {show_some(names)}, but these data name {show_some(list(by_name))}.")
-            values = {name: by_name[name] for name in names}
-        table = read_series(values, one_step)
-        if table.shape[1] != self.width:
-            hint = "`update` takes one step, and `run` takes many."
-            raise DataError(f"Earlier steps had {self.width} series, but this has {table.shape[1]}.", hint=hint)
-        return table
-
-    def line(self, value: Any) -> np.ndarray:
-        if self.width == 1 and isinstance(value, float | int) and abs(value) < 1e300:
-            return np.array([[value]], dtype=np.float64)
-        return self.table(value, one_step=True)
-
-    def blank(self, covariates: Any) -> np.ndarray:
-        return np.full((1, self.width), np.nan)
-
-    def empty_memory(self) -> np.ndarray:
-        return np.zeros((self.width, MEMORY_SIZE))
-
-    def rows(self, table: np.ndarray, memory: np.ndarray, position: int) -> tuple[np.ndarray, np.ndarray]:
-        return track(np.ascontiguousarray(table), memory, position)
-
-    def probe(self) -> np.ndarray:
-        return np.repeat([[0.0], [1.0], [-0.5], [2.0], [90.0], [1.5]], self.width, 1)
-
-    def explain(self, row: np.ndarray, place: str) -> QuiversError:
-        values = show_some(row[1 : 1 + self.width])
-        return DataError(f"The value {values}{place} is too large or too small to square.", hint="Change the units.")
-
-
-@np.errstate(over="ignore", invalid="ignore")  # The filter refuses values too large to square.
-def default_lattice(model: DefaultModel, values: Any, hazard: Any, exact: bool) -> Lattice:
-    """The posterior over segmentations, with scales from the whole series.
-
-    The model takes its noise to be independent. If the residuals do not bear that out, slow wandering would pass for
-    changes. A floor then raises the noise to its long-run variance, σ² (1 + ρ) / (1 − ρ): that of independent noise
-    whose averages vary as much.
-    """
-    table = model.table(values)
-    table, centre, spread, noise, resolution = (
-        np.stack(each, -1) for each in zip(*map(_whole_series_scales, table.T), strict=True)
-    )
-    width, count = np.maximum(spread, REACH * noise), len(table)
-
-    def fit(noise: np.ndarray, excess: Any = 0.0) -> Lattice:
-        scales = np.concatenate([centre, width, noise, resolution**2 / 12 + excess])
-        rows = np.column_stack([np.arange(count), table, np.broadcast_to(scales, (count, len(scales)))])
-        return Lattice(model, rows, hazard_for_series(hazard, count), exact, values)
-
-    lattice = fit(noise)
-    correlation, _, observed, _ = _residuals(lattice, table, noise)
-    is_independent = correlation + 2 / np.sqrt(observed) < _INDEPENDENT
-    if is_independent.all():
-        return lattice
-    is_seasonal = [_has_season(series) for series in table.T]
-    lattice = fit(noise, np.where(is_independent, 0.0, _PILOT_FLOOR * spread**2))
-    for _ in range(_ROUNDS):
-        correlation, variance, _, standard = _residuals(lattice, table, noise)
-        correlation = np.where(is_independent, 0.0, correlation.clip(0.0, 1 - 1 / (observed + 1)))
-        bound = np.where(is_seasonal, _greatest_excess(standard), np.inf)
-        excess = variance * np.minimum(2 * correlation / (1 - correlation), bound)
-        changes = lattice.solution[0]
-        lattice = fit(np.where(is_independent, noise, np.maximum(noise, np.sqrt(variance))), excess)
-        if len(lattice.solution[0]) >= len(changes):
-            break
-    return lattice
-
-
-def _whole_series_scales(series: np.ndarray) -> tuple[np.ndarray, float, float, float, float]:
-    """The series, and its centre, overall spread, noise and resolution. No single value can move those far."""
-    at = np.flatnonzero(series == series)
-    values = series[at]
-    moves, second_differences = (np.abs(np.diff(values, order)) for order in (1, 2))
-    if not moves.any():
-        return series, values[0] if len(values) else 0.0, 1.0, 1.0, 0.0
-    resolution = moves[moves > 0].min()
-    typical = np.median(second_differences[second_differences > 0]) if second_differences.any() else 0.0
-    noise = max(typical / _MEDIAN_SECOND_DIFFERENCE, resolution / math.sqrt(12))
-    if moves.max() >= SMALLEST:  # A series that dies away has stopped.
-        noise = max(noise, SMALLEST)
-    smooth = median_filter(values, 5, mode="mirror")
-    spread = max(values.clip(smooth.min() - _CLIP * noise, smooth.max() + _CLIP * noise).std(), noise)
-    # A segment takes its first value on trust, and the series' own first has no earlier segment to pass over it.
-    if len(values) > 5 and abs(values[0] - np.median(values[1:4])) > _CLIP * max(np.median(moves[1:6]), noise):
-        series = series.copy()
-        series[at[0]] = np.nan
-    return series, np.median(values), spread, noise, resolution
-
-
-def _residuals(lattice: Lattice, table: np.ndarray, noise: np.ndarray) -> tuple[np.ndarray, ...]:
-    """For each series: the autocorrelation, variance, number and standardised values of the best fit's residuals."""
-    changes = lattice.solution[0]
-    lengths = np.diff([0, *changes, len(table)])
-    means = {name: np.repeat(x.numpy().reshape(len(lengths), -1), lengths, 0) for name, x in lattice.means.items()}
-    age = np.arange(len(table)) - np.repeat([0, *changes], lengths)
-    residuals = table - means["level"] - means["slope"] * age[:, None]
-    observed = np.maximum((residuals == residuals).sum(0), 1)
-    deviation = np.maximum(means["sd"], noise)
-    residuals = np.nan_to_num(residuals.clip(-_CLIP * deviation, _CLIP * deviation))
-    # Each segment weighs by its length, not by its noise.
-    standard = residuals / deviation
-    correlation = (standard[1:] * standard[:-1]).sum(0) / np.maximum((standard**2).sum(0), 1e-300)
-    # Each fitted level, slope and boundary takes about 1 / n off the autocorrelation.
-    correlation += (3 * len(lengths) - 1) / observed
-    return correlation, (residuals**2).sum(0) / observed, observed, standard
-
-
-def _has_season(series: np.ndarray) -> bool:
-    """Whether the moves tend to reverse at one lag and to repeat at a longer one."""
-    moves = np.diff(series)
-    moves = moves[moves == moves]
-    if len(moves) < 12:
-        return False
-    signs = np.sign(moves - np.median(moves))
-    # In standard errors.
-    products = np.fft.irfft(np.abs(np.fft.rfft(signs, 2 * len(signs))) ** 2)
-    repeats = products[1 : len(signs) // 3] / math.sqrt(len(signs))
-    return bool((np.minimum(repeats, np.maximum.accumulate(-repeats)) > _SEASONAL).any())
-
-
-def _greatest_excess(residuals: np.ndarray) -> np.ndarray:
-    """A generous bound on the long-run variance over the variance, from how much long averages really vary.
-
-    Seasons are autocorrelated but cancel in averages, so ρ alone would raise the floor until it hid plain steps.
-    """
-    window = math.ceil(2 * math.sqrt(len(residuals)))
-    averages = uniform_filter1d(residuals, window, axis=0, mode="constant")
-    return np.maximum(_MARGIN * window * (averages**2).sum(0) / np.maximum((residuals**2).sum(0), 1e-300), 1.0)

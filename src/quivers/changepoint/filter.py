@@ -26,7 +26,7 @@ from quivers.changepoint.compiled.run_lengths import (
     smooth,
 )
 from quivers.changepoint.hazards import Hazard, HazardTable
-from quivers.changepoint.segments import SegmentModel, place_of
+from quivers.changepoint.segments import Filtered, place_of
 from quivers.util import cached_property
 
 # How many candidate runs a stream keeps, unless it is exact.
@@ -58,7 +58,7 @@ class RefusedRow(Exception):
 
 
 class RunLengthFilter:
-    def __init__(self, model: SegmentModel, hazards: HazardTable, limit: int | None, threshold: float = 1.0) -> None:
+    def __init__(self, model: Filtered, hazards: HazardTable, limit: int | None, threshold: float = 1.0) -> None:
         """It keeps about `limit` runs, or with None all of them."""
         self._model, self._hazards, self._limit, recursion = model, hazards, limit, model.recursion
         self._size = recursion.size
@@ -143,27 +143,38 @@ class RunLengthFilter:
             raise RefusedRow(0)
         return self._result.item()
 
-    def run(self, rows: np.ndarray) -> np.ndarray:
-        """A `RESULT` for each row. Python sees Ctrl-C between pages."""
+    def run(self, rows: np.ndarray, watched: np.ndarray | None = None) -> np.ndarray:
+        """A `RESULT` for each row. Python sees Ctrl-C between pages.
+
+        `watched` has a line for each row, which is filled with the first statistics of the likeliest run after it.
+        """
+        if len(rows) == 1 and watched is None:
+            self.step(rows)
+            return self._result.copy()
         rows, results = np.ascontiguousarray(rows, np.float64), np.empty(len(rows), RESULT)
         for start in range(0, len(rows), PAGE):
             steps = min(PAGE, len(rows) - start)
             if self._prepared_steps < steps:
                 self._prepare()
-            if (done := self._call(rows[start:].ctypes.data, results[start:].ctypes.data, steps)) < steps:
+            if watched is not None:
+                self.set(watched=watched[start:].ctypes.data, watched_size=watched.shape[1])
+            try:
+                done = self._call(rows[start:].ctypes.data, results[start:].ctypes.data, steps)
+            finally:
+                self.set(watched_size=0)
+            if done < steps:
                 raise RefusedRow(start + int(done))
         return results
 
-    def trace(self, rows: np.ndarray) -> np.ndarray:
-        """Run at most `PAGE` rows, and give a line of `TRACE` for each."""
+    def trace(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Run at most `PAGE` rows, and give a line of `TRACE` and a `RESULT` for each."""
         self._prepare()
         trace = np.empty((len(rows), self._capacity + 1), TRACE)
         self.set(trace=trace.ctypes.data)
         try:
-            self.run(rows)
+            return trace, self.run(rows)
         finally:
             self.set(trace=0)
-        return trace
 
     def single_run(self, rows: np.ndarray) -> np.ndarray:
         """The statistics of a segment that holds just these rows, valid or not. The filter's own state is lost."""
@@ -180,12 +191,14 @@ class Lattice:
     It filters forwards, keeping a snapshot now and then. Each backward pass replays the stretches between those.
     """
 
-    def __init__(self, model: SegmentModel, rows: np.ndarray, hazard: Hazard, exact: bool, values: Any) -> None:
+    def __init__(
+        self, model: Filtered, rows: np.ndarray, hazard: Hazard, exact: bool, values: Any, most_runs: int = _MOST_RUNS
+    ) -> None:
         """`values` are the user's own, to say where a row is at fault."""
         self.model, self.rows, self._hazards = model, rows, HazardTable(hazard)
-        limit = min(max(_WORK // len(rows), KEPT_RUNS), _MOST_RUNS)
+        limit = min(max(_WORK // len(rows), KEPT_RUNS), most_runs)
         self._limit = None if exact else limit
-        self._stretch = PAGE * KEPT_RUNS // (_MOST_RUNS if exact else limit)
+        self._stretch = PAGE * KEPT_RUNS // (_MOST_RUNS if exact else max(limit, KEPT_RUNS))
         self._snapshots = {}
         for first in range(0, len(rows), self._stretch):
             self._snapshots[first] = self._filter.snapshot()
@@ -205,14 +218,15 @@ class Lattice:
         state = vars(self) | {"solution": self.solution, "means": self.means}
         return {name: each for name, each in state.items() if name != "_filter"}
 
-    def exactly(self) -> Lattice:
-        return Lattice(self.model, self.rows, self._hazards.hazard, True, None)
+    def drawn(self, exact: bool) -> Lattice:
+        """The lattice that a figure shows."""
+        return Lattice(self.model, self.rows, self._hazards.hazard, True, None) if exact else self
 
     def backwards(self) -> Iterator[tuple[int, np.ndarray]]:
         """Each stretch's first position and its trace, from the last to the first."""
         for first, snapshot in reversed(self._snapshots.items()):
             self._filter.restore(snapshot)
-            trace = self._filter.trace(self.rows[first : first + self._stretch])
+            trace = self._filter.trace(self.rows[first : first + self._stretch])[0]
             if first + len(trace) == len(self.rows):  # The last segment is cut off, whatever its hazard.
                 trace[-1]["log_ending"] = trace[-1]["log_current"]
             yield first, trace

@@ -16,6 +16,7 @@ from torch.nn.functional import logsigmoid
 
 from quivers.changepoint.compiled.run_lengths import PAGE
 from quivers.errors import QuiversError
+from quivers.util import cached_property
 
 # A torch distribution's tail is summed this far past twice the longest run that is asked about.
 _TAIL = 4096
@@ -138,7 +139,7 @@ def _log(x: Tensor) -> Tensor:
     return torch.where(x > 0, torch.where(x > 0, x, 1.0).log(), -math.inf)
 
 
-def hazard_for_series(hazard: Any, length: int) -> Hazard:
+def hazard_for_series(hazard: Any, length: float) -> Hazard:
     """By default, the prior expects two changes in a whole series, or fewer in a very short one."""
     return as_hazard(hazard, max(length / 2, 10))
 
@@ -166,6 +167,14 @@ class HazardTable:
         self.directory = np.full(1, -1)
         self._used = 0
         self.cover(np.zeros(1, dtype=np.int64))
+
+    @cached_property
+    def typical(self) -> float:
+        """The constant hazard that gives segments the same median length, or a bound on that."""
+        going_on = self.pages[0, 1:, 1] if self.is_constant else self.values(np.arange(1, PAGE))[:, 1]
+        survival = going_on.clip(-30).cumsum()
+        length = min(np.count_nonzero(survival > -math.log(2)) + 1, len(survival))
+        return float(np.clip(-math.expm1(survival[length - 1] / length), 1e-12, 0.999))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return HazardTable, (self.hazard,)

@@ -13,11 +13,13 @@ from torch import Tensor
 
 from quivers.backends.torch import Evaluator
 from quivers.changepoint.compiled.run_lengths import entries
-from quivers.changepoint.default_model import DefaultOutline, default_lattice
+from quivers.changepoint.default_offline import DefaultPosterior, plain_lattices
+from quivers.changepoint.effects import Change
 from quivers.changepoint.filter import Lattice
 from quivers.changepoint.hazards import Hazard, as_hazard, hazard_for_series
 from quivers.changepoint.program import Outline, ProgramModel
 from quivers.changepoint.segments import Recursion, Segment, pickled_by_value, rows_from_start
+from quivers.changepoint.series import refuse_for_programs
 from quivers.dsl.loader import as_morphism
 from quivers.errors import QuiversError
 from quivers.files import render
@@ -39,14 +41,14 @@ _NEGLIGIBLE = 1e-12
 class Segmentation:
     """`changepoints` is the most probable segmentation. `probability[t]` is that of a new segment starting at t."""
 
-    def __init__(self, lattice: Lattice) -> None:
-        self.lattice, self.log_evidence = lattice, lattice.log_evidence
+    def __init__(self, lattice: Lattice | DefaultPosterior, series: np.ndarray) -> None:
+        self.lattice, self.series, self.log_evidence = lattice, series, lattice.log_evidence
         changes, boundaries = lattice.solution
         self.changepoints, self.probability = list(changes), torch.tensor(boundaries[:-1])
         self.probability[0] = 0.0
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Segmentation, (self.lattice,)
+        return Segmentation, (self.lattice, self.series)
 
     def __repr__(self) -> str:
         return f"Segmentation({len(self.probability)} values, changepoints={self.changepoints})"
@@ -56,6 +58,20 @@ class Segmentation:
         means = self.lattice.means
         edges = pairwise([0, *self.lattice.solution[0], len(self.probability)])
         return [Segment(*edge, {name: x[at].clone() for name, x in means.items()}) for at, edge in enumerate(edges)]
+
+    @cached_property
+    def changes(self) -> list[Change]:
+        """Each change with its `probability_near`, and under the default model what it did to the columns."""
+        found = [(at, self.probability_near(at)) for at in self.lattice.solution[0]]
+        if isinstance(self.lattice, Lattice):
+            return [Change(*each, effects=()) for each in found]
+        return [self.lattice.change(*each) for each in found]
+
+    @property
+    def seasons(self) -> list[list[float]]:
+        """For each column, the periods of the seasons that the default model took out."""
+        noises = [] if isinstance(self.lattice, Lattice) else self.lattice.noises
+        return [[season.period for season in noise.seasons] for noise in noises]
 
     def probability_near(self, index: int, within: int = 5) -> float:
         """The expected number of changes within so many steps of an index, or 1 if that is more."""
@@ -68,28 +84,44 @@ class Segmentation:
 
     def plot(self, path: Any = None, times: Any = None, title: str | None = None) -> Any:
         """A Matplotlib figure of the series and its run-length posterior, saved to `path` if one is given."""
-        pass
-
         return _plot(self, path, times, title)
 
 
-def segment(values: Any, model: Any = None, hazard: Any = None, *, exact: bool = False) -> Segmentation:
-    """The posterior over segmentations. Without a hazard, the prior expects two changes in the series."""
+def segment(
+    values: Any, model: Any = None, hazard: Any = None, *, exact: bool = False, season: Any = None, elapsed: Any = None
+) -> Segmentation:
+    """The posterior over segmentations. Without a hazard, the prior expects two changes in the series.
+
+    For the default model, `season` gives periods in steps, or is False for none. `elapsed` gives for each value the
+    steps since the one before it.
+    """
     if model is None:
-        return Segmentation(default_lattice(DefaultOutline(wanders=False).fit_to(values), values, hazard, exact))
+        posterior = DefaultPosterior(values, hazard, exact, season, elapsed)
+        return Segmentation(posterior, posterior.series)
+    refuse_for_programs(season=season, elapsed=elapsed)
     fitted = Outline(model).fit_to(values)
-    rows = rows_from_start(fitted, fitted.table(values))
-    return Segmentation(Lattice(fitted, rows, hazard_for_series(hazard, len(rows)), exact, values))
+    table = fitted.table(values)
+    lattice = Lattice(fitted, rows_from_start(fitted, table), hazard_for_series(hazard, len(table)), exact, values)
+    return Segmentation(lattice, np.hstack([table[:, columns] for columns in fitted.observed.values()]))
 
 
 def log_evidence(values: Any, model: Any = None, hazard: Any = None, *, exact: bool = False) -> Tensor:
     """What `OnlineDetector.run` gives, with first derivatives in the program's `param`s and the hazard's parameters.
 
-    By Fisher's identity, those are the posterior mean of the derivatives of each segment's own log probability.
+    The default model takes each column by itself here, and learns no seasons or shape.
     """
-    fitted = (DefaultOutline() if model is None else Outline(model)).fit_to(values)
-    rows, hazard = rows_from_start(fitted, fitted.table(values)), as_hazard(hazard)
-    lattice = Lattice(fitted, rows, hazard, exact, values)
+    hazard = as_hazard(hazard)
+    if model is None:
+        return torch.stack([_differentiable(each, hazard) for each in plain_lattices(values, hazard, exact)]).sum()
+    fitted = Outline(model).fit_to(values)
+    return _differentiable(
+        Lattice(fitted, rows_from_start(fitted, fitted.table(values)), hazard, exact, values), hazard
+    )
+
+
+def _differentiable(lattice: Lattice, hazard: Hazard) -> Tensor:
+    """By Fisher's identity, the derivatives are the posterior mean of those of each segment's own log probability."""
+    fitted, rows = lattice.model, lattice.rows
     starts, lengths, chances = lattice.segments(_NEGLIGIBLE)
     expected = _lengths_term(hazard, lengths, chances, is_cut_off=starts + lengths == len(rows))
     if isinstance(fitted, ProgramModel) and any(x.requires_grad for x in fitted.params().values()):
@@ -181,12 +213,11 @@ def _draw(result: Segmentation, labels: Any, title: str | None) -> Any:
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
 
-    lattice, count = result.lattice, len(labels)
+    count = len(labels)
     figure = Figure(figsize=(10, 6), layout="constrained")
     above, below = figure.subplots(2, sharex=True)
-    for columns in lattice.model.observed.values():
-        # Markers keep a value between two gaps visible.
-        above.plot(lattice.rows[:, 1:][:, columns], linewidth=0.8, marker="." * (count <= 2000), markersize=2)
+    # Markers keep a value between two gaps visible.
+    above.plot(result.series, linewidth=0.8, marker="." * (count <= 2000), markersize=2)
     edges = np.array(result.changepoints) - 0.5
     above.vlines(edges, 0, 1, transform=above.get_xaxis_transform(), colors=_ACCENT, linewidth=1, linestyles="--")
     above.set_ylabel("Value")
@@ -196,7 +227,7 @@ def _draw(result: Segmentation, labels: Any, title: str | None) -> Any:
         is_crowded = np.diff(edges).min(initial=count) < count * max(map(len, names)) / 100
         above.secondary_xaxis("top").set_xticks(edges, names, color=_ACCENT, fontsize=9, rotation=90 * is_crowded)
 
-    steps, image, likeliest, longest = _run_length_image(lattice.exactly() if count <= _DRAWN_EXACTLY else lattice)
+    steps, image, likeliest, longest = _run_length_image(result.lattice.drawn(count <= _DRAWN_EXACTLY))
     extent = (-0.5, count - 0.5, 0.5, longest + 0.5)
     options = {"origin": "lower", "aspect": "auto", "cmap": "Greys", "interpolation": "nearest"}
     shades = below.imshow(image.clip(_FAINTEST), extent=extent, norm=LogNorm(_FAINTEST, 1), **options)

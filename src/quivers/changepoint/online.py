@@ -1,9 +1,8 @@
-"""Detect changes as values arrive, and forecast the next value."""
+"""Detect changes as values arrive, with a segment program or the default model."""
 
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
 from dataclasses import dataclass
 from numbers import Real
 from os import PathLike
@@ -13,22 +12,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from quivers import ir
-from quivers.backends.torch import to_sorted
 from quivers.changepoint import state
 from quivers.changepoint.compiled.run_lengths import RESULT
-from quivers.changepoint.default_model import DefaultOutline
-from quivers.changepoint.filter import KEPT_RUNS, FilterState, RefusedRow, RunLengthFilter
+from quivers.changepoint.default_online import DefaultStream
+from quivers.changepoint.effects import Change
+from quivers.changepoint.filter import KEPT_RUNS, RefusedRow, RunLengthFilter
+from quivers.changepoint.forecast import DefaultForecast, Forecast, ProgramForecast
 from quivers.changepoint.hazards import HazardTable, as_hazard
 from quivers.changepoint.program import Outline
-from quivers.changepoint.segments import RunPredictive, SegmentModel, pickled_by_value, place_of
+from quivers.changepoint.segments import SegmentModel, pickled_by_value, place_of
+from quivers.changepoint.series import Columns, read_periods, refuse_for_programs
 from quivers.errors import QuiversError
-from quivers.ir import Array, Node
-from quivers.ir.functions import exp
-
-# Quantiles are sought among x = centre + sinh(u) × 1e-150, so that bisection finds any scale in few steps.
-_TINY, _REACH, _BISECTIONS = 1e-150, 690.0, 56
-
 
 DEFAULT_THRESHOLD = 0.95
 # Rows are built for this many values at a time.
@@ -55,12 +49,13 @@ class Step(NamedTuple):
 @pickled_by_value
 @dataclass(frozen=True)
 class Run:
-    """The steps of one call of `run`. `alarm` is true at each step that raised one."""
+    """The steps of one call of `run`. `alarm` is true at each step that raised one. `changes` go with `alarms`."""
 
     log_predictive: Tensor
     map_run_length: Tensor
     alarm: Tensor
     alarms: list[Alarm]
+    changes: list[Change]
 
     @property
     def log_evidence(self) -> float:
@@ -71,90 +66,86 @@ class Run:
         return [alarm.changepoint for alarm in self.alarms]
 
 
-class Forecast:
-    """The distribution of the next value, which is a mixture over run lengths.
+class _ProgramStream:
+    """A segment program's side of a detector. `DefaultStream` is the default model's."""
 
-    Results have the shape of one step's value. For a program that observes several names they are dicts.
-    """
+    def __init__(self, model: SegmentModel, hazards: HazardTable, exact: bool) -> None:
+        self.model, self.memory, self.position = model, model.empty_memory(), 0
+        self._filter = RunLengthFilter(model, hazards, None if exact else KEPT_RUNS)
+        self.filters, self._threshold = [self._filter], 1.0
 
-    def __init__(self, model: SegmentModel, now: FilterState, memory: np.ndarray, covariates: Any) -> None:
-        self._model, self._memory, self._position = model, memory, now.scalars["position"]
-        self._covariates, self._row = covariates, self._as_row(model.blank(covariates))
-        log_weights = torch.from_numpy(np.append(now.log_probabilities, now.scalars["fresh"]))
-        statistics = torch.cat([torch.from_numpy(now.runs[:, 1:]), model.recursion.start(model.constants, self._row)])
-        self._log_weights, self._statistics = log_weights[log_weights > -np.inf], statistics[log_weights > -np.inf]
+    def snapshot(self) -> state.ProgramState:
+        return state.ProgramState(self.model, self._filter.snapshot(), self.memory)
 
-    def _as_row(self, line: np.ndarray) -> Tensor:
-        return torch.from_numpy(self._model.rows(line, self._memory, self._position)[0])
+    def restore(self, saved: state.ProgramState) -> None:
+        self._filter.restore(saved.filter)
+        self.memory, self.position = saved.memory, saved.filter.scalars["position"]
 
-    def _average(self, node: Node, predictive: RunPredictive, **others: Tensor) -> Tensor:
-        variables = self._model.recursion.variables(self._row, self._statistics) | others
-        values = self._model.constants.array(Array(node, predictive.axes), variables)
-        weights = self._log_weights.exp().reshape(-1, *[1] * len(predictive.axes))
-        return torch.where(weights > 0, weights * values, 0.0).sum(0)
+    def skip(self, steps: int, threshold: float) -> None:
+        rows, self.memory = self.model.rows(np.full((steps, self.model.width), np.nan), self.memory, self.position)
+        self._filter.run(rows)
+        self.position += steps
 
-    def _each(self, summary: Callable[[RunPredictive], Tensor]) -> Any:
-        found = {name: summary(predictive) for name, predictive in self._model.recursion.forecasts.items()}
-        return found if len(found) > 1 else found.popitem()[1]
+    def _begin(self, elapsed: Any, threshold: float) -> None:
+        if elapsed is not None:
+            refuse_for_programs(elapsed=elapsed)
+        if threshold != self._threshold:
+            self._filter.set(threshold=threshold)
+            self._threshold = threshold
 
-    @property
-    def mean(self) -> Any:
-        """Tails too heavy to have a mean count at their centre if they are symmetric."""
-        return self._each(lambda predictive: self._average(predictive.mean, predictive))
+    def update(self, value: Any, elapsed: Any, threshold: float) -> tuple[Any, list[Change]]:
+        self._begin(elapsed, threshold)
+        row, memory = self.model.rows(self.model.line(value), self.memory, self.position)
+        try:
+            result = self._filter.step(row)
+        except RefusedRow:
+            raise self.model.explain(row[0], f" at step {self.position} (counting from 0)") from None
+        self.memory, self.position = memory, self.position + 1
+        return result, [Change(*result[2:], effects=())] if result[2] >= 0 else []
 
-    def quantile(self, probability: float) -> Any:
-        if not 0 < probability < 1:
-            raise QuiversError(f"A quantile's probability lies between 0 and 1, not at {probability!r}.")
-        return self._each(lambda predictive: self._quantile(predictive, probability))
-
-    def interval(self, level: float = 0.9) -> tuple[Any, Any]:
-        """The central interval that holds the next value with this probability."""
-        if not 0 < level < 1:
-            raise QuiversError(f"An interval's level lies between 0 and 1, not at {level!r}.")
-        return self.quantile(0.5 - level / 2), self.quantile(0.5 + level / 2)
-
-    def _quantile(self, predictive: RunPredictive, probability: float) -> Tensor:
-        cdf = exp(predictive.log_cdf(ir.variable("point", predictive.axes)))
-        centre = self._average(predictive.mean, predictive).nan_to_num(0.0, 0.0, 0.0)
-        high = torch.full_like(centre, _REACH)
-        for step in range(_BISECTIONS):
-            middle = high - _REACH * 0.5**step
-            point = to_sorted((centre + _TINY * middle.sinh())[None], predictive.axes)
-            high = torch.where(self._average(cdf, predictive, point=point) < probability, high, middle)
-        found = centre + _TINY * high.sinh()
-        return found.round() if predictive.discrete else found
-
-    def log_prob(self, value: Any) -> float:
-        """What `update` would give as the log predictive of this value."""
-        model = self._model
-        if self._covariates:
-            value = {**self._covariates, **(value if isinstance(value, dict) else {next(iter(model.observed)): value})}
-        row = self._as_row(model.line(value))
-        holds = model.constants.run(
-            [each.holds for each in model.recursion.requirements], model.recursion.variables(row)
-        )
-        if not all(each.all() for each in holds):
-            return -np.inf
-        return (model.recursion.score(model.constants, row, self._statistics) + self._log_weights).logsumexp(0).item()
+    def run(self, values: Any, elapsed: Any, threshold: float) -> tuple[np.ndarray, list[Change]]:
+        self._begin(elapsed, threshold)
+        table, memory, before, parts = self.model.table(values), self.memory, self._filter.snapshot(), []
+        try:
+            for start in range(0, len(table), _BATCH):
+                rows, memory = self.model.rows(table[start : start + _BATCH], memory, self.position + start)
+                parts.append(self._filter.run(rows))
+        except BaseException as error:
+            self._filter.restore(before)
+            if isinstance(error, RefusedRow):
+                raise self.model.explain(rows[error.row], place_of(values, start + error.row)) from None
+            raise
+        self.memory, self.position, results = memory, self.position + len(table), np.concatenate(parts)
+        return results, [Change(*result[2:], effects=()) for result in results[results["change"] >= 0].tolist()]
 
 
 @pickled_by_value
 class OnlineDetector:
     """Bayesian online change-point detection (Adams and MacKay 2007).
 
-    `model` is a conjugate program for one segment. `exact` keeps every run length, at a cost that grows with the
-    stream. An alarm needs a change to be at least as probable as `threshold`. A call that fails changes nothing.
+    `model` is a program for one segment. `exact` keeps every run length, at a cost that grows with the stream. An alarm
+    needs a change to be at least as probable as `threshold`. For the default model, `season` gives periods in steps,
+    or is False for none. A call that fails changes nothing.
     """
 
     def __init__(
-        self, model: Any = None, hazard: Any = None, *, exact: bool = False, threshold: float = DEFAULT_THRESHOLD
+        self,
+        model: Any = None,
+        hazard: Any = None,
+        *,
+        exact: bool = False,
+        threshold: float = DEFAULT_THRESHOLD,
+        season: Any = None,
     ) -> None:
-        self._outline = DefaultOutline() if model is None else Outline(model)
-        self._hazards = HazardTable(as_hazard(hazard))
+        self._outline = None if model is None else Outline(model)
+        if self._outline:
+            refuse_for_programs(season=season)
+        self._hazards, self._periods = HazardTable(as_hazard(hazard)), read_periods(season)
         # The first data settle the model's sizes.
-        self._stream: tuple[SegmentModel, RunLengthFilter] | None = None
-        self._memory, self._position = np.empty(0), 0
-        self._exact, self.threshold = bool(exact), threshold
+        self._stream: _ProgramStream | DefaultStream | None = None
+        self._skipped, self._exact, self.threshold = 0, bool(exact), threshold
+        # What goes with the last alarm that this object raised.
+        self.last_change: Change | None = None
 
     @property
     def threshold(self) -> float:
@@ -165,109 +156,116 @@ class OnlineDetector:
         if not (isinstance(threshold, Real) and 0 < threshold < 1):
             raise QuiversError(f"`threshold` is a probability between 0 and 1, not {threshold!r}.")
         self._threshold: float = float(threshold)
-        if self._stream:
-            self._stream[1].set(threshold=self._threshold)
 
     @property
     def position(self) -> int:
         """How many values it has been given, missing ones included."""
-        return self._position
+        return self._stream.position if self._stream else self._skipped
 
     @property
     def log_evidence(self) -> float:
         """The log probability of all those values."""
-        return self._stream[1]["log_evidence"] if self._stream else 0.0
+        return sum(filter["log_evidence"] for filter in self._stream.filters) if self._stream else 0.0
 
-    def _new_filter(self, model: SegmentModel) -> RunLengthFilter:
-        return RunLengthFilter(model, self._hazards, None if self._exact else KEPT_RUNS, self._threshold)
+    @property
+    def seasons(self) -> list[list[float]]:
+        """For each column, the periods of the seasons that the default model takes out now."""
+        models = self._stream.models if isinstance(self._stream, DefaultStream) else []
+        return [[season.period for season in model.noise.seasons] for model in models]
 
-    def _open(self, model: SegmentModel) -> tuple[SegmentModel, RunLengthFilter]:
-        """A filter that has caught up with the steps skipped so far."""
-        filter = self._new_filter(model)
-        rows, self._memory = model.rows(_gap(model, self._position), model.empty_memory(), 0)
-        filter.run(rows)
-        return model, filter
+    def _new_stream(self, shape: SegmentModel | Columns) -> _ProgramStream | DefaultStream:
+        if isinstance(shape, Columns):
+            return DefaultStream(shape, self._hazards, self._exact, self._periods)
+        return _ProgramStream(shape, self._hazards, self._exact)
+
+    def _open(self, values: Any, one_step: bool = False) -> _ProgramStream | DefaultStream:
+        """A stream for these first data, which has caught up with the steps skipped so far."""
+        stream = self._new_stream(
+            self._outline.fit_to(values, one_step) if self._outline else Columns.of(values, one_step)
+        )
+        stream.skip(self._skipped, self._threshold)
+        return stream
 
     def skip(self) -> None:
         """A step about which nothing is known, not even its other data."""
         if self._stream:
-            model, filter = self._stream
-            row, self._memory = model.rows(_gap(model, 1), self._memory, self._position)
-            filter.step(row)
-        self._position += 1
+            self._stream.skip(1, self._threshold)
+        else:
+            self._skipped += 1
 
-    def update(self, value: Any) -> Step:
-        """One step: a number, an array for several series, or a dict by name. NaN is a missing value."""
-        model, filter = stream = self._stream or self._open(self._outline.fit_to(value, one_step=True))
-        row, memory = model.rows(model.line(value), self._memory, self._position)
-        try:
-            log_predictive, run_length, change, probability = filter.step(row)
-        except RefusedRow:
-            raise model.explain(row[0], f" at step {self._position} (counting from 0)") from None
-        alarm = Alarm(change, probability, self._position) if change >= 0 else None
-        self._stream, self._memory, self._position = stream, memory, self._position + 1
-        return Step(log_predictive, run_length, alarm)
+    def update(self, value: Any, elapsed: float | None = None) -> Step:
+        """One step: a number, an array for several series, or a dict by name. NaN is a missing value.
 
-    def run(self, values: Any) -> Run:
+        For the default model, `elapsed` is the number of steps since the last value, if that is not 1.
+        """
+        stream = self._stream or self._open(value, one_step=True)
+        (log_predictive, run_length, change, probability), changes = stream.update(value, elapsed, self._threshold)
+        self._stream = stream
+        if not changes:
+            return Step(log_predictive, run_length, None)
+        self.last_change = changes[0]
+        return Step(log_predictive, run_length, Alarm(change, probability, stream.position - 1))
+
+    def run(self, values: Any, elapsed: Any = None) -> Run:
         """Many steps, with the same results as `update` on each."""
-        results, first = np.empty(0, RESULT), self._position
+        results, first = np.empty(0, RESULT), self.position
+        changes: list[Change] = []
         if getattr(values, "shape", (1,))[:1] != (0,) and not (isinstance(values, list | tuple) and not values):
-            results = self._run(values)
+            stream = self._stream or self._open(values)
+            results, changes = stream.run(values, elapsed, self._threshold)
+            self._stream, self.last_change = stream, changes[-1] if changes else self.last_change
         raised = results["change"] >= 0
         found = results["change"][raised], results["probability"][raised], first + np.flatnonzero(raised)
         alarms = list(map(Alarm, *(column.tolist() for column in found)))
         columns = (results["log_predictive"].copy(), results["map_run_length"].copy(), raised)
         log_predictive, run_length, alarm = map(torch.from_numpy, columns)
-        return Run(log_predictive, run_length, alarm, alarms)
-
-    def _run(self, values: Any) -> np.ndarray:
-        model, filter = stream = self._stream or self._open(self._outline.fit_to(values))
-        table, memory, before, results = model.table(values), self._memory, filter.snapshot(), []
-        try:
-            for start in range(0, len(table), _BATCH):
-                rows, memory = model.rows(table[start : start + _BATCH], memory, self._position + start)
-                results.append(filter.run(rows))
-        except BaseException as error:
-            filter.restore(before)
-            if isinstance(error, RefusedRow):
-                raise model.explain(rows[error.row], place_of(values, start + error.row)) from None
-            raise
-        self._stream, self._memory, self._position = stream, memory, self._position + len(table)
-        return np.concatenate(results)
+        return Run(log_predictive, run_length, alarm, alarms, changes)
 
     def run_lengths(self) -> tuple[Tensor, Tensor]:
         """The run lengths that are kept, from 0 upwards, and their log probabilities."""
         if self._stream is None:
             return torch.zeros(1, dtype=torch.int64), torch.zeros(1, dtype=torch.float64)
-        now = self._stream[1].snapshot()
-        lengths = np.append(0, self._position - now.starts[::-1])
-        return torch.from_numpy(lengths), torch.from_numpy(np.append(now.scalars["fresh"], now.log_probabilities[::-1]))
+        columns = [
+            (
+                np.append(0, self.position - now.starts[::-1]),
+                np.append(now.scalars["fresh"], now.log_probabilities[::-1]),
+            )
+            for now in (filter.snapshot() for filter in self._stream.filters)
+        ]
+        lengths, log_probabilities = columns[0] if len(columns) == 1 else _shortest(columns)
+        return torch.from_numpy(lengths), torch.from_numpy(log_probabilities)
 
     def run_length_posterior(self) -> Tensor:
         """The probability that the current segment holds r values so far, for r from 0 to `position`."""
         lengths, log_probabilities = self.run_lengths()
-        return torch.zeros(self._position + 1, dtype=torch.float64).index_put((lengths,), log_probabilities.exp())
+        return torch.zeros(self.position + 1, dtype=torch.float64).index_put((lengths,), log_probabilities.exp())
 
     def forecast(self, covariates: Any = None) -> Forecast:
         """The distribution of the next value. `covariates` holds the next step's other data, by name."""
-        model, filter = self._stream or self._open(self._outline.before_data(covariates))
-        return Forecast(model, filter.snapshot(), self._memory, covariates)
+        stream = self._stream
+        if isinstance(stream, DefaultStream):
+            return DefaultForecast(stream)
+        if stream is None:
+            if self._outline is None:
+                raise QuiversError("The default model takes its scale from the data, so it has no forecast before any.")
+            stream = _ProgramStream(self._outline.before_data(covariates), self._hazards, self._exact)
+            stream.skip(self._skipped, self._threshold)
+        return ProgramForecast(stream.model, stream.filters[0].snapshot(), stream.memory, covariates)
 
     def state_dict(self) -> dict[str, Any]:
         """All that later steps depend on, as plain data that JSON can hold."""
-        stream = state.SavedStream(self._stream[0], self._stream[1].snapshot(), self._memory) if self._stream else None
-        return state.describe(stream, self._hazards, state.Settings(self._exact, self._threshold, self._position))
+        settings = state.Settings(self._exact, self._threshold, self.position, self._periods)
+        return state.describe(self._stream.snapshot() if self._stream else None, self._hazards, settings)
 
     def load_state_dict(self, saved: dict[str, Any], source: str = "The state") -> None:
         """Continue from a state that a detector with the same model and hazard made. Its settings come with it."""
-        stream, (self._exact, self._threshold, self._position) = state.rebuild(
-            saved, self._outline, self._hazards, source
-        )
-        self._stream = None
-        if stream:
-            self._stream = stream.model, self._new_filter(stream.model)
-            self._stream[1].restore(stream.snapshot)
-            self._memory = stream.memory
+        found: Any
+        found, settings = state.rebuild(saved, self._outline, self._hazards, source)
+        self._exact, self._threshold, self._skipped, self._periods = settings
+        self._stream, self.last_change = None, None
+        if found:
+            self._stream = self._new_stream(found.model if self._outline else found.columns)
+            self._stream.restore(found)
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write the state to a file, which is replaced whole or not at all."""
@@ -285,5 +283,11 @@ class OnlineDetector:
         return copy.deepcopy(self)
 
 
-def _gap(model: SegmentModel, steps: int) -> np.ndarray:
-    return np.full((steps, model.width), np.nan)
+def _shortest(columns: list[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:
+    """The distribution of the least of the columns' run lengths."""
+    lengths = np.unique(np.concatenate([own for own, _ in columns]))
+    at_least = np.ones(len(lengths))
+    for own, log_probabilities in columns:
+        at_least *= np.append(np.exp(log_probabilities)[::-1].cumsum()[::-1], 0.0)[np.searchsorted(own, lengths)]
+    with np.errstate(divide="ignore"):
+        return lengths, np.log(-np.diff(at_least, append=0.0))

@@ -122,16 +122,24 @@ def _flat(values: Sequence[Tensor], batch: int) -> Tensor:
     return torch.cat([value.reshape(len(value), -1).expand(batch, -1) for value in values], 1)
 
 
-class SegmentModel(Protocol):
-    """Values become a table, with one line for each step. With what is remembered of the past, that becomes rows."""
+class Filtered(Protocol):
+    """What the filter asks of a program, or of one column of the default model."""
 
     recursion: Recursion
     # The values of the `param`s.
     constants: Evaluator
-    # What the data have settled, as plain data: enough to build the same model again.
-    shapes: Mapping[str, Any]
     # No alarm puts a change within this many first observations.
     settling: int
+
+    def explain(self, row: np.ndarray, place: str) -> QuiversError:
+        """Why the filter refused a row."""
+
+
+class SegmentModel(Filtered, Protocol):
+    """Values become a table, with one line for each step. With what is remembered of the past, that becomes rows."""
+
+    # What the data have settled, as plain data: enough to build the same model again.
+    shapes: Mapping[str, Any]
     # How many columns the table has, and those that each observed name fills.
     width: int
     observed: dict[str, slice]
@@ -151,9 +159,6 @@ class SegmentModel(Protocol):
 
     def probe(self) -> np.ndarray:
         """A short, valid table, on which the model's behaviour identifies it."""
-
-    def explain(self, row: np.ndarray, place: str) -> QuiversError:
-        """Why the filter refused a row."""
 
 
 def rows_from_start(model: SegmentModel, table: np.ndarray) -> np.ndarray:

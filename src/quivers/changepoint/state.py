@@ -10,6 +10,7 @@ import hashlib
 import json
 import weakref
 from dataclasses import dataclass
+from itertools import accumulate
 from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,24 +19,32 @@ import numpy as np
 import torch
 
 from quivers.changepoint.compiled.run_lengths import STATE
-from quivers.changepoint.default_model import DefaultOutline
+from quivers.changepoint.compiled.scales import MEMORY_SIZE
+from quivers.changepoint.default_model import default_recursion
+from quivers.changepoint.default_online import ColumnState, DefaultState, DefaultStream
 from quivers.changepoint.filter import FilterState
 from quivers.changepoint.hazards import HazardTable
+from quivers.changepoint.noise import Hump, Noise
 from quivers.changepoint.program import Outline
+from quivers.changepoint.seasons import Season
 from quivers.changepoint.segments import SegmentModel, rows_from_start
+from quivers.changepoint.series import Columns, read_periods
 from quivers.errors import QuiversError
 from quivers.files import replacing, retry_while_in_use
 
-FORMAT, VERSION = "quivers online detector", 1
+# Version 2 differs from 1 in `season`, and in the stream of the default model.
+FORMAT, VERSION = "quivers online detector", 2
 _PROBED_LENGTHS = np.append(np.arange(1, 65), [round(64 * 1.25**power) for power in range(1, 24)])
 _START_AFRESH = "Restore it from a backup, or delete it to start afresh."
 _signatures: weakref.WeakKeyDictionary[SegmentModel, np.ndarray] = weakref.WeakKeyDictionary()
+# At most this many values stand in for the current segment of a version 1 state.
+_STAND_INS = 256
 
 
 @dataclass(frozen=True)
-class SavedStream:
+class ProgramState:
     model: SegmentModel
-    snapshot: FilterState
+    filter: FilterState
     memory: np.ndarray
 
 
@@ -43,25 +52,74 @@ class Settings(NamedTuple):
     exact: bool
     threshold: float
     position: int
+    season: tuple[float, ...] | None
 
 
-def describe(stream: SavedStream | None, hazards: HazardTable, settings: Settings) -> dict[str, Any]:
+def describe(stream: ProgramState | DefaultState | None, hazards: HazardTable, settings: Settings) -> dict[str, Any]:
     saved = {"format": FORMAT, "version": VERSION, **settings._asdict()}
+    saved["season"] = settings.season is not None and list(settings.season)
     saved["hazard"] = _encode(_hazard_signature(hazards))
-    saved["stream"] = stream and {
-        "shapes": dict(stream.model.shapes),
-        "model": _encode(_model_signature(stream.model)),
-        "scalars": _encode(np.array([stream.snapshot.scalars[name] for name, _ in STATE])),
-        "starts": stream.snapshot.starts.tolist(),
-        "runs": _encode(stream.snapshot.runs),
-        "memory": _encode(stream.memory),
-    }
+    if isinstance(stream, ProgramState):
+        model = {"shapes": dict(stream.model.shapes), "model": _encode(_model_signature(stream.model))}
+        saved["stream"] = model | _describe_filter(stream.filter, stream.memory)
+    else:
+        saved["stream"] = stream and _describe_default(stream)
     return saved | {"checksum": _checksum(saved)}
 
 
+def _describe_filter(filter: FilterState, memory: np.ndarray) -> dict[str, Any]:
+    scalars = _encode(np.array([filter.scalars[name] for name, _ in STATE]))
+    return {
+        "scalars": scalars,
+        "starts": filter.starts.tolist(),
+        "runs": _encode(filter.runs),
+        "memory": _encode(memory),
+    }
+
+
+def _describe_default(stream: DefaultState) -> dict[str, Any]:
+    def column(state: ColumnState) -> dict[str, Any]:
+        noise = state.noise
+        return _describe_filter(state.filter, state.memory) | {
+            "last_change": state.last_change,
+            "noise": _encode(
+                np.array(
+                    [
+                        noise.hold,
+                        noise.knee,
+                        noise.fitted_until,
+                        noise.inflation,
+                        noise.ceiling,
+                        noise.wanders,
+                        noise.floor,
+                    ]
+                )
+            ),
+            "humps": _encode(np.array(noise.humps)),
+            "seasons": [
+                {
+                    "period": float(each.period),
+                    "origin": each.origin,
+                    "curves": _encode(np.array([each.profile, each.spread])),
+                }
+                for each in noise.seasons
+            ],
+        }
+
+    return {
+        "model": "default",
+        "names": list(stream.columns.keys),
+        "next_lesson": int(stream.next_lesson),
+        "power": stream.power,
+        "history": _encode(stream.history),
+        "columns": [*map(column, stream.states)],
+    }
+
+
 def rebuild(
-    saved: Any, outline: Outline | DefaultOutline, hazards: HazardTable, source: str
-) -> tuple[SavedStream | None, Settings]:
+    saved: Any, outline: Outline | None, hazards: HazardTable, source: str
+) -> tuple[ProgramState | DefaultState | None, Settings]:
+    """Without an outline, the state must be the default model's."""
     if not isinstance(saved, dict) or saved.get("format") != FORMAT:
         raise QuiversError(f"{source} is not the state of a detector.")
     if isinstance(saved.get("version"), int) and saved["version"] > VERSION:
@@ -72,30 +130,110 @@ def rebuild(
             raise ValueError("its checksum is wrong")
         if not _agree(saved["hazard"], _hazard_signature(hazards)):
             raise _mismatch(source, "hazard")
-        stream = _rebuild_stream(saved["stream"], outline, source) if saved["stream"] else None
-        return stream, Settings(bool(saved["exact"]), float(saved["threshold"]), int(saved["position"]))
-    except (KeyError, TypeError, ValueError, OverflowError) as error:
+        periods, stream = read_periods(saved.get("season")), saved["stream"]
+        settings = Settings(bool(saved["exact"]), float(saved["threshold"]), int(saved["position"]), periods)
+        if not stream:
+            return None, settings
+        is_default = (
+            set(stream["shapes"]) == {"series", "names"} if saved["version"] == 1 else stream["model"] == "default"
+        )
+        if is_default != (outline is None):
+            raise _mismatch(source, "model")
+        if outline:
+            return _rebuild_program(stream, outline, source), settings
+        if saved["version"] == 1:
+            return _migrate_default(stream, hazards, settings.exact), settings
+        return _rebuild_default(stream, settings.position), settings
+    except (LookupError, TypeError, ValueError, OverflowError) as error:
         cause = error if isinstance(error, ValueError) else "a part of it is missing or malformed"
         raise QuiversError(f"{source} is damaged: {cause}.", hint=_START_AFRESH) from None
 
 
-def _rebuild_stream(saved: dict[str, Any], outline: Outline | DefaultOutline, source: str) -> SavedStream:
-    try:
-        model = outline.build(saved["shapes"])
-    except (KeyError, QuiversError):
-        raise _mismatch(source, "model") from None
-    if not _agree(saved["model"], _model_signature(model)):
-        raise _mismatch(source, "model")
+def _rebuild_filter(saved: dict[str, Any], size: int) -> FilterState:
     numbers = zip(STATE, _decode(saved["scalars"]), strict=True)
     scalars = {name: int(x) if kind == "i8" else float(x) for (name, kind), x in numbers}
     starts = np.array(saved["starts"], dtype=np.int64).reshape(int(scalars["count"]))
     # Compiled code indexes with these.
     if (np.diff([-1, *starts, scalars["position"]]) <= 0).any():
         raise ValueError("its runs are out of order")
-    runs = _decode(saved["runs"]).reshape(len(starts), model.recursion.size + 1)
-    return SavedStream(
-        model, FilterState(scalars, starts, runs), _decode(saved["memory"]).reshape(model.empty_memory().shape)
+    return FilterState(scalars, starts, _decode(saved["runs"]).reshape(len(starts), size + 1))
+
+
+def _rebuild_program(saved: dict[str, Any], outline: Outline, source: str) -> ProgramState:
+    try:
+        model = outline.build(saved["shapes"])
+    except (KeyError, QuiversError):
+        raise _mismatch(source, "model") from None
+    if not _agree(saved["model"], _model_signature(model)):
+        raise _mismatch(source, "model")
+    memory = _decode(saved["memory"]).reshape(model.empty_memory().shape)
+    return ProgramState(model, _rebuild_filter(saved, model.recursion.size), memory)
+
+
+def _rebuild_default(saved: dict[str, Any], position: int) -> DefaultState:
+    next_lesson = int(saved["next_lesson"])
+
+    def column(saved: dict[str, Any]) -> ColumnState:
+        hold, knee, fitted_until, inflation, ceiling, wanders, floor = _decode(saved["noise"]).tolist()
+        seasons = tuple(
+            Season(float(each["period"]), float(each["origin"]), *_decode(each["curves"]).reshape(2, -1))
+            for each in saved["seasons"]
+        )
+        humps = tuple(Hump(*each) for each in _decode(saved["humps"]).reshape(-1, 3).tolist())
+        noise = Noise(int(hold), knee, seasons, fitted_until, inflation, humps, ceiling, bool(wanders), floor)
+        filter = _rebuild_filter(saved, default_recursion().size)
+        if filter.scalars["position"] != position or next_lesson <= position:
+            raise ValueError("its positions disagree")
+        return ColumnState(noise, _decode(saved["memory"]).reshape(MEMORY_SIZE), filter, int(saved["last_change"]))
+
+    states = [*map(column, saved["columns"])]
+    history, columns = _decode(saved["history"]).reshape(-1, 1 + len(states)), Columns(len(states), saved["names"])
+    return DefaultState(columns, states, history, position, next_lesson, float(saved["power"]))
+
+
+def _migrate_default(saved: dict[str, Any], hazards: HazardTable, exact: bool) -> DefaultState:
+    """Version 1 kept sums for each run, and only the last five values. The model now learns from a history.
+
+    So the history is made of those five, after values that stand in for the rest of the segment that the last alarm
+    left: with its level, its slope or autocorrelation, and its spread.
+    """
+    columns = Columns(int(saved["shapes"]["series"]), saved["shapes"]["names"])
+    old, memory = _rebuild_filter(saved, 16 * columns.count), _decode(saved["memory"]).reshape(columns.count, -1)
+    position, reported = old.scalars["position"], old.starts < max(old.scalars["quiet_until"], old.starts[0] + 1)
+    best = int(np.where(reported, old.runs[:, 0], -np.inf).argmax())
+    start = int(old.starts[best])
+    times = np.arange(max(start, position - _STAND_INS), position, dtype=np.float64)
+    sums = old.runs[best, 1:].reshape(16, -1).T
+    history = np.column_stack(
+        [times, *(_stand_ins(*each, times, at) for at, each in enumerate(zip(sums, memory, strict=True)))]
     )
+    current = FilterState(old.scalars | {"count": 1}, np.array([start]), np.zeros((1, default_recursion().size + 1)))
+    states = [ColumnState(Noise(hold=0), np.zeros(MEMORY_SIZE), current, start)] * columns.count
+    stream = DefaultStream(columns, hazards, exact, ())
+    stream.restore(DefaultState(columns, states, history, position, position, 1.0))
+    stream.learn()
+    for filter in stream.filters:
+        filter.set(log_evidence=old.scalars["log_evidence"] / columns.count)
+    return stream.snapshot()
+
+
+def _stand_ins(sums: np.ndarray, memory: np.ndarray, times: np.ndarray, seed: int) -> np.ndarray:
+    count, _, mean, level_rss, middle, _, slope, line_rss, line_odds, _, _, persistence, wander_rss, wander_odds = sums[
+        :14
+    ]
+    if not count:
+        return np.full(len(times), np.nan)
+    kinds = [(0.0, 0.0, level_rss), (slope, 0.0, line_rss), (0.0, np.clip(persistence, 0, 1), wander_rss)]
+    slope, persistence, rss = kinds[int(np.argmax([0.0, line_odds, wander_odds]))]
+    line, seen = mean + slope * (times - middle), int(memory[0])
+    last = memory[2 + np.arange(seen - min(seen, 5, len(times)), seen) % 5]
+    shocks = np.random.RandomState(seed).standard_normal(len(times) - len(last))  # Its stream is frozen.
+    if len(shocks) > 1:
+        shocks = (shocks - shocks.mean()) / shocks.std()
+    # Backwards from the first real value.
+    errors = np.append(last[0] - line[-len(last)], shocks * np.sqrt(rss / max(count - 1, 1)))
+    deviations = list(accumulate(errors, lambda later, shock: persistence * later + shock))
+    return np.append(line[: len(shocks)] + deviations[:0:-1], last)
 
 
 def _mismatch(source: str, what: str) -> QuiversError:

@@ -12,7 +12,7 @@ from typing import Any
 import click
 import numpy as np
 
-from quivers.changepoint.default_model import read_series
+from quivers.changepoint.series import read_series
 from quivers.cli.common import warn
 from quivers.data import Need
 from quivers.data.containers import Column, find_key, match_keys, to_column

@@ -35,8 +35,8 @@ STATE = [
     *((name, "i8") for name in ("count", "position", "seen", "quiet_until")),
     *((name, "f8") for name in ("shift", "fresh", "log_evidence")),
 ]
-_ADDRESSES = "begin begin_data step step_data scratch bank spare starts work pages directory rows results trace"
-_SIZES = "size row_size stride capacity limit settling is_constant steps done"
+_ADDRESSES = "begin begin_data step step_data scratch bank spare starts work pages directory rows results trace watched"
+_SIZES = "size row_size stride capacity limit settling is_constant watched_size steps done"
 FILTER = np.dtype([*STATE, ("threshold", "f8"), *((name, "i8") for name in f"{_ADDRESSES} {_SIZES}".split())])
 # One for each step. `change` is −1 without an alarm.
 RESULT = np.dtype([("log_predictive", "f8"), ("map_run_length", "i8"), ("change", "i8"), ("probability", "f8")])
@@ -128,6 +128,8 @@ def _advance(address: Address) -> None:
         result.change, result.probability = -1, 0.0
         if observed:
             _check_alarm(f, best, total)
+        for field in range(f.watched_size):
+            doubles(f.watched)[f.done * f.watched_size + field] = doubles(f.bank)[_cell(f, best, field + 1)]
         if f.trace:
             _record(f)
         likeliest = _survive(f, best)

@@ -1,74 +1,136 @@
-"""The default model's reference scales on a stream, from the recent past alone."""
+"""The rows that the default model reads for one column: each value, with reference scales from the recent past."""
 
 from __future__ import annotations
+
+import math
 
 import numba
 import numpy as np
 
 from quivers.backends.compilation import on_arrays
 
-# The memory of one series: how many values and moves it has seen, the last values, the last moves in order of
-# arrival, and the same moves sorted. A move is the size of a difference that is not 0.
-_VALUES, _MOVES = 5, 64
-MEMORY_SIZE = 2 + _VALUES + 2 * _MOVES
-# The median move of Gaussian noise, in standard deviations.
-_MEDIAN_MOVE = 0.9539
+# `gap` is the time since the column's last value. `log_start` multiplies the prior of a segment that starts here, and
+# `log_factor` every density. `inflation` multiplies the noise's variance.
+ROW = ("time", "value", "gap", "centre", "previous", "width", "noise", "floor", "log_start", "log_factor", "inflation")
+VALUE, FLOOR, LOG_START, LOG_FACTOR, INFLATION = map(ROW.index, ("value", *ROW[-4:]))
+_ROW_SIZE = len(ROW)
+
+# A column's memory holds these scalars, its last values, and windows of its last moves and bends: the sizes of first
+# and second differences that are not 0. Each window is kept in order of arrival, and sorted.
+ROWS, LAST_TIME, LAST_READING, REPEATS, SEEN, _MOVED, _BENT, _BENDING, _TRUST, _SCALARS = range(10)
+_VALUES, WINDOW = 5, 64
+MEMORY_SIZE = _SCALARS + _VALUES + 4 * WINDOW
+# The lower quartile of the bends of Gaussian noise, and its median move, in standard deviations.
+_QUARTILE_BEND, _MEDIAN_MOVE = 0.7805, 0.9539
 # How far jumps and outliers typically reach, in standard deviations.
 REACH = 5.0
 # Squares of sizes from this to its reciprocal can be summed and divided safely.
 SMALLEST = 1e-140
+# A bend below this share of the value is rounding in floating point.
+_EPSILON = 1e-14
+# A step or a blip gives two equal bends. This many show that the values are rounded.
+_RECURRING = 6
+# A segment starts at a value, and not in the gap before it.
+_LOG_NEVER = -60.0
 
 
 @on_arrays
-def track(table: np.ndarray, memory: np.ndarray, position: int) -> tuple[np.ndarray, np.ndarray]:
-    """The rows for `robust_recursion`, and the memory after them."""
-    steps, count = table.shape
-    rows, memory = np.empty((steps, 1 + 5 * count)), memory.copy()
-    ordered = np.empty(_VALUES)
-    for series in range(count):
-        own = memory[series]
-        values, moves, ranked = own[2 : 2 + _VALUES], own[2 + _VALUES : -_MOVES], own[-_MOVES:]
-        seen, moved = max(int(own[0]), 0), max(int(own[1]), 0)  # They may come from a file, and index below.
-        for step in range(steps):
-            value = table[step, series]
-            move = abs(value - values[(seen - 1) % _VALUES]) if seen else 0.0
-            if moved and move < SMALLEST:  # A series that dies away has stopped.
-                move = 0.0
-            known = min(seen, _VALUES)
-            for at in range(known):
-                _insert(ordered, at, values[at])
-            centre = ordered[known // 2] if seen else value if value == value else 0.0
-            # Until the series first moves any unit gives the same posterior, and the first move is its own unit.
-            first = move if move > 0 else 0.0
-            noise = ranked[(min(moved, _MOVES) - 1) // 2] / _MEDIAN_MOVE if moved else first or 1.0
-            # The smallest move bounds the rounding, whose variance keeps a run of equal values from being a change.
-            floor = (ranked[0] if moved else first) ** 2 / 12
-            rows[step, 0] = position + step
-            for at, entry in enumerate((value, centre, REACH * noise, noise, floor)):
-                rows[step, 1 + at * count + series] = entry
-            if move > 0:
-                if moved >= _MOVES:
-                    _remove(ranked, moves[moved % _MOVES])
-                _insert(ranked, min(moved, _MOVES - 1), move)
-                moves[moved % _MOVES] = move
-                moved += 1
-            if value == value:
-                values[seen % _VALUES] = value
-                seen += 1
-        own[0], own[1] = seen, moved
-    return rows, memory
+def track(
+    readings: np.ndarray, values: np.ndarray, times: np.ndarray, memory: np.ndarray, settings: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, int]:
+    """The rows, the memory after them, and the first row that is too large or too small to square, or −1.
+
+    `values` are the `readings` on the model's scale. `settings` holds the number of equal readings that count as one,
+    the most that the noise is guessed at, the hazard, this column's share of it, and then what every row ends with.
+    """
+    hold, ceiling, hazard, share = max(int(settings[0]), 1), settings[1], settings[2], settings[3]
+    rows, memory, ordered = np.empty((len(values), _ROW_SIZE + len(settings) - 4)), memory.copy(), np.empty(_VALUES)
+    recent, moves, bends = memory[_SCALARS:], memory[-4 * WINDOW : -2 * WINDOW], memory[-2 * WINDOW :]
+    # They may come from a file, and index below.
+    seen, moved, bent = max(int(memory[SEEN]), 0), max(int(memory[_MOVED]), 0), max(int(memory[_BENT]), 0)
+    for step in range(len(values)):
+        value, row = values[step], rows[step]
+        if value == value:
+            memory[REPEATS] = memory[REPEATS] + 1 if seen and readings[step] == memory[LAST_READING] else 0
+            memory[LAST_READING] = readings[step]
+            if memory[REPEATS] % hold:
+                value = math.nan
+        known = min(seen, _VALUES)
+        for at in range(known):
+            _insert(ordered, 0, at, recent[at])
+        previous = recent[(seen - 1) % _VALUES] if seen else value if value == value else 0.0
+        move = abs(value - previous)
+        bend = abs(value - previous - (previous - recent[(seen - 2) % _VALUES])) if seen > 1 else 0.0
+        if abs(readings[step]) > 1 / SMALLEST or (not moved and 0 < move < SMALLEST):
+            return rows, memory, step
+        # A series that dies away has stopped.
+        has_moved, has_bent = move >= SMALLEST, bend >= max(SMALLEST, _EPSILON * (abs(value) + abs(previous)))
+
+        # Until the series first moves any unit gives the same posterior, and the first move is its own unit.
+        stride = moves[WINDOW + (min(moved, WINDOW) - 1) // 2] / _MEDIAN_MOVE if moved else move if has_moved else 1.0
+        noise = bends[WINDOW + min(bent, WINDOW) // 4] / _QUARTILE_BEND if bent else stride
+        # The smallest bend bounds the rounding, but one that is seldom seen is a step, and says little of the noise.
+        trust = memory[_TRUST] if bent else _trust(1 / (seen + 1), seen) if has_bent else 1.0
+        is_rounded = bent >= _RECURRING and bends[WINDOW + _RECURRING - 1] < 1.001 * bends[WINDOW]
+        floor = ((1.0 if is_rounded else trust) * bends[WINDOW]) ** 2 / 12 if bent else 0.0
+        gap = times[step] - memory[LAST_TIME] if seen else 1.0
+        row[0], row[1], row[2], row[3], row[4] = (
+            times[step],
+            value,
+            gap,
+            ordered[known // 2] if seen else previous,
+            previous,
+        )
+        row[5], row[6], row[7] = REACH * max(noise, stride), min(trust * noise, ceiling), floor
+        row[LOG_START], row[LOG_FACTOR], row[INFLATION] = _LOG_NEVER if memory[ROWS] else 0.0, 0.0, 1.0
+        if seen and value == value:
+            row[LOG_START] = 0.0
+            if gap != 1 or share != 1:
+                exposure = share * max(gap, 0.1)
+                odds = math.expm1(min(-exposure * math.log1p(-hazard), 10.0)) * (1 - hazard) / hazard
+                row[LOG_START], row[LOG_FACTOR] = math.log(odds), -math.log1p(hazard * (odds - 1))
+        for at in range(4, len(settings)):
+            row[_ROW_SIZE + at - 4] = settings[at]
+
+        memory[ROWS] += 1
+        if has_moved:
+            _slide(moves, moved, move)
+            moved += 1
+        if has_bent:
+            _slide(bends, bent, bend)
+            bent += 1
+            memory[_TRUST] = _trust(memory[_BENDING], seen)
+        if value == value:
+            memory[_BENDING] += (has_bent - memory[_BENDING]) / min(seen + 1, 4 * WINDOW)
+            recent[seen % _VALUES], memory[LAST_TIME] = value, times[step]
+            seen += 1
+    memory[SEEN], memory[_MOVED], memory[_BENT] = seen, moved, bent
+    return rows, memory, -1
 
 
 @numba.njit(inline="always")
-def _insert(ordered: np.ndarray, size: int, value: float) -> None:
-    while size and ordered[size - 1] > value:
-        ordered[size] = ordered[size - 1]
-        size -= 1
-    ordered[size] = value
+def _trust(bending: float, seen: int) -> float:
+    """How much of their size to put down to noise, where this share of the values bend."""
+    return min(4 * bending + 2 / seen + 0.01, 1.0) ** 2
 
 
 @numba.njit(inline="always")
-def _remove(ordered: np.ndarray, value: float) -> None:
-    for at in range(len(ordered) - 1):
-        if ordered[at] >= value:
-            ordered[at] = ordered[at + 1]
+def _insert(ordered: np.ndarray, first: int, last: int, value: float) -> None:
+    while last > first and ordered[last - 1] > value:
+        ordered[last] = ordered[last - 1]
+        last -= 1
+    ordered[last] = value
+
+
+@numba.njit
+def _slide(window: np.ndarray, count: int, value: float) -> None:
+    """Add to a window that has been given `count` values, in place of the oldest once it is full."""
+    at = WINDOW + min(count, WINDOW - 1)
+    if count >= WINDOW:
+        while at > WINDOW and window[at] > window[count % WINDOW]:
+            at -= 1
+        while at < 2 * WINDOW - 1 and window[at + 1] < value:
+            window[at] = window[at + 1]
+            at += 1
+    _insert(window, WINDOW, at, value)
+    window[count % WINDOW] = value

@@ -1,0 +1,189 @@
+"""The default model's posterior over the segmentations of a whole series."""
+
+from __future__ import annotations
+
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from scipy.ndimage import maximum_filter1d
+from torch import Tensor
+
+from quivers.changepoint.compiled import scales
+from quivers.changepoint.compiled.columns import shared_ratios
+from quivers.changepoint.effects import Change, Effect, Level, level_at
+from quivers.changepoint.filter import Lattice, RefusedRow
+from quivers.changepoint.hazards import HazardTable, as_hazard, hazard_for_series
+from quivers.changepoint.noise import COMPARED, Column, Learner, Noise, out_of_range
+from quivers.changepoint.segments import place_of
+from quivers.changepoint.series import Columns, read_periods, read_times
+from quivers.util import cached_property
+
+# How many candidate runs each column keeps.
+_RUNS = 64
+# Changes in different columns that lie within this many steps are one change.
+NEARBY = 5
+# The most that a column's odds of a change are taken to be, which is about what their rounding allows.
+_CERTAIN = 1e12
+
+
+def plain_lattices(values: Any, hazard: Any, exact: bool) -> list[Lattice]:
+    """Each column by itself with nothing learnt of its noise, so that the evidence is smooth in the hazard."""
+    table = Columns.of(values).table(values)
+    column, times = Column(Noise(), HazardTable(as_hazard(hazard)).typical, 1.0), read_times(None, len(table))
+    try:
+        rows = [column.rows(readings, times, np.zeros(scales.MEMORY_SIZE))[0] for readings in table.T]
+    except RefusedRow as refused:
+        raise out_of_range(np.nanmax(np.abs(table[refused.row])), place_of(values, refused.row)) from None
+    return [Lattice(column, each, as_hazard(hazard), exact, values, _RUNS) for each in rows]
+
+
+class DefaultPosterior:
+    """Each column has its own lattice. They are built again when needed, since together they would be large."""
+
+    def __init__(self, values: Any, hazard: Any, exact: bool, season: Any, elapsed: Any) -> None:
+        self._columns, periods = Columns.of(values), read_periods(season)
+        self.series, self._exact = self._columns.table(values), exact
+        count, width = self.series.shape
+        self._times = read_times(elapsed, count)
+        self._hazards = HazardTable(hazard_for_series(hazard, self._times[-1] - self._times[0] + 1))
+        plain = Column(Noise(), self._hazards.typical, 1.0)
+        try:
+            for readings in self.series.T:
+                plain.rows(readings, self._times, np.zeros(scales.MEMORY_SIZE))
+        except RefusedRow as refused:
+            raise out_of_range(readings[refused.row], place_of(values, refused.row)) from None
+        learner = Learner(self._hazards, 1 / width, periods or (), search=periods is not None)
+        self.noises, power = learner.learn(self.series, self._times, 8 * COMPARED, is_stream=False)
+        # The log of what multiplies each column's prior odds of a change, at the places of shared changes.
+        self._boosts: dict[int, np.ndarray] = {}
+        self.log_evidence, self._own, chances = self._solve()
+        probability = chances[:, 0]
+        if width > 1:
+            probability = self._pool(chances, power)
+            if self._boosts:
+                _, self._own, chances = self._solve()
+        self._touches = self._merge(self._own, probability)
+        nearby = _sum_nearby(chances)
+        self._chances = {
+            (at, column): min(nearby[own, column], 1.0)
+            for at, touched in self._touches.items()
+            for column, own in touched.items()
+        }
+        self.solution = list(self._touches), np.append(probability, 1.0)
+
+    def _lattice(self, column: int, exact: bool) -> Lattice:
+        model = Column(self.noises[column], self._hazards.typical, 1 / self._columns.count)
+        rows = model.rows_with_hindsight(self.series[:, column], self._times)[0]
+        for at, boosts in self._boosts.items():
+            rows[at, scales.LOG_START] += boosts[column]
+        return Lattice(model, rows, self._hazards.hazard, exact, None, _RUNS)
+
+    def _settled(self, column: int) -> int:
+        """A segment takes its first value on trust, and the series' own first has no earlier segment to disown it."""
+        present = np.flatnonzero(self.series[:, column] == self.series[:, column])
+        return (
+            int(present[min(Column.settling * self.noises[column].hold, len(present) // 5, Column.settling)])
+            if len(present) > 4
+            else len(self.series)
+        )
+
+    def _solve(self) -> tuple[float, list[list[int]], np.ndarray]:
+        """The log evidence, each column's most probable changes, and its probability of one at each place."""
+        log_evidence, own, chances = 0.0, [], np.zeros(self.series.shape)
+        for column in range(self._columns.count):
+            lattice, settled = self._lattice(column, self._exact), self._settled(column)
+            log_evidence += lattice.log_evidence
+            own.append([at for at in lattice.solution[0] if at >= settled])
+            chances[settled:, column] = lattice.solution[1][settled:-1]
+        return log_evidence, own, chances
+
+    def _pool(self, chances: np.ndarray, power: float) -> np.ndarray:
+        """The probability of a change in any column, own or shared. It notes where the shared ones are."""
+        width, hazard = self._columns.count, self._hazards.typical * np.diff(self._times, prepend=-1).clip(0.1)
+        hazard = -np.expm1(-hazard)
+        # Each column's odds of a change at each place, against none nearby.
+        odds = chances / (1 - _sum_nearby(chances)).clip(1 / _CERTAIN)
+        ratios = odds * (width / hazard[:, None])
+        shared = hazard * shared_ratios(ratios, power)
+        total = odds.sum(1) + shared
+        is_peak = (total == maximum_filter1d(total, 4 * NEARBY + 1)) & (_sum_nearby(shared) > 1)
+        for at in np.flatnonzero(is_peak).tolist():
+            near = ratios[max(at - NEARBY, 0) : at + NEARBY + 1].mean(0)
+            clear = near / (near + width)
+            # A column is as likely to be touched as the others seem to be.
+            others = clear.sum() - clear
+            self._boosts[at] = np.log(np.maximum(others / (width - others) * width / hazard[at], 1.0))
+        # Both cover what a column says by itself, whose changes may lie closer together than the pooling can tell.
+        return np.maximum(total / (1 + _sum_nearby(total)), 0.0)
+
+    def _merge(self, own: list[list[int]], probability: np.ndarray) -> dict[int, dict[int, int]]:
+        """For each change, the columns that it touches and where each of those would put it."""
+        groups: list[dict[int, int]] = []
+        for at, column in sorted((at, column) for column, changes in enumerate(own) for at in changes):
+            if not groups or column in groups[-1] or at > min(groups[-1].values()) + NEARBY:
+                groups.append({})
+            groups[-1][column] = at
+        touches: dict[int, dict[int, int]] = {}
+        for group in groups:
+            touches.setdefault(max(group.values(), key=probability.__getitem__), {}).update(group)
+        return dict(sorted(touches.items()))
+
+    @cached_property
+    def _adjusted(self) -> list[np.ndarray]:
+        return [
+            noise.adjusted(readings, self._times) for noise, readings in zip(self.noises, self.series.T, strict=True)
+        ]
+
+    def _level(self, column: int, inside: int, at: int) -> Level:
+        """At one index, of the column's own segment that holds another."""
+        edges = [0, *self._own[column], len(self.series)]
+        stop = int(np.searchsorted(edges, inside, "right"))
+        rows = slice(edges[stop - 1], edges[stop])
+        return level_at(self._times[at], self._adjusted[column][rows], self._times[rows])
+
+    def change(self, at: int, probability: float) -> Change:
+        effects = (
+            Effect(
+                column,
+                self._columns.name(column),
+                float(self._chances[at, column]),
+                self._level(column, own - 1, own),
+                self._level(column, own, own),
+            )
+            for column, own in sorted(self._touches[at].items())
+        )
+        return Change(at, probability, tuple(effects))
+
+    @cached_property
+    def means(self) -> dict[str, Tensor]:
+        """Each segment's level at its start, slope and spread. They are those of the column's own segment."""
+        edges, columns = [0, *self._touches, len(self.series)], range(self._columns.count)
+        levels = [
+            [self._level(column, (start + stop) // 2, start) for column in columns] for start, stop in pairwise(edges)
+        ]
+        fields = dict(zip(Level._fields, torch.tensor(levels, dtype=torch.float64).squeeze(1).unbind(-1), strict=True))
+        return {"level": fields["mean"], "slope": fields["slope"], "sd": fields["sd"]}
+
+    def sample(self, count: int, generator: np.random.Generator) -> list[list[int]]:
+        draws = []
+        for column in range(self._columns.count):
+            settled = self._settled(column)
+            draws.append(
+                [
+                    [at for at in draw if at >= settled]
+                    for draw in self._lattice(column, self._exact).sample(count, generator)
+                ]
+            )
+        return [list(self._merge(list(own), self.solution[1])) for own in zip(*draws, strict=True)]
+
+    def drawn(self, exact: bool) -> Lattice:
+        """The lattice of the column with the most changes."""
+        return self._lattice(int(np.argmax([*map(len, self._own)])), exact or self._exact)
+
+
+def _sum_nearby(values: np.ndarray) -> np.ndarray:
+    """Along the first axis. Running sums would lose small values beside large ones."""
+    padded = np.pad(values, [(NEARBY, NEARBY), *[(0, 0)] * (values.ndim - 1)])
+    return sum((padded[at : at + len(values)] for at in range(1, 2 * NEARBY + 1)), padded[: len(values)])

@@ -1,0 +1,241 @@
+"""The default model on a stream.
+
+Now and then it learns each column's noise again from the recent history, as `segment` would. Where that has changed,
+the column's filter starts again on the last values. When it does so depends only on the values, so `run` and `update`
+agree, and so does a restored detector.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from quivers.changepoint.compiled import scales
+from quivers.changepoint.compiled.columns import raise_alarms
+from quivers.changepoint.compiled.run_lengths import PAGE, RESULT, TRACE
+from quivers.changepoint.effects import Change, Effect, level_at
+from quivers.changepoint.filter import FilterState, RefusedRow, RunLengthFilter
+from quivers.changepoint.hazards import HazardTable
+from quivers.changepoint.noise import COMPARED, LONGEST_HOLD, Column, Learner, Noise, out_of_range
+from quivers.changepoint.seasons import LEAST_CYCLES
+from quivers.changepoint.segments import place_of
+from quivers.changepoint.series import Columns, read_times
+
+# How many candidate runs each column keeps.
+_RUNS = 40
+# It remembers this many values, or four cycles of a season that is given, up to the second figure.
+_HISTORY, _LONGEST_HISTORY = 8192, 2**20
+# It learns after this many values, and then whenever its history has grown by a third, or by half of all that it keeps.
+_FIRST_LESSON = 8
+# The size of a change is measured on at most this many values on each side.
+_MEASURED = 2048
+# Several columns are traced for about this many runs at a time.
+_TRACED = 2**18
+# A threshold that no probability reaches.
+_NEVER = 2.0
+
+
+@dataclass(frozen=True)
+class ColumnState:
+    noise: Noise
+    memory: np.ndarray
+    filter: FilterState
+    # Where the last alarm that touched this column put its change.
+    last_change: int
+
+
+@dataclass(frozen=True)
+class DefaultState:
+    """`history` has a line for each of the last steps: its time, then each column's reading."""
+
+    columns: Columns
+    states: Sequence[ColumnState]
+    history: np.ndarray
+    position: int
+    next_lesson: int
+    power: float
+
+
+class DefaultStream:
+    def __init__(self, columns: Columns, hazards: HazardTable, exact: bool, periods: tuple[float, ...] | None) -> None:
+        self.columns, self._hazards, self._exact, self._periods = columns, hazards, exact, periods
+        self._learner = Learner(hazards, 1 / columns.count, periods or (), search=periods is not None)
+        self._kept = int(min(max(_HISTORY, 4 * max(periods or [0])), _LONGEST_HISTORY))
+        self.models = [self._learner.column(Noise(LONGEST_HOLD))] * columns.count
+        self.filters = [RunLengthFilter(model, hazards, None if exact else _RUNS, _NEVER) for model in self.models]
+        self._empty = self.filters[0].snapshot()
+        blank = ColumnState(self.models[0].noise, np.zeros(scales.MEMORY_SIZE), self._empty, 0)
+        history = np.empty((0, 1 + columns.count))
+        self.restore(DefaultState(columns, [blank] * columns.count, history, 0, _FIRST_LESSON, 1 / columns.count))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return DefaultStream, (self.columns, self._hazards, self._exact, self._periods), self.snapshot()
+
+    def snapshot(self) -> DefaultState:
+        parts = zip(self.models, self.memories, self.filters, self._last_changes, strict=True)
+        states = [ColumnState(model.noise, memory, filter.snapshot(), last) for model, memory, filter, last in parts]
+        return DefaultState(self.columns, states, self._history, self.position, self._next_lesson, self._power)
+
+    def restore(self, state: DefaultState) -> None:
+        self.models = [self._learner.column(each.noise) for each in state.states]
+        self.memories, self._last_changes = (
+            [each.memory for each in state.states],
+            [each.last_change for each in state.states],
+        )
+        for filter, each in zip(self.filters, state.states, strict=True):
+            filter.restore(each.filter)
+        self._buffer, self._size = state.history, len(state.history)
+        self.position, self._next_lesson, self._power = state.position, state.next_lesson, state.power
+
+    __setstate__ = restore
+
+    @property
+    def _history(self) -> np.ndarray:
+        return self._buffer[max(self._size - self._kept, 0) : self._size]
+
+    @property
+    def time(self) -> float:
+        """That of the last step."""
+        return self._buffer[self._size - 1, 0] if self._size else -1.0
+
+    def _remember(self, table: np.ndarray, times: np.ndarray) -> None:
+        """No line is written twice, so a snapshot needs no copy."""
+        if self._size + len(table) > len(self._buffer):
+            history = self._history
+            self._buffer = np.concatenate([history, np.empty((len(history) + len(table), history.shape[1]))])
+            self._size = len(history)
+        lines = self._buffer[self._size : self._size + len(table)]
+        lines[:, 0], lines[:, 1:] = times, table
+        self._size += len(table)
+
+    def skip(self, steps: int, threshold: float) -> None:
+        if steps:
+            self._advance(np.full((steps, self.columns.count), np.nan), read_times(None, steps, self.time), threshold)
+
+    def update(self, value: Any, elapsed: Any, threshold: float) -> tuple[Any, list[Change]]:
+        """One step's `RESULT` as a tuple, and its change if it raised an alarm."""
+        table = self.columns.table(value, one_step=True)
+        times = np.array([self.time + 1]) if elapsed is None else read_times(elapsed, 1, self.time)
+        try:
+            results, changes = self._advance(table, times, threshold)
+        except RefusedRow:
+            raise out_of_range(np.nanmax(np.abs(table)), f" at step {self.position} (counting from 0)") from None
+        return results.item(), changes
+
+    def run(self, values: Any, elapsed: Any, threshold: float) -> tuple[np.ndarray, list[Change]]:
+        table, before = self.columns.table(values), self.snapshot()
+        times = read_times(elapsed, len(table), self.time)
+        try:
+            return self._advance(table, times, threshold)
+        except BaseException as error:
+            done = self.position - before.position
+            self.restore(before)
+            if isinstance(error, RefusedRow):
+                row = done + error.row
+                raise out_of_range(np.nanmax(np.abs(table[row])), place_of(values, row)) from None
+            raise
+
+    def _advance(self, table: np.ndarray, times: np.ndarray, threshold: float) -> tuple[np.ndarray, list[Change]]:
+        results, changes, done = [], [], 0
+        while done < len(table):
+            steps = min(len(table) - done, self._next_lesson - self.position, PAGE)
+            if len(self.filters) > 1:
+                runs = self.position + 2 * PAGE if self._exact else 2 * _RUNS
+                steps = min(steps, max(_TRACED // (len(self.filters) * runs), 1))
+            # A season that is given is learnt as soon as it can be. Until the first is, it could pass for changes.
+            waiting = [LEAST_CYCLES * period for period in self._periods or () if self.time < LEAST_CYCLES * period]
+            if waiting:
+                steps = min(steps, int(np.searchsorted(times[done:], waiting[0])) + 1)
+            is_quiet = bool(waiting) and len(waiting) == len(self._periods or ())
+            result, found = self._filter(
+                table[done : done + steps], times[done : done + steps], _NEVER if is_quiet else threshold
+            )
+            results.append(result)
+            changes += found
+            done += steps
+            if self.position == self._next_lesson or (waiting and self.time >= waiting[0]):
+                self.learn()
+        return results[0] if len(results) == 1 else np.concatenate(results), changes
+
+    def _filter(self, table: np.ndarray, times: np.ndarray, threshold: float) -> tuple[np.ndarray, list[Change]]:
+        tracked = [model.rows(table[:, at], times, self.memories[at]) for at, model in enumerate(self.models)]
+        self.memories = [memory for _, memory in tracked]
+        if len(tracked) == 1:
+            self.filters[0].set(threshold=threshold)
+            results, touched = self.filters[0].run(tracked[0][0]), None
+        else:
+            results, touched = self._filter_together([rows for rows, _ in tracked], threshold)
+        self._remember(table, times)
+        self.position += len(table)
+        changes = []
+        for step in (results["change"] >= 0).nonzero()[0].tolist():
+            chances = results["probability"][step : step + 1] if touched is None else touched[step]
+            changes.append(self._describe(results[step], chances, len(table) - 1 - step))
+        return results, changes
+
+    def _filter_together(self, rows: Sequence[np.ndarray], threshold: float) -> tuple[np.ndarray, np.ndarray]:
+        unsettled = np.array([Column.settling - filter["seen"] for filter in self.filters])
+        quiet_until = np.array([filter["quiet_until"] for filter in self.filters])
+        traces, own = zip(*(filter.trace(each) for filter, each in zip(self.filters, rows, strict=True)), strict=True)
+        together = np.empty((len(rows), len(rows[0]), max(trace.shape[1] for trace in traces)), TRACE)
+        for lines, trace in zip(together, traces, strict=True):
+            lines[:, : trace.shape[1]] = trace
+        results = np.empty(len(rows[0]), RESULT)
+        results["log_predictive"] = sum(each["log_predictive"] for each in own)
+        results["map_run_length"] = np.min([each["map_run_length"] for each in own], 0)
+        observed = np.array([each[:, scales.VALUE] == each[:, scales.VALUE] for each in rows])
+        settings = threshold, self._hazards.typical, self._power
+        touched = raise_alarms(together, results, observed, unsettled, quiet_until, self.position, settings)
+        for filter, until in zip(self.filters, quiet_until, strict=True):
+            filter.set(quiet_until=until)
+        return results, touched
+
+    def _describe(self, result: Any, chances: np.ndarray, later: int) -> Change:
+        """From the values up to the alarm, after which `later` more have been remembered."""
+        index, effects = int(result["change"]), []
+        history = self._buffer[: self._size - later][-(self._kept - PAGE) :]
+        first = self.position - later - len(history)
+        at = max(index - first, 0)
+        for column in np.flatnonzero(chances >= min(chances.max(), 0.5)).tolist():
+            noise, levels = self.models[column].noise, []
+            for lines in (
+                history[max(self._last_changes[column] - first, at - _MEASURED, 0) : at],
+                history[at : at + _MEASURED],
+            ):
+                levels.append(level_at(history[at, 0], noise.adjusted(lines[:, 1 + column], lines[:, 0]), lines[:, 0]))
+            effects.append(Effect(column, self.columns.name(column), float(chances[column]), *levels))
+            self._last_changes[column] = index
+        return Change(index, float(result["probability"]), tuple(effects))
+
+    def learn(self) -> None:
+        times, table = self._history[:, 0].copy(), self._history[:, 1:]
+        noises, self._power = self._learner.learn(table, times, COMPARED, is_stream=True)
+        for column, noise in enumerate(noises):
+            if noise != self.models[column].noise:
+                self.models[column] = self._learner.column(noise)
+                self._replay(column, table[-COMPARED:, column], times[-COMPARED:])
+        known = np.count_nonzero((table == table).any(1))
+        self._next_lesson = self.position + min(max(math.ceil(known / 3), 3), self._kept // 2)
+
+    def _replay(self, column: int, readings: np.ndarray, times: np.ndarray) -> None:
+        """Filter the last values again. A run that is older than they are keeps its start."""
+        filter, first = self.filters[column], self.position - len(readings)
+        before = filter.snapshot()
+        rows, self.memories[column] = self.models[column].rows_with_hindsight(readings, times)
+        filter.restore(replace(self._empty, scalars=self._empty.scalars | {"position": first}))
+        filter.set(threshold=_NEVER)
+        filter.run(rows)
+        after = filter.snapshot()
+        settled, starts = after.scalars["quiet_until"], after.starts
+        if len(before.starts):
+            # Those that began while the scales settled all stand for the segment that was then under way.
+            starts[starts < settled] -= max(starts[0] - before.starts[before.runs[:, 0].argmax()], 0) * (first > 0)
+        kept = {
+            "quiet_until": max(settled, before.scalars["quiet_until"]),
+            "log_evidence": before.scalars["log_evidence"],
+        }
+        filter.restore(FilterState(after.scalars | kept, starts, after.runs))

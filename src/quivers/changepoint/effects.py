@@ -1,0 +1,110 @@
+"""What a change did to each column that it touched, in the column's own units."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import stdtrit
+
+from quivers.errors import QuiversError
+
+# A segment is described by a line if its slope is this many standard errors from 0.
+_SLOPED = 3.0
+# A value is wild if it lies this many times the width of the middle 80% beyond them.
+_WILD = 10.0
+
+
+class Level(NamedTuple):
+    """A segment of one column at one time, without its seasons and wild values.
+
+    `mean` has the standard error `error`, which allows for autocorrelation, on `freedom` degrees of freedom. `slope`
+    is for each step, and 0 unless it is clear. `sd` is the spread of the `count` values about that line.
+    """
+
+    mean: float
+    error: float
+    slope: float
+    sd: float
+    count: int
+    freedom: float
+
+
+@dataclass(frozen=True)
+class Effect:
+    """`before` is where the earlier segment would have been at the change, and `after` is where the later one began.
+
+    `column` counts from 0, and `name` is None for data without names. `probability` is that the change touched it.
+    """
+
+    column: int
+    name: str | None
+    probability: float
+    before: Level
+    after: Level
+
+    @property
+    def difference(self) -> float:
+        return self.after.mean - self.before.mean
+
+    @property
+    def error(self) -> float:
+        """The standard error of the difference."""
+        return math.hypot(self.before.error, self.after.error)
+
+    def interval(self, level: float = 0.95) -> tuple[float, float]:
+        """Welch's interval for the difference, given where the change was."""
+        if not 0 < level < 1:
+            raise QuiversError(f"An interval's level lies between 0 and 1, not at {level!r}.")
+        reach = self.error
+        if 0 < reach < math.inf:
+            freedom = 1 / sum((side.error / reach) ** 4 / side.freedom for side in (self.before, self.after))
+            reach *= float(stdtrit(freedom, 0.5 + level / 2))
+        return self.difference - reach, self.difference + reach
+
+
+@dataclass(frozen=True)
+class Change:
+    """A new segment began at `index`. `effects` has the columns that it touched, in their order."""
+
+    index: int
+    probability: float
+    effects: tuple[Effect, ...]
+
+
+def level_at(time: float, values: np.ndarray, times: np.ndarray) -> Level:
+    """From one segment's values, some of which may be missing."""
+    values, times = values[values == values], times[values == values]
+    if len(values) < 2:
+        return Level(float(values[0]) if len(values) else math.nan, math.inf, 0.0, math.nan, len(values), 1.0)
+    ordered, tenth = np.sort(values), (len(values) + 5) // 10
+    low, high = ordered[tenth], ordered[-1 - tenth]
+    if high > low:
+        is_tame = (values >= low - _WILD * (high - low)) & (values <= high + _WILD * (high - low))
+    else:  # Rare events are not wild, but a lone one is.
+        is_tame = (values == low) | (np.count_nonzero(values != low) > 1)
+    values, times, count = values[is_tame], times[is_tame], int(is_tame.sum())
+    mean, middle = float(low + (values - low).mean()), times.mean()
+    x, residuals = times - middle, values - mean
+    leverage = x @ x
+    if count > 4 and leverage:
+        slope = float(x @ residuals / leverage)
+        sd, long_run, freedom = _noise(residuals - slope * x, 2)
+        if abs(slope) * math.sqrt(leverage) > long_run * _SLOPED * (1 + 3 / freedom):
+            error = long_run * math.sqrt(1 / count + (time - middle) ** 2 / leverage)
+            return Level(mean + slope * float(time - middle), error, slope, sd, count, freedom)
+    sd, long_run, freedom = _noise(residuals, 1)
+    return Level(mean, long_run / math.sqrt(count), 0.0, sd, count, freedom)
+
+
+def _noise(residuals: np.ndarray, fitted: int) -> tuple[float, float, float]:
+    """The standard deviation, that of independent noise whose means vary as much, and the degrees of freedom."""
+    count, squares = len(residuals), float(residuals @ residuals)
+    sd = math.sqrt(squares / max(count - fitted, 1))
+    correlation = float(residuals[1:] @ residuals[:-1]) / squares if squares else 0.0
+    # A short series understates its autocorrelation.
+    correlation = min(max(correlation + (fitted + 3 * correlation) / count, 0.0), 1 - 2 / (count + 1))
+    ratio = (1 + correlation) / (1 - correlation)
+    return sd, sd * math.sqrt(ratio), max(count / ratio - fitted, 1.0)

@@ -1,0 +1,329 @@
+"""What the default model learns about a column as a whole: its scale, seasons, repeated readings and shape of noise.
+
+Each is proposed by a quick estimate, and kept if it raises the evidence by more than its parameters cost. The evidence
+sums over segmentations, so a pattern is only noise if changes explain it less well.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from quivers.backends.torch import Evaluator
+from quivers.changepoint.compiled import scales
+from quivers.changepoint.default_model import HUMP_FREEDOM, HUMPS, OUTLIER_CHANCE, WATCHED, default_recursion
+from quivers.changepoint.filter import RefusedRow, RunLengthFilter
+from quivers.changepoint.hazards import HazardTable
+from quivers.changepoint.seasons import Season, propose_seasons
+from quivers.errors import DataError, QuiversError
+
+# Readings that stay equal for longer than this are a segment, unless very many do.
+LONGEST_HOLD = 15
+# The filter keeps this many runs while it compares noises, which it does on at least this many last values.
+_RUNS, COMPARED = 12, 2048
+# What a parameter must add to the log evidence.
+_COST = 2.5
+# A run's errors count once it has this many values.
+_GROWN = 4
+_EM_STEPS = 12
+# Readings stand still once this many in a row are equal.
+_STILL = 48
+# The guess at a segment's noise is worth twice this many values: without humps, and beside them.
+_SHAPES = 1.5, 5.0
+# The chance that a segment wanders: in most columns, and in one that has been found to.
+_WANDERING = 0.02, 0.99
+
+
+class Hump(NamedTuple):
+    """A part of the noise that lies to one side of the rest, or is wider."""
+
+    share: float
+    offset: float
+    scale: float
+
+
+@dataclass(frozen=True)
+class Noise:
+    """The model describes a column's readings, or their logarithms, less its seasons."""
+
+    # This many equal readings in a row count as one.
+    hold: int = 1
+    # If positive, readings above it are modelled by their logarithm, and any below it by the tangent there.
+    knee: float = 0.0
+    seasons: tuple[Season, ...] = ()
+    # After this time the seasons are forecasts, whose errors multiply the noise's variance by `inflation`.
+    fitted_until: float = 0.0
+    inflation: float = 1.0
+    humps: tuple[Hump, ...] = ()
+    # Beside humps, the moves overstate the rest of the noise. It is guessed at no more than this.
+    ceiling: float = math.inf
+    wanders: bool = False
+    # The variance of the readings' rounding on the model's scale, where logarithms or seasons hide it.
+    floor: float = 0.0
+
+    def to_model(self, readings: np.ndarray, times: np.ndarray) -> np.ndarray:
+        if self.knee:
+            above = np.maximum(readings, self.knee)
+            readings = np.log(above / self.knee) + np.maximum((readings - above) / self.knee, -1e100)
+        return readings - sum(season.at(times) for season in self.seasons) if self.seasons else readings
+
+    def from_model(self, values: np.ndarray, times: np.ndarray | None = None) -> np.ndarray:
+        """Without times, the seasons stay out."""
+        if times is not None:
+            values = values + sum(season.at(times) for season in self.seasons)
+        with np.errstate(over="ignore"):
+            return self.knee * (np.exp(np.maximum(values, 0)) + np.minimum(values, 0)) if self.knee else values
+
+    def adjusted(self, readings: np.ndarray, times: np.ndarray) -> np.ndarray:
+        """The readings without their seasons."""
+        return self.from_model(self.to_model(readings, times)) if self.seasons else readings
+
+
+class Column:
+    """One column under one noise, as the filter asks for it. It has this share of the hazard."""
+
+    # The first few values also set the scales, which are rough until then.
+    settling = 5
+
+    def __init__(self, noise: Noise, hazard: float, share: float) -> None:
+        self.noise, self._hazard, self._share = noise, hazard, share
+        self.recursion, self.constants = default_recursion(), Evaluator()
+        humps = [*noise.humps, *[Hump(0.0, 0.0, 1.0)] * len(HUMPS)][: len(HUMPS)]
+        priors = _SHAPES[bool(noise.humps)], bool(noise.humps), _WANDERING[noise.wanders]
+        self._settings = np.array([noise.hold, noise.ceiling, hazard, share, *priors, *np.ravel(humps)])
+
+    def __reduce__(self) -> tuple[type, tuple[Noise, float, float]]:
+        return Column, (self.noise, self._hazard, self._share)
+
+    def rows(self, readings: np.ndarray, times: np.ndarray, memory: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The rows, and the memory after them."""
+        noise, readings = self.noise, np.ascontiguousarray(readings)
+        rows, memory, refused = scales.track(readings, noise.to_model(readings, times), times, memory, self._settings)
+        if refused >= 0:
+            raise RefusedRow(refused)
+        if noise.floor:
+            rows[:, scales.FLOOR] = np.maximum(rows[:, scales.FLOOR], noise.floor)
+        if noise.knee:
+            rows[:, scales.LOG_FACTOR] -= np.log(np.fmax(readings, noise.knee))
+        if noise.seasons:
+            spread = math.prod(season.at(times, season.spread) for season in noise.seasons)
+            rows[:, scales.INFLATION] = spread * spread * np.where(times > noise.fitted_until, noise.inflation, 1.0)
+        return rows, memory
+
+    def rows_with_hindsight(self, readings: np.ndarray, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The first values have no past to take their scales from, so they take them from those that follow."""
+        present = np.flatnonzero(readings == readings)
+        following = present[1 : scales.WINDOW * self.noise.hold][::-1]
+        try:
+            memory = self.rows(readings[following], times[following], np.zeros(scales.MEMORY_SIZE))[1]
+        except RefusedRow as refused:
+            raise RefusedRow(int(following[refused.row])) from None
+        memory[scales.LAST_READING], memory[scales.ROWS] = math.nan, 0
+        memory[scales.LAST_TIME] = times[present[0]] - 1 if len(present) else 0.0
+        rows, memory = self.rows(readings, times, memory)
+        if len(present) and present[0]:  # No segment ends before the first value.
+            rows[present[0], scales.LOG_START] = rows[1, scales.LOG_START] if present[0] > 1 else -60.0
+        return rows, memory
+
+    def explain(self, row: np.ndarray, place: str) -> QuiversError:
+        return out_of_range(row[scales.VALUE], place)
+
+
+def out_of_range(value: float, place: str) -> DataError:
+    return DataError(f"The value {value:g}{place} is too large or too small to square.", hint="Change the units.")
+
+
+class _Trial(NamedTuple):
+    """A noise, its log evidence less its cost, and for each of the last rows the best run's `WATCHED` statistics."""
+
+    noise: Noise
+    score: float
+    cost: float
+    errors: np.ndarray
+    sds: np.ndarray
+    floor: float
+
+
+class Learner:
+    """Learns the noise of any column, with one small filter."""
+
+    def __init__(self, hazards: HazardTable, share: float, periods: Sequence[float], search: bool) -> None:
+        """`periods` are those of the seasons that are given. With `search`, others may be found."""
+        self._hazard, self._share, self._periods, self._search = hazards.typical, share, periods, search
+        self._filter = RunLengthFilter(self.column(Noise()), hazards, _RUNS, threshold=2.0)
+        self._empty = self._filter.snapshot()
+
+    def column(self, noise: Noise) -> Column:
+        return Column(noise, self._hazard, self._share)
+
+    def learn(self, table: np.ndarray, times: np.ndarray, compared: int, is_stream: bool) -> tuple[list[Noise], float]:
+        """Each column's noise, and the power that allows for the correlation between them."""
+        trials = [self._learn(column, times, compared, is_stream) for column in table.T]
+        return [trial.noise for trial in trials], _power(np.transpose([trial.errors / trial.sds for trial in trials]))
+
+    def _learn(self, readings: np.ndarray, times: np.ndarray, compared: int, is_stream: bool) -> _Trial:
+        present = readings == readings
+        values, known = readings[present], times[present]
+        last = slice(np.flatnonzero(present)[-compared] if len(values) > compared else 0, None)
+
+        def attempt(noise: Noise, cost: float) -> _Trial:
+            return self._attempt(noise, cost, readings[last], times[last], min(compared, len(readings)))
+
+        plain = Noise(_hold(values, is_stream))
+        best = attempt(plain, 0.0)
+        if len(values) < 8 or values.min() == values.max():
+            return best
+        low, middle, high = np.sort(values)[[len(values) // 20, len(values) // 2, -1 - len(values) // 20]].tolist()
+        moves = np.abs(np.diff(values))
+        rounding = float(moves[moves > 0].min())
+        noises = [(replace(plain, floor=rounding**2 / 12), 0.0)]
+        if values.min() > 0 and high > 1.3 * low:
+            knee = max(float(values.min()) / 2, scales.SMALLEST)
+            noises.append((replace(plain, knee=knee, floor=min(rounding / middle, 0.1) ** 2 / 12), 2 * _COST))
+            best = max(best, attempt(*noises[-1]), key=_score) if high > 2 * low else best
+        for noise, cost in noises if self._search or self._periods else ():
+            for seasons in propose_seasons(noise.to_model(values, known), known, self._periods):
+                leverage = min(sum(each.freedom for each in seasons) / len(values), 0.45)
+                seasonal = replace(
+                    noise, seasons=seasons, fitted_until=float(times[-1]), inflation=(1 + leverage) / (1 - leverage)
+                )
+                price = sum(
+                    each.cost + 2 * math.log(len(values)) * (each.period not in self._periods) for each in seasons
+                )
+                best = max(best, attempt(seasonal, cost + price * min(compared / len(values), 1)), key=_score)
+        if _is_autocorrelated(best.noise.to_model(values[-compared:], known[-compared:])):
+            best = max(best, attempt(replace(best.noise, wanders=True), best.cost + _COST), key=_score)
+        cost = best.cost
+        for _ in range(2):  # The humps blur the errors from which they are first fitted.
+            humps, main = _fit_humps(best.errors, best.sds, best.floor)
+            if not humps:
+                break
+            trial = attempt(replace(best.noise, humps=humps, ceiling=main), cost + 3 * _COST * len(humps))
+            if trial.score <= best.score:
+                break
+            best = trial
+        return best
+
+    def _attempt(self, noise: Noise, cost: float, readings: np.ndarray, times: np.ndarray, kept: int) -> _Trial:
+        rows = self.column(noise).rows_with_hindsight(readings, times)[0]
+        self._filter.restore(self._empty)
+        watched = np.empty((len(rows), len(WATCHED)))
+        scores = self._filter.run(rows, watched)["log_predictive"]
+        errors, sds, counts = watched[-kept:].T
+        is_known = (counts > _GROWN) & (rows[-kept:, scales.VALUE] == rows[-kept:, scales.VALUE])
+        errors = np.where(is_known, errors / np.sqrt(rows[-kept:, scales.INFLATION]), np.nan)
+        # Where readings stand still, as before their first move, the density says more of the floor than of them.
+        present = readings == readings
+        moves = np.abs(np.diff(readings[present], prepend=readings[present][:1]))
+        moved = np.cumsum(moves >= scales.SMALLEST)
+        is_live = moved > np.append(np.zeros(_STILL), moved)[: len(moved)]
+        floor = rows[-1, scales.FLOOR]
+        return _Trial(
+            noise, scores[present][is_live].sum() - cost, cost, errors, np.where(is_known, sds, np.nan), floor
+        )
+
+
+def _score(trial: _Trial) -> float:
+    return trial.score
+
+
+def _is_autocorrelated(values: np.ndarray) -> bool:
+    sides = values > np.median(values)
+    return bool(np.mean(sides[1:] == sides[:-1]) > 0.52)
+
+
+def _hold(values: np.ndarray, is_stream: bool) -> int:
+    """How many equal readings in a row are one reading, as when a gauge is read more often than it is refreshed."""
+    starts = np.flatnonzero(np.diff(values, prepend=np.nan))
+    lengths, distinct = np.diff(starts, append=len(values)), values[starts]
+    if len(lengths) < 8:  # A stream may yet show which it is.
+        may_repeat = is_stream and lengths.max(initial=0) <= LONGEST_HOLD and (lengths[1:-1] > 1).all()
+        return LONGEST_HOLD if may_repeat else 1
+    shortest, typical = lengths[1:-1].min(), np.median(lengths)
+    if typical > LONGEST_HOLD:
+        return int(shortest) if len(lengths) >= 30 and typical <= shortest + 1 else 1
+    # Counts and rounded values are equal by chance, and then they also come back to the value before.
+    is_stale = np.mean(lengths > 1) > 0.25 and np.mean(distinct[2:] == distinct[:-2]) < 0.1
+    return int(8 * typical + 8) if is_stale else int(shortest)
+
+
+def _fit_humps(errors: np.ndarray, sds: np.ndarray, floor: float) -> tuple[tuple[Hump, ...], float]:
+    """The side humps of a mixture by EM, and the main part's standard deviation. Gaussian errors have no humps."""
+    errors, sds = errors[errors == errors], sds[errors == errors]
+    if len(errors) < 10:
+        return (), math.inf
+    unit = float(np.median(sds))
+    # A stretch whose noise is of quite another size would only blur the shape.
+    alike = np.abs(np.log(sds / unit)) < 1
+    if _is_gaussian((errors / sds)[alike]):
+        return (), math.inf
+    x = np.sort(errors[alike] / unit).clip(-1e6, 1e6)
+    x = x[:: math.ceil(len(x) / 1024)]
+    # The main part starts from the densest third of the errors.
+    third = len(x) // 3 + 1
+    at = np.argmin(x[third:] - x[:-third])
+    least = max(floor / unit**2, 1e-6)
+    centre, sd = (x[at] + x[at + third]) / 2, math.sqrt((x[at + third] - x[at]) ** 2 + least)
+    far = x[np.abs(x - centre) > 2.5 * sd]
+    fits = []
+    for count in range(1, min(len(HUMPS), len(far) // 2) + 1):
+        parts = [
+            Hump(len(part) / len(x), np.median(part), max(np.ptp(np.quantile(part, [0.2, 0.8])) / 1.7, sd))
+            for part in np.array_split(far, count)
+        ]
+        fits.append(_mixture(x, [Hump(1 - len(far) / len(x), centre, sd), *parts], least))
+    if not fits:
+        return (), math.inf
+    main, *humps = max(fits, key=lambda fit: fit[0] - 3 * _COST * len(fit[1]))[1]
+    shape = tuple(Hump(each.share, (each.offset - main.offset) * unit, each.scale * unit) for each in humps)
+    return (shape, main.scale * unit) if main.share > 0.15 else ((), math.inf)
+
+
+def _is_gaussian(standard: np.ndarray) -> bool:
+    """By Jarque and Bera's test, apart from a few outliers."""
+    x = standard[np.abs(standard) < 5]
+    if len(x) < 8 or not x.std():
+        return len(x) == len(standard) or len(standard) < 8
+    x = (x - x.mean()) / x.std()
+    squares = x * x
+    statistic = len(x) * (np.mean(squares * x) ** 2 / 6 + (np.mean(squares * squares) - 3) ** 2 / 24)
+    return bool(statistic < 4 + len(x) / 100 and len(standard) - len(x) <= 1 + 0.02 * len(x))
+
+
+def _mixture(x: np.ndarray, parts: Sequence[Hump], least: float) -> tuple[float, list[Hump]]:
+    """The log likelihood and the parts of a normal with Student humps, beside some outliers."""
+    shares, centres, sds = np.array(parts).T[:, :, None]
+    outliers = OUTLIER_CHANCE / (math.pi * scales.REACH * (1 + (x / scales.REACH) ** 2))
+    for _ in range(_EM_STEPS):
+        squares = ((x - centres) ** 2 + least) / sds**2
+        kernels = 1 / (1 + squares / HUMP_FREEDOM)
+        densities = kernels * kernels * kernels * (8 / (3 * math.pi * math.sqrt(HUMP_FREEDOM)))
+        densities[0] = np.exp(-0.5 * squares[0]) / math.sqrt(2 * math.pi)
+        densities *= shares / sds
+        total = densities.sum(0) + outliers
+        members = densities / total + 1e-12
+        weights = members * kernels * (1 + 1 / HUMP_FREEDOM)
+        weights[0] = members[0]
+        counts = members.sum(1, keepdims=True)
+        shares, centres = counts / counts.sum(), (weights @ x / weights.sum(1))[:, None]
+        # No hump is much narrower than the main part on the word of a value or two.
+        spread = (weights * ((x - centres) ** 2 + least)).sum(1, keepdims=True)
+        sds = np.sqrt((spread + 2 * spread[0] / counts[0]) / (counts + 2))
+    return float(np.log(total).sum()), [Hump(*each) for each in np.hstack([shares, centres, sds]).tolist()]
+
+
+def _power(standard: np.ndarray) -> float:
+    """The reciprocal of the largest eigenvalue of the errors' correlation matrix, by power iteration."""
+    standard = np.nan_to_num(standard).clip(-3, 3)
+    if standard.shape[1] == 1 or len(standard) < 12:
+        return 1 / standard.shape[1]
+    standard /= np.maximum(np.linalg.norm(standard, axis=0), 1e-100)
+    vector, largest = np.cos(np.arange(standard.shape[1])) + 0.5, 1.0
+    for _ in range(20):
+        vector = standard.T @ (standard @ (vector / max(np.linalg.norm(vector), 1e-100)))
+        largest = float(np.linalg.norm(vector))
+    return 1 / max(largest, 1.0)

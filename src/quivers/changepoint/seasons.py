@@ -1,0 +1,238 @@
+"""Seasons of any shape and of any period, whole or not: how they are found and fitted."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy import fft
+from scipy.ndimage import median_filter, uniform_filter1d
+
+# A season is fitted once it has been seen this many times.
+LEAST_CYCLES = 2.0
+# Two levels that take turns for at least the first figure of steps are changes, until they have done so this often.
+_LONG_LEVEL, _CYCLES_OF_STEPS = 10, 8
+_ROUNDS = 6
+# Residuals are clipped at this many standard deviations.
+_CLIP = 3.0
+# A harmonic is kept if it adds this to the log likelihood. A single phase must add twice as much.
+_HARMONIC = 3.0
+# A profile may have this many flat stretches that stand out from the rest, as a weekend does.
+_PLATEAUS = 4
+# No phase's noise is taken to be below this share of the mean.
+_QUIETEST = 0.25
+
+
+@dataclass(frozen=True, eq=False)
+class Season:
+    """`profile` is the season at evenly spaced phases from `origin`, and `spread` the noise's relative size there."""
+
+    period: float
+    origin: float
+    profile: np.ndarray
+    spread: np.ndarray
+    # How many numbers were fitted, and what they must add to the log evidence.
+    freedom: float = 0.0
+    cost: float = 0.0
+
+    def phases(self, times: np.ndarray) -> np.ndarray:
+        """In units of the profile's spacing."""
+        return (times - self.origin) % self.period * (len(self.profile) / self.period)
+
+    def at(self, times: np.ndarray, curve: np.ndarray | None = None) -> np.ndarray:
+        """The profile, or another curve over the same phases."""
+        curve, phases = self.profile if curve is None else curve, self.phases(times)
+        below = phases.astype(np.int64)
+        low = curve.take(below, mode="wrap")
+        return low + (phases - below) * (curve.take(below + 1, mode="wrap") - low)
+
+
+def propose_seasons(values: np.ndarray, times: np.ndarray, given: Sequence[float]) -> Iterator[tuple[Season, ...]]:
+    """Fits with one more season each: those that are given, and then up to two in all that the values suggest."""
+    span, periods, rest = times[-1] - times[0], [], values
+    for period in sorted(given):
+        if span >= LEAST_CYCLES * period - 1 and len(values) >= 8:
+            periods.append(period)
+            yield (seasons := _fit(values, times, periods, given))
+            rest = values - sum(season.at(times) for season in seasons)
+    while len(periods) < 2 and (period := _likeliest_period(rest, times)):
+        for other in periods:
+            multiple = round(period / other) * other
+            period = multiple if abs(period - multiple) < 0.03 * period else period
+        if period in periods:
+            return
+        seasons = _fit(values, times, [*periods, period], given)
+        if not periods and span < _CYCLES_OF_STEPS * period and _is_two_levels(seasons[0]):
+            return
+        yield seasons
+        periods, rest = [season.period for season in seasons], values - sum(season.at(times) for season in seasons)
+
+
+def _is_two_levels(season: Season) -> bool:
+    high = season.profile > (season.profile.min() + season.profile.max()) / 2
+    if min(high.mean(), 1 - high.mean()) * season.period < _LONG_LEVEL:
+        return False
+    # Two levels would explain 81% of a sine's variance.
+    return bool(np.corrcoef(high, season.profile)[0, 1] ** 2 > 0.9)
+
+
+def _likeliest_period(values: np.ndarray, times: np.ndarray) -> float | None:
+    """The first lag at which the variogram dips well below its mean so far. Trends and wandering only make it rise."""
+    if len(values) < 16 or times[-1] == times[0]:
+        return None
+    moves = np.diff(values)
+    # A rare jump is cut down to size, and those that each cycle repeats are not.
+    limit = 1.5 * np.sort(np.abs(moves))[int(0.99 * len(moves)) - 2]
+    spacing = max(1.0, (times[-1] - times[0]) / (4 * len(values)))
+    if limit == 0 or times[-1] - times[0] < 8:
+        return None
+    variogram, pairs = _variogram(np.append(0.0, (moves / limit).clip(-1, 1).cumsum()), (times - times[0]) / spacing)
+    lags = np.arange(len(variogram))
+    depth = 1 - variogram / np.maximum(variogram.cumsum() / lags.clip(1), 1e-9)
+    depth[(lags < 2) | (depth < np.maximum(4 / np.sqrt(pairs), 0.1)) | (variogram.cumsum() < 1e-6)] = 0.0
+    if not depth.any():
+        return None
+    first = int(np.argmax(depth >= 0.6 * depth.max()))
+    period, cycles = _lowest(variogram, first, first + first // 3), 2
+    if period > 0.92 * (len(variogram) - 2):
+        return None
+    # The dips at its multiples tell it more finely.
+    while (cycles + 0.25) * period + 2 < len(variogram):
+        period = _lowest(variogram, round((cycles - 0.25) * period), round((cycles + 0.25) * period)) / cycles
+        cycles *= 2
+    period = max(period * spacing, 2.0)
+    return float(round(period)) if abs(period - round(period)) * cycles < 1 else period
+
+
+def _variogram(values: np.ndarray, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The variance of the differences at each whole lag up to half the span, and how many there are."""
+    places, values = np.rint(times).astype(np.int64), values - values.mean()
+    size, last = fft.next_fast_len(3 * int(places[-1]) // 2 + 4, real=True), int((places[-1] + 1) / LEAST_CYCLES) + 2
+    ones, sums, squares = fft.rfft([np.bincount(places, values**power) for power in range(3)], size)
+    spectra = [
+        ones * ones.conj(),
+        2j * (sums * ones.conj()).imag,
+        2 * (squares * ones.conj() - sums * sums.conj()).real,
+    ]
+    pairs, total, total_squares = fft.irfft(spectra, size)[:, :last]
+    known = np.flatnonzero(pairs > 0.5)
+    variogram = total_squares[known] / pairs[known] - (total[known] / pairs[known]) ** 2
+    return np.interp(np.arange(last), known, variogram).clip(0), pairs.clip(1)
+
+
+def _lowest(curve: np.ndarray, first: int, last: int) -> float:
+    """Where it is lowest between two indices, by a parabola through the three lowest points."""
+    at = first + int(curve[first : last + 1].argmin())
+    if at + 1 == len(curve):
+        return at
+    before, here, after = curve[at - 1 : at + 2]
+    return at + float(np.clip(0.5 * (before - after) / max(before - 2 * here + after, 1e-300), -0.5, 0.5))
+
+
+def _fit(values: np.ndarray, times: np.ndarray, periods: Sequence[float], given: Sequence[float]) -> tuple[Season, ...]:
+    """Backfit the seasons and a running median, which follows changes and wandering."""
+    origin, is_whole = float(round(times.mean())), bool((times % 1 == 0).all())
+    seasons = [_blank(period, origin, is_whole, len(values)) for period in sorted(periods)]
+    lag = int(np.clip(np.searchsorted(times, times[0] + max(periods)), 1, len(values) // 2))
+    slopes = (values[lag:] - values[:-lag]) / np.maximum(times[lag:] - times[:-lag], 1.0)
+    values, window = values - np.median(slopes) * (times - origin), lag * math.ceil(15 / lag)
+    fitted = np.zeros((len(seasons), len(values)))
+    for turn in range(_ROUNDS):
+        rest = values - fitted.sum(0)
+        # A median of two alternating levels would jump between them.
+        rest -= median_filter(rest, window | 1, mode="reflect") if turn > 1 else uniform_filter1d(_tamed(rest), window)
+        for at, season in enumerate(seasons):
+            residuals, error = _clipped(rest, sum(each.freedom for each in seasons), turn == 0)
+            if turn and turn < _ROUNDS - 1 and season.period not in given:
+                season = _with_better_period(season, residuals, times, error, is_whole)
+                residuals = residuals + fitted[at] - season.at(times)
+            profile, freedom, cost = _smooth(season, season.profile, residuals, times, error, _HARMONIC)
+            seasons[at] = replace(season, profile=profile, freedom=freedom, cost=cost)
+            rest += fitted[at]
+            fitted[at] = seasons[at].at(times)
+            rest -= fitted[at]
+    sizes = np.abs(rest).clip(max=np.quantile(np.abs(rest), 0.98))
+    for at, season in enumerate(seasons if sizes.any() else ()):
+        sizes /= sizes.mean()
+        strict = _HARMONIC + 2 * math.log(season.period)
+        spread, _, cost = _smooth(season, 0 * season.profile, sizes - 1, times, sizes.std(), strict)
+        seasons[at] = replace(season, spread=(1 + spread).clip(_QUIETEST), cost=season.cost + cost)
+        sizes /= seasons[at].at(times, seasons[at].spread)
+    return tuple(seasons)
+
+
+def _blank(period: float, origin: float, is_whole: bool, count: int) -> Season:
+    phases = min(int(period) if is_whole and period % 1 == 0 else max(4 * math.ceil(period), 128), max(4 * count, 128))
+    return Season(period, origin, np.zeros(phases), np.ones(phases))
+
+
+def _tamed(values: np.ndarray) -> np.ndarray:
+    """Without the few wildest values."""
+    low, high = np.quantile(values, [0.02, 0.98], method="nearest")
+    return values.clip(2 * low - high, 2 * high - low) if high > low else values
+
+
+def _clipped(residuals: np.ndarray, freedom: float, is_first: bool) -> tuple[np.ndarray, float]:
+    """Huber's residuals, and the standard error of a mean of one of them."""
+    limit = _CLIP * max(1.48 * np.median(np.abs(residuals)), 0.4 * np.quantile(np.abs(residuals), 0.9))
+    clipped = _tamed(residuals) if is_first or limit == 0 else residuals.clip(-limit, limit)
+    return clipped, clipped.std() / math.sqrt(max(1 - freedom / len(clipped), 0.5)) / np.mean(clipped == residuals)
+
+
+def _with_better_period(
+    season: Season, residuals: np.ndarray, times: np.ndarray, error: float, is_whole: bool
+) -> Season:
+    """One step of Gauss and Newton. A whole period is preferred where it is plausible."""
+    gradient = (times - season.origin) * (season.at(times + 0.5) - season.at(times - 0.5))
+    if not (squares := gradient @ gradient):
+        return season
+    period = season.period / (1 + float(np.clip(gradient @ residuals / squares, -0.05, 0.05)))
+    if abs(period - round(period)) <= 3 * period * error / math.sqrt(squares):
+        period = float(round(period))
+    blank = _blank(max(period, 2.0), season.origin, is_whole, len(times))
+    profile = season.at(season.origin + np.arange(len(blank.profile)) * (season.period / len(blank.profile)))
+    return replace(blank, profile=profile, freedom=season.freedom)
+
+
+def _smooth(
+    season: Season, curve: np.ndarray, residuals: np.ndarray, times: np.ndarray, error: float, least: float
+) -> tuple[np.ndarray, float, float]:
+    """Add the mean residual at each phase to a curve, and keep the parts that add at least so much log likelihood.
+
+    Those are plateaus, harmonics and single phases. It gives their sum, their number of parameters and their cost.
+    """
+    size, error = len(curve), max(error, 1e-9 * np.ptp(curve), 1e-150)
+    phases = np.rint(season.phases(times)).astype(np.int64) % size
+    counts = np.bincount(phases, minlength=size)
+    seen = np.flatnonzero(counts)
+    means = curve + np.interp(np.arange(size), seen, np.bincount(phases, residuals)[seen] / counts[seen], period=size)
+    means, noise = (means - means.mean()) / error, np.mean(1 / counts[seen]) * size**2 / len(seen)
+    fits: list[tuple[float, np.ndarray, float, float]] = []
+    for edges, plateaus in _plateaus(means):
+        spectrum = fft.rfft(means - plateaus)
+        kept = np.abs(spectrum) ** 2 > least * noise
+        kept[0] = kept[int(season.period / 2) + 1 :] = False
+        smooth = plateaus + fft.irfft(spectrum * kept, size)
+        losses = 0.5 * counts * (means - smooth) ** 2
+        spikes = (losses > 2 * least) & (counts > 1)
+        cost = (least + 1) * kept.sum() + (2 * least + 1) * spikes.sum() + edges * (math.log(size) + 1)
+        fits.append(
+            (losses @ ~spikes + cost, np.where(spikes, means, smooth), 2 * kept.sum() + spikes.sum() + edges, cost)
+        )
+        if kept.sum() < 4 or fits[-1][0] > fits[0][0]:
+            break
+    _, smooth, freedom, cost = min(fits, key=lambda fit: fit[0])
+    return smooth * error, float(min(freedom, season.period)), float(cost)
+
+
+def _plateaus(means: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+    """Step functions round a circle, with their numbers of edges. Each adds the arc whose residuals sum to most."""
+    edges, steps = np.zeros(0, np.int64), np.zeros(len(means))
+    for _ in range(_PLATEAUS + 1):
+        yield len(edges), steps
+        sums = (means - steps).cumsum()
+        edges = np.union1d(edges, [sums.argmin() + 1, sums.argmax() + 1])
+        arcs = np.searchsorted(edges, np.arange(len(means)), "right") % len(edges)
+        steps = (np.bincount(arcs, means) / np.bincount(arcs).clip(1))[arcs]
