@@ -94,7 +94,7 @@ class BatchedCall:
     def _mapped(self, operands: Sequence[Tensor]) -> Tensor:
         dimensions = tuple(0 if x.shape[0] > 1 else None for x in operands)
         # `vmap` would print a function that has no name, and so its whole module, at every call.
-        mapped = torch.vmap(self._function.__call__, dimensions, randomness="different")
+        mapped = torch.vmap(lambda *each: self._function(*each), dimensions, randomness="different")
         return mapped(*((x if x.shape[0] > 1 else x[0]).clone() for x in operands))
 
     def _sees_each_draw(self) -> bool:
