@@ -14,15 +14,27 @@ def logistic(rows: int = 1_000_000, columns: int = 10) -> Arrays:
     return {"X": design, "y": (random.logistic(size=rows) < design[:, 0]).astype(float)}
 
 
-def hierarchy(rows: int = 20 * GROUPS) -> Arrays:
+def hierarchy(rows: int = 20 * GROUPS, groups: int = GROUPS) -> Arrays:
     random = np.random.default_rng(0)
-    group, x = random.permutation(np.arange(rows) % GROUPS), random.normal(size=rows)
-    return {"g": group, "x": x, "y": random.normal(size=GROUPS)[group] + x + random.normal(size=rows)}
+    group, x = random.permutation(np.arange(rows) % groups), random.normal(size=rows)
+    return {"g": group, "x": x, "y": random.normal(size=groups)[group] + x + random.normal(size=rows)}
 
 
 def binary_hierarchy() -> Arrays:
-    data = hierarchy()
+    return as_binary(hierarchy())
+
+
+def as_binary(data: Arrays) -> Arrays:
     return data | {"y": (data["y"] > 0).astype(float)}
+
+
+def crossed(rows: int) -> Arrays:
+    """Binary outcomes, with a rater for each 50 rows and an item for each 500."""
+    random = np.random.default_rng(0)
+    rater, item = (random.permutation(rows) % (rows // each) for each in (50, 500))
+    x = random.normal(size=rows)
+    effects = random.normal(0, 0.5, rows)[rater] + random.normal(0, 0.7, rows)[item]
+    return as_binary({"rater": rater, "item": item, "x": x, "y": 0.5 * x + effects + random.logistic(size=rows)})
 
 
 def hard_changepoint(steps: int = 100_000) -> Arrays:

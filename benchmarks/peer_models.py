@@ -20,7 +20,8 @@ Arrays = dict[str, np.ndarray]
 Run = tuple[float, float, Arrays]
 
 MODELS = ("hmm", "stochastic_volatility", "gaussian_process", "negative_binomial", "varying_slopes", "item_response")
-CHAINS = 4
+# Those of `large_fits.py`.
+LARGE_MODELS = ("logistic", "crossed")
 # NumPyro has no default, and its examples use this.
 NUMPYRO_WARMUP = 1000
 
@@ -85,11 +86,24 @@ def numpyro_model(name: str) -> Callable[..., None]:
         with people, items:
             sample("correct", dist.Bernoulli(logits=discrimination * (ability - difficulty)), obs=correct)
 
+    def logistic(X: Any, y: Any) -> None:
+        a, b = sample("a", dist.Normal(0, 5)), sample("b", dist.Normal().expand([X.shape[1]]).to_event(1))
+        with plate("Row", len(y)):
+            sample("y", dist.Bernoulli(logits=a + X @ b), obs=y)
+
+    def crossed(rater: Any, item: Any, x: Any, y: Any) -> None:
+        a, b = sample("a", dist.Normal(0, 5)), sample("b", dist.Normal(0, 5))
+        rater_sd, item_sd = sample("rater_sd", dist.HalfNormal(1)), sample("item_sd", dist.HalfNormal(1))
+        u = sample("u", dist.Normal(0, rater_sd).expand([rater.max() + 1]).to_event(1))
+        v = sample("v", dist.Normal(0, item_sd).expand([item.max() + 1]).to_event(1))
+        with plate("Row", len(y)):
+            sample("y", dist.Bernoulli(logits=a + b * x + u[rater] + v[item]), obs=y)
+
     models = hmm, stochastic_volatility, gaussian_process, negative_binomial, varying_slopes, item_response
-    return models[MODELS.index(name)]
+    return (*models, logistic, crossed)[(*MODELS, *LARGE_MODELS).index(name)]
 
 
-def run_numpyro(name: str, data: Arrays, seed: int, draws: int, warmup: int | None) -> Run:
+def run_numpyro(name: str, data: Arrays, seed: int, draws: int, warmup: int | None, num_chains: int) -> Run:
     import jax
     import numpyro
 
@@ -97,7 +111,7 @@ def run_numpyro(name: str, data: Arrays, seed: int, draws: int, warmup: int | No
     warmup = NUMPYRO_WARMUP if warmup is None else warmup
     start = time.perf_counter()
     kernel = numpyro.infer.NUTS(numpyro_model(name))
-    keys = jax.random.split(jax.random.PRNGKey(seed), CHAINS)
+    keys = jax.random.split(jax.random.PRNGKey(seed), num_chains)
     starts = jax.block_until_ready([kernel.init(key, warmup, model_kwargs=data) for key in keys])
 
     def step(state: Any, _: None) -> tuple[Any, Any]:
@@ -166,11 +180,20 @@ def pymc_model(name: str) -> Callable[..., None]:
         discrimination = pm.LogNormal("discrimination", 0, 0.5, shape=items)
         pm.Bernoulli("correct", logit_p=discrimination * (ability[:, None] - difficulty), observed=correct)
 
+    def logistic(X: Any, y: Any) -> None:
+        logits = pm.Normal("a", 0, 5) + X @ pm.Normal("b", shape=X.shape[1])
+        pm.Bernoulli("y", logit_p=logits, observed=y)
+
+    def crossed(rater: Any, item: Any, x: Any, y: Any) -> None:
+        u = pm.Normal("u", 0, pm.HalfNormal("rater_sd", 1), shape=rater.max() + 1)
+        v = pm.Normal("v", 0, pm.HalfNormal("item_sd", 1), shape=item.max() + 1)
+        pm.Bernoulli("y", logit_p=pm.Normal("a", 0, 5) + pm.Normal("b", 0, 5) * x + u[rater] + v[item], observed=y)
+
     models = hmm, stochastic_volatility, gaussian_process, negative_binomial, varying_slopes, item_response
-    return models[MODELS.index(name)]
+    return (*models, logistic, crossed)[(*MODELS, *LARGE_MODELS).index(name)]
 
 
-def run_nutpie(name: str, data: Arrays, seed: int, draws: int, warmup: int | None) -> Run:
+def run_nutpie(name: str, data: Arrays, seed: int, draws: int, warmup: int | None, num_chains: int) -> Run:
     import nutpie
     import pymc as pm
 
@@ -182,14 +205,14 @@ def run_nutpie(name: str, data: Arrays, seed: int, draws: int, warmup: int | Non
     # A first short run pays for whatever is compiled or imported lazily.
     nutpie.sample(compiled, draws=2, tune=2, chains=1, **settings)
     built = time.perf_counter()
-    posterior = nutpie.sample(compiled, draws=draws, tune=warmup, chains=CHAINS, **settings).posterior
+    posterior = nutpie.sample(compiled, draws=draws, tune=warmup, chains=num_chains, **settings).posterior
     sampled = time.perf_counter()
 
     latents = {variable.name: posterior[variable.name].values for variable in model.free_RVs}
     if latents.pop("factor", None) is not None:
         correlation = posterior["correlation"].values
         L = np.stack(np.broadcast_arrays(1.0, 0.0, correlation, np.sqrt(1 - correlation**2)), -1)
-        latents |= {"tau": posterior["tau"].values, "L": L.reshape(CHAINS, draws, 2, 2)}
+        latents |= {"tau": posterior["tau"].values, "L": L.reshape(num_chains, draws, 2, 2)}
     return built - start, sampled - built, latents
 
 
@@ -208,17 +231,19 @@ def least_ess_and_greatest_r_hat(latents: Arrays) -> tuple[float, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("peer", choices=PEERS)
-    parser.add_argument("name", choices=MODELS)
+    parser.add_argument("name", choices=(*MODELS, *LARGE_MODELS))
     parser.add_argument("data", type=Path, help="as written by `examples/gallery.py NAME --write DATA.json`")
     parser.add_argument("seed", type=int, nargs="?", default=0)
     parser.add_argument("--draws", type=int, default=1000, help="in each chain")
     parser.add_argument("--warmup", type=int, help="by default, the peer's own")
+    parser.add_argument("--chains", type=int, default=4)
     options = parser.parse_args()
 
     data = {key: np.array(values) for key, values in json.loads(options.data.read_text()).items()}
     if "subject" in data:
         data["subject"] = np.unique(data["subject"], return_inverse=True)[1]
-    build_s, sample_s, latents = PEERS[options.peer](options.name, data, options.seed, options.draws, options.warmup)
+    lengths = options.draws, options.warmup, options.chains
+    build_s, sample_s, latents = PEERS[options.peer](options.name, data, options.seed, *lengths)
     ess, r_hat = least_ess_and_greatest_r_hat(latents)
     figures = {"build_s": build_s, "sample_s": sample_s, "ess": ess, "rhat": r_hat, "ess_per_s": ess / sample_s}
     report = {"model": options.name, "peer": options.peer} | {key: round(value, 3) for key, value in figures.items()}

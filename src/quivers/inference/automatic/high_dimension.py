@@ -2,7 +2,7 @@
 
 With m half-chains of n draws each and an autocorrelation time τ, R-hat is about 1 + (τ χ² / (m − 1) − 1) / 2n, where
 χ² has m − 1 degrees of freedom. The limit on R-hat stays as it is, and the run is made long enough that chance alone
-seldom passes it. That length goes by the slower of the draws and their distances from the median.
+seldom exceeds it. That length goes by the slower of the draws and their distances from the median.
 """
 
 from __future__ import annotations
