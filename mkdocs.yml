@@ -39,6 +39,8 @@ nav:
       - results.md
       - prediction.md
       - effects.md
+      - comparing.md
+      - checking.md
       - variational.md
       - pytorch.md
       - calibration.md

@@ -7,15 +7,42 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from quivers import gallery
+    from quivers.comparison.checks import predictive_check
+    from quivers.comparison.cross_validation import kfold, loo, rolling_forecast
+    from quivers.comparison.marginal_likelihood import evidence
+    from quivers.comparison.ranking import compare
+    from quivers.comparison.sensitivity import prior_sensitivity
     from quivers.dsl import load, loads
     from quivers.formula import draft
     from quivers.inference.calibration import calibrate
     from quivers.inference.fit import fit
     from quivers.results.result import load_result
 
-__all__ = ["calibrate", "draft", "fit", "gallery", "load", "load_result", "loads"]
+__all__ = [
+    "calibrate",
+    "compare",
+    "draft",
+    "evidence",
+    "fit",
+    "gallery",
+    "kfold",
+    "load",
+    "load_result",
+    "loads",
+    "loo",
+    "predictive_check",
+    "prior_sensitivity",
+    "rolling_forecast",
+]
 
 _HOMES = {
+    "compare": "comparison.ranking",
+    "evidence": "comparison.marginal_likelihood",
+    "kfold": "comparison.cross_validation",
+    "loo": "comparison.cross_validation",
+    "predictive_check": "comparison.checks",
+    "prior_sensitivity": "comparison.sensitivity",
+    "rolling_forecast": "comparison.cross_validation",
     "calibrate": "inference.calibration",
     "draft": "formula",
     "fit": "inference.fit",

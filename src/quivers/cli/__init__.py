@@ -11,6 +11,7 @@ import click
 from quivers.cli.changepoints import detect, watch
 from quivers.cli.check import check
 from quivers.cli.common import INTERRUPTED, note
+from quivers.cli.compare import compare, criticise
 from quivers.cli.draft import draft
 from quivers.cli.effects import effects, summary
 from quivers.cli.fit import calibrate, fit
@@ -37,7 +38,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[calibrate, check, detect, draft, effects, fit, predict, simulate, summary, watch],
+    commands=[calibrate, check, compare, criticise, detect, draft, effects, fit, predict, simulate, summary, watch],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="quivers")

@@ -33,7 +33,7 @@ from quivers.model.builder import AlreadyReported, Builder
 from quivers.model.limits import MAX_INDEX_VALUES
 from quivers.model.model import Model
 from quivers.model.values import Value, spell
-from quivers.morphism.simulate import simulate
+from quivers.morphism.simulate import Simulation, simulate
 from quivers.syntax import tree as s
 
 _FUNCTIONS = ("log_prob", "log_cdf", "log_survival", "quantile")
@@ -53,17 +53,6 @@ class _Template:
     functions: Mapping[str, Node]
     # The sites of `program draw`, and what it returns.
     draw: tuple[Model, Node] | None
-
-
-@dataclass(frozen=True)
-class _Simulation:
-    """What `simulate` needs of a model that has no data."""
-
-    model: Model
-    evaluator: Evaluator
-
-    def params(self) -> dict[str, Tensor]:
-        return {}
 
 
 class UserFamily(Family):
@@ -129,7 +118,7 @@ class UserFamily(Family):
         low, high = (at(ir.lift(end), uniform).detach() for end in general.ends())
         if template.draw:
             model, returned = template.draw
-            variables = simulate(_Simulation(model, evaluator), len(uniform), variables)
+            variables = simulate(Simulation(model, evaluator), len(uniform), variables)
             x = at(returned, uniform)
         elif "quantile" in template.functions:
             x = at(template.functions["quantile"], uniform)

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -80,6 +81,11 @@ class Relabelling:
 
     def __bool__(self) -> bool:
         return bool(self._references)
+
+    @property
+    def copies(self) -> int:
+        """How many it maps to the one."""
+        return math.prod(math.factorial(reference.symmetry.size) for reference in self._references)
 
     def __call__(self, positions: np.ndarray) -> np.ndarray:
         if not self:

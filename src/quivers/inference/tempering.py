@@ -140,9 +140,8 @@ class TemperedPath:
         betas = np.sin(np.linspace(0, math.pi / 2, num_temperatures + 1)) ** 2
         forward = [self._anneal(self.random.standard_normal((_PARTICLES, run.shape[1])), betas) for run in runs]
         backward = [-self._anneal(self.normal.noise(run), betas[::-1]) for run in runs]
-        log_mass = _bridge(np.concatenate(forward), np.concatenate(backward))
+        log_mass, error = bridge(np.concatenate(forward), backward)
         by_run = np.array([_bridge(*each) for each in zip(forward, backward, strict=True)])
-        error = _bridge_error(np.concatenate(forward), backward, log_mass)
         return Evidence(log_mass, by_run, error, self.num_gradients)
 
     def log_ratio(self, noise: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -191,6 +190,13 @@ class TemperedPath:
                 noise, ratios, gradients = self.move(noise, ratios, gradients, beta)
             weights += change * ratios
         return weights
+
+
+@np.errstate(all="ignore")
+def bridge(forward: np.ndarray, runs: Sequence[np.ndarray]) -> tuple[float, float]:
+    """The log ratio of two densities' masses and its error, from their log ratio at the draws of each."""
+    log_mass = _bridge(forward, np.concatenate(runs))
+    return log_mass, _bridge_error(forward, runs, log_mass)
 
 
 def _thinned(rows: np.ndarray, most: int) -> np.ndarray:

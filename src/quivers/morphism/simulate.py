@@ -34,6 +34,17 @@ class Bound(Protocol):
 
 
 @dataclass(frozen=True)
+class Simulation:
+    """What `simulate` needs, for a model other than the binding's own. The params are always given to it."""
+
+    model: Model
+    evaluator: Evaluator
+
+    def params(self) -> dict[str, Tensor]:
+        return {}
+
+
+@dataclass(frozen=True)
 class Known:
     """A site's values, as a variable holds them, where `mask` is true. Elsewhere they are finite and mean nothing."""
 

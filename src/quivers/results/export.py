@@ -15,12 +15,14 @@ from quivers import ir
 from quivers.errors import InferenceError
 from quivers.ir import Axes, Axis
 from quivers.model.model import Site
+from quivers.model.priors import log_priors, top_level
 from quivers.results.draws import Draws, RunRecord
-from quivers.results.predict import replicate
+from quivers.results.predict import prior_replicate, replicate
 from quivers.results.tidy import LabelledArray, LabelledArrays, arviz_container, import_arviz, label_array, unlike
 
 # Unless they are asked for, more log likelihoods than this are left out.
 MOST_LOG_LIKELIHOODS = 20_000_000
+_PRIOR_DRAWS = 1000
 _STATISTICS = {"log_density": "lp", "acceptance": "acceptance_rate", "num_steps": "n_steps"}
 # ArviZ calls the chains and draws together `sample`.
 _RESERVED = ("chain", "draw", "sample")
@@ -81,6 +83,24 @@ class ArvizGroups:
             prediction = replicate(draws)
             predicted = {name: prediction[name].numpy(force=True) for name in observed}
             groups["posterior_predictive"] = self._observations(predicted, self._leading)
+        return {name: group for name, group in groups.items() if group}
+
+    def priors(self) -> dict[str, LabelledArrays]:
+        """Draws of the prior, in one chain; and the log densities of the top-level priors, for power scaling."""
+        draws, arrays = self.draws, log_priors(self.model)
+        prediction = prior_replicate(draws.binding, _PRIOR_DRAWS, draws.seed)
+        leading = {"chain": np.arange(1), "draw": np.arange(_PRIOR_DRAWS)}
+        groups: dict[str, LabelledArrays] = {"prior": {}, "log_prior": {}}
+        for name in dict.fromkeys([*draws.main_names, *draws.latents]):
+            if name in prediction.binding.model.named:  # Imputed values are not.
+                coordinates = leading | self._coordinates(self.model.named[name].axes)
+                groups["prior"][self.name(name)] = LabelledArray(prediction[name].numpy(force=True), coordinates)
+        for name in top_level(self.model):
+            values = draws.computed([arrays[name]])[0].reshape(*draws.shape, *ir.shape(arrays[name].axes))
+            coordinates = self._leading | self._coordinates(arrays[name].axes)
+            groups["log_prior"][self.name(name)] = LabelledArray(values.numpy(force=True), coordinates)
+        predicted = {name: prediction[name].numpy(force=True) for name in self._scored}
+        groups["prior_predictive"] = self._observations(predicted, leading)
         return {name: group for name, group in groups.items() if group}
 
     def _coordinates(self, axes: Axes) -> dict[str, np.ndarray]:
@@ -146,10 +166,16 @@ class ArvizGroups:
 
 
 def to_arviz(
-    draws: Draws, run: RunRecord, include: Sequence[str] | str, log_likelihood: bool | None, predictive: bool
+    draws: Draws,
+    run: RunRecord,
+    include: Sequence[str] | str,
+    log_likelihood: bool | None,
+    predictive: bool,
+    prior: bool,
 ) -> Any:
     import_arviz()
-    groups, attrs = ArvizGroups(draws, run).build(include, log_likelihood, predictive), attributes(draws, run)
+    export, attrs = ArvizGroups(draws, run), attributes(draws, run)
+    groups = export.build(include, log_likelihood, predictive) | (export.priors() if prior else {})
     if log_likelihood is None and (count := _count_log_likelihoods(draws)) > MOST_LOG_LIKELIHOODS:
         warnings.warn(
             f"The {count:,} log likelihoods, which LOO needs, are left out as they take {8e-9 * count:.2g} GB. "

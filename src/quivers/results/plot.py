@@ -27,7 +27,7 @@ _MOST_VARIABLES, _MOST_CHECKS, _MOST_PARTS, _FEW_COEFFICIENTS = 10, 3, 5, 3
 # Replicates of the data are drawn until there are about this many values, within these bounds.
 _PREDICTED_VALUES, _FEWEST_REPLICATES, _MOST_REPLICATES = 10**7, 20, 400
 _WIDTH, _ROW_HEIGHT, _LINE_HEIGHT = 11.0, 1.9, 0.2
-ALERT, _DARK, _LIGHT = "#c2352b", "#1f5f99", "#a9c8e6"
+ALERT, DARK, LIGHT = "#c2352b", "#1f5f99", "#a9c8e6"
 # Not red, which marks divergences.
 _CHAIN_COLOURS = ("#1f77b4", "#ff9f1c", "#2ca02c", "#9467bd", "#17becf", "#8c564b")
 _BINS, _MOST_POINTS, _MOST_LABELS, _MOST_ROWS = 40, 2000, 30, 150
@@ -197,9 +197,9 @@ def _density(draws: np.ndarray, name: str, axes: Any) -> None:
     if not finite.size:
         axes.set_title(f"{printable(name, 40)} is never finite", loc="left")
         return
-    edges = _edges(finite, 0.001, _BINS if draws.shape[1] >= 500 else _BINS // 2)
+    edges = bin_edges(finite, 0.001, _BINS if draws.shape[1] >= 500 else _BINS // 2)
     shares = np.array([np.histogram(chain, edges)[0] for chain in draws]) / draws.shape[1]
-    axes.stairs(shares.mean(0), edges, fill=True, color=_LIGHT)
+    axes.stairs(shares.mean(0), edges, fill=True, color=LIGHT)
     for number, chain in enumerate(shares if len(shares) > 1 else ()):
         axes.stairs(chain, edges, linewidth=0.6, color=_CHAIN_COLOURS[number % len(_CHAIN_COLOURS)])
     low, middle, high = np.quantile(finite, [0.05, 0.5, 0.95])
@@ -217,9 +217,9 @@ def _intervals(draws: np.ndarray, name: str, labels: Sequence[str], axes: Any) -
     meaning = "Medians, with 50% and 90% intervals"
     if count <= _MOST_LABELS:
         rows = np.arange(count)
-        axes.hlines(rows, quantiles[0], quantiles[4], color=_LIGHT, linewidth=2)
-        axes.hlines(rows, quantiles[1], quantiles[3], color=_DARK, linewidth=2)
-        axes.plot(quantiles[2], rows, "o", color=_DARK, markersize=4)
+        axes.hlines(rows, quantiles[0], quantiles[4], color=LIGHT, linewidth=2)
+        axes.hlines(rows, quantiles[1], quantiles[3], color=DARK, linewidth=2)
+        axes.plot(quantiles[2], rows, "o", color=DARK, markersize=4)
         axes.set_yticks(rows, [printable(label, 28) for label in labels], fontsize=7 if count > 8 else 9)
         axes.set_ylim(count - 0.5, -0.5)
         axes.set_xlabel(meaning)
@@ -230,8 +230,8 @@ def _intervals(draws: np.ndarray, name: str, labels: Sequence[str], axes: Any) -
         order = np.arange(len(middles)) if is_smooth else np.argsort(middles)
         low, lower, middle, upper, high = quantiles[:, order[_evenly(len(order), 500)]]
         places = np.linspace(0, count - 1, len(middle))
-        axes.fill_between(places, low, high, color=_LIGHT, linewidth=0, step="mid")
-        axes.fill_between(places, lower, upper, color=_DARK, alpha=0.5, linewidth=0, step="mid")
+        axes.fill_between(places, low, high, color=LIGHT, linewidth=0, step="mid")
+        axes.fill_between(places, lower, upper, color=DARK, alpha=0.5, linewidth=0, step="mid")
         axes.plot(places, middle, color="black", linewidth=0.8, drawstyle="steps-mid")
         if is_smooth:
             ticks = _evenly(count, 5)
@@ -243,7 +243,7 @@ def _intervals(draws: np.ndarray, name: str, labels: Sequence[str], axes: Any) -
 def _check_by_row(places: np.ndarray, given: np.ndarray, replicates: np.ndarray, title: str, axes: Any) -> None:
     shown = _evenly(len(given), _MOST_ROWS)
     low, high = np.quantile(replicates[:, shown], [0.05, 0.95], axis=0)
-    axes.vlines(places[shown], low, high, color=_LIGHT, linewidth=min(6, 250 / len(shown)))
+    axes.vlines(places[shown], low, high, color=LIGHT, linewidth=min(6, 250 / len(shown)))
     axes.plot(places[shown], given[shown], "o", color="black", markersize=2 if len(shown) > 30 else 4)
     axes.locator_params("x", integer=True, min_n_ticks=1)
     axes.set_xlabel("Row" + f" ({len(shown)} of {len(given):,})" * (len(shown) < len(given)))
@@ -263,7 +263,7 @@ def _check_calibration(given: np.ndarray, replicates: np.ndarray, weights: np.nd
     bins = np.array_split(np.argsort(chances, kind="stable"), np.clip(2 * len(chances) // _FEWEST_TO_BIN, 1, 10))
     shares = np.array([np.average(answers[:, each], 1, weights[each]) for each in bins])
     places = shares[:, 1:].mean(1)
-    axes.vlines(places, *np.quantile(shares[:, 1:], [0.05, 0.95], axis=1), color=_LIGHT, linewidth=6)
+    axes.vlines(places, *np.quantile(shares[:, 1:], [0.05, 0.95], axis=1), color=LIGHT, linewidth=6)
     axes.plot(places, shares[:, 0], "o", color="black", markersize=4)
     axes.set(xlabel="Predicted probability", ylabel="Proportion")
     axes.set_title(f"{printable(title, 45)}: data, and 90% of predictions", loc="left")
@@ -274,17 +274,17 @@ def _check_histogram(
 ) -> None:
     """The data's histogram against those of the replicates. A single value is marked on the histogram of its own."""
     some = replicates[:, _evenly(len(given), _MOST_POINTS)].ravel()
-    ends = np.concatenate([_edges(given, 0.001)[[0, -1]], _edges(some[np.isfinite(some)], 0.02)[[0, -1]]])
+    ends = np.concatenate([bin_edges(given, 0.001)[[0, -1]], bin_edges(some[np.isfinite(some)], 0.02)[[0, -1]]])
     pooled = np.concatenate([given, some])
     most = _BINS if len(given) == 1 else int(np.clip(2 * len(given) ** 0.5, 5, _BINS))
-    edges = _edges(pooled[(pooled >= ends.min()) & (pooled <= ends.max())], 0.0, most)
+    edges = bin_edges(pooled[(pooled >= ends.min()) & (pooled <= ends.max())], 0.0, most)
     counts = np.array([np.histogram(replicate, edges, weights=weights)[0] for replicate in replicates])
     if len(given) == 1:
-        axes.stairs(counts.mean(0), edges, fill=True, color=_LIGHT, label="Predicted")
+        axes.stairs(counts.mean(0), edges, fill=True, color=LIGHT, label="Predicted")
         axes.axvline(given[0], color="black", label="Data")
     else:
         low, high = np.quantile(counts, [0.05, 0.95], axis=0)
-        axes.stairs(high, edges, baseline=low, fill=True, color=_LIGHT, label="90% of predictions")
+        axes.stairs(high, edges, baseline=low, fill=True, color=LIGHT, label="90% of predictions")
         axes.stairs(np.histogram(given, edges, weights=weights)[0], edges, color="black", label="Data")
     axes.set_ylabel("Probability" if len(given) == 1 else "Count")
     if 0 < len(texts) <= _MOST_TICKS:
@@ -306,7 +306,7 @@ def _thinned(draws: np.ndarray) -> np.ndarray:
     return pooled[:: max(1, len(pooled) // 1000)]
 
 
-def _edges(values: np.ndarray, tail: float, most: int = _BINS) -> np.ndarray:
+def bin_edges(values: np.ndarray, tail: float, most: int = _BINS) -> np.ndarray:
     """Bins that leave out the far tails, and that hold equally many whole numbers if the values are whole."""
     low, high = np.quantile(values, [tail, 1 - tail], method="nearest") if values.size else (0.0, 0.0)
     if (values == values.round()).all() and max(-low, high) < 2**50:

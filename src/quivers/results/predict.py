@@ -10,7 +10,7 @@ import copy
 import math
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from quivers import ir
-from quivers.backends.torch import Evaluator, to_sorted
+from quivers.backends.torch import to_sorted
 from quivers.backends.torch_rules import lay_out
 from quivers.data import Label, read_data
 from quivers.data.containers import keys_of, match_keys
@@ -30,12 +30,12 @@ from quivers.errors import ConvergenceWarning, DataError, InferenceError, neares
 from quivers.ir import Array, Axis, graph
 from quivers.model.dependence import column_objects, roots_of, row_objects, rows_remembered
 from quivers.model.limits import check_draws
-from quivers.model.model import Held, Model
+from quivers.model.model import Held
 from quivers.model.pointwise import pointwise
 from quivers.morphism import Binding, Morphism
 from quivers.morphism.arguments import Inputs
 from quivers.morphism.held_reductions import HeldBinding, bind_with_held, group_totals, held_reductions
-from quivers.morphism.simulate import Known, given_known, simulate
+from quivers.morphism.simulate import Known, Simulation, given_known, simulate
 from quivers.results.conditioning import Conditioning, Knowledge, carried_in
 from quivers.results.draws import Draws
 from quivers.results.expectations import Integrals, expectation, main_outcome
@@ -178,6 +178,14 @@ class Predictive:
 def replicate(draws: Draws, num_samples: int | None = None) -> Prediction:
     """The posterior predictive on the training rows, decided by the draws' own seed."""
     return Predictive(draws.model, draws, num_samples, draws.seed)()
+
+
+def prior_replicate(training: Binding, num_samples: int, seed: int) -> Prediction:
+    """The prior predictive on the training rows. Summaries of the data, such as `sd(y)`, keep their values."""
+    held = [each for each in held_reductions(training, _rows(training, None), (), False) if each.is_data]
+    held_binding = bind_with_held(training, training.dataset, held, None)
+    given = {site.name: ~np.isnan(training.dataset.values[site.name]) for site in training.model.of_kind("observed")}
+    return Prediction(held_binding, PredictionData(training.dataset, given=given), None, (1, num_samples), seed)
 
 
 def counterfactual(
@@ -340,7 +348,7 @@ class Prediction(Predicted, Mapping[str, Tensor]):
         if expected:  # An outcome is drawn only if something reads it.
             read = frozenset().union(*(node.free for node in roots_of(model)))
             model = replace(model, sites=[site for site in model.sites if site.kind != "observed" or site.name in read])
-        self._simulation = _Simulation(model, self.binding.evaluator)
+        self._simulation = Simulation(model, self.binding.evaluator)
         is_lazy = expected or self.count * sum(map(self._size, self.observed)) > _MOST_HELD
         self._values = {} if is_lazy else self._predicted({name: self._array(name) for name in self.observed})
 
@@ -689,17 +697,6 @@ class Prediction(Predicted, Mapping[str, Tensor]):
         summed = {node.args[0] for node in nodes if node.op == "sum" and node.args[0].op == "mul"}
         largest = max((ir.count(node.axes) for node in nodes if node.free and node not in summed), default=1)
         return (_STEPPED_CHUNK_ELEMENTS if model.lags else _CHUNK_ELEMENTS) // largest + 1
-
-
-@dataclass(frozen=True)
-class _Simulation:
-    """What `simulate` needs, for a model other than the binding's own. The params are always given to it."""
-
-    model: Model
-    evaluator: Evaluator
-
-    def params(self) -> dict[str, Tensor]:
-        return {}
 
 
 def _is_whole(places: np.ndarray, axis: Axis) -> bool:

@@ -188,12 +188,14 @@ class Result(Draws):
         *,
         log_likelihood: bool | None = None,
         posterior_predictive: bool = False,
+        prior: bool = False,
     ) -> Any:
         """An `InferenceData` for ArviZ 0.x, or a `DataTree` for 1.x.
 
         `include` adds `let`s and indices to the posterior. Log likelihoods come by default unless they are very many.
+        `prior` adds the groups `prior`, `prior_predictive` and `log_prior`.
         """
-        return to_arviz(self, self.run, include, log_likelihood, posterior_predictive)
+        return to_arviz(self, self.run, include, log_likelihood, posterior_predictive, prior)
 
     def save(
         self,

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import logsumexp, softmax
 
+from quivers.results.importance import highest_k, pareto_k
+
 FEWEST_DRAWS = 100
-# Where no weight is this many times the mean, the shape of their tail is that of rounding or of a harmless error.
-_LEVEL = 1.1
 # k knows nothing of scale, so it can be large where the weights hardly differ. This divergence overrules it.
 _CLOSE = 0.04
 # A guide may misstate the probability that a coordinate is below some value by this much.
@@ -40,7 +40,7 @@ class Diagnosis:
         log_weights = np.where(possible, log_weights, -math.inf)
         error = log_weights.std(ddof=1) / math.sqrt(count) if possible.all() else math.nan
         evidence, k = float(logsumexp(log_weights)) - math.log(count), pareto_k(log_weights)
-        threshold = min(1 - 1 / math.log10(count), 0.7)
+        threshold = highest_k(count)
         efficiency = float(1 / (count * (softmax(log_weights) ** 2).sum())) if possible.any() else 0.0
         elbo, impossible = float(log_weights.mean()), float(1 - possible.mean())
         return Diagnosis(
@@ -81,24 +81,3 @@ def misstated(values: np.ndarray, log_weights: np.ndarray) -> tuple[int, float] 
     errors = np.abs((weights - 1 / len(weights))[values.argsort(0)].cumsum(0)).max(0)
     noise = 2 * math.sqrt(((weights - 1 / len(weights)) ** 2).sum())
     return (int(errors.argmax()), float(errors.max())) if errors.max() > max(_MOST_MISSTATED, noise) else None
-
-
-def pareto_k(log_weights: np.ndarray) -> float:
-    """The shape of a generalised Pareto fitted to the largest weights, by Zhang and Stephens's (2009) estimate."""
-    count = len(log_weights)
-    size = math.ceil(min(count / 5, 3 * math.sqrt(count)))
-    if not np.isfinite(log_weights.max()):
-        return math.inf
-    weights = np.exp(np.sort(log_weights) - log_weights.max())
-    if weights.mean() * _LEVEL > 1:
-        return 0.0
-    tail = weights[-size:] - weights[-size - 1]
-    quartile = tail[int(size / 4 + 0.5) - 1]
-    if quartile < 1e-300:  # The weights are tied at their bound, or else a few draws hold all of it.
-        return 0.0 if weights[-size] > 0.5 else math.inf
-    points = 30 + int(math.sqrt(size))
-    rates = 1 / tail[-1] + (1 - np.sqrt(points / (np.arange(points) + 0.5))) / (3 * quartile)
-    shapes = np.log1p(-np.outer(rates, tail)).mean(1)
-    rate = softmax(size * (np.log(-rates / shapes) - shapes - 1)) @ rates
-    # A weak prior, worth ten draws, pulls towards a half.
-    return float((size * np.log1p(-rate * tail).mean() + 10 * 0.5) / (size + 10))

@@ -1,0 +1,237 @@
+"""Prior and posterior predictive checks: a statistic of the data beside the same of replicates, whole or by group."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from quivers.comparison.figures import check_figure
+from quivers.comparison.observations import Observations, Outcome, require_result
+from quivers.data import read_data
+from quivers.dsl.loader import ModelLike, as_morphism
+from quivers.errors import DataError, InferenceError, nearest
+from quivers.files import render
+from quivers.formula import with_program
+from quivers.results.draws import Draws
+from quivers.results.predict import prior_replicate, replicate
+from quivers.results.result import Result
+from quivers.results.summary import PROB, quantile_levels
+from quivers.results.tabular import Table
+from quivers.util import require_count
+
+Statistic: TypeAlias = str | Callable[[np.ndarray], float]
+
+# Replicates are simulated about so many values at a time. Weights repeat the rows up to so many.
+_VALUES_AT_ONCE, _MOST_REPEATED = 2**22, 2**17
+
+
+def _sd(x: np.ndarray) -> np.ndarray:
+    return x.std(1, ddof=1) if x.shape[1] > 1 else np.full(len(x), math.nan)
+
+
+def _standardised_moment(x: np.ndarray, power: int) -> np.ndarray:
+    return (((x - x.mean(1, keepdims=True)) / x.std(1, keepdims=True)) ** power).mean(1)
+
+
+def _autocorrelation(x: np.ndarray) -> np.ndarray:
+    x = x - x.mean(1, keepdims=True)
+    return (x[:, 1:] * x[:, :-1]).sum(1) / (x * x).sum(1)
+
+
+# Each takes a row for each set of data.
+STATISTICS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "mean": partial(np.mean, axis=1),
+    "sd": _sd,
+    "median": partial(np.median, axis=1),
+    "min": partial(np.min, axis=1),
+    "max": partial(np.max, axis=1),
+    "iqr": lambda x: np.ptp(np.quantile(x, [0.25, 0.75], axis=1), axis=0),
+    "skewness": partial(_standardised_moment, power=3),
+    "kurtosis": partial(_standardised_moment, power=4),
+    "zeros": lambda x: (x == 0).mean(1),
+    "dispersion": lambda x: _sd(x) ** 2 / x.mean(1),
+    "autocorrelation": _autocorrelation,
+}
+
+
+class PredictiveCheck(Table):
+    """`p` is the share of replicates whose statistic is above the data's, with ties counted as halves.
+
+    `replicated` has the shape (replicates, statistics, groups), and `observed` lacks the first of those.
+    """
+
+    def __init__(
+        self,
+        values: np.ndarray,
+        labels: Mapping[str, Any],
+        outcome: str,
+        prob: float,
+        draws: Draws | None,
+        is_prior: bool,
+    ) -> None:
+        self.observed, self.replicated = values[0], values[1:]
+        self._axes, self._outcome, self._prob, self._is_prior = dict(labels), outcome, prob, is_prior
+        observed, replicated = self.observed.ravel(), self.replicated.reshape(len(values) - 1, -1)
+        levels, is_defined = quantile_levels(prob), ~np.isnan(replicated + observed)
+        quantiles = np.full((3, len(observed)), math.nan)
+        for at in np.flatnonzero(is_defined.any(0)):
+            quantiles[:, at] = np.quantile(replicated[is_defined[:, at], at], list(levels.values()), method="nearest")
+        is_tied = np.isclose(replicated, observed, rtol=1e-12, atol=0)
+        with np.errstate(invalid="ignore"):
+            p = np.where(is_tied, 0.5, replicated > observed).sum(0) / is_defined.sum(0)
+        rows, source = np.indices(self.observed.shape).reshape(2, -1), "Prior" if is_prior else "Posterior"
+        super().__init__(
+            {name: np.asarray(each)[at] for (name, each), at in zip(labels.items(), rows, strict=False)},
+            {"observed": observed, **dict(zip(levels, quantiles, strict=True)), "p": p},
+            formats={"p": ".3f"},
+            converged=None if is_prior or not draws else draws.converged,
+            notes=[f"{source} predictive check of {outcome}, by {len(replicated):,} replicates."],
+            warnings=() if is_prior or not draws else draws.warnings,
+        )
+        self._spreads = (quantiles[2] - quantiles[0]) / 3
+
+    def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
+        """For each statistic, a histogram of the replicates or each group's intervals, with the data marked."""
+        arguments = self.observed, self.replicated, self._axes, self._outcome, self._prob, self._is_prior
+        return render(lambda: check_figure(*arguments, self.converged), path)
+
+
+def predictive_check(
+    result: Result | ModelLike,
+    statistic: Statistic | Sequence[Statistic] | Mapping[str, Statistic] | None = None,
+    *,
+    by: Any = None,
+    prior: bool = False,
+    data: Any = None,
+    family: str | None = None,
+    outcome: str | None = None,
+    prob: float = PROB,
+    num_samples: int = 1000,
+    seed: int = 0,
+) -> PredictiveCheck:
+    """A `statistic` is one of `STATISTICS`, or a function of an array of values. `by` is a column or its labels.
+
+    With `prior`, the replicates come from the prior. So they do for a model or formula and its `data`, before any fit.
+    """
+    require_count("num_samples", num_samples, 2)
+    require_count("seed", seed, 0)
+    quantile_levels(prob)
+    if data is None:
+        require_result(result, "A predictive check without `data`")
+    elif isinstance(result, Draws):
+        raise InferenceError("A result is checked on the data that it was fitted to, so it takes no `data`.")
+    if isinstance(result, Draws):
+        draws: Draws = result
+    else:
+        model, data = with_program(result, data, family)
+        draws, prior = Draws(as_morphism(model).bind(None, read_data(data)), (1, 0), {}, {}, seed), True
+    observations = Observations(draws, outcome)
+    chosen = _only_outcome(observations)
+    codes, labels = (observations.count - 1, None) if by is None else observations.groups(by)
+    members = _members(observations, chosen, codes[chosen.places])
+    functions = _functions(statistic, observations, chosen, by is not None)
+
+    def summarised(values: np.ndarray) -> np.ndarray:
+        values = values.reshape(len(values), chosen.places.stop - chosen.places.start, -1)
+        parts = [
+            values[:, rows].reshape(len(values), -1)[:, np.isfinite(given[rows]).ravel()] for rows in members.values()
+        ]
+        with np.errstate(all="ignore"):
+            return np.array([[function(part) for part in parts] for function in functions.values()]).transpose(2, 0, 1)
+
+    given = draws.observed(chosen.name).reshape(chosen.places.stop - chosen.places.start, -1)
+    found, count = [summarised(given[None])], num_samples if prior else min(num_samples, draws.count)
+    step = max(_VALUES_AT_ONCE // max(observations.size, sum(map(len, members.values()))), 1)
+    for start in range(0, count, step):
+        numbers, own_seed = np.arange(start, min(start + step, count)), seed + start
+        if prior:
+            prediction = prior_replicate(draws.binding, len(numbers), own_seed)
+        else:
+            some = draws.take(numbers * draws.count // count)
+            some.seed = own_seed
+            prediction = replicate(some)
+        found.append(summarised(prediction[chosen.name].numpy(force=True)[0]))
+    axes: dict[str, Any] = {"statistic": np.array(list(functions), object)}
+    if labels is not None:
+        axes[by if isinstance(by, str) and by != "statistic" else "group"] = labels[list(members)]
+    return PredictiveCheck(np.concatenate(found), axes, chosen.name, prob, draws, prior)
+
+
+def _only_outcome(observations: Observations) -> Outcome:
+    chosen = [each for each in observations.chosen if each.site]
+    if len(chosen) != 1:
+        names = ", ".join(each.name for each in chosen)
+        hint = f"Choose one of {names} with `outcome`." if chosen else "A `score` cannot be simulated."
+        raise DataError("A predictive check is of one observed outcome.", hint=hint)
+    [outcome] = observations.chosen = chosen
+    assert outcome.site
+    if any(observations.evaluated(flags, outcome).any() for flags in outcome.site.censoring.values()):
+        raise DataError(
+            f"Some values of `{outcome.name}` are only bounds, so their statistics are not those of replicates.",
+            outcome.site.span,
+            "Compare the survival curve of `result.predict()` with a Kaplan-Meier estimate.",
+        )
+    return outcome
+
+
+def _members(observations: Observations, outcome: Outcome, groups: np.ndarray) -> dict[int, np.ndarray]:
+    """The rows of each group. Each is there as often as its weight says, to within a common factor."""
+    rows = np.flatnonzero(observations.count[outcome.places])
+    rows = rows[groups[rows].argsort(kind="stable")]
+    members = {int(groups[each[0]]): each for each in np.split(rows, np.flatnonzero(np.diff(groups[rows])) + 1)}
+    node = outcome.site and outcome.site.distribution.weights
+    if node is None or node.free:
+        return members
+    weights = observations.evaluated(node, outcome)
+    for group, own in members.items():
+        ends = weights[own].cumsum()
+        count = ends[-1] if (weights[own] % 1 == 0).all() else 20 * len(own)
+        count = int(min(count, max(_MOST_REPEATED // len(members), 4 * len(own))))
+        members[group] = own[np.searchsorted(ends, (np.arange(count) + 0.5) * ends[-1] / count)]
+    return members
+
+
+def _functions(
+    statistic: Any, observations: Observations, outcome: Outcome, is_grouped: bool
+) -> dict[str, Callable[[np.ndarray], np.ndarray]]:
+    assert outcome.site
+    family, draws = outcome.site.distribution.family, observations.draws
+    if statistic is None and (labels := draws.binding.dataset.labels_of(outcome.name)):
+        values = draws.binding.numeric_labels.get(outcome.name, range(len(labels)))
+        return {f"share of {label}": partial(_share, value=x) for label, x in zip(labels, values, strict=True)}
+    if statistic is None:
+        is_plain = is_grouped or family.value_count == 2
+        statistic = ["mean"] if is_plain else ["mean", "sd", "zeros" if family.discrete else "min", "max"]
+    if not isinstance(statistic, Mapping):
+        listed = statistic if isinstance(statistic, list | tuple) else [statistic]
+        statistic = {}
+        for number, each in enumerate(listed, 1):
+            name = each if isinstance(each, str) else getattr(each, "__name__", "<>")
+            statistic[name if name.isidentifier() and name not in statistic else f"statistic {number}"] = each
+    if not statistic:
+        raise InferenceError("A predictive check needs a statistic.")
+    return {str(name): _function(each) for name, each in statistic.items()}
+
+
+def _share(x: np.ndarray, value: float) -> np.ndarray:
+    return (x == value).mean(1)
+
+
+def _function(statistic: Any) -> Callable[[np.ndarray], np.ndarray]:
+    def by_row(x: np.ndarray) -> np.ndarray:
+        values = np.array([statistic(row.copy()) for row in x])
+        if values.shape != (len(x),) or values.dtype.kind not in "biuf":
+            raise InferenceError("A statistic must return one number for an array of values.")
+        return values.astype(float)
+
+    if callable(statistic):
+        return by_row
+    if not isinstance(statistic, str) or statistic not in STATISTICS:
+        hint = nearest(str(statistic), STATISTICS) or f"Use a function, or one of {', '.join(STATISTICS)}."
+        raise InferenceError(f"There is no statistic {statistic!r}.", hint=hint)
+    return STATISTICS[statistic]
