@@ -37,6 +37,12 @@ def test_a_prior_is_checked_before_any_fit_and_keeps_its_scaling(tmp_path):
     assert table.plot(tmp_path / "check.png").axes[0].get_xlabel() == "Mean of y"
 
 
+def test_a_row_with_a_whole_weight_is_replicated_that_often():
+    model = quivers.loads(SOURCE.replace("0.5", "0.001").replace("(a, 1)", "(a, 1) [weights=w]"))
+    row = quivers.predictive_check(model, "mean", data={"y": [0.0, 1.0], "w": [20, 5]})["mean"]
+    assert row["observed"] == 0.2 and row["95%"] == pytest.approx(stats.norm.ppf(0.95) / 5, abs=0.07)
+
+
 @pytest.mark.parametrize(("statistic", "cause"), [("meen", "no statistic"), (np.sort, "one number"), ([], "needs a")])
 def test_bad_statistics_are_named(result, statistic, cause):
     with pytest.raises(QuiversError, match=cause):

@@ -18,7 +18,7 @@ from quivers.errors import DataError, InferenceError, nearest
 from quivers.files import render
 from quivers.formula import with_program
 from quivers.results.draws import Draws
-from quivers.results.predict import prior_replicate, replicate
+from quivers.results.predict import Prediction, Predictive, prior_replicate
 from quivers.results.result import Result
 from quivers.results.summary import PROB, quantile_levels
 from quivers.results.tabular import Table
@@ -133,33 +133,41 @@ def predictive_check(
     observations = Observations(draws, outcome)
     chosen = _only_outcome(observations)
     codes, labels = (observations.count - 1, None) if by is None else observations.groups(by)
+    given = draws.observed(chosen.name).reshape(chosen.places.stop - chosen.places.start, -1)
     members = _members(observations, chosen, codes[chosen.places])
     functions = _functions(statistic, observations, chosen, by is not None)
 
     def summarised(values: np.ndarray) -> np.ndarray:
-        values = values.reshape(len(values), chosen.places.stop - chosen.places.start, -1)
+        """Of values of shape (sets of data, copies, rows, components)."""
         parts = [
-            values[:, rows].reshape(len(values), -1)[:, np.isfinite(given[rows]).ravel()] for rows in members.values()
+            values[:, copy % values.shape[1], rows][:, np.isfinite(given[rows])] for rows, copy in members.values()
         ]
         with np.errstate(all="ignore"):
             return np.array([[function(part) for part in parts] for function in functions.values()]).transpose(2, 0, 1)
 
-    given = draws.observed(chosen.name).reshape(chosen.places.stop - chosen.places.start, -1)
-    found, count = [summarised(given[None])], num_samples if prior else min(num_samples, draws.count)
-    step = max(_VALUES_AT_ONCE // max(observations.size, sum(map(len, members.values()))), 1)
+    found, count = [summarised(given[None, None])], num_samples if prior else min(num_samples, draws.count)
+    copies = min(1 + max(int(copy.max()) for _, copy in members.values()), max(_MOST_REPEATED // given.size, 1))
+    step = max(_VALUES_AT_ONCE // max(copies * observations.size, sum(len(rows) for rows, _ in members.values())), 1)
     for start in range(0, count, step):
-        numbers, own_seed = np.arange(start, min(start + step, count)), seed + start
-        if prior:
-            prediction = prior_replicate(draws.binding, len(numbers), own_seed)
-        else:
-            some = draws.take(numbers * draws.count // count)
-            some.seed = own_seed
-            prediction = replicate(some)
-        found.append(summarised(prediction[chosen.name].numpy(force=True)[0]))
+        numbers = np.arange(start, min(start + step, count)) * draws.count // count
+        values = _replicates(draws, numbers, copies, prior, seed + start)[chosen.name]
+        found.append(summarised(values.numpy(force=True).reshape(len(numbers), copies, *given.shape)))
     axes: dict[str, Any] = {"statistic": np.array(list(functions), object)}
     if labels is not None:
         axes[by if isinstance(by, str) and by != "statistic" else "group"] = labels[list(members)]
     return PredictiveCheck(np.concatenate(found), axes, chosen.name, prob, draws, prior)
+
+
+def _replicates(draws: Draws, numbers: np.ndarray, copies: int, is_prior: bool, seed: int) -> Prediction:
+    """So many for each of these draws of the latents, or for as many from their prior."""
+    if is_prior:
+        prediction, binding = prior_replicate(draws.binding, len(numbers), seed), draws.binding
+        if copies == 1:
+            return prediction
+        latents = {site.name: prediction[site.name][0] for site in binding.model.latents}
+        params = {array.node.attr: values for array, values in binding.param_values().items()}
+        draws, numbers = Draws(binding, prediction.shape, latents, params, seed), np.arange(len(numbers))
+    return Predictive(draws.model, draws.take(numbers.repeat(copies)), seed=seed + 2**32)()
 
 
 def _only_outcome(observations: Observations) -> Outcome:
@@ -179,20 +187,24 @@ def _only_outcome(observations: Observations) -> Outcome:
     return outcome
 
 
-def _members(observations: Observations, outcome: Outcome, groups: np.ndarray) -> dict[int, np.ndarray]:
-    """The rows of each group. Each is there as often as its weight says, to within a common factor."""
+def _members(observations: Observations, outcome: Outcome, groups: np.ndarray) -> dict[int, tuple[np.ndarray, ...]]:
+    """The rows of each group, each as often as its weight says, and the copy of the row that each of those is.
+
+    Whole weights count separate observations, so their copies are drawn separately. Others only weigh one.
+    """
     rows = np.flatnonzero(observations.count[outcome.places])
     rows = rows[groups[rows].argsort(kind="stable")]
-    members = {int(groups[each[0]]): each for each in np.split(rows, np.flatnonzero(np.diff(groups[rows])) + 1)}
+    parts, members = np.split(rows, np.flatnonzero(np.diff(groups[rows])) + 1), {}
     node = outcome.site and outcome.site.distribution.weights
-    if node is None or node.free:
-        return members
-    weights = observations.evaluated(node, outcome)
-    for group, own in members.items():
-        ends = weights[own].cumsum()
-        count = ends[-1] if (weights[own] % 1 == 0).all() else 20 * len(own)
-        count = int(min(count, max(_MOST_REPEATED // len(members), 4 * len(own))))
-        members[group] = own[np.searchsorted(ends, (np.arange(count) + 0.5) * ends[-1] / count)]
+    weights = None if node is None or node.free else observations.evaluated(node, outcome)
+    are_counts = weights is not None and (weights[rows] % 1 == 0).all()
+    are_counts = are_counts and not observations.binding.model.of_kind("missing")
+    for own in parts:
+        if weights is not None:
+            ends, most = weights[own].cumsum(), max(_MOST_REPEATED // len(parts), 4 * len(own))
+            count = int(min(ends[-1] if are_counts else 20 * len(own), most))
+            own = own[np.searchsorted(ends, (np.arange(count) + 0.5) * ends[-1] / count)]
+        members[int(groups[own[0]])] = own, (np.arange(len(own)) - np.searchsorted(own, own)) * are_counts
     return members
 
 

@@ -14,6 +14,8 @@ from quivers.results.tabular import NOT_CONVERGED
 from quivers.util import printable
 
 _MOST_NAMED, _MOST_RANKED, _MOST_PANELS = 30, 300, 24
+# The share of the replicates that a logarithmic axis may leave out at each end.
+_TAIL = 0.01
 _NAMES = {"sd": "SD", "iqr": "IQR", "min": "minimum", "max": "maximum", "zeros": "share of zeros"}
 
 
@@ -76,7 +78,7 @@ def _histogram(axes: Any, observed: float, replicated: np.ndarray, name: str, so
     step = np.diff(distinct).min(initial=math.inf)
     if scaled:
         forward = axes.xaxis.get_transform()
-        edges = forward.inverted().transform(bin_edges(forward.transform(values), 0.002, 30))
+        edges = forward.inverted().transform(bin_edges(forward.transform(values), _TAIL, 30))
     elif 1 < len(distinct) < len(values) / 2 and np.allclose(places := (values - distinct[0]) / step, places.round()):
         edges = distinct[0] + step * bin_edges(places.round(), 0.002, 30)
     else:
@@ -91,24 +93,26 @@ def _histogram(axes: Any, observed: float, replicated: np.ndarray, name: str, so
 
 def _use_logs(axes: Any, which: str, values: np.ndarray, observed: Any) -> bool:
     """Where the replicates range over orders of magnitude, as those of a wide prior on a log scale do."""
-    from matplotlib.ticker import FixedLocator
-
     values, axis = values[np.isfinite(values)], getattr(axes, f"{which}axis")
-    low, lower, upper, high = np.quantile(values, [0.005, 0.25, 0.75, 0.995]) if values.size else np.zeros(4)
-    if not high - low > 30 * (upper - lower) > 0:
+    low, lower, upper, high = np.quantile(values, [_TAIL, 0.25, 0.75, 1 - _TAIL]) if values.size else np.zeros(4)
+    if not high - low > 20 * (upper - lower) > 0:
         return False
-    if min(values.min(), np.nanmin(observed)) > 0:
-        axes.set(**{f"{which}scale": "log"})
-        axis.get_major_locator().set_params(numticks=5)
-    else:
-        width = np.quantile(np.abs(values[values != 0]), 0.25)
-        getattr(axes, f"set_{which}scale")("asinh", linear_width=width)
-        first, last = math.ceil(math.log10(3 * width)), math.log10(max(-low, high, width))
-        powers = 10.0 ** np.arange(first, max(last, first) + 1, math.ceil(max(last - first, 1) / (2 if low < 0 else 4)))
-        axis.set_major_locator(FixedLocator([*-powers, 0.0, *powers]))
+    low, high = np.nanmin([low, *np.ravel(observed)]), np.nanmax([high, *np.ravel(observed)])
+    width = low if low > 0 else np.quantile(np.abs(values[values != 0]), 0.1)
+    scale = {"value": "log"} if low > 0 else {"value": "asinh", "linear_width": width}
+    getattr(axes, f"set_{which}scale")(**scale)
+    forward = axis.get_transform()
+    first, last = forward.transform(np.array([low, high]))
+    powers = 10.0 ** np.arange(math.floor(math.log10(width)), math.log10(max(-low, high)))
+    ticks = [] if low > 0 else [0.0]
+    for tick in (x for power in powers for x in (power, -power) if low <= x <= high):
+        *others, own = forward.transform(np.array([*ticks, tick]))
+        ticks += [tick] * all(abs(own - other) > (last - first) / 6.5 for other in others)
     # Matplotlib's own labels are mathematics, which is switched off for the sake of the user's.
-    axis.set_major_formatter(lambda x, _: _short(x))
+    axis.set_ticks(ticks, list(map(_short, ticks)))
     axes.minorticks_off()
+    ends = np.array([first, last]) + 0.04 * (last - first) * np.array([-1, 1])
+    axes.set(**{f"{which}lim": forward.inverted().transform(ends)})
     return True
 
 
@@ -180,8 +184,8 @@ def sensitivity_figure(
         axes.ticklabel_format(axis="y", useOffset=False)
         parts = [title] if len(title) <= 72 // columns else title.replace("[", "\0[", 1).split("\0", 1)
         axes.set_title("\n".join(printable(part, 84 // columns) for part in parts), fontsize="medium")
-        if at + columns >= len(grid):
-            axes.tick_params(labelbottom=True)
+        axes.tick_params(labelbottom=True)
+        if at // columns == (len(grid) - 1) // columns:
             axes.set_xlabel("Power")
     figure.supylabel("Posterior mean", fontsize="medium")
     return _finished(figure, grid[0], converged)
