@@ -19,6 +19,7 @@ nav:
   - Start:
       - tutorial.md
       - coming-from.md
+      - editors.md
   - Models:
       - language.md
       - functions.md

@@ -60,5 +60,12 @@ def __getattr__(name: str) -> Any:
     return getattr(import_module(f"quivers.{_HOMES[name]}"), name)
 
 
+def load_ipython_extension(shell: Any) -> None:
+    """`%load_ext quivers` gives a notebook the `%%qvr` cell."""
+    from quivers.editor.notebook import Cells
+
+    shell.register_magics(Cells)
+
+
 def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})

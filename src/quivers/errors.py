@@ -42,6 +42,8 @@ class QuiversError(Exception):
     def __init__(self, message: str, span: Span | None = None, hint: str | None = None) -> None:
         super().__init__(message, span, hint)
         self.message, self.span, self.hint = message, span, hint
+        # The errors that `raise_all` made it of.
+        self.parts: tuple[QuiversError, ...] = ()
 
     def __str__(self) -> str:
         return "\n".join(str(part) for part in (self.message, self.span, self.hint) if part)
@@ -73,7 +75,9 @@ def raise_all(errors: Sequence[QuiversError]) -> None:
     if unique:
         first, *others = unique
         below = [first.hint or "", *(f"\n{other}" for other in others)]
-        raise type(first)(first.message, first.span, "\n".join(filter(None, below)) or None) from None
+        whole = type(first)(first.message, first.span, "\n".join(filter(None, below)) or None)
+        whole.parts = tuple(part for error in unique for part in error.parts or [error])
+        raise whole from None
 
 
 def nearest(name: str, known: Iterable[str]) -> str | None:

@@ -13,6 +13,7 @@ from quivers.cli.check import check
 from quivers.cli.common import INTERRUPTED, note
 from quivers.cli.compare import compare, criticise
 from quivers.cli.draft import draft
+from quivers.cli.editing import format_files, lsp
 from quivers.cli.effects import effects, summary
 from quivers.cli.fit import calibrate, fit
 from quivers.cli.predict import predict, simulate
@@ -38,7 +39,22 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[calibrate, check, compare, criticise, detect, draft, effects, fit, predict, simulate, summary, watch],
+    commands=[
+        calibrate,
+        check,
+        compare,
+        criticise,
+        detect,
+        draft,
+        effects,
+        fit,
+        format_files,
+        lsp,
+        predict,
+        simulate,
+        summary,
+        watch,
+    ],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="quivers")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from difflib import get_close_matches
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,7 +12,7 @@ from quivers.cli.common import DATA, MODEL, aligned, input_of, printing
 from quivers.util import printable
 
 if TYPE_CHECKING:
-    from quivers.data import Dataset, Need, Object
+    from quivers.data import Dataset, Object
     from quivers.model.model import Model
 
 
@@ -25,6 +24,7 @@ def check(model: Path, data: Sequence[Path]) -> None:
     """Report all the errors in MODEL, and in any DATA files, or else describe the program."""
     from quivers.data import read_data
     from quivers.dsl import load
+    from quivers.model.shapes import role_of, spell_axes
     from quivers.model.unconstrain import gradient_errors
 
     morphism = load(model).morphism
@@ -39,7 +39,7 @@ def check(model: Path, data: Sequence[Path]) -> None:
     _section(["Site", "Kind", "Axes", "Family", "Support"], list(_sites(built)))
     stepping = [(name, str(axis)) for name, axis in built.stepping.items()]
     _section(["Recurrence", "Steps along"], stepping)
-    _section(["Data", "Axes", "Role"], [(key, _axes(need, axes.get(key)), _role(need)) for key, need in needs])
+    _section(["Data", "Axes", "Role"], [(key, spell_axes(need, axes.get(key)), role_of(need)) for key, need in needs])
     for error in gradient_errors(built):
         click.echo(f"\nWarning: {error}", err=True)
 
@@ -65,28 +65,6 @@ def _sites(model: Model) -> Iterator[tuple[str, ...]]:
         yield site.name, kind, spell(site.value.axes), site.distribution.family.name, support
     for param in model.params:
         yield param.value.node.attr, "param", spell(param.value.axes), "", "a real number"
-
-
-def _axes(need: Need, found: Sequence[str] | None) -> str:
-    from quivers.model.values import spell
-
-    known = need.axes if found is None else found
-    if known is not None:
-        return spell(known)
-    if need.takes_extra_axes:
-        return "any"
-    likely = [axis for axis in need.expected if axis in need.required or axis not in need.spare]
-    if set(likely) <= set(need.required):
-        return spell(likely)
-    return f"{likely[0]}, or a single number" if len(likely) == 1 else f"some of {', '.join(likely)}"
-
-
-def _role(need: Need) -> str:
-    roles = ["observed"] * need.observed + ["groups of a panel"] * need.groups
-    roles += [f"index into {need.indexes}"] * bool(need.indexes)
-    # A misspelt latent would otherwise pass for data.
-    roles += [f"a misspelling of `{name}`?" for name in get_close_matches(need.name, need.similar, 1, 0.8)]
-    return ", ".join(roles + [f"from the columns {', '.join(need.columns)}"] * bool(need.columns))
 
 
 def _section(titles: Sequence[str], rows: Sequence[Sequence[str]]) -> None:

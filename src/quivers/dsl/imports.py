@@ -1,4 +1,4 @@
-"""`import`: finding and reading the files, within limits, and bringing their names into the importing file."""
+"""`import`: checking the files, within limits, and bringing their names into the importing file."""
 
 from __future__ import annotations
 
@@ -8,14 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from quivers.dsl.declare import Declarations
-from quivers.errors import CheckError, ParseError, QuiversError, Span, nearest
+from quivers.errors import CheckError, QuiversError, Span
 from quivers.syntax import tree as s
-from quivers.syntax.parser import MAX_SOURCE_LENGTH
+from quivers.syntax.sources import LIBRARY, locate, read_import
 
 MAX_IMPORT_DEPTH = 16
 MAX_IMPORTED_FILES = 100
 MAX_IMPORTED_LENGTH = 1_000_000
-LIBRARY = Path(__file__).resolve().parent.parent / "library"
 
 # Gives the checked file that an `import` names.
 Resolve = Callable[[s.Name | s.Text], Declarations]
@@ -23,10 +22,6 @@ Resolve = Callable[[s.Name | s.Text], Declarations]
 
 def spelling(source: s.Name | s.Text) -> str:
     return source.text if isinstance(source, s.Name) else f'"{source.value}"'
-
-
-def library_names() -> list[str]:
-    return sorted(file.stem for file in LIBRARY.glob("*.qvr"))
 
 
 class Importer:
@@ -45,7 +40,7 @@ class Importer:
         return lambda source: self._import(source, chain)
 
     def _import(self, source: s.Name | s.Text, chain: tuple[Path, ...]) -> Declarations:
-        path = _locate(source, chain[-1].parent if chain else Path())
+        path = locate(source, chain[-1].parent if chain else Path())
         if path in self._checked:
             return self._checked[path]
         if path in chain:
@@ -54,7 +49,7 @@ class Importer:
             raise CheckError(f"These files import each other in a cycle: {circle}.", source.span, hint)
         if len(chain) > MAX_IMPORT_DEPTH:
             raise CheckError(f"Imports are nested more than {MAX_IMPORT_DEPTH} deep.", source.span)
-        text = _read(path, source)
+        text = read_import(path, source)
         self._count, self._length = self._count + 1, self._length + len(text)
         if self._count > MAX_IMPORTED_FILES or self._length > MAX_IMPORTED_LENGTH:
             limits = f"{MAX_IMPORTED_FILES} files or {MAX_IMPORTED_LENGTH:,} characters"
@@ -69,37 +64,10 @@ class Importer:
         return self._checked[path]
 
 
-def _locate(source: s.Name | s.Text, folder: Path) -> Path:
-    if isinstance(source, s.Name):
-        if source.text not in (names := library_names()):
-            hint = f'It has {", ".join(names)}. For a file of your own, write `import "{source.text}.qvr"`.'
-            raise CheckError(f"The library has no `{source.text}`.", source.span, nearest(source.text, names) or hint)
-        return LIBRARY / f"{source.text}.qvr"
-    # Errors quote a file's lines, so a link must not lead to another kind of file either.
-    if source.value.endswith(".qvr") and source.value.isprintable():
-        path = Path(os.path.realpath(folder / source.value))
-        if path.suffix == ".qvr":
-            return path
-    advice = f"For the library's, write `import {source.value}`." if source.value in library_names() else None
-    raise CheckError("An import reads only `.qvr` files.", source.span, advice)
-
-
 def _shown(source: s.Name | s.Text) -> str:
     """The path from where the importing file's own was given."""
     assert isinstance(source, s.Text)
     return os.path.normpath(Path(source.span.file).parent / source.value)
-
-
-def _read(path: Path, source: s.Name | s.Text) -> str:
-    try:
-        if path.exists() and not path.is_file():
-            raise ParseError(f"{path} is not a plain file.", source.span)
-        with path.open(encoding="utf-8") as file:
-            return file.read(MAX_SOURCE_LENGTH + 1)  # Enough for the parser to refuse it.
-    except OSError as error:
-        raise ParseError(f"Cannot read {path}: {error.strerror}.", source.span) from None
-    except UnicodeDecodeError:
-        raise ParseError(f"{path} is not UTF-8 text.", source.span, "Save it as UTF-8.") from None
 
 
 def add_import(file: Declarations, source: s.Name | s.Text, imported: Declarations) -> None:

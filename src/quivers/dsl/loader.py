@@ -20,7 +20,8 @@ from quivers.model.arrows import Arrow, Composition, Product
 from quivers.model.limits import TooLong
 from quivers.morphism import Morphism
 from quivers.syntax import tree as s
-from quivers.syntax.parser import parse
+from quivers.syntax.parser import LINE_END, parse
+from quivers.syntax.sources import read_source
 
 Functions = Mapping[str, Callable[..., Any]]
 Imports = Mapping[str, Declarations]
@@ -34,13 +35,7 @@ def load(path: str | os.PathLike[str], functions: Functions | None = None) -> Pr
     """Read and check a `.qvr` file. `functions` are Python functions or `nn.Module`s that it may call by name."""
     if not isinstance(path, str | os.PathLike) or not set(str(path)).isdisjoint("\n\0"):
         raise ParseError("`load` takes the path of a file.", hint="For source text, use `loads`.")
-    try:
-        source = Path(path).read_text("utf-8")
-    except OSError as error:
-        raise ParseError(f"Cannot read {path}: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise ParseError(f"{path} is not UTF-8 text.", hint="Save it as UTF-8.") from None
-    return _read_program(source, str(path), functions or {}, (Path(path).resolve(),))
+    return _read_program(LINE_END.sub("\n", read_source(path)), str(path), functions or {}, (Path(path).resolve(),))
 
 
 def loads(source: str, functions: Functions | None = None) -> Program:
@@ -51,10 +46,14 @@ def loads(source: str, functions: Functions | None = None) -> Program:
 
 
 def _read_program(source: str, file: str, functions: Functions, chain: tuple[Path, ...]) -> Program:
+    return Program(source, file, functions, resolver(functions, chain))
+
+
+def resolver(functions: Functions, chain: tuple[Path, ...]) -> Resolve:
     def check(source: str, file: str, is_library: bool, resolve: Resolve) -> Declarations:
         return Program(source, file, {} if is_library else functions, resolve).declarations
 
-    return Program(source, file, functions, Importer(check).resolver(chain))
+    return Importer(check).resolver(chain)
 
 
 class Program:

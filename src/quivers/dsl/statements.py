@@ -31,6 +31,8 @@ def check_block(scope: Scope, body: Sequence[s.Statement], blocks: Sequence[Cont
     """An error spoils only its own statement, so that all are found in one pass. `blocks` are those with `over`."""
     done: set[s.Statement] = set()
     for position, statement in enumerate(body):
+        if statement in done:
+            scope.builder.named[statement.span] = scope.values[statement.name]
         if statement.keyword == "return" or statement in done:
             continue
         inner = blocks
@@ -47,6 +49,8 @@ def check_block(scope: Scope, body: Sequence[s.Statement], blocks: Sequence[Cont
             _note_role(scope, statement, options)
         if statement.name not in scope.values:
             scope.broken.add(statement.name)
+        else:
+            scope.builder.named[statement.span] = scope.values[statement.name]
         if statement.body:
             index = scope.values.get(statement.name)
             check_block(scope, statement.body, inner)

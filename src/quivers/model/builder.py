@@ -59,6 +59,8 @@ class Builder:
         self._held = {each.number: each for each in (shapes.held if shapes else ())}
         # Each use of an exogenous name, with the axes of its statement and whether that statement declared them.
         self.uses: list[tuple[Use, Axes, bool]] = []
+        # The value of each statement, by the place of its name, for an editor to show.
+        self.named: dict[Span, Value | tuple[Value, ...]] = {}
         # The user's functions that the programs call.
         self.functions: dict[Callable[..., Any], str] = {}
         # The programs being built, outermost first.

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from difflib import get_close_matches
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from quivers.data.labels import as_numbers, numbers_of, place_of
 from quivers.data.values import meaning_of
 from quivers.distributions.special import HUGE
 from quivers.model.model import Held
+from quivers.model.values import spell
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,31 @@ class Survey:
     needs: dict[str, Need] = field(default_factory=dict)
     # The keys that some expression reads.
     read: set[str] = field(default_factory=set)
+
+
+def likely_axes(need: Need) -> list[str]:
+    """Those that its uses expect of a data name whose axes are not stated."""
+    return [axis for axis in need.expected if axis in need.required or axis not in need.spare]
+
+
+def spell_axes(need: Need, found: Sequence[str] | None = None) -> str:
+    """`found` are those that it has in the data."""
+    known = need.axes if found is None else found
+    if known is not None:
+        return spell(known)
+    if need.takes_extra_axes:
+        return "any"
+    if set(likely := likely_axes(need)) <= set(need.required):
+        return spell(likely)
+    return f"{likely[0]}, or a single number" if len(likely) == 1 else f"some of {', '.join(likely)}"
+
+
+def role_of(need: Need) -> str:
+    roles = ["observed"] * need.observed + ["groups of a panel"] * need.groups
+    roles += [f"index into {need.indexes}"] * bool(need.indexes)
+    # A misspelt latent would otherwise pass for data.
+    roles += [f"a misspelling of `{name}`?" for name in get_close_matches(need.name, need.similar, 1, 0.8)]
+    return ", ".join(roles + [f"from the columns {', '.join(need.columns)}"] * bool(need.columns))
 
 
 def numeric_labels(dataset: Dataset, survey: Survey) -> dict[str, np.ndarray]:

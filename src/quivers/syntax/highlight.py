@@ -2,26 +2,15 @@
 
 from __future__ import annotations
 
-import re
-from pathlib import Path
 from typing import ClassVar
 
 from pygments.lexer import RegexLexer, bygroups, include
 from pygments.token import Comment, Keyword, Name, Number, Operator, Punctuation, String, Whitespace
 
 from quivers.syntax.quoting import OPERATOR_WORDS
+from quivers.syntax.words import KEYWORDS, TYPES, terminal
 
-_GRAMMAR = Path(__file__).with_name("grammar.lark").read_text("utf-8")
-KEYWORDS = sorted(set(re.findall(r'"([a-z]+)"', _GRAMMAR)) - set(OPERATOR_WORDS))
-TYPES = ("FinSet", "Real", "Unit")
-
-
-def _terminal(name: str) -> str:
-    [pattern] = re.findall(rf"^{name}: /(.*)/$", _GRAMMAR, re.MULTILINE)
-    return pattern
-
-
-_NAME = f"(?:{_terminal('NAME')})"
+_NAME = f"(?:{terminal('NAME')})"
 
 
 class QuiversLexer(RegexLexer):
@@ -45,14 +34,14 @@ class QuiversLexer(RegexLexer):
         "expression": [
             (r"\n|[^\S\n]+", Whitespace),
             (r"#.*", Comment.Single),
-            (_terminal("TEXT"), String),
+            (terminal("TEXT"), String),
             (rf"(<-)([ \t]*)({_NAME})(?=[ \t]*\()", bygroups(Operator, Whitespace, Name.Class)),
             (rf"({'|'.join(OPERATOR_WORDS)})\b", Operator.Word),
             (rf"({'|'.join(TYPES)})\b", Keyword.Type),
             (rf"{_NAME}(?=[ \t]*\()", Name.Builtin),
             (_NAME, Name),
-            (_terminal("NUMBER"), Number),
-            (rf"<-|->|>>|\*\*|{_terminal('COMPARE')}|[-+*/%@'=]", Operator),
+            (terminal("NUMBER"), Number),
+            (rf"<-|->|>>|\*\*|{terminal('COMPARE')}|[-+*/%@'=]", Operator),
             (r"[(\[]", Punctuation, "brackets"),
             (r"[)\],:]", Punctuation),
         ],

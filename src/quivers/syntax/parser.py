@@ -22,7 +22,9 @@ MAX_SOURCE_LENGTH = 200_000
 MAX_DECLARATIONS = 1_000
 MAX_NESTING = 100
 _MAX_ERRORS = 10
-_TAB = 4
+TAB = 4
+LINE_END = re.compile(r"\r\n?|\n")
+BYTE_ORDER_MARK = "\ufeff"
 # A line up to its comment. A `#` in quotes starts none.
 _CODE = re.compile(r'^((?:[^#"`]++|"(?:[^"\\]|\\.)*+"?|`(?:[^`\\]|\\.)*+`?)*+)')
 # The tokens that the grammar keeps only to mark where a node starts or ends.
@@ -30,6 +32,10 @@ _DELIMITERS = frozenset(("LPAR", "RPAR", "RSQB"))
 
 
 def parse(text: str, file: str) -> s.File:
+    return parse_with_source(text, file)[0]
+
+
+def parse_with_source(text: str, file: str) -> tuple[s.File, Source]:
     if len(text) > MAX_SOURCE_LENGTH:
         raise ParseError(f"{file} is longer than {MAX_SOURCE_LENGTH:,} characters.", hint="Pass long lists as data.")
     source = Source(text, file)
@@ -49,15 +55,16 @@ def parse(text: str, file: str) -> s.File:
     raise_all(errors)
     if len(declarations) > MAX_DECLARATIONS:
         raise ParseError(f"{file} has more than {MAX_DECLARATIONS:,} declarations.")
-    return s.File(declarations, source.comments)
+    return s.File(declarations, source.comments), source
 
 
 class Source:
-    """A file's `lines` as errors show them, its `code` without the comments, and its `comments`."""
+    """A file's `lines` as errors show them, its `code` without comments, its `comments` and, once parsed, `tokens`."""
 
     def __init__(self, text: str, file: str) -> None:
         self.file = file
-        lines = re.split(r"\r\n?|\n", text.removeprefix("\ufeff"))
+        self.tokens: list[Token] = []
+        lines = LINE_END.split(text.removeprefix(BYTE_ORDER_MARK))
         self.lines = list(map(_printable, lines))
         codes = [_CODE.findall(line)[0] for line in lines]
         self.code = "".join(code.rstrip() + "\n" for code in codes)
@@ -113,6 +120,7 @@ def _parse(source: Source) -> tuple[s.Declaration, ...]:
     try:
         for token in indenter.tokens(parser.lexer_thread.lex(parser.parser_state)):
             parser.feed_token(token)
+            source.tokens.append(token)
         tree = parser.feed_token(Token.new_borrow_pos("$END", "", indenter.last))
     except UnexpectedInput as error:
         raise _explain(error, set(parser.choices()), source, indenter.brackets) from None
@@ -157,7 +165,7 @@ class _Indenter:
                 if self.last.type == "_NEWLINE":
                     # A file that is indented as a whole, as in a Python string, starts at its own margin.
                     span = self.source.span_of(token)
-                    levels[0] = len(span.text[: span.column - 1].expandtabs(_TAB))
+                    levels[0] = len(span.text[: span.column - 1].expandtabs(TAB))
                 self.last = token
                 yield token
                 if token in ("(", "["):
@@ -176,7 +184,7 @@ class _Indenter:
         margin = newline.rpartition("\n")[2]
         line = newline.line + newline.count("\n")
         at_end = line > len(self.source.lines)
-        width = levels[0] if at_end else len(margin.expandtabs(_TAB))
+        width = levels[0] if at_end else len(margin.expandtabs(TAB))
         place = (0, min(line, len(self.source.lines)), len(margin) + 1)
         if width > levels[-1]:
             levels.append(width)
@@ -412,7 +420,7 @@ def _end(edge: Any) -> s.Position:
     return edge.end if isinstance(edge, s.Extent) else s.Position(edge.end_line, edge.end_column)
 
 
-_FORMS = {
+FORMS = {
     "object": "object Name : FinSet 8",
     "data": "data name : Axis",
     "program": "program name : Domain -> Codomain",
@@ -429,7 +437,7 @@ _FORMS = {
     "score": "score name = expression",
     "return": "return expression",
 }
-_DECLARATIONS, _STATEMENTS = list(_FORMS)[:8], list(_FORMS)[8:]
+DECLARATIONS, STATEMENTS = list(FORMS)[:8], list(FORMS)[8:]
 # What other languages write.
 _HINTS = {
     "~": "Write `sample name <- Family(arguments)`, or `observe` for data.",
@@ -455,9 +463,9 @@ def _explain(error: UnexpectedInput, expected: set[str], source: Source, bracket
     kind, width = (None, 1) if token is None else (token.type, len(token.strip()))
     span = source.span(min(error.line, len(source.lines)), error.column, width)
     first_word = "".join(re.findall(r"^\s*(\w+)", span.text))
-    form = f"The form is `{_FORMS[first_word]}`." if first_word in _FORMS else None
+    form = f"The form is `{FORMS[first_word]}`." if first_word in FORMS else None
 
-    if brackets and brackets[-1].line != span.line and first_word in _FORMS:
+    if brackets and brackets[-1].line != span.line and first_word in FORMS:
         return ParseError(f"This `{brackets[-1]}` is never closed.", source.span_of(brackets[-1]))
     if expected == {"_INDENT"}:
         above = max(n for n, line in enumerate(source.code.split("\n")[: span.line], 1) if _opens_block(line))
@@ -479,13 +487,13 @@ def _explain(error: UnexpectedInput, expected: set[str], source: Source, bracket
         if found in ("+", "-", "/") and first_word == "object":
             form = "A size by arithmetic starts with an object or a bracket: `FinSet A - 1`, `FinSet (2 * A + 1)`."
         return ParseError(f"`{found}` is not expected here.", span, _HINTS.get(found) or form)
-    allowed, others = (_STATEMENTS, _DECLARATIONS) if "SAMPLE" in expected else (_DECLARATIONS, _STATEMENTS)
+    allowed, others = (STATEMENTS, DECLARATIONS) if "SAMPLE" in expected else (DECLARATIONS, STATEMENTS)
     if found in others:
-        where = "outside programs, with no indentation" if allowed is _STATEMENTS else "in a program, indented"
+        where = "outside programs, with no indentation" if allowed is STATEMENTS else "in a program, indented"
         return ParseError(f"`{found}` belongs {where}.", span)
     hint = _HINTS.get("~" if "~" in span.text else found) or nearest(found, allowed)
     if re.match(r"\s*\w+\s*=", span.text):
-        hint = f"Write `{'let' if allowed is _STATEMENTS else 'define'} {found} = ...`."
+        hint = f"Write `{'let' if allowed is STATEMENTS else 'define'} {found} = ...`."
     hint = hint or f"Start it with one of: {', '.join(allowed)}."
     return ParseError(f"A line cannot start with `{found}`.", span, hint)
 
