@@ -72,7 +72,7 @@ def _describe(program: Definition, findings: Findings) -> None:
     inferred = {
         name: DataLine(tuple(likely_axes(need)), (), need.span)
         for name, need in needs.items()
-        if need.axes is None and need.span and not need.takes_extra_axes
+        if need.axes is None and need.span and (likely_axes(need) or not need.takes_extra_axes)
     }
     file.data = inferred | declared
     second = _survey(program)
@@ -91,9 +91,8 @@ def _survey(program: Definition) -> Builder:
 
 
 def _axes(value: Value) -> str:
-    if not (keys := dict.fromkeys(use.key for use in value.uses if use.key)):
-        return spell(value.axes)
-    return f"{spell(value.axes)}, and " * bool(value.axes) + f"the axes of {', '.join(keys)}"
+    keys = ", ".join(dict.fromkeys(use.key for use in value.uses if use.key))
+    return f"?  # It depends on the axes of {keys}." if keys else spell(value.axes)
 
 
 if __name__ == "__main__":

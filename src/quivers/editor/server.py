@@ -225,6 +225,5 @@ def formatting(params: lsp.DocumentFormattingParams) -> list[lsp.TextEdit]:
 def _markdown(entry: Entry) -> lsp.MarkupContent:
     """Names and comments stay text: the fence outgrows any backquotes, and no comment makes a link or a picture."""
     fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`*", entry.code)))
-    about = re.sub(r"[\\*_<>\[\]&#!~|$]", r"\\\g<0>", entry.about)
-    about = re.sub(r"`((?:\w|\\_)+)`", lambda match: match[0].replace("\\", ""), about)
+    about = re.sub(r"(`[^`\n]+`)|[\\`*_<>\[\]&#!~|$]", lambda match: match[1] or f"\\{match[0]}", entry.about)
     return lsp.MarkupContent(lsp.MarkupKind.Markdown, f"{fence}qvr\n{entry.code}\n{fence}\n{about}".rstrip())
