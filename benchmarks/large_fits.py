@@ -15,6 +15,7 @@ import shlex
 import sys
 import tempfile
 import time
+from collections.abc import Iterable
 from pathlib import Path
 
 import large_data
@@ -77,7 +78,7 @@ def measure(name: str, size: int) -> dict[str, float]:
     result = quivers.fit(quivers.loads(source), data, seed=0, num_threads=1, max_seconds=3600)
     figures = {"seconds": time.process_time() - began, "peak": resident("VmHWM") - before}
     if name in RACES:
-        figures["ess"] = float(np.min(ess_bulk(result.columns(list(result.latents)))))
+        figures["ess"] = least_ess(result[latent].numpy() for latent in result.latents)
     held = sum(x.nbytes for x in (*data.values(), *result.latents.values()))
     return figures | {"held": held, "draws": result.count, "converged": result.converged}
 
@@ -102,16 +103,26 @@ def growth(options: argparse.Namespace) -> None:
             before = own["seconds"]
 
 
+def least_ess(latents: Iterable[np.ndarray]) -> float:
+    return min(float(ess_bulk(draws).min()) for draws in latents)
+
+
+def peer_rate(peer: str, name: str, options: argparse.Namespace) -> float | None:
+    command = shlex.join([options.peer_python, str(HERE / "peer_models.py"), peer, name])
+    with tempfile.TemporaryDirectory() as folder:
+        data, saved = write_json(Path(folder) / "data.json", case(name, options.rows)[1]), Path(folder) / "draws.npz"
+        if not (report := report_of(command, data, "--chains", options.peer_chains, "--save", saved)):
+            return None
+        with np.load(saved) as draws:
+            return least_ess(draws.values()) / report["sample_s"]
+
+
 def race(options: argparse.Namespace) -> None:
-    command = shlex.join([options.peer_python, str(HERE / "peer_models.py")])
     heading(f"ESS/s on {options.rows:,} rows", ["Model", "CPU time", "Quivers", *PEERS.values(), "Ratio", "Converged"])
     for name, title in RACES.items():
-        own = measured(name, options.rows)
-        with tempfile.TemporaryDirectory() as folder:
-            path = write_json(Path(folder) / "data.json", case(name, options.rows)[1])
-            reports = [report_of(command, peer, name, path, "--chains", options.peer_chains) for peer in PEERS]
-        rate, rates = own["ess"] / own["seconds"], [each["ess_per_s"] for each in reports if each]
-        peers = (f"{each['ess_per_s']:,.1f}" if each else "–" for each in reports)
+        own, found = measured(name, options.rows), [peer_rate(peer, name, options) for peer in PEERS]
+        rate, rates = own["ess"] / own["seconds"], [each for each in found if each]
+        peers = (f"{each:,.1f}" if each else "–" for each in found)
         ratio = f"{rate / max(rates):.1f}×" if rates else "–"
         row(title, duration(own["seconds"]), f"{rate:,.0f}", *peers, ratio, "yes" if own["converged"] else "no")
 
@@ -124,7 +135,7 @@ def main() -> None:
     part.add_argument("--outcomes", nargs="+", choices=["normal", "binary"], default=["normal", "binary"])
     part.set_defaults(run=growth)
     part = parts.add_parser("race")
-    part.add_argument("--peer-python", required=True, help="with NumPyro, PyMC, nutpie and ArviZ")
+    part.add_argument("--peer-python", required=True, help="with NumPyro, PyMC and nutpie")
     part.add_argument("--peer-chains", type=int, default=1)
     part.add_argument("--rows", type=int, default=100_000)
     part.set_defaults(run=race)

@@ -237,6 +237,7 @@ def main() -> None:
     parser.add_argument("--draws", type=int, default=1000, help="in each chain")
     parser.add_argument("--warmup", type=int, help="by default, the peer's own")
     parser.add_argument("--chains", type=int, default=4)
+    parser.add_argument("--save", type=Path, help="write the draws to this .npz file, and print only the time")
     options = parser.parse_args()
 
     data = {key: np.array(values) for key, values in json.loads(options.data.read_text()).items()}
@@ -244,6 +245,10 @@ def main() -> None:
         data["subject"] = np.unique(data["subject"], return_inverse=True)[1]
     lengths = options.draws, options.warmup, options.chains
     build_s, sample_s, latents = PEERS[options.peer](options.name, data, options.seed, *lengths)
+    if options.save:
+        np.savez(options.save, **latents)
+        print(json.dumps({"sample_s": sample_s}))
+        return
     ess, r_hat = least_ess_and_greatest_r_hat(latents)
     figures = {"build_s": build_s, "sample_s": sample_s, "ess": ess, "rhat": r_hat, "ess_per_s": ess / sample_s}
     report = {"model": options.name, "peer": options.peer} | {key: round(value, 3) for key, value in figures.items()}
