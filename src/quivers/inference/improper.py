@@ -65,18 +65,19 @@ def improper(posterior: Posterior, positions: np.ndarray) -> Improper | None:
     """
     if not positions.size:
         return None
-    rows = positions.reshape(-1, posterior.dimension)
+    total = positions.size // posterior.dimension
     kinds = posterior.binding.instance.cached(("tails", posterior.passes), lambda: _Kinds(posterior))
     # Under a proper prior, the likelihood can still be unbounded.
     logarithms = np.flatnonzero(kinds.is_logarithm)
     has_run_off = np.zeros(posterior.dimension, bool)
-    some = rows[:: len(rows) // (4 * _CANDIDATES) + 1]
+    some = _rows_at(positions, np.arange(0, total, total // (4 * _CANDIDATES) + 1))
     has_run_off[logarithms] = (np.abs(some[:, logarithms]) > _RUN_OFF).any(0)
     suspects = kinds.leading(kinds.is_flat | kinds.is_scored | has_run_off, _MOST_RAYS, np.ptp(some, 0))
     if not len(suspects):
         return None
     with np.errstate(all="ignore"):
-        searches = [_Search(posterior, kinds, base, suspects) for base in _bases(posterior, rows)]
+        spread = _rows_at(positions, np.unique(np.linspace(0, total - 1, _CANDIDATES).astype(int)))
+        searches = [_Search(posterior, kinds, base, suspects) for base in _bases(posterior, spread)]
         for search in searches:
             if found := search.along_axes():
                 return found
@@ -133,10 +134,15 @@ def _kind(support: Support, size: int) -> np.ndarray:
     return kind
 
 
+def _rows_at(positions: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+    """Reshaping would copy all the draws of chains that have room for more."""
+    positions = np.atleast_2d(positions)
+    return positions[np.unravel_index(numbers, positions.shape[:-1])]
+
+
 def _bases(posterior: Posterior, rows: np.ndarray) -> list[np.ndarray]:
     """The highest of some positions, which has run furthest if any has, and a typical one."""
-    some = rows[np.unique(np.linspace(0, len(rows) - 1, _CANDIDATES).astype(int))]
-    some = some[np.isfinite(some).all(1)]
+    some = rows[np.isfinite(rows).all(1)]
     heights = posterior.evaluate(some)[0] if len(some) else np.empty(0)
     order = [at for at in np.argsort(-heights) if np.isfinite(heights[at])]
     return [some[at] for at in dict.fromkeys(order[:1] + order[len(order) // 2 :][:1])]
