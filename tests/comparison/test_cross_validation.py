@@ -60,6 +60,17 @@ def test_refitted_loo_and_n_folds_match_exact_leave_one_out(line):
     assert not unrefitted.converged and "Pareto k" in unrefitted.warnings[0]
 
 
+def test_a_rows_own_latent_is_integrated_out_without_a_refit():
+    y, rows = Y[:-1], np.arange(len(Y) - 1)
+    result = fit(
+        "sample m <- Normal(0, 1); sample u : Row <- Normal(m, 1); observe y : Row <- Normal(u, 0.3)", {"y": y}
+    )
+    found, covariance = quivers.loo(result), 1 + 1.09 * np.eye(len(y))
+    whole = log_marginal(rows >= 0, y, covariance)
+    agree(found, [whole - log_marginal(rows != row, y, covariance) for row in rows], 0.05)
+    assert found.num_refits < 3
+
+
 def test_folds_are_predicted_from_the_other_folds(level):
     found, covariance = quivers.kfold(level, 3, seed=5), 4 + np.eye(len(Y))
     folds, rows = found.by_unit["fold"], np.arange(len(Y))
@@ -99,6 +110,8 @@ def test_forecasts_of_an_autoregression_see_only_the_past():
     found = quivers.rolling_forecast(result, 3, horizon=2)
     agree(found, np.diff(so_far), 0.1)
     assert found.num_refits < 8
+    states = fit("sample z : Row <- Normal(0, 1); observe y : Row <- Normal(cumsum(z), 1)", {"y": y})
+    assert "elpd_forecast" in quivers.compare({"lagged": result, "states": states}).columns
 
 
 def test_the_evidence_matches_its_closed_form(line, level):

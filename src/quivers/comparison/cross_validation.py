@@ -12,7 +12,7 @@ import numpy as np
 from scipy.special import logsumexp
 
 from quivers.comparison.observations import Observations, require_result
-from quivers.comparison.refitting import Refitter, exact, refuse_learnt
+from quivers.comparison.refitting import Refitter, exact, may_own_latents, refuse_learnt
 from quivers.data.dataset import Reliance
 from quivers.errors import DataError
 from quivers.results.diagnostics import ess_bulk
@@ -134,13 +134,16 @@ def leave_one_out(observations: Observations, units: Units, refit: bool, seed: i
     result, notes = exact(result, seed, max_seconds) if refit else (result, [])
     observations.draws = result
     elpd, mcse, within, k = np.empty((4, units.count))
-    for at, terms in _blocks(observations, units):
-        pooled = terms.reshape(result.count, -1)
-        weights, k[at] = smoothed(-pooled)
-        elpd[at], within[at] = logsumexp(weights + pooled, 0), logsumexp(pooled, 0) - math.log(result.count)
-        influence = np.exp(weights + pooled - elpd[at]) - np.exp(weights)
-        mcse[at] = np.sqrt((influence**2).sum(0) / _efficiency(terms))
     limit, is_refitted, warnings = highest_k(result.count), np.zeros(units.count, bool), []
+    for at, terms in _blocks(observations, units):
+        elpd[at], mcse[at], k[at] = _by_weighting(terms)
+        within[at] = logsumexp(terms, (0, 1)) - math.log(result.count)
+    # A value's own latent gives its weights a heavy tail, and a bias even where k looks acceptable.
+    heavy = np.flatnonzero(k > limit / 2)
+    of_heavy = np.append(Units.at(heavy, units.count).of, -1)[units.of]
+    if refit and may_own_latents(observations, of_heavy):
+        for at, terms in Refitter(result, observations, None, seed, max_seconds).integrated(of_heavy):
+            elpd[heavy[at]], mcse[heavy[at]], k[heavy[at]] = _by_weighting(terms)
     high = [unit for unit in np.argsort(-k).tolist() if k[unit] > limit]
     if high and refit:
         refitter = Refitter(result, observations, None, seed, max_seconds)
@@ -160,6 +163,15 @@ def leave_one_out(observations: Observations, units: Units, refit: bool, seed: i
     note = f"Refitted without {done:,} of {units.count:,} values, whose Pareto k is above {limit:.2g}."
     values = {"elpd": elpd, "mcse": mcse, "p": within - elpd, "pareto_k": k, "refitted": is_refitted}
     return Elpd("loo", observations, units, values, done, [*notes, *[note] * bool(done)], warnings)
+
+
+def _by_weighting(terms: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The elpd, its Monte Carlo error and Pareto k, from log likelihoods of shape (chains, draws, units)."""
+    pooled = terms.reshape(math.prod(terms.shape[:2]), -1)
+    weights, k = smoothed(-pooled)
+    elpd = logsumexp(weights + pooled, 0)
+    influence = np.exp(weights + pooled - elpd) - np.exp(weights)
+    return elpd, np.sqrt((influence**2).sum(0) / _efficiency(terms)), k
 
 
 def _blocks(observations: Observations, units: Units) -> Iterator[tuple[np.ndarray, np.ndarray]]:

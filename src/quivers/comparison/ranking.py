@@ -31,7 +31,12 @@ class Comparison(Table):
     """A row for each model, best first. `estimates` has each one's own `Elpd` or `MarginalLikelihood`."""
 
     def __init__(
-        self, estimates: Mapping[str, Any], values: Mapping[str, Any], formats: Mapping[str, Any], notes: Sequence[str]
+        self,
+        estimates: Mapping[str, Any],
+        values: Mapping[str, Any],
+        formats: Mapping[str, Any],
+        notes: Sequence[str],
+        warnings: Sequence[str] = (),
     ) -> None:
         self.estimates = dict(estimates)
         own = {name: each.notes for name, each in estimates.items()}
@@ -40,9 +45,9 @@ class Comparison(Table):
             {"model": list(estimates)},
             values,
             formats=formats,
-            converged=all(each.converged for each in estimates.values()),
+            converged=not warnings and all(each.converged for each in estimates.values()),
             notes=[*notes, *common, *(f"{name}: {x}" for name, each in own.items() for x in each if x not in common)],
-            warnings=[f"{name}: {warning}" for name, each in estimates.items() for warning in each.warnings],
+            warnings=[*warnings, *(f"{name}: {x}" for name, each in estimates.items() for x in each.warnings)],
         )
 
 
@@ -67,6 +72,7 @@ def compare(
         raise InferenceError('`compare` needs results by name, as in `{"small": one, "large": other}`.')
     options = {"outcome": outcome, "refit": refit, "folds": folds, "by": by, "start": start, "horizon": horizon}
     given = [name for name, value in options.items() if value is not None]
+    is_default = not (method or given)
     method = method or next((name for name, own in METHODS.items() if {*given} <= {*own}), "loo")
     if not isinstance(method, str) or method not in METHODS:
         raise InferenceError(
@@ -85,7 +91,13 @@ def compare(
                 if method == "evidence"
                 else cv.checked(result, outcome, seed, max_seconds)
             )
-    places = matched(models)
+    places, notes, warnings = matched(models), [], []
+    if method in ("loo", "kfold") and by is None and _see_different_times(models, method):
+        cause = "Some of the models score a value given the earlier ones, and others given the later ones too"
+        if is_default:
+            method, notes = "forecast", [f"{cause}, so they are compared by rolling forecasts."]
+        else:
+            warnings = [f'{cause}, which favours them. Use the method "forecast".']
     is_common = np.all([each.count[own] for each, own in zip(models.values(), places, strict=True)], 0)
     is_uneven = any(each.count.sum() > is_common.sum() for each in models.values())
     if method == "evidence":
@@ -111,7 +123,7 @@ def compare(
                 units = cv.stretches(each, *groups[number], start, 1 if horizon is None else horizon)
                 estimates[name] = cv.by_forecasts(each, units, seed, max_seconds)
     note = f"The models condition on different first rows. They are compared on the {is_common.sum():,} that all score."
-    return _by_elpd(estimates, method, [note] * is_uneven)
+    return _by_elpd(estimates, method, notes + [note] * is_uneven, warnings)
 
 
 @contextmanager
@@ -120,6 +132,20 @@ def _naming(name: str) -> Iterator[None]:
         yield
     except QuiversError as error:
         raise type(error)(f"{name}: {error.message}", error.span, error.hint) from None
+
+
+def _see_different_times(models: Mapping[str, Observations], method: str) -> bool:
+    """`prev(y)` and a filtered chain look only back, where a latent state has learnt from both sides."""
+    looks_back = set()
+    for each in models.values():
+        model, needs = each.binding.model, each.binding.morphism.survey.needs
+        chains = [site for site in model.of_kind("index") if site.name in site.reads]
+        has_states = any(axis.name == cv.time_of(each) for site in model.of_kind("latent") for axis in site.value.axes)
+        if any(outcome.site and needs[outcome.name].is_lagged for outcome in each.chosen):
+            looks_back.add(True)
+        elif chains or has_states:
+            looks_back.add(bool(chains) and method == "loo")
+    return len(looks_back) > 1
 
 
 def _groups(
@@ -143,7 +169,7 @@ def _groups(
     return found
 
 
-def _by_elpd(estimates: Mapping[str, Elpd], method: str, notes: Sequence[str]) -> Comparison:
+def _by_elpd(estimates: Mapping[str, Elpd], method: str, notes: Sequence[str], warnings: Sequence[str]) -> Comparison:
     estimates = dict(sorted(estimates.items(), key=lambda item: -np.nan_to_num(item[1].elpd, nan=-math.inf)))
     own = list(estimates.values())
     with np.errstate(invalid="ignore"):
@@ -156,7 +182,7 @@ def _by_elpd(estimates: Mapping[str, Elpd], method: str, notes: Sequence[str]) -
     }
     if method == "loo":
         values["p_loo"] = [each.p for each in own]
-    return Comparison(estimates, values, dict.fromkeys(values, ".1f"), notes)
+    return Comparison(estimates, values, dict.fromkeys(values, ".1f"), notes, warnings)
 
 
 def _by_evidence(estimates: Mapping[str, MarginalLikelihood]) -> Comparison:

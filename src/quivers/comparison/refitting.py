@@ -44,6 +44,8 @@ from quivers.results.result import Result
 _CHAINS = 4
 # For each draw of a refit: so many from the fitted normal, which is regressed on at most so many other coordinates.
 _PROPOSALS, _MOST_REGRESSORS = 3, 60
+# For LOO, latents are integrated out in about so many draws, each by so many points.
+_INTEGRATED_DRAWS, _POINTS = 4000, 8
 # The Monte Carlo error comes from so many stretches of the draws.
 _BATCHES, _BLOCK_VALUES = 20, 2**22
 
@@ -132,9 +134,6 @@ class Refitter:
         self.random, self.max_seconds = np.random.default_rng([seed, 15]), max_seconds
         self.count, self.doubts = 0, list[str]()
         model, target = self.binding.model, self.binding.target()
-        for site in (site for site in model.of_kind("missing") if not site.distribution.family.proper):
-            message = f"Some vectors of `{site.imputes}` are imputed in part, so they cannot be left out."
-            raise InferenceError(message, site.span, "Fit the rows that are whole.")
         arrays = list(pointwise(model, over=over).values())
         nodes = target.over_coordinates([array.node for array in arrays])
         self._likelihoods = [Array(node, array.axes) for node, array in zip(nodes, arrays, strict=True)]
@@ -145,13 +144,27 @@ class Refitter:
         self.whole = positions_of(result)
         self.whole = self.whole[np.isfinite(self.whole).all(1)]
 
-    def without(self, left_out: np.ndarray) -> Refit:
-        """A fit to all but these places."""
+    def _masked(self, left_out: np.ndarray) -> Binding:
         binding, masks = self.binding, {}
         for each in self.observations.outcomes:
             is_kept = torch.from_numpy(~left_out[each.places]).double().reshape(1, *ir.shape(each.axes))
             masks[_mask_name(each.name)] = to_sorted(is_kept.to(binding.device), each.axes)
-        masked = _MaskedBinding(*binding.__reduce__()[1]).in_mode("evaluation").with_constants(masks)
+        return _MaskedBinding(*binding.__reduce__()[1]).in_mode("evaluation").with_constants(masks)
+
+    def integrated(self, units: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Blocks of the units that have latents of their own, with their `Refit.marginal_likelihoods` in the fit."""
+        if not self._has_shared_indices:
+            some = self.result.take(np.arange(0, self.result.count, max(self.result.count // _INTEGRATED_DRAWS, 1)))
+            own, values = Refit(self, self._masked(units >= 0), some).marginal_likelihoods(units)
+            for block in np.array_split(own, 4 * values.size // _BLOCK_VALUES + 1) if len(own) else ():
+                yield block, values[None, :, block]
+
+    def without(self, left_out: np.ndarray) -> Refit:
+        """A fit to all but these places."""
+        for site in (site for site in self.binding.model.of_kind("missing") if not site.distribution.family.proper):
+            message = f"Some vectors of `{site.imputes}` are imputed in part, so they cannot be left out."
+            raise InferenceError(message, site.span, "Fit the rows that are whole.")
+        masked = self._masked(left_out)
         fitted = sampled(masked, int(self.random.integers(2**62)), self.max_seconds)
         self.count += 1
         if not fitted.converged:
@@ -168,7 +181,7 @@ class Refitter:
 class Refit:
     """In its methods, `units` numbers the unit of each place from 0, and is −1 for a place in none."""
 
-    def __init__(self, refitter: Refitter, masked: Binding, fitted: Result) -> None:
+    def __init__(self, refitter: Refitter, masked: Binding, fitted: Draws) -> None:
         self._refitter, self._masked, self._target = refitter, masked, masked.target()
         read = frozenset().union(*(array.node.free for array in refitter._likelihoods))
         draws = Draws(masked, fitted.shape, fitted.latents, fitted.params, fitted.seed)
@@ -188,7 +201,8 @@ class Refit:
         """If these are all the places that were left out, the whole fit's draws can help."""
         refitter, count = self._refitter, units.max() + 1
         owners, priors = self._own_latents(units, count)
-        if count == 1 and is_all_left_out and not priors and not refitter._has_shared_indices:
+        is_ratio = count == 1 and is_all_left_out and not refitter._has_shared_indices
+        if is_ratio and not priors and refitter.result.run.is_mcmc and refitter.result.converged:
             # For an outlier, few of the refit's draws come near. Bridge sampling uses those of both fits.
             whole = self._likelihood(refitter.whole, units, slice(None))[:, 0]
             log_mass, error = bridge(self.log_likelihoods(units)[:, 0], np.array_split(whole, refitter.result.shape[0]))
@@ -200,13 +214,29 @@ class Refit:
         for batch, (first, last) in zip(batches, itertools.pairwise(ends), strict=True):
             for rows in (slice(start, min(start + step, last)) for start in range(first, last, step)):
                 for weights in self._log_weights(rows, units, proposal, priors):
-                    batch[:] = np.logaddexp(
-                        batch, logsumexp(np.nan_to_num(weights, nan=-math.inf, neginf=-math.inf), 0)
-                    )
+                    batch[:] = np.logaddexp(batch, logsumexp(np.fmax(weights, -math.inf), 0))
         elpd = logsumexp(batches, 0) - math.log(total)
         with np.errstate(invalid="ignore"):
             shares = np.exp(batches - elpd) / np.diff(ends)[:, None]
         return Scores(elpd, shares.std(0) / math.sqrt(max(len(batches) - 1, 1)))
+
+    def marginal_likelihoods(self, units: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The units that have latents of their own, and each unit's log likelihood with those integrated out.
+
+        It is for draws of the whole fit. Each is one of the points, which makes the estimate's reciprocal unbiased.
+        """
+        refitter, count = self._refitter, units.max() + 1
+        owners, priors = self._own_latents(units, count)
+        if not priors:
+            return np.empty(0, int), np.empty(0)
+        proposal, total = _Proposal(refitter.whole, owners, self._latent_of), len(self._positions)
+        sums, step = np.full((total, count), -math.inf), max(_BLOCK_VALUES // len(owners), 1)
+        for rows in (slice(start, start + step) for start in range(0, total, step)):
+            for number in range(_POINTS):
+                moved, density = proposal.at(self._positions[rows], count, refitter.random if number else None)
+                joint = self._likelihood(moved, units, rows) + self._totals(priors, moved, count, rows)[:, :-1]
+                sums[rows] = np.logaddexp(sums[rows], np.fmax(joint - density, -math.inf))
+        return np.unique(owners[owners >= 0]), sums - math.log(_POINTS)
 
     def _log_weights(
         self, rows: slice, units: np.ndarray, proposal: _Proposal | None, priors: Mapping[Array, np.ndarray]
@@ -250,7 +280,11 @@ class Refit:
         # A lower level comes first, since the one above is a unit's own only together with it.
         for number, site in reversed(list(enumerate(model.latents))):
             terms = [term.array for term in target.terms if term.site == site.name]
-            if site.kind != "latent" or site.name in behind_indices or (found := self._nested(site, units)) is None:
+            if (
+                site.kind != "latent"
+                or site.name in behind_indices
+                or (found := _nested(self._refitter.observations, site, units)) is None
+            ):
                 continue
             axis, of_elements = found
             arrays = [target.coordinates[number], *terms]
@@ -262,20 +296,6 @@ class Refit:
             if self._are_apart(tried, with_its_own, units, count):
                 owners, priors = tried, with_its_own
         return owners, priors
-
-    def _nested(self, site: Site, units: np.ndarray) -> tuple[ir.Axis, np.ndarray] | None:
-        """An axis of a latent, with the unit of each element whose values all lie in one."""
-        observations = self._refitter.observations
-        for axis in site.distribution.batch_axes:
-            low, high = np.full(axis.size, len(units)), np.full(axis.size, -1)
-            for each in observations.outcomes if axis.name in observations.dataset.sizes else ():
-                if (at := observations.positions(axis.name, each)) is not None:
-                    is_used = observations.scored[each.places] & (at >= 0)
-                    np.minimum.at(low, at[is_used], units[each.places][is_used])
-                    np.maximum.at(high, at[is_used], units[each.places][is_used])
-            if (owners := np.where(low == high, high, -1)).max() >= 0:
-                return axis, owners
-        return None
 
     def _are_apart(self, owners: np.ndarray, priors: Mapping[Array, np.ndarray], units: np.ndarray, count: int) -> bool:
         """Whether moving some units' coordinates changes nothing else, as it would in a random walk or a zero sum."""
@@ -297,6 +317,24 @@ class Refit:
         return True
 
 
+def _nested(observations: Observations, site: Site, units: np.ndarray) -> tuple[ir.Axis, np.ndarray] | None:
+    """An axis of a latent, with the unit of each element whose values all lie in one."""
+    for axis in site.distribution.batch_axes:
+        low, high = np.full(axis.size, len(units)), np.full(axis.size, -1)
+        for each in observations.outcomes if axis.name in observations.dataset.sizes else ():
+            if (at := observations.positions(axis.name, each)) is not None:
+                is_used = observations.scored[each.places] & (at >= 0)
+                np.minimum.at(low, at[is_used], units[each.places][is_used])
+                np.maximum.at(high, at[is_used], units[each.places][is_used])
+        if (owners := np.where(low == high, high, -1)).max() >= 0:
+            return axis, owners
+    return None
+
+
+def may_own_latents(observations: Observations, units: np.ndarray) -> bool:
+    return any(_nested(observations, site, units) for site in observations.binding.model.of_kind("latent"))
+
+
 def _along(values: np.ndarray, axis: ir.Axis, axes: Sequence[ir.Axis]) -> np.ndarray:
     return np.broadcast_to(values.reshape([-1 if each == axis else 1 for each in axes]), ir.shape(axes)).ravel()
 
@@ -310,17 +348,18 @@ class _Proposal:
         self._others = others[sizes[others].argsort(kind="stable")][: min(_MOST_REGRESSORS, len(whole) // 20)]
         self._centre, self._scale = whole[:, self._others].mean(0), whole[:, self._others].std(0) + 1e-300
         design = self._design(whole)
-        inverse, order = np.linalg.pinv(design), owners.argsort(kind="stable")
-        self._normals = []
-        for own in np.split(order, np.flatnonzero(np.diff(owners[order])) + 1):
-            if owners[own[0]] >= 0:
-                slopes = inverse @ whole[:, own]
-                covariance = np.atleast_2d(np.cov((whole[:, own] - design @ slopes).T))
-                # It is shrunk as far as the draws are few, and widened as far as its dimension allows.
-                shrunk = min(4 * len(own) / len(whole), 1.0)
-                covariance = (1 - shrunk) * covariance + shrunk * np.diag(covariance.diagonal() + 1e-300)
-                root = np.linalg.cholesky(covariance) * (1 + 0.3 / math.sqrt(len(own)))
-                self._normals.append((owners[own[0]], own, slopes, root, np.linalg.inv(root)))
+        inverse, order = np.linalg.pinv(design), owners.argsort(kind="stable")[np.count_nonzero(owners < 0) :]
+        lengths, self._normals = np.bincount(owners[order])[owners[order]], []
+        for size in np.unique(lengths).tolist():  # The units with this many coordinates go together.
+            own = order[lengths == size].reshape(-1, size)
+            slopes = inverse @ whole[:, own.ravel()]
+            residuals = (whole[:, own.ravel()] - design @ slopes).T.reshape(*own.shape, -1)
+            covariance = residuals @ residuals.swapaxes(1, 2) / len(whole)
+            # It is shrunk as far as the draws are few, and widened as far as its dimension allows.
+            shrunk = min(4 * size / len(whole), 1.0)
+            covariance = (1 - shrunk) * covariance + np.eye(size) * (shrunk * covariance + 1e-300)
+            root = np.linalg.cholesky(covariance) * (1 + 0.3 / math.sqrt(size))
+            self._normals.append((owners[own[:, 0]], own, slopes, root, np.linalg.inv(root)))
 
     def _design(self, positions: np.ndarray) -> np.ndarray:
         return np.hstack([np.ones((len(positions), 1)), (positions[:, self._others] - self._centre) / self._scale])
@@ -331,10 +370,13 @@ class _Proposal:
         """The positions, with new draws if there is a generator, and each unit's log density there."""
         positions, design = positions.copy(), self._design(positions)
         densities = np.zeros((len(positions), count))
-        for unit, own, slopes, root, inverse in self._normals:
-            mean = design @ slopes
+        for units, own, slopes, root, inverse in self._normals:
+            mean = (design @ slopes).reshape(-1, *own.shape)
             if random:
-                positions[:, own] = mean + random.standard_normal(mean.shape) @ root.T
-            squares = (((positions[:, own] - mean) @ inverse.T) ** 2).sum(1)
-            densities[:, unit] = -0.5 * (squares + len(own) * math.log(2 * math.pi)) - np.log(root.diagonal()).sum()
+                noise = random.standard_normal(mean.shape)
+                positions[:, own] = mean + np.einsum("uij,duj->dui", root, noise)
+            else:
+                noise = np.einsum("uij,duj->dui", inverse, positions[:, own] - mean)
+            heights = np.log(root.diagonal(0, 1, 2)).sum(1) + 0.5 * own.shape[1] * math.log(2 * math.pi)
+            densities[:, units] = -0.5 * (noise**2).sum(2) - heights
         return positions, densities
