@@ -49,7 +49,7 @@ def compare(results: tuple[Path, ...], no_refit: bool, pointwise: bool, form: st
     options |= {"refit": False if no_refit else None, "outcome": options["outcome"] or None}
     with plain_warnings():
         table = ranking.compare(dict(zip(names, map(load_result, results), strict=True)), **options)
-    shown = table.estimates[names[0]] if len(results) == 1 else table
+    shown: Any = table.estimates[names[0]] if len(results) == 1 else table
     with printing():
         echo_table(shown.pointwise if pointwise else shown, form)
     click.get_current_context().exit(0 if table.converged else UNRELIABLE)

@@ -45,7 +45,7 @@ def _autocorrelation(x: np.ndarray) -> np.ndarray:
 
 # Each takes a row for each set of data.
 STATISTICS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
-    "mean": partial(np.mean, axis=1),
+    "mean": lambda x: x.mean(1),
     "sd": _sd,
     "median": partial(np.median, axis=1),
     "min": partial(np.min, axis=1),
@@ -187,7 +187,7 @@ def _only_outcome(observations: Observations) -> Outcome:
     return outcome
 
 
-def _members(observations: Observations, outcome: Outcome, groups: np.ndarray) -> dict[int, tuple[np.ndarray, ...]]:
+def _members(observations: Observations, outcome: Outcome, groups: np.ndarray) -> dict[int, tuple[Any, Any]]:
     """The rows of each group, each as often as its weight says, and the copy of the row that each of those is.
 
     Whole weights count separate observations, so their copies are drawn separately. Others only weigh one.
@@ -195,7 +195,7 @@ def _members(observations: Observations, outcome: Outcome, groups: np.ndarray) -
     rows = np.flatnonzero(observations.count[outcome.places])
     rows = rows[groups[rows].argsort(kind="stable")]
     parts, members = np.split(rows, np.flatnonzero(np.diff(groups[rows])) + 1), {}
-    node = outcome.site and outcome.site.distribution.weights
+    node = outcome.site.distribution.weights if outcome.site else None
     weights = None if node is None or node.free else observations.evaluated(node, outcome)
     are_counts = weights is not None and (weights[rows] % 1 == 0).all()
     are_counts = are_counts and not observations.binding.model.of_kind("missing")

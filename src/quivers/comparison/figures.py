@@ -19,7 +19,7 @@ _TAIL = 0.01
 _NAMES = {"sd": "SD", "iqr": "IQR", "min": "minimum", "max": "maximum", "zeros": "share of zeros"}
 
 
-def _grid(count: int, most_columns: int, width: float, height: float, **shared: bool) -> tuple[Any, list[Any], int]:
+def _grid(count: int, most_columns: int, width: float, height: float, **shared: Any) -> tuple[Any, list[Any], int]:
     from matplotlib.figure import Figure
 
     if count > _MOST_PANELS:

@@ -213,7 +213,7 @@ class _Rows:
         self.columns = {key: values[order] for key, values in columns.items() if values is not None}
         self.scoring: dict[str, np.ndarray] = {}
         if site:
-            values = self.columns.pop(site.name, dataset.values[site.name].reshape(1, -1))
+            values = self.columns.get(site.name, dataset.values[site.name].reshape(1, -1))
             scoring = _scoring(observations, outcome, site)
             self.scoring = {"values": values} | {key: x[order, None] for key, x in scoring.items()}
 
