@@ -12,11 +12,13 @@ import contextlib
 import ctypes
 import functools
 import hashlib
+import inspect
 import operator
 import os
 import pickle
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -25,10 +27,17 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core.caching import NullCache
-from numba.core.compiler import CompileResult
+from numba.core.codegen import JITCodeLibrary
+from numba.core.compiler import Compiler, CompileResult, Flags
+from numba.core.registry import cpu_target
+from numba.core.runtime import rtsys
 from numba.core.serialize import dumps
+from numba.core.typed_passes import IRLegalization, NopythonRewrites
+from numba.core.typing.templates import AbstractTemplate, infer_global
+from numba.core.untyped_passes import InlineClosureLikes
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 from numba.misc.appdirs import user_cache_dir
+from tqdm import tqdm
 
 from quivers.errors import QuiversError
 from quivers.files import replacing
@@ -40,17 +49,26 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 _FOR_C = {"no_cfunc_wrapper": False}
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
+_PATIENCE_SECONDS = 0.25
+# What users are told is being compiled, by the folder that it is in.
+_SUBJECTS = {
+    "nuts": "the sampler",
+    "variational": "variational inference",
+    "results": "the diagnostics",
+    "ode": "the ODE solver",
+    "sparse": "sparse matrix routines",
+    "changepoint": "the change-point filter",
+}
 
 
 def compiled(function: Function) -> Function:
     """Compile a function that only other compiled functions call."""
-    # Left unset, `forceinline` is inherited from the caller, and every copy is optimised again.
-    return numba.extending.register_jitable(forceinline=False, **_OPTIONS)(function)
+    return _register_callee(function, is_inlined=False)
 
 
 def inlined(function: Function) -> Function:
     """Like `compiled`, for a function too small or too hot to pay for a call."""
-    return numba.extending.register_jitable(forceinline=True, **_OPTIONS)(function)
+    return _register_callee(function, is_inlined=True)
 
 
 def entry_point(function: Callable[[int], None]) -> Callable[[int], None]:
@@ -64,9 +82,106 @@ def on_arrays(function: Function) -> Function:
 
 
 def _cached(function: Callable[..., Any], **options: Any) -> Any:
-    dispatcher = numba.njit(nogil=True, **options)(function)
-    dispatcher._cache = _Cache(function, needs_runtime=options.get("_nrt", True))
+    needs_runtime = options.get("_nrt", True)
+    compiler = Compiler if needs_runtime else _PlainCompiler
+    dispatcher = numba.njit(nogil=True, pipeline_class=compiler, **options)(function)
+    dispatcher._cache = _Cache(function, needs_runtime)
+    dispatcher._compiler.compile = _announcing(function.__module__)(dispatcher._compiler.compile)
     return dispatcher
+
+
+@contextlib.contextmanager
+def _announcing(module: str) -> Iterator[None]:
+    """Tell someone at a terminal or a notebook what they are waiting for, if compiling takes long."""
+    stream = sys.stderr
+    if stream is None or not (stream.isatty() or type(stream).__module__.startswith("ipykernel")):
+        yield
+        return
+    subject = next((_SUBJECTS[part] for part in module.split(".") if part in _SUBJECTS), "numerical routines")
+    timer = threading.Timer(_PATIENCE_SECONDS, _announce, [subject])
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+        timer.join()
+
+
+@functools.cache
+def _announce(subject: str) -> None:
+    tqdm.write(f"Compiling {subject} for this machine (first run only)...", sys.stderr)  # Above any progress bar.
+
+
+# Left to itself, numba optimises each function three times and makes machine code of it, and then does so again within
+# each caller. Here a callee stays as LLVM IR, and all that is done once, for the function that Python calls.
+
+
+class _CalleeLibrary(JITCodeLibrary):
+    def _optimize_functions(self, module: Any) -> None:
+        module.data_layout = self._codegen._data_layout
+
+    def _optimize_final_module(self) -> None:
+        pass
+
+    def _finalize_final_module(self) -> None:
+        self._finalized = True
+
+
+class _EntryLibrary(JITCodeLibrary):
+    _optimize_functions = _CalleeLibrary._optimize_functions
+
+    def _optimize_final_module(self) -> None:
+        for function in self._final_module.functions:
+            if function.linkage.name == "linkonce_odr":  # A callee, which LLVM may now change to suit its callers.
+                function.linkage = "internal"
+        passes, builder = self._codegen._module_pass_manager()
+        passes.run(self._final_module, builder)
+
+
+class _PlainCompiler(Compiler):
+    """For code without numba's runtime, which has no closures, array expressions or references to release."""
+
+    def define_pipelines(self) -> list[Any]:
+        [pipeline] = super().define_pipelines()
+        unneeded = InlineClosureLikes, NopythonRewrites, IRLegalization
+        pipeline.passes = [each for each in pipeline.passes if each[0] not in unneeded]
+        if self.state.library is None:
+            self.state.library = _EntryLibrary(self.state.targetctx.codegen(), self.state.func_id.func_qualname)
+            self.state.library.enable_object_caching()
+        return [pipeline]
+
+
+def _register_callee(function: Function, is_inlined: bool) -> Function:
+    """Like numba's `register_jitable`, which would compile it again for callers with other options."""
+
+    @functools.cache
+    def compile_for(arguments: tuple[Any, ...]) -> Any:
+        flags, context = Flags(), cpu_target.target_context
+        cpu_target.options.parse_as_flags(flags, _OPTIONS | {"nopython": True, "no_cpython_wrapper": True})
+        flags.no_compile, flags.forceinline = True, is_inlined
+        library = _CalleeLibrary(context.codegen(), function.__qualname__)
+        compiler = _PlainCompiler(context.typing_context, context, library, arguments, None, flags, {})
+        return compiler.compile_extra(function)
+
+    class Typing(AbstractTemplate):
+        key = function
+
+        def generic(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+            parameters = inspect.signature(function)
+            call = parameters.bind(*arguments, **keywords)
+            call.apply_defaults()
+            kinds = (each if isinstance(each, types.Type) else numba.typeof(each) for each in call.args)
+            return compile_for(tuple(kinds)).signature.replace(pysig=parameters)
+
+    infer_global(function, types.Function(Typing))
+
+    @lower_builtin(function, types.VarArg(types.Any))
+    def lower(context: Any, builder: Any, signature: Any, operands: Any) -> Any:
+        callee = compile_for(signature.args)
+        context.add_linking_libs([callee.library])
+        return context.call_internal(builder, callee.fndesc, signature, operands)
+
+    return function
 
 
 class _Cache(NullCache):
@@ -88,9 +203,9 @@ class _Cache(NullCache):
                 continue
             checksum, code = content[:_CHECKSUM_BYTES], content[_CHECKSUM_BYTES:]
             if checksum == _checksum(path, code):
-                # This imports all of numba's typing and lowering rules, which code without its runtime does not need.
+                # Numba's own calls `context.refresh`, which also imports all its typing and lowering rules.
                 if self._needs_runtime:
-                    context.refresh()
+                    rtsys.initialize(context)
                 return CompileResult._rebuild(context, *pickle.loads(code))
         return None
 
@@ -257,7 +372,7 @@ _KERNEL = ctypes.CFUNCTYPE(ctypes.c_double, *[ctypes.c_double] * (1 + KERNEL_ARI
 @functools.cache
 def kernel_address(function: Callable[..., float]) -> int:
     """The function as a C function of doubles, which numba keeps for the life of the process."""
-    signature, dispatcher = (numba.float64,) * (1 + KERNEL_ARITY), _cached(function, error_model="numpy")
+    signature, dispatcher = (numba.float64,) * (1 + KERNEL_ARITY), _cached(function, **_OPTIONS | _FOR_C)
     dispatcher.compile(numba.float64(*signature))
     return numba.types.CompileResultWAP(dispatcher.overloads[signature]).address
 

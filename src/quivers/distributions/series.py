@@ -14,7 +14,7 @@ import numpy as np
 
 from quivers.distributions.special import SMALL_SHAPE
 
-_compile = numba.njit(error_model="numpy")
+_compile = numba.njit(error_model="numpy", _nrt=False, no_cfunc_wrapper=True)  # As `kernel_address` loads them.
 
 _TOLERANCE = 1e-16
 _MOST_TERMS = 5_000_000
