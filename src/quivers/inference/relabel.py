@@ -7,8 +7,6 @@ depend on their labels. So the outcome is the same whichever copies the position
 
 from __future__ import annotations
 
-import functools
-import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,6 +17,7 @@ import torch
 from quivers.inference.posterior import Posterior
 from quivers.model.symmetry import Expansion, Symmetry, candidates
 from quivers.morphism import Binding
+from quivers.results.compiled.assignment import cheapest_assignments
 from quivers.results.draws import Draws
 
 # A symmetry must keep the log density at so many positions, to within this share of its size.
@@ -29,8 +28,6 @@ _REFERENCE_ROWS, _MOST_REFINEMENTS, _BLOCK_VALUES = 512, 10, 2**18
 # Fewer rows than this may show the spread between modes, or none. The reference is then the highest, and its spread
 # comes from so many gradients.
 _FEW_ROWS, _CURVATURE_PROBES = 64, 64
-# Up to so many labels, it is quicker to try every permutation than to solve each row's assignment.
-_MOST_ENUMERATED = 5
 # Labels are put in order by the first feature in which neighbours differ by so many standard deviations.
 _DISTINCT = 0.5
 # A draw is near the border between two copies if it is within a quarter of the median distance. At least an eighth
@@ -272,12 +269,7 @@ class _Reference:
         flat = features.reshape(-1, width)
         costs = flat**2 @ (1 / self._variances).T - flat @ (2 * self._means / self._variances).T
         costs = np.nan_to_num(costs, nan=0.0, posinf=0.0, neginf=0.0).reshape(count, size, size).swapaxes(1, 2)
-        if size <= _MOST_ENUMERATED:
-            orders, is_used = _permutations(size)
-            return orders[(costs.reshape(count, size * size) @ is_used).argmin(1)]
-        from scipy.optimize import linear_sum_assignment  # slow to import
-
-        return np.array([linear_sum_assignment(each)[1] for each in costs], int).reshape(count, size)
+        return cheapest_assignments(costs)
 
     def _overlaps(self, features: np.ndarray) -> np.ndarray:
         aligned = features[np.arange(len(features))[:, None], self._assign(features)]
@@ -286,13 +278,6 @@ class _Reference:
         one, other = np.triu_indices(self.symmetry.size, 1)
         distances = along[one, :, other] + along[other, :, one]
         return (distances <= _NEAR * np.median(distances, 1, keepdims=True)).mean(1)
-
-
-@functools.cache
-def _permutations(size: int) -> tuple[np.ndarray, np.ndarray]:
-    """All of them, and for each entry of a matrix of costs, which of them use it."""
-    orders = np.array(list(itertools.permutations(range(size))))
-    return orders, np.eye(size)[orders].reshape(len(orders), -1).T
 
 
 def in_random_copies(draws: Draws) -> Draws:

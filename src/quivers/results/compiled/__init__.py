@@ -1,1 +1,1 @@
-"""Compiled parts of the diagnostics. They have their own folder, as any edit in a folder compiles its code again."""
+"""Compiled work on draws. It has its own folder, as any edit in a folder compiles its code again."""
