@@ -131,9 +131,11 @@ class _EntryLibrary(JITCodeLibrary):
     _optimize_functions = _CalleeLibrary._optimize_functions
 
     def _optimize_final_module(self) -> None:
+        # LLVM may then change a callee's arguments to suit its callers. An "internal" one would keep its symbol, which
+        # the loader would offer to other code that has its own copy.
         for function in self._final_module.functions:
-            if function.linkage.name == "linkonce_odr":  # A callee, which LLVM may now change to suit its callers.
-                function.linkage = "internal"
+            if function.linkage.name == "linkonce_odr":
+                function.linkage = "private"
         passes, builder = self._codegen._module_pass_manager()
         passes.run(self._final_module, builder)
 
