@@ -234,11 +234,13 @@ def test_the_command_exits_with_3_on_a_failure(command, no_jacobian):
         (["--max-seconds", "nan"], WAITS, 1, "max_seconds"),
         (["--replications", "3"], WAITS, 2, "--replications"),
         (["absent.csv"], WAITS, 2, "absent.csv"),
-        (["--plot", "model.qvr"], WAITS, 2, "would replace"),
+        (["--plot", "model.qvr"], WAITS, 1, "model.qvr"),
+        (["design.png", "--plot", "design.png"], WAITS, 2, "would replace"),
         (["--plot", "ranks.xyz"], WAITS, 1, "ranks.xyz"),
     ],
 )
-def test_the_command_names_what_is_wrong(command, arguments, lines, status, words):
+def test_the_command_names_what_is_wrong(command, arguments, lines, status, words, tmp_path):
+    (tmp_path / "design.png").touch()
     done = command(*arguments, lines=lines)
     assert done.exit_code == status
     assert words in done.stderr

@@ -45,7 +45,7 @@ from quivers.morphism.binding import bind_dataset
 from quivers.results.draws import Draws
 from quivers.results.plot import ALERT
 from quivers.results.predict import Predictive
-from quivers.torch_state import seed_or_default
+from quivers.torch_state import computing_on, seed_or_default
 from quivers.util import printable, require_count, require_fraction, require_positive
 
 LOG_LIKELIHOOD = "log likelihood"
@@ -465,7 +465,8 @@ def calibrate(
         raise InferenceError(f"`mcmc` must be an `MCMC()`, not a {type(mcmc).__name__}.")
     Workers(executor=executor)  # for its errors
     morphism = as_morphism(model)
-    simulated = Replications.simulate(morphism, x, data, replications, seed_or_default(seed))
+    with computing_on(mcmc.device if mcmc else None):
+        simulated = Replications.simulate(morphism, x, data, replications, seed_or_default(seed))
     plain = None if mcmc is None else (mcmc.kernel, mcmc.num_warmup, mcmc.num_samples, mcmc.num_chains, mcmc.backend)
     fitter = Fitter(plain, max_seconds, Workers(num_threads or (1 if executor else None), progress=False))
     is_hidden = None if progress is None else not progress
