@@ -148,6 +148,18 @@ def test_errors_in_other_files_are_shown_at_the_import_or_the_call(tmp_path):
     assert problem.line == 3
 
 
+def test_axes_are_inferred_through_the_library_and_never_guessed_between_two():
+    lines = ["import smooth", "object A, B : FinSet", "program p", " sample day <- cyclic_spline(hour, 24)"]
+    lines += [
+        " let spread = sd(day)",
+        " observe y : A <- Normal(day, 1)",
+        " let u = 2 * x",
+        " observe z : A * B <- Normal(u, 1)",
+    ]
+    axes = analyse("\n".join(lines), None).axes
+    assert (axes["4"], axes["5"]) == ("A", "Real") and "depends on the axes of x" in axes["7"]
+
+
 def offered(marked):
     *above, typed = marked.partition("‸")[0].split("\n")
     entries = Document(marked.replace("‸", ""), None, {}).completions(len(above) + 1, len(typed) + 1)[1]

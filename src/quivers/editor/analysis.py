@@ -7,6 +7,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+from quivers.data.dataset import object_of
 from quivers.dsl.declare import DataLine, Declarations
 from quivers.dsl.loader import Program, resolver
 from quivers.dsl.programs import Definition
@@ -69,11 +70,13 @@ def _describe(program: Definition, findings: Findings) -> None:
     first, file = _survey(program), program.file
     needs, declared = first.survey.needs, file.data
     findings.data[program.name] = {name: [spell_axes(need), role_of(need)] for name, need in needs.items()}
-    inferred = {
-        name: DataLine(tuple(likely_axes(need)), (), need.span)
-        for name, need in needs.items()
-        if need.axes is None and need.span and (likely_axes(need) or not need.takes_extra_axes)
-    }
+    inferred = {}
+    for name, need in needs.items():
+        # The axes of a callee's own are no likely guess, and between several of the file's only the data can decide.
+        axes = tuple(axis for axis in likely_axes(need) if axis in need.required or object_of(axis) in file.objects)
+        is_clear = (len(axes) <= 1 or set(axes) <= set(need.required)) and bool(axes or not need.takes_extra_axes)
+        if need.axes is None and need.span and is_clear:
+            inferred[name] = DataLine(axes, (), need.span)
     file.data = inferred | declared
     second = _survey(program)
     file.data = declared

@@ -279,7 +279,9 @@ def _described(symbol: Symbol, findings: Findings | None = None) -> Entry:
         [words] = (words for words in line.parameters if words[0] is word)
         return Entry(word.text, symbol.kind, outline.text(words), f"A parameter of {line.words[1].text}.")
     axes = findings.axes.get(str(word.line)) if findings and symbol.kind in STATEMENTS else None
-    code = f"{word.text} : {axes}\n" * bool(axes) + outline.text(line.words)
+    # What follows the colon of a `marginalize` is the index's range, and not its axes.
+    heading = f"# Its axes: {axes}\n" if symbol.kind == "marginalize" else f"{word.text} : {axes}\n"
+    code = heading * bool(axes) + outline.text(line.words)
     return Entry(word.text, symbol.kind, code, outline.comment_on(line))
 
 
