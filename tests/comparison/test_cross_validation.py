@@ -152,6 +152,11 @@ def test_an_improper_prior_has_no_evidence():
         quivers.evidence(fit("sample a <- Flat(); observe y : Row <- Normal(a, 1)", {"y": Y}))
 
 
+def test_a_handful_of_draws_is_refused(line):
+    with pytest.raises(InferenceError, match="at least 100 draws"):
+        quivers.evidence(type(line)(line.take(np.arange(4)), line.run))
+
+
 def test_shuffled_rows_are_matched_and_other_rows_are_refused(line, level):
     order = np.random.default_rng(0).permutation(len(Y))
     shuffled = quivers.fit(line.model, {"x": X[order], "y": Y[order]})

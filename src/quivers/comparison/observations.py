@@ -20,6 +20,8 @@ from quivers.results.draws import Draws
 from quivers.results.result import Result
 from quivers.results.tidy import label_array
 
+_FEWEST_DRAWS, _FEWEST_IN_CHAIN = 100, 10
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -34,9 +36,12 @@ class Outcome:
 def require_result(result: object, what: str = "This") -> None:
     if not isinstance(result, Result):
         hint = "Pass what `quivers.fit` or `quivers.load_result` returns."
-        raise InferenceError(f"{what} needs a fitted result, and not a {type(result).__name__}.", hint=hint)
-    if not result.count:
-        raise InferenceError(f"{what} has no draws: sampling stopped during warm-up.")
+        raise InferenceError(f"{what} needs a fitted result, and got `{type(result).__name__}`.", hint=hint)
+    if result.count < _FEWEST_DRAWS or result.shape[1] < _FEWEST_IN_CHAIN:
+        needed = f"{_FEWEST_DRAWS} draws, with {_FEWEST_IN_CHAIN} in each chain"
+        raise InferenceError(
+            f"{what} needs at least {needed}, and the fit has {result.count:,}.", hint="Fit for longer."
+        )
 
 
 class Observations:
