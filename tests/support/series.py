@@ -129,6 +129,46 @@ def ordinary(kind, seed):
     return values, changes, settled
 
 
+def from_the_model(seed, length=300, width=1):
+    """A series as docs/changepoints.md describes the default model, without humps or seasons, and its changes."""
+    rng, hazard = np.random.default_rng(seed), 2 / length
+    touched = rng.random((length, width)) < hazard / width
+    if width > 1:
+        shared, chances = rng.random((length, 1)) < hazard / 2, rng.choice([0.1, 0.6], (length, 1))
+        touched |= shared & (rng.random((length, width)) < chances)
+    touched[:6], values = False, np.empty((length, width))
+    for column, starts in zip(values.T, touched.T, strict=True):
+        last, sd = 0.0, 1.0
+        for start, stop in pairwise([0, *np.flatnonzero(starts), length]):
+            level, slope = (
+                last + 5 * sd * rng.standard_cauchy(),
+                0.3 * sd * rng.standard_normal() * (rng.random() < 0.25),
+            )
+            sd /= np.sqrt(rng.gamma(1.5, 1 / 1.5))
+            correlation = rng.uniform(0.2, 0.9) * (rng.random() < 0.02)
+            line = level + slope * np.arange(stop - start)
+            outliers = (rng.random(stop - start) < 0.01) * 5 * rng.standard_cauchy(stop - start)
+            column[start:stop] = line + sd * (
+                lfilter([1], [1, -correlation], rng.standard_normal(stop - start)) + outliers
+            )
+            last = line[-1]
+    return values, np.flatnonzero(touched.any(1)).tolist()
+
+
+def with_faint_changes(seed, length=300):
+    """Shifts of about 1.5σ, at the default hazard. They are far smaller than the model expects."""
+    rng = np.random.default_rng(seed)
+    starts = (rng.random(length) < 2 / length) & (np.arange(length) > 5)
+    return rng.standard_normal(length) + (1.5 * rng.standard_normal(length) * starts).cumsum(), np.flatnonzero(
+        starts
+    ).tolist()
+
+
+def claims(changes, truth, within=5):
+    """For each reported change, its probability and whether a real one is that near."""
+    return [(each.probability, any(abs(each.index - at) <= within for at in truth)) for each in changes]
+
+
 def errors(truth, found, within=10):
     """Whether any change is false, and how many true ones are missed."""
     missed = sum(all(abs(at - true) > within for at in found) for true in truth)

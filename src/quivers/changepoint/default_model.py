@@ -26,36 +26,38 @@ from quivers.ir.functions import equal, exp, log, maximum, minimum, sqrt, where
 HUMPS = ("first hump", "second hump")
 # The odds that all of a run's values so far came from one hump, so that its level is yet to be found.
 _DOUBTS = {f"{name} doubt": name for name in HUMPS}
-# The degrees of freedom of a side hump.
-HUMP_FREEDOM = 5.0
+# The degrees of freedom of a side hump, and its density at its centre.
+HUMP_FREEDOM = 3.0
+HUMP_PEAK = 2.0 / (math.pi * math.sqrt(HUMP_FREEDOM))
 # The statistics that come first, from which the noise is learnt: the last error, its expected size, and the run's size.
 WATCHED = ("error", "sd", "count")
 
 # Two nested families of regressions, by their regressors after the intercept. `slow` is a moving average less the last
-# value, and `turn` is the last value less the one before.
-_FAMILIES = {"steady": ("time",), "wandering": ("last", "slow", "turn", "time")}
+# value.
+_FAMILIES = {"steady": ("time",), "wandering": ("last", "slow", "time")}
 # Each kind of segment: its family, how many of the regressors it has, and its prior probability within the family.
 KINDS = {
     "level": ("steady", 0, 0.75),
     "line": ("steady", 1, 0.25),
     "autoregression": ("wandering", 1, 0.6),
     "long memory": ("wandering", 2, 0.3),
-    "smooth": ("wandering", 4, 0.1),
+    "drift": ("wandering", 3, 0.1),
 }
 # The prior mean and standard deviation of each coefficient. Time's is in the column's typical moves.
-COEFFICIENTS = {"last": (0.6, 0.35), "slow": (0.7, 0.3), "turn": (0.0, 0.3), "time": (0.0, 0.3)}
+COEFFICIENTS = {"last": (0.6, 0.35), "slow": (0.7, 0.3), "time": (0.0, 0.3)}
 # The more that a segment follows its moving average, the nearer its coefficients sum to 1.
 _COUPLING = -0.5
-# The weight of the last value in the moving average.
-SMOOTHING = 0.1
 # The chance of an outlier in a segment that has shown none.
 OUTLIER_CHANCE = 0.01
 # The prior shares of humps and of further outliers are worth this many values.
 _SHARES_WEIGHT = 30.0
-# The variance and the shares may drift: they are learnt from about this many last values.
-MEMORY = 200.0
 # An outlier adds this many times the noise's variance to a wandering segment's next value.
 _UNSURE = 4.0
+# The variance and the shares may drift, and are learnt from about this many last values. A row may forget the
+# variance sooner.
+MEMORY = 500.0
+# A level or a line is allowed this many times the resolution, so that a smooth curve is not cut into many of them.
+_STEADY_RESOLUTION = 4.0
 _TINY = 1e-300
 
 
@@ -71,7 +73,7 @@ class _Fit(NamedTuple):
 def _prior(row: Nodes) -> Nodes:
     """Every statistic of an empty run."""
     stats = dict.fromkeys(
-        (*WATCHED, "rows", "outliers", *HUMPS, *_DOUBTS, "start", "last", "before last", "slow", "unsure"), 0.0
+        (*WATCHED, "rows", "regular", "outliers", *HUMPS, *_DOUBTS, "start", "last", "slow", "unsure"), 0.0
     )
     stats |= {f"{kind} rss": 0.0 for kind in KINDS}
     for family, regressors in _FAMILIES.items():
@@ -153,7 +155,6 @@ class _Predictive:
             "time": time,
             "last": self._last,
             "slow": stats["slow"] + self._drift - self._last,
-            "turn": kept * (stats["last"] - stats["before last"]),
         }
         growth = (1.0 + skipped) / (1.0 + skipped * (1.0 - persistence * persistence))
         growth = growth + persistence * persistence * stats["unsure"]
@@ -163,7 +164,10 @@ class _Predictive:
         }
         count = maximum(stats["count"], 1.0)
         # A regression on the last value suffers its rounding too.
-        self._floors = {"steady": row["floor"], "wandering": row["floor"] * (1.0 + persistence * persistence)}
+        self._floors = {
+            "steady": row["floor"] + _STEADY_RESOLUTION * row["resolution"],
+            "wandering": row["floor"] * (1.0 + persistence * persistence) + row["resolution"],
+        }
         self.fits = {}
         for kind, (family, size, _) in KINDS.items():
             rate = row["shape"] * row["noise"] * row["noise"] + 0.5 * (
@@ -175,11 +179,12 @@ class _Predictive:
             )
         self.mean = self._over_kinds(fit.mean for fit in self.fits.values())
         self.variance = self._over_kinds(fit.rate / fit.shape for fit in self.fits.values())
-        scale = (1.0 - OUTLIER_CHANCE) / sum(
-            (stats[name] for name in HUMPS), count + stats["outliers"] + _SHARES_WEIGHT
+        least = OUTLIER_CHANCE + row["novelty"]
+        scale = (1.0 - least) / sum(
+            (stats[name] for name in HUMPS), stats["regular"] + stats["outliers"] + _SHARES_WEIGHT
         )
         self.shares = {name: scale * (stats[name] + _SHARES_WEIGHT * row[f"{name} share"]) for name in HUMPS}
-        self.shares["outliers"] = OUTLIER_CHANCE + scale * stats["outliers"]
+        self.shares["outliers"] = least + scale * stats["outliers"]
         self.regular = 1.0 - _sum(self.shares.values())
 
     def _over_kinds(self, terms: Iterable[Node]) -> Node:
@@ -215,9 +220,10 @@ class _Predictive:
         inverse = 1.0 / density
         share = _sum(regular.values()) * inverse
         # Beside humps, the first values were shared out on little knowledge, so they count for less as the run grows.
-        fading = 1.0 - row["haste"] * share / (stats["count"] + 2.0)
-        kept = fading * (1.0 - 1.0 / MEMORY)
-        learnt = {name: kept * stats[name] + each * inverse for name, each in others.items()}
+        fading = 1.0 - row["haste"] * share / (1.5 * stats["steady one"] + 3.0)
+        kept = fading * (1.0 - row["forgetting"])
+        parts = {name: each * inverse for name, each in others.items()} | {"regular": share}
+        learnt = {name: fading * (1.0 - 1.0 / MEMORY) * stats[name] + each for name, each in parts.items()}
         sd, added = sqrt(self.variance), {}
         for doubt, name in _DOUBTS.items():
             alike = row[f"{name} share"] * minimum(sd / row[f"{name} scale"], 1.0) / self.regular
@@ -225,6 +231,8 @@ class _Predictive:
         for family, regressions in self._families.items():
             absorbed, added[family] = regressions.absorb(value, share, fading)
             learnt |= absorbed
+        # Wandering has no momentum, so a trend that turns has changed.
+        learnt["wandering slow value"] = maximum(learnt["wandering slow value"], 0.0)
         for kind, (family, size, _) in KINDS.items():
             learnt[f"{kind} weight"] = maximum((regular[kind] + stats[f"{kind} weight"] * other) * inverse, 1e-100)
             learnt[f"{kind} rss"] = kept * stats[f"{kind} rss"] + added[family][size]
@@ -233,10 +241,15 @@ class _Predictive:
             self.mean + share * error,
             stats["slow"] + self._drift,
         )
-        learnt |= {"error": error, "sd": sd, "count": count, "last": clean, "before last": self._last}
+        learnt |= {
+            "error": error,
+            "sd": sd,
+            "count": count,
+            "last": clean,
+        }
         # Where the value was passed over, it may still have moved a wandering series a little.
         learnt["unsure"] = _UNSURE * others["outliers"] * inverse
-        return density, learnt | {"slow": slow + maximum(1.0 / count, SMOOTHING) * (clean - slow)}
+        return density, learnt | {"slow": slow + maximum(1.0 / count, row["smoothing"]) * (clean - slow)}
 
     def second_thought(self, value: Node) -> Node:
         """The density of the value as the run's first from the main part of the noise."""
@@ -279,7 +292,7 @@ def _hump_density(name: str, row: Nodes, error: Node) -> Node:
     inverse = 1.0 / row[f"{name} scale"]
     distance = minimum(abs(error - row[f"{name} offset"]) * inverse, 1e20)
     kernel = 1.0 / (1.0 + distance * distance / HUMP_FREEDOM)
-    return 8.0 / (3.0 * math.pi * math.sqrt(HUMP_FREEDOM)) * inverse * (kernel * kernel * kernel)
+    return HUMP_PEAK * inverse * (kernel * kernel)
 
 
 @functools.cache
@@ -289,6 +302,9 @@ def default_recursion() -> Recursion:
         *ROW,
         "shape",
         "haste",
+        "forgetting",
+        "resolution",
+        "smoothing",
         "wandering",
         *(f"{name} {part}" for name in HUMPS for part in ("share", "offset", "scale")),
     )
@@ -299,9 +315,15 @@ def default_recursion() -> Recursion:
     value, predictive = where(present, row["value"], row["centre"]), _Predictive(stats, row)
     density, later = predictive.absorb(value)
     # The first value only places the segment, and stands in for those before it.
-    placed = ("last", "before last", "slow", "steady one value", "wandering one value", "wandering one last")
-    first = dict.fromkeys(placed, value) | dict.fromkeys(("count", "steady one", "wandering one"), const(1.0))
-    first |= {doubt: row[f"{name} share"] for doubt, name in _DOUBTS.items()} | {"start": row["time"]}
+    is_anchored = equal(row["anchor"], row["anchor"])
+    placed = ("last", "slow", "steady one value", "wandering one value", "wandering one last")
+    first = dict.fromkeys(placed, where(is_anchored, row["anchor"], value)) | dict.fromkeys(
+        ("steady one", "wandering one"), const(1.0)
+    )
+    first |= {doubt: where(is_anchored, 0.0, row[f"{name} share"]) for doubt, name in _DOUBTS.items()} | {
+        "start": row["time"]
+    }
+    first["count"] = where(is_anchored, const(2.0), 1.0)
     # A run follows one guess at its level, so it begins again if it has mistaken a hump for the main part.
     again = predictive.second_thought(value)
     goes_on = has_begun & (again <= density)

@@ -29,7 +29,7 @@ from quivers.changepoint.series import Columns, read_times
 _RUNS = 40
 # It remembers this many values, or four cycles of a season that is given, up to the second figure.
 _HISTORY, _LONGEST_HISTORY = 8192, 2**20
-# It learns after this many values, and then whenever its history has grown by a third, or by half of all that it keeps.
+# It learns after this many values, and then whenever its history has grown by a third, or been wholly renewed.
 _FIRST_LESSON = 8
 # The size of a change is measured on at most this many values on each side.
 _MEASURED = 2048
@@ -219,7 +219,7 @@ class DefaultStream:
                 self.models[column] = self._learner.column(noise)
                 self._replay(column, table[-COMPARED:, column], times[-COMPARED:])
         known = np.count_nonzero((table == table).any(1))
-        self._next_lesson = self.position + min(max(math.ceil(known / 3), 3), self._kept // 2)
+        self._next_lesson = self.position + (self._kept if known > 0.9 * self._kept else max(math.ceil(known / 3), 3))
 
     def _replay(self, column: int, readings: np.ndarray, times: np.ndarray) -> None:
         """Filter the last values again. A run that is older than they are keeps its start."""

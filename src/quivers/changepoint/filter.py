@@ -30,10 +30,10 @@ from quivers.changepoint.segments import Filtered, place_of
 from quivers.util import cached_property
 
 # How many candidate runs a stream keeps, unless it is exact.
-KEPT_RUNS = 128
+KEPT_RUNS = 96
 
 # A shorter series can afford to keep more runs than a stream does: about this many run-steps in all.
-_WORK, _MOST_RUNS = 2**23, 1024
+_WORK, _FEWEST_RUNS, _MOST_RUNS = 2**23, 128, 1024
 
 
 @dataclass(frozen=True)
@@ -196,9 +196,9 @@ class Lattice:
     ) -> None:
         """`values` are the user's own, to say where a row is at fault."""
         self.model, self.rows, self._hazards = model, rows, HazardTable(hazard)
-        limit = min(max(_WORK // len(rows), KEPT_RUNS), most_runs)
+        limit = min(max(_WORK // len(rows), _FEWEST_RUNS), most_runs)
         self._limit = None if exact else limit
-        self._stretch = PAGE * KEPT_RUNS // (_MOST_RUNS if exact else max(limit, KEPT_RUNS))
+        self._stretch = PAGE * _FEWEST_RUNS // (_MOST_RUNS if exact else max(limit, _FEWEST_RUNS))
         self._snapshots = {}
         for first in range(0, len(rows), self._stretch):
             self._snapshots[first] = self._filter.snapshot()

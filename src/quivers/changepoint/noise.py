@@ -15,7 +15,15 @@ import numpy as np
 
 from quivers.backends.torch import Evaluator
 from quivers.changepoint.compiled import scales
-from quivers.changepoint.default_model import HUMP_FREEDOM, HUMPS, OUTLIER_CHANCE, WATCHED, default_recursion
+from quivers.changepoint.default_model import (
+    HUMP_FREEDOM,
+    HUMP_PEAK,
+    HUMPS,
+    MEMORY,
+    OUTLIER_CHANCE,
+    WATCHED,
+    default_recursion,
+)
 from quivers.changepoint.filter import RefusedRow, RunLengthFilter
 from quivers.changepoint.hazards import HazardTable
 from quivers.changepoint.seasons import Season, propose_seasons
@@ -30,12 +38,22 @@ _COST = 2.5
 # A run's errors count once it has this many values.
 _GROWN = 4
 _EM_STEPS = 12
+# A column moves smoothly where this many moves in a row mostly go one way.
+_STRIDE = 10
+# In a volatile column, the variance is learnt from about this many last values.
+_VOLATILE_MEMORY = 15.0
 # Readings stand still once this many in a row are equal.
 _STILL = 48
+# Beside humps, this many first values tell where the main part of the noise starts out.
+_ANCHORING = 24
+# Up to this many values, humps are also fitted to the values themselves.
+_FEW = 128
 # The guess at a segment's noise is worth twice this many values: without humps, and beside them.
 _SHAPES = 1.5, 5.0
 # The chance that a segment wanders: in most columns, and in one that has been found to.
 _WANDERING = 0.02, 0.99
+# The weight of the last value in a wandering segment's moving average, likewise.
+_SMOOTHING = 0.07, 0.2
 
 
 class Hump(NamedTuple):
@@ -62,6 +80,8 @@ class Noise:
     # Beside humps, the moves overstate the rest of the noise. It is guessed at no more than this.
     ceiling: float = math.inf
     wanders: bool = False
+    is_volatile: bool = False
+    resolution: float = 0.0
     # The variance of the readings' rounding on the model's scale, where logarithms or seasons hide it.
     floor: float = 0.0
 
@@ -78,6 +98,13 @@ class Noise:
         with np.errstate(over="ignore"):
             return self.knee * (np.exp(np.maximum(values, 0)) + np.minimum(values, 0)) if self.knee else values
 
+    def likeliest_level(self, values: np.ndarray) -> float:
+        """The one of these values that serves best as the centre of the main part."""
+        values, main = values[values == values], Hump(1 - sum(hump.share for hump in self.humps), 0.0, self.ceiling)
+        shares, offsets, sds = np.array([main, *self.humps]).T[:, :, None, None]
+        squares = ((values - values[:, None] - offsets) / sds).clip(-1e6, 1e6) ** 2
+        return float(values[np.log((shares / sds * _hump_density(squares)).sum(0)).sum(1).argmax()])
+
     def adjusted(self, readings: np.ndarray, times: np.ndarray) -> np.ndarray:
         """The readings without their seasons."""
         return self.from_model(self.to_model(readings, times)) if self.seasons else readings
@@ -93,7 +120,14 @@ class Column:
         self.noise, self._hazard, self._share = noise, hazard, share
         self.recursion, self.constants = default_recursion(), Evaluator()
         humps = [*noise.humps, *[Hump(0.0, 0.0, 1.0)] * len(HUMPS)][: len(HUMPS)]
-        priors = _SHAPES[bool(noise.humps)], bool(noise.humps), _WANDERING[noise.wanders]
+        priors = (
+            _SHAPES[bool(noise.humps)],
+            bool(noise.humps),
+            1 / (_VOLATILE_MEMORY if noise.is_volatile else MEMORY),
+            noise.resolution,
+            _SMOOTHING[noise.wanders],
+            _WANDERING[noise.wanders],
+        )
         self._settings = np.array([noise.hold, noise.ceiling, hazard, share, *priors, *np.ravel(humps)])
 
     def __reduce__(self) -> tuple[type, tuple[Noise, float, float]]:
@@ -125,8 +159,10 @@ class Column:
         memory[scales.LAST_READING], memory[scales.ROWS] = math.nan, 0
         memory[scales.LAST_TIME] = times[present[0]] - 1 if len(present) else 0.0
         rows, memory = self.rows(readings, times, memory)
-        if len(present) and present[0]:  # No segment ends before the first value.
-            rows[present[0], scales.LOG_START] = rows[1, scales.LOG_START] if present[0] > 1 else -60.0
+        if len(present) and present[0]:
+            rows[present[0], scales.LOG_START] = scales.LOG_NEVER
+        if len(present) and self.noise.humps:
+            rows[present[0], scales.ANCHOR] = self.noise.likeliest_level(rows[present[:_ANCHORING], scales.VALUE])
         return rows, memory
 
     def explain(self, row: np.ndarray, place: str) -> QuiversError:
@@ -173,7 +209,7 @@ class Learner:
         def attempt(noise: Noise, cost: float) -> _Trial:
             return self._attempt(noise, cost, readings[last], times[last], min(compared, len(readings)))
 
-        plain = Noise(_hold(values, is_stream))
+        plain = Noise(_hold(values, is_stream), resolution=_resolution(values))
         best = attempt(plain, 0.0)
         if len(values) < 8 or values.min() == values.max():
             return best
@@ -183,7 +219,17 @@ class Learner:
         noises = [(replace(plain, floor=rounding**2 / 12), 0.0)]
         if values.min() > 0 and high > 1.3 * low:
             knee = max(float(values.min()) / 2, scales.SMALLEST)
-            noises.append((replace(plain, knee=knee, floor=min(rounding / middle, 0.1) ** 2 / 12), 2 * _COST))
+            noises.append(
+                (
+                    replace(
+                        plain,
+                        knee=knee,
+                        resolution=_resolution(np.log(values)),
+                        floor=min(rounding / middle, 0.1) ** 2 / 12,
+                    ),
+                    2 * _COST,
+                )
+            )
             best = max(best, attempt(*noises[-1]), key=_score) if high > 2 * low else best
         for noise, cost in noises if self._search or self._periods else ():
             for seasons in propose_seasons(noise.to_model(values, known), known, self._periods):
@@ -195,18 +241,27 @@ class Learner:
                     each.cost + 2 * math.log(len(values)) * (each.period not in self._periods) for each in seasons
                 )
                 best = max(best, attempt(seasonal, cost + price * min(compared / len(values), 1)), key=_score)
+        rivals, steady_cost = [best], best.cost
         if _is_autocorrelated(best.noise.to_model(values[-compared:], known[-compared:])):
-            best = max(best, attempt(replace(best.noise, wanders=True), best.cost + _COST), key=_score)
-        cost = best.cost
-        for _ in range(2):  # The humps blur the errors from which they are first fitted.
-            humps, main = _fit_humps(best.errors, best.sds, best.floor)
-            if not humps:
-                break
-            trial = attempt(replace(best.noise, humps=humps, ceiling=main), cost + 3 * _COST * len(humps))
-            if trial.score <= best.score:
-                break
-            best = trial
-        return best
+            calm = attempt(replace(best.noise, wanders=True), best.cost + _COST)
+            rivals.append(calm)
+            if not _is_gaussian((calm.errors / calm.sds)[calm.sds > 0]):
+                rivals[1] = max(calm, attempt(replace(calm.noise, is_volatile=True), calm.cost + 3 * _COST), key=_score)
+        for at, best in enumerate(rivals):
+            cost = best.cost
+            for _ in range(2):  # The humps blur the errors from which they are first fitted.
+                humps, main = _fit_humps(best.errors, best.sds, best.floor)
+                if not humps:
+                    break
+                trial = attempt(replace(best.noise, humps=humps, ceiling=main), cost + 3 * _COST * len(humps))
+                if trial.score <= best.score:
+                    break
+                rivals[at] = best = trial
+        if len(values) <= _FEW and (fit := _fit_humps(rivals[0].noise.to_model(values, known), None, best.floor))[0]:
+            # Among few values, a spell in one hump passes for a change, and then the errors show no other hump.
+            noise = replace(rivals[0].noise, humps=fit[0], ceiling=fit[1])
+            rivals.append(attempt(noise, steady_cost + 2 * _COST * len(fit[0])))
+        return max(rivals, key=_score)
 
     def _attempt(self, noise: Noise, cost: float, readings: np.ndarray, times: np.ndarray, kept: int) -> _Trial:
         rows = self.column(noise).rows_with_hindsight(readings, times)[0]
@@ -231,6 +286,21 @@ def _score(trial: _Trial) -> float:
     return trial.score
 
 
+def _resolution(values: np.ndarray) -> float:
+    """A variance below which changes do not count, in a column that moves smoothly and far.
+
+    It is that of the steps of a random walk which would stray less than half as far. Jumps and noise add nothing to it.
+    """
+    moves = np.diff(values)
+    if len(moves) < 2 * _STRIDE:
+        return 0.0
+    blocks = (moves - np.median(moves))[len(moves) % _STRIDE :].reshape(-1, _STRIDE)
+    net, sizes = blocks.sum(1), np.abs(blocks)
+    net[(np.abs(net) <= 0.6 * sizes.sum(1)) | (np.abs(net) < 2 * sizes.max(1))] = 0.0
+    variance = float((net - net.mean()).cumsum().var()) / len(values)
+    return variance if variance > 0.02 * np.median(sizes) ** 2 else 0.0
+
+
 def _is_autocorrelated(values: np.ndarray) -> bool:
     sides = values > np.median(values)
     return bool(np.mean(sides[1:] == sides[:-1]) > 0.52)
@@ -251,17 +321,26 @@ def _hold(values: np.ndarray, is_stream: bool) -> int:
     return int(8 * typical + 8) if is_stale else int(shortest)
 
 
-def _fit_humps(errors: np.ndarray, sds: np.ndarray, floor: float) -> tuple[tuple[Hump, ...], float]:
-    """The side humps of a mixture by EM, and the main part's standard deviation. Gaussian errors have no humps."""
-    errors, sds = errors[errors == errors], sds[errors == errors]
-    if len(errors) < 10:
+def _fit_humps(errors: np.ndarray, sds: np.ndarray | None, floor: float) -> tuple[tuple[Hump, ...], float]:
+    """The side humps of a mixture by EM, and the main part's standard deviation. Gaussian errors have no humps.
+
+    `sds` are the sizes that the errors were expected to have. Without them, the errors may have any centre.
+    """
+    if np.count_nonzero(known := errors == errors) < 8:
         return (), math.inf
-    unit = float(np.median(sds))
-    # A stretch whose noise is of quite another size would only blur the shape.
-    alike = np.abs(np.log(sds / unit)) < 1
-    if _is_gaussian((errors / sds)[alike]):
-        return (), math.inf
-    x = np.sort(errors[alike] / unit).clip(-1e6, 1e6)
+    if sds is None:
+        x, unit = np.sort(errors - np.median(errors)), float(errors.std())
+        # The densest half of normal errors is 1.35 standard deviations wide.
+        if (x[len(x) // 2 :] - x[: -(len(x) // 2)]).min() >= 0.5 * unit:
+            return (), math.inf
+    else:
+        errors, sds, unit = errors[known], sds[known], float(np.median(sds[known]))
+        # A stretch whose noise is of quite another size would only blur the shape.
+        alike = np.abs(np.log(sds / unit)) < 1
+        if _is_gaussian((errors / sds)[alike]):
+            return (), math.inf
+        x = np.sort(errors[alike])
+    x = (x / unit).clip(-1e6, 1e6)
     x = x[:: math.ceil(len(x) / 1024)]
     # The main part starts from the densest third of the errors.
     third = len(x) // 3 + 1
@@ -294,19 +373,23 @@ def _is_gaussian(standard: np.ndarray) -> bool:
     return bool(statistic < 4 + len(x) / 100 and len(standard) - len(x) <= 1 + 0.02 * len(x))
 
 
+def _hump_density(squares: np.ndarray) -> np.ndarray:
+    kernels = 1 / (1 + squares / HUMP_FREEDOM)
+    return kernels * kernels * HUMP_PEAK
+
+
 def _mixture(x: np.ndarray, parts: Sequence[Hump], least: float) -> tuple[float, list[Hump]]:
     """The log likelihood and the parts of a normal with Student humps, beside some outliers."""
     shares, centres, sds = np.array(parts).T[:, :, None]
     outliers = OUTLIER_CHANCE / (math.pi * scales.REACH * (1 + (x / scales.REACH) ** 2))
     for _ in range(_EM_STEPS):
         squares = ((x - centres) ** 2 + least) / sds**2
-        kernels = 1 / (1 + squares / HUMP_FREEDOM)
-        densities = kernels * kernels * kernels * (8 / (3 * math.pi * math.sqrt(HUMP_FREEDOM)))
+        densities = _hump_density(squares)
         densities[0] = np.exp(-0.5 * squares[0]) / math.sqrt(2 * math.pi)
         densities *= shares / sds
         total = densities.sum(0) + outliers
         members = densities / total + 1e-12
-        weights = members * kernels * (1 + 1 / HUMP_FREEDOM)
+        weights = members * (HUMP_FREEDOM + 1) / (HUMP_FREEDOM + squares)
         weights[0] = members[0]
         counts = members.sum(1, keepdims=True)
         shares, centres = counts / counts.sum(), (weights @ x / weights.sum(1))[:, None]

@@ -15,6 +15,8 @@ LEAST_CYCLES = 2.0
 # Two levels that take turns for at least the first figure of steps are changes, until they have done so this often.
 _LONG_LEVEL, _CYCLES_OF_STEPS = 10, 8
 _ROUNDS = 6
+# A dip in the variogram is tried as a period if it is this many standard errors deep.
+_STANDS_OUT = 4.0
 # Residuals are clipped at this many standard deviations.
 _CLIP = 3.0
 # A harmonic is kept if it adds this to the log likelihood. A single phase must add twice as much.
@@ -90,8 +92,13 @@ def _likeliest_period(values: np.ndarray, times: np.ndarray) -> float | None:
         return None
     variogram, pairs = _variogram(np.append(0.0, (moves / limit).clip(-1, 1).cumsum()), (times - times[0]) / spacing)
     lags = np.arange(len(variogram))
-    depth = 1 - variogram / np.maximum(variogram.cumsum() / lags.clip(1), 1e-9)
-    depth[(lags < 2) | (depth < np.maximum(4 / np.sqrt(pairs), 0.1)) | (variogram.cumsum() < 1e-6)] = 0.0
+    means = np.maximum(variogram.cumsum() / lags.clip(1), 1e-9)
+    depth = 1 - variogram / means
+    # Slow movements make few independent pairs, so by chance they dip further. White noise is no part of that.
+    white = 0.9 * np.minimum(variogram[1], variogram)
+    slowness = np.searchsorted(np.maximum.accumulate(variogram), (variogram[1] + means) / 2).clip(1)
+    depth[variogram - white > (means - white) * np.exp(-_STANDS_OUT * np.sqrt(slowness / pairs))] = 0.0
+    depth[(lags < 2) | (depth < np.maximum(_STANDS_OUT / np.sqrt(pairs), 0.1)) | (variogram.cumsum() < 1e-6)] = 0.0
     if not depth.any():
         return None
     first = int(np.argmax(depth >= 0.6 * depth.max()))

@@ -91,6 +91,8 @@ def _describe_default(stream: DefaultState) -> dict[str, Any]:
                         noise.inflation,
                         noise.ceiling,
                         noise.wanders,
+                        noise.is_volatile,
+                        noise.resolution,
                         noise.floor,
                     ]
                 )
@@ -174,13 +176,27 @@ def _rebuild_default(saved: dict[str, Any], position: int) -> DefaultState:
     next_lesson = int(saved["next_lesson"])
 
     def column(saved: dict[str, Any]) -> ColumnState:
-        hold, knee, fitted_until, inflation, ceiling, wanders, floor = _decode(saved["noise"]).tolist()
+        hold, knee, fitted_until, inflation, ceiling, wanders, is_volatile, resolution, floor = _decode(
+            saved["noise"]
+        ).tolist()
         seasons = tuple(
             Season(float(each["period"]), float(each["origin"]), *_decode(each["curves"]).reshape(2, -1))
             for each in saved["seasons"]
         )
         humps = tuple(Hump(*each) for each in _decode(saved["humps"]).reshape(-1, 3).tolist())
-        noise = Noise(int(hold), knee, seasons, fitted_until, inflation, humps, ceiling, bool(wanders), floor)
+        noise = Noise(
+            int(hold),
+            knee,
+            seasons,
+            fitted_until,
+            inflation,
+            humps,
+            ceiling,
+            bool(wanders),
+            bool(is_volatile),
+            resolution,
+            floor,
+        )
         filter = _rebuild_filter(saved, default_recursion().size)
         if filter.scalars["position"] != position or next_lesson <= position:
             raise ValueError("its positions disagree")

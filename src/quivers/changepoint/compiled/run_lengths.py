@@ -28,6 +28,7 @@ from quivers.backends.compilation import (
 
 # Native code scores this many runs in one call. Hazards are loaded for this many run lengths at a time.
 BLOCK, PAGE = 8, 1024
+_BLOCK_BITS = BLOCK.bit_length() - 1
 
 # What a later step depends on, besides the slots. A slot's log probability is its log weight plus `shift`. `fresh` is
 # the log probability of run length 0. A change before `quiet_until` has been reported or never will be.
@@ -82,7 +83,7 @@ def _block_at(f: FilterRecord, bank: Address, block: int) -> Address:
 @inlined
 def _cell(f: FilterRecord, slot: int, field: int = 0) -> int:
     """Where a bank keeps a slot's log weight, or with `field` a statistic counted from 1, or after those its weight."""
-    return (slot // BLOCK) * f.stride + field * BLOCK + slot % BLOCK
+    return (slot >> _BLOCK_BITS) * f.stride + field * BLOCK + (slot & (BLOCK - 1))
 
 
 @inlined
@@ -277,7 +278,7 @@ def _prune(f: FilterRecord, best: int) -> None:
             bank[_cell(f, slot)] = -math.inf
         alive += bank[_cell(f, slot)] > -math.inf
     if alive > f.limit:
-        _merge(f, alive - f.limit)
+        _merge(f, min(alive - f.limit, f.count // 2))
     _close_gaps(f)
 
 
@@ -290,13 +291,21 @@ def _merge(f: FilterRecord, merges: int) -> None:
         lighter = min(bank[_cell(f, 2 * pair)], bank[_cell(f, 2 * pair + 1)])
         gap = (starts[2 * pair + 1] - starts[2 * pair]) / (f.position - starts[2 * pair + 1])
         costs[pair] = lighter + math.log(gap + _LEAST_GAP) if lighter > -math.inf else math.inf
-    for _ in range(merges):
-        cheapest, least = 0, math.inf
-        for pair in range(pairs):
-            if costs[pair] < least:
-                cheapest, least = pair, costs[pair]
-        costs[cheapest] = math.inf
-        heavy, light = _cell(f, 2 * cheapest), _cell(f, 2 * cheapest + 1)
+    # The cheapest costs are kept in order after all of them.
+    for at in range(merges):
+        costs[pairs + at] = math.inf
+    for pair in range(pairs - 1, -1, -1):
+        at, cost = pairs + merges - 1, costs[pair]
+        if cost < costs[at]:
+            while at > pairs and costs[at - 1] > cost:
+                costs[at] = costs[at - 1]
+                at -= 1
+            costs[at] = cost
+    dearest = costs[pairs + merges - 1]
+    for pair in range(pairs):
+        if costs[pair] > dearest or costs[pair] == math.inf:
+            continue
+        heavy, light = _cell(f, 2 * pair), _cell(f, 2 * pair + 1)
         if bank[heavy] < bank[light]:
             heavy, light = light, heavy
         bank[heavy] += math.log1p(math.exp(bank[light] - bank[heavy]))
@@ -305,13 +314,13 @@ def _merge(f: FilterRecord, merges: int) -> None:
 
 @inlined
 def _close_gaps(f: FilterRecord) -> None:
-    bank, starts, kept = doubles(f.bank), _integers(f.starts), 0
+    bank, starts, kept, fields = doubles(f.bank), _integers(f.starts), 0, f.size + 1
     for slot in range(f.count):
         source, target = _cell(f, slot), _cell(f, kept)
         if bank[source] > -math.inf:
             if kept < slot:
                 starts[kept] = starts[slot]
-                for field in range(f.size + 1):
+                for field in range(fields):
                     bank[target + field * BLOCK] = bank[source + field * BLOCK]
                 bank[source] = -math.inf
             kept += 1

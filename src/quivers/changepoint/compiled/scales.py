@@ -10,9 +10,24 @@ import numpy as np
 from quivers.backends.compilation import on_arrays
 
 # `gap` is the time since the column's last value. `log_start` multiplies the prior of a segment that starts here, and
-# `log_factor` every density. `inflation` multiplies the noise's variance.
-ROW = ("time", "value", "gap", "centre", "previous", "width", "noise", "floor", "log_start", "log_factor", "inflation")
-VALUE, FLOOR, LOG_START, LOG_FACTOR, INFLATION = map(ROW.index, ("value", *ROW[-4:]))
+# `log_factor` every density. `inflation` multiplies the noise's variance. `novelty` is the further chance of an
+# outlier while little has been seen. `anchor` is the level of a segment that starts here, or NaN to use the value.
+ROW = (
+    "time",
+    "value",
+    "gap",
+    "centre",
+    "previous",
+    "width",
+    "noise",
+    "floor",
+    "log_start",
+    "log_factor",
+    "inflation",
+    "novelty",
+    "anchor",
+)
+VALUE, FLOOR, LOG_START, LOG_FACTOR, INFLATION, _NOVELTY, ANCHOR = map(ROW.index, ("value", *ROW[-6:]))
 _ROW_SIZE = len(ROW)
 
 # A column's memory holds these scalars, its last values, and windows of its last moves and bends: the sizes of first
@@ -31,7 +46,7 @@ _EPSILON = 1e-14
 # A step or a blip gives two equal bends. This many show that the values are rounded.
 _RECURRING = 6
 # A segment starts at a value, and not in the gap before it.
-_LOG_NEVER = -60.0
+LOG_NEVER = -60.0
 
 
 @on_arrays
@@ -82,7 +97,8 @@ def track(
             previous,
         )
         row[5], row[6], row[7] = REACH * max(noise, stride), min(trust * noise, ceiling), floor
-        row[LOG_START], row[LOG_FACTOR], row[INFLATION] = _LOG_NEVER if memory[ROWS] else 0.0, 0.0, 1.0
+        row[LOG_START], row[LOG_FACTOR], row[INFLATION] = LOG_NEVER if memory[ROWS] else 0.0, 0.0, 1.0
+        row[_NOVELTY], row[ANCHOR] = 2 / (memory[ROWS] + 10), math.nan
         if seen and value == value:
             row[LOG_START] = 0.0
             if gap != 1 or share != 1:
