@@ -115,8 +115,8 @@ class DefaultPosterior:
             # A column is as likely to be touched as the others seem to be.
             others = clear.sum() - clear
             self._boosts[at] = np.log(np.maximum(others / (width - others) * width / hazard[at], 1.0))
-        # Both cover what a column says by itself, whose changes may lie closer together than the pooling can tell.
-        return np.maximum(total / (1 + _sum_nearby(total)), 0.0)
+        # Pooling sees one change at a time, so a plain one would eclipse another column's a few steps away.
+        return np.maximum(total / (1 + _sum_nearby(total)), chances.max(1))
 
     def _merge(self, own: list[list[int]], probability: np.ndarray) -> dict[int, dict[int, int]]:
         """For each change, the columns that it touches and where each of those would put it."""
