@@ -8,6 +8,7 @@ import torch
 from scipy import stats
 
 from quivers.changepoint import OnlineDetector, segment, simulate
+from quivers.changepoint.program import Outline
 from quivers.errors import CheckError, DataError
 
 from support.segments import (
@@ -77,7 +78,7 @@ def test_steps_forecasts_and_saved_states_agree(name):
     assert detector.log_evidence == pytest.approx(evidence(partitions(case.marginal, hazard)), abs=1e-10)
 
 
-@pytest.mark.parametrize("name", ["mean", "regression", "mean wait"])
+@pytest.mark.parametrize("name", ["mean", "regression", "mean wait", "lognormal", "pareto"])
 def test_continuous_forecasts_integrate_their_density(name):
     detector, _, covariates = before_last(CASES[name])
     forecast = detector.forecast(covariates)
@@ -94,6 +95,13 @@ def test_discrete_forecasts_sum_their_masses(name, count):
     masses = np.exp([forecast.log_prob(k) for k in range(count)])
     assert forecast.mean.item() == pytest.approx(masses @ np.arange(count), abs=1e-6)
     assert forecast.quantile(0.7) == np.searchsorted(masses.cumsum(), 0.7)
+
+
+@pytest.mark.parametrize("name", ["geometric", "negative binomial"])
+def test_quantiles_of_waits_sum_their_masses(name):
+    forecast = before_last(CASES[name])[0].forecast()
+    masses = np.exp([forecast.log_prob(k) for k in range(6)]).cumsum()
+    assert [forecast.quantile(masses[4] + gap) for gap in (-1e-4, 1e-4)] == [4, 5]
 
 
 def test_first_forecast_is_the_prior_predictive():
@@ -120,7 +128,7 @@ def test_parameters_are_posterior_means():
 
 
 NORMAL = "; observe y : Step <- Normal"
-REFUSED = {
+NOT_CONJUGATE = {
     "sample m <- Normal(0, 1)": P + "sample m <- Normal(0, 1)" + NORMAL + "(m, 1 / sqrt(p))",
     "sample m <- Normal(0, 1 / p)": P + "sample m <- Normal(0, 1 / p)" + NORMAL + "(m, 1 / sqrt(p))",
     "sample s <- HalfNormal(1)": "sample s <- HalfNormal(1)" + NORMAL + "(0, s)",
@@ -137,15 +145,12 @@ REFUSED = {
     "Normal(a, sd * exp(b))": LINE + "Normal(a, sd * exp(b))",
     "Normal(a, 1)": LINE + "Normal(a, 1)",
     "StudentT(4, a, sd)": LINE + "StudentT(4, a, sd)",
-    "Normal(a + mean(t), sd)": LINE + "Normal(a + mean(t), sd)",
-    "Normal(a + cumsum(t), sd)": LINE + "Normal(a + cumsum(t), sd)",
     "Poisson(p + 1)": P + "observe y : Step <- Poisson(p + 1)",
     "Poisson(p * p)": P + "observe y : Step <- Poisson(p * p)",
     "Poisson(p ** t)": P + "observe y : Step <- Poisson(p ** t)",
     "Gamma(p, p)": P + "observe y : Step <- Gamma(p, p)",
     "right_censored": P + "observe y : Step <- Exponential(p) [right_censored=c]",
     "sample r <- Gamma(1, p)": P + "sample r <- Gamma(1, p); observe y : Step <- Poisson(r)",
-    "sample r : Step": "sample r : Step <- Gamma(1, 1); observe y : Step <- Poisson(r)",
     "Uniform(0, 0.5)": "sample p <- Uniform(0, 0.5); observe y : Step <- Bernoulli(p)",
     "Bernoulli(p / 2)": "sample p <- Beta(1, 1); observe y : Step <- Bernoulli(p / 2)",
     "Bernoulli(p * p)": "sample p <- Beta(1, 1); observe y : Step <- Bernoulli(p * p)",
@@ -155,7 +160,25 @@ REFUSED = {
     "MultivariateNormal(0, L)": WISHART.format("scale_tril") + "observe y : Step * S <- MultivariateNormal(0, L)",
     "observe n": LEVEL + "; observe n : Step <- Poisson(p)",
     "score extra": LEVEL + "; score extra = -m * m",
+    "weights": LEVEL + " [weights=w]",
+    "Pareto(p, 2)": P + "observe y : Step <- Pareto(p, 2)",
+    "twice the odds": "sample p <- Beta(1, 1); observe y : Step <- Geometric(logits=log(2 * p / (1 - p)))",
 }
+REFUSED = {
+    "Normal(a + mean(t), sd)": LINE + "Normal(a + mean(t), sd)",
+    "Normal(a + cumsum(t), sd)": LINE + "Normal(a + cumsum(t), sd)",
+    "sample r : Step": "sample r : Step <- Gamma(1, 1); observe y : Step <- Poisson(r)",
+    "sample k": "sample k <- Poisson(3)" + NORMAL + "(k, 1)",
+    "Flat": "sample m <- Flat()" + NORMAL + "(m, 1)",
+    "sample b": "sample b : K * K' * S <- Laplace(0, 1)" + NORMAL + "(sum(sum(sum(b, S), K'), K), 1)",
+    "marginalize z": P + "marginalize z <- Bernoulli(0.5); \tobserve y : Step <- Normal(z, p)",
+}
+
+
+@pytest.mark.parametrize("name", NOT_CONJUGATE)
+def test_near_misses_are_approximated_and_not_taken_as_conjugate(name):
+    outline = Outline(program(NOT_CONJUGATE[name]))
+    assert outline.translated(dict.fromkeys(("S", "Free"), 2) | {"K": 3}, {})[0].approximations
 
 
 @pytest.mark.parametrize("culprit", REFUSED)
@@ -164,7 +187,6 @@ def test_other_programs_are_refused_at_the_statement(culprit):
     with pytest.raises(CheckError) as caught:
         OnlineDetector(model)
     assert culprit in caught.value.span.text
-    assert "conjugate" not in caught.value.message or "Poisson(c * r)" in str(caught.value)
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ LENGTH = 7
 
 
 def program(body, above=""):
-    lines = "".join(f"    {line.strip()}\n" for line in body.split(";"))
+    lines = "".join(f"    {line.strip(' ').expandtabs(4)}\n" for line in body.split(";"))
     return loads(f"{HEADER}{above}\nprogram part : Step -> Real\n{lines}    return 0.0\nexport part\n").morphism
 
 
@@ -78,6 +78,10 @@ def waits(y, shape, rate, own=1.0, factor=1.0):
 
 def binomial(y, n, a, b):
     return betaln(a + y.sum(), b + (n - y).sum()) - betaln(a, b) - (np.log(n + 1) + betaln(y + 1, n - y + 1)).sum()
+
+
+def negative_binomial(y, r, a, b):
+    return betaln(a + y.sum(), b + r * len(y)) - betaln(a, b) + (gammaln(y + r) - gammaln(r) - gammaln(y + 1)).sum()
 
 
 def categorical(y, prior):
@@ -234,6 +238,28 @@ CASES = {
         "sample p <- Beta(2, 3); observe y : Step <- Binomial(n, p)",
         {"y": COUNTS, "n": TRIALS},
         lambda r: binomial(COUNTS[r], TRIALS[r], 2, 3),
+    ),
+    "geometric": Case(
+        "sample p <- Beta(2, 3); observe y : Step <- Geometric(p)",
+        COUNTS,
+        lambda r: negative_binomial(COUNTS[r], 1, 3, 2),
+    ),
+    "negative binomial": Case(
+        "sample p <- Beta(2, 9); observe y : Step <- NegativeBinomial(2.5, p)",
+        COUNTS,
+        lambda r: negative_binomial(COUNTS[r], 2.5, 2, 9),
+    ),
+    "negative binomial by its mean": Case(
+        "sample p <- Beta(2, 3); observe y : Step <- NegativeBinomial(mean=k * (1 - p) / p, dispersion=k)",
+        {"y": COUNTS, "k": 2.5},
+        lambda r: negative_binomial(COUNTS[r], 2.5, 3, 2),
+    ),
+    "lognormal": Case(LEVEL.replace("<- Normal(m", "<- LogNormal(m"), np.exp(Y), lambda r: level(r) - Y[r].sum()),
+    "observed logarithm": Case(
+        LEVEL.replace("observe y", "observe log(y)"), np.exp(Y), lambda r: level(r) - Y[r].sum()
+    ),
+    "pareto": Case(
+        P + "observe y : Step <- Pareto(3, p)", 3 * np.exp(W), lambda r: waits(W[r], 2, 1.5) - (W[r] + np.log(3)).sum()
     ),
     "categorical": Case(
         "sample p : K <- Dirichlet([0.5, 1, 2]); observe y : Step <- Categorical(p)",

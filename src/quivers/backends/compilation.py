@@ -380,10 +380,10 @@ def kernel_address(function: Callable[..., float]) -> int:
 
 
 @functools.cache
-def routine_address(function: Callable[..., int]) -> int:
+def routine_address(function: Callable[..., float], returns: type = int) -> int:
     """A function of whole numbers and addresses as a C function, which numba keeps for the life of the process."""
     signature, dispatcher = (numba.int64,) * function.__code__.co_argcount, _cached(function, **_OPTIONS | _FOR_C)
-    dispatcher.compile(numba.int64(*signature))
+    dispatcher.compile(numba.typeof(returns())(*signature))
     return numba.types.CompileResultWAP(dispatcher.overloads[signature]).address
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol, TypeAlias
 
 from quivers import ir
@@ -15,11 +15,12 @@ from quivers.distributions.family import Family
 from quivers.distributions.special import log_beta
 from quivers.distributions.supports import identity
 from quivers.ir import Array, Axes, Axis, Node, const, total
-from quivers.ir.functions import equal, exp, lgamma, log, log1p, sqrt, weigh, where
+from quivers.ir.functions import equal, exp, lgamma, log, log1p, softplus, sqrt, weigh, where
 from quivers.model.conjugate import KalmanUpdate, kalman_update
 
 # Statistics, or the terms of one observation, by name.
 Nodes: TypeAlias = Mapping[str, Node]
+_QUADRATURE = Axis(-4, "abscissa", 0, 61)
 
 
 class ConjugatePrior(Protocol):
@@ -97,12 +98,10 @@ class Regression:
     def forecast(self, stats: Nodes, terms: Nodes, axes: Axes) -> RunPredictive:
         fitted, update = self._predict(stats, terms)
         centre, spread = terms["offset"] + fitted, update.spread
-        family = (
-            student_predictive(stats, centre, spread)
-            if self.precision
-            else Normal({"loc": centre, "scale": sqrt(spread)})
-        )
-        return _predictive(family, centre, axes)
+        if self.precision:
+            return _predictive(student_predictive(stats, centre, spread), centre, axes)
+        normal = _predictive(Normal({"loc": centre, "scale": sqrt(spread)}), centre, axes)
+        return replace(normal, mean_of_exp=exp(centre + 0.5 * spread))
 
 
 @dataclass(frozen=True)
@@ -139,7 +138,10 @@ class Rate:
 
 @dataclass(frozen=True)
 class Chance:
-    """value ~ Binomial(trials, p), or Binomial(trials, 1 − p) where `flipped`, with p ~ Beta(successes, failures)."""
+    """value ~ Binomial(trials, p) or NegativeBinomial(misses, p), by the terms, with p ~ Beta(successes, failures).
+
+    Where `flipped`, 1 − p takes the place of p.
+    """
 
     successes: Node
     failures: Node
@@ -148,12 +150,36 @@ class Chance:
         return _scalars(successes=self.successes, failures=self.failures)
 
     @staticmethod
-    def _counts(stats: Nodes, terms: Nodes) -> BetaBinomial:
+    def _shapes(stats: Nodes, terms: Nodes) -> tuple[Node, Node]:
         a, b, flipped = stats["successes"], stats["failures"], terms["flipped"]
-        shapes = {"concentration1": where(flipped, b, a), "concentration0": where(flipped, a, b)}
-        return BetaBinomial({**shapes, "total_count": terms["trials"]})
+        return where(flipped, b, a), where(flipped, a, b)
+
+    def _counts(self, stats: Nodes, terms: Nodes) -> BetaBinomial:
+        a, b = self._shapes(stats, terms)
+        return BetaBinomial({"concentration1": a, "concentration0": b, "total_count": terms["trials"]})
+
+    def _observe_wait(self, stats: Nodes, terms: Nodes) -> tuple[Node, Nodes]:
+        (a, b), value, misses = self._shapes(stats, terms), terms["value"], terms["misses"]
+        orders = -log_beta(value + 1.0, misses) - log(value + misses)
+        after = self._shapes({"successes": a + value, "failures": b + misses}, terms)
+        return orders + log_beta(a + value, b + misses) - log_beta(a, b), dict(zip(stats, after, strict=True))
+
+    def _forecast_wait(self, stats: Nodes, terms: Nodes, axes: Axes) -> RunPredictive:
+        """P(value ≤ x) is P(p < q), with q ~ Beta(x + 1, misses). It is integrated over the narrower of the two."""
+        (a, b), misses = self._shapes(stats, terms), terms["misses"]
+
+        def log_cdf(x: Node) -> Node:
+            count = ir.apply("floor", abs(x)) + 1.0
+            is_narrower = 1.0 / a + 1.0 / b < 1.0 / count + 1.0 / misses
+            # P(p < q) is also P(1 − q < 1 − p).
+            shapes = (where(is_narrower, *pair) for pair in ((misses, a), (count, b), (b, count), (a, misses)))
+            return where(x < 0.0, -math.inf, _log_chance_below(*shapes))
+
+        return RunPredictive(where(b > 1.0, misses * a / (b - 1.0), math.inf), log_cdf, axes, True)
 
     def observe(self, stats: Nodes, terms: Nodes) -> tuple[Node, Nodes]:
+        if "misses" in terms:
+            return self._observe_wait(stats, terms)
         a, b, value, trials = stats["successes"], stats["failures"], terms["value"], terms["trials"]
         hits = where(terms["flipped"], trials - value, value)
         is_single = trials.is_const(1)
@@ -163,10 +189,22 @@ class Chance:
         return log_predictive, {"successes": a + hits, "failures": b + (trials - hits)}
 
     def forecast(self, stats: Nodes, terms: Nodes, axes: Axes) -> RunPredictive:
+        if "misses" in terms:
+            return self._forecast_wait(stats, terms, axes)
         family = self._counts(stats, terms)
         return _predictive(
             family, terms["trials"] * family.concentration1 / (stats["successes"] + stats["failures"]), axes
         )
+
+
+def _log_chance_below(a: Node, b: Node, c: Node, d: Node) -> Node:
+    """log P(u < v) for u ~ Beta(a, b) and v ~ Beta(c, d), by the trapezoid rule on a stretched logit of v."""
+    step = (ir.iota(_QUADRATURE) - _QUADRATURE.size // 2) * (9.0 / _QUADRATURE.size)
+    logit = log(c / d) + sqrt(1.0 / c + 1.0 / d) * 0.5 * (exp(step) - exp(-step))
+    log_weights = log(exp(step) + exp(-step)) - c * softplus(-logit) - d * softplus(logit)
+    below = Beta({"concentration1": a, "concentration0": b}).log_mass(None, ir.apply("sigmoid", logit))
+    with_it, without = (ir.reduce("logsumexp", node, [_QUADRATURE]) for node in (log_weights + below, log_weights))
+    return with_it - without
 
 
 @dataclass(frozen=True)

@@ -60,9 +60,9 @@ class RefusedRow(Exception):
 class RunLengthFilter:
     def __init__(self, model: Filtered, hazards: HazardTable, limit: int | None, threshold: float = 1.0) -> None:
         """It keeps about `limit` runs, or with None all of them."""
-        self._model, self._hazards, self._limit, recursion = model, hazards, limit, model.recursion
-        self._size = recursion.size
-        self._functions = [BoundFunction(function, model.constants) for function in (recursion.begin, recursion.step)]
+        self._model, self._hazards, recursion = model, hazards, model.recursion
+        self._size, self._limit = recursion.size, limit and min(limit, recursion.most_runs)
+        self._begin, self._step = BoundFunction(recursion.begin, model.constants), recursion.bound_step(model.constants)
         self._scratch = aligned_zeros(max(recursion.begin.scratch_size, recursion.step.scratch_size))
         self._stride = -(-max(recursion.step.input_size, recursion.step.output_size) // BLOCK) * BLOCK
         self._memory = np.zeros(1, FILTER)
@@ -70,13 +70,13 @@ class RunLengthFilter:
         # One step at a time goes through these, whose addresses are known.
         self._row, self._result = np.empty((1, recursion.begin.input_size)), np.empty(1, RESULT)
         self._single = self._row.ctypes.data, self._result.ctypes.data
-        self.set(begin=recursion.begin.address(), begin_data=self._functions[0].data.ctypes.data)
-        self.set(step=recursion.step.address(), step_data=self._functions[1].data.ctypes.data)
+        self.set(begin=recursion.begin.address(), begin_data=self._begin.data.ctypes.data)
+        self.set(step=self._step.address, step_data=self._step.data.ctypes.data)
         self.set(scratch=self._scratch.ctypes.data, size=self._size, row_size=self._row.size, stride=self._stride)
-        self.set(limit=limit or 0, settling=model.settling, threshold=threshold)
+        self.set(limit=self._limit or 0, settling=model.settling, threshold=threshold)
         self.set(is_constant=hazards.is_constant)
         self._capacity = self._prepared_steps = 0
-        self._allocate((limit or 0) + INTERVAL)
+        self._allocate((self._limit or 0) + INTERVAL)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Compiled code and raw addresses cannot be copied.
@@ -270,11 +270,15 @@ class Lattice:
         starts, lengths, chances = map(np.concatenate, zip(*found, strict=True))
         return starts, lengths, chances
 
+    def statistics_of(self, rows: np.ndarray) -> np.ndarray:
+        """Of a segment that holds just these rows."""
+        return self._filter.single_run(rows)
+
     @cached_property
     def means(self) -> dict[str, Tensor]:
         """The posterior mean of each parameter, with a row for each segment of the most probable segmentation."""
         changes, recursion = self.solution[0], self.model.recursion
-        statistics = np.array([self._filter.single_run(part) for part in np.split(self.rows, changes)])
+        statistics = np.array([self.statistics_of(part) for part in np.split(self.rows, changes)])
         variables = recursion.variables(torch.from_numpy(self.rows[[0, *changes]]), torch.from_numpy(statistics))
         means = self.model.constants.arrays(list(recursion.parameters.values()), variables)
         return {

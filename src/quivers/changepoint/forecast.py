@@ -55,7 +55,7 @@ class _Mixture:
     def __init__(self, model: Filtered, now: FilterState, row: np.ndarray) -> None:
         self._model, self._row = model, torch.from_numpy(row)
         log_weights = torch.from_numpy(np.append(now.log_probabilities, now.scalars["fresh"]))
-        statistics = torch.cat([torch.from_numpy(now.runs[:, 1:]), model.recursion.start(model.constants, self._row)])
+        statistics = torch.cat([torch.from_numpy(now.runs[:, 1:]), model.recursion.before(model.constants, self._row)])
         self._log_weights, self._statistics = log_weights[log_weights > -np.inf], statistics[log_weights > -np.inf]
 
     def average(self, node: Node, predictive: RunPredictive, **others: Tensor) -> Tensor:
@@ -80,7 +80,7 @@ class _Mixture:
         holds = constants.run([each.holds for each in recursion.requirements], recursion.variables(rows))
         if not all(each.all() for each in holds):
             return -np.inf
-        return (recursion.score(constants, rows, self._statistics) + self._log_weights).logsumexp(0).item()
+        return (recursion.predict(constants, rows, self._statistics) + self._log_weights).logsumexp(0).item()
 
 
 class ProgramForecast(Forecast):

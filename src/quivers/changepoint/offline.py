@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from quivers.backends.torch import Evaluator
+from quivers.changepoint.approximation import ApproximateRecursion
 from quivers.changepoint.compiled.run_lengths import entries
 from quivers.changepoint.default_offline import DefaultPosterior, plain_lattices
 from quivers.changepoint.effects import Change
@@ -35,6 +36,8 @@ _ACCENT = "#c2352b"
 
 # Segments less probable than this add nothing to the gradient.
 _NEGLIGIBLE = 1e-12
+# Where each segment's gradient is costly, those less probable than this are sampled.
+_SAMPLED = 0.02
 
 
 @pickled_by_value
@@ -125,10 +128,13 @@ def _differentiable(lattice: Lattice, hazard: Hazard) -> Tensor:
     starts, lengths, chances = lattice.segments(_NEGLIGIBLE)
     expected = _lengths_term(hazard, lengths, chances, is_cut_off=starts + lengths == len(rows))
     if isinstance(fitted, ProgramModel) and any(x.requires_grad for x in fitted.params().values()):
-        evaluator = Evaluator(fitted.params())
-        expected = expected + _values_term(
-            fitted.recursion, evaluator, torch.from_numpy(rows), starts, lengths, chances
-        )
+        evaluator, recursion = Evaluator(fitted.params()), fitted.recursion
+        if isinstance(recursion, ApproximateRecursion):
+            if torch.is_grad_enabled():
+                expected = expected + _approximated_term(recursion, fitted, lattice, starts, lengths, chances)
+            recursion = recursion.conjugate
+        if recursion.forecasts:
+            expected = expected + _values_term(recursion, evaluator, torch.from_numpy(rows), starts, lengths, chances)
     return lattice.log_evidence + (expected - expected.detach())
 
 
@@ -164,6 +170,35 @@ def _values_term(
         lasting[starts[ending]] -= chances[ending]
     all_rows, all_statistics, weights = map(torch.cat, zip(*steps, strict=True))
     return weights @ recursion.score(evaluator, all_rows, all_statistics)
+
+
+def _approximated_term(
+    recursion: ApproximateRecursion,
+    fitted: ProgramModel,
+    lattice: Lattice,
+    starts: np.ndarray,
+    lengths: np.ndarray,
+    chances: np.ndarray,
+) -> Tensor:
+    """Linear in the `param`s. Each segment is differentiated at once, so that memory holds only one."""
+    params = fitted.params()
+    leaves = {name: x.detach().requires_grad_() for name, x in params.items()}
+    # Systematic sampling, in an order that keeps like segments together.
+    order = np.lexsort((starts, np.log2(lengths).round()))
+    sampled = np.diff(np.round(np.where(chances < _SAMPLED, chances, 0.0)[order].cumsum() / _SAMPLED), prepend=0.0)
+    weights = np.where(chances[order] < _SAMPLED, sampled * _SAMPLED, chances[order])
+    blank = lattice.rows[:1].copy()
+    for columns in fitted.observed.values():
+        blank[:, 1:][:, columns] = np.nan
+    prior = recursion.before(fitted.constants, torch.from_numpy(blank))
+    for at, weight in zip(order[weights > 0], weights[weights > 0], strict=True):
+        rows = lattice.rows[starts[at] : starts[at] + lengths[at]]
+        arguments = map(torch.from_numpy, (rows, lattice.statistics_of(rows)[None]))
+        term = float(weight) * recursion.expected_log_density(Evaluator(leaves), *arguments, prior)
+        if term.requires_grad:
+            term.backward()
+    slopes = ((params[name] * leaf.grad).sum() for name, leaf in leaves.items() if leaf.grad is not None)
+    return sum(slopes, torch.zeros((), dtype=torch.float64))
 
 
 def learn(

@@ -13,7 +13,7 @@ import torch
 
 from quivers import ir
 from quivers.backends.torch import Evaluator
-from quivers.changepoint.segments import Recursion
+from quivers.changepoint.segments import Recursion, rows_from_start
 from quivers.changepoint.translation import CurrentRow, time_axis, translate
 from quivers.data import Dataset, Need, align
 from quivers.data.containers import is_frame, keys_of, match_keys, to_column
@@ -251,6 +251,9 @@ class ProgramModel:
         table = 1.0 + steps % 3
         for columns in self.observed.values():
             table[:, columns] = steps[:, columns] % 3 > 0
+        variables = self.recursion.variables(torch.from_numpy(rows_from_start(self, table)))
+        for name, inside in self.recursion.inside.items():
+            table[:, self.observed[name]] = self.constants.array(inside, variables).reshape(len(table), -1).numpy()
         return table
 
     def explain(self, row: np.ndarray, place: str) -> QuiversError:

@@ -1,13 +1,14 @@
 """Find the conjugate prior behind a segment program, from what its expressions mean and not how they are spelled.
 
 The statements fall into independent groups, and the family of a group's observations chooses the matcher to try.
+An observation that is a monotone function of another family's value is matched as that family.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from quivers import ir
 from quivers.changepoint.conjugate_priors import (
@@ -20,23 +21,21 @@ from quivers.changepoint.conjugate_priors import (
     Shares,
     gamma_moment,
 )
+from quivers.changepoint.segments import RunPredictive
 from quivers.distributions import FAMILIES
+from quivers.distributions.continuous import Exponential, LogNormal, Normal, Pareto
+from quivers.distributions.discrete import Geometric, NegativeBinomial, Trials
+from quivers.distributions.family import Family
 from quivers.distributions.multivariate import Scaled
 from quivers.distributions.supports import identity, times_transpose
+from quivers.distributions.transformed import Transformed
 from quivers.errors import CheckError
 from quivers.ir import Axes, Axis, Node, const, graph, total
 from quivers.ir.forms import affine, degree
-from quivers.ir.functions import equal, log, logit, sigmoid
+from quivers.ir.functions import equal, exp, log, log1mexp, log1p, where
+from quivers.ir.gradient import gradient
 from quivers.ir.nodes import crossed_axes
 from quivers.model.model import Site
-
-FORMS = """These forms are conjugate, where c is anything free of latents:
-  Normal(c + linear in b, c / sqrt(p))   p ~ Gamma, or 1 / p ~ InverseGamma; each b ~ Normal(c, c / sqrt(p))
-  Normal(c + linear in b, c)             each b ~ Normal(c, c), or b ~ MultivariateNormal
-  Poisson(c * r), Exponential(c * r)     r ~ Gamma, Exponential or Chi2; Gamma(c, c * r) works too
-  Bernoulli(p), Binomial(c, p)           p ~ Beta or Uniform(0, 1)
-  Categorical(p)                         p ~ Dirichlet
-  MultivariateNormal(m, precision_matrix=L)   L ~ Wishart; m ~ MultivariateNormal(c, precision_matrix=c * L)"""
 
 _ZERO, _ONE = const(0.0), const(1.0)
 # Each as the shape and rate of a Gamma, with the power of that Gamma which the latent is.
@@ -49,6 +48,44 @@ _GAMMAS: dict[str, Callable[..., tuple[Node, Node, float]]] = {
 
 # The power of the covariance that each way of giving a Gaussian's scale is.
 _SCALES = {"scale": 0.5, "scale_tril": 0.5, "covariance_matrix": 1.0, "precision_matrix": -1.0}
+
+
+class NotConjugate(CheckError):
+    """Says why not. The group can still be approximated."""
+
+
+@dataclass(frozen=True)
+class Rescaling:
+    """A value of the `family` is one of the `base` family once it has been through `forward`."""
+
+    family: Family
+    base: Family
+    forward: Callable[[Node], Node]
+
+    @staticmethod
+    def of(family: Family) -> Rescaling | None:
+        if isinstance(family, Transformed):
+            return Rescaling(family, family.base, family.forward)
+        if type(family) is LogNormal:
+            return Rescaling(family, Normal(family.arguments), log)
+        if type(family) is Pareto:
+            return Rescaling(family, Exponential({"rate": family.alpha}), lambda y: log(y / family.scale))
+        return None
+
+    def derivative(self, y: Node, axes: Axes) -> Node:
+        variable = ir.variable("rescaled", axes)
+        [slope] = gradient(total(self.forward(variable), axes), [variable])
+        return _substituted(slope, {variable: y})
+
+    def forecast(self, base: RunPredictive) -> RunPredictive:
+        def log_cdf(x: Node) -> Node:
+            (low, high), below = self.family.ends(), base.log_cdf(self.forward(x))
+            within = where(self.derivative(x, base.axes) < 0.0, log1mexp(below), below)
+            return where(x <= low, -math.inf, where(x >= high, 0.0, within))
+
+        y = ir.variable("rescaled")
+        is_log = isinstance(self.family, Pareto) or self.forward(y) is log(y)
+        return RunPredictive(ir.lift(base.mean_of_exp if is_log else math.nan), log_cdf, base.axes)
 
 
 @dataclass(frozen=True)
@@ -72,6 +109,7 @@ class Group:
         """The axes along which the group repeats independently."""
         sites = [*self.latents, *self.observed]
         inputs = [node for site in sites for node in site.distribution.inputs]
+        inputs += [site.log_density for site in sites if site.log_density is not None]
         mixed = ir.union(*map(crossed_axes, graph.dependents(inputs, {site.name for site in self.latents})))
         shared = ir.without(sites[0].distribution.batch_axes, mixed)
         return tuple(axis for axis in shared if all(axis in site.distribution.batch_axes for site in sites))
@@ -115,7 +153,7 @@ def groups(sites: Sequence[Site]) -> list[Group]:
     needs: dict[str, set[str]] = {}
     latents = [site for site in sites if site.kind == "latent"]
     for site in sites:
-        read = [latent.name for latent in latents if latent.name in site.reads]
+        read = [latent.name for latent in latents if latent.name in densities_read(site)]
         needs[site.name] = {site.name}.union(*(needs.get(name, ()) for name in read))
     parts: list[set[str]] = []
     for names in (needs[site.name] for site in sites if site.kind == "observed"):
@@ -125,22 +163,42 @@ def groups(sites: Sequence[Site]) -> list[Group]:
 
 
 def recognise(group: Group) -> Match:
+    """The terms hold each site's `value` as the prior takes it, and the `log_jacobian` of getting there."""
     for site in (*group.latents, *group.observed):
         if not site.distribution.is_plain or site.censored:
-            raise _refusal(site, "it is truncated, ordered or censored, or has another option")
-    for site in group.observed:
+            raise _refusal(site, "it is truncated, ordered, weighted or censored, or has another option")
+        if site.reads - {latent.name for latent in group.latents} - densities_read(site):
+            raise _refusal(site, "it is a mixture")
+    observed, values = zip(*(_rescaled(site, group) for site in group.observed), strict=True)
+    for site in observed:
         name = site.distribution.family.name
         if name not in _MATCHERS:
             raise _refusal(site, f"no supported prior matches a `{name}` observation")
         if type(site.distribution.family) is not FAMILIES[name]:
             raise _refusal(site, f"no supported prior matches this form of `{name}`")
-        if _MATCHERS[name] is not _MATCHERS[group.observed[0].distribution.family.name]:
-            raise _refusal(site, f"it shares a latent with `{group.observed[0].name}`, which is of another kind")
-    return _MATCHERS[name](group)
+        if _MATCHERS[name] is not _MATCHERS[observed[0].distribution.family.name]:
+            raise _refusal(site, f"it shares a latent with `{observed[0].name}`, which is of another kind")
+    match = _MATCHERS[name](Group(observed, group.latents))
+    return replace(match, terms=[{**terms, **value} for terms, value in zip(match.terms, values, strict=True)])
 
 
-def _refusal(site: Site, reason: str) -> CheckError:
-    return CheckError(f"`{site.name}` is not in a conjugate form: {reason}.", site.span, FORMS)
+def densities_read(site: Site) -> frozenset[str]:
+    """A summed-out index is read by a site's arguments, and no longer by its density."""
+    return site.reads if site.log_density is None else site.log_density.free
+
+
+def _rescaled(site: Site, group: Group) -> tuple[Site, Nodes]:
+    rescaling, y = Rescaling.of(site.distribution.family), site.value.node
+    if rescaling is None:
+        return site, {"value": y}
+    if group.reads_latents(rescaling.forward(y)):
+        raise _refusal(site, "a latent governs its bound or its transform")
+    terms = {"value": rescaling.forward(y), "log_jacobian": log(abs(rescaling.derivative(y, site.value.axes)))}
+    return replace(site, distribution=replace(site.distribution, family=rescaling.base)), terms
+
+
+def _refusal(site: Site, reason: str) -> NotConjugate:
+    return NotConjugate(f"`{site.name}` is not in a conjugate form: {reason}.", site.span)
 
 
 def _arguments(site: Site) -> Mapping[str, Node]:
@@ -311,8 +369,9 @@ def _chance(group: Group) -> Match:
         raise _refusal(latent, "only `Uniform(0, 1)` is a Beta prior")
     terms = []
     for site in group.observed:
-        given = site.distribution.arguments
-        chance: Node | None = given["probs"] if "probs" in given else sigmoid(given["logits"])
+        family = site.distribution.family
+        assert isinstance(family, Trials)
+        chance: Node | None = family.chance
         if chance is not None and chance.op == "sigmoid":
             chance = _from_logits(chance.args[0], p)
         ends = None
@@ -320,16 +379,25 @@ def _chance(group: Group) -> Match:
             ends = [_substituted(chance, {p: x}) for x in (_ZERO, _ONE)]
         if ends not in ([_ZERO, _ONE], [_ONE, _ZERO]):
             raise _refusal(site, f"its probability is neither `{latent.name}` nor `1 - {latent.name}`")
-        terms.append({"trials": group.known(site, "total_count"), "flipped": const(ends == [_ONE, _ZERO])})
+        # A geometric value counts failures, as a negative binomial one does successes.
+        flipped = const((ends == [_ONE, _ZERO]) != isinstance(family, Geometric))
+        count = group.known(site, "dispersion" if "dispersion" in family.arguments else "total_count")
+        terms.append(
+            {"misses" if isinstance(family, Geometric | NegativeBinomial) else "trials": count, "flipped": flipped}
+        )
     beta = Chance(prior.get("concentration1", _ONE), prior.get("concentration0", _ONE))
     return Match(beta, terms, lambda s: {latent.name: s["successes"] / (s["successes"] + s["failures"])})
 
 
 def _from_logits(logits: Node, p: Node) -> Node | None:
-    for chance, rest in ((p, 1.0 - p), (1.0 - p, p)):
-        if logits in (logit(chance), -logit(rest), log(chance / rest), log(chance) - log(rest)):
-            return chance
-    return None
+    """p or 1 − p, if the odds are of degree ±1 in p and ∓1 in 1 − p, with no other factor."""
+    q = ir.variable("complement", p.axes)
+    spellings = {1.0 - p: q, log1p(-p): log(q), log1p(-(1.0 - p)): log(p)}
+    [apart] = graph.rewrite([logits], lambda node: spellings.get(node, node), lambda node: node not in spellings)
+    degrees = tuple(degree(exp(apart), each.attr) for each in (p, q))
+    rest = _substituted(apart, {p: _ONE, q: _ONE})
+    is_even = rest.is_const(0) or (rest.op == "sub" and rest.args[0] is rest.args[1])
+    return (p if degrees == (1, -1) else 1.0 - p if degrees == (-1, 1) else None) if is_even else None
 
 
 def _shares(group: Group) -> Match:
@@ -349,7 +417,7 @@ def _shares(group: Group) -> Match:
 _MATCHERS: dict[str, Callable[[Group], Match]] = {
     "Normal": _regression,
     **dict.fromkeys(("Poisson", "Exponential", "Gamma"), _rate),
-    **dict.fromkeys(("Bernoulli", "Binomial"), _chance),
+    **dict.fromkeys(("Bernoulli", "Binomial", "Geometric", "NegativeBinomial"), _chance),
     "Categorical": _shares,
     "MultivariateNormal": _normal_wishart,
 }

@@ -5,18 +5,20 @@ At its heart is a recursion: statistics that start at a prior and absorb one row
 
 from __future__ import annotations
 
+import ctypes
+import math
 import pickle
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from multiprocessing.reduction import ForkingPickler
-from typing import Any, Protocol, TypeVar
+from typing import Any, ClassVar, Protocol, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from quivers import ir
-from quivers.backends.native import NativeFunction
+from quivers.backends.native import BoundFunction, NativeFunction
 from quivers.backends.torch import Evaluator
 from quivers.changepoint.compiled.run_lengths import BLOCK
 from quivers.data.containers import Column
@@ -31,6 +33,9 @@ _RUN = Axis(-3, "run", 0, BLOCK)
 
 # Every row starts with its index in the series.
 POSITION = ir.variable("row position")
+# The position within the segment, which is what the time axis's own name means.
+AGE = ir.variable("run age")
+_STEP = ctypes.CFUNCTYPE(ctypes.c_double, *[ctypes.c_void_p] * 4)
 
 Class = TypeVar("Class", bound=type)
 
@@ -43,6 +48,20 @@ class RunPredictive:
     log_cdf: Callable[[Node], Node]
     axes: Axes
     discrete: bool = False
+    # The mean of its exponential, which only the thinnest tails have.
+    mean_of_exp: ir.Operand = math.inf
+
+
+@dataclass(frozen=True)
+class BoundStep:
+    """The address of a C function like `Recursion.step`, its data, and the memory that those point to."""
+
+    address: int
+    data: np.ndarray
+    memory: Any = None
+
+    def __call__(self, inputs: np.ndarray, outputs: np.ndarray, scratch: np.ndarray) -> None:
+        _STEP(self.address)(*(array.ctypes.data for array in (inputs, outputs, self.data, scratch)))
 
 
 @dataclass(eq=False)
@@ -60,6 +79,11 @@ class Recursion:
     forecasts: Mapping[str, RunPredictive]
     # Posterior means, given the statistics and the segment's first row.
     parameters: Mapping[str, Array]
+    # For observed names that 0 and 1 may not suit: a value inside the support, given a row that holds any number.
+    inside: Mapping[str, Array] = field(default_factory=dict, kw_only=True)
+
+    # A filter that is not exact keeps no more runs than this.
+    most_runs: ClassVar[int] = 2**31
 
     @cached_property
     def size(self) -> int:
@@ -93,6 +117,9 @@ class Recursion:
         inputs = [Array(before, (_RUN,)), *wide, Array(shift, ()), *self.row]
         return NativeFunction(ir.total(exp(after), [_RUN]), outputs, inputs)
 
+    def bound_step(self, constants: Evaluator) -> BoundStep:
+        return BoundStep(self.step.address(), BoundFunction(self.step, constants).data)
+
     def like_statistics(self, nodes: Sequence[Node]) -> list[Array]:
         return [Array(node, array.axes) for node, array in zip(nodes, self.statistics, strict=True)]
 
@@ -116,6 +143,22 @@ class Recursion:
         """The updated statistics, through torch."""
         updated = evaluator.arrays(self.like_statistics(self.updated), self.variables(rows, statistics))
         return _flat(updated, len(statistics))
+
+    def before(self, evaluator: Evaluator, row: Tensor) -> Tensor:
+        """The statistics from which an empty run forecasts this row."""
+        return self.start(evaluator, row)
+
+    def predict(self, evaluator: Evaluator, row: Tensor, statistics: Tensor) -> Tensor:
+        """Each run's log predictive of one row, as the filter would find it."""
+        return self.score(evaluator, row, statistics)
+
+    def signature(self, evaluator: Evaluator, rows: Tensor) -> Tensor:
+        """Numbers that identify the model: the log predictives and the final statistics of one segment."""
+        statistics, scores = self.start(evaluator, rows[:1]), []
+        for row in rows.split(1):
+            scores.append(self.score(evaluator, row, statistics))
+            statistics = self.absorb(evaluator, row, statistics)
+        return torch.cat([*scores, statistics[0]])
 
 
 def _flat(values: Sequence[Tensor], batch: int) -> Tensor:

@@ -18,8 +18,9 @@ from quivers.backends.torch_rules import lay_out
 from quivers.changepoint.compiled.run_lengths import PAGE
 from quivers.changepoint.hazards import Hazard, as_hazard
 from quivers.changepoint.program import Outline, ProgramModel
-from quivers.changepoint.segments import Segment, pickled_by_value
-from quivers.changepoint.translation import AGE, CurrentRow, on_one_row
+from quivers.changepoint.segments import AGE, Segment, pickled_by_value
+from quivers.changepoint.translation import CurrentRow, on_one_row
+from quivers.errors import CheckError
 from quivers.ir import Array, Axes, Axis, Node, graph
 from quivers.ir.functions import maximum, where
 from quivers.ir.ops import earlier
@@ -64,8 +65,12 @@ def _draw_changes(hazard: Hazard, length: int) -> list[int]:
 def _draw_values(fitted: ProgramModel, table: np.ndarray, changes: list[int]) -> Simulation:
     """Each segment is one draw of the program, given its other columns and the rows before it."""
     row = fitted.program
-    latents, observed = ([on_one_row(site, row) for site in row.model.of_kind(kind)] for kind in ("latent", "observed"))
-    bound = functools.cache(lambda time: _Bound(_segment_model(time, latents, observed, row), fitted.constants))
+    for score in row.model.scores:
+        raise CheckError("A segment program with a `score` cannot be simulated.", score.span)
+    sites = [on_one_row(site, row) for site in row.model.sites]
+    latents, observed = ([site for site in sites if site.kind == kind] for kind in ("latent", "observed"))
+    by_row = [site for site in sites if site.kind != "latent"]
+    bound = functools.cache(lambda time: _Bound(_segment_model(time, latents, by_row, row), fitted.constants))
     memory, segments = fitted.empty_memory(), []
     for start, stop in pairwise([0, *changes, len(table)]):
         time, part = replace(row.time, size=stop - start), table[start:stop]
@@ -97,11 +102,11 @@ class _Bound(NamedTuple):
         return {}
 
 
-def _segment_model(time: Axis, latents: Sequence[Site], observed: Sequence[Site], row: CurrentRow) -> Model:
-    """One row's observations, repeated along a segment. They read each other's rows as soon as there are any."""
+def _segment_model(time: Axis, latents: Sequence[Site], by_row: Sequence[Site], row: CurrentRow) -> Model:
+    """One row's indices and observations, along a segment. They read each other's rows as soon as there are any."""
     model = Model(sites=list(latents))
-    values = {site.name: ir.variable(site.name, (time, *site.value.axes)) for site in observed}
-    columns = {AGE: ir.iota(time)}
+    values = {site.name: ir.variable(site.name, (time, *site.value.axes)) for site in by_row}
+    columns = {AGE: ir.iota(time)} | {site.value.node: values[site.name] for site in by_row if site.kind == "index"}
     for raw, (key, lag) in row.columns_read.items():
         if key in values and lag:
             index = maximum(earlier(time, lag), 0.0)
@@ -109,11 +114,11 @@ def _segment_model(time: Axis, latents: Sequence[Site], observed: Sequence[Site]
             columns[raw] = where(ir.iota(time) < lag, _along(time, raw), ir.gather(values[key], {time: index}))
         else:
             columns[raw] = values.get(key, _along(time, raw))
-    for site in observed:
+    for site in by_row:
         inputs, value = site.distribution.inputs, Array(values[site.name], (time, *site.value.axes))
         moved = dict(zip(inputs, graph.substitute(inputs, columns), strict=True))
         distribution = site.distribution.map(moved.__getitem__, value.axes)
-        model.sites.append(Site(site.name, site.kind, value, distribution, site.span))
+        model.sites.append(Site(site.name, site.kind, value, distribution, site.span, range=site.range))
     return model
 
 

@@ -262,14 +262,9 @@ def _hazard_signature(hazards: HazardTable) -> np.ndarray:
 
 
 def _model_signature(model: SegmentModel) -> np.ndarray:
-    """The log predictives and the final statistics of one segment."""
     if model not in _signatures:
-        rows = torch.from_numpy(rows_from_start(model, model.probe())).split(1)
-        statistics, scores = model.recursion.start(model.constants, rows[0]), []
-        for row in rows:
-            scores.append(model.recursion.score(model.constants, row, statistics))
-            statistics = model.recursion.absorb(model.constants, row, statistics)
-        _signatures[model] = torch.cat([*scores, statistics[0]]).numpy()
+        rows = torch.from_numpy(rows_from_start(model, model.probe()))
+        _signatures[model] = model.recursion.signature(model.constants, rows).numpy()
     return _signatures[model]
 
 

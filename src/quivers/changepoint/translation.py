@@ -1,26 +1,33 @@
-"""Translate a conjugate program into the recursion that filters it, which reads one row of the series at a time."""
+"""Translate a program into the recursion that filters it, which reads one row of the series at a time.
+
+Each independent group of statements is filtered exactly if it is conjugate, and is otherwise approximated.
+"""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
 from quivers import ir
+from quivers.changepoint.approximation import ApproximateRecursion, Approximation
 from quivers.changepoint.conjugate_priors import Nodes
-from quivers.changepoint.recognition import FORMS, Group, Match, groups, recognise
-from quivers.changepoint.segments import POSITION, Recursion, RunPredictive
-from quivers.distributions.supports import identity
-from quivers.errors import CheckError, Span
+from quivers.changepoint.recognition import Group, Match, NotConjugate, Rescaling, densities_read, groups, recognise
+from quivers.changepoint.segments import AGE, POSITION, Recursion, RunPredictive
+from quivers.distributions import Distribution
+from quivers.distributions.continuous import Flat, Normal
+from quivers.distributions.means import closed_mean
+from quivers.distributions.supports import Interval, diagonal, identity
+from quivers.errors import CheckError, QuiversError, Span
 from quivers.ir import Array, Axes, Axis, Node, graph
-from quivers.ir.functions import equal, every, maximum, where
+from quivers.ir.functions import all_hold, equal, every, exp, log, maximum, sqrt, weigh, where
 from quivers.ir.ops import indices_of
 from quivers.ir.rows import take_rows
 from quivers.model.model import Model, Requirement, Site
-
-# The position within the segment, which is what the time axis's own name means.
-AGE = ir.variable("run age")
+from quivers.model.pointwise import own_indices, summed_over
 
 # Each of a row's values that share latents is compiled as a step of its own.
 _MOST_REPLICATES = 256
@@ -99,6 +106,13 @@ class CurrentRow:
             hint = "A row may read its own data and the `prev` of data. Compute anything else as a column first."
             raise CheckError(f"This reads across the rows of `{self.time}`.", span, hint) from None
 
+    def summed_out(self, site: Site, log_value: Node) -> Node:
+        """An expression about one of the model's observed sites, on this row, averaged over the site's own indices."""
+        own = own_indices(self.model, site)
+        return self.convert(
+            summed_over(self.model, own, replace(site, log_density=log_value)) if own else log_value, site.span
+        )
+
     def _read(self, key: str, lag: int) -> Node:
         raw = self._variable(key, lag).node
         return where(equal(raw, raw), raw, 1.0)
@@ -116,49 +130,214 @@ class CurrentRow:
         return present
 
 
+@dataclass
+class _Parts:
+    """A recursion in the making. Each step is a statistic, its first value and its next."""
+
+    steps: list[tuple[Array, Node, Node]] = field(default_factory=list)
+    log_predictive: Node = field(default_factory=lambda: ir.const(0.0))
+    forecasts: dict[str, RunPredictive] = field(default_factory=dict)
+    parameters: dict[str, Array] = field(default_factory=dict)
+
+    def fields(self, row: CurrentRow, observed: Node, requirements: Sequence[Requirement]) -> tuple[Any, ...]:
+        steps = list(self.steps)
+        if not steps or any(AGE.attr in node.free for node in (self.log_predictive, *(step[2] for step in steps))):
+            steps.append((Array(AGE, ()), ir.const(0.0), AGE + 1.0))
+        columns = zip(*steps, strict=True)
+        return (
+            row.layout(),
+            *columns,
+            self.log_predictive,
+            observed,
+            requirements,
+            dict(self.forecasts),
+            self.parameters,
+        )
+
+
 def translate(row: CurrentRow) -> Recursion:
-    model = row.model
-    for span in [score.span for score in model.scores] + [site.span for site in model.of_kind("index")]:
-        raise CheckError("A program with `score` or `marginalize` is not conjugate.", span, FORMS)
-    if not model.latents:
-        raise CheckError("The program has no latent, so nothing in it can change.", model.sites[0].span, FORMS)
-    sites = [on_one_row(site, row) for site in model.sites]
-    steps: list[tuple[Array, Node, Node]] = []
-    log_predictive = scored = ir.const(0.0)
-    requirements: list[Requirement] = []
-    forecasts: dict[str, RunPredictive] = {}
-    parameters: dict[str, Array] = {}
-    for group in groups(sites):
-        match, series = recognise(group), group.series
-        initial = match.prior.initial()
-        stem = group.observed[0].name
-        before = {name: ir.variable(f"{name} of {stem}", (*series, *start.axes)) for name, start in initial.items()}
-        after: Nodes = before
-        for site, terms in zip(group.observed, match.terms, strict=True):
-            forecasts[site.name] = match.prior.forecast(before, terms, site.value.axes)
-            present = row.present(site, [site.value.node, *site.distribution.inputs])
-            for each in _replicates({**terms, "value": site.value.node, "present": present}, site, group):
-                term, learnt = match.prior.observe(after, each)
-                log_predictive += ir.total(where(each["present"], term, 0.0), series)
-                after = {name: where(each["present"], learnt[name], after[name]) for name in after}
-            scored += ir.total(present, present.axes)
-            requirements += _requirements(site, group, present)
-        requirements += [each for site in group.latents for each in _requirements(site, group, ir.const(1.0))]
-        steps += [(Array(before[k], (*series, *start.axes)), start.node, after[k]) for k, start in initial.items()]
-        parameters |= _means(match, group, before)
-    if any(AGE.attr in node.free for node in (log_predictive, *(step[2] for step in steps))):
-        steps.append((Array(AGE, ()), ir.const(0.0), AGE + 1.0))
-    statistics, starts, updated = zip(*steps, strict=True)
-    return Recursion(
-        row.layout(), statistics, starts, updated, log_predictive, scored > 0.0, requirements, forecasts, parameters
+    _check_latents(row.model)
+    sites = [on_one_row(site, row) for site in row.model.of_kind("latent", "observed")] + _scores(row)
+    found = groups(sites)
+    if not any(group.latents for group in found):
+        message = "No latent governs the program's observations, so nothing in it can change."
+        raise CheckError(message, row.model.sites[0].span)
+    present = {site: row.present(site, _nodes_of(site)) for site in sites if site.kind == "observed"}
+    counted = (node for site, node in present.items() if not _is_prior(site))
+    observed = sum((ir.total(node, node.axes) for node in counted), ir.const(0.0)) > 0.0
+    parts, others, requirements, inside = _Parts(), [], [], {}
+    for group in found:
+        try:
+            _add_conjugate(parts, recognise(group), group, present)
+        except NotConjugate:
+            others.append(group)
+        is_conjugate = group not in others
+        for site in (*group.observed, *group.latents):
+            requirements += _requirements(site, group, present.get(site, ir.const(1.0)), is_conjugate)
+        rescaled = (site for site in group.observed if not is_conjugate or Rescaling.of(site.distribution.family))
+        inside |= _inside(list(rescaled), group)
+    for group in (group for group in others if not group.latents):
+        parts.log_predictive += ir.total(_log_likelihood(group, group.observed, present), group.series)
+        parts.forecasts |= _forecasts(group, row, lambda node: node)
+    conjugate = Recursion(*parts.fields(row, observed, requirements), inside=inside)
+    valid = all_hold(each.holds for each in requirements)
+    approximations = [_add_approximation(parts, group, present, valid, row) for group in others if group.latents]
+    if not approximations:
+        return conjugate
+    return ApproximateRecursion(*parts.fields(row, observed, requirements), conjugate, approximations, inside=inside)
+
+
+def _check_latents(model: Model) -> None:
+    own = [index for site in model.of_kind("observed") for index in own_indices(model, site)]
+    for site in model.of_kind("index"):
+        if site not in own:
+            hint = "It needs the axes of the one `observe` that reads it, and no `prev`, as in a mixture."
+            raise CheckError(f"A segment program cannot sum out `{site.name}`, which values share.", site.span, hint)
+    for site in model.latents:
+        if site.distribution.family.discrete or site.distribution.zero_chance is not None:
+            hint = (
+                "The latents of a segment program must be continuous. Each value may have an index, by `marginalize`."
+            )
+            raise CheckError(f"`{site.name}` is discrete.", site.span, hint)
+        if not site.distribution.family.proper or site.first_rows is not None:
+            hint = "Each change draws it afresh, so it needs a proper one."
+            raise CheckError(f"`{site.name}` has an improper prior.", site.span, hint)
+
+
+def _scores(row: CurrentRow) -> list[Site]:
+    """Each `score` as an observed site without a value. One that is not on the time axis is part of the prior."""
+    sites = []
+    for number, score in enumerate(row.model.scores):
+        assert score.span is not None
+        axes, kind = ir.without(score.array.axes, [row.time]), "row" if row.time in score.array.axes else "prior"
+        value, node = Array(ir.const(0.0), axes), row.convert(score.array.node, score.span)
+        sites.append(
+            Site(
+                f"{kind} score {number}", "observed", value, Distribution(Flat({}), axes), score.span, log_density=node
+            )
+        )
+    return sites
+
+
+def _is_score(site: Site) -> bool:
+    return site.value.node.op == "const"
+
+
+def _is_prior(site: Site) -> bool:
+    return _is_score(site) and site.name.startswith("prior")
+
+
+def _nodes_of(site: Site) -> list[Node]:
+    assert site.log_density is not None
+    return [site.value.node, *site.distribution.inputs, site.log_density]
+
+
+def _add_conjugate(parts: _Parts, match: Match, group: Group, present: Mapping[Site, Node]) -> None:
+    series, initial, stem = group.series, match.prior.initial(), group.observed[0].name
+    before = {name: ir.variable(f"{name} of {stem}", (*series, *start.axes)) for name, start in initial.items()}
+    after: Nodes = before
+    for site, terms in zip(group.observed, match.terms, strict=True):
+        forecast, rescaling = (
+            match.prior.forecast(before, terms, site.value.axes),
+            Rescaling.of(site.distribution.family),
+        )
+        parts.forecasts[site.name] = rescaling.forecast(forecast) if rescaling else forecast
+        for each in _replicates({**terms, "present": present[site]}, site, group):
+            term, learnt = match.prior.observe(after, each)
+            parts.log_predictive += ir.total(where(each["present"], term + each.get("log_jacobian", 0.0), 0.0), series)
+            after = {name: where(each["present"], learnt[name], after[name]) for name in after}
+    parts.steps += [(Array(before[k], (*series, *start.axes)), start.node, after[k]) for k, start in initial.items()]
+    parts.parameters |= _means(match, group, before)
+
+
+def _add_approximation(
+    parts: _Parts, group: Group, present: Mapping[Site, Node], valid: Node, row: CurrentRow
+) -> Approximation:
+    scores = [site for site in group.observed if _is_prior(site)]
+    observed = [site for site in group.observed if site not in scores]
+    latents = [
+        replace(site, log_density=site.distribution.log_density(site.value.node, inside=True)) for site in group.latents
+    ]
+    log_prior = _log_likelihood(group, [*latents, *scores], {})
+    counts = (ir.total(present[site], ir.without(present[site].axes, group.series)) for site in observed)
+    is_normalised = not scores and not any(s.distribution.ordered or s.distribution.family.periodic for s in latents)
+    approximation = Approximation(
+        group,
+        log_prior,
+        _log_likelihood(group, observed, present),
+        (sum(counts, ir.const(0.0)) > 0.0) & valid,
+        is_normalised,
+        {AGE.attr, *(array.node.attr for array in row.layout())},
     )
+    parts.steps += approximation.steps
+    parts.forecasts |= _forecasts(group, row, approximation.average)
+    parts.parameters |= {s.name: Array(approximation.average(s.value.node), s.value.axes) for s in group.latents}
+    return approximation
+
+
+def _log_likelihood(group: Group, sites: Sequence[Site], present: Mapping[Site, Node]) -> Node:
+    """For each series. It is −∞ where the latents make an argument invalid."""
+    whole = ir.const(0.0)
+    for site in sites:
+        assert site.log_density is not None
+        density, axes = site.log_density, site.distribution.batch_axes
+        for each in site.distribution.conditions:
+            if group.reads_latents(each.holds) and each.holds.free <= density.free:
+                density = where(every(each.holds, ir.without(each.holds.axes, axes)), density, -math.inf)
+        whole += ir.total(where(present.get(site, 1.0), density, 0.0), ir.without(axes, group.series))
+    return whole
+
+
+def _forecasts(group: Group, row: CurrentRow, average: Callable[[Node], Node]) -> dict[str, RunPredictive]:
+    names = {site.name for site in group.observed}
+    return {site.name: _forecast(site, row, average) for site in row.model.of_kind("observed") if site.name in names}
+
+
+def _forecast(site: Site, row: CurrentRow, average: Callable[[Node], Node]) -> RunPredictive:
+    distribution, family = site.distribution, site.distribution.family
+
+    def log_cdf(x: Node) -> Node:
+        if family.gaussian and family.event_rank and distribution.is_plain:
+            marginal = Normal(
+                {"loc": family.arguments["loc"], "scale": sqrt(diagonal(family.covariance, family.event))}
+            )
+            return log(average(exp(row.summed_out(site, marginal.log_mass(None, x)))))
+        if distribution.batch_axes != distribution.axes:
+            raise QuiversError(
+                f"The forecast of `{site.name}` has no quantiles, as its elements are dependent.", site.span
+            )
+        return log(average(exp(row.summed_out(site, distribution.log_tail(x, upper=False)))))
+
+    chance = distribution.zero_chance
+    mean = closed_mean(distribution if chance is None else distribution.rest)
+    mean = ir.const(math.nan) if mean is None else mean if chance is None else weigh(1.0 - chance, mean)
+    if own_indices(row.model, site):
+        above, below = (exp(row.summed_out(site, log(maximum(side, 0.0)))) for side in (mean, -mean))
+        mean = above - below
+    else:
+        mean = row.convert(mean, site.span)
+    return RunPredictive(average(mean), log_cdf, ir.without(site.value.axes, [row.time]), family.discrete)
+
+
+def _inside(sites: Sequence[Site], group: Group) -> dict[str, Array]:
+    found = {}
+    for site in sites:
+        support = site.distribution.support
+        if isinstance(support, Interval) and not _is_score(site):
+            value = support.constrain(site.value.node)[0]
+            if value.free <= densities_read(site) and not group.reads_latents(value):
+                found[site.name] = Array(value, site.value.axes)
+    return found
 
 
 def on_one_row(site: Site, row: CurrentRow) -> Site:
     axes, convert = ir.without(site.value.axes, [row.time]), partial(row.convert, span=site.span)
     if site.kind == "latent" and any(row.time in node.axes for node in site.distribution.inputs):
         raise CheckError(f"The prior of `{site.name}` varies along the time axis `{row.time}`.", site.span)
-    return replace(site, value=Array(convert(site.value.node), axes), distribution=site.distribution.map(convert, axes))
+    weights = site.distribution.weights
+    distribution = replace(site.distribution.map(convert, axes), weights=None if weights is None else convert(weights))
+    density = None if site.log_density is None else row.summed_out(site, site.log_density)
+    return replace(site, value=Array(convert(site.value.node), axes), distribution=distribution, log_density=density)
 
 
 def _replicates(terms: Nodes, site: Site, group: Group) -> Iterator[Nodes]:
@@ -177,18 +356,26 @@ def _means(match: Match, group: Group, stats: Nodes) -> dict[str, Array]:
     return {site.name: Array(means[site.name], site.value.axes) for site in group.latents if site.name in means}
 
 
-def _requirements(site: Site, group: Group, present: Node) -> list[Requirement]:
-    """What a row must satisfy. In a conjugate program that is the same for all values of the latents."""
+def _requirements(site: Site, group: Group, present: Node, is_conjugate: bool) -> list[Requirement]:
+    """What a row must satisfy for all values of the latents. In a conjugate program one value stands for them all."""
     distribution, name = site.distribution, site.distribution.family.name
     found = [(each.holds, each.value, f"For `{name}`, {each.text}") for each in distribution.conditions]
-    if site.kind == "observed":
-        text = f"Under `{name}`, `{site.name}` must be {distribution.support.description}"
-        found.append((distribution.support.contains(site.value.node), site.value.node, text))
-    typical = {AGE: ir.const(0.0)} | {latent.value.node: _valid_value(latent) for latent in group.latents}
+    if site.kind == "observed" and not _is_score(site):
+        support, y = distribution.support, site.value.node
+        holds = support.contains(y)
+        holds = holds if is_conjugate or not group.reads_latents(holds) else support.contains_fixed(y)
+        found.append((holds, y, f"Under `{name}`, `{site.name}` must be {support.description}"))
+    if distribution.weights is not None:
+        found.append((distribution.weights >= 0.0, distribution.weights, "`weights` must not be negative"))
+    typical = {AGE: ir.const(0.0)} | {
+        latent.value.node: _valid_value(latent) for latent in group.latents if is_conjugate
+    }
+    unknown = {latent.name for latent in group.latents} | site.reads - densities_read(site)
     requirements = []
     for holds, value, text in found:
         holds, value = graph.substitute([holds | ~present, value], typical)
-        requirements.append(Requirement(holds, value, text, site.span))
+        if unknown.isdisjoint(holds.free | value.free):
+            requirements.append(Requirement(holds, value, text, site.span))
     return requirements
 
 

@@ -29,9 +29,9 @@ def pointwise(
     densities, own, imputed = {}, set(), []
     for site in sites:
         assert site.log_density is not None
-        summed = _own_indices(model, site)
+        summed = own_indices(model, site)
         own |= {index.name for index in summed}
-        every, counts = _without(model, summed, site), scored(site).node
+        every, counts = summed_over(model, summed, site), scored(site).node
         densities[site] = where(counts, every, 0.0)
         if any(gaps.imputes == site.name for gaps in model.latents):
             is_gap = ~counts if site.first_rows is None else ~counts & ~site.first_rows
@@ -60,7 +60,7 @@ def scored(site: Site) -> Array:
     return Array(is_scored if site.first_rows is None else is_scored & ~site.first_rows, rows)
 
 
-def _own_indices(model: Model, site: Site) -> list[Site]:
+def own_indices(model: Model, site: Site) -> list[Site]:
     """Those that belong to one value alone, as in a mixture."""
     assert site.log_density is not None
     own = [index for index in model.of_kind("index") if set(index.value.axes) == set(site.distribution.batch_axes)]
@@ -78,7 +78,8 @@ def _own_indices(model: Model, site: Site) -> list[Site]:
     return [] if any(location != own_location(each.index) for each in readings for location in each.locations) else own
 
 
-def _without(model: Model, own: list[Site], site: Site) -> Node:
+def summed_over(model: Model, own: list[Site], site: Site) -> Node:
+    """The site's log density, with its own indices summed out."""
     assert site.log_density is not None
     priors = [term for term in model.terms if term.site in {index.name for index in own}]
     terms = [*priors, Term(Array(site.log_density, site.distribution.batch_axes), site.span)]

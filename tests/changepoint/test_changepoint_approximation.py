@@ -1,0 +1,144 @@
+"""Segment programs that are not conjugate, against quadrature and against the exact filter."""
+
+import json
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from scipy import stats
+from scipy.special import logsumexp
+
+from quivers.changepoint import OnlineDetector, log_evidence, segment, simulate
+from quivers.errors import DataError, QuiversError
+
+from support.quadrature import Integrated, cases, normal, student
+from support.segments import CASES, COUNTS, GAPS, LEVEL, LINE, T, W, Y, program
+
+# A bound that never binds hides a conjugate form.
+HIDDEN = " [low=-1e6]"
+LEVELS = np.arange(-25, 25, 0.02)
+LOG_PRIOR = stats.laplace.logpdf(LEVELS, 0, 2) + np.log(0.02)
+LAPLACE = "sample m <- Laplace(0, 2); "
+
+
+def never(length):
+    return 0.0
+
+
+@pytest.mark.parametrize("name", cases(8, 0))
+def test_evidence_and_changes_agree_with_quadrature(name):
+    case = cases(16, 5)[name]()
+    evidence, chances = case.posterior(20)
+    result = segment(case.data, case.model, 20)
+    assert result.log_evidence == pytest.approx(evidence, abs=0.08)
+    assert result.probability.tolist() == pytest.approx(chances, abs=0.02)
+
+
+def test_long_runs_keep_their_accuracy_in_bounded_memory():
+    rng = np.random.default_rng(0)
+    for case in (normal(rng.normal(3, 2, 3000)), student(rng.standard_t(2, 600))):
+        detector = OnlineDetector(case.model, never)
+        start = detector.run(case.data[:104]).log_predictive
+        size = len(json.dumps(detector.state_dict()))
+        found = torch.cat([start, detector.run(case.data[104:]).log_predictive]).cumsum(0)
+        assert found.numpy() == pytest.approx(case.marginals(0), abs=0.08)
+        assert len(json.dumps(detector.state_dict())) < size + 100
+
+
+@pytest.mark.parametrize("name", ["autoregression with a gap", "trend", "independent series", "design matrix"])
+def test_a_hidden_conjugate_program_gives_the_exact_answers(name):
+    case = CASES[name]
+    exact, found = (segment(case.data, model, 5) for model in (case.model, program(case.body + HIDDEN)))
+    assert found.log_evidence == pytest.approx(exact.log_evidence, abs=0.1)
+    assert found.probability.tolist() == pytest.approx(exact.probability.tolist(), abs=0.02)
+    assert found.changepoints == exact.changepoints
+    for name, mean in exact.segments[-1].parameters.items():
+        assert found.segments[-1].parameters[name].numpy() == pytest.approx(mean.numpy(), abs=0.1)
+
+
+OPTIONS = {
+    "observe y : Step <- Normal(m, 1) [weights=w]": (
+        {"y": Y, "w": W},
+        W[:, None] * stats.norm.logpdf(Y[:, None], LEVELS),
+    ),
+    "observe y : Step <- Normal(m, 1) [right_censored=c]": (
+        {"y": Y, "c": T > 0},
+        np.where(T[:, None] > 0, stats.norm.logsf(Y[:, None], LEVELS), stats.norm.logpdf(Y[:, None], LEVELS)),
+    ),
+    "marginalize z <- Bernoulli(0.1) [over=Step]; \tobserve y : Step <- Normal(m, 1 + 4 * z)": (
+        Y,
+        np.log(0.9 * stats.norm.pdf(Y[:, None], LEVELS) + 0.1 * stats.norm.pdf(Y[:, None], LEVELS, 5)),
+    ),
+    "observe y : Step <- Normal(m, 1); score extra = -w * abs(y - m)": (
+        {"y": Y, "w": W},
+        stats.norm.logpdf(Y[:, None], LEVELS) - W[:, None] * abs(Y[:, None] - LEVELS),
+    ),
+    "observe y : Step <- Uniform(0, exp(m))": (W, np.where(W[:, None] < np.exp(LEVELS), -LEVELS, -np.inf)),
+}
+
+
+@pytest.mark.parametrize("statement", OPTIONS)
+def test_options_mixtures_scores_and_bounds(statement):
+    data, log_likelihood = OPTIONS[statement]
+    case = Integrated(LAPLACE + statement, data, LOG_PRIOR, log_likelihood)
+    assert OnlineDetector(case.model, 5).run(data).log_evidence == pytest.approx(case.posterior(5)[0], abs=0.1)
+
+
+def test_forecasts_simulation_and_parameters_of_a_mixture():
+    statement = next(each for each in OPTIONS if each.startswith("marginalize"))
+    model, log_posterior = program(LAPLACE + statement), LOG_PRIOR + OPTIONS[statement][1].sum(0)
+    posterior = np.exp(log_posterior - logsumexp(log_posterior))
+    detector = OnlineDetector(model, never)
+    assert detector.forecast().mean.item() == pytest.approx(0.0, abs=0.05)
+    detector.run(Y)
+    forecast, [only] = detector.forecast(), segment(Y, model, never).segments
+    assert forecast.mean.item() == pytest.approx(posterior @ LEVELS, abs=0.01) == only.parameters["m"].item()
+    top = forecast.quantile(0.95).item()
+    below = 0.9 * stats.norm.cdf(top, LEVELS) + 0.1 * stats.norm.cdf(top, LEVELS, 5)
+    assert posterior @ below == pytest.approx(0.95, abs=0.002)
+    series = simulate(model, 2000, never)
+    errors = series.values.numpy() - series.segments[0].parameters["m"].item()
+    assert stats.kstest(errors, lambda x: 0.9 * stats.norm.cdf(x) + 0.1 * stats.norm.cdf(x, 0, 5)).pvalue > 1e-6
+
+
+def test_a_restart_changes_nothing_beside_a_conjugate_series():
+    body = "sample r <- Gamma(2, 1); observe n : Step <- Poisson(r); " + LINE + "StudentT(4, a + b * prev(y), sd)"
+    model, rng = program(body), np.random.default_rng(1)
+    data = {"y": np.where(rng.random(90) < 0.1, np.nan, rng.normal(size=90)), "n": rng.poisson(3, 90)}
+    detector, restored = OnlineDetector(model, 50), OnlineDetector(model, 50)
+    detector.run({name: x[:80] for name, x in data.items()})
+    restored.load_state_dict(json.loads(json.dumps(detector.state_dict())))
+    copied, steps = (
+        pickle.loads(pickle.dumps(detector)),
+        [{"y": y, "n": n} for y, n in zip(*data.values(), strict=True)],
+    )
+    expected = detector.forecast().log_prob(steps[80])
+    found = detector.run({name: x[80:] for name, x in data.items()}).log_predictive.tolist()
+    assert found[0] == pytest.approx(expected)
+    for other in (restored, copied):
+        assert [other.update(step).log_predictive for step in steps[80:]] == found
+        assert other.state_dict() == detector.state_dict()
+    with pytest.raises(QuiversError, match="another model"):
+        OnlineDetector(program(body.replace("StudentT(4", "StudentT(5")), 50).load_state_dict(detector.state_dict())
+
+
+def test_the_gradient_of_the_evidence_is_the_exact_one():
+    def gradient(body):
+        model = program("param c = 0.5; param k = 1.2; " + body)
+        log_evidence(GAPS, model, 5).backward()
+        return [x.grad.item() for x in model.parameters()]
+
+    body = LEVEL.replace("0.5", "c").replace("(m, sd)", "(m, k * sd)")
+    assert gradient(body + HIDDEN) == pytest.approx(gradient(body), abs=0.05)
+
+
+def test_bad_data_are_refused_by_row_and_change_nothing():
+    detector = OnlineDetector(program(LAPLACE + "observe y : Step <- Poisson(exp(m))"))
+    detector.run(COUNTS)
+    before = detector.state_dict()
+    with pytest.raises(DataError, match=r"whole number.*1\.5 in row 1"):
+        detector.run([1, 1.5])
+    assert detector.state_dict() == before
+    with pytest.raises(DataError, match="no probability"):
+        segment([0.5, 7.0], program("sample top <- Uniform(0, 2); observe y : Step <- Uniform(0, top)"))
