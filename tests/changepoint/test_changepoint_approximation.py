@@ -133,6 +133,15 @@ def test_the_gradient_of_the_evidence_is_the_exact_one():
     assert gradient(body + HIDDEN) == pytest.approx(gradient(body), abs=0.05)
 
 
+def test_many_coefficients_under_a_vague_prior():
+    rng = np.random.default_rng(2)
+    design = rng.normal(size=(30, 15))
+    data = {"X": design, "y": design @ rng.normal(size=15) + rng.normal(size=30)}
+    body = CASES["design matrix"].body.replace("2 * sd", "100 * sd")
+    exact, found = (OnlineDetector(program(each), never).run(data).log_predictive for each in (body, body + HIDDEN))
+    assert found.cumsum(0).tolist() == pytest.approx(exact.cumsum(0).tolist(), abs=0.3)
+
+
 def test_bad_data_are_refused_by_row_and_change_nothing():
     detector = OnlineDetector(program(LAPLACE + "observe y : Step <- Poisson(exp(m))"))
     detector.run(COUNTS)

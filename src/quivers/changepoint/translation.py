@@ -306,10 +306,16 @@ def _forecast(site: Site, row: CurrentRow, average: Callable[[Node], Node]) -> R
             raise QuiversError(
                 f"The forecast of `{site.name}` has no quantiles, as its elements are dependent.", site.span
             )
-        return log(average(exp(row.summed_out(site, distribution.log_tail(x, upper=False)))))
+        below = distribution.log_tail(x, upper=False)
+        if family.periodic:  # It would wrap around.
+            below = where(x <= -math.pi, -math.inf, where(x >= math.pi, 0.0, below))
+        return log(average(exp(row.summed_out(site, below))))
 
     chance = distribution.zero_chance
     mean = closed_mean(distribution if chance is None else distribution.rest)
+    if family.categories:
+        cuts = range(family.event[0].size + family.extra_categories - 1)
+        mean = sum((exp(distribution.log_tail(ir.const(cut), upper=True)) for cut in cuts), ir.const(0.0))
     mean = ir.const(math.nan) if mean is None else mean if chance is None else weigh(1.0 - chance, mean)
     if own_indices(row.model, site):
         above, below = (exp(row.summed_out(site, log(maximum(side, 0.0)))) for side in (mean, -mean))

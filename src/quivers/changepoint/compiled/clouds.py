@@ -6,7 +6,7 @@ sampling), and the run's rows are scored at the new points. A log predictive is 
 the segment's evidence, so the errors of the steps cancel instead of adding up.
 
 A few values leave a funnel, where a level is known only as well as the scale allows. So a scale is the first
-coordinate, and a component *tapers*: its points are centre + root · z, where the spread of z[a] is exp(taper[a] × z[0]).
+coordinate, and a component *tapers*: its points are centre + root · z, and z[a] has the spread exp(taper[a] × z[0]).
 
 A run keeps a bounded number of rows: a coreset, whose weighted log likelihood matches that of all its rows.
 """
@@ -41,8 +41,10 @@ WORK = (
     "tableau",
 )
 _ADDRESSES = "inner inner_data prior prior_data likelihood likelihood_data scratch standard fields basis priors newest"
-_SIZES = "dimension count components terms prior_terms rank capacity size series first_field statistics is_normalised has_scale"
-CLOUDS = np.dtype([(name, "i8") for name in (*PARTS, *WORK, *_ADDRESSES.split(), *_SIZES.split())])
+_SIZES = "dimension count components terms prior_terms rank capacity size series first_field statistics"
+CLOUDS = np.dtype(
+    [(name, "i8") for name in (*PARTS, *WORK, *_ADDRESSES.split(), *_SIZES.split(), "is_normalised", "has_scale")]
+)
 
 Clouds = Any
 _clouds_at = view_as(numba.from_dtype(CLOUDS))
@@ -54,13 +56,13 @@ EXTRA_FREEDOM = 4
 _GOOD, _POOR = 0.7, 0.125
 # Points are drawn again when their effective size has fallen to this share of what it was.
 _WORN = 0.6
-_MOST_ROUNDS, _MOST_PRIOR_ROUNDS = 60, 400
+_MOST_ROUNDS, _MOST_PRIOR_ROUNDS = 100, 400
 # A run of up to so many rows may have begun with outliers, and have its true mode elsewhere.
 _YOUNG = 24
 # A taper stops this many standard deviations out.
 _TAPERED = 5.0
-# A component is this much wider than its points, in variance. One with less of the mass starts again.
-_INFLATION, _LEAST_MASS = 1.3, 0.02
+# A component's variances exceed its points' by this share, all added up. One with less of the mass starts again.
+_INFLATION, _LEAST_MASS = 0.9, 0.02
 
 
 def step(inputs: Address, outputs: Address, address: Address, scratch: Address) -> float:
@@ -359,6 +361,7 @@ def _refit_component(f: Clouds, cloud: Address, component: int, is_tempered: boo
         shares[point] /= total
     size, tapers = total * total / squares, _part(cloud, f.tapers + component * d)
     mean, factor = doubles(f.moments), _part(f.moments, d)
+    inflation = 1.0 + _INFLATION / max(d, 3)
     for a in range(d):
         # Few points say little, and must not let the component collapse.
         least = 0.05 / (1.0 + size) / (_narrowing(2.0 * tapers[a], mean[0]) if a else 1.0)
@@ -372,7 +375,7 @@ def _refit_component(f: Clouds, cloud: Address, component: int, is_tempered: boo
         variance = _regress(f, component, a, tapers[a], size)
         # One that is travelling stretches, and so speeds up.
         stretch = max(mean[a] * mean[a] - 1.0, 0.0) if is_tempered else 0.0
-        factor[a * d + a] = math.sqrt(_INFLATION * (variance + least) + stretch)
+        factor[a * d + a] = math.sqrt(inflation * (variance + least) + stretch)
         for point in range(n):
             whitened[a * n + point] /= factor[a * d + a]
     for a in range(d):
