@@ -93,8 +93,8 @@ def _cached(function: Callable[..., Any], **options: Any) -> Any:
 @contextlib.contextmanager
 def _announcing(module: str) -> Iterator[None]:
     """Tell someone at a terminal or a notebook what they are waiting for, if compiling takes long."""
-    stream = sys.stderr
-    if stream is None or not (stream.isatty() or type(stream).__module__.startswith("ipykernel")):
+    is_terminal = hasattr(sys.stderr, "isatty") and sys.stderr.isatty()  # It may be None, or a logger's stand-in.
+    if not (is_terminal or type(sys.stderr).__module__.startswith("ipykernel")):
         yield
         return
     subject = next((_SUBJECTS[part] for part in module.split(".") if part in _SUBJECTS), "numerical routines")

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 
 import numpy as np
 import torch
-from numba.extending import register_jitable
+from numba.extending import overload, register_jitable
 from torch import Tensor
 
 from quivers.backends.compilation import on_arrays
@@ -36,15 +36,33 @@ def reparameterise(moments: np.ndarray, units: np.ndarray, noise: np.ndarray) ->
     return units * moments[0] + scales * noise, scales
 
 
+def _column_sums(matrix: np.ndarray) -> np.ndarray:
+    return matrix.sum(axis=0)
+
+
+@overload(_column_sums)
+def _compiled_column_sums(matrix: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+    """Numba takes seconds over the error messages of a sum along an axis, and of an assignment to a slice."""
+
+    def by_loops(matrix: np.ndarray) -> np.ndarray:
+        sums = np.zeros(matrix.shape[1])
+        for row in range(len(matrix)):
+            for i in range(len(sums)):
+                sums[i] += matrix[row, i]
+        return sums
+
+    return by_loops
+
+
 @register_jitable
 def loss_and_gradient(
     units: np.ndarray, noise: np.ndarray, scales: np.ndarray, values: np.ndarray, gradients: np.ndarray
 ) -> tuple[float, np.ndarray]:
     """Minus the ELBO, from the density at those positions, and its gradient in the moments. NaN if either is lost."""
     count, dimension = noise.shape
-    in_moments = np.empty((2, dimension))
-    in_moments[0] = units * gradients.sum(axis=0) / -count
-    in_moments[1] = scales * (noise * gradients).sum(axis=0) / -count - 1.0
+    in_means = units * _column_sums(gradients) / -count
+    in_log_scales = scales * _column_sums(noise * gradients) / -count - 1.0
+    in_moments = np.concatenate((in_means, in_log_scales)).reshape(2, dimension)
     log_guide = -0.5 * (noise * noise).sum() / count - np.log(scales).sum() - 0.5 * math.log(2 * math.pi) * dimension
     loss = log_guide - values.sum() / count
     return (loss if math.isfinite(loss + in_moments.sum()) else math.nan), in_moments
