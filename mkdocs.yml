@@ -50,6 +50,7 @@ nav:
       - gpu.md
       - sampler.md
   - changepoints.md
+  - segment-programs.md
   - gallery/README.md
   - Reference:
       - api.md

@@ -105,6 +105,16 @@ def test_watch_counts_malformed_lines_as_missing():
     assert [line.split()[1] for line in result.stderr.splitlines()] == ["1", "12", "13", "14"]
 
 
+def test_both_commands_take_a_program_that_is_not_conjugate(detect, tmp_path):
+    model, values = tmp_path / "robust.qvr", [np.sin(at) + 8 * (at >= 20) for at in range(40)]
+    body = "sample m <- Normal(0, 10)", "sample s <- HalfNormal(2)", "observe y : Step <- StudentT(4, m, s)", "return m"
+    model.write_text("\n    ".join(["object Step : FinSet\nprogram part : Step -> Real", *body]) + "\nexport part\n")
+    assert json.loads(detect({"y": values}, "--model", model, "--json").stdout)["changepoints"] == [20]
+    options = "watch", "--model", model, "--state", tmp_path / "state.json"
+    assert not quivers(*options, input="\n".join(map(str, values[:15]))).stdout
+    assert json.loads(quivers(*options, input="\n".join(map(str, values[15:]))).stdout)["changepoint"] == 20
+
+
 def test_watch_reads_objects_for_a_model():
     lines = [json.dumps({"visits": 100, "sales": 10 if at < 50 else 40}) for at in range(60)]
     lines[5:7] = ['{"sales": 1}', '{"sales": 7, "visits": 2}']

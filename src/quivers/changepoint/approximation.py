@@ -244,7 +244,7 @@ def _dimension(latents: Sequence[Site], coordinates: Sequence[Array]) -> int:
     return sum(sizes)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, kw_only=True)
 class ApproximateRecursion(Recursion):
     """Its nodes describe the conjugate groups and the terms of the others. `conjugate` has only the former."""
 

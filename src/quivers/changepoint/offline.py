@@ -193,7 +193,7 @@ def _approximated_term(
     prior = recursion.before(fitted.constants, torch.from_numpy(blank))
     for at, weight in zip(order[weights > 0], weights[weights > 0], strict=True):
         rows = lattice.rows[starts[at] : starts[at] + lengths[at]]
-        arguments = map(torch.from_numpy, (rows, lattice.statistics_of(rows)[None]))
+        arguments = torch.from_numpy(rows), torch.from_numpy(lattice.statistics_of(rows)[None])
         term = float(weight) * recursion.expected_log_density(Evaluator(leaves), *arguments, prior)
         if term.requires_grad:
             term.backward()

@@ -165,7 +165,8 @@ def translate(row: CurrentRow) -> Recursion:
     present = {site: row.present(site, _nodes_of(site)) for site in sites if site.kind == "observed"}
     counted = (node for site, node in present.items() if not _is_prior(site))
     observed = sum((ir.total(node, node.axes) for node in counted), ir.const(0.0)) > 0.0
-    parts, others, requirements, inside = _Parts(), [], [], {}
+    parts, others, requirements = _Parts(), [], []
+    inside: dict[str, Array] = {}
     for group in found:
         try:
             _add_conjugate(parts, recognise(group), group, present)
@@ -184,7 +185,8 @@ def translate(row: CurrentRow) -> Recursion:
     approximations = [_add_approximation(parts, group, present, valid, row) for group in others if group.latents]
     if not approximations:
         return conjugate
-    return ApproximateRecursion(*parts.fields(row, observed, requirements), conjugate, approximations, inside=inside)
+    fields = parts.fields(row, observed, requirements)
+    return ApproximateRecursion(*fields, inside=inside, conjugate=conjugate, approximations=approximations)
 
 
 def _check_latents(model: Model) -> None:
