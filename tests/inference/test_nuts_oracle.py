@@ -11,7 +11,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from quivers.inference.nuts import CompiledDensity, NUTSKernel, run_chains, sampler, streams
+from quivers.inference.nuts import CompiledDensity, NUTSKernel, sampler, streams
+from quivers.inference.nuts.chains import ChainRun
+from quivers.inference.nuts.threads import Monitor, Threads
 
 STREAM = "a", "b", "c", "count"
 
@@ -146,6 +148,30 @@ class Oracle:
             "diverging": self.diverging,
         }
 
+    def timed_transition(self, position, duration):
+        noise = np.array([streams.normal(self.stream) for _ in position])
+        self.start = point = self.point(position, self.root_of_mass @ noise)
+        time = duration * (0.7 + 0.6 * streams.uniform(self.stream)) / len(self.kicks)
+        count, acceptances, self.num_gradients = max(math.floor(time / self.step_size + 0.6), 1), [], 0
+        while point and len(acceptances) < count:
+            point, event = self.halved(point, min(time / count, self.step_size))
+            self.events["timed", event] += 1
+            acceptances.append(math.exp(min(self.start.energy - point.energy, 0.0)) if point else 0.0)
+        chosen = point if streams.uniform(self.stream) < acceptances[-1] else self.start
+        return {
+            "positions": chosen.position,
+            "log_density": chosen.log_density,
+            "energy": chosen.energy,
+            "acceptance": np.mean(acceptances),
+            "num_steps": self.num_gradients,
+            "tree_depth": 0,
+            "diverging": event in ("too stiff", "wall", "cliff"),
+        }
+
+    def either(self, position, duration):
+        is_timed = duration and streams.uniform(self.stream) >= 0.1
+        return self.timed_transition(position, duration) if is_timed else self.transition(position)
+
 
 def log_weights(points):
     """Of the first point, the first two, and so on."""
@@ -242,15 +268,17 @@ def compare(monkeypatch):
 
     monkeypatch.setattr(sampler, "load_sampler", lambda: watched)
 
-    def run(density, start, warmup=0, draws=150, **settings):
+    def run(density, start, warmup=0, draws=150, duration=0.0, **settings):
         kernel, target = NUTSKernel(jumps=False, **settings), CompiledDensity.from_callable(density, len(start))
-        # A longer run starts with the same draws, so the short one shows where the random stream stood after one.
-        run_chains(target, kernel, [start], warmup, 1, 0, 1, False)
-        stream, fast = last_streams[-1], run_chains(target, kernel, [start], warmup, draws, 0, 1, False)
+        monitor = Monitor(False)
+        with ChainRun(Threads(target, kernel, monitor, 1), monitor, np.array([start]), 0, warmup) as chain:
+            chain.duration = duration
+            chain.draw(1)
+            stream, fast = last_streams[-1], chain.draw(draws - 1)
         warped = Warped(density, fast.metrics[0].warps)
         oracle = Oracle(warped, fast.metrics[0], fast.step_size[0], kernel.max_tree_depth, stream, is_two_stage[-1])
         with np.errstate(all="ignore"):
-            slow = [oracle.transition(warped.z(position)) for position in fast.positions[0, :-1]]
+            slow = [oracle.either(warped.z(position), duration) for position in fast.positions[0, :-1]]
         for each in slow:
             each["positions"] = warped.x(each["positions"])
             each["log_density"] = density(each["positions"])[0]
@@ -303,6 +331,26 @@ def test_halving_in_a_funnel(compare):
 def test_divergences(compare, density, event):
     fast, oracle = compare(density, np.ones(2), draws=12, step_size=0.7)
     assert oracle.events[event] and fast.diverging.any()
+
+
+@pytest.mark.parametrize(
+    ("density", "dimension", "duration"), [(skewed, 3, 0.2), (long_tailed, 4, 2.3), (nearly_gaussian, 41, 2.3)]
+)
+def test_timed_transitions_among_trees(compare, density, dimension, duration):
+    fast, oracle = compare(density, np.zeros(dimension), 200, duration=duration)
+    assert 0.7 < np.mean(fast.tree_depth == 0) < 1
+    assert len(oracle.kicks) == 1 + (dimension == 41)
+
+
+def test_timed_transitions_halve_in_a_funnel(compare):
+    _, oracle = compare(funnel, np.array([-6.0, 0.05, 0.05]), draws=300, duration=2.3, step_size=0.7)
+    assert {("timed", event) for event in (1, 2, 4, "irreversible")} <= set(oracle.events)
+
+
+@pytest.mark.parametrize(("density", "event"), [(walled, "wall"), (terraced, "cliff"), (cusped, "too stiff")])
+def test_timed_transitions_diverge(compare, density, event):
+    fast, oracle = compare(density, np.ones(2), draws=12, duration=2.3, step_size=0.7)
+    assert oracle.events["timed", event] and fast.diverging.any()
 
 
 def test_weights_too_large_for_a_float(compare):

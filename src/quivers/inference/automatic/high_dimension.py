@@ -20,8 +20,7 @@ from quivers.inference.nuts.chains import ChainRun
 _SAMPLED, _UPPER_SHARE = 1000, 0.05
 # The quantities that may be expected to fail by chance: among independent draws, which are cheap, and among others.
 _INDEPENDENT_FAILURES, _FAILURES = 0.01, 0.3
-# Trajectories are cut short only among so many coordinates, and only so far that a draw still moves for this time.
-_MANY, _LEAST_MOVE = 3000, 1.25
+_MANY = 3000
 
 
 def is_well_conditioned(run: ChainRun) -> bool:
@@ -30,16 +29,9 @@ def is_well_conditioned(run: ChainRun) -> bool:
     return all(state.is_two_stage for state in run.states) and run.warmup.steps_per_draw * step_size < 2.1 * math.pi
 
 
-def sufficient_depth(run: ChainRun) -> int | None:
-    """A depth short of the U-turn, where that serves the verdict better.
-
-    On a standard normal a quarter of a period gives an independent draw. NUTS goes up to twice as far, which mirrors
-    the draw: that helps its mean, but its distance from the median then mixes more slowly, for twice the gradients.
-    """
-    if len(run.states[0].position) < _MANY or not is_well_conditioned(run):
-        return None
-    step = 2 * float(np.median([state.step_size for state in run.states]))
-    return 1 + max(math.ceil(math.log2(_LEAST_MOVE / step)), 1)
+def has_many_coordinates(run: ChainRun) -> bool:
+    """Whether the posterior has thousands, and is about normal in them."""
+    return len(run.states[0].position) >= _MANY and is_well_conditioned(run)
 
 
 def fewest_draws(num_chains: int, quantities: int) -> float:

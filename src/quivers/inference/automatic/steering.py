@@ -15,12 +15,8 @@ import numpy as np
 from quivers.backends.native.function import one_blas_thread
 from quivers.inference.automatic import coordinates
 from quivers.inference.automatic.coordinates import Coordinates, probed
-from quivers.inference.automatic.high_dimension import (
-    draws_for_all,
-    fewest_draws,
-    is_well_conditioned,
-    sufficient_depth,
-)
+from quivers.inference.automatic.durations import does_timing_pay, duration_for, steps_per_draw
+from quivers.inference.automatic.high_dimension import draws_for_all, fewest_draws, is_well_conditioned
 from quivers.inference.automatic.rounding import loses_digits
 from quivers.inference.automatic.soft_directions import with_soft_directions
 from quivers.inference.automatic.whitening import num_observed
@@ -56,7 +52,7 @@ _POOR = 6.0
 _MOST_IN_CHEAP_FORM = 6000  # Where they call for more draws than this in each chain, the full form does.
 _SHORT = 1.5  # Beyond this, it pays if the draws are kept.
 _FEWEST_TO_FORETELL, _MOST_TO_FORETELL, _MOST_FORETOLD = 400, 625, 16
-_SLOW_IF_SHALLOW = 1.5  # Where the leading coordinates call for more than this, trajectories run their full length.
+_SLOW = 1.5  # The leading coordinates are slow where they call for more than this.
 _MOST_TOP_UPS, _MANY_COORDINATES = 4, 200
 # A run that has passed with a few divergences is repaired only while it has taken fewer operations than this.
 _CHEAP = 1e10
@@ -76,6 +72,8 @@ class SteeredRun:
         # The draws that were called for before the latest retuning.
         self._need = math.inf
         self._needs_full_form = False
+        # Trajectories are timed until that has failed to pay, or the posterior has shown itself to be hard.
+        self._may_be_timed, self._is_slow = True, False
         run.seconds_for_each_draw = _SECONDS_FOR_EACH_VALUE * len(run.states) * plain.dimension
 
     def warm_up(self) -> Window | None:
@@ -103,7 +101,7 @@ class SteeredRun:
     def first_count(self) -> int:
         """By counted work, and not by the clock, so that the seed decides it."""
         run, size, step = self.run, self.plain.dimension, self._step_cost + _AROUND_STEP
-        each = len(run.states) * (run.warmup.steps_per_draw * step + _DRAW_COST + _VALUE_COST * size)
+        each = len(run.states) * (steps_per_draw(run, self._duration) * step + _DRAW_COST + _VALUE_COST * size)
         before = _SETUP_COST + self.used.posterior.compiling_cost + run.num_gradients * step
         some, many = min(_MORE_DRAWS, _BRIEF / each), min(_MOST_FIRST_DRAWS, min(before, _BRIEF) / each)
         handy = _HANDY_VALUES / len(run.states) / max(size + num_observed(self.plain.binding), 1)
@@ -118,12 +116,13 @@ class SteeredRun:
         If it diverges enough for a repair, or calls for a fuller form, the round ends there. If it only mixes slowly,
         the round grows, though not beyond `most`.
         """
-        self.run.draw_depth = None
+        self.run.duration = 0.0
         if not self.used.posterior.dimension or count < _FEWEST_TO_FORETELL:
             return self.run.draw(count)
         if self.run.num_draws:
+            self.run.duration = self._duration
             return self._topped_up(self.run.draw(count), most)
-        done, self.run.draw_depth = min(count // 4, _MOST_TO_FORETELL), sufficient_depth(self.run)
+        done, self.run.duration = min(count // 4, _MOST_TO_FORETELL), self._duration
         self.run.reserve(min(count, most))
         chains = self.run.draw(done)
         if self.run.is_stopped:
@@ -132,10 +131,14 @@ class SteeredRun:
         tolerated = 0 if gradients * self._step_cost < _CHEAP else _MANY_DIVERGENT * 4 * chains.diverging.size
         if chains.diverging.sum() > tolerated and self._higher_targets:
             return chains
-        ess = np.fmin.reduce(ess_bulk(self._leading(chains)), initial=math.inf)
+        leading = self._leading(chains)
+        ess = np.fmin.reduce(ess_bulk(leading), initial=math.inf)
         needed = _MARGIN * done * MIN_ESS_PER_CHAIN * len(self.run.states) / ess
-        if self.run.draw_depth and needed > _SLOW_IF_SHALLOW * count:
-            self.run.draw_depth = None
+        if self.run.duration and not does_timing_pay(chains, leading):
+            self._may_be_timed = False
+        self._is_slow |= needed > _SLOW * count
+        before, self.run.duration = self.run.duration, self._duration
+        if self.run.duration > before:  # These draws foretell nothing of longer trajectories.
             return self._topped_up(self.run.draw(count - done), most)
         if self._is_too_cheap(needed / _MARGIN, e_bfmi(chains.energy).min()):
             return chains
@@ -167,6 +170,8 @@ class SteeredRun:
             return False
         self._need = need if kernel == before and not is_too_cheap else self._need
         self._needs_full_form |= is_too_cheap
+        is_hard = findings.frozen or findings.sticky or findings.runaway or findings.is_slow
+        self._may_be_timed &= not is_hard and (is_too_cheap or not is_poor or bool(findings.diverged))
         if self._can_move:
             self._choose_coordinates()
         self.run.retune(kernel)
@@ -194,6 +199,11 @@ class SteeredRun:
     @property
     def _higher_targets(self) -> list[float]:
         return [each for each in _ACCEPTANCE if each > self.run.kernel.target_accept]
+
+    @property
+    def _duration(self) -> float:
+        is_smooth = self.run.kernel.target_accept < _ACCEPTANCE[-1]
+        return duration_for(self.run, self._is_slow) if self._may_be_timed and is_smooth else 0.0
 
     def _leading(self, chains: Chains) -> np.ndarray:
         """The draws of the few coordinates that are likely to mix slowest."""

@@ -83,8 +83,8 @@ class ChainRun:
         self.engine, self.monitor = engine, monitor
         self.warmup = Warmup(engine.kernel, engine.cost, len(starts), starts.shape[1], num_warmup)
         self._needs_scales = metric is None
-        # If it is set, the draws' trajectories end at this depth, which is not reported as a fault.
-        self.draw_depth: int | None = None
+        # Unless it is 0, most of the draws' trajectories run for about this time, and seek no U-turn.
+        self.duration = 0.0
         # What the caller will need for each draw of all chains, once they stop. The deadline comes that much sooner.
         self.seconds_for_each_draw = 0.0
         metric, step_size = metric or Metric.diagonal(np.ones(starts.shape[1])), engine.kernel.step_size or 0.0
@@ -152,9 +152,10 @@ class ChainRun:
                 self.warm_up_window()
             self.reserve(goal)
             self.monitor.enter("Sampling")
-            depth = min(self.draw_depth or self.kernel.max_tree_depth, self.kernel.max_tree_depth)
             while (begin := self.num_draws) < goal and not self.is_stopped:
-                stage = Stage(min(goal - begin, self._turn_length()), depth)
+                stage = Stage(
+                    min(goal - begin, self._turn_length()), self.kernel.max_tree_depth, duration=self.duration
+                )
                 new = np.s_[:, begin : begin + stage.length]
                 rows = zip(self._positions[new], self._statistics[new], strict=True)
                 done = self._advance(stage, [Output(*each) for each in rows])

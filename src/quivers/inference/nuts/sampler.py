@@ -26,9 +26,9 @@ from quivers.inference.nuts.step_size import (
     settle_step_size,
     tune_step_size,
 )
-from quivers.inference.nuts.streams import Stream
+from quivers.inference.nuts.streams import Stream, uniform
 from quivers.inference.nuts.swaps import NO_SWAPS, Swaps, make_swaps
-from quivers.inference.nuts.trajectory import Statistics, Trajectory, transition
+from quivers.inference.nuts.trajectory import Statistics, Trajectory, timed_transition, transition
 from quivers.inference.nuts.workspace import (
     Workspace,
     address_of,
@@ -46,6 +46,8 @@ ValueAndGradient = Callable[[np.ndarray], tuple[float, np.ndarray]]
 STATISTICS = np.dtype(Statistics)
 _DEEPEST_TREE = 30
 _CALLBACK_COST = 1e7
+# Among timed transitions, this share are NUTS all the same, which goes as far as a tail needs.
+NUTS_SHARE = 0.1
 
 
 @dataclass(frozen=True)
@@ -144,6 +146,7 @@ class Stage:
     tunes: bool = False
     is_climbing: bool = False  # See `tune_step_size`.
     may_climb: bool = False  # See `energy_error`.
+    duration: float = 0.0  # Unless it is 0, most transitions are timed.
 
 
 class Output(NamedTuple):
@@ -169,6 +172,7 @@ class Chain:
     tunes: bool
     is_climbing: bool
     max_depth: int
+    duration: float
     length: int
     iterations: int  # Of this stage.
     positions: Address
@@ -208,7 +212,7 @@ class Runner:
         chain.swaps.slots, (chain.swaps.count, chain.swaps.num_latents) = swaps.ctypes.data, swaps.shape
         chain.step_size.value, chain.is_evaluated = state.step_size, state.gradient is not None
         chain.searches = stage.searches or (stage.length > 0 and not state.step_size)
-        chain.length, chain.max_depth = stage.length, stage.max_depth
+        chain.length, chain.max_depth, chain.duration = stage.length, stage.max_depth, stage.duration
         chain.tunes, chain.is_climbing = stage.tunes, stage.is_climbing
         chain.positions, chain.statistics = output.positions.ctypes.data, output.statistics.ctypes.data
         chain.gradients = 0 if output.gradients is None else output.gradients.ctypes.data
@@ -260,7 +264,10 @@ def _run_chain(address: Address) -> None:
             make_jumps(chain.jumps, integrator, stream)
         if chain.swaps.count:
             make_swaps(chain.swaps, integrator, stream)
-        transition(trajectory, integrator, stream, step.value, chain.max_depth, stop, statistics)
+        if chain.duration and uniform(stream) >= NUTS_SHARE:
+            timed_transition(trajectory, integrator, stream, step.value, chain.duration, stop, statistics)
+        else:
+            transition(trajectory, integrator, stream, step.value, chain.max_depth, stop, statistics)
         if is_set(stop):  # The trajectory may have been cut short.
             break
         _write_row(chain.positions, chain.iterations, integrator.current, dimension)

@@ -4,13 +4,15 @@ Within a new subtree, points are drawn in proportion to exp(−energy), one leaf
 replaces the old one with probability min(1, its weight / the old tree's weight), which favours distant points.
 
 A step that diverges, or whose halving is not reversible, ends the trajectory and discards the subtree that it is in.
+
+A *timed* transition is plain Hamiltonian Monte Carlo (Neal 2011): it runs for about a given time, and proposes its end.
 """
 
 from __future__ import annotations
 
 import math
 
-from quivers.backends.compilation import Address, blocks, inlined, splat, total, trailing_zeros
+from quivers.backends.compilation import Address, blocks, compiled, inlined, splat, total, trailing_zeros
 from quivers.inference.nuts.integrator import (
     DIVERGED,
     IRREVERSIBLE,
@@ -29,6 +31,9 @@ from quivers.inference.nuts.workspace import Workspace, record
 
 _DIVERGENCE = 1000.0
 _LARGEST_LOG_WEIGHT = 300.0
+# A timed trajectory is longer or shorter by up to this share, so that no direction keeps coming full circle.
+_JITTER = 0.3
+_ROUNDING = 0.6  # Added to its number of steps, which is then rounded down.
 
 
 @record
@@ -136,6 +141,49 @@ def transition(
     statistics.acceptance = acceptance / num_leaves
     statistics.energy = energy(integrator.current, width)
     statistics.tree_depth = depth
+    statistics.num_steps = integrator.density.num_gradients - initial_gradients
+    statistics.diverging = outcome == DIVERGED
+
+
+@compiled
+def timed_transition(
+    trajectory: Trajectory,
+    integrator: Integrator,
+    stream: Stream,
+    step_size: float,
+    duration: float,
+    stop: Address,
+    statistics: Statistics,
+) -> None:
+    """As `transition`, in equal steps of at most `step_size`. One that diverges or is not reversible is a rejection."""
+    width, end = integrator.width, integrator.current
+    momentum, previous = trajectory.momenta, row(trajectory.momenta, 1, width)
+    set_energy(end, fill_normal(stream, momentum, integrator.dimension), width)
+    initial_energy, initial_gradients = energy(end, width), integrator.density.num_gradients
+    duration *= (1.0 + _JITTER * (2.0 * uniform(stream) - 1.0)) * (0.5 if integrator.is_two_stage else 1.0)
+    count = max(int(duration / step_size + _ROUNDING), 1)
+    step = min(duration / count, step_size)
+    outcome, num_leaves, acceptance, probability = WHOLE, 0, 0.0, 0.0
+    while num_leaves < count:
+        start, end = end, spare_point(integrator, end, end)
+        previous, momentum = momentum, previous
+        outcome = advance(integrator, start, previous, end, momentum, step, stop)
+        num_leaves += 1
+        error = energy(end, width) - initial_energy
+        if outcome != IRREVERSIBLE and error > _DIVERGENCE:
+            outcome = DIVERGED
+        if outcome in (IRREVERSIBLE, DIVERGED):
+            probability = 0.0
+            break
+        probability = math.exp(-error) if error > 0.0 else 1.0
+        acceptance += probability
+    if uniform(stream) < probability:
+        integrator.current, integrator.proposal = end, integrator.current
+
+    statistics.log_density = log_density(integrator.current, width)
+    statistics.acceptance = acceptance / num_leaves
+    statistics.energy = energy(integrator.current, width)
+    statistics.tree_depth = 0
     statistics.num_steps = integrator.density.num_gradients - initial_gradients
     statistics.diverging = outcome == DIVERGED
 
