@@ -170,6 +170,24 @@ def test_a_figure_over_many_rows_follows_the_average_of_all():
     assert (axes.get_xlabel(), axes.get_ylabel(), len(axes.collections[1].get_offsets())) == ("x", "y", 3000)
 
 
+def test_panels_keep_their_titles_apart_and_show_each_order_of_magnitude():
+    firms = np.repeat([f"Consolidated Steel {letter}" for letter in "ABCDEFGHIJK"], 5)
+    data = {"firm": firms, "x": np.tile(np.arange(5.0), 11), "y": np.logspace(0, 4, 55)}
+    figure = quivers.fit("log(y) ~ x + firm; sigma = 0.1", data, seed=0).plot_effect("x", by="firm", num_samples=20)
+    figure.draw_without_rendering()
+    boxes = [axes.title.get_window_extent() for axes in figure.axes]
+    assert not any(a.overlaps(b) for at, a in enumerate(boxes) for b in boxes[:at])
+    assert {"1", "100"} <= {label.get_text() for label in figure.axes[0].get_yticklabels()}
+
+
+def test_a_figure_of_two_categories_shows_the_second():
+    x = np.linspace(-2, 2, 60)
+    data = {"x": x, "vote": np.where(x + np.cos(50 * x) > 0, "red", "blue"), "g": np.tile(["a", "b"], 30)}
+    [axes] = quivers.fit("vote ~ x + g", data, family="bernoulli", seed=0).plot_effect("x", by="g", num_samples=20).axes
+    assert axes.get_ylabel() == "Probability of vote = red"
+    assert [line.get_ydata()[-1] > 0.5 > line.get_ydata()[0] for line in axes.lines] == [True, True]
+
+
 def test_bad_requests():
     result = logistic()
     for call, error, message in (

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import textwrap
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -25,6 +26,8 @@ _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
 _MARKERS = "os^Dv<"
 _POINTS_ON_CURVE, _MOST_ROWS, _MOST_POINTS, _BINS = 80, 400, 3000, 10
 _MOST_PANELS, _MOST_LEVELS, _MOST_SERIES = 36, 60, 24
+# Positive estimates that range over this factor get a logarithmic axis.
+_WIDE_RANGE = 100
 
 
 def plot_effect(averages: Averages, name: str, path: str | os.PathLike[str] | None) -> Any:
@@ -55,7 +58,10 @@ class _EffectPlot:
             if count > most:
                 raise DataError(f"{count:,} {what} are too many for one figure.", hint=f"The limit is {most}.")
         self.x, self.weights = predictor.on(averages.axes, predictor.values()), averages.weights
-        self.has_panels = groups > 1 and (components > 1 or groups > len(_COLOURS))
+        # Of two categories, the first would only mirror the second.
+        self.is_binary = components == 2 and bool(averages.site and averages.site.distribution.family.categories)
+        self.components = range(self.is_binary, components)
+        self.has_panels = groups > 1 and (len(self.components) > 1 or groups > len(_COLOURS))
         # Some of the points follow the data, which may crowd into a corner of their range.
         crowded = np.quantile(distinct, np.linspace(0, 1, _POINTS_ON_CURVE // 5), method="nearest")
         curve = np.union1d(np.linspace(distinct[0], distinct[-1], _POINTS_ON_CURVE), crowded)
@@ -90,32 +96,36 @@ class _EffectPlot:
     def figure(self) -> Any:
         from matplotlib.figure import Figure
 
-        averages, (groups, components) = self.averages, self.bands.shape[:2]
+        averages, groups = self.averages, len(self.bands)
         panels = groups if self.has_panels else 1
         columns = panels if panels <= 3 else math.ceil(math.sqrt(1.5 * panels))
         rows = math.ceil(panels / columns)
+        columns = math.ceil(panels / rows)
         width = max(4.8, 0.14 * len(self.grid) * self.predictor.is_factor) if panels == 1 else 7.2
-        figure = Figure(figsize=(width, 3.4 if rows == 1 else 0.5 + 8.4 * rows / columns), layout="constrained")
+        figure = Figure(figsize=(width, 3.4 if rows == 1 else 0.5 + 7.2 * rows / columns), layout="constrained")
         grid = figure.subplots(rows, columns, sharex=True, sharey=True, squeeze=False).ravel()
         for place, axes in enumerate(grid[:panels]):
-            series = [(place, at) for at in range(components)]
-            series = series if self.has_panels or groups == 1 else [(at, 0) for at in range(groups)]
+            series = [(place, at) for at in self.components]
+            series = series if self.has_panels or groups == 1 else [(at, self.components[0]) for at in range(groups)]
             for number, (group, component) in enumerate(series):
                 self._series(axes, group, component, number, len(series))
-            self._label(axes, place)
+            self._label(axes, place, columns)
             axes.tick_params(labelbottom=place + columns >= panels)
         for axes in grid[panels:]:
             axes.remove()
-        texts = printable(self.predictor.name, 60), printable(averages.quantity.removeprefix("expected "), 60)
+        self._scale(grid[0])
+        event = f" = {averages.components[1]}" if self.is_binary else ""
+        texts = printable(self.predictor.name, 60), printable(averages.quantity.removeprefix("expected ") + event, 60)
         y_label = texts[1] if texts[1] == averages.outcome else texts[1][0].upper() + texts[1][1:]
         if panels == 1:
             grid[0].set(xlabel=texts[0], ylabel=y_label)
         else:
             figure.supxlabel(texts[0], fontsize="medium")
             figure.supylabel(y_label, fontsize="medium")
-        labels = averages.components or (() if self.has_panels else averages.group_labels)
+        has_components = len(self.components) > 1
+        labels = averages.components if has_components else () if self.has_panels else averages.group_labels
         if len(labels) > 1:
-            title = averages.by.name if averages.by and not averages.components else averages.outcome
+            title = averages.by.name if averages.by and not has_components else averages.outcome
             handles = [line for line in grid[0].lines if line.get_gid() == "estimate"]
             names = [printable(str(label), 30) for label in labels]
             figure.legend(handles, names, title=printable(title, 30), loc="outside right center", frameon=False)
@@ -125,13 +135,26 @@ class _EffectPlot:
             figure.suptitle(NOT_CONVERGED, color=ALERT, fontsize="medium")
         return figure
 
-    def _label(self, axes: Any, place: int) -> None:
+    def _scale(self, axes: Any) -> None:
+        """It is shared by all panels."""
+        middles, lowest = self.bands[:, :, 1], min(each.dataLim.y0 for each in axes.figure.axes)
+        is_share = self.averages.quantity.startswith(("probability of ", "proportion of "))
+        if not is_share and lowest > 0 and middles.max() > _WIDE_RANGE * middles.min():
+            axes.set_yscale("log")
+            # Matplotlib's own labels are mathematics, which is switched off for the sake of the user's.
+            axes.yaxis.set_major_formatter("{x:g}")
+            axes.minorticks_off()
+
+    def _label(self, axes: Any, place: int, columns: int) -> None:
         from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 
         predictor, by = self.predictor, self.averages.by
         axes.spines[["top", "right"]].set_visible(False)
         if by and self.has_panels:
-            axes.set_title(printable(f"{by.name} = {self.averages.group_labels[place]}", 24), fontsize="medium")
+            # Titles have the width of a panel. Long labels speak for themselves, without their column's name.
+            labels, width = list(map(str, self.averages.group_labels)), 84 // columns
+            prefix = f"{by.name} = " * (len(by.name) + 3 + max(map(len, labels)) <= width)
+            axes.set_title(textwrap.fill(printable(prefix + labels[place], 2 * width - 4), width), fontsize="medium")
         if predictor.is_factor:
             labels = [printable(str(predictor.label(value)), 24) for value in self.grid]
             is_crowded = len(labels) * (max(map(len, labels)) + 1) > 66 * axes.get_position().width
@@ -167,7 +190,11 @@ class _EffectPlot:
         else:
             axes.fill_between(self.grid, low, high, color=colour, alpha=0.2, linewidth=0, zorder=2)
             axes.plot(self.grid, middle, linewidth=1.6, **style)
-        is_shared = self.averages.by and not (self.averages.parts_rows or self.averages.components)
+            if sizes is None and self.averages.parts_rows and len(self.predictor.distinct) <= _BINS:
+                # At a few doses or visits, the groups' values would hide each other.
+                step = min(np.ptp(self.grid) / 70, np.diff(self.predictor.distinct).min(initial=np.inf) / (2 * count))
+                x = x + step * (number - (count - 1) / 2)
+        is_shared = self.averages.by and not (self.averages.parts_rows or len(self.components) > 1)
         if is_shared and number:
             return
         shade = "0.3" if is_shared or count == 1 else colour
@@ -198,7 +225,7 @@ class _EffectPlot:
         x, weights = self.x[rows], self.weights[rows]
         bins = np.unique(x, return_inverse=True)[1]
         if not self.predictor.is_factor and bins.max(initial=0) >= _BINS:
-            count = int(np.clip(len(x) // (12 * max(len(averages.components), 1)), 2, _BINS))
+            count = int(np.clip(len(x) // (12 * len(self.components)), 2, _BINS))
             edges = np.quantile(x, np.linspace(0, 1, count + 1)[1:-1])
             bins = np.unique(np.searchsorted(edges, x), return_inverse=True)[1]
         totals = np.bincount(bins, weights)
