@@ -19,44 +19,56 @@ nav:
   - Start:
       - tutorial.md
       - coming-from.md
-      - editors.md
-  - Models:
+  - Worked analyses:
+      - how-to/multilevel.md
+      - how-to/logistic.md
+      - how-to/meta-analysis.md
+      - how-to/survival.md
+      - how-to/smooth.md
+      - how-to/model-choice.md
+      - gallery/README.md
+  - Bring data:
+      - data.md
+      - files.md
+      - labels.md
+  - Write a model:
+      - formulas.md
       - language.md
-      - functions.md
-      - library.md
+      - distributions.md
+      - design-matrices.md
       - smooths.md
+      - library.md
       - recurrences.md
       - ode.md
       - arrays.md
-      - distributions.md
+      - functions.md
       - own-families.md
-      - data.md
-      - labels.md
-      - formulas.md
-      - design-matrices.md
-      - files.md
-  - Inference:
-      - inference.md
-      - results.md
-      - prediction.md
-      - effects.md
-      - comparing.md
-      - checking.md
-      - variational.md
       - pytorch.md
-      - calibration.md
+      - editors.md
+  - Fit it:
+      - inference.md
+      - variational.md
       - long-runs.md
       - parallel.md
       - gpu.md
-      - sampler.md
-  - changepoints.md
-  - segment-programs.md
-  - gallery/README.md
-  - Reference:
+  - Report and check:
+      - results.md
+      - effects.md
+      - prediction.md
+      - checking.md
+      - comparing.md
+      - calibration.md
+  - Find changes:
+      - changepoints.md
+      - segment-programs.md
+  - Look up:
       - api.md
       - command-line.md
       - limits.md
       - performance.md
-      - testing.md
+  - Develop Quivers:
       - architecture.md
+      - inside-fit.md
+      - sampler.md
+      - testing.md
 not_in_nav: gallery/*.md

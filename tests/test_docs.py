@@ -7,11 +7,11 @@ Give any other language, such as `text`, to a block that should not run.
 import re
 import subprocess
 import sys
-import textwrap
 from importlib import import_module
 from pathlib import Path
 
 import pytest
+from manual import examples
 
 from quivers.dsl import loads
 from quivers.dsl.expressions import FUNCTIONS
@@ -27,10 +27,8 @@ def test_examples(page, monkeypatch):
     text, namespace = page.read_text("utf-8"), {"__name__": "__main__"}
     if "import arviz" in text:
         import_arviz()  # Another worker may be doing so too.
-    for block in re.finditer(r"^ *```(qvr|python)\n(.*?)^ *```", text, re.MULTILINE | re.DOTALL):
-        # Blank lines in front make errors give the page's own line numbers.
-        code = "\n" * text.count("\n", 0, block.start(2)) + textwrap.dedent(block[2])
-        if block[1] == "qvr":
+    for block, code in examples(text):
+        if block["language"] == "qvr":
             loads(code)
         else:
             exec(compile(code, str(page), "exec"), namespace)
