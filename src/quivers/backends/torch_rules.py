@@ -409,6 +409,7 @@ RULES: dict[str, ElementwiseRule | Callable[..., Tensor]] = {
     **{op: ElementwiseRule(getattr(torch, op)) for op in ("erf", "erfc", "sinh", "cosh", "tanh")},
     **{op: ElementwiseRule(getattr(torch, op)) for op in ("sin", "cos", "tan", "asin", "acos", "atan")},
     "mod": ElementwiseRule(torch.remainder),
+    "at_peak": ElementwiseRule(torch.clone),
     "floor": ElementwiseRule(lambda x: x.detach().floor()),
     "lt": _truth(torch.lt),
     "le": _truth(torch.le),

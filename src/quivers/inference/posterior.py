@@ -271,7 +271,10 @@ def _with_rows_merged(binding: Binding, passes: Passes) -> tuple[Binding, Passes
 
 def _with_gradient(target: Target) -> NativeFunction:
     inputs, log_density = [*target.coordinates, *target.params], target.log_density
-    gradients = gradient(log_density, [array.node for array in inputs])
+    # The chain rule stops at each of these, as at a variable. A minibatch has another peak than all the data.
+    nodes = [] if target.given else graph.walk([log_density], lambda node: node.free)
+    peaks = [node for node in nodes if node.op == "at_peak" and node.free]
+    gradients = gradient(log_density, [*(array.node for array in inputs), *peaks])[: len(inputs)]
     value, *gradients = vectorise_powers([where(target.holds, log_density, -math.inf), *gradients])
     outputs = [Array(node, array.axes) for node, array in zip(gradients, inputs, strict=True)]
     return NativeFunction(value, outputs, inputs)

@@ -177,6 +177,9 @@ _elementwise(
     singularities=_SELECTS,
 )
 
+# The identity. It marks a value at which the log density peaks given all else, so no gradient need pass through it.
+_elementwise("at_peak", 1, lambda y, a: (1.0,))
+
 _elementwise("floor", 1, None, flat=True, fold=np.floor)
 _elementwise("lt", 2, None, flat=True, fold=np.less)
 _elementwise("le", 2, None, flat=True, fold=np.less_equal)

@@ -432,6 +432,7 @@ RULES: dict[str, NativeRule | Expansion] = {
     "mod": ElementwiseRule(mod),
     "neg": ElementwiseRule(lambda b, x: b.emit(f"fneg {x}", FLOAT, x.lanes)),
     "abs": ElementwiseRule(lambda b, x: b.intrinsic("fabs", x)),
+    "at_peak": ElementwiseRule(lambda b, x: x),
     "floor": ElementwiseRule(lambda b, x: b.intrinsic("floor", x)),
     "sqrt": ElementwiseRule(lambda b, x: b.intrinsic("sqrt", x), latency=20),
     "maximum": ElementwiseRule(maximum),

@@ -15,7 +15,7 @@ from quivers import ir
 from quivers.distributions.supports import diagonal, transposed
 from quivers.ir import Axis, Node, graph
 from quivers.ir.forms import affine
-from quivers.ir.functions import equal, log, weigh
+from quivers.ir.functions import at_peak, equal, log, weigh
 from quivers.ir.nodes import flops
 from quivers.ir.ops import CHOLESKY
 from quivers.model.gaussian.matrices import Observations, TooDense
@@ -53,6 +53,7 @@ class WhitenDensely:
             known = end_to_end([ir.expand(x, u.axes) for u, x in own.items()], row)
             whitened = ir.rename(ir.total(factor * known, [row]), {column: row}) - shift
             unknowns = ir.solve_lower(factor, row, column, z + shift, row, transposed=True)
+            unknowns = at_peak(unknowns) if self.is_integrated else unknowns
             return unknowns, -ir.total(log(diagonal(factor, matrix)), [row]), whitened
 
         return whitened_target(found, row, self.is_integrated, maps)

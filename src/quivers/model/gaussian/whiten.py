@@ -5,7 +5,8 @@ coordinate is z, with u = m + L⁻ᵀ z (Kleppe 2019). Any Q and b give a valid 
 
 - *factored*: as above, with a sparse factorisation in each gradient.
 - *integrated*: where Q and b are exact, z is standard normal and independent of θ. So the density at z = 0 is the
-  marginal of θ, up to a known constant, and z is drawn afterwards.
+  marginal of θ, up to a known constant, and z is drawn afterwards. That is the density's peak in u, so its
+  gradient in θ needs none of m.
 - *fixed*: L is that of a typical θ (Monnahan et al. 2026). Only the diagonal of Q follows θ, and m is one Newton step
   from the typical u. A gradient then costs triangular solves, and no factorisation.
 """
@@ -25,7 +26,7 @@ from quivers import ir
 from quivers.distributions.special import LOG_ROOT_TWO_PI
 from quivers.distributions.supports import Interval
 from quivers.ir import Array, Axes, Axis, Node, graph, sparse
-from quivers.ir.functions import exp, log, minimum, sqrt, where
+from quivers.ir.functions import at_peak, exp, log, minimum, sqrt, where
 from quivers.model.gaussian.matrices import OFFSET, Matrix, Observations, Quadratic, Reader, TooDense, distinct
 from quivers.model.gaussian.structure import Structure, bounds_of, structure
 from quivers.model.target import ChangeOfVariables, Target
@@ -155,12 +156,14 @@ class _Whitening:
         return own, ir.total(log(abs(self.terms("pivots"))), [pivots]) if pivots.size else ir.const(0.0)
 
     def target(self) -> Target:
+        is_integrated = self.step.form == "integrated"
+
         def maps(z: Node, own: Mapping[Node, Node]) -> tuple[Node, Node, Node]:
             unknowns, log_jacobian, whitened = self.maps(z, self.with_states(own))
-            innovations, more = self.with_innovations(unknowns)
+            innovations, more = self.with_innovations(at_peak(unknowns) if is_integrated else unknowns)
             return innovations, log_jacobian + more, whitened
 
-        return whitened_target(self.structure, self.unknown, self.step.form == "integrated", maps)
+        return whitened_target(self.structure, self.unknown, is_integrated, maps)
 
 
 def whitened_target(found: Structure, unknown: Axis, is_integrated: bool, maps: Maps) -> Target:
