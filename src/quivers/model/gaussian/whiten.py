@@ -40,6 +40,8 @@ Maps: TypeAlias = Callable[[Node, Mapping[Node, Node]], tuple[Node, Node, Node]]
 _NAME = "gaussian"
 # What a gradient pays for each term of a sum whose terms lie anywhere, in the units of `Op.cost`.
 _TERM_COST = 30
+# So a polynomial has a whole vector for each monomial, if those are few and have at most so many places for each term.
+_FEW_MONOMIALS, _MOST_FILL = 12, 8
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,7 @@ class Whiten:
     atoms: tuple[tuple[int, bool], ...]
     recurrences: tuple[int, ...]
     degree: int
+    # Of each table. A polynomial that has none is in whole vectors.
     lengths: tuple[tuple[str, int], ...]
 
     def __call__(self, target: Target) -> Target:
@@ -110,7 +113,14 @@ class _Whitening:
         return ir.scatter(terms, {axis: self.column(table, "place")}, [self.axes[table]])
 
     def polynomial(self, table: str, axis: Axis) -> Node:
-        return self.vector(f"{table} constant", axis) + self.added(table, self.terms(table), axis)
+        if table in self.axes:
+            return self.vector(f"{table} constant", axis) + self.added(table, self.terms(table), axis)
+        along = self.axes["monomials"]
+        terms = (
+            self.vector(f"{table} {k}", axis) * ir.gather(self.monomials, {along: float(k)})
+            for k in range(1, along.size)
+        )
+        return sum(terms, self.vector(f"{table} constant", axis))
 
     def solve(self, factor: Node, b: Node, transposed: bool = False) -> Node:
         return sparse.solve(self.step.shape, _NAME, factor, b, transposed)
@@ -339,6 +349,10 @@ class System:
             vectors[f"{name} constant"] = np.bincount(places[is_constant], values[is_constant], size)
             places, monomials, values = places[~is_constant], monomials[~is_constant], values[~is_constant]
             examples, classes = distinct(places, monomials)
+            if size * (count := len(self._monomials) - 1) <= _MOST_FILL * len(examples) and count <= _FEW_MONOMIALS:
+                for k in range(1, 1 + count):
+                    vectors[f"{name} {k}"] = np.bincount(places[monomials == k], values[monomials == k], size)
+                return
             sums = np.bincount(classes, values, len(examples))
             tables[name] = {"place": places[examples], "monomial": monomials[examples], "value": sums}
 
