@@ -101,7 +101,9 @@ def test_watch_counts_malformed_lines_as_missing():
     lines = ["load", *VALUES[1:10], "NA", "inf", "", "[1, 2]", *VALUES[14:]]
     result = quivers("watch", input="\r\n".join(map(str, lines)))
     [alarm] = OnlineDetector().run([np.nan, *VALUES[1:10], *[np.nan] * 4, *VALUES[14:]]).alarms
-    assert json.loads(result.stdout) == alarm._asdict() | {"line": alarm.detected_at + 1}
+    printed = json.loads(result.stdout)
+    assert [effect["direction"] for effect in printed.pop("effects")] == ["increase"]
+    assert printed == alarm._asdict() | {"line": alarm.detected_at + 1}
     assert [line.split()[1] for line in result.stderr.splitlines()] == ["1", "12", "13", "14"]
 
 

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -13,26 +12,20 @@ from torch import Tensor
 
 from quivers.backends.torch import Evaluator
 from quivers.changepoint.approximation import ApproximateRecursion
-from quivers.changepoint.compiled.run_lengths import entries
 from quivers.changepoint.default_offline import DefaultPosterior, plain_lattices
 from quivers.changepoint.effects import Change
+from quivers.changepoint.figure import draw
 from quivers.changepoint.filter import Lattice
 from quivers.changepoint.hazards import Hazard, as_hazard, hazard_for_series
 from quivers.changepoint.program import Outline, ProgramModel
 from quivers.changepoint.segments import Recursion, Segment, pickled_by_value, rows_from_start
 from quivers.changepoint.series import refuse_for_programs
+from quivers.changepoint.times import Timeline, season_in_steps, without_time
 from quivers.dsl.loader import as_morphism
 from quivers.errors import QuiversError
 from quivers.files import render
 from quivers.torch_state import seed_or_default
-from quivers.util import cached_property, printable, require_count
-
-_IMAGE_COLUMNS, _IMAGE_ROWS = 1500, 400
-# Up to this length every run length is drawn. Pruning would show as stripes.
-_DRAWN_EXACTLY = 4000
-_FAINTEST = 1e-6
-_MOST_LABELS, _LABEL_WIDTH = 8, 32
-_ACCENT = "#c2352b"
+from quivers.util import cached_property, require_count
 
 # Segments less probable than this add nothing to the gradient.
 _NEGLIGIBLE = 1e-12
@@ -44,14 +37,22 @@ _SAMPLED = 0.02
 class Segmentation:
     """`changepoints` is the most probable segmentation. `probability[t]` is that of a new segment starting at t."""
 
-    def __init__(self, lattice: Lattice | DefaultPosterior, series: np.ndarray) -> None:
+    def __init__(
+        self, lattice: Lattice | DefaultPosterior, series: np.ndarray, timeline: Timeline | None = None
+    ) -> None:
+        self._timeline = timeline
         self.lattice, self.series, self.log_evidence = lattice, series, lattice.log_evidence
         changes, boundaries = lattice.solution
         self.changepoints, self.probability = list(changes), torch.tensor(boundaries[:-1])
         self.probability[0] = 0.0
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Segmentation, (self.lattice, self.series)
+        return Segmentation, (self.lattice, self.series, self._timeline)
+
+    @property
+    def times(self) -> list[str] | None:
+        """The time of each value as it was written, if the series has times."""
+        return self._timeline and self._timeline.written
 
     def __repr__(self) -> str:
         return f"Segmentation({len(self.probability)} values, changepoints={self.changepoints})"
@@ -85,23 +86,48 @@ class Segmentation:
         require_count("count", count, 0)
         return self.lattice.sample(count, np.random.default_rng(seed_or_default(seed)))
 
-    def plot(self, path: Any = None, times: Any = None, title: str | None = None) -> Any:
-        """A Matplotlib figure of the series and its run-length posterior, saved to `path` if one is given."""
-        return _plot(self, path, times, title)
+    def plot(
+        self,
+        path: Any = None,
+        times: Any = None,
+        title: str | None = None,
+        *,
+        names: Sequence[str] = (),
+        marks: Any = None,
+    ) -> Any:
+        """A Matplotlib figure of the series and its run-length posterior, saved to `path` if one is given.
+
+        `names` are those of the columns. `marks` maps the changes to show to their labels.
+        """
+        names = names or (() if isinstance(self.lattice, Lattice) else self.lattice._columns.keys)
+        return render(lambda: draw(self, self._timeline if times is None else times, title, names, marks), path)
 
 
 def segment(
-    values: Any, model: Any = None, hazard: Any = None, *, exact: bool = False, season: Any = None, elapsed: Any = None
+    values: Any,
+    model: Any = None,
+    hazard: Any = None,
+    *,
+    exact: bool = False,
+    season: Any = None,
+    elapsed: Any = None,
+    time: Any = None,
 ) -> Segmentation:
     """The posterior over segmentations. Without a hazard, the prior expects two changes in the series.
 
     For the default model, `season` gives periods in steps, or is False for none. `elapsed` gives for each value the
-    steps since the one before it.
+    steps since the one before it. Those come from `time`, which is the times or the name of their column, and with
+    which a season may be a duration such as "1d". By default a table's times are found, and False says it has none.
     """
     if model is None:
+        values, timeline = without_time(values, time)
+        season = season_in_steps(season, timeline and timeline.clock)
+        elapsed = timeline.elapsed() if timeline and elapsed is None else elapsed
         posterior = DefaultPosterior(values, hazard, exact, season, elapsed)
-        return Segmentation(posterior, posterior.series)
+        return Segmentation(posterior, posterior.series, timeline)
     refuse_for_programs(season=season, elapsed=elapsed)
+    if time is not None and time is not False:
+        raise QuiversError("`segment` gives a program one step for each row.", hint="`detect` takes it with `time`.")
     fitted = Outline(model).fit_to(values)
     table = fitted.table(values)
     lattice = Lattice(fitted, rows_from_start(fitted, table), hazard_for_series(hazard, len(table)), exact, values)
@@ -232,69 +258,3 @@ def learn(
     optimiser.step(loss)
     with torch.no_grad():
         return log_evidence(values, model, hazard).item()
-
-
-def _plot(result: Segmentation, path: Any, times: Any, title: str | None) -> Any:
-    """The series with its changes, above the run-length posterior and its most probable path."""
-    count = len(result.probability)
-    labels = range(count) if times is None else times.tolist() if hasattr(times, "tolist") else list(times)
-    if len(labels) != count:
-        raise QuiversError(f"There are {count:,} values but {len(labels):,} times.")
-    return render(lambda: _draw(result, labels, title), path)
-
-
-def _draw(result: Segmentation, labels: Any, title: str | None) -> Any:
-    from matplotlib.colors import LogNorm
-    from matplotlib.figure import Figure
-    from matplotlib.ticker import MaxNLocator
-
-    count = len(labels)
-    figure = Figure(figsize=(10, 6), layout="constrained")
-    above, below = figure.subplots(2, sharex=True)
-    # Markers keep a value between two gaps visible.
-    above.plot(result.series, linewidth=0.8, marker="." * (count <= 2000), markersize=2)
-    edges = np.array(result.changepoints) - 0.5
-    above.vlines(edges, 0, 1, transform=above.get_xaxis_transform(), colors=_ACCENT, linewidth=1, linestyles="--")
-    above.set_ylabel("Value")
-    above.set_title(_text(title or "", 100), loc="left")
-    if 0 < len(edges) <= _MOST_LABELS:
-        names = [_text(labels[at]) for at in result.changepoints]
-        is_crowded = np.diff(edges).min(initial=count) < count * max(map(len, names)) / 100
-        above.secondary_xaxis("top").set_xticks(edges, names, color=_ACCENT, fontsize=9, rotation=90 * is_crowded)
-
-    steps, image, likeliest, longest = _run_length_image(result.lattice.drawn(count <= _DRAWN_EXACTLY))
-    extent = (-0.5, count - 0.5, 0.5, longest + 0.5)
-    options = {"origin": "lower", "aspect": "auto", "cmap": "Greys", "interpolation": "nearest"}
-    shades = below.imshow(image.clip(_FAINTEST), extent=extent, norm=LogNorm(_FAINTEST, 1), **options)
-    below.plot(steps, likeliest, color=_ACCENT, linewidth=1, label="Most probable")
-    below.set_ylabel("Run length, given the past")
-    below.legend(loc="upper left", frameon=False)
-    widest = max(len(_text(labels[at])) for at in (0, count // 2, count - 1))
-    ticks = MaxNLocator(min(10, 70 // max(widest, 1)), integer=True).tick_values(0, count - 1)
-    shown = [int(at) for at in ticks if 0 <= at < count]
-    below.set_xticks(shown, [_text(labels[at]) for at in shown])
-    bar = figure.colorbar(shades, ax=below, label="Probability", pad=0.01)
-    powers = range(round(math.log10(_FAINTEST)), 1, 2)
-    bar.set_ticks([10.0**power for power in powers], labels=[f"{10.0**power:g}" for power in powers])
-    bar.minorticks_off()
-    return figure
-
-
-def _text(label: Any, width: int = _LABEL_WIDTH) -> str:
-    return printable(str(label).removesuffix(" 00:00:00"), width)
-
-
-def _run_length_image(lattice: Lattice) -> tuple[np.ndarray, np.ndarray, np.ndarray, int]:
-    """The steps that are drawn, an image of their posteriors, their likeliest run lengths, and the image's height."""
-    count = len(lattice.rows)
-    steps = np.linspace(0, count - 1, min(count, _IMAGE_COLUMNS)).round().astype(int)
-    columns = {}
-    for first, trace in lattice.backwards():
-        for step in steps[(steps >= first) & (steps < first + len(trace))]:
-            runs = entries(trace[step - first])
-            columns[step] = step + 1 - runs["start"], np.exp(runs["log_current"])
-    likeliest = np.array([columns[step][0][columns[step][1].argmax()] for step in steps])
-    per_row = math.ceil(1.15 * likeliest.max() / _IMAGE_ROWS)
-    rows = math.ceil(1.15 * likeliest.max() / per_row)
-    image = [np.bincount((columns[step][0] - 1) // per_row, columns[step][1], rows)[:rows] for step in steps]
-    return steps, np.transpose(image), likeliest, rows * per_row

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from quivers.changepoint.times import is_stamp
 from quivers.data import Need
 from quivers.data.containers import is_frame, keys_of, to_column
 from quivers.data.labels import show_some
@@ -27,7 +28,10 @@ class Columns(NamedTuple):
 
     @staticmethod
     def of(values: Any, one_step: bool = False) -> Columns:
-        return Columns(read_series(values, one_step).shape[1], list(_by_name(values)))
+        """Dates and timestamps are no series."""
+        by_name = _by_name(values)
+        by_name = _without_times(by_name, ()) or by_name
+        return Columns(read_series(by_name or values, one_step).shape[1], list(by_name))
 
     def name(self, column: int) -> str | None:
         return self.keys[column] if len(self.keys) == self.count else None
@@ -37,7 +41,7 @@ class Columns(NamedTuple):
         if one_step and self.count == 1 and isinstance(values, float | int) and abs(values) < 1e300:
             return np.array([[values]], dtype=np.float64)
         if self.keys and (by_name := _by_name(values)):
-            if by_name.keys() != set(self.keys):
+            if (by_name := _without_times(by_name, self.keys)).keys() != set(self.keys):
                 names, given = show_some(self.keys), show_some(list(by_name))
                 raise DataError(f"The series are {names}, but these data name {given}.")
             values = {name: by_name[name] for name in self.keys}
@@ -50,6 +54,14 @@ class Columns(NamedTuple):
 
 def _by_name(values: Any) -> dict[str, Any]:
     return {str(key): values[key] for key in keys_of(values)} if isinstance(values, Mapping) or is_frame(values) else {}
+
+
+def _without_times(by_name: dict[str, Any], known: Sequence[str]) -> dict[str, Any]:
+    return {
+        name: each
+        for name, each in by_name.items()
+        if name in known or not is_stamp(name, np.atleast_1d(to_column(name, each).values))
+    }
 
 
 def read_series(values: Any, one_step: bool = False) -> np.ndarray:

@@ -67,6 +67,12 @@ def describe(stream: ProgramState | DefaultState | None, hazards: HazardTable, s
     return saved | {"checksum": _checksum(saved)}
 
 
+def with_parts(saved: dict[str, Any], **parts: Any) -> dict[str, Any]:
+    """A detector's state with what a monitor keeps beside it, all under one checksum."""
+    saved = {key: each for key, each in saved.items() if key != "checksum"} | parts
+    return saved | {"checksum": _checksum(saved)}
+
+
 def _describe_filter(filter: FilterState, memory: np.ndarray) -> dict[str, Any]:
     scalars = _encode(np.array([filter.scalars[name] for name, _ in STATE]))
     return {

@@ -1,13 +1,15 @@
-"""`quivers detect` finds the changes in a column of a file, and `quivers watch` raises alarms on standard input."""
+"""`quivers detect` finds the changes in a file, and `quivers watch` raises alarms on standard input."""
 
 from __future__ import annotations
 
 import contextlib
+import csv
 import json
-import os
+import re
 import signal
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,96 +17,165 @@ import click
 
 from quivers.cli.common import (
     FILE,
+    FORMAT,
     PICTURE,
     after_saving,
     aligned,
     echo_json,
+    echo_table,
     note,
     plain_warnings,
     printing,
     refuse_overwriting,
+    warn,
 )
-from quivers.errors import DataError, QuiversError
+from quivers.errors import QuiversError
 from quivers.util import printable
 
 if TYPE_CHECKING:
-    from quivers.changepoint import Alarm, OnlineDetector, Segmentation
+    from quivers.changepoint import Monitor, Report
+    from quivers.changepoint.reports import Series
 
 _SEGMENT_MODEL = click.option(
-    "--model", type=FILE, help="A .qvr program for one segment.  [default: a robust level or line]"
+    "--model", type=FILE, help="A .qvr program for one segment.  [default: one that learns the noise]"
 )
 _MEAN_LENGTH = click.FloatRange(1, min_open=True)
 # A change's probability counts changes this many steps to either side.
 _NEARBY = 5
 _READ_BYTES, _LONGEST_LINE = 2**16, 2**20
 _MISSING = ("na", "n/a", "nan", "null")
+_DECIMAL_COMMA = re.compile(r"[-+]?\d+,\d+")
+_TIME = click.option(
+    "--time", metavar="NAME", help="The column of times.  [default: one of dates, or named like a time]"
+)
+_SEASON = click.option("--season", metavar="PERIODS", help="Such as 1d,1w, or 24 steps, or none.  [default: found]")
+_COLUMN = click.option("--column", "columns", multiple=True, metavar="NAME", help="The series. Repeat it for several.")
+_BY = click.option("--by", multiple=True, metavar="NAME", help="A column whose values tell many series apart.")
+_LABEL = click.option("--label", metavar="NAME", help="A column to quote with each change, such as the commit.")
+_MIN_CHANGE = click.option("--min-change", metavar="SIZE", help="Leave out smaller changes: 2%, or a size such as 0.5.")
+# The exit status for a change that `--fail-on` forbids.
+CHANGED = 4
 
 
 @click.command()
 @click.argument("data", type=FILE)
-@click.option("--column", "chosen", multiple=True, metavar="NAME", help="The series. Repeat it for several together.")
-@click.option("--time", metavar="NAME", help="The column of times by which to report changes.")
+@_COLUMN
+@click.option("--each", is_flag=True, help="Take each column of numbers as a series of its own.")
+@_BY
+@_TIME
+@_SEASON
+@_LABEL
+@_MIN_CHANGE
+@click.option("--min-length", default=1, type=click.IntRange(1), help="Leave out changes that last fewer values.")
+@click.option(
+    "--fdr",
+    default=0.05,
+    type=click.FloatRange(0, 1, min_open=True),
+    show_default=True,
+    help="The false discovery rate of many series.",
+)
+@click.option(
+    "--fail-on", type=click.Choice(["increase", "decrease", "any"]), help=f"Exit with {CHANGED} on such a change."
+)
 @click.option("--sheet", metavar="NAME", help="The sheet of an Excel workbook, if several hold numbers.")
 @_SEGMENT_MODEL
 @click.option("--mean-length", type=_MEAN_LENGTH, help="The prior mean length of a segment.  [default: half of all]")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@FORMAT
 @click.option("--plot", type=PICTURE, help="Save a figure: .png, .svg or .pdf.")
 def detect(
     data: Path,
-    chosen: Sequence[str],
-    time: str | None,
-    sheet: str | None,
-    model: Path | None,
     mean_length: float | None,
+    fail_on: str | None,
     as_json: bool,
+    form: str | None,
     plot: Path | None,
+    **options: Any,
 ) -> None:
     """Find the changes in DATA, a CSV, TSV, Excel, Parquet or JSON file with one row for each step."""
-    refuse_overwriting([plot], filter(None, [data, model]))
-    from quivers.changepoint import segment
-    from quivers.changepoint.program import Outline
-    from quivers.cli.series import choose_series
+    refuse_overwriting([plot], filter(None, [data, options["model"]]))
+    if as_json and form:
+        raise click.UsageError("Choose one of --json and --format.")
+    from quivers import changepoint
 
-    outline = Outline(model) if model else None
-    series = choose_series(data, sheet, chosen, time, outline.needs if outline else None)
-    result = segment(series.values, outline and outline.morphism, mean_length)
-    names, times, count = series.names, series.times, len(result.probability)
-    if times and len(times) != count:
-        raise DataError(f"`{series.time}` has {len(times):,} values, but the series has {count:,}.")
-    report = _report(result, names, series.time, times)
-    with plain_warnings(), after_saving((plot, lambda path: result.plot(path, times, ", ".join(names)))):
-        if as_json:
-            echo_json(report)
-        else:
-            click.echo("\n".join(map(printable, _lines(report))))
+    is_many = options["each"] or bool(options["by"])
+    with plain_warnings():
+        report = changepoint.detect(data, hazard=mean_length, **options)
+        summaries = {name: _summary(series, report) for name, series in report.series.items()}
+        with after_saving((plot, report.plot)):
+            if as_json:
+                whole = {"series": summaries, "skipped": report.skipped} if is_many else next(iter(summaries.values()))
+                echo_json(whole | {"effects": report.effects})
+            elif form not in (None, "text"):
+                echo_table(report, form)
+            elif is_many:
+                changes, changed = (
+                    len({(x["series"], x["index"]) for x in report.effects}),
+                    len({x["series"] for x in report.effects}),
+                )
+                where = f"{changed:,} of {len(summaries):,}" if changed else f"{len(summaries):,}"
+                click.echo(f"{_changes(changes)} in {where} series, at a false discovery rate of {options['fdr']:g}.")
+                if report.effects:
+                    click.echo(f"\n{report.table()}")
+            else:
+                click.echo("\n".join(map(printable, _lines(*summaries.values(), report.effects))))
+    if as_json or form in (None, "text"):
+        for warning in report.warnings:
+            warn(printable(warning))
+    if fail_on and report.fails(fail_on):
+        raise click.exceptions.Exit(CHANGED)
 
 
-def _report(
-    result: Segmentation, names: Sequence[str], time: str | None, times: Sequence[str] | None
-) -> dict[str, Any]:
+def _summary(series: Series, report: Report) -> dict[str, Any]:
+    """The changes that are reported, and all the segments."""
+
     def when(index: int) -> str | None:
-        return times[index] if times else None
+        return series.when(index)["time"]
 
-    changes = [
-        {"index": at, "time": when(at), "probability": result.probability_near(at, _NEARBY)}
-        for at in result.changepoints
-    ]
+    found = {row["index"]: row["probability"] for row in report.effects if row["series"] == series.name}
+    changes = [{"index": at, "time": when(at), "probability": found[at]} for at in sorted(found)]
     segments = [
-        {"start": each.start, "stop": each.stop, "from": when(each.start), "to": when(each.stop - 1)}
+        {"start": start, "stop": stop, "from": when(start), "to": when(stop - 1)}
         | {"parameters": {name: mean.tolist() for name, mean in each.parameters.items()}}
-        for each in result.segments
+        for each in series.segmentation.segments
+        if (start := series.index(each.start)) < (stop := series.index(each.stop))
     ]
-    summary = {"columns": names, "time": time, "length": len(result.probability), "changepoints": result.changepoints}
-    return summary | {"changes": changes, "segments": segments}
+    summary = {
+        "columns": series.columns,
+        "time": series.timeline and series.timeline.name,
+        "length": len(series.places),
+    }
+    return summary | {"changepoints": sorted(found), "changes": changes, "segments": segments}
 
 
-def _lines(report: Mapping[str, Any]) -> list[str]:
+def _changes(count: int) -> str:
+    return f"{count or 'No'} change{'s' * (count != 1)}"
+
+
+def _sentence(effect: Mapping[str, Any]) -> str:
+    verb = {"increase": "rose", "decrease": "fell"}.get(effect["direction"], "went")
+    if effect["what"] != "level":
+        before, after = (
+            effect[f"{side}_{'sd' if effect['what'] == 'spread' else 'slope'}"] for side in ("before", "after")
+        )
+        return f"{effect['column']}: its {effect['what']} {verb} from {_number(before)} to {_number(after)}"
+    before, after, change, lower, upper = (
+        _number(effect[name]) for name in ("before", "after", "change", "lower", "upper")
+    )
+    percent = f" ({effect['percent']:+.1f}%)" * (abs(effect["percent"]) < 1e4)
+    return f"{effect['column']} {verb} from {before} to {after}{percent}: by {change}, 95% interval {lower} to {upper}"
+
+
+def _lines(report: Mapping[str, Any], effects: Sequence[Mapping[str, Any]]) -> list[str]:
     changes, segments, by_time = report["changes"], report["segments"], report["time"] is not None
-    found = f"{len(changes) or 'No'} change{'s' * (len(changes) != 1)}"
+    found = _changes(len(changes))
     lines = [f"{found} in {', '.join(report['columns'])} ({report['length']:,} value{'s' * (report['length'] != 1)})."]
     for change in changes:
         place = change["time"] if by_time else f"row {change['index']} (counting from 0)"
-        lines.append(f"  {place}: probability {change['probability']:.2f} within {_NEARBY} steps")
+        own = [effect for effect in effects if effect["index"] == change["index"]]
+        label = f" ({own[0]['label']})" if own[0]["label"] else ""
+        lines.append(f"  {place}{label}: probability {change['probability']:.2f} within {_NEARBY} steps")
+        lines += [f"    {_sentence(effect)}" for effect in own]
     rows = [["from", "to", "values", *segments[0]["parameters"]]]
     for each in segments:
         ends = (each["from"], each["to"]) if by_time else (each["start"], each["stop"] - 1)
@@ -119,36 +190,53 @@ def _number(value: Any) -> str:
 
 
 @click.command()
+@_COLUMN
+@_BY
+@_TIME
+@_SEASON
+@_LABEL
+@_MIN_CHANGE
 @_SEGMENT_MODEL
 @click.option("--mean-length", type=_MEAN_LENGTH, help="The prior mean length of a segment.  [default: 1000]")
 @click.option("--threshold", type=float, help="How probable a change must be for an alarm.  [default: 0.95]")
 @click.option("--state", type=click.Path(dir_okay=False, path_type=Path), help="Resume from this file, and keep it.")
-def watch(model: Path | None, mean_length: float | None, threshold: float | None, state: Path | None) -> None:
-    """Read one value a line from standard input, and print each alarm at once as a line of JSON.
+def watch(mean_length: float | None, **options: Any) -> None:
+    """Read one record a line from standard input, and print each alarm at once as a line of JSON.
 
-    A line is a number, or a JSON list or object for several. NA or null is a missing value.
+    A line is a number, a JSON list or object, or CSV below a header. NA or null is a missing value.
     """
-    from quivers.changepoint import OnlineDetector
+    from quivers.changepoint import Monitor
 
     if sys.stdin is None:
         raise QuiversError("Standard input is closed, so there are no values to watch.")
-    if state and os.path.exists(state):
-        detector = OnlineDetector.load(state, model, mean_length)
-    else:
-        detector = OnlineDetector(model, mean_length)
-    if threshold is not None:
-        detector.threshold = threshold
+    monitor, state, count = Monitor(hazard=mean_length, **options), options["state"], 0
     if state:
-        detector.save(state)  # A path that cannot be written must fail now, not after a day of values.
-    first = detector.position
+        monitor.save()  # A path that cannot be written must fail now, not after a day of values.
+    texts = {name.casefold() for name in (*options["by"], options["label"]) if name}
     for lines in _batches(sys.stdin.buffer):
         # Alarms come before the state that is past them, so that a crash can repeat one but cannot lose one.
         with _uninterrupted():
-            for alarm in _feed(detector, lines, first):
-                with printing():
-                    echo_json(alarm._asdict() | {"line": alarm.detected_at - first + 1}, indent=None)
+            faults: list[tuple[int, str]] = []
+            records = dict(_records(monitor, enumerate(lines, count + 1), texts, faults))
+            _announce(partial(monitor.run, list(records.values())), list(records), faults)
+            count += len(lines)
             if state:
-                detector.save(state)
+                monitor.save()
+    if not state:
+        _announce(monitor.finish, [count], [])
+
+
+def _announce(run: Callable[..., list[dict[str, Any]]], lines: Sequence[int], faults: list[tuple[int, str]]) -> None:
+    """Print the faults and the alarms of the records on these lines."""
+    try:
+        alarms = run(lambda row, fault: faults.append((lines[row], fault)))
+    finally:
+        for line, fault in sorted(faults):
+            note(printable(f"Line {line} {fault}"))  # A JSON object's names could otherwise steer the terminal.
+    for alarm in alarms:
+        line = lines[alarm.pop("row")]
+        with printing():
+            echo_json({key: each for key, each in alarm.items() if each is not None} | {"line": line}, indent=None)
 
 
 def _batches(stream: Any) -> Iterator[list[str]]:
@@ -164,29 +252,60 @@ def _batches(stream: Any) -> Iterator[list[str]]:
         yield [rest.decode("utf-8-sig", "replace")]
 
 
-def _feed(detector: OnlineDetector, lines: Sequence[str], first: int) -> Iterator[Alarm]:
-    # A failed `run` changes nothing, so plain numbers can be tried all at once.
-    with contextlib.suppress(ValueError, QuiversError):
-        yield from detector.run([*map(float, lines)]).alarms
-        return
-    for line in lines:
+def _records(
+    monitor: Monitor, lines: Iterable[tuple[int, str]], texts: Collection[str], faults: list[tuple[int, str]]
+) -> Iterator[tuple[int, Any]]:
+    """Each line's number and record, which is None if it is missing. A header is no record."""
+    for number, line in lines:
         try:
-            if line.strip().lower() in _MISSING:
-                detector.skip()
-            elif alarm := detector.update(_value(line)).alarm:
-                yield alarm
-        except DataError as error:
-            # A JSON object's names could otherwise steer the terminal.
-            cause = printable(error.message)
-            note(f"Line {detector.position - first + 1} counts as missing. {cause}")
-            detector.skip()
+            yield number, _record(line.strip(), monitor.header, texts)
+        except _Header as header:
+            monitor.header = header.args[0]
+        except (ValueError, RecursionError, csv.Error):
+            expected = (
+                f"a row of {len(monitor.header)} fields" if monitor.header else "a number, or a JSON list or object"
+            )
+            faults.append((number, f"counts as missing. {line.strip()[:60]!r} is not {expected}."))
+            yield number, None
 
 
-def _value(line: str) -> Any:
+class _Header(Exception):
+    """The line names the fields."""
+
+
+def _record(line: str, header: list[str] | None, texts: Collection[str]) -> Any:
+    """The fields named in `texts` stay as written, since a commit may look like a number."""
+    if line.startswith(("[", "{")):
+        return json.loads(line)
+    if not isinstance(value := _cell(line), str) and line:
+        return value
+    from quivers.changepoint.times import cells_of, is_stamp
+
+    delimiter = next((each for each in "\t;," if each in line), None)
+    fields = (
+        [each.strip() for each in next(csv.reader([line], delimiter=delimiter))] if delimiter else line.rsplit(None, 1)
+    )
+    cells = [
+        _cell(each.replace(",", ".") if delimiter == ";" and _DECIMAL_COMMA.fullmatch(each) else each)
+        for each in fields
+    ]
+    is_timed = is_stamp("1", cells_of(cells[:1]))
+    if delimiter and (fields == header or (not header and not is_timed and all(isinstance(x, str) for x in cells[1:]))):
+        raise _Header(fields)
+    if not header and not (len(cells) > 1 and (is_timed or texts)):
+        raise ValueError(line)
+    names = header or [str(at + 1) for at in range(len(cells))]
+    parts = zip(names, fields, cells, strict=True)
+    return {name: field if name.casefold() in texts else cell for name, field, cell in parts}
+
+
+def _cell(text: str) -> Any:
+    if not text or text.lower() in _MISSING:
+        return None
     try:
-        return json.loads(line) if line.lstrip().startswith(("[", "{")) else float(line)
-    except (ValueError, RecursionError):
-        raise DataError(f"{line.strip()[:60]!r} is not a number, or a JSON list or object.") from None
+        return int(text) if text.isdecimal() and len(text) < 20 else float(text)
+    except ValueError:
+        return text
 
 
 @contextlib.contextmanager

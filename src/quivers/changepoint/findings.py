@@ -1,0 +1,165 @@
+"""Changes as findings that someone can act on: what moved and which way, whether it matters, and how sure it is."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from scipy.special import stdtr, stdtrit
+
+from quivers.changepoint.effects import Effect, Level, level_at
+from quivers.changepoint.filter import Lattice
+from quivers.changepoint.hazards import ConstantHazard
+from quivers.changepoint.program import ProgramModel
+from quivers.errors import QuiversError
+
+_LEVEL = 0.95
+# A difference is clear at this many standard errors.
+_CLEAR = 2.5
+# The jackknife leaves out each of this many stretches of a segment.
+_STRETCHES = 8
+# A mean length of segments at which no change is ever made.
+_ENDLESS = 1e100
+
+
+@dataclass(frozen=True)
+class LeastChange:
+    """The smallest change worth a report, in the column's units or as a share of the level before."""
+
+    size: float = 0.0
+    is_relative: bool = False
+
+    @staticmethod
+    def of(given: float | str | None) -> LeastChange:
+        text = str(given or 0).strip()
+        try:
+            size = float(text.removesuffix("%"))
+        except ValueError:
+            size = math.nan
+        if not 0 <= size < math.inf:
+            raise QuiversError(f"The least change is a size such as 0.5, or a percentage such as 2%, not {given!r}.")
+        return LeastChange(size / 100, True) if text.endswith("%") else LeastChange(size)
+
+    def is_met_by(self, effect: Effect) -> bool:
+        return not abs(movement(effect)[1]) < self.size * (abs(effect.before.mean) if self.is_relative else 1.0)
+
+
+def movement(effect: Effect) -> tuple[str, float]:
+    """Whether the level, the slope or the spread moved, and how far. A slope moves by what it has added since."""
+    before, after = effect.before, effect.after
+    turn = (after.slope - before.slope) * after.count
+    if abs(effect.difference) > _CLEAR * effect.error and abs(effect.difference) > abs(turn) / 4:
+        return "level", effect.difference
+    has_spread = min(before.count, after.count) > 4 and not after.sd / 1.5 <= before.sd <= 1.5 * after.sd
+    if has_spread and abs(turn) < 2 * max(before.sd, after.sd):
+        return "spread", after.sd - before.sd
+    return ("slope", turn) if abs(turn) > abs(effect.difference) else ("level", effect.difference)
+
+
+def describe(effect: Effect) -> dict[str, Any]:
+    """As plain data. The figures are those of the level, whatever moved."""
+    (what, size), (lower, upper), before = movement(effect), effect.interval(_LEVEL), effect.before.mean
+    return {
+        "column": effect.name if effect.name is not None else effect.column,
+        "what": what,
+        "direction": "increase" if size > 0 else "decrease" if size < 0 else "none",
+        "before": float(before),
+        "after": float(effect.after.mean),
+        "change": float(effect.difference),
+        "lower": float(lower),
+        "upper": float(upper),
+        "percent": float(100 * effect.difference / abs(before)) if before else math.nan,
+    } | {
+        f"{side}_{name}": value
+        for side, level in (("before", effect.before), ("after", effect.after))
+        for name, value in (("interval", _interval(level)), ("slope", level.slope), ("sd", level.sd))
+    }
+
+
+def _interval(level: Level) -> list[float]:
+    reach = level.error * float(stdtrit(level.freedom, 0.5 + _LEVEL / 2))
+    return [float(level.mean - reach), float(level.mean + reach)]
+
+
+def standard_size(effect: Effect) -> float:
+    """In units of the noise before it."""
+    size = abs(movement(effect)[1])
+    return size / effect.before.sd if effect.before.sd > 0 else math.inf if size > 0 else 0.0
+
+
+def lasting(effects: Sequence[tuple[int, Effect]], length: int, least: int) -> Iterator[tuple[int, Effect]]:
+    """One column's changes between segments of at least so many values. Those around shorter ones are joined."""
+    edges, first = [0, *(at for at, _ in effects), length], None
+    for number, (at, effect) in enumerate(effects):
+        if at - edges[number] >= least:
+            first = at, effect
+        if first and edges[number + 2] - at >= least:
+            joined = replace(first[1], after=effect.after)
+            # A blip that came back is no change.
+            if first[0] == at or abs(joined.difference) > (_CLEAR + 1) * joined.error:
+                yield first[0], joined
+
+
+def program_effects(model: ProgramModel, before: np.ndarray, after: np.ndarray) -> list[Effect]:
+    """From the rows of two segments: the levels of what is observed, or the parameters if other data explain that."""
+    sides = []
+    for rows, at in ((before, len(before)), (after, 0)):
+        if all(need.observed for need in model.outline.needs):
+            columns = _elements({name: rows[:, 1:][:, each].T for name, each in model.observed.items()})
+            times = np.arange(len(rows), dtype=np.float64)
+            sides.append({name: level_at(at, values, times) for name, values in columns.items()})
+        else:
+            sides.append(_parameter_levels(model, rows))
+    effects = [Effect(at, name, math.nan, level, sides[1][name]) for at, (name, level) in enumerate(sides[0].items())]
+    clear = [each for each in effects if movement(each)[0] != "level" or abs(each.difference) > _CLEAR * each.error]
+    return clear or [max(effects, key=standard_size)]
+
+
+def _elements(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    return {name + f"[{at}]" * (len(x) > 1): each for name, x in arrays.items() for at, each in enumerate(x)}
+
+
+def _parameter_levels(model: ProgramModel, rows: np.ndarray) -> dict[str, Level]:
+    """Posterior means, with errors from a jackknife over stretches of the segment."""
+    stretches, fits = np.array_split(np.arange(len(rows)), max(min(_STRETCHES, len(rows)), 1)), []
+    for left_out in (np.arange(0), *stretches):
+        kept = rows.copy()
+        for columns in model.observed.values():
+            kept[:, 1:][left_out, columns] = np.nan
+        fits.append(_one_segment(model, kept).means)
+    means = {name: np.array([fit[name][0].numpy().ravel() for fit in fits]).T for name in fits[0]}
+    freedom, levels = len(stretches) - 1, {}
+    for name, values in _elements(means).items():
+        error = math.sqrt(freedom * values[1:].var()) if freedom else math.inf
+        # A parameter has no spread of its own, so a count of 1 keeps that from being what moved.
+        levels[name] = Level(float(values[0]), error, 0.0, error * math.sqrt(len(rows)), 1, max(freedom, 1))
+    return levels
+
+
+def _one_segment(model: Any, rows: np.ndarray) -> Lattice:
+    return Lattice(model, rows, ConstantHazard(_ENDLESS), False, None, 8)
+
+
+def p_value(lattice: Lattice, start: int, at: int, stop: int, effect: Effect) -> float:
+    """A bound on the chance that a series with no change shows one this clear, at any of its places.
+
+    It is the better of two tests. Welch's is the stronger on long segments. The reciprocal of the Bayes factor is a
+    p-value by Markov's inequality, and serves for short ones and for changes of spread or slope.
+    """
+    parts = (lattice.rows[a:b] for a, b in ((start, at), (at, stop), (start, stop)))
+    before, after, whole = (_one_segment(lattice.model, rows).log_evidence for rows in parts)
+    chance = math.exp(min(whole - before - after, 0.0))
+    if 0 < effect.error < math.inf:
+        freedom = 1 / sum((side.error / effect.error) ** 4 / side.freedom for side in (effect.before, effect.after))
+        chance = min(chance, 2 * float(stdtr(freedom, -abs(effect.difference) / effect.error)))
+    return min(2 * len(lattice.rows) * chance, 1.0)
+
+
+def q_values(p_values: Sequence[float], series: int) -> np.ndarray:
+    """Benjamini and Hochberg's, where each of so many series may give any number of changes."""
+    order = np.argsort(p_values)
+    bounds = np.asarray(p_values, np.float64)[order] * series / np.arange(1, len(order) + 1)
+    return np.minimum.accumulate(bounds[::-1])[::-1].clip(max=1.0)[order.argsort()]

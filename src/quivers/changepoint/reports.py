@@ -1,0 +1,341 @@
+"""`detect` reports the changes in a table: in one series, in several together, or in each of many."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from os import PathLike
+from typing import Any
+
+import numpy as np
+
+from quivers.changepoint import findings
+from quivers.changepoint.effects import Effect
+from quivers.changepoint.filter import Lattice
+from quivers.changepoint.hazards import hazard_for_series
+from quivers.changepoint.offline import Segmentation, segment
+from quivers.changepoint.program import Outline, ProgramModel
+from quivers.changepoint.segments import rows_from_start
+from quivers.changepoint.series import read_series, refuse_for_programs
+from quivers.changepoint.times import (
+    Timeline,
+    as_written,
+    column_named,
+    columns_of,
+    find_time,
+    is_stamp,
+    read_season,
+    season_in_steps,
+    take_rows,
+)
+from quivers.data.containers import Column, match_keys, to_column
+from quivers.data.dates import is_date
+from quivers.data.labels import show_some, spelt_number
+from quivers.data.read import read_tables
+from quivers.errors import DataError, QuiversError
+from quivers.results.tabular import Table
+from quivers.util import printable, require_count
+
+DEFAULT_FDR = 0.05
+# Among many series, one with fewer values is passed over.
+_SHORTEST = 5
+# A program takes a gap as missing values, up to about this many for each value that it has.
+_MOST_MISSING = 10
+_FIGURES = ("what", "direction", "before", "after", "change", "lower", "upper", "percent", "probability")
+
+
+@dataclass(frozen=True)
+class Series:
+    """One series of a report. `places` are those of its values in the segmentation, which may have gaps."""
+
+    name: str
+    columns: list[str]
+    segmentation: Segmentation
+    places: np.ndarray
+    timeline: Timeline | None
+    labels: list[str] | None
+
+    def index(self, place: int) -> int:
+        """Of the first value from a place on."""
+        return int(np.searchsorted(self.places, place))
+
+    def when(self, index: int) -> dict[str, Any]:
+        time, label = self.timeline and self.timeline.written[index], self.labels and self.labels[index]
+        return {"index": index, "time": time, "label": label}
+
+    def probability(self, place: int) -> float:
+        """Of a change within five values."""
+        index, last = self.index(place), len(self.places) - 1
+        first, stop = self.places[index - 6] + 1 if index > 5 else 0, self.places[min(index + 5, last)] + 1
+        return min(self.segmentation.probability[first:stop].sum().item(), 1.0)
+
+
+class Report(Table):
+    """A row for each column that each change touched. `effects` has them as dicts, with further figures.
+
+    `series` holds each series by name, and `skipped` says why any could not be analysed.
+    """
+
+    def __init__(
+        self, effects: list[dict[str, Any]], series: dict[str, Series], skipped: dict[str, str], shown: Sequence[str]
+    ) -> None:
+        figures = [*_FIGURES, *["q_value"] * ("series" in shown)]
+        labels, values = ({name: [row[name] for row in effects] for name in names} for names in (shown, figures))
+        keys = [", ".join(str(row[name]) for name in ("series", "column", "index") if name in shown) for row in effects]
+        formats: dict[str, str | int] = {"percent": "+.1f", "probability": ".2f", "q_value": ".1g"}
+        formats |= {"before": 4, "after": 4}
+        values["width"] = [row["upper"] - row["lower"] for row in effects]
+        warnings = [f"{name} is left out. {cause}" for name, cause in skipped.items()]
+        super().__init__(labels, values, keys=keys, spread="width", formats=formats, warnings=warnings)
+        del self._values["width"]
+        self.effects, self.series, self.skipped = effects, series, skipped
+
+    def fails(self, direction: str = "any") -> bool:
+        """Whether any level or slope moved this way. `any` counts changes of spread too."""
+        if direction not in ("increase", "decrease", "any"):
+            raise QuiversError(f"A direction is increase, decrease or any, not {direction!r}.")
+        moved = (row["direction"] for row in self.effects if row["what"] != "spread")
+        return bool(self.effects) if direction == "any" else direction in moved
+
+    def plot(self, path: Any = None, series: str | None = None) -> Any:
+        """The figure of one series, which by default is that of the first row."""
+        name = series or (self.effects[0]["series"] if self.effects else next(iter(self.series)))
+        found = self.series[name if name in self.series else column_named(name, self.series, "The report")]
+        result, reported = found.segmentation, {row["index"] for row in self.effects if row["series"] == found.name}
+        following = np.searchsorted(found.places, np.arange(len(result.probability)))
+        times = found.timeline and found.timeline.take(following)
+        marks = {int(found.places[at]): found.when(at)["label"] for at in sorted(reported)}
+        return result.plot(path, times, found.name if len(self.series) > 1 else None, names=found.columns, marks=marks)
+
+
+def detect(
+    data: Any,
+    columns: str | Sequence[str] = (),
+    *,
+    time: str | None = None,
+    label: str | None = None,
+    each: bool = False,
+    by: str | Sequence[str] = (),
+    model: Any = None,
+    hazard: Any = None,
+    season: Any = None,
+    min_change: float | str | None = None,
+    min_length: int = 1,
+    fdr: float = DEFAULT_FDR,
+    sheet: str | None = None,
+) -> Report:
+    """The changes in a file, a DataFrame, a dict or a sequence, each with its time, direction and size.
+
+    `columns` change together, unless `each` takes them one by one. `by` names the columns that tell the series of a
+    long table apart. Many series are ranked, and the expected share of false changes is at most `fdr`.
+    """
+    least, season = findings.LeastChange.of(min_change), read_season(season)
+    require_count("min_length", min_length, 1)
+    if not 0 < fdr <= 1:
+        raise QuiversError(f"`fdr` is a share above 0 and at most 1, not {fdr!r}.")
+    outline = None if model is None else Outline(model)
+    if outline:
+        refuse_for_programs(season=season)
+    source = _Source(data, sheet, _listed(columns), time, label, each, _listed(by), outline)
+    series, skipped, found = {}, {}, []
+    for name, names, rows in source.groups():
+        try:
+            one = source.analyse(name, names, rows, hazard, season)
+            found += [(one, *each) for each in _effects(one, min_length, source.is_many)]
+            series[name] = one
+        except QuiversError as error:
+            if not source.is_many:
+                raise
+            skipped[name] = " ".join(filter(None, [error.message, error.hint]))
+    if not series:
+        name, cause = next(iter(skipped.items()), ("The table", "It has no rows."))
+        raise DataError(printable(f"No series could be analysed. {name}: {cause}"))
+    ranked = zip(found, findings.q_values([p for *_, p in found], len(series)).tolist(), strict=True)
+    kept = [(one, at, effect, q) for (one, at, effect, _), q in ranked if q <= fdr and least.is_met_by(effect)]
+    kept.sort(key=lambda row: -findings.standard_size(row[2]) if source.is_many else row[1])
+    effects = [
+        {"series": one.name, **one.when(one.index(at)), **findings.describe(effect), "probability": one.probability(at)}
+        | ({"q_value": q} if source.is_many else {})
+        for one, at, effect, q in kept
+    ]
+    has_column = not source.is_many or outline is not None
+    shown = {"series": source.is_many, "column": has_column, "index": True, "time": source.time, "label": source.label}
+    return Report(effects, series, skipped, [name for name, is_shown in shown.items() if is_shown])
+
+
+def _listed(names: str | Sequence[str] | None) -> list[str]:
+    return [names] if isinstance(names, str) else [*map(str, () if names is None else names)]
+
+
+def _effects(series: Series, min_length: int, is_tested: bool) -> Iterator[tuple[int, Effect, float]]:
+    """Each with its place in the segmentation, and its p-value."""
+    result, by_column = series.segmentation, dict[Any, list[tuple[int, Effect]]]()
+    lattice, edges = result.lattice, [0, *result.changepoints, len(result.probability)]
+    for start, change, stop in zip(edges, result.changes, edges[2:], strict=False):
+        effects: Sequence[Effect] = change.effects
+        if isinstance(lattice, Lattice) and isinstance(lattice.model, ProgramModel):
+            effects = findings.program_effects(
+                lattice.model, *np.split(lattice.rows[start:stop], [change.index - start])
+            )
+        for effect in effects:
+            by_column.setdefault(effect.name or effect.column, []).append((series.index(change.index), effect))
+    places = {series.index(at): at for at in result.changepoints}
+    tested = lattice.drawn(False) if is_tested and by_column else None
+    for own in by_column.values():
+        for index, effect in findings.lasting(own, len(series.places), min_length):
+            number = edges.index(at := places[index])
+            stop = next((edge for edge in edges[number + 1 :] if edge - at >= min_length), edges[-1])
+            yield at, effect, findings.p_value(tested, edges[number - 1], at, stop, effect) if tested else 0.0
+
+
+class _Source:
+    """A table, and the part that each of its columns plays."""
+
+    def __init__(
+        self,
+        data: Any,
+        sheet: str | None,
+        chosen: list[str],
+        time: str | None,
+        label: str | None,
+        each: bool,
+        by: list[str],
+        outline: Outline | None,
+    ) -> None:
+        is_file = isinstance(data, str | PathLike)
+        self._source, self._outline, self.is_many = data if is_file else "The table", outline, each or bool(by)
+        self._table = _read_sheet(data, sheet, chosen) if is_file else columns_of(data)
+        columns = {name: column for name, column in self._table.items() if column.values.ndim}
+        names, self._by = ([column_named(name, columns, self._source) for name in part] for part in (chosen, by))
+        self.label = label and column_named(label, columns, self._source)
+        self._observed = [need.name for need in outline.needs if need.observed] if outline else []
+        if not names and not each and len(matched := match_keys(self._observed, columns)) == len(self._observed):
+            names = list(matched.values())
+        free = {name: column for name, column in columns.items() if name not in (*names, *self._by)}
+        self.time = time and column_named(time, columns, self._source)
+        if not time and len(columns) > 1 + len(by):
+            self.time = find_time(free, counting=next(iter(columns)) in free)
+        if self.time in names:
+            raise DataError(f"`{self.time}` cannot be both the time and a series.")
+        if len(self._observed) > 1 and (chosen or each):
+            raise QuiversError("The model observes several names, so it reads its columns by name, not by --column.")
+        if len(self._observed) <= 1 and not names:
+            covariates = match_keys([need.name for need in outline.needs if not need.observed], free) if outline else {}
+            names = self._numeric(free, (self.time, self.label, *covariates.values()), each)
+        self._names, self._is_apart = names, each or (bool(by) and not outline)
+        self._may_sort = bool(time) or self.is_many
+        self._count = len(columns[names[0]]) if names else max(map(len, columns.values()), default=0)
+        for name in (name for name in (self.time, self.label, *self._by, *names) if name):
+            if len(columns[name]) != self._count:
+                raise DataError(f"`{name}` has {len(columns[name]):,} values, but the series has {self._count:,}.")
+        self._timeline = Timeline.of(to_column(self.time, columns[self.time])) if self.time else None
+        self._labels = as_written(columns[self.label]) if self.label else None
+
+    def _numeric(self, free: Mapping[str, Column], taken: Sequence[str | None], each: bool) -> list[str]:
+        found = [
+            name
+            for name, column in free.items()
+            if name not in taken and (column.fault or _is_series(column)) and not is_stamp(name, column.values)
+        ]
+        if len(found) == 1 or (found and each):
+            return found
+        if found:
+            hint = "Choose with --column, or take them one by one with --each."
+            raise DataError(f"{self._source} has several columns of numbers: {show_some(found)}.", hint=hint)
+        hint = f"Its columns are {show_some(list(self._table))}. Name the series with --column."
+        raise DataError(f"{self._source} has no column of numbers{' besides the times' * bool(self.time)}.", hint=hint)
+
+    def groups(self) -> Iterator[tuple[str, list[str], np.ndarray]]:
+        """Each series' name, columns and rows."""
+        rows: dict[tuple[str, ...], Any] = {} if self._by else {(): range(self._count)}
+        for row, key in enumerate(zip(*(as_written(self._table[name]) for name in self._by), strict=True)):
+            rows.setdefault(key, []).append(row)
+        for key, own in rows.items():
+            for names in [[name] for name in self._names] if self._is_apart else [self._names]:
+                is_named = not key or (self._is_apart and len(self._names) > 1)
+                yield ", ".join([*key, *names * is_named]), names, np.array(own, np.int64)
+
+    def analyse(self, name: str, names: list[str], rows: np.ndarray, hazard: Any, season: Any) -> Series:
+        timeline = self._timeline and self._timeline.take(rows)
+        if timeline:
+            timeline = timeline.in_order(self._table[timeline.name], self._may_sort, warn_of_repeats=not self._by)
+            rows = timeline.rows
+        values = {name: _as_numbers(take_rows(to_column(name, self._table[name]), rows)) for name in names}
+        if self.is_many and names and (count := int((~np.isnan(read_series(values))).any(1).sum())) < _SHORTEST:
+            raise DataError(f"It has only {count} value{'s' * (count != 1)}.")
+        labels = self._labels and [self._labels[row] for row in rows.tolist()]
+        if self._outline is None:
+            elapsed, periods = timeline and timeline.elapsed(), season_in_steps(season, timeline and timeline.clock)
+            result = segment(values, None, hazard, season=periods, elapsed=elapsed, time=False)
+            return Series(name, names, result, np.arange(len(rows)), timeline, labels)
+        table = {
+            key: take_rows(column, rows) if column.values.shape[:1] == (self._count,) else column
+            for key, column in self._table.items()
+        }
+        if len(self._observed) == 1:
+            first, *others = values.values()
+            table[self._observed[0]] = replace(first, values=read_series(values)) if others else first
+        result, places = _with_gaps(self._outline, table, hazard, timeline and timeline.elapsed(by_wall=False))
+        return Series(name, names, result, places, timeline, labels)
+
+
+def _with_gaps(
+    outline: Outline, values: dict[str, Column], hazard: Any, elapsed: np.ndarray | None
+) -> tuple[Segmentation, np.ndarray]:
+    """A program's segmentation with missing rows in the gaps, and the places of the given rows."""
+    model = outline.fit_to(values)
+    table = model.table(values)
+    if elapsed is not None and len(elapsed) != len(table):
+        raise DataError(f"There are {len(elapsed):,} times, but the series has {len(table):,} values.")
+    steps = np.ones(len(table)) if elapsed is None else elapsed.round().clip(1)
+    steps = steps.clip(max=_MOST_MISSING * len(table) // max(np.count_nonzero(steps > _MOST_MISSING), 1))
+    places = steps.astype(np.int64).cumsum() - 1
+    filled = np.full((places[-1] + 1, table.shape[1]), np.nan)
+    filled[places] = table
+    # Only to say where a row is at fault.
+    following = np.searchsorted(places, np.arange(len(filled)))
+    lines = [replace(x, lines=x.lines[following]) for x in values.values() if np.shape(x.lines) == places.shape][:1]
+    rows, hazard = rows_from_start(model, filled), hazard_for_series(hazard, len(filled))
+    lattice = Lattice(model, rows, hazard, False, next(iter(lines), None))
+    return Segmentation(lattice, np.hstack([filled[:, columns] for columns in model.observed.values()])), places
+
+
+def _as_numbers(column: Column) -> Column:
+    """A word in one series of a long table has made text of the others' numbers."""
+    if column.values.dtype != object or column.not_numeric or column.codes or not column.file or column.values.ndim > 1:
+        return column
+    numbers = [np.nan if cell is None else spelt_number(str(cell)) for cell in column.values]
+    if None in numbers:
+        raise DataError(f"{column.holds(np.equal(np.array(numbers), np.array(None)))}, which is not a number.")
+    return replace(column, values=np.array(numbers, np.float64))
+
+
+def _read_sheet(file: Any, sheet: str | None, chosen: Sequence[str]) -> dict[str, Column]:
+    """Of several sheets, the only one with the chosen columns, or else with numbers."""
+    tables = {each: {column.name: column for column in each.columns()} for each in read_tables(file, sheet)}
+    likely = [
+        table
+        for table, columns in tables.items()
+        # A faulty sheet may be the one that was meant, unless it has a single column, as notes do.
+        if (
+            match_keys(chosen, columns)
+            if chosen
+            else any(_is_series(x) or (x.fault and len(columns) > 1) for x in columns.values())
+        )
+    ]
+    if len(likely) > 1:
+        names = printable(" and in ".join(table.name for table in likely))
+        raise DataError(f"The series could be in {names}.", hint="Choose with --sheet.")
+    columns = tables[next(iter(likely or tables))]
+    if columns and all(column.fault for column in columns.values()):
+        raise next(column.fault for column in columns.values() if column.fault)
+    return columns
+
+
+def _is_series(column: Column) -> bool:
+    """A column that is mostly numbers counts, so that a stray word in it is reported rather than passed over."""
+    if column.values.dtype != object:
+        return column.values.dtype.kind != "M" and bool((column.values == column.values).any())
+    cells = [str(cell) for cell in column.values.ravel()[:200] if cell is not None]
+    digits = [cell.strip("+-−$€£% ").replace(".", "").replace(",", "") for cell in cells if not is_date(cell)]
+    return 2 * sum(map(str.isdigit, digits)) > len(cells)

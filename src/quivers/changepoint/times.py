@@ -1,0 +1,366 @@
+"""The times of a series: which column holds them, what they say, and how many steps lie between them."""
+
+from __future__ import annotations
+
+import re
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from datetime import date
+from itertools import chain
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from quivers.data.containers import Column, find_key, is_frame, is_instance, keys_of, to_column
+from quivers.data.dates import WRITE_ISO, is_date, parse_dates, spell
+from quivers.data.labels import show, show_some
+from quivers.errors import DataError, QuiversError, nearest
+from quivers.util import printable
+
+# Stricter than for a program's rows, since `response_time` may well be the series.
+_TIME_NAME = re.compile(
+    r"(.*[\W_])?(date|datetime|timestamp|year|period|quarter)|time|month|week|day|hour|step|index|t|ts|ds",
+    re.IGNORECASE,
+)
+_EPOCH_NAME = re.compile(r"time|date|epoch|unix|(^|_)(t|ts|at|ms)$|^1$", re.IGNORECASE)
+_HOUR, _DAY, _YEAR = 3600.0, 86400.0, 365.2425 * 86400
+_SECONDS = {"ms": 1e-3, "s": 1.0, "m": 60.0, "min": 60.0, "h": _HOUR, "d": _DAY, "w": 7 * _DAY}
+_SECONDS |= {"mo": _YEAR / 12, "q": _YEAR / 4, "y": _YEAR}
+_DURATION = re.compile(rf"(\d+\.?\d*|\.\d+) ?({'|'.join(_SECONDS)})?")
+_OFFSET = re.compile(r":\d\d(?:[.,]\d+)? ?(?:UTC|GMT)?([-+])(\d\d):?(\d\d)?$")
+# A time this near a whole step is on it, as months of 28 days and days of 23 hours are.
+_JITTER = 0.2
+
+
+class Moments(NamedTuple):
+    """Seconds since 1970 in UTC, or plain numbers if they are not `dated`. The wall clock is `offsets` ahead."""
+
+    values: np.ndarray
+    offsets: np.ndarray
+    dated: bool
+    # The format of dates that were text.
+    form: str = ""
+
+    def take(self, rows: Any) -> Moments:
+        return self._replace(values=self.values[rows], offsets=self.offsets[rows])
+
+
+def readings(cells: np.ndarray) -> Iterator[Moments]:
+    """Each way to read all the cells as times. 01/02/2024 has two."""
+    in_utc = np.zeros(len(cells))
+    if cells.dtype.kind == "M":
+        if not np.isnat(cells).any():
+            yield Moments(_seconds(cells), in_utc, True)
+    elif cells.dtype == object:
+        texts = [str(cell).strip() for cell in cells]
+        for parsed in (each for each in parse_dates(texts) if not each.failures.any()):
+            yield Moments(_seconds(parsed.moments), np.array([*map(_offset, texts)]), True, parsed.form)
+    elif len(cells) and np.isfinite(cells).all():
+        yield _from_numbers(cells.astype(np.float64))
+
+
+def _seconds(moments: np.ndarray) -> np.ndarray:
+    return np.asarray((moments - np.datetime64(0, "us")) / np.timedelta64(1, "s"))
+
+
+def _offset(text: str) -> float:
+    found = _OFFSET.search(text)
+    return float(f"{found[1]}1") * (_HOUR * int(found[2]) + 60 * int(found[3] or 0)) if found else 0.0
+
+
+def _from_numbers(numbers: np.ndarray) -> Moments:
+    """They may count from 1970, or be written as 20240131 or 202401."""
+    in_utc, low, high = np.zeros(len(numbers)), numbers.min(), numbers.max()
+    if per_second := _epoch_unit(numbers):
+        return Moments(numbers / per_second, in_utc, True)
+    if (1800e4 < low <= high < 2200e4 or 1800e2 < low <= high < 2200e2) and not (numbers % 1).any():
+        texts = [f"{text[:4]}-{text[4:6]}-{text[6:] or '01'}" for text in map(str, numbers.astype(np.int64))]
+        for found in readings(np.array(texts, object)):
+            return found._replace(form="")
+    return Moments(numbers, in_utc, False)
+
+
+def _epoch_unit(numbers: np.ndarray) -> float | None:
+    """Seconds, or their thousandths and so on, between 1985 and 2100."""
+    is_within = (unit for unit in (1.0, 1e3, 1e6, 1e9) if ((numbers > 4.7e8 * unit) & (numbers < 4.1e9 * unit)).all())
+    return next(is_within, None)
+
+
+def best_reading(cells: np.ndarray) -> Moments | None:
+    """The one that goes back least often, and then the most even and the shortest."""
+
+    def disorder(found: Moments) -> tuple[int, float, float]:
+        gaps = np.diff(np.unique(found.values))
+        unevenness = round(float(np.log2(gaps.max() / gaps.min()))) if len(gaps) else 0
+        return int((np.diff(found.values) < 0).sum()), unevenness, float(np.ptp(found.values))
+
+    return min(readings(cells), key=disorder, default=None)
+
+
+def is_stamp(name: str, cells: np.ndarray) -> bool:
+    """Whether they are times for sure: dates, or counts from 1970 under a name that says so."""
+    if cells.ndim != 1 or not len(cells):
+        return False
+    if cells.dtype == object:
+        return isinstance(cells[0], str) and is_date(cells[0])
+    return cells.dtype.kind == "M" or bool(_EPOCH_NAME.search(name) and _epoch_unit(cells[:1]) and _is_ordered(cells))
+
+
+def _is_ordered(cells: np.ndarray) -> bool:
+    """Mostly, as a long table is, which starts again for each series."""
+    gaps = np.diff(cells.astype(np.float64))
+    return len(gaps) == 0 or max(np.mean(gaps >= 0), np.mean(gaps <= 0)) >= 0.8
+
+
+def may_be_time(name: str, cells: np.ndarray) -> bool:
+    """`time` may also be how long something took, and then has no order."""
+    if is_stamp(name, cells):
+        return True
+    if cells.ndim != 1 or not _TIME_NAME.fullmatch(name):
+        return False
+    is_vague = name.lower() in ("time", "t") and cells.dtype != object and not _epoch_unit(cells)
+    return not is_vague or _is_ordered(cells)
+
+
+def find_time(columns: Mapping[str, Column], counting: bool = False) -> str | None:
+    """The column that holds dates or is named like a time. If `counting`, a first one that counts evenly will do."""
+    stamped = (name for name, column in columns.items() if is_stamp(name, column.values))
+    named = (name for name, column in columns.items() if may_be_time(name, column.values))
+    first = (name for name in list(columns)[:counting] if _counts(columns[name].values))
+    return next(chain(stamped, named, first), None)
+
+
+def _counts(values: np.ndarray) -> bool:
+    is_numbers = values.dtype.kind in "iuf" and values.ndim == 1
+    return is_numbers and len(values) > 2 and values[1] != values[0] and not np.diff(values, 2).any()
+
+
+def column_named(name: str, columns: Mapping[str, Any], source: object = "The table") -> str:
+    if (key := find_key(name, columns)) is not None:
+        return key
+    hint = printable(nearest(name, columns) or f"Its columns are {show_some(list(columns))}.")
+    raise DataError(f"{source} has no column `{name}`.", hint=hint)
+
+
+def as_column(name: str, values: Any) -> Column:
+    """Times in a zone become text, which keeps their offsets."""
+    if isinstance(values, Column):
+        return values
+    dtype = getattr(values, "dtype", None)
+    is_zoned = getattr(dtype, "tz", None) or getattr(dtype, "time_zone", None)
+    if is_zoned or (isinstance(values, list | tuple) and values and getattr(values[0], "tzinfo", None)):
+        values = [each.isoformat() if isinstance(each, date) else None for each in values]
+    return to_column(name, values)
+
+
+def columns_of(data: Any) -> dict[str, Column]:
+    """A table's columns, after a pandas index that holds times or has a name. Bare values are one column."""
+    is_table = isinstance(data, Mapping) or is_frame(data)
+    named = {str(key): data[key] for key in keys_of(data)} if is_table else {getattr(data, "name", 0) or "value": data}
+    columns = {str(name): as_column(str(name), values) for name, values in named.items()}
+    if is_instance(data, "pandas", "DataFrame") or is_instance(data, "pandas", "Series"):
+        for level, name in reversed(list(enumerate(data.index.names))):
+            index = as_column(str(name or "time"), data.index.get_level_values(level))
+            if (name or is_stamp("", index.values)) and index.name not in columns:
+                columns = {index.name: index} | columns
+    return columns
+
+
+def as_written(column: Column) -> list[str]:
+    if column.values.dtype.kind == "M":
+        return [text or "" for text in spell(column.values)]
+    cells = column.values.tolist() if column.written is None else list(column.written)
+    return ["" if cell is None else str(cell).strip() for cell in cells]
+
+
+@dataclass(frozen=True)
+class Clock:
+    """Counts steps of so many seconds, or of a plain time's units, from the `origin`.
+
+    It follows the wall clock into daylight saving and out, as people's habits do, and no further from `offset`.
+    """
+
+    origin: float
+    offset: float
+    step: float
+    dated: bool
+    skips_weekends: bool = False
+
+    @staticmethod
+    def fitted_to(moments: Moments) -> Clock:
+        clock = Clock(float(moments.values[0]), float(moments.offsets[0]), 1.0, moments.dated)
+        times = np.unique(moments.values)
+        if len(times) < 2:
+            return clock
+        clock = replace(clock, step=_usual_step(np.diff(times), moments.dated))
+        if moments.dated and clock.step == _DAY and np.ptp(times) > 6 * _DAY:
+            days = ((times + clock.offset + _HOUR) // _DAY).astype("datetime64[D]")
+            return replace(clock, skips_weekends=bool(np.is_busday(days).all()))
+        return clock
+
+    def positions(self, moments: Moments, by_wall: bool = True) -> np.ndarray:
+        saving = moments.offsets - self.offset
+        times = moments.values + np.where(by_wall & (np.abs(saving) <= _HOUR), saving, 0.0)
+        steps = (times - self.origin) / self.step
+        if self.skips_weekends:
+            days = ((np.append(self.origin, times) + self.offset + _HOUR) // _DAY).astype("datetime64[D]")
+            steps = np.busday_count(days[0], days[1:]).astype(np.float64)
+        return np.where(np.abs(steps - steps.round()) <= _JITTER, steps.round(), steps)
+
+
+def _usual_step(gaps: np.ndarray, dated: bool) -> float:
+    """The spacing of the grid that the times lie on, or else their median gap."""
+    shortest = gaps[gaps < 1.5 * np.quantile(gaps, 0.2, method="lower")]
+    step = float(np.median(shortest))
+    if np.mean(np.abs(gaps / step - np.rint(gaps / step).clip(1)) <= _JITTER) < 0.8:
+        return float(np.median(gaps))
+    is_exact = len(shortest) > 3 and not np.ptp(shortest) and step < 360 * _DAY
+    for unit in (_YEAR / 12, _DAY, _HOUR, 60.0, 1.0) if dated and not is_exact else ():
+        if abs(round(step / unit) * unit - step) < 0.05 * min(step, 3 * unit):
+            return round(step / unit) * unit
+    return step
+
+
+def clocks_went_back(moments: Moments) -> np.ndarray:
+    """For each time after the first, whether it repeats part of an hour of the night, as when daylight saving ends."""
+    gaps, later = np.diff(moments.values), moments.values[1:]
+    if not moments.dated or moments.offsets.any():
+        return np.zeros(len(gaps), bool)
+    is_sunday = (later // _DAY) % 7 == 3
+    month = later.astype("datetime64[s]").astype("datetime64[M]").astype(np.int64) % 12 + 1
+    return (gaps <= 0) & (gaps > -_HOUR) & (later % _DAY < 4 * _HOUR) & is_sunday & np.isin(month, (4, 10, 11))
+
+
+def read_season(season: Any) -> list[Any] | bool | None:
+    """Periods as numbers of steps, or as durations such as `1d`, which wait for a clock."""
+    if season is None or season is False or (isinstance(season, str) and season.lower() == "none"):
+        return None if season is None else False
+    periods = list(season) if isinstance(season, list | tuple | np.ndarray) else [season]
+    found: list[Any] = []
+    for part in chain.from_iterable(each.split(",") if isinstance(each, str) else [each] for each in periods):
+        if hasattr(part, "total_seconds"):
+            part = f"{part.total_seconds():f}s"
+        if isinstance(part, str):
+            if not (duration := _DURATION.fullmatch(part := part.strip().replace("M", "mo").lower())):
+                hint = f"Write a number of steps, or a duration such as 1d,1w in {', '.join(_SECONDS)}."
+                raise QuiversError(f"{show(part)} is not the period of a season.", hint=hint)
+            part = part if duration[2] else float(part)
+        found.append(part.item() if isinstance(part, np.generic) else part)
+    return found
+
+
+def season_in_steps(season: Any, clock: Clock | None) -> Any:
+    periods = read_season(season)
+    if not isinstance(periods, list):
+        return periods
+    for at, period in enumerate(periods):
+        if isinstance(period, str) and (duration := _DURATION.fullmatch(period)):
+            if clock is None or not clock.dated:
+                hint = "Name a column of dates or of seconds since 1970 as the time, or give the period in steps."
+                raise QuiversError(f"A season of {period} needs dates or times.", hint=hint)
+            steps = float(duration[1]) * _SECONDS[duration[2]] / clock.step
+            periods[at] = round(steps * 5 / 7 if clock.skips_weekends else steps, 9)
+            if periods[at] < 2:
+                raise QuiversError(f"A season of {period} is shorter than two steps of the series.")
+    return periods
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """The `rows` of a table in order of time, and their times. Those that cannot be read have no `moments`."""
+
+    name: str
+    rows: np.ndarray
+    written: list[str]
+    moments: Moments | None
+
+    @staticmethod
+    def of(column: Column) -> Timeline:
+        """In the table's own order."""
+        written, moments = as_written(column), best_reading(column.values)
+        if moments is None:
+            fault = f"`{column.name}` cannot all be read as times"
+            if is_stamp(column.name, column.values) or column.values.dtype != object:
+                at = next((at for at in range(len(written)) if not best_reading(column.values[at : at + 1])), None)
+                fault += "" if at is None else f" ({show(written[at])}{column.place([at])})"
+            warnings.warn(printable(f"{fault}, so the rows are taken to be in order."), stacklevel=4)
+        return Timeline(column.name, np.arange(len(written)), written, moments)
+
+    def take(self, places: np.ndarray) -> Timeline:
+        written = [self.written[at] for at in places.tolist()]
+        return Timeline(self.name, self.rows[places], written, self.moments and self.moments.take(places))
+
+    def in_order(self, column: Column, may_sort: bool, warn_of_repeats: bool = True) -> Timeline:
+        if self.moments is None:
+            return self
+        gaps = np.where(clocks_went_back(self.moments), np.inf, np.diff(self.moments.values))
+        if (gaps < 0).any():
+            if may_sort:
+                return self.take(self.moments.values.argsort(kind="stable")).in_order(column, False, warn_of_repeats)
+            at = int((gaps < 0).argmax()) + 1
+            move = f"from {show(self.written[at - 1])} to {show(self.written[at])}{column.place([self.rows[at]])}"
+            hint = "Name the column of times with --time or `time=`, and the rows are sorted by it."
+            raise DataError(f"`{self.name}` goes back {move}.", hint=hint)
+        if warn_of_repeats and (gaps == 0).any():
+            at = int((gaps == 0).argmax()) + 1
+            repeat = f"`{self.name}` repeats {show(self.written[at])}{column.place([self.rows[at]])}"
+            advice = "Such rows are readings of one series at one time. For several series, use --by or `by=`."
+            warnings.warn(printable(f"{repeat}. {advice}"), stacklevel=4)
+        return self
+
+    @property
+    def clock(self) -> Clock | None:
+        return self.moments and Clock.fitted_to(self.moments)
+
+    def elapsed(self, by_wall: bool = True) -> np.ndarray | None:
+        """The steps before each row, or None if they are even."""
+        if self.moments is None:
+            return None
+        positions = np.maximum.accumulate(Clock.fitted_to(self.moments).positions(self.moments, by_wall))
+        steps = np.diff(positions, prepend=positions[0] - 1)
+        return None if (steps == 1).all() else steps
+
+
+def take_rows(column: Column, rows: np.ndarray) -> Column:
+    """It still knows the lines of its file, but no longer the first of its faults."""
+    if column.values.ndim == 0 or (len(rows) == len(column) and (np.diff(rows) > 0).all()):
+        return column
+    labels = {dim: each for dim, each in column.labels.items() if dim}
+    lines = None if column.lines is None else column.lines[rows]
+    return replace(column, values=column.values[rows], lines=lines, labels=labels, written=None, not_numeric=None)
+
+
+def without_time(values: Any, time: Any) -> tuple[Any, Timeline | None]:
+    """The values of `segment`, and their times: those given, or named, or found."""
+    is_table = isinstance(values, Mapping) or is_frame(values)
+    if time is False or (time is None and not (is_table or is_instance(values, "pandas", "Series"))):
+        return values, None
+    columns = columns_of(values)
+    if time is None or isinstance(time, str):
+        name = column_named(time, columns) if time else find_time(columns) if len(columns) > 1 else None
+        if name is None:
+            return values, None
+        column = columns[name]
+        if is_table:
+            values = {str(key): values[key] for key in keys_of(values) if str(key) != name}
+    else:
+        column = as_column("time", time)
+    if column.values.shape != (count := next(reversed(columns.values())).values.shape[:1]):
+        raise DataError(
+            f"`{column.name}` needs one time for each row, so the shape {count}, not {column.values.shape}."
+        )
+    try:
+        return values, Timeline.of(column).in_order(column, may_sort=False)
+    except DataError as error:
+        raise DataError(error.message, hint="Sort the rows, or use `detect` with `time=`, which does.") from None
+
+
+def unreadable(cell: Any) -> DataError:
+    return DataError(f"{show(cell)} cannot be read as a time like the earlier ones. {WRITE_ISO}")
+
+
+def cells_of(times: Sequence[Any]) -> np.ndarray:
+    """Numbers or text, as lines of JSON give them."""
+    is_numbers = all(isinstance(each, int | float) and abs(each) < 1e300 for each in times)
+    return np.array(times, np.float64) if is_numbers else np.array([*map(str, times)], object)

@@ -1,0 +1,135 @@
+"""`quivers watch` and `Monitor` on records with times and keys, and their states."""
+
+import json
+import shutil
+import sqlite3
+from contextlib import closing
+
+import numpy as np
+import pandas as pd
+import pytest
+from click.testing import CliRunner
+
+from quivers.changepoint import Monitor, OnlineDetector
+from quivers.cli import main
+from quivers.errors import QuiversError
+
+from support.series import noise
+from support.truth import ROOT
+
+SEGMENTS, FIXTURES = ROOT / "examples" / "source" / "segments", ROOT / "tests" / "fixtures"
+STEPS = np.arange(120)
+RISE = (100 + noise(0, 120) + 8 * (STEPS >= 70)).round(2).tolist()
+# There is a long gap before the 41st.
+EPOCH = (1_700_000_000 + 60 * STEPS + 6000 * (STEPS >= 40)).tolist()
+ISO = [str(np.datetime64(each, "s")) for each in EPOCH]
+KEYED = [
+    {"at": at, "host": host, "commit": f"c{step}", "ms": RISE[step] if host == "a" else RISE[step % 70]}
+    for step, at in enumerate(ISO)
+    for host in "ab"
+]
+
+
+def watch(lines, *options):
+    result = CliRunner().invoke(main, ["watch", *map(str, options)], "\n".join(lines), catch_exceptions=False)
+    return [json.loads(line) for line in result.stdout.splitlines()], result.stderr
+
+
+def without(key, alarms):
+    return [{name: each for name, each in alarm.items() if name != key} for alarm in alarms]
+
+
+@pytest.mark.parametrize(
+    ("header", "form", "times"),
+    [
+        ([], '{{"timestamp": "{}", "host": "a", "ms": {}}}', ISO),
+        ([], '{{"t": {}, "ms": {}}}', EPOCH),
+        ([], '{{"created_at": {}, "ms": {}}}', [1000 * each for each in EPOCH]),
+        ([], "[{}, {}]", EPOCH),
+        ([], "{} {}", ISO),
+        ([], "{},{}", EPOCH),
+        (["when,ms"], "{},{}", ISO),
+    ],
+)
+def test_a_gap_in_the_times_raises_no_alarm(header, form, times):
+    [alarm], errors = watch([*header, *map(form.format, times, RISE)])
+    [effect] = alarm["effects"]
+    assert (alarm["changepoint"], alarm["time"], effect["direction"], errors) == (70, times[70], "increase", "")
+    assert alarm["line"] == alarm["detected_at"] + 1 + len(header)
+    assert effect["lower"] < 8 < effect["upper"]
+
+
+def test_bad_and_late_times_are_reported_and_the_stream_goes_on():
+    times = [*ISO[:20], "never", ISO[3], "2090-01-01T00:00:00", *ISO[23:]]
+    alarms, errors = watch(json.dumps({"time": at, "ms": x}) for at, x in zip(times, RISE, strict=True))
+    assert [alarm["changepoint"] for alarm in alarms] == [70]
+    assert [line.split()[1:4] for line in errors.splitlines()] == [
+        ["21", "counts", "as"],
+        ["22", "goes", "back"],
+        ["24", "goes", "back"],
+    ]
+
+
+def test_a_program_takes_gaps_and_reports_its_parameter():
+    table = {"date": ISO, "visits": np.where(STEPS < 70, 1000, 200), "sales": np.where(STEPS < 70, 100, 50) + STEPS % 3}
+    [alarm] = Monitor(SEGMENTS / "conversions.qvr").run(table)
+    assert (alarm["changepoint"], alarm["time"], alarm["effects"][0]["direction"]) == (70, ISO[70], "increase")
+    assert alarm["effects"][0]["before"] == pytest.approx(0.101, abs=0.002)
+
+
+def test_a_season_is_given_as_a_duration():
+    series = pd.Series(RISE + 20 * np.sin(2 * np.pi * STEPS / 12), pd.date_range("2001-01", periods=120, freq="MS"))
+    assert [alarm["time"] for alarm in Monitor(season="1y").run(series)] == ["2006-11-01"]
+
+
+@pytest.mark.parametrize("by", [[], ["--by", "host"]])
+def test_restarts_change_nothing(tmp_path, by):
+    rows = [",".join(map(str, record.values())) for record in KEYED if by or record["host"] == "a"]
+    lines, options = ["at,host,commit,ms", *rows], [*by, "--label", "commit", "--season", "10m"]
+    whole, errors = watch(lines, *options)
+    assert ([(x.get("key", "a"), x["label"]) for x in whole], errors) == ([("a", "c70")], "")
+    cuts, parts = [0, 4, 50, len(lines) * 72 // 120, len(lines)], []
+    for start, stop in zip(cuts, cuts[1:], strict=False):  # noqa: RUF007
+        parts += watch(lines[start:stop], *options, "--state", tmp_path / "state")[0]
+    assert without("line", parts) == without("line", whole)
+    assert "needs their key" in watch([], "--state", tmp_path / "state")[1] or not by
+
+
+def test_idle_keys_are_neither_read_nor_written(tmp_path):
+    monitor = Monitor(by="host", state=tmp_path / "state")
+    monitor.run([{"host": host, "ms": 1.0} for host in "abc"])
+    monitor.save()
+    with closing(sqlite3.connect(tmp_path / "state")) as database, database:
+        database.execute("UPDATE streams SET state = 'untouched' WHERE key = '[\"c\"]'")
+    monitor = Monitor(by="host", state=tmp_path / "state")
+    monitor.update({"host": "b", "ms": 2.0})
+    monitor.save()
+    with closing(sqlite3.connect(tmp_path / "state")) as database:
+        saved = dict(database.execute("SELECT key, state FROM streams"))
+    assert (saved['["c"]'], json.loads(saved['["b"]'])["position"]) == ("untouched", 2)
+    with pytest.raises(QuiversError, match="another hazard"):
+        Monitor(hazard=50, by="host", state=tmp_path / "state")
+
+
+def test_a_version_1_state_goes_on(tmp_path):
+    state = shutil.copy(FIXTURES / "default_detector_v1.json", tmp_path)
+    detector = OnlineDetector.load(state)
+    values = (detector.forecast().mean.numpy() + np.array(RISE)[:, None] ** 3).tolist()
+    alarms, errors = watch(map(json.dumps, values), "--state", state)
+    expected = [detector.update(value).alarm for value in values]
+    assert ([x["changepoint"] for x in alarms], errors) == ([x.changepoint for x in expected if x], "")
+    assert alarms
+    assert OnlineDetector.load(state).position == detector.position
+
+
+@pytest.mark.parametrize(("name", "by"), [("monitor_v2.json", ()), ("monitor_v2_keyed.sqlite", "host")])
+def test_a_version_2_state_goes_on(tmp_path, name, by):
+    """Each was saved after the first 69 steps."""
+    records = [each for each in KEYED if by or each["host"] == "a"]
+    options = {"model": SEGMENTS / "trend.qvr", "by": by, "label": "commit"}
+    whole, rest = Monitor(**options).run(records), records[len(records) * 69 // 120 :]
+    resumed = Monitor(**options, state=shutil.copy(FIXTURES / name, tmp_path)).run(rest)
+    expected = [
+        (x["label"], x["time"], x["detected_at"], x["effects"][0]["before"]) for x in whole if x["detected_at"] > 68
+    ]
+    assert [(x["label"], x["time"], x["detected_at"], x["effects"][0]["before"]) for x in resumed] == expected != []

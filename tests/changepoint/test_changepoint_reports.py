@@ -1,0 +1,187 @@
+"""Times, and the reports of `detect`: sizes with their intervals, many series, and guarding a build."""
+
+import json
+import pickle
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+from click.testing import CliRunner
+from scipy import stats
+
+from quivers.changepoint import OnlineDetector, detect, segment
+from quivers.changepoint.times import Timeline, as_column, season_in_steps
+from quivers.cli import main
+from quivers.errors import QuiversError
+
+from support.series import noise
+from support.truth import ROOT
+
+SEGMENTS = ROOT / "examples" / "source" / "segments"
+STEPS = np.arange(120)
+RISE = 100 + noise(0, 120) + 8 * (STEPS >= 70)
+HOURS = pd.date_range("2024-01-01", periods=120, freq="h")
+EPOCH = 1_700_000_000 + 60 * STEPS
+
+
+def timeline(times):
+    column = as_column("time", times)
+    return Timeline.of(column).in_order(column, may_sort=False)
+
+
+@pytest.mark.parametrize(
+    ("times", "season", "steps"),
+    [
+        *((pd.date_range("2001-01-01", periods=40, freq=freq), "1y", 12) for freq in ("MS", "ME", "BME")),
+        (pd.date_range("2001-01-01", periods=40, freq="QS"), "1y", 4),
+        (pd.date_range("1901-01-01", periods=40, freq="YS"), "11y", 11),
+        (pd.period_range("2001-01", periods=40, freq="M"), "1y", 12),
+        (pd.bdate_range("2024-01-03", periods=40), "1w", 5),
+        (pd.date_range("2024-03-01", periods=300, freq="D", tz="Europe/Berlin"), "1w", 7),
+        (pd.bdate_range("2024-03-01", periods=300, tz="Australia/Sydney"), "1w", 5),
+        ([f"{day:02}/01/2024" for day in range(1, 20)], "1w", 7),
+        ([f"01/{month:02}/{year}" for year in (2023, 2024) for month in range(1, 13)], "1y", 12),
+        ([100 * year + month for year in (2023, 2024) for month in range(1, 13)], "1y", 12),
+        (EPOCH, "1h", 60),
+        (1000 * EPOCH + STEPS * 37 % 400, "1d", 1440),
+    ],
+)
+def test_calendars_count_in_even_steps(times, season, steps):
+    found = timeline(times)
+    assert found.elapsed() is None
+    assert season_in_steps(season, found.clock) == [steps]
+
+
+def test_a_daily_season_follows_the_wall_clock():
+    times = pd.date_range("2024-03-25", "2024-11-05", freq="30min", tz="Europe/Berlin")
+    for given in (times, pl.Series(times), times.astype(str), times.tz_localize(None)):
+        phases = (timeline(given).elapsed().cumsum() - 1) % 48
+        # Only the half hour that comes twice is out of place.
+        assert np.count_nonzero(phases != 2 * times.hour + times.minute // 30) == 1
+    assert timeline(times).elapsed(by_wall=False) is None
+
+
+def test_a_gap_in_a_trend_is_no_change():
+    kept = (STEPS < 50) | (STEPS >= 80)
+    values = (2.0 * STEPS + noise(1, 120))[kept]
+    assert segment(values).changepoints == [50]
+    series = pd.Series(values, HOURS[kept])
+    for data in (series, series.to_frame("y"), {"ts": EPOCH[kept], "y": values}):
+        assert segment(data).changepoints == []
+    assert segment(values, time=STEPS[kept]).changepoints == []
+    assert not detect({"step": STEPS[kept], "y": values}, model=SEGMENTS / "trend.qvr").effects
+
+
+def test_times_are_never_a_series():
+    frame = pd.DataFrame({"when": HOURS, "y": RISE})
+    result = pickle.loads(pickle.dumps(segment(frame)))
+    assert (result.series.shape, result.times[result.changepoints[0]]) == ((120, 1), "2024-01-03T22:00")
+    assert OnlineDetector().run(frame).alarms == OnlineDetector().run(RISE).alarms
+    assert segment({"time": RISE, "memory": RISE[::-1]}).series.shape == (120, 2)
+
+
+def test_named_times_sort_the_rows():
+    frame = pd.DataFrame({"when": HOURS, "y": RISE})
+    assert detect(frame.sample(frac=1, random_state=0), time="when").effects[0]["change"] == pytest.approx(8, abs=1)
+    with pytest.raises(QuiversError, match="goes back"):
+        detect(frame[::-1])
+
+
+def test_a_season_is_given_as_a_duration():
+    values = RISE + 20 * np.sin(2 * np.pi * STEPS / 24)
+    result = segment(pd.Series(values, HOURS), season="1d")
+    assert (result.seasons, result.changepoints) == ([[24]], [70])
+    for season, message in (("1d", "needs dates"), ("daily", "not the period")):
+        with pytest.raises(QuiversError, match=message):
+            segment(values, season=season)
+
+
+@pytest.mark.parametrize("has_exposure", [False, True])
+def test_intervals_cover_the_truth(has_exposure):
+    """One long series that goes up and down. The visits move against the rate, so the sales alone would mislead."""
+    generator, high = np.random.default_rng(0), np.arange(61 * 40) // 40 % 2
+    if has_exposure:
+        truth, visits = np.array([0.1, 0.2]), np.where(high, 200, 1000)
+        data = {"visits": visits, "sales": generator.binomial(visits, truth[high])}
+        effects = detect(data, model=SEGMENTS / "conversions.qvr", hazard=40).effects
+    else:
+        truth = np.array([50.0, 58.0])
+        effects = detect(truth[high] + generator.standard_normal(len(high)), hazard=40, season=False).effects
+    # Every other change, so that no two share a segment.
+    rises = [each for each in effects if each["index"] % 80 == 40]
+    assert len(rises) >= 27
+    assert {each["direction"] for each in rises} == {"increase"}
+    least = stats.binom.ppf(1e-4, len(rises), 0.95)
+    assert sum(each["lower"] < truth[1] - truth[0] < each["upper"] for each in rises) >= least
+    for side, level in zip(("before_interval", "after_interval"), truth, strict=True):
+        assert sum(each[side][0] < level < each[side][1] for each in rises) >= least
+    assert np.median([each["upper"] - each["lower"] for each in rises]) < (truth[1] - truth[0]) / 3
+
+
+def test_false_discoveries_are_controlled_among_many_series():
+    generator = np.random.default_rng(0)
+    kinds = (generator.standard_normal, generator.standard_exponential, lambda size: generator.standard_t(3, size))
+    table = {f"null{at}": kinds[at % 3](60) for at in range(200)}
+    table |= {f"real{size}": generator.standard_normal(60) + size * (STEPS[:60] >= 30) for size in (4, 16, 8)}
+    report = detect(table, each=True, season=False)
+    found = [each["series"] for each in report.effects]
+    assert [name for name in found if "real" in name] == ["real16", "real8", "real4"]
+    assert len(found) <= 4
+    assert report.to_polars()["q_value"].max() <= 0.05
+
+
+def run(tmp_path, frame, *options):
+    frame.to_csv(tmp_path / "data.csv", index=False)
+    return CliRunner().invoke(main, ["detect", str(tmp_path / "data.csv"), *options], catch_exceptions=False)
+
+
+def test_a_long_table_goes_on_past_its_bad_series(tmp_path):
+    commits, bad = [f"{at:05}e1" for at in STEPS], [*RISE[:-1], "oops"]
+    series = {"parse": RISE, "flat": noise(2, 120), "bad": bad, "new": RISE[:2]}
+    parts = (
+        pd.DataFrame(zip(HOURS, commits, x), columns=["date", "commit", "ms"]).assign(name=name)
+        for name, x in series.items()
+    )  # noqa: B905
+    frame = pd.concat(parts).sample(frac=1, random_state=0)
+    result = run(tmp_path, frame, "--by", "name", "--label", "commit", "--json", "--fail-on", "increase")
+    report = json.loads(result.stdout)
+    assert result.exit_code == 4
+    assert [(x["series"], x["index"], x["label"]) for x in report["effects"]] == [("parse", 70, "00070e1")]
+    assert "'oops' on line" in report["skipped"]["bad"]
+    assert "only 2 values" in report["skipped"]["new"]
+    in_python = detect(frame, "ms", by="name", label="commit")
+    assert (list(in_python), set(in_python.skipped)) == (["parse, 70"], {"bad", "new"})
+    assert (
+        "00070e1" in run(tmp_path, frame, "--by", "name", "--label", "commit", "--plot", str(tmp_path / "a.svg")).stdout
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "status"),
+    [
+        ("--fail-on increase --min-change 5%", 4),
+        ("--fail-on increase --min-change 10%", 0),
+        ("--fail-on any --min-change 10", 0),
+        ("--fail-on decrease", 0),
+        ("--fail-on any --min-length 51", 0),
+        ("--fail-on any --min-length 50 --format markdown", 4),
+        ("--min-change lots", 1),
+    ],
+)
+def test_a_build_is_guarded(tmp_path, options, status):
+    assert run(tmp_path, pd.DataFrame({"ms": RISE}), *options.split()).exit_code == status
+
+
+def test_a_blip_is_left_out_and_a_step_in_two_parts_is_one():
+    blip = 30.0 * ((STEPS >= 64) & (STEPS < 70))
+    assert len(detect(RISE + blip).effects) == 2
+    assert not detect(noise(0, 120) + blip, min_length=10).effects
+    [effect] = detect(RISE + blip, min_length=10).effects
+    assert (effect["index"], effect["change"]) == (64, pytest.approx(8, abs=1))
+
+
+def test_a_wider_spread_is_no_increase():
+    report = detect(noise(3, 200) * np.repeat([1, 8], 100))
+    assert [(x["what"], x["direction"]) for x in report.effects] == [("spread", "increase")]
+    assert (report.fails("increase"), report.fails("any")) == (False, True)
