@@ -30,7 +30,7 @@ from quivers.changepoint.times import (
 )
 from quivers.data.containers import Column, match_keys, to_column
 from quivers.data.dates import is_date
-from quivers.data.labels import show_some, spelt_number
+from quivers.data.labels import show_some
 from quivers.data.read import read_tables
 from quivers.errors import DataError, QuiversError
 from quivers.results.tabular import Table
@@ -260,7 +260,8 @@ class _Source:
         if timeline:
             timeline = timeline.in_order(self._table[timeline.name], self._may_sort, warn_of_repeats=not self._by)
             rows = timeline.rows
-        values = {name: _as_numbers(take_rows(to_column(name, self._table[name]), rows)) for name in names}
+        values = {name: take_rows(to_column(name, self._table[name]), rows) for name in names}
+        values = {name: _as_numbers(x) if self._by else x for name, x in values.items()}
         if self.is_many and names and (count := int((~np.isnan(read_series(values))).any(1).sum())) < _SHORTEST:
             raise DataError(f"It has only {count} value{'s' * (count != 1)}.")
         labels = self._labels and [self._labels[row] for row in rows.tolist()]
@@ -302,12 +303,19 @@ def _with_gaps(
 
 def _as_numbers(column: Column) -> Column:
     """A word in one series of a long table has made text of the others' numbers."""
-    if column.values.dtype != object or column.not_numeric or column.codes or not column.file or column.values.ndim > 1:
+    if column.values.dtype != object or column.codes or column.values.ndim > 1:
         return column
-    numbers = [np.nan if cell is None else spelt_number(str(cell)) for cell in column.values]
+    numbers = [np.nan if cell is None else _as_number(cell) for cell in column.values]
     if None in numbers:
         raise DataError(f"{column.holds(np.equal(np.array(numbers), np.array(None)))}, which is not a number.")
     return replace(column, values=np.array(numbers, np.float64))
+
+
+def _as_number(cell: Any) -> float | None:
+    try:
+        return float(cell)
+    except (TypeError, ValueError):
+        return None
 
 
 def _read_sheet(file: Any, sheet: str | None, chosen: Sequence[str]) -> dict[str, Column]:

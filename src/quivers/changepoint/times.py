@@ -323,12 +323,12 @@ class Timeline:
 
 
 def take_rows(column: Column, rows: np.ndarray) -> Column:
-    """It still knows the lines of its file, but no longer the first of its faults."""
+    """It still knows the lines of its file."""
     if column.values.ndim == 0 or (len(rows) == len(column) and (np.diff(rows) > 0).all()):
         return column
     labels = {dim: each for dim, each in column.labels.items() if dim}
     lines = None if column.lines is None else column.lines[rows]
-    return replace(column, values=column.values[rows], lines=lines, labels=labels, written=None, not_numeric=None)
+    return replace(column, values=column.values[rows], lines=lines, labels=labels, written=None)
 
 
 def without_time(values: Any, time: Any) -> tuple[Any, Timeline | None]:
