@@ -60,6 +60,7 @@ nav:
       - calibration.md
   - Find changes:
       - changepoints.md
+      - monitoring.md
       - segment-programs.md
   - Look up:
       - api.md

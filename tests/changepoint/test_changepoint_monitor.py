@@ -4,6 +4,7 @@ import json
 import shutil
 import sqlite3
 from contextlib import closing
+from itertools import pairwise
 
 import numpy as np
 import pandas as pd
@@ -89,7 +90,7 @@ def test_restarts_change_nothing(tmp_path, by):
     whole, errors = watch(lines, *options)
     assert ([(x.get("key", "a"), x["label"]) for x in whole], errors) == ([("a", "c70")], "")
     cuts, parts = [0, 4, 50, len(lines) * 72 // 120, len(lines)], []
-    for start, stop in zip(cuts, cuts[1:], strict=False):  # noqa: RUF007
+    for start, stop in pairwise(cuts):
         parts += watch(lines[start:stop], *options, "--state", tmp_path / "state")[0]
     assert without("line", parts) == without("line", whole)
     assert "needs their key" in watch([], "--state", tmp_path / "state")[1] or not by
@@ -113,13 +114,13 @@ def test_idle_keys_are_neither_read_nor_written(tmp_path):
 
 def test_a_version_1_state_goes_on(tmp_path):
     state = shutil.copy(FIXTURES / "default_detector_v1.json", tmp_path)
-    detector = OnlineDetector.load(state)
+    detector = OnlineDetector.load(state, None, 80)
     values = (detector.forecast().mean.numpy() + np.array(RISE)[:, None] ** 3).tolist()
-    alarms, errors = watch(map(json.dumps, values), "--state", state)
+    alarms, errors = watch(map(json.dumps, values), "--state", state, "--mean-length", 80)
     expected = [detector.update(value).alarm for value in values]
     assert ([x["changepoint"] for x in alarms], errors) == ([x.changepoint for x in expected if x], "")
     assert alarms
-    assert OnlineDetector.load(state).position == detector.position
+    assert OnlineDetector.load(state, None, 80).position == detector.position
 
 
 @pytest.mark.parametrize(("name", "by"), [("monitor_v2.json", ()), ("monitor_v2_keyed.sqlite", "host")])

@@ -140,9 +140,9 @@ def test_a_long_table_goes_on_past_its_bad_series(tmp_path):
     commits, bad = [f"{at:05}e1" for at in STEPS], [*RISE[:-1], "oops"]
     series = {"parse": RISE, "flat": noise(2, 120), "bad": bad, "new": RISE[:2]}
     parts = (
-        pd.DataFrame(zip(HOURS, commits, x), columns=["date", "commit", "ms"]).assign(name=name)
+        pd.DataFrame(zip(HOURS, commits, x, strict=False), columns=["date", "commit", "ms"]).assign(name=name)
         for name, x in series.items()
-    )  # noqa: B905
+    )
     frame = pd.concat(parts).sample(frac=1, random_state=0)
     result = run(tmp_path, frame, "--by", "name", "--label", "commit", "--json", "--fail-on", "increase")
     report = json.loads(result.stdout)

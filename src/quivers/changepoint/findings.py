@@ -23,6 +23,8 @@ _CLEAR = 2.5
 _STRETCHES = 8
 # A mean length of segments at which no change is ever made.
 _ENDLESS = 1e100
+# Within this many first values the default model is still finding its scales, and a fresh start flatters a change.
+_UNSCALED = 20
 
 
 @dataclass(frozen=True)
@@ -60,8 +62,10 @@ def movement(effect: Effect) -> tuple[str, float]:
 
 
 def describe(effect: Effect) -> dict[str, Any]:
-    """As plain data. The figures are those of the level, whatever moved."""
-    (what, size), (lower, upper), before = movement(effect), effect.interval(_LEVEL), effect.before.mean
+    """As plain data. The figures are those of what moved."""
+    what, size = movement(effect)
+    effect = replace(effect, before=_measure(what, effect.before), after=_measure(what, effect.after))
+    (lower, upper), before = effect.interval(_LEVEL), effect.before.mean
     return {
         "column": effect.name if effect.name is not None else effect.column,
         "what": what,
@@ -72,11 +76,20 @@ def describe(effect: Effect) -> dict[str, Any]:
         "lower": float(lower),
         "upper": float(upper),
         "percent": float(100 * effect.difference / abs(before)) if before else math.nan,
-    } | {
-        f"{side}_{name}": value
-        for side, level in (("before", effect.before), ("after", effect.after))
-        for name, value in (("interval", _interval(level)), ("slope", level.slope), ("sd", level.sd))
+        "before_interval": _interval(effect.before),
+        "after_interval": _interval(effect.after),
     }
+
+
+def _measure(what: str, level: Level) -> Level:
+    """With the slope or the spread in the place of the mean."""
+    if what == "slope":  # A line is twice as uncertain at its end as in its middle.
+        return level._replace(
+            mean=level.slope, error=level.error * math.sqrt(3 if level.slope else 12) / max(level.count, 1)
+        )
+    if what == "spread":  # This allows for a kurtosis of 5.
+        return level._replace(mean=level.sd, error=level.sd / math.sqrt(level.freedom))
+    return level
 
 
 def _interval(level: Level) -> list[float]:
@@ -151,9 +164,15 @@ def p_value(lattice: Lattice, start: int, at: int, stop: int, effect: Effect) ->
     """
     parts = (lattice.rows[a:b] for a, b in ((start, at), (at, stop), (start, stop)))
     before, after, whole = (_one_segment(lattice.model, rows).log_evidence for rows in parts)
-    chance = math.exp(min(whole - before - after, 0.0))
+    is_proper = at >= _UNSCALED or isinstance(lattice.model, ProgramModel)
+    chance = math.exp(min(whole - before - after, 0.0)) if is_proper else 1.0
     if 0 < effect.error < math.inf:
-        freedom = 1 / sum((side.error / effect.error) ** 4 / side.freedom for side in (effect.before, effect.after))
+        # The place was chosen to explain the wandering, which the sides then understate. So it costs freedom twice.
+        sides = (
+            (side.error / effect.error, side.freedom**2 / max(side.count, side.freedom))
+            for side in (effect.before, effect.after)
+        )
+        freedom = 1 / sum(share**4 / own for share, own in sides)
         chance = min(chance, 2 * float(stdtr(freedom, -abs(effect.difference) / effect.error)))
     return min(2 * len(lattice.rows) * chance, 1.0)
 

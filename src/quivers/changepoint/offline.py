@@ -52,7 +52,7 @@ class Segmentation:
     @property
     def times(self) -> list[str] | None:
         """The time of each value as it was written, if the series has times."""
-        return self._timeline and self._timeline.written
+        return self._timeline.written if self._timeline else None
 
     def __repr__(self) -> str:
         return f"Segmentation({len(self.probability)} values, changepoints={self.changepoints})"
@@ -121,7 +121,7 @@ def segment(
     """
     if model is None:
         values, timeline = without_time(values, time)
-        season = season_in_steps(season, timeline and timeline.clock)
+        season = season_in_steps(season, timeline.clock if timeline else None)
         elapsed = timeline.elapsed() if timeline and elapsed is None else elapsed
         posterior = DefaultPosterior(values, hazard, exact, season, elapsed)
         return Segmentation(posterior, posterior.series, timeline)

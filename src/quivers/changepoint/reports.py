@@ -83,7 +83,7 @@ class Report(Table):
         labels, values = ({name: [row[name] for row in effects] for name in names} for names in (shown, figures))
         keys = [", ".join(str(row[name]) for name in ("series", "column", "index") if name in shown) for row in effects]
         formats: dict[str, str | int] = {"percent": "+.1f", "probability": ".2f", "q_value": ".1g"}
-        formats |= {"before": 4, "after": 4}
+        formats |= {"before": ".5g", "after": ".5g"}
         values["width"] = [row["upper"] - row["lower"] for row in effects]
         warnings = [f"{name} is left out. {cause}" for name, cause in skipped.items()]
         super().__init__(labels, values, keys=keys, spread="width", formats=formats, warnings=warnings)
@@ -266,7 +266,10 @@ class _Source:
             raise DataError(f"It has only {count} value{'s' * (count != 1)}.")
         labels = self._labels and [self._labels[row] for row in rows.tolist()]
         if self._outline is None:
-            elapsed, periods = timeline and timeline.elapsed(), season_in_steps(season, timeline and timeline.clock)
+            elapsed, periods = (
+                timeline and timeline.elapsed(),
+                season_in_steps(season, timeline.clock if timeline else None),
+            )
             result = segment(values, None, hazard, season=periods, elapsed=elapsed, time=False)
             return Series(name, names, result, np.arange(len(rows)), timeline, labels)
         table = {
@@ -276,7 +279,7 @@ class _Source:
         if len(self._observed) == 1:
             first, *others = values.values()
             table[self._observed[0]] = replace(first, values=read_series(values)) if others else first
-        result, places = _with_gaps(self._outline, table, hazard, timeline and timeline.elapsed(by_wall=False))
+        result, places = _with_gaps(self._outline, table, hazard, timeline.elapsed(by_wall=False) if timeline else None)
         return Series(name, names, result, places, timeline, labels)
 
 
@@ -289,13 +292,17 @@ def _with_gaps(
     if elapsed is not None and len(elapsed) != len(table):
         raise DataError(f"There are {len(elapsed):,} times, but the series has {len(table):,} values.")
     steps = np.ones(len(table)) if elapsed is None else elapsed.round().clip(1)
-    steps = steps.clip(max=_MOST_MISSING * len(table) // max(np.count_nonzero(steps > _MOST_MISSING), 1))
+    steps = steps.clip(max=_MOST_MISSING * len(table) // max(int((steps > _MOST_MISSING).sum()), 1))
     places = steps.astype(np.int64).cumsum() - 1
     filled = np.full((places[-1] + 1, table.shape[1]), np.nan)
     filled[places] = table
     # Only to say where a row is at fault.
     following = np.searchsorted(places, np.arange(len(filled)))
-    lines = [replace(x, lines=x.lines[following]) for x in values.values() if np.shape(x.lines) == places.shape][:1]
+    lines = [
+        replace(x, lines=x.lines[following])
+        for x in values.values()
+        if x.lines is not None and len(x.lines) == len(places)
+    ]
     rows, hazard = rows_from_start(model, filled), hazard_for_series(hazard, len(filled))
     lattice = Lattice(model, rows, hazard, False, next(iter(lines), None))
     return Segmentation(lattice, np.hstack([filled[:, columns] for columns in model.observed.values()])), places

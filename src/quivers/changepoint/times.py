@@ -110,7 +110,7 @@ def is_stamp(name: str, cells: np.ndarray) -> bool:
 def _is_ordered(cells: np.ndarray) -> bool:
     """Mostly, as a long table is, which starts again for each series."""
     gaps = np.diff(cells.astype(np.float64))
-    return len(gaps) == 0 or max(np.mean(gaps >= 0), np.mean(gaps <= 0)) >= 0.8
+    return len(gaps) == 0 or bool(np.mean(gaps >= 0) >= 0.8 or np.mean(gaps <= 0) >= 0.8)
 
 
 def may_be_time(name: str, cells: np.ndarray) -> bool:

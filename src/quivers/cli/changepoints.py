@@ -118,7 +118,7 @@ def detect(
                 if report.effects:
                     click.echo(f"\n{report.table()}")
             else:
-                click.echo("\n".join(map(printable, _lines(*summaries.values(), report.effects))))
+                click.echo("\n".join(map(printable, _lines(next(iter(summaries.values())), report.effects))))
     if as_json or form in (None, "text"):
         for warning in report.warnings:
             warn(printable(warning))
@@ -154,16 +154,12 @@ def _changes(count: int) -> str:
 
 def _sentence(effect: Mapping[str, Any]) -> str:
     verb = {"increase": "rose", "decrease": "fell"}.get(effect["direction"], "went")
-    if effect["what"] != "level":
-        before, after = (
-            effect[f"{side}_{'sd' if effect['what'] == 'spread' else 'slope'}"] for side in ("before", "after")
-        )
-        return f"{effect['column']}: its {effect['what']} {verb} from {_number(before)} to {_number(after)}"
+    subject = f"{effect['column']}" if effect["what"] == "level" else f"the {effect['what']} of {effect['column']}"
     before, after, change, lower, upper = (
         _number(effect[name]) for name in ("before", "after", "change", "lower", "upper")
     )
     percent = f" ({effect['percent']:+.1f}%)" * (abs(effect["percent"]) < 1e4)
-    return f"{effect['column']} {verb} from {before} to {after}{percent}: by {change}, 95% interval {lower} to {upper}"
+    return f"{subject} {verb} from {before} to {after}{percent}: change {change}, 95% interval {lower} to {upper}"
 
 
 def _lines(report: Mapping[str, Any], effects: Sequence[Mapping[str, Any]]) -> list[str]:

@@ -103,7 +103,9 @@ def track(
             row[LOG_START] = 0.0
             if gap != 1 or share != 1:
                 exposure = share * max(gap, 0.1)
-                odds = math.expm1(min(-exposure * math.log1p(-hazard), 10.0)) * (1 - hazard) / hazard
+                # However long a gap, a change in it is no likelier than not: only the values can show one.
+                odds = math.expm1(min(-exposure * math.log1p(-hazard), -math.log1p(-max(hazard, 0.5))))
+                odds *= (1 - hazard) / hazard
                 row[LOG_START], row[LOG_FACTOR] = math.log(odds), -math.log1p(hazard * (odds - 1))
         for at in range(4, len(settings)):
             row[_ROW_SIZE + at - 4] = settings[at]
