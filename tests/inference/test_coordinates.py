@@ -230,7 +230,7 @@ def test_a_bound_that_binds_is_exact():
     plain = plain_posterior(f"{TOP}; {text}", {"y": y})
     chosen = coordinates.adapted(plain, scattered(plain), 0)
     assert chosen.description == "`a` whitened"
-    result = sample_posterior(chosen.posterior, NUTSKernel(target_accept=0.95), 4, 300, 2000, 0, Workers()).result()
+    result = sample_posterior(chosen.posterior, NUTSKernel(target_accept=0.95), 4, 1000, 5000, 0, Workers()).result()
     tau = (np.arange(3000)[:, None] + 0.5) / 500
     share = tau**2 / (1 + tau**2)
     each = stats.norm.logpdf(y, 0, np.sqrt(1 + tau**2)) + stats.norm.logcdf(y * np.sqrt(share))
