@@ -136,6 +136,8 @@ class SteeredRun:
         needed = _MARGIN * done * MIN_ESS_PER_CHAIN * len(self.run.states) / ess
         if self.run.duration and not does_timing_pay(chains, leading):
             self._may_be_timed = False
+        if needed > count:  # Moving the draws costs least now, and room is free until it is used.
+            self.run.reserve(min(int(_MOST_GROWTH * count), most))
         self._is_slow |= needed > _SLOW * count
         before, self.run.duration = self.run.duration, self._duration
         if self.run.duration > before:  # These draws foretell nothing of longer trajectories.
