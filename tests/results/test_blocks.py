@@ -10,7 +10,9 @@ from quivers.dsl import loads
 from quivers.errors import InferenceError
 from quivers.results import blocks
 from quivers.results.draws import Draws, RunRecord
+from quivers.results.prediction import Prediction
 from quivers.results.result import Result
+from quivers.results.spool import Spool
 
 from support.results import sales
 
@@ -63,7 +65,7 @@ def test_a_prediction_too_large_to_hold_has_the_same_summary(outcome, options, m
     result = Result(draws, RunRecord("svi", "torch", True))
     whole = result.predict(seed=1, **options)
     summary, table = whole.summary(), whole.by_row().to_markdown()
-    monkeypatch.setattr("quivers.results.predict._MOST_HELD", 4 * draws.count)
+    monkeypatch.setattr("quivers.results.prediction._MOST_HELD", 4 * draws.count)
     monkeypatch.setattr("quivers.model.limits.MAX_STORED_VALUES", 6 * draws.count)
     parted = result.predict(seed=1, **options)
     found = parted.summary()
@@ -73,3 +75,19 @@ def test_a_prediction_too_large_to_hold_has_the_same_summary(outcome, options, m
     assert parted.by_row().to_markdown() == table
     with pytest.raises(InferenceError, match="too many to store"):
         parted["y"]
+
+
+@pytest.mark.parametrize(("room", "simulations"), [(100, 1), (2, 2), (1, 4)])
+def test_a_large_prediction_is_simulated_as_seldom_as_the_disk_allows(room, simulations, monkeypatch):
+    text = "object Row : FinSet\nprogram p\n    sample m <- Normal(0, 1)\n    observe y : Row <- Normal(m * x, 1)\n"
+    draws = draws_near_the_origin(text, {"x": np.linspace(-1, 1, 14), "y": np.zeros(14)}, 10)
+    result = Result(draws, RunRecord("svi", "torch", True))
+    monkeypatch.setattr("quivers.results.prediction._CHUNK_ELEMENTS", 30)
+    means = result.predict(seed=1)["y"].mean((0, 1))
+    monkeypatch.setattr("quivers.results.prediction._MOST_HELD", 4 * draws.count)
+    monkeypatch.setattr(Spool, "room", lambda values: room)
+    calls, chunks = [], Prediction._chunks
+    monkeypatch.setattr(Prediction, "_chunks", lambda *arguments: calls.append(1) or chunks(*arguments))
+    summary = result.predict(seed=1).summary()
+    assert [summary[row]["mean"] for row in summary] == pytest.approx(means.tolist(), abs=1e-12)
+    assert len(calls) == simulations

@@ -67,7 +67,7 @@ def test_a_fit_predicts_the_conjugate_distribution():
 
 
 def test_values_asked_for_later_belong_to_the_same_simulation(monkeypatch):
-    monkeypatch.setattr("quivers.results.predict._CHUNK_ELEMENTS", 100)
+    monkeypatch.setattr("quivers.results.prediction._CHUNK_ELEMENTS", 100)
     text = "object Row : FinSet; sample e : Row <- Normal(0, 1); observe y : Row <- Normal(e + x, 1e-9)"
     found = predictor(text, {"x": [0, 0], "y": [0, 0]}, 200, e=[5.0, 6.0])({"x": [0, 0, 0]})
     assert_close(found["e"], found["y"], 1e-7)

@@ -30,7 +30,7 @@ from quivers.cli.common import (
 )
 
 if TYPE_CHECKING:
-    from quivers.results.predict import Prediction
+    from quivers.results.prediction import Prediction
 
 
 def _shared_options(command: Callable[..., None]) -> Callable[..., None]:

@@ -18,7 +18,8 @@ from quivers.errors import DataError, InferenceError, nearest
 from quivers.files import render
 from quivers.formula import with_program
 from quivers.results.draws import Draws
-from quivers.results.predict import Prediction, Predictive, prior_replicate
+from quivers.results.predict import Predictive, prior_replicate
+from quivers.results.prediction import Prediction
 from quivers.results.result import Result
 from quivers.results.summary import PROB, quantile_levels
 from quivers.results.tabular import Table

@@ -26,7 +26,8 @@ from quivers.results.effects import Averages, Effects
 from quivers.results.export import to_arviz
 from quivers.results.plot import plot
 from quivers.results.plot_effect import plot_effect
-from quivers.results.predict import Prediction, Predictive
+from quivers.results.predict import Predictive
+from quivers.results.prediction import Prediction
 from quivers.results.summary import PROB, Summary
 from quivers.util import cached_property
 
