@@ -97,6 +97,26 @@ def test_rows_that_fill_a_grid_are_laid_out_on_it():
     assert_same_and_cheaper(original, *merge([original], [merger], [shape]), data, point, 1.3, variables)
 
 
+@pytest.mark.parametrize("weight", [ir.const(1.0), flag, abs(x)])
+@pytest.mark.parametrize("is_repeated", [False, True])
+def test_rows_take_a_long_table_in_its_order(weight, is_repeated):
+    long = Axis(2, "P", 0, 5000)
+    effect = ir.variable("b", [long])
+    variables = [VARIABLES[0], Array(effect, (long,))]
+    data, point = inputs(variables)
+    data |= tensors({"j": np.random.default_rng(0).integers(5000, size=660)})
+    if is_repeated:
+        data |= {name: data[name][:, :220].repeat(1, 3) for name in "xyij"}
+    terms = -softplus((y - 1.0) * a_i * (ir.gather(effect, {long: j}) - x))
+    [original] = simplify([ir.total(weigh(weight, terms), [ROW])])
+    [merger] = find_mergers([original])
+    shape, rows = merger.classify([key[0].numpy() for key in Evaluator(data).arrays(merger.keys)])
+    order = rows[f"example for {merger.name}"][: 220 if is_repeated else 660]
+    assert (np.diff(data["j"][0].numpy()[order] // 512) >= 0).all()
+    [ordered] = merge([original], [merger], [shape])
+    assert_same_and_cheaper(original, ordered, data | tensors(rows), point, 0.99, variables)
+
+
 def test_zeros_drop_a_product_unless_it_may_be_undefined():
     dropped, kept, chosen = x + (2.0 * flag) * a_i, flag * log(a_i), where(flag > 0.0, log(a_i), b_j)
     assert assume_values([dropped, kept, chosen], {"flag": 0.0}) == [x, kept, b_j]

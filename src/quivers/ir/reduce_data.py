@@ -2,8 +2,8 @@
 
 `reduce_squares` uses Σᵢ (Σⱼ dᵢⱼ θⱼ)² = ‖R θ‖² where D = QR, so a Gaussian linear model costs P² however many rows it
 has. XᵀX would do the same but lose half the digits. `merge` computes each distinct row of a sum once, and weights it.
-Rows that fill a grid of two indices are laid out on it instead, and then nothing is gathered. `assume_values` drops the
-terms that the data switch off.
+Rows that fill a grid of two indices are laid out on it instead, and then nothing is gathered. Rows that read a long
+table are put in its order. `assume_values` drops the terms that the data switch off.
 """
 
 from __future__ import annotations
@@ -50,6 +50,9 @@ _FEWEST_ROWS = 64
 _GROWTH = 1.25
 # A grid may have this many cells for each row.
 _SPARSEST_GRID = 1.5
+# A table with more values than this leaves the nearest cache. Rows then take it in pages of so many, and are not sorted
+# within a page, where additions at one place would wait for each other. Wide rows cost more than what they look up.
+_LONG_TABLE, _PAGE, _WIDEST_ORDERED = 4096, 512, 16
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -183,6 +186,8 @@ class Merger:
     name: str
     # Two of the keys that are indices, each with an axis of the size that it points into.
     grid: tuple[tuple[Axis, Node], ...] = ()
+    # One of the keys that is an index into a long table.
+    index: Node | None = None
 
     @property
     def _names(self) -> tuple[str, str]:
@@ -190,16 +195,24 @@ class Merger:
 
     def classify(self, values: Sequence[np.ndarray]) -> tuple[tuple[int, ...], dict[str, np.ndarray]]:
         """Given the keys' values: the shape that the rows take, if any is quicker, and the data that it needs."""
-        size, needed = self._distinct(values)
-        if size or not self.grid:
-            return (size,) if size else (), needed
         by_key = {key.node: value for key, value in zip(self.keys, values, strict=True)}
+        pages = None if self.index is None else by_key[self.index] // _PAGE
+        size, needed = self._distinct(values, pages)
+        if size:
+            return (size,), needed
+        if self.grid and self._fills_grid(by_key):
+            return shape(axis for axis, _ in self.grid), {}
+        if pages is not None and (np.diff(pages) < 0).any():
+            return (self.rows.size,), {self._names[1]: np.argsort(pages, kind="stable")}
+        return (), {}
+
+    def _fills_grid(self, by_key: Mapping[Node, np.ndarray]) -> bool:
         sizes = shape(axis for axis, _ in self.grid)
         cells = np.ravel_multi_index([by_key[index].astype(int) for _, index in self.grid], sizes, mode="clip")
         is_inside = all(((by_key[index] >= 0) & (by_key[index] < axis.size)).all() for axis, index in self.grid)
-        return sizes if is_inside and np.bincount(cells).max() == 1 else (), {}
+        return is_inside and np.bincount(cells).max() == 1
 
-    def _distinct(self, values: Sequence[np.ndarray]) -> tuple[int, dict[str, np.ndarray]]:
+    def _distinct(self, values: Sequence[np.ndarray], pages: np.ndarray | None) -> tuple[int, dict[str, np.ndarray]]:
         """The size of the merged axis and the data that it needs, or 0 if too few rows merge."""
         digest = np.zeros(self.rows.size, np.uint64)
         columns = [column for value in values for column in value.reshape(len(value), -1).T]
@@ -213,6 +226,9 @@ class Merger:
         collided = (not np.array_equal(column[examples][merged], column, equal_nan=True) for column in columns)
         if 2 * len(examples) > self.rows.size or any(collided):
             return 0, {}
+        if pages is not None:
+            order = np.argsort(pages[examples], kind="stable")
+            examples, merged = examples[order], np.argsort(order)[merged]
         size = 8 * math.ceil(_GROWTH ** math.ceil(math.log(math.ceil(len(examples) / 8), _GROWTH)))
         return size, dict(zip(self._names, (merged, np.resize(examples, size)), strict=True))
 
@@ -243,11 +259,14 @@ class Merger:
         moved = take_rows(
             terms, rows, distinct, enter=_is_inside(rows), outside=lambda node: gather(node, {rows: example})
         )
+
+        def weighted(weight: Node, term: Node) -> Node:
+            if size == rows.size:  # Only their order changes.
+                return weigh(gather(weight, {rows: example}), term)
+            return weigh(scatter(weight, {distinct: merged}, [rows]), term)
+
         return {
-            node: total(
-                weigh(scatter(weight, {distinct: merged}, [rows]), moved[term]),
-                [distinct, *without(SUM.of(node), [rows])],
-            )
+            node: total(weighted(weight, moved[term]), [distinct, *without(SUM.of(node), [rows])])
             for node, weight, term in zip(self.sums, weights, terms, strict=True)
         }
 
@@ -255,7 +274,8 @@ class Merger:
 def find_mergers(roots: Sequence[Node]) -> list[Merger]:
     """Sums that share work merge together. Others merge apart, as one may read far fewer columns."""
     clusters: list[tuple[Axis, list[Node], set[Node]]] = []
-    for node in graph.walk(roots, lambda node: node.free):
+    nodes = graph.walk(roots, lambda node: node.free)
+    for node in nodes:
         rows = max(SUM.of(node), key=lambda axis: axis.size) if node.op == "sum" and node.free else None
         if rows is None or rows.size < _FEWEST_ROWS:
             continue
@@ -270,17 +290,28 @@ def find_mergers(roots: Sequence[Node]) -> list[Merger]:
             part.op in ("variable", "carry", "scan", "expand", "host") or rows in crossed_axes(part) for part in work
         ):
             parts = graph.walk([weighted_terms(node)[1] for node in sums], _is_inside(rows))
-            keys = (
+            keys = tuple(
                 Array(key, (rows, *without(key.axes, [rows]))) for key in parts if rows in key.axes and not key.free
             )
-            mergers.append(Merger(rows, tuple(sums), tuple(keys), fresh_name("merged"), _grid(rows, parts)))
+            tables, index = _tables(rows, parts), None
+            longest = max(tables, key=lambda at: tables[at].size, default=None)
+            is_narrow = sum(count(key.axes) for key in keys) <= _WIDEST_ORDERED * rows.size
+            # What else reads these rows would have to compute them again in their own order.
+            others = (node for node in nodes if node not in work and node not in sums)
+            if longest is not None and tables[longest].size > _LONG_TABLE and is_narrow:
+                index = longest if all(work.isdisjoint(node.args) for node in others) else None
+            mergers.append(Merger(rows, tuple(sums), keys, fresh_name("merged"), _grid(rows, tables), index))
     return mergers
 
 
-def _grid(rows: Axis, parts: Sequence[Node]) -> tuple[tuple[Axis, Node], ...]:
-    """Two indices that the rows gather by, if they could fill most of a grid with one row in each cell."""
+def _tables(rows: Axis, parts: Sequence[Node]) -> dict[Node, Axis]:
+    """The columns of data that the rows gather by, each with the axis that it points into."""
     gathers = (indices_of(part) for part in parts if part.op == "gather" and _is_inside(rows)(part))
-    axes = {at: axis for each in gathers for axis, at in each.items() if at.axes == (rows,) and not at.free}
+    return {at: axis for each in gathers for axis, at in each.items() if at.axes == (rows,) and not at.free}
+
+
+def _grid(rows: Axis, axes: Mapping[Node, Axis]) -> tuple[tuple[Axis, Node], ...]:
+    """Two indices that the rows gather by, if they could fill most of a grid with one row in each cell."""
     for pair in itertools.combinations(axes, 2):
         if rows.size <= count(axes[at] for at in pair) <= _SPARSEST_GRID * rows.size:
             return tuple((axes[at].fresh(), at) for at in pair)

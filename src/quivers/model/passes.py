@@ -113,7 +113,7 @@ class AssumeValues:
 
 @dataclass(frozen=True)
 class MergeRows:
-    """Compute equal rows once, or lay rows out on a grid, given the shape that each merger has found in the data."""
+    """Compute equal rows once, or put rows on a grid or in order, given the shape that each merger has found."""
 
     mergers: tuple[Merger, ...]
     sizes: tuple[tuple[int, ...], ...]
