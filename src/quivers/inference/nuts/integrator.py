@@ -4,8 +4,9 @@ Momenta are whitened, so the energy is H = ½ |p|² − log π(x). With the metr
 
     p ← p + a ε C S ∇log π(x),    x ← x + ε S C p,    p ← p + (1 − a) ε C S ∇log π(x).
 
-A leapfrog step is one stage with a = 0.5. A two-stage step has a = 0.4 and then a = 0.6, which cancels most of the
-energy error on a nearly standard normal, but is stable only up to 0.65 times the leapfrog's largest ε.
+A leapfrog step is one stage with a = 0.5. A two-stage step has a near 0.4 and then 1 − a, which cancels most of the
+energy error on a nearly standard normal, but is stable only up to 0.65 times the leapfrog's largest ε. All of that
+error cancels where a ≈ 0.382 + 0.04 ε². Among d coordinates ε² must shrink as 1 / √d, so a follows it.
 
 A step that is too coarse is replaced by the first of 2, 4, 8… shorter ones that is not. It counts only if the same
 search, run backwards from its end, would choose the same number, as in WALNUTS (Bou-Rabee et al. 2025).
@@ -39,7 +40,8 @@ _NUM_POINTS = 5  # The current one, the proposal, a trajectory's two ends, and t
 # How a step, or an attempt at one, turns out.
 WHOLE, HALVED, IRREVERSIBLE, DIVERGED, _TOO_COARSE = range(5)
 
-_OUTER_KICK = 0.4
+# A two-stage step's first a: up to so many coordinates, and in the limit of many.
+_OUTER_KICK, _FEW_COORDINATES, _LIMITING_KICK = 0.4, 3000, 0.382
 _MOST_HALVINGS = 10
 # A step is too coarse if both its energy error and its force error (see `take_step`) pass these limits. Tuning keeps
 # the energy error near 0.5 in any dimension, so whole steps seldom do. Halved steps are held tighter, as they are many.
@@ -73,6 +75,7 @@ class Integrator:
     reverse_momentum: Address
     velocity: Address
     new_force: Address
+    outer_kick: float
     is_two_stage: bool
     may_halve: bool  # Not on the way to the typical set, where an accurate path is dear and worth nothing.
     may_climb: bool  # See `energy_error`.
@@ -82,6 +85,8 @@ class Integrator:
         self.points, self.reverse_point = allocate_points(workspace, _NUM_POINTS), allocate_points(workspace, 1)
         self.current, self.proposal = self.points, row(self.points, 1, point_width(self.width))
         self.reverse_momentum, self.velocity, self.new_force = (workspace.vectors(1) for _ in range(3))
+        shrinkage = math.sqrt(_FEW_COORDINATES / max(self.dimension, _FEW_COORDINATES))
+        self.outer_kick = _OUTER_KICK - (1.0 - shrinkage) * (_OUTER_KICK - _LIMITING_KICK)
 
 
 def allocate_points(workspace: Workspace, count: int) -> Address:
@@ -216,7 +221,7 @@ def take_step(
     That is the stages' mean of ε² |change in the whitened gradient|² / 8. For leapfrog steps on a Gaussian, it is about
     twice the variance of the energy error. It varies less than that error, so fewer halvings are irreversible.
     """
-    stages, kick = (2, _OUTER_KICK) if integrator.is_two_stage else (1, 0.5)
+    stages, kick = (2, integrator.outer_kick) if integrator.is_two_stage else (1, 0.5)
     squares = 0.0
     for _ in range(stages):
         squares += _stage(integrator, start, momentum, end, end_momentum, step_size, kick)
