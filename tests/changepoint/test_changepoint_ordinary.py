@@ -1,0 +1,189 @@
+"""The default model on what people monitor: odd noise, seasons, many columns and gaps, and what it says of changes."""
+
+import json
+import pickle
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from quivers.changepoint import OnlineDetector, segment
+from quivers.changepoint.effects import Effect, level_at
+from quivers.errors import DataError, QuiversError
+
+from support.segments import CASES
+from support.series import KINDS, claims, errors, from_the_model, noise, ordinary, wandering
+from support.truth import ROOT
+
+FIXTURES = ROOT / "tests" / "fixtures"
+
+
+def step(length, at, size):
+    return size * (np.arange(length) >= at)
+
+
+def monitored(length):
+    """Two columns: a daily cycle with a slow path, and wandering. Each steps, at 420 and 460."""
+    time = np.arange(float(length))
+    white, other = stats.norm.ppf((np.sin([time**2, time**2 / 3]) * 1e4) % 1 * 0.998 + 0.001)
+    cycle = 8 * np.sin(2 * np.pi * time / 12.5) + white + 15 * (other > 0.8) + step(length, 420, 7)
+    return {"load": cycle, "heat": np.convolve(other[::-1], 0.8 ** np.arange(30))[:length] + step(length, 460, 20)}
+
+
+@pytest.fixture(params=["offline", "online"])
+def changes(request):
+    def find(values, elapsed=None, **options):
+        if request.param == "offline":
+            return segment(values, elapsed=elapsed, **options).changes
+        return OnlineDetector(**options).run(values, elapsed).changes
+
+    return find
+
+
+def test_ordinary_series_are_mostly_right(changes):
+    wrong = []
+    for kind in KINDS:
+        for seed in (0, 1, 2, 3):
+            values, truth, settled = ordinary(kind, seed)
+            if any(errors(truth, [each.index for each in changes(values) if each.index >= settled])):
+                wrong.append(kind)
+    assert len(wrong) <= 0.1 * 4 * len(KINDS), wrong
+    assert all(wrong.count(kind) <= 2 for kind in wrong), wrong
+
+
+def test_probabilities_are_calibrated():
+    found = [claim for x, truth in map(from_the_model, range(200)) for claim in claims(segment(x).changes, truth)]
+    chances, is_real = np.array(found).T
+    doubtful = chances < 0.95
+    assert doubtful.sum() > 25
+    assert abs((is_real - chances)[doubtful].sum()) < 4 * np.sqrt((chances * (1 - chances))[doubtful].sum())
+    assert is_real[~doubtful].mean() > 0.97
+
+
+def test_a_change_names_its_columns_and_sizes(changes):
+    values = {name: noise(at, 300) * (at + 1) for at, name in enumerate("abcdef")}
+    values["b"] += 100 + step(300, 200, 12)
+    values["e"] -= step(300, 200, 30)
+    [change] = changes(values)
+    assert (change.index, [(each.column, each.name) for each in change.effects]) == (200, [(1, "b"), (4, "e")])
+    assert (change.effects[0].before.mean, change.effects[0].before.sd) == pytest.approx((100, 2), abs=0.5)
+    for effect, size in zip(change.effects, (12, -30), strict=True):
+        low, high = effect.interval(0.999)
+        assert low < size < high
+        assert effect.probability > 0.9
+
+
+def test_faint_shifts_in_many_columns_add_up(changes):
+    values = noise(0, (200, 20)) + step(200, 120, 0.6)[:, None]
+    assert [each.index for each in changes(values)] == pytest.approx([120], abs=3)
+
+
+@pytest.mark.parametrize("correlation", [0.0, 0.7])
+def test_intervals_cover_the_difference(correlation):
+    times, covered = np.arange(80.0), 0
+    for seed in range(300):
+        before, after = (level_at(0.0, wandering(2 * seed + side, 80, correlation), times) for side in (0, 1))
+        low, high = Effect(0, None, 1.0, before, after).interval(0.9)
+        covered += low < 0 < high
+    assert 0.9 - 4 * 0.0174 < covered / 300 < 0.99
+
+
+def test_seasons_need_not_be_whole_and_may_be_two(changes):
+    time = np.arange(900)
+    values = (
+        noise(0, 900) + 6 * np.sin(2 * np.pi * time / 7.3) + 5 * np.sin(2 * np.pi * time / 52.18) + step(900, 700, 4)
+    )
+    assert sorted(segment(values).seasons[0]) == pytest.approx([7.3, 52.18], rel=0.005)
+    for season in (None, [7.3, 52.18]):
+        [change] = [each for each in changes(values, season=season) if season or each.index > 160]
+        assert (change.index, change.effects[0].difference) == pytest.approx((700, 4), abs=2)
+
+
+def test_alternating_levels_are_changes_unless_said_to_be_a_season(changes):
+    values = noise(0, 500) + 6 * (np.arange(500) // 50 % 2)
+    assert len(changes(values)) == len(changes(values, season=False)) == 9
+    assert changes(values, season=100) == []
+
+
+def test_trends_and_seasons_run_on_through_gaps(changes):
+    elapsed = np.random.default_rng(0).choice([1, 1, 1, 2], 600)
+    elapsed[[300, 450]] = 110, 37
+    time = elapsed.cumsum()
+    values = noise(1, 600) + 0.2 * time + 6 * np.sin(2 * np.pi * time / 24) + step(600, 520, 6)
+    assert [each.index for each in changes(values, elapsed) if each.index > 80] == [520]
+
+
+def test_a_gap_is_the_same_as_missing_values():
+    kept = np.r_[0:100, 160:260]
+    values = np.full(260, np.nan)
+    values[kept] = noise(0, 200) + step(200, 100, 0.7)
+    whole, short = segment(values), segment(values[kept], elapsed=np.diff(kept, prepend=-1))
+    assert short.probability.numpy() == pytest.approx(whole.probability[kept].numpy(), abs=0.03)
+    assert short.probability[100] > 5 * short.probability[[99, 101]].max()
+
+
+def test_a_random_walk_may_go_far_in_a_long_gap(changes):
+    values, elapsed = wandering(1, 400, 1.0) + step(400, 300, 15), np.where(np.arange(400) == 300, 400, 1)
+    assert ([each.index for each in changes(values)], changes(values, elapsed)) == ([300], [])
+
+
+def test_growth_is_no_change(changes):
+    assert changes(np.exp(0.02 * np.arange(400) + 0.05 * noise(0, 400))) == []
+
+
+def test_a_restart_or_single_steps_change_nothing():
+    values, elapsed = np.column_stack(list(monitored(480).values())), 1 + (np.arange(480) == 470)
+    whole = OnlineDetector(season=12.5)
+    run, stepwise, steps = whole.run(values, elapsed), OnlineDetector(season=12.5), []
+    for at, (value, gap) in enumerate(zip(values, elapsed, strict=True)):
+        steps.append(stepwise.update(value, gap))
+        if at % 97 == 0:
+            saved, stepwise = json.dumps(stepwise.state_dict()), OnlineDetector()
+            stepwise.load_state_dict(json.loads(saved))
+            stepwise = pickle.loads(pickle.dumps(stepwise))
+    assert [each.log_predictive for each in steps] == run.log_predictive.tolist()
+    assert [each.alarm for each in steps if each.alarm] == run.alarms != []
+    assert stepwise.state_dict() == whole.state_dict()
+
+
+def test_a_run_outlasts_the_history():
+    values = noise(0, 12_000) + 4 * np.sin(2 * np.pi * np.arange(12_000) / 24)
+    detector = OnlineDetector(season=24)
+    assert detector.run(values).map_run_length[-1] > 11_990
+    assert detector.forecast().mean.item() == pytest.approx(0, abs=0.2)
+    assert detector.forecast().log_prob(0.5) == pytest.approx(detector.update(0.5).log_predictive)
+
+
+def test_a_version_1_state_keeps_its_alarm_and_its_segment():
+    values = np.column_stack([np.sin(np.arange(300.0) ** 2), 100 * np.cos(np.arange(300.0) ** 2 / 3)])
+    values += np.column_stack([step(300, 60, 5), step(300, 200, 600)])
+    detector = OnlineDetector.load(FIXTURES / "alarmed_detector_v1.json")
+    assert (detector.position, detector.run_length_posterior().argmax()) == (150, 90)
+    [change] = detector.run({"b": values[150:, 1], "a": values[150:, 0]}).changes
+    [effect] = change.effects
+    assert (change.index, effect.name, effect.before.count) == (200, "b", 140)
+    assert effect.before.sd == pytest.approx(values[60:200, 1].std(), rel=0.1)
+
+
+def test_a_version_2_state_goes_on():
+    values = monitored(480)
+    detector = OnlineDetector.load(FIXTURES / "default_detector_v2.json")
+    assert (detector.position, detector.seasons[0]) == (400, [pytest.approx(12.5, rel=0.01)])
+    changes = detector.run({name: each[400:] for name, each in values.items()}).changes
+    assert [each.index for each in changes] == pytest.approx([420, 460], abs=3)
+    assert [effect.name for each in changes for effect in each.effects] == ["load", "heat"]
+
+
+def test_bad_options_are_explained():
+    for season in (1, "1d", [24, -1], np.nan):
+        with pytest.raises(QuiversError, match="`season` is a period"):
+            OnlineDetector(season=season)
+    for elapsed, message in (
+        ([1, -1, 1], "is -1 in row 1"),
+        ([1, 1], "each of the 3 values"),
+        ([1, np.nan, 1], "row 1"),
+    ):
+        with pytest.raises(DataError, match=message):
+            segment([1.0, 2.0, 3.0], elapsed=elapsed)
+    with pytest.raises(QuiversError, match="`season` is for the default model"):
+        segment([1.0, 2.0], CASES["mean and precision"].model, season=7)
