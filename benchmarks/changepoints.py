@@ -1,8 +1,8 @@
 """Time change-point detection beside other packages, and measure the default model's accuracy.
 
-    python benchmarks/changepoints.py [--peers PYTHON] [--labelled FILE.json] [--only speed|scale|accuracy]
+    python benchmarks/changepoints.py [--peers PYTHON] [--labelled FILE.json] [--only speed|scale|accuracy|calibration]
 
-PYTHON needs `fast-bocpd` and `changepoint-doctor`. FILE.json maps names to {"values": [...], "annotations": {...}}.
+PYTHON needs `fast-bocpd`. FILE.json maps names to {"values": [...], "annotations": {...}}.
 Times are CPU times, with construction included and compilation done beforehand.
 """
 
@@ -30,20 +30,16 @@ from support import series  # noqa: E402
 PROGRAM = ROOT / "examples" / "source" / "segments" / "gaussian.qvr"
 MEAN_LENGTH, REPEATS = 200, 3
 
-# Each peer runs with its default cap on the run length. The larger cap is also tried at 200, which can be faster.
+# It runs with its default cap on the run length.
 PEERS = """
 import json, sys, time
-import cpd, fast_bocpd as fast, numpy as np
+import fast_bocpd as fast, numpy as np
 
 values, length, repeats = np.load(sys.argv[1]), float(sys.argv[2]), int(sys.argv[3])
 runs = {
     "fast-bocpd, runs capped at 200": lambda: fast.BOCPD(
         fast.GaussianNIG(0, 1, 1, 1), fast.ConstantHazard(length)
     ).batch_update(values),
-    "changepoint-doctor, runs capped at 2000": lambda: cpd.Bocpd(hazard=1 / length).update_many(values),
-    "changepoint-doctor, runs capped at 200": lambda: cpd.Bocpd(hazard=1 / length, max_run_length=200).update_many(
-        values
-    ),
 }
 
 def seconds(run):
@@ -53,6 +49,12 @@ def seconds(run):
 
 print(json.dumps({name: min(seconds(run) for _ in range(repeats)) for name, run in runs.items()}))
 """
+
+
+def table(head, rows):
+    for row in (head, ["---", *["--:"] * (len(head) - 1)], *rows):
+        print("|", " | ".join(map(str, row)), "|")
+    print(flush=True)
 
 
 def seconds(function):
@@ -94,65 +96,103 @@ def speed(peers):
         with tempfile.TemporaryDirectory() as folder:
             np.save(path := Path(folder, "values.npy"), values)
             others = json.loads(subprocess.check_output([peers, "-c", PEERS, path, str(MEAN_LENGTH), str(REPEATS)]))
-    print(f"µs for each of {len(values):,} Gaussian values, with a change about every {MEAN_LENGTH}")
-    for name, taken in (times | others).items():
-        print(f"  {name:45}{taken / len(values) * 1e6:8.2f}")
-    if others:
-        print(f"  `run` is {min(others.values()) / times['run']:.1f}× as fast as the fastest peer.")
+    peer = others.get("fast-bocpd, runs capped at 200")
+    print(f"{len(values):,} Gaussian values, with a change about every {MEAN_LENGTH}\n")
+    rows = [
+        (name, f"{taken / len(values) * 1e6:.2f}", f"{peer / taken:.1f}" if peer else "")
+        for name, taken in (times | others).items()
+    ]
+    table(["Call", "µs for each value", "Times as fast as fast-bocpd"], rows)
 
 
-def long_series(call, has_model, has_changes):
+def long_series(call, has_model):
     """Seconds for 100,000 and 1,000,000 values, and this process's peak memory in MB."""
     torch.set_num_threads(1)
     model = load(PROGRAM).morphism if has_model else None
-    values = series.noise(0, 10**6) + 3 * has_changes * (np.arange(10**6) // MEAN_LENGTH % 2)
+    values = series.noise(0, 10**6) + 3 * series.noise(1, 10**6 // MEAN_LENGTH).repeat(MEAN_LENGTH)
     run = (lambda x: segment(x, model)) if call == "segment" else (lambda x: OnlineDetector(model).run(x))
     _, *times = (seconds(lambda count=count: run(values[:count])) for count in (100, 10**5, 10**6))
     return *times, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
 
 
 def scale():
-    print(f"{'Seconds and peak memory':47}{'100,000':>8}{'1,000,000':>11}{'MB':>6}")
+    rows = []
     with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
         for call in ("run", "segment"):
             for has_model in (True, False):
-                for has_changes in (True, False):
-                    short, long, memory = pool.submit(long_series, call, has_model, has_changes).result()
-                    name = f"{call}, {'Gaussian' if has_model else 'default'} model, {'no ' * (not has_changes)}changes"
-                    print(f"  {name:45}{short:8.2f}{long:11.2f}{memory:6.0f}", flush=True)
+                short, long, memory = pool.submit(long_series, call, has_model).result()
+                name = f"`{call}`, {'Gaussian' if has_model else 'default'} model"
+                rows.append((name, f"{short:.2f} s", f"{long:.2f} s", f"{memory:.0f} MB"))
+    table(["Call", "100,000 values", "1,000,000 values", "Peak memory"], rows)
 
 
 def accuracy(labelled):
+    finders = (lambda x: segment(x).changepoints), (lambda x: OnlineDetector().run(x).changepoints)
+    rows = []
+    for kind in series.KINDS:
+        # The first seeds served to choose the model's constants.
+        cases, row = [series.ordinary(kind, seed) for seed in range(1000, 1020)], [kind.capitalize()]
+        for is_online, find in enumerate(finders):
+            found = [
+                series.errors(truth, [at for at in find(x) if at >= settled * is_online]) for x, truth, settled in cases
+            ]
+            false, missed = np.sum(found, 0)
+            row += [false, f"{missed} of {sum(len(truth) for _, truth, _ in cases)}"]
+        rows.append(row)
+    table(
+        ["20 series of each kind", "`segment`: with a false change", "Missed", "`run`: with a false change", "Missed"],
+        rows,
+    )
     seeds = range(100)
     covers = [series.cover([truth], segment(x).changepoints, len(x)) for x, truth in map(series.with_changes, seeds)]
-    spurious = sum(bool(segment(series.noise(seed, 500)).changepoints) for seed in seeds)
     false = sum(bool(OnlineDetector().run(series.noise(seed, 3000)).alarms) for seed in seeds)
     timely = sum(series.is_timely(OnlineDetector().run(x).alarms, at) for x, at in map(series.with_shift, seeds))
-    print("The default model, on 100 series of each kind")
-    print(f"  segment: cover with 2–5 changes in 500 values: {np.mean(covers):.3f}")
-    print(f"  segment: white-noise series of 500 values with a change: {spurious}")
-    print(f"  run: white-noise series of 3,000 values with an alarm: {false}")
-    print(f"  run: 3σ shifts found within 20 values and placed within 5: {timely}")
-    wandering = [series.wandering(seed, 500, 0.8) for seed in seeds]
-    for name, find in (("segment", segment), ("run", lambda x: OnlineDetector().run(x))):
-        count = sum(bool(find(x).changepoints) for x in wandering)
-        print(f"  {name}: series of 500 values with autocorrelation 0.8 and a change: {count}")
+    rows = [
+        ("`segment`: mean cover of 100 series of 500 values with 2–5 changes", f"{np.mean(covers):.3f}"),
+        ("`run`: white-noise series of 3,000 values with any alarm", f"{false} of 100"),
+        ("`run`: 3σ shifts that raise an alarm within 20 values, placed within 5", f"{timely} of 100"),
+    ]
     if labelled:
         scores = []
         for each in json.loads(labelled.read_text()).values():
             labels, found = list(each["annotations"].values()), segment(each["values"]).changepoints
             scores.append((series.cover(labels, found, len(each["values"])), series.f1(labels, found)))
-        print("  segment: cover {:.3f} and F1 {:.3f} on {} labelled series".format(*np.mean(scores, 0), len(scores)))
+        rows.append(
+            (
+                f"`segment`: cover and F1 on {len(scores)} labelled series",
+                "{:.3f} and {:.3f}".format(*np.mean(scores, 0)),
+            )
+        )
+    table(["Measure", "Result"], rows)
+
+
+def calibration():
+    sources = {
+        "The model": series.from_the_model,
+        "The model, three columns": lambda seed: series.from_the_model(seed, 200, 3),
+        "Shifts of about 1.5σ": series.with_faint_changes,
+    }
+    rows = []
+    for name, draw in sources.items():
+        found = np.array(
+            [claim for x, truth in map(draw, range(1000, 1500)) for claim in series.claims(segment(x).changes, truth)]
+        )
+        bins = np.digitize(found[:, 0], [0.6, 0.8, 0.95])
+        rows.append(
+            [name, *("{:.2f}, {:.2f} ({})".format(*found[bins == at].mean(0), np.sum(bins == at)) for at in range(4))]
+        )
+    print("The mean probability of reported changes, the share that are real, and their number\n")
+    table(["500 series from", "Below 0.6", "0.6 to 0.8", "0.8 to 0.95", "Above 0.95"], rows)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--peers", metavar="PYTHON")
     parser.add_argument("--labelled", type=Path, metavar="FILE.json")
-    parser.add_argument("--only", choices=["speed", "scale", "accuracy"])
+    parser.add_argument("--only", choices=["speed", "scale", "accuracy", "calibration"])
     options = parser.parse_args()
     torch.set_num_threads(1)
     parts = {"speed": lambda: speed(options.peers), "scale": scale, "accuracy": lambda: accuracy(options.labelled)}
-    for name, part in parts.items():
+    for name, part in (parts | {"calibration": calibration}).items():
         if options.only in (None, name):
             part()

@@ -122,9 +122,14 @@ def test_a_gap_is_the_same_as_missing_values():
     assert short.probability[100] > 5 * short.probability[[99, 101]].max()
 
 
-def test_a_random_walk_may_go_far_in_a_long_gap(changes):
-    values, elapsed = wandering(1, 400, 1.0) + step(400, 300, 15), np.where(np.arange(400) == 300, 400, 1)
-    assert ([each.index for each in changes(values)], changes(values, elapsed)) == ([300], [])
+def test_wandering_forgets_its_last_value_over_a_gap():
+    def log_predictive(value, elapsed):
+        detector = OnlineDetector(hazard=1e6)
+        detector.run(np.append(wandering(0, 2000, 0.9), [1, 2, 3, 4]))
+        return detector.update(value, elapsed).log_predictive
+
+    assert log_predictive(3.6, 1) == pytest.approx(stats.norm.logpdf(0), abs=0.2)
+    assert log_predictive(-2.0, 500) == pytest.approx(stats.norm(0, 0.19**-0.5).logpdf(-2), abs=0.3)
 
 
 def test_growth_is_no_change(changes):

@@ -231,9 +231,9 @@ class DefaultStream:
         filter.run(rows)
         after = filter.snapshot()
         settled, starts = after.scalars["quiet_until"], after.starts
-        if len(before.starts):
+        if first and (older := np.count_nonzero(before.starts <= first)):
             # Those that began while the scales settled all stand for the segment that was then under way.
-            starts[starts < settled] -= max(starts[0] - before.starts[before.runs[:, 0].argmax()], 0) * (first > 0)
+            starts[starts < settled] -= first - before.starts[before.runs[:older, 0].argmax()]
         kept = {
             "quiet_until": max(settled, before.scalars["quiet_until"]),
             "log_evidence": before.scalars["log_evidence"],

@@ -28,7 +28,7 @@ class Level(NamedTuple):
     error: float
     slope: float
     sd: float
-    count: int
+    count: int  # type: ignore[assignment]
     freedom: float
 
 

@@ -173,7 +173,7 @@ class HazardTable:
         """The constant hazard that gives segments the same median length, or a bound on that."""
         going_on = self.pages[0, 1:, 1] if self.is_constant else self.values(np.arange(1, PAGE))[:, 1]
         survival = going_on.clip(-30).cumsum()
-        length = min(np.count_nonzero(survival > -math.log(2)) + 1, len(survival))
+        length = min(int(np.count_nonzero(survival > -math.log(2))) + 1, len(survival))
         return float(np.clip(-math.expm1(survival[length - 1] / length), 1e-12, 0.999))
 
     def __reduce__(self) -> tuple[Any, ...]:

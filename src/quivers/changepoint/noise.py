@@ -44,6 +44,8 @@ _STRIDE = 10
 _VOLATILE_MEMORY = 15.0
 # Readings stand still once this many in a row are equal.
 _STILL = 48
+# Jumps and outliers in a wandering column reach this many times as far, as its moves understate its spread.
+_WANDERING_REACH = 3.0
 # Beside humps, this many first values tell where the main part of the noise starts out.
 _ANCHORING = 24
 # Up to this many values, humps are also fitted to the values themselves.
@@ -139,6 +141,9 @@ class Column:
         rows, memory, refused = scales.track(readings, noise.to_model(readings, times), times, memory, self._settings)
         if refused >= 0:
             raise RefusedRow(refused)
+        if noise.wanders:
+            rows[:, scales.NOVELTY] = 0.0
+            rows[:, scales.WIDTH] *= _WANDERING_REACH
         if noise.floor:
             rows[:, scales.FLOOR] = np.maximum(rows[:, scales.FLOOR], noise.floor)
         if noise.knee:
@@ -159,6 +164,7 @@ class Column:
         memory[scales.LAST_READING], memory[scales.ROWS] = math.nan, 0
         memory[scales.LAST_TIME] = times[present[0]] - 1 if len(present) else 0.0
         rows, memory = self.rows(readings, times, memory)
+        rows[:, scales.NOVELTY] = 0.0
         if len(present) and present[0]:
             rows[present[0], scales.LOG_START] = scales.LOG_NEVER
         if len(present) and self.noise.humps:
@@ -243,7 +249,8 @@ class Learner:
                 best = max(best, attempt(seasonal, cost + price * min(compared / len(values), 1)), key=_score)
         rivals, steady_cost = [best], best.cost
         if _is_autocorrelated(best.noise.to_model(values[-compared:], known[-compared:])):
-            calm = attempt(replace(best.noise, wanders=True), best.cost + _COST)
+            # An alarm cannot be withdrawn, so a stream gives wandering the benefit of the doubt.
+            calm = attempt(replace(best.noise, wanders=True), best.cost + (-2 * _COST if is_stream else _COST))
             rivals.append(calm)
             if not _is_gaussian((calm.errors / calm.sds)[calm.sds > 0]):
                 rivals[1] = max(calm, attempt(replace(calm.noise, is_volatile=True), calm.cost + 3 * _COST), key=_score)
@@ -407,6 +414,6 @@ def _power(standard: np.ndarray) -> float:
     standard /= np.maximum(np.linalg.norm(standard, axis=0), 1e-100)
     vector, largest = np.cos(np.arange(standard.shape[1])) + 0.5, 1.0
     for _ in range(20):
-        vector = standard.T @ (standard @ (vector / max(np.linalg.norm(vector), 1e-100)))
+        vector = standard.T @ (standard @ (vector / max(float(np.linalg.norm(vector)), 1e-100)))
         largest = float(np.linalg.norm(vector))
     return 1 / max(largest, 1.0)

@@ -101,7 +101,7 @@ class _ProgramStream:
         except RefusedRow:
             raise self.model.explain(row[0], f" at step {self.position} (counting from 0)") from None
         self.memory, self.position = memory, self.position + 1
-        return result, [Change(*result[2:], effects=())] if result[2] >= 0 else []
+        return result, [Change(result[2], result[3], ())] if result[2] >= 0 else []
 
     def run(self, values: Any, elapsed: Any, threshold: float) -> tuple[np.ndarray, list[Change]]:
         self._begin(elapsed, threshold)
@@ -116,7 +116,7 @@ class _ProgramStream:
                 raise self.model.explain(rows[error.row], place_of(values, start + error.row)) from None
             raise
         self.memory, self.position, results = memory, self.position + len(table), np.concatenate(parts)
-        return results, [Change(*result[2:], effects=()) for result in results[results["change"] >= 0].tolist()]
+        return results, [Change(result[2], result[3], ()) for result in results[results["change"] >= 0].tolist()]
 
 
 @pickled_by_value

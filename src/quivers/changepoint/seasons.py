@@ -59,7 +59,7 @@ def propose_seasons(values: np.ndarray, times: np.ndarray, given: Sequence[float
             periods.append(period)
             yield (seasons := _fit(values, times, periods, given))
             rest = values - sum(season.at(times) for season in seasons)
-    while len(periods) < 2 and (period := _likeliest_period(rest, times)):
+    while len(periods) < 2 and (period := _likeliest_period(rest, times) or 0.0):
         for other in periods:
             multiple = round(period / other) * other
             period = multiple if abs(period - multiple) < 0.03 * period else period

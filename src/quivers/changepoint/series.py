@@ -23,7 +23,7 @@ _LONGEST = 1e15
 class Columns(NamedTuple):
     """How many columns a series has, and the keys of the table or dict that gave them, if any."""
 
-    count: int
+    count: int  # type: ignore[assignment]
     keys: Sequence[str]
 
     @staticmethod

@@ -27,7 +27,8 @@ ROW = (
     "novelty",
     "anchor",
 )
-VALUE, FLOOR, LOG_START, LOG_FACTOR, INFLATION, _NOVELTY, ANCHOR = map(ROW.index, ("value", *ROW[-6:]))
+VALUE, FLOOR, LOG_START, LOG_FACTOR, INFLATION, NOVELTY, ANCHOR = map(ROW.index, ("value", *ROW[-6:]))
+WIDTH = ROW.index("width")
 _ROW_SIZE = len(ROW)
 
 # A column's memory holds these scalars, its last values, and windows of its last moves and bends: the sizes of first
@@ -98,7 +99,7 @@ def track(
         )
         row[5], row[6], row[7] = REACH * max(noise, stride), min(trust * noise, ceiling), floor
         row[LOG_START], row[LOG_FACTOR], row[INFLATION] = LOG_NEVER if memory[ROWS] else 0.0, 0.0, 1.0
-        row[_NOVELTY], row[ANCHOR] = 2 / (memory[ROWS] + 10), math.nan
+        row[NOVELTY], row[ANCHOR] = 2 / (memory[ROWS] + 10), math.nan
         if seen and value == value:
             row[LOG_START] = 0.0
             if gap != 1 or share != 1:
