@@ -46,7 +46,8 @@ KINDS = {
 # The prior mean and standard deviation of each coefficient. Time's is in the column's typical moves.
 COEFFICIENTS = {"last": (0.6, 0.35), "slow": (0.7, 0.3), "time": (0.0, 0.3)}
 # The more that a segment follows its moving average, the nearer its coefficients sum to 1.
-_COUPLING = -0.5
+# At −½ a regressor would cancel at the third value, and leave its prior to rounding.
+_COUPLING = -0.49
 # The chance of an outlier in a segment that has shown none.
 OUTLIER_CHANCE = 0.01
 # The prior shares of humps and of further outliers are worth this many values.
