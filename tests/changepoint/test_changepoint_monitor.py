@@ -71,6 +71,12 @@ def test_bad_and_late_times_are_reported_and_the_stream_goes_on():
     ]
 
 
+def test_a_fault_among_the_first_records_keeps_its_line():
+    lines = ["NA", *(json.dumps({"t": at, "ms": "x" if at == 2 else RISE[at]}) for at in range(120))]
+    [alarm], errors = watch(lines)
+    assert (alarm["changepoint"], errors.split()[:2]) == (71, ["Line", "4"])
+
+
 def test_a_program_takes_gaps_and_reports_its_parameter():
     table = {"date": ISO, "visits": np.where(STEPS < 70, 1000, 200), "sales": np.where(STEPS < 70, 100, 50) + STEPS % 3}
     [alarm] = Monitor(SEGMENTS / "conversions.qvr").run(table)

@@ -157,6 +157,13 @@ def test_a_long_table_goes_on_past_its_bad_series(tmp_path):
     )
 
 
+def test_a_wide_table_goes_on_past_a_faulty_column(tmp_path):
+    result = run(tmp_path, pd.DataFrame({"bad": ["#DIV/0!", *RISE[1:]], "ms": RISE}), "--each")
+    assert "1 change in 1 of 1 series" in result.stdout
+    assert "bad is left out" in result.stderr
+    assert list(detect(np.column_stack([noise(2, 120), RISE]), each=True)) == ["1, 70"]
+
+
 @pytest.mark.parametrize(
     ("options", "status"),
     [

@@ -173,7 +173,10 @@ def p_value(lattice: Lattice, start: int, at: int, stop: int, effect: Effect) ->
             for side in (effect.before, effect.after)
         )
         freedom = 1 / sum(share**4 / own for share, own in sides)
-        chance = min(chance, 2 * float(stdtr(freedom, -abs(effect.difference) / effect.error)))
+        # With no change, a short side is as noisy as the long one, however quiet it happens to look.
+        short, long = sorted((effect.before, effect.after), key=lambda side: side.count)
+        error = max(effect.error, long.sd * math.sqrt(long.count / long.freedom / short.count))
+        chance = min(chance, 2 * float(stdtr(freedom, -abs(effect.difference) / error)))
     return min(2 * len(lattice.rows) * chance, 1.0)
 
 

@@ -109,15 +109,25 @@ class _Stream:
 
     def feed(self, records: list[tuple[int, Any]], complain: Complain, is_last: bool = False) -> list[dict[str, Any]]:
         """Each record comes with its row in the batch. None is a missing one."""
-        now, done = self._now, 0
+        now, done, settled_at = self._now, 0, -1
         while not now.is_settled and (done < len(records) or (is_last and now.waiting)):
             row, record = records[done] if done < len(records) else (-1, None)
             now.waiting += [record] * (done < len(records))
             done += 1
             if self._settle(is_forced=row < 0):
-                records, now.waiting = [*((row, each) for each in now.waiting), *records[done:]], []
+                held = [(-1, each) for each in now.waiting[: max(len(now.waiting) - min(done, len(records)), 0)]]
+                records, now.waiting, settled_at = [*held, *records[max(done - len(now.waiting), 0) :]], [], row
         if not now.is_settled:
             return []
+
+        def tell(row: int, fault: str) -> None:
+            """A record that was held over from an earlier batch has no row in this one."""
+            complain(*((row, fault) if row >= 0 else (settled_at, f"comes after one that {fault}")))
+
+        return [alarm | {"row": max(alarm["row"], settled_at)} for alarm in self._take(records, tell)]
+
+    def _take(self, records: list[tuple[int, Any]], complain: Complain) -> list[dict[str, Any]]:
+        now = self._now
         rows, values, steps, marks = [], [], [], []
         for (row, record), moment in zip(records, self._moments([record for _, record in records]), strict=True):
             value, step, time, label = record, 1.0, None, None
@@ -204,7 +214,7 @@ class _Stream:
             if not now.columns and (found := [k for k, x in record.items() if isinstance(x, float | int)]):
                 now.columns = [name for name in found if name not in (now.time, self._options.label, *self._options.by)]
             if not any(name in record for name in now.columns):
-                raise DataError(f"It names {show_some(list(record))}, and has no value of a series.")
+                raise DataError(f"It has no value of a series among the fields [{show_some(list(record))}].")
         # An older state may have modelled the time too. That column now stays missing.
         stream = self.detector._stream
         names = (stream.columns.keys if isinstance(stream, DefaultStream) else None) or now.columns

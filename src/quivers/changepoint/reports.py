@@ -28,7 +28,7 @@ from quivers.changepoint.times import (
     season_in_steps,
     take_rows,
 )
-from quivers.data.containers import Column, match_keys, to_column
+from quivers.data.containers import Column, is_frame, match_keys, to_column
 from quivers.data.dates import is_date
 from quivers.data.labels import show_some
 from quivers.data.read import read_tables
@@ -203,6 +203,8 @@ class _Source:
         outline: Outline | None,
     ) -> None:
         is_file = isinstance(data, str | PathLike)
+        if each and not is_frame(data) and getattr(data, "ndim", 0) == 2:
+            data = dict(enumerate(data.T))
         self._source, self._outline, self.is_many = data if is_file else "The table", outline, each or bool(by)
         self._table = _read_sheet(data, sheet, chosen) if is_file else columns_of(data)
         columns = {name: column for name, column in self._table.items() if column.values.ndim}
@@ -224,9 +226,12 @@ class _Source:
             names = self._numeric(free, (self.time, self.label, *covariates.values()), each)
         self._names, self._is_apart = names, each or (bool(by) and not outline)
         self._may_sort = bool(time) or self.is_many
-        self._count = len(columns[names[0]]) if names else max(map(len, columns.values()), default=0)
+        sound = [columns[name] for name in names if not columns[name].fault]
+        self._count = len(sound[0]) if sound else max(map(len, columns.values()), default=0)
         for name in (name for name in (self.time, self.label, *self._by, *names) if name):
-            if len(columns[name]) != self._count:
+            if name in names and columns[name].fault:
+                continue
+            if len(to_column(name, columns[name])) != self._count:
                 raise DataError(f"`{name}` has {len(columns[name]):,} values, but the series has {self._count:,}.")
         self._timeline = Timeline.of(to_column(self.time, columns[self.time])) if self.time else None
         self._labels = as_written(columns[self.label]) if self.label else None
