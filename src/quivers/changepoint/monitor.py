@@ -210,11 +210,14 @@ class _Stream:
             if len(observed) == 1 and chosen and (self._options.columns or is_unnamed):
                 return record | {observed[0]: chosen if len(chosen) > 1 else chosen[0]}
             return record
+        if not now.columns:
+            taken = (now.time, self._options.label, *self._options.by)
+            rest = {name: each for name, each in record.items() if name not in taken}
+            now.columns = [name for name, each in rest.items() if isinstance(each, float | int)]
+            if not now.columns:
+                return rest  # The detector says what is wrong with it.
         if not any(name in record for name in now.columns):
-            if not now.columns and (found := [k for k, x in record.items() if isinstance(x, float | int)]):
-                now.columns = [name for name in found if name not in (now.time, self._options.label, *self._options.by)]
-            if not any(name in record for name in now.columns):
-                raise DataError(f"It has no value of a series among the fields [{show_some(list(record))}].")
+            raise DataError(f"It has none of the series {show_some(now.columns)}.")
         # An older state may have modelled the time too. That column now stays missing.
         stream = self.detector._stream
         names = (stream.columns.keys if isinstance(stream, DefaultStream) else None) or now.columns
