@@ -16,7 +16,12 @@ from quivers.backends.native.function import one_blas_thread
 from quivers.inference.automatic import coordinates
 from quivers.inference.automatic.coordinates import Coordinates, probed
 from quivers.inference.automatic.durations import does_timing_pay, duration_for, steps_per_draw
-from quivers.inference.automatic.high_dimension import draws_for_all, fewest_draws, is_well_conditioned
+from quivers.inference.automatic.high_dimension import (
+    draws_for_all,
+    fewest_draws,
+    has_many_coordinates,
+    is_well_conditioned,
+)
 from quivers.inference.automatic.rounding import loses_digits
 from quivers.inference.automatic.soft_directions import with_soft_directions
 from quivers.inference.automatic.whitening import num_observed
@@ -54,6 +59,7 @@ _SHORT = 1.5  # Beyond this, it pays if the draws are kept.
 _FEWEST_TO_FORETELL, _MOST_TO_FORETELL, _MOST_FORETOLD = 400, 625, 16
 _SLOW = 1.5  # The leading coordinates are slow where they call for more than this.
 _MOST_TOP_UPS, _MANY_COORDINATES = 4, 200
+_ROOM = 2  # Among thousands of coordinates, the first round may well grow so many times.
 # A run that has passed with a few divergences is repaired only while it has taken fewer operations than this.
 _CHEAP = 1e10
 
@@ -123,7 +129,9 @@ class SteeredRun:
             self.run.duration = self._duration
             return self._topped_up(self.run.draw(count), most)
         done, self.run.duration = min(count // 4, _MOST_TO_FORETELL), self._duration
-        self.run.reserve(min(count, most))
+        # Growing would hold the draws twice, and unused room is free. But plain positions with none become the result.
+        is_roomy = self.used.posterior is not self.plain and has_many_coordinates(self.run)
+        self.run.reserve(min(_ROOM * count if is_roomy else count, most))
         chains = self.run.draw(done)
         if self.run.is_stopped:
             return self.run.draw(count - done)
