@@ -20,7 +20,7 @@ from quivers.inference.nuts.chains import ChainRun
 _SAMPLED, _UPPER_SHARE = 1000, 0.05
 # The quantities that may be expected to fail by chance: among independent draws, which are cheap, and among others.
 _INDEPENDENT_FAILURES, _FAILURES = 0.01, 0.3
-_MANY = 3000
+MANY = 3000
 
 
 def is_well_conditioned(run: ChainRun) -> bool:
@@ -31,7 +31,7 @@ def is_well_conditioned(run: ChainRun) -> bool:
 
 def has_many_coordinates(run: ChainRun) -> bool:
     """Whether the posterior has thousands, and is about normal in them."""
-    return len(run.states[0].position) >= _MANY and is_well_conditioned(run)
+    return len(run.states[0].position) >= MANY and is_well_conditioned(run)
 
 
 def fewest_draws(num_chains: int, quantities: int) -> float:
@@ -42,7 +42,7 @@ def fewest_draws(num_chains: int, quantities: int) -> float:
 def draws_for_all(positions: np.ndarray, quantities: int) -> float:
     """In each chain, foretold from a sample of these coordinates. It is 0 if they are so few that all can be tried."""
     num_chains, count, dimension = positions.shape
-    if dimension < _MANY:
+    if dimension < MANY:
         return 0.0
     sample = np.random.default_rng(0).choice(dimension, _SAMPLED, replace=False)
     upper = np.quantile(np.nan_to_num(r_hat(positions[:, :, np.sort(sample)]), nan=1.0), 1 - _UPPER_SHARE)

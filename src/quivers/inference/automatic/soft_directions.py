@@ -10,7 +10,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from quivers.inference.automatic.high_dimension import MANY
 from quivers.inference.nuts import Metric
+from quivers.inference.nuts.metric import step_cost
 from quivers.inference.posterior import Posterior
 
 # Nested groups give a cluster of soft directions, which takes more steps to tell apart. Thousands of coordinates need
@@ -19,6 +21,8 @@ _FEWEST_STEPS, _MOST_STEPS, _COORDINATES_FOR_A_STEP, _MOST_VALUES = 40, 160, 25,
 _DIFFERENCE = 1e-4
 # The metric takes a direction whose curvature is this many times more or less than its scales imply.
 _MISFIT = 8.0
+# Among thousands of coordinates, short trajectories leave milder ones slow too. They may make a step this much dearer.
+_MILD_MISFIT, _DEARER = 3.0, 1.5
 _LEAST_CURVATURE = 1e-6
 
 
@@ -30,10 +34,13 @@ def with_soft_directions(
     scales = metric.scales * among
     scales[metric.warps["coordinate"]] = 0.0  # Their scales are of other units.
     curvatures, directions = _ritz_pairs(posterior, positions, scales, random)
-    is_soft = curvatures < 1 / _MISFIT
+    num_mild = np.sum((curvatures < 1 / _MILD_MISFIT) | (curvatures > _MILD_MISFIT))
+    without, with_mild = (step_cost(posterior.cost, len(scales), rank) for rank in (0, num_mild))
+    misfit = _MILD_MISFIT if len(scales) >= MANY and with_mild < _DEARER * without else _MISFIT
+    is_soft = curvatures < 1 / misfit
     if not is_soft.any() or curvatures.min() < _LEAST_CURVATURE:
         return metric
-    is_taken = is_soft | (curvatures > _MISFIT)
+    is_taken = is_soft | (curvatures > misfit)
     directions = directions[is_taken]
     is_other = np.square(metric.directions @ directions.T).sum(1) < 0.25
     basis, _ = np.linalg.qr(np.vstack([directions, metric.directions[is_other]]).T)

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from quivers import ir
+from quivers.inference.automatic.high_dimension import MANY
 from quivers.inference.automatic.pseudo_observations import of_predictors, spread_of, values_at
 from quivers.inference.posterior import Posterior
 from quivers.ir import Array, Node, graph
@@ -363,6 +364,9 @@ def _best_form(
     if observations and are_levels and _data_share(system, observations, typical, precision) < _WEAK:
         gains["factored"] = min(gains["factored"], 1.0)
     shortening = min(math.sqrt(condition) / 2, _GREATEST_GAIN)
+    # Among thousands of levels, the draws that are needed go by the unluckiest. A factor speeds only the few others.
+    if observations and shortening < 1 and system.size >= MANY and levels_of(plain.binding):
+        gains["factored"] = min(gains["factored"], 1.0)
     funnel_gain = _FUNNEL_GAIN if _has_funnel(system, plain, condition) else 1.0
 
     def merit(form: Form) -> float:
