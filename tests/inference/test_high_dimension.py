@@ -1,5 +1,6 @@
 """Among thousands of quantities the verdict keeps its limits, and the run is long enough to pass them."""
 
+import itertools
 import os
 import time
 import tracemalloc
@@ -9,6 +10,7 @@ import pytest
 from scipy import signal, stats
 
 import quivers
+from quivers.inference.automatic import coordinates
 from quivers.inference.automatic.high_dimension import draws_for_all, fewest_draws
 from quivers.inference.diagnostics import r_hat
 from quivers.inference.nuts import NUTSKernel
@@ -63,3 +65,28 @@ def test_draws_stop_in_time_to_be_examined():
         chains = run.draw(10**5)
     assert chains.timed_out
     assert 20 <= chains.positions.shape[1] < 10**5
+
+
+def binary_hierarchy(groups):
+    text = (
+        "object Row, Group : FinSet\nprogram p\n    sample a <- Normal(0, 5)\n    sample tau <- HalfNormal(1)\n"
+        "    sample u : Group <- Normal(0, tau)\n    observe y : Row <- Bernoulli(logits=a + x + u[g])\n"
+    )
+    random = np.random.default_rng(SEED)
+    g, x = random.permutation(10 * groups) % groups, random.normal(size=10 * groups)
+    y = random.logistic(size=len(g)) < x + random.normal(size=groups)[g]
+    return Posterior.of(quivers.loads(text).morphism.bind(None, {"g": g, "x": x, "y": y * 1.0}), "native")
+
+
+def test_thousands_of_plain_groups_are_not_factored():
+    used = coordinates.initial(binary_hierarchy(5000))
+    assert not used.whitened
+    assert used.has_fuller_form
+
+
+def test_the_search_for_unknowns_stops_at_the_deadline_and_can_start_again(monkeypatch):
+    plain, clock = binary_hierarchy(300), itertools.count()
+    monkeypatch.setattr(time, "monotonic", lambda: next(clock))
+    assert coordinates.initial(plain, 100).posterior is plain
+    assert next(clock) < 110  # The elimination tree reads the clock at each of its 301 columns.
+    assert coordinates.initial(plain).whitened

@@ -18,6 +18,7 @@ from __future__ import annotations
 import hashlib
 import itertools
 import math
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -72,11 +73,13 @@ class _Supernode:
     weight: int = 0
 
 
-def analyse(rows: ArrayLike, columns: ArrayLike, size: int, most_work: float = math.inf) -> Pattern | None:
+def analyse(
+    rows: ArrayLike, columns: ArrayLike, size: int, most_work: float = math.inf, deadline: float = math.inf
+) -> Pattern | None:
     """The pattern of a symmetric matrix with these entries and a diagonal, unless `factor_cost` exceeds `most_work`.
 
     Entries may lie in either triangle, and may be repeated. The factor's adjoint costs twice `factor_cost`, and a
-    solve's costs `solve_cost` for each operand that varies.
+    solve's costs `solve_cost` for each operand that varies. It also gives up at the `deadline`, by `time.monotonic`.
     """
     from scipy import sparse  # slow to import, and few programs need it
 
@@ -86,7 +89,7 @@ def analyse(rows: ArrayLike, columns: ArrayLike, size: int, most_work: float = m
     if _is_plainly_too_costly(graph, most_work):
         return None
     order = _minimum_degree(graph)
-    roots = _supernodes(graph[order][:, order], most_work)
+    roots = _supernodes(graph[order][:, order], most_work, deadline)
     pattern = None if roots is None else Pattern(order, roots)
     return pattern if pattern and pattern.factor_cost <= most_work else None
 
@@ -133,7 +136,7 @@ def _minimum_degree(graph: Any) -> np.ndarray:
     return np.concatenate([order, np.flatnonzero(is_dense)])
 
 
-def _supernodes(graph: Any, most_work: float) -> list[_Supernode] | None:
+def _supernodes(graph: Any, most_work: float, deadline: float = math.inf) -> list[_Supernode] | None:
     """The roots of the elimination tree. A column's rows are its own in the matrix and those of its children."""
     size = graph.shape[0]
     owners = np.repeat(np.arange(size), np.diff(graph.indptr))
@@ -145,7 +148,7 @@ def _supernodes(graph: Any, most_work: float) -> list[_Supernode] | None:
         own, waiting = below[starts[column] : starts[column + 1]], children.pop(column, [])
         rows = sorted(set(own).union(*(child.rows[1:] for child in waiting)) if waiting else own)
         least_work += len(rows) * (_ENTRY_COST + _PRODUCT_COST * len(rows) / 2)
-        if least_work > most_work:
+        if least_work > most_work or time.monotonic() > deadline:
             return None
         supernode = _Supernode([column], rows, weight=1)
         if waiting:

@@ -8,6 +8,7 @@ that another form would be better, so that adapting seldom compiles anything.
 from __future__ import annotations
 
 import math
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -24,6 +25,7 @@ from quivers.inference.automatic.whitening import (
     levels_of,
     mapped,
     num_observed,
+    stop_seeking_at,
     unwhitened_sites,
     whitening,
     with_unknowns_at_mean,
@@ -101,9 +103,12 @@ def unwhitened(plain: Posterior, used: Coordinates) -> np.ndarray:
 
 def initial(plain: Posterior, deadline: float = math.inf) -> Coordinates:
     """For before there are any draws. A centred chain can be caught in a funnel's neck, so no site is left centred."""
+    stop_seeking_at(plain, deadline)
+    if not can_adapt(plain):
+        return Coordinates(plain)
     random = np.random.default_rng(0)
     whitened, positions = first_whitening(plain, random, deadline)
-    return _by_levels(whitened, plain, positions, random)
+    return _by_levels(whitened, plain, positions, random) if time.monotonic() < deadline else Coordinates(plain)
 
 
 def off_the_ridge(plain: Posterior, used: Coordinates, starts: np.ndarray) -> np.ndarray:

@@ -102,9 +102,7 @@ class _Search:
     def __init__(self, plain: Posterior, settings: Settings, workers: Workers, seed: int) -> None:
         self.plain, self.settings, self.workers, self.seed = plain, settings, workers, seed
         self.random = np.random.default_rng(seed)
-        self.first = (
-            coordinates.initial(plain, settings.deadline) if coordinates.can_adapt(plain) else Coordinates(plain)
-        )
+        self.first = coordinates.initial(plain, settings.deadline)
         self.modes: ModeSearch | None = None
         self.latest: _Round | None = None
         self.places: np.ndarray | None = None

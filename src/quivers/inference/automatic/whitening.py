@@ -102,7 +102,7 @@ def first_whitening(plain: Posterior, random: np.random.Generator, deadline: flo
         observations = of_predictors(system, plain, at, random)
     form = _best_form(system, plain, observations, typical, has_draws=False)
     declined = Change(has_fuller_form=not system.has_left_out)
-    if form is None and not levels_of(plain.binding):
+    if (form is None and not levels_of(plain.binding)) or time.monotonic() > deadline:
         return declined, None
     change = in_form(system, form or "factored", plain.binding, observations, typical, margins)
     if form is None:
@@ -183,16 +183,28 @@ def mapped(binding: Binding, outputs: Sequence[Array], inputs: Sequence[Array], 
 _systems: weakref.WeakKeyDictionary[Posterior, dict[frozenset[str], AnySystem | None]] = weakref.WeakKeyDictionary()
 
 
+_deadlines: weakref.WeakKeyDictionary[Posterior, float] = weakref.WeakKeyDictionary()
+
+
+def stop_seeking_at(plain: Posterior, deadline: float) -> None:
+    """From then on, it has no unknowns but those that have been found. A million rows take seconds to search."""
+    _deadlines[plain] = deadline
+
+
 def _system(plain: Posterior, excluded: frozenset[str] = frozenset()) -> AnySystem | None:
-    """Each posterior's is worked out once."""
-    known, binding = _systems.setdefault(plain, {}), plain.binding
-    if excluded not in known:
+    """Each posterior's is worked out once, unless that is cut short."""
+    known, binding, deadline = _systems.setdefault(plain, {}), plain.binding, _deadlines.get(plain, math.inf)
+    if excluded not in known and time.monotonic() < deadline:
         found = binding.instance.cached(("unknowns", excluded), lambda: _structure(binding, excluded, _FEW_UNKNOWNS))
-        known[excluded] = system_of(binding, found, _GREATEST_GAIN * _step_cost(plain))
-    return known[excluded]
+        system = system_of(binding, found, _GREATEST_GAIN * _step_cost(plain), deadline)
+        if time.monotonic() < deadline:
+            known[excluded] = system
+    return known.get(excluded)
 
 
-def system_of(binding: Binding, found: Structure | None, most_work: float) -> AnySystem | None:
+def system_of(
+    binding: Binding, found: Structure | None, most_work: float, deadline: float = math.inf
+) -> AnySystem | None:
     def evaluate(node: Node) -> np.ndarray:
         return binding.evaluator.run([node], {})[0][0].numpy(force=True)
 
@@ -203,7 +215,7 @@ def system_of(binding: Binding, found: Structure | None, most_work: float) -> An
             return (
                 DenseSystem(found, most_work / _GREATEST_GUESS)
                 if is_dense(found)
-                else System(found, evaluate, most_work)
+                else System(found, evaluate, most_work, deadline)
             )
     except TooDense:
         return None

@@ -11,6 +11,7 @@ among the unknowns, and the innovations become differences of the states.
 from __future__ import annotations
 
 import math
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -165,8 +166,8 @@ class Reader:
     `basis` gives the program's own unknowns, end to end, in terms of those. Its determinant is the product of `pivots`.
     """
 
-    def __init__(self, structure: Structure, evaluate: Callable[[Node], np.ndarray]) -> None:
-        self._structure, self._evaluate = structure, evaluate
+    def __init__(self, structure: Structure, evaluate: Callable[[Node], np.ndarray], deadline: float) -> None:
+        self._structure, self._evaluate, self._deadline = structure, evaluate, deadline
         self.size = structure.size
         self._most_entries = max(_MOST_ENTRIES, _ENTRIES_FOR_EACH_UNKNOWN * self.size)
         self.basis = Matrix.unit(np.arange(self.size))
@@ -191,7 +192,12 @@ class Reader:
                 self._known[node] = self._computed(node) if node in self._opened else self._as_atoms(node)
                 if len(self._known[node].rows) > 2 * self._most_entries:
                     raise TooDense
+                self.check_time()
         return self._on(root, axes)
+
+    def check_time(self) -> None:
+        if time.monotonic() > self._deadline:
+            raise TooDense
 
     def _leaves(self) -> dict[Node, Matrix]:
         leaves, start = dict(self._recurrences), 0
@@ -377,16 +383,19 @@ class Quadratic:
 
         # A feature is an unknown, or 1, times a monomial. Each side is then a matrix of numbers.
         both = stacked([*lefts, *rights])
+        reader.check_time()
         examples, features = distinct(both.columns, *both.atoms.T)
         columns, atoms, height = both.columns[examples], both.atoms[examples], both.height // 2
         matrix = sparse.csr_array((both.values, (both.rows, features)), (both.height, len(examples)))
         matrix.eliminate_zeros()
+        reader.check_time()
         self._left, self._right = matrix[:height], matrix[height:]
         pairs = np.diff(self._left.indptr).astype(float) @ np.diff(self._right.indptr)
         most_terms = min(most_terms, max(_FEW_TERMS, _MOST_FILL * len(both.rows)))
         if pairs > _MOST_PAIRS or min(pairs, len(examples) ** 2) > 2 * most_terms:
             raise TooDense
 
+        reader.check_time()
         pattern = (abs(self._left).T @ abs(self._right)).tocoo()
         is_term = (columns[pattern.row] != OFFSET) | (columns[pattern.col] != OFFSET)
         self._pairs = a, b = pattern.row[is_term], pattern.col[is_term]

@@ -261,17 +261,19 @@ class Typical:
 class System:
     """The sparse Q and b of a structure on one set of data. It makes the pass in each form, and the data for it.
 
-    It raises `TooDense` if no form could cost less than `most_work` for each gradient.
+    It raises `TooDense` if no form could cost less than `most_work` for each gradient, or once the `deadline` passes.
     """
 
-    def __init__(self, found: Structure, evaluate: Callable[[Node], np.ndarray], most_work: float) -> None:
+    def __init__(
+        self, found: Structure, evaluate: Callable[[Node], np.ndarray], most_work: float, deadline: float = math.inf
+    ) -> None:
         self.structure, self.size = found, found.size
-        self._reader = reader = Reader(found, evaluate)
+        self._reader = reader = Reader(found, evaluate, deadline)
         self.quadratic = terms = Quadratic(found, reader, most_work / _TERM_COST)
         self.is_exact, self.has_left_out = terms.is_exact, not reader.is_exact
         self._is_linear, self._is_diagonal = terms.second == OFFSET, terms.second == terms.first
         rows, columns = terms.first[~self._is_linear], terms.second[~self._is_linear]
-        pattern = sparse.analyse(rows, columns, self.size, 20 * most_work)
+        pattern = sparse.analyse(rows, columns, self.size, 20 * most_work, deadline)
         if pattern is None:
             raise TooDense
         self.pattern, self._slots = pattern, pattern.slots(rows, columns)
