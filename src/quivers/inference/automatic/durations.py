@@ -14,7 +14,7 @@ from quivers.inference.nuts import Chains
 from quivers.inference.nuts.chains import ChainRun
 from quivers.inference.nuts.sampler import NUTS_SHARE
 
-# The least time, where a standard normal's period is 2π, and else the share of the time that trees took in warm-up.
+# The least time, where a standard normal's period is 2π, and else the share of the time that the latest trees took.
 _USUAL = 2.3, 0.57
 # Among many coordinates the verdict turns on the slowest spread of them all. But keeping and examining a draw then
 # costs several gradients, so if a few coordinates are slow, it is better to go far for each.

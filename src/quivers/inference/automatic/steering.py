@@ -57,7 +57,8 @@ _POOR = 6.0
 _MOST_IN_CHEAP_FORM = 6000  # Where they call for more draws than this in each chain, the full form does.
 _SHORT = 1.5  # Beyond this, it pays if the draws are kept.
 _FEWEST_TO_FORETELL, _MOST_TO_FORETELL, _MOST_FORETOLD = 400, 625, 16
-_SLOW = 1.5  # The leading coordinates are slow where they call for more than this.
+_TREES = 12  # A round starts with so many transitions of NUTS in each chain, which set the time of the others.
+_SLOW = 0.2  # The leading coordinates are slow where a draw is worth less than this.
 _MOST_TOP_UPS, _MANY_COORDINATES = 4, 200
 _ROOM = 2  # Among thousands of coordinates, the first round may well grow so many times.
 # A run that has passed with a few divergences is repaired only while it has taken fewer operations than this.
@@ -125,14 +126,17 @@ class SteeredRun:
         self.run.duration = 0.0
         if not self.used.posterior.dimension or count < _FEWEST_TO_FORETELL:
             return self.run.draw(count)
-        if self.run.num_draws:
-            self.run.duration = self._duration
-            return self._topped_up(self.run.draw(count), most)
-        done, self.run.duration = min(count // 4, _MOST_TO_FORETELL), self._duration
+        is_first, done = not self.run.num_draws, min(count // 4, _MOST_TO_FORETELL)
         # Growing would hold the draws twice, and unused room is free. But plain positions with none become the result.
-        is_roomy = self.used.posterior is not self.plain and has_many_coordinates(self.run)
-        self.run.reserve(min(_ROOM * count if is_roomy else count, most))
-        chains = self.run.draw(done)
+        is_roomy = is_first and self.used.posterior is not self.plain and has_many_coordinates(self.run)
+        self.run.reserve(min(_ROOM * count if is_roomy else self.run.num_draws + count, most))
+        # The trees of warm-up mislead, as its step size swings.
+        if (steps := self.run.draw(_TREES).num_steps[:, -_TREES:]).size:
+            self.run.warmup.steps_per_draw = steps.mean()
+        self.run.duration = self._duration
+        if not is_first:
+            return self._topped_up(self.run.draw(count - _TREES), most)
+        chains = self.run.draw(done - _TREES)
         if self.run.is_stopped:
             return self.run.draw(count - done)
         gradients = self.run.num_gradients + chains.num_steps.sum() * (count / done - 1)
@@ -144,11 +148,9 @@ class SteeredRun:
         needed = _MARGIN * done * MIN_ESS_PER_CHAIN * len(self.run.states) / ess
         if self.run.duration and not does_timing_pay(chains, leading):
             self._may_be_timed = False
-        if needed > count:  # Moving the draws costs least now, and room is free until it is used.
-            self.run.reserve(min(int(_MOST_GROWTH * count), most))
-        self._is_slow |= needed > _SLOW * count
+        self._is_slow |= ess < _SLOW * chains.diverging.size
         before, self.run.duration = self.run.duration, self._duration
-        if self.run.duration > before:  # These draws foretell nothing of longer trajectories.
+        if self.run.duration > before and needed > count:  # These draws foretell nothing of longer trajectories.
             return self._topped_up(self.run.draw(count - done), most)
         if self._is_too_cheap(needed / _MARGIN, e_bfmi(chains.energy).min()):
             return chains
@@ -180,7 +182,7 @@ class SteeredRun:
             return False
         self._need = need if kernel == before and not is_too_cheap else self._need
         self._needs_full_form |= is_too_cheap
-        is_hard = findings.frozen or findings.sticky or findings.runaway or findings.is_slow
+        is_hard = findings.frozen or findings.runaway or findings.is_slow
         self._may_be_timed &= not is_hard and (is_too_cheap or not is_poor or bool(findings.diverged))
         if self._can_move:
             self._choose_coordinates()
