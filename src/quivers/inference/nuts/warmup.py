@@ -38,7 +38,7 @@ _SAMPLING_HORIZON = 1000  # The draws that the last metric serves. Fixed, so tha
 _SHARE, _SAVING_SHARE = 0.004, 0.2
 _ONE_LOOK, _LOOK_SHARE = 20, 0.1  # The last estimate seeks so many directions, if they cost less than this share.
 _ORDINARY_STEPS = 3.5  # A draw from a standard normal in d dimensions takes about this times d^(1/4).
-_LONG_TRAJECTORY, _WARPING_SHARE = 1.5, 0.15  # Warps are sought beyond so many times that, at this share of the work.
+_WARPING_SHARE = 0.15  # Of the work to come, for seeking warps.
 _STEP_MISFIT = 3.0  # A chain keeps its own step size if it is this far from its pool's.
 
 
@@ -263,9 +263,7 @@ class Warmup:
 
     def _new_warps(self) -> np.ndarray:
         """From the largest pool. All chains share them, so that their variances can be compared."""
-        most = self._num_warped  # Warps that work leave the trajectories short, in these coordinates and the next.
-        if most or self.steps_per_draw > _LONG_TRAJECTORY * _ORDINARY_STEPS * self.dimension**0.25:
-            most = max(most, min(int(_WARPING_SHARE * self._work_to_come / FITTING_COST), MOST_WARPS))
+        most = max(self._num_warped, min(int(_WARPING_SHARE * self._work_to_come / FITTING_COST), MOST_WARPS))
         if self.kernel.metric != "auto" or self.is_climbing or not most:
             return NO_WARPS
         bimodal = np.append(self._swaps["first"], self._swaps["second"])
