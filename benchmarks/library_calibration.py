@@ -35,15 +35,16 @@ program regression
     return source, {"y": np.zeros(len(ROWS)), **(data or {})}
 
 
+def slopes(call: str) -> Case:
+    above = "object Group, Coef : FinSet\ndata Z : Obs * Coef = [1, x]"
+    return regression("effects", call, "Z @ u[g]", above, GROUPS | {"x": np.sin(ROWS)})
+
+
 CASES: dict[str, Case] = {
     "varying_effects": regression("effects", "varying_effects(Group)", "u[g]", "object Group : FinSet", GROUPS),
-    "correlated_effects": regression(
-        "effects",
-        "correlated_effects(Group, Coef)",
-        "Z @ u[g]",
-        "object Group, Coef : FinSet\ndata Z : Obs * Coef = [1, x]",
-        GROUPS | {"x": np.sin(ROWS)},
-    ),
+    "correlated_effects": slopes("correlated_effects(Group, Coef)"),
+    "varying_slopes": slopes("varying_slopes(Group, Coef, center=[0, 0.5])"),
+    "independent_effects": slopes("independent_effects(Group, Coef)"),
     "monotonic": regression("effects", "monotonic(Level)", "u[g]", "object Level : FinSet", GROUPS),
     "random_walk": regression("timeseries", "random_walk(Obs)"),
     "local_linear_trend": regression("timeseries", "local_linear_trend(Obs)"),

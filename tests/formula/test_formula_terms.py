@@ -54,7 +54,7 @@ def test_a_column_that_the_others_span_is_left_out():
     with pytest.warns(UserWarning, match=r'Left out `\(a == "r"\) \* \(c == "v"\)`'):
         assert len(bound("y ~ a:c").dataset.coordinates["Coef"]) == 5
     unused = pd.DataFrame(TABLE).astype({"a": pd.CategoricalDtype(["none", "r", "q", "p"])})
-    assert bound("y ~ a", unused).dataset.coordinates["Coef"] == ('a == "q"', 'a == "p"')
+    assert bound("y ~ a", unused).dataset.coordinates["Coef"] == ("a=q", "a=p")
     assert len(bound("y ~ a * poly(x, 2)", unused).dataset.coordinates["Coef"]) == 8
 
 

@@ -76,7 +76,7 @@ def test_a_spline_has_the_p_spline_prior(term, size):
 
 def test_splines_by_group_are_independent():
     same = np.equal.outer(DATA["g"], DATA["g"])
-    assert_close(covariance("spline_by(x, g, Group)", sd=0.7), centred(same * p_spline(10)), 1e-8)
+    assert_close(covariance("spline_by(x, g, Group)", sd=0.7, slope_sd=1.0), centred(same * p_spline(10)), 1e-8)
 
 
 def test_a_cyclic_spline_nears_the_bernoulli_polynomial():

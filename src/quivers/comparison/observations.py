@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from quivers import ir
+from quivers.data.containers import to_column
 from quivers.data.dataset import object_of
+from quivers.data.incomplete import fitted_among
 from quivers.distributions.distribution import UpTo
 from quivers.errors import DataError, InferenceError, nearest
 from quivers.ir import Array, Axes
@@ -119,7 +121,7 @@ class Observations:
             hint = nearest(by, [*dataset.values, *dataset.sizes]) or "Pass the column itself, with a label in each row."
             raise DataError(f"The program reads no `{by}`.", hint=hint)
         if not isinstance(by, str):
-            labels, given = _coded(by)
+            labels, given = _coded(self._on_fitted_rows(by))
         for each in self.outcomes:
             own: np.ndarray | None
             if not isinstance(by, str):
@@ -149,6 +151,14 @@ class Observations:
         if by in dataset.dated:
             return groups, np.datetime_as_string((distinct * 86_400).astype("datetime64[s]"), "auto").astype(object)
         return groups, distinct.astype(int) if (distinct % 1 == 0).all() and abs(distinct).max() < 2**53 else distinct
+
+    def _on_fitted_rows(self, by: Any) -> Any:
+        """The user's table may have more rows, which the fit left out as incomplete."""
+        if len(axes := self.chosen[0].axes) != 1 or not isinstance(by, Sized) or len(by) <= axes[0].size:
+            return by
+        kept = fitted_among(column := to_column("by", by), self.dataset, axes[0].name)
+        # Without an index of its own, it would be out of step with a table whose index counts from 1.
+        return np.asarray(by)[kept] if kept is not None and (column.labels or kept[0]) else by
 
     def _given(self, codes: np.ndarray, outcome: Outcome) -> np.ndarray | None:
         """They are in the order of the user's table, which alignment may have sorted or filled."""

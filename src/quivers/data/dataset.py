@@ -158,6 +158,8 @@ class Need:
     # In a design matrix: whether it is a factor if it holds categories, and whether it is whatever it holds.
     may_be_factor: bool = False
     is_factor: bool = False
+    # Whether the categories that never occur are no levels of it.
+    drops_levels: bool = False
     # For an observed `data y : Subject * Visit = [first, second]`: the keys stacked along the last axis.
     columns: tuple[str, ...] = ()
     # Dimensions beyond `expected` get axes of their own, such as `"X.1"` for the second, because a host

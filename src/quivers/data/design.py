@@ -150,7 +150,8 @@ def _has_levels(part: Part, dataset: Dataset) -> bool:
 
 
 def _term(part: Part, dataset: Dataset) -> _Term:
-    return part.key or part.text, _has_levels(part, dataset)
+    # Only within a product does a sum have brackets.
+    return part.key or part.text.strip("()"), _has_levels(part, dataset)
 
 
 def _has_margin(margin: set[_Term], design: Design, entries: Sequence[set[_Term]]) -> bool:

@@ -39,8 +39,8 @@ class Training:
     joint: Collection[str]
     # The keys and objects such that one element's value can reach another element.
     carried: Collection[tuple[str, str]]
-    # The keys that simulation does not read. They are 0 on new rows that lack them.
-    optional: Collection[str]
+    # The keys that simulation does not read. Each has this value on new rows that lack it.
+    optional: Mapping[str, float]
 
     def read(self, data: Any, steps: int | None, replay: bool) -> tuple[Dataset, set[str], set[str]]:
         """The new data by themselves, the objects whose rows they give, and the second tables that they replace."""
@@ -507,7 +507,7 @@ class _Merger:
             # A weight that is given as missing must not be scored as 0.
             is_whole = is_given and not (need.holds_weights and np.isnan(self.new.values[key]).any())
             self.result.left_out |= set() if is_whole else {key}
-            return np.where(is_gap, 0.0, values)
+            return np.where(is_gap, self.training.optional[key], values)
         if (labels := self._own_labels(need, values)) is not None:
             return np.where(is_gap, labels, values)
         for dim, name in enumerate(objects):
@@ -552,7 +552,8 @@ class _Merger:
             # Only a panel has room for a new label. Beside a text it would pass for the reference level.
             is_panel = any(each.panel == key for each in self.training.objects.values()) or need.groups
             if (unseen := indexer.labels[len(old) :]) and (need.observed or need.order or not is_panel):
-                hint = f"It had {show_some(old)}. For others, fit a categorical that has them all."
+                others = "" if need.drops_levels else " For others, fit a categorical that has them all."
+                hint = f"It had {show_some(old)}.{others}"
                 raise DataError(f"`{key}` had no {show_some(unseen)} in the training data.", need.span, hint)
             self.dataset.levels[key] = indexer.labels or old
         elif self.old.indexes.get(key) in self.indexers:

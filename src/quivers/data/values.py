@@ -232,7 +232,8 @@ def spells_number(item: Any) -> bool:
 
 def to_levels(factor: Factor, need: Need) -> tuple[np.ndarray, tuple[Label, ...]]:
     """A code for each row, and the label of each code."""
-    found, ranking = _labels_in([factor], every_category=bool(need.mentions) or need.may_be_factor)
+    every_category = (bool(need.mentions) or need.may_be_factor) and not need.drops_levels
+    found, ranking = _labels_in([factor], every_category)
     levels = need.levels or tuple(in_order(found, ranking))
     positions = with_other_spellings(numbered(levels), factor.levels)
     if any(unseen := [level is not None and level not in positions for level in factor.levels]):

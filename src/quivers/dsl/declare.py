@@ -42,6 +42,7 @@ class DataLine:
     entries: tuple[s.Expression, ...]
     span: Span
     derived: s.Expression | None = None
+    drops_levels: bool = False
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -136,7 +137,14 @@ class Declarations:
             if (text := self.text_of(entry)) in listed:
                 raise CheckError(f"The column `{text}` is listed twice.", entry.span)
             listed.add(text)
-        if derived := declaration.derived:
+        derived, drops_levels = declaration.derived, False
+        if isinstance(derived, s.Call) and derived.name == "droplevels":
+            given = [each.text if isinstance(each, s.Name) else None for each in derived.arguments]
+            if derived.keywords or len(given) != 1 or given != [name.text for name in declaration.names]:
+                hint = "Write `data g : Obs = droplevels(g)`."
+                raise CheckError("`droplevels` takes the one column that its line declares.", derived.span, hint)
+            derived, drops_levels = None, True
+        if derived:
             check_derived(derived)
             computed = {name for name, line in self.data.items() if line.derived or line.entries}
             for read in sorted(s.names_in(derived) & {*computed, *(name.text for name in declaration.names)}):
@@ -144,7 +152,7 @@ class Declarations:
         for name in declaration.names:
             if name.text in self.data or name.text in self.objects:
                 raise CheckError(f"`{name.text}` is already declared.", name.span)
-            self.data[name.text] = DataLine(axes, declaration.entries, name.span, derived)
+            self.data[name.text] = DataLine(axes, declaration.entries, name.span, derived, drops_levels)
 
     def text_of(self, expression: s.Expression) -> str:
         """As it is written, on one line."""
@@ -160,7 +168,9 @@ class Declarations:
         for each in self.objects.values():
             builder.declare(each)
         for name, line in self.data.items():
-            need = Need(name, line.span, line.axes, columns=line.columns, derived=line.derived)
+            need = Need(
+                name, line.span, line.axes, columns=line.columns, derived=line.derived, drops_levels=line.drops_levels
+            )
             builder.data_lines.setdefault(name, need)
 
     def axes(self, type: s.Type | s.TypeName) -> Spellings:

@@ -108,6 +108,7 @@ FUNCTIONS = {
 DATA_FUNCTIONS = {
     "factor": ("g, reference", "An indicator for each level but the first, or but the reference."),
     "indicators": ("g", "An indicator for every level."),
+    "droplevels": ("column", "The column, without the categories that never occur in it."),
     "interaction": ("a, b, ...", "A label for each combination of the columns' labels."),
 }
 DENSITY_FUNCTIONS = ("log_prob", "log_cdf", "log_survival")

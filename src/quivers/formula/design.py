@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 
 import numpy as np
+import scipy.linalg
 
 from quivers.data.containers import Column
 from quivers.data.dataset import Need
@@ -37,6 +38,15 @@ class _Part:
     # What gives each by itself. Nothing does for a basis.
     texts: Sequence[str]
     columns: Sequence[np.ndarray]
+    # For a factor: itself, and the level of each column.
+    factor: Levels | None = None
+    levels: Sequence[int] = ()
+
+    def on(self, rows: np.ndarray, codes: Mapping[str, np.ndarray]) -> _Part:
+        """On these of its rows, where some factors are set to other levels."""
+        if self.factor and self.factor.key in codes:
+            return replace(self, columns=[codes[self.factor.key] == at for at in self.levels])
+        return replace(self, columns=[column[rows] for column in self.columns])
 
 
 @dataclass(frozen=True)
@@ -56,17 +66,14 @@ class Levels:
     def coded(self, is_full: bool, rows: np.ndarray) -> _Part:
         codes, name = self.codes[rows], spell_name(self.key)
         reference = int(codes.min()) if self.reference is None else self.reference
-        occurring = np.unique(self.codes)
-        kept = [at for at in occurring if is_full or at != reference]
-        if len(occurring) < len(self.labels):  # The language would give each unused category a column of zeros.
-            entry = None
-        elif is_full:
+        kept = [at for at in range(len(self.labels)) if is_full or at != reference]
+        if is_full:
             entry = f"indicators({name})"
         elif reference:
             entry = f"factor({name}, reference={spell_text(str(self.labels[reference]))})"
         else:
             entry = name if self.is_evident else f"factor({name})"
-        return _Part(entry, [self.indicator(at) for at in kept], [codes == at for at in kept])
+        return _Part(entry, [self.indicator(at) for at in kept], [codes == at for at in kept], self, kept)
 
 
 @dataclass(frozen=True)
@@ -110,11 +117,13 @@ def levels_of(source: Source, node: s.Expression) -> Levels | None:
         # Truth values are numbers to the language, and factors to R.
         is_evident = holds_categories(column)
         are_truths = column.values.dtype.kind in "bO" and not holds_dates(column)
-        need = Need(column.name, None, may_be_factor=True, is_factor=is_stated)
+        need = Need(column.name, None, may_be_factor=True, is_factor=is_stated, drops_levels=True)
         if not (is_factor(column, need) or are_truths):
             return None
         codes, labels = to_levels(Factor.of(column), need)
     levels = Levels(source.column(expression), labels, codes.astype(np.intp), is_evident and not is_stated)
+    if len(column.ranking) > len(labels):
+        source.drop_levels(levels.key)
     return _with_reference(levels, node)
 
 
@@ -125,7 +134,7 @@ def _with_reference(levels: Levels, node: s.Expression) -> Levels:
             node = bare(given["x"])
             continue
         text = written.value if isinstance(written, s.Text) else as_written(written)
-        if (place := place_of(text, levels.labels)) is None or not (levels.codes == place).any():
+        if (place := place_of(text, levels.labels)) is None:
             hint = nearest(text, map(str, levels.labels)) or f"Its levels are {show_some(levels.labels)}."
             raise DataError(f"`{levels.key}` never holds {show(text)}.", written.span, hint)
         return replace(levels, reference=place)
@@ -177,38 +186,79 @@ def _basis(source: Source, call: s.Call) -> _Part:
 @dataclass(frozen=True)
 class Design:
     entries: list[str]
-    # On the rows that are scored. If there is an intercept, it is the first column.
+    # On the rows that are scored, and any that fill empty cells. If there is an intercept, it is the first column.
     values: np.ndarray
     # For each term, its name and how many columns it has.
     terms: list[tuple[str, int]]
-    # The R of the QR factorisation of `values`.
-    root: np.ndarray
-
-    def widths(self) -> np.ndarray:
-        """For each column, the root mean square of what the others cannot express."""
-        lengths = np.linalg.norm(self.root, axis=0)
-        return lengths / np.linalg.norm(np.linalg.inv(self.root / lengths), axis=1) / math.sqrt(len(self.values))
+    # For each column, the root mean square of what the others cannot express.
+    widths: np.ndarray
 
 
-def design(source: Source, has_intercept: bool, terms: Sequence[Term], rows: np.ndarray) -> Design:
-    """As lme4 does, it leaves out any column that the earlier ones span."""
-    coded = _coded(source, has_intercept, terms, rows)
-    blocks = [[np.ones(int(rows.sum()))]] * has_intercept
+def design(
+    source: Source, has_intercept: bool, terms: Sequence[Term], rows: np.ndarray, keeps_empty_cells: bool = False
+) -> Design:
+    """As lme4 does, it leaves out any column that the earlier ones span.
+
+    With `keeps_empty_cells` it keeps those that other combinations of levels would tell apart. To leave one out would
+    claim that its coefficient is 0, and so invent the means of the cells that have no data.
+    """
+    coded, sizes = _coded(source, has_intercept, terms, rows), [1] * has_intercept
     for term, parts in zip(terms, coded, strict=True):
-        if sum(map(len, blocks)) + math.prod(len(part.columns) for part in parts) > MOST_COLUMNS:
+        sizes.append(math.prod(len(part.columns) for part in parts))
+        if sum(sizes) > MOST_COLUMNS:
             hint = "For that many, use group effects, as in `(1 | g)`."
             raise DataError(f"With this term there are more than {MOST_COLUMNS:,} coefficients.", term[0].span, hint)
-        # The first part varies fastest.
-        blocks.append([np.prod(each, 0, np.float64) for each in product(*(p.columns for p in parts[::-1]))])
-    values = np.array([column for block in blocks for column in block]).reshape(-1, int(rows.sum())).T
-    root = np.asarray(np.linalg.qr(values, mode="r"))
-    is_kept = _independent(root)
+
+    def by_term(flags: np.ndarray) -> list[np.ndarray]:
+        return np.split(flags, np.cumsum(sizes, dtype=int))[has_intercept:-1]
+
+    values = _matrix(has_intercept, coded, count := int(rows.sum()))
+    root = np.asarray(np.linalg.qr(values, mode="r")) / math.sqrt(count)
+    is_kept = is_estimable = _independent(root)
+    widths = _widths(root, is_kept)
+    lacking = [parts for parts, own in zip(coded, by_term(is_kept), strict=True) if keeps_empty_cells and not own.all()]
+    if crossed := [_every_cell(has_intercept, coded, parts) for parts in lacking if any(p.factor for p in parts)]:
+        root = np.asarray(np.linalg.qr(np.vstack([root, *(each / math.sqrt(len(each)) for each in crossed)]), mode="r"))
+        is_kept, values = _independent(root), np.vstack([values, *crossed])
+        widths = np.minimum(widths, _widths(root / math.sqrt(1 + len(crossed)), is_kept))
     entries, named = ["1"] * has_intercept, [("Intercept", 1)] * has_intercept
-    kept_by_term = np.split(is_kept, np.cumsum([len(block) for block in blocks], dtype=int))[has_intercept:]
-    for term, parts, kept in zip(terms, coded, kept_by_term, strict=False):
+    for term, parts, kept, estimable in zip(terms, coded, by_term(is_kept), by_term(is_estimable), strict=True):
         entries += _entries(source, term, parts, kept)
         named += [(name_of(term), int(kept.sum()))] * bool(kept.any())
-    return Design(entries, values[:, is_kept], named, np.asarray(np.linalg.qr(root[:, is_kept], mode="r")))
+        if unknown := int((kept & ~estimable).sum()):
+            source.warnings.append(
+                f"The data cannot estimate {unknown:,} of the coefficients of `{name_of(term)}`, as when a cell is "
+                "empty. Whatever depends on those is as wide as its prior."
+            )
+    return Design(entries, values[:, is_kept], named, widths[is_kept])
+
+
+def _matrix(has_intercept: bool, coded: Sequence[Sequence[_Part]], count: int) -> np.ndarray:
+    """The first part of a term varies fastest."""
+    columns = [np.ones(count)] * has_intercept
+    for parts in coded:
+        columns += [np.prod(each, 0, np.float64) for each in product(*(part.columns for part in parts[::-1]))]
+    return np.array(columns).reshape(-1, count).T
+
+
+def _every_cell(has_intercept: bool, coded: Sequence[Sequence[_Part]], term: Sequence[_Part]) -> np.ndarray:
+    """The matrix of a few rows that span a term's numbers, at every combination of its factors' levels."""
+    factors = {part.factor.key: len(part.factor.labels) for part in term if part.factor}
+    numbers = [part for part in term if not part.factor]
+    # Pivoting puts first the rows that differ most.
+    own = _matrix(True, [numbers, *([part] for part in numbers)] if numbers else [], len(term[0].columns[0]))
+    chosen = scipy.linalg.qr((own / np.abs(own).max(0).clip(1e-300)).T, mode="r", pivoting=True)[1][: own.shape[1]]
+    *cells, places = np.indices([*factors.values(), len(chosen)]).reshape(len(factors) + 1, -1)
+    codes = dict(zip(factors, cells, strict=True))
+    return _matrix(has_intercept, [[part.on(chosen[places], codes) for part in parts] for parts in coded], len(places))
+
+
+def _widths(root: np.ndarray, is_kept: np.ndarray) -> np.ndarray:
+    """From a square root of the columns' mean products. Those that are left out get infinity."""
+    root, widths = np.asarray(np.linalg.qr(root[:, is_kept], mode="r")), np.full(len(is_kept), np.inf)
+    lengths = np.linalg.norm(root, axis=0)
+    widths[is_kept] = lengths / np.linalg.norm(np.linalg.inv(root / lengths), axis=1)
+    return widths
 
 
 def name_of(term: Term) -> str:

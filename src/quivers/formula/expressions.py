@@ -5,15 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from quivers.data.containers import Column, Labels, Table, is_frame, keys_of
+from quivers.data.containers import Column, Table, is_frame, keys_of
 from quivers.data.dataset import Need
 from quivers.data.derived import FUNCTIONS, check_labels, derive, is_missing
 from quivers.data.design import holds_categories
+from quivers.data.incomplete import some_rows
 from quivers.data.labels import show_some
 from quivers.data.values import to_numbers
 from quivers.errors import CheckError, DataError, nearest
@@ -92,8 +92,7 @@ class Frame:
 
     def only(self, kept: np.ndarray) -> Frame:
         """These rows. Messages still cite them by their places in the whole table."""
-        columns = (each for each in self.table.columns() if each.values.shape == kept.shape)
-        return Frame({column.name: _some_rows(column, kept) for column in columns})
+        return Frame(some_rows(self.table, kept))
 
     def values(self, expression: s.Expression) -> np.ndarray:
         """Of a translated expression, for each row."""
@@ -108,13 +107,6 @@ class Frame:
         translated = _Translation(self, is_row_by_row).of(node)
         self.values(translated)
         return translated
-
-
-def _some_rows(column: Column, kept: np.ndarray) -> Column:
-    given = column.labels_on(0) or Labels(np.arange(len(kept)), "numbers")
-    labels = {0: replace(given, values=given.values[kept])}
-    lines = None if column.lines is None else column.lines[kept]
-    return replace(column, values=column.values[kept], labels=labels, lines=lines, written=None, table=None)
 
 
 class _Translation:

@@ -98,7 +98,7 @@ class Predictor:
         return sorted(terms.values(), key=len)
 
     def _population(self, has_intercept: bool, terms: Sequence[Term], is_ordinal: bool) -> None:
-        source, found = self.source, design(self.source, has_intercept, terms, self.rows)
+        source, found = self.source, design(self.source, has_intercept, terms, self.rows, keeps_empty_cells=True)
         entries = found.entries[has_intercept:]
         if not (entries or has_intercept):
             return
@@ -132,7 +132,7 @@ class Predictor:
     def _coefficient_prior(self, found: Design, has_intercept: bool) -> str:
         """Each is as wide as it would be under Zellner's prior, which no recoding of the predictors changes."""
         means, scale = "0", self.scale
-        widths, terms = found.widths()[has_intercept:], found.terms[has_intercept:]
+        widths, terms = found.widths[has_intercept:], found.terms[has_intercept:]
         if not has_intercept:
             # The coefficients must then make up the typical value between them.
             lengths, wanted = np.linalg.norm(found.values, axis=0), np.full(len(found.values), self.center)

@@ -74,6 +74,12 @@ class Source:
             self.declarations.append(f"data {spell_name(name)} : {self.rows} = {text}")
         return self._derived[text]
 
+    def drop_levels(self, column: str) -> None:
+        """As in R, a category that never occurs is no level, so new rows cannot hold it."""
+        line = f"data {spell_name(column)} : {self.rows} = droplevels({spell_name(column)})"
+        if line not in self.declarations:
+            self.declarations.append(line)
+
     def matrix(self, wanted: str, axis: str, entries: Sequence[str]) -> tuple[str, str]:
         """The names of a design matrix and of its columns' axis."""
         if (key := tuple(entries)) not in self._matrices:

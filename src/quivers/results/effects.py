@@ -20,10 +20,18 @@ from quivers.distributions.discrete import BetaBinomial, Binomial
 from quivers.errors import DataError, InferenceError, nearest
 from quivers.ir import Array, Node, graph
 from quivers.results.draws import Draws
-from quivers.results.expectations import main_outcome
+from quivers.results.expectations import main_outcome, mean_inputs
 from quivers.results.population import index_keys
 from quivers.results.predict import counterfactual, lone_rows
-from quivers.results.predictors import Changes, Predictor, predictor_named, usual_predictors, with_derived
+from quivers.results.predictors import (
+    Changes,
+    Predictor,
+    keys_in,
+    nodes_behind,
+    predictor_named,
+    usual_predictors,
+    with_derived,
+)
 from quivers.results.summary import quantile_levels, summary_statistics
 from quivers.results.tabular import Table, unused
 from quivers.results.tidy import label_array
@@ -95,7 +103,7 @@ class Averages:
         self._kept: np.ndarray | None = None
 
     def _weigh_rows(self, axes: tuple[str, ...]) -> None:
-        """Each row counts as it does in the fit. Successes are averaged as proportions of their trials."""
+        """Each row counts as it does in the fit. Successes are proportions of their trials, each of which counts."""
         site, array = self.site, self.binding.model.named[self.outcome]
         rows = (site and site.distribution.batch_axes) or array.axes
         self.axes, self.weights = axes[: len(rows)], np.ones(ir.count(rows))
@@ -114,7 +122,7 @@ class Averages:
         family = distribution.family
         if isinstance(family, Binomial | BetaBinomial) and not family.total_count.free:
             self.trials = evaluated(family.total_count)
-            self.weights = self.weights * (self.trials > 0)
+            self.weights = self.weights * self.trials
         if family.categories:
             count = family.event[0].size + family.extra_categories
             self.components = self.binding.dataset.labels_of(site.name) or range(count)
@@ -140,6 +148,11 @@ class Averages:
         self.group_labels = [by.label(level) for level in levels]
 
     @property
+    def is_binary(self) -> bool:
+        """Whether the components are two categories."""
+        return len(self.components) == 2 and bool(self.site and self.site.distribution.family.categories)
+
+    @property
     def quantity(self) -> str:
         """What is averaged, in words."""
         family = self.site and self.site.distribution.family
@@ -154,6 +167,17 @@ class Averages:
         if predictor.key == self.outcome:
             raise DataError(f"`{name}` is the outcome, and no predictor of it.")
         return predictor
+
+    def usual_predictors(self) -> list[Predictor]:
+        """Those that move the mean, which known errors and the predictors of a scale seldom do."""
+        binding, site = self.binding, self.site
+        nodes = of_mean = [binding.model.named[self.outcome].node]
+        if site:
+            trials = None if self.trials is None else site.distribution.arguments["total_count"]
+            nodes = [node for node in site.distribution.inputs if node is not trials]
+            of_mean = mean_inputs(binding.model, site)
+        keys = keys_in(nodes_behind(binding, of_mean)) - self.without
+        return [each for each in usual_predictors(binding, self.outcome, nodes, self.axes) if each.key in keys]
 
     def at(self, predictor: Predictor, value: float) -> np.ndarray:
         """Of shape (draws, groups, components)."""
@@ -231,16 +255,16 @@ class Averages:
         return means.numpy(force=True)
 
     def table(self, estimates: Iterable[Estimate], title: str, notes: Sequence[str] = ()) -> Effects:
-        """A row for each estimate, group and component."""
-        keys, labels, columns = [], [], []
+        """A row for each estimate, group and component. Of two categories, the second says all."""
+        keys, labels, columns, first = [], [], [], int(self.is_binary)
         for estimate in estimates:
             groups = [{self.by.name: label} for label in self.group_labels] if self.by else [{}]
-            components = [{self.outcome: label} for label in self.components] or [{}]
+            components = [{self.outcome: label} for label in self.components[first:]] or [{}]
             for group, component in itertools.product(groups, components):
                 others = group | component
                 keys.append(", ".join([estimate.key, *(f"{name} = {label}" for name, label in others.items())]))
                 labels.append(estimate.labels | {unused(k, list(estimate.labels)): x for k, x in others.items()})
-            columns.append(estimate.draws.reshape(*self.draws.shape, -1))
+            columns.append(estimate.draws[..., first:].reshape(*self.draws.shape, -1))
         draws = np.concatenate(columns, 2)
         left_out = [self._without] if isinstance(self._without, str) else self._without
         title += f" {self.quantity}, averaged over the {np.count_nonzero(self.weights):,} fitted rows"
@@ -283,11 +307,9 @@ def contrasts(averages: Averages, name: str, levels: Sequence[Any] | None, refer
 
 
 def marginal_effects(averages: Averages, names: Sequence[str] | str | None) -> Effects:
-    site, estimates, notes = averages.site, [], []
+    estimates, notes = [], []
     if names is None:
-        nodes = site.distribution.inputs if site else [averages.binding.model.named[averages.outcome].node]
-        usual = usual_predictors(averages.binding, averages.outcome, nodes, averages.axes)
-        predictors = [each for each in usual if each.key not in averages.without]
+        predictors = averages.usual_predictors()
     else:
         predictors = [averages.predictor(name) for name in ([names] if isinstance(names, str) else names)]
     for predictor in predictors:

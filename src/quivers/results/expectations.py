@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -20,6 +20,7 @@ from quivers.errors import InferenceError
 from quivers.ir import Array, Axis, Node, graph
 from quivers.ir.functions import exp, weigh
 from quivers.ir.simplify import simplify
+from quivers.model.dependence import roots_of
 from quivers.model.marginalize import IndexReads, own_location
 from quivers.model.model import Model, Site
 
@@ -98,6 +99,26 @@ def expectation(model: Model, site: Site, rows: Collection[str], integrals: Inte
     else:
         node = _mean_of(distribution, site, integrals)
     return Array(ir.total(weigh(exp(log_weight), node), summed) if summed else node, axes)
+
+
+def mean_inputs(model: Model, site: Site) -> list[Node]:
+    """What its expected value is computed from. The components of a vector tell of each other, so for one it is all."""
+    if site.distribution.batch_axes != site.value.axes:
+        return list(site.distribution.inputs)
+    integrals: Integrals = {}
+    mean = expectation(model, site, (), integrals).node
+    return [mean, *(node for each in integrals.values() for node in each.distribution.inputs)]
+
+
+def unread_by_means(model: Model) -> set[str]:
+    """The keys that are read only to draw the outcomes, and not for their expected values or any `let`."""
+    sites, roots = model.of_kind("observed"), roots_of(model)
+    drawn = frozenset().union(*(node.free for node in roots))
+    needed = [*roots_of(replace(model, sites=[site for site in model.sites if site.kind != "observed"]))]
+    for site in sites:
+        needed += site.distribution.inputs if site.name in drawn else mean_inputs(model, site)
+    read = {key for site in sites for key in _data_read(site)} - {site.name for site in sites}
+    return read - {node.attr for node in graph.walk(needed) if node.op == "data"}
 
 
 def _with_index(index: Site, value: Node) -> Callable[[Node], Node]:

@@ -59,7 +59,7 @@ class _EffectPlot:
                 raise DataError(f"{count:,} {what} are too many for one figure.", hint=f"The limit is {most}.")
         self.x, self.weights = predictor.on(averages.axes, predictor.values()), averages.weights
         # Of two categories, the first would only mirror the second.
-        self.is_binary = components == 2 and bool(averages.site and averages.site.distribution.family.categories)
+        self.is_binary = averages.is_binary
         self.components = range(self.is_binary, components)
         self.has_panels = groups > 1 and (len(self.components) > 1 or groups > len(_COLOURS))
         # Some of the points follow the data, which may crowd into a corner of their range.

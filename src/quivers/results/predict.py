@@ -16,6 +16,7 @@ from quivers import ir
 from quivers.data import read_data
 from quivers.data.containers import keys_of, match_keys
 from quivers.data.dataset import names_read, object_of
+from quivers.data.incomplete import without_unfitted_rows
 from quivers.data.new_rows import PredictionData, Training, prediction_data
 from quivers.dsl.loader import ModelLike, as_morphism
 from quivers.errors import ConvergenceWarning, DataError, InferenceError, nearest
@@ -27,6 +28,7 @@ from quivers.morphism.arguments import Inputs
 from quivers.morphism.held_reductions import HeldBinding, bind_with_held, group_totals, held_reductions
 from quivers.results.conditioning import carried_in
 from quivers.results.draws import Draws
+from quivers.results.expectations import unread_by_means
 from quivers.results.population import index_keys, relocated, with_stand_ins
 from quivers.results.prediction import Prediction, indexed_objects
 from quivers.torch_state import seed_or_default, seeded
@@ -99,7 +101,8 @@ class Predictive:
         data = inputs.data if inputs else data
         keys = index_keys(training, without)
         data, stand_ins = (data, set()) if replay else with_stand_ins(training, keys, data)
-        basis = _basis(training, rows, data, keys)
+        data = data if replay else without_unfitted_rows(training.dataset, training.morphism.survey.needs, data)
+        basis = _basis(training, rows, data, keys, expected)
         extension = prediction_data(basis, data, steps, replay)
         _refuse_other_axis(basis, extension)
         prediction = _predict(draws, basis, extension, data, seed, keys, expected)
@@ -259,14 +262,22 @@ def _rows(training: Binding, along: str | Sequence[str] | None) -> list[str]:
     return names
 
 
-def _basis(training: Binding, rows: Sequence[str], data: Any, without: Collection[str]) -> Training:
+def _basis(
+    training: Binding, rows: Sequence[str], data: Any, without: Collection[str], expected: bool = False
+) -> Training:
     model, dataset, survey = training.model, training.dataset, training.morphism.survey
     needs = list(survey.needs.values())
     is_scored = bool(match_keys(names_read([need for need in needs if need.observed]), keys_of(data)))
     remembered = {name: rows_remembered(model, name, dataset.sizes[name], is_scored) for name in rows}
     read = {node.attr for node in graph.walk(roots_of(model)) if node.op == "data"}
     # Such as flags of censoring.
-    optional = {need.name for need in needs if need.name not in read and not need.observed} | {*without}
+    optional = dict.fromkeys(
+        {need.name for need in needs if need.name not in read and not need.observed} | {*without}, 0.0
+    )
+    if expected:  # Known errors do not move a mean, but must be valid.
+        optional |= {
+            key: float(dataset.values[key].flat[-1]) for key in unread_by_means(model) - dataset.indexes.keys()
+        }
     columns = column_objects(model, indexed_objects(training), rows)
     events = (ir.without(site.value.axes, site.distribution.batch_axes) for site in model.of_kind("observed"))
     joint = {axis.name for event in events for axis in event}

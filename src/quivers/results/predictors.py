@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +17,7 @@ from quivers.data.values import spells_number, to_numbers
 from quivers.errors import DataError, nearest
 from quivers.ir import Node, graph
 from quivers.ir.ops import indices_of
-from quivers.model.dependence import ancestors
+from quivers.model.dependence import ancestors, roots_of
 from quivers.morphism import Binding
 from quivers.syntax.tree import names_in
 
@@ -122,35 +122,55 @@ def predictor_named(binding: Binding, name: str) -> Predictor:
     raise DataError(f"The program reads no column `{name}`.", hint=hint)
 
 
-def usual_predictors(binding: Binding, outcome: str, nodes: Sequence[Node], axes: Sequence[str]) -> list[Predictor]:
-    """Those that the outcome depends on, less its groups, and columns such as counts of trials or known errors."""
-    model, dataset = binding.model, binding.dataset
-    behind = ancestors(model, frozenset().union(*(node.free for node in nodes)))
-    priors = [node for site in model.sites if site.name in behind for node in site.distribution.inputs]
-    reached = graph.walk([*(node for node in nodes if node.args), *priors])
-    read = {node.attr for node in reached if node.op == "data"} - {outcome}
-    latents, groups = {site.name: site for site in model.latents}, dataset.indexes.keys() - dataset.factors.keys()
-    read -= {key for key in groups if dataset.sizes[dataset.indexes[key]] > _MOST_USUAL_LEVELS}
-    for node in (node for node in reached if node.op == "gather"):
+def nodes_behind(binding: Binding, nodes: Sequence[Node]) -> list[Node]:
+    """All that they are computed from, with the priors of their latents."""
+    behind = ancestors(binding.model, frozenset().union(*(node.free for node in nodes)))
+    priors = [node for site in binding.model.sites if site.name in behind for node in site.distribution.inputs]
+    return list(graph.walk([*nodes, *priors]))
+
+
+def keys_in(nodes: Iterable[Node]) -> set[str]:
+    return {node.attr for node in nodes if node.op == "data"}
+
+
+def _groupings(binding: Binding, nodes: Iterable[Node]) -> set[str]:
+    """The index columns at which these nodes read group effects."""
+    model, found = binding.model, set[str]()
+    latents = {site.name: site for site in model.latents}
+    for node in (node for node in nodes if node.op == "gather"):
         sites = [latents[name] for name in ancestors(model, node.args[0].free) if name in latents]
         for axis, index in indices_of(node).items():
             # Effects that vary about a population have latents both on their groups and off them.
             if len({axis in site.value.axes for site in sites}) == 2:
-                read -= {each.attr for each in graph.walk([index]) if each.op == "data" and each.attr in groups}
+                found |= keys_in(graph.walk([index]))
+    return found & (binding.dataset.indexes.keys() - binding.dataset.factors.keys())
+
+
+def usual_predictors(binding: Binding, outcome: str, nodes: Sequence[Node], axes: Sequence[str]) -> list[Predictor]:
+    """Those that the outcome depends on, less its groups, and columns such as counts of trials or known errors."""
+    dataset, reached = binding.dataset, nodes_behind(binding, [node for node in nodes if node.op != "data"])
+    indexes = dataset.indexes.keys() - dataset.factors.keys()
+    read = keys_in(reached) - {outcome} - _groupings(binding, reached)
+    read -= {key for key in indexes if dataset.sizes[dataset.indexes[key]] > _MOST_USUAL_LEVELS}
     found = (each for each in predictors_in(binding).values() if each.key in read and len(each.distinct) > 1)
     return [each for each in found if _spread(binding, each.values(), each.axes, axes, ()) is not None]
 
 
 def with_derived(binding: Binding, changes: Changes, ignored: Collection[str]) -> Changes:
-    """The columns that are derived from changed ones follow them."""
+    """The columns that are derived from changed ones follow them.
+
+    But a row stays in its group, as a plot does whatever is sown in it, unless a wider group is itself changed.
+    """
     known, changes = predictors_in(binding), dict(changes)
+    groups = _groupings(binding, graph.walk(roots_of(binding.model)))
     for key, need in binding.morphism.survey.needs.items():
         sources = names_in(need.derived) if need.derived else set()
-        if need.derived and not need.observed and key not in ignored and sources & changes.keys():
+        followed = {name: x for name, x in changes.items() if name in sources and (key not in groups or name in groups)}
+        if need.derived and not need.observed and key not in ignored and followed:
             for name in sorted(sources - known.keys()):
                 message = f"`{key}` would change too, but it is derived from `{name}`, which a result does not keep."
                 raise DataError(message, need.span, f"Leave its effects out with `without`, or read `{name}` too.")
-            columns = {name: Column(name, _as_given(known[name], changes)) for name in sources}
+            columns = {name: Column(name, _as_given(known[name], followed)) for name in sources}
             values = derive(need.derived, columns)
             changes[key] = _positions(binding, key, values) if _labels(binding, key) else values
     return changes

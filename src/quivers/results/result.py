@@ -129,9 +129,14 @@ class Result(Draws):
         return (*super().axes(name)[:-2], "pair") if isinstance(name, _Correlations) else super().axes(name)
 
     def summary(self, names: Sequence[str] | str | None = None, prob: float = PROB) -> Summary:
+        whole = self._correlations
+        if names is not None:  # A Cholesky factor that is asked for is shown as it is.
+            names = [names] if isinstance(names, str) else list(names)
+            whole = {name: shown for name, shown in whole.items() if name in names and not shown.is_factor}
+            names = [whole.get(name, name) for name in names]
         summary = super().summary(names, prob)
-        if names is None and self._correlations:
-            summary.unlisted = super().summary(list(self._correlations), prob)
+        if whole:
+            summary.unlisted = super().summary(list(whole), prob)
         return summary
 
     def marginal_effects(self, predictors: Sequence[str] | str | None = None, **options: Any) -> Effects:
