@@ -60,7 +60,7 @@ _FEWEST_TO_FORETELL, _MOST_TO_FORETELL, _MOST_FORETOLD = 400, 625, 16
 _TREES = 12  # A round starts with so many transitions of NUTS in each chain, which set the time of the others.
 _SLOW = 0.2  # The leading coordinates are slow where a draw is worth less than this.
 _MOST_TOP_UPS, _MANY_COORDINATES = 4, 200
-_ROOM = 2  # Among thousands of coordinates, the first round may well grow so many times.
+_ROOM = 3  # Among thousands of coordinates, the first round may well grow so many times.
 # A run that has passed with a few divergences is repaired only while it has taken fewer operations than this.
 _CHEAP = 1e10
 
