@@ -192,3 +192,48 @@ def test_bad_options_are_explained():
             segment([1.0, 2.0, 3.0], elapsed=elapsed)
     with pytest.raises(QuiversError, match="`season` is for the default model"):
         segment([1.0, 2.0], CASES["mean and precision"].model, season=7)
+
+
+def test_an_outage_in_a_season_falls_to_zero(changes):
+    time = np.arange(330)
+    counts = np.random.default_rng(0).poisson(100 + 60 * np.sin(2 * np.pi * time / 24)) * (time < 300)
+    effect = changes(counts)[-1].effects[0]
+    assert (effect.before.mean, effect.after.mean) == pytest.approx((100, 0), abs=3)
+
+
+@pytest.mark.parametrize(("after", "found"), [(1, []), (3, [30]), (10, [30]), (20, [30])])
+def test_an_exact_step_is_no_hump(after, found):
+    assert segment([1000] * 30 + [1100] * after).changepoints == found
+
+
+@pytest.mark.parametrize("kind", ["slow path", "errors"])
+def test_a_rise_in_a_share_is_a_change(kind):
+    found = 0
+    for seed in range(5):
+        rng = np.random.default_rng(seed)
+        is_hit = rng.random(600) < 0.03 + step(600, 300, 0.27)
+        values = is_hit * rng.exponential(0.05, 600) if kind == "errors" else 50 * is_hit + rng.normal(size=600)
+        found += segment(values).changepoints == pytest.approx([300], abs=30)
+    assert found >= 4
+
+
+def test_a_counter_changes_its_rate():
+    counter = np.random.default_rng(1).poisson(100 + step(400, 200, 30)).cumsum()
+    assert segment(counter).changepoints == pytest.approx([200], abs=2)
+
+
+def test_readings_at_one_time_share_its_noise():
+    values, time = noise(0, 40).repeat(5) + 0.2 * noise(1, 200), np.arange(40).repeat(5)
+    with pytest.warns(UserWarning, match="repeats"):
+        assert segment(values, time=time).changepoints == []
+    [change] = segment(values + step(200, 125, 6), elapsed=np.diff(time, prepend=-1)).changes
+    assert (change.index, change.effects[0].after.count) == (125, 15)
+
+
+def test_a_shift_shows_against_correlated_columns():
+    values = noise(0, (400, 1)) + 0.1 * noise(1, (400, 4))
+    assert segment(values).changepoints == []
+    values[250:, 2] += 0.4
+    [change] = segment(values).changes
+    assert (change.index, [each.column for each in change.effects]) == (pytest.approx(250, abs=2), [2])
+    assert change.probability > 0.9

@@ -10,7 +10,7 @@ import pytest
 from click.testing import CliRunner
 from scipy import stats
 
-from quivers.changepoint import OnlineDetector, detect, segment
+from quivers.changepoint import Monitor, OnlineDetector, detect, segment
 from quivers.changepoint.times import Timeline, as_column, season_in_steps
 from quivers.cli import main
 from quivers.errors import QuiversError
@@ -192,3 +192,46 @@ def test_a_wider_spread_is_no_increase():
     report = detect(noise(3, 200) * np.repeat([1, 8], 100))
     assert [(x["what"], x["direction"]) for x in report.effects] == [("spread", "increase")]
     assert (report.fails("increase"), report.fails("any")) == (False, True)
+
+
+def test_a_rise_that_levels_off_is_no_decrease():
+    report = detect(100 + noise(0, 120) + np.clip(STEPS - 50, 0, 20), min_change="5%")
+    assert (report.fails("increase"), report.fails("decrease")) == (True, False)
+
+
+def test_a_spread_has_a_positive_interval():
+    [effect] = detect(noise(0, 120) * np.where(STEPS < 110, 1, 10)).effects
+    assert effect["what"] == "spread"
+    assert 0 < effect["after_interval"][0] < 10 < effect["after_interval"][1]
+    assert 0 < effect["lower"] < 9 < effect["upper"]
+
+
+def test_a_leak_is_told_once_it_is_large_enough(tmp_path):
+    values, path = 100 + noise(0, 200) + 0.5 * np.maximum(np.arange(200) - 100, 0), tmp_path / "state.json"
+    monitor = Monitor(min_change="20%", state=path)
+    assert monitor.run(values[:125].tolist()) == []
+    monitor.save()
+    [alarm] = Monitor(min_change="20%", state=path).run(values[125:].tolist())
+    assert (alarm["changepoint"], alarm["detected_at"]) == pytest.approx((100, 141), abs=6)
+
+
+def test_a_detector_counts_the_gaps_in_its_times():
+    kept = (STEPS < 50) | (STEPS >= 80)
+    frame = pd.DataFrame({"when": HOURS, "y": 2.0 * STEPS + noise(1, 120)})[kept]
+    expected = OnlineDetector().run(frame["y"], np.diff(STEPS[kept], prepend=-1)).log_predictive.tolist()
+    assert OnlineDetector().run(frame).log_predictive.tolist() == expected
+    first, second = OnlineDetector(), OnlineDetector()
+    first.run(frame[:50])
+    second.load_state_dict(json.loads(json.dumps(first.state_dict())))
+    assert [second.update(record).log_predictive for record in frame[50:].to_dict("records")] == expected[50:]
+
+
+def test_a_program_takes_gaps_from_its_times():
+    kept, model = (STEPS < 30) | (STEPS >= 50), SEGMENTS / "gaussian.qvr"
+    filled = segment(np.where(kept, RISE - 100, np.nan), model)
+    result = pickle.loads(pickle.dumps(segment((RISE - 100)[kept], model, time=HOURS[kept])))
+    assert result.log_evidence == pytest.approx(filled.log_evidence)
+    assert [(each.start, each.stop) for each in result.segments] == [(0, 50), (50, 100)]
+    assert (result.changepoints, result.changes[0].index, result.probability.argmax()) == ([50], 50, 50)
+    assert 50 in result.sample(1, seed=0)[0]
+    assert result.plot().axes

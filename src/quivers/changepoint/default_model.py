@@ -54,8 +54,7 @@ OUTLIER_CHANCE = 0.01
 _SHARES_WEIGHT = 30.0
 # An outlier adds this many times the noise's variance to a wandering segment's next value.
 _UNSURE = 4.0
-# The variance and the shares may drift, and are learnt from about this many last values. A row may forget the
-# variance sooner.
+# The variance may drift, and is learnt from about this many last values. A row may forget it sooner.
 MEMORY = 500.0
 # A level or a line is allowed this many times the resolution, so that a smooth curve is not cut into many of them.
 _STEADY_RESOLUTION = 4.0
@@ -224,7 +223,7 @@ class _Predictive:
         fading = 1.0 - row["haste"] * share / (1.5 * stats["steady one"] + 3.0)
         kept = fading * (1.0 - row["forgetting"])
         parts = {name: each * inverse for name, each in others.items()} | {"regular": share}
-        learnt = {name: fading * (1.0 - 1.0 / MEMORY) * stats[name] + each for name, each in parts.items()}
+        learnt = {name: stats[name] + each for name, each in parts.items()}
         sd, added = sqrt(self.variance), {}
         for doubt, name in _DOUBTS.items():
             alike = row[f"{name} share"] * minimum(sd / row[f"{name} scale"], 1.0) / self.regular

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import bisect
+from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
 
@@ -12,7 +14,7 @@ from torch import Tensor
 
 from quivers.changepoint.compiled import scales
 from quivers.changepoint.compiled.columns import shared_ratios
-from quivers.changepoint.effects import Change, Effect, Level, level_at
+from quivers.changepoint.effects import Change, Effect, Level
 from quivers.changepoint.filter import Lattice, RefusedRow
 from quivers.changepoint.hazards import HazardTable, as_hazard, hazard_for_series
 from quivers.changepoint.noise import COMPARED, Column, Learner, Noise, out_of_range
@@ -26,6 +28,12 @@ _RUNS = 64
 NEARBY = 5
 # The most that a column's odds of a change are taken to be, which is about what their rounding allows.
 _CERTAIN = 1e12
+# A column is also judged against the others where they explain this share of the variance of its moves.
+_EXPLAINED = 0.6
+# A shift that shows only there is at least this many standard errors, and this many steps from any other change.
+_HIDDEN, _APART = 5.0, 15
+# Readings at one time are averaged if there are at least this many times.
+_FEWEST_TIMES = 20
 
 
 def plain_lattices(values: Any, hazard: Any, exact: bool) -> list[Lattice]:
@@ -47,6 +55,7 @@ class DefaultPosterior:
         self.series, self._exact = self._columns.table(values), exact
         count, width = self.series.shape
         self._times = read_times(elapsed, count)
+        self._readings = _mean_of_replicates(self.series, self._times)
         self._hazards = HazardTable(hazard_for_series(hazard, self._times[-1] - self._times[0] + 1))
         plain = Column(Noise(), self._hazards.typical, 1.0)
         try:
@@ -55,7 +64,7 @@ class DefaultPosterior:
         except RefusedRow as refused:
             raise out_of_range(readings[refused.row], place_of(values, refused.row)) from None
         learner = Learner(self._hazards, 1 / width, periods or (), search=periods is not None)
-        self.noises, power = learner.learn(self.series, self._times, 8 * COMPARED, is_stream=False)
+        self.noises, power = learner.learn(self._readings, self._times, 8 * COMPARED, is_stream=False)
         # The log of what multiplies each column's prior odds of a change, at the places of shared changes.
         self._boosts: dict[int, np.ndarray] = {}
         self.log_evidence, self._own, chances = self._solve()
@@ -64,6 +73,9 @@ class DefaultPosterior:
             probability = self._pool(chances, power)
             if self._boosts:
                 _, self._own, chances = self._solve()
+            before = chances.copy()
+            self._add_hidden(learner, chances)
+            probability = np.where((chances != before).any(1), chances.max(1), probability)
         self._touches = self._merge(self._own, probability)
         nearby = _sum_nearby(chances)
         self._chances = {
@@ -74,20 +86,46 @@ class DefaultPosterior:
         self.solution = list(self._touches), np.append(probability, 1.0)
 
     def _lattice(self, column: int, exact: bool) -> Lattice:
-        model = Column(self.noises[column], self._hazards.typical, 1 / self._columns.count)
-        rows = model.rows_with_hindsight(self.series[:, column], self._times)[0]
-        for at, boosts in self._boosts.items():
-            rows[at, scales.LOG_START] += boosts[column]
+        boosts = {at: each[column] for at, each in self._boosts.items()}
+        return self._lattice_of(self._readings[:, column], self.noises[column], boosts, exact)
+
+    def _lattice_of(self, readings: np.ndarray, noise: Noise, boosts: dict[int, float], exact: bool) -> Lattice:
+        model = Column(noise, self._hazards.typical, 1 / self._columns.count)
+        rows = model.rows_with_hindsight(readings, self._times)[0]
+        rows[list(boosts), scales.LOG_START] += list(boosts.values())
+        # One last value is an outlier until another bears it out.
+        rows[np.flatnonzero(readings == readings)[1:][-1:], scales.LOG_START] = scales.LOG_NEVER
         return Lattice(model, rows, self._hazards.hazard, exact, None, _RUNS)
 
     def _settled(self, column: int) -> int:
         """A segment takes its first value on trust, and the series' own first has no earlier segment to disown it."""
-        present = np.flatnonzero(self.series[:, column] == self.series[:, column])
-        return (
-            int(present[min(Column.settling * self.noises[column].hold, len(present) // 5, Column.settling)])
-            if len(present) > 4
-            else len(self.series)
-        )
+        present = np.flatnonzero(~np.isnan(self._readings[:, column]))
+        return int(present[min(len(present) // 5, Column.settling)]) if len(present) > 4 else len(self.series)
+
+    def _add_hidden(self, learner: Learner, chances: np.ndarray) -> None:
+        """Add the changes that show only in what the other columns leave unexplained of one.
+
+        A shift in one column moves those residuals of all that it helps to explain, and its own the most.
+        """
+        scaled = [noise.to_model(x, self._times) for noise, x in zip(self.noises, self._readings.T, strict=True)]
+        known, found = np.array([at for own in self._own for at in own]), []
+        for column, residuals in _residuals_given_others(np.transpose(scaled)):
+            [noise], _ = learner.learn(residuals[:, None], self._times, 8 * COMPARED, is_stream=False)
+            changes, probability = self._lattice_of(residuals, noise, {}, self._exact).solution
+            for start, at, stop in zip([0, *changes], changes, [*changes, len(residuals)][1:], strict=False):
+                sides = (slice(start, at), slice(at, stop))
+                shift = Effect(
+                    column, None, 1.0, *(noise.level(self._times[at], residuals[x], self._times[x]) for x in sides)
+                )
+                is_new = at >= self._settled(column) and not (np.abs(known - at) <= _APART).any()
+                if is_new and abs(shift.difference) > _HIDDEN * shift.error and shift.before.sd > 0:
+                    near = slice(max(at - _APART, 1), min(at + _APART, len(residuals)))
+                    size = abs(shift.difference) / np.hypot(shift.before.sd, shift.after.sd)
+                    found.append((size, at, column, near, probability[near]))
+        for _, at, column, near, probability in sorted(found, key=lambda each: -each[0]):
+            if not (np.abs(known - at) <= _APART).any():
+                known, chances[near, column] = np.append(known, at), probability
+                bisect.insort(self._own[column], at)
 
     def _solve(self) -> tuple[float, list[list[int]], np.ndarray]:
         """The log evidence, each column's most probable changes, and its probability of one at each place."""
@@ -130,18 +168,12 @@ class DefaultPosterior:
             touches.setdefault(max(group.values(), key=probability.__getitem__), {}).update(group)
         return dict(sorted(touches.items()))
 
-    @cached_property
-    def _adjusted(self) -> list[np.ndarray]:
-        return [
-            noise.adjusted(readings, self._times) for noise, readings in zip(self.noises, self.series.T, strict=True)
-        ]
-
     def _level(self, column: int, inside: int, at: int) -> Level:
         """At one index, of the column's own segment that holds another."""
         edges = [0, *self._own[column], len(self.series)]
         stop = int(np.searchsorted(edges, inside, "right"))
         rows = slice(edges[stop - 1], edges[stop])
-        return level_at(self._times[at], self._adjusted[column][rows], self._times[rows])
+        return self.noises[column].level(self._times[at], self._readings[rows, column], self._times[rows])
 
     def change(self, at: int, probability: float) -> Change:
         effects = (
@@ -181,6 +213,37 @@ class DefaultPosterior:
     def drawn(self, exact: bool) -> Lattice:
         """The lattice of the column with the most changes."""
         return self._lattice(int(np.argmax([*map(len, self._own)])), exact or self._exact)
+
+
+def _mean_of_replicates(table: np.ndarray, times: np.ndarray) -> np.ndarray:
+    """Readings at one time share that time's noise, so the first line has their mean and the others are missing."""
+    firsts = np.flatnonzero(np.diff(times, prepend=-np.inf))
+    if not _FEWEST_TIMES <= len(firsts) < len(times):
+        return table
+    means = np.full(table.shape, np.nan)
+    with np.errstate(invalid="ignore"):
+        means[firsts] = np.add.reduceat(np.nan_to_num(table), firsts) / np.add.reduceat(1 * (table == table), firsts)
+    return means
+
+
+def _residuals_given_others(table: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+    """For each column that the others explain well, the rest. It regresses moves, which changes hardly affect."""
+    moves = np.diff(table, axis=0)
+    usable = np.flatnonzero((np.abs(moves) > 0).mean(0) > 0.5) if len(moves) else np.arange(0)
+    moves = moves[:, usable][~np.isnan(moves[:, usable]).any(1)]
+    if len(usable) < 2 or len(moves) < 20 + 5 * len(usable):
+        return
+    moves = moves - np.median(moves, axis=0)
+    units = np.quantile(np.abs(moves), 0.8, axis=0).clip(scales.SMALLEST)
+    moves = (moves / units)[(np.abs(moves) < 4 * units).all(1)]
+    if len(moves) < 20 + 4 * len(usable):
+        return
+    covariance = moves.T @ moves / len(moves) + 1e-6 * np.eye(len(usable))
+    precision, standard = np.linalg.inv(covariance), (table[:, usable] - np.nanmedian(table[:, usable], 0)) / units
+    # A column that the others give exactly, such as their total, leaves only rounding.
+    left = 1 / (np.diag(precision) * np.diag(covariance))
+    for at in np.flatnonzero((left < 1 - _EXPLAINED) & (left > 1e-4)).tolist():
+        yield int(usable[at]), (standard @ precision[at] / precision[at, at]).clip(-1e100, 1e100)
 
 
 def _sum_nearby(values: np.ndarray) -> np.ndarray:

@@ -17,13 +17,13 @@ import numpy as np
 from quivers.changepoint.compiled import scales
 from quivers.changepoint.compiled.columns import raise_alarms
 from quivers.changepoint.compiled.run_lengths import PAGE, RESULT, TRACE
-from quivers.changepoint.effects import Change, Effect, level_at
+from quivers.changepoint.effects import Change, Effect
 from quivers.changepoint.filter import FilterState, RefusedRow, RunLengthFilter
 from quivers.changepoint.hazards import HazardTable
 from quivers.changepoint.noise import COMPARED, LONGEST_HOLD, Column, Learner, Noise, out_of_range
-from quivers.changepoint.seasons import LEAST_CYCLES
+from quivers.changepoint.seasons import LEAST_CYCLES, likeliest_period
 from quivers.changepoint.segments import place_of
-from quivers.changepoint.series import Columns, read_times
+from quivers.changepoint.series import Columns, read_stamps, read_times
 
 # How many candidate runs each column keeps.
 _RUNS = 40
@@ -31,6 +31,8 @@ _RUNS = 40
 _HISTORY, _LONGEST_HISTORY = 8192, 2**20
 # It learns after this many values, and then whenever its history has grown by a third, or been wholly renewed.
 _FIRST_LESSON = 8
+# From this many values on, the noise is known well enough to learn it less often.
+_FAMILIAR = 100
 # The size of a change is measured on at most this many values on each side.
 _MEASURED = 2048
 # Several columns are traced for about this many runs at a time.
@@ -58,6 +60,8 @@ class DefaultState:
     position: int
     next_lesson: int
     power: float
+    # What `read_stamps` keeps.
+    clock: Sequence[float] = ()
 
 
 class DefaultStream:
@@ -78,7 +82,9 @@ class DefaultStream:
     def snapshot(self) -> DefaultState:
         parts = zip(self.models, self.memories, self.filters, self._last_changes, strict=True)
         states = [ColumnState(model.noise, memory, filter.snapshot(), last) for model, memory, filter, last in parts]
-        return DefaultState(self.columns, states, self._history, self.position, self._next_lesson, self._power)
+        return DefaultState(
+            self.columns, states, self._history, self.position, self._next_lesson, self._power, self._clock
+        )
 
     def restore(self, state: DefaultState) -> None:
         self.models = [self._learner.column(each.noise) for each in state.states]
@@ -90,6 +96,7 @@ class DefaultStream:
             filter.restore(each.filter)
         self._buffer, self._size = state.history, len(state.history)
         self.position, self._next_lesson, self._power = state.position, state.next_lesson, state.power
+        self._clock = state.clock
 
     __setstate__ = restore
 
@@ -114,21 +121,29 @@ class DefaultStream:
 
     def skip(self, steps: int, threshold: float) -> None:
         if steps:
+            # The next time counts from this step.
+            if known := self._clock[1:]:
+                self._clock = (self._clock[0] + steps * known[(len(known) - 1) // 2], *known)
             self._advance(np.full((steps, self.columns.count), np.nan), read_times(None, steps, self.time), threshold)
 
     def update(self, value: Any, elapsed: Any, threshold: float) -> tuple[Any, list[Change]]:
         """One step's `RESULT` as a tuple, and its change if it raised an alarm."""
-        table = self.columns.table(value, one_step=True)
+        table, clock = self.columns.table(value, one_step=True), self._clock
+        if elapsed is None and self.columns.keys:
+            elapsed, clock = read_stamps(value, self.columns, clock)
         times = np.array([self.time + 1]) if elapsed is None else read_times(elapsed, 1, self.time)
         try:
-            results, changes = self._advance(table, times, threshold)
+            is_routine = not self._periods and self.position + 1 < self._next_lesson
+            results, changes = (self._filter if is_routine else self._advance)(table, times, threshold)
         except RefusedRow:
             raise out_of_range(np.nanmax(np.abs(table)), f" at step {self.position} (counting from 0)") from None
+        self._clock = clock
         return results.item(), changes
 
     def run(self, values: Any, elapsed: Any, threshold: float) -> tuple[np.ndarray, list[Change]]:
         table, before = self.columns.table(values), self.snapshot()
-        times = read_times(elapsed, len(table), self.time)
+        elapsed, clock = read_stamps(values, self.columns, self._clock) if elapsed is None else (elapsed, self._clock)
+        times, self._clock = read_times(elapsed, len(table), self.time), clock
         try:
             return self._advance(table, times, threshold)
         except BaseException as error:
@@ -197,29 +212,35 @@ class DefaultStream:
     def _describe(self, result: Any, chances: np.ndarray, later: int) -> Change:
         """From the values up to the alarm, after which `later` more have been remembered."""
         index, effects = int(result["change"]), []
-        history = self._buffer[: self._size - later][-(self._kept - PAGE) :]
-        first = self.position - later - len(history)
-        at = max(index - first, 0)
         for column in np.flatnonzero(chances >= min(chances.max(), 0.5)).tolist():
-            noise, levels = self.models[column].noise, []
-            for lines in (
-                history[max(self._last_changes[column] - first, at - _MEASURED, 0) : at],
-                history[at : at + _MEASURED],
-            ):
-                levels.append(level_at(history[at, 0], noise.adjusted(lines[:, 1 + column], lines[:, 0]), lines[:, 0]))
-            effects.append(Effect(column, self.columns.name(column), float(chances[column]), *levels))
+            effects.append(self.effect(column, float(chances[column]), self._last_changes[column], index, later))
             self._last_changes[column] = index
         return Change(index, float(result["probability"]), tuple(effects))
 
+    def effect(self, column: int, probability: float, start: int, index: int, later: int = 0) -> Effect:
+        """Of a change at `index` to a segment that began at `start`, without the `later` last values."""
+        history = self._buffer[: self._size - later][-(self._kept - PAGE) :]
+        first, noise = self.position - later - len(history), self.models[column].noise
+        at = max(index - first, 0)
+        sides = history[max(start - first, at - _MEASURED, 0) : at], history[at : at + _MEASURED]
+        levels = (noise.level(history[at, 0], lines[:, 1 + column], lines[:, 0]) for lines in sides)
+        return Effect(column, self.columns.name(column), probability, *levels)
+
     def learn(self) -> None:
         times, table = self._history[:, 0].copy(), self._history[:, 1:]
+        known = np.count_nonzero((table == table).any(1))
+        self._next_lesson = self.position + (self._kept if known > 0.9 * self._kept else max(math.ceil(known / 3), 3))
+        # Later on, columns without seasons skip every other lesson, unless one may have come into view.
+        is_spare = _FAMILIAR < known < 0.9 * self._kept and int(math.log(known, 4 / 3)) % 2 and not self._periods
+        if is_spare and not any(model.noise.seasons or model.noise.resolution for model in self.models):
+            columns = ((x[x == x], times[x == x]) for x in table.T)
+            if self._periods is None or not any(likeliest_period(*each) for each in columns):
+                return
         noises, self._power = self._learner.learn(table, times, COMPARED, is_stream=True)
         for column, noise in enumerate(noises):
             if noise != self.models[column].noise:
                 self.models[column] = self._learner.column(noise)
                 self._replay(column, table[-COMPARED:, column], times[-COMPARED:])
-        known = np.count_nonzero((table == table).any(1))
-        self._next_lesson = self.position + (self._kept if known > 0.9 * self._kept else max(math.ceil(known / 3), 3))
 
     def _replay(self, column: int, readings: np.ndarray, times: np.ndarray) -> None:
         """Filter the last values again. A run that is older than they are keeps its start."""

@@ -15,6 +15,8 @@ from quivers.errors import QuiversError
 _SLOPED = 3.0
 # A value is wild if it lies this many times the width of the middle 80% beyond them.
 _WILD = 10.0
+# However alike its neighbouring values are, a segment of enough of them has this many degrees of freedom.
+_LEAST_FREEDOM = 2.0
 
 
 class Level(NamedTuple):
@@ -106,5 +108,5 @@ def _noise(residuals: np.ndarray, fitted: int) -> tuple[float, float, float]:
     correlation = float(residuals[1:] @ residuals[:-1]) / squares if squares else 0.0
     # A short series understates its autocorrelation.
     correlation = min(max(correlation + (fitted + 3 * correlation) / count, 0.0), 1 - 2 / (count + 1))
-    ratio = (1 + correlation) / (1 - correlation)
+    ratio = min((1 + correlation) / (1 - correlation), max(count / (fitted + _LEAST_FREEDOM), 1.0))
     return sd, sd * math.sqrt(ratio), max(count / ratio - fitted, 1.0)

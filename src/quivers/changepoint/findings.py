@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from scipy.special import stdtr, stdtrit
+from scipy.special import chdtri, stdtr, stdtrit
 
 from quivers.changepoint.effects import Effect, Level, level_at
 from quivers.changepoint.filter import Lattice
@@ -66,6 +66,10 @@ def describe(effect: Effect) -> dict[str, Any]:
     what, size = movement(effect)
     effect = replace(effect, before=_measure(what, effect.before), after=_measure(what, effect.after))
     (lower, upper), before = effect.interval(_LEVEL), effect.before.mean
+    first, second = (_interval(what, side) for side in (effect.before, effect.after))
+    if what == "spread":  # From the sides' own skewed intervals, after Zou and Donner (2008).
+        lower = effect.difference - math.hypot(effect.after.mean - second[0], first[1] - before)
+        upper = effect.difference + math.hypot(second[1] - effect.after.mean, before - first[0])
     return {
         "column": effect.name if effect.name is not None else effect.column,
         "what": what,
@@ -76,8 +80,8 @@ def describe(effect: Effect) -> dict[str, Any]:
         "lower": float(lower),
         "upper": float(upper),
         "percent": float(100 * effect.difference / abs(before)) if before else math.nan,
-        "before_interval": _interval(effect.before),
-        "after_interval": _interval(effect.after),
+        "before_interval": first,
+        "after_interval": second,
     }
 
 
@@ -87,12 +91,13 @@ def _measure(what: str, level: Level) -> Level:
         return level._replace(
             mean=level.slope, error=level.error * math.sqrt(3 if level.slope else 12) / max(level.count, 1)
         )
-    if what == "spread":  # This allows for a kurtosis of 5.
-        return level._replace(mean=level.sd, error=level.sd / math.sqrt(level.freedom))
-    return level
+    return level._replace(mean=level.sd) if what == "spread" else level
 
 
-def _interval(level: Level) -> list[float]:
+def _interval(what: str, level: Level) -> list[float]:
+    if what == "spread":  # Squares are less alike than values are, and half their number allows for a kurtosis of 5.
+        freedom = min(level.freedom, level.count / 2)
+        return [level.sd * math.sqrt(freedom / chdtri(freedom, 0.5 + side * _LEVEL / 2)) for side in (-1, 1)]
     reach = level.error * float(stdtrit(level.freedom, 0.5 + _LEVEL / 2))
     return [float(level.mean - reach), float(level.mean + reach)]
 

@@ -20,6 +20,7 @@ import numpy as np
 from quivers.changepoint import findings, times
 from quivers.changepoint import state as states
 from quivers.changepoint.default_online import DefaultStream
+from quivers.changepoint.effects import Effect
 from quivers.changepoint.online import Alarm, OnlineDetector
 from quivers.changepoint.program import ProgramModel
 from quivers.changepoint.segments import rows_from_start
@@ -38,6 +39,8 @@ _MARKS = 1024
 _MOST_LATE = 8
 # A program takes a gap as at most this many missing values.
 _LONGEST_GAP = 1000
+# A change that is too small to tell is measured again for this many steps.
+_LONGEST_WITHHELD = 900
 _SQLITE = b"SQLite format 3\0"
 _KEYED_FORMAT = "quivers keyed streams"
 
@@ -86,6 +89,9 @@ class _Progress:
     late: int = 0
     marks: list[_Mark] = field(default_factory=list)
     last_change: int = 0
+    # The last alarm, while it is too small to tell: its change, its probability, and for each column that it touched
+    # the column and where its earlier segment began.
+    withheld: list[Any] | None = None
 
 
 class _Stream:
@@ -144,7 +150,8 @@ class _Stream:
             rows.append(row)
             values.append(value)
             marks.append((time, label))
-        if self._options.model is None or not any(isinstance(value, dict | list) for value in values):
+        is_plain = self._options.model is None or not any(isinstance(value, dict | list) for value in values)
+        if is_plain and not self._options.least.size:
             # A failed `run` changes nothing, so all can be tried at once.
             with suppress(QuiversError):
                 if self._options.model is None or None not in values:
@@ -155,7 +162,7 @@ class _Stream:
                 alarms += self._advance([row], [value], [step], [mark])
             except DataError as error:
                 complain(row, f"counts as missing. {error.message}")
-                self._advance([row], [None], [step if self._options.model is None else 1.0], [mark])
+                alarms += self._advance([row], [None], [step if self._options.model is None else 1.0], [mark])
         return alarms
 
     def _settle(self, is_forced: bool) -> bool:
@@ -291,13 +298,31 @@ class _Stream:
             if time is not None or label is not None or line or (now.marks and not is_default):
                 now.marks.append(_Mark(first + at, now.count + at, time, label, line))
         now.count += len(values)
-        alarms = [self._describe(alarm, change.effects, model) for alarm, change in found]
+        alarms = []
+        for alarm, change in found:
+            start, now.last_change = now.last_change, alarm.changepoint
+            effects = self._program_effects(model, start, alarm) if model else change.effects
+            starts = [[each.column, start if model else alarm.changepoint - each.before.count] for each in effects]
+            now.withheld = [alarm.changepoint, alarm.probability, starts]
+            alarms += self._tell(alarm, effects, rows[alarm.detected_at - first])
+        if now.withheld and not found:
+            alarms += self._tell(*self._measure_again(now.withheld), rows[-1])
         self._forget()
-        return [
-            alarm | {"row": rows[raised.detected_at - first]}
-            for alarm, (raised, _) in zip(alarms, found, strict=True)
-            if alarm["effects"]
-        ]
+        return alarms
+
+    def _measure_again(self, withheld: list[Any]) -> tuple[Alarm, Sequence[Effect]]:
+        """An alarm's first few values may understate its change, and a trend adds to it."""
+        (index, probability, starts), stream = withheld, self.detector._stream
+        alarm = Alarm(index, probability, self.detector.position - 1)
+        age, effects = alarm.detected_at - index, list[Effect]()
+        if age > _LONGEST_WITHHELD:
+            self._now.withheld = None
+        elif stream and age % (1 + age // 16) == 0:
+            if isinstance(stream, DefaultStream):
+                effects = [stream.effect(column, probability, start, index) for column, start in starts]
+            elif isinstance(stream.model, ProgramModel):
+                effects = self._program_effects(stream.model, starts[0][1], alarm)
+        return alarm, effects
 
     def _mark(self, place: int) -> _Mark:
         """That of the first record from a place on."""
@@ -306,24 +331,29 @@ class _Stream:
         is_known = at < len(marks) and (marks[at].place == place or (at and self._options.model is not None))
         return marks[at] if is_known else _Mark(place, place, None, None, None)
 
-    def _describe(self, alarm: Alarm, effects: Sequence[Any], model: ProgramModel | None) -> dict[str, Any]:
-        now, change, detected = self._now, self._mark(alarm.changepoint), self._mark(alarm.detected_at)
-        if model:
-            start = max(now.last_change, alarm.detected_at - _MARKS + 1, 0)
-            table = np.full((alarm.detected_at + 1 - start, model.width), np.nan)
-            for mark in (mark for mark in now.marks if mark.line and start <= mark.place <= alarm.detected_at):
-                table[mark.place - start] = mark.line
-            sides = np.split(rows_from_start(model, table), [min(max(alarm.changepoint - start, 1), len(table) - 1)])
-            effects, now.last_change = findings.program_effects(model, *sides), alarm.changepoint
-        return {
+    def _program_effects(self, model: ProgramModel, start: int, alarm: Alarm) -> list[Effect]:
+        start = max(start, alarm.detected_at - _MARKS + 1, 0)
+        table = np.full((alarm.detected_at + 1 - start, model.width), np.nan)
+        for mark in (mark for mark in self._now.marks if mark.line and start <= mark.place <= alarm.detected_at):
+            table[mark.place - start] = mark.line
+        sides = np.split(rows_from_start(model, table), [min(max(alarm.changepoint - start, 1), len(table) - 1)])
+        return findings.program_effects(model, *sides)
+
+    def _tell(self, alarm: Alarm, effects: Sequence[Effect], row: int) -> list[dict[str, Any]]:
+        """The alarm as plain data, if any of its effects is large enough."""
+        if not (large := [findings.describe(each) for each in effects if self._options.least.is_met_by(each)]):
+            return []
+        self._now.withheld, change, detected = None, self._mark(alarm.changepoint), self._mark(alarm.detected_at)
+        told = {
             "changepoint": change.number,
             "probability": alarm.probability,
             "detected_at": detected.number,
             "time": change.time,
             "detected_time": detected.time,
             "label": change.label,
-            "effects": [findings.describe(each) for each in effects if self._options.least.is_met_by(each)],
+            "effects": large,
         }
+        return [told | {"row": row}]
 
     def _forget(self) -> None:
         """Of the older records, keep those at which the current segment may have begun."""

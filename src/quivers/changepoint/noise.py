@@ -24,6 +24,7 @@ from quivers.changepoint.default_model import (
     WATCHED,
     default_recursion,
 )
+from quivers.changepoint.effects import Level, level_at
 from quivers.changepoint.filter import RefusedRow, RunLengthFilter
 from quivers.changepoint.hazards import HazardTable
 from quivers.changepoint.seasons import Season, propose_seasons
@@ -40,6 +41,8 @@ _GROWN = 4
 _EM_STEPS = 12
 # A column moves smoothly where this many moves in a row mostly go one way.
 _STRIDE = 10
+# Its moves that lie so far apart differ at least this many times as much as neighbouring ones.
+_SMOOTH = 1.25
 # In a volatile column, the variance is learnt from about this many last values.
 _VOLATILE_MEMORY = 15.0
 # Readings stand still once this many in a row are equal.
@@ -107,9 +110,14 @@ class Noise:
         squares = ((values - values[:, None] - offsets) / sds).clip(-1e6, 1e6) ** 2
         return float(values[np.log((shares / sds * _hump_density(squares)).sum(0)).sum(1).argmax()])
 
-    def adjusted(self, readings: np.ndarray, times: np.ndarray) -> np.ndarray:
-        """The readings without their seasons."""
-        return self.from_model(self.to_model(readings, times)) if self.seasons else readings
+    def level(self, time: float, readings: np.ndarray, times: np.ndarray) -> Level:
+        """One segment's, without the seasons. One that plainly has none, such as an outage, is taken as it is."""
+        raw = level_at(time, readings, times)
+        if not self.seasons:
+            return raw
+        adjusted = level_at(time, self.from_model(self.to_model(readings, times)), times)
+        is_flat = raw.count > 2 and not raw.slope and raw.sd <= (raw.count > 5) * adjusted.sd / 4
+        return raw if is_flat else adjusted
 
 
 class Column:
@@ -216,14 +224,16 @@ class Learner:
             return self._attempt(noise, cost, readings[last], times[last], min(compared, len(readings)))
 
         plain = Noise(_hold(values, is_stream), resolution=_resolution(values))
+        if width := _atom_width(values):
+            plain = replace(plain, ceiling=width, floor=width**2)
         best = attempt(plain, 0.0)
         if len(values) < 8 or values.min() == values.max():
             return best
         low, middle, high = np.sort(values)[[len(values) // 20, len(values) // 2, -1 - len(values) // 20]].tolist()
         moves = np.abs(np.diff(values))
         rounding = float(moves[moves > 0].min())
-        noises = [(replace(plain, floor=rounding**2 / 12), 0.0)]
-        if values.min() > 0 and high > 1.3 * low:
+        noises = [(replace(plain, floor=max(plain.floor, rounding**2 / 12)), 0.0)]
+        if values.min() > 0 and high > 1.3 * low and not plain.floor:
             knee = max(float(values.min()) / 2, scales.SMALLEST)
             noises.append(
                 (
@@ -265,7 +275,8 @@ class Learner:
                 if trial.score <= best.score:
                     break
                 rivals[at] = best = trial
-        if len(values) <= _FEW and (fit := _fit_humps(rivals[0].noise.to_model(values, known), None, best.floor))[0]:
+        scaled = rivals[0].noise.to_model(values[:_FEW], known[:_FEW])
+        if len(values) <= _FEW and _takes_turns(scaled) and (fit := _fit_humps(scaled, None, best.floor))[0]:
             # Among few values, a spell in one hump passes for a change, and then the errors show no other hump.
             noise = replace(rivals[0].noise, humps=fit[0], ceiling=fit[1])
             rivals.append(attempt(noise, steady_cost + 2 * _COST * len(fit[0])))
@@ -306,7 +317,29 @@ def _resolution(values: np.ndarray) -> float:
     net, sizes = blocks.sum(1), np.abs(blocks)
     net[(np.abs(net) <= 0.6 * sizes.sum(1)) | (np.abs(net) < 2 * sizes.max(1))] = 0.0
     variance = float((net - net.mean()).cumsum().var()) / len(values)
+    near, far = (float(np.median(np.abs(moves[lag:] - moves[:-lag]))) for lag in (1, _STRIDE))
+    if far < _SMOOTH * near:  # The moves are noise about a steady rate, as a counter's are, and so no curve.
+        variance = min(variance, near**2 / 4)
     return variance if variance > 0.02 * np.median(sizes) ** 2 else 0.0
+
+
+def _atom_width(values: np.ndarray) -> float:
+    """Where most readings are one number, such as 0, and scattered others are not rounded: a spread to give it.
+
+    Without one, a segment would grow surer of that number with every value, and no new segment could rival it.
+    """
+    if np.count_nonzero(values[1:] == values[:-1]) <= len(values) / 4:
+        return 0.0
+    distances = np.abs(values - np.median(values))
+    others = distances[distances > 0]
+    is_scattered = np.count_nonzero(np.diff(distances > 0)) > max(len(others) / 2, 4)
+    is_atom = is_scattered and len(values) / 2 > len(others) and len(np.unique(others)) > 0.75 * len(others)
+    return max(float(np.median(others)) / 20, scales.SMALLEST) if is_atom else 0.0
+
+
+def _takes_turns(values: np.ndarray) -> bool:
+    """Values that only cross their mean once or twice have stepped, and show no hump."""
+    return np.count_nonzero(np.diff(values > values.mean())) > 2
 
 
 def _is_autocorrelated(values: np.ndarray) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
@@ -21,8 +22,9 @@ from quivers.changepoint.program import Outline, ProgramModel
 from quivers.changepoint.segments import Recursion, Segment, pickled_by_value, rows_from_start
 from quivers.changepoint.series import refuse_for_programs
 from quivers.changepoint.times import Timeline, season_in_steps, without_time
+from quivers.data.containers import Column
 from quivers.dsl.loader import as_morphism
-from quivers.errors import QuiversError
+from quivers.errors import DataError, QuiversError
 from quivers.files import render
 from quivers.torch_state import seed_or_default
 from quivers.util import cached_property, require_count
@@ -31,6 +33,8 @@ from quivers.util import cached_property, require_count
 _NEGLIGIBLE = 1e-12
 # Where each segment's gradient is costly, those less probable than this are sampled.
 _SAMPLED = 0.02
+# A program takes a gap as missing values, up to about this many for each value that it has.
+_MOST_MISSING = 10
 
 
 @pickled_by_value
@@ -103,6 +107,44 @@ class Segmentation:
         return render(lambda: draw(self, self._timeline if times is None else times, title, names, marks), path)
 
 
+@pickled_by_value
+class _WithoutGaps(Segmentation):
+    """A segmentation whose gaps were filled with missing rows, seen by the rows that were given."""
+
+    def __init__(self, filled: Segmentation, places: np.ndarray, timeline: Timeline) -> None:
+        self._filled, self._places, self._timeline = filled, places, timeline
+        # For each filled row and their end, the first given row from there on.
+        self._rows = np.searchsorted(places, np.arange(places[-1] + 2))
+        self.lattice, self.series, self.log_evidence = filled.lattice, filled.series[places], filled.log_evidence
+        self.changepoints = self._given(filled.changepoints)
+        self.probability = torch.from_numpy(np.bincount(self._rows[:-1], filled.probability.numpy()).clip(max=1.0))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _WithoutGaps, (self._filled, self._places, self._timeline)
+
+    def _given(self, places: list[int]) -> list[int]:
+        return np.unique(self._rows[places]).tolist()
+
+    @cached_property
+    def segments(self) -> list[Segment]:
+        found = (Segment(*self._rows[[x.start, x.stop]].tolist(), x.parameters) for x in self._filled.segments)
+        return [each for each in found if each.start < each.stop]
+
+    @cached_property
+    def changes(self) -> list[Change]:
+        return [Change(at, self.probability_near(at), ()) for at in self._given(self._filled.changepoints)]
+
+    def sample(self, count: int = 1, seed: int | None = None) -> list[list[int]]:
+        return [*map(self._given, self._filled.sample(count, seed))]
+
+    def plot(self, path: Any = None, times: Any = None, title: str | None = None, **options: Any) -> Any:
+        if marks := options.get("marks"):
+            options["marks"] = {int(self._places[at]): label for at, label in marks.items()}
+        rows = self._rows[:-1]
+        times = (self._timeline and self._timeline.take(rows)) if times is None else np.asarray(times)[rows]
+        return self._filled.plot(path, times, title, **options)
+
+
 def segment(
     values: Any,
     model: Any = None,
@@ -118,6 +160,7 @@ def segment(
     For the default model, `season` gives periods in steps, or is False for none. `elapsed` gives for each value the
     steps since the one before it. Those come from `time`, which is the times or the name of their column, and with
     which a season may be a duration such as "1d". By default a table's times are found, and False says it has none.
+    A program takes times only from `time`, and their gaps as missing values.
     """
     if model is None:
         values, timeline = without_time(values, time)
@@ -126,12 +169,38 @@ def segment(
         posterior = DefaultPosterior(values, hazard, exact, season, elapsed)
         return Segmentation(posterior, posterior.series, timeline)
     refuse_for_programs(season=season, elapsed=elapsed)
-    if time is not None and time is not False:
-        raise QuiversError("`segment` gives a program one step for each row.", hint="`detect` takes it with `time`.")
+    if time is not None and (timeline := without_time(values, time)[1]):
+        gaps = timeline.elapsed(by_wall=False)
+        return _WithoutGaps(*with_gaps(Outline(model), values, hazard, gaps, exact), timeline)
     fitted = Outline(model).fit_to(values)
     table = fitted.table(values)
     lattice = Lattice(fitted, rows_from_start(fitted, table), hazard_for_series(hazard, len(table)), exact, values)
     return Segmentation(lattice, np.hstack([table[:, columns] for columns in fitted.observed.values()]))
+
+
+def with_gaps(
+    outline: Outline, values: Any, hazard: Any, elapsed: np.ndarray | None, exact: bool = False
+) -> tuple[Segmentation, np.ndarray]:
+    """A program's segmentation with missing rows in the gaps, and the places of the given rows."""
+    model = outline.fit_to(values)
+    table = model.table(values)
+    if elapsed is not None and len(elapsed) != len(table):
+        raise DataError(f"There are {len(elapsed):,} times, but the series has {len(table):,} values.")
+    steps = np.ones(len(table)) if elapsed is None else elapsed.round().clip(1)
+    steps = steps.clip(max=_MOST_MISSING * len(table) // max(int((steps > _MOST_MISSING).sum()), 1))
+    places = steps.astype(np.int64).cumsum() - 1
+    filled = np.full((places[-1] + 1, table.shape[1]), np.nan)
+    filled[places] = table
+    # Only to say where a row is at fault.
+    following = np.searchsorted(places, np.arange(len(filled)))
+    lines = [
+        replace(x, lines=x.lines[following])
+        for x in (values.values() if isinstance(values, dict) else ())
+        if isinstance(x, Column) and x.lines is not None and len(x.lines) == len(places)
+    ]
+    rows, hazard = rows_from_start(model, filled), hazard_for_series(hazard, len(filled))
+    lattice = Lattice(model, rows, hazard, exact, next(iter(lines), None))
+    return Segmentation(lattice, np.hstack([filled[:, columns] for columns in model.observed.values()])), places
 
 
 def log_evidence(values: Any, model: Any = None, hazard: Any = None, *, exact: bool = False) -> Tensor:

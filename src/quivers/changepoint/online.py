@@ -196,7 +196,8 @@ class OnlineDetector:
     def update(self, value: Any, elapsed: float | None = None) -> Step:
         """One step: a number, an array for several series, or a dict by name. NaN is a missing value.
 
-        For the default model, `elapsed` is the number of steps since the last value, if that is not 1.
+        For the default model, `elapsed` is the number of steps since the last value. Without it, that comes from a
+        date or timestamp in the dict, or is 1.
         """
         stream = self._stream or self._open(value, one_step=True)
         (log_predictive, run_length, change, probability), changes = stream.update(value, elapsed, self._threshold)

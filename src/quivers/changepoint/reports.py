@@ -12,10 +12,8 @@ import numpy as np
 from quivers.changepoint import findings
 from quivers.changepoint.effects import Effect
 from quivers.changepoint.filter import Lattice
-from quivers.changepoint.hazards import hazard_for_series
-from quivers.changepoint.offline import Segmentation, segment
+from quivers.changepoint.offline import Segmentation, segment, with_gaps
 from quivers.changepoint.program import Outline, ProgramModel
-from quivers.changepoint.segments import rows_from_start
 from quivers.changepoint.series import read_series, refuse_for_programs
 from quivers.changepoint.times import (
     Timeline,
@@ -39,8 +37,6 @@ from quivers.util import printable, require_count
 DEFAULT_FDR = 0.05
 # Among many series, one with fewer values is passed over.
 _SHORTEST = 5
-# A program takes a gap as missing values, up to about this many for each value that it has.
-_MOST_MISSING = 10
 _FIGURES = ("what", "direction", "before", "after", "change", "lower", "upper", "percent", "probability")
 
 
@@ -91,10 +87,15 @@ class Report(Table):
         self.effects, self.series, self.skipped = effects, series, skipped
 
     def fails(self, direction: str = "any") -> bool:
-        """Whether any level or slope moved this way. `any` counts changes of spread too."""
+        """Whether any level moved this way, or a trend set off or steepened this way. `any` counts all changes."""
         if direction not in ("increase", "decrease", "any"):
             raise QuiversError(f"A direction is increase, decrease or any, not {direction!r}.")
-        moved = (row["direction"] for row in self.effects if row["what"] != "spread")
+        # A rise that levels off is no decrease.
+        moved = (
+            row["direction"]
+            for row in self.effects
+            if row["what"] == "level" or (row["what"] == "slope" and row["after"] * row["change"] > 0)
+        )
         return bool(self.effects) if direction == "any" else direction in moved
 
     def plot(self, path: Any = None, series: str | None = None) -> Any:
@@ -284,33 +285,8 @@ class _Source:
         if len(self._observed) == 1:
             first, *others = values.values()
             table[self._observed[0]] = replace(first, values=read_series(values)) if others else first
-        result, places = _with_gaps(self._outline, table, hazard, timeline.elapsed(by_wall=False) if timeline else None)
+        result, places = with_gaps(self._outline, table, hazard, timeline.elapsed(by_wall=False) if timeline else None)
         return Series(name, names, result, places, timeline, labels)
-
-
-def _with_gaps(
-    outline: Outline, values: dict[str, Column], hazard: Any, elapsed: np.ndarray | None
-) -> tuple[Segmentation, np.ndarray]:
-    """A program's segmentation with missing rows in the gaps, and the places of the given rows."""
-    model = outline.fit_to(values)
-    table = model.table(values)
-    if elapsed is not None and len(elapsed) != len(table):
-        raise DataError(f"There are {len(elapsed):,} times, but the series has {len(table):,} values.")
-    steps = np.ones(len(table)) if elapsed is None else elapsed.round().clip(1)
-    steps = steps.clip(max=_MOST_MISSING * len(table) // max(int((steps > _MOST_MISSING).sum()), 1))
-    places = steps.astype(np.int64).cumsum() - 1
-    filled = np.full((places[-1] + 1, table.shape[1]), np.nan)
-    filled[places] = table
-    # Only to say where a row is at fault.
-    following = np.searchsorted(places, np.arange(len(filled)))
-    lines = [
-        replace(x, lines=x.lines[following])
-        for x in values.values()
-        if x.lines is not None and len(x.lines) == len(places)
-    ]
-    rows, hazard = rows_from_start(model, filled), hazard_for_series(hazard, len(filled))
-    lattice = Lattice(model, rows, hazard, False, next(iter(lines), None))
-    return Segmentation(lattice, np.hstack([filled[:, columns] for columns in model.observed.values()])), places
 
 
 def _as_numbers(column: Column) -> Column:

@@ -59,7 +59,7 @@ def propose_seasons(values: np.ndarray, times: np.ndarray, given: Sequence[float
             periods.append(period)
             yield (seasons := _fit(values, times, periods, given))
             rest = values - sum(season.at(times) for season in seasons)
-    while len(periods) < 2 and (period := _likeliest_period(rest, times) or 0.0):
+    while len(periods) < 2 and (period := likeliest_period(rest, times) or 0.0):
         for other in periods:
             multiple = round(period / other) * other
             period = multiple if abs(period - multiple) < 0.03 * period else period
@@ -80,7 +80,7 @@ def _is_two_levels(season: Season) -> bool:
     return bool(np.corrcoef(high, season.profile)[0, 1] ** 2 > 0.9)
 
 
-def _likeliest_period(values: np.ndarray, times: np.ndarray) -> float | None:
+def likeliest_period(values: np.ndarray, times: np.ndarray) -> float | None:
     """The first lag at which the variogram dips well below its mean so far. Trends and wandering only make it rise."""
     if len(values) < 16 or times[-1] == times[0]:
         return None

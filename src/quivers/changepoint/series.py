@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import math
 from collections.abc import Mapping, Sequence
 from numbers import Real
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from quivers.changepoint.times import is_stamp
+from quivers.changepoint.times import as_column, is_stamp, on_whole_steps, readings
 from quivers.data import Need
 from quivers.data.containers import is_frame, keys_of, to_column
 from quivers.data.labels import show_some
@@ -18,6 +19,8 @@ from quivers.errors import DataError, QuiversError
 
 # Beyond this, a clock in floating point no longer counts single steps.
 _LONGEST = 1e15
+# A stream's step is learnt from this many gaps between its times.
+_FIRST_GAPS = 7
 
 
 class Columns(NamedTuple):
@@ -101,6 +104,23 @@ def read_times(elapsed: Any, count: int, last: float = -1.0) -> np.ndarray:
             )
     steps[0] += last
     return steps.cumsum()
+
+
+def read_stamps(values: Any, columns: Columns, clock: Sequence[float]) -> tuple[np.ndarray | None, Sequence[float]]:
+    """The steps before each row by a stream's column of times, if it has one, and the clock after those rows.
+
+    The clock holds the last time, and then the stream's first gaps, whose median so far is the step.
+    """
+    cells = (as_column(name, x).values for name, x in _by_name(values).items() if name not in columns.keys)
+    stamps = next(cells, None) if columns.keys else None
+    if stamps is None or len(found := list(readings(np.atleast_1d(stamps)))) != 1:
+        return None, clock
+    times, known, steps = found[0].values.tolist(), list(clock[1:]), []
+    for gap in np.diff(times, prepend=clock[0] if clock else math.nan).tolist():
+        if gap > 0 and len(known) < _FIRST_GAPS:
+            bisect.insort(known, gap)
+        steps.append(gap / known[(len(known) - 1) // 2] if gap > 0 else float(gap != 0))
+    return on_whole_steps(np.array(steps)), (times[-1], *known)
 
 
 def read_periods(season: Any) -> tuple[float, ...] | None:

@@ -119,6 +119,7 @@ def _describe_default(stream: DefaultState) -> dict[str, Any]:
         "names": list(stream.columns.keys),
         "next_lesson": int(stream.next_lesson),
         "power": stream.power,
+        "clock": list(stream.clock),
         "history": _encode(stream.history),
         "columns": [*map(column, stream.states)],
     }
@@ -210,7 +211,8 @@ def _rebuild_default(saved: dict[str, Any], position: int) -> DefaultState:
 
     states = [*map(column, saved["columns"])]
     history, columns = _decode(saved["history"]).reshape(-1, 1 + len(states)), Columns(len(states), saved["names"])
-    return DefaultState(columns, states, history, position, next_lesson, float(saved["power"]))
+    clock = tuple(map(float, saved.get("clock", ())))
+    return DefaultState(columns, states, history, position, next_lesson, float(saved["power"]), clock)
 
 
 def _migrate_default(saved: dict[str, Any], hazards: HazardTable, exact: bool) -> DefaultState:

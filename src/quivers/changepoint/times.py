@@ -206,7 +206,11 @@ class Clock:
         if self.skips_weekends:
             days = ((np.append(self.origin, times) + self.offset + _HOUR) // _DAY).astype("datetime64[D]")
             steps = np.busday_count(days[0], days[1:]).astype(np.float64)
-        return np.where(np.abs(steps - steps.round()) <= _JITTER, steps.round(), steps)
+        return on_whole_steps(steps)
+
+
+def on_whole_steps(steps: np.ndarray) -> np.ndarray:
+    return np.where(np.abs(steps - steps.round()) <= _JITTER, steps.round(), steps)
 
 
 def _usual_step(gaps: np.ndarray, dated: bool) -> float:
