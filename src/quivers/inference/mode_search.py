@@ -43,6 +43,7 @@ from quivers.inference.pilots import (
 from quivers.inference.posterior import Posterior
 from quivers.inference.sampling import Workers
 from quivers.inference.scans import MANY_PEAKS, VALLEY, Peaks, Scanner
+from quivers.inference.spikes import find_spikes
 
 UNFINISHED = "The search for other modes was interrupted."
 _ADVICE = "Narrow the priors to the mode that you mean."
@@ -64,6 +65,8 @@ _SLIGHT = -2 * math.log(NEGLIGIBLE)
 _SURE_HITS = 5
 # Before warm-up, so many optima are tried. No more modes than the second can be sampled.
 _FIRST_FOLLOWED, _MOST_MODES = 4, 64
+# No more spikes than this are tried.
+_MOST_SWITCHES = 128
 
 
 class ModeSearch:
@@ -90,7 +93,7 @@ class ModeSearch:
         self._coverage: Coverage | None = None
         self._joined: set[Optimum] = set()
         self._stuck: set[Optimum] = set()
-        self._gradients, self._is_cut_short = 0, False
+        self._gradients, self._is_cut_short, self._are_spikes_left = 0, False, False
 
     @property
     def num_gradients(self) -> int:
@@ -103,8 +106,10 @@ class ModeSearch:
 
     def begin(self, paths: Paths, num_chains: int) -> Modes:
         """Scan through the best of these paths from scattered starts, and add more if they end in different places."""
+        self.optima.spikes = find_spikes(self.posterior, paths.normals.mean[paths.kept[0]], self.scanner.seed)
         self.optima.add(paths)
         self._climb(self.optima.best)
+        self._switch_spikes()
         if self._widen(self._fewest_starts(has_others=sum(each.converged for each in self.optima) > 1)):
             self._climb(self.optima.best)
         best, *others = self.optima.that_may_matter()
@@ -127,7 +132,7 @@ class ModeSearch:
     def check(self, positions: np.ndarray, lines: list[Peaks] | None = None) -> Modes | None:
         """`positions` are by chain and draw, and a few hundred are enough. `lines` are any scan's through one."""
         known = self.relabel(thinned(positions)) if self.relabel else thinned(positions)
-        self._coverage = coverage = Coverage(self.posterior, known)
+        self._coverage = coverage = Coverage(self.posterior, known, self.optima.spikes)
         if lines is None and not any(coverage.spans(each, self.scanner.coordinates) for each in self._scanned_at):
             lines = [peaks for peaks in self.scanner.scan(coverage.outlying()) if peaks.rivals]
         if lines:
@@ -152,6 +157,11 @@ class ModeSearch:
                 f"The density has more peaks along `{latent}` than the search could visit, so the best may have "
                 "been missed, or the rest may hold much of the mass. Narrow its prior to the mode that you mean."
             ]
+        if self._are_spikes_left and any(map(self._is_away, self.optima.that_may_matter())):
+            return [
+                "The priors have spikes that chains do not move in and out of, in more combinations than can be "
+                "sampled one by one. Widen the spikes, or use a continuous shrinkage prior such as the horseshoe."
+            ]
         if self._is_open:
             return [
                 f"The search was still finding new modes after {starts:,} starts: {len(self._lone)} were reached only "
@@ -175,7 +185,7 @@ class ModeSearch:
         """Follow every optimum that may matter, and go on while new modes keep turning up."""
         while True:
             pending = [each for each in self.optima.that_may_matter() if self._is_away(each) and not each.is_followed]
-            if self._is_late or len(pending) > _MOST_MODES:
+            if self._is_late or len(pending) > _MOST_MODES or (self._are_spikes_left and pending and self._pilots):
                 # Out of time, only a search that has seen no sign of another mode is over.
                 self._is_cut_short = bool(pending or self._lone or self._lines or self._has_several_modes)
                 return
@@ -260,6 +270,25 @@ class ModeSearch:
         worst = max(lines, key=lambda peaks: (peaks.are_endless, peaks.rivals))
         self._lines[through] = worst, [each for each, at in zip(reached, along, strict=True) if at == worst.coordinate]
         return reached
+
+    def _switch_spikes(self) -> None:
+        """From each optimum that may matter, the best first, move into or out of each spike in turn."""
+        spikes, left = self.optima.spikes, _MOST_STARTS
+        switched: set[Optimum] = set()
+        tried: set[bytes] = set()
+        while spikes and (pending := [each for each in self.optima.that_may_matter() if each not in switched]):
+            switched.add(pending[0])
+            rows = {spikes.hold(row).tobytes(): row for row in spikes.switched(pending[0].end.position)}
+            starts = np.array([row for held, row in rows.items() if held not in tried][:_MOST_SWITCHES])
+            tried.update(rows)
+            if len(starts):
+                paths = self._pathfinder(len(starts), starts)
+                self.optima.add(paths, [None] * len(starts))
+            left -= len(starts)
+            are_many = len(spikes) > _MOST_SWITCHES or len(self.optima.that_may_matter()) > _MOST_MODES
+            if are_many or left < 0 or self._is_late or not self._can_afford(0):
+                self._are_spikes_left = True
+                return
 
     def _move_along_lines(self, optima: list[Optimum]) -> None:
         """Give each the best one's place on the rugged lines, and see where it leads from there."""
@@ -353,7 +382,10 @@ class ModeSearch:
         return Modes(tuple(np.concatenate([pilot.positions for pilot in group]) for group in groups))
 
     def _pathfinder(self, count: int, starts: np.ndarray | None = None) -> Paths:
-        paths = pathfinder(self.posterior, count, self._next_seed(), self.deadline, starts=starts)
+        scales = math.inf if starts is None else self.optima.spikes.largest_scales(starts)
+        paths = pathfinder(
+            self.posterior, count, self._next_seed(), self.deadline, starts=starts, largest_scales=scales
+        )
         self._gradients += paths.num_gradients
         return paths
 
@@ -364,6 +396,7 @@ class ModeSearch:
             pilot = run_pilot(self.posterior, start, self._next_seed(), self.workers, self.deadline, self.relabel)
             self._gradients += pilot.num_gradients if pilot else 0
             if pilot and pilot.moves:
+                pilot = replace(pilot, spikes=self.optima.spikes)
                 # A slight optimum is no rival on the strength of a spread that is only drift.
                 is_inflated = optimum and self._is_slight(optimum) and pilot.is_drifting
                 kept.append(replace(pilot, log_mass=pilot.log_core) if is_inflated else pilot)

@@ -13,6 +13,7 @@ from quivers.inference.pathfinder import Paths
 from quivers.inference.pilots import NEGLIGIBLE, Relabel
 from quivers.inference.posterior import Posterior
 from quivers.inference.scans import VALLEY, Scanner, valley_between
+from quivers.inference.spikes import NO_SPIKES
 
 # An optimum may matter within so many nats of the best, and so many more for each coordinate.
 _SLACK, _SLACK_PER_COORDINATE = 10.0, 0.25
@@ -73,6 +74,7 @@ class Optima:
 
     def __init__(self, scanner: Scanner, relabel: Relabel | None) -> None:
         self.scanner, self.relabel = scanner, relabel
+        self.spikes = NO_SPIKES
         # Those from scattered starts.
         self.num_starts = 0
         self._optima: list[Optimum] = []
@@ -141,8 +143,13 @@ class Optima:
 
     def are_out_of_reach(self, one: Optimum, other: Optimum) -> bool:
         """Whether it is plain, before any chain has run, that none would cross between them."""
+        if not self._share_spikes(one.end, other.end):
+            return True
         depth = self.scanner.valley_between(one.end.position, other.end.position)
         return depth > _IMPASSABLE + len(one.end.position) or one.end.is_nested_with(other.end)
+
+    def _share_spikes(self, one: PathEnd, other: PathEnd) -> bool:
+        return not self.spikes or np.array_equal(self.spikes.hold(one.position), self.spikes.hold(other.position))
 
     @property
     def _slack(self) -> float:
@@ -165,12 +172,13 @@ class Optima:
             )
 
     def _same_as(self, end: PathEnd) -> Optimum | None:
-        if not self._optima:
+        alike = [each for each in self if self._share_spikes(each.end, end)]
+        if not alike:
             return None
         with np.errstate(all="ignore"):
-            offsets = np.array([each.end.position for each in self]) - end.position
+            offsets = np.array([each.end.position for each in alike]) - end.position
             distances = np.nan_to_num(np.abs(offsets) / end.draws.std(0)).max(1)
-        for known in (self._optima[at] for at in np.argsort(distances)[:_NEIGHBOURS]):
+        for known in (alike[at] for at in np.argsort(distances)[:_NEIGHBOURS]):
             is_parted = self.scanner.valley_between(known.end.position, end.position) > VALLEY
             if not (is_parted or known.end.is_nested_with(end)):
                 return known

@@ -172,14 +172,18 @@ def pathfinder(
     deadline: float = math.inf,
     *,
     starts: np.ndarray | None = None,
+    largest_scales: np.ndarray | float = math.inf,
     num_draws: int = 8,
 ) -> Paths:
-    """Follow paths from scattered positions, or one from each row of `starts`. Past the deadline, they stop."""
+    """Follow paths from scattered positions, or one from each row of `starts`. Past the deadline, they stop.
+
+    `largest_scales` bound the first guess at each coordinate's scale, for a start in a narrow place.
+    """
     if starts is None:
         starts = scattered_starts(posterior, num_paths, seed, deadline)
     # BLAS's sums depend on its number of threads.
     with np.errstate(all="ignore"), one_blas_thread():
-        climb = _Climb(posterior, starts, np.random.default_rng([seed, 1]), deadline)
+        climb = _Climb(posterior, starts, largest_scales, np.random.default_rng([seed, 1]), deadline)
         climb.run()
         return climb.paths(num_draws)
 
@@ -187,12 +191,19 @@ def pathfinder(
 class _Climb:
     """The best normal that each path has had. The optimiser and `scales` have rows only for those that are `live`."""
 
-    def __init__(self, posterior: Posterior, starts: np.ndarray, random: np.random.Generator, deadline: float) -> None:
+    def __init__(
+        self,
+        posterior: Posterior,
+        starts: np.ndarray,
+        largest_scales: np.ndarray | float,
+        random: np.random.Generator,
+        deadline: float,
+    ) -> None:
         self.posterior, self.random, self.deadline = posterior, random, deadline
         count, size = starts.shape
         self.size, self.num_gradients = size, 0
         sizes = np.median(np.abs(starts), 0)
-        self.scales = np.tile(np.where(sizes > 0, sizes, 1.0) / 10, (count, 1))
+        self.scales = np.minimum(np.tile(np.where(sizes > 0, sizes, 1.0) / 10, (count, 1)), largest_scales)
         history = min(max(_REMEMBERED // max(size, 1), _FEWEST_STEPS), _MOST_STEPS)
         self.optimizer = LBFGS(self._loss, starts, lambda _: self.scales, _LEAST_STEP_GAIN, history)
         rank = min(size, 2 * self.optimizer.moves.shape[1])

@@ -16,6 +16,7 @@ from quivers.inference.nuts import NUTSKernel
 from quivers.inference.posterior import Posterior
 from quivers.inference.sampling import Workers
 from quivers.inference.scans import VALLEY
+from quivers.inference.spikes import NO_SPIKES, Spikes
 from quivers.util import cached_property
 
 # From rows of positions to one canonical copy of each, under the posterior's symmetries.
@@ -62,6 +63,7 @@ class Pilot:
     log_core: float
     moves: bool
     num_gradients: int
+    spikes: Spikes = NO_SPIKES
 
     @property
     def is_drifting(self) -> bool:
@@ -72,7 +74,8 @@ class Pilot:
 class Coverage:
     """Where a fit's draws have been: a box a little wider than they are, up to the highest density among them."""
 
-    def __init__(self, posterior: Posterior, known: np.ndarray) -> None:
+    def __init__(self, posterior: Posterior, known: np.ndarray, spikes: Spikes = NO_SPIKES) -> None:
+        self._spikes, self._spike_shares = spikes, spikes.hold(known).mean(0)
         self.posterior, self._some = posterior, np.ascontiguousarray(known[:: len(known) // _KNOWN_HEIGHTS + 1])
         low, high = known.min(0), known.max(0)
         self._low, self._high = low - (high - low) / 4, high + (high - low) / 4
@@ -93,7 +96,9 @@ class Coverage:
 
     def covers(self, position: np.ndarray, typical_height: float) -> bool:
         """A spike within the box is not covered unless some draw is as high as the spike's own would be."""
-        return self.spans(position) and typical_height <= self._heights.max() + VALLEY
+        shares = np.where(self._spikes.hold(position), self._spike_shares, 1 - self._spike_shares)
+        is_visited = self.spans(position) and bool((shares > NEGLIGIBLE).all())
+        return is_visited and typical_height <= self._heights.max() + VALLEY
 
     def covers_pilot(self, pilot: Pilot) -> bool:
         return self.covers(np.median(pilot.positions, 0), float(np.median(pilot.log_density)))
@@ -137,7 +142,9 @@ def grouped(pilots: Sequence[Pilot]) -> list[list[Pilot]]:
     if not pilots:
         return []
     ranked = sorted(pilots, key=lambda pilot: -pilot.log_mass)
-    values = np.stack([np.c_[pilot.positions, pilot.log_density] for pilot in ranked])
+    values = np.stack(
+        [np.c_[pilot.positions, pilot.log_density, pilot.spikes.hold(pilot.positions)] for pilot in ranked]
+    )
     groups = _groups(values.mean(1), values.std(1))
     found = [[ranked[member] for member in group] for group in groups]
     return sorted(found, key=lambda group: -np.median([pilot.log_mass for pilot in group]))

@@ -28,6 +28,8 @@ from quivers.util import cached_property
 _EVEN = ("abs", "cos", "cosh")
 _ODD = ("sin", "tan", "asin", "atan", "sinh", "tanh", "erf")
 _PRODUCTS = ("mul", "weigh", "div")
+# An index with more values than this is a place, as a change point is, and not a choice of component.
+_MOST_COMPONENTS = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,6 +123,50 @@ def candidates(target: Target) -> list[list[Symmetry]]:
     """For an unconstrained target. Each inner list has guesses at one symmetry, the simplest first."""
     reader = _Reader(target)
     return [guesses for guesses in (*reader.permutations(), *reader.sign_flips()) if guesses]
+
+
+@dataclass(frozen=True, eq=False)
+class Components:
+    """The alternatives that a summed-out index chooses among, whether or not they are alike."""
+
+    # By component and feature: where each parameter lies among the latents' values. The first may be ordered.
+    parameters: tuple[np.ndarray, ...]
+    is_ordered: bool
+    # The numbers of the latents that only give the chances of the choices.
+    weights: tuple[int, ...]
+
+    @property
+    def size(self) -> int:
+        return len(self.parameters[0])
+
+
+def components(target: Target) -> list[Components]:
+    """Those along each object that an index selects on, and those that are written as separate latents."""
+    reader = _Reader(target)
+    latents, names = reader.latents, {site.name for site in reader.indices}
+    others = [node for site in target.model.sites if site.kind != "index" for node in site.distribution.inputs]
+    weights = set(reader._read_by(node for site in reader.indices for node in site.distribution.inputs))
+    weights -= set(reader._read_by([*others, *reader.scores]))
+    layout = [site.value.axes for site in latents]
+    places = [part[0] for part in _split(np.arange(sum(map(ir.count, layout)))[None], layout)]
+    gathers = (indices_of(node) for node in reader.nodes if node.op == "gather")
+    selected = {axis.name: axis.size for each in gathers for axis, index in each.items() if index.free & names}
+    ranks, found = {number: rank for rank, number in enumerate(reader.informed)}, []
+    for name, size in [*selected.items(), *(("", size) for size in reader.components if size not in selected.values())]:
+        parameters = []
+        for group in reader.components.get(size, []):
+            if weights.isdisjoint(group):
+                parameters.append((ranks.get(group[0], math.inf), np.stack([places[n].ravel() for n in group])))
+        for number in reader._lying_on(name):
+            support, (at, *again) = target.supports[number], [n for n, x in enumerate(layout[number]) if x.name == name]
+            is_last = at == len(layout[number]) - 1
+            if not (number in weights or again or (is_last and isinstance(support, Simplex))):
+                rank = -1 if is_last and isinstance(support, Increasing) else ranks.get(number, math.inf)
+                parameters.append((rank, np.moveaxis(places[number], at, 0).reshape(size, -1)))
+        parameters.sort(key=lambda each: each[0])
+        if parameters and 1 < size <= _MOST_COMPONENTS:
+            found.append(Components(tuple(each for _, each in parameters), parameters[0][0] < 0, tuple(weights)))
+    return found
 
 
 class _Reader:

@@ -23,6 +23,7 @@ from quivers.inference.pilots import Modes, are_apart
 from quivers.inference.posterior import Posterior
 from quivers.inference.relabel import Relabelling, symmetries
 from quivers.inference.sampling import Interrupted, PosteriorRun, Sample, Workers, keep_draws, standing_still
+from quivers.inference.splits import with_splits
 from quivers.inference.stratified import StratifiedSampler, WeighedModes
 from quivers.inference.tails import with_far_modes
 from quivers.results.draws import Draws
@@ -162,7 +163,7 @@ class _Search:
         count = max(2 * _PATHS if is_cheap else _PATHS, self.settings.num_chains)
         paths = pathfinder(posterior, count, self._next_seed(), deadline, starts=starts)
         if starts is None:
-            paths = with_far_modes(posterior, paths, self.seed, deadline)
+            paths = with_splits(posterior, with_far_modes(posterior, paths, self.seed, deadline), self.seed, deadline)
         self.num_gradients += paths.num_gradients
         return paths
 

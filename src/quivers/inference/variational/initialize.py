@@ -18,6 +18,7 @@ from quivers.inference.automatic.whitening import can_whiten, exact_marginal
 from quivers.inference.optimize import Objective, Point, assign, flatten, minimize, unflatten, with_fixed
 from quivers.inference.pathfinder import pathfinder
 from quivers.inference.posterior import Posterior
+from quivers.inference.splits import with_splits
 from quivers.inference.tails import with_far_modes
 from quivers.inference.variational.mean_field import draw_noise, loss_and_gradient
 from quivers.inference.variational.param_scans import other_starts
@@ -102,6 +103,7 @@ class Initializer:
         count = min(int(_PATHS_WORK / self.posterior.cost) + 1, _MOST_PATHS)
         paths = pathfinder(self.posterior, count, self.seed, self.deadline)
         paths = with_far_modes(self.posterior, paths, self.seed, self.deadline)
+        paths = with_splits(self.posterior, paths, self.seed, self.deadline)
         chosen, highest = paths.distinct().tolist(), int(paths.end_log_density.argmax())
         if with_highest and paths.end_log_density[highest] > paths.end_log_density[chosen].max() + _RESTART_NATS:
             chosen.append(highest)

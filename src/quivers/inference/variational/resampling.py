@@ -16,6 +16,7 @@ from quivers.inference.mode_search import other_modes
 from quivers.inference.pathfinder import Normals, pathfinder
 from quivers.inference.posterior import Posterior
 from quivers.inference.sampling import Workers
+from quivers.inference.splits import with_splits
 from quivers.inference.tails import with_far_modes
 from quivers.inference.variational.diagnosis import Diagnosis
 from quivers.inference.variational.fit import UNCHECKED, draws_within_memory, missing_mass
@@ -41,6 +42,7 @@ def fit_pathfinder(plain: Posterior, seed: int, deadline: float, num_samples: in
     used = Initializer(plain, seed, paths_end).coordinates()
     posterior = used.posterior
     paths = with_far_modes(posterior, pathfinder(posterior, _PATHS, seed, paths_end), seed, paths_end)
+    paths = with_splits(posterior, paths, seed, paths_end)
     was_cut_short = time.monotonic() > paths_end
     failures, wanted = posterior.failed_solves, draws_within_memory(_PROPOSALS_PER_DRAW * max(count, _DRAWS), posterior)
     with np.errstate(all="ignore"), one_blas_thread():
