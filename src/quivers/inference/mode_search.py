@@ -93,6 +93,8 @@ class ModeSearch:
         self._coverage: Coverage | None = None
         self._joined: set[Optimum] = set()
         self._stuck: set[Optimum] = set()
+        # The combinations of spikes that paths have started in.
+        self._tried_spikes: set[bytes] = set()
         self._gradients, self._is_cut_short, self._are_spikes_left = 0, False, False
 
     @property
@@ -135,11 +137,12 @@ class ModeSearch:
         self._coverage = coverage = Coverage(self.posterior, known, self.optima.spikes)
         if lines is None and not any(coverage.spans(each, self.scanner.coordinates) for each in self._scanned_at):
             lines = [peaks for peaks in self.scanner.scan(coverage.outlying()) if peaks.rivals]
-        if lines:
+        if lines or (self.optima.spikes and not any(self.optima)):
             self.optima.add(self._pathfinder(1, known[:1]), along=[None])
-            self._climb_peaks(None, lines)
+            self._climb_peaks(None, lines or [])
             self._widen(self._fewest_starts(has_others=True))
             self._climb(self.optima.best)
+        self._switch_spikes()
         self._complete()
         is_covered = [coverage.covers_pilot(pilot) for pilot in self._pilots]
         if all(is_covered):
@@ -273,22 +276,18 @@ class ModeSearch:
 
     def _switch_spikes(self) -> None:
         """From each optimum that may matter, the best first, move into or out of each spike in turn."""
-        spikes, left = self.optima.spikes, _MOST_STARTS
-        switched: set[Optimum] = set()
-        tried: set[bytes] = set()
-        while spikes and (pending := [each for each in self.optima.that_may_matter() if each not in switched]):
-            switched.add(pending[0])
+        spikes, tried = self.optima.spikes, self._tried_spikes
+        while spikes and not self._are_spikes_left:
+            if not (pending := [each for each in self.optima.that_may_matter() if not each.is_switched]):
+                return
+            pending[0].is_switched = True
             rows = {spikes.hold(row).tobytes(): row for row in spikes.switched(pending[0].end.position)}
             starts = np.array([row for held, row in rows.items() if held not in tried][:_MOST_SWITCHES])
             tried.update(rows)
             if len(starts):
-                paths = self._pathfinder(len(starts), starts)
-                self.optima.add(paths, [None] * len(starts))
-            left -= len(starts)
+                self.optima.add(self._pathfinder(len(starts), starts), [None] * len(starts))
             are_many = len(spikes) > _MOST_SWITCHES or len(self.optima.that_may_matter()) > _MOST_MODES
-            if are_many or left < 0 or self._is_late or not self._can_afford(0):
-                self._are_spikes_left = True
-                return
+            self._are_spikes_left = are_many or len(tried) > _MOST_STARTS or self._is_late or not self._can_afford(0)
 
     def _move_along_lines(self, optima: list[Optimum]) -> None:
         """Give each the best one's place on the rugged lines, and see where it leads from there."""
@@ -424,14 +423,15 @@ def other_modes(
 ) -> list[str]:
     """Warnings for a fit that made no search of its own, given some of its positions.
 
-    It gets a search if a scan shows a second peak. Chains cross ripples, but an optimiser does not. A point claims only
-    to be in the best mode.
+    It gets a search if a scan shows a second peak, or the priors have spikes. Chains cross ripples, but an optimiser
+    does not. A point claims only to be in the best mode.
     """
     scanner = Scanner(posterior, seed, deadline)
     lines = scanner.scan(Coverage(posterior, known).outlying())
     if scanner.is_cut_short:
         return [UNFINISHED]
-    if not any(peaks.rivals or kind != "chains" for peaks in lines):
+    spikes = find_spikes(posterior, known[0], seed)
+    if not (spikes or any(peaks.rivals or kind != "chains" for peaks in lines)):
         return []
     plain = Posterior.of(posterior.binding, posterior.backend)
     if kind != "chains":  # Neither shows how far its mode reaches.
@@ -439,6 +439,7 @@ def other_modes(
         pilots = [run_pilot(plain, start, seed + at, workers, deadline, None) for at, start in enumerate(starts)]
         known = np.concatenate([known, *(pilot.positions for pilot in pilots if pilot)])
     search = ModeSearch(plain, workers, seed, deadline)
+    search.optima.spikes = spikes
     modes = search.check(known[None], lines)
     warnings = search.warnings()
     if modes and (modes.is_outdone or kind != "point"):

@@ -56,6 +56,7 @@ class Optimum:
     hits: int = 0
     is_scanned: bool = False
     is_moved: bool = False
+    is_switched: bool = False
     is_followed: bool = False
     # The optimum that a scan led on to, or that its pilots joined.
     successor: Optimum | None = None

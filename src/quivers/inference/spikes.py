@@ -1,4 +1,4 @@
-"""Find the spikes that a program states: where one value of a summed-out index makes a latent's prior far narrower.
+"""Find the spikes that a program states: where one value of a summed-out index confines a latent to a narrow place.
 
 No start, scan or chain lands on a spike by chance, and no valley need part it from the slab around it. So the search
 for modes puts starts in each spike and takes them out, and tells modes apart by the spikes that they are in.
@@ -23,7 +23,7 @@ from quivers.morphism.binding import as_variables
 from quivers.morphism.simulate import draw
 from quivers.torch_state import seeded
 
-# A spike is this many times narrower than its slab, and reaches so many of its own widths from its centre.
+# A spike is this many times narrower than the span of the priors, and reaches so many of its own widths each way.
 _NARROWER, _REACH = 30.0, 5.0
 # So many values of the indices are tried, with so many draws under each.
 _MOST_VALUES, _DRAWS = 16, 64
@@ -78,11 +78,11 @@ def find_spikes(posterior: Posterior, position: np.ndarray, seed: int) -> Spikes
         site: np.outer(column, np.ones(ir.count(site.value.axes))) for site, column in zip(sizes, values.T, strict=True)
     }
     low, centres, high = np.quantile(_draws(posterior, position, uniform, _DRAWS, seed), [0.16, 0.5, 0.84], 1)
-    widths = (high - low) / 2
-    value, coordinates = ((widths > 0) & (_NARROWER * widths < widths.max(0))).nonzero()
+    widths, spans = (high - low) / 2, (high.max(0) - low.min(0)) / 2
+    value, coordinates = ((widths > 0) & (_NARROWER * widths < spans)).nonzero()
     if not len(coordinates):
         return NO_SPIKES
-    centres, slabs, widths = centres[value, coordinates], widths.max(0)[coordinates], widths[value, coordinates]
+    centres, slabs, widths = centres[value, coordinates], spans[coordinates], widths[value, coordinates]
     random = np.random.default_rng(seed)
     mixed = {site: random.integers(size, size=(_PATTERNS, ir.count(site.value.axes))) for site, size in sizes.items()}
     offsets = np.abs(_draws(posterior, position, mixed, _FEW_DRAWS, seed)[..., coordinates] - centres)

@@ -11,6 +11,7 @@ from __future__ import annotations
 import itertools
 import math
 import time
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -30,45 +31,50 @@ _SPARE, _SPARE_SHARE = 10.0, 0.05
 _GAP = 1e-9
 # Two halves move apart by these multiples of a draw's deviation, until the likelihood is so far below its highest.
 _DISTANCES, _FALL = 2.0 ** np.arange(-14, 12), 5.0
-# A round has up to so many starts, and there is another if it gains so many nats.
-_MOST_STARTS, _GAIN = 24, 2.0
+# A round has up to so many starts. Another follows if the likelihood gains so many nats, at no more cost to the ELBO
+# than the last number.
+_MOST_STARTS, _GAIN, _SETBACK = 24, 2.0, 20.0
 
 
 def with_splits(posterior: Posterior, paths: Paths, seed: int, deadline: float = math.inf) -> Paths:
-    """These paths, and any from splits of the best that may matter. A better one is split in its turn."""
-    binding, random = posterior.binding, np.random.default_rng([seed, 4])
+    """These paths, and any from splits of the best that may matter."""
+    binding = posterior.binding
     if not (binding.model.of_kind("index") and posterior.dimension):
         return paths
     for mixture in binding.instance.cached("components", lambda: components(binding.target())):
-        for _ in range(2 * mixture.size):
-            if time.monotonic() > deadline:
-                break
-            splitter = _Splitter(posterior, mixture, random)
-            with np.errstate(all="ignore"):
-                starts = splitter.starts(paths)
-            paths = replace(paths, num_gradients=paths.num_gradients + splitter.num_gradients)
-            if not len(starts):
-                break
-            known, best = len(paths.elbo), paths.elbo.max()
-            new = pathfinder(posterior, len(starts), int(random.integers(2**62)), deadline, starts=starts)
-            both = Paths.joined([paths, new])
-            found = [path for path in both.kept if path >= known and not both.is_among(path, paths.kept)]
-            paths = both[np.array([*range(known), *found])]
-            if not paths.elbo.max() > best + _GAIN:
-                break
+        splitter = _Splitter(posterior, mixture, np.random.default_rng([seed, 4]), deadline)
+        with np.errstate(all="ignore"):
+            both = Paths.joined([paths, *splitter.rounds(paths[paths.kept[:1]])])
+        known = len(paths.elbo)
+        new = [path for path in both.kept if path >= known and not both.is_among(path, paths.kept)]
+        paths = replace(
+            both[np.array([*range(known), *new])], num_gradients=both.num_gradients + splitter.num_gradients
+        )
     return paths
 
 
 class _Splitter:
     """It moves *values*, which are the latents end to end, since a coordinate may belong to several components."""
 
-    def __init__(self, posterior: Posterior, mixture: Components, random: np.random.Generator) -> None:
+    def __init__(self, posterior: Posterior, mixture: Components, random: np.random.Generator, deadline: float) -> None:
         self.posterior, self.mixture, self.random, self.num_gradients = posterior, mixture, random, 0
-        self.elements = np.hstack(mixture.parameters)
+        self.elements, self.deadline = np.hstack(mixture.parameters), deadline
 
-    def starts(self, paths: Paths) -> np.ndarray:
-        best = paths.kept[0]
-        rows = self._values(np.vstack([paths.normals.mean[best], paths.draws[best]]))
+    def rounds(self, path: Paths) -> Iterator[Paths]:
+        """Each splits the best path of the last. One more component may not repay its prior where two more would."""
+        for _ in range(2 * self.mixture.size):
+            if time.monotonic() > self.deadline or not len(starts := self._starts(path)):
+                return
+            seed = int(self.random.integers(2**62))
+            yield (new := pathfinder(self.posterior, len(starts), seed, self.deadline, starts=starts))
+            heights = self._log_likelihood(np.vstack([path.normals.mean, new.normals.mean]))
+            [better] = ((heights[1:] > heights[0] + _GAIN) & (new.elbo > path.elbo - _SETBACK)).nonzero()
+            if not len(better):
+                return
+            path = new[better[[new.elbo[better].argmax()]]]
+
+    def _starts(self, path: Paths) -> np.ndarray:
+        rows = self._values(np.vstack([path.normals.mean, path.draws[0]]))
         centre, deviations = rows[0], rows[1:] - rows[0]
         losses = self._losses(centre)
         spare = int(losses.argmin())

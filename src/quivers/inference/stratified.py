@@ -43,6 +43,8 @@ _NARROWER = 10.0
 _EFFORTS, _HOPELESS = (1, 2, 4), 0.5
 # A mode whose first draws diverge is tuned again for each of these in turn.
 _ACCEPTANCE = (0.95, 0.99)
+# Modes that chains have left are started again up to so often.
+_RESTARTS = 4
 _MOST_NAMED = 8
 _UNKNOWN = Evidence(0.0, np.empty(0), math.inf, 0)
 
@@ -82,20 +84,18 @@ class StratifiedSampler:
     ) -> None:
         self.posterior, self.modes, self.kernel, self.num_chains = posterior, modes, kernel, num_chains
         self.deadline, self.relabel, self.random = deadline, relabel, np.random.default_rng([seed, 3])
-        self.regions = Regions(modes)
+        self.workers, self.regions = workers, Regions(modes)
         self.num_draws = 0
         self._strata, self._exits = [], ExitStack()
         for number in earlier.strata if earlier else range(len(modes.positions)):
-            labelled = replace(workers, label=f"Mode {number + 1} of {len(modes.positions)}")
             if earlier:
                 tuning, evidence = earlier.strata[number]
-                run = labelled.resume(posterior, tuning, deadline)
+                run = self._workers_of(number).resume(posterior, tuning, deadline)
             else:
-                starts, evidence = modes.starts(num_chains, number), _UNKNOWN
-                run = labelled.start(posterior, kernel, starts, self._next_seed(), deadline=deadline)
+                run, evidence = self._start(number, kernel), _UNKNOWN
             self._strata.append(_Stratum(number, self._exits.enter_context(run), evidence))
         self._runs = [each.run for each in self._strata]
-        self._gradients, self._shortfall = 0, 0.0
+        self._gradients, self._shortfall, self._restarts_left = 0, 0.0, _RESTARTS
         # The stratum of each draw that was last given out.
         self._picks = np.empty((num_chains, 0), int)
 
@@ -147,6 +147,8 @@ class StratifiedSampler:
             if self.is_stopped or not self._are_shares_rough or self._log_masses()[1].max() > _HOPELESS:
                 break
         chains = self._shared_out() if self._is_weighed else self._runs[0].chains()
+        while self._shortfall > NEGLIGIBLE and self._restart_strays():
+            chains = self._shared_out()
         return replace(
             chains,
             tuning=None,
@@ -175,7 +177,7 @@ class StratifiedSampler:
         shares, errors = self._share_errors()
         seen = [each for each in np.argsort(-shares).tolist() if (self._picks == each).sum() > 1]
         if len(seen) < 2:
-            return [f"Weighed {len(self._runs)} modes, of which one holds nearly all the mass."]
+            return [f"Weighed {len(self.modes.positions)} modes, of which one holds nearly all the mass."]
         names = list(draws.latents)
         columns = draws.columns(names)
         means, spreads = (np.stack([f(columns[self._picks == each], 0) for each in seen]) for f in (np.mean, np.std))
@@ -212,6 +214,28 @@ class StratifiedSampler:
                 if higher and chains.diverging.any() and stratum.evidence is _UNKNOWN and not self.is_stopped:
                     run.retune(replace(run.kernel, target_accept=higher[0]))
         return not self.is_stopped
+
+    def _restart_strays(self) -> bool:
+        """A chain that leaves its mode by a rare chance, as from a spike, may never come back. Say whether any did."""
+        if not self._restarts_left or self.is_stopped:
+            return False
+        self._restarts_left, has_restarted = self._restarts_left - 1, False
+        for stratum in self._strata:
+            if (self._located(stratum.run.chains())[1] == stratum.number).mean(1).min() < 1 / _SPARE:
+                run = self._exits.enter_context(self._start(stratum.number, stratum.run.kernel))
+                self._runs.append(run)
+                run.draw(stratum.run.num_draws)
+                if run.is_stopped:
+                    return False
+                stratum.run, has_restarted = run, True
+        return has_restarted
+
+    def _start(self, number: int, kernel: NUTSKernel) -> PosteriorRun:
+        starts = self.modes.starts(self.num_chains, number)
+        return self._workers_of(number).start(self.posterior, kernel, starts, self._next_seed(), deadline=self.deadline)
+
+    def _workers_of(self, number: int) -> Workers:
+        return replace(self.workers, label=f"Mode {number + 1} of {len(self.modes.positions)}")
 
     def _weigh(self, tolerances: list[float]) -> None:
         """Estimate each region's mass, and drop those that are negligible."""
