@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 
 from quivers.inference import executors
+from quivers.inference.automatic.coordinates import Coordinates
+from quivers.inference.automatic.steering import SteeredRun
 from quivers.inference.nuts import CompiledDensity, Metric, NUTSKernel
 from quivers.inference.nuts.chains import ChainRun
 from quivers.inference.nuts.threads import Monitor, Threads
@@ -149,3 +151,19 @@ def test_a_deadline_stops_a_trajectory():
     with ChainRun(engine, monitor, np.ones((2, 1)), 0, num_warmup=0) as run:
         assert run.draw(5).timed_out
     assert len(calls) == 100
+
+
+@pytest.mark.parametrize("lengths", [[45, 40, 42, 41], [45, 40, 42, 0], [0, 0, 7, 0]])
+def test_the_note_of_a_stopped_run_counts_what_is_kept(ridge, lengths):
+    with start(ridge, num_warmup=30) as run:
+        while run.is_warming_up:
+            run.warm_up_window()
+
+        def stop_unevenly(stage, outputs):
+            run.states = [replace(x, iterations=x.iterations + n) for x, n in zip(run.states, lengths, strict=True)]
+            run.monitor.stop[0] = 1
+
+        run._run_stage = stop_unevenly
+        note = SteeredRun(ridge, Coordinates(ridge), run, np.random.default_rng(0)).note(run.draw(100))
+    kept = {41: "4 chains of 40", 0: "3 chains of 40" if lengths[0] else "1 chain of 7"}[lengths[-1]]
+    assert note.startswith(f"Took {kept} draws after 30 of warm-up")

@@ -46,7 +46,7 @@ from quivers.cli.common import (
 @click.option("--warmup", "num_warmup", type=click.IntRange(0), help="Warm-up draws in each chain.")
 @click.option("--chains", "num_chains", default=4, show_default=True, type=click.IntRange(2))
 @click.option("--target-accept", default=0.8, show_default=True, help="To begin with.")
-@click.option("--max-seconds", default=600.0, show_default=True, help="Start no further run that would end after this.")
+@click.option("--max-seconds", default=600.0, show_default=True, help="Stop by then, and keep the draws so far.")
 @click.option("--checkpoint", type=OUTPUT, help="Keep the run in this file as it goes, and resume from it.")
 @probability(0.9)
 @FORMAT

@@ -70,7 +70,7 @@ def refuse_learnt(result: Result, what: str) -> None:
 
 def sampled(binding: Binding, seed: int, max_seconds: float) -> Result:
     settings = Settings(NUTSKernel(), _CHAINS, None, None, max_seconds, time.monotonic())
-    return sample_until_converged(Posterior.of(binding, "auto"), settings, Workers(progress=False), seed)
+    return sample_until_converged(Posterior.to_sample(binding, "auto"), settings, Workers(progress=False), seed)
 
 
 def exact(result: Result, seed: int, max_seconds: float) -> tuple[Result, list[str]]:

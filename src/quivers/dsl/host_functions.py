@@ -19,6 +19,7 @@ from quivers.errors import CheckError
 from quivers.ir import Axes
 from quivers.model.values import Use, Value, derived, spell
 from quivers.morphism.host_functions import HostFunction
+from quivers.morphism.module_state import undone
 from quivers.syntax import tree as s
 from quivers.torch_state import CPU, seeded, working_device
 
@@ -80,11 +81,12 @@ def _tried_axes(context: Context, call: s.Call, function: HostFunction, argument
 
 
 def _result_shape(function: HostFunction, shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
-    """Try the function once, leaving no trace in its running statistics or in the random generator."""
+    """Try the function once, leaving no trace in its modules or in the random generator."""
     weights = () if function.module is None else function.module.parameters()
     device = next((working_device(weight.device) for weight in weights), CPU)
-    with torch.inference_mode(False), torch.no_grad(), seeded(0, device):
-        return tuple(function(*(torch.zeros(shape, dtype=torch.float64, device=device) for shape in shapes)).shape)
+    with torch.inference_mode(False), torch.no_grad(), seeded(0, device), undone(function.function):
+        zeros = (torch.zeros(shape, dtype=torch.float64, device=device) for shape in shapes)
+        return tuple(HostFunction(function.function)(*zeros).shape)
 
 
 @contextmanager

@@ -426,11 +426,11 @@ class Fitter:
         """The draws, whether they converged and whether any diverged."""
         if self.plain is None:
             settings = Settings(NUTSKernel(), _CHAINS, None, _FIRST_DRAWS, self.max_seconds, time.monotonic())
-            result = sample_until_converged(Posterior.of(binding, "auto"), settings, self.workers, seed)
+            result = sample_until_converged(Posterior.to_sample(binding, "auto"), settings, self.workers, seed)
             # The truth may lie in any copy of a symmetric posterior.
             return in_random_copies(result), result.converged, bool(result.divergence_counts.any())
         kernel, num_warmup, num_samples, num_chains, backend = self.plain
-        posterior = Posterior.of(binding, backend)
+        posterior = Posterior.to_sample(binding, backend)
         sample = sample_posterior(posterior, kernel, num_chains, num_warmup, num_samples, seed, self.workers)
         if sample.chains.interrupted:
             raise KeyboardInterrupt

@@ -242,7 +242,7 @@ class Checkpoint:
             kernel = replace(self.kernel, target_accept=record["sampler"]["target_accept"])
             result.continuation = Continuation(
                 self.call, kernel, passing=record["passing"], is_searched=record["is_searched"]
-            )
+            ).witnessed(result, self.plain)
         return result
 
 

@@ -25,8 +25,9 @@ from quivers.inference.posterior import Posterior
 from quivers.inference.relabel import Relabelling, symmetries
 from quivers.inference.sampling import Interrupted, Sample, Workers, warn_of
 from quivers.inference.stratified import StratifiedSampler, WeighedModes
+from quivers.ir.ops import HOST
 from quivers.model.limits import check_draws
-from quivers.model.passes import UNCONSTRAINED
+from quivers.model.passes import UNCONSTRAINED, calls_of
 from quivers.model.target import Passes
 from quivers.results.draws import STATISTICS, Draws
 from quivers.results.result import Result
@@ -41,6 +42,8 @@ _OUT_OF_TIME = "The extension stopped at the limit of `max_seconds`."
 _MOST_MOVED = 0.05
 # Several modes are shared out among at least so many draws. Coordinates are chosen from about so many of each chain.
 _FEWEST_SHARED, _PROBES = 100, 64
+# A function has changed if the log density at one of so many draws has, by more than rounding in float32 explains.
+_WITNESSES, _NATS, _ROUNDING = 16, 0.01, 1e-7
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,14 @@ class Continuation:
     is_searched: bool = False
     # Whether the coordinates differ from those of the first draws.
     has_moved: bool = False
+    # Where the program calls Python functions, which may change: some plain positions, and the log density at each.
+    witnesses: tuple[np.ndarray, np.ndarray] | None = None
+
+    def witnessed(self, draws: Draws, plain: Posterior) -> Continuation:
+        if self.witnesses or not (plain.binding.instance.has_host_calls and draws.count):
+            return self
+        positions = _plain_rows(draws, plain, slice(None, None, -(-draws.count // _WITNESSES)))
+        return replace(self, witnesses=(positions, plain.evaluate(positions)[0]))
 
     def moved_to(self, used: Posterior, plain: Posterior) -> Continuation:
         own = plain.binding.evaluator.data
@@ -81,6 +92,8 @@ class Continuation:
         if not all(torch.equal(x, result.params[array.node.attr]) for array, x in binding.param_values().items()):
             raise InferenceError("The model's `param`s have changed since this fit, so its chains cannot go on.")
         plain, workers = Posterior.of(binding, result.backend), replace(workers, label="Extending")
+        if self.witnesses:
+            self._refuse_other_density(plain, *self.witnesses)
         check_draws(num_chains * (length + count), plain.dimension)
         seed = int(np.random.default_rng([result.seed % 2**64, length]).integers(2**62))
         rows = _plain_positions(result, plain)
@@ -133,19 +146,31 @@ class Continuation:
         is_apart = self.call == "MCMC" and findings.r_hat.value >= MAX_R_HAT
         if is_apart and (relabelling := Relabelling(plain, positions())):
             passing.append(relabelling.warning)
-        result = replace(self, is_searched=is_searched).result(sample, doubts, passing, **run)
+        result = replace(self, is_searched=is_searched).result(sample, plain, doubts, passing, **run)
         if is_interrupted:
             raise Interrupted(result)
         return result
 
-    def result(self, sample: Sample, doubts: Sequence[str], passing: Sequence[str], **run: Any) -> Result:
+    def result(
+        self, sample: Sample, plain: Posterior, doubts: Sequence[str], passing: Sequence[str], **run: Any
+    ) -> Result:
         """Both `doubts` and `passing` deny convergence, but only the first outlast an extension."""
         findings, remedy = sample.findings, _REMEDIES[self.call]
         result = sample.result(remedy, [*doubts, *passing], **run)
         is_over = isinstance(self.chains, NUTSKernel) or not result.count or findings.improper
         passing = (*self.passing, *passing, *findings.warnings(remedy), *findings.notes())
-        result.continuation = None if is_over else replace(self, passing=passing)
+        result.continuation = None if is_over else replace(self.witnessed(sample.draws, plain), passing=passing)
         return result
+
+    @staticmethod
+    def _refuse_other_density(plain: Posterior, positions: np.ndarray, before: np.ndarray) -> None:
+        if not np.allclose(plain.evaluate(positions)[0], before, _ROUNDING, _NATS, equal_nan=True):
+            names = dict.fromkeys(f"`{HOST.of(call).name}`" for call in calls_of(plain.target))
+            raise InferenceError(
+                f"The Python function {' or '.join(names)} gives other values than in this fit, so more draws would "
+                "be of another posterior.",
+                hint="Put back what it reads as it was, or fit again.",
+            )
 
     def _coordinates(self, plain: Posterior, rows: np.ndarray, seed: int) -> Coordinates:
         binding = plain.binding
@@ -214,9 +239,12 @@ def relabelling_in(used: Coordinates, plain: Posterior, places: np.ndarray) -> R
 
 def _plain_positions(draws: Draws, plain: Posterior) -> np.ndarray:
     """Of shape (chains, draws, dimension)."""
+    return _plain_rows(draws, plain, slice(None)).reshape(*draws.shape, plain.dimension)
+
+
+def _plain_rows(draws: Draws, plain: Posterior, some: slice) -> np.ndarray:
+    sites, count = plain.binding.model.latents, len(range(draws.count)[some])
     if not plain.dimension:
-        return np.empty((*draws.shape, 0))
-    sites = plain.binding.model.latents
-    values = np.hstack([draws.latents[site.name].numpy(force=True).reshape(draws.count, -1) for site in sites])
-    rows = mapped(plain.binding, plain.target.inverse, [site.value for site in sites], values)
-    return rows.reshape(*draws.shape, -1)
+        return np.empty((count, 0))
+    values = np.hstack([draws.latents[site.name][some].numpy(force=True).reshape(count, -1) for site in sites])
+    return mapped(plain.binding, plain.target.inverse, [site.value for site in sites], values)

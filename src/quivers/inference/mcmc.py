@@ -95,7 +95,7 @@ class MCMC:
 
 
 def posterior_to_sample(model: ModelLike, x: Any, observations: Any, backend: str) -> Posterior:
-    posterior = Posterior.of(as_morphism(model).bind(x, observations), backend)
+    posterior = Posterior.to_sample(as_morphism(model).bind(x, observations), backend)
     if not posterior.binding.model.of_kind("latent", "missing", "index"):
         hint = (
             'To learn its `param`s, use `quivers.fit(..., method="svi")`.' if posterior.binding.model.params else None

@@ -20,6 +20,7 @@ from quivers.inference.nuts import CompiledDensity
 from quivers.ir import Array, graph
 from quivers.ir.functions import where
 from quivers.ir.gradient import gradient
+from quivers.ir.ops import HOST
 from quivers.ir.reduce_data import find_mergers
 from quivers.model.passes import (
     UNCONSTRAINED,
@@ -39,7 +40,7 @@ from quivers.model.target import Passes, Target
 from quivers.morphism import Binding
 from quivers.morphism.binding import as_variables, split
 from quivers.morphism.density import Density
-from quivers.torch_state import in_float64
+from quivers.torch_state import in_float64, seeded
 from quivers.util import cached_property
 
 # What the passes and LLVM spend for each line of native code, in the units of `cost`.
@@ -50,6 +51,8 @@ _ELEMENTS_AT_ONCE = 2**24
 _CALL_COST, _DEVICE_LATENCY, _DEVICE_SPEED = 2e6, 5e5, 500
 # In operations: what it costs a chain in lockstep to stop for each gradient and to go on.
 _MEETING = 2e6
+# A function is random if a repeat differs by this share of its largest value. Sums on a GPU round in any order.
+_FEW_REPEATS, _MANY_REPEATS, _ROUNDING = 3, 200, 1e-5
 
 Params = Mapping[Array, Tensor]
 
@@ -97,6 +100,13 @@ class Posterior(ABC):
             message = "The native backend needs data on the CPU, and no Python function that learns or reads a latent."
             raise InferenceError(message)
         return TorchPosterior(binding, training, passes)
+
+    @staticmethod
+    def to_sample(binding: Binding, backend: str) -> Posterior:
+        """For a method that needs the density to be a function of the position."""
+        if binding.instance.has_host_calls:
+            _refuse_random_calls(binding)
+        return Posterior.of(binding, backend)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process compiles it again."""
@@ -217,6 +227,26 @@ class NativePosterior(Posterior):
         apart = math.ceil(chains / threads) * function.time_on_one_thread(1)
         is_quicker = function.time_by_rows(chains, threads) + chains * _MEETING < apart
         return self.function.on_threads(threads) if is_quicker else None
+
+
+def _refuse_random_calls(binding: Binding) -> None:
+    """Each must repeat itself. One that uses torch's generator may seldom differ, so it is tried more often."""
+    target = binding.target(UNCONSTRAINED)
+    calls, layout = [*calls_of(target)], [array.axes for array in target.coordinates]
+    rows = torch.from_numpy(np.random.default_rng(0).uniform(-1, 1, (2, target.dimension))).to(binding.device)
+    variables = binding.params() | as_variables(dict(zip(target.coordinates, split(rows, layout), strict=True)))
+    with torch.inference_mode(False), torch.no_grad(), seeded(0, binding.device):
+        state, first = torch.get_rng_state(), binding.evaluator.run(calls, variables)
+        for _ in range(_FEW_REPEATS if torch.equal(state, torch.get_rng_state()) else _MANY_REPEATS):
+            for call, before, now in zip(calls, first, binding.evaluator.run(calls, variables), strict=True):
+                size = before.nan_to_num(0.0, 0.0, 0.0).abs().max().item() if before.numel() else 0.0
+                if not torch.allclose(before, now, 0.0, _ROUNDING * size, equal_nan=True):
+                    raise InferenceError(
+                        f"`{HOST.of(call).name}` gives different values for the same arguments, even in evaluation "
+                        "mode, so the program has no one posterior to sample.",
+                        hint="Write `F.dropout(x, p, training=self.training)`, call `.eval()` on a module inside a "
+                        'plain function, or make the noise a `sample`. `method="svi"` can train with dropout.',
+                    )
 
 
 def _reduced(binding: Binding, training: bool, passes: Passes) -> tuple[Binding, Passes]:

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import torch
@@ -19,23 +19,24 @@ from quivers.backends.torch import Evaluator, Instruction
 from quivers.backends.torch_rules import Variables, call_each
 from quivers.ir import Node, shape
 from quivers.ir.ops import HOST, Host
-from quivers.torch_state import in_float64, untransformed
+from quivers.torch_state import in_float64, seeded, untransformed
 
 # A "call" of the morphism leaves modules in the mode that they are in. So does "training" while it takes gradients,
 # but not while it scores or draws. Everything else is "evaluation".
 Mode = Literal["call", "training", "evaluation"]
 _mode: ContextVar[Mode] = ContextVar("mode", default="training")
 
-_switching = threading.RLock()
+switching_modes = threading.RLock()
 _borrowers: Counter[Module] = Counter()
 _own_modes: dict[Module, bool] = {}
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True)
 class HostFunction:
     """What a `host` node calls. It takes and gives float64."""
 
     function: Callable[..., Any]
+    has_run: bool = field(default=False, compare=False)
 
     @property
     def module(self) -> Module | None:
@@ -51,7 +52,7 @@ class HostFunction:
         if weight is not None:
             operands = tuple(x.to(weight.dtype).to(weight.device) for x in operands)
         with nullcontext() if module is None or _keeps_mode() else evaluating(module):
-            result = self.function(*operands)
+            result, self.has_run = self.function(*operands), True
         return in_float64(result if isinstance(result, Tensor) else torch.as_tensor(result, dtype=torch.float64), home)
 
 
@@ -82,6 +83,10 @@ class BatchedCall:
             return self._function(*(x.reshape(sizes).clone() for x, sizes in pairs)).double().reshape(1, -1)
         operands = [x.reshape(x.shape[0], *sizes) for x, sizes in pairs]
         if self._can_map is not False and not self._sees_each_draw():
+            if isinstance(self._function, HostFunction) and not self._function.has_run:
+                # A module may keep something of its first batch, and the tensors of `vmap` must not outlive it.
+                with torch.no_grad(), seeded(0, operands[0].device):
+                    self._function(*(x[0].clone() for x in operands))
             try:
                 # Where `vmap` would loop by itself, it warns.
                 with nullcontext() if self._can_map else warnings.catch_warnings(action="error"):
@@ -118,7 +123,7 @@ def _has_state(module: Module) -> bool:
 def evaluating(module: Module) -> Iterator[None]:
     """Chains share a module between threads, so each part gets its own mode back from the last to leave."""
     parts = list(module.modules())
-    with _switching:
+    with switching_modes:
         _own_modes.update((part, part.training) for part in parts if not _borrowers[part])
         _borrowers.update(parts)
         if any(part.training for part in parts):
@@ -126,7 +131,7 @@ def evaluating(module: Module) -> Iterator[None]:
     try:
         yield
     finally:
-        with _switching:
+        with switching_modes:
             _borrowers.subtract(parts)
             for part in (part for part in parts if not _borrowers[part]):
                 del _borrowers[part]

@@ -155,7 +155,9 @@ class _Search:
         continuation = continuation.moved_to(latest.used.posterior, self.plain)
         if latest.weighed and self.modes and self.modes.relabel:
             continuation = replace(continuation, places=self.places)
-        return continuation.result(latest.sample, latest.doubts, latest.passing, notes=notes, num_gradients=gradients)
+        return continuation.result(
+            latest.sample, self.plain, latest.doubts, latest.passing, notes=notes, num_gradients=gradients
+        )
 
     def _paths(self, starts: np.ndarray | None = None) -> Paths:
         posterior, deadline = self.first.posterior, self.settings.deadline
@@ -191,7 +193,7 @@ class _Search:
                 self.num_gradients = before + run.num_gradients
                 if chains.timed_out:
                     return self._out_of_time(steered, chains, latest, window)
-                latest = self._examined(steered.used, chains, run.kernel, steered.note())
+                latest = self._examined(steered.used, chains, run.kernel, steered.note(chains))
                 findings = latest.sample.findings
                 if steered.is_done(findings) or self._are_apart(latest):
                     return latest
@@ -276,7 +278,7 @@ class _Search:
         if earlier and earlier.sample.draws.count >= chains.log_density.size:
             return self._stopped(earlier)
         if chains.log_density.size:
-            return self._stopped(self._examined(steered.used, chains, run.kernel, steered.note()))
+            return self._stopped(self._examined(steered.used, chains, run.kernel, steered.note(chains)))
         places = np.array([state.position for state in run.states])
         used, chains = window or (steered.used, standing_still(run.posterior, places, 1))
         warning = f"{self._time_is_up} It was still warming up, so these are not yet draws from the posterior."

@@ -196,12 +196,12 @@ class SteeredRun:
             self.run.retune(keep_draws=True)
             self._add_soft_directions()
 
-    def note(self) -> str:
-        run = self.run
-        warmup = run.states[0].iterations - run.num_draws
+    def note(self, chains: Chains) -> str:
+        """Of those that are kept, which may be only some of a run that was stopped."""
+        count, length = chains.log_density.shape
         return (
-            f"Took {len(run.states)} chains of {run.num_draws:,} draws after {warmup:,} of warm-up, "
-            f"with a target acceptance of {run.kernel.target_accept:g}."
+            f"Took {count} chain{'s' * (count != 1)} of {length:,} draws after {self.run.num_warmup:,} of warm-up, "
+            f"with a target acceptance of {self.run.kernel.target_accept:g}."
         )
 
     @property

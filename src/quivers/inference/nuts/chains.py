@@ -120,6 +120,11 @@ class ChainRun:
         return min(self._lengths)
 
     @property
+    def num_warmup(self) -> int:
+        """The iterations that are not draws. A stop finds the chains at different draws, but these are the same."""
+        return max(self.states[0].iterations - self._lengths[0], 0)
+
+    @property
     def num_gradients(self) -> int:
         return sum(state.num_gradients for state in self.states)
 
