@@ -1,6 +1,8 @@
 """`SVI` and `AutoNormalGuide`, on models where the best guide is known."""
 
 import math
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -108,6 +110,36 @@ def test_run_means_repeated_step(optimiser, settings, trains_param):
 
     stepped = outcome(lambda svi, data: [svi.step(None, data) for _ in range(40)])
     assert outcome(lambda svi, data: svi.run(None, data, 40)) == pytest.approx(stepped, rel=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("optimiser", "settings"),
+    [
+        (torch.optim.Adam, {}),
+        (torch.optim.Adam, {"amsgrad": True, "weight_decay": 0.1, "betas": (0.8, 0.9)}),
+        (torch.optim.AdamW, {"weight_decay": 0.1}),
+    ],
+)
+@pytest.mark.parametrize("is_scheduled", [False, True])
+def test_a_step_of_adam_is_torchs_own(optimiser, settings, is_scheduled):
+    def outcome(kind):
+        torch.manual_seed(0)
+        guide = AutoNormalGuide(model := loads(LEARNT).morphism)
+        optim = kind([{"params": guide.parameters()}, {"params": model.parameters(), "lr": 0.02}], **settings)
+        svi, schedule = SVI(model, guide, optim), is_scheduled and torch.optim.lr_scheduler.StepLR(optim, 5)
+        for _ in range(20):
+            svi.step(None, {"y": [3.0, 5.0, 4.0]})
+            schedule and schedule.step()
+        return [*optim.state.values(), *guide.parameters(), *model.parameters()]
+
+    # A subclass gets real steps.
+    torch.testing.assert_close(outcome(optimiser), outcome(type("Real", (optimiser,), {})), rtol=1e-10, atol=1e-14)
+
+
+def test_fit_does_not_import_torchs_compiler():
+    fitted = f"quivers.fit(quivers.loads({LEARNT!r}), dict(y=[3.0, 5.0, 4.0]), method='svi', seed=0)"
+    code = f"import sys, quivers; assert {fitted}.figures['steps'] > 1 and 'torch._dynamo' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_run_with_adam_stays_in_native_code(monkeypatch):

@@ -22,6 +22,7 @@ OF_DATA, OF_LATENTS = (
     f"object N : FinSet; sample b <- Normal(0, 1); observe y : N <- Normal({mean}, 1)"
     for mean in ("b * net(x)", "net(b * x)")
 )
+COUNT = itertools.count()
 SHORT = {"num_chains": 2, "num_warmup": 10, "num_samples": 10, "seed": 0}
 
 
@@ -37,7 +38,7 @@ class Drop(nn.Module):
 @pytest.mark.parametrize("text", [OF_DATA, OF_LATENTS])
 @pytest.mark.parametrize(
     "net",
-    [Drop(), Drop(0.01), lambda x: x + np.random.default_rng().normal(), lambda x, n=itertools.count(): x + next(n)],
+    [Drop(), Drop(0.01), lambda x: x + np.random.default_rng().normal(), lambda x: x + next(COUNT)],
     ids=["dropout", "seldom", "NumPy", "counting"],
 )
 def test_a_random_function_is_not_sampled(text, net):

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -68,8 +69,11 @@ class NativeCall:
         return self._function.failed_solves
 
     def __call__(self, rows: Tensor) -> Tensor:
+        return torch.from_numpy(self.on_arrays(rows.numpy(force=True)))
+
+    def on_arrays(self, rows: np.ndarray) -> np.ndarray:
         with self._lock:
-            return torch.from_numpy(self._function(rows.numpy(force=True))[1])
+            return self._function(rows)[1]
 
 
 def joined(arrays: Sequence[Tensor]) -> Tensor:

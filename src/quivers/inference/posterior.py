@@ -356,21 +356,9 @@ class TorchPosterior(Posterior):
         values, gradients, step = np.empty(len(positions)), np.empty(positions.shape), self._rows_at_once
         with torch.inference_mode(False), torch.enable_grad():
             for start in range(0, len(positions), step):
-                part = slice(start, start + step)
-                values[part], gradients[part] = self._evaluate(positions[part], len(positions) if learn else 0)
+                part, learnt_from = slice(start, start + step), len(positions) if learn else 0
+                values[part], gradients[part] = self._density.evaluate(positions[part], self._params(), learnt_from)
         return values, gradients
-
-    def _evaluate(self, positions: np.ndarray, learnt_from: int) -> tuple[np.ndarray, np.ndarray]:
-        """The last piece gives the gradient in the positions, and autograd adds what comes by way of any calls."""
-        leaf = torch.from_numpy(np.array(positions, float)).requires_grad_(self._density.calls_read_positions)
-        rows, outputs = self._density.with_gradient([leaf, *self._params()])
-        own, weight = outputs.numpy(force=True), -1 / learnt_from if learnt_from else 1.0
-        if rows.requires_grad and (learnt_from or leaf.requires_grad):
-            # Given an adjoint, `backward` would take a second to import SymPy.
-            (rows * torch.from_numpy(weight * own[:, 1:]).to(rows.device)).sum().backward(
-                inputs=None if learnt_from else [leaf]
-            )
-        return own[:, 0], own[:, 1 : 1 + self.dimension] if leaf.grad is None else leaf.grad.numpy() / weight
 
     def _params(self, params: Params | None = None) -> list[Tensor]:
         return [*(params or self.binding.param_values()).values()] if self.training else []

@@ -19,7 +19,7 @@ from quivers.backends.torch import Evaluator, Instruction
 from quivers.backends.torch_rules import Variables, call_each
 from quivers.ir import Node, shape
 from quivers.ir.ops import HOST, Host
-from quivers.torch_state import in_float64, seeded, untransformed
+from quivers.torch_state import in_float64, mapped_over_draws, seeded, untransformed
 
 # A "call" of the morphism leaves modules in the mode that they are in. So does "training" while it takes gradients,
 # but not while it scores or draws. Everything else is "evaluation".
@@ -31,12 +31,13 @@ _borrowers: Counter[Module] = Counter()
 _own_modes: dict[Module, bool] = {}
 
 
-@dataclass(unsafe_hash=True)
+@dataclass(frozen=True)
 class HostFunction:
     """What a `host` node calls. It takes and gives float64."""
 
     function: Callable[..., Any]
-    has_run: bool = field(default=False, compare=False)
+    # It holds False once the function has run, and True once it has run in its own mode.
+    has_run: set[bool] = field(default_factory=set, compare=False)
 
     @property
     def module(self) -> Module | None:
@@ -44,16 +45,33 @@ class HostFunction:
         owner = getattr(self.function, "__self__", self.function)
         return owner if isinstance(owner, Module) else None
 
+    @property
+    def weight(self) -> Tensor | None:
+        """The tensor whose precision and device its arguments take."""
+        if (module := self.module) is None:
+            return None
+        weight = _first_float(module, "_parameters")
+        return _first_float(module, "_buffers") if weight is None else weight
+
     def __call__(self, *operands: Tensor) -> Tensor:
-        module = self.module
-        home = operands[0].device if operands else None
-        weight = None if module is None else _first_float(module, "_parameters")
-        weight = _first_float(module, "_buffers") if module is not None and weight is None else weight
-        if weight is not None:
-            operands = tuple(x.to(weight.dtype).to(weight.device) for x in operands)
-        with nullcontext() if module is None or _keeps_mode() else evaluating(module):
-            result, self.has_run = self.function(*operands), True
-        return in_float64(result if isinstance(result, Tensor) else torch.as_tensor(result, dtype=torch.float64), home)
+        home, weight = operands[0].device if operands else None, self.weight
+        return in_float64(self.run(*(x if weight is None else _converted(x, weight) for x in operands)), home)
+
+    def run(self, *operands: Tensor) -> Tensor:
+        """With no conversion of the arguments or of the result."""
+        keeps_mode = _keeps_mode()
+        with nullcontext() if keeps_mode or (module := self.module) is None else evaluating(module):
+            result = self.function(*operands)
+        self.has_run.update((False, keeps_mode))
+        return result if isinstance(result, Tensor) else torch.as_tensor(result, dtype=torch.float64)
+
+
+def _converted(x: Tensor, weight: Tensor | None) -> Tensor:
+    """A copy, which the function may change in place."""
+    if weight is None:
+        return x.clone()
+    x = x.to(weight.dtype, copy=True)
+    return x if x.is_cpu and weight.is_cpu else x.to(weight.device)
 
 
 def _first_float(module: Module, table: str) -> Tensor | None:
@@ -72,51 +90,55 @@ class BatchedCall:
     """
 
     def __init__(self, host: Host) -> None:
-        self._function, self._shapes = host.function, [shape(axes) for axes in host.operand_axes]
+        self._function, self.shapes = host.function, [shape(axes) for axes in host.operand_axes]
         # Unknown until it has been tried.
-        self._can_map: bool | None = None if isinstance(host.function, HostFunction) else False
+        self._can_map: bool | None = None
 
     def __call__(self, operands: Sequence[Tensor]) -> Tensor:
         """A row for each draw. Each operand has a leading dimension of draws, which is 1 where they share it."""
-        pairs, draws = [*zip(operands, self._shapes, strict=True)], max((x.shape[0] for x in operands), default=1)
+        operands = [x.reshape(x.shape[0], *sizes) for x, sizes in zip(operands, self.shapes, strict=True)]
+        draws, home = max((x.shape[0] for x in operands), default=1), operands[0].device if operands else None
+        return in_float64(self.run(operands, draws), home).reshape(draws, -1)
+
+    def run(self, operands: Sequence[Tensor], draws: int) -> Tensor:
+        """On operands that have their `shapes`. The results are in order, in any shape and precision."""
+        function = self._function
+        if not isinstance(function, HostFunction):
+            return call_each(function, operands)
+        weight = function.weight
         if draws == 1:
-            return self._function(*(x.reshape(sizes).clone() for x, sizes in pairs)).double().reshape(1, -1)
-        operands = [x.reshape(x.shape[0], *sizes) for x, sizes in pairs]
-        if self._can_map is not False and not self._sees_each_draw():
-            if isinstance(self._function, HostFunction) and not self._function.has_run:
+            return function.run(*(_converted(x.squeeze(0), weight) for x in operands))
+        if self._can_map is not False and not _sees_each_draw(function.module):
+            if _keeps_mode() not in function.has_run:
                 # A module may keep something of its first batch, and the tensors of `vmap` must not outlive it.
-                with torch.no_grad(), seeded(0, operands[0].device):
-                    self._function(*(x[0].clone() for x in operands))
+                with seeded(0, operands[0].device):
+                    function(*(x[0].clone() for x in operands))
             try:
                 # Where `vmap` would loop by itself, it warns.
                 with nullcontext() if self._can_map else warnings.catch_warnings(action="error"):
-                    results, self._can_map = self._mapped(operands), True
-                return results.reshape(draws, -1)
+                    results = mapped_over_draws(function.run, draws, [_converted(x, weight) for x in operands])
+                self._can_map = True
+                return results
             except Exception:
                 self._can_map = False
-        return call_each(self._function, operands).reshape(draws, -1)
+        return call_each(function, operands)
 
-    def _mapped(self, operands: Sequence[Tensor]) -> Tensor:
-        dimensions = tuple(0 if x.shape[0] > 1 else None for x in operands)
-        # `vmap` would print a function that has no name, and so its whole module, at every call.
-        mapped = torch.vmap(lambda *each: self._function(*each), dimensions, randomness="different")
-        return mapped(*((x if x.shape[0] > 1 else x[0]).clone() for x in operands))
 
-    def _sees_each_draw(self) -> bool:
-        """Hooks do, and so do the running statistics of a module that is training."""
-        module = self._function.module if isinstance(self._function, HostFunction) else None
-        return module is not None and any(
-            part._forward_hooks or part._forward_pre_hooks or part._backward_hooks or _has_state(part)
-            for part in module.modules()
-        )
+def _sees_each_draw(module: Module | None) -> bool:
+    """Hooks do, and so do the running statistics of a module that is training."""
+    parts = [module]
+    for part in parts:
+        if part is not None:
+            if part._forward_hooks or part._forward_pre_hooks or part._backward_hooks:
+                return True
+            if part._buffers and part.training and _keeps_mode():
+                return True
+            parts += part._modules.values()
+    return False
 
 
 def _keeps_mode() -> bool:
     return (mode := _mode.get()) == "call" or (mode == "training" and torch.is_grad_enabled())
-
-
-def _has_state(module: Module) -> bool:
-    return bool(module._buffers) and module.training and _keeps_mode()
 
 
 @contextmanager

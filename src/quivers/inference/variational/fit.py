@@ -10,7 +10,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
 import numpy as np
-import torch
 
 from quivers.errors import ConvergenceWarning, InferenceError, nearest
 from quivers.inference.automatic.coordinates import Coordinates
@@ -33,6 +32,7 @@ from quivers.inference.variational.guides import (
     AutoNormalGuide,
 )
 from quivers.inference.variational.initialize import Initializer, Standardization
+from quivers.inference.variational.mean_field import LightAdam
 from quivers.inference.variational.param_scans import false_maxima, width
 from quivers.inference.variational.svi import SVI
 from quivers.morphism import Binding, Morphism
@@ -287,7 +287,7 @@ class _Fit:
             tensors = [tensor for tensor, own in zip(self.learnt, rates, strict=True) if own == rate]
             groups.append({"params": tensors, "lr": rate})
         pairs = min(int(_SPARE_WORK / posterior.cost / 2) + 1, _MOST_PARTICLES // 2)
-        svi = SVI(self.model, guide, torch.optim.Adam(groups, lr=_RATE), ELBO(2 * pairs))
+        svi = SVI(self.model, guide, LightAdam(groups, lr=_RATE), ELBO(2 * pairs))
         left = max(self.deadline - time.monotonic(), 1e-9)
         found = svi.converge(self.x, self.data, max_steps=_MAX_STEPS, max_seconds=left)
         self.model.zero_grad()

@@ -5,14 +5,17 @@ For those, a `torch.optim.Adam` lends its state as flat arrays, and takes it bac
 
 from __future__ import annotations
 
+import inspect
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
 from numba.extending import overload, register_jitable
 from torch import Tensor
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from quivers.backends.compilation import on_arrays
 from quivers.inference.optimize import flatten
@@ -206,6 +209,56 @@ def _adam_update(value: float, gradient: float, a: np.record) -> float:
     return value * (1 - a.lr * a.decoupled_decay) - a.lr * a.exp_avg / ((1 - a.beta1_power) * spread)
 
 
+class LightAdam(torch.optim.Adam):
+    """Making one of torch's optimisers imports its compiler, which takes longer than a small fit."""
+
+    add_param_group = inspect.unwrap(torch.optim.Adam.add_param_group)
+
+
+def _is_plain_adam(optim: torch.optim.Optimizer) -> bool:
+    """Subclasses and hooks may do anything at a step, so they get real ones."""
+    return (
+        type(optim) in (torch.optim.Adam, torch.optim.AdamW, LightAdam)
+        and not (optim._optimizer_step_pre_hooks or optim._optimizer_step_post_hooks)
+        and not (_global_optimizer_pre_hooks or _global_optimizer_post_hooks)
+        and not any(group["maximize"] or group["differentiable"] for group in optim.param_groups)
+    )
+
+
+def _is_decoupled(optim: torch.optim.Optimizer, group: dict[str, Any]) -> bool:
+    return bool(group.get("decoupled_weight_decay")) or isinstance(optim, torch.optim.AdamW)
+
+
+def take_step(optim: Any) -> None:
+    """`optim.step()`. Adam's goes straight to torch's fused kernel, since what surrounds that takes far longer.
+
+    A scheduler replaces `step` in order to see it called.
+    """
+    moved = (x for group in optim.param_groups for x in group["params"] if x.grad is not None)
+    if not _is_plain_adam(optim) or "step" in vars(optim) or not all(_can_be_fused(x, optim) for x in moved):
+        optim.step()
+        return
+    for group in optim.param_groups:
+        # The tensors, their gradients, the three averages and the counts of steps.
+        lists: list[list[Tensor]] = [[] for _ in range(6)]
+        optim._init_group(group, *lists)
+        if lists[0]:
+            kernel: Any = torch._fused_adamw_ if _is_decoupled(optim, group) else torch._fused_adam_
+            settings = {name: float(group[name]) for name in ("lr", "weight_decay", "eps")}
+            beta1, beta2 = map(float, group["betas"])
+            for count in lists[-1]:
+                count.numpy()[...] += 1
+            with torch.no_grad():
+                kernel(*lists, **settings, beta1=beta1, beta2=beta2, amsgrad=group["amsgrad"], maximize=False)
+
+
+def _can_be_fused(tensor: Any, optim: torch.optim.Optimizer) -> bool:
+    """The kernel reads the tensor, its gradient and its state as flat memory of one length."""
+    average = optim.state[tensor].get("exp_avg", tensor)
+    is_plain = tensor.is_cpu and tensor.dtype in (torch.float32, torch.float64) and not tensor.grad.is_sparse
+    return is_plain and average.shape == tensor.shape and all(x.is_contiguous() for x in (tensor, tensor.grad, average))
+
+
 class FlatAdam:
     """The tensors end to end in `point`, and a record for each element. Those that Adam does not move have lr 0."""
 
@@ -224,8 +277,7 @@ class FlatAdam:
         for tensor, state, part in self._moved:
             group = groups[id(tensor)]
             (beta1, beta2), step = map(float, group["betas"]), float(state["step"])
-            is_decoupled = group.get("decoupled_weight_decay") or isinstance(optim, torch.optim.AdamW)
-            decays = (0, group["weight_decay"]) if is_decoupled else (group["weight_decay"], 0)
+            decays = (0, group["weight_decay"]) if _is_decoupled(optim, group) else (group["weight_decay"], 0)
             settings = (group["lr"], beta1, beta2, beta1**step, beta2**step, group["eps"], *decays, group["amsgrad"])
             for name, value in zip(_SETTINGS, settings, strict=True):
                 self.records[name][part] = float(value)
@@ -234,13 +286,7 @@ class FlatAdam:
 
     @staticmethod
     def suits(optim: torch.optim.Optimizer, tensors: Sequence[Tensor], *other_types: torch.dtype) -> bool:
-        """Subclasses and hooks may do anything at a step, so they get real ones."""
-        return (
-            type(optim) in (torch.optim.Adam, torch.optim.AdamW)
-            and not (optim._optimizer_step_pre_hooks or optim._optimizer_step_post_hooks)
-            and not any(group["maximize"] for group in optim.param_groups)
-            and all(tensor.dtype in (torch.float64, *other_types) and tensor.is_cpu for tensor in tensors)
-        )
+        return _is_plain_adam(optim) and all(x.dtype in (torch.float64, *other_types) and x.is_cpu for x in tensors)
 
     @contextmanager
     def lent(self) -> Iterator[None]:

@@ -24,7 +24,13 @@ from quivers.inference.posterior import NativePosterior, check_backend
 from quivers.inference.variational.diagnosis import FEWEST_DRAWS, Diagnosis
 from quivers.inference.variational.estimator import ELBO, ImportanceWeightedELBO, LossEstimator
 from quivers.inference.variational.guides import AutoDelta, AutoGuide, AutoNormalGuide, CustomGuide, latent_labels
-from quivers.inference.variational.mean_field import FlatAdam, adam_steps, adam_steps_by_autograd, adam_steps_on_threads
+from quivers.inference.variational.mean_field import (
+    FlatAdam,
+    adam_steps,
+    adam_steps_by_autograd,
+    adam_steps_on_threads,
+    take_step,
+)
 from quivers.inference.variational.minibatch import Minibatch
 from quivers.morphism import Binding, Morphism
 from quivers.results.draws import Draws
@@ -183,7 +189,7 @@ class SVI:
         if self._needs_closure:
             return float(self.optim.step(self._loss))
         loss = self._loss()
-        self.optim.step()
+        take_step(self.optim)
         return loss
 
     def run(self, x: Any, observations: Any, num_steps: int) -> torch.Tensor:
