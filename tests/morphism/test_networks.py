@@ -118,3 +118,21 @@ def test_a_run_is_its_steps_even_for_a_module_inside_a_function(text, dtype, tol
     expected = trained(False, lambda svi: [svi.step(None, DATA) for _ in range(20)])
     assert_close(trained(False, lambda svi: svi.run(None, DATA, 20)), expected, tolerance)
     assert_close(trained(True, lambda svi: svi.run(None, DATA, 20)), expected, tolerance)
+
+
+@pytest.mark.parametrize("rows", [1, 4])
+def test_calls_side_by_side_give_the_gradients_of_autograd(rows):
+    text = HEAD + "let m : N = net(X * b + c); let k : N = net(X * c); let u : N = mix(X, s, b, c)\n"
+    text += "observe y : N <- Normal(m + k * s + c * u + above(X @ b), s)"
+    functions = {"net": Counted(), "mix": lambda x, s, b, unused: x.mul_(2)[:, 0] * s * b[1], "above": lambda x: x > 0}
+    morphism = model(text, **functions)
+    posterior = Posterior.of(morphism.bind(None, DATA, remember=True), "auto", training=True)
+    at, weights = tensor(POSITIONS[:rows]).requires_grad_(), [*morphism.parameters()]
+    expected = morphism.log_joint(None, DATA | {"b": at[:, :2], "s": at[:, 2].exp()}) + at[:, 2]
+    in_positions, *in_weights = torch.autograd.grad(expected.sum(), [at, *weights])
+    for learn in (False, True):
+        assert all(weight.grad is None for weight in weights)
+        for pair in zip(posterior.evaluate(POSITIONS[:rows], learn), (expected, in_positions), strict=True):
+            assert_close(*pair)
+    for weight, gradient in zip(weights, in_weights, strict=True):
+        assert_close(weight.grad, -gradient / rows)

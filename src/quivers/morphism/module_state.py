@@ -38,7 +38,7 @@ def undone(function: Callable[..., Any]) -> Iterator[None]:
 
 def _callees(function: Callable[..., Any]) -> list[Any]:
     """Its modules, including those that a plain function names, or the attributes of another kind of object."""
-    found, calls, seen = list[Any](), [function], set()
+    found, calls, seen = list[Any](), list[Any]([function]), set()
     for call in calls:
         if id(call) in seen:
             continue
@@ -65,7 +65,7 @@ def _is_followed(value: Any, caller: FunctionType) -> bool:
 
 def _record(value: Any, undo: ExitStack) -> list[Any]:
     """Note how to put one value back, and give its parts."""
-    if isinstance(value, LazyModuleMixin):
+    if isinstance(value, Module) and isinstance(value, LazyModuleMixin):
         return [*value.children()]
     if isinstance(value, Module):
         return [vars(value), *value.parameters(recurse=False), *value.buffers(recurse=False), *value.children()]
