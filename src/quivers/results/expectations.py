@@ -96,6 +96,9 @@ def expectation(model: Model, site: Site, rows: Collection[str], integrals: Inte
     if family.categories:
         categories = family.event[0].fresh(family.event[0].size + family.extra_categories)
         node, axes = exp(distribution.log_density(ir.iota(categories))), (*axes, categories)
+        if "probs" in family.arguments and distribution.is_plain:  # Going by logarithms takes several times as long.
+            probs = family.arguments["probs"]
+            node = ir.gather(probs, {family.event[0]: ir.iota(categories)}) / ir.total(probs, family.event)
     else:
         node = _mean_of(distribution, site, integrals)
     return Array(ir.total(weigh(exp(log_weight), node), summed) if summed else node, axes)
