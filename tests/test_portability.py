@@ -187,8 +187,12 @@ def test_a_prediction_is_saved_though_nobody_reads_its_notes(files, monkeypatch)
 
 
 def test_a_summary_is_printed_though_saving_fails(files, monkeypatch):
-    status, output, errors = command(monkeypatch, [*FIT, "--plot", "figure.xyz"])
-    assert status == 1 and b"level[" in output and b"figure.xyz" in errors and Path("fit.nc").exists()
+    def on_a_full_disk(*arguments, **options):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", on_a_full_disk)
+    status, output, errors = command(monkeypatch, [*FIT, "--plot", "figure.svg"])
+    assert status == 1 and b"level[" in output and b"figure.svg" in errors and Path("fit.nc").exists()
 
 
 @pytest.mark.parametrize("arguments", [FIT, CALIBRATE, DETECT])
