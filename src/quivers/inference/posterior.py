@@ -353,11 +353,13 @@ class TorchPosterior(Posterior):
         return max(_ELEMENTS_AT_ONCE // self._density.largest, 1)
 
     def evaluate(self, positions: np.ndarray, learn: bool = False) -> tuple[np.ndarray, np.ndarray]:
+        if torch.is_inference_mode_enabled() or not torch.is_grad_enabled():
+            with torch.inference_mode(False), torch.enable_grad():
+                return self.evaluate(positions, learn)
         values, gradients, step = np.empty(len(positions)), np.empty(positions.shape), self._rows_at_once
-        with torch.inference_mode(False), torch.enable_grad():
-            for start in range(0, len(positions), step):
-                part, learnt_from = slice(start, start + step), len(positions) if learn else 0
-                values[part], gradients[part] = self._density.evaluate(positions[part], self._params(), learnt_from)
+        for start in range(0, len(positions), step):
+            part, learnt_from = slice(start, start + step), len(positions) if learn else 0
+            values[part], gradients[part] = self._density.evaluate(positions[part], self._params(), learnt_from)
         return values, gradients
 
     def _params(self, params: Params | None = None) -> list[Tensor]:

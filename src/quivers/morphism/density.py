@@ -27,7 +27,7 @@ from quivers.model.passes import replace_calls
 from quivers.model.target import Passes, Target
 from quivers.morphism.binding import Binding
 from quivers.morphism.host_functions import BatchedCall
-from quivers.torch_state import backward, in_float64
+from quivers.torch_state import backward
 
 _HIDDEN_UNITS = 64
 
@@ -148,15 +148,16 @@ class Density:
         with self._evaluator.hosting():
             for call, fixed in zip(self._pieces.calls, self._fixed, strict=True):
                 made.append(each := self._made(call, fixed, parts, learn))
-                parts.append(in_float64(each.result.detach(), self.device).numpy().reshape(each.draws, -1))
+                result = each.result.double() if each.result.dtype == torch.bfloat16 else each.result
+                parts.append(result.numpy(force=True).reshape(each.draws, -1))
         outputs = self._natively(self._pieces.last, parts)
         adjoints = _cut(outputs[:, 1:], parts)
         results, given = [], []
         for each, adjoint in zip(made, adjoints[1 + len(params) :], strict=True):
             if each.result.requires_grad and (learn or each.leaves):
                 results.append(each.result)
-                # Autograd converts the precision.
-                given.append(torch.from_numpy((weight * adjoint).reshape(each.result.shape)).to(each.result.device))
+                scaled = (weight * adjoint).reshape(each.result.shape)
+                given.append(torch.from_numpy(scaled) if each.result.is_cpu else each.result.new_tensor(scaled))
         if results:
             backward(results, given, () if learn else [leaf for each in made for leaf in each.leaves])
         for call, each in zip(self._pieces.calls, made, strict=True):
