@@ -283,3 +283,21 @@ def test_the_torch_back_end_finds_and_weighs_modes():
     search = ModeSearch(posterior, WORKERS, SEED)
     search.optima.add(pathfinder(posterior, 8, SEED))
     assert search.check(np.random.default_rng(SEED).normal(2, 0.16, (4, 250, 1))).are_several
+
+
+def test_a_curved_ridge_is_not_taken_for_several_modes():
+    """In units far below the prior's, nothing holds the amplitude, and it trades off against the length."""
+    random = np.random.default_rng(0)
+    x = np.sort(random.uniform(0, 1, 120))
+    y = 1e-4 * (50 + np.sin(7 * x) + random.normal(0, 0.2, 120))
+    text = """import smooth
+object Row : FinSet
+program curve
+    sample a <- Flat()
+    sample s <- HalfCauchy(1)
+    sample f <- hsgp(x)
+    observe y : Row <- Normal(a + f, s)
+"""
+    result = quivers.fit(quivers.loads(text), {"x": x, "y": y}, seed=SEED)
+    assert result.converged and not any("modes that matter" in note for note in result.notes)
+    assert result["s"].mean().item() == pytest.approx(2e-5, rel=0.1)

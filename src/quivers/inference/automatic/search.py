@@ -123,20 +123,25 @@ class _Search:
             paths = self._paths()
         elif len(paths.distinct()) > 1 and coordinates.can_adapt(self.plain):
             paths = self._in_better_coordinates(paths)
-        self.places, relabel = places, relabelling_in(self.first, self.plain, places)
-        self.modes = ModeSearch(self.first.posterior, self.workers, self._next_seed(), settings.deadline, relabel)
-        modes, metric = self.modes.begin(paths, settings.num_chains), Metric.diagonal(paths.scales)
+        self.places = places
+        search, modes = self._begin(paths, places)
+        # Pilots that crawl along a curved ridge stay apart too, and weighing them costs more than whitening does.
+        may_be_ridge = modes.are_several and self.first.has_fuller_form and not self.is_settled
+        if may_be_ridge and (whitened := self._in_better_coordinates(paths, at_any_cost=True)) is not paths:
+            self.num_gradients, paths = self.num_gradients + search.num_gradients, whitened
+            search, modes = self._begin(paths, places)
+        metric = Metric.diagonal(paths.scales)
         for restart in range(1 + _MOST_RESTARTS):
             self.workers = replace(self.workers, label=f"Restart {restart}" if restart else "")
             if modes.are_several:
-                return self._several_modes(modes).doubted(self.modes.warnings())
+                return self._several_modes(modes).doubted(search.warnings())
             latest = self._one_mode(modes.starts(settings.num_chains), metric)
             if latest.sample.findings.has_mixed and not latest.sample.findings.runaway:
-                if (missed := self.modes.check(self._compared(latest))) is None:
-                    return replace(latest, is_searched=True).doubted(self.modes.warnings())
+                if (missed := search.check(self._compared(latest))) is None:
+                    return replace(latest, is_searched=True).doubted(search.warnings())
                 modes, latest = missed, latest.doubted([_MISSED])
             elif self._are_apart(latest):
-                modes = self.modes.regroup(self._compared(latest))
+                modes = search.regroup(self._compared(latest))
             else:
                 break
             if time.monotonic() > settings.deadline:
@@ -169,12 +174,17 @@ class _Search:
         self.num_gradients += paths.num_gradients
         return paths
 
-    def _in_better_coordinates(self, paths: Paths) -> Paths:
+    def _begin(self, paths: Paths, places: np.ndarray) -> tuple[ModeSearch, Modes]:
+        relabel, settings = relabelling_in(self.first, self.plain, places), self.settings
+        self.modes = ModeSearch(self.first.posterior, self.workers, self._next_seed(), settings.deadline, relabel)
+        return self.modes, self.modes.begin(paths, settings.num_chains)
+
+    def _in_better_coordinates(self, paths: Paths, at_any_cost: bool = False) -> Paths:
         """Paths that end apart may only have stalled in a curved valley, which would pass for several modes."""
         draws = self.first.to_plain(paths.draws[paths.kept[0]])
         if not np.isfinite(draws).all() or time.monotonic() > self.settings.deadline:
             return paths
-        better = coordinates.adapted(self.plain, draws, self._next_seed(), are_guesses=True)
+        better = coordinates.adapted(self.plain, draws, self._next_seed(), at_any_cost, are_guesses=True)
         starts = better.from_plain(self.first.to_plain(paths.normals.mean))
         is_usable = np.isfinite(better.posterior.evaluate(np.nan_to_num(starts))[0] + starts.sum(1))
         if not is_usable[paths.kept[0]] or loses_digits(better.posterior, better.from_plain(draws)):
