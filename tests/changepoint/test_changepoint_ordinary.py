@@ -230,10 +230,21 @@ def test_readings_at_one_time_share_its_noise():
     assert (change.index, change.effects[0].after.count) == (125, 15)
 
 
-def test_a_shift_shows_against_correlated_columns():
+def test_a_shift_shows_against_correlated_columns(changes):
     values = noise(0, (400, 1)) + 0.1 * noise(1, (400, 4))
-    assert segment(values).changepoints == []
+    assert changes(values) == []
     values[250:, 2] += 0.4
-    [change] = segment(values).changes
+    [change] = changes(values)
     assert (change.index, [each.column for each in change.effects]) == (pytest.approx(250, abs=2), [2])
     assert change.probability > 0.9
+
+
+def test_a_restart_keeps_the_correlation():
+    values = noise(0, (130, 1)) + 0.1 * noise(1, (130, 3)) + step(130, 100, 1)[:, None] * [0.6, 0, 0]
+    whole, stepwise = OnlineDetector(), OnlineDetector()
+    run, alarms = whole.run(values), stepwise.run(values[:106]).alarms
+    saved, stepwise = json.dumps(stepwise.state_dict()), OnlineDetector()
+    stepwise.load_state_dict(json.loads(saved))
+    alarms += filter(None, (stepwise.update(value).alarm for value in values[106:]))
+    assert alarms == run.alarms != []
+    assert stepwise.state_dict() == whole.state_dict()

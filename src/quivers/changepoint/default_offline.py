@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import bisect
-from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
 
@@ -14,6 +13,7 @@ from torch import Tensor
 
 from quivers.changepoint.compiled import scales
 from quivers.changepoint.compiled.columns import shared_ratios
+from quivers.changepoint.contrasts import APART, Contrasts, shift_size
 from quivers.changepoint.effects import Change, Effect, Level
 from quivers.changepoint.filter import Lattice, RefusedRow
 from quivers.changepoint.hazards import HazardTable, as_hazard, hazard_for_series
@@ -28,10 +28,6 @@ _RUNS = 64
 NEARBY = 5
 # The most that a column's odds of a change are taken to be, which is about what their rounding allows.
 _CERTAIN = 1e12
-# A column is also judged against the others where they explain this share of the variance of its moves.
-_EXPLAINED = 0.6
-# A shift that shows only there is at least this many standard errors, and this many steps from any other change.
-_HIDDEN, _APART = 5.0, 15
 # Readings at one time are averaged if there are at least this many times.
 _FEWEST_TIMES = 20
 
@@ -70,12 +66,12 @@ class DefaultPosterior:
         self.log_evidence, self._own, chances = self._solve()
         probability = chances[:, 0]
         if width > 1:
-            probability = self._pool(chances, power)
+            shared = self._pool(chances, power)
             if self._boosts:
                 _, self._own, chances = self._solve()
-            before = chances.copy()
-            self._add_hidden(learner, chances)
-            probability = np.where((chances != before).any(1), chances.max(1), probability)
+            if contrasts := Contrasts.of(self._readings, self._times, self.noises):
+                self._add_hidden(contrasts, learner, chances)
+            probability = np.maximum(shared, chances.max(1))
         self._touches = self._merge(self._own, probability)
         nearby = _sum_nearby(chances)
         self._chances = {
@@ -102,28 +98,21 @@ class DefaultPosterior:
         present = np.flatnonzero(~np.isnan(self._readings[:, column]))
         return int(present[min(len(present) // 5, Column.settling)]) if len(present) > 4 else len(self.series)
 
-    def _add_hidden(self, learner: Learner, chances: np.ndarray) -> None:
-        """Add the changes that show only in what the other columns leave unexplained of one.
-
-        A shift in one column moves those residuals of all that it helps to explain, and its own the most.
-        """
-        scaled = [noise.to_model(x, self._times) for noise, x in zip(self.noises, self._readings.T, strict=True)]
+    def _add_hidden(self, contrasts: Contrasts, learner: Learner, chances: np.ndarray) -> None:
+        """Add the changes that show only in what the other columns leave unexplained of one."""
+        table = contrasts.residuals(self._readings, self._times, self.noises)
+        noises, _ = learner.learn(table, self._times, 8 * COMPARED, is_stream=False)
         known, found = np.array([at for own in self._own for at in own]), []
-        for column, residuals in _residuals_given_others(np.transpose(scaled)):
-            [noise], _ = learner.learn(residuals[:, None], self._times, 8 * COMPARED, is_stream=False)
+        for column, residuals, noise in zip(contrasts.columns, table.T, noises, strict=True):
             changes, probability = self._lattice_of(residuals, noise, {}, self._exact).solution
-            for start, at, stop in zip([0, *changes], changes, [*changes, len(residuals)][1:], strict=False):
-                sides = (slice(start, at), slice(at, stop))
-                shift = Effect(
-                    column, None, 1.0, *(noise.level(self._times[at], residuals[x], self._times[x]) for x in sides)
-                )
-                is_new = at >= self._settled(column) and not (np.abs(known - at) <= _APART).any()
-                if is_new and abs(shift.difference) > _HIDDEN * shift.error and shift.before.sd > 0:
-                    near = slice(max(at - _APART, 1), min(at + _APART, len(residuals)))
-                    size = abs(shift.difference) / np.hypot(shift.before.sd, shift.after.sd)
+            for start, at, stop in zip([0, *changes], changes, [*changes, len(table)][1:], strict=False):
+                sides = slice(start, at), slice(at, stop)
+                levels = (noise.level(self._times[at], residuals[side], self._times[side]) for side in sides)
+                if at > APART and (size := shift_size(Effect(column, None, 1.0, *levels))):
+                    near = slice(at - APART, min(at + APART, len(table)))
                     found.append((size, at, column, near, probability[near]))
         for _, at, column, near, probability in sorted(found, key=lambda each: -each[0]):
-            if not (np.abs(known - at) <= _APART).any():
+            if not (np.abs(known - at) <= APART).any():
                 known, chances[near, column] = np.append(known, at), probability
                 bisect.insort(self._own[column], at)
 
@@ -138,7 +127,7 @@ class DefaultPosterior:
         return log_evidence, own, chances
 
     def _pool(self, chances: np.ndarray, power: float) -> np.ndarray:
-        """The probability of a change in any column, own or shared. It notes where the shared ones are."""
+        """The probability of a shared change at each place. It notes where the likely ones are."""
         width, hazard = self._columns.count, self._hazards.typical * np.diff(self._times, prepend=-1).clip(0.1)
         hazard = -np.expm1(-hazard)
         # Each column's odds of a change at each place, against none nearby.
@@ -153,8 +142,7 @@ class DefaultPosterior:
             # A column is as likely to be touched as the others seem to be.
             others = clear.sum() - clear
             self._boosts[at] = np.log(np.maximum(others / (width - others) * width / hazard[at], 1.0))
-        # Pooling sees one change at a time, so a plain one would eclipse another column's a few steps away.
-        return np.maximum(total / (1 + _sum_nearby(total)), chances.max(1))
+        return shared / (1 + _sum_nearby(total))
 
     def _merge(self, own: list[list[int]], probability: np.ndarray) -> dict[int, dict[int, int]]:
         """For each change, the columns that it touches and where each of those would put it."""
@@ -224,26 +212,6 @@ def _mean_of_replicates(table: np.ndarray, times: np.ndarray) -> np.ndarray:
     with np.errstate(invalid="ignore"):
         means[firsts] = np.add.reduceat(np.nan_to_num(table), firsts) / np.add.reduceat(1 * (table == table), firsts)
     return means
-
-
-def _residuals_given_others(table: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-    """For each column that the others explain well, the rest. It regresses moves, which changes hardly affect."""
-    moves = np.diff(table, axis=0)
-    usable = np.flatnonzero((np.abs(moves) > 0).mean(0) > 0.5) if len(moves) else np.arange(0)
-    moves = moves[:, usable][~np.isnan(moves[:, usable]).any(1)]
-    if len(usable) < 2 or len(moves) < 20 + 5 * len(usable):
-        return
-    moves = moves - np.median(moves, axis=0)
-    units = np.quantile(np.abs(moves), 0.8, axis=0).clip(scales.SMALLEST)
-    moves = (moves / units)[(np.abs(moves) < 4 * units).all(1)]
-    if len(moves) < 20 + 4 * len(usable):
-        return
-    covariance = moves.T @ moves / len(moves) + 1e-6 * np.eye(len(usable))
-    precision, standard = np.linalg.inv(covariance), (table[:, usable] - np.nanmedian(table[:, usable], 0)) / units
-    # A column that the others give exactly, such as their total, leaves only rounding.
-    left = 1 / (np.diag(precision) * np.diag(covariance))
-    for at in np.flatnonzero((left < 1 - _EXPLAINED) & (left > 1e-4)).tolist():
-        yield int(usable[at]), (standard @ precision[at] / precision[at, at]).clip(-1e100, 1e100)
 
 
 def _sum_nearby(values: np.ndarray) -> np.ndarray:

@@ -17,6 +17,7 @@ import numpy as np
 from quivers.changepoint.compiled import scales
 from quivers.changepoint.compiled.columns import raise_alarms
 from quivers.changepoint.compiled.run_lengths import PAGE, RESULT, TRACE
+from quivers.changepoint.contrasts import APART, Contrasts, shift_size
 from quivers.changepoint.effects import Change, Effect
 from quivers.changepoint.filter import FilterState, RefusedRow, RunLengthFilter
 from quivers.changepoint.hazards import HazardTable
@@ -39,6 +40,8 @@ _MEASURED = 2048
 _TRACED = 2**18
 # A threshold that no probability reaches.
 _NEVER = 2.0
+# The stream of residuals has no lessons of its own, since each of the columns' lessons makes it anew.
+_NO_LESSON = 2**62
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,10 @@ class DefaultState:
     power: float
     # What `read_stamps` keeps.
     clock: Sequence[float] = ()
+    # Among correlated columns: their residuals' own stream, its alarm that is yet to be told, and the last that was.
+    residual: tuple[Contrasts, DefaultState] | None = None
+    hidden: tuple[int, float] | None = None
+    last_hidden: int = 0
 
 
 class DefaultStream:
@@ -82,9 +89,9 @@ class DefaultStream:
     def snapshot(self) -> DefaultState:
         parts = zip(self.models, self.memories, self.filters, self._last_changes, strict=True)
         states = [ColumnState(model.noise, memory, filter.snapshot(), last) for model, memory, filter, last in parts]
-        return DefaultState(
-            self.columns, states, self._history, self.position, self._next_lesson, self._power, self._clock
-        )
+        residual = self._residual and (self._residual[0], self._residual[1].snapshot())
+        rest = self._next_lesson, self._power, self._clock, residual, self._hidden, self._last_hidden
+        return DefaultState(self.columns, states, self._history, self.position, *rest)
 
     def restore(self, state: DefaultState) -> None:
         self.models = [self._learner.column(each.noise) for each in state.states]
@@ -96,7 +103,14 @@ class DefaultStream:
             filter.restore(each.filter)
         self._buffer, self._size = state.history, len(state.history)
         self.position, self._next_lesson, self._power = state.position, state.next_lesson, state.power
-        self._clock = state.clock
+        self._clock, self._hidden, self._last_hidden = state.clock, state.hidden, state.last_hidden
+        self._residual: tuple[Contrasts, DefaultStream] | None = None
+        if state.residual:
+            self._residual = (
+                state.residual[0],
+                DefaultStream(state.residual[1].columns, self._hazards, self._exact, None),
+            )
+            self._residual[1].restore(state.residual[1])
 
     __setstate__ = restore
 
@@ -186,11 +200,41 @@ class DefaultStream:
             results, touched = self._filter_together([rows for rows, _ in tracked], threshold)
         self._remember(table, times)
         self.position += len(table)
-        changes = []
-        for step in (results["change"] >= 0).nonzero()[0].tolist():
-            chances = results["probability"][step : step + 1] if touched is None else touched[step]
-            changes.append(self._describe(results[step], chances, len(table) - 1 - step))
+        changes, alarms = [], (results["change"] >= 0).nonzero()[0].tolist()
+        hidden: dict[int, tuple[int, float]] = {}
+        if self._residual:
+            contrasts, stream = self._residual
+            residuals = contrasts.residuals(table, times, [model.noise for model in self.models])
+            lines = enumerate(stream._filter(residuals, times, threshold)[0].tolist())
+            hidden = {step: (line[2], line[3]) for step, line in lines if line[2] >= 0}
+        for step in range(len(table)) if hidden or self._hidden else alarms:
+            result, later, self._hidden = results[step], len(table) - 1 - step, hidden.get(step, self._hidden)
+            if result["change"] < 0:
+                if change := self._reveal(later):
+                    result["change"], result["probability"] = change.index, change.probability
+                    changes.append(change)
+            elif self._last_hidden and abs(result["change"] - self._last_hidden) <= APART:
+                result["change"], result["probability"] = -1, 0.0
+            else:
+                chances = results["probability"][step : step + 1] if touched is None else touched[step]
+                changes.append(self._describe(result, chances, later))
         return results, changes
+
+    def _reveal(self, later: int) -> Change | None:
+        """An alarm in the residuals waits for the columns, which can say better what changed, and until it is clear."""
+        if not (self._hidden and self._residual) or (age := self.position - later - self._hidden[0]) <= APART:
+            return None
+        (index, probability), (contrasts, stream), start = self._hidden, self._residual, max(self._last_changes)
+        is_new = index > start + APART
+        sizes = [shift_size(stream.effect(at, 1.0, start, index, later)) for at in range(stream.columns.count * is_new)]
+        if any(sizes) or not is_new or age > 8 * APART:
+            self._hidden = None
+        if not any(sizes):
+            return None
+        column = contrasts.columns[int(np.argmax(sizes))]
+        effect = self.effect(column, probability, self._last_changes[column], index, later)
+        self._last_changes[column] = self._last_hidden = index
+        return Change(index, probability, (effect,))
 
     def _filter_together(self, rows: Sequence[np.ndarray], threshold: float) -> tuple[np.ndarray, np.ndarray]:
         unsettled = np.array([Column.settling - filter["seen"] for filter in self.filters])
@@ -236,11 +280,26 @@ class DefaultStream:
             columns = ((x[x == x], times[x == x]) for x in table.T)
             if self._periods is None or not any(likeliest_period(*each) for each in columns):
                 return
+        noises = self._learn_noises(table, times)
+        filters = [*self.filters, *(self._residual[1].filters if self._residual else ())]
+        quiet_until, self._residual = max(filter["quiet_until"] for filter in filters), None
+        if contrasts := Contrasts.of(table, times, noises):
+            residuals, times = contrasts.residuals(table[-COMPARED:], times[-COMPARED:], noises), times[-COMPARED:]
+            stream = DefaultStream(Columns(len(contrasts.columns), ()), self._hazards, self._exact, None)
+            stream._remember(residuals, times)
+            stream.position, stream._next_lesson = self.position, _NO_LESSON
+            stream._learn_noises(residuals, times)
+            for filter in stream.filters:
+                filter.set(quiet_until=max(filter["quiet_until"], quiet_until))
+            self._residual = contrasts, stream
+
+    def _learn_noises(self, table: np.ndarray, times: np.ndarray) -> list[Noise]:
         noises, self._power = self._learner.learn(table, times, COMPARED, is_stream=True)
         for column, noise in enumerate(noises):
-            if noise != self.models[column].noise:
+            if noise != self.models[column].noise or self.filters[column]["position"] != self.position:
                 self.models[column] = self._learner.column(noise)
                 self._replay(column, table[-COMPARED:, column], times[-COMPARED:])
+        return noises
 
     def _replay(self, column: int, readings: np.ndarray, times: np.ndarray) -> None:
         """Filter the last values again. A run that is older than they are keeps its start."""

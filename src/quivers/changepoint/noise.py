@@ -339,7 +339,7 @@ def _atom_width(values: np.ndarray) -> float:
 
 def _takes_turns(values: np.ndarray) -> bool:
     """Values that only cross their mean once or twice have stepped, and show no hump."""
-    return np.count_nonzero(np.diff(values > values.mean())) > 2
+    return bool(np.count_nonzero(np.diff(values > values.mean())) > 2)
 
 
 def _is_autocorrelated(values: np.ndarray) -> bool:

@@ -127,7 +127,9 @@ class _WithoutGaps(Segmentation):
 
     @cached_property
     def segments(self) -> list[Segment]:
-        found = (Segment(*self._rows[[x.start, x.stop]].tolist(), x.parameters) for x in self._filled.segments)
+        found = (
+            replace(x, start=int(self._rows[x.start]), stop=int(self._rows[x.stop])) for x in self._filled.segments
+        )
         return [each for each in found if each.start < each.stop]
 
     @cached_property

@@ -9,7 +9,7 @@ import base64
 import hashlib
 import json
 import weakref
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from os import PathLike
 from pathlib import Path
@@ -20,6 +20,7 @@ import torch
 
 from quivers.changepoint.compiled.run_lengths import STATE
 from quivers.changepoint.compiled.scales import MEMORY_SIZE
+from quivers.changepoint.contrasts import Contrasts
 from quivers.changepoint.default_model import default_recursion
 from quivers.changepoint.default_online import ColumnState, DefaultState, DefaultStream
 from quivers.changepoint.filter import FilterState
@@ -120,6 +121,11 @@ def _describe_default(stream: DefaultState) -> dict[str, Any]:
         "next_lesson": int(stream.next_lesson),
         "power": stream.power,
         "clock": list(stream.clock),
+        "hidden": stream.hidden and list(stream.hidden),
+        "last_hidden": stream.last_hidden,
+        "residual": stream.residual
+        and _describe_default(stream.residual[1])
+        | {"of": stream.residual[0].columns, "weights": _encode(stream.residual[0].weights)},
         "history": _encode(stream.history),
         "columns": [*map(column, stream.states)],
     }
@@ -212,7 +218,14 @@ def _rebuild_default(saved: dict[str, Any], position: int) -> DefaultState:
     states = [*map(column, saved["columns"])]
     history, columns = _decode(saved["history"]).reshape(-1, 1 + len(states)), Columns(len(states), saved["names"])
     clock = tuple(map(float, saved.get("clock", ())))
-    return DefaultState(columns, states, history, position, next_lesson, float(saved["power"]), clock)
+    state = DefaultState(columns, states, history, position, next_lesson, float(saved["power"]), clock)
+    if residual := saved.get("residual"):
+        chosen = [range(len(states))[at] for at in residual["of"]]
+        contrasts = Contrasts(chosen, _decode(residual["weights"]).reshape(len(states), len(residual["columns"])))
+        state = replace(state, residual=(contrasts, _rebuild_default(residual, position)))
+    if hidden := saved.get("hidden"):
+        state = replace(state, hidden=(int(hidden[0]), float(hidden[1])))
+    return replace(state, last_hidden=int(saved.get("last_hidden", 0)))
 
 
 def _migrate_default(saved: dict[str, Any], hazards: HazardTable, exact: bool) -> DefaultState:
