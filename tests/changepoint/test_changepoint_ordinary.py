@@ -179,6 +179,19 @@ def test_a_version_2_state_goes_on():
     assert [effect.name for each in changes for effect in each.effects] == ["load", "heat"]
 
 
+def correlated():
+    """Three sensors at each minute, of which the first shifts a little at 100."""
+    common, *own = stats.norm.ppf((np.sin(np.arange(130.0) ** 2 / np.c_[[1, 3, 5, 7]]) * 1e4) % 1 * 0.998 + 0.001)
+    table = {"a": common + 0.1 * own[0] + step(130, 100, 0.7), "b": common + 0.1 * own[1], "c": common + 0.1 * own[2]}
+    return table | {"time": np.datetime64("2024-01-01T00:00") + np.arange(130)}
+
+
+def test_a_version_2_state_keeps_its_correlation():
+    detector = OnlineDetector.load(FIXTURES / "correlated_detector_v2.json")
+    [change] = detector.run({name: each[110:] for name, each in correlated().items()}).changes
+    assert (change.index, change.effects[0].name) == (pytest.approx(100, abs=2), "a")
+
+
 def test_bad_options_are_explained():
     for season in (1, "1d", [24, -1], np.nan):
         with pytest.raises(QuiversError, match="`season` is a period"):

@@ -33,7 +33,7 @@ from quivers.errors import DataError, QuiversError
 # Readings that stay equal for longer than this are a segment, unless very many do.
 LONGEST_HOLD = 15
 # The filter keeps this many runs while it compares noises, which it does on at least this many last values.
-_RUNS, COMPARED = 12, 2048
+_RUNS, COMPARED = 8, 2048
 # What a parameter must add to the log evidence.
 _COST = 2.5
 # A run's errors count once it has this many values.
@@ -265,6 +265,8 @@ class Learner:
             rivals.append(calm)
             if not _is_gaussian((calm.errors / calm.sds)[calm.sds > 0]):
                 rivals[1] = max(calm, attempt(replace(calm.noise, is_volatile=True), calm.cost + 3 * _COST), key=_score)
+            if rivals[1].score < best.score - 8 * _COST:  # Humps would help both alike.
+                rivals.pop()
         for at, best in enumerate(rivals):
             cost = best.cost
             for _ in range(2):  # The humps blur the errors from which they are first fitted.

@@ -217,15 +217,15 @@ def _rebuild_default(saved: dict[str, Any], position: int) -> DefaultState:
 
     states = [*map(column, saved["columns"])]
     history, columns = _decode(saved["history"]).reshape(-1, 1 + len(states)), Columns(len(states), saved["names"])
-    clock = tuple(map(float, saved.get("clock", ())))
+    clock = tuple(map(float, saved["clock"]))
     state = DefaultState(columns, states, history, position, next_lesson, float(saved["power"]), clock)
-    if residual := saved.get("residual"):
+    if residual := saved["residual"]:
         chosen = [range(len(states))[at] for at in residual["of"]]
         contrasts = Contrasts(chosen, _decode(residual["weights"]).reshape(len(states), len(residual["columns"])))
         state = replace(state, residual=(contrasts, _rebuild_default(residual, position)))
-    if hidden := saved.get("hidden"):
+    if hidden := saved["hidden"]:
         state = replace(state, hidden=(int(hidden[0]), float(hidden[1])))
-    return replace(state, last_hidden=int(saved.get("last_hidden", 0)))
+    return replace(state, last_hidden=int(saved["last_hidden"]))
 
 
 def _migrate_default(saved: dict[str, Any], hazards: HazardTable, exact: bool) -> DefaultState:
