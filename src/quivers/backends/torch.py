@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -279,5 +280,9 @@ def _is_outer_product(node: Node) -> bool:
 
 
 def _is_of_data(product: Node) -> bool:
-    """Whether one factor is raw data, which are finite, so that a zero adjoint gives the other a zero."""
-    return any(arg.op == "data" for arg in product.args)
+    """Whether one factor is raw data or a plain design matrix, which are finite, so a zero adjoint gives a zero."""
+
+    def is_finite(node: Node) -> bool:
+        return math.isfinite(node.attr) if node.op == "const" else node.op in ("data", "eq", "pack", "mul")
+
+    return any(all(map(is_finite, graph.walk([arg]))) for arg in product.args)
