@@ -261,7 +261,7 @@ class Learner:
         if _is_autocorrelated(best.noise.to_model(values[-compared:], known[-compared:])):
             # An alarm cannot be withdrawn, so a stream gives wandering the benefit of the doubt. Many columns
             # need less of that, as each has a smaller share of the hazard.
-            calm = attempt(replace(best.noise, wanders=True), best.cost + _COST * (1 - 3 * self._share * is_stream))
+            calm = attempt(replace(best.noise, wanders=True), best.cost + _COST * (1 - 4 * self._share * is_stream))
             rivals.append(calm)
             if not _is_gaussian((calm.errors / calm.sds)[calm.sds > 0]):
                 rivals[1] = max(calm, attempt(replace(calm.noise, is_volatile=True), calm.cost + 3 * _COST), key=_score)
