@@ -185,8 +185,8 @@ def pymc_model(name: str) -> Callable[..., None]:
         pm.Bernoulli("y", logit_p=logits, observed=y)
 
     def crossed(rater: Any, item: Any, x: Any, y: Any) -> None:
-        u = pm.Normal("u", 0, pm.HalfNormal("rater_sd", 1), shape=rater.max() + 1)
-        v = pm.Normal("v", 0, pm.HalfNormal("item_sd", 1), shape=item.max() + 1)
+        u = pm.Normal("u", 0, pm.HalfNormal("rater_sd", 1), shape=int(rater.max()) + 1)
+        v = pm.Normal("v", 0, pm.HalfNormal("item_sd", 1), shape=int(item.max()) + 1)
         pm.Bernoulli("y", logit_p=pm.Normal("a", 0, 5) + pm.Normal("b", 0, 5) * x + u[rater] + v[item], observed=y)
 
     models = hmm, stochastic_volatility, gaussian_process, negative_binomial, varying_slopes, item_response
