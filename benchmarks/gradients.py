@@ -39,6 +39,7 @@ def measure(name: str, scale: float) -> tuple[float, float]:
     text = source(name, scale)
     start = time.perf_counter()
     posterior = Posterior.of(loads(text).morphism.bind(None, data), "native")
+    posterior.compiled()  # Machine code is made at first use.
     compiling = time.perf_counter() - start
 
     position = position_at(truth, posterior, random)[None]
