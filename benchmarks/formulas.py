@@ -65,7 +65,7 @@ ANALYSES = {
         "weibull",
         "censored(time, censoring) ~ age + C(sex) + `ph.ecog`",
     ),
-    "mcycle": Analysis("MASS/mcycle", "accel ~ s(times, k = 20)", bambi_formula="accel ~ hsgp(times, m=20, c=1.5)"),
+    "mcycle": Analysis("MASS/mcycle", "accel ~ s(times, k = 20)", bambi_formula="accel ~ bs(times, df=20)"),
     "quine": Analysis("MASS/quine", "Days ~ Eth * Age + Sex + Lrn", "negbinomial", bambi_family="negativebinomial"),
     "WVS": Analysis("carData/WVS", "opinion ~ gender + religion + degree + country + age", "cumulative"),
 }
