@@ -11,7 +11,7 @@ import pytest
 from lsprotocol import types as lsp
 from pygls.lsp.client import LanguageClient
 
-from quivers.data.derived import INTERACTION
+from quivers.data.derived import DROP_LEVELS, INTERACTION
 from quivers.distributions import FAMILIES
 from quivers.dsl import bases, design, expressions, family_calls, ode, options, user_families
 from quivers.editor import vocabulary
@@ -239,7 +239,7 @@ def test_the_vocabulary_is_that_of_the_checker():
     }
     assert families == vocabulary.FAMILIES
     assert set(vocabulary.FUNCTIONS) == set(expressions.FUNCTIONS)
-    assert set(vocabulary.DATA_FUNCTIONS) == {*design.FACTOR_FORMS, INTERACTION}
+    assert set(vocabulary.DATA_FUNCTIONS) == {*design.FACTOR_FORMS, INTERACTION, DROP_LEVELS}
     assert vocabulary.DENSITY_FUNCTIONS == family_calls.DENSITY_FUNCTIONS
     keywords = {name: basis.keywords for name, basis in bases.BASES.items()} | {"ode": ode._KEYWORDS}
     assert keywords.items() <= vocabulary.KEYWORD_ARGUMENTS.items()

@@ -15,7 +15,7 @@ from quivers.errors import CheckError, DataError, nearest
 from quivers.syntax import tree as s
 
 Functions = Mapping[str, tuple[int, Callable[..., Any]]]
-INTERACTION = "interaction"
+INTERACTION, DROP_LEVELS = "interaction", "droplevels"
 _UNARY: dict[str, Callable[[np.ndarray], Any]] = {
     "-": np.negative,
     "+": np.positive,

@@ -14,7 +14,7 @@ from quivers import ir
 from quivers.data import Label, Need, Object
 from quivers.data.dataset import EACH_LABEL, object_of
 from quivers.data.dates import spell_dates
-from quivers.data.derived import check_derived
+from quivers.data.derived import DROP_LEVELS, check_derived
 from quivers.data.labels import UNITS, any_label
 from quivers.data.sizes import MAX_OBJECT_SIZE
 from quivers.distributions import Family
@@ -138,7 +138,7 @@ class Declarations:
                 raise CheckError(f"The column `{text}` is listed twice.", entry.span)
             listed.add(text)
         derived, drops_levels = declaration.derived, False
-        if isinstance(derived, s.Call) and derived.name == "droplevels":
+        if isinstance(derived, s.Call) and derived.name == DROP_LEVELS:
             given = [each.text if isinstance(each, s.Name) else None for each in derived.arguments]
             if derived.keywords or len(given) != 1 or given != [name.text for name in declaration.names]:
                 hint = "Write `data g : Obs = droplevels(g)`."
