@@ -100,7 +100,9 @@ def adam_steps(
         losses[step], in_moments = loss_and_gradient(units, noise, scales, values, gradients[:, :dimension])
         if not math.isfinite(losses[step] + gradients.sum()):
             return step
-        _descend(point, adam, in_moments, gradients)
+        for i in range(len(point)):
+            gradient = in_moments.flat[i] if i < 2 * dimension else -gradients[:, i - dimension].mean()
+            point[i] = _adam_update(point[i], gradient, adam[i])
     return len(losses)
 
 
@@ -121,22 +123,12 @@ def adam_steps_on_threads(
         with np.errstate(all="ignore"):
             positions, scales = reparameterise(moments, units, noise)
             values, gradients = density(np.hstack([positions, np.tile(params, (particles, 1))]))
-            losses[step], in_moments = loss_and_gradient(units, noise, scales, values, gradients[:, :dimension])
-            if not math.isfinite(losses[step] + gradients.sum()):
-                return step
-        _descend_natively(point, adam, in_moments, gradients)
+            of_all = np.concatenate([moments, -gradients[:, dimension:].mean(0)], None)
+        in_positions = np.ascontiguousarray(gradients[:, :dimension])
+        losses[step] = _adam_step(units, noise, scales, values, in_positions, of_all, point, adam)
+        if math.isnan(losses[step]):
+            return step
     return len(losses)
-
-
-@register_jitable
-def _descend(point: np.ndarray, adam: np.ndarray, in_moments: np.ndarray, gradients: np.ndarray) -> None:
-    dimension = in_moments.shape[1]
-    for i in range(len(point)):
-        gradient = in_moments.flat[i] if i < 2 * dimension else -gradients[:, i - dimension].mean()
-        point[i] = _adam_update(point[i], gradient, adam[i])
-
-
-_descend_natively = on_arrays(_descend)
 
 
 def adam_steps_by_autograd(
