@@ -93,6 +93,22 @@ let share : Obs = exp(b * (x - mean(x))) / total[g]; observe y : Obs <- Poisson(
 CHOICES = {"g": list("aabb"), "x": [0.0, 1.0, 2.0, 4.0], "y": [0, 1, 1, 0]}
 
 
+@pytest.mark.parametrize(
+    ("expression", "expected"),
+    [
+        ("exp(b * x) / sum(exp(b * x))", softmax([1.5, 0.5, 0.0, 3.5])),
+        ("exp(b * x - logsumexp(b * x))", softmax([1.5, 0.5, 0.0, 3.5])),
+        ("softmax(b * x)", softmax([1.5, 0.5, 0.0, 3.5])),
+        ("b * x - mean(b * x)", np.array([1.5, 0.5, 0.0, 3.5]) - 0.875),
+        ("b * x - sum(b * x) / size(Obs)", np.array([1.5, 0.5, 0.0, 3.5]) - 0.875),
+    ],
+)
+def test_in_a_replay_a_total_follows_the_rows_and_a_mean_stays(expression, expected):
+    text = f"object Obs : FinSet; data x : Obs; sample b <- Flat(); let m : Obs = {expression}"
+    predict = predictor(f"{text}; observe y : Obs <- Normal(m, 1)", CHOICES, 2, b=0.5)
+    assert_close(predict({"x": [3.0, 1.0, 0.0, 7.0]}, replay=True)["m"][0, 0], expected)
+
+
 def test_a_total_by_group_follows_its_rows():
     predict, x = predictor(CHOICE, CHOICES, 2, b=0.5), np.array([3.0, 1.0, 0.0, 7.0])
     shares = softmax(0.5 * x.reshape(2, 2), 1).ravel()

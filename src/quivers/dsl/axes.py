@@ -259,9 +259,8 @@ def contracted(context: Context, left: Value, right: Value, span: Span) -> Value
     right = with_uses(right, lambda use: use if first in use.spare else replace(use, spare=use.spare + rows))
     sides = [left, expecting(right, (first,))]
     axes = ir.union(rows, ir.without(right.axes, [first]))
-    return derived(
-        context.builder.reduced(by_group(context, ir.total(product, [inner]), product), (first,)), sides, axes
-    )
+    summed = by_group(context, ir.total(product, [inner]), product)
+    return derived(context.builder.reduced(summed, (first,), is_total=True), sides, axes)
 
 
 def by_group(context: Context, result: Node, argument: Node) -> Node:

@@ -44,6 +44,8 @@ class AxisFunction:
 
     definition: Callable[[Node, Axes], Node]
     keeps_axes: bool = False
+    # It grows with the number of elements, unlike a summary such as their mean.
+    is_total: bool = False
     # It runs along one axis, in the order of its elements.
     is_cumulative: bool = False
     # It gives probabilities, so within a categorical family it works along the categories.
@@ -183,7 +185,7 @@ def along_axes(context: Context, call: s.Call, function: AxisFunction, value: Va
     node, value = by_group(context, function.definition(value.node, axes), value.node), expecting(value, axes)
     if function.keeps_axes:
         return derived(node, [value], ir.union(value.axes, axes))
-    node = context.builder.reduced(node, axes)
+    node = context.builder.reduced(node, axes, function.is_total)
     # It is a summary only of the data that lie on those axes.
     needs, names = context.builder.survey.needs, {axis.name for axis in axes}
     early = frozenset(key for key in value.early if names.isdisjoint(map(object_of, needs[key].axes or ())))
@@ -299,14 +301,14 @@ BUILTINS: dict[str, ElementwiseFunction | AxisFunction | ArrayFunction] = {
     "logaddexp": ElementwiseFunction(2, f.logaddexp),
     "clamp": ElementwiseFunction(3, lambda x, low, high: f.minimum(f.maximum(x, low), high)),
     "where": ElementwiseFunction(3, f.where),
-    "sum": AxisFunction(total),
-    "prod": AxisFunction(_product),
+    "sum": AxisFunction(total, is_total=True),
+    "prod": AxisFunction(_product, is_total=True),
     "mean": AxisFunction(_mean),
     "var": AxisFunction(_variance),
     "sd": AxisFunction(lambda x, axes: f.sqrt(_variance(x, axes))),
     "max": AxisFunction(partial(reduce, "max"), pairwise="maximum"),
     "min": AxisFunction(lambda x, axes: -reduce("max", -x, axes), pairwise="minimum"),
-    "logsumexp": AxisFunction(partial(reduce, "logsumexp")),
+    "logsumexp": AxisFunction(partial(reduce, "logsumexp"), is_total=True),
     "softmax": AxisFunction(f.softmax, keeps_axes=True, normalises=True),
     "cumsum": AxisFunction(lambda x, axes: cumsum(x, axes[0]), keeps_axes=True, is_cumulative=True),
     "solve_lower": ArrayFunction(2, partial(_solve, upper=False)),

@@ -16,7 +16,7 @@ from quivers.data import Label, Need, Object
 from quivers.data.dataset import Mention, Order, Reliance
 from quivers.data.sizes import Size
 from quivers.errors import CheckError, DataError, QuiversError, Span
-from quivers.ir import Axes, Axis, Node
+from quivers.ir import Array, Axes, Axis, Node
 from quivers.model.limits import MAX_ERRORS, TooLong
 from quivers.model.model import Model, Reduction
 from quivers.model.shapes import Shapes, Survey
@@ -168,10 +168,11 @@ class Builder:
         self._names.add(chosen)
         return chosen
 
-    def reduced(self, node: Node, over: Axes) -> Node:
+    def reduced(self, node: Node, over: Axes, is_total: bool = False) -> Node:
         """Note a value that has consumed these axes, or give the training value that stands in for it."""
         held = self._held.get(len(self.model.reductions))
-        self.model.reductions.append(Reduction.of(node, over))
+        objects = frozenset(axis.name for axis in over)
+        self.model.reductions.append(Reduction(Array(node, node.axes), objects, is_total))
         return held.replacing(node, self.axes(held.axes)) if held else node
 
     def settle(self, value: Value, axes: Axes, declared: bool = True) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -27,10 +27,8 @@ class Reduction:
 
     value: Array
     over: frozenset[str]
-
-    @staticmethod
-    def of(node: Node, over: Iterable[ir.Axis]) -> Reduction:
-        return Reduction(Array(node, node.axes), frozenset(axis.name for axis in over))
+    # A sum or a product, and no summary such as a mean.
+    is_total: bool
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,8 @@ from quivers.backends.torch import to_sorted
 from quivers.data import Dataset
 from quivers.data.dataset import object_of
 from quivers.ir import Array, Node, graph
-from quivers.model.dependence import ancestors
-from quivers.model.model import Held
+from quivers.model.dependence import ancestors, roots_of
+from quivers.model.model import Held, Reduction
 from quivers.morphism.binding import Binding, bind_dataset
 
 
@@ -60,17 +60,17 @@ def held_reductions(training: Binding, rows: Collection[str], grown: Collection[
     return held
 
 
-def group_totals(training: Binding, held: Sequence[Held], groups: Collection[str]) -> dict[Held, set[str]]:
-    """Those that have a value for each of some `groups` and read latents, each with the predictors behind it.
+def model_totals(training: Binding, held: Sequence[Held], groups: Collection[str]) -> dict[Held, set[str]]:
+    """Those that read latents, and are totals or have a value for each of some `groups`, with their predictors.
 
-    Such as the denominator of a conditional logit, they are part of the model and no summary of the data.
+    Such as the denominator of a share or a conditional logit, they are part of the model and no summary of the data.
     """
     model, dataset = training.model, training.dataset
     imputed = {site.name for site in model.of_kind("missing")}
     totals = {}
     for each in held:
         reduction, kept = model.reductions[each.number], {*map(object_of, each.axes)}
-        if kept.isdisjoint(groups) or reduction.value.node.free <= imputed:
+        if reduction.value.node.free <= imputed or (kept.isdisjoint(groups) and not _is_total(training, reduction)):
             continue
         read = _keys_read([reduction.value.node])
         observed = ancestors(model, read)
@@ -79,6 +79,12 @@ def group_totals(training: Binding, held: Sequence[Held], groups: Collection[str
         if any(dataset.indexes.get(key) not in kept for key in on_rows):
             totals[each] = read
     return totals
+
+
+def _is_total(training: Binding, reduction: Reduction) -> bool:
+    """A sum that the program divides by its number of terms is a mean."""
+    count = math.prod(training.dataset.sizes.get(name, 1) for name in reduction.over)
+    return reduction.is_total and reduction.value.node / count not in graph.walk(roots_of(training.model))
 
 
 def _keys_read(roots: Sequence[Node]) -> set[str]:

@@ -25,7 +25,7 @@ from quivers.model.dependence import column_objects, roots_of, row_objects, rows
 from quivers.model.model import Held
 from quivers.morphism import Binding, Morphism
 from quivers.morphism.arguments import Inputs
-from quivers.morphism.held_reductions import HeldBinding, bind_with_held, group_totals, held_reductions
+from quivers.morphism.held_reductions import HeldBinding, bind_with_held, held_reductions, model_totals
 from quivers.results.conditioning import carried_in
 from quivers.results.draws import Draws
 from quivers.results.expectations import unread_by_means
@@ -210,7 +210,7 @@ def lone_rows(training: Binding) -> str | None:
     """The object of the rows, if there is one, and each row can be predicted without the others."""
     basis = _basis(training, _rows(training, None), None, ())
     is_alone = len(basis.rows) == 1 and not (any(basis.rows.values()) or basis.rows.keys() & {*basis.joint})
-    totals = group_totals(training, held_reductions(training, basis.rows, (), False), indexed_objects(training))
+    totals = model_totals(training, held_reductions(training, basis.rows, (), False), indexed_objects(training))
     return next(iter(basis.rows)) if is_alone and not totals else None
 
 
@@ -237,7 +237,7 @@ def _held(training: Binding, basis: Training, extension: PredictionData, without
     in_full = any(basis.rows[name] and extension.sources[name].min() < 0 for name in extension.rows)
     held = held_reductions(training, list(basis.rows), extension.unseen, in_full)
     if extension.is_replay:  # All of each group's rows are there, so its total follows the changes.
-        totals = group_totals(training, held, {*indexed_objects(training), *basis.columns})
+        totals = model_totals(training, held, {*indexed_objects(training), *basis.columns})
         held = [each for each in held if extension.changed.isdisjoint(totals.get(each, ()))]
     # The mean of some effects is left out with them.
     groups, reductions = {training.dataset.indexes[key] for key in without}, training.model.reductions

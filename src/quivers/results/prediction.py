@@ -27,7 +27,7 @@ from quivers.model.limits import check_draws
 from quivers.model.model import Held
 from quivers.model.pointwise import pointwise
 from quivers.morphism import Binding
-from quivers.morphism.held_reductions import HeldBinding, group_totals
+from quivers.morphism.held_reductions import HeldBinding, model_totals
 from quivers.morphism.simulate import Known, Simulation, given_known, simulate
 from quivers.results.conditioning import Conditioning, Knowledge
 from quivers.results.draws import Draws
@@ -322,7 +322,7 @@ class Prediction(Predicted, Mapping[str, Tensor]):
         self._growth = Growth.of(extension, training.dataset)
         self._moved = self._growth.moved_lets(draws, extension, held)
         for each, keys in (
-            group_totals(training, held, indexed_objects(training)).items() if not extension.is_replay else ()
+            model_totals(training, held, indexed_objects(training)).items() if not extension.is_replay else ()
         ):
             self._refuse_stale(each, is_changed=not extension.changed.isdisjoint(keys))
 
