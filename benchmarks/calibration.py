@@ -12,7 +12,7 @@ from common import HERE, Case, gallery_case, heading, row
 
 import quivers
 from quivers.data import read_table
-from quivers.inference.calibration import Calibration
+from quivers.inference.calibration.ranks import Calibration
 
 # The share of each design's rows in `examples/gallery.py`. Few rows leave the posterior far from normal.
 SCALES = {

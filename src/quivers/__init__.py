@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from quivers.comparison.sensitivity import prior_sensitivity
     from quivers.dsl import load, loads
     from quivers.formula import draft
-    from quivers.inference.calibration import calibrate
+    from quivers.inference.calibration.run import calibrate
     from quivers.inference.fit import fit
     from quivers.results.result import load_result
 
@@ -43,7 +43,7 @@ _HOMES = {
     "predictive_check": "comparison.checks",
     "prior_sensitivity": "comparison.sensitivity",
     "rolling_forecast": "comparison.cross_validation",
-    "calibrate": "inference.calibration",
+    "calibrate": "inference.calibration.run",
     "draft": "formula",
     "fit": "inference.fit",
     "load": "dsl",

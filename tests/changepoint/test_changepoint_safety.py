@@ -159,7 +159,7 @@ def test_first_runs_at_once_and_with_nowhere_to_write(tmp_path):
         with (tmp_path / "values").open() as values:
             processes.append(watch("--model", example, stdin=values, env=env | {"PYTHONPATH": str(tmp_path / name)}))
     read_only = env | {"PYTHONPATH": str(tmp_path / "read-only")}
-    subprocess.run([sys.executable, "-c", "import quivers.inference.calibration"], env=read_only, check=True)
+    subprocess.run([sys.executable, "-c", "import quivers.inference.calibration.run"], env=read_only, check=True)
     for output, errors in [process.communicate() for process in processes]:
         assert (json.loads(output)["changepoint"], errors) == (*OnlineDetector(example).run(VALUES).changepoints, "")
     assert {path.relative_to(tmp_path).parts[0] for path in tmp_path.rglob("*.nbc")} == {"fresh"}

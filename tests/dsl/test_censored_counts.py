@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 from quivers.errors import DataError
-from quivers.inference.calibration import Replications
+from quivers.inference.calibration.replications import Replications
 
 from support.programs import assert_close, model
 

@@ -7,7 +7,7 @@ from scipy import special, stats
 
 import quivers
 from quivers.errors import DataError, InferenceError
-from quivers.inference.calibration import Replications
+from quivers.inference.calibration.replications import Replications
 
 from support.programs import assert_lowerings_agree, model, predictor
 

@@ -7,7 +7,7 @@ from scipy import stats
 
 import quivers
 from quivers.errors import DataError, InferenceError, QuiversError
-from quivers.inference.calibration import Replications
+from quivers.inference.calibration.replications import Replications
 from quivers.model.pointwise import pointwise
 
 from support.programs import assert_lowerings_agree, model, predictor

@@ -19,7 +19,7 @@ from quivers.backends.compilation import compiled, inlined
 from quivers.cli import main
 from quivers.errors import InferenceError
 from quivers.inference import MCMC, NUTSKernel
-from quivers.inference.calibration import LOG_LIKELIHOOD, ranks, uniformity
+from quivers.inference.calibration.ranks import LOG_LIKELIHOOD, ranks, uniformity
 from quivers.inference.nuts import sampler, trajectory
 from quivers.model.passes import OnlyPriors, drop_jacobians
 from quivers.model.target import Target

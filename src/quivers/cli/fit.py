@@ -122,12 +122,12 @@ def calibrate(model: Path, data: tuple[Path, ...], as_json: bool, plot: Path | N
     refuse_overwriting([plot], [model, *data])
     from quivers.data import read_data
     from quivers.dsl import load
-    from quivers.inference import calibration
+    from quivers.inference.calibration import run
 
     morphism = load(model).morphism
     with plain_warnings():
         table = read_data(data)
-        result = calibration.calibrate(morphism, table, x=input_of(morphism, table), **options)
+        result = run.calibrate(morphism, table, x=input_of(morphism, table), **options)
         with after_saving((plot, result.plot)):
             if as_json:
                 echo_json(result.as_dict())

@@ -17,7 +17,8 @@ from quivers.data import read_data
 from quivers.data.containers import keys_of, match_keys
 from quivers.data.dataset import names_read, object_of
 from quivers.data.incomplete import without_unfitted_rows
-from quivers.data.new_rows import PredictionData, Training, prediction_data
+from quivers.data.new_rows import PredictionData, prediction_data
+from quivers.data.training import Training
 from quivers.dsl.loader import ModelLike, as_morphism
 from quivers.errors import ConvergenceWarning, DataError, InferenceError, nearest
 from quivers.ir import graph
