@@ -49,17 +49,17 @@ def test_the_screen_gives_the_exact_verdict_on_both_sides_of_the_limits(random, 
 
 
 def test_the_screen_ranks_few_of_many_good_draws(random, monkeypatch):
-    ranked, rank = [], diagnostics.rank_normalise
-    monkeypatch.setattr(diagnostics, "rank_normalise", lambda rows: ranked.append(rows.size) or rank(rows))
+    ranked, rank = [], diagnostics.mixing_of
+    monkeypatch.setattr(diagnostics, "mixing_of", lambda rows: ranked.append(rows.size) or rank(rows))
     draws = random.standard_normal((4, 5000, 30))
     assert passes(*screened_mixing(draws, 1.01, 400)[:3]).all()
     assert sum(ranked) < draws.size / 4
 
 
 def test_the_screen_sees_one_value_that_thinning_skips(random):
-    draws = random.standard_normal((4, 1000, 4))
+    draws = random.standard_normal((4, 2000, 4))
     draws[1, 1] = np.nan, np.inf, -1e200, 0.0
-    r_hat, _, _, size = screened_mixing(draws, 1.01, 400)
+    r_hat, *_, size = screened_mixing(draws, 1.01, 400)
     assert np.isnan(r_hat).tolist() == [True, True, False, False]
     np.testing.assert_array_equal(size, [np.nan, np.nan, 1e200, np.abs(draws[:, :, 3]).max()])
 

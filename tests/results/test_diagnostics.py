@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 from scipy import signal, stats
 
+import quivers
+from quivers.backends.cores import using_threads
 from quivers.inference.diagnostics import diagnose, e_bfmi, ess_bulk, ess_tail, mcse_mean, r_hat
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -136,3 +138,25 @@ def test_they_match_arviz_where_a_chain_sticks(rng, correlation):
     assert found.r_hat == pytest.approx(float(arviz.rhat(dataset)["x"]), rel=1e-9)
     assert found.ess_bulk == pytest.approx(float(arviz.ess(dataset)["x"]), rel=0.01)
     assert found.ess_tail == pytest.approx(float(arviz.ess(dataset, method="tail")["x"]), rel=0.01)
+
+
+def test_draws_that_differ_only_in_their_last_bits_are_ranked(rng):
+    steps = rng.integers(0, 1000, (4, 500)) + 2000 * (rng.random((4, 500)) < 0.5)
+    close = np.where(steps < 2000, 1.0, 1024.0) * (1 + steps * 2.0**-52)
+    assert (ess_bulk(close), ess_tail(close)) == (ess_bulk(steps), ess_tail(steps))
+
+
+@pytest.mark.parametrize("length", [400, 2001])
+def test_a_summary_is_the_same_with_what_the_verdict_found_and_on_any_threads(rng, length):
+    data = {"y": rng.standard_normal(400), "g": np.arange(400) % 200}
+    result = quivers.fit("y ~ (1 | g)", data, num_samples=length, seed=0, progress=False)
+    assert result.diagnosed
+    with using_threads(3):
+        found = result.summary("by_g.effect").columns
+    result.diagnosed = {}
+    with using_threads(1):
+        np.testing.assert_equal(result.summary("by_g.effect").columns, found)
+    draws = result["by_g.effect"].numpy()
+    np.testing.assert_array_equal(found["r_hat"], r_hat(draws))
+    expected = [*np.quantile(draws, [0.05, 0.5, 0.95], (0, 1)), draws.std((0, 1), ddof=1)]
+    np.testing.assert_allclose([found[name] for name in ("5%", "50%", "95%", "sd")], expected, atol=1e-12)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -19,13 +18,12 @@ from quivers.inference.posterior import Posterior, coordinate_owners, leading_co
 from quivers.model.passes import UNCONSTRAINED
 from quivers.model.target import Passes
 from quivers.morphism import Binding
-from quivers.results.diagnostics import screened_mixing
+from quivers.results.diagnostics import in_threads, screened_mixing
 from quivers.results.draws import Draws
 from quivers.results.ranges import narrow_ranges, uncrossed_cuts
 
 MAX_R_HAT, MIN_ESS_PER_CHAIN, MIN_BFMI = 1.01, 100, 0.3
 _FEWEST_DRAWS = 10
-_WORTH_THREADS = 5e5  # Values among all the draws.
 # Divergences are always reported. Above this share of the draws, a run does not count as converged.
 _MOST_DIVERGENT = 1e-3
 # A coordinate that keeps within so many neighbouring floats has not moved.
@@ -184,9 +182,10 @@ def examine(
         return findings
     names = list(draws.latents)
     screen = functools.partial(screened_mixing, most_r_hat=MAX_R_HAT, least_ess=findings.wanted_ess)
-    is_small = sum(values.numel() for values in draws.latents.values()) < _WORTH_THREADS
-    with ThreadPoolExecutor(num_threads or usable_cores()) as threads:
-        r_hat, bulk, tail, size = np.hstack(list((map if is_small else threads.map)(screen, draws.blocks(names))))
+    figures = np.hstack(in_threads(screen, draws.blocks(names), num_threads or usable_cores()))
+    r_hat, bulk, tail, _, size = figures
+    ends = np.cumsum([values[0].numel() for values in draws.latents.values()])
+    draws.diagnosed = dict(zip(names, np.hsplit(figures[:4], ends[:-1]), strict=True))
 
     def worst(values: np.ndarray, sign: float) -> Worst:
         """An element that is constant, like the diagonal of a correlation matrix, has no diagnostics."""

@@ -6,22 +6,27 @@ is constant, holds a value that is not finite, or has fewer than four draws in e
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 
+from quivers.results.compiled.mixing import mixing_of
 from quivers.results.compiled.moments import half_chains
-from quivers.results.compiled.ranks import rank_normalise
-from quivers.util import cached_property
+
+Block = TypeVar("Block")
+Found = TypeVar("Found")
 
 _FEWEST_DRAWS = 4
-_CHUNK_VALUES = 2**16  # Columns are taken a few at a time, so that temporaries stay in the cache.
-_DIRECT_LAGS = (6, 16, 48)
-_TAIL = 0.05
+_CHUNK_VALUES = 2**17  # Columns are taken a few at a time, so that temporaries stay in the cache.
 # A screen ranks at least so many draws of each chain. It passes a column with this share of the limit on R-hat − 1, and
 # this multiple of the ESS that is wanted.
 _SCREENED, _R_HAT_SHARE, _ESS_MARGIN = 333, 0.5, 1.5
+_LEAST_THINNING = 6  # Short of this, a screen saves too little.
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,29 +40,35 @@ class Diagnostics:
 
 
 def diagnose(draws: np.ndarray) -> Diagnostics:
-    """All four diagnostics, for less than the cost of asking for each."""
-    return Diagnostics(*_by_column(draws, _Columns.r_hat, _Columns.ess_bulk, _Columns.ess_tail, _Columns.mcse_mean))
+    """All four diagnostics, for the cost of any one."""
+    num_chains, length, *shape = np.shape(draws)
+    found = figures_of(np.reshape(np.asarray(draws), (num_chains, length, math.prod(shape))))
+    return Diagnostics(*(each.reshape(shape) for each in found[:4]))
 
 
 def mixing(draws: np.ndarray) -> list[np.ndarray]:
-    """R-hat, the bulk ESS and the tail ESS, which share their ranking."""
-    return _by_column(draws, _Columns.r_hat, _Columns.ess_bulk, _Columns.ess_tail)
+    """R-hat, the bulk ESS and the tail ESS."""
+    found = diagnose(draws)
+    return [found.r_hat, found.ess_bulk, found.ess_tail]
 
 
 def screened_mixing(draws: np.ndarray, most_r_hat: float, least_ess: float) -> np.ndarray:
-    """`mixing` and the largest size, by column. The first three are exact only for columns that come near the limits.
+    """Like `figures_of`, but for long chains they are exact only where they come near the limits.
 
     Ranking is most of the cost. So it is spared for a column whose thinned draws pass with room to spare, and in which
-    all the draws give the chains the same centre and the same spread. That column has the figures of its thinned draws.
+    all the draws give the chains the same centre and the same spread. That column has the R-hat and the sizes of its
+    thinned draws, and no Monte Carlo error.
     """
     length, limit = draws.shape[1], 1 + _R_HAT_SHARE * (most_r_hat - 1)
-    found, stride = np.empty((4, draws.shape[2])), length // _SCREENED
+    found, stride = np.full((5, draws.shape[2]), np.nan), length // _SCREENED
+    if stride < _LEAST_THINNING:
+        return figures_of(draws)
     with np.errstate(all="ignore"):
         some = np.sort(np.concatenate(draws[:, :: length // 32 + 1]), 0)
         low, middle, high = some[len(some) * np.arange(1, 4) // 4]
         halves = half_chains(draws, middle, high - low + np.finfo(float).tiny)
-        found[3] = np.where(np.isnan(halves.absolute_deviation), np.nan, halves.largest_size).max(0)
-        is_clear = np.full(draws.shape[2], stride > 1)
+        found[4] = np.where(np.isnan(halves.absolute_deviation), np.nan, halves.largest_size).max(0)
+        is_clear = np.full(draws.shape[2], True)
         for means in halves.deviation, halves.absolute_deviation:
             within = (halves.squared_deviation - means**2).mean(0)
             is_clear &= means.var(0, ddof=1) < (limit**2 - 1 + 2 / length) * within
@@ -65,125 +76,72 @@ def screened_mixing(draws: np.ndarray, most_r_hat: float, least_ess: float) -> n
         found[:3] = mixing(draws[:, ::stride])
         is_clear &= (found[0] < limit) & (found[1:3].min(0) > _ESS_MARGIN * least_ess)
     if not is_clear.all():
-        found[:3, ~is_clear] = mixing(draws[:, :, ~is_clear] if is_clear.any() else draws)
+        found[:, ~is_clear] = figures_of(draws[:, :, ~is_clear] if is_clear.any() else draws)
     return found
 
 
 def r_hat(draws: np.ndarray) -> np.ndarray:
     """Rank-normalised split R-hat: the larger of that of the draws and that of their distances from the median."""
-    return _by_column(draws, _Columns.r_hat)[0]
+    return diagnose(draws).r_hat
 
 
 def ess_bulk(draws: np.ndarray) -> np.ndarray:
     """The effective sample size of the rank-normalised draws."""
-    return _by_column(draws, _Columns.ess_bulk)[0]
+    return diagnose(draws).ess_bulk
 
 
 def ess_tail(draws: np.ndarray) -> np.ndarray:
     """The lesser effective sample size of the 5% and 95% quantiles."""
-    return _by_column(draws, _Columns.ess_tail)[0]
+    return diagnose(draws).ess_tail
 
 
 def mcse_mean(draws: np.ndarray) -> np.ndarray:
     """The Monte Carlo standard error of the mean."""
-    return _by_column(draws, _Columns.mcse_mean)[0]
+    return diagnose(draws).mcse_mean
 
 
-def _by_column(draws: np.ndarray, *statistics: Callable[[_Columns], np.ndarray]) -> list[np.ndarray]:
-    draws = np.asarray(draws)
-    num_chains, num_draws, *shape = draws.shape
-    results = np.full((len(statistics), int(np.prod(shape))), np.nan)
-    if num_chains and num_draws >= _FEWEST_DRAWS:
-        draws = draws.reshape(num_chains, num_draws, results.shape[1])
-        step = max(1, _CHUNK_VALUES // (num_chains * num_draws))
-        for start in range(0, results.shape[1], step):
-            chunk = np.ascontiguousarray(draws[:, :, start : start + step].transpose(2, 0, 1), dtype=np.float64)
-            low, high = chunk.min(axis=(1, 2)), chunk.max(axis=(1, 2))
-            usable = np.flatnonzero(np.isfinite(low) & np.isfinite(high) & (low < high))
-            if len(usable):
-                columns = _Columns(chunk if len(usable) == len(chunk) else chunk[usable])
-                with np.errstate(all="ignore"):
-                    results[:, start + usable] = [statistic(columns) for statistic in statistics]
-    return [result.reshape(shape) for result in results]
+def in_threads(function: Callable[[Block], Found], blocks: Iterable[Block], num_threads: int) -> list[Found]:
+    """The function of each block. This thread makes the blocks, and only a few more than are being worked on."""
+    blocks = iter(blocks)
+    first = list(itertools.islice(blocks, 2))
+    if len(first) < 2 or num_threads == 1:
+        return list(map(function, itertools.chain(first, blocks)))
+    with ThreadPoolExecutor(num_threads) as threads:
+        tasks: list[Future[Found]] = []
+        for block in itertools.chain(first, blocks):
+            tasks.append(threads.submit(function, block))
+            if len(tasks) > 2 * num_threads:
+                tasks[-2 * num_threads - 1].result()
+        return [task.result() for task in tasks]
 
 
-class _Columns:
-    """Draws of shape (columns, chains, draws), with the work that several diagnostics share."""
-
-    def __init__(self, draws: np.ndarray) -> None:
-        count, _, length = draws.shape
-        self.pooled = draws.reshape(count, -1)
-        self.halves = (np.delete(draws, length // 2, 2) if length % 2 else draws).reshape(count, -1, length // 2)
-
-    @cached_property
-    def ranked(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        scores, folded, ordered = rank_normalise(self.halves.reshape(len(self.halves), -1))
-        return scores.reshape(self.halves.shape), folded.reshape(self.halves.shape), ordered
-
-    def r_hat(self) -> np.ndarray:
-        scores, folded, _ = self.ranked
-        return np.fmax(_r_hat(scores), _r_hat(folded))  # Folding can make a two-valued column constant.
-
-    def ess_bulk(self) -> np.ndarray:
-        return _ess(self.ranked[0])
-
-    def ess_tail(self) -> np.ndarray:
-        ordered = self.ranked[2][:, :, None, None]
-        low, high = (ordered[:, int(level * (ordered.shape[1] - 1))] for level in (_TAIL, 1 - _TAIL))
-        # If the largest value of a discrete column is common, all draws are at most `high`: count those below it.
-        high = np.where(high == ordered[:, -1], np.nextafter(high, -np.inf), high)
-        return np.fmin(*(_ess((self.halves <= quantile).astype(np.float32)) for quantile in (low, high)))
-
-    def mcse_mean(self) -> np.ndarray:
-        size = np.abs(self.pooled).max(axis=1)  # Dividing by this keeps squares from overflow and underflow.
-        deviation = (self.pooled / size[:, None]).std(axis=1, ddof=1)
-        return size * deviation / np.sqrt(_ess(self.halves / size[:, None, None]))
+def by_column(draws: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
+    """Copies of a few columns at a time, of shape (columns, chains, draws), with their places."""
+    step = max(1, _CHUNK_VALUES // max(draws.shape[0] * draws.shape[1], 1))
+    for start in range(0, draws.shape[2], step):
+        own = slice(start, start + step)
+        yield own, np.array(draws[:, :, own].transpose(2, 0, 1), np.float64, order="C")
 
 
-def _r_hat(chains: np.ndarray) -> np.ndarray:
-    length = chains.shape[2]
-    shifted = chains - chains[:, :, :1]  # A stuck chain then has a variance of exactly 0.
-    means = shifted.mean(axis=2)
-    within = (np.vecdot(shifted, shifted) - length * means**2).mean(axis=1) / (length - 1)
-    between = (means + (chains[:, :, 0] - chains[:, :1, 0])).var(axis=1, ddof=1)
-    return np.sqrt((length - 1) / length + between / within)
+@np.errstate(all="ignore")
+def figures_of(draws: np.ndarray) -> np.ndarray:
+    """The four `Diagnostics` and the largest size, in rows, for draws of shape (chains, draws, columns)."""
+    (num_chains, length, _), found = draws.shape, np.full((5, draws.shape[2]), np.nan)
+    for own, chunk in by_column(draws) if num_chains and length >= _FEWEST_DRAWS else ():
+        low, high = chunk.min((1, 2)), chunk.max((1, 2))
+        is_finite = np.isfinite(low) & np.isfinite(high)
+        found[4, own] = np.where(is_finite, np.maximum(-low, high), np.nan)
+        if (is_usable := is_finite & (low < high)).any():
+            found[:4, own][:, is_usable] = _of_columns(chunk if is_usable.all() else chunk[is_usable])
+    return found
 
 
-def _ess(chains: np.ndarray) -> np.ndarray:
-    """Effective sample sizes. Most columns need only a few lags, which are cheaper to sum directly than by FFT."""
-    _, num_chains, length = chains.shape
-    means = chains.mean(axis=2)
-    centred, between = chains - means[:, :, None], means.var(axis=1, ddof=1)
-    time, slow, products = np.empty(len(chains)), np.arange(len(chains)), np.empty((len(chains), 0))
-    for most in _DIRECT_LAGS:
-        lags = range(products.shape[1], min(most, length))
-        if len(slow) and lags:
-            more = np.stack([np.vecdot(centred[:, :, lag:], centred[:, :, : length - lag]) for lag in lags], axis=2)
-            products = np.hstack([products, more.mean(1)])
-            time[slow], is_complete = _autocorrelation_time(products / length, between[slow], length)
-            slow, centred, products = slow[~is_complete], centred[~is_complete], products[~is_complete]
-    if len(slow) and length > _DIRECT_LAGS[-1]:
-        padded = 1 << (2 * length - 1).bit_length()
-        spectrum = np.fft.rfft(centred, padded)
-        products = np.fft.irfft((spectrum.real**2 + spectrum.imag**2).mean(axis=1), padded)[:, :length]
-        time[slow], _ = _autocorrelation_time(products / length, between[slow], length)
-    count = num_chains * length
-    return count / np.maximum(time, 1 / np.log10(count))
-
-
-def _autocorrelation_time(covariances: np.ndarray, between: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
-    """Geyer's initial monotone sequence estimate, and whether the sequence ended within the given lags."""
-    variance = covariances[:, :1]
-    correlations = 1 - (variance * length / (length - 1) - covariances) / (variance + between[:, None])
-    correlations[:, 0] = 1
-    num_pairs = max(1, min(covariances.shape[1], length - 1) // 2)
-    even = correlations[:, 0 : 2 * num_pairs : 2]
-    pairs = even + correlations[:, 1 : 2 * num_pairs : 2]
-    has_ended = ~(pairs > 0)
-    is_complete = has_ended.any(axis=1)
-    last = np.where(is_complete, has_ended.argmax(axis=1), num_pairs - 1)
-    head = np.where(np.arange(num_pairs) < last[:, None], np.minimum.accumulate(pairs, axis=1), 0).sum(axis=1)
-    # The next even lag lowers the variance of the estimate for antithetic chains.
-    tail = even[np.arange(len(even)), last]
-    time = 2 * head - 1 + np.where(is_complete, np.maximum(tail, 0), tail)
-    return np.where(variance[:, 0] + between > 0, time, np.nan), is_complete
+def _of_columns(chunk: np.ndarray) -> list[np.ndarray]:
+    count, num_chains, length = chunk.shape
+    halves = np.delete(chunk, length // 2, 2) if length % 2 else chunk
+    plain, folded, bulk, low, high, of_mean, size, mean, squares = mixing_of(halves.reshape(count, 2 * num_chains, -1))
+    if length % 2:  # The middle draws are in neither half, but count in the standard deviation.
+        middles = chunk[:, :, length // 2] / size[:, None] - mean[:, None]
+        squares = squares + np.square(middles).sum(1) - middles.sum(1) ** 2 / chunk[0].size
+    error = size * np.sqrt(squares / (chunk[0].size - 1) / of_mean)
+    return [np.fmax(plain, folded), bulk, np.fmin(low, high), error]  # Folding can make a two-valued column constant.

@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from types import MappingProxyType
 from typing import Any, Protocol, cast
 
 import numpy as np
@@ -154,13 +155,18 @@ class NamedDraws(ABC):
     def summary(self, names: Sequence[str] | str | None = None, prob: float = PROB) -> Summary:
         """By default, of the `shown_names`. `prob` is the probability within the central credible interval."""
         names = self._chosen(names)
-        elements = [element for name in names for element in self._summary_rows(name)]
-        return self._summarised(elements, self.blocks(names), self._periods(names), prob)
+        return self._summarised(names, self.blocks(names), prob=prob)
 
     def _summarised(
-        self, elements: Sequence[str], blocks: Iterable[np.ndarray], periods: np.ndarray, prob: float = PROB
+        self, names: Sequence[str], blocks: Iterable[np.ndarray], most: int | None = None, prob: float = PROB
     ) -> Summary:
-        return Summary(elements, blocks, self.warnings, self.converged, False, periods, prob)
+        """Of each value's elements, or the first `most`."""
+        elements = [element for name in names for element in self._summary_rows(name, most)]
+        diagnosed, periods = self._known_diagnostics(names, most), self._periods(names, most)
+        return Summary(elements, blocks, self.warnings, self.converged, diagnosed, periods, prob)
+
+    def _known_diagnostics(self, names: Sequence[str], most: int | None) -> np.ndarray | None:
+        return None
 
     def to_pandas(self, names: Sequence[str] | str | None = None, long: bool = False) -> Any:
         """The draws, with a column for each element. If `long`, they have a row for each, labelled by its axes."""
@@ -206,10 +212,9 @@ class NamedDraws(ABC):
         sizes = {name: self._size(name) for name in self.shown_names}
         names = list(sizes)[:MOST_SHOWN]
         most = max(n for n in range(1, MOST_SHOWN + 1) if sum(min(sizes[name], n) for name in names) <= MOST_SHOWN)
-        elements = [element for name in names for element in self._summary_rows(name, most)]
         parts = (self._first_columns(name, most) for name in names)
         draws = np.concatenate([np.empty((*self.shape, 0)), *parts], 2)
-        return self._summarised(elements, [draws], self._periods(names, most)), sum(sizes.values()) - len(elements)
+        return self._summarised(names, [draws], most), sum(sizes.values()) - draws.shape[2]
 
     def _array(self, name: str) -> Array:
         named = self.binding.model.named
@@ -226,6 +231,8 @@ class Draws(NamedDraws):
     """Only the latents are stored, with the values that the `param`s had. `seed` decides the draws of the indices."""
 
     _summed_over: tuple[str, ...] | None = None
+    # What the verdict found of each latent's elements, which a summary need not compute again.
+    diagnosed: Mapping[str, np.ndarray] = MappingProxyType({})
 
     def __init__(
         self,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import itertools
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from contextlib import suppress
 from typing import Any
@@ -50,7 +50,7 @@ class Result(Draws):
 
     def __init__(self, draws: Draws, run: RunRecord) -> None:
         super().__init__(_with_own_modules(draws.binding), draws.shape, draws.latents, draws.params, draws.seed)
-        self.run = run
+        self.run, self.diagnosed = run, dict(draws.diagnosed)
         self.method, self.backend, self.converged = run.method, run.backend, run.converged
         self.warnings, self.notes, self.figures = list(run.warnings), list(run.notes), run.figures
         self.metrics, self.num_gradients = run.metrics, run.num_gradients
@@ -80,11 +80,14 @@ class Result(Draws):
             return f"{self.count:,} draws from an approximation by {name}"
         return f"{self.shape[0]} chain{'s' * (self.shape[0] != 1)} of {self.shape[1]:,} draws by NUTS"
 
-    def _summarised(
-        self, elements: Sequence[str], blocks: Iterable[np.ndarray], periods: np.ndarray, prob: float = PROB
-    ) -> Summary:
+    def _known_diagnostics(self, names: Sequence[str], most: int | None) -> np.ndarray | None:
         """R-hat and ESS say nothing of an approximation, so only NUTS has them."""
-        return Summary(elements, blocks, self.warnings, self.converged, self.run.is_mcmc, periods, prob)
+        known = self.diagnosed
+        parts = [
+            known[name] if name in known and not isinstance(name, _Correlations) else np.full((4, size), np.nan)
+            for name, size in zip(names, map(self._size, names), strict=True)
+        ]
+        return np.hstack([np.empty((4, 0)), *(each[:, :most] for each in parts)]) if self.run.is_mcmc else None
 
     @property
     def shown_names(self) -> list[str]:

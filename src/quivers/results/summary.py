@@ -6,12 +6,13 @@ Angles get circular statistics. Their draws lie along every axis but the last, w
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from quivers.results.diagnostics import diagnose, mcse_mean
+from quivers.backends.cores import usable_threads
+from quivers.results.diagnostics import by_column, figures_of, in_threads, mcse_mean
 from quivers.results.tabular import Table
 from quivers.util import require_fraction
 
@@ -29,18 +30,23 @@ class Summary(Table):
         blocks: Iterable[np.ndarray],
         warnings: Sequence[str] = (),
         converged: bool | None = None,
-        are_chains: bool = True,
+        diagnosed: np.ndarray | None = None,
         periods: np.ndarray | None = None,
         prob: float = PROB,
     ) -> None:
         """Each block holds the draws of the next elements, of shape (chains, draws, elements).
 
-        `periods` has a whole turn for each element that is an angle, and 0 for the others.
+        `periods` has a whole turn for each element that is an angle, and 0 for the others. Only Markov chains get
+        diagnostics, as any other draws would pass. For them, `diagnosed` has four rows, with NaN for what is not known.
         """
-        parts, periods = [], np.zeros(len(names)) if periods is None else periods
-        for draws in blocks:
-            own, periods = np.split(periods, [draws.shape[2]])
-            parts.append(summary_statistics(draws, own, are_chains, prob))
+
+        def jobs() -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray | None]]:
+            start, turns = 0, np.zeros(len(names)) if periods is None else periods
+            for draws in blocks:
+                own = slice(start, start := start + draws.shape[2])
+                yield draws, turns[own], None if diagnosed is None else diagnosed[:, own]
+
+        parts = in_threads(lambda job: summary_statistics(*job, prob), jobs(), usable_threads())
         values = {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
         labels = {"variable": np.array(names, object)}
         super().__init__(labels, values, keys=names, formats=_FORMATS, converged=converged, warnings=warnings)
@@ -61,24 +67,36 @@ def quantile_levels(prob: float) -> dict[str, float]:
 
 
 def summary_statistics(
-    draws: np.ndarray, periods: np.ndarray, are_chains: bool = False, prob: float = PROB
+    draws: np.ndarray, periods: np.ndarray, diagnosed: np.ndarray | None = None, prob: float = PROB
 ) -> dict[str, np.ndarray]:
-    """For draws as `NamedDraws.columns` gives them. Only Markov chains get diagnostics: any others would pass."""
-    pooled, levels = draws.reshape(math.prod(draws.shape[:2]), draws.shape[2]), quantile_levels(prob)
-    statistics = {
-        "mean": pooled.mean(0),
-        "sd": pooled.std(0, ddof=len(pooled) > 1),
-        **dict(zip(levels, np.quantile(pooled, list(levels.values()), axis=0), strict=True)),
-    }
-    if are_chains:
-        checks = diagnose(draws)
-        statistics.update(mcse=checks.mcse_mean, ess=checks.ess_bulk, ess_tail=checks.ess_tail, r_hat=checks.r_hat)
+    """For draws as `NamedDraws.columns` gives them. The other arguments are as for `Summary`."""
+    levels = quantile_levels(prob)
+    found = np.empty((2 + len(levels), draws.shape[2]))
+    for own, chunk in by_column(draws):
+        pooled = chunk.reshape(len(chunk), -1)
+        pooled.sort()
+        found[:, own] = pooled.mean(1), pooled.std(1, ddof=pooled.shape[1] > 1), *_quantiles(pooled, levels.values())
+    statistics = dict(zip(["mean", "sd", *levels], found, strict=True))
+    if diagnosed is not None:
+        if (is_new := np.isnan(diagnosed).any(0)).any():
+            diagnosed = diagnosed.copy()
+            diagnosed[:, is_new] = figures_of(draws if is_new.all() else draws[:, :, is_new])[:4]
+        statistics.update(mcse=diagnosed[3], ess=diagnosed[1], ess_tail=diagnosed[2], r_hat=diagnosed[0])
     if (is_angle := periods > 0).any():
         mean, sd, influence = circular_moments(draws[:, :, is_angle], periods[is_angle])
         statistics["mean"][is_angle], statistics["sd"][is_angle] = mean, sd
-        if are_chains:
+        if diagnosed is not None:
             statistics["mcse"][is_angle] = mcse_mean(influence)
     return statistics
+
+
+def _quantiles(ordered: np.ndarray, levels: Iterable[float]) -> Iterator[np.ndarray]:
+    """Of sorted rows, as `np.quantile` gives them. It takes longer to select them than sorting does."""
+    for level in levels:
+        place = level * (ordered.shape[1] - 1)
+        low, high, share = ordered[:, math.floor(place)], ordered[:, math.ceil(place)], place % 1
+        between = low + (high - low) * share if share < 0.5 else high - (high - low) * (1 - share)
+        yield np.where(np.isnan(ordered[:, -1]), np.nan, between)
 
 
 def unwrapped(draws: np.ndarray, periods: np.ndarray) -> np.ndarray:
