@@ -6,6 +6,7 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy import stats
 
+from quivers.distributions.sampler import draw_between
 from quivers.ir import const, graph, variable
 from quivers.ir.functions import exp
 
@@ -73,7 +74,7 @@ def test_a_rate_that_underflows_leaves_the_least_count():
 def test_draws_between_bounds(name, arguments, oracle, low, high):
     family = scalar(name, *arguments).family
     interval = family.interval((), const(low), const(high))
-    draws = family.draw_between(lambda node, event=(): evaluate(node).expand(20_000), interval.low, interval.high)
+    draws = draw_between(family, lambda node, event=(): evaluate(node).expand(20_000), interval.low, interval.high)
     start = oracle.sf(np.ceil(low) - 1)
     assert ((draws >= low) & (draws <= high)).all()
     assert_follows(draws, lambda x: (start - oracle.sf(x)) / (start - oracle.sf(high)), discrete=True)

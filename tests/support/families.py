@@ -11,6 +11,7 @@ from scipy import special, stats
 
 from quivers.backends.torch import Evaluator
 from quivers.distributions import FAMILIES, Distribution
+from quivers.distributions.sampler import sample
 from quivers.ir import Array, Axis, const, variable
 from quivers.ir.gradient import gradient
 from quivers.ir.simplify import simplify
@@ -256,7 +257,9 @@ def gradients(node, variables, inputs):
 
 def draw(distribution, count, inputs=None):
     evaluator = Evaluator(inputs)
-    return distribution.draw(lambda array, extra=(): evaluator.array(array, {**(inputs or {}), **dict(extra)}), count)
+    return sample(
+        distribution, lambda array, extra=(): evaluator.array(array, {**(inputs or {}), **dict(extra)}), count
+    )
 
 
 def assert_follows(draws, cdf, discrete=False):

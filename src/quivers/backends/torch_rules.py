@@ -300,7 +300,7 @@ class _KernelCall(torch.autograd.Function):
 
     @staticmethod
     def forward(function: Callable[..., float], partial: int, *operands: Tensor) -> Tensor:
-        from quivers.backends.compilation import map_kernel  # numba is slow to import, and few programs need it
+        from quivers.backends.kernels import map_kernel  # numba is slow to import, and few programs need it
 
         rows = torch.stack(operands, -1).reshape(-1, len(operands)).numpy(force=True)
         return torch.from_numpy(map_kernel(function, partial, rows)).to(operands[0]).reshape(operands[0].shape)

@@ -27,14 +27,15 @@ def check(model: Path, data: Sequence[Path]) -> None:
     from quivers.model.shapes import role_of, spell_axes
     from quivers.model.unconstrain import gradient_errors
 
-    morphism = load(model).morphism
-    table = read_data(data)
-    binding = morphism.bind(input_of(morphism, table), table) if data else None
-    built = binding.model if binding else morphism.outline
+    program = load(model)
+    checked, table = program.surveys[program.main], read_data(data)
+    assert checked is not None
+    binding = program.morphism.bind(input_of(program.morphism, table), table) if data else None
+    built = binding.model if binding else checked.model
     axes = binding.dataset.axes if binding else {}
-    needs = morphism.survey.needs.items()
-    click.echo(f"program {morphism.extra_repr()}")
-    rows = list(_objects(morphism.survey.objects.values(), binding.dataset if binding else None))
+    needs = checked.survey.needs.items()
+    click.echo(f"program {program.declarations.arrows[program.main].signature}")
+    rows = list(_objects(checked.survey.objects.values(), binding.dataset if binding else None))
     _section(["Object", "Size", "Labels" * any(row[2] for row in rows)], rows)
     _section(["Site", "Kind", "Axes", "Family", "Support"], list(_sites(built)))
     stepping = [(name, str(axis)) for name, axis in built.stepping.items()]

@@ -4,10 +4,6 @@ from __future__ import annotations
 
 import math
 
-import torch
-from torch import Tensor
-
-from quivers.distributions import variates
 from quivers.distributions.continuous import Normal
 from quivers.distributions.family import (
     COUNT,
@@ -17,7 +13,6 @@ from quivers.distributions.family import (
     Family,
     Parameter,
     Rule,
-    Values,
     builtin,
 )
 from quivers.distributions.special import (
@@ -76,11 +71,6 @@ class Categorical(Weighted):
         kept = kept if low is None else where(position > low, kept, -math.inf)
         return reduce("logsumexp", kept if high is None else where(position <= high, kept, -math.inf), self.event)
 
-    def draw(self, values: Values) -> Tensor:
-        cumulative = values(self.log_chances, self.event).detach().exp().cumsum(-1)
-        whole = cumulative[..., -1:]
-        return (cumulative[..., :-1] <= whole * torch.rand_like(whole)).sum(-1).to(whole.dtype)
-
 
 class Ordinal(Family):
     """How many cutpoints lie below `predictor` plus noise."""
@@ -94,18 +84,15 @@ class Ordinal(Family):
     def ends(self) -> tuple[Operand, Operand]:
         return 0.0, float(self.event[0].size)
 
+    @property
+    def used_cutpoints(self) -> Node:
+        """Any that a row does not have are infinite."""
+        return self.cutpoints
+
     def read(self, table: Node, position: Node) -> Node:
         """The first and last categories lack a cutpoint, but an index must stay in range even if it is unused."""
         [axis] = self.event
         return gather(table, {axis: where((position >= 0.0) & (position < axis.size), position, 0.0)})
-
-    def noise(self, like: Tensor) -> Tensor:
-        raise NotImplementedError
-
-    def draw(self, values: Values) -> Tensor:
-        predictor = values(self.predictor)
-        noisy = predictor + self.noise(predictor)
-        return (values(self.cutpoints, self.event) < noisy[..., None]).sum(-1).to(predictor.dtype)
 
 
 @builtin
@@ -121,9 +108,6 @@ class OrderedLogistic(Ordinal):
         margin = self.read(self.cutpoints, x) - self.predictor
         return -softplus(margin if upper else -margin)
 
-    def noise(self, like: Tensor) -> Tensor:
-        return torch.rand_like(like).logit()
-
 
 @builtin
 class OrderedProbit(Ordinal):
@@ -138,9 +122,6 @@ class OrderedProbit(Ordinal):
     def log_tail(self, x: Node, upper: bool) -> Node:
         return self._latent.log_tail(self.read(self.cutpoints, x), upper)
 
-    def noise(self, like: Tensor) -> Tensor:
-        return torch.randn_like(like)
-
 
 @builtin
 class Multinomial(Weighted):
@@ -153,9 +134,6 @@ class Multinomial(Weighted):
 
     def log_density(self, x: Node) -> Node:
         return total(weigh(x, self.log_chances) + log_choose(cumsum(x, self.event[0]), x), self.event)
-
-    def draw(self, values: Values) -> Tensor:
-        return variates.multinomial(values(self.total_count), values(self.log_chances, self.event))
 
 
 @builtin
@@ -172,7 +150,3 @@ class DirichletMultinomial(Family):
         each, whole, n = self.concentration, total(self.concentration, self.event), self.total_count
         terms = log_rising_excess(each, x) + x * log((each + x) / (whole + n)) + log_choose(cumsum(x, self.event[0]), x)
         return total(terms, self.event) - log_rising_excess(whole, n)
-
-    def draw(self, values: Values) -> Tensor:
-        log_weights = variates.log_gamma(values(self.concentration, self.event))
-        return variates.multinomial(values(self.total_count), log_weights)

@@ -4,10 +4,7 @@ from __future__ import annotations
 
 import math
 
-import torch
-from torch import Tensor
-
-from quivers.distributions import variates
+from quivers.distributions import series
 from quivers.distributions.family import (
     NOT_NEGATIVE,
     POSITIVE,
@@ -16,9 +13,7 @@ from quivers.distributions.family import (
     LocationScale,
     Parameter,
     Rule,
-    Values,
     builtin,
-    torch_draw,
 )
 from quivers.distributions.special import (
     LOG_ROOT_TWO_PI,
@@ -35,7 +30,6 @@ from quivers.distributions.tails import (
     log_gamma_tail,
     log_half_student_tail,
     log_student_density,
-    series,
 )
 from quivers.ir import Axes, Node, Operand, apply, const, kernel
 from quivers.ir.functions import (
@@ -62,8 +56,6 @@ _TURN = 2 * math.pi
 # I₀(κ) in powers of κ²/4, and √(2πκ) e⁻ᵏ I₀(κ) in powers of 1/κ. Both reach rounding error at κ = 20.
 _NEAR_SERIES = [1 / math.factorial(k) ** 2 for k in range(36)]
 _FAR_SERIES = [math.prod(range(1, 2 * k, 2)) ** 2 / (math.factorial(k) * 8**k) for k in range(22)]
-# Beyond this concentration torch's sampler loses its digits, and a normal is indistinguishable.
-_NORMAL_CONCENTRATION = 1e7
 
 
 @builtin
@@ -157,12 +149,6 @@ class StudentT(Symmetric):
         )
         return larger, smaller
 
-    def draw(self, values: Values) -> Tensor:
-        half_df = 0.5 * values(self.df)
-        log_spread = values(self.scale).log() + 0.5 * (half_df.log() - variates.log_gamma(half_df))
-        z = torch.randn_like(half_df)
-        return values(self.loc) + z.sign() * variates.from_log(z.abs().log() + log_spread)
-
 
 @builtin
 class Cauchy(Symmetric):
@@ -193,10 +179,6 @@ class Logistic(Symmetric):
     def log_standard_cdf(self, z: Node) -> Node:
         return -softplus(-z)
 
-    def draw(self, values: Values) -> Tensor:
-        loc = values(self.loc)
-        return loc + values(self.scale) * torch.rand_like(loc).logit(2.0**-53)
-
 
 @builtin
 class Gumbel(Located):
@@ -214,20 +196,17 @@ class Half(Family):
     whole: type[Symmetric]
 
     @property
-    def _centred(self) -> Symmetric:
+    def centred(self) -> Symmetric:
         return self.whole({**self.arguments, "loc": const(0.0)})
 
     def ends(self) -> tuple[Operand, Operand]:
         return 0.0, math.inf
 
     def log_density(self, x: Node) -> Node:
-        return self._centred.log_density(x) + LOG_TWO
+        return self.centred.log_density(x) + LOG_TWO
 
     def log_tail(self, x: Node, upper: bool) -> Node:
-        return self._centred.log_size_tail(x / self.scale, upper)
-
-    def draw(self, values: Values) -> Tensor:
-        return self._centred.draw(values).abs()
+        return self.centred.log_size_tail(x / self.scale, upper)
 
     def unconstrained_location_scale(self, support: Support) -> LocationScale | None:
         """The coordinate is a logarithm, which a scale only shifts."""
@@ -267,9 +246,6 @@ class LogNormal(Positive):
     def log_tail(self, x: Node, upper: bool) -> Node:
         return Normal(self.arguments).log_tail(log(x), upper)
 
-    def draw(self, values: Values) -> Tensor:
-        return variates.from_log(Normal(self.arguments).draw(values))
-
     def unconstrained_location_scale(self, support: Support) -> LocationScale | None:
         return LocationScale(self.loc, self.scale)
 
@@ -305,9 +281,6 @@ class Gamma(Positive):
     def log_tail(self, x: Node, upper: bool) -> Node:
         return log_gamma_tail(x, self.concentration, self.rate, upper)
 
-    def draw(self, values: Values) -> Tensor:
-        return variates.from_log(variates.log_gamma(values(self.concentration)) - values(self.rate).log())
-
     def unconstrained_location_scale(self, support: Support) -> LocationScale | None:
         mean, variance = log_gamma_moments(self.concentration)
         return LocationScale(mean - log(self.rate), sqrt(variance))
@@ -325,9 +298,6 @@ class InverseGamma(Positive):
     def log_tail(self, x: Node, upper: bool) -> Node:
         return log_gamma_tail(1.0 / x, self.concentration, self.rate, not upper)
 
-    def draw(self, values: Values) -> Tensor:
-        return variates.from_log(values(self.rate).log() - variates.log_gamma(values(self.concentration)))
-
     def unconstrained_location_scale(self, support: Support) -> LocationScale | None:
         mean, variance = log_gamma_moments(self.concentration)
         return LocationScale(-(mean - log(self.rate)), sqrt(variance))
@@ -343,9 +313,6 @@ class Chi2(Positive):
     def log_tail(self, x: Node, upper: bool) -> Node:
         return log_gamma_tail(x, 0.5 * self.df, 0.5, upper)
 
-    def draw(self, values: Values) -> Tensor:
-        return variates.from_log(variates.log_gamma(0.5 * values(self.df)) + LOG_TWO)
-
 
 @builtin
 class Weibull(Positive):
@@ -358,10 +325,6 @@ class Weibull(Positive):
 
     def log_tail(self, x: Node, upper: bool) -> Node:
         return log_extreme_tail(self.concentration * (log(x) - log(self.scale)), upper)
-
-    def draw(self, values: Values) -> Tensor:
-        scale = values(self.scale)
-        return variates.from_log(scale.log() + variates.exponential(scale).log() / values(self.concentration))
 
 
 @builtin
@@ -379,10 +342,6 @@ class Pareto(Family):
     def log_tail(self, x: Node, upper: bool) -> Node:
         beyond = -self.alpha * log1p((x - self.scale) / self.scale)
         return beyond if upper else log1mexp(beyond)
-
-    def draw(self, values: Values) -> Tensor:
-        scale = values(self.scale)
-        return torch.maximum(scale, variates.from_log(scale.log() + variates.exponential(scale) / values(self.alpha)))
 
 
 @builtin
@@ -406,10 +365,6 @@ class Beta(Family):
 
     def log_tail(self, x: Node, upper: bool) -> Node:
         return log_beta_tail(x, self.concentration1, self.concentration0, upper)
-
-    def draw(self, values: Values) -> Tensor:
-        ones, zeros = (variates.log_gamma(values(each)) for each in (self.concentration1, self.concentration0))
-        return variates.as_fraction(torch.sigmoid(ones - zeros))
 
     def unconstrained_location_scale(self, support: Support) -> LocationScale | None:
         """The coordinate is the log ratio of two gamma variates."""
@@ -458,7 +413,7 @@ class VonMises(Family):
 
     def log_mass(self, low: Node | None, high: Node | None) -> Node:
         start, stop = _or_end(low, -math.pi) - self.loc, _or_end(high, math.pi) - self.loc
-        return kernel(series("log_von_mises_integral"), start, stop, self.concentration) - self._log_normaliser
+        return kernel(series.log_von_mises_integral, start, stop, self.concentration) - self._log_normaliser
 
     @property
     def _log_normaliser(self) -> Node:
@@ -466,15 +421,6 @@ class VonMises(Family):
         kappa = self.concentration
         near = log(_TURN * polynomial(0.25 * kappa * kappa, _NEAR_SERIES)) - kappa
         return where(kappa < 20.0, near, log(sqrt(_TURN / kappa) * polynomial(1.0 / kappa, _FAR_SERIES)))
-
-    def draw(self, values: Values) -> Tensor:
-        loc, kappa = values(self.loc).detach(), values(self.concentration).detach()
-        offset = torch_draw(
-            torch.distributions.VonMises, torch.zeros_like(loc), kappa.clamp(1e-20, _NORMAL_CONCENTRATION)
-        )
-        offset = torch.where(kappa > _NORMAL_CONCENTRATION, torch.randn_like(loc) * kappa.rsqrt(), offset)
-        angle = loc + offset
-        return torch.where(angle.abs() > math.pi, (angle + math.pi) % _TURN - math.pi, angle)
 
 
 def _or_end(bound: Node | None, end: float) -> Node:

@@ -10,10 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
-import torch
-from torch import Tensor
-
-from quivers.distributions import variates
+from quivers.distributions import series
 from quivers.distributions.family import (
     COUNT,
     NOT_NEGATIVE,
@@ -22,7 +19,6 @@ from quivers.distributions.family import (
     Family,
     Parameter,
     Rule,
-    Values,
     builtin,
 )
 from quivers.distributions.special import (
@@ -36,7 +32,7 @@ from quivers.distributions.special import (
     log_rising_excess,
 )
 from quivers.distributions.supports import all_of
-from quivers.distributions.tails import log_beta_tail, log_extreme_tail, log_gamma_tail, series
+from quivers.distributions.tails import log_beta_tail, log_extreme_tail, log_gamma_tail
 from quivers.ir import Node, Operand, const, kernel, lift
 from quivers.ir.functions import (
     equal,
@@ -57,7 +53,6 @@ from quivers.ir.functions import (
     where,
 )
 from quivers.ir.ops import CONST
-from quivers.ir.simplify import simplify
 
 _ABOVE_ZERO = Rule("must be above 0 and at most 1", lambda x, event: (x > 0.0) & (x <= 1.0))
 _BELOW_ONE = Rule("must be at least 0 and below 1", lambda x, event: (x >= 0.0) & (x < 1.0))
@@ -65,8 +60,6 @@ _BELOW_ONE = Rule("must be at least 0 and below 1", lambda x, event: (x >= 0.0) 
 _FAR_RATE = 1e5
 # Tails at a written count up to `_FEW` come from the masses. One that is `_SCANT` is summed, not subtracted.
 _FEW, _SCANT = 9, 1e-3
-# A draw steps through masses that start above the least, and fall at least so fast after `_STEPS`.
-_LEAST_MASS, _SLOWEST_FALL, _STEPS = 1e-200, 0.98, 64.0
 
 
 class Count(Family):
@@ -132,38 +125,11 @@ class Panjer(Count):
         log_largest = where(rises, self.log_density(const(last)), self.log_density(const(first)))
         return log_largest, where(rises, downwards, self._upwards(first, last))
 
-    def draw_between(self, values: Values, low: Node, high: Node) -> Tensor:
-        """What one draw leaves is found by stepping up through the masses, wherever they soon fall away."""
-        x = self.redraw(values, low, high, rounds=1)
-        places = x.isnan().nonzero(as_tuple=True)
-        if not len(places[0]):
-            return x
-        first = -floor(-low)
-        log_mass = self.log_density(first) - self.log_mass(first - 1.0, None if high is lift(self.ends()[1]) else high)
-        nodes = simplify([first, floor(high), where(log_mass < math.inf, log_mass, -math.inf), *map(lift, self.ratios)])
-        k, last, log_masses, scale, a, b = (values(node)[places] for node in nodes)
-        # The ratios are monotone, and tend to t a.
-        is_short = scale * (a + ((b - a) / (k + _STEPS)).clamp(min=0)) < _SLOWEST_FALL
-        x[places] = _stepped_to_quantile(k, last, log_masses.exp() * is_short, scale * a, scale * b)
-        return self.redraw(values, low, high, x)
-
 
 def _sum_of_products(t: Node, factors: Sequence[Node]) -> Node:
     """1 + f₁t + f₁f₂t² + …"""
     coefficients = list(itertools.accumulate(factors, operator.mul, initial=const(1.0)))
     return functools.reduce(lambda rest, coefficient: rest * t + coefficient, reversed(coefficients))
-
-
-def _stepped_to_quantile(k: Tensor, last: Tensor, mass: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    """Counts from `k`, whose probability is `mass`, to `last`. They are NaN where `mass` is next to nothing."""
-    x, left = torch.where(mass > _LEAST_MASS, k, math.nan), torch.rand_like(k) - mass
-    places = torch.arange(len(k), device=k.device)
-    while len(going := ((left > 0) & (k < last) & (mass > _LEAST_MASS)).nonzero()[:, 0]):
-        places, k, last, mass, a, b, left = (each[going] for each in (places, k, last, mass, a, b, left))
-        mass = mass * (a * k + b) / (k + 1)
-        x[places] = k = k + 1
-        left = left - mass
-    return x
 
 
 @builtin
@@ -184,9 +150,6 @@ class Poisson(Panjer):
 
     def log_far_tail(self, x: Node, upper: bool) -> Node:
         return log_gamma_tail(self.rate, x + 1.0, 1.0, not upper)
-
-    def draw(self, values: Values) -> Tensor:
-        return variates.poisson(values(self.rate))
 
     def up_to(self, high: Node) -> Family:
         return _PoissonUpTo(self.arguments, huge=self.huge, high=floor(high))
@@ -228,10 +191,6 @@ class ZeroInflatedPoisson(Count):
     def log_mass(self, low: Node | None, high: Node | None) -> Node:
         """The extra zeros stay out of the tails that are subtracted, which they would swamp."""
         return log_inflated(self.gate, _includes(low, high, const(0.0)), Poisson(self.arguments).log_mass(low, high))
-
-    def draw(self, values: Values) -> Tensor:
-        gate = values(self.gate)
-        return torch.where(torch.rand_like(gate) < gate, 0.0, variates.poisson(values(self.rate)))
 
 
 class Trials(Count):
@@ -310,9 +269,6 @@ class Binomial(Trials, Panjer):
     def log_far_tail(self, x: Node, upper: bool) -> Node:
         return log_beta_tail(self.chance, x + 1.0, self.total_count - x, not upper)
 
-    def draw(self, values: Values) -> Tensor:
-        return variates.binomial(values(self.total_count), values(logit(self.chance)))
-
 
 @builtin
 class Geometric(Trials):
@@ -327,10 +283,6 @@ class Geometric(Trials):
     def log_tail(self, x: Node, upper: bool) -> Node:
         beyond = (x + 1.0) * log1p(-self.chance)
         return beyond if upper else log1mexp(beyond)
-
-    def draw(self, values: Values) -> Tensor:
-        hazard = values(softplus(logit(self.chance))).detach()
-        return (variates.exponential(hazard) / hazard).floor().clamp(max=variates.LARGEST)
 
 
 @builtin
@@ -371,10 +323,6 @@ class NegativeBinomial(Trials, Panjer):
     def log_far_tail(self, x: Node, upper: bool) -> Node:
         return log_beta_tail(self.chance, x + 1.0, self.failures, not upper)
 
-    def draw(self, values: Values) -> Tensor:
-        log_rate = variates.log_gamma(values(self.failures)) + values(logit(self.chance))
-        return variates.poisson(log_rate.exp().clamp(max=variates.LARGEST))
-
 
 @builtin
 class BetaBinomial(Count):
@@ -411,12 +359,8 @@ class BetaBinomial(Count):
         a, b, n = self.concentration1, self.concentration0, self.total_count
         edge = maximum(floor(x) + 1.0, 1.0) if upper else minimum(floor(x), n - 1.0)
         operands = (n - edge, n, b, a) if upper else (edge, n, a, b)
-        tail = self.log_density(edge) + kernel(series("log_beta_binomial_sum"), *operands)
+        tail = self.log_density(edge) + kernel(series.log_beta_binomial_sum, *operands)
         return where((edge > 0.0) & (edge < n), tail, -math.inf)
-
-    def draw(self, values: Values) -> Tensor:
-        ones, zeros = (variates.log_gamma(values(each)) for each in (self.concentration1, self.concentration0))
-        return variates.binomial(values(self.total_count), ones - zeros)
 
 
 def _includes(low: Node | None, high: Node | None, x: Node) -> Node:

@@ -5,38 +5,17 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Any
 
-import torch
-from torch import Tensor
-
-from quivers.distributions import variates
 from quivers.distributions.family import PROBABILITY, Condition, Family, LocationScale, is_evident
 from quivers.distributions.special import log_inflated
-from quivers.distributions.supports import Increasing, Interval, Support, WithZero, ZeroSum, all_of, is_known
-from quivers.distributions.transformed import Transformed
+from quivers.distributions.supports import Increasing, Interval, Support, WithZero, ZeroSum, is_known
 from quivers.distributions.zero_sum import GivenZeroSum
-from quivers.errors import CheckError, InferenceError
-from quivers.ir import Array, Axes, Node, const, count, shape, total, union, variable
-from quivers.ir.functions import equal, every, floor, is_finite, log, log1p, maximum, sqrt, where
-from quivers.ir.memory import check_memory
+from quivers.errors import CheckError
+from quivers.ir import Axes, Node, const, total
+from quivers.ir.functions import equal, floor, is_finite, log, log1p, maximum, sqrt, where
 from quivers.ir.ops import CONST
-from quivers.ir.simplify import simplify
-from quivers.torch_state import is_all
 from quivers.util import cached_property
-
-_CANDIDATE = "candidate#"
-_ORDERING_ROUNDS = 20_000
-# Give up on ordering after this many candidates in a row are rejected.
-_HOPELESS = 2_000_000
-# Arrays of the draws' size that drawing holds at once.
-_TEMPORARIES = 4
-
-
-class Evaluate(Protocol):
-    """Gives a node's values, of shape (draws or 1, *axes). `extra` holds more variables, with their axes sorted."""
-
-    def __call__(self, array: Array, extra: Mapping[str, Tensor] = ..., /) -> Tensor: ...
 
 
 @dataclass(frozen=True)
@@ -272,10 +251,6 @@ class Distribution:
         arguments = {name: function(node) for name, node in self.arguments.items()}
         return replace(self, family=replace(self.family, arguments=arguments), axes=axes, weights=None, **mapped)
 
-    def draw(self, evaluate: Evaluate, count: int) -> Tensor:
-        """Values of shape (count, *axes), from torch's global generator."""
-        return _Sampler(self, evaluate, count).draw()
-
 
 def _truncated_location_scale(whole: LocationScale, support: Interval) -> LocationScale:
     """The coordinate is log(x − low) − log(high − x). Each term gets its mode and curvature under a normal."""
@@ -319,130 +294,3 @@ class UpTo:
 
     def log_probability(self, distribution: Distribution, limit: Node) -> Node:
         return distribution.log_mass(limit, self.end)
-
-
-class _Sampler:
-    """Random values of a distribution, under truncation and ordering too."""
-
-    def __init__(self, distribution: Distribution, evaluate: Evaluate, count: int) -> None:
-        self.distribution, self.evaluate, self.count = distribution, evaluate, count
-        self.name, self.axes = distribution.family.name, distribution.axes
-        self._values: dict[tuple[Node, Axes], Tensor] = {}
-
-    def draw(self) -> Tensor:
-        if not self.distribution.family.proper:
-            raise InferenceError(f"`{self.name}` is improper, so it cannot be simulated", hint="Use a proper prior.")
-        check_memory(_TEMPORARIES * self.count * count(self.axes), "so many values")
-        self._check_conditions()
-        if self.distribution.zero_chance is not None:
-            chance = self.values(self.distribution.zero_chance)
-            drawn = self.distribution.rest.draw(self.evaluate, self.count)
-            return torch.where(torch.rand_like(chance) < chance, 0.0, drawn)
-        if self.distribution.sum_to_zero:
-            return self._with_zero_sum()
-        if not self.distribution.ordered:
-            return self._components()
-        return self._components().sort(-1).values if self.distribution.has_identical_components else self._in_order()
-
-    def values(self, node: Node, event: Axes = ()) -> Tensor:
-        """Of shape (count, *the value's axes outside its event, *event)."""
-        if (node, event) not in self._values:
-            axes = self.axes[: len(self.axes) - self.distribution.family.event_rank] + event
-            values = self.evaluate(Array(node, axes))
-            if not is_all(~values.isnan()):
-                raise InferenceError(f"`{self.name}` cannot be simulated: an argument is not a number")
-            self._values[node, event] = values.expand(self.count, *shape(axes))
-        return self._values[node, event]
-
-    def _check_conditions(self) -> None:
-        conditions = self.distribution.conditions
-        if not conditions or is_all(self.evaluate(Array(all_of(every(each.holds) for each in conditions), ()))):
-            return
-        for condition in conditions:
-            axes = union(condition.holds.axes, condition.value.axes)
-            holds, value = torch.broadcast_tensors(
-                *(self.evaluate(Array(node, axes)) for node in (condition.holds, condition.value))
-            )
-            if not holds.all():
-                found = f", but is {value[holds == 0][0].item():g}" if axes == condition.holds.axes else ""
-                raise InferenceError(f"`{self.name}` cannot be simulated: {condition.text}{found}")
-
-    def _components(self) -> Tensor:
-        if isinstance(self.distribution.family, Transformed):
-            return self._transformed_back(self.distribution.family)
-        if not self.distribution.bounds:
-            return self.distribution.family.draw(self.values)
-        inputs = [self.evaluate(Array(node, node.axes)) for node in self.distribution.inputs]
-        with torch.no_grad():
-            x = self._truncated()
-        differentiable = not self.distribution.family.discrete and any(each.requires_grad for each in inputs)
-        return self._with_gradient(x) if differentiable and torch.is_grad_enabled() else x
-
-    def _transformed_back(self, family: Transformed) -> Tensor:
-        low, high = self.distribution.low, self.distribution.high
-        drawn = Distribution(family.base, self.axes, *family.base_bounds(low, high)).draw(self.evaluate, self.count)
-        x = self._at(family.inverse(self._candidate), drawn)
-        if not is_all(~x.isnan()):
-            message = f"`{family.base.name}` gave {drawn[x.isnan()][0].item():g}, which `{family.spelling}` cannot be"
-            hint = "Truncate it by bounds on the column's own scale, such as `[low=0]` or `[low=0, high=inf()]`."
-            raise InferenceError(message, hint=hint)
-        # The inverse may round past a bound.
-        x = x if low is None else torch.maximum(x, self.values(low))
-        return x if high is None else torch.minimum(x, self.values(high))
-
-    def _truncated(self) -> Tensor:
-        """As the family can do quickly, and otherwise by inversion."""
-        family = self.distribution.family
-        interval = family.interval(self.axes, self.distribution.low, self.distribution.high)
-        x = family.draw_between(self.values, interval.low, interval.high)
-        if not x.isnan().any():
-            return x
-        return torch.where(x.isnan(), self._inverted(self.values(interval.low), self.values(interval.high)), x)
-
-    def _inverted(self, low: Tensor, high: Tensor) -> Tensor:
-        [log_cdf] = simplify([self.distribution.log_tail(self._candidate, upper=False)])
-        if not (self._at(log_cdf, high).abs() < 1e-6).all():
-            raise InferenceError(f"`{self.name}` cannot be simulated: it has no probability between its bounds")
-        target = torch.rand_like(low).log()
-        # A continuous draw stays off the end of its support, and every draw is finite.
-        last = torch.where(high.isinf() | (not self.distribution.family.discrete), high.nextafter(low), high)
-        return variates.bisect(lambda x: self._at(log_cdf, x), target, low, last)
-
-    def _with_gradient(self, x: Tensor) -> Tensor:
-        """Holding F(x) fixed gives dx = −dF / f(x)."""
-        nodes = [self.distribution.log_tail(self._candidate, False)]
-        nodes.append(self.distribution.log_component_density(self._candidate))
-        log_cdf, log_density = (self._at(node, x) for node in simplify(nodes))
-        return variates.with_implicit_gradient(x, log_cdf, log_density)
-
-    def _with_zero_sum(self) -> Tensor:
-        if not self.distribution.family.gaussian:
-            raise InferenceError(f"`{self.name}` cannot be simulated given a zero sum", hint="Use `Normal`.")
-        conditioned = GivenZeroSum(self.distribution.family, self.axes).conditioned(self._candidate)
-        x = self._at(conditioned, self._components())
-        return x - x.mean(-1, keepdim=True)  # Large means leave a rounding error in the sum.
-
-    def _in_order(self) -> Tensor:
-        x, idle = self._components(), 0
-        for _ in range(_ORDERING_ROUNDS):
-            pending = (x.diff(dim=-1) < 0).any(-1, keepdim=True)
-            if not pending.any():
-                return x
-            fresh = self._components()
-            accepted = pending & (fresh.diff(dim=-1) >= 0).all(-1, keepdim=True)
-            x = torch.where(accepted, fresh, x)
-            idle = 0 if accepted.any() else idle + int(pending.sum())
-            if idle > _HOPELESS:
-                break
-        raise InferenceError(
-            f"`{self.name}` cannot be simulated: its components are almost never in order",
-            hint="Give them increasing locations, or all the same arguments.",
-        )
-
-    @property
-    def _candidate(self) -> Node:
-        return variable(_CANDIDATE, self.axes)
-
-    def _at(self, node: Node, x: Tensor) -> Tensor:
-        in_sorted_order = x.permute(0, *(1 + self.axes.index(axis) for axis in union(self.axes)))
-        return self.evaluate(Array(node, self.axes), {_CANDIDATE: in_sorted_order})

@@ -1,14 +1,11 @@
-"""What a family defines: its parameters and traits, and its density, tails, support and draws."""
+"""What a family defines: its parameters and traits, and its density, tails and support."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, TypeAlias, TypeVar
-
-import torch
-from torch import Tensor
+from typing import ClassVar, TypeVar
 
 from quivers.distributions.special import log_difference
 from quivers.distributions.supports import Interval, Support, WholeNumbers, is_whole
@@ -17,11 +14,7 @@ from quivers.ir import Axes, Node, Operand, const, lift
 from quivers.ir.forms import Sign, sign_of
 from quivers.ir.functions import exp, expm1, floor, is_finite, log, log1p, logaddexp, where
 
-# A node's values, of shape (draws, *batch axes, *the given event axes).
-Values: TypeAlias = Callable[..., Tensor]
-
 GAUSS_POINTS = (0.5 - math.sqrt(1 / 12), 0.5 + math.sqrt(1 / 12))
-_REJECTION_ROUNDS = 64
 # Bounds that keep more of the nearer tail than this lose nothing.
 _CLOSE = 0.01
 # A log tail t errs by at most about _TAIL_ERROR × (_ROUNDINGS + |t|).
@@ -294,35 +287,6 @@ class Family:
         is_before = x < least if self.discrete else x <= least
         return where(is_before, before, where(x >= greatest, after, self.log_tail(x, upper)))
 
-    def draw(self, values: Values) -> Tensor:
-        """By default, as the class of the same name in `torch.distributions` does."""
-        arguments = {name: values(node) for name, node in self.arguments.items()}
-        return torch_draw(getattr(torch.distributions, self.name), **arguments)
-
-    def draw_between(self, values: Values, low: Node, high: Node) -> Tensor:
-        """Draws within the bounds, and NaN wherever there is no quick way to one."""
-        # A periodic family draws from one turn, which the bounds may leave.
-        return self.redraw(values, low, high, rounds=0 if self.periodic else _REJECTION_ROUNDS)
-
-    def redraw(
-        self, values: Values, low: Node, high: Node, x: Tensor | None = None, rounds: int = _REJECTION_ROUNDS
-    ) -> Tensor:
-        """Fill the NaNs of `x`, or a whole array, by rejection. Each round draws only what is still missing."""
-
-        def attempt(places: Any) -> Tensor:
-            drawn = self.draw(lambda node, event=(): values(node, event)[places])
-            return torch.where((drawn >= values(low)[places]) & (drawn <= values(high)[places]), drawn, math.nan)
-
-        if x is None:
-            x, rounds = attempt(...) if rounds else torch.full_like(values(low), math.nan), rounds - 1
-        places = x.isnan().nonzero(as_tuple=True)
-        for _ in range(rounds):
-            if not len(places[0]):
-                break
-            x[places] = drawn = attempt(places)
-            places = tuple(each[drawn.isnan()] for each in places)
-        return x
-
 
 # The families that every program can name.
 FAMILIES: dict[str, type[Family]] = {}
@@ -332,11 +296,6 @@ _F = TypeVar("_F", bound=Family)
 def builtin(family: type[_F]) -> type[_F]:
     FAMILIES[family.name] = family
     return family
-
-
-def torch_draw(kind: Any, *arguments: Tensor | float, **keywords: Tensor) -> Tensor:
-    distribution = kind(*arguments, **keywords, validate_args=False)
-    return distribution.rsample() if distribution.has_rsample else distribution.sample()
 
 
 def _listed(names: Iterable[str]) -> str:

@@ -13,13 +13,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from quivers.distributions.family import Condition, Family, Parameter, Values, builtin
+from quivers.distributions.family import Condition, Family, Parameter, builtin
 from quivers.distributions.special import LOG_ROOT_TWO_PI
 from quivers.distributions.supports import TOLERANCE, Support
 from quivers.ir import Array, Axes, Node, const, gather, host_call, scatter, total
+from quivers.ir.constants import in_numpy
 from quivers.ir.functions import equal, every, is_finite, where
 from quivers.util import cached_property
 
@@ -111,19 +110,15 @@ def _factored(pairs: bytes, size: int) -> Laplacian:
     return Laplacian(first, second, size)
 
 
-def _laplacian(first: Tensor, second: Tensor, size: int) -> Laplacian:
+def laplacian(first: np.ndarray, second: np.ndarray, size: int) -> Laplacian:
     """Positions that are out of range have a check of their own."""
-    return _factored(torch.stack([first, second]).long().clamp(0, size - 1).numpy(force=True).tobytes(), size)
+    return _factored(np.nan_to_num([first, second]).clip(0, size - 1).astype(np.int64).tobytes(), size)
 
 
 @functools.cache
-def _reader(name: str) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
+def _reader(name: str) -> Callable[..., Any]:
     """One function for each attribute of a `Laplacian`, so that equal calls are one node."""
-
-    def read(first: Tensor, second: Tensor, size: Tensor) -> Tensor:
-        return first.new_tensor(getattr(_laplacian(first, second, int(size)), name))
-
-    return read
+    return in_numpy(lambda first, second, size: getattr(laplacian(first, second, int(size)), name))
 
 
 @dataclass(frozen=True)
@@ -208,12 +203,3 @@ class ICAR(Family):
         squares += total(equal(shares, 0.0) * (x * x), [area])
         rank = area.size - total(shares, [area])
         return 0.5 * (self._of_laplacian("log_determinant", ()) - squares) - rank * LOG_ROOT_TWO_PI
-
-    def draw(self, values: Values) -> Tensor:
-        first, second = (values(column, self.event[1:]) for column in (self.first, self.second))
-        batch, size = first.shape[:-1], self.event[0].size
-        noise = torch.randn(batch.numel(), size, dtype=first.dtype, device=first.device)
-        if not len(noise):
-            return noise.reshape(*batch, size)
-        laplacian = _laplacian(first[(0,) * len(batch)], second[(0,) * len(batch)], size)
-        return noise.new_tensor(laplacian.correlated(noise.numpy(force=True).T).T).reshape(*batch, size)

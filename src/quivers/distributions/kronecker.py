@@ -8,15 +8,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-import torch
-from torch import Tensor
-
-from quivers.distributions.family import NOT_NEGATIVE, Condition, Family, Parameter, Values
+from quivers.distributions.family import NOT_NEGATIVE, Condition, Family, Parameter
 from quivers.distributions.special import LOG_ROOT_TWO_PI
 from quivers.distributions.supports import TOLERANCE, Support, identity, transposed
 from quivers.errors import CheckError
 from quivers.ir import Axes, Axis, Node, const, count, gather, reduce, rename, total
-from quivers.ir.functions import equal, every, is_finite, log, sqrt, where
+from quivers.ir.functions import equal, every, is_finite, log, where
 from quivers.ir.linear_algebra import asymmetry, eigh
 from quivers.ir.ops import Square
 from quivers.util import cached_property
@@ -74,11 +71,15 @@ class KroneckerNormal(Family):
         return [eigh(*factor) for factor in self._factors]
 
     @property
-    def _components(self) -> Axes:
+    def eigenvectors(self) -> list[tuple[Node, Square]]:
+        return [(vectors, square) for (_, vectors), (_, square) in zip(self._spectra, self._factors, strict=True)]
+
+    @property
+    def components(self) -> Axes:
         return tuple(square.column for _, square in self._factors)
 
     @property
-    def _variances(self) -> Node:
+    def variances(self) -> Node:
         (of_rows, _), (of_columns, _) = self._spectra
         return of_rows * of_columns + self.noise_scale * self.noise_scale
 
@@ -94,7 +95,7 @@ class KroneckerNormal(Family):
             least, greatest = (gather(values, {square.column: end}) for end in (0, square.column.size - 1))
             holds = (asymmetry(matrix, square) <= TOLERANCE * greatest) & (least >= -TOLERANCE * greatest)
             conditions.append(Condition(holds, matrix, f"`{name}` must be symmetric and positive semidefinite"))
-        least = -reduce("max", -self._variances, self._components)
+        least = -reduce("max", -self.variances, self.components)
         text = "the least eigenvalue of the covariance must be positive, as a `noise_scale` makes it"
         return [*conditions, Condition(least > 0.0, least, text)]
 
@@ -102,17 +103,9 @@ class KroneckerNormal(Family):
         return Grids(axes)
 
     def log_density(self, x: Node) -> Node:
-        z, variances = self._rotated(x - self.loc, self.event), self._variances
-        doubled = total(z * z / variances, self._components) + total(log(variances), self._components)
+        z, variances = self._rotated(x - self.loc, self.event), self.variances
+        doubled = total(z * z / variances, self.components) + total(log(variances), self.components)
         return -0.5 * doubled - count(self.event) * LOG_ROOT_TWO_PI
-
-    def draw(self, values: Values) -> Tensor:
-        scales = values(sqrt(self._variances), self._components)
-        left, right = (values(pair[1], _square(axis)) for pair, axis in zip(self._spectra, self.event, strict=True))
-        # A matrix that all draws share is not copied for each.
-        left, right = (x[tuple(slice(None if step else 1) for step in x.stride()[:-2])] for x in (left, right))
-        turned = torch.einsum("...ik,...kl->...il", left, scales * torch.randn_like(scales))
-        return values(self.loc, self.event) + torch.einsum("...il,...jl->...ij", turned, right)
 
     def _known_block(self, is_known: Node) -> list[Node]:
         """The rows and the columns that have some known cell."""
@@ -132,7 +125,7 @@ class KroneckerNormal(Family):
         }
         block = replace(self, arguments={**self.arguments, **padded})
         residual = block._rotated(where(is_known, values - draw, 0.0), self.event)
-        shift = where(is_known, block._rotated(residual / block._variances, self._components), 0.0)
+        shift = where(is_known, block._rotated(residual / block.variances, self.components), 0.0)
         for matrix, (row, column) in self._factors:
             shift = total(matrix * rename(shift, {row: column}), [column])
         return draw + shift

@@ -4,11 +4,7 @@ from __future__ import annotations
 
 import math
 
-import torch
-from torch import Tensor
-
-from quivers.distributions import variates
-from quivers.distributions.family import POSITIVE, Condition, Family, LocationScale, Parameter, Rule, Values, builtin
+from quivers.distributions.family import POSITIVE, Condition, Family, LocationScale, Parameter, Rule, builtin
 from quivers.distributions.special import (
     LOG_ROOT_TWO_PI,
     LOG_TWO,
@@ -51,9 +47,6 @@ class Dirichlet(Family):
         plain = total(weigh(each - 1.0, log(x)) - lgamma(each), self.event) + lgamma(whole)
         shares = total(centred_share(log(x) + log(whole), each) + log(whole), self.event)
         return by_size(whole, plain, shares - log(whole) - centred_share(log(whole), whole), self.huge)
-
-    def draw(self, values: Values) -> Tensor:
-        return variates.as_fraction(variates.log_gamma(values(self.concentration, self.event)).softmax(-1))
 
     def unconstrained_location_scale(self, support: Support) -> LocationScale | None:
         mean, variance = log_gamma_moments(self.concentration)
@@ -121,11 +114,6 @@ class Elliptical(Scaled):
         matrix = where(present & transposed(present, self.event), self.covariance, identity(self.event))
         return MultivariateNormal({"loc": where(present, self.loc, 0.0), "covariance_matrix": matrix}, self.event)
 
-    def normal_noise(self, values: Values) -> Tensor:
-        """Of mean 0 and covariance Σ."""
-        standard = torch.randn_like(values(self.loc, self.event[:1]))
-        return torch.einsum("...ij,...j->...i", _unrepeated(values(self.root, self.event)), standard)
-
 
 @builtin
 class MultivariateNormal(Elliptical):
@@ -141,9 +129,6 @@ class MultivariateNormal(Elliptical):
         return self.padded(present).log_density(where(present, x, 0.0)) + LOG_ROOT_TWO_PI * total(
             ~present, self.event[:1]
         )
-
-    def draw(self, values: Values) -> Tensor:
-        return values(self.loc, self.event[:1]) + self.normal_noise(values)
 
     def unconstrained_location_scale(self, support: Support) -> LocationScale | None:
         if self.by_precision:
@@ -180,12 +165,6 @@ class MultivariateStudentT(Elliptical):
         decay = (0.5 * df + half) * log1p(scaled.squared_distance(x - scaled.loc) / df)
         return constant - scaled.log_root_determinant - decay
 
-    def draw(self, values: Values) -> Tensor:
-        half_df = 0.5 * values(self.df)
-        spread = variates.from_log(0.5 * (half_df.log() - variates.log_gamma(half_df)))
-        x = values(self.loc, self.event[:1]) + spread[..., None] * self.normal_noise(values)
-        return x.clamp(-variates.LARGEST, variates.LARGEST)
-
 
 @builtin
 class Wishart(Scaled):
@@ -208,11 +187,6 @@ class Wishart(Scaled):
         normaliser = self.df * (self.log_root_determinant + 0.5 * size * LOG_TWO) + log_gamma
         return (self.df - (size + 1.0)) * _log_diagonal_product(factor, self.event) - 0.5 * trace - normaliser
 
-    def draw(self, values: Values) -> Tensor:
-        row = self.event[0]
-        factor = values(self.root, self.event) @ _bartlett(values(self.df - iota(row), (row,)))
-        return factor @ factor.mT
-
 
 @builtin
 class LKJCholesky(Family):
@@ -225,32 +199,16 @@ class LKJCholesky(Family):
         return CorrelationFactors(axes)
 
     @property
-    def _beta(self) -> Node:
+    def beta(self) -> Node:
         row = self.event[0]
         return self.concentration + 0.5 * (row.size - 1.0 - iota(row))
 
     def log_density(self, x: Node) -> Node:
-        beta, half = self._beta, 0.5 * iota(self.event[0])
+        beta, half = self.beta, 0.5 * iota(self.event[0])
         normaliser = log_rising_excess(beta, half) + half * (log(beta + half) - (1.0 + math.log(math.pi)))
         log_diagonal = where(half > 0.0, log(diagonal(x, self.event)), 0.0)
         return total(2.0 * (beta - 1.0) * log_diagonal + normaliser, self.event[:1])
 
-    def draw(self, values: Values) -> Tensor:
-        rows = _bartlett(values(2.0 * self._beta, self.event[:1]))
-        rows = rows / rows.abs().amax(-1, keepdim=True)  # The square of a tiny entry would vanish.
-        return rows / rows.norm(dim=-1, keepdim=True)
-
 
 def _log_diagonal_product(factor: Node, event: Axes) -> Node:
     return total(log(diagonal(factor, event)), event[:1])
-
-
-def _bartlett(df: Tensor) -> Tensor:
-    """Standard normals below a diagonal of χ variables."""
-    below = torch.randn(*df.shape, df.shape[-1], dtype=df.dtype, device=df.device).tril(-1)
-    return below + variates.from_log(0.5 * (variates.log_gamma(0.5 * df) + LOG_TWO)).diag_embed()
-
-
-def _unrepeated(matrices: Tensor) -> Tensor:
-    """Length 1 along the batch dimensions that only repeat, so that a shared matrix is not copied for every draw."""
-    return matrices[tuple(slice(None if stride else 1) for stride in matrices.stride()[:-2])]

@@ -4,11 +4,8 @@ from __future__ import annotations
 
 import math
 
-import torch
-from torch import Tensor
-
 from quivers.distributions.categorical import Categorical, Ordinal
-from quivers.distributions.family import Condition, Family, Parameter, Values
+from quivers.distributions.family import Condition, Family, Parameter
 from quivers.distributions.supports import is_whole
 from quivers.ir import Node, Operand, iota, reduce
 from quivers.ir.functions import where
@@ -49,6 +46,10 @@ class _RaggedCategorical(_Ragged, Categorical):
 
 
 class _RaggedOrdinal(_Ragged, Ordinal):
+    @property
+    def used_cutpoints(self) -> Node:
+        return where(self._is_used, self.cutpoints, math.inf)
+
     def conditions(self) -> list[Condition]:
         def of_used(each: Condition) -> Condition:
             is_on_event = self.event[0] in each.holds.axes
@@ -59,13 +60,6 @@ class _RaggedOrdinal(_Ragged, Ordinal):
     def log_density(self, x: Node) -> Node:
         highest = where(x > 0.0, self.log_tail(x - 1.0, True), 0.0)
         return where(x < self.num_categories - 1.0, super().log_density(x), highest)
-
-    def draw(self, values: Values) -> Tensor:
-        predictor, cutpoints = (
-            values(self.predictor),
-            values(where(self._is_used, self.cutpoints, math.inf), self.event),
-        )
-        return torch.lt(cutpoints, (predictor + self.noise(predictor))[..., None]).sum(-1).to(predictor.dtype)
 
 
 def ragged(family: type[Family]) -> type[Family]:

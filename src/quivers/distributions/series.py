@@ -7,14 +7,12 @@ recur take it by a complex step: f'(x) = Im f(x + ih) / h, which subtracts nothi
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
-import numba
 import numpy as np
 
 from quivers.distributions.special import SMALL_SHAPE
-
-_compile = numba.njit(error_model="numpy", _nrt=False, no_cfunc_wrapper=True)  # As `kernel_address` loads them.
 
 _TOLERANCE = 1e-16
 _MOST_TERMS = 5_000_000
@@ -22,19 +20,26 @@ _MOST_TERMS = 5_000_000
 _SHIFT = 12
 _DIGAMMA_SERIES = (1 / 12, -691 / 32760, 1 / 132, -1 / 240, 1 / 252, -1 / 120, 1 / 12)
 _NODES, _WEIGHTS = np.polynomial.legendre.leggauss(40)
+# What the kernels call, which `backends/kernels.py` makes known to numba.
+HELPERS: list[Callable[..., Any]] = []
 
 
-@_compile
+def _helper(function: Callable[..., Any]) -> Callable[..., Any]:
+    HELPERS.append(function)
+    return function
+
+
+@_helper
 def _step(x: float) -> float:
     return 1e-30 * max(abs(x), 1e-120)
 
 
-@_compile
+@_helper
 def _is_negligible(term: Any, total: Any) -> bool:
     return not (abs(term.real) > _TOLERANCE * abs(total.real) or abs(term.imag) > _TOLERANCE * abs(total.imag))
 
 
-@_compile
+@_helper
 def _beta_fraction(a: Any, b: Any, x: Any, rest: Any) -> Any:
     """xᵃ (1 − x)ᵇ / (B(a, b) Iₓ(a, b)), summed as a series of the differences between its convergents.
 
@@ -55,13 +60,13 @@ def _beta_fraction(a: Any, b: Any, x: Any, rest: Any) -> Any:
     return total
 
 
-@_compile
+@_helper
 def _log1p(x: complex) -> complex:
     """For an imaginary part that is only a complex step."""
     return complex(math.log1p(x.real), x.imag / (1.0 + x.real))
 
 
-@_compile
+@_helper
 def _log_gamma_rise(z: complex, a: complex) -> complex:
     """log(Γ(z + a) / Γ(z)) for a small `a`, to its own precision: the integral of digamma, after a shift."""
     total = 0j
@@ -76,7 +81,7 @@ def _log_gamma_rise(z: complex, a: complex) -> complex:
     return total + a * (_log1p(middle - 1.0) - 0.5 * inverse - series + a * a / 24.0 * curvature)
 
 
-@_compile
+@_helper
 def _log_beta_excess(a: complex, b: complex, x: complex) -> complex:
     """log Iₓ(a, b) − a log(x (1 + b)), by the power series of the integral. Every term shrinks with a."""
     power, total = 1.0 + 0j, 0j
@@ -128,12 +133,12 @@ def log_beta_binomial_sum(partial: float, x: float, n: float, a: float, b: float
     return math.log(total.real) + log_scale if partial < 0 else total.imag / total.real / step
 
 
-@_compile
+@_helper
 def _versine(angle: float) -> float:
     return 2.0 * math.sin(0.5 * angle) ** 2
 
 
-@_compile
+@_helper
 def _monotone_integrals(near: float, far: float, concentration: float) -> tuple[float, float]:
     """With v = 1 − cos t and 0 ≤ near ≤ far ≤ π: log ∫ exp(−κv) dt, and the mean of v under it."""
     least = _versine(near)
@@ -169,7 +174,7 @@ def log_von_mises_integral(partial: float, start: float, stop: float, concentrat
     return -mean if partial == 2 else 0.0
 
 
-@_compile
+@_helper
 def _mills_ratio(t: float) -> float:
     """Φ(−t) / φ(t), for t ≥ 0."""
     if t < 5.0:

@@ -4,16 +4,13 @@ from __future__ import annotations
 
 import math
 
-import torch
-from torch import Tensor
-
-from quivers.distributions import variates
+from quivers.distributions import series
 from quivers.distributions.continuous import Located, Logistic, Normal, Positive
-from quivers.distributions.family import GAUSS_POINTS, POSITIVE, Family, LocationScale, Parameter, Values, builtin
+from quivers.distributions.family import GAUSS_POINTS, POSITIVE, Family, LocationScale, Parameter, builtin
 from quivers.distributions.special import LOG_ROOT_TWO_PI, LOG_TWO, log_difference
 from quivers.distributions.supports import Support
-from quivers.distributions.tails import log_extreme_tail, series
-from quivers.ir import Node, Operand, const, kernel, lift
+from quivers.distributions.tails import log_extreme_tail
+from quivers.ir import Node, Operand, const, kernel
 from quivers.ir.functions import (
     exp,
     log,
@@ -34,10 +31,9 @@ _STANDARD_NORMAL = Normal({"loc": const(0.0), "scale": const(1.0)})
 _FAR, _MILLS_SERIES = 20.0, [(-1) ** k * math.prod(range(1, 2 * k + 2, 2)) for k in range(10)]
 # Over a relative step below this, a function's change comes from integrating its derivative.
 _SHORT = 0.003
-# log(1 + w) / w and (eʷ − 1) / w in powers of w, which serve up to `_NEAR_ZERO`.
+# log(1 + w) / w in powers of w, which serves up to `_NEAR_ZERO`.
 _NEAR_ZERO = 0.01
 _LOG_SERIES = [(-1) ** k / (k + 1) for k in range(9)]
-_EXP_SERIES = [1 / math.factorial(k + 1) for k in range(7)]
 
 
 @builtin
@@ -54,7 +50,7 @@ class SkewNormal(Located):
         """|Z| is half-normal whatever the skewness, so one integral gives every tail without cancellation."""
         z = (x - self.loc) / self.scale
         size = one_sided_abs(z)
-        thin = kernel(series("log_skew_normal_tail"), size, one_sided_abs(self.skewness))
+        thin = kernel(series.log_skew_normal_tail, size, one_sided_abs(self.skewness))
         thick = log_difference(_STANDARD_NORMAL.log_size_tail(size, True), thin)
         left, right = where(self.skewness > 0.0, thin, thick), where(self.skewness > 0.0, thick, thin)
         own, other = (right, left) if upper else (left, right)
@@ -62,11 +58,6 @@ class SkewNormal(Located):
             other < -LOG_TWO, log1p(-exp(other)), logaddexp(_STANDARD_NORMAL.log_size_tail(size, False), own)
         )
         return where(z > 0.0, own, with_centre) if upper else where(z > 0.0, with_centre, own)
-
-    def draw(self, values: Values) -> Tensor:
-        skewness = values(self.skewness)
-        z = skewness * torch.randn_like(skewness).abs() + torch.randn_like(skewness)
-        return values(self.loc) + values(self.scale) * (z / skewness.hypot(torch.ones_like(skewness)))
 
 
 @builtin
@@ -82,10 +73,6 @@ class ExGaussian(Family):
 
     def log_tail(self, x: Node, upper: bool) -> Node:
         return _log_ex_gaussian_tail((x - self.loc) / self.scale, self.rate * self.scale, upper)
-
-    def draw(self, values: Values) -> Tensor:
-        rate = values(self.rate)
-        return values(self.loc) + values(self.scale) * torch.randn_like(rate) + variates.exponential(rate) / rate
 
 
 @builtin
@@ -105,20 +92,6 @@ class InverseGaussian(Positive):
         """Each is the opposite tail of an `ExGaussian`."""
         root = sqrt(self.concentration) / sqrt(x)
         return _log_ex_gaussian_tail(root * (self.mean - x) / self.mean, 2.0 * root, not upper)
-
-    def draw(self, values: Values) -> Tensor:
-        """One of the two values at which the density's exponent equals a χ² variate."""
-        mean, concentration = values(self.mean), values(self.concentration)
-        with torch.no_grad():
-            half = mean * torch.randn_like(mean).square() / (2 * concentration)
-            log_ratio = (half + half.sqrt() * (half + 2).sqrt()).log1p()
-            is_below = torch.rand_like(mean) < log_ratio.sigmoid()
-            x = variates.from_log(mean.log() + torch.where(is_below, -log_ratio, log_ratio))
-            # The choice has no gradient. Holding the CDF fixed gives this ∂ log x / ∂ log mean, and x is a scale.
-            reach = (0.5 * concentration * x).sqrt() / mean
-            share = 2 * math.sqrt(math.pi) * reach * torch.special.erfcx(reach + (0.5 * concentration / x).sqrt())
-        change = share.nan_to_num(0.0) * (mean / concentration).log() + concentration.log()
-        return x * (change - change.detach()).nan_to_num(0.0).exp()
 
     def unconstrained_location_scale(self, support: Support) -> LocationScale | None:
         variance = log1p(self.mean / self.concentration)
@@ -168,20 +141,17 @@ class LogLogistic(Positive):
     concentration = Parameter(POSITIVE)
 
     @property
-    def _of_logarithm(self) -> Logistic:
+    def of_logarithm(self) -> Logistic:
         return Logistic({"loc": log(self.scale), "scale": 1.0 / self.concentration})
 
     def log_density(self, x: Node) -> Node:
-        return self._of_logarithm.log_density(log(x)) - log(x)
+        return self.of_logarithm.log_density(log(x)) - log(x)
 
     def log_tail(self, x: Node, upper: bool) -> Node:
-        return self._of_logarithm.log_tail(log(x), upper)
-
-    def draw(self, values: Values) -> Tensor:
-        return variates.from_log(self._of_logarithm.draw(values))
+        return self.of_logarithm.log_tail(log(x), upper)
 
     def unconstrained_location_scale(self, support: Support) -> LocationScale | None:
-        return self._of_logarithm.location_scale()
+        return self.of_logarithm.location_scale()
 
 
 class Generalized(Family):
@@ -202,16 +172,6 @@ class Generalized(Family):
         w = weigh(self.concentration, z)
         return where(abs(w) < _NEAR_ZERO, z * polynomial(w, _LOG_SERIES), log1p(maximum(w, -1.0)) / self.concentration)
 
-    def from_reduced(self, values: Values, y: Tensor) -> Tensor:
-        shape = values(self.concentration)
-        w = (shape * y).clamp(max=math.log(variates.LARGEST))
-        is_near = w.abs() < _NEAR_ZERO
-        near = y * sum(coefficient * w**k for k, coefficient in enumerate(_EXP_SERIES))
-        z = torch.where(is_near, near, w.expm1() / torch.where(is_near, 1.0, shape))
-        # The density may vanish at an end, or have a pole there.
-        low, high = (values(lift(end)).detach() for end in self.ends())
-        return (values(self.loc) + values(self.scale) * z).clamp(low.nextafter(high), high.nextafter(low))
-
 
 @builtin
 class GeneralizedExtremeValue(Generalized):
@@ -227,9 +187,6 @@ class GeneralizedExtremeValue(Generalized):
     def log_tail(self, x: Node, upper: bool) -> Node:
         return log_extreme_tail(-self.reduced(x), not upper)
 
-    def draw(self, values: Values) -> Tensor:
-        return self.from_reduced(values, -variates.exponential(values(self.scale)).log())
-
 
 @builtin
 class GeneralizedPareto(Generalized):
@@ -243,6 +200,3 @@ class GeneralizedPareto(Generalized):
 
     def log_tail(self, x: Node, upper: bool) -> Node:
         return -self.reduced(x) if upper else log1mexp(-self.reduced(x))
-
-    def draw(self, values: Values) -> Tensor:
-        return self.from_reduced(values, variates.exponential(values(self.scale)))

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import importlib
 import math
-from collections.abc import Callable
 
+from quivers.distributions import series
 from quivers.distributions.special import SMALL_SHAPE, centred_beta, centred_share, log_beta
 from quivers.ir import Node, Operand, const, kernel
 from quivers.ir.functions import exp, log, log1mexp, log1p, where
@@ -14,11 +13,6 @@ from quivers.ir.functions import exp, log, log1mexp, log1p, where
 _ENDLESS = 2.0**200
 # Below this, three terms give log((1 − e⁻ᴴ) / H).
 _SMALL_HAZARD = 0.02
-
-
-def series(name: str) -> Callable[..., float]:
-    """A function of `series.py`, which is imported late because it imports numba."""
-    return getattr(importlib.import_module("quivers.distributions.series"), name)
 
 
 def log_gamma_tail(x: Node, concentration: Node, rate: Operand, upper: bool) -> Node:
@@ -73,7 +67,7 @@ def log_extreme_tail(log_hazard: Node, survives: bool) -> Node:
 def _log_series(on_left: Node, a: Operand, b: Operand, x: Operand, rest: Operand) -> Node:
     """The continued fraction or series of the tail on whose side `x` lies, where it converges fast."""
     pairs = [(a, b), (b, a), (x, rest), (rest, x)]
-    return kernel(series("log_beta_series"), *(where(on_left, left, right) for left, right in pairs))
+    return kernel(series.log_beta_series, *(where(on_left, left, right) for left, right in pairs))
 
 
 def _or_at_pole(near: Node, is_side: Node, shape: Node, log_distance: Node, summed: Node) -> Node:

@@ -10,8 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
-import torch
-from torch import Tensor
+import numpy as np
 
 from quivers import ir
 from quivers.dsl.axes import with_uses
@@ -19,6 +18,7 @@ from quivers.dsl.declare import Context
 from quivers.errors import CheckError, nearest
 from quivers.ir import Array, Axis, Node
 from quivers.ir import functions as f
+from quivers.ir.constants import in_numpy
 from quivers.model.model import Requirement
 from quivers.model.values import Value, derived
 from quivers.syntax import tree as s
@@ -162,13 +162,11 @@ def _unnamed(role: str, size: int) -> Axis:
     return Axis(-1, f"{size} {role}", 0, size)
 
 
-def _quantiles(x: Tensor, low: Tensor, high: Tensor, count: Tensor) -> Tensor:
-    """Evenly spaced in probability, among the values within the range, and interpolated as R and NumPy do."""
-    ordered = x[(low <= x) & (x <= high)].sort().values
-    if not len(ordered):
-        return low.expand(int(count))
-    ranks = torch.arange(1, int(count) + 1, dtype=x.dtype, device=x.device) * (len(ordered) - 1) / (count + 1)
-    return torch.lerp(ordered[ranks.floor().long()], ordered[ranks.ceil().long()], ranks.frac())
+@in_numpy
+def _quantiles(x: np.ndarray, low: np.ndarray, high: np.ndarray, count: np.ndarray) -> np.ndarray:
+    """Evenly spaced in probability, among the values within the range, and interpolated as R does."""
+    within = x[(low <= x) & (x <= high)]
+    return np.quantile(within if len(within) else low, np.arange(1, count + 1) / (count + 1))
 
 
 def _polynomials(arguments: _Arguments) -> tuple[Node, Axis]:
@@ -252,6 +250,12 @@ def _splines(arguments: _Arguments) -> tuple[Node, Axis]:
 def _natural_splines(arguments: _Arguments) -> tuple[Node, Axis]:
     """R's `ns`: the combinations of the cubic `bs` that have no curvature at either end."""
     axis, knots = arguments.knots(beyond=1)
+    if any(knot.free for knot in knots) and not arguments.context.builder.simulating:
+        message, hint = (
+            "The knots and the range of `ns` must be numbers or data.",
+            "Give `low` and `high`, or use `bs`.",
+        )
+        raise CheckError(message, arguments.call.span, hint)
     interval, knot = _located(arguments.x, knots)
     values = _with_tangents(arguments.x, knots[0], knots[-1], knot, _CUBIC)
     along, splines, columns = (_unnamed(role, len(knots) + more) for role, more in _NATURAL_AXES)
@@ -265,19 +269,20 @@ def _natural_splines(arguments: _Arguments) -> tuple[Node, Axis]:
 _NATURAL_AXES = (("knots", 0), ("splines", 2), ("natural splines", -1))
 
 
-def _natural_weights(knots: Tensor) -> Tensor:
+@in_numpy
+def _natural_weights(knots: np.ndarray) -> np.ndarray:
     """The weight of each cubic B-spline in each natural spline. The first B-spline has none."""
 
-    def curvatures(distances: Tensor) -> Tensor:
+    def curvatures(distances: np.ndarray) -> np.ndarray:
         """Of the three B-splines that have any at one end, given the knots' distances from it."""
         near, far = distances[1], distances[:3][-1]
-        return torch.stack([1 / near, -1 / near - 1 / far, 1 / far]) * 6 / near
+        with np.errstate(all="ignore"):  # Knots that coincide have a check of their own.
+            return np.array([1 / near, -1 / near - 1 / far, 1 / far]) * 6 / near
 
-    constraints = knots.new_zeros(len(knots) + 2, 2)
+    constraints = np.zeros((len(knots) + 2, 2))
     constraints[:3, 0] = curvatures(knots - knots[0])
-    constraints[-3:, 1] = curvatures(knots[-1] - knots.flip(0)).flip(0)
-    null_space = torch.linalg.qr(constraints[1:], mode="complete").Q[:, 2:]
-    return torch.nn.functional.pad(null_space, (0, 0, 1, 0))
+    constraints[-3:, 1] = curvatures(knots[-1] - knots[::-1])[::-1]
+    return np.pad(np.linalg.qr(constraints[1:], mode="complete")[0][:, 2:], ((1, 0), (0, 0)))
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
-from torch.nn import Parameter
-
 from quivers import ir
 from quivers.data import Label, Need, Object
 from quivers.data.dataset import EACH_LABEL, object_of
@@ -25,7 +23,7 @@ from quivers.ir.ops import CONST
 from quivers.model import exogenous
 from quivers.model.arrows import Arrow, Space
 from quivers.model.builder import AlreadyReported, Builder, spelt_size
-from quivers.model.model import Steps
+from quivers.model.model import ParamState, Steps
 from quivers.model.values import Value
 from quivers.syntax import tree as s
 from quivers.syntax.parser import Source
@@ -285,8 +283,7 @@ class Scope:
     file: Declarations
     prefix: str
     statements: dict[str, s.Statement]
-    params: Mapping[str, Parameter]
-    param_labels: Mapping[str, dict[str, tuple[Label, ...]]]
+    params: Mapping[str, ParamState]
     values: dict[str, Value | tuple[Value, ...]] = field(default_factory=dict)
     broken: set[str] = field(default_factory=set)
     # Indices whose block has ended, by the name of their variable.

@@ -297,7 +297,7 @@ class Function(Inlined):
             syntax = s.called_from(self.syntax, span)
             *lets, last = syntax.body
             file = replace(self._own_file(caller.scope.file), data={})
-            scope = Scope(caller.builder, file, caller.scope.prefix, {let.name: let for let in lets}, {}, {})
+            scope = Scope(caller.builder, file, caller.scope.prefix, {let.name: let for let in lets}, {})
             context = replace(caller, scope=scope, own={}, in_prev=False)
             context = replace(context, own=self._bind(context, syntax.parameters, arguments, span))
             for position, let in enumerate(lets):

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
-
-import torch
+from typing import TYPE_CHECKING
 
 from quivers import ir
 from quivers.dsl.axes import (
@@ -18,14 +17,16 @@ from quivers.dsl.declare import Context
 from quivers.errors import CheckError
 from quivers.ir import Axes
 from quivers.model.values import Use, Value, derived, spell
-from quivers.morphism.host_functions import HostFunction
-from quivers.morphism.module_state import undone
 from quivers.syntax import tree as s
-from quivers.torch_state import CPU, seeded, working_device
+
+if TYPE_CHECKING:
+    from quivers.morphism.host_functions import HostFunction
 
 
 def call_host_function(context: Context, call: s.Call, arguments: Sequence[Value]) -> Value:
     """It is given one tensor for each argument, and its result takes the statement's axes or its first argument's."""
+    from quivers.morphism.host_functions import HostFunction  # Only a program with such a call needs torch to check.
+
     function = HostFunction(context.scope.file.functions[call.name])
     context.builder.functions[function.function] = call.name
     arguments = [_as_argument(context, argument.widened()) for argument in arguments]
@@ -48,7 +49,7 @@ def _as_argument(context: Context, value: Value) -> Value:
 def _result_axes(context: Context, call: s.Call, function: HostFunction, arguments: Sequence[Value]) -> Axes:
     """A trial call on zeros gives them. Hooks see it only if the module needs them, as a lazy one does."""
     if function.module is not None:
-        with suppress(CheckError), _without_hooks(function.module):
+        with suppress(CheckError), function.without_hooks():
             return _tried_axes(context, call, function, arguments)
     return _tried_axes(context, call, function, arguments)
 
@@ -56,7 +57,7 @@ def _result_axes(context: Context, call: s.Call, function: HostFunction, argumen
 def _tried_axes(context: Context, call: s.Call, function: HostFunction, arguments: Sequence[Value]) -> Axes:
     shapes = [ir.shape(argument.axes) for argument in arguments]
     try:
-        found = _result_shape(function, shapes)
+        found = function.result_shape(shapes)
     except Exception as error:
         given = " and ".join(f"`{spell(a.axes)}`, of shape {shape}" for a, shape in zip(arguments, shapes, strict=True))
         raise CheckError(f"`{call.name}` fails on {given or 'no arguments'}: {error}", call.span) from error
@@ -78,26 +79,3 @@ def _tried_axes(context: Context, call: s.Call, function: HostFunction, argument
         call.span,
         f"Name its axes in a statement of its own, as in `let h : Row * Feature = {call.name}(...)`.",
     )
-
-
-def _result_shape(function: HostFunction, shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
-    """Try the function once, leaving no trace in its modules or in the random generator."""
-    weights = () if function.module is None else function.module.parameters()
-    device = next((working_device(weight.device) for weight in weights), CPU)
-    with torch.inference_mode(False), torch.no_grad(), seeded(0, device), undone(function.function):
-        zeros = (torch.zeros(shape, dtype=torch.float64, device=device) for shape in shapes)
-        return tuple(HostFunction(function.function)(*zeros).shape)
-
-
-@contextmanager
-def _without_hooks(module: torch.nn.Module) -> Iterator[None]:
-    """Torch has no public way to pass over them."""
-    tables = [table for part in module.modules() for table in (part._forward_pre_hooks, part._forward_hooks)]
-    kept = [(table, dict(table)) for table in tables if table]
-    try:
-        for table, _ in kept:
-            table.clear()
-        yield
-    finally:
-        for table, hooks in kept:
-            table.update(hooks)

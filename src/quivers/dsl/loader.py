@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import copyreg
 import os
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from html import escape
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from quivers.distributions import FAMILIES
 from quivers.dsl.declare import Declarations
@@ -16,12 +17,15 @@ from quivers.dsl.imports import Importer, Resolve, add_import, refuse_clash, spe
 from quivers.dsl.programs import Definition, Generic
 from quivers.dsl.user_families import define_family
 from quivers.errors import CheckError, InferenceError, ParseError, QuiversError, Span, nearest, raise_all
-from quivers.model.arrows import Arrow, Composition, Product
+from quivers.model.arrows import Arrow, Composition, Product, survey_of
+from quivers.model.builder import Builder
 from quivers.model.limits import TooLong
-from quivers.morphism import Morphism
 from quivers.syntax import tree as s
 from quivers.syntax.parser import LINE_END, parse
 from quivers.syntax.sources import read_source
+
+if TYPE_CHECKING:
+    from quivers.morphism import Morphism
 
 Functions = Mapping[str, Callable[..., Any]]
 Imports = Mapping[str, Declarations]
@@ -29,6 +33,7 @@ Imports = Mapping[str, Declarations]
 _RESERVED = ("prev", "where")
 _RENAME = "Rename one of them."
 _MOST_LINES_SHOWN = 200
+_making_morphism = threading.Lock()
 
 
 def load(path: str | os.PathLike[str], functions: Functions | None = None) -> Program:
@@ -57,7 +62,10 @@ def resolver(functions: Functions, chain: tuple[Path, ...]) -> Resolve:
 
 
 class Program:
-    """A file whose programs have all been checked. `program["name"]` is any of them."""
+    """A file whose programs have all been checked. `program["name"]` is any of them.
+
+    Checking needs no torch. A morphism is an `nn.Module`, so each is made when it is first asked for.
+    """
 
     def __init__(self, source: str, file: str, functions: Functions, resolve: Resolve) -> None:
         self.source, self.file = source, file
@@ -70,6 +78,8 @@ class Program:
         parts = (part for line in lines for part in s.walk(line)) if functions else ()
         called = frozenset(part.name for part in parts if isinstance(part, s.Call) and part.name in functions)
         self.declarations = own = Declarations(dict(functions), source, file, called=called)
+        # The checked programs. A copy keeps only their names.
+        self.surveys: dict[str, Builder | None] = {}
         self._morphisms: dict[str, Morphism] = {}
         self._exports: list[str] = []
         self._errors: list[QuiversError] = []
@@ -108,22 +118,43 @@ class Program:
 
     @property
     def morphism(self) -> Morphism:
+        return self[self.main]
+
+    @property
+    def main(self) -> str:
         """The first export, or the only program of its own that is not generic."""
-        names = self._exports or list(self._morphisms)
+        names = self._exports or list(self)
         if not names and (generic := list(_bodies(self.declarations))):
             raise self._generic_error(generic[-1], None)
         if not self._exports and len(names) != 1:
             hint = f"Add a line such as `export {names[-1]}`." if names else None
             raise CheckError(f"{self.file} {'exports' if names else 'defines'} no program.", hint=hint)
-        return self._morphisms[names[0]]
+        return names[0]
 
     def __getitem__(self, name: str) -> Morphism:
         if name in self.declarations.generic_programs:
             raise self._generic_error(name, None)
-        if name not in self._morphisms:
-            hint = f"Add `export {name}`." if name in self._imported else nearest(name, self._morphisms)
+        if name not in self.surveys:
+            hint = f"Add `export {name}`." if name in self._imported else nearest(name, self.surveys)
             raise CheckError(f"{self.file} has no program `{name}`.", hint=hint)
+        if name not in self._morphisms:
+            self._make_morphism(name)
         return self._morphisms[name]
+
+    def _make_morphism(self, name: str) -> None:
+        from quivers.morphism import Morphism
+        from quivers.torch_state import uncompiled, untransformed
+
+        def make() -> None:
+            with _making_morphism:
+                if name not in self._morphisms:
+                    self._morphisms[name] = Morphism(self.declarations.arrows[name], self.surveys[name])
+
+        # Its params outlive whatever mode or transform first asks for it.
+        uncompiled(untransformed)(make)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"surveys": dict.fromkeys(self.surveys)}
 
     @staticmethod
     def _generic_error(name: str, span: Span | None) -> CheckError:
@@ -131,10 +162,10 @@ class Program:
         return CheckError(f"`{name}` is generic, so it has no axes until it is called.", span, hint)
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._morphisms)
+        return iter(self.surveys)
 
     def __repr__(self) -> str:
-        return f"Program({self.file!r}: {', '.join(morphism.extra_repr() for morphism in self._morphisms.values())})"
+        return f"Program({self.file!r}: {', '.join(self.declarations.arrows[name].signature for name in self)})"
 
     def _repr_html_(self) -> str:
         lines = self.source.strip("\n").splitlines()
@@ -151,7 +182,7 @@ class Program:
             self._errors.append(error)
 
     def _check(self, name: str) -> None:
-        self._morphisms[name] = Morphism(self.declarations.arrows[name])
+        self.surveys[name] = survey_of(self.declarations.arrows[name])
 
     def _add(self, declaration: s.Declaration) -> None:
         file = self.declarations
@@ -211,10 +242,12 @@ class Program:
 
 
 # What may be passed as a model.
-ModelLike = str | os.PathLike[str] | Program | Morphism
+ModelLike: TypeAlias = "str | os.PathLike[str] | Program | Morphism"
 
 
 def as_morphism(model: ModelLike) -> Morphism:
+    from quivers.morphism import Morphism
+
     if isinstance(model, str) and "\n" in model:
         raise InferenceError("The model is source text, where a path is expected.", hint="Pass `quivers.loads(text)`.")
     model = load(model) if isinstance(model, str | os.PathLike) else model
@@ -229,7 +262,7 @@ def _bodies(file: Declarations) -> dict[str, Definition | Generic]:
 
 
 def _pickled_file(file: Declarations) -> tuple[Any, ...]:
-    params = {name: (each.params, each.param_labels) for name, each in _bodies(file).items()}
+    params = {name: each.params for name, each in _bodies(file).items()}
     return _unpickled_file, (file.source, file.path, file.functions, params, file.imports)
 
 
@@ -238,7 +271,7 @@ def _unpickled_file(
 ) -> Declarations:
     file = Program.restored(source, path, functions, imports or {}).declarations
     for name, body in _bodies(file).items():
-        body.params, body.param_labels = params[name]
+        body.params = params[name]
     return file
 
 

@@ -23,7 +23,7 @@ from quivers.syntax import tree as s
 
 # Each setting's default, its least and its greatest.
 _SETTINGS = {"rtol": (1e-6, 1e-13, 0.1), "atol": (0.0, 0.0, 1e300), "max_steps": (100_000, 1, 10**7)}
-_KEYWORDS = (*_SETTINGS, "state", "by", "doses", "dose_times", "dose_by")
+KEYWORDS = (*_SETTINGS, "state", "by", "doses", "dose_times", "dose_by")
 _FORM = "The form is `ode(f, initial, start, times, ...)`, where `f(t, state, ...)` is a `function`."
 _UNFIT = {"host": "a Python function", "scan": "a recurrence", "ode": "another `ode`"}
 _FAILED = "`ode` must reach every time within `max_steps` steps, with a finite derivative and solution"
@@ -261,8 +261,8 @@ class _OdeCall:
 def _keywords(call: s.Call) -> dict[str, s.Expression]:
     found: dict[str, s.Expression] = {}
     for keyword in call.keywords:
-        if keyword.name not in _KEYWORDS:
-            hint = nearest(keyword.name, _KEYWORDS) or f"Its keywords are {', '.join(_KEYWORDS)}."
+        if keyword.name not in KEYWORDS:
+            hint = nearest(keyword.name, KEYWORDS) or f"Its keywords are {', '.join(KEYWORDS)}."
             raise CheckError(f"`ode` has no keyword `{keyword.name}`.", keyword.span, hint)
         if keyword.name in found:
             raise CheckError(f"`ode` is given `{keyword.name}` twice.", keyword.span)

@@ -6,9 +6,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-import torch
-
-from quivers.data import Label
 from quivers.data.sizes import Size
 from quivers.dsl.axes import as_number, refuse_reach
 from quivers.dsl.declare import Context, Declarations, Scope
@@ -20,7 +17,7 @@ from quivers.ir import Axes
 from quivers.model.arrows import Arrow, Space, fit
 from quivers.model.builder import AlreadyReported, Builder
 from quivers.model.limits import MAX_STATEMENTS, TooLong
-from quivers.model.model import Steps
+from quivers.model.model import ParamState, Steps
 from quivers.model.values import Value
 from quivers.syntax import tree as s
 from quivers.syntax.tree import all_statements
@@ -32,16 +29,11 @@ class Body:
 
     def __init__(self, syntax: s.ProgramDefinition) -> None:
         self.statements = list(all_statements(syntax.body))
-        self.params = {
-            statement.name: torch.nn.Parameter(torch.empty(0, dtype=torch.float64))
-            for statement in self.statements
-            if statement.keyword == "param"
-        }
-        self.param_labels: dict[str, dict[str, tuple[Label, ...]]] = {name: {} for name in self.params}
+        self.params = {each.name: ParamState() for each in self.statements if each.keyword == "param"}
 
     def _scope(self, builder: Builder, file: Declarations, prefix: str, body: Sequence[s.Statement]) -> Scope:
         named = {statement.name: statement for statement in reversed(list(all_statements(body))) if statement.name}
-        return Scope(builder, file, prefix, named, self.params, self.param_labels)
+        return Scope(builder, file, prefix, named, self.params)
 
 
 def _check_body(scope: Scope, body: Sequence[s.Statement]) -> None:

@@ -6,11 +6,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from quivers import ir
-from quivers.backends.torch import Evaluator
 from quivers.dsl.axes import expecting, moved, previous, with_uses
 from quivers.dsl.declare import Context
 from quivers.errors import CheckError, Span
 from quivers.ir import Axes, Axis, Node, graph
+from quivers.ir.constants import written_values
 from quivers.ir.functions import floor, maximum, where
 from quivers.model.model import Steps
 from quivers.model.values import Value, derived, spell
@@ -43,8 +43,8 @@ def _longest(lags: Value, axis: Axis, span: Span) -> int:
     if axis in lags.axes:
         hint = f"For all the earlier rows, write `prev(x, {axis}' + 1, 0)`."
         raise CheckError(f"The lag of `prev` cannot vary along `{axis}`, which it steps along.", span, hint)
-    [values] = Evaluator().run([lags.node], {})
-    if not ((values >= 1) & (values <= _LONGEST_LAG) & (values == values.floor())).all():
+    values = written_values(lags.node)
+    if not ((values >= 1) & (values <= _LONGEST_LAG) & (values == values.round())).all():
         hint = "Positions count from 0, so write as in `prev(x, Lag + 1)`."
         raise CheckError(
             "The lag of `prev` must be written as a whole number from 1.", span, hint if lags.axes else None

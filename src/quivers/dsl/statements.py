@@ -207,12 +207,11 @@ def _param(context: Context) -> Value:
     refuse_reach(context, initial.reach)
     builder.keep_whole(context.axes, f"carries the param `{statement.name}`")
     # A program that is called twice has one set of params, as a module does.
-    tensor = context.scope.params[statement.name]
-    param = next((param for param in builder.model.params if param.tensor is tensor), None)
+    state = context.scope.params[statement.name]
+    param = next((param for param in builder.model.params if param.state is state), None)
     if param is None:
         variable = ir.variable(builder.unique(context.scope.prefix + statement.name), context.axes)
-        labels = context.scope.param_labels[statement.name]
-        param = Param(Array(variable, context.axes), initial.node, tensor, statement.span, labels)
+        param = Param(Array(variable, context.axes), initial.node, state, statement.span)
         builder.model.params.append(param)
         builder.model.lets[VARIABLE.of(variable)] = param.value
     if param.value.axes != context.axes:

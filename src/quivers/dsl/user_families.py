@@ -6,138 +6,29 @@ The definition is checked once, on a variable for each parameter. Each use puts 
 from __future__ import annotations
 
 import math
-import sys
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import ClassVar
-
-import torch
-from torch import Tensor
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from quivers import ir
-from quivers.backends.torch import Evaluator
-from quivers.distributions import Condition, Family, Parameter, variates
-from quivers.distributions.family import Values
+from quivers.distributions import Condition, Family, Parameter
 from quivers.distributions.supports import all_of
 from quivers.dsl.axes import as_number
 from quivers.dsl.declare import Context, Declarations, Scope
 from quivers.dsl.expressions import evaluate
 from quivers.dsl.functions import Function
 from quivers.dsl.programs import Generic
-from quivers.errors import CheckError, InferenceError, Span, nearest, raise_all
-from quivers.ir import Array, Axis, Node, Operand, graph
-from quivers.ir.functions import every, floor, log1mexp, minimum, where
-from quivers.ir.ops import CONST, VARIABLE
-from quivers.ir.simplify import simplify
+from quivers.errors import CheckError, Span, nearest, raise_all
+from quivers.ir import Node, graph
+from quivers.ir.functions import every, where
+from quivers.ir.ops import CONST
 from quivers.model.builder import AlreadyReported, Builder
-from quivers.model.limits import MAX_INDEX_VALUES
 from quivers.model.model import Model
+from quivers.model.user_family import Template, UserFamily
 from quivers.model.values import Value, spell
-from quivers.morphism.simulate import Simulation, simulate
 from quivers.syntax import tree as s
 
 _FUNCTIONS = ("log_prob", "log_cdf", "log_survival", "quantile")
 _OPTIONS = ("low", "high", "discrete", "requires")
-
-
-@dataclass(frozen=True)
-class _Template:
-    """A definition, over the variables in `parameters` and `point`."""
-
-    span: Span
-    parameters: Mapping[str, Node]
-    point: Node
-    ends: tuple[Node, Node]
-    conditions: Sequence[Condition]
-    # By name: those of `_FUNCTIONS` that it gives, at `point`.
-    functions: Mapping[str, Node]
-    # The sites of `program draw`, and what it returns.
-    draw: tuple[Model, Node] | None
-
-
-class UserFamily(Family):
-    """Each `family` makes a subclass."""
-
-    template: ClassVar[_Template]
-
-    def _argument(self, name: str) -> Node:
-        return self.declared[name].__get__(self, type(self))
-
-    def _filled(self, *nodes: Node, at: Node | None = None) -> list[Node]:
-        replacements = {variable: self._argument(name) for name, variable in self.template.parameters.items()}
-        return graph.substitute(nodes, replacements if at is None else replacements | {self.template.point: at})
-
-    @property
-    def _has_tails(self) -> bool:
-        return not self.template.functions.keys().isdisjoint(("log_cdf", "log_survival"))
-
-    def conditions(self) -> list[Condition]:
-        conditions = super().conditions()
-        for each in self.template.conditions:
-            holds, value = self._filled(each.holds, each.value)
-            conditions.append(Condition(holds, value, each.text))
-        return conditions
-
-    def ends(self) -> tuple[Operand, Operand]:
-        low, high = self._filled(*self.template.ends)
-        return (-floor(-low), floor(high)) if self.discrete else (low, high)
-
-    def log_density(self, x: Node) -> Node:
-        return self._filled(self.template.functions["log_prob"], at=x)[0]
-
-    def log_tail(self, x: Node, upper: bool) -> Node:
-        functions = self.template.functions
-        own, other = ("log_survival", "log_cdf") if upper else ("log_cdf", "log_survival")
-        return self._filled(functions[own] if own in functions else log1mexp(minimum(functions[other], 0.0)), at=x)[0]
-
-    def log_mass(self, low: Node | None, high: Node | None) -> Node:
-        """Without tails, whole numbers can still be summed over a stretch that is written out."""
-        if self._has_tails:
-            return super().log_mass(low, high)
-        kept = self.interval((), None if low is None else floor(low) + 1.0, high)
-        first = max((CONST.of(each) for each in kept.lows if each.op == "const"), default=-math.inf)
-        last = min((CONST.of(each) for each in kept.highs if each.op == "const"), default=math.inf)
-        if not (self.discrete and last - first < MAX_INDEX_VALUES):
-            hint = f"Give it `function log_cdf(x)` or `function log_survival(x)`, in\n{self.template.span}"
-            raise CheckError(f"This needs the tails of `{self.name}`, which has only a density", hint=hint)
-        axis = Axis(sys.maxsize, "values", 0, int(max(last - first, 0.0)) + 1).fresh()
-        x = first + ir.iota(axis)
-        return ir.reduce("logsumexp", where(kept.contains(x), self.log_density(x), -math.inf), [axis])
-
-    def draw(self, values: Values) -> Tensor:
-        """The template is evaluated as it stands, with each element as one of a batch."""
-        template, like = self.template, values(ir.const(0.0))
-        evaluator = Evaluator(device=like.device)
-        variables = {VARIABLE.of(node): values(self._argument(n)).flatten() for n, node in template.parameters.items()}
-
-        def at(node: Node, x: Tensor) -> Tensor:
-            [node] = simplify([node])
-            return evaluator.array(Array(node, ()), {**variables, VARIABLE.of(template.point): x}).expand_as(x)
-
-        general, uniform = type(self)(template.parameters), variates.as_fraction(torch.rand_like(like)).flatten()
-        low, high = (at(ir.lift(end), uniform).detach() for end in general.ends())
-        if template.draw:
-            model, returned = template.draw
-            variables = simulate(Simulation(model, evaluator), len(uniform), variables)
-            x = at(returned, uniform)
-        elif "quantile" in template.functions:
-            x = at(template.functions["quantile"], uniform)
-        elif self._has_tails:
-            log_cdf = general.log_mass(None, template.point)
-            with torch.no_grad():
-                x = variates.by_inversion(lambda x: at(log_cdf, x), uniform, low, high)
-        else:
-            hint = "Give the family `function quantile(p)`, `function log_cdf(x)` or `program draw`."
-            raise InferenceError(f"`{self.name}` has only a density, so it cannot be simulated", hint=hint)
-        if not (is_valid := at(general.support((), None, None).contains(template.point), x) != 0).all():
-            raise InferenceError(f"`{self.name}` drew {x[~is_valid][0].item():g}, which is outside its support")
-        if self.discrete:
-            x = x.detach()
-        elif self._has_tails and torch.is_grad_enabled() and any(each.requires_grad for each in variables.values()):
-            # Holding the CDF fixed is right even where the draw chose among branches.
-            nodes = general.log_mass(None, template.point), general.log_density(template.point)
-            x = variates.with_implicit_gradient(x.detach(), *(at(node, x.detach()) for node in nodes))
-        return x.reshape(like.shape)
 
 
 def define_family(syntax: s.FamilyDefinition, file: Declarations) -> type[Family]:
@@ -158,7 +49,7 @@ class _Checker:
         file.declare(self.builder)
         self.variables = {each.name: ir.variable(ir.fresh_name(each.name)) for each in syntax.parameters}
         self.point = ir.variable(ir.fresh_name("x"))
-        scope = Scope(self.builder, file, "", {}, {}, {}, {name: Value(node) for name, node in self.variables.items()})
+        scope = Scope(self.builder, file, "", {}, {}, {name: Value(node) for name, node in self.variables.items()})
         statement = s.Statement(syntax.name.span, syntax.extent, "let", self.name, None, syntax.name)
         self.context = Context(scope, statement)
         self.conditions: list[Condition] = []
@@ -191,7 +82,7 @@ class _Checker:
             raise CheckError(f"Write `{name}{'=...' * (name != 'discrete')}`.", option.span)
         self.options[name] = option.value
 
-    def template(self) -> _Template:
+    def template(self) -> Template:
         low, high = (
             self._number(bound) if (bound := self.options.get(name)) else ir.const(end)
             for name, end in (("low", -math.inf), ("high", math.inf))
@@ -207,7 +98,7 @@ class _Checker:
             else:
                 draw = self._draw(member)
         span = self.syntax.name.span
-        return _Template(span, self.variables, self.point, (low, high), self.conditions, functions, draw)
+        return Template(span, self.variables, self.point, (low, high), self.conditions, functions, draw)
 
     def _members(self) -> dict[str, s.FunctionDefinition | s.ProgramDefinition]:
         members: dict[str, s.FunctionDefinition | s.ProgramDefinition] = {}

@@ -9,10 +9,10 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-import torch
-from torch import Tensor
+import numpy as np
 
 from quivers.ir import graph
+from quivers.ir.constants import in_numpy
 from quivers.ir.functions import equal, maximum, minimum, weigh, where
 from quivers.ir.groups import total_by_group
 from quivers.ir.nodes import Array, Axes, Axis, Node, apply, const, count, crossed_axes, iota, without
@@ -70,13 +70,15 @@ def _by_prefixes(x: Node, rows: Axis, candidates: Axis, weight: Node) -> Node | 
     return summed(before, holds) + summed(after, fails)
 
 
-def _order(keys: Tensor) -> Tensor:
-    return keys.argsort(stable=True)
+@in_numpy
+def _order(keys: np.ndarray) -> np.ndarray:
+    return keys.argsort(kind="stable")
 
 
-def _count_holding(keys: Tensor, thresholds: Tensor, or_equal: Tensor) -> Tensor:
-    counts = torch.searchsorted(keys[~keys.isnan()].sort().values, thresholds, right=bool(or_equal))
-    return torch.where(thresholds.isnan(), 0, counts)
+@in_numpy
+def _count_holding(keys: np.ndarray, thresholds: np.ndarray, or_equal: np.ndarray) -> np.ndarray:
+    counts = np.sort(keys[~np.isnan(keys)]).searchsorted(thresholds, "right" if or_equal else "left")
+    return np.where(np.isnan(thresholds), 0, counts)
 
 
 # How far into its terms a sum looks, which bounds both recursion and time.

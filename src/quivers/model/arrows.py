@@ -12,6 +12,7 @@ from quivers.errors import CheckError, Span, raise_all
 from quivers.model.builder import Builder
 from quivers.model.exogenous import exogenous, expect_axes
 from quivers.model.limits import MAX_CALL_DEPTH, MAX_CALLS, MAX_STATEMENTS, MAX_TERMS, TooLong
+from quivers.model.marginalize import Elimination
 from quivers.model.values import Value, spell
 
 
@@ -49,6 +50,10 @@ class Arrow(ABC):
     @abstractmethod
     def declare(self, builder: Builder) -> None:
         """Make its objects known."""
+
+    @property
+    def signature(self) -> str:
+        return f"{self.name} : {self.domain} -> {self.codomain}"
 
     def call(self, builder: Builder, prefix: str, inputs: Sequence[Value], span: Span | None) -> tuple[Value, ...]:
         """`build`, with the arguments checked against the domain."""
@@ -180,3 +185,19 @@ def build_model(arrow: Arrow, builder: Builder) -> None:
         expect_axes(builder)
         builder.note_data_lines()
     raise_all(builder.errors)
+
+
+def survey_of(arrow: Arrow) -> Builder:
+    """Check it before there are data: this raises every error, and finds what each data name must look like."""
+    builder = first = Builder()
+    try:
+        build_model(arrow, builder)
+    except CheckError:
+        if not (first.listed_sizes and first.errors):
+            raise
+    if first.errors:  # What came before a list had a stand-in for its size, which may be the only fault.
+        builder = Builder()
+        builder.listed_sizes = first.listed_sizes
+        build_model(arrow, builder)
+    Elimination(builder.model)  # for its errors
+    return builder

@@ -6,13 +6,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-import torch
-from torch import Tensor
+import numpy as np
 
 from quivers import ir
 from quivers.data import Need
 from quivers.errors import Span
 from quivers.ir import Array, Axes, Axis, Node
+from quivers.ir.constants import in_numpy
 from quivers.ir.functions import equal, where
 from quivers.model.builder import Builder
 from quivers.model.shapes import Survey
@@ -71,12 +71,14 @@ def gap_positions(given: Array, gaps: Axis) -> dict[Axis, Node]:
     }
 
 
-def _gap_numbers(values: Tensor) -> Tensor:
-    return (values.isnan().flatten().cumsum(0) - 1).clamp(min=0).reshape(values.shape)
+@in_numpy
+def _gap_numbers(values: np.ndarray) -> np.ndarray:
+    return np.maximum(np.isnan(values).cumsum() - 1, 0).reshape(values.shape)
 
 
-def _gap_positions(values: Tensor, dimension: Tensor) -> Tensor:
-    return torch.nonzero(values.isnan())[:, int(dimension)]
+@in_numpy
+def _gap_positions(values: np.ndarray, dimension: np.ndarray) -> np.ndarray:
+    return np.argwhere(np.isnan(values))[:, int(dimension)]
 
 
 def _column(builder: Builder, key: str, positions: Node, axes: Axes) -> Value:

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
-import torch
-from torch import Tensor
-from torch.nn import Parameter
+import numpy as np
 
 from quivers import ir
 from quivers.data import Label
@@ -16,9 +14,14 @@ from quivers.distributions import Distribution
 from quivers.distributions.distribution import Side, UpTo
 from quivers.errors import Span
 from quivers.ir import Array, Axis, Node, const, host_call, iota
+from quivers.ir.constants import in_numpy
 from quivers.ir.functions import equal, where
 from quivers.ir.ops import earlier
 from quivers.ir.recurrences import Window
+
+if TYPE_CHECKING:
+    from torch import Tensor
+    from torch.nn import Parameter
 
 
 @dataclass(frozen=True)
@@ -77,17 +80,20 @@ class Steps:
         return host_call(function, None, [Array(self.groups, (self.axis,)), *others], axes)
 
 
-def _rank_in_group(groups: Tensor) -> Tensor:
-    ordered, rows = groups.sort(stable=True)
-    ranks = torch.arange(len(rows), device=rows.device) - torch.searchsorted(ordered, ordered)
-    return torch.empty_like(rows).scatter(0, rows, ranks)
+@in_numpy
+def _rank_in_group(groups: np.ndarray) -> np.ndarray:
+    rows = groups.argsort(kind="stable")
+    ordered, ranks = groups[rows], np.empty_like(rows)
+    ranks[rows] = np.arange(len(rows)) - ordered.searchsorted(ordered)
+    return ranks
 
 
-def _earlier_in_group(groups: Tensor, lag: Tensor) -> Tensor:
-    ordered, rows = groups.sort(stable=True)
-    wanted = torch.arange(len(rows), device=rows.device) - lag.long()[..., None]
-    nearest = wanted.clamp(0, len(rows) - 1)
-    found = torch.where((nearest == wanted) & (ordered[nearest] == ordered), rows[nearest], -1)
+@in_numpy
+def _earlier_in_group(groups: np.ndarray, lag: np.ndarray) -> np.ndarray:
+    rows = groups.argsort(kind="stable")
+    ordered, wanted = groups[rows], np.arange(len(rows)) - lag.astype(int)[..., None]
+    nearest = wanted.clip(0, len(rows) - 1)
+    found = np.where((nearest == wanted) & (ordered[nearest] == ordered), rows[nearest], -1)
     return found[..., rows.argsort()]
 
 
@@ -157,22 +163,38 @@ class Requirement:
     key: str | None = None
 
 
+@dataclass(eq=False)
+class ParamState:
+    """What every morphism that has one `param` shares. The first of them makes the tensor."""
+
+    tensor: Parameter | None = None
+    # By object: the labels that it was first given.
+    labels: dict[str, tuple[Label, ...]] = field(default_factory=dict)
+
+
 @dataclass(frozen=True)
 class Param:
-    """A learnable point value: the variable, where it starts, and the tensor that holds it."""
+    """A learnable point value: the variable, where it starts, and what holds it."""
 
     value: Array
     initial: Node
-    declared: Parameter
+    state: ParamState
     span: Span
-    # By object: the labels that it was first given. Every morphism that has the param shares this dict.
-    labels: dict[str, tuple[Label, ...]]
     # Finds it in a morphism, where it may have been replaced since it was declared.
     look_up: Callable[[Param], Tensor] | None = None
 
     @property
     def name(self) -> str:
         return self.value.node.attr
+
+    @property
+    def labels(self) -> dict[str, tuple[Label, ...]]:
+        return self.state.labels
+
+    @property
+    def declared(self) -> Parameter:
+        assert self.state.tensor is not None
+        return self.state.tensor
 
     @property
     def tensor(self) -> Tensor:

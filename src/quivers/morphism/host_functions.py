@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -19,14 +18,14 @@ from quivers.backends.torch import Evaluator, Instruction
 from quivers.backends.torch_rules import Variables, call_each
 from quivers.ir import Node, shape
 from quivers.ir.ops import HOST, Host
-from quivers.torch_state import in_float64, mapped_over_draws, seeded, untransformed
+from quivers.morphism.module_state import switching_modes, undone
+from quivers.torch_state import CPU, in_float64, mapped_over_draws, seeded, untransformed, working_device
 
 # A "call" of the morphism leaves modules in the mode that they are in. So does "training" while it takes gradients,
 # but not while it scores or draws. Everything else is "evaluation".
 Mode = Literal["call", "training", "evaluation"]
 _mode: ContextVar[Mode] = ContextVar("mode", default="training")
 
-switching_modes = threading.RLock()
 _borrowers: Counter[Module] = Counter()
 _own_modes: dict[Module, bool] = {}
 
@@ -64,6 +63,28 @@ class HostFunction:
             result = self.function(*operands)
         self.has_run.update((False, keeps_mode))
         return result if isinstance(result, Tensor) else torch.as_tensor(result, dtype=torch.float64)
+
+    def result_shape(self, shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
+        """Try the function once, leaving no trace in its modules or in the random generator."""
+        weights = () if self.module is None else self.module.parameters()
+        device = next((working_device(weight.device) for weight in weights), CPU)
+        with torch.inference_mode(False), torch.no_grad(), seeded(0, device), undone(self.function):
+            zeros = (torch.zeros(shape, dtype=torch.float64, device=device) for shape in shapes)
+            return tuple(HostFunction(self.function)(*zeros).shape)
+
+    @contextmanager
+    def without_hooks(self) -> Iterator[None]:
+        """Torch has no public way to pass over them."""
+        parts = () if self.module is None else self.module.modules()
+        tables = [table for part in parts for table in (part._forward_pre_hooks, part._forward_hooks)]
+        kept = [(table, dict(table)) for table in tables if table]
+        try:
+            for table, _ in kept:
+                table.clear()
+            yield
+        finally:
+            for table, hooks in kept:
+                table.update(hooks)
 
 
 def _converted(x: Tensor, weight: Tensor | None) -> Tensor:

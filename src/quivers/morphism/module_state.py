@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import gc
 import operator
+import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -21,7 +22,8 @@ from torch.nn import Module
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parameter import is_lazy
 
-from quivers.morphism.host_functions import switching_modes
+# Held while a module's mode is changed, or its state put back.
+switching_modes = threading.RLock()
 
 
 @contextmanager

@@ -11,14 +11,18 @@ from torch import Tensor
 
 from quivers import ir
 from quivers.backends.torch import Evaluator, to_sorted
-from quivers.distributions import Distribution
+from quivers.distributions import Distribution, draws, variates
 from quivers.distributions.kronecker import KroneckerNormal
 from quivers.distributions.multivariate import Elliptical, MultivariateStudentT
+from quivers.distributions.sampler import sample
 from quivers.errors import DataError, InferenceError
-from quivers.ir import Array, Axis, graph
+from quivers.ir import Array, Axis, Node, graph
+from quivers.ir.ops import VARIABLE
 from quivers.ir.rows import one_row
+from quivers.ir.simplify import simplify
 from quivers.model.conjugate import conditional_draw
 from quivers.model.model import Model, Site
+from quivers.model.user_family import UserFamily
 
 
 class Bound(Protocol):
@@ -87,7 +91,7 @@ def draw(
         return evaluator.array(array, {**variables, **(extra or {})})
 
     try:
-        return to_sorted(distribution.draw(evaluate, count), distribution.axes)
+        return to_sorted(sample(distribution, evaluate, count), distribution.axes)
     except InferenceError as error:
         raise InferenceError(f"`{site.name}` cannot be drawn: {error.message}", site.span, error.hint) from None
 
@@ -218,3 +222,40 @@ def _row_by_row(
         before = given[site].values.narrow(dimension[site], 0, start)
         results[site.name] = torch.cat([before.expand(count, *before.shape[1:]), results[site.name]], dimension[site])
     return results
+
+
+@draws.draw.register
+def _user_family(family: UserFamily, values: draws.Values) -> Tensor:
+    """The template is evaluated as it stands, with each element as one of a batch."""
+    template, like = family.template, values(ir.const(0.0))
+    evaluator = Evaluator(device=like.device)
+    variables = {VARIABLE.of(node): values(family.argument(n)).flatten() for n, node in template.parameters.items()}
+
+    def at(node: Node, x: Tensor) -> Tensor:
+        [node] = simplify([node])
+        return evaluator.array(Array(node, ()), {**variables, VARIABLE.of(template.point): x}).expand_as(x)
+
+    general, uniform = type(family)(template.parameters), variates.as_fraction(torch.rand_like(like)).flatten()
+    low, high = (at(ir.lift(end), uniform).detach() for end in general.ends())
+    if template.draw:
+        model, returned = template.draw
+        variables = simulate(Simulation(model, evaluator), len(uniform), variables)
+        x = at(returned, uniform)
+    elif "quantile" in template.functions:
+        x = at(template.functions["quantile"], uniform)
+    elif family.has_tails:
+        log_cdf = general.log_mass(None, template.point)
+        with torch.no_grad():
+            x = variates.by_inversion(lambda x: at(log_cdf, x), uniform, low, high)
+    else:
+        hint = "Give the family `function quantile(p)`, `function log_cdf(x)` or `program draw`."
+        raise InferenceError(f"`{family.name}` has only a density, so it cannot be simulated", hint=hint)
+    if not (is_valid := at(general.support((), None, None).contains(template.point), x) != 0).all():
+        raise InferenceError(f"`{family.name}` drew {x[~is_valid][0].item():g}, which is outside its support")
+    if family.discrete:
+        x = x.detach()
+    elif family.has_tails and torch.is_grad_enabled() and any(each.requires_grad for each in variables.values()):
+        # Holding the CDF fixed is right even where the draw chose among branches.
+        nodes = general.log_mass(None, template.point), general.log_density(template.point)
+        x = variates.with_implicit_gradient(x.detach(), *(at(node, x.detach()) for node in nodes))
+    return x.reshape(like.shape)

@@ -22,9 +22,8 @@ from quivers import ir
 from quivers.backends.torch import Evaluator
 from quivers.errors import CheckError, DataError
 from quivers.ir import Array, graph
-from quivers.model.arrows import Arrow, build_model
+from quivers.model.arrows import Arrow, build_model, survey_of
 from quivers.model.builder import Builder
-from quivers.model.marginalize import Elimination
 from quivers.model.model import Param
 from quivers.model.shapes import Shapes, Survey
 from quivers.model.target import Passes, Target
@@ -64,7 +63,7 @@ class ProgramModule(Module):
     # What a copy works out again.
     _DERIVED: ClassVar[tuple[str, ...]] = ("survey", "outline", "_arrow", "_called", "_instances")
 
-    def __init__(self, arrow: Arrow) -> None:
+    def __init__(self, arrow: Arrow, surveyed: Builder | None = None) -> None:
         super().__init__()
         self._declared, self.domain, self.codomain = arrow, arrow.domain, arrow.codomain
         # The attribute that holds each param, and the module that each attribute held at first.
@@ -72,10 +71,12 @@ class ProgramModule(Module):
         self._declared_modules: dict[str, torch.nn.Module] = {}
         # The knots and centres of the first data that the params met.
         self._constants: tuple[tuple[int, float], ...] = ()
-        builder = self._survey()
+        builder = self._survey(surveyed)
         for param in self.outline.params:
             name = param.value.node.attr
             self._attributes[name] = attribute = free_attribute(self, name)
+            if param.state.tensor is None:
+                param.state.tensor = torch.nn.Parameter(torch.empty(0, dtype=torch.float64))
             # Not `register_parameter`: a program may well call a param `train`.
             self._parameters[attribute] = param.declared
         for function, name in builder.functions.items():
@@ -88,18 +89,8 @@ class ProgramModule(Module):
             if is_sized and not param.declared.numel() and not any(node.op == "data" for node in nodes):
                 initialise(param, Evaluator())
 
-    def _survey(self) -> Builder:
-        builder = first = Builder()
-        try:
-            build_model(self._declared, builder)
-        except CheckError:
-            if not (first.listed_sizes and first.errors):
-                raise
-        if first.errors:  # What came before a list had a stand-in for its size, which may be the only fault.
-            builder = Builder()
-            builder.listed_sizes = first.listed_sizes
-            build_model(self._declared, builder)
-        Elimination(builder.model)  # for its errors
+    def _survey(self, surveyed: Builder | None = None) -> Builder:
+        builder = surveyed or survey_of(self._declared)
         self.survey, self.outline = builder.survey, builder.model
         self._start_from(self._declared, dict(self._declared_modules))
         return builder
@@ -166,7 +157,7 @@ class ProgramModule(Module):
                 tensor.data = tensor.data.clone()
 
     def extra_repr(self) -> str:
-        return f"{self.arrow.name} : {self.domain} -> {self.codomain}"
+        return self.arrow.signature
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)

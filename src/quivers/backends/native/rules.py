@@ -417,7 +417,7 @@ def _matmul(emitter: Emitter, node: Node) -> None:
 
 
 def _kernel(emitter: Emitter, node: Node) -> None:
-    from quivers.backends.compilation import kernel_address  # numba is slow to import, and few programs need it
+    from quivers.backends.kernels import kernel_address  # numba is slow to import, and few programs need it
 
     b, (function, partial) = emitter.b, KERNEL.of(node)
     operands = [b.constant(partial), *map(emitter.read, node.args)]
