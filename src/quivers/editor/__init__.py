@@ -1,1 +1,1 @@
-"""Support for editors and notebooks. Nothing here waits for torch, which only the process of `checker` imports."""
+"""Support for editors and notebooks. Like the checker, nothing here imports torch."""

@@ -1,17 +1,15 @@
-"""The process behind `Checker`: a line of JSON in, and its `Findings` out. It reads no data and runs no program."""
+"""The checker's errors and axes for a text that may be half typed. It reads no data and runs no program."""
 
 from __future__ import annotations
 
-import json
-import sys
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from quivers.data.dataset import object_of
 from quivers.dsl.declare import DataLine, Declarations
 from quivers.dsl.loader import Program, resolver
 from quivers.dsl.programs import Definition
-from quivers.editor.checker import Findings, problems_of
 from quivers.editor.outline import Outline
 from quivers.errors import ParseError, QuiversError, Span
 from quivers.model.arrows import build_model
@@ -22,6 +20,35 @@ from quivers.syntax import tree as s
 from quivers.syntax.parser import parse
 
 _MOST_REPAIRS = 5
+
+
+class Problem(NamedTuple):
+    line: int
+    column: int
+    width: int
+    message: str
+
+
+class Findings(NamedTuple):
+    problems: list[Problem]
+    # The axes of what each statement defines, by its line.
+    axes: dict[int, str]
+    # By the name of a program and then of a column: its axes and its role.
+    data: dict[str, dict[str, tuple[str, str]]]
+
+
+def problems_of(error: QuiversError, file: str, otherwise: Span | None = None) -> list[Problem]:
+    """One within an imported file is shown at the call that led to it, or else at `otherwise`."""
+    problems = []
+    for part in error.parts or [error]:
+        span = part.span
+        while span and span.file != file:
+            span = span.caller
+        is_here = span is part.span and not (span and span.caller)
+        message = "\n".join(filter(None, [part.message, part.hint])) if is_here else str(part)
+        span = span or otherwise
+        problems.append(Problem(span.line, span.column, span.width, message) if span else Problem(1, 1, 1, message))
+    return problems
 
 
 def analyse(text: str, path: Path | None) -> Findings:
@@ -69,7 +96,7 @@ def _describe(program: Definition, findings: Findings) -> None:
     """Only the whole program tells which axes its data have. So they are declared, and it is surveyed again."""
     first, file = _survey(program), program.file
     needs, declared = first.survey.needs, file.data
-    findings.data[program.name] = {name: [spell_axes(need), role_of(need)] for name, need in needs.items()}
+    findings.data[program.name] = {name: (spell_axes(need), role_of(need)) for name, need in needs.items()}
     inferred = {}
     for name, need in needs.items():
         # The axes of a callee's own are no likely guess, and between several of the file's only the data can decide.
@@ -83,7 +110,7 @@ def _describe(program: Definition, findings: Findings) -> None:
     for span, value in (first.named | second.named).items():
         if span.file == file.path:
             values = value if isinstance(value, tuple) else [value]
-            findings.axes.setdefault(str(span.line), ", ".join(map(_axes, values)))
+            findings.axes.setdefault(span.line, ", ".join(map(_axes, values)))
 
 
 def _survey(program: Definition) -> Builder:
@@ -96,10 +123,3 @@ def _survey(program: Definition) -> Builder:
 def _axes(value: Value) -> str:
     keys = ", ".join(dict.fromkeys(use.key for use in value.uses if use.key))
     return f"?  # It depends on the axes of {keys}." if keys else spell(value.axes)
-
-
-if __name__ == "__main__":
-    answers, sys.stdout = sys.stdout, sys.stderr
-    for request in sys.stdin:
-        source, location = json.loads(request)
-        print(json.dumps(analyse(source, location and Path(location))), file=answers, flush=True)

@@ -9,8 +9,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from quivers.dsl.family_calls import DENSITY_FUNCTIONS
 from quivers.editor import vocabulary
-from quivers.editor.checker import Findings
+from quivers.editor.analysis import Findings
 from quivers.editor.outline import CALLED, Line, Outline, Symbol, Word
 from quivers.errors import QuiversError, Span
 from quivers.syntax import tree as s
@@ -157,7 +158,7 @@ class Document:
                 }
                 names = (name for name in callee.keywords if name not in given)
                 yield from (Entry(f"{spell_name(name)}=", "parameter", callee.entry.code) for name in names)
-            if call and call.text in vocabulary.DENSITY_FUNCTIONS and word.follows("("):
+            if call and call.text in DENSITY_FUNCTIONS and word.follows("("):
                 yield from self._callables("family")
             values = (each for each in self._globals if each.kind not in CALLED)
             known = list(map(_described, (*self._locals(above, line), *values)))
@@ -278,7 +279,7 @@ def _described(symbol: Symbol, findings: Findings | None = None) -> Entry:
     if symbol.kind == "parameter":
         [words] = (words for words in line.parameters if words[0] is word)
         return Entry(word.text, symbol.kind, outline.text(words), f"A parameter of {line.words[1].text}.")
-    axes = findings.axes.get(str(word.line)) if findings and symbol.kind in STATEMENTS else None
+    axes = findings.axes.get(word.line) if findings and symbol.kind in STATEMENTS else None
     # What follows the colon of a `marginalize` is the index's range, and not its axes.
     heading = f"# Its axes: {axes}\n" if symbol.kind == "marginalize" else f"{word.text} : {axes}\n"
     code = heading * bool(axes) + outline.text(line.words)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import re
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from importlib.metadata import version
@@ -14,13 +14,13 @@ from lsprotocol import types as lsp
 from pygls.lsp.server import LanguageServer
 from pygls.uris import to_fs_path
 
-from quivers.editor.checker import Checker, Findings, Problem, problems_of
+from quivers.editor.analysis import Findings, Problem, analyse, problems_of
 from quivers.editor.document import Document, Entry
 from quivers.errors import ParseError
 from quivers.syntax.format import format_source
 from quivers.syntax.parser import BYTE_ORDER_MARK, LINE_END, parse
 
-# How long a hover waits for a checker that has loaded.
+# How long a hover waits for the checker.
 _HOVER_SECONDS = 3
 _FILE = "This file"
 _KINDS = {
@@ -57,7 +57,8 @@ class File:
 class Server(LanguageServer):
     def __init__(self) -> None:
         super().__init__("quivers", version("quivers"), lsp.TextDocumentSyncKind.Full)
-        self.checker = Checker()
+        # A large program takes seconds to check, and all else goes on meanwhile.
+        self.checker = ThreadPoolExecutor(1)
         self.files: dict[str, File] = {}
 
     def update(self, uri: str, text: str, version: int | None) -> None:
@@ -71,9 +72,7 @@ class Server(LanguageServer):
             self.publish(uri, file, problems_of(error, _FILE))
         if old:
             old.findings.cancel()
-            if file.parses and not old.parses and not self.checker.has_loaded:
-                self.publish(uri, file, [])
-        file.findings = self.checker.submit(text, file.path)
+        file.findings = self.checker.submit(analyse, text, file.path)
 
         def checked(findings: asyncio.Future[Findings]) -> None:
             if self.files.get(uri) is file and file.parses and not findings.cancelled():
@@ -119,7 +118,7 @@ def serve() -> None:
     try:
         server.start_io()
     finally:
-        server.checker.close()
+        server.checker.shutdown(wait=False, cancel_futures=True)
 
 
 @server.feature(lsp.TEXT_DOCUMENT_DID_OPEN)
@@ -151,8 +150,7 @@ def closed(params: lsp.DidCloseTextDocumentParams) -> None:
 @server.feature(lsp.TEXT_DOCUMENT_HOVER)
 async def hover(params: lsp.HoverParams) -> lsp.Hover | None:
     file, document, line, column = server.at(params.text_document.uri, params.position)
-    if server.checker.has_loaded:
-        await asyncio.wait([asyncio.wrap_future(file.findings)], timeout=_HOVER_SECONDS)
+    await asyncio.wait([asyncio.wrap_future(file.findings)], timeout=_HOVER_SECONDS)
     findings = file.findings.result() if file.findings.done() and not file.findings.cancelled() else None
     if not (found := document.hover(line, column, findings)):
         return None

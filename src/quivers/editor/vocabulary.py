@@ -1,53 +1,19 @@
-"""The built-in names, as an editor describes them. The checker's tables need torch, so a test holds these to them."""
+"""The built-in names, as an editor describes them."""
 
 from __future__ import annotations
 
+from quivers import distributions
+from quivers.dsl import bases, ode
+
+
+def _spelt(parameter: distributions.Parameter) -> str:
+    return parameter.name + ("" if parameter.default is None else f"={parameter.default:g}")
+
+
 # The parameters of each form. Arguments by position follow the first.
 FAMILIES = {
-    "Flat": "",
-    "Normal": "loc, scale",
-    "StudentT": "df, loc=0, scale=1",
-    "Cauchy": "loc, scale",
-    "Laplace": "loc, scale",
-    "Logistic": "loc, scale",
-    "Gumbel": "loc, scale",
-    "HalfNormal": "scale",
-    "HalfCauchy": "scale",
-    "HalfStudentT": "df, scale",
-    "LogNormal": "loc, scale",
-    "Exponential": "rate",
-    "Gamma": "concentration, rate | mean, shape",
-    "InverseGamma": "concentration, rate",
-    "Chi2": "df",
-    "Weibull": "scale, concentration",
-    "Pareto": "scale, alpha",
-    "Beta": "concentration1, concentration0 | mean, precision",
-    "Uniform": "low, high",
-    "VonMises": "loc, concentration",
-    "Categorical": "probs | logits",
-    "OrderedLogistic": "predictor, cutpoints",
-    "OrderedProbit": "predictor, cutpoints",
-    "Multinomial": "total_count=1, probs | total_count=1, logits",
-    "DirichletMultinomial": "concentration, total_count",
-    "Poisson": "rate",
-    "ZeroInflatedPoisson": "rate, gate",
-    "Bernoulli": "probs | logits",
-    "Binomial": "total_count=1, probs | total_count=1, logits",
-    "Geometric": "probs | logits",
-    "NegativeBinomial": "total_count, probs | total_count, logits | mean, dispersion",
-    "BetaBinomial": "concentration1, concentration0, total_count",
-    "ICAR": "first, second",
-    "Dirichlet": "concentration",
-    "MultivariateNormal": "loc, covariance_matrix | loc, precision_matrix | loc, scale_tril",
-    "MultivariateStudentT": "df, loc, scale_matrix | df, loc, precision_matrix | df, loc, scale_tril",
-    "Wishart": "df, covariance_matrix | df, precision_matrix | df, scale_tril",
-    "LKJCholesky": "concentration=1",
-    "SkewNormal": "loc, scale, skewness",
-    "ExGaussian": "loc, scale, rate",
-    "InverseGaussian": "mean, concentration",
-    "LogLogistic": "scale, concentration",
-    "GeneralizedExtremeValue": "loc, scale, concentration",
-    "GeneralizedPareto": "loc, scale, concentration",
+    name: " | ".join(", ".join(_spelt(family.declared[each]) for each in form) for form in family.forms)
+    for name, family in distributions.FAMILIES.items()
 }
 
 # Each with its parameters and its meaning.
@@ -111,14 +77,10 @@ DATA_FUNCTIONS = {
     "droplevels": ("column", "The column, without the categories that never occur in it."),
     "interaction": ("a, b, ...", "A label for each combination of the columns' labels."),
 }
-DENSITY_FUNCTIONS = ("log_prob", "log_cdf", "log_survival")
 # The arguments that may be given by keyword.
 KEYWORD_ARGUMENTS = {
-    "poly": ("degree",),
-    "bs": ("df", "knots", "degree", "low", "high"),
-    "ns": ("df", "knots", "low", "high"),
-    "bspline": ("df", "degree", "low", "high"),
-    "ode": ("rtol", "atol", "max_steps", "state", "by", "doses", "dose_times", "dose_by"),
+    **{name: basis.keywords for name, basis in bases.BASES.items()},
+    "ode": ode.KEYWORDS,
     "factor": ("reference",),
 }
 
