@@ -110,12 +110,14 @@ def step_time(run: Callable[[int], object], steps: int) -> float:
     return (time.process_time() - start) / steps
 
 
-def our_svi(model: Model, particles: int, steps: int) -> float:
+def our_svi(model: Model, particles: int, steps: int) -> tuple[float, float]:
+    """The time of a step, by `step` and by `run`."""
     net, data = problem()
     morphism = quivers.loads(model.source, {"net": net}).morphism
     guide = AutoNormalGuide(morphism)
     svi = SVI(morphism, guide, torch.optim.Adam([*morphism.parameters(), *guide.parameters()]), ELBO(particles))
-    return step_time(lambda count: svi.run(None, data, count), steps)
+    stepping = step_time(lambda count: [svi.step(None, data) for _ in range(count)], steps)
+    return stepping, step_time(lambda count: svi.run(None, data, count), steps)
 
 
 def pyro_svi(model: Model, particles: int, steps: int) -> float:
@@ -140,11 +142,12 @@ def main(scale: float = 1.0) -> None:
     for model in MODELS:
         ours, theirs = our_nuts(model, draws), pyro_nuts(model, draws)
         row(model.name, f"{ours:,.0f}", f"{theirs:,.0f}", f"{ours / theirs:.1f}×")
-    heading("SVI that trains the network: one step", ["Model", "Particles", "Quivers", "Pyro", "Ratio"])
+    columns = ["Model", "Particles", "`SVI.step`", "`SVI.run`", "Pyro", "Ratio of `step`", "Ratio of `run`"]
+    heading("SVI that trains the network: one step", columns)
     for model in MODELS:
         for particles in (1, 8):
             ours, theirs = our_svi(model, particles, steps), pyro_svi(model, particles, steps)
-            row(model.name, particles, duration(ours), duration(theirs), f"{theirs / ours:.1f}×")
+            row(model.name, particles, *map(duration, (*ours, theirs)), *(f"{theirs / each:.1f}×" for each in ours))
 
 
 if __name__ == "__main__":

@@ -12,9 +12,9 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
-from torch._C import _functorch
 
 from quivers.errors import InferenceError
+from quivers.torch_private import is_transformed
 from quivers.util import require_count
 
 P = ParamSpec("P")
@@ -35,11 +35,6 @@ def uncompiled(function: Callable[P, T]) -> Callable[P, T]:
         return disabled[0](*args, **kwargs)
 
     return call
-
-
-def is_transformed() -> bool:
-    """Whether this runs inside a transform of `torch.func`, whose tensors must not outlive it."""
-    return torch._C._are_functorch_transforms_active()
 
 
 def untransformed(function: Callable[..., Sequence[Tensor] | None], *tensors: Tensor) -> tuple[Tensor, ...]:
@@ -80,25 +75,6 @@ class _Untransformed(torch.autograd.Function):
         return tuple(
             each[0] if dim is None else torch.stack(each) for each, dim in zip(outputs, dims, strict=True)
         ), dims
-
-
-def mapped_over_draws(function: Callable[..., Tensor], draws: int, operands: Sequence[Tensor]) -> Tensor:
-    """`torch.vmap` with different randomness, whose search for nested tensors takes as long as a small network does.
-
-    An operand whose first dimension is not of the draws has length 1 there, and is shared.
-    """
-    level = _functorch._vmap_increment_nesting(draws, "different")
-    try:
-        each = (_functorch._add_batch_dim(x, 0, level) if x.shape[0] == draws else x[0] for x in operands)
-        return _functorch._remove_batch_dim(function(*each), level, draws, 0)
-    finally:
-        _functorch._vmap_decrement_nesting()
-
-
-def backward(results: Sequence[Tensor], adjoints: Sequence[Tensor], only: Sequence[Tensor] = ()) -> None:
-    """`torch.autograd.backward`, which would take a second to import SymPy, to compare the shapes."""
-    engine = torch.autograd.Variable._execution_engine
-    engine.run_backward((*results,), (*adjoints,), False, False, (*only,), allow_unreachable=True, accumulate_grad=True)
 
 
 def is_all(mask: Tensor) -> bool:

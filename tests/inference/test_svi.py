@@ -1,5 +1,6 @@
 """`SVI` and `AutoNormalGuide`, on models where the best guide is known."""
 
+import copy
 import math
 import subprocess
 import sys
@@ -136,6 +137,36 @@ def test_a_step_of_adam_is_torchs_own(optimiser, settings, is_scheduled):
     torch.testing.assert_close(outcome(optimiser), outcome(type("Real", (optimiser,), {})), rtol=1e-10, atol=1e-14)
 
 
+@pytest.mark.parametrize("change", ["cleared", "reloaded", "moved", "frozen", "rate", "copied", "replaced"])
+def test_adam_follows_changes_between_steps(change):
+    def outcome(kind):
+        torch.manual_seed(0)
+        guide = AutoNormalGuide(model := loads(LEARNT).morphism)
+        svi = SVI(model, guide, kind([*guide.parameters(), *model.parameters()], lr=0.1))
+        for steps in (1, 1, 3, 4):
+            svi.run(None, {"y": [3.0, 5.0, 4.0]}, steps)
+            optim, centre = svi.optim, svi.model.centre
+            match change:
+                case "cleared":
+                    optim.state.clear()
+                case "reloaded":
+                    optim.load_state_dict(copy.deepcopy(optim.state_dict()))
+                case "moved":
+                    centre.data = centre.data + 1
+                case "frozen":
+                    centre.requires_grad_(not centre.requires_grad)
+                case "rate":
+                    optim.param_groups[0]["lr"] /= 2
+                case "copied":
+                    svi = copy.deepcopy(svi)
+                case "replaced":
+                    svi.optim = kind(svi.guide.parameters())
+        return [*svi.optim.state.values(), *svi.guide.parameters(), *svi.model.parameters()]
+
+    expected = outcome(type("Real", (torch.optim.Adam,), {}))
+    torch.testing.assert_close(outcome(torch.optim.Adam), expected, rtol=1e-9, atol=1e-13)
+
+
 def test_fit_does_not_import_torchs_compiler():
     fitted = f"quivers.fit(quivers.loads({LEARNT!r}), dict(y=[3.0, 5.0, 4.0]), method='svi', seed=0)"
     code = f"import sys, quivers; assert {fitted}.figures['steps'] > 1 and 'torch._dynamo' not in sys.modules"
@@ -146,8 +177,8 @@ def test_run_with_adam_stays_in_native_code(monkeypatch):
     model = loads(LEARNT).morphism
     guide = AutoNormalGuide(model)
     svi = SVI(model, guide, torch.optim.Adam(guide.parameters()))
-    steps, step = [], svi.step
-    monkeypatch.setattr(svi, "step", lambda *given: steps.append(1) or step(*given))
+    steps, step = [], svi._step
+    monkeypatch.setattr(svi, "_step", lambda: steps.append(1) or step())
     assert svi.run(None, {"y": [1.0]}, 1000).isfinite().all()
     assert (len(steps), svi.optim.state[guide.moments]["step"]) == (1, 1000)
 

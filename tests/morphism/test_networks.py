@@ -68,6 +68,16 @@ def test_functions_that_know_nothing_of_batches(function):
     assert_right(Posterior.of(model(OF_LATENTS, net=function).bind(None, DATA), "auto"))
 
 
+@pytest.mark.parametrize(
+    "layer",
+    [nn.LayerNorm(3), nn.ReLU(inplace=True), nn.GELU(), nn.Dropout(), nn.Softmax(0), nn.LayerNorm([8, 3]), nn.PReLU(3)],
+    ids=str,
+)
+def test_torchs_own_layers_keep_the_draws_apart(layer):
+    net = nn.Sequential(nn.Linear(2, 3), layer, nn.Sequential(nn.Tanh(), nn.Linear(3, 1))).double()
+    assert_right(Posterior.of(model(OF_LATENTS, net=net).bind(None, DATA), "auto"))
+
+
 def test_hooks_and_running_statistics_see_each_draw():
     net, seen = Counted(norm := nn.BatchNorm1d(3)), []
     morphism = model(OF_LATENTS, net=net)

@@ -81,6 +81,11 @@ def on_arrays(function: Function) -> Function:
     return _cached(function, error_model="numpy")
 
 
+def in_place(function: Function) -> Function:
+    """Like `on_arrays`, and far sooner compiled and loaded, for one that makes no array and has no array expression."""
+    return _cached(function, **_OPTIONS)
+
+
 def _cached(function: Callable[..., Any], **options: Any) -> Any:
     needs_runtime = options.get("_nrt", True)
     compiler = Compiler if needs_runtime else _PlainCompiler

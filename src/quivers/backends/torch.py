@@ -29,7 +29,7 @@ from quivers.ir.gradient import find_guards
 from quivers.ir.memory import FEW_VALUES, check_memory
 from quivers.ir.recurrences import SCAN, carries
 from quivers.ir.rows import Lookback, Row, one_row
-from quivers.torch_state import is_transformed
+from quivers.torch_private import is_transformed
 
 # Arrays this short are not measured, and one instruction may hold this many arrays of its result's size.
 _SHORT, _TEMPORARIES = 64, 3

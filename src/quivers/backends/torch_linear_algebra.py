@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from quivers.ir.linear_algebra import LEAST_GAP, OWN_GAP
+from quivers.torch_private import in_forward_mode
 
 
 def packed_eigh(matrix: Tensor, is_data: bool) -> Tensor:
@@ -47,8 +48,7 @@ class _Eigh(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: Any, tangent: Tensor, _: None) -> tuple[Tensor, Tensor]:
-        # Torch turns forward mode off here, so that `jacfwd` of `jacfwd` would silently give 0.
-        with forward_ad._set_fwd_grad_enabled(True):
+        with in_forward_mode():
             values, vectors = (forward_ad.unpack_dual(x).primal for x in ctx.saved_tensors)
             turned = vectors.mT @ tangent @ vectors
             return turned.diagonal(0, -2, -1).clone(), vectors @ _over_gaps(0.5 * (turned + turned.mT), values)

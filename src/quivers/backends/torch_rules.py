@@ -27,7 +27,7 @@ from quivers.ir.linear_algebra import EIGH
 from quivers.ir.ops import CHOLESKY, CUMSUM, FLAT, HOST, KERNEL, LOGSUMEXP, MAX, SOLVE, SUM, indices_of, term_axes
 from quivers.ir.packing import PACK
 from quivers.ir.sparse import SIGNATURES, batch_axes, vector_axes
-from quivers.torch_state import is_transformed
+from quivers.torch_private import in_forward_mode, is_transformed
 
 # The relative step at which a central difference errs least.
 _STEP = 1e-5
@@ -394,8 +394,7 @@ def _pushed(tangents: Sequence[Tensor | None], derivative: Callable[[int], Tenso
 
 @contextlib.contextmanager
 def _primals(ctx: Any) -> Iterator[list[Tensor]]:
-    """Torch turns forward mode off inside `jvp`, so that `jacfwd` of `jacfwd` would silently give 0."""
-    with forward_ad._set_fwd_grad_enabled(True):
+    with in_forward_mode():
         yield [forward_ad.unpack_dual(x).primal for x in ctx.saved_tensors]
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from quivers.backends.torch_routines import Routine, RowFunction, joined, split
 from quivers.ir import Array, Node, fresh_name, scan, variable
 from quivers.ir.recurrences import SCAN
-from quivers.torch_state import is_transformed
+from quivers.torch_private import is_transformed, is_wrapped
 
 
 @functools.lru_cache(64)
@@ -52,7 +52,7 @@ class _Scan(torch.autograd.Function):
     def backward(ctx: Any, adjoint: Tensor) -> tuple[Tensor | None, ...]:
         call, operands, moving = ctx.call, ctx.saved_tensors, ctx.needs_input_grad[1:]
         is_recorded = torch.is_grad_enabled()
-        if is_recorded or is_transformed() or torch._C._functorch.is_legacy_batchedtensor(adjoint):
+        if is_recorded or is_transformed() or is_wrapped(adjoint):
             with torch.enable_grad():
                 # One operand may depend on another, and a view of each keeps their gradients apart.
                 own = [x.view_as(x) for x in operands]

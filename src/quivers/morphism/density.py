@@ -27,7 +27,7 @@ from quivers.model.passes import replace_calls
 from quivers.model.target import Passes, Target
 from quivers.morphism.binding import Binding
 from quivers.morphism.host_functions import BatchedCall
-from quivers.torch_state import backward
+from quivers.torch_private import backward
 
 _HIDDEN_UNITS = 64
 

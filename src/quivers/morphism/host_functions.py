@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import Module
 
 from quivers.backends.torch import Evaluator, Instruction
@@ -19,12 +19,19 @@ from quivers.backends.torch_rules import Variables, call_each
 from quivers.ir import Node, shape
 from quivers.ir.ops import HOST, Host
 from quivers.morphism.module_state import switching_modes, undone
-from quivers.torch_state import CPU, in_float64, mapped_over_draws, seeded, untransformed, working_device
+from quivers.torch_private import forward_hooks, has_hooks, mapped_over_draws, parts_of
+from quivers.torch_state import CPU, in_float64, seeded, untransformed, working_device
 
 # A "call" of the morphism leaves modules in the mode that they are in. So does "training" while it takes gradients,
 # but not while it scores or draws. Everything else is "evaluation".
 Mode = Literal["call", "training", "evaluation"]
 _mode: ContextVar[Mode] = ContextVar("mode", default="training")
+
+# These act on the last dimensions alone, whatever comes before them.
+_LAYERS_WITH_BATCHES = frozenset(
+    {nn.Sequential, nn.Linear, nn.LayerNorm, nn.Dropout, nn.Identity, nn.Tanh, nn.Sigmoid, nn.Softplus}
+    | {nn.ReLU, nn.LeakyReLU, nn.ELU, nn.SELU, nn.GELU, nn.SiLU, nn.Mish}
+)
 
 _borrowers: Counter[Module] = Counter()
 _own_modes: dict[Module, bool] = {}
@@ -76,7 +83,7 @@ class HostFunction:
     def without_hooks(self) -> Iterator[None]:
         """Torch has no public way to pass over them."""
         parts = () if self.module is None else self.module.modules()
-        tables = [table for part in parts for table in (part._forward_pre_hooks, part._forward_hooks)]
+        tables = [table for part in parts for table in forward_hooks(part)]
         kept = [(table, dict(table)) for table in tables if table]
         try:
             for table, _ in kept:
@@ -107,7 +114,8 @@ def _first_float(module: Module, table: str) -> Tensor | None:
 class BatchedCall:
     """Calls a function for all draws at once by `vmap`, where that does what a call for each would.
 
-    `vmap` refuses a function that it cannot follow, such as one that branches on a value.
+    `vmap` refuses a function that it cannot follow, such as one that branches on a value. Torch's commonest layers
+    need none.
     """
 
     def __init__(self, host: Host) -> None:
@@ -129,7 +137,10 @@ class BatchedCall:
         weight = function.weight
         if draws == 1:
             return function.run(*(_converted(x.squeeze(0), weight) for x in operands))
-        if self._can_map is not False and not _sees_each_draw(function.module):
+        parts = [] if (module := function.module) is None else parts_of(module)
+        if self._can_map is not False and not any(map(_sees_each_draw, parts)):
+            if function.function is module and all(self.shapes) and all(map(_takes_batches, parts)):
+                return function.run(*(_converted(x, weight) for x in operands))
             if _keeps_mode() not in function.has_run:
                 # A module may keep something of its first batch, and the tensors of `vmap` must not outlive it.
                 with seeded(0, operands[0].device):
@@ -145,17 +156,13 @@ class BatchedCall:
         return call_each(function, operands)
 
 
-def _sees_each_draw(module: Module | None) -> bool:
+def _sees_each_draw(part: Module) -> bool:
     """Hooks do, and so do the running statistics of a module that is training."""
-    parts = [module]
-    for part in parts:
-        if part is not None:
-            if part._forward_hooks or part._forward_pre_hooks or part._backward_hooks:
-                return True
-            if part._buffers and part.training and _keeps_mode():
-                return True
-            parts += part._modules.values()
-    return False
+    return has_hooks(part) or bool(part._buffers and part.training and _keeps_mode())
+
+
+def _takes_batches(part: Module) -> bool:
+    return type(part) in _LAYERS_WITH_BATCHES and "forward" not in vars(part)
 
 
 def _keeps_mode() -> bool:

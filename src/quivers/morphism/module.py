@@ -131,7 +131,7 @@ class Morphism(ProgramModule):
             raise DataError(message, hint="SVI and NUTS fit one input at a time.")
         device, labels = self._device(inputs.data), guide_labels or {}
         binding = self._bind(inputs.data, {}, device, simulating, remember, not simulating, labels)
-        if remember and not simulating and (self._attributes or self._called):
+        if remember and not simulating and (self._attributes or self._called) and self.trained_on is not binding:
             self.trained_on = binding
         if not (remember or simulating):
             refuse_unclear_labels(binding)

@@ -22,6 +22,8 @@ from torch.nn import Module
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parameter import is_lazy
 
+from quivers.torch_private import is_wrapped
+
 # Held while a module's mode is changed, or its state put back.
 switching_modes = threading.RLock()
 
@@ -85,7 +87,7 @@ def _record(value: Any, undo: ExitStack) -> list[Any]:
 
 
 def _is_plain(tensor: Tensor) -> bool:
-    if is_lazy(tensor) or torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+    if is_lazy(tensor) or is_wrapped(tensor):
         return False
     return tensor.layout == torch.strided and not tensor.is_inference()
 

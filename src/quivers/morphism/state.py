@@ -27,6 +27,7 @@ from quivers.model.builder import Builder
 from quivers.model.model import Param
 from quivers.model.shapes import Shapes, Survey
 from quivers.model.target import Passes, Target
+from quivers.torch_private import has_hooks
 from quivers.torch_state import untransformed
 
 T = TypeVar("T")
@@ -237,7 +238,7 @@ def is_plain(module: Module, attribute: str) -> bool:
         and tensor.is_leaf
         and tensor.is_cpu
         and tensor.dtype in (torch.float32, torch.float64)
-        and not (tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+        and not has_hooks(tensor)
     )
 
 

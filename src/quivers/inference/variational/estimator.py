@@ -28,6 +28,7 @@ from quivers.model.limits import check_draws
 from quivers.morphism import Binding
 from quivers.morphism.binding import as_variables
 from quivers.results.draws import Draws
+from quivers.torch_private import clear_gradients
 from quivers.torch_state import seed_from_torch, seeded
 from quivers.util import require_count
 
@@ -143,13 +144,14 @@ class LossEstimator:
         guide, posterior = self.guide, self.posterior
         assert isinstance(guide, AutoNormalGuide)
         if posterior.backend == "torch":
-            guide.model.zero_grad()
+            clear_gradients(guide.model)
         moments, units = guide.arrays()
+        self._at, scales = reparameterise(moments, units, noise)
         with np.errstate(all="ignore"):
-            self._at, scales = reparameterise(moments, units, noise)
             loss, gradient = loss_and_gradient(units, noise, scales, *posterior.evaluate(self._at, learn=True))
-        guide.moments.grad = torch.from_numpy(gradient).to(guide.moments)
-        return float(loss)
+        own, found = guide.moments, torch.from_numpy(gradient)
+        own.grad = found if own.is_cpu and own.dtype is found.dtype else found.to(own)
+        return loss
 
     def _loss_by_autograd(self, noise: Tensor, random: np.random.Generator) -> float:
         guide, batch = self.guide, self.batches.draw(random) if self.batches else None

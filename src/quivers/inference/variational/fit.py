@@ -21,6 +21,7 @@ from quivers.inference.optima import is_rival
 from quivers.inference.optimize import assign
 from quivers.inference.posterior import Posterior, leading_coordinates
 from quivers.inference.sampling import Workers
+from quivers.inference.variational.adam import LightAdam
 from quivers.inference.variational.diagnosis import FEWEST_DRAWS, Diagnosis, misstated
 from quivers.inference.variational.estimator import ELBO, LossEstimator
 from quivers.inference.variational.guides import (
@@ -32,7 +33,6 @@ from quivers.inference.variational.guides import (
     AutoNormalGuide,
 )
 from quivers.inference.variational.initialize import Initializer, Standardization
-from quivers.inference.variational.mean_field import LightAdam
 from quivers.inference.variational.param_scans import false_maxima, width
 from quivers.inference.variational.svi import SVI
 from quivers.morphism import Binding, Morphism

@@ -21,16 +21,11 @@ from quivers.errors import ConvergenceWarning, InferenceError
 from quivers.inference.feasibility import explain_zero_density
 from quivers.inference.optimize import assign
 from quivers.inference.posterior import NativePosterior, check_backend
+from quivers.inference.variational.adam import AdamSteps
 from quivers.inference.variational.diagnosis import FEWEST_DRAWS, Diagnosis
 from quivers.inference.variational.estimator import ELBO, ImportanceWeightedELBO, LossEstimator
 from quivers.inference.variational.guides import AutoDelta, AutoGuide, AutoNormalGuide, CustomGuide, latent_labels
-from quivers.inference.variational.mean_field import (
-    FlatAdam,
-    adam_steps,
-    adam_steps_by_autograd,
-    adam_steps_on_threads,
-    take_step,
-)
+from quivers.inference.variational.mean_field import native_steps
 from quivers.inference.variational.minibatch import Minibatch
 from quivers.morphism import Binding, Morphism
 from quivers.results.draws import Draws
@@ -45,8 +40,6 @@ _STRAIGHT = 0.75
 _REDRAWS = 20
 # The operations that would take about as long as a step of a torch optimiser.
 _STEP_OVERHEAD = 5e5
-# With more weights than this, torch's own Adam is quicker than ours.
-_FEW_WEIGHTS = 10_000
 _WORTH_THREADS = 4 * WORK_PER_THREAD
 
 
@@ -173,6 +166,14 @@ class SVI:
         self._own_labels: dict[str, tuple[Label, ...]] = {}
 
     @property
+    def optim(self) -> torch.optim.Optimizer:
+        return self._adam.optim
+
+    @optim.setter
+    def optim(self, optim: torch.optim.Optimizer) -> None:
+        self._adam = AdamSteps(optim)
+
+    @property
     def backend(self) -> str | None:
         """The back end that the latest step ran on."""
         return self._estimator.backend if self._estimator else None
@@ -186,19 +187,15 @@ class SVI:
             if self._estimator is None or self._estimator.binding is not binding:
                 self._start(binding)
             self._given = given
-        if self._needs_closure:
-            return float(self.optim.step(self._loss))
-        loss = self._loss()
-        take_step(self.optim)
-        return loss
+        return self._step()
 
     def run(self, x: Any, observations: Any, num_steps: int) -> torch.Tensor:
         """The losses of `num_steps` calls of `step`. With Adam and `AutoNormalGuide`, the loop itself is native."""
         require_count("num_steps", num_steps, 0)
         losses, done = np.empty(num_steps), 0
         while done < num_steps:
-            # A real step binds the data, makes the optimiser's state, and deals with draws of zero density.
-            losses[done] = self.step(x, observations)
+            # A real step binds the data, and deals with draws of zero density.
+            losses[done] = self._step() if done else self.step(x, observations)
             done += 1 + self._native_steps(losses[done + 1 :])
         return torch.from_numpy(losses)
 
@@ -255,49 +252,27 @@ class SVI:
         is_same = list(map(id, given)) == list(map(id, self._given))
         return is_same and batches is not None and not batches.is_between_passes
 
+    def _step(self) -> float:
+        if self._needs_closure:
+            return float(self.optim.step(self._loss))
+        loss = self._loss()
+        self._adam.take()
+        return loss
+
     def _native_steps(self, losses: np.ndarray) -> int:
         estimator, guide = self._started(), self.guide
-        posterior = estimator.posterior
-        if not (estimator.is_mean_field and isinstance(guide, AutoNormalGuide)):
+        posterior, particles = estimator.posterior, estimator.particles
+        if not (len(losses) and estimator.is_mean_field and isinstance(posterior, NativePosterior)):
             return 0
-        if not isinstance(posterior, NativePosterior):
-            return self._steps_by_autograd(guide, losses)
+        if particles * posterior.cost >= _WORTH_THREADS:  # Single steps share their rows among threads.
+            return 0
+        assert isinstance(guide, AutoNormalGuide)
         tensors = [guide.moments, *(param.tensor for param in posterior.binding.model.params)]
-        if not FlatAdam.suits(self.optim, tensors):
-            return 0
-        adam, function, units = FlatAdam(self.optim, tensors), posterior.function, guide.arrays()[1]
-        particles = estimator.particles
-        at_once = int(WORK_PER_CALL / (particles * posterior.cost + 1000)) + 1
-        # The two round differently, so the choice must not depend on the number of threads.
-        is_costly = particles * posterior.cost >= _WORTH_THREADS
-        steps = (
-            partial(adam_steps_on_threads, function)
-            if is_costly
-            else partial(adam_steps, function.many, function.memory)
-        )
-        with adam.lent(), function.one_thread():
-            while len(part := losses[adam.steps : adam.steps + at_once]):
-                taken = steps(self._random, particles, units, adam.point, adam.records, part)
-                adam.steps += taken
-                if taken < len(part):
-                    _warn_of_zero_density()
-                    break
-        return adam.steps
-
-    def _steps_by_autograd(self, guide: AutoNormalGuide, losses: np.ndarray) -> int:
-        """Around a small network, a step of torch's optimiser would take longer than the network does."""
-        estimator = self._started()
-        weights = [tensor for tensor in self._trained() if tensor.grad is not None and tensor is not guide.moments]
-        tensors = [guide.moments, *weights]
-        is_small = len(losses) > 1 and sum(tensor.numel() for tensor in tensors) <= _FEW_WEIGHTS
-        if not (is_small and FlatAdam.suits(self.optim, tensors, torch.float32)):
-            return 0
-        adam, density = FlatAdam(self.optim, tensors), partial(estimator.posterior.evaluate, learn=True)
-        units = guide.arrays()[1].astype(float)
-        with adam.lent(), np.errstate(all="ignore"):
-            if adam_steps_by_autograd(density, self._random, estimator.particles, units, adam, losses):
-                _warn_of_zero_density()
-        return adam.steps
+        arguments = posterior.function, self._adam, tensors, guide.arrays()[1], self._random, particles, losses
+        taken, is_stopped = native_steps(*arguments)
+        if is_stopped:
+            _warn_of_zero_density(4)
+        return taken
 
     def _trained(self) -> list[Tensor]:
         return [tensor for group in self.optim.param_groups for tensor in group["params"]]
@@ -336,7 +311,7 @@ class SVI:
             if not math.isnan(loss := estimator.loss(self._random)):
                 return loss
             estimator.check_supports()
-            _warn_of_zero_density()
+            _warn_of_zero_density(5)
         failure = "No draw from the guide has a finite density"
         raise explain_zero_density(estimator.posterior, estimator.latest_positions(), failure)
 
@@ -346,6 +321,6 @@ def _objects_in(x: Any, observations: Any) -> list[Any]:
     return [*(x if isinstance(x, tuple) else [x]), *data]
 
 
-def _warn_of_zero_density() -> None:
+def _warn_of_zero_density(stacklevel: int) -> None:
     message = "The guide drew values at which the model has zero density, so its fit is biased. Use NUTS."
-    warnings.warn(message, ConvergenceWarning, stacklevel=4)
+    warnings.warn(message, ConvergenceWarning, stacklevel=stacklevel)
