@@ -99,9 +99,11 @@ def test_seasons_need_not_be_whole_and_may_be_two(changes):
         assert (change.index, change.effects[0].difference) == pytest.approx((700, 4), abs=2)
 
 
-def test_alternating_levels_are_changes_unless_said_to_be_a_season(changes):
+def test_alternating_levels_are_a_season_from_their_third_cycle(changes):
     values = noise(0, 500) + 6 * (np.arange(500) // 50 % 2)
-    assert len(changes(values)) == len(changes(values, season=False)) == 9
+    assert {100, 150, 200, 250} <= {each.index for each in changes(values[:300])}
+    assert [each.index for each in changes(values) if each.index > 360] == []
+    assert len(changes(values, season=False)) == 9
     assert changes(values, season=100) == []
 
 

@@ -59,7 +59,7 @@ class DefaultPosterior:
                 plain.rows(readings, self._times, np.zeros(scales.MEMORY_SIZE))
         except RefusedRow as refused:
             raise out_of_range(readings[refused.row], place_of(values, refused.row)) from None
-        learner = Learner(self._hazards, 1 / width, periods or (), search=periods is not None)
+        learner = Learner(self._hazards, 1 / width, periods)
         self.noises, power = learner.learn(self._readings, self._times, 8 * COMPARED, is_stream=False)
         # The log of what multiplies each column's prior odds of a change, at the places of shared changes.
         self._boosts: dict[int, np.ndarray] = {}

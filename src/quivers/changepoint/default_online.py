@@ -22,7 +22,7 @@ from quivers.changepoint.effects import Change, Effect
 from quivers.changepoint.filter import FilterState, RefusedRow, RunLengthFilter
 from quivers.changepoint.hazards import HazardTable
 from quivers.changepoint.noise import COMPARED, LONGEST_HOLD, Column, Learner, Noise, out_of_range
-from quivers.changepoint.seasons import LEAST_CYCLES, likeliest_period
+from quivers.changepoint.seasons import LEAST_CYCLES, Periods, likeliest_period
 from quivers.changepoint.segments import place_of
 from quivers.changepoint.series import Columns, read_stamps, read_times
 
@@ -72,10 +72,10 @@ class DefaultState:
 
 
 class DefaultStream:
-    def __init__(self, columns: Columns, hazards: HazardTable, exact: bool, periods: tuple[float, ...] | None) -> None:
+    def __init__(self, columns: Columns, hazards: HazardTable, exact: bool, periods: Periods) -> None:
         self.columns, self._hazards, self._exact, self._periods = columns, hazards, exact, periods
-        self._learner = Learner(hazards, 1 / columns.count, periods or (), search=periods is not None)
-        self._kept = int(min(max(_HISTORY, 4 * max(periods or [0])), _LONGEST_HISTORY))
+        self._learner = Learner(hazards, 1 / columns.count, periods)
+        self._kept = int(min(max(_HISTORY, 4 * max(periods.given, default=0)), _LONGEST_HISTORY))
         self.models = [self._learner.column(Noise(LONGEST_HOLD))] * columns.count
         self.filters = [RunLengthFilter(model, hazards, None if exact else _RUNS, _NEVER) for model in self.models]
         self._empty = self.filters[0].snapshot()
@@ -108,7 +108,7 @@ class DefaultStream:
         if state.residual:
             self._residual = (
                 state.residual[0],
-                DefaultStream(state.residual[1].columns, self._hazards, self._exact, None),
+                DefaultStream(state.residual[1].columns, self._hazards, self._exact, Periods(search=False)),
             )
             self._residual[1].restore(state.residual[1])
 
@@ -147,7 +147,7 @@ class DefaultStream:
             elapsed, clock = read_stamps(value, self.columns, clock)
         times = np.array([self.time + 1]) if elapsed is None else read_times(elapsed, 1, self.time)
         try:
-            is_routine = not self._periods and self.position + 1 < self._next_lesson
+            is_routine = not self._periods.given and self.position + 1 < self._next_lesson
             results, changes = (self._filter if is_routine else self._advance)(table, times, threshold)
         except RefusedRow:
             raise out_of_range(np.nanmax(np.abs(table)), f" at step {self.position} (counting from 0)") from None
@@ -176,10 +176,10 @@ class DefaultStream:
                 runs = self.position + 2 * PAGE if self._exact else 2 * _RUNS
                 steps = min(steps, max(_TRACED // (len(self.filters) * runs), 1))
             # A season that is given is learnt as soon as it can be. Until the first is, it could pass for changes.
-            waiting = [LEAST_CYCLES * period for period in self._periods or () if self.time < LEAST_CYCLES * period]
+            waiting = [LEAST_CYCLES * period for period in self._periods.given if self.time < LEAST_CYCLES * period]
             if waiting:
                 steps = min(steps, int(np.searchsorted(times[done:], waiting[0])) + 1)
-            is_quiet = bool(waiting) and len(waiting) == len(self._periods or ())
+            is_quiet = bool(waiting) and len(waiting) == len(self._periods.given)
             result, found = self._filter(
                 table[done : done + steps], times[done : done + steps], _NEVER if is_quiet else threshold
             )
@@ -275,17 +275,19 @@ class DefaultStream:
         known = np.count_nonzero((table == table).any(1))
         self._next_lesson = self.position + (self._kept if known > 0.9 * self._kept else max(math.ceil(known / 3), 3))
         # Later on, columns without seasons skip every other lesson, unless one may have come into view.
-        is_spare = _FAMILIAR < known < 0.9 * self._kept and int(math.log(known, 4 / 3)) % 2 and not self._periods
+        is_spare = _FAMILIAR < known < 0.9 * self._kept and int(math.log(known, 4 / 3)) % 2 and not self._periods.given
         if is_spare and not any(model.noise.seasons or model.noise.resolution for model in self.models):
             columns = ((x[x == x], times[x == x]) for x in table.T)
-            if self._periods is None or not any(likeliest_period(*each) for each in columns):
+            if not self._periods.search or not any(likeliest_period(*each) for each in columns):
                 return
         noises = self._learn_noises(table, times)
         filters = [*self.filters, *(self._residual[1].filters if self._residual else ())]
         quiet_until, self._residual = max(filter["quiet_until"] for filter in filters), None
         if contrasts := Contrasts.of(table, times, noises):
             residuals, times = contrasts.residuals(table[-COMPARED:], times[-COMPARED:], noises), times[-COMPARED:]
-            stream = DefaultStream(Columns(len(contrasts.columns), ()), self._hazards, self._exact, None)
+            stream = DefaultStream(
+                Columns(len(contrasts.columns), ()), self._hazards, self._exact, Periods(search=False)
+            )
             stream._remember(residuals, times)
             stream.position, stream._next_lesson = self.position, _NO_LESSON
             stream._learn_noises(residuals, times)

@@ -24,7 +24,7 @@ from quivers.changepoint.effects import Effect
 from quivers.changepoint.online import Alarm, OnlineDetector
 from quivers.changepoint.program import ProgramModel
 from quivers.changepoint.segments import rows_from_start
-from quivers.changepoint.series import read_periods, refuse_for_programs
+from quivers.changepoint.series import periods_by, read_periods, refuse_for_programs
 from quivers.data.containers import Column, find_key, is_frame, is_instance
 from quivers.data.labels import show, show_some
 from quivers.dsl.loader import as_morphism
@@ -199,8 +199,8 @@ class _Stream:
             and (not x or any(isinstance(each, int | float | list) for each in x))
             and not times.is_stamp(name, times.cells_of(x))
         ]
-        if now.season is not None:
-            old, season = self.detector, times.season_in_steps(now.season, now.clock)
+        if options.model is None and not self.detector._stream:
+            old, season = self.detector, periods_by(now.clock, now.season)
             self.detector = OnlineDetector(None, options.hazard, threshold=old.threshold, season=season)
             for _ in range(old.position):
                 self.detector.skip()

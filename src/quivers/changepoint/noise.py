@@ -27,7 +27,7 @@ from quivers.changepoint.default_model import (
 from quivers.changepoint.effects import Level, level_at
 from quivers.changepoint.filter import RefusedRow, RunLengthFilter
 from quivers.changepoint.hazards import HazardTable
-from quivers.changepoint.seasons import Season, propose_seasons
+from quivers.changepoint.seasons import Periods, Season, propose_seasons
 from quivers.errors import DataError, QuiversError
 
 # Readings that stay equal for longer than this are a segment, unless very many do.
@@ -201,21 +201,26 @@ class _Trial(NamedTuple):
 class Learner:
     """Learns the noise of any column, with one small filter."""
 
-    def __init__(self, hazards: HazardTable, share: float, periods: Sequence[float], search: bool) -> None:
-        """`periods` are those of the seasons that are given. With `search`, others may be found."""
-        self._hazard, self._share, self._periods, self._search = hazards.typical, share, periods, search
+    def __init__(self, hazards: HazardTable, share: float, periods: Periods) -> None:
+        self._hazard, self._share, self.periods = hazards.typical, share, periods
         self._filter = RunLengthFilter(self.column(Noise()), hazards, _RUNS, threshold=2.0)
         self._empty = self._filter.snapshot()
 
     def column(self, noise: Noise) -> Column:
         return Column(noise, self._hazard, self._share)
 
-    def learn(self, table: np.ndarray, times: np.ndarray, compared: int, is_stream: bool) -> tuple[list[Noise], float]:
-        """Each column's noise, and the power that allows for the correlation between them."""
-        trials = [self._learn(column, times, compared, is_stream) for column in table.T]
+    def learn(
+        self, table: np.ndarray, times: np.ndarray, compared: int, is_stream: bool, distant: Sequence[Noise] = ()
+    ) -> tuple[list[Noise], float]:
+        """Each column's noise, and the power that allows for the correlation between them.
+
+        `distant` has for each column the scale and the seasons of a longer history than this.
+        """
+        columns = zip(table.T, distant or [Noise()] * table.shape[1], strict=True)
+        trials = [self._learn(column, times, compared, is_stream, far) for column, far in columns]
         return [trial.noise for trial in trials], _power(np.transpose([trial.errors / trial.sds for trial in trials]))
 
-    def _learn(self, readings: np.ndarray, times: np.ndarray, compared: int, is_stream: bool) -> _Trial:
+    def _learn(self, readings: np.ndarray, times: np.ndarray, compared: int, is_stream: bool, far: Noise) -> _Trial:
         present = readings == readings
         values, known = readings[present], times[present]
         last = slice(np.flatnonzero(present)[-compared] if len(values) > compared else 0, None)
@@ -233,7 +238,7 @@ class Learner:
         moves = np.abs(np.diff(values))
         rounding = float(moves[moves > 0].min())
         noises = [(replace(plain, floor=max(plain.floor, rounding**2 / 12)), 0.0)]
-        if values.min() > 0 and high > 1.3 * low and not plain.floor:
+        if values.min() > 0 and (high > 1.3 * low or far.knee) and not plain.floor:
             knee = max(float(values.min()) / 2, scales.SMALLEST)
             noises.append(
                 (
@@ -247,15 +252,14 @@ class Learner:
                 )
             )
             best = max(best, attempt(*noises[-1]), key=_score) if high > 2 * low else best
-        for noise, cost in noises if self._search or self._periods else ():
-            for seasons in propose_seasons(noise.to_model(values, known), known, self._periods):
+        for noise, cost in noises:
+            distant = far.seasons if bool(far.knee) == bool(noise.knee) else ()
+            for seasons in propose_seasons(noise.to_model(values, known), known, self.periods, distant):
                 leverage = min(sum(each.freedom for each in seasons) / len(values), 0.45)
                 seasonal = replace(
                     noise, seasons=seasons, fitted_until=float(times[-1]), inflation=(1 + leverage) / (1 - leverage)
                 )
-                price = sum(
-                    each.cost + 2 * math.log(len(values)) * (each.period not in self._periods) for each in seasons
-                )
+                price = sum(each.cost for each in seasons)
                 best = max(best, attempt(seasonal, cost + price * min(compared / len(values), 1)), key=_score)
         rivals, steady_cost = [best], best.cost
         if _is_autocorrelated(best.noise.to_model(values[-compared:], known[-compared:])):

@@ -20,8 +20,8 @@ from quivers.changepoint.filter import Lattice
 from quivers.changepoint.hazards import Hazard, as_hazard, hazard_for_series
 from quivers.changepoint.program import Outline, ProgramModel
 from quivers.changepoint.segments import Recursion, Segment, pickled_by_value, rows_from_start
-from quivers.changepoint.series import refuse_for_programs
-from quivers.changepoint.times import Timeline, season_in_steps, without_time
+from quivers.changepoint.series import periods_by, refuse_for_programs
+from quivers.changepoint.times import Timeline, without_time
 from quivers.data.containers import Column
 from quivers.dsl.loader import as_morphism
 from quivers.errors import DataError, QuiversError
@@ -166,7 +166,7 @@ def segment(
     """
     if model is None:
         values, timeline = without_time(values, time)
-        season = season_in_steps(season, timeline.clock if timeline else None)
+        season = periods_by(timeline.clock if timeline else None, season)
         elapsed = timeline.elapsed() if timeline and elapsed is None else elapsed
         posterior = DefaultPosterior(values, hazard, exact, season, elapsed)
         return Segmentation(posterior, posterior.series, timeline)

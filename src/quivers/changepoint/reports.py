@@ -14,7 +14,7 @@ from quivers.changepoint.effects import Effect
 from quivers.changepoint.filter import Lattice
 from quivers.changepoint.offline import Segmentation, segment, with_gaps
 from quivers.changepoint.program import Outline, ProgramModel
-from quivers.changepoint.series import read_series, refuse_for_programs
+from quivers.changepoint.series import periods_by, read_series, refuse_for_programs
 from quivers.changepoint.times import (
     Timeline,
     as_written,
@@ -23,7 +23,6 @@ from quivers.changepoint.times import (
     find_time,
     is_stamp,
     read_season,
-    season_in_steps,
     take_rows,
 )
 from quivers.data.containers import Column, is_frame, match_keys, to_column
@@ -272,10 +271,7 @@ class _Source:
             raise DataError(f"It has only {count} value{'s' * (count != 1)}.")
         labels = self._labels and [self._labels[row] for row in rows.tolist()]
         if self._outline is None:
-            elapsed, periods = (
-                timeline and timeline.elapsed(),
-                season_in_steps(season, timeline.clock if timeline else None),
-            )
+            elapsed, periods = timeline and timeline.elapsed(), periods_by(timeline.clock if timeline else None, season)
             result = segment(values, None, hazard, season=periods, elapsed=elapsed, time=False)
             return Series(name, names, result, np.arange(len(rows)), timeline, labels)
         table = {

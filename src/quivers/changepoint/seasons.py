@@ -12,8 +12,10 @@ from scipy.ndimage import median_filter, uniform_filter1d
 
 # A season is fitted once it has been seen this many times.
 LEAST_CYCLES = 2.0
-# Two levels that take turns for at least the first figure of steps are changes, until they have done so this often.
-_LONG_LEVEL, _CYCLES_OF_STEPS = 10, 8
+# Any two long levels make a cycle, and so do any that come back once. They are a season from their third cycle on.
+_LONG_LEVEL, _CYCLES_OF_STEPS = 10, 3
+# What a season's place in a longer history adds to its log evidence on the recent values.
+_CREDIT = 200.0
 _ROUNDS = 6
 # A dip in the variogram is tried as a period if it is this many standard errors deep.
 _STANDS_OUT = 4.0
@@ -25,6 +27,16 @@ _HARMONIC = 3.0
 _PLATEAUS = 4
 # No phase's noise is taken to be below this share of the mean.
 _QUIETEST = 0.25
+
+
+@dataclass(frozen=True)
+class Periods:
+    """What is known beforehand, in steps: the periods that are given, and those that the calendar suggests."""
+
+    given: tuple[float, ...] = ()
+    natural: tuple[float, ...] = ()
+    # Whether any but the given ones are looked for.
+    search: bool = True
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,25 +63,38 @@ class Season:
         return low + (phases - below) * (curve.take(below + 1, mode="wrap") - low)
 
 
-def propose_seasons(values: np.ndarray, times: np.ndarray, given: Sequence[float]) -> Iterator[tuple[Season, ...]]:
-    """Fits with one more season each: those that are given, and then up to two in all that the values suggest."""
-    span, periods, rest = times[-1] - times[0], [], values
-    for period in sorted(given):
+def propose_seasons(
+    values: np.ndarray, times: np.ndarray, periods: Periods, distant: Sequence[Season] = ()
+) -> Iterator[tuple[Season, ...]]:
+    """Fits with one more season each: those that are given, and then up to two in all that the values suggest.
+
+    `distant` seasons were fitted to a longer and coarser history. Only their short ones are fitted again.
+    """
+    span, chosen, rest, known = times[-1] - times[0], list[float](), values, (*periods.given, *periods.natural)
+    if distant:
+        long = [replace(each, cost=-_CREDIT) for each in distant if not fits_within(span, each.period)]
+        short = [each.period for each in distant if fits_within(span, each.period)]
+        yield *(_fit(values - sum(each.at(times) for each in long), times, short, known) if short else ()), *long
+    for period in periods.given:
         if span >= LEAST_CYCLES * period - 1 and len(values) >= 8:
-            periods.append(period)
-            yield (seasons := _fit(values, times, periods, given))
+            chosen.append(period)
+            yield (seasons := _fit(values, times, chosen, known))
             rest = values - sum(season.at(times) for season in seasons)
-    while len(periods) < 2 and (period := likeliest_period(rest, times) or 0.0):
-        for other in periods:
-            multiple = round(period / other) * other
-            period = multiple if abs(period - multiple) < 0.03 * period else period
-        if period in periods:
+    while periods.search and len(chosen) < 2 and (period := likeliest_period(rest, times) or 0.0):
+        for other in (*(round(period / each) * each for each in chosen), *periods.natural):
+            period = other if abs(period - other) < 0.03 * period else period
+        if period in chosen:
             return
-        seasons = _fit(values, times, [*periods, period], given)
-        if not periods and span < _CYCLES_OF_STEPS * period and _is_two_levels(seasons[0]):
+        seasons = _fit(values, times, [*chosen, period], known)
+        if not chosen and period not in known and span < _CYCLES_OF_STEPS * period and _is_two_levels(seasons[0]):
             return
         yield seasons
-        periods, rest = [season.period for season in seasons], values - sum(season.at(times) for season in seasons)
+        chosen, rest = [season.period for season in seasons], values - sum(season.at(times) for season in seasons)
+
+
+def fits_within(span: float, period: float) -> bool:
+    """Whether a history of this span is enough to find any season of this period."""
+    return span > _CYCLES_OF_STEPS * period
 
 
 def _is_two_levels(season: Season) -> bool:
@@ -165,6 +190,7 @@ def _fit(values: np.ndarray, times: np.ndarray, periods: Sequence[float], given:
         sizes /= sizes.mean()
         strict = _HARMONIC + 2 * math.log(season.period)
         spread, _, cost = _smooth(season, 0 * season.profile, sizes - 1, times, sizes.std(), strict)
+        cost += 2 * math.log(len(values)) * (season.period not in given)
         seasons[at] = replace(season, spread=(1 + spread).clip(_QUIETEST), cost=season.cost + cost)
         sizes /= seasons[at].at(times, seasons[at].spread)
     return tuple(seasons)

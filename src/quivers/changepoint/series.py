@@ -5,12 +5,14 @@ from __future__ import annotations
 import bisect
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from quivers.changepoint.times import as_column, is_stamp, on_whole_steps, readings
+from quivers.changepoint.seasons import Periods
+from quivers.changepoint.times import Clock, as_column, is_stamp, on_whole_steps, readings, season_in_steps
 from quivers.data import Need
 from quivers.data.containers import is_frame, keys_of, to_column
 from quivers.data.labels import show_some
@@ -123,14 +125,24 @@ def read_stamps(values: Any, columns: Columns, clock: Sequence[float]) -> tuple[
     return on_whole_steps(np.array(steps)), (times[-1], *known)
 
 
-def read_periods(season: Any) -> tuple[float, ...] | None:
-    """The periods that are given, or None if the series is said to have no season."""
+def read_periods(season: Any) -> Periods:
+    """From a period in steps, a list of those, None, or False for a series that has no season."""
+    if isinstance(season, Periods):
+        return season
     if season is False:
-        return None
+        return Periods(search=False)
     periods = [] if season is None else list(season) if isinstance(season, list | tuple | np.ndarray) else [season]
     if not all(isinstance(period, Real) and 2 <= float(period) < math.inf for period in periods):
         raise QuiversError(f"`season` is a period of at least 2 steps, a list of those, or False, not {season!r}.")
-    return tuple(sorted(set(map(float, periods))))
+    return Periods(tuple(sorted(set(map(float, periods)))))
+
+
+def periods_by(clock: Clock | None, season: Any) -> Periods:
+    """With a clock that has a calendar, periods may be durations, and some are natural."""
+    if isinstance(season, Periods):
+        return season
+    periods = read_periods(season_in_steps(season, clock))
+    return replace(periods, natural=clock.natural_periods) if clock and periods.search else periods
 
 
 def refuse_for_programs(**options: Any) -> None:

@@ -27,7 +27,7 @@ from quivers.changepoint.filter import FilterState
 from quivers.changepoint.hazards import HazardTable
 from quivers.changepoint.noise import Hump, Noise
 from quivers.changepoint.program import Outline
-from quivers.changepoint.seasons import Season
+from quivers.changepoint.seasons import Periods, Season
 from quivers.changepoint.segments import SegmentModel, rows_from_start
 from quivers.changepoint.series import Columns, read_periods
 from quivers.errors import QuiversError
@@ -53,12 +53,13 @@ class Settings(NamedTuple):
     exact: bool
     threshold: float
     position: int
-    season: tuple[float, ...] | None
+    season: Periods
 
 
 def describe(stream: ProgramState | DefaultState | None, hazards: HazardTable, settings: Settings) -> dict[str, Any]:
     saved = {"format": FORMAT, "version": VERSION, **settings._asdict()}
-    saved["season"] = settings.season is not None and list(settings.season)
+    saved["season"] = settings.season.search and list(settings.season.given)
+    saved["natural"] = list(settings.season.natural)
     saved["hazard"] = _encode(_hazard_signature(hazards))
     if isinstance(stream, ProgramState):
         model = {"shapes": dict(stream.model.shapes), "model": _encode(_model_signature(stream.model))}
@@ -146,6 +147,7 @@ def rebuild(
         if not _agree(saved["hazard"], _hazard_signature(hazards)):
             raise _mismatch(source, "hazard")
         periods, stream = read_periods(saved.get("season")), saved["stream"]
+        periods = replace(periods, natural=read_periods(saved.get("natural")).given)
         settings = Settings(bool(saved["exact"]), float(saved["threshold"]), int(saved["position"]), periods)
         if not stream:
             return None, settings
@@ -246,7 +248,7 @@ def _migrate_default(saved: dict[str, Any], hazards: HazardTable, exact: bool) -
     )
     current = FilterState(old.scalars | {"count": 1}, np.array([start]), np.zeros((1, default_recursion().size + 1)))
     states = [ColumnState(Noise(hold=0), np.zeros(MEMORY_SIZE), current, start)] * columns.count
-    stream = DefaultStream(columns, hazards, exact, ())
+    stream = DefaultStream(columns, hazards, exact, Periods())
     stream.restore(DefaultState(columns, states, history, position, position, 1.0))
     stream.learn()
     for filter in stream.filters:

@@ -199,6 +199,14 @@ class Clock:
             return replace(clock, skips_weekends=bool(np.is_busday(days).all()))
         return clock
 
+    def steps_in(self, seconds: float) -> float:
+        return round(seconds / self.step * (5 / 7 if self.skips_weekends else 1), 9)
+
+    @property
+    def natural_periods(self) -> tuple[float, ...]:
+        """A day, a week and a year, where those are several steps."""
+        return tuple(steps for steps in map(self.steps_in, (_DAY, 7 * _DAY, _YEAR)) if steps > 3 and self.dated)
+
     def positions(self, moments: Moments, by_wall: bool = True) -> np.ndarray:
         saving = moments.offsets - self.offset
         times = moments.values + np.where(by_wall & (np.abs(saving) <= _HOUR), saving, 0.0)
@@ -263,8 +271,7 @@ def season_in_steps(season: Any, clock: Clock | None) -> Any:
             if clock is None or not clock.dated:
                 hint = "Name a column of dates or of seconds since 1970 as the time, or give the period in steps."
                 raise QuiversError(f"A season of {period} needs dates or times.", hint=hint)
-            steps = float(duration[1]) * _SECONDS[duration[2]] / clock.step
-            periods[at] = round(steps * 5 / 7 if clock.skips_weekends else steps, 9)
+            periods[at] = clock.steps_in(float(duration[1]) * _SECONDS[duration[2]])
             if periods[at] < 2:
                 raise QuiversError(f"A season of {period} is shorter than two steps of the series.")
     return periods
