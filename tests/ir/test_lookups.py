@@ -7,6 +7,7 @@ import textwrap
 import numpy as np
 import pytest
 import torch
+from scipy import special
 
 from quivers import ir
 from quivers.backends.native import BoundFunction, NativeFunction
@@ -185,3 +186,30 @@ def test_only_a_softmax_of_finite_values_is_known_to_sum_to_one():
     assert simplify([ir.total(where(flag, 1 / 3, chances), [GRADE])])[0].is_const(1)
     for other in (softmax(c, [ITEM]), softmax(log(c), [GRADE]), where(ir.iota(GRADE), 1 / 3, chances)):
         assert simplify([ir.total(other, [GRADE])])[0].free
+
+
+@pytest.mark.parametrize("is_nested", [True, False])
+def test_effects_of_nested_groups_are_looked_up_together(is_nested):
+    program = """
+        object Obs, Class, School, Town : FinSet
+        program model
+            sample a : Class <- Normal(0, 1)
+            sample b : School <- Normal(0, 1)
+            sample c : Town <- Normal(0, 1)
+            observe y : Obs <- Bernoulli(logits=c[town] + x + a[room] + b[school])
+    """
+    random = np.random.default_rng(0)
+    room = random.permutation(np.arange(2000) % 400)
+    data = {"room": room, "school": room // 5, "town": room // 10, "x": random.normal(size=2000), "y": room % 2}
+    crossed = {name: np.roll(data[name], shift) for name, shift in (("school", 1), ("town", 2))}
+    # One row elsewhere is enough to end the nesting.
+    data |= {} if is_nested else {name: np.append((data[name][0] + 7) % 40, data[name][1:]) for name in crossed}
+    ours, other = (
+        Posterior.of(loads(textwrap.dedent(program)).morphism.bind(None, each), "native")
+        for each in (data, data | crossed)
+    )
+    a, b, c = (random.normal(size=size) for size in (400, 80, 40))
+    residuals = data["y"] - special.expit(c[data["town"]] + data["x"] + a[room] + b[data["school"]])
+    expected = [np.bincount(data[name], residuals) - x for name, x in (("room", a), ("school", b), ("town", c))]
+    np.testing.assert_allclose(ours.evaluate(np.hstack([a, b, c])[None])[1][0], np.hstack(expected), atol=1e-10)
+    assert (ours.cost < 0.9 * other.cost) == is_nested

@@ -20,18 +20,19 @@ from quivers.inference.nuts import CompiledDensity
 from quivers.ir import Array, graph
 from quivers.ir.functions import where
 from quivers.ir.gradient import gradient
+from quivers.ir.lookups import possible_nestings
 from quivers.ir.ops import HOST
 from quivers.ir.reduce_data import find_mergers
 from quivers.model.passes import (
     UNCONSTRAINED,
     AssumeValues,
+    Hoist,
     MergeRows,
     calls_of,
     fix_calls,
     fix_params,
     fixed_calls,
     fixed_name,
-    hoist,
     reduce_data,
     simplify,
     split_indicators,
@@ -263,7 +264,16 @@ def _reduced(binding: Binding, training: bool, passes: Passes) -> tuple[Binding,
         binding, passes = binding.with_constants({node.attr: x for node, x in results}), (*passes, fix_calls)
     if is_minibatch:  # It is used once, which does not repay reducing it.
         return binding, passes
-    return _with_rows_merged(binding, (*passes, split_indicators, reduce_data, _fuse_chains, hoist))
+    passes = (*passes, split_indicators, reduce_data, _fuse_chains)
+    return _with_rows_merged(binding, (*passes, _hoisting(binding, passes)))
+
+
+def _hoisting(binding: Binding, passes: Passes) -> Hoist:
+    target = binding.target(passes)
+    possible = binding.instance.cached(("nestings", passes), lambda: possible_nestings([target.log_density]))
+    indices = list(dict.fromkeys(group.index for each in possible for group in each))
+    columns = dict(zip(indices, (x[0].numpy(force=True) for x in binding.evaluator.run(indices, {})), strict=True))
+    return Hoist(tuple(each for each in possible if each.holds(columns[each.inner.index], columns[each.outer.index])))
 
 
 def _can_be_native(binding: Binding, training: bool, passes: Passes) -> bool:

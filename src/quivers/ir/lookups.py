@@ -1,16 +1,20 @@
 """Compute on a short table before it is looked up for many rows, and not on the rows.
 
 `log(s[g])` is `log(s)[g]`, `exp(a[g] + b[h])` is one lookup in a table of all pairs, and a sum of `x[g]` weights each
-element of `x` by its count. A choice that the data make for each row is a lookup in a table of two. The weights are not
-differentiable in the data.
+element of `x` by its count. A choice that the data make for each row is a lookup in a table of two. Where each
+class lies in one school, `a[class] + b[school]` is one lookup by class. The weights are not differentiable in the data.
 """
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
 
 from quivers.ir import graph
 from quivers.ir.functions import weigh, where
@@ -29,9 +33,44 @@ _FEW_VALUES = 8
 _ALONG_OTHER_AXES = ("sum", "max", "logsumexp", "cumsum", "gather")
 
 
-def hoist_lookups(roots: Sequence[Node]) -> list[Node]:
+class Grouping(NamedTuple):
+    """A column of data that gives each row's place along an axis."""
+
+    axis: Axis
+    index: Node
+
+
+class Nesting(NamedTuple):
+    """The claim that the rows of each `inner` group are all in one `outer` group."""
+
+    inner: Grouping
+    outer: Grouping
+
+    def holds(self, inner: np.ndarray, outer: np.ndarray) -> bool:
+        """Given the two columns."""
+        if not all(((x >= 0) & (x < each.axis.size)).all() for x, each in zip((inner, outer), self, strict=True)):
+            return False
+        parents, inner = np.empty(self.inner.axis.size), inner.astype(int)
+        parents[inner] = outer
+        return bool((parents[inner] == outer).all())
+
+    @property
+    def parents(self) -> Node:
+        """Each inner group's outer one, or the first if it has no rows."""
+        place, rows = {self.inner.axis: self.inner.index}, self.inner.index.axes
+        return scatter(self.outer.index, place, rows) / apply("maximum", scatter(const(1.0), place, rows), 1.0)
+
+
+def possible_nestings(roots: Sequence[Node]) -> list[Nesting]:
+    """Those that `hoist_lookups` could use, if the data bore them out."""
+    summands = (arg for node in graph.walk(roots, _is_free) if node.op == "add" for arg in node.args if arg.free)
+    pairs = itertools.permutations(dict.fromkeys(filter(None, map(_grouping, summands))), 2)
+    return [Nesting(a, b) for a, b in pairs if a.index.axes == b.index.axes and a.axis.size > b.axis.size]
+
+
+def hoist_lookups(roots: Sequence[Node], nestings: Collection[Nesting] = ()) -> list[Node]:
     """The same values, with work moved from the rows to the tables wherever that saves any."""
-    hoisted = _Hoister(_with_effects_grouped(roots)).hoisted()
+    hoisted = _Hoister(_with_effects_grouped(roots, nestings)).hoisted()
     # Taking one sum apart can show others.
     return graph.rewrite(graph.rewrite(hoisted, _summed_table, _is_free), _summed_table, _is_free)
 
@@ -51,7 +90,32 @@ def _is_lookup(node: Node) -> bool:
     return count(node.axes) >= max(2 * count(node.args[0].axes), _FEWEST_ELEMENTS)
 
 
-def _with_effects_grouped(roots: Sequence[Node]) -> list[Node]:
+def _grouping(node: Node) -> Grouping | None:
+    """That of a lookup by one column, in a table that does not vary with the rows."""
+    if not _is_lookup(node) or len(indices := indices_of(node)) > 1:
+        return None
+    [(axis, index)] = indices.items()
+    return Grouping(axis, index) if len(index.axes) == 1 and index.axes[0] not in node.args[0].axes else None
+
+
+def _nested(effects: Sequence[Node], nestings: Collection[Nesting]) -> list[Node]:
+    """With the same sum. Each is added to the table of the fewest groups that lie within its own, if there is one."""
+    kept, waiting = [], sorted(effects, key=lambda effect: count(effect.args[0].axes))
+    while waiting:
+        outer = waiting.pop(0)
+        for place, inner in enumerate(waiting):
+            if (pair := (_grouping(inner), _grouping(outer))) in nestings:
+                nesting = Nesting(*filter(None, pair))
+                if nesting.inner.axis not in outer.args[0].axes:
+                    table = inner.args[0] + gather(outer.args[0], {nesting.outer.axis: nesting.parents})
+                    waiting[place] = gather(table, indices_of(inner))
+                    break
+        else:
+            kept.append(outer)
+    return kept
+
+
+def _with_effects_grouped(roots: Sequence[Node], nestings: Collection[Nesting]) -> list[Node]:
     """Reorder sums so that lookups in the shortest tables are added to each other first."""
     readers = _count_readers(roots)
 
@@ -76,7 +140,7 @@ def _with_effects_grouped(roots: Sequence[Node]) -> list[Node]:
         terms = summands(node)
         effects = [term for term in terms if _is_lookup(term) and term.axes == node.axes and readers[term] <= 1]
         groups: list[list[Node]] = []
-        for effect in sorted(effects, key=lambda effect: -entries([effect])):
+        for effect in sorted(_nested(effects, nestings), key=lambda effect: -entries([effect])):
             fitting = (each for each in groups if entries([*each, effect]) * _ROWS_PER_ENTRY <= count(node.axes))
             if group := next(fitting, None):
                 group.append(effect)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from quivers import ir
 from quivers.ir import Node, graph
 from quivers.ir import simplify as rewrites
-from quivers.ir.lookups import hoist_lookups
+from quivers.ir.lookups import Nesting, hoist_lookups
 from quivers.ir.reduce_data import Merger, assume_values, merge, reduce_squares, unroll_indicators
 from quivers.model.limits import check_evaluations
 from quivers.model.marginalize import marginalize
@@ -94,9 +94,14 @@ def split_indicators(target: Target) -> Target:
     return target if cases == roots else target.with_density(*rewrites.simplify(cases))
 
 
-def hoist(target: Target) -> Target:
-    """Compute on tables before they are looked up. It is not differentiable in the data."""
-    return target.with_density(*hoist_lookups([target.log_density, target.holds]))
+@dataclass(frozen=True)
+class Hoist:
+    """Compute on tables before they are looked up, given which groups are nested. Not differentiable in the data."""
+
+    nestings: tuple[Nesting, ...] = ()
+
+    def __call__(self, target: Target) -> Target:
+        return target.with_density(*hoist_lookups([target.log_density, target.holds], self.nestings))
 
 
 @dataclass(frozen=True)

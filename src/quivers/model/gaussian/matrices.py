@@ -390,9 +390,10 @@ class Quadratic:
         matrix.eliminate_zeros()
         reader.check_time()
         self._left, self._right = matrix[:height], matrix[height:]
-        pairs = np.diff(self._left.indptr).astype(float) @ np.diff(self._right.indptr)
+        lengths = np.repeat(np.diff(self._right.indptr), np.diff(self._left.indptr))
+        pairs = np.bincount(self._left.indices, lengths, len(examples))  # For each feature.
         most_terms = min(most_terms, max(_FEW_TERMS, _MOST_FILL * len(both.rows)))
-        if pairs > _MOST_PAIRS or min(pairs, len(examples) ** 2) > 2 * most_terms:
+        if pairs.sum() > _MOST_PAIRS or np.minimum(pairs, len(examples)).sum() > 2 * most_terms:
             raise TooDense
 
         reader.check_time()
