@@ -4,12 +4,15 @@ import sys
 
 import numpy as np
 import pytest
+import torch
 from click.testing import CliRunner
 from scipy.special import expit
 
 import quivers
 from quivers.cli import main
 from quivers.errors import DataError, InferenceError, QuiversError
+from quivers.results.draws import Draws
+from quivers.results.effects import Averages
 
 from support.programs import source
 from support.results import invented
@@ -237,3 +240,46 @@ def test_a_gaussian_process_is_expected_given_its_training_rows():
     assert expected(result, ROWS) == pytest.approx(m + (data["y"] - m) @ weights)
     with pytest.raises(DataError, match="input of a Gaussian process"):
         result.marginal_effects("x")
+
+
+def many_rows(count, groups, draws=200):
+    """Draws that are as narrow as a posterior from these rows would be."""
+    random = np.random.default_rng(1)
+    data = {"x": random.normal(size=count), "g": np.arange(count) % groups, "y": random.integers(3, size=count)}
+    text = """
+object Row, G : FinSet
+object Cut : FinSet 2
+program p
+    sample b <- Normal(0, 1)
+    sample u : G <- Normal(0, 1)
+    sample cut : Cut <- Normal(0, 1) [ordered]
+    observe y : Row <- OrderedLogistic(b * x + u[g], cut)
+"""
+    spread = 2 / np.sqrt(count)
+    latents = {
+        "b": random.normal(1, spread, draws),
+        "u": random.normal(random.normal(size=groups), min(spread * np.sqrt(groups), 1), (draws, groups)),
+        "cut": random.normal([-1, 1], spread, (draws, 2)),
+    }
+    binding = quivers.loads(text).morphism.bind(None, data)
+    result = Draws(binding, (1, draws), {name: torch.from_numpy(x) for name, x in latents.items()}, {}, 0)
+    below = expit(latents["cut"][:, None] - (latents["b"][:, None] * 0.5 + latents["u"][:, data["g"]])[..., None])
+    return result, np.diff(below, prepend=0, append=1)
+
+
+def test_compiled_averages_are_those_by_hand():
+    result, chances = many_rows(1200, 3)
+    for by, exact in (None, chances.mean(1)[:, None]), ("g", chances.reshape(200, -1, 3, 3).mean(1)):
+        averages = Averages(result, by)
+        np.testing.assert_allclose(averages.at(averages.predictor("x"), 0.5), exact, rtol=1e-12)
+
+
+@pytest.mark.parametrize(("groups", "is_sampled"), [(4, True), (6000, False)])
+def test_a_sample_of_the_rows_stands_for_all_only_where_it_is_as_good(groups, is_sampled):
+    result, chances = many_rows(12_000, groups)
+    averages, exact = Averages(result), chances.mean(1)
+    x = averages.predictor("x")
+    sample, shift = averages.sampled(x, lambda each: each.at(x, 0.5), 2000, 0.1)
+    errors = ((sample.at(x, 0.5) + shift)[:, 0] - exact) / exact.std(0)
+    assert (sample is not averages) == is_sampled
+    assert abs(errors.mean(0)).max() < 0.05 and errors.std(0).max() < 0.13

@@ -20,7 +20,7 @@ from quivers.distributions.special import (
     log_rising_excess,
 )
 from quivers.distributions.supports import Support, Tallies, previous
-from quivers.ir import Axes, Node, Operand, const, cumsum, gather, iota, reduce, total
+from quivers.ir import Axes, Node, Operand, apply, const, cumsum, gather, iota, reduce, total
 from quivers.ir.functions import (
     log,
     log1mexp,
@@ -89,6 +89,16 @@ class Ordinal(Family):
         """Any that a row does not have are infinite."""
         return self.cutpoints
 
+    def noise_cdf(self, z: Node) -> Node:
+        """The noise is symmetric about 0."""
+        raise NotImplementedError
+
+    def chance(self, x: Node) -> Node:
+        """Several times quicker than by `log_density`. The difference is taken in the tail where both are small."""
+        low = where(x > 0.0, self.read(self.used_cutpoints, x - 1.0), -math.inf) - self.predictor
+        high = where(x < self.event[0].size, self.read(self.used_cutpoints, x), math.inf) - self.predictor
+        return self.noise_cdf(where(low > 0.0, -low, high)) - self.noise_cdf(where(low > 0.0, -high, low))
+
     def read(self, table: Node, position: Node) -> Node:
         """The first and last categories lack a cutpoint, but an index must stay in range even if it is unused."""
         [axis] = self.event
@@ -97,6 +107,9 @@ class Ordinal(Family):
 
 @builtin
 class OrderedLogistic(Ordinal):
+    def noise_cdf(self, z: Node) -> Node:
+        return apply("sigmoid", z)
+
     def log_density(self, x: Node) -> Node:
         """σ(b) − σ(a) = σ(b) σ(−a) (1 − eᵃ⁻ᵇ), whose last factor is the same for every row."""
         [axis], cutpoints = self.event, self.cutpoints
@@ -111,6 +124,9 @@ class OrderedLogistic(Ordinal):
 
 @builtin
 class OrderedProbit(Ordinal):
+    def noise_cdf(self, z: Node) -> Node:
+        return 0.5 * apply("erfc", -math.sqrt(0.5) * z)
+
     @property
     def _latent(self) -> Normal:
         return Normal({"loc": self.predictor, "scale": const(1.0)})

@@ -35,6 +35,7 @@ from quivers.results.predictors import (
 from quivers.results.summary import quantile_levels, summary_statistics
 from quivers.results.tabular import Table, unused
 from quivers.results.tidy import label_array
+from quivers.results.weighted_sums import weighted_sums
 from quivers.util import require_count
 
 # A column of numbers with more values than this is taken at its quartiles.
@@ -42,6 +43,14 @@ FEW_VALUES = 6
 _MOST_LEVELS, _MOST_PAIRS = 1000, 5000
 # A derivative's step: as a share of the range, and at most of the value itself where all have one sign.
 _OF_RANGE, _OF_VALUE = 1e-5, 1e-4
+# In rows times draws: where native code repays its compiling, and beyond which a sample of the rows is tried.
+_WORTH_COMPILING, _MOST_EXACT = 2e5, 5e7
+# Noise of a tenth of the posterior's standard deviation widens an interval by 0.5%, and its mean over so many draws is
+# within an 80th of that deviation. Both are below the Monte Carlo error of a fit.
+_FEWEST_ROWS, _EXACT_DRAWS, _TOLERANCE, _ROUNDING = 2000, 64, 0.1, 1e-12
+
+# From some averages, an array whose first dimension is of their draws.
+Estimator = Callable[["Averages"], np.ndarray]
 
 # By kind of contrast: its sign, and how it compares two means.
 _KINDS: dict[str, tuple[str, Callable[[np.ndarray, np.ndarray], np.ndarray]]] = {
@@ -101,6 +110,7 @@ class Averages:
         self.by = None if by is None else predictor_named(self.binding, by)
         self._group_rows()
         self._kept: np.ndarray | None = None
+        self._is_compiled = len(self.weights) * self.draws.count >= _WORTH_COMPILING
 
     def _weigh_rows(self, axes: tuple[str, ...]) -> None:
         """Each row counts as it does in the fit. Successes are proportions of their trials, each of which counts."""
@@ -199,26 +209,62 @@ class Averages:
 
     def has_slope(self, predictor: Predictor) -> bool:
         """Not if the outcome only jumps with it, as with `age > 50`. Two sizes of step then disagree, or give 0."""
-        few = copy.copy(self)
-        few.draws = _thinned(self.draws, 4)
+        few = self._with(draws=_thinned(self.draws, 4))
         near, far = few.slope(predictor), few.slope(predictor, 2.0)
         return bool(near.any() and abs(near - far).max() < 0.01 * abs(near).max())
 
-    def thin_rows(self, most: int, predictor: Predictor, value: float) -> None:
-        """Let about `most` rows stand for all: in each group, evenly spaced in their expected values at this value."""
-        if len(self.weights) <= most or self.axes != (lone_rows(self.binding),):
-            return
-        changes = with_derived(self.binding, predictor.set_to(value, self._settings[0]), self.without)
-        chunks = counterfactual(_thinned(self.draws, 10), changes, self.without).expected_chunks(self.outcome)
+    def estimate(self, predictor: Predictor, compute: Estimator) -> np.ndarray:
+        """What `compute` gives. For large data it is from a sample of the rows, where that is as good."""
+        if len(self.weights) * self.draws.count <= _MOST_EXACT:
+            return compute(self)
+        sample, shift = self.sampled(predictor, compute, _FEWEST_ROWS, _TOLERANCE)
+        return compute(sample) + shift
+
+    def sampled(self, predictor: Predictor, compute: Estimator, count: int, tolerance: float) -> tuple[Averages, Any]:
+        """The averages over `count` rows or more that stand for all, and what to add to the estimates from those.
+
+        A few draws are computed both ways. Their mean gap is that shift, and the sample grows until the gap's standard
+        deviation is within `tolerance` of the estimate's.
+        """
+        if (
+            len(self.weights) < 2 * count
+            or self.draws.count < 2 * _EXACT_DRAWS
+            or self.axes != (lone_rows(self.binding),)
+        ):
+            return self, 0.0
+        few, middle = self._with(draws=_thinned(self.draws, _EXACT_DRAWS)), len(predictor.distinct) // 2
+        exact, order = compute(few), self._ranked_rows(predictor.set_to(predictor.distinct[middle], self._settings[0]))
+        while 2 * count <= len(self.weights):
+            weights = self._weights_of_sample(order, count)
+            rows = {"weights": weights, "_kept": np.flatnonzero(weights)}
+            gaps = exact - compute(few._with(**rows))
+            if (gaps.std(0) <= tolerance * exact.std(0) + _ROUNDING * abs(exact).max()).all():
+                return self._with(**rows), gaps.mean(0)
+            count *= 3
+        return self, 0.0
+
+    def _with(self, **fields: Any) -> Averages:
+        other = copy.copy(self)
+        vars(other).update(fields)
+        return other
+
+    def _ranked_rows(self, changes: Changes) -> np.ndarray:
+        """By their typical expected values."""
+        changes = with_derived(self.binding, changes, self.without)
+        chunks = counterfactual(_thinned(self.draws, 4), changes, self.without).expected_chunks(self.outcome)
         typical = sum(chunk.reshape(len(chunk), len(self.weights), -1)[..., 0].sum(0) for chunk in chunks)
-        order = np.argsort(torch.as_tensor(typical).numpy(force=True) / np.maximum(self._divisors, 1))
-        weights, count = self.weights.copy(), max(most // (self.groups.max() + 1), most // 10)
-        for rows in (order[self.groups[order] == group] for group in range(self.groups.max() + 1)):
+        return np.argsort(torch.as_tensor(typical).numpy(force=True) / np.maximum(self._divisors, 1))
+
+    def _weights_of_sample(self, order: np.ndarray, count: int) -> np.ndarray:
+        """In each group, evenly spaced along this order."""
+        weights, count = self.weights.copy(), max(count // (self.groups.max() + 1), count // 10)
+        order = order[self.groups[order].argsort(kind="stable")]
+        for rows in np.split(order, np.flatnonzero(np.diff(self.groups[order])) + 1):
             if len(rows) > count:
                 totals = weights[rows].cumsum()
                 chosen = np.searchsorted(totals, (np.arange(count) + 0.5) * totals[-1] / count)
                 weights[rows] = np.bincount(chosen, minlength=len(rows))
-        self.weights, self._kept = weights, np.flatnonzero(weights)
+        return weights
 
     @property
     def _inputs_of_process(self) -> set[str]:
@@ -241,18 +287,12 @@ class Averages:
         totals, kept = np.bincount(self.groups, weights), slice(None) if self._kept is None else self._kept
         with np.errstate(all="ignore"):
             shares = np.where(weights > 0, weights / (totals[self.groups] * divisors * self._divisors), 0.0)
-        factors, groups = (torch.as_tensor(each[kept], device=self.binding.device) for each in (shares, self.groups))
-        changes, start = with_derived(self.binding, changes, self.without), 0
-        # Made beforehand: small results between the large chunks would keep their memory from being used again.
-        means = factors.new_zeros(self.draws.count, len(totals), max(len(self.components), 1))
-        for chunk in counterfactual(self.draws, changes, self.without, self._kept).expected_chunks(self.outcome):
-            own, start = means[start : start + len(chunk)], start + len(chunk)
-            chunk = chunk.reshape(len(own), len(factors), -1)
-            if len(totals) > 1:
-                own.index_add_(1, groups, chunk * factors[:, None])
-            else:
-                own += factors[None] @ chunk
-        return means.numpy(force=True)
+        prediction = counterfactual(
+            self.draws, with_derived(self.binding, changes, self.without), self.without, self._kept
+        )
+        key = (self.outcome, frozenset(self.without)) if self._is_compiled else None
+        shape = len(totals), max(len(self.components), 1)
+        return weighted_sums(prediction, self.outcome, shares[kept], self.groups[kept], shape, key)
 
     def table(self, estimates: Iterable[Estimate], title: str, notes: Sequence[str] = ()) -> Effects:
         """A row for each estimate, group and component. Of two categories, the second says all."""
@@ -283,7 +323,9 @@ class Averages:
 
 def marginal_means(averages: Averages, name: str, levels: Sequence[Any] | None) -> Effects:
     predictor = averages.predictor(name)
-    means = ((predictor.label(value), averages.at(predictor, value)) for value in _levels(predictor, levels))
+    values = _levels(predictor, levels)
+    found = averages.estimate(predictor, lambda each: np.stack([each.at(predictor, value) for value in values], 1))
+    means = zip(map(predictor.label, values), found.swapaxes(0, 1), strict=True)
     return averages.table((Estimate(str(x), {predictor.name: x}, draws) for x, draws in means), "Means of the")
 
 
@@ -329,7 +371,8 @@ def _effects_of(averages: Averages, predictor: Predictor) -> list[Estimate]:
     if len(predictor.distinct) < 2:
         raise DataError(f"`{name}` has only one value.", hint="Compare two with `contrasts`, by its `levels`.")
     if not predictor.is_factor and averages.has_slope(predictor):
-        return [Estimate(name, {"predictor": name, "contrast": "slope"}, averages.slope(predictor))]
+        slopes = averages.estimate(predictor, lambda each: each.slope(predictor))
+        return [Estimate(name, {"predictor": name, "contrast": "slope"}, slopes)]
     first, *others = _levels(predictor, None)
     return [
         Estimate(f"{name}: {text}", {"predictor": name, "contrast": text}, draws)
@@ -342,14 +385,16 @@ def _compared(
 ) -> Iterable[tuple[str, np.ndarray]]:
     """The second of each pair against the first."""
     sign, compare = _KINDS[kind]
-    means = {value: averages.at(predictor, value) for value in dict.fromkeys(itertools.chain(*pairs))}
-    if kind != "difference" and len({sign for each in means.values() for sign in np.unique(np.sign(each))} - {0}) > 1:
-        hint = "Take differences."
-        raise InferenceError(
-            f"The mean of `{averages.outcome}` may have either sign, so a ratio says nothing.", hint=hint
-        )
-    for first, second in pairs:
-        yield f"{predictor.label(second)} {sign} {predictor.label(first)}", compare(means[second], means[first])
+
+    def compute(each: Averages) -> np.ndarray:
+        means = {value: each.at(predictor, value) for value in dict.fromkeys(itertools.chain(*pairs))}
+        if kind != "difference" and len({sign for x in means.values() for sign in np.unique(np.sign(x))} - {0}) > 1:
+            message = f"The mean of `{averages.outcome}` may have either sign, so a ratio says nothing."
+            raise InferenceError(message, hint="Take differences.")
+        return np.stack([compare(means[second], means[first]) for first, second in pairs], 1)
+
+    texts = (f"{predictor.label(second)} {sign} {predictor.label(first)}" for first, second in pairs)
+    return zip(texts, averages.estimate(predictor, compute).swapaxes(0, 1), strict=True)
 
 
 def _levels(predictor: Predictor, levels: Sequence[Any] | None) -> list[float]:

@@ -13,6 +13,7 @@ from torch import Tensor
 from quivers import ir
 from quivers.backends.torch import Evaluator
 from quivers.distributions import Distribution
+from quivers.distributions.categorical import Ordinal
 from quivers.distributions.continuous import Normal
 from quivers.distributions.means import ELEMENTS_AT_ONCE, closed_mean, normal_expectation, numerical_mean
 from quivers.distributions.transformed import Transformed
@@ -99,6 +100,8 @@ def expectation(model: Model, site: Site, rows: Collection[str], integrals: Inte
         if "probs" in family.arguments and distribution.is_plain:  # Going by logarithms takes several times as long.
             probs = family.arguments["probs"]
             node = ir.gather(probs, {family.event[0]: ir.iota(categories)}) / ir.total(probs, family.event)
+        elif isinstance(family, Ordinal) and distribution.is_plain:
+            node = family.chance(ir.iota(categories))
     else:
         node = _mean_of(distribution, site, integrals)
     return Array(ir.total(weigh(exp(log_weight), node), summed) if summed else node, axes)

@@ -24,7 +24,9 @@ from quivers.util import printable
 # Okabe and Ito's colours, which those with any kind of colour blindness can tell apart, and marks that survive in grey.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
 _MARKERS = "os^Dv<"
-_POINTS_ON_CURVE, _MOST_ROWS, _MOST_POINTS, _BINS = 80, 400, 3000, 10
+_POINTS_ON_CURVE, _MOST_POINTS, _BINS = 80, 3000, 10
+# Noise of this share of a band's width widens it by 3%, which nobody can see.
+_FEWEST_ROWS, _EXACT_POINTS, _TOLERANCE = 600, 7, 0.25
 _MOST_PANELS, _MOST_LEVELS, _MOST_SERIES = 36, 60, 24
 # Positive estimates that range over this factor get a logarithmic axis.
 _WIDE_RANGE = 100
@@ -74,10 +76,13 @@ class _EffectPlot:
     def _means(self) -> Iterator[np.ndarray]:
         """At each point of the grid. An exact Gaussian process cannot be replayed, but alone it needs no average."""
         averages, predictor, binding = self.averages, self.predictor, self.averages.binding
-        middle = self.grid[len(self.grid) // 2]
+        # A sample of the rows is held to the averages over all at a few points, between which its shift is smooth.
+        points = self.grid if predictor.is_factor else np.linspace(self.grid[0], self.grid[-1], _EXACT_POINTS)
         try:
-            averages.thin_rows(_MOST_ROWS, predictor, middle)
-            averages.at(predictor, middle)
+            sample, shifts = averages.sampled(
+                predictor, lambda each: np.stack([each.at(predictor, x) for x in points], 1), _FEWEST_ROWS, _TOLERANCE
+            )
+            sample.at(predictor, self.grid[len(self.grid) // 2])
         except DataError:
             if averages.by or predictor.is_factor or set(binding.dataset.axes) != {predictor.key, averages.outcome}:
                 raise
@@ -91,7 +96,10 @@ class _EffectPlot:
                 spread = (prediction[averages.outcome].reshape(-1, len(x)).numpy(force=True) - means).std(0)
                 means = means + spread * ndtri((np.arange(len(means)) + 0.5) / len(means))[:, None]
             return iter(means.T[:, :, None, None])
-        return (averages.at(predictor, x) for x in self.grid)
+        if sample is averages:
+            return (averages.at(predictor, x) for x in self.grid)
+        shifts = np.apply_along_axis(lambda each: np.interp(self.grid, points, each), 0, shifts)
+        return (sample.at(predictor, x) + shift for x, shift in zip(self.grid, shifts, strict=True))
 
     def figure(self) -> Any:
         from matplotlib.figure import Figure

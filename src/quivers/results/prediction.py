@@ -165,6 +165,17 @@ class Prediction(Predicted, Mapping[str, Tensor]):
         array = self._expectation(name) if name in self.observed else self._array(name)
         return self._chunks_at(name, array, Knowledge.REPLICATE)
 
+    def closed_form(self, name: str) -> tuple[Array, dict[str, Tensor]] | None:
+        """What `expected_chunks` evaluates, and all the draws that it reads, if nothing need be simulated for it."""
+        array = self._expectation(name) if name in self.observed else self._array(name)
+        known = self._conditioning.known(Knowledge.REPLICATE)
+        variables = self._given | {key: each.values for key, each in known.items() if each.mask.all()}
+        is_cut = any(
+            not _is_whole(self._extension.shown[a.name], a) for a in array.axes if a.name in self._extension.shown
+        )
+        is_open = name in known or is_cut or self._extension.left_out or not array.node.free <= variables.keys()
+        return None if is_open else (array, variables)
+
     def _expectation(self, name: str) -> Array:
         if name not in self._expectations:
             model = self._population.model
