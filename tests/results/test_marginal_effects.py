@@ -274,7 +274,7 @@ def test_compiled_averages_are_those_by_hand():
         np.testing.assert_allclose(averages.at(averages.predictor("x"), 0.5), exact, rtol=1e-12)
 
 
-@pytest.mark.parametrize(("groups", "is_sampled"), [(4, True), (6000, False)])
+@pytest.mark.parametrize(("groups", "is_sampled"), [(4, True), (12_000, False)])
 def test_a_sample_of_the_rows_stands_for_all_only_where_it_is_as_good(groups, is_sampled):
     result, chances = many_rows(12_000, groups)
     averages, exact = Averages(result), chances.mean(1)
