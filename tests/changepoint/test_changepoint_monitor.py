@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from click.testing import CliRunner
+from scipy import stats
 
 from quivers.changepoint import Monitor, OnlineDetector
 from quivers.cli import main
@@ -140,3 +141,21 @@ def test_a_version_2_state_goes_on(tmp_path, name, by):
         (x["label"], x["time"], x["detected_at"], x["effects"][0]["before"]) for x in whole if x["detected_at"] > 68
     ]
     assert [(x["label"], x["time"], x["detected_at"], x["effects"][0]["before"]) for x in resumed] == expected != []
+
+
+@pytest.mark.parametrize(("suffix", "by"), [("json", ()), ("sqlite", "host")])
+def test_a_version_2_state_of_the_default_model_becomes_version_3(tmp_path, suffix, by):
+    """Each was saved after 120 hours, with an alarm for the 90th."""
+    hours = np.arange(200)
+    white = stats.norm.ppf((np.sin(hours**2.0) * 1e4) % 1 * 0.998 + 0.001)
+    load = 50 + 9 * np.sin(2 * np.pi * hours / 24) + white + 8 * (hours >= 90) - 12 * (hours >= 160)
+    records = [{"at": 1_700_000_000 + 3600 * at, "host": "a", "load": x} for at, x in enumerate(load.tolist())]
+    path, alarms = shutil.copy(FIXTURES / f"seasonal_monitor_v2.{suffix}", tmp_path), []
+    for part in (records[120:140], records[140:]):
+        monitor = Monitor(by=by, state=path)
+        alarms += monitor.run(part)
+        monitor.save()
+    [alarm] = alarms
+    assert (alarm["changepoint"], alarm["time"]) == (160, records[160]["at"])
+    assert alarm["effects"][0]["before"] == pytest.approx(58, abs=0.7)
+    assert by or json.loads((tmp_path / "seasonal_monitor_v2.json").read_text())["version"] == 3

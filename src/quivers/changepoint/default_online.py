@@ -7,6 +7,7 @@ agree, and so does a restored detector.
 
 from __future__ import annotations
 
+import bisect
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -21,10 +22,12 @@ from quivers.changepoint.contrasts import APART, Contrasts, shift_size
 from quivers.changepoint.effects import Change, Effect
 from quivers.changepoint.filter import FilterState, RefusedRow, RunLengthFilter
 from quivers.changepoint.hazards import HazardTable
+from quivers.changepoint.history import Blocks, History, Replicates
 from quivers.changepoint.noise import COMPARED, LONGEST_HOLD, Column, Learner, Noise, out_of_range
-from quivers.changepoint.seasons import LEAST_CYCLES, Periods, likeliest_period
+from quivers.changepoint.recurrence import REMEMBERED, Doubt, Stretch, rhythms
+from quivers.changepoint.seasons import FORESEEN, FOUND, LEAST_CYCLES, Periods, fits_within, likeliest_period
 from quivers.changepoint.segments import place_of
-from quivers.changepoint.series import Columns, read_stamps, read_times
+from quivers.changepoint.series import Columns, natural_periods, read_stamps, read_times
 
 # How many candidate runs each column keeps.
 _RUNS = 40
@@ -34,6 +37,8 @@ _HISTORY, _LONGEST_HISTORY = 8192, 2**20
 _FIRST_LESSON = 8
 # From this many values on, the noise is known well enough to learn it less often.
 _FAMILIAR = 100
+# After this many cycles the model knows a season better than one other cycle can tell.
+_LEARNT = 6
 # The size of a change is measured on at most this many values on each side.
 _MEASURED = 2048
 # Several columns are traced for about this many runs at a time.
@@ -69,6 +74,12 @@ class DefaultState:
     residual: tuple[Contrasts, DefaultState] | None = None
     hidden: tuple[int, float] | None = None
     last_hidden: int = 0
+    blocks: Sequence[Blocks] = ()
+    # `position` does not count the lines that these hold.
+    replicates: Replicates | None = None
+    # The times of the last changes, told or not, and the alarms that a season may yet explain.
+    turns: tuple[float, ...] = ()
+    doubts: tuple[Doubt, ...] = ()
 
 
 class DefaultStream:
@@ -91,7 +102,8 @@ class DefaultStream:
         states = [ColumnState(model.noise, memory, filter.snapshot(), last) for model, memory, filter, last in parts]
         residual = self._residual and (self._residual[0], self._residual[1].snapshot())
         rest = self._next_lesson, self._power, self._clock, residual, self._hidden, self._last_hidden
-        return DefaultState(self.columns, states, self._history, self.position, *rest)
+        seasonal = self._history.blocks, self._replicates, self._turns, self.doubts
+        return DefaultState(self.columns, states, self._history.lines(), self._filtered, *rest, *seasonal)
 
     def restore(self, state: DefaultState) -> None:
         self.models = [self._learner.column(each.noise) for each in state.states]
@@ -101,8 +113,10 @@ class DefaultStream:
         )
         for filter, each in zip(self.filters, state.states, strict=True):
             filter.restore(each.filter)
-        self._buffer, self._size = state.history, len(state.history)
-        self.position, self._next_lesson, self._power = state.position, state.next_lesson, state.power
+        self._history = History(self._kept, state.history, state.blocks)
+        self._replicates = state.replicates or Replicates(state.history[:0], count=1 if state.position else -1)
+        self._turns, self.doubts = state.turns, state.doubts
+        self._filtered, self._next_lesson, self._power = state.position, state.next_lesson, state.power
         self._clock, self._hidden, self._last_hidden = state.clock, state.hidden, state.last_hidden
         self._residual: tuple[Contrasts, DefaultStream] | None = None
         if state.residual:
@@ -115,80 +129,99 @@ class DefaultStream:
     __setstate__ = restore
 
     @property
-    def _history(self) -> np.ndarray:
-        return self._buffer[max(self._size - self._kept, 0) : self._size]
+    def position(self) -> int:
+        return self._filtered + len(self._replicates.held)
 
     @property
     def time(self) -> float:
         """That of the last step."""
-        return self._buffer[self._size - 1, 0] if self._size else -1.0
+        held = self._replicates.held
+        return held.item(-1, 0) if len(held) else self._history.time
 
-    def _remember(self, table: np.ndarray, times: np.ndarray) -> None:
-        """No line is written twice, so a snapshot needs no copy."""
-        if self._size + len(table) > len(self._buffer):
-            history = self._history
-            self._buffer = np.concatenate([history, np.empty((len(history) + len(table), history.shape[1]))])
-            self._size = len(history)
-        lines = self._buffer[self._size : self._size + len(table)]
-        lines[:, 0], lines[:, 1:] = times, table
-        self._size += len(table)
+    @property
+    def _natural(self) -> tuple[float, ...]:
+        return (self._periods.natural or natural_periods(self._clock)) if self._periods.search else ()
 
-    def skip(self, steps: int, threshold: float) -> None:
-        if steps:
-            # The next time counts from this step.
-            if known := self._clock[1:]:
-                self._clock = (self._clock[0] + steps * known[(len(known) - 1) // 2], *known)
-            self._advance(np.full((steps, self.columns.count), np.nan), read_times(None, steps, self.time), threshold)
+    def skip(self, steps: int, threshold: float) -> list[Change]:
+        """An alarm that was waiting may come at such a step."""
+        if not steps:
+            return []
+        # The next time counts from this step.
+        if known := self._clock[1:]:
+            self._clock = (self._clock[0] + steps * known[(len(known) - 1) // 2], *known)
+        table = np.full((steps, self.columns.count), np.nan)
+        return self._take(table, read_times(None, steps, self.time), threshold)[1]
 
     def update(self, value: Any, elapsed: Any, threshold: float) -> tuple[Any, list[Change]]:
         """One step's `RESULT` as a tuple, and its change if it raised an alarm."""
-        table, clock = self.columns.table(value, one_step=True), self._clock
+        table, clock, last = self.columns.table(value, one_step=True), self._clock, self._history.time
         if elapsed is None and self.columns.keys:
             elapsed, clock = read_stamps(value, self.columns, clock)
         times = np.array([self.time + 1]) if elapsed is None else read_times(elapsed, 1, self.time)
+        is_routine = self._filtered + 1 < self._next_lesson and last < times.item() < self._next_fit(last)
+        clock, self._clock = self._clock, clock
         try:
-            is_routine = not self._periods.given and self.position + 1 < self._next_lesson
-            results, changes = (self._filter if is_routine else self._advance)(table, times, threshold)
+            step = self._filter if is_routine and self._replicates.is_single else self._take
+            results, changes = step(table, times, threshold)
         except RefusedRow:
+            self._clock = clock
             raise out_of_range(np.nanmax(np.abs(table)), f" at step {self.position} (counting from 0)") from None
-        self._clock = clock
         return results.item(), changes
 
     def run(self, values: Any, elapsed: Any, threshold: float) -> tuple[np.ndarray, list[Change]]:
-        table, before = self.columns.table(values), self.snapshot()
+        table, before, first = self.columns.table(values), self.snapshot(), self.position
         elapsed, clock = read_stamps(values, self.columns, self._clock) if elapsed is None else (elapsed, self._clock)
         times, self._clock = read_times(elapsed, len(table), self.time), clock
         try:
-            return self._advance(table, times, threshold)
+            return self._take(table, times, threshold)
         except BaseException as error:
-            done = self.position - before.position
+            done = self._filtered - first
             self.restore(before)
             if isinstance(error, RefusedRow):
-                row = done + error.row
+                row = max(done + error.row, 0)
                 raise out_of_range(np.nanmax(np.abs(table[row])), place_of(values, row)) from None
             raise
 
+    def _take(self, table: np.ndarray, times: np.ndarray, threshold: float) -> tuple[np.ndarray, list[Change]]:
+        """Average the readings of one time, and filter the lines that are ready."""
+        before = self._replicates
+        if not before.has_repeats and times[0] > self.time and (times[1:] > times[:-1]).all():
+            found = self._advance(table, times, threshold)
+            self._replicates = before.after_single(len(times))
+            return found
+        if (is_huge := (np.abs(table) > 1 / scales.SMALLEST).any(1)).any():  # It would be refused too late.
+            raise RefusedRow(len(before.held) + int(is_huge.argmax()))
+        after, lines, rows = before.take(table, times, self.time)
+        results, changes = self._advance(lines[:, 1:], lines[:, 0].copy(), threshold)
+        # Where one row has made two alarms ready, the later one stands.
+        changes = list(dict(zip(rows[results["change"] >= 0].tolist(), changes, strict=True)).values())
+        results, run_length = before.report(results, rows, len(table))
+        self._replicates = after._replace(run_length=run_length if after.has_repeats else 0)
+        return results, changes
+
+    def _next_fit(self, time: float) -> float:
+        """When the next season that is given will have been seen often enough."""
+        for period in self._periods.given:
+            if time < LEAST_CYCLES * period:
+                return LEAST_CYCLES * period
+        return math.inf
+
     def _advance(self, table: np.ndarray, times: np.ndarray, threshold: float) -> tuple[np.ndarray, list[Change]]:
-        results, changes, done = [], [], 0
+        results, changes, done = [np.empty(0, RESULT)], [], 0
         while done < len(table):
-            steps = min(len(table) - done, self._next_lesson - self.position, PAGE)
+            next_fit = self._next_fit(self._history.time)
+            steps = min(len(table) - done, self._next_lesson - self._filtered, PAGE)
+            steps = min(steps, int(times[done : done + steps].searchsorted(next_fit)) + 1)
             if len(self.filters) > 1:
-                runs = self.position + 2 * PAGE if self._exact else 2 * _RUNS
+                runs = self._filtered + 2 * PAGE if self._exact else 2 * _RUNS
                 steps = min(steps, max(_TRACED // (len(self.filters) * runs), 1))
-            # A season that is given is learnt as soon as it can be. Until the first is, it could pass for changes.
-            waiting = [LEAST_CYCLES * period for period in self._periods.given if self.time < LEAST_CYCLES * period]
-            if waiting:
-                steps = min(steps, int(np.searchsorted(times[done:], waiting[0])) + 1)
-            is_quiet = bool(waiting) and len(waiting) == len(self._periods.given)
-            result, found = self._filter(
-                table[done : done + steps], times[done : done + steps], _NEVER if is_quiet else threshold
-            )
+            result, found = self._filter(table[done : done + steps], times[done : done + steps], threshold)
             results.append(result)
             changes += found
             done += steps
-            if self.position == self._next_lesson or (waiting and self.time >= waiting[0]):
+            if self._filtered == self._next_lesson or self._history.time >= next_fit:
                 self.learn()
-        return results[0] if len(results) == 1 else np.concatenate(results), changes
+        return results[1] if len(results) == 2 else np.concatenate(results), changes
 
     def _filter(self, table: np.ndarray, times: np.ndarray, threshold: float) -> tuple[np.ndarray, list[Change]]:
         tracked = [model.rows(table[:, at], times, self.memories[at]) for at, model in enumerate(self.models)]
@@ -198,8 +231,8 @@ class DefaultStream:
             results, touched = self.filters[0].run(tracked[0][0]), None
         else:
             results, touched = self._filter_together([rows for rows, _ in tracked], threshold)
-        self._remember(table, times)
-        self.position += len(table)
+        self._history.add(table, times)
+        self._filtered += len(table)
         changes, alarms = [], (results["change"] >= 0).nonzero()[0].tolist()
         hidden: dict[int, tuple[int, float]] = {}
         if self._residual:
@@ -207,22 +240,29 @@ class DefaultStream:
             residuals = contrasts.residuals(table, times, [model.noise for model in self.models])
             lines = enumerate(stream._filter(residuals, times, threshold)[0].tolist())
             hidden = {step: (line[2], line[3]) for step, line in lines if line[2] >= 0}
-        for step in range(len(table)) if hidden or self._hidden else alarms:
+        step, is_busy = -1, bool(hidden or self._hidden)
+        while (step := step + 1 if is_busy else self._next_event(step, alarms, times)) < len(table):
             result, later, self._hidden = results[step], len(table) - 1 - step, hidden.get(step, self._hidden)
             if result["change"] < 0:
-                if change := self._reveal(later):
-                    result["change"], result["probability"] = change.index, change.probability
-                    changes.append(change)
+                change = self._reveal(later) or self._reconsider(times[step], later)
             elif self._last_hidden and abs(result["change"] - self._last_hidden) <= APART:
-                result["change"], result["probability"] = -1, 0.0
+                change = None
             else:
                 chances = results["probability"][step : step + 1] if touched is None else touched[step]
-                changes.append(self._describe(result, chances, later))
+                change = self._judge(int(result["change"]), float(result["probability"]), chances, later)
+            result["change"], result["probability"] = (change.index, change.probability) if change else (-1, 0.0)
+            changes += [change] if change else []
         return results, changes
+
+    def _next_event(self, step: int, alarms: list[int], times: np.ndarray) -> int:
+        """The first later step with an alarm, or at which a doubt is due."""
+        at = bisect.bisect(alarms, step)
+        due = max(int(times.searchsorted(self.doubts[0].due)), step + 1) if self.doubts else len(times)
+        return min(alarms[at], due) if at < len(alarms) else due
 
     def _reveal(self, later: int) -> Change | None:
         """An alarm in the residuals waits for the columns, which can say better what changed, and until it is clear."""
-        if not (self._hidden and self._residual) or (age := self.position - later - self._hidden[0]) <= APART:
+        if not (self._hidden and self._residual) or (age := self._filtered - later - self._hidden[0]) <= APART:
             return None
         (index, probability), (contrasts, stream), start = self._hidden, self._residual, max(self._last_changes)
         is_new = index > start + APART
@@ -248,39 +288,104 @@ class DefaultStream:
         results["map_run_length"] = np.min([each["map_run_length"] for each in own], 0)
         observed = np.array([each[:, scales.VALUE] == each[:, scales.VALUE] for each in rows])
         settings = threshold, self._hazards.typical, self._power
-        touched = raise_alarms(together, results, observed, unsettled, quiet_until, self.position, settings)
+        touched = raise_alarms(together, results, observed, unsettled, quiet_until, self._filtered, settings)
         for filter, until in zip(self.filters, quiet_until, strict=True):
             filter.set(quiet_until=until)
         return results, touched
 
-    def _describe(self, result: Any, chances: np.ndarray, later: int) -> Change:
-        """From the values up to the alarm, after which `later` more have been remembered."""
-        index, effects = int(result["change"]), []
-        for column in np.flatnonzero(chances >= min(chances.max(), 0.5)).tolist():
-            effects.append(self.effect(column, float(chances[column]), self._last_changes[column], index, later))
+    def _judge(self, index: int, probability: float, chances: np.ndarray, later: int) -> Change | None:
+        """An alarm's change in the columns where it is no turn of a season. `later` more values have been filtered."""
+        columns, stop = np.flatnonzero(chances >= min(chances.max(), 0.5)).tolist(), self._filtered - later
+        lines, starts = self._history.lines(later, PAGE), {column: self._last_changes[column] for column in columns}
+        age = min(stop - index, len(lines))
+        time, now = lines.item(-age, 0), lines.item(-1, 0)
+        self._turns = (*self._turns, time)[-REMEMBERED:]
+        beats = rhythms(self._turns) if self._periods.search else []
+        effects, doubted = [], dict[float, dict[int, int]]()
+        for column, start in starts.items():
             self._last_changes[column] = index
-        return Change(index, float(result["probability"]), tuple(effects))
+            if lag := self._explaining_lag(column, (start, index, stop), later, time, beats):
+                doubted.setdefault(lag, {})[column] = start
+            else:
+                effects.append(self.effect(column, float(chances[column]), start, index, later))
+        # A second look at an earlier alarm would now take this one in.
+        doubts = [each for each in self.doubts if each.lag < 0][-REMEMBERED:]
+        for lag, own in doubted.items() if not effects else ():
+            looked = max(2 * age, 8) if lag < 0 else 4 * age + 4
+            due = time + (now - time + 1) * looked / age - min(lag, 0.0)
+            each = tuple(own.get(column, -1) for column in range(self.columns.count))
+            doubts.append(Doubt(index, index + looked, due, lag, probability, each))
+        self.doubts = tuple(sorted(doubts, key=lambda doubt: doubt.due))
+        return Change(index, probability, tuple(effects)) if effects else None
 
-    def effect(self, column: int, probability: float, start: int, index: int, later: int = 0) -> Effect:
-        """Of a change at `index` to a segment that began at `start`, without the `later` last values."""
-        history = self._buffer[: self._size - later][-(self._kept - PAGE) :]
-        first, noise = self.position - later - len(history), self.models[column].noise
-        at = max(index - first, 0)
-        sides = history[max(start - first, at - _MEASURED, 0) : at], history[at : at + _MEASURED]
+    def _stretch(self, column: int, edges: tuple[int, int, int], later: int) -> Stretch:
+        lines = self._history.lines(later, PAGE)
+        start, at, stop = (max(edge - (self._filtered - later - len(lines)), 0) for edge in edges)
+        return Stretch(lines, self._history.blocks, column, self.models[column].noise, (start, at, stop))
+
+    def _explaining_lag(
+        self, column: int, edges: tuple[int, int, int], later: int, time: float, beats: Sequence[float]
+    ) -> float:
+        """The period at which a change has been seen before, or minus one at which it may be seen again, or 0."""
+        given, fitted = self._periods.given, [season.period for season in self.models[column].noise.seasons]
+        known = (*given, *fitted, *(lag for lag in self._natural if lag < time))
+        if not (lags := sorted({*beats, *(lag for lag in known if time < _LEARNT * lag)})):
+            return 0.0
+        stretch, unseen = self._stretch(column, edges, later), 0.0
+        for lag in lags:
+            is_awaited = lag in given and lag not in fitted and time < LEAST_CYCLES * lag
+            if (comparison := stretch.against(lag)) is None:
+                unseen = lag if is_awaited else unseen
+                continue
+            is_credible = lag in given or lag in fitted or comparison.has_returned
+            if (comparison.recurs and is_credible) or (is_awaited and not comparison.differs):
+                return lag
+        return -unseen if unseen and stretch.is_within_reach(has_season=time > given[0]) else 0.0
+
+    def _reconsider(self, time: float, later: int) -> Change | None:
+        """The first doubt, if it is due and the values have since shown that no season explains it."""
+        if not self.doubts or self.doubts[0].due > time:
+            return None
+        doubt, self.doubts, effects = self.doubts[0], self.doubts[1:], []
+        for column, start in enumerate(doubt.starts):
+            found = start >= 0 and self._stretch(column, (start, doubt.index, doubt.stop), later).against(doubt.lag)
+            if found and (found.has_lasted if doubt.lag < 0 else found.differs):
+                effects.append(self.effect(column, doubt.probability, start, doubt.index, later, doubt.stop))
+        return Change(doubt.index, doubt.probability, tuple(effects)) if effects else None
+
+    def effect(self, column: int, probability: float, start: int, index: int, later: int = 0, stop: int = 0) -> Effect:
+        """Of a change at `index` to a segment that began at `start`, without the `later` last values or from `stop`."""
+        history = self._history.lines(later, PAGE)
+        first, noise = self._filtered - later - len(history), self.models[column].noise
+        at, count = max(index - first, 0), min(stop - index, _MEASURED) if stop else _MEASURED
+        sides = history[max(start - first, at - _MEASURED, 0) : at], history[at : at + count]
         levels = (noise.level(history[at, 0], lines[:, 1 + column], lines[:, 0]) for lines in sides)
         return Effect(column, self.columns.name(column), probability, *levels)
 
-    def learn(self) -> None:
-        times, table = self._history[:, 0].copy(), self._history[:, 1:]
-        known = np.count_nonzero((table == table).any(1))
-        self._next_lesson = self.position + (self._kept if known > 0.9 * self._kept else max(math.ceil(known / 3), 3))
-        # Later on, columns without seasons skip every other lesson, unless one may have come into view.
-        is_spare = _FAMILIAR < known < 0.9 * self._kept and int(math.log(known, 4 / 3)) % 2 and not self._periods.given
-        if is_spare and not any(model.noise.seasons or model.noise.resolution for model in self.models):
-            columns = ((x[x == x], times[x == x]) for x in table.T)
-            if not self._periods.search or not any(likeliest_period(*each) for each in columns):
-                return
-        noises = self._learn_noises(table, times)
+    def learn(self, afresh: bool = False) -> None:
+        """`afresh` is for filters that hold nothing but where their runs began."""
+        lines = self._history.lines()
+        times, table = lines[:, 0].copy(), lines[:, 1:]
+        has_value = (table == table).any(1)
+        known, length = np.count_nonzero(has_value), len(lines) - int(has_value.argmax())
+        wait = self._kept if length > 0.9 * self._kept else max(math.ceil(length / 3), 3)
+        wait = wait if known > _FAMILIAR else max(math.ceil(known / 3), 3)
+        if len(lines) + wait > self._kept:
+            self._history.summarise()
+        longer = self._history.longer() if self._periods.search else []
+        # Later on, columns without seasons skip every other lesson, unless one has come into view.
+        is_spare = known > _FAMILIAR and wait < self._kept and int(math.log(length, 4 / 3)) % 2
+        is_spare = is_spare and not (self._periods.given or afresh)
+        is_spare = is_spare and not any(model.noise.seasons or model.noise.resolution for model in self.models)
+        views = [(times, table, 1), *((each.times, each.means, each.width) for each in longer)]
+        waits = [_until_found(*view) for view in views] if self._periods.search and known > _FAMILIAR else [[]]
+        rate = len(lines) / (times[-1] - times[0] + 1)
+        soon = (max(math.ceil(rate * each), wait // 8) for own in waits for each in own if each > 0)
+        self._next_lesson = self._filtered + min([wait, *soon])
+        if is_spare and not any(each <= 0 for own in waits for each in own):
+            return
+        self._learner.periods = replace(self._periods, natural=self._natural)
+        noises = self._learn_noises(table, times, self._learn_distant(longer) if any(waits[1:]) else (), afresh)
         filters = [*self.filters, *(self._residual[1].filters if self._residual else ())]
         quiet_until, self._residual = max(filter["quiet_until"] for filter in filters), None
         if contrasts := Contrasts.of(table, times, noises):
@@ -288,24 +393,48 @@ class DefaultStream:
             stream = DefaultStream(
                 Columns(len(contrasts.columns), ()), self._hazards, self._exact, Periods(search=False)
             )
-            stream._remember(residuals, times)
-            stream.position, stream._next_lesson = self.position, _NO_LESSON
-            stream._learn_noises(residuals, times)
+            stream._history.add(residuals, times)
+            stream._filtered, stream._next_lesson = self._filtered, _NO_LESSON
+            stream._learn_noises(residuals, times, (), True)
             for filter in stream.filters:
                 filter.set(quiet_until=max(filter["quiet_until"], quiet_until))
             self._residual = contrasts, stream
 
-    def _learn_noises(self, table: np.ndarray, times: np.ndarray) -> list[Noise]:
-        noises, self._power = self._learner.learn(table, times, COMPARED, is_stream=True)
+    def _learn_distant(self, longer: Sequence[Blocks]) -> list[Noise]:
+        """The seasons that are too long for the lines, from the widest blocks down. Each is learnt as a series."""
+        lines, distant = self._history.lines(), [Noise()] * self.columns.count
+        # Where the readings have no logarithms, their means may have none either.
+        shifts = np.where((lines[:, 1:] <= 0).any(0), 1.0, 0.0)
+        for blocks, finer in reversed(list(zip(longer, [lines[:, 0], *(x.times for x in longer)], strict=False))):
+            width, middle = blocks.width, (blocks.width - 1) / 2
+            natural = tuple(period / width for period in (*self._periods.given, *self._natural))
+            learner = Learner(self._hazards, 1 / self.columns.count, Periods(natural=natural))
+            means = blocks.means - shifts * np.nan_to_num(np.fmax.reduce(blocks.means))
+            own = [
+                replace(x, seasons=tuple(s.rescaled(1 / width, -middle / width) for s in x.seasons)) for x in distant
+            ]
+            noises = learner.learn(means, (blocks.times - middle) / width, len(means), True, own)[0]
+            for column, (noise, readings) in enumerate(zip(noises, lines[:, 1:].T, strict=True)):
+                moves = np.abs(np.diff(Noise(knee=noise.knee).to_model(readings[readings == readings], lines[:0, 0])))
+                sd = float(np.median(moves[moves > 0])) if moves.any() else math.inf
+                seasons = tuple(each.rescaled(width, middle).blurred(1.5 * width, sd) for each in noise.seasons)
+                if not all(fits_within(finer[-1] - finer[0], each.period) for each in seasons):
+                    distant[column] = Noise(knee=noise.knee, seasons=seasons)
+        return distant
+
+    def _learn_noises(
+        self, table: np.ndarray, times: np.ndarray, distant: Sequence[Noise], afresh: bool
+    ) -> list[Noise]:
+        noises, self._power = self._learner.learn(table, times, COMPARED, True, distant)
         for column, noise in enumerate(noises):
-            if noise != self.models[column].noise or self.filters[column]["position"] != self.position:
+            if afresh or noise != self.models[column].noise:
                 self.models[column] = self._learner.column(noise)
                 self._replay(column, table[-COMPARED:, column], times[-COMPARED:])
         return noises
 
     def _replay(self, column: int, readings: np.ndarray, times: np.ndarray) -> None:
         """Filter the last values again. A run that is older than they are keeps its start."""
-        filter, first = self.filters[column], self.position - len(readings)
+        filter, first = self.filters[column], self._filtered - len(readings)
         before = filter.snapshot()
         rows, self.memories[column] = self.models[column].rows_with_hindsight(readings, times)
         filter.restore(replace(self._empty, scalars=self._empty.scalars | {"position": first}))
@@ -321,3 +450,9 @@ class DefaultStream:
             "log_evidence": before.scalars["log_evidence"],
         }
         filter.restore(FilterState(after.scalars | kept, starts, after.runs))
+
+
+def _until_found(times: np.ndarray, table: np.ndarray, width: int) -> list[float]:
+    """For each column that seems to have a period, the steps until a search can find it."""
+    periods = (likeliest_period(x[x == x], times[x == x] / width, FORESEEN) for x in table.T)
+    return [FOUND * period * width - (times[-1] - times[0]) for period in periods if period]

@@ -81,10 +81,11 @@ class _ProgramStream:
         self._filter.restore(saved.filter)
         self.memory, self.position = saved.memory, saved.filter.scalars["position"]
 
-    def skip(self, steps: int, threshold: float) -> None:
+    def skip(self, steps: int, threshold: float) -> list[Change]:
         rows, self.memory = self.model.rows(np.full((steps, self.model.width), np.nan), self.memory, self.position)
         self._filter.run(rows)
         self.position += steps
+        return []
 
     def _begin(self, elapsed: Any, threshold: float) -> None:
         if elapsed is not None:
@@ -186,12 +187,14 @@ class OnlineDetector:
         stream.skip(self._skipped, self._threshold)
         return stream
 
-    def skip(self) -> None:
-        """A step about which nothing is known, not even its other data."""
-        if self._stream:
-            self._stream.skip(1, self._threshold)
-        else:
+    def skip(self) -> Alarm | None:
+        """A step about which nothing is known, not even its other data. An alarm that was waiting may come at it."""
+        if not self._stream:
             self._skipped += 1
+        elif changes := self._stream.skip(1, self._threshold):
+            self.last_change = changes[0]
+            return Alarm(changes[0].index, changes[0].probability, self.position - 1)
+        return None
 
     def update(self, value: Any, elapsed: float | None = None) -> Step:
         """One step: a number, an array for several series, or a dict by name. NaN is a missing value.

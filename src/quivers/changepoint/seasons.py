@@ -8,15 +8,19 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy import fft
-from scipy.ndimage import median_filter, uniform_filter1d
+from scipy.ndimage import maximum_filter1d, median_filter, uniform_filter1d
 
 # A season is fitted once it has been seen this many times.
 LEAST_CYCLES = 2.0
+# One that is not given is found after the first figure of cycles, and may be foreseen after the second.
+FOUND, FORESEEN = 2.2, 1.4
 # Any two long levels make a cycle, and so do any that come back once. They are a season from their third cycle on.
 _LONG_LEVEL, _CYCLES_OF_STEPS = 10, 3
 # What a season's place in a longer history adds to its log evidence on the recent values.
 _CREDIT = 200.0
 _ROUNDS = 6
+# Up to this many steps are taken out while seasons are fitted, if they are this many standard errors.
+_STEPS, _CLEAR_STEP = 6, 7.0
 # A dip in the variogram is tried as a period if it is this many standard errors deep.
 _STANDS_OUT = 4.0
 # Residuals are clipped at this many standard deviations.
@@ -62,6 +66,16 @@ class Season:
         low = curve.take(below, mode="wrap")
         return low + (phases - below) * (curve.take(below + 1, mode="wrap") - low)
 
+    def rescaled(self, unit: float, offset: float) -> Season:
+        """On a clock that shows `unit` × time + `offset`."""
+        return replace(self, period=self.period * unit, origin=self.origin * unit + offset)
+
+    def blurred(self, steps: float, sd: float) -> Season:
+        """Where its phase is unsure by so many steps, its movement adds to a noise of this size."""
+        reach = 2 * math.ceil(steps * len(self.profile) / self.period) + 1
+        moved = maximum_filter1d(self.profile, reach, mode="wrap") + maximum_filter1d(-self.profile, reach, mode="wrap")
+        return replace(self, spread=np.hypot(self.spread, np.minimum(moved / (2 * sd), 1e6)))
+
 
 def propose_seasons(
     values: np.ndarray, times: np.ndarray, periods: Periods, distant: Sequence[Season] = ()
@@ -105,7 +119,7 @@ def _is_two_levels(season: Season) -> bool:
     return bool(np.corrcoef(high, season.profile)[0, 1] ** 2 > 0.9)
 
 
-def likeliest_period(values: np.ndarray, times: np.ndarray) -> float | None:
+def likeliest_period(values: np.ndarray, times: np.ndarray, least_cycles: float = LEAST_CYCLES) -> float | None:
     """The first lag at which the variogram dips well below its mean so far. Trends and wandering only make it rise."""
     if len(values) < 16 or times[-1] == times[0]:
         return None
@@ -115,7 +129,8 @@ def likeliest_period(values: np.ndarray, times: np.ndarray) -> float | None:
     spacing = max(1.0, (times[-1] - times[0]) / (4 * len(values)))
     if limit == 0 or times[-1] - times[0] < 8:
         return None
-    variogram, pairs = _variogram(np.append(0.0, (moves / limit).clip(-1, 1).cumsum()), (times - times[0]) / spacing)
+    tamed = np.append(0.0, (moves / limit).clip(-1, 1).cumsum())
+    variogram, pairs = _variogram(tamed, (times - times[0]) / spacing, least_cycles)
     lags = np.arange(len(variogram))
     means = np.maximum(variogram.cumsum() / lags.clip(1), 1e-9)
     depth = 1 - variogram / means
@@ -138,10 +153,11 @@ def likeliest_period(values: np.ndarray, times: np.ndarray) -> float | None:
     return float(round(period)) if abs(period - round(period)) * cycles < 1 else period
 
 
-def _variogram(values: np.ndarray, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The variance of the differences at each whole lag up to half the span, and how many there are."""
+def _variogram(values: np.ndarray, times: np.ndarray, least_cycles: float) -> tuple[np.ndarray, np.ndarray]:
+    """The variance of the differences at each whole lag that the span holds so often, and how many there are."""
     places, values = np.rint(times).astype(np.int64), values - values.mean()
-    size, last = fft.next_fast_len(3 * int(places[-1]) // 2 + 4, real=True), int((places[-1] + 1) / LEAST_CYCLES) + 2
+    last = int((places[-1] + 1) / least_cycles) + 2
+    size = fft.next_fast_len(int(places[-1]) + last + 2, real=True)
     ones, sums, squares = fft.rfft([np.bincount(places, values**power) for power in range(3)], size)
     spectra = [
         ones * ones.conj(),
@@ -173,6 +189,8 @@ def _fit(values: np.ndarray, times: np.ndarray, periods: Sequence[float], given:
     fitted = np.zeros((len(seasons), len(values)))
     for turn in range(_ROUNDS):
         rest = values - fitted.sum(0)
+        if turn:
+            rest -= _steps(_tamed(rest))
         # A median of two alternating levels would jump between them.
         rest -= median_filter(rest, window | 1, mode="reflect") if turn > 1 else uniform_filter1d(_tamed(rest), window)
         for at, season in enumerate(seasons):
@@ -194,6 +212,26 @@ def _fit(values: np.ndarray, times: np.ndarray, periods: Sequence[float], given:
         seasons[at] = replace(season, spread=(1 + spread).clip(_QUIETEST), cost=season.cost + cost)
         sizes /= seasons[at].at(times, seasons[at].spread)
     return tuple(seasons)
+
+
+def _steps(values: np.ndarray) -> np.ndarray:
+    """The clearest steps, by binary segmentation. A running median would blur them, and miss one near either end."""
+    sums, edges = np.append(0.0, (values - values.mean()).cumsum()), [0, len(values)]
+    least = _CLEAR_STEP * np.abs(np.diff(values)).mean()
+
+    def split(start: int, stop: int) -> tuple[float, int, int, int]:
+        count, before = stop - start, np.arange(1, stop - start)
+        excess = sums[start + 1 : stop] - sums[start] - before * ((sums[stop] - sums[start]) / count)
+        sizes = np.append(np.abs(excess) / np.sqrt(before * (count - before) / count), 0.0)
+        sizes[:2] = sizes[-3:] = 0.0  # Those would be wild values.
+        return float(sizes.max()), start, start + 1 + int(sizes.argmax()), stop
+
+    splits = [split(0, len(values))]
+    while len(splits) <= _STEPS and (best := max(splits))[0] > least:
+        splits = [*(each for each in splits if each is not best), split(*best[1:3]), split(*best[2:])]
+        edges.append(best[2])
+    lengths = np.diff(edges := sorted(edges))
+    return (np.diff(sums[edges]) / lengths).repeat(lengths)
 
 
 def _blank(period: float, origin: float, is_whole: bool, count: int) -> Season:
@@ -234,7 +272,7 @@ def _smooth(
 ) -> tuple[np.ndarray, float, float]:
     """Add the mean residual at each phase to a curve, and keep the parts that add at least so much log likelihood.
 
-    Those are plateaus, harmonics and single phases. It gives their sum, their number of parameters and their cost.
+    Those are a ramp or plateaus, harmonics and single phases. It gives their sum, degrees of freedom and cost.
     """
     size, error = len(curve), max(error, 1e-9 * np.ptp(curve), 1e-150)
     phases = np.rint(season.phases(times)).astype(np.int64) % size
@@ -243,7 +281,7 @@ def _smooth(
     means = curve + np.interp(np.arange(size), seen, np.bincount(phases, residuals)[seen] / counts[seen], period=size)
     means, noise = (means - means.mean()) / error, np.mean(1 / counts[seen]) * size**2 / len(seen)
     fits: list[tuple[float, np.ndarray, float, float]] = []
-    for edges, plateaus in _plateaus(means):
+    for edges, plateaus in _outlines(means):
         spectrum = fft.rfft(means - plateaus)
         kept = np.abs(spectrum) ** 2 > least * noise
         kept[0] = kept[int(season.period / 2) + 1 :] = False
@@ -254,18 +292,25 @@ def _smooth(
         fits.append(
             (losses @ ~spikes + cost, np.where(spikes, means, smooth), 2 * kept.sum() + spikes.sum() + edges, cost)
         )
-        if kept.sum() < 4 or fits[-1][0] > fits[0][0]:
+        if kept.sum() < 4 or (len(fits) > 2 and fits[-1][0] > fits[0][0]):
             break
     _, smooth, freedom, cost = min(fits, key=lambda fit: fit[0])
     return smooth * error, float(min(freedom, season.period)), float(cost)
 
 
-def _plateaus(means: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-    """Step functions round a circle, with their numbers of edges. Each adds the arc whose residuals sum to most."""
-    edges, steps = np.zeros(0, np.int64), np.zeros(len(means))
-    for _ in range(_PLATEAUS + 1):
-        yield len(edges), steps
+def _outlines(means: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+    """Curves with jumps round a circle, and their numbers of edges: none, a ramp, and then more and more plateaus.
+
+    Each plateau is the arc whose residuals sum to most.
+    """
+    edges, steps, phases = np.zeros(0, np.int64), np.zeros(len(means)), np.arange(len(means))
+    yield 0, steps
+    # A ramp's correlation with the means moves, with its start, as their running sum does.
+    sums = means.cumsum() - means
+    ramp = np.roll(phases - phases.mean(), np.abs(sums - sums.mean()).argmax())
+    yield 2, ramp * (ramp @ means / (ramp @ ramp))
+    for _ in range(_PLATEAUS):
         sums = (means - steps).cumsum()
         edges = np.union1d(edges, [sums.argmin() + 1, sums.argmax() + 1])
-        arcs = np.searchsorted(edges, np.arange(len(means)), "right") % len(edges)
-        steps = (np.bincount(arcs, means) / np.bincount(arcs).clip(1))[arcs]
+        arcs = np.searchsorted(edges, phases, "right") % len(edges)
+        yield len(edges), (steps := (np.bincount(arcs, means) / np.bincount(arcs).clip(1))[arcs])

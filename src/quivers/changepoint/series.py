@@ -125,6 +125,11 @@ def read_stamps(values: Any, columns: Columns, clock: Sequence[float]) -> tuple[
     return on_whole_steps(np.array(steps)), (times[-1], *known)
 
 
+def natural_periods(clock: Sequence[float]) -> tuple[float, ...]:
+    """By the clock of `read_stamps`, once its step is known."""
+    return Clock(0.0, 0.0, clock[1 + _FIRST_GAPS // 2], True).natural_periods if len(clock) > _FIRST_GAPS else ()
+
+
 def read_periods(season: Any) -> Periods:
     """From a period in steps, a list of those, None, or False for a series that has no season."""
     if isinstance(season, Periods):

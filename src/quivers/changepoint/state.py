@@ -9,6 +9,7 @@ import base64
 import hashlib
 import json
 import weakref
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from os import PathLike
@@ -25,16 +26,18 @@ from quivers.changepoint.default_model import default_recursion
 from quivers.changepoint.default_online import ColumnState, DefaultState, DefaultStream
 from quivers.changepoint.filter import FilterState
 from quivers.changepoint.hazards import HazardTable
+from quivers.changepoint.history import Blocks, Replicates
 from quivers.changepoint.noise import Hump, Noise
 from quivers.changepoint.program import Outline
+from quivers.changepoint.recurrence import Doubt
 from quivers.changepoint.seasons import Periods, Season
 from quivers.changepoint.segments import SegmentModel, rows_from_start
 from quivers.changepoint.series import Columns, read_periods
 from quivers.errors import QuiversError
 from quivers.files import replacing, retry_while_in_use
 
-# Version 2 differs from 1 in `season`, and in the stream of the default model.
-FORMAT, VERSION = "quivers online detector", 2
+# Version 2 adds `season`, and 3 adds `natural`. Each has its own stream of the default model.
+FORMAT, VERSION = "quivers online detector", 3
 _PROBED_LENGTHS = np.append(np.arange(1, 65), [round(64 * 1.25**power) for power in range(1, 24)])
 _START_AFRESH = "Restore it from a backup, or delete it to start afresh."
 _signatures: weakref.WeakKeyDictionary[SegmentModel, np.ndarray] = weakref.WeakKeyDictionary()
@@ -128,8 +131,16 @@ def _describe_default(stream: DefaultState) -> dict[str, Any]:
         and _describe_default(stream.residual[1])
         | {"of": stream.residual[0].columns, "weights": _encode(stream.residual[0].weights)},
         "history": _encode(stream.history),
+        "blocks": [[each.width, each.stop, _encode(each.means)] for each in stream.blocks],
+        "replicates": stream.replicates and _describe_replicates(stream.replicates),
+        "turns": list(stream.turns),
+        "doubts": [[*each[:-1], list(each.starts)] for each in stream.doubts],
         "columns": [*map(column, stream.states)],
     }
+
+
+def _describe_replicates(replicates: Replicates) -> dict[str, Any]:
+    return replicates._asdict() | {"held": _encode(replicates.held), "sizes": list(replicates.sizes)}
 
 
 def rebuild(
@@ -158,22 +169,24 @@ def rebuild(
             raise _mismatch(source, "model")
         if outline:
             return _rebuild_program(stream, outline, source), settings
-        if saved["version"] == 1:
-            return _migrate_default(stream, hazards, settings.exact), settings
+        if migrate := {1: _from_version_1, 2: _from_version_2}.get(saved["version"]):
+            return migrate(stream, hazards, settings), settings
         return _rebuild_default(stream, settings.position), settings
     except (LookupError, TypeError, ValueError, OverflowError) as error:
         cause = error if isinstance(error, ValueError) else "a part of it is missing or malformed"
         raise QuiversError(f"{source} is damaged: {cause}.", hint=_START_AFRESH) from None
 
 
-def _rebuild_filter(saved: dict[str, Any], size: int) -> FilterState:
+def _rebuild_filter(saved: dict[str, Any], size: int | None) -> FilterState:
     numbers = zip(STATE, _decode(saved["scalars"]), strict=True)
     scalars = {name: int(x) if kind == "i8" else float(x) for (name, kind), x in numbers}
     starts = np.array(saved["starts"], dtype=np.int64).reshape(int(scalars["count"]))
     # Compiled code indexes with these.
     if (np.diff([-1, *starts, scalars["position"]]) <= 0).any():
         raise ValueError("its runs are out of order")
-    return FilterState(scalars, starts, _decode(saved["runs"]).reshape(len(starts), size + 1))
+    runs = _decode(saved["runs"])
+    width = max(len(runs) // max(len(starts), 1), 1) if size is None else size + 1
+    return FilterState(scalars, starts, runs.reshape(len(starts), width))
 
 
 def _rebuild_program(saved: dict[str, Any], outline: Outline, source: str) -> ProgramState:
@@ -188,7 +201,11 @@ def _rebuild_program(saved: dict[str, Any], outline: Outline, source: str) -> Pr
 
 
 def _rebuild_default(saved: dict[str, Any], position: int) -> DefaultState:
-    next_lesson = int(saved["next_lesson"])
+    next_lesson, width, replicates = int(saved["next_lesson"]), len(saved["columns"]), None
+    if own := saved["replicates"]:
+        held = _decode(own["held"]).reshape(-1, 1 + width)
+        replicates = Replicates(held, tuple(map(int, own["sizes"])), int(own["count"]), int(own["run_length"]))
+        position -= len(held)
 
     def column(saved: dict[str, Any]) -> ColumnState:
         hold, knee, fitted_until, inflation, ceiling, wanders, is_volatile, resolution, floor = _decode(
@@ -227,11 +244,47 @@ def _rebuild_default(saved: dict[str, Any], position: int) -> DefaultState:
         state = replace(state, residual=(contrasts, _rebuild_default(residual, position)))
     if hidden := saved["hidden"]:
         state = replace(state, hidden=(int(hidden[0]), float(hidden[1])))
+    blocks = [Blocks(int(a), int(b), _decode(means).reshape(-1, width)) for a, b, means in saved["blocks"]]
+    doubts = tuple(Doubt._make([*each, tuple(starts)]) for *each, starts in saved["doubts"])
+    state = replace(state, blocks=blocks, replicates=replicates, turns=tuple(saved["turns"]), doubts=doubts)
     return replace(state, last_hidden=int(saved["last_hidden"]))
 
 
-def _migrate_default(saved: dict[str, Any], hazards: HazardTable, exact: bool) -> DefaultState:
-    """Version 1 kept sums for each run, and only the last five values. The model now learns from a history.
+def _relearn(
+    columns: Columns,
+    history: np.ndarray,
+    filters: Sequence[FilterState],
+    last_changes: Sequence[int],
+    hazards: HazardTable,
+    settings: Settings,
+) -> DefaultState:
+    """An older default model keeps its history, its alarms and where its runs began. The rest is learnt anew."""
+    stream = DefaultStream(columns, hazards, settings.exact, settings.season)
+    blank, states = stream.snapshot().states[0], []
+    for old, last_change in zip(filters, last_changes, strict=True):
+        runs = np.column_stack([old.runs[:, 0], np.zeros((len(old.starts), blank.filter.runs.shape[1] - 1))])
+        states.append(replace(blank, filter=FilterState(old.scalars, old.starts, runs), last_change=last_change))
+    stream.restore(replace(stream.snapshot(), states=states, history=history, position=settings.position))
+    if len(history):
+        stream.learn(afresh=True)
+    return stream.snapshot()
+
+
+def _from_version_2(saved: dict[str, Any], hazards: HazardTable, settings: Settings) -> DefaultState:
+    columns = Columns(len(saved["columns"]), saved["names"])
+    filters = [_rebuild_filter(each, None) for each in saved["columns"]]
+    if saved["last_hidden"] and saved["residual"] and not saved["hidden"]:
+        # An alarm that only the residuals of correlated columns raised has been told too.
+        told = max(_rebuild_filter(each, None).scalars["quiet_until"] for each in saved["residual"]["columns"])
+        for each in filters:
+            each.scalars["quiet_until"] = max(each.scalars["quiet_until"], told)
+    history = _decode(saved["history"]).reshape(-1, 1 + columns.count)
+    state = _relearn(columns, history, filters, [int(x["last_change"]) for x in saved["columns"]], hazards, settings)
+    return replace(state, clock=tuple(map(float, saved["clock"])))
+
+
+def _from_version_1(saved: dict[str, Any], hazards: HazardTable, settings: Settings) -> DefaultState:
+    """It kept sums for each run, and only the last five values.
 
     So the history is made of those five, after values that stand in for the rest of the segment that the last alarm
     left: with its level, its slope or autocorrelation, and its spread.
@@ -246,14 +299,9 @@ def _migrate_default(saved: dict[str, Any], hazards: HazardTable, exact: bool) -
     history = np.column_stack(
         [times, *(_stand_ins(*each, times, at) for at, each in enumerate(zip(sums, memory, strict=True)))]
     )
-    current = FilterState(old.scalars | {"count": 1}, np.array([start]), np.zeros((1, default_recursion().size + 1)))
-    states = [ColumnState(Noise(hold=0), np.zeros(MEMORY_SIZE), current, start)] * columns.count
-    stream = DefaultStream(columns, hazards, exact, Periods())
-    stream.restore(DefaultState(columns, states, history, position, position, 1.0))
-    stream.learn()
-    for filter in stream.filters:
-        filter.set(log_evidence=old.scalars["log_evidence"] / columns.count)
-    return stream.snapshot()
+    scalars = old.scalars | {"count": 1, "log_evidence": old.scalars["log_evidence"] / columns.count}
+    current = FilterState(scalars, np.array([start]), np.zeros((1, 1)))
+    return _relearn(columns, history, [current] * columns.count, [start] * columns.count, hazards, settings)
 
 
 def _stand_ins(sums: np.ndarray, memory: np.ndarray, times: np.ndarray, seed: int) -> np.ndarray:
