@@ -10,7 +10,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from quivers.comparison.figures import check_figure
+from quivers.comparison.censored import curve_statistics
+from quivers.comparison.figures import MOST_CURVES, check_figure, survival_figure
 from quivers.comparison.observations import Observations, Outcome, require_result
 from quivers.data import read_data
 from quivers.dsl.loader import ModelLike, as_morphism
@@ -22,6 +23,7 @@ from quivers.results.predict import Predictive, prior_replicate
 from quivers.results.prediction import Prediction
 from quivers.results.result import Result
 from quivers.results.summary import PROB, quantile_levels
+from quivers.results.survival import Curves, SurvivalPanel, estimator_for, recorded_ends
 from quivers.results.tabular import Table
 from quivers.util import require_count
 
@@ -76,6 +78,7 @@ class PredictiveCheck(Table):
         is_prior: bool,
     ) -> None:
         self.observed, self.replicated = values[0], values[1:]
+        self.curves: Sequence[SurvivalPanel] = []
         self._axes, self._outcome, self._prob, self._is_prior = dict(labels), outcome, prob, is_prior
         observed, replicated = self.observed.ravel(), self.replicated.reshape(len(values) - 1, -1)
         levels, is_defined = quantile_levels(prob), ~np.isnan(replicated + observed)
@@ -94,10 +97,17 @@ class PredictiveCheck(Table):
             notes=[f"{source} predictive check of {outcome}, by {len(replicated):,} replicates."],
             warnings=() if is_prior or not draws else draws.warnings,
         )
-        self._spreads = (quantiles[2] - quantiles[0]) / 3
+        with np.errstate(invalid="ignore"):  # A quantile that a survival curve does not reach is infinite.
+            self._spreads = (quantiles[2] - quantiles[0]) / 3
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
-        """For each statistic, a histogram of the replicates or each group's intervals, with the data marked."""
+        """For each statistic, a histogram of the replicates or each group's intervals, with the data marked.
+
+        For a censored outcome and no chosen statistic, it is the survival curve of the data over those of replicates.
+        """
+        if self.curves:
+            shown = self.curves, self._axes, self._outcome, self._prob, self._is_prior, self.converged
+            return render(lambda: survival_figure(*shown), path)
         arguments = self.observed, self.replicated, self._axes, self._outcome, self._prob, self._is_prior
         return render(lambda: check_figure(*arguments, self.converged), path)
 
@@ -136,27 +146,76 @@ def predictive_check(
     codes, labels = (observations.count - 1, None) if by is None else observations.groups(by)
     given = draws.observed(chosen.name).reshape(chosen.places.stop - chosen.places.start, -1)
     members = _members(observations, chosen, codes[chosen.places])
-    functions = _functions(statistic, observations, chosen, by is not None)
+    assert chosen.site
+    low, high = recorded_ends(draws.binding, chosen.site, given)
+    is_censored = bool(chosen.site.censoring) and any((low[rows] != high[rows]).any() for rows, _ in members.values())
+    summaries = (
+        _OfCurves(statistic, chosen.name, [(low[rows], high[rows]) for rows, _ in members.values()], seed)
+        if is_censored
+        else _OfValues(_functions(statistic, observations, chosen, by is not None))
+    )
 
-    def summarised(values: np.ndarray) -> np.ndarray:
-        """Of values of shape (sets of data, copies, rows, components)."""
-        parts = [
-            values[:, copy % values.shape[1], rows][:, np.isfinite(given[rows])] for rows, copy in members.values()
-        ]
-        with np.errstate(all="ignore"):
-            return np.array([[function(part) for part in parts] for function in functions.values()]).transpose(2, 0, 1)
+    def parts(values: np.ndarray) -> list[np.ndarray]:
+        """Each group's, of values of shape (sets of data, copies, rows, components)."""
+        return [values[:, copy % values.shape[1], rows][:, np.isfinite(given[rows])] for rows, copy in members.values()]
 
-    found, count = [summarised(given[None, None])], num_samples if prior else min(num_samples, draws.count)
+    found, count = (
+        [summaries.observed(parts(given[None, None]))],
+        num_samples if prior else min(num_samples, draws.count),
+    )
     copies = min(1 + max(int(copy.max()) for _, copy in members.values()), max(_MOST_REPEATED // given.size, 1))
     step = max(_VALUES_AT_ONCE // max(copies * observations.size, sum(len(rows) for rows, _ in members.values())), 1)
     for start in range(0, count, step):
         numbers = np.arange(start, min(start + step, count)) * draws.count // count
         values = _replicates(draws, numbers, copies, prior, seed + start)[chosen.name]
-        found.append(summarised(values.numpy(force=True).reshape(len(numbers), copies, *given.shape)))
-    axes: dict[str, Any] = {"statistic": np.array(list(functions), object)}
+        found.append(summaries.replicated(parts(values.numpy(force=True).reshape(len(numbers), copies, *given.shape))))
+    axes: dict[str, Any] = {"statistic": np.array(list(summaries.functions), object)}
     if labels is not None:
         axes[by if isinstance(by, str) and by != "statistic" else "group"] = labels[list(members)]
-    return PredictiveCheck(np.concatenate(found), axes, chosen.name, prob, draws, prior)
+    check = PredictiveCheck(np.concatenate(found), axes, chosen.name, prob, draws, prior)
+    if isinstance(summaries, _OfCurves):
+        check.curves = summaries.curves if statistic is None else []
+        check.notes.append(summaries.note)
+    return check
+
+
+class _OfValues:
+    """From each group's values, with a row for each set of data: an array of shape (sets, statistics, groups)."""
+
+    def __init__(self, functions: Mapping[str, Callable[[np.ndarray], np.ndarray]]) -> None:
+        self.functions = functions
+
+    @np.errstate(all="ignore")
+    def replicated(self, parts: Sequence[np.ndarray]) -> np.ndarray:
+        return np.array([[function(part) for part in parts] for function in self.functions.values()]).transpose(2, 0, 1)
+
+    observed = replicated
+
+
+class _OfCurves:
+    """The same from each group's survival curves, some of whose points are kept for the figure."""
+
+    def __init__(self, statistic: Any, outcome: str, ends: Sequence[tuple[np.ndarray, np.ndarray]], seed: int) -> None:
+        self._estimators, self._random = [estimator_for(*each) for each in ends], np.random.default_rng(seed)
+        whole = estimator_for(*np.concatenate(ends, 1)) if len(ends) > 1 else self._estimators[0]
+        self.functions = curve_statistics(statistic, whole, outcome)
+        self.note = f"The statistics are of {whole.name} curves, and the replicates are censored as the data are."
+        self.curves = [SurvivalPanel(each) for each in self._estimators] if len(ends) <= MOST_CURVES else []
+
+    def observed(self, parts: Sequence[np.ndarray]) -> np.ndarray:
+        found = self._statistics([each.observed for each in self._estimators])
+        return np.where(np.isinf(found), math.nan, found)
+
+    def replicated(self, parts: Sequence[np.ndarray]) -> np.ndarray:
+        curves = [each.replicated(part, self._random) for each, part in zip(self._estimators, parts, strict=True)]
+        for panel, own in zip(self.curves, curves, strict=False):
+            panel.add(own)
+        return self._statistics(curves)
+
+    def _statistics(self, curves: Sequence[Curves]) -> np.ndarray:
+        return np.array([[function(each) for each in curves] for function in self.functions.values()]).transpose(
+            2, 0, 1
+        )
 
 
 def _replicates(draws: Draws, numbers: np.ndarray, copies: int, is_prior: bool, seed: int) -> Prediction:
@@ -178,13 +237,6 @@ def _only_outcome(observations: Observations) -> Outcome:
         hint = f"Choose one of {names} with `outcome`." if chosen else "A `score` cannot be simulated."
         raise DataError("A predictive check is of one observed outcome.", hint=hint)
     [outcome] = observations.chosen = chosen
-    assert outcome.site
-    if any(observations.evaluated(flags, outcome).any() for flags in outcome.site.censoring.values()):
-        raise DataError(
-            f"Some values of `{outcome.name}` are only bounds, so their statistics are not those of replicates.",
-            outcome.site.span,
-            "Compare the survival curve of `result.predict()` with a Kaplan-Meier estimate.",
-        )
     return outcome
 
 

@@ -10,13 +10,23 @@ import numpy as np
 
 from quivers.errors import DataError
 from quivers.results.plot import ALERT, DARK, LIGHT, bin_edges
+from quivers.results.survival import SurvivalPanel
 from quivers.results.tabular import NOT_CONVERGED
 from quivers.util import printable
 
 _MOST_NAMED, _MOST_RANKED, _MOST_PANELS = 30, 300, 24
+MOST_CURVES = 12
 # The share of the replicates that a logarithmic axis may leave out at each end.
 _TAIL = 0.01
-_NAMES = {"sd": "SD", "iqr": "IQR", "min": "minimum", "max": "maximum", "zeros": "share of zeros"}
+_NAMES = {
+    "sd": "SD",
+    "iqr": "IQR",
+    "min": "minimum",
+    "max": "maximum",
+    "zeros": "share of zeros",
+    "censored": "censored share",
+}
+_NAMES |= {name: name.replace("_", " ") for name in ("restricted_mean", "lower_quartile", "upper_quartile")}
 
 
 def _grid(count: int, most_columns: int, width: float, height: float, **shared: Any) -> tuple[Any, list[Any], int]:
@@ -68,6 +78,31 @@ def check_figure(
         else:
             _histogram(axes, observed[at, 0], replicated[:, at, 0], name, source)
     return _finished(figure, grid[0], converged)
+
+
+def survival_figure(
+    panels: Sequence[SurvivalPanel],
+    labels: Mapping[str, np.ndarray],
+    outcome: str,
+    prob: float,
+    is_prior: bool,
+    converged: bool | None,
+) -> Any:
+    _, *grouping = labels.items()
+    width, height = (5.6, 3.1) if len(panels) == 1 else (3.6, 2.6 if len(panels) <= 3 else 2.0)
+    figure, grid, columns = _grid(len(panels), 2 if len(panels) == 4 else 3, width, height, sharex=True, sharey=True)
+    for at, (axes, panel) in enumerate(zip(grid, panels, strict=True)):
+        panel.draw(axes, "Prior predictive" if is_prior else "Posterior predictive", prob, LIGHT, DARK)
+        is_lowest = at + columns >= len(panels)
+        axes.set(xlabel=printable(outcome, 30) * is_lowest, ylabel="Survival probability" * (at % columns == 0))
+        axes.tick_params(labelbottom=is_lowest)
+        for by, groups in grouping:
+            axes.set_title(f"{printable(by, 14)} = {_label(groups[at])}", fontsize="medium")
+    return _finished(figure, grid[0], converged)
+
+
+def _label(label: Any) -> str:
+    return printable(f"{label:.6g}" if isinstance(label, float) else str(label), 24)
 
 
 def _histogram(axes: Any, observed: float, replicated: np.ndarray, name: str, source: str) -> None:
@@ -151,8 +186,7 @@ def _intervals(
     axes.plot(*points, "o", color="black", markersize=4 if is_named else 2.2, label="Observed")
     _use_logs(axes, "x" if is_named else "y", replicated.ravel(), observed)
     if is_named:
-        texts = [printable(f"{label:.6g}" if isinstance(label, float) else str(label), 24) for label in labels]
-        axes.set_yticks(places + 1, texts)
+        axes.set_yticks(places + 1, list(map(_label, labels)))
         axes.set(xlabel=name, ylim=(count + 0.7, 0.3), ylabel=printable(by, 30) * axes.get_subplotspec().is_first_col())
     else:
         some = f" ({len(places)} of {count:,})" * (len(places) < count)

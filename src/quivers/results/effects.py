@@ -290,9 +290,9 @@ class Averages:
         prediction = counterfactual(
             self.draws, with_derived(self.binding, changes, self.without), self.without, self._kept
         )
-        key = (self.outcome, frozenset(self.without)) if self._is_compiled else None
+        code_key = (self.outcome, frozenset(self.without)) if self._is_compiled else None
         shape = len(totals), max(len(self.components), 1)
-        return weighted_sums(prediction, self.outcome, shares[kept], self.groups[kept], shape, key)
+        return weighted_sums(prediction, self.outcome, shares[kept], self.groups[kept], shape, code_key)
 
     def table(self, estimates: Iterable[Estimate], title: str, notes: Sequence[str] = ()) -> Effects:
         """A row for each estimate, group and component. Of two categories, the second says all."""

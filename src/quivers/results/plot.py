@@ -20,6 +20,7 @@ from quivers.files import render
 from quivers.results.draws import Draws, RunRecord
 from quivers.results.predict import replicate
 from quivers.results.summary import mean_direction, nearest_turn
+from quivers.results.survival import SurvivalPanel, estimator_for, recorded_ends
 from quivers.results.tabular import NOT_CONVERGED
 from quivers.util import printable
 
@@ -163,9 +164,26 @@ def _check_panels(result: Draws) -> list[Panel]:
             drawn.append(partial(_check_calibration, given, replicates, counts, title))
         else:
             drawn.append(partial(_check_by_row, places, given, by_row, title))
+        low, high = (ends[places] for ends in recorded_ends(result.binding, site, values[site.name]))
+        if (low != high).any() and not period:
+            drawn.append(partial(_check_survival, low, high, replicates, counts, site.name))
+            continue
         texts = prediction.categories(site.name) if site.as_labelled is None else ()
         drawn.append(partial(_check_histogram, given, replicates, counts, title, texts))
     return drawn
+
+
+def _check_survival(
+    low: np.ndarray, high: np.ndarray, replicates: np.ndarray, weights: np.ndarray, name: str, axes: Any
+) -> None:
+    """Rows are repeated in proportion to their weights."""
+    ends, count = weights.cumsum(), len(weights) * (4 if np.ptp(weights) else 1)
+    rows = np.searchsorted(ends, (np.arange(count) + 0.5) * ends[-1] / count)
+    panel = SurvivalPanel(estimator := estimator_for(low[rows], high[rows]))
+    panel.add(estimator.replicated(replicates[:, rows], np.random.default_rng(0)))
+    panel.draw(axes, "Predictions", 0.9, LIGHT, DARK)
+    axes.set_title(f"{printable(name, 40)}: survival curve ({estimator.name})", loc="left")
+    axes.set_xlabel("The data in black, over replicates that are censored alike")
 
 
 def _disagreement(draws: np.ndarray) -> np.ndarray:
