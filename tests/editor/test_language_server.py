@@ -15,7 +15,7 @@ from quivers.data.derived import DROP_LEVELS, INTERACTION
 from quivers.dsl import design, expressions, options, user_families
 from quivers.editor import vocabulary
 from quivers.editor.analysis import analyse
-from quivers.editor.document import Document
+from quivers.editor.document import HIGHLIGHTS, Document
 from quivers.syntax.quoting import OPERATOR_WORDS
 from quivers.syntax.sources import LIBRARY
 from quivers.syntax.words import KEYWORDS, TYPES, terminal
@@ -114,6 +114,9 @@ def test_everything_works_without_torch(editor, tmp_path):
         [error] = await editor.write(MODEL.replace("HalfNormal", "HalfNorml"))
         assert "Did you mean `HalfNormal`" in error.message
         assert await editor.write("object A:FinSet # 😀") == []
+        tokens = await editor.client.text_document_semantic_tokens_full_async(lsp.SemanticTokensParams(editor.file))
+        keyword, kind, comment = map(HIGHLIGHTS.index, ("keyword", "type", "comment"))
+        assert list(tokens.data) == [0, 0, 6, keyword, 0, 0, 9, 6, kind, 0, 0, 7, 4, comment, 0]
         [edit] = await editor.client.text_document_formatting_async(formatting)
         assert (edit.new_text, edit.range.end) == ("object A : FinSet  # 😀\n", lsp.Position(0, 20))
 
@@ -139,6 +142,21 @@ def test_the_checker_gives_errors_and_axes_and_runs_no_file_of_the_folder(editor
 
     asyncio.run(editor.run(session, cwd=tmp_path))
     assert not (tmp_path / "ran").exists()
+
+
+def test_highlights_follow_a_words_place():
+    lines = ["program p", '    observe score <- Beta(f("#"), mean=.5) [sum_to_zero]  # why', "    let data = not `a b"]
+    found = [(lines[n - 1][a - 1 : b - 1], kind) for n, a, b, kind in Document("\n".join(lines), None, {}).highlights()]
+    assert {kind: [text for text, own in found if own == kind] for kind in HIGHLIGHTS} == {
+        "keyword": ["program", "observe", "let", "not"],
+        "comment": ["# why"],
+        "string": ['"#"'],
+        "number": [".5"],
+        "operator": ["<-", "=", "="],
+        "type": ["Beta"],
+        "function": ["p", "f"],
+        "parameter": ["mean", "sum_to_zero"],
+    }
 
 
 def test_errors_in_other_files_are_shown_at_the_import_or_the_call(tmp_path):

@@ -16,12 +16,14 @@ from quivers.editor.outline import CALLED, Line, Outline, Symbol, Word
 from quivers.errors import QuiversError, Span
 from quivers.syntax import tree as s
 from quivers.syntax.parser import BYTE_ORDER_MARK, DECLARATIONS, FORMS, LINE_END, STATEMENTS
-from quivers.syntax.quoting import spell_name
+from quivers.syntax.quoting import OPERATOR_WORDS, spell_name
 from quivers.syntax.sources import LIBRARY, library_names, locate, read_import
 from quivers.syntax.words import KEYWORDS, TYPES
 
 _DRAWING = ("sample", "observe", "marginalize")
 _MOST_IMPORTS = 100
+# As the protocol names them.
+HIGHLIGHTS = ("keyword", "comment", "string", "number", "operator", "type", "function", "parameter")
 
 
 class Entry(NamedTuple):
@@ -87,6 +89,18 @@ class Document:
         if symbol := self._look_up(line, word):
             return _described(symbol, findings if symbol.outline is self.outline else None)
         return _column(line, word, findings)
+
+    def highlights(self) -> list[tuple[int, int, int, str]]:
+        """In order: the line, the first column, the column after the last, and one of `HIGHLIGHTS`."""
+        found = [
+            (word.line, word.column, word.end, kind)
+            for line in self.outline.lines
+            for word, after in zip(line.words, [*line.words[1:], None], strict=True)
+            if (kind := _highlight(line, word, after))
+        ]
+        for place in (comment.span for comment in self.outline.source.comments):
+            found.append((place.line, place.column, len(self._lines[place.line - 1]) + 1, "comment"))
+        return sorted(found)
 
     def signature(self, number: int, column: int) -> tuple[Callee, int, str | None] | None:
         """The call that the cursor is in, with the position of the argument there and any keyword that it has."""
@@ -295,6 +309,20 @@ def _column(line: Line, word: Word, findings: Findings | None) -> Entry | None:
             axes, role = columns[word.name]
             return Entry(word.text, "data", f"{word.text} : {axes}", f"From the data{f': {role}' * bool(role)}.")
     return None
+
+
+def _highlight(line: Line, word: Word, after: Word | None) -> str | None:
+    if word.text in OPERATOR_WORDS or (word.before is None and word.text in KEYWORDS):
+        return "keyword"
+    if word.kind == "text":
+        return "string"
+    if word.kind is None:
+        return "number" if word.text.lstrip(".")[:1].isdigit() else None if word.text in "()[],:" else "operator"
+    if word.text in TYPES or (word.is_called and word.follows("<-")):
+        return "type"
+    if word.is_called or (line.keyword in CALLED and word in line.words[1:2]):
+        return "function"
+    return "parameter" if (word.bracket and after and after.text == "=") or _is_option(line, word) else None
 
 
 def _options(line: Line) -> list[Entry]:

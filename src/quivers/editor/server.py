@@ -15,7 +15,7 @@ from pygls.lsp.server import LanguageServer
 from pygls.uris import to_fs_path
 
 from quivers.editor.analysis import Findings, Problem, analyse, problems_of
-from quivers.editor.document import Document, Entry
+from quivers.editor.document import HIGHLIGHTS, Document, Entry
 from quivers.errors import ParseError
 from quivers.syntax.format import format_source
 from quivers.syntax.parser import BYTE_ORDER_MARK, LINE_END, parse
@@ -207,6 +207,19 @@ def signature(params: lsp.SignatureHelpParams) -> lsp.SignatureHelp | None:
         for each in forms
     ]
     return lsp.SignatureHelp(signatures, form, names[form].index(keyword) if keyword in names[form] else position)
+
+
+@server.feature(lsp.TEXT_DOCUMENT_SEMANTIC_TOKENS_FULL, lsp.SemanticTokensLegend(HIGHLIGHTS, []))
+def highlights(params: lsp.SemanticTokensParams) -> lsp.SemanticTokens:
+    """For editors that read no TextMate grammar. Each token is placed relative to the last."""
+    file, document, *_ = server.at(params.text_document.uri, last := lsp.Position(0, 0))
+    data: list[int] = []
+    for line, first, end, kind in document.highlights():
+        start = (place := server.range(file, line, first, end)).start
+        column = start.character - last.character * (start.line == last.line)
+        data += start.line - last.line, column, place.end.character - start.character, HIGHLIGHTS.index(kind), 0
+        last = start
+    return lsp.SemanticTokens(data)
 
 
 @server.feature(lsp.TEXT_DOCUMENT_FORMATTING)
