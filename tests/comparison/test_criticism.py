@@ -1,5 +1,7 @@
 """Predictive checks against closed forms, and power scaling and Pareto smoothing against ArviZ's."""
 
+from importlib import import_module
+
 import numpy as np
 import pytest
 from scipy import stats
@@ -79,3 +81,19 @@ def test_smoothing_finds_each_columns_tail():
     assert k == pytest.approx(shapes, abs=0.05)
     # These are its quantiles already, and near a half the prior on k moves them little.
     np.testing.assert_allclose(weights[:, 1], logs[:, 1] - np.log(np.exp(logs[:, 1]).sum()), atol=0.06)
+
+
+def test_smoothing_matches_arviz():
+    # The versions of ArviZ round the length of the tail differently, and for 3,600 draws it is whole.
+    arviz, logs = import_arviz(), np.random.default_rng(0).normal(size=(3600, 8)) ** 2 * np.linspace(0.1, 0.8, 8)
+    if arviz.__version__.startswith("0."):
+        weights, k = arviz.psislw(logs.T.copy(), 1.0)
+    else:
+        weights, k = import_module("arviz_stats.base").array_stats.psislw(-logs.T, 1.0)
+    np.testing.assert_allclose(smoothed(logs)[0], weights.T, atol=1e-9)
+    np.testing.assert_allclose(smoothed(logs)[1], k, atol=1e-9)
+
+
+def test_equal_weights_are_reliable():
+    weights, k = smoothed(np.stack([np.zeros(400), 1e-9 * stats.cauchy.rvs(size=400, random_state=0)], 1))
+    assert k.tolist() == [0, 0] and np.exp(weights) == pytest.approx(1 / 400, rel=1e-3)

@@ -137,7 +137,7 @@ def test_they_match_arviz_where_a_chain_sticks(rng, correlation):
     found, dataset = diagnose(draws), arviz.convert_to_dataset(draws)
     assert found.r_hat == pytest.approx(float(arviz.rhat(dataset)["x"]), rel=1e-9)
     assert found.ess_bulk == pytest.approx(float(arviz.ess(dataset)["x"]), rel=0.01)
-    assert found.ess_tail == pytest.approx(float(arviz.ess(dataset, method="tail")["x"]), rel=0.01)
+    assert found.ess_tail == pytest.approx(float(arviz.ess(dataset, method="tail", prob=(0.05, 0.95))["x"]), rel=0.01)
 
 
 def test_draws_that_differ_only_in_their_last_bits_are_ranked(rng):

@@ -1,11 +1,15 @@
-"""Pareto smoothed importance sampling (Vehtari, Simpson, Gelman, Yao and Gabry, 2024)."""
+"""Pareto smoothed importance sampling (Vehtari, Simpson, Gelman, Yao and Gabry, 2024).
+
+ArviZ's gives the same weights, but takes equal ones for a failure. An exact guide has those, as has a row that no
+latent affects. It is also optional here and slow to import, while every variational fit needs this.
+"""
 
 from __future__ import annotations
 
 import math
 
 import numpy as np
-from scipy.special import boxcox, logsumexp, softmax
+from scipy.special import boxcox, softmax
 
 # Where no weight is this many times the mean, the shape of their tail is that of rounding or of a harmless error.
 _LEVEL = 1.1
@@ -39,7 +43,9 @@ def smoothed(log_weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         rows[own[:, None], largest[own, 1:]] = np.log(np.minimum(quantiles[own], 1.0))
         # With no fit, the weights are tied at their bound, or else a few draws hold all of it.
         k = np.where(is_level | (~is_fitted & (top[:, 1] > 0.5)), 0.0, np.where(is_fitted, k, math.inf))
-    return (rows - logsumexp(rows, 1, keepdims=True)).T, k
+    rows -= rows.max(1, keepdims=True)
+    rows -= np.log(np.exp(rows).sum(1, keepdims=True))
+    return rows.T, k
 
 
 def _generalised_pareto(tails: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
