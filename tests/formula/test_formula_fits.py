@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 
 import numpy as np
 import pandas as pd
@@ -52,6 +53,8 @@ LIKELIHOODS = [
     ("y ~ x", "inverse.gaussian", SIZES, stats.invgauss(MEAN / 1.7, scale=1.7).logpdf),
     ("y ~ x", "Beta", SIZES / 4, stats.beta(4 * SHARE, 4 - 4 * SHARE).logpdf),
     ("y ~ x + offset(log(w))", "poisson", COUNTS, stats.poisson(MEAN * COLUMNS["w"]).logpmf),
+    ("y | rate(w) ~ x", "poisson", COUNTS, stats.poisson(MEAN * COLUMNS["w"]).logpmf),
+    ("y | rate(w) ~ x", "negbinomial", COUNTS, stats.nbinom(1.7 * COLUMNS["w"], 1.7 / (1.7 + MEAN)).logpmf),
     ("y ~ x", "geometric", COUNTS, stats.nbinom(1, 1 / (1 + MEAN)).logpmf),
     ("cbind(y, two) ~ x", "binomial(cloglog)", COUNTS, lambda y: stats.binom.logpmf(y, y + 2, -np.expm1(-MEAN))),
     ("y | trials(9) ~ x", "beta_binomial", COUNTS, stats.betabinom(9, 4 * SHARE, 4 - 4 * SHARE).logpmf),
@@ -86,6 +89,41 @@ def test_categories_have_the_meanings_of_brms():
         found = [model.log_joint(None, latents | {"x": X, "y": each}).item() for each in (y, 4 - y)]
         wanted = [np.log(probabilities[each - 1, range(6)]).sum() for each in (y, 4 - y)]
         assert np.diff(found) == pytest.approx(np.diff(wanted))
+
+
+@pytest.mark.parametrize(
+    ("formula", "family"),
+    [("{} ~ x", "cumulative"), ("{} ~ x", "categorical"), ("x ~ mo({})", "gaussian"), ("x ~ {}", "gaussian")],
+)
+def test_stated_levels_mean_what_a_categorical_does(formula, family):
+    order = ["low", "high", "mid"] if formula == "x ~ {}" else ["mid", "low", "high"]
+    table = pd.DataFrame({"x": X, "y": ["low", "high", "mid", "mid", "high", "high"]})
+    latents = {"center": [-1, 1] if family == "cumulative" else 0.3, "b": [0.5] if "~ x" in formula else [0.5, 2]}
+    if family == "categorical":
+        latents = {"mu_low_center": 0.3, "mu_low_b": [0.5], "mu_high_center": 1, "mu_high_b": [-1]}
+    if "mo" in formula:
+        latents = {"Intercept": 0.3, "mo_y.total": 2.0, "mo_y.share": [0.2, 0.8]}
+    found, ranked = [], table.astype({"y": pd.CategoricalDtype(order, ordered=True)})
+    for term, rows in (f"factor(y, levels = c{tuple(order)})", table), ("y", ranked):
+        model = quivers.loads(quivers.draft(formula.format(term), rows, family)).morphism
+        found.append(model.log_joint(None, {**rows, **latents, "sigma": 0.8}).item())
+    assert found[0] == pytest.approx(found[1])
+
+
+@pytest.mark.parametrize("family", ["Gamma", "weibull", "lognormal"])
+def test_an_exposure_changes_no_prior_of_the_noise(family):
+    exposure = np.array([1e-3, 1e3, 1, 10, 0.1, 1])
+    plain = quivers.draft("y ~ x", {"x": X, "y": SIZES}, family)
+    exposed = quivers.draft("y ~ x + offset(log(t))", {"x": X, "y": SIZES * exposure, "t": exposure}, family)
+    [first], [second] = (re.findall(r"sample (?:shape|sigma).*", each) for each in (plain, exposed))
+    assert first == second
+
+
+def test_huge_and_rare_counts_give_the_exact_posterior_of_a_rate():
+    for counts in np.array([4e8, 9e9, 2e7]), np.array([20.0, 180.0, 0.0]):
+        exposure = np.array([4e10, 9e11, 2e9])
+        result = quivers.fit("y ~ 1 + offset(log(t))", {"y": counts, "t": exposure}, family="poisson")
+        assert_mean(result["Intercept"], special.digamma(counts.sum()) - np.log(exposure.sum()))
 
 
 def growth():

@@ -25,6 +25,7 @@ from quivers.syntax import tree as s
 from quivers.syntax.quoting import spell_name, spell_text
 
 _FACTOR_FORMS = ("factor", "as.factor", "as.character", "ordered", "C", "relevel")
+NO_ORDER = 'List them, as in `factor(x, levels = c("low", "high"))`, or pass an ordered categorical.'
 # A column is a combination of earlier ones if they leave less than this share of its length.
 _ALIASED = 1e-9
 
@@ -87,10 +88,14 @@ class _Numbers:
         return replace(self.part, columns=[column[rows] for column in self.part.columns])
 
 
+def is_factor_call(node: s.Expression) -> bool:
+    return isinstance(node, s.Call) and node.name in _FACTOR_FORMS
+
+
 def column_of(frame: Frame, node: s.Expression) -> tuple[s.Expression, Column]:
     """A column of labels, which may be derived: its expression in the language, and its values."""
     node = bare(node)
-    if isinstance(node, s.Call) and node.name in _FACTOR_FORMS and node.arguments:
+    if isinstance(node, s.Call) and is_factor_call(node) and node.arguments:
         return column_of(frame, node.arguments[0])
     if isinstance(node, s.Name):
         return node, frame.column(node)
@@ -124,21 +129,40 @@ def levels_of(source: Source, node: s.Expression) -> Levels | None:
     levels = Levels(source.column(expression), labels, codes.astype(np.intp), is_evident and not is_stated)
     if len(column.ranking) > len(labels):
         source.drop_levels(levels.key)
-    return _with_reference(levels, node)
+    order = stated_order(node, levels.key, labels)
+    return replace(levels, reference=labels.index(order[0])) if order else levels
 
 
-def _with_reference(levels: Levels, node: s.Expression) -> Levels:
-    while isinstance(node, s.Call) and node.name in _FACTOR_FORMS:
-        given = Arguments(node, ["x", "ref", "reference"])
-        if (written := given.given.get("ref") or given.given.get("reference")) is None:
-            node = bare(given["x"])
-            continue
+def stated_order(node: s.Expression, name: str, labels: Sequence[Label]) -> list[Label] | None:
+    """The column's `labels` as any `levels` and `ref` of this factor arrange them. None if it has neither."""
+    if not (isinstance(node := bare(node), s.Call) and node.name in _FACTOR_FORMS):
+        return None
+    second = ["ref", "levels"] if node.name in ("relevel", "C") else ["levels", "ref"]
+    given = Arguments(node, ["x", *second, "reference", "ordered"])
+    order = stated_order(given["x"], name, labels)
+
+    def label_of(written: s.Expression) -> Label:
         text = written.value if isinstance(written, s.Text) else as_written(written)
-        if (place := place_of(text, levels.labels)) is None:
-            hint = nearest(text, map(str, levels.labels)) or f"Its levels are {show_some(levels.labels)}."
-            raise DataError(f"`{levels.key}` never holds {show(text)}.", written.span, hint)
-        return replace(levels, reference=place)
-    return levels
+        if text.startswith("contr.") and not isinstance(written, s.Text):
+            hint = "`contrasts` compares any levels after the fit. For a trend in ordered ones, write `mo(x)`."
+            raise CheckError("Factors have only treatment contrasts.", written.span, hint)
+        if (place := place_of(text, labels)) is None:
+            hint = nearest(text, map(str, labels)) or f"Its levels are {show_some(labels)}."
+            raise DataError(f"`{name}` never holds {show(text)}.", written.span, hint)
+        return labels[place]
+
+    if listed := given.given.get("levels"):
+        if not (isinstance(listed, s.Call) and listed.name == "c" and not listed.keywords):
+            raise CheckError("`levels` takes a list.", listed.span, 'Write it as in `c("low", "high")`.')
+        order = [label_of(each) for each in listed.arguments]
+        if absent := [label for label in labels if label not in order]:
+            raise DataError(f"These levels lack {show_some(absent)}, which `{name}` holds.", listed.span)
+        if len(order) > len(labels):
+            raise CheckError("A level is listed twice.", listed.span)
+    if written := given.given.get("ref") or given.given.get("reference"):
+        first = label_of(written)
+        order = [first, *(label for label in order or labels if label != first)]
+    return order
 
 
 def _variable(source: Source, node: s.Expression) -> Levels | _Numbers:

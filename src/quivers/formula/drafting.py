@@ -11,7 +11,7 @@ import numpy as np
 
 from quivers.data import read_data
 from quivers.errors import CheckError, DataError, ParseError, nearest
-from quivers.formula.expressions import Frame, columns_in
+from quivers.formula.expressions import Frame, columns_in, function, operation
 from quivers.formula.families import LINKS, Parameter, read_family
 from quivers.formula.outcome import Left, Outcome
 from quivers.formula.parser import is_formula, parse
@@ -152,9 +152,13 @@ class _Writer:
                 raise CheckError(f"`{outcome.name}` has no parameter `{printable(name.text)}` here.", name.span, hint)
             if stated.setdefault(name.text, each) is not each:
                 raise CheckError(f"`{name.text}` is given twice.", name.span)
+        if exposure := outcome.exposure:
+            side = operation(side, "+", side, function(exposure, "offset", function(exposure, "log", exposure)))
         self._mean(side, has_residual="sigma" in parameters and "sigma" not in stated)
         for key, parameter in parameters.items():
             self.fields[key] = self._parameter(key, parameter, stated.get(key))
+        if exposure and "shape" in parameters:  # A count is then a sum of so many independent ones.
+            self.fields["shape"] += f" * {source.expression(source.frame.translate(exposure), '*')}"
         if error := outcome.known_error:
             self.fields["sigma"] = (
                 f"sqrt(square({error}) + square({self.fields['sigma']}))" if outcome.has_sigma else error
@@ -185,11 +189,12 @@ class _Writer:
             predictor = Predictor(self.source, outcome.rows, prefix, has_residual)
             predictor.write(side, self.others, outcome.typical, is_ordinal)
             names.append(self._let(prefix or "mu", predictor, "identity" if prefix or is_ordinal else outcome.link))
+        self.sizes = outcome.sizes_without(predictor.offset)
         self.fields["mu"] = f"[0, {', '.join(names)}]" if prefixes[0] else names[0]
         self.fields |= {"cutpoints": predictor.cutpoints, "link": "Probit" if outcome.link == "probit" else "Logistic"}
 
     def _parameter(self, key: str, parameter: Parameter, stated: _Further | None) -> str:
-        source, sizes = self.source, self.outcome.sizes
+        source, sizes = self.source, self.sizes
         if stated is None:
             source.section(f"{parameter.meaning}.")
             source.add(f"sample {(name := source.name(key))} <- {parameter.prior_for(sizes)}")

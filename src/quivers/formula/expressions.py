@@ -120,7 +120,7 @@ class _Translation:
             case s.Name() if node.text in _CONSTANTS and node.text not in self.frame.keys:
                 return number_at(node, _CONSTANTS[node.text])
             case s.Name() if (column := self.frame.column(node)).is_categorical and holds_categories(column):
-                hint = "To compute with it, pass a column of numbers."
+                hint = "For a trend along its levels, write `mo(x)`. To compute with it, pass a column of numbers."
                 raise DataError(f"`{node.text}` is a categorical, but a number is needed here.", node.span, hint)
             case s.Call():
                 return self.call(node)
@@ -174,6 +174,8 @@ class _Translation:
             raise CheckError(f"`{name}` gives a term, and cannot stand here.", call.span)
         if name not in FUNCTIONS:
             hint = nearest(name, [*_KNOWN, *_RENAMED, *TERM_FORMS, "scale", "median"])
+            if name == "mi":
+                hint = "To impute a predictor, draft the formula without `mi`, and add an `observe` for it."
             if name in self.frame.keys:
                 hint = "Is a `+` missing after it?"
             message = f"A formula has no function `{printable(call.name)}`."

@@ -89,9 +89,13 @@ class Family:
 
 
 def _shape(typical: Callable[[np.ndarray], float]) -> Parameter:
-    return Parameter(
-        "The shape: the larger it is, the less the outcome varies", "log", "LogNormal(log({}), 2.5)", typical
-    )
+    """Good predictors leave it far above the outcome's own value, so the prior's tails are heavy."""
+    return Parameter("The shape: the larger it is, the less the outcome varies", "log", "LogLogistic({}, 0.7)", typical)
+
+
+def _of_counts(typical: float) -> Parameter:
+    """The likelihood stays flat as it grows without bound, so only a lighter tail gives it a mean."""
+    return replace(_shape(lambda y: typical), prior="LogNormal(log({}), 2.5)")
 
 
 def _size(meaning: str) -> Parameter:
@@ -168,11 +172,11 @@ FAMILIES = {
         "BetaBinomial({mu} * {phi}, (1 - {mu}) * {phi}, {trials})",
         _OF_SHARES,
         _COUNTS,
-        {"phi": replace(_shape(lambda y: 10.0), meaning=_PRECISION)},
+        {"phi": replace(_of_counts(10.0), meaning=_PRECISION)},
     ),
     "poisson": Family("Poisson({mu})", _OF_SIZES, _COUNTS),
     "negbinomial": Family(
-        "NegativeBinomial(mean={mu}, dispersion={shape})", _OF_SIZES, _COUNTS, {"shape": _shape(lambda y: 3.0)}
+        "NegativeBinomial(mean={mu}, dispersion={shape})", _OF_SIZES, _COUNTS, {"shape": _of_counts(3.0)}
     ),
     "geometric": Family("NegativeBinomial(mean={mu}, dispersion=1)", _OF_SIZES, _COUNTS),
     "cumulative": Family("Ordered{link}({mu}, {cutpoints})", ("logit", "probit"), LABELS),

@@ -2,27 +2,30 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from quivers.data.containers import Column
 from quivers.data.design import holds_categories
-from quivers.data.labels import any_label, in_order, scale_of, show, show_some
+from quivers.data.labels import Label, any_label, in_order, scale_of, show, show_some
 from quivers.data.values import Factor, spells_number
 from quivers.errors import CheckError, DataError, nearest
-from quivers.formula.design import column_of
+from quivers.formula.design import NO_ORDER, column_of, is_factor_call, stated_order
 from quivers.formula.expressions import function, is_logical, number_at, operation, pointing_at, spread_of, write
 from quivers.formula.families import FAMILIES, LABELS, LINKS, REAL, Family
 from quivers.formula.parser import Arguments, as_written, bare, identity, is_op
 from quivers.formula.source import Source
 from quivers.syntax import tree as s
-from quivers.syntax.quoting import spell_name, spell_text
+from quivers.syntax.quoting import spell_name
 
 _ADDITIONS = {
     "trials": ["x"],
     "weights": ["x"],
+    "rate": ["denom"],
     "se": ["x", "sigma"],
     "cens": ["x", "y2"],
     "trunc": ["lb", "ub"],
@@ -93,6 +96,7 @@ class Outcome:
             raise DataError("Every value of the outcome is missing.", self.node.span)
         self.values = self._as_shares(values)[self.rows]
         self.known_error = self._known_error()
+        self.exposure = self._exposure()
         self._weigh()
         self._truncate()
         self._censor()
@@ -135,8 +139,7 @@ class Outcome:
         """Two values that are not 0 and 1 are labels too. Yes and no are numbers, as everywhere."""
         if self.family.support is LABELS:
             return True
-        is_factor = isinstance(self.node, s.Call) and self.node.name in ("factor", "as.factor")
-        if not (isinstance(self.node, s.Name) or is_factor):
+        if not (isinstance(self.node, s.Name) or is_factor_call(self.node)):
             return False
         column = column_of(self.frame, self.node)[1]
         if not (holds_categories(column) or self.name == "bernoulli"):
@@ -146,7 +149,8 @@ class Outcome:
         with pointing_at(self.node):
             is_text = holds_categories(column) and (column.is_categorical or factor.as_numbers() is None)
         if self.name == "bernoulli" and len(levels) == 2:
-            return is_text or (column.values.dtype != object and set(levels) != {0, 1})
+            is_stated = stated_order(self.node, column.name, list(map(any_label, levels))) is not None
+            return is_text or is_stated or (column.values.dtype != object and set(levels) != {0, 1})
         # Numbers with a slip among them get the message that finds it.
         if is_text and (column.is_categorical or 2 * sum(map(spells_number, levels)) <= len(levels)):
             hint = "`bernoulli` takes two categories, `categorical` more, and `cumulative` ordered ones."
@@ -165,21 +169,32 @@ class Outcome:
                 f"`{self.name}` takes 2 to {_MOST_CATEGORIES} categories, but `{column.name}` has {len(labels):,}."
             )
             raise DataError(message, self.node.span)
-        if self.name == "cumulative" and scale_of(labels, ranking) is None:
-            hint = "Pass an ordered categorical or a Polars `Enum`, or number them."
-            raise DataError(
-                f"The categories of `{column.name}` have no order: {show_some(labels)}.", self.node.span, hint
-            )
+        order, has_order = stated_order(self.node, column.name, labels), scale_of(labels, ranking) is not None
+        if self.name == "cumulative" and not (order or has_order):
+            message = f"The categories of `{column.name}` have no order: {show_some(labels)}."
+            raise DataError(message, self.node.span, NO_ORDER)
+        if self.name == "cumulative" and order and not (has_order and order == labels):
+            self._number(order)
+        labels = order or labels
         self.labels = [str(label) for label in labels]
         if self.name != "cumulative":
-            spelt = [spell_text(label) if isinstance(label, str) else str(label) for label in labels]
-            self.categories = self.source.object("Category", spelt)
+            self.categories = self.source.object("Category", labels)
         if self.name == "bernoulli":
             self.comments.append(f"The model is of the probability of {show(labels[1])}, as against {show(labels[0])}.")
         return factor.positions_in(labels)
 
+    def _number(self, order: Sequence[Label]) -> None:
+        """The language takes an ordinal outcome's order from its column, so it observes one of ranks from 1."""
+        node, name = self.node, s.Name(self.node.span, self.node.extent, self.column)
+        tests = (operation(node, "==", name, s.Text(node.span, node.extent, str(label))) for label in order)
+        ranks = [operation(node, "*", number_at(node, float(rank)), test) for rank, test in enumerate(tests, 1)]
+        if not isinstance(column_of(self.frame, node)[0], s.Name):
+            raise CheckError("Only a column can be given another order here.", node.span)
+        total = functools.reduce(lambda left, right: operation(node, "+", left, right), ranks)
+        self.target = spell_name(self.source.column(total, f"{self.column}_rank"))
+
     def _numbers(self) -> np.ndarray:
-        is_factor = isinstance(self.node, s.Call) and self.node.name in ("factor", "as.factor")
+        is_factor = is_factor_call(self.node)
         expression = column_of(self.frame, self.node)[0] if is_factor else self.frame.translate(self.node, True)
         if not s.names_in(expression):
             raise CheckError("The outcome must read a column.", self.node.span)
@@ -228,6 +243,16 @@ class Outcome:
         values = self.frame.values(error)
         self._require(error, values >= 0 if self.has_sigma else values > 0, "A standard error must be positive.")
         return self.source.expression(error)
+
+    def _exposure(self) -> s.Expression | None:
+        if (given := self.left.arguments("rate")) is None:
+            return None
+        if self.name not in ("poisson", "negbinomial") or self.link != "log":
+            message = "`rate` needs the family `poisson` or `negbinomial`, with the log link."
+            raise CheckError(message, self.left.additions["rate"].span, "Write `offset(log(exposure))` as a term.")
+        exposure = self.frame.translate(given["denom"])
+        self._require(exposure, self.frame.values(exposure) > 0, "An exposure must be positive.")
+        return given["denom"]
 
     def _weigh(self) -> None:
         if given := self.left.arguments("weights"):
@@ -294,6 +319,13 @@ class Outcome:
         """The values that the family's own parameters describe: without added zeros, and on the scale of `mu`."""
         values = self.values[self.values != 0] if self.family.zeros and self.values.any() else self.values
         return np.log(np.where(values > 0, values, 1.0)) if self.family.is_of_log else values
+
+    def sizes_without(self, offset: np.ndarray) -> np.ndarray:
+        """The `sizes` at one common offset, since the spread that it explains is no noise."""
+        offset = offset[self.values != 0] if len(self.sizes) < len(offset) else offset
+        if self.link == "log" and self.family.links[0] == "log":
+            return self.sizes * np.exp((offset.mean() - offset).clip(-50, 50))
+        return self.sizes - (offset - offset.mean()) * (self.link == self.family.links[0] == "identity")
 
     def typical(self, offset: np.ndarray) -> tuple[float, float]:
         """A typical value of the linear predictor without its offset, and the size of a large effect on it."""

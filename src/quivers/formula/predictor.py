@@ -16,7 +16,7 @@ from quivers.data.derived import INTERACTION
 from quivers.data.labels import any_label, scale_of, show_some
 from quivers.data.values import Factor, refuse_measurements
 from quivers.errors import CheckError, DataError
-from quivers.formula.design import Design, column_of, design, levels_of, name_of
+from quivers.formula.design import NO_ORDER, Design, column_of, design, levels_of, name_of, stated_order
 from quivers.formula.expressions import function, pointing_at, rounded, spread_of
 from quivers.formula.parser import Arguments, as_written, bare, identity, is_op
 from quivers.formula.source import INDENT, WIDTH, Source, bracketed, filled
@@ -55,7 +55,8 @@ class Predictor:
         fixed, special = [], []
         for term in terms:
             if len(term) > 1 and (node := next(filter(_is_special, term), None)):
-                hint = "For a curve in each group, write `s(x, by = g)`." if isinstance(node, s.Call) else None
+                is_curve = isinstance(node, s.Call) and node.name not in ("mo", "offset")
+                hint = "For a curve in each group, write `s(x, by = g)`." if is_curve else None
                 raise CheckError(f"`{as_written(node)}` cannot be part of an interaction.", node.span, hint)
             if _is_special(term[0]):
                 special.append(bare(term[0]))
@@ -67,7 +68,8 @@ class Predictor:
             raise CheckError("An ordinal outcome needs its intercepts, which are the cutpoints.", side.span)
         calls = [each for each in special if isinstance(each, s.Call)]
         offsets = [self.frame.translate(Arguments(each, ["x"])["x"]) for each in calls if each.name == "offset"]
-        self.center, self.scale = typical(sum(map(self.frame.values, offsets), np.zeros(self.frame.count))[self.rows])
+        self.offset = sum(map(self.frame.values, offsets), np.zeros(self.frame.count))[self.rows]
+        self.center, self.scale = typical(self.offset)
         self._population(has_intercept, self._beside_smooths(fixed, calls), is_ordinal)
         for call in (call for call in calls if call.name != "offset"):
             self._monotonic(call) if call.name == "mo" else self._smooth(call)
@@ -157,8 +159,8 @@ class Predictor:
             raise CheckError("The column of groups must follow the bar.", node.span)
         return [term[0] if len(term) == 1 else function(node, INTERACTION, *term) for term in terms]
 
-    def _group(self, node: s.Expression, suffix: str = "Group") -> tuple[str, str, Factor]:
-        """A column of groups, its object and its levels."""
+    def _grouping(self, node: s.Expression) -> tuple[str, Factor]:
+        """A column of groups, and its levels."""
         expression, column = column_of(self.frame, node)
         is_combined = isinstance(expression, s.Call) and expression.name == INTERACTION
         key = self.source.column(
@@ -168,13 +170,13 @@ class Predictor:
             refuse_measurements(factor := Factor.of(column).checked(), "a grouping")
         if len(factor.levels) < 2:
             raise DataError(f"`{key}` holds only {show_some(factor.levels)}, so nothing can vary with it.", node.span)
-        return key, self.source.group(key, suffix), factor
+        return key, factor
 
     def _varying(
         self, has_intercept: bool, terms: Sequence[Term], group: s.Expression, are_correlated: bool, written: str
     ) -> None:
-        source, (key, groups, factor) = self.source, self._group(group)
-        found = design(source, has_intercept, terms, self.rows)
+        source, (key, factor) = self.source, self._grouping(group)
+        groups, found = source.group(key), design(source, has_intercept, terms, self.rows)
         if not found.entries:
             raise CheckError("Nothing is left to vary between these groups.", group.span)
         if self.has_residual and has_intercept and len(factor.levels) == self.frame.count:
@@ -199,10 +201,11 @@ class Predictor:
         self.summands.append(f"{matrix} @ {name}[{index}]")
 
     def _monotonic(self, call: s.Call) -> None:
-        key, levels, factor = self._group(node := Arguments(call, ["x"])["x"], "Level")
-        if scale_of(factor.levels, tuple(map(any_label, factor.column.ranking))) is None:
-            hint = "Pass an ordered categorical or a Polars `Enum`, or number them."
-            raise DataError(f"The levels of `{key}` have no order: {show_some(factor.levels)}.", node.span, hint)
+        key, factor = self._grouping(node := Arguments(call, ["x"])["x"])
+        order = stated_order(node, key, [any_label(level) for level in factor.levels])
+        if not (order or scale_of(factor.levels, tuple(map(any_label, factor.column.ranking)))):
+            raise DataError(f"The levels of `{key}` have no order: {show_some(factor.levels)}.", node.span, NO_ORDER)
+        levels = self.source.object(f"{key} Level", order) if order else self.source.group(key, "Level")
         name = self._name(f"mo {key}")
         self.source.imports.add("effects")
         self._section(
@@ -238,7 +241,7 @@ class Predictor:
         x, kernel = self._input(inputs[0]), _KERNELS[given.choice("cov", list(_KERNELS))]
         if basis == "fs":
             self._varying(True, [], inputs[1], True, "1")
-            key, groups, _ = self._group(inputs[1])
+            groups = self.source.group(key := self._grouping(inputs[1])[0])
             start = f"spline_by({x}, {spell_name(key)}, {groups}, {given.whole('k', 4, 500, 10)}"
         elif is_surface:
             # As in mgcv, `s` counts all the functions and the others count those along each input.

@@ -8,9 +8,10 @@ import textwrap
 from collections.abc import Collection, Iterable, Sequence
 
 from quivers.data.containers import as_name
+from quivers.data.labels import Label
 from quivers.formula.expressions import TRANSFORMS, Frame, write
 from quivers.syntax import tree as s
-from quivers.syntax.quoting import spell_name
+from quivers.syntax.quoting import spell_name, spell_text
 from quivers.util import printable
 
 WIDTH, INDENT = 120, "    "
@@ -40,12 +41,13 @@ class Source:
         self._taken.add(name)
         return name
 
-    def object(self, wanted: str, labels: Sequence[str] = ()) -> str:
+    def object(self, wanted: str, labels: Sequence[Label] = ()) -> str:
         """A column that is named like an object would label its elements."""
         camel = "".join(word[0].upper() + word[1:] for word in re.findall(r"[^\W_]+", wanted))
         name = self.name(camel, {*map(as_name, self.frame.keys)})
         if labels:
-            self.declarations.append(bracketed(f"object {name} : FinSet ", labels))
+            spelt = [spell_text(label) if isinstance(label, str) else str(label) for label in labels]
+            self.declarations.append(bracketed(f"object {name} : FinSet ", spelt))
         else:
             self.objects.append(name)
         return name
