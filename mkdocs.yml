@@ -24,6 +24,7 @@ nav:
       - how-to/logistic.md
       - how-to/meta-analysis.md
       - how-to/survival.md
+      - how-to/missing-data.md
       - how-to/smooth.md
       - how-to/model-choice.md
       - gallery/README.md
