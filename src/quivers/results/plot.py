@@ -149,8 +149,8 @@ def _check_panels(result: Draws) -> list[Panel]:
         places = np.flatnonzero(kept)
         replicates = prediction.columns([site.name]).reshape(prediction.count, -1)
         replicates = replicates if kept.all() else replicates[:, places]
-        title = site.name + " (some data are only bounds)" * site.censored
-        given, by_row = given.ravel()[places], replicates
+        low, high = (ends[places] for ends in recorded_ends(result.binding, site, given))
+        title, given, by_row = site.name, given.ravel()[places], replicates
         if period := prediction.period(site.name):
             # The circle is cut opposite the data, and each row's interval stays whole beside its own value.
             centre = mean_direction(given[:, None], np.array([period]))
@@ -163,8 +163,7 @@ def _check_panels(result: Draws) -> list[Panel]:
         if (family.value_count == 2 or family.categories) and np.count_nonzero(counts) >= _FEWEST_TO_BIN:
             drawn.append(partial(_check_calibration, given, replicates, counts, title))
         else:
-            drawn.append(partial(_check_by_row, places, given, by_row, title))
-        low, high = (ends[places] for ends in recorded_ends(result.binding, site, values[site.name]))
+            drawn.append(partial(_check_by_row, places, given, by_row, title, low != high))
         if (low != high).any() and not period:
             drawn.append(partial(_check_survival, low, high, replicates, counts, site.name))
             continue
@@ -258,13 +257,24 @@ def _intervals(draws: np.ndarray, name: str, labels: Sequence[str], axes: Any) -
     axes.set_title(printable(name, 60), loc="left")
 
 
-def _check_by_row(places: np.ndarray, given: np.ndarray, replicates: np.ndarray, title: str, axes: Any) -> None:
+def _check_by_row(
+    places: np.ndarray, given: np.ndarray, replicates: np.ndarray, title: str, is_bound: np.ndarray, axes: Any
+) -> None:
     shown = _evenly(len(given), _MOST_ROWS)
     low, high = np.quantile(replicates[:, shown], [0.05, 0.95], axis=0)
     axes.vlines(places[shown], low, high, color=LIGHT, linewidth=min(6, 250 / len(shown)))
-    axes.plot(places[shown], given[shown], "o", color="black", markersize=2 if len(shown) > 30 else 4)
+    exact, bounds, size = shown[~is_bound[shown]], shown[is_bound[shown]], 2 if len(shown) > 30 else 4
+    axes.plot(places[exact], given[exact], "o", color="black", markersize=size)
+    if len(bounds):
+        axes.plot(places[bounds], given[bounds], "+", color="black", markersize=2 * size, mew=0.5)
+        # Times that were not followed to their end have predictions far beyond the data.
+        if min(low.min(), given.min()) > 0 and high.max() > 3 * given.max():
+            axes.set_yscale("log")
+            axes.yaxis.set_major_formatter("{x:g}")  # The default is TeX, which is off so that names stay text.
+            axes.yaxis.set_minor_formatter("")
     axes.locator_params("x", integer=True, min_n_ticks=1)
-    axes.set_xlabel("Row" + f" ({len(shown)} of {len(given):,})" * (len(shown) < len(given)))
+    some = f" ({len(shown)} of {len(given):,})" * (len(shown) < len(given))
+    axes.set_xlabel(f"Row{some}" + ", with a cross where censored" * bool(len(bounds)))
     axes.set_title(f"{printable(title, 45)}: data, and 90% of predictions", loc="left")
 
 
