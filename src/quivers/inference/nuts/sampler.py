@@ -5,17 +5,14 @@ An iteration makes the jumps and swaps, and then a NUTS transition. During warm-
 
 from __future__ import annotations
 
-import ctypes
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from types import NoneType
 from typing import NamedTuple
 
 import numpy as np
 
-from quivers.backends.compilation import BLOCK_BYTES, DOUBLE_BYTES, Address, doubles, inlined, is_set, routine_address
-from quivers.backends.native import NativeFunction
+from quivers.backends.compilation import BLOCK_BYTES, DOUBLE_BYTES, Address, doubles, entry_point, inlined, is_set
 from quivers.errors import InferenceError, nearest
 from quivers.inference.nuts.integrator import GRADIENT, LOG_DENSITY, POSITION, Integrator, evaluate, whiten_gradient
 from quivers.inference.nuts.jumps import Jumps, make_jumps
@@ -73,8 +70,6 @@ class CompiledDensity:
     in_lockstep: bool = False
     # For so many chains and threads: the same density in batches, if that is quicker than a thread for each chain.
     together: Callable[[int, int], BatchedDensity | None] | None = None
-    # The function at `address`, if it is ours, which can then serve several chains in the lanes of its vectors.
-    native: NativeFunction | None = None
 
     @classmethod
     def from_callable(cls, fn: ValueAndGradient, dimension: int) -> CompiledDensity:
@@ -203,12 +198,6 @@ class Runner:
     def advance(self, state: ChainState, stage: Stage, output: Output) -> ChainState:
         if self._stop[0]:
             return state
-        finish = self.start(state, stage, output)
-        self._sampler(address_of(self.chain))
-        return finish()
-
-    def start(self, state: ChainState, stage: Stage, output: Output) -> Callable[[], ChainState]:
-        """Make `chain` ready for the sampler. What this returns must be called once that has run."""
         chain, integrator, stream, jumps = self.chain, self.chain.integrator, self.chain.stream, state.jumps.copy()
         write_doubles(self._current(POSITION), state.position)
         if state.gradient is not None:
@@ -227,10 +216,8 @@ class Runner:
         chain.tunes, chain.is_climbing = stage.tunes, stage.is_climbing
         chain.positions, chain.statistics = output.positions.ctypes.data, output.statistics.ctypes.data
         chain.gradients = 0 if output.gradients is None else output.gradients.ctypes.data
-        return functools.partial(self._finish, state, jumps, swaps)
 
-    def _finish(self, state: ChainState, jumps: np.ndarray, swaps: np.ndarray) -> ChainState:
-        chain, integrator, stream = self.chain, self.chain.integrator, self.chain.stream
+        self._sampler(address_of(chain))
         done, chain.iterations = chain.iterations, 0
         return ChainState(
             position=read_doubles(self._current(POSITION), integrator.dimension),
@@ -257,12 +244,7 @@ _STATISTICS_BYTES = record_bytes(Statistics)
 @functools.cache
 def load_sampler() -> Callable[[Address], None]:
     """The machine code that runs the `Chain` at an address."""
-    return ctypes.CFUNCTYPE(None, ctypes.c_int64)(sampler_address())
-
-
-def sampler_address() -> Address:
-    """The same, for native code to call."""
-    return routine_address(_run_chain, NoneType)
+    return entry_point(_run_chain)
 
 
 def _run_chain(address: Address) -> None:
