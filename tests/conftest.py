@@ -1,9 +1,11 @@
 import os
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from quivers.distributions.variates import drawing_from
 from quivers.model.target import Target, verify
 
 # Tests run side by side on small tensors, where torch's own threads only get in the way.
@@ -26,6 +28,17 @@ def _then_verified(target, step):
 
 
 Target.then = _then_verified
+
+
+@pytest.fixture(params=["torch", "stream"])
+def generator(request):
+    """Each source of random numbers. Draws from a stream must leave torch's generator alone."""
+    if request.param == "torch":
+        yield
+        return
+    with drawing_from(np.random.default_rng(SEED)):
+        yield
+    assert torch.equal(torch.get_rng_state(), torch.Generator().manual_seed(SEED).get_state())
 
 
 def pytest_configure(config):

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, ParamSpec, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -128,6 +129,13 @@ def computing_on(device: torch.device | str | None) -> Iterator[None]:
 def in_float64(tensor: Tensor, device: torch.device | None = None) -> Tensor:
     """It moves first, as its own device may be unable to convert it."""
     return tensor.to(device or (CPU if tensor.is_cpu else working_device(tensor.device))).to(torch.float64)
+
+
+def large_empty(shape: Sequence[int], device: torch.device) -> Tensor:
+    """In float64. NumPy asks for huge pages, which fill several times as quickly as those that torch gets."""
+    if device.type == "cpu":
+        return torch.from_numpy(np.empty(shape))
+    return torch.empty(shape, dtype=torch.float64, device=device)
 
 
 _global_generator = threading.RLock()

@@ -80,7 +80,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_draws_follow_their_law_and_stay_in_its_support(name):
+def test_draws_follow_their_law_and_stay_in_its_support(name, generator):
     distribution, cdf, points = CASES[name]
     count = COUNT // 8 if distribution.bounds else COUNT  # Inversion is slow.
     draws = draw(distribution, count)
@@ -96,7 +96,7 @@ def test_dirichlet_draws_with_tiny_concentrations():
     assert evaluate(distribution.log_density(variable("x", [K])), (), {"x": draws}).isfinite().all()
 
 
-def test_multinomial_draws_of_a_rare_category():
+def test_multinomial_draws_of_a_rare_category(generator):
     draws = draw(scalar("Multinomial", 4e15, logits=stack([36, 0, -math.inf], K), axes=(K,)), COUNT)
     assert (draws.sum(-1) == 4e15).all() and not draws[:, 2].any()
     assert_follows(draws[:, 1], stats.poisson(4e15 * math.exp(-36)).cdf, discrete=True)

@@ -154,14 +154,14 @@ def test_density_integrates_to_one_in_unconstrained_space(case):
 
 
 @over(UNIVARIATE)
-def test_draws_follow_the_cdf(case):
+def test_draws_follow_the_cdf(case, generator):
     draws = draw(case.distribution(), 10_000, case.inputs)
     assert draws.shape == (10_000, ROWS.size) and draws.dtype == torch.float64
     assert_follows(draws, case.oracle.cdf, case.family.discrete)
 
 
 @over([case for case in PROPER if case.family.event_rank])
-def test_vector_and_matrix_draws_follow_their_marginals(case):
+def test_vector_and_matrix_draws_follow_their_marginals(case, generator):
     draws = draw(case.distribution(), 5000, case.inputs)
     assert evaluate(case.distribution().support.contains(case.x), (ROWS,), case.inputs | {"x": draws}).all()
     draws, direction = draws.flatten(0, 1).numpy(), np.array([1.0, -2.0, 0.5])

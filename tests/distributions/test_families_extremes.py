@@ -261,5 +261,5 @@ def test_links_stay_on_the_log_scale(make, x, eta, value, slope, axes):
         (scalar("VonMises", 1, 1e18), 1, 1e-9),
     ],
 )
-def test_draws_at_huge_arguments_are_normal(distribution, mean, sd):
+def test_draws_at_huge_arguments_are_normal(distribution, mean, sd, generator):
     assert_follows(draw(distribution, 10_000), stats.norm(mean, sd).cdf)

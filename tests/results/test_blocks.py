@@ -1,19 +1,26 @@
-"""Values that are computed a block of rows at a time equal those that are computed whole."""
+"""Values that are computed in blocks, on any number of threads, equal those that are computed whole."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
 from gallery import GALLERY, source
+from scipy import stats
 
 from quivers import ir
+from quivers.backends.cores import in_threads, using_threads
 from quivers.dsl import loads
 from quivers.errors import InferenceError
+from quivers.morphism import Binding
 from quivers.results import blocks
 from quivers.results.draws import Draws, RunRecord
 from quivers.results.prediction import Prediction
 from quivers.results.result import Result
 from quivers.results.spool import Spool
 
+from support.families import assert_follows
 from support.results import sales
 
 # A design matrix, indexed effects, a recurrence, a chain, a mixture, imputation, categories and one joint value.
@@ -87,7 +94,85 @@ def test_a_large_prediction_is_simulated_as_seldom_as_the_disk_allows(room, simu
     monkeypatch.setattr("quivers.results.prediction._MOST_HELD", 4 * draws.count)
     monkeypatch.setattr(Spool, "room", lambda values: room)
     calls, chunks = [], Prediction._chunks
-    monkeypatch.setattr(Prediction, "_chunks", lambda *arguments: calls.append(1) or chunks(*arguments))
+    monkeypatch.setattr(Prediction, "_chunks", lambda *args, **options: calls.append(1) or chunks(*args, **options))
     summary = result.predict(seed=1).summary()
     assert [summary[row]["mean"] for row in summary] == pytest.approx(means.tolist(), abs=1e-12)
     assert len(calls) == simulations
+
+
+@pytest.mark.parametrize(("room", "passes"), [(100, 1), (3, 2)])
+def test_a_recurrence_is_computed_as_seldom_as_the_disk_allows(room, passes, monkeypatch):
+    draws = draws_near_the_origin(source("garch", 0.1), GALLERY["garch"](np.random.default_rng(0), 0.1)[0])
+    [whole] = draws.log_likelihood().values()
+    monkeypatch.setattr(blocks, "BLOCK_VALUES", 3 * draws.count)
+    monkeypatch.setattr(blocks, "STRETCH_VALUES", whole.numel() // 5)
+    monkeypatch.setattr(Spool, "room", lambda values: room)
+    calls, chunks = [], Binding.chunks
+    monkeypatch.setattr(Binding, "chunks", lambda *args: calls.append(1) or chunks(*args))
+    assert torch.equal(torch.cat([block.values for block in draws.log_likelihood_blocks()], 2), whole)
+    assert len(calls) == passes
+
+
+def on_threads(counts, action):
+    found = []
+    for count in counts:
+        with using_threads(count):
+            found.append(action())
+    return found
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_predictions_are_the_same_on_any_number_of_threads(name, monkeypatch):
+    draws = draws_near_the_origin(source(name, 0.02), GALLERY[name](np.random.default_rng(0), 0.02)[0])
+    result = Result(draws, RunRecord("svi", "torch", True))
+    monkeypatch.setattr("quivers.results.prediction._CHUNK_ELEMENTS", 1)
+    with torch.inference_mode(name == "logistic"):
+        one, several = on_threads([1, 3], lambda: dict(result.predict(seed=1)))
+    torch.testing.assert_close(several, one, rtol=0, atol=0)
+
+
+def test_each_chunk_of_a_prediction_has_noise_of_its_own(monkeypatch):
+    text = "object Row : FinSet\nprogram p\n    sample m <- Normal(0, 1)\n    observe y : Row <- Normal(m, 2)\n"
+    draws = draws_near_the_origin(text, {"y": np.zeros(200)}, 25)
+    monkeypatch.setattr("quivers.results.prediction._CHUNK_ELEMENTS", 600)
+    with using_threads(3):
+        both = [Result(draws, RunRecord("svi", "torch", True)).predict(seed=seed)["y"] for seed in (0, 3)]
+    noise = (torch.stack(both) - draws["m"][..., None]).flatten()
+    assert_follows(noise, stats.norm(0, 2).cdf)
+    assert len(noise.round(decimals=12).unique()) > len(noise) - 5
+
+
+def test_log_likelihoods_are_the_same_on_any_number_of_threads(monkeypatch):
+    text = "object Row : FinSet\nprogram p\n    sample m <- Normal(0, 1)\n    observe y : Row <- Normal(m * x, 2)\n"
+    x, y = np.random.default_rng(0).normal(size=(2, 100))
+    draws = draws_near_the_origin(text, {"x": x, "y": y}, 20)
+    monkeypatch.setattr("quivers.morphism.binding._WORTH_COMPILING", 0)
+    monkeypatch.setattr("quivers.morphism.binding._NATIVE_CHUNK_ELEMENTS", 200)
+    monkeypatch.setattr(blocks, "BLOCK_VALUES", 7 * draws.count)
+    truth = torch.from_numpy(stats.norm(draws["m"].numpy()[..., None] * x, 2).logpdf(y))
+    for action in (
+        lambda: draws.log_likelihood()["y"],
+        lambda: torch.cat([block.values for block in draws.log_likelihood_blocks()], 2),
+    ):
+        one, several = on_threads([1, 3], action)
+        assert torch.equal(one, several)
+        torch.testing.assert_close(several, truth)
+
+
+def test_workers_run_at_once_and_leave_the_threads_of_torch_as_they_were():
+    meeting = threading.Barrier(3, timeout=60)
+
+    def work(item):
+        meeting.wait()
+        return 1 / (4 - item), torch.get_num_threads()
+
+    torch.set_num_threads(2)
+    try:
+        found = in_threads(work, range(6), 3)
+        assert [next(found) for _ in range(2)] == [(1 / 4, 1), (1 / 3, 1)]
+        with pytest.raises(ZeroDivisionError):
+            list(found)
+        with ThreadPoolExecutor(1) as later:
+            assert torch.get_num_threads() == later.submit(torch.get_num_threads).result() == 2
+    finally:
+        torch.set_num_threads(1)

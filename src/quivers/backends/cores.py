@@ -3,17 +3,27 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent import futures
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from typing import TypeVar
 
+import numpy as np
 import torch
 
 from quivers.ir.memory import control_groups
 from quivers.util import require_count
+
+Item = TypeVar("Item")
+Found = TypeVar("Found")
+
+# glibc hands freed memory back to the system beyond twice the largest block that it has freed, up to this size.
+_LARGEST_REUSED_BYTES = 2**25 - 2**16
 
 _limit: ContextVar[int | None] = ContextVar("limit", default=None)
 
@@ -51,6 +61,39 @@ def using_threads(count: int | None) -> Iterator[None]:
 def usable_threads() -> int:
     """Where nothing has asked for a number, it is torch's."""
     return _limit.get() or min(usable_cores(), torch.get_num_threads())
+
+
+def in_threads(function: Callable[[Item], Found], items: Iterable[Item], threads: int) -> Iterator[Found]:
+    """The function of each item, in order. This thread makes the items, and only a few more than are being worked on.
+
+    Each worker keeps torch and native calls to its own thread.
+    """
+    np.empty(_LARGEST_REUSED_BYTES, np.uint8)  # Or each item's temporary arrays would be paged in afresh.
+    items = iter(items)
+    first = list(itertools.islice(items, 2 if threads > 1 else 0))
+    if len(first) < 2:
+        yield from map(function, itertools.chain(first, items))
+        return
+    torch_threads, tasks = torch.get_num_threads(), deque[futures.Future[Found]]()
+    workers = futures.ThreadPoolExecutor(threads, "quivers-blocks", _keep_torch_to_this_thread)
+    # Tensors that are made in inference mode can be filled only in it.
+    function = torch.inference_mode(torch.is_inference_mode_enabled())(function)
+    try:
+        for item in itertools.chain(first, items):
+            tasks.append(workers.submit(function, item))
+            if len(tasks) > 2 * threads:
+                yield tasks.popleft().result()
+        while tasks:
+            yield tasks.popleft().result()
+    finally:
+        workers.shutdown(cancel_futures=True)
+        torch.set_num_threads(torch_threads)
+
+
+def _keep_torch_to_this_thread() -> None:
+    """Torch has a count for each thread, which it first reads from the last that any thread set."""
+    torch.get_num_threads()
+    torch.set_num_threads(1)
 
 
 def share(jobs: Sequence[Callable[[], object]]) -> None:

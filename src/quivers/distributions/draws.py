@@ -1,11 +1,11 @@
-"""Random values of each family, from torch's global generator. The families themselves need no torch."""
+"""Random values of each family, made from `variates` alone. The families themselves need no torch."""
 
 from __future__ import annotations
 
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
@@ -27,28 +27,58 @@ _NEAR_ZERO, _EXP_SERIES = 0.01, [1 / math.factorial(k + 1) for k in range(7)]
 
 @functools.singledispatch
 def draw(family: Family, values: Values) -> Tensor:
-    """By default, as the class of the same name in `torch.distributions` does."""
-    arguments = {name: values(node) for name, node in family.arguments.items()}
-    return _torch_draw(getattr(torch.distributions, family.name), **arguments)
+    """They carry the gradient of their arguments, where the family is continuous and that is known."""
+    raise NotImplementedError(f"`{family.name}` has no rule in `draws.py`")
 
 
-def _torch_draw(kind: Any, *arguments: Tensor | float, **keywords: Tensor) -> Tensor:
-    distribution = kind(*arguments, **keywords, validate_args=False)
-    return distribution.rsample() if distribution.has_rsample else distribution.sample()
+@draw.register
+def _normal(family: continuous.Normal, values: Values) -> Tensor:
+    return _located(family, values, variates.normal)
+
+
+@draw.register
+def _cauchy(family: continuous.Cauchy, values: Values) -> Tensor:
+    return _located(family, values, lambda like: (math.pi * (variates.uniform(like) - 0.5)).tan())
+
+
+@draw.register
+def _laplace(family: continuous.Laplace, values: Values) -> Tensor:
+    return _located(family, values, lambda like: variates.exponential(like) - variates.exponential(like))
+
+
+@draw.register
+def _gumbel(family: continuous.Gumbel, values: Values) -> Tensor:
+    return _located(family, values, lambda like: -(-variates.as_fraction(variates.uniform(like)).log()).log())
+
+
+@draw.register
+def _logistic(family: continuous.Logistic, values: Values) -> Tensor:
+    return _located(family, values, lambda like: variates.uniform(like).logit(2.0**-53))
+
+
+def _located(family: continuous.Located, values: Values, standard: Callable[[Tensor], Tensor]) -> Tensor:
+    loc = values(family.loc)
+    return loc + values(family.scale) * standard(loc)
+
+
+@draw.register
+def _uniform(family: continuous.Uniform, values: Values) -> Tensor:
+    low = values(family.low)
+    return low + variates.uniform(low) * (values(family.high) - low)
+
+
+@draw.register
+def _exponential(family: continuous.Exponential, values: Values) -> Tensor:
+    rate = values(family.rate)
+    return variates.exponential(rate) / rate
 
 
 @draw.register
 def _student_t(family: continuous.StudentT, values: Values) -> Tensor:
     half_df = 0.5 * values(family.df)
     log_spread = values(family.scale).log() + 0.5 * (half_df.log() - variates.log_gamma(half_df))
-    z = torch.randn_like(half_df)
+    z = variates.normal(half_df)
     return values(family.loc) + z.sign() * variates.from_log(z.abs().log() + log_spread)
-
-
-@draw.register
-def _logistic(family: continuous.Logistic, values: Values) -> Tensor:
-    loc = values(family.loc)
-    return loc + values(family.scale) * torch.rand_like(loc).logit(2.0**-53)
 
 
 @draw.register
@@ -97,8 +127,8 @@ def _beta(family: continuous.Beta, values: Values) -> Tensor:
 @draw.register
 def _von_mises(family: continuous.VonMises, values: Values) -> Tensor:
     loc, kappa = values(family.loc).detach(), values(family.concentration).detach()
-    offset = _torch_draw(torch.distributions.VonMises, torch.zeros_like(loc), kappa.clamp(1e-20, _NORMAL_CONCENTRATION))
-    offset = torch.where(kappa > _NORMAL_CONCENTRATION, torch.randn_like(loc) * kappa.rsqrt(), offset)
+    offset = variates.von_mises(kappa.clamp(1e-20, _NORMAL_CONCENTRATION))
+    offset = torch.where(kappa > _NORMAL_CONCENTRATION, variates.normal(loc) * kappa.rsqrt(), offset)
     angle = loc + offset
     return torch.where(angle.abs() > math.pi, (angle + math.pi) % math.tau - math.pi, angle)
 
@@ -106,14 +136,14 @@ def _von_mises(family: continuous.VonMises, values: Values) -> Tensor:
 @draw.register
 def _skew_normal(family: skewed.SkewNormal, values: Values) -> Tensor:
     skewness = values(family.skewness)
-    z = skewness * torch.randn_like(skewness).abs() + torch.randn_like(skewness)
+    z = skewness * variates.normal(skewness).abs() + variates.normal(skewness)
     return values(family.loc) + values(family.scale) * (z / skewness.hypot(torch.ones_like(skewness)))
 
 
 @draw.register
 def _ex_gaussian(family: skewed.ExGaussian, values: Values) -> Tensor:
     rate = values(family.rate)
-    return values(family.loc) + values(family.scale) * torch.randn_like(rate) + variates.exponential(rate) / rate
+    return values(family.loc) + values(family.scale) * variates.normal(rate) + variates.exponential(rate) / rate
 
 
 @draw.register
@@ -121,9 +151,9 @@ def _inverse_gaussian(family: skewed.InverseGaussian, values: Values) -> Tensor:
     """One of the two values at which the density's exponent equals a χ² variate."""
     mean, concentration = values(family.mean), values(family.concentration)
     with torch.no_grad():
-        half = mean * torch.randn_like(mean).square() / (2 * concentration)
+        half = mean * variates.normal(mean).square() / (2 * concentration)
         log_ratio = (half + half.sqrt() * (half + 2).sqrt()).log1p()
-        is_below = torch.rand_like(mean) < log_ratio.sigmoid()
+        is_below = variates.uniform(mean) < log_ratio.sigmoid()
         x = variates.from_log(mean.log() + torch.where(is_below, -log_ratio, log_ratio))
         # The choice has no gradient. Holding the CDF fixed gives this ∂ log x / ∂ log mean, and x is a scale.
         reach = (0.5 * concentration * x).sqrt() / mean
@@ -159,6 +189,12 @@ def _from_reduced(family: skewed.Generalized, values: Values, y: Tensor) -> Tens
 
 
 @draw.register
+def _bernoulli(family: discrete.Bernoulli, values: Values) -> Tensor:
+    chance = values(family.chance)
+    return (variates.uniform(chance) < chance).to(chance.dtype)
+
+
+@draw.register
 def _poisson(family: discrete.Poisson, values: Values) -> Tensor:
     return variates.poisson(values(family.rate))
 
@@ -166,7 +202,7 @@ def _poisson(family: discrete.Poisson, values: Values) -> Tensor:
 @draw.register
 def _zero_inflated_poisson(family: discrete.ZeroInflatedPoisson, values: Values) -> Tensor:
     gate = values(family.gate)
-    return torch.where(torch.rand_like(gate) < gate, 0.0, variates.poisson(values(family.rate)))
+    return torch.where(variates.uniform(gate) < gate, 0.0, variates.poisson(values(family.rate)))
 
 
 @draw.register
@@ -196,7 +232,7 @@ def _beta_binomial(family: discrete.BetaBinomial, values: Values) -> Tensor:
 def _categorical(family: categorical.Categorical, values: Values) -> Tensor:
     cumulative = values(family.log_chances, family.event).detach().exp().cumsum(-1)
     whole = cumulative[..., -1:]
-    return (cumulative[..., :-1] <= whole * torch.rand_like(whole)).sum(-1).to(whole.dtype)
+    return (cumulative[..., :-1] <= whole * variates.uniform(whole)).sum(-1).to(whole.dtype)
 
 
 @draw.register
@@ -213,7 +249,7 @@ def _dirichlet_multinomial(family: categorical.DirichletMultinomial, values: Val
 @draw.register
 def _ordinal(family: categorical.Ordinal, values: Values) -> Tensor:
     predictor, is_probit = values(family.predictor), isinstance(family, categorical.OrderedProbit)
-    noisy = predictor + (torch.randn_like(predictor) if is_probit else torch.rand_like(predictor).logit())
+    noisy = predictor + (variates.normal(predictor) if is_probit else variates.uniform(predictor).logit())
     return (values(family.used_cutpoints, family.event) < noisy[..., None]).sum(-1).to(predictor.dtype)
 
 
@@ -251,13 +287,13 @@ def _lkj_cholesky(family: multivariate.LKJCholesky, values: Values) -> Tensor:
 
 def _normal_noise(family: multivariate.Elliptical, values: Values) -> Tensor:
     """Of mean 0 and covariance Σ."""
-    standard = torch.randn_like(values(family.loc, family.event[:1]))
+    standard = variates.normal(values(family.loc, family.event[:1]))
     return torch.einsum("...ij,...j->...i", _unrepeated(values(family.root, family.event)), standard)
 
 
 def _bartlett(df: Tensor) -> Tensor:
     """Standard normals below a diagonal of χ variables."""
-    below = torch.randn(*df.shape, df.shape[-1], dtype=df.dtype, device=df.device).tril(-1)
+    below = variates.normal(df.new_empty(*df.shape, df.shape[-1])).tril(-1)
     return below + variates.from_log(0.5 * (variates.log_gamma(0.5 * df) + LOG_TWO)).diag_embed()
 
 
@@ -270,7 +306,7 @@ def _unrepeated(matrices: Tensor) -> Tensor:
 def _kronecker_normal(family: kronecker.KroneckerNormal, values: Values) -> Tensor:
     scales = values(sqrt(family.variances), family.components)
     left, right = (_unrepeated(values(*vectors)) for vectors in family.eigenvectors)
-    turned = torch.einsum("...ik,...kl->...il", left, scales * torch.randn_like(scales))
+    turned = torch.einsum("...ik,...kl->...il", left, scales * variates.normal(scales))
     return values(family.loc, family.event) + torch.einsum("...il,...jl->...ij", turned, right)
 
 
@@ -278,7 +314,7 @@ def _kronecker_normal(family: kronecker.KroneckerNormal, values: Values) -> Tens
 def _icar(family: icar.ICAR, values: Values) -> Tensor:
     first, second = (values(column, family.event[1:]) for column in (family.first, family.second))
     batch, size = first.shape[:-1], family.event[0].size
-    noise = torch.randn(batch.numel(), size, dtype=first.dtype, device=first.device)
+    noise = variates.normal(first.new_empty(batch.numel(), size))
     if not len(noise):
         return noise.reshape(*batch, size)
     firsts, seconds = (column[(0,) * len(batch)].numpy(force=True) for column in (first, second))

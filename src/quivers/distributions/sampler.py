@@ -42,7 +42,7 @@ class Evaluate(Protocol):
 
 
 def sample(distribution: Distribution, evaluate: Evaluate, count: int) -> Tensor:
-    """Values of shape (count, *axes), from torch's global generator."""
+    """Values of shape (count, *axes), from the generator that `variates` draws on."""
     return _Sampler(distribution, evaluate, count).draw()
 
 
@@ -60,7 +60,7 @@ class _Sampler:
         if self.distribution.zero_chance is not None:
             chance = self.values(self.distribution.zero_chance)
             drawn = sample(self.distribution.rest, self.evaluate, self.count)
-            return torch.where(torch.rand_like(chance) < chance, 0.0, drawn)
+            return torch.where(variates.uniform(chance) < chance, 0.0, drawn)
         if self.distribution.sum_to_zero:
             return self._with_zero_sum()
         if not self.distribution.ordered:
@@ -72,7 +72,8 @@ class _Sampler:
         if (node, event) not in self._values:
             axes = self.axes[: len(self.axes) - self.distribution.family.event_rank] + event
             values = self.evaluate(Array(node, axes))
-            if not is_all(~values.isnan()):
+            # A sum is quicker to take, though infinities of both signs spoil it too.
+            if not (is_all(~values.sum().isnan()) or is_all(~values.isnan())):
                 raise InferenceError(f"`{self.name}` cannot be simulated: an argument is not a number")
             self._values[node, event] = values.expand(self.count, *shape(axes))
         return self._values[node, event]
@@ -126,7 +127,7 @@ class _Sampler:
         [log_cdf] = simplify([self.distribution.log_tail(self._candidate, upper=False)])
         if not (self._at(log_cdf, high).abs() < 1e-6).all():
             raise InferenceError(f"`{self.name}` cannot be simulated: it has no probability between its bounds")
-        target = torch.rand_like(low).log()
+        target = variates.uniform(low).log()
         # A continuous draw stays off the end of its support, and every draw is finite.
         last = torch.where(high.isinf() | (not self.distribution.family.discrete), high.nextafter(low), high)
         return variates.bisect(lambda x: self._at(log_cdf, x), target, low, last)
@@ -199,7 +200,7 @@ def _panjer_between(family: discrete.Panjer, values: Values, low: Node, high: No
 
 def _stepped_to_quantile(k: Tensor, last: Tensor, mass: Tensor, a: Tensor, b: Tensor) -> Tensor:
     """Counts from `k`, whose probability is `mass`, to `last`. They are NaN where `mass` is next to nothing."""
-    x, left = torch.where(mass > _LEAST_MASS, k, math.nan), torch.rand_like(k) - mass
+    x, left = torch.where(mass > _LEAST_MASS, k, math.nan), variates.uniform(k) - mass
     places = torch.arange(len(k), device=k.device)
     while len(going := ((left > 0) & (k < last) & (mass > _LEAST_MASS)).nonzero()[:, 0]):
         places, k, last, mass, a, b, left = (each[going] for each in (places, k, last, mass, a, b, left))

@@ -2,14 +2,19 @@
 
 A gamma variate of shape 0.001 is below the least float half the time, so whatever is made from gammas is made from
 their logarithms. A draw beyond the range of floats becomes the nearest one inside its support.
+
+They come from torch's global generator, or within `drawing_from`, from a stream that the thread has to itself.
 """
 
 from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,6 +26,23 @@ _NORMAL_RATE = 1e10
 # So does its binomial one beyond these trials. Then either a normal or a Poisson has its CDF to about 2e-5.
 _MANY_TRIALS, _NORMAL_VARIANCE = 1e12, 1e8
 
+_stream: ContextVar[np.random.Generator | None] = ContextVar("stream", default=None)
+
+
+@contextmanager
+def drawing_from(stream: np.random.Generator) -> Iterator[None]:
+    """For draws on the CPU that need no gradient. Threads would take turns at torch's generator, in any order."""
+    token = _stream.set(stream)
+    try:
+        yield
+    finally:
+        _stream.reset(token)
+
+
+def _streamed(method: str, like: Tensor, *arguments: Tensor) -> Tensor:
+    drawn = getattr(_stream.get(), method)(*(each.numpy(force=True) for each in arguments), size=like.shape)
+    return torch.from_numpy(drawn).to(like.dtype)
+
 
 def from_log(log_x: Tensor) -> Tensor:
     """A positive, finite number."""
@@ -31,33 +53,52 @@ def as_fraction(x: Tensor) -> Tensor:
     return x.clamp(_LEAST, _BELOW_ONE)
 
 
+def uniform(like: Tensor) -> Tensor:
+    return _streamed("random", like) if _stream.get() else torch.rand_like(like)
+
+
+def normal(like: Tensor) -> Tensor:
+    return _streamed("standard_normal", like) if _stream.get() else torch.randn_like(like)
+
+
 def exponential(like: Tensor) -> Tensor:
-    return torch.empty_like(like).exponential_()
+    return _streamed("standard_exponential", like) if _stream.get() else torch.empty_like(like).exponential_()
+
+
+def von_mises(concentration: Tensor) -> Tensor:
+    zeros = torch.zeros_like(concentration)
+    if _stream.get():
+        return _streamed("vonmises", zeros, zeros, concentration)
+    return torch.distributions.VonMises(zeros, concentration, validate_args=False).sample()
 
 
 def log_gamma(concentration: Tensor) -> Tensor:
     """The logarithm of a gamma variate of rate 1. Below a shape of 1, G(a) is G(a + 1) × U^(1/a)."""
     is_small = concentration < 1
     shape = torch.where(is_small, concentration + 1, concentration)
-    drawn = torch.distributions.Gamma(shape, torch.ones_like(shape), validate_args=False).rsample()
+    if _stream.get():
+        drawn = _streamed("standard_gamma", shape, shape)
+    else:
+        drawn = torch.distributions.Gamma(shape, torch.ones_like(shape), validate_args=False).rsample()
     return drawn.log() - torch.where(is_small, exponential(shape) / concentration, 0.0).clamp(max=LARGEST)
 
 
 def poisson(rate: Tensor) -> Tensor:
     rate = rate.detach()
-    counts = torch.poisson(rate.clamp(max=_NORMAL_RATE))
-    return torch.where(rate > _NORMAL_RATE, (rate * (1 + torch.randn_like(rate) * rate.rsqrt())).round(), counts)
+    bounded = rate.clamp(max=_NORMAL_RATE)
+    counts = _streamed("poisson", rate, bounded) if _stream.get() else torch.poisson(bounded)
+    return torch.where(rate > _NORMAL_RATE, (rate * (1 + normal(rate) * rate.rsqrt())).round(), counts)
 
 
 def binomial(trials: Tensor, logits: Tensor) -> Tensor:
     """It counts the rarer outcome, whose chance does not round to 1."""
     trials, logits = trials.detach(), logits.detach()
-    chance = torch.sigmoid(-logits.abs())
-    rarer = torch.binomial(trials.clamp(max=_MANY_TRIALS), chance)
+    bounded, chance = trials.clamp(max=_MANY_TRIALS), torch.sigmoid(-logits.abs())
+    rarer = _streamed("binomial", chance, bounded.long(), chance) if _stream.get() else torch.binomial(bounded, chance)
     if (trials > _MANY_TRIALS).any():
         mean, variance = trials * chance, trials * chance * (1 - chance)
-        normal = (mean + torch.randn_like(mean) * variance.sqrt()).round()
-        limit = torch.where(variance > _NORMAL_VARIANCE, normal, poisson(mean))
+        rounded = (mean + normal(mean) * variance.sqrt()).round()
+        limit = torch.where(variance > _NORMAL_VARIANCE, rounded, poisson(mean))
         rarer = torch.where(trials > _MANY_TRIALS, limit, rarer)
     return torch.where(logits > 0, trials - rarer, rarer)
 
@@ -100,12 +141,12 @@ def with_implicit_gradient(x: Tensor, log_cdf: Tensor, log_density: Tensor) -> T
     return x - change.nan_to_num(0.0)
 
 
-def by_inversion(log_cdf: Callable[[Tensor], Tensor], uniform: Tensor, low: Tensor, high: Tensor) -> Tensor:
-    """The least value at which the CDF reaches `uniform`, or NaN if the CDF is.
+def by_inversion(log_cdf: Callable[[Tensor], Tensor], chance: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    """The least value at which the CDF reaches `chance`, or NaN if the CDF is.
 
     A formula may overflow far beyond its quantiles, so the search for a bracket doubles outwards.
     """
-    target, ends = uniform.log(), []
+    target, ends = chance.log(), []
     for sign, limit in ((-1.0, low.clamp(min=-LARGEST)), (1.0, high.clamp(max=LARGEST))):
         end = torch.full_like(target, sign).clamp(low, high)
         while (is_short := (sign * (log_cdf(end) - target) < 0) & (end != limit)).any():

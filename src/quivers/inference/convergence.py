@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from quivers.backends.cores import usable_cores
+from quivers.backends.cores import in_threads, usable_cores
 from quivers.inference import diagnostics
 from quivers.inference.improper import Improper, improper
 from quivers.inference.journal import remembered
@@ -18,7 +18,7 @@ from quivers.inference.posterior import Posterior, coordinate_owners, leading_co
 from quivers.model.passes import UNCONSTRAINED
 from quivers.model.target import Passes
 from quivers.morphism import Binding
-from quivers.results.diagnostics import in_threads, screened_mixing
+from quivers.results.diagnostics import screened_mixing
 from quivers.results.draws import Draws
 from quivers.results.ranges import narrow_ranges, uncrossed_cuts
 
@@ -182,7 +182,7 @@ def examine(
         return findings
     names = list(draws.latents)
     screen = functools.partial(screened_mixing, most_r_hat=MAX_R_HAT, least_ess=findings.wanted_ess)
-    figures = np.hstack(in_threads(screen, draws.blocks(names), num_threads or usable_cores()))
+    figures = np.hstack(list(in_threads(screen, draws.blocks(names), num_threads or usable_cores())))
     r_hat, bulk, tail, _, size = figures
     ends = np.cumsum([values[0].numel() for values in draws.latents.values()])
     draws.diagnosed = dict(zip(names, np.hsplit(figures[:4], ends[:-1]), strict=True))

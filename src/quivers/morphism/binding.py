@@ -5,14 +5,16 @@ from __future__ import annotations
 import copy
 import functools
 import math
+import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from quivers import ir
+from quivers.backends.cores import in_threads, usable_threads
 from quivers.backends.native import BoundFunction, NativeFunction
 from quivers.backends.torch import to_sorted
 from quivers.backends.torch_routines import split
@@ -29,7 +31,7 @@ from quivers.model.shapes import numeric_labels, shapes_of
 from quivers.model.target import Passes, Target
 from quivers.morphism.host_functions import HostEvaluator, Mode
 from quivers.morphism.state import ProgramModule
-from quivers.torch_state import in_float64, untransformed
+from quivers.torch_state import in_float64, large_empty, untransformed
 
 # Torch works on about this many elements at a time, and past the second figure compiling pays for itself.
 _CHUNK_ELEMENTS, _WORTH_COMPILING = 2**22, 1.5e7
@@ -40,6 +42,7 @@ _NATIVE_CHUNK_ELEMENTS, _CPU_CHUNK_ELEMENTS = 2**17, 2**19
 
 # An input's draws, or a value that all share; or what makes some of them, given the first and how many, in order.
 Source: TypeAlias = Tensor | Callable[[int, int], Tensor]
+Taken = TypeVar("Taken")
 
 
 def bind_dataset(
@@ -207,6 +210,27 @@ class Binding:
 
     def chunks(self, outputs: Sequence[Array], inputs: Mapping[Array, Source], count: int) -> Iterator[list[Tensor]]:
         """The outputs for `count` draws of the inputs, some draws at a time, by whichever back end is quicker."""
+        return self._for_each_chunk(outputs, inputs, count, lambda start, chunk: chunk)
+
+    def compute(self, outputs: Sequence[Array], inputs: Mapping[Array, Source], count: int) -> list[Tensor]:
+        results = [large_empty((count, *ir.shape(array.axes)), self.device) for array in outputs]
+
+        def store(start: int, chunk: list[Tensor]) -> None:
+            for result, part in zip(results, chunk, strict=True):
+                result[start : start + len(part)] = part
+
+        if count and outputs:
+            list(self._for_each_chunk(outputs, inputs, count, store))
+        return results
+
+    def _for_each_chunk(
+        self,
+        outputs: Sequence[Array],
+        inputs: Mapping[Array, Source],
+        count: int,
+        take: Callable[[int, list[Tensor]], Taken],
+    ) -> Iterator[Taken]:
+        """`take` is given each chunk and the number of its first draw, on the thread that computed it."""
         nodes = [node for node in graph.walk([a.node for a in outputs], lambda node: node.free) if node.free]
         sizes = [ir.count(node.axes) for node in nodes] + [ir.count(array.axes) for array in outputs]
         scans = ((node, SCAN.of(node)) for node in nodes if node.op == "scan")
@@ -218,27 +242,28 @@ class Binding:
             key = (tuple(outputs), tuple(inputs))
             function = self.native(key, lambda: NativeFunction(ir.const(0.0), outputs, list(inputs))).for_calls(count)
             step = _NATIVE_CHUNK_ELEMENTS // max(function.function.input_size, function.function.output_size, 1) + 1
-        for start in range(0, max(count, 1), step):
-            rows = min(step, count - start)
-            part = {array: _some_draws(x, start, rows) for array, x in inputs.items()}
-            if function:
-                flat = torch.cat([torch.empty(rows, 0), *(x.reshape(rows, -1) for x in part.values())], 1)
-                yield split(torch.from_numpy(function(flat.numpy())[1]), [array.axes for array in outputs])
-            else:
+        threads, own = min(usable_threads(), function.function.most_threads) if function else 1, threading.local()
+        # With too few chunks to go round, the function shares out each one's work.
+        threads = threads if count >= 2 * threads * step else 1
+
+        def computed(item: tuple[int, dict[Array, Tensor]]) -> Taken:
+            (start, part), rows = item, min(step, count - item[0])
+            if function is None:
                 with torch.no_grad():
                     values = self.evaluator.arrays(outputs, as_variables(part))
-                yield [value.expand(rows, *value.shape[1:]) for value in values]
+                return take(start, [value.expand(rows, *value.shape[1:]) for value in values])
+            if not hasattr(own, "function"):
+                own.function = function.on_threads(1) if threads > 1 else function
+            flat = torch.cat([torch.empty(rows, 0), *(x.reshape(rows, -1) for x in part.values())], 1)
+            return take(start, split(torch.from_numpy(own.function(flat.numpy())[1]), [each.axes for each in outputs]))
 
-    def compute(self, outputs: Sequence[Array], inputs: Mapping[Array, Source], count: int) -> list[Tensor]:
-        results = [
-            torch.empty(count, *ir.shape(array.axes), dtype=torch.float64, device=self.device) for array in outputs
-        ]
-        start = 0
-        for chunk in self.chunks(outputs, inputs, count) if count and outputs else ():
-            for result, part in zip(results, chunk, strict=True):
-                result[start : start + len(part)] = part
-            start += len(chunk[0])
-        return results
+        def items() -> Iterator[tuple[int, dict[Array, Tensor]]]:
+            for start in range(0, max(count, 1), step):
+                yield start, {array: _some_draws(x, start, min(step, count - start)) for array, x in inputs.items()}
+
+        if function and threads > 1:
+            function.compile()
+        yield from in_threads(computed, items(), threads)
 
 
 def _some_draws(source: Source, start: int, count: int) -> Tensor:

@@ -235,7 +235,7 @@ def _user_family(family: UserFamily, values: draws.Values) -> Tensor:
         [node] = simplify([node])
         return evaluator.array(Array(node, ()), {**variables, VARIABLE.of(template.point): x}).expand_as(x)
 
-    general, uniform = type(family)(template.parameters), variates.as_fraction(torch.rand_like(like)).flatten()
+    general, uniform = type(family)(template.parameters), variates.as_fraction(variates.uniform(like)).flatten()
     low, high = (at(ir.lift(end), uniform).detach() for end in general.ends())
     if template.draw:
         model, returned = template.draw

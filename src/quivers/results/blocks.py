@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 from quivers import ir
+from quivers.backends.cores import in_threads, usable_threads
 from quivers.backends.torch import Evaluator, instructions_for
 from quivers.ir import Array, Axis, Node, graph
 from quivers.ir.nodes import crossed_axes
@@ -18,12 +20,12 @@ from quivers.ir.rows import take_rows
 from quivers.model.limits import check_draws
 from quivers.morphism import Binding
 from quivers.morphism.binding import as_variables
+from quivers.results.spool import Spool
 
-# Values in the largest array of a block; and in all that reads across the rows, as a recurrence does. That is computed
-# whole, a few draws at a time, and again for each stretch of rows that this many values hold.
+# Values in the largest array of a block, and in a stretch of rows that is read back from a file.
 BLOCK_VALUES, STRETCH_VALUES = 2**20, 2**27
 # Torch steps through these in Python, or they are the user's own.
-_COMPUTED_WHOLE = ("scan", "ode", "host")
+COMPUTED_WHOLE = ("scan", "ode", "host")
 
 
 class Block(NamedTuple):
@@ -44,30 +46,58 @@ def in_blocks(
         return
     axis = max(array.axes, key=lambda axis: axis.size)
     rows = _RowByRow(array, axis)
-    data = dict(zip(rows.data, binding.evaluator.run(rows.data, {}), strict=True))
+    reads_across = any(axis in node.axes and node.op != "variable" for node in rows.varying)
+    blocks = _by_draws(binding, array, axis, inputs, count) if reads_across else _by_rows(binding, rows, inputs, count)
+    for block, values in blocks:
+        yield positions.take(range(axis.size)[block], array.axes.index(axis)).ravel(), values.reshape(count, -1)
+
+
+def _by_rows(
+    binding: Binding, rows: _RowByRow, inputs: Mapping[Array, Tensor], count: int
+) -> Iterator[tuple[slice, Tensor]]:
     given = as_variables(inputs)
-    whole = {node: given[node.attr] for node in rows.varying if node.op == "variable"}
-    across = [node for node in rows.varying if node not in whole and axis in node.axes]
-    shared = [node for node in rows.varying if node not in whole and axis not in node.axes]
-    whole |= _computed(binding, shared, inputs, count, lambda node, values: values)
-    step = max(BLOCK_VALUES // (count * rows.widest), 1)
-    across_a_row = sum(ir.count(ir.without(node.axes, [axis])) for node in across)
-    for stretch in _slices(axis.size, max(STRETCH_VALUES // (count * across_a_row), 1) if across else axis.size):
-        cut = _cutter(axis, stretch)
-        known = {node: cut(node, values) for node, values in (data | whole).items()}
-        known |= _computed(binding, across, inputs, count, cut)
-        for block in _slices(stretch.stop - stretch.start, step):
-            cut = _cutter(axis, block)
-            values = rows.evaluate({node: cut(node, each) for node, each in known.items()}, block, binding.device)
-            places = positions.take(range(axis.size)[stretch][block], array.axes.index(axis))
-            yield places.ravel(), values.reshape(len(values), -1).expand(count, -1).contiguous()
+    parts = dict(zip(rows.data, binding.evaluator.run(rows.data, {}), strict=True))
+    parts |= {node: given[node.attr] for node in rows.varying if node.op == "variable"}
+    shared = [Array(node, node.axes) for node in rows.varying if node not in parts]
+    check_draws(count, sum(ir.count(each.axes) for each in shared))
+    parts |= zip((each.node for each in shared), binding.compute(shared, inputs, count), strict=True)
+
+    def computed(block: slice) -> tuple[slice, Tensor]:
+        values = rows.evaluate(parts, block, binding.device)
+        return block, values.expand(count, *values.shape[1:]).contiguous()
+
+    blocks = _slices(0, rows.axis.size, max(BLOCK_VALUES // (count * rows.widest), 1))
+    return in_threads(computed, blocks, usable_threads() if binding.device.type == "cpu" else 1)
+
+
+def _by_draws(
+    binding: Binding, array: Array, axis: Axis, inputs: Mapping[Array, Tensor], count: int
+) -> Iterator[tuple[slice, Tensor]]:
+    """What reads across the rows, as a recurrence does, is computed whole, for a few draws at a time.
+
+    That is done once, by way of a temporary file, or once for as many stretches as the disk has room for.
+    """
+    dim, others = 1 + array.axes.index(axis), ir.count(array.axes) // axis.size
+    length, step = (min(max(most // (count * others), 1), axis.size) for most in (STRETCH_VALUES, BLOCK_VALUES))
+
+    def chunks(rows: slice) -> Iterator[Tensor]:
+        return (values.movedim(dim, 1)[:, rows] for [values] in binding.chunks([array], inputs, count))
+
+    for part in _slices(0, axis.size, length * Spool.room(count * others * length)):
+        with Spool(partial(chunks, part), count, length) as spool:
+            for number, stretch in enumerate(_slices(part.start, part.stop, length)):
+                values = spool.read(number).to(binding.device)
+                for block in _slices(stretch.start, stretch.stop, step):
+                    rows = values[:, block.start - stretch.start : block.stop - stretch.start]
+                    yield block, rows.movedim(1, dim).clone(memory_format=torch.contiguous_format)
+                del values, rows  # Before the next stretch is read.
 
 
 class _RowByRow:
     """An array as a function of the rows of its parts: the `data`, and what is `varying` from draw to draw."""
 
     def __init__(self, array: Array, axis: Axis) -> None:
-        self._array, self._axis = array, axis
+        self._array, self.axis = array, axis
         parts = [node for node in graph.walk([array.node], self._enters) if not self._enters(node)]
         self.varying = [node for node in parts if node.free]
         self.data = [node for node in parts if not node.free and node.op != "const"]
@@ -79,56 +109,34 @@ class _RowByRow:
         self.widest = max([ir.count(one_row.axes), *sizes])
 
     def evaluate(self, parts: Mapping[Node, Tensor], rows: slice, device: torch.device) -> Tensor:
-        named = {self._names[node]: values for node, values in parts.items()}
+        """Some rows, from the whole of each part."""
+        named = {
+            self._names[node]: x[:, *(rows if axis == self.axis else slice(None) for axis in node.axes)]
+            for node, x in parts.items()
+        }
         with torch.no_grad():
             return Evaluator(named, device).array(self._of_length(rows.stop - rows.start), named)
 
     def _enters(self, node: Node) -> bool:
-        is_by_row = self._axis in node.axes and self._axis not in crossed_axes(node)
-        return is_by_row and bool(node.free and node.args) and node.op not in _COMPUTED_WHOLE
+        is_by_row = self.axis in node.axes and self.axis not in crossed_axes(node)
+        return is_by_row and bool(node.free and node.args) and node.op not in COMPUTED_WHOLE
 
     def _of_length(self, length: int) -> Array:
         if length not in self._by_length:
-            block = replace(self._axis, size=length)
+            block = replace(self.axis, size=length)
 
             def cut(axes: ir.Axes) -> ir.Axes:
-                return tuple(block if axis == self._axis else axis for axis in axes)
+                return tuple(block if axis == self.axis else axis for axis in axes)
 
             def part(node: Node) -> Node:
                 leaf = ir.variable if node.free else ir.data
                 return node if node.op == "const" else leaf(self._names[node], cut(node.axes))
 
             root = self._array.node
-            taken = take_rows([root], self._axis, block, enter=self._enters, outside=part)
+            taken = take_rows([root], self.axis, block, enter=self._enters, outside=part)
             self._by_length[length] = Array(taken[root], cut(self._array.axes))
         return self._by_length[length]
 
 
-def _computed(
-    binding: Binding,
-    nodes: Sequence[Node],
-    inputs: Mapping[Array, Tensor],
-    count: int,
-    kept: Callable[[Node, Tensor], Tensor],
-) -> dict[Node, Tensor]:
-    """The part of each node that is `kept`, for all draws."""
-    shapes = [kept(node, torch.empty(0, *ir.shape(node.axes))).shape[1:] for node in nodes]
-    check_draws(count, sum(shape.numel() for shape in shapes))
-    results = [torch.empty(count, *shape, dtype=torch.float64, device=binding.device) for shape in shapes]
-    start = 0
-    for chunk in binding.chunks([Array(node, node.axes) for node in nodes], inputs, count) if nodes else ():
-        for node, result, values in zip(nodes, results, chunk, strict=True):
-            result[start : start + len(values)] = kept(node, values)
-        start += len(chunk[0])
-    return dict(zip(nodes, results, strict=True))
-
-
-def _cutter(axis: Axis, rows: slice) -> Callable[[Node, Tensor], Tensor]:
-    def cut(node: Node, values: Tensor) -> Tensor:
-        return values[(slice(None),) * (1 + node.axes.index(axis)) + (rows,)] if axis in node.axes else values
-
-    return cut
-
-
-def _slices(length: int, step: int) -> Iterator[slice]:
-    return (slice(start, min(start + step, length)) for start in range(0, length, step))
+def _slices(start: int, stop: int, step: int) -> Iterator[slice]:
+    return (slice(first, min(first + step, stop)) for first in range(start, stop, step))

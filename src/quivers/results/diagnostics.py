@@ -6,20 +6,14 @@ is constant, holds a value that is not finite, or has fewer than four draws in e
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TypeVar
 
 import numpy as np
 
 from quivers.results.compiled.mixing import mixing_of
 from quivers.results.compiled.moments import half_chains
-
-Block = TypeVar("Block")
-Found = TypeVar("Found")
 
 _FEWEST_DRAWS = 4
 _CHUNK_VALUES = 2**17  # Columns are taken a few at a time, so that temporaries stay in the cache.
@@ -98,21 +92,6 @@ def ess_tail(draws: np.ndarray) -> np.ndarray:
 def mcse_mean(draws: np.ndarray) -> np.ndarray:
     """The Monte Carlo standard error of the mean."""
     return diagnose(draws).mcse_mean
-
-
-def in_threads(function: Callable[[Block], Found], blocks: Iterable[Block], num_threads: int) -> list[Found]:
-    """The function of each block. This thread makes the blocks, and only a few more than are being worked on."""
-    blocks = iter(blocks)
-    first = list(itertools.islice(blocks, 2))
-    if len(first) < 2 or num_threads == 1:
-        return list(map(function, itertools.chain(first, blocks)))
-    with ThreadPoolExecutor(num_threads) as threads:
-        tasks: list[Future[Found]] = []
-        for block in itertools.chain(first, blocks):
-            tasks.append(threads.submit(function, block))
-            if len(tasks) > 2 * num_threads:
-                tasks[-2 * num_threads - 1].result()
-        return [task.result() for task in tasks]
 
 
 def by_column(draws: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -14,14 +15,17 @@ import torch
 from torch import Tensor
 
 from quivers import ir
+from quivers.backends.cores import in_threads, usable_threads
 from quivers.backends.torch import to_sorted
 from quivers.backends.torch_rules import lay_out
 from quivers.data import Label
 from quivers.data.dataset import object_of
 from quivers.data.labels import recoded
 from quivers.data.new_rows import PredictionData
+from quivers.distributions.variates import drawing_from
 from quivers.errors import DataError, InferenceError
 from quivers.ir import Array, Axis, graph
+from quivers.ir.memory import quota_left
 from quivers.model.dependence import roots_of, row_objects
 from quivers.model.limits import check_draws
 from quivers.model.model import Held
@@ -29,6 +33,7 @@ from quivers.model.pointwise import pointwise
 from quivers.morphism import Binding
 from quivers.morphism.held_reductions import HeldBinding, model_totals
 from quivers.morphism.simulate import Known, Simulation, given_known, simulate
+from quivers.results.blocks import COMPUTED_WHOLE
 from quivers.results.conditioning import Conditioning, Knowledge
 from quivers.results.draws import Draws
 from quivers.results.expectations import Integrals, expectation, main_outcome
@@ -40,10 +45,12 @@ from quivers.results.summary import PROB
 from quivers.results.tables import Predicted, predictors_of, summary_table
 from quivers.results.tabular import Table
 from quivers.results.tidy import Columns, LabelledArray, arviz_container, label_array, unlike
-from quivers.torch_state import seeded
+from quivers.torch_state import large_empty, seeded
 
 # Small enough for the cache. A recurrence pays for each row of each chunk, so its chunks are larger.
 _CHUNK_ELEMENTS, _STEPPED_CHUNK_ELEMENTS = 2**20, 2**24
+# In bytes: what a thread holds for each value in its chunk's largest array, and the most that all may hold.
+_BYTES_PER_VALUE, _MOST_IN_THREADS = 64, 2**31
 # Of more values than this, a prediction keeps only those that are asked for whole.
 _MOST_HELD = 2**28
 _MOST_CUT_OFF = 0.01
@@ -136,7 +143,7 @@ class Prediction(Predicted, Mapping[str, Tensor]):
         return part
 
     def _chunks_at(self, name: str, array: Array, level: Knowledge) -> Iterator[Tensor]:
-        return (chunk[name] for _, chunk in self._chunks({name: array}, self._conditioning.known(level)))
+        return (chunk[name] for chunk in self._chunks({name: array}, self._conditioning.known(level)))
 
     def blocks(self, names: Sequence[str]) -> Iterator[np.ndarray]:
         if self.count * sum(map(self._size, names)) <= _MOST_HELD:
@@ -406,18 +413,14 @@ class Prediction(Predicted, Mapping[str, Tensor]):
     def _simulate(self, arrays: Mapping[str, Array], known: Mapping[str, Known]) -> dict[str, Tensor]:
         shapes = {name: [len(self.axis_labels(axis)) for axis in array.axes] for name, array in arrays.items()}
         check_draws(self.count, sum(map(math.prod, shapes.values())), copies=2)
-        results = {
-            name: torch.empty(self.count, *shape, dtype=torch.float64, device=self.binding.device)
-            for name, shape in shapes.items()
-        }
-        for part, chunk in self._chunks(arrays, known):
-            for name, values in chunk.items():
-                results[name][part] = values
+        results = {name: large_empty((self.count, *shape), self.binding.device) for name, shape in shapes.items()}
+        list(self._chunks(arrays, known, into=results))
         return results
 
     def _chunks(
-        self, arrays: Mapping[str, Array], known: Mapping[str, Known]
-    ) -> Iterator[tuple[slice, dict[str, Tensor]]]:
+        self, arrays: Mapping[str, Array], known: Mapping[str, Known], into: Mapping[str, Tensor] | None = None
+    ) -> Iterator[dict[str, Tensor]]:
+        """The arrays for some draws at a time, unless those are put `into` arrays of all the draws."""
         binding, simulation = self.binding, self._simulation
         roots = [array.node for array in arrays.values()]
         roots += [node for site in simulation.model.of_kind("observed", "index") for node in site.distribution.inputs]
@@ -430,31 +433,36 @@ class Prediction(Predicted, Mapping[str, Tensor]):
                 hint="Give it, or the predictors that lie on its groups. If they lie within other groups, give those.",
             )
         shown = {name: torch.from_numpy(places).to(binding.device) for name, places in self._extension.shown.items()}
-        step = self._draws_at_once()
-        with torch.no_grad(), seeded(self.seed, binding.device):
-            for start in range(0, self.count, step):
-                part = slice(start, min(start + step, self.count))
-                given = {name: _part_of(values, part) for name, values in self._given.items()}
-                known_here = {name: Known(_part_of(each.values, part), each.mask) for name, each in known.items()}
+        step, threads = self._plan()
+
+        def simulated(start: int) -> dict[str, Tensor]:
+            part = slice(start, min(start + step, self.count))
+            given = {name: _part_of(values, part) for name, values in self._given.items()}
+            known_here = {name: Known(_part_of(each.values, part), each.mask) for name, each in known.items()}
+            with drawing_from(np.random.default_rng([start, self.seed])) if threads else nullcontext():
                 variables = simulate(simulation, part.stop - start, given, None if self._is_prior else known_here)
-                undrawn = {*self.observed} - variables.keys()
-                checked = [
-                    each for each in binding.model.requirements if each.holds.free and not each.holds.free & undrawn
-                ]
-                binding.check(checked, None, variables)
-                for name, integral in integrals.items():
-                    variables[name] = integral(binding.evaluator, variables)
-                values, chunk = binding.evaluator.arrays(list(arrays.values()), variables), {}
-                for (name, array), value in zip(arrays.items(), values, strict=True):
-                    if array is self._expectations.get(name) and name in known:
-                        value = self._given_components(name, value, variables, known_here[name])
-                    for dim, axis in enumerate(array.axes, 1):
-                        if axis.name in shown and not _is_whole(self._extension.shown[axis.name], axis):
-                            value = value.index_select(dim, shown[axis.name])
-                    if array is self._expectations.get(name) and not value.sum().isfinite():
-                        self._refuse_mean(name)
+            undrawn = {*self.observed} - variables.keys()
+            checked = [each for each in binding.model.requirements if each.holds.free and not each.holds.free & undrawn]
+            binding.check(checked, None, variables)
+            for name, integral in integrals.items():
+                variables[name] = integral(binding.evaluator, variables)
+            values, chunk = binding.evaluator.arrays(list(arrays.values()), variables), {}
+            for (name, array), value in zip(arrays.items(), values, strict=True):
+                if array is self._expectations.get(name) and name in known:
+                    value = self._given_components(name, value, variables, known_here[name])
+                for dim, axis in enumerate(array.axes, 1):
+                    if axis.name in shown and not _is_whole(self._extension.shown[axis.name], axis):
+                        value = value.index_select(dim, shown[axis.name])
+                if array is self._expectations.get(name) and not value.sum().isfinite():
+                    self._refuse_mean(name)
+                if into is None:
                     chunk[name] = value.expand(part.stop - start, *value.shape[1:])
-                yield part, chunk
+                else:
+                    into[name][part] = value
+            return chunk
+
+        with nullcontext() if threads else seeded(self.seed, binding.device):
+            yield from in_threads(torch.no_grad()(simulated), range(0, self.count, step), threads or 1)
 
     def _given_components(self, name: str, mean: Tensor, variables: Mapping[str, Tensor], known: Known) -> Tensor:
         """The known components of a vector tell of the others, as the training rows of a Gaussian process do."""
@@ -471,13 +479,22 @@ class Prediction(Predicted, Mapping[str, Tensor]):
             "Use quantiles of its draws, or a `let` for its location.",
         )
 
-    def _draws_at_once(self) -> int:
+    def _plan(self) -> tuple[int, int | None]:
+        """The draws in a chunk, and the threads that take chunks, each of which then has a random stream of its own.
+
+        Only that number depends on the machine. It is None where the chunks take turns at torch's generator.
+        """
         model = self.binding.model
         nodes = graph.walk([*roots_of(model), *(site.value.node for site in model.sites)], lambda node: node.free)
         # Torch sums a product without making it.
         summed = {node.args[0] for node in nodes if node.op == "sum" and node.args[0].op == "mul"}
         largest = max((ir.count(node.axes) for node in nodes if node.free and node not in summed), default=1)
-        return (_STEPPED_CHUNK_ELEMENTS if model.lags else _CHUNK_ELEMENTS) // largest + 1
+        step = max((_STEPPED_CHUNK_ELEMENTS if model.lags else _CHUNK_ELEMENTS) // largest, 1)
+        is_serial = model.lags or self.binding.instance.has_host_calls or any(n.op in COMPUTED_WHOLE for n in nodes)
+        if is_serial or step >= self.count or self.binding.device.type != "cpu":
+            return step, None
+        room = int(min(_MOST_IN_THREADS, quota_left() / 2) / (_BYTES_PER_VALUE * step * largest))
+        return step, max(min(usable_threads(), room), 1)
 
 
 def _is_whole(places: np.ndarray, axis: Axis) -> bool:

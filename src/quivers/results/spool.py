@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import shutil
 import tempfile
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor
 
 from quivers.model.limits import check_draws
+from quivers.torch_state import CPU, large_empty
 
 _DOUBLE_BYTES = 8
 # Of the free space. A spool may need two files, as where some rows are known and others are not.
@@ -23,12 +25,14 @@ _SHARE_OF_DISK = 0.25
 class Spool(ExitStack):
     """`chunks(*key)` gives `count` draws in arrays of shape (draws, rows, …), and is called once for each key.
 
-    A stretch has `step` rows, and lies in one piece in a temporary file. Use it in a `with` statement.
+    A stretch has `step` rows, and lies in one piece in a temporary file, unless it is the only one.
+    Use it in a `with` statement.
     """
 
     def __init__(self, chunks: Callable[..., Iterable[Tensor]], count: int, step: int) -> None:
         super().__init__()
         self._chunks, self._count, self._step = chunks, count, step
+        # Each with the shape of a draw.
         self._files: dict[Hashable, tuple[IO[bytes], tuple[int, ...]]] = {}
 
     @staticmethod
@@ -39,16 +43,28 @@ class Spool(ExitStack):
 
     def read(self, stretch: int, *key: Hashable) -> Tensor:
         if key not in self._files:
-            self._files[key] = self._written(self._chunks(*key))
+            chunks = iter(self._chunks(*key))
+            shape = (first_chunk := next(chunks)).shape[1:]
+            chunks = itertools.chain([first_chunk], chunks)
+            if shape[0] <= self._step:
+                return self._joined(chunks, shape)
+            self._files[key] = self._written(chunks), shape
         file, (rows, *others) = self._files[key]
         first = stretch * self._step
-        shape = min(self._step, rows - first), *others
+        shape = torch.Size([min(self._step, rows - first), *others])
         check_draws(self._count, math.prod(shape), copies=2)
         file.seek(self._count * first * math.prod(others) * _DOUBLE_BYTES)
         return torch.from_numpy(np.fromfile(file, count=self._count * math.prod(shape)).reshape(self._count, *shape))
 
-    def _written(self, chunks: Iterable[Tensor]) -> tuple[IO[bytes], tuple[int, ...]]:
-        """The file, and the shape of a draw."""
+    def _joined(self, chunks: Iterable[Tensor], shape: torch.Size) -> Tensor:
+        check_draws(self._count, shape.numel())
+        whole, done = large_empty((self._count, *shape), CPU), 0
+        for chunk in chunks:
+            whole[done : done + len(chunk)] = chunk
+            done += len(chunk)
+        return whole
+
+    def _written(self, chunks: Iterable[Tensor]) -> IO[bytes]:
         file, done = self.enter_context(tempfile.TemporaryFile()), 0  # noqa: SIM115
         for chunk in chunks:
             values = chunk.numpy(force=True)
@@ -58,4 +74,4 @@ class Spool(ExitStack):
                 file.write(part.data)
             done += len(values)
         file.flush()
-        return file, values.shape[1:]
+        return file

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from quivers.backends.cores import usable_threads
-from quivers.results.diagnostics import by_column, figures_of, in_threads, mcse_mean
+from quivers.backends.cores import in_threads, usable_threads
+from quivers.results.diagnostics import by_column, figures_of, mcse_mean
 from quivers.results.tabular import Table
 from quivers.util import require_fraction
 
@@ -46,7 +46,7 @@ class Summary(Table):
                 own = slice(start, start := start + draws.shape[2])
                 yield draws, turns[own], None if diagnosed is None else diagnosed[:, own]
 
-        parts = in_threads(lambda job: summary_statistics(*job, prob), jobs(), usable_threads())
+        parts = list(in_threads(lambda job: summary_statistics(*job, prob), jobs(), usable_threads()))
         values = {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
         labels = {"variable": np.array(names, object)}
         super().__init__(labels, values, keys=names, formats=_FORMATS, converged=converged, warnings=warnings)

@@ -112,6 +112,11 @@ class NativeFunction:
             functions = _WHOLE.format(body=emitter.b.text(), inputs=self.input_size, outputs=self.output_size)
         self.text = _MODULE.format(functions=functions, declarations="\n".join(emitter.b.declarations))
 
+    @property
+    def most_threads(self) -> int:
+        """So many may each have scratch of their own."""
+        return 1 + max(self.data_size, _SPARE_SCRATCH) // max(self.batch * self.scratch_size, 1)
+
     def time_on_one_thread(self, count: int) -> float:
         """Roughly how long so many positions take, in operations."""
         return count * self.cost + math.ceil(count / self.batch) * sum(map(_fetching, self.cuts))
@@ -189,6 +194,10 @@ class BoundFunction:
         vars(other).pop("many", None)
         return other
 
+    def compile(self) -> None:
+        """Now, so that threads do not each do so."""
+        self.function.address("many", self._calls)
+
     @cached_property
     def many(self) -> Any:
         return _MANY(self.function.address("many", self._calls))
@@ -228,8 +237,7 @@ class BoundFunction:
     def _share(self, *arrays: np.ndarray) -> None:
         """Threads take positions or parts of the rows, whichever is quicker."""
         function, count, threads = self.function, len(arrays[0]), self._threads or usable_threads()
-        room = max(function.data_size, _SPARE_SCRATCH) // max(function.batch * function.scratch_size, 1)
-        sharing = _worthwhile(count * function.cost, min(threads, count, 1 + room))
+        sharing = _worthwhile(count * function.cost, min(threads, count, function.most_threads))
         by_positions = function.time_on_one_thread(math.ceil(count / sharing)) + (sharing - 1) * _HANDOVER
 
         def positions(start: int, length: int) -> tuple[int, ...]:
