@@ -53,3 +53,22 @@ def combine(out: Address, weights: Address, matrix: Address, height: int, width:
         for r in range(height):
             a += splat(weight[r]) * source[r * width + i]
         target[i] = a
+
+
+@compiled
+def stretch(out: Address, vector: Address, factors: Address, matrix: Address, height: int, width: int) -> None:
+    """out += Σ factors[r] · (u · vector) u over the rows u. A few at a time are used twice, while in the cache."""
+    factor, x, target = doubles(factors), blocks(vector), blocks(out)
+    for group in range(height >> 2):
+        r = 4 * group
+        t, u = blocks(row(matrix, r, width)), blocks(row(matrix, r + 1, width))
+        v, w = blocks(row(matrix, r + 2, width)), blocks(row(matrix, r + 3, width))
+        a = b = c = d = splat(0.0)
+        for i in range(width):
+            a, b, c, d = a + t[i] * x[i], b + u[i] * x[i], c + v[i] * x[i], d + w[i] * x[i]
+        a, b = splat(factor[r] * total(a)), splat(factor[r + 1] * total(b))
+        c, d = splat(factor[r + 2] * total(c)), splat(factor[r + 3] * total(d))
+        for i in range(width):
+            target[i] += a * t[i] + b * u[i] + c * v[i] + d * w[i]
+    for r in range(height & ~3, height):
+        add_multiple(out, factor[r] * dot(row(matrix, r, width), vector, width), row(matrix, r, width), width)

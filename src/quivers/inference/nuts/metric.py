@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from quivers.backends.compilation import LANES, Address, compiled, doubles
+from quivers.backends.compilation import LANES, Address, compiled
 from quivers.backends.native.function import aligned_zeros
-from quivers.inference.nuts.linalg import add_multiple, combine, dot, row
+from quivers.inference.nuts.linalg import combine, copy, stretch
 from quivers.inference.nuts.warps import NO_WARPS, Warps
 from quivers.inference.nuts.workspace import Workspace, record
 from quivers.util import cached_property
@@ -99,13 +99,12 @@ class MetricState:
     scales: Address
     stretches: Address
     matrix: Address  # C if `is_dense`, and otherwise the directions.
-    coefficients: Address  # Scratch, with a number for each direction.
     is_dense: bool
     rank: int
     warps: Warps
 
     def allocate(self, workspace: Workspace) -> None:
-        self.dimension, self.width, self.coefficients = workspace.dimension, workspace.width, workspace.vectors(1)
+        self.dimension, self.width = workspace.dimension, workspace.width
 
     def point_to(self, metric: Metric) -> None:
         self.scales, self.stretches, self.matrix = (array.ctypes.data for array in metric.packed)
@@ -120,8 +119,5 @@ def correlate(metric: MetricState, out: Address, vector: Address) -> None:
     if metric.is_dense:
         combine(out, vector, metric.matrix, metric.dimension, width)
         return
-    for k in range(metric.rank):
-        along = dot(row(metric.matrix, k, width), vector, width)
-        doubles(metric.coefficients)[k] = doubles(metric.stretches)[k] * along
-    combine(out, metric.coefficients, metric.matrix, metric.rank, width)
-    add_multiple(out, 1.0, vector, width)
+    copy(out, vector, width)
+    stretch(out, vector, metric.stretches, metric.matrix, metric.rank, width)
