@@ -142,8 +142,14 @@ def distinct(*keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             code, span = np.unique(code, return_inverse=True)[1], len(code)
         code, span = code * base + (key + 1), span * base
     if span > 4 * len(code):
-        _, examples, classes = np.unique(code, return_index=True, return_inverse=True)
-        return examples, classes
+        bits = len(code).bit_length()
+        if span << bits >= 2**63:
+            return np.unique(code, return_index=True, return_inverse=True)[1:]
+        # Sorting codes that carry their rows is several times faster than finding their order.
+        ordered, classes = np.sort(code << bits | np.arange(len(code))), np.empty(len(code), int)
+        rows, is_first = ordered & ((1 << bits) - 1), np.diff(ordered >> bits, prepend=-1) != 0
+        classes[rows] = np.cumsum(is_first) - 1
+        return rows[is_first], classes
     # Rows of data repeat a few combinations, which a table tells apart without sorting.
     firsts = np.full(span, len(code))
     np.minimum.at(firsts, code, np.arange(len(code)))
@@ -404,8 +410,15 @@ class Quadratic:
         products = monomials(atoms[a], atoms[b])
         examples, self._terms = distinct(first, second, *products.T)
         self.first, self.second, self.atoms = first[examples], second[examples], products[examples]
+        self._latest: tuple[Observations | None, np.ndarray] | None = None
 
     def values(self, observations: Observations | None) -> np.ndarray:
+        """They are kept until it is asked about other observations."""
+        if self._latest is None or self._latest[0] is not observations:
+            self._latest = observations, self._values(observations)
+        return self._latest[1]
+
+    def _values(self, observations: Observations | None) -> np.ndarray:
         right = self._right
         if observations is not None:
             weights = np.concatenate([np.ones(self._exact_rows), -0.5 * observations.precision, observations.pull])

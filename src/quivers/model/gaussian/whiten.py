@@ -30,6 +30,7 @@ from quivers.ir.functions import at_peak, exp, log, minimum, sqrt, where
 from quivers.model.gaussian.matrices import OFFSET, Matrix, Observations, Quadratic, Reader, TooDense, distinct
 from quivers.model.gaussian.structure import Structure, bounds_of, structure
 from quivers.model.target import ChangeOfVariables, Target
+from quivers.util import cached_property
 
 Form: TypeAlias = Literal["integrated", "factored", "fixed"]
 # Each has columns of one length.
@@ -40,7 +41,7 @@ Maps: TypeAlias = Callable[[Node, Mapping[Node, Node]], tuple[Node, Node, Node]]
 _NAME = "gaussian"
 # What a gradient pays for each term of a sum whose terms lie anywhere, in the units of `Op.cost`.
 _TERM_COST = 30
-# So a polynomial has a whole vector for each monomial, if those are few and have at most so many places for each term.
+# So a few monomials of a polynomial get a whole vector each, if that has at most so many places for each term.
 _FEW_MONOMIALS, _MOST_FILL = 12, 8
 
 
@@ -57,8 +58,10 @@ class Whiten:
     atoms: tuple[tuple[int, bool], ...]
     recurrences: tuple[int, ...]
     degree: int
-    # Of each table. A polynomial that has none is in whole vectors.
+    # Of each table.
     lengths: tuple[tuple[str, int], ...]
+    # For each polynomial, the monomials that have whole vectors. Any others are in its table.
+    whole: tuple[tuple[str, tuple[int, ...]], ...]
 
     def __call__(self, target: Target) -> Target:
         return _Whitening(self, structure(target, self.sites)).target()
@@ -113,14 +116,13 @@ class _Whitening:
         return ir.scatter(terms, {axis: self.column(table, "place")}, [self.axes[table]])
 
     def polynomial(self, table: str, axis: Axis) -> Node:
-        if table in self.axes:
-            return self.vector(f"{table} constant", axis) + self.added(table, self.terms(table), axis)
         along = self.axes["monomials"]
-        terms = (
-            self.vector(f"{table} {k}", axis) * ir.gather(self.monomials, {along: float(k)})
-            for k in range(1, along.size)
-        )
-        return sum(terms, self.vector(f"{table} constant", axis))
+        parts = [
+            self.vector(f"{table} {k}", axis) * (ir.gather(self.monomials, {along: float(k)}) if k else 1.0)
+            for k in dict(self.step.whole)[table]
+        ]
+        parts += [self.added(table, self.terms(table), axis)] if table in self.axes else []
+        return sum(parts[1:], parts[0])
 
     def solve(self, factor: Node, b: Node, transposed: bool = False) -> Node:
         return sparse.solve(self.step.shape, _NAME, factor, b, transposed)
@@ -345,18 +347,17 @@ class System:
         rows, columns = terms.first[is_entry], terms.second[is_entry]
         tables: Tables = {"monomials": {str(k): atoms for k, atoms in enumerate(self._monomials.T)}}
         vectors = {"diagonal": self.pattern.diagonal}
+        whole: dict[str, tuple[int, ...]] = {}
 
         def polynomial(name: str, size: int, places: np.ndarray, monomials: np.ndarray, values: np.ndarray) -> None:
-            is_constant = monomials == 0
-            vectors[f"{name} constant"] = np.bincount(places[is_constant], values[is_constant], size)
-            places, monomials, values = places[~is_constant], monomials[~is_constant], values[~is_constant]
-            examples, classes = distinct(places, monomials)
-            if size * (count := len(self._monomials) - 1) <= _MOST_FILL * len(examples) and count <= _FEW_MONOMIALS:
-                for k in range(1, 1 + count):
-                    vectors[f"{name} {k}"] = np.bincount(places[monomials == k], values[monomials == k], size)
-                return
-            sums = np.bincount(classes, values, len(examples))
-            tables[name] = {"place": places[examples], "monomial": monomials[examples], "value": sums}
+            # In this order, the gradient adds up a run of one monomial's terms at once.
+            examples, classes = distinct(monomials, places)
+            places, monomials, sums = places[examples], monomials[examples], np.bincount(classes, values, len(examples))
+            whole[name] = _worth_vectors(np.bincount(monomials, minlength=1), size)
+            for k in whole[name]:
+                vectors[f"{name} {k}"] = np.bincount(places[monomials == k], sums[monomials == k], size)
+            if (is_left := ~np.isin(monomials, whole[name])).any():
+                tables[name] = {"place": places[is_left], "monomial": monomials[is_left], "value": sums[is_left]}
 
         linear = terms.first[is_linear], self._of_terms[is_linear], values[is_linear]
         if form == "fixed":
@@ -371,9 +372,7 @@ class System:
         else:
             polynomial("matrix", self.pattern.num_entries, self._slots, monomials, entries)
             polynomial("linear", self.size, *linear)
-        ends = np.concatenate([rows, columns]), np.concatenate([columns, rows]), np.tile(self._slots, 2)
-        examples = distinct(*ends[:2])[0]
-        tables["entries"] = {name: x[examples] for name, x in zip(("place", "source", "slot"), ends, strict=True)}
+        tables["entries"] = self._entries
 
         if self._reader.states:
             basis, is_offset = self._reader.basis, self._reader.basis.columns == OFFSET
@@ -385,9 +384,17 @@ class System:
             vectors[f"states {number}"][each.columns] = each.elements
         vectors |= {f"{table} {name}": x for table, columns in tables.items() for name, x in columns.items()}
         constants = {f"{_NAME} {name}": x for name, x in vectors.items()} | self.pattern.constants(_NAME)
-        return self._pass(form, tables), constants
+        return self._pass(form, tables, whole), constants
 
-    def _pass(self, form: Form, tables: Tables) -> Whiten:
+    @cached_property
+    def _entries(self) -> dict[str, np.ndarray]:
+        """The table of both triangles of Q."""
+        rows, columns = self.quadratic.first[~self._is_linear], self.quadratic.second[~self._is_linear]
+        ends = np.concatenate([rows, columns]), np.concatenate([columns, rows]), np.tile(self._slots, 2)
+        examples = distinct(*ends[:2])[0]
+        return {name: x[examples] for name, x in zip(("place", "source", "slot"), ends, strict=True)}
+
+    def _pass(self, form: Form, tables: Tables, whole: Mapping[str, tuple[int, ...]]) -> Whiten:
         places = {node: place for place, node in enumerate(_nodes(self.structure))}
         return Whiten(
             tuple(site.name for site in self.structure.sites),
@@ -397,7 +404,17 @@ class System:
             tuple(places[node] for node in self.recurrences),
             self._monomials.shape[1],
             tuple((table, len(next(iter(columns.values()), ()))) for table, columns in tables.items()),
+            tuple(whole.items()),
         )
+
+
+def _worth_vectors(counts: np.ndarray, size: int) -> tuple[int, ...]:
+    """Given the terms of each monomial: all if they are worth it on the whole, and else those that are by themselves."""
+    [used] = counts[1:].nonzero()
+    if len(used) <= _FEW_MONOMIALS and size * len(used) <= _MOST_FILL * counts[1:].sum():
+        return (0, *(1 + used).tolist())
+    commonest = np.argsort(-counts, kind="stable")[:_FEW_MONOMIALS]
+    return tuple(sorted(commonest[size <= _MOST_FILL * counts[commonest]].tolist()))
 
 
 def _table(matrix: Matrix, monomials: np.ndarray) -> dict[str, np.ndarray]:
