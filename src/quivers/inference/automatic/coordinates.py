@@ -28,7 +28,6 @@ from quivers.inference.automatic.whitening import (
     stop_seeking_at,
     unwhitened_sites,
     whitening,
-    with_unknowns_at_mean,
 )
 from quivers.inference.posterior import Posterior, coordinate_owners
 from quivers.ir import Array
@@ -40,6 +39,8 @@ from quivers.morphism.binding import as_variables
 _PROBES = 32
 # The searches for an improper direction and for symmetries take about so many gradients.
 _CHECKS = 2000
+# Newton's step takes at most so many differences of this size. Along a ridge, even so small a gradient hides nats.
+_DIFFERENCE, _MOST_CONJUGATE, _SOLVED = 1e-5, 200, 1e-7
 
 
 @dataclass(frozen=True)
@@ -117,14 +118,41 @@ def off_the_ridge(plain: Posterior, used: Coordinates, starts: np.ndarray) -> np
     Among many latents that are not whitened, a chain would take thousands of draws to come back, and so the place
     would pass for a mode.
     """
-    if not unwhitened_sites(plain, used.whitened):
+    if not (among := unwhitened(plain, used)).any():
         return starts
-    random = np.random.default_rng(0)
-    # One by one, since they may lie in different modes.
-    means = [with_unknowns_at_mean(plain, start[None], random) for start in used.to_plain(starts)]
-    moved = used.from_plain(np.concatenate(means))
-    before, after = (used.posterior.evaluate(np.nan_to_num(each))[0] for each in (starts, moved))
+    posterior = used.posterior
+    moved = _newton_step(posterior, starts, among * (1 + coordinate_owners(posterior.binding, posterior.passes)))
+    before, after = (posterior.evaluate(np.nan_to_num(each))[0] for each in (starts, moved))
     return np.where((np.isfinite(moved).all(1) & (after > before))[:, None], moved, starts)
+
+
+@np.errstate(all="ignore")
+def _newton_step(posterior: Posterior, starts: np.ndarray, sites: np.ndarray) -> np.ndarray:
+    """From each row, in the coordinates whose number in `sites` is not 0. Conjugate gradients need no factor."""
+    gradients = posterior.evaluate(starts)[1]
+
+    def curved(directions: np.ndarray) -> np.ndarray:
+        steps = _DIFFERENCE / np.maximum(abs(directions).max(1, keepdims=True), np.finfo(float).tiny)
+        return (sites > 0) * (gradients - posterior.evaluate(starts + steps * directions)[1]) / steps
+
+    # A site's own block of the Hessian is diagonal if it holds group effects. Otherwise its mean diagonal serves.
+    signs, variances = np.random.default_rng(0).choice([-1.0, 1.0], (2, *starts.shape)), np.zeros_like(starts)
+    for is_own in sites == np.unique(sites[sites > 0])[:, None]:
+        first, second = ((each * curved(each * is_own))[:, is_own] for each in signs)
+        is_diagonal = np.isclose(first, second, 0.01, 0) & (first > 0)
+        variances[:, is_own] = 1 / np.where(is_diagonal, first, abs(first + second).mean(1, keepdims=True) / 2)
+    moved, residuals, directions, before = starts.copy(), (sites > 0) * gradients, 0.0, np.ones(len(starts))
+    is_live = np.isfinite(variances + residuals).all(1)
+    for _ in range(_MOST_CONJUGATE):
+        size = np.vecdot(residuals, variances * residuals)
+        if not (is_live := is_live & (size > _SOLVED)).any():
+            break
+        directions = np.where(is_live[:, None], variances * residuals + (size / before)[:, None] * directions, 0.0)
+        curvatures = np.vecdot(directions, images := curved(directions))
+        is_live &= curvatures > 0
+        lengths, before = np.where(is_live, size / curvatures, 0.0)[:, None], size
+        moved, residuals = moved + lengths * directions, residuals - lengths * images
+    return moved
 
 
 def non_centred(plain: Posterior) -> Coordinates:

@@ -26,7 +26,7 @@ from quivers.model.gaussian.whiten import Form, System, Typical, margin
 from quivers.model.passes import UNCONSTRAINED
 from quivers.model.target import Pass, Passes
 from quivers.morphism import Binding
-from quivers.morphism.binding import split
+from quivers.morphism.binding import as_variables, split
 
 AnySystem: TypeAlias = System | DenseSystem
 
@@ -96,7 +96,7 @@ def first_whitening(plain: Posterior, random: np.random.Generator, deadline: flo
         if observations is None or observations.far_share < _OFTEN:
             break
         change = in_form(system, "factored", plain.binding, observations, typical, margins)
-        before, at = at, _with_z(change, plain, at)
+        before, at = at, _at_mean(change, plain, at)
         if not _SETTLED < abs(at - before).max() < math.inf:
             break
         observations = of_predictors(system, plain, at, random)
@@ -106,11 +106,10 @@ def first_whitening(plain: Posterior, random: np.random.Generator, deadline: flo
         return declined, None
     change = in_form(system, form or "factored", plain.binding, observations, typical, margins)
     if form is None:
-        origin, z = np.zeros((_TRIALS, plain.dimension)), random.standard_normal((_TRIALS, system.size))
-        positions = _with_z(change, plain, origin, z)
+        positions = _at_origin(change, plain, random.standard_normal((_TRIALS, system.size)))
         return declined, positions if np.isfinite(positions).all() else None
     nearby = random.normal(0.0, 0.1, (_TRIALS, plain.dimension))
-    return Change() if _is_singular(_with_z(change, plain, nearby)) else change, None
+    return Change() if _is_singular(_at_mean(change, plain, nearby)) else change, None
 
 
 @np.errstate(all="ignore")
@@ -138,26 +137,15 @@ def whitening(
     levels = [each for each in levels_of(plain.binding) if each.site.name in change.sites]
     if form == "integrated" and levels and not any(each.is_recurrent for each in levels):
         trials = 2 * positions - positions.mean(0)
-    return Change() if _is_singular(_with_z(change, plain, trials)) else change
-
-
-@np.errstate(all="ignore")
-def with_unknowns_at_mean(plain: Posterior, positions: np.ndarray, random: np.random.Generator) -> np.ndarray:
-    """The positions, with the unknowns at their mean given the other latents."""
-    system = _system(plain)
-    if system is None or system.has_left_out:
-        return positions
-    observations = None if system.is_exact else of_predictors(system, plain, positions, random)
-    typical, margins = typical_of(system, plain, positions), margins_of(system, plain, positions)
-    return _with_z(in_form(system, "factored", plain.binding, observations, typical, margins), plain, positions)
+    return Change() if _is_singular(_at_mean(change, plain, trials)) else change
 
 
 def unwhitened_sites(plain: Posterior, whitened: Sequence[str]) -> list[str]:
-    """The sites of the Gaussian unknowns, if they are many and none is among these."""
-    system = _system(plain)
-    if system is None or whitened or system.size <= _FEW_UNKNOWNS:
+    """The sites of the Gaussian unknowns, if they are many and none is among these. Thousands need have no factor."""
+    if whitened:
         return []
-    return [site.name for site in system.structure.sites]
+    found, fewest = (system.structure, _FEW_UNKNOWNS) if (system := _system(plain)) else (_unknowns(plain), MANY)
+    return [site.name for site in found.sites] if found and found.size > fewest else []
 
 
 def levels_of(binding: Binding, whitened: Sequence[str] = ()) -> list[Hierarchy]:
@@ -193,13 +181,19 @@ def stop_seeking_at(plain: Posterior, deadline: float) -> None:
 
 def _system(plain: Posterior, excluded: frozenset[str] = frozenset()) -> AnySystem | None:
     """Each posterior's is worked out once, unless that is cut short."""
-    known, binding, deadline = _systems.setdefault(plain, {}), plain.binding, _deadlines.get(plain, math.inf)
-    if excluded not in known and time.monotonic() < deadline:
-        found = binding.instance.cached(("unknowns", excluded), lambda: _structure(binding, excluded, _FEW_UNKNOWNS))
-        system = system_of(binding, found, _GREATEST_GAIN * _step_cost(plain), deadline)
+    known, deadline = _systems.setdefault(plain, {}), _deadlines.get(plain, math.inf)
+    if excluded not in known:
+        system = system_of(plain.binding, _unknowns(plain, excluded), _GREATEST_GAIN * _step_cost(plain), deadline)
         if time.monotonic() < deadline:
             known[excluded] = system
     return known.get(excluded)
+
+
+def _unknowns(plain: Posterior, excluded: frozenset[str] = frozenset()) -> Structure | None:
+    if time.monotonic() >= _deadlines.get(plain, math.inf):
+        return None
+    binding = plain.binding
+    return binding.instance.cached(("unknowns", excluded), lambda: _structure(binding, excluded, _FEW_UNKNOWNS))
 
 
 def system_of(
@@ -306,18 +300,26 @@ def in_form(
     return Change((step,), constants, sites, (f"{names} {how}",), form == "fixed" and not system.has_left_out)
 
 
-def _with_z(change: Change, plain: Posterior, positions: np.ndarray, z: np.ndarray | float = 0.0) -> np.ndarray:
-    """The positions, with the unknowns that z stands for."""
+def _at_mean(change: Change, plain: Posterior, positions: np.ndarray) -> np.ndarray:
+    """The positions, with the unknowns at their mean."""
     binding, passes = change.applied(plain.binding)
     target, given = binding.target(passes), plain.inputs(positions)
     inputs, parts = (*target.coordinates, *target.noise), []
     for array in inputs:
         shape = len(positions), ir.count(array.axes)
-        if array in given:
-            parts.append(given[array].numpy(force=True).reshape(shape))
-        else:
-            parts.append(np.broadcast_to(z if shape[1] else 0.0, shape))
+        parts.append(given[array].numpy(force=True).reshape(shape) if array in given else np.zeros(shape))
     return mapped(binding, target.to_previous, inputs, np.hstack(parts))
+
+
+def _at_origin(change: Change, plain: Posterior, z: np.ndarray) -> np.ndarray:
+    """A position for each row of z, with the other latents at 0. They share one factorisation, and compile nothing."""
+    binding, passes = change.applied(plain.binding)
+    target, origin = binding.target(passes), plain.inputs(np.zeros((1, plain.dimension)))
+    rows = torch.tensor(z, device=binding.device)
+    inputs = {array: origin.get(array, rows[:, : ir.count(array.axes)]) for array in target.coordinates}
+    with torch.no_grad():
+        values = binding.evaluator.arrays(target.to_previous, as_variables(inputs | binding.param_values()))
+    return torch.cat([x.reshape(len(x), -1).expand(len(z), -1) for x in values], 1).numpy(force=True)
 
 
 def _is_singular(positions: np.ndarray) -> bool:
