@@ -212,6 +212,20 @@ program ridge
     assert moved == pytest.approx([3, np.log(6.0), *np.zeros(150)], abs=1e-6)
 
 
+def test_crossed_effects_that_have_no_factor_still_leave_a_ridge(monkeypatch):
+    monkeypatch.setattr("quivers.ir.sparse.analyse", lambda *_: None)
+    text = "object A, B, Row : FinSet; sample a <- Normal(3, 10); sample sd <- HalfNormal(1)"
+    effects = "sample u : A <- Normal(0, sd); sample v : B <- Normal(0, sd)"
+    g, random = np.arange(9000) // 3, np.random.default_rng(0)
+    data = {"g": g, "h": random.permutation(g % 200), "y": np.full(9000, 3.0)}
+    plain = plain_posterior(f"{text}; {effects}; observe y : Row <- Normal(a + u[g] + v[h], 1)", data)
+    is_unknown = coordinates.unwhitened(plain, Coordinates(plain))
+    start = np.where(is_unknown, random.normal(4, 1, (1, plain.dimension)), 0.0)
+    moved = coordinates.off_the_ridge(plain, Coordinates(plain), start)
+    assert is_unknown.sum() == 3201 and abs(plain.evaluate(moved)[1][:, is_unknown]).max() < 0.1
+    assert abs(moved[0, -3200:]).max() < 0.01
+
+
 def test_abilities_with_a_fixed_prior_are_not_whitened():
     text = "object Person, Item, Row : FinSet; sample a : Item <- LogNormal(0, 1); sample b : Person <- Normal(0, 1)"
     person, item = np.indices((200, 20)).reshape(2, -1)

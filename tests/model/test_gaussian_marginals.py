@@ -97,8 +97,10 @@ def marginal_of(binding):
     return change.sites, Posterior.of(bound, "native", passes=passes)
 
 
-@pytest.mark.parametrize("name", MODELS)
-def test_the_marginal_and_the_conditional_are_those_of_dense_algebra(name):
+@pytest.mark.parametrize(("name", "most_vectors"), [*((name, None) for name in MODELS), (next(iter(MODELS)), 1)])
+def test_the_marginal_and_the_conditional_are_those_of_dense_algebra(name, most_vectors, monkeypatch):
+    if most_vectors:  # The other monomials are then in a table.
+        monkeypatch.setattr("quivers.model.gaussian.whiten._FEW_MONOMIALS", most_vectors)
     statements, expected = MODELS[name]
     morphism = model(f"{TOP}; {statements}")
     binding = morphism.bind(None, {key: x for key, x in DATA.items() if key in morphism.survey.needs})
