@@ -271,9 +271,9 @@ def _reduced(binding: Binding, training: bool, passes: Passes) -> tuple[Binding,
 def _hoisting(binding: Binding, passes: Passes) -> Hoist:
     target = binding.target(passes)
     possible = binding.instance.cached(("nestings", passes), lambda: possible_nestings([target.log_density]))
-    indices = list(dict.fromkeys(group.index for each in possible for group in each))
+    indices = list(dict.fromkeys(group.column for each in possible for group in each))
     columns = dict(zip(indices, (x[0].numpy(force=True) for x in binding.evaluator.run(indices, {})), strict=True))
-    return Hoist(tuple(each for each in possible if each.holds(columns[each.inner.index], columns[each.outer.index])))
+    return Hoist(tuple(each for each in possible if each.holds(columns[each.inner.column], columns[each.outer.column])))
 
 
 def _can_be_native(binding: Binding, training: bool, passes: Passes) -> bool:

@@ -37,7 +37,7 @@ class Grouping(NamedTuple):
     """A column of data that gives each row's place along an axis."""
 
     axis: Axis
-    index: Node
+    column: Node
 
 
 class Nesting(NamedTuple):
@@ -57,15 +57,15 @@ class Nesting(NamedTuple):
     @property
     def parents(self) -> Node:
         """Each inner group's outer one, or the first if it has no rows."""
-        place, rows = {self.inner.axis: self.inner.index}, self.inner.index.axes
-        return scatter(self.outer.index, place, rows) / apply("maximum", scatter(const(1.0), place, rows), 1.0)
+        place, rows = {self.inner.axis: self.inner.column}, self.inner.column.axes
+        return scatter(self.outer.column, place, rows) / apply("maximum", scatter(const(1.0), place, rows), 1.0)
 
 
 def possible_nestings(roots: Sequence[Node]) -> list[Nesting]:
     """Those that `hoist_lookups` could use, if the data bore them out."""
     summands = (arg for node in graph.walk(roots, _is_free) if node.op == "add" for arg in node.args if arg.free)
     pairs = itertools.permutations(dict.fromkeys(filter(None, map(_grouping, summands))), 2)
-    return [Nesting(a, b) for a, b in pairs if a.index.axes == b.index.axes and a.axis.size > b.axis.size]
+    return [Nesting(a, b) for a, b in pairs if a.column.axes == b.column.axes and a.axis.size > b.axis.size]
 
 
 def hoist_lookups(roots: Sequence[Node], nestings: Collection[Nesting] = ()) -> list[Node]:

@@ -141,7 +141,8 @@ def _newton_step(posterior: Posterior, starts: np.ndarray, sites: np.ndarray) ->
         first, second = ((each * curved(each * is_own))[:, is_own] for each in signs)
         is_diagonal = np.isclose(first, second, 0.01, 0) & (first > 0)
         variances[:, is_own] = 1 / np.where(is_diagonal, first, abs(first + second).mean(1, keepdims=True) / 2)
-    moved, residuals, directions, before = starts.copy(), (sites > 0) * gradients, 0.0, np.ones(len(starts))
+    moved, residuals = starts.copy(), (sites > 0) * gradients
+    directions, before = np.zeros_like(starts), np.ones(len(starts))
     is_live = np.isfinite(variances + residuals).all(1)
     for _ in range(_MOST_CONJUGATE):
         size = np.vecdot(residuals, variances * residuals)

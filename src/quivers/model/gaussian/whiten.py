@@ -409,7 +409,7 @@ class System:
 
 
 def _worth_vectors(counts: np.ndarray, size: int) -> tuple[int, ...]:
-    """Given the terms of each monomial: all if they are worth it on the whole, and else those that are by themselves."""
+    """Given the terms of each monomial: all, if that pays on the whole, and else those that pay by themselves."""
     [used] = counts[1:].nonzero()
     if len(used) <= _FEW_MONOMIALS and size * len(used) <= _MOST_FILL * counts[1:].sum():
         return (0, *(1 + used).tolist())
