@@ -67,7 +67,7 @@ def test_the_integrator_is_part_of_a_chains_state():
     wide = posterior_of("object K : FinSet 50; sample z : K <- Normal(0, 1)")
     with start(wide) as here, start(wide, Workers(executor=Elsewhere())) as there:
         assert_same(there.draw(20), here.draw(20))
-        assert here.states[0].is_two_stage
+        assert here.states[0].num_stages == 2
 
 
 def test_a_worker_builds_the_posterior_once(ridge, monkeypatch):

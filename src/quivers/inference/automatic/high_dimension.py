@@ -26,7 +26,7 @@ MANY = 3000
 def is_well_conditioned(run: ChainRun) -> bool:
     """Whether the latest trajectories were as on a standard normal, which doubling ends within a period."""
     step_size = float(np.median([state.step_size for state in run.states]))
-    return all(state.is_two_stage for state in run.states) and run.warmup.steps_per_draw * step_size < 2.1 * math.pi
+    return all(state.num_stages > 1 for state in run.states) and run.warmup.steps_per_draw * step_size < 2.1 * math.pi
 
 
 def has_many_coordinates(run: ChainRun) -> bool:

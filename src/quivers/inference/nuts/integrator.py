@@ -8,6 +8,9 @@ A leapfrog step is one stage with a = 0.5. A two-stage step has a near 0.4 and t
 energy error on a nearly standard normal, but is stable only up to 0.65 times the leapfrog's largest ε. All of that
 error cancels where a ≈ 0.382 + 0.04 ε². Among d coordinates ε² must shrink as 1 / √d, so a follows it.
 
+What is left comes from the departure from a normal. A five-stage step is of fourth order on any density (Omelyan,
+Mryglod and Folk 2003), so its ε shrinks only as d^(−1/8). Its stages are uneven, and ε is their mean.
+
 A step that is too coarse is replaced by the first of 2, 4, 8… shorter ones that is not. It counts only if the same
 search, run backwards from its end, would choose the same number, as in WALNUTS (Bou-Rabee et al. 2025).
 """
@@ -15,6 +18,8 @@ search, run backwards from its end, would choose the same number, as in WALNUTS 
 from __future__ import annotations
 
 import math
+
+import numpy as np
 
 from quivers.backends.compilation import (
     LANES,
@@ -42,6 +47,10 @@ WHOLE, HALVED, IRREVERSIBLE, DIVERGED, _TOO_COARSE = range(5)
 
 # A two-stage step's first a: up to so many coordinates, and in the limit of many.
 _OUTER_KICK, _FEW_COORDINATES, _LIMITING_KICK = 0.4, 3000, 0.382
+# The five stages' drifts and first kicks, in units of ε. Their last kicks are the first ones in reverse.
+_RHO, _MU, _THETA, _LAMBDA = 0.2539785108410595, -0.03230286765269967, 0.08398315262876693, 0.6822365335719091
+_DRIFTS = 5 * np.array([_RHO, _MU, 1 - 2 * (_RHO + _MU), _MU, _RHO])
+_KICKS = 2.5 * np.array([2 * _THETA, _LAMBDA, 0.5 - _THETA - _LAMBDA, 0.5 - _THETA - _LAMBDA, _LAMBDA])
 _MOST_HALVINGS = 10
 # A step is too coarse if both its energy error and its force error (see `take_step`) pass these limits. Tuning keeps
 # the energy error near 0.5 in any dimension, so whole steps seldom do. Halved steps are held tighter, as they are many.
@@ -76,7 +85,7 @@ class Integrator:
     velocity: Address
     new_force: Address
     outer_kick: float
-    is_two_stage: bool
+    num_stages: int  # In a step: 1, 2 or 5.
     may_halve: bool  # Not on the way to the typical set, where an accurate path is dear and worth nothing.
     may_climb: bool  # See `energy_error`.
 
@@ -221,10 +230,14 @@ def take_step(
     That is the stages' mean of ε² |change in the whitened gradient|² / 8. For leapfrog steps on a Gaussian, it is about
     twice the variance of the energy error. It varies less than that error, so fewer halvings are irreversible.
     """
-    stages, kick = (2, integrator.outer_kick) if integrator.is_two_stage else (1, 0.5)
-    squares = 0.0
-    for _ in range(stages):
-        squares += _stage(integrator, start, momentum, end, end_momentum, step_size, kick)
+    stages, squares = integrator.num_stages, 0.0
+    drift, kick = 1.0, integrator.outer_kick if stages == 2 else 0.5
+    for stage in range(stages):
+        first, last = kick, 1.0 - kick
+        if stages == 5:
+            drift, first, last = _DRIFTS[stage], _KICKS[stage], _KICKS[4 - stage]
+        times = drift * step_size, first * step_size, last * step_size
+        squares += _stage(integrator, start, momentum, end, end_momentum, times)
         if not abs(energy(end, integrator.width)) < math.inf:
             break
         start, momentum, kick = end, end_momentum, 1.0 - kick
@@ -238,12 +251,11 @@ def _stage(
     momentum: Address,
     end: Address,
     end_momentum: Address,
-    step_size: float,
-    kick: float,
+    times: tuple[float, float, float],
 ) -> float:
-    """Return the squared change in the whitened gradient."""
+    """A drift between two kicks, of these `times`. Return the squared change in the whitened gradient."""
     metric, width = integrator.metric, integrator.width
-    drift, first_kick, last_kick = splat(step_size), splat(kick * step_size), splat((1.0 - kick) * step_size)
+    drift, first_kick, last_kick = splat(times[0]), splat(times[1]), splat(times[2])
     old_position, old_force, old = blocks(start), blocks(row(start, WHITENED_GRADIENT, width)), blocks(momentum)
     position, force, new = blocks(end), blocks(row(end, WHITENED_GRADIENT, width)), blocks(end_momentum)
     scales, gradient, velocity = blocks(metric.scales), blocks(row(end, GRADIENT, width)), blocks(integrator.velocity)
@@ -264,7 +276,7 @@ def _stage(
             new[i] = old[i] + first_kick * old_force[i]
         correlate(metric, integrator.velocity, end_momentum)
         if metric.warps.count:
-            warp_velocity(metric.warps, integrator.velocity, start, metric.scales, step_size)
+            warp_velocity(metric.warps, integrator.velocity, start, metric.scales, times[0])
         for i in range(width):
             position[i] = old_position[i] + drift * scales[i] * velocity[i]
         evaluate(integrator, end)

@@ -132,7 +132,7 @@ class ChainState:
     log_density: float = 0.0
     iterations: int = 0
     num_gradients: int = 0
-    is_two_stage: bool = False
+    num_stages: int = 1  # In each step of the integrator.
     swaps: np.ndarray = field(default_factory=lambda: NO_SWAPS)
 
 
@@ -206,7 +206,7 @@ class Runner:
         stream.a, stream.b, stream.c, stream.count = state.stream  # type: ignore[assignment]
         integrator.metric.point_to(state.metric)
         integrator.density.num_gradients, integrator.may_climb = state.num_gradients, stage.may_climb
-        integrator.is_two_stage, integrator.may_halve = state.is_two_stage, not stage.is_climbing
+        integrator.num_stages, integrator.may_halve = state.num_stages, not stage.is_climbing
         chain.jumps.slots, chain.jumps.count = jumps.ctypes.data, len(jumps)
         swaps = state.swaps.copy()
         chain.swaps.slots, (chain.swaps.count, chain.swaps.num_latents) = swaps.ctypes.data, swaps.shape
@@ -229,7 +229,7 @@ class Runner:
             log_density=read_doubles(self._current(LOG_DENSITY), 1)[0],
             iterations=state.iterations + done,
             num_gradients=integrator.density.num_gradients,
-            is_two_stage=state.is_two_stage,
+            num_stages=state.num_stages,
             swaps=swaps,
         )
 
@@ -278,7 +278,7 @@ def _run_chain(address: Address) -> None:
         chain.iterations += 1
         if chain.tunes:
             statistics.acceptance = trajectory.whole_step_acceptance
-            tune_step_size(step, statistics.acceptance, chain.is_climbing, integrator.is_two_stage)
+            tune_step_size(step, statistics.acceptance, chain.is_climbing, integrator.num_stages)
     if chain.tunes:
         settle_step_size(step)
 

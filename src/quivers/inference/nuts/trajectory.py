@@ -33,7 +33,8 @@ _DIVERGENCE = 1000.0
 _LARGEST_LOG_WEIGHT = 300.0
 # A timed trajectory is longer or shorter by up to this share, so that no direction keeps coming full circle.
 _JITTER = 0.3
-_ROUNDING = 0.6  # Added to its number of steps, which is then rounded down.
+# These are added to its number of steps, which is then rounded down. Five-stage steps are too few to leave one out.
+_ROUNDING, _FIVE_STAGE_ROUNDING = 0.6, 0.95
 
 
 @record
@@ -160,8 +161,8 @@ def timed_transition(
     momentum, previous = trajectory.momenta, row(trajectory.momenta, 1, width)
     set_energy(end, fill_normal(stream, momentum, integrator.dimension), width)
     initial_energy, initial_gradients = energy(end, width), integrator.density.num_gradients
-    duration *= (1.0 + _JITTER * (2.0 * uniform(stream) - 1.0)) * (0.5 if integrator.is_two_stage else 1.0)
-    count = max(int(duration / step_size + _ROUNDING), 1)
+    duration *= (1.0 + _JITTER * (2.0 * uniform(stream) - 1.0)) / integrator.num_stages
+    count = max(int(duration / step_size + (_FIVE_STAGE_ROUNDING if integrator.num_stages == 5 else _ROUNDING)), 1)
     step = min(duration / count, step_size)
     outcome, num_leaves, acceptance, probability = WHOLE, 0, 0.0, 0.0
     while num_leaves < count:

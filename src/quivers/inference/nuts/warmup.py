@@ -15,7 +15,7 @@ from quivers.inference.nuts import fisher
 from quivers.inference.nuts.jumps import useful_jumps, with_new_jumps
 from quivers.inference.nuts.metric import MOST_DIRECTIONS, Metric, step_cost
 from quivers.inference.nuts.sampler import ChainState, NUTSKernel, Stage
-from quivers.inference.nuts.step_size import LONGEST_TWO_STAGE, suits_two_stages
+from quivers.inference.nuts.step_size import Integrators, is_longest
 from quivers.inference.nuts.swaps import NO_SWAPS, choose_swaps, useful_swaps
 from quivers.inference.nuts.warps import FITTING_COST, MOST_WARPS, NO_WARPS, estimate_warps, warped
 
@@ -57,7 +57,7 @@ class Warmup:
         # For each chain: the iterations since it climbed, and the rank of its last estimate, in any coordinates.
         self._ages, self._ranks = np.zeros((2, num_chains), int)
         self._highest, self._step_sizes = np.full((2, num_chains), np.nan)
-        self._final_windows = 0
+        self._final_windows, self._integrators = 0, Integrators(num_chains)
         self.plates: Sequence[np.ndarray] = ()
         self._warps, self._swaps = NO_WARPS, NO_SWAPS
         self._num_warped = 0  # The most so far.
@@ -94,8 +94,9 @@ class Warmup:
             self._final_windows += 1
             states, swaps = self._with_pooled_tuning(states), useful_swaps([state.swaps for state in states])
             states = [replace(state, swaps=swaps) for state in states]
-            self.stage = None if self._is_tuned(states, statistics) else replace(stage, searches=False)
-            return self._with_integrators(states) if self.stage else states
+            changed = self._with_integrators(states)
+            self.stage = None if self._is_tuned(states, changed, statistics) else replace(stage, searches=False)
+            return changed if self.stage else states
 
         has_climbed = self._remember(points, statistics["log_density"])
         deviations, variances = self._moments(states)
@@ -182,13 +183,13 @@ class Warmup:
         moves = sum(np.square(np.diff(warped(self._warps, points)[0], axis=0)).mean(axis=0) for points in self.history)
         return bool((moves < _SLOW_MOVE * variances[:, 0].sum(axis=0)).any())
 
-    def _is_tuned(self, states: list[ChainState], statistics: np.ndarray) -> bool:
+    def _is_tuned(self, states: list[ChainState], changed: list[ChainState], statistics: np.ndarray) -> bool:
         """Dual averaging that starts far from its goal has a mean acceptance that misses the target."""
         if self.length is not None or self._final_windows >= _MOST_FINAL_WINDOWS:
             return True
-        if any(state.is_two_stage != self._suits_two_stages(state) for state in states):
+        if any(state.num_stages != other.num_stages for state, other in zip(states, changed, strict=True)):
             return False
-        if all(state.is_two_stage and state.step_size > 0.9 * LONGEST_TWO_STAGE for state in states):
+        if all(is_longest(state.step_size, state.num_stages) for state in states):
             return True
         return 0.6 < (1.0 - statistics["acceptance"].mean()) / (1.0 - self.kernel.target_accept) < 1.4
 
@@ -233,10 +234,11 @@ class Warmup:
         return states
 
     def _with_integrators(self, states: list[ChainState]) -> list[ChainState]:
-        return [replace(state, is_two_stage=self._suits_two_stages(state)) for state in states]
-
-    def _suits_two_stages(self, state: ChainState) -> bool:
-        return suits_two_stages(state.step_size, self.dimension, self.kernel.target_accept)
+        setting = self.dimension, self.kernel.target_accept, self.is_climbing
+        return [
+            replace(state, num_stages=self._integrators.choose(chain, state.step_size, state.num_stages, *setting))
+            for chain, state in enumerate(states)
+        ]
 
     def _with_new_metrics(
         self, states: list[ChainState], deviations: list[np.ndarray], variances: np.ndarray
