@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -23,6 +23,7 @@ from quivers.inference.nuts.sampler import ChainState, Output, Stage
 from quivers.inference.nuts.threads import Engine, Monitor, Threads
 from quivers.inference.posterior import Posterior
 from quivers.inference.starts import choose_starts
+from quivers.ir.memory import FEW_VALUES, release_freed_memory
 from quivers.model.limits import check_draws
 from quivers.results.draws import Draws, RunRecord
 from quivers.results.result import Result
@@ -141,11 +142,19 @@ class Workers:
         return ExecutorEngine(self.executor, posterior, kernel, monitor)
 
 
+class Recoding(Protocol):
+    """From a posterior's positions to plain ones of the same length, and back. Both take rows."""
+
+    def make_plain(self, positions: np.ndarray) -> None: ...
+
+    def from_plain(self, positions: np.ndarray) -> np.ndarray: ...
+
+
 class PosteriorRun(ChainRun):
     """A run on a posterior. It can move to other coordinates, and warm up again from its own draws.
 
     Under a checkpoint each stage is a step of the journal. If its draws are the result's, they are also stored by name,
-    from the number `kept_from` on.
+    from the number `kept_from` on. With a `recoding`, its draws are plain positions, which take the place of its own.
     """
 
     def __init__(
@@ -161,6 +170,7 @@ class PosteriorRun(ChainRun):
     ) -> None:
         self.workers, self.posterior = workers, posterior
         self.kept_from: int | None = None
+        self.recoding: Recoding | None = None
         engine = workers.engine(posterior, kernel, monitor)
         super().__init__(engine, monitor, starts, seed, num_warmup if posterior.dimension else 0, metric)
         self.warmup.plates = posterior.plates
@@ -174,16 +184,31 @@ class PosteriorRun(ChainRun):
 
     def draw(self, count: int) -> Chains:
         total = self.num_draws + count
-        # The draws so far are in memory already.
-        check_draws(len(self.states) * total, self.posterior.dimension, copies=2 + count / max(total, 1))
-        if self.posterior.dimension:
-            return super().draw(count)
-        self._lengths = [self.num_draws + count] * len(self.states)
+        # The draws so far are in memory already. Plain ones become the result as they are.
+        copies = (1 if self.recoding else 2) + count / max(total, 1)
+        check_draws(len(self.states) * total, self.posterior.dimension, copies=copies)
+        if not self.posterior.dimension:
+            self._lengths = [self.num_draws + count] * len(self.states)
+            return self.chains()
+        before = list(self._lengths)
+        with self.engine.running():
+            chains = super().draw(count)
+            if self.recoding is None:
+                return chains
+            for rows, begin, end in zip(self._positions, before, self._lengths, strict=True):
+                self.recoding.make_plain(rows[begin:end])
         return self.chains()
+
+    def reserve(self, length: int) -> None:
+        if length > self._positions.shape[1]:
+            check_draws(len(self.states) * length, self.posterior.dimension, copies=1)
+            super().reserve(length)
+            if self._positions.size > FEW_VALUES:
+                release_freed_memory()
 
     def chains(self) -> Chains:
         if self.posterior.dimension:
-            return super().chains()
+            return replace(super().chains(), are_plain=self.recoding is not None)
         chains = standing_still(self.posterior, np.empty((len(self.states), 0)), self.num_draws)
         return replace(chains, tuning=self.tuning)
 
@@ -194,7 +219,11 @@ class PosteriorRun(ChainRun):
         """
         if self.num_draws and not self.is_warming_up:
             stride = math.ceil(self.num_draws / min(self.warmup.capacity, _RETUNING_POINTS))
-            return self._positions[:, (self.num_draws - 1) % stride : self.num_draws : stride]
+            positions = self._positions[:, (self.num_draws - 1) % stride : self.num_draws : stride]
+            if self.recoding:
+                positions = np.array([self.recoding.from_plain(each) for each in positions])
+                positions[:, -1] = [state.position for state in self.states]
+            return positions
         rows = [
             np.vstack([points[0, :-1], state.position])
             for points, state in zip(self.warmup.history, self.states, strict=True)
@@ -214,6 +243,7 @@ class PosteriorRun(ChainRun):
         states = [replace(state, metric=metric, jumps=NO_JUMPS) for state in self.states]
         self._resume(posterior, kernel or self.kernel, states, positions, is_settled)
         self.discard_draws()
+        self.recoding = None
 
     def retune(self, kernel: NUTSKernel | None = None, keep_draws: bool = False) -> None:
         """Estimate the metric afresh from the draws, and reopen warm-up to tune the step size."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
 from collections.abc import Iterator
 from contextlib import suppress
@@ -43,6 +44,12 @@ def check_memory(values: int, what: str, hint: str = "Use shorter axes, or fewer
         np.empty(min(values, 2**56))
     except MemoryError:
         raise InferenceError(f"{message}.", hint=hint) from None
+
+
+def release_freed_memory() -> None:
+    """The GNU C library keeps freed arrays of up to 32 MB for reuse, which a larger array has no use for."""
+    with suppress(AttributeError, TypeError):  # Other libraries lack the call.
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def quota_left() -> float:

@@ -37,6 +37,7 @@ from quivers.util import cached_property
 
 STATISTICS = ("log_density", "acceptance", "diverging", "tree_depth", "num_steps", "energy")
 _BLOCK_VALUES = 2**19
+_LARGE = 0.05  # A latent with less than this share of the positions is cheap to copy, and then quicker to read.
 # It sets the draws of the latents that are integrated out apart from all else that a seed decides.
 _NOISE_STREAM = 0x6E6F6973
 _TENSORS, _ON_DEMAND = ("latents", "params"), ("samples", "indices", "_correlations")
@@ -254,11 +255,13 @@ class Draws(NamedDraws):
         target = binding.target(passes)
         count, layout = chains * draws, [array.axes for array in target.coordinates]
         values: dict[Array, Tensor] = {}
-        # A latent that needs no transform and makes up most of the positions stays in their memory.
+        # Latents that need no transform stay in the positions' memory, if they make up most of it.
         if positions.flags.c_contiguous:
             parts = split(torch.from_numpy(positions).reshape(count, dimension), layout)
             pairs = zip(target.coordinates, parts, strict=True)
-            values = {array: x.to(binding.device) for array, x in pairs if 2 * x.numel() > positions.size}
+            large = {array: x for array, x in pairs if array in target.values and x.numel() > _LARGE * positions.size}
+            if 2 * sum(x.numel() for x in large.values()) > positions.size:
+                values = {array: x.to(binding.device) for array, x in large.items()}
         others = [array for array in target.values if array not in values]
         check_draws(count, sum(ir.count(array.axes) for array in others), copies=1)
         random = np.random.default_rng([seed % 2**64, _NOISE_STREAM])
@@ -276,6 +279,8 @@ class Draws(NamedDraws):
         inputs: dict[Array, Source] = {
             a: partial(coordinate, a, at) for a, at in zip(target.coordinates, firsts, strict=False)
         }
+        read = frozenset().union(*(array.node.free for array in others))
+        inputs = {array: source for array, source in inputs.items() if array.node.attr in read}
         inputs |= {array: partial(noise, array) for array in target.noise}
         values |= zip(others, binding.compute(others, inputs | params, count), strict=True)
         latents = {site.name: values[a] for site, a in zip(binding.model.latents, target.values, strict=True)}

@@ -30,11 +30,11 @@ from quivers.inference.automatic.whitening import (
     whitening,
 )
 from quivers.inference.posterior import Posterior, coordinate_owners
-from quivers.ir import Array
+from quivers.ir import Array, graph
 from quivers.model.gaussian.levels import Hierarchy, Reparameterize
 from quivers.model.passes import UNCONSTRAINED
 from quivers.morphism import Binding
-from quivers.morphism.binding import as_variables
+from quivers.morphism.binding import as_variables, split
 
 _PROBES = 32
 # The searches for an improper direction and for symmetries take about so many gradients.
@@ -72,6 +72,18 @@ class Coordinates:
             positions = mapped(binding, target.to_previous, inputs, np.hstack([positions, *noise]))
         return positions
 
+    def make_plain(self, positions: np.ndarray) -> None:
+        """As `to_plain`, in place. Nothing may be integrated out."""
+        binding, passes, rows = self.posterior.binding, self.posterior.passes, torch.from_numpy(positions)
+        for end in range(len(passes), len(UNCONSTRAINED), -1) if len(rows) else ():
+            target, start = binding.target(passes[:end]), 0
+            parts = split(rows, [array.axes for array in target.coordinates])
+            inputs = dict(zip(target.coordinates, parts, strict=True)) | binding.param_values()
+            for chunk in binding.chunks(target.to_previous, inputs, len(rows)):
+                count = len(chunk[0])
+                rows[start : start + count] = torch.cat([part.reshape(count, -1) for part in chunk], 1)
+                start += count
+
 
 def _in(change: Change, plain: Posterior) -> Coordinates:
     posterior = plain
@@ -89,6 +101,14 @@ def probed(plain: Posterior, used: Coordinates) -> Posterior:
 def can_adapt(plain: Posterior) -> bool:
     """Whether any draws could lead to other coordinates than the program's own."""
     return bool(plain.dimension and (levels_of(plain.binding) or can_whiten(plain)))
+
+
+def can_recode(plain: Posterior, used: Coordinates) -> bool:
+    """Whether plain positions can take the place of these. Failed solves are judged where they were counted."""
+    posterior = used.posterior
+    if posterior is plain or posterior.dimension < plain.dimension or posterior.backend != "native":
+        return False
+    return all(node.op != "ode" for node in graph.walk([plain.target.log_density], lambda node: node.free))
 
 
 def has_levels(plain: Posterior, used: Coordinates) -> bool:
@@ -231,10 +251,9 @@ def _of_level(
     start = sum(ir.count(free.axes) for free in coordinates[: coordinates.index(each.coordinate)])
     own, middle = slice(start, start + ir.count(axes)), probe.from_plain(positions)
     prior = sum((term.total for term in plain.target.terms if term.site == each.site.name), ir.const(0.0))
-    others = plain.inputs(positions) | plain.binding.param_values()
 
-    def gradient(step: np.ndarray) -> np.ndarray:
-        moved = middle.copy()
+    def gradient(draws: slice, step: np.ndarray) -> np.ndarray:
+        moved, others = middle[draws].copy(), plain.inputs(positions[draws]) | plain.binding.param_values()
         moved[:, own] += step
         with torch.inference_mode(False), torch.enable_grad():
             rows = torch.tensor(moved[:, own], device=plain.binding.device, requires_grad=True)

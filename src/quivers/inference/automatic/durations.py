@@ -18,7 +18,7 @@ from quivers.inference.nuts.sampler import NUTS_SHARE
 _USUAL = 2.3, 0.57
 # Among many coordinates the verdict turns on the slowest spread of them all. But keeping and examining a draw then
 # costs several gradients, so if a few coordinates are slow, it is better to go far for each.
-_AMONG_MANY, _SLOW_AMONG_MANY = (1.7, 0.4), (2.3, 1.0)
+_AMONG_MANY, _SLOW_AMONG_MANY = (1.7, 0.0), (2.3, 1.0)
 # Trees of more gradients than this show a posterior that is far from normal, or a depth that may bind.
 _MOST_STEPS = 100
 # Coordinates within this factor of the slowest count as slow, and trees must move those this many times faster.

@@ -1,4 +1,4 @@
-"""What changes among thousands of coordinates, where the verdict turns on the unluckiest R-hat of them all.
+"""What changes among very many coordinates, where the verdict turns on the unluckiest R-hat of them all.
 
 With m half-chains of n draws each and an autocorrelation time τ, R-hat is about 1 + (τ χ² / (m − 1) − 1) / 2n, where
 χ² has m − 1 degrees of freedom. The limit on R-hat stays as it is, and the run is made long enough that chance alone
@@ -19,19 +19,21 @@ from quivers.inference.nuts.chains import ChainRun
 # So many coordinates stand for all, by the R-hat that this share of them exceed.
 _SAMPLED, _UPPER_SHARE = 1000, 0.05
 # The quantities that may be expected to fail by chance: among independent draws, which are cheap, and among others.
-_INDEPENDENT_FAILURES, _FAILURES = 0.01, 0.3
-MANY = 3000
+_INDEPENDENT_FAILURES, _FAILURES = 0.01, 0.03
+# From the first number of coordinates on, chance decides a run of the usual length. The second repay more care.
+HUNDREDS, MANY = 500, 3000
 
 
 def is_well_conditioned(run: ChainRun) -> bool:
-    """Whether the latest trajectories were as on a standard normal, which doubling ends within a period."""
-    step_size = float(np.median([state.step_size for state in run.states]))
-    return all(state.num_stages > 1 for state in run.states) and run.warmup.steps_per_draw * step_size < 2.1 * math.pi
+    """Whether the latest trajectories were as on a standard normal, which doubling ends within a period and a step."""
+    step_size, stages = np.median([(state.step_size, state.num_stages) for state in run.states], 0)
+    is_within_period = (run.warmup.steps_per_draw - stages) * step_size < 2 * math.pi
+    return bool(is_within_period) and all(state.num_stages > 1 for state in run.states)
 
 
 def has_many_coordinates(run: ChainRun) -> bool:
-    """Whether the posterior has thousands, and is about normal in them."""
-    return len(run.states[0].position) >= MANY and is_well_conditioned(run)
+    """Whether the posterior has several hundred or more, and is about normal in them."""
+    return len(run.states[0].position) >= HUNDREDS and is_well_conditioned(run)
 
 
 def fewest_draws(num_chains: int, quantities: int) -> float:
@@ -42,9 +44,9 @@ def fewest_draws(num_chains: int, quantities: int) -> float:
 def draws_for_all(positions: np.ndarray, quantities: int) -> float:
     """In each chain, foretold from a sample of these coordinates. It is 0 if they are so few that all can be tried."""
     num_chains, count, dimension = positions.shape
-    if dimension < MANY:
+    if dimension < HUNDREDS:
         return 0.0
-    sample = np.random.default_rng(0).choice(dimension, _SAMPLED, replace=False)
+    sample = np.random.default_rng(0).choice(dimension, min(_SAMPLED, dimension), replace=False)
     upper = np.quantile(np.nan_to_num(r_hat(positions[:, :, np.sort(sample)]), nan=1.0), 1 - _UPPER_SHARE)
     time = (count * (upper - 1) + 1) / _ratio(num_chains, _UPPER_SHARE)
     return _draws_for(time * _ratio(num_chains, _FAILURES / quantities))

@@ -22,6 +22,7 @@ _RIDGE = 1e-4
 # Without draws: how far a predictor is taken to spread, and an unknown.
 _PREDICTOR_SPREAD, _UNKNOWN_SPREAD = 1.0, 10.0
 _SMALL_SITE = 32
+_VALUES_AT_ONCE = 2**16  # Autograd holds dozens of arrays as large.
 
 
 def values_at(posterior: Posterior, nodes: Sequence[Node | Array], positions: np.ndarray) -> list[np.ndarray]:
@@ -33,7 +34,7 @@ def values_at(posterior: Posterior, nodes: Sequence[Node | Array], positions: np
 
 
 def one_observation(
-    gradient: Callable[[np.ndarray], np.ndarray],
+    gradient: Callable[[slice, np.ndarray], np.ndarray],
     values: np.ndarray,
     units: np.ndarray,
     spread: np.ndarray,
@@ -41,23 +42,24 @@ def one_observation(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The precision and place of normal observations that match a density's mean gradient and curvature.
 
-    `values` has a row for each draw. `gradient(step)` is in coordinates, after moving each draw's by its row of `step`.
-    They move the values by `units` each, and have this `spread`.
+    `values` has a row for each draw. `gradient(draws, step)` is in coordinates, after moving those of some draws by
+    the rows of `step`. They move the values by `units` each, and have this `spread`.
     """
-    # Under random signs, the curvature across elements averages out.
-    step = random.choice([-0.5, 0.5], values.shape) * spread
+    sums, count = np.zeros((4, values.shape[1])), max(_VALUES_AT_ONCE // max(values.shape[1], 1), 1)
     with np.errstate(all="ignore"):
-        above, below = gradient(step), gradient(-step)
-        curvature, weights = (below - above) / (2 * step), units**2
-        is_usable = np.isfinite(curvature + weights + values)
-
-        def mean(x: np.ndarray) -> np.ndarray:
-            ratio = np.sum(x, 0, where=is_usable) / np.sum(weights, 0, where=is_usable)
-            return np.nan_to_num(ratio, posinf=0, neginf=0)
-
-        precision, slope = np.maximum(mean(curvature), 0.0), mean(units * (above + below) / 2)
-        reach = np.maximum(_FURTHEST / np.sqrt(precision), 2 * spread * np.sqrt(weights.mean(0)))
-        return precision, mean(weights * values) + np.where(precision > 0, np.clip(slope / precision, -reach, reach), 0)
+        for draws in (slice(start, start + count) for start in range(0, len(values), count)):
+            # Under random signs, the curvature across elements averages out.
+            step = random.choice([-0.5, 0.5], values[draws].shape) * spread
+            above, below, weights = gradient(draws, step), gradient(draws, -step), units[draws] ** 2
+            curvature = (below - above) / (2 * step)
+            is_usable = np.isfinite(curvature + weights + values[draws])
+            terms = weights, curvature, units[draws] * (above + below) / 2, weights * values[draws]
+            for total, term in zip(sums, terms, strict=True):
+                total += np.sum(term, 0, where=is_usable)
+        curvature, slope, middle = np.nan_to_num(sums[1:] / sums[0], copy=False, posinf=0, neginf=0)
+        precision, unit = np.maximum(curvature, 0.0), np.sqrt(np.einsum("ni,ni->i", units, units) / len(units))
+        reach = np.maximum(_FURTHEST / np.sqrt(precision), 2 * spread * unit)
+        return precision, middle + np.where(precision > 0, np.clip(slope / precision, -reach, reach), 0)
 
 
 def of_predictors(
@@ -70,19 +72,19 @@ def of_predictors(
     parts = values_at(plain, nodes, positions)
     values, own = np.hsplit(np.hstack(parts), [-system.size])
     variables = [Array(node, node.axes) for node in found.predictors]
-    others = plain.inputs(positions) | plain.binding.param_values()
 
-    def gradient(step: np.ndarray) -> np.ndarray:
+    def gradient(draws: slice, step: np.ndarray) -> np.ndarray:
         with torch.inference_mode(False), torch.enable_grad():
-            rows = torch.tensor(values + step, device=plain.binding.device, requires_grad=True)
-            inputs = others | dict(zip(variables, split(rows, [each.axes for each in variables]), strict=True))
+            rows = torch.tensor(values[draws] + step, device=plain.binding.device, requires_grad=True)
+            inputs = plain.inputs(positions[draws]) | plain.binding.param_values()
+            inputs |= dict(zip(variables, split(rows, [each.axes for each in variables]), strict=True))
             [density] = plain.binding.evaluator.run([found.remainder], as_variables(inputs))
             if not density.requires_grad:
-                return np.zeros_like(values)
+                return np.zeros_like(step)
             return torch.autograd.grad(density.sum(), rows, materialize_grads=True)[0].numpy(force=True)
 
     spread = np.full(values.shape[1], _PREDICTOR_SPREAD) if is_alone else spread_of(values)
-    precision, centre = one_observation(gradient, values, np.ones_like(values), spread, random)
+    precision, centre = one_observation(gradient, values, np.broadcast_to(1.0, values.shape), spread, random)
     # Without the mean of a field, nothing else would tell that apart from an intercept.
     sizes = [ir.count(node.axes) for node in found.unknowns]
     shares = np.where(system.has_left_out & (np.repeat(sizes, sizes) <= _SMALL_SITE), 1.0, _RIDGE)

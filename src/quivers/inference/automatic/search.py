@@ -11,7 +11,7 @@ import numpy as np
 from quivers.inference.automatic import coordinates
 from quivers.inference.automatic.coordinates import Coordinates, probed
 from quivers.inference.automatic.rounding import LOST_DIGITS, loses_digits, paths_lose_digits
-from quivers.inference.automatic.steering import SteeredRun, Window, most_draws, next_count
+from quivers.inference.automatic.steering import SteeredRun, most_draws, next_count
 from quivers.inference.convergence import examine
 from quivers.inference.extension import Continuation, relabelling_in
 from quivers.inference.improper import Improper, improper
@@ -32,8 +32,8 @@ from quivers.results.result import Result
 # Paths advance together, so where a gradient has fewer operations than this, twice as many cost hardly more.
 _PATHS, _CHEAP_GRADIENT = 8, 2e5
 _USUAL_DRAWS = 1000
-# The search for modes sees about so many draws of each chain, and starts the chains afresh at most so often.
-_COMPARED_DRAWS, _MOST_RESTARTS = 64, 2
+# The search for modes sees so many values, within these draws of each chain. It restarts the chains at most so often.
+_COMPARED_VALUES, _COMPARED_DRAWS, _MOST_RESTARTS = 2**20, (16, 64), 2
 # An improper posterior gets only a glimpse: so many iterations of warm-up and so many draws, of this depth.
 _GLIMPSE, _GLIMPSE_DEPTH = 100, 5
 # The rest of the time is for making the result.
@@ -77,6 +77,16 @@ class _Round:
     passing: tuple[str, ...] = ()
     is_searched: bool = False
     weighed: WeighedModes | None = None
+
+    def some_in(self, wanted: Coordinates) -> np.ndarray:
+        """Some of each chain's draws, as positions in these coordinates."""
+        chains = self.sample.chains
+        count = np.clip(_COMPARED_VALUES // max(chains.positions[:, :1].size, 1), *_COMPARED_DRAWS)
+        some = chains.positions[:, :: max(chains.positions.shape[1] // count, 1)]
+        if not chains.are_plain and wanted is self.used:
+            return some
+        rows = np.concatenate(some)
+        return wanted.from_plain(rows if chains.are_plain else self.used.to_plain(rows)).reshape(*some.shape[:2], -1)
 
     def doubted(self, doubts: Sequence[str]) -> _Round:
         return replace(self, doubts=(*self.doubts, *doubts))
@@ -149,9 +159,8 @@ class _Search:
         return latest
 
     def result(self, latest: _Round) -> Result:
-        some = latest.sample.chains.positions[:, :: max(latest.sample.draws.shape[1] // _COMPARED_DRAWS, 1)]
         is_given_up = latest.doubts and time.monotonic() > self.settings.deadline
-        if not is_given_up and loses_digits(latest.used.posterior, np.concatenate(some)):
+        if not is_given_up and loses_digits(latest.used.posterior, np.concatenate(latest.some_in(latest.used))):
             latest = latest.doubted([LOST_DIGITS])
         notes = (*(self.modes.notes() if self.modes else ()), *latest.notes)
         gradients = self.num_gradients + (self.modes.num_gradients if self.modes else 0)
@@ -196,19 +205,21 @@ class _Search:
         settings, most = self.settings, most_draws(self.plain, self.settings.num_chains)
         with self._start(settings.kernel, starts, settings.num_warmup, metric) as run:
             steered, before = SteeredRun(self.plain, self.first, run, self.random, self.is_settled), self.num_gradients
-            run.kept_from, window, latest = 0, steered.warm_up(), None
+            run.kept_from, latest = 0, None
+            steered.warm_up()
             first = count = settings.num_samples or steered.first_count()
             while True:
                 chains = steered.draw(count, 0 if settings.num_samples else most)
                 self.num_gradients = before + run.num_gradients
                 if chains.timed_out:
-                    return self._out_of_time(steered, chains, latest, window)
+                    return self._out_of_time(steered, chains, latest)
                 latest = self._examined(steered.used, chains, run.kernel, steered.note(chains))
                 findings = latest.sample.findings
                 if steered.is_done(findings) or self._are_apart(latest):
                     return latest
                 if steered.repair(findings):
-                    window, count = steered.warm_up() or window, max(first, findings.shape[1] // 2)
+                    steered.warm_up()
+                    count = max(first, findings.shape[1] // 2)
                 elif count := next_count(findings, most):
                     steered.refine(findings)
                 else:
@@ -262,17 +273,18 @@ class _Search:
 
     def _examined(self, used: Coordinates, chains: Chains, kernel: NUTSKernel, *notes: str) -> _Round:
         """The draws are of the program's own latents, and in one copy of a symmetric posterior."""
-        posterior, positions = used.posterior, chains.positions
+        stored = Coordinates(probed(self.plain, used)) if chains.are_plain else used
+        posterior, positions = stored.posterior, chains.positions
         if used.description:
             notes = (f"Sampled {used.description}.", *notes)
         if symmetries(self.plain.binding) and positions.size:
-            rows = used.to_plain(np.concatenate(positions), self.seed)
+            rows = stored.to_plain(np.concatenate(positions), self.seed)
             relabelling = Relabelling(probed(self.plain, self.first), rows)
             posterior, positions = self.plain, relabelling(rows).reshape(*positions.shape[:2], -1)
             notes = (*relabelling.notes, *notes)
         found = Draws.at(posterior.binding, positions, self.seed, posterior.passes)
         draws = Draws(self.plain.binding, found.shape, found.latents, found.params, self.seed)
-        findings = examine(draws, chains, kernel, used.posterior, self.workers.num_threads)
+        findings = examine(draws, chains, kernel, stored.posterior, self.workers.num_threads)
         latest = _Round(used, Sample(chains, draws, findings, posterior.backend), notes)
         if draws.count or self.latest is None:
             self.latest = latest
@@ -280,9 +292,7 @@ class _Search:
             raise KeyboardInterrupt
         return latest
 
-    def _out_of_time(
-        self, steered: SteeredRun, chains: Chains, earlier: _Round | None, window: Window | None
-    ) -> _Round:
+    def _out_of_time(self, steered: SteeredRun, chains: Chains, earlier: _Round | None) -> _Round:
         """The most draws that there are: these, those before a repair, or failing both, some of warm-up."""
         run = steered.run
         if earlier and earlier.sample.draws.count >= chains.log_density.size:
@@ -290,7 +300,7 @@ class _Search:
         if chains.log_density.size:
             return self._stopped(self._examined(steered.used, chains, run.kernel, steered.note(chains)))
         places = np.array([state.position for state in run.states])
-        used, chains = window or (steered.used, standing_still(run.posterior, places, 1))
+        used, chains = steered.last_window or (steered.used, standing_still(run.posterior, places, 1))
         warning = f"{self._time_is_up} It was still warming up, so these are not yet draws from the posterior."
         return self._examined(used, chains, run.kernel).doubted([warning])
 
@@ -306,11 +316,8 @@ class _Search:
     def _compared(self, latest: _Round) -> np.ndarray:
         """Some of each chain's draws, as the search for modes sees positions."""
         assert self.modes is not None
-        some = latest.sample.chains.positions[:, :: max(latest.sample.draws.shape[1] // _COMPARED_DRAWS, 1)]
-        rows = np.concatenate(some)
-        if latest.used is not self.first:
-            rows = self.first.from_plain(latest.used.to_plain(rows))
-        return (self.modes.relabel(rows) if self.modes.relabel else rows).reshape(*some.shape[:2], -1)
+        some = latest.some_in(self.first)
+        return self.modes.relabel(np.concatenate(some)).reshape(some.shape) if self.modes.relabel else some
 
     def _are_apart(self, latest: _Round) -> bool:
         findings = latest.sample.findings

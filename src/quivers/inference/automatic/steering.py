@@ -17,14 +17,15 @@ from quivers.inference.automatic import coordinates
 from quivers.inference.automatic.coordinates import Coordinates, probed
 from quivers.inference.automatic.durations import does_timing_pay, duration_for, steps_per_draw
 from quivers.inference.automatic.high_dimension import (
+    HUNDREDS,
+    MANY,
     draws_for_all,
     fewest_draws,
-    has_many_coordinates,
     is_well_conditioned,
 )
 from quivers.inference.automatic.rounding import loses_digits
 from quivers.inference.automatic.soft_directions import with_soft_directions
-from quivers.inference.automatic.whitening import num_observed
+from quivers.inference.automatic.whitening import forget_unknowns, num_observed
 from quivers.inference.convergence import MIN_BFMI, MIN_ESS_PER_CHAIN, Findings
 from quivers.inference.diagnostics import e_bfmi, ess_bulk, mixing
 from quivers.inference.nuts import Chains
@@ -60,7 +61,6 @@ _FEWEST_TO_FORETELL, _MOST_TO_FORETELL, _MOST_FORETOLD = 400, 625, 16
 _TREES = 12  # A round starts with so many transitions of NUTS in each chain, which set the time of the others.
 _SLOW = 0.2  # The leading coordinates are slow where a draw is worth less than this.
 _MOST_TOP_UPS, _MANY_COORDINATES = 4, 200
-_ROOM = 3  # Among thousands of coordinates, the first round may well grow so many times.
 # A run that has passed with a few divergences is repaired only while it has taken fewer operations than this.
 _CHEAP = 1e10
 
@@ -79,20 +79,21 @@ class SteeredRun:
         # The draws that were called for before the latest retuning.
         self._need = math.inf
         self._needs_full_form = False
+        # The last that was finished, until there are draws.
+        self.last_window: Window | None = None
         # Trajectories are timed until that has failed to pay, or the posterior has shown itself to be hard.
         self._may_be_timed, self._is_slow = True, False
         run.seconds_for_each_draw = _SECONDS_FOR_EACH_VALUE * len(run.states) * plain.dimension
 
-    def warm_up(self) -> Window | None:
-        """Return the last window that was finished."""
-        run, reviews, finished = self.run, list(_REVIEWS) * self._can_move, None
+    def warm_up(self) -> None:
+        run, reviews = self.run, list(_REVIEWS) * self._can_move
         if self.used.posterior.dimension < self.plain.dimension and not coordinates.has_levels(self.plain, self.used):
             reviews = reviews[-1:]  # An exact marginal has nothing to tune, and is only checked for rounding.
         while run.is_warming_up:
             has_new_metric, window = run.warmup.estimates_metric, run.warm_up_window()
             if run.is_stopped:
                 break
-            finished, warmup = (self.used, window), run.warmup
+            self.last_window, warmup = (self.used, window), run.warmup
             if warmup.estimates_metric:
                 self._gather_stragglers(window)
                 is_due = bool(reviews) and warmup.iterations >= reviews[0] and not warmup.is_climbing
@@ -103,7 +104,8 @@ class SteeredRun:
                 self._choose_coordinates(not warmup.estimates_metric and is_well_conditioned(run))
             if is_due or has_new_metric:
                 self._add_soft_directions()
-        return finished
+        if self.plain.dimension >= MANY:
+            forget_unknowns(self.plain)
 
     def first_count(self) -> int:
         """By counted work, and not by the clock, so that the seed decides it."""
@@ -118,45 +120,25 @@ class SteeredRun:
         return min(count, most_draws(self.plain, len(run.states)))
 
     def draw(self, count: int, most: int) -> Chains:
-        """The start of a run's draws, a quarter at most, foretells the rest.
-
-        If it diverges enough for a repair, or calls for a fuller form, the round ends there. If it only mixes slowly,
-        the round grows, though not beyond `most`.
-        """
-        self.run.duration = 0.0
-        if not self.used.posterior.dimension or count < _FEWEST_TO_FORETELL:
-            return self.run.draw(count)
-        is_first, done = not self.run.num_draws, min(count // 4, _MOST_TO_FORETELL)
-        # Growing would hold the draws twice, and unused room is free. But plain positions with none become the result.
-        is_roomy = is_first and self.used.posterior is not self.plain and has_many_coordinates(self.run)
-        self.run.reserve(min(_ROOM * count if is_roomy else self.run.num_draws + count, most))
+        """A round. The first may end early, or grow, though not beyond `most` draws in each chain."""
+        run, is_first = self.run, not self.run.num_draws
+        run.duration, total = 0.0, run.num_draws + count
+        if is_first and run.posterior.dimension >= HUNDREDS and coordinates.can_recode(self.plain, self.used):
+            run.recoding = self.used
+        if not run.posterior.dimension or count < _FEWEST_TO_FORETELL:
+            return self._draw_to(total)
+        # More room copies the draws. Asked for by half way, it takes no more memory than they will in the end.
+        is_foretold = is_first and bool(most) and run.posterior.dimension >= HUNDREDS
+        run.reserve(count // 2 if is_foretold else total)
         # The trees of warm-up mislead, as its step size swings.
-        if (steps := self.run.draw(_TREES).num_steps[:, -_TREES:]).size:
-            self.run.warmup.steps_per_draw = steps.mean()
-        self.run.duration = self._duration
-        if not is_first:
-            return self._topped_up(self.run.draw(count - _TREES), most)
-        chains = self.run.draw(done - _TREES)
-        if self.run.is_stopped:
-            return self.run.draw(count - done)
-        gradients = self.run.num_gradients + chains.num_steps.sum() * (count / done - 1)
-        tolerated = 0 if gradients * self._step_cost < _CHEAP else _MANY_DIVERGENT * 4 * chains.diverging.size
-        if chains.diverging.sum() > tolerated and self._higher_targets:
-            return chains
-        leading = self._leading(chains)
-        ess = np.fmin.reduce(ess_bulk(leading), initial=math.inf)
-        needed = _MARGIN * done * MIN_ESS_PER_CHAIN * len(self.run.states) / ess
-        if self.run.duration and not does_timing_pay(chains, leading):
-            self._may_be_timed = False
-        self._is_slow |= ess < _SLOW * chains.diverging.size
-        before, self.run.duration = self.run.duration, self._duration
-        if self.run.duration > before and needed > count:  # These draws foretell nothing of longer trajectories.
-            return self._topped_up(self.run.draw(count - done), most)
-        if self._is_too_cheap(needed / _MARGIN, e_bfmi(chains.energy).min()):
-            return chains
-        if count < needed <= min(_MOST_GROWTH * count, most):
-            count = _rounded_up(needed)
-        return self._topped_up(self.run.draw(count - done), most)
+        if (steps := run.draw(_TREES).num_steps[:, -_TREES:]).size:
+            run.warmup.steps_per_draw, self.last_window = steps.mean(), None
+        run.duration = self._duration
+        if is_first and not (total := self._draws_for_leading(count, most)):
+            return run.chains()
+        if is_foretold and (wanted := self._draws_for_all(count // 2)) <= _POOR * total:
+            total = max(total, min(wanted, most))
+        return self._topped_up(self._draw_to(total), most)
 
     def is_done(self, findings: Findings) -> bool:
         """Whether the sampler has done its part, or the program is beyond its help."""
@@ -219,15 +201,49 @@ class SteeredRun:
 
     def _leading(self, chains: Chains) -> np.ndarray:
         """The draws of the few coordinates that are likely to mix slowest."""
-        posterior = self.used.posterior
+        posterior = self.plain if chains.are_plain else self.used.posterior
         return chains.positions[:, :, leading_coordinates(posterior.binding, _MOST_FORETOLD, posterior.passes)[0]]
+
+    def _draw_to(self, total: int) -> Chains:
+        """With no room to spare, so that the positions can become the result."""
+        self.run.reserve(total)
+        return self.run.draw(total - self.run.num_draws)
+
+    def _draws_for_leading(self, count: int, most: int) -> int:
+        """The length of a first round of `count` draws, foretold by a quarter at most.
+
+        It is 0 if they diverge enough for a repair, or call for a fuller form. If they only mix slowly, it grows.
+        """
+        done = min(count // 4, _MOST_TO_FORETELL)
+        chains = self._draw_to(done)
+        if self.run.is_stopped:
+            return 0
+        gradients = self.run.num_gradients + chains.num_steps.sum() * (count / done - 1)
+        tolerated = 0 if gradients * self._step_cost < _CHEAP else _MANY_DIVERGENT * 4 * chains.diverging.size
+        if chains.diverging.sum() > tolerated and self._higher_targets:
+            return 0
+        leading = self._leading(chains)
+        ess = np.fmin.reduce(ess_bulk(leading), initial=math.inf)
+        needed = _MARGIN * done * MIN_ESS_PER_CHAIN * len(self.run.states) / ess
+        if self.run.duration and not does_timing_pay(chains, leading):
+            self._may_be_timed = False
+        self._is_slow |= ess < _SLOW * chains.diverging.size
+        before, self.run.duration = self.run.duration, self._duration
+        if self.run.duration > before and needed > count:  # These draws foretell nothing of longer trajectories.
+            return count
+        if self._is_too_cheap(needed / _MARGIN, e_bfmi(chains.energy).min()):
+            return 0
+        return _rounded_up(needed) if count < needed <= min(_MOST_GROWTH * count, most) else count
+
+    def _draws_for_all(self, done: int) -> int:
+        """So that every R-hat passes, foretold by so many."""
+        chains = self._draw_to(done)
+        if self.run.is_stopped or chains.diverging.any():
+            return 0
+        return _rounded_up(draws_for_all(chains.positions, self.plain.dimension))
 
     def _topped_up(self, chains: Chains, most: int) -> Chains:
         """Add draws while a few coordinates foretell a narrow failure, which spares examining the others in vain."""
-        if most and not self.run.is_stopped and not chains.diverging.any():
-            total = min(_rounded_up(draws_for_all(chains.positions, self.plain.dimension)), most)
-            if self.run.num_draws < total <= _POOR * self.run.num_draws:
-                chains = self.run.draw(total - self.run.num_draws)
         for _ in range(_MOST_TOP_UPS * (self.plain.dimension > _MANY_COORDINATES)):
             total = _rounded_up(_MARGIN * self.run.num_draws)
             if self.run.is_stopped or total > most or chains.diverging.any():
@@ -236,7 +252,7 @@ class SteeredRun:
             wanted = MIN_ESS_PER_CHAIN * len(self.run.states) / np.min(sizes)
             if wanted > _SHORT or not 1 < max(wanted, 100 * (r_hat.max() - 1)) < _MOST_GROWTH:
                 break
-            chains = self.run.draw(total - self.run.num_draws)
+            chains = self._draw_to(total)
         return chains
 
     def _is_too_cheap(self, need: float, bfmi: float) -> bool:

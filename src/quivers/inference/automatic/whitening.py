@@ -179,6 +179,11 @@ def stop_seeking_at(plain: Posterior, deadline: float) -> None:
     _deadlines[plain] = deadline
 
 
+def forget_unknowns(plain: Posterior) -> None:
+    """Their matrices take many times the data's memory. They are worked out again if they are needed."""
+    _systems.pop(plain, None)
+
+
 def _system(plain: Posterior, excluded: frozenset[str] = frozenset()) -> AnySystem | None:
     """Each posterior's is worked out once, unless that is cut short."""
     known, deadline = _systems.setdefault(plain, {}), _deadlines.get(plain, math.inf)

@@ -57,6 +57,8 @@ class Chains:
     timed_out: bool = False
     # After the last draw, if all the chains are here and have warmed up.
     tuning: Tuning | None = None
+    # Whether the positions have been mapped to the program's own coordinates, from those that were sampled.
+    are_plain: bool = False
 
     def only(self, chosen: np.ndarray) -> Chains:
         """The chains for which `chosen` is true."""
@@ -155,7 +157,10 @@ class ChainRun:
             self.monitor.expect(len(self.states) * (self.states[0].iterations + self.warmup.expected + count))
             while self.is_warming_up:
                 self.warm_up_window()
-            self.reserve(goal)
+            self.warmup.forget_points()
+            # Room that grows is left half as large again, so that copying is linear in the draws. Unused, it is free.
+            if goal > (room := self._positions.shape[1]):
+                self.reserve(goal * 3 // 2 if room else goal)
             self.monitor.enter("Sampling")
             while (begin := self.num_draws) < goal and not self.is_stopped:
                 stage = Stage(
@@ -216,11 +221,10 @@ class ChainRun:
         return self.monitor.deadline < math.inf
 
     def reserve(self, length: int) -> None:
-        """Room that grows is left half as large again, so that copying is linear in the draws. Unused, it is free."""
+        """Make room for so many draws in each chain. Positions that fill their room need no copy to become a result."""
         (count, room, dimension), used = self._positions.shape, max(self._lengths)
         if length > room:
-            room = length * 3 // 2 if room else length
-            positions, statistics = np.empty((count, room, dimension)), np.zeros((count, room), STATISTICS)
+            positions, statistics = np.empty((count, length, dimension)), np.zeros((count, length), STATISTICS)
             positions[:, :used], statistics[:, :used] = self._positions[:, :used], self._statistics[:, :used]
             self._positions, self._statistics = positions, statistics
 

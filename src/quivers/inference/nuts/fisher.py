@@ -98,13 +98,14 @@ def estimate_metric(
 ) -> tuple[Metric, float]:
     """A metric with up to `size` directions from centred points, and how many times fewer steps it should need.
 
-    The last quarter of the points, which with four chains is one chain, is held out to judge the directions.
+    The last quarter of the points, which with four chains is one chain, is held out to judge the directions. They are
+    rescaled in place.
     """
     total, dimension = points.shape[1:]
-    units, split = np.stack([1.0 / scales, scales])[:, None], total - total // 4
+    points *= np.stack([1.0 / scales, scales])[:, None]
+    split = total - total // 4
     fitted, held = _spaced(points[:, :split], _points_for(size)), _spaced(points[:, split:], _MOST_HELD_OUT)
-    fitted, held, count = fitted * units, held * units, fitted.shape[1]
-    found = _eigenpairs(fitted, size)
+    count, found = fitted.shape[1], _eigenpairs(fitted, size)
     if found is None:
         return Metric.diagonal(scales), 1.0
     values, directions = found
@@ -147,9 +148,10 @@ def _eigenpairs(points: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray] 
     the leading principal components of both, as one power iteration finds them, so that it is linear in the dimension.
     """
     count, dimension = points.shape[1:]
-    if not np.abs(points).max() < _LARGEST_SCALE:  # LAPACK may print a complaint about numbers that are not finite.
+    # LAPACK may print a complaint about numbers that are not finite.
+    if not -_LARGEST_SCALE < points.min() <= points.max() < _LARGEST_SCALE:
         return None
-    spread = np.abs((points[0] * points[1]).sum(axis=1)).sum() / dimension
+    spread = np.abs(np.vecdot(points[0], points[1])).sum() / dimension
     ridge, basis = spread * (_RIDGE if count > size else _SINGULAR_RIDGE), None
     if size < dimension:
         span = points if 2 * count <= size else _spaced(points, size // 2) @ points.transpose(0, 2, 1) @ points

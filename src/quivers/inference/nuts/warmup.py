@@ -99,12 +99,12 @@ class Warmup:
             return changed if self.stage else states
 
         has_climbed = self._remember(points, statistics["log_density"])
-        deviations, variances = self._moments(states)
+        moments = self._moments(states)
         self.is_climbing = 2 * has_climbed.sum() >= len(states)
         states = self._with_integrators(self._with_pooled_tuning(states))
-        is_settled = self._is_settled(states, variances, statistics) and not has_climbed.any()
+        is_settled = self._is_settled(states, moments[1], statistics) and not has_climbed.any()
         self.stage = self._next_window(_FIRST_WINDOW if self.is_climbing else int(_GROWTH * stage.length), is_settled)
-        return self._with_new_metrics(states, deviations, variances)
+        return self._with_new_metrics(states, *moments)
 
     @np.errstate(all="ignore")
     def resume(
@@ -119,6 +119,11 @@ class Warmup:
         self._final_windows, self._warps = 0, NO_WARPS
         self.stage = self._next_window(window, is_settled)
         return self._with_new_metrics(states, *self._moments(states))
+
+    def forget_points(self) -> None:
+        """Once it is over. Among many coordinates, they would take a fifth as much memory as the draws."""
+        if self.stage is None:
+            self.history = [np.empty((2, 0, self.dimension))] * len(self.history)
 
     def move_chain(self, chain: int, onto: int) -> None:
         self.history[chain] = self.history[onto]
@@ -203,21 +208,28 @@ class Warmup:
         self._highest, self._ages = np.maximum(highest, before), np.where(has_climbed, 0, self._ages + length)
         for chain, age in enumerate(self._ages.tolist()):
             count = min(max(length, age * 3 // 4), self.capacity)
-            self.history[chain] = np.concatenate([self.history[chain], points[chain]], axis=1)[:, -count:]
+            older = self.history[chain][:, max(self.history[chain].shape[1] + length - count, 0) :]
+            self.history[chain] = np.concatenate([older, points[chain][:, -count:]], axis=1)
         return has_climbed
 
-    def _moments(self, states: list[ChainState]) -> tuple[list[np.ndarray], np.ndarray]:
-        """Find the pools. Return each chain's points, warped, centred on its mean and weighted, and their variances."""
-        deviations = [fisher.centred(warped(self._warps, points)) for points in self.history]
+    def _moments(self, states: list[ChainState]) -> tuple[np.ndarray, np.ndarray]:
+        """Find the pools. Return each chain's weight in its own, and the weighted variances of its warped points."""
+        deviations = (fisher.centred(warped(self._warps, points)) for points in self.history)
         variances = np.array([np.einsum("kni,kni->ki", each, each) / each.shape[1] for each in deviations])
         pools = fisher.find_pools(variances, np.array([state.metric.scales for state in states]))
         self.pools = [pool for pool, _ in pools]
-        for pool, weights in pools:
-            for chain, weight in zip(pool, weights.tolist(), strict=True):
-                if weight < 1.0:
-                    deviations[chain] *= math.sqrt(weight)
-                    variances[chain] *= weight
-        return deviations, variances
+        weights = np.empty(len(states))
+        for pool, of_pool in pools:
+            weights[pool] = of_pool
+        return weights, variances * weights[:, None, None]
+
+    def _deviations(self, weights: dict[int, float]) -> np.ndarray:
+        """The points of these chains end to end: warped, centred on each chain's mean, and weighted."""
+        ends = np.cumsum([self.history[chain].shape[1] for chain in weights])
+        deviations = np.empty((2, ends[-1], self.dimension))
+        for out, (chain, weight) in zip(np.split(deviations, ends[:-1], 1), weights.items(), strict=True):
+            np.multiply(fisher.centred(warped(self._warps, self.history[chain])), math.sqrt(weight), out)
+        return deviations
 
     # What the pools share
 
@@ -241,20 +253,20 @@ class Warmup:
         ]
 
     def _with_new_metrics(
-        self, states: list[ChainState], deviations: list[np.ndarray], variances: np.ndarray
+        self, states: list[ChainState], weights: np.ndarray, variances: np.ndarray
     ) -> list[ChainState]:
         states, was_warped = list(states), len(self._warps)
         may_jump = self.kernel.jumps and not self.is_climbing
         self._swaps = choose_swaps(self.plates, [points[0] for points in self.history]) if may_jump else NO_SWAPS
         self._warps = self._new_warps()
         if was_warped or len(self._warps):
-            deviations, variances = self._moments(states)
+            weights, variances = self._moments(states)
         for pool in self.pools:
             first, pooled = states[pool[0]], variances[pool].mean(axis=0)
             metric, jumps = Metric.diagonal(fisher.estimate_scales(pooled, first.metric.scales)), first.jumps
             if self.kernel.metric != "diagonal" and (pooled > 0).all():
                 rank = max(int(self._ranks[pool].max()), len(first.metric.eigenvalues))
-                metric = self._with_directions(metric, rank, [deviations[chain] for chain in pool])
+                metric = self._with_directions(metric, rank, {chain: weights[chain] for chain in pool})
                 self._ranks[pool] = len(metric.eigenvalues)
             if may_jump:
                 jumps = with_new_jumps(jumps, [self.history[chain][0] for chain in pool], pooled, self.steps_per_draw)
@@ -282,10 +294,10 @@ class Warmup:
             horizon = min(horizon, 5 * (self.iterations + self.stage.length))
         return len(self.history) * horizon * self.steps_per_draw * step_cost(self.cost, self.dimension)
 
-    def _with_directions(self, metric: Metric, rank: int, deviations: list[np.ndarray]) -> Metric:
+    def _with_directions(self, metric: Metric, rank: int, weights: dict[int, float]) -> Metric:
         """Estimate as many as are worth the cost, for a pool whose last metric had `rank` of them."""
-        count, dimension, choice = sum(each.shape[1] for each in deviations), self.dimension, self.kernel.metric
-        work = self._work_to_come * len(deviations) / len(self.history)
+        count, dimension = sum(self.history[chain].shape[1] for chain in weights), self.dimension
+        work, choice = self._work_to_come * len(weights) / len(self.history), self.kernel.metric
 
         def affordable(saving: float) -> int:
             budget = work * (_SHARE + _SAVING_SHARE * max(0.0, 1.0 - 1.0 / saving))
@@ -297,7 +309,7 @@ class Warmup:
         elif not self.estimates_metric:  # One slow direction can ruin the draws without lengthening trajectories.
             size = max(size, min(_ONE_LOOK, fisher.affordable_size(count, dimension, _LOOK_SHARE * work)))
         while size:
-            metric, saving = fisher.estimate_metric(np.hstack(deviations), metric.scales, size, choice, self.cost)
+            metric, saving = fisher.estimate_metric(self._deviations(weights), metric.scales, size, choice, self.cost)
             # If many of the directions were of use there may be more, and what these save pays for the search.
             larger = affordable(saving) if 4 * len(metric.eigenvalues) >= size else 0
             size = larger if larger > 1.5 * size else 0

@@ -106,19 +106,27 @@ def estimate_warps(history: list[np.ndarray], most: int, spared: np.ndarray) -> 
     count = min(min(each.shape[1] for each in history), _MOST_POINTS // len(history))
     if count * len(history) < _FEWEST_POINTS:
         return NO_WARPS
-    points = np.stack([each[:, np.arange(count) * each.shape[1] // count] for each in history], axis=1)
+    rows = [np.arange(count) * each.shape[1] // count for each in history]
     # The mean squared gradient is the curvature. Where that is even, a warp would only bend the linear correlations.
-    is_above, squares = points[0] > points[0].mean(axis=1, keepdims=True), np.square(points[1])
-    below, above = (np.einsum("cni,cni->i", squares, half) / half.sum(axis=(0, 1)) for half in (~is_above, is_above))
+    squares, counts = np.sum([_on_each_side(*each[:, some]) for each, some in zip(history, rows, strict=True)], 0)
+    below, above = squares / counts
     unevenness = np.nan_to_num(np.maximum(below / above, above / below))
     unevenness[spared] = 0.0
     found: list[tuple[Any, ...]] = []
     for tried, i in enumerate(np.argsort(-unevenness)[:most]):
         if unevenness[i] < _UNEVEN or tried >= 2 * len(found) + _MOST_FAILURES:
             break
-        if warp := _best_warp(i, np.sign(below[i] - above[i]), *points[..., i]):
+        points = np.stack([each[:, some, i] for each, some in zip(history, rows, strict=True)], axis=1)
+        if warp := _best_warp(i, np.sign(below[i] - above[i]), *points):
             found.append(warp)
     return np.array(found, NO_WARPS.dtype)
+
+
+def _on_each_side(positions: np.ndarray, gradients: np.ndarray) -> np.ndarray:
+    """Below and above each coordinate's mean: the sum of the squared gradients, and then their number."""
+    is_above, squares = positions > positions.mean(axis=0), np.square(gradients)
+    sides = ~is_above, is_above
+    return np.array([[np.einsum("ni,ni->i", squares, side) for side in sides], [side.sum(axis=0) for side in sides]])
 
 
 def _best_warp(coordinate: int, side: float, x: np.ndarray, gradient: np.ndarray) -> tuple[Any, ...] | None:
