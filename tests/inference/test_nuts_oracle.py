@@ -5,7 +5,7 @@ They share only their random numbers.
 
 import math
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -16,6 +16,15 @@ from quivers.inference.nuts.chains import ChainRun
 from quivers.inference.nuts.threads import Monitor, Threads
 
 STREAM = "a", "b", "c", "count"
+# Omelyan, Mryglod and Folk's scheme of fourth order: its six kicks and five drifts, as shares of the step.
+KICKS = np.array([0.08398315262876693, 0.6822365335719091, -0.26621968620067603])[[0, 1, 2, 2, 1, 0]]
+DRIFTS = np.array([0.2539785108410595, -0.03230286765269967, 0.5566487136232803])[[0, 1, 2, 1, 0]]
+# For each number of stages: each stage's first kick, drift and last kick, in step sizes.
+STAGES = {
+    1: [(0.5, 1, 0.5)],
+    2: [(0.4, 1, 0.6), (0.6, 1, 0.4)],
+    5: 5 * np.c_[[KICKS[0], 0, 0, 0, 0], DRIFTS, KICKS[1:]],
+}
 
 
 @dataclass
@@ -35,9 +44,9 @@ class TooCoarse(Exception):
 class Oracle:
     """A tree is the list of its points, in the order of time."""
 
-    def __init__(self, density, metric, step_size, max_depth, stream, is_two_stage):
+    def __init__(self, density, metric, step_size, max_depth, stream, num_stages):
         self.density, self.step_size, self.max_depth, self.stream = density, step_size, max_depth, stream
-        self.kicks = [(0.4, 0.6), (0.6, 0.4)] if is_two_stage else [(0.5, 0.5)]
+        self.kicks = STAGES[num_stages]
         self.events = Counter()
         self.inverse_mass = metric.inverse_mass()
         correlated = self.inverse_mass / np.outer(metric.scales, metric.scales)
@@ -53,11 +62,11 @@ class Oracle:
     def step(self, point, size):
         """The next point, and the force error on the way."""
         errors = []
-        for first, last in self.kicks:
+        for first, drift, last in self.kicks:
             momentum = point.momentum + first * size * point.gradient
             start, point = (
                 point,
-                self.point(point.position + size * self.inverse_mass @ momentum, momentum, last * size),
+                self.point(point.position + drift * size * self.inverse_mass @ momentum, momentum, last * size),
             )
             self.num_gradients += 1
             if not math.isfinite(point.energy):
@@ -152,7 +161,8 @@ class Oracle:
         noise = np.array([streams.normal(self.stream) for _ in position])
         self.start = point = self.point(position, self.root_of_mass @ noise)
         time = duration * (0.7 + 0.6 * streams.uniform(self.stream)) / len(self.kicks)
-        count, acceptances, self.num_gradients = max(math.floor(time / self.step_size + 0.6), 1), [], 0
+        count = max(math.floor(time / self.step_size + (0.95 if len(self.kicks) == 5 else 0.6)), 1)
+        acceptances, self.num_gradients = [], 0
         while point and len(acceptances) < count:
             point, event = self.halved(point, min(time / count, self.step_size))
             self.events["timed", event] += 1
@@ -257,26 +267,26 @@ def cusped(x):
 @pytest.fixture
 def compare(monkeypatch):
     """Runs a chain, and has the oracle repeat every transition but the first. Gives the chain and the oracle."""
-    last_streams, is_two_stage, machine_code = [], [], sampler.load_sampler()
+    last_streams, num_stages, machine_code = [], [], sampler.load_sampler()
 
     def watched(address):
         machine_code(address)
         chain = sampler.Chain.from_address(address)
         stream = chain.stream
-        is_two_stage.append(chain.integrator.is_two_stage)
+        num_stages.append(chain.integrator.num_stages)
         last_streams.append(SimpleNamespace(**{name: np.uint64(getattr(stream, name)) for name in STREAM}))
 
     monkeypatch.setattr(sampler, "load_sampler", lambda: watched)
 
-    def run(density, start, warmup=0, draws=150, duration=0.0, **settings):
+    def run(density, start, warmup=0, draws=150, duration=0.0, stages=1, **settings):
         kernel, target = NUTSKernel(jumps=False, **settings), CompiledDensity.from_callable(density, len(start))
         monitor = Monitor(False)
         with ChainRun(Threads(target, kernel, monitor, 1), monitor, np.array([start]), 0, warmup) as chain:
-            chain.duration = duration
+            chain.duration, chain.states = duration, [replace(chain.states[0], num_stages=stages)]
             chain.draw(1)
             stream, fast = last_streams[-1], chain.draw(draws - 1)
         warped = Warped(density, fast.metrics[0].warps)
-        oracle = Oracle(warped, fast.metrics[0], fast.step_size[0], kernel.max_tree_depth, stream, is_two_stage[-1])
+        oracle = Oracle(warped, fast.metrics[0], fast.step_size[0], kernel.max_tree_depth, stream, num_stages[-1])
         with np.errstate(all="ignore"):
             slow = [oracle.either(warped.z(position), duration) for position in fast.positions[0, :-1]]
         for each in slow:
@@ -319,6 +329,13 @@ def test_the_limit_on_depth(compare, depth):
 )
 def test_two_stages_in_many_dimensions(compare, density, metric):
     assert len(compare(density, np.linspace(-1, 1, 41), 200, metric=metric)[1].kicks) == 2
+
+
+@pytest.mark.parametrize("duration", [0.0, 1.7])
+def test_five_stages(compare, duration):
+    assert len(compare(skewed, np.zeros(9), draws=40, duration=duration, stages=5, step_size=0.2)[1].kicks) == 5
+    _, oracle = compare(funnel, np.array([-5.0, 0.05, 0.05]), draws=20, duration=duration, stages=5, step_size=0.2)
+    assert {2, 4, 8} & {each[1] if isinstance(each, tuple) else each for each in oracle.events}
 
 
 def test_halving_in_a_funnel(compare):
