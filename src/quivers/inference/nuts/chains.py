@@ -242,6 +242,7 @@ class ChainRun:
             interrupted=self.monitor.interrupted,
             timed_out=self.monitor.timed_out,
             tuning=None,
+            are_plain=False,
         )
 
 
