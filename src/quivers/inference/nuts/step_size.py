@@ -60,7 +60,7 @@ def is_longest(step_size: float, num_stages: int) -> bool:
 class Integrators:
     """Chooses each chain's number of stages, from the step size that it has tuned with its present number.
 
-    Five stages are put on trial. Where stability limited two stages, and not accuracy, they are slower, and are dropped.
+    Five stages are put on trial. Where stability limited two stages, and not accuracy, they are slower, and dropped.
     """
 
     def __init__(self, num_chains: int) -> None:
