@@ -283,8 +283,8 @@ class ApproximateRecursion(Recursion):
             start = stop
         return statistics
 
-    def predict(self, evaluator: Evaluator, row: Tensor, statistics: Tensor) -> Tensor:
-        return self._natively(evaluator, row, statistics)[:, 0]
+    def predict(self, evaluator: Evaluator, row: Tensor, statistics: Tensor, log_weights: Tensor) -> Tensor:
+        return log_weights + self._natively(evaluator, row, statistics)[:, 0]
 
     def signature(self, evaluator: Evaluator, rows: Tensor) -> Tensor:
         nodes = [each.log_densities_at_a_point() for each in self.approximations]

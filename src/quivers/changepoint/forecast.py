@@ -80,7 +80,7 @@ class _Mixture:
         holds = constants.run([each.holds for each in recursion.requirements], recursion.variables(rows))
         if not all(each.all() for each in holds):
             return -np.inf
-        return (recursion.predict(constants, rows, self._statistics) + self._log_weights).logsumexp(0).item()
+        return recursion.predict(constants, rows, self._statistics, self._log_weights).logsumexp(0).item()
 
 
 class ProgramForecast(Forecast):

@@ -29,7 +29,7 @@ from quivers.model.model import Requirement
 from quivers.morphism.binding import as_variables, split
 from quivers.util import cached_property
 
-_RUN = Axis(-3, "run", 0, BLOCK)
+RUN = Axis(-3, "run", 0, BLOCK)
 
 # Every row starts with its index in the series.
 POSITION = ir.variable("row position")
@@ -100,22 +100,22 @@ class Recursion:
         """One block of runs absorbs a row. It returns the sum of their new weights.
 
         In: log weights, statistics, a shift for the log weights, the row.
-        Out: log weights, statistics, weights.
+        Out: log weights, statistics, weights. On entry the first of those is the new weight of all the older blocks.
         """
-        wide = [Array(ir.variable(a.node.attr, (*a.axes, _RUN)), (*a.axes, _RUN)) for a in self.statistics]
+        wide = [Array(ir.variable(a.node.attr, (*a.axes, RUN)), (*a.axes, RUN)) for a in self.statistics]
         renaming = {narrow.node: array.node for narrow, array in zip(self.statistics, wide, strict=True)}
         log_predictive, *updated = graph.substitute([self.log_predictive, *self.updated], renaming)
-        before, shift = ir.variable("log weight", [_RUN]), ir.variable("weight shift")
+        before, shift = ir.variable("log weight", [RUN]), ir.variable("weight shift")
         after = before + shift + log_predictive
         # Unused places hold any statistics, and may give NaN.
         after = where(after > -np.inf, after, -np.inf)
         outputs = [
-            Array(after, (_RUN,)),
+            Array(after, (RUN,)),
             *(Array(node, array.axes) for node, array in zip(updated, wide, strict=True)),
-            Array(exp(after), (_RUN,)),
+            Array(exp(after), (RUN,)),
         ]
-        inputs = [Array(before, (_RUN,)), *wide, Array(shift, ()), *self.row]
-        return NativeFunction(ir.total(exp(after), [_RUN]), outputs, inputs)
+        inputs = [Array(before, (RUN,)), *wide, Array(shift, ()), *self.row]
+        return NativeFunction(ir.total(exp(after), [RUN]), outputs, inputs)
 
     def bound_step(self, constants: Evaluator) -> BoundStep:
         return BoundStep(self.step.address(), BoundFunction(self.step, constants).data)
@@ -148,9 +148,9 @@ class Recursion:
         """The statistics from which an empty run forecasts this row."""
         return self.start(evaluator, row)
 
-    def predict(self, evaluator: Evaluator, row: Tensor, statistics: Tensor) -> Tensor:
-        """Each run's log predictive of one row, as the filter would find it."""
-        return self.score(evaluator, row, statistics)
+    def predict(self, evaluator: Evaluator, row: Tensor, statistics: Tensor, log_weights: Tensor) -> Tensor:
+        """Each run's log weight after one row, as the filter would find it."""
+        return log_weights + self.score(evaluator, row, statistics)
 
     def signature(self, evaluator: Evaluator, rows: Tensor) -> Tensor:
         """Numbers that identify the model: the log predictives and the final statistics of one segment."""
