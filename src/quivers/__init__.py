@@ -15,8 +15,8 @@ if TYPE_CHECKING:
     from quivers.dsl import load, loads
     from quivers.formula import draft
     from quivers.inference.calibration.run import calibrate
+    from quivers.inference.extension import load_result
     from quivers.inference.fit import fit
-    from quivers.results.result import load_result
 
 __all__ = [
     "calibrate",
@@ -48,7 +48,7 @@ _HOMES = {
     "fit": "inference.fit",
     "load": "dsl",
     "loads": "dsl",
-    "load_result": "results.result",
+    "load_result": "inference.extension",
 }
 
 

@@ -265,10 +265,33 @@ def test_a_mixture_is_extended_in_its_own_labelling():
     assert (after["mu"][..., 0] < after["mu"][..., 1]).all()
 
 
+@pytest.mark.parametrize("name", ["mean", "schools"])
+def test_a_result_that_was_read_from_a_file_is_extended(name, path, tmp_path):
+    before = fit(name, checkpoint=path)
+    before.save(saved := tmp_path / "result.nc")
+    after = quivers.load_result(saved).extend(1000)
+    assert after.converged and after.shape == (4, before.shape[1] + 1000)
+    assert_begins_with(after, before)
+    assert_same(quivers.load_result(path).extend(1000), after)
+    after.save(saved)
+    assert_begins_with(quivers.load_result(saved).extend(10), after)
+    if name == "mean":  # Its posterior is N(3/4, 1/4).
+        new = after["mu"][:, -1000:]
+        assert (new.mean(), new.std()) == pytest.approx((0.75, 0.5), abs=5 * 0.5 / np.sqrt(new.numel() / 5))
+
+
+def test_a_loaded_result_is_extended_only_with_the_same_function(tmp_path):
+    text, saved = MEAN.replace("Normal(mu, 1)", "Normal(f(mu), 1)"), tmp_path / "result.nc"
+    mcmc(morphism=model(text, f=torch.tanh), num_warmup=0, num_samples=4).save(saved)
+    with pytest.raises(InferenceError, match="`f` gives other values"):
+        quivers.load_result(saved, {"f": torch.sinh}).extend(2)
+
+
 def test_what_cannot_be_extended_says_so(tmp_path):
-    whole("mean").save(tmp_path / "result.nc")
-    with pytest.raises(InferenceError, match="read from a file"):
-        quivers.load_result(tmp_path / "result.nc").extend(10)
+    whole("modes").save(tmp_path / "result.nc")
+    for file in tmp_path / "result.nc", FIXTURES / "result_v3.nc":
+        with pytest.raises(InferenceError, match="read from a file"):
+            quivers.load_result(file).extend(10)
     with pytest.raises(InferenceError, match="num_samples"):
         whole("mean").extend(0)
     result = mcmc(morphism=model(PROGRAMS["param"][0]))
@@ -295,6 +318,16 @@ def test_another_call_is_refused_by_name(path):
         with pytest.raises(InferenceError, match=message):
             call()
     assert path.read_bytes() == content
+
+
+def test_comments_and_spacing_are_no_part_of_the_model(path, moments, stages):
+    expected, contents, every = mcmc(path), moments.copy(), len(stages)
+    edited = "# Why.\n\n" + source(MEAN).replace("(0, 1)", "( 0,\n1 )  # A guess.\n")
+    path.write_bytes(contents[len(contents) // 2])
+    stages.clear()
+    assert_same(mcmc(path, morphism=quivers.loads(edited).morphism), expected)
+    assert len(stages) < every
+    assert checkpoint._tokens('import "a#b.qvr"') != checkpoint._tokens('import "a#c.qvr"')
 
 
 def test_another_function_or_other_weights_are_another_model(path):

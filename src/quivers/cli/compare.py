@@ -42,13 +42,13 @@ def compare(results: tuple[Path, ...], no_refit: bool, pointwise: bool, form: st
     if len({path.resolve() for path in results}) < len(results):
         raise click.UsageError("A result is given twice.")
     from quivers.comparison import ranking
-    from quivers.results.result import load_result
+    from quivers.results.result import read_result
 
     names = [path.stem for path in results]
     names = names if len(set(names)) == len(names) else list(map(str, results))
     options |= {"refit": False if no_refit else None, "outcome": options["outcome"] or None}
     with plain_warnings():
-        table = ranking.compare(dict(zip(names, map(load_result, results), strict=True)), **options)
+        table = ranking.compare(dict(zip(names, map(read_result, results), strict=True)), **options)
     shown: Any = table.estimates[names[0]] if len(results) == 1 else table
     with printing():
         echo_table(shown.pointwise if pointwise else shown, form)
@@ -75,9 +75,9 @@ def criticise(
     refuse_overwriting([plot], [result])
     from quivers.comparison.checks import predictive_check
     from quivers.comparison.sensitivity import prior_sensitivity
-    from quivers.results.result import load_result
+    from quivers.results.result import read_result
 
-    fitted = load_result(result)
+    fitted = read_result(result)
     with plain_warnings():
         table = prior_sensitivity(fitted) if sensitivity else predictive_check(fitted, statistic or None, **options)
         with after_saving((plot, table.plot)):

@@ -34,9 +34,9 @@ def summary(result: Path, show: tuple[str, ...], as_draws: bool, prob: float, fo
     if as_draws and form not in (None, "csv"):
         raise click.UsageError("--draws prints CSV, so it cannot go with another --format.")
     from quivers.data import write_table
-    from quivers.results.result import load_result
+    from quivers.results.result import read_result
 
-    fitted = load_result(result)
+    fitted = read_result(result)
     check_shown(show, fitted.binding.model.named)
     with printing():
         if as_draws:
@@ -88,9 +88,9 @@ def effects(
         if is_faulty:
             raise click.UsageError(message)
     refuse_overwriting([plot], [result])
-    from quivers.results.result import load_result
+    from quivers.results.result import read_result
 
-    fitted = load_result(result)
+    fitted = read_result(result)
     options["at"] = dict(each.split("=", 1) for each in at)
     with plain_warnings():
         if kind:

@@ -106,9 +106,9 @@ def predict(
     if form not in (None, "csv") and (as_json or output or draws):
         raise click.UsageError("--format prints the summary, so it cannot go with --json, --output or --draws.")
     from quivers.data import read_data
-    from quivers.results.result import load_result
+    from quivers.results.result import read_result
 
-    fitted = load_result(result)
+    fitted = read_result(result)
     check_shown(show, fitted.binding.model.named)
     with plain_warnings():
         table = read_data(data)

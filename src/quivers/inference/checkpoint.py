@@ -11,18 +11,19 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import itertools
 import math
 import os
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Self, cast
 
 import numpy as np
 import torch
 
-from quivers.errors import InferenceError
+from quivers.errors import InferenceError, ParseError
 from quivers.inference.automatic.steering import most_draws, next_count
 from quivers.inference.extension import Continuation
 from quivers.inference.journal import Journal, OutOfStep, recording
@@ -31,10 +32,11 @@ from quivers.inference.posterior import Posterior
 from quivers.inference.sampling import Workers, sampler_record
 from quivers.inference.stratified import WeighedModes
 from quivers.morphism import Morphism
-from quivers.results.checkpoint_file import CheckpointFile
+from quivers.results.checkpoint_file import CheckpointFile, chains_of
 from quivers.results.draws import Draws, RunRecord
 from quivers.results.result import Result
 from quivers.results.saving import encode_morphism, fields_of
+from quivers.syntax.parser import parse_with_source
 
 _PROBES = 4
 
@@ -238,11 +240,8 @@ class Checkpoint:
         params = {array.node.attr: x.detach().clone() for array, x in binding.param_values().items()}
         run = RunRecord(**record["run"] | {"backend": self.plain.backend})
         result = Result(Draws(binding, record["shape"], latents, params, self.seed), run)
-        if record["sampler"]["can_go_on"]:
-            kernel = replace(self.kernel, target_accept=record["sampler"]["target_accept"])
-            result.continuation = Continuation(
-                self.call, kernel, passing=record["passing"], is_searched=record["is_searched"]
-            ).witnessed(result, self.plain)
+        if chains := chains_of(record, self._settings):
+            result.continuation = Continuation.of_record(chains).witnessed(result, self.plain)
         return result
 
 
@@ -268,7 +267,8 @@ def _differences(stored: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]
         [file["source"] for file in model["files"] if not str(file["path"]).startswith("quivers/library/")]
         for model in (was, now)
     ]
-    if sources[0] != sources[1] or not _is_same(was["arrow"], now["arrow"]):
+    is_same_code = sources[0] == sources[1] or [*map(_tokens, sources[0])] == [*map(_tokens, sources[1])]
+    if not (is_same_code and _is_same(was["arrow"], now["arrow"])):
         found.append("another model: the program's text differs")
     elif names := _differing(was["modules"], now["modules"], "weights"):
         found.append(f"another model: the weights of {names} differ")
@@ -291,6 +291,16 @@ def _differences(stored: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]
         return [*found, f"a call of `{was['call']}`, not `{now['call']}`"]
     changes = [f"`{name}` was {was[name]!r}, and is now {x!r}" for name, x in now.items() if was.get(name, x) != x]
     return found + [f"other settings: {'; '.join(changes)}"] * bool(changes)
+
+
+def _tokens(source: str) -> list[str]:
+    """Comments and spacing are no part of a model. A line's end, and a change of indentation, count by their kind."""
+    try:
+        tokens = parse_with_source(source, "")[1].tokens
+    except ParseError:  # Another release read it.
+        return [source]
+    words = [token.strip() or token.type for token in tokens]
+    return [word for before, word in itertools.pairwise(["_NEWLINE", *words]) if not word == before == "_NEWLINE"]
 
 
 def _differing(was: Mapping[str, Any], now: Mapping[str, Any], part: str | None = None) -> str:

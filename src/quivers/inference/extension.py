@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any
 
 import numpy as np
 import torch
 
 from quivers.backends.cores import using_threads
+from quivers.dsl.loader import Functions
 from quivers.errors import InferenceError
 from quivers.inference.automatic import coordinates
 from quivers.inference.automatic.coordinates import Coordinates
@@ -30,7 +32,7 @@ from quivers.model.limits import check_draws
 from quivers.model.passes import UNCONSTRAINED, calls_of
 from quivers.model.target import Passes
 from quivers.results.draws import STATISTICS, Draws
-from quivers.results.result import Result
+from quivers.results.result import Result, read_result
 from quivers.util import require_count
 
 _REMEDIES = {
@@ -44,6 +46,13 @@ _MOST_MOVED = 0.05
 _FEWEST_SHARED, _PROBES = 100, 64
 # A function has changed if the log density at one of so many draws has, by more than rounding in float32 explains.
 _WITNESSES, _NATS, _ROUNDING = 16, 0.01, 1e-7
+# These fields of a `Continuation` are keys of the saved format.
+_RECORDED = "call", "passing", "is_searched", "witnesses"
+
+
+def load_result(path: str | os.PathLike[str], functions: Functions | None = None) -> Result:
+    """Read what `result.save` wrote, or a checkpoint. No code in it runs, so any `functions` must be passed again."""
+    return read_result(path, functions, Continuation.of_record)
 
 
 @dataclass(frozen=True)
@@ -68,6 +77,19 @@ class Continuation:
     has_moved: bool = False
     # Where the program calls Python functions, which may change: some plain positions, and the log density at each.
     witnesses: tuple[np.ndarray, np.ndarray] | None = None
+
+    def record(self) -> dict[str, Any] | None:
+        """As plain data, with which the chains warm up again. New ones would not keep several modes' shares."""
+        if isinstance(self.chains, WeighedModes):
+            return None
+        kernel = self.chains if isinstance(self.chains, NUTSKernel) else self.chains.kernel
+        return {name: getattr(self, name) for name in _RECORDED} | {"kernel": asdict(kernel)}
+
+    @staticmethod
+    def of_record(record: Mapping[str, Any]) -> Continuation:
+        known = {each.name for each in fields(NUTSKernel)}
+        kernel = NUTSKernel(**{name: x for name, x in record["kernel"].items() if name in known})
+        return Continuation(chains=kernel, **{name: record[name] for name in _RECORDED})
 
     def witnessed(self, draws: Draws, plain: Posterior) -> Continuation:
         if self.witnesses or not (plain.binding.instance.has_host_calls and draws.count):

@@ -22,8 +22,8 @@ import numpy as np
 from quivers.dsl.loader import Functions
 from quivers.errors import DataError, QuiversError
 from quivers.files import check_writable
-from quivers.results.draws import Draws, RunRecord
-from quivers.results.saving import ARRAY, decode_result, with_arrays
+from quivers.results.draws import Draws
+from quivers.results.saving import ARRAY, Restored, decode_result, with_arrays
 
 FORMAT = 1
 _SQLITE, _APPLICATION, _APPLICATION_AT = b"SQLite format 3\0", b"QVRC", 68
@@ -45,6 +45,15 @@ def is_checkpoint(path: str | os.PathLike[str]) -> bool:
     except OSError:
         return False
     return start.startswith(_SQLITE) and start[_APPLICATION_AT:] == _APPLICATION
+
+
+def chains_of(result: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any] | None:
+    """How the chains of what `read_result` gave go on, as a saved result says it."""
+    if not result["sampler"]["can_go_on"]:
+        return None
+    kernel = {**settings, "target_accept": result["sampler"]["target_accept"]}
+    said = {name: result[name] for name in ("passing", "is_searched")}
+    return {"call": settings["call"], "kernel": kernel, "witnesses": None, **said}
 
 
 class CheckpointFile:
@@ -207,11 +216,14 @@ class CheckpointFile:
         run = found["run"] | {"converged": False, "warnings": (_UNFINISHED, *found["run"]["warnings"])}
         return found | {"run": run, "passing": (_UNFINISHED, *found["passing"])}
 
-    def restore(self, functions: Functions) -> tuple[Draws, RunRecord]:
+    def restore(self, functions: Functions) -> Restored:
         """All its draws, with the verdict if the run finished with them."""
         record = self.read_result(self.whole_result())
         with self._errors():
-            return decode_result(self.read("header") | record, functions)
+            header = self.read("header")
+            # Only the call that wrote it can tell whether a Python function is still the same.
+            chains = None if len(header["probes"]) else chains_of(record, header["settings"])
+            return decode_result(header | record | {"chains": chains}, functions)
 
     def whole_result(self) -> int | None:
         """The number of a finished result that has all the draws."""

@@ -5,10 +5,10 @@ from __future__ import annotations
 import copy
 import itertools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import suppress
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -41,12 +41,20 @@ class _Correlations(str):
     is_factor: bool
 
 
+class Extender(Protocol):
+    """What the sampler leaves in a result, for `extend`."""
+
+    def __call__(self, result: Result, num_samples: int, **workers: Any) -> Result: ...
+
+    def record(self) -> Mapping[str, Any] | None:
+        """What a file keeps of it."""
+
+
 class Result(Draws):
     """`acceptance_rates`, `divergence_counts` and `step_sizes` have one entry for each chain."""
 
     converged: bool
-    # The sampler leaves it, for `extend`.
-    continuation: Callable[..., Result] | None = None
+    continuation: Extender | None = None
 
     def __init__(self, draws: Draws, run: RunRecord) -> None:
         super().__init__(_with_own_modules(draws.binding), draws.shape, draws.latents, draws.params, draws.seed)
@@ -177,12 +185,12 @@ class Result(Draws):
         progress: bool | None = None,
         executor: Executor | None = None,
     ) -> Result:
-        """A new result, with so many more draws in each chain. The chains go on as they were, with no new warm-up."""
+        """A new result, with so many more draws in each chain. Only chains that were read from a file warm up again."""
         if self.continuation is None:
             raise InferenceError(
-                "This result has no chains that can go on: it was read from a file, is an approximation, stopped in "
-                "warm-up, or is of an improper posterior.",
-                hint="To extend a run in a later session, fit it with `checkpoint=`, and then ask for more draws.",
+                "This result has no chains that can go on: it is an approximation, stopped in warm-up, is of an "
+                "improper posterior, or was read from a file that does not say how to continue them.",
+                hint="If it has a checkpoint, repeat the call with a larger `num_samples`. Otherwise, fit again.",
             )
         return self.continuation(self, num_samples, num_threads=num_threads, progress=progress, executor=executor)
 
@@ -217,7 +225,8 @@ class Result(Draws):
         """Write a NetCDF file for `quivers.load_result`. The options, those of `to_arviz`, decide what ArviZ sees."""
         from quivers.results.saving import save  # HDF5 is loaded only for those who use it.
 
-        save(self, self.run, path, include, log_likelihood, posterior_predictive)
+        chains = self.continuation.record() if self.continuation else None
+        save(self, self.run, path, include, log_likelihood, posterior_predictive, chains)
 
     def plot(self, path: str | os.PathLike[str] | None = None, names: Sequence[str] | str | None = None) -> Any:
         """A Matplotlib figure of traces, posteriors and a predictive check, saved to `path` if one is given."""
@@ -228,15 +237,23 @@ def _is_correlation(matrices: Tensor) -> bool:
     return torch.allclose(matrices, matrices.mT) and torch.allclose(matrices.diagonal(0, -2, -1), matrices.new_ones(()))
 
 
-def load_result(path: str | os.PathLike[str], functions: Functions | None = None) -> Result:
-    """Read what `result.save` wrote, or a checkpoint. No code in it runs, so any `functions` must be passed again."""
+def read_result(
+    path: str | os.PathLike[str],
+    functions: Functions | None = None,
+    extender: Callable[[Mapping[str, Any]], Extender] | None = None,
+) -> Result:
+    """`load_result` without the sampler, which `extender` makes from the file's record of its chains."""
     from quivers.results.checkpoint_file import CheckpointFile, is_checkpoint
     from quivers.results.saving import restore
 
     if is_checkpoint(path):
         with CheckpointFile(path, writes=False) as file:
-            return Result(*file.restore(functions or {}))
-    return Result(*restore(path, functions or {}))
+            draws, run, chains = file.restore(functions or {})
+    else:
+        draws, run, chains = restore(path, functions or {})
+    result = Result(draws, run)
+    result.continuation = extender(chains) if extender and chains else None
+    return result
 
 
 def _with_own_modules(binding: Binding) -> Binding:

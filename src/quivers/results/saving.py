@@ -12,7 +12,7 @@ import json
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -35,6 +35,8 @@ from quivers.results.tidy import LabelledArray, LabelledArrays
 
 _OWN_GROUP, ARRAY = "quivers", "$array"
 _OPERATORS: dict[str, Callable[[Arrow, Arrow], Arrow]] = {">>": Composition, "@": Product}
+# The last part says how the chains go on, if they can.
+Restored: TypeAlias = tuple[Draws, RunRecord, Mapping[str, Any] | None]
 
 
 def save(
@@ -44,6 +46,7 @@ def save(
     include: Sequence[str] | str,
     log_likelihood: bool | None,
     predictive: bool,
+    chains: Mapping[str, Any] | None,
 ) -> None:
     export, model = ArvizGroups(draws, run), encode_morphism(draws.model)
     groups = export.build(include, log_likelihood, predictive)
@@ -51,6 +54,7 @@ def save(
         "model": model,
         "dataset": fields_of(draws.binding.dataset),
         "run": fields_of(run),
+        "chains": chains,
         "shape": draws.shape,
         "seed": draws.seed,
         "latents": {name: groups["posterior"][export.name(name)].values for name in draws.latents},
@@ -63,7 +67,7 @@ def save(
         netcdf.write(temporary, groups, about)
 
 
-def restore(path: str | os.PathLike[str], functions: Functions) -> tuple[Draws, RunRecord]:
+def restore(path: str | os.PathLike[str], functions: Functions) -> Restored:
     name = os.fspath(path)
     try:
         with netcdf.reading(name) as read:
@@ -105,7 +109,7 @@ def with_arrays(value: Any, read: Callable[[str], np.ndarray]) -> Any:
     return tuple(with_arrays(each, read) for each in value) if isinstance(value, list) else value
 
 
-def decode_result(record: Mapping[str, Any], functions: Functions) -> tuple[Draws, RunRecord]:
+def decode_result(record: Mapping[str, Any], functions: Functions) -> Restored:
     morphism = _decode_morphism(record["model"], functions)
     record = _from_format_1(record, morphism) if "groups" in record["dataset"] else record
     dataset = Dataset(**record["dataset"])
@@ -126,7 +130,8 @@ def decode_result(record: Mapping[str, Any], functions: Functions) -> tuple[Draw
         param.tensor.data = params[param.name][0].clone()
         param.labels.update(dataset.labels_on([axis.name for axis in param.value.axes], morphism.survey.needs.values()))
     morphism._constants = binding.learnt_constants() if model.params else ()
-    return Draws(binding, (chains, draws), latents, params, record["seed"]), RunRecord(**record["run"])
+    found = Draws(binding, (chains, draws), latents, params, record["seed"])
+    return found, RunRecord(**record["run"]), record.get("chains")
 
 
 def _from_format_1(record: Mapping[str, Any], morphism: Morphism) -> dict[str, Any]:
