@@ -31,6 +31,7 @@ def _timings(rows: int, groups: int, draws: int) -> dict[str, float]:
     result = quivers.fit(model, data, seed=0)
     series = quivers.loads(gallery_case("autoregression")[0]).morphism
     past = MCMC(seed=0).run(series, None, {"y": random.normal(size=rows)})
+    some = result.take(np.arange(draws) % result.count)
     calls = {
         "`quivers.fit`, with its own number of draws": lambda: quivers.fit(model, data, seed=0),
         "As many normal draws in torch, for comparison": lambda: _normal_draws(draws, rows),
@@ -39,6 +40,8 @@ def _timings(rows: int, groups: int, draws: int) -> dict[str, float]:
         "As many new rows, half in new groups": lambda: result.predict(
             {"g": g + groups // 2, "x": -x}, num_samples=draws
         ),
+        "The log likelihoods of so many draws": some.log_likelihood,
+        "The same, in blocks of rows": lambda: sum(1 for _ in some.log_likelihood_blocks()),
         "20 new rows": lambda: result.predict({"g": g[:20], "x": -x[:20]}, num_samples=draws),
         "A forecast of 20 steps after a series this long": lambda: past.predict(steps=20, num_samples=draws),
     }

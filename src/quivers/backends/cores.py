@@ -6,6 +6,7 @@ import functools
 import itertools
 import math
 import os
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent import futures
@@ -26,6 +27,7 @@ Found = TypeVar("Found")
 _LARGEST_REUSED_BYTES = 2**25 - 2**16
 
 _limit: ContextVar[int | None] = ContextVar("limit", default=None)
+_setting_torch = threading.Lock()
 
 
 def usable_cores() -> int:
@@ -74,7 +76,7 @@ def in_threads(function: Callable[[Item], Found], items: Iterable[Item], threads
     if len(first) < 2:
         yield from map(function, itertools.chain(first, items))
         return
-    torch_threads, tasks = torch.get_num_threads(), deque[futures.Future[Found]]()
+    tasks = deque[futures.Future[Found]]()
     workers = futures.ThreadPoolExecutor(threads, "quivers-blocks", _keep_torch_to_this_thread)
     # Tensors that are made in inference mode can be filled only in it.
     function = torch.inference_mode(torch.is_inference_mode_enabled())(function)
@@ -87,13 +89,15 @@ def in_threads(function: Callable[[Item], Found], items: Iterable[Item], threads
             yield tasks.popleft().result()
     finally:
         workers.shutdown(cancel_futures=True)
-        torch.set_num_threads(torch_threads)
 
 
 def _keep_torch_to_this_thread() -> None:
-    """Torch has a count for each thread, which it first reads from the last that any thread set."""
-    torch.get_num_threads()
-    torch.set_num_threads(1)
+    """Torch has a count for each thread, which starts as the last that any set. So another thread sets that back."""
+    with _setting_torch:
+        restoring = threading.Thread(target=torch.set_num_threads, args=(torch.get_num_threads(),))
+        torch.set_num_threads(1)
+        restoring.start()
+        restoring.join()
 
 
 def share(jobs: Sequence[Callable[[], object]]) -> None:
