@@ -55,12 +55,12 @@ def test_a_fit_gains_in_the_bulk_and_loses_nothing_in_the_tails(gammas, monkeypa
     assert timed.converged and (timed.run.statistics["tree_depth"] == 0).sum() > 0.85 * timed.count
     for probability in 0.01, 0.5, 0.99:
         assert_mean((timed["x"].numpy() < stats.gamma(20, scale=0.5).ppf(probability)).mean(2), probability)
-    monkeypatch.setattr(steering, "duration_for", lambda run, is_slow: 0.0)
+    monkeypatch.setattr(steering, "duration_for", lambda *_: 0.0)
     assert all(for_each_gradient(timed) / for_each_gradient(quivers.fit(gammas, seed=0, num_samples=10_000)) > [1.4, 1])
 
 
 def test_a_time_that_comes_full_circle_is_given_up(gammas, monkeypatch):
-    monkeypatch.setattr(steering, "duration_for", lambda run, is_slow: 2 * np.pi)
+    monkeypatch.setattr(steering, "duration_for", lambda *_: 2 * np.pi)
     result = quivers.fit(gammas, seed=0, num_samples=2000)
     is_timed = np.asarray(result.run.statistics["tree_depth"]) == 0
     assert result.converged and is_timed[:, :500].mean() > 0.8 and is_timed[:, 500:].mean() < 0.05

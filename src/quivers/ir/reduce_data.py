@@ -45,7 +45,7 @@ _WIDEST = 2000
 _ROWS_AT_ONCE = 2**16
 _ZERO, _ONE = const(0.0), const(1.0)
 
-_FEWEST_ROWS = 64
+_FEWEST_ROWS, _TELLING_COLUMNS = 64, 4
 # Merged axes come in few sizes, each this much longer than the last, so that similar data share compiled code.
 _GROWTH = 1.25
 # A grid may have this many cells for each row.
@@ -216,11 +216,11 @@ class Merger:
         """The size of the merged axis and the data that it needs, or 0 if too few rows merge."""
         digest = np.zeros(self.rows.size, np.uint64)
         columns = [column for value in values for column in value.reshape(len(value), -1).T]
-        for column in columns:
+        for number, column in enumerate(columns):
             digest = (digest ^ column.view(np.uint64)) * _GOLDEN
             digest ^= digest >> np.uint64(29)
-            # Most data show at their first continuous column that nothing will merge.
-            if column is columns[0] and 2 * len(np.unique(digest)) > self.rows.size:
+            # Most data show within a few columns that nothing will merge, and counting is quicker than classifying.
+            if number < _TELLING_COLUMNS and 2 * np.count_nonzero(np.diff(np.sort(digest))) >= self.rows.size:
                 return 0, {}
         _, examples, merged = np.unique(digest, return_index=True, return_inverse=True)
         collided = (not np.array_equal(column[examples][merged], column, equal_nan=True) for column in columns)

@@ -197,7 +197,8 @@ class SteeredRun:
     @property
     def _duration(self) -> float:
         is_smooth = self.run.kernel.target_accept < _ACCEPTANCE[-1]
-        return duration_for(self.run, self._is_slow) if self._may_be_timed and is_smooth else 0.0
+        num_integrated = self.plain.dimension - self.used.posterior.dimension
+        return duration_for(self.run, self._is_slow, num_integrated) if self._may_be_timed and is_smooth else 0.0
 
     def _leading(self, chains: Chains) -> np.ndarray:
         """The draws of the few coordinates that are likely to mix slowest."""
