@@ -34,7 +34,7 @@ from numba.core.runtime import rtsys
 from numba.core.serialize import dumps
 from numba.core.typed_passes import IRLegalization, NopythonRewrites
 from numba.core.typing.templates import AbstractTemplate, infer_global
-from numba.core.untyped_passes import InlineClosureLikes
+from numba.core.untyped_passes import InlineClosureLikes, IRProcessing, WithLifting
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 from numba.misc.appdirs import user_cache_dir
 from tqdm import tqdm
@@ -49,6 +49,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 _FOR_C = {"no_cfunc_wrapper": False}
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
+_KEY_LENGTH = 20
 _PATIENCE_SECONDS = 0.25
 # What users are told is being compiled, by the folder that it is in.
 _SUBJECTS = {
@@ -91,12 +92,12 @@ def _cached(function: Callable[..., Any], **options: Any) -> Any:
     compiler = Compiler if needs_runtime else _PlainCompiler
     dispatcher = numba.njit(nogil=True, pipeline_class=compiler, **options)(function)
     dispatcher._cache = _Cache(function, needs_runtime)
-    dispatcher._compiler.compile = _announcing(function.__module__)(dispatcher._compiler.compile)
+    dispatcher._compiler.compile = announcing(function.__module__)(dispatcher._compiler.compile)
     return dispatcher
 
 
 @contextlib.contextmanager
-def _announcing(module: str) -> Iterator[None]:
+def announcing(module: str) -> Iterator[None]:
     """Tell someone at a terminal or a notebook what they are waiting for, if compiling takes long."""
     is_terminal = hasattr(sys.stderr, "isatty") and sys.stderr.isatty()  # It may be None, or a logger's stand-in.
     if not (is_terminal or type(sys.stderr).__module__.startswith("ipykernel")):
@@ -125,15 +126,21 @@ class _CalleeLibrary(JITCodeLibrary):
     def _optimize_functions(self, module: Any) -> None:
         module.data_layout = self._codegen._data_layout
 
-    def _optimize_final_module(self) -> None:
-        pass
-
-    def _finalize_final_module(self) -> None:
+    def finalize(self) -> None:
         self._finalized = True
 
 
 class _EntryLibrary(JITCodeLibrary):
     _optimize_functions = _CalleeLibrary._optimize_functions
+
+    def add_linking_library(self, library: Any) -> None:
+        """Its own callees come after it, since LLVM takes from each library only what is already called."""
+        if library in self._linking_libraries:
+            self._linking_libraries.remove(library)
+        super().add_linking_library(library)
+        if isinstance(library, _CalleeLibrary):
+            for callee in dict.fromkeys(library._linking_libraries):
+                self.add_linking_library(callee)
 
     def _optimize_final_module(self) -> None:
         # LLVM may then change a callee's arguments to suit its callers. An "internal" one would keep its symbol, which
@@ -150,7 +157,8 @@ class _PlainCompiler(Compiler):
 
     def define_pipelines(self) -> list[Any]:
         [pipeline] = super().define_pipelines()
-        unneeded = InlineClosureLikes, NopythonRewrites, IRLegalization
+        # Lowering finds the variables' lifetimes again.
+        unneeded = InlineClosureLikes, NopythonRewrites, IRLegalization, WithLifting, IRProcessing
         pipeline.passes = [each for each in pipeline.passes if each[0] not in unneeded]
         if self.state.library is None:
             self.state.library = _EntryLibrary(self.state.targetctx.codegen(), self.state.func_id.func_qualname)
@@ -229,22 +237,38 @@ class _Cache(NullCache):
                 return
 
     def _paths(self, signature: Any, codegen: Any) -> list[Path]:
-        """The places for this code, best first. The file's name is a hash of all that the code depends on."""
+        """The places for this code, best first. The file's name has hashes of all that the code depends on."""
         function, folder = self._function, self._source.parent
-        sources = [*sorted(folder.glob("*.py")), Path(__file__)]
         closure = dumps([cell.cell_contents for cell in function.__closure__ or ()])
         identity = function.__module__, function.__qualname__, function.__code__.co_firstlineno, closure, signature
-        toolchain = sys.version, numba.__version__, codegen.magic_tuple()
-        key = hashlib.sha256(repr((identity, function.__code__.co_code, toolchain)).encode())
-        try:
-            key.update(b"".join(path.read_bytes() for path in sources))
-        except OSError:  # The package is in an archive, or was installed without its source.
-            return []
-        if numba.config.CACHE_DIR:
-            places = [Path(numba.config.CACHE_DIR, "quivers")]
-        else:
-            places = [folder / "__pycache__", Path(user_cache_dir("numba", appauthor=False), "quivers")]
-        return [place / f"{self._source.stem}.{key.hexdigest()[:32]}.nbc" for place in places]
+        own = hashlib.sha256(repr((identity, function.__code__.co_code)).encode()).hexdigest()[:_KEY_LENGTH]
+        key, places = _places(folder, codegen)
+        return [place / f"{self._source.stem}.{key}.{own}.nbc" for place in places]
+
+
+def _places(folder: Path, codegen: Any) -> tuple[str, list[Path]]:
+    """A hash of what all of a folder's code depends on, and the folders that may keep that code."""
+    key = hashlib.sha256(repr((sys.version, numba.__version__, codegen.magic_tuple())).encode())
+    try:
+        key.update(b"".join(path.read_bytes() for path in (*sorted(folder.glob("*.py")), Path(__file__))))
+    except OSError:  # The package is in an archive, or was installed without its source.
+        return "", []
+    if numba.config.CACHE_DIR:
+        places = [Path(numba.config.CACHE_DIR, "quivers")]
+    else:
+        places = [folder / "__pycache__", Path(user_cache_dir("numba", appauthor=False), "quivers")]
+    return key.hexdigest()[:_KEY_LENGTH], places
+
+
+def awaits_compiling(folder: Path) -> bool:
+    """Whether the cache has none of this folder's code, and could keep it."""
+    key, places = _places(folder, cpu_target.target_context.codegen())
+    try:
+        nearest = (next(each for each in (place, *place.absolute().parents) if each.exists()) for place in places)
+        is_cached = any(any(place.glob(f"*.{key}.*.nbc")) for place in places)
+        return not is_cached and any(each.is_dir() and os.access(each, os.W_OK) for each in nearest)
+    except OSError:
+        return False
 
 
 def _checksum(path: Path, code: bytes) -> bytes:

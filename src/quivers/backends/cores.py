@@ -15,7 +15,6 @@ from contextvars import ContextVar
 from typing import TypeVar
 
 import numpy as np
-import torch
 
 from quivers.ir.memory import control_groups
 from quivers.util import require_count
@@ -62,6 +61,8 @@ def using_threads(count: int | None) -> Iterator[None]:
 
 def usable_threads() -> int:
     """Where nothing has asked for a number, it is torch's."""
+    import torch  # The first `quivers fit` counts its cores before it waits for this.
+
     return _limit.get() or min(usable_cores(), torch.get_num_threads())
 
 
@@ -70,6 +71,8 @@ def in_threads(function: Callable[[Item], Found], items: Iterable[Item], threads
 
     Each worker keeps torch and native calls to its own thread.
     """
+    import torch
+
     np.empty(_LARGEST_REUSED_BYTES, np.uint8)  # Or each item's temporary arrays would be paged in afresh.
     items = iter(items)
     first = list(itertools.islice(items, 2 if threads > 1 else 0))
@@ -93,6 +96,8 @@ def in_threads(function: Callable[[Item], Found], items: Iterable[Item], threads
 
 def _keep_torch_to_this_thread() -> None:
     """Torch has a count for each thread, which starts as the last that any set. So another thread sets that back."""
+    import torch
+
     with _setting_torch:
         restoring = threading.Thread(target=torch.set_num_threads, args=(torch.get_num_threads(),))
         torch.set_num_threads(1)

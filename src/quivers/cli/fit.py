@@ -70,18 +70,22 @@ def fit(
     if as_json and form:
         raise click.UsageError("Give --json or --format, but not both.")
     refuse_overwriting([output, plot, options["checkpoint"]], [model, *data] if isinstance(model, Path) else data)
+    from quivers.cli.first_run import compiling_aside
     from quivers.data import read_data
-    from quivers.dsl.loader import as_morphism
+    from quivers.dsl import load
     from quivers.formula import with_program
-    from quivers.inference import Interrupted
-    from quivers.inference.fit import fit as fit_model
-    from quivers.results.tabular import NOT_CONVERGED
 
     with plain_warnings():
-        program, tables = with_program(model, data, family)
-        morphism = as_morphism(program)
+        program, tables = with_program(load(model) if isinstance(model, Path) else model, data, family)
+        catch_up = click.get_current_context().with_resource(compiling_aside(program))
+        from quivers.inference import Interrupted  # Only now, as importing torch gives the others a head start.
+        from quivers.inference.fit import fit as fit_model
+        from quivers.results.tabular import NOT_CONVERGED
+
+        morphism = program.morphism
         check_shown(show, morphism.outline.named)
         table = read_data(tables)
+        catch_up(options["method"])
         try:
             result = fit_model(morphism, table, x=input_of(morphism, table), **options)
             status = 0 if result.converged else UNRELIABLE

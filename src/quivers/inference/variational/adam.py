@@ -78,7 +78,7 @@ class AdamSteps:
         return self._table
 
     def _tabulate(self, key: list[Any]) -> bool:
-        optim, entries, held = self.optim, [], []
+        optim, entries, held = self.optim, [], list[Tensor]()
         for group in optim.param_groups:
             if group["maximize"] or group["differentiable"]:
                 return False
