@@ -67,7 +67,14 @@ def main() -> None:
         posterior = Posterior.of(quivers.loads(SOURCE).morphism.bind(None, data), "native")
         chosen = posterior.compiled()
         apart = replace(chosen, together=None)
-        columns = ["Chains", "Threads", "Time", "Over one chain on one thread", "With a thread for each chain", "Plain read"]
+        columns = [
+            "Chains",
+            "Threads",
+            "Time",
+            "Over one chain on one thread",
+            "With a thread for each chain",
+            "Plain read",
+        ]
         heading(f"Logistic regression, {rows:,} rows by {_COLUMNS}", columns)
         single = round_time(chosen, 1, 1, rows)
         row(1, 1, duration(single), "1.00", duration(single), duration(read_time(data["X"], 1)))
