@@ -180,6 +180,25 @@ def test_a_build_is_guarded(tmp_path, options, status):
     assert run(tmp_path, pd.DataFrame({"ms": RISE}), *options.split()).exit_code == status
 
 
+def test_a_build_does_not_pass_on_a_series_that_could_not_be_read(tmp_path):
+    options = "--each", "--fail-on", "decrease"
+    result = run(tmp_path, pd.DataFrame({"bad": ["#DIV/0!", *RISE[1:]], "ms": RISE}), *options)
+    assert result.exit_code == 1
+    assert "no telling whether 'bad' changed" in result.stderr
+    assert run(tmp_path, pd.DataFrame({"new": [*[None] * 118, 1, 2], "ms": RISE}), *options).exit_code == 0
+
+
+def test_a_large_step_in_a_short_history_is_discovered():
+    table = {f"null{at}": noise(at, 14) for at in range(20)} | {"real": noise(20, 14) + 30 * (STEPS[:14] >= 7)}
+    assert "real, 7" in list(detect(table, each=True))
+
+
+def test_repetitions_under_one_label_count_as_one_run():
+    table = {"commit": [f"c{at}" for at in STEPS.repeat(5)], "ms": RISE.repeat(5) + 0.1 * noise(1, 600)}
+    assert [each["label"] for each in detect(table, label="commit").effects] == ["c70"]
+    assert "c70" in [each["label"] for each in Monitor(label="commit").run(table)][:2]
+
+
 def test_a_blip_is_left_out_and_a_step_in_two_parts_is_one():
     blip = 30.0 * ((STEPS >= 64) & (STEPS < 70))
     assert len(detect(RISE + blip).effects) == 2

@@ -165,12 +165,13 @@ def p_value(lattice: Lattice, start: int, at: int, stop: int, effect: Effect) ->
     """A bound on the chance that a series with no change shows one this clear, at any of its places.
 
     It is the better of two tests. Welch's is the stronger on long segments. The reciprocal of the Bayes factor is a
-    p-value by Markov's inequality, and serves for short ones and for changes of spread or slope.
+    p-value by Markov's inequality, and serves for short ones and for changes of spread or slope. Among the first
+    values, the size of the jump takes its place.
     """
     parts = (lattice.rows[a:b] for a, b in ((start, at), (at, stop), (start, stop)))
     before, after, whole = (_one_segment(lattice.model, rows).log_evidence for rows in parts)
     is_proper = at >= _UNSCALED or isinstance(lattice.model, ProgramModel)
-    chance = math.exp(min(whole - before - after, 0.0)) if is_proper else 1.0
+    chance = math.exp(min(whole - before - after, 0.0)) if is_proper else _chance_of_jump(effect)
     if 0 < effect.error < math.inf:
         # The place was chosen to explain the wandering, which the sides then understate. So it costs freedom twice.
         sides = (
@@ -183,6 +184,17 @@ def p_value(lattice: Lattice, start: int, at: int, stop: int, effect: Effect) ->
         error = max(effect.error, long.sd * math.sqrt(long.count / long.freedom / short.count))
         chance = min(chance, 2 * float(stdtr(freedom, -abs(effect.difference) / error)))
     return min(2 * len(lattice.rows) * chance, 1.0)
+
+
+def _chance_of_jump(effect: Effect) -> float:
+    """That of a step so far beyond the spread on both sides, under any noise from white to a random walk."""
+    sides = effect.before, effect.after
+    if min(side.count for side in sides) < 3:
+        return 1.0
+    freedom = sum(side.count - 1 for side in sides)
+    error = max(2 * math.sqrt(sum(side.sd**2 * (side.count - 1) for side in sides) / freedom), effect.error)
+    # Noise that has shown no spread may be rounded.
+    return 2 * float(stdtr(min(2 * freedom / 3, 10), -abs(effect.difference) / error)) if error else 1.0
 
 
 def q_values(p_values: Sequence[float], series: int) -> np.ndarray:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from os import PathLike
 from typing import Any
 
@@ -21,6 +22,7 @@ from quivers.changepoint.times import (
     column_named,
     columns_of,
     find_time,
+    has_repetitions,
     is_stamp,
     read_season,
     take_rows,
@@ -37,6 +39,10 @@ DEFAULT_FDR = 0.05
 # Among many series, one with fewer values is passed over.
 _SHORTEST = 5
 _FIGURES = ("what", "direction", "before", "after", "change", "lower", "upper", "percent", "probability")
+
+
+class _TooShort(DataError):
+    """A new series, which is no fault."""
 
 
 @dataclass(frozen=True)
@@ -72,7 +78,12 @@ class Report(Table):
     """
 
     def __init__(
-        self, effects: list[dict[str, Any]], series: dict[str, Series], skipped: dict[str, str], shown: Sequence[str]
+        self,
+        effects: list[dict[str, Any]],
+        series: dict[str, Series],
+        skipped: dict[str, str],
+        shown: Sequence[str],
+        faulty: Sequence[str] = (),
     ) -> None:
         figures = [*_FIGURES, *["q_value"] * ("series" in shown)]
         labels, values = ({name: [row[name] for row in effects] for name in names} for names in (shown, figures))
@@ -83,10 +94,13 @@ class Report(Table):
         warnings = [f"{name} is left out. {cause}" for name, cause in skipped.items()]
         super().__init__(labels, values, keys=keys, spread="width", formats=formats, warnings=warnings)
         del self._values["width"]
-        self.effects, self.series, self.skipped = effects, series, skipped
+        self.effects, self.series, self.skipped, self._faulty = effects, series, skipped, faulty
 
     def fails(self, direction: str = "any") -> bool:
-        """Whether any level moved this way, or a trend set off or steepened this way. `any` counts all changes."""
+        """Whether any level moved this way, or a trend set off or steepened this way. `any` counts all changes.
+
+        If none did but a series was left out for a fault, there is no telling, which is an error.
+        """
         if direction not in ("increase", "decrease", "any"):
             raise QuiversError(f"A direction is increase, decrease or any, not {direction!r}.")
         # A rise that levels off is no decrease.
@@ -95,7 +109,11 @@ class Report(Table):
             for row in self.effects
             if row["what"] == "level" or (row["what"] == "slope" and row["after"] * row["change"] > 0)
         )
-        return bool(self.effects) if direction == "any" else direction in moved
+        has_failed = bool(self.effects) if direction == "any" else direction in moved
+        if self._faulty and not has_failed:
+            message = f"There is no telling whether {show_some(self._faulty)} changed. {self.skipped[self._faulty[0]]}"
+            raise DataError(printable(message))
+        return has_failed
 
     def plot(self, path: Any = None, series: str | None = None) -> Any:
         """The figure of one series, which by default is that of the first row."""
@@ -137,7 +155,7 @@ def detect(
     if outline:
         refuse_for_programs(season=season)
     source = _Source(data, sheet, _listed(columns), time, label, each, _listed(by), outline)
-    series, skipped, found = {}, {}, []
+    series, skipped, faulty, found = {}, {}, [], []
     for name, names, rows in source.groups():
         try:
             one = source.analyse(name, names, rows, hazard, season)
@@ -147,6 +165,7 @@ def detect(
             if not source.is_many:
                 raise
             skipped[name] = " ".join(filter(None, [error.message, error.hint]))
+            faulty += [name] * (not isinstance(error, _TooShort))
     if not series:
         name, cause = next(iter(skipped.items()), ("The table", "It has no rows."))
         raise DataError(printable(f"No series could be analysed. {name}: {cause}"))
@@ -160,7 +179,7 @@ def detect(
     ]
     has_column = not source.is_many or outline is not None
     shown = {"series": source.is_many, "column": has_column, "index": True, "time": source.time, "label": source.label}
-    return Report(effects, series, skipped, [name for name, is_shown in shown.items() if is_shown])
+    return Report(effects, series, skipped, [name for name, is_shown in shown.items() if is_shown], faulty)
 
 
 def _listed(names: str | Sequence[str] | None) -> list[str]:
@@ -268,10 +287,13 @@ class _Source:
         values = {name: take_rows(to_column(name, self._table[name]), rows) for name in names}
         values = {name: _as_numbers(x) if self._by else x for name, x in values.items()}
         if self.is_many and names and (count := int((~np.isnan(read_series(values))).any(1).sum())) < _SHORTEST:
-            raise DataError(f"It has only {count} value{'s' * (count != 1)}.")
+            raise _TooShort(f"It has only {count} value{'s' * (count != 1)}.")
         labels = self._labels and [self._labels[row] for row in rows.tolist()]
         if self._outline is None:
             elapsed, periods = timeline and timeline.elapsed(), periods_by(timeline.clock if timeline else None, season)
+            runs = (None if timeline.moments else timeline.written) if timeline else labels
+            if runs and has_repetitions(runs):
+                elapsed = np.array([1.0, *(not this or this != last for last, this in pairwise(runs))])
             result = segment(values, None, hazard, season=periods, elapsed=elapsed, time=False)
             return Series(name, names, result, np.arange(len(rows)), timeline, labels)
         table = {

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import date
-from itertools import chain
+from itertools import chain, groupby, islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,6 +31,9 @@ _DURATION = re.compile(rf"(\d+\.?\d*|\.\d+) ?({'|'.join(_SECONDS)})?")
 _OFFSET = re.compile(r":\d\d(?:[.,]\d+)? ?(?:UTC|GMT)?([-+])(\d\d):?(\d\d)?$")
 # A time this near a whole step is on it, as months of 28 days and days of 23 hours are.
 _JITTER = 0.2
+# Rows with one label are repetitions of one run if this many first labels each have from 2 to so many rows.
+_FIRST_RUNS, _MOST_REPETITIONS = 3, 30
+_DECIMAL = re.compile(r"\d*\.\d+")
 
 
 class Moments(NamedTuple):
@@ -103,7 +106,9 @@ def is_stamp(name: str, cells: np.ndarray) -> bool:
     if cells.ndim != 1 or not len(cells):
         return False
     if cells.dtype == object:
-        return isinstance(cells[0], str) and is_date(cells[0])
+        # One word among numbers makes text of them, and 1201.3 could be a month.
+        is_number = isinstance(cells[0], str) and _DECIMAL.fullmatch(cells[0]) and not _TIME_NAME.fullmatch(name)
+        return isinstance(cells[0], str) and is_date(cells[0]) and not is_number
     return cells.dtype.kind == "M" or bool(_EPOCH_NAME.search(name) and _epoch_unit(cells[:1]) and _is_ordered(cells))
 
 
@@ -134,6 +139,14 @@ def find_time(columns: Mapping[str, Column], counting: bool = False) -> str | No
 def _counts(values: np.ndarray) -> bool:
     is_numbers = values.dtype.kind in "iuf" and values.ndim == 1
     return is_numbers and len(values) > 2 and values[1] != values[0] and not np.diff(values, 2).any()
+
+
+def has_repetitions(labels: Sequence[Any]) -> bool | None:
+    """Whether they name runs that were each repeated, as a commit's benchmarks are. None if they are too few to say."""
+    sizes = [len([*rows]) for _, rows in islice(groupby(labels), _FIRST_RUNS + 1)]
+    if 1 in sizes[:-1] or max(sizes[:_FIRST_RUNS], default=0) > _MOST_REPETITIONS:
+        return False
+    return len(sizes) > _FIRST_RUNS or None
 
 
 def column_named(name: str, columns: Mapping[str, Any], source: object = "The table") -> str:

@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import csv
-import json
-import re
 import signal
 import sys
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -29,11 +26,12 @@ from quivers.cli.common import (
     refuse_overwriting,
     warn,
 )
+from quivers.cli.lines import LineReader, batches
 from quivers.errors import QuiversError
 from quivers.util import printable
 
 if TYPE_CHECKING:
-    from quivers.changepoint import Monitor, Report
+    from quivers.changepoint import Report
     from quivers.changepoint.reports import Series
 
 _SEGMENT_MODEL = click.option(
@@ -42,9 +40,6 @@ _SEGMENT_MODEL = click.option(
 _MEAN_LENGTH = click.FloatRange(1, min_open=True)
 # A change's probability counts changes this many steps to either side.
 _NEARBY = 5
-_READ_BYTES, _LONGEST_LINE = 2**16, 2**20
-_MISSING = ("na", "n/a", "nan", "null")
-_DECIMAL_COMMA = re.compile(r"[-+]?\d+,\d+")
 _TIME = click.option(
     "--time", metavar="NAME", help="The column of times.  [default: one of dates, or named like a time]"
 )
@@ -199,7 +194,7 @@ def _number(value: Any) -> str:
 def watch(mean_length: float | None, **options: Any) -> None:
     """Read one record a line from standard input, and print each alarm at once as a line of JSON.
 
-    A line is a number, a JSON list or object, or CSV below a header. NA or null is a missing value.
+    A line is a number, a JSON list or object, name=value pairs, or a row below a header. NA or null is a missing value.
     """
     from quivers.changepoint import Monitor
 
@@ -208,12 +203,13 @@ def watch(mean_length: float | None, **options: Any) -> None:
     monitor, state, count = Monitor(hazard=mean_length, **options), options["state"], 0
     if state:
         monitor.save()  # A path that cannot be written must fail now, not after a day of values.
-    texts = {name.casefold() for name in (*options["by"], options["label"]) if name}
-    for lines in _batches(sys.stdin.buffer):
+    texts = [name for name in (*options["by"], options["label"]) if name]
+    reader = LineReader(monitor.header, texts, [name for name in (options["time"], *options["columns"]) if name])
+    for lines in batches(sys.stdin.buffer):
         # Alarms come before the state that is past them, so that a crash can repeat one but cannot lose one.
         with _uninterrupted():
             faults: list[tuple[int, str]] = []
-            records = dict(_records(monitor, enumerate(lines, count + 1), texts, faults))
+            records, monitor.header = dict(reader.records(enumerate(lines, count + 1), faults)), reader.header
             _announce(partial(monitor.run, list(records.values())), list(records), faults)
             count += len(lines)
             if state:
@@ -233,75 +229,6 @@ def _announce(run: Callable[..., list[dict[str, Any]]], lines: Sequence[int], fa
         line = lines[alarm.pop("row")]
         with printing():
             echo_json({key: each for key, each in alarm.items() if each is not None} | {"line": line}, indent=None)
-
-
-def _batches(stream: Any) -> Iterator[list[str]]:
-    """The whole lines that have arrived, without waiting for more."""
-    rest = b""
-    while chunk := stream.read1(_READ_BYTES):
-        *lines, rest = (rest + chunk).split(b"\n")
-        if len(rest) > _LONGEST_LINE:
-            rest = b"\xff" + rest[:80]  # Bounded, and sure to count as malformed.
-        if lines:
-            yield [line.decode("utf-8-sig", "replace") for line in lines]
-    if rest.strip():
-        yield [rest.decode("utf-8-sig", "replace")]
-
-
-def _records(
-    monitor: Monitor, lines: Iterable[tuple[int, str]], texts: Collection[str], faults: list[tuple[int, str]]
-) -> Iterator[tuple[int, Any]]:
-    """Each line's number and record, which is None if it is missing. A header is no record."""
-    for number, line in lines:
-        try:
-            yield number, _record(line.strip(), monitor.header, texts)
-        except _Header as header:
-            monitor.header = header.args[0]
-        except (ValueError, RecursionError, csv.Error):
-            expected = (
-                f"a row of {len(monitor.header)} fields" if monitor.header else "a number, or a JSON list or object"
-            )
-            faults.append((number, f"counts as missing. {line.strip()[:60]!r} is not {expected}."))
-            yield number, None
-
-
-class _Header(Exception):
-    """The line names the fields."""
-
-
-def _record(line: str, header: list[str] | None, texts: Collection[str]) -> Any:
-    """The fields named in `texts` stay as written, since a commit may look like a number."""
-    if line.startswith(("[", "{")):
-        return json.loads(line)
-    if not isinstance(value := _cell(line), str) and line:
-        return value
-    from quivers.changepoint.times import cells_of, is_stamp
-
-    delimiter = next((each for each in "\t;," if each in line), None)
-    fields = (
-        [each.strip() for each in next(csv.reader([line], delimiter=delimiter))] if delimiter else line.rsplit(None, 1)
-    )
-    cells = [
-        _cell(each.replace(",", ".") if delimiter == ";" and _DECIMAL_COMMA.fullmatch(each) else each)
-        for each in fields
-    ]
-    is_timed = is_stamp("1", cells_of(cells[:1]))
-    if delimiter and (fields == header or (not header and not is_timed and all(isinstance(x, str) for x in cells[1:]))):
-        raise _Header(fields)
-    if not header and not (len(cells) > 1 and (is_timed or texts)):
-        raise ValueError(line)
-    names = header or [str(at + 1) for at in range(len(cells))]
-    parts = zip(names, fields, cells, strict=True)
-    return {name: field if name.casefold() in texts else cell for name, field, cell in parts}
-
-
-def _cell(text: str) -> Any:
-    if not text or text.lower() in _MISSING:
-        return None
-    try:
-        return int(text) if text.isdecimal() and len(text) < 20 else float(text)
-    except ValueError:
-        return text
 
 
 @contextlib.contextmanager

@@ -1,0 +1,414 @@
+"""One stream of records: which fields are its series, the steps between its times, and its alarms as plain data."""
+
+from __future__ import annotations
+
+import bisect
+import math
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from quivers.changepoint import findings, times
+from quivers.changepoint import state as states
+from quivers.changepoint.default_online import DefaultStream
+from quivers.changepoint.effects import Effect
+from quivers.changepoint.online import Alarm, OnlineDetector
+from quivers.changepoint.program import ProgramModel
+from quivers.changepoint.segments import rows_from_start
+from quivers.changepoint.series import periods_by
+from quivers.data.containers import Column, find_key
+from quivers.data.labels import show, show_some
+from quivers.errors import DataError, QuiversError
+
+# The step is learnt from this many different times, or from this many records if those do not come.
+_FIRST_TIMES, _MOST_WAITING = 8, 256
+# New fields are mentioned until there are this many.
+_MOST_FIELDS = 256
+# The times and labels of at least this many last records are kept.
+_MARKS = 1024
+# After this many late records in a row, it is the clock that was wrong.
+_MOST_LATE = 8
+# A late record is a reading of its own, this many steps after the one before.
+_INSTANT = 2.0**-20
+# A program takes a gap as at most this many missing values.
+_LONGEST_GAP = 1000
+# A change that is too small to tell is measured again for this many steps.
+_LONGEST_WITHHELD = 900
+
+Complain = Callable[[int, str], None]
+
+
+@dataclass(frozen=True)
+class Options:
+    model: Any
+    hazard: Any
+    threshold: float | None
+    season: Any
+    time: str | None
+    label: str | None
+    by: Sequence[str]
+    columns: Sequence[str]
+    least: findings.LeastChange
+
+
+class _Mark(NamedTuple):
+    """A record's place in the detector, which counts a program's gaps, and among the records. `line` is its data."""
+
+    place: int
+    number: int
+    time: Any
+    label: Any
+    line: list[float] | None
+
+
+@dataclass
+class _Progress:
+    """All that a stream keeps beside its detector, as plain data."""
+
+    count: int = 0
+    is_settled: bool = False
+    # The first records, from which the rest is settled.
+    waiting: list[Any] = field(default_factory=list)
+    time: str | None = None
+    columns: list[str] = field(default_factory=list)
+    season: Any = None
+    clock: times.Clock | None = None
+    form: str = ""
+    # The last time as it came, the clock's furthest position, and how many records since have been late.
+    last: Any = None
+    position: float = -1.0
+    late: int = 0
+    # How many steps late records have put the detector ahead of the clock.
+    ahead: float = 0.0
+    # Without a clock: the field whose value is the same in all repetitions of one run.
+    runs_by: str | None = None
+    # The fields that have been seen, or None in a state from before they were kept.
+    fields: list[str] | None = None
+    marks: list[_Mark] = field(default_factory=list)
+    last_change: int = 0
+    # The last alarm, while it is too small to tell: its change, its probability, and for each column that it touched
+    # the column and where its earlier segment began.
+    withheld: list[Any] | None = None
+
+
+class RecordStream:
+    def __init__(self, options: Options, saved: Any = None, source: str = "") -> None:
+        self._options, self.detector = options, OnlineDetector(options.model, options.hazard)
+        self._now = _Progress(season=options.season)
+        if saved is not None:
+            self.detector.load_state_dict(saved, source)
+            self._now = now = _Progress(**saved.get("records", {"count": self.detector.position}))
+            now.clock = times.Clock(**saved["records"]["clock"]) if now.clock else None
+            now.marks = [_Mark(*mark) for mark in now.marks]
+            if options.season not in (None, now.season) or (options.time and now.time not in (None, options.time)):
+                hint = "Pass those that it was saved with, or start afresh with a new state."
+                raise QuiversError(f"{source} was made for another season or time.", hint=hint)
+        if options.threshold is not None:
+            self.detector.threshold = options.threshold
+
+    def state_dict(self, header: Any) -> dict[str, Any]:
+        records = vars(self._now) | {"clock": self._now.clock and asdict(self._now.clock)}
+        return states.with_parts(self.detector.state_dict(), records=records, header=header)
+
+    def drop_waiting(self) -> None:
+        self._now.waiting = []
+
+    def feed(self, records: list[tuple[int, Any]], complain: Complain, is_last: bool = False) -> list[dict[str, Any]]:
+        """Each record comes with its row in the batch. None is a missing one."""
+        now, done, settled_at = self._now, 0, -1
+        while not now.is_settled and (done < len(records) or (is_last and now.waiting)):
+            row, record = records[done] if done < len(records) else (-1, None)
+            now.waiting += [record] * (done < len(records))
+            done += 1
+            if self._settle(is_forced=row < 0):
+                held = [(-1, each) for each in now.waiting[: max(len(now.waiting) - min(done, len(records)), 0)]]
+                records, now.waiting, settled_at = [*held, *records[max(done - len(now.waiting), 0) :]], [], row
+        if not now.is_settled:
+            return []
+
+        def tell(row: int, fault: str) -> None:
+            """A record that was held over from an earlier batch has no row in this one."""
+            complain(*((row, fault) if row >= 0 else (settled_at, f"comes after one that {fault}")))
+
+        return [alarm | {"row": max(alarm["row"], settled_at)} for alarm in self._take(records, tell)]
+
+    def _take(self, records: list[tuple[int, Any]], complain: Complain) -> list[dict[str, Any]]:
+        now = self._now
+        rows, values, steps, marks = [], [], [], []
+        for (row, record), moment in zip(records, self._moments([record for _, record in records]), strict=True):
+            value, step, time, label = record, 1.0, None, None
+            try:
+                if isinstance(record, dict):
+                    time, label = record.get(now.time), record.get(find_key(self._options.label or "", record))
+                    value = self._value(record)
+                    if now.clock:
+                        step = self._tick(time, moment, row, complain)
+                    elif now.runs_by:
+                        last, now.last = now.last, record.get(now.runs_by)
+                        step = float(last is None or last != now.last)
+                    self._mind_new_fields(record, row, complain)
+            except DataError as error:
+                complain(row, f"counts as missing. {error.message}")
+                value = None
+            # Where there is a clock, the next time says how long nothing was known.
+            steps.append(0.0 if self._has_steps and not isinstance(record, dict) and value is None else step)
+            rows.append(row)
+            values.append(value)
+            marks.append((time, label))
+        is_plain = self._options.model is None or not any(isinstance(value, dict | list) for value in values)
+        if is_plain and not self._options.least.size:
+            # A failed `run` changes nothing, so all can be tried at once.
+            with suppress(QuiversError):
+                if self._options.model is None or None not in values:
+                    return self._advance(rows, values, steps, marks)
+        alarms = []
+        for row, value, step, mark in zip(rows, values, steps, marks, strict=True):
+            try:
+                alarms += self._advance([row], [value], [step], [mark])
+            except DataError as error:
+                complain(row, f"counts as missing. {error.message}")
+                alarms += self._advance([row], [None], [step if self._options.model is None else 1.0], [mark])
+        return alarms
+
+    @property
+    def _has_steps(self) -> bool:
+        return bool(self._now.clock or self._now.runs_by)
+
+    def _mind_new_fields(self, record: dict[str, Any], row: int, complain: Complain) -> None:
+        known, options = self._now.fields, self._options
+        if known is None or options.columns or options.model is not None or len(known) > _MOST_FIELDS:
+            return
+        for name in (name for name, each in record.items() if isinstance(each, float | int) and name not in known):
+            known.append(name)
+            if name not in self._now.columns:
+                complain(row, f"has the new field `{name}`, which is not watched. Only a new stream can take it in.")
+
+    def _settle(self, is_forced: bool) -> bool:
+        """Choose the time, its step and the columns, if the first records can tell them yet."""
+        now, options = self._now, self._options
+        records = [each for each in now.waiting if isinstance(each, dict)]
+        if not records:
+            if options.time or any(isinstance(period, str) for period in now.season or ()):
+                if len(now.waiting) < _FIRST_TIMES and not is_forced:
+                    return False
+                raise QuiversError("The records have no times.", hint="Give JSON objects, or CSV with a header.")
+            if now.waiting[-1] is None:
+                now.waiting.pop()
+                self._advance([0], [None], [1.0], [(None, None)])
+                return False
+        fields = {name: [each[name] for each in records if each.get(name) is not None] for r in records for name in r}
+        taken = {find_key(name, fields) for name in (*options.by, *options.columns)}
+        free = {name: Column(name, times.cells_of(x)) for name, x in fields.items() if x and name not in taken}
+        time = find_key(options.time, fields) if options.time else times.find_time(free) if len(fields) > 1 else None
+        if time or options.time:
+            is_enough = len({*map(str, fields.get(time or "", ()))}) >= _FIRST_TIMES
+            if not (is_enough or is_forced or len(now.waiting) >= (_MOST_WAITING if time else _FIRST_TIMES)):
+                return False
+            time = time or times.column_named(options.time or "", fields, "The stream")
+            readable = [each for each in fields[time] if times.best_reading(times.cells_of([each]))]
+            if moments := times.best_reading(times.cells_of(readable)):
+                now.clock, now.form = times.Clock.fitted_to(moments), moments.form
+        label = find_key(options.label or "", fields)
+        if not now.clock and options.model is None and (runs_by := time or label):
+            has_repetitions = times.has_repetitions(fields[runs_by])
+            if has_repetitions is None and not is_forced and len(now.waiting) < _MOST_WAITING:
+                return False
+            now.runs_by = runs_by if has_repetitions else None
+        others, now.fields = {time, label, *taken}, list(fields)
+        now.time, now.columns = time, [times.column_named(name, fields, "The stream") for name in options.columns]
+        rest = {
+            name: x for name, x in fields.items() if not (name in others or times.is_stamp(name, times.cells_of(x)))
+        }
+        # Numbers in quotes may be ids, so they are series only where there are no others.
+        for cells in (rest, {name: [*map(_unquoted, x)] for name, x in rest.items()}):
+            found = [name for name, x in cells.items() if not x or any(isinstance(y, int | float | list) for y in x)]
+            now.columns = now.columns or found
+        if options.model is None and not self.detector._stream:
+            old, season = self.detector, periods_by(now.clock, now.season)
+            self.detector = OnlineDetector(None, options.hazard, threshold=old.threshold, season=season)
+            for _ in range(old.position):
+                self.detector.skip()
+        now.is_settled = True
+        return True
+
+    def _value(self, record: dict[str, Any]) -> Any:
+        now = self._now
+        if self._options.model is not None:
+            chosen = [_unquoted(record.get(name)) for name in now.columns]
+            needs = self.detector._outline.needs if self.detector._outline else []
+            observed = [need.name for need in needs if need.observed]
+            is_unnamed = len(needs) == 1 and not find_key(observed[0], record)
+            if len(observed) == 1 and chosen and (self._options.columns or is_unnamed):
+                return record | {observed[0]: chosen if len(chosen) > 1 else chosen[0]}
+            return record
+        if not now.columns:
+            taken = (now.time, self._options.label, *self._options.by)
+            rest = {name: each for name, each in record.items() if name not in taken}
+            now.columns = [name for name, each in rest.items() if isinstance(each, float | int)]
+            if not now.columns:
+                return rest  # The detector says what is wrong with it.
+        if not any(name in record for name in now.columns):
+            raise DataError(f"It has none of the series {show_some(now.columns)}.")
+        # An older state may have modelled the time too. That column now stays missing.
+        stream = self.detector._stream
+        names = (stream.columns.keys if isinstance(stream, DefaultStream) else None) or now.columns
+        return {name: _unquoted(record.get(name)) if name in now.columns else None for name in names}
+
+    def _moments(self, records: list[Any]) -> list[tuple[float, str] | None]:
+        """Each record's position on the clock and the format of its time, where a batch's can be read at once."""
+        cells = [each.get(self._now.time) if isinstance(each, dict) else None for each in records]
+        if self._now.clock and (found := self._read(cells, strict=True)):
+            return [(position, self._now.form) for position in found[0]]
+        return [None] * len(records)
+
+    def _read(self, cells: list[Any], strict: bool = False) -> tuple[list[float], str] | None:
+        now = self._now
+        assert now.clock
+        found = [each for each in times.readings(times.cells_of(cells)) if each.dated or not now.clock.dated]
+        if not now.clock.dated:
+            numbers = times.cells_of(cells)
+            found = [times.Moments(numbers, 0 * numbers, False)] if found and numbers.dtype != object else []
+        best = next((each for each in found if each.form == now.form), None if strict or not found else found[0])
+        return best and (now.clock.positions(best, self._options.model is None).tolist(), best.form)
+
+    def _tick(self, time: Any, moment: tuple[float, str] | None, row: int, complain: Complain) -> float:
+        """The steps since the last record."""
+        now = self._now
+        if moment is None or moment[1] != now.form:
+            if not (found := self._read([time])) or abs(found[0][0]) > 1e14:
+                raise times.unreadable(time)
+            moment = found[0][0], found[1]
+        position, now.form = moment
+        step, last, now.last = position - now.position, now.last, time
+        if step < 0 and now.clock:
+            pair = next(times.readings(times.cells_of([last, time])), None)
+            # Either the time has not gone back at all, or it is the hour that daylight saving repeats.
+            is_saving = pair and not now.late and (pair.values[1] >= pair.values[0] or times.clocks_went_back(pair)[0])
+            if not is_saving:
+                now.late += 1
+                if now.late == 1:
+                    complain(row, f"goes back from {show(last)} to {show(time)}, and is taken in the order it came.")
+            if now.late < _MOST_LATE:
+                now.ahead += (step := _INSTANT * (time != last))
+                return step
+        step = min(step, 1e14) if step >= 0 else 1.0
+        repaid = now.ahead if step > now.ahead else 0.0
+        now.position, now.late, now.ahead = position, 0, now.ahead - repaid
+        return step - repaid
+
+    def _advance(
+        self, rows: list[int], values: list[Any], steps: list[float], marks: list[Any]
+    ) -> list[dict[str, Any]]:
+        now, detector, is_default = self._now, self.detector, self._options.model is None
+        if not values:
+            return []
+        if not is_default and now.clock:
+            if len(values) > 1:
+                raise DataError("A program takes its gaps one by one.")
+            for _ in range(min(round(steps[0]), _LONGEST_GAP) - 1):
+                detector.skip()
+        first, found = detector.position, []
+        if len(values) > 1:
+            run = detector.run(_as_table(values), steps if is_default and self._has_steps else None)
+            found = list(zip(run.alarms, run.changes, strict=True))
+        elif values[0] is None and not (is_default and isinstance(detector._stream, DefaultStream)):
+            detector.skip()
+        else:
+            stream = detector._stream
+            blank = [math.nan] * stream.columns.count if isinstance(stream, DefaultStream) else None
+            value = blank if values[0] is None else values[0]
+            alarm = detector.update(value, steps[0] if is_default and self._has_steps else None).alarm
+            found = [(alarm, detector.last_change)] if alarm and detector.last_change else []
+        model = getattr(detector._stream, "model", None)
+        for at, (value, (time, label)) in enumerate(zip(values, marks, strict=True)):
+            line = model.line(value)[0].tolist() if model and value is not None else None
+            if time is not None or label is not None or line or (now.marks and not is_default):
+                now.marks.append(_Mark(first + at, now.count + at, time, label, line))
+        now.count += len(values)
+        alarms = []
+        for alarm, change in found:
+            start, now.last_change = now.last_change, alarm.changepoint
+            effects = self._program_effects(model, start, alarm) if model else change.effects
+            starts = [[each.column, start if model else alarm.changepoint - each.before.count] for each in effects]
+            now.withheld = [alarm.changepoint, alarm.probability, starts]
+            alarms += self._tell(alarm, effects, rows[alarm.detected_at - first])
+        if now.withheld and not found:
+            alarms += self._tell(*self._measure_again(now.withheld), rows[-1])
+        self._forget()
+        return alarms
+
+    def _measure_again(self, withheld: list[Any]) -> tuple[Alarm, Sequence[Effect]]:
+        """An alarm's first few values may understate its change, and a trend adds to it."""
+        (index, probability, starts), stream = withheld, self.detector._stream
+        alarm = Alarm(index, probability, self.detector.position - 1)
+        age, effects = alarm.detected_at - index, list[Effect]()
+        if age > _LONGEST_WITHHELD:
+            self._now.withheld = None
+        elif stream and age % (1 + age // 16) == 0:
+            if isinstance(stream, DefaultStream):
+                effects = [stream.effect(column, probability, start, index) for column, start in starts]
+            elif isinstance(stream.model, ProgramModel):
+                effects = self._program_effects(stream.model, starts[0][1], alarm)
+        return alarm, effects
+
+    def _mark(self, place: int) -> _Mark:
+        """That of the first record from a place on."""
+        marks = self._now.marks
+        at = bisect.bisect_left(marks, place, key=lambda mark: mark.place)
+        is_known = at < len(marks) and (marks[at].place == place or (at and self._options.model is not None))
+        return marks[at] if is_known else _Mark(place, place, None, None, None)
+
+    def _program_effects(self, model: ProgramModel, start: int, alarm: Alarm) -> list[Effect]:
+        start = max(start, alarm.detected_at - _MARKS + 1, 0)
+        table = np.full((alarm.detected_at + 1 - start, model.width), np.nan)
+        for mark in (mark for mark in self._now.marks if mark.line and start <= mark.place <= alarm.detected_at):
+            table[mark.place - start] = mark.line
+        sides = np.split(rows_from_start(model, table), [min(max(alarm.changepoint - start, 1), len(table) - 1)])
+        return findings.program_effects(model, *sides)
+
+    def _tell(self, alarm: Alarm, effects: Sequence[Effect], row: int) -> list[dict[str, Any]]:
+        """The alarm as plain data, if any of its effects is large enough."""
+        if not (large := [findings.describe(each) for each in effects if self._options.least.is_met_by(each)]):
+            return []
+        self._now.withheld, change, detected = None, self._mark(alarm.changepoint), self._mark(alarm.detected_at)
+        told = {
+            "changepoint": change.number,
+            "probability": alarm.probability,
+            "detected_at": detected.number,
+            "time": change.time,
+            "detected_time": detected.time,
+            "label": change.label,
+            "effects": large,
+        }
+        return [told | {"row": row}]
+
+    def _forget(self) -> None:
+        """Of the older records, keep those at which the current segment may have begun, or an alarm may yet be put."""
+        marks = self._now.marks
+        if len(marks) > 2 * _MARKS:
+            starts = set((self.detector.position - self.detector.run_lengths()[0][-_MARKS // 2 :]).tolist())
+            if isinstance(stream := self.detector._stream, DefaultStream):
+                starts |= {doubt.index for doubt in stream.doubts}
+            self._now.marks = [*(mark for mark in marks[:-_MARKS] if mark.place in starts), *marks[-_MARKS:]]
+
+
+def _unquoted(cell: Any) -> Any:
+    if isinstance(cell, str):
+        with suppress(ValueError):
+            return float(cell)
+    return cell
+
+
+def _as_table(values: list[Any]) -> Any:
+    """Records as the columns that `run` takes, if they are all of one kind."""
+    given = [value for value in values if value is not None]
+    if given and all(isinstance(value, dict) and value.keys() == given[0].keys() for value in given):
+        table = {name: [value and value[name] for value in values] for name in given[0]}
+        if all(isinstance(x, float | int | None) for column in table.values() for x in column):
+            return table
+    elif given and all(isinstance(value, float | int) for value in given):
+        return values
+    raise DataError("The records differ.")
