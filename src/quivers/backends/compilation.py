@@ -89,7 +89,7 @@ def in_place(function: Function) -> Function:
 
 def _cached(function: Callable[..., Any], **options: Any) -> Any:
     needs_runtime = options.get("_nrt", True)
-    compiler = Compiler if needs_runtime else _PlainCompiler
+    compiler = _Compiler if needs_runtime else _PlainCompiler
     dispatcher = numba.njit(nogil=True, pipeline_class=compiler, **options)(function)
     dispatcher._cache = _Cache(function, needs_runtime)
     dispatcher._compiler.compile = announcing(function.__module__)(dispatcher._compiler.compile)
@@ -130,9 +130,7 @@ class _CalleeLibrary(JITCodeLibrary):
         self._finalized = True
 
 
-class _EntryLibrary(JITCodeLibrary):
-    _optimize_functions = _CalleeLibrary._optimize_functions
-
+class _CallerLibrary(JITCodeLibrary):
     def add_linking_library(self, library: Any) -> None:
         """Its own callees come after it, since LLVM takes from each library only what is already called."""
         if library in self._linking_libraries:
@@ -141,6 +139,10 @@ class _EntryLibrary(JITCodeLibrary):
         if isinstance(library, _CalleeLibrary):
             for callee in dict.fromkeys(library._linking_libraries):
                 self.add_linking_library(callee)
+
+
+class _EntryLibrary(_CallerLibrary):
+    _optimize_functions = _CalleeLibrary._optimize_functions
 
     def _optimize_final_module(self) -> None:
         # LLVM may then change a callee's arguments to suit its callers. An "internal" one would keep its symbol, which
@@ -152,17 +154,28 @@ class _EntryLibrary(JITCodeLibrary):
         passes.run(self._final_module, builder)
 
 
-class _PlainCompiler(Compiler):
+class _Compiler(Compiler):
+    """Numba's own library would leave out what a callee calls."""
+
+    library_type: type[JITCodeLibrary] = _CallerLibrary
+
+    def define_pipelines(self) -> list[Any]:
+        if self.state.library is None:
+            self.state.library = self.library_type(self.state.targetctx.codegen(), self.state.func_id.func_qualname)
+            self.state.library.enable_object_caching()
+        return list(super().define_pipelines())
+
+
+class _PlainCompiler(_Compiler):
     """For code without numba's runtime, which has no closures, array expressions or references to release."""
+
+    library_type = _EntryLibrary
 
     def define_pipelines(self) -> list[Any]:
         [pipeline] = super().define_pipelines()
         # Lowering finds the variables' lifetimes again.
         unneeded = InlineClosureLikes, NopythonRewrites, IRLegalization, WithLifting, IRProcessing
         pipeline.passes = [each for each in pipeline.passes if each[0] not in unneeded]
-        if self.state.library is None:
-            self.state.library = _EntryLibrary(self.state.targetctx.codegen(), self.state.func_id.func_qualname)
-            self.state.library.enable_object_caching()
         return [pipeline]
 
 
