@@ -61,6 +61,25 @@ def test_a_gap_in_the_times_raises_no_alarm(header, form, times):
     assert effect["lower"] < 8 < effect["upper"]
 
 
+@pytest.mark.parametrize(
+    "top",
+    [["Latency report,", ",", "date,ms"], ["sep=,", "date,ms"], ["Details,Values", "date,ms"], ["date,ms", ",-"]],
+)
+@pytest.mark.parametrize("ending", ["\r", "\r\n"])
+def test_a_spreadsheet_may_have_lines_about_its_header(top, ending):
+    [alarm], _ = watch([ending.join([*top, *map("{},{}".format, ISO, RISE)])])
+    assert (alarm["time"], alarm["effects"][0]["column"]) == (ISO[70], "ms")
+
+
+@pytest.mark.parametrize("form", ["%m/%d/%Y %H:%M", "%d/%m/%Y %H:%M"])
+@pytest.mark.parametrize("start", ["2024-01-02", "2024-01-12"])
+def test_later_days_settle_the_order_of_day_and_month(tmp_path, form, start):
+    monitor = Monitor(state=tmp_path / "state.json")
+    monitor.run({"at": list(pd.date_range(start, periods=120, freq="h").strftime(form)), "ms": RISE})
+    monitor.save()
+    assert json.loads((tmp_path / "state.json").read_text())["records"]["position"] == 119
+
+
 def test_bad_and_late_times_are_reported_and_the_stream_goes_on():
     times = [*ISO[:20], "never", ISO[3], "2090-01-01T00:00:00", *ISO[23:]]
     alarms, errors = watch(json.dumps({"time": at, "ms": x}) for at, x in zip(times, RISE, strict=True))

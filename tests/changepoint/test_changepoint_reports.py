@@ -11,7 +11,8 @@ from click.testing import CliRunner
 from scipy import stats
 
 from quivers.changepoint import Monitor, OnlineDetector, detect, segment
-from quivers.changepoint.times import Timeline, as_column, season_in_steps
+from quivers.changepoint.roles import as_column
+from quivers.changepoint.times import Timeline, season_in_steps
 from quivers.cli import main
 from quivers.errors import QuiversError
 
@@ -79,6 +80,49 @@ def test_times_are_never_a_series():
     assert (result.series.shape, result.times[result.changepoints[0]]) == ((120, 1), "2024-01-03T22:00")
     assert OnlineDetector().run(frame).alarms == OnlineDetector().run(RISE).alarms
     assert segment({"time": RISE, "memory": RISE[::-1]}).series.shape == (120, 2)
+
+
+SPLIT = {"Date": HOURS.strftime("%d/%m/%Y"), "Time": HOURS.strftime("%H:%M")}
+
+
+@pytest.mark.parametrize(
+    ("times", "options", "time"),
+    [
+        (SPLIT, {"season": "1d"}, "03/01/2024 22:00"),
+        ({"a": SPLIT["Date"], "b": SPLIT["Time"]}, {"time": "a,b"}, "03/01/2024 22:00"),
+        ({"year": 2000 + STEPS // 12, "month": STEPS % 12 + 1}, {}, "2005-11"),
+        ({"at": HOURS.astype(str), "day": HOURS.day, "hour": HOURS.hour}, {}, "2024-01-03 22:00:00"),
+        ({"time": SPLIT["Time"]}, {"season": "1d"}, "22:00"),
+        ({"when": EPOCH + 6000 * (STEPS > 40)}, {}, "1700010200"),
+        ({"elapsed_s": STEPS + 500 * (STEPS > 40)}, {}, "570"),
+        ({"build": STEPS + 500 * (STEPS > 40)}, {}, "None"),
+    ],
+)
+def test_no_part_of_a_time_is_a_series(times, options, time):
+    table = pd.DataFrame(times | {"ms": RISE})
+    [effect], [alarm] = detect(table, **options).effects, Monitor(**options).run(table)
+    assert (effect["index"], str(effect["time"]), effect["column"]) == (70, time, "ms")
+    assert (alarm["changepoint"], str(alarm["time"]), [x["column"] for x in alarm["effects"]]) == (70, time, ["ms"])
+
+
+def test_a_duration_named_like_a_time_is_a_series():
+    table = {"elapsed": RISE, "build": RISE[::-1]}
+    assert {each["series"] for each in detect(table, each=True).effects} == set(table)
+    assert {each["column"] for alarm in Monitor().run(table) for each in alarm["effects"]} == set(table)
+
+
+def test_times_that_are_close_are_readings_of_their_own():
+    table = {"ts": np.where(STEPS == 70, EPOCH - 59, EPOCH), "ms": RISE}
+    assert [each["index"] for each in detect(table).effects] == [70]
+    assert [each["changepoint"] for each in Monitor().run(table)] == [70]
+
+
+def test_a_long_table_without_its_key_gets_a_warning():
+    table = {"name": ["parse", "render"] * 60, "ms": noise(0, 120)}
+    with pytest.warns(UserWarning, match="--by name"):
+        detect(table)
+    with pytest.warns(UserWarning, match="--by name"):
+        Monitor().run(table | {"ts": EPOCH[:60].repeat(2)})
 
 
 def test_named_times_sort_the_rows():

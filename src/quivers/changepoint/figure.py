@@ -11,7 +11,8 @@ import numpy as np
 from quivers.changepoint.compiled.run_lengths import entries
 from quivers.changepoint.effects import level_at
 from quivers.changepoint.filter import Lattice
-from quivers.changepoint.times import Timeline, as_column, as_written, best_reading
+from quivers.changepoint.roles import as_column, as_written
+from quivers.changepoint.times import Timeline, best_reading
 from quivers.errors import QuiversError
 from quivers.util import printable
 

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from quivers.changepoint import findings, times
+from quivers.changepoint import findings, roles, times
 from quivers.changepoint import state as states
 from quivers.changepoint.records import Complain, Options, RecordStream
 from quivers.changepoint.series import read_periods, refuse_for_programs
@@ -141,7 +141,7 @@ class Monitor:
                     if record is not None:
                         complain(row, f"is left out, since it has no {show_some(self._options.by)}.")
                     continue
-                key = json.dumps([str(record[name]) for name in names])
+                key = json.dumps([str(record[name]).strip() for name in names])
             groups.setdefault(key, []).append((row, record))
         return self._feed(groups, complain, is_last=False)
 
@@ -174,7 +174,7 @@ class Monitor:
         record = _plain(record)
         if not isinstance(record, list) or len(record) < 2:
             return record
-        is_named = self._options.time or self._options.by or times.is_stamp("1", times.cells_of(record[:1]))
+        is_named = self._options.time or self._options.by or roles.is_stamp("1", roles.cells_of(record[:1]))
         return {str(at): value for at, value in enumerate(record, 1)} if is_named else record
 
 
@@ -195,8 +195,8 @@ def _plain(value: Any) -> Any:
 
 def _as_records(records: Any) -> Iterable[Any]:
     if isinstance(records, Mapping) or is_frame(records) or is_instance(records, "pandas", "Series"):
-        columns = times.columns_of(records)
-        cells = (times.as_written(x) if x.values.dtype.kind == "M" else x.values.tolist() for x in columns.values())
+        columns = roles.columns_of(records)
+        cells = (roles.as_written(x) if x.values.dtype.kind == "M" else x.values.tolist() for x in columns.values())
         return (dict(zip(columns, row, strict=True)) for row in zip(*cells, strict=True))
     return records
 

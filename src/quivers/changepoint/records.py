@@ -6,12 +6,12 @@ import bisect
 import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from quivers.changepoint import findings, times
+from quivers.changepoint import findings, roles, times
 from quivers.changepoint import state as states
 from quivers.changepoint.default_online import DefaultStream
 from quivers.changepoint.effects import Effect
@@ -31,8 +31,6 @@ _MOST_FIELDS = 256
 _MARKS = 1024
 # After this many late records in a row, it is the clock that was wrong.
 _MOST_LATE = 8
-# A late record is a reading of its own, this many steps after the one before.
-_INSTANT = 2.0**-20
 # A program takes a gap as at most this many missing values.
 _LONGEST_GAP = 1000
 # A change that is too small to tell is measured again for this many steps.
@@ -98,12 +96,15 @@ class RecordStream:
     def __init__(self, options: Options, saved: Any = None, source: str = "") -> None:
         self._options, self.detector = options, OnlineDetector(options.model, options.hazard)
         self._now = _Progress(season=options.season)
+        self._likely_key: str | None = None
         if saved is not None:
             self.detector.load_state_dict(saved, source)
             self._now = now = _Progress(**saved.get("records", {"count": self.detector.position}))
             now.clock = times.Clock(**saved["records"]["clock"]) if now.clock else None
             now.marks = [_Mark(*mark) for mark in now.marks]
-            if options.season not in (None, now.season) or (options.time and now.time not in (None, options.time)):
+            if options.season not in (None, now.season) or (
+                options.time and now.time and not find_key(options.time, [now.time])
+            ):
                 hint = "Pass those that it was saved with, or start afresh with a new state."
                 raise QuiversError(f"{source} was made for another season or time.", hint=hint)
         if options.threshold is not None:
@@ -126,6 +127,8 @@ class RecordStream:
             if self._settle(is_forced=row < 0):
                 held = [(-1, each) for each in now.waiting[: max(len(now.waiting) - min(done, len(records)), 0)]]
                 records, now.waiting, settled_at = [*held, *records[max(done - len(now.waiting), 0) :]], [], row
+                if key := self._likely_key:
+                    complain(row, f"and those before it take turns in `{key}`. If that names series, pass --by {key}.")
         if not now.is_settled:
             return []
 
@@ -142,12 +145,12 @@ class RecordStream:
             value, step, time, label = record, 1.0, None, None
             try:
                 if isinstance(record, dict):
-                    time, label = record.get(now.time), record.get(find_key(self._options.label or "", record))
+                    time, label = self._time_of(record), record.get(find_key(self._options.label or "", record))
                     value = self._value(record)
                     if now.clock:
                         step = self._tick(time, moment, row, complain)
                     elif now.runs_by:
-                        last, now.last = now.last, record.get(now.runs_by)
+                        last, now.last = now.last, _field(record, now.runs_by)
                         step = float(last is None or last != now.last)
                     self._mind_new_fields(record, row, complain)
             except DataError as error:
@@ -172,6 +175,9 @@ class RecordStream:
                 complain(row, f"counts as missing. {error.message}")
                 alarms += self._advance([row], [None], [step if self._options.model is None else 1.0], [mark])
         return alarms
+
+    def _time_of(self, record: Any) -> Any:
+        return _field(record, self._now.time) if isinstance(record, dict) else None
 
     @property
     def _has_steps(self) -> bool:
@@ -201,31 +207,39 @@ class RecordStream:
                 return False
         fields = {name: [each[name] for each in records if each.get(name) is not None] for r in records for name in r}
         taken = {find_key(name, fields) for name in (*options.by, *options.columns)}
-        free = {name: Column(name, times.cells_of(x)) for name, x in fields.items() if x and name not in taken}
-        time = find_key(options.time, fields) if options.time else times.find_time(free) if len(fields) > 1 else None
-        if time or options.time:
-            is_enough = len({*map(str, fields.get(time or "", ()))}) >= _FIRST_TIMES
-            if not (is_enough or is_forced or len(now.waiting) >= (_MOST_WAITING if time else _FIRST_TIMES)):
+        is_early = len(now.waiting) < _FIRST_TIMES and not is_forced
+        known = (name for name, x in fields.items() if (x or is_early) and name not in taken)
+        free = {name: Column(name, roles.cells_of(fields[name])) for name in known}
+        time = options.time or (roles.find_time(free) if len(fields) > 1 else None)
+        parts = roles.parts_of(time, fields) if time else []
+        time, label = ",".join(parts) or None, find_key(options.label or "", fields)
+        runs_by = time or label
+        runs = [cell for each in records if (cell := _field(each, runs_by)) is not None]
+        if time:
+            is_enough = len({*map(str, runs)}) >= _FIRST_TIMES
+            if not (is_enough or is_forced or len(now.waiting) >= (_MOST_WAITING if runs else _FIRST_TIMES)):
                 return False
-            time = time or times.column_named(options.time or "", fields, "The stream")
-            readable = [each for each in fields[time] if times.best_reading(times.cells_of([each]))]
-            if moments := times.best_reading(times.cells_of(readable)):
+            roles.column_named(parts[0], fields, "The stream")
+            readable = [each for each in runs if times.best_reading(roles.cells_of([each]))]
+            if moments := times.best_reading(roles.cells_of(readable)):
                 now.clock, now.form = times.Clock.fitted_to(moments), moments.form
-        label = find_key(options.label or "", fields)
-        if not now.clock and options.model is None and (runs_by := time or label):
-            has_repetitions = times.has_repetitions(fields[runs_by])
+        if is_early and options.model is None and any(roles.is_serial(name, x.values) for name, x in free.items()):
+            return False
+        if not now.clock and options.model is None and runs_by:
+            has_repetitions = roles.has_repetitions(runs)
             if has_repetitions is None and not is_forced and len(now.waiting) < _MOST_WAITING:
                 return False
             now.runs_by = runs_by if has_repetitions else None
-        others, now.fields = {time, label, *taken}, list(fields)
-        now.time, now.columns = time, [times.column_named(name, fields, "The stream") for name in options.columns]
-        rest = {
-            name: x for name, x in fields.items() if not (name in others or times.is_stamp(name, times.cells_of(x)))
-        }
+        others, now.fields = {*parts, label, *taken}, list(fields)
+        now.time, now.columns = time, [roles.column_named(name, fields, "The stream") for name in options.columns]
+        rest = {name: x for name, x in fields.items() if name not in others}
         # Numbers in quotes may be ids, so they are series only where there are no others.
         for cells in (rest, {name: [*map(_unquoted, x)] for name, x in rest.items()}):
             found = [name for name, x in cells.items() if not x or any(isinstance(y, int | float | list) for y in x)]
-            now.columns = now.columns or found
+            kept = roles.without_calendar({name: roles.cells_of(rest[name]) for name in found}, bool(time))
+            now.columns = now.columns or kept
+        if len({*map(str, runs)}) < len(runs) and not options.by:
+            self._likely_key = roles.find_key_column({name: roles.cells_of(x) for name, x in rest.items()})
         if options.model is None and not self.detector._stream:
             old, season = self.detector, periods_by(now.clock, now.season)
             self.detector = OnlineDetector(None, options.hazard, threshold=old.threshold, season=season)
@@ -245,7 +259,7 @@ class RecordStream:
                 return record | {observed[0]: chosen if len(chosen) > 1 else chosen[0]}
             return record
         if not now.columns:
-            taken = (now.time, self._options.label, *self._options.by)
+            taken = (*roles.parts_of(now.time or "", record), self._options.label, *self._options.by)
             rest = {name: each for name, each in record.items() if name not in taken}
             now.columns = [name for name, each in rest.items() if isinstance(each, float | int)]
             if not now.columns:
@@ -257,43 +271,60 @@ class RecordStream:
         names = (stream.columns.keys if isinstance(stream, DefaultStream) else None) or now.columns
         return {name: _unquoted(record.get(name)) if name in now.columns else None for name in names}
 
-    def _moments(self, records: list[Any]) -> list[tuple[float, str] | None]:
-        """Each record's position on the clock and the format of its time, where a batch's can be read at once."""
-        cells = [each.get(self._now.time) if isinstance(each, dict) else None for each in records]
-        if self._now.clock and (found := self._read(cells, strict=True)):
-            return [(position, self._now.form) for position in found[0]]
+    def _moments(self, records: list[Any]) -> list[tuple[float, times.Clock] | None]:
+        """Each record's position and the clock that gave it, where a batch's times can be read at once."""
+        if (clock := self._now.clock) and (found := self._read([*map(self._time_of, records)], strict=True)):
+            return [(position, clock) for position in found[0]]
         return [None] * len(records)
 
     def _read(self, cells: list[Any], strict: bool = False) -> tuple[list[float], str] | None:
         now = self._now
         assert now.clock
-        found = [each for each in times.readings(times.cells_of(cells)) if each.dated or not now.clock.dated]
+        found = [each for each in times.readings(roles.cells_of(cells)) if each.dated or not now.clock.dated]
         if not now.clock.dated:
-            numbers = times.cells_of(cells)
+            numbers = roles.cells_of(cells)
             found = [times.Moments(numbers, 0 * numbers, False)] if found and numbers.dtype != object else []
         best = next((each for each in found if each.form == now.form), None if strict or not found else found[0])
+        if best and best.dated and not best.form and isinstance(cells[0], str):
+            latest = now.clock.origin + now.position * now.clock.step
+            best = best._replace(values=times.past_midnight(np.append(latest, best.values))[1:])
         return best and (now.clock.positions(best, self._options.model is None).tolist(), best.form)
 
-    def _tick(self, time: Any, moment: tuple[float, str] | None, row: int, complain: Complain) -> float:
+    def _mind_order_of_day_and_month(self, time: Any) -> None:
+        """The first hours of 01/02/2024 cannot tell it. If the other order makes a shorter step, go on in that."""
+        now = self._now
+        if not (now.clock and now.form.startswith(("%d %m", "%m %d")) and now.last is not None):
+            return
+        best = times.best_reading(roles.cells_of([now.last, time]))
+        old = next((each for each in times.readings(roles.cells_of([now.last])) if each.form == now.form), None)
+        kept = self._read([time], strict=True)
+        if best and old and best.form != now.form:
+            clock = replace(now.clock, origin=now.clock.origin + float(best.values[0] - old.values[0]))
+            if not kept or 0 <= clock.positions(best)[1] - now.position < abs(kept[0][0] - now.position):
+                now.clock, now.form = clock, best.form
+
+    def _tick(self, time: Any, moment: tuple[float, times.Clock] | None, row: int, complain: Complain) -> float:
         """The steps since the last record."""
         now = self._now
-        if moment is None or moment[1] != now.form:
+        position = moment[0] if moment and moment[1] is now.clock else math.nan
+        if not 0 <= position - now.position <= 1:
+            self._mind_order_of_day_and_month(time)
+        if not (moment and moment[1] is now.clock):
             if not (found := self._read([time])) or abs(found[0][0]) > 1e14:
                 raise times.unreadable(time)
-            moment = found[0][0], found[1]
-        position, now.form = moment
+            position, now.form = found[0][0], found[1]
         step, last, now.last = position - now.position, now.last, time
         if step < 0 and now.clock:
-            pair = next(times.readings(times.cells_of([last, time])), None)
+            pair = next(times.readings(roles.cells_of([last, time])), None)
             # Either the time has not gone back at all, or it is the hour that daylight saving repeats.
             is_saving = pair and not now.late and (pair.values[1] >= pair.values[0] or times.clocks_went_back(pair)[0])
             if not is_saving:
                 now.late += 1
                 if now.late == 1:
                     complain(row, f"goes back from {show(last)} to {show(time)}, and is taken in the order it came.")
-            if now.late < _MOST_LATE:
-                now.ahead += (step := _INSTANT * (time != last))
-                return step
+        if step == 0 or (step < 0 and now.late < _MOST_LATE):
+            now.ahead += (step := times.INSTANT * (time != last))
+            return step
         step = min(step, 1e14) if step >= 0 else 1.0
         repaid = now.ahead if step > now.ahead else 0.0
         now.position, now.late, now.ahead = position, 0, now.ahead - repaid
@@ -393,6 +424,14 @@ class RecordStream:
             if isinstance(stream := self.detector._stream, DefaultStream):
                 starts |= {doubt.index for doubt in stream.doubts}
             self._now.marks = [*(mark for mark in marks[:-_MARKS] if mark.place in starts), *marks[-_MARKS:]]
+
+
+def _field(record: dict[str, Any], name: str | None) -> Any:
+    """A time may be joined from several."""
+    if not name or name in record:
+        return record.get(name or "")
+    parts = name.split(",")
+    return roles.joined(parts, [record.get(part) for part in parts])
 
 
 def _unquoted(cell: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -15,18 +16,20 @@ from quivers.changepoint.effects import Effect
 from quivers.changepoint.filter import Lattice
 from quivers.changepoint.offline import Segmentation, segment, with_gaps
 from quivers.changepoint.program import Outline, ProgramModel
-from quivers.changepoint.series import periods_by, read_series, refuse_for_programs
-from quivers.changepoint.times import (
-    Timeline,
+from quivers.changepoint.roles import (
     as_written,
     column_named,
     columns_of,
+    find_key_column,
     find_time,
     has_repetitions,
-    is_stamp,
-    read_season,
+    parts_of,
     take_rows,
+    time_column,
+    without_calendar,
 )
+from quivers.changepoint.series import periods_by, read_series, refuse_for_programs
+from quivers.changepoint.times import Timeline, read_season
 from quivers.data.containers import Column, is_frame, match_keys, to_column
 from quivers.data.dates import is_date
 from quivers.data.labels import show_some
@@ -91,8 +94,8 @@ class Report(Table):
         formats: dict[str, str | int] = {"percent": "+.1f", "probability": ".2f", "q_value": ".1g"}
         formats |= {"before": ".5g", "after": ".5g"}
         values["width"] = [row["upper"] - row["lower"] for row in effects]
-        warnings = [f"{name} is left out. {cause}" for name, cause in skipped.items()]
-        super().__init__(labels, values, keys=keys, spread="width", formats=formats, warnings=warnings)
+        notes = [f"{name} is left out. {cause}" for name, cause in skipped.items()]
+        super().__init__(labels, values, keys=keys, spread="width", formats=formats, warnings=notes)
         del self._values["width"]
         self.effects, self.series, self.skipped, self._faulty = effects, series, skipped, faulty
 
@@ -233,34 +236,37 @@ class _Source:
         if not names and not each and len(matched := match_keys(self._observed, columns)) == len(self._observed):
             names = list(matched.values())
         free = {name: column for name, column in columns.items() if name not in (*names, *self._by)}
-        self.time = time and column_named(time, columns, self._source)
+        self._may_sort = bool(time) or self.is_many
         if not time and len(columns) > 1 + len(by):
-            self.time = find_time(free, counting=next(iter(columns)) in free)
-        if self.time in names:
-            raise DataError(f"`{self.time}` cannot be both the time and a series.")
+            time = find_time(free, counting=next(iter(columns)) in free)
+        self._times = time_column(time, columns, self._source) if time else None
+        parts = parts_of(time, columns) if time else []
+        self.time = ",".join(parts) or None
+        if both := [name for name in parts if name in names]:
+            raise DataError(f"`{both[0]}` cannot be both the time and a series.")
         if len(self._observed) > 1 and (chosen or each):
             raise QuiversError("The model observes several names, so it reads its columns by name, not by --column.")
         if len(self._observed) <= 1 and not names:
             covariates = match_keys([need.name for need in outline.needs if not need.observed], free) if outline else {}
-            names = self._numeric(free, (self.time, self.label, *covariates.values()), each)
+            names = self._numeric(free, (*parts, self.label, *covariates.values()), each)
         self._names, self._is_apart = names, each or (bool(by) and not outline)
-        self._may_sort = bool(time) or self.is_many
         sound = [columns[name] for name in names if not columns[name].fault]
         self._count = len(sound[0]) if sound else max(map(len, columns.values()), default=0)
-        for name in (name for name in (self.time, self.label, *self._by, *names) if name):
+        for name in (name for name in (*parts, self.label, *self._by, *names) if name):
             if name in names and columns[name].fault:
                 continue
             if len(to_column(name, columns[name])) != self._count:
                 raise DataError(f"`{name}` has {len(columns[name]):,} values, but the series has {self._count:,}.")
-        self._timeline = Timeline.of(to_column(self.time, columns[self.time])) if self.time else None
+        self._timeline = None if self._times is None else Timeline.of(self._times)
+        unused = {name: x.values for name, x in free.items() if name not in (*parts, self.label)}
+        if not (by or time or outline) and (key := find_key_column(unused)):
+            advice = f"If it names several series, pass --by {key} or `by=`. They are taken as one."
+            warnings.warn(printable(f"The values of `{key}` take turns. {advice}"), stacklevel=3)
         self._labels = as_written(columns[self.label]) if self.label else None
 
     def _numeric(self, free: Mapping[str, Column], taken: Sequence[str | None], each: bool) -> list[str]:
-        found = [
-            name
-            for name, column in free.items()
-            if name not in taken and (column.fault or _is_series(column)) and not is_stamp(name, column.values)
-        ]
+        numbers = {name: x.values for name, x in free.items() if name not in taken and (x.fault or _is_series(x))}
+        found = without_calendar(numbers, bool(self.time))
         if len(found) == 1 or (found and each):
             return found
         if found:
@@ -277,12 +283,16 @@ class _Source:
         for key, own in rows.items():
             for names in [[name] for name in self._names] if self._is_apart else [self._names]:
                 is_named = not key or (self._is_apart and len(self._names) > 1)
-                yield ", ".join([*key, *names * is_named]), names, np.array(own, np.int64)
+                yield (
+                    ", ".join([*(part or "(blank)" for part in key), *names * is_named]),
+                    names,
+                    np.array(own, np.int64),
+                )
 
     def analyse(self, name: str, names: list[str], rows: np.ndarray, hazard: Any, season: Any) -> Series:
         timeline = self._timeline and self._timeline.take(rows)
-        if timeline:
-            timeline = timeline.in_order(self._table[timeline.name], self._may_sort, warn_of_repeats=not self._by)
+        if timeline and self._times is not None:
+            timeline = timeline.in_order(self._times, self._may_sort, warn_of_repeats=not self._by)
             rows = timeline.rows
         values = {name: take_rows(to_column(name, self._table[name]), rows) for name in names}
         values = {name: _as_numbers(x) if self._by else x for name, x in values.items()}

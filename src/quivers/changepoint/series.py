@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from quivers.changepoint.roles import as_column, is_stamp
 from quivers.changepoint.seasons import Periods
-from quivers.changepoint.times import Clock, as_column, is_stamp, on_whole_steps, readings, season_in_steps
+from quivers.changepoint.times import Clock, on_whole_steps, readings, season_in_steps
 from quivers.data import Need
 from quivers.data.containers import is_frame, keys_of, to_column
 from quivers.data.labels import show_some

@@ -1,29 +1,32 @@
-"""The times of a series: which column holds them, what they say, and how many steps lie between them."""
+"""What the times of a series say, and how many steps lie between them."""
 
 from __future__ import annotations
 
 import re
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from datetime import date
-from itertools import chain, groupby, islice
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from quivers.data.containers import Column, find_key, is_frame, is_instance, keys_of, to_column
-from quivers.data.dates import WRITE_ISO, is_date, parse_dates, spell
-from quivers.data.labels import show, show_some
-from quivers.errors import DataError, QuiversError, nearest
+from quivers.changepoint.roles import (
+    as_column,
+    as_written,
+    columns_of,
+    epoch_unit,
+    find_time,
+    is_stamp,
+    parts_of,
+    time_column,
+)
+from quivers.data.containers import Column, is_frame, is_instance, keys_of
+from quivers.data.dates import WRITE_ISO, parse_dates
+from quivers.data.labels import show
+from quivers.errors import DataError, QuiversError
 from quivers.util import printable
 
-# Stricter than for a program's rows, since `response_time` may well be the series.
-_TIME_NAME = re.compile(
-    r"(.*[\W_])?(date|datetime|timestamp|year|period|quarter)|time|month|week|day|hour|step|index|t|ts|ds",
-    re.IGNORECASE,
-)
-_EPOCH_NAME = re.compile(r"time|date|epoch|unix|(^|_)(t|ts|at|ms)$|^1$", re.IGNORECASE)
 _HOUR, _DAY, _YEAR = 3600.0, 86400.0, 365.2425 * 86400
 _SECONDS = {"ms": 1e-3, "s": 1.0, "m": 60.0, "min": 60.0, "h": _HOUR, "d": _DAY, "w": 7 * _DAY}
 _SECONDS |= {"mo": _YEAR / 12, "q": _YEAR / 4, "y": _YEAR}
@@ -31,9 +34,8 @@ _DURATION = re.compile(rf"(\d+\.?\d*|\.\d+) ?({'|'.join(_SECONDS)})?")
 _OFFSET = re.compile(r":\d\d(?:[.,]\d+)? ?(?:UTC|GMT)?([-+])(\d\d):?(\d\d)?$")
 # A time this near a whole step is on it, as months of 28 days and days of 23 hours are.
 _JITTER = 0.2
-# Rows with one label are repetitions of one run if this many first labels each have from 2 to so many rows.
-_FIRST_RUNS, _MOST_REPETITIONS = 3, 30
-_DECIMAL = re.compile(r"\d*\.\d+")
+# A time that is late, or falls on the same step as the one before, is a reading of its own this many steps later.
+INSTANT = 2.0**-20
 
 
 class Moments(NamedTuple):
@@ -58,9 +60,17 @@ def readings(cells: np.ndarray) -> Iterator[Moments]:
     elif cells.dtype == object:
         texts = [str(cell).strip() for cell in cells]
         for parsed in (each for each in parse_dates(texts) if not each.failures.any()):
-            yield Moments(_seconds(parsed.moments), np.array([*map(_offset, texts)]), True, parsed.form)
+            seconds = _seconds(parsed.moments)
+            if not parsed.form:  # A time of day may have passed midnight.
+                seconds = min(seconds, past_midnight(seconds), key=lambda each: (np.diff(each) < 0).sum())
+            yield Moments(seconds, np.array([*map(_offset, texts)]), True, parsed.form)
     elif len(cells) and np.isfinite(cells).all():
         yield _from_numbers(cells.astype(np.float64))
+
+
+def past_midnight(seconds: np.ndarray) -> np.ndarray:
+    """Each time of day on the day that puts it nearest to the one before."""
+    return seconds - _DAY * np.append(0, np.rint(np.diff(seconds) / _DAY).cumsum())
 
 
 def _seconds(moments: np.ndarray) -> np.ndarray:
@@ -75,19 +85,13 @@ def _offset(text: str) -> float:
 def _from_numbers(numbers: np.ndarray) -> Moments:
     """They may count from 1970, or be written as 20240131 or 202401."""
     in_utc, low, high = np.zeros(len(numbers)), numbers.min(), numbers.max()
-    if per_second := _epoch_unit(numbers):
+    if per_second := epoch_unit(numbers):
         return Moments(numbers / per_second, in_utc, True)
     if (1800e4 < low <= high < 2200e4 or 1800e2 < low <= high < 2200e2) and not (numbers % 1).any():
         texts = [f"{text[:4]}-{text[4:6]}-{text[6:] or '01'}" for text in map(str, numbers.astype(np.int64))]
         for found in readings(np.array(texts, object)):
             return found._replace(form="")
     return Moments(numbers, in_utc, False)
-
-
-def _epoch_unit(numbers: np.ndarray) -> float | None:
-    """Seconds, or their thousandths and so on, between 1985 and 2100."""
-    is_within = (unit for unit in (1.0, 1e3, 1e6, 1e9) if ((numbers > 4.7e8 * unit) & (numbers < 4.1e9 * unit)).all())
-    return next(is_within, None)
 
 
 def best_reading(cells: np.ndarray) -> Moments | None:
@@ -99,92 +103,6 @@ def best_reading(cells: np.ndarray) -> Moments | None:
         return int((np.diff(found.values) < 0).sum()), unevenness, float(np.ptp(found.values))
 
     return min(readings(cells), key=disorder, default=None)
-
-
-def is_stamp(name: str, cells: np.ndarray) -> bool:
-    """Whether they are times for sure: dates, or counts from 1970 under a name that says so."""
-    if cells.ndim != 1 or not len(cells):
-        return False
-    if cells.dtype == object:
-        # One word among numbers makes text of them, and 1201.3 could be a month.
-        is_number = isinstance(cells[0], str) and _DECIMAL.fullmatch(cells[0]) and not _TIME_NAME.fullmatch(name)
-        return isinstance(cells[0], str) and is_date(cells[0]) and not is_number
-    return cells.dtype.kind == "M" or bool(_EPOCH_NAME.search(name) and _epoch_unit(cells[:1]) and _is_ordered(cells))
-
-
-def _is_ordered(cells: np.ndarray) -> bool:
-    """Mostly, as a long table is, which starts again for each series."""
-    gaps = np.diff(cells.astype(np.float64))
-    return len(gaps) == 0 or bool(np.mean(gaps >= 0) >= 0.8 or np.mean(gaps <= 0) >= 0.8)
-
-
-def may_be_time(name: str, cells: np.ndarray) -> bool:
-    """`time` may also be how long something took, and then has no order."""
-    if is_stamp(name, cells):
-        return True
-    if cells.ndim != 1 or not _TIME_NAME.fullmatch(name):
-        return False
-    is_vague = name.lower() in ("time", "t") and cells.dtype != object and not _epoch_unit(cells)
-    return not is_vague or _is_ordered(cells)
-
-
-def find_time(columns: Mapping[str, Column], counting: bool = False) -> str | None:
-    """The column that holds dates or is named like a time. If `counting`, a first one that counts evenly will do."""
-    stamped = (name for name, column in columns.items() if is_stamp(name, column.values))
-    named = (name for name, column in columns.items() if may_be_time(name, column.values))
-    first = (name for name in list(columns)[:counting] if _counts(columns[name].values))
-    return next(chain(stamped, named, first), None)
-
-
-def _counts(values: np.ndarray) -> bool:
-    is_numbers = values.dtype.kind in "iuf" and values.ndim == 1
-    return is_numbers and len(values) > 2 and values[1] != values[0] and not np.diff(values, 2).any()
-
-
-def has_repetitions(labels: Sequence[Any]) -> bool | None:
-    """Whether they name runs that were each repeated, as a commit's benchmarks are. None if they are too few to say."""
-    sizes = [len([*rows]) for _, rows in islice(groupby(labels), _FIRST_RUNS + 1)]
-    if 1 in sizes[:-1] or max(sizes[:_FIRST_RUNS], default=0) > _MOST_REPETITIONS:
-        return False
-    return len(sizes) > _FIRST_RUNS or None
-
-
-def column_named(name: str, columns: Mapping[str, Any], source: object = "The table") -> str:
-    if (key := find_key(name, columns)) is not None:
-        return key
-    hint = printable(nearest(name, columns) or f"Its columns are {show_some(list(columns))}.")
-    raise DataError(f"{source} has no column `{name}`.", hint=hint)
-
-
-def as_column(name: str, values: Any) -> Column:
-    """Times in a zone become text, which keeps their offsets."""
-    if isinstance(values, Column):
-        return values
-    dtype = getattr(values, "dtype", None)
-    is_zoned = getattr(dtype, "tz", None) or getattr(dtype, "time_zone", None)
-    if is_zoned or (isinstance(values, list | tuple) and values and getattr(values[0], "tzinfo", None)):
-        values = [each.isoformat() if isinstance(each, date) else None for each in values]
-    return to_column(name, values)
-
-
-def columns_of(data: Any) -> dict[str, Column]:
-    """A table's columns, after a pandas index that holds times or has a name. Bare values are one column."""
-    is_table = isinstance(data, Mapping) or is_frame(data)
-    named = {str(key): data[key] for key in keys_of(data)} if is_table else {getattr(data, "name", 0) or "value": data}
-    columns = {str(name): as_column(str(name), values) for name, values in named.items()}
-    if is_instance(data, "pandas", "DataFrame") or is_instance(data, "pandas", "Series"):
-        for level, name in reversed(list(enumerate(data.index.names))):
-            index = as_column(str(name or "time"), data.index.get_level_values(level))
-            if (name or is_stamp("", index.values)) and index.name not in columns:
-                columns = {index.name: index} | columns
-    return columns
-
-
-def as_written(column: Column) -> list[str]:
-    if column.values.dtype.kind == "M":
-        return [text or "" for text in spell(column.values)]
-    cells = column.values.tolist() if column.written is None else list(column.written)
-    return ["" if cell is None else str(cell).strip() for cell in cells]
 
 
 @dataclass(frozen=True)
@@ -341,18 +259,13 @@ class Timeline:
         """The steps before each row, or None if they are even."""
         if self.moments is None:
             return None
-        positions = np.maximum.accumulate(Clock.fitted_to(self.moments).positions(self.moments, by_wall))
+        shown = Clock.fitted_to(self.moments).positions(self.moments, by_wall)
+        positions = np.maximum.accumulate(shown)
+        if by_wall:
+            ties = np.append(0, (np.diff(shown) == 0) & (np.diff(self.moments.values) != 0)).cumsum()
+            positions += INSTANT * (ties - ties[positions.searchsorted(positions)])
         steps = np.diff(positions, prepend=positions[0] - 1)
         return None if (steps == 1).all() else steps
-
-
-def take_rows(column: Column, rows: np.ndarray) -> Column:
-    """It still knows the lines of its file."""
-    if column.values.ndim == 0 or (len(rows) == len(column) and (np.diff(rows) > 0).all()):
-        return column
-    labels = {dim: each for dim, each in column.labels.items() if dim}
-    lines = None if column.lines is None else column.lines[rows]
-    return replace(column, values=column.values[rows], lines=lines, labels=labels, written=None)
 
 
 def without_time(values: Any, time: Any) -> tuple[Any, Timeline | None]:
@@ -362,12 +275,12 @@ def without_time(values: Any, time: Any) -> tuple[Any, Timeline | None]:
         return values, None
     columns = columns_of(values)
     if time is None or isinstance(time, str):
-        name = column_named(time, columns) if time else find_time(columns) if len(columns) > 1 else None
+        name = time or (find_time(columns) if len(columns) > 1 else None)
         if name is None:
             return values, None
-        column = columns[name]
+        column, parts = time_column(name, columns), parts_of(name, columns)
         if is_table:
-            values = {str(key): values[key] for key in keys_of(values) if str(key) != name}
+            values = {str(key): values[key] for key in keys_of(values) if str(key) not in parts}
     else:
         column = as_column("time", time)
     if column.values.shape != (count := next(reversed(columns.values())).values.shape[:1]):
@@ -382,9 +295,3 @@ def without_time(values: Any, time: Any) -> tuple[Any, Timeline | None]:
 
 def unreadable(cell: Any) -> DataError:
     return DataError(f"{show(cell)} cannot be read as a time like the earlier ones. {WRITE_ISO}")
-
-
-def cells_of(times: Sequence[Any]) -> np.ndarray:
-    """Numbers or text, as lines of JSON give them."""
-    is_numbers = all(isinstance(each, int | float) and abs(each) < 1e300 for each in times)
-    return np.array(times, np.float64) if is_numbers else np.array([*map(str, times)], object)

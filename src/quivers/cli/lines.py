@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import codecs
 import csv
+import io
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -21,15 +23,15 @@ _WORD = re.compile(r'"[^"]*"|\S*\d\s+\d\d?:\d\d\S*|\S+')
 
 def batches(stream: Any) -> Iterator[list[str]]:
     """The whole lines that have arrived, without waiting for more."""
-    rest = b""
+    rest, decoder = "", io.IncrementalNewlineDecoder(codecs.getincrementaldecoder("utf-8")("replace"), translate=True)
     while chunk := stream.read1(_READ_BYTES):
-        *lines, rest = (rest + chunk).split(b"\n")
+        *lines, rest = (rest + decoder.decode(chunk)).split("\n")
         if len(rest) > _LONGEST_LINE:
-            rest = b"\xff" + rest[:80]  # Bounded, and sure to count as malformed.
+            rest = "\ufffd" + rest[:80]  # Bounded, and sure to count as malformed.
         if lines:
-            yield [line.decode("utf-8-sig", "replace") for line in lines]
-    if rest.strip():
-        yield [rest.decode("utf-8-sig", "replace")]
+            yield [line.removeprefix("\ufeff") for line in lines]
+    if rest := (rest + decoder.decode(b"", final=True)).removeprefix("\ufeff").strip():
+        yield [rest]
 
 
 class LineReader:
@@ -59,12 +61,12 @@ class LineReader:
             return [json.loads(line)]
         if line and not isinstance(value := _cell(line), str):
             return [value]
-        if line.startswith("# ") or (not line and self._has_rows):
+        if line.startswith(("# ", "sep=")) or (self.header and not line.strip("" if self._has_rows else ' ",;|')):
             return []
-        if not self._has_rows and _PAIR.match(line) and not _PAIR.sub("", line) and not line.startswith("sep="):
+        if not self._has_rows and _PAIR.match(line) and not _PAIR.sub("", line):
             pairs = ((name, _without_quotes(field)) for name, field in _PAIR.findall(line))
             return [{name: field if name.casefold() in self._folded else _cell(field) for name, field in pairs}]
-        from quivers.changepoint.times import cells_of, column_named, is_stamp
+        from quivers.changepoint.roles import cells_of, column_named, is_stamp, parts_of
 
         fields, delimiter = self._split(line)
         cells = [_cell(each, delimiter) for each in fields]
@@ -83,7 +85,7 @@ class LineReader:
         record = self._named(self.header, fields[:width], cells[:width])
         if not self._has_rows:
             for name in self._wanted:
-                column_named(name, record, "The header")
+                column_named(parts_of(name, record)[0], record, "The header")
         self._has_rows = True
         return [record]
 
@@ -102,7 +104,9 @@ class LineReader:
         words = [*map(_without_quotes, _WORD.findall(line))]
         if not self.header and len(words) > 2 and not self._wanted and _is_date(line.rsplit(None, 1)[0]):
             words = line.rsplit(None, 1)
-        return found[0] if found and len(words) != len(self.header or ()) else (words, " ")
+        # Before any rows, what was taken for the header may be a title.
+        is_spaced = len(words) == len(self.header or ()) and (self._has_rows or len(words) > 1)
+        return found[0] if found and not is_spaced else (words, " ")
 
     def _is_header(self, fields: list[str], cells: list[Any]) -> bool:
         """Names take the place of a title above them, or of a header with which they share two, as in a new file."""
@@ -114,7 +118,12 @@ class LineReader:
         if not old or len({*names} & {*old}) > 1 or fields == old:
             return True
         has_wanted = self._wanted and {*self._wanted} <= {*names} and not {*self._wanted} <= {*old}
+        has_wanted = has_wanted or (_names_a_time(names) and not _names_a_time(old))
         return not self._has_rows and bool(has_wanted or len(fields) - (not fields[-1]) != len(old))
+
+
+def _names_a_time(names: list[str]) -> bool:
+    return any(name.lower() in ("date", "time", "datetime", "timestamp") for name in names)
 
 
 def _is_date(text: str) -> bool:
