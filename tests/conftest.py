@@ -1,4 +1,5 @@
 import os
+import signal
 
 import numpy as np
 import pytest
@@ -10,6 +11,8 @@ from quivers.model.target import Target, verify
 
 # Tests run side by side on small tensors, where torch's own threads only get in the way.
 torch.set_num_threads(1)
+# A shell's background jobs ignore Ctrl-C, and the tests of it would wait for ever.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

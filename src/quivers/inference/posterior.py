@@ -50,8 +50,9 @@ BACKENDS = ("auto", "native", "torch")
 _ELEMENTS_AT_ONCE = 2**24
 # In operations on one core: a call of a Python function, and a round trip to a device that is this much faster.
 _CALL_COST, _DEVICE_LATENCY, _DEVICE_SPEED = 2e6, 5e5, 500
-# In operations: what it costs a chain in lockstep to stop for each gradient and to go on.
-_MEETING = 2e6
+# In operations: what it costs a chain in lockstep to stop for each gradient and to go on. Handing over so many
+# coordinates costs as much again, as they push the other chains' out of the cache.
+_MEETING, _MEETING_COORDINATES = 2e6, 10_000
 # A function is random if a repeat differs by this share of its largest value. Sums on a GPU round in any order.
 _FEW_REPEATS, _MANY_REPEATS, _ROUNDING = 3, 200, 1e-5
 
@@ -226,7 +227,8 @@ class NativePosterior(Posterior):
     def _together(self, chains: int, threads: int) -> BoundFunction | None:
         function = self.function.function
         apart = math.ceil(chains / threads) * function.time_on_one_thread(1)
-        is_quicker = function.time_by_rows(chains, threads) + chains * _MEETING < apart
+        meeting = _MEETING * (1 + self.dimension / _MEETING_COORDINATES)
+        is_quicker = function.time_by_rows(chains, threads) + chains * meeting < apart
         return self.function.on_threads(threads) if is_quicker else None
 
 
