@@ -15,7 +15,7 @@ from scipy import signal as filters
 from scipy import special, stats
 
 import quivers
-from quivers.backends.compilation import compiled, inlined
+from quivers.backends.compilation import _Compiler, compiled, inlined
 from quivers.cli import main
 from quivers.errors import InferenceError
 from quivers.inference import MCMC, NUTSKernel
@@ -81,7 +81,7 @@ def test_it_catches_a_tree_sampler_that_always_takes_the_newest_point(monkeypatc
 
     transition = compiled(edited(trajectory.transition, uniform=inlined(lambda chain: 0.0)))
     chain = edited(sampler._run_chain, transition=transition)
-    biased = numba.njit("void(int64)", nogil=True, error_model="numpy")(chain)
+    biased = numba.njit("void(int64)", nogil=True, error_model="numpy", pipeline_class=_Compiler)(chain)
     monkeypatch.setattr(sampler, "load_sampler", lambda: biased)
     result = calibrate(replications=1000, level=0.01, mcmc=MCMC(NUTSKernel(), 200, 200, 1))
     assert "rate" in faults(result)

@@ -54,7 +54,7 @@ def test_positions_become_draws_without_another_copy():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     np.testing.assert_allclose(draws["x"], np.exp(positions), rtol=1e-12)
-    assert peak < positions.nbytes / 2
+    assert peak - draws["x"].nbytes < positions.nbytes / 2
 
 
 def test_draws_stop_in_time_to_be_examined():

@@ -179,7 +179,7 @@ def test_a_long_let_is_not_stored_for_every_draw():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     held = [value for value in vars(result).values() if isinstance(value, dict)]
-    assert peak + sum(8 * x.numel() for part in held for x in part.values()) < 8 * rows * 500 / 10
+    assert peak + sum(x.nbytes for part in held for x in part.values()) < 8 * rows * 500 / 10
 
 
 def test_ctrl_c_stops_sampling_and_keeps_the_finished_draws():

@@ -150,7 +150,7 @@ def test_later_steps_neither_compile_nor_read_all_the_data_yet_follow_changes(mo
         patch.setattr(NativeFunction, "__init__", None)
         patch.setattr(Morphism, "bind", lambda *given, **options: calls.append(1) or bind(*given, **options))
         svi.run(None, dict(data), 79)
-    assert (len(calls), svi.backend) == (1, "native")
+    assert (len(calls), svi.backend) == (0, "native")
     data["y"] += 100
     assert svi.step(None, data) > 100 * before
     assert svi.step(None, {"y": data["y"] - 100}) < 10 * before

@@ -73,7 +73,7 @@ def in_threads(function: Callable[[Item], Found], items: Iterable[Item], threads
     """
     import torch
 
-    np.empty(_LARGEST_REUSED_BYTES, np.uint8)  # Or each item's temporary arrays would be paged in afresh.
+    _reuse_freed_memory()
     items = iter(items)
     first = list(itertools.islice(items, 2 if threads > 1 else 0))
     if len(first) < 2:
@@ -92,6 +92,12 @@ def in_threads(function: Callable[[Item], Found], items: Iterable[Item], threads
             yield tasks.popleft().result()
     finally:
         workers.shutdown(cancel_futures=True)
+
+
+@functools.cache
+def _reuse_freed_memory() -> None:
+    """Or each item's temporary arrays would be paged in afresh."""
+    np.empty(_LARGEST_REUSED_BYTES, np.uint8)
 
 
 def _keep_torch_to_this_thread() -> None:
