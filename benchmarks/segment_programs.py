@@ -2,6 +2,7 @@
 
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,14 +11,14 @@ from common import duration, heading, row
 from quivers.changepoint import OnlineDetector, segment
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from support.quadrature import cases
+from support.quadrature import cases, wide_cases
 
-SERIES, LENGTH, MEAN_LENGTH, LONG = 5, 48, 30, 400
+SERIES, LENGTH, MEAN_LENGTH, LONG, WIDE = 5, 48, 30, 400, 64
 
 
-def main() -> None:
+def compare(what, cases) -> None:
     columns = ["Program", "Log evidence", "Probability of a change", f"One run of up to {LONG} values", "Time a value"]
-    heading(f"Largest errors in {SERIES} series of {LENGTH} values", columns)
+    heading(f"Largest errors in {SERIES} series of {LENGTH} values, with {what}", columns)
     for name in cases(LENGTH, 0):
         steady, errors = cases(LONG, 0, change=0.0)[name](), []
         for case in (cases(LENGTH, 10 + seed)[name]() for seed in range(SERIES)):
@@ -32,4 +33,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    compare("one or two latents", cases)
+    compare(f"{WIDE} coefficients or groups", partial(wide_cases, size=WIDE))

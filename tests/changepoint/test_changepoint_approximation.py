@@ -2,6 +2,7 @@
 
 import json
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,9 +11,9 @@ from scipy import stats
 from scipy.special import logsumexp
 
 from quivers.changepoint import OnlineDetector, log_evidence, segment, simulate
-from quivers.errors import DataError, QuiversError
+from quivers.errors import CheckError, DataError, QuiversError
 
-from support.quadrature import Integrated, cases, normal, student
+from support.quadrature import Integrated, cases, normal, student, wide_cases
 from support.segments import CASES, COUNTS, GAPS, LEVEL, LINE, T, W, Y, program
 
 # A bound that never binds hides a conjugate form.
@@ -140,6 +141,79 @@ def test_many_coefficients_under_a_vague_prior():
     body = CASES["design matrix"].body.replace("2 * sd", "100 * sd")
     exact, found = (OnlineDetector(program(each), never).run(data).log_predictive for each in (body, body + HIDDEN))
     assert found.cumsum(0).tolist() == pytest.approx(exact.cumsum(0).tolist(), abs=0.3)
+
+
+@pytest.mark.parametrize("name", wide_cases(8, 0, 2))
+def test_many_latents_agree_with_quadrature(name):
+    case = wide_cases(150, 7, 20, change=0.0)[name]()
+    found = OnlineDetector(case.model, never).run(case.data).log_predictive.cumsum(0)
+    assert found.numpy() == pytest.approx(case.marginals(0), abs=2.0)
+
+
+def test_many_latents_give_means_forecasts_and_gradients():
+    rng = np.random.default_rng(4)
+    design, next_row = rng.normal(size=(40, 64)), rng.normal(size=64)
+    data = {"X": design, "y": design @ rng.normal(size=64) + rng.normal(size=40)}
+
+    def summary(bound):
+        body = f"param c = 1.5; sample b : Free <- Normal(0, c); observe y : Step <- Normal(X @ b, 1){bound}"
+        model = program(body, "data X : Step * Free")
+        detector, evidence = OnlineDetector(model, never), log_evidence(data, model, never)
+        detector.run(data)
+        evidence.backward()
+        forecast, [only] = detector.forecast({"X": next_row}), segment(data, model, never).segments
+        numbers = [evidence.item(), next(model.parameters()).grad.item(), forecast.mean.item(), forecast.log_prob(1.0)]
+        return [*numbers, *only.parameters["b"].tolist()], forecast.quantile(0.9).item()
+
+    (exact, exact_top), (found, top) = summary(""), summary(HIDDEN)
+    assert found == pytest.approx(exact, abs=0.02)
+    assert top == pytest.approx(exact_top, abs=1.0)  # The forecast's standard deviation is about 7.
+
+
+@pytest.mark.parametrize("family", ["Normal(", "StudentT(4, "])
+def test_a_huge_change_among_many_latents_raises_one_alarm_across_a_restart(family):
+    body = "sample s <- HalfNormal(2); sample b : Free <- Normal(0, 100); observe y : Step <- "
+    model, rng = program(f"{body}{family}X @ b, s)", "data X : Step * Free"), np.random.default_rng(5)
+    design = rng.normal(size=(110, 20))
+    y = design @ rng.normal(0, 3, 20) * np.where(np.arange(110) < 70, 1, -30) + rng.normal(size=110)
+    detector, restored = OnlineDetector(model), OnlineDetector(model)
+    assert not detector.run({"X": design[:60], "y": y[:60]}).alarms
+    restored.load_state_dict(json.loads(json.dumps(detector.state_dict())))
+    first, second = (each.run({"X": design[60:], "y": y[60:]}) for each in (detector, restored))
+    assert first.changepoints == [70]
+    assert first.log_predictive.tolist() == second.log_predictive.tolist()
+
+
+def test_too_many_latents_are_refused_by_name():
+    for size, mean, message in ((129, "X @ b", "`b`, 129 latent numbers"), (20, "X @ exp(b)", "reads 20 latent")):
+        model = program(
+            f"sample b : Free <- Normal(0, 1); observe y : Step <- Laplace({mean}, 1)", "data X : Step * Free"
+        )
+        with pytest.raises(CheckError, match=message):
+            segment({"X": np.ones((3, size)), "y": np.arange(3.0)}, model)
+
+
+SAVED = {
+    "approximated": "sample r <- Gamma(2, 1); observe n : Step <- Poisson(r); "
+    + LAPLACE
+    + "observe y : Step <- StudentT(4, m + t, 1)",
+    "scale": "sample m <- Normal(0, 10); sample s <- HalfNormal(5); observe y : Step <- Normal(m + t, s)",
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_a_version_2_state_goes_on(name):
+    def hazard(length):
+        return 0.1 * (length % 20 == 0)
+
+    rng = np.random.RandomState(0)  # Its stream is frozen. The file holds the first 90 rows.
+    t = rng.normal(size=120)
+    data = {"t": t, "y": 3 * (np.arange(120) >= 100) + t + rng.normal(size=120), "n": rng.poisson(3, 120)}
+    model, path = program(SAVED[name]), Path(__file__).parents[1] / "fixtures" / f"{name}_detector_v2.json"
+    whole = OnlineDetector(model, hazard).run(data)
+    rest = OnlineDetector.load(path, model, hazard).run({key: x[90:] for key, x in data.items()})
+    assert rest.changepoints == [100] == whole.changepoints[-1:]
+    assert rest.log_predictive.tolist() == pytest.approx(whole.log_predictive[90:].tolist(), abs=0.05)
 
 
 def test_bad_data_are_refused_by_row_and_change_nothing():

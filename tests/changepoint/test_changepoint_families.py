@@ -170,7 +170,7 @@ REFUSED = {
     "sample r : Step": "sample r : Step <- Gamma(1, 1); observe y : Step <- Poisson(r)",
     "sample k": "sample k <- Poisson(3)" + NORMAL + "(k, 1)",
     "Flat": "sample m <- Flat()" + NORMAL + "(m, 1)",
-    "sample b": "sample b : K * K' * S <- Laplace(0, 1)" + NORMAL + "(sum(sum(sum(b, S), K'), K), 1)",
+    "sample b": "sample b : K * K' * S <- Laplace(0, 1)" + NORMAL + "(sum(sum(sum(exp(b), S), K'), K), 1)",
     "marginalize z": P + "marginalize z <- Bernoulli(0.5); \tobserve y : Step <- Normal(z, p)",
 }
 

@@ -111,3 +111,100 @@ def cases(length, seed, change=1.0):
         "Logistic regression": lambda: regression(flags.astype(float), t, True),
         "Poisson regression": lambda: regression(counts.astype(float), t, False),
     }
+
+
+@dataclass
+class Grouped(Integrated):
+    """Groups are independent given what they share. The grid has a line for each value of that, with `log_shared`
+    masses, and a column for each value of one group's latent."""
+
+    log_shared: np.ndarray
+    groups: np.ndarray
+    size: int
+
+    @cached_property
+    def model(self):
+        return program(self.body, f"object G : FinSet {self.size}")
+
+    def marginals(self, start):
+        sums, totals, found = {}, self.log_shared.copy(), []
+        for group, log_likelihood in zip(self.groups[start:], self.log_likelihood[start:], strict=True):
+            joint, before = sums.get(group, (self.log_prior, 0.0))
+            sums[group] = joint + log_likelihood, logsumexp(joint + log_likelihood, 1)
+            totals += sums[group][1] - before
+            found.append(logsumexp(totals))
+        return np.array(found)
+
+
+def _poisson(y, log_rate):
+    return y[:, None, None] * log_rate - np.exp(log_rate) - gammaln(y + 1)[:, None, None]
+
+
+def grouped_counts(y, groups, size):
+    body = "sample r : G <- Laplace(1, 1); observe y : Step <- Poisson(exp(r[g]))"
+    rates = np.arange(-11, 13, 0.02)[None]
+    log_prior = stats.laplace.logpdf(rates, 1, 1) + np.log(0.02)
+    return Grouped(body, {"y": y, "g": groups}, log_prior, _poisson(y, rates), np.zeros(1), groups, size)
+
+
+def multilevel_counts(y, groups, size, is_centred):
+    body = "sample tau <- HalfNormal(1); " + (
+        "sample r : G <- Normal(0, tau); observe y : Step <- Poisson(exp(1 + r[g]))"
+        if is_centred
+        else "sample z : G <- Normal(0, 1); observe y : Step <- Poisson(exp(1 + tau * z[g]))"
+    )
+    tau, z = np.arange(0.02, 4, 0.04), np.arange(-6, 6, 0.05)
+    log_shared, log_prior = stats.halfnorm.logpdf(tau) + np.log(0.04), stats.norm.logpdf(z) + np.log(0.05)
+    return Grouped(body, {"y": y, "g": groups}, log_prior, _poisson(y, 1 + tau[:, None] * z), log_shared, groups, size)
+
+
+def grouped_levels(y, groups, size):
+    body = "sample m : G <- Normal(0, 3); sample s <- LogNormal(0, 0.7); observe y : Step <- StudentT(4, m[g], s)"
+    logs, levels = np.arange(-2.5, 2.5, 0.08), np.arange(-15, 15, 0.08)
+    log_shared, log_prior = (stats.norm.logpdf(x, 0, sd) + np.log(0.08) for x, sd in ((logs, 0.7), (levels, 3)))
+    log_likelihood = _student(y[:, None, None], levels, np.exp(logs)[:, None])
+    return Grouped(body, {"y": y, "g": groups}, log_prior, log_likelihood, log_shared, groups, size)
+
+
+def wide_regression(y, design):
+    """Given the scale the values are jointly normal."""
+    body = "sample b : Free <- Normal(0, 1); sample s <- HalfNormal(2); observe y : Step <- Normal(X @ b, s)"
+    logs = np.arange(-8, 3, 0.04)
+    log_prior = stats.halfnorm.logpdf(np.exp(logs), 0, 2) + logs + np.log(0.04)
+
+    class Case(Integrated):
+        @cached_property
+        def model(self):
+            return program(self.body, "data X : Step * Free")
+
+        def marginals(self, start):
+            found = []
+            for stop in range(start + 1, len(y) + 1):
+                left, roots, _ = np.linalg.svd(design[start:stop], full_matrices=False)
+                along, noise = np.square(y[start:stop] @ left), np.exp(2 * logs)
+                variances, others = noise[:, None] + np.square(roots), stop - start - len(roots)
+                rest = (
+                    others
+                    and others * np.log(2 * np.pi * noise) + (np.square(y[start:stop]).sum() - along.sum()) / noise
+                )
+                found.append(-0.5 * ((np.log(2 * np.pi * variances) + along / variances).sum(1) + rest))
+            return logsumexp(log_prior + np.array(found), 1)
+
+    return Case(body, {"y": y, "X": design}, log_prior, y[:, None])
+
+
+def wide_cases(length, seed, size, change=1.0):
+    """Like `cases`, with this many coefficients or groups."""
+    rng = np.random.default_rng(seed)
+    after, groups = change * (np.arange(length) >= length // 2), rng.integers(size, size=length)
+    design, (first, second) = rng.normal(size=(length, size)), rng.normal(size=(2, size))
+    effects = np.where(after, second[groups], first[groups])
+    counts, levels = rng.poisson(np.exp(1 + 0.8 * effects)).astype(float), 3 * effects + rng.standard_t(4, length)
+    fitted = np.where(after, design @ second, design @ first) + rng.normal(size=length)
+    return {
+        "Normal regression, HalfNormal scale": lambda: wide_regression(fitted, design),
+        "Poisson by group, Laplace prior": lambda: grouped_counts(counts, groups, size),
+        "StudentT by group, unknown scale": lambda: grouped_levels(levels, groups, size),
+        "Multilevel Poisson, centred": lambda: multilevel_counts(counts, groups, size, True),
+        "Multilevel Poisson, non-centred": lambda: multilevel_counts(counts, groups, size, False),
+    }

@@ -33,6 +33,7 @@ from quivers.torch_private import is_transformed
 
 # Arrays this short are not measured, and one instruction may hold this many arrays of its result's size.
 _SHORT, _TEMPORARIES = 64, 3
+_KEEP_FINITE = ("data", "iota", "eq", "pack", "add", "mul", "cos")
 
 
 def to_sorted(x: Tensor, axes: Axes) -> Tensor:
@@ -283,6 +284,6 @@ def _is_of_data(product: Node) -> bool:
     """Whether one factor is raw data or a plain design matrix, which are finite, so a zero adjoint gives a zero."""
 
     def is_finite(node: Node) -> bool:
-        return math.isfinite(node.attr) if node.op == "const" else node.op in ("data", "eq", "pack", "mul")
+        return math.isfinite(node.attr) if node.op == "const" else node.op in _KEEP_FINITE
 
     return any(all(map(is_finite, graph.walk([arg]))) for arg in product.args)

@@ -13,8 +13,9 @@ from functools import partial
 from typing import Any
 
 from quivers import ir
-from quivers.changepoint.approximation import ApproximateRecursion, Approximation
+from quivers.changepoint.approximation import MOST_IN_A_CLOUD, ApproximateRecursion, Approximation, Cloud, Densities
 from quivers.changepoint.conjugate_priors import Nodes
+from quivers.changepoint.propagation import Propagation
 from quivers.changepoint.recognition import Group, Match, NotConjugate, Rescaling, densities_read, groups, recognise
 from quivers.changepoint.segments import AGE, POSITION, Recursion, RunPredictive
 from quivers.distributions import Distribution
@@ -263,7 +264,7 @@ def _add_approximation(
     log_prior = _log_likelihood(group, [*latents, *scores], {})
     counts = (ir.total(present[site], ir.without(present[site].axes, group.series)) for site in observed)
     is_normalised = not scores and not any(s.distribution.ordered or s.distribution.family.periodic for s in latents)
-    approximation = Approximation(
+    densities = Densities(
         group,
         log_prior,
         _log_likelihood(group, observed, present),
@@ -271,6 +272,7 @@ def _add_approximation(
         is_normalised,
         {AGE.attr, *(array.node.attr for array in row.layout())},
     )
+    approximation = (Cloud if densities.dimension <= MOST_IN_A_CLOUD else Propagation)(densities)
     parts.steps += approximation.steps
     parts.forecasts |= _forecasts(group, row, approximation.average)
     parts.parameters |= {s.name: Array(approximation.average(s.value.node), s.value.axes) for s in group.latents}

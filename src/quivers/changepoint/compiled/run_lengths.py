@@ -177,6 +177,7 @@ def _absorb(f: FilterRecord, row: Address, slots: int) -> tuple[float, int]:
             inputs[tail + 1 + column] = doubles(row)[column]
     total, sums = 0.0, doubles(f.work)
     for block in range(blocks):
+        doubles(_block_at(f, f.spare, block))[0] = total
         sums[block] = call_native(
             f.step, _block_at(f, f.bank, block), _block_at(f, f.spare, block), f.step_data, f.scratch
         )
