@@ -216,6 +216,37 @@ def test_a_version_2_state_goes_on(name):
     assert rest.log_predictive.tolist() == pytest.approx(whole.log_predictive[90:].tolist(), abs=0.05)
 
 
+SCALE = "sample m <- Normal(0, 10); sample s <- HalfNormal(5); observe "
+
+
+@pytest.mark.parametrize(
+    "statement", ["y : Step <- Normal(m, s)", "y : Step <- StudentT(4, m, s)", "y : Step <- LogNormal(m, s)"]
+)
+def test_equal_values_make_a_segment_only_if_rounding_cannot_explain_them(statement):
+    model, noise = program(SCALE + statement), np.random.default_rng(0).normal(size=200)
+    for step, sd in ((1.0, 2.0), (0.1, 0.05), (5 / 9, 0.5)):
+        rounded = step * np.round((12 + sd * noise + 6 * sd * (np.arange(200) >= 140)) / step)
+        assert segment(rounded, model).changepoints == [140]
+    stuck = np.concatenate([12 + noise[:60], np.full(30, 12 + noise[60]), 12 + noise[61:100]])
+    assert segment(stuck, model).changepoints == [60, 90]
+    levels = np.repeat([3.0, 9.0], 60)
+    result = segment(levels, model)
+    assert result.changepoints == [60]
+    assert result.log_evidence < 120 * np.log(3)  # No value is sharper than a third of a unit.
+
+
+def test_equal_values_are_taken_alike_by_steps_and_across_a_restart():
+    model, values = program(SCALE + "y : Step <- Normal(m + 0.1 * prev(y), s)"), [2, 2, 2, 4, np.nan, 4, 4, 3, 3, 3.0]
+    detector, found = OnlineDetector(model), []
+    for value in values:
+        saved, detector = json.loads(json.dumps(detector.state_dict())), OnlineDetector(model)
+        detector.load_state_dict(saved)
+        expected = detector.forecast().log_prob(value)
+        found.append(detector.update(value).log_predictive)
+        assert found[-1] == pytest.approx(expected)
+    assert found == OnlineDetector(model).run(values).log_predictive.tolist()
+
+
 def test_bad_data_are_refused_by_row_and_change_nothing():
     detector = OnlineDetector(program(LAPLACE + "observe y : Step <- Poisson(exp(m))"))
     detector.run(COUNTS)

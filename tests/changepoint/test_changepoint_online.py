@@ -228,3 +228,28 @@ def test_unusable_states_are_explained(tmp_path):
         with pytest.raises(QuiversError, match=message):
             OnlineDetector.load(path, model, hazard)
     assert OnlineDetector.load(path, CASES["variance"].model, 80).position == 30
+
+
+@pytest.mark.parametrize("mean", ["a", "a + t"])
+def test_a_programs_changes_have_effects_online_and_offline(mean):
+    model, rng = program(f"sample a <- Normal(0, 10); observe y : Step <- Normal({mean}, 1)"), np.random.default_rng(0)
+    levels, t = np.repeat([1.0, 7.0, -2.0], [700, 60, 40]), rng.normal(size=800)
+    data = {"y": levels + rng.normal(size=800) + t * ("t" in mean), "t": t}
+    changes, detector, stepwise = OnlineDetector(model).run(data).changes, OnlineDetector(model), []
+    for found in (changes, segment(data, model).changes):
+        assert [each.index for each in found] == [700, 760]
+        for change, before, size in zip(found, (1, 7), (6, -9), strict=True):
+            effect = change.effects[0]
+            assert (effect.name, effect.before.mean) == ("a" if "t" in mean else "y", pytest.approx(before, abs=0.6))
+            low, high = effect.interval(0.9999)
+            assert low < size < high
+    low, high = found[0].effects[0].interval()
+    assert 0.25 < high - low < 1.0  # It is 0.53 if the noise is known.
+    detector.run({name: x[:690] for name, x in data.items()})
+    for at in range(690, 800):
+        if at % 50 == 0:
+            saved, detector = detector.state_dict(), OnlineDetector(model)
+            detector.load_state_dict(saved)
+        if detector.update({name: x[at] for name, x in data.items()}).alarm:
+            stepwise.append(detector.last_change)
+    assert stepwise == changes

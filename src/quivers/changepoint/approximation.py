@@ -35,6 +35,8 @@ from quivers.model.unconstrain import unconstrain
 from quivers.util import cached_property
 
 MOST_IN_A_CLOUD = 16
+# How the names of a family's arguments begin, if they set its spread.
+SCALES = ("scale", "precision", "dispersion", "concentration")
 
 
 class Densities:
@@ -109,7 +111,7 @@ def _scale_among(group: Group) -> int | None:
     """The latent that says how well the others can be known: the noise's scale, or else that of a prior."""
     for site in (*group.observed, *group.latents):
         for name, argument in site.distribution.arguments.items():
-            if name.startswith(("scale", "precision", "dispersion", "concentration")):
+            if name.startswith(SCALES):
                 for at, latent in enumerate(group.latents):
                     if latent.name in argument.free:
                         return at

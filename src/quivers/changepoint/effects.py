@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -73,7 +74,7 @@ class Change:
 
     index: int
     probability: float
-    effects: tuple[Effect, ...]
+    effects: Sequence[Effect]
 
 
 def level_at(time: float, values: np.ndarray, times: np.ndarray) -> Level:

@@ -36,7 +36,8 @@ def draw(result: Any, times: Any, title: str | None, names: Sequence[str], marks
         raise QuiversError(f"There are {count:,} values but {len(times.written):,} times.")
     x, is_timed = _abscissa(times, count)
     marks = dict.fromkeys(result.changepoints) if marks is None else marks
-    touched = {change.index: [each.column for each in change.effects] or range(width) for change in result.changes}
+    effects = {each.index: () if isinstance(result.lattice, Lattice) else each.effects for each in result.changes}
+    touched = {at: [each.column for each in own] or range(width) for at, own in effects.items()}
     changes = [[at for at in touched if column in touched[at]] for column in range(width)]
     shown = sorted(sorted(range(width), key=lambda column: -len(changes[column]))[:_MOST_PANELS])
 

@@ -15,6 +15,7 @@ from quivers.changepoint.filter import Lattice
 from quivers.changepoint.hazards import ConstantHazard
 from quivers.changepoint.program import ProgramModel
 from quivers.errors import QuiversError
+from quivers.util import cached_property
 
 _LEVEL = 0.95
 # A difference is clear at this many standard errors.
@@ -119,6 +120,35 @@ def lasting(effects: Sequence[tuple[int, Effect]], length: int, least: int) -> I
             # A blip that came back is no change.
             if first[0] == at or abs(joined.difference) > (_CLEAR + 1) * joined.error:
                 yield first[0], joined
+
+
+class ProgramEffects(Sequence[Effect]):
+    """Those of a program's change, which are measured when they are first read. That takes longer than finding it."""
+
+    def __init__(self, model: Any, before: np.ndarray, after: np.ndarray, probability: float) -> None:
+        self._model, self._sides, self._probability = model, (before, after), probability
+
+    @cached_property
+    def _effects(self) -> tuple[Effect, ...]:
+        return tuple(replace(x, probability=self._probability) for x in program_effects(self._model, *self._sides))
+
+    def __getitem__(self, at: Any) -> Any:
+        return self._effects[at]
+
+    def __len__(self) -> int:
+        return len(self._effects)
+
+    def __eq__(self, other: object) -> bool:
+        return self._effects == (other._effects if isinstance(other, ProgramEffects) else other)
+
+    def __hash__(self) -> int:
+        return hash(self._effects)
+
+    def __repr__(self) -> str:
+        return repr(self._effects)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple, (self._effects,)
 
 
 def program_effects(model: ProgramModel, before: np.ndarray, after: np.ndarray) -> list[Effect]:

@@ -17,6 +17,7 @@ from quivers.changepoint.default_offline import DefaultPosterior, plain_lattices
 from quivers.changepoint.effects import Change
 from quivers.changepoint.figure import draw
 from quivers.changepoint.filter import Lattice
+from quivers.changepoint.findings import ProgramEffects
 from quivers.changepoint.hazards import Hazard, as_hazard, hazard_for_series
 from quivers.changepoint.program import Outline, ProgramModel
 from quivers.changepoint.segments import Recursion, Segment, pickled_by_value, rows_from_start
@@ -69,10 +70,11 @@ class Segmentation:
 
     @cached_property
     def changes(self) -> list[Change]:
-        """Each change with its `probability_near`, and under the default model what it did to the columns."""
+        """Each change with its `probability_near`, and what it did."""
         found = [(at, self.probability_near(at)) for at in self.lattice.solution[0]]
         if isinstance(self.lattice, Lattice):
-            return [Change(*each, effects=()) for each in found]
+            model, sides = self.lattice.model, pairwise(np.split(self.lattice.rows, self.lattice.solution[0]))
+            return [Change(at, p, ProgramEffects(model, *rows, p)) for (at, p), rows in zip(found, sides, strict=True)]
         return [self.lattice.change(*each) for each in found]
 
     @property
@@ -134,7 +136,8 @@ class _WithoutGaps(Segmentation):
 
     @cached_property
     def changes(self) -> list[Change]:
-        return [Change(at, self.probability_near(at), ()) for at in self._given(self._filled.changepoints)]
+        effects = {int(self._rows[each.index]): each.effects for each in self._filled.changes}
+        return [Change(at, self.probability_near(at), own) for at, own in effects.items()]
 
     def sample(self, count: int = 1, seed: int | None = None) -> list[list[int]]:
         return [*map(self._given, self._filled.sample(count, seed))]

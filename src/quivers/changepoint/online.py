@@ -17,6 +17,7 @@ from quivers.changepoint.compiled.run_lengths import RESULT
 from quivers.changepoint.default_online import DefaultStream
 from quivers.changepoint.effects import Change
 from quivers.changepoint.filter import KEPT_RUNS, RefusedRow, RunLengthFilter
+from quivers.changepoint.findings import ProgramEffects
 from quivers.changepoint.forecast import DefaultForecast, Forecast, ProgramForecast
 from quivers.changepoint.hazards import HazardTable, as_hazard
 from quivers.changepoint.program import Outline
@@ -27,6 +28,8 @@ from quivers.errors import QuiversError
 DEFAULT_THRESHOLD = 0.95
 # Rows are built for this many values at a time.
 _BATCH = 2**16
+# A program's effects are measured on its latest rows: so many numbers, within these bounds on the rows.
+_HISTORY, _FEWEST_ROWS, _MOST_ROWS = 2**15, 64, 512
 
 
 class Alarm(NamedTuple):
@@ -73,18 +76,42 @@ class _ProgramStream:
         self.model, self.memory, self.position = model, model.empty_memory(), 0
         self._filter = RunLengthFilter(model, hazards, None if exact else KEPT_RUNS)
         self.filters, self._threshold = [self._filter], 1.0
+        width = model.recursion.begin.input_size
+        # A ring, in which a row lies at its position.
+        self._history = np.full((min(max(_HISTORY // width, _FEWEST_ROWS), _MOST_ROWS), width), np.nan)
+        self._last_change = 0
 
     def snapshot(self) -> state.ProgramState:
-        return state.ProgramState(self.model, self._filter.snapshot(), self.memory)
+        return state.ProgramState(self.model, self._filter.snapshot(), self.memory, self._latest(), self._last_change)
 
     def restore(self, saved: state.ProgramState) -> None:
         self._filter.restore(saved.filter)
         self.memory, self.position = saved.memory, saved.filter.scalars["position"]
+        self._history[:], self._last_change = np.nan, saved.last_change
+        self._remember(saved.history)
+
+    def _latest(self) -> np.ndarray:
+        return np.roll(self._history, -self.position, 0)
+
+    def _remember(self, rows: np.ndarray) -> None:
+        """The rows that came just before the position."""
+        rows = rows[-len(self._history) :]
+        self._history[np.arange(self.position - len(rows), self.position) % len(self._history)] = rows
+
+    def _change(self, result: Any, rows: np.ndarray, stop: int) -> Change:
+        """`rows` are the latest, up to an alarm just before `stop`."""
+        index, probability = result[2:]
+        start, self._last_change = self._last_change, index
+        rows = rows[-min(stop - start, len(self._history)) :].copy()
+        middle = max(len(rows) - (stop - index), 0)
+        before = rows[:middle] if middle else np.full_like(rows[:1], np.nan)
+        return Change(index, probability, ProgramEffects(self.model, before, rows[middle:], probability))
 
     def skip(self, steps: int, threshold: float) -> list[Change]:
         rows, self.memory = self.model.rows(np.full((steps, self.model.width), np.nan), self.memory, self.position)
         self._filter.run(rows)
         self.position += steps
+        self._remember(rows)
         return []
 
     def _begin(self, elapsed: Any, threshold: float) -> None:
@@ -101,23 +128,30 @@ class _ProgramStream:
             result = self._filter.step(row)
         except RefusedRow:
             raise self.model.explain(row[0], f" at step {self.position} (counting from 0)") from None
+        self._history[self.position % len(self._history)] = row
         self.memory, self.position = memory, self.position + 1
-        return result, [Change(result[2], result[3], ())] if result[2] >= 0 else []
+        return result, [self._change(result, self._latest(), self.position)] if result[2] >= 0 else []
 
     def run(self, values: Any, elapsed: Any, threshold: float) -> tuple[np.ndarray, list[Change]]:
         self._begin(elapsed, threshold)
-        table, memory, before, parts = self.model.table(values), self.memory, self._filter.snapshot(), []
+        table, memory, before, parts = self.model.table(values), self.memory, self.snapshot(), []
+        latest, changes = before.history, []
         try:
             for start in range(0, len(table), _BATCH):
                 rows, memory = self.model.rows(table[start : start + _BATCH], memory, self.position + start)
-                parts.append(self._filter.run(rows))
+                parts.append(results := self._filter.run(rows))
+                latest = np.concatenate([latest[-len(self._history) :], rows])
+                for at in np.flatnonzero(results["change"] >= 0).tolist():
+                    seen, stop = latest[: len(self._history) + at + 1], self.position + start + at + 1
+                    changes.append(self._change(results[at].item(), seen, stop))
         except BaseException as error:
-            self._filter.restore(before)
+            self.restore(before)
             if isinstance(error, RefusedRow):
                 raise self.model.explain(rows[error.row], place_of(values, start + error.row)) from None
             raise
-        self.memory, self.position, results = memory, self.position + len(table), np.concatenate(parts)
-        return results, [Change(result[2], result[3], ()) for result in results[results["change"] >= 0].tolist()]
+        self.memory, self.position = memory, self.position + len(table)
+        self._remember(latest)
+        return np.concatenate(parts), changes
 
 
 @pickled_by_value

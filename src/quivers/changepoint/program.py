@@ -13,7 +13,7 @@ import torch
 
 from quivers import ir
 from quivers.backends.torch import Evaluator
-from quivers.changepoint.segments import Recursion, rows_from_start
+from quivers.changepoint.segments import Recursion
 from quivers.changepoint.translation import CurrentRow, time_axis, translate
 from quivers.data import Dataset, Need, align
 from quivers.data.containers import is_frame, keys_of, match_keys, to_column
@@ -34,6 +34,9 @@ from quivers.torch_state import CPU, in_float64
 
 # The size of the time axis, which rows do not have, and of any other that data have yet to give.
 _STAND_IN = 2
+# Multiples of this, less their whole parts, fill the unit interval most evenly.
+_GOLDEN = (math.sqrt(5) - 1) / 2
+_DECIMALS = 10.0 ** -np.arange(10)
 _translations: weakref.WeakKeyDictionary[Morphism, dict[Any, tuple[Recursion, CurrentRow]]] = (
     weakref.WeakKeyDictionary()
 )
@@ -165,6 +168,9 @@ class ProgramModel:
         self._slices = dict(zip(self._columns, map(slice, edges, edges[1:]), strict=True))
         self.observed = {need.name: self._slices[need.name] for need in outline.needs if need.observed}
         self.width = edges[-1]
+        dithered = self.recursion.dithered
+        self._dithered = [at for name in dithered for at in range(self.width)[self._slices[name]]]
+        self._is_positive = np.repeat([*dithered.values()], [ir.count(self._columns[name]) for name in dithered])
         self._is_plain = self.width == len(self._columns) and not shapes["labels"]
         for requirement in self.recursion.requirements:
             if not requirement.holds.free and not self.constants.run([requirement.holds], {})[0].all():
@@ -235,9 +241,26 @@ class ProgramModel:
         return [known.index(label) for label in given]
 
     def empty_memory(self) -> np.ndarray:
-        return np.zeros((self._lags[-1], self.width))
+        """The two lines that `_dither` keeps, if it is needed, and then the lines that lags reach."""
+        return np.vstack(
+            [np.full((2 * bool(self._dithered), self.width), np.nan), np.zeros((self._lags[-1], self.width))]
+        )
+
+    def restored_memory(self, numbers: np.ndarray) -> np.ndarray:
+        """Version 2 of the state has only the lags."""
+        memory, lines = self.empty_memory(), numbers.reshape(-1, self.width)
+        if len(lines) not in (len(memory), self._lags[-1]):
+            raise ValueError("its latest values are too few or too many")
+        return np.vstack([memory[: len(memory) - len(lines)], lines])
 
     def rows(self, table: np.ndarray, memory: np.ndarray, position: int) -> tuple[np.ndarray, np.ndarray]:
+        if not self._dithered:
+            return self._lagged(table, memory, position)
+        (rows, lines), kept, at = self._lagged(table, memory[2:], position), memory[:2].copy(), self._dithered
+        rows[:, 1:][:, at], kept[:, at] = _dither(table[:, at], rows[:, :1], kept[:, at], self._is_positive)
+        return rows, np.vstack([kept, lines])
+
+    def _lagged(self, table: np.ndarray, memory: np.ndarray, position: int) -> tuple[np.ndarray, np.ndarray]:
         count, reach, width = len(table), len(memory), self.width
         rows = np.empty((count, 1 + width * len(self._lags)))
         rows[:, 0] = np.arange(position, position + count) if count > 1 else position
@@ -251,10 +274,11 @@ class ProgramModel:
         table = 1.0 + steps % 3
         for columns in self.observed.values():
             table[:, columns] = steps[:, columns] % 3 > 0
-        variables = self.recursion.variables(torch.from_numpy(rows_from_start(self, table)))
+        memory = np.zeros((self._lags[-1], self.width))
+        variables = self.recursion.variables(torch.from_numpy(self._lagged(table, memory, 0)[0]))
         for name, inside in self.recursion.inside.items():
             table[:, self.observed[name]] = self.constants.array(inside, variables).reshape(len(table), -1).numpy()
-        return table
+        return self._lagged(table, memory, 0)[0]
 
     def explain(self, row: np.ndarray, place: str) -> QuiversError:
         variables = self.recursion.variables(torch.from_numpy(row[None]))
@@ -265,3 +289,31 @@ class ProgramModel:
                 return DataError(f"{each.text}, but it is {show(value[holds == 0][0].item())}{place}.", each.span)
         values = [x for columns in self.observed.values() for x in row[1:][columns] if not math.isnan(x)]
         return DataError(f"The model gives {show_some(values)}{place} no probability under any run length.")
+
+
+def _dither(
+    values: np.ndarray, positions: np.ndarray, kept: np.ndarray, is_positive: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Spread the values that repeat the one before over the interval that they were rounded from.
+
+    A density gives a repeat no chance, so this changes nothing that the program can produce. The interval is the
+    least move so far. `kept` has each column's last value and least move, and is also given anew.
+    """
+    last, least = kept
+    whole = np.vstack([last, values])
+    latest = np.maximum.accumulate(np.arange(len(whole))[:, None] * np.isfinite(whole))
+    filled = np.take_along_axis(whole, latest, 0)
+    with np.errstate(all="ignore"):
+        moves = abs(values - filled[:-1])
+        widths = np.fmin.accumulate(np.vstack([least, np.where(moves > 0, moves, np.nan)]))
+    kept, widths, is_repeat = np.array([filled[-1], widths[-1]]), widths[1:], moves == 0
+    if not is_repeat.any():
+        return values, kept
+    # Before any move it is guessed from the decimals: 12.0 may have been rounded to 1 or to 0.1.
+    # A value without a last decimal gets a hundredth of its size.
+    is_first = is_repeat & np.isnan(widths)
+    units = values[is_first, None] / _DECIMALS
+    is_whole = np.isclose(units, units.round(), rtol=1e-14, atol=0.0)
+    widths[is_first] = np.where(is_whole.any(1), _DECIMALS[is_whole.argmax(1)] / 3, 0.01 * abs(values[is_first]))
+    widths = np.where(is_positive, np.minimum(widths, abs(values)), widths)
+    return np.where(is_repeat, values + widths * (positions * _GOLDEN % 1.0 - 0.5), values), kept

@@ -13,9 +13,8 @@ import numpy as np
 
 from quivers.changepoint import findings
 from quivers.changepoint.effects import Effect
-from quivers.changepoint.filter import Lattice
 from quivers.changepoint.offline import Segmentation, segment, with_gaps
-from quivers.changepoint.program import Outline, ProgramModel
+from quivers.changepoint.program import Outline
 from quivers.changepoint.roles import (
     as_written,
     column_named,
@@ -193,13 +192,8 @@ def _effects(series: Series, min_length: int, is_tested: bool) -> Iterator[tuple
     """Each with its place in the segmentation, and its p-value."""
     result, by_column = series.segmentation, dict[Any, list[tuple[int, Effect]]]()
     lattice, edges = result.lattice, [0, *result.changepoints, len(result.probability)]
-    for start, change, stop in zip(edges, result.changes, edges[2:], strict=False):
-        effects: Sequence[Effect] = change.effects
-        if isinstance(lattice, Lattice) and isinstance(lattice.model, ProgramModel):
-            effects = findings.program_effects(
-                lattice.model, *np.split(lattice.rows[start:stop], [change.index - start])
-            )
-        for effect in effects:
+    for change in result.changes:
+        for effect in change.effects:
             by_column.setdefault(effect.name or effect.column, []).append((series.index(change.index), effect))
     places = {series.index(at): at for at in result.changepoints}
     tested = lattice.drawn(False) if is_tested and by_column else None

@@ -81,6 +81,8 @@ class Recursion:
     parameters: Mapping[str, Array]
     # For observed names that 0 and 1 may not suit: a value inside the support, given a row that holds any number.
     inside: Mapping[str, Array] = field(default_factory=dict, kw_only=True)
+    # The observed names whose repeats would have an infinite evidence, each with whether it must stay positive.
+    dithered: Mapping[str, bool] = field(default_factory=dict, kw_only=True)
 
     # A filter that is not exact keeps no more runs than this.
     most_runs: ClassVar[int] = 2**31
@@ -197,11 +199,13 @@ class SegmentModel(Filtered, Protocol):
 
     def empty_memory(self) -> np.ndarray: ...
 
+    def restored_memory(self, numbers: np.ndarray) -> np.ndarray: ...
+
     def rows(self, table: np.ndarray, memory: np.ndarray, position: int) -> tuple[np.ndarray, np.ndarray]:
         """The rows from this position on, and the memory after them."""
 
     def probe(self) -> np.ndarray:
-        """A short, valid table, on which the model's behaviour identifies it."""
+        """A few valid rows, on which the model's behaviour identifies it."""
 
 
 def rows_from_start(model: SegmentModel, table: np.ndarray) -> np.ndarray:

@@ -31,7 +31,7 @@ from quivers.changepoint.noise import Hump, Noise
 from quivers.changepoint.program import Outline
 from quivers.changepoint.recurrence import Doubt
 from quivers.changepoint.seasons import Periods, Season
-from quivers.changepoint.segments import SegmentModel, rows_from_start
+from quivers.changepoint.segments import SegmentModel
 from quivers.changepoint.series import Columns, read_periods
 from quivers.errors import QuiversError
 from quivers.files import replacing, retry_while_in_use
@@ -50,6 +50,9 @@ class ProgramState:
     model: SegmentModel
     filter: FilterState
     memory: np.ndarray
+    # The latest rows, and where the last alarm put its change. Version 2 kept neither.
+    history: np.ndarray
+    last_change: int
 
 
 class Settings(NamedTuple):
@@ -66,7 +69,8 @@ def describe(stream: ProgramState | DefaultState | None, hazards: HazardTable, s
     saved["hazard"] = _encode(_hazard_signature(hazards))
     if isinstance(stream, ProgramState):
         model = {"shapes": dict(stream.model.shapes), "model": _encode(_model_signature(stream.model))}
-        saved["stream"] = model | _describe_filter(stream.filter, stream.memory)
+        past = {"history": _encode(stream.history), "last_change": stream.last_change}
+        saved["stream"] = model | past | _describe_filter(stream.filter, stream.memory)
     else:
         saved["stream"] = stream and _describe_default(stream)
     return saved | {"checksum": _checksum(saved)}
@@ -196,8 +200,9 @@ def _rebuild_program(saved: dict[str, Any], outline: Outline, source: str) -> Pr
         raise _mismatch(source, "model") from None
     if not _agree(saved["model"], _model_signature(model)):
         raise _mismatch(source, "model")
-    memory = _decode(saved["memory"]).reshape(model.empty_memory().shape)
-    return ProgramState(model, _rebuild_filter(saved, model.recursion.size), memory)
+    memory, filter = model.restored_memory(_decode(saved["memory"])), _rebuild_filter(saved, model.recursion.size)
+    history = _decode(saved.get("history", "")).reshape(-1, model.recursion.begin.input_size)
+    return ProgramState(model, filter, memory, history, int(saved.get("last_change", 0)))
 
 
 def _rebuild_default(saved: dict[str, Any], position: int) -> DefaultState:
@@ -334,7 +339,7 @@ def _hazard_signature(hazards: HazardTable) -> np.ndarray:
 
 def _model_signature(model: SegmentModel) -> np.ndarray:
     if model not in _signatures:
-        rows = torch.from_numpy(rows_from_start(model, model.probe()))
+        rows = torch.from_numpy(model.probe())
         _signatures[model] = model.recursion.signature(model.constants, rows).numpy()
     return _signatures[model]
 

@@ -13,7 +13,14 @@ from functools import partial
 from typing import Any
 
 from quivers import ir
-from quivers.changepoint.approximation import MOST_IN_A_CLOUD, ApproximateRecursion, Approximation, Cloud, Densities
+from quivers.changepoint.approximation import (
+    MOST_IN_A_CLOUD,
+    SCALES,
+    ApproximateRecursion,
+    Approximation,
+    Cloud,
+    Densities,
+)
 from quivers.changepoint.conjugate_priors import Nodes
 from quivers.changepoint.propagation import Propagation
 from quivers.changepoint.recognition import Group, Match, NotConjugate, Rescaling, densities_read, groups, recognise
@@ -90,7 +97,7 @@ class CurrentRow:
 
         def rule(part: Node, args: Sequence[Node]) -> Node | None:
             if part.op == "data":
-                return self.constants[part.attr] if part.attr in self.constants else self._read(part.attr, lag)
+                return self.constants[part.attr] if part.attr in self.constants else self.read(part.attr, lag)
             if part in self._params:
                 return ir.data(part.attr, part.axes)
             if part is ir.iota(self.time):
@@ -114,7 +121,7 @@ class CurrentRow:
             summed_over(self.model, own, replace(site, log_density=log_value)) if own else log_value, site.span
         )
 
-    def _read(self, key: str, lag: int) -> Node:
+    def read(self, key: str, lag: int) -> Node:
         raw = self._variable(key, lag).node
         return where(equal(raw, raw), raw, 1.0)
 
@@ -187,7 +194,25 @@ def translate(row: CurrentRow) -> Recursion:
     if not approximations:
         return conjugate
     fields = parts.fields(row, observed, requirements)
-    return ApproximateRecursion(*fields, inside=inside, conjugate=conjugate, approximations=approximations)
+    dithered = {name: each for group in others for name, each in _dithered(group, row)}
+    return ApproximateRecursion(
+        *fields, inside=inside, dithered=dithered, conjugate=conjugate, approximations=approximations
+    )
+
+
+def _dithered(group: Group, row: CurrentRow) -> Iterator[tuple[str, bool]]:
+    """The columns whose density has a latent scale and no bound but 0, and whether they have that one."""
+    for site in (site for site in group.observed if site.distribution.is_plain and not _is_score(site)):
+        support, arguments = site.distribution.support, site.distribution.arguments
+        if not any(name.startswith(SCALES) and group.reads_latents(each) for name, each in arguments.items()):
+            continue
+        if isinstance(support, Interval) and support.high.is_const(math.inf) and not site.distribution.family.discrete:
+            for name in row.columns:
+                column, is_real = row.read(name, 0), support.low.is_const(-math.inf)
+                if site.value.node is column and (is_real or support.low.is_const(0)):
+                    yield name, not is_real
+                elif site.value.node is log(column) and is_real:
+                    yield name, True
 
 
 def _check_latents(model: Model) -> None:
