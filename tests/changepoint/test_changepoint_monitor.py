@@ -178,3 +178,11 @@ def test_a_version_2_state_of_the_default_model_becomes_version_3(tmp_path, suff
     assert (alarm["changepoint"], alarm["time"]) == (160, records[160]["at"])
     assert alarm["effects"][0]["before"] == pytest.approx(58, abs=0.7)
     assert by or json.loads((tmp_path / "seasonal_monitor_v2.json").read_text())["version"] == 3
+
+
+def test_misspelt_names_in_json_are_not_passed_over():
+    lines = [json.dumps({"host": "a", "ms": each}) for each in range(30)]
+    assert "no `comit`" in watch(lines, "--label", "comit")[1]
+    keyed = CliRunner().invoke(main, ["watch", "--by", "host", "--column", "sm"], "\n".join(lines))
+    assert keyed.exit_code and "No record could be watched" in keyed.stderr
+    assert "No record" not in watch([*lines, '{"host": "b", "sm": 1}'], "--by", "host", "--column", "sm")[1]

@@ -59,6 +59,7 @@ class Monitor:
         self._path, self._streams, self._touched = state, dict[str, RecordStream](), set[str]()
         # The names of the fields of lines of CSV, which a restart must know.
         self.header: list[str] | None = None
+        self._has_records = False
         blank, exists = RecordStream(self._options), state is not None and os.path.exists(state)
         if state and exists and os.path.getsize(state) and _is_keyed(state) != bool(by):
             kind = "one stream, so it cannot have keys" if by else "keyed streams, so it needs their key"
@@ -134,7 +135,7 @@ class Monitor:
         """
         complain, groups = complain or _warn, dict[str, list[tuple[int, Any]]]()
         for row, record in enumerate(map(self._plain, _as_records(records))):
-            key = ""
+            key, self._has_records = "", self._has_records or record is not None
             if self._options.by:
                 names = [find_key(name, record) if isinstance(record, dict) else None for name in self._options.by]
                 if any(name is None or record[name] in (None, "") for name in names):
@@ -148,6 +149,11 @@ class Monitor:
     def finish(self, complain: Complain | None = None) -> list[dict[str, Any]]:
         """The alarms of streams that have ended before their step could be learnt."""
         return self._feed({key: [] for key in self._streams}, complain or _warn, is_last=True)
+
+    @property
+    def has_refused_all(self) -> bool:
+        """Whether records of keyed streams have come, and none has suited the options."""
+        return bool(self._options.by) and self._has_records and not any(x.has_begun for x in self._streams.values())
 
     def _feed(self, groups: Mapping[str, list[Any]], complain: Complain, is_last: bool) -> list[dict[str, Any]]:
         alarms = []

@@ -114,6 +114,10 @@ class RecordStream:
         records = vars(self._now) | {"clock": self._now.clock and asdict(self._now.clock)}
         return states.with_parts(self.detector.state_dict(), records=records, header=header)
 
+    @property
+    def has_begun(self) -> bool:
+        return self._now.is_settled or bool(self._now.waiting)
+
     def drop_waiting(self) -> None:
         self._now.waiting = []
 
@@ -129,6 +133,8 @@ class RecordStream:
                 records, now.waiting, settled_at = [*held, *records[max(done - len(now.waiting), 0) :]], [], row
                 if key := self._likely_key:
                     complain(row, f"and those before it take turns in `{key}`. If that names series, pass --by {key}.")
+                if (label := self._options.label) and not find_key(label, dict.fromkeys(now.fields)):
+                    complain(row, f"has no `{label}` to label it by.")
         if not now.is_settled:
             return []
 

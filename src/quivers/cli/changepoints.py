@@ -216,6 +216,8 @@ def watch(mean_length: float | None, **options: Any) -> None:
                 monitor.save()
     if not state:
         _announce(monitor.finish, [count], [])
+    if monitor.has_refused_all:
+        raise QuiversError("No record could be watched.", hint="Check the names given to --by, --column and --time.")
 
 
 def _announce(run: Callable[..., list[dict[str, Any]]], lines: Sequence[int], faults: list[tuple[int, str]]) -> None:
