@@ -101,10 +101,10 @@ class Warmup:
         has_climbed = self._remember(points, statistics["log_density"])
         moments = self._moments(states)
         self.is_climbing = 2 * has_climbed.sum() >= len(states)
-        states = self._with_integrators(self._with_pooled_tuning(states))
+        states = self._with_pooled_tuning(states)
         is_settled = self._is_settled(states, moments[1], statistics) and not has_climbed.any()
         self.stage = self._next_window(_FIRST_WINDOW if self.is_climbing else int(_GROWTH * stage.length), is_settled)
-        return self._with_new_metrics(states, *moments)
+        return self._with_new_metrics(self._with_integrators(states), *moments)
 
     @np.errstate(all="ignore")
     def resume(
@@ -170,7 +170,8 @@ class Warmup:
         drift = abs((log_density[:, -half:] - log_density[:, :half]).mean()) / log_density.std(axis=1).mean()
         # A step size that has grown may grow again, unless it is near that of a standard normal.
         growth = np.fmin(np.log(step_sizes / before), np.log(self.dimension**-0.25 / step_sizes)).mean()
-        if drift > _DRIFT * tolerance or growth > _STEP_GROWTH * tolerance or self._was_cut_short(variances):
+        steps = (statistics["num_steps"].mean(axis=1) / [state.num_stages for state in states]).mean()
+        if drift > _DRIFT * tolerance or growth > _STEP_GROWTH * tolerance or self._was_cut_short(variances, steps):
             return False
         for pool in self.pools:
             scales = states[pool[0]].metric.scales
@@ -179,11 +180,11 @@ class Warmup:
                 return False
         return True
 
-    def _was_cut_short(self, variances: np.ndarray) -> bool:
+    def _was_cut_short(self, variances: np.ndarray, steps: float) -> bool:
         """Whether the limit on depth left some coordinate to a slow random walk, which understates its scale."""
         assert self.stage is not None
         depth = self.stage.max_depth
-        if depth >= min(_ENOUGH_DEPTH, self.kernel.max_tree_depth) or self.steps_per_draw < 0.75 * 2**depth:
+        if depth >= min(_ENOUGH_DEPTH, self.kernel.max_tree_depth) or steps < 0.75 * 2**depth:
             return False
         moves = sum(np.square(np.diff(warped(self._warps, points)[0], axis=0)).mean(axis=0) for points in self.history)
         return bool((moves < _SLOW_MOVE * variances[:, 0].sum(axis=0)).any())
