@@ -17,7 +17,8 @@ from quivers.changepoint.contrasts import APART, Contrasts, shift_size
 from quivers.changepoint.effects import Change, Effect, Level
 from quivers.changepoint.filter import Lattice, RefusedRow
 from quivers.changepoint.hazards import HazardTable, as_hazard, hazard_for_series
-from quivers.changepoint.noise import COMPARED, Column, Learner, Noise, out_of_range
+from quivers.changepoint.learning import COMPARED, Learner
+from quivers.changepoint.noise import Column, Noise, out_of_range
 from quivers.changepoint.segments import place_of
 from quivers.changepoint.series import Columns, read_periods, read_times
 from quivers.util import cached_property

@@ -23,7 +23,8 @@ from quivers.changepoint.effects import Change, Effect
 from quivers.changepoint.filter import FilterState, RefusedRow, RunLengthFilter
 from quivers.changepoint.hazards import HazardTable
 from quivers.changepoint.history import Blocks, History, Replicates
-from quivers.changepoint.noise import COMPARED, LONGEST_HOLD, Column, Learner, Noise, out_of_range
+from quivers.changepoint.learning import COMPARED, LONGEST_HOLD, Learner
+from quivers.changepoint.noise import Column, Noise, out_of_range
 from quivers.changepoint.recurrence import REMEMBERED, Doubt, Stretch, rhythms
 from quivers.changepoint.seasons import FORESEEN, FOUND, LEAST_CYCLES, Periods, fits_within, likeliest_period
 from quivers.changepoint.segments import place_of
