@@ -15,6 +15,7 @@ import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
+from operator import attrgetter
 from pathlib import Path
 
 import numpy as np
@@ -167,22 +168,32 @@ def accuracy(labelled):
 
 
 def calibration():
+    def like(kind):
+        fitted = segment(series.ordinary(kind, 0)[0])
+        return lambda seed: attrgetter("values", "changepoints")(simulate(fitted, 300, 150, seed=seed))
+
     sources = {
         "The model": series.from_the_model,
         "The model, three columns": lambda seed: series.from_the_model(seed, 200, 3),
         "Shifts of about 1.5σ": series.with_faint_changes,
+        "`simulate`, with a slow path": like("slow path"),
+        "`simulate`, wandering": like("autocorrelated"),
     }
     rows = []
     for name, draw in sources.items():
         found = np.array(
-            [claim for x, truth in map(draw, range(1000, 1500)) for claim in series.claims(segment(x).changes, truth)]
+            [
+                claim
+                for x, truth in map(draw, range(10_000, 12_000))
+                for claim in series.claims(segment(x).changes, truth)
+            ]
         )
         bins = np.digitize(found[:, 0], [0.6, 0.8, 0.95])
         rows.append(
             [name, *("{:.2f}, {:.2f} ({})".format(*found[bins == at].mean(0), np.sum(bins == at)) for at in range(4))]
         )
     print("The mean probability of reported changes, the share that are real, and their number\n")
-    table(["500 series from", "Below 0.6", "0.6 to 0.8", "0.8 to 0.95", "Above 0.95"], rows)
+    table(["2,000 series from", "Below 0.6", "0.6 to 0.8", "0.8 to 0.95", "Above 0.95"], rows)
 
 
 if __name__ == "__main__":

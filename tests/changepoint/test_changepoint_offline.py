@@ -77,9 +77,10 @@ def test_gradients_are_those_of_the_sum_over_partitions(values):
 def test_learning_finds_the_hazard_of_clear_segments():
     values = noise(2, 1000) + 30 * (np.arange(1000) // 50 % 2)
     hazard, log_mean = ConstantHazard(300), torch.tensor(3.0, dtype=torch.float64, requires_grad=True)
-    learn(values, hazard=hazard)
+    learn(values, hazard=hazard, season=False)
     assert hazard.mean_length == pytest.approx(999 / 19, rel=0.1)
-    learn(values, None, LengthHazard(lambda: torch.distributions.Poisson(log_mean.exp())), parameters=[log_mean])
+    lengths = LengthHazard(lambda: torch.distributions.Poisson(log_mean.exp()))
+    learn(values, None, lengths, parameters=[log_mean], season=False)
     assert log_mean.exp().item() == pytest.approx(50, rel=0.05)
 
 

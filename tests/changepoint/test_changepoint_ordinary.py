@@ -2,13 +2,16 @@
 
 import json
 import pickle
+from itertools import combinations
 
 import numpy as np
 import pytest
+import torch
 from scipy import stats
 
-from quivers.changepoint import OnlineDetector, segment
+from quivers.changepoint import ConstantHazard, OnlineDetector, log_evidence, segment, simulate
 from quivers.changepoint.effects import Effect, level_at
+from quivers.changepoint.ranks import log_rank_factor
 from quivers.errors import DataError, QuiversError
 
 from support.segments import CASES
@@ -58,6 +61,88 @@ def test_probabilities_are_calibrated():
     assert doubtful.sum() > 25
     assert abs((is_real - chances)[doubtful].sum()) < 4 * np.sqrt((chances * (1 - chances))[doubtful].sum())
     assert is_real[~doubtful].mean() > 0.97
+
+
+def test_a_burst_is_counted_once_in_a_probability():
+    values = noise(0, 120) + 3.4 * np.isin(np.arange(120), [60, 61, 62, 63])
+    result = segment(values, hazard=15)
+    draws = result.sample(4000, seed=0)
+    shares = np.array([np.mean([any(abs(at - near) <= 5 for at in draw) for draw in draws]) for near in range(10, 120)])
+    assert result.lattice.nearby[10:] == pytest.approx(shares, abs=5 * 0.5 / 4000**0.5)
+    assert result.probability[56:67].sum() > shares[51] + 0.2
+    assert [each.probability for each in result.changes] == result.lattice.nearby[result.changepoints].tolist() != []
+
+
+@pytest.mark.parametrize("values", [np.arange(11.0), np.array([0.0, 0, 0, 0, 0, 0, 1, 1, 1, 2, 7])])
+def test_the_rank_factor_has_a_mean_of_1_over_all_orders(values):
+    orders = [np.isin(np.arange(11), later) for later in combinations(range(11), 4)]
+    assert np.mean([np.exp(log_rank_factor(values, order)) for order in orders]) == pytest.approx(1)
+
+
+@pytest.mark.parametrize("kind", ["skewed", "sparse counts"])
+def test_odd_noise_is_no_change_after_a_real_one(kind):
+    cases = [ordinary(kind, seed) for seed in range(1, 40, 2)]
+    assert sum(any(errors(truth, segment(values).changepoints)) for values, truth, _ in cases) <= 1
+
+
+def test_an_alarm_waits_for_the_ranks_through_a_restart():
+    values = np.append(np.random.default_rng(0).poisson(0.1, 30), 4 + np.arange(20) % 2) * 1.0
+    run, stepwise, alarms, has_waited = OnlineDetector().run(values), OnlineDetector(), [], False
+    for value in values:
+        alarms += filter(None, [stepwise.update(value).alarm])
+        saved, stepwise = json.loads(json.dumps(stepwise.state_dict())), OnlineDetector()
+        has_waited |= bool(saved["stream"]["doubts"])
+        stepwise.load_state_dict(saved)
+    assert has_waited
+    assert alarms == run.alarms
+    assert [(each.changepoint, each.detected_at < 36) for each in alarms] == [(30, True)]
+
+
+def test_a_slow_drift_is_seldom_a_change():
+    series = (noise(seed, 1000) + 0.06 * noise(seed + 100, 1000).cumsum() for seed in range(30))
+    assert sum(bool(segment(values).changepoints) for values in series) <= 3
+
+
+def test_seasonal_counts_that_double_raise_one_alarm():
+    cases = [ordinary("seasonal counts", seed) for seed in range(1, 20, 2)]
+    found = [errors(truth, [at for at in OnlineDetector().run(x).changepoints if at >= s]) for x, truth, s in cases]
+    assert sum(map(any, found)) <= 2
+
+
+@pytest.mark.parametrize("width", [1, 3])
+def test_the_evidence_is_that_of_the_whole_model(width):
+    changes = 8 * (step(600, 150, 1) - step(600, 410, 2)) + 6 * np.sin(np.arange(600) / 2)
+    values, hazard = noise(0, (600, width)) + changes[:, None], ConstantHazard(100)
+    found = log_evidence(values, hazard=hazard)
+    assert found.item() == segment(values, hazard=hazard).log_evidence
+    # The season is found, so little more than the noise's own entropy is left.
+    assert found.item() / values.size == pytest.approx(stats.norm.logpdf(1), abs=0.1)
+    above, below = (segment(values, hazard=1 + 99 * np.exp(-shift)).log_evidence for shift in (0.01, -0.01))
+    found.backward()
+    assert hazard.logit.grad.item() == pytest.approx((above - below) / 0.02, rel=0.05)
+
+
+def test_a_simulation_has_what_was_learnt():
+    fitted = segment(np.column_stack([*monitored(420).values()]))
+    drawn = simulate(fitted, 1500, 1e9, seed=0)
+    [first, second] = segment(drawn.values).lattice.noises
+    assert first.seasons[0].period == pytest.approx(12.5, rel=0.01)
+    assert max(first.humps).offset == pytest.approx(15, abs=1)
+    assert second.wanders
+    assert drawn.values.equal(simulate(fitted, 1500, 1e9, seed=0).values)
+
+
+def test_a_simulation_has_its_hazard_and_its_segments():
+    drawn = simulate(None, 20_000, 100, seed=0)
+    assert len(drawn.changepoints) == pytest.approx(200, abs=4 * 200**0.5)
+    standard = [
+        (drawn.values[x.start : x.stop] - level - slope * torch.arange(x.stop - x.start)) / sd
+        for x in drawn.segments
+        for level, slope, sd in [x.parameters.values()]
+    ]
+    assert np.quantile(torch.cat(standard), [0.16, 0.5, 0.84]) == pytest.approx([-1, 0, 1], abs=0.1)
+    with pytest.raises(QuiversError, match="`data` is for a segment program"):
+        simulate(None, 10, data={"x": [1.0] * 10})
 
 
 def test_a_change_names_its_columns_and_sizes(changes):

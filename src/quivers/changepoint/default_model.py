@@ -34,7 +34,7 @@ WATCHED = ("error", "sd", "count")
 
 # Two nested families of regressions, by their regressors after the intercept. `slow` is a moving average less the last
 # value.
-_FAMILIES = {"steady": ("time",), "wandering": ("last", "slow", "time")}
+FAMILIES = {"steady": ("time",), "wandering": ("last", "slow", "time")}
 # Each kind of segment: its family, how many of the regressors it has, and its prior probability within the family.
 KINDS = {
     "level": ("steady", 0, 0.75),
@@ -47,11 +47,14 @@ KINDS = {
 COEFFICIENTS = {"last": (0.6, 0.35), "slow": (0.7, 0.3), "time": (0.0, 0.3)}
 # The more that a segment follows its moving average, the nearer its coefficients sum to 1.
 # At −½ a regressor would cancel at the third value, and leave its prior to rounding.
-_COUPLING = -0.49
+COUPLING = -0.49
+# Where the level is known to be a random walk, the forecast is the moving average: both coefficients are 1, give or
+# take this much.
+_WALKING_SD = 0.02
 # The chance of an outlier in a segment that has shown none.
 OUTLIER_CHANCE = 0.01
 # The prior shares of humps and of further outliers are worth this many values.
-_SHARES_WEIGHT = 30.0
+SHARES_WEIGHT = 30.0
 # An outlier adds this many times the noise's variance to a wandering segment's next value.
 _UNSURE = 4.0
 # The variance may drift, and is learnt from about this many last values. A row may forget it sooner.
@@ -76,17 +79,19 @@ def _prior(row: Nodes) -> Nodes:
         (*WATCHED, "rows", "regular", "outliers", *HUMPS, *_DOUBTS, "start", "last", "slow", "unsure"), 0.0
     )
     stats |= {f"{kind} rss": 0.0 for kind in KINDS}
-    for family, regressors in _FAMILIES.items():
+    for family, regressors in FAMILIES.items():
         names = ("one", *regressors, "value")
         for at, name in enumerate(names[:-1]):
             stats |= dict.fromkeys(
                 (f"{family} {name}", *(f"{family} {name} {later}" for later in names[at + 1 :])), 0.0
             )
             stats[f"{family} {name} value"] = COEFFICIENTS[name][0] if at else 0.0
-    stats["wandering last slow"] = _COUPLING
+    stats["wandering last slow"] = COUPLING
+    walking = {"wandering last value": 1.0, "wandering slow value": 1.0, "wandering last slow": 0.0}
+    known = {name: where(row["gain"] > 0.0, const(x), stats[name]) for name, x in walking.items()}
     chances = {"steady": 1.0 - row["wandering"], "wandering": row["wandering"]}
     weights = {f"{kind} weight": chance * chances[family] for kind, (family, _, chance) in KINDS.items()}
-    return {name: const(x) for name, x in stats.items()} | weights
+    return {name: const(x) for name, x in stats.items()} | known | weights
 
 
 class _Regressions:
@@ -98,7 +103,7 @@ class _Regressions:
 
     def __init__(self, family: str, stats: Nodes, row: Nodes, regressors: Nodes, variance: Node) -> None:
         self._family, self._stats, self._variance = family, stats, variance
-        self._names = ("one", *_FAMILIES[family])
+        self._names = ("one", *FAMILIES[family])
         # What is left of each regressor, before each is taken out. The value is left out, so it gives −mean.
         left = {"one": const(1.0)} | {name: regressors[name] for name in self._names[1:]} | {"value": const(0.0)}
         self._left, self._squares, self.means, self.spreads = [], [], [], []
@@ -135,8 +140,10 @@ def _prior_precision(regressor: str, row: Nodes) -> Node:
     """In units of the noise's precision."""
     if regressor == "one":
         return const(1.0)
-    unit = REACH * row["noise"] / row["width"] if regressor == "time" else row["noise"]
-    return (unit / COEFFICIENTS[regressor][1]) ** 2
+    sd = COEFFICIENTS[regressor][1]
+    if regressor == "time":
+        return (REACH * row["noise"] / row["width"] / sd) ** 2
+    return (row["noise"] / where(row["gain"] > 0.0, const(_WALKING_SD), sd)) ** 2
 
 
 class _Predictive:
@@ -156,8 +163,9 @@ class _Predictive:
             "last": self._last,
             "slow": stats["slow"] + self._drift - self._last,
         }
-        growth = (1.0 + skipped) / (1.0 + skipped * (1.0 - persistence * persistence))
-        growth = growth + persistence * persistence * stats["unsure"]
+        lasting = where(row["gain"] > 0.0, row["gain"] * row["gain"], 1.0)
+        growth = (1.0 + lasting * skipped) / (1.0 + skipped * (1.0 - persistence * persistence))
+        growth = growth + lasting * persistence * persistence * stats["unsure"]
         self._families = {
             "steady": _Regressions("steady", stats, row, regressors, row["inflation"]),
             "wandering": _Regressions("wandering", stats, row, regressors, row["inflation"] * growth),
@@ -181,9 +189,9 @@ class _Predictive:
         self.variance = self._over_kinds(fit.rate / fit.shape for fit in self.fits.values())
         least = OUTLIER_CHANCE + row["novelty"]
         scale = (1.0 - least) / sum(
-            (stats[name] for name in HUMPS), stats["regular"] + stats["outliers"] + _SHARES_WEIGHT
+            (stats[name] for name in HUMPS), stats["regular"] + stats["outliers"] + SHARES_WEIGHT
         )
-        self.shares = {name: scale * (stats[name] + _SHARES_WEIGHT * row[f"{name} share"]) for name in HUMPS}
+        self.shares = {name: scale * (stats[name] + SHARES_WEIGHT * row[f"{name} share"]) for name in HUMPS}
         self.shares["outliers"] = least + scale * stats["outliers"]
         self.regular = 1.0 - _sum(self.shares.values())
 
@@ -306,6 +314,7 @@ def default_recursion() -> Recursion:
         "resolution",
         "smoothing",
         "wandering",
+        "gain",
         *(f"{name} {part}" for name in HUMPS for part in ("share", "offset", "scale")),
     )
     row = {name: ir.variable(f"row {name}") for name in columns}

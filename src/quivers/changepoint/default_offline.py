@@ -3,45 +3,39 @@
 from __future__ import annotations
 
 import bisect
+import math
+from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import torch
 from scipy.ndimage import maximum_filter1d
+from scipy.special import logsumexp
 from torch import Tensor
 
 from quivers.changepoint.compiled import scales
-from quivers.changepoint.compiled.columns import shared_ratios
+from quivers.changepoint.compiled.columns import SHARED, TOUCHES, shared_ratios
+from quivers.changepoint.compiled.run_lengths import NEARBY
 from quivers.changepoint.contrasts import APART, Contrasts, shift_size
 from quivers.changepoint.effects import Change, Effect, Level
-from quivers.changepoint.filter import Lattice, RefusedRow
-from quivers.changepoint.hazards import HazardTable, as_hazard, hazard_for_series
+from quivers.changepoint.filter import Lattice, RefusedRow, sum_nearby
+from quivers.changepoint.hazards import HazardTable, hazard_for_series
 from quivers.changepoint.learning import COMPARED, Learner
 from quivers.changepoint.noise import Column, Noise, out_of_range
+from quivers.changepoint.ranks import log_support
 from quivers.changepoint.segments import place_of
 from quivers.changepoint.series import Columns, read_periods, read_times
 from quivers.util import cached_property
 
 # How many candidate runs each column keeps.
 _RUNS = 64
-# Changes in different columns that lie within this many steps are one change.
-NEARBY = 5
 # The most that a column's odds of a change are taken to be, which is about what their rounding allows.
 _CERTAIN = 1e12
+# Below these log odds, a shared change has no rivals worth counting.
+_UNLIKELY = -4.0
 # Readings at one time are averaged if there are at least this many times.
 _FEWEST_TIMES = 20
-
-
-def plain_lattices(values: Any, hazard: Any, exact: bool) -> list[Lattice]:
-    """Each column by itself with nothing learnt of its noise, so that the evidence is smooth in the hazard."""
-    table = Columns.of(values).table(values)
-    column, times = Column(Noise(), HazardTable(as_hazard(hazard)).typical, 1.0), read_times(None, len(table))
-    try:
-        rows = [column.rows(readings, times, np.zeros(scales.MEMORY_SIZE))[0] for readings in table.T]
-    except RefusedRow as refused:
-        raise out_of_range(np.nanmax(np.abs(table[refused.row])), place_of(values, refused.row)) from None
-    return [Lattice(column, each, as_hazard(hazard), exact, values, _RUNS) for each in rows]
 
 
 class DefaultPosterior:
@@ -51,44 +45,48 @@ class DefaultPosterior:
         self._columns, periods = Columns.of(values), read_periods(season)
         self.series, self._exact = self._columns.table(values), exact
         count, width = self.series.shape
-        self._times = read_times(elapsed, count)
-        self._readings = _mean_of_replicates(self.series, self._times)
-        self._hazards = HazardTable(hazard_for_series(hazard, self._times[-1] - self._times[0] + 1))
+        self.times = read_times(elapsed, count)
+        self._readings = _mean_of_replicates(self.series, self.times)
+        self._hazards = HazardTable(hazard_for_series(hazard, self.times[-1] - self.times[0] + 1))
         plain = Column(Noise(), self._hazards.typical, 1.0)
         try:
             for readings in self.series.T:
-                plain.rows(readings, self._times, np.zeros(scales.MEMORY_SIZE))
+                plain.rows(readings, self.times, np.zeros(scales.MEMORY_SIZE))
         except RefusedRow as refused:
             raise out_of_range(readings[refused.row], place_of(values, refused.row)) from None
         learner = Learner(self._hazards, 1 / width, periods)
-        self.noises, power = learner.learn(self._readings, self._times, 8 * COMPARED, is_stream=False)
+        self.noises, power, self._rivals = learner.learn(self._readings, self.times, 8 * COMPARED, is_stream=False)
         # The log of what multiplies each column's prior odds of a change, at the places of shared changes.
         self._boosts: dict[int, np.ndarray] = {}
-        self.log_evidence, self._own, chances = self._solve()
-        probability = chances[:, 0]
-        if width > 1:
-            shared = self._pool(chances, power)
-            if self._boosts:
-                _, self._own, chances = self._solve()
-            if contrasts := Contrasts.of(self._readings, self._times, self.noises):
-                self._add_hidden(contrasts, learner, chances)
-            probability = np.maximum(shared, chances.max(1))
+        self.log_evidence, self._own, chances, nearby = self._solve()
+        shared = self._pool(chances, power) if width > 1 else np.zeros(count)
+        self._share_evidence(chances)
+        if self._boosts:
+            _, self._own, chances, nearby = self._solve()
+        # For each column, the stretches in which it is taken to have no change.
+        self._barred = [[slice(self._settled(column)), *self._refute(column)] for column in range(width)]
+        for column, stretches in enumerate(self._barred):
+            for stretch in stretches:
+                chances[stretch, column] = 0.0
+        if contrasts := Contrasts.of(self._readings, self.times, self.noises):
+            self._add_hidden(contrasts, learner, chances, nearby)
+        nearby, probability = np.minimum(nearby, sum_nearby(chances)), np.maximum(shared, chances.max(1))
+        self.nearby = np.maximum(sum_nearby(shared), nearby.max(1)).clip(max=1.0)
         self._touches = self._merge(self._own, probability)
-        nearby = _sum_nearby(chances)
         self._chances = {
-            (at, column): min(nearby[own, column], 1.0)
+            (at, column): nearby[own, column]
             for at, touched in self._touches.items()
             for column, own in touched.items()
         }
         self.solution = list(self._touches), np.append(probability, 1.0)
 
-    def _lattice(self, column: int, exact: bool) -> Lattice:
+    def _lattice(self, column: int, exact: bool, noise: Noise | None = None) -> Lattice:
         boosts = {at: each[column] for at, each in self._boosts.items()}
-        return self._lattice_of(self._readings[:, column], self.noises[column], boosts, exact)
+        return self._lattice_of(self._readings[:, column], noise or self.noises[column], boosts, exact)
 
     def _lattice_of(self, readings: np.ndarray, noise: Noise, boosts: dict[int, float], exact: bool) -> Lattice:
         model = Column(noise, self._hazards.typical, 1 / self._columns.count)
-        rows = model.rows_with_hindsight(readings, self._times)[0]
+        rows = model.rows_with_hindsight(readings, self.times)[0]
         rows[list(boosts), scales.LOG_START] += list(boosts.values())
         # One last value is an outlier until another bears it out.
         rows[np.flatnonzero(readings == readings)[1:][-1:], scales.LOG_START] = scales.LOG_NEVER
@@ -99,54 +97,110 @@ class DefaultPosterior:
         present = np.flatnonzero(~np.isnan(self._readings[:, column]))
         return int(present[min(len(present) // 5, Column.settling)]) if len(present) > 4 else len(self.series)
 
-    def _add_hidden(self, contrasts: Contrasts, learner: Learner, chances: np.ndarray) -> None:
+    def _add_hidden(self, contrasts: Contrasts, learner: Learner, chances: np.ndarray, nearby: np.ndarray) -> None:
         """Add the changes that show only in what the other columns leave unexplained of one."""
-        table = contrasts.residuals(self._readings, self._times, self.noises)
-        noises, _ = learner.learn(table, self._times, 8 * COMPARED, is_stream=False)
+        table = contrasts.residuals(self._readings, self.times, self.noises)
+        noises = learner.learn(table, self.times, 8 * COMPARED, is_stream=False).noises
         known, found = np.array([at for own in self._own for at in own]), []
         for column, residuals, noise in zip(contrasts.columns, table.T, noises, strict=True):
-            changes, probability = self._lattice_of(residuals, noise, {}, self._exact).solution
+            lattice = self._lattice_of(residuals, noise, {}, self._exact)
+            changes, probability = lattice.solution
             for start, at, stop in zip([0, *changes], changes, [*changes, len(table)][1:], strict=False):
                 sides = slice(start, at), slice(at, stop)
-                levels = (noise.level(self._times[at], residuals[side], self._times[side]) for side in sides)
+                levels = (noise.level(self.times[at], residuals[side], self.times[side]) for side in sides)
                 if at > APART and (size := shift_size(Effect(column, None, 1.0, *levels))):
                     near = slice(at - APART, min(at + APART, len(table)))
-                    found.append((size, at, column, near, probability[near]))
-        for _, at, column, near, probability in sorted(found, key=lambda each: -each[0]):
+                    found.append((size, at, column, near, probability[near], lattice.nearby[near]))
+        for _, at, column, near, probability, within in sorted(found, key=lambda each: -each[0]):
             if not (np.abs(known - at) <= APART).any():
-                known, chances[near, column] = np.append(known, at), probability
+                known, chances[near, column], nearby[near, column] = np.append(known, at), probability, within
                 bisect.insort(self._own[column], at)
 
-    def _solve(self) -> tuple[float, list[list[int]], np.ndarray]:
-        """The log evidence, each column's most probable changes, and its probability of one at each place."""
-        log_evidence, own, chances = 0.0, [], np.zeros(self.series.shape)
+    def _solve(self) -> tuple[float, list[list[int]], np.ndarray, np.ndarray]:
+        """The log evidence, each column's most probable changes, and its probability of one at and near each place."""
+        log_evidence, own, chances, nearby = 0.0, [], np.zeros(self.series.shape), np.zeros(self.series.shape)
         for column in range(self._columns.count):
             lattice, settled = self._lattice(column, self._exact), self._settled(column)
             log_evidence += lattice.log_evidence
             own.append([at for at in lattice.solution[0] if at >= settled])
-            chances[settled:, column] = lattice.solution[1][settled:-1]
-        return log_evidence, own, chances
+            chances[settled:, column], nearby[:, column] = lattice.solution[1][settled:-1], lattice.nearby
+            if own[-1] and column in self._rivals:
+                rival, chance = self._rivals[column]
+                nearby[:, column] += chance * (self._lattice(column, self._exact, rival).nearby - lattice.nearby)
+        return log_evidence, own, chances, nearby
+
+    def _refute(self, column: int) -> list[slice]:
+        """Drop the changes that the ranks do not bear out, the weakest first. It gives the stretches about them."""
+        edges, stretches = [0, *self._own[column], len(self.series)], []
+
+        def support(at: int) -> float:
+            place = bisect.bisect_left(edges, at)
+            rows = slice(edges[place - 1], edges[place + 1])
+            boosts = (self._boosts[near][column] for near in range(at - NEARBY, at + NEARBY) if near in self._boosts)
+            own = log_support(self.noises[column], self._readings[rows, column], self.times[rows], at - rows.start)
+            return own + max(boosts, default=0.0)
+
+        for first, at in sorted((support(at), at) for at in self._own[column]):
+            if first < 0 and support(at) < 0:
+                del edges[place := bisect.bisect_left(edges, at)]
+                stretches.append(slice((edges[place - 1] + at) // 2 + 1, (at + edges[place] + 1) // 2))
+        self._own[column] = edges[1:-1]
+        return stretches
 
     def _pool(self, chances: np.ndarray, power: float) -> np.ndarray:
         """The probability of a shared change at each place. It notes where the likely ones are."""
-        width, hazard = self._columns.count, self._hazards.typical * np.diff(self._times, prepend=-1).clip(0.1)
-        hazard = -np.expm1(-hazard)
+        width, hazard = self._columns.count, self._hazard_by_step()
         # Each column's odds of a change at each place, against none nearby.
-        odds = chances / (1 - _sum_nearby(chances)).clip(1 / _CERTAIN)
+        odds = chances / (1 - sum_nearby(chances)).clip(1 / _CERTAIN)
         ratios = odds * (width / hazard[:, None])
         shared = hazard * shared_ratios(ratios, power)
         total = odds.sum(1) + shared
-        is_peak = (total == maximum_filter1d(total, 4 * NEARBY + 1)) & (_sum_nearby(shared) > 1)
+        is_peak = (total == maximum_filter1d(total, 4 * NEARBY + 1)) & (sum_nearby(shared) > 1)
         for at in np.flatnonzero(is_peak).tolist():
             near = ratios[max(at - NEARBY, 0) : at + NEARBY + 1].mean(0)
             clear = near / (near + width)
             # A column is as likely to be touched as the others seem to be.
             others = clear.sum() - clear
             self._boosts[at] = np.log(np.maximum(others / (width - others) * width / hazard[at], 1.0))
-        return shared / (1 + _sum_nearby(total))
+        return shared / (1 + sum_nearby(total))
+
+    def _share_evidence(self, chances: np.ndarray) -> None:
+        """Add what shared changes make of the evidence, and of its derivative in the logarithm of their rate.
+
+        Without them the columns are independent. So the likelihood ratio for one is a product over the columns, of the
+        posterior mean of what it multiplies that column's prior by. Those that lie near each other are rivals.
+        """
+        width, self.shared_score = self._columns.count, 0.0
+        if width == 1:
+            return
+        hazard = self._hazard_by_step()
+        ratios = np.where(self._readings == self._readings, chances * (width / hazard[:, None]), 1.0)[1:]
+        logs = np.array([np.log1p(touch * (ratios - 1)).sum(1) for touch in TOUCHES])
+        log_odds = logsumexp(logs, 0) + np.log(SHARED * hazard[1:] / len(TOUCHES))
+        self.log_evidence -= SHARED * hazard[1:].sum()
+        self.shared_score -= SHARED * hazard[1:].sum()
+        is_free, changes = np.ones(len(log_odds), bool), chances[1:].sum(1)
+        for peak in np.argsort(-log_odds)[: np.count_nonzero(log_odds > _UNLIKELY)].tolist():
+            if is_free[peak]:
+                near = np.arange(max(peak - NEARBY, 0), min(peak + NEARBY + 1, len(is_free)))
+                total = np.logaddexp.reduce(log_odds[near := near[is_free[near]]], initial=0.0)
+                is_free[near] = False
+                self.log_evidence += total
+                # One shared change stands in for the columns' own.
+                self.shared_score -= math.expm1(-total) * (1 - changes[near].sum())
+        self.log_evidence = float(self.log_evidence + (rest := np.exp(log_odds[is_free])).sum())
+        self.shared_score += float(rest @ (1 - changes[is_free]))
+
+    def _hazard_by_step(self) -> np.ndarray:
+        return -np.expm1(-self._hazards.typical * np.diff(self.times, prepend=-1).clip(0.1))
+
+    def own_lattices(self) -> Iterator[Lattice]:
+        """Each column's, without shared changes."""
+        for readings, noise in zip(self._readings.T, self.noises, strict=True):
+            yield self._lattice_of(readings, noise, {}, self._exact)
 
     def _merge(self, own: list[list[int]], probability: np.ndarray) -> dict[int, dict[int, int]]:
-        """For each change, the columns that it touches and where each of those would put it."""
+        """For each change, the columns that it touches and where each would put it. Nearby changes are one."""
         groups: list[dict[int, int]] = []
         for at, column in sorted((at, column) for column, changes in enumerate(own) for at in changes):
             if not groups or column in groups[-1] or at > min(groups[-1].values()) + NEARBY:
@@ -162,7 +216,7 @@ class DefaultPosterior:
         edges = [0, *self._own[column], len(self.series)]
         stop = int(np.searchsorted(edges, inside, "right"))
         rows = slice(edges[stop - 1], edges[stop])
-        return self.noises[column].level(self._times[at], self._readings[rows, column], self._times[rows])
+        return self.noises[column].level(self.times[at], self._readings[rows, column], self.times[rows])
 
     def change(self, at: int, probability: float) -> Change:
         effects = (
@@ -189,14 +243,12 @@ class DefaultPosterior:
 
     def sample(self, count: int, generator: np.random.Generator) -> list[list[int]]:
         draws = []
-        for column in range(self._columns.count):
-            settled = self._settled(column)
-            draws.append(
-                [
-                    [at for at in draw if at >= settled]
-                    for draw in self._lattice(column, self._exact).sample(count, generator)
-                ]
-            )
+        for column, stretches in enumerate(self._barred):
+            is_free = np.ones(len(self.series), bool)
+            for stretch in stretches:
+                is_free[stretch] = False
+            own = self._lattice(column, self._exact).sample(count, generator)
+            draws.append([[at for at in draw if is_free[at]] for draw in own])
         return [list(self._merge(list(own), self.solution[1])) for own in zip(*draws, strict=True)]
 
     def drawn(self, exact: bool) -> Lattice:
@@ -213,9 +265,3 @@ def _mean_of_replicates(table: np.ndarray, times: np.ndarray) -> np.ndarray:
     with np.errstate(invalid="ignore"):
         means[firsts] = np.add.reduceat(np.nan_to_num(table), firsts) / np.add.reduceat(1 * (table == table), firsts)
     return means
-
-
-def _sum_nearby(values: np.ndarray) -> np.ndarray:
-    """Along the first axis. Running sums would lose small values beside large ones."""
-    padded = np.pad(values, [(NEARBY, NEARBY), *[(0, 0)] * (values.ndim - 1)])
-    return sum((padded[at : at + len(values)] for at in range(1, 2 * NEARBY + 1)), padded[: len(values)])

@@ -25,6 +25,7 @@ from quivers.changepoint.hazards import HazardTable
 from quivers.changepoint.history import Blocks, History, Replicates
 from quivers.changepoint.learning import COMPARED, LONGEST_HOLD, Learner
 from quivers.changepoint.noise import Column, Noise, out_of_range
+from quivers.changepoint.ranks import log_support
 from quivers.changepoint.recurrence import REMEMBERED, Doubt, Stretch, rhythms
 from quivers.changepoint.seasons import FORESEEN, FOUND, LEAST_CYCLES, Periods, fits_within, likeliest_period
 from quivers.changepoint.segments import place_of
@@ -42,6 +43,8 @@ _FAMILIAR = 100
 _LEARNT = 6
 # The size of a change is measured on at most this many values on each side.
 _MEASURED = 2048
+# An alarm waits up to this many values for the ranks to bear it out.
+_PATIENCE = 512
 # Several columns are traced for about this many runs at a time.
 _TRACED = 2**18
 # A threshold that no probability reaches.
@@ -295,11 +298,19 @@ class DefaultStream:
         return results, touched
 
     def _judge(self, index: int, probability: float, chances: np.ndarray, later: int) -> Change | None:
-        """An alarm's change in the columns where it is no turn of a season. `later` more values have been filtered."""
+        """An alarm's change in the columns where it is no turn of a season, once the ranks bear it out.
+
+        `later` more values have been filtered.
+        """
         columns, stop = np.flatnonzero(chances >= min(chances.max(), 0.5)).tolist(), self._filtered - later
         lines, starts = self._history.lines(later, PAGE), {column: self._last_changes[column] for column in columns}
         age = min(stop - index, len(lines))
         time, now = lines.item(-age, 0), lines.item(-1, 0)
+        if len(columns) == 1 and not self._is_borne_out(columns[0], lines, age, stop - starts[columns[0]]):
+            each = tuple(starts.get(column, -1) for column in range(self.columns.count))
+            doubts = [Doubt(index, stop, now + (now - time) / 8, 0.0, probability, each)] * (age < _PATIENCE)
+            self.doubts = tuple(sorted([*doubts, *(x for x in self.doubts if x.lag)], key=lambda doubt: doubt.due))
+            return None
         self._turns = (*self._turns, time)[-REMEMBERED:]
         beats = rhythms(self._turns) if self._periods.search else []
         effects, doubted = [], dict[float, dict[int, int]]()
@@ -318,6 +329,11 @@ class DefaultStream:
             doubts.append(Doubt(index, index + looked, due, lag, probability, each))
         self.doubts = tuple(sorted(doubts, key=lambda doubt: doubt.due))
         return Change(index, probability, tuple(effects)) if effects else None
+
+    def _is_borne_out(self, column: int, lines: np.ndarray, age: int, earlier: int) -> bool:
+        """Of a change `age` lines from the end, to a segment that began `earlier` lines from it."""
+        lines, noise = lines[-max(earlier, age) :], self.models[column].noise
+        return log_support(noise, lines[:, 1 + column], lines[:, 0], len(lines) - age, is_stream=True) >= 0
 
     def _stretch(self, column: int, edges: tuple[int, int, int], later: int) -> Stretch:
         lines = self._history.lines(later, PAGE)
@@ -344,10 +360,14 @@ class DefaultStream:
         return -unseen if unseen and stretch.is_within_reach(has_season=time > given[0]) else 0.0
 
     def _reconsider(self, time: float, later: int) -> Change | None:
-        """The first doubt, if it is due and the values have since shown that no season explains it."""
+        """The first doubt, if it is due and the values have since shown that no season or noise explains it."""
         if not self.doubts or self.doubts[0].due > time:
             return None
         doubt, self.doubts, effects = self.doubts[0], self.doubts[1:], []
+        if not doubt.lag:
+            chances = np.where(np.array(doubt.starts) < 0, 0.0, doubt.probability)
+            is_new = not self._last_hidden or doubt.index > self._last_hidden + APART
+            return self._judge(doubt.index, doubt.probability, chances, later) if is_new else None
         for column, start in enumerate(doubt.starts):
             found = start >= 0 and self._stretch(column, (start, doubt.index, doubt.stop), later).against(doubt.lag)
             if found and (found.has_lasted if doubt.lag < 0 else found.differs):
@@ -414,7 +434,7 @@ class DefaultStream:
             own = [
                 replace(x, seasons=tuple(s.rescaled(1 / width, -middle / width) for s in x.seasons)) for x in distant
             ]
-            noises = learner.learn(means, (blocks.times - middle) / width, len(means), True, own)[0]
+            noises = learner.learn(means, (blocks.times - middle) / width, len(means), True, own).noises
             for column, (noise, readings) in enumerate(zip(noises, lines[:, 1:].T, strict=True)):
                 moves = np.abs(np.diff(Noise(knee=noise.knee).to_model(readings[readings == readings], lines[:0, 0])))
                 sd = float(np.median(moves[moves > 0])) if moves.any() else math.inf
@@ -426,7 +446,7 @@ class DefaultStream:
     def _learn_noises(
         self, table: np.ndarray, times: np.ndarray, distant: Sequence[Noise], afresh: bool
     ) -> list[Noise]:
-        noises, self._power = self._learner.learn(table, times, COMPARED, True, distant)
+        noises, self._power, _ = self._learner.learn(table, times, COMPARED, True, distant)
         for column, noise in enumerate(noises):
             if afresh or noise != self.models[column].noise:
                 self.models[column] = self._learner.column(noise)

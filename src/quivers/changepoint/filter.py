@@ -16,6 +16,7 @@ from quivers.changepoint.compiled.run_lengths import (
     BLOCK,
     FILTER,
     INTERVAL,
+    NEARBY,
     PAGE,
     RESULT,
     STATE,
@@ -215,7 +216,7 @@ class Lattice:
 
     def __getstate__(self) -> dict[str, Any]:
         """With the answers but no filter, so that whoever collects many results compiles nothing to read them."""
-        state = vars(self) | {"solution": self.solution, "means": self.means}
+        state = vars(self) | {"_smoothed": self._smoothed, "means": self.means}
         return {name: each for name, each in state.items() if name != "_filter"}
 
     def drawn(self, exact: bool) -> Lattice:
@@ -231,18 +232,28 @@ class Lattice:
                 trace[-1]["log_ending"] = trace[-1]["log_current"]
             yield first, trace
 
-    @cached_property
+    @property
     def solution(self) -> tuple[list[int], np.ndarray]:
         """The most probable change points, and the probability of a boundary at each position from 0 to n."""
+        return self._smoothed[:2]
+
+    @cached_property
+    def nearby(self) -> np.ndarray:
+        """For each position, the probability of any change near it. Several count as one."""
+        _, probability, brief = self._smoothed
+        return (sum_nearby(np.append(0.0, probability[1:-1])) - brief).clip(0.0, 1.0)
+
+    @cached_property
+    def _smoothed(self) -> tuple[list[int], np.ndarray, np.ndarray]:
         count = len(self.rows)
         probability, best, following = np.zeros(count + 1), np.full(count + 1, -np.inf), np.zeros(count + 1, np.int64)
-        probability[count], best[count] = 1.0, 0.0
+        probability[count], best[count], brief = 1.0, 0.0, np.zeros(count)
         for first, trace in self.backwards():
-            smooth(trace, first, probability, best, following)
+            smooth(trace, first, probability, brief, best, following)
         changes = [0]
         while changes[-1] < following[changes[-1]] < count:
             changes.append(int(following[changes[-1]]))
-        return changes[1:], probability.clip(max=1.0)
+        return changes[1:], probability.clip(max=1.0), brief
 
     def sample(self, count: int, generator: np.random.Generator) -> list[list[int]]:
         draws: list[list[int]] = [[] for _ in range(count)]
@@ -284,3 +295,9 @@ class Lattice:
         return {
             name: x.expand(len(statistics), *x.shape[1:]) for name, x in zip(recursion.parameters, means, strict=True)
         }
+
+
+def sum_nearby(values: np.ndarray) -> np.ndarray:
+    """Along the first axis. Running sums would lose small values beside large ones."""
+    padded = np.pad(values, [(NEARBY, NEARBY), *[(0, 0)] * (values.ndim - 1)])
+    return sum((padded[at : at + len(values)] for at in range(1, 2 * NEARBY + 1)), padded[: len(values)])

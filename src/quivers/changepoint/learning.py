@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from quivers.backends.compilation import on_arrays
 from quivers.changepoint.compiled import scales
 from quivers.changepoint.default_model import (
     HUMP_FREEDOM,
@@ -23,7 +24,7 @@ from quivers.changepoint.default_model import (
 from quivers.changepoint.filter import RunLengthFilter
 from quivers.changepoint.hazards import HazardTable
 from quivers.changepoint.noise import Column, Hump, Noise, hump_density
-from quivers.changepoint.seasons import Periods, propose_seasons
+from quivers.changepoint.seasons import Periods, Season, propose_seasons
 
 # Readings that stay equal for longer than this are a segment, unless very many do.
 LONGEST_HOLD = 15
@@ -34,13 +35,17 @@ _COST = 2.5
 # A run's errors count once it has this many values.
 _GROWN = 4
 _EM_STEPS = 12
+# The log evidence for each value that a stream gives up for logarithms, where the noise grows with a season.
+_PROPORTIONAL = 0.1
+# The gains that a slow drift may have. The first stands for none, and the last for any faster wandering.
+_GAINS = np.array([0.0, 0.025, 0.04, 0.06, 0.09, 0.13])
 # A column moves smoothly where this many moves in a row mostly go one way.
 _STRIDE = 10
 # Its moves that lie so far apart differ at least this many times as much as neighbouring ones.
 _SMOOTH = 1.25
 # Readings stand still once this many in a row are equal.
 _STILL = 48
-# Up to this many values, humps are also fitted to the values themselves.
+# Humps are also fitted to this many last values themselves.
 _FEW = 128
 
 
@@ -53,6 +58,21 @@ class _Trial(NamedTuple):
     errors: np.ndarray
     sds: np.ndarray
     floor: float
+
+    @property
+    def is_gaussian(self) -> bool:
+        return is_gaussian((self.errors / self.sds)[self.sds > 0])
+
+
+class Lesson(NamedTuple):
+    """Each column's noise, and the power that allows for the correlation between them.
+
+    Where it is unclear whether a column wanders, `rivals` has the noise that lost, with its probability.
+    """
+
+    noises: list[Noise]
+    power: float
+    rivals: dict[int, tuple[Noise, float]]
 
 
 class Learner:
@@ -68,16 +88,22 @@ class Learner:
 
     def learn(
         self, table: np.ndarray, times: np.ndarray, compared: int, is_stream: bool, distant: Sequence[Noise] = ()
-    ) -> tuple[list[Noise], float]:
-        """Each column's noise, and the power that allows for the correlation between them.
-
-        `distant` has for each column the scale and the seasons of a longer history than this.
-        """
+    ) -> Lesson:
+        """`distant` has for each column the scale and the seasons of a longer history than this."""
         columns = zip(table.T, distant or [Noise()] * table.shape[1], strict=True)
-        trials = [self._learn(column, times, compared, is_stream, far) for column, far in columns]
-        return [trial.noise for trial in trials], _power(np.transpose([trial.errors / trial.sds for trial in trials]))
+        bests, rivals = [], {}
+        for at, (column, far) in enumerate(columns):
+            best, *others = sorted(self._learn(column, times, compared, is_stream, far), key=_score, reverse=True)
+            bests.append(best)
+            rival = next((each for each in others if each.noise.wanders != best.noise.wanders), None)
+            if rival and rival.score > best.score - 2 * _COST:
+                rivals[at] = rival.noise, 1 / (1 + math.exp(best.score - rival.score))
+        return Lesson([x.noise for x in bests], _power(np.transpose([x.errors / x.sds for x in bests])), rivals)
 
-    def _learn(self, readings: np.ndarray, times: np.ndarray, compared: int, is_stream: bool, far: Noise) -> _Trial:
+    def _learn(
+        self, readings: np.ndarray, times: np.ndarray, compared: int, is_stream: bool, far: Noise
+    ) -> list[_Trial]:
+        """The best noise of each sort that was tried."""
         present = readings == readings
         values, known = readings[present], times[present]
         last = slice(np.flatnonzero(present)[-compared] if len(values) > compared else 0, None)
@@ -90,7 +116,7 @@ class Learner:
             plain = replace(plain, ceiling=width, floor=width**2)
         best = attempt(plain, 0.0)
         if len(values) < 8 or values.min() == values.max():
-            return best
+            return [best]
         low, middle, high = np.sort(values)[[len(values) // 20, len(values) // 2, -1 - len(values) // 20]].tolist()
         moves = np.abs(np.diff(values))
         rounding = float(moves[moves > 0].min())
@@ -110,6 +136,9 @@ class Learner:
             )
             best = max(best, attempt(*noises[-1]), key=_score) if high > 2 * low else best
         for noise, cost in noises:
+            if noise.knee and is_stream and any(map(_multiplies, best.noise.seasons)):
+                # Until its level first changes, a stream cannot show that a season would change in proportion.
+                cost -= _PROPORTIONAL * min(len(values), compared)
             distant = far.seasons if bool(far.knee) == bool(noise.knee) else ()
             for seasons in propose_seasons(noise.to_model(values, known), known, self.periods, distant):
                 leverage = min(sum(each.freedom for each in seasons) / len(values), 0.45)
@@ -123,8 +152,12 @@ class Learner:
             # An alarm cannot be withdrawn, so a stream gives wandering the benefit of the doubt. Many columns
             # need less of that, as each has a smaller share of the hazard.
             calm = attempt(replace(best.noise, wanders=True), best.cost + _COST * (1 - 4 * self._share * is_stream))
+            # A slow drift shows too late to save a stream an alarm.
+            is_close = not is_stream and calm.score > best.score - 8 * _COST
+            if is_close and (gain := _gain(best.noise.to_model(readings[last], times[last]), best.sds)):
+                calm = max(calm, attempt(replace(calm.noise, gain=gain), best.cost + _COST / 2), key=_score)
             rivals.append(calm)
-            if not is_gaussian((calm.errors / calm.sds)[calm.sds > 0]):
+            if not calm.is_gaussian:
                 rivals[1] = max(calm, attempt(replace(calm.noise, is_volatile=True), calm.cost + 3 * _COST), key=_score)
             if rivals[1].score < best.score - 8 * _COST:  # Humps would help both alike.
                 rivals.pop()
@@ -138,12 +171,13 @@ class Learner:
                 if trial.score <= best.score:
                     break
                 rivals[at] = best = trial
-        scaled = rivals[0].noise.to_model(values[:_FEW], known[:_FEW])
-        if len(values) <= _FEW and _takes_turns(scaled) and (fit := _fit_humps(scaled, None, best.floor))[0]:
-            # Among few values, a spell in one hump passes for a change, and then the errors show no other hump.
-            noise = replace(rivals[0].noise, humps=fit[0], ceiling=fit[1])
+        steady, scaled = rivals[0], rivals[0].noise.to_model(values[-_FEW:], known[-_FEW:])
+        # A spell in one hump may pass for a change, above all among few values. Then the errors show no other hump.
+        is_blurred = len(values) <= _FEW or not (steady.noise.humps or steady.is_gaussian)
+        if is_blurred and _takes_turns(scaled) and (fit := _fit_humps(scaled, None, best.floor))[0]:
+            noise = replace(steady.noise, humps=fit[0], ceiling=fit[1])
             rivals.append(attempt(noise, steady_cost + 2 * _COST * len(fit[0])))
-        return max(rivals, key=_score)
+        return rivals
 
     def _attempt(self, noise: Noise, cost: float, readings: np.ndarray, times: np.ndarray, kept: int) -> _Trial:
         rows = self.column(noise).rows_with_hindsight(readings, times)[0]
@@ -151,7 +185,7 @@ class Learner:
         watched = np.empty((len(rows), len(WATCHED)))
         scores = self._filter.run(rows, watched)["log_predictive"]
         errors, sds, counts = watched[-kept:].T
-        is_known = (counts > _GROWN) & (rows[-kept:, scales.VALUE] == rows[-kept:, scales.VALUE])
+        is_known = (counts > _GROWN) & (sds > 0) & (rows[-kept:, scales.VALUE] == rows[-kept:, scales.VALUE])
         errors = np.where(is_known, errors / np.sqrt(rows[-kept:, scales.INFLATION]), np.nan)
         # Where readings stand still, as before their first move, the density says more of the floor than of them.
         present = readings == readings
@@ -162,6 +196,12 @@ class Learner:
         return _Trial(
             noise, scores[present][is_live].sum() - cost, cost, errors, np.where(is_known, sds, np.nan), floor
         )
+
+
+def median(values: np.ndarray) -> float:
+    """NumPy's takes ten times as long on the few values of a young stream."""
+    ordered = np.sort(values, axis=None)
+    return ordered.item(len(ordered) // 2) / 2 + ordered.item((len(ordered) - 1) // 2) / 2
 
 
 def _score(trial: _Trial) -> float:
@@ -176,14 +216,16 @@ def _resolution(values: np.ndarray) -> float:
     moves = np.diff(values)
     if len(moves) < 2 * _STRIDE:
         return 0.0
-    blocks = (moves - np.median(moves))[len(moves) % _STRIDE :].reshape(-1, _STRIDE)
+    blocks = (moves - median(moves))[len(moves) % _STRIDE :].reshape(-1, _STRIDE)
     net, sizes = blocks.sum(1), np.abs(blocks)
     net[(np.abs(net) <= 0.6 * sizes.sum(1)) | (np.abs(net) < 2 * sizes.max(1))] = 0.0
+    if not net.any():
+        return 0.0
     variance = float((net - net.mean()).cumsum().var()) / len(values)
-    near, far = (float(np.median(np.abs(moves[lag:] - moves[:-lag]))) for lag in (1, _STRIDE))
+    near, far = (median(np.abs(moves[lag:] - moves[:-lag])) for lag in (1, _STRIDE))
     if far < _SMOOTH * near:  # The moves are noise about a steady rate, as a counter's are, and so no curve.
         variance = min(variance, near**2 / 4)
-    return variance if variance > 0.02 * np.median(sizes) ** 2 else 0.0
+    return variance if variance > 0.02 * median(sizes) ** 2 else 0.0
 
 
 def _atom_width(values: np.ndarray) -> float:
@@ -193,11 +235,11 @@ def _atom_width(values: np.ndarray) -> float:
     """
     if np.count_nonzero(values[1:] == values[:-1]) <= len(values) / 4:
         return 0.0
-    distances = np.abs(values - np.median(values))
+    distances = np.abs(values - median(values))
     others = distances[distances > 0]
     is_scattered = np.count_nonzero(np.diff(distances > 0)) > max(len(others) / 2, 4)
     is_atom = is_scattered and len(values) / 2 > len(others) and len(np.unique(others)) > 0.75 * len(others)
-    return max(float(np.median(others)) / 20, scales.SMALLEST) if is_atom else 0.0
+    return max(median(others) / 20, scales.SMALLEST) if is_atom else 0.0
 
 
 def _takes_turns(values: np.ndarray) -> bool:
@@ -206,8 +248,33 @@ def _takes_turns(values: np.ndarray) -> bool:
 
 
 def _is_autocorrelated(values: np.ndarray) -> bool:
-    sides = values > np.median(values)
+    sides = values > median(values)
     return bool(np.mean(sides[1:] == sides[:-1]) > 0.52)
+
+
+def _multiplies(season: Season) -> bool:
+    """Whether the noise grows with it, as that of counts does."""
+    profile, spread = (each - each.mean() for each in (season.profile, season.spread))
+    return bool(profile @ spread > 0.8 * np.linalg.norm(profile) * np.linalg.norm(spread))
+
+
+def _gain(values: np.ndarray, sds: np.ndarray) -> float:
+    """That with which exponential smoothing forecasts best, or 0. `sds` are NaN where a segment has just begun."""
+    best = int(_smoothing_losses(values[-len(sds) :], sds == sds, _GAINS).argmin())
+    return float(_GAINS[best]) if best < len(_GAINS) - 1 else 0.0
+
+
+@on_arrays
+def _smoothing_losses(values: np.ndarray, is_grown: np.ndarray, gains: np.ndarray) -> np.ndarray:
+    """The absolute errors of exponential smoothing with each gain. It starts again wherever a run is not grown."""
+    losses, levels, count = np.zeros(len(gains)), np.zeros(len(gains)), 0
+    for step, value in enumerate(values):
+        if value == value:
+            count = count + 1 if is_grown[step] else 1
+            for at, gain in enumerate(gains):
+                losses[at] += abs(value - levels[at]) if count > 1 else 0.0
+                levels[at] += max(gain, 1 / count) * (value - levels[at])
+    return losses
 
 
 def _hold(values: np.ndarray, is_stream: bool) -> int:
@@ -217,7 +284,7 @@ def _hold(values: np.ndarray, is_stream: bool) -> int:
     if len(lengths) < 8:  # A stream may yet show which it is.
         may_repeat = is_stream and lengths.max(initial=0) <= LONGEST_HOLD and (lengths[1:-1] > 1).all()
         return LONGEST_HOLD if may_repeat else 1
-    shortest, typical = lengths[1:-1].min(), np.median(lengths)
+    shortest, typical = lengths[1:-1].min(), median(lengths)
     if typical > LONGEST_HOLD:
         return int(shortest) if len(lengths) >= 30 and typical <= shortest + 1 else 1
     # Counts and rounded values are equal by chance, and then they also come back to the value before.
@@ -233,12 +300,12 @@ def _fit_humps(errors: np.ndarray, sds: np.ndarray | None, floor: float) -> tupl
     if np.count_nonzero(known := errors == errors) < 8:
         return (), math.inf
     if sds is None:
-        x, unit = np.sort(errors - np.median(errors)), float(errors.std())
+        x, unit = np.sort(errors - median(errors)), float(errors.std())
         # The densest half of normal errors is 1.35 standard deviations wide.
         if (x[len(x) // 2 :] - x[: -(len(x) // 2)]).min() >= 0.5 * unit:
             return (), math.inf
     else:
-        errors, sds, unit = errors[known], sds[known], float(np.median(sds[known]))
+        errors, sds, unit = errors[known], sds[known], median(sds[known])
         # A stretch whose noise is of quite another size would only blur the shape.
         alike = np.abs(np.log(sds / unit)) < 1
         if is_gaussian((errors / sds)[alike]):
@@ -255,7 +322,7 @@ def _fit_humps(errors: np.ndarray, sds: np.ndarray | None, floor: float) -> tupl
     fits = []
     for count in range(1, min(len(HUMPS), len(far) // 2) + 1):
         parts = [
-            Hump(len(part) / len(x), np.median(part), max(np.ptp(np.quantile(part, [0.2, 0.8])) / 1.7, sd))
+            Hump(len(part) / len(x), median(part), max(np.ptp(np.quantile(part, [0.2, 0.8])) / 1.7, sd))
             for part in np.array_split(far, count)
         ]
         fits.append(_mixture(x, [Hump(1 - len(far) / len(x), centre, sd), *parts], least))
@@ -269,11 +336,12 @@ def _fit_humps(errors: np.ndarray, sds: np.ndarray | None, floor: float) -> tupl
 def is_gaussian(standard: np.ndarray) -> bool:
     """By Jarque and Bera's test, apart from a few outliers."""
     x = standard[np.abs(standard) < 5]
-    if len(x) < 8 or not x.std():
+    x = x - x.sum() / max(len(x), 1)
+    if len(x) < 8 or not (variance := x @ x / len(x)):
         return len(x) == len(standard) or len(standard) < 8
-    x = (x - x.mean()) / x.std()
+    x /= math.sqrt(variance)
     squares = x * x
-    statistic = len(x) * (np.mean(squares * x) ** 2 / 6 + (np.mean(squares * squares) - 3) ** 2 / 24)
+    statistic = len(x) * ((squares @ x / len(x)) ** 2 / 6 + (squares @ squares / len(x) - 3) ** 2 / 24)
     return bool(statistic < 4 + len(x) / 100 and len(standard) - len(x) <= 1 + 0.02 * len(x))
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -64,6 +64,30 @@ class Noise:
     resolution: float = 0.0
     # The variance of the readings' rounding on the model's scale, where logarithms or seasons hide it.
     floor: float = 0.0
+    # If positive, the wandering is a random walk seen through noise, and this share of each error lasts.
+    gain: float = 0.0
+
+    @property
+    def shape(self) -> float:
+        """That of the gamma prior on a segment's precision."""
+        return _SHAPES[bool(self.humps)]
+
+    @property
+    def smoothing(self) -> float:
+        return self.gain or _SMOOTHING[self.wanders]
+
+    @property
+    def family_chances(self) -> dict[str, float]:
+        return {"steady": 1 - _WANDERING[self.wanders], "wandering": _WANDERING[self.wanders]}
+
+    @property
+    def reach(self) -> float:
+        """What multiplies the size of jumps and outliers."""
+        return _WANDERING_REACH if self.wanders else 1.0
+
+    def spread(self, times: np.ndarray) -> Any:
+        """What the seasons multiply the noise by."""
+        return math.prod(season.at(times, season.spread) for season in self.seasons)
 
     def to_model(self, readings: np.ndarray, times: np.ndarray) -> np.ndarray:
         if self.knee:
@@ -106,12 +130,13 @@ class Column:
         self.recursion, self.constants = default_recursion(), Evaluator()
         humps = [*noise.humps, *[Hump(0.0, 0.0, 1.0)] * len(HUMPS)][: len(HUMPS)]
         priors = (
-            _SHAPES[bool(noise.humps)],
+            noise.shape,
             bool(noise.humps),
             1 / (_VOLATILE_MEMORY if noise.is_volatile else MEMORY),
             noise.resolution,
-            _SMOOTHING[noise.wanders],
-            _WANDERING[noise.wanders],
+            noise.smoothing,
+            noise.family_chances["wandering"],
+            noise.gain,
         )
         self._settings = np.array([noise.hold, noise.ceiling, hazard, share, *priors, *np.ravel(humps)])
 
@@ -126,13 +151,13 @@ class Column:
             raise RefusedRow(refused)
         if noise.wanders:
             rows[:, scales.NOVELTY] = 0.0
-            rows[:, scales.WIDTH] *= _WANDERING_REACH
+            rows[:, scales.WIDTH] *= noise.reach
         if noise.floor:
             rows[:, scales.FLOOR] = np.maximum(rows[:, scales.FLOOR], noise.floor)
         if noise.knee:
             rows[:, scales.LOG_FACTOR] -= np.log(np.fmax(readings, noise.knee))
         if noise.seasons:
-            spread = math.prod(season.at(times, season.spread) for season in noise.seasons)
+            spread = noise.spread(times)
             rows[:, scales.INFLATION] = spread * spread * np.where(times > noise.fitted_until, noise.inflation, 1.0)
         return rows, memory
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import pairwise
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -13,12 +14,13 @@ from torch import Tensor
 
 from quivers.backends.torch import Evaluator
 from quivers.changepoint.approximation import ApproximateRecursion
-from quivers.changepoint.default_offline import DefaultPosterior, plain_lattices
+from quivers.changepoint.compiled.run_lengths import PAGE
+from quivers.changepoint.default_offline import DefaultPosterior
 from quivers.changepoint.effects import Change
 from quivers.changepoint.figure import draw
 from quivers.changepoint.filter import Lattice
 from quivers.changepoint.findings import ProgramEffects
-from quivers.changepoint.hazards import Hazard, as_hazard, hazard_for_series
+from quivers.changepoint.hazards import Hazard, HazardTable, as_hazard, hazard_for_series
 from quivers.changepoint.program import Outline, ProgramModel
 from quivers.changepoint.segments import Recursion, Segment, pickled_by_value, rows_from_start
 from quivers.changepoint.series import periods_by, refuse_for_programs
@@ -70,8 +72,8 @@ class Segmentation:
 
     @cached_property
     def changes(self) -> list[Change]:
-        """Each change with its `probability_near`, and what it did."""
-        found = [(at, self.probability_near(at)) for at in self.lattice.solution[0]]
+        """Each change with the probability of any within 5 steps, and what it did."""
+        found = [(at, float(self.lattice.nearby[at])) for at in self.lattice.solution[0]]
         if isinstance(self.lattice, Lattice):
             model, sides = self.lattice.model, pairwise(np.split(self.lattice.rows, self.lattice.solution[0]))
             return [Change(at, p, ProgramEffects(model, *rows, p)) for (at, p), rows in zip(found, sides, strict=True)]
@@ -208,18 +210,36 @@ def with_gaps(
     return Segmentation(lattice, np.hstack([filled[:, columns] for columns in model.observed.values()])), places
 
 
-def log_evidence(values: Any, model: Any = None, hazard: Any = None, *, exact: bool = False) -> Tensor:
+def log_evidence(
+    values: Any, model: Any = None, hazard: Any = None, *, exact: bool = False, season: Any = None
+) -> Tensor:
     """What `OnlineDetector.run` gives, with first derivatives in the program's `param`s and the hazard's parameters.
 
-    The default model takes each column by itself here, and learns no seasons or shape.
+    For the default model it is what `segment` gives. The derivatives hold each column's seasons and noise as learnt.
     """
     hazard = as_hazard(hazard)
     if model is None:
-        return torch.stack([_differentiable(each, hazard) for each in plain_lattices(values, hazard, exact)]).sum()
+        posterior = segment(values, None, hazard, exact=exact, season=season).lattice
+        return _default_evidence(cast(DefaultPosterior, posterior), hazard)
+    refuse_for_programs(season=season)
     fitted = Outline(model).fit_to(values)
     return _differentiable(
         Lattice(fitted, rows_from_start(fitted, fitted.table(values)), hazard, exact, values), hazard
     )
+
+
+def _default_evidence(posterior: DefaultPosterior, hazard: Hazard) -> Tensor:
+    """Each column has its share of the hazard, and meets it at every step of the gaps too."""
+    count, width = posterior.series.shape
+    exposure = (posterior.times[-1] - posterior.times[0] + 1) / (count * width)
+    # Shared changes come at the mean hazard up to a segment's median length.
+    median = min(math.ceil(math.log(2) / HazardTable(hazard).typical), PAGE - 1)
+    going_on = hazard.logs(torch.arange(1, median + 1, dtype=torch.float64))[1].clamp(min=-30.0)
+    expected = posterior.shared_score * (-torch.expm1(going_on.mean())).clamp(min=1e-12).log()
+    for lattice in posterior.own_lattices() if torch.is_grad_enabled() else ():
+        starts, lengths, chances = lattice.segments(_NEGLIGIBLE)
+        expected = expected + _lengths_term(hazard, lengths, chances, starts + lengths == count, exposure)
+    return posterior.log_evidence + (expected - expected.detach())
 
 
 def _differentiable(lattice: Lattice, hazard: Hazard) -> Tensor:
@@ -238,11 +258,13 @@ def _differentiable(lattice: Lattice, hazard: Hazard) -> Tensor:
     return lattice.log_evidence + (expected - expected.detach())
 
 
-def _lengths_term(hazard: Hazard, lengths: np.ndarray, chances: np.ndarray, is_cut_off: np.ndarray) -> Tensor:
+def _lengths_term(
+    hazard: Hazard, lengths: np.ndarray, chances: np.ndarray, is_cut_off: np.ndarray, exposure: float = 1.0
+) -> Tensor:
     endings = np.bincount(lengths, chances * ~is_cut_off)[1:]
     survivals = np.append(np.bincount(lengths, chances)[:1:-1].cumsum()[::-1], 0.0)
     logs = torch.cat(hazard.logs(torch.arange(1, len(endings) + 1, dtype=torch.float64)))
-    counts = torch.from_numpy(np.concatenate([endings, survivals]))
+    counts = torch.from_numpy(np.concatenate([endings, exposure * survivals]))
     return counts[counts > 0] @ logs[counts > 0]
 
 
@@ -302,7 +324,13 @@ def _approximated_term(
 
 
 def learn(
-    values: Any, model: Any = None, hazard: Any = None, *, steps: int = 30, parameters: Iterable[Tensor] | None = None
+    values: Any,
+    model: Any = None,
+    hazard: Any = None,
+    *,
+    steps: int = 30,
+    parameters: Iterable[Tensor] | None = None,
+    season: Any = None,
 ) -> float:
     """Maximise the evidence in place with L-BFGS, and give its logarithm.
 
@@ -310,7 +338,7 @@ def learn(
     """
     model = None if model is None else as_morphism(model)
     owners = [model, hazard]
-    first = log_evidence(values, model, hazard)
+    first = log_evidence(values, model, hazard, season=season)
     if parameters is None:
         parameters = (x for owner in owners if isinstance(owner, torch.nn.Module) for x in owner.parameters())
     tensors = [x for x in parameters if x.requires_grad]
@@ -323,7 +351,7 @@ def learn(
     def loss() -> Tensor:
         optimiser.zero_grad()
         try:
-            value = -(untried.pop() if untried else log_evidence(values, model, hazard))
+            value = -(untried.pop() if untried else log_evidence(values, model, hazard, season=season))
         except QuiversError:  # The step left the valid priors or hazards. A worse loss turns the line search back.
             return 1.0 - first.detach()
         value.backward()
@@ -331,4 +359,4 @@ def learn(
 
     optimiser.step(loss)
     with torch.no_grad():
-        return log_evidence(values, model, hazard).item()
+        return log_evidence(values, model, hazard, season=season).item()

@@ -1,4 +1,4 @@
-"""Draw a series from a segment program and a hazard."""
+"""Draw a series from a segment program or the default model, and a hazard."""
 
 from __future__ import annotations
 
@@ -16,11 +16,14 @@ from quivers import ir
 from quivers.backends.torch import Evaluator, to_sorted
 from quivers.backends.torch_rules import lay_out
 from quivers.changepoint.compiled.run_lengths import PAGE
-from quivers.changepoint.hazards import Hazard, as_hazard
+from quivers.changepoint.default_offline import DefaultPosterior
+from quivers.changepoint.default_simulation import Source, draw_column, draw_starts
+from quivers.changepoint.hazards import Hazard, HazardTable, as_hazard
+from quivers.changepoint.offline import Segmentation
 from quivers.changepoint.program import Outline, ProgramModel
 from quivers.changepoint.segments import AGE, Segment, pickled_by_value
 from quivers.changepoint.translation import CurrentRow, on_one_row
-from quivers.errors import CheckError
+from quivers.errors import CheckError, QuiversError
 from quivers.ir import Array, Axes, Axis, Node, graph
 from quivers.ir.functions import maximum, where
 from quivers.ir.ops import earlier
@@ -41,14 +44,43 @@ class Simulation:
 
 
 def simulate(model: Any, length: int, hazard: Any = None, data: Any = None, seed: int | None = None) -> Simulation:
-    """`data` holds the program's other columns, by name. A program that reads its own `prev` starts from zeros."""
+    """`data` holds the program's other columns, by name. A program that reads its own `prev` starts from zeros.
+
+    None is the default model of one column. A result of `segment` is that of its columns, with what it learnt of each.
+    """
     require_count("length", length, 1)
+    if model is None or isinstance(model, Segmentation):
+        if data is not None:
+            raise QuiversError("`data` is for a segment program, and the default model reads no other columns.")
+        with seeded(seed_or_default(seed), torch.device("cpu")), torch.no_grad():
+            return _draw_default(_sources(model), length, as_hazard(hazard))
     outline = Outline(model)
     named = outline.unobserved(data, length)
     fitted = outline.fit_to(named)
     with seeded(seed_or_default(seed), torch.device("cpu")), torch.no_grad():
         changes = _draw_changes(as_hazard(hazard), length)
         return _draw_values(fitted, fitted.table(named), changes)
+
+
+def _sources(result: Segmentation | None) -> list[Source]:
+    if result is None:
+        return [Source()]
+    if not isinstance(posterior := result.lattice, DefaultPosterior):
+        raise QuiversError("This segmentation is by a segment program.", hint="Pass the program itself.")
+    return [Source.like(*each, posterior.times) for each in zip(posterior.noises, posterior.series.T, strict=True)]
+
+
+def _draw_default(sources: Sequence[Source], length: int, hazard: Hazard) -> Simulation:
+    rng = np.random.default_rng(int(torch.randint(2**62, ())))
+    starts = draw_starts(_draw_changes(hazard, length), length, len(sources), HazardTable(hazard).typical, rng)
+    columns = [draw_column(*each, rng) for each in zip(sources, starts.T, strict=True)]
+    values, truth = (torch.from_numpy(np.stack(each, -1)).squeeze(-1) for each in zip(*columns, strict=True))
+    changes = np.flatnonzero(starts.any(1)).tolist()
+    segments = [
+        Segment(start, stop, dict(zip(("level", "slope", "sd"), truth[start].clone(), strict=True)))
+        for start, stop in pairwise([0, *changes, length])
+    ]
+    return Simulation(values, changes, segments)
 
 
 def _draw_changes(hazard: Hazard, length: int) -> list[int]:

@@ -63,6 +63,8 @@ _LEAST_GAP = 0.01
 _TINY, _HUGE = 1e-30, 1e100
 
 _LOG_NEGLIGIBLE = -60.0
+# A change is placed rightly if a real one lies within this many steps.
+NEARBY = 5
 
 
 @inlined
@@ -329,11 +331,14 @@ def _close_gaps(f: FilterRecord) -> None:
 
 
 @on_arrays
-def smooth(trace: np.ndarray, first: int, probability: np.ndarray, best: np.ndarray, following: np.ndarray) -> None:
+def smooth(
+    trace: np.ndarray, first: int, probability: np.ndarray, brief: np.ndarray, best: np.ndarray, following: np.ndarray
+) -> None:
     """Pass back each boundary's probability, and the log probability and next boundary of its best continuation.
 
     Given that a segment ends at some step, its start depends only on the values up to there. So the segmentation's
-    posterior is a Markov chain that runs backwards, with the trace's `log_ending` as its transitions.
+    posterior is a Markov chain that runs backwards, with the trace's `log_ending` as its transitions. `brief` gets for
+    each position the expected number of segments that both begin and end with a change within `NEARBY` steps of it.
     """
     for step in range(len(trace) - 1, -1, -1):
         end = first + step + 1
@@ -343,7 +348,11 @@ def smooth(trace: np.ndarray, first: int, probability: np.ndarray, best: np.ndar
             if entry.start < 0:
                 break
             if entry.log_ending > _LOG_NEGLIGIBLE:
-                probability[entry.start] += probability[end] * math.exp(entry.log_ending)
+                chance = probability[end] * math.exp(entry.log_ending)
+                probability[entry.start] += chance
+                if entry.start > 0 and end < len(brief):
+                    for near in range(max(end - NEARBY, 0), min(entry.start + NEARBY + 1, len(brief))):
+                        brief[near] += chance
             if best[end] + entry.log_ending > best[entry.start]:
                 best[entry.start], following[entry.start] = best[end] + entry.log_ending, end
 

@@ -37,7 +37,7 @@ ROWS, LAST_TIME, LAST_READING, REPEATS, SEEN, _MOVED, _BENT, _BENDING, _TRUST, _
 _VALUES, WINDOW = 5, 64
 MEMORY_SIZE = _SCALARS + _VALUES + 4 * WINDOW
 # The lower quartile of the bends of Gaussian noise, and its median move, in standard deviations.
-_QUARTILE_BEND, _MEDIAN_MOVE = 0.7805, 0.9539
+_QUARTILE_BEND, MEDIAN_MOVE = 0.7805, 0.9539
 # How far jumps and outliers typically reach, in standard deviations.
 REACH = 5.0
 # Squares of sizes from this to its reciprocal can be summed and divided safely.
@@ -83,7 +83,7 @@ def track(
         has_moved, has_bent = move >= SMALLEST, bend >= max(SMALLEST, _EPSILON * (abs(value) + abs(previous)))
 
         # Until the series first moves any unit gives the same posterior, and the first move is its own unit.
-        stride = moves[WINDOW + (min(moved, WINDOW) - 1) // 2] / _MEDIAN_MOVE if moved else move if has_moved else 1.0
+        stride = moves[WINDOW + (min(moved, WINDOW) - 1) // 2] / MEDIAN_MOVE if moved else move if has_moved else 1.0
         noise = bends[WINDOW + min(bent, WINDOW) // 4] / _QUARTILE_BEND if bent else stride
         # The smallest bend bounds the rounding, but one that is seldom seen is a step, and says little of the noise.
         trust = memory[_TRUST] if bent else _trust(1 / (seen + 1), seen) if has_bent else 1.0
