@@ -11,7 +11,7 @@ import pytest
 from lsprotocol import types as lsp
 from pygls.lsp.client import LanguageClient
 
-from quivers.data.derived import DROP_LEVELS, INTERACTION
+from quivers.data.derived import DROP_LEVELS, INTERACTION, LEVELS
 from quivers.dsl import design, expressions, options, user_families
 from quivers.editor import vocabulary
 from quivers.editor.analysis import analyse
@@ -251,7 +251,7 @@ def test_every_prefix_of_a_file_is_answered():
 def test_the_vocabulary_is_that_of_the_checker():
     assert vocabulary.FAMILIES["Binomial"] == "total_count=1, probs | total_count=1, logits"
     assert set(vocabulary.FUNCTIONS) == set(expressions.FUNCTIONS)
-    assert set(vocabulary.DATA_FUNCTIONS) == {*design.FACTOR_FORMS, INTERACTION, DROP_LEVELS}
+    assert set(vocabulary.DATA_FUNCTIONS) == {*design.FACTOR_FORMS, INTERACTION, DROP_LEVELS, LEVELS}
     listed = {(keyword, label.partition("=")[0]) for keyword, labels in vocabulary.OPTIONS.items() for label in labels}
     taken = {(keyword, name) for name, kind in options.OPTIONS.items() for keyword in kind.statements}
     assert listed == {*taken, ("object", "step"), *(("family", name) for name in user_families._OPTIONS)}

@@ -76,10 +76,11 @@ def test_every_trial_counts_in_an_average():
     assert list(result.marginal_effects()) == ["c: v - u", "x"]
 
 
-def test_a_plot_keeps_its_effect_whatever_is_sown_in_it():
+def test_a_contrast_takes_no_effects_of_the_plots():
     result = from_prior("y ~ a + (1 | g/a)")
-    for at in {}, {"g": 2}:
-        assert result.contrasts("a", at=at).draws["q - p"].numpy() == pytest.approx(result["b"][..., 0].numpy())
+    for groups in "population", "fitted":
+        found = result.contrasts("a", groups=groups).draws["q - p"]
+        assert found.numpy() == pytest.approx(result["b"][..., 0].numpy())
 
 
 def test_the_slopes_of_random_curves_are_pooled():
@@ -131,3 +132,43 @@ def test_the_table_of_a_fit_serves_although_rows_were_left_out(table):
         assert result.predict(table, expected=True)["y"].allclose(result["mu"])
     with pytest.raises(DataError, match="missing"):
         result.predict(table[:40])
+
+
+@pytest.mark.parametrize(("column", "order"), [("a", ("r", "p", "q")), ("k", (2, 0, 1))])
+def test_an_outcome_in_a_stated_order_keeps_its_labels(column, order):
+    table = TABLE.assign(k=ROWS % 3)
+    ordinal = quivers.fit(f"factor({column}, levels = c{order}) ~ x", table, family="cumulative", seed=0)
+    assert list(ordinal.marginal_effects()) == [f"x, {column} = {label}" for label in order]
+    nominal = quivers.fit(f"{column} ~ x", table, family="categorical", seed=0)
+    found = quivers.compare({"ordinal": ordinal, "nominal": nominal}, refit=False)
+    assert found["ordinal"]["elpd_loo"] == pytest.approx(-72 * np.log(3) - 3, abs=1)
+
+
+def test_levels_list_each_value_of_their_own_column():
+    text = (
+        "object Obs, Cut : FinSet\ndata a : Obs = levels({})\nprogram p\n    sample c : Cut <- Normal(0, 1) [ordered]\n"
+    )
+    text += "    observe a : Obs <- OrderedLogistic(0, c)"
+    for arguments in 'c, "p"', "a", 'a, "p", "p"', "a, 1":
+        with pytest.raises(CheckError, match="each level once"):
+            quivers.loads(text.format(arguments))
+    with pytest.raises(DataError, match="its `levels` are"):
+        quivers.loads(text.format('a, "q", "p"')).morphism.bind(None, TABLE)
+
+
+def test_a_censored_logarithm_is_scored_as_a_lognormal_is():
+    table = TABLE.assign(t=np.exp(TABLE.y))
+    logged, plain = (
+        invented(
+            quivers.draft(f"{y} | cens(g > 3) ~ 1", table, family), table, Intercept=ROWS[:20] / 20, sigma=np.ones(20)
+        )
+        for y, family in (("log(t)", "gaussian"), ("t", "lognormal"))
+    )
+    assert logged.log_likelihood()["t"].numpy() == pytest.approx(plain.log_likelihood()["t"].numpy())
+    assert "observe `-log(t)`" in quivers.draft("I(-log(t)) | cens(g > 3) ~ 1", table)
+
+
+def test_trials_that_are_given_in_vain_are_pointed_out():
+    result = from_prior("cbind(g, n) ~ x", family="binomial")
+    with pytest.warns(UserWarning, match="`trials` is computed from `g` and `n`"):
+        result.predict(TABLE[:2].assign(trials=100))

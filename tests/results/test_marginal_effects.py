@@ -127,7 +127,7 @@ def chance(result, x=DATA["x"], arm=DATA["arm"], sex=DATA["sex"], without=False)
 def test_average_marginal_effects_with_weights(tmp_path):
     logistic("[weights=w]").save(tmp_path / "fit.nc")
     result = quivers.load_result(tmp_path / "fit.nc")
-    table, p = result.marginal_effects(), chance(result)
+    table, p = result.marginal_effects(groups="fitted"), chance(result)
     assert list(table) == ["x", "arm: b - a", "arm: c - a", "sex: 1 - 0"]
     slopes = np.average(p * (1 - p) * draws(result, "c")[0][:, :1] / DATA["x"], 1, DATA["w"])
     assert table.draws["x"].flatten() == pytest.approx(slopes, rel=1e-5)
@@ -148,7 +148,7 @@ def test_contrasts_and_means():
         table = result.contrasts("arm", kind=kind, **options)
         assert len(table) == 6 and table.draws[f"{key}, sex = 1"].flatten() == pytest.approx(truth)
     assert list(result.contrasts("arm", reference="b")) == ["a - b", "c - b"]
-    assert result.marginal_means("x", [3])["3"]["mean"] == pytest.approx(chance(result, 3.0).mean())
+    assert result.marginal_means("x", [3], groups="fitted")["3"]["mean"] == pytest.approx(chance(result, 3.0).mean())
 
 
 def test_ordinal_outcomes_and_thresholds():
@@ -218,8 +218,8 @@ def test_the_commands(tmp_path, monkeypatch):
         run("summary", path, "--prob", 0.95, "--format", "latex").stdout == result.summary(prob=0.95).to_latex() + "\n"
     )
     assert run("summary", path, "--draws").stdout.count("\n") == 21
-    table = result.contrasts("arm", kind="ratio", by="sex", at={"x": 1.5})
-    options = ["--contrasts", "ratio", "--by", "sex", "--at", "x=1.5", "--format", "markdown"]
+    table = result.contrasts("arm", kind="ratio", by="sex", at={"x": 1.5}, groups="fitted")
+    options = ["--groups", "fitted", "--contrasts", "ratio", "--by", "sex", "--at", "x=1.5", "--format", "markdown"]
     assert run("effects", path, "arm", *options, "--plot", tmp_path / "arm.svg").stdout == table.to_markdown() + "\n"
     assert (tmp_path / "arm.svg").exists()
     line = run("predict", path, rows, "--without", "g", "--expected").stdout.splitlines()[1].split(",")

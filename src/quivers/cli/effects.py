@@ -60,6 +60,12 @@ def summary(result: Path, show: tuple[str, ...], as_draws: bool, prob: float, fo
 @click.option("--level", "levels", multiple=True, help="With --means or --contrasts: use this value. May be repeated.")
 @click.option("--by", metavar="COLUMN", help="Give them at each level of this column.")
 @click.option("--at", multiple=True, metavar="COLUMN=VALUE", help="Hold a column at this value. May be repeated.")
+@click.option(
+    "--groups",
+    type=click.Choice(["population", "fitted"]),
+    default="population",
+    help="Average over the population of any groups, which is the default, or over those that were fitted.",
+)
 @WITHOUT
 @click.option("--outcome", metavar="NAME", help="The `observe` or `let` to average, if not the only outcome.")
 @click.option("--plot", type=PICTURE, help="Save a figure of the outcome against one predictor, over the data.")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +13,7 @@ import numpy as np
 from scipy.special import logsumexp
 
 from quivers.comparison.observations import Observations, require_result
-from quivers.comparison.refitting import Refitter, exact, may_own_latents, refuse_learnt
+from quivers.comparison.refitting import MAX_SECONDS, OutOfTime, Refitter, exact, may_own_latents, refuse_learnt
 from quivers.data.dataset import Reliance
 from quivers.errors import DataError
 from quivers.results.diagnostics import ess_bulk
@@ -21,7 +22,7 @@ from quivers.results.result import Result
 from quivers.results.tabular import Table
 from quivers.util import cached_property, require_count, require_positive
 
-MAX_SECONDS, FOLDS = 600.0, 10
+FOLDS = 10
 # A forecast reuses an earlier fit while its weights keep this share of the draws, for at most so many origins.
 _LEAST_EFFICIENCY, _MOST_AHEAD = 0.2, 200
 # A Monte Carlo error that is worth a warning: above the first, and above that share of the standard error.
@@ -146,9 +147,9 @@ def leave_one_out(observations: Observations, units: Units, refit: bool, seed: i
             elpd[heavy[at]], mcse[heavy[at]], k[heavy[at]] = _by_weighting(terms)
     high = [unit for unit in np.argsort(-k).tolist() if k[unit] > limit]
     if high and refit:
-        refitter = Refitter(result, observations, None, seed, max_seconds)
-        for unit in high:
-            if time.monotonic() < deadline:
+        refitter = Refitter(result, observations, None, seed, deadline - time.monotonic())
+        with suppress(OutOfTime):
+            for unit in high:
                 is_own = units.of == unit
                 scores = refitter.without(is_own).scores(is_own - 1, is_all_left_out=True)
                 elpd[unit], mcse[unit], is_refitted[unit] = scores.elpd[0], scores.mcse[0], True
@@ -196,9 +197,9 @@ def kfold(
     by: Any = None,
     outcome: Outcomes = None,
     seed: int = 0,
-    max_seconds: float = MAX_SECONDS,
+    max_seconds: float = math.inf,
 ) -> Elpd:
-    """K-fold cross-validation, by default with 10 random folds. `max_seconds` bounds each fit.
+    """K-fold cross-validation, by default with 10 random folds. Their fits share `max_seconds`.
 
     With `by`, which is a column or its labels, whole groups are left out, and each is predicted jointly as a new one.
     """
@@ -233,7 +234,7 @@ def by_folds(observations: Observations, units: Units, folds: int | None, seed: 
         numbers[own] = np.arange(len(own))
         left_out = numbers[units.of] >= 0
         scored = np.where(observations.count, numbers[units.of], -1)
-        scores = refitter.without(left_out).scores(scored, np.array_equal(left_out, scored >= 0))
+        scores = refitter.without(left_out, folds - fold).scores(scored, np.array_equal(left_out, scored >= 0))
         elpd[own], mcse[own] = scores.elpd, scores.mcse
     note = f"Left out {units.count:,} {what} in {folds:,} folds."
     values = {"elpd": elpd, "mcse": mcse, "fold": fold_of}
@@ -257,7 +258,7 @@ def rolling_forecast(
     by: Any = None,
     outcome: Outcomes = None,
     seed: int = 0,
-    max_seconds: float = MAX_SECONDS,
+    max_seconds: float = math.inf,
 ) -> Elpd:
     """Leave-future-out cross-validation: after the first `start` times, each `horizon` more from those before them.
 

@@ -12,6 +12,7 @@ import numpy as np
 from quivers import ir
 from quivers.data.containers import to_column
 from quivers.data.dataset import object_of
+from quivers.data.derived import with_parts
 from quivers.data.incomplete import fitted_among
 from quivers.distributions.distribution import UpTo
 from quivers.errors import DataError, InferenceError, nearest
@@ -50,7 +51,8 @@ class Observations:
     """One place for each value of each outcome. Those that `count` are scored, and belong to the `outcome` if given."""
 
     def __init__(self, draws: Draws, outcome: str | Sequence[str] | None = None) -> None:
-        self.draws, self.binding, self.dataset = draws, draws.binding, draws.binding.dataset
+        self.draws, self.binding = draws, draws.binding
+        self.dataset = with_parts(self.binding.dataset, self.binding.morphism.survey.needs.values())
         model, scored = self.binding.model, draws.scored()
         sites = {site.name: site for site in model.of_kind("observed")}
         self.outcomes, self.size = list[Outcome](), 0
@@ -304,7 +306,10 @@ def _different(key: str, name: str, pair: str) -> DataError:
             f"Of {pair}, one gives `{name}` a probability where the other gives it a density. They cannot be compared.",
             hint="Use discrete families for both, or continuous ones for both.",
         )
-    hint = "To transform an outcome, write `observe log(y)`: it is then scored on its own scale." * (key == "values")
+    hint = (key == "values") * (
+        "If one is a transform of the other, it must be scored on the column's own scale: `observe log(y)` is, and a "
+        "derived column is not. In a formula, `log(y)` is such a column beside `trunc()` or intervals; use `lognormal`."
+    )
     return DataError(f"{pair} were fitted to different outcomes: `{name}` has other {key}.", hint=hint or None)
 
 

@@ -11,9 +11,10 @@ import numpy as np
 from scipy.special import softmax
 
 from quivers.comparison import cross_validation as cv
-from quivers.comparison.cross_validation import MAX_SECONDS, Elpd, Outcomes, Units, standard_error
+from quivers.comparison.cross_validation import Elpd, Outcomes, Units, standard_error
 from quivers.comparison.marginal_likelihood import MarginalLikelihood, evidence, require_proper
 from quivers.comparison.observations import Observations, matched, require_result
+from quivers.comparison.refitting import MAX_SECONDS
 from quivers.errors import DataError, InferenceError, QuiversError, nearest
 from quivers.results.result import Result
 from quivers.results.tabular import Table
@@ -62,7 +63,7 @@ def compare(
     start: int | None = None,
     horizon: int | None = None,
     seed: int = 0,
-    max_seconds: float = MAX_SECONDS,
+    max_seconds: float | None = None,
 ) -> Comparison:
     """Rank fits by "loo", "kfold", "forecast" or "evidence". Unless the options imply another, it is by "loo".
 
@@ -80,6 +81,8 @@ def compare(
         )
     for option in (option for option in given if option not in METHODS[method]):
         raise InferenceError(f'`{option}` does not go with the method "{method}".')
+    if max_seconds is None:
+        max_seconds = math.inf if method in ("kfold", "forecast") else MAX_SECONDS
     fits, models = {str(name): result for name, result in results.items()}, {}
     for name, result in fits.items():
         require_result(result, f"The model `{name}`")

@@ -11,7 +11,6 @@ they are also drawn from a normal fitted to the whole fit, and both kinds are we
 from __future__ import annotations
 
 import copy
-import itertools
 import math
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -20,6 +19,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from scipy.sparse import csr_array
 from scipy.special import logsumexp
 
 from quivers import ir
@@ -41,6 +41,8 @@ from quivers.morphism.binding import split
 from quivers.results.draws import Draws
 from quivers.results.result import Result
 
+# For LOO, and for each refit where nothing bounds them all.
+MAX_SECONDS = 600.0
 _CHAINS = 4
 # For each draw of a refit: so many from the fitted normal, which is regressed on at most so many other coordinates.
 _PROPOSALS, _MOST_REGRESSORS = 3, 60
@@ -48,6 +50,10 @@ _PROPOSALS, _MOST_REGRESSORS = 3, 60
 _INTEGRATED_DRAWS, _POINTS = 4000, 8
 # The Monte Carlo error comes from so many stretches of the draws.
 _BATCHES, _BLOCK_VALUES = 20, 2**22
+
+
+class OutOfTime(InferenceError):
+    """A refit had no time to draw."""
 
 
 def positions_of(draws: Draws) -> np.ndarray:
@@ -131,7 +137,7 @@ class Refitter:
         self, result: Result, observations: Observations, over: Collection[str] | None, seed: int, max_seconds: float
     ) -> None:
         self.result, self.observations, self.binding = result, observations, result.binding
-        self.random, self.max_seconds = np.random.default_rng([seed, 15]), max_seconds
+        self.random, self._deadline = np.random.default_rng([seed, 15]), time.monotonic() + max_seconds
         self.count, self.doubts = 0, list[str]()
         model, target = self.binding.model, self.binding.target()
         arrays = list(pointwise(model, over=over).values())
@@ -159,13 +165,18 @@ class Refitter:
             for block in np.array_split(own, 4 * values.size // _BLOCK_VALUES + 1) if len(own) else ():
                 yield block, values[None, :, block]
 
-    def without(self, left_out: np.ndarray) -> Refit:
-        """A fit to all but these places."""
+    def without(self, left_out: np.ndarray, fits_left: int = 1) -> Refit:
+        """A fit to all but these places. It has an equal share of the time that is left for so many."""
         for site in (site for site in self.binding.model.of_kind("missing") if not site.distribution.family.proper):
             message = f"Some vectors of `{site.imputes}` are imputed in part, so they cannot be left out."
             raise InferenceError(message, site.span, "Fit the rows that are whole.")
         masked = self._masked(left_out)
-        fitted = sampled(masked, int(self.random.integers(2**62)), self.max_seconds)
+        seconds = (self._deadline - time.monotonic()) / fits_left if self._deadline < math.inf else MAX_SECONDS
+        fitted = sampled(masked, int(self.random.integers(2**62)), seconds) if seconds > 0 else None
+        if fitted is None or fitted.count < _BATCHES:
+            raise OutOfTime(
+                f"Time ran out in refit {self.count + 1}.", hint="Raise `max_seconds`, or refit less often."
+            )
         self.count += 1
         if not fitted.converged:
             self.doubts.append(next(iter(fitted.warnings), ""))
@@ -210,11 +221,14 @@ class Refit:
         proposal = _Proposal(refitter.whole, owners, self._latent_of) if priors else None
         total = len(self._positions)
         batches = np.full((min(_BATCHES, total), count), -math.inf)
-        ends, step = np.linspace(0, total, len(batches) + 1).astype(int), max(_BLOCK_VALUES // count, 1)
-        for batch, (first, last) in zip(batches, itertools.pairwise(ends), strict=True):
-            for rows in (slice(start, min(start + step, last)) for start in range(first, last, step)):
-                for weights in self._log_weights(rows, units, proposal, priors):
-                    batch[:] = np.logaddexp(batch, logsumexp(np.fmax(weights, -math.inf), 0))
+        ends = np.linspace(0, total, len(batches) + 1).astype(int)
+        # Large blocks repay native code. In small ones, torch's threads would mostly wait for each other.
+        step = max(_BLOCK_VALUES // max(count, len(owners)), 1)
+        for start in range(0, total, step):
+            for weights in self._log_weights(slice(start, start + step), units, proposal, priors):
+                parts = np.split(np.fmax(weights, -math.inf), (ends[1:-1] - start).clip(0))
+                for batch, part in zip(batches, parts, strict=True):
+                    batch[:] = np.logaddexp(batch, logsumexp(part, 0) if len(part) else -math.inf)
         elpd = logsumexp(batches, 0) - math.log(total)
         with np.errstate(invalid="ignore"):
             shares = np.exp(batches - elpd) / np.diff(ends)[:, None]
@@ -264,13 +278,16 @@ class Refit:
         parts = split(torch.from_numpy(positions).to(binding.device), [array.axes for array in coordinates])
         inputs = dict(zip(coordinates, parts, strict=True)) | binding.param_values()
         inputs |= {array: values[rows] for array, values in self._indices.items()}
-        owners = [torch.from_numpy(each % (count + 1)) for each in arrays.values()]
-        totals, start = torch.zeros(len(positions), count + 1, dtype=torch.float64), 0
+        adders = [
+            csr_array((np.ones(len(own)), own % (count + 1), np.arange(len(own) + 1)), (len(own), count + 1))
+            for own in arrays.values()
+        ]
+        totals, start = np.zeros((len(positions), count + 1)), 0
         for chunk in binding.chunks(list(arrays), inputs, len(positions)):
-            for own, values in zip(owners, chunk, strict=True):
-                totals[start : start + len(values)].index_add_(1, own, values.reshape(len(values), -1).cpu())
+            for adder, values in zip(adders, chunk, strict=True):
+                totals[start : start + len(values)] += values.reshape(len(values), -1).numpy(force=True) @ adder
             start += len(chunk[0])
-        return totals.numpy()
+        return totals
 
     def _own_latents(self, units: np.ndarray, count: int) -> tuple[np.ndarray, dict[Array, np.ndarray]]:
         """The unit that each coordinate belongs to, or −1, and the same for the terms of their priors."""

@@ -26,7 +26,7 @@ from quivers.data.containers import (
     with_named_index,
 )
 from quivers.data.dataset import Dataset, Need, Object, names_read, object_named, object_of
-from quivers.data.derived import with_derived
+from quivers.data.derived import with_derived, with_ranking
 from quivers.data.design import column_names, holds_categories, is_factor, refuse_arithmetic
 from quivers.data.index import ObjectIndex
 from quivers.data.join import join_tables
@@ -127,7 +127,8 @@ class _Alignment:
                     raise _missing_key(name, need, self.names, self.keys)
                 if is_frame(values[name]) and is_frame(self.data):
                     raise DataError(f"The data have more than one column named `{name}`.", hint="Rename or drop one.")
-                use = ColumnUse(need, to_column(name, values[name]))
+                column = to_column(name, values[name])
+                use = ColumnUse(need, with_ranking(column, need.ranking) if need.ranking else column)
                 if need.compared_with and not need.indexes and use.rows_on not in (None, need.compared_with):
                     use.need = replace(need, indexes=need.compared_with)
                     self.dataset.indexes[need.name] = need.compared_with

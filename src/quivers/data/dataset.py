@@ -160,6 +160,8 @@ class Need:
     is_factor: bool = False
     # Whether the categories that never occur are no levels of it.
     drops_levels: bool = False
+    # Its categories from the lowest, where its `data` line lists them.
+    ranking: tuple[str, ...] = ()
     # For an observed `data y : Subject * Visit = [first, second]`: the keys stacked along the last axis.
     columns: tuple[str, ...] = ()
     # Dimensions beyond `expected` get axes of their own, such as `"X.1"` for the second, because a host

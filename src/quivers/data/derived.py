@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from quivers.data.containers import Column, is_frame, is_instance, keys_of, match_keys, to_column
-from quivers.data.dataset import Need
-from quivers.data.labels import place_of, show, show_some
+from quivers.data.dataset import Dataset, Need
+from quivers.data.labels import Label, in_order, place_of, show, show_some, spelt_number
 from quivers.data.values import Factor, holds_dates, to_numbers
 from quivers.errors import CheckError, DataError, nearest
 from quivers.syntax import tree as s
 
 Functions = Mapping[str, tuple[int, Callable[..., Any]]]
-INTERACTION, DROP_LEVELS = "interaction", "droplevels"
+INTERACTION, DROP_LEVELS, LEVELS = "interaction", "droplevels", "levels"
 _UNARY: dict[str, Callable[[np.ndarray], Any]] = {
     "-": np.negative,
     "+": np.positive,
@@ -70,6 +72,16 @@ def with_derived(needs: Sequence[Need], data: Any, is_part: bool) -> Any:
         if not is_part:
             check_labels(need.derived, columns)
         values, like = derive(need.derived, columns), shaped[0]
+        if is_part and (own := match_keys([need.name], keys_of(data))) and values.dtype != object:
+            given = to_column(need.name, data[own[need.name]]).values
+            if (
+                given.dtype.kind in "iuf"
+                and given.shape in ((), values.shape)
+                and (abs(given - values) > 1e-6 * abs(values)).any()
+            ):
+                sources = " and ".join(f"`{name}`" for name in sorted(names))
+                message = f"`{need.name}` is computed from {sources}, so its own values in the new data are not used."
+                warnings.warn(f"{message} To use them, leave out {sources}.", stacklevel=7)
         if is_instance(data, "pandas", "DataFrame"):
             data = data.copy(deep=False)
             data[need.name] = values
@@ -97,6 +109,18 @@ def derive(expression: s.Expression, columns: Mapping[str, Column], functions: F
     return values
 
 
+def with_ranking(column: Column, texts: Sequence[str]) -> Column:
+    """As an ordered categorical of these levels."""
+    factor = Factor.of(column)
+    found = [level for level in factor.levels if level is not None]
+    ranking = [text if (at := place_of(text, found)) is None else found[at] for text in texts]
+    if any(unlisted := [level is not None and level not in ranking for level in factor.levels]):
+        raise DataError(f"{factor.holds(unlisted)}, but its `levels` are {show_some(texts)}.")
+    if column.values.dtype != object:
+        ranking = [spelt_number(text) for text in texts]
+    return replace(column, ranking=tuple(ranking), is_categorical=True)
+
+
 def is_missing(column: Column) -> np.ndarray:
     values = column.values
     return np.equal(values, np.array(None)) if values.dtype == object else np.asarray(values != values)
@@ -112,6 +136,25 @@ def _combined(columns: Sequence[Column], call: s.Call) -> np.ndarray:
     if len(given := [label for label in labels if label is not None]) > len(set(given)):
         raise DataError("Two of these combinations would have one label.", call.span, "Take the commas out of theirs.")
     return np.array(labels, object)[rows].reshape(np.broadcast_shapes(*(each.values.shape for each in columns)))
+
+
+def with_parts(dataset: Dataset, needs: Iterable[Need]) -> Dataset:
+    """With the columns that only an `interaction` reads. They come from its labels, unless theirs hold commas."""
+    values, axes, levels = dict(dataset.values), dict(dataset.axes), dict(dataset.levels)
+    for need in needs:
+        if not (isinstance(call := need.derived, s.Call) and call.name == INTERACTION):
+            continue
+        parts, codes = [str(label).split(", ") for label in dataset.labels_of(need.name)], dataset.values[need.name]
+        if {*map(len, parts)} != {len(call.arguments)} or np.isnan(codes).any():
+            continue
+        for name, texts in zip(call.arguments, zip(*parts, strict=True), strict=True):
+            if isinstance(name, s.Name) and (key := name.text) not in values:
+                numbers = [x for text in texts if (x := spelt_number(text)) is not None and str(x) == text]
+                labels: Sequence[Label] = numbers if len(numbers) == len(texts) else texts
+                levels[key], axes[key] = tuple(in_order([*{*labels}])), axes[need.name]
+                places = {label: float(place) for place, label in enumerate(levels[key])}
+                values[key] = np.array([places[label] for label in labels])[codes.astype(int)]
+    return dataset if len(values) == len(dataset.values) else replace(dataset, values=values, axes=axes, levels=levels)
 
 
 class _Evaluator:

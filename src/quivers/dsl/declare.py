@@ -12,7 +12,7 @@ from quivers import ir
 from quivers.data import Label, Need, Object
 from quivers.data.dataset import EACH_LABEL, object_of
 from quivers.data.dates import spell_dates
-from quivers.data.derived import DROP_LEVELS, check_derived
+from quivers.data.derived import DROP_LEVELS, LEVELS, check_derived
 from quivers.data.labels import UNITS, any_label
 from quivers.data.sizes import MAX_OBJECT_SIZE
 from quivers.distributions import Family
@@ -41,6 +41,7 @@ class DataLine:
     span: Span
     derived: s.Expression | None = None
     drops_levels: bool = False
+    ranking: tuple[str, ...] = ()
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -135,13 +136,21 @@ class Declarations:
             if (text := self.text_of(entry)) in listed:
                 raise CheckError(f"The column `{text}` is listed twice.", entry.span)
             listed.add(text)
-        derived, drops_levels = declaration.derived, False
+        derived, drops_levels, ranking = declaration.derived, False, tuple[str, ...]()
         if isinstance(derived, s.Call) and derived.name == DROP_LEVELS:
             given = [each.text if isinstance(each, s.Name) else None for each in derived.arguments]
             if derived.keywords or len(given) != 1 or given != [name.text for name in declaration.names]:
                 hint = "Write `data g : Obs = droplevels(g)`."
                 raise CheckError("`droplevels` takes the one column that its line declares.", derived.span, hint)
             derived, drops_levels = None, True
+        if isinstance(derived, s.Call) and derived.name == LEVELS:
+            given = [each.text if isinstance(each, s.Name) else None for each in derived.arguments[:1]]
+            ranking = tuple(dict.fromkeys(each.value for each in derived.arguments if isinstance(each, s.Text)))
+            is_listed = 0 < len(ranking) == len(derived.arguments) - 1
+            if derived.keywords or not is_listed or given != [name.text for name in declaration.names]:
+                message = "`levels` takes the one column that its line declares, and then each level once, as a text."
+                raise CheckError(message, derived.span, 'Write `data y : Obs = levels(y, "low", "high")`.')
+            derived = None
         if derived:
             check_derived(derived)
             computed = {name for name, line in self.data.items() if line.derived or line.entries}
@@ -150,7 +159,7 @@ class Declarations:
         for name in declaration.names:
             if name.text in self.data or name.text in self.objects:
                 raise CheckError(f"`{name.text}` is already declared.", name.span)
-            self.data[name.text] = DataLine(axes, declaration.entries, name.span, derived, drops_levels)
+            self.data[name.text] = DataLine(axes, declaration.entries, name.span, derived, drops_levels, ranking)
 
     def text_of(self, expression: s.Expression) -> str:
         """As it is written, on one line."""
@@ -166,9 +175,8 @@ class Declarations:
         for each in self.objects.values():
             builder.declare(each)
         for name, line in self.data.items():
-            need = Need(
-                name, line.span, line.axes, columns=line.columns, derived=line.derived, drops_levels=line.drops_levels
-            )
+            need = Need(name, line.span, line.axes, columns=line.columns, derived=line.derived)
+            need.drops_levels, need.ranking = line.drops_levels, line.ranking
             builder.data_lines.setdefault(name, need)
 
     def axes(self, type: s.Type | s.TypeName) -> Spellings:

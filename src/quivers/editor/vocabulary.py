@@ -75,6 +75,7 @@ DATA_FUNCTIONS = {
     "factor": ("g, reference", "An indicator for each level but the first, or but the reference."),
     "indicators": ("g", "An indicator for every level."),
     "droplevels": ("column", "The column, without the categories that never occur in it."),
+    "levels": ('column, "lowest", ...', "The column, as an ordered categorical of these levels."),
     "interaction": ("a, b, ...", "A label for each combination of the columns' labels."),
 }
 # The arguments that may be given by keyword.

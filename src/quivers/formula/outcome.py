@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import functools
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from quivers.data.containers import Column
 from quivers.data.design import holds_categories
-from quivers.data.labels import Label, any_label, in_order, scale_of, show, show_some
+from quivers.data.labels import any_label, in_order, scale_of, show, show_some
 from quivers.data.values import Factor, spells_number
 from quivers.errors import CheckError, DataError, nearest
 from quivers.formula.design import NO_ORDER, column_of, is_factor_call, stated_order
@@ -174,7 +172,11 @@ class Outcome:
             message = f"The categories of `{column.name}` have no order: {show_some(labels)}."
             raise DataError(message, self.node.span, NO_ORDER)
         if self.name == "cumulative" and order and not (has_order and order == labels):
-            self._number(order)
+            if not isinstance(expression, s.Name):
+                raise CheckError("Only a column can be given another order here.", self.node.span)
+            self.source.order_levels(
+                self.column, [write(s.Text(expression.span, expression.extent, str(x))) for x in order]
+            )
         labels = order or labels
         self.labels = [str(label) for label in labels]
         if self.name != "cumulative":
@@ -182,16 +184,6 @@ class Outcome:
         if self.name == "bernoulli":
             self.comments.append(f"The model is of the probability of {show(labels[1])}, as against {show(labels[0])}.")
         return factor.positions_in(labels)
-
-    def _number(self, order: Sequence[Label]) -> None:
-        """The language takes an ordinal outcome's order from its column, so it observes one of ranks from 1."""
-        node, name = self.node, s.Name(self.node.span, self.node.extent, self.column)
-        tests = (operation(node, "==", name, s.Text(node.span, node.extent, str(label))) for label in order)
-        ranks = [operation(node, "*", number_at(node, float(rank)), test) for rank, test in enumerate(tests, 1)]
-        if not isinstance(column_of(self.frame, node)[0], s.Name):
-            raise CheckError("Only a column can be given another order here.", node.span)
-        total = functools.reduce(lambda left, right: operation(node, "+", left, right), ranks)
-        self.target = spell_name(self.source.column(total, f"{self.column}_rank"))
 
     def _numbers(self) -> np.ndarray:
         is_factor = is_factor_call(self.node)
@@ -203,15 +195,22 @@ class Outcome:
         if support.holds(np.array(0.5)) and (values == 0).any():
             hint = "The `hurdle_` and `zero_inflated_` families allow zeros."
         self._require(expression, support.holds(values), f"`{self.name}` takes {support.words}.", hint or None)
-        # The language's bounds and censoring would be on the column's scale, and not the transform's.
-        is_plain = support is REAL and not self.is_censored and not self.left.additions.keys() & {"cens", "trunc"}
         self.expression = expression
-        if is_plain and _is_onto(expression):
+        if support is REAL and _is_onto(expression) and self._keeps_meaning(expression):
             [self.column], self.target = s.names_in(expression), write(expression)
         else:
             self.column = self.source.column(expression)
             self.target = spell_name(self.column)
         return values
+
+    def _keeps_meaning(self, transform: s.Expression) -> bool:
+        """The language's bounds and censoring are on the column's scale. Only the sides of a rising transform agree."""
+        censoring = self.left.arguments("cens")
+        if "trunc" in self.left.additions or (censoring and "y2" in censoring):
+            return False
+        [name] = s.names_in(transform)
+        x, y = (self.frame.values(each) for each in (s.Name(transform.span, transform.extent, name), transform))
+        return not (censoring or self.is_censored) or bool(np.nansum((x - np.nanmin(x)) * (y - np.nanmean(y))) > 0)
 
     def _as_shares(self, values: np.ndarray) -> np.ndarray:
         if (self.trials is None) == self.family.has_trials:

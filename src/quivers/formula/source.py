@@ -82,6 +82,10 @@ class Source:
         if line not in self.declarations:
             self.declarations.append(line)
 
+    def order_levels(self, column: str, texts: Sequence[str]) -> None:
+        name = spell_name(column)
+        self.declarations.append(f"data {name} : {self.rows} = levels({', '.join([name, *texts])})")
+
     def matrix(self, wanted: str, axis: str, entries: Sequence[str]) -> tuple[str, str]:
         """The names of a design matrix and of its columns' axis."""
         if (key := tuple(entries)) not in self._matrices:

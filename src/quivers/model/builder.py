@@ -114,6 +114,7 @@ class Builder:
             if name in self.survey.needs:
                 self.survey.needs[name].derived = line.derived
                 self.survey.needs[name].drops_levels = line.drops_levels
+                self.survey.needs[name].ranking = line.ranking
             is_plain = name not in self.survey.needs and not line.columns and len(line.axes or ()) == 1
             if is_plain and line.axes and (known := self.survey.objects.get(line.axes[0])):
                 known.unread += (line,)

@@ -1,6 +1,7 @@
 """Marginal means, contrasts and average marginal effects, on the outcome's scale.
 
 Each sets a predictor in all the training rows, and averages the outcome's expected value over them, draw by draw.
+It averages over the population of any groups too, unless it names them.
 """
 
 from __future__ import annotations
@@ -16,11 +17,13 @@ import torch
 
 from quivers import ir
 from quivers.data import Label
+from quivers.data.labels import place_of
 from quivers.distributions.discrete import BetaBinomial, Binomial
 from quivers.errors import DataError, InferenceError, nearest
 from quivers.ir import Array, Node, graph
 from quivers.results.draws import Draws
 from quivers.results.expectations import main_outcome, mean_inputs
+from quivers.results.groups import Groups, new_groups
 from quivers.results.population import index_keys
 from quivers.results.predict import counterfactual, lone_rows
 from quivers.results.predictors import (
@@ -30,7 +33,6 @@ from quivers.results.predictors import (
     nodes_behind,
     predictor_named,
     usual_predictors,
-    with_derived,
 )
 from quivers.results.summary import quantile_levels, summary_statistics
 from quivers.results.tabular import Table, unused
@@ -48,6 +50,12 @@ _WORTH_COMPILING, _MOST_EXACT = 2e5, 5e7
 # Noise of a tenth of the posterior's standard deviation widens an interval by 0.5%, and its mean over so many draws is
 # within an 80th of that deviation. Both are below the Monte Carlo error of a fit.
 _FEWEST_ROWS, _EXACT_DRAWS, _TOLERANCE, _ROUNDING = 2000, 64, 0.1, 1e-12
+# The copies of the groups that stand for their population are held to those that give so many groups, in so many draws.
+_MANY_GROUPS, _FEWEST_COPIES, _MOST_COPIES, _CHECKED_DRAWS = 4096, 16, 128, 16
+# A standard deviation of so many widths of the 95% interval is due to a few draws. A normal has 0.26.
+_HEAVY = 1.0
+# The rounding error of a slope.
+_LINEAR = 1e-7
 
 # From some averages, an array whose first dimension is of their draws.
 Estimator = Callable[["Averages"], np.ndarray]
@@ -62,11 +70,12 @@ _KINDS: dict[str, tuple[str, Callable[[np.ndarray, np.ndarray], np.ndarray]]] = 
 
 @dataclass(frozen=True)
 class Estimate:
-    """`draws` has the shape (draws, groups, components)."""
+    """`draws` has the shape (draws, groups, components). `scope` says how group effects were treated."""
 
     key: str
     labels: dict[str, Label]
     draws: np.ndarray
+    scope: str
 
 
 class Effects(Table):
@@ -88,6 +97,7 @@ class Averages:
         *,
         at: Mapping[str, Any] | None = None,
         without: Sequence[str] | str = (),
+        groups: str = "population",
         outcome: str | None = None,
         prob: float = 0.95,
         num_samples: int | None = None,
@@ -95,6 +105,8 @@ class Averages:
         if not result.count:
             raise InferenceError("There are no draws to average: sampling stopped during warm-up.")
         quantile_levels(prob)
+        if groups not in ("population", "fitted"):
+            raise InferenceError(f'`groups` must be "population" or "fitted", not {groups!r}.')
         self.result, self.binding, self.prob, model = result, result.binding, prob, result.binding.model
         self.draws = result if num_samples is None else _thinned(result, num_samples)
         self.outcome = main_outcome(model) if outcome is None else outcome
@@ -104,12 +116,18 @@ class Averages:
         self.without, self._without = index_keys(self.binding, without), without
         self._weigh_rows(result.axes(self.outcome))
         self._at: Changes = {}
+        self.held: dict[Predictor, float] = {}
         for name, label in (at or {}).items():
-            predictor = self.predictor(name)
-            self._at = predictor.set_to(predictor.value(label), self._at)
+            # A fitted year is that group, and any other is only a number.
+            column = self._column(name)
+            predictor = column.as_number() if place_of(str(label), column.labels) is None else column
+            self.held[predictor] = predictor.value(label)
+            self._at = predictor.set_to(self.held[predictor], self._at)
         self.by = None if by is None else predictor_named(self.binding, by)
         self._group_rows()
         self._kept: np.ndarray | None = None
+        self._keeps_groups, self._copies = groups == "fitted", 1
+        self.scope = self._scope([])
         self._is_compiled = len(self.weights) * self.draws.count >= _WORTH_COMPILING
 
     def _weigh_rows(self, axes: tuple[str, ...]) -> None:
@@ -173,20 +191,35 @@ class Averages:
         )
 
     def predictor(self, name: str) -> Predictor:
+        return self._column(name).as_number()
+
+    def _column(self, name: str) -> Predictor:
         predictor = predictor_named(self.binding, name)
         if predictor.key == self.outcome:
             raise DataError(f"`{name}` is the outcome, and no predictor of it.")
         return predictor
 
+    @property
+    def _inputs_of_mean(self) -> list[Node]:
+        model = self.binding.model
+        return mean_inputs(model, self.site) if self.site else [model.named[self.outcome].node]
+
+    def _scope(self, varied: Sequence[Predictor]) -> Groups:
+        named = {each.key for each in (*self.held, *varied, self.by) if each}
+        return Groups(self.binding, self._inputs_of_mean, named, self.without, self._keeps_groups)
+
+    def varying(self, predictor: Predictor) -> Averages:
+        """The levels of a factor may name groups. A number that varies names none."""
+        return self._with(scope=self._scope([predictor])) if predictor.is_factor else self
+
     def usual_predictors(self) -> list[Predictor]:
         """Those that move the mean, which known errors and the predictors of a scale seldom do."""
         binding, site = self.binding, self.site
-        nodes = of_mean = [binding.model.named[self.outcome].node]
+        nodes = [binding.model.named[self.outcome].node]
         if site:
             trials = None if self.trials is None else site.distribution.arguments["total_count"]
             nodes = [node for node in site.distribution.inputs if node is not trials]
-            of_mean = mean_inputs(binding.model, site)
-        keys = keys_in(nodes_behind(binding, of_mean)) - self.without
+        keys = keys_in(nodes_behind(binding, self._inputs_of_mean)) - self.without
         return [each for each in usual_predictors(binding, self.outcome, nodes, self.axes) if each.key in keys]
 
     def at(self, predictor: Predictor, value: float) -> np.ndarray:
@@ -215,10 +248,29 @@ class Averages:
 
     def estimate(self, predictor: Predictor, compute: Estimator) -> np.ndarray:
         """What `compute` gives. For large data it is from a sample of the rows, where that is as good."""
-        if len(self.weights) * self.draws.count <= _MOST_EXACT:
-            return compute(self)
-        sample, shift = self.sampled(predictor, compute, _FEWEST_ROWS, _TOLERANCE)
+        whole = self.over_population(compute, _TOLERANCE)
+        if len(self.weights) * self.draws.count * whole._copies <= _MOST_EXACT:
+            return compute(whole)
+        sample, shift = whole.sampled(predictor, compute, _FEWEST_ROWS, _TOLERANCE)
         return compute(sample) + shift
+
+    def over_population(self, compute: Estimator, tolerance: float) -> Averages:
+        """With as few copies of the groups as stand for their population. Where the mean is linear, its centre does.
+
+        In a few draws, their mean gap from many copies is within half the `tolerance` of the estimate's spread.
+        """
+        if not self.scope.latents:
+            return self
+        few = self._with(draws=_thinned(self.draws, _CHECKED_DRAWS))
+        centre, found = (compute(few._with(_copies=copies)) for copies in (1, 4))
+        if abs(centre - found).max() <= _LINEAR * abs(found).max():
+            return self
+        most = int(np.clip(2 ** round(np.log2(_MANY_GROUPS / self.scope.fewest)), _FEWEST_COPIES, _MOST_COPIES))
+        exact, copies = compute(few._with(_copies=most)), 2
+        allowed = tolerance / 2 * abs(exact - np.median(exact, 0)).mean(0) + _LINEAR * abs(exact).max()
+        while copies < most and (abs(compute(few._with(_copies=copies)) - exact).mean(0) > allowed).any():
+            copies *= 2
+        return self._with(_copies=copies)
 
     def sampled(self, predictor: Predictor, compute: Estimator, count: int, tolerance: float) -> tuple[Averages, Any]:
         """The averages over `count` rows or more that stand for all, and what to add to the estimates from those.
@@ -238,7 +290,9 @@ class Averages:
             weights = self._weights_of_sample(order, count)
             rows = {"weights": weights, "_kept": np.flatnonzero(weights)}
             gaps = exact - compute(few._with(**rows))
-            if (gaps.std(0) <= tolerance * exact.std(0) + _ROUNDING * abs(exact).max()).all():
+            # Under heavy tails, one draw would make the deviation large enough to excuse anything.
+            spread = np.minimum(exact.std(0), np.ptp(np.quantile(exact, [0.2, 0.8], axis=0), axis=0))
+            if (gaps.std(0) <= tolerance * spread + _ROUNDING * abs(exact).max()).all():
                 return self._with(**rows), gaps.mean(0)
             count *= 3
         return self, 0.0
@@ -250,7 +304,7 @@ class Averages:
 
     def _ranked_rows(self, changes: Changes) -> np.ndarray:
         """By their typical expected values."""
-        changes = with_derived(self.binding, changes, self.without)
+        changes = self.scope.completed(changes)
         chunks = counterfactual(_thinned(self.draws, 4), changes, self.without).expected_chunks(self.outcome)
         typical = sum(chunk.reshape(len(chunk), len(self.weights), -1)[..., 0].sum(0) for chunk in chunks)
         return np.argsort(torch.as_tensor(typical).numpy(force=True) / np.maximum(self._divisors, 1))
@@ -287,17 +341,19 @@ class Averages:
         totals, kept = np.bincount(self.groups, weights), slice(None) if self._kept is None else self._kept
         with np.errstate(all="ignore"):
             shares = np.where(weights > 0, weights / (totals[self.groups] * divisors * self._divisors), 0.0)
-        prediction = counterfactual(
-            self.draws, with_derived(self.binding, changes, self.without), self.without, self._kept
-        )
+        prediction = counterfactual(self.draws, self.scope.completed(changes), self.without, self._kept)
         code_key = (self.outcome, frozenset(self.without)) if self._is_compiled else None
         shape = len(totals), max(len(self.components), 1)
-        return weighted_sums(prediction, self.outcome, shares[kept], self.groups[kept], shape, code_key)
+        names, count = self.scope.latents, self.draws.count
+        variants = new_groups(prediction.binding, names, prediction.variables(), count, self._copies)
+        return weighted_sums(prediction, self.outcome, shares[kept], self.groups[kept], shape, code_key, variants)
 
     def table(self, estimates: Iterable[Estimate], title: str, notes: Sequence[str] = ()) -> Effects:
         """A row for each estimate, group and component. Of two categories, the second says all."""
         keys, labels, columns, first = [], [], [], int(self.is_binary)
+        scopes: dict[str, list[str]] = {}
         for estimate in estimates:
+            scopes.setdefault(estimate.scope, []).append(estimate.key)
             groups = [{self.by.name: label} for label in self.group_labels] if self.by else [{}]
             components = [{self.outcome: label} for label in self.components[first:]] or [{}]
             for group, component in itertools.product(groups, components):
@@ -308,11 +364,26 @@ class Averages:
         draws = np.concatenate(columns, 2)
         left_out = [self._without] if isinstance(self._without, str) else self._without
         title += f" {self.quantity}, averaged over the {np.count_nonzero(self.weights):,} fitted rows"
+        usual, *unusual = sorted(scopes, key=lambda scope: scope != str(self.scope))
+        notes = [*(f"But {'; '.join(scopes[scope])}: {scope}." for scope in unusual), *notes]
+        title += f", {usual}" * bool(usual)
         title += f", without the effects of {', '.join(left_out)}." if self.without else "."
+        statistics = summary_statistics(draws, np.zeros(len(keys)), prob=self.prob)
+        # With a log link and few groups, the posterior of the population's mean has no mean itself.
+        widths = np.ptp(np.quantile(draws, [0.025, 0.975], (0, 1)), axis=0)
+        is_heavy = statistics["sd"] > _HEAVY * widths + _ROUNDING * abs(draws).max((0, 1))
+        spreads = np.where(is_heavy, widths / 4, statistics["sd"])
+        if is_heavy.any():
+            statistics |= {name: np.where(is_heavy, np.nan, statistics[name]) for name in ("mean", "sd")}
+            advice = ' For a typical group use `without`, and for these groups `groups="fitted"`.'
+            notes.append(
+                "Where the tails are too heavy for a mean, read the median." + advice * bool(self.scope.averaged)
+            )
         table = Effects(
             {name: label_array([row[name] for row in labels]) for name in labels[0]},
-            summary_statistics(draws, np.zeros(len(keys)), prob=self.prob),
+            statistics,
             keys=keys,
+            spread=spreads,
             converged=self.result.converged,
             notes=[title, *notes],
             warnings=self.result.warnings,
@@ -323,10 +394,11 @@ class Averages:
 
 def marginal_means(averages: Averages, name: str, levels: Sequence[Any] | None) -> Effects:
     predictor = averages.predictor(name)
-    values = _levels(predictor, levels)
+    averages, values = averages.varying(predictor), _levels(predictor, levels)
     found = averages.estimate(predictor, lambda each: np.stack([each.at(predictor, value) for value in values], 1))
     means = zip(map(predictor.label, values), found.swapaxes(0, 1), strict=True)
-    return averages.table((Estimate(str(x), {predictor.name: x}, draws) for x, draws in means), "Means of the")
+    estimates = (Estimate(str(x), {predictor.name: x}, draws, str(averages.scope)) for x, draws in means)
+    return averages.table(estimates, "Means of the")
 
 
 def contrasts(averages: Averages, name: str, levels: Sequence[Any] | None, reference: Any, kind: str) -> Effects:
@@ -337,14 +409,15 @@ def contrasts(averages: Averages, name: str, levels: Sequence[Any] | None, refer
     if kind == "odds_ratio" and not averages.quantity.startswith(("probability of ", "proportion of ")):
         raise InferenceError(f"An odds ratio compares probabilities, and the mean of `{averages.outcome}` is none.")
     predictor = averages.predictor(name)
-    values = _levels(predictor, levels)
+    averages, values = averages.varying(predictor), _levels(predictor, levels)
     base = None if reference is None else predictor.value(reference)
     if base is None and len(values) * (len(values) - 1) > 2 * _MOST_PAIRS:
         raise DataError(f"`{name}` has too many pairs of levels.", hint="Name a `reference`, or some `levels`.")
     pairs = list(itertools.combinations(values, 2)) if base is None else [(base, x) for x in values if x != base]
     if not pairs:
         raise DataError(f"A contrast needs two levels of `{name}`.")
-    estimates = (Estimate(text, {predictor.name: text}, x) for text, x in _compared(averages, predictor, pairs, kind))
+    compared = _compared(averages, predictor, pairs, kind)
+    estimates = (Estimate(text, {predictor.name: text}, x, str(averages.scope)) for text, x in compared)
     return averages.table(estimates, f"{kind.replace('_', ' ').capitalize()}s of the")
 
 
@@ -356,7 +429,7 @@ def marginal_effects(averages: Averages, names: Sequence[str] | str | None) -> E
         predictors = [averages.predictor(name) for name in ([names] if isinstance(names, str) else names)]
     for predictor in predictors:
         try:
-            estimates += _effects_of(averages, predictor)
+            estimates += _effects_of(averages.varying(predictor), predictor)
         except DataError as error:
             if names is not None:
                 raise
@@ -367,15 +440,15 @@ def marginal_effects(averages: Averages, names: Sequence[str] | str | None) -> E
 
 
 def _effects_of(averages: Averages, predictor: Predictor) -> list[Estimate]:
-    name = predictor.name
+    name, scope = predictor.name, str(averages.scope)
     if len(predictor.distinct) < 2:
         raise DataError(f"`{name}` has only one value.", hint="Compare two with `contrasts`, by its `levels`.")
     if not predictor.is_factor and averages.has_slope(predictor):
         slopes = averages.estimate(predictor, lambda each: each.slope(predictor))
-        return [Estimate(name, {"predictor": name, "contrast": "slope"}, slopes)]
+        return [Estimate(name, {"predictor": name, "contrast": "slope"}, slopes, scope)]
     first, *others = _levels(predictor, None)
     return [
-        Estimate(f"{name}: {text}", {"predictor": name, "contrast": text}, draws)
+        Estimate(f"{name}: {text}", {"predictor": name, "contrast": text}, draws, scope)
         for text, draws in _compared(averages, predictor, [(first, other) for other in others], "difference")
     ]
 

@@ -6,6 +6,8 @@ import math
 import os
 import textwrap
 from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,7 +36,8 @@ _WIDE_RANGE = 100
 
 def plot_effect(averages: Averages, name: str, path: str | os.PathLike[str] | None) -> Any:
     check_picture(path)
-    return render(_EffectPlot(averages, averages.predictor(name)).figure, path)
+    predictor = averages.predictor(name)
+    return render(_EffectPlot(averages.varying(predictor), predictor).figure, path)
 
 
 class _Points(NamedTuple):
@@ -68,7 +71,11 @@ class _EffectPlot:
         crowded = np.quantile(distinct, np.linspace(0, 1, _POINTS_ON_CURVE // 5), method="nearest")
         curve = np.union1d(np.linspace(distinct[0], distinct[-1], _POINTS_ON_CURVE), crowded)
         self.grid = distinct if predictor.is_factor else curve
-        tail, self.caption = (1 - averages.prob) / 2, ""
+        tail, scope = (
+            (1 - averages.prob) / 2,
+            str(averages.scope).replace("over", "averaged over", bool(averages.scope.averaged)),
+        )
+        self.captions = [printable(scope[0].upper() + scope[1:], 200)] if scope else []
         quantiles = [np.quantile(means, [tail, 0.5, 1 - tail], axis=0) for means in self._means()]
         # Of shape (groups, components, quantiles, grid).
         self.bands = np.transpose(quantiles, (2, 3, 1, 0))
@@ -78,10 +85,13 @@ class _EffectPlot:
         averages, predictor, binding = self.averages, self.predictor, self.averages.binding
         # A sample of the rows is held to the averages over all at a few points, between which its shift is smooth.
         points = self.grid if predictor.is_factor else np.linspace(self.grid[0], self.grid[-1], _EXACT_POINTS)
+
+        def compute(each: Averages, step: int = 1) -> np.ndarray:
+            return np.stack([each.at(predictor, x) for x in points[::step]], 1)
+
         try:
-            sample, shifts = averages.sampled(
-                predictor, lambda each: np.stack([each.at(predictor, x) for x in points], 1), _FEWEST_ROWS, _TOLERANCE
-            )
+            averages = averages.over_population(partial(compute, step=max(len(points) // 2, 1)), _TOLERANCE)
+            sample, shifts = averages.sampled(predictor, compute, _FEWEST_ROWS, _TOLERANCE)
             sample.at(predictor, self.grid[len(self.grid) // 2])
         except DataError:
             if averages.by or predictor.is_factor or set(binding.dataset.axes) != {predictor.key, averages.outcome}:
@@ -92,7 +102,7 @@ class _EffectPlot:
             means = prediction.expected(averages.outcome).reshape(-1, len(x)).numpy(force=True)
             if averages.site and not averages.site.distribution.batch_axes:
                 # The curve is integrated out together with the noise, so only their sum has a band.
-                self.caption = "Band: predictions of single values"
+                self.captions.append("Band: predictions of single values")
                 spread = (prediction[averages.outcome].reshape(-1, len(x)).numpy(force=True) - means).std(0)
                 means = means + spread * ndtri((np.arange(len(means)) + 0.5) / len(means))[:, None]
             return iter(means.T[:, :, None, None])
@@ -137,10 +147,13 @@ class _EffectPlot:
             handles = [line for line in grid[0].lines if line.get_gid() == "estimate"]
             names = [printable(str(label), 30) for label in labels]
             figure.legend(handles, names, title=printable(title, 30), loc="outside right center", frameon=False)
-        if self.caption and not self.has_panels:
-            grid[0].set_title(self.caption, loc="right", fontsize="small")
+        caption = textwrap.fill(";  ".join(dict.fromkeys(self.captions)), int(12 * width))
+        if caption and not self.has_panels:
+            grid[0].set_title(caption, loc="right", fontsize="small")
         if averages.result.converged is False:
             figure.suptitle(NOT_CONVERGED, color=ALERT, fontsize="medium")
+        elif caption and self.has_panels:
+            figure.suptitle(caption, x=0.99, ha="right", fontsize="small")
         return figure
 
     def _scale(self, axes: Any) -> None:
@@ -211,7 +224,7 @@ class _EffectPlot:
             axes.scatter(x[~is_bound], y[~is_bound], 10, marker=marker, color=shade, alpha=alpha, linewidths=0)
             if is_bound.any():
                 axes.scatter(x[is_bound], y[is_bound], 14, marker="+", color=shade, alpha=alpha, linewidths=0.7)
-                self.caption = "+ censored"
+                self.captions.append("+ censored")
         else:
             axes.scatter(x, y, sizes, marker=marker, facecolors="none", edgecolors=shade, linewidths=0.8, zorder=1)
 
@@ -223,7 +236,10 @@ class _EffectPlot:
         family, y = site.distribution.family, averages.binding.dataset.values[site.name].reshape(len(self.x), -1)
         y = y[:, 0] == component if family.categories else y[:, component]
         y = y if averages.trials is None else y / np.maximum(averages.trials, 1)
-        is_own = averages.groups == group if averages.parts_rows else True
+        is_own = (averages.groups == group) | (not averages.parts_rows)
+        for held, value in averages.held.items():  # Counts at another exposure say nothing of this curve.
+            with suppress(DataError):
+                is_own = is_own & np.isclose(held.on(averages.axes, held.values()), value, rtol=1e-9)
         rows = np.flatnonzero((self.weights > 0) & np.isfinite(self.x) & is_own)
         if not (family.categories or family.value_count == 2):
             rows = rows if len(rows) <= _MOST_POINTS else np.random.default_rng(0).choice(rows, _MOST_POINTS, False)

@@ -128,9 +128,9 @@ class Population:
             elif axes := self._left_out(node):
                 source = self._node(node.args[0], centred | {axis.name for axis in axes})
                 sites = [site for site in self._sites.values() if site.name in node.args[0].free]
-                self._centred |= {key for a, key in axes.items() if any(_lies_on(site, {a.name}) for site in sites)}
+                self._centred |= {key for a, key in axes.items() if any(lies_on(site, {a.name}) for site in sites)}
                 done[node] = ir.gather(source, {a: self._node(at, centred) for a, at in indices_of(node).items()})
-            elif (site := self._sites.get(node)) and _lies_on(site, centred):
+            elif (site := self._sites.get(node)) and lies_on(site, centred):
                 done[node] = self._node(self._centre(site), centred)
             elif site and site.kind == "latent":
                 done[node] = self._move(site)
@@ -173,7 +173,7 @@ class Population:
             message = f"`{site.name}` is drawn given the effects to leave out, and cannot be parted from them."
             raise InferenceError(message, site.span, "Leave its own column out too, or sample only its deviation.")
         self._deviations.add(deviation := _deviation(old, value))
-        self._moved[site] = self._done[frozenset()][value] = _with_deviation(new, deviation)
+        self._moved[site] = self._done[frozenset()][value] = with_deviation(new, deviation)
         return self._moved[site]
 
 
@@ -193,7 +193,7 @@ def relocated(draws: Draws, changed: Binding, keys: Collection[str]) -> dict[str
         if arguments and _can_move(old, arguments) and new.reads <= values.keys():
             [values[old.name]] = draws.computed([Array(_deviation(old.distribution, old.value.node), old.value.axes)])
             inputs = {changed.model.named[name]: values[name] for name in new.reads | {old.name}}
-            array = Array(_with_deviation(new.distribution, new.value.node), new.value.axes)
+            array = Array(with_deviation(new.distribution, new.value.node), new.value.axes)
             [moved[old.name]] = changed.compute([array], inputs, draws.count)
     return moved
 
@@ -210,10 +210,10 @@ def _deviation(distribution: Distribution, value: Node) -> Node:
     return (value - distribution.arguments.get("loc", 0.0)) / distribution.arguments.get("scale", 1.0)
 
 
-def _with_deviation(distribution: Distribution, deviation: Node) -> Node:
+def with_deviation(distribution: Distribution, deviation: Node) -> Node:
     value = deviation * distribution.arguments.get("scale", 1.0) + distribution.arguments.get("loc", 0.0)
     return exp(value) if isinstance(distribution.family, continuous.LogNormal) else value
 
 
-def _lies_on(site: Site, objects: Collection[str]) -> bool:
+def lies_on(site: Site, objects: Collection[str]) -> bool:
     return any(axis.name in objects for axis in site.value.axes)

@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from quivers import ir
@@ -181,13 +182,18 @@ def counterfactual(
     basis = _basis(training, _rows(training, None), None, without)
     extension = prediction_data(basis, None, None, replay=True)
     dataset = extension.dataset
+    # The numbers that labels stand for are no part of a dataset.
+    numbers = {
+        key: torch.from_numpy(x)[None].to(training.device) for key, x in changes.items() if key not in dataset.values
+    }
+    changed, changes = changes.keys(), {key: x for key, x in changes.items() if key not in numbers}
     dataset.values |= changes
     extension.changed |= changes.keys()
     extension.given |= {key: ~np.isnan(x) for key, x in changes.items() if training.morphism.survey.needs[key].observed}
     moved = {}
-    if any(node.op == "data" and node.attr in changes for node in graph.walk(_priors(training))):
+    if any(node.op == "data" and node.attr in changed for node in graph.walk(_priors(training))):
         held = [each for each in _held(training, basis, extension, without) if each.is_data]
-        moved = relocated(draws, bind_with_held(training, dataset, held, None).binding, changes.keys())
+        moved = relocated(draws, bind_with_held(training, dataset, held, None).binding.with_constants(numbers), changed)
         draws = Draws(training, draws.shape, draws.latents | moved, draws.params, draws.seed)
     if kept is not None:
         [name] = basis.rows
@@ -200,7 +206,7 @@ def counterfactual(
         extension.sources[name], dataset.sizes[name] = kept, len(kept)
         for labels in dataset.coordinates, dataset.identities:
             labels.pop(name, None)
-    return _predict(draws, basis, extension, None, draws.seed, without, True, moved.keys())
+    return _predict(draws, basis, extension, None, draws.seed, without, True, moved.keys(), numbers)
 
 
 def _priors(binding: Binding) -> list[ir.Node]:
@@ -224,9 +230,11 @@ def _predict(
     without: Collection[str],
     expected: bool,
     moved: Collection[str] = (),
+    constants: Mapping[str, Tensor] | None = None,
 ) -> Prediction:
     held = _held(draws.binding, basis, extension, without)
     held_binding = bind_with_held(draws.binding, extension.dataset, held, data)
+    held_binding = HeldBinding(held_binding.binding.with_constants(constants or {}), held_binding.waiting)
     prediction = Prediction(held_binding, extension, draws, draws.shape, seed, without, expected, moved)
     prediction.check_against(draws, held)
     return prediction

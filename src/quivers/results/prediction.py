@@ -167,21 +167,27 @@ class Prediction(Predicted, Mapping[str, Tensor]):
             return self[name]
         return self._predicted({name: self._expectation(name)})[name]
 
-    def expected_chunks(self, name: str) -> Iterator[Tensor]:
-        """The same for a replay, a few draws at a time."""
-        array = self._expectation(name) if name in self.observed else self._array(name)
-        return self._chunks_at(name, array, Knowledge.REPLICATE)
-
-    def closed_form(self, name: str) -> tuple[Array, dict[str, Tensor]] | None:
-        """What `expected_chunks` evaluates, and all the draws that it reads, if nothing need be simulated for it."""
+    def expected_chunks(self, name: str, latents: Mapping[str, Tensor] | None = None) -> Iterator[Tensor]:
+        """The same for a replay, a few draws at a time. The `latents` are variables that replace the fitted ones."""
         array = self._expectation(name) if name in self.observed else self._array(name)
         known = self._conditioning.known(Knowledge.REPLICATE)
-        variables = self._given | {key: each.values for key, each in known.items() if each.mask.all()}
+        known |= {key: Known(values, known[key].mask) for key, values in (latents or {}).items()}
+        return (chunk[name] for chunk in self._chunks({name: array}, known))
+
+    def variables(self) -> dict[str, Tensor]:
+        """All that a replay need not simulate."""
+        known = self._conditioning.known(Knowledge.REPLICATE)
+        return self._given | {key: each.values for key, each in known.items() if each.mask.all()}
+
+    def closed_form(self, name: str) -> Array | None:
+        """What `expected_chunks` evaluates, if it reads only the `variables`."""
+        array = self._expectation(name) if name in self.observed else self._array(name)
+        known, variables = self._conditioning.known(Knowledge.REPLICATE), self.variables()
         is_cut = any(
             not _is_whole(self._extension.shown[a.name], a) for a in array.axes if a.name in self._extension.shown
         )
         is_open = name in known or is_cut or self._extension.left_out or not array.node.free <= variables.keys()
-        return None if is_open else (array, variables)
+        return None if is_open else array
 
     def _expectation(self, name: str) -> Array:
         if name not in self._expectations:

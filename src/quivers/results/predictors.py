@@ -2,24 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from quivers.data import Label
-from quivers.data.containers import Column, match_keys, to_column
-from quivers.data.dataset import Need
-from quivers.data.derived import derive
+from quivers.data.containers import match_keys, to_column
+from quivers.data.dataset import Dataset, Need
+from quivers.data.dates import unambiguous_dates
+from quivers.data.derived import with_parts
 from quivers.data.labels import any_label, place_of, show, show_some
 from quivers.data.values import spells_number, to_numbers
 from quivers.errors import DataError, nearest
 from quivers.ir import Node, graph
 from quivers.ir.ops import indices_of
 from quivers.model.dependence import ancestors, roots_of
+from quivers.model.exogenous import labels_key
 from quivers.morphism import Binding
-from quivers.syntax.tree import names_in
 
 # New values for keys of the dataset, as it holds them.
 Changes = dict[str, np.ndarray]
@@ -32,27 +33,30 @@ class Predictor:
     """A column of the data, or the one at `column` along the last axis of a matrix."""
 
     binding: Binding
+    # The binding's own, or one that holds this column too.
+    dataset: Dataset
     name: str
     key: str
     column: int | None = None
 
     @property
     def axes(self) -> tuple[str, ...]:
-        return self.binding.dataset.axes[self.key][: None if self.column is None else -1]
+        return self.dataset.axes[self.key][: None if self.column is None else -1]
 
     def values(self, changes: Mapping[str, np.ndarray] | None = None) -> np.ndarray:
         """Labels are positions here."""
-        whole = (changes or {}).get(self.key, self.binding.dataset.values[self.key])
+        whole = (changes or {}).get(self.key, self.dataset.values[self.key])
         return whole if self.column is None else whole[..., self.column]
 
     @property
     def labels(self) -> Sequence[Label]:
         """What the positions stand for. A column of numbers has none."""
-        return _labels(self.binding, self.key)
+        dataset, key = self.dataset, self.key
+        return dataset.labels_of(key) or (range(dataset.sizes[dataset.indexes[key]]) if key in dataset.indexes else ())
 
     @property
     def is_dated(self) -> bool:
-        return self.key in self.binding.dataset.dated
+        return self.key in self.dataset.dated
 
     @property
     def distinct(self) -> np.ndarray:
@@ -84,13 +88,43 @@ class Predictor:
 
     def set_to(self, values: np.ndarray | float, changes: Changes) -> Changes:
         """The changes, with this one too. A column that indexes several objects is held once for each."""
-        dataset, needs = self.binding.dataset, self.binding.morphism.survey.needs
+        dataset, needs = self.dataset, self.binding.morphism.survey.needs
         whole = changes.get(self.key, dataset.values[self.key]).copy()
         whole[(...,) if self.column is None else (..., self.column)] = values
         changes = changes | {self.key: whole}
         for key in (key for key, need in needs.items() if need.source == self.key):
-            changes[key] = _positions(self.binding, key, np.array(self.labels, object)[whole.astype(int)])
+            changes[key] = replace(self, key=key).held(self.as_given(changes))
         return changes
+
+    def is_changed(self, changes: Changes) -> bool:
+        return self.key in changes or labels_key(self.key) in changes
+
+    def as_given(self, changes: Changes) -> np.ndarray:
+        """With labels in place of positions."""
+        values = self.values(changes)
+        labels = changes.get(labels_key(self.key), np.array(self.labels, object))
+        return labels[values.astype(int)] if self.labels else values
+
+    def held(self, given: np.ndarray) -> np.ndarray:
+        """With positions in place of labels."""
+        if not self.labels:
+            return given
+        places = {label: place for place, label in enumerate(self.labels)}
+        for label in set(given.flat) - places.keys():
+            hint = "Leave its effects out with `without`."
+            raise DataError(f"This would give `{self.key}` the label {show(label)}, which was not fitted.", hint=hint)
+        return np.array([places[label] for label in given.flat], np.float64).reshape(given.shape)
+
+    def as_number(self) -> Predictor:
+        """In `year + (1 | year)` the labels of the groups are a predictor too. They vary, and no row changes group."""
+        binding, dataset, key = self.binding, self.dataset, labels_key(self.key)
+        nodes = graph.walk(roots_of(binding.model)) if self.key in binding.numeric_labels else []
+        if key not in keys_in(nodes) or self.key not in groupings(binding, nodes):
+            return self
+        values = {key: binding.numeric_labels[self.key]}
+        axes: dict[str, tuple[str, ...]] = {key: (dataset.indexes[self.key],)}
+        dated = [key] * (isinstance(self.labels[0], str) and unambiguous_dates(self.labels) is not None)
+        return Predictor(binding, replace(dataset, values=values, axes=axes, dated=dated), self.name, key)
 
     def on(self, axes: Sequence[str], values: np.ndarray) -> np.ndarray:
         """Values of its shape, as one for each element of these axes."""
@@ -101,16 +135,18 @@ class Predictor:
 
 
 def predictors_in(binding: Binding) -> dict[str, Predictor]:
-    """A matrix with labelled columns gives one for each, such as `X[age]`."""
-    dataset, found = binding.dataset, dict[str, Predictor]()
+    """A matrix with labelled columns gives one for each, such as `X[age]`. An `interaction` gives its parts too."""
+    needs = binding.morphism.survey.needs
+    dataset = with_parts(binding.dataset, needs.values())
+    found = {key: Predictor(binding, dataset, key, key) for key in dataset.values if key not in needs}
     rows = {str(axis) for site in binding.model.of_kind("observed") for axis in site.value.axes}
-    for key, need in binding.morphism.survey.needs.items():
+    for key, need in needs.items():
         axes = dataset.axes[key]
         if len(axes) == 2 and axes[0] in rows and axes[1] not in rows and not need.indexes:
             labels = dataset.coordinates.get(axes[1]) or range(dataset.values[key].shape[1])
-            found |= {f"{key}[{x}]": Predictor(binding, f"{key}[{x}]", key, at) for at, x in enumerate(labels)}
+            found |= {f"{key}[{x}]": Predictor(binding, dataset, f"{key}[{x}]", key, at) for at, x in enumerate(labels)}
         elif not need.source:
-            found[key] = Predictor(binding, key, key)
+            found[key] = Predictor(binding, dataset, key, key)
     return found
 
 
@@ -133,12 +169,17 @@ def keys_in(nodes: Iterable[Node]) -> set[str]:
     return {node.attr for node in nodes if node.op == "data"}
 
 
-def _groupings(binding: Binding, nodes: Iterable[Node]) -> set[str]:
+def groupings(binding: Binding, nodes: Iterable[Node]) -> set[str]:
     """The index columns at which these nodes read group effects."""
     model, found = binding.model, set[str]()
     latents = {site.name: site for site in model.latents}
+    nodes = list(nodes)
+    # In `tau * z[g]` the scale comes after the look-up.
+    products = (pair for node in nodes if node.op == "mul" for pair in (node.args, node.args[::-1]))
+    scales = {node: scale.free for node, scale in products if scale.free and not scale.axes}
     for node in (node for node in nodes if node.op == "gather"):
-        sites = [latents[name] for name in ancestors(model, node.args[0].free) if name in latents]
+        behind = ancestors(model, node.args[0].free | scales.get(node, frozenset()))
+        sites = [latents[name] for name in behind if name in latents]
         for axis, index in indices_of(node).items():
             # Effects that vary about a population have latents both on their groups and off them.
             if len({axis in site.value.axes for site in sites}) == 2:
@@ -150,48 +191,11 @@ def usual_predictors(binding: Binding, outcome: str, nodes: Sequence[Node], axes
     """Those that the outcome depends on, less its groups, and columns such as counts of trials or known errors."""
     dataset, reached = binding.dataset, nodes_behind(binding, [node for node in nodes if node.op != "data"])
     indexes = dataset.indexes.keys() - dataset.factors.keys()
-    read = keys_in(reached) - {outcome} - _groupings(binding, reached)
+    read = keys_in(reached) - {outcome} - groupings(binding, reached)
     read -= {key for key in indexes if dataset.sizes[dataset.indexes[key]] > _MOST_USUAL_LEVELS}
-    found = (each for each in predictors_in(binding).values() if each.key in read and len(each.distinct) > 1)
+    columns = (each.as_number() for each in predictors_in(binding).values())
+    found = (each for each in columns if each.key in read and len(each.distinct) > 1)
     return [each for each in found if _spread(binding, each.values(), each.axes, axes, ()) is not None]
-
-
-def with_derived(binding: Binding, changes: Changes, ignored: Collection[str]) -> Changes:
-    """The columns that are derived from changed ones follow them.
-
-    But a row stays in its group, as a plot does whatever is sown in it, unless a wider group is itself changed.
-    """
-    known, changes = predictors_in(binding), dict(changes)
-    groups = _groupings(binding, graph.walk(roots_of(binding.model)))
-    for key, need in binding.morphism.survey.needs.items():
-        sources = names_in(need.derived) if need.derived else set()
-        followed = {name: x for name, x in changes.items() if name in sources and (key not in groups or name in groups)}
-        if need.derived and not need.observed and key not in ignored and followed:
-            for name in sorted(sources - known.keys()):
-                message = f"`{key}` would change too, but it is derived from `{name}`, which a result does not keep."
-                raise DataError(message, need.span, f"Leave its effects out with `without`, or read `{name}` too.")
-            columns = {name: Column(name, _as_given(known[name], followed)) for name in sources}
-            values = derive(need.derived, columns)
-            changes[key] = _positions(binding, key, values) if _labels(binding, key) else values
-    return changes
-
-
-def _as_given(predictor: Predictor, changes: Changes) -> np.ndarray:
-    values = predictor.values(changes)
-    return np.array(predictor.labels, object)[values.astype(int)] if predictor.labels else values
-
-
-def _labels(binding: Binding, key: str) -> Sequence[Label]:
-    dataset = binding.dataset
-    return dataset.labels_of(key) or (range(dataset.sizes[dataset.indexes[key]]) if key in dataset.indexes else ())
-
-
-def _positions(binding: Binding, key: str, labels: np.ndarray) -> np.ndarray:
-    places = {label: place for place, label in enumerate(_labels(binding, key))}
-    for label in set(labels.flat) - places.keys():
-        hint = "Leave its effects out with `without`."
-        raise DataError(f"This would give `{key}` the label {show(label)}, which was not fitted.", hint=hint)
-    return np.array([places[label] for label in labels.flat], np.float64).reshape(labels.shape)
 
 
 def _spread(

@@ -153,7 +153,7 @@ class Result(Draws):
     def marginal_effects(self, predictors: Sequence[str] | str | None = None, **options: Any) -> Effects:
         """The average slope of the outcome in each number, and its difference from the first level of each factor.
 
-        This and the other effects take the options `by`, `at`, `without`, `outcome`, `prob` and `num_samples`.
+        All the effects take the options `by`, `at`, `groups`, `without`, `outcome`, `prob` and `num_samples`.
         """
         return effects.marginal_effects(Averages(self, **options), predictors)
 

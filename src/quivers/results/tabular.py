@@ -46,7 +46,7 @@ class Table(Mapping[str, dict[str, Any]]):
         values: Mapping[str, ArrayLike],
         *,
         keys: Sequence[str] | None = None,
-        spread: str = "sd",
+        spread: str | np.ndarray = "sd",
         formats: Mapping[str, str | int] | None = None,
         converged: bool | None = None,
         notes: Sequence[str] = (),
@@ -54,7 +54,8 @@ class Table(Mapping[str, dict[str, Any]]):
     ) -> None:
         self._labels = {unused(name, list(values)): _as_column(column) for name, column in labels.items()}
         self._values = {name: _as_column(column) for name, column in values.items()}
-        self._keys, self._spreads, self._formats = keys, self._values.get(spread), formats or {}
+        self._keys, self._formats = keys, formats or {}
+        self._spreads = self._values.get(spread) if isinstance(spread, str) else spread
         self.converged, self.notes, self.warnings = converged, list(notes), list(warnings)
 
     @property
@@ -195,7 +196,7 @@ def _as_column(values: Any) -> np.ndarray:
 
 def _row_format(spread: float, values: Iterable[Any], digits: int) -> str:
     """The spread of a constant is only rounding error."""
-    first = next((x for x in values if isinstance(x, float)), 0.0)
+    first = next((x for x in values if isinstance(x, float) and x == x), 0.0)
     return _format_for([first] if spread < 1e-14 * abs(first) else [spread, first], digits)
 
 

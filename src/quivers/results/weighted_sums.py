@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 
 import numpy as np
 import torch
@@ -24,59 +24,64 @@ _MOST_WRITTEN_OUT = 12
 
 
 def weighted_sums(
-    prediction: Prediction, name: str, weights: np.ndarray, groups: np.ndarray, shape: tuple[int, int], key: Hashable
+    prediction: Prediction,
+    name: str,
+    weights: np.ndarray,
+    groups: np.ndarray,
+    shape: tuple[int, int],
+    key: Hashable,
+    variants: Iterable[Mapping[str, Tensor]],
 ) -> np.ndarray:
-    """Of shape (draws, *shape), which is that of the groups and of one row.
+    """Of shape (draws, *shape), which is that of the groups and of one row. It is a mean over `variants` of latents.
 
     With a `key` they are compiled where they can be. Predictions of one size and one key share that code.
     """
     binding = prediction.binding
     weight, group = (torch.as_tensor(each, device=binding.device) for each in (weights, groups))
     # Made beforehand: small results between the large chunks would keep their memory from being used again.
-    sums, start = weight.new_zeros(prediction.count, *shape), 0
-    form = prediction.closed_form(name) if key and binding.device.type == "cpu" else None
-    if form and _compiled(prediction, *form, weight, group, sums, key):
-        return sums.numpy()
-    for chunk in prediction.expected_chunks(name):
-        own, start = sums[start : start + len(chunk)], start + len(chunk)
-        chunk = chunk.reshape(len(own), len(weight), -1)
-        if shape[0] > 1:
-            own.zero_().index_add_(1, group, chunk * weight[:, None])
-        else:
-            own[:] = weight[None] @ chunk
-    return sums.numpy(force=True)
+    sums, total, count = weight.new_zeros(prediction.count, *shape), weight.new_zeros(prediction.count, *shape), 0
+    array = prediction.closed_form(name) if key and binding.device.type == "cpu" else None
+    compiled = None if array is None else _compiled(prediction, array, weight, group, sums, key)
+    for latents in variants:
+        start = 0
+        for chunk in () if compiled and compiled(latents) else prediction.expected_chunks(name, latents):
+            own, start = sums[start : start + len(chunk)], start + len(chunk)
+            chunk = chunk.reshape(len(own), len(weight), -1)
+            if shape[0] > 1:
+                own.zero_().index_add_(1, group, chunk * weight[:, None])
+            else:
+                own[:] = weight[None] @ chunk
+        total, count = total.add_(sums), count + 1
+    return (total / count).numpy(force=True)
 
 
 def _compiled(
-    prediction: Prediction,
-    array: Array,
-    variables: Mapping[str, Tensor],
-    weight: Tensor,
-    group: Tensor,
-    sums: Tensor,
-    key: Hashable,
-) -> bool:
-    """Fill in the sums, and say whether all went well. If not, the simulation will say what is wrong."""
-    binding, (draws, groups, components) = prediction.binding, sums.shape
+    prediction: Prediction, array: Array, weight: Tensor, group: Tensor, sums: Tensor, key: Hashable
+) -> Callable[[Mapping[str, Tensor]], bool] | None:
+    """What fills in the sums, and says whether all went well. If not, the simulation will say what is wrong."""
+    binding, variables, (draws, groups, components) = prediction.binding, prediction.variables(), sums.shape
     rows = next(array.axes[:end] for end in range(len(array.axes), -1, -1) if ir.count(array.axes[:end]) == len(weight))
     required = all_hold(each.holds for each in binding.model.requirements if each.holds.free)
     if not required.free <= variables.keys():
-        return False
+        return None
     routine = binding.instance.cached(
         ("weighted sums", key, groups, array.node.free), lambda: _routine(array, rows, groups, required)
     )
     added = {_WEIGHT: weight, _GROUP: group.double()}
     data = binding.evaluator.data | {k: to_sorted(x.reshape(1, *ir.shape(rows)), rows) for k, x in added.items()}
-    call = NativeCall(routine, Evaluator(data))
-    inputs = [variables[VARIABLE.of(each.node)].detach() for each in routine.inputs]
-    step = _INPUTS_AT_ONCE // max(routine.native.input_size, 1) + 1
-    for start in range(0, draws, step):
-        parts = [x if len(x) == 1 else x[start : start + step] for x in inputs]
-        found = call(joined(parts) if parts else weight.new_empty(1, 0))
-        if not (found[:, 0].all() and found.isfinite().all()):
-            return False
-        sums[start : start + step] = found[:, 1:].reshape(-1, components, groups).mT
-    return True
+    call, step = NativeCall(routine, Evaluator(data)), _INPUTS_AT_ONCE // max(routine.native.input_size, 1) + 1
+
+    def fill(latents: Mapping[str, Tensor]) -> bool:
+        inputs = [{**variables, **latents}[VARIABLE.of(each.node)].detach() for each in routine.inputs]
+        for start in range(0, draws, step):
+            parts = [x if len(x) == 1 else x[start : start + step] for x in inputs]
+            found = call(joined(parts) if parts else weight.new_empty(1, 0))
+            if not (found[:, 0].all() and found.isfinite().all()):
+                return False
+            sums[start : start + step] = found[:, 1:].reshape(-1, components, groups).mT
+        return True
+
+    return fill
 
 
 def _routine(array: Array, rows: ir.Axes, count: int, required: ir.Node) -> Routine:
