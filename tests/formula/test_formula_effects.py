@@ -172,3 +172,21 @@ def test_trials_that_are_given_in_vain_are_pointed_out():
     result = from_prior("cbind(g, n) ~ x", family="binomial")
     with pytest.warns(UserWarning, match="`trials` is computed from `g` and `n`"):
         result.predict(TABLE[:2].assign(trials=100))
+
+
+@pytest.mark.parametrize("terms", ["mo(g) * c + mo(g):x", "c * mo(g) + x:mo(g)"])
+def test_monotonic_effects_in_interactions(terms):
+    result = from_prior(f"y ~ {terms}")
+    main, of_v, of_x = (result[f"mo_g{end}.effect"].numpy()[..., TABLE.g] for end in ("", "_v", "_x"))
+    by_hand = result["Intercept"].numpy()[..., None] + main + (TABLE.c == "v").to_numpy() * (result["b"].numpy() + of_v)
+    assert result["mu"].numpy() == pytest.approx(by_hand + TABLE.x.to_numpy() * of_x)
+    assert result.marginal_effects("x").draws["x"].numpy() == pytest.approx(of_x.mean(-1), rel=1e-4)
+    with pytest.raises(CheckError, match="only one plain predictor"):
+        quivers.draft("y ~ mo(g):x:c", TABLE)
+
+
+def test_imputed_values_go_by_their_rows():
+    text = "object Obs : FinSet\nprogram p\n    observe x : Obs <- Normal(0, 1)\n    observe y : Obs <- Normal(x, 1)"
+    result = quivers.fit(quivers.loads(text), GAPS.set_index(pd.Index([f"{row}th" for row in ROWS])), seed=0)
+    assert list(result.summary("x.missing")) == [f"x.missing[{row}th]" for row in (4, 30, 71)]
+    assert_mean(result["x.missing"][..., 1], TABLE.y[30] / 2)

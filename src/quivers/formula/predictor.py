@@ -48,15 +48,23 @@ class Predictor:
         # The predictors of an outcome's categories share their matrices.
         self.owner = "" if prefix.startswith("mu_") else prefix
         self.summands: list[str] = []
+        # By column: the object of its ordered levels.
+        self._levels: dict[str, str] = {}
         self.center, self.scale, self.cutpoints = 0.0, 1.0, ""
 
     def write(self, side: s.Expression, others: Sequence[str], typical: Typical, is_ordinal: bool = False) -> None:
         has_intercept, terms = expand(side, others)
-        fixed, special = [], []
+        fixed, special, moderated = [], [], []
         for term in terms:
+            first, *rest = sorted(map(bare, term), key=lambda node: not _is_special(node))
+            if isinstance(first, s.Call) and first.name == "mo" and len(rest) == 1 and not _is_special(rest[0]):
+                moderated.append((first, rest[0]))
+                continue
             if len(term) > 1 and (node := next(filter(_is_special, term), None)):
                 is_curve = isinstance(node, s.Call) and node.name not in ("mo", "offset")
                 hint = "For a curve in each group, write `s(x, by = g)`." if is_curve else None
+                if isinstance(node, s.Call) and node.name == "mo":
+                    raise CheckError(f"`{as_written(node)}` can interact with only one plain predictor.", node.span)
                 raise CheckError(f"`{as_written(node)}` cannot be part of an interaction.", node.span, hint)
             if _is_special(term[0]):
                 special.append(bare(term[0]))
@@ -73,6 +81,8 @@ class Predictor:
         self._population(has_intercept, self._beside_smooths(fixed, calls), is_ordinal)
         for call in (call for call in calls if call.name != "offset"):
             self._monotonic(call) if call.name == "mo" else self._smooth(call)
+        for call, by in moderated:
+            self._monotonic(call, by, identity(call) in map(identity, calls))
         for bar in (each for each in special if isinstance(each, s.Operation)):
             for group in self._groupings(bar.operands[1]):
                 self._varying(*expand(bar.operands[0]), group, bar.op == "|", as_written(bar.operands[0]))
@@ -200,19 +210,21 @@ class Predictor:
         source.add(f"sample {name} <- {program}({', '.join(arguments)})")
         self.summands.append(f"{matrix} @ {name}[{index}]")
 
-    def _monotonic(self, call: s.Call) -> None:
+    def _monotonic(self, call: s.Call, by: s.Expression | None = None, has_main_effect: bool = False) -> None:
+        """In an interaction, each column of `by` has its own steps, as in brms."""
         key, factor = self._grouping(node := Arguments(call, ["x"])["x"])
         order = stated_order(node, key, [any_label(level) for level in factor.levels])
         if not (order or scale_of(factor.levels, tuple(map(any_label, factor.column.ranking)))):
             raise DataError(f"The levels of `{key}` have no order: {show_some(factor.levels)}.", node.span, NO_ORDER)
-        levels = self.source.object(f"{key} Level", order) if order else self.source.group(key, "Level")
-        name = self._name(f"mo {key}")
+        if key not in self._levels:
+            self._levels[key] = self.source.object(f"{key} Level", order) if order else self.source.group(key, "Level")
         self.source.imports.add("effects")
-        self._section(
-            f"An effect that only rises or only falls, from 0 at the lowest level to its total: {as_written(call)}"
-        )
-        self.source.add(f"sample {name} <- monotonic({levels}, scale={rounded(_COEFFICIENT * self.scale)})")
-        self.summands.append(f"{name}[{spell_name(key)}]")
+        term = ":".join(as_written(each) for each in (call, by) if each)
+        self._section(f"An effect that only rises or only falls, from 0 at the lowest level to its total: {term}")
+        for suffix, multiplier, size in self._multipliers(by, has_main_effect):
+            name, scale = self._name(f"mo {key} {suffix}"), rounded(_COEFFICIENT * self.scale / size)
+            self.source.add(f"sample {name} <- monotonic({self._levels[key]}, scale={scale})")
+            self.summands.append(f"{multiplier} * " * bool(multiplier) + f"{name}[{spell_name(key)}]")
 
     def _input(self, node: s.Expression) -> str:
         expression = self.frame.translate(node)
@@ -257,7 +269,7 @@ class Predictor:
             start = f"spline({x}, {max(given.whole('k', 3, 500, 20), 4)}"
         ends = " Its period is the range of the data, unless the formula gives a `period`." * is_cyclic
         self._section(f"A smooth function, whose mean is 0: {as_written(call)}.{ends}")
-        for suffix, multiplier, size in self._multipliers(given):
+        for suffix, multiplier, size in self._multipliers(given.given.get("by")):
             name = self._name(f"{stem} {suffix}")
             self.source.add(f"sample {name} <- {start}, scale={rounded(self.scale / size)})")
             self.summands.append(f"{multiplier} * {name}" if multiplier else name)
@@ -270,17 +282,18 @@ class Predictor:
             raise CheckError("`period` must be a positive number.", period.span)
         return self.source.expression(period)
 
-    def _multipliers(self, given: Arguments) -> list[tuple[str, str, float]]:
+    def _multipliers(self, node: s.Expression | None, has_reference: bool = False) -> list[tuple[str, str, float]]:
         """For each curve: the end of its name, what it multiplies, and the size of that."""
-        if "by" not in given:
+        if node is None:
             return [("", "", 1.0)]
-        if (levels := levels_of(self.source, node := given["by"])) is None:
+        if (levels := levels_of(self.source, node)) is None:
             by = self.frame.translate(node)
             return [(as_written(node), self.source.expression(by, "*"), spread_of(self.frame.values(by)))]
         if len(found := np.unique(levels.codes)) > _MOST_CURVES:
             hint = f'For curves that share their smoothness, write `s(x, {as_written(node)}, bs = "fs")`.'
             raise DataError(f"`{levels.key}` has more than {_MOST_CURVES} levels.", node.span, hint)
-        return [(str(levels.labels[at]), levels.indicator(at), 1.0) for at in found]
+        reference = (found[0] if levels.reference is None else levels.reference) if has_reference else None
+        return [(str(levels.labels[at]), levels.indicator(at), 1.0) for at in found if at != reference]
 
 
 def _numbers(texts: Sequence[str]) -> str:

@@ -85,8 +85,17 @@ class NamedDraws(ABC):
         return [self.axis_labels(axis) for axis in self._array(name).axes]
 
     def axis_labels(self, axis: Axis) -> Sequence[Label]:
-        labels = self.coordinates.get(axis.name, ())
+        labels = self.coordinates.get(axis.name) or self._labels_of_gaps(axis)
         return labels if len(labels) == axis.size else range(axis.size)
+
+    def _labels_of_gaps(self, axis: Axis) -> Sequence[Label]:
+        """An imputed value goes by the place where it is missing."""
+        model = self.binding.model
+        for key in (site.imputes for site in model.of_kind("missing") if site.imputes and axis in site.value.axes):
+            places = zip(model.named[key].axes, np.isnan(self.binding.dataset.values[key]).nonzero(), strict=True)
+            labels = [list(map(self.axis_labels(own).__getitem__, at.tolist())) for own, at in places]
+            return [each[0] if len(each) == 1 else ", ".join(map(str, each)) for each in zip(*labels, strict=True)]
+        return ()
 
     def element_names(self, name: str, most: int | None = None) -> list[str]:
         """`name[label, …]` for each element, or the first `most`, in row-major order."""
