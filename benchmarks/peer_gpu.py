@@ -14,7 +14,7 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 from numpyro.infer import MCMC, NUTS
-from peer_models import CHAINS, NUMPYRO_WARMUP
+from peer_models import NUMPYRO_WARMUP
 
 
 def logistic(X: jax.Array, y: jax.Array) -> None:
@@ -35,7 +35,7 @@ def main(name: str, path: str, draws: str) -> None:
     numpyro.enable_x64()
     data, start = dict(np.load(path)), time.perf_counter()
     kernel, warmup = NUTS({"logistic": logistic, "crossed": crossed}[name]), min(NUMPYRO_WARMUP, int(draws))
-    lengths = {"num_warmup": warmup, "num_samples": int(draws), "num_chains": CHAINS}
+    lengths = {"num_warmup": warmup, "num_samples": int(draws), "num_chains": 4}
     mcmc = MCMC(kernel, **lengths, chain_method="vectorized", progress_bar=False)
     mcmc.run(jax.random.PRNGKey(0), **data)
     latents = {site: np.asarray(values) for site, values in mcmc.get_samples(group_by_chain=True).items()}

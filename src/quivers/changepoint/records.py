@@ -133,7 +133,7 @@ class RecordStream:
                 records, now.waiting, settled_at = [*held, *records[max(done - len(now.waiting), 0) :]], [], row
                 if key := self._likely_key:
                     complain(row, f"and those before it take turns in `{key}`. If that names series, pass --by {key}.")
-                if (label := self._options.label) and not find_key(label, dict.fromkeys(now.fields)):
+                if (label := self._options.label) and not find_key(label, dict.fromkeys(now.fields or ())):
                     complain(row, f"has no `{label}` to label it by.")
         if not now.is_settled:
             return []
