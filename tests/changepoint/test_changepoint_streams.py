@@ -1,11 +1,13 @@
-"""The default model on a stream that has yet to learn its seasons, or that has several readings at one time."""
+"""The default model on a stream that has yet to learn its seasons or drift, or has several readings at one time."""
 
 import json
 
 import numpy as np
 import pytest
+from scipy import stats
 
 from quivers.changepoint import OnlineDetector
+from quivers.changepoint.drift import _follow
 
 from support.series import noise
 
@@ -77,3 +79,48 @@ def test_a_restart_keeps_what_is_waiting(values, elapsed, season):
     assert [each.map_run_length for each in steps] == run.map_run_length.tolist()
     assert [each.alarm for each in steps if each.alarm] == run.alarms != []
     assert stepwise.state_dict() == whole.state_dict()
+
+
+def test_a_week_that_begins_on_a_friday_raises_no_alarm_on_monday():
+    hours = np.arange(96, 496)
+    week = 100 + 20 * np.sin(2 * np.pi * hours / 24) - 25 * (hours // 24 % 7 >= 5)
+    found = [OnlineDetector(season=[24, 168]).run(week + 2 * noise(seed, 400)).alarms for seed in range(15)]
+    assert sum(map(bool, found)) <= 1
+
+
+def test_seven_of_the_shortest_season_are_taken_for_a_week():
+    steps = np.arange(5000)
+    week = (100 + 30 * np.sin(2 * np.pi * steps / 288)) * np.where(steps // 288 % 7 >= 5, 0.6, 1)
+    found = [OnlineDetector().run(week + 2 * noise(seed, 5000)).changepoints for seed in range(5)]
+    assert sum(max(each, default=0) > 2100 for each in found) <= 1
+
+
+def test_a_long_quiet_stream_seldom_alarms():
+    assert sum(bool(OnlineDetector().run(noise(seed, 20_000)).alarms) for seed in range(12)) <= 3
+
+
+def test_a_slow_drift_seldom_alarms():
+    drifts = (noise(seed, 400) + 0.15 * noise(seed + 1000, 400).cumsum() for seed in range(60))
+    assert sum(bool(OnlineDetector().run(values).alarms) for values in drifts) <= 9
+
+
+@pytest.mark.parametrize(
+    ("change", "delay"),
+    [(3.0 * (np.arange(200) >= 60), 10), (0.05 * (np.arange(350) - 200).clip(0), 80)],
+    ids=["early step", "leak"],
+)
+def test_a_change_is_not_taken_for_drift(change, delay):
+    at = int(np.argmax(change > 0))
+    runs = [OnlineDetector().run(noise(seed, len(change)) + change) for seed in range(40)]
+    assert sum(any(0 <= each.detected_at - at <= delay for each in run.alarms) for run in runs) >= 28
+
+
+@pytest.mark.parametrize("way", [1, -1])
+def test_the_evidence_for_a_drift_is_that_of_its_covariance(way):
+    times, values, speed, found = np.cumsum(1.0 + np.arange(12) % 3), noise(0, 12), 0.3, np.empty(12)
+    _follow(values, times, speed, way, 0, 12, found)
+    moves, gaps, variance = np.diff(values), np.diff(times), 2 / (2 + speed**2)
+    flat = 2 * np.eye(11) - np.eye(11, k=1) - np.eye(11, k=-1) + np.diag(speed**2 * gaps)
+    sloped = flat + 0.3**2 / variance * np.outer(gaps, gaps)
+    densities = [stats.multivariate_t(shape=variance * each, df=3).pdf(moves) for each in (flat, sloped)]
+    assert found[-1 if way > 0 else 0] == pytest.approx(np.log(np.dot([0.75, 0.25], densities)))

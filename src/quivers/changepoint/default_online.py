@@ -19,6 +19,7 @@ from quivers.changepoint.compiled import scales
 from quivers.changepoint.compiled.columns import raise_alarms
 from quivers.changepoint.compiled.run_lengths import PAGE, RESULT, TRACE
 from quivers.changepoint.contrasts import APART, Contrasts, shift_size
+from quivers.changepoint.drift import may_be_drift
 from quivers.changepoint.effects import Change, Effect
 from quivers.changepoint.filter import FilterState, RefusedRow, RunLengthFilter
 from quivers.changepoint.hazards import HazardTable
@@ -43,7 +44,10 @@ _FAMILIAR = 100
 _LEARNT = 6
 # The size of a change is measured on at most this many values on each side.
 _MEASURED = 2048
-# An alarm waits up to this many values for the ranks to bear it out.
+# An alarm is for a change within this many last steps. Runs that are all far older forecast nearly alike, so the hazard
+# and the least error in the model would in time make a change among them certain.
+_HORIZON = COMPARED
+# An alarm waits up to this many values to be borne out.
 _PATIENCE = 512
 # Several columns are traced for about this many runs at a time.
 _TRACED = 2**18
@@ -93,6 +97,8 @@ class DefaultStream:
         self._kept = int(min(max(_HISTORY, 4 * max(periods.given, default=0)), _LONGEST_HISTORY))
         self.models = [self._learner.column(Noise(LONGEST_HOLD))] * columns.count
         self.filters = [RunLengthFilter(model, hazards, None if exact else _RUNS, _NEVER) for model in self.models]
+        for filter in self.filters:
+            filter.set(horizon=_HORIZON)
         self._empty = self.filters[0].snapshot()
         blank = ColumnState(self.models[0].noise, np.zeros(scales.MEMORY_SIZE), self._empty, 0)
         history = np.empty((0, 1 + columns.count))
@@ -229,7 +235,7 @@ class DefaultStream:
 
     def _filter(self, table: np.ndarray, times: np.ndarray, threshold: float) -> tuple[np.ndarray, list[Change]]:
         tracked = [model.rows(table[:, at], times, self.memories[at]) for at, model in enumerate(self.models)]
-        self.memories = [memory for _, memory in tracked]
+        self.memories, self._threshold = [memory for _, memory in tracked], threshold
         if len(tracked) == 1:
             self.filters[0].set(threshold=threshold)
             results, touched = self.filters[0].run(tracked[0][0]), None
@@ -291,14 +297,14 @@ class DefaultStream:
         results["log_predictive"] = sum(each["log_predictive"] for each in own)
         results["map_run_length"] = np.min([each["map_run_length"] for each in own], 0)
         observed = np.array([each[:, scales.VALUE] == each[:, scales.VALUE] for each in rows])
-        settings = threshold, self._hazards.typical, self._power
+        settings = threshold, self._hazards.typical, self._power, _HORIZON
         touched = raise_alarms(together, results, observed, unsettled, quiet_until, self._filtered, settings)
         for filter, until in zip(self.filters, quiet_until, strict=True):
             filter.set(quiet_until=until)
         return results, touched
 
     def _judge(self, index: int, probability: float, chances: np.ndarray, later: int) -> Change | None:
-        """An alarm's change in the columns where it is no turn of a season, once the ranks bear it out.
+        """An alarm's change in the columns where it is no turn of a season, once it is borne out.
 
         `later` more values have been filtered.
         """
@@ -316,7 +322,7 @@ class DefaultStream:
         effects, doubted = [], dict[float, dict[int, int]]()
         for column, start in starts.items():
             self._last_changes[column] = index
-            if lag := self._explaining_lag(column, (start, index, stop), later, time, beats):
+            if lag := self._explaining_lag(column, (start, index, stop), later, time, beats, 0.0):
                 doubted.setdefault(lag, {})[column] = start
             else:
                 effects.append(self.effect(column, float(chances[column]), start, index, later))
@@ -333,7 +339,8 @@ class DefaultStream:
     def _is_borne_out(self, column: int, lines: np.ndarray, age: int, earlier: int) -> bool:
         """Of a change `age` lines from the end, to a segment that began `earlier` lines from it."""
         lines, noise = lines[-max(earlier, age) :], self.models[column].noise
-        return log_support(noise, lines[:, 1 + column], lines[:, 0], len(lines) - age, is_stream=True) >= 0
+        sides, hazard = (noise, lines[:, 1 + column], lines[:, 0], len(lines) - age), self._hazards.typical
+        return not may_be_drift(*sides, hazard, self._threshold) and log_support(*sides, is_stream=True) >= 0
 
     def _stretch(self, column: int, edges: tuple[int, int, int], later: int) -> Stretch:
         lines = self._history.lines(later, PAGE)
@@ -341,12 +348,18 @@ class DefaultStream:
         return Stretch(lines, self._history.blocks, column, self.models[column].noise, (start, at, stop))
 
     def _explaining_lag(
-        self, column: int, edges: tuple[int, int, int], later: int, time: float, beats: Sequence[float]
+        self, column: int, edges: tuple[int, int, int], later: int, time: float, beats: Sequence[float], above: float
     ) -> float:
-        """The period at which a change has been seen before, or minus one at which it may be seen again, or 0."""
+        """The period at which a change has been seen before, or minus one at which it may be seen again, or 0.
+
+        Only periods `above` some length count.
+        """
         given, fitted = self._periods.given, [season.period for season in self.models[column].noise.seasons]
-        known = (*given, *fitted, *(lag for lag in self._natural if lag < time))
-        if not (lags := sorted({*beats, *(lag for lag in known if time < _LEARNT * lag)})):
+        # Without a calendar, the shortest season may be a day.
+        natural = self._natural or ([7 * min(fitted)] if fitted and self._periods.search else [])
+        known = (*given, *fitted, *(lag for lag in natural if lag < time))
+        lags = sorted(x for x in {*beats, *(lag for lag in known if time < _LEARNT * lag)} if x > above)
+        if not lags:
             return 0.0
         stretch, unseen = self._stretch(column, edges, later), 0.0
         for lag in lags:
@@ -368,10 +381,21 @@ class DefaultStream:
             chances = np.where(np.array(doubt.starts) < 0, 0.0, doubt.probability)
             is_new = not self._last_hidden or doubt.index > self._last_hidden + APART
             return self._judge(doubt.index, doubt.probability, chances, later) if is_new else None
+        lines, doubted = self._history.lines(later, PAGE), dict[float, list[int]]()
+        began = lines.item(-min(self._filtered - later - doubt.index, len(lines)), 0)
         for column, start in enumerate(doubt.starts):
-            found = start >= 0 and self._stretch(column, (start, doubt.index, doubt.stop), later).against(doubt.lag)
-            if found and (found.has_lasted if doubt.lag < 0 else found.differs):
+            edges = start, doubt.index, doubt.stop
+            found = start >= 0 and self._stretch(column, edges, later).against(doubt.lag)
+            if not (found and (found.has_lasted if doubt.lag < 0 else found.differs)):
+                continue
+            # What is no turn of the day may yet be one of the week.
+            if doubt.lag > 0 and (lag := self._explaining_lag(column, edges, later, began, (), doubt.lag)):
+                doubted.setdefault(lag, [-1] * self.columns.count)[column] = start
+            else:
                 effects.append(self.effect(column, doubt.probability, start, doubt.index, later, doubt.stop))
+        for lag, starts in doubted.items() if not effects else ():
+            again = doubt._replace(due=time - min(lag, 0.0), lag=lag, starts=tuple(starts))
+            self.doubts = tuple(sorted((*self.doubts, again), key=lambda each: each.due))
         return Change(doubt.index, doubt.probability, tuple(effects)) if effects else None
 
     def effect(self, column: int, probability: float, start: int, index: int, later: int = 0, stop: int = 0) -> Effect:
@@ -448,10 +472,25 @@ class DefaultStream:
     ) -> list[Noise]:
         noises, self._power, _ = self._learner.learn(table, times, COMPARED, True, distant)
         for column, noise in enumerate(noises):
-            if afresh or noise != self.models[column].noise:
+            # A run that took surprises for outliers while all was new would go on expecting more of those than a
+            # younger run does, and in the end lose to one. So once the noise is familiar, that is filtered away.
+            is_familiar = np.count_nonzero(table[:, column] == table[:, column]) > _FAMILIAR
+            is_overdue = is_familiar and self.memories[column][scales.ROWS] < math.inf
+            if afresh or is_overdue or noise != self.models[column].noise:
                 self.models[column] = self._learner.column(noise)
+                if noise.seasons:
+                    self._withdraw(column)
                 self._replay(column, table[-COMPARED:, column], times[-COMPARED:])
+                if is_familiar:
+                    self.memories[column][scales.ROWS] = math.inf
         return noises
+
+    def _withdraw(self, column: int) -> None:
+        """An alarm that waits to be borne out may have come from a season. The filter can raise it again if not."""
+        for doubt in self.doubts:
+            if not doubt.lag and doubt.starts[column] >= 0:
+                self.filters[column].set(quiet_until=(doubt.starts[column] + doubt.index + 1) // 2)
+                self.doubts = tuple(each for each in self.doubts if each is not doubt)
 
     def _replay(self, column: int, readings: np.ndarray, times: np.ndarray) -> None:
         """Filter the last values again. A run that is older than they are keeps its start."""

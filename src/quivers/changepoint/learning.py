@@ -149,9 +149,9 @@ class Learner:
                 best = max(best, attempt(seasonal, cost + price * min(compared / len(values), 1)), key=_score)
         rivals, steady_cost = [best], best.cost
         if _is_autocorrelated(best.noise.to_model(values[-compared:], known[-compared:])):
-            # An alarm cannot be withdrawn, so a stream gives wandering the benefit of the doubt. Many columns
-            # need less of that, as each has a smaller share of the hazard.
-            calm = attempt(replace(best.noise, wanders=True), best.cost + _COST * (1 - 4 * self._share * is_stream))
+            # An alarm cannot be withdrawn, so a stream gets wandering for free. Many columns need less of that, as
+            # each has a smaller share of the hazard.
+            calm = attempt(replace(best.noise, wanders=True), best.cost + _COST * (1 - self._share * is_stream))
             # A slow drift shows too late to save a stream an alarm.
             is_close = not is_stream and calm.score > best.score - 8 * _COST
             if is_close and (gain := _gain(best.noise.to_model(readings[last], times[last]), best.sds)):

@@ -31,7 +31,7 @@ class Doubt(NamedTuple):
     """An alarm that is judged again at the time `due`, on the values before `stop`, against those `lag` steps earlier.
 
     `starts` has for each column where its earlier segment began, or −1 if the change left it alone. A `lag` of 0
-    is for one that waits for the ranks to bear it out.
+    is for one that waits to be borne out.
     """
 
     index: int  # type: ignore[assignment]

@@ -55,14 +55,14 @@ def raise_alarms(
     unsettled: np.ndarray,
     quiet_until: np.ndarray,
     position: int,
-    settings: tuple[float, float, float],
+    settings: tuple[float, float, float, int],
 ) -> np.ndarray:
     """Write the alarms into `results`, and give for each the probability that it touches each column.
 
     The first two arrays in between have a line for each column. `unsettled` counts the values that a column must yet
     see before a change in it is reported. It and `quiet_until` are kept up to date.
     """
-    threshold, hazard, power = settings
+    threshold, hazard, power, horizon = settings
     count, steps = observed.shape
     touched, ratios, own = np.zeros((steps, count)), np.empty((_POOLED, count)), np.empty(count)
     for step in range(steps):
@@ -72,6 +72,7 @@ def raise_alarms(
             if unsettled[column] > 0:
                 unsettled[column] -= observed[column, step]
                 quiet_until[column] = now
+            quiet_until[column] = max(quiet_until[column], now - horizon)
             earlier, own[column] = _TINY, 0.0
             for run in traces[column, step]:  # Oldest first.
                 if run.start < 0:

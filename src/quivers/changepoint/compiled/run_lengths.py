@@ -37,7 +37,7 @@ STATE = [
     *((name, "f8") for name in ("shift", "fresh", "log_evidence")),
 ]
 _ADDRESSES = "begin begin_data step step_data scratch bank spare starts work pages directory rows results trace watched"
-_SIZES = "size row_size stride capacity limit settling is_constant watched_size steps done"
+_SIZES = "size row_size stride capacity limit settling horizon is_constant watched_size steps done"
 FILTER = np.dtype([*STATE, ("threshold", "f8"), *((name, "i8") for name in f"{_ADDRESSES} {_SIZES}".split())])
 # One for each step. `change` is −1 without an alarm.
 RESULT = np.dtype([("log_predictive", "f8"), ("map_run_length", "i8"), ("change", "i8"), ("probability", "f8")])
@@ -242,11 +242,13 @@ def _survive(f: FilterRecord, best: int) -> int:
 
 @inlined
 def _check_alarm(f: FilterRecord, best: int, total: float) -> None:
-    """Raise an alarm once the current run has very probably begun since the last alarm."""
+    """Raise an alarm once the current run has very probably begun since the last alarm, and within any horizon."""
     starts = _integers(f.starts)
     f.seen += 1
     if f.seen <= f.settling:
         f.quiet_until = f.position
+    if f.horizon:
+        f.quiet_until = max(f.quiet_until, f.position - f.horizon)
     if starts[best] < f.quiet_until:
         return
     recent = 0.0

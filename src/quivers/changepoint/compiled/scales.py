@@ -32,7 +32,8 @@ WIDTH = ROW.index("width")
 _ROW_SIZE = len(ROW)
 
 # A column's memory holds these scalars, its last values, and windows of its last moves and bends: the sizes of first
-# and second differences that are not 0. Each window is kept in order of arrival, and sorted.
+# and second differences that are not 0. Each window is kept in order of arrival, and sorted. `ROWS` is infinite
+# once the column has no more novelty.
 ROWS, LAST_TIME, LAST_READING, REPEATS, SEEN, _MOVED, _BENT, _BENDING, _TRUST, _SCALARS = range(10)
 _VALUES, WINDOW = 5, 64
 MEMORY_SIZE = _SCALARS + _VALUES + 4 * WINDOW
