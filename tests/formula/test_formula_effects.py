@@ -174,15 +174,22 @@ def test_trials_that_are_given_in_vain_are_pointed_out():
         result.predict(TABLE[:2].assign(trials=100))
 
 
-@pytest.mark.parametrize("terms", ["mo(g) * c + mo(g):x", "c * mo(g) + x:mo(g)"])
+@pytest.mark.parametrize("terms", ["mo(g) * c + mo(g):x", "c * mo(g) + x:mo(g)", "c + mo(g):c + mo(g):x"])
 def test_monotonic_effects_in_interactions(terms):
     result = from_prior(f"y ~ {terms}")
-    main, of_v, of_x = (result[f"mo_g{end}.effect"].numpy()[..., TABLE.g] for end in ("", "_v", "_x"))
-    by_hand = result["Intercept"].numpy()[..., None] + main + (TABLE.c == "v").to_numpy() * (result["b"].numpy() + of_v)
+    of_u, of_v, of_x = (result[f"mo_g{end}.effect"].numpy()[..., TABLE.g] for end in ("_u", "_v", "_x"))
+    by_hand = result["Intercept"].numpy()[..., None] + np.where(TABLE.c == "v", result["b"].numpy() + of_v, of_u)
     assert result["mu"].numpy() == pytest.approx(by_hand + TABLE.x.to_numpy() * of_x)
     assert result.marginal_effects("x").draws["x"].numpy() == pytest.approx(of_x.mean(-1), rel=1e-4)
     with pytest.raises(CheckError, match="only one plain predictor"):
         quivers.draft("y ~ mo(g):x:c", TABLE)
+
+
+def test_a_monotonic_effect_stays_beside_its_product_with_a_number():
+    result = from_prior("y ~ mo(g) * x")
+    main, of_x = (result[f"mo_g{end}.effect"].numpy()[..., TABLE.g] for end in ("", "_x"))
+    by_hand = result["Intercept"].numpy()[..., None] + main + TABLE.x.to_numpy() * (result["b"].numpy() + of_x)
+    assert result["mu"].numpy() == pytest.approx(by_hand)
 
 
 def test_imputed_values_go_by_their_rows():

@@ -79,10 +79,12 @@ class Predictor:
         self.offset = sum(map(self.frame.values, offsets), np.zeros(self.frame.count))[self.rows]
         self.center, self.scale = typical(self.offset)
         self._population(has_intercept, self._beside_smooths(fixed, calls), is_ordinal)
-        for call in (call for call in calls if call.name != "offset"):
+        # Each level's own curve replaces the main effect. Added to that, only their differences would be monotone.
+        by_level = {identity(call) for call, by in moderated if levels_of(self.source, by) is not None}
+        for call in (call for call in calls if call.name != "offset" and identity(call) not in by_level):
             self._monotonic(call) if call.name == "mo" else self._smooth(call)
         for call, by in moderated:
-            self._monotonic(call, by, identity(call) in map(identity, calls))
+            self._monotonic(call, by)
         for bar in (each for each in special if isinstance(each, s.Operation)):
             for group in self._groupings(bar.operands[1]):
                 self._varying(*expand(bar.operands[0]), group, bar.op == "|", as_written(bar.operands[0]))
@@ -210,8 +212,8 @@ class Predictor:
         source.add(f"sample {name} <- {program}({', '.join(arguments)})")
         self.summands.append(f"{matrix} @ {name}[{index}]")
 
-    def _monotonic(self, call: s.Call, by: s.Expression | None = None, has_main_effect: bool = False) -> None:
-        """In an interaction, each column of `by` has its own steps, as in brms."""
+    def _monotonic(self, call: s.Call, by: s.Expression | None = None) -> None:
+        """In an interaction, the number `by`, or each level of it, has its own steps."""
         key, factor = self._grouping(node := Arguments(call, ["x"])["x"])
         order = stated_order(node, key, [any_label(level) for level in factor.levels])
         if not (order or scale_of(factor.levels, tuple(map(any_label, factor.column.ranking)))):
@@ -221,7 +223,7 @@ class Predictor:
         self.source.imports.add("effects")
         term = ":".join(as_written(each) for each in (call, by) if each)
         self._section(f"An effect that only rises or only falls, from 0 at the lowest level to its total: {term}")
-        for suffix, multiplier, size in self._multipliers(by, has_main_effect):
+        for suffix, multiplier, size in self._multipliers(by):
             name, scale = self._name(f"mo {key} {suffix}"), rounded(_COEFFICIENT * self.scale / size)
             self.source.add(f"sample {name} <- monotonic({self._levels[key]}, scale={scale})")
             self.summands.append(f"{multiplier} * " * bool(multiplier) + f"{name}[{spell_name(key)}]")
@@ -282,7 +284,7 @@ class Predictor:
             raise CheckError("`period` must be a positive number.", period.span)
         return self.source.expression(period)
 
-    def _multipliers(self, node: s.Expression | None, has_reference: bool = False) -> list[tuple[str, str, float]]:
+    def _multipliers(self, node: s.Expression | None) -> list[tuple[str, str, float]]:
         """For each curve: the end of its name, what it multiplies, and the size of that."""
         if node is None:
             return [("", "", 1.0)]
@@ -292,8 +294,7 @@ class Predictor:
         if len(found := np.unique(levels.codes)) > _MOST_CURVES:
             hint = f'For curves that share their smoothness, write `s(x, {as_written(node)}, bs = "fs")`.'
             raise DataError(f"`{levels.key}` has more than {_MOST_CURVES} levels.", node.span, hint)
-        reference = (found[0] if levels.reference is None else levels.reference) if has_reference else None
-        return [(str(levels.labels[at]), levels.indicator(at), 1.0) for at in found if at != reference]
+        return [(str(levels.labels[at]), levels.indicator(at), 1.0) for at in found]
 
 
 def _numbers(texts: Sequence[str]) -> str:
