@@ -11,8 +11,8 @@ from scipy.special import expit
 import quivers
 from quivers.cli import main
 from quivers.errors import DataError, InferenceError, QuiversError
+from quivers.results.averages import Averages
 from quivers.results.draws import Draws
-from quivers.results.effects import Averages
 
 from support.programs import source
 from support.results import invented

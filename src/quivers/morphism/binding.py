@@ -86,6 +86,7 @@ class Binding:
         self.numeric_labels = numeric_labels(dataset, morphism.survey)
         self.instance = morphism.instance(shapes_of(dataset, morphism.survey, self.numeric_labels, simulating, held))
         self._axes = self.instance.data_axes
+        self._variant: Model | None = None
         data = {key: self.laid_out(key, torch.from_numpy(values)) for key, values in dataset.values.items()}
         for key, labels in self.numeric_labels.items():
             data[labels_key(key)] = torch.from_numpy(labels)[None].to(device)
@@ -96,7 +97,7 @@ class Binding:
 
     @property
     def model(self) -> Model:
-        return self.instance.model
+        return self._variant or self.instance.model
 
     def target(self, passes: Passes = UNCONSTRAINED) -> Target:
         return self.instance.target(passes)
@@ -136,6 +137,12 @@ class Binding:
         other._constants = {**self._constants, **data}
         other.evaluator = HostEvaluator({**self.evaluator.data, **data}, self.device)
         return other.in_mode(self.evaluator.mode)
+
+    def with_model(self, model: Model) -> Binding:
+        """The same, to simulate from a variant of its model. Its targets remain those of the program."""
+        other = self._copy()
+        other._variant = model
+        return other
 
     def _copy(self) -> Binding:
         other = object.__new__(Binding)

@@ -91,14 +91,16 @@ def _keys_read(roots: Sequence[Node]) -> set[str]:
     return {node.attr for node in graph.walk(roots) if node.op == "data"}
 
 
-def bind_with_held(training: Binding, dataset: Dataset, held: Sequence[Held], data: Any) -> HeldBinding:
+def bind_with_held(
+    training: Binding, dataset: Dataset, held: Sequence[Held], data: Any, checked: bool = True
+) -> HeldBinding:
     """For simulation. `data` are the user's own, for errors to cite."""
     arrays = {each: training.model.reductions[each.number].value for each in held}
     values = {
         each: _padded(training.evaluator.array(array), array.axes, dataset) if each.is_data else None
         for each, array in arrays.items()
     }
-    binding = bind_dataset(training.morphism, dataset, training.device, True, values, data)
+    binding = bind_dataset(training.morphism, dataset, training.device, True, values, data, checked)
     return HeldBinding(binding, {each: array for each, array in arrays.items() if not each.is_data})
 
 

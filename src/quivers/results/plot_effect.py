@@ -16,7 +16,7 @@ from scipy.special import ndtri
 from quivers.errors import DataError
 from quivers.files import check_picture, render
 from quivers.ir import Array, const
-from quivers.results.effects import Averages
+from quivers.results.averages import Averages
 from quivers.results.plot import ALERT
 from quivers.results.predict import Predictive
 from quivers.results.predictors import Predictor

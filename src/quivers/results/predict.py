@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
@@ -33,6 +33,7 @@ from quivers.results.draws import Draws
 from quivers.results.expectations import unread_by_means
 from quivers.results.population import index_keys, relocated, with_stand_ins
 from quivers.results.prediction import Prediction, indexed_objects
+from quivers.results.trials import with_fitted_trials
 from quivers.torch_state import seed_or_default, seeded
 from quivers.util import require_count
 
@@ -172,11 +173,16 @@ def prior_replicate(training: Binding, num_samples: int, seed: int) -> Predictio
 
 
 def counterfactual(
-    draws: Draws, changes: Mapping[str, np.ndarray], without: Collection[str], kept: np.ndarray | None = None
+    draws: Draws,
+    outcome: str,
+    changes: Mapping[str, np.ndarray],
+    without: Collection[str],
+    kept: np.ndarray | None = None,
 ) -> Prediction:
     """Expected values of the training rows, where some keys of their dataset have other values.
 
     All have one seed, so that any differences are due to the changes. `kept` are the positions of some `lone_rows`.
+    A binomial `outcome` keeps its fitted trials.
     """
     training = draws.binding
     basis = _basis(training, _rows(training, None), None, without)
@@ -193,7 +199,8 @@ def counterfactual(
     moved = {}
     if any(node.op == "data" and node.attr in changed for node in graph.walk(_priors(training))):
         held = [each for each in _held(training, basis, extension, without) if each.is_data]
-        moved = relocated(draws, bind_with_held(training, dataset, held, None).binding.with_constants(numbers), changed)
+        binding = bind_with_held(training, dataset, held, None, checked=False).binding.with_constants(numbers)
+        moved = relocated(draws, with_fitted_trials(binding, training, outcome, {}), changed)
         draws = Draws(training, draws.shape, draws.latents | moved, draws.params, draws.seed)
     if kept is not None:
         [name] = basis.rows
@@ -206,7 +213,12 @@ def counterfactual(
         extension.sources[name], dataset.sizes[name] = kept, len(kept)
         for labels in dataset.coordinates, dataset.identities:
             labels.pop(name, None)
-    return _predict(draws, basis, extension, None, draws.seed, without, True, moved.keys(), numbers)
+    rows = {} if kept is None else dict.fromkeys(basis.rows, kept)
+
+    def finish(binding: Binding) -> Binding:
+        return with_fitted_trials(binding.with_constants(numbers), training, outcome, rows)
+
+    return _predict(draws, basis, extension, None, draws.seed, without, True, moved.keys(), finish)
 
 
 def _priors(binding: Binding) -> list[ir.Node]:
@@ -230,11 +242,13 @@ def _predict(
     without: Collection[str],
     expected: bool,
     moved: Collection[str] = (),
-    constants: Mapping[str, Tensor] | None = None,
+    finish: Callable[[Binding], Binding] | None = None,
 ) -> Prediction:
+    """`finish` may alter the binding, and then checks its data."""
     held = _held(draws.binding, basis, extension, without)
-    held_binding = bind_with_held(draws.binding, extension.dataset, held, data)
-    held_binding = HeldBinding(held_binding.binding.with_constants(constants or {}), held_binding.waiting)
+    held_binding = bind_with_held(draws.binding, extension.dataset, held, data, checked=finish is None)
+    if finish:
+        held_binding = HeldBinding(finish(held_binding.binding), held_binding.waiting)
     prediction = Prediction(held_binding, extension, draws, draws.shape, seed, without, expected, moved)
     prediction.check_against(draws, held)
     return prediction
