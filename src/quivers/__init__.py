@@ -57,7 +57,10 @@ def __getattr__(name: str) -> Any:
         return import_module(f"quivers.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'quivers' has no attribute {name!r}")
-    return getattr(import_module(f"quivers.{_HOMES[name]}"), name)
+    from quivers.util import uninterrupted
+
+    with uninterrupted():
+        return getattr(import_module(f"quivers.{_HOMES[name]}"), name)
 
 
 def load_ipython_extension(shell: Any) -> None:

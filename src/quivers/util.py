@@ -1,4 +1,4 @@
-"""Small tools that need no torch: lazy attributes, checks of users' settings, and text made safe to show."""
+"""Small tools that need no torch: lazy attributes, held signals, checks of settings, and text made safe to show."""
 
 from __future__ import annotations
 
@@ -6,7 +6,9 @@ import contextlib
 import functools
 import gc
 import math
-from collections.abc import Iterator
+import signal
+import threading
+from collections.abc import Iterable, Iterator
 from numbers import Integral, Real
 from typing import TYPE_CHECKING
 
@@ -41,6 +43,25 @@ def fewer_full_collections() -> Iterator[None]:
         yield
     finally:
         gc.set_threshold(young, middle, old)
+
+
+@contextlib.contextmanager
+def uninterrupted(stops: Iterable[int] = (signal.SIGINT,)) -> Iterator[None]:
+    """Hold back these signals until the end. An import of torch that Ctrl-C cuts short cannot be made again."""
+    received: list[int] = []
+
+    def deliver() -> None:
+        if received:
+            signal.raise_signal(received[0])
+
+    with contextlib.ExitStack() as handlers:
+        handlers.callback(deliver)
+        # Only the main thread gets signals, and a handler that Python did not set cannot be put back.
+        for stop in stops if threading.current_thread() is threading.main_thread() else ():
+            if (handler := signal.getsignal(stop)) is not None:
+                handlers.callback(signal.signal, stop, handler)
+                signal.signal(stop, lambda number, _: received.append(number))
+        yield
 
 
 def require_count(name: str, value: object, least: int, most: float = math.inf) -> None:

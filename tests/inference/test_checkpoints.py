@@ -283,8 +283,42 @@ def test_a_result_that_was_read_from_a_file_is_extended(name, path, tmp_path):
 def test_a_loaded_result_is_extended_only_with_the_same_function(tmp_path):
     text, saved = MEAN.replace("Normal(mu, 1)", "Normal(f(mu), 1)"), tmp_path / "result.nc"
     mcmc(morphism=model(text, f=torch.tanh), num_warmup=0, num_samples=4).save(saved)
+    functions = [torch.tanh]
+    loaded = quivers.load_result(saved, {"f": lambda x: functions[-1](x)})
+    functions.append(torch.sinh)
     with pytest.raises(InferenceError, match="`f` gives other values"):
-        quivers.load_result(saved, {"f": torch.sinh}).extend(2)
+        loaded.extend(2)
+
+
+def test_a_finished_checkpoint_is_only_read_until_it_is_extended(path, monkeypatch):
+    expected, longer, steps, step = fit("counts", checkpoint=path), whole("counts").extend(50), [], journal.Journal.step
+    monkeypatch.setattr(journal.Journal, "step", lambda *arguments: steps.append(1) or step(*arguments))
+    again = fit("counts", checkpoint=path)
+    assert not steps and (again.notes, again.num_gradients) == (expected.notes, expected.num_gradients)
+    assert_same(again, expected)
+    assert_same(again.extend(50), longer)
+    path.unlink()
+    for result in again, pickle.loads(pickle.dumps(again)):
+        assert "warming up again" in result.extend(50).notes[-1]
+    assert not path.exists()
+    fit("counts", checkpoint=path, seed=SEED + 1)
+    assert "warming up again" in again.extend(50).notes[-1]
+
+
+def test_fewer_draws_than_a_checkpoint_has_are_refused(path):
+    length = fit("mean", checkpoint=path, num_samples=None).shape[1]
+    with pytest.raises(InferenceError, match=f"is now 500, fewer than its {length:,} draws"):
+        fit("mean", checkpoint=path, num_samples=500)
+    fit("mean", checkpoint=path, num_samples=length + 200)
+    with pytest.raises(InferenceError, match=f"`num_samples` was {length + 200}, and is now {length + 100}"):
+        fit("mean", checkpoint=path, num_samples=length + 100)
+
+
+def test_fit_takes_a_backend():
+    assert fit("mean", backend="torch", method="pathfinder").backend == "torch"
+    for options in {"backend": "jax"}, {"backend": "torch", "method": "svi"}:
+        with pytest.raises(InferenceError, match="`backend`"):
+            fit("mean", **options)
 
 
 def test_what_cannot_be_extended_says_so(tmp_path):
@@ -334,6 +368,9 @@ def test_another_function_or_other_weights_are_another_model(path):
     text, options = MEAN.replace("Normal(mu, 1)", "Normal(f(mu), 1)"), {"num_warmup": 0, "num_samples": 2}
     first = mcmc(path, morphism=model(text, f=lambda x: x), **options)
     assert_same(mcmc(path, morphism=model(text, f=lambda x: x), **options), first)
+    assert_same(quivers.load_result(path, {"f": lambda x: x}), first)
+    with pytest.raises(DataError, match="`f` is not the one"):
+        quivers.load_result(path, {"f": lambda x: 2 * x})
     with pytest.raises(InferenceError, match="a Python function"):
         mcmc(path, morphism=model(text, f=lambda x: 2 * x), **options)
     path.unlink()

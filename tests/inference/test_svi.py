@@ -10,10 +10,12 @@ import pytest
 import torch
 from scipy import stats
 
+from quivers.backends.cores import usable_threads
 from quivers.backends.native import BoundFunction
 from quivers.dsl import loads
 from quivers.errors import ConvergenceWarning, DataError, InferenceError
-from quivers.inference import ELBO, SVI, AutoNormalGuide
+from quivers.inference import ELBO, SVI, AutoMultivariateNormal, AutoNormalGuide
+from quivers.inference.variational.estimator import LossEstimator
 
 MEANS = """
 object Row : FinSet
@@ -248,3 +250,21 @@ def test_misuse_is_explained():
     other = torch.optim.Adam([torch.zeros(1, requires_grad=True)])
     with pytest.raises(InferenceError, match="does not hold the guide's parameters"):
         SVI(model, guide, other).step(None, {"y": [0.0], "prior": 1, "noise": 1})
+
+
+def test_a_small_guide_keeps_torch_to_one_thread_and_the_density_keeps_its_own(monkeypatch):
+    morphism = loads("program p\n    sample x <- Normal(0, 1)\n    observe y <- Normal(x, 1)").morphism
+    guide, found, loss = AutoMultivariateNormal(morphism), set(), LossEstimator.loss
+
+    def counting(*arguments):
+        found.add((torch.get_num_threads(), usable_threads()))
+        return loss(*arguments)
+
+    monkeypatch.setattr(LossEstimator, "loss", counting)
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        SVI(morphism, guide, torch.optim.Adam(guide.parameters())).run(None, {"y": 1.0}, 3)
+        assert found == {(1, usable_threads())} and torch.get_num_threads() == 2
+    finally:
+        torch.set_num_threads(before)

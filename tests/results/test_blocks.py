@@ -84,6 +84,21 @@ def test_a_prediction_too_large_to_hold_has_the_same_summary(outcome, options, m
         parted["y"]
 
 
+@pytest.mark.parametrize("expected", [False, True])
+def test_a_prediction_is_cut_to_fit_the_memory_that_is_left(expected, monkeypatch):
+    text = "object Row : FinSet\nprogram p\n    sample m <- Normal(0, 1)\n    observe y : Row <- Normal(m * x, 1)\n"
+    draws = draws_near_the_origin(text, {"x": np.linspace(-1, 1, 1000), "y": np.zeros(1000)}, 10)
+    result = Result(draws, RunRecord("svi", "torch", True))
+    monkeypatch.setattr("quivers.results.prediction._CHUNK_ELEMENTS", 1000)
+    table = result.predict(seed=1, expected=expected).by_row().to_pandas()
+    monkeypatch.setattr("quivers.ir.memory.FEW_VALUES", 100)
+    monkeypatch.setattr("quivers.ir.memory.quota_left", lambda: 8 * draws.count * 700)
+    parted = result.predict(seed=1, expected=expected)
+    np.testing.assert_allclose(parted.by_row().to_pandas(), table, atol=1e-12)
+    with pytest.raises(InferenceError, match="not enough memory"):
+        parted["y"]
+
+
 @pytest.mark.parametrize(("room", "simulations"), [(100, 1), (2, 2), (1, 4)])
 def test_a_large_prediction_is_simulated_as_seldom_as_the_disk_allows(room, simulations, monkeypatch):
     text = "object Row : FinSet\nprogram p\n    sample m <- Normal(0, 1)\n    observe y : Row <- Normal(m * x, 1)\n"

@@ -15,9 +15,10 @@ import torch
 
 from quivers import load_result, loads
 from quivers.errors import DataError, QuiversError
-from quivers.inference import Result
+from quivers.inference import Draws, Result
 from quivers.morphism import identity
 from quivers.results import netcdf
+from quivers.results.draws import RunRecord
 
 from support.programs import model
 from support.results import DATA, SHOPS, SOURCE, assert_same, sales, sampled
@@ -85,6 +86,52 @@ def test_weights_are_data_and_the_callers_module_is_left_alone(path):
     for wrong, message in ((network(2), "do not fit"), (torch.sin, "nn.Module")):
         with pytest.raises(DataError, match=message):
             load_result(path, {"net": wrong})
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16])
+def test_a_network_with_another_activation_is_refused(path, dtype):
+    def network(activation):
+        return torch.nn.Sequential(torch.nn.Linear(2, 6), activation(), torch.nn.Linear(6, 1))
+
+    text = "object N, D : FinSet; sample a <- Normal(0, 1); let m = net(X); observe y : N <- Normal(a + m, 1)"
+    data = {"X": np.linspace(-3, 3, 40).reshape(20, 2), "y": np.zeros(20)}
+    torch.manual_seed(0)
+    result = sampled(model(text, net=network(torch.nn.Tanh).to(dtype)), data, draws=4, chains=1)
+    result.save(path, log_likelihood=False)
+    assert_same(result, load_result(path, {"net": network(torch.nn.Tanh).half()}))
+    with pytest.raises(DataError, match="`net` is not the one that was fitted"):
+        load_result(path, {"net": network(torch.nn.ReLU)})
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        "observe y : N <- Normal(f(a * x), 1)",
+        "let shown = f(a * x); observe y : N <- Normal(a, 1)",
+        "let h : N = 0.0 then f(f(a * x)) + 0.5 * prev(h); observe y : N <- Normal(h, 1)",
+    ],
+)
+def test_a_function_may_round_differently_but_not_be_another(path, use):
+    morphism = model(f"object N : FinSet; sample a <- Normal(0, 1); {use}", f=torch.tanh)
+    draws = Draws(
+        morphism.bind(None, {"x": [-1, 1, 2], "y": [1, 2, 3]}), (1, 2), {"a": torch.tensor([0.5, 2]).double()}, {}, 0
+    )
+    Result(draws, RunRecord("svi", "torch", True)).save(path, log_likelihood=False)
+    assert load_result(path, {"f": lambda x: x.float().tanh()}).shape == (1, 2)
+    with pytest.raises(DataError, match="`f` is not the one that was fitted"):
+        load_result(path, {"f": torch.sin})
+
+
+def test_a_random_function_and_a_file_with_no_record_of_calls_open(path, monkeypatch):
+    def noisy(x):
+        return x + torch.as_tensor(np.random.default_rng().normal())
+
+    text = "sample a <- Normal(0, 1); observe y <- Normal(f(a), 1)"
+    for function in noisy, torch.tanh:
+        draws = Draws(model(text, f=function).bind(None, {"y": 1.0}), (1, 2), {"a": torch.ones(2).double()}, {}, 0)
+        Result(draws, RunRecord("svi", "torch", True)).save(path)
+        assert load_result(path, {"f": function}).shape == (1, 2)
+        monkeypatch.setattr("quivers.results.saving.record_calls", lambda draws: None)
 
 
 def test_format_1_still_opens():

@@ -111,6 +111,22 @@ def _keep_torch_to_this_thread() -> None:
         restoring.join()
 
 
+@contextmanager
+def torch_on_one_thread() -> Iterator[None]:
+    """Native calls keep their threads. Torch wakes its own even for a tiny matrix, and they then spin against those."""
+    import torch
+
+    if (count := torch.get_num_threads()) == 1:
+        yield
+        return
+    with using_threads(usable_threads()):
+        try:
+            _keep_torch_to_this_thread()
+            yield
+        finally:
+            torch.set_num_threads(count)
+
+
 def share(jobs: Sequence[Callable[[], object]]) -> None:
     """Run the jobs at once. This thread takes the first, and then any that no other has started.
 

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import signal
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -28,7 +27,7 @@ from quivers.cli.common import (
 )
 from quivers.cli.lines import LineReader, batches
 from quivers.errors import QuiversError
-from quivers.util import printable
+from quivers.util import printable, uninterrupted
 
 if TYPE_CHECKING:
     from quivers.changepoint import Report
@@ -207,7 +206,7 @@ def watch(mean_length: float | None, **options: Any) -> None:
     reader = LineReader(monitor.header, texts, [name for name in (options["time"], *options["columns"]) if name])
     for lines in batches(sys.stdin.buffer):
         # Alarms come before the state that is past them, so that a crash can repeat one but cannot lose one.
-        with _uninterrupted():
+        with uninterrupted((signal.SIGINT, signal.SIGTERM)):  # Until the values in hand are reported and saved.
             faults: list[tuple[int, str]] = []
             records, monitor.header = dict(reader.records(enumerate(lines, count + 1), faults)), reader.header
             _announce(partial(monitor.run, list(records.values())), list(records), faults)
@@ -231,18 +230,3 @@ def _announce(run: Callable[..., list[dict[str, Any]]], lines: Sequence[int], fa
         line = lines[alarm.pop("row")]
         with printing():
             echo_json({key: each for key, each in alarm.items() if each is not None} | {"line": line}, indent=None)
-
-
-@contextlib.contextmanager
-def _uninterrupted() -> Iterator[None]:
-    """Hold back a request to stop until the values in hand are reported and saved."""
-    received: list[int] = []
-    stops = (signal.SIGINT, signal.SIGTERM)
-    handlers = [signal.signal(stop, lambda number, _: received.append(number)) for stop in stops]
-    try:
-        yield
-    finally:
-        for stop, handler in zip(stops, handlers, strict=True):
-            signal.signal(stop, handler)
-    if received:
-        signal.raise_signal(received[0])

@@ -23,6 +23,7 @@ from quivers.model.limits import TooLong
 from quivers.syntax import tree as s
 from quivers.syntax.parser import LINE_END, parse
 from quivers.syntax.sources import read_source
+from quivers.util import uninterrupted
 
 if TYPE_CHECKING:
     from quivers.morphism import Morphism
@@ -142,8 +143,9 @@ class Program:
         return self._morphisms[name]
 
     def _make_morphism(self, name: str) -> None:
-        from quivers.morphism import Morphism
-        from quivers.torch_state import uncompiled, untransformed
+        with uninterrupted():
+            from quivers.morphism import Morphism
+            from quivers.torch_state import uncompiled, untransformed
 
         def make() -> None:
             with _making_morphism:
@@ -246,7 +248,8 @@ ModelLike: TypeAlias = "str | os.PathLike[str] | Program | Morphism"
 
 
 def as_morphism(model: ModelLike) -> Morphism:
-    from quivers.morphism import Morphism
+    with uninterrupted():
+        from quivers.morphism import Morphism
 
     if isinstance(model, str) and "\n" in model:
         raise InferenceError("The model is source text, where a path is expected.", hint="Pass `quivers.loads(text)`.")

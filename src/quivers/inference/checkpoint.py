@@ -9,6 +9,7 @@ too. They then become the *base* that the chains go on from, with a new journal.
 
 from __future__ import annotations
 
+import copy
 import functools
 import hashlib
 import itertools
@@ -16,14 +17,15 @@ import math
 import os
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import asdict
+from contextlib import suppress
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Self, cast
 
 import numpy as np
 import torch
 
-from quivers.errors import InferenceError, ParseError
+from quivers.errors import InferenceError, ParseError, QuiversError
 from quivers.inference.automatic.steering import most_draws, next_count
 from quivers.inference.extension import Continuation
 from quivers.inference.journal import Journal, OutOfStep, recording
@@ -32,7 +34,7 @@ from quivers.inference.posterior import Posterior
 from quivers.inference.sampling import Workers, sampler_record
 from quivers.inference.stratified import WeighedModes
 from quivers.morphism import Morphism
-from quivers.results.checkpoint_file import CheckpointFile, chains_of
+from quivers.results.checkpoint_file import CheckpointFile, chains_of, is_checkpoint
 from quivers.results.draws import Draws, RunRecord
 from quivers.results.result import Result
 from quivers.results.saving import encode_morphism, fields_of
@@ -96,10 +98,14 @@ class Checkpoint:
             file.write("goals", 0, [self._wanted])
             file.commit()
         self.seed, self._goals = self.seed if self._has_seed else stored["seed"], [*file.read("goals")]
-        first, last = self._goals[0], self._goals[-1]
-        found = _differences(stored, header | {"seed": self.seed})
-        if self._wanted != first and (self._wanted is None or self._wanted < (first or 0)):
-            found.append(f"other settings: `num_samples` was {first}, and is now {self._wanted}")
+        last, found = self._goals[-1], _differences(stored, header | {"seed": self.seed})
+        if self._wanted not in self._goals:
+            most = max([last or 0, *(file.read("result", goal)["length"] for goal in file.numbers("result"))])
+            if self._wanted is None or self._wanted < most:
+                found.append(
+                    f"other settings: `num_samples` was {last}, and is now {self._wanted}"
+                    + f", fewer than its {most:,} draws in each chain" * (self._wanted is not None and most != last)
+                )
         if found:
             raise InferenceError(
                 f"The checkpoint {file.name} is of {'; and of '.join(found)}. It was left as it is.",
@@ -131,19 +137,18 @@ class Checkpoint:
         """`sample` makes the call's own result, by a deadline."""
         file, deadline = self.file, self._began + self._seconds + self.credit
         goal = next(at for at, count in enumerate(self._goals) if not self._wanted or (count or 0) >= self._wanted)
+        if goal in file.numbers("result"):
+            return self._finished(goal, sample, workers)
         while True:
-            is_finished, began = goal in file.numbers("result"), time.monotonic()
-            journal = Journal(file, math.inf if is_finished else deadline)
+            journal, began = Journal(file, deadline), time.monotonic()
             try:
                 with recording(journal):
                     result = self._reach(goal, sample, workers, journal)
-                if is_finished or not journal.is_replaying:
+                if not journal.is_replaying:
                     break
             except OutOfStep:
                 pass
             file.rollback()
-            if is_finished:
-                return self._stored(goal)
             if journal.is_stopped:  # It had not caught up, which is no reason to give less than the last call did.
                 deadline = time.monotonic() + 2 * (time.monotonic() - began) + self._seconds
             else:
@@ -153,6 +158,34 @@ class Checkpoint:
         if journal.is_stopped and not result.converged:
             result.notes = [*result.notes, f"Repeat the call to go on from the checkpoint {file.name}."]
         return result
+
+    def _finished(self, goal: int, sample: Callable[[float], Result], workers: Workers) -> Result:
+        """The stored result. Only a replay gives the chains as they were tuned, and that can wait for an extension."""
+        result, header, path = self._stored(goal), self.file.checksums("header"), self.file.path
+        if not isinstance(stored := result.continuation, Continuation):  # Several modes go on only as they were.
+            return self._replayed(goal, sample, workers) or result
+        for step in self.file.numbers("step"):
+            self.file.read("step", step)  # Damage is reported now, and not passed over by an extension.
+
+        def replay() -> Continuation | None:
+            if not is_checkpoint(path):
+                return None
+            later = copy.copy(self)
+            with suppress(QuiversError), CheckpointFile(path, writes=False) as later.file:
+                is_same = later.file.checksums("header") == header and goal in later.file.numbers("result")
+                if is_same and (found := later._replayed(goal, sample, workers)):
+                    return replace(cast(Continuation, found.continuation), witnesses=stored.witnesses)
+            return None
+
+        result.continuation = replace(stored, replay=replay)
+        return result
+
+    def _replayed(self, goal: int, sample: Callable[[float], Result], workers: Workers) -> Result | None:
+        """A finished result, unless this release or processor computes differently."""
+        journal = Journal(self.file, math.inf)
+        with suppress(OutOfStep), recording(journal):
+            return self._reach(goal, sample, workers, journal)
+        return None
 
     def leave_time(self) -> None:
         """To the next call, unless this one has recorded something."""

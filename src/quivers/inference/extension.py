@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any
 
@@ -25,7 +25,7 @@ from quivers.inference.nuts.chains import Tuning
 from quivers.inference.pilots import Relabel, thinned
 from quivers.inference.posterior import Posterior
 from quivers.inference.relabel import Relabelling, symmetries
-from quivers.inference.sampling import Interrupted, Sample, Workers, warn_of
+from quivers.inference.sampling import Interrupted, Sample, Workers, keeping_draws, warn_of
 from quivers.inference.stratified import StratifiedSampler, WeighedModes
 from quivers.ir.ops import HOST
 from quivers.model.limits import check_draws
@@ -77,6 +77,11 @@ class Continuation:
     has_moved: bool = False
     # Where the program calls Python functions, which may change: some plain positions, and the log density at each.
     witnesses: tuple[np.ndarray, np.ndarray] | None = None
+    # For a result that a checkpoint had stored: it rebuilds the chains as they were tuned, if the file is still there.
+    replay: Callable[[], Continuation | None] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"replay": None}
 
     def record(self) -> dict[str, Any] | None:
         """As plain data, with which the chains warm up again. New ones would not keep several modes' shares."""
@@ -105,7 +110,8 @@ class Continuation:
     def __call__(self, result: Result, num_samples: int, **workers: Any) -> Result:
         require_count("num_samples", num_samples, 1)
         with using_threads(workers.get("num_threads")):
-            return warn_of(self.extend(result, num_samples, Workers(**workers))[0], stacklevel=4)
+            how = (self.replay() if self.replay else None) or replace(self, replay=None)
+            return warn_of(how.extend(result, num_samples, Workers(**workers))[0], stacklevel=4)
 
     def extend(
         self, result: Result, count: int, workers: Workers, deadline: float = math.inf
@@ -125,22 +131,27 @@ class Continuation:
         if len(chains.positions) < num_chains:  # Ctrl-C kept only some of them.
             raise Interrupted(result)
 
-        draws = self._joined(result, rows, chains, used, plain, seed)
-        statistics = {name: getattr(chains, name) for name in STATISTICS}
-        for name in ("log_density", "energy") * (following.has_moved and chains.energy.size > 0):
-            # Other coordinates shift them, which would pass for slow mixing.
-            statistics[name] = statistics[name] + result.run.statistics[name].mean() - statistics[name].mean()
-        joined: dict[str, Any] = {name: np.hstack([result.run.statistics[name], x]) for name, x in statistics.items()}
-        whole = replace(chains, positions=np.hstack([earlier, chains.positions]), **joined)
-        kernel = self.chains if isinstance(self.chains, NUTSKernel) else self.chains.kernel
-        sample = Sample(whole, draws, examine(draws, whole, kernel, used.posterior, workers.num_threads), plain.backend)
+        def judged(chains: Chains) -> tuple[Result, Findings]:
+            draws = self._joined(result, rows, chains, used, plain, seed)
+            statistics = {name: getattr(chains, name) for name in STATISTICS}
+            for name in ("log_density", "energy") * (following.has_moved and chains.energy.size > 0):
+                # Other coordinates shift them, which would pass for slow mixing.
+                statistics[name] = statistics[name] + result.run.statistics[name].mean() - statistics[name].mean()
+            joined: Any = {name: np.hstack([result.run.statistics[name], x]) for name, x in statistics.items()}
+            whole = replace(chains, positions=np.hstack([earlier, chains.positions]), **joined)
+            kernel = self.chains if isinstance(self.chains, NUTSKernel) else self.chains.kernel
+            findings = examine(draws, whole, kernel, used.posterior, workers.num_threads)
+            sample = Sample(whole, draws, findings, plain.backend)
 
-        doubts = [*dict.fromkeys([*(each for each in result.run.warnings if each not in self.passing), *doubts])]
-        notes = [each for each in result.run.notes if each not in self.passing]
-        again = ", after warming up again from their last draws" * isinstance(self.chains, NUTSKernel)
-        notes.append(f"Extended the chains from {length:,} draws to {draws.shape[1]:,}{again}.")
-        run = {"notes": tuple(notes), "num_gradients": result.num_gradients + chains.num_gradients}
-        return following.concluded(sample, plain, workers, deadline, doubts, **run), sample.findings
+            kept = [*dict.fromkeys([*(each for each in result.run.warnings if each not in self.passing), *doubts])]
+            notes = [each for each in result.run.notes if each not in self.passing]
+            again = ", after warming up again from their last draws" * isinstance(self.chains, NUTSKernel)
+            notes.append(f"Extended the chains from {length:,} draws to {draws.shape[1]:,}{again}.")
+            run = {"notes": tuple(notes), "num_gradients": result.num_gradients + chains.num_gradients}
+            return following.concluded(sample, plain, workers, deadline, kept, **run), findings
+
+        with keeping_draws(lambda: judged(replace(chains, interrupted=True))[0]):
+            return judged(chains)
 
     def concluded(
         self,

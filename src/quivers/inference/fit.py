@@ -27,7 +27,7 @@ from quivers.inference.automatic.search import Settings, sample_until_converged
 from quivers.inference.mcmc import posterior_to_sample
 from quivers.inference.nuts import NUTSKernel
 from quivers.inference.optimize import assign
-from quivers.inference.posterior import Posterior
+from quivers.inference.posterior import Posterior, check_backend
 from quivers.inference.sampling import Workers, warn_of
 from quivers.model.passes import CONSTRAINED
 from quivers.morphism import Morphism
@@ -61,6 +61,7 @@ def fit(
     num_threads: int | None = None,
     progress: bool | None = None,
     executor: Executor | None = None,
+    backend: str = "auto",
     device: torch.device | str | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
 ) -> Result:
@@ -72,6 +73,7 @@ def fit(
     See `result.converged`, `result.notes` and `result.warnings`, each of which is also a `ConvergenceWarning`. With
     `method="svi"`, a `guide` is fitted instead, and with `"pathfinder"`, normal approximations are resampled.
     A `device` such as "cuda" computes the density; by default, the one that holds the data does.
+    `backend` is "auto", "native" or "torch".
     With a `checkpoint`, a run of NUTS is kept in that file as it goes, and the same call resumes it.
     """
     if method not in METHODS:
@@ -79,6 +81,8 @@ def fit(
     require_positive("max_seconds", max_seconds, may_be_infinite=True)
     if guide != "auto" and method != "svi":
         raise InferenceError('A `guide` needs `method="svi"`.')
+    if check_backend(backend) != "auto" and method == "svi":
+        raise InferenceError('`method="svi"` chooses its own `backend`.', hint="To choose one, use the class `SVI`.")
     if checkpoint is not None and method != "nuts":
         raise InferenceError(
             f'A `checkpoint` keeps the chains of NUTS, and `method="{method}"` has none.',
@@ -100,7 +104,7 @@ def fit(
         else:
             kernel, workers = NUTSKernel(target_accept=target_accept), Workers(num_threads, progress, executor)
             with computing_on(device):
-                call = _Call(morphism, x, data, device, posterior_to_sample(morphism, x, data, "auto"))
+                call = _Call(morphism, x, data, device, backend, posterior_to_sample(morphism, x, data, backend))
             settings = Settings(kernel, num_chains, num_warmup, num_samples, max_seconds, began)
             if checkpoint is not None:
                 result = _with_checkpoint(checkpoint, call, settings, workers, seed, has_seed)
@@ -125,6 +129,7 @@ class _Call:
     x: Any
     data: Any
     device: torch.device | None
+    backend: str
     posterior: Posterior
 
     def learn(self, seed: int, max_seconds: float, record: Mapping[str, Any] | None = None) -> tuple[Learnt, Posterior]:
@@ -133,7 +138,7 @@ class _Call:
             learnt = learn_params(self.model, self.x, self.data, seed, max_seconds, record)
             if learnt.model is self.model:
                 return learnt, self.posterior
-            return learnt, posterior_to_sample(learnt.model, self.x, self.data, "auto")
+            return learnt, posterior_to_sample(learnt.model, self.x, self.data, self.backend)
 
 
 def _with_checkpoint(
@@ -142,6 +147,7 @@ def _with_checkpoint(
     from quivers.inference.checkpoint import Checkpoint  # It loads HDF5.
 
     named = {"call": "fit", "num_chains": settings.num_chains, "num_warmup": settings.num_warmup}
+    named["backend"] = call.backend
     arguments = call.posterior, settings.kernel, named, settings.num_samples, seed, has_seed
     with Checkpoint(path, *arguments, settings.began, settings.deadline - settings.began) as checkpoint:
         seed, seconds, began = checkpoint.seed, (settings.max_seconds + checkpoint.credit) / 2, time.monotonic()

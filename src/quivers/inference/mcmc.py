@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from concurrent.futures import Executor
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,9 +14,10 @@ from quivers.data import read_data
 from quivers.dsl.loader import ModelLike, as_morphism
 from quivers.errors import InferenceError
 from quivers.inference.extension import Continuation
-from quivers.inference.nuts import NUTSKernel
+from quivers.inference.nuts import Chains, NUTSKernel
 from quivers.inference.posterior import Posterior, check_backend
-from quivers.inference.sampling import Interrupted, Workers, sample_posterior, warn_of
+from quivers.inference.sampling import Interrupted, Sample, Workers, keeping_draws, warn_of
+from quivers.inference.starts import choose_starts
 from quivers.results.result import Result
 from quivers.torch_state import check_device, computing_on, seed_or_default
 from quivers.util import require_count
@@ -77,10 +79,15 @@ class MCMC:
         return warn_of(self.result)
 
     def _sample(self, posterior: Posterior, num_samples: int, seed: int) -> Result:
-        sample = sample_posterior(
-            posterior, self.kernel, self.num_chains, self.num_warmup, num_samples, seed, self.workers
-        )
-        return Continuation("MCMC", sample.chains.tuning or self.kernel).concluded(sample, posterior, self.workers)
+        kernel, workers, starts = self.kernel, self.workers, choose_starts(posterior, self.num_chains, seed)
+        chains = workers.sample(posterior, kernel, starts, self.num_warmup, num_samples, seed)
+
+        def concluded(chains: Chains) -> Result:
+            sample = Sample.of(posterior, kernel, chains, seed, workers)
+            return Continuation("MCMC", chains.tuning or kernel).concluded(sample, posterior, workers)
+
+        with keeping_draws(lambda: concluded(replace(chains, interrupted=True))):
+            return concluded(chains)
 
     def _with_checkpoint(self, path: str | os.PathLike[str], posterior: Posterior, seed: int) -> Result:
         from quivers.inference.checkpoint import Checkpoint  # It loads HDF5.

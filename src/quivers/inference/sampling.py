@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -15,7 +16,7 @@ from quivers.backends.native.function import one_blas_thread
 from quivers.errors import ConvergenceWarning, InferenceError
 from quivers.inference.convergence import Findings, examine
 from quivers.inference.executors import ExecutorEngine
-from quivers.inference.journal import active_journal
+from quivers.inference.journal import active_journal, recording
 from quivers.inference.nuts import Chains, Metric, NUTSKernel
 from quivers.inference.nuts.chains import ChainRun, Tuning, check_run
 from quivers.inference.nuts.jumps import NO_JUMPS
@@ -37,6 +38,24 @@ class Interrupted(KeyboardInterrupt):
     def __init__(self, result: Result) -> None:
         super().__init__("sampling was interrupted; the finished draws are in this exception's `result`")
         self.result = result
+
+
+@contextmanager
+def keeping_draws(so_far: Callable[[], Result | None]) -> Iterator[None]:
+    """Wherever Ctrl-C strikes within this, it carries the result of the draws `so_far`, if there is one.
+
+    A second Ctrl-C gives that up.
+    """
+    try:
+        yield
+    except Interrupted:
+        raise
+    except KeyboardInterrupt:
+        with recording(None):  # A checkpoint's next call will not take these steps.
+            result = so_far()
+        if result is None:
+            raise
+        raise Interrupted(result) from None
 
 
 def warn_of(result: Result, stacklevel: int = 3) -> Result:
@@ -192,11 +211,12 @@ class PosteriorRun(ChainRun):
             return self.chains()
         before = list(self._lengths)
         with self.engine.running():
-            chains = super().draw(count)
-            if self.recoding is None:
-                return chains
-            for rows, begin, end in zip(self._positions, before, self._lengths, strict=True):
-                self.recoding.make_plain(rows[begin:end])
+            try:
+                super().draw(count)
+            finally:  # Ctrl-C leaves the draws to be read.
+                for rows, begin, end in zip(self._positions, before, self._lengths, strict=True):
+                    if self.recoding:
+                        self.recoding.make_plain(rows[begin:end])
         return self.chains()
 
     def reserve(self, length: int) -> None:

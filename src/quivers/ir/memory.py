@@ -46,6 +46,17 @@ def check_memory(values: int, what: str, hint: str = "Use shorter axes, or fewer
         raise InferenceError(f"{message}.", hint=hint) from None
 
 
+def affordable(values: int, copies: int) -> int:
+    """So many values, or the first of a half, a quarter and so on of which there is memory for these copies."""
+    while True:
+        try:
+            check_memory(copies * values, "a block")
+        except InferenceError:
+            values //= 2
+        else:
+            return values
+
+
 def release_freed_memory() -> None:
     """The GNU C library keeps freed arrays of up to 32 MB for reuse, which a larger array has no use for."""
     with suppress(AttributeError, TypeError):  # Other libraries lack the call.

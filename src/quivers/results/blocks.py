@@ -15,6 +15,7 @@ from quivers import ir
 from quivers.backends.cores import in_threads, usable_threads
 from quivers.backends.torch import Evaluator, instructions_for
 from quivers.ir import Array, Axis, Node, graph
+from quivers.ir.memory import affordable
 from quivers.ir.nodes import crossed_axes
 from quivers.ir.rows import take_rows
 from quivers.model.limits import check_draws
@@ -24,6 +25,8 @@ from quivers.results.spool import Spool
 
 # Values in the largest array of a block, and in a stretch of rows that is read back from a file.
 BLOCK_VALUES, STRETCH_VALUES = 2**20, 2**27
+# A stretch is shorter if there is no memory for so many copies of it.
+STRETCH_COPIES = 4
 # Torch steps through these in Python, or they are the user's own.
 COMPUTED_WHOLE = ("scan", "ode", "host")
 
@@ -78,7 +81,8 @@ def _by_draws(
     That is done once, by way of a temporary file, or once for as many stretches as the disk has room for.
     """
     dim, others = 1 + array.axes.index(axis), ir.count(array.axes) // axis.size
-    length, step = (min(max(most // (count * others), 1), axis.size) for most in (STRETCH_VALUES, BLOCK_VALUES))
+    held = affordable(STRETCH_VALUES, STRETCH_COPIES)
+    length, step = (min(max(most // (count * others), 1), axis.size) for most in (held, BLOCK_VALUES))
 
     def chunks(rows: slice) -> Iterator[Tensor]:
         return (values.movedim(dim, 1)[:, rows] for [values] in binding.chunks([array], inputs, count))

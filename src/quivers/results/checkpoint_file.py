@@ -22,6 +22,7 @@ import numpy as np
 from quivers.dsl.loader import Functions
 from quivers.errors import DataError, QuiversError
 from quivers.files import check_writable
+from quivers.results.calls import record_calls
 from quivers.results.draws import Draws
 from quivers.results.saving import ARRAY, Restored, decode_result, with_arrays
 
@@ -60,17 +61,17 @@ class CheckpointFile:
     """For a `with` statement, throughout which it is locked. What has not been committed by then is dropped."""
 
     def __init__(self, path: str | os.PathLike[str], writes: bool = True) -> None:
-        self.name, self._path, self._writes = os.fspath(path), os.path.realpath(path), writes
+        self.name, self.path, self._writes = os.fspath(path), os.path.realpath(path), writes
 
     def __enter__(self) -> Self:
         if self._writes:
             check_writable(self.name)
-        if os.path.exists(self._path) and os.path.getsize(self._path) and not is_checkpoint(self._path):
+        if os.path.exists(self.path) and os.path.getsize(self.path) and not is_checkpoint(self.path):
             raise DataError(
                 f"{self.name} exists, and is not a checkpoint or is damaged at its start. It was left as it is.",
                 hint="Give the checkpoint a path of its own.",
             )
-        if _held.setdefault(self._path, self) is not self:
+        if _held.setdefault(self.path, self) is not self:
             raise self._in_use()
         try:
             with self._errors():
@@ -83,10 +84,10 @@ class CheckpointFile:
     def __exit__(self, *error: object) -> None:
         if hasattr(self, "_database"):
             self._database.close()
-        del _held[self._path]
+        del _held[self.path]
 
     def _connect(self) -> None:
-        self._database = database = sqlite3.connect(f"{Path(self._path).as_uri()}?mode=rwc", timeout=0, uri=True)
+        self._database = database = sqlite3.connect(f"{Path(self.path).as_uri()}?mode=rwc", timeout=0, uri=True)
         database.execute("PRAGMA trusted_schema = OFF")
         database.execute("PRAGMA locking_mode = EXCLUSIVE")
         database.execute("BEGIN EXCLUSIVE" if self._writes else "BEGIN")
@@ -105,6 +106,11 @@ class CheckpointFile:
         with self._errors():
             query = "SELECT number FROM records WHERE kind = ? AND part = 0 ORDER BY number"
             return [number for (number,) in self._database.execute(query, (kind,))]
+
+    def checksums(self, kind: str) -> list[int]:
+        with self._errors():
+            query = "SELECT crc FROM records WHERE kind = ? ORDER BY number, part"
+            return [crc for (crc,) in self._database.execute(query, (kind,))]
 
     def read(self, kind: str, number: int = 0) -> Any:
         """Lists come back as tuples."""
@@ -164,6 +170,8 @@ class CheckpointFile:
     ) -> None:
         """All but `skip` of these become the draws from number `first` on. `sampler` says how they were made."""
         latents = {name: draws[name].numpy(force=True) for name in draws.latents}
+        if draws.count and draws.binding.instance.has_host_calls and not self.numbers("calls"):
+            self.write("calls", 0, record_calls(draws))
         step = _BLOCK_VALUES // (draws.shape[0] * (1 + sum(x[0, :1].size for x in latents.values()))) + 1
         for start in range(skip, draws.shape[1], step):
             block = {
@@ -223,7 +231,7 @@ class CheckpointFile:
             header = self.read("header")
             # Only the call that wrote it can tell whether a Python function is still the same.
             chains = None if len(header["probes"]) else chains_of(record, header["settings"])
-            return decode_result(header | record | {"chains": chains}, functions)
+            return decode_result(header | record | {"chains": chains, "calls": self.get("calls")}, functions)
 
     def whole_result(self) -> int | None:
         """The number of a finished result that has all the draws."""

@@ -25,7 +25,7 @@ from quivers.data.new_rows import PredictionData
 from quivers.distributions.variates import drawing_from
 from quivers.errors import DataError, InferenceError
 from quivers.ir import Array, Axis, graph
-from quivers.ir.memory import quota_left
+from quivers.ir.memory import affordable, quota_left
 from quivers.model.dependence import roots_of, row_objects
 from quivers.model.limits import check_draws
 from quivers.model.model import Held
@@ -33,7 +33,7 @@ from quivers.model.pointwise import pointwise
 from quivers.morphism import Binding
 from quivers.morphism.held_reductions import HeldBinding, model_totals
 from quivers.morphism.simulate import Known, Simulation, given_known, simulate
-from quivers.results.blocks import COMPUTED_WHOLE
+from quivers.results.blocks import COMPUTED_WHOLE, STRETCH_COPIES
 from quivers.results.conditioning import Conditioning, Knowledge
 from quivers.results.draws import Draws
 from quivers.results.expectations import Integrals, expectation, main_outcome
@@ -51,7 +51,7 @@ from quivers.torch_state import large_empty, seeded
 _CHUNK_ELEMENTS, _STEPPED_CHUNK_ELEMENTS = 2**20, 2**24
 # In bytes: what a thread holds for each value in its chunk's largest array, and the most that all may hold.
 _BYTES_PER_VALUE, _MOST_IN_THREADS = 64, 2**31
-# Of more values than this, a prediction keeps only those that are asked for whole.
+# Of more values than this, or than memory allows, a prediction keeps only those that are asked for whole.
 _MOST_HELD = 2**28
 _MOST_CUT_OFF = 0.01
 
@@ -83,6 +83,7 @@ class Prediction(Predicted, Mapping[str, Tensor]):
         self.holds_expectations = expected
         self._integrals: Integrals = {}
         self._read: Callable[[Array, Knowledge], Tensor] | None = None  # A stretch's values, simulated beforehand.
+        self._is_stretch = False
         self._population = Population(self.binding.model, without)
         self._expectations: dict[str, Array] = {}
         self._extension, model = extension, self._population.model
@@ -98,7 +99,7 @@ class Prediction(Predicted, Mapping[str, Tensor]):
             read = frozenset().union(*(node.free for node in roots_of(model)))
             model = replace(model, sites=[site for site in model.sites if site.kind != "observed" or site.name in read])
         self._simulation = Simulation(model, self.binding.evaluator)
-        is_lazy = expected or self.count * sum(map(self._size, self.observed)) > _MOST_HELD
+        is_lazy = expected or self._parts(self.observed) > 1
         self._values = {} if is_lazy else self._predicted({name: self._array(name) for name in self.observed})
 
     def __getitem__(self, name: str) -> Tensor:
@@ -126,10 +127,16 @@ class Prediction(Predicted, Mapping[str, Tensor]):
                     yield part
                     part._values = {}  # The caller may still hold the part while the next is made.
 
+    def _parts(self, names: Sequence[str]) -> int:
+        """Into how many these values must be cut. A stretch has been cut to fit already."""
+        if self._is_stretch or not (values := self.count * sum(map(self._size, names))):
+            return 1
+        return math.ceil(values / affordable(min(values, _MOST_HELD), STRETCH_COPIES))
+
     def _stretch_length(self, name: str) -> int:
         """It is 0 if the value is not to be cut."""
-        axes, count = self._array(name).axes, math.ceil(self.count * self._size(name) / _MOST_HELD)
-        if name in self._values or count < 2 or [axis.name for axis in axes].count(axes[0].name) > 1:
+        axes, count = self._array(name).axes, self._parts([name])
+        if name in self._values or count < 2 or not axes or [axis.name for axis in axes].count(axes[0].name) > 1:
             return 0
         return math.ceil(len(self.axis_labels(axes[0])) / count)
 
@@ -139,14 +146,14 @@ class Prediction(Predicted, Mapping[str, Tensor]):
         shown = {axis.name: extension.shown.get(axis.name, np.arange(len(labels)))[start:stop]}
         named = {axis.name: tuple(labels[start:stop])}
         part._extension = replace(extension, shown=extension.shown | shown, shown_labels=extension.shown_labels | named)
-        part._values = {}
+        part._values, part._is_stretch = {}, True
         return part
 
     def _chunks_at(self, name: str, array: Array, level: Knowledge) -> Iterator[Tensor]:
         return (chunk[name] for chunk in self._chunks({name: array}, self._conditioning.known(level)))
 
     def blocks(self, names: Sequence[str]) -> Iterator[np.ndarray]:
-        if self.count * sum(map(self._size, names)) <= _MOST_HELD:
+        if self._parts(names) == 1:
             return super().blocks(names)
         parts = ((name, part) for name in names for part in self.stretches(name))
         return (block.copy() for name, part in parts for block in Predicted.blocks(part, [name]))

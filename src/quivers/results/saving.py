@@ -29,6 +29,7 @@ from quivers.model.arrows import Arrow, Composition, Identity, Product, Space
 from quivers.morphism import Binding, Morphism
 from quivers.morphism.binding import bind_dataset
 from quivers.results import netcdf
+from quivers.results.calls import check_calls, record_calls
 from quivers.results.draws import Draws, RunRecord
 from quivers.results.export import ArvizGroups, attributes
 from quivers.results.tidy import LabelledArray, LabelledArrays
@@ -55,6 +56,7 @@ def save(
         "dataset": fields_of(draws.binding.dataset),
         "run": fields_of(run),
         "chains": chains,
+        "calls": record_calls(draws),
         "shape": draws.shape,
         "seed": draws.seed,
         "latents": {name: groups["posterior"][export.name(name)].values for name in draws.latents},
@@ -131,6 +133,8 @@ def decode_result(record: Mapping[str, Any], functions: Functions) -> Restored:
         param.labels.update(dataset.labels_on([axis.name for axis in param.value.axes], morphism.survey.needs.values()))
     morphism._constants = binding.learnt_constants() if model.params else ()
     found = Draws(binding, (chains, draws), latents, params, record["seed"])
+    if calls := record.get("calls"):
+        check_calls(found, calls)
     return found, RunRecord(**record["run"]), record.get("chains")
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -22,7 +22,7 @@ from quivers.inference.pathfinder import Paths, pathfinder
 from quivers.inference.pilots import Modes, are_apart
 from quivers.inference.posterior import Posterior
 from quivers.inference.relabel import Relabelling, symmetries
-from quivers.inference.sampling import Interrupted, PosteriorRun, Sample, Workers, keep_draws, standing_still
+from quivers.inference.sampling import PosteriorRun, Sample, Workers, keep_draws, keeping_draws, standing_still
 from quivers.inference.splits import with_splits
 from quivers.inference.stratified import StratifiedSampler, WeighedModes
 from quivers.inference.tails import with_far_modes
@@ -98,13 +98,8 @@ class _Round:
 def sample_until_converged(plain: Posterior, settings: Settings, workers: Workers, seed: int) -> Result:
     """Only the deadline depends on the clock: a fit that ends before it is decided by the seed."""
     search = _Search(plain, settings, workers, seed)
-    try:
+    with keeping_draws(search.so_far):
         return search.result(search.run())
-    except KeyboardInterrupt:
-        if search.latest is None:
-            raise
-        is_finished = search.latest.sample.findings.converged and not search.latest.sample.chains.interrupted
-        raise Interrupted(search.result(search.latest.doubted_for_now([UNFINISHED] * is_finished))) from None
 
 
 class _Search:
@@ -116,6 +111,8 @@ class _Search:
         self.first = coordinates.initial(plain, settings.deadline)
         self.modes: ModeSearch | None = None
         self.latest: _Round | None = None
+        # While there may be newer draws than those, it gives them: as arguments for `_round`.
+        self.unexamined: Callable[[], tuple[Coordinates, Chains, NUTSKernel, tuple[str, ...]]] | None = None
         self.places: np.ndarray | None = None
         self.num_gradients, self.is_settled = 0, False
 
@@ -158,8 +155,20 @@ class _Search:
                 break
         return latest
 
+    def so_far(self) -> Result | None:
+        """After Ctrl-C: the newest draws that there are."""
+        latest = self.latest
+        if self.unexamined:
+            used, chains, kernel, notes = self.unexamined()
+            if chains.log_density.size or latest is None:
+                latest = self._round(used, replace(chains, interrupted=True), kernel, notes)
+        if latest is None:
+            return None
+        is_finished = latest.sample.findings.converged and not latest.sample.chains.interrupted
+        return self.result(latest.doubted_for_now([UNFINISHED] * is_finished))
+
     def result(self, latest: _Round) -> Result:
-        is_given_up = latest.doubts and time.monotonic() > self.settings.deadline
+        is_given_up = not latest.sample.draws.count or (latest.doubts and time.monotonic() > self.settings.deadline)
         if not is_given_up and loses_digits(latest.used.posterior, np.concatenate(latest.some_in(latest.used))):
             latest = latest.doubted([LOST_DIGITS])
         notes = (*(self.modes.notes() if self.modes else ()), *latest.notes)
@@ -209,6 +218,7 @@ class _Search:
             steered.warm_up()
             first = count = settings.num_samples or steered.first_count()
             while True:
+                self.unexamined = lambda: (steered.used, (own := run.chains()), run.kernel, (steered.note(own),))
                 chains = steered.draw(count, 0 if settings.num_samples else most)
                 self.num_gradients = before + run.num_gradients
                 if chains.timed_out:
@@ -272,6 +282,15 @@ class _Search:
         return self.workers.start(self.first.posterior, kernel, starts, seed, num_warmup, metric, deadline)
 
     def _examined(self, used: Coordinates, chains: Chains, kernel: NUTSKernel, *notes: str) -> _Round:
+        """It becomes the `latest`."""
+        self.unexamined = lambda: (used, chains, kernel, notes)
+        if chains.interrupted:
+            raise KeyboardInterrupt
+        self.latest = self._round(used, chains, kernel, notes)
+        self.unexamined = None
+        return self.latest
+
+    def _round(self, used: Coordinates, chains: Chains, kernel: NUTSKernel, notes: tuple[str, ...]) -> _Round:
         """The draws are of the program's own latents, and in one copy of a symmetric posterior."""
         stored = Coordinates(probed(self.plain, used)) if chains.are_plain else used
         posterior, positions = stored.posterior, chains.positions
@@ -285,12 +304,7 @@ class _Search:
         found = Draws.at(posterior.binding, positions, self.seed, posterior.passes)
         draws = Draws(self.plain.binding, found.shape, found.latents, found.params, self.seed)
         findings = examine(draws, chains, kernel, stored.posterior, self.workers.num_threads)
-        latest = _Round(used, Sample(chains, draws, findings, posterior.backend), notes)
-        if draws.count or self.latest is None:
-            self.latest = latest
-        if chains.interrupted:
-            raise KeyboardInterrupt
-        return latest
+        return _Round(used, Sample(chains, draws, findings, posterior.backend), notes)
 
     def _out_of_time(self, steered: SteeredRun, chains: Chains, earlier: _Round | None) -> _Round:
         """The most draws that there are: these, those before a repair, or failing both, some of warm-up."""

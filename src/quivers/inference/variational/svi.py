@@ -6,6 +6,7 @@ import math
 import time
 import warnings
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from quivers.backends.cores import torch_on_one_thread
 from quivers.backends.native.function import WORK_PER_CALL, WORK_PER_THREAD
 from quivers.data import Label
 from quivers.dsl.loader import ModelLike, as_morphism
@@ -41,6 +43,8 @@ _REDRAWS = 20
 # The operations that would take about as long as a step of a torch optimiser.
 _STEP_OVERHEAD = 5e5
 _WORTH_THREADS = 4 * WORK_PER_THREAD
+# Torch's threads pay for a guide once a step's draws have so many values.
+_LARGE_DRAWS = 2**18
 
 
 @dataclass(frozen=True)
@@ -187,16 +191,21 @@ class SVI:
             if self._estimator is None or self._estimator.binding is not binding:
                 self._start(binding)
             self._given = given
-        return self._step()
+        with self._threads():
+            return self._step()
 
     def run(self, x: Any, observations: Any, num_steps: int) -> torch.Tensor:
         """The losses of `num_steps` calls of `step`. With Adam and `AutoNormalGuide`, the loop itself is native."""
         require_count("num_steps", num_steps, 0)
-        losses, done = np.empty(num_steps), 0
-        while done < num_steps:
-            # A real step binds the data, and deals with draws of zero density.
-            losses[done] = self._step() if done else self.step(x, observations)
-            done += 1 + self._native_steps(losses[done + 1 :])
+        if not num_steps:
+            return torch.empty(0, dtype=torch.float64)
+        # A real step binds the data, and deals with draws of zero density.
+        losses = np.full(num_steps, self.step(x, observations))
+        done = 1 + self._native_steps(losses[1:])
+        with self._threads():
+            while done < num_steps:
+                losses[done] = self._step()
+                done += 1 + self._native_steps(losses[done + 1 :])
         return torch.from_numpy(losses)
 
     def converge(
@@ -222,7 +231,8 @@ class SVI:
         at_once = int(WORK_PER_CALL / (work + _STEP_OVERHEAD)) + 1
         schedule = PlateauSchedule(run, score, self.optim, max_steps - 1, deadline, at_once)
         size = estimator.posterior.dimension + sum(tensor.numel() for tensor in self.model.parameters())
-        converged = schedule.converge(tolerance * max(size, 1), estimator.steps_in_pass)
+        with self._threads():
+            converged = schedule.converge(tolerance * max(size, 1), estimator.steps_in_pass)
         losses = torch.cat([first, *schedule.losses])
         if not converged:
             message = f"The optimiser had not settled after {len(losses):,} steps."
@@ -251,6 +261,13 @@ class SVI:
         batches = self._estimator.batches if self._estimator else None
         is_same = list(map(id, given)) == list(map(id, self._given))
         return is_same and batches is not None and not batches.is_between_passes
+
+    def _threads(self) -> AbstractContextManager[None]:
+        """Beside a native density, torch has only the guide's small arrays. A user's network follows their setting."""
+        estimator = self._started()
+        is_guide_alone = estimator.backend == "native" and isinstance(self.guide, AutoGuide)
+        is_small = estimator.particles * estimator.posterior.dimension < _LARGE_DRAWS
+        return torch_on_one_thread() if is_guide_alone and is_small and not estimator.is_mean_field else nullcontext()
 
     def _step(self) -> float:
         if self._needs_closure:
