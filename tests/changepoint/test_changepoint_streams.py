@@ -8,8 +8,9 @@ from scipy import stats
 
 from quivers.changepoint import OnlineDetector
 from quivers.changepoint.drift import _follow
+from quivers.changepoint.learning import is_white
 
-from support.series import noise
+from support.series import noise, wandering
 
 
 def weeks(seed, length):
@@ -124,3 +125,23 @@ def test_the_evidence_for_a_drift_is_that_of_its_covariance(way):
     sloped = flat + 0.3**2 / variance * np.outer(gaps, gaps)
     densities = [stats.multivariate_t(shape=variance * each, df=3).pdf(moves) for each in (flat, sloped)]
     assert found[-1 if way > 0 else 0] == pytest.approx(np.log(np.dot([0.75, 0.25], densities)))
+
+
+def test_steps_in_white_noise_need_no_lesson():
+    stepped = (noise(seed, 300) + 5 * (np.arange(300) >= 100) for seed in range(40))
+    assert sum(is_white(values, np.array([100]), 1) for values in stepped) >= 22
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        wandering(0, 300, 0.4),
+        noise(0, 300) + 2 * np.sin(2 * np.pi * np.arange(300) / 4),
+        noise(0, 300) + 8 * (noise(1, 300) > 0),
+        np.exp(noise(0, 300)),
+        noise(0, 300).round(),
+    ],
+    ids=["wandering", "season", "humps", "skewed", "rounded"],
+)
+def test_any_other_noise_gets_its_lesson(values):
+    assert not is_white(values, np.zeros(0, np.int64), 1)

@@ -24,7 +24,7 @@ from quivers.changepoint.effects import Change, Effect
 from quivers.changepoint.filter import FilterState, RefusedRow, RunLengthFilter
 from quivers.changepoint.hazards import HazardTable
 from quivers.changepoint.history import Blocks, History, Replicates
-from quivers.changepoint.learning import COMPARED, LONGEST_HOLD, Learner
+from quivers.changepoint.learning import COMPARED, LONGEST_HOLD, Learner, is_white
 from quivers.changepoint.noise import Column, Noise, out_of_range
 from quivers.changepoint.ranks import log_support
 from quivers.changepoint.recurrence import REMEMBERED, Doubt, Stretch, rhythms
@@ -51,6 +51,8 @@ _HORIZON = COMPARED
 _PATIENCE = 512
 # Several columns are traced for about this many runs at a time.
 _TRACED = 2**18
+# The noises that need no lesson while the values are white, and the changes that it takes to make a season.
+_WHITE, _FEWEST_TURNS = (Noise(), Noise(LONGEST_HOLD)), 3
 # A threshold that no probability reaches.
 _NEVER = 2.0
 # The stream of residuals has no lessons of its own, since each of the columns' lessons makes it anew.
@@ -418,6 +420,9 @@ class DefaultStream:
         if len(lines) + wait > self._kept:
             self._history.summarise()
         longer = self._history.longer() if self._periods.search else []
+        if not (afresh or longer) and self._has_nothing_to_learn(table, times):
+            self._next_lesson = self._filtered + wait
+            return self._adopt([self.models[0].noise], table, times, False)
         # Later on, columns without seasons skip every other lesson, unless one has come into view.
         is_spare = known > _FAMILIAR and wait < self._kept and int(math.log(length, 4 / 3)) % 2
         is_spare = is_spare and not (self._periods.given or afresh)
@@ -445,6 +450,19 @@ class DefaultStream:
                 filter.set(quiet_until=max(filter["quiet_until"], quiet_until))
             self._residual = contrasts, stream
 
+    def _has_nothing_to_learn(self, table: np.ndarray, times: np.ndarray) -> bool:
+        """If a lone column has been taken for white noise between its changes, and still looks it."""
+        noise, is_present = self.models[0].noise, table[:, 0] == table[:, 0]
+        if len(self.models) > 1 or self._periods.given or noise not in _WHITE or self.doubts:
+            return False
+        values, times = table[is_present, 0], times[is_present]
+        if not is_white(values, times.searchsorted(self._turns), noise.hold):
+            return False
+        # Changes can be the turns of a season.
+        return len(self._turns) < _FEWEST_TURNS or not (
+            self._periods.search and _until_found(times, values[:, None], 1)
+        )
+
     def _learn_distant(self, longer: Sequence[Blocks]) -> list[Noise]:
         """The seasons that are too long for the lines, from the widest blocks down. Each is learnt as a series."""
         lines, distant = self._history.lines(), [Noise()] * self.columns.count
@@ -471,6 +489,10 @@ class DefaultStream:
         self, table: np.ndarray, times: np.ndarray, distant: Sequence[Noise], afresh: bool
     ) -> list[Noise]:
         noises, self._power, _ = self._learner.learn(table, times, COMPARED, True, distant)
+        self._adopt(noises, table, times, afresh)
+        return noises
+
+    def _adopt(self, noises: Sequence[Noise], table: np.ndarray, times: np.ndarray, afresh: bool) -> None:
         for column, noise in enumerate(noises):
             # A run that took surprises for outliers while all was new would go on expecting more of those than a
             # younger run does, and in the end lose to one. So once the noise is familiar, that is filtered away.
@@ -483,7 +505,6 @@ class DefaultStream:
                 self._replay(column, table[-COMPARED:, column], times[-COMPARED:])
                 if is_familiar:
                     self.memories[column][scales.ROWS] = math.inf
-        return noises
 
     def _withdraw(self, column: int) -> None:
         """An alarm that waits to be borne out may have come from a season. The filter can raise it again if not."""

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -301,8 +302,7 @@ def _fit_humps(errors: np.ndarray, sds: np.ndarray | None, floor: float) -> tupl
         return (), math.inf
     if sds is None:
         x, unit = np.sort(errors - median(errors)), float(errors.std())
-        # The densest half of normal errors is 1.35 standard deviations wide.
-        if (x[len(x) // 2 :] - x[: -(len(x) // 2)]).min() >= 0.5 * unit:
+        if _densest_half(x) >= 0.5 * unit:
             return (), math.inf
     else:
         errors, sds, unit = errors[known], sds[known], median(sds[known])
@@ -343,6 +343,35 @@ def is_gaussian(standard: np.ndarray) -> bool:
     squares = x * x
     statistic = len(x) * ((squares @ x / len(x)) ** 2 / 6 + (squares @ squares / len(x) - 3) ** 2 / 24)
     return bool(statistic < 4 + len(x) / 100 and len(standard) - len(x) <= 1 + 0.02 * len(x))
+
+
+def is_white(values: np.ndarray, starts: np.ndarray, hold: int) -> bool:
+    """Whether the segments that begin at these indices show no repeats, shape, wandering or period.
+
+    Each test is a little quicker to doubt that than a lesson is, and together they take a tenth of its time.
+    """
+    count, edges = len(values), sorted({0, *starts.tolist(), len(values)})
+    if count < 8 or np.count_nonzero(values[1:] == values[:-1]) > 0.02 * count * (hold == 1):
+        return False
+    errors, half = np.empty(count), count // 2
+    for start, stop in pairwise(edges):
+        part = values[start:stop] - values[start:stop].sum() / (stop - start)
+        if not (variance := part @ part / len(part)):
+            return False
+        errors[start:stop] = part / math.sqrt(variance)
+    ordered = np.sort(errors)
+    if max(-ordered[0], ordered[-1]) > 5 or _densest_half(ordered) < 0.55 or not is_gaussian(errors):
+        return False
+    spectrum, pairs = np.fft.rfft(errors, 1 << (count + half).bit_length()), count - np.arange(1, half + 1)
+    correlations = np.fft.irfft(spectrum * spectrum.conj())[1 : half + 1] / pairs
+    has_period = (correlations > np.maximum(3.5 / np.sqrt(pairs), 0.08)).any()
+    return bool(correlations[0] < 1.2 / math.sqrt(count) and not has_period)
+
+
+def _densest_half(ordered: np.ndarray) -> float:
+    """Its width, which is 1.35 standard deviations for normal errors."""
+    half = len(ordered) // 2
+    return float((ordered[half:] - ordered[:-half]).min())
 
 
 def _mixture(x: np.ndarray, parts: Sequence[Hump], least: float) -> tuple[float, list[Hump]]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 from dataclasses import dataclass
 from numbers import Real
 from os import PathLike
@@ -175,7 +176,8 @@ class OnlineDetector:
         self._outline = None if model is None else Outline(model)
         if self._outline:
             refuse_for_programs(season=season)
-        self._hazards, self._periods = HazardTable(as_hazard(hazard)), read_periods(season)
+        self._hazards = _default_hazards() if hazard is None else HazardTable(as_hazard(hazard))
+        self._periods = read_periods(season)
         # The first data settle the model's sizes.
         self._stream: _ProgramStream | DefaultStream | None = None
         self._skipped, self._exact, self.threshold = 0, bool(exact), threshold
@@ -319,6 +321,12 @@ class OnlineDetector:
     def __copy__(self) -> OnlineDetector:
         # Two detectors cannot share one filter.
         return copy.deepcopy(self)
+
+
+@functools.cache
+def _default_hazards() -> HazardTable:
+    """A constant hazard's table never changes, and takes as long to make as hundreds of values take to filter."""
+    return HazardTable(as_hazard(None))
 
 
 def _shortest(columns: list[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:
