@@ -306,6 +306,29 @@ def test_an_exact_step_is_no_hump(after, found):
     assert segment([1000] * 30 + [1100] * after).changepoints == found
 
 
+@pytest.mark.parametrize(("before", "after"), [(10, 2), (5, 5), (3, 40), (6, 20)])
+def test_an_exact_step_in_a_short_history_is_certain(before, after):
+    [change] = segment([1000] * before + [1100] * after).changes
+    assert (change.index, change.probability) == (before, pytest.approx(1, abs=0.01))
+
+
+@pytest.mark.parametrize("at", [3, 4])
+def test_a_warm_up_is_a_segment(at):
+    assert segment(noise(0, 60) - step(60, at, 20)).changepoints == [at]
+
+
+def test_a_short_random_walk_is_seldom_a_sure_change():
+    found = [segment(noise(seed, 10 + seed % 21).cumsum()).changes for seed in range(200)]
+    assert sum(any(each.probability > 0.9 for each in changes) for changes in found) <= 10
+
+
+def test_a_smooth_curve_hides_no_step():
+    time = np.arange(400)
+    curve = 5000 * np.sin((time / 200) ** 2) + noise(0, 400)
+    assert 250 in segment(curve + step(400, 250, 50), season=False).changepoints
+    assert 250 not in segment(curve, season=False).changepoints
+
+
 @pytest.mark.parametrize("kind", ["slow path", "errors"])
 def test_a_rise_in_a_share_is_a_change(kind):
     found = 0

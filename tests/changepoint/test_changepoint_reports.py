@@ -11,12 +11,13 @@ from click.testing import CliRunner
 from scipy import stats
 
 from quivers.changepoint import Monitor, OnlineDetector, detect, segment
+from quivers.changepoint.findings import step_p_value
 from quivers.changepoint.roles import as_column
 from quivers.changepoint.times import Timeline, season_in_steps
 from quivers.cli import main
 from quivers.errors import QuiversError
 
-from support.series import noise
+from support.series import noise, wandering
 from support.truth import ROOT
 
 SEGMENTS = ROOT / "examples" / "source" / "segments"
@@ -235,6 +236,24 @@ def test_a_build_does_not_pass_on_a_series_that_could_not_be_read(tmp_path):
 def test_a_large_step_in_a_short_history_is_discovered():
     table = {f"null{at}": noise(at, 14) for at in range(20)} | {"real": noise(20, 14) + 30 * (STEPS[:14] >= 7)}
     assert "real, 7" in list(detect(table, each=True))
+
+
+def test_short_random_walks_are_no_discoveries():
+    tables = ({f"{at}": noise(20 * seed + at, 10 + seed).cumsum() for at in range(20)} for seed in range(20))
+    # At a rate of 0.05, more than 4 of 20 has a chance of 0.003.
+    assert sum(bool(detect(table, each=True).effects) for table in tables) <= 4
+
+
+@pytest.mark.parametrize("correlation", [0.0, 0.6, 1.0])
+def test_the_p_value_of_a_step_holds_for_any_persistence(correlation):
+    found = np.array([step_p_value(wandering(seed, 16, correlation), np.arange(16.0), 6) for seed in range(2000)])
+    assert (found < 0.05).mean() < 0.05 + 4 * (0.05 * 0.95 / 2000) ** 0.5
+    assert step_p_value(noise(0, 16) + 12 * (STEPS[:16] >= 6), np.arange(16.0), 6) < 1e-4
+
+
+def test_an_exact_step_in_a_short_history_is_discovered():
+    table = {f"null{at}": noise(at, 14) for at in range(20)} | {"real": 1000 + 3 * (STEPS[:14] >= 11)}
+    assert "real, 11" in list(detect(table, each=True))
 
 
 def test_repetitions_under_one_label_count_as_one_run():

@@ -1,7 +1,7 @@
 """The default model of one segment of one column, as a recursion for the run-length filter.
 
-A segment is one of five regressions, with a variance of its own: on nothing, on time, or on its own recent values in
-three ways. Each value comes from that regression, or from one of the two side humps that the column's noise may have,
+A segment is one of seven regressions, with a variance of its own: on nothing, on time, or on its own recent values in
+five ways. Each value comes from that regression, or from one of the two side humps that the column's noise may have,
 or is an outlier. The segment learns the shares of those, so they too may change.
 
 A row brings the reference scales that make the model free of units and offset. They come from the recent past, in
@@ -13,7 +13,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from quivers import ir
 from quivers.changepoint.compiled.scales import REACH, ROW
@@ -32,16 +32,19 @@ HUMP_PEAK = 2.0 / (math.pi * math.sqrt(HUMP_FREEDOM))
 # The statistics that come first, from which the noise is learnt: the last error, its expected size, and the run's size.
 WATCHED = ("error", "sd", "count")
 
-# Two nested families of regressions, by their regressors after the intercept. `slow` is a moving average less the last
-# value.
-FAMILIES = {"steady": ("time",), "wandering": ("last", "slow", "time")}
-# Each kind of segment: its family, how many of the regressors it has, and its prior probability within the family.
+# Nested families of regressions, by their regressors. `slow` is a moving average less the last value. A walk is a
+# regression of the moves. As a mere limit of the others it would pay for two coefficients, and lose to false changes.
+FAMILIES = {"steady": ("one", "time"), "wandering": ("one", "last", "slow", "time"), "walking": ("slow",)}
+# Each kind of segment: its family, how many of the regressors it has, and its prior probability among the steady kinds
+# or among the others.
 KINDS = {
-    "level": ("steady", 0, 0.75),
-    "line": ("steady", 1, 0.25),
-    "autoregression": ("wandering", 1, 0.6),
-    "long memory": ("wandering", 2, 0.3),
-    "drift": ("wandering", 3, 0.1),
+    "level": ("steady", 1, 0.75),
+    "line": ("steady", 2, 0.25),
+    "autoregression": ("wandering", 2, 0.45),
+    "long memory": ("wandering", 3, 0.15),
+    "drift": ("wandering", 4, 0.1),
+    "walk": ("walking", 0, 0.15),
+    "noisy walk": ("walking", 1, 0.15),
 }
 # The prior mean and standard deviation of each coefficient. Time's is in the column's typical moves.
 COEFFICIENTS = {"last": (0.6, 0.35), "slow": (0.7, 0.3), "time": (0.0, 0.3)}
@@ -73,6 +76,14 @@ class _Fit(NamedTuple):
     rate: Node
 
 
+def kind_chances(wandering: Any) -> dict[str, Any]:
+    """The prior probability of each kind, given that of any that is not steady."""
+    return {
+        kind: chance * (1.0 - wandering if family == "steady" else wandering)
+        for kind, (family, _, chance) in KINDS.items()
+    }
+
+
 def _prior(row: Nodes) -> Nodes:
     """Every statistic of an empty run."""
     stats = dict.fromkeys(
@@ -80,17 +91,17 @@ def _prior(row: Nodes) -> Nodes:
     )
     stats |= {f"{kind} rss": 0.0 for kind in KINDS}
     for family, regressors in FAMILIES.items():
-        names = ("one", *regressors, "value")
+        names = (*regressors, "value")
         for at, name in enumerate(names[:-1]):
             stats |= dict.fromkeys(
                 (f"{family} {name}", *(f"{family} {name} {later}" for later in names[at + 1 :])), 0.0
             )
-            stats[f"{family} {name} value"] = COEFFICIENTS[name][0] if at else 0.0
+            stats[f"{family} {name} value"] = 0.0 if name == "one" else COEFFICIENTS[name][0]
     stats["wandering last slow"] = COUPLING
     walking = {"wandering last value": 1.0, "wandering slow value": 1.0, "wandering last slow": 0.0}
+    walking["walking slow value"] = 1.0
     known = {name: where(row["gain"] > 0.0, const(x), stats[name]) for name, x in walking.items()}
-    chances = {"steady": 1.0 - row["wandering"], "wandering": row["wandering"]}
-    weights = {f"{kind} weight": chance * chances[family] for kind, (family, _, chance) in KINDS.items()}
+    weights = {f"{kind} weight": chance for kind, chance in kind_chances(row["wandering"]).items()}
     return {name: const(x) for name, x in stats.items()} | known | weights
 
 
@@ -103,10 +114,11 @@ class _Regressions:
 
     def __init__(self, family: str, stats: Nodes, row: Nodes, regressors: Nodes, variance: Node) -> None:
         self._family, self._stats, self._variance = family, stats, variance
-        self._names = ("one", *FAMILIES[family])
+        self._names = FAMILIES[family]
         # What is left of each regressor, before each is taken out. The value is left out, so it gives −mean.
-        left = {"one": const(1.0)} | {name: regressors[name] for name in self._names[1:]} | {"value": const(0.0)}
-        self._left, self._squares, self.means, self.spreads = [], [], [], []
+        start = regressors["last"] if family == "walking" else const(0.0)
+        left = {name: regressors[name] for name in self._names} | {"value": -start}
+        self._left, self._squares, self.means, self.spreads = [], [], [start], [variance]
         spread = variance
         for name in self._names:
             squares, x = stats[f"{family} {name}"], left.pop(name)
@@ -121,7 +133,8 @@ class _Regressions:
 
     def absorb(self, value: Node, share: Node, fading: Node) -> tuple[Nodes, list[Node]]:
         """The statistics after a share of this value, and what each regression adds to its sum of squares."""
-        learnt, added, weight = {}, [], share / self._variance
+        weight, error = share / self._variance, value - self.means[0]
+        learnt, added = {}, [weight * error * error]
         for name, (x, left), squares in zip(self._names, self._left, self._squares, strict=True):
             key, grown = f"{self._family} {name}", squares + weight * x * x
             inverse = 1.0 / grown
@@ -159,6 +172,7 @@ class _Predictive:
         self._drift = slope * (row["gap"] - 1.0)
         self._last = stats["last"] + self._drift + (1.0 - kept) * (line - stats["last"])
         regressors = {
+            "one": const(1.0),
             "time": time,
             "last": self._last,
             "slow": stats["slow"] + self._drift - self._last,
@@ -166,15 +180,17 @@ class _Predictive:
         lasting = where(row["gain"] > 0.0, row["gain"] * row["gain"], 1.0)
         growth = (1.0 + lasting * skipped) / (1.0 + skipped * (1.0 - persistence * persistence))
         growth = growth + lasting * persistence * persistence * stats["unsure"]
+        growths = {"steady": const(1.0), "wandering": growth, "walking": growth}
         self._families = {
-            "steady": _Regressions("steady", stats, row, regressors, row["inflation"]),
-            "wandering": _Regressions("wandering", stats, row, regressors, row["inflation"] * growth),
+            family: _Regressions(family, stats, row, regressors, row["inflation"] * growths[family])
+            for family in FAMILIES
         }
         count = maximum(stats["count"], 1.0)
         # A regression on the last value suffers its rounding too.
         self._floors = {
             "steady": row["floor"] + _STEADY_RESOLUTION * row["resolution"],
             "wandering": row["floor"] * (1.0 + persistence * persistence) + row["resolution"],
+            "walking": row["floor"] * 2.0 + row["resolution"],
         }
         self.fits = {}
         for kind, (family, size, _) in KINDS.items():
@@ -240,7 +256,7 @@ class _Predictive:
             absorbed, added[family] = regressions.absorb(value, share, fading)
             learnt |= absorbed
         # Wandering has no momentum, so a trend that turns has changed.
-        learnt["wandering slow value"] = maximum(learnt["wandering slow value"], 0.0)
+        learnt |= {name: maximum(learnt[name], 0.0) for name in ("wandering slow value", "walking slow value")}
         for kind, (family, size, _) in KINDS.items():
             learnt[f"{kind} weight"] = maximum((regular[kind] + stats[f"{kind} weight"] * other) * inverse, 1e-100)
             learnt[f"{kind} rss"] = kept * stats[f"{kind} rss"] + added[family][size]

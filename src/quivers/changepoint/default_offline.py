@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from scipy.ndimage import maximum_filter1d
+from scipy.ndimage import maximum_filter1d, percentile_filter
 from scipy.special import logsumexp
 from torch import Tensor
 
@@ -28,12 +28,20 @@ from quivers.changepoint.segments import place_of
 from quivers.changepoint.series import Columns, read_periods, read_times
 from quivers.util import cached_property
 
-# How many candidate runs each column keeps.
-_RUNS = 64
+# How many candidate runs each column keeps, and how many while noises are compared. With too few, the evidence of a
+# faint change is lost, and wandering seems to explain it better.
+_RUNS, _COMPARING_RUNS = 64, 24
 # The most that a column's odds of a change are taken to be, which is about what their rounding allows.
 _CERTAIN = 1e12
 # Below these log odds, a shared change has no rivals worth counting.
 _UNLIKELY = -4.0
+# A rival noise is worth a lattice at these odds: in a column without changes, and in one whose changes it may explain.
+_LEAST_ODDS = 0.1, 0.01
+# Fewer first values than this are outliers, and no segment.
+_SHORTEST_START = 3
+# A move on a smooth curve is judged against this many about it, whose errors have these degrees of freedom. A jump must
+# be this many times as likely, since the segments see something of it too.
+_BENDS, _JUMP_FREEDOM, _JUMP_COST = 31, 30.0, 1000.0
 # Readings at one time are averaged if there are at least this many times.
 _FEWEST_TIMES = 20
 
@@ -54,7 +62,7 @@ class DefaultPosterior:
                 plain.rows(readings, self.times, np.zeros(scales.MEMORY_SIZE))
         except RefusedRow as refused:
             raise out_of_range(readings[refused.row], place_of(values, refused.row)) from None
-        learner = Learner(self._hazards, 1 / width, periods)
+        learner = Learner(self._hazards, 1 / width, periods, _COMPARING_RUNS)
         self.noises, power, self._rivals = learner.learn(self._readings, self.times, 8 * COMPARED, is_stream=False)
         # The log of what multiplies each column's prior odds of a change, at the places of shared changes.
         self._boosts: dict[int, np.ndarray] = {}
@@ -88,14 +96,26 @@ class DefaultPosterior:
         model = Column(noise, self._hazards.typical, 1 / self._columns.count)
         rows = model.rows_with_hindsight(readings, self.times)[0]
         rows[list(boosts), scales.LOG_START] += list(boosts.values())
+        if noise.resolution:
+            present = np.flatnonzero(rows[:, scales.VALUE] == rows[:, scales.VALUE])
+            rows[present, scales.LOG_START] += _log_odds_of_jumps(rows[present], noise.resolution)
         # One last value is an outlier until another bears it out.
         rows[np.flatnonzero(readings == readings)[1:][-1:], scales.LOG_START] = scales.LOG_NEVER
         return Lattice(model, rows, self._hazards.hazard, exact, None, _RUNS)
 
     def _settled(self, column: int) -> int:
-        """A segment takes its first value on trust, and the series' own first has no earlier segment to disown it."""
+        """A segment takes its first values on trust, and the series' own first has no earlier segment to disown them.
+
+        So a change among the first few counts only if all that come before it lie to one side of those that follow.
+        """
         present = np.flatnonzero(~np.isnan(self._readings[:, column]))
-        return int(present[min(len(present) // 5, Column.settling)]) if len(present) > 4 else len(self.series)
+        if len(present) < 5:
+            return len(self.series)
+        first, values = min(len(present) // 5, Column.settling), self._readings[present[: 3 * Column.settling], column]
+        for at in range(_SHORTEST_START, first):
+            if values[:at].min() > values[at:].max() or values[:at].max() < values[at:].min():
+                return int(present[at])
+        return int(present[first])
 
     def _add_hidden(self, contrasts: Contrasts, learner: Learner, chances: np.ndarray, nearby: np.ndarray) -> None:
         """Add the changes that show only in what the other columns leave unexplained of one."""
@@ -123,11 +143,18 @@ class DefaultPosterior:
             lattice, settled = self._lattice(column, self._exact), self._settled(column)
             log_evidence += lattice.log_evidence
             own.append([at for at in lattice.solution[0] if at >= settled])
-            chances[settled:, column], nearby[:, column] = lattice.solution[1][settled:-1], lattice.nearby
-            if own[-1] and column in self._rivals:
-                rival, chance = self._rivals[column]
-                nearby[:, column] += chance * (self._lattice(column, self._exact, rival).nearby - lattice.nearby)
+            for weight, each in self._averaged(column, lattice):
+                chances[settled:, column] += weight * each.solution[1][settled:-1]
+                nearby[:, column] += weight * each.nearby
         return log_evidence, own, chances, nearby
+
+    def _averaged(self, column: int, best: Lattice) -> Iterator[tuple[float, Lattice]]:
+        """The lattice of each noise that the column may have, with that noise's probability."""
+        rivals = [each for each in self._rivals[column] if each[1] > _LEAST_ODDS[bool(best.solution[0])]]
+        total = 1 + sum(odds for _, odds in rivals)
+        yield 1 / total, best
+        for noise, odds in rivals:
+            yield odds / total, self._lattice(column, self._exact, noise)
 
     def _refute(self, column: int) -> list[slice]:
         """Drop the changes that the ranks do not bear out, the weakest first. It gives the stretches about them."""
@@ -247,13 +274,30 @@ class DefaultPosterior:
             is_free = np.ones(len(self.series), bool)
             for stretch in stretches:
                 is_free[stretch] = False
-            own = self._lattice(column, self._exact).sample(count, generator)
-            draws.append([[at for at in draw if is_free[at]] for draw in own])
+            weights, lattices = zip(*self._averaged(column, self._lattice(column, self._exact)), strict=True)
+            counts = generator.multinomial(count, weights).tolist()
+            own = [draw for each, share in zip(lattices, counts, strict=True) for draw in each.sample(share, generator)]
+            draws.append([[at for at in own[which] if is_free[at]] for which in generator.permutation(count)])
         return [list(self._merge(list(own), self.solution[1])) for own in zip(*draws, strict=True)]
 
     def drawn(self, exact: bool) -> Lattice:
         """The lattice of the column with the most changes."""
         return self._lattice(int(np.argmax([*map(len, self._own)])), exact or self._exact)
+
+
+def _log_odds_of_jumps(rows: np.ndarray, resolution: float) -> np.ndarray:
+    """The evidence of steps that the resolution hides. On a smooth curve, a step is one move unlike those beside it."""
+    odds = np.zeros(len(rows))
+    if len(rows) > _BENDS:
+        rates = np.diff(rows[:, scales.VALUE]) / np.diff(rows[:, scales.TIME]).clip(1)
+        jumps = np.abs(rates[1:-1] - (rates[:-2] + rates[2:]) / 2)
+        # Four fifths of normal errors lie within 1.28 standard deviations.
+        sds = percentile_filter(jumps, 80, _BENDS) / 1.28 + np.sqrt(5 * rows[2:-1, scales.FLOOR] + 1e-6 * resolution)
+        # After an outlier or a turn, the moves do not go on as before.
+        sizes = np.where(np.abs(rates[2:] - rates[:-2]) < jumps / 2, jumps / sds, 0.0).clip(1.0, 1e6)
+        # A jump of any size, against an error with Student's tails.
+        odds[2:-1] = (_JUMP_FREEDOM + 1) / 2 * np.log1p(sizes**2 / _JUMP_FREEDOM) - np.log(_JUMP_COST * sizes)
+    return odds.clip(0.0)
 
 
 def _mean_of_replicates(table: np.ndarray, times: np.ndarray) -> np.ndarray:

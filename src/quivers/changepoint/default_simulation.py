@@ -20,6 +20,7 @@ from quivers.changepoint.default_model import (
     KINDS,
     OUTLIER_CHANCE,
     SHARES_WEIGHT,
+    kind_chances,
 )
 from quivers.changepoint.noise import Noise
 
@@ -39,7 +40,7 @@ class Source(NamedTuple):
         values = noise.to_model(readings, times)[readings == readings]
         if not (moves := np.abs(np.diff(values))).any():
             return Source(noise, float(values[0]) if len(values) else 0.0, 0.0)
-        sd = min(float(np.median(moves[moves > 0])) / MEDIAN_MOVE, noise.ceiling)
+        sd = min(float(np.median(moves[moves > 0])) / MEDIAN_MOVE * noise.shocks, noise.ceiling)
         return Source(noise, float(np.median(values[:WINDOW])), sd)
 
 
@@ -58,10 +59,10 @@ def draw_column(source: Source, starts: np.ndarray, rng: np.random.Generator) ->
     (noise, level, sd), times = source, np.arange(len(starts), dtype=np.float64)
     values, truth, spread = np.empty(len(starts)), np.empty((len(starts), 3)), np.ones(len(starts))
     spread *= noise.spread(times)
-    chances = [chance * noise.family_chances[family] for family, _, chance in KINDS.values()]
+    chances = list(kind_chances(noise.wandering).values())
     for start, stop in pairwise([0, *np.flatnonzero(starts), len(starts)]):
         family, size, _ = list(KINDS.values())[rng.choice(len(KINDS), p=chances)]
-        drawn = {name: rng.normal(*COEFFICIENTS[name]) for name in FAMILIES[family][:size]}
+        drawn = {name: rng.normal(*COEFFICIENTS[name]) for name in FAMILIES[family][:size] if name != "one"}
         slope, reach, count = sd * drawn.get("time", 0.0), noise.reach * REACH * sd, stop - start
         if start:
             level += reach * rng.standard_cauchy()
@@ -69,21 +70,21 @@ def draw_column(source: Source, starts: np.ndarray, rng: np.random.Generator) ->
             sd /= math.sqrt(rng.gamma(noise.shape, 1 / noise.shape))
             sd = min(max(sd, source.sd / _SD_RANGE), source.sd * _SD_RANGE)
         line = level + slope * np.arange(count)
-        path = line + _wander(noise, drawn, sd * spread[start:stop] * rng.standard_normal(count))
+        path = line + _wander(noise, family, drawn, sd * spread[start:stop] * rng.standard_normal(count))
         outliers = (rng.random(count) < OUTLIER_CHANCE) * noise.reach * REACH * sd * rng.standard_cauchy(count)
         values[start:stop] = path + _humps(noise, count, rng) + outliers
         truth[start:stop] = np.column_stack([line, np.full((count, 2), (slope, sd))])
-        level = path[-1] if family == "wandering" else line[-1]
+        level = line[-1] if family == "steady" else path[-1]
     values += sum(season.at(times) for season in noise.seasons)
     return noise.knee * np.exp(values.clip(-2 * _LOG_RANGE, 2 * _LOG_RANGE)) if noise.knee else values, truth
 
 
-def _wander(noise: Noise, drawn: dict[str, float], shocks: np.ndarray) -> np.ndarray:
+def _wander(noise: Noise, family: str, drawn: dict[str, float], shocks: np.ndarray) -> np.ndarray:
     """A regression on the last value and a moving average, kept from exploding."""
-    if "last" not in drawn:
+    if family == "steady":
         return shocks
     slow = 1.0 if noise.gain else drawn.get("slow", 0.0)
-    total = 1.0 if noise.gain else min(max(drawn["last"] - COUPLING * slow, 0.0), 1.0)
+    total = 1.0 if noise.gain or family == "walking" else min(max(drawn["last"] - COUPLING * slow, 0.0), 1.0)
     slow, kept = min(max(slow, 0.0), total), 1 - noise.smoothing
     return lfilter([1, -kept], [1, -kept - (total - slow) - slow * noise.smoothing, kept * (total - slow)], shocks)
 

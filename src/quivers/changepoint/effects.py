@@ -82,13 +82,9 @@ def level_at(time: float, values: np.ndarray, times: np.ndarray) -> Level:
     values, times = values[values == values], times[values == values]
     if len(values) < 2:
         return Level(float(values[0]) if len(values) else math.nan, math.inf, 0.0, math.nan, len(values), 1.0)
-    ordered, tenth = np.sort(values), (len(values) + 5) // 10
-    low, high = ordered[tenth], ordered[-1 - tenth]
-    if high > low:
-        is_tame = (values >= low - _WILD * (high - low)) & (values <= high + _WILD * (high - low))
-    else:  # Rare events are not wild, but a lone one is.
-        is_tame = (values == low) | (np.count_nonzero(values != low) > 1)
-    values, times, count = values[is_tame], times[is_tame], int(is_tame.sum())
+    is_kept = is_tame(values)
+    values, times, count = values[is_kept], times[is_kept], int(is_kept.sum())
+    low = values.min()
     mean, middle = float(low + (values - low).mean()), times.mean()
     x, residuals = times - middle, values - mean
     leverage = x @ x
@@ -100,6 +96,16 @@ def level_at(time: float, values: np.ndarray, times: np.ndarray) -> Level:
             return Level(mean + slope * float(time - middle), error, slope, sd, count, freedom)
     sd, long_run, freedom = _noise(residuals, 1)
     return Level(mean, long_run / math.sqrt(count), 0.0, sd, count, freedom)
+
+
+def is_tame(values: np.ndarray) -> np.ndarray:
+    """Which of one segment's values, none of them missing, are not wild."""
+    ordered, tenth = np.sort(values), (len(values) + 5) // 10
+    low, high = ordered[tenth], ordered[-1 - tenth]
+    if high > low:
+        return (values >= low - _WILD * (high - low)) & (values <= high + _WILD * (high - low))
+    # Rare events are not wild, but a lone one is.
+    return (values == low) | (np.count_nonzero(values != low) > 1)
 
 
 def _noise(residuals: np.ndarray, fitted: int) -> tuple[float, float, float]:

@@ -8,9 +8,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from scipy.special import chdtri, stdtr, stdtrit
+from scipy.special import chdtri, logsumexp, stdtr, stdtrit
 
-from quivers.changepoint.effects import Effect, Level, level_at
+from quivers.changepoint.compiled import scales
+from quivers.changepoint.effects import Effect, Level, is_tame, level_at
 from quivers.changepoint.filter import Lattice
 from quivers.changepoint.hazards import ConstantHazard
 from quivers.changepoint.program import ProgramModel
@@ -26,6 +27,9 @@ _STRETCHES = 8
 _ENDLESS = 1e100
 # Within this many first values the default model is still finding its scales, and a fresh start flatters a change.
 _UNSCALED = 20
+# A step is tested on at most this many rows on each side, against noise with each of these correlations at one step.
+_TESTED = 4096
+_PERSISTENCES = np.append(np.arange(8) / 10, 1 - np.array([0.2, 0.14, 0.1, 0.06, 0.03, 0.01, 1e-3, 1e-6]))
 
 
 @dataclass(frozen=True)
@@ -194,37 +198,65 @@ def _one_segment(model: Any, rows: np.ndarray) -> Lattice:
 def p_value(lattice: Lattice, start: int, at: int, stop: int, effect: Effect) -> float:
     """A bound on the chance that a series with no change shows one this clear, at any of its places.
 
-    It is the better of two tests. Welch's is the stronger on long segments. The reciprocal of the Bayes factor is a
-    p-value by Markov's inequality, and serves for short ones and for changes of spread or slope. Among the first
-    values, the size of the jump takes its place.
+    It is the better of two tests. That of a step is the stronger where the level moved. The reciprocal of the Bayes
+    factor is a p-value by Markov's inequality, and serves for changes of spread or slope.
     """
-    parts = (lattice.rows[a:b] for a, b in ((start, at), (at, stop), (start, stop)))
-    before, after, whole = (_one_segment(lattice.model, rows).log_evidence for rows in parts)
-    is_proper = at >= _UNSCALED or isinstance(lattice.model, ProgramModel)
-    chance = math.exp(min(whole - before - after, 0.0)) if is_proper else _chance_of_jump(effect)
-    if 0 < effect.error < math.inf:
-        # The place was chosen to explain the wandering, which the sides then understate. So it costs freedom twice.
-        sides = (
-            (side.error / effect.error, side.freedom**2 / max(side.count, side.freedom))
-            for side in (effect.before, effect.after)
-        )
-        freedom = 1 / sum(share**4 / own for share, own in sides)
-        # With no change, a short side is as noisy as the long one, however quiet it happens to look.
-        short, long = sorted((effect.before, effect.after), key=lambda side: side.count)
-        error = max(effect.error, long.sd * math.sqrt(long.count / long.freedom / short.count))
-        chance = min(chance, 2 * float(stdtr(freedom, -abs(effect.difference) / error)))
+    before, after, whole = (lattice.rows[a:b] for a, b in ((start, at), (at, stop), (start, stop)))
+    is_program = isinstance(lattice.model, ProgramModel)
+    chance = _welch(effect) if is_program else _test_step(before[-_TESTED:], after[:_TESTED])
+    if is_program or at >= _UNSCALED:
+        first, second, both = (_one_segment(lattice.model, rows).log_evidence for rows in (before, after, whole))
+        chance = min(chance, math.exp(min(both - first - second, 0.0)))
     return min(2 * len(lattice.rows) * chance, 1.0)
 
 
-def _chance_of_jump(effect: Effect) -> float:
-    """That of a step so far beyond the spread on both sides, under any noise from white to a random walk."""
-    sides = effect.before, effect.after
-    if min(side.count for side in sides) < 3:
+def _welch(effect: Effect) -> float:
+    if not 0 < effect.error < math.inf:
         return 1.0
-    freedom = sum(side.count - 1 for side in sides)
-    error = max(2 * math.sqrt(sum(side.sd**2 * (side.count - 1) for side in sides) / freedom), effect.error)
-    # Noise that has shown no spread may be rounded.
-    return 2 * float(stdtr(min(2 * freedom / 3, 10), -abs(effect.difference) / error)) if error else 1.0
+    # The place was chosen to explain any wandering, which the sides then understate. So it costs freedom twice.
+    short, long = sides = sorted((effect.before, effect.after), key=lambda side: side.count)
+    freedom = 1 / sum((x.error / effect.error) ** 4 * max(x.count, x.freedom) / x.freedom**2 for x in sides)
+    # With no change, a short side is as noisy as the long one, however quiet it happens to look.
+    error = max(effect.error, long.sd * math.sqrt(long.count / long.freedom / short.count))
+    return 2 * float(stdtr(freedom, -abs(effect.difference) / error))
+
+
+def _test_step(before: np.ndarray, after: np.ndarray) -> float:
+    """The p-value of a step between two stretches of the default model's rows, in noise from white to a random walk."""
+    sides = [rows[rows[:, scales.VALUE] == rows[:, scales.VALUE]] for rows in (before, after)]
+    if min(map(len, sides)) < 2:
+        return 1.0
+    before, after = (rows[is_tame(rows[:, scales.VALUE])] for rows in sides)
+    rows = np.vstack([before, after])
+    return step_p_value(rows[:, scales.VALUE], rows[:, scales.TIME], len(before), rows[:, scales.FLOOR].max())
+
+
+def step_p_value(values: np.ndarray, times: np.ndarray, at: int, rounding: float = 0.0) -> float:
+    """It holds for Gaussian autoregressive noise of any persistence. `rounding` is a variance that the noise exceeds.
+
+    Given the persistence, the t test by generalised least squares is exact. The residuals' direction is independent of
+    it, so their likelihood ratio against that persistence may divide its p-value. The largest result holds for all.
+    """
+    freedom, unit = len(values) - 2, np.ptp(values)
+    if freedom < 1 or not unit:
+        return 1.0
+    # The first value follows an endless gap.
+    kept = _PERSISTENCES[:, None] ** np.diff(times, prepend=-math.inf).clip(1)
+    sds = np.sqrt(1 - kept**2)
+    one, step, errors = (
+        (x - kept * np.roll(x, 1)) / sds
+        for x in (np.ones(len(values)), np.arange(len(values)) >= at, (values - values[0]) / unit)
+    )
+    ones = (one * one).sum(1)
+    step, errors = (x - one * ((one * x).sum(1) / ones)[:, None] for x in (step, errors))
+    steps = (step * step).sum(1)
+    size = (step * errors).sum(1) / steps
+    squares = ((errors - size[:, None] * step) ** 2 + (rounding / unit**2 + 1e-30) / sds**2).sum(1)
+    chances = 2 * stdtr(freedom, -np.abs(size) * np.sqrt(steps * freedom / squares))
+    likelihoods = -np.log(sds).sum(1) - 0.5 * (np.log(ones * steps) + freedom * np.log(squares))
+    # Half of the alternative is white noise, so that little power is lost there.
+    mixture = np.logaddexp(likelihoods[0], logsumexp(likelihoods[1:], b=1 / len(likelihoods[1:]))) - math.log(2)
+    return min(float((chances * np.exp(likelihoods - mixture)).max()), 1.0)
 
 
 def q_values(p_values: Sequence[float], series: int) -> np.ndarray:

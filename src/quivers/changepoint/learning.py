@@ -35,7 +35,13 @@ _RUNS, COMPARED = 8, 2048
 _COST = 2.5
 # A run's errors count once it has this many values.
 _GROWN = 4
+# The posterior is averaged over the best noise and at most this many others.
+_RIVALS = 2
 _EM_STEPS = 12
+# A series of up to this many values is as likely to wander as not.
+_SHORT = 40
+# With this many moves, readings show for themselves whether they are rounded or repeated.
+_FEW_MOVES = 7
 # The log evidence for each value that a stream gives up for logarithms, where the noise grows with a season.
 _PROPORTIONAL = 0.1
 # The gains that a slow drift may have. The first stands for none, and the last for any faster wandering.
@@ -68,20 +74,20 @@ class _Trial(NamedTuple):
 class Lesson(NamedTuple):
     """Each column's noise, and the power that allows for the correlation between them.
 
-    Where it is unclear whether a column wanders, `rivals` has the noise that lost, with its probability.
+    `rivals` has for each column the noises that came next, each with its odds against the best.
     """
 
     noises: list[Noise]
     power: float
-    rivals: dict[int, tuple[Noise, float]]
+    rivals: list[list[tuple[Noise, float]]]
 
 
 class Learner:
     """Learns the noise of any column, with one small filter."""
 
-    def __init__(self, hazards: HazardTable, share: float, periods: Periods) -> None:
+    def __init__(self, hazards: HazardTable, share: float, periods: Periods, runs: int = _RUNS) -> None:
         self._hazard, self._share, self.periods = hazards.typical, share, periods
-        self._filter = RunLengthFilter(self.column(Noise()), hazards, _RUNS, threshold=2.0)
+        self._filter = RunLengthFilter(self.column(Noise()), hazards, runs, threshold=2.0)
         self._empty = self._filter.snapshot()
 
     def column(self, noise: Noise) -> Column:
@@ -92,27 +98,29 @@ class Learner:
     ) -> Lesson:
         """`distant` has for each column the scale and the seasons of a longer history than this."""
         columns = zip(table.T, distant or [Noise()] * table.shape[1], strict=True)
-        bests, rivals = [], {}
-        for at, (column, far) in enumerate(columns):
-            best, *others = sorted(self._learn(column, times, compared, is_stream, far), key=_score, reverse=True)
-            bests.append(best)
-            rival = next((each for each in others if each.noise.wanders != best.noise.wanders), None)
-            if rival and rival.score > best.score - 2 * _COST:
-                rivals[at] = rival.noise, 1 / (1 + math.exp(best.score - rival.score))
+        bests, rivals = [], []
+        for column, far in columns:
+            tried: list[_Trial] = []
+            bests.append(best := max(self._learn(column, times, compared, is_stream, far, tried), key=_score))
+            others = sorted((each for each in tried if each is not best), key=_score, reverse=True)[:_RIVALS]
+            rivals.append([(each.noise, math.exp(min(each.score - best.score, 0.0))) for each in others])
         return Lesson([x.noise for x in bests], _power(np.transpose([x.errors / x.sds for x in bests])), rivals)
 
     def _learn(
-        self, readings: np.ndarray, times: np.ndarray, compared: int, is_stream: bool, far: Noise
+        self, readings: np.ndarray, times: np.ndarray, compared: int, is_stream: bool, far: Noise, tried: list[_Trial]
     ) -> list[_Trial]:
-        """The best noise of each sort that was tried."""
+        """The best noise of each sort. Every trial is added to `tried`."""
         present = readings == readings
         values, known = readings[present], times[present]
         last = slice(np.flatnonzero(present)[-compared] if len(values) > compared else 0, None)
 
         def attempt(noise: Noise, cost: float) -> _Trial:
-            return self._attempt(noise, cost, readings[last], times[last], min(compared, len(readings)))
+            tried.append(self._attempt(noise, cost, readings[last], times[last], min(compared, len(readings))))
+            return tried[-1]
 
         plain = Noise(_hold(values, is_stream), resolution=_resolution(values))
+        if not is_stream and (width := _exact_width(values)):
+            return [attempt(Noise(ceiling=width, is_exact=True), 0.0)]
         if width := _atom_width(values):
             plain = replace(plain, ceiling=width, floor=width**2)
         best = attempt(plain, 0.0)
@@ -150,9 +158,10 @@ class Learner:
                 best = max(best, attempt(seasonal, cost + price * min(compared / len(values), 1)), key=_score)
         rivals, steady_cost = [best], best.cost
         if _is_autocorrelated(best.noise.to_model(values[-compared:], known[-compared:])):
-            # An alarm cannot be withdrawn, so a stream gets wandering for free. Many columns need less of that, as
-            # each has a smaller share of the hazard.
-            calm = attempt(replace(best.noise, wanders=True), best.cost + _COST * (1 - self._share * is_stream))
+            # Wandering is free on a stream, which cannot withdraw an alarm, and among few values, which can hardly show
+            # it. Many columns need less of that, as each has a smaller share of the hazard.
+            doubt = self._share * (1.0 if is_stream else min(math.sqrt(_SHORT / len(values)), 1.0))
+            calm = attempt(replace(best.noise, wanders=True), best.cost + _COST * (1 - doubt))
             # A slow drift shows too late to save a stream an alarm.
             is_close = not is_stream and calm.score > best.score - 8 * _COST
             if is_close and (gain := _gain(best.noise.to_model(readings[last], times[last]), best.sds)):
@@ -241,6 +250,19 @@ def _atom_width(values: np.ndarray) -> float:
     is_scattered = np.count_nonzero(np.diff(distances > 0)) > max(len(others) / 2, 4)
     is_atom = is_scattered and len(values) / 2 > len(others) and len(np.unique(others)) > 0.75 * len(others)
     return max(median(others) / 20, scales.SMALLEST) if is_atom else 0.0
+
+
+def _exact_width(values: np.ndarray) -> float:
+    """Where readings stand still between a few steps, as a count of instructions does: a spread to give them.
+
+    Rounded noise moves about as often as it would in any other order. These move at most a third as often.
+    """
+    moves = np.abs(np.diff(values))
+    if not 0 < np.count_nonzero(moves) < _FEW_MOVES:
+        return 0.0
+    counts = np.unique(values, return_counts=True)[1]
+    is_exact = 3 * np.count_nonzero(moves) <= len(values) - counts @ counts / len(values)
+    return max(float(moves[moves > 0].min()) / 100, scales.SMALLEST) if is_exact else 0.0
 
 
 def _takes_turns(values: np.ndarray) -> bool:

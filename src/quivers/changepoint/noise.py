@@ -26,6 +26,8 @@ from quivers.errors import DataError, QuiversError
 _VOLATILE_MEMORY = 15.0
 # Jumps and outliers in a wandering column reach this many times as far, as its moves understate its spread.
 _WANDERING_REACH = 3.0
+# The shocks of a wandering column are about this many times those of independent noise with the same moves and bends.
+_WANDERING_SHOCKS = 1.4
 # Beside humps, this many first values tell where the main part of the noise starts out.
 _ANCHORING = 24
 # The guess at a segment's noise is worth twice this many values: without humps, and beside them.
@@ -66,6 +68,8 @@ class Noise:
     floor: float = 0.0
     # If positive, the wandering is a random walk seen through noise, and this share of each error lasts.
     gain: float = 0.0
+    # The readings have no noise but `ceiling`, so their few moves are no sign of rounding.
+    is_exact: bool = False
 
     @property
     def shape(self) -> float:
@@ -77,13 +81,19 @@ class Noise:
         return self.gain or _SMOOTHING[self.wanders]
 
     @property
-    def family_chances(self) -> dict[str, float]:
-        return {"steady": 1 - _WANDERING[self.wanders], "wandering": _WANDERING[self.wanders]}
+    def wandering(self) -> float:
+        """The chance that a segment is not steady."""
+        return _WANDERING[self.wanders]
 
     @property
     def reach(self) -> float:
         """What multiplies the size of jumps and outliers."""
         return _WANDERING_REACH if self.wanders else 1.0
+
+    @property
+    def shocks(self) -> float:
+        """What multiplies the scales that are measured from neighbouring values."""
+        return _WANDERING_SHOCKS if self.wanders and not self.gain else 1.0
 
     def spread(self, times: np.ndarray) -> Any:
         """What the seasons multiply the noise by."""
@@ -135,7 +145,7 @@ class Column:
             1 / (_VOLATILE_MEMORY if noise.is_volatile else MEMORY),
             noise.resolution,
             noise.smoothing,
-            noise.family_chances["wandering"],
+            noise.wandering,
             noise.gain,
         )
         self._settings = np.array([noise.hold, noise.ceiling, hazard, share, *priors, *np.ravel(humps)])
@@ -151,7 +161,10 @@ class Column:
             raise RefusedRow(refused)
         if noise.wanders:
             rows[:, scales.NOVELTY] = 0.0
-            rows[:, scales.WIDTH] *= noise.reach
+            rows[:, scales.WIDTH] *= noise.reach * noise.shocks
+            rows[:, scales.NOISE] = np.minimum(rows[:, scales.NOISE] * noise.shocks, noise.ceiling)
+        if noise.is_exact:
+            rows[:, scales.NOISE], rows[:, scales.FLOOR] = noise.ceiling, noise.ceiling**2
         if noise.floor:
             rows[:, scales.FLOOR] = np.maximum(rows[:, scales.FLOOR], noise.floor)
         if noise.knee:

@@ -68,6 +68,8 @@ class Series:
 
     def probability(self, place: int) -> float:
         """Of a change within five values."""
+        if len(self.places) == len(self.segmentation.probability):  # Without gaps, several there count as one.
+            return float(self.segmentation.lattice.nearby[place])
         index, last = self.index(place), len(self.places) - 1
         first, stop = self.places[index - 6] + 1 if index > 5 else 0, self.places[min(index + 5, last)] + 1
         return min(self.segmentation.probability[first:stop].sum().item(), 1.0)
