@@ -18,7 +18,7 @@ from quivers.changepoint.compiled import scales
 from quivers.changepoint.compiled.columns import SHARED, TOUCHES, shared_ratios
 from quivers.changepoint.compiled.run_lengths import NEARBY
 from quivers.changepoint.contrasts import APART, Contrasts, shift_size
-from quivers.changepoint.effects import Change, Effect, Level
+from quivers.changepoint.effects import Change, Effect, Level, level_at
 from quivers.changepoint.filter import Lattice, RefusedRow, sum_nearby
 from quivers.changepoint.hazards import HazardTable, hazard_for_series
 from quivers.changepoint.learning import COMPARED, Learner
@@ -26,6 +26,7 @@ from quivers.changepoint.noise import Column, Noise, out_of_range
 from quivers.changepoint.ranks import log_support
 from quivers.changepoint.segments import place_of
 from quivers.changepoint.series import Columns, read_periods, read_times
+from quivers.changepoint.steps import Side, levels_around
 from quivers.util import cached_property
 
 # How many candidate runs each column keeps, and how many while noises are compared. With too few, the evidence of a
@@ -127,7 +128,9 @@ class DefaultPosterior:
             changes, probability = lattice.solution
             for start, at, stop in zip([0, *changes], changes, [*changes, len(table)][1:], strict=False):
                 sides = slice(start, at), slice(at, stop)
-                levels = (noise.level(self.times[at], residuals[side], self.times[side]) for side in sides)
+                levels = (
+                    level_at(self.times[at], *noise.adjusted(residuals[side], self.times[side])) for side in sides
+                )
                 if at > APART and (size := shift_size(Effect(column, None, 1.0, *levels))):
                     near = slice(at - APART, min(at + APART, len(table)))
                     found.append((size, at, column, near, probability[near], lattice.nearby[near]))
@@ -238,12 +241,12 @@ class DefaultPosterior:
             touches.setdefault(max(group.values(), key=probability.__getitem__), {}).update(group)
         return dict(sorted(touches.items()))
 
-    def _level(self, column: int, inside: int, at: int) -> Level:
-        """At one index, of the column's own segment that holds another."""
+    def _segment(self, column: int, inside: int) -> Side:
+        """The column's own that holds an index."""
         edges = [0, *self._own[column], len(self.series)]
         stop = int(np.searchsorted(edges, inside, "right"))
         rows = slice(edges[stop - 1], edges[stop])
-        return self.noises[column].level(self.times[at], self._readings[rows, column], self.times[rows])
+        return self.noises[column].adjusted(self._readings[rows, column], self.times[rows])
 
     def change(self, at: int, probability: float) -> Change:
         effects = (
@@ -251,8 +254,7 @@ class DefaultPosterior:
                 column,
                 self._columns.name(column),
                 float(self._chances[at, column]),
-                self._level(column, own - 1, own),
-                self._level(column, own, own),
+                *levels_around(self.times[own], self._segment(column, own - 1), self._segment(column, own)),
             )
             for column, own in sorted(self._touches[at].items())
         )
@@ -263,7 +265,8 @@ class DefaultPosterior:
         """Each segment's level at its start, slope and spread. They are those of the column's own segment."""
         edges, columns = [0, *self._touches, len(self.series)], range(self._columns.count)
         levels = [
-            [self._level(column, (start + stop) // 2, start) for column in columns] for start, stop in pairwise(edges)
+            [level_at(self.times[start], *self._segment(column, (start + stop) // 2)) for column in columns]
+            for start, stop in pairwise(edges)
         ]
         fields = dict(zip(Level._fields, torch.tensor(levels, dtype=torch.float64).squeeze(1).unbind(-1), strict=True))
         return {"level": fields["mean"], "slope": fields["slope"], "sd": fields["sd"]}

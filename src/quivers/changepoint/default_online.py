@@ -31,6 +31,7 @@ from quivers.changepoint.recurrence import REMEMBERED, Doubt, Stretch, rhythms
 from quivers.changepoint.seasons import FORESEEN, FOUND, LEAST_CYCLES, Periods, fits_within, likeliest_period
 from quivers.changepoint.segments import place_of
 from quivers.changepoint.series import Columns, natural_periods, read_stamps, read_times
+from quivers.changepoint.steps import levels_around
 
 # How many candidate runs each column keeps.
 _RUNS = 40
@@ -406,7 +407,7 @@ class DefaultStream:
         first, noise = self._filtered - later - len(history), self.models[column].noise
         at, count = max(index - first, 0), min(stop - index, _MEASURED) if stop else _MEASURED
         sides = history[max(start - first, at - _MEASURED, 0) : at], history[at : at + count]
-        levels = (noise.level(history[at, 0], lines[:, 1 + column], lines[:, 0]) for lines in sides)
+        levels = levels_around(history[at, 0], *(noise.adjusted(lines[:, 1 + column], lines[:, 0]) for lines in sides))
         return Effect(column, self.columns.name(column), probability, *levels)
 
     def learn(self, afresh: bool = False) -> None:

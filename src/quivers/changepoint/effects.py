@@ -13,7 +13,7 @@ from scipy.special import stdtrit
 from quivers.errors import QuiversError
 
 # A segment is described by a line if its slope is this many standard errors from 0.
-_SLOPED = 3.0
+SLOPED = 3.0
 # A value is wild if it lies this many times the width of the middle 80% beyond them.
 _WILD = 10.0
 # However alike its neighbouring values are, a segment of enough of them has this many degrees of freedom.
@@ -24,7 +24,8 @@ class Level(NamedTuple):
     """A segment of one column at one time, without its seasons and wild values.
 
     `mean` has the standard error `error`, which allows for autocorrelation, on `freedom` degrees of freedom. `slope`
-    is for each step, and 0 unless it is clear. `sd` is the spread of the `count` values about that line.
+    is for each step, and 0 unless it is clear beside its `slope_error`. `sd` is the spread of the `count` values about
+    that line, and `move_sd` that of the moves from each to the next.
     """
 
     mean: float
@@ -33,6 +34,8 @@ class Level(NamedTuple):
     sd: float
     count: int  # type: ignore[assignment]
     freedom: float
+    slope_error: float = math.inf
+    move_sd: float = math.nan
 
 
 @dataclass(frozen=True)
@@ -77,25 +80,33 @@ class Change:
     effects: Sequence[Effect]
 
 
-def level_at(time: float, values: np.ndarray, times: np.ndarray) -> Level:
-    """From one segment's values, some of which may be missing."""
+def tame(values: np.ndarray, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Without those that are missing or wild."""
     values, times = values[values == values], times[values == values]
     if len(values) < 2:
-        return Level(float(values[0]) if len(values) else math.nan, math.inf, 0.0, math.nan, len(values), 1.0)
+        return values, times
     is_kept = is_tame(values)
-    values, times, count = values[is_kept], times[is_kept], int(is_kept.sum())
-    low = values.min()
-    mean, middle = float(low + (values - low).mean()), times.mean()
+    return values[is_kept], times[is_kept]
+
+
+def level_at(time: float, values: np.ndarray, times: np.ndarray) -> Level:
+    """From one segment's values, some of which may be missing."""
+    if np.count_nonzero(is_known := values == values) < 2:
+        return Level(float(next(iter(values[is_known]), math.nan)), math.inf, 0.0, math.nan, int(is_known.sum()), 1.0)
+    values, times = tame(values, times)
+    count, mean, middle = len(values), float(values[0] + (values - values[0]).mean()), times.mean()
     x, residuals = times - middle, values - mean
-    leverage = x @ x
+    leverage, move_sd = x @ x, float(np.diff(values).std()) if count > 1 else math.nan
     if count > 4 and leverage:
         slope = float(x @ residuals / leverage)
         sd, long_run, freedom = _noise(residuals - slope * x, 2)
-        if abs(slope) * math.sqrt(leverage) > long_run * _SLOPED * (1 + 3 / freedom):
+        if abs(slope) * math.sqrt(leverage) > long_run * SLOPED * (1 + 3 / freedom):
             error = long_run * math.sqrt(1 / count + (time - middle) ** 2 / leverage)
-            return Level(mean + slope * float(time - middle), error, slope, sd, count, freedom)
+            mean += slope * float(time - middle)
+            return Level(mean, error, slope, sd, count, freedom, long_run / math.sqrt(leverage), move_sd)
     sd, long_run, freedom = _noise(residuals, 1)
-    return Level(mean, long_run / math.sqrt(count), 0.0, sd, count, freedom)
+    slope_error = long_run / math.sqrt(leverage) if leverage else math.inf
+    return Level(mean, long_run / math.sqrt(count), 0.0, sd, count, freedom, slope_error, move_sd)
 
 
 def is_tame(values: np.ndarray) -> np.ndarray:

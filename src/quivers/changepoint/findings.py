@@ -21,6 +21,8 @@ from quivers.util import cached_property
 _LEVEL = 0.95
 # A difference is clear at this many standard errors.
 _CLEAR = 2.5
+# A segment wanders if its moves spread less than this share of its values, as with a correlation above 0.8.
+_WANDERING = 0.6
 # The jackknife leaves out each of this many stretches of a segment.
 _STRETCHES = 8
 # A mean length of segments at which no change is ever made.
@@ -57,19 +59,35 @@ class LeastChange:
 def movement(effect: Effect) -> tuple[str, float]:
     """Whether the level, the slope or the spread moved, and how far. A slope moves by what it has added since."""
     before, after = effect.before, effect.after
-    turn = (after.slope - before.slope) * after.count
-    if abs(effect.difference) > _CLEAR * effect.error and abs(effect.difference) > abs(turn) / 4:
+    turn, step = (after.slope - before.slope) * after.count, abs(effect.difference)
+    turn_error = math.hypot(before.slope_error, after.slope_error) * after.count
+    is_clearer = step * turn_error > abs(turn) * effect.error
+    if step > _CLEAR * effect.error and (step > abs(turn) / 4 or is_clearer):
         return "level", effect.difference
-    has_spread = min(before.count, after.count) > 4 and not after.sd / 1.5 <= before.sd <= 1.5 * after.sd
+    first, second = (side.mean for side in _spreads(effect))
+    has_spread = min(before.count, after.count) > 4 and not second / 1.5 <= first <= 1.5 * second
     if has_spread and abs(turn) < 2 * max(before.sd, after.sd):
-        return "spread", after.sd - before.sd
-    return ("slope", turn) if abs(turn) > abs(effect.difference) else ("level", effect.difference)
+        return "spread", second - first
+    return ("slope", turn) if abs(turn) > step else ("level", effect.difference)
+
+
+def _spreads(effect: Effect) -> list[Level]:
+    """In the place of the means. How far a column wanders depends on how long it has, so its moves are compared."""
+    sides = effect.before, effect.after
+    if any(side.move_sd < _WANDERING * side.sd for side in sides):
+        return [side._replace(mean=side.move_sd, freedom=side.count / 3) for side in sides]
+    return [side._replace(mean=side.sd) for side in sides]
 
 
 def describe(effect: Effect) -> dict[str, Any]:
     """As plain data. The figures are those of what moved."""
     what, size = movement(effect)
-    effect = replace(effect, before=_measure(what, effect.before), after=_measure(what, effect.after))
+    slopes = (side._replace(mean=side.slope, error=side.slope_error) for side in (effect.before, effect.after))
+    if what != "level":
+        earlier, later = slopes if what == "slope" else _spreads(effect)
+        effect = replace(effect, before=earlier, after=later)
+    elif abs(size) < effect.error < math.inf:
+        size = 0.0
     (lower, upper), before = effect.interval(_LEVEL), effect.before.mean
     first, second = (_interval(what, side) for side in (effect.before, effect.after))
     if what == "spread":  # From the sides' own skewed intervals, after Zou and Donner (2008).
@@ -90,19 +108,10 @@ def describe(effect: Effect) -> dict[str, Any]:
     }
 
 
-def _measure(what: str, level: Level) -> Level:
-    """With the slope or the spread in the place of the mean."""
-    if what == "slope":  # A line is twice as uncertain at its end as in its middle.
-        return level._replace(
-            mean=level.slope, error=level.error * math.sqrt(3 if level.slope else 12) / max(level.count, 1)
-        )
-    return level._replace(mean=level.sd) if what == "spread" else level
-
-
 def _interval(what: str, level: Level) -> list[float]:
     if what == "spread":  # Squares are less alike than values are, and half their number allows for a kurtosis of 5.
         freedom = min(level.freedom, level.count / 2)
-        return [level.sd * math.sqrt(freedom / chdtri(freedom, 0.5 + side * _LEVEL / 2)) for side in (-1, 1)]
+        return [level.mean * math.sqrt(freedom / chdtri(freedom, 0.5 + side * _LEVEL / 2)) for side in (-1, 1)]
     reach = level.error * float(stdtrit(level.freedom, 0.5 + _LEVEL / 2))
     return [float(level.mean - reach), float(level.mean + reach)]
 

@@ -17,9 +17,10 @@ from quivers.changepoint.default_model import (
     MEMORY,
     default_recursion,
 )
-from quivers.changepoint.effects import Level, level_at
+from quivers.changepoint.effects import level_at
 from quivers.changepoint.filter import RefusedRow
 from quivers.changepoint.seasons import Season
+from quivers.changepoint.steps import Side
 from quivers.errors import DataError, QuiversError
 
 # In a volatile column, the variance is learnt from about this many last values.
@@ -119,14 +120,14 @@ class Noise:
         squares = ((values - values[:, None] - offsets) / sds).clip(-1e6, 1e6) ** 2
         return float(values[np.log((shares / sds * hump_density(squares)).sum(0)).sum(1).argmax()])
 
-    def level(self, time: float, readings: np.ndarray, times: np.ndarray) -> Level:
-        """One segment's, without the seasons. One that plainly has none, such as an outage, is taken as it is."""
-        raw = level_at(time, readings, times)
+    def adjusted(self, readings: np.ndarray, times: np.ndarray) -> Side:
+        """One segment without the seasons. One that plainly has none, such as an outage, is taken as it is."""
         if not self.seasons:
-            return raw
-        adjusted = level_at(time, self.from_model(self.to_model(readings, times)), times)
+            return readings, times
+        values = self.from_model(self.to_model(readings, times))
+        raw, adjusted = (level_at(0.0, each, times) for each in (readings, values))
         is_flat = raw.count > 2 and not raw.slope and raw.sd <= (raw.count > 5) * adjusted.sd / 4
-        return raw if is_flat else adjusted
+        return readings if is_flat else values, times
 
 
 class Column:

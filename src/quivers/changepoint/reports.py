@@ -292,8 +292,11 @@ class _Source:
             rows = timeline.rows
         values = {name: take_rows(to_column(name, self._table[name]), rows) for name in names}
         values = {name: _as_numbers(x) if self._by else x for name, x in values.items()}
-        if self.is_many and names and (count := int((~np.isnan(read_series(values))).any(1).sum())) < _SHORTEST:
+        known = np.flatnonzero((~np.isnan(read_series(values))).any(1)) if self.is_many and names else None
+        if known is not None and (count := len(known)) < _SHORTEST:
             raise _TooShort(f"It has only {count} value{'s' * (count != 1)}.")
+        if known is not None and (empty := len(rows) - 1 - known[-1]) > np.diff(known).max():
+            warnings.warn(printable(f"{name} has stopped: it has no values in its last {empty:,} rows."), stacklevel=3)
         labels = self._labels and [self._labels[row] for row in rows.tolist()]
         if self._outline is None:
             elapsed, periods = timeline and timeline.elapsed(), periods_by(timeline.clock if timeline else None, season)

@@ -1,0 +1,67 @@
+"""The size of a step in a column that wanders, against dense linear algebra and steps of known size."""
+
+import numpy as np
+import pytest
+from conftest import SEED
+from scipy import signal, stats
+
+from quivers.changepoint import Effect, detect
+from quivers.changepoint.findings import describe
+from quivers.changepoint.steps import _products, levels_around
+
+NOISES = {
+    "autoregression": lambda random, n: signal.lfilter([1], [1, -0.9], random.normal(size=n)),
+    "random walk": lambda random, n: random.normal(size=n).cumsum(),
+    "drift": lambda random, n: random.normal(size=n) + 0.15 * random.normal(size=n).cumsum(),
+}
+
+
+def effect_of(values, at):
+    times = np.arange(len(values), dtype=float)
+    return Effect(0, None, 1.0, *levels_around(at, (values[:at], times[:at]), (values[at:], times[at:])))
+
+
+def test_products_match_the_dense_covariance_at_uneven_times():
+    random = np.random.default_rng(SEED)
+    times, columns = random.integers(0, 4, 30).cumsum().astype(float), random.normal(size=(30, 3))
+    memories, shares = np.array([[2.0], [300.0]]), np.array([[5.0], [0.01]])
+    found = _products(columns, np.diff(times, prepend=-np.inf), np.ones(30), memories, shares)
+    for memory, share, products, log_determinant in zip(memories, shares, *found, strict=True):
+        covariance = np.eye(30) + share / (1 - np.exp(-2 / memory)) * np.exp(-abs(times - times[:, None]) / memory)
+        np.testing.assert_allclose(products, columns.T @ np.linalg.solve(covariance, columns), atol=1e-9)
+        assert log_determinant == pytest.approx(np.linalg.slogdet(covariance)[1])
+
+
+@pytest.mark.parametrize("noise", NOISES)
+@pytest.mark.parametrize("after", [4, 150])
+def test_a_step_is_measured_to_about_one_move_and_its_interval_holds_it(noise, after):
+    random, count = np.random.default_rng(SEED), 100
+    step = 10.0 * (np.arange(150 + after) >= 150)
+    effects = [effect_of(NOISES[noise](random, len(step)) + step, 150) for _ in range(count)]
+    assert np.mean([(each.difference - 10) ** 2 for each in effects]) < 1.2 * stats.chi2(count).isf(1e-6) / count
+    assert sum(low < 10 < high for low, high in map(Effect.interval, effects)) >= stats.binom(count, 0.9).ppf(1e-6)
+
+
+def test_a_step_against_the_wandering_keeps_its_direction():
+    walk = 500 + np.random.default_rng(SEED).normal(size=400).cumsum() + 0.5 * np.minimum(np.arange(400), 200)
+    report = detect(walk - 25 * (np.arange(400) >= 200))
+    [row] = [row for row in report.effects if row["index"] == 200]
+    assert report.fails("decrease") and row["what"] == "level"
+    assert abs(row["before"] - walk[199]) < 5 and abs(row["change"] + 25) < 7
+
+
+def test_the_spread_of_a_random_walk_is_that_of_its_moves():
+    moves = np.random.default_rng(SEED).normal(size=800) * np.repeat([1, 3], 400)
+    moves[400] = 0
+    moves[400:] -= moves[400:].mean() * (np.arange(400) > 0)
+    moves[:400] -= moves[:400].mean()
+    found = describe(effect_of(moves.cumsum(), 400))
+    assert (found["what"], found["direction"]) == ("spread", "increase")
+    assert [found["before"], found["after"]] == pytest.approx([moves[1:400].std(), moves[401:].std()])
+
+
+def test_a_series_that_has_stopped_is_named():
+    table = dict(zip("ab", np.random.default_rng(SEED).normal(size=(2, 60)), strict=True))
+    table["b"][45:] = np.nan
+    with pytest.warns(UserWarning, match="b has stopped: it has no values in its last 15 rows"):
+        detect(table, each=True)
