@@ -21,8 +21,9 @@ from quivers.errors import InferenceError
 from quivers.ir import Array
 from quivers.morphism import Binding
 from quivers.results import effects
+from quivers.results.averages import Averages
 from quivers.results.draws import Draws, RunRecord
-from quivers.results.effects import Averages, Effects
+from quivers.results.effects import Effects
 from quivers.results.export import to_arviz
 from quivers.results.plot import plot
 from quivers.results.plot_effect import plot_effect
