@@ -31,7 +31,8 @@ if family == "cumulative":
 bmb.config["SPARSE_DOT"] = len(table) > 10_000
 model = bmb.Model(bmb.Formula(*formula.split(";")), table, family=family, dropna=True)
 # nutpie splits the name of a dimension at its commas.
-model.set_alias({name: "smooth" for term in model.components["mu"].common_terms.values() if "," in (name := term.name)})
+terms = model.components[model.family.likelihood.parent].common_terms
+model.set_alias({name: "smooth" for name in terms if "," in name})
 summary = az.summary(model.fit(inference_method="nutpie", chains=4, random_seed=0, progressbar=False))
 r_hat = float(pd.to_numeric(summary["r_hat"], errors="coerce").max())
 print(json.dumps({"seconds": time.perf_counter() - began, "is_capped": False, "r_hat": r_hat}))
