@@ -31,15 +31,15 @@ def compiling_aside(program: Program) -> Iterator[Callable[[str], None]]:
     """It gives a function to call with the fit's method, just before the fit."""
     with ExitStack() as workers:
         solver = _start(workers, _ODE) if _solves_odes(program) else None
-        _start(workers, _DIAGNOSTICS, _SPARSE)
+        others = _start(workers, _DIAGNOSTICS, _SPARSE)
 
         def catch_up(method: str) -> None:
-            """The solver takes longest, and the fit would need it first."""
+            """The fit would need the others' code first, and compile it again, so the sampler's comes before it."""
             from quivers.inference.nuts.sampler import load_sampler
 
+            if (solver or others) and method == "nuts":
+                load_sampler()
             if solver:
-                if method == "nuts":
-                    load_sampler()
                 with compilation.announcing("ode"):
                     solver.wait()
 

@@ -16,24 +16,6 @@ def copy(out: Address, vector: Address, width: int) -> None:
         blocks(out)[i] = blocks(vector)[i]
 
 
-@inlined
-def add_multiple(out: Address, factor: float, vector: Address, width: int) -> None:
-    for i in range(width):
-        blocks(out)[i] += splat(factor) * blocks(vector)[i]
-
-
-@inlined
-def dot(left: Address, right: Address, width: int) -> float:
-    x, y = blocks(left), blocks(right)
-    even = odd = splat(0.0)  # Two sums halve the wait for each addition.
-    for i in range(width >> 1):
-        even += x[2 * i] * y[2 * i]
-        odd += x[2 * i + 1] * y[2 * i + 1]
-    if width & 1:
-        even += x[width - 1] * y[width - 1]
-    return total(even + odd)
-
-
 @compiled
 def combine(out: Address, weights: Address, matrix: Address, height: int, width: int) -> None:
     """out = Σ weights[r] · (row r of matrix)."""
@@ -57,18 +39,21 @@ def combine(out: Address, weights: Address, matrix: Address, height: int, width:
 
 @compiled
 def stretch(out: Address, vector: Address, factors: Address, matrix: Address, height: int, width: int) -> None:
-    """out += Σ factors[r] · (u · vector) u over the rows u. A few at a time are used twice, while in the cache."""
-    factor, x, target = doubles(factors), blocks(vector), blocks(out)
-    for group in range(height >> 2):
+    """out = vector + Σ factors[r] · (u · vector) u over one or more rows u.
+
+    Four at a time are used twice, while in the cache. The last row fills up the last four, and counts once.
+    """
+    factor, x, source, target, last = doubles(factors), blocks(vector), blocks(vector), blocks(out), height - 1
+    for group in range((height + 3) >> 2):
         r = 4 * group
-        t, u = blocks(row(matrix, r, width)), blocks(row(matrix, r + 1, width))
-        v, w = blocks(row(matrix, r + 2, width)), blocks(row(matrix, r + 3, width))
+        second, third, fourth = min(r + 1, last), min(r + 2, last), min(r + 3, last)
+        t, u = blocks(row(matrix, r, width)), blocks(row(matrix, second, width))
+        v, w = blocks(row(matrix, third, width)), blocks(row(matrix, fourth, width))
         a = b = c = d = splat(0.0)
         for i in range(width):
             a, b, c, d = a + t[i] * x[i], b + u[i] * x[i], c + v[i] * x[i], d + w[i] * x[i]
-        a, b = splat(factor[r] * total(a)), splat(factor[r + 1] * total(b))
-        c, d = splat(factor[r + 2] * total(c)), splat(factor[r + 3] * total(d))
+        a, b = splat(factor[r] * total(a)), splat((second - r) * factor[second] * total(b))
+        c, d = splat((third - second) * factor[third] * total(c)), splat((fourth - third) * factor[fourth] * total(d))
         for i in range(width):
-            target[i] += a * t[i] + b * u[i] + c * v[i] + d * w[i]
-    for r in range(height & ~3, height):
-        add_multiple(out, factor[r] * dot(row(matrix, r, width), vector, width), row(matrix, r, width), width)
+            target[i] = source[i] + (a * t[i] + b * u[i] + c * v[i] + d * w[i])
+        source = target

@@ -118,6 +118,7 @@ def correlate(metric: MetricState, out: Address, vector: Address) -> None:
     width = metric.width
     if metric.is_dense:
         combine(out, vector, metric.matrix, metric.dimension, width)
-        return
-    copy(out, vector, width)
-    stretch(out, vector, metric.stretches, metric.matrix, metric.rank, width)
+    elif metric.rank:
+        stretch(out, vector, metric.stretches, metric.matrix, metric.rank, width)
+    else:
+        copy(out, vector, width)
