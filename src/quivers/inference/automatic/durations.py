@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from quivers.inference.automatic.high_dimension import MANY, has_many_coordinates
+from quivers.inference.automatic.high_dimension import HUNDREDS, has_many_coordinates
 from quivers.inference.nuts import Chains
 from quivers.inference.nuts.chains import ChainRun
 from quivers.inference.nuts.sampler import NUTS_SHARE
@@ -29,7 +29,7 @@ def duration_for(run: ChainRun, is_slow: bool, num_integrated: int) -> float:
     """It is 0 if all transitions should be NUTS. Many latents that are integrated out count as many coordinates."""
     trees = _time_of_trees(run)
     least, share = (_SLOW_AMONG_MANY if is_slow else _AMONG_MANY) if has_many_coordinates(run) else _USUAL
-    if num_integrated >= MANY and trees < 2 * np.pi and not is_slow:
+    if num_integrated >= HUNDREDS and trees < 2 * np.pi and not is_slow:
         least, share = _AMONG_MANY
     return min(max(least, share * trees), trees) if run.warmup.steps_per_draw <= _MOST_STEPS else 0.0
 

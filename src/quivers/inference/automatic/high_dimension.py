@@ -32,8 +32,8 @@ def is_well_conditioned(run: ChainRun) -> bool:
 
 
 def has_many_coordinates(run: ChainRun) -> bool:
-    """Whether the posterior has thousands, and is about normal in them."""
-    return len(run.states[0].position) >= MANY and is_well_conditioned(run)
+    """Whether the posterior has several hundred or more, and is about normal in them."""
+    return len(run.states[0].position) >= HUNDREDS and is_well_conditioned(run)
 
 
 def fewest_draws(num_chains: int, quantities: int) -> float:
