@@ -23,9 +23,9 @@ from quivers.backends.native import BoundFunction, NativeFunction
 from quivers.backends.native.function import aligned_zeros
 from quivers.backends.torch import Evaluator
 from quivers.changepoint.compiled import clouds, posteriors
-from quivers.changepoint.compiled.run_lengths import BLOCK
+from quivers.changepoint.compiled.run_lengths import BLOCK, COUNT, ROW
 from quivers.changepoint.recognition import Group
-from quivers.changepoint.segments import AGE, RUN, BoundStep, Recursion
+from quivers.changepoint.segments import AGE, BoundStep, Recursion
 from quivers.ir import Array, Axis, Node, graph
 from quivers.ir.functions import exp, log, maximum, minimum, weigh, where
 from quivers.ir.rows import take_rows
@@ -35,6 +35,7 @@ from quivers.model.unconstrain import unconstrain
 from quivers.util import cached_property
 
 MOST_IN_A_CLOUD = 16
+_RUN = Axis(-3, "run", 0, BLOCK)
 # How the names of a family's arguments begin, if they set its spread.
 SCALES = ("scale", "precision", "dispersion", "concentration")
 
@@ -331,8 +332,8 @@ class Cloud(Approximation):
             root, points = widened(root, coordinates, point)
             functions[name] = routine([Array(root, (point,))], [*points, *terms])
         log_weights = Array(ir.variable("log weights", [point]), (point,))
-        root, inputs = widened(log_weights.node + root, [*points, *terms, log_weights], RUN)
-        functions["absorb"] = routine(_normalised(root, point, RUN), inputs)
+        root, inputs = widened(log_weights.node + root, [*points, *terms, log_weights], _RUN)
+        functions["absorb"] = routine(_normalised(root, point, _RUN), inputs)
         return functions | {name: on_points(name, point.size) for name in ("normalise", *_ELEMENTWISE)}
 
     def _record(self, memory: Memory) -> tuple[np.dtype, dict[str, Any]]:
@@ -387,9 +388,9 @@ class ApproximateRecursion(Recursion):
     def _natively(self, evaluator: Evaluator, row: Tensor, statistics: Tensor, log_weights: Tensor) -> Tensor:
         """Each run's log weight after one row, and then its statistics."""
         step, size, found, older = self.bound_step(evaluator), self.size, [], 0.0
-        inputs, outputs = aligned_zeros(self.step.input_size), aligned_zeros(self.step.output_size)
-        scratch, lanes = aligned_zeros(self.step.scratch_size), inputs[: (size + 1) * BLOCK].reshape(-1, BLOCK)
-        inputs[lanes.size + 1 :] = row.numpy()
+        inputs, outputs, scratch = map(aligned_zeros, (self.step.stride, self.step.stride, self.step.scratch_size))
+        lanes = inputs.reshape(-1, BLOCK)[: size + 1]
+        scratch.view(np.int64)[COUNT], scratch[ROW : ROW + row.numel()] = BLOCK, row.numpy()
         for block in torch.column_stack([log_weights, statistics]).split(BLOCK):
             lanes[0], outputs[0] = -math.inf, older
             lanes[:, : len(block)] = block.numpy().T

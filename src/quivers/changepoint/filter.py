@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from quivers.backends.native import BoundFunction
+from quivers.backends.native.blocks import ITEM
 from quivers.backends.native.function import aligned_zeros
 from quivers.changepoint.compiled.run_lengths import (
     BLOCK,
@@ -65,7 +66,7 @@ class RunLengthFilter:
         self._size, self._limit = recursion.size, limit and min(limit, recursion.most_runs)
         self._begin, self._step = BoundFunction(recursion.begin, model.constants), recursion.bound_step(model.constants)
         self._scratch = aligned_zeros(max(recursion.begin.scratch_size, recursion.step.scratch_size))
-        self._stride = -(-max(recursion.step.input_size, recursion.step.output_size) // BLOCK) * BLOCK
+        self._stride = recursion.step.stride
         self._memory = np.zeros(1, FILTER)
         self._record, self._address, self._advance = self._memory[0], self._memory.ctypes.data, load_filter()
         # One step at a time goes through these, whose addresses are known.
@@ -75,7 +76,7 @@ class RunLengthFilter:
         self.set(step=self._step.address, step_data=self._step.data.ctypes.data)
         self.set(scratch=self._scratch.ctypes.data, size=self._size, row_size=self._row.size, stride=self._stride)
         self.set(limit=self._limit or 0, settling=model.settling, threshold=threshold)
-        self.set(is_constant=hazards.is_constant)
+        self.set(is_constant=hazards.is_constant, tile=ITEM.size)
         self._capacity = self._prepared_steps = 0
         self._allocate((self._limit or 0) + INTERVAL)
 

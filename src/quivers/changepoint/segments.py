@@ -19,17 +19,15 @@ from torch import Tensor
 
 from quivers import ir
 from quivers.backends.native import BoundFunction, NativeFunction
+from quivers.backends.native.blocks import ITEM, BlockFunction
 from quivers.backends.torch import Evaluator
-from quivers.changepoint.compiled.run_lengths import BLOCK
 from quivers.data.containers import Column
 from quivers.errors import QuiversError
-from quivers.ir import Array, Axes, Axis, Node, graph
+from quivers.ir import Array, Axes, Node, graph
 from quivers.ir.functions import all_hold, exp, where
 from quivers.model.model import Requirement
 from quivers.morphism.binding import as_variables, split
 from quivers.util import cached_property
-
-RUN = Axis(-3, "run", 0, BLOCK)
 
 # Every row starts with its index in the series.
 POSITION = ir.variable("row position")
@@ -95,29 +93,31 @@ class Recursion:
     def begin(self) -> NativeFunction:
         """From a row to the statistics of an empty run. It returns −1 for an invalid row and 0 for a missing one."""
         valid = all_hold(each.holds for each in self.requirements)
-        return NativeFunction(where(valid, self.observed, -1.0), self.like_statistics(self.initial), self.row)
+        return NativeFunction(where(valid, self.observed, -1.0), self.like_statistics(self.initial), self.row, runs=100)
 
     @cached_property
-    def step(self) -> NativeFunction:
-        """One block of runs absorbs a row. It returns the sum of their new weights.
+    def step(self) -> BlockFunction:
+        """Some blocks of runs absorb a row. It returns the sum of their new weights.
 
-        In: log weights, statistics, a shift for the log weights, the row.
-        Out: log weights, statistics, weights. On entry the first of those is the new weight of all the older blocks.
+        In: log weights and statistics, and in the scratch a shift for the log weights and the row.
+        Out: log weights, statistics and weights, and in the scratch the largest log weight.
+        On entry the first log weight out is the new weight of all the older blocks.
         """
-        wide = [Array(ir.variable(a.node.attr, (*a.axes, RUN)), (*a.axes, RUN)) for a in self.statistics]
+        wide = [Array(ir.variable(a.node.attr, (*a.axes, ITEM)), (*a.axes, ITEM)) for a in self.statistics]
         renaming = {narrow.node: array.node for narrow, array in zip(self.statistics, wide, strict=True)}
         log_predictive, *updated = graph.substitute([self.log_predictive, *self.updated], renaming)
-        before, shift = ir.variable("log weight", [RUN]), ir.variable("weight shift")
+        before, shift = ir.variable("log weight", [ITEM]), ir.variable("weight shift")
         after = before + shift + log_predictive
         # Unused places hold any statistics, and may give NaN.
         after = where(after > -np.inf, after, -np.inf)
         outputs = [
-            Array(after, (RUN,)),
+            Array(after, (ITEM,)),
             *(Array(node, array.axes) for node, array in zip(updated, wide, strict=True)),
-            Array(exp(after), (RUN,)),
+            Array(exp(after), (ITEM,)),
+            Array(ir.reduce("max", after, [ITEM]), ()),
         ]
-        inputs = [Array(before, (RUN,)), *wide, Array(shift, ()), *self.row]
-        return NativeFunction(ir.total(exp(after), [RUN]), outputs, inputs)
+        inputs = [Array(before, (ITEM,)), *wide, Array(shift, ()), *self.row]
+        return BlockFunction(ir.total(exp(after), [ITEM]), outputs, inputs)
 
     def bound_step(self, constants: Evaluator) -> BoundStep:
         return BoundStep(self.step.address(), BoundFunction(self.step, constants).data)

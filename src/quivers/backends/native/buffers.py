@@ -156,7 +156,7 @@ class Buffer:
         """That of the first of the lanes, which must lie side by side."""
         return self._locate(at).start
 
-    def _locate(self, at: Positions, further: Offsets | None = None) -> _Place:
+    def _locate(self, at: Positions, further: Offsets | None = None) -> Place:
         b, layout = self.pointer.builder, self.layout
         parts, stride, length = [], count(layout.others) * layout.width, 1
         for axis in layout.others:
@@ -179,11 +179,11 @@ class Buffer:
                 parts.append((index & -layout.width) * block_step + (index & (layout.width - 1)))
         zero = b.constant(0, INT)
         shared, by_lane = (sum((x for x in parts if (x.lanes > 1) == has_lanes), zero) for has_lanes in (False, True))
-        return _Place(b.offset(self.pointer, shared), length, by_lane, further)
+        return Place(b.offset(self.pointer, shared), length, by_lane, further)
 
 
 @dataclass(frozen=True)
-class _Place:
+class Place:
     """Where the lanes lie: `length` of them side by side from `start`, and each moved on `by_lane` and `further`.
 
     What they share is kept apart from what differs, which then seldom changes from one trip of a loop to the next.

@@ -111,8 +111,8 @@ class Emitter:
         self._write_outputs(outputs)
         self.b.line(f"ret {self.read(value)}")
 
-    def _read_inputs(self, inputs: Sequence[Array]) -> None:
-        for array, given in self._flat(inputs, "%inputs"):
+    def _read_inputs(self, inputs: Sequence[Array], pointer: LLVMValue | None = None) -> None:
+        for array, given in self._flat(inputs, pointer or LLVMValue(self.b, "%inputs", POINTER)):
             kept = self._buffers[array.node] = self.allocate(self.layout(array.node.axes), is_lasting=True)
             if array.axes and array.axes == kept.layout.axes and kept.layout.is_row_major:
                 self.b.copy(given.pointer, kept.pointer, count(array.axes))
@@ -120,8 +120,8 @@ class Emitter:
             with self.each(array.axes):
                 kept.store(given.load(self.at), self.at)
 
-    def _write_outputs(self, outputs: Sequence[Array]) -> None:
-        for array, wanted in self._flat(outputs, "%outputs"):
+    def _write_outputs(self, outputs: Sequence[Array], pointer: LLVMValue | None = None) -> None:
+        for array, wanted in self._flat(outputs, pointer or LLVMValue(self.b, "%outputs", POINTER)):
             made = self._buffers.get(array.node)
             if made and array.axes and array.axes == made.layout.axes and made.layout.is_row_major:
                 self.b.copy(made.pointer, wanted.pointer, count(array.axes))
@@ -129,10 +129,10 @@ class Emitter:
             with self.each(array.axes):
                 wanted.store(self.read(array.node), self.at)
 
-    def _flat(self, arrays: Sequence[Array], pointer: str) -> Iterator[tuple[Array, Buffer]]:
+    def _flat(self, arrays: Sequence[Array], pointer: LLVMValue) -> Iterator[tuple[Array, Buffer]]:
         start = 0
         for array in arrays:
-            yield array, Buffer(self.b.offset(LLVMValue(self.b, pointer, POINTER), start), MemoryLayout(array.axes))
+            yield array, Buffer(self.b.offset(pointer, start), MemoryLayout(array.axes))
             start += count(array.axes)
 
     # Calls

@@ -91,10 +91,9 @@ class NativeFunction:
         inputs, outputs = ([array for array in side if count(array.axes)] for side in (inputs, outputs))
         self.input_size, self.output_size = (sum(count(array.axes) for array in side) for side in (inputs, outputs))
         value, *nodes = expand_for_emitter([value, *(array.node for array in outputs)])
-        schedule = Schedule([value, *nodes], PRIMITIVES)
         subroutine = partial(NativeFunction, const(0.0), processor=self.processor, runs=_SUBROUTINE_RUNS)
-        kind = PhasedEmitter if long_loops(schedule) else Emitter
-        emitter = kind(schedule, PRIMITIVES, llvm.IRBuilder(self.processor, runs), subroutine)
+        emitter = self._emitter([value, *nodes], llvm.IRBuilder(self.processor, runs), subroutine)
+        schedule = emitter.schedule
         emitter.function(value, [Array(node, array.axes) for node, array in zip(nodes, outputs, strict=True)], inputs)
         self.hoisted, self.data_size, self.scratch_size = emitter.hoisted, emitter.data.size, emitter.scratch.size
         # The text holds their addresses, so their code must live as long.
@@ -111,6 +110,10 @@ class NativeFunction:
         else:
             functions = _WHOLE.format(body=emitter.b.text(), inputs=self.input_size, outputs=self.output_size)
         self.text = _MODULE.format(functions=functions, declarations="\n".join(emitter.b.declarations))
+
+    def _emitter(self, roots: Sequence[Node], builder: llvm.IRBuilder, subroutine: Any) -> Emitter:
+        schedule = Schedule(roots, PRIMITIVES)
+        return (PhasedEmitter if long_loops(schedule) else Emitter)(schedule, PRIMITIVES, builder, subroutine)
 
     @property
     def most_threads(self) -> int:

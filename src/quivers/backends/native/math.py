@@ -97,6 +97,11 @@ def _masked(b: IRBuilder, name: str, *operands: LLVMValue | int, mask: LLVMValue
     return _avx512(b, f"mask.{name}", *operands, b.splat(b.constant(0.0), 8), lanes, _USUAL_ROUNDING)
 
 
+def _look_up(b: IRBuilder, table: Sequence[float], x: LLVMValue) -> LLVMValue:
+    """One of sixteen numbers, by the last four bits."""
+    return _avx512(b, "vpermi2var", b.constant(table[:8]), b.cast("bitcast", x, INT), b.constant(table[8:]))
+
+
 def _exp_by_table(b: IRBuilder, x: LLVMValue) -> LLVMValue:
     """With k in sixteenths, the series is half as long. Two registers hold the sixteen roots of 2."""
     remains = b.compare("uge", x, -746.0)
@@ -104,8 +109,7 @@ def _exp_by_table(b: IRBuilder, x: LLVMValue) -> LLVMValue:
     rounded = _fma(b, x, 1 / math.log(2), _ROUNDER / 16)
     k = rounded - _ROUNDER / 16
     r = _fma(b, k, -_LN2_LOW, _fma(b, k, -_LN2_HIGH, x))
-    low, high = (b.constant([2 ** (n / 16) for n in range(start, start + 8)]) for start in (0, 8))
-    root = _avx512(b, "vpermi2var", low, b.cast("bitcast", rounded, INT), high)
+    root = _look_up(b, [2 ** (n / 16) for n in range(16)], rounded)
     series = _fma(b, r * r, _polynomial(b, r, [1 / math.factorial(n) for n in range(2, 8)]), r)
     return _masked(b, "scalef", _fma(b, root, series, root), k, mask=remains)
 
@@ -125,6 +129,18 @@ def _log(b: IRBuilder, x: LLVMValue) -> LLVMValue:
     value = _log_of_parts(b, k, f, terms=10)
     not_positive = b.select(b.compare("oeq", x, 0.0), -math.inf, math.nan)
     return b.select(b.compare("ogt", x, 0.0), b.select(b.compare("olt", x, math.inf), value, x), not_positive)
+
+
+def log_by_table(b: IRBuilder, x: LLVMValue) -> LLVMValue:
+    """With no division, and so quicker, to within 3 ulp. Two registers hold the sixteenths around 1, and 1 is exact."""
+    if b.is_cold or x.lanes != 8 or not b.processor.has_avx512:
+        return log(b, x)
+    mantissa = _masked(b, "getmant", x, _AROUND_ONE_OR_NAN)
+    k, nearest = _masked(b, "getexp", x) - _masked(b, "getexp", mantissa), mantissa + _ROUNDER / 16
+    inverses = [16 / n for n in (*range(16, 28), *range(12, 16))]
+    r = _fma(b, mantissa, _look_up(b, inverses, nearest), -1.0)
+    series = _fma(b, r * r, _polynomial(b, r, [-((-1) ** n) / n for n in range(2, 11)]), r)
+    return _fma(b, k, math.log(2), _look_up(b, [-math.log(each) for each in inverses], nearest)) + series
 
 
 def _log_of_parts(b: IRBuilder, k: LLVMValue, f: LLVMValue, terms: int) -> LLVMValue:

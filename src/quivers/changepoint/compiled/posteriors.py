@@ -24,7 +24,7 @@ from quivers.backends.compilation import (
     total,
     view_as,
 )
-from quivers.changepoint.compiled.run_lengths import BLOCK
+from quivers.changepoint.compiled.run_lengths import BLOCK, COUNT, LARGEST
 
 # A record starts with these. `update(record, run, series, lane)` takes a posterior through the `incoming` row, and
 # gives the log predictive. Before that, `foresee(record, block, series, 0)` may add a first estimate to each run's
@@ -39,9 +39,22 @@ integers = view_as(numba.types.CPointer(numba.int64))
 
 def step(inputs: Address, outputs: Address, address: Address, scratch: Address) -> float:
     """`Recursion.step`. The inner step has copied the posteriors, and computed each run's terms of the row."""
-    f, block = _record_at(address), doubles(outputs)
-    older, incoming, weights = block[0], doubles(f.incoming), 0.0
+    f, older, weights, largest = _record_at(address), doubles(outputs)[0], 0.0, -math.inf
     call_native(f.inner, inputs, outputs, f.inner_data, scratch)
+    for first in range(0, integers(scratch)[COUNT], BLOCK):
+        block = past(outputs, first * (f.statistics + 2))
+        weights += _update_block(address, block, older + weights)
+        for lane in range(BLOCK):
+            largest = max(largest, doubles(block)[lane])
+    doubles(scratch)[LARGEST] = largest
+    return weights
+
+
+@inlined
+def _update_block(address: Address, outputs: Address, older: float) -> float:
+    """Gives the sum of its new weights."""
+    f, block, weights = _record_at(address), doubles(outputs), 0.0
+    incoming = doubles(f.incoming)
     copy(outputs, f.foreseen, BLOCK)
     for series in range(f.series if f.foresee else 0):
         call_native(f.foresee, address, outputs, series, 0)

@@ -26,8 +26,10 @@ from quivers.backends.compilation import (
     view_as,
 )
 
-# Native code scores this many runs in one call. Hazards are loaded for this many run lengths at a time.
+# A block holds this many runs. Hazards are loaded for this many run lengths at a time.
 BLOCK, PAGE = 8, 1024
+# What the scratch of `Recursion.step` starts with.
+COUNT, LARGEST, SHIFT, ROW = range(4)
 _BLOCK_BITS = BLOCK.bit_length() - 1
 
 # What a later step depends on, besides the slots. A slot's log probability is its log weight plus `shift`. `fresh` is
@@ -37,7 +39,7 @@ STATE = [
     *((name, "f8") for name in ("shift", "fresh", "log_evidence")),
 ]
 _ADDRESSES = "begin begin_data step step_data scratch bank spare starts work pages directory rows results trace watched"
-_SIZES = "size row_size stride capacity limit settling horizon is_constant watched_size steps done"
+_SIZES = "size row_size stride tile capacity limit settling horizon is_constant watched_size steps done"
 FILTER = np.dtype([*STATE, ("threshold", "f8"), *((name, "i8") for name in f"{_ADDRESSES} {_SIZES}".split())])
 # One for each step. `change` is −1 without an alarm.
 RESULT = np.dtype([("log_predictive", "f8"), ("map_run_length", "i8"), ("change", "i8"), ("probability", "f8")])
@@ -58,6 +60,7 @@ INTERVAL = 16
 _REFUTED = -28.0
 # However alike two old runs are, merging them blurs where the change was.
 _LEAST_GAP = 0.01
+_LOG_VANISHING = -600.0
 
 # Sums of weights outside this range are redone on the log scale.
 _TINY, _HUGE = 1e-30, 1e100
@@ -75,11 +78,6 @@ def _current_result(f: FilterRecord) -> Any:
 @inlined
 def _current_trace(f: FilterRecord, slot: int) -> Any:
     return _trace_at(f.trace + (f.done * (f.capacity + 1) + slot) * _TRACE_BYTES)
-
-
-@inlined
-def _block_at(f: FilterRecord, bank: Address, block: int) -> Address:
-    return bank + block * f.stride * DOUBLE_BYTES
 
 
 @inlined
@@ -170,32 +168,23 @@ def _open_run(f: FilterRecord, row: Address) -> float:
 @inlined
 def _absorb(f: FilterRecord, row: Address, slots: int) -> tuple[float, int]:
     """Score the row into the spare bank. Gives the sum of the weights, and the heaviest slot or −1."""
-    tail, blocks = (f.size + 1) * BLOCK, (slots + BLOCK - 1) // BLOCK
-    # All blocks first, so that these stores have finished before the vector loads that follow them.
-    for block in range(blocks):
-        inputs = doubles(_block_at(f, f.bank, block))
-        inputs[tail] = f.shift
-        for column in range(f.row_size):
-            inputs[tail + 1 + column] = doubles(row)[column]
-    total, sums = 0.0, doubles(f.work)
-    for block in range(blocks):
-        doubles(_block_at(f, f.spare, block))[0] = total
-        sums[block] = call_native(
-            f.step, _block_at(f, f.bank, block), _block_at(f, f.spare, block), f.step_data, f.scratch
-        )
-        total += sums[block]
-    # The heaviest slot has at least the mean weight of the heaviest block, which rules out most blocks.
-    least = 0.0
-    for block in range(blocks):
-        least = max(least, sums[block] / BLOCK if _TINY < total < _HUGE else 0.0)
-    largest, heaviest = -math.inf, -1
-    for block in range(blocks):
-        if sums[block] >= least:
-            log_weights = doubles(_block_at(f, f.spare, block))
-            for lane in range(BLOCK):
-                if log_weights[lane] > largest:
-                    largest, heaviest = log_weights[lane], block * BLOCK + lane
-    return total, heaviest if largest < math.inf else -1
+    shared, total, largest = doubles(f.scratch), 0.0, -math.inf
+    shared[SHIFT] = f.shift
+    for column in range(f.row_size):
+        shared[ROW + column] = doubles(row)[column]
+    first = 0
+    while first < slots:
+        _integers(f.scratch)[COUNT] = min((slots - first + BLOCK - 1) & -BLOCK, f.tile)
+        at = _cell(f, first) * DOUBLE_BYTES
+        doubles(f.spare + at)[0] = total
+        total += call_native(f.step, f.bank + at, f.spare + at, f.step_data, f.scratch)
+        largest = max(largest, shared[LARGEST])
+        first += f.tile
+    if abs(largest) < math.inf:
+        for slot in range(slots):
+            if doubles(f.spare)[_cell(f, slot)] == largest:
+                return total, slot
+    return total, -1
 
 
 @compiled
@@ -249,7 +238,7 @@ def _check_alarm(f: FilterRecord, best: int, total: float) -> None:
         f.quiet_until = f.position
     if f.horizon:
         f.quiet_until = max(f.quiet_until, f.position - f.horizon)
-    if starts[best] < f.quiet_until:
+    if starts[best] < f.quiet_until or f.threshold > 1:
         return
     recent = 0.0
     for slot in range(f.count):
@@ -278,57 +267,76 @@ def _prune(f: FilterRecord, best: int) -> None:
     An improbable run that is younger than the best one is never dropped: it may be a change whose evidence is growing.
     """
     bank, alive = doubles(f.bank), 0
-    for slot in range(f.count):
-        if slot < best and bank[_cell(f, slot)] + f.shift < _REFUTED:
+    for slot in range(best):
+        if bank[_cell(f, slot)] + f.shift < _REFUTED:
             bank[_cell(f, slot)] = -math.inf
+    for slot in range(f.count):
         alive += bank[_cell(f, slot)] > -math.inf
     if alive > f.limit:
-        _merge(f, min(alive - f.limit, f.count // 2))
+        _merge(f, alive - f.limit)
     _close_gaps(f)
 
 
 @inlined
 def _merge(f: FilterRecord, merges: int) -> None:
     """The lighter of a pair gives its weight to the heavier. Runs differ little if their lengths' ratio is near 1."""
-    bank, starts, costs = doubles(f.bank), _integers(f.starts), doubles(f.work)
-    pairs = f.count // 2
+    bank, starts, pairs, candidates = doubles(f.bank), _integers(f.starts), f.count // 2, 0
+    weights = doubles(f.bank + (f.size + 1) * BLOCK * DOUBLE_BYTES)
+    costs, shuffled = doubles(f.work), doubles(f.work + pairs * DOUBLE_BYTES)
     for pair in range(pairs):
-        lighter = min(bank[_cell(f, 2 * pair)], bank[_cell(f, 2 * pair + 1)])
+        at = _cell(f, 2 * pair)
         gap = (starts[2 * pair + 1] - starts[2 * pair]) / (f.position - starts[2 * pair + 1])
-        costs[pair] = lighter + math.log(gap + _LEAST_GAP) if lighter > -math.inf else math.inf
-    # The cheapest costs are kept in order after all of them.
-    for at in range(merges):
-        costs[pairs + at] = math.inf
-    for pair in range(pairs - 1, -1, -1):
-        at, cost = pairs + merges - 1, costs[pair]
-        if cost < costs[at]:
-            while at > pairs and costs[at - 1] > cost:
-                costs[at] = costs[at - 1]
-                at -= 1
-            costs[at] = cost
-    dearest = costs[pairs + merges - 1]
+        cost, lighter = min(weights[at], weights[at + 1]) * (gap + _LEAST_GAP), min(bank[at], bank[at + 1])
+        # Weights that have vanished are told apart by their logarithms, which are negative and so come first.
+        if lighter < _LOG_VANISHING:
+            cost = lighter if lighter > -math.inf else math.inf
+        costs[pair] = shuffled[candidates] = cost
+        candidates += cost < math.inf
+    dearest = _select(shuffled, candidates, min(merges, candidates) - 1) if candidates else -math.inf
+    chosen, count = _integers(f.work + pairs * DOUBLE_BYTES), 0
     for pair in range(pairs):
-        if costs[pair] > dearest or costs[pair] == math.inf:
-            continue
-        heavy, light = _cell(f, 2 * pair), _cell(f, 2 * pair + 1)
-        if bank[heavy] < bank[light]:
-            heavy, light = light, heavy
-        bank[heavy] += math.log1p(math.exp(bank[light] - bank[heavy]))
+        chosen[count] = pair
+        count += costs[pair] <= dearest
+    for each in range(count):
+        at = _cell(f, 2 * chosen[each])
+        is_younger = bank[at] < bank[at + 1]
+        heavy, light = at + is_younger, at + 1 - is_younger
+        bank[heavy] += math.log(1 + math.exp(bank[light] - bank[heavy]))
         bank[light] = -math.inf
 
 
 @inlined
+def _select(values: Any, count: int, rank: int) -> float:
+    """The value of this rank, from 0, by Hoare's method. It moves the values, with no branch on each comparison."""
+    low, high = 0, count - 1
+    while low < high:
+        middle, split = (low + high) >> 1, low
+        pivot, values[middle] = values[middle], values[high]
+        for at in range(low, high):
+            value = values[at]
+            values[at], values[split] = values[split], value
+            split += value < pivot
+        values[high], values[split] = values[split], pivot
+        if split <= rank:
+            low = split + 1
+        if split >= rank:
+            high = split - 1
+    return values[rank]
+
+
+@inlined
 def _close_gaps(f: FilterRecord) -> None:
-    bank, starts, kept, fields = doubles(f.bank), _integers(f.starts), 0, f.size + 1
+    bank, starts, sources, kept = doubles(f.bank), _integers(f.starts), _integers(f.work), 0
     for slot in range(f.count):
-        source, target = _cell(f, slot), _cell(f, kept)
-        if bank[source] > -math.inf:
-            if kept < slot:
-                starts[kept] = starts[slot]
-                for field in range(fields):
-                    bank[target + field * BLOCK] = bank[source + field * BLOCK]
-                bank[source] = -math.inf
-            kept += 1
+        starts[kept], sources[kept] = starts[slot], _cell(f, slot)
+        kept += bank[_cell(f, slot)] > -math.inf
+    for slot in range(kept):
+        source, target = sources[slot], _cell(f, slot)
+        if source != target:
+            for field in range(f.size + 1):
+                bank[target + field * BLOCK] = bank[source + field * BLOCK]
+    for slot in range(kept, f.count):
+        bank[_cell(f, slot)] = -math.inf
     f.count = kept
 
 
