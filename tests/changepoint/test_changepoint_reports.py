@@ -8,11 +8,12 @@ import pandas as pd
 import polars as pl
 import pytest
 from click.testing import CliRunner
+from conftest import SEED
 from scipy import stats
 
 from quivers.changepoint import Monitor, OnlineDetector, detect, segment
-from quivers.changepoint.findings import step_p_value
 from quivers.changepoint.roles import as_column
+from quivers.changepoint.steps import step_p_value
 from quivers.changepoint.times import Timeline, season_in_steps
 from quivers.cli import main
 from quivers.errors import QuiversError
@@ -176,6 +177,28 @@ def test_false_discoveries_are_controlled_among_many_series():
     assert report.to_polars()["q_value"].max() <= 0.05
 
 
+@pytest.mark.parametrize("model", [None, SEGMENTS / "gaussian.qvr"])
+def test_a_slow_path_is_no_discovery(model):
+    generator = np.random.default_rng(SEED)
+    is_slow = generator.random((200, 40)) < generator.uniform(0.03, 0.4, (200, 1))
+    table = dict(enumerate(generator.standard_normal((200, 40)) + 10 * is_slow))
+    table["real"] = noise(0, 40) + 20 * (STEPS[:40] >= 34)
+    found = {each["series"] for each in detect(table, each=True, model=model).effects}
+    assert "real" in found and len(found) <= 5
+    # A path that one value in 20 takes would be taken by just the last two, or the first two, this often.
+    [effect] = detect({"last": noise(0, 40) + 20 * (STEPS[:40] >= 38)}, each=True, model=model).effects
+    assert effect["q_value"] == pytest.approx(2 * 0.05**2 * 0.95**38)
+
+
+def test_a_program_with_other_data_is_not_misled_by_overdispersion():
+    generator = np.random.default_rng(SEED)
+    rates, visits = generator.beta(200, 800, (20, 60)), generator.integers(1000, 3000, 60)
+    rates[0, 30:] += 0.2
+    table = dict(enumerate(generator.binomial(visits, rates))) | {"visits": visits}
+    found = {each["series"] for each in detect(table, each=True, model=SEGMENTS / "conversions.qvr").effects}
+    assert "0" in found and len(found) <= 3
+
+
 def run(tmp_path, frame, *options):
     frame.to_csv(tmp_path / "data.csv", index=False)
     return CliRunner().invoke(main, ["detect", str(tmp_path / "data.csv"), *options], catch_exceptions=False)
@@ -246,9 +269,12 @@ def test_short_random_walks_are_no_discoveries():
 
 @pytest.mark.parametrize("correlation", [0.0, 0.6, 1.0])
 def test_the_p_value_of_a_step_holds_for_any_persistence(correlation):
-    found = np.array([step_p_value(wandering(seed, 16, correlation), np.arange(16.0), 6) for seed in range(2000)])
+    def chance(values):
+        return step_p_value([(values[:6], np.arange(-6.0, 0)), (values[6:], np.arange(10.0))])
+
+    found = np.array([chance(wandering(seed, 16, correlation)) for seed in range(2000)])
     assert (found < 0.05).mean() < 0.05 + 4 * (0.05 * 0.95 / 2000) ** 0.5
-    assert step_p_value(noise(0, 16) + 12 * (STEPS[:16] >= 6), np.arange(16.0), 6) < 1e-4
+    assert chance(noise(0, 16) + 12 * (STEPS[:16] >= 6)) < 1e-4
 
 
 def test_an_exact_step_in_a_short_history_is_discovered():

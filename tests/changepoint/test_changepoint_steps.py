@@ -42,6 +42,22 @@ def test_a_step_is_measured_to_about_one_move_and_its_interval_holds_it(noise, a
     assert sum(low < 10 < high for low, high in map(Effect.interval, effects)) >= stats.binom(count, 0.9).ppf(1e-6)
 
 
+def test_two_values_after_a_step_have_a_useful_interval():
+    random, count = np.random.default_rng(SEED), 300
+    step = 10.0 * (np.arange(52) >= 50)
+    low, high = np.transpose([effect_of(random.normal(size=52) + step, 50).interval() for _ in range(count)])
+    assert np.count_nonzero((low < 10) & (high > 10)) >= stats.binom(count, 0.95).ppf(1e-6)
+    # If the noise were known, it would reach 1.41 to each side.
+    assert np.median(high - low) / 2 < 2
+
+
+def test_a_jump_is_told_however_far_the_new_trend_has_gone():
+    steps = np.arange(400)
+    values = np.random.default_rng(SEED).normal(size=400) + (steps >= 100) * (15 + 0.5 * (steps - 100))
+    found = describe(effect_of(values, 100))
+    assert (found["what"], found["change"]) == ("level", pytest.approx(15, abs=3))
+
+
 def test_a_step_against_the_wandering_keeps_its_direction():
     walk = 500 + np.random.default_rng(SEED).normal(size=400).cumsum() + 0.5 * np.minimum(np.arange(400), 200)
     report = detect(walk - 25 * (np.arange(400) >= 200))

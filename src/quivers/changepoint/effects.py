@@ -81,42 +81,46 @@ class Change:
 
 
 def tame(values: np.ndarray, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Without those that are missing or wild."""
-    values, times = values[values == values], times[values == values]
+    """One segment without the values that are missing or wild."""
+    ordered = np.sort(values)
+    if len(values) and math.isnan(ordered[-1]):
+        return tame(values[values == values], times[values == values])
     if len(values) < 2:
         return values, times
-    is_kept = is_tame(values)
+    tenth = (len(values) + 5) // 10
+    low, high = ordered.item(tenth), ordered.item(-1 - tenth)
+    least, most = low - _WILD * (high - low), high + _WILD * (high - low)
+    # Rare events are not wild, but a lone one is.
+    if least <= ordered[0] <= ordered[-1] <= most or (high == low and np.count_nonzero(values != low) > 1):
+        return values, times
+    is_kept = (values >= least) & (values <= most)
     return values[is_kept], times[is_kept]
 
 
 def level_at(time: float, values: np.ndarray, times: np.ndarray) -> Level:
     """From one segment's values, some of which may be missing."""
-    if np.count_nonzero(is_known := values == values) < 2:
-        return Level(float(next(iter(values[is_known]), math.nan)), math.inf, 0.0, math.nan, int(is_known.sum()), 1.0)
-    values, times = tame(values, times)
-    count, mean, middle = len(values), float(values[0] + (values - values[0]).mean()), times.mean()
-    x, residuals = times - middle, values - mean
-    leverage, move_sd = x @ x, float(np.diff(values).std()) if count > 1 else math.nan
+    return fit_level(time, *tame(values, times))[0]
+
+
+def fit_level(time: float, values: np.ndarray, times: np.ndarray) -> tuple[Level, np.ndarray]:
+    """From tame values, with their residuals."""
+    if (count := len(values)) < 2:
+        return Level(float(next(iter(values), math.nan)), math.inf, 0.0, math.nan, count, 1.0), np.zeros(count)
+    residuals, middle = values - values[0], float(times.sum()) / count
+    offset, drift = float(residuals.sum()) / count, residuals.item(-1) / (count - 1)
+    x, moves, mean = times - middle, residuals[1:] - residuals[:-1] - drift, values.item(0) + offset
+    residuals -= offset
+    leverage, move_sd = float(x @ x), math.sqrt(moves @ moves / (count - 1))
     if count > 4 and leverage:
-        slope = float(x @ residuals / leverage)
-        sd, long_run, freedom = _noise(residuals - slope * x, 2)
+        slope = float(x @ residuals) / leverage
+        sd, long_run, freedom = _noise(about_line := residuals - slope * x, 2)
         if abs(slope) * math.sqrt(leverage) > long_run * SLOPED * (1 + 3 / freedom):
             error = long_run * math.sqrt(1 / count + (time - middle) ** 2 / leverage)
             mean += slope * float(time - middle)
-            return Level(mean, error, slope, sd, count, freedom, long_run / math.sqrt(leverage), move_sd)
+            return Level(mean, error, slope, sd, count, freedom, long_run / math.sqrt(leverage), move_sd), about_line
     sd, long_run, freedom = _noise(residuals, 1)
     slope_error = long_run / math.sqrt(leverage) if leverage else math.inf
-    return Level(mean, long_run / math.sqrt(count), 0.0, sd, count, freedom, slope_error, move_sd)
-
-
-def is_tame(values: np.ndarray) -> np.ndarray:
-    """Which of one segment's values, none of them missing, are not wild."""
-    ordered, tenth = np.sort(values), (len(values) + 5) // 10
-    low, high = ordered[tenth], ordered[-1 - tenth]
-    if high > low:
-        return (values >= low - _WILD * (high - low)) & (values <= high + _WILD * (high - low))
-    # Rare events are not wild, but a lone one is.
-    return (values == low) | (np.count_nonzero(values != low) > 1)
+    return Level(mean, long_run / math.sqrt(count), 0.0, sd, count, freedom, slope_error, move_sd), residuals
 
 
 def _noise(residuals: np.ndarray, fitted: int) -> tuple[float, float, float]:

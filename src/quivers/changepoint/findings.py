@@ -8,13 +8,16 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from scipy.special import chdtri, logsumexp, stdtr, stdtrit
+from scipy.special import chdtri, stdtr, stdtrit, xlogy
 
 from quivers.changepoint.compiled import scales
-from quivers.changepoint.effects import Effect, Level, is_tame, level_at
+from quivers.changepoint.compiled.run_lengths import NEARBY
+from quivers.changepoint.effects import Effect, Level, fit_level, tame
 from quivers.changepoint.filter import Lattice
 from quivers.changepoint.hazards import ConstantHazard
+from quivers.changepoint.noise import Column, Noise
 from quivers.changepoint.program import ProgramModel
+from quivers.changepoint.steps import Side, levels_around, step_p_value
 from quivers.errors import QuiversError
 from quivers.util import cached_property
 
@@ -27,11 +30,8 @@ _WANDERING = 0.6
 _STRETCHES = 8
 # A mean length of segments at which no change is ever made.
 _ENDLESS = 1e100
-# Within this many first values the default model is still finding its scales, and a fresh start flatters a change.
-_UNSCALED = 20
-# A step is tested on at most this many rows on each side, against noise with each of these correlations at one step.
+# A change is tested on at most this many rows on each side.
 _TESTED = 4096
-_PERSISTENCES = np.append(np.arange(8) / 10, 1 - np.array([0.2, 0.14, 0.1, 0.06, 0.03, 0.01, 1e-3, 1e-6]))
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,9 @@ def movement(effect: Effect) -> tuple[str, float]:
     turn, step = (after.slope - before.slope) * after.count, abs(effect.difference)
     turn_error = math.hypot(before.slope_error, after.slope_error) * after.count
     is_clearer = step * turn_error > abs(turn) * effect.error
-    if step > _CLEAR * effect.error and (step > abs(turn) / 4 or is_clearer):
+    # However far a new trend has gone since, a move that stands out from the others was a jump.
+    is_jump = step > _CLEAR * before.move_sd + NEARBY * abs(after.slope - before.slope)
+    if step > _CLEAR * effect.error and (step > abs(turn) / 4 or is_clearer or is_jump):
         return "level", effect.difference
     first, second = (side.mean for side in _spreads(effect))
     has_spread = min(before.count, after.count) > 4 and not second / 1.5 <= first <= 1.5 * second
@@ -166,17 +168,24 @@ class ProgramEffects(Sequence[Effect]):
 
 def program_effects(model: ProgramModel, before: np.ndarray, after: np.ndarray) -> list[Effect]:
     """From the rows of two segments: the levels of what is observed, or the parameters if other data explain that."""
-    sides = []
-    for rows, at in ((before, len(before)), (after, 0)):
-        if all(need.observed for need in model.outline.needs):
-            columns = _elements({name: rows[:, 1:][:, each].T for name, each in model.observed.items()})
-            times = np.arange(len(rows), dtype=np.float64)
-            sides.append({name: level_at(at, values, times) for name, values in columns.items()})
-        else:
-            sides.append(_parameter_levels(model, rows))
-    effects = [Effect(at, name, math.nan, level, sides[1][name]) for at, (name, level) in enumerate(sides[0].items())]
+    if columns := _observed(model, before, after):
+        levels = {name: levels_around(0.0, *sides) for name, sides in columns.items()}
+    else:
+        earlier, later = (_parameter_levels(model, rows) for rows in (before, after))
+        levels = {name: (earlier[name], later[name]) for name in earlier}
+    effects = [Effect(at, name, math.nan, *sides) for at, (name, sides) in enumerate(levels.items())]
     clear = [each for each in effects if movement(each)[0] != "level" or abs(each.difference) > _CLEAR * each.error]
     return clear or [max(effects, key=standard_size)]
+
+
+def _observed(model: ProgramModel, before: np.ndarray, after: np.ndarray) -> dict[str, list[Side]]:
+    """Each column's two sides, with times from the change. There are none if other data explain them."""
+    if not all(need.observed for need in model.outline.needs):
+        return {}
+    rows, at = np.vstack([before, after])[:, 1:], len(before)
+    columns = _elements({name: rows[:, each].T for name, each in model.observed.items()})
+    times = np.arange(-at, len(after), dtype=np.float64)
+    return {name: [(values[:at], times[:at]), (values[at:], times[at:])] for name, values in columns.items()}
 
 
 def _elements(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
@@ -205,67 +214,74 @@ def _one_segment(model: Any, rows: np.ndarray) -> Lattice:
 
 
 def p_value(lattice: Lattice, start: int, at: int, stop: int, effect: Effect) -> float:
-    """A bound on the chance that a series with no change shows one this clear, at any of its places.
+    """The chance that a series with no change shows one this clear, at any of its places.
 
-    It is the better of two tests. That of a step is the stronger where the level moved. The reciprocal of the Bayes
-    factor is a p-value by Markov's inequality, and serves for changes of spread or slope.
+    It is that of a test of what moved, or the reciprocal of the Bayes factor, which is a p-value by Markov's
+    inequality. The latter needs a model that has learnt the noise, which a program has not. Neither knows the far
+    tails, so the order of the values must bear the change out too.
     """
-    before, after, whole = (lattice.rows[a:b] for a, b in ((start, at), (at, stop), (start, stop)))
-    is_program = isinstance(lattice.model, ProgramModel)
-    chance = _welch(effect) if is_program else _test_step(before[-_TESTED:], after[:_TESTED])
-    if is_program or at >= _UNSCALED:
-        first, second, both = (_one_segment(lattice.model, rows).log_evidence for rows in (before, after, whole))
-        chance = min(chance, math.exp(min(both - first - second, 0.0)))
-    return min(2 * len(lattice.rows) * chance, 1.0)
+    model, places, what = lattice.model, len(lattice.rows), movement(effect)[0]
+    before, after = lattice.rows[start:at][-_TESTED:], lattice.rows[at:stop][:_TESTED]
+    if isinstance(model, ProgramModel):
+        sides = _observed(model, before, after).get(effect.name or "")
+        chance = _test(sides, what, 0.0) if sides else _test_parameter(effect, len(before), len(after))
+    else:
+        sides = [(rows[:, scales.VALUE], rows[:, scales.TIME] - after[0, scales.TIME]) for rows in (before, after)]
+        chance = min(_test(sides, what, np.nanmax(after[:, scales.FLOOR])), _odds_of_none(model, before, after))
+    # Where the order says nothing of what moved, only the numbers of values count.
+    apart = np.zeros(len(before)), np.ones(len(after))
+    earlier, later = (x[x == x] for x, _ in sides) if sides and what != "slope" else apart
+    # A short stretch between two changes could have ended anywhere too.
+    is_inner = start > 0 if len(before) < len(after) else stop < places
+    return min(max(2 * places * chance, _chance_of_order(earlier, later, places) * places**is_inner), 1.0)
 
 
-def _welch(effect: Effect) -> float:
+def _odds_of_none(model: Any, before: np.ndarray, after: np.ndarray) -> float:
+    """The noise was learnt beside the change, which may have stood in for wandering. So without it, that is tried."""
+    whole, wandering = np.vstack([before, after]), Column(Noise(wanders=True), 1 / _ENDLESS, 1.0)
+    rows = wandering.rows_with_hindsight(whole[:, scales.VALUE], whole[:, scales.TIME].copy())[0]
+    kept = [scales.FLOOR, scales.LOG_FACTOR, scales.LOG_START]
+    rows[:, kept] = whole[:, kept]
+    first, second, both = (_one_segment(model, each).log_evidence for each in (before, after, whole))
+    return math.exp(min(max(both, _one_segment(wandering, rows).log_evidence) - first - second, 0.0))
+
+
+def _test(sides: Sequence[Side], what: str, rounding: float) -> float:
+    """A change of spread is a step in the size of the residuals, as in Levene's test."""
+    sides = [tame(*side) for side in sides]
+    if what == "spread":
+        sides = [(np.abs(fit_level(0.0, values, times)[1]), times) for values, times in sides]
+    return step_p_value(sides, what == "slope", rounding)
+
+
+def _test_parameter(effect: Effect, *counts: int) -> float:
+    """With no change, a short side is as noisy as the long one, however quiet it happens to look."""
     if not 0 < effect.error < math.inf:
         return 1.0
-    # The place was chosen to explain any wandering, which the sides then understate. So it costs freedom twice.
-    short, long = sides = sorted((effect.before, effect.after), key=lambda side: side.count)
-    freedom = 1 / sum((x.error / effect.error) ** 4 * max(x.count, x.freedom) / x.freedom**2 for x in sides)
-    # With no change, a short side is as noisy as the long one, however quiet it happens to look.
-    error = max(effect.error, long.sd * math.sqrt(long.count / long.freedom / short.count))
-    return 2 * float(stdtr(freedom, -abs(effect.difference) / error))
+    sides, freedom = (effect.before, effect.after), effect.before.freedom + effect.after.freedom
+    pooled = sum(side.freedom * side.sd**2 for side in sides) / freedom * sum(1 / count for count in counts)
+    return 2 * float(stdtr(freedom, -abs(effect.difference) / max(effect.error, math.sqrt(pooled))))
 
 
-def _test_step(before: np.ndarray, after: np.ndarray) -> float:
-    """The p-value of a step between two stretches of the default model's rows, in noise from white to a random walk."""
-    sides = [rows[rows[:, scales.VALUE] == rows[:, scales.VALUE]] for rows in (before, after)]
-    if min(map(len, sides)) < 2:
-        return 1.0
-    before, after = (rows[is_tame(rows[:, scales.VALUE])] for rows in sides)
-    rows = np.vstack([before, after])
-    return step_p_value(rows[:, scales.VALUE], rows[:, scales.TIME], len(before), rows[:, scales.FLOOR].max())
+def _chance_of_order(before: np.ndarray, after: np.ndarray, places: int) -> float:
+    """That a slow path, or outliers, with the likeliest share of all values, would fall so unevenly on the two sides.
 
-
-def step_p_value(values: np.ndarray, times: np.ndarray, at: int, rounding: float = 0.0) -> float:
-    """It holds for Gaussian autoregressive noise of any persistence. `rounding` is a variance that the noise exceeds.
-
-    Given the persistence, the t test by generalised least squares is exact. The residuals' direction is independent of
-    it, so their likelihood ratio against that persistence may divide its p-value. The largest result holds for all.
+    It is the least likelihood ratio over the thresholds, on the values and on their distances from the middle. If one
+    parts the sides cleanly, only its mirror image is as clear. Otherwise any of the places could have been.
     """
-    freedom, unit = len(values) - 2, np.ptp(values)
-    if freedom < 1 or not unit:
-        return 1.0
-    # The first value follows an endless gap.
-    kept = _PERSISTENCES[:, None] ** np.diff(times, prepend=-math.inf).clip(1)
-    sds = np.sqrt(1 - kept**2)
-    one, step, errors = (
-        (x - kept * np.roll(x, 1)) / sds
-        for x in (np.ones(len(values)), np.arange(len(values)) >= at, (values - values[0]) / unit)
-    )
-    ones = (one * one).sum(1)
-    step, errors = (x - one * ((one * x).sum(1) / ones)[:, None] for x in (step, errors))
-    steps = (step * step).sum(1)
-    size = (step * errors).sum(1) / steps
-    squares = ((errors - size[:, None] * step) ** 2 + (rounding / unit**2 + 1e-30) / sds**2).sum(1)
-    chances = 2 * stdtr(freedom, -np.abs(size) * np.sqrt(steps * freedom / squares))
-    likelihoods = -np.log(sds).sum(1) - 0.5 * (np.log(ones * steps) + freedom * np.log(squares))
-    # Half of the alternative is white noise, so that little power is lost there.
-    mixture = np.logaddexp(likelihoods[0], logsumexp(likelihoods[1:], b=1 / len(likelihoods[1:]))) - math.log(2)
-    return min(float((chances * np.exp(likelihoods - mixture)).max()), 1.0)
+
+    def log_likelihood(hits: np.ndarray, count: int) -> np.ndarray:
+        return xlogy(hits, hits / count) + xlogy(count - hits, 1 - hits / count)
+
+    values, least = np.append(before, after), 1.0
+    for scores in (values, np.abs(values - np.median(values))) if len(before) and len(after) else ():
+        order = scores.argsort()
+        below = 1 + np.flatnonzero(np.diff(scores[order]))
+        later = (order >= len(before)).cumsum()[below - 1]
+        changed = log_likelihood(below - later, len(before)) + log_likelihood(later, len(after))
+        ratios = np.exp(log_likelihood(below, len(values)) - changed)
+        least = float((ratios * np.where(changed == 0, 2, places)).min(initial=least))
+    return least
 
 
 def q_values(p_values: Sequence[float], series: int) -> np.ndarray:

@@ -1,6 +1,6 @@
-"""The size of a step in a column that wanders, where the means of the two segments would measure the wandering too.
+"""The size of a step and its p-value. In a column that wanders, the two segments' means measure the wandering too.
 
-It is an interrupted time series, by generalised least squares. Each side has a line, and the noise is white plus an
+So it is an interrupted time series, by generalised least squares. Each side has a line, and the noise is white plus an
 autoregression that runs on through the change and may be a random walk. Estimates are averaged over such noises.
 """
 
@@ -8,17 +8,24 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from scipy.linalg.lapack import dpttrf, dpttrs
+from scipy.special import stdtr
 
-from quivers.changepoint.effects import SLOPED, Level, level_at, tame
+from quivers.changepoint.effects import SLOPED, Level, fit_level, tame
 
 # The KPSS statistics that white noise exceeds one time in twenty, about a level and about a line.
 _WANDERS = 0.463, 0.146
 _MEMORIES, _SHARES = 6, 7
+# A step is tested against autoregressions with these correlations at one step, beside which the white noise is nothing.
+_PERSISTENCES = np.append(np.arange(8) / 10 + 1e-9, 1 - np.array([0.2, 0.14, 0.1, 0.06, 0.03, 0.01, 1e-3, 1e-6]))
+_OVERWHELMING = 1e6
 # A side needs so many values for a slope or a scale of its own.
 _FEWEST = 8
+# What the longer side says of the noise is worth this many values of the shorter.
+_BORROWED = 4.0
 _VALUES_AT_ONCE = 2**16
 
 # Values and their times.
@@ -27,11 +34,17 @@ Side = tuple[np.ndarray, np.ndarray]
 
 def levels_around(time: float, before: Side, after: Side) -> tuple[Level, Level]:
     """Of the segments that meet at a time."""
-    levels = level_at(time, *before), level_at(time, *after)
     sides = [(values, times - time) for values, times in (tame(*before), tame(*after))]
-    if not all(level.count for level in levels) or not any(map(_wanders, levels, sides)):
-        return levels
-    fit, is_sloped = _Fit(sides), np.array([level.count >= _FEWEST or level.slope != 0 for level in levels])
+    levels, residuals = zip(*(fit_level(0.0, *side) for side in sides), strict=True)
+    if not all(level.count for level in levels) or not any(map(_wanders, levels, residuals)):
+        return _borrowing(*levels), _borrowing(*levels[::-1])
+    # A change may alter the spread too.
+    moves = np.array([np.square(np.diff(x)).mean() if len(x) >= _FEWEST else math.nan for x, _ in sides])
+    span = max(sides[1][1][-1] - sides[0][1][0], sum(level.count for level in levels))
+    memories = (10 * span) ** (np.arange(_MEMORIES) / (_MEMORIES - 1))
+    shares = 30 / (30 * span**2) ** (np.arange(_SHARES) / (_SHARES - 1))
+    fit = _Fit(sides, moves, np.tile(memories, _SHARES), shares.repeat(_MEMORIES))
+    is_sloped = np.array([level.count >= _FEWEST or level.slope != 0 for level in levels])
     is_sloped &= np.isfinite([level.slope_error for level in levels])  # Repetitions may all have one time.
     mean, errors = fit.estimates(is_sloped)
     slope_errors = np.where(is_sloped, errors[2:4], math.inf)
@@ -42,6 +55,7 @@ def levels_around(time: float, before: Side, after: Side) -> tuple[Level, Level]
     level += fit.origin + max(1 - (errors[1] / errors[0]) ** 2, 0.0) * wandered
     shares = np.array([each.count**-0.5 for each in levels])
     shares *= errors[1] / math.hypot(*shares)
+    levels = _borrowing(*levels), _borrowing(*levels[::-1])
     own = zip(levels, (level, level + step), shares, slopes, slope_errors, strict=True)
     first, second = (
         side._replace(mean=float(at), error=float(error), slope=slope, slope_error=float(slope_error))
@@ -50,9 +64,38 @@ def levels_around(time: float, before: Side, after: Side) -> tuple[Level, Level]
     return first, second
 
 
-def _wanders(level: Level, side: Side) -> bool:
-    sums, scale = np.cumsum(side[0] - level.mean - level.slope * side[1]), level.count * level.sd
+def _wanders(level: Level, residuals: np.ndarray) -> bool:
+    sums, scale = residuals.cumsum(), level.count * level.sd
     return bool(level.count >= _FEWEST and scale > 0 and sums @ sums > _WANDERS[bool(level.slope)] * scale**2)
+
+
+def _borrowing(level: Level, other: Level) -> Level:
+    """A few values say little of their noise, and may have missed its slow path. So the longer side has a say."""
+    if not 1 < level.count < other.count or level.slope:
+        return level
+    borrowed = min(_BORROWED, other.freedom)
+    freedom = level.freedom + borrowed
+    variance = (level.freedom * level.error**2 + borrowed * other.sd**2 / level.count) / freedom
+    return level._replace(error=max(level.error, math.sqrt(variance)), freedom=freedom)
+
+
+def step_p_value(sides: Sequence[Side], of_slope: bool = False, rounding: float = 0.0) -> float:
+    """That of a step or a turn at time 0. `rounding` is a variance that the noise exceeds.
+
+    It holds for Gaussian autoregressive noise of any persistence. Given that, the t test is exact. The residuals'
+    direction is independent of it, so their likelihood ratio against that persistence may divide its p-value. The
+    largest result holds for all.
+    """
+    values = np.concatenate([values for values, _ in sides])
+    if min(len(np.unique(times)) for _, times in sides) < 2 + of_slope or not (unit := np.ptp(values)):
+        return 1.0
+    fit = _Fit(sides, np.full(2, unit**2), -1 / np.log(_PERSISTENCES), np.full(len(_PERSISTENCES), _OVERWHELMING))
+    means, covariances, logs = fit.solve([of_slope] * 2, len(values) * rounding / unit**2 / _OVERWHELMING)
+    contrast, weights = np.array([0, 0, -1, 1, 0] if of_slope else [0, 1, 0, 0, 0]), np.exp(logs)
+    sizes = np.abs(means @ contrast) / np.sqrt(contrast @ covariances @ contrast)
+    chances = 2 * stdtr(len(values) - 2 - 2 * of_slope, -sizes)
+    # Half of the alternative is white noise, so that little power is lost there.
+    return min(float(2 * (chances * weights).max() / (weights[0] + weights[1:].mean())), 1.0)
 
 
 class _Fit:
@@ -61,42 +104,43 @@ class _Fit:
     Taking from each value what it remembers of the last leaves a noise whose covariance is tridiagonal.
     """
 
-    def __init__(self, sides: Sequence[Side]) -> None:
+    def __init__(self, sides: Sequence[Side], moves: np.ndarray, memories: np.ndarray, shares: np.ndarray) -> None:
+        """Each side's noise is in proportion to the mean square of its `moves`, which is NaN if unknown."""
         values, times = (np.concatenate(each) for each in zip(*sides, strict=True))
         count, last = len(values), len(sides[0][0]) - 1
         is_after, self.origin, self._count = np.arange(count) > last, float(values[last]), count
         design = [np.ones(count), is_after, times * ~is_after, times * is_after, np.arange(count) == last]
         columns = np.column_stack([*design, values - self.origin])
-        # A change may alter the spread too.
-        moves = np.array([np.square(np.diff(x)).mean() if len(x) >= _FEWEST else math.nan for x, _ in sides])
         self._unit = math.sqrt(largest := np.nanmax(moves))
         variances = np.maximum(np.nan_to_num(moves / largest, nan=1.0), 1e-4)[is_after.astype(int)]
         columns[:, -1] /= self._unit
-        self._last_row, span = columns[last], max(times[-1] - times[0], count)
-        gaps = np.diff(times, prepend=-math.inf)
-        grid = np.geomspace(1, 10 * span, _MEMORIES), np.geomspace(30, 1 / span**2, _SHARES)
-        memories, shares = (each.reshape(-1, 1) for each in np.meshgrid(*grid))
+        self._last_row, gaps = columns[last], np.diff(times, prepend=-math.inf)
         parts = np.array_split(np.arange(len(shares)), min(1 + count * len(shares) // _VALUES_AT_ONCE, len(shares)))
-        found = [_products(columns, gaps, variances, memories[part], shares[part]) for part in parts]
+        found = [_products(columns, gaps, variances, memories[part, None], shares[part, None]) for part in parts]
         self._products, self._log_determinants = (np.concatenate(each) for each in zip(*found, strict=True))
         self._white = variances[last]
 
-    def estimates(self, is_sloped: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Means and errors of the level before, the step, both slopes, and the autoregression at the change."""
+    def solve(self, is_sloped: Any, least: float = 0.0) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Under each noise: the estimates, their covariance, and its log probability. `least` adds to the squares."""
         used, products = np.flatnonzero([True, True, *is_sloped]), self._products
         inverse = np.linalg.inv(products[:, used[:, None], used])
-        means, variances = np.zeros((2, len(products), 5))
+        means, covariances = np.zeros((len(products), 5)), np.zeros((len(products), 5, 5))
         means[:, used] = np.einsum("kij,kj->ki", inverse, products[:, used, -1])
         residuals = products[:, :, -1] - np.einsum("kij,kj->ki", products[:, :, :5], means)
         squares = np.maximum(residuals[:, -1] - np.vecdot(residuals[:, :5], means), 1e-12 * products[:, -1, -1])
-        freedom = self._count - len(used)
-        variances[:, used] = inverse.diagonal(0, 1, 2) * (squares / freedom)[:, None]
+        freedom, squares = self._count - len(used), squares + least
+        covariances[:, used[:, None], used] = inverse * (squares / freedom)[:, None, None]
         means[:, 4] = -means[:, :4] @ self._last_row[:4] - self._white * residuals[:, 4]
         # The restricted likelihood, with the scale integrated out.
         logs = 0.5 * (np.linalg.slogdet(inverse)[1] - self._log_determinants - freedom * np.log(squares))
-        weights = np.exp(logs - logs.max()) / np.exp(logs - logs.max()).sum()
-        mean = weights @ means
-        return self._unit * mean, self._unit * np.sqrt(weights @ (variances + np.square(means - mean)))
+        return means, covariances, logs - np.logaddexp.reduce(logs)
+
+    def estimates(self, is_sloped: Any) -> tuple[np.ndarray, np.ndarray]:
+        """Means and errors of the level before, the step, both slopes, and the autoregression at the change."""
+        means, covariances, logs = self.solve(is_sloped)
+        mean = np.exp(logs) @ means
+        variances = np.exp(logs) @ (covariances.diagonal(0, 1, 2) + np.square(means - mean))
+        return self._unit * mean, self._unit * np.sqrt(variances)
 
 
 def _products(
@@ -108,6 +152,8 @@ def _products(
     diagonal = variances * (1 - stationary * np.expm1(-2 * gaps / memories)) + kept * carried
     # Nothing is kept before a first value, so the noises lie end to end as one system.
     pivots, multipliers, _ = dpttrf(diagonal.ravel(), -carried.ravel()[1:])
-    differences = columns - kept[:, :, None] * np.roll(columns, 1, 0)
-    solved = dpttrs(pivots, multipliers, differences.reshape(-1, columns.shape[1]))[0].reshape(differences.shape)
-    return differences.mT @ solved, np.log(pivots).reshape(kept.shape).sum(1)
+    # Each column is contiguous, as LAPACK takes it.
+    lines = np.ascontiguousarray(columns.T)[:, None]
+    differences = lines - kept * np.roll(lines, 1, 2)
+    solved = dpttrs(pivots, multipliers, differences.reshape(len(lines), -1).T)[0].T.reshape(differences.shape)
+    return differences.transpose(1, 0, 2) @ solved.transpose(1, 2, 0), np.log(pivots).reshape(kept.shape).sum(1)
