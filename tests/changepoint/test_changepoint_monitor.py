@@ -149,27 +149,29 @@ def test_a_version_1_state_goes_on(tmp_path):
     assert OnlineDetector.load(state, None, 80).position == detector.position
 
 
-@pytest.mark.parametrize(("name", "by"), [("monitor_v2.json", ()), ("monitor_v2_keyed.sqlite", "host")])
-def test_a_version_2_state_goes_on(tmp_path, name, by):
+@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize(("name", "by"), [("monitor_v{}.json", ()), ("monitor_v{}_keyed.sqlite", "host")])
+def test_an_older_state_goes_on(tmp_path, name, by, version):
     """Each was saved after the first 69 steps."""
     records = [each for each in KEYED if by or each["host"] == "a"]
     options = {"model": SEGMENTS / "trend.qvr", "by": by, "label": "commit"}
     whole, rest = Monitor(**options).run(records), records[len(records) * 69 // 120 :]
-    resumed = Monitor(**options, state=shutil.copy(FIXTURES / name, tmp_path)).run(rest)
+    resumed = Monitor(**options, state=shutil.copy(FIXTURES / name.format(version), tmp_path)).run(rest)
     expected = [
         (x["label"], x["time"], x["detected_at"], x["effects"][0]["before"]) for x in whole if x["detected_at"] > 68
     ]
     assert [(x["label"], x["time"], x["detected_at"], x["effects"][0]["before"]) for x in resumed] == expected != []
 
 
+@pytest.mark.parametrize("version", [2, 3])
 @pytest.mark.parametrize(("suffix", "by"), [("json", ()), ("sqlite", "host")])
-def test_a_version_2_state_of_the_default_model_becomes_version_3(tmp_path, suffix, by):
+def test_an_older_state_of_the_default_model_becomes_the_current_one(tmp_path, suffix, by, version):
     """Each was saved after 120 hours, with an alarm for the 90th."""
     hours = np.arange(200)
     white = stats.norm.ppf((np.sin(hours**2.0) * 1e4) % 1 * 0.998 + 0.001)
     load = 50 + 9 * np.sin(2 * np.pi * hours / 24) + white + 8 * (hours >= 90) - 12 * (hours >= 160)
     records = [{"at": 1_700_000_000 + 3600 * at, "host": "a", "load": x} for at, x in enumerate(load.tolist())]
-    path, alarms = shutil.copy(FIXTURES / f"seasonal_monitor_v2.{suffix}", tmp_path), []
+    path, alarms = shutil.copy(FIXTURES / f"seasonal_monitor_v{version}.{suffix}", tmp_path), []
     for part in (records[120:140], records[140:]):
         monitor = Monitor(by=by, state=path)
         alarms += monitor.run(part)
@@ -177,7 +179,7 @@ def test_a_version_2_state_of_the_default_model_becomes_version_3(tmp_path, suff
     [alarm] = alarms
     assert (alarm["changepoint"], alarm["time"]) == (160, records[160]["at"])
     assert alarm["effects"][0]["before"] == pytest.approx(58, abs=0.7)
-    assert by or json.loads((tmp_path / "seasonal_monitor_v2.json").read_text())["version"] == 3
+    assert by or json.loads((tmp_path / f"seasonal_monitor_v{version}.json").read_text())["version"] == 4
 
 
 def test_misspelt_names_in_json_are_not_passed_over():

@@ -257,9 +257,10 @@ def test_a_version_1_state_keeps_its_alarm_and_its_segment():
     assert effect.before.sd == pytest.approx(values[60:200, 1].std(), rel=0.1)
 
 
-def test_a_version_2_state_goes_on():
+@pytest.mark.parametrize("version", [2, 3])
+def test_an_older_state_goes_on(version):
     values = monitored(480)
-    detector = OnlineDetector.load(FIXTURES / "default_detector_v2.json")
+    detector = OnlineDetector.load(FIXTURES / f"default_detector_v{version}.json")
     assert (detector.position, detector.seasons[0]) == (400, [pytest.approx(12.5, rel=0.01)])
     changes = detector.run({name: each[400:] for name, each in values.items()}).changes
     assert [each.index for each in changes] == pytest.approx([420, 460], abs=3)
@@ -273,8 +274,9 @@ def correlated():
     return table | {"time": np.datetime64("2024-01-01T00:00") + np.arange(130)}
 
 
-def test_a_version_2_state_keeps_its_correlation():
-    detector = OnlineDetector.load(FIXTURES / "correlated_detector_v2.json")
+@pytest.mark.parametrize("version", [2, 3])
+def test_an_older_state_keeps_its_correlation(version):
+    detector = OnlineDetector.load(FIXTURES / f"correlated_detector_v{version}.json")
     [change] = detector.run({name: each[110:] for name, each in correlated().items()}).changes
     assert (change.index, change.effects[0].name) == (pytest.approx(100, abs=2), "a")
 

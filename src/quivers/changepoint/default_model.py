@@ -1,8 +1,8 @@
 """The default model of one segment of one column, as a recursion for the run-length filter.
 
-A segment is one of seven regressions, with a variance of its own: on nothing, on time, or on its own recent values in
-five ways. Each value comes from that regression, or from one of the two side humps that the column's noise may have,
-or is an outlier. The segment learns the shares of those, so they too may change.
+A segment is of one of seven kinds, with a variance of its own: a regression on nothing, on time, or on its own recent
+values in three ways, a random walk, or a local linear trend. Each value comes from that, or from one of the two side
+humps that the column's noise may have, or is an outlier. The segment learns their shares, so those too may change.
 
 A row brings the reference scales that make the model free of units and offset. They come from the recent past, in
 `compiled/scales.py`. A segment's first value is drawn like an outlier, so a jump says nothing of the noise after it.
@@ -33,8 +33,8 @@ HUMP_PEAK = 2.0 / (math.pi * math.sqrt(HUMP_FREEDOM))
 WATCHED = ("error", "sd", "count")
 
 # Nested families of regressions, by their regressors. `slow` is a moving average less the last value. A walk is a
-# regression of the moves. As a mere limit of the others it would pay for two coefficients, and lose to false changes.
-FAMILIES = {"steady": ("one", "time"), "wandering": ("one", "last", "slow", "time"), "walking": ("slow",)}
+# kind of its own. As a mere limit of these it would pay for two coefficients, and lose to false changes.
+FAMILIES = {"steady": ("one", "time"), "wandering": ("one", "last", "slow", "time")}
 # Each kind of segment: its family, how many of the regressors it has, and its prior probability among the steady kinds
 # or among the others.
 KINDS = {
@@ -43,17 +43,16 @@ KINDS = {
     "autoregression": ("wandering", 2, 0.45),
     "long memory": ("wandering", 3, 0.15),
     "drift": ("wandering", 4, 0.1),
-    "walk": ("walking", 0, 0.15),
-    "noisy walk": ("walking", 1, 0.15),
+    "walk": ("walk", 0, 0.15),
+    "trend": ("trend", 0, 0.15),
 }
+# The statistics of the trend's Kalman filter.
+_TREND = ("level", "slope", "level variance", "covariance", "slope variance")
 # The prior mean and standard deviation of each coefficient. Time's is in the column's typical moves.
 COEFFICIENTS = {"last": (0.6, 0.35), "slow": (0.7, 0.3), "time": (0.0, 0.3)}
 # The more that a segment follows its moving average, the nearer its coefficients sum to 1.
 # At −½ a regressor would cancel at the third value, and leave its prior to rounding.
 COUPLING = -0.49
-# Where the level is known to be a random walk, the forecast is the moving average: both coefficients are 1, give or
-# take this much.
-_WALKING_SD = 0.02
 # The chance of an outlier in a segment that has shown none.
 OUTLIER_CHANCE = 0.01
 # The prior shares of humps and of further outliers are worth this many values.
@@ -76,18 +75,19 @@ class _Fit(NamedTuple):
     rate: Node
 
 
-def kind_chances(wandering: Any) -> dict[str, Any]:
-    """The prior probability of each kind, given that of any that is not steady."""
-    return {
-        kind: chance * (1.0 - wandering if family == "steady" else wandering)
+def kind_chances(wandering: Any, trending: Any) -> dict[str, Any]:
+    """The prior probability of each kind, given a share set aside for the trend and that of wandering in the rest."""
+    chances = {
+        kind: chance * (1.0 - trending) * (1.0 - wandering if family == "steady" else wandering)
         for kind, (family, _, chance) in KINDS.items()
     }
+    return chances | {"trend": chances["trend"] + trending}
 
 
 def _prior(row: Nodes) -> Nodes:
     """Every statistic of an empty run."""
     stats = dict.fromkeys(
-        (*WATCHED, "rows", "regular", "outliers", *HUMPS, *_DOUBTS, "start", "last", "slow", "unsure"), 0.0
+        (*WATCHED, "rows", "regular", "outliers", *HUMPS, *_DOUBTS, "start", "last", "slow", "unsure", *_TREND), 0.0
     )
     stats |= {f"{kind} rss": 0.0 for kind in KINDS}
     for family, regressors in FAMILIES.items():
@@ -98,11 +98,8 @@ def _prior(row: Nodes) -> Nodes:
             )
             stats[f"{family} {name} value"] = 0.0 if name == "one" else COEFFICIENTS[name][0]
     stats["wandering last slow"] = COUPLING
-    walking = {"wandering last value": 1.0, "wandering slow value": 1.0, "wandering last slow": 0.0}
-    walking["walking slow value"] = 1.0
-    known = {name: where(row["gain"] > 0.0, const(x), stats[name]) for name, x in walking.items()}
-    weights = {f"{kind} weight": chance for kind, chance in kind_chances(row["wandering"]).items()}
-    return {name: const(x) for name, x in stats.items()} | known | weights
+    weights = {f"{kind} weight": chance for kind, chance in kind_chances(row["wandering"], row["trending"]).items()}
+    return {name: const(x) for name, x in stats.items()} | weights
 
 
 class _Regressions:
@@ -116,9 +113,8 @@ class _Regressions:
         self._family, self._stats, self._variance = family, stats, variance
         self._names = FAMILIES[family]
         # What is left of each regressor, before each is taken out. The value is left out, so it gives −mean.
-        start = regressors["last"] if family == "walking" else const(0.0)
-        left = {name: regressors[name] for name in self._names} | {"value": -start}
-        self._left, self._squares, self.means, self.spreads = [], [], [start], [variance]
+        left = {name: regressors[name] for name in self._names} | {"value": const(0.0)}
+        self._left, self._squares, self.means, self.spreads = [], [], [const(0.0)], [variance]
         spread = variance
         for name in self._names:
             squares, x = stats[f"{family} {name}"], left.pop(name)
@@ -131,7 +127,7 @@ class _Regressions:
             self.means.append(-left["value"])
             self.spreads.append(spread)
 
-    def absorb(self, value: Node, share: Node, fading: Node) -> tuple[Nodes, list[Node]]:
+    def absorb(self, value: Node, share: Node, fading: Node, unsure: Node) -> tuple[Nodes, list[Node]]:
         """The statistics after a share of this value, and what each regression adds to its sum of squares."""
         weight, error = share / self._variance, value - self.means[0]
         learnt, added = {}, [weight * error * error]
@@ -149,6 +145,42 @@ class _Regressions:
         return learnt, added
 
 
+class _Walk:
+    def __init__(self, last: Node, variance: Node) -> None:
+        self.means, self.spreads = [last], [variance]
+
+    def absorb(self, value: Node, share: Node, fading: Node, unsure: Node) -> tuple[Nodes, list[Node]]:
+        error = value - self.means[0]
+        return {}, [share * error * error / self.spreads[0]]
+
+
+class _Trend:
+    """Kalman's filter for the column's local linear trend, in units of the segment's variance."""
+
+    def __init__(self, stats: Nodes, row: Nodes) -> None:
+        gap, (level, slope, variance, covariance, slope_variance) = row["gap"], (stats[name] for name in _TREND)
+        # The slope's prior waits for the second value, like a regressor's.
+        slope_variance = where(slope_variance > 0.0, slope_variance, row["has slope"] / _prior_precision("time", row))
+        turned = row["slope noise"] * gap
+        carried = covariance + gap * slope_variance
+        variance = variance + gap * (covariance + carried + row["level noise"] + turned * (gap / 3.0))
+        self._predicted = level + gap * slope, slope, variance, carried + turned * (gap / 2.0), slope_variance + turned
+        self.means, self.spreads = [self._predicted[0]], [variance + row["white noise"] * row["inflation"]]
+
+    def absorb(self, value: Node, share: Node, fading: Node, unsure: Node) -> tuple[Nodes, list[Node]]:
+        level, slope, variance, covariance, slope_variance = self._predicted
+        weight, error = share / self.spreads[0], value - level
+        gain, slope_gain = weight * variance, weight * covariance
+        learnt = (
+            level + gain * error,
+            slope + slope_gain * error,
+            variance - gain * variance + unsure * (variance / self.spreads[0]) ** 2,
+            covariance - gain * covariance,
+            slope_variance - slope_gain * covariance,
+        )
+        return dict(zip(_TREND, learnt, strict=True)), [weight * error * error]
+
+
 def _prior_precision(regressor: str, row: Nodes) -> Node:
     """In units of the noise's precision."""
     if regressor == "one":
@@ -156,7 +188,7 @@ def _prior_precision(regressor: str, row: Nodes) -> Node:
     sd = COEFFICIENTS[regressor][1]
     if regressor == "time":
         return (REACH * row["noise"] / row["width"] / sd) ** 2
-    return (row["noise"] / where(row["gain"] > 0.0, const(_WALKING_SD), sd)) ** 2
+    return (row["noise"] / sd) ** 2
 
 
 class _Predictive:
@@ -177,20 +209,21 @@ class _Predictive:
             "last": self._last,
             "slow": stats["slow"] + self._drift - self._last,
         }
-        lasting = where(row["gain"] > 0.0, row["gain"] * row["gain"], 1.0)
-        growth = (1.0 + lasting * skipped) / (1.0 + skipped * (1.0 - persistence * persistence))
-        growth = growth + lasting * persistence * persistence * stats["unsure"]
-        growths = {"steady": const(1.0), "wandering": growth, "walking": growth}
-        self._families = {
-            family: _Regressions(family, stats, row, regressors, row["inflation"] * growths[family])
-            for family in FAMILIES
+        growth = (1.0 + skipped) / (1.0 + skipped * (1.0 - persistence * persistence))
+        growth = row["inflation"] * (growth + persistence * persistence * stats["unsure"])
+        self._families: dict[str, _Regressions | _Walk | _Trend] = {
+            "steady": _Regressions("steady", stats, row, regressors, row["inflation"]),
+            "wandering": _Regressions("wandering", stats, row, regressors, growth),
+            "walk": _Walk(self._last, growth),
+            "trend": _Trend(stats, row),
         }
         count = maximum(stats["count"], 1.0)
         # A regression on the last value suffers its rounding too.
         self._floors = {
             "steady": row["floor"] + _STEADY_RESOLUTION * row["resolution"],
             "wandering": row["floor"] * (1.0 + persistence * persistence) + row["resolution"],
-            "walking": row["floor"] * 2.0 + row["resolution"],
+            "walk": row["floor"] * 2.0 + row["resolution"],
+            "trend": row["floor"] + row["resolution"],
         }
         self.fits = {}
         for kind, (family, size, _) in KINDS.items():
@@ -252,11 +285,13 @@ class _Predictive:
         for doubt, name in _DOUBTS.items():
             alike = row[f"{name} share"] * minimum(sd / row[f"{name} scale"], 1.0) / self.regular
             learnt[doubt] = where(stats[doubt] > 1e-20, stats[doubt] * share * minimum(alike, 1.0), 0.0)
+        # Where the value was passed over, it may still have moved a wandering series.
+        learnt["unsure"] = parts["outliers"] * (_UNSURE + share * minimum(error * error / self.variance, 100.0))
         for family, regressions in self._families.items():
-            absorbed, added[family] = regressions.absorb(value, share, fading)
+            absorbed, added[family] = regressions.absorb(value, share, fading, learnt["unsure"])
             learnt |= absorbed
         # Wandering has no momentum, so a trend that turns has changed.
-        learnt |= {name: maximum(learnt[name], 0.0) for name in ("wandering slow value", "walking slow value")}
+        learnt["wandering slow value"] = maximum(learnt["wandering slow value"], 0.0)
         for kind, (family, size, _) in KINDS.items():
             learnt[f"{kind} weight"] = maximum((regular[kind] + stats[f"{kind} weight"] * other) * inverse, 1e-100)
             learnt[f"{kind} rss"] = kept * stats[f"{kind} rss"] + added[family][size]
@@ -271,8 +306,6 @@ class _Predictive:
             "count": count,
             "last": clean,
         }
-        # Where the value was passed over, it may still have moved a wandering series a little.
-        learnt["unsure"] = _UNSURE * others["outliers"] * inverse
         return density, learnt | {"slow": slow + maximum(1.0 / count, row["smoothing"]) * (clean - slow)}
 
     def second_thought(self, value: Node) -> Node:
@@ -330,7 +363,11 @@ def default_recursion() -> Recursion:
         "resolution",
         "smoothing",
         "wandering",
-        "gain",
+        "trending",
+        "white noise",
+        "level noise",
+        "slope noise",
+        "has slope",
         *(f"{name} {part}" for name in HUMPS for part in ("share", "offset", "scale")),
     )
     row = {name: ir.variable(f"row {name}") for name in columns}
@@ -341,13 +378,14 @@ def default_recursion() -> Recursion:
     density, later = predictive.absorb(value)
     # The first value only places the segment, and stands in for those before it.
     is_anchored = equal(row["anchor"], row["anchor"])
-    placed = ("last", "slow", "steady one value", "wandering one value", "wandering one last")
+    placed = ("last", "slow", "steady one value", "wandering one value", "wandering one last", "level")
     first = dict.fromkeys(placed, where(is_anchored, row["anchor"], value)) | dict.fromkeys(
         ("steady one", "wandering one"), const(1.0)
     )
     first |= {doubt: where(is_anchored, 0.0, row[f"{name} share"]) for doubt, name in _DOUBTS.items()} | {
         "start": row["time"]
     }
+    first["level variance"] = row["white noise"]
     first["count"] = where(is_anchored, const(2.0), 1.0)
     # A run follows one guess at its level, so it begins again if it has mistaken a hump for the main part.
     again = predictive.second_thought(value)

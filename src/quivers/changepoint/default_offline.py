@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from scipy.ndimage import maximum_filter1d, percentile_filter
+from scipy.ndimage import maximum_filter1d
 from scipy.special import logsumexp
 from torch import Tensor
 
@@ -40,9 +40,8 @@ _UNLIKELY = -4.0
 _LEAST_ODDS = 0.1, 0.01
 # Fewer first values than this are outliers, and no segment.
 _SHORTEST_START = 3
-# A move on a smooth curve is judged against this many about it, whose errors have these degrees of freedom. A jump must
-# be this many times as likely, since the segments see something of it too.
-_BENDS, _JUMP_FREEDOM, _JUMP_COST = 31, 30.0, 1000.0
+# A change that is this probable nearby is reported, even if the likeliest segmentation lacks it.
+_PROBABLE = 0.7
 # Readings at one time are averaged if there are at least this many times.
 _FEWEST_TIMES = 20
 
@@ -95,11 +94,8 @@ class DefaultPosterior:
 
     def _lattice_of(self, readings: np.ndarray, noise: Noise, boosts: dict[int, float], exact: bool) -> Lattice:
         model = Column(noise, self._hazards.typical, 1 / self._columns.count)
-        rows = model.rows_with_hindsight(readings, self.times)[0]
+        rows = model.rows_of_whole(readings, self.times)
         rows[list(boosts), scales.LOG_START] += list(boosts.values())
-        if noise.resolution:
-            present = np.flatnonzero(rows[:, scales.VALUE] == rows[:, scales.VALUE])
-            rows[present, scales.LOG_START] += _log_odds_of_jumps(rows[present], noise.resolution)
         # One last value is an outlier until another bears it out.
         rows[np.flatnonzero(readings == readings)[1:][-1:], scales.LOG_START] = scales.LOG_NEVER
         return Lattice(model, rows, self._hazards.hazard, exact, None, _RUNS)
@@ -145,10 +141,11 @@ class DefaultPosterior:
         for column in range(self._columns.count):
             lattice, settled = self._lattice(column, self._exact), self._settled(column)
             log_evidence += lattice.log_evidence
-            own.append([at for at in lattice.solution[0] if at >= settled])
             for weight, each in self._averaged(column, lattice):
                 chances[settled:, column] += weight * each.solution[1][settled:-1]
                 nearby[:, column] += weight * each.nearby
+            changes = _probable(lattice.solution[0], chances[:, column], nearby[:, column])
+            own.append([at for at in changes if at >= settled])
         return log_evidence, own, chances, nearby
 
     def _averaged(self, column: int, best: Lattice) -> Iterator[tuple[float, Lattice]]:
@@ -288,19 +285,21 @@ class DefaultPosterior:
         return self._lattice(int(np.argmax([*map(len, self._own)])), exact or self._exact)
 
 
-def _log_odds_of_jumps(rows: np.ndarray, resolution: float) -> np.ndarray:
-    """The evidence of steps that the resolution hides. On a smooth curve, a step is one move unlike those beside it."""
-    odds = np.zeros(len(rows))
-    if len(rows) > _BENDS:
-        rates = np.diff(rows[:, scales.VALUE]) / np.diff(rows[:, scales.TIME]).clip(1)
-        jumps = np.abs(rates[1:-1] - (rates[:-2] + rates[2:]) / 2)
-        # Four fifths of normal errors lie within 1.28 standard deviations.
-        sds = percentile_filter(jumps, 80, _BENDS) / 1.28 + np.sqrt(5 * rows[2:-1, scales.FLOOR] + 1e-6 * resolution)
-        # After an outlier or a turn, the moves do not go on as before.
-        sizes = np.where(np.abs(rates[2:] - rates[:-2]) < jumps / 2, jumps / sds, 0.0).clip(1.0, 1e6)
-        # A jump of any size, against an error with Student's tails.
-        odds[2:-1] = (_JUMP_FREEDOM + 1) / 2 * np.log1p(sizes**2 / _JUMP_FREEDOM) - np.log(_JUMP_COST * sizes)
-    return odds.clip(0.0)
+def _probable(likeliest: list[int], chances: np.ndarray, nearby: np.ndarray) -> list[int]:
+    """The likeliest segmentation under the best noise, less the changes that are improbable and with the probable.
+
+    By itself it ignores the other noises, and slights a change whose probability is spread over several places.
+    """
+    edges = np.array([0, *likeliest, len(chances)])
+    masses = np.diff(np.append(0.0, chances.cumsum())[(edges[:-1] + edges[1:] + 1) // 2])
+    changes = [at for at, mass in zip(likeliest, masses, strict=True) if max(mass, nearby[at]) > 0.5]
+    for at in sorted(np.flatnonzero(nearby > _PROBABLE).tolist(), key=lambda at: -chances[at]):
+        place = bisect.bisect(changes, at)
+        # Probabilities that sum to 1 or less may be those of one change, in two places.
+        beside = [each for each in changes[max(place - 1, 0) : place + 1] if abs(each - at) <= 8 * NEARBY]
+        if all(abs(each - at) > 2 * NEARBY and nearby[each] + nearby[at] > 1.2 for each in beside):
+            changes.insert(place, at)
+    return changes
 
 
 def _mean_of_replicates(table: np.ndarray, times: np.ndarray) -> np.ndarray:

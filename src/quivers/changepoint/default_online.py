@@ -24,7 +24,8 @@ from quivers.changepoint.effects import Change, Effect
 from quivers.changepoint.filter import FilterState, RefusedRow, RunLengthFilter
 from quivers.changepoint.hazards import HazardTable
 from quivers.changepoint.history import Blocks, History, Replicates
-from quivers.changepoint.learning import COMPARED, LONGEST_HOLD, Learner, is_white
+from quivers.changepoint.humps import is_white
+from quivers.changepoint.learning import COMPARED, LONGEST_HOLD, Learner
 from quivers.changepoint.noise import Column, Noise, out_of_range
 from quivers.changepoint.ranks import log_support
 from quivers.changepoint.recurrence import REMEMBERED, Doubt, Stretch, rhythms
@@ -501,14 +502,13 @@ class DefaultStream:
             is_overdue = is_familiar and self.memories[column][scales.ROWS] < math.inf
             if afresh or is_overdue or noise != self.models[column].noise:
                 self.models[column] = self._learner.column(noise)
-                if noise.seasons:
-                    self._withdraw(column)
+                self._withdraw(column)
                 self._replay(column, table[-COMPARED:, column], times[-COMPARED:])
                 if is_familiar:
                     self.memories[column][scales.ROWS] = math.inf
 
     def _withdraw(self, column: int) -> None:
-        """An alarm that waits to be borne out may have come from a season. The filter can raise it again if not."""
+        """An alarm that waits to be borne out may be due to the old noise. If not, the filter raises it again."""
         for doubt in self.doubts:
             if not doubt.lag and doubt.starts[column] >= 0:
                 self.filters[column].set(quiet_until=(doubt.starts[column] + doubt.index + 1) // 2)

@@ -59,10 +59,12 @@ def draw_column(source: Source, starts: np.ndarray, rng: np.random.Generator) ->
     (noise, level, sd), times = source, np.arange(len(starts), dtype=np.float64)
     values, truth, spread = np.empty(len(starts)), np.empty((len(starts), 3)), np.ones(len(starts))
     spread *= noise.spread(times)
-    chances = list(kind_chances(noise.wandering).values())
+    chances = list(kind_chances(noise.wandering, noise.trending).values())
     for start, stop in pairwise([0, *np.flatnonzero(starts), len(starts)]):
         family, size, _ = list(KINDS.values())[rng.choice(len(KINDS), p=chances)]
-        drawn = {name: rng.normal(*COEFFICIENTS[name]) for name in FAMILIES[family][:size] if name != "one"}
+        drawn = {name: rng.normal(*COEFFICIENTS[name]) for name in FAMILIES.get(family, ())[:size] if name != "one"}
+        if family == "trend" and noise.local_trend.has_slope:
+            drawn["time"] = rng.normal(*COEFFICIENTS["time"])
         slope, reach, count = sd * drawn.get("time", 0.0), noise.reach * REACH * sd, stop - start
         if start:
             level += reach * rng.standard_cauchy()
@@ -70,7 +72,8 @@ def draw_column(source: Source, starts: np.ndarray, rng: np.random.Generator) ->
             sd /= math.sqrt(rng.gamma(noise.shape, 1 / noise.shape))
             sd = min(max(sd, source.sd / _SD_RANGE), source.sd * _SD_RANGE)
         line = level + slope * np.arange(count)
-        path = line + _wander(noise, family, drawn, sd * spread[start:stop] * rng.standard_normal(count))
+        shocks = noise.local_trend.draw(count, rng) if family == "trend" else rng.standard_normal(count)
+        path = line + _wander(noise, family, drawn, sd * spread[start:stop] * shocks)
         outliers = (rng.random(count) < OUTLIER_CHANCE) * noise.reach * REACH * sd * rng.standard_cauchy(count)
         values[start:stop] = path + _humps(noise, count, rng) + outliers
         truth[start:stop] = np.column_stack([line, np.full((count, 2), (slope, sd))])
@@ -81,10 +84,10 @@ def draw_column(source: Source, starts: np.ndarray, rng: np.random.Generator) ->
 
 def _wander(noise: Noise, family: str, drawn: dict[str, float], shocks: np.ndarray) -> np.ndarray:
     """A regression on the last value and a moving average, kept from exploding."""
-    if family == "steady":
+    if family in ("steady", "trend"):
         return shocks
-    slow = 1.0 if noise.gain else drawn.get("slow", 0.0)
-    total = 1.0 if noise.gain or family == "walking" else min(max(drawn["last"] - COUPLING * slow, 0.0), 1.0)
+    slow = drawn.get("slow", 0.0)
+    total = 1.0 if family == "walk" else min(max(drawn["last"] - COUPLING * slow, 0.0), 1.0)
     slow, kept = min(max(slow, 0.0), total), 1 - noise.smoothing
     return lfilter([1, -kept], [1, -kept - (total - slow) - slow * noise.smoothing, kept * (total - slow)], shocks)
 

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.special import logsumexp
 
 from quivers.backends.torch import Evaluator
 from quivers.changepoint.compiled import scales
@@ -21,6 +23,7 @@ from quivers.changepoint.effects import level_at
 from quivers.changepoint.filter import RefusedRow
 from quivers.changepoint.seasons import Season
 from quivers.changepoint.steps import Side
+from quivers.changepoint.trend import Trend
 from quivers.errors import DataError, QuiversError
 
 # In a volatile column, the variance is learnt from about this many last values.
@@ -31,12 +34,14 @@ _WANDERING_REACH = 3.0
 _WANDERING_SHOCKS = 1.4
 # Beside humps, this many first values tell where the main part of the noise starts out.
 _ANCHORING = 24
-# The guess at a segment's noise is worth twice this many values: without humps, and beside them.
-_SHAPES = 1.5, 5.0
+# The guess at a segment's noise is worth twice this many values: without humps, beside them, and where it is common.
+_SHAPES = 1.5, 5.0, 20.0
 # The chance that a segment wanders: in most columns, and in one that has been found to.
 _WANDERING = 0.02, 0.99
 # The weight of the last value in a wandering segment's moving average, likewise.
 _SMOOTHING = 0.07, 0.2
+# A segment's local linear trend, likewise, and its chance in a column that has been found to have one of its own.
+_TRENDS, _TRENDING = (Trend(0.12), Trend(0.45)), 0.95
 
 
 class Hump(NamedTuple):
@@ -67,19 +72,33 @@ class Noise:
     resolution: float = 0.0
     # The variance of the readings' rounding on the model's scale, where logarithms or seasons hide it.
     floor: float = 0.0
-    # If positive, the wandering is a random walk seen through noise, and this share of each error lasts.
-    gain: float = 0.0
+    # That which most of a wandering column's segments follow.
+    trend: Trend | None = None
+    # If positive, every segment's noise is of about this size.
+    sd: float = 0.0
+    # What multiplies the hazard, and the size of jumps, slopes and outliers.
+    pace: float = 1.0
+    jumps: float = 1.0
     # The readings have no noise but `ceiling`, so their few moves are no sign of rounding.
     is_exact: bool = False
 
     @property
     def shape(self) -> float:
         """That of the gamma prior on a segment's precision."""
-        return _SHAPES[bool(self.humps)]
+        return _SHAPES[2 if self.sd else bool(self.humps)]
 
     @property
     def smoothing(self) -> float:
-        return self.gain or _SMOOTHING[self.wanders]
+        return _SMOOTHING[self.wanders]
+
+    @property
+    def local_trend(self) -> Trend:
+        return self.trend or _TRENDS[self.wanders]
+
+    @property
+    def trending(self) -> float:
+        """The share of the prior that is set aside for the local linear trend."""
+        return _TRENDING if self.trend else 0.0
 
     @property
     def wandering(self) -> float:
@@ -89,12 +108,12 @@ class Noise:
     @property
     def reach(self) -> float:
         """What multiplies the size of jumps and outliers."""
-        return _WANDERING_REACH if self.wanders else 1.0
+        return self.jumps * (_WANDERING_REACH if self.wanders else 1.0)
 
     @property
     def shocks(self) -> float:
         """What multiplies the scales that are measured from neighbouring values."""
-        return _WANDERING_SHOCKS if self.wanders and not self.gain else 1.0
+        return self.trend.shocks if self.trend else _WANDERING_SHOCKS if self.wanders else 1.0
 
     def spread(self, times: np.ndarray) -> Any:
         """What the seasons multiply the noise by."""
@@ -124,7 +143,9 @@ class Noise:
         """One segment without the seasons. One that plainly has none, such as an outage, is taken as it is."""
         if not self.seasons:
             return readings, times
-        values = self.from_model(self.to_model(readings, times))
+        # Seasons that multiply are taken to average 1, as those that add average 0.
+        offset = sum(logsumexp(x.profile) - math.log(len(x.profile)) for x in self.seasons) if self.knee else 0.0
+        values = self.from_model(self.to_model(readings, times) + offset)
         raw, adjusted = (level_at(0.0, each, times) for each in (readings, values))
         is_flat = raw.count > 2 and not raw.slope and raw.sd <= (raw.count > 5) * adjusted.sd / 4
         return readings if is_flat else values, times
@@ -140,6 +161,7 @@ class Column:
         self.noise, self._hazard, self._share = noise, hazard, share
         self.recursion, self.constants = default_recursion(), Evaluator()
         humps = [*noise.humps, *[Hump(0.0, 0.0, 1.0)] * len(HUMPS)][: len(HUMPS)]
+        white, level, slope = noise.local_trend.variances
         priors = (
             noise.shape,
             bool(noise.humps),
@@ -147,9 +169,13 @@ class Column:
             noise.resolution,
             noise.smoothing,
             noise.wandering,
-            noise.gain,
+            noise.trending,
+            white,
+            level + slope / 6,  # The filter runs in continuous time.
+            slope,
+            noise.local_trend.has_slope,
         )
-        self._settings = np.array([noise.hold, noise.ceiling, hazard, share, *priors, *np.ravel(humps)])
+        self._settings = np.array([noise.hold, noise.ceiling, hazard, share * noise.pace, *priors, *np.ravel(humps)])
 
     def __reduce__(self) -> tuple[type, tuple[Noise, float, float]]:
         return Column, (self.noise, self._hazard, self._share)
@@ -160,10 +186,12 @@ class Column:
         rows, memory, refused = scales.track(readings, noise.to_model(readings, times), times, memory, self._settings)
         if refused >= 0:
             raise RefusedRow(refused)
-        if noise.wanders:
+        if noise.wanders or noise.jumps != 1:
             rows[:, scales.NOVELTY] = 0.0
             rows[:, scales.WIDTH] *= noise.reach * noise.shocks
             rows[:, scales.NOISE] = np.minimum(rows[:, scales.NOISE] * noise.shocks, noise.ceiling)
+        if noise.sd:
+            rows[:, scales.NOISE] = noise.sd
         if noise.is_exact:
             rows[:, scales.NOISE], rows[:, scales.FLOOR] = noise.ceiling, noise.ceiling**2
         if noise.floor:
@@ -192,6 +220,17 @@ class Column:
         if len(present) and self.noise.humps:
             rows[present[0], scales.ANCHOR] = self.noise.likeliest_level(rows[present[:_ANCHORING], scales.VALUE])
         return rows, memory
+
+    def rows_of_whole(self, readings: np.ndarray, times: np.ndarray) -> np.ndarray:
+        """A segment can learn that its noise is above the guess, and only slowly that it is far below.
+
+        So the guess comes from the values before or from those after, whichever are quieter.
+        """
+        rows = self.rows_with_hindsight(readings, times)[0]
+        with suppress(RefusedRow):  # A series that dies away has no scale at its end.
+            following = self.rows_with_hindsight(readings[::-1], times[-1] - times[::-1])[0][::-1, scales.NOISE]
+            rows[:, scales.NOISE] = np.minimum(rows[:, scales.NOISE], following)
+        return rows
 
     def explain(self, row: np.ndarray, place: str) -> QuiversError:
         return out_of_range(row[scales.VALUE], place)

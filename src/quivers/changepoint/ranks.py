@@ -11,7 +11,7 @@ import math
 import numpy as np
 
 from quivers.backends.compilation import compiled, on_arrays
-from quivers.changepoint.learning import is_gaussian, median
+from quivers.changepoint.humps import is_gaussian, median
 from quivers.changepoint.noise import Noise
 
 # Bands of values end at ranks that are this many times as far from the nearer extreme as the last.

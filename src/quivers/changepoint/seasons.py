@@ -23,6 +23,8 @@ _ROUNDS = 6
 _STEPS, _CLEAR_STEP = 6, 7.0
 # A dip in the variogram is tried as a period if it is this many standard errors deep.
 _STANDS_OUT = 4.0
+# One that shows only in the moves must also be this deep, since differences of white noise are not independent.
+_CLEAR_DIP = 0.3
 # Residuals are clipped at this many standard deviations.
 _CLIP = 3.0
 # A harmonic is kept if it adds this to the log likelihood. A single phase must add twice as much.
@@ -129,19 +131,16 @@ def likeliest_period(values: np.ndarray, times: np.ndarray, least_cycles: float 
     spacing = max(1.0, (times[-1] - times[0]) / (4 * len(values)))
     if limit == 0 or times[-1] - times[0] < 8:
         return None
-    tamed = np.append(0.0, (moves / limit).clip(-1, 1).cumsum())
-    variogram, pairs = _variogram(tamed, (times - times[0]) / spacing, least_cycles)
-    lags = np.arange(len(variogram))
-    means = np.maximum(variogram.cumsum() / lags.clip(1), 1e-9)
-    depth = 1 - variogram / means
-    # Slow movements make few independent pairs, so by chance they dip further. White noise is no part of that.
-    white = 0.9 * np.minimum(variogram[1], variogram)
-    slowness = np.searchsorted(np.maximum.accumulate(variogram), (variogram[1] + means) / 2).clip(1)
-    depth[variogram - white > (means - white) * np.exp(-_STANDS_OUT * np.sqrt(slowness / pairs))] = 0.0
-    depth[(lags < 2) | (depth < np.maximum(_STANDS_OUT / np.sqrt(pairs), 0.1)) | (variogram.cumsum() < 1e-6)] = 0.0
-    if not depth.any():
+    tamed = np.append(0.0, (moves / limit).clip(-1, 1))
+    # A trend that wanders buries the dips, but not those of the moves.
+    variograms, pairs = _variograms(np.array([tamed.cumsum(), tamed]), (times - times[0]) / spacing, least_cycles)
+    variograms[1, 1] = min(variograms[1, 1], variograms[1, 2:].mean())  # Noise makes neighbouring moves opposite.
+    depths = np.array([_depths(variogram, pairs) for variogram in variograms])
+    depths[1, depths[1] < _CLEAR_DIP] = 0.0
+    if not (depth := depths.max(0)).any():
         return None
     first = int(np.argmax(depth >= 0.6 * depth.max()))
+    variogram = variograms[depths[:, first].argmax()]
     period, cycles = _lowest(variogram, first, first + first // 3), 2
     if period > 0.92 * (len(variogram) - 2):
         return None
@@ -153,21 +152,31 @@ def likeliest_period(values: np.ndarray, times: np.ndarray, least_cycles: float 
     return float(round(period)) if abs(period - round(period)) * cycles < 1 else period
 
 
-def _variogram(values: np.ndarray, times: np.ndarray, least_cycles: float) -> tuple[np.ndarray, np.ndarray]:
-    """The variance of the differences at each whole lag that the span holds so often, and how many there are."""
-    places, values = np.rint(times).astype(np.int64), values - values.mean()
+def _depths(variogram: np.ndarray, pairs: np.ndarray) -> np.ndarray:
+    """How far it lies below its mean so far, as a share of that, or 0 where chance would do as much."""
+    lags = np.arange(len(variogram))
+    means = np.maximum(variogram.cumsum() / lags.clip(1), 1e-9)
+    depth = 1 - variogram / means
+    # Slow movements make few independent pairs, so by chance they dip further. White noise is no part of that.
+    white = 0.9 * np.minimum(variogram[1], variogram)
+    slowness = np.searchsorted(np.maximum.accumulate(variogram), (variogram[1] + means) / 2).clip(1)
+    depth[variogram - white > (means - white) * np.exp(-_STANDS_OUT * np.sqrt(slowness / pairs))] = 0.0
+    depth[(lags < 2) | (depth < np.maximum(_STANDS_OUT / np.sqrt(pairs), 0.1)) | (variogram.cumsum() < 1e-6)] = 0.0
+    return depth
+
+
+def _variograms(series: np.ndarray, times: np.ndarray, least_cycles: float) -> tuple[np.ndarray, np.ndarray]:
+    """The variance of each line's differences at each whole lag that the span holds so often, and their number."""
+    places, series = np.rint(times).astype(np.int64), series - series.mean(1, keepdims=True)
     last = int((places[-1] + 1) / least_cycles) + 2
     size = fft.next_fast_len(int(places[-1]) + last + 2, real=True)
-    ones, sums, squares = fft.rfft([np.bincount(places, values**power) for power in range(3)], size)
-    spectra = [
-        ones * ones.conj(),
-        2j * (sums * ones.conj()).imag,
-        2 * (squares * ones.conj() - sums * sums.conj()).real,
-    ]
-    pairs, total, total_squares = fft.irfft(spectra, size)[:, :last]
+    spectra = fft.rfft([np.bincount(places, each) for each in (None, *series, *series**2)], size)
+    ones, (sums, squares) = spectra[0], np.split(spectra[1:], 2)
+    products = 2j * (sums * ones.conj()).imag, 2 * (squares * ones.conj() - sums * sums.conj()).real
+    pairs, *totals = fft.irfft(np.vstack([ones * ones.conj(), *products]), size)[:, :last]
     known = np.flatnonzero(pairs > 0.5)
-    variogram = total_squares[known] / pairs[known] - (total[known] / pairs[known]) ** 2
-    return np.interp(np.arange(last), known, variogram).clip(0), pairs.clip(1)
+    means, mean_squares = np.split(np.array(totals)[:, known] / pairs[known], 2)
+    return np.array([np.interp(np.arange(last), known, x).clip(0) for x in mean_squares - means**2]), pairs.clip(1)
 
 
 def _lowest(curve: np.ndarray, first: int, last: int) -> float:

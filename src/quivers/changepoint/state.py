@@ -33,11 +33,27 @@ from quivers.changepoint.recurrence import Doubt
 from quivers.changepoint.seasons import Periods, Season
 from quivers.changepoint.segments import SegmentModel
 from quivers.changepoint.series import Columns, read_periods
+from quivers.changepoint.trend import Trend
 from quivers.errors import QuiversError
 from quivers.files import replacing, retry_while_in_use
 
-# Version 2 adds `season`, and 3 adds `natural`. Each has its own stream of the default model.
-FORMAT, VERSION = "quivers online detector", 3
+# Version 2 adds `season`, and 3 adds `natural`. Each version has its own stream of the default model.
+FORMAT, VERSION = "quivers online detector", 4
+# Version 3 has them up to `floor`.
+_NOISE_NUMBERS = (
+    "hold",
+    "knee",
+    "fitted_until",
+    "inflation",
+    "ceiling",
+    "wanders",
+    "is_volatile",
+    "resolution",
+    "floor",
+    "sd",
+    "pace",
+    "jumps",
+)
 _PROBED_LENGTHS = np.append(np.arange(1, 65), [round(64 * 1.25**power) for power in range(1, 24)])
 _START_AFRESH = "Restore it from a backup, or delete it to start afresh."
 _signatures: weakref.WeakKeyDictionary[SegmentModel, np.ndarray] = weakref.WeakKeyDictionary()
@@ -97,21 +113,8 @@ def _describe_default(stream: DefaultState) -> dict[str, Any]:
         noise = state.noise
         return _describe_filter(state.filter, state.memory) | {
             "last_change": state.last_change,
-            "noise": _encode(
-                np.array(
-                    [
-                        noise.hold,
-                        noise.knee,
-                        noise.fitted_until,
-                        noise.inflation,
-                        noise.ceiling,
-                        noise.wanders,
-                        noise.is_volatile,
-                        noise.resolution,
-                        noise.floor,
-                    ]
-                )
-            ),
+            "noise": _encode(np.array([getattr(noise, name) for name in _NOISE_NUMBERS])),
+            "trend": noise.trend and list(noise.trend),
             "humps": _encode(np.array(noise.humps)),
             "seasons": [
                 {
@@ -173,7 +176,7 @@ def rebuild(
             raise _mismatch(source, "model")
         if outline:
             return _rebuild_program(stream, outline, source), settings
-        if migrate := {1: _from_version_1, 2: _from_version_2}.get(saved["version"]):
+        if migrate := {1: _from_version_1, 2: _from_version_2, 3: _from_version_3}.get(saved["version"]):
             return migrate(stream, hazards, settings), settings
         return _rebuild_default(stream, settings.position), settings
     except (LookupError, TypeError, ValueError, OverflowError) as error:
@@ -205,7 +208,7 @@ def _rebuild_program(saved: dict[str, Any], outline: Outline, source: str) -> Pr
     return ProgramState(model, filter, memory, history, int(saved.get("last_change", 0)))
 
 
-def _rebuild_default(saved: dict[str, Any], position: int) -> DefaultState:
+def _rebuild_default(saved: dict[str, Any], position: int, is_current: bool = True) -> DefaultState:
     next_lesson, width, replicates = int(saved["next_lesson"]), len(saved["columns"]), None
     if own := saved["replicates"]:
         held = _decode(own["held"]).reshape(-1, 1 + width)
@@ -213,28 +216,18 @@ def _rebuild_default(saved: dict[str, Any], position: int) -> DefaultState:
         position -= len(held)
 
     def column(saved: dict[str, Any]) -> ColumnState:
-        hold, knee, fitted_until, inflation, ceiling, wanders, is_volatile, resolution, floor = _decode(
-            saved["noise"]
-        ).tolist()
+        numbers = zip(_NOISE_NUMBERS, _decode(saved["noise"]).tolist(), strict=is_current)
         seasons = tuple(
             Season(float(each["period"]), float(each["origin"]), *_decode(each["curves"]).reshape(2, -1))
             for each in saved["seasons"]
         )
         humps = tuple(Hump(*each) for each in _decode(saved["humps"]).reshape(-1, 3).tolist())
-        noise = Noise(
-            int(hold),
-            knee,
-            seasons,
-            fitted_until,
-            inflation,
-            humps,
-            ceiling,
-            bool(wanders),
-            bool(is_volatile),
-            resolution,
-            floor,
+        own = {name: type(getattr(Noise, name))(x) for name, x in numbers}
+        trend = Trend(*saved["trend"]) if saved.get("trend") else None
+        noise = Noise(seasons=seasons, humps=humps, trend=trend, **own)
+        filter = (
+            _rebuild_filter(saved, default_recursion().size) if is_current else _emptied(_rebuild_filter(saved, None))
         )
-        filter = _rebuild_filter(saved, default_recursion().size)
         if filter.scalars["position"] != position or next_lesson <= position:
             raise ValueError("its positions disagree")
         return ColumnState(noise, _decode(saved["memory"]).reshape(MEMORY_SIZE), filter, int(saved["last_change"]))
@@ -246,13 +239,18 @@ def _rebuild_default(saved: dict[str, Any], position: int) -> DefaultState:
     if residual := saved["residual"]:
         chosen = [range(len(states))[at] for at in residual["of"]]
         contrasts = Contrasts(chosen, _decode(residual["weights"]).reshape(len(states), len(residual["columns"])))
-        state = replace(state, residual=(contrasts, _rebuild_default(residual, position)))
+        state = replace(state, residual=(contrasts, _rebuild_default(residual, position, is_current)))
     if hidden := saved["hidden"]:
         state = replace(state, hidden=(int(hidden[0]), float(hidden[1])))
     blocks = [Blocks(int(a), int(b), _decode(means).reshape(-1, width)) for a, b, means in saved["blocks"]]
     doubts = tuple(Doubt._make([*each, tuple(starts)]) for *each, starts in saved["doubts"])
     state = replace(state, blocks=blocks, replicates=replicates, turns=tuple(saved["turns"]), doubts=doubts)
     return replace(state, last_hidden=int(saved["last_hidden"]))
+
+
+def _emptied(old: FilterState) -> FilterState:
+    """An older default model's runs, with their weights and no statistics."""
+    return replace(old, runs=np.column_stack([old.runs[:, 0], np.zeros((len(old.starts), default_recursion().size))]))
 
 
 def _relearn(
@@ -267,10 +265,19 @@ def _relearn(
     stream = DefaultStream(columns, hazards, settings.exact, settings.season)
     blank, states = stream.snapshot().states[0], []
     for old, last_change in zip(filters, last_changes, strict=True):
-        runs = np.column_stack([old.runs[:, 0], np.zeros((len(old.starts), blank.filter.runs.shape[1] - 1))])
-        states.append(replace(blank, filter=FilterState(old.scalars, old.starts, runs), last_change=last_change))
+        states.append(replace(blank, filter=_emptied(old), last_change=last_change))
     stream.restore(replace(stream.snapshot(), states=states, history=history, position=settings.position))
     if len(history):
+        stream.learn(afresh=True)
+    return stream.snapshot()
+
+
+def _from_version_3(saved: dict[str, Any], hazards: HazardTable, settings: Settings) -> DefaultState:
+    """Only its runs' statistics differ, so all else is kept, alarms that wait included."""
+    state = _rebuild_default(saved, settings.position, is_current=False)
+    stream = DefaultStream(state.columns, hazards, settings.exact, settings.season)
+    stream.restore(state)
+    if len(state.history):
         stream.learn(afresh=True)
     return stream.snapshot()
 
