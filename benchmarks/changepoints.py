@@ -1,7 +1,8 @@
 """Time change-point detection beside other packages, and measure the default model's accuracy.
 
-    python benchmarks/changepoints.py [--peers PYTHON] [--labelled FILE.json] [--only speed|scale|accuracy|calibration]
+    python benchmarks/changepoints.py [--peers PYTHON] [--labelled FILE.json] [--only PART]
 
+PART is speed, lengths, scale, accuracy or calibration.
 PYTHON needs `fast-bocpd`. FILE.json maps names to {"values": [...], "annotations": {...}}.
 Times are CPU times, with construction included and compilation done beforehand.
 """
@@ -14,6 +15,7 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from multiprocessing import get_context
 from operator import attrgetter
 from pathlib import Path
@@ -33,22 +35,18 @@ MEAN_LENGTH, REPEATS = 200, 3
 
 # It runs with its default cap on the run length.
 PEERS = """
-import json, sys, time
+import sys, time
 import fast_bocpd as fast, numpy as np
 
-values, length, repeats = np.load(sys.argv[1]), float(sys.argv[2]), int(sys.argv[3])
-runs = {
-    "fast-bocpd, runs capped at 200": lambda: fast.BOCPD(
-        fast.GaussianNIG(0, 1, 1, 1), fast.ConstantHazard(length)
-    ).batch_update(values),
-}
+table, length, repeats = np.load(sys.argv[1]), float(sys.argv[2]), int(sys.argv[3])
 
-def seconds(run):
+def seconds():
     start = time.process_time()
-    run()
+    for values in table:
+        fast.BOCPD(fast.GaussianNIG(0, 1, 1, 1), fast.ConstantHazard(length)).batch_update(values)
     return time.process_time() - start
 
-print(json.dumps({name: min(seconds(run) for _ in range(repeats)) for name, run in runs.items()}))
+print(min(seconds() for _ in range(repeats)))
 """
 
 
@@ -72,6 +70,39 @@ def watch_seconds(values, *options):
     return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
 
 
+def peer_seconds(peers, table):
+    """For all the lines of the table, each a series."""
+    if not peers:
+        return None
+    with tempfile.TemporaryDirectory() as folder:
+        np.save(path := Path(folder, "values.npy"), table)
+        return float(subprocess.check_output([peers, "-c", PEERS, path, str(MEAN_LENGTH), str(REPEATS)]))
+
+
+def lengths(peers):
+    """Each series has a detector of its own."""
+    model, rows = load(PROGRAM).morphism, []
+    kinds = {
+        "changes": simulate(model, 30_000, MEAN_LENGTH, seed=1).values.numpy(),
+        "white noise": series.noise(0, 30_000),
+    }
+    for length in (500, 2000, 3000, 30_000):
+        for kind, values in kinds.items():
+            lines = values.reshape(-1, length)
+            times = [
+                min(seconds(partial(run_each, lines, *options)) for _ in range(REPEATS + 1))
+                for options in ((model, MEAN_LENGTH), ())
+            ]
+            times.append(peer_seconds(peers, lines))
+            rows.append([f"{length:,}, {kind}", *(f"{x / len(values) * 1e6:.2f}" if x else "" for x in times)])
+    table(["µs for each value, in series of", "run", "run, default model", "fast-bocpd"], rows)
+
+
+def run_each(lines, *options):
+    for values in lines:
+        OnlineDetector(*options).run(values)
+
+
 def speed(peers):
     model = load(PROGRAM).morphism
     values = simulate(model, 50_000, MEAN_LENGTH, seed=0).values.numpy()
@@ -92,12 +123,8 @@ def speed(peers):
         times[f"{name}, after {start_up:.1f} s to start"] = (
             watch_seconds(np.tile(values, 10), *options) - start_up
         ) / 10
-    others = {}
-    if peers:
-        with tempfile.TemporaryDirectory() as folder:
-            np.save(path := Path(folder, "values.npy"), values)
-            others = json.loads(subprocess.check_output([peers, "-c", PEERS, path, str(MEAN_LENGTH), str(REPEATS)]))
-    peer = others.get("fast-bocpd, runs capped at 200")
+    peer = peer_seconds(peers, values[None])
+    others = {"fast-bocpd, runs capped at 200": peer} if peer else {}
     print(f"{len(values):,} Gaussian values, with a change about every {MEAN_LENGTH}\n")
     rows = [
         (name, f"{taken / len(values) * 1e6:.2f}", f"{peer / taken:.1f}" if peer else "")
@@ -200,10 +227,16 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--peers", metavar="PYTHON")
     parser.add_argument("--labelled", type=Path, metavar="FILE.json")
-    parser.add_argument("--only", choices=["speed", "scale", "accuracy", "calibration"])
+    parser.add_argument("--only", choices=["speed", "lengths", "scale", "accuracy", "calibration"])
     options = parser.parse_args()
     torch.set_num_threads(1)
-    parts = {"speed": lambda: speed(options.peers), "scale": scale, "accuracy": lambda: accuracy(options.labelled)}
-    for name, part in (parts | {"calibration": calibration}).items():
+    parts = {
+        "speed": lambda: speed(options.peers),
+        "lengths": lambda: lengths(options.peers),
+        "scale": scale,
+        "accuracy": lambda: accuracy(options.labelled),
+        "calibration": calibration,
+    }
+    for name, part in parts.items():
         if options.only in (None, name):
             part()

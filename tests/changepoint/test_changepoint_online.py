@@ -177,6 +177,28 @@ def test_a_long_run_is_neither_capped_nor_kept_whole(hazard):
     assert run.log_predictive[:3000].numpy() == pytest.approx(exact.log_predictive.numpy(), abs=0.01)
 
 
+def test_runs_whose_weights_vanish_are_still_ranked():
+    # So far from the prior, a new run's weight is below the least double, and the shift takes long to repay it.
+    model, values = CASES["hierarchy"].model, 300 + noise(3, 600) + np.repeat([0, 6], 300)
+    pruned, exact = (OnlineDetector(model, 80, exact=exact) for exact in (False, True))
+    run, truth = pruned.run(values), exact.run(values)
+    assert run.alarms and [x.detected_at for x in run.alarms] == [x.detected_at for x in truth.alarms]
+    assert run.log_evidence == pytest.approx(truth.log_evidence, abs=0.01)
+    assert len(pruned.run_lengths()[0]) < 200
+
+
+def test_a_plain_array_is_read_as_a_list_is():
+    model, values, states = program(LEVEL), np.append(SERIES, np.nan), []
+    for form in (values, values, values.tolist()):
+        detector = OnlineDetector(model, 80)
+        detector.run(form)
+        states.append(copy.deepcopy(saved := detector.state_dict()))
+        saved["stream"]["shapes"]["sizes"]["Other"] = 3
+    assert states[0] == states[1] == states[2]
+    with pytest.raises(DataError, match="row 2"):
+        OnlineDetector(model).run(np.array([0.0, 1.0, math.inf]))
+
+
 def test_a_second_detector_compiles_nothing(monkeypatch):
     segment(SERIES, MODEL)
     monkeypatch.setattr("quivers.backends.native.llvm.Code", None)

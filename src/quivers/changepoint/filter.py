@@ -12,7 +12,7 @@ from torch import Tensor
 
 from quivers.backends.native import BoundFunction
 from quivers.backends.native.blocks import ITEM
-from quivers.backends.native.function import aligned_zeros
+from quivers.backends.native.function import address_of, aligned_zeros
 from quivers.changepoint.compiled.run_lengths import (
     BLOCK,
     FILTER,
@@ -36,6 +36,7 @@ KEPT_RUNS = 96
 
 # A shorter series can afford to keep more runs than a stream does: about this many run-steps in all.
 _WORK, _FEWEST_RUNS, _MOST_RUNS = 2**23, 128, 1024
+_ROWS, _RESULTS, _STEPS, _DONE = map((FILTER.names or ()).index, ("rows", "results", "steps", "done"))
 
 
 @dataclass(frozen=True)
@@ -68,13 +69,15 @@ class RunLengthFilter:
         self._scratch = aligned_zeros(max(recursion.begin.scratch_size, recursion.step.scratch_size))
         self._stride = recursion.step.stride
         self._memory = np.zeros(1, FILTER)
-        self._record, self._address, self._advance = self._memory[0], self._memory.ctypes.data, load_filter()
+        self._record, self._address, self._advance = self._memory[0], address_of(self._memory), load_filter()
+        # The fields that every call needs are quicker to reach through this.
+        self._integers = self._memory.view(np.int64).data
         # One step at a time goes through these, whose addresses are known.
-        self._row, self._result = np.empty((1, recursion.begin.input_size)), np.empty(1, RESULT)
-        self._single = self._row.ctypes.data, self._result.ctypes.data
-        self.set(begin=recursion.begin.address(), begin_data=self._begin.data.ctypes.data)
-        self.set(step=self._step.address, step_data=self._step.data.ctypes.data)
-        self.set(scratch=self._scratch.ctypes.data, size=self._size, row_size=self._row.size, stride=self._stride)
+        self._row, self._result = np.empty(recursion.begin.input_size), np.empty(1, RESULT)
+        self._single = address_of(self._row), address_of(self._result)
+        self.set(begin=recursion.begin.address(), begin_data=address_of(self._begin.data))
+        self.set(step=self._step.address, step_data=address_of(self._step.data))
+        self.set(scratch=address_of(self._scratch), size=self._size, row_size=self._row.size, stride=self._stride)
         self.set(limit=self._limit or 0, settling=model.settling, threshold=threshold)
         self.set(is_constant=hazards.is_constant, tile=ITEM.size)
         self._capacity = self._prepared_steps = 0
@@ -96,13 +99,13 @@ class RunLengthFilter:
         self._capacity = blocks * BLOCK
         self._banks = [aligned_zeros(blocks * self._stride).reshape(blocks, -1, BLOCK) for _ in range(2)]
         self._starts, self._work = np.zeros(self._capacity, np.int64), np.zeros(max(self._capacity, self._size))
-        self.set(bank=self._banks[0].ctypes.data, spare=self._banks[1].ctypes.data, capacity=self._capacity)
-        self.set(starts=self._starts.ctypes.data, work=self._work.ctypes.data)
+        self.set(bank=address_of(self._banks[0]), spare=address_of(self._banks[1]), capacity=self._capacity)
+        self.set(starts=address_of(self._starts), work=address_of(self._work))
 
     def _slots(self, count: int) -> tuple[np.ndarray, Any]:
         """The current bank, and the index of its first runs."""
         slots = np.arange(count)
-        bank = self._banks[self["bank"] != self._banks[0].ctypes.data]
+        bank = self._banks[self["bank"] != address_of(self._banks[0])]
         return bank, (slots // BLOCK, slice(self._size + 1), slots % BLOCK)
 
     def snapshot(self) -> FilterState:
@@ -126,17 +129,17 @@ class RunLengthFilter:
             self.restore(self.snapshot(), PAGE)
         if not self._hazards.is_constant:
             self._hazards.cover(np.append(self["position"] - self._starts[: self["count"]], 0))
-        self.set(pages=self._hazards.pages.ctypes.data, directory=self._hazards.directory.ctypes.data)
+        self.set(pages=address_of(self._hazards.pages), directory=address_of(self._hazards.directory))
         self._prepared_steps = PAGE
 
     def _call(self, rows: int, results: int, steps: int) -> int:
-        record = self._record
-        record["rows"], record["results"], record["steps"] = rows, results, steps
+        integers = self._integers
+        integers[_ROWS], integers[_RESULTS], integers[_STEPS] = rows, results, steps
         self._prepared_steps -= steps
         self._advance(self._address)
-        return record["done"]
+        return integers[_DONE]
 
-    def step(self, row: np.ndarray) -> Any:
+    def step(self, row: Any) -> Any:
         """One row's `RESULT`, as a tuple."""
         if not self._prepared_steps:
             self._prepare()
@@ -154,18 +157,20 @@ class RunLengthFilter:
             self.step(rows)
             return self._result.copy()
         rows, results = np.ascontiguousarray(rows, np.float64), np.empty(len(rows), RESULT)
-        for start in range(0, len(rows), PAGE):
-            steps = min(PAGE, len(rows) - start)
-            if self._prepared_steps < steps:
-                self._prepare()
-            if watched is not None:
-                self.set(watched=watched[start:].ctypes.data, watched_size=watched.shape[1])
-            try:
-                done = self._call(rows[start:].ctypes.data, results[start:].ctypes.data, steps)
-            finally:
-                self.set(watched_size=0)
-            if done < steps:
-                raise RefusedRow(start + int(done))
+        first_row, first_result = rows.ctypes.data, address_of(results)
+        row_bytes = rows.shape[1] * rows.itemsize
+        try:
+            for start in range(0, len(rows), PAGE):
+                steps = min(PAGE, len(rows) - start)
+                if self._prepared_steps < steps:
+                    self._prepare()
+                if watched is not None:
+                    self.set(watched=address_of(watched[start:]), watched_size=watched.shape[1])
+                done = self._call(first_row + start * row_bytes, first_result + start * RESULT.itemsize, steps)
+                if done < steps:
+                    raise RefusedRow(start + done)
+        finally:
+            self.set(watched_size=0)
         return results
 
     def trace(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -92,12 +92,15 @@ class _ProgramStream:
         self._remember(saved.history)
 
     def _latest(self) -> np.ndarray:
-        return np.roll(self._history, -self.position, 0)
+        at = self.position % len(self._history)
+        return np.concatenate([self._history[at:], self._history[:at]])
 
     def _remember(self, rows: np.ndarray) -> None:
         """The rows that came just before the position."""
         rows = rows[-len(self._history) :]
-        self._history[np.arange(self.position - len(rows), self.position) % len(self._history)] = rows
+        at = self.position % len(self._history)
+        older, newer = rows[: max(len(rows) - at, 0)], rows[max(len(rows) - at, 0) :]
+        self._history[len(self._history) - len(older) :], self._history[at - len(newer) : at] = older, newer
 
     def _change(self, result: Any, rows: np.ndarray, stop: int) -> Change:
         """`rows` are the latest, up to an alarm just before `stop`."""
@@ -109,6 +112,8 @@ class _ProgramStream:
         return Change(index, probability, ProgramEffects(self.model, before, rows[middle:], probability))
 
     def skip(self, steps: int, threshold: float) -> list[Change]:
+        if not steps:
+            return []
         rows, self.memory = self.model.rows(np.full((steps, self.model.width), np.nan), self.memory, self.position)
         self._filter.run(rows)
         self.position += steps
@@ -124,11 +129,11 @@ class _ProgramStream:
 
     def update(self, value: Any, elapsed: Any, threshold: float) -> tuple[Any, list[Change]]:
         self._begin(elapsed, threshold)
-        row, memory = self.model.rows(self.model.line(value), self.memory, self.position)
+        row, memory = self.model.row(value, self.memory, self.position)
         try:
             result = self._filter.step(row)
         except RefusedRow:
-            raise self.model.explain(row[0], f" at step {self.position} (counting from 0)") from None
+            raise self.model.explain(np.array(row, np.float64), f" at step {self.position} (counting from 0)") from None
         self._history[self.position % len(self._history)] = row
         self.memory, self.position = memory, self.position + 1
         return result, [self._change(result, self._latest(), self.position)] if result[2] >= 0 else []
@@ -152,7 +157,7 @@ class _ProgramStream:
             raise
         self.memory, self.position = memory, self.position + len(table)
         self._remember(latest)
-        return np.concatenate(parts), changes
+        return np.concatenate(parts) if len(parts) > 1 else parts[0], changes
 
 
 @pickled_by_value
@@ -176,7 +181,8 @@ class OnlineDetector:
         self._outline = None if model is None else Outline(model)
         if self._outline:
             refuse_for_programs(season=season)
-        self._hazards = _default_hazards() if hazard is None else HazardTable(as_hazard(hazard))
+        is_number = hazard is None or isinstance(hazard, float | int)
+        self._hazards = _constant_hazards(hazard) if is_number else HazardTable(as_hazard(hazard))
         self._periods = read_periods(season)
         # The first data settle the model's sizes.
         self._stream: _ProgramStream | DefaultStream | None = None
@@ -254,8 +260,8 @@ class OnlineDetector:
             stream = self._stream or self._open(values)
             results, changes = stream.run(values, elapsed, self._threshold)
             self._stream, self.last_change = stream, changes[-1] if changes else self.last_change
-        raised = results["change"] >= 0
-        found = results["change"][raised], results["probability"][raised], first + np.flatnonzero(raised)
+        steps = (raised := results["change"] >= 0).nonzero()[0]
+        found = results["change"][steps], results["probability"][steps], first + steps
         alarms = list(map(Alarm, *(column.tolist() for column in found)))
         columns = (results["log_predictive"].copy(), results["map_run_length"].copy(), raised)
         log_predictive, run_length, alarm = map(torch.from_numpy, columns)
@@ -323,10 +329,10 @@ class OnlineDetector:
         return copy.deepcopy(self)
 
 
-@functools.cache
-def _default_hazards() -> HazardTable:
+@functools.lru_cache(maxsize=16)
+def _constant_hazards(mean_length: float | None) -> HazardTable:
     """A constant hazard's table never changes, and takes as long to make as hundreds of values take to filter."""
-    return HazardTable(as_hazard(None))
+    return HazardTable(as_hazard(mean_length))
 
 
 def _shortest(columns: list[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:

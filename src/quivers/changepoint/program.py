@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import weakref
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -36,17 +38,27 @@ from quivers.torch_state import CPU, in_float64
 _STAND_IN = 2
 # Multiples of this, less their whole parts, fill the unit interval most evenly.
 _GOLDEN = (math.sqrt(5) - 1) / 2
+_NUMBERS = float, int
 _DECIMALS = 10.0 ** -np.arange(10)
-_translations: weakref.WeakKeyDictionary[Morphism, dict[Any, tuple[Recursion, CurrentRow]]] = (
-    weakref.WeakKeyDictionary()
-)
+
+
+@dataclass
+class _Known:
+    """What is kept with a morphism, so that a second detector costs little. None of it refers back to that."""
+
+    translations: dict[Any, tuple[Recursion, CurrentRow]] = field(default_factory=dict)
+    # The shapes that any `is_vector` data give.
+    vector_shapes: dict[str, Any] | None = None
+
+
+_known: weakref.WeakKeyDictionary[Morphism, _Known] = weakref.WeakKeyDictionary()
 
 
 class Outline:
     """A segment program before data have given the sizes of its other axes. A program that cannot serve fails here."""
 
     def __init__(self, model: Any) -> None:
-        self.morphism = morphism = as_morphism(model)
+        self.morphism = morphism = model if isinstance(model, Morphism) else as_morphism(model)
         self.time = time_axis(morphism.outline).name
         self.needs = [
             replace(need, first_rows=0, compared_with=None, may_be_factor=False)
@@ -65,7 +77,12 @@ class Outline:
         for name, each in self.objects.items():
             if each.designs:
                 sizes[name] = len(column_names(each, Dataset(sizes=sizes))[0])
-        self.translated(sizes, {})
+        if not self._known.translations:
+            self.translated(sizes, {})
+
+    @property
+    def _known(self) -> _Known:
+        return _known.setdefault(self.morphism, _Known())
 
     @staticmethod
     def axes(need: Need) -> tuple[str, ...]:
@@ -84,7 +101,7 @@ class Outline:
         shapes = Shapes(
             every, axes, gaps, labellings(known, survey), False, texts=texts(known, survey), layouts=designs
         )
-        kept, key = _translations.setdefault(self.morphism, {}), (shapes, repr(labels))
+        kept, key = self._known.translations, (shapes, repr(labels))
         if key not in kept:
             builder = Builder(self.morphism.survey, shapes)
             build_model(self.morphism.arrow, builder)
@@ -124,14 +141,28 @@ class Outline:
     def aligned(self, named: Any) -> Dataset:
         return align(self.needs, self.objects, named, is_part=True)
 
+    def is_vector(self, values: Any) -> bool:
+        """Whether they are a plain series of numbers, which alignment would take long to leave as it is."""
+        if not (type(values) is np.ndarray and values.ndim == 1 and values.dtype == np.float64 and len(values)):
+            return False
+        need, *others = self.needs
+        is_bare = self.axes(need) == (self.time,) and not (others or need.indexes or need.categories or need.columns)
+        return is_bare and not np.isinf(values).any()
+
     def fit_to(self, values: Any, one_step: bool = False) -> ProgramModel:
+        is_vector = not one_step and self.is_vector(values)
+        if is_vector and self._known.vector_shapes:
+            return self.build(copy.deepcopy(self._known.vector_shapes))
         named = self.named(values, one_step)
         dataset = self.aligned(named)
         if any(not tensor.numel() for tensor in self.morphism.parameters()):
             self.morphism.size_params(named)
         labels = {name: list(found) for name, found in dataset.coordinates.items() if name != self.time}
         sizes = {name: size for name, size in dataset.sizes.items() if name != self.time}
-        return self.build({"sizes": sizes, "labels": labels})
+        shapes = {"sizes": sizes, "labels": labels}
+        if is_vector:
+            self._known.vector_shapes = copy.deepcopy(shapes)
+        return self.build(shapes)
 
     def unobserved(self, data: Any, length: int) -> dict[str, Any]:
         """The other data, by name, with every observation of so many steps missing."""
@@ -164,15 +195,15 @@ class ProgramModel:
         self._lags, self._columns = self.program.lags, self.program.columns
         self._frozen = frozen or {name: x.detach().clone() for name, x in self.params().items()}
         self.constants = Evaluator(dict(self._frozen))
-        edges = np.cumsum([0, *map(ir.count, self._columns.values())]).tolist()
+        edges = [0, *accumulate(map(ir.count, self._columns.values()))]
         self._slices = dict(zip(self._columns, map(slice, edges, edges[1:]), strict=True))
         self.observed = {need.name: self._slices[need.name] for need in outline.needs if need.observed}
         self.width = edges[-1]
         dithered = self.recursion.dithered
         self._dithered = [at for name in dithered for at in range(self.width)[self._slices[name]]]
-        self._is_positive = np.repeat([*dithered.values()], [ir.count(self._columns[name]) for name in dithered])
+        self._is_positive = np.array([x for name, x in dithered.items() for _ in range(ir.count(self._columns[name]))])
         self._is_plain = self.width == len(self._columns) and not shapes["labels"]
-        for requirement in self.recursion.requirements:
+        for requirement in (each for each in self.recursion.requirements if not each.holds.is_const(1)):
             if not requirement.holds.free and not self.constants.run([requirement.holds], {})[0].all():
                 [value] = self.constants.run([requirement.value], {})
                 raise CheckError(
@@ -188,14 +219,30 @@ class ProgramModel:
         return as_variables({a: in_float64(self.outline.morphism.param(a.node.attr), CPU)[None] for a in arrays})
 
     def table(self, values: Any) -> np.ndarray:
+        if self.outline.is_vector(values):
+            return values[:, None].copy()
         return self._tabulate(self.outline.aligned(self.outline.named(values)))
 
+    def _numbers(self, value: Any) -> list[float]:
+        """One step's, if they need no alignment. That would take many times as long as the step itself."""
+        if not self._is_plain:
+            return []
+        numbers: list[Any] = [value.get(name) for name in self._columns] if isinstance(value, dict) else [value]
+        for x in numbers:
+            if not (isinstance(x, _NUMBERS) and abs(x) < 1e300):
+                return []
+        return numbers if len(numbers) == self.width else []
+
     def line(self, value: Any) -> np.ndarray:
-        if self._is_plain:  # Alignment would take many times as long as the step itself.
-            numbers = [value.get(name) for name in self._columns] if isinstance(value, dict) else [value]
-            if len(numbers) == self.width and all(isinstance(x, float | int) and abs(x) < 1e300 for x in numbers):
-                return np.array([numbers], dtype=np.float64)
+        if numbers := self._numbers(value):
+            return np.array([numbers], dtype=np.float64)
         return self._tabulate(self.outline.aligned(self.outline.named(value, one_step=True)))
+
+    def row(self, value: Any, memory: np.ndarray, position: int) -> tuple[Any, np.ndarray]:
+        if not len(memory) and (numbers := self._numbers(value)):
+            return [position, *numbers], memory
+        rows, memory = self.rows(self.line(value), memory, position)
+        return rows[0], memory
 
     def blank(self, covariates: Any) -> np.ndarray:
         gaps = {name: np.full(ir.shape(self._columns[name]), np.nan) for name in self.observed}
@@ -242,9 +289,9 @@ class ProgramModel:
 
     def empty_memory(self) -> np.ndarray:
         """The two lines that `_dither` keeps, if it is needed, and then the lines that lags reach."""
-        return np.vstack(
-            [np.full((2 * bool(self._dithered), self.width), np.nan), np.zeros((self._lags[-1], self.width))]
-        )
+        memory = np.zeros((2 * bool(self._dithered) + self._lags[-1], self.width))
+        memory[: 2 * bool(self._dithered)] = np.nan
+        return memory
 
     def restored_memory(self, numbers: np.ndarray) -> np.ndarray:
         """Version 2 of the state has only the lags."""

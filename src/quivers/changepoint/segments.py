@@ -204,6 +204,9 @@ class SegmentModel(Filtered, Protocol):
     def rows(self, table: np.ndarray, memory: np.ndarray, position: int) -> tuple[np.ndarray, np.ndarray]:
         """The rows from this position on, and the memory after them."""
 
+    def row(self, value: Any, memory: np.ndarray, position: int) -> tuple[Any, np.ndarray]:
+        """The numbers of one step's row, and the memory after it."""
+
     def probe(self) -> np.ndarray:
         """A few valid rows, on which the model's behaviour identifies it."""
 

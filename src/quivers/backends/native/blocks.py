@@ -6,6 +6,7 @@ another where they lie. What does not depend on the item is computed once for ea
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -54,11 +55,15 @@ def _lines(array: Array) -> int:
 
 
 class _BlockSchedule(Schedule):
-    """The loop along the items is outermost, however long the other axes are."""
+    """The loop along the items is outermost and last, however long the other axes are."""
 
     def _nesting(self, axes: Axes) -> Axes:
         others = super()._nesting(without(axes, [ITEM]))
         return (ITEM, *others) if ITEM in axes else others
+
+    def _urgency(self, kind: tuple[Axis | None, str]) -> tuple[float, bool]:
+        length, is_vectorised = super()._urgency(kind)
+        return math.inf if kind[0] == ITEM else length, is_vectorised
 
     def _arrange(self, nodes: list[Node], path: Path, entered: frozenset[str]) -> list[Loop | Node]:
         """Nodes go in the order in which they can start, so that independent chains of steps lie side by side."""

@@ -52,6 +52,7 @@ _MODULE = """{functions}
 attributes #0 = {{ noinline nounwind alignstack=64 }}
 !0 = distinct !{{!0, !{{!"llvm.loop.unroll.full"}}}}
 """
+_NOTHING = ctypes.c_char * 0
 _MANY = ctypes.CFUNCTYPE(None, ctypes.c_int64, *[ctypes.c_void_p] * 5)
 _BEFORE = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, *[ctypes.c_void_p] * 5)
 _ROWS = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, *[ctypes.c_void_p] * 3)
@@ -183,10 +184,12 @@ class BoundFunction:
         # A chain brings scratch of its own.
         check_memory(function.data_size + (function.batch + 1) * function.scratch_size, "the arrays of this program")
         self.data = aligned_zeros(function.data_size)
-        values = evaluator.arrays([Array(node, node.axes) for node, _, _ in function.hoisted])
+        values = (
+            evaluator.arrays([Array(node, node.axes) for node, _, _ in function.hoisted]) if function.hoisted else []
+        )
         for value, (_, start, layout) in zip(values, function.hoisted, strict=True):
             layout.pack(value[0].numpy(force=True), self.data[start : start + layout.size])
-        self._data, self._calls = self.data.ctypes.data, math.inf
+        self._data, self._calls = address_of(self.data), math.inf
         self._memory: dict[tuple[str, int], tuple[np.ndarray, int]] = {}
         self._threads: int | None = None
 
@@ -286,10 +289,15 @@ class BoundFunction:
         return one_blas_thread() if self.function.calls_blas else nullcontext()
 
 
+def address_of(array: np.ndarray) -> int:
+    """Of a contiguous, writable array, in a third of the time that `array.ctypes.data` takes."""
+    return ctypes.addressof(_NOTHING.from_buffer(array.data))
+
+
 def aligned_zeros(size: int) -> np.ndarray:
     """Memory that starts on a cache line, as compiled code expects it."""
     memory = np.zeros(size + ALIGNMENT)
-    start = -(memory.ctypes.data // memory.itemsize) % ALIGNMENT
+    start = -(address_of(memory) // memory.itemsize) % ALIGNMENT
     return memory[start : start + size]
 
 

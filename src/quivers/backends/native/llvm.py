@@ -347,8 +347,11 @@ class Code:
         machine = processor.machine(effort)
         self._engine = binding.create_mcjit_compiler(optimise(text, machine, effort), machine)
         self._engine.finalize_object()
+        self._addresses: dict[str, int] = {}
         # This keeps the engine out of any garbage cycle, where its context could be freed before it.
         weakref.finalize(self, self._engine.close).atexit = False
 
     def address(self, name: str) -> int:
-        return self._engine.get_function_address(name)
+        if name not in self._addresses:
+            self._addresses[name] = self._engine.get_function_address(name)
+        return self._addresses[name]

@@ -154,7 +154,7 @@ class Schedule:
         while waiting:
             pending = set(waiting)
             # Short loops go first, so that as much as possible is ready to share each long one.
-            kind = min((kinds[node] for node in waiting if pending.isdisjoint(needs[node])), key=_urgency)
+            kind = min((kinds[node] for node in waiting if pending.isdisjoint(needs[node])), key=self._urgency)
             group: dict[Node, None] = {}
             for node in waiting:
                 unmet = (arg for arg in needs[node] if arg in pending)
@@ -168,6 +168,10 @@ class Schedule:
             for stage in stages:
                 body.extend(self._place(stage, kind, path, entered))
         return body
+
+    def _urgency(self, kind: tuple[Axis | None, str]) -> tuple[float, bool]:
+        axis, mode = kind
+        return axis.size if axis else 0, mode == "any"
 
     def _place(
         self, group: list[Node], kind: tuple[Axis | None, str], path: Path, entered: frozenset[str]
@@ -263,11 +267,6 @@ def _zero_without_row(nodes: Sequence[Node], window: Window) -> set[Node]:
         if is_linear or is_masked or (node.op == "carry" and node.args[0] is index):
             zeros.add(node)
     return zeros
-
-
-def _urgency(kind: tuple[Axis | None, str]) -> tuple[int, bool]:
-    axis, mode = kind
-    return axis.size if axis else 0, mode == "any"
 
 
 def _shared(a: Path, b: Path) -> Path:
