@@ -188,3 +188,69 @@ def test_misspelt_names_in_json_are_not_passed_over():
     keyed = CliRunner().invoke(main, ["watch", "--by", "host", "--column", "sm"], "\n".join(lines))
     assert keyed.exit_code and "No record could be watched" in keyed.stderr
     assert "No record" not in watch([*lines, '{"host": "b", "sm": 1}'], "--by", "host", "--column", "sm")[1]
+
+
+BLIP = 20.0 * ((STEPS >= 60) & (STEPS < 66))
+WIDE = pd.DataFrame({"at": ISO, "build": 3 * STEPS, "commit": [f"c{step}" for step in STEPS], "rise": RISE})
+WIDE = WIDE.assign(time=50 + noise(1, 120) - 9 * (STEPS >= 50), blip=noise(2, 120) + BLIP)
+WIDE["twice"] = noise(3, 120) + BLIP + 10 * (STEPS >= 66)
+
+
+def test_each_field_is_a_stream_of_its_own():
+    table = pd.concat([WIDE.assign(host="a"), WIDE.assign(host="b", rise=noise(4, 120))]).sort_values("at")
+    alarms = Monitor(each=True, by="host", label="commit").run(table)
+    keys = {f"{host}, {name}" for host in "ab" for name in ("time", "blip", "twice")} | {"a, rise"}
+    assert {alarm["key"] for alarm in alarms} == keys
+    for name in ("rise", "time", "blip"):
+        alone = Monitor(columns=name, label="commit").run(WIDE)
+        assert without("key", without("row", [x for x in alarms if x["key"] == f"a, {name}"])) == without("row", alone)
+
+
+def test_wide_lines_go_on_past_faults_and_restarts(tmp_path):
+    lines = WIDE.astype({"rise": object}).assign(rise=[*RISE[:20], "oops", *RISE[21:]]).to_csv(index=False).splitlines()
+    lines[31], options = "1,2", ["--each", "--min-length", 10]
+    whole, errors = watch(lines, *options)
+    assert [(x["key"], x["changepoint"]) for x in whole] == [("time", 50), ("twice", 60), ("rise", 70)]
+    assert [line[:7] for line in errors.splitlines()] == ["Line 22", "Line 32"]
+    parts = []
+    for start, stop in pairwise([0, 4, 21, 31, 65, 75, len(lines)]):
+        parts += watch(lines[start:stop], *options, "--state", tmp_path / "state")[0]
+    assert without("line", parts) == without("line", whole)
+    assert "holds streams by field" in watch([], "--by", "host", "--state", tmp_path / "state")[1]
+
+
+def test_a_program_reads_its_other_data_beside_each_field():
+    visits = np.where(STEPS < 30, 1000, 400)
+    table = {"visits": visits, "a": visits // 10 + STEPS % 3, "b": visits // np.where(STEPS < 70, 10, 4) + STEPS % 3}
+    alarms = Monitor(SEGMENTS / "conversions.qvr", each=True, min_length=5).run(table)
+    assert [(alarm["key"], alarm["changepoint"]) for alarm in alarms] == [("b", 70)]
+    assert alarms[0]["detected_at"] >= 74
+    assert alarms[0]["effects"][0]["change"] == pytest.approx(0.15, abs=0.005)
+
+
+def test_a_blip_raises_no_alarm_and_a_step_in_two_parts_raises_one():
+    alarms = Monitor(min_length=10, columns=["blip", "twice", "time"]).run(WIDE)
+    found = [(x["changepoint"], each["column"], each["change"]) for x in alarms for each in x["effects"]]
+    assert found == [(50, "time", pytest.approx(-9, abs=1.5)), (60, "twice", pytest.approx(10, abs=1.5))]
+    assert alarms[0]["detected_at"] >= 59 and alarms[1]["detected_at"] >= 75
+    # These six values are a segment, although the next alarm comes before the first is due.
+    assert [x["changepoint"] for x in Monitor(min_length=6).run((noise(2, 120) + BLIP).tolist())] == [60, 66]
+
+
+@pytest.mark.parametrize(
+    ("options", "status"),
+    [("--fail-on increase", 4), ("--fail-on decrease", 0), ("--fail-on any --min-length 60", 0), ("", 0)],
+)
+def test_an_alarm_sets_the_exit_status(tmp_path, options, status):
+    command = ["watch", *options.split(), "--state", str(tmp_path / "state")]
+    assert CliRunner().invoke(main, command, "\n".join(map(str, RISE))).exit_code == status
+    assert OnlineDetector.load(tmp_path / "state").position == len(RISE)
+
+
+@pytest.mark.parametrize(("name", "model"), [("default", None), ("program", SEGMENTS / "trend.qvr")])
+def test_a_version_3_state_keeps_the_alarm_that_it_withheld(tmp_path, name, model):
+    """Each was saved after 45 values, under a least change of 70%."""
+    values = 10 + np.sin(STEPS**2.0) + (STEPS >= 30) * (1 + 0.1 * STEPS)
+    state = shutil.copy(FIXTURES / f"withholding_{name}_v3.json", tmp_path)
+    [alarm] = Monitor(model, min_change="30%", state=state).run(values[45:50].tolist())
+    assert (alarm["changepoint"], alarm["effects"][0]["before"]) == (30, pytest.approx(values[:30].mean(), abs=0.2))

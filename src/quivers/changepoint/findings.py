@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -132,9 +132,25 @@ def lasting(effects: Sequence[tuple[int, Effect]], length: int, least: int) -> I
             first = at, effect
         if first and edges[number + 2] - at >= least:
             joined = replace(first[1], after=effect.after)
-            # A blip that came back is no change.
-            if first[0] == at or abs(joined.difference) > (_CLEAR + 1) * joined.error:
+            if first[0] == at or has_not_returned(joined):
                 yield first[0], joined
+
+
+def has_not_returned(effect: Effect) -> bool:
+    """Of the segments on either side of a blip, which is no change if it came back."""
+    return abs(effect.difference) > (_CLEAR + 1) * effect.error
+
+
+def directions(effect: Mapping[str, Any]) -> set[str]:
+    """Those of `--fail-on` that a described effect counts for. A rise that levels off is no decrease."""
+    has_moved = effect["what"] == "level" or (effect["what"] == "slope" and effect["after"] * effect["change"] > 0)
+    return {"any", effect["direction"]} if has_moved else {"any"}
+
+
+def is_among(direction: str, found: Collection[str]) -> bool:
+    if direction not in ("increase", "decrease", "any"):
+        raise QuiversError(f"A direction is increase, decrease or any, not {direction!r}.")
+    return direction in found
 
 
 class ProgramEffects(Sequence[Effect]):

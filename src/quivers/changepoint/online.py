@@ -95,6 +95,15 @@ class _ProgramStream:
         at = self.position % len(self._history)
         return np.concatenate([self._history[at:], self._history[:at]])
 
+    @property
+    def kept(self) -> int:
+        return len(self._history)
+
+    def rows(self, start: int, stop: int) -> np.ndarray:
+        """Those that are still kept, or else one that is missing."""
+        places = np.arange(max(start, self.position - self.kept), stop)
+        return self._history[places % self.kept] if len(places) else np.full_like(self._history[:1], np.nan)
+
     def _remember(self, rows: np.ndarray) -> None:
         """The rows that came just before the position."""
         rows = rows[-len(self._history) :]

@@ -16,9 +16,8 @@ from quivers.changepoint import state as states
 from quivers.changepoint.default_online import DefaultStream
 from quivers.changepoint.effects import Effect
 from quivers.changepoint.online import Alarm, OnlineDetector
-from quivers.changepoint.program import ProgramModel
-from quivers.changepoint.segments import rows_from_start
 from quivers.changepoint.series import periods_by
+from quivers.changepoint.withholding import Withholder
 from quivers.data.containers import Column, find_key
 from quivers.data.labels import show, show_some
 from quivers.errors import DataError, QuiversError
@@ -33,8 +32,6 @@ _MARKS = 1024
 _MOST_LATE = 8
 # A program takes a gap as at most this many missing values.
 _LONGEST_GAP = 1000
-# A change that is too small to tell is measured again for this many steps.
-_LONGEST_WITHHELD = 900
 
 Complain = Callable[[int, str], None]
 
@@ -50,16 +47,18 @@ class Options:
     by: Sequence[str]
     columns: Sequence[str]
     least: findings.LeastChange
+    min_length: int
+    # The one field of a wide record that this stream follows, unless that turns out to be a time or a serial number.
+    field: str | None = None
 
 
 class _Mark(NamedTuple):
-    """A record's place in the detector, which counts a program's gaps, and among the records. `line` is its data."""
+    """A record's place in the detector, which counts a program's gaps, and among the records."""
 
     place: int
     number: int
     time: Any
     label: Any
-    line: list[float] | None
 
 
 @dataclass
@@ -86,21 +85,21 @@ class _Progress:
     # The fields that have been seen, or None in a state from before they were kept.
     fields: list[str] | None = None
     marks: list[_Mark] = field(default_factory=list)
-    last_change: int = 0
-    # The last alarm, while it is too small to tell: its change, its probability, and for each column that it touched
-    # the column and where its earlier segment began.
-    withheld: list[Any] | None = None
 
 
 class RecordStream:
     def __init__(self, options: Options, saved: Any = None, source: str = "") -> None:
         self._options, self.detector = options, OnlineDetector(options.model, options.hazard)
-        self._now = _Progress(season=options.season)
         self._likely_key: str | None = None
+        records = {"season": options.season}
         if saved is not None:
             self.detector.load_state_dict(saved, source)
-            self._now = now = _Progress(**saved.get("records", {"count": self.detector.position}))
-            now.clock = times.Clock(**saved["records"]["clock"]) if now.clock else None
+            records = _migrated(saved.get("records", {"count": self.detector.position}), self.detector._stream)
+        held, last_change = records.pop("withheld", ()), records.pop("last_change", 0)
+        self._withholder = Withholder(options.least, options.min_length, held, last_change)
+        self._now = now = _Progress(**records)
+        if saved is not None:
+            now.clock = times.Clock(**records["clock"]) if now.clock else None
             now.marks = [_Mark(*mark) for mark in now.marks]
             if options.season not in (None, now.season) or (
                 options.time and now.time and not find_key(options.time, [now.time])
@@ -111,12 +110,18 @@ class RecordStream:
             self.detector.threshold = options.threshold
 
     def state_dict(self, header: Any) -> dict[str, Any]:
-        records = vars(self._now) | {"clock": self._now.clock and asdict(self._now.clock)}
+        records = (
+            vars(self._now) | {"clock": self._now.clock and asdict(self._now.clock)} | self._withholder.state_dict()
+        )
         return states.with_parts(self.detector.state_dict(), records=records, header=header)
 
     @property
     def has_begun(self) -> bool:
-        return self._now.is_settled or bool(self._now.waiting)
+        return (self._now.is_settled and not self._is_idle) or bool(self._now.waiting)
+
+    @property
+    def _is_idle(self) -> bool:
+        return bool(self._options.field) and not self._now.columns
 
     def drop_waiting(self) -> None:
         self._now.waiting = []
@@ -135,7 +140,7 @@ class RecordStream:
                     complain(row, f"and those before it take turns in `{key}`. If that names series, pass --by {key}.")
                 if (label := self._options.label) and not find_key(label, dict.fromkeys(now.fields or ())):
                     complain(row, f"has no `{label}` to label it by.")
-        if not now.is_settled:
+        if not now.is_settled or self._is_idle:
             return []
 
         def tell(row: int, fault: str) -> None:
@@ -168,7 +173,7 @@ class RecordStream:
             values.append(value)
             marks.append((time, label))
         is_plain = self._options.model is None or not any(isinstance(value, dict | list) for value in values)
-        if is_plain and not self._options.least.size:
+        if is_plain and self._withholder.passes_all:
             # A failed `run` changes nothing, so all can be tried at once.
             with suppress(QuiversError):
                 if self._options.model is None or None not in values:
@@ -191,7 +196,7 @@ class RecordStream:
 
     def _mind_new_fields(self, record: dict[str, Any], row: int, complain: Complain) -> None:
         known, options = self._now.fields, self._options
-        if known is None or options.columns or options.model is not None or len(known) > _MOST_FIELDS:
+        if known is None or options.columns or options.field or options.model is not None or len(known) > _MOST_FIELDS:
             return
         for name in (name for name, each in record.items() if isinstance(each, float | int) and name not in known):
             known.append(name)
@@ -244,6 +249,8 @@ class RecordStream:
             found = [name for name, x in cells.items() if not x or any(isinstance(y, int | float | list) for y in x)]
             kept = roles.without_calendar({name: roles.cells_of(rest[name]) for name in found}, bool(time))
             now.columns = now.columns or kept
+        if own := options.field:
+            now.columns = [own] * (own in rest and roles.is_metric(own, roles.cells_of(rest[own]), bool(time)))
         if len({*map(str, runs)}) < len(runs) and not options.by:
             self._likely_key = roles.find_key_column({name: roles.cells_of(x) for name, x in rest.items()})
         if options.model is None and not self.detector._stream:
@@ -261,7 +268,7 @@ class RecordStream:
             needs = self.detector._outline.needs if self.detector._outline else []
             observed = [need.name for need in needs if need.observed]
             is_unnamed = len(needs) == 1 and not find_key(observed[0], record)
-            if len(observed) == 1 and chosen and (self._options.columns or is_unnamed):
+            if len(observed) == 1 and chosen and (self._options.columns or self._options.field or is_unnamed):
                 return record | {observed[0]: chosen if len(chosen) > 1 else chosen[0]}
             return record
         if not now.columns:
@@ -359,77 +366,59 @@ class RecordStream:
             value = blank if values[0] is None else values[0]
             alarm = detector.update(value, steps[0] if is_default and self._has_steps else None).alarm
             found = [(alarm, detector.last_change)] if alarm and detector.last_change else []
-        model = getattr(detector._stream, "model", None)
-        for at, (value, (time, label)) in enumerate(zip(values, marks, strict=True)):
-            line = model.line(value)[0].tolist() if model and value is not None else None
-            if time is not None or label is not None or line or (now.marks and not is_default):
-                now.marks.append(_Mark(first + at, now.count + at, time, label, line))
+        for at, (time, label) in enumerate(marks):
+            if time is not None or label is not None or (now.marks and not is_default):
+                now.marks.append(_Mark(first + at, now.count + at, time, label))
         now.count += len(values)
-        alarms = []
-        for alarm, change in found:
-            start, now.last_change = now.last_change, alarm.changepoint
-            effects = self._program_effects(model, start, alarm) if model else change.effects
-            starts = [[each.column, start if model else alarm.changepoint - each.before.count] for each in effects]
-            now.withheld = [alarm.changepoint, alarm.probability, starts]
-            alarms += self._tell(alarm, effects, rows[alarm.detected_at - first])
-        if now.withheld and not found:
-            alarms += self._tell(*self._measure_again(now.withheld), rows[-1])
+        told = [each for alarm, change in found for each in self._withholder.take(detector._stream, alarm, change)]
+        if self._withholder.held and (not found or self._options.min_length > 1):
+            told += self._withholder.review(detector._stream)
+        alarms = [self._describe(alarm, effects) | {"row": rows[alarm.detected_at - first]} for alarm, effects in told]
         self._forget()
         return alarms
-
-    def _measure_again(self, withheld: list[Any]) -> tuple[Alarm, Sequence[Effect]]:
-        """An alarm's first few values may understate its change, and a trend adds to it."""
-        (index, probability, starts), stream = withheld, self.detector._stream
-        alarm = Alarm(index, probability, self.detector.position - 1)
-        age, effects = alarm.detected_at - index, list[Effect]()
-        if age > _LONGEST_WITHHELD:
-            self._now.withheld = None
-        elif stream and age % (1 + age // 16) == 0:
-            if isinstance(stream, DefaultStream):
-                effects = [stream.effect(column, probability, start, index) for column, start in starts]
-            elif isinstance(stream.model, ProgramModel):
-                effects = self._program_effects(stream.model, starts[0][1], alarm)
-        return alarm, effects
 
     def _mark(self, place: int) -> _Mark:
         """That of the first record from a place on."""
         marks = self._now.marks
         at = bisect.bisect_left(marks, place, key=lambda mark: mark.place)
         is_known = at < len(marks) and (marks[at].place == place or (at and self._options.model is not None))
-        return marks[at] if is_known else _Mark(place, place, None, None, None)
+        return marks[at] if is_known else _Mark(place, place, None, None)
 
-    def _program_effects(self, model: ProgramModel, start: int, alarm: Alarm) -> list[Effect]:
-        start = max(start, alarm.detected_at - _MARKS + 1, 0)
-        table = np.full((alarm.detected_at + 1 - start, model.width), np.nan)
-        for mark in (mark for mark in self._now.marks if mark.line and start <= mark.place <= alarm.detected_at):
-            table[mark.place - start] = mark.line
-        sides = np.split(rows_from_start(model, table), [min(max(alarm.changepoint - start, 1), len(table) - 1)])
-        return findings.program_effects(model, *sides)
-
-    def _tell(self, alarm: Alarm, effects: Sequence[Effect], row: int) -> list[dict[str, Any]]:
-        """The alarm as plain data, if any of its effects is large enough."""
-        if not (large := [findings.describe(each) for each in effects if self._options.least.is_met_by(each)]):
-            return []
-        self._now.withheld, change, detected = None, self._mark(alarm.changepoint), self._mark(alarm.detected_at)
-        told = {
+    def _describe(self, alarm: Alarm, effects: Sequence[Effect]) -> dict[str, Any]:
+        change, detected = self._mark(alarm.changepoint), self._mark(alarm.detected_at)
+        return {
             "changepoint": change.number,
             "probability": alarm.probability,
             "detected_at": detected.number,
             "time": change.time,
             "detected_time": detected.time,
             "label": change.label,
-            "effects": large,
+            "effects": [*map(findings.describe, effects)],
         }
-        return [told | {"row": row}]
 
     def _forget(self) -> None:
         """Of the older records, keep those at which the current segment may have begun, or an alarm may yet be put."""
         marks = self._now.marks
         if len(marks) > 2 * _MARKS:
             starts = set((self.detector.position - self.detector.run_lengths()[0][-_MARKS // 2 :]).tolist())
+            starts |= {each.first for each in self._withholder.held.values()}
             if isinstance(stream := self.detector._stream, DefaultStream):
                 starts |= {doubt.index for doubt in stream.doubts}
             self._now.marks = [*(mark for mark in marks[:-_MARKS] if mark.place in starts), *marks[-_MARKS:]]
+
+
+def _migrated(records: dict[str, Any], stream: Any) -> dict[str, Any]:
+    """Up to version 3, one alarm was withheld, and the marks held the data that a program's detector now keeps."""
+    marks, held, is_default = records.get("marks", ()), records.get("withheld") or [], isinstance(stream, DefaultStream)
+    if lines := {mark[0]: mark[4] for mark in marks if any(mark[4:])}:
+        places = range(max(stream.position - stream.kept, 0), stream.position)
+        table = np.array([lines.get(place, [math.nan] * stream.model.width) for place in places])
+        rows = stream.model.rows(table, stream.model.empty_memory(), places[0])[0]
+        stream.restore(replace(stream.snapshot(), history=rows, last_change=records["last_change"]))
+    if held and isinstance(held[0], int):
+        index, probability, starts = held
+        held = [(column * is_default, start, index, index, index, probability) for column, start in starts]
+    return records | {"marks": [mark[:4] for mark in marks], "withheld": held}
 
 
 def _field(record: dict[str, Any], name: str | None) -> Any:

@@ -105,15 +105,7 @@ class Report(Table):
 
         If none did but a series was left out for a fault, there is no telling, which is an error.
         """
-        if direction not in ("increase", "decrease", "any"):
-            raise QuiversError(f"A direction is increase, decrease or any, not {direction!r}.")
-        # A rise that levels off is no decrease.
-        moved = (
-            row["direction"]
-            for row in self.effects
-            if row["what"] == "level" or (row["what"] == "slope" and row["after"] * row["change"] > 0)
-        )
-        has_failed = bool(self.effects) if direction == "any" else direction in moved
+        has_failed = findings.is_among(direction, {each for row in self.effects for each in findings.directions(row)})
         if self._faulty and not has_failed:
             message = f"There is no telling whether {show_some(self._faulty)} changed. {self.skipped[self._faulty[0]]}"
             raise DataError(printable(message))

@@ -39,6 +39,7 @@ _CALENDARS = {
     "date,hour": "{} {}:00",
     "date,time": "{} {}",
 }
+_CALENDAR_PARTS = {part for names in _CALENDARS for part in names.split(",")} - {"time"} | {"weekday"}
 # Rows with one label are repetitions of one run if this many first labels each have from 2 to so many rows.
 _FIRST_RUNS, _MOST_REPETITIONS = 3, 30
 _DECIMAL = re.compile(r"\d*\.\d+")
@@ -90,11 +91,20 @@ def is_serial(name: str, cells: np.ndarray) -> bool:
     return bool(_SERIAL_NAME.fullmatch(name)) and _rises(cells)
 
 
+def is_metric(name: str, cells: np.ndarray, has_time: bool) -> bool:
+    """Whether it is neither a time, a further part of one, nor a serial number."""
+    return not (is_stamp(name, cells) or (has_time and name.lower() in _CALENDAR_PARTS) or is_serial(name, cells))
+
+
 def without_calendar(columns: Mapping[str, np.ndarray], has_time: bool) -> list[str]:
     """The names that may be series. Serial numbers, and further parts of the time, are so only for want of others."""
-    parts = {part for names in _CALENDARS for part in names.split(",")} - {"time"} | {"weekday"} if has_time else ()
     names = [name for name, cells in columns.items() if not is_stamp(name, cells)]
-    return [name for name in names if name.lower() not in parts and not is_serial(name, columns[name])] or names
+    return [name for name in names if is_metric(name, columns[name], has_time)] or names
+
+
+def may_tell_time(name: str, cell: float) -> bool:
+    """Whether a field may be a time or a part of one, as far as one number can say."""
+    return name.lower() in _CALENDAR_PARTS or may_be_time(name, cells_of([cell]))
 
 
 def parts_of(time: str, names: Collection[str]) -> list[str]:

@@ -44,23 +44,30 @@ _TIME = click.option(
 )
 _SEASON = click.option("--season", metavar="PERIODS", help="Such as 1d,1w, or 24 steps, or none.  [default: found]")
 _COLUMN = click.option("--column", "columns", multiple=True, metavar="NAME", help="The series. Repeat it for several.")
+_EACH = click.option("--each", is_flag=True, help="Take each column of numbers as a series of its own.")
 _BY = click.option("--by", multiple=True, metavar="NAME", help="A column whose values tell many series apart.")
 _LABEL = click.option("--label", metavar="NAME", help="A column to quote with each change, such as the commit.")
 _MIN_CHANGE = click.option("--min-change", metavar="SIZE", help="Leave out smaller changes: 2%, or a size such as 0.5.")
+_MIN_LENGTH = click.option(
+    "--min-length", default=1, type=click.IntRange(1), help="Leave out changes that last fewer values."
+)
 # The exit status for a change that `--fail-on` forbids.
 CHANGED = 4
+_FAIL_ON = click.option(
+    "--fail-on", type=click.Choice(["increase", "decrease", "any"]), help=f"Exit with {CHANGED} after such a change."
+)
 
 
 @click.command()
 @click.argument("data", type=FILE)
 @_COLUMN
-@click.option("--each", is_flag=True, help="Take each column of numbers as a series of its own.")
+@_EACH
 @_BY
 @_TIME
 @_SEASON
 @_LABEL
 @_MIN_CHANGE
-@click.option("--min-length", default=1, type=click.IntRange(1), help="Leave out changes that last fewer values.")
+@_MIN_LENGTH
 @click.option(
     "--fdr",
     default=0.05,
@@ -68,9 +75,7 @@ CHANGED = 4
     show_default=True,
     help="The false discovery rate of many series.",
 )
-@click.option(
-    "--fail-on", type=click.Choice(["increase", "decrease", "any"]), help=f"Exit with {CHANGED} on such a change."
-)
+@_FAIL_ON
 @click.option("--sheet", metavar="NAME", help="The sheet of an Excel workbook, if several hold numbers.")
 @_SEGMENT_MODEL
 @click.option("--mean-length", type=_MEAN_LENGTH, help="The prior mean length of a segment.  [default: half of all]")
@@ -181,16 +186,19 @@ def _number(value: Any) -> str:
 
 @click.command()
 @_COLUMN
+@_EACH
 @_BY
 @_TIME
 @_SEASON
 @_LABEL
 @_MIN_CHANGE
+@_MIN_LENGTH
+@_FAIL_ON
 @_SEGMENT_MODEL
 @click.option("--mean-length", type=_MEAN_LENGTH, help="The prior mean length of a segment.  [default: 1000]")
 @click.option("--threshold", type=float, help="How probable a change must be for an alarm.  [default: 0.95]")
 @click.option("--state", type=click.Path(dir_okay=False, path_type=Path), help="Resume from this file, and keep it.")
-def watch(mean_length: float | None, **options: Any) -> None:
+def watch(mean_length: float | None, fail_on: str | None, **options: Any) -> None:
     """Read one record a line from standard input, and print each alarm at once as a line of JSON.
 
     A line is a number, a JSON list or object, name=value pairs, or a row below a header. NA or null is a missing value.
@@ -217,6 +225,8 @@ def watch(mean_length: float | None, **options: Any) -> None:
         _announce(monitor.finish, [count], [])
     if monitor.has_refused_all:
         raise QuiversError("No record could be watched.", hint="Check the names given to --by, --column and --time.")
+    if fail_on and monitor.fails(fail_on):
+        raise click.exceptions.Exit(CHANGED)
 
 
 def _announce(run: Callable[..., list[dict[str, Any]]], lines: Sequence[int], faults: list[tuple[int, str]]) -> None:
