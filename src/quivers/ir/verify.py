@@ -77,6 +77,8 @@ _field_types = functools.cache(typing.get_type_hints)
 
 def _is_instance(value: object, kind: Any) -> bool:
     """`isinstance`, which also looks into unions, tuples of any length and named tuples."""
+    if type(kind) is type and not isinstance(value, tuple):
+        return isinstance(value, kind)
     origin, parts = typing.get_origin(kind), typing.get_args(kind)
     if origin in (UnionType, typing.Union):
         return any(_is_instance(value, part) for part in parts)

@@ -22,6 +22,7 @@ MAX_SOURCE_LENGTH = 200_000
 MAX_DECLARATIONS = 1_000
 MAX_NESTING = 100
 _MAX_ERRORS = 10
+_LONGEST_REMEMBERED = 10_000
 TAB = 4
 LINE_END = re.compile(r"\r\n?|\n")
 BYTE_ORDER_MARK = "\ufeff"
@@ -32,7 +33,8 @@ _DELIMITERS = frozenset(("LPAR", "RPAR", "RSQB"))
 
 
 def parse(text: str, file: str) -> s.File:
-    return parse_with_source(text, file)[0]
+    """The latest short texts keep their trees, since each load reads its imports from the library again."""
+    return (_remembered if len(text) <= _LONGEST_REMEMBERED else parse_with_source)(text, file)[0]
 
 
 def parse_with_source(text: str, file: str) -> tuple[s.File, Source]:
@@ -56,6 +58,9 @@ def parse_with_source(text: str, file: str) -> tuple[s.File, Source]:
     if len(declarations) > MAX_DECLARATIONS:
         raise ParseError(f"{file} has more than {MAX_DECLARATIONS:,} declarations.")
     return s.File(declarations, source.comments), source
+
+
+_remembered = functools.lru_cache(maxsize=32)(parse_with_source)
 
 
 class Source:
