@@ -1,6 +1,7 @@
 """Imports point one way, in the order of the table in docs/architecture.md."""
 
 import ast
+import functools
 import re
 from graphlib import TopologicalSorter
 from importlib.util import resolve_name
@@ -17,6 +18,7 @@ MODULES = {
 INNER = [module for module in MODULES if module not in ("quivers", "quivers.__main__")]
 
 
+@functools.cache
 def imports(module):
     """The package's modules that it imports. Those within functions, or for typing alone, count too."""
     path = MODULES[module]

@@ -17,6 +17,8 @@ from support.truth import ERRORS
 
 az = export.import_arviz()  # Every worker does this at once.
 IS_OLD = az.__version__.startswith("0.")
+if IS_OLD:
+    az.Numba.disable_numba()  # Compiling takes it far longer than these few draws do.
 Y = np.array([0.3, -1.2, np.nan, 1.5, 0.7, 0.1, -0.4, 1.1, 0.9, -0.2, 0.5, np.nan])
 
 
