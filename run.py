@@ -27,17 +27,19 @@ def main(command: str = "", *options: str) -> None:
         install(".")
         python("examples/coal.py")
     elif command == "tests":
-        install(".[test]")
+        # pip would compile every module, which doubles its time. Python compiles those that are used, and keeps them.
+        install(".[test]", "--no-compile")
+        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
         python("-m", "ruff", "check", ".")
         python("-m", "ruff", "format", "--check", ".")
-        python("-m", "mypy")
-        python("-m", "pytest", "--quiet", "--numprocesses", "auto", "--maxprocesses", "4", *options)
+        workers = "--numprocesses", "auto", "--maxprocesses", "4", "--dist", "worksteal"
+        side_by_side(("-m", "mypy"), ("-m", "pytest", "--quiet", *workers, *options))
     else:
         say("usage: ./run example | tests")
         sys.exit(2)
 
 
-def install(project: str) -> None:
+def install(project: str, *options: str) -> None:
     if not is_sound():
         create()
     # Installing is slow, so it happens only when something has changed since the last time.
@@ -45,7 +47,7 @@ def install(project: str) -> None:
     if stamp.exists() and fingerprint(project).encode() in stamp.read_bytes():
         return
     say("Installing into .venv ...")
-    pip = ("-m", "pip", "install", "--quiet")
+    pip = ("-m", "pip", "install", "--quiet", *options)
     if not succeeds(PYTHON, *pip, "--no-deps", TESTED_TORCH):
         say(f"{TESTED_TORCH} is not to be had here, so pip chooses another version.")
     python(*pip, "--editable", project)
@@ -109,13 +111,22 @@ def succeeds(*command: str) -> bool:
 
 
 def python(*arguments: str) -> None:
-    """Run the environment's Python, and stop if it fails."""
-    process = subprocess.Popen([PYTHON, *arguments], cwd=ROOT)
+    side_by_side(arguments)
+
+
+def side_by_side(*commands: tuple) -> None:
+    """Run the environment's Python with each list of arguments, and stop if any fails."""
+    processes = [subprocess.Popen([PYTHON, *arguments], cwd=ROOT) for arguments in commands]
     try:
-        if process.wait():
-            sys.exit(process.returncode)
+        codes = [process.wait() for process in processes]
     finally:
-        process.wait()  # It gets Ctrl-C too, and may have a report to finish.
+        for process in processes:
+            process.wait()  # It gets Ctrl-C too, and may have a report to finish.
+    for process in processes[:-1]:
+        if process.returncode:
+            say(f"`python {' '.join(process.args[1:])}` failed, and its report is further up.")
+    if any(codes):
+        sys.exit(next(filter(None, codes)))
 
 
 def say(message: str) -> None:

@@ -10,6 +10,8 @@ import tomllib
 import venv
 from types import SimpleNamespace
 
+import pytest
+
 from support.truth import ROOT
 
 PROJECT = '[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-path = ["."]\n'
@@ -71,6 +73,15 @@ def test_a_bad_environment_is_replaced_and_torch_is_the_tested_one_where_there_i
 def test_an_environment_that_was_left_without_pip_is_not_used(tmp_path):
     venv.create(tmp_path / ".venv")
     assert not load(tmp_path).is_sound()
+
+
+@pytest.mark.parametrize("codes", [(3, 0), (0, 3)])
+def test_checks_side_by_side_fail_if_either_does_and_both_finish(tmp_path, codes):
+    venv.create(tmp_path / ".venv")
+    scripts = [f"open('{code}', 'w').close(); raise SystemExit({code})" for code in codes]
+    with pytest.raises(SystemExit, match="3"):
+        load(tmp_path).side_by_side(*(("-c", script) for script in scripts))
+    assert (tmp_path / "0").exists() and (tmp_path / "3").exists()
 
 
 def test_an_old_python_is_refused_before_anything_is_changed(tmp_path):
