@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from quivers.backends.native import BoundFunction
 from quivers.backends.native.blocks import ITEM
 from quivers.backends.native.function import address_of, aligned_zeros
 from quivers.changepoint.compiled.run_lengths import (
@@ -65,7 +64,10 @@ class RunLengthFilter:
         """It keeps about `limit` runs, or with None all of them."""
         self._model, self._hazards, recursion = model, hazards, model.recursion
         self._size, self._limit = recursion.size, limit and min(limit, recursion.most_runs)
-        self._begin, self._step = BoundFunction(recursion.begin, model.constants), recursion.bound_step(model.constants)
+        self._begin_data, self._step = (
+            recursion.data(recursion.begin, model.constants),
+            recursion.bound_step(model.constants),
+        )
         self._scratch = aligned_zeros(max(recursion.begin.scratch_size, recursion.step.scratch_size))
         self._stride = recursion.step.stride
         self._memory = np.zeros(1, FILTER)
@@ -75,7 +77,7 @@ class RunLengthFilter:
         # One step at a time goes through these, whose addresses are known.
         self._row, self._result = np.empty(recursion.begin.input_size), np.empty(1, RESULT)
         self._single = address_of(self._row), address_of(self._result)
-        self.set(begin=recursion.begin.address(), begin_data=address_of(self._begin.data))
+        self.set(begin=recursion.begin.address(), begin_data=address_of(self._begin_data))
         self.set(step=self._step.address, step_data=address_of(self._step.data))
         self.set(scratch=address_of(self._scratch), size=self._size, row_size=self._row.size, stride=self._stride)
         self.set(limit=self._limit or 0, settling=model.settling, threshold=threshold)

@@ -47,8 +47,10 @@ class _Known:
     """What is kept with a morphism, so that a second detector costs little. None of it refers back to that."""
 
     translations: dict[Any, tuple[Recursion, CurrentRow]] = field(default_factory=dict)
-    # The shapes that any `is_vector` data give.
-    vector_shapes: dict[str, Any] | None = None
+    # An outline's `time`, `needs` and `objects`.
+    checked: tuple[str, list[Need], dict[str, Any]] | None = None
+    # What any `is_vector` data give, less its outline, if the program has no `param`s.
+    vector_model: ProgramModel | None = None
 
 
 _known: weakref.WeakKeyDictionary[Morphism, _Known] = weakref.WeakKeyDictionary()
@@ -58,7 +60,14 @@ class Outline:
     """A segment program before data have given the sizes of its other axes. A program that cannot serve fails here."""
 
     def __init__(self, model: Any) -> None:
-        self.morphism = morphism = model if isinstance(model, Morphism) else as_morphism(model)
+        self.morphism = model if isinstance(model, Morphism) else as_morphism(model)
+        if self._known.checked:
+            self.time, self.needs, self.objects = self._known.checked
+        else:
+            self._check(self.morphism)
+            self._known.checked = self.time, self.needs, self.objects
+
+    def _check(self, morphism: Morphism) -> None:
         self.time = time_axis(morphism.outline).name
         self.needs = [
             replace(need, first_rows=0, compared_with=None, may_be_factor=False)
@@ -77,12 +86,11 @@ class Outline:
         for name, each in self.objects.items():
             if each.designs:
                 sizes[name] = len(column_names(each, Dataset(sizes=sizes))[0])
-        if not self._known.translations:
-            self.translated(sizes, {})
+        self.translated(sizes, {})
 
     @property
     def _known(self) -> _Known:
-        return _known.setdefault(self.morphism, _Known())
+        return _known.get(self.morphism) or _known.setdefault(self.morphism, _Known())
 
     @staticmethod
     def axes(need: Need) -> tuple[str, ...]:
@@ -151,18 +159,18 @@ class Outline:
 
     def fit_to(self, values: Any, one_step: bool = False) -> ProgramModel:
         is_vector = not one_step and self.is_vector(values)
-        if is_vector and self._known.vector_shapes:
-            return self.build(copy.deepcopy(self._known.vector_shapes))
+        if is_vector and self._known.vector_model:
+            return self._known.vector_model.copy_for(self)
         named = self.named(values, one_step)
         dataset = self.aligned(named)
         if any(not tensor.numel() for tensor in self.morphism.parameters()):
             self.morphism.size_params(named)
         labels = {name: list(found) for name, found in dataset.coordinates.items() if name != self.time}
         sizes = {name: size for name, size in dataset.sizes.items() if name != self.time}
-        shapes = {"sizes": sizes, "labels": labels}
-        if is_vector:
-            self._known.vector_shapes = copy.deepcopy(shapes)
-        return self.build(shapes)
+        model = self.build({"sizes": sizes, "labels": labels})
+        if is_vector and not model.constants.data:
+            self._known.vector_model = model.copy_for(None)
+        return model
 
     def unobserved(self, data: Any, length: int) -> dict[str, Any]:
         """The other data, by name, with every observation of so many steps missing."""
@@ -212,6 +220,12 @@ class ProgramModel:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ProgramModel, (self.outline, self.shapes, self._frozen)
+
+    def copy_for(self, outline: Outline | None) -> ProgramModel:
+        """Of one without `param`s. The two share nothing that changes."""
+        other = object.__new__(ProgramModel)
+        vars(other).update(vars(self), outline=outline, shapes=copy.deepcopy(self.shapes), constants=Evaluator())
+        return other
 
     def params(self) -> dict[str, torch.Tensor]:
         """The `param`s themselves, through which gradients flow."""

@@ -82,6 +82,8 @@ class Recursion:
     # The observed names whose repeats would have an infinite evidence, each with whether it must stay positive.
     dithered: Mapping[str, bool] = field(default_factory=dict, kw_only=True)
 
+    _shared_data: dict[NativeFunction, np.ndarray] = field(default_factory=dict, init=False, repr=False)
+
     # A filter that is not exact keeps no more runs than this.
     most_runs: ClassVar[int] = 2**31
 
@@ -120,7 +122,14 @@ class Recursion:
         return BlockFunction(ir.total(exp(after), [ITEM]), outputs, inputs)
 
     def bound_step(self, constants: Evaluator) -> BoundStep:
-        return BoundStep(self.step.address(), BoundFunction(self.step, constants).data)
+        return BoundStep(self.step.address(), self.data(self.step, constants))
+
+    def data(self, function: NativeFunction, constants: Evaluator) -> np.ndarray:
+        """What `begin` or `step` reads of the constants. Without `param`s, all filters share it."""
+        kept = {} if constants.data else self._shared_data
+        if function not in kept:
+            kept[function] = BoundFunction(function, constants).data
+        return kept[function]
 
     def like_statistics(self, nodes: Sequence[Node]) -> list[Array]:
         return [Array(node, array.axes) for node, array in zip(nodes, self.statistics, strict=True)]

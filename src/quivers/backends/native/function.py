@@ -184,9 +184,7 @@ class BoundFunction:
         # A chain brings scratch of its own.
         check_memory(function.data_size + (function.batch + 1) * function.scratch_size, "the arrays of this program")
         self.data = aligned_zeros(function.data_size)
-        values = (
-            evaluator.arrays([Array(node, node.axes) for node, _, _ in function.hoisted]) if function.hoisted else []
-        )
+        values = evaluator.arrays([Array(node, node.axes) for node, _, _ in function.hoisted])
         for value, (_, start, layout) in zip(values, function.hoisted, strict=True):
             layout.pack(value[0].numpy(force=True), self.data[start : start + layout.size])
         self._data, self._calls = address_of(self.data), math.inf
