@@ -241,7 +241,7 @@ def test_unusable_states_are_explained(tmp_path):
         (text.replace('"threshold": 0.95', '"threshold": 0.5'), MODEL, 80, "damaged: its checksum"),
         (json.dumps(unordered | {"checksum": state._checksum(unordered)}), MODEL, 80, "damaged"),
         ("[1]", MODEL, 80, "not the state"),
-        (json.dumps(saved | {"version": 4}), MODEL, 80, "version 4"),
+        (json.dumps(saved | {"version": state.VERSION + 1}), MODEL, 80, f"version {state.VERSION + 1}"),
         (text, MODEL, 81, "another hazard"),
         (text, None, 80, "another model"),
         (text, CASES["chi-squared"].model, 80, "another model"),
