@@ -229,8 +229,8 @@ def _one_segment(model: Any, rows: np.ndarray) -> Lattice:
     return Lattice(model, rows, ConstantHazard(_ENDLESS), False, None, 8)
 
 
-def p_value(lattice: Lattice, start: int, at: int, stop: int, effect: Effect) -> float:
-    """The chance that a series with no change shows one this clear, at any of its places.
+def p_value(lattice: Lattice, start: int, at: int, stop: int, effect: Effect, changes: int) -> float:
+    """The chance that a series with no change shows one this clear, at any place. It has so many `changes` in all.
 
     It is that of a test of what moved, or the reciprocal of the Bayes factor, which is a p-value by Markov's
     inequality. The latter needs a model that has learnt the noise, which a program has not. Neither knows the far
@@ -247,9 +247,11 @@ def p_value(lattice: Lattice, start: int, at: int, stop: int, effect: Effect) ->
     # Where the order says nothing of what moved, only the numbers of values count.
     apart = np.zeros(len(before)), np.ones(len(after))
     earlier, later = (x[x == x] for x, _ in sides) if sides and what != "slope" else apart
-    # A short stretch between two changes could have ended anywhere too.
+    # A short stretch between two changes could have ended anywhere too, and a long one was chosen for its evenness.
     is_inner = start > 0 if len(before) < len(after) else stop < places
-    return min(max(2 * places * chance, _chance_of_order(earlier, later, places) * places**is_inner), 1.0)
+    return min(
+        max(2 * places * chance, _chance_of_order(earlier, later, places) * (places if is_inner else changes)), 1.0
+    )
 
 
 def _odds_of_none(model: Any, before: np.ndarray, after: np.ndarray) -> float:

@@ -195,7 +195,8 @@ def _effects(series: Series, min_length: int, is_tested: bool) -> Iterator[tuple
         for index, effect in findings.lasting(own, len(series.places), min_length):
             number = edges.index(at := places[index])
             stop = next((edge for edge in edges[number + 1 :] if edge - at >= min_length), edges[-1])
-            yield at, effect, findings.p_value(tested, edges[number - 1], at, stop, effect) if tested else 0.0
+            chance = findings.p_value(tested, edges[number - 1], at, stop, effect, len(own)) if tested else 0.0
+            yield at, effect, chance
 
 
 class _Source:
