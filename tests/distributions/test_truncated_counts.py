@@ -6,11 +6,14 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy import stats
 
+from quivers.backends.torch import Evaluator
 from quivers.distributions.sampler import draw_between
-from quivers.ir import const, graph, variable
+from quivers.ir import Array, const, graph, variable
 from quivers.ir.functions import exp
+from quivers.ir.gradient import gradient
+from quivers.ir.simplify import simplify
 
-from support.families import assert_follows, evaluate, gradients, scalar, tensor
+from support.families import assert_follows, evaluate, scalar, tensor
 
 ETA = variable("eta")
 
@@ -50,7 +53,8 @@ def test_tails_keep_their_digits_without_a_kernel(name, last):
             tail = distribution.log_tail(const(last), upper)
             assert all(node.op != "kernel" for node in graph.walk([tail]))
             assert_allclose(evaluate(tail, (), inputs), exact.astype(float), 1e-10, 1e-200)
-            found = [gradients(tail, [ETA], {"eta": tensor([eta])})[0] for eta in etas[::3]]
+            [derivative] = gradient(simplify([tail])[0], [ETA])
+            found = Evaluator({}).array(Array(derivative, ()), {"eta": tensor(etas[::3])})
             assert_allclose(found, ((moved - exact) / step).astype(float)[::3], 1e-9, 1e-10)
 
 
