@@ -280,15 +280,16 @@ def compare(monkeypatch):
 
     def run(density, start, warmup=0, draws=150, duration=0.0, stages=1, **settings):
         kernel, target = NUTSKernel(jumps=False, **settings), CompiledDensity.from_callable(density, len(start))
-        monitor = Monitor(False)
+        monitor, times = Monitor(False), sampler.Durations(duration, 1.5 * duration)
         with ChainRun(Threads(target, kernel, monitor, 1), monitor, np.array([start]), 0, warmup) as chain:
-            chain.duration, chain.states = duration, [replace(chain.states[0], num_stages=stages)]
+            chain.durations, chain.states = times, [replace(chain.states[0], num_stages=stages)]
             chain.draw(1)
             stream, fast = last_streams[-1], chain.draw(draws - 1)
         warped = Warped(density, fast.metrics[0].warps)
         oracle = Oracle(warped, fast.metrics[0], fast.step_size[0], kernel.max_tree_depth, stream, num_stages[-1])
         with np.errstate(all="ignore"):
-            slow = [oracle.either(warped.z(position), duration) for position in fast.positions[0, :-1]]
+            starts = enumerate(fast.positions[0, :-1], chain.num_warmup + 1)
+            slow = [oracle.either(warped.z(position), times[iteration % 2]) for iteration, position in starts]
         for each in slow:
             each["positions"] = warped.x(each["positions"])
             each["log_density"] = density(each["positions"])[0]

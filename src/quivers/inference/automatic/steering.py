@@ -7,6 +7,7 @@ if the sampler itself must change do the draws so far become more warm-up, from 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeAlias
 
@@ -15,7 +16,7 @@ import numpy as np
 from quivers.backends.native.function import one_blas_thread
 from quivers.inference.automatic import coordinates
 from quivers.inference.automatic.coordinates import Coordinates, probed
-from quivers.inference.automatic.durations import does_timing_pay, duration_for, steps_per_draw
+from quivers.inference.automatic.durations import does_timing_pay, durations_for, is_slow_under, steps_per_draw
 from quivers.inference.automatic.high_dimension import (
     HUNDREDS,
     MANY,
@@ -30,6 +31,7 @@ from quivers.inference.convergence import MIN_BFMI, MIN_ESS_PER_CHAIN, Findings
 from quivers.inference.diagnostics import e_bfmi, ess_bulk, mixing
 from quivers.inference.nuts import Chains
 from quivers.inference.nuts.metric import step_cost
+from quivers.inference.nuts.sampler import UNTIMED, Durations
 from quivers.inference.posterior import Posterior, leading_coordinates
 from quivers.inference.relabel import relabel, symmetries
 from quivers.inference.sampling import PosteriorRun
@@ -59,7 +61,6 @@ _MOST_IN_CHEAP_FORM = 6000  # Where they call for more draws than this in each c
 _SHORT = 1.5  # Beyond this, it pays if the draws are kept.
 _FEWEST_TO_FORETELL, _MOST_TO_FORETELL, _MOST_FORETOLD = 400, 625, 16
 _TREES = 12  # A round starts with so many transitions of NUTS in each chain, which set the time of the others.
-_SLOW = 0.2  # The leading coordinates are slow where a draw is worth less than this.
 _MOST_TOP_UPS, _MANY_COORDINATES = 4, 200
 # A run that has passed with a few divergences is repaired only while it has taken fewer operations than this.
 _CHEAP = 1e10
@@ -83,6 +84,7 @@ class SteeredRun:
         self.last_window: Window | None = None
         # Trajectories are timed until that has failed to pay, or the posterior has shown itself to be hard.
         self._may_be_timed, self._is_slow = True, False
+        self._planned = 0  # The draws of the first round, as they were asked for.
         run.seconds_for_each_draw = _SECONDS_FOR_EACH_VALUE * len(run.states) * plain.dimension
 
     def warm_up(self) -> None:
@@ -109,20 +111,13 @@ class SteeredRun:
 
     def first_count(self) -> int:
         """By counted work, and not by the clock, so that the seed decides it."""
-        run, size, step = self.run, self.plain.dimension, self._step_cost + _AROUND_STEP
-        each = len(run.states) * (steps_per_draw(run, self._duration) * step + _DRAW_COST + _VALUE_COST * size)
-        before = _SETUP_COST + self.used.posterior.compiling_cost + run.num_gradients * step
-        some, many = min(_MORE_DRAWS, _BRIEF / each), min(_MOST_FIRST_DRAWS, min(before, _BRIEF) / each)
-        handy = _HANDY_VALUES / len(run.states) / max(size + num_observed(self.plain.binding), 1)
-        least = _USUAL_DRAWS if _USUAL_DRAWS * each <= _COSTLY else _FEWEST_DRAWS
-        least = max(least, _rounded_up(fewest_draws(len(run.states), size)))
-        count = max(least, int(max(some, min(many, handy)) / _DRAWS_STEP) * _DRAWS_STEP)
-        return min(count, most_draws(self.plain, len(run.states)))
+        return self._count_under(self._durations_for(self._count_under))
 
     def draw(self, count: int, most: int) -> Chains:
         """A round. The first may end early, or grow, though not beyond `most` draws in each chain."""
         run, is_first = self.run, not self.run.num_draws
-        run.duration, total = 0.0, run.num_draws + count
+        run.durations, total = UNTIMED, run.num_draws + count
+        self._planned = count if is_first else self._planned
         if is_first and run.posterior.dimension >= HUNDREDS and coordinates.can_recode(self.plain, self.used):
             run.recoding = self.used
         if not run.posterior.dimension or count < _FEWEST_TO_FORETELL:
@@ -133,7 +128,7 @@ class SteeredRun:
         # The trees of warm-up mislead, as its step size swings.
         if (steps := run.draw(_TREES).num_steps[:, -_TREES:]).size:
             run.warmup.steps_per_draw, self.last_window = steps.mean(), None
-        run.duration = self._duration
+        run.durations = self._durations
         if is_first and not (total := self._draws_for_leading(count, most)):
             return run.chains()
         if is_foretold and (wanted := self._draws_for_all(count // 2)) <= _POOR * total:
@@ -166,6 +161,7 @@ class SteeredRun:
         self._needs_full_form |= is_too_cheap
         is_hard = findings.frozen or findings.runaway or findings.is_slow
         self._may_be_timed &= not is_hard and (is_too_cheap or not is_poor or bool(findings.diverged))
+        self._is_slow = False  # The next draws tell afresh.
         if self._can_move:
             self._choose_coordinates()
         self.run.retune(kernel)
@@ -195,10 +191,23 @@ class SteeredRun:
         return [each for each in _ACCEPTANCE if each > self.run.kernel.target_accept]
 
     @property
-    def _duration(self) -> float:
-        is_smooth = self.run.kernel.target_accept < _ACCEPTANCE[-1]
-        num_integrated = self.plain.dimension - self.used.posterior.dimension
-        return duration_for(self.run, self._is_slow, num_integrated) if self._may_be_timed and is_smooth else 0.0
+    def _durations(self) -> Durations:
+        return self._durations_for(lambda _: self._planned)
+
+    def _durations_for(self, planned: Callable[[Durations], int]) -> Durations:
+        is_timed = self._may_be_timed and self.run.kernel.target_accept < _ACCEPTANCE[-1]
+        return durations_for(self.run, self._is_slow, self.plain.dimension, planned) if is_timed else UNTIMED
+
+    def _count_under(self, durations: Durations) -> int:
+        run, size, step = self.run, self.plain.dimension, self._step_cost + _AROUND_STEP
+        each = len(run.states) * (steps_per_draw(run, durations) * step + _DRAW_COST + _VALUE_COST * size)
+        before = _SETUP_COST + self.used.posterior.compiling_cost + run.num_gradients * step
+        some, many = min(_MORE_DRAWS, _BRIEF / each), min(_MOST_FIRST_DRAWS, min(before, _BRIEF) / each)
+        handy = _HANDY_VALUES / len(run.states) / max(size + num_observed(self.plain.binding), 1)
+        least = _USUAL_DRAWS if _USUAL_DRAWS * each <= _COSTLY else _FEWEST_DRAWS
+        least = max(least, _rounded_up(fewest_draws(len(run.states), size)))
+        count = max(least, int(some / 100) * 100, int(min(many, handy) / _DRAWS_STEP) * _DRAWS_STEP)
+        return min(count, most_draws(self.plain, len(run.states)))
 
     def _leading(self, chains: Chains) -> np.ndarray:
         """The draws of the few coordinates that are likely to mix slowest."""
@@ -226,12 +235,11 @@ class SteeredRun:
         leading = self._leading(chains)
         ess = np.fmin.reduce(ess_bulk(leading), initial=math.inf)
         needed = _MARGIN * done * MIN_ESS_PER_CHAIN * len(self.run.states) / ess
-        if self.run.duration and not does_timing_pay(chains, leading):
-            self._may_be_timed = False
-        self._is_slow |= ess < _SLOW * chains.diverging.size
-        before, self.run.duration = self.run.duration, self._duration
-        if self.run.duration > before and needed > count:  # These draws foretell nothing of longer trajectories.
-            return count
+        if (before := self.run.durations).mean:
+            self._may_be_timed = does_timing_pay(chains, leading)
+            self._is_slow |= is_slow_under(before, ess / chains.diverging.size)
+            self.run.durations = self._durations
+            needed /= max(self.run.durations.mean / before.mean, 1.0)  # Longer trajectories should need fewer draws.
         if self._is_too_cheap(needed / _MARGIN, e_bfmi(chains.energy).min()):
             return 0
         return _rounded_up(needed) if count < needed <= min(_MOST_GROWTH * count, most) else count

@@ -14,7 +14,7 @@ from quivers.errors import InferenceError
 from quivers.inference.nuts.fisher import guess_scales
 from quivers.inference.nuts.jumps import NO_JUMPS
 from quivers.inference.nuts.metric import Metric, step_cost
-from quivers.inference.nuts.sampler import STATISTICS, ChainState, CompiledDensity, NUTSKernel, Output, Stage
+from quivers.inference.nuts.sampler import STATISTICS, UNTIMED, ChainState, CompiledDensity, NUTSKernel, Output, Stage
 from quivers.inference.nuts.threads import Engine, Monitor, Threads
 from quivers.inference.nuts.warmup import Warmup
 from quivers.util import require_count
@@ -85,8 +85,7 @@ class ChainRun:
         self.engine, self.monitor = engine, monitor
         self.warmup = Warmup(engine.kernel, engine.cost, len(starts), starts.shape[1], num_warmup)
         self._needs_scales = metric is None
-        # Unless it is 0, most of the draws' trajectories run for about this time, and seek no U-turn.
-        self.duration = 0.0
+        self.durations = UNTIMED  # Of the draws.
         # What the caller will need for each draw of all chains, once they stop. The deadline comes that much sooner.
         self.seconds_for_each_draw = 0.0
         metric, step_size = metric or Metric.diagonal(np.ones(starts.shape[1])), engine.kernel.step_size or 0.0
@@ -164,7 +163,7 @@ class ChainRun:
             self.monitor.enter("Sampling")
             while (begin := self.num_draws) < goal and not self.is_stopped:
                 stage = Stage(
-                    min(goal - begin, self._turn_length()), self.kernel.max_tree_depth, duration=self.duration
+                    min(goal - begin, self._turn_length()), self.kernel.max_tree_depth, durations=self.durations
                 )
                 new = np.s_[:, begin : begin + stage.length]
                 rows = zip(self._positions[new], self._statistics[new], strict=True)

@@ -136,6 +136,20 @@ class ChainState:
     swaps: np.ndarray = field(default_factory=lambda: NO_SWAPS)
 
 
+class Durations(NamedTuple):
+    """The times of a chain's even and odd transitions. Unless they are 0, most transitions are timed."""
+
+    short: float
+    long: float
+
+    @property
+    def mean(self) -> float:
+        return (self.short + self.long) / 2
+
+
+UNTIMED = Durations(0.0, 0.0)
+
+
 @dataclass(frozen=True)
 class Stage:
     """Some iterations under one metric: a window of warm-up, or draws."""
@@ -146,7 +160,7 @@ class Stage:
     tunes: bool = False
     is_climbing: bool = False  # See `tune_step_size`.
     may_climb: bool = False  # See `energy_error`.
-    duration: float = 0.0  # Unless it is 0, most transitions are timed.
+    durations: Durations = UNTIMED
 
 
 class Output(NamedTuple):
@@ -173,6 +187,7 @@ class Chain:
     is_climbing: bool
     max_depth: int
     duration: float
+    next_duration: float
     length: int
     iterations: int  # Of this stage.
     positions: Address
@@ -212,7 +227,8 @@ class Runner:
         chain.swaps.slots, (chain.swaps.count, chain.swaps.num_latents) = swaps.ctypes.data, swaps.shape
         chain.step_size.value, chain.is_evaluated = state.step_size, state.gradient is not None
         chain.searches = stage.searches or (stage.length > 0 and not state.step_size)
-        chain.length, chain.max_depth, chain.duration = stage.length, stage.max_depth, stage.duration
+        chain.length, chain.max_depth = stage.length, stage.max_depth
+        chain.duration, chain.next_duration = stage.durations[::-1] if state.iterations % 2 else stage.durations
         chain.tunes, chain.is_climbing = stage.tunes, stage.is_climbing
         chain.positions, chain.statistics = output.positions.ctypes.data, output.statistics.ctypes.data
         chain.gradients = 0 if output.gradients is None else output.gradients.ctypes.data
@@ -276,6 +292,7 @@ def _run_chain(address: Address) -> None:
                 chain.gradients, chain.iterations, row(integrator.current, GRADIENT, integrator.width), dimension
             )
         chain.iterations += 1
+        chain.duration, chain.next_duration = chain.next_duration, chain.duration
         if chain.tunes:
             statistics.acceptance = trajectory.whole_step_acceptance
             tune_step_size(step, statistics.acceptance, chain.is_climbing, integrator.num_stages)
