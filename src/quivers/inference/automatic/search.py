@@ -132,17 +132,20 @@ class _Search:
             paths = self._in_better_coordinates(paths)
         self.places = places
         search, modes = self._begin(paths, places)
-        # Pilots that crawl along a curved ridge stay apart too, and weighing them costs more than whitening does.
-        may_be_ridge = modes.are_several and self.first.has_fuller_form and not self.is_settled
-        if may_be_ridge and (whitened := self._in_better_coordinates(paths, at_any_cost=True)) is not paths:
-            self.num_gradients, paths = self.num_gradients + search.num_gradients, whitened
-            search, modes = self._begin(paths, places)
-        metric = Metric.diagonal(paths.scales)
+        may_be_ridge = not self.is_settled
         for restart in range(1 + _MOST_RESTARTS):
+            # Pilots that crawl along a curved ridge stay apart too, and weighing them costs more than whitening does.
+            if modes.are_several and may_be_ridge and self.first.has_fuller_form:
+                # Modes that turned up after a run may be where none of the first paths led.
+                found_later = np.array([each[-1] for each in modes.positions]) if restart else None
+                may_be_ridge, whitened = False, self._in_better_coordinates(paths, True, found_later)
+                if whitened is not paths:
+                    self.num_gradients, paths = self.num_gradients + search.num_gradients, whitened
+                    search, modes = self._begin(paths, places)
             self.workers = replace(self.workers, label=f"Restart {restart}" if restart else "")
             if modes.are_several:
                 return self._several_modes(modes).doubted(search.warnings())
-            latest = self._one_mode(modes.starts(settings.num_chains), metric)
+            latest = self._one_mode(modes.starts(settings.num_chains), Metric.diagonal(paths.scales))
             if latest.sample.findings.has_mixed and not latest.sample.findings.runaway:
                 if (missed := search.check(self._compared(latest))) is None:
                     return replace(latest, is_searched=True).doubted(search.warnings())
@@ -197,13 +200,16 @@ class _Search:
         self.modes = ModeSearch(self.first.posterior, self.workers, self._next_seed(), settings.deadline, relabel)
         return self.modes, self.modes.begin(paths, settings.num_chains)
 
-    def _in_better_coordinates(self, paths: Paths, at_any_cost: bool = False) -> Paths:
+    def _in_better_coordinates(
+        self, paths: Paths, at_any_cost: bool = False, others: np.ndarray | None = None
+    ) -> Paths:
         """Paths that end apart may only have stalled in a curved valley, which would pass for several modes."""
         draws = self.first.to_plain(paths.draws[paths.kept[0]])
         if not np.isfinite(draws).all() or time.monotonic() > self.settings.deadline:
             return paths
         better = coordinates.adapted(self.plain, draws, self._next_seed(), at_any_cost, are_guesses=True)
-        starts = better.from_plain(self.first.to_plain(paths.normals.mean))
+        ends = paths.normals.mean if others is None else np.vstack([paths.normals.mean, others])
+        starts = better.from_plain(self.first.to_plain(ends))
         is_usable = np.isfinite(better.posterior.evaluate(np.nan_to_num(starts))[0] + starts.sum(1))
         if not is_usable[paths.kept[0]] or loses_digits(better.posterior, better.from_plain(draws)):
             return paths
