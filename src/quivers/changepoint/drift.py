@@ -38,7 +38,8 @@ def may_be_drift(noise: Noise, readings: np.ndarray, times: np.ndarray, at: int,
     if noise.hold > 1:
         is_kept[1:] &= readings[1:] != readings[:-1]
     at, times = int(np.count_nonzero(is_kept[: at - first])), times[is_kept]
-    if noise.humps or at < 4 or at == len(times):
+    # A greater pace is learnt only where steps have been seen to do better than any trend.
+    if noise.humps or noise.pace > 1 or at < 4 or at == len(times):
         return False
     values = noise.to_model(readings[is_kept], times)
     bends = np.sort(np.abs(np.diff(values[:at], 2)))
@@ -47,13 +48,13 @@ def may_be_drift(noise: Noise, readings: np.ndarray, times: np.ndarray, at: int,
     is_kept[-1] = False
     is_kept[at:] |= np.mean(is_kept[at:]) < 0.75
     values, times, at = values[is_kept], times[is_kept], int(np.count_nonzero(is_kept[:at]))
-    steady, drifting, changed = _log_evidences(values, times, at, _RIVALS, np.empty((4, len(times))))
+    steady, drifting, changed = _log_evidences(values, times, at, _RIVALS, noise.wanders, np.empty((4, len(times))))
     return drifting > steady and changed + math.log(hazard) - drifting < math.log(least / (1 - least))
 
 
 @in_place
 def _log_evidences(
-    values: np.ndarray, times: np.ndarray, at: int, rivals: np.ndarray, work: np.ndarray
+    values: np.ndarray, times: np.ndarray, at: int, rivals: np.ndarray, wanders: bool, work: np.ndarray
 ) -> tuple[float, float, float]:
     """With their priors: for one steady segment, one that drifts, and two of either sort, less the hazard."""
     # The size of white noise with the same bends, and the size of the moves in units of that.
@@ -74,9 +75,10 @@ def _log_evidences(
         prior = rivals[kind, 0]
         _follow(x, times, rivals[kind], stride, 1, low - 1, high, forwards)
         _follow(x, times, rivals[kind], stride, -1, low, high, backwards)
-        if kind:
+        # The filter of a column that wanders has weighed all but a slope that moves.
+        if rivals[kind, 3] or (kind and not wanders):
             drifting = np.logaddexp(drifting, prior + forwards[count - 1])
-        else:
+        elif not wanders:
             steady = prior + forwards[count - 1]
         for step in range(low, high):
             jump = -math.log(math.pi * REACH * stride * (1 + ((x[step] - x[step - 1]) / (REACH * stride)) ** 2))

@@ -34,7 +34,7 @@ _COST = 2.5
 _ALIKE, _TREND, _MOMENTUM, _VOLATILE = 1.25, 0.75, 7.5, 6.0
 # A stream takes its segments to be alike only after this many changes.
 _MANY_CHANGES = 4
-_SMALL_JUMPS = 0.4
+_SMALL_JUMPS, _FEWEST_FOR_TREND = 0.4, 16
 # A run's errors count once it has this many values.
 _GROWN = 4
 # The posterior is averaged over the best noise and at most this many others.
@@ -208,7 +208,7 @@ class _Search:
             best = self._better(best, _ALIKE, sd=math.sqrt(moves @ moves / len(moves) / 2 / 0.973))
         expected = self._learner.hazard * self._learner.share * float(times[-1] - times[0])
         for _ in range(2):  # More changes show at a greater pace.
-            if (pace := (best.changes + 1) / (expected + 1)) > 1.3 * best.noise.pace:
+            if (pace := (best.changes + 0.5) / (expected + 0.5)) > 1.3 * best.noise.pace:
                 best = self._better(best, _ALIKE * (best.noise.pace == 1), pace=pace)
         return self._better(best, _ALIKE, jumps=_SMALL_JUMPS) if best.changes >= _MANY_CHANGES else best
 
@@ -217,7 +217,7 @@ class _Search:
         # it. Many columns need less of that, as each has a smaller share of the hazard.
         doubt = self._learner.share * (1.0 if self._is_stream else min(math.sqrt(_SHORT / len(self._values)), 1.0))
         free = best = self._attempt(replace(steady.noise, wanders=True), steady.cost + _COST * (1 - doubt))
-        for trend, sd in fit_trends(scaled):
+        for trend, sd in fit_trends(scaled) if len(scaled) >= _FEWEST_FOR_TREND else ():
             cost = free.cost + _TREND + _MOMENTUM * bool(trend.momentum)
             trial = self._attempt(replace(free.noise, trend=trend), cost)
             best = max(best, trial, key=_score)
