@@ -30,11 +30,18 @@ LONGEST_HOLD = 15
 _RUNS, COMPARED = 8, 2048
 # What a parameter must add to the log evidence.
 _COST = 2.5
-# What other choices must add: a common noise or a pace, a trend, a slope that moves in it, and a variance that does.
-_ALIKE, _TREND, _MOMENTUM, _VOLATILE = 1.25, 0.75, 7.5, 6.0
-# A stream takes its segments to be alike only after this many changes.
+# What other choices must add: something that the segments share, a slope that moves, and a variance that does.
+_ALIKE, _MOMENTUM, _VOLATILE = 1.25, 7.5, 6.0
+# What a trend must add to other wandering: in a whole series, and on a stream, where that is free.
+_TREND = 0.75, 2.5
+# No further part makes up for a loss of this much.
+_HOPELESS = 20.0
+# It takes this many changes to show that their jumps are small, or on a stream that segments share anything.
 _MANY_CHANGES = 4
-_SMALL_JUMPS, _FEWEST_FOR_TREND = 0.4, 16
+# Small jumps are of this share of the usual size.
+_SMALL_JUMPS = 0.4
+# A trend is fitted to at least this many values.
+_FEWEST_FOR_TREND = 16
 # A run's errors count once it has this many values.
 _GROWN = 4
 # The posterior is averaged over the best noise and at most this many others.
@@ -163,11 +170,11 @@ class _Search:
             self.tried.clear()
             steady = self._attempt(replace(steady.noise, resolution=resolution), steady.cost)
         rivals = [self._with_humps(steady)]
-        if _is_autocorrelated(scaled):
+        if _is_autocorrelated(scaled) and not (self._is_stream and _is_explained(steady)):
             if steady.changes >= _MANY_CHANGES * self._is_stream:
                 rivals.append(self._with_steps(steady, scaled))
             # Humps would help both alike.
-            if (wandering := self._with_wandering(steady, scaled)).score > steady.score - 8 * _COST:
+            if (wandering := self._with_wandering(steady, scaled)).score > steady.score - _HOPELESS:
                 rivals.append(self._with_humps(wandering))
         # A spell in one hump may pass for a change, above all among few values. Then the errors show no other hump.
         is_blurred = len(values) <= _FEW or not (rivals[0].noise.humps or rivals[0].is_gaussian)
@@ -197,7 +204,9 @@ class _Search:
                 inflation = (1 + leverage) / (1 - leverage)
                 seasonal = replace(noise, seasons=seasons, fitted_until=self._until, inflation=inflation)
                 price = sum(each.cost for each in seasons) * min(compared / len(values), 1)
-                best = max(best, self._attempt(seasonal, cost + price), key=_score)
+                best = max(best, trial := self._attempt(seasonal, cost + price), key=_score)
+                if trial.score < self.tried[0].score - _HOPELESS and not (distant or self._learner.periods.given):
+                    break
         return best
 
     def _with_steps(self, best: _Trial, scaled: np.ndarray) -> _Trial:
@@ -218,12 +227,12 @@ class _Search:
         doubt = self._learner.share * (1.0 if self._is_stream else min(math.sqrt(_SHORT / len(self._values)), 1.0))
         free = best = self._attempt(replace(steady.noise, wanders=True), steady.cost + _COST * (1 - doubt))
         for trend, sd in fit_trends(scaled) if len(scaled) >= _FEWEST_FOR_TREND else ():
-            cost = free.cost + _TREND + _MOMENTUM * bool(trend.momentum)
+            cost = free.cost + _TREND[self._is_stream] + _MOMENTUM * bool(trend.momentum)
             trial = self._attempt(replace(free.noise, trend=trend), cost)
             best = max(best, trial, key=_score)
             if trial is best and trial.changes >= max(_MANY_CHANGES * self._is_stream, 1):
                 best = self._better(best, _ALIKE, sd=sd)
-        if best.is_gaussian and not best.changes:
+        if (best.is_gaussian and not best.changes) or (self._is_stream and best.score < steady.score - _HOPELESS):
             return best
         return self._better(best, _VOLATILE, is_volatile=True, sd=0.0)
 
@@ -298,6 +307,13 @@ def _takes_turns(values: np.ndarray) -> bool:
 def _is_autocorrelated(values: np.ndarray) -> bool:
     sides = values > median(values)
     return bool(np.mean(sides[1:] == sides[:-1]) > 0.52)
+
+
+def _is_explained(steady: _Trial) -> bool:
+    """Whether long segments leave white errors. A stream then saves itself the trials of wandering."""
+    errors = np.nan_to_num(steady.errors / steady.sds).clip(-3, 3)
+    is_white = errors[1:] @ errors[:-1] < 2 / math.sqrt(len(errors)) * (errors @ errors)
+    return bool(is_white and len(errors) > _FEW * (1 + steady.changes))
 
 
 def _multiplies(season: Season) -> bool:

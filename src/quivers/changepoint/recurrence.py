@@ -171,6 +171,7 @@ def rhythms(times: Sequence[float]) -> list[float]:
     found = []
     for back in range(1, len(times) - _BEATS + 1):
         lags = [times[at] - times[at - back] for at in range(-_BEATS, 0)]
-        if min(lags) > 2 and max(lags) - min(lags) <= 2 + 2 * _JITTER * lags[-1]:
+        # Over many changes, the jitter alone would let any of them match by chance.
+        if min(lags) > 2 and max(lags) - min(lags) <= 2 + min(2 * _JITTER, 0.1 / back) * lags[-1]:
             found.append(lags[-1])
     return found[:4]

@@ -23,8 +23,8 @@ _ROUNDS = 6
 _STEPS, _CLEAR_STEP = 6, 7.0
 # A dip in the variogram is tried as a period if it is this many standard errors deep.
 _STANDS_OUT = 4.0
-# One that shows only in the moves must also be this deep, since differences of white noise are not independent.
-_CLEAR_DIP = 0.3
+# A variogram that rises to this many times its start may bury its dips. Those of the moves then count, if this deep.
+_BURIED, _CLEAR_DIP = 2.0, 0.3
 # Residuals are clipped at this many standard deviations.
 _CLIP = 3.0
 # A harmonic is kept if it adds this to the log likelihood. A single phase must add twice as much.
@@ -132,15 +132,18 @@ def likeliest_period(values: np.ndarray, times: np.ndarray, least_cycles: float 
     if limit == 0 or times[-1] - times[0] < 8:
         return None
     tamed = np.append(0.0, (moves / limit).clip(-1, 1))
-    # A trend that wanders buries the dips, but not those of the moves.
-    variograms, pairs = _variograms(np.array([tamed.cumsum(), tamed]), (times - times[0]) / spacing, least_cycles)
-    variograms[1, 1] = min(variograms[1, 1], variograms[1, 2:].mean())  # Noise makes neighbouring moves opposite.
-    depths = np.array([_depths(variogram, pairs) for variogram in variograms])
-    depths[1, depths[1] < _CLEAR_DIP] = 0.0
-    if not (depth := depths.max(0)).any():
+    places = (times - times[0]) / spacing
+    variogram, pairs = _variogram(tamed.cumsum(), places, least_cycles)
+    depth = _depths(variogram, pairs)
+    if variogram[len(variogram) // 2] > _BURIED * variogram[1]:
+        of_moves = _variogram(tamed, places, least_cycles)[0]
+        of_moves[1] = min(of_moves[1], of_moves[2:].mean())  # Noise makes neighbouring moves opposite.
+        clear = _depths(of_moves, pairs)
+        if clear.max() > _CLEAR_DIP and (clear.max() > depth.max() or _first_dip(clear) < _first_dip(depth) / 2):
+            variogram, depth = of_moves, clear
+    if not depth.any():
         return None
-    first = int(np.argmax(depth >= 0.6 * depth.max()))
-    variogram = variograms[depths[:, first].argmax()]
+    first = _first_dip(depth)
     period, cycles = _lowest(variogram, first, first + first // 3), 2
     if period > 0.92 * (len(variogram) - 2):
         return None
@@ -165,18 +168,25 @@ def _depths(variogram: np.ndarray, pairs: np.ndarray) -> np.ndarray:
     return depth
 
 
-def _variograms(series: np.ndarray, times: np.ndarray, least_cycles: float) -> tuple[np.ndarray, np.ndarray]:
-    """The variance of each line's differences at each whole lag that the span holds so often, and their number."""
-    places, series = np.rint(times).astype(np.int64), series - series.mean(1, keepdims=True)
+def _first_dip(depth: np.ndarray) -> int:
+    return int(np.argmax(depth >= 0.6 * depth.max()))
+
+
+def _variogram(values: np.ndarray, times: np.ndarray, least_cycles: float) -> tuple[np.ndarray, np.ndarray]:
+    """The variance of the differences at each whole lag that the span holds so often, and how many there are."""
+    places, values = np.rint(times).astype(np.int64), values - values.mean()
     last = int((places[-1] + 1) / least_cycles) + 2
     size = fft.next_fast_len(int(places[-1]) + last + 2, real=True)
-    spectra = fft.rfft([np.bincount(places, each) for each in (None, *series, *series**2)], size)
-    ones, (sums, squares) = spectra[0], np.split(spectra[1:], 2)
-    products = 2j * (sums * ones.conj()).imag, 2 * (squares * ones.conj() - sums * sums.conj()).real
-    pairs, *totals = fft.irfft(np.vstack([ones * ones.conj(), *products]), size)[:, :last]
+    ones, sums, squares = fft.rfft([np.bincount(places, values**power) for power in range(3)], size)
+    spectra = [
+        ones * ones.conj(),
+        2j * (sums * ones.conj()).imag,
+        2 * (squares * ones.conj() - sums * sums.conj()).real,
+    ]
+    pairs, total, total_squares = fft.irfft(spectra, size)[:, :last]
     known = np.flatnonzero(pairs > 0.5)
-    means, mean_squares = np.split(np.array(totals)[:, known] / pairs[known], 2)
-    return np.array([np.interp(np.arange(last), known, x).clip(0) for x in mean_squares - means**2]), pairs.clip(1)
+    variogram = total_squares[known] / pairs[known] - (total[known] / pairs[known]) ** 2
+    return np.interp(np.arange(last), known, variogram).clip(0), pairs.clip(1)
 
 
 def _lowest(curve: np.ndarray, first: int, last: int) -> float:
