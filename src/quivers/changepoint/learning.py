@@ -38,6 +38,8 @@ _TREND = 0.75, 2.5
 _HOPELESS = 20.0
 # It takes this many changes to show that their jumps are small, or on a stream that segments share anything.
 _MANY_CHANGES = 4
+# No pace makes segments shorter than this on average.
+_SHORTEST_MEAN = 15
 # Small jumps are of this share of the usual size.
 _SMALL_JUMPS = 0.4
 # A trend is fitted to at least this many values.
@@ -170,9 +172,12 @@ class _Search:
             self.tried.clear()
             steady = self._attempt(replace(steady.noise, resolution=resolution), steady.cost)
         rivals = [self._with_humps(steady)]
-        if _is_autocorrelated(scaled) and not (self._is_stream and _is_explained(steady)):
-            if steady.changes >= _MANY_CHANGES * self._is_stream:
-                rivals.append(self._with_steps(steady, scaled))
+        # Where long segments leave white errors, a stream saves itself the trials of wandering.
+        is_spared = self._is_stream and len(scaled) > _FEW * (1 + steady.changes) and _is_white(steady)
+        is_moving = _is_autocorrelated(scaled) and not is_spared
+        if (is_moving and steady.changes >= _MANY_CHANGES) if self._is_stream else (is_moving or _is_clustered(steady)):
+            rivals.append(self._with_steps(rivals[0], scaled))
+        if is_moving:
             # Humps would help both alike.
             if (wandering := self._with_wandering(steady, scaled)).score > steady.score - _HOPELESS:
                 rivals.append(self._with_humps(wandering))
@@ -213,13 +218,22 @@ class _Search:
         """What steady segments may have in common: the size of their noise, many changes, and small ones."""
         moves, times = np.abs(np.diff(scaled)), self._last[1]
         moves = moves[moves < 3 * math.sqrt(2) / scales.MEDIAN_MOVE * median(moves)]
-        if len(moves) >= 8:  # Normal errors within three standard deviations have 0.973 of their variance.
+        if len(moves) >= 8 and not best.noise.humps:
+            # Normal errors within three standard deviations have 0.973 of their variance.
             best = self._better(best, _ALIKE, sd=math.sqrt(moves @ moves / len(moves) / 2 / 0.973))
+        unpaced, tried, most = best, len(self.tried), len(scaled) / _SHORTEST_MEAN
         expected = self._learner.hazard * self._learner.share * float(times[-1] - times[0])
-        for _ in range(2):  # More changes show at a greater pace.
-            if (pace := (best.changes + 0.5) / (expected + 0.5)) > 1.3 * best.noise.pace:
-                best = self._better(best, _ALIKE * (best.noise.pace == 1), pace=pace)
-        return self._better(best, _ALIKE, jumps=_SMALL_JUMPS) if best.changes >= _MANY_CHANGES else best
+        # Changes of spread may each be too faint to show at the usual pace, and more of any kind show at a greater one.
+        count = max(best.changes, most / 4 * _is_clustered(best))
+        for _ in range(2):
+            if (pace := (min(count, most) + 0.5) / (expected + 0.5)) > 1.3 * best.noise.pace:
+                count = (best := self._better(best, _ALIKE * (best is unpaced), pace=pace)).changes
+        best = self._better(best, _ALIKE, jumps=_SMALL_JUMPS) if best.changes >= _MANY_CHANGES else best
+        # Enough changes would make up for any fault of the model, so they must be few enough and leave white noise.
+        if best.changes <= most and _is_white(best):
+            return best
+        del self.tried[tried:]
+        return unpaced
 
     def _with_wandering(self, steady: _Trial, scaled: np.ndarray) -> _Trial:
         # Wandering is free on a stream, which cannot withdraw an alarm, and among few values, which can hardly show
@@ -309,11 +323,16 @@ def _is_autocorrelated(values: np.ndarray) -> bool:
     return bool(np.mean(sides[1:] == sides[:-1]) > 0.52)
 
 
-def _is_explained(steady: _Trial) -> bool:
-    """Whether long segments leave white errors. A stream then saves itself the trials of wandering."""
-    errors = np.nan_to_num(steady.errors / steady.sds).clip(-3, 3)
-    is_white = errors[1:] @ errors[:-1] < 2 / math.sqrt(len(errors)) * (errors @ errors)
-    return bool(is_white and len(errors) > _FEW * (1 + steady.changes))
+def _is_clustered(trial: _Trial) -> bool:
+    """Whether large errors come together."""
+    sizes = np.abs(trial.errors / trial.sds)[trial.sds > 0].clip(max=2.0)
+    sizes -= sizes.sum() / max(len(sizes), 1)
+    return bool(len(sizes) > _FEW and sizes[1:] @ sizes[:-1] > 3 / math.sqrt(len(sizes)) * (sizes @ sizes))
+
+
+def _is_white(trial: _Trial) -> bool:
+    errors = np.nan_to_num(trial.errors / trial.sds).clip(-3, 3)
+    return bool(errors[1:] @ errors[:-1] < 2 / math.sqrt(len(errors)) * (errors @ errors))
 
 
 def _multiplies(season: Season) -> bool:

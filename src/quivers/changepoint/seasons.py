@@ -139,7 +139,7 @@ def likeliest_period(values: np.ndarray, times: np.ndarray, least_cycles: float 
         of_moves = _variogram(tamed, places, least_cycles)[0]
         of_moves[1] = min(of_moves[1], of_moves[2:].mean())  # Noise makes neighbouring moves opposite.
         clear = _depths(of_moves, pairs)
-        if clear.max() > _CLEAR_DIP and (clear.max() > depth.max() or _first_dip(clear) < _first_dip(depth) / 2):
+        if clear.max() > _CLEAR_DIP and (not depth.any() or _first_dip(clear) < _first_dip(depth) / 2):
             variogram, depth = of_moves, clear
     if not depth.any():
         return None
