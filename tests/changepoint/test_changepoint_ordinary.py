@@ -364,6 +364,15 @@ def test_a_shift_shows_against_correlated_columns(changes):
     assert change.probability > 0.9
 
 
+def test_the_column_that_shifted_is_named_even_of_two(changes):
+    named = []
+    for seed in range(12):
+        values = noise(seed, (300, 1)) + 0.1 * noise(seed + 50, (300, 2))
+        values[200:, seed % 2] += 0.4
+        named += [seed % 2 in [x.column for x in each.effects] for each in changes(values) if abs(each.index - 200) < 9]
+    assert sum(named) >= 10
+
+
 def test_a_restart_keeps_the_correlation():
     values = noise(0, (130, 1)) + 0.1 * noise(1, (130, 3)) + step(130, 100, 1)[:, None] * [0.6, 0, 0]
     whole, stepwise = OnlineDetector(), OnlineDetector()

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import softmax
 
 from quivers.changepoint.compiled.scales import SMALLEST
 from quivers.changepoint.effects import Effect
@@ -16,6 +17,8 @@ from quivers.changepoint.noise import Noise
 _EXPLAINED = 0.6
 # A shift that shows only there is at least this many standard errors, and more than this many steps from any other.
 _CLEAR, APART = 5.0, 15
+# It is put down to every column that is this likely to have made it.
+_PLAUSIBLE = 0.05
 
 
 class Contrasts(NamedTuple):
@@ -55,8 +58,16 @@ class Contrasts(NamedTuple):
                 total += noises[at].to_model(table[:, at], times)[:, None] * self.weights[at]
         return total.clip(-1e100, 1e100)
 
+    def blame(self, shifts: Sequence[Effect]) -> dict[int, float]:
+        """From each residual's shift, the probability of each column that may have made it, if it is clear.
 
-def shift_size(effect: Effect) -> float:
-    """In units of a residual's noise, or 0 unless it is clear. One column's shift moves its own residual the most."""
-    noise = math.hypot(effect.before.sd, effect.after.sd)
-    return abs(effect.difference) / noise if noise > 0 and abs(effect.difference) > _CLEAR * effect.error else 0.0
+        One column's shift moves its own residual the most, in units of the noise. With two columns that is by little.
+        """
+        noises = np.array([math.hypot(each.before.sd, each.after.sd) for each in shifts])
+        sizes = np.abs([each.difference for each in shifts]) / np.where(noises > 0, noises, np.inf)
+        best = shifts[int(sizes.argmax())]
+        if not abs(best.difference) > _CLEAR * best.error > 0:
+            return {}
+        chances = softmax(0.5 * (sizes / sizes.max() * best.difference / best.error) ** 2)
+        is_named = chances >= min(_PLAUSIBLE, chances.max())
+        return dict(zip(np.array(self.columns)[is_named].tolist(), chances[is_named].tolist(), strict=True))

@@ -17,7 +17,7 @@ from torch import Tensor
 from quivers.changepoint.compiled import scales
 from quivers.changepoint.compiled.columns import SHARED, TOUCHES, shared_ratios
 from quivers.changepoint.compiled.run_lengths import NEARBY
-from quivers.changepoint.contrasts import APART, Contrasts, shift_size
+from quivers.changepoint.contrasts import APART, Contrasts
 from quivers.changepoint.effects import Change, Effect, Level, level_at
 from quivers.changepoint.filter import Lattice, RefusedRow, sum_nearby
 from quivers.changepoint.hazards import HazardTable, hazard_for_series
@@ -62,7 +62,7 @@ class DefaultPosterior:
                 plain.rows(readings, self.times, np.zeros(scales.MEMORY_SIZE))
         except RefusedRow as refused:
             raise out_of_range(readings[refused.row], place_of(values, refused.row)) from None
-        learner = Learner(self._hazards, 1 / width, periods, _COMPARING_RUNS)
+        learner = Learner(self._hazards, hazard is not None, 1 / width, periods, _COMPARING_RUNS)
         self.noises, power, self._rivals = learner.learn(self._readings, self.times, 8 * COMPARED, is_stream=False)
         # The log of what multiplies each column's prior odds of a change, at the places of shared changes.
         self._boosts: dict[int, np.ndarray] = {}
@@ -76,13 +76,15 @@ class DefaultPosterior:
         for column, stretches in enumerate(self._barred):
             for stretch in stretches:
                 chances[stretch, column] = 0.0
+        # For a change that only the residuals show, the probability that it was in a column.
+        self._blamed: dict[tuple[int, int], float] = {}
         if contrasts := Contrasts.of(self._readings, self.times, self.noises):
             self._add_hidden(contrasts, learner, chances, nearby)
         nearby, probability = np.minimum(nearby, sum_nearby(chances)), np.maximum(shared, chances.max(1))
         self.nearby = np.maximum(sum_nearby(shared), nearby.max(1)).clip(max=1.0)
         self._touches = self._merge(self._own, probability)
         self._chances = {
-            (at, column): nearby[own, column]
+            (at, column): nearby[own, column] * self._blamed.get((own, column), 1.0)
             for at, touched in self._touches.items()
             for column, own in touched.items()
         }
@@ -119,20 +121,24 @@ class DefaultPosterior:
         table = contrasts.residuals(self._readings, self.times, self.noises)
         noises = learner.learn(table, self.times, 8 * COMPARED, is_stream=False).noises
         known, found = np.array([at for own in self._own for at in own]), []
-        for column, residuals, noise in zip(contrasts.columns, table.T, noises, strict=True):
+
+        def shift(which: int, start: int, at: int, stop: int) -> Effect:
+            sides = (noises[which].adjusted(table[rows, which], self.times[rows]) for rows in np.s_[start:at, at:stop])
+            return Effect(which, None, 1.0, *(level_at(self.times[at], *side) for side in sides))
+
+        for own, residuals, noise in zip(contrasts.columns, table.T, noises, strict=True):
             lattice = self._lattice_of(residuals, noise, {}, self._exact)
             changes, probability = lattice.solution
             for start, at, stop in zip([0, *changes], changes, [*changes, len(table)][1:], strict=False):
-                sides = slice(start, at), slice(at, stop)
-                levels = (
-                    level_at(self.times[at], *noise.adjusted(residuals[side], self.times[side])) for side in sides
-                )
-                if at > APART and (size := shift_size(Effect(column, None, 1.0, *levels))):
+                if at > APART and not (np.abs(known - at) <= APART).any():
+                    blamed = contrasts.blame([shift(which, start, at, stop) for which in range(len(noises))])
                     near = slice(at - APART, min(at + APART, len(table)))
-                    found.append((size, at, column, near, probability[near], lattice.nearby[near]))
-        for _, at, column, near, probability, within in sorted(found, key=lambda each: -each[0]):
-            if not (np.abs(known - at) <= APART).any():
+                    found.append((blamed.get(own, 0.0), at, blamed, near, probability[near], lattice.nearby[near]))
+        # The residual that shifted most places the change best.
+        for _, at, blamed, near, probability, within in sorted(found, key=lambda each: -each[0]):
+            for column, share in blamed.items() if not (np.abs(known - at) <= APART).any() else ():
                 known, chances[near, column], nearby[near, column] = np.append(known, at), probability, within
+                self._blamed[at, column] = share
                 bisect.insort(self._own[column], at)
 
     def _solve(self) -> tuple[float, list[list[int]], np.ndarray, np.ndarray]:

@@ -18,11 +18,11 @@ import numpy as np
 from quivers.changepoint.compiled import scales
 from quivers.changepoint.compiled.columns import raise_alarms
 from quivers.changepoint.compiled.run_lengths import PAGE, RESULT, TRACE
-from quivers.changepoint.contrasts import APART, Contrasts, shift_size
+from quivers.changepoint.contrasts import APART, Contrasts
 from quivers.changepoint.drift import may_be_drift
 from quivers.changepoint.effects import Change, Effect
 from quivers.changepoint.filter import FilterState, RefusedRow, RunLengthFilter
-from quivers.changepoint.hazards import HazardTable
+from quivers.changepoint.hazards import DEFAULT_LENGTH, HazardTable
 from quivers.changepoint.history import Blocks, History, Replicates
 from quivers.changepoint.humps import is_white
 from quivers.changepoint.learning import COMPARED, LONGEST_HOLD, Learner
@@ -97,7 +97,8 @@ class DefaultState:
 class DefaultStream:
     def __init__(self, columns: Columns, hazards: HazardTable, exact: bool, periods: Periods) -> None:
         self.columns, self._hazards, self._exact, self._periods = columns, hazards, exact, periods
-        self._learner = Learner(hazards, 1 / columns.count, periods)
+        is_chosen = not (hazards.is_constant and math.isclose(hazards.typical * DEFAULT_LENGTH, 1))
+        self._learner = Learner(hazards, is_chosen, 1 / columns.count, periods)
         self._kept = int(min(max(_HISTORY, 4 * max(periods.given, default=0)), _LONGEST_HISTORY))
         self.models = [self._learner.column(Noise(LONGEST_HOLD))] * columns.count
         self.filters = [RunLengthFilter(model, hazards, None if exact else _RUNS, _NEVER) for model in self.models]
@@ -280,15 +281,14 @@ class DefaultStream:
             return None
         (index, probability), (contrasts, stream), start = self._hidden, self._residual, max(self._last_changes)
         is_new = index > start + APART
-        sizes = [shift_size(stream.effect(at, 1.0, start, index, later)) for at in range(stream.columns.count * is_new)]
-        if any(sizes) or not is_new or age > 8 * APART:
+        shifts = [stream.effect(at, 1.0, start, index, later) for at in range(stream.columns.count * is_new)]
+        blamed, effects = contrasts.blame(shifts) if is_new else {}, []
+        if blamed or not is_new or age > 8 * APART:
             self._hidden = None
-        if not any(sizes):
-            return None
-        column = contrasts.columns[int(np.argmax(sizes))]
-        effect = self.effect(column, probability, self._last_changes[column], index, later)
-        self._last_changes[column] = self._last_hidden = index
-        return Change(index, probability, (effect,))
+        for column, share in blamed.items():
+            effects.append(self.effect(column, probability * share, self._last_changes[column], index, later))
+            self._last_changes[column] = self._last_hidden = index
+        return Change(index, probability, tuple(effects)) if effects else None
 
     def _filter_together(self, rows: Sequence[np.ndarray], threshold: float) -> tuple[np.ndarray, np.ndarray]:
         unsettled = np.array([Column.settling - filter["seen"] for filter in self.filters])
@@ -473,7 +473,7 @@ class DefaultStream:
         for blocks, finer in reversed(list(zip(longer, [lines[:, 0], *(x.times for x in longer)], strict=False))):
             width, middle = blocks.width, (blocks.width - 1) / 2
             natural = tuple(period / width for period in (*self._periods.given, *self._natural))
-            learner = Learner(self._hazards, 1 / self.columns.count, Periods(natural=natural))
+            learner = Learner(self._hazards, True, 1 / self.columns.count, Periods(natural=natural))
             means = blocks.means - shifts * np.nan_to_num(np.fmax.reduce(blocks.means))
             own = [
                 replace(x, seasons=tuple(s.rescaled(1 / width, -middle / width) for s in x.seasons)) for x in distant

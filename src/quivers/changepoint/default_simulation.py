@@ -41,7 +41,7 @@ class Source(NamedTuple):
         if not (moves := np.abs(np.diff(values))).any():
             return Source(noise, float(values[0]) if len(values) else 0.0, 0.0)
         sd = min(float(np.median(moves[moves > 0])) / MEDIAN_MOVE * noise.shocks, noise.ceiling)
-        return Source(noise, float(np.median(values[:WINDOW])), sd)
+        return Source(noise, float(np.median(values[:WINDOW])), noise.sd or sd)
 
 
 def draw_starts(changes: Sequence[int], length: int, width: int, hazard: float, rng: np.random.Generator) -> np.ndarray:
@@ -69,7 +69,7 @@ def draw_column(source: Source, starts: np.ndarray, rng: np.random.Generator) ->
         if start:
             level += reach * rng.standard_cauchy()
             level = min(max(level, -_LOG_RANGE), _LOG_RANGE) if noise.knee else level
-            sd /= math.sqrt(rng.gamma(noise.shape, 1 / noise.shape))
+            sd = (noise.sd or sd) / math.sqrt(rng.gamma(noise.shape, 1 / noise.shape))
             sd = min(max(sd, source.sd / _SD_RANGE), source.sd * _SD_RANGE)
         line = level + slope * np.arange(count)
         shocks = noise.local_trend.draw(count, rng) if family == "trend" else rng.standard_normal(count)

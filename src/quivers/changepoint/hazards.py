@@ -23,6 +23,9 @@ _TAIL = 4096
 
 _MOST_PAGES = 1024
 
+# The mean length of a segment on a stream.
+DEFAULT_LENGTH = 1000
+
 
 class Hazard(torch.nn.Module):
     """Call it on run lengths, which count from 1. Its parameters can be learnt."""
@@ -144,7 +147,7 @@ def hazard_for_series(hazard: Any, length: float) -> Hazard:
     return as_hazard(hazard, max(length / 2, 10))
 
 
-def as_hazard(hazard: Any, default_length: float = 1000) -> Hazard:
+def as_hazard(hazard: Any, default_length: float = DEFAULT_LENGTH) -> Hazard:
     """A hazard from whatever stands for one: a mean length, a distribution of lengths, or a function."""
     if isinstance(hazard, Hazard):
         return hazard

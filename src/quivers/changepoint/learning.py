@@ -90,10 +90,12 @@ class Lesson(NamedTuple):
 
 
 class Learner:
-    """Learns the noise of any column, with one small filter."""
+    """Learns the noise of any column, with one small filter. A hazard that the user chose keeps its pace."""
 
-    def __init__(self, hazards: HazardTable, share: float, periods: Periods, runs: int = _RUNS) -> None:
-        self.hazard, self.share, self.periods = hazards.typical, share, periods
+    def __init__(
+        self, hazards: HazardTable, is_chosen: bool, share: float, periods: Periods, runs: int = _RUNS
+    ) -> None:
+        self.hazard, self.is_chosen, self.share, self.periods = hazards.typical, is_chosen, share, periods
         self._filter = RunLengthFilter(self.column(Noise()), hazards, runs, threshold=2.0)
         self._empty = self._filter.snapshot()
 
@@ -177,10 +179,9 @@ class _Search:
         is_moving = _is_autocorrelated(scaled) and not is_spared
         if (is_moving and steady.changes >= _MANY_CHANGES) if self._is_stream else (is_moving or _is_clustered(steady)):
             rivals.append(self._with_steps(rivals[0], scaled))
-        if is_moving:
-            # Humps would help both alike.
-            if (wandering := self._with_wandering(steady, scaled)).score > steady.score - _HOPELESS:
-                rivals.append(self._with_humps(wandering))
+        # Humps would help both alike.
+        if is_moving and (wandering := self._with_wandering(steady, scaled)).score > steady.score - _HOPELESS:
+            rivals.append(self._with_humps(wandering))
         # A spell in one hump may pass for a change, above all among few values. Then the errors show no other hump.
         is_blurred = len(values) <= _FEW or not (rivals[0].noise.humps or rivals[0].is_gaussian)
         if is_blurred and _takes_turns(scaled[-_FEW:]) and (fit := fit_humps(scaled[-_FEW:], None, steady.floor))[0]:
@@ -225,7 +226,7 @@ class _Search:
         expected = self._learner.hazard * self._learner.share * float(times[-1] - times[0])
         # Changes of spread may each be too faint to show at the usual pace, and more of any kind show at a greater one.
         count = max(best.changes, most / 4 * _is_clustered(best))
-        for _ in range(2):
+        for _ in range(0 if self._learner.is_chosen else 2):
             if (pace := (min(count, most) + 0.5) / (expected + 0.5)) > 1.3 * best.noise.pace:
                 count = (best := self._better(best, _ALIKE * (best is unpaced), pace=pace)).changes
         best = self._better(best, _ALIKE, jumps=_SMALL_JUMPS) if best.changes >= _MANY_CHANGES else best
