@@ -15,24 +15,21 @@ from typing import Any
 
 import numpy as np
 
+from quivers.changepoint.alarms import Alarms, Past
 from quivers.changepoint.compiled import scales
 from quivers.changepoint.compiled.columns import raise_alarms
 from quivers.changepoint.compiled.run_lengths import PAGE, RESULT, TRACE
 from quivers.changepoint.contrasts import APART, Contrasts
-from quivers.changepoint.drift import may_be_drift
-from quivers.changepoint.effects import Change, Effect
+from quivers.changepoint.effects import Change
 from quivers.changepoint.filter import FilterState, RefusedRow, RunLengthFilter
 from quivers.changepoint.hazards import DEFAULT_LENGTH, HazardTable
 from quivers.changepoint.history import Blocks, History, Replicates
 from quivers.changepoint.humps import is_white
 from quivers.changepoint.learning import COMPARED, LONGEST_HOLD, Learner
 from quivers.changepoint.noise import Column, Noise, out_of_range
-from quivers.changepoint.ranks import log_support
-from quivers.changepoint.recurrence import REMEMBERED, Doubt, Stretch, rhythms
 from quivers.changepoint.seasons import FORESEEN, FOUND, LEAST_CYCLES, Periods, fits_within, likeliest_period
 from quivers.changepoint.segments import place_of
 from quivers.changepoint.series import Columns, natural_periods, read_stamps, read_times
-from quivers.changepoint.steps import levels_around
 
 # How many candidate runs each column keeps.
 _RUNS = 40
@@ -42,15 +39,9 @@ _HISTORY, _LONGEST_HISTORY = 8192, 2**20
 _FIRST_LESSON = 8
 # From this many values on, the noise is known well enough to learn it less often.
 _FAMILIAR = 100
-# After this many cycles the model knows a season better than one other cycle can tell.
-_LEARNT = 6
-# The size of a change is measured on at most this many values on each side.
-_MEASURED = 2048
 # An alarm is for a change within this many last steps. Runs that are all far older forecast nearly alike, so the hazard
 # and the least error in the model would in time make a change among them certain.
 _HORIZON = COMPARED
-# An alarm waits up to this many values to be borne out.
-_PATIENCE = 512
 # Several columns are traced for about this many runs at a time.
 _TRACED = 2**18
 # The noises that need no lesson while the values are white, and the changes that it takes to make a season.
@@ -66,8 +57,6 @@ class ColumnState:
     noise: Noise
     memory: np.ndarray
     filter: FilterState
-    # Where the last alarm that touched this column put its change.
-    last_change: int
 
 
 @dataclass(frozen=True)
@@ -80,18 +69,14 @@ class DefaultState:
     position: int
     next_lesson: int
     power: float
+    alarms: Alarms
     # What `read_stamps` keeps.
     clock: Sequence[float] = ()
-    # Among correlated columns: their residuals' own stream, its alarm that is yet to be told, and the last that was.
+    # Among correlated columns: their residuals' own stream.
     residual: tuple[Contrasts, DefaultState] | None = None
-    hidden: tuple[int, float] | None = None
-    last_hidden: int = 0
     blocks: Sequence[Blocks] = ()
     # `position` does not count the lines that these hold.
     replicates: Replicates | None = None
-    # The times of the last changes, told or not, and the alarms that a season may yet explain.
-    turns: tuple[float, ...] = ()
-    doubts: tuple[Doubt, ...] = ()
 
 
 class DefaultStream:
@@ -105,34 +90,31 @@ class DefaultStream:
         for filter in self.filters:
             filter.set(horizon=_HORIZON)
         self._empty = self.filters[0].snapshot()
-        blank = ColumnState(self.models[0].noise, np.zeros(scales.MEMORY_SIZE), self._empty, 0)
-        history = np.empty((0, 1 + columns.count))
-        self.restore(DefaultState(columns, [blank] * columns.count, history, 0, _FIRST_LESSON, 1 / columns.count))
+        blank = ColumnState(self.models[0].noise, np.zeros(scales.MEMORY_SIZE), self._empty)
+        history, alarms, self._threshold = np.empty((0, 1 + columns.count)), Alarms((0,) * columns.count), _NEVER
+        self.restore(
+            DefaultState(columns, [blank] * columns.count, history, 0, _FIRST_LESSON, 1 / columns.count, alarms)
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return DefaultStream, (self.columns, self._hazards, self._exact, self._periods), self.snapshot()
 
     def snapshot(self) -> DefaultState:
-        parts = zip(self.models, self.memories, self.filters, self._last_changes, strict=True)
-        states = [ColumnState(model.noise, memory, filter.snapshot(), last) for model, memory, filter, last in parts]
+        parts = zip(self.models, self.memories, self.filters, strict=True)
+        states = [ColumnState(model.noise, memory, filter.snapshot()) for model, memory, filter in parts]
         residual = self._residual and (self._residual[0], self._residual[1].snapshot())
-        rest = self._next_lesson, self._power, self._clock, residual, self._hidden, self._last_hidden
-        seasonal = self._history.blocks, self._replicates, self._turns, self.doubts
-        return DefaultState(self.columns, states, self._history.lines(), self._filtered, *rest, *seasonal)
+        rest = self._next_lesson, self._power, replace(self.alarms), self._clock, residual, self._history.blocks
+        return DefaultState(self.columns, states, self._history.lines(), self._filtered, *rest, self._replicates)
 
     def restore(self, state: DefaultState) -> None:
         self.models = [self._learner.column(each.noise) for each in state.states]
-        self.memories, self._last_changes = (
-            [each.memory for each in state.states],
-            [each.last_change for each in state.states],
-        )
+        self.memories = [each.memory for each in state.states]
         for filter, each in zip(self.filters, state.states, strict=True):
             filter.restore(each.filter)
         self._history = History(self._kept, state.history, state.blocks)
         self._replicates = state.replicates or Replicates(state.history[:0], count=1 if state.position else -1)
-        self._turns, self.doubts = state.turns, state.doubts
         self._filtered, self._next_lesson, self._power = state.position, state.next_lesson, state.power
-        self._clock, self._hidden, self._last_hidden = state.clock, state.hidden, state.last_hidden
+        self._clock, self.alarms = state.clock, replace(state.alarms)
         self._residual: tuple[Contrasts, DefaultStream] | None = None
         if state.residual:
             self._residual = (
@@ -248,47 +230,40 @@ class DefaultStream:
             results, touched = self._filter_together([rows for rows, _ in tracked], threshold)
         self._history.add(table, times)
         self._filtered += len(table)
-        changes, alarms = [], (results["change"] >= 0).nonzero()[0].tolist()
+        changes, raised = [], (results["change"] >= 0).nonzero()[0].tolist()
         hidden: dict[int, tuple[int, float]] = {}
         if self._residual:
             contrasts, stream = self._residual
             residuals = contrasts.residuals(table, times, [model.noise for model in self.models])
             lines = enumerate(stream._filter(residuals, times, threshold)[0].tolist())
             hidden = {step: (line[2], line[3]) for step, line in lines if line[2] >= 0}
-        step, is_busy = -1, bool(hidden or self._hidden)
-        while (step := step + 1 if is_busy else self._next_event(step, alarms, times)) < len(table):
-            result, later, self._hidden = results[step], len(table) - 1 - step, hidden.get(step, self._hidden)
+        step, is_busy = -1, bool(hidden or self.alarms.hidden)
+        while (step := step + 1 if is_busy else self._next_event(step, raised, times)) < len(table):
+            result, later, alarms = results[step], len(table) - 1 - step, self.alarms
+            alarms.hidden, past = hidden.get(step, alarms.hidden), self.past(later)
             if result["change"] < 0:
-                change = self._reveal(later) or self._reconsider(times[step], later)
-            elif self._last_hidden and abs(result["change"] - self._last_hidden) <= APART:
+                change = self._residual and alarms.reveal(past, self._residual[0], self._residual[1].past(later))
+                change = change or alarms.reconsider(past)
+            elif alarms.last_hidden and abs(result["change"] - alarms.last_hidden) <= APART:
                 change = None
             else:
                 chances = results["probability"][step : step + 1] if touched is None else touched[step]
-                change = self._judge(int(result["change"]), float(result["probability"]), chances, later)
+                change = alarms.judge(past, int(result["change"]), float(result["probability"]), chances)
             result["change"], result["probability"] = (change.index, change.probability) if change else (-1, 0.0)
             changes += [change] if change else []
         return results, changes
 
-    def _next_event(self, step: int, alarms: list[int], times: np.ndarray) -> int:
-        """The first later step with an alarm, or at which a doubt is due."""
-        at = bisect.bisect(alarms, step)
-        due = max(int(times.searchsorted(self.doubts[0].due)), step + 1) if self.doubts else len(times)
-        return min(alarms[at], due) if at < len(alarms) else due
+    def past(self, later: int = 0) -> Past:
+        """As it was before the `later` last values."""
+        known = self._history.lines(later, PAGE), self._history.blocks, self._filtered - later, self.columns
+        periods, noises = replace(self._periods, natural=self._natural), [model.noise for model in self.models]
+        return Past(*known, noises, periods, self._hazards.typical, self._threshold)
 
-    def _reveal(self, later: int) -> Change | None:
-        """An alarm in the residuals waits for the columns, which can say better what changed, and until it is clear."""
-        if not (self._hidden and self._residual) or (age := self._filtered - later - self._hidden[0]) <= APART:
-            return None
-        (index, probability), (contrasts, stream), start = self._hidden, self._residual, max(self._last_changes)
-        is_new = index > start + APART
-        shifts = [stream.effect(at, 1.0, start, index, later) for at in range(stream.columns.count * is_new)]
-        blamed, effects = contrasts.blame(shifts) if is_new else {}, []
-        if blamed or not is_new or age > 8 * APART:
-            self._hidden = None
-        for column, share in blamed.items():
-            effects.append(self.effect(column, probability * share, self._last_changes[column], index, later))
-            self._last_changes[column] = self._last_hidden = index
-        return Change(index, probability, tuple(effects)) if effects else None
+    def _next_event(self, step: int, raised: list[int], times: np.ndarray) -> int:
+        """The first later step with an alarm, or at which a doubt is due."""
+        at, doubts = bisect.bisect(raised, step), self.alarms.doubts
+        due = max(int(times.searchsorted(doubts[0].due)), step + 1) if doubts else len(times)
+        return min(raised[at], due) if at < len(raised) else due
 
     def _filter_together(self, rows: Sequence[np.ndarray], threshold: float) -> tuple[np.ndarray, np.ndarray]:
         unsettled = np.array([Column.settling - filter["seen"] for filter in self.filters])
@@ -307,110 +282,6 @@ class DefaultStream:
             filter.set(quiet_until=until)
         return results, touched
 
-    def _judge(self, index: int, probability: float, chances: np.ndarray, later: int) -> Change | None:
-        """An alarm's change in the columns where it is no turn of a season, once it is borne out.
-
-        `later` more values have been filtered.
-        """
-        columns, stop = np.flatnonzero(chances >= min(chances.max(), 0.5)).tolist(), self._filtered - later
-        lines, starts = self._history.lines(later, PAGE), {column: self._last_changes[column] for column in columns}
-        age = min(stop - index, len(lines))
-        time, now = lines.item(-age, 0), lines.item(-1, 0)
-        if len(columns) == 1 and not self._is_borne_out(columns[0], lines, age, stop - starts[columns[0]]):
-            each = tuple(starts.get(column, -1) for column in range(self.columns.count))
-            doubts = [Doubt(index, stop, now + (now - time) / 8, 0.0, probability, each)] * (age < _PATIENCE)
-            self.doubts = tuple(sorted([*doubts, *(x for x in self.doubts if x.lag)], key=lambda doubt: doubt.due))
-            return None
-        self._turns = (*self._turns, time)[-REMEMBERED:]
-        beats = rhythms(self._turns) if self._periods.search else []
-        effects, doubted = [], dict[float, dict[int, int]]()
-        for column, start in starts.items():
-            self._last_changes[column] = index
-            if lag := self._explaining_lag(column, (start, index, stop), later, time, beats, 0.0):
-                doubted.setdefault(lag, {})[column] = start
-            else:
-                effects.append(self.effect(column, float(chances[column]), start, index, later))
-        # A second look at an earlier alarm would now take this one in.
-        doubts = [each for each in self.doubts if each.lag < 0][-REMEMBERED:]
-        for lag, own in doubted.items() if not effects else ():
-            looked = max(2 * age, 8) if lag < 0 else 4 * age + 4
-            due = time + (now - time + 1) * looked / age - min(lag, 0.0)
-            each = tuple(own.get(column, -1) for column in range(self.columns.count))
-            doubts.append(Doubt(index, index + looked, due, lag, probability, each))
-        self.doubts = tuple(sorted(doubts, key=lambda doubt: doubt.due))
-        return Change(index, probability, tuple(effects)) if effects else None
-
-    def _is_borne_out(self, column: int, lines: np.ndarray, age: int, earlier: int) -> bool:
-        """Of a change `age` lines from the end, to a segment that began `earlier` lines from it."""
-        lines, noise = lines[-max(earlier, age) :], self.models[column].noise
-        sides, hazard = (noise, lines[:, 1 + column], lines[:, 0], len(lines) - age), self._hazards.typical
-        return not may_be_drift(*sides, hazard, self._threshold) and log_support(*sides, is_stream=True) >= 0
-
-    def _stretch(self, column: int, edges: tuple[int, int, int], later: int) -> Stretch:
-        lines = self._history.lines(later, PAGE)
-        start, at, stop = (max(edge - (self._filtered - later - len(lines)), 0) for edge in edges)
-        return Stretch(lines, self._history.blocks, column, self.models[column].noise, (start, at, stop))
-
-    def _explaining_lag(
-        self, column: int, edges: tuple[int, int, int], later: int, time: float, beats: Sequence[float], above: float
-    ) -> float:
-        """The period at which a change has been seen before, or minus one at which it may be seen again, or 0.
-
-        Only periods `above` some length count.
-        """
-        given, fitted = self._periods.given, [season.period for season in self.models[column].noise.seasons]
-        # Without a calendar, the shortest season may be a day.
-        natural = self._natural or ([7 * min(fitted)] if fitted and self._periods.search else [])
-        known = (*given, *fitted, *(lag for lag in natural if lag < time))
-        lags = sorted(x for x in {*beats, *(lag for lag in known if time < _LEARNT * lag)} if x > above)
-        if not lags:
-            return 0.0
-        stretch, unseen = self._stretch(column, edges, later), 0.0
-        for lag in lags:
-            is_awaited = lag in given and lag not in fitted and time < LEAST_CYCLES * lag
-            if (comparison := stretch.against(lag)) is None:
-                unseen = lag if is_awaited else unseen
-                continue
-            is_credible = lag in given or lag in fitted or comparison.has_returned
-            if (comparison.recurs and is_credible) or (is_awaited and not comparison.differs):
-                return lag
-        return -unseen if unseen and stretch.is_within_reach(has_season=time > given[0]) else 0.0
-
-    def _reconsider(self, time: float, later: int) -> Change | None:
-        """The first doubt, if it is due and the values have since shown that no season or noise explains it."""
-        if not self.doubts or self.doubts[0].due > time:
-            return None
-        doubt, self.doubts, effects = self.doubts[0], self.doubts[1:], []
-        if not doubt.lag:
-            chances = np.where(np.array(doubt.starts) < 0, 0.0, doubt.probability)
-            is_new = not self._last_hidden or doubt.index > self._last_hidden + APART
-            return self._judge(doubt.index, doubt.probability, chances, later) if is_new else None
-        lines, doubted = self._history.lines(later, PAGE), dict[float, list[int]]()
-        began = lines.item(-min(self._filtered - later - doubt.index, len(lines)), 0)
-        for column, start in enumerate(doubt.starts):
-            edges = start, doubt.index, doubt.stop
-            found = start >= 0 and self._stretch(column, edges, later).against(doubt.lag)
-            if not (found and (found.has_lasted if doubt.lag < 0 else found.differs)):
-                continue
-            # What is no turn of the day may yet be one of the week.
-            if doubt.lag > 0 and (lag := self._explaining_lag(column, edges, later, began, (), doubt.lag)):
-                doubted.setdefault(lag, [-1] * self.columns.count)[column] = start
-            else:
-                effects.append(self.effect(column, doubt.probability, start, doubt.index, later, doubt.stop))
-        for lag, starts in doubted.items() if not effects else ():
-            again = doubt._replace(due=time - min(lag, 0.0), lag=lag, starts=tuple(starts))
-            self.doubts = tuple(sorted((*self.doubts, again), key=lambda each: each.due))
-        return Change(doubt.index, doubt.probability, tuple(effects)) if effects else None
-
-    def effect(self, column: int, probability: float, start: int, index: int, later: int = 0, stop: int = 0) -> Effect:
-        """Of a change at `index` to a segment that began at `start`, without the `later` last values or from `stop`."""
-        history = self._history.lines(later, PAGE)
-        first, noise = self._filtered - later - len(history), self.models[column].noise
-        at, count = max(index - first, 0), min(stop - index, _MEASURED) if stop else _MEASURED
-        sides = history[max(start - first, at - _MEASURED, 0) : at], history[at : at + count]
-        levels = levels_around(history[at, 0], *(noise.adjusted(lines[:, 1 + column], lines[:, 0]) for lines in sides))
-        return Effect(column, self.columns.name(column), probability, *levels)
-
     def learn(self, afresh: bool = False) -> None:
         """`afresh` is for filters that hold nothing but where their runs began."""
         lines = self._history.lines()
@@ -422,15 +293,18 @@ class DefaultStream:
         if len(lines) + wait > self._kept:
             self._history.summarise()
         longer = self._history.longer() if self._periods.search else []
-        if not (afresh or longer) and self._has_nothing_to_learn(table, times):
+        is_plain = not (afresh or longer) and self._is_plain(table, times)
+        # Changes can be the turns of a season.
+        is_searched = len(self.alarms.turns) >= _FEWEST_TURNS if is_plain else known > _FAMILIAR
+        views = [(times, table, 1), *((each.times, each.means, each.width) for each in longer)]
+        waits = [_until_found(*view) for view in views] if self._periods.search and is_searched else [[]]
+        if is_plain and not waits[0]:
             self._next_lesson = self._filtered + wait
             return self._adopt([self.models[0].noise], table, times, False)
         # Later on, columns without seasons skip every other lesson, unless one has come into view.
         is_spare = known > _FAMILIAR and wait < self._kept and int(math.log(length, 4 / 3)) % 2
         is_spare = is_spare and not (self._periods.given or afresh)
         is_spare = is_spare and not any(model.noise.seasons or model.noise.resolution for model in self.models)
-        views = [(times, table, 1), *((each.times, each.means, each.width) for each in longer)]
-        waits = [_until_found(*view) for view in views] if self._periods.search and known > _FAMILIAR else [[]]
         rate = len(lines) / (times[-1] - times[0] + 1)
         soon = (max(math.ceil(rate * each), wait // 8) for own in waits for each in own if each > 0)
         self._next_lesson = self._filtered + min([wait, *soon])
@@ -452,18 +326,13 @@ class DefaultStream:
                 filter.set(quiet_until=max(filter["quiet_until"], quiet_until))
             self._residual = contrasts, stream
 
-    def _has_nothing_to_learn(self, table: np.ndarray, times: np.ndarray) -> bool:
+    def _is_plain(self, table: np.ndarray, times: np.ndarray) -> bool:
         """If a lone column has been taken for white noise between its changes, and still looks it."""
         noise, is_present = self.models[0].noise, table[:, 0] == table[:, 0]
-        if len(self.models) > 1 or self._periods.given or noise not in _WHITE or self.doubts:
+        if len(self.models) > 1 or self._periods.given or noise not in _WHITE or self.alarms.doubts:
             return False
         values, times = table[is_present, 0], times[is_present]
-        if not is_white(values, times.searchsorted(self._turns), noise.hold):
-            return False
-        # Changes can be the turns of a season.
-        return len(self._turns) < _FEWEST_TURNS or not (
-            self._periods.search and _until_found(times, values[:, None], 1)
-        )
+        return is_white(values, times.searchsorted(self.alarms.turns), noise.hold)
 
     def _learn_distant(self, longer: Sequence[Blocks]) -> list[Noise]:
         """The seasons that are too long for the lines, from the widest blocks down. Each is learnt as a series."""
@@ -502,17 +371,12 @@ class DefaultStream:
             is_overdue = is_familiar and self.memories[column][scales.ROWS] < math.inf
             if afresh or is_overdue or noise != self.models[column].noise:
                 self.models[column] = self._learner.column(noise)
-                self._withdraw(column)
+                # An alarm that waits may be due to the old noise. If not, the filter raises it again.
+                if (quiet_until := self.alarms.withdraw(column)) is not None:
+                    self.filters[column].set(quiet_until=quiet_until)
                 self._replay(column, table[-COMPARED:, column], times[-COMPARED:])
                 if is_familiar:
                     self.memories[column][scales.ROWS] = math.inf
-
-    def _withdraw(self, column: int) -> None:
-        """An alarm that waits to be borne out may be due to the old noise. If not, the filter raises it again."""
-        for doubt in self.doubts:
-            if not doubt.lag and doubt.starts[column] >= 0:
-                self.filters[column].set(quiet_until=(doubt.starts[column] + doubt.index + 1) // 2)
-                self.doubts = tuple(each for each in self.doubts if each is not doubt)
 
     def _replay(self, column: int, readings: np.ndarray, times: np.ndarray) -> None:
         """Filter the last values again. A run that is older than they are keeps its start."""

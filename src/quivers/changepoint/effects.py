@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.special import stdtrit
 
 from quivers.errors import QuiversError
+from quivers.util import cached_property
 
 # A segment is described by a line if its slope is this many standard errors from 0.
 SLOPED = 3.0
@@ -69,6 +70,35 @@ class Effect:
             freedom = 1 / sum((side.error / reach) ** 4 / side.freedom for side in (self.before, self.after))
             reach *= float(stdtrit(freedom, 0.5 + level / 2))
         return self.difference - reach, self.difference + reach
+
+
+class LazyEffects(Sequence[Effect]):
+    """They are measured when they are first read, since that can take longer than finding the change."""
+
+    def __init__(self, measure: Callable[[], Iterable[Effect]]) -> None:
+        self._measure = measure
+
+    @cached_property
+    def _effects(self) -> tuple[Effect, ...]:
+        return tuple(self._measure())
+
+    def __getitem__(self, at: Any) -> Any:
+        return self._effects[at]
+
+    def __len__(self) -> int:
+        return len(self._effects)
+
+    def __eq__(self, other: object) -> bool:
+        return self._effects == (other._effects if isinstance(other, LazyEffects) else other)
+
+    def __hash__(self) -> int:
+        return hash(self._effects)
+
+    def __repr__(self) -> str:
+        return repr(self._effects)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple, (self._effects,)
 
 
 @dataclass(frozen=True)

@@ -12,14 +12,13 @@ from scipy.special import chdtri, stdtr, stdtrit, xlogy
 
 from quivers.changepoint.compiled import scales
 from quivers.changepoint.compiled.run_lengths import NEARBY
-from quivers.changepoint.effects import Effect, Level, fit_level, tame
+from quivers.changepoint.effects import Change, Effect, LazyEffects, Level, fit_level, tame
 from quivers.changepoint.filter import Lattice
 from quivers.changepoint.hazards import ConstantHazard
 from quivers.changepoint.noise import Column, Noise
 from quivers.changepoint.program import ProgramModel
 from quivers.changepoint.steps import Side, levels_around, step_p_value
 from quivers.errors import QuiversError
-from quivers.util import cached_property
 
 _LEVEL = 0.95
 # A difference is clear at this many standard errors.
@@ -153,33 +152,10 @@ def is_among(direction: str, found: Collection[str]) -> bool:
     return direction in found
 
 
-class ProgramEffects(Sequence[Effect]):
-    """Those of a program's change, which are measured when they are first read. That takes longer than finding it."""
-
-    def __init__(self, model: Any, before: np.ndarray, after: np.ndarray, probability: float) -> None:
-        self._model, self._sides, self._probability = model, (before, after), probability
-
-    @cached_property
-    def _effects(self) -> tuple[Effect, ...]:
-        return tuple(replace(x, probability=self._probability) for x in program_effects(self._model, *self._sides))
-
-    def __getitem__(self, at: Any) -> Any:
-        return self._effects[at]
-
-    def __len__(self) -> int:
-        return len(self._effects)
-
-    def __eq__(self, other: object) -> bool:
-        return self._effects == (other._effects if isinstance(other, ProgramEffects) else other)
-
-    def __hash__(self) -> int:
-        return hash(self._effects)
-
-    def __repr__(self) -> str:
-        return repr(self._effects)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return tuple, (self._effects,)
+def program_change(model: Any, index: int, probability: float, before: np.ndarray, after: np.ndarray) -> Change:
+    """From the rows of the segments on each side."""
+    effects = LazyEffects(lambda: [replace(x, probability=probability) for x in program_effects(model, before, after)])
+    return Change(index, probability, effects)
 
 
 def program_effects(model: ProgramModel, before: np.ndarray, after: np.ndarray) -> list[Effect]:

@@ -19,7 +19,7 @@ from quivers.changepoint.default_offline import DefaultPosterior
 from quivers.changepoint.effects import Change
 from quivers.changepoint.figure import draw
 from quivers.changepoint.filter import Lattice
-from quivers.changepoint.findings import ProgramEffects
+from quivers.changepoint.findings import program_change
 from quivers.changepoint.hazards import Hazard, HazardTable, as_hazard, hazard_for_series
 from quivers.changepoint.program import Outline, ProgramModel
 from quivers.changepoint.segments import Recursion, Segment, pickled_by_value, rows_from_start
@@ -76,7 +76,7 @@ class Segmentation:
         found = [(at, float(self.lattice.nearby[at])) for at in self.lattice.solution[0]]
         if isinstance(self.lattice, Lattice):
             model, sides = self.lattice.model, pairwise(np.split(self.lattice.rows, self.lattice.solution[0]))
-            return [Change(at, p, ProgramEffects(model, *rows, p)) for (at, p), rows in zip(found, sides, strict=True)]
+            return [program_change(model, at, p, *rows) for (at, p), rows in zip(found, sides, strict=True)]
         return [self.lattice.change(*each) for each in found]
 
     @property

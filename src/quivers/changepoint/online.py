@@ -18,7 +18,7 @@ from quivers.changepoint.compiled.run_lengths import RESULT
 from quivers.changepoint.default_online import DefaultStream
 from quivers.changepoint.effects import Change
 from quivers.changepoint.filter import KEPT_RUNS, RefusedRow, RunLengthFilter
-from quivers.changepoint.findings import ProgramEffects
+from quivers.changepoint.findings import program_change
 from quivers.changepoint.forecast import DefaultForecast, Forecast, ProgramForecast
 from quivers.changepoint.hazards import HazardTable, as_hazard
 from quivers.changepoint.program import Outline
@@ -118,7 +118,7 @@ class _ProgramStream:
         rows = rows[-min(stop - start, len(self._history)) :].copy()
         middle = max(len(rows) - (stop - index), 0)
         before = rows[:middle] if middle else np.full_like(rows[:1], np.nan)
-        return Change(index, probability, ProgramEffects(self.model, before, rows[middle:], probability))
+        return program_change(self.model, index, probability, before, rows[middle:])
 
     def skip(self, steps: int, threshold: float) -> list[Change]:
         if not steps:

@@ -403,7 +403,7 @@ class RecordStream:
             starts = set((self.detector.position - self.detector.run_lengths()[0][-_MARKS // 2 :]).tolist())
             starts |= {each.first for each in self._withholder.held.values()}
             if isinstance(stream := self.detector._stream, DefaultStream):
-                starts |= {doubt.index for doubt in stream.doubts}
+                starts |= {doubt.index for doubt in stream.alarms.doubts}
             self._now.marks = [*(mark for mark in marks[:-_MARKS] if mark.place in starts), *marks[-_MARKS:]]
 
 

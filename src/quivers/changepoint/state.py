@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from quivers.changepoint.alarms import Alarms
 from quivers.changepoint.compiled.run_lengths import STATE
 from quivers.changepoint.compiled.scales import MEMORY_SIZE
 from quivers.changepoint.contrasts import Contrasts
@@ -109,10 +110,10 @@ def _describe_filter(filter: FilterState, memory: np.ndarray) -> dict[str, Any]:
 
 
 def _describe_default(stream: DefaultState) -> dict[str, Any]:
-    def column(state: ColumnState) -> dict[str, Any]:
+    def column(state: ColumnState, last_change: int) -> dict[str, Any]:
         noise = state.noise
         return _describe_filter(state.filter, state.memory) | {
-            "last_change": state.last_change,
+            "last_change": last_change,
             "noise": _encode(np.array([getattr(noise, name) for name in _NOISE_NUMBERS])),
             "trend": noise.trend and list(noise.trend),
             "humps": _encode(np.array(noise.humps)),
@@ -132,17 +133,17 @@ def _describe_default(stream: DefaultState) -> dict[str, Any]:
         "next_lesson": int(stream.next_lesson),
         "power": stream.power,
         "clock": list(stream.clock),
-        "hidden": stream.hidden and list(stream.hidden),
-        "last_hidden": stream.last_hidden,
+        "hidden": stream.alarms.hidden and list(stream.alarms.hidden),
+        "last_hidden": stream.alarms.last_hidden,
         "residual": stream.residual
         and _describe_default(stream.residual[1])
         | {"of": stream.residual[0].columns, "weights": _encode(stream.residual[0].weights)},
         "history": _encode(stream.history),
         "blocks": [[each.width, each.stop, _encode(each.means)] for each in stream.blocks],
         "replicates": stream.replicates and _describe_replicates(stream.replicates),
-        "turns": list(stream.turns),
-        "doubts": [[*each[:-1], list(each.starts)] for each in stream.doubts],
-        "columns": [*map(column, stream.states)],
+        "turns": list(stream.alarms.turns),
+        "doubts": [[*each[:-1], list(each.starts)] for each in stream.alarms.doubts],
+        "columns": [*map(column, stream.states, stream.alarms.last_changes)],
     }
 
 
@@ -230,22 +231,25 @@ def _rebuild_default(saved: dict[str, Any], position: int, is_current: bool = Tr
         )
         if filter.scalars["position"] != position or next_lesson <= position:
             raise ValueError("its positions disagree")
-        return ColumnState(noise, _decode(saved["memory"]).reshape(MEMORY_SIZE), filter, int(saved["last_change"]))
+        return ColumnState(noise, _decode(saved["memory"]).reshape(MEMORY_SIZE), filter)
 
     states = [*map(column, saved["columns"])]
     history, columns = _decode(saved["history"]).reshape(-1, 1 + len(states)), Columns(len(states), saved["names"])
-    clock = tuple(map(float, saved["clock"]))
-    state = DefaultState(columns, states, history, position, next_lesson, float(saved["power"]), clock)
+    clock, hidden = tuple(map(float, saved["clock"])), saved["hidden"]
+    alarms = Alarms(
+        tuple(int(each["last_change"]) for each in saved["columns"]),
+        tuple(saved["turns"]),
+        tuple(Doubt._make([*each, tuple(starts)]) for *each, starts in saved["doubts"]),
+        (int(hidden[0]), float(hidden[1])) if hidden else None,
+        int(saved["last_hidden"]),
+    )
+    state = DefaultState(columns, states, history, position, next_lesson, float(saved["power"]), alarms, clock)
     if residual := saved["residual"]:
         chosen = [range(len(states))[at] for at in residual["of"]]
         contrasts = Contrasts(chosen, _decode(residual["weights"]).reshape(len(states), len(residual["columns"])))
         state = replace(state, residual=(contrasts, _rebuild_default(residual, position, is_current)))
-    if hidden := saved["hidden"]:
-        state = replace(state, hidden=(int(hidden[0]), float(hidden[1])))
     blocks = [Blocks(int(a), int(b), _decode(means).reshape(-1, width)) for a, b, means in saved["blocks"]]
-    doubts = tuple(Doubt._make([*each, tuple(starts)]) for *each, starts in saved["doubts"])
-    state = replace(state, blocks=blocks, replicates=replicates, turns=tuple(saved["turns"]), doubts=doubts)
-    return replace(state, last_hidden=int(saved["last_hidden"]))
+    return replace(state, blocks=blocks, replicates=replicates)
 
 
 def _emptied(old: FilterState) -> FilterState:
@@ -262,24 +266,23 @@ def _relearn(
     settings: Settings,
 ) -> DefaultState:
     """An older default model keeps its history, its alarms and where its runs began. The rest is learnt anew."""
-    stream = DefaultStream(columns, hazards, settings.exact, settings.season)
-    blank, states = stream.snapshot().states[0], []
-    for old, last_change in zip(filters, last_changes, strict=True):
-        states.append(replace(blank, filter=_emptied(old), last_change=last_change))
-    stream.restore(replace(stream.snapshot(), states=states, history=history, position=settings.position))
-    if len(history):
+    blank = DefaultStream(columns, hazards, settings.exact, settings.season).snapshot()
+    states, alarms = [replace(blank.states[0], filter=_emptied(old)) for old in filters], Alarms(tuple(last_changes))
+    state = replace(blank, states=states, history=history, position=settings.position, alarms=alarms)
+    return _filtered_anew(state, hazards, settings)
+
+
+def _filtered_anew(state: DefaultState, hazards: HazardTable, settings: Settings) -> DefaultState:
+    stream = DefaultStream(state.columns, hazards, settings.exact, settings.season)
+    stream.restore(state)
+    if len(state.history):
         stream.learn(afresh=True)
     return stream.snapshot()
 
 
 def _from_version_3(saved: dict[str, Any], hazards: HazardTable, settings: Settings) -> DefaultState:
     """Only its runs' statistics differ, so all else is kept, alarms that wait included."""
-    state = _rebuild_default(saved, settings.position, is_current=False)
-    stream = DefaultStream(state.columns, hazards, settings.exact, settings.season)
-    stream.restore(state)
-    if len(state.history):
-        stream.learn(afresh=True)
-    return stream.snapshot()
+    return _filtered_anew(_rebuild_default(saved, settings.position, is_current=False), hazards, settings)
 
 
 def _from_version_2(saved: dict[str, Any], hazards: HazardTable, settings: Settings) -> DefaultState:

@@ -86,10 +86,10 @@ class Withholder:
         if not isinstance(stream, DefaultStream):
             effects = findings.program_effects(stream.model, stream.rows(start, first), stream.rows(latest, stop))
         elif first == latest:
-            effects = [stream.effect(column, probability, start, first, stop=stop)]
+            effects = [stream.past().effect(column, probability, start, first, stop=stop)]
         else:
-            after = stream.effect(column, probability, first, latest, stop=stop).after
-            effects = [replace(stream.effect(column, probability, start, first, stop=latest), after=after)]
+            after = stream.past().effect(column, probability, first, latest, stop=stop).after
+            effects = [replace(stream.past().effect(column, probability, start, first, stop=latest), after=after)]
         return [each for each in effects if first == latest or findings.has_not_returned(each)]
 
     def _tell(self, measured: Sequence[tuple[_Held, Sequence[Effect]]], now: int) -> Iterator[Told]:

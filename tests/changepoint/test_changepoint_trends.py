@@ -1,0 +1,108 @@
+"""The default model's local linear trend, and what a column's segments may have in common."""
+
+import numpy as np
+import pytest
+from scipy import linalg, stats
+
+from quivers.changepoint import OnlineDetector, segment
+from quivers.changepoint.drift import _follow
+from quivers.changepoint.trend import Trend, find_spikes, fit_trends
+
+from support.series import errors, noise, wandering
+
+TRENDS = [Trend(0.27), Trend(0.5, 0.25, True), Trend(0.37, 1.0, True)]
+
+
+def offline(values, **options):
+    return segment(values, **options).changepoints
+
+
+def online(values, **options):
+    return OnlineDetector(**options).run(values).changepoints
+
+
+def curve(seed):
+    """It bends smoothly, and moves by hundreds of times its noise."""
+    time = np.arange(300) / 300
+    return 300 * np.sin(4 * time + seed) + 60 * np.cos(9 * time) + noise(seed, 300)
+
+
+def stairs(seed, count, length):
+    starts = np.arange(1, count + 1) * length + np.random.default_rng(seed).integers(-length // 4, length // 4, count)
+    levels = np.append(0, 3 * np.sign(noise(seed + 100, count)).cumsum())
+    time = np.arange((count + 1) * length)
+    return levels[starts.searchsorted(time, "right")] + noise(seed, len(time)), starts.tolist()
+
+
+@pytest.mark.parametrize("trend", TRENDS[1:])
+def test_a_trend_settles_on_its_gains(trend):
+    white, *steps = trend.variances
+    settled = linalg.solve_discrete_are(np.array([[1.0, 0], [1, 1]]), np.c_[[1.0, 0]], np.diag(steps), white)
+    assert [settled[0, 0] + white, *settled[0]] == pytest.approx([1, trend.gain, trend.slope_gain])
+
+
+@pytest.mark.parametrize("trend", TRENDS)
+def test_a_trend_is_found_from_its_draws(trend):
+    found, sd = fit_trends(7 * trend.draw(5000, np.random.default_rng(0)))[0]
+    assert found == trend
+    assert sd == pytest.approx(7, rel=4 / np.sqrt(2 * 5000))
+
+
+def test_the_evidence_for_a_curve_is_that_of_its_covariance():
+    values, (white, level, slope), found = noise(0, 12), (0.6, 0.05, 0.02), np.empty(12)
+    _follow(values, np.arange(12.0), np.array([0.0, white, level, slope, 1.0]), 2.0, 1, 0, 12, found)
+    earlier = np.minimum.outer(np.arange(11), np.arange(11))
+    flat = white * (2 * np.eye(11) - np.eye(11, k=1) - np.eye(11, k=-1)) + level * np.eye(11) + slope * earlier
+    densities = [stats.multivariate_t(shape=each, df=3).pdf(np.diff(values)) for each in (flat, flat + 2.0**2)]
+    assert found[-1] == pytest.approx(np.log(np.dot([0.75, 0.25], densities)))
+
+
+def test_a_spike_is_told_from_a_step_on_a_steep_line():
+    values = 50.0 * np.arange(30) + 20 * (np.arange(30) == 10) + 20 * (np.arange(30) >= 20)
+    assert np.flatnonzero(find_spikes(values, np.ones(30))).tolist() == [10]
+
+
+@pytest.mark.parametrize("find", [offline, online])
+def test_a_smooth_curve_is_no_change_and_hides_no_step(find):
+    found = [errors([200], find(curve(seed) + 15 * (np.arange(300) >= 200)), 2) for seed in range(10)]
+    assert (np.sum(found, 0) <= 2).all()
+
+
+def test_a_cycle_that_is_yet_to_be_found_seldom_raises_an_alarm():
+    cycles = (noise(seed, 250) + 15 * np.sin(np.arange(250) / (15 + 2 * seed) + seed) for seed in range(12))
+    assert sum(bool(online(each)) for each in cycles) <= 3
+
+
+def test_outliers_in_a_random_walk_are_no_change():
+    walks = (noise(seed, 200).cumsum() + 15 * (np.arange(200) % 47 == 20 + seed) for seed in range(20))
+    assert sum(bool(offline(each)) for each in walks) <= 3
+
+
+@pytest.mark.parametrize(("find", "count", "length"), [(offline, 8, 24), (online, 20, 60)])
+def test_frequent_steps_are_not_taken_for_wandering(find, count, length):
+    cases = [stairs(seed, count, length) for seed in range(6)]
+    assert sum(errors(truth, find(values))[1] for values, truth in cases) <= 6 * count / 4
+
+
+def test_a_hazard_that_is_chosen_keeps_its_pace():
+    values = stairs(0, 12, 30)[0]
+    assert segment(values).lattice.noises[0].pace > 2
+    assert segment(values, hazard=195).lattice.noises[0].pace == 1
+
+
+def test_a_stream_tells_a_step_in_autocorrelated_noise():
+    found = [errors([150], online(wandering(seed, 250, 0.5) + 4.5 * (np.arange(250) >= 150))) for seed in range(20)]
+    assert (np.sum(found, 0) <= [2, 5]).all()
+
+
+def test_a_season_is_found_under_a_trend_that_wanders():
+    values = (noise(0, 240) + 0.5).cumsum() + np.resize(1.5 * noise(1, 12), 240) + 10 * (np.arange(240) >= 150)
+    result = segment(values)
+    assert (result.seasons, result.changepoints) == ([[12.0]], [150])
+
+
+def test_a_season_that_multiplies_leaves_the_mean_as_it_is():
+    time = np.arange(480)
+    values = 100 * (1 + 0.8 * np.sin(np.pi * time / 12)) * np.where(time < 240, 1, 2) * np.exp(0.02 * noise(0, 480))
+    [effect] = segment(values).changes[0].effects
+    assert (effect.before.mean, effect.after.mean) == pytest.approx((100, 200), rel=0.01)
