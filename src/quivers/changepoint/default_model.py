@@ -61,8 +61,6 @@ SHARES_WEIGHT = 30.0
 _UNSURE = 4.0
 # The variance may drift, and is learnt from about this many last values. A row may forget it sooner.
 MEMORY = 500.0
-# A level or a line is allowed this many times the resolution, so that a smooth curve is not cut into many of them.
-_STEADY_RESOLUTION = 4.0
 _TINY = 1e-300
 
 
@@ -220,7 +218,7 @@ class _Predictive:
         count = maximum(stats["count"], 1.0)
         # A regression on the last value suffers its rounding too.
         self._floors = {
-            "steady": row["floor"] + _STEADY_RESOLUTION * row["resolution"],
+            "steady": row["floor"] + row["resolution"],
             "wandering": row["floor"] * (1.0 + persistence * persistence) + row["resolution"],
             "walk": row["floor"] * 2.0 + row["resolution"],
             "trend": row["floor"] + row["resolution"],

@@ -176,7 +176,7 @@ class _Search:
         rivals = [self._with_humps(steady)]
         # Where long segments leave white errors, a stream saves itself the trials of wandering.
         is_spared = self._is_stream and len(scaled) > _FEW * (1 + steady.changes) and _is_white(steady)
-        is_moving = _is_autocorrelated(scaled) and not is_spared
+        is_moving = _is_autocorrelated(scaled) and (bool(steady.noise.resolution) or not is_spared)
         if (is_moving and steady.changes >= _MANY_CHANGES) if self._is_stream else (is_moving or _is_clustered(steady)):
             rivals.append(self._with_steps(rivals[0], scaled))
         # Humps would help both alike.
@@ -242,7 +242,8 @@ class _Search:
         doubt = self._learner.share * (1.0 if self._is_stream else min(math.sqrt(_SHORT / len(self._values)), 1.0))
         free = best = self._attempt(replace(steady.noise, wanders=True), steady.cost + _COST * (1 - doubt))
         for trend, sd in fit_trends(scaled) if len(scaled) >= _FEWEST_FOR_TREND else ():
-            cost = free.cost + _TREND[self._is_stream] + _MOMENTUM * bool(trend.momentum)
+            is_doubted = trend.momentum and not (self._is_stream and steady.noise.resolution)
+            cost = free.cost + _TREND[self._is_stream] + _MOMENTUM * bool(is_doubted)
             trial = self._attempt(replace(free.noise, trend=trend), cost)
             best = max(best, trial, key=_score)
             if trial is best and trial.changes >= max(_MANY_CHANGES * self._is_stream, 1):

@@ -134,11 +134,14 @@ def likeliest_period(values: np.ndarray, times: np.ndarray, least_cycles: float 
     tamed = np.append(0.0, (moves / limit).clip(-1, 1))
     places = (times - times[0]) / spacing
     variogram, pairs = _variogram(tamed.cumsum(), places, least_cycles)
-    depth = _depths(variogram, pairs)
+    # Rare events count as few values, by their kurtosis. Two pairs of them are often the same distance apart.
+    squares = tamed * tamed
+    share = min(3 * squares.sum() ** 2 / (len(tamed) * (squares @ squares)), 1.0)
+    depth = _depths(variogram, pairs, share)
     if variogram[len(variogram) // 2] > _BURIED * variogram[1]:
         of_moves = _variogram(tamed, places, least_cycles)[0]
         of_moves[1] = min(of_moves[1], of_moves[2:].mean())  # Noise makes neighbouring moves opposite.
-        clear = _depths(of_moves, pairs)
+        clear = _depths(of_moves, pairs, share)
         if clear.max() > _CLEAR_DIP and (not depth.any() or _first_dip(clear) < _first_dip(depth) / 2):
             variogram, depth = of_moves, clear
     if not depth.any():
@@ -155,7 +158,7 @@ def likeliest_period(values: np.ndarray, times: np.ndarray, least_cycles: float 
     return float(round(period)) if abs(period - round(period)) * cycles < 1 else period
 
 
-def _depths(variogram: np.ndarray, pairs: np.ndarray) -> np.ndarray:
+def _depths(variogram: np.ndarray, pairs: np.ndarray, share: float) -> np.ndarray:
     """How far it lies below its mean so far, as a share of that, or 0 where chance would do as much."""
     lags = np.arange(len(variogram))
     means = np.maximum(variogram.cumsum() / lags.clip(1), 1e-9)
@@ -164,7 +167,8 @@ def _depths(variogram: np.ndarray, pairs: np.ndarray) -> np.ndarray:
     white = 0.9 * np.minimum(variogram[1], variogram)
     slowness = np.searchsorted(np.maximum.accumulate(variogram), (variogram[1] + means) / 2).clip(1)
     depth[variogram - white > (means - white) * np.exp(-_STANDS_OUT * np.sqrt(slowness / pairs))] = 0.0
-    depth[(lags < 2) | (depth < np.maximum(_STANDS_OUT / np.sqrt(pairs), 0.1)) | (variogram.cumsum() < 1e-6)] = 0.0
+    least = np.maximum(_STANDS_OUT / np.sqrt(pairs), (_STANDS_OUT / np.sqrt(share * pairs)).clip(0.1, 0.7))
+    depth[(lags < 2) | (depth < least) | (variogram.cumsum() < 1e-6)] = 0.0
     return depth
 
 
