@@ -21,6 +21,7 @@ from quivers.changepoint.contrasts import APART, Contrasts
 from quivers.changepoint.effects import Change, Effect, Level, level_at
 from quivers.changepoint.filter import Lattice, RefusedRow, sum_nearby
 from quivers.changepoint.hazards import HazardTable, hazard_for_series
+from quivers.changepoint.history import mean_of_replicates
 from quivers.changepoint.learning import COMPARED, Learner
 from quivers.changepoint.noise import Column, Noise, out_of_range
 from quivers.changepoint.ranks import log_support
@@ -42,8 +43,6 @@ _LEAST_ODDS = 0.1, 0.01
 _SHORTEST_START = 3
 # A change that is this probable nearby is reported, even if the likeliest segmentation lacks it.
 _PROBABLE = 0.7
-# Readings at one time are averaged if there are at least this many times.
-_FEWEST_TIMES = 20
 
 
 class DefaultPosterior:
@@ -54,7 +53,7 @@ class DefaultPosterior:
         self.series, self._exact = self._columns.table(values), exact
         count, width = self.series.shape
         self.times = read_times(elapsed, count)
-        self._readings = _mean_of_replicates(self.series, self.times)
+        self._readings = mean_of_replicates(self.series, self.times)
         self._hazards = HazardTable(hazard_for_series(hazard, self.times[-1] - self.times[0] + 1))
         plain = Column(Noise(), self._hazards.typical, 1.0)
         try:
@@ -306,14 +305,3 @@ def _probable(likeliest: list[int], chances: np.ndarray, nearby: np.ndarray) -> 
         if all(abs(each - at) > 2 * NEARBY and nearby[each] + nearby[at] > 1.2 for each in beside):
             changes.insert(place, at)
     return changes
-
-
-def _mean_of_replicates(table: np.ndarray, times: np.ndarray) -> np.ndarray:
-    """Readings at one time share that time's noise, so the first line has their mean and the others are missing."""
-    firsts = np.flatnonzero(np.diff(times, prepend=-np.inf))
-    if not _FEWEST_TIMES <= len(firsts) < len(times):
-        return table
-    means = np.full(table.shape, np.nan)
-    with np.errstate(invalid="ignore"):
-        means[firsts] = np.add.reduceat(np.nan_to_num(table), firsts) / np.add.reduceat(1 * (table == table), firsts)
-    return means

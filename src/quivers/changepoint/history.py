@@ -16,6 +16,8 @@ _BLOCKS, WIDTHS = 4096, (8, 64, 512)
 _TIMES = 7
 # Where one time has more rows than this, the clock is too coarse to tell anything, and each row is a reading.
 _MOST_REPLICATES = 100
+# Readings at one time are averaged if there are at least this many times.
+_FEWEST_TIMES = 20
 
 
 class Blocks(NamedTuple):
@@ -152,3 +154,14 @@ def _awaited(sizes: Sequence[int]) -> int:
         return 0
     is_usual = sum(size > 1 for size in sizes) >= max(math.ceil(len(sizes) / 4), 1)
     return min(max(sizes), _MOST_REPLICATES) if is_usual else 1
+
+
+def mean_of_replicates(table: np.ndarray, times: np.ndarray) -> np.ndarray:
+    """Readings at one time share that time's noise, so the first line has their mean and the others are missing."""
+    firsts = np.flatnonzero(np.diff(times, prepend=-np.inf))
+    if not _FEWEST_TIMES <= len(firsts) < len(times):
+        return table
+    means = np.full(table.shape, np.nan)
+    with np.errstate(invalid="ignore"):
+        means[firsts] = np.add.reduceat(np.nan_to_num(table), firsts) / np.add.reduceat(1 * (table == table), firsts)
+    return means
