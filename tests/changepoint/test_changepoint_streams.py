@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from quivers.changepoint import OnlineDetector
+from quivers.changepoint import OnlineDetector, segment
 from quivers.changepoint.drift import _follow
 from quivers.changepoint.humps import is_white
 
@@ -145,3 +145,42 @@ def test_steps_in_white_noise_need_no_lesson():
 )
 def test_any_other_noise_gets_its_lesson(values):
     assert not is_white(values, np.zeros(0, np.int64), 1)
+
+
+def office(seed, factor=1.0):
+    """Hourly counts for five weeks, of which there are none outside office hours. They change in the last week."""
+    hours = np.arange(840)
+    is_open = (hours % 24 >= 9) & (hours % 24 < 17) & (hours // 24 % 7 < 5)
+    return np.random.default_rng(seed).poisson(200 * is_open * np.where(hours < 700, 1, factor))
+
+
+@pytest.mark.parametrize("factor", [0.0, 0.5])
+def test_a_change_overnight_is_measured_in_office_hours(factor):
+    online = [each for each in OnlineDetector().run(office(0, factor)).changes if each.index > 400]
+    for [change] in (online, segment(office(0, factor)).changes):
+        [effect] = change.effects
+        assert change.index == 705
+        assert (effect.before.mean, effect.after.mean) == pytest.approx((200, 200 * factor), abs=4 * effect.error)
+
+
+def test_idle_hours_are_forecast_and_outlast_a_restart():
+    detector, restored = OnlineDetector(), OnlineDetector()
+    detector.run(office(1)[:672])
+    restored.load_state_dict(detector.state_dict())
+    assert restored.forecast().mean == 0
+    assert restored.run(office(1)[672:681]).log_evidence == 0
+    assert restored.forecast().mean.item() == pytest.approx(200, abs=10)
+
+
+def test_rare_events_have_no_season_and_no_idle_hours():
+    for seed in range(6):
+        is_up = 1.0 * (np.random.default_rng(seed).random(800) > 0.01) * (np.arange(800) < 790)
+        for values in (is_up, 1 - is_up):
+            detector = OnlineDetector()
+            assert detector.run(values).changepoints[-1] == pytest.approx(790, abs=1)
+            assert detector.seasons == [[]]
+
+
+def test_a_step_that_is_too_short_raises_no_alarms():
+    elapsed = np.where(np.arange(400) < 10, 1, 600)
+    assert sum(bool(OnlineDetector().run(noise(seed, 400), elapsed).alarms) for seed in range(10)) <= 1

@@ -106,3 +106,7 @@ def test_a_season_that_multiplies_leaves_the_mean_as_it_is():
     values = 100 * (1 + 0.8 * np.sin(np.pi * time / 12)) * np.where(time < 240, 1, 2) * np.exp(0.02 * noise(0, 480))
     [effect] = segment(values).changes[0].effects
     assert (effect.before.mean, effect.after.mean) == pytest.approx((100, 200), rel=0.01)
+
+
+def test_even_steps_are_no_season():
+    assert offline(noise(0, 200) + 8 * (np.arange(200) // 25)) == list(range(25, 200, 25))

@@ -56,7 +56,7 @@ COUPLING = -0.49
 # The chance of an outlier in a segment that has shown none.
 OUTLIER_CHANCE = 0.01
 # The prior shares of humps and of further outliers are worth this many values.
-SHARES_WEIGHT = 30.0
+SHARES_WEIGHT = 10.0
 # An outlier adds this many times the noise's variance to a wandering segment's next value.
 _UNSURE = 4.0
 # The variance may drift, and is learnt from about this many last values. A row may forget it sooner.

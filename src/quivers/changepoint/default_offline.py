@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from scipy.ndimage import maximum_filter1d
-from scipy.special import logsumexp
+from scipy.special import logsumexp, softmax
 from torch import Tensor
 
 from quivers.changepoint.compiled import scales
@@ -37,7 +37,7 @@ _RUNS, _COMPARING_RUNS = 64, 24
 _CERTAIN = 1e12
 # Below these log odds, a shared change has no rivals worth counting.
 _UNLIKELY = -4.0
-# A rival noise is worth a lattice at these odds: in a column without changes, and in one whose changes it may explain.
+# A rival noise is worth a lattice at these odds: in a lone column without changes, and in any other.
 _LEAST_ODDS = 0.1, 0.01
 # Fewer first values than this are outliers, and no segment.
 _SHORTEST_START = 3
@@ -63,8 +63,12 @@ class DefaultPosterior:
             raise out_of_range(readings[refused.row], place_of(values, refused.row)) from None
         learner = Learner(self._hazards, hazard is not None, 1 / width, periods, _COMPARING_RUNS)
         self.noises, power, self._rivals = learner.learn(self._readings, self.times, 8 * COMPARED, is_stream=False)
+        self._readings = np.transpose(
+            [x.active(own, self.times) for x, own in zip(self.noises, self._readings.T, strict=True)]
+        )
         # The log of what multiplies each column's prior odds of a change, at the places of shared changes.
         self._boosts: dict[int, np.ndarray] = {}
+        self._own_evidences: dict[int, np.ndarray] = {}
         self.log_evidence, self._own, chances, nearby = self._solve()
         shared = self._pool(chances, power) if width > 1 else np.zeros(count)
         self._share_evidence(chances)
@@ -153,13 +157,17 @@ class DefaultPosterior:
             own.append([at for at in changes if at >= settled])
         return log_evidence, own, chances, nearby
 
-    def _averaged(self, column: int, best: Lattice) -> Iterator[tuple[float, Lattice]]:
+    def _averaged(self, column: int, best: Lattice) -> list[tuple[float, Lattice]]:
         """The lattice of each noise that the column may have, with that noise's probability."""
-        rivals = [each for each in self._rivals[column] if each[1] > _LEAST_ODDS[bool(best.solution[0])]]
-        total = 1 + sum(odds for _, odds in rivals)
-        yield 1 / total, best
-        for noise, odds in rivals:
-            yield odds / total, self._lattice(column, self._exact, noise)
+        least = _LEAST_ODDS[bool(best.solution[0]) or self._columns.count > 1]
+        rivals = [
+            (odds, self._lattice(column, self._exact, noise)) for noise, odds in self._rivals[column] if odds > least
+        ]
+        odds, lattices = zip((1.0, best), *rivals, strict=True)
+        # Shared changes favour the noises under which this column has them too.
+        logs = np.array([each.log_evidence for each in lattices])
+        logs -= self._own_evidences.setdefault(column, logs.copy())
+        return list(zip(softmax(np.log(odds) + logs).tolist(), lattices, strict=True))
 
     def _refute(self, column: int) -> list[slice]:
         """Drop the changes that the ranks do not bear out, the weakest first. It gives the stretches about them."""

@@ -46,6 +46,8 @@ _HORIZON = COMPARED
 _TRACED = 2**18
 # The noises that need no lesson while the values are white, and the changes that it takes to make a season.
 _WHITE, _FEWEST_TURNS = (Noise(), Noise(LONGEST_HOLD)), 3
+# The default hazard counts at most this many steps for the mean gap. The first times may suggest too short a step.
+_SPARSE = 2.0
 # A threshold that no probability reaches.
 _NEVER = 2.0
 # The stream of residuals has no lessons of its own, since each of the columns' lessons makes it anew.
@@ -83,7 +85,9 @@ class DefaultStream:
     def __init__(self, columns: Columns, hazards: HazardTable, exact: bool, periods: Periods) -> None:
         self.columns, self._hazards, self._exact, self._periods = columns, hazards, exact, periods
         is_chosen = not (hazards.is_constant and math.isclose(hazards.typical * DEFAULT_LENGTH, 1))
-        self._learner = Learner(hazards, is_chosen, 1 / columns.count, periods)
+        self._learner = Learner(
+            hazards, is_chosen, 1 / columns.count, periods, most_steps=math.inf if is_chosen else _SPARSE
+        )
         self._kept = int(min(max(_HISTORY, 4 * max(periods.given, default=0)), _LONGEST_HISTORY))
         self.models = [self._learner.column(Noise(LONGEST_HOLD))] * columns.count
         self.filters = [RunLengthFilter(model, hazards, None if exact else _RUNS, _NEVER) for model in self.models]

@@ -37,7 +37,8 @@ class Source(NamedTuple):
 
     @staticmethod
     def like(noise: Noise, readings: np.ndarray, times: np.ndarray) -> Source:
-        values = noise.to_model(readings, times)[readings == readings]
+        values = noise.to_model(readings, times)
+        values = values[values == values]
         if not (moves := np.abs(np.diff(values))).any():
             return Source(noise, float(values[0]) if len(values) else 0.0, 0.0)
         sd = min(float(np.median(moves[moves > 0])) / MEDIAN_MOVE * noise.shocks, noise.ceiling)
@@ -79,7 +80,8 @@ def draw_column(source: Source, starts: np.ndarray, rng: np.random.Generator) ->
         truth[start:stop] = np.column_stack([line, np.full((count, 2), (slope, sd))])
         level = line[-1] if family == "steady" else path[-1]
     values += sum(season.at(times) for season in noise.seasons)
-    return noise.knee * np.exp(values.clip(-2 * _LOG_RANGE, 2 * _LOG_RANGE)) if noise.knee else values, truth
+    values = noise.knee * np.exp(values.clip(-2 * _LOG_RANGE, 2 * _LOG_RANGE)) if noise.knee else values
+    return np.where(noise.idle.covers(times), 0.0, values) if noise.idle else values, truth
 
 
 def _wander(noise: Noise, family: str, drawn: dict[str, float], shocks: np.ndarray) -> np.ndarray:

@@ -33,7 +33,7 @@ _BENDS = 8
 def may_be_drift(noise: Noise, readings: np.ndarray, times: np.ndarray, at: int, hazard: float, least: float) -> bool:
     """Whether drift is the chief rival of a change at an index, and leaves it less probable than `least`."""
     first = max(at - _MOST, 0)
-    readings, times = readings[first:], times[first:]
+    readings, times = noise.active(readings[first:], times[first:]), times[first:]
     is_kept = readings == readings
     if noise.hold > 1:
         is_kept[1:] &= readings[1:] != readings[:-1]

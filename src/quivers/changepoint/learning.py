@@ -20,6 +20,7 @@ from quivers.changepoint.default_model import (
 from quivers.changepoint.filter import RunLengthFilter
 from quivers.changepoint.hazards import HazardTable
 from quivers.changepoint.humps import HUMP_COST, fit_humps, is_gaussian, median
+from quivers.changepoint.idle import find_idle
 from quivers.changepoint.noise import Column, Noise
 from quivers.changepoint.seasons import Periods, Season, propose_seasons
 from quivers.changepoint.trend import fit_trends
@@ -93,14 +94,21 @@ class Learner:
     """Learns the noise of any column, with one small filter. A hazard that the user chose keeps its pace."""
 
     def __init__(
-        self, hazards: HazardTable, is_chosen: bool, share: float, periods: Periods, runs: int = _RUNS
+        self,
+        hazards: HazardTable,
+        is_chosen: bool,
+        share: float,
+        periods: Periods,
+        runs: int = _RUNS,
+        most_steps: float = math.inf,
     ) -> None:
         self.hazard, self.is_chosen, self.share, self.periods = hazards.typical, is_chosen, share, periods
+        self.most_steps = most_steps
         self._filter = RunLengthFilter(self.column(Noise()), hazards, runs, threshold=2.0)
         self._empty = self._filter.snapshot()
 
     def column(self, noise: Noise) -> Column:
-        return Column(noise, self.hazard, self.share)
+        return Column(noise, self.hazard, self.share, self.most_steps)
 
     def learn(
         self, table: np.ndarray, times: np.ndarray, compared: int, is_stream: bool, distant: Sequence[Noise] = ()
@@ -138,6 +146,8 @@ class _Search:
 
     def __init__(self, learner: Learner, readings: np.ndarray, times: np.ndarray, compared: int, is_stream: bool):
         self._learner, self._compared, self._is_stream, self._until = learner, compared, is_stream, float(times[-1])
+        self._idle = find_idle(readings, times, learner.periods)
+        readings = self._idle.without(readings, times) if self._idle else readings
         present = readings == readings
         self._values, self._times = readings[present], times[present]
         last = slice(np.flatnonzero(present)[-compared] if len(self._values) > compared else 0, None)
@@ -161,8 +171,8 @@ class _Search:
     def best(self, far: Noise) -> _Trial:
         values = self._values
         if not self._is_stream and (width := _exact_width(values)):
-            return self._attempt(Noise(ceiling=width, is_exact=True), 0.0)
-        plain = Noise(_hold(values, self._is_stream), resolution=_resolution(values[-self._compared :]))
+            return self._attempt(Noise(idle=self._idle, ceiling=width, is_exact=True), 0.0)
+        plain = Noise(_hold(values, self._is_stream), idle=self._idle)
         if width := _atom_width(values):
             plain = replace(plain, ceiling=width, floor=width**2)
         steady = self._attempt(plain, 0.0)
@@ -170,8 +180,8 @@ class _Search:
             return steady
         steady = self._with_scale_and_seasons(steady, far)
         scaled = self._scaled(steady.noise, self._compared)
-        if steady.noise.seasons and (resolution := _resolution(scaled)) != steady.noise.resolution:
-            self.tried.clear()
+        if resolution := _resolution(scaled):
+            self.tried.clear()  # It lowers every density.
             steady = self._attempt(replace(steady.noise, resolution=resolution), steady.cost)
         rivals = [self._with_humps(steady)]
         # Where long segments leave white errors, a stream saves itself the trials of wandering.
@@ -197,8 +207,7 @@ class _Search:
         noises = [(replace(plain, floor=max(plain.floor, rounding**2 / 12)), 0.0)]
         if values.min() > 0 and (high > 1.3 * low or far.knee) and not plain.floor:
             knee, floor = max(float(values.min()) / 2, scales.SMALLEST), min(rounding / middle, 0.1) ** 2 / 12
-            resolution = _resolution(np.log(values[-compared:]))
-            noises.append((replace(plain, knee=knee, resolution=resolution, floor=floor), 2 * _COST))
+            noises.append((replace(plain, knee=knee, floor=floor), 2 * _COST))
             best = max(best, self._attempt(*noises[-1]), key=_score) if high > 2 * low else best
         for noise, cost in noises:
             if noise.knee and self._is_stream and any(map(_multiplies, best.noise.seasons)):
@@ -223,7 +232,8 @@ class _Search:
             # Normal errors within three standard deviations have 0.973 of their variance.
             best = self._better(best, _ALIKE, sd=math.sqrt(moves @ moves / len(moves) / 2 / 0.973))
         unpaced, tried, most = best, len(self.tried), len(scaled) / _SHORTEST_MEAN
-        expected = self._learner.hazard * self._learner.share * float(times[-1] - times[0])
+        steps = min(float(times[-1] - times[0]), self._learner.most_steps * len(scaled))
+        expected = self._learner.hazard * self._learner.share * steps
         # Changes of spread may each be too faint to show at the usual pace, and more of any kind show at a greater one.
         count = max(best.changes, most / 4 * _is_clustered(best))
         for _ in range(0 if self._learner.is_chosen else 2):

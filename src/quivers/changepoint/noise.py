@@ -21,6 +21,7 @@ from quivers.changepoint.default_model import (
 )
 from quivers.changepoint.effects import level_at
 from quivers.changepoint.filter import RefusedRow
+from quivers.changepoint.idle import Idle
 from quivers.changepoint.seasons import Season
 from quivers.changepoint.steps import Side
 from quivers.changepoint.trend import Trend
@@ -61,6 +62,7 @@ class Noise:
     # If positive, readings above it are modelled by their logarithm, and any below it by the tangent there.
     knee: float = 0.0
     seasons: tuple[Season, ...] = ()
+    idle: Idle | None = None
     # After this time the seasons are forecasts, whose errors multiply the noise's variance by `inflation`.
     fitted_until: float = 0.0
     inflation: float = 1.0
@@ -115,11 +117,20 @@ class Noise:
         """What multiplies the scales that are measured from neighbouring values."""
         return self.trend.shocks if self.trend else _WANDERING_SHOCKS if self.wanders else 1.0
 
+    @property
+    def periods(self) -> list[float]:
+        return list(dict.fromkeys(each.period for each in (*self.seasons, self.idle) if each))
+
+    def active(self, readings: np.ndarray, times: np.ndarray) -> np.ndarray:
+        """Those of idle hours are missing."""
+        return self.idle.without(readings, times) if self.idle else readings
+
     def spread(self, times: np.ndarray) -> Any:
         """What the seasons multiply the noise by."""
         return math.prod(season.at(times, season.spread) for season in self.seasons)
 
     def to_model(self, readings: np.ndarray, times: np.ndarray) -> np.ndarray:
+        readings = self.active(readings, times)
         if self.knee:
             above = np.maximum(readings, self.knee)
             readings = np.log(above / self.knee) + np.maximum((readings - above) / self.knee, -1e100)
@@ -130,7 +141,8 @@ class Noise:
         if times is not None:
             values = values + sum(season.at(times) for season in self.seasons)
         with np.errstate(over="ignore"):
-            return self.knee * (np.exp(np.maximum(values, 0)) + np.minimum(values, 0)) if self.knee else values
+            values = self.knee * (np.exp(np.maximum(values, 0)) + np.minimum(values, 0)) if self.knee else values
+        return np.where(self.idle.covers(times), 0.0, values) if self.idle and times is not None else values
 
     def likeliest_level(self, values: np.ndarray) -> float:
         """The one of these values that serves best as the centre of the main part."""
@@ -141,6 +153,7 @@ class Noise:
 
     def adjusted(self, readings: np.ndarray, times: np.ndarray) -> Side:
         """One segment without the seasons. One that plainly has none, such as an outage, is taken as it is."""
+        readings = self.active(readings, times)
         if not self.seasons:
             return readings, times
         # Seasons that multiply are taken to average 1, as those that add average 0.
@@ -152,13 +165,16 @@ class Noise:
 
 
 class Column:
-    """One column under one noise, as the filter asks for it. It has this share of the hazard."""
+    """One column under one noise, as the filter asks for it.
+
+    It has this share of the hazard, which counts at most `most_steps` for the mean gap between values.
+    """
 
     # The first few values also set the scales, which are rough until then.
     settling = 5
 
-    def __init__(self, noise: Noise, hazard: float, share: float) -> None:
-        self.noise, self._hazard, self._share = noise, hazard, share
+    def __init__(self, noise: Noise, hazard: float, share: float, most_steps: float = math.inf) -> None:
+        self.noise, self._arguments = noise, (noise, hazard, share, most_steps)
         self.recursion, self.constants = default_recursion(), Evaluator()
         humps = [*noise.humps, *[Hump(0.0, 0.0, 1.0)] * len(HUMPS)][: len(HUMPS)]
         white, level, slope = noise.local_trend.variances
@@ -175,10 +191,12 @@ class Column:
             slope,
             noise.local_trend.has_slope,
         )
-        self._settings = np.array([noise.hold, noise.ceiling, hazard, share * noise.pace, *priors, *np.ravel(humps)])
+        self._settings = np.array(
+            [noise.hold, noise.ceiling, hazard, share * noise.pace, most_steps, *priors, *np.ravel(humps)]
+        )
 
-    def __reduce__(self) -> tuple[type, tuple[Noise, float, float]]:
-        return Column, (self.noise, self._hazard, self._share)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Column, self._arguments
 
     def rows(self, readings: np.ndarray, times: np.ndarray, memory: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The rows, and the memory after them."""
@@ -205,6 +223,7 @@ class Column:
 
     def rows_with_hindsight(self, readings: np.ndarray, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The first values have no past to take their scales from, so they take them from those that follow."""
+        readings = self.noise.active(readings, times)
         present = np.flatnonzero(readings == readings)
         following = present[1 : scales.WINDOW * self.noise.hold][::-1]
         try:
@@ -228,7 +247,7 @@ class Column:
         """
         rows = self.rows_with_hindsight(readings, times)[0]
         with suppress(RefusedRow):  # A series that dies away has no scale at its end.
-            following = self.rows_with_hindsight(readings[::-1], times[-1] - times[::-1])[0][::-1, scales.NOISE]
+            following = self.rows_with_hindsight(readings[::-1], times[::-1])[0][::-1, scales.NOISE]
             rows[:, scales.NOISE] = np.minimum(rows[:, scales.NOISE], following)
         return rows
 

@@ -83,7 +83,7 @@ class Segmentation:
     def seasons(self) -> list[list[float]]:
         """For each column, the periods of the seasons that the default model took out."""
         noises = [] if isinstance(self.lattice, Lattice) else self.lattice.noises
-        return [[season.period for season in noise.seasons] for noise in noises]
+        return [noise.periods for noise in noises]
 
     def probability_near(self, index: int, within: int = 5) -> float:
         """The expected number of changes within so many steps of an index, or 1 if that is more."""

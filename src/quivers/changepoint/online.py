@@ -223,7 +223,7 @@ class OnlineDetector:
     def seasons(self) -> list[list[float]]:
         """For each column, the periods of the seasons that the default model takes out now."""
         models = self._stream.models if isinstance(self._stream, DefaultStream) else []
-        return [[season.period for season in model.noise.seasons] for model in models]
+        return [model.noise.periods for model in models]
 
     def _new_stream(self, shape: SegmentModel | Columns) -> _ProgramStream | DefaultStream:
         if isinstance(shape, Columns):

@@ -87,7 +87,7 @@ class Stretch:
         self, lines: np.ndarray, blocks: Sequence[Blocks], column: int, noise: Noise, edges: tuple[int, int, int]
     ) -> None:
         self._lines, self._blocks, self._column, self._noise = lines, blocks, column, noise
-        (start, at, stop), self._readings = edges, lines[:, 1 + column]
+        (start, at, stop), self._readings = edges, noise.active(lines[:, 1 + column], lines[:, 0])
         present = np.flatnonzero(self._readings[:stop] == self._readings[:stop])
         first, split = np.searchsorted(present, [start, at]).tolist()
         self._after = present[split : split + _MOST]

@@ -23,6 +23,8 @@ _ROUNDS = 6
 _STEPS, _CLEAR_STEP = 6, 7.0
 # A dip in the variogram is tried as a period if it is this many standard errors deep.
 _STANDS_OUT = 4.0
+# It must also be as deep as this many events would make it, each a period after another.
+_COINCIDENCES = 4.0
 # A variogram that rises to this many times its start may bury its dips. Those of the moves then count, if this deep.
 _BURIED, _CLEAR_DIP = 2.0, 0.3
 # Residuals are clipped at this many standard deviations.
@@ -104,6 +106,8 @@ def propose_seasons(
         seasons = _fit(values, times, [*chosen, period], known)
         if not chosen and period not in known and span < _CYCLES_OF_STEPS * period and _is_two_levels(seasons[0]):
             return
+        if not chosen and period not in known and _is_staircase(seasons[0], values, times):
+            return
         yield seasons
         chosen, rest = [season.period for season in seasons], values - sum(season.at(times) for season in seasons)
 
@@ -121,6 +125,15 @@ def _is_two_levels(season: Season) -> bool:
     return bool(np.corrcoef(high, season.profile)[0, 1] ** 2 > 0.9)
 
 
+def _is_staircase(season: Season, values: np.ndarray, times: np.ndarray) -> bool:
+    """Even steps are a line plus a sawtooth that undoes its slope. But a season comes back to where it was."""
+    rise = np.polyfit((times - season.origin) / season.period, values - season.at(times), 1)[0]
+    ramp = _ramp(stairs := season.profile - season.profile.mean())
+    is_sawtooth = ramp @ ramp > 0.7 * (stairs @ stairs)
+    undone = -np.median(np.diff(ramp)) * len(ramp)
+    return bool(season.period >= _LONG_LEVEL and is_sawtooth and abs(undone - rise) < abs(rise) / 2)
+
+
 def likeliest_period(values: np.ndarray, times: np.ndarray, least_cycles: float = LEAST_CYCLES) -> float | None:
     """The first lag at which the variogram dips well below its mean so far. Trends and wandering only make it rise."""
     if len(values) < 16 or times[-1] == times[0]:
@@ -134,9 +147,9 @@ def likeliest_period(values: np.ndarray, times: np.ndarray, least_cycles: float 
     tamed = np.append(0.0, (moves / limit).clip(-1, 1))
     places = (times - times[0]) / spacing
     variogram, pairs = _variogram(tamed.cumsum(), places, least_cycles)
-    # Rare events count as few values, by their kurtosis. Two pairs of them are often the same distance apart.
+    # The share of values that are events, of two moves each. Among few, some are the same distance apart by chance.
     squares = tamed * tamed
-    share = min(3 * squares.sum() ** 2 / (len(tamed) * (squares @ squares)), 1.0)
+    share = squares.sum() ** 2 / (2 * len(tamed) * (squares @ squares))
     depth = _depths(variogram, pairs, share)
     if variogram[len(variogram) // 2] > _BURIED * variogram[1]:
         of_moves = _variogram(tamed, places, least_cycles)[0]
@@ -167,7 +180,7 @@ def _depths(variogram: np.ndarray, pairs: np.ndarray, share: float) -> np.ndarra
     white = 0.9 * np.minimum(variogram[1], variogram)
     slowness = np.searchsorted(np.maximum.accumulate(variogram), (variogram[1] + means) / 2).clip(1)
     depth[variogram - white > (means - white) * np.exp(-_STANDS_OUT * np.sqrt(slowness / pairs))] = 0.0
-    least = np.maximum(_STANDS_OUT / np.sqrt(pairs), (_STANDS_OUT / np.sqrt(share * pairs)).clip(0.1, 0.7))
+    least = np.maximum(_STANDS_OUT / np.sqrt(pairs), (_COINCIDENCES / (share * pairs)).clip(0.1, 0.7))
     depth[(lags < 2) | (depth < least) | (variogram.cumsum() < 1e-6)] = 0.0
     return depth
 
@@ -328,12 +341,16 @@ def _outlines(means: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
     """
     edges, steps, phases = np.zeros(0, np.int64), np.zeros(len(means)), np.arange(len(means))
     yield 0, steps
-    # A ramp's correlation with the means moves, with its start, as their running sum does.
-    sums = means.cumsum() - means
-    ramp = np.roll(phases - phases.mean(), np.abs(sums - sums.mean()).argmax())
-    yield 2, ramp * (ramp @ means / (ramp @ ramp))
+    yield 2, _ramp(means)
     for _ in range(_PLATEAUS):
         sums = (means - steps).cumsum()
         edges = np.union1d(edges, [sums.argmin() + 1, sums.argmax() + 1])
         arcs = np.searchsorted(edges, phases, "right") % len(edges)
         yield len(edges), (steps := (np.bincount(arcs, means) / np.bincount(arcs).clip(1))[arcs])
+
+
+def _ramp(means: np.ndarray) -> np.ndarray:
+    """The sawtooth that fits best. Its correlation with the means moves, with its start, as their running sum does."""
+    sums = means.cumsum() - means
+    ramp = np.roll(np.arange(len(means)) - (len(means) - 1) / 2, np.abs(sums - sums.mean()).argmax())
+    return ramp * (ramp @ means / (ramp @ ramp))

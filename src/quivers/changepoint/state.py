@@ -28,6 +28,7 @@ from quivers.changepoint.default_online import ColumnState, DefaultState, Defaul
 from quivers.changepoint.filter import FilterState
 from quivers.changepoint.hazards import HazardTable
 from quivers.changepoint.history import Blocks, Replicates
+from quivers.changepoint.idle import Idle
 from quivers.changepoint.noise import Hump, Noise
 from quivers.changepoint.program import Outline
 from quivers.changepoint.recurrence import Doubt
@@ -115,6 +116,7 @@ def _describe_default(stream: DefaultState) -> dict[str, Any]:
         return _describe_filter(state.filter, state.memory) | {
             "last_change": last_change,
             "noise": _encode(np.array([getattr(noise, name) for name in _NOISE_NUMBERS])),
+            "idle": noise.idle and [noise.idle.period, noise.idle.limit, list(noise.idle.phases)],
             "trend": noise.trend and list(noise.trend),
             "humps": _encode(np.array(noise.humps)),
             "seasons": [
@@ -223,15 +225,17 @@ def _rebuild_default(saved: dict[str, Any], position: int, is_current: bool = Tr
             for each in saved["seasons"]
         )
         humps = tuple(Hump(*each) for each in _decode(saved["humps"]).reshape(-1, 3).tolist())
-        own = {name: type(getattr(Noise, name))(x) for name, x in numbers}
+        scalars = {name: type(getattr(Noise, name))(x) for name, x in numbers}
         trend = Trend(*saved["trend"]) if saved.get("trend") else None
-        noise = Noise(seasons=seasons, humps=humps, trend=trend, **own)
+        idle = Idle(own[0], own[1], tuple(own[2])) if (own := saved.get("idle")) else None
+        noise = Noise(seasons=seasons, idle=idle, humps=humps, trend=trend, **scalars)
         filter = (
             _rebuild_filter(saved, default_recursion().size) if is_current else _emptied(_rebuild_filter(saved, None))
         )
         if filter.scalars["position"] != position or next_lesson <= position:
             raise ValueError("its positions disagree")
-        return ColumnState(noise, _decode(saved["memory"]).reshape(MEMORY_SIZE), filter)
+        memory = _decode(saved["memory"]).reshape(MEMORY_SIZE) if is_current else np.zeros(MEMORY_SIZE)
+        return ColumnState(noise, memory, filter)
 
     states = [*map(column, saved["columns"])]
     history, columns = _decode(saved["history"]).reshape(-1, 1 + len(states)), Columns(len(states), saved["names"])
@@ -281,7 +285,7 @@ def _filtered_anew(state: DefaultState, hazards: HazardTable, settings: Settings
 
 
 def _from_version_3(saved: dict[str, Any], hazards: HazardTable, settings: Settings) -> DefaultState:
-    """Only its runs' statistics differ, so all else is kept, alarms that wait included."""
+    """Only its runs' statistics and scales differ, so all else is kept, alarms that wait included."""
     return _filtered_anew(_rebuild_default(saved, settings.position, is_current=False), hazards, settings)
 
 

@@ -34,7 +34,7 @@ _ROW_SIZE = len(ROW)
 # A column's memory holds these scalars, its last values, and windows of its last moves and bends: the sizes of first
 # and second differences that are not 0. Each window is kept in order of arrival, and sorted. `ROWS` is infinite
 # once the column has no more novelty.
-ROWS, LAST_TIME, LAST_READING, REPEATS, SEEN, _MOVED, _BENT, _BENDING, _TRUST, _SCALARS = range(10)
+ROWS, LAST_TIME, LAST_READING, REPEATS, SEEN, _MOVED, _BENT, _BENDING, _TRUST, _MEAN_GAP, _SCALARS = range(11)
 _VALUES, WINDOW = 5, 64
 MEMORY_SIZE = _SCALARS + _VALUES + 4 * WINDOW
 # The lower quartile of the bends of Gaussian noise, and its median move, in standard deviations.
@@ -58,10 +58,11 @@ def track(
     """The rows, the memory after them, and the first row that is too large or too small to square, or −1.
 
     `values` are the `readings` on the model's scale. `settings` holds the number of equal readings that count as one,
-    the most that the noise is guessed at, the hazard, this column's share of it, and then what every row ends with.
+    the most that the noise is guessed at, the hazard, this column's share of it, the most steps that it counts for
+    the mean gap, and then what every row ends with.
     """
     hold, ceiling, hazard, share = max(int(settings[0]), 1), settings[1], settings[2], settings[3]
-    rows, memory, ordered = np.empty((len(values), _ROW_SIZE + len(settings) - 4)), memory.copy(), np.empty(_VALUES)
+    rows, memory, ordered = np.empty((len(values), _ROW_SIZE + len(settings) - 5)), memory.copy(), np.empty(_VALUES)
     recent, moves, bends = memory[_SCALARS:], memory[-4 * WINDOW : -2 * WINDOW], memory[-2 * WINDOW :]
     # They may come from a file, and index below.
     seen, moved, bent = max(int(memory[SEEN]), 0), max(int(memory[_MOVED]), 0), max(int(memory[_BENT]), 0)
@@ -104,13 +105,14 @@ def track(
         if seen and value == value:
             row[LOG_START] = 0.0
             if gap != 1 or share != 1:
-                exposure = share * max(gap, 0.1)
+                # Where values mostly lie far apart, the step is too short to be the hazard's unit.
+                exposure = share * max(gap, 0.1) / max(memory[_MEAN_GAP] / settings[4], 1.0)
                 # However long a gap, a change in it is no likelier than not: only the values can show one.
                 odds = math.expm1(min(-exposure * math.log1p(-hazard), -math.log1p(-max(hazard, 0.5))))
                 odds *= (1 - hazard) / hazard
                 row[LOG_START], row[LOG_FACTOR] = math.log(odds), -math.log1p(hazard * (odds - 1))
-        for at in range(4, len(settings)):
-            row[_ROW_SIZE + at - 4] = settings[at]
+        for at in range(5, len(settings)):
+            row[_ROW_SIZE + at - 5] = settings[at]
 
         memory[ROWS] += 1
         if has_moved:
@@ -121,6 +123,7 @@ def track(
             bent += 1
             memory[_TRUST] = _trust(memory[_BENDING], seen)
         if value == value:
+            memory[_MEAN_GAP] += (abs(gap) - memory[_MEAN_GAP]) / min(seen + 1, WINDOW)
             memory[_BENDING] += (has_bent - memory[_BENDING]) / min(seen + 1, 4 * WINDOW)
             recent[seen % _VALUES], memory[LAST_TIME] = value, times[step]
             seen += 1
