@@ -110,3 +110,9 @@ def test_a_season_that_multiplies_leaves_the_mean_as_it_is():
 
 def test_even_steps_are_no_season():
     assert offline(noise(0, 200) + 8 * (np.arange(200) // 25)) == list(range(25, 200, 25))
+
+
+@pytest.mark.parametrize("at", [40, 65, 90])
+def test_a_season_of_few_cycles_takes_no_share_of_a_step(at):
+    values = noise(0, 130) + np.resize(4 * noise(1, 52), 130) + 8 * (np.arange(130) >= at)
+    assert offline(values, season=52) == [at]

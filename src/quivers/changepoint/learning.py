@@ -187,7 +187,9 @@ class _Search:
         # Where long segments leave white errors, a stream saves itself the trials of wandering.
         is_spared = self._is_stream and len(scaled) > _FEW * (1 + steady.changes) and _is_white(steady)
         is_moving = _is_autocorrelated(scaled) and (bool(steady.noise.resolution) or not is_spared)
-        if (is_moving and steady.changes >= _MANY_CHANGES) if self._is_stream else (is_moving or _is_clustered(steady)):
+        # On a stream, the faults of a young season would pass for frequent changes.
+        has_many = is_moving and steady.changes >= _MANY_CHANGES and not steady.noise.seasons
+        if has_many if self._is_stream else (is_moving or _is_clustered(steady)):
             rivals.append(self._with_steps(rivals[0], scaled))
         # Humps would help both alike.
         if is_moving and (wandering := self._with_wandering(steady, scaled)).score > steady.score - _HOPELESS:
@@ -210,7 +212,8 @@ class _Search:
             noises.append((replace(plain, knee=knee, floor=floor), 2 * _COST))
             best = max(best, self._attempt(*noises[-1]), key=_score) if high > 2 * low else best
         for noise, cost in noises:
-            if noise.knee and self._is_stream and any(map(_multiplies, best.noise.seasons)):
+            is_counts = bool(best.noise.seasons) and not (values % 1).any()
+            if noise.knee and self._is_stream and (is_counts or any(map(_multiplies, best.noise.seasons))):
                 # Until its level first changes, a stream cannot show that a season would change in proportion.
                 cost -= _PROPORTIONAL * min(len(values), compared)
             distant = far.seasons if bool(far.knee) == bool(noise.knee) else ()

@@ -18,7 +18,11 @@ FOUND, FORESEEN = 2.2, 1.4
 _LONG_LEVEL, _CYCLES_OF_STEPS = 10, 3
 # What a season's place in a longer history adds to its log evidence on the recent values.
 _CREDIT = 200.0
-_ROUNDS = 6
+_ROUNDS, _FEW_CYCLES = 6, 4
+# A period of at least this many steps may be a day.
+_SHORTEST_DAY = 12
+# The prior odds that a period is a whole number of steps.
+_WHOLE_ODDS = 3.0
 # Up to this many steps are taken out while seasons are fitted, if they are this many standard errors.
 _STEPS, _CLEAR_STEP = 6, 7.0
 # A dip in the variogram is tried as a period if it is this many standard errors deep.
@@ -102,7 +106,7 @@ def propose_seasons(
         for other in (*(round(period / each) * each for each in chosen), *periods.natural):
             period = other if abs(period - other) < 0.03 * period else period
         if period in chosen:
-            return
+            break
         seasons = _fit(values, times, [*chosen, period], known)
         if not chosen and period not in known and span < _CYCLES_OF_STEPS * period and _is_two_levels(seasons[0]):
             return
@@ -110,6 +114,12 @@ def propose_seasons(
             return
         yield seasons
         chosen, rest = [season.period for season in seasons], values - sum(season.at(times) for season in seasons)
+    # A day and its week can each hide the other.
+    if periods.search and len(chosen) == 1 and (period := chosen[0]) % 1 == 0:
+        if period >= _SHORTEST_DAY and span > FOUND * 7 * period:
+            yield _fit(values, times, [period, 7 * period], (*known, 7 * period))
+        elif period >= 7 * _SHORTEST_DAY and period % 7 == 0:
+            yield _fit(values, times, [period / 7, period], (*known, period / 7))
 
 
 def fits_within(span: float, period: float) -> bool:
@@ -220,13 +230,12 @@ def _fit(values: np.ndarray, times: np.ndarray, periods: Sequence[float], given:
     origin, is_whole = float(round(times.mean())), bool((times % 1 == 0).all())
     seasons = [_blank(period, origin, is_whole, len(values)) for period in sorted(periods)]
     lag = int(np.clip(np.searchsorted(times, times[0] + max(periods)), 1, len(values) // 2))
-    slopes = (values[lag:] - values[:-lag]) / np.maximum(times[lag:] - times[:-lag], 1.0)
-    values, window = values - np.median(slopes) * (times - origin), lag * math.ceil(15 / lag)
+    slope, level = _first_guess(values, times, lag)
+    values, window = values - slope * (times - origin), lag * math.ceil(15 / lag)
     fitted = np.zeros((len(seasons), len(values)))
     for turn in range(_ROUNDS):
         rest = values - fitted.sum(0)
-        if turn:
-            rest -= _steps(_tamed(rest))
+        rest -= _steps(_tamed(rest)) if turn else level
         # A median of two alternating levels would jump between them.
         rest -= median_filter(rest, window | 1, mode="reflect") if turn > 1 else uniform_filter1d(_tamed(rest), window)
         for at, season in enumerate(seasons):
@@ -248,6 +257,23 @@ def _fit(values: np.ndarray, times: np.ndarray, periods: Sequence[float], given:
         seasons[at] = replace(season, spread=(1 + spread).clip(_QUIETEST), cost=season.cost + cost)
         sizes /= seasons[at].at(times, seasons[at].spread)
     return tuple(seasons)
+
+
+def _first_guess(values: np.ndarray, times: np.ndarray, lag: int) -> tuple[float, np.ndarray]:
+    """A slope and steps, from each value's difference from that of a cycle before.
+
+    Within a few cycles, the season would otherwise take a share of any step, and never give it back.
+    """
+    rises, spans = values[lag:] - values[:-lag], np.maximum(times[lag:] - times[:-lag], 1.0)
+    level = np.zeros(len(values))
+    if len(values) > _FEW_CYCLES * lag or not np.ptp(steps := _steps(_tamed(rises))):
+        return float(np.median(rises / spans)), level
+    steps += _tamed(rises).mean()
+    usual = steps[np.abs(steps).argmin()]
+    for start in range(lag, len(values), lag):
+        own = steps[start - lag : start] - usual
+        level[start : start + lag] = level[start - lag : start][: len(own)] + own
+    return float(usual / np.median(spans)), level
 
 
 def _steps(values: np.ndarray) -> np.ndarray:
@@ -291,12 +317,14 @@ def _clipped(residuals: np.ndarray, freedom: float, is_first: bool) -> tuple[np.
 def _with_better_period(
     season: Season, residuals: np.ndarray, times: np.ndarray, error: float, is_whole: bool
 ) -> Season:
-    """One step of Gauss and Newton. A whole period is preferred where it is plausible."""
+    """One step of Gauss and Newton. A whole period is taken where it is the more probable."""
     gradient = (times - season.origin) * (season.at(times + 0.5) - season.at(times - 0.5))
     if not (squares := gradient @ gradient):
         return season
     period = season.period / (1 + float(np.clip(gradient @ residuals / squares, -0.05, 0.05)))
-    if abs(period - round(period)) <= 3 * period * error / math.sqrt(squares):
+    # The noise may be greatest where the season is steepest.
+    sd = max(period * max(error * math.sqrt(squares), float(np.linalg.norm(gradient * residuals))) / squares, 1e-12)
+    if ((period - round(period)) / sd) ** 2 < 2 * math.log(_WHOLE_ODDS / (sd * math.sqrt(2 * math.pi))):
         period = float(round(period))
     blank = _blank(max(period, 2.0), season.origin, is_whole, len(times))
     profile = season.at(season.origin + np.arange(len(blank.profile)) * (season.period / len(blank.profile)))
