@@ -232,7 +232,7 @@ def test_a_blip_raises_no_alarm_and_a_step_in_two_parts_raises_one():
     alarms = Monitor(min_length=10, columns=["blip", "twice", "time"]).run(WIDE)
     found = [(x["changepoint"], each["column"], each["change"]) for x in alarms for each in x["effects"]]
     assert found == [(50, "time", pytest.approx(-9, abs=1.5)), (60, "twice", pytest.approx(10, abs=1.5))]
-    assert alarms[0]["detected_at"] >= 59 and alarms[1]["detected_at"] >= 75
+    assert alarms[0]["detected_at"] >= 59 and alarms[1]["detected_at"] >= 69
     # These six values are a segment, although the next alarm comes before the first is due.
     assert [x["changepoint"] for x in Monitor(min_length=6).run((noise(2, 120) + BLIP).tolist())] == [60, 66]
 

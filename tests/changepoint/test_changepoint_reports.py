@@ -282,10 +282,83 @@ def test_an_exact_step_in_a_short_history_is_discovered():
     assert "real, 11" in list(detect(table, each=True))
 
 
-def test_repetitions_under_one_label_count_as_one_run():
-    table = {"commit": [f"c{at}" for at in STEPS.repeat(5)], "ms": RISE.repeat(5) + 0.1 * noise(1, 600)}
-    assert [each["label"] for each in detect(table, label="commit").effects] == ["c70"]
-    assert "c70" in [each["label"] for each in Monitor(label="commit").run(table)][:2]
+def benchmarks(sizes, rise=10.0, spikes=0.0):
+    """Commits some hours apart, whose repetitions are three seconds apart. The 25th of 40 is slower."""
+    generator, commits = np.random.default_rng(0), np.arange(40).repeat(sizes)
+    within = np.arange(len(commits)) - commits.searchsorted(commits)
+    ms = (100 + noise(0, 40) + rise * (np.arange(40) >= 25))[commits] + 0.3 * generator.standard_normal(len(commits))
+    return {
+        "commit": [f"c{at}" for at in commits],
+        "ts": EPOCH[0] + generator.integers(3000, 80000, 40).cumsum()[commits] + 3 * within,
+        "ms": ms + 300 * (generator.random(len(commits)) < spikes),
+    }
+
+
+@pytest.mark.parametrize(
+    ("sizes", "spikes", "names"),
+    [
+        (5, 0.0, "commit ts"),
+        (10, 0.0, "ts"),
+        (50, 0.0, "commit"),
+        ([1, *[10] * 39], 0.0, "commit"),
+        (10, 0.05, "commit"),
+    ],
+)
+def test_repetitions_count_as_one_run(sizes, spikes, names):
+    whole, label = benchmarks(sizes, spikes=spikes), "commit" if "commit" in names else None
+    table, at = {name: whole[name] for name in (*names.split(), "ms")}, whole["commit"].index("c25")
+    [effect], [alarm] = detect(table, label=label).effects, Monitor(label=label, min_length=3).run(table)
+    assert effect["index"] == alarm["changepoint"] == at
+    assert (effect["before"], effect["after"]) == pytest.approx((100, 110), abs=1)
+
+
+def test_the_least_length_counts_runs():
+    table = benchmarks(10, rise=0.0)
+    table["ms"][200:270] += 30
+    for least, count in ((7, 2), (12, 0)):
+        assert len(detect(table, label="commit", min_length=least).effects) == count
+        assert len(Monitor(label="commit", min_length=least).run(table)) == count
+
+
+def test_two_commits_on_one_date_are_two_runs():
+    table = {"date": HOURS[(STEPS + 1) // 2], "commit": [f"c{at}" for at in STEPS], "ms": RISE + 12 * (STEPS >= 70)}
+    for found in (detect(table, label="commit").effects, Monitor(label="commit").run(table)):
+        assert [each["label"] for each in found] == ["c70"]
+
+
+def test_a_version_is_no_run():
+    table = {"at": HOURS, "version": [f"v{at // 40}" for at in STEPS], "ms": RISE}
+    assert [each["index"] for each in detect(table, label="version").effects] == [70]
+    assert [each["changepoint"] for each in Monitor(label="version").run(table)] == [70]
+    with pytest.warns(UserWarning, match="only 3 runs"):
+        detect({"version": table["version"], "ms": RISE}, label="version")
+
+
+@pytest.mark.parametrize(
+    ("levels", "lengths", "least", "after"), [([150, 200], [2, 2], 3, 200), ([200, 150], [8, 8], 10, 150)]
+)
+def test_short_segments_to_one_side_last_together(levels, lengths, least, after):
+    values = np.repeat([100, *levels], [120 - sum(lengths), *lengths]) + noise(0, 120)
+    [effect] = detect(values, min_length=least).effects
+    assert (effect["index"], effect["after"]) == (120 - sum(lengths), pytest.approx(after, abs=3))
+    assert not detect(values, min_length=sum(lengths) + 1).effects
+    if least > 3:
+        assert [each["changepoint"] for each in Monitor(min_length=least).run(values.tolist())] == [effect["index"]]
+
+
+def test_a_step_in_ten_values_is_discovered_among_many():
+    table = {f"null{at}": noise(at, 10) for at in range(100)} | {"real": noise(100, 10) + 200 * (STEPS[:10] >= 5)}
+    assert list(detect(table, each=True)) == ["real, 5"]
+
+
+def test_a_report_tells_of_a_steady_trend_and_a_season(tmp_path):
+    frame = pd.DataFrame({"ms": 100 + noise(0, 120) + 0.25 * STEPS + 5 * np.sin(np.pi * STEPS / 6)})
+    result = run(tmp_path, frame, "--min-change", "2%", "--fail-on", "increase")
+    assert result.exit_code == 0
+    assert "ms has risen steadily" in result.stdout and "A season of 12 steps was taken out of ms" in result.stdout
+    report = json.loads(run(tmp_path, frame, "--json").stdout)
+    assert (report["seasons"], report["trends"][0]["percent"]) == ({"ms": [12]}, pytest.approx(29.75, abs=1.5))
+    assert not detect(frame, min_change="40%").trends and not detect(RISE).remarks()
 
 
 def test_a_blip_is_left_out_and_a_step_in_two_parts_is_one():

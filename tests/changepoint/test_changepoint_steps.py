@@ -58,6 +58,19 @@ def test_a_jump_is_told_however_far_the_new_trend_has_gone():
     assert (found["what"], found["change"]) == ("level", pytest.approx(15, abs=3))
 
 
+@pytest.mark.parametrize(("gap", "after", "before"), [(20, 200, 170), (20, 160, 150), (5000, 200, 150)])
+def test_a_trend_is_not_carried_beyond_the_values(gap, after, before):
+    times, errors = np.arange(50.0), 0.1 * np.random.default_rng(SEED).normal(size=(2, 50))
+    sides = (100 + times + errors[0], times), (after + errors[1], 50 + gap + times)
+    assert levels_around(50 + gap, *sides)[0].mean == pytest.approx(before, abs=2)
+
+
+def test_a_few_values_after_a_turn_have_a_finite_interval():
+    moves = np.random.default_rng(SEED).normal(size=207) + np.repeat([3, 0], [200, 7])
+    found = describe(effect_of(moves.cumsum(), 200))
+    assert np.isfinite([found["lower"], found["upper"]]).all()
+
+
 def test_a_step_against_the_wandering_keeps_its_direction():
     walk = 500 + np.random.default_rng(SEED).normal(size=400).cumsum() + 0.5 * np.minimum(np.arange(400), 200)
     report = detect(walk - 25 * (np.arange(400) >= 200))

@@ -21,10 +21,10 @@ from quivers.changepoint.contrasts import APART, Contrasts
 from quivers.changepoint.effects import Change, Effect, Level, level_at
 from quivers.changepoint.filter import Lattice, RefusedRow, sum_nearby
 from quivers.changepoint.hazards import HazardTable, hazard_for_series
-from quivers.changepoint.history import mean_of_replicates
 from quivers.changepoint.learning import COMPARED, Learner
 from quivers.changepoint.noise import Column, Noise, out_of_range
 from quivers.changepoint.ranks import log_support
+from quivers.changepoint.repetitions import mean_of_replicates
 from quivers.changepoint.segments import place_of
 from quivers.changepoint.series import Columns, read_periods, read_times
 from quivers.changepoint.steps import Side, levels_around

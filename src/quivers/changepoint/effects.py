@@ -13,10 +13,10 @@ from scipy.special import stdtrit
 from quivers.errors import QuiversError
 from quivers.util import cached_property
 
-# A segment is described by a line if its slope is this many standard errors from 0.
-SLOPED = 3.0
+# A segment is described by a line if its slope is this many standard errors from 0, and it has so many values.
+SLOPED, FEWEST_SLOPED = 3.0, 5
 # A value is wild if it lies this many times the width of the middle 80% beyond them.
-_WILD = 10.0
+WILD = 10.0
 # However alike its neighbouring values are, a segment of enough of them has this many degrees of freedom.
 _LEAST_FREEDOM = 2.0
 
@@ -119,7 +119,7 @@ def tame(values: np.ndarray, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]
         return values, times
     tenth = (len(values) + 5) // 10
     low, high = ordered.item(tenth), ordered.item(-1 - tenth)
-    least, most = low - _WILD * (high - low), high + _WILD * (high - low)
+    least, most = low - WILD * (high - low), high + WILD * (high - low)
     # Rare events are not wild, but a lone one is.
     if least <= ordered[0] <= ordered[-1] <= most or (high == low and np.count_nonzero(values != low) > 1):
         return values, times
@@ -141,7 +141,7 @@ def fit_level(time: float, values: np.ndarray, times: np.ndarray) -> tuple[Level
     x, moves, mean = times - middle, residuals[1:] - residuals[:-1] - drift, values.item(0) + offset
     residuals -= offset
     leverage, move_sd = float(x @ x), math.sqrt(moves @ moves / (count - 1))
-    if count > 4 and leverage:
+    if count >= FEWEST_SLOPED and leverage:
         slope = float(x @ residuals) / leverage
         sd, long_run, freedom = _noise(about_line := residuals - slope * x, 2)
         if abs(slope) * math.sqrt(leverage) > long_run * SLOPED * (1 + 3 / freedom):

@@ -31,6 +31,8 @@ _STRETCHES = 8
 _ENDLESS = 1e100
 # A change is tested on at most this many rows on each side.
 _TESTED = 4096
+# A series has two levels if so many values lie beyond the rest by so many of the rest's standard deviations.
+_SEVERAL, _APART = 3, 6.0
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,10 @@ class LeastChange:
         return LeastChange(size / 100, True) if text.endswith("%") else LeastChange(size)
 
     def is_met_by(self, effect: Effect) -> bool:
-        return not abs(movement(effect)[1]) < self.size * (abs(effect.before.mean) if self.is_relative else 1.0)
+        return self.allows(movement(effect)[1], effect.before.mean)
+
+    def allows(self, change: float, level: float) -> bool:
+        return not abs(change) < self.size * (abs(level) if self.is_relative else 1.0)
 
 
 def movement(effect: Effect) -> tuple[str, float]:
@@ -69,7 +74,7 @@ def movement(effect: Effect) -> tuple[str, float]:
     has_spread = min(before.count, after.count) > 4 and not second / 1.5 <= first <= 1.5 * second
     if has_spread and abs(turn) < 2 * max(before.sd, after.sd):
         return "spread", second - first
-    return ("slope", turn) if abs(turn) > step else ("level", effect.difference)
+    return ("slope", turn) if abs(turn) > step and turn_error < math.inf else ("level", effect.difference)
 
 
 def _spreads(effect: Effect) -> list[Level]:
@@ -123,21 +128,29 @@ def standard_size(effect: Effect) -> float:
     return size / effect.before.sd if effect.before.sd > 0 else math.inf if size > 0 else 0.0
 
 
-def lasting(effects: Sequence[tuple[int, Effect]], length: int, least: int) -> Iterator[tuple[int, Effect]]:
-    """One column's changes between segments of at least so many values. Those around shorter ones are joined."""
-    edges, first = [0, *(at for at, _ in effects), length], None
-    for number, (at, effect) in enumerate(effects):
-        if at - edges[number] >= least:
-            first = at, effect
-        if first and edges[number + 2] - at >= least:
-            joined = replace(first[1], after=effect.after)
-            if first[0] == at or has_not_returned(joined):
-                yield first[0], joined
+def lasting(effects: Sequence[Effect], edges: Sequence[int], least: int) -> Iterator[tuple[int, int, Effect]]:
+    """One column's changes after which it stayed to one side of its level for so many values, in one segment or more.
+
+    Each comes with the numbers of the first and the last change that it joins. `edges` are those of the segments.
+    """
+    base, first, since, side = None, 0, 0, 0
+    for number, effect in enumerate(effects):
+        joined = replace(base, after=effect.after) if base else effect
+        last, side = side, side_of(joined) if base else 1 if effect.difference > 0 else -1
+        if not (base and last):
+            first = number
+        if not base or side != last:
+            since = edges[number + 1]
+        base = joined
+        if edges[number + 2] - since >= least:
+            base = None
+            if side and edges[number + 1] >= least:
+                yield first, number, joined
 
 
-def has_not_returned(effect: Effect) -> bool:
-    """Of the segments on either side of a blip, which is no change if it came back."""
-    return abs(effect.difference) > (_CLEAR + 1) * effect.error
+def side_of(effect: Effect) -> int:
+    """Whether the segment after a blip lies above the one before it (1) or below (−1), or has come back (0)."""
+    return int(np.sign(effect.difference)) if abs(effect.difference) > (_CLEAR + 1) * effect.error else 0
 
 
 def directions(effect: Mapping[str, Any]) -> set[str]:
@@ -205,12 +218,12 @@ def _one_segment(model: Any, rows: np.ndarray) -> Lattice:
     return Lattice(model, rows, ConstantHazard(_ENDLESS), False, None, 8)
 
 
-def p_value(lattice: Lattice, start: int, at: int, stop: int, effect: Effect, changes: int) -> float:
-    """The chance that a series with no change shows one this clear, at any place. It has so many `changes` in all.
+def p_values(lattice: Lattice, start: int, at: int, stop: int, effect: Effect, changes: int) -> tuple[float, float]:
+    """Two chances that a series with no change shows one this clear, at any place. It has so many `changes` in all.
 
-    It is that of a test of what moved, or the reciprocal of the Bayes factor, which is a p-value by Markov's
+    The first is that of a test of what moved, or the reciprocal of the Bayes factor, which is a p-value by Markov's
     inequality. The latter needs a model that has learnt the noise, which a program has not. Neither knows the far
-    tails, so the order of the values must bear the change out too.
+    tails, so the second is that of the order of the values.
     """
     model, places, what = lattice.model, len(lattice.rows), movement(effect)[0]
     before, after = lattice.rows[start:at][-_TESTED:], lattice.rows[at:stop][:_TESTED]
@@ -225,9 +238,7 @@ def p_value(lattice: Lattice, start: int, at: int, stop: int, effect: Effect, ch
     earlier, later = (x[x == x] for x, _ in sides) if sides and what != "slope" else apart
     # A short stretch between two changes could have ended anywhere too, and a long one was chosen for its evenness.
     is_inner = start > 0 if len(before) < len(after) else stop < places
-    return min(
-        max(2 * places * chance, _chance_of_order(earlier, later, places) * (places if is_inner else changes)), 1.0
-    )
+    return 2 * places * chance, _chance_of_order(earlier, later, places) * (places if is_inner else changes)
 
 
 def _odds_of_none(model: Any, before: np.ndarray, after: np.ndarray) -> float:
@@ -278,8 +289,25 @@ def _chance_of_order(before: np.ndarray, after: np.ndarray, places: int) -> floa
     return least
 
 
-def q_values(p_values: Sequence[float], series: int) -> np.ndarray:
-    """Benjamini and Hochberg's, where each of so many series may give any number of changes."""
+def has_two_levels(values: np.ndarray) -> bool:
+    """Whether several values stand far apart from the rest, as after a step or on a slow path. Order plays no part."""
+    ordered = np.sort(values[values == values])
+    for own in (ordered - ordered[0], ordered[-1] - ordered[::-1]) if len(ordered) >= 2 * _SEVERAL else ():
+        counts = np.arange(1, len(own) + 1)
+        variances = (own**2).cumsum() / counts - (own.cumsum() / counts) ** 2
+        if (np.diff(own) ** 2 > _APART**2 * variances[:-1])[(len(own) - 1) // 2 : len(own) - _SEVERAL].any():
+            return True
+    return False
+
+
+def q_values(chances: Sequence[tuple[str, float, float]], two_levels: Mapping[str, bool]) -> np.ndarray:
+    """Benjamini and Hochberg's, from each change's series and `p_values`. A series may give any number of changes.
+
+    Only a series with two levels can have them fall in a clean order by chance, so those are counted apart.
+    """
+    series = len(two_levels)
+    share = min(2 * sum(two_levels.values()) / series, 1.0)
+    p_values = [min(max(test, order * (share if two_levels[name] else 1.0)), 1.0) for name, test, order in chances]
     order = np.argsort(p_values)
     bounds = np.asarray(p_values, np.float64)[order] * series / np.arange(1, len(order) + 1)
     return np.minimum.accumulate(bounds[::-1])[::-1].clip(max=1.0)[order.argsort()]

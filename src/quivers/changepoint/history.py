@@ -9,15 +9,12 @@ from typing import NamedTuple
 import numpy as np
 
 from quivers.changepoint.compiled.run_lengths import RESULT
+from quivers.changepoint.repetitions import MOST_READINGS, mean_of_run
 
 # Older values are kept as this many means of each of these numbers of steps.
 _BLOCKS, WIDTHS = 4096, (8, 64, 512)
 # How many readings a time usually has is judged by this many last times.
 _TIMES = 7
-# Where one time has more rows than this, the clock is too coarse to tell anything, and each row is a reading.
-_MOST_REPLICATES = 100
-# Readings at one time are averaged if there are at least this many times.
-_FEWEST_TIMES = 20
 
 
 class Blocks(NamedTuple):
@@ -118,8 +115,7 @@ class Replicates(NamedTuple):
 
         def release(stop: int, row: int) -> None:
             if len(group := lines[len(rows) : stop, 1:]) > 1:
-                known = (group == group).sum(0)
-                group[0], group[1:] = np.where(known, np.nansum(group, 0) / known.clip(1), np.nan), np.nan
+                group[0], group[1:] = mean_of_run(group), np.nan
             rows.extend([row] * len(group))
 
         for row, (time, is_present) in enumerate(zip(times.tolist(), (table == table).any(1).tolist(), strict=True)):
@@ -130,9 +126,9 @@ class Replicates(NamedTuple):
                 last, count, awaited = time, 1, _awaited(sizes)
             else:
                 count += is_present
-            if 0 < awaited < count <= _MOST_REPLICATES:
+            if 0 < awaited < count <= MOST_READINGS:
                 lines[line, 1:] = np.nan  # Its time has had its say.
-            if count >= awaited or line - len(rows) >= _MOST_REPLICATES:
+            if count >= awaited or line - len(rows) >= MOST_READINGS:
                 release(line + 1, row)
         held = lines[len(rows) :].copy()
         return Replicates(held, sizes, count, self.run_length), lines[: len(rows)], np.array(rows, np.int64)
@@ -150,18 +146,7 @@ class Replicates(NamedTuple):
 
 def _awaited(sizes: Sequence[int]) -> int:
     """How many readings to wait for, or 0 if each row is to count by itself."""
-    if sizes and sizes[-1] > _MOST_REPLICATES:
+    if sizes and sizes[-1] > MOST_READINGS:
         return 0
     is_usual = sum(size > 1 for size in sizes) >= max(math.ceil(len(sizes) / 4), 1)
-    return min(max(sizes), _MOST_REPLICATES) if is_usual else 1
-
-
-def mean_of_replicates(table: np.ndarray, times: np.ndarray) -> np.ndarray:
-    """Readings at one time share that time's noise, so the first line has their mean and the others are missing."""
-    firsts = np.flatnonzero(np.diff(times, prepend=-np.inf))
-    if not _FEWEST_TIMES <= len(firsts) < len(times):
-        return table
-    means = np.full(table.shape, np.nan)
-    with np.errstate(invalid="ignore"):
-        means[firsts] = np.add.reduceat(np.nan_to_num(table), firsts) / np.add.reduceat(1 * (table == table), firsts)
-    return means
+    return min(max(sizes), MOST_READINGS) if is_usual else 1

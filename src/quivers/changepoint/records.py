@@ -16,14 +16,15 @@ from quivers.changepoint import state as states
 from quivers.changepoint.default_online import DefaultStream
 from quivers.changepoint.effects import Effect
 from quivers.changepoint.online import Alarm, OnlineDetector
+from quivers.changepoint.repetitions import MOST_READINGS, Runs, may_be_in_burst
 from quivers.changepoint.series import periods_by
 from quivers.changepoint.withholding import Withholder
 from quivers.data.containers import Column, find_key
 from quivers.data.labels import show, show_some
 from quivers.errors import DataError, QuiversError
 
-# The step is learnt from this many different times, or from this many records if those do not come.
-_FIRST_TIMES, _MOST_WAITING = 8, 256
+# The step is learnt from this many runs, or from this many records if those do not come.
+_FIRST_TIMES, _MOST_WAITING = 8, MOST_READINGS + 1
 # New fields are mentioned until there are this many.
 _MOST_FIELDS = 256
 # The times and labels of at least this many last records are kept.
@@ -34,6 +35,8 @@ _MOST_LATE = 8
 _LONGEST_GAP = 1000
 
 Complain = Callable[[int, str], None]
+# A time in steps, and as a moment.
+_Place = tuple[float, float]
 
 
 @dataclass(frozen=True)
@@ -80,8 +83,11 @@ class _Progress:
     late: int = 0
     # How many steps late records have put the detector ahead of the clock.
     ahead: float = 0.0
-    # Without a clock: the field whose value is the same in all repetitions of one run.
+    # The field whose value is the same in all readings of one run, and the last record's value of it and moment.
     runs_by: str | None = None
+    runs: Runs = field(default_factory=Runs)
+    run: str = ""
+    moment: float | None = None
     # The fields that have been seen, or None in a state from before they were kept.
     fields: list[str] | None = None
     marks: list[_Mark] = field(default_factory=list)
@@ -100,7 +106,7 @@ class RecordStream:
         self._now = now = _Progress(**records)
         if saved is not None:
             now.clock = times.Clock(**records["clock"]) if now.clock else None
-            now.marks = [_Mark(*mark) for mark in now.marks]
+            now.marks, now.runs = [_Mark(*mark) for mark in now.marks], Runs(*now.runs)
             if options.season not in (None, now.season) or (
                 options.time and now.time and not find_key(options.time, [now.time])
             ):
@@ -159,10 +165,10 @@ class RecordStream:
                     time, label = self._time_of(record), record.get(find_key(self._options.label or "", record))
                     value = self._value(record)
                     if now.clock:
-                        step = self._tick(time, moment, row, complain)
+                        step = self._tick(time, _label(record, now.runs_by), moment, row, complain)
                     elif now.runs_by:
-                        last, now.last = now.last, _field(record, now.runs_by)
-                        step = float(last is None or last != now.last)
+                        last, now.run = now.run, _label(record, now.runs_by)
+                        step = float(not now.runs.goes_on(last, now.run, 1.0))
                     self._mind_new_fields(record, row, complain)
             except DataError as error:
                 complain(row, f"counts as missing. {error.message}")
@@ -224,23 +230,16 @@ class RecordStream:
         time = options.time or (roles.find_time(free) if len(fields) > 1 else None)
         parts = roles.parts_of(time, fields) if time else []
         time, label = ",".join(parts) or None, find_key(options.label or "", fields)
-        runs_by = time or label
-        runs = [cell for each in records if (cell := _field(each, runs_by)) is not None]
+        stamps = [cell for each in records if (cell := _field(each, time)) is not None]
+        is_last = is_forced or len(now.waiting) >= _MOST_WAITING
         if time:
-            is_enough = len({*map(str, runs)}) >= _FIRST_TIMES
-            if not (is_enough or is_forced or len(now.waiting) >= (_MOST_WAITING if runs else _FIRST_TIMES)):
+            if not (len({*map(str, stamps)}) >= _FIRST_TIMES or is_last or not (stamps or is_early)):
                 return False
             roles.column_named(parts[0], fields, "The stream")
-            readable = [each for each in runs if times.best_reading(roles.cells_of([each]))]
-            if moments := times.best_reading(roles.cells_of(readable)):
-                now.clock, now.form = times.Clock.fitted_to(moments), moments.form
         if is_early and options.model is None and any(roles.is_serial(name, x.values) for name, x in free.items()):
             return False
-        if not now.clock and options.model is None and runs_by:
-            has_repetitions = roles.has_repetitions(runs)
-            if has_repetitions is None and not is_forced and len(now.waiting) < _MOST_WAITING:
-                return False
-            now.runs_by = runs_by if has_repetitions else None
+        if not self._settle_runs(records, time, label, is_last):
+            return False
         others, now.fields = {*parts, label, *taken}, list(fields)
         now.time, now.columns = time, [roles.column_named(name, fields, "The stream") for name in options.columns]
         rest = {name: x for name, x in fields.items() if name not in others}
@@ -251,7 +250,7 @@ class RecordStream:
             now.columns = now.columns or kept
         if own := options.field:
             now.columns = [own] * (own in rest and roles.is_metric(own, roles.cells_of(rest[own]), bool(time)))
-        if len({*map(str, runs)}) < len(runs) and not options.by:
+        if len({*map(str, stamps)}) < len(stamps) and not options.by:
             self._likely_key = roles.find_key_column({name: roles.cells_of(x) for name, x in rest.items()})
         if options.model is None and not self.detector._stream:
             old, season = self.detector, periods_by(now.clock, now.season)
@@ -259,6 +258,30 @@ class RecordStream:
             for _ in range(old.position):
                 self.detector.skip()
         now.is_settled = True
+        return True
+
+    def _settle_runs(self, records: list[Any], time: str | None, label: str | None, is_last: bool) -> bool:
+        """Choose which records are one run, and the clock's step from run to run, if enough have come."""
+        now = self._now
+        timed = [each for each in records if _field(each, time) is not None]
+        if not (moments := _moments_of(timed, time)):
+            timed = [each for each in timed if _moments_of([each], time)]
+            moments = _moments_of(timed, time)
+        if not moments and (self._options.model is not None or not (time or label)):
+            return True
+        # Times that cannot be read serve as labels.
+        runs_by, values = label if moments else label or time, moments.values if moments else None
+        labels = [_label(each, runs_by) for each in (timed if moments else records)]
+        runs = Runs.fitted_to(labels, values, bool(moments and moments.dated))
+        starts = runs.starts(labels, values)
+        is_unclear = starts.sum() < (_FIRST_TIMES if moments else 2 * any(labels))
+        if moments and not (runs.unlabelled or any(labels)):
+            is_unclear = may_be_in_burst(moments.values, moments.dated)
+        if is_unclear and not is_last:
+            return False
+        now.runs_by, now.runs = runs_by, runs
+        if moments:
+            now.clock, now.form = times.Clock.fitted_to(moments.take(starts)), moments.form
         return True
 
     def _value(self, record: dict[str, Any]) -> Any:
@@ -284,13 +307,13 @@ class RecordStream:
         names = (stream.columns.keys if isinstance(stream, DefaultStream) else None) or now.columns
         return {name: _unquoted(record.get(name)) if name in now.columns else None for name in names}
 
-    def _moments(self, records: list[Any]) -> list[tuple[float, times.Clock] | None]:
-        """Each record's position and the clock that gave it, where a batch's times can be read at once."""
+    def _moments(self, records: list[Any]) -> list[tuple[_Place, times.Clock] | None]:
+        """Each record's place and the clock that gave it, where a batch's times can be read at once."""
         if (clock := self._now.clock) and (found := self._read([*map(self._time_of, records)], strict=True)):
-            return [(position, clock) for position in found[0]]
+            return [(place, clock) for place in found[0]]
         return [None] * len(records)
 
-    def _read(self, cells: list[Any], strict: bool = False) -> tuple[list[float], str] | None:
+    def _read(self, cells: list[Any], strict: bool = False) -> tuple[list[_Place], str] | None:
         now = self._now
         assert now.clock
         found = [each for each in times.readings(roles.cells_of(cells)) if each.dated or not now.clock.dated]
@@ -301,7 +324,10 @@ class RecordStream:
         if best and best.dated and not best.form and isinstance(cells[0], str):
             latest = now.clock.origin + now.position * now.clock.step
             best = best._replace(values=times.past_midnight(np.append(latest, best.values))[1:])
-        return best and (now.clock.positions(best, self._options.model is None).tolist(), best.form)
+        if not best:
+            return None
+        positions = now.clock.positions(best, self._options.model is None)
+        return [*zip(positions.tolist(), best.values.tolist(), strict=True)], best.form
 
     def _mind_order_of_day_and_month(self, time: Any) -> None:
         """The first hours of 01/02/2024 cannot tell it. If the other order makes a shorter step, go on in that."""
@@ -313,20 +339,27 @@ class RecordStream:
         kept = self._read([time], strict=True)
         if best and old and best.form != now.form:
             clock = replace(now.clock, origin=now.clock.origin + float(best.values[0] - old.values[0]))
-            if not kept or 0 <= clock.positions(best)[1] - now.position < abs(kept[0][0] - now.position):
+            if not kept or 0 <= clock.positions(best)[1] - now.position < abs(kept[0][0][0] - now.position):
                 now.clock, now.form = clock, best.form
 
-    def _tick(self, time: Any, moment: tuple[float, times.Clock] | None, row: int, complain: Complain) -> float:
+    def _tick(
+        self, time: Any, run: str, moment: tuple[_Place, times.Clock] | None, row: int, complain: Complain
+    ) -> float:
         """The steps since the last record."""
         now = self._now
-        position = moment[0] if moment and moment[1] is now.clock else math.nan
+        position, seconds = moment[0] if moment and moment[1] is now.clock else (math.nan, math.nan)
         if not 0 <= position - now.position <= 1:
             self._mind_order_of_day_and_month(time)
         if not (moment and moment[1] is now.clock):
-            if not (found := self._read([time])) or abs(found[0][0]) > 1e14:
+            if not (found := self._read([time])) or abs(found[0][0][0]) > 1e14:
                 raise times.unreadable(time)
-            position, now.form = found[0][0], found[1]
+            (position, seconds), now.form = found[0][0], found[1]
         step, last, now.last = position - now.position, now.last, time
+        # An older state has only the last time as it came.
+        gap = seconds - now.moment if now.moment is not None else 0.0 if time == last else math.inf
+        goes_on, now.run, now.moment = now.runs.goes_on(now.run, run, gap), run, seconds
+        if goes_on:
+            return 0.0
         if step < 0 and now.clock:
             pair = next(times.readings(roles.cells_of([last, time])), None)
             # Either the time has not gone back at all, or it is the hour that daylight saving repeats.
@@ -336,8 +369,8 @@ class RecordStream:
                 if now.late == 1:
                     complain(row, f"goes back from {show(last)} to {show(time)}, and is taken in the order it came.")
         if step == 0 or (step < 0 and now.late < _MOST_LATE):
-            now.ahead += (step := times.INSTANT * (time != last))
-            return step
+            now.ahead += times.INSTANT
+            return times.INSTANT
         step = min(step, 1e14) if step >= 0 else 1.0
         repaid = now.ahead if step > now.ahead else 0.0
         now.position, now.late, now.ahead = position, 0, now.ahead - repaid
@@ -418,6 +451,8 @@ def _migrated(records: dict[str, Any], stream: Any) -> dict[str, Any]:
     if held and isinstance(held[0], int):
         index, probability, starts = held
         held = [(column * is_default, start, index, index, index, probability) for column, start in starts]
+    if records.get("runs_by") and "runs" not in records:
+        records = records | {"runs": Runs(1.0), "run": _label(records, "last")}
     return records | {"marks": [mark[:4] for mark in marks], "withheld": held}
 
 
@@ -427,6 +462,14 @@ def _field(record: dict[str, Any], name: str | None) -> Any:
         return record.get(name or "")
     parts = name.split(",")
     return roles.joined(parts, [record.get(part) for part in parts])
+
+
+def _moments_of(records: list[Any], time: str | None) -> times.Moments | None:
+    return times.best_reading(roles.cells_of([_field(each, time) for each in records]))
+
+
+def _label(record: dict[str, Any], name: str | None) -> str:
+    return "" if (cell := _field(record, name)) is None or cell != cell else str(cell)
 
 
 def _unquoted(cell: Any) -> Any:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
 from os import PathLike
 from typing import Any
 
@@ -13,21 +12,22 @@ import numpy as np
 
 from quivers.changepoint import findings
 from quivers.changepoint.effects import Effect
+from quivers.changepoint.filter import Lattice
 from quivers.changepoint.offline import Segmentation, segment, with_gaps
 from quivers.changepoint.program import Outline
+from quivers.changepoint.repetitions import FEWEST_RUNS, Runs, mean_of_replicates, run_sizes
 from quivers.changepoint.roles import (
     as_written,
     column_named,
     columns_of,
     find_key_column,
     find_time,
-    has_repetitions,
     parts_of,
     take_rows,
     time_column,
     without_calendar,
 )
-from quivers.changepoint.series import periods_by, read_series, refuse_for_programs
+from quivers.changepoint.series import periods_by, read_series, read_times, refuse_for_programs
 from quivers.changepoint.times import Timeline, read_season
 from quivers.data.containers import Column, is_frame, match_keys, to_column
 from quivers.data.dates import is_date
@@ -38,8 +38,8 @@ from quivers.results.tabular import Table
 from quivers.util import printable, require_count
 
 DEFAULT_FDR = 0.05
-# Among many series, one with fewer values is passed over.
-_SHORTEST = 5
+# Of trends, and of seasons.
+_MOST_REMARKS = 5
 _FIGURES = ("what", "direction", "before", "after", "change", "lower", "upper", "percent", "probability")
 
 
@@ -49,7 +49,10 @@ class _TooShort(DataError):
 
 @dataclass(frozen=True)
 class Series:
-    """One series of a report. `places` are those of its values in the segmentation, which may have gaps."""
+    """One series of a report. `places` are those of its values in the segmentation, which may have gaps.
+
+    `times` are its rows' in steps. The readings of one run share theirs.
+    """
 
     name: str
     columns: list[str]
@@ -57,6 +60,31 @@ class Series:
     places: np.ndarray
     timeline: Timeline | None
     labels: list[str] | None
+    times: np.ndarray
+
+    @property
+    def seasons(self) -> dict[str, list[float]]:
+        """The periods, in steps, of those that were taken out of each column."""
+        return {name: own for name, own in zip(self.columns, self.segmentation.seasons, strict=False) if own}
+
+    def trends(self, least: findings.LeastChange) -> Iterator[dict[str, Any]]:
+        """The default model's columns that have a clear slope in the last segment."""
+        if isinstance(self.segmentation.lattice, Lattice):
+            return
+        last = self.segmentation.segments[-1]
+        levels, slopes = (last.parameters[name].ravel().tolist() for name in ("level", "slope"))
+        table = self.segmentation.series[last.start :].T
+        for column, values, level, slope in zip(self.columns, table, levels, slopes, strict=False):
+            if not slope or not len(rows := last.start + np.flatnonzero(values == values)):
+                continue
+            before, after = (level + slope * (self.times[rows[[0, -1]]] - self.times[last.start])).tolist()
+            if least.allows(after - before, before):
+                yield {"series": self.name, **self.when(int(rows[0])), "column": column} | {
+                    "direction": "increase" if slope > 0 else "decrease",
+                    "before": before,
+                    "after": after,
+                    "percent": 100 * (after - before) / abs(before) if before else np.nan,
+                }
 
     def index(self, place: int) -> int:
         """Of the first value from a place on."""
@@ -78,7 +106,8 @@ class Series:
 class Report(Table):
     """A row for each column that each change touched. `effects` has them as dicts, with further figures.
 
-    `series` holds each series by name, and `skipped` says why any could not be analysed.
+    `series` holds each series by name, and `skipped` says why any could not be analysed. `trends` has the columns
+    that have been rising or falling steadily, which is no change.
     """
 
     def __init__(
@@ -88,6 +117,7 @@ class Report(Table):
         skipped: dict[str, str],
         shown: Sequence[str],
         faulty: Sequence[str] = (),
+        trends: Sequence[dict[str, Any]] = (),
     ) -> None:
         figures = [*_FIGURES, *["q_value"] * ("series" in shown)]
         labels, values = ({name: [row[name] for row in effects] for name in names} for names in (shown, figures))
@@ -99,6 +129,31 @@ class Report(Table):
         super().__init__(labels, values, keys=keys, spread="width", formats=formats, warnings=notes)
         del self._values["width"]
         self.effects, self.series, self.skipped, self._faulty = effects, series, skipped, faulty
+        self.trends, self._is_many = list(trends), "series" in shown
+
+    def remarks(self) -> list[str]:
+        """What the series did that is no change: their steady trends, the largest first, and their seasons."""
+        trends, seasons = [], []
+        for each in sorted(self.trends, key=lambda each: -abs(each["percent"])):
+            verb = "risen" if each["direction"] == "increase" else "fallen"
+            percent = f" ({each['percent']:+.1f}%)" * (abs(each["percent"]) < 1e4)
+            since = each["time"] or each["label"] or f"row {each['index']}"
+            trends.append(
+                f"{each['series' if self._is_many else 'column']} has {verb} steadily since {since}, from "
+                f"{each['before']:.5g} to {each['after']:.5g}{percent}. A steady trend is no change."
+            )
+        for series in self.series.values():
+            for column, periods in series.seasons.items():
+                steps, name = " and ".join(f"{x:.5g}" for x in periods), series.name if self._is_many else column
+                subject = f"Seasons of {steps} steps were" if periods[1:] else f"A season of {steps} steps was"
+                seasons.append(f"{subject} taken out of {name}.")
+        for lines, kind in ((trends, "a trend"), (seasons, "a season")):
+            if len(lines) > _MOST_REMARKS + 1:
+                lines[_MOST_REMARKS:] = [f"{len(lines) - _MOST_REMARKS:,} more have {kind}."]
+        return [*map(printable, trends + seasons)]
+
+    def __str__(self) -> str:
+        return "\n".join([super().__str__(), *self.remarks()])
 
     def fails(self, direction: str = "any") -> bool:
         """Whether any level moved this way, or a trend set off or steepened this way. `any` counts all changes.
@@ -165,7 +220,8 @@ def detect(
     if not series:
         name, cause = next(iter(skipped.items()), ("The table", "It has no rows."))
         raise DataError(printable(f"No series could be analysed. {name}: {cause}"))
-    ranked = zip(found, findings.q_values([p for *_, p in found], len(series)).tolist(), strict=True)
+    two_levels = {name: source.is_many and _has_two_levels(one) for name, one in series.items()}
+    ranked = zip(found, findings.q_values([(one.name, *p) for one, *_, p in found], two_levels).tolist(), strict=True)
     kept = [(one, at, effect, q) for (one, at, effect, _), q in ranked if q <= fdr and least.is_met_by(effect)]
     kept.sort(key=lambda row: -findings.standard_size(row[2]) if source.is_many else row[1])
     effects = [
@@ -175,28 +231,33 @@ def detect(
     ]
     has_column = not source.is_many or outline is not None
     shown = {"series": source.is_many, "column": has_column, "index": True, "time": source.time, "label": source.label}
-    return Report(effects, series, skipped, [name for name, is_shown in shown.items() if is_shown], faulty)
+    trends = [trend for one in series.values() for trend in one.trends(least)]
+    return Report(effects, series, skipped, [name for name, is_shown in shown.items() if is_shown], faulty, trends)
 
 
 def _listed(names: str | Sequence[str] | None) -> list[str]:
     return [names] if isinstance(names, str) else [*map(str, () if names is None else names)]
 
 
-def _effects(series: Series, min_length: int, is_tested: bool) -> Iterator[tuple[int, Effect, float]]:
-    """Each with its place in the segmentation, and its p-value."""
-    result, by_column = series.segmentation, dict[Any, list[tuple[int, Effect]]]()
-    lattice, edges = result.lattice, [0, *result.changepoints, len(result.probability)]
+def _has_two_levels(series: Series) -> bool:
+    readings = mean_of_replicates(series.segmentation.series[series.places], series.times)
+    return any(map(findings.has_two_levels, readings.T))
+
+
+def _effects(series: Series, min_length: int, is_tested: bool) -> Iterator[tuple[int, Effect, tuple[float, float]]]:
+    """Each with its place in the segmentation, and its p-values."""
+    result, by_column = series.segmentation, dict[Any, dict[int, Effect]]()
     for change in result.changes:
         for effect in change.effects:
-            by_column.setdefault(effect.name or effect.column, []).append((series.index(change.index), effect))
-    places = {series.index(at): at for at in result.changepoints}
-    tested = lattice.drawn(False) if is_tested and by_column else None
+            by_column.setdefault(effect.name or effect.column, {})[change.index] = effect
+    tested = result.lattice.drawn(False) if is_tested and by_column else None
+    run_ends = run_sizes(series.times).cumsum()
     for own in by_column.values():
-        for index, effect in findings.lasting(own, len(series.places), min_length):
-            number = edges.index(at := places[index])
-            stop = next((edge for edge in edges[number + 1 :] if edge - at >= min_length), edges[-1])
-            chance = findings.p_value(tested, edges[number - 1], at, stop, effect, len(own)) if tested else 0.0
-            yield at, effect, chance
+        edges = [0, *own, len(result.probability)]
+        counted = run_ends.searchsorted(series.places.searchsorted(edges), "right").tolist()
+        for first, last, effect in findings.lasting([*own.values()], counted, min_length):
+            sides = edges[first], edges[first + 1], edges[last + 2]
+            yield sides[1], effect, findings.p_values(tested, *sides, effect, len(own)) if tested else (0.0, 0.0)
 
 
 class _Source:
@@ -281,23 +342,29 @@ class _Source:
     def analyse(self, name: str, names: list[str], rows: np.ndarray, hazard: Any, season: Any) -> Series:
         timeline = self._timeline and self._timeline.take(rows)
         if timeline and self._times is not None:
-            timeline = timeline.in_order(self._times, self._may_sort, warn_of_repeats=not self._by)
+            timeline = timeline.in_order(self._times, self._may_sort, warn_of_repeats=not (self._by or self.label))
             rows = timeline.rows
         values = {name: take_rows(to_column(name, self._table[name]), rows) for name in names}
         values = {name: _as_numbers(x) if self._by else x for name, x in values.items()}
         known = np.flatnonzero((~np.isnan(read_series(values))).any(1)) if self.is_many and names else None
-        if known is not None and (count := len(known)) < _SHORTEST:
+        if known is not None and (count := len(known)) < FEWEST_RUNS:
             raise _TooShort(f"It has only {count} value{'s' * (count != 1)}.")
         if known is not None and (empty := len(rows) - 1 - known[-1]) > np.diff(known).max():
             warnings.warn(printable(f"{name} has stopped: it has no values in its last {empty:,} rows."), stacklevel=3)
         labels = self._labels and [self._labels[row] for row in rows.tolist()]
+        timeline = timeline and replace(timeline, labels=labels)
         if self._outline is None:
             elapsed, periods = timeline and timeline.elapsed(), periods_by(timeline.clock if timeline else None, season)
-            runs = (None if timeline.moments else timeline.written) if timeline else labels
-            if runs and has_repetitions(runs):
-                elapsed = np.array([1.0, *(not this or this != last for last, this in pairwise(runs))])
+            if labels and not timeline:
+                elapsed = Runs.fitted_to(labels, None).starts(labels, None).astype(np.float64)
             result = segment(values, None, hazard, season=periods, elapsed=elapsed, time=False)
-            return Series(name, names, result, np.arange(len(rows)), timeline, labels)
+            times = read_times(elapsed, len(rows))
+            if (count := len(run_sizes(times))) < FEWEST_RUNS <= len(rows):
+                cause = f"only {count} run{'s' * (count != 1)}, since the rows of one label or time are averaged."
+                if self.is_many:
+                    raise _TooShort(f"It has {cause}")
+                warnings.warn(printable(f"No change can be found in {name}. It has {cause}"), stacklevel=3)
+            return Series(name, names, result, np.arange(len(rows)), timeline, labels, times)
         table = {
             key: take_rows(column, rows) if column.values.shape[:1] == (self._count,) else column
             for key, column in self._table.items()
@@ -306,7 +373,7 @@ class _Source:
             first, *others = values.values()
             table[self._observed[0]] = replace(first, values=read_series(values)) if others else first
         result, places = with_gaps(self._outline, table, hazard, timeline.elapsed(by_wall=False) if timeline else None)
-        return Series(name, names, result, places, timeline, labels)
+        return Series(name, names, result, places, timeline, labels, places)
 
 
 def _as_numbers(column: Column) -> Column:

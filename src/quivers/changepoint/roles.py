@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import date
-from itertools import chain, groupby, islice
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -40,8 +40,6 @@ _CALENDARS = {
     "date,time": "{} {}",
 }
 _CALENDAR_PARTS = {part for names in _CALENDARS for part in names.split(",")} - {"time"} | {"weekday"}
-# Rows with one label are repetitions of one run if this many first labels each have from 2 to so many rows.
-_FIRST_RUNS, _MOST_REPETITIONS = 3, 30
 _DECIMAL = re.compile(r"\d*\.\d+")
 
 
@@ -165,14 +163,6 @@ def find_time(columns: Mapping[str, Column], counting: bool = False) -> str | No
 def _counts(values: np.ndarray) -> bool:
     is_numbers = values.dtype.kind in "iuf" and values.ndim == 1
     return is_numbers and len(values) > 2 and values[1] != values[0] and not np.diff(values, 2).any()
-
-
-def has_repetitions(labels: Sequence[Any]) -> bool | None:
-    """Whether they name runs that were each repeated, as a commit's benchmarks are. None if they are too few to say."""
-    sizes = [len([*rows]) for _, rows in islice(groupby(labels), _FIRST_RUNS + 1)]
-    if 1 in sizes[:-1] or max(sizes[:_FIRST_RUNS], default=0) > _MOST_REPETITIONS:
-        return False
-    return len(sizes) > _FIRST_RUNS or None
 
 
 def column_named(name: str, columns: Mapping[str, Any], source: object = "The table") -> str:

@@ -14,7 +14,7 @@ import numpy as np
 from scipy.linalg.lapack import dpttrf, dpttrs
 from scipy.special import stdtr
 
-from quivers.changepoint.effects import SLOPED, Level, fit_level, tame
+from quivers.changepoint.effects import FEWEST_SLOPED, SLOPED, Level, fit_level, tame
 
 # The KPSS statistics that white noise exceeds one time in twenty, about a level and about a line.
 _WANDERS = 0.463, 0.146
@@ -22,7 +22,7 @@ _MEMORIES, _SHARES = 6, 7
 # A step is tested against autoregressions with these correlations at one step, beside which the white noise is nothing.
 _PERSISTENCES = np.append(np.arange(8) / 10 + 1e-9, 1 - np.array([0.2, 0.14, 0.1, 0.06, 0.03, 0.01, 1e-3, 1e-6]))
 _OVERWHELMING = 1e6
-# A side needs so many values for a slope or a scale of its own.
+# A side needs so many values for a scale of its own.
 _FEWEST = 8
 # What the longer side says of the noise is worth this many values of the shorter.
 _BORROWED = 4.0
@@ -35,6 +35,17 @@ Side = tuple[np.ndarray, np.ndarray]
 def levels_around(time: float, before: Side, after: Side) -> tuple[Level, Level]:
     """Of the segments that meet at a time."""
     sides = [(values, times - time) for values, times in (tame(*before), tame(*after))]
+    (values, times), levels = sides[0], _levels(sides)
+    if levels[0].slope and (gap := -times[-1]) > 1:
+        # A line is not carried through a gap that is longer than it is, or to where no value has been.
+        seen = np.append(values, sides[1][0])
+        if gap > np.ptp(times) or not seen.min() <= levels[0].mean <= seen.max():
+            return _levels([(values, times + gap - 1), sides[1]])
+    return levels
+
+
+def _levels(sides: Sequence[Side]) -> tuple[Level, Level]:
+    """At time 0, from tame values."""
     levels, residuals = zip(*(fit_level(0.0, *side) for side in sides), strict=True)
     if not all(level.count for level in levels) or not any(map(_wanders, levels, residuals)):
         return _borrowing(*levels), _borrowing(*levels[::-1])
@@ -44,11 +55,11 @@ def levels_around(time: float, before: Side, after: Side) -> tuple[Level, Level]
     memories = (10 * span) ** (np.arange(_MEMORIES) / (_MEMORIES - 1))
     shares = 30 / (30 * span**2) ** (np.arange(_SHARES) / (_SHARES - 1))
     fit = _Fit(sides, moves, np.tile(memories, _SHARES), shares.repeat(_MEMORIES))
-    is_sloped = np.array([level.count >= _FEWEST or level.slope != 0 for level in levels])
-    is_sloped &= np.isfinite([level.slope_error for level in levels])  # Repetitions may all have one time.
+    is_sloped = np.isfinite([level.slope_error for level in levels])
     mean, errors = fit.estimates(is_sloped)
     slope_errors = np.where(is_sloped, errors[2:4], math.inf)
-    if (is_clear := abs(mean[2:4]) > SLOPED * slope_errors).sum() < is_sloped.sum():
+    is_clear = (abs(mean[2:4]) > SLOPED * slope_errors) & [level.count >= FEWEST_SLOPED for level in levels]
+    if is_clear.sum() < is_sloped.sum():
         mean, errors = fit.estimates(is_clear)
     level, step, *slopes, wandered = mean.tolist()
     # Where the long-run level is far less certain than the step, the level is where the column had wandered to.

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import re
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from quivers.changepoint.repetitions import Runs
 from quivers.changepoint.roles import (
     as_column,
     as_written,
@@ -25,7 +26,7 @@ from quivers.data.containers import Column, is_frame, is_instance, keys_of
 from quivers.data.dates import WRITE_ISO, parse_dates
 from quivers.data.labels import show
 from quivers.errors import DataError, QuiversError
-from quivers.util import printable
+from quivers.util import cached_property, printable
 
 _HOUR, _DAY, _YEAR = 3600.0, 86400.0, 365.2425 * 86400
 _SECONDS = {"ms": 1e-3, "s": 1.0, "m": 60.0, "min": 60.0, "h": _HOUR, "d": _DAY, "w": 7 * _DAY}
@@ -216,6 +217,8 @@ class Timeline:
     rows: np.ndarray
     written: list[str]
     moments: Moments | None
+    # Those of the rows, which say where runs begin.
+    labels: Sequence[str] | None = None
 
     @staticmethod
     def of(column: Column) -> Timeline:
@@ -251,20 +254,27 @@ class Timeline:
             warnings.warn(printable(f"{repeat}. {advice}"), stacklevel=4)
         return self
 
+    @cached_property
+    def _starts(self) -> np.ndarray:
+        """Whether each row begins a run. Times that cannot be read serve as labels."""
+        times, dated = (self.moments.values, self.moments.dated) if self.moments else (None, False)
+        labels = self.labels if self.moments else self.labels or self.written
+        return Runs.fitted_to(labels, times, dated).starts(labels, times)
+
     @property
     def clock(self) -> Clock | None:
-        return self.moments and Clock.fitted_to(self.moments)
+        return self.moments and Clock.fitted_to(self.moments.take(self._starts))
 
     def elapsed(self, by_wall: bool = True) -> np.ndarray | None:
-        """The steps before each row, or None if they are even."""
-        if self.moments is None:
-            return None
-        shown = Clock.fitted_to(self.moments).positions(self.moments, by_wall)
-        positions = np.maximum.accumulate(shown)
-        if by_wall:
-            ties = np.append(0, (np.diff(shown) == 0) & (np.diff(self.moments.values) != 0)).cumsum()
-            positions += INSTANT * (ties - ties[positions.searchsorted(positions)])
-        steps = np.diff(positions, prepend=positions[0] - 1)
+        """The steps before each row, or None if they are even. A run's rows all have the time of its first."""
+        steps = self._starts.astype(np.float64)
+        if self.moments and (clock := self.clock):
+            shown = clock.positions(self.moments.take(self._starts), by_wall)
+            positions = np.maximum.accumulate(shown)
+            if by_wall:
+                ties = np.append(0, np.diff(shown) == 0).cumsum()
+                positions += INSTANT * (ties - ties[positions.searchsorted(positions)])
+            steps[self._starts] = np.diff(positions, prepend=positions[0] - 1)
         return None if (steps == 1).all() else steps
 
 

@@ -10,6 +10,7 @@ from quivers.changepoint import findings
 from quivers.changepoint.default_online import DefaultStream
 from quivers.changepoint.effects import Change, Effect
 from quivers.changepoint.online import Alarm
+from quivers.changepoint.repetitions import MOST_READINGS
 
 # A change that is too small to tell is measured again for this many steps.
 _LONGEST = 900
@@ -22,7 +23,8 @@ Told = tuple[Alarm, Sequence[Effect]]
 class _Held(NamedTuple):
     """A change at `first` to a segment that began at `start`. A program's columns all count as the first.
 
-    If segments that are too short came after it, the current one began at `latest`. It is told no sooner than `due`.
+    If segments that are too short came after it, the current one began at `latest`. It is told no sooner than `due`,
+    or later if runs have several rows.
     """
 
     column: int
@@ -31,6 +33,17 @@ class _Held(NamedTuple):
     latest: int
     due: int
     probability: float
+
+
+def _runs(stream: Any, start: int, stop: int) -> int:
+    """How many begin in these steps. Those whose rows are forgotten count one each, and one that is unfinished none."""
+    if not isinstance(stream, DefaultStream) or stop <= start:
+        return stop - start
+    past = stream.past()
+    times = past.lines[past.line(start - 1) : past.line(stop), 0]
+    if len(last := past.lines[-MOST_READINGS - 1 :, 0]) > MOST_READINGS and last[0] == last[-1]:
+        return stop - start  # The clock is too coarse to tell runs.
+    return min(stop, past.position) - min(start, past.position) - int((times[1:] == times[:-1]).sum())
 
 
 class Withholder:
@@ -59,10 +72,14 @@ class Withholder:
         ended, ready = [], []
         for held, effects in own:
             old = self.held.pop(held.column, None)
-            if old and 0 < index - old.latest < self._min_length:
-                self.held[held.column] = old._replace(latest=index, due=held.due)
+            is_waiting = old and self._waited(stream, old, alarm.detected_at) <= 0
+            if old and old.latest < index and _runs(stream, old.latest, index) < self._min_length:
+                joined = old._replace(latest=index)
+                # While it stays to one side of its old level, its segments count together.
+                before, now = (self._sides(stream, *each) for each in ((old, index), (joined, stream.position)))
+                self.held[held.column] = joined if is_waiting and before & now else joined._replace(due=held.due)
                 continue
-            if old and old.latest < index and old.due >= alarm.detected_at:
+            if old and old.latest < index and is_waiting:
                 ended.append((old, self._measure(stream, old, index)))
             self.held[held.column] = held
             ready += [(held, effects)] * (self._min_length == 1)
@@ -73,13 +90,20 @@ class Withholder:
         """What can be told at any other step. A change's first few values may understate it, and a trend adds to it."""
         measured, now = [], stream.position - 1
         for held in list(self.held.values()):
-            age, waited = now - held.first, now - held.due
+            age, waited = now - held.first, self._waited(stream, held, now)
             is_last = waited > _LONGEST if isinstance(stream, DefaultStream) else age >= _SHARE_OF_ROWS * stream.kept
             if is_last or waited == 0 or (waited > 0 and age % (1 + age // 16) == 0):
                 measured.append((held, effects := self._measure(stream, held, now + 1)))
                 if is_last or not effects:
                     del self.held[held.column]
         yield from self._tell(measured, now)
+
+    def _waited(self, stream: Any, held: _Held, now: int) -> int:
+        """The runs since it was due, which is negative before."""
+        return _runs(stream, held.due - self._min_length + 2, now + 1) - self._min_length + 1
+
+    def _sides(self, stream: Any, held: _Held, stop: int) -> set[tuple[int, int]]:
+        return {(each.column, findings.side_of(each)) for each in self._measure(stream, held, stop)}
 
     def _measure(self, stream: Any, held: _Held, stop: int) -> Sequence[Effect]:
         column, start, first, latest, _, probability = held
@@ -90,7 +114,7 @@ class Withholder:
         else:
             after = stream.past().effect(column, probability, first, latest, stop=stop).after
             effects = [replace(stream.past().effect(column, probability, start, first, stop=latest), after=after)]
-        return [each for each in effects if first == latest or findings.has_not_returned(each)]
+        return [each for each in effects if first == latest or findings.side_of(each)]
 
     def _tell(self, measured: Sequence[tuple[_Held, Sequence[Effect]]], now: int) -> Iterator[Told]:
         """The columns of one change come in one alarm."""

@@ -104,7 +104,7 @@ def detect(
         with after_saving((plot, report.plot)):
             if as_json:
                 whole = {"series": summaries, "skipped": report.skipped} if is_many else next(iter(summaries.values()))
-                echo_json(whole | {"effects": report.effects})
+                echo_json(whole | {"effects": report.effects, "trends": report.trends})
             elif form not in (None, "text"):
                 echo_table(report, form)
             elif is_many:
@@ -118,6 +118,8 @@ def detect(
                     click.echo(f"\n{report.table()}")
             else:
                 click.echo("\n".join(map(printable, _lines(next(iter(summaries.values())), report.effects))))
+            if not as_json and form in (None, "text") and (remarks := report.remarks()):
+                click.echo("\n".join(["", *remarks]))
     if as_json or form in (None, "text"):
         for warning in report.warnings:
             warn(printable(warning))
@@ -143,6 +145,7 @@ def _summary(series: Series, report: Report) -> dict[str, Any]:
         "columns": series.columns,
         "time": series.timeline and series.timeline.name,
         "length": len(series.places),
+        "seasons": series.seasons,
     }
     return summary | {"changepoints": sorted(found), "changes": changes, "segments": segments}
 
