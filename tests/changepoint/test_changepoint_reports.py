@@ -310,6 +310,7 @@ def test_repetitions_count_as_one_run(sizes, spikes, names):
     [effect], [alarm] = detect(table, label=label).effects, Monitor(label=label, min_length=3).run(table)
     assert effect["index"] == alarm["changepoint"] == at
     assert (effect["before"], effect["after"]) == pytest.approx((100, 110), abs=1)
+    assert alarm["effects"][0]["before"] == pytest.approx(100 + noise(0, 40)[:25].mean(), abs=0.1)
 
 
 def test_the_least_length_counts_runs():

@@ -71,6 +71,12 @@ def test_a_few_values_after_a_turn_have_a_finite_interval():
     assert np.isfinite([found["lower"], found["upper"]]).all()
 
 
+@pytest.mark.parametrize("at", [38, 39, 41, 42])
+def test_a_jump_is_measured_although_the_change_was_put_beside_it(at):
+    walk = np.random.default_rng(SEED).normal(size=80).cumsum()
+    assert effect_of(walk + 100 * (np.arange(80) >= 40), at).difference == pytest.approx(100, abs=10)
+
+
 def test_a_step_against_the_wandering_keeps_its_direction():
     walk = 500 + np.random.default_rng(SEED).normal(size=400).cumsum() + 0.5 * np.minimum(np.arange(400), 200)
     report = detect(walk - 25 * (np.arange(400) >= 200))

@@ -26,6 +26,8 @@ _OVERWHELMING = 1e6
 _FEWEST = 8
 # What the longer side says of the noise is worth this many values of the shorter.
 _BORROWED = 4.0
+# A jump is plain if the medians of so many values on each side differ by so many times their two median deviations.
+_NEAR, _PLAIN = 10, 4.0
 _VALUES_AT_ONCE = 2**16
 
 # Values and their times.
@@ -34,7 +36,7 @@ Side = tuple[np.ndarray, np.ndarray]
 
 def levels_around(time: float, before: Side, after: Side) -> tuple[Level, Level]:
     """Of the segments that meet at a time."""
-    sides = [(values, times - time) for values, times in (tame(*before), tame(*after))]
+    sides = [(values, times - time) for values, times in _at_the_jump(tame(*before), tame(*after))]
     (values, times), levels = sides[0], _levels(sides)
     if levels[0].slope and (gap := -times[-1]) > 1:
         # A line is not carried through a gap that is longer than it is, or to where no value has been.
@@ -42,6 +44,20 @@ def levels_around(time: float, before: Side, after: Side) -> tuple[Level, Level]
         if gap > np.ptp(times) or not seen.min() <= levels[0].mean <= seen.max():
             return _levels([(values, times + gap - 1), sides[1]])
     return levels
+
+
+def _at_the_jump(before: Side, after: Side) -> tuple[Side, Side]:
+    """A change may be put a value or two from a plain jump. As a move of the noise, that jump would hide the step."""
+    near = before[0][-_NEAR:], after[0][:_NEAR]
+    if min(map(len, near)) < _NEAR // 2:
+        return before, after
+    first, second = (np.median(each) for each in near)
+    if abs(second - first) <= _PLAIN * (np.median(abs(near[0] - first)) + np.median(abs(near[1] - second))):
+        return before, after
+    is_later = [abs(each - second) < abs(each - first) for each in near]
+    cut = len(before[0]) - int(is_later[0][::-1].argmin()) + int(is_later[1].argmax())
+    values, times = (np.concatenate(each) for each in zip(before, after, strict=True))
+    return (values[:cut], times[:cut]), (values[cut:], times[cut:])
 
 
 def _levels(sides: Sequence[Side]) -> tuple[Level, Level]:

@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from quivers.changepoint import findings
 from quivers.changepoint.default_online import DefaultStream
 from quivers.changepoint.effects import Change, Effect
@@ -46,6 +48,13 @@ def _runs(stream: Any, start: int, stop: int) -> int:
     return min(stop, past.position) - min(start, past.position) - int((times[1:] == times[:-1]).sum())
 
 
+def _start(stream: DefaultStream, index: int, effect: Effect) -> int:
+    """Of the segment before a change. Its count leaves out missing values, and all rows of a run but the first."""
+    past = stream.past()
+    present = np.flatnonzero(~np.isnan(past.lines[: past.line(index), 1 + effect.column]))[::-1][: effect.before.count]
+    return index - past.line(index) + int(present.min(initial=past.line(index)))
+
+
 class Withholder:
     """It keeps at most one change for each column. A `stream` is that of the detector, after the step in question."""
 
@@ -66,7 +75,7 @@ class Withholder:
         # A return would take about as long to be detected as the change did.
         new = _Held(0, start, index, index, alarm.detected_at + self._min_length - 1, alarm.probability)
         if isinstance(stream, DefaultStream):
-            own = [(new._replace(column=x.column, start=index - x.before.count), [x]) for x in change.effects]
+            own = [(new._replace(column=x.column, start=_start(stream, index, x)), [x]) for x in change.effects]
         else:
             own = [(new, list(change.effects))]
         ended, ready = [], []
