@@ -29,6 +29,7 @@ _LEARNT = 6
 _MEASURED = 2048
 # An alarm waits up to this many values to be borne out.
 _PATIENCE = 512
+# The numbers of values in a long past and in a short segment.
 _LONG_PAST, _SHORT = 100, 32
 
 

@@ -37,6 +37,8 @@ _CLIP = 3.0
 _HARMONIC = 3.0
 # A profile may have this many flat stretches that stand out from the rest, as a weekend does.
 _PLATEAUS = 4
+# The noise varies with a season's height if it does so by this many standard errors.
+_GROWS = 2.5
 # No phase's noise is taken to be below this share of the mean.
 _QUIETEST = 0.25
 
@@ -115,10 +117,10 @@ def propose_seasons(
         yield seasons
         chosen, rest = [season.period for season in seasons], values - sum(season.at(times) for season in seasons)
     # A day and its week can each hide the other.
-    if periods.search and len(chosen) == 1 and (period := chosen[0]) % 1 == 0:
+    if periods.search and chosen and (period := chosen[0]) % 1 == 0 and 7 * period not in chosen:
         if period >= _SHORTEST_DAY and span > FOUND * 7 * period:
             yield _fit(values, times, [period, 7 * period], (*known, 7 * period))
-        elif period >= 7 * _SHORTEST_DAY and period % 7 == 0:
+        elif len(chosen) == 1 and period >= 7 * _SHORTEST_DAY and period % 7 == 0:
             yield _fit(values, times, [period / 7, period], (*known, period / 7))
 
 
@@ -250,12 +252,18 @@ def _fit(values: np.ndarray, times: np.ndarray, periods: Sequence[float], given:
             rest -= fitted[at]
     sizes = np.abs(rest).clip(max=np.quantile(np.abs(rest), 0.98))
     for at, season in enumerate(seasons if sizes.any() else ()):
+        # The noise mostly varies with the season's own height, as that of counts does, which takes only one number.
+        heights, growth = fitted[at] - fitted[at].mean(), 0.0
+        if abs(heights @ sizes) > _GROWS * sizes.std() * np.linalg.norm(heights):
+            growth = heights @ sizes / (heights @ heights) / sizes.mean()
+        usual = np.exp((growth * season.profile).clip(-2, 2))
+        sizes /= season.at(times, usual)
         sizes /= sizes.mean()
         strict = _HARMONIC + 2 * math.log(season.period)
         spread, _, cost = _smooth(season, 0 * season.profile, sizes - 1, times, sizes.std(), strict)
-        cost += 2 * math.log(len(values)) * (season.period not in given)
-        seasons[at] = replace(season, spread=(1 + spread).clip(_QUIETEST), cost=season.cost + cost)
-        sizes /= seasons[at].at(times, seasons[at].spread)
+        cost += 2 * math.log(len(values)) * (season.period not in given) + _HARMONIC * bool(growth)
+        sizes /= season.at(times, spread := (1 + spread).clip(_QUIETEST))
+        seasons[at] = replace(season, spread=(spread * usual / usual.mean()).clip(_QUIETEST), cost=season.cost + cost)
     return tuple(seasons)
 
 
