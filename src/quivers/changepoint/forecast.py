@@ -18,8 +18,9 @@ from quivers.errors import QuiversError
 from quivers.ir import Array, Node
 from quivers.ir.functions import exp
 
-# Quantiles are sought among x = centre + sinh(u) × 1e-150, so that bisection finds any scale in few steps.
-_TINY, _REACH, _BISECTIONS = 1e-150, 690.0, 56
+# Quantiles are sought among x = centre + sinh(u) × 1e-150, so that any scale is found in few rounds. Each cuts
+# the range into so many parts at once, since the time goes on calling torch and hardly on the number of points.
+_TINY, _REACH, _ROUNDS, _PARTS = 1e-150, 690.0, 14, 16
 
 
 class Forecast:
@@ -58,20 +59,27 @@ class _Mixture:
         statistics = torch.cat([torch.from_numpy(now.runs[:, 1:]), model.recursion.before(model.constants, self._row)])
         self._log_weights, self._statistics = log_weights[log_weights > -np.inf], statistics[log_weights > -np.inf]
 
-    def average(self, node: Node, predictive: RunPredictive, **others: Tensor) -> Tensor:
-        variables = self._model.recursion.variables(self._row, self._statistics) | others
+    def average(self, node: Node, predictive: RunPredictive, points: Tensor | None = None) -> Tensor:
+        """With `points`, at each of those along their first axis."""
+        count, runs = 1 if points is None else len(points), len(self._statistics)
+        variables = self._model.recursion.variables(self._row, self._statistics.repeat(count, 1))
+        if points is not None:
+            variables["point"] = to_sorted(points.repeat_interleave(runs, 0), predictive.axes)
         values = self._model.constants.array(Array(node, predictive.axes), variables)
+        values = values.expand(count * runs, *values.shape[1:]).unflatten(0, (count, runs))
         weights = self._log_weights.exp().reshape(-1, *[1] * len(predictive.axes))
-        return torch.where(weights > 0, weights * values, 0.0).sum(0)
+        means = torch.where(weights > 0, weights * values, 0.0).sum(1)
+        return means[0] if points is None else means
 
     def quantile(self, predictive: RunPredictive, probability: float) -> Tensor:
         cdf = exp(predictive.log_cdf(ir.variable("point", predictive.axes)))
         centre = self.average(predictive.mean, predictive).nan_to_num(0.0, 0.0, 0.0)
         high = torch.full_like(centre, _REACH)
-        for step in range(_BISECTIONS):
-            middle = high - _REACH * 0.5**step
-            point = to_sorted((centre + _TINY * middle.sinh())[None], predictive.axes)
-            high = torch.where(self.average(cdf, predictive, point=point) < probability, high, middle)
+        parts = torch.arange(1, _PARTS, dtype=centre.dtype).reshape(-1, *[1] * centre.dim())
+        for done in range(1, _ROUNDS + 1):
+            width = 2 * _REACH / _PARTS**done
+            masses = self.average(cdf, predictive, centre + _TINY * (high - width * parts).sinh())
+            high = high - width * (~(masses < probability)).to(high.dtype).cumprod(0).sum(0)
         found = centre + _TINY * high.sinh()
         return found.round() if predictive.discrete else found
 
