@@ -29,8 +29,6 @@ _LEARNT = 6
 _MEASURED = 2048
 # An alarm waits up to this many values to be borne out.
 _PATIENCE = 512
-# The numbers of values in a long past and in a short segment.
-_LONG_PAST, _SHORT = 100, 32
 
 
 class Past(NamedTuple):
@@ -70,11 +68,7 @@ class Past(NamedTuple):
     def bears_out(self, column: int, start: int, index: int) -> bool:
         lines = self.lines[(first := self.line(min(start, index))) :]
         sides = self.noises[column], lines[:, 1 + column], lines[:, 0], self.line(index) - first
-        # A short segment cannot tell against a drift, but the long steady past before it has.
-        is_steady = start > _LONG_PAST and index - start < _SHORT and not sides[0].wanders
-        if not is_steady and may_be_drift(*sides, self.hazard, self.threshold):
-            return False
-        return log_support(*sides, is_stream=True) >= 0
+        return not may_be_drift(*sides, self.hazard, self.threshold) and log_support(*sides, is_stream=True) >= 0
 
     def stretch(self, column: int, edges: tuple[int, int, int]) -> Stretch:
         start, at, stop = map(self.line, edges)

@@ -21,6 +21,8 @@ _SPACING = 1.4
 _ENOUGH = 20.0, 150.0
 # Neighbouring values follow each other if their correlation is clearly above this.
 _ORDERED = 0.25
+# Two sides are plainly apart if together they span this many times their own ranges.
+_APART = 2.0
 # Each side is judged on at most this many values.
 _MOST = 2048
 
@@ -33,7 +35,11 @@ def log_support(noise: Noise, readings: np.ndarray, times: np.ndarray, at: int, 
     order = values.argsort()[: np.count_nonzero(values == values)]
     if (support := log_rank_factor(values[order], order >= at) - math.log(_ENOUGH[is_stream])) >= 0:
         return support
-    errors = np.concatenate([_standardised(side[side == side]) for side in np.split(values, [at])])
+    sides = [side[side == side] for side in np.split(values, [at])]
+    # Few values have too few orders to show anything, but no slight error in a shape sets two sides so far apart.
+    if min(map(len, sides)) > 1 and np.ptp(values[order]) > _APART * sum(map(np.ptp, sides)):
+        return 0.0
+    errors = np.concatenate([*map(_standardised, sides)])
     # Values that follow a line or each other are in no random order, so their ranks can refute nothing.
     tame = errors.clip(-2, 2) - errors.clip(-2, 2).mean()
     is_ordered = tame[1:] @ tame[:-1] > (_ORDERED + 2 / math.sqrt(len(tame) + 1)) * (tame @ tame)
