@@ -49,7 +49,7 @@ def find_idle(readings: np.ndarray, times: np.ndarray, periods: Periods) -> Idle
     found = [likeliest_period(1.0 * is_idle, times) or math.inf] * periods.search
     best, most = None, max(_EXPLAINED * np.count_nonzero(is_idle), _FEWEST)
     for period in sorted({*periods.given, *periods.natural, *found, *(7 * each for each in found)}):
-        if span < LEAST_CYCLES * period:
+        if span < LEAST_CYCLES * period or period > len(readings):
             break
         phases = _phases(times, period)
         counts = np.bincount(phases, minlength=math.ceil(period))

@@ -14,9 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from quivers.changepoint.compiled import scales
-from quivers.changepoint.default_model import (
-    WATCHED,
-)
+from quivers.changepoint.default_model import WATCHED
 from quivers.changepoint.filter import RunLengthFilter
 from quivers.changepoint.hazards import HazardTable
 from quivers.changepoint.humps import HUMP_COST, fit_humps, is_gaussian, median
