@@ -54,8 +54,8 @@ def find_idle(readings: np.ndarray, times: np.ndarray, periods: Periods) -> Idle
         phases = _phases(times, period)
         counts = np.bincount(phases, minlength=math.ceil(period))
         is_closed = np.bincount(phases, is_idle, len(counts)) >= _ALWAYS * counts.clip(1)
-        inside = is_closed[phases]
+        others = is_idle[~is_closed[phases]]
         # A longer period has more phases to be idle by chance, so it must explain clearly more.
-        if (explained := np.count_nonzero(inside)) > most and is_idle[~inside].mean() < _OTHERWISE:
+        if (explained := len(phases) - len(others)) > most and others.sum() < _OTHERWISE * len(others):
             best, most = Idle(period, _STRAY * busy, tuple(np.flatnonzero(is_closed).tolist())), 1.05 * explained
     return best

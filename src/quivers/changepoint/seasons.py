@@ -331,7 +331,8 @@ def _with_better_period(
         return season
     period = season.period / (1 + float(np.clip(gradient @ residuals / squares, -0.05, 0.05)))
     # The noise may be greatest where the season is steepest.
-    sd = max(period * max(error * math.sqrt(squares), float(np.linalg.norm(gradient * residuals))) / squares, 1e-12)
+    error = max(error, float(np.linalg.norm(gradient / math.sqrt(squares) * residuals)))
+    sd = max(period * error / math.sqrt(squares), 1e-12)
     if ((period - round(period)) / sd) ** 2 < 2 * math.log(_WHOLE_ODDS / (sd * math.sqrt(2 * math.pi))):
         period = float(round(period))
     blank = _blank(max(period, 2.0), season.origin, is_whole, len(times))
