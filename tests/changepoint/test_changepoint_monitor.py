@@ -237,6 +237,44 @@ def test_a_blip_raises_no_alarm_and_a_step_in_two_parts_raises_one():
     assert [x["changepoint"] for x in Monitor(min_length=6).run((noise(2, 120) + BLIP).tolist())] == [60, 66]
 
 
+LONG = np.arange(480)
+
+
+def stretch(start, stop):
+    return np.isin(LONG, range(start, stop))
+
+
+@pytest.mark.parametrize(
+    ("model", "least", "shift", "told"),
+    [
+        (None, 20, 3 * stretch(200, 210), []),
+        (None, 8, 30 * stretch(20, 24) + 5 * (LONG >= 300), [300]),
+        (None, 20, -100 * stretch(200, 210), []),
+        (SEGMENTS / "gaussian.qvr", 12, 4 * stretch(200, 205), []),
+        (None, 10, 30 * (LONG >= 200) * (LONG % 10 < 6), [200]),
+        (None, 20, 30 * (LONG >= 200) * (LONG % 10 < 6), [200]),
+        (None, 20, 3 * stretch(140, 150) + 5 * (LONG >= 200), [200]),
+        (None, 20, 30 * stretch(200, 208) + 4 * (LONG >= 200), [200]),
+    ],
+)
+def test_a_held_alarm_is_judged_by_the_values(tmp_path, model, least, shift, told):
+    """The detector is slow to find the end of a blip, and may miss its start. Only lasting rises are told, on time."""
+    for seed in range(3):
+        values = (noise(seed, len(LONG)) + shift + (0 if model else 100)).tolist()
+        whole = Monitor(model, min_length=least).run(values)
+        assert [x["changepoint"] for x in whole] == pytest.approx(told, abs=2)
+        raised = {x["changepoint"]: x["detected_at"] for x in Monitor(model).run(values)}
+        # Values that flap may be down when the alarm is due.
+        assert all(x["detected_at"] < raised[x["changepoint"]] + least + 4 for x in whole)
+        assert all((x["effects"][0]["what"], x["effects"][0]["direction"]) == ("level", "increase") for x in whole)
+    parts = []
+    for start, stop in pairwise([0, 23, 35, 165, 204, 211, 217, 230, len(values)]):
+        monitor = Monitor(model, min_length=least, state=tmp_path / "state")
+        parts += monitor.run(values[start:stop])
+        monitor.save()
+    assert without("row", parts) == without("row", whole)
+
+
 @pytest.mark.parametrize(
     ("options", "status"),
     [("--fail-on increase", 4), ("--fail-on decrease", 0), ("--fail-on any --min-length 60", 0), ("", 0)],

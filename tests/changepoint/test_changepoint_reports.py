@@ -190,8 +190,10 @@ def test_a_slow_path_is_no_discovery(model):
     assert effect["q_value"] == pytest.approx(2 * 0.05**2 * 0.95**38)
 
 
-def test_a_program_with_other_data_is_not_misled_by_overdispersion():
-    generator = np.random.default_rng(SEED)
+@pytest.mark.parametrize("seed", [SEED, 3])
+def test_a_program_with_other_data_is_not_misled_by_overdispersion(seed):
+    """With the second seed, a false change comes just before the true one."""
+    generator = np.random.default_rng(seed)
     rates, visits = generator.beta(200, 800, (20, 60)), generator.integers(1000, 3000, 60)
     rates[0, 30:] += 0.2
     table = dict(enumerate(generator.binomial(visits, rates))) | {"visits": visits}

@@ -23,6 +23,10 @@ from quivers.errors import QuiversError
 _LEVEL = 0.95
 # A difference is clear at this many standard errors.
 _CLEAR = 2.5
+# A value counts as at most this many standard deviations away, so that a spike does not hide the step after it.
+_FAR = 3.0
+# Below this many standard errors, the values show no stretch that could have ended.
+_SHOWN = 2.0
 # A segment wanders if its moves spread less than this share of its values, as with a correlation above 0.8.
 _WANDERING = 0.6
 # The jackknife leaves out each of this many stretches of a segment.
@@ -148,6 +152,28 @@ def lasting(effects: Sequence[Effect], edges: Sequence[int], least: int) -> Iter
                 yield first, number, joined
 
 
+def time_away(columns: Sequence[tuple[Side, Side]], most: int) -> int | None:
+    """After how many of the later rows the values came back to the level and spread of the earlier ones, if they did.
+
+    That is where a score test of an epidemic change peaks, among the first `most` values.
+    """
+    scores: Any = 0.0
+    for before, (values, times) in columns:
+        level, residuals = fit_level(times[0] if len(times) else 0.0, *tame(*before))
+        if level.count < 2 or not len(times):
+            continue
+        away = values - level.mean - level.slope * (times - times[0])
+        unit = max(level.sd, 1e-9 * abs(level.mean), 1e-100)
+        usual, later = (x.clip(-_FAR * unit, _FAR * unit) / unit for x in (residuals, away))
+        sums = np.nancumsum([later - usual.mean(), abs(later) - abs(usual).mean()], 1)
+        counts = (values == values).cumsum()
+        scores = scores + (sums**2).sum(0) / counts.clip(1) * (counts <= most)
+    if np.max(scores) < _SHOWN**2:
+        return None
+    # Missing values say nothing of a return.
+    return len(scores) - int(scores[::-1].argmax())
+
+
 def side_of(effect: Effect) -> int:
     """Whether the segment after a blip lies above the one before it (1) or below (−1), or has come back (0)."""
     return int(np.sign(effect.difference)) if abs(effect.difference) > (_CLEAR + 1) * effect.error else 0
@@ -183,12 +209,16 @@ def program_effects(model: ProgramModel, before: np.ndarray, after: np.ndarray) 
     return clear or [max(effects, key=standard_size)]
 
 
-def _observed(model: ProgramModel, before: np.ndarray, after: np.ndarray) -> dict[str, list[Side]]:
-    """Each column's two sides, with times from the change. There are none if other data explain them."""
+def observed_values(model: ProgramModel, rows: np.ndarray) -> dict[str, np.ndarray]:
+    """Each column's. There are none if other data explain them."""
     if not all(need.observed for need in model.outline.needs):
         return {}
-    rows, at = np.vstack([before, after])[:, 1:], len(before)
-    columns = _elements({name: rows[:, each].T for name, each in model.observed.items()})
+    return _elements({name: rows[:, 1:][:, each].T for name, each in model.observed.items()})
+
+
+def _observed(model: ProgramModel, before: np.ndarray, after: np.ndarray) -> dict[str, list[Side]]:
+    """Each column's two sides, with times from the change."""
+    columns, at = observed_values(model, np.vstack([before, after])), len(before)
     times = np.arange(-at, len(after), dtype=np.float64)
     return {name: [(values[:at], times[:at]), (values[at:], times[at:])] for name, values in columns.items()}
 
@@ -216,6 +246,31 @@ def _parameter_levels(model: ProgramModel, rows: np.ndarray) -> dict[str, Level]
 
 def _one_segment(model: Any, rows: np.ndarray) -> Lattice:
     return Lattice(model, rows, ConstantHazard(_ENDLESS), False, None, 8)
+
+
+def tested(
+    lattice: Lattice, spans: Sequence[tuple[int, int, int, Effect]], changes: int
+) -> Iterator[tuple[int, Effect, tuple[float, float]]]:
+    """One column's changes, each given with the start and stop of its sides, and returned with its `p_values`.
+
+    A program does not learn the noise, so its false changes may cut the sides of a true one too short to be tested.
+    They are taken out by backward elimination, and their neighbours are measured again across them.
+    """
+    model, left = lattice.model, [(span, p_values(lattice, *span, changes)) for span in spans]
+    found = []
+    while len(left) > 1 and isinstance(model, ProgramModel):
+        weakest = max(range(len(left)), key=lambda at: (left[at][1][0], -abs(left[at][0][3].difference)))
+        if left[weakest][1][0] < 1 - _LEVEL:
+            break
+        found.append(left.pop(weakest))
+        first, middle, last, _ = found[-1][0]
+        for number in range(len(left))[max(weakest - 1, 0) : weakest + 1]:
+            start, at, stop, effect = left[number][0]
+            start, stop = first if start == middle else start, last if stop == middle else stop
+            again = program_effects(model, lattice.rows[start:at][-_TESTED:], lattice.rows[at:stop][:_TESTED])
+            for span in ((start, at, stop, each) for each in again if each.name == effect.name):
+                left[number] = span, p_values(lattice, *span, changes)
+    return ((span[1], span[3], chances) for span, chances in sorted(found + left, key=lambda each: each[0][1]))
 
 
 def p_values(lattice: Lattice, start: int, at: int, stop: int, effect: Effect, changes: int) -> tuple[float, float]:

@@ -255,9 +255,12 @@ def _effects(series: Series, min_length: int, is_tested: bool) -> Iterator[tuple
     for own in by_column.values():
         edges = [0, *own, len(result.probability)]
         counted = run_ends.searchsorted(series.places.searchsorted(edges), "right").tolist()
-        for first, last, effect in findings.lasting([*own.values()], counted, min_length):
-            sides = edges[first], edges[first + 1], edges[last + 2]
-            yield sides[1], effect, findings.p_values(tested, *sides, effect, len(own)) if tested else (0.0, 0.0)
+        lasting = findings.lasting([*own.values()], counted, min_length)
+        spans = [(edges[first], edges[first + 1], edges[last + 2], effect) for first, last, effect in lasting]
+        if tested:
+            yield from findings.tested(tested, spans, len(own))
+        else:
+            yield from ((at, effect, (0.0, 0.0)) for _, at, _, effect in spans)
 
 
 class _Source:

@@ -13,11 +13,16 @@ from quivers.changepoint.default_online import DefaultStream
 from quivers.changepoint.effects import Change, Effect
 from quivers.changepoint.online import Alarm
 from quivers.changepoint.repetitions import MOST_READINGS
+from quivers.changepoint.steps import Side
 
 # A change that is too small to tell is measured again for this many steps.
 _LONGEST = 900
 # A program's change waits until it has this share of the rows that the detector keeps.
 _SHARE_OF_ROWS = 0.75
+# Values that have come back may leave again for this many times the least length after an alarm was due.
+_PATIENCE = 2
+# A segment flaps if it spreads this many times as widely as the one before the change.
+_FLAPPING = 3.0
 
 Told = tuple[Alarm, Sequence[Effect]]
 
@@ -55,6 +60,22 @@ def _start(stream: DefaultStream, index: int, effect: Effect) -> int:
     return index - past.line(index) + int(present.min(initial=past.line(index)))
 
 
+def _values(stream: Any, column: int, start: int, stop: int) -> list[Side]:
+    """Without seasons, and with their times. A program gives each column that it observes."""
+    start = max(start, 0)
+    if not isinstance(stream, DefaultStream):
+        rows = stream.rows(start, stop)
+        return [(values, rows[:, 0]) for values in findings.observed_values(stream.model, rows).values()]
+    past = stream.past()
+    lines = past.lines[past.line(start) : past.line(stop)]
+    return [past.noises[column].adjusted(lines[:, 1 + column], lines[:, 0])]
+
+
+def _flaps(effect: Effect) -> bool:
+    """Whether the later segment has no level of its own. If so, the first leap is told in its place."""
+    return effect.after.sd > _FLAPPING * effect.before.sd and bool(effect.after.slope or not findings.side_of(effect))
+
+
 class Withholder:
     """It keeps at most one change for each column. A `stream` is that of the detector, after the step in question."""
 
@@ -72,7 +93,7 @@ class Withholder:
     def take(self, stream: Any, alarm: Alarm, change: Change) -> Iterator[Told]:
         """What can be told at an alarm."""
         index, start, self._last_change = alarm.changepoint, self._last_change, alarm.changepoint
-        # A return would take about as long to be detected as the change did.
+        # A return takes about as many values to show as the change did.
         new = _Held(0, start, index, index, alarm.detected_at + self._min_length - 1, alarm.probability)
         if isinstance(stream, DefaultStream):
             own = [(new._replace(column=x.column, start=_start(stream, index, x)), [x]) for x in change.effects]
@@ -81,15 +102,20 @@ class Withholder:
         ended, ready = [], []
         for held, effects in own:
             old = self.held.pop(held.column, None)
-            is_waiting = old and self._waited(stream, old, alarm.detected_at) <= 0
-            if old and old.latest < index and _runs(stream, old.latest, index) < self._min_length:
-                joined = old._replace(latest=index)
-                # While it stays to one side of its old level, its segments count together.
-                before, now = (self._sides(stream, *each) for each in ((old, index), (joined, stream.position)))
-                self.held[held.column] = joined if is_waiting and before & now else joined._replace(due=held.due)
-                continue
-            if old and old.latest < index and is_waiting:
-                ended.append((old, self._measure(stream, old, index)))
+            if old and old.latest < index:
+                waited = self._waited(stream, old, alarm.detected_at)
+                has_lasted = self._has_lasted(stream, old, old.latest, stream.position)
+                # The alarm for the end of a blip comes late, and may be put late too.
+                if _runs(stream, old.latest, index) < self._min_length * (1 if has_lasted else 2):
+                    joined = old._replace(latest=index)
+                    # Its segments count together, unless it crosses its old level.
+                    before, now = (self._sides(stream, *each) for each in ((old, index), (joined, stream.position)))
+                    has_crossed = any((column, -side) in before for column, side in now if side)
+                    is_anew = has_crossed or waited > self._min_length
+                    self.held[held.column] = joined._replace(due=held.due) if is_anew else joined
+                    continue
+                if waited <= 0:
+                    ended.append((old, self._lasting(stream, old, index, stream.position)))
             self.held[held.column] = held
             ready += [(held, effects)] * (self._min_length == 1)
         yield from self._tell(ended, alarm.detected_at)
@@ -102,8 +128,9 @@ class Withholder:
             age, waited = now - held.first, self._waited(stream, held, now)
             is_last = waited > _LONGEST if isinstance(stream, DefaultStream) else age >= _SHARE_OF_ROWS * stream.kept
             if is_last or waited == 0 or (waited > 0 and age % (1 + age // 16) == 0):
-                measured.append((held, effects := self._measure(stream, held, now + 1)))
-                if is_last or not effects:
+                measured.append((held, effects := self._lasting(stream, held, now + 1, now + 1)))
+                # A blip is kept until the alarm for its end has come, which is then judged against the level before it.
+                if is_last or (not effects and held.first < held.latest and waited > _PATIENCE * self._min_length):
                     del self.held[held.column]
         yield from self._tell(measured, now)
 
@@ -111,8 +138,48 @@ class Withholder:
         """The runs since it was due, which is negative before."""
         return _runs(stream, held.due - self._min_length + 2, now + 1) - self._min_length + 1
 
+    def _lasting(self, stream: Any, held: _Held, stop: int, position: int) -> Sequence[Effect]:
+        """The effects up to `stop`, if the values up to `position` show that the change is no blip."""
+        if not any(self._has_lasted(stream, held, since, position) for since in {held.first, held.latest}):
+            return []
+        if held.first == held.latest:
+            return [] if self._ends_blip(stream, held, stop) else self._measure(stream, held, stop)
+        effects = self._measure(stream, held, stop)
+        if any(map(_flaps, effects)):
+            return self._measure(stream, held._replace(latest=held.first), held.latest)
+        return [*filter(findings.side_of, effects)]
+
+    def _ends_blip(self, stream: Any, held: _Held, stop: int) -> bool:
+        """Whether the change is the return from a blip that raised no alarm. Read backwards, that is a blip too."""
+        if self._min_length == 1:
+            return False
+        most = self._horizon(held, held.first)
+        later, earlier = (_values(stream, held.column, *x) for x in ((held.first, stop), (0, held.first)))
+        length = findings.time_away([(x, (y[::-1], t[::-1])) for x, (y, t) in zip(later, earlier, strict=True)], most)
+        return bool(length and length < len(earlier[0][0]) and self._is_short(stream, held.first - length, held.first))
+
+    def _horizon(self, held: _Held, since: int) -> int:
+        """How many values are judged. Sooner or later, any drift from a level that was measured with some error."""
+        return max(held.due - since, 0) + 1 + _PATIENCE * self._min_length
+
+    def _is_short(self, stream: Any, start: int, stop: int) -> bool:
+        return _runs(stream, start, stop) < self._min_length
+
+    def _has_lasted(self, stream: Any, held: _Held, since: int, stop: int) -> bool:
+        """Whether the values from `since` stayed away from the level before the change for long enough.
+
+        The detector cannot say in time, since the few values of a blip are little evidence that a new segment differs.
+        """
+        if self._min_length == 1:
+            return True
+        # A shorter stretch is no level, but part of a flapping.
+        start = min(held.start, held.first - self._min_length)
+        sides = zip(*(_values(stream, held.column, *x) for x in ((start, held.first), (since, stop))), strict=True)
+        length = findings.time_away([*sides], self._horizon(held, since)) or stop - since
+        return not self._is_short(stream, since, since + length) or (since, since + length) == (held.first, stop)
+
     def _sides(self, stream: Any, held: _Held, stop: int) -> set[tuple[int, int]]:
-        return {(each.column, findings.side_of(each)) for each in self._measure(stream, held, stop)}
+        return {(each.column, findings.side_of(each)) for each in self._measure(stream, held, stop) if not _flaps(each)}
 
     def _measure(self, stream: Any, held: _Held, stop: int) -> Sequence[Effect]:
         column, start, first, latest, _, probability = held
@@ -123,7 +190,7 @@ class Withholder:
         else:
             after = stream.past().effect(column, probability, first, latest, stop=stop).after
             effects = [replace(stream.past().effect(column, probability, start, first, stop=latest), after=after)]
-        return [each for each in effects if first == latest or findings.side_of(each)]
+        return effects
 
     def _tell(self, measured: Sequence[tuple[_Held, Sequence[Effect]]], now: int) -> Iterator[Told]:
         """The columns of one change come in one alarm."""
