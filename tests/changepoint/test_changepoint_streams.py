@@ -184,3 +184,15 @@ def test_rare_events_have_no_season_and_no_idle_hours():
 def test_a_step_that_is_too_short_raises_no_alarms():
     elapsed = np.where(np.arange(400) < 10, 1, 600)
     assert sum(bool(OnlineDetector().run(noise(seed, 400), elapsed).alarms) for seed in range(10)) <= 1
+
+
+def test_a_level_for_each_day_is_no_change():
+    sun = np.sin((np.arange(720) % 24 - 6) / 12 * np.pi).clip(0).round(6)
+    days = (sun * np.exp(0.15 * noise(seed, 30).repeat(24) + 0.04 * noise(seed + 9, 720)) for seed in range(6))
+    assert sum(len(segment(each).changepoints) for each in days) <= 3
+
+
+def test_an_outage_in_white_noise_is_not_taken_for_a_repeated_reading():
+    for seed in range(10):
+        [alarm] = OnlineDetector().run((100 + noise(seed, 410)) * (np.arange(410) < 400)).alarms
+        assert (alarm.changepoint, alarm.detected_at) == (400, pytest.approx(402, abs=2))

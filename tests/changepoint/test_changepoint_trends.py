@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import linalg, stats
 
-from quivers.changepoint import OnlineDetector, segment
+from quivers.changepoint import OnlineDetector, detect, segment
 from quivers.changepoint.drift import _follow
 from quivers.changepoint.trend import Trend, find_spikes, fit_trends
 
@@ -116,3 +116,14 @@ def test_even_steps_are_no_season():
 def test_a_season_of_few_cycles_takes_no_share_of_a_step(at):
     values = noise(0, 130) + np.resize(4 * noise(1, 52), 130) + 8 * (np.arange(130) >= at)
     assert offline(values, season=52) == [at]
+
+
+def test_a_season_brings_no_week_with_it():
+    cycles = (noise(seed, 240) + 5 * np.sin(np.pi * np.arange(240) / 6) for seed in range(10))
+    assert sum(segment(each).seasons != [[12.0]] for each in cycles) <= 1
+
+
+def test_a_step_on_a_curve_is_a_change_of_level():
+    time = np.arange(200)
+    reports = (detect(0.004 * (time - 60) ** 2 + 0.5 * noise(seed, 200) - 5 * (time >= 120)) for seed in range(10))
+    assert sum(each.fails("decrease") and not each.fails("increase") for each in reports) >= 8

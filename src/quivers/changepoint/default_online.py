@@ -304,7 +304,7 @@ class DefaultStream:
         waits = [_until_found(*view) for view in views] if self._periods.search and is_searched else [[]]
         if is_plain and not waits[0]:
             self._next_lesson = self._filtered + wait
-            return self._adopt([self.models[0].noise], table, times, False)
+            return self._adopt([Noise()], table, times, False)
         # Later on, columns without seasons skip every other lesson, unless one has come into view.
         is_spare = known > _FAMILIAR and wait < self._kept and int(math.log(length, 4 / 3)) % 2
         is_spare = is_spare and not (self._periods.given or afresh)

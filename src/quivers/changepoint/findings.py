@@ -70,8 +70,10 @@ def movement(effect: Effect) -> tuple[str, float]:
     turn, step = (after.slope - before.slope) * after.count, abs(effect.difference)
     turn_error = math.hypot(before.slope_error, after.slope_error) * after.count
     is_clearer = step * turn_error > abs(turn) * effect.error
-    # However far a new trend has gone since, a move that stands out from the others was a jump.
-    is_jump = step > _CLEAR * before.move_sd + NEARBY * abs(after.slope - before.slope)
+    # However far a new trend has gone since, a move that stands out from the others was a jump. A bend that is placed
+    # k values off leaves a false step of k times the bend, but also costs k³ times its square in log likelihood.
+    bend, move_sd = abs(after.slope - before.slope), float(np.fmin(before.move_sd, after.move_sd))
+    is_jump = step > _CLEAR * move_sd + min(NEARBY * bend, (12 * bend) ** (1 / 3) * move_sd ** (2 / 3))
     if step > _CLEAR * effect.error and (step > abs(turn) / 4 or is_clearer or is_jump):
         return "level", effect.difference
     first, second = (side.mean for side in _spreads(effect))
@@ -96,7 +98,7 @@ def describe(effect: Effect) -> dict[str, Any]:
     if what != "level":
         earlier, later = slopes if what == "slope" else _spreads(effect)
         effect = replace(effect, before=earlier, after=later)
-    elif abs(size) < effect.error < math.inf:
+    if what != "spread" and abs(effect.difference) < effect.error < math.inf:
         size = 0.0
     (lower, upper), before = effect.interval(_LEVEL), effect.before.mean
     first, second = (_interval(what, side) for side in (effect.before, effect.after))

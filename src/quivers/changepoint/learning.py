@@ -21,7 +21,7 @@ from quivers.changepoint.humps import HUMP_COST, fit_humps, is_gaussian, median
 from quivers.changepoint.idle import find_idle
 from quivers.changepoint.noise import Column, Noise
 from quivers.changepoint.seasons import Periods, Season, propose_seasons
-from quivers.changepoint.trend import fit_trends
+from quivers.changepoint.trend import Trend, fit_trends
 
 # Readings that stay equal for longer than this are a segment, unless very many do.
 LONGEST_HOLD = 15
@@ -43,6 +43,8 @@ _SHORTEST_MEAN = 15
 _SMALL_JUMPS = 0.4
 # A trend is fitted to at least this many values.
 _FEWEST_FOR_TREND = 16
+# The trend within a working day.
+_DAILY = Trend(0.06)
 # A run's errors count once it has this many values.
 _GROWN = 4
 # The posterior is averaged over the best noise and at most this many others.
@@ -259,6 +261,9 @@ class _Search:
             best = max(best, trial, key=_score)
             if trial is best and trial.changes >= max(_MANY_CHANGES * self._is_stream, 1):
                 best = self._better(best, _ALIKE, sd=sd)
+        if self._idle and (overnight := _overnight(scaled, self._times[-len(scaled) :])) > 1:
+            noise = replace(free.noise, trend=_DAILY, overnight=overnight)
+            best = max(best, self._attempt(noise, free.cost), key=_score)
         if (best.is_gaussian and not best.changes) or (self._is_stream and best.score < steady.score - _HOPELESS):
             return best
         return self._better(best, _VOLATILE, is_volatile=True, sd=0.0)
@@ -334,6 +339,14 @@ def _takes_turns(values: np.ndarray) -> bool:
 def _is_autocorrelated(values: np.ndarray) -> bool:
     sides = values > median(values)
     return bool(np.mean(sides[1:] == sides[:-1]) > 0.52)
+
+
+def _overnight(values: np.ndarray, times: np.ndarray) -> float:
+    """What must multiply the gaps for a slow drift to explain the moves across them."""
+    squares, gaps = np.diff(values) ** 2, np.diff(times) - 1
+    if not 4 <= np.count_nonzero(gaps > 0) <= len(gaps) / 2 or not (within := median(squares[gaps <= 0])):
+        return 1.0
+    return min(2 * (median(squares[gaps > 0]) / within - 1) / _DAILY.variances[1] / median(gaps[gaps > 0]), 1e8)
 
 
 def _is_clustered(trial: _Trial) -> bool:

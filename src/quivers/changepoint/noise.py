@@ -63,6 +63,8 @@ class Noise:
     knee: float = 0.0
     seasons: tuple[Season, ...] = ()
     idle: Idle | None = None
+    # What multiplies a gap for a column that wanders, where each working day has a level of its own.
+    overnight: float = 1.0
     # After this time the seasons are forecasts, whose errors multiply the noise's variance by `inflation`.
     fitted_until: float = 0.0
     inflation: float = 1.0
@@ -208,6 +210,8 @@ class Column:
             rows[:, scales.NOVELTY] = 0.0
             rows[:, scales.WIDTH] *= noise.reach * noise.shocks
             rows[:, scales.NOISE] = np.minimum(rows[:, scales.NOISE] * noise.shocks, noise.ceiling)
+        if noise.overnight != 1:
+            rows[:, scales.GAP] += (noise.overnight - 1) * (rows[:, scales.GAP] - 1).clip(0)
         if noise.sd:
             rows[:, scales.NOISE] = noise.sd
         if noise.is_exact:

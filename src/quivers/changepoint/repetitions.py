@@ -88,6 +88,8 @@ def mean_of_run(readings: np.ndarray) -> np.ndarray:
     fifth = (count + 2) // 5
     low, high = (np.take_along_axis(ordered, at, 0) for at in (fifth, count - 1 - fifth))
     reach = np.where(high > low, WILD * (high - low), np.inf)
+    # Three values have no such middle, so their median stands for them.
+    reach[(count == 3) & ((np.diff(ordered, axis=0) > 0).sum(0, keepdims=True) == 2)] = 0.0
     is_kept = (readings >= low - reach) & (readings <= high + reach)
     return np.where(count[0], np.where(is_kept, readings, 0.0).sum(0) / is_kept.sum(0).clip(1), np.nan)
 

@@ -21,6 +21,8 @@ _CREDIT = 200.0
 _ROUNDS, _FEW_CYCLES = 6, 4
 # A period of at least this many steps may be a day.
 _SHORTEST_DAY = 12
+# Among up to this many values, the calendar's period is tried unseen.
+_FEW = 100
 # The prior odds that a period is a whole number of steps.
 _WHOLE_ODDS = 3.0
 # Up to this many steps are taken out while seasons are fitted, if they are this many standard errors.
@@ -116,12 +118,23 @@ def propose_seasons(
             return
         yield seasons
         chosen, rest = [season.period for season in seasons], values - sum(season.at(times) for season in seasons)
-    # A day and its week can each hide the other.
-    if periods.search and chosen and (period := chosen[0]) % 1 == 0 and 7 * period not in chosen:
-        if period >= _SHORTEST_DAY and span > FOUND * 7 * period:
-            yield _fit(values, times, [period, 7 * period], (*known, 7 * period))
-        elif len(chosen) == 1 and period >= 7 * _SHORTEST_DAY and period % 7 == 0:
-            yield _fit(values, times, [period / 7, period], (*known, period / 7))
+    if periods.search and (guess := _overlooked(chosen, periods.natural, span, len(values))):
+        seasons = _fit(values, times, guess, (*known, *guess))
+        # They pay what a period that was found does.
+        price = 2 * math.log(len(values))
+        if all(each.freedom for each in seasons):
+            yield tuple(replace(x, cost=x.cost + price * (x.period not in periods.given)) for x in seasons)
+
+
+def _overlooked(chosen: Sequence[float], natural: Sequence[float], span: float, count: int) -> list[float]:
+    """Periods that the variogram can miss. A day and its week each hide the other, and few values show no dip."""
+    if not chosen:
+        return [each for each in natural if LEAST_CYCLES * each - 1 <= span and 8 <= count <= _FEW][:1]
+    if (period := chosen[0]) % 1 or 7 * period in chosen:
+        return []
+    if period >= _SHORTEST_DAY and span > FOUND * 7 * period:
+        return [period, 7 * period]
+    return [period / 7, period] if len(chosen) == 1 and period >= 7 * _SHORTEST_DAY and period % 7 == 0 else []
 
 
 def fits_within(span: float, period: float) -> bool:
@@ -278,6 +291,8 @@ def _first_guess(values: np.ndarray, times: np.ndarray, lag: int) -> tuple[float
         return float(np.median(rises / spans)), level
     steps += _tamed(rises).mean()
     usual = steps[np.abs(steps).argmin()]
+    if (first := int(np.abs(steps).argmin())) < lag:  # The step was in the first cycle.
+        level[:first] = usual - steps[:first]
     for start in range(lag, len(values), lag):
         own = steps[start - lag : start] - usual
         level[start : start + lag] = level[start - lag : start][: len(own)] + own

@@ -55,6 +55,7 @@ _NOISE_NUMBERS = (
     "sd",
     "pace",
     "jumps",
+    "overnight",
 )
 _PROBED_LENGTHS = np.append(np.arange(1, 65), [round(64 * 1.25**power) for power in range(1, 24)])
 _START_AFRESH = "Restore it from a backup, or delete it to start afresh."

@@ -28,7 +28,7 @@ ROW = (
     "anchor",
 )
 VALUE, FLOOR, LOG_START, LOG_FACTOR, INFLATION, NOVELTY, ANCHOR = map(ROW.index, ("value", *ROW[-6:]))
-TIME, WIDTH, NOISE = map(ROW.index, ("time", "width", "noise"))
+TIME, GAP, WIDTH, NOISE = map(ROW.index, ("time", "gap", "width", "noise"))
 _ROW_SIZE = len(ROW)
 
 # A column's memory holds these scalars, its last values, and windows of its last moves and bends: the sizes of first
