@@ -127,3 +127,9 @@ def test_a_step_on_a_curve_is_a_change_of_level():
     time = np.arange(200)
     reports = (detect(0.004 * (time - 60) ** 2 + 0.5 * noise(seed, 200) - 5 * (time >= 120)) for seed in range(10))
     assert sum(each.fails("decrease") and not each.fails("increase") for each in reports) >= 8
+
+
+def test_a_period_is_found_well_from_under_three_cycles():
+    """Its Cramér–Rao bound is 0.26."""
+    cycles = (noise(seed, 850) + 10 * np.sin(2 * np.pi * np.arange(850) / 288) for seed in range(10))
+    assert np.mean([segment(each).seasons[0][0] for each in cycles]) == pytest.approx(288, abs=0.5)

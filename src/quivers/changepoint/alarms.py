@@ -90,11 +90,11 @@ class Past(NamedTuple):
         stretch, unseen = self.stretch(column, edges), 0.0
         for lag in lags:
             is_awaited = lag in given and lag not in fitted and time < LEAST_CYCLES * lag
-            if (comparison := stretch.against(lag)) is None:
+            is_known = lag in given or lag in fitted
+            if (comparison := stretch.against(lag, must_return=not is_known)) is None:
                 unseen = lag if is_awaited else unseen
                 continue
-            is_credible = lag in given or lag in fitted or comparison.has_returned
-            if (comparison.recurs and is_credible) or (is_awaited and not comparison.differs):
+            if (comparison.recurs and (is_known or comparison.has_returned)) or (is_awaited and not comparison.differs):
                 return lag
         return -unseen if unseen and stretch.is_within_reach(has_season=time > given[0]) else 0.0
 

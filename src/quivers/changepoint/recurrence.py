@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from quivers.changepoint.history import Blocks
+from quivers.changepoint.humps import median
 from quivers.changepoint.noise import Noise
 
 # Each side of a change is judged on at most this many values, and the earlier one on at least this many.
@@ -94,8 +95,8 @@ class Stretch:
         count = max(min(max(8 * len(self._after), _FEWEST), _MOST, split - first), 3)
         self._before = present[max(split - count, 0) : split]
 
-    def against(self, lag: float) -> Comparison | None:
-        """With the values `lag` steps earlier, if there are any."""
+    def against(self, lag: float, must_return: bool = False) -> Comparison | None:
+        """With the values `lag` steps earlier, if there are any. A turn may have to start where it did then."""
         if len(self._before) < 3 or not len(self._after):
             return None
         rows = np.append(self._before, self._after)
@@ -105,14 +106,15 @@ class Stretch:
         for blocks in self._blocks:
             if times[0] - lag < known[0] and len(blocks.means):
                 known, readings, width = blocks.times, blocks.means[:, self._column], blocks.width
+        within = width + 3 * median(np.diff(times))
         # The other cycle is read at the same phases, and then with its turn anywhere between two.
         for slack in (0.0, max(_JITTER * abs(lag), width)):
             wanted = times - lag + np.where(is_after, slack, -slack)
-            others = self._read(known, readings, wanted, width + 3 * float(np.median(np.diff(times))))
+            others = self._read(known, readings, wanted, within)
             has = others == others
             if np.count_nonzero(has & ~is_after) >= 3 and (has & is_after).any():
                 comparison = _compare(times[has], values[has], others[has], is_after[has])
-                if comparison.recurs:
+                if comparison.recurs or (must_return and not comparison.has_returned):
                     return comparison
                 found = found if slack else comparison
         return found
@@ -157,13 +159,13 @@ def _compare(times: np.ndarray, values: np.ndarray, others: np.ndarray, is_after
 def _centre(values: np.ndarray) -> float:
     """A trimmed mean."""
     cut = (len(values) + 2) // 5
-    return float(np.sort(values)[cut : len(values) - cut].mean())
+    return float(np.sort(values)[cut : len(values) - cut].sum()) / (len(values) - 2 * cut)
 
 
 def _spread(errors: np.ndarray) -> float:
     """A standard deviation that a wild value does not sway."""
     sizes = np.sort(np.abs(errors))
-    return 1.3 * float(sizes.clip(max=sizes[len(sizes) * 7 // 8 - (len(sizes) > 2)]).mean())
+    return 1.3 * float(np.minimum(sizes, sizes[len(sizes) * 7 // 8 - (len(sizes) > 2)]).sum()) / len(sizes)
 
 
 def rhythms(times: Sequence[float]) -> list[float]:

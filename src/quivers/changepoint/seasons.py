@@ -252,7 +252,7 @@ def _fit(values: np.ndarray, times: np.ndarray, periods: Sequence[float], given:
         rest = values - fitted.sum(0)
         rest -= _steps(_tamed(rest)) if turn else level
         # A median of two alternating levels would jump between them.
-        rest -= median_filter(rest, window | 1, mode="reflect") if turn > 1 else uniform_filter1d(_tamed(rest), window)
+        rest -= median_filter(rest, window | 1, mode="reflect") if turn > 1 else _running_mean(_tamed(rest), window)
         for at, season in enumerate(seasons):
             residuals, error = _clipped(rest, sum(each.freedom for each in seasons), turn == 0)
             if turn and turn < _ROUNDS - 1 and season.period not in given:
@@ -278,6 +278,12 @@ def _fit(values: np.ndarray, times: np.ndarray, periods: Sequence[float], given:
         sizes /= season.at(times, spread := (1 + spread).clip(_QUIETEST))
         seasons[at] = replace(season, spread=(spread * usual / usual.mean()).clip(_QUIETEST), cost=season.cost + cost)
     return tuple(seasons)
+
+
+def _running_mean(values: np.ndarray, window: int) -> np.ndarray:
+    """It stands still near each end, where a mean of less than whole cycles would follow the season."""
+    half = min(window, len(values) - 1) // 2
+    return uniform_filter1d(values, window)[np.arange(len(values)).clip(half, len(values) - 1 - half)]
 
 
 def _first_guess(values: np.ndarray, times: np.ndarray, lag: int) -> tuple[float, np.ndarray]:
