@@ -351,7 +351,7 @@ class DefaultStream:
             own = [
                 replace(x, seasons=tuple(s.rescaled(1 / width, -middle / width) for s in x.seasons)) for x in distant
             ]
-            noises = learner.learn(means, (blocks.times - middle) / width, len(means), True, own).noises
+            noises = learner.learn_seasons(means, (blocks.times - middle) / width, own)
             for column, (noise, readings) in enumerate(zip(noises, lines[:, 1:].T, strict=True)):
                 moves = np.abs(np.diff(Noise(knee=noise.knee).to_model(readings[readings == readings], lines[:0, 0])))
                 sd = float(np.median(moves[moves > 0])) if moves.any() else math.inf

@@ -122,6 +122,11 @@ class Learner:
             rivals.append([(each.noise, math.exp(min(each.score - best.score, 0.0))) for each in others])
         return Lesson([x.noise for x in bests], _power(np.transpose([x.errors / x.sds for x in bests])), rivals)
 
+    def learn_seasons(self, table: np.ndarray, times: np.ndarray, distant: Sequence[Noise]) -> list[Noise]:
+        """Only the scale and seasons of each column of a stream."""
+        searches = (_Search(self, readings, times, len(table), True) for readings in table.T)
+        return [search.steady(far).noise for search, far in zip(searches, distant, strict=True)]
+
     def attempt(self, noise: Noise, cost: float, readings: np.ndarray, rows: np.ndarray, kept: int) -> _Trial:
         self._filter.restore(self._empty)
         watched = np.empty((len(rows), len(WATCHED)))
@@ -168,7 +173,8 @@ class _Search:
     def _scaled(self, noise: Noise, count: int) -> np.ndarray:
         return noise.to_model(self._values[-count:], self._times[-count:])
 
-    def best(self, far: Noise) -> _Trial:
+    def steady(self, far: Noise) -> _Trial:
+        """With its scale and seasons alone."""
         values = self._values
         if not self._is_stream and (width := _exact_width(values)):
             return self._attempt(Noise(idle=self._idle, ceiling=width, is_exact=True), 0.0)
@@ -176,9 +182,16 @@ class _Search:
         if width := _atom_width(values):
             plain = replace(plain, ceiling=width, floor=width**2)
         steady = self._attempt(plain, 0.0)
-        if len(values) < 8 or values.min() == values.max():
+        return self._with_scale_and_seasons(steady, far) if self._can_learn else steady
+
+    @property
+    def _can_learn(self) -> bool:
+        return len(self._values) >= 8 and bool(self._values.min() < self._values.max())
+
+    def best(self, far: Noise) -> _Trial:
+        values, steady = self._values, self.steady(far)
+        if steady.noise.is_exact or not self._can_learn:
             return steady
-        steady = self._with_scale_and_seasons(steady, far)
         scaled = self._scaled(steady.noise, self._compared)
         if resolution := _resolution(scaled):
             self.tried.clear()  # It lowers every density.
