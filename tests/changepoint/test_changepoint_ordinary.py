@@ -267,6 +267,13 @@ def test_an_older_state_goes_on(version):
     assert [effect.name for each in changes for effect in each.effects] == ["load", "heat"]
 
 
+def test_a_version_4_state_goes_on_as_if_it_had_not_stopped():
+    values, detector = monitored(480), OnlineDetector.load(FIXTURES / "default_detector_v4.json")
+    alarms = detector.run({name: each[400:] for name, each in values.items()}).alarms
+    assert [each.changepoint for each in alarms] == [420, 460]
+    assert np.array(alarms) == pytest.approx(np.array(OnlineDetector().run(values).alarms))
+
+
 def correlated():
     """Three sensors at each minute, of which the first shifts a little at 100."""
     common, *own = stats.norm.ppf((np.sin(np.arange(130.0) ** 2 / np.c_[[1, 3, 5, 7]]) * 1e4) % 1 * 0.998 + 0.001)
