@@ -59,7 +59,7 @@ def test_the_evidence_for_a_curve_is_that_of_its_covariance():
 
 def test_a_spike_is_told_from_a_step_on_a_steep_line():
     values = 50.0 * np.arange(30) + 20 * (np.arange(30) == 10) + 20 * (np.arange(30) >= 20)
-    assert np.flatnonzero(find_spikes(values, np.ones(30))).tolist() == [10]
+    assert np.flatnonzero(find_spikes(values, 1.0)).tolist() == [10]
 
 
 @pytest.mark.parametrize("find", [offline, online])

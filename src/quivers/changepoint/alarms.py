@@ -176,10 +176,11 @@ class Alarms:
         if not self.hidden or (age := past.position - self.hidden[0]) <= APART:
             return None
         (index, probability), start, parts = self.hidden, max(self.last_changes), []
-        is_new = index > start + APART
-        shifts = [residuals.effect(at, 1.0, start, index) for at in range(residuals.columns.count * is_new)]
-        blamed = contrasts.blame(shifts) if is_new else {}
-        if blamed or not is_new or age > 8 * APART:
+        if index <= start + APART:
+            self.hidden = None
+            return None
+        blamed = contrasts.blame([residuals.effect(at, 1.0, start, index) for at in range(residuals.columns.count)])
+        if blamed or age > 8 * APART:
             self.hidden = None
         for column, share in blamed.items():
             parts.append((column, probability * share, self.last_changes[column]))

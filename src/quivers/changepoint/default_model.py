@@ -288,7 +288,7 @@ class _Predictive:
         for family, regressions in self._families.items():
             absorbed, added[family] = regressions.absorb(value, share, fading, learnt["unsure"])
             learnt |= absorbed
-        # Wandering has no momentum, so a trend that turns has changed.
+        # Momentum is left to the local linear trend.
         learnt["wandering slow value"] = maximum(learnt["wandering slow value"], 0.0)
         for kind, (family, size, _) in KINDS.items():
             learnt[f"{kind} weight"] = maximum((regular[kind] + stats[f"{kind} weight"] * other) * inverse, 1e-100)

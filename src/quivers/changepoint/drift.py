@@ -43,7 +43,7 @@ def may_be_drift(noise: Noise, readings: np.ndarray, times: np.ndarray, at: int,
         return False
     values = noise.to_model(readings[is_kept], times)
     bends = np.sort(np.abs(np.diff(values[:at], 2)))
-    is_kept = ~find_spikes(values, np.full(len(values), bends[len(bends) // 2] / _MEDIAN_BEND or math.inf))
+    is_kept = ~find_spikes(values, bends.item(len(bends) // 2) / _MEDIAN_BEND or math.inf)
     # Many spikes are a change of spread. Among few, the last value may be one more.
     is_kept[-1] = False
     is_kept[at:] |= np.mean(is_kept[at:]) < 0.75

@@ -170,9 +170,6 @@ class _Search:
     def _better(self, best: _Trial, cost: float, **parts: Any) -> _Trial:
         return max(best, self._attempt(replace(best.noise, **parts), best.cost + cost), key=_score)
 
-    def _scaled(self, noise: Noise, count: int) -> np.ndarray:
-        return noise.to_model(self._values[-count:], self._times[-count:])
-
     def steady(self, far: Noise) -> _Trial:
         """With its scale and seasons alone."""
         values = self._values
@@ -192,7 +189,7 @@ class _Search:
         values, steady = self._values, self.steady(far)
         if steady.noise.is_exact or not self._can_learn:
             return steady
-        scaled = self._scaled(steady.noise, self._compared)
+        scaled = steady.noise.to_model(values[-self._compared :], self._times[-self._compared :])
         if resolution := _resolution(scaled):
             self.tried.clear()  # It lowers every density.
             steady = self._attempt(replace(steady.noise, resolution=resolution), steady.cost)
@@ -225,8 +222,7 @@ class _Search:
             noises.append((replace(plain, knee=knee, floor=floor), 2 * _COST))
             best = max(best, self._attempt(*noises[-1]), key=_score) if high > 2 * low else best
         for noise, cost in noises:
-            is_counts = bool(best.noise.seasons) and not (values % 1).any()
-            if noise.knee and self._is_stream and (is_counts or any(map(_multiplies, best.noise.seasons))):
+            if noise.knee and self._is_stream and _multiplies(best.noise.seasons, values):
                 # Until its level first changes, a stream cannot show that a season would change in proportion.
                 cost -= _PROPORTIONAL * min(len(values), compared)
             distant = far.seasons if bool(far.knee) == bool(noise.knee) else ()
@@ -374,8 +370,12 @@ def _is_white(trial: _Trial) -> bool:
     return bool(errors[1:] @ errors[:-1] < 2 / math.sqrt(len(errors)) * (errors @ errors))
 
 
-def _multiplies(season: Season) -> bool:
-    """Whether the noise grows with it, as that of counts does."""
+def _multiplies(seasons: Sequence[Season], values: np.ndarray) -> bool:
+    """Whether any multiplies the level: the values are counts, or their noise grows as that of counts does."""
+    return bool(seasons) and (not (values % 1).any() or any(map(_noise_grows_with, seasons)))
+
+
+def _noise_grows_with(season: Season) -> bool:
     profile, spread = (each - each.mean() for each in (season.profile, season.spread))
     return bool(profile @ spread > 0.8 * np.linalg.norm(profile) * np.linalg.norm(spread))
 

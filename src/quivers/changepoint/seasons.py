@@ -296,8 +296,9 @@ def _first_guess(values: np.ndarray, times: np.ndarray, lag: int) -> tuple[float
     if len(values) > _FEW_CYCLES * lag or not np.ptp(steps := _steps(_tamed(rises))):
         return float(np.median(rises / spans)), level
     steps += _tamed(rises).mean()
-    usual = steps[np.abs(steps).argmin()]
-    if (first := int(np.abs(steps).argmin())) < lag:  # The step was in the first cycle.
+    first = int(np.abs(steps).argmin())
+    usual = steps[first]
+    if first < lag:  # The step was in the first cycle.
         level[:first] = usual - steps[:first]
     for start in range(lag, len(values), lag):
         own = steps[start - lag : start] - usual

@@ -102,11 +102,11 @@ def _smoothing_errors(values: np.ndarray, gains: np.ndarray, slope_gains: np.nda
 
 
 @on_arrays
-def find_spikes(values: np.ndarray, noises: np.ndarray) -> np.ndarray:
-    """Which values lie far to one side of both neighbours, beside the moves about them and their noises' sizes."""
-    found = np.zeros(len(values), np.bool_)
+def find_spikes(values: np.ndarray, sd: float) -> np.ndarray:
+    """Which values lie far to one side of both neighbours, beside the moves about them and a noise of this size."""
+    found, limit = np.zeros(len(values), np.bool_), _SPIKE * sd
     for at in range(1, len(values) - 1):
-        into, out, limit = values[at] - values[at - 1], values[at + 1] - values[at], _SPIKE * noises[at]
+        into, out = values[at] - values[at - 1], values[at + 1] - values[at]
         if abs(into - out) > 2 * limit:
             before = values[at - 1] - values[at - 2] if at > 1 else 0.0
             after = values[at + 2] - values[at + 1] if at + 2 < len(values) else 0.0

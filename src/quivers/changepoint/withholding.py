@@ -184,13 +184,12 @@ class Withholder:
     def _measure(self, stream: Any, held: _Held, stop: int) -> Sequence[Effect]:
         column, start, first, latest, _, probability = held
         if not isinstance(stream, DefaultStream):
-            effects = findings.program_effects(stream.model, stream.rows(start, first), stream.rows(latest, stop))
-        elif first == latest:
-            effects = [stream.past().effect(column, probability, start, first, stop=stop)]
-        else:
-            after = stream.past().effect(column, probability, first, latest, stop=stop).after
-            effects = [replace(stream.past().effect(column, probability, start, first, stop=latest), after=after)]
-        return effects
+            return findings.program_effects(stream.model, stream.rows(start, first), stream.rows(latest, stop))
+        past = stream.past()
+        if first == latest:
+            return [past.effect(column, probability, start, first, stop=stop)]
+        after = past.effect(column, probability, first, latest, stop=stop).after
+        return [replace(past.effect(column, probability, start, first, stop=latest), after=after)]
 
     def _tell(self, measured: Sequence[tuple[_Held, Sequence[Effect]]], now: int) -> Iterator[Told]:
         """The columns of one change come in one alarm."""
