@@ -17,9 +17,10 @@ from quivers.changepoint.drift import may_be_drift
 from quivers.changepoint.effects import Change, Effect, LazyEffects
 from quivers.changepoint.history import Blocks
 from quivers.changepoint.noise import Noise
+from quivers.changepoint.periods import LEAST_CYCLES
 from quivers.changepoint.ranks import log_support
 from quivers.changepoint.recurrence import REMEMBERED, Doubt, Stretch, rhythms
-from quivers.changepoint.seasons import LEAST_CYCLES, Periods
+from quivers.changepoint.seasons import Periods
 from quivers.changepoint.series import Columns
 from quivers.changepoint.steps import levels_around
 

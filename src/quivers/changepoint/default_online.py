@@ -27,7 +27,8 @@ from quivers.changepoint.history import Blocks, History, Replicates
 from quivers.changepoint.humps import is_white
 from quivers.changepoint.learning import COMPARED, LONGEST_HOLD, Learner
 from quivers.changepoint.noise import Column, Noise, out_of_range
-from quivers.changepoint.seasons import FORESEEN, FOUND, LEAST_CYCLES, Periods, fits_within, likeliest_period
+from quivers.changepoint.periods import LEAST_CYCLES, likeliest_period
+from quivers.changepoint.seasons import FORESEEN, FOUND, Periods, fits_within
 from quivers.changepoint.segments import place_of
 from quivers.changepoint.series import Columns, natural_periods, read_stamps, read_times
 

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from quivers.changepoint.seasons import LEAST_CYCLES, Periods, likeliest_period
+from quivers.changepoint.periods import LEAST_CYCLES, likeliest_period
+from quivers.changepoint.seasons import Periods
 
 # Readings are idle below this share of a busy one: while the hours are learnt, and within those hours.
 _IDLE, _STRAY = 0.02, 0.1

@@ -20,7 +20,8 @@ from quivers.changepoint.hazards import HazardTable
 from quivers.changepoint.humps import HUMP_COST, fit_humps, is_gaussian, median
 from quivers.changepoint.idle import find_idle
 from quivers.changepoint.noise import Column, Noise
-from quivers.changepoint.seasons import Periods, Season, propose_seasons
+from quivers.changepoint.season import Season
+from quivers.changepoint.seasons import Periods, propose_seasons
 from quivers.changepoint.trend import Trend, fit_trends
 
 # Readings that stay equal for longer than this are a segment, unless very many do.

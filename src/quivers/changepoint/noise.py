@@ -22,7 +22,7 @@ from quivers.changepoint.default_model import (
 from quivers.changepoint.effects import level_at
 from quivers.changepoint.filter import RefusedRow
 from quivers.changepoint.idle import Idle
-from quivers.changepoint.seasons import Season
+from quivers.changepoint.season import Season
 from quivers.changepoint.steps import Side
 from quivers.changepoint.trend import Trend
 from quivers.errors import DataError, QuiversError

@@ -32,7 +32,8 @@ from quivers.changepoint.idle import Idle
 from quivers.changepoint.noise import Hump, Noise
 from quivers.changepoint.program import Outline
 from quivers.changepoint.recurrence import Doubt
-from quivers.changepoint.seasons import Periods, Season
+from quivers.changepoint.season import Season
+from quivers.changepoint.seasons import Periods
 from quivers.changepoint.segments import SegmentModel
 from quivers.changepoint.series import Columns, read_periods
 from quivers.changepoint.trend import Trend
