@@ -13,6 +13,7 @@ from click.testing import CliRunner
 from scipy import stats
 
 from quivers.changepoint import Monitor, OnlineDetector
+from quivers.changepoint.state import VERSION
 from quivers.cli import main
 from quivers.errors import QuiversError
 
@@ -149,7 +150,7 @@ def test_a_version_1_state_goes_on(tmp_path):
     assert OnlineDetector.load(state, None, 80).position == detector.position
 
 
-@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize("version", [2, 3, 4])
 @pytest.mark.parametrize(("name", "by"), [("monitor_v{}.json", ()), ("monitor_v{}_keyed.sqlite", "host")])
 def test_an_older_state_goes_on(tmp_path, name, by, version):
     """Each was saved after the first 69 steps."""
@@ -163,7 +164,7 @@ def test_an_older_state_goes_on(tmp_path, name, by, version):
     assert [(x["label"], x["time"], x["detected_at"], x["effects"][0]["before"]) for x in resumed] == expected != []
 
 
-@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize("version", [2, 3, 4])
 @pytest.mark.parametrize(("suffix", "by"), [("json", ()), ("sqlite", "host")])
 def test_an_older_state_of_the_default_model_becomes_the_current_one(tmp_path, suffix, by, version):
     """Each was saved after 120 hours, with an alarm for the 90th."""
@@ -172,6 +173,9 @@ def test_an_older_state_of_the_default_model_becomes_the_current_one(tmp_path, s
     load = 50 + 9 * np.sin(2 * np.pi * hours / 24) + white + 8 * (hours >= 90) - 12 * (hours >= 160)
     records = [{"at": 1_700_000_000 + 3600 * at, "host": "a", "load": x} for at, x in enumerate(load.tolist())]
     path, alarms = shutil.copy(FIXTURES / f"seasonal_monitor_v{version}.{suffix}", tmp_path), []
+    if not by:
+        detector = OnlineDetector.load(path)
+        assert (detector.position, detector.run_length_posterior().argmax()) == (120, 30)
     for part in (records[120:140], records[140:]):
         monitor = Monitor(by=by, state=path)
         alarms += monitor.run(part)
@@ -179,7 +183,7 @@ def test_an_older_state_of_the_default_model_becomes_the_current_one(tmp_path, s
     [alarm] = alarms
     assert (alarm["changepoint"], alarm["time"]) == (160, records[160]["at"])
     assert alarm["effects"][0]["before"] == pytest.approx(58, abs=0.7)
-    assert by or json.loads((tmp_path / f"seasonal_monitor_v{version}.json").read_text())["version"] == 4
+    assert by or json.loads((tmp_path / f"seasonal_monitor_v{version}.json").read_text())["version"] == VERSION
 
 
 def test_misspelt_names_in_json_are_not_passed_over():
@@ -285,10 +289,19 @@ def test_an_alarm_sets_the_exit_status(tmp_path, options, status):
     assert OnlineDetector.load(tmp_path / "state").position == len(RISE)
 
 
+@pytest.mark.parametrize("version", [3, 4])
 @pytest.mark.parametrize(("name", "model"), [("default", None), ("program", SEGMENTS / "trend.qvr")])
-def test_a_version_3_state_keeps_the_alarm_that_it_withheld(tmp_path, name, model):
+def test_an_older_state_keeps_the_alarm_that_it_withheld(tmp_path, name, model, version):
     """Each was saved after 45 values, under a least change of 70%."""
     values = 10 + np.sin(STEPS**2.0) + (STEPS >= 30) * (1 + 0.1 * STEPS)
-    state = shutil.copy(FIXTURES / f"withholding_{name}_v3.json", tmp_path)
+    state = shutil.copy(FIXTURES / f"withholding_{name}_v{version}.json", tmp_path)
     [alarm] = Monitor(model, min_change="30%", state=state).run(values[45:50].tolist())
     assert (alarm["changepoint"], alarm["effects"][0]["before"]) == (30, pytest.approx(values[:30].mean(), abs=0.2))
+
+
+def test_a_version_4_state_keeps_the_alarm_that_has_yet_to_last(tmp_path):
+    """It was saved after 50 values."""
+    values = 10 + np.sin(STEPS**2.0) + 8 * (STEPS >= 40)
+    state = shutil.copy(FIXTURES / "withholding_length_v4.json", tmp_path)
+    [alarm] = Monitor(min_length=20, state=state).run(values[50:].tolist())
+    assert (alarm["changepoint"], alarm["detected_at"]) == (40, pytest.approx(61, abs=2))

@@ -257,7 +257,7 @@ def test_a_version_1_state_keeps_its_alarm_and_its_segment():
     assert effect.before.sd == pytest.approx(values[60:200, 1].std(), rel=0.1)
 
 
-@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize("version", [2, 3, 4])
 def test_an_older_state_goes_on(version):
     values = monitored(480)
     detector = OnlineDetector.load(FIXTURES / f"default_detector_v{version}.json")
@@ -267,13 +267,6 @@ def test_an_older_state_goes_on(version):
     assert [effect.name for each in changes for effect in each.effects] == ["load", "heat"]
 
 
-def test_a_version_4_state_goes_on_as_if_it_had_not_stopped():
-    values, detector = monitored(480), OnlineDetector.load(FIXTURES / "default_detector_v4.json")
-    alarms = detector.run({name: each[400:] for name, each in values.items()}).alarms
-    assert [each.changepoint for each in alarms] == [420, 460]
-    assert np.array(alarms) == pytest.approx(np.array(OnlineDetector().run(values).alarms))
-
-
 def correlated():
     """Three sensors at each minute, of which the first shifts a little at 100."""
     common, *own = stats.norm.ppf((np.sin(np.arange(130.0) ** 2 / np.c_[[1, 3, 5, 7]]) * 1e4) % 1 * 0.998 + 0.001)
@@ -281,9 +274,10 @@ def correlated():
     return table | {"time": np.datetime64("2024-01-01T00:00") + np.arange(130)}
 
 
-@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize("version", [2, 3, 4])
 def test_an_older_state_keeps_its_correlation(version):
     detector = OnlineDetector.load(FIXTURES / f"correlated_detector_v{version}.json")
+    assert detector.position == 110
     [change] = detector.run({name: each[110:] for name, each in correlated().items()}).changes
     assert (change.index, change.effects[0].name) == (pytest.approx(100, abs=2), "a")
 
