@@ -264,7 +264,9 @@ def test_an_older_state_goes_on(version):
     assert (detector.position, detector.seasons[0]) == (400, [pytest.approx(12.5, rel=0.01)])
     changes = detector.run({name: each[400:] for name, each in values.items()}).changes
     assert [each.index for each in changes] == pytest.approx([420, 460], abs=3)
-    assert [effect.name for each in changes for effect in each.effects] == ["load", "heat"]
+    assert [max(each.effects, key=lambda x: x.probability).name for each in changes] == ["load", "heat"]
+    # The model of version 4 also names the other column at the first, with or without a restart.
+    assert version == 4 or all(len(each.effects) == 1 for each in changes)
 
 
 def correlated():
