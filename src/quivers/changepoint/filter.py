@@ -35,7 +35,9 @@ KEPT_RUNS = 96
 
 # A shorter series can afford to keep more runs than a stream does: about this many run-steps in all.
 _WORK, _FEWEST_RUNS, _MOST_RUNS = 2**23, 128, 1024
-_ROWS, _RESULTS, _STEPS, _DONE = map((FILTER.names or ()).index, ("rows", "results", "steps", "done"))
+_FIELDS = FILTER.names or ()
+_DOUBLES = {name for name in _FIELDS if FILTER[name] == np.float64}
+_ROWS, _RESULTS, _STEPS, _DONE, _BANK = map(_FIELDS.index, ("rows", "results", "steps", "done", "bank"))
 
 
 @dataclass(frozen=True)
@@ -71,9 +73,10 @@ class RunLengthFilter:
         self._scratch = aligned_zeros(max(recursion.begin.scratch_size, recursion.step.scratch_size))
         self._stride = recursion.step.stride
         self._memory = np.zeros(1, FILTER)
-        self._record, self._address, self._advance = self._memory[0], address_of(self._memory), load_filter()
-        # The fields that every call needs are quicker to reach through this.
-        self._integers = self._memory.view(np.int64).data
+        self._address, self._advance = address_of(self._memory), load_filter()
+        # The fields are quicker to reach through these.
+        self._integers, doubles = self._memory.view(np.int64).data, self._memory.view(np.float64).data
+        self._fields = {name: (doubles if name in _DOUBLES else self._integers, at) for at, name in enumerate(_FIELDS)}
         # One step at a time goes through these, whose addresses are known.
         self._row, self._result = np.empty(recursion.begin.input_size), np.empty(1, RESULT)
         self._single = address_of(self._row), address_of(self._result)
@@ -91,37 +94,44 @@ class RunLengthFilter:
 
     def set(self, **fields: Any) -> None:
         for name, value in fields.items():
-            self._record[name] = value
+            view, at = self._fields[name]
+            view[at] = value
 
     def __getitem__(self, name: str) -> Any:
-        return self._record[name].item()
+        view, at = self._fields[name]
+        return view[at]
 
     def _allocate(self, slots: int) -> None:
         blocks = slots // BLOCK + 1
         self._capacity = blocks * BLOCK
-        self._banks = [aligned_zeros(blocks * self._stride).reshape(blocks, -1, BLOCK) for _ in range(2)]
+        banks = [aligned_zeros(blocks * self._stride) for _ in range(2)]
+        self._banks = [each.reshape(blocks, -1, BLOCK)[:, : self._size + 1].swapaxes(1, 2) for each in banks]
+        self._first_bank = address_of(banks[0])
         self._starts, self._work = np.zeros(self._capacity, np.int64), np.zeros(max(self._capacity, self._size))
-        self.set(bank=address_of(self._banks[0]), spare=address_of(self._banks[1]), capacity=self._capacity)
+        self.set(bank=self._first_bank, spare=address_of(banks[1]), capacity=self._capacity)
         self.set(starts=address_of(self._starts), work=address_of(self._work))
 
-    def _slots(self, count: int) -> tuple[np.ndarray, Any]:
-        """The current bank, and the index of its first runs."""
-        slots = np.arange(count)
-        bank = self._banks[self["bank"] != address_of(self._banks[0])]
-        return bank, (slots // BLOCK, slice(self._size + 1), slots % BLOCK)
+    @property
+    def _bank(self) -> np.ndarray:
+        """The current one's log weights and statistics, by block and then by lane."""
+        return self._banks[self._integers[_BANK] != self._first_bank]
 
     def snapshot(self) -> FilterState:
-        bank, index = self._slots(self["count"])
-        return FilterState({name: self[name] for name, _ in STATE}, self._starts[: self["count"]].copy(), bank[index])
+        scalars = {name: self[name] for name, _ in STATE}
+        count = scalars["count"]
+        runs = self._bank[: count // BLOCK + 1].copy().reshape(-1, self._size + 1)
+        return FilterState(scalars, self._starts[:count].copy(), runs[:count])
 
     def restore(self, snapshot: FilterState, spare: int = INTERVAL) -> None:
         count = len(snapshot.starts)
         if count + spare > self._capacity:
             self._allocate(count + spare + count // 2)
         self.set(**snapshot.scalars)
-        bank, index = self._slots(count)
-        bank[:, 0], self._starts[:count], self._prepared_steps = -np.inf, snapshot.starts, 0
-        bank[index] = snapshot.runs
+        bank, (blocks, lanes), self._prepared_steps = self._bank, divmod(count, BLOCK), 0
+        bank[blocks:, :, 0] = -np.inf
+        if count:
+            bank[:blocks] = snapshot.runs[: count - lanes].reshape(blocks, BLOCK, self._size + 1)
+            bank[blocks, :lanes], self._starts[:count] = snapshot.runs[count - lanes :], snapshot.starts
 
     __setstate__ = restore
 
@@ -190,8 +200,7 @@ class RunLengthFilter:
         rows = np.ascontiguousarray(rows, np.float64)
         self.set(rows=rows.ctypes.data, steps=len(rows))
         load_single_run()(self._address)
-        bank, index = self._slots(1)
-        return bank[index][0, 1:]
+        return self._bank[0, 0, 1:].copy()
 
 
 class Lattice:

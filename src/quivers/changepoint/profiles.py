@@ -3,13 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 from scipy import fft
 from scipy.ndimage import median_filter, uniform_filter1d
 
+from quivers.changepoint.compiled.profiles import (
+    choose_fit,
+    fit_plateaus,
+    fit_ramp,
+    fit_steps,
+    period_gradient,
+    phase_means,
+)
 from quivers.changepoint.season import Season
 
 # Backfitting takes this many rounds. Within this many cycles, it starts from a guess at the steps.
@@ -35,8 +43,8 @@ def fit_seasons(
 ) -> tuple[Season, ...]:
     """Backfit the seasons and a running median, which follows changes and wandering."""
     origin, is_whole = float(round(times.mean())), bool((times % 1 == 0).all())
-    seasons = [_blank(period, origin, is_whole, len(values)) for period in sorted(periods)]
-    lag = int(np.clip(np.searchsorted(times, times[0] + max(periods)), 1, len(values) // 2))
+    seasons = [_blank(float(period), origin, is_whole, len(values)) for period in sorted(periods)]
+    lag = min(max(int(times.searchsorted(times[0] + max(periods))), 1), len(values) // 2)
     slope, level = _first_guess(values, times, lag)
     values, window = values - slope * (times - origin), lag * math.ceil(15 / lag)
     fitted = np.zeros((len(seasons), len(values)))
@@ -55,7 +63,7 @@ def fit_seasons(
             rest += fitted[at]
             fitted[at] = seasons[at].at(times)
             rest -= fitted[at]
-    sizes = np.abs(rest).clip(max=np.quantile(np.abs(rest), 0.98))
+    sizes = np.minimum(np.abs(rest), _quantiles(np.abs(rest), 0.98)[0])
     for at, season in enumerate(seasons if sizes.any() else ()):
         # The noise mostly varies with the season's own height, as that of counts does, which takes only one number.
         heights, growth = fitted[at] - fitted[at].mean(), 0.0
@@ -86,7 +94,7 @@ def _first_guess(values: np.ndarray, times: np.ndarray, lag: int) -> tuple[float
     rises, spans = values[lag:] - values[:-lag], np.maximum(times[lag:] - times[:-lag], 1.0)
     level = np.zeros(len(values))
     if len(values) > _FEW_CYCLES * lag or not np.ptp(steps := _steps(_tamed(rises))):
-        return float(np.median(rises / spans)), level
+        return _quantiles(rises / spans, 0.5)[0], level
     steps += _tamed(rises).mean()
     first = int(np.abs(steps).argmin())
     usual = steps[first]
@@ -95,27 +103,18 @@ def _first_guess(values: np.ndarray, times: np.ndarray, lag: int) -> tuple[float
     for start in range(lag, len(values), lag):
         own = steps[start - lag : start] - usual
         level[start : start + lag] = level[start - lag : start][: len(own)] + own
-    return float(usual / np.median(spans)), level
+    return float(usual / _quantiles(spans, 0.5)[0]), level
 
 
 def _steps(values: np.ndarray) -> np.ndarray:
-    """The clearest steps, by binary segmentation. A running median would blur them, and miss one near either end."""
-    sums, edges = np.append(0.0, (values - values.mean()).cumsum()), [0, len(values)]
-    least = _CLEAR_STEP * np.abs(np.diff(values)).mean()
+    fit_steps(values, _CLEAR_STEP, np.empty(_STEPS + 2, np.int64), levels := np.empty(len(values)))
+    return levels
 
-    def split(start: int, stop: int) -> tuple[float, int, int, int]:
-        count, before = stop - start, np.arange(1, stop - start)
-        excess = sums[start + 1 : stop] - sums[start] - before * ((sums[stop] - sums[start]) / count)
-        sizes = np.append(np.abs(excess) / np.sqrt(before * (count - before) / count), 0.0)
-        sizes[:2] = sizes[-3:] = 0.0  # Those would be wild values.
-        return float(sizes.max()), start, start + 1 + int(sizes.argmax()), stop
 
-    splits = [split(0, len(values))]
-    while len(splits) <= _STEPS and (best := max(splits))[0] > least:
-        splits = [*(each for each in splits if each is not best), split(*best[1:3]), split(*best[2:])]
-        edges.append(best[2])
-    lengths = np.diff(edges := sorted(edges))
-    return (np.diff(sums[edges]) / lengths).repeat(lengths)
+def _quantiles(values: np.ndarray, *shares: float) -> list[float]:
+    """As NumPy's, which take ten times as long on the few values of a young stream."""
+    ordered, places = np.sort(values), (divmod(share * (len(values) - 1), 1) for share in shares)
+    return [(1 - part) * ordered.item(int(at)) + part * ordered.item(int(at) + (part > 0)) for at, part in places]
 
 
 def _blank(period: float, origin: float, is_whole: bool, count: int) -> Season:
@@ -125,30 +124,36 @@ def _blank(period: float, origin: float, is_whole: bool, count: int) -> Season:
 
 def _tamed(values: np.ndarray) -> np.ndarray:
     """Without the few wildest values."""
-    low, high = np.quantile(values, [0.02, 0.98], method="nearest")
+    ordered, wild = np.sort(values), round(0.02 * (len(values) - 1))
+    low, high = ordered.item(wild), ordered.item(-1 - wild)
     return values.clip(2 * low - high, 2 * high - low) if high > low else values
 
 
 def huber_residuals(residuals: np.ndarray, freedom: float, is_first: bool) -> tuple[np.ndarray, float]:
     """Huber's residuals, and the standard error of a mean of one of them."""
-    limit = _CLIP * max(1.48 * np.median(np.abs(residuals)), 0.4 * np.quantile(np.abs(residuals), 0.9))
+    middle, high = _quantiles(np.abs(residuals), 0.5, 0.9)
+    limit, count = _CLIP * max(1.48 * middle, 0.4 * high), len(residuals)
     clipped = _tamed(residuals) if is_first or limit == 0 else residuals.clip(-limit, limit)
-    return clipped, clipped.std() / math.sqrt(max(1 - freedom / len(clipped), 0.5)) / np.mean(clipped == residuals)
+    centred, inside = clipped - clipped.sum() / count, np.count_nonzero(clipped == residuals) / count
+    return clipped, math.sqrt(centred @ centred / max(count - freedom, count / 2)) / inside
 
 
 def _with_better_period(
     season: Season, residuals: np.ndarray, times: np.ndarray, error: float, is_whole: bool
 ) -> Season:
     """One step of Gauss and Newton. A whole period is taken where it is the more probable."""
-    gradient = (times - season.origin) * (season.at(times + 0.5) - season.at(times - 0.5))
-    if not (squares := gradient @ gradient):
+    unit = error or 1.0
+    squares, products, spread = period_gradient(season.profile, season.period, times - season.origin, residuals / unit)
+    if not squares:
         return season
-    period = season.period / (1 + float(np.clip(gradient @ residuals / squares, -0.05, 0.05)))
+    period = season.period / (1 + min(max(products * unit / squares, -0.05), 0.05))
     # The noise may be greatest where the season is steepest.
-    error = max(error, float(np.linalg.norm(gradient / math.sqrt(squares) * residuals)))
+    error = max(error, unit * math.sqrt(spread / squares))
     sd = max(period * error / math.sqrt(squares), 1e-12)
     if ((period - round(period)) / sd) ** 2 < 2 * math.log(_WHOLE_ODDS / (sd * math.sqrt(2 * math.pi))):
         period = float(round(period))
+    if period == season.period:
+        return season
     blank = _blank(max(period, 2.0), season.origin, is_whole, len(times))
     profile = season.at(season.origin + np.arange(len(blank.profile)) * (season.period / len(blank.profile)))
     return replace(blank, profile=profile, freedom=season.freedom)
@@ -161,47 +166,23 @@ def smooth_profile(
 
     Those are a ramp or plateaus, harmonics and single phases. It gives their sum, degrees of freedom and cost.
     """
-    size, error = len(curve), max(error, 1e-9 * np.ptp(curve), 1e-150)
-    phases = np.rint(season.phases(times)).astype(np.int64) % size
-    counts = np.bincount(phases, minlength=size)
-    seen = np.flatnonzero(counts)
-    means = curve + np.interp(np.arange(size), seen, np.bincount(phases, residuals)[seen] / counts[seen], period=size)
-    means, noise = (means - means.mean()) / error, np.mean(1 / counts[seen]) * size**2 / len(seen)
-    fits: list[tuple[float, np.ndarray, float, float]] = []
-    for edges, plateaus in _outlines(means):
-        spectrum = fft.rfft(means - plateaus)
-        kept = np.abs(spectrum) ** 2 > least * noise
-        kept[0] = kept[int(season.period / 2) + 1 :] = False
-        smooth = plateaus + fft.irfft(spectrum * kept, size)
-        losses = 0.5 * counts * (means - smooth) ** 2
-        spikes = (losses > 2 * least) & (counts > 1)
-        cost = (least + 1) * kept.sum() + (2 * least + 1) * spikes.sum() + edges * (math.log(size) + 1)
-        fits.append(
-            (losses @ ~spikes + cost, np.where(spikes, means, smooth), 2 * kept.sum() + spikes.sum() + edges, cost)
-        )
-        if kept.sum() < 4 or (len(fits) > 2 and fits[-1][0] > fits[0][0]):
-            break
-    _, smooth, freedom, cost = min(fits, key=lambda fit: fit[0])
-    return smooth * error, float(min(freedom, season.period)), float(cost)
-
-
-def _outlines(means: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-    """Curves with jumps round a circle, and their numbers of edges: none, a ramp, and then more and more plateaus.
-
-    Each plateau is the arc whose residuals sum to most.
-    """
-    edges, steps, phases = np.zeros(0, np.int64), np.zeros(len(means)), np.arange(len(means))
-    yield 0, steps
-    yield 2, best_ramp(means)
-    for _ in range(_PLATEAUS):
-        sums = (means - steps).cumsum()
-        edges = np.union1d(edges, [sums.argmin() + 1, sums.argmax() + 1])
-        arcs = np.searchsorted(edges, phases, "right") % len(edges)
-        yield len(edges), (steps := (np.bincount(arcs, means) / np.bincount(arcs).clip(1))[arcs])
+    size, error = len(curve), max(error, 1e-9 * (curve.max() - curve.min()), 1e-150)
+    means, counts = np.zeros(size), np.zeros(size)
+    noise = phase_means(season.period, times - season.origin, residuals, means, counts)
+    means += curve
+    means = (means - means.sum() / size) / error
+    # Curves with jumps, and their numbers of edges: none, a ramp, and then more and more plateaus.
+    fits, edges = np.zeros((2 + _PLATEAUS, size)), np.zeros(2 + _PLATEAUS)
+    fits[1], edges[1] = best_ramp(means), 2
+    fit_plateaus(means, fits[2:], edges[2:], np.zeros(size, np.bool_))
+    spectra = fft.rfft(means - fits)
+    kept = np.abs(spectra) > math.sqrt(least * noise)
+    kept[:, 0] = kept[:, int(season.period / 2) + 1 :] = False
+    fits += fft.irfft(spectra * kept, size)
+    best, freedom, cost = choose_fit(means, counts, fits, kept.sum(1), edges, least)
+    return fits[best] * error, min(freedom, season.period), cost
 
 
 def best_ramp(means: np.ndarray) -> np.ndarray:
-    """The sawtooth that fits best. Its correlation with the means moves, with its start, as their running sum does."""
-    sums = means.cumsum() - means
-    ramp = np.roll(np.arange(len(means)) - (len(means) - 1) / 2, np.abs(sums - sums.mean()).argmax())
-    return ramp * (ramp @ means / (ramp @ ramp))
+    fit_ramp(means, ramp := np.empty(len(means)))
+    return ramp
