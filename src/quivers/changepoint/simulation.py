@@ -17,7 +17,7 @@ from quivers.backends.torch import Evaluator, to_sorted
 from quivers.backends.torch_rules import lay_out
 from quivers.changepoint.compiled.run_lengths import PAGE
 from quivers.changepoint.default_offline import DefaultPosterior
-from quivers.changepoint.default_simulation import Source, draw_column, draw_starts
+from quivers.changepoint.default_simulation import Sources, draw_columns
 from quivers.changepoint.hazards import Hazard, HazardTable, as_hazard
 from quivers.changepoint.offline import Segmentation
 from quivers.changepoint.program import Outline, ProgramModel
@@ -46,14 +46,15 @@ class Simulation:
 def simulate(model: Any, length: int, hazard: Any = None, data: Any = None, seed: int | None = None) -> Simulation:
     """`data` holds the program's other columns, by name. A program that reads its own `prev` starts from zeros.
 
-    None is the default model of one column. A result of `segment` is that of its columns, with what it learnt of each.
+    None is the default model of one column. A result of `segment` is that of its columns, with all that it learnt.
+    Without a hazard, they change as often as it learnt that they do.
     """
     require_count("length", length, 1)
     if model is None or isinstance(model, Segmentation):
         if data is not None:
             raise QuiversError("`data` is for a segment program, and the default model reads no other columns.")
         with seeded(seed_or_default(seed), torch.device("cpu")), torch.no_grad():
-            return _draw_default(_sources(model), length, as_hazard(hazard))
+            return _draw_default(model, length, hazard)
     outline = Outline(model)
     named = outline.unobserved(data, length)
     fitted = outline.fit_to(named)
@@ -62,20 +63,19 @@ def simulate(model: Any, length: int, hazard: Any = None, data: Any = None, seed
         return _draw_values(fitted, fitted.table(named), changes)
 
 
-def _sources(result: Segmentation | None) -> list[Source]:
-    if result is None:
-        return [Source()]
-    if not isinstance(posterior := result.lattice, DefaultPosterior):
-        raise QuiversError("This segmentation is by a segment program.", hint="Pass the program itself.")
-    return [Source.like(*each, posterior.times) for each in zip(posterior.noises, posterior.series.T, strict=True)]
-
-
-def _draw_default(sources: Sequence[Source], length: int, hazard: Hazard) -> Simulation:
+def _draw_default(result: Segmentation | None, length: int, hazard: Any) -> Simulation:
+    sources, hazards, paces = Sources(), HazardTable(as_hazard(hazard)), [1.0]
+    if result is not None:
+        if not isinstance(posterior := result.lattice, DefaultPosterior):
+            raise QuiversError("This segmentation is by a segment program.", hint="Pass the program itself.")
+        sources = Sources.like(posterior._readings, posterior.times, posterior.noises, posterior._hazards)
+        # As in learning, a hazard that the user chose keeps its pace.
+        hazards = posterior._hazards if hazard is None else hazards
+        paces = [noise.pace if hazard is None else 1.0 for noise in posterior.noises]
     rng = np.random.default_rng(int(torch.randint(2**62, ())))
-    starts = draw_starts(_draw_changes(hazard, length), length, len(sources), HazardTable(hazard).typical, rng)
-    columns = [draw_column(*each, rng) for each in zip(sources, starts.T, strict=True)]
-    values, truth = (torch.from_numpy(np.stack(each, -1)).squeeze(-1) for each in zip(*columns, strict=True))
-    changes = np.flatnonzero(starts.any(1)).tolist()
+    own = [_draw_changes(hazards.hazard, length, pace / len(paces)) for pace in paces]
+    *arrays, changes = draw_columns(sources, own, length, hazards.typical, rng)
+    values, truth = (torch.from_numpy(each).squeeze(-1) for each in arrays)
     segments = [
         Segment(start, stop, dict(zip(("level", "slope", "sd"), truth[start].clone(), strict=True)))
         for start, stop in pairwise([0, *changes, length])
@@ -83,11 +83,12 @@ def _draw_default(sources: Sequence[Source], length: int, hazard: Hazard) -> Sim
     return Simulation(values, changes, segments)
 
 
-def _draw_changes(hazard: Hazard, length: int) -> list[int]:
+def _draw_changes(hazard: Hazard, length: int, exposure: float = 1.0) -> list[int]:
+    """Each step meets the hazard `exposure` times."""
     changes, position = [0], 0
     while position < length:
         lengths = torch.arange(1, PAGE + 1, dtype=torch.float64) + (position - changes[-1])
-        ends = torch.nonzero(torch.rand(PAGE, dtype=torch.float64) < hazard(lengths))
+        ends = torch.nonzero(torch.rand(PAGE, dtype=torch.float64) < 1 - (1 - hazard(lengths)) ** exposure)
         position += int(ends[0]) + 1 if len(ends) else PAGE
         if len(ends) and position < length:
             changes.append(position)
