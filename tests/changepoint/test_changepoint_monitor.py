@@ -255,6 +255,9 @@ def stretch(start, stop):
         (None, 8, 30 * stretch(20, 24) + 5 * (LONG >= 300), [300]),
         (None, 20, -100 * stretch(200, 210), []),
         (SEGMENTS / "gaussian.qvr", 12, 4 * stretch(200, 205), []),
+        (None, 20, 30 * (stretch(200, 208) | stretch(216, 224)), []),
+        (None, 10, -8 * (stretch(200, 205) | stretch(211, 216)), []),
+        (SEGMENTS / "gaussian.qvr", 20, 6 * (stretch(200, 212) | stretch(224, 236)), []),
         (None, 10, 30 * (LONG >= 200) * (LONG % 10 < 6), [200]),
         (None, 20, 30 * (LONG >= 200) * (LONG % 10 < 6), [200]),
         (None, 20, 3 * stretch(140, 150) + 5 * (LONG >= 200), [200]),
@@ -268,8 +271,10 @@ def test_a_held_alarm_is_judged_by_the_values(tmp_path, model, least, shift, tol
         whole = Monitor(model, min_length=least).run(values)
         assert [x["changepoint"] for x in whole] == pytest.approx(told, abs=2)
         raised = {x["changepoint"]: x["detected_at"] for x in Monitor(model).run(values)}
-        # Values that flap may be down when the alarm is due.
-        assert all(x["detected_at"] < raised[x["changepoint"]] + least + 4 for x in whole)
+        # Values that flap may be down when the alarm is due. Until they leave a third time, they are two blips.
+        third = [*np.flatnonzero(np.diff(shift) > 0)[2:3] + 1, 0][0]
+        since = {at: third if third > when + least else when for at, when in raised.items()}
+        assert all(x["detected_at"] < since[x["changepoint"]] + least + 4 for x in whole)
         assert all((x["effects"][0]["what"], x["effects"][0]["direction"]) == ("level", "increase") for x in whole)
     parts = []
     for start, stop in pairwise([0, 23, 35, 165, 204, 211, 217, 230, len(values)]):
@@ -277,6 +282,11 @@ def test_a_held_alarm_is_judged_by_the_values(tmp_path, model, least, shift, tol
         parts += monitor.run(values[start:stop])
         monitor.save()
     assert without("row", parts) == without("row", whole)
+
+
+def test_a_step_soon_after_a_blip_is_told_once_it_has_lasted():
+    [alarm] = Monitor(min_length=20).run((noise(0, len(LONG)) + 30 * (stretch(200, 206) | (LONG >= 214))).tolist())
+    assert (alarm["changepoint"], alarm["detected_at"]) == (200, pytest.approx(235, abs=2))
 
 
 @pytest.mark.parametrize(

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from functools import partial
+from itertools import accumulate
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from quivers.changepoint import findings
 from quivers.changepoint.default_online import DefaultStream
-from quivers.changepoint.effects import Change, Effect
+from quivers.changepoint.effects import Change, Effect, level_at
 from quivers.changepoint.online import Alarm
 from quivers.changepoint.repetitions import MOST_READINGS
 from quivers.changepoint.steps import Side
@@ -23,6 +25,10 @@ _SHARE_OF_ROWS = 0.75
 _PATIENCE = 2
 # A segment flaps if it spreads this many times as widely as the one before the change.
 _FLAPPING = 3.0
+# What it costs the log likelihood for the values to leave or to come back.
+_TURN = 3.5
+# This many stretches away are each judged alone. More are a flapping, which lasts from the first to the last.
+_BLIPS = 2
 
 Told = tuple[Alarm, Sequence[Effect]]
 
@@ -42,33 +48,128 @@ class _Held(NamedTuple):
     probability: float
 
 
-def _runs(stream: Any, start: int, stop: int) -> int:
-    """How many begin in these steps. Those whose rows are forgotten count one each, and one that is unfinished none."""
-    if not isinstance(stream, DefaultStream) or stop <= start:
+class _Rows(Protocol):
+    """The recent rows of a stream, whichever model it has."""
+
+    position: int
+
+    def runs(self, start: int, stop: int) -> int:
+        """How many begin in these steps. Those whose rows are forgotten count one each, and an unfinished one none."""
+
+    def values(self, column: int, start: int, stop: int) -> list[Side]:
+        """Without seasons, and with their times. A program gives each column that it observes."""
+
+    def parts(self, held: _Held, effects: Sequence[Effect]) -> list[tuple[_Held, Sequence[Effect]]]:
+        """Those of a change that wait separately."""
+
+    def measure(self, held: _Held, stop: int) -> Sequence[Effect]:
+        """The segment from `latest` to `stop`, against the one before `first`."""
+
+    def is_stale(self, age: int, waited: int) -> bool:
+        """Whether a change must be given up, so many steps after it and so many runs after it was due."""
+
+
+class _DefaultRows:
+    def __init__(self, stream: DefaultStream) -> None:
+        self._past, self.position = stream.past(), stream.position
+
+    def runs(self, start: int, stop: int) -> int:
+        past, last = self._past, self._past.lines[-MOST_READINGS - 1 :, 0]
+        # Such a clock is too coarse to tell runs.
+        if stop <= start or (len(last) > MOST_READINGS and last[0] == last[-1]):
+            return stop - start
+        times = past.lines[past.line(start - 1) : past.line(stop), 0]
+        return min(stop, past.position) - min(start, past.position) - int((times[1:] == times[:-1]).sum())
+
+    def values(self, column: int, start: int, stop: int) -> list[Side]:
+        lines = self._past.lines[self._past.line(start) : self._past.line(stop)]
+        return [self._past.noises[column].adjusted(lines[:, 1 + column], lines[:, 0])]
+
+    def parts(self, held: _Held, effects: Sequence[Effect]) -> list[tuple[_Held, Sequence[Effect]]]:
+        return [(held._replace(column=x.column, start=self._start(held.first, x)), [x]) for x in effects]
+
+    def _start(self, index: int, effect: Effect) -> int:
+        """Of the segment before a change. Its count leaves out missing values, and all rows of a run but the first."""
+        line = self._past.line(index)
+        present = np.flatnonzero(~np.isnan(self._past.lines[:line, 1 + effect.column]))[::-1][: effect.before.count]
+        return index - line + int(present.min(initial=line))
+
+    def measure(self, held: _Held, stop: int) -> Sequence[Effect]:
+        effect = partial(self._past.effect, held.column, held.probability)
+        if held.first == held.latest:
+            return [effect(held.start, held.first, stop)]
+        return [replace(effect(held.start, held.first, held.latest), after=effect(held.first, held.latest, stop).after)]
+
+    def is_stale(self, age: int, waited: int) -> bool:
+        return waited > _LONGEST
+
+
+class _ProgramRows:
+    def __init__(self, stream: Any) -> None:
+        self._model, self._rows, self._kept, self.position = stream.model, stream.rows, stream.kept, stream.position
+
+    def runs(self, start: int, stop: int) -> int:
         return stop - start
-    past = stream.past()
-    times = past.lines[past.line(start - 1) : past.line(stop), 0]
-    if len(last := past.lines[-MOST_READINGS - 1 :, 0]) > MOST_READINGS and last[0] == last[-1]:
-        return stop - start  # The clock is too coarse to tell runs.
-    return min(stop, past.position) - min(start, past.position) - int((times[1:] == times[:-1]).sum())
+
+    def values(self, column: int, start: int, stop: int) -> list[Side]:
+        rows = self._rows(max(start, 0), stop)
+        return [(values, rows[:, 0]) for values in findings.observed_values(self._model, rows).values()]
+
+    def parts(self, held: _Held, effects: Sequence[Effect]) -> list[tuple[_Held, Sequence[Effect]]]:
+        return [(held, list(effects))]
+
+    def measure(self, held: _Held, stop: int) -> Sequence[Effect]:
+        return findings.program_effects(self._model, self._rows(held.start, held.first), self._rows(held.latest, stop))
+
+    def is_stale(self, age: int, waited: int) -> bool:
+        return age >= _SHARE_OF_ROWS * self._kept
 
 
-def _start(stream: DefaultStream, index: int, effect: Effect) -> int:
-    """Of the segment before a change. Its count leaves out missing values, and all rows of a run but the first."""
-    past = stream.past()
-    present = np.flatnonzero(~np.isnan(past.lines[: past.line(index), 1 + effect.column]))[::-1][: effect.before.count]
-    return index - past.line(index) + int(present.min(initial=past.line(index)))
+def _rows_of(stream: Any) -> _Rows:
+    return _DefaultRows(stream) if isinstance(stream, DefaultStream) else _ProgramRows(stream)
 
 
-def _values(stream: Any, column: int, start: int, stop: int) -> list[Side]:
-    """Without seasons, and with their times. A program gives each column that it observes."""
-    start = max(start, 0)
-    if not isinstance(stream, DefaultStream):
-        rows = stream.rows(start, stop)
-        return [(values, rows[:, 0]) for values in findings.observed_values(stream.model, rows).values()]
-    past = stream.past()
-    lines = past.lines[past.line(start) : past.line(stop)]
-    return [past.noises[column].adjusted(lines[:, 1 + column], lines[:, 0])]
+def _stretches_away(columns: Sequence[tuple[Side, Side]], most: int) -> Sequence[Sequence[int]]:
+    """Where the later rows are plainly away from the level of the earlier, among the first `most` values."""
+    length, sizes = findings.time_away(columns, most), list[np.ndarray]()
+    for before, after in columns:
+        if len(after[0]) and (level := level_at(after[1][0], *before)).count > 1:
+            values, times = map(np.concatenate, zip(before, after, strict=True))
+            residuals = values - level.slope * (times - after[1][0])
+            distances = np.abs(residuals - np.nanmedian(residuals[: len(before[0])]))
+            sizes.append(distances / max(level.sd, 1e-9 * abs(level.mean), 1e-100))
+    if not sizes:
+        return []
+    usual, later = np.split(np.fmax.reduce(sizes), [len(columns[0][0][0])])
+    usual, later = usual[usual == usual], later[: length or most]
+    if not len(known := later[later == later]):
+        return []
+    fits = (_fit_states(usual, later, half) for half in np.quantile(known, [0.4, 0.8]) / 2)
+    is_away = max(fits, key=lambda fit: fit[0])[1]
+    stretches = np.flatnonzero(np.diff(is_away, prepend=False, append=False)).reshape(-1, 2).tolist()
+    return stretches if stretches and not is_away.all() else [(0, length)] if length else []
+
+
+def _fit_states(usual: np.ndarray, later: np.ndarray, half: float) -> tuple[float, np.ndarray]:
+    """Which of the later distances from a level are away, with the log likelihood ratio against none.
+
+    It counts those beyond `half` of the way to where the values went, which suits noise of any shape.
+    """
+    is_known = later == later
+    chance, otherwise = 1 - 0.5 / (is_known.sum() + 1), (np.sum(usual > half) + 0.25) / (len(usual) + 0.5)
+    for _ in range(2):
+        log_ratios = is_known * np.log(np.where(later > half, chance / otherwise, (1 - chance) / (1 - otherwise)))
+        is_away = _likeliest_states(log_ratios)
+        chance = (np.sum(later[is_away] > half) + 0.25) / (is_known[is_away].sum() + 0.5)
+    return log_ratios @ is_away - _TURN * np.count_nonzero(np.diff(is_away, prepend=True, append=True)), is_away
+
+
+def _likeliest_states(log_ratios: np.ndarray) -> np.ndarray:
+    """Whether each value is away, on Viterbi's path between away and back. It counts as away beyond both ends."""
+    # The lead of away over back, after each value.
+    leads = [*accumulate(log_ratios.tolist(), lambda lead, x: min(max(lead, -_TURN), _TURN) + x, initial=_TURN)][1:]
+    states = accumulate(leads[::-1], lambda later, lead: later if abs(lead) <= _TURN else lead > 0, initial=True)
+    return np.array([*states][:0:-1])
 
 
 def _flaps(effect: Effect) -> bool:
@@ -95,27 +196,23 @@ class Withholder:
         index, start, self._last_change = alarm.changepoint, self._last_change, alarm.changepoint
         # A return takes about as many values to show as the change did.
         new = _Held(0, start, index, index, alarm.detected_at + self._min_length - 1, alarm.probability)
-        if isinstance(stream, DefaultStream):
-            own = [(new._replace(column=x.column, start=_start(stream, index, x)), [x]) for x in change.effects]
-        else:
-            own = [(new, list(change.effects))]
-        ended, ready = [], []
-        for held, effects in own:
+        rows, ended, ready = _rows_of(stream), [], []
+        for held, effects in rows.parts(new, change.effects):
             old = self.held.pop(held.column, None)
             if old and old.latest < index:
-                waited = self._waited(stream, old, alarm.detected_at)
-                has_lasted = self._has_lasted(stream, old, old.latest, stream.position)
+                waited = self._waited(rows, old, alarm.detected_at)
+                has_lasted = self._has_lasted(rows, old, old.latest, rows.position)
                 # The alarm for the end of a blip comes late, and may be put late too.
-                if _runs(stream, old.latest, index) < self._min_length * (1 if has_lasted else 2):
+                if rows.runs(old.latest, index) < self._min_length * (1 if has_lasted else 2):
                     joined = old._replace(latest=index)
                     # Its segments count together, unless it crosses its old level.
-                    before, now = (self._sides(stream, *each) for each in ((old, index), (joined, stream.position)))
+                    before, now = (self._sides(rows, *each) for each in ((old, index), (joined, rows.position)))
                     has_crossed = any((column, -side) in before for column, side in now if side)
                     is_anew = has_crossed or waited > self._min_length
                     self.held[held.column] = joined._replace(due=held.due) if is_anew else joined
                     continue
                 if waited <= 0:
-                    ended.append((old, self._lasting(stream, old, index, stream.position)))
+                    ended.append((old, self._lasting(rows, old, index, rows.position)))
             self.held[held.column] = held
             ready += [(held, effects)] * (self._min_length == 1)
         yield from self._tell(ended, alarm.detected_at)
@@ -123,73 +220,72 @@ class Withholder:
 
     def review(self, stream: Any) -> Iterator[Told]:
         """What can be told at any other step. A change's first few values may understate it, and a trend adds to it."""
-        measured, now = [], stream.position - 1
+        rows, measured, now = _rows_of(stream), [], stream.position - 1
         for held in list(self.held.values()):
-            age, waited = now - held.first, self._waited(stream, held, now)
-            is_last = waited > _LONGEST if isinstance(stream, DefaultStream) else age >= _SHARE_OF_ROWS * stream.kept
+            age, waited = now - held.first, self._waited(rows, held, now)
+            is_last = rows.is_stale(age, waited)
             if is_last or waited == 0 or (waited > 0 and age % (1 + age // 16) == 0):
-                measured.append((held, effects := self._lasting(stream, held, now + 1, now + 1)))
+                measured.append((held, effects := self._lasting(rows, held, now + 1, now + 1)))
                 # A blip is kept until the alarm for its end has come, which is then judged against the level before it.
                 if is_last or (not effects and held.first < held.latest and waited > _PATIENCE * self._min_length):
                     del self.held[held.column]
         yield from self._tell(measured, now)
 
-    def _waited(self, stream: Any, held: _Held, now: int) -> int:
+    def _waited(self, rows: _Rows, held: _Held, now: int) -> int:
         """The runs since it was due, which is negative before."""
-        return _runs(stream, held.due - self._min_length + 2, now + 1) - self._min_length + 1
+        return rows.runs(held.due - self._min_length + 2, now + 1) - self._min_length + 1
 
-    def _lasting(self, stream: Any, held: _Held, stop: int, position: int) -> Sequence[Effect]:
+    def _lasting(self, rows: _Rows, held: _Held, stop: int, position: int) -> Sequence[Effect]:
         """The effects up to `stop`, if the values up to `position` show that the change is no blip."""
-        if not any(self._has_lasted(stream, held, since, position) for since in {held.first, held.latest}):
+        if not any(self._has_lasted(rows, held, since, position) for since in {held.first, held.latest}):
             return []
         if held.first == held.latest:
-            return [] if self._ends_blip(stream, held, stop) else self._measure(stream, held, stop)
-        effects = self._measure(stream, held, stop)
-        if any(map(_flaps, effects)):
-            return self._measure(stream, held._replace(latest=held.first), held.latest)
-        return [*filter(findings.side_of, effects)]
+            return [] if self._ends_blip(rows, held, stop) else rows.measure(held, stop)
+        effects = rows.measure(held, stop)
+        moved, spans = [*filter(findings.side_of, effects)], self._spans(rows, held, held.first, position)
+        if any(map(_flaps, effects)) or (not moved and len(spans) > _BLIPS and spans[-1][1] == position):
+            return rows.measure(held._replace(latest=held.first), held.latest)
+        return moved
 
-    def _ends_blip(self, stream: Any, held: _Held, stop: int) -> bool:
+    def _ends_blip(self, rows: _Rows, held: _Held, stop: int) -> bool:
         """Whether the change is the return from a blip that raised no alarm. Read backwards, that is a blip too."""
         if self._min_length == 1:
             return False
         most = self._horizon(held, held.first)
-        later, earlier = (_values(stream, held.column, *x) for x in ((held.first, stop), (0, held.first)))
-        length = findings.time_away([(x, (y[::-1], t[::-1])) for x, (y, t) in zip(later, earlier, strict=True)], most)
-        return bool(length and length < len(earlier[0][0]) and self._is_short(stream, held.first - length, held.first))
+        later, earlier = (rows.values(held.column, *x) for x in ((held.first, stop), (0, held.first)))
+        stretches = _stretches_away([(x, (y[::-1], t[::-1])) for x, (y, t) in zip(later, earlier, strict=True)], most)
+        # One that reaches the end of what was judged may be of any length.
+        has_ended = bool(stretches) and stretches[-1][1] < min(len(earlier[0][0]), most)
+        return has_ended and self._are_blips(rows, [(held.first - b, held.first - a) for a, b in reversed(stretches)])
 
     def _horizon(self, held: _Held, since: int) -> int:
         """How many values are judged. Sooner or later, any drift from a level that was measured with some error."""
         return max(held.due - since, 0) + 1 + _PATIENCE * self._min_length
 
-    def _is_short(self, stream: Any, start: int, stop: int) -> bool:
-        return _runs(stream, start, stop) < self._min_length
+    def _are_blips(self, rows: _Rows, spans: Sequence[tuple[int, int]]) -> bool:
+        spans = spans if len(spans) <= _BLIPS else [(spans[0][0], spans[-1][1])]
+        return all(rows.runs(*each) < self._min_length for each in spans)
 
-    def _has_lasted(self, stream: Any, held: _Held, since: int, stop: int) -> bool:
+    def _spans(self, rows: _Rows, held: _Held, since: int, stop: int) -> list[tuple[int, int]]:
+        """Those in which the values from `since` were away from the level before the change. In doubt, all were."""
+        # A shorter stretch is no level, but part of a flapping.
+        start = min(held.start, held.first - self._min_length)
+        sides = zip(*(rows.values(held.column, *x) for x in ((start, held.first), (since, stop))), strict=True)
+        stretches = _stretches_away([*sides], self._horizon(held, since))
+        return [(since + a, since + b) for a, b in stretches] or [(since, stop)]
+
+    def _has_lasted(self, rows: _Rows, held: _Held, since: int, stop: int) -> bool:
         """Whether the values from `since` stayed away from the level before the change for long enough.
 
         The detector cannot say in time, since the few values of a blip are little evidence that a new segment differs.
         """
         if self._min_length == 1:
             return True
-        # A shorter stretch is no level, but part of a flapping.
-        start = min(held.start, held.first - self._min_length)
-        sides = zip(*(_values(stream, held.column, *x) for x in ((start, held.first), (since, stop))), strict=True)
-        length = findings.time_away([*sides], self._horizon(held, since)) or stop - since
-        return not self._is_short(stream, since, since + length) or (since, since + length) == (held.first, stop)
+        spans = self._spans(rows, held, since, stop)
+        return spans == [(held.first, stop)] or not self._are_blips(rows, spans)
 
-    def _sides(self, stream: Any, held: _Held, stop: int) -> set[tuple[int, int]]:
-        return {(each.column, findings.side_of(each)) for each in self._measure(stream, held, stop) if not _flaps(each)}
-
-    def _measure(self, stream: Any, held: _Held, stop: int) -> Sequence[Effect]:
-        column, start, first, latest, _, probability = held
-        if not isinstance(stream, DefaultStream):
-            return findings.program_effects(stream.model, stream.rows(start, first), stream.rows(latest, stop))
-        past = stream.past()
-        if first == latest:
-            return [past.effect(column, probability, start, first, stop=stop)]
-        after = past.effect(column, probability, first, latest, stop=stop).after
-        return [replace(past.effect(column, probability, start, first, stop=latest), after=after)]
+    def _sides(self, rows: _Rows, held: _Held, stop: int) -> set[tuple[int, int]]:
+        return {(each.column, findings.side_of(each)) for each in rows.measure(held, stop) if not _flaps(each)}
 
     def _tell(self, measured: Sequence[tuple[_Held, Sequence[Effect]]], now: int) -> Iterator[Told]:
         """The columns of one change come in one alarm."""
