@@ -14,6 +14,7 @@ from scipy import stats
 from scipy.special import logsumexp
 
 from quivers.changepoint import ConstantHazard, FunctionHazard, LengthHazard, OnlineDetector, segment, state
+from quivers.dsl import load
 from quivers.errors import DataError, QuiversError
 
 from support.segments import CASES, LEVEL, WIDE, program
@@ -197,6 +198,32 @@ def test_a_plain_array_is_read_as_a_list_is():
     assert states[0] == states[1] == states[2]
     with pytest.raises(DataError, match="row 2"):
         OnlineDetector(model).run(np.array([0.0, 1.0, math.inf]))
+
+
+@pytest.mark.parametrize(
+    ("visits", "sales"),
+    [
+        ([9.0, 8, 7], [1.0, np.nan, 2]),
+        ([9.0, np.nan, 7], [1.0, 1, 2]),
+        ([9.0, 8, 7], [1.0, np.inf, 2]),
+        ([9.0, 8, 7], [1.0, 9, 2]),
+        ([9.0, 8.5, 7], [1.0, 1, 2]),
+        ([9.0, 8], [1.0, 1, 2]),
+        ([], []),
+    ],
+)
+def test_arrays_that_skip_alignment_are_read_as_lists_are(visits, sales):
+    def outcome(model, convert):
+        try:
+            return OnlineDetector(model).run({"sales": convert(sales), "visits": convert(visits)}).log_evidence
+        except QuiversError as error:
+            return str(error)
+
+    model = load(ROOT / "examples" / "source" / "segments" / "conversions.qvr").morphism
+    # The first detector settles the model, and later ones take it without a look at their data.
+    expected = outcome(model, list)
+    OnlineDetector(model).update({"visits": 5, "sales": 1})
+    assert outcome(model, np.array) == outcome(model, list) == expected
 
 
 def test_a_second_detector_compiles_nothing(monkeypatch):

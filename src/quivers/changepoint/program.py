@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import math
 import weakref
 from collections.abc import Mapping
@@ -49,8 +48,8 @@ class _Known:
     translations: dict[Any, tuple[Recursion, CurrentRow]] = field(default_factory=dict)
     # An outline's `time`, `needs` and `objects`.
     checked: tuple[str, list[Need], dict[str, Any]] | None = None
-    # What any `is_vector` data give, less its outline, if the program has no `param`s.
-    vector_model: ProgramModel | None = None
+    # With no `param`s and no axis but time, data have nothing to settle. This is then the model, less its outline.
+    settled: ProgramModel | None = None
 
 
 _known: weakref.WeakKeyDictionary[Morphism, _Known] = weakref.WeakKeyDictionary()
@@ -149,18 +148,9 @@ class Outline:
     def aligned(self, named: Any) -> Dataset:
         return align(self.needs, self.objects, named, is_part=True)
 
-    def is_vector(self, values: Any) -> bool:
-        """Whether they are a plain series of numbers, which alignment would take long to leave as it is."""
-        if not (type(values) is np.ndarray and values.ndim == 1 and values.dtype == np.float64 and len(values)):
-            return False
-        need, *others = self.needs
-        is_bare = self.axes(need) == (self.time,) and not (others or need.indexes or need.categories or need.columns)
-        return is_bare and not np.isinf(values).any()
-
     def fit_to(self, values: Any, one_step: bool = False) -> ProgramModel:
-        is_vector = not one_step and self.is_vector(values)
-        if is_vector and self._known.vector_model:
-            return self._known.vector_model.copy_for(self)
+        if settled := self._known.settled:
+            return settled.copy_for(self)
         named = self.named(values, one_step)
         dataset = self.aligned(named)
         if any(not tensor.numel() for tensor in self.morphism.parameters()):
@@ -168,8 +158,8 @@ class Outline:
         labels = {name: list(found) for name, found in dataset.coordinates.items() if name != self.time}
         sizes = {name: size for name, size in dataset.sizes.items() if name != self.time}
         model = self.build({"sizes": sizes, "labels": labels})
-        if is_vector and not model.constants.data:
-            self._known.vector_model = model.copy_for(None)
+        if not (sizes or labels or model.constants.data):
+            self._known.settled = model.copy_for(None)
         return model
 
     def unobserved(self, data: Any, length: int) -> dict[str, Any]:
@@ -210,6 +200,7 @@ class ProgramModel:
         dithered = self.recursion.dithered
         self._dithered = [at for name in dithered for at in range(self.width)[self._slices[name]]]
         self._is_positive = np.array([x for name, x in dithered.items() for _ in range(ir.count(self._columns[name]))])
+        # Each name is one number for each step, and no label.
         self._is_plain = self.width == len(self._columns) and not shapes["labels"]
         for requirement in (each for each in self.recursion.requirements if not each.holds.is_const(1)):
             if not requirement.holds.free and not self.constants.run([requirement.holds], {})[0].all():
@@ -222,9 +213,9 @@ class ProgramModel:
         return ProgramModel, (self.outline, self.shapes, self._frozen)
 
     def copy_for(self, outline: Outline | None) -> ProgramModel:
-        """Of one without `param`s. The two share nothing that changes."""
+        """Of one without `param`s or shapes. The two share nothing that changes."""
         other = object.__new__(ProgramModel)
-        vars(other).update(vars(self), outline=outline, shapes=copy.deepcopy(self.shapes), constants=Evaluator())
+        vars(other).update(vars(self), outline=outline, shapes={"sizes": {}, "labels": {}}, constants=Evaluator())
         return other
 
     def params(self) -> dict[str, torch.Tensor]:
@@ -232,20 +223,33 @@ class ProgramModel:
         arrays = (param.value for param in self.program.model.params)
         return as_variables({a: in_float64(self.outline.morphism.param(a.node.attr), CPU)[None] for a in arrays})
 
-    def table(self, values: Any) -> np.ndarray:
-        if self.outline.is_vector(values):
-            return values[:, None].copy()
-        return self._tabulate(self.outline.aligned(self.outline.named(values)))
-
-    def _numbers(self, value: Any) -> list[float]:
-        """One step's, if they need no alignment. That would take many times as long as the step itself."""
+    def _plain(self, values: Any) -> list[Any]:
+        """What was given for each column, if that may need no alignment, which takes longer than filtering it."""
         if not self._is_plain:
             return []
-        numbers: list[Any] = [value.get(name) for name in self._columns] if isinstance(value, dict) else [value]
+        given = [values.get(name) for name in self._columns] if isinstance(values, dict) else [values]
+        return given if len(given) == self.width else []
+
+    def table(self, values: Any) -> np.ndarray:
+        given = self._plain(values)
+        if given and all(map(self._is_series, self.outline.needs, given)) and len({*map(len, given)}) == 1:
+            return np.array(given).T
+        return self._tabulate(self.outline.aligned(self.outline.named(values)))
+
+    def _is_series(self, need: Need, given: Any) -> bool:
+        """Whether alignment would leave it as it is."""
+        if not (type(given) is np.ndarray and given.ndim == 1 and given.dtype == np.float64 and len(given)):
+            return False
+        is_bare = self.outline.axes(need) == (self.outline.time,) and not (need.indexes or need.categories)
+        return is_bare and not need.columns and not (np.isinf(given) if need.observed else ~np.isfinite(given)).any()
+
+    def _numbers(self, value: Any) -> list[float]:
+        """One step's, if they need no alignment."""
+        numbers = self._plain(value)
         for x in numbers:
             if not (isinstance(x, _NUMBERS) and abs(x) < 1e300):
                 return []
-        return numbers if len(numbers) == self.width else []
+        return numbers
 
     def line(self, value: Any) -> np.ndarray:
         if numbers := self._numbers(value):
