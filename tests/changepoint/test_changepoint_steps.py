@@ -6,8 +6,10 @@ from conftest import SEED
 from scipy import signal, stats
 
 from quivers.changepoint import Effect, detect
-from quivers.changepoint.findings import describe
-from quivers.changepoint.steps import _products, levels_around
+from quivers.changepoint.findings import LeastChange, describe
+from quivers.changepoint.steps import _products, levels_around, steady_trend
+
+from support.series import noise
 
 NOISES = {
     "autoregression": lambda random, n: signal.lfilter([1], [1, -0.9], random.normal(size=n)),
@@ -32,12 +34,12 @@ def test_products_match_the_dense_covariance_at_uneven_times():
         assert log_determinant == pytest.approx(np.linalg.slogdet(covariance)[1])
 
 
-@pytest.mark.parametrize("noise", NOISES)
+@pytest.mark.parametrize("kind", NOISES)
 @pytest.mark.parametrize("after", [4, 150])
-def test_a_step_is_measured_to_about_one_move_and_its_interval_holds_it(noise, after):
+def test_a_step_is_measured_to_about_one_move_and_its_interval_holds_it(kind, after):
     random, count = np.random.default_rng(SEED), 100
     step = 10.0 * (np.arange(150 + after) >= 150)
-    effects = [effect_of(NOISES[noise](random, len(step)) + step, 150) for _ in range(count)]
+    effects = [effect_of(NOISES[kind](random, len(step)) + step, 150) for _ in range(count)]
     assert np.mean([(each.difference - 10) ** 2 for each in effects]) < 1.2 * stats.chi2(count).isf(1e-6) / count
     assert sum(low < 10 < high for low, high in map(Effect.interval, effects)) >= stats.binom(count, 0.9).ppf(1e-6)
 
@@ -100,3 +102,67 @@ def test_a_series_that_has_stopped_is_named():
     table["b"][45:] = np.nan
     with pytest.warns(UserWarning, match="b has stopped: it has no values in its last 15 rows"):
         detect(table, each=True)
+
+
+TIMES = np.arange(1.0, 301)
+CURVES = {
+    "power law": 400 * TIMES**-0.6,
+    "logarithm": -80 * np.log(TIMES),
+    "decay": 500 * np.exp(-TIMES / 60),
+    "logistic": 300 / (1 + np.exp((150 - TIMES) / 30)),
+}
+
+
+@pytest.mark.parametrize("curve", CURVES)
+def test_a_step_on_a_curve_is_measured_beside_it(curve):
+    random, count, truth = np.random.default_rng(SEED), 40, CURVES[curve]
+    effects = [effect_of(truth + random.normal(size=300) + 8 * (TIMES > 180), 180) for _ in range(count)]
+    # Quadratics through 30 values on each side would have a variance of 0.6.
+    assert np.mean([(each.difference - 8) ** 2 for each in effects]) < 0.6 * stats.chi2(count).isf(1e-6) / count
+    assert sum(low < 8 < high for low, high in map(Effect.interval, effects)) >= stats.binom(count, 0.92).ppf(1e-6)
+    assert np.mean([each.before.mean for each in effects]) == pytest.approx(truth[180], abs=0.7)
+    assert np.mean([each.before.slope for each in effects]) == pytest.approx(np.gradient(truth)[180], abs=0.12)
+    assert {describe(each)["what"] for each in effects} == {"level"}
+
+
+@pytest.mark.parametrize(("rate", "factor"), [(-0.03, 1.3), (0.025, 0.75)])
+def test_exponential_growth_is_a_trend_and_its_steps_are_percentages(rate, factor):
+    truth = 50 * np.exp(rate * TIMES) * np.where(TIMES > 200, factor, 1)
+    report = detect(truth * np.exp(0.01 * noise(3, 300)))
+    [effect], [trend] = report.effects, report.trends
+    assert (effect["what"], effect["percent"]) == ("level", pytest.approx(100 * (factor - 1), abs=2))
+    assert (trend["before"], trend["after"]) == pytest.approx(truth[[200, -1]], rel=0.02)
+
+
+def test_a_slope_is_that_at_the_change():
+    """It has steepened to 4 and then drops to 3, which is still above its mean so far."""
+    slopes = np.where(TIMES > 200, 3, TIMES / 50)
+    found = describe(effect_of(slopes.cumsum() + 0.3 * np.random.default_rng(SEED).normal(size=300), 200))
+    assert (found["what"], found["direction"]) == ("slope", "decrease")
+    assert (found["before"], found["after"]) == pytest.approx((4, 3), abs=0.2)
+
+
+def test_counts_that_die_out_stay_within_their_values():
+    counts = np.random.default_rng(SEED).poisson(np.append(900 * np.exp(-TIMES[:120] / 15), [60] * 30)).astype(float)
+    effect = effect_of(counts, 120)
+    assert 0 <= effect.before.mean < 5 and abs(effect.after.mean - 60) < 15
+    assert steady_trend(counts[:120], TIMES[:120]) == (pytest.approx(842, rel=0.2), pytest.approx(2.5, abs=2.5))
+
+
+@pytest.mark.parametrize("climb", [np.linspace(0, 60, 80), np.linspace(0, 1, 80) ** 2 * 60])
+@pytest.mark.parametrize("jump", [-20, 6])
+def test_a_jump_does_not_hide_the_trend_that_sets_off_with_it(climb, jump):
+    report = detect(200 + 0.5 * noise(4, 180) + np.append(np.zeros(100), jump + climb), min_change="5%")
+    assert (report.fails("increase"), report.fails("decrease")) == (True, jump < 0)
+    assert list(report) == ["value, 100", "value, 100, slope"][: 1 + (jump < 0)]
+    assert report.effects[-1]["after"] == pytest.approx(60 / 79, abs=0.05)
+
+
+def test_a_recovery_from_a_jump_is_no_new_trend():
+    values = 200 + noise(4, 200) - np.append(np.zeros(100), 40 * np.exp(-TIMES[:100] / 25))
+    assert [row["direction"] for row in LeastChange().describe(effect_of(values, 100))] == ["decrease"]
+
+
+def test_a_short_history_does_not_hide_a_lasting_step():
+    [effect] = detect(70 + noise(2, 56) + 25 * (np.arange(56) >= 6), min_length=12).effects
+    assert (effect["index"], effect["direction"]) == (6, "increase")

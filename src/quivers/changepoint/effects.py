@@ -26,7 +26,8 @@ class Level(NamedTuple):
 
     `mean` has the standard error `error`, which allows for autocorrelation, on `freedom` degrees of freedom. `slope`
     is for each step, and 0 unless it is clear beside its `slope_error`. `sd` is the spread of the `count` values about
-    that line, and `move_sd` that of the moves from each to the next.
+    that line, and `move_sd` that of the moves from each to the next. Where the segment bends, they are those of its
+    nearest part. If the segment after a change rises or falls steadily, it has reached `end` after so many `steps`.
     """
 
     mean: float
@@ -37,6 +38,8 @@ class Level(NamedTuple):
     freedom: float
     slope_error: float = math.inf
     move_sd: float = math.nan
+    end: float = math.nan
+    steps: float = 0.0
 
 
 @dataclass(frozen=True)

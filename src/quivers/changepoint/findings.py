@@ -58,7 +58,18 @@ class LeastChange:
         return LeastChange(size / 100, True) if text.endswith("%") else LeastChange(size)
 
     def is_met_by(self, effect: Effect) -> bool:
-        return self.allows(movement(effect)[1], effect.before.mean)
+        return bool(self.describe(effect))
+
+    def describe(self, effect: Effect) -> list[dict[str, Any]]:
+        """What moved, and then a trend that set off with it and would otherwise go untold, if each is large enough."""
+        rows = [describe(effect)] if self.allows(movement(effect)[1], effect.before.mean) else []
+        if (size := _set_off(effect)) and self.allows(size, effect.before.mean):
+            after = effect.after
+            slope, error = (after.end - after.mean) / after.steps, math.hypot(after.error, after.sd) / after.steps
+            trend = describe(replace(effect, after=after._replace(slope=slope, slope_error=error)), ("slope", size))
+            if not any(trend["direction"] in directions(row) for row in rows):
+                return [*(row for row in rows if row["what"] != "slope"), trend]
+        return rows
 
     def allows(self, change: float, level: float) -> bool:
         return not abs(change) < self.size * (abs(level) if self.is_relative else 1.0)
@@ -83,6 +94,20 @@ def movement(effect: Effect) -> tuple[str, float]:
     return ("slope", turn) if abs(turn) > step and turn_error < math.inf else ("level", effect.difference)
 
 
+def _set_off(effect: Effect) -> float:
+    """How far a new or steeper trend has gone beyond the column's old course. A recovery from a jump gives 0."""
+    before, after = effect.before, effect.after
+    gone, way = after.end - before.mean, math.copysign(1.0, after.end - after.mean)
+    if not (way * gone > _CLEAR * max(after.sd, effect.error) and after.steps):
+        return 0.0
+    if way * before.slope <= 0:
+        return gone
+    # Growth by a steady percentage steepens with any jump.
+    turn = after.slope - before.slope * max(after.mean / before.mean if before.mean else 1.0, 1.0)
+    gone -= before.slope * after.steps
+    return gone if way * turn > _CLEAR * math.hypot(before.slope_error, after.slope_error) and way * gone > 0 else 0.0
+
+
 def _spreads(effect: Effect) -> list[Level]:
     """In the place of the means. How far a column wanders depends on how long it has, so its moves are compared."""
     sides = effect.before, effect.after
@@ -91,9 +116,9 @@ def _spreads(effect: Effect) -> list[Level]:
     return [side._replace(mean=side.sd) for side in sides]
 
 
-def describe(effect: Effect) -> dict[str, Any]:
+def describe(effect: Effect, moved: tuple[str, float] | None = None) -> dict[str, Any]:
     """As plain data. The figures are those of what moved."""
-    what, size = movement(effect)
+    what, size = moved or movement(effect)
     slopes = (side._replace(mean=side.slope, error=side.slope_error) for side in (effect.before, effect.after))
     if what != "level":
         earlier, later = slopes if what == "slope" else _spreads(effect)
@@ -150,7 +175,7 @@ def lasting(effects: Sequence[Effect], edges: Sequence[int], least: int) -> Iter
         base = joined
         if edges[number + 2] - since >= least:
             base = None
-            if side and edges[number + 1] >= least:
+            if side:
                 yield first, number, joined
 
 

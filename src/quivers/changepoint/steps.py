@@ -2,13 +2,15 @@
 
 So it is an interrupted time series, by generalised least squares. Each side has a line, and the noise is white plus an
 autoregression that runs on through the change and may be a random walk. Estimates are averaged over such noises.
+A side that grows exponentially is first divided by that growth. One that bends is cut to the values nearest the change,
+and gets a local quadratic, as in a regression discontinuity.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.linalg.lapack import dpttrf, dpttrs
@@ -16,8 +18,8 @@ from scipy.special import stdtr
 
 from quivers.changepoint.effects import FEWEST_SLOPED, SLOPED, Level, fit_level, tame
 
-# The KPSS statistics that white noise exceeds one time in twenty, about a level and about a line.
-_WANDERS = 0.463, 0.146
+# The KPSS statistic that white noise exceeds one time in ten.
+_WANDERS = 0.347
 _MEMORIES, _SHARES = 6, 7
 # A step is tested against autoregressions with these correlations at one step, beside which the white noise is nothing.
 _PERSISTENCES = np.append(np.arange(8) / 10 + 1e-9, 1 - np.array([0.2, 0.14, 0.1, 0.06, 0.03, 0.01, 1e-3, 1e-6]))
@@ -29,6 +31,15 @@ _BORROWED = 4.0
 # A jump is plain if the medians of so many values on each side differ by so many times their two median deviations.
 _NEAR, _PLAIN = 10, 4.0
 _VALUES_AT_ONCE = 2**16
+# A side bends if a term of its polynomial is so many standard errors from 0. Each cut then keeps this share of it.
+_BENT, _KEPT = 2.5, 0.6
+# Growth is exponential if logarithms add this much log likelihood, and it is by at most this power of e.
+_LOGARITHMS, _FURTHEST = 3.0, 200.0
+# What leaving out an unclear slope does to a step counts this much towards its error.
+_LEFT_OUT = 0.5
+# A level at a segment's end, and the drift of one that wanders, rest on at most this many values.
+_MOST = 4096
+_RIDGE = 1e-12
 
 # Values and their times.
 Side = tuple[np.ndarray, np.ndarray]
@@ -37,13 +48,52 @@ Side = tuple[np.ndarray, np.ndarray]
 def levels_around(time: float, before: Side, after: Side) -> tuple[Level, Level]:
     """Of the segments that meet at a time."""
     sides = [(values, times - time) for values, times in _at_the_jump(tame(*before), tame(*after))]
-    (values, times), levels = sides[0], _levels(sides)
-    if levels[0].slope and (gap := -times[-1]) > 1:
+    (values, times), (first, second) = sides[0], _levels(sides)
+    if first.slope and (gap := -times[-1]) > 1:
         # A line is not carried through a gap that is longer than it is, or to where no value has been.
         seen = np.append(values, sides[1][0])
-        if gap > np.ptp(times) or not seen.min() <= levels[0].mean <= seen.max():
-            return _levels([(values, times + gap - 1), sides[1]])
-    return levels
+        if gap > np.ptp(times) or not seen.min() <= first.mean <= seen.max():
+            first, second = _levels([(values, times + gap - 1), sides[1]])
+    if _trends(*sides[1]):
+        second = second._replace(end=_at_last(*sides[1])[0], steps=float(sides[1][1][-1]))
+    return first, second
+
+
+def level_from(time: float, values: np.ndarray, times: np.ndarray) -> tuple[float, float, float]:
+    """A segment's level, slope and spread at its start, or at a time within it."""
+    values, times = tame(values, times)
+    if _moves(*(whole := fit_level(time, values, times))) and np.count_nonzero(times >= time) >= _FEWEST:
+        level, slope, sd = _at_last(values[times >= time][::-1], -times[times >= time][::-1])
+        return level, 0.0 - slope, sd
+    return _within(whole[0].mean, whole[0].slope, values), whole[0].slope, whole[0].sd
+
+
+def steady_trend(values: np.ndarray, times: np.ndarray) -> tuple[float, float] | None:
+    """The levels at both ends of a segment, if it clearly rises or falls."""
+    values, times = tame(values, times)
+    if way := _trends(values, times):
+        first, last = level_from(times[0], values, times)[0], _at_last(values, times)[0]
+        return (first, last) if way * (last - first) > 0 else None
+    return None
+
+
+def _trends(values: np.ndarray, times: np.ndarray) -> float:
+    """The sign of a clear slope: that of a line, or the drift of the values or their logarithms as they wander."""
+    level, residuals = fit_level(0.0, values, times)
+    if level.slope or not _moves(level, residuals) or not np.ptp(times):
+        return float(np.sign(level.slope))
+    values, times = (each[:: 1 + len(each) // _MOST] for each in (values, times))
+    scaled = np.log(values) if _growth_rate(values, times - times[0]) else values
+    return float(np.sign(_terms(scaled, times, 1, SLOPED)[1]))
+
+
+def _at_last(values: np.ndarray, times: np.ndarray) -> tuple[float, float, float]:
+    """The level, slope and spread at the last value."""
+    near = _Near.of(values[-_MOST:], times[-_MOST:] - times[-1])
+    level, slope = near.level.mean, near.level.slope
+    if len(near.values) >= _FEWEST:
+        [(level, slope, _)], _ = _interrupted([near])
+    return _within(level, slope, values), slope, near.level.sd
 
 
 def _at_the_jump(before: Side, after: Side) -> tuple[Side, Side]:
@@ -60,40 +110,121 @@ def _at_the_jump(before: Side, after: Side) -> tuple[Side, Side]:
     return (values[:cut], times[:cut]), (values[cut:], times[cut:])
 
 
-def _levels(sides: Sequence[Side]) -> tuple[Level, Level]:
+class _Near(NamedTuple):
+    """The part of a side that is nearest to time 0 and does not bend, divided by exp(`rate` × time)."""
+
+    values: np.ndarray
+    times: np.ndarray
+    rate: float
+    level: Level
+    # Whether the side wanders or slopes, and whether it bends further away.
+    moves: bool
+    bends: bool
+
+    @staticmethod
+    def of(values: np.ndarray, times: np.ndarray, bends: bool = False) -> _Near:
+        level, residuals = fit_level(0.0, values, times)
+        if not (bends or _moves(level, residuals)):
+            return _Near(values, times, 0.0, level, False, False)
+        steady = values * np.exp(-(rate := _growth_rate(values, times)) * times)
+        if len(np.unique(times)) >= 2 * _FEWEST and _terms(steady, times, 3, _BENT)[2:].any():
+            rows = np.sort(abs(times).argsort(kind="stable")[: round(_KEPT * len(times))])
+            return _Near.of(values[rows], times[rows], True)
+        return _Near(steady, times, rate, fit_level(0.0, steady, times)[0] if rate else level, True, bends)
+
+    @property
+    def degree(self) -> int:
+        """A bend that is too slight to show still biases a line, so it is fitted if one showed further away."""
+        if not math.isfinite(self.level.slope_error):
+            return 0
+        return 1 + (self.bends and abs(self.times).min() < np.ptp(self.times))
+
+
+def _growth_rate(values: np.ndarray, times: np.ndarray) -> float:
+    """The slope of the logarithms, if an autoregression about a line fits those better than the values."""
+    if len(values) < _FEWEST or values.min() <= 0 or abs(times).min() >= np.ptp(times):
+        return 0.0
+    logs, x = np.log(values), times - times.mean()
+
+    def log_likelihood(own: np.ndarray) -> float:
+        own = (own - own.mean()) / (unit := np.ptp(own) or 1.0)
+        design = np.column_stack([np.ones(len(x)), x / x[-1], np.roll(own, 1)])[1:]
+        residuals = own[1:] - design @ np.linalg.lstsq(design, own[1:])[0]
+        return -len(residuals) * math.log(unit * max(residuals.std(), 1e-12))
+
+    gain = log_likelihood(logs) - logs[1:].sum() - log_likelihood(values)
+    rate = float(x @ logs / (x @ x))
+    return rate if gain > _LOGARITHMS and abs(rate * times).max() < _FURTHEST else 0.0
+
+
+def _terms(values: np.ndarray, times: np.ndarray, degree: int, errors: float) -> np.ndarray:
+    """The coefficients of Legendre's polynomials, or 0 for any within so many errors of it, as a random walk's are."""
+    design = np.polynomial.legendre.legvander(2 * (times - times[0]) / np.ptp(times) - 1, degree)
+    means, own = _Fit.of([(values, times)], design).estimates([True] * (degree + 1), np.eye(degree + 2)[:-1])
+    return np.asarray(means * (abs(means) > errors * own))
+
+
+def _levels(sides: Sequence[Side]) -> list[Level]:
     """At time 0, from tame values."""
-    levels, residuals = zip(*(fit_level(0.0, *side) for side in sides), strict=True)
-    if not all(level.count for level in levels) or not any(map(_wanders, levels, residuals)):
-        return _borrowing(*levels), _borrowing(*levels[::-1])
-    # A change may alter the spread too.
-    moves = np.array([np.square(np.diff(x)).mean() if len(x) >= _FEWEST else math.nan for x, _ in sides])
-    span = max(sides[1][1][-1] - sides[0][1][0], sum(level.count for level in levels))
-    memories = (10 * span) ** (np.arange(_MEMORIES) / (_MEMORIES - 1))
-    shares = 30 / (30 * span**2) ** (np.arange(_SHARES) / (_SHARES - 1))
-    fit = _Fit(sides, moves, np.tile(memories, _SHARES), shares.repeat(_MEMORIES))
-    is_sloped = np.isfinite([level.slope_error for level in levels])
-    mean, errors = fit.estimates(is_sloped)
-    slope_errors = np.where(is_sloped, errors[2:4], math.inf)
-    is_clear = (abs(mean[2:4]) > SLOPED * slope_errors) & [level.count >= FEWEST_SLOPED for level in levels]
-    if is_clear.sum() < is_sloped.sum():
-        mean, errors = fit.estimates(is_clear)
-    level, step, *slopes, wandered = mean.tolist()
-    # Where the long-run level is far less certain than the step, the level is where the column had wandered to.
-    level += fit.origin + max(1 - (errors[1] / errors[0]) ** 2, 0.0) * wandered
-    shares = np.array([each.count**-0.5 for each in levels])
-    shares *= errors[1] / math.hypot(*shares)
-    levels = _borrowing(*levels), _borrowing(*levels[::-1])
-    own = zip(levels, (level, level + step), shares, slopes, slope_errors, strict=True)
-    first, second = (
-        side._replace(mean=float(at), error=float(error), slope=slope, slope_error=float(slope_error))
-        for side, at, error, slope, slope_error in own
-    )
-    return first, second
+    near = [_Near.of(*side) for side in sides]
+    levels = [_borrowing(near[0].level, near[1].level), _borrowing(near[1].level, near[0].level)]
+    if all(level.count for level in levels) and any(x.moves and x.level.count >= _FEWEST for x in near):
+        estimates, error = _interrupted(near)
+        shares = np.array([each.count**-0.5 for each in levels])
+        shares *= error / math.hypot(*shares)
+        for at, (mean, slope, slope_error) in enumerate(estimates):
+            levels[at] = levels[at]._replace(mean=mean, error=shares.item(at), slope=slope, slope_error=slope_error)
+    wholes = zip(levels, sides, strict=True)
+    return [x._replace(mean=_within(x.mean, x.slope, values), count=len(values)) for x, (values, _) in wholes]
 
 
-def _wanders(level: Level, residuals: np.ndarray) -> bool:
+def _within(level: float, slope: float, values: np.ndarray) -> float:
+    """Only a slope carries a level beyond the values, and not below 0 if none of them is."""
+    if not len(values):
+        return level
+    if slope:
+        return 0.0 if level < 0 <= values.min() else level
+    return float(np.clip(level, values.min(), values.max()))
+
+
+def _interrupted(near: Sequence[_Near]) -> tuple[list[list[float]], float]:
+    """Each side's level, slope and that slope's error, and the error of the step. One side alone has no step."""
+    times, count = np.concatenate([x.times for x in near]), len(near)
+    owns = np.eye(count).repeat([len(x.times) for x in near], 0)
+    units = np.array([abs(x.times).max() or 1.0 for x in near])
+    lines = owns * times[:, None] / units
+    fit = _Fit.of([x[:2] for x in near], np.hstack([owns @ np.tri(count), lines, lines**2]))
+    # The rows give the level before, the step, the slopes, and the autoregression at the change.
+    contrasts, rates = np.eye(3 * count + 1)[[*range(2 * count), -1]], np.array([x.rate for x in near])
+    contrasts[count:-1] /= units[:, None]
+
+    def solve(degrees: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        means, errors = fit.estimates(np.concatenate([degrees >= power for power in range(3)]), contrasts)
+        # Where the long-run level is far less certain than the step, the level is where the column had wandered to.
+        share = max(1 - (errors[1] / errors[0]) ** 2, 0.0) if count > 1 else 1.0
+        levels = fit.origin + means[:count].cumsum() + share * means[-1]
+        return levels, means[count:-1] + rates * levels, errors
+
+    degrees = np.array([x.degree for x in near])
+    levels, slopes, errors = solve(degrees)
+    slope_errors = np.where(degrees, errors[count:-1], math.inf)
+    is_clear = (abs(slopes) > SLOPED * slope_errors) & [x.level.count >= FEWEST_SLOPED for x in near]
+    # A slope that is nearer to the other side's than to 0 is that trend going on.
+    is_clear |= is_clear[::-1] & (abs(slopes - slopes[::-1]) < abs(slopes)) & (degrees > 0)
+    is_kept = is_clear | (degrees > 1) | (rates != 0)
+    error = errors[count - 1]
+    if (degrees > is_kept * degrees).any():
+        full = levels
+        levels, slopes, errors = solve(is_kept * degrees)
+        # A slope that was left out may yet be real.
+        error = math.hypot(errors[count - 1], _LEFT_OUT * np.ptp(levels - full))
+    return np.transpose([levels, slopes * is_kept, slope_errors]).tolist(), float(error)
+
+
+def _moves(level: Level, residuals: np.ndarray) -> bool:
+    """Whether a segment slopes or wanders."""
     sums, scale = residuals.cumsum(), level.count * level.sd
-    return bool(level.count >= _FEWEST and scale > 0 and sums @ sums > _WANDERS[bool(level.slope)] * scale**2)
+    return bool(level.slope or (level.count >= _FEWEST and scale > 0 and sums @ sums > _WANDERS * scale**2))
 
 
 def _borrowing(level: Level, other: Level) -> Level:
@@ -116,8 +247,13 @@ def step_p_value(sides: Sequence[Side], of_slope: bool = False, rounding: float 
     values = np.concatenate([values for values, _ in sides])
     if min(len(np.unique(times)) for _, times in sides) < 2 + of_slope or not (unit := np.ptp(values)):
         return 1.0
-    fit = _Fit(sides, np.full(2, unit**2), -1 / np.log(_PERSISTENCES), np.full(len(_PERSISTENCES), _OVERWHELMING))
-    means, covariances, logs = fit.solve([of_slope] * 2, len(values) * rounding / unit**2 / _OVERWHELMING)
+    times = np.concatenate([times for _, times in sides])
+    is_after = np.arange(len(times)) >= len(sides[0][0])
+    design = np.column_stack([np.ones(len(times)), is_after, times * ~is_after, times * is_after])
+    noises = -1 / np.log(_PERSISTENCES), np.full(len(_PERSISTENCES), _OVERWHELMING)
+    fit = _Fit(sides, design, np.full(2, unit**2), *noises)
+    least = len(values) * rounding / unit**2 / _OVERWHELMING
+    means, covariances, logs = fit.solve([True, True, of_slope, of_slope], least)
     contrast, weights = np.array([0, 0, -1, 1, 0] if of_slope else [0, 1, 0, 0, 0]), np.exp(logs)
     sizes = np.abs(means @ contrast) / np.sqrt(contrast @ covariances @ contrast)
     chances = 2 * stdtr(len(values) - 2 - 2 * of_slope, -sizes)
@@ -126,47 +262,60 @@ def step_p_value(sides: Sequence[Side], of_slope: bool = False, rounding: float 
 
 
 class _Fit:
-    """Under each noise, the products of the columns 1, after, each side's time, the last value before, and the values.
+    """Under each noise, the products of a design's columns, a mark at the first side's value next to 0, and the values.
 
     Taking from each value what it remembers of the last leaves a noise whose covariance is tridiagonal.
     """
 
-    def __init__(self, sides: Sequence[Side], moves: np.ndarray, memories: np.ndarray, shares: np.ndarray) -> None:
-        """Each side's noise is in proportion to the mean square of its `moves`, which is NaN if unknown."""
+    def __init__(
+        self, sides: Sequence[Side], design: np.ndarray, moves: np.ndarray, memories: np.ndarray, shares: np.ndarray
+    ) -> None:
+        """Each side's noise is in proportion to the variance of its `moves`, which is NaN if unknown."""
         values, times = (np.concatenate(each) for each in zip(*sides, strict=True))
         count, last = len(values), len(sides[0][0]) - 1
-        is_after, self.origin, self._count = np.arange(count) > last, float(values[last]), count
-        design = [np.ones(count), is_after, times * ~is_after, times * is_after, np.arange(count) == last]
-        columns = np.column_stack([*design, values - self.origin])
-        self._unit = math.sqrt(largest := np.nanmax(moves))
-        variances = np.maximum(np.nan_to_num(moves / largest, nan=1.0), 1e-4)[is_after.astype(int)]
-        columns[:, -1] /= self._unit
-        self._last_row, gaps = columns[last], np.diff(times, prepend=-math.inf)
+        self.origin, self._count, self._unit = float(values[last]), count, math.sqrt(largest := np.nanmax(moves))
+        columns = np.column_stack([design, np.arange(count) == last, (values - self.origin) / self._unit])
+        variances = np.maximum(np.nan_to_num(moves / largest, nan=1.0), 1e-4).repeat([len(x) for x, _ in sides])
+        self._last_row, gaps = design[last], np.diff(times, prepend=-math.inf)
         parts = np.array_split(np.arange(len(shares)), min(1 + count * len(shares) // _VALUES_AT_ONCE, len(shares)))
         found = [_products(columns, gaps, variances, memories[part, None], shares[part, None]) for part in parts]
         self._products, self._log_determinants = (np.concatenate(each) for each in zip(*found, strict=True))
         self._white = variances[last]
 
-    def solve(self, is_sloped: Any, least: float = 0.0) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Under each noise: the estimates, their covariance, and its log probability. `least` adds to the squares."""
-        used, products = np.flatnonzero([True, True, *is_sloped]), self._products
-        inverse = np.linalg.inv(products[:, used[:, None], used])
-        means, covariances = np.zeros((len(products), 5)), np.zeros((len(products), 5, 5))
+    @staticmethod
+    def of(sides: Sequence[Side], design: np.ndarray) -> _Fit:
+        """Under noises from white to a random walk. A change may alter the spread too."""
+        least = max(1e-6 * max(np.ptp(x) for x, _ in sides), 1e-150) ** 2
+        moves = np.array([max(np.diff(x).var(), least) if len(x) >= _FEWEST else math.nan for x, _ in sides])
+        span = max(sides[-1][1][-1] - sides[0][1][0], len(design))
+        memories = (10 * span) ** (np.arange(_MEMORIES) / (_MEMORIES - 1))
+        shares = 30 / (30 * span**2) ** (np.arange(_SHARES) / (_SHARES - 1))
+        return _Fit(sides, design, moves, np.tile(memories, _SHARES), shares.repeat(_MEMORIES))
+
+    def solve(self, is_used: Any, least: float = 0.0) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Under each noise: the estimates, their covariance, and its log probability. `least` adds to the squares.
+
+        The last estimate is that of the autoregression at the mark.
+        """
+        used, products, width = np.flatnonzero(is_used), self._products, len(is_used) + 1
+        # A slight ridge, since times that lie in a few tight clusters cannot tell a polynomial's terms apart.
+        inverse = np.linalg.inv(products[:, used[:, None], used] * (1 + _RIDGE * np.eye(len(used))))
+        means, covariances = np.zeros((len(products), width)), np.zeros((len(products), width, width))
         means[:, used] = np.einsum("kij,kj->ki", inverse, products[:, used, -1])
-        residuals = products[:, :, -1] - np.einsum("kij,kj->ki", products[:, :, :5], means)
-        squares = np.maximum(residuals[:, -1] - np.vecdot(residuals[:, :5], means), 1e-12 * products[:, -1, -1])
-        freedom, squares = self._count - len(used), squares + least
+        residuals = products[:, :, -1] - np.einsum("kij,kj->ki", products[:, :, :-1], means)
+        squares = np.maximum(residuals[:, -1] - np.vecdot(residuals[:, :-1], means), 1e-12 * products[:, -1, -1])
+        freedom, squares = self._count - len(used), np.maximum(squares + least, 1e-30)
         covariances[:, used[:, None], used] = inverse * (squares / freedom)[:, None, None]
-        means[:, 4] = -means[:, :4] @ self._last_row[:4] - self._white * residuals[:, 4]
+        means[:, -1] = -means[:, :-1] @ self._last_row - self._white * residuals[:, -2]
         # The restricted likelihood, with the scale integrated out.
         logs = 0.5 * (np.linalg.slogdet(inverse)[1] - self._log_determinants - freedom * np.log(squares))
         return means, covariances, logs - np.logaddexp.reduce(logs)
 
-    def estimates(self, is_sloped: Any) -> tuple[np.ndarray, np.ndarray]:
-        """Means and errors of the level before, the step, both slopes, and the autoregression at the change."""
-        means, covariances, logs = self.solve(is_sloped)
-        mean = np.exp(logs) @ means
-        variances = np.exp(logs) @ (covariances.diagonal(0, 1, 2) + np.square(means - mean))
+    def estimates(self, is_used: Any, contrasts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The mean and the error of each row's combination of the estimates, over all the noises."""
+        means, covariances, logs = self.solve(is_used)
+        mean = np.exp(logs) @ (means := means @ contrasts.T)
+        variances = np.exp(logs) @ (np.vecdot(contrasts @ covariances, contrasts) + np.square(means - mean))
         return self._unit * mean, self._unit * np.sqrt(variances)
 
 
