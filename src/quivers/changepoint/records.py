@@ -33,6 +33,7 @@ _MARKS = 1024
 _MOST_LATE = 8
 # A program takes a gap as at most this many missing values.
 _LONGEST_GAP = 1000
+_MISSING = ("", "NA", "N/A", "NULL")
 
 Complain = Callable[[int, str], None]
 # A time in steps, and as a moment.
@@ -97,6 +98,8 @@ class RecordStream:
     def __init__(self, options: Options, saved: Any = None, source: str = "") -> None:
         self._options, self.detector = options, OnlineDetector(options.model, options.hazard)
         self._likely_key: str | None = None
+        # The first field that this process has found to hold text in place of a number, and that text.
+        self.fault: tuple[str, str] | None = None
         records = {"season": options.season}
         if saved is not None:
             self.detector.load_state_dict(saved, source)
@@ -163,6 +166,7 @@ class RecordStream:
             try:
                 if isinstance(record, dict):
                     time, label = self._time_of(record), record.get(find_key(self._options.label or "", record))
+                    self._mind_text(record)
                     value = self._value(record)
                     if now.clock:
                         step = self._tick(time, _label(record, now.runs_by), moment, row, complain)
@@ -200,6 +204,11 @@ class RecordStream:
     def _has_steps(self) -> bool:
         return bool(self._now.clock or self._now.runs_by)
 
+    def _mind_text(self, record: dict[str, Any]) -> None:
+        for name in () if self.fault else self._now.columns:
+            if isinstance(cell := _unquoted(record.get(name)), str) and cell.strip().upper() not in _MISSING:
+                self.fault = name, cell
+
     def _mind_new_fields(self, record: dict[str, Any], row: int, complain: Complain) -> None:
         known, options = self._now.fields, self._options
         if known is None or options.columns or options.field or options.model is not None or len(known) > _MOST_FIELDS:
@@ -236,20 +245,25 @@ class RecordStream:
             if not (len({*map(str, stamps)}) >= _FIRST_TIMES or is_last or not (stamps or is_early)):
                 return False
             roles.column_named(parts[0], fields, "The stream")
-        if is_early and options.model is None and any(roles.is_serial(name, x.values) for name, x in free.items()):
+        if is_early and options.model is None and any(roles.may_give_order(x.name, x.values) for x in free.values()):
             return False
+        if is_early and options.field and not any(isinstance(x, float) for x in fields.get(options.field, ())):
+            return False  # It may be a commit whose hash has no letters.
         if not self._settle_runs(records, time, label, is_last):
             return False
         others, now.fields = {*parts, label, *taken}, list(fields)
         now.time, now.columns = time, [roles.column_named(name, fields, "The stream") for name in options.columns]
         rest = {name: x for name, x in fields.items() if name not in others}
-        # Numbers in quotes may be ids, so they are series only where there are no others.
-        for cells in (rest, {name: [*map(_unquoted, x)] for name, x in rest.items()}):
+        # Whole numbers in quotes may be ids, so they are series only where there are no others.
+        unquoted = {name: [*map(_unquoted, x)] for name, x in rest.items()}
+        fractions = {name: x for name, x in unquoted.items() if any(isinstance(y, float) and y % 1 > 0 for y in x)}
+        for cells in (rest | fractions, unquoted):
             found = [name for name, x in cells.items() if not x or any(isinstance(y, int | float | list) for y in x)]
             kept = roles.without_calendar({name: roles.cells_of(rest[name]) for name in found}, bool(time))
             now.columns = now.columns or kept
         if own := options.field:
-            now.columns = [own] * (own in rest and roles.is_metric(own, roles.cells_of(rest[own]), bool(time)))
+            is_metric = own in rest and roles.is_metric(own, roles.cells_of(unquoted[own]), bool(time))
+            now.columns = [own] * (is_metric and (not rest[own] or roles.holds_quantities(unquoted[own])))
         if len({*map(str, stamps)}) < len(stamps) and not options.by:
             self._likely_key = roles.find_key_column({name: roles.cells_of(x) for name, x in rest.items()})
         if options.model is None and not self.detector._stream:
@@ -426,7 +440,7 @@ class RecordStream:
             "time": change.time,
             "detected_time": detected.time,
             "label": change.label,
-            "effects": [*map(findings.describe, effects)],
+            "effects": [row for effect in effects for row in self._options.least.describe(effect)],
         }
 
     def _forget(self) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from os import PathLike
 from typing import Any
 
@@ -22,12 +23,14 @@ from quivers.changepoint.roles import (
     columns_of,
     find_key_column,
     find_time,
+    holds_quantities,
     parts_of,
     take_rows,
     time_column,
     without_calendar,
 )
 from quivers.changepoint.series import periods_by, read_series, read_times, refuse_for_programs
+from quivers.changepoint.steps import steady_trend
 from quivers.changepoint.times import Timeline, read_season
 from quivers.data.containers import Column, is_frame, match_keys, to_column
 from quivers.data.dates import is_date
@@ -71,16 +74,15 @@ class Series:
         """The default model's columns that have a clear slope in the last segment."""
         if isinstance(self.segmentation.lattice, Lattice):
             return
-        last = self.segmentation.segments[-1]
-        levels, slopes = (last.parameters[name].ravel().tolist() for name in ("level", "slope"))
-        table = self.segmentation.series[last.start :].T
-        for column, values, level, slope in zip(self.columns, table, levels, slopes, strict=False):
-            if not slope or not len(rows := last.start + np.flatnonzero(values == values)):
+        start, noises = max(self.segmentation.changepoints, default=0), self.segmentation.lattice.noises
+        table = mean_of_replicates(self.segmentation.series, self.times)[start:].T
+        for column, values, noise in zip(self.columns, table, noises, strict=False):
+            if not (ends := steady_trend(*noise.adjusted(values, self.times[start:]))):
                 continue
-            before, after = (level + slope * (self.times[rows[[0, -1]]] - self.times[last.start])).tolist()
+            (before, after), first = ends, start + int((values == values).argmax())
             if least.allows(after - before, before):
-                yield {"series": self.name, **self.when(int(rows[0])), "column": column} | {
-                    "direction": "increase" if slope > 0 else "decrease",
+                yield {"series": self.name, **self.when(first), "column": column} | {
+                    "direction": "increase" if after > before else "decrease",
                     "before": before,
                     "after": after,
                     "percent": 100 * (after - before) / abs(before) if before else np.nan,
@@ -122,6 +124,8 @@ class Report(Table):
         figures = [*_FIGURES, *["q_value"] * ("series" in shown)]
         labels, values = ({name: [row[name] for row in effects] for name in names} for names in (shown, figures))
         keys = [", ".join(str(row[name]) for name in ("series", "column", "index") if name in shown) for row in effects]
+        # A trend that set off with a jump is a second row of that change.
+        keys = [f"{key}, slope" if key == last else key for last, key in pairwise(["", *keys])]
         formats: dict[str, str | int] = {"percent": "+.1f", "probability": ".2f", "q_value": ".1g"}
         formats |= {"before": ".5g", "after": ".5g"}
         values["width"] = [row["upper"] - row["lower"] for row in effects]
@@ -222,12 +226,13 @@ def detect(
         raise DataError(printable(f"No series could be analysed. {name}: {cause}"))
     two_levels = {name: source.is_many and _has_two_levels(one) for name, one in series.items()}
     ranked = zip(found, findings.q_values([(one.name, *p) for one, *_, p in found], two_levels).tolist(), strict=True)
-    kept = [(one, at, effect, q) for (one, at, effect, _), q in ranked if q <= fdr and least.is_met_by(effect)]
+    kept = [(one, at, effect, q) for (one, at, effect, _), q in ranked if q <= fdr]
     kept.sort(key=lambda row: -findings.standard_size(row[2]) if source.is_many else row[1])
     effects = [
-        {"series": one.name, **one.when(one.index(at)), **findings.describe(effect), "probability": one.probability(at)}
+        {"series": one.name, **one.when(one.index(at)), **row, "probability": one.probability(at)}
         | ({"q_value": q} if source.is_many else {})
         for one, at, effect, q in kept
+        for row in least.describe(effect)
     ]
     has_column = not source.is_many or outline is not None
     shown = {"series": source.is_many, "column": has_column, "index": True, "time": source.time, "label": source.label}
@@ -318,7 +323,12 @@ class _Source:
         self._labels = as_written(columns[self.label]) if self.label else None
 
     def _numeric(self, free: Mapping[str, Column], taken: Sequence[str | None], each: bool) -> list[str]:
-        numbers = {name: x.values for name, x in free.items() if name not in taken and (x.fault or _is_series(x))}
+        def counts(column: Column) -> bool:
+            """Among many, a metric that cannot be read must be named as left out."""
+            is_text = each and column.values.dtype == object
+            return bool(column.fault or _is_series(column) or (is_text and holds_quantities(column.values.flat)))
+
+        numbers = {name: column.values for name, column in free.items() if name not in taken and counts(column)}
         found = without_calendar(numbers, bool(self.time))
         if len(found) == 1 or (found and each):
             return found
@@ -348,7 +358,7 @@ class _Source:
             timeline = timeline.in_order(self._times, self._may_sort, warn_of_repeats=not (self._by or self.label))
             rows = timeline.rows
         values = {name: take_rows(to_column(name, self._table[name]), rows) for name in names}
-        values = {name: _as_numbers(x) if self._by else x for name, x in values.items()}
+        values = {name: _as_numbers(x, is_strict=bool(self._by)) for name, x in values.items()}
         known = np.flatnonzero((~np.isnan(read_series(values))).any(1)) if self.is_many and names else None
         if known is not None and (count := len(known)) < FEWEST_RUNS:
             raise _TooShort(f"It has only {count} value{'s' * (count != 1)}.")
@@ -379,11 +389,13 @@ class _Source:
         return Series(name, names, result, places, timeline, labels, places)
 
 
-def _as_numbers(column: Column) -> Column:
-    """A word in one series of a long table has made text of the others' numbers."""
+def _as_numbers(column: Column, is_strict: bool) -> Column:
+    """Numbers may be in quotes, or a word in one series of a long table may have made text of the others'."""
     if column.values.dtype != object or column.codes or column.values.ndim > 1:
         return column
     numbers = [np.nan if cell is None else _as_number(cell) for cell in column.values]
+    if None in numbers and not is_strict:
+        return column  # Its file can say best what is wrong with it.
     if None in numbers:
         raise DataError(f"{column.holds(np.equal(np.array(numbers), np.array(None)))}, which is not a number.")
     return replace(column, values=np.array(numbers, np.float64))

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import date
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -41,12 +41,45 @@ _CALENDARS = {
 }
 _CALENDAR_PARTS = {part for names in _CALENDARS for part in names.split(",")} - {"time"} | {"weekday"}
 _DECIMAL = re.compile(r"\d*\.\d+")
+# A number with or without a unit. Few units may follow a whole number, since a commit's hash may look like that.
+_QUANTITY = re.compile(
+    r"[-+−<>~]?[$€£]? ?(\d[\d,]* ?(%|[nuµμm]?s|secs?|seconds|min|h|[kKMGT]i?[Bb]?|[km]b|B|bytes|[a-zA-Z]+/\w+)?"
+    r"|[\d,]*\.\d+([eE][-+]?\d+)? ?(%|[^\W\d]+(/\w+)?)?)"
+)
+# So many numbers that can all be read like 20240131 are dates.
+_FEWEST_DATES = 5
 
 
 def epoch_unit(numbers: np.ndarray) -> float | None:
     """Seconds, or their thousandths and so on, between 1985 and 2100."""
     is_within = (unit for unit in (1.0, 1e3, 1e6, 1e9) if ((numbers > 4.7e8 * unit) & (numbers < 4.1e9 * unit)).all())
     return next(is_within, None)
+
+
+def compact_dates(numbers: np.ndarray) -> np.ndarray | None:
+    """The days that they name, if all are written like 20240131, or all like 202401."""
+    numbers = 100 * numbers + 1 if (numbers < 2200e2).all() else numbers
+    if not ((numbers > 1800e4) & (numbers < 2200e4)).all() or (numbers % 1).any() or (numbers % 100 > 31).any():
+        return None
+    years, months, days = (each.astype(np.int64) for each in (numbers // 10000, numbers // 100 % 100, numbers % 100))
+    starts = (12 * (years - 1970) + months - 1).astype("datetime64[M]")
+    found = starts.astype("datetime64[D]") + (days - 1)
+    return found if ((months >= 1) & (months <= 12) & (found.astype(starts.dtype) == starts)).all() else None
+
+
+def _may_be_days(cells: np.ndarray) -> bool:
+    is_numbers = cells.ndim == 1 and cells.dtype.kind in "iuf"
+    return is_numbers and bool((cells > 1e7).all()) and compact_dates(cells) is not None
+
+
+def is_quantity(cell: Any) -> bool:
+    return isinstance(cell, float | int) or bool(isinstance(cell, str) and _QUANTITY.fullmatch(cell.strip()))
+
+
+def holds_quantities(cells: Iterable[Any]) -> bool:
+    """Whether half of the different cells are numbers, with units or not. So `timeout` counts once, however often."""
+    distinct = [*islice({str(cell): cell for cell in cells if cell is not None and cell == cell}.values(), 200)]
+    return 2 * sum(map(is_quantity, distinct)) >= len(distinct) > 0
 
 
 def is_stamp(name: str, cells: np.ndarray) -> bool:
@@ -57,6 +90,8 @@ def is_stamp(name: str, cells: np.ndarray) -> bool:
         # One word among numbers makes text of them, and 1201.3 could be a month.
         is_number = isinstance(cells[0], str) and _DECIMAL.fullmatch(cells[0]) and not _TIME_NAME.fullmatch(name)
         return isinstance(cells[0], str) and is_date(cells[0]) and not is_number
+    if _may_be_days(cells):
+        return len(np.unique(cells)) >= _FEWEST_DATES and _is_ordered(cells)
     return cells.dtype.kind == "M" or bool(_EPOCH_NAME.search(name) and epoch_unit(cells[:1]) and _is_ordered(cells))
 
 
@@ -84,9 +119,20 @@ def _rises(cells: np.ndarray) -> bool:
     return bool((gaps > 0).sum() >= 8 * (gaps < 0).sum() + 3 * (len(gaps) > 6))
 
 
+def _counts_down(name: str, cells: np.ndarray) -> bool:
+    """Whether it numbers the rows from the newest. Without it as the time, every change would be reversed."""
+    is_whole = cells.dtype.kind in "iuf" and _SERIAL_NAME.fullmatch(name) and not (cells % 1).any()
+    return bool(is_whole and not _rises(cells) and _rises(-cells.astype(np.float64)))
+
+
 def is_serial(name: str, cells: np.ndarray) -> bool:
     """Whether it numbers the rows, as a build's number does."""
-    return bool(_SERIAL_NAME.fullmatch(name)) and _rises(cells)
+    return (bool(_SERIAL_NAME.fullmatch(name)) and _rises(cells)) or _counts_down(name, cells)
+
+
+def may_give_order(name: str, cells: np.ndarray) -> bool:
+    """Whether a stream's first few numbers may turn out to be serial numbers or dates."""
+    return is_serial(name, cells) or _may_be_days(cells)
 
 
 def is_metric(name: str, cells: np.ndarray, has_time: bool) -> bool:
@@ -102,7 +148,7 @@ def without_calendar(columns: Mapping[str, np.ndarray], has_time: bool) -> list[
 
 def may_tell_time(name: str, cell: float) -> bool:
     """Whether a field may be a time or a part of one, as far as one number can say."""
-    return name.lower() in _CALENDAR_PARTS or may_be_time(name, cells_of([cell]))
+    return name.lower() in _CALENDAR_PARTS or any(may(name, cells_of([cell])) for may in (may_be_time, may_give_order))
 
 
 def parts_of(time: str, names: Collection[str]) -> list[str]:
@@ -153,11 +199,12 @@ def find_time(columns: Mapping[str, Column], counting: bool = False) -> str | No
     """The columns that hold dates or are named like a time. If `counting`, a first one that counts evenly will do."""
     stamped = (name for name, column in columns.items() if is_stamp(name, column.values))
     named = (name for name, column in columns.items() if may_be_time(name, column.values))
+    falling = (name for name, column in columns.items() if _counts_down(name, column.values))
     first = (name for name in list(columns)[:counting] if _counts(columns[name].values))
     whole = next(stamped, None)
     # Parts that stand beside a whole timestamp say less than it does.
     joint = (time for time in _find_parts(columns) if whole is None or whole in parts_of(time, columns))
-    return next(chain(joint, filter(None, [whole]), named, first), None)
+    return next(chain(joint, filter(None, [whole]), named, falling, first), None)
 
 
 def _counts(values: np.ndarray) -> bool:

@@ -16,6 +16,7 @@ from quivers.changepoint.roles import (
     as_column,
     as_written,
     columns_of,
+    compact_dates,
     epoch_unit,
     find_time,
     is_stamp,
@@ -32,7 +33,7 @@ _HOUR, _DAY, _YEAR = 3600.0, 86400.0, 365.2425 * 86400
 _SECONDS = {"ms": 1e-3, "s": 1.0, "m": 60.0, "min": 60.0, "h": _HOUR, "d": _DAY, "w": 7 * _DAY}
 _SECONDS |= {"mo": _YEAR / 12, "q": _YEAR / 4, "y": _YEAR}
 _DURATION = re.compile(rf"(\d+\.?\d*|\.\d+) ?({'|'.join(_SECONDS)})?")
-_OFFSET = re.compile(r":\d\d(?:[.,]\d+)? ?(?:UTC|GMT)?([-+])(\d\d):?(\d\d)?$")
+_OFFSET = re.compile(r":\d\d(?:[.,]\d+| \d{4})? ?(?:UTC|GMT)?([-+])(\d\d):?(\d\d)?$")
 # A time this near a whole step is on it, as months of 28 days and days of 23 hours are.
 _JITTER = 0.2
 # A time that is late, or falls on the same step as the one before, is a reading of its own this many steps later.
@@ -85,23 +86,25 @@ def _offset(text: str) -> float:
 
 def _from_numbers(numbers: np.ndarray) -> Moments:
     """They may count from 1970, or be written as 20240131 or 202401."""
-    in_utc, low, high = np.zeros(len(numbers)), numbers.min(), numbers.max()
+    in_utc = np.zeros(len(numbers))
     if per_second := epoch_unit(numbers):
         return Moments(numbers / per_second, in_utc, True)
-    if (1800e4 < low <= high < 2200e4 or 1800e2 < low <= high < 2200e2) and not (numbers % 1).any():
-        texts = [f"{text[:4]}-{text[4:6]}-{text[6:] or '01'}" for text in map(str, numbers.astype(np.int64))]
-        for found in readings(np.array(texts, object)):
-            return found._replace(form="")
+    if (days := compact_dates(numbers)) is not None:
+        return Moments(_seconds(days), in_utc, True)
     return Moments(numbers, in_utc, False)
 
 
+def _rises_and_falls(values: np.ndarray) -> tuple[int, int]:
+    return int((values[1:] > values[:-1]).sum()), int((values[1:] < values[:-1]).sum())
+
+
 def best_reading(cells: np.ndarray) -> Moments | None:
-    """The one that goes back least often, and then the most even and the shortest."""
+    """The one that is most nearly in order, oldest or newest first, and then the most even and the shortest."""
 
     def disorder(found: Moments) -> tuple[int, float, float]:
         gaps = np.diff(np.unique(found.values))
         unevenness = round(float(np.log2(gaps.max() / gaps.min()))) if len(gaps) else 0
-        return int((np.diff(found.values) < 0).sum()), unevenness, float(np.ptp(found.values))
+        return min(_rises_and_falls(found.values)), unevenness, float(np.ptp(found.values))
 
     return min(readings(cells), key=disorder, default=None)
 
@@ -242,7 +245,10 @@ class Timeline:
         gaps = np.where(clocks_went_back(self.moments), np.inf, np.diff(self.moments.values))
         if (gaps < 0).any():
             if may_sort:
-                return self.take(self.moments.values.argsort(kind="stable")).in_order(column, False, warn_of_repeats)
+                # Where the newest rows come first, so do the newest of those that share a date.
+                rises, falls = _rises_and_falls(self.moments.values)
+                order = np.lexsort([np.arange(len(self.rows)) * (-1 if falls > rises else 1), self.moments.values])
+                return self.take(order).in_order(column, False, warn_of_repeats)
             at = int((gaps < 0).argmax()) + 1
             move = f"from {show(self.written[at - 1])} to {show(self.written[at])}{column.place([self.rows[at]])}"
             hint = "Name the column of times with --time or `time=`, and the rows are sorted by it."

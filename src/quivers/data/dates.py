@@ -32,6 +32,8 @@ _CLOCK = re.compile(
     r"(\d\d?):([0-5]\d)(?::([0-5]\d(?:[.,]\d+)?))? ?(?:([ap])\.?m\.?)? ?(?:z|utc|gmt)?(?:([-+]\d\d):?(\d\d)?)?"
 )
 _COMPACT = re.compile(r"^(\d{4})(\d\d)(\d\d)T(\d\d)(\d\d)(\d\d)")
+# Git and C's `asctime` put the year between the time of day and its offset.
+_YEAR_LAST = re.compile(r"(?<=\d) +(\d\d:\d\d:\d\d(?: UTC| GMT)?) (\d{4})\b")
 _MONTHS = "jan(?:uary)?|feb(?:ruary)?|mar(?:ch)?|apr(?:il)?|june?|july?|aug(?:ust)?|sep(?:t|tember)?|oct(?:ober)?"
 _MONTH = re.compile(rf"\b(?:{_MONTHS}|nov(?:ember)?|dec(?:ember)?)\b")
 _NOISE = re.compile(r"^(?:mon|tues?|wed(?:nes)?|thu(?:rs?)?|fri|sat(?:ur)?|sun)(?:day)?\b|(?<=\d)(?:st|nd|rd|th)\b")
@@ -130,7 +132,7 @@ def _forms(text: str) -> Iterator[str]:
 def _split(text: str) -> tuple[str, str]:
     if ":" not in text:
         text = _COMPACT.sub(r"\1-\2-\3 \4:\5:\6", text)
-    start = _CLOCK_START.search(text)
+    start = _CLOCK_START.search(text := _YEAR_LAST.sub(r" \2 \1", text))
     return (text[: start.start()], text[start.end() :]) if start else (text, "")
 
 
