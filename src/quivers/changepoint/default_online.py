@@ -32,8 +32,8 @@ from quivers.changepoint.seasons import FORESEEN, FOUND, Periods, fits_within
 from quivers.changepoint.segments import place_of
 from quivers.changepoint.series import Columns, natural_periods, read_stamps, read_times
 
-# How many candidate runs each column keeps.
-_RUNS = 40
+# How many candidate runs each column keeps, and how many while noises are compared.
+_RUNS, _COMPARING_RUNS = 24, 6
 # It remembers this many values, or four cycles of a season that is given, up to the second figure.
 _HISTORY, _LONGEST_HISTORY = 8192, 2**20
 # It learns after this many values, and then whenever its history has grown by a third, or been wholly renewed.
@@ -87,7 +87,7 @@ class DefaultStream:
         self.columns, self._hazards, self._exact, self._periods = columns, hazards, exact, periods
         is_chosen = not (hazards.is_constant and math.isclose(hazards.typical * DEFAULT_LENGTH, 1))
         self._learner = Learner(
-            hazards, is_chosen, 1 / columns.count, periods, most_steps=math.inf if is_chosen else _SPARSE
+            hazards, is_chosen, 1 / columns.count, periods, _COMPARING_RUNS, math.inf if is_chosen else _SPARSE
         )
         self._kept = int(min(max(_HISTORY, 4 * max(periods.given, default=0)), _LONGEST_HISTORY))
         self.models = [self._learner.column(Noise(LONGEST_HOLD))] * columns.count
@@ -347,7 +347,7 @@ class DefaultStream:
         for blocks, finer in reversed(list(zip(longer, [lines[:, 0], *(x.times for x in longer)], strict=False))):
             width, middle = blocks.width, (blocks.width - 1) / 2
             natural = tuple(period / width for period in (*self._periods.given, *self._natural))
-            learner = Learner(self._hazards, True, 1 / self.columns.count, Periods(natural=natural))
+            learner = Learner(self._hazards, True, 1 / self.columns.count, Periods(natural=natural), _COMPARING_RUNS)
             means = blocks.means - shifts * np.nan_to_num(np.fmax.reduce(blocks.means))
             own = [
                 replace(x, seasons=tuple(s.rescaled(1 / width, -middle / width) for s in x.seasons)) for x in distant

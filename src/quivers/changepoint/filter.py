@@ -83,7 +83,9 @@ class RunLengthFilter:
         self.set(begin=recursion.begin.address(), begin_data=address_of(self._begin_data))
         self.set(step=self._step.address, step_data=address_of(self._step.data))
         self.set(scratch=address_of(self._scratch), size=self._size, row_size=self._row.size, stride=self._stride)
-        self.set(limit=self._limit or 0, settling=model.settling, threshold=threshold)
+        # Runs merge in pairs, so only if few have been added is there a choice of which.
+        self.set(limit=self._limit or 0, interval=min(max((self._limit or 0) // 3, 1), INTERVAL))
+        self.set(settling=model.settling, threshold=threshold)
         self.set(is_constant=hazards.is_constant, tile=ITEM.size)
         self._capacity = self._prepared_steps = 0
         self._allocate((self._limit or 0) + INTERVAL)

@@ -39,7 +39,7 @@ STATE = [
     *((name, "f8") for name in ("shift", "fresh", "log_evidence")),
 ]
 _ADDRESSES = "begin begin_data step step_data scratch bank spare starts work pages directory rows results trace watched"
-_SIZES = "size row_size stride tile capacity limit settling horizon is_constant watched_size steps done"
+_SIZES = "size row_size stride tile capacity limit interval settling horizon is_constant watched_size steps done"
 FILTER = np.dtype([*STATE, ("threshold", "f8"), *((name, "i8") for name in f"{_ADDRESSES} {_SIZES}".split())])
 # One for each step. `change` is −1 without an alarm.
 RESULT = np.dtype([("log_predictive", "f8"), ("map_run_length", "i8"), ("change", "i8"), ("probability", "f8")])
@@ -55,7 +55,7 @@ _result_at = view_as(numba.from_dtype(RESULT))
 _trace_at = view_as(numba.from_dtype(TRACE))
 _integers = view_as(numba.types.CPointer(numba.int64))
 
-# Steps between prunings.
+# The most steps between prunings.
 INTERVAL = 16
 _REFUTED = -28.0
 # However alike two old runs are, merging them blurs where the change was.
@@ -136,7 +136,7 @@ def _advance(address: Address) -> None:
         likeliest = _survive(f, best)
         is_fresh = f.fresh >= doubles(f.bank)[_cell(f, likeliest)] + f.shift
         result.map_run_length = 0 if is_fresh else f.position - _integers(f.starts)[likeliest]
-        if f.limit and f.position % INTERVAL == 0:
+        if f.limit and f.position % f.interval == 0:
             _prune(f, likeliest)
         f.done += 1
 
