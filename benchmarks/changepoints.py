@@ -32,6 +32,8 @@ from support import series  # noqa: E402
 
 PROGRAM = ROOT / "examples" / "source" / "segments" / "gaussian.qvr"
 MEAN_LENGTH, REPEATS = 200, 3
+# So many values of each kind are cut into series of each length.
+COUNT, LENGTHS = 20_000, (500, 2000, 5000, 20_000)
 
 # It runs with its default cap on the run length.
 PEERS = """
@@ -80,27 +82,35 @@ def peer_seconds(peers, table):
 
 
 def lengths(peers):
-    """Each series has a detector of its own."""
-    model, rows = load(PROGRAM).morphism, []
+    """Each series has a detector of its own. The peer takes a table one column at a time."""
+    model, rng, rows = load(PROGRAM).morphism, np.random.default_rng(0), []
+    normal, hours = series.noise(0, COUNT), np.arange(COUNT)
+    day, week = np.sin(2 * np.pi * hours / 24), np.where(hours // 24 % 7 > 4, 0.6, 1)
     kinds = {
-        "changes": simulate(model, 30_000, MEAN_LENGTH, seed=1).values.numpy(),
-        "white noise": series.noise(0, 30_000),
+        "Gaussian, with changes": simulate(model, COUNT, MEAN_LENGTH, seed=1).values.numpy(),
+        "White noise": normal,
+        "Autocorrelated": series.wandering(0, COUNT, 0.7),
+        "Skewed": np.exp(normal),
+        "Counts": rng.poisson(4, COUNT) * 1.0,
+        "Latencies with a slow path": 300 + normal + (rng.random(COUNT) < 0.3) * rng.exponential(30, COUNT),
+        "Hourly, with a daily cycle": normal + 5 * day,
+        "Hourly, with a daily and a weekly cycle": 100 * (1 + day / 2) * week * np.exp(0.05 * normal),
+        "Five correlated columns": normal[:, None] + series.noise(1, (COUNT, 5)),
     }
-    for length in (500, 2000, 3000, 30_000):
-        for kind, values in kinds.items():
-            lines = values.reshape(-1, length)
-            times = [
-                min(seconds(partial(run_each, lines, *options)) for _ in range(REPEATS + 1))
-                for options in ((model, MEAN_LENGTH), ())
-            ]
-            times.append(peer_seconds(peers, lines))
-            rows.append([f"{length:,}, {kind}", *(f"{x / len(values) * 1e6:.2f}" if x else "" for x in times)])
-    table(["µs for each value, in series of", "run", "run, default model", "fast-bocpd"], rows)
+    for kind, values in kinds.items():
+        rows.append(row := [kind])
+        for length in LENGTHS:
+            parts = values.reshape(-1, length, *values.shape[1:])
+            own = min(seconds(partial(run_each, parts)) for _ in range(REPEATS + 1))
+            peer = peer_seconds(peers, values.T.reshape(-1, length))
+            row.append(" and ".join(f"{x / values.size * 1e6:.1f}" for x in (own, peer) if x))
+    print(f"µs for each value: `run` with the default model{', and fast-bocpd' * bool(peers)}\n")
+    table(["Series", *(f"{length:,} values" for length in LENGTHS)], rows)
 
 
-def run_each(lines, *options):
-    for values in lines:
-        OnlineDetector(*options).run(values)
+def run_each(parts):
+    for values in parts:
+        OnlineDetector().run(values)
 
 
 def speed(peers):

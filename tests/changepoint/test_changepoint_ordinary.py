@@ -86,7 +86,7 @@ def test_odd_noise_is_no_change_after_a_real_one(kind):
 
 
 def test_an_alarm_waits_for_the_ranks_through_a_restart():
-    values = np.append(np.random.default_rng(0).poisson(0.05, 30), 4 + np.arange(20) % 2) * 1.0
+    values = np.append(np.random.default_rng(9).poisson(0.15, 22), 4 + np.arange(20) % 2) * 1.0
     run, stepwise, alarms, has_waited = OnlineDetector().run(values), OnlineDetector(), [], False
     for value in values:
         alarms += filter(None, [stepwise.update(value).alarm])
@@ -95,7 +95,7 @@ def test_an_alarm_waits_for_the_ranks_through_a_restart():
         stepwise.load_state_dict(saved)
     assert has_waited
     assert alarms == run.alarms
-    assert [(each.changepoint, each.detected_at < 36) for each in alarms] == [(30, True)]
+    assert [(each.changepoint, each.detected_at < 28) for each in alarms] == [(22, True)]
 
 
 def test_a_slow_drift_is_seldom_a_change():

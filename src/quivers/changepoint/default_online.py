@@ -36,10 +36,14 @@ from quivers.changepoint.series import Columns, natural_periods, read_stamps, re
 _RUNS, _COMPARING_RUNS = 24, 6
 # It remembers this many values, or four cycles of a season that is given, up to the second figure.
 _HISTORY, _LONGEST_HISTORY = 8192, 2**20
-# It learns after this many values, and then whenever its history has grown by a third, or been wholly renewed.
+# It may learn after this many values, and then whenever its history has grown by a third, or been wholly renewed.
 _FIRST_LESSON = 8
 # From this many values on, the noise is known well enough to learn it less often.
 _FAMILIAR = 100
+# While all is calm, it takes one in so many of those lessons: before that or among correlated columns, and after.
+_CALM = 2, 3
+# After this many cycles, a season's forecast holds until a later lesson.
+_KNOWN_CYCLES = 10
 # An alarm is for a change within this many last steps. Runs that are all far older forecast nearly alike, so the hazard
 # and the least error in the model would in time make a change among them certain.
 _HORIZON = COMPARED
@@ -292,7 +296,7 @@ class DefaultStream:
         lines = self._history.lines()
         times, table = lines[:, 0].copy(), lines[:, 1:]
         has_value = (table == table).any(1)
-        known, length = np.count_nonzero(has_value), len(lines) - int(has_value.argmax())
+        known, length = int(np.count_nonzero(has_value)), len(lines) - int(has_value.argmax())
         wait = self._kept if length > 0.9 * self._kept else max(math.ceil(length / 3), 3)
         wait = wait if known > _FAMILIAR else max(math.ceil(known / 3), 3)
         if len(lines) + wait > self._kept:
@@ -301,15 +305,15 @@ class DefaultStream:
         is_plain = not (afresh or longer) and self._is_plain(table, times)
         # Changes can be the turns of a season.
         is_searched = len(self.alarms.turns) >= _FEWEST_TURNS if is_plain else known > _FAMILIAR
-        views = [(times, table, 1), *((each.times, each.means, each.width) for each in longer)]
+        views = [(times, self._without_seasons(table, times), 1), *((x.times, x.means, x.width) for x in longer)]
         waits = [_until_found(*view) for view in views] if self._periods.search and is_searched else [[]]
         if is_plain and not waits[0]:
             self._next_lesson = self._filtered + wait
             return self._adopt([Noise()], table, times, False)
-        # Later on, columns without seasons skip every other lesson, unless one has come into view.
-        is_spare = known > _FAMILIAR and wait < self._kept and int(math.log(length, 4 / 3)) % 2
-        is_spare = is_spare and not (self._periods.given or afresh)
-        is_spare = is_spare and not any(model.noise.seasons or model.noise.resolution for model in self.models)
+        # Lessons are counted from the first with a familiar noise. None is skipped once a season has come into view.
+        lesson = int(math.log(length, 4 / 3)) - int(math.log(_FAMILIAR, 4 / 3))
+        every = _CALM[known > _FAMILIAR and not self._residual]
+        is_spare = wait < self._kept and lesson % every and not afresh and self._is_calm(times)
         rate = len(lines) / (times[-1] - times[0] + 1)
         soon = (max(math.ceil(rate * each), wait // 8) for own in waits for each in own if each > 0)
         self._next_lesson = self._filtered + min([wait, *soon])
@@ -330,6 +334,16 @@ class DefaultStream:
             for filter in stream.filters:
                 filter.set(quiet_until=max(filter["quiet_until"], quiet_until))
             self._residual = contrasts, stream
+
+    def _without_seasons(self, table: np.ndarray, times: np.ndarray) -> np.ndarray:
+        noises = zip((model.noise for model in self.models), table.T, strict=True)
+        return np.array([noise.to_model(x, times) if noise.seasons else x for noise, x in noises]).T
+
+    def _is_calm(self, times: np.ndarray) -> bool:
+        """If no alarm is in doubt, and nothing that was learnt goes out of date soon."""
+        periods = [*self._periods.given, *(period for model in self.models for period in model.noise.periods)]
+        is_young = _KNOWN_CYCLES * max(periods, default=0.0) > times[-1] - times[0]
+        return not (self.alarms.doubts or is_young or any(model.noise.resolution for model in self.models))
 
     def _is_plain(self, table: np.ndarray, times: np.ndarray) -> bool:
         """If a lone column has been taken for white noise between its changes, and still looks it."""

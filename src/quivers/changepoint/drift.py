@@ -48,49 +48,53 @@ def may_be_drift(noise: Noise, readings: np.ndarray, times: np.ndarray, at: int,
     is_kept[-1] = False
     is_kept[at:] |= np.mean(is_kept[at:]) < 0.75
     values, times, at = values[is_kept], times[is_kept], int(np.count_nonzero(is_kept[:at]))
-    steady, drifting, changed = _log_evidences(values, times, at, _RIVALS, noise.wanders, np.empty((4, len(times))))
-    return drifting > steady and changed + math.log(hazard) - drifting < math.log(least / (1 - least))
+    odds, work = math.log(least / (1 - least) / hazard), np.empty((3 + len(_RIVALS), len(times)))
+    return _drift_prevails(values, times, at, _RIVALS, noise.wanders, odds, work)
 
 
 @in_place
-def _log_evidences(
-    values: np.ndarray, times: np.ndarray, at: int, rivals: np.ndarray, wanders: bool, work: np.ndarray
-) -> tuple[float, float, float]:
-    """With their priors: for one steady segment, one that drifts, and two of either sort, less the hazard."""
+def _drift_prevails(
+    values: np.ndarray, times: np.ndarray, at: int, rivals: np.ndarray, wanders: bool, odds: float, work: np.ndarray
+) -> bool:
+    """Whether a segment that drifts beats a steady one, and two of either sort fail to beat it by these log odds."""
     # The size of white noise with the same bends, and the size of the moves in units of that.
     count, unit, stride = len(values), 0.0, 0.0
     for step in range(2, at):
         unit += abs(values[step] - 2 * values[step - 1] + values[step - 2]) * (math.sqrt(math.pi / 12) / (at - 2))
         stride += abs(values[step] - values[step - 1]) * (math.sqrt(math.pi) / 2 / (at - 2))
     if not unit:
-        return 0.0, 0.0, 0.0
+        return False
     stride = max(stride / unit, 1.0)
-    x, forwards, backwards, ramp = work[0], work[1], work[2], work[3]
+    x, backwards, ramp, forwards = work[0], work[1], work[2], work[3:]
     for step in range(count):
         x[step] = max(min((values[step] - values[at - 1]) / unit, 1e50), -1e50)
     reach = min(count - at + 4, _REACH)
     low, high = max(at - reach, 2), min(at + reach + 1, count)
     steady = drifting = changed = -math.inf
     for kind in range(len(rivals)):
-        prior = rivals[kind, 0]
-        _follow(x, times, rivals[kind], stride, 1, low - 1, high, forwards)
-        _follow(x, times, rivals[kind], stride, -1, low, high, backwards)
+        _follow(x, times, rivals[kind], stride, 1, low - 1, high, forwards[kind])
         # The filter of a column that wanders has weighed all but a slope that moves.
         if rivals[kind, 3] or (kind and not wanders):
-            drifting = np.logaddexp(drifting, prior + forwards[count - 1])
+            drifting = np.logaddexp(drifting, rivals[kind, 0] + forwards[kind, count - 1])
         elif not wanders:
-            steady = prior + forwards[count - 1]
+            steady = rivals[kind, 0] + forwards[kind, count - 1]
+    if not drifting > steady:
+        return False
+    for kind in range(len(rivals)):
+        _follow(x, times, rivals[kind], stride, -1, low, high, backwards)
         for step in range(low, high):
             jump = -math.log(math.pi * REACH * stride * (1 + ((x[step] - x[step - 1]) / (REACH * stride)) ** 2))
-            changed = np.logaddexp(changed, prior + forwards[step - 1] + jump + backwards[step])
+            changed = np.logaddexp(changed, rivals[kind, 0] + forwards[kind, step - 1] + jump + backwards[step])
+        if changed - drifting >= odds:
+            return False
     # A level may also bend into a line, with no jump.
     spacing = max((high - low) // _BENDS, 1)
     for origin in range(low, high, spacing):
         for step in range(count):
             ramp[step] = max(times[step] - times[origin - 1], 0.0)
-        _follow(x, ramp, rivals[0], stride, 1, 0, 0, forwards)
-        changed = np.logaddexp(changed, rivals[0, 0] + math.log(spacing) + forwards[count - 1])
-    return steady, drifting, changed
+        _follow(x, ramp, rivals[0], stride, 1, 0, 0, forwards[0])
+        changed = np.logaddexp(changed, rivals[0, 0] + math.log(spacing) + forwards[0, count - 1])
+    return changed - drifting < odds
 
 
 @compiled

@@ -20,8 +20,10 @@ from quivers.changepoint.compiled.profiles import (
 )
 from quivers.changepoint.season import Season
 
-# Backfitting takes this many rounds. Within this many cycles, it starts from a guess at the steps.
+# Backfitting takes at most this many rounds. Within this many cycles, it starts from a guess at the steps.
 _ROUNDS, _FEW_CYCLES = 6, 4
+# It ends once a round moves the fit by a sum of squares of this many variances.
+_SETTLED = 2.0
 # The prior odds that a period is a whole number of steps.
 _WHOLE_ODDS = 3.0
 # Up to this many steps are taken out while seasons are fitted, if they are this many standard errors.
@@ -49,7 +51,7 @@ def fit_seasons(
     values, window = values - slope * (times - origin), lag * math.ceil(15 / lag)
     fitted = np.zeros((len(seasons), len(values)))
     for turn in range(_ROUNDS):
-        rest = values - fitted.sum(0)
+        rest = values - (before := fitted.sum(0))
         rest -= _steps(_tamed(rest)) if turn else level
         # A median of two alternating levels would jump between them.
         rest -= median_filter(rest, window | 1, mode="reflect") if turn > 1 else _running_mean(_tamed(rest), window)
@@ -63,6 +65,9 @@ def fit_seasons(
             rest += fitted[at]
             fitted[at] = seasons[at].at(times)
             rest -= fitted[at]
+        moved = fitted.sum(0) - before
+        if turn > 1 and moved @ moved < _SETTLED * error * error:
+            break
     sizes = np.minimum(np.abs(rest), _quantiles(np.abs(rest), 0.98)[0])
     for at, season in enumerate(seasons if sizes.any() else ()):
         # The noise mostly varies with the season's own height, as that of counts does, which takes only one number.
