@@ -7,7 +7,7 @@ from scipy import stats
 from quivers.changepoint import segment, simulate
 from quivers.changepoint.trend import Trend
 
-from support.series import noise
+from support.series import local_trend, noise
 
 LENGTH, NEVER = 1500, 1e9
 TIME = np.arange(LENGTH)
@@ -128,6 +128,6 @@ def test_little_is_enough_to_draw_from(values):
 
 @pytest.mark.parametrize("trend", [Trend(0.13), Trend(0.5, 1.0, True)])
 def test_a_trend_is_learnt_again(rng, trend):
-    fitted = segment(trend.draw(LENGTH, rng))
+    fitted = segment(local_trend(trend, LENGTH, rng))
     learnt = [segment(simulate(fitted, LENGTH, NEVER, seed=seed).values).lattice.noises[0].trend for seed in range(3)]
     assert sum(bool(x) and 0.5 < x.gain / trend.gain < 2 and x.slope_gain >= trend.slope_gain / 4 for x in learnt) >= 2

@@ -6,9 +6,9 @@ from scipy import linalg, stats
 
 from quivers.changepoint import OnlineDetector, detect, segment
 from quivers.changepoint.drift import _follow
-from quivers.changepoint.trend import Trend, find_spikes, fit_trends
+from quivers.changepoint.trend import Trend, _forecast_errors, find_spikes, fit_trends
 
-from support.series import errors, noise, wandering
+from support.series import errors, local_trend, noise, wandering
 
 TRENDS = [Trend(0.27), Trend(0.5, 0.25, True), Trend(0.37, 1.0, True)]
 
@@ -43,7 +43,7 @@ def test_a_trend_settles_on_its_gains(trend):
 
 @pytest.mark.parametrize("trend", TRENDS)
 def test_a_trend_is_found_from_its_draws(trend):
-    found, sd = fit_trends(7 * trend.draw(5000, np.random.default_rng(0)))[0]
+    found, sd = fit_trends(7 * local_trend(trend, 5000, np.random.default_rng(0)))[0]
     assert found == trend
     assert sd == pytest.approx(7, rel=4 / np.sqrt(2 * 5000))
 
@@ -133,3 +133,33 @@ def test_a_period_is_found_well_from_under_three_cycles():
     """Its Cramér–Rao bound is 0.26."""
     cycles = (noise(seed, 850) + 10 * np.sin(2 * np.pi * np.arange(850) / 288) for seed in range(10))
     assert np.mean([segment(each).seasons[0][0] for each in cycles]) == pytest.approx(288, abs=0.5)
+
+
+def test_a_trend_that_settles_has_the_likelihood_of_its_covariance():
+    trend, values = Trend(0.5, 0.0, True, 100.0), np.array([0.0, 0.9, 1.2, 2.4, 2.2, 3.1, 2.6])
+    (white, level, _), time = trend.variances, np.arange(7.0)
+    # A turn of the slope within a step counts for half of it, in its mean and in its variance.
+    turns, since = 100.0 / (time[:-1] + 2) ** 4, (time[:, None] - time[:-1] - 0.5).clip(0)
+    covariance = white * np.eye(7) + level * np.minimum.outer(time, time) + 4.0 * np.outer(time, time)
+    covariance += (since * turns) @ since.T + ((since > 0) * turns / 4) @ (since > 0).T
+    moves = np.diff(np.eye(7), axis=0)
+    (loss,), (sd,) = _forecast_errors(values, np.c_[[*trend.variances, 1.0, 100.0]], 4.0)
+    expected = stats.multivariate_normal(cov=sd**2 * moves @ covariance @ moves.T).logpdf(np.diff(values))
+    assert -loss - 3 * np.log(2 * np.pi * np.e) == pytest.approx(expected, abs=1e-4)
+
+
+WARM_UPS = [lambda t: 30 * np.log(t), lambda t: 500 + 400 * t**-0.6, lambda t: 90 * t**0.4, lambda t: 80 * t / (t + 15)]
+
+
+@pytest.mark.parametrize("find", [offline, online])
+def test_a_warm_up_is_no_change_and_hides_no_step(find):
+    time = np.arange(1.0, 301)
+    cases = (warm_up(time) + noise(seed, 300) + 8 * (time > 220) for warm_up in WARM_UPS for seed in range(5))
+    assert (np.sum([errors([220], find(each), 2) for each in cases], 0) <= 4).all()
+
+
+@pytest.mark.parametrize(("find", "missed"), [(offline, 0.2), (online, 0.5)])
+def test_steps_that_all_go_one_way_are_no_trend(find, missed):
+    starts = [17, 31, 50, 62, 79, 99, 113, 130]
+    cases = (noise(seed, 150) - 4 * np.searchsorted(starts, np.arange(150), "right") for seed in range(10))
+    assert sum(errors(starts, find(each), 5)[1] for each in cases) <= 80 * missed

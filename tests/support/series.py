@@ -202,3 +202,10 @@ def f1(labels, found, margin=5):
     precision = hits(set().union(*labels)) / (len(found) + 1)
     recall = np.mean([hits(marks) / len({0, *marks}) for marks in labels])
     return 2 * precision * recall / (precision + recall)
+
+
+def local_trend(trend, count, rng):
+    """In Harvey's form, with a shock each to the value, the level and the slope."""
+    variances = np.array(trend.variances)[:, None] + np.outer((0, 0, trend.settling), np.arange(2.0, count + 2) ** -4)
+    white, level, slope = np.sqrt(variances) * rng.standard_normal((3, count))
+    return white + np.append(0.0, (level + np.append(0.0, slope[:-1].cumsum()))[:-1].cumsum())

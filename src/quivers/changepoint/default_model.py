@@ -19,6 +19,7 @@ from quivers import ir
 from quivers.changepoint.compiled.scales import REACH, ROW
 from quivers.changepoint.conjugate_priors import Nodes
 from quivers.changepoint.segments import Recursion, RunPredictive
+from quivers.changepoint.trend import youth
 from quivers.distributions.continuous import Cauchy, StudentT
 from quivers.ir import Array, Node, const
 from quivers.ir.functions import equal, exp, log, maximum, minimum, sqrt, where
@@ -159,7 +160,7 @@ class _Trend:
         gap, (level, slope, variance, covariance, slope_variance) = row["gap"], (stats[name] for name in _TREND)
         # The slope's prior waits for the second value, like a regressor's.
         slope_variance = where(slope_variance > 0.0, slope_variance, row["has slope"] / _prior_precision("time", row))
-        turned = row["slope noise"] * gap
+        turned = (row["slope noise"] + row["settling"] * youth(row["time"] - gap - stats["start"])) * gap
         carried = covariance + gap * slope_variance
         variance = variance + gap * (covariance + carried + row["level noise"] + turned * (gap / 3.0))
         self._predicted = level + gap * slope, slope, variance, carried + turned * (gap / 2.0), slope_variance + turned
@@ -366,6 +367,7 @@ def default_recursion() -> Recursion:
         "level noise",
         "slope noise",
         "has slope",
+        "settling",
         *(f"{name} {part}" for name in HUMPS for part in ("share", "offset", "scale")),
     )
     row = {name: ir.variable(f"row {name}") for name in columns}

@@ -25,6 +25,8 @@ from quivers.changepoint.learning import COMPARED, Learner
 from quivers.changepoint.noise import Column, Noise, out_of_range
 from quivers.changepoint.ranks import log_support
 from quivers.changepoint.repetitions import mean_of_replicates
+from quivers.changepoint.reshaping import measure, sharp_reshapings
+from quivers.changepoint.season import Reshaping, Season
 from quivers.changepoint.segments import place_of
 from quivers.changepoint.series import Columns, read_periods, read_times
 from quivers.changepoint.steps import Side, levels_around
@@ -83,6 +85,9 @@ class DefaultPosterior:
         self._blamed: dict[tuple[int, int], float] = {}
         if contrasts := Contrasts.of(self._readings, self.times, self.noises):
             self._add_hidden(contrasts, learner, chances, nearby)
+        # For a change in a season's shape, the season and that reshaping.
+        self._reshaped: dict[tuple[int, int], tuple[Season, Reshaping]] = {}
+        self._add_reshapings(chances, nearby)
         nearby, probability = np.minimum(nearby, sum_nearby(chances)), np.maximum(shared, chances.max(1))
         self.nearby = np.maximum(sum_nearby(shared), nearby.max(1)).clip(max=1.0)
         self._touches = self._merge(self._own, probability)
@@ -143,6 +148,15 @@ class DefaultPosterior:
                 known, chances[near, column], nearby[near, column] = np.append(known, at), probability, within
                 self._blamed[at, column] = share
                 bisect.insort(self._own[column], at)
+
+    def _add_reshapings(self, chances: np.ndarray, nearby: np.ndarray) -> None:
+        """Add the sharp changes in a season's shape, unless the column has another change within that cycle."""
+        for column, (noise, own) in enumerate(zip(self.noises, self._own, strict=True)):
+            for season, reshaping in sharp_reshapings(noise):
+                if not (np.abs(self.times[own] - reshaping.stop) < season.period).any():
+                    bisect.insort(own, at := int(self.times.searchsorted(reshaping.stop)))
+                    chances[at, column] = nearby[at, column] = reshaping.probability
+                    self._reshaped[at, column] = season, reshaping
 
     def _solve(self) -> tuple[float, list[list[int]], np.ndarray, np.ndarray]:
         """The log evidence, each column's most probable changes, and its probability of one at and near each place."""
@@ -251,24 +265,32 @@ class DefaultPosterior:
             touches.setdefault(max(group.values(), key=probability.__getitem__), {}).update(group)
         return dict(sorted(touches.items()))
 
-    def _segment(self, column: int, inside: int) -> Side:
-        """The column's own that holds an index."""
+    def _rows(self, column: int, inside: int) -> slice:
+        """Of the column's own segment that holds an index."""
         edges = [0, *self._own[column], len(self.series)]
         stop = int(np.searchsorted(edges, inside, "right"))
-        rows = slice(edges[stop - 1], edges[stop])
+        return slice(edges[stop - 1], edges[stop])
+
+    def _segment(self, column: int, inside: int) -> Side:
+        rows = self._rows(column, inside)
         return self.noises[column].adjusted(self._readings[rows, column], self.times[rows])
 
     def change(self, at: int, probability: float) -> Change:
-        effects = (
-            Effect(
-                column,
-                self._columns.name(column),
-                float(self._chances[at, column]),
-                *levels_around(self.times[own], self._segment(column, own - 1), self._segment(column, own)),
-            )
-            for column, own in sorted(self._touches[at].items())
-        )
+        effects = (self._effect(*each, float(self._chances[at, each[0]])) for each in sorted(self._touches[at].items()))
         return Change(at, probability, tuple(effects))
+
+    def _effect(self, column: int, at: int, probability: float) -> Effect:
+        named = column, self._columns.name(column)
+        if found := self._reshaped.get((at, column)):
+            rows = slice(self._rows(column, at - 1).start, self._rows(column, at).stop)
+            return measure(
+                named, self.noises[column], found, (self._readings[rows, column], self.times[rows]), rows.start
+            )
+        return Effect(
+            *named,
+            probability,
+            *levels_around(self.times[at], self._segment(column, at - 1), self._segment(column, at)),
+        )
 
     @cached_property
     def means(self) -> dict[str, Tensor]:
@@ -290,7 +312,10 @@ class DefaultPosterior:
             weights, lattices = zip(*self._averaged(column, self._lattice(column, self._exact)), strict=True)
             counts = generator.multinomial(count, weights).tolist()
             own = [draw for each, share in zip(lattices, counts, strict=True) for draw in each.sample(share, generator)]
-            draws.append([[at for at in own[which] if is_free[at]] for which in generator.permutation(count)])
+            reshaped = [at for at, each in self._reshaped if each == column]
+            draws.append(
+                [[*reshaped, *(at for at in own[which] if is_free[at])] for which in generator.permutation(count)]
+            )
         return [list(self._merge(list(own), self.solution[1])) for own in zip(*draws, strict=True)]
 
     def drawn(self, exact: bool) -> Lattice:

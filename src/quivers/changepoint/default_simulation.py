@@ -30,6 +30,7 @@ from quivers.changepoint.hazards import HazardTable
 from quivers.changepoint.learning import Learner
 from quivers.changepoint.noise import _VOLATILE_MEMORY, Noise
 from quivers.changepoint.seasons import Periods
+from quivers.changepoint.trend import youth
 
 # Against overflow, σ stays within this factor of the first, and a logarithmic level within this distance of 0.
 _SD_RANGE, _LOG_RANGE = 1e3, 100.0
@@ -164,7 +165,7 @@ def _draw_column(
             drawn["time"] = rng.normal(*COEFFICIENTS["time"])
         slope, count = width / scales.REACH * drawn.get("time", 0.0) if sd else 0.0, stop - start
         if start:
-            jump = width * rng.standard_cauchy()
+            jump = noise.rise + width * rng.standard_cauchy()
             level += jump if level + jump >= lowest else abs(jump)
             level = min(max(level, -_LOG_RANGE), _LOG_RANGE) if noise.knee else level
             sd, width = _next_scales(source, sd, rng)
@@ -173,6 +174,9 @@ def _draw_column(
         # Only a level that never reverts carries the night's shocks into the day.
         sds = sds * nights[start:stop] if family in ("walk", "trend") else sds
         path = line + _wander(noise, family, drawn, errors := sds * shocks[start:stop])
+        if family == "trend" and noise.local_trend.settling:
+            turns = np.sqrt(noise.local_trend.settling * youth(np.arange(count))) * rng.normal(0.0, sd, count)
+            path[1:] += turns[:-1].cumsum().cumsum()
         path = path if family == "steady" else np.maximum(path, 2 * lowest - path)
         outliers = (rng.random(count) < OUTLIER_CHANCE * (not noise.is_exact)) * width * rng.standard_cauchy(count)
         values[start:stop] = path + _humps(source, start, errors, rng) + outliers

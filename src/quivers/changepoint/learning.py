@@ -20,9 +20,10 @@ from quivers.changepoint.hazards import HazardTable
 from quivers.changepoint.humps import HUMP_COST, fit_humps, is_gaussian, median
 from quivers.changepoint.idle import find_idle
 from quivers.changepoint.noise import Column, Noise
+from quivers.changepoint.reshaping import reshaped
 from quivers.changepoint.season import Season
 from quivers.changepoint.seasons import Periods, propose_seasons
-from quivers.changepoint.trend import Trend, fit_trends
+from quivers.changepoint.trend import Trend, Trends, fit_trends
 
 # Readings that stay equal for longer than this are a segment, unless very many do.
 LONGEST_HOLD = 15
@@ -40,10 +41,14 @@ _HOPELESS = 20.0
 _MANY_CHANGES = 4
 # No pace makes segments shorter than this on average.
 _SHORTEST_MEAN = 15
-# Small jumps are of this share of the usual size.
-_SMALL_JUMPS = 0.4
+# Small jumps are of this share of the usual size, and those that are alike differ by this share.
+_SMALL_JUMPS, _EVEN_JUMPS = 0.4, 0.2
+# Steps that go one way are guessed at this many standard deviations, and tried if that makes about three.
+_STAIR, _FEWEST_STAIRS = 3.0, 2.7
 # A trend is fitted to at least this many values.
 _FEWEST_FOR_TREND = 16
+# A season changes its shape at most this many times.
+_RESHAPINGS = 6
 # The trend within a working day.
 _DAILY = Trend(0.06)
 # A run's errors count once it has this many values.
@@ -190,8 +195,8 @@ class _Search:
         values, steady = self._values, self.steady(far)
         if steady.noise.is_exact or not self._can_learn:
             return steady
-        scaled = steady.noise.to_model(values[-self._compared :], self._times[-self._compared :])
-        if resolution := _resolution(scaled):
+        steady, scaled, trends = self._on_scale_of_curve(steady)
+        if resolution := _resolution(scaled, trends):
             self.tried.clear()  # It lowers every density.
             steady = self._attempt(replace(steady.noise, resolution=resolution), steady.cost)
         rivals = [self._with_humps(steady)]
@@ -202,8 +207,11 @@ class _Search:
         has_many = is_moving and steady.changes >= _MANY_CHANGES and not steady.noise.seasons
         if has_many if self._is_stream else (is_moving or _is_clustered(steady)):
             rivals.append(self._with_steps(rivals[0], scaled))
-        # Humps would help both alike.
-        if is_moving and (wandering := self._with_wandering(steady, scaled)).score > steady.score - _HOPELESS:
+        if is_moving and not (self._is_stream and steady.noise.seasons):
+            rivals.append(self._with_stairs(steady, scaled))
+        # Humps would help both alike. A short warm-up leaves the rest white.
+        is_moving = is_moving or bool(steady.changes and trends and trends[0][0].settling)
+        if is_moving and (wandering := self._with_wandering(steady, scaled, trends)).score > steady.score - _HOPELESS:
             rivals.append(self._with_humps(wandering))
         # A spell in one hump may pass for a change, above all among few values. Then the errors show no other hump.
         is_blurred = len(values) <= _FEW or not (rivals[0].noise.humps or rivals[0].is_gaussian)
@@ -211,6 +219,26 @@ class _Search:
             noise = replace(steady.noise, humps=fit[0], ceiling=fit[1])
             rivals.append(self._attempt(noise, steady.cost + 2 * _COST * len(fit[0])))
         return max(rivals, key=_score)
+
+    def _on_scale_of_curve(self, steady: _Trial) -> tuple[_Trial, np.ndarray, Trends]:
+        """With the values on its scale, and their trends. Lines favour the scale on which a curve is straighter."""
+
+        def fit(trial: _Trial) -> tuple[_Trial, np.ndarray, Trends]:
+            scaled = trial.noise.to_model(self._values[-self._compared :], self._times[-self._compared :])
+            return trial, scaled, fit_trends(scaled) if len(scaled) >= _FEWEST_FOR_TREND else []
+
+        def score(fitted: tuple[_Trial, np.ndarray, Trends]) -> float:
+            (trial, _, trends), cost = fitted, _COST + _TREND[0]
+            return self._better(trial, cost, wanders=True, trend=trends[0][0] if trends else None).score
+
+        fits = [fit(steady)]
+        if steady.noise.knee and steady.changes and not steady.noise.seasons:
+            fits.append(fit(self.tried[0]))
+        if len(fits) == 1 or not any(trend.settling for trend, _ in fits[1][2]):
+            return fits[0]
+        tried, chosen = len(self.tried), max(fits, key=score)
+        del self.tried[tried:]
+        return chosen
 
     def _with_scale_and_seasons(self, best: _Trial, far: Noise) -> _Trial:
         values, times, plain, compared = self._values, self._times, best.noise, self._compared
@@ -228,43 +256,70 @@ class _Search:
                 cost -= _PROPORTIONAL * min(len(values), compared)
             distant = far.seasons if bool(far.knee) == bool(noise.knee) else ()
             for seasons in propose_seasons(noise.to_model(values, times), times, self._learner.periods, distant):
-                leverage = min(sum(each.freedom for each in seasons) / len(values), 0.45)
-                inflation = (1 + leverage) / (1 - leverage)
-                seasonal = replace(noise, seasons=seasons, fitted_until=self._until, inflation=inflation)
-                price = sum(each.cost for each in seasons) * min(compared / len(values), 1)
-                best = max(best, trial := self._attempt(seasonal, cost + price), key=_score)
+                trial = self._with_seasons(noise, cost, seasons)
+                if trial.score > best.score - _HOPELESS:
+                    best = max(best, self._with_reshaping(trial, cost), key=_score)
                 if trial.score < self.tried[0].score - _HOPELESS and not (distant or self._learner.periods.given):
+                    break
+        return best
+
+    def _with_seasons(self, noise: Noise, cost: float, seasons: tuple[Season, ...]) -> _Trial:
+        leverage = min(sum(each.freedom for each in seasons) / len(self._values), 0.45)
+        noise = replace(noise, seasons=seasons, fitted_until=self._until, inflation=(1 + leverage) / (1 - leverage))
+        return self._attempt(noise, cost + sum(x.cost for x in seasons) * min(self._compared / len(self._values), 1))
+
+    def _with_reshaping(self, best: _Trial, cost: float) -> _Trial:
+        times, known = self._times, (*self._learner.periods.given, *self._learner.periods.natural)
+        for at in range(len(best.noise.seasons)):
+            for _ in range(_RESHAPINGS):
+                noise, seasons = best.noise, best.noise.seasons
+                own = noise.to_model(self._values, times) + seasons[at].at(times)
+                fits = ((*seasons[:at], x, *seasons[at + 1 :]) for x in reshaped(seasons[at], own, times, known))
+                if best is (best := max([best, *(self._with_seasons(noise, cost, x) for x in fits)], key=_score)):
                     break
         return best
 
     def _with_steps(self, best: _Trial, scaled: np.ndarray) -> _Trial:
         """What steady segments may have in common: the size of their noise, many changes, and small ones."""
-        moves, times = np.abs(np.diff(scaled)), self._last[1]
-        moves = moves[moves < 3 * math.sqrt(2) / scales.MEDIAN_MOVE * median(moves)]
-        if len(moves) >= 8 and not best.noise.humps:
-            # Normal errors within three standard deviations have 0.973 of their variance.
-            best = self._better(best, _ALIKE, sd=math.sqrt(moves @ moves / len(moves) / 2 / 0.973))
-        unpaced, tried, most = best, len(self.tried), len(scaled) / _SHORTEST_MEAN
-        steps = min(float(times[-1] - times[0]), self._learner.most_steps * len(scaled))
-        expected = self._learner.hazard * self._learner.share * steps
+        if not best.noise.humps and (sd := _sd_between_steps(scaled)):
+            best = self._better(best, _ALIKE, sd=sd)
+        unpaced, tried = best, len(self.tried)
         # Changes of spread may each be too faint to show at the usual pace, and more of any kind show at a greater one.
-        count = max(best.changes, most / 4 * _is_clustered(best))
-        for _ in range(0 if self._learner.is_chosen else 2):
-            if (pace := (min(count, most) + 0.5) / (expected + 0.5)) > 1.3 * best.noise.pace:
+        count = max(best.changes, len(scaled) / _SHORTEST_MEAN / 4 * _is_clustered(best))
+        for _ in range(2):
+            if (pace := self._pace(count, len(scaled))) > 1.3 * max(each.noise.pace for each in self.tried):
                 count = (best := self._better(best, _ALIKE * (best is unpaced), pace=pace)).changes
         best = self._better(best, _ALIKE, jumps=_SMALL_JUMPS) if best.changes >= _MANY_CHANGES else best
-        # Enough changes would make up for any fault of the model, so they must be few enough and leave white noise.
-        if best.changes <= most and _is_white(best):
+        if _is_explained(best, len(scaled) / _SHORTEST_MEAN):
             return best
         del self.tried[tried:]
         return unpaced
 
-    def _with_wandering(self, steady: _Trial, scaled: np.ndarray) -> _Trial:
+    def _with_stairs(self, steady: _Trial, scaled: np.ndarray) -> _Trial:
+        """Steps that all go one way pass for a trend, unless the jumps are expected to go that way."""
+        sd, net = _sd_between_steps(scaled), median(scaled[-5:]) - median(scaled[:5])
+        count = min(abs(net) / (_STAIR * sd), len(scaled) / _SHORTEST_MEAN) if sd else 0.0
+        if count < _FEWEST_STAIRS:
+            return steady
+        stairs = replace(steady.noise, sd=sd, pace=self._pace(count, len(scaled)), jumps=_EVEN_JUMPS, rise=net / count)
+        trial = self._attempt(stairs, steady.cost + _COST)
+        if trial.changes >= count / 3 and _is_explained(trial, len(scaled) / _SHORTEST_MEAN):
+            return trial
+        self.tried.pop()
+        return steady
+
+    def _pace(self, changes: float, count: int) -> float:
+        """At which so many changes are expected among the last `count` values."""
+        learner, times = self._learner, self._last[1]
+        expected = learner.hazard * learner.share * min(float(times[-1] - times[0]), learner.most_steps * count)
+        return 1.0 if learner.is_chosen else max((min(changes, count / _SHORTEST_MEAN) + 0.5) / (expected + 0.5), 1.0)
+
+    def _with_wandering(self, steady: _Trial, scaled: np.ndarray, trends: Trends) -> _Trial:
         # Wandering is free on a stream, which cannot withdraw an alarm, and among few values, which can hardly show
         # it. Many columns need less of that, as each has a smaller share of the hazard.
         doubt = self._learner.share * (1.0 if self._is_stream else min(math.sqrt(_SHORT / len(self._values)), 1.0))
         free = best = self._attempt(replace(steady.noise, wanders=True), steady.cost + _COST * (1 - doubt))
-        for trend, sd in fit_trends(scaled) if len(scaled) >= _FEWEST_FOR_TREND else ():
+        for trend, sd in trends:
             is_doubted = trend.momentum and not (self._is_stream and steady.noise.resolution)
             cost = free.cost + _TREND[self._is_stream] + _MOMENTUM * bool(is_doubted)
             trial = self._attempt(replace(free.noise, trend=trend), cost)
@@ -295,7 +350,20 @@ def _score(trial: _Trial) -> float:
     return trial.score
 
 
-def _resolution(values: np.ndarray) -> float:
+def _sd_between_steps(values: np.ndarray) -> float:
+    """That of white noise with the same moves, apart from the large ones, or 0 if they are too few."""
+    moves = np.abs(np.diff(values))
+    moves = moves[moves < 3 * math.sqrt(2) / scales.MEDIAN_MOVE * median(moves)]
+    # Normal errors within three standard deviations have 0.973 of their variance.
+    return math.sqrt(moves @ moves / len(moves) / 2 / 0.973) if len(moves) >= 8 else 0.0
+
+
+def _is_explained(trial: _Trial, most: float) -> bool:
+    """Enough changes would make up for any fault of the model, so they must be few enough and leave white noise."""
+    return trial.changes <= most and _is_white(trial)
+
+
+def _resolution(values: np.ndarray, trends: Trends) -> float:
     """A variance below which changes do not count, in a column that moves smoothly and far.
 
     It is what lasts of the best trend's errors, and at most the variance of the steps of a random walk which would
@@ -310,7 +378,7 @@ def _resolution(values: np.ndarray) -> float:
     if not net.any():
         return 0.0
     variance = float((net - net.mean()).cumsum().var()) / len(values)
-    lasting = max((trend.gain * sd**2 for trend, sd in fit_trends(values) if trend.momentum), default=0.0)
+    lasting = max((trend.gain * sd**2 for trend, sd in trends if trend.momentum), default=0.0)
     return min(variance, lasting)
 
 

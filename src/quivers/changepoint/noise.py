@@ -42,7 +42,8 @@ _WANDERING = 0.02, 0.99
 # The weight of the last value in a wandering segment's moving average, likewise.
 _SMOOTHING = 0.07, 0.2
 # A segment's local linear trend, likewise, and its chance in a column that has been found to have one of its own.
-_TRENDS, _TRENDING = (Trend(0.12), Trend(0.45)), 0.95
+# That is less if it settles, since a step after a warm-up seldom starts another.
+_TRENDS, _TRENDING = (Trend(0.12), Trend(0.45)), (0.95, 0.5)
 
 
 class Hump(NamedTuple):
@@ -83,6 +84,8 @@ class Noise:
     # What multiplies the hazard, and the size of jumps, slopes and outliers.
     pace: float = 1.0
     jumps: float = 1.0
+    # What the jumps are centred on, where steps mostly go one way.
+    rise: float = 0.0
     # The readings have no noise but `ceiling`, so their few moves are no sign of rounding.
     is_exact: bool = False
 
@@ -102,7 +105,7 @@ class Noise:
     @property
     def trending(self) -> float:
         """The share of the prior that is set aside for the local linear trend."""
-        return _TRENDING if self.trend else 0.0
+        return _TRENDING[bool(self.trend.settling)] if self.trend else 0.0
 
     @property
     def wandering(self) -> float:
@@ -192,6 +195,7 @@ class Column:
             level + slope / 6,  # The filter runs in continuous time.
             slope,
             noise.local_trend.has_slope,
+            noise.local_trend.settling,
         )
         self._settings = np.array(
             [noise.hold, noise.ceiling, hazard, share * noise.pace, most_steps, *priors, *np.ravel(humps)]
@@ -210,6 +214,8 @@ class Column:
             rows[:, scales.NOVELTY] = 0.0
             rows[:, scales.WIDTH] *= noise.reach * noise.shocks
             rows[:, scales.NOISE] = np.minimum(rows[:, scales.NOISE] * noise.shocks, noise.ceiling)
+        if noise.rise:
+            rows[:, [scales.ROW.index("centre"), scales.ROW.index("previous")]] += noise.rise
         if noise.overnight != 1:
             rows[:, scales.GAP] += (noise.overnight - 1) * (rows[:, scales.GAP] - 1).clip(0)
         if noise.sd:

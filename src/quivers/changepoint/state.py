@@ -32,7 +32,7 @@ from quivers.changepoint.idle import Idle
 from quivers.changepoint.noise import Hump, Noise
 from quivers.changepoint.program import Outline
 from quivers.changepoint.recurrence import Doubt
-from quivers.changepoint.season import Season
+from quivers.changepoint.season import Reshaping, Season
 from quivers.changepoint.seasons import Periods
 from quivers.changepoint.segments import SegmentModel
 from quivers.changepoint.series import Columns, read_periods
@@ -40,9 +40,10 @@ from quivers.changepoint.trend import Trend
 from quivers.errors import QuiversError
 from quivers.files import replacing, retry_while_in_use
 
-# Version 2 adds `season`, and 3 adds `natural`. Each version has its own stream of the default model.
-FORMAT, VERSION = "quivers online detector", 4
-# Version 3 has them up to `floor`.
+# Version 2 adds `season`, and 3 adds `natural`. Up to 4, each has its own stream of the default model.
+# Version 5 adds to that a trend's `settling`, a noise's `rise` and a season's `reshapings`.
+FORMAT, VERSION = "quivers online detector", 5
+# Version 3 has them up to `floor`, and 4 up to `overnight`.
 _NOISE_NUMBERS = (
     "hold",
     "knee",
@@ -57,6 +58,7 @@ _NOISE_NUMBERS = (
     "pace",
     "jumps",
     "overnight",
+    "rise",
 )
 _PROBED_LENGTHS = np.append(np.arange(1, 65), [round(64 * 1.25**power) for power in range(1, 24)])
 _START_AFRESH = "Restore it from a backup, or delete it to start afresh."
@@ -126,6 +128,7 @@ def _describe_default(stream: DefaultState) -> dict[str, Any]:
                     "period": float(each.period),
                     "origin": each.origin,
                     "curves": _encode(np.array([each.profile, each.spread])),
+                    "reshapings": [[x.start, x.stop, _encode(x.difference), x.probability] for x in each.reshapings],
                 }
                 for each in noise.seasons
             ],
@@ -221,11 +224,8 @@ def _rebuild_default(saved: dict[str, Any], position: int, is_current: bool = Tr
         position -= len(held)
 
     def column(saved: dict[str, Any]) -> ColumnState:
-        numbers = zip(_NOISE_NUMBERS, _decode(saved["noise"]).tolist(), strict=is_current)
-        seasons = tuple(
-            Season(float(each["period"]), float(each["origin"]), *_decode(each["curves"]).reshape(2, -1))
-            for each in saved["seasons"]
-        )
+        numbers = zip(_NOISE_NUMBERS, _decode(saved["noise"]).tolist(), strict=False)
+        seasons = tuple(map(_rebuild_season, saved["seasons"]))
         humps = tuple(Hump(*each) for each in _decode(saved["humps"]).reshape(-1, 3).tolist())
         scalars = {name: type(getattr(Noise, name))(x) for name, x in numbers}
         trend = Trend(*saved["trend"]) if saved.get("trend") else None
@@ -256,6 +256,12 @@ def _rebuild_default(saved: dict[str, Any], position: int, is_current: bool = Tr
         state = replace(state, residual=(contrasts, _rebuild_default(residual, position, is_current)))
     blocks = [Blocks(int(a), int(b), _decode(means).reshape(-1, width)) for a, b, means in saved["blocks"]]
     return replace(state, blocks=blocks, replicates=replicates)
+
+
+def _rebuild_season(saved: dict[str, Any]) -> Season:
+    profile, spread = _decode(saved["curves"]).reshape(2, -1)
+    reshapings = tuple(Reshaping(a, b, _decode(curve), p) for a, b, curve, p in saved.get("reshapings", ()))
+    return Season(float(saved["period"]), float(saved["origin"]), profile, spread, reshapings=reshapings)
 
 
 def _emptied(old: FilterState) -> FilterState:

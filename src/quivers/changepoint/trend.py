@@ -1,32 +1,37 @@
 """The local linear trend of Harvey (1989): a level and a slope that each move as a random walk, seen through noise.
 
-It is given by the gains that its Kalman filter settles on, which are those of Holt's exponential smoothing. So a random
+It is given by the gains that its Kalman filter ends with, which are those of Holt's exponential smoothing. So a random
 walk, a slow drift and a smooth curve are one family, and a column's place in it is found by trying gains.
 """
 
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from quivers.backends.compilation import on_arrays
+from quivers.backends.compilation import inlined, on_arrays
 
 _GAINS = 0.025, 0.04, 0.06, 0.09, 0.13, 0.19, 0.27, 0.37, 0.5, 0.65, 0.8, 0.95
 _MOMENTA = 0.0, 0.25, 1.0
-# What a slope, and a slope that moves, must add to the log likelihood.
-_SLOPE_COST, _MOMENTUM_COST = 2.0, 8.0
+_SETTLED_GAINS, _SETTLINGS = (0.0, 0.13, 0.5), [10.0**power for power in range(1, 10)]
+# What a slope that moves must add to the log likelihood: throughout, and only at first.
+_MOMENTUM_COST, _SETTLING_COST = 8.0, 2.0
 # A spike lies this many standard deviations from both of its neighbours.
 _SPIKE = 5.0
 
 
 class Trend(NamedTuple):
-    """This share of each error lasts. With a `momentum` of 1 the level moves only by its slope, and so smoothly."""
+    """This share of each error lasts. With a `momentum` of 1 the level moves only by its slope, and so smoothly.
+
+    `settling` adds to the variance of the slope's steps while a segment is young, as in a warm-up or a learning curve.
+    """
 
     gain: float
     momentum: float = 0.0
     has_slope: bool = False
+    settling: float = 0.0
 
     @property
     def slope_gain(self) -> float:
@@ -34,7 +39,7 @@ class Trend(NamedTuple):
 
     @property
     def variances(self) -> tuple[float, float, float]:
-        """Of the noise, the level's steps and the slope's, where a settled forecast's error has variance 1."""
+        """Of the noise, the level's steps and the slope's, where a late forecast's error has variance 1."""
         return 1 - self.gain, (1 - self.momentum) * self.gain**2, self.slope_gain**2
 
     @property
@@ -42,63 +47,89 @@ class Trend(NamedTuple):
         """The size of its errors, over that of white noise with the same second differences."""
         return math.sqrt(6 / np.dot((6, 2, 1), self.variances))
 
-    def draw(self, count: int, rng: np.random.Generator) -> np.ndarray:
-        noise, level, slope = np.sqrt(self.variances)[:, None] * rng.standard_normal((3, count))
-        return noise + np.append(0.0, (level + np.append(0.0, slope[:-1].cumsum()))[:-1].cumsum())
+
+@inlined
+def youth(age: Any) -> Any:
+    """What multiplies a trend's `settling` so many steps into a segment. It suits a logarithm, and a power near 0."""
+    root = 1.0 / ((age + 2.0) * (age + 2.0))
+    return root * root
 
 
+# Each with the size of its errors.
+Trends = list[tuple[Trend, float]]
 _TRENDS = [
-    Trend(gain, momentum, has_slope)
-    for gain in _GAINS
-    for momentum in _MOMENTA
-    for has_slope in (False, True)
-    if has_slope or not momentum
+    *(Trend(gain) for gain in _GAINS),
+    *(Trend(gain, momentum, True) for gain in _GAINS for momentum in _MOMENTA),
+    *(Trend(gain, 0.0, True, settling) for gain in _SETTLED_GAINS for settling in _SETTLINGS),
 ]
-_SETTINGS = np.array([(each.gain, each.slope_gain, each.has_slope) for each in _TRENDS]).T.copy()
-_HAS_MOMENTUM = _SETTINGS[1] > 0
+_SETTINGS = np.array([(*each.variances, each.has_slope, each.settling) for each in _TRENDS]).T.copy()
+_BENDS = np.array([bool(each.momentum or each.settling) for each in _TRENDS])
+_COSTS = np.array([_MOMENTUM_COST if each.momentum else _SETTLING_COST for each in _TRENDS]) * _BENDS
 
 
-def fit_trends(values: np.ndarray) -> list[tuple[Trend, float]]:
-    """The one that forecasts best, with the size of its errors. If its slope moves, then also the best of the others.
+def fit_trends(values: np.ndarray) -> Trends:
+    """The one that forecasts best, with the size of its errors. If it bends, then also the best of the others.
 
     That is since a slope that changes once or twice looks like one that moves.
     """
     bends = np.sort(np.abs(np.diff(values, 2)))
     if not (unit := bends.item(3 * len(bends) // 4) / 2):
         return []
-    sds = _smoothing_errors((values - values[0]).clip(-1e50 * unit, 1e50 * unit) / unit, *_SETTINGS)
-    losses = len(values) * np.log(sds) + _SLOPE_COST * _SETTINGS[2] + _MOMENTUM_COST * _HAS_MOMENTUM
-    chosen = dict.fromkeys(int(each.argmin()) for each in (losses, np.where(_HAS_MOMENTUM, np.inf, losses)))
+    values = (values - values[0]).clip(-1e50 * unit, 1e50 * unit) / unit
+    losses, sds = _forecast_errors(
+        values, _SETTINGS, max(np.sort(np.abs(np.diff(values))).item(len(values) // 2), 1.0) ** 2
+    )
+    losses += _COSTS
+    chosen = dict.fromkeys(int(each.argmin()) for each in (losses, np.where(_BENDS, np.inf, losses)))
     return [(_TRENDS[at], unit * sds.item(at)) for at in chosen]
 
 
 @on_arrays
-def _smoothing_errors(values: np.ndarray, gains: np.ndarray, slope_gains: np.ndarray, slopes: np.ndarray) -> np.ndarray:
-    """The size of Holt's errors under each setting, for values whose errors are of about one unit.
+def _forecast_errors(values: np.ndarray, settings: np.ndarray, steepness: float) -> np.ndarray:
+    """Minus the log likelihood of each trend, and the size of its errors, for values whose errors are of about 1.
 
-    A wild value is passed over, and a second one on the same side is a step.
+    A wild value is passed over, and a second one on the same side is a step. After a great one the trend is young.
     """
-    work = np.zeros((5, len(gains)))
-    level, slope, wild, size, squares = work[0], work[1], work[2], work[3], work[4]
-    size[:] = 1.0
-    for age in range(1, len(values)):
-        # The first values are fitted by least squares, which has greater gains and greater errors.
-        flat, sloped, turned = 1 / (age + 1), (4 * age + 2) / ((age + 1) * (age + 2)), 6 / ((age + 1) * (age + 2))
-        value, fading, reach = values[age], 1 / min(age + 3, 30), 4.0 if age > 2 else 1e60
-        for at in range(len(gains)):
-            gain = max(gains[at], sloped if slopes[at] else flat)
-            forecast, weight = level[at] + slope[at], min((1 - gain) / (1 - gains[at]), 1.0)
-            error, limit = value - forecast, reach * size[at]
-            tame, is_wild = min(abs(error), limit), abs(error) > limit
-            is_step = is_wild & (wild[at] * error > 0)
-            squares[at] += weight * tame * tame
+    whites, level_noises, slope_noises, has_slopes, settlings = (
+        settings[0],
+        settings[1],
+        settings[2],
+        settings[3],
+        settings[4],
+    )
+    work = np.zeros((11, len(whites)))
+    losses, squares, scale, size, wild, age = work[0], work[1], work[2], work[3], work[4], work[5]
+    level, slope, variance, covariance, slope_variance = work[6], work[7], work[8], work[9], work[10]
+    for at in range(len(whites)):
+        scale[at], size[at], variance[at], slope_variance[at] = 1.0, 1.0, whites[at], has_slopes[at] * steepness
+    for step in range(1, len(values)):
+        value, fading = values[step], 1 / min(step + 3, 30)
+        for at in range(len(whites)):
+            turned, carried = slope_noises[at] + settlings[at] * youth(age[at]), covariance[at] + slope_variance[at]
+            unsure = variance[at] + covariance[at] + carried + level_noises[at] + turned / 2
+            carried, forecast, weight = carried + turned / 2, level[at] + slope[at], 1 / (unsure + whites[at])
+            error = value - forecast
+            standard, limit = abs(error) * math.sqrt(weight), 4 * size[at]
+            tame, is_wild = min(standard, limit), standard > limit
+            is_step, used = is_wild & (wild[at] * error > 0), 0.0 if is_wild else weight
+            squares[at], scale[at] = squares[at] + tame * tame, scale[at] * weight
             size[at] += (1.25 * tame - size[at]) * fading + 1e-6
-            level[at] = forecast + error * (1.0 if is_step else 0.0 if is_wild else gain)
-            slope[at] += (0.0 if is_wild else error) * slopes[at] * max(slope_gains[at], turned)
-            wild[at] = error if is_wild and not is_step else 0.0
-    for at in range(len(gains)):
-        squares[at] = math.sqrt(squares[at] / (len(values) - 1 - slopes[at])) + 1e-6
-    return squares.copy()
+            level[at] = value if is_step else forecast + used * unsure * error
+            slope[at] += used * carried * error
+            variance[at] = whites[at] if is_step else unsure - used * unsure * unsure
+            covariance[at] = 0.0 if is_step else carried - used * unsure * carried
+            slope_variance[at] += turned - used * carried * carried
+            wild[at], age[at] = (
+                error if is_wild and not is_step else 0.0,
+                0.0 if is_step & (standard > 4 * limit) else age[at] + 1,
+            )
+        if step % 16 == 2:
+            for at in range(len(whites)):
+                losses[at], scale[at] = losses[at] - 0.5 * math.log(scale[at]), 1.0
+    for at in range(len(whites)):
+        squares[at] = math.sqrt(squares[at] / (len(values) - 1)) + 1e-6
+        losses[at] += (len(values) - 1) * math.log(squares[at]) - 0.5 * math.log(scale[at])
+    return work[:2]
 
 
 @on_arrays
