@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import math
 
-import numba
 import numpy as np
 
-from quivers.backends.compilation import on_arrays
+from quivers.backends.compilation import inlined, on_arrays
 
 # `gap` is the time since the column's last value. `log_start` multiplies the prior of a segment that starts here, and
 # `log_factor` every density. `inflation` multiplies the noise's variance. `novelty` is the further chance of an
@@ -63,6 +62,7 @@ def track(
     """
     hold, ceiling, hazard, share = max(int(settings[0]), 1), settings[1], settings[2], settings[3]
     rows, memory, ordered = np.empty((len(values), _ROW_SIZE + len(settings) - 5)), memory.copy(), np.empty(_VALUES)
+    spare = np.empty(WINDOW + 1)
     recent, moves, bends = memory[_SCALARS:], memory[-4 * WINDOW : -2 * WINDOW], memory[-2 * WINDOW :]
     # They may come from a file, and index below.
     seen, moved, bent = max(int(memory[SEEN]), 0), max(int(memory[_MOVED]), 0), max(int(memory[_BENT]), 0)
@@ -75,7 +75,7 @@ def track(
                 value = math.nan
         known = min(seen, _VALUES)
         for at in range(known):
-            _insert(ordered, 0, at, recent[at])
+            _insert(ordered, at, recent[at])
         previous = recent[(seen - 1) % _VALUES] if seen else value if value == value else 0.0
         move = abs(value - previous)
         bend = abs(value - previous - (previous - recent[(seen - 2) % _VALUES])) if seen > 1 else 0.0
@@ -116,10 +116,10 @@ def track(
 
         memory[ROWS] += 1
         if has_moved:
-            _slide(moves, moved, move)
+            _slide(moves, moved, move, spare)
             moved += 1
         if has_bent:
-            _slide(bends, bent, bend)
+            _slide(bends, bent, bend, spare)
             bent += 1
             memory[_TRUST] = _trust(memory[_BENDING], seen)
         if value == value:
@@ -131,29 +131,29 @@ def track(
     return rows, memory, -1
 
 
-@numba.njit(inline="always")
+@inlined
 def _trust(bending: float, seen: int) -> float:
     """How much of their size to put down to noise, where this share of the values bend."""
     return min(4 * bending + 2 / seen + 0.01, 1.0) ** 2
 
 
-@numba.njit(inline="always")
-def _insert(ordered: np.ndarray, first: int, last: int, value: float) -> None:
-    while last > first and ordered[last - 1] > value:
+@inlined
+def _insert(ordered: np.ndarray, last: int, value: float) -> None:
+    while last and ordered[last - 1] > value:
         ordered[last] = ordered[last - 1]
         last -= 1
     ordered[last] = value
 
 
-@numba.njit
-def _slide(window: np.ndarray, count: int, value: float) -> None:
+@inlined
+def _slide(window: np.ndarray, count: int, value: float, spare: np.ndarray) -> None:
     """Add to a window that has been given `count` values, in place of the oldest once it is full."""
-    at = WINDOW + min(count, WINDOW - 1)
-    if count >= WINDOW:
-        while at > WINDOW and window[at] > window[count % WINDOW]:
-            at -= 1
-        while at < 2 * WINDOW - 1 and window[at + 1] < value:
-            window[at] = window[at + 1]
-            at += 1
-    _insert(window, WINDOW, at, value)
+    size, oldest = min(count, WINDOW - 1), window[count % WINDOW]
+    # Neither loop branches on the values, so both are vectorised.
+    for at in range(WINDOW, 2 * WINDOW - 1):
+        here, above = window[at], window[at + 1]
+        spare[at - WINDOW + 1] = above if count >= WINDOW and here >= oldest else here
+    spare[0], spare[size + 1] = 0.0, math.inf
+    for at in range(size + 1):
+        window[WINDOW + at] = max(spare[at], min(spare[at + 1], value))
     window[count % WINDOW] = value
