@@ -42,8 +42,8 @@ _FIRST_LESSON = 8
 _FAMILIAR = 100
 # While all is calm, it takes one in so many of those lessons: before that or among correlated columns, and after.
 _CALM = 2, 3
-# After this many cycles, a season's forecast holds until a later lesson.
-_KNOWN_CYCLES = 10
+# After this many cycles, a season's forecast holds until a later lesson: if its period is whole, and if not.
+_KNOWN_CYCLES = 10, 20
 # An alarm is for a change within this many last steps. Runs that are all far older forecast nearly alike, so the hazard
 # and the least error in the model would in time make a change among them certain.
 _HORIZON = COMPARED
@@ -342,7 +342,7 @@ class DefaultStream:
     def _is_calm(self, times: np.ndarray) -> bool:
         """If no alarm is in doubt, and nothing that was learnt goes out of date soon."""
         periods = [*self._periods.given, *(period for model in self.models for period in model.noise.periods)]
-        is_young = _KNOWN_CYCLES * max(periods, default=0.0) > times[-1] - times[0]
+        is_young = any(_KNOWN_CYCLES[bool(each % 1)] * each > times[-1] - times[0] for each in periods)
         return not (self.alarms.doubts or is_young or any(model.noise.resolution for model in self.models))
 
     def _is_plain(self, table: np.ndarray, times: np.ndarray) -> bool:
