@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from quivers.changepoint.compiled.run_lengths import entries
-from quivers.changepoint.effects import level_at
 from quivers.changepoint.filter import Lattice
 from quivers.changepoint.roles import as_column, as_written
+from quivers.changepoint.steps import level_from
 from quivers.changepoint.times import Timeline, best_reading
 from quivers.errors import QuiversError
 from quivers.util import printable
@@ -20,6 +20,8 @@ _IMAGE_COLUMNS, _IMAGE_ROWS = 1500, 400
 # Up to this length every run length is drawn. Pruning would show as stripes.
 _DRAWN_EXACTLY = 4000
 _FAINTEST = 1e-6
+# The level is drawn through about this many points, so that it follows a curve.
+_FITTED_POINTS = 24
 _MOST_LABELS, _LABEL_WIDTH, _MOST_PANELS = 8, 32, 6
 _ACCENT, _VALUES, _FITTED = "#c2352b", "#7d9cbb", "#14304d"
 
@@ -87,8 +89,8 @@ def _draw_column(panel: Any, x: np.ndarray, values: np.ndarray, changes: list[in
     broken = np.insert(x, gaps, np.nan), np.insert(values, gaps, np.nan)
     panel.plot(*broken, color=_VALUES, linewidth=0.6, marker="." * (len(x) <= 2000), markersize=1.5)
     for times, part in zip(np.split(x, changes), np.split(values, changes), strict=True) if changes is not None else ():
-        ends = times[[0, -1]]
-        panel.plot(ends, [level_at(end, part, times).mean for end in ends], color=_FITTED, linewidth=1.2)
+        at = times[np.linspace(0, len(times) - 1, 2 + _FITTED_POINTS * len(times) // len(x)).astype(int)]
+        panel.plot(at, [level_from(time, part, times)[0] for time in at], color=_FITTED, linewidth=1.2)
 
 
 def _label_times(panel: Any, times: Timeline | None, is_timed: bool, x: np.ndarray) -> None:

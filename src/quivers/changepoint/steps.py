@@ -31,8 +31,10 @@ _BORROWED = 4.0
 # A jump is plain if the medians of so many values on each side differ by so many times their two median deviations.
 _NEAR, _PLAIN = 10, 4.0
 _VALUES_AT_ONCE = 2**16
-# A side bends if a term of its polynomial is so many standard errors from 0. Each cut then keeps this share of it.
-_BENT, _KEPT = 2.5, 0.6
+# A side bends if a term of its polynomial is so many standard errors from 0: at first, and once it has been cut.
+_BENT = 4.0, 2.5
+# Each cut keeps this share of the values.
+_KEPT = 0.6
 # Growth is exponential if logarithms add this much log likelihood, and it is by at most this power of e.
 _LOGARITHMS, _FURTHEST = 3.0, 200.0
 # What leaving out an unclear slope does to a step counts this much towards its error.
@@ -60,19 +62,21 @@ def levels_around(time: float, before: Side, after: Side) -> tuple[Level, Level]
 
 
 def level_from(time: float, values: np.ndarray, times: np.ndarray) -> tuple[float, float, float]:
-    """A segment's level, slope and spread at its start, or at a time within it."""
+    """A segment's level, slope and spread at any of its times. If it moves, they rest on the longer part beside it."""
     values, times = tame(values, times)
-    if _moves(*(whole := fit_level(time, values, times))) and np.count_nonzero(times >= time) >= _FEWEST:
-        level, slope, sd = _at_last(values[times >= time][::-1], -times[times >= time][::-1])
-        return level, 0.0 - slope, sd
-    return _within(whole[0].mean, whole[0].slope, values), whole[0].slope, whole[0].sd
+    whole, residuals = fit_level(time, values, times)
+    way = 1 if np.count_nonzero(times <= time) > np.count_nonzero(times >= time) else -1
+    if _moves(whole, residuals) and np.count_nonzero(rows := way * times <= way * time) >= _FEWEST:
+        level, slope, sd = _at_last(values[rows][::way], way * times[rows][::way])
+        return level, way * slope + 0.0, sd
+    return _within(whole.mean, whole.slope, values), whole.slope, whole.sd
 
 
 def steady_trend(values: np.ndarray, times: np.ndarray) -> tuple[float, float] | None:
     """The levels at both ends of a segment, if it clearly rises or falls."""
     values, times = tame(values, times)
     if way := _trends(values, times):
-        first, last = level_from(times[0], values, times)[0], _at_last(values, times)[0]
+        first, last = (level_from(time, values, times)[0] for time in times[[0, -1]])
         return (first, last) if way * (last - first) > 0 else None
     return None
 
@@ -83,8 +87,7 @@ def _trends(values: np.ndarray, times: np.ndarray) -> float:
     if level.slope or not _moves(level, residuals) or not np.ptp(times):
         return float(np.sign(level.slope))
     values, times = (each[:: 1 + len(each) // _MOST] for each in (values, times))
-    scaled = np.log(values) if _growth_rate(values, times - times[0]) else values
-    return float(np.sign(_terms(scaled, times, 1, SLOPED)[1]))
+    return float(np.sign(_growth_rate(values, times - times[0]) or _terms(values, times, 1, SLOPED)[1]))
 
 
 def _at_last(values: np.ndarray, times: np.ndarray) -> tuple[float, float, float]:
@@ -127,7 +130,7 @@ class _Near(NamedTuple):
         if not (bends or _moves(level, residuals)):
             return _Near(values, times, 0.0, level, False, False)
         steady = values * np.exp(-(rate := _growth_rate(values, times)) * times)
-        if len(np.unique(times)) >= 2 * _FEWEST and _terms(steady, times, 3, _BENT)[2:].any():
+        if len(np.unique(times)) >= 2 * _FEWEST and _terms(steady, times, 3, _BENT[bends])[2:].any():
             rows = np.sort(abs(times).argsort(kind="stable")[: round(_KEPT * len(times))])
             return _Near.of(values[rows], times[rows], True)
         return _Near(steady, times, rate, fit_level(0.0, steady, times)[0] if rate else level, True, bends)
@@ -141,7 +144,7 @@ class _Near(NamedTuple):
 
 
 def _growth_rate(values: np.ndarray, times: np.ndarray) -> float:
-    """The slope of the logarithms, if an autoregression about a line fits those better than the values."""
+    """The slope of the logarithms, if it is clear and an autoregression about a line fits those better than the values."""
     if len(values) < _FEWEST or values.min() <= 0 or abs(times).min() >= np.ptp(times):
         return 0.0
     logs, x = np.log(values), times - times.mean()
@@ -154,7 +157,9 @@ def _growth_rate(values: np.ndarray, times: np.ndarray) -> float:
 
     gain = log_likelihood(logs) - logs[1:].sum() - log_likelihood(values)
     rate = float(x @ logs / (x @ x))
-    return rate if gain > _LOGARITHMS and abs(rate * times).max() < _FURTHEST else 0.0
+    if gain < _LOGARITHMS or abs(rate * times).max() > _FURTHEST:
+        return 0.0
+    return rate if fit_level(0.0, logs, times)[0].slope or _terms(logs, times, 1, SLOPED)[1] else 0.0
 
 
 def _terms(values: np.ndarray, times: np.ndarray, degree: int, errors: float) -> np.ndarray:
