@@ -1,12 +1,16 @@
 """Files as build systems write them: newest first, with units, quotes and timeouts."""
 
+import json
+
 import numpy as np
 import pandas as pd
 import pytest
+from click.testing import CliRunner
 
 from quivers.changepoint import Monitor, detect
 from quivers.changepoint.roles import as_column
 from quivers.changepoint.times import Timeline
+from quivers.cli import main
 from quivers.errors import DataError
 
 from support.series import noise
@@ -51,3 +55,35 @@ def test_the_dates_of_git_keep_their_offsets():
     moments = Timeline.of(as_column("date", texts)).moments
     expected = [pd.Timestamp(f"2023-03-06 {hour}:00Z").timestamp() for hour in ("07", "08")]
     assert (moments.values.tolist(), moments.offsets.tolist()) == (expected, [-27000, 0])
+
+
+def both(tmp_path, cells):
+    """What `detect` and `watch` make of one file. The hashes are no metric, though some have no letters."""
+    hashes = [f"{at * 2654435761 % 16**7:07x}" if at % 20 else "1234567" for at in ROWS.tolist()]
+    lines = zip(hashes, cells, noise(6, 90).tolist(), strict=True)
+    text = "".join(json.dumps({"sha": sha, "took": cell, "rss": rss}) + "\n" for sha, cell, rss in lines)
+    (path := tmp_path / "runs.jsonl").write_text(text)
+    options = "--each", "--fail-on", "increase"
+    return [
+        CliRunner().invoke(main, [*command, *options], input=text) for command in (["detect", str(path)], ["watch"])
+    ]
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        [f"{each:.0f}µs" for each in SLOWER],
+        [f"{each} MiB/s" for each in SLOWER],
+        [*SLOWER[:12].tolist(), *["OOM"] * 78],
+    ],
+)
+def test_a_metric_that_cannot_be_read_does_not_pass(tmp_path, cells):
+    for result in both(tmp_path, cells):
+        assert result.exit_code == 1
+        assert "no telling whether" in result.stderr and "took" in result.stderr and "sha" not in result.stderr
+
+
+def test_numbers_in_quotes_are_read(tmp_path):
+    assert [(x.exit_code, x.stderr) for x in both(tmp_path, [*map(str, SLOWER)])] == [(4, "")] * 2
+    assert [(x.exit_code, x.stderr) for x in both(tmp_path, [*map(str, SLOWER[:45].tolist() * 2)])] == [(0, "")] * 2
+    assert Monitor().run({"took": [*map(str, SLOWER)], "rss": noise(6, 90)})[0]["effects"][0]["column"] == "took"

@@ -286,7 +286,7 @@ def test_a_held_alarm_is_judged_by_the_values(tmp_path, model, least, shift, tol
 
 def test_a_step_soon_after_a_blip_is_told_once_it_has_lasted():
     [alarm] = Monitor(min_length=20).run((noise(0, len(LONG)) + 30 * (stretch(200, 206) | (LONG >= 214))).tolist())
-    assert (alarm["changepoint"], alarm["detected_at"]) == (200, pytest.approx(235, abs=2))
+    assert (alarm["changepoint"], alarm["detected_at"]) == (214, pytest.approx(235, abs=2))
 
 
 @pytest.mark.parametrize(
@@ -315,3 +315,29 @@ def test_a_version_4_state_keeps_the_alarm_that_has_yet_to_last(tmp_path):
     state = shutil.copy(FIXTURES / "withholding_length_v4.json", tmp_path)
     [alarm] = Monitor(min_length=20, state=state).run(values[50:].tolist())
     assert (alarm["changepoint"], alarm["detected_at"]) == (40, pytest.approx(61, abs=2))
+
+
+@pytest.mark.parametrize("options", [{}, {"min_change": "3%", "min_length": 4}])
+@pytest.mark.parametrize(
+    ("later", "first", "second"),
+    [(25 + 40 * noise(14, 150), "spread", "level"), (noise(12, 150) - 40 + 0.8 * np.arange(150), "level", "slope")],
+)
+def test_what_an_alarm_could_not_yet_see_is_told_later(tmp_path, later, first, second, options):
+    values, monitor = (300 + np.append(noise(11, 90), later)).tolist(), Monitor(**options)
+    alarms = monitor.run(values)
+    assert [[x["what"] for x in alarm["effects"]] for alarm in alarms] == [[first], [second]]
+    assert alarms[0]["changepoint"] == alarms[1]["changepoint"] and monitor.fails("increase")
+    again = []
+    for start in range(0, len(values), 23):
+        monitor = Monitor(state=tmp_path / "state.json", **options)
+        again += monitor.run(values[start : start + 23])
+        monitor.save()
+    assert [repr(x | {"row": 0}) for x in again] == [repr(x | {"row": 0}) for x in alarms]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_blip_is_not_blamed_for_the_step_after_it(seed):
+    values = np.repeat([50, 75, 50, 75], [80, 5, 12, 70]) + noise(seed, 167)
+    [alarm] = Monitor(min_length=10).run(values.tolist())
+    assert alarm["changepoint"] == 97
+    assert (alarm["effects"][0]["before"], alarm["effects"][0]["after"]) == pytest.approx((50, 75), abs=2)

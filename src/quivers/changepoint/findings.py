@@ -57,9 +57,6 @@ class LeastChange:
             raise QuiversError(f"The least change is a size such as 0.5, or a percentage such as 2%, not {given!r}.")
         return LeastChange(size / 100, True) if text.endswith("%") else LeastChange(size)
 
-    def is_met_by(self, effect: Effect) -> bool:
-        return bool(self.describe(effect))
-
     def describe(self, effect: Effect) -> list[dict[str, Any]]:
         """What moved, and then a trend that set off with it and would otherwise go untold, if each is large enough."""
         rows = [describe(effect)] if self.allows(movement(effect)[1], effect.before.mean) else []
@@ -89,7 +86,7 @@ def movement(effect: Effect) -> tuple[str, float]:
         return "level", effect.difference
     first, second = (side.mean for side in _spreads(effect))
     has_spread = min(before.count, after.count) > 4 and not second / 1.5 <= first <= 1.5 * second
-    if has_spread and abs(turn) < 2 * max(before.sd, after.sd):
+    if has_spread and abs(turn) < max(2 * before.sd, 2 * after.sd, _CLEAR * turn_error):
         return "spread", second - first
     return ("slope", turn) if abs(turn) > step and turn_error < math.inf else ("level", effect.difference)
 

@@ -21,9 +21,9 @@ from quivers.changepoint import state as states
 from quivers.changepoint.records import Complain, Options, RecordStream
 from quivers.changepoint.series import read_periods, refuse_for_programs
 from quivers.data.containers import find_key, is_frame, is_instance
-from quivers.data.labels import show_some
+from quivers.data.labels import show, show_some
 from quivers.dsl.loader import as_morphism
-from quivers.errors import QuiversError
+from quivers.errors import DataError, QuiversError
 from quivers.util import printable, require_count
 
 _SQLITE = b"SQLite format 3\0"
@@ -176,16 +176,21 @@ class Monitor:
         taken = {find_key(name, record) for name in named if name}
         numbers = {name: each for name, each in record.items() if isinstance(each, float | int) and name not in taken}
         shared = {name: x for name, x in record.items() if name not in numbers or roles.may_tell_time(name, x)}
+        quantities = {name for name, each in record.items() if roles.is_quantity(each)} - taken
         chosen = [find_key(name, record) or name for name in options.columns]
         for name in chosen or record:
             # A word or a blank counts where there have been numbers.
-            if (own := json.dumps([*key, name])) in self._keys or chosen or name in numbers:
+            if (own := json.dumps([*key, name])) in self._keys or chosen or name in quantities:
                 self._keys.add(own)
                 yield own, shared | ({name: record[name]} if name in record else {})
 
     def fails(self, direction: str = "any") -> bool:
         """Whether any alarm that this object has raised went this way, as for `Report.fails`."""
-        return findings.is_among(direction, self._directions)
+        has_failed = findings.is_among(direction, self._directions)
+        for name, text in () if has_failed else filter(None, (stream.fault for stream in self._streams.values())):
+            message = f"There is no telling whether `{name}` changed. It holds {show(text)}, which is not a number."
+            raise DataError(printable(message))
+        return has_failed
 
     def finish(self, complain: Complain | None = None) -> list[dict[str, Any]]:
         """The alarms of streams that have ended before their step could be learnt."""

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,11 +15,10 @@ import numpy as np
 from quivers.changepoint import findings, roles, times
 from quivers.changepoint import state as states
 from quivers.changepoint.default_online import DefaultStream
-from quivers.changepoint.effects import Effect
 from quivers.changepoint.online import Alarm, OnlineDetector
 from quivers.changepoint.repetitions import MOST_READINGS, Runs, may_be_in_burst
 from quivers.changepoint.series import periods_by
-from quivers.changepoint.withholding import Withholder
+from quivers.changepoint.withholding import LOOKS, Withholder
 from quivers.data.containers import Column, find_key
 from quivers.data.labels import show, show_some
 from quivers.errors import DataError, QuiversError
@@ -105,7 +105,7 @@ class RecordStream:
             self.detector.load_state_dict(saved, source)
             records = _migrated(saved.get("records", {"count": self.detector.position}), self.detector._stream)
         held, last_change = records.pop("withheld", ()), records.pop("last_change", 0)
-        self._withholder = Withholder(options.least, options.min_length, held, last_change)
+        self._withholder = Withholder(options.least, options.min_length, held, last_change, records.pop("told", ()))
         self._now = now = _Progress(**records)
         if saved is not None:
             now.clock = times.Clock(**records["clock"]) if now.clock else None
@@ -182,6 +182,12 @@ class RecordStream:
             rows.append(row)
             values.append(value)
             marks.append((time, label))
+        stops = range(-self.detector.position % LOOKS or LOOKS, len(rows), LOOKS) if self._options.model is None else ()
+        batches = ([each[a:b] for each in (rows, values, steps, marks)] for a, b in pairwise([0, *stops, len(rows)]))
+        return [alarm for batch in batches for alarm in self._try(complain, *batch)]
+
+    def _try(self, complain: Complain, *batch: list[Any]) -> list[dict[str, Any]]:
+        rows, values, steps, marks = batch
         is_plain = self._options.model is None or not any(isinstance(value, dict | list) for value in values)
         if is_plain and self._withholder.passes_all:
             # A failed `run` changes nothing, so all can be tried at once.
@@ -420,6 +426,7 @@ class RecordStream:
         told = [each for alarm, change in found for each in self._withholder.take(detector._stream, alarm, change)]
         if self._withholder.held and (not found or self._options.min_length > 1):
             told += self._withholder.review(detector._stream)
+        told += self._withholder.follow_up(detector._stream)
         alarms = [self._describe(alarm, effects) | {"row": rows[alarm.detected_at - first]} for alarm, effects in told]
         self._forget()
         return alarms
@@ -431,7 +438,7 @@ class RecordStream:
         is_known = at < len(marks) and (marks[at].place == place or (at and self._options.model is not None))
         return marks[at] if is_known else _Mark(place, place, None, None)
 
-    def _describe(self, alarm: Alarm, effects: Sequence[Effect]) -> dict[str, Any]:
+    def _describe(self, alarm: Alarm, effects: list[dict[str, Any]]) -> dict[str, Any]:
         change, detected = self._mark(alarm.changepoint), self._mark(alarm.detected_at)
         return {
             "changepoint": change.number,
@@ -440,7 +447,7 @@ class RecordStream:
             "time": change.time,
             "detected_time": detected.time,
             "label": change.label,
-            "effects": [row for effect in effects for row in self._options.least.describe(effect)],
+            "effects": effects,
         }
 
     def _forget(self) -> None:

@@ -1,4 +1,7 @@
-"""Alarms that wait until their change is large enough, and has lasted long enough, to be told."""
+"""Alarms that wait until their change is large enough, and has lasted long enough, to be told.
+
+An alarm rests on a few values, so its change is measured again afterwards, and told again if it went another way too.
+"""
 
 from __future__ import annotations
 
@@ -11,6 +14,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from quivers.changepoint import findings
+from quivers.changepoint.compiled.run_lengths import NEARBY
 from quivers.changepoint.default_online import DefaultStream
 from quivers.changepoint.effects import Change, Effect, level_at
 from quivers.changepoint.online import Alarm
@@ -29,8 +33,13 @@ _FLAPPING = 3.0
 _TURN = 3.5
 # This many stretches away are each judged alone. More are a flapping, which lasts from the first to the last.
 _BLIPS = 2
+# Changes that have been told are looked at again only at multiples of this many steps, so that batches can end there.
+LOOKS = 16
+# What a later look adds must be this many times its interval's reach, since there are several looks.
+_SURE = 1.75
 
-Told = tuple[Alarm, Sequence[Effect]]
+# An alarm, and its effects as plain data.
+Told = tuple[Alarm, list[dict[str, Any]]]
 
 
 class _Held(NamedTuple):
@@ -46,6 +55,13 @@ class _Held(NamedTuple):
     latest: int
     due: int
     probability: float
+
+
+class _Followed(NamedTuple):
+    """A change that has been told in these directions. It is next looked at no sooner than its `due`."""
+
+    change: _Held
+    directions: list[str]
 
 
 class _Rows(Protocol):
@@ -177,15 +193,22 @@ def _flaps(effect: Effect) -> bool:
     return effect.after.sd > _FLAPPING * effect.before.sd and bool(effect.after.slope or not findings.side_of(effect))
 
 
+def _repeats(told: _Followed, index: int, effects: Sequence[Effect]) -> bool:
+    """Whether an alarm is for a change that its values showed first, and that has been told."""
+    ways = (findings.directions(findings.describe(each)) for each in effects)
+    return index <= told.change.first + 1 and all(x <= {*told.directions} for x in ways)
+
+
 class Withholder:
     """It keeps at most one change for each column. A `stream` is that of the detector, after the step in question."""
 
-    def __init__(self, least: findings.LeastChange, min_length: int, held: Any, last_change: int) -> None:
+    def __init__(self, least: findings.LeastChange, min_length: int, held: Any, last_change: int, told: Any) -> None:
         self._least, self._min_length, self._last_change = least, min_length, last_change
         self.held = {each[0]: _Held(*each) for each in held}
+        self._followed = {each[0]: _Followed(_Held(*each), directions) for each, directions in told}
 
     def state_dict(self) -> dict[str, Any]:
-        return {"withheld": [*self.held.values()], "last_change": self._last_change}
+        return {"withheld": [*self.held.values()], "last_change": self._last_change, "told": [*self._followed.values()]}
 
     @property
     def passes_all(self) -> bool:
@@ -198,6 +221,9 @@ class Withholder:
         new = _Held(0, start, index, index, alarm.detected_at + self._min_length - 1, alarm.probability)
         rows, ended, ready = _rows_of(stream), [], []
         for held, effects in rows.parts(new, change.effects):
+            if (told := self._followed.get(held.column)) and _repeats(told, index, effects):
+                continue
+            self._followed.pop(held.column, None)
             old = self.held.pop(held.column, None)
             if old and old.latest < index:
                 waited = self._waited(rows, old, alarm.detected_at)
@@ -216,6 +242,8 @@ class Withholder:
             self.held[held.column] = held
             ready += [(held, effects)] * (self._min_length == 1)
         yield from self._tell(ended, alarm.detected_at)
+        for held, _ in ended:
+            self._followed.pop(held.column, None)
         yield from self._tell(ready, alarm.detected_at)
 
     def review(self, stream: Any) -> Iterator[Told]:
@@ -225,11 +253,33 @@ class Withholder:
             age, waited = now - held.first, self._waited(rows, held, now)
             is_last = rows.is_stale(age, waited)
             if is_last or waited == 0 or (waited > 0 and age % (1 + age // 16) == 0):
-                measured.append((held, effects := self._lasting(rows, held, now + 1, now + 1)))
+                if (effects := self._lasting(rows, held, now + 1, now + 1)) and (later := self._after_blip(rows, held)):
+                    self.held[held.column] = held = later
+                    effects = rows.measure(held, now + 1)
+                measured.append((held, effects))
                 # A blip is kept until the alarm for its end has come, which is then judged against the level before it.
                 if is_last or (not effects and held.first < held.latest and waited > _PATIENCE * self._min_length):
                     del self.held[held.column]
         yield from self._tell(measured, now)
+
+    def follow_up(self, stream: Any) -> Iterator[Told]:
+        """What the default model's last changes have since shown, such as a higher level within a wider spread."""
+        if not isinstance(stream, DefaultStream) or stream.position % LOOKS:
+            return
+        now = stream.position - 1
+        for column, (change, told) in list(self._followed.items()):
+            if (age := now - change.first) > _LONGEST:
+                del self._followed[column]
+            elif now >= change.due:
+                rows = [row for x in _rows_of(stream).measure(change, now + 1) for row in self._least.describe(x)]
+                rows = [x for x in rows if 2 * abs(x["change"]) > _SURE * (x["upper"] - x["lower"])]
+                rows = [x for x in rows if not findings.directions(x) <= {*told}]
+                self._follow(change._replace(due=now + age // 4), rows, told)
+                if rows:
+                    yield Alarm(change.first, change.probability, now), rows
+
+    def _follow(self, change: _Held, rows: Sequence[dict[str, Any]], told: Sequence[str] = ()) -> None:
+        self._followed[change.column] = _Followed(change, sorted({*told}.union(*map(findings.directions, rows))))
 
     def _waited(self, rows: _Rows, held: _Held, now: int) -> int:
         """The runs since it was due, which is negative before."""
@@ -244,8 +294,16 @@ class Withholder:
         effects = rows.measure(held, stop)
         moved, spans = [*filter(findings.side_of, effects)], self._spans(rows, held, held.first, position)
         if any(map(_flaps, effects)) or (not moved and len(spans) > _BLIPS and spans[-1][1] == position):
-            return rows.measure(held._replace(latest=held.first), held.latest)
+            return [] if self._are_blips(rows, spans) else rows.measure(held._replace(latest=held.first), held.latest)
         return moved
+
+    def _after_blip(self, rows: _Rows, held: _Held) -> _Held | None:
+        """The change that has lasted, if the one that is held was only a blip before it."""
+        spans = self._spans(rows, held, held.first, rows.position) if self._min_length > 1 else []
+        if len(spans) != _BLIPS or not self._are_blips(rows, spans[:1]) or self._are_blips(rows, spans[1:]):
+            return None
+        (_, start), (first, _) = spans
+        return held._replace(start=start, first=first, latest=held.latest if held.latest > first + NEARBY else first)
 
     def _ends_blip(self, rows: _Rows, held: _Held, stop: int) -> bool:
         """Whether the change is the return from a blip that raised no alarm. Read backwards, that is a blip too."""
@@ -289,9 +347,10 @@ class Withholder:
 
     def _tell(self, measured: Sequence[tuple[_Held, Sequence[Effect]]], now: int) -> Iterator[Told]:
         """The columns of one change come in one alarm."""
-        alarms: dict[Alarm, list[Effect]] = {}
+        alarms: dict[Alarm, list[dict[str, Any]]] = {}
         for held, effects in measured:
-            if large := [each for each in effects if self._least.is_met_by(each)]:
-                alarms.setdefault(Alarm(held.first, held.probability, now), []).extend(large)
+            if rows := [row for each in effects for row in self._least.describe(each)]:
+                alarms.setdefault(Alarm(held.first, held.probability, now), []).extend(rows)
+                self._follow(held._replace(due=now + 1), rows)
                 self.held = {column: each for column, each in self.held.items() if each != held}
         yield from alarms.items()
