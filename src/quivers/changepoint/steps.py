@@ -51,7 +51,7 @@ def levels_around(time: float, before: Side, after: Side) -> tuple[Level, Level]
     """Of the segments that meet at a time."""
     sides = [(values, times - time) for values, times in _at_the_jump(tame(*before), tame(*after))]
     (values, times), (first, second) = sides[0], _levels(sides)
-    if first.slope and (gap := -times[-1]) > 1:
+    if first.slope and (gap := sides[1][1].min(initial=0.0) - times[-1]) > 1:
         # A line is not carried through a gap that is longer than it is, or to where no value has been.
         seen = np.append(values, sides[1][0])
         if gap > np.ptp(times) or not seen.min() <= first.mean <= seen.max():
@@ -144,7 +144,7 @@ class _Near(NamedTuple):
 
 
 def _growth_rate(values: np.ndarray, times: np.ndarray) -> float:
-    """The slope of the logarithms, if it is clear and an autoregression about a line fits those better than the values."""
+    """The clear slope of the logarithms, if an autoregression about a line fits those better than the values."""
     if len(values) < _FEWEST or values.min() <= 0 or abs(times).min() >= np.ptp(times):
         return 0.0
     logs, x = np.log(values), times - times.mean()
