@@ -5,7 +5,7 @@ import pytest
 from conftest import SEED
 from scipy import signal, stats
 
-from quivers.changepoint import Effect, detect
+from quivers.changepoint import Effect, detect, segment
 from quivers.changepoint.findings import LeastChange, describe
 from quivers.changepoint.steps import _products, levels_around, steady_trend
 
@@ -166,3 +166,8 @@ def test_a_recovery_from_a_jump_is_no_new_trend():
 def test_a_short_history_does_not_hide_a_lasting_step():
     [effect] = detect(70 + noise(2, 56) + 25 * (np.arange(56) >= 6), min_length=12).effects
     assert (effect["index"], effect["direction"]) == (6, "increase")
+
+
+def test_a_segment_has_the_level_and_slope_of_its_start():
+    [whole] = segment(20 * np.exp(0.02 * TIMES + 0.01 * noise(3, 300))).segments
+    assert (whole.parameters["level"], whole.parameters["slope"]) == pytest.approx((20.4, 0.408), rel=0.02)

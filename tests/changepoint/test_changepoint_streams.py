@@ -119,7 +119,7 @@ def test_a_change_is_not_taken_for_drift(change, delay):
 @pytest.mark.parametrize("way", [1, -1])
 def test_the_evidence_for_a_drift_is_that_of_its_covariance(way):
     times, values, speed, found = np.cumsum(1.0 + np.arange(12) % 3), noise(0, 12), 0.3, np.empty(12)
-    _follow(values, times, np.array([0.0, 1.0, speed**2, 0.0, 2 / (2 + speed**2)]), 1.0, way, 0, 12, found)
+    _follow(values, times, np.array([0.0, 1.0, speed**2, 0.0, 2 / (2 + speed**2), 0.0]), 1.0, way, 0, 12, found)
     moves, gaps, variance = np.diff(values), np.diff(times), 2 / (2 + speed**2)
     flat = 2 * np.eye(11) - np.eye(11, k=1) - np.eye(11, k=-1) + np.diag(speed**2 * gaps)
     sloped = flat + 0.3**2 / variance * np.outer(gaps, gaps)

@@ -20,12 +20,11 @@ from quivers.changepoint.noise import Noise
 from quivers.changepoint.periods import LEAST_CYCLES
 from quivers.changepoint.ranks import log_support
 from quivers.changepoint.recurrence import REMEMBERED, Doubt, Stretch, rhythms
+from quivers.changepoint.reshaping import FEWEST_CYCLES, measure, sharp_reshapings
 from quivers.changepoint.seasons import Periods
 from quivers.changepoint.series import Columns
 from quivers.changepoint.steps import levels_around
 
-# After this many cycles the model knows a season better than one other cycle can tell.
-_LEARNT = 6
 # The size of a change is measured on at most this many values on each side.
 _MEASURED = 2048
 # An alarm waits up to this many values to be borne out.
@@ -85,7 +84,7 @@ class Past(NamedTuple):
         natural = self.periods.natural or ([7 * min(fitted)] if fitted and self.periods.search else [])
         time = self.time(edges[1])
         known = (*given, *fitted, *(lag for lag in natural if lag < time))
-        lags = sorted(x for x in {*beats, *(lag for lag in known if time < _LEARNT * lag)} if x > above)
+        lags = sorted(x for x in {*beats, *known} if x > above)
         if not lags:
             return 0.0
         stretch, unseen = self.stretch(column, edges), 0.0
@@ -171,6 +170,24 @@ class Alarms:
         for lag, own in doubted.items() if not parts else ():
             self._wait(doubt, past.now - min(lag, 0.0), lag, own)
         return past.change(doubt.index, doubt.probability, parts, doubt.stop) if parts else None
+
+    def reshape(self, past: Past) -> Change | None:
+        """A change in a season's shape that a lesson has found, unless it raised an alarm when it first showed."""
+        effects, index, times, first = [], 0, past.lines[:, 0], past.position - len(past.lines)
+        for column, noise in enumerate(past.noises):
+            for season, reshaping in sharp_reshapings(noise)[-1:]:
+                start, at = past.line(self.last_changes[column]), int(times.searchsorted(reshaping.stop))
+                cycles = (np.array([*self.turns, times[start]]) - reshaping.stop) / season.period
+                is_new = at and cycles[-1] < FEWEST_CYCLES and not (np.abs(cycles) < 0.9).any()
+                if is_new and reshaping.probability >= past.threshold:
+                    rows, named = slice(start if start < at else 0, None), (column, past.columns.name(column))
+                    side = past.lines[rows, 1 + column], times[rows]
+                    effects.append(measure(named, noise, (season, reshaping), side))
+                    self._note(column, index := first + at)
+        if not effects:
+            return None
+        self.turns = (*self.turns, past.time(index))[-REMEMBERED:]
+        return Change(index, max(each.probability for each in effects), tuple(effects))
 
     def reveal(self, past: Past, contrasts: Contrasts, residuals: Past) -> Change | None:
         """An alarm in the residuals waits for the columns, which can say better what changed, and until it is clear."""

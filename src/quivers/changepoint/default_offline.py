@@ -18,9 +18,10 @@ from quivers.changepoint.compiled import scales
 from quivers.changepoint.compiled.columns import SHARED, TOUCHES, shared_ratios
 from quivers.changepoint.compiled.run_lengths import NEARBY
 from quivers.changepoint.contrasts import APART, Contrasts
-from quivers.changepoint.effects import Change, Effect, Level, level_at
+from quivers.changepoint.effects import Change, Effect, level_at
 from quivers.changepoint.filter import Lattice, RefusedRow, sum_nearby
 from quivers.changepoint.hazards import HazardTable, hazard_for_series
+from quivers.changepoint.humps import median
 from quivers.changepoint.learning import COMPARED, Learner
 from quivers.changepoint.noise import Column, Noise, out_of_range
 from quivers.changepoint.ranks import log_support
@@ -29,7 +30,7 @@ from quivers.changepoint.reshaping import measure, sharp_reshapings
 from quivers.changepoint.season import Reshaping, Season
 from quivers.changepoint.segments import place_of
 from quivers.changepoint.series import Columns, read_periods, read_times
-from quivers.changepoint.steps import Side, levels_around
+from quivers.changepoint.steps import Side, level_from, levels_around
 from quivers.util import cached_property
 
 # How many candidate runs each column keeps, and how many while noises are compared. With too few, the evidence of a
@@ -132,7 +133,8 @@ class DefaultPosterior:
 
         def shift(which: int, start: int, at: int, stop: int) -> Effect:
             sides = (noises[which].adjusted(table[rows, which], self.times[rows]) for rows in np.s_[start:at, at:stop])
-            return Effect(which, None, 1.0, *(level_at(self.times[at], *side) for side in sides))
+            before, after = (level_at(self.times[at], *side) for side in sides)
+            return Effect(which, None, 1.0, before, after)
 
         for own, residuals, noise in zip(contrasts.columns, table.T, noises, strict=True):
             lattice = self._lattice_of(residuals, noise, {}, self._exact)
@@ -150,13 +152,21 @@ class DefaultPosterior:
                 bisect.insort(self._own[column], at)
 
     def _add_reshapings(self, chances: np.ndarray, nearby: np.ndarray) -> None:
-        """Add the sharp changes in a season's shape, unless the column has another change within that cycle."""
+        """Add the sharp changes in a season's shape. Beside a change of level within a cycle, the greater is kept."""
         for column, (noise, own) in enumerate(zip(self.noises, self._own, strict=True)):
             for season, reshaping in sharp_reshapings(noise):
-                if not (np.abs(self.times[own] - reshaping.stop) < season.period).any():
-                    bisect.insort(own, at := int(self.times.searchsorted(reshaping.stop)))
-                    chances[at, column] = nearby[at, column] = reshaping.probability
-                    self._reshaped[at, column] = season, reshaping
+                first, at, stop = self.times.searchsorted(reshaping.stop + season.period * np.arange(-1, 2)).tolist()
+                near = [each for each in own if first < each < stop]
+                values = noise.to_model(self._readings[first:stop, column], self.times[first:stop])
+                sides = ([x[x == x] for x in np.split(values, [each - first])] for each in near)
+                steps = (abs(median(a) - median(b)) for a, b in sides if len(a) and len(b))
+                if max(steps, default=0.0) > np.abs(reshaping.difference).max() / 2:
+                    continue
+                own[:] = sorted({*own} - {*near} | {at})
+                chances[first:stop, column] = nearby[first:stop, column] = 0.0
+                chances[at, column] = nearby[at, column] = reshaping.probability
+                self._barred[column].append(slice(first, stop))
+                self._reshaped[at, column] = season, reshaping
 
     def _solve(self) -> tuple[float, list[list[int]], np.ndarray, np.ndarray]:
         """The log evidence, each column's most probable changes, and its probability of one at and near each place."""
@@ -283,9 +293,7 @@ class DefaultPosterior:
         named = column, self._columns.name(column)
         if found := self._reshaped.get((at, column)):
             rows = slice(self._rows(column, at - 1).start, self._rows(column, at).stop)
-            return measure(
-                named, self.noises[column], found, (self._readings[rows, column], self.times[rows]), rows.start
-            )
+            return measure(named, self.noises[column], found, (self._readings[rows, column], self.times[rows]))
         return Effect(
             *named,
             probability,
@@ -297,11 +305,11 @@ class DefaultPosterior:
         """Each segment's level at its start, slope and spread. They are those of the column's own segment."""
         edges, columns = [0, *self._touches, len(self.series)], range(self._columns.count)
         levels = [
-            [level_at(self.times[start], *self._segment(column, (start + stop) // 2)) for column in columns]
+            [level_from(self.times[start], *self._segment(column, (start + stop) // 2)) for column in columns]
             for start, stop in pairwise(edges)
         ]
-        fields = dict(zip(Level._fields, torch.tensor(levels, dtype=torch.float64).squeeze(1).unbind(-1), strict=True))
-        return {"level": fields["mean"], "slope": fields["slope"], "sd": fields["sd"]}
+        fields = torch.tensor(levels, dtype=torch.float64).squeeze(1).unbind(-1)
+        return dict(zip(("level", "slope", "sd"), fields, strict=True))
 
     def sample(self, count: int, generator: np.random.Generator) -> list[list[int]]:
         draws = []

@@ -21,13 +21,15 @@ from quivers.changepoint.compiled.columns import raise_alarms
 from quivers.changepoint.compiled.run_lengths import PAGE, RESULT, TRACE
 from quivers.changepoint.contrasts import APART, Contrasts
 from quivers.changepoint.effects import Change
+from quivers.changepoint.estimates import LONGEST_HOLD
 from quivers.changepoint.filter import FilterState, RefusedRow, RunLengthFilter
 from quivers.changepoint.hazards import DEFAULT_LENGTH, HazardTable
 from quivers.changepoint.history import Blocks, History, Replicates
 from quivers.changepoint.humps import is_white
-from quivers.changepoint.learning import COMPARED, LONGEST_HOLD, Learner
+from quivers.changepoint.learning import COMPARED, Learner
 from quivers.changepoint.noise import Column, Noise, out_of_range
 from quivers.changepoint.periods import LEAST_CYCLES, likeliest_period
+from quivers.changepoint.reshaping import WATCHED_CYCLES, signs_of_reshaping
 from quivers.changepoint.seasons import FORESEEN, FOUND, Periods, fits_within
 from quivers.changepoint.segments import place_of
 from quivers.changepoint.series import Columns, natural_periods, read_stamps, read_times
@@ -165,6 +167,8 @@ class DefaultStream:
             elapsed, clock = read_stamps(value, self.columns, clock)
         times = np.array([self.time + 1]) if elapsed is None else read_times(elapsed, 1, self.time)
         is_routine = self._filtered + 1 < self._next_lesson and last < times.item() < self._next_fit(last)
+        seasons = (season for model in self.models for season in model.noise.seasons)
+        is_routine = is_routine and all(each.cycles(last) // 1 == each.cycles(times.item()) // 1 for each in seasons)
         clock, self._clock = self._clock, clock
         try:
             step = self._filter if is_routine and self._replicates.is_single else self._take
@@ -221,13 +225,33 @@ class DefaultStream:
             if len(self.filters) > 1:
                 runs = self._filtered + 2 * PAGE if self._exact else 2 * _RUNS
                 steps = min(steps, max(_TRACED // (len(self.filters) * runs), 1))
+            sign = self._first_sign(table[done : done + steps], times[done : done + steps])
+            steps = min(steps, sign + 1)
             result, found = self._filter(table[done : done + steps], times[done : done + steps], threshold)
             results.append(result)
             changes += found
             done += steps
-            if self._filtered == self._next_lesson or self._history.time >= next_fit:
-                self.learn()
+            if sign < steps or self._filtered == self._next_lesson or self._history.time >= next_fit:
+                self.learn(is_urgent=sign < steps)
+                if result["change"][-1] < 0 and self._has_seasons and (change := self.alarms.reshape(self.past())):
+                    result["change"][-1], result["probability"][-1] = change.index, change.probability
+                    changes.append(change)
         return results[1] if len(results) == 2 else np.concatenate(results), changes
+
+    @property
+    def _has_seasons(self) -> bool:
+        return any(model.noise.seasons for model in self.models)
+
+    def _first_sign(self, table: np.ndarray, times: np.ndarray) -> int:
+        """The first of these steps at which a season seems to have changed its shape, or their number."""
+        first, lines = len(times), self._history.lines()
+        for column, noise in enumerate(model.noise for model in self.models):
+            if noise.seasons:
+                old = lines[lines[:, 0].searchsorted(times[0] - WATCHED_CYCLES * max(noise.periods)) :]
+                joined = np.append(old[:, 1 + column], table[:, column]), np.append(old[:, 0], times)
+                signs = (at - len(old) for at in signs_of_reshaping(noise, *joined, self._kept))
+                first = min([first, *(at for at in signs if at >= 0)])
+        return first
 
     def _filter(self, table: np.ndarray, times: np.ndarray, threshold: float) -> tuple[np.ndarray, list[Change]]:
         tracked = [model.rows(table[:, at], times, self.memories[at]) for at, model in enumerate(self.models)]
@@ -291,7 +315,7 @@ class DefaultStream:
             filter.set(quiet_until=until)
         return results, touched
 
-    def learn(self, afresh: bool = False) -> None:
+    def learn(self, afresh: bool = False, is_urgent: bool = False) -> None:
         """`afresh` is for filters that hold nothing but where their runs began."""
         lines = self._history.lines()
         times, table = lines[:, 0].copy(), lines[:, 1:]
@@ -313,7 +337,7 @@ class DefaultStream:
         # Lessons are counted from the first with a familiar noise. None is skipped once a season has come into view.
         lesson = int(math.log(length, 4 / 3)) - int(math.log(_FAMILIAR, 4 / 3))
         every = _CALM[known > _FAMILIAR and not self._residual]
-        is_spare = wait < self._kept and lesson % every and not afresh and self._is_calm(times)
+        is_spare = wait < self._kept and lesson % every and not (afresh or is_urgent) and self._is_calm(times)
         rate = len(lines) / (times[-1] - times[0] + 1)
         soon = (max(math.ceil(rate * each), wait // 8) for own in waits for each in own if each > 0)
         self._next_lesson = self._filtered + min([wait, *soon])

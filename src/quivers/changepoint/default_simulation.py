@@ -97,7 +97,7 @@ class Sources(NamedTuple):
 
     @staticmethod
     def like(table: np.ndarray, times: np.ndarray, noises: Sequence[Noise], hazards: HazardTable) -> Sources:
-        learner = Learner(hazards, True, 1 / len(noises), Periods())
+        learner = Learner(hazards, True, 1 / len(noises), Periods(), runs=8)
         found = [_measure(learner, *each, times) for each in zip(noises, table.T, strict=True)]
         return Sources([source for source, _ in found], _mixing(np.transpose([errors for _, errors in found])))
 
@@ -108,7 +108,7 @@ def _measure(learner: Learner, noise: Noise, readings: np.ndarray, times: np.nda
     is_fresh = ~np.isnan(values := rows[:, scales.VALUE])
     if len(np.unique(readings[present])) < 2:
         return Source(noise, float(next(iter(values[is_fresh]), 0.0)), 0.0, 0.0), np.zeros(len(rows))
-    trial = learner.attempt(noise, 0.0, readings, rows, len(rows))
+    trial = learner.attempt(noise, 0.0, present, rows, len(rows))
     is_main = np.abs(standard := trial.errors / trial.sds) < _WILD
     level, sd, width, floor = np.median(rows[is_fresh], 0)[[scales.VALUE, scales.NOISE, scales.WIDTH, scales.FLOOR]]
     if is_main.any():

@@ -15,12 +15,13 @@ from quivers.backends.compilation import compiled, in_place
 from quivers.changepoint.compiled.scales import REACH
 from quivers.changepoint.default_model import COEFFICIENTS, KINDS
 from quivers.changepoint.noise import Noise
-from quivers.changepoint.trend import Trend, find_spikes
+from quivers.changepoint.trend import Trend, find_spikes, youth
 
 # Each trend's gain and momentum, and its prior probability. The first is steady.
 _CHANCES = {(0.0, 0.0): 0.95, (0.03, 0.0): 0.003, (0.07, 0.0): 0.01, (0.14, 0.0): 0.015, (0.26, 0.0): 0.012}
 _CHANCES |= {(0.62, 0.0): 0.006, (0.96, 0.0): 0.004} | dict.fromkeys([(0.08, 1.0), (0.2, 1.0), (0.5, 1.0)], 0.001)
-_RIVALS = np.array([(math.log(p), *Trend(*each).variances, Trend(*each).shocks ** 2) for each, p in _CHANCES.items()])
+_TRENDS = {Trend(*each): p for each, p in _CHANCES.items()} | {Trend(0.0, 0.0, True, x): 0.004 for x in (3e2, 1e5)}
+_RIVALS = np.array([(math.log(p), *x.variances, x.shocks**2, x.settling) for x, p in _TRENDS.items()])
 _SHAPE, _LINE, _SLOPE = Noise().shape, KINDS["line"][2], COEFFICIENTS["time"][1]
 # The change is judged on at most this many earlier values, and may lie up to this many from where it was put.
 _MOST, _REACH = 512, 64
@@ -74,7 +75,7 @@ def _drift_prevails(
     for kind in range(len(rivals)):
         _follow(x, times, rivals[kind], stride, 1, low - 1, high, forwards[kind])
         # The filter of a column that wanders has weighed all but a slope that moves.
-        if rivals[kind, 3] or (kind and not wanders):
+        if rivals[kind, 3] or rivals[kind, 5] or (kind and not wanders):
             drifting = np.logaddexp(drifting, rivals[kind, 0] + forwards[kind, count - 1])
         elif not wanders:
             steady = rivals[kind, 0] + forwards[kind, count - 1]
@@ -111,13 +112,14 @@ def _follow(
     level, clock, slope, rate_of_clock, log_scale, scale = x[step], times[step], 0.0, 0.0, 0.0, 1.0
     variance, covariance, slope_variance = white, 0.0, 0.0
     # Where the slope moves, it may be as steep as the moves are.
-    precision = noise / (stride if slope_noise else _SLOPE * stride) ** 2
+    precision = noise / (stride if slope_noise or rival[5] else _SLOPE * stride) ** 2
     squares, cross, leverage, found[step] = 0.0, 0.0, 0.0, 0.0
     for seen in range(1, len(x) if way > 0 else len(x) - low):
         step += way
         gap = abs(times[step] - times[step - way])
         variance += gap * (2 * covariance + gap * slope_variance + level_noise)
-        covariance, slope_variance = covariance + gap * slope_variance, slope_variance + gap * slope_noise
+        turned = slope_noise + rival[5] * youth(min(times[step], times[step - way]) - times[0])
+        covariance, slope_variance = covariance + gap * slope_variance, slope_variance + gap * turned
         level, clock = level + gap * slope, clock + gap * rate_of_clock
         error, lag, weight = x[step] - level, times[step] - clock, 1 / (white + variance)
         squares, cross = squares + weight * error * error, cross + weight * error * lag

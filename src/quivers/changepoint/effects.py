@@ -42,11 +42,20 @@ class Level(NamedTuple):
     steps: float = 0.0
 
 
+class Part(NamedTuple):
+    """So many readings in each `period` of a season. The first comes `delay` steps after the change."""
+
+    period: float
+    count: int  # type: ignore[assignment]
+    delay: float
+
+
 @dataclass(frozen=True)
 class Effect:
     """`before` is where the earlier segment would have been at the change, and `after` is where the later one began.
 
     `column` counts from 0, and `name` is None for data without names. `probability` is that the change touched it.
+    Where a season changed its shape, the levels are those of the `part` of each cycle that moved most.
     """
 
     column: int
@@ -54,6 +63,7 @@ class Effect:
     probability: float
     before: Level
     after: Level
+    part: Part | None = None
 
     @property
     def difference(self) -> float:

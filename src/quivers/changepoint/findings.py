@@ -60,7 +60,7 @@ class LeastChange:
     def describe(self, effect: Effect) -> list[dict[str, Any]]:
         """What moved, and then a trend that set off with it and would otherwise go untold, if each is large enough."""
         rows = [describe(effect)] if self.allows(movement(effect)[1], effect.before.mean) else []
-        if (size := _set_off(effect)) and self.allows(size, effect.before.mean):
+        if not effect.part and (size := _set_off(effect)) and self.allows(size, effect.before.mean):
             after = effect.after
             slope, error = (after.end - after.mean) / after.steps, math.hypot(after.error, after.sd) / after.steps
             trend = describe(replace(effect, after=after._replace(slope=slope, slope_error=error)), ("slope", size))
@@ -73,7 +73,9 @@ class LeastChange:
 
 
 def movement(effect: Effect) -> tuple[str, float]:
-    """Whether the level, the slope or the spread moved, and how far. A slope moves by what it has added since."""
+    """What moved, and how far: the level, slope, spread or season. A slope moves by what it has added since."""
+    if effect.part:
+        return "season", effect.difference
     before, after = effect.before, effect.after
     turn, step = (after.slope - before.slope) * after.count, abs(effect.difference)
     turn_error = math.hypot(before.slope_error, after.slope_error) * after.count
@@ -117,7 +119,7 @@ def describe(effect: Effect, moved: tuple[str, float] | None = None) -> dict[str
     """As plain data. The figures are those of what moved."""
     what, size = moved or movement(effect)
     slopes = (side._replace(mean=side.slope, error=side.slope_error) for side in (effect.before, effect.after))
-    if what != "level":
+    if what in ("slope", "spread"):
         earlier, later = slopes if what == "slope" else _spreads(effect)
         effect = replace(effect, before=earlier, after=later)
     if what != "spread" and abs(effect.difference) < effect.error < math.inf:
@@ -139,7 +141,7 @@ def describe(effect: Effect, moved: tuple[str, float] | None = None) -> dict[str
         "percent": float(100 * effect.difference / abs(before)) if before else math.nan,
         "before_interval": first,
         "after_interval": second,
-    }
+    } | ({"part": effect.part._asdict()} if effect.part else {})
 
 
 def _interval(what: str, level: Level) -> list[float]:
@@ -205,7 +207,7 @@ def side_of(effect: Effect) -> int:
 
 def directions(effect: Mapping[str, Any]) -> set[str]:
     """Those of `--fail-on` that a described effect counts for. A rise that levels off is no decrease."""
-    has_moved = effect["what"] == "level" or (effect["what"] == "slope" and effect["after"] * effect["change"] > 0)
+    has_moved = effect["after"] * effect["change"] > 0 if effect["what"] == "slope" else effect["what"] != "spread"
     return {"any", effect["direction"]} if has_moved else {"any"}
 
 
@@ -305,6 +307,9 @@ def p_values(lattice: Lattice, start: int, at: int, stop: int, effect: Effect, c
     tails, so the second is that of the order of the values.
     """
     model, places, what = lattice.model, len(lattice.rows), movement(effect)[0]
+    if effect.part:  # Each cycle is one value, and the part could have been any other.
+        counts, parts = (effect.before.count, effect.after.count), effect.part.period / max(effect.part.count, 1)
+        return 2 * places * _test_parameter(effect, *counts), 2 * parts / math.comb(sum(counts), min(*counts, 30))
     before, after = lattice.rows[start:at][-_TESTED:], lattice.rows[at:stop][:_TESTED]
     if isinstance(model, ProgramModel):
         sides = _observed(model, before, after).get(effect.name or "")

@@ -15,6 +15,18 @@ import numpy as np
 
 from quivers.changepoint.compiled import scales
 from quivers.changepoint.default_model import WATCHED
+from quivers.changepoint.estimates import (
+    DAILY,
+    atom_width,
+    exact_width,
+    held_readings,
+    is_autocorrelated,
+    multiplies,
+    overnight_factor,
+    sd_between_steps,
+    smooth_resolution,
+    takes_turns,
+)
 from quivers.changepoint.filter import RunLengthFilter
 from quivers.changepoint.hazards import HazardTable
 from quivers.changepoint.humps import HUMP_COST, fit_humps, is_gaussian, median
@@ -23,12 +35,10 @@ from quivers.changepoint.noise import Column, Noise
 from quivers.changepoint.reshaping import reshaped
 from quivers.changepoint.season import Season
 from quivers.changepoint.seasons import Periods, propose_seasons
-from quivers.changepoint.trend import Trend, Trends, fit_trends
+from quivers.changepoint.trend import Trends, fit_trends
 
-# Readings that stay equal for longer than this are a segment, unless very many do.
-LONGEST_HOLD = 15
-# The filter keeps this many runs while it compares noises, which it does on at least this many last values.
-_RUNS, COMPARED = 8, 2048
+# Noises are compared on at least this many last values.
+COMPARED = 2048
 # What a parameter must add to the log evidence.
 _COST = 2.5
 # What other choices must add: something that the segments share, a slope that moves, and a variance that does.
@@ -47,22 +57,16 @@ _SMALL_JUMPS, _EVEN_JUMPS = 0.4, 0.2
 _STAIR, _FEWEST_STAIRS = 3.0, 2.7
 # A trend is fitted to at least this many values.
 _FEWEST_FOR_TREND = 16
-# A season changes its shape at most this many times.
-_RESHAPINGS = 6
-# The trend within a working day.
-_DAILY = Trend(0.06)
+# Changes in a season's shape are sought this many times, as a gradual one can hide a sudden one.
+_RESHAPINGS = 3
 # A run's errors count once it has this many values.
 _GROWN = 4
 # The posterior is averaged over the best noise and at most this many others.
 _RIVALS = 2
 # A series of up to this many values is as likely to wander as not.
 _SHORT = 40
-# With this many moves, readings show for themselves whether they are rounded or repeated.
-_FEW_MOVES = 7
 # The log evidence for each value that a stream gives up for logarithms, where the noise grows with a season.
 _PROPORTIONAL = 0.1
-# A column moves smoothly where this many moves in a row mostly go one way.
-_STRIDE = 10
 # Readings stand still once this many in a row are equal.
 _STILL = 48
 # Humps are also fitted to this many last values themselves.
@@ -105,7 +109,7 @@ class Learner:
         is_chosen: bool,
         share: float,
         periods: Periods,
-        runs: int = _RUNS,
+        runs: int,
         most_steps: float = math.inf,
     ) -> None:
         self.hazard, self.is_chosen, self.share, self.periods = hazards.typical, is_chosen, share, periods
@@ -133,22 +137,17 @@ class Learner:
         searches = (_Search(self, readings, times, len(table), True) for readings in table.T)
         return [search.steady(far).noise for search, far in zip(searches, distant, strict=True)]
 
-    def attempt(self, noise: Noise, cost: float, readings: np.ndarray, rows: np.ndarray, kept: int) -> _Trial:
+    def attempt(self, noise: Noise, cost: float, is_scored: np.ndarray, rows: np.ndarray, kept: int) -> _Trial:
         self._filter.restore(self._empty)
         watched = np.empty((len(rows), len(WATCHED)))
         results = self._filter.run(rows, watched)
         errors, sds, counts = watched[-kept:].T
         is_known = (counts > _GROWN) & (sds > 0) & (rows[-kept:, scales.VALUE] == rows[-kept:, scales.VALUE])
         errors = np.where(is_known, errors / np.sqrt(rows[-kept:, scales.INFLATION]), np.nan)
-        # Where readings stand still, as before their first move, the density says more of the floor than of them.
-        present = readings == readings
-        moves = np.abs(np.diff(readings[present], prepend=readings[present][:1]))
-        moved = np.cumsum(moves >= scales.SMALLEST)
-        is_live = moved > np.append(np.zeros(_STILL), moved)[: len(moved)]
         changes, stop, lengths = -1, len(rows), results["map_run_length"]
         while stop > 0:
             changes, stop = changes + 1, stop - max(lengths.item(stop - 1), 1)
-        score = results["log_predictive"][present][is_live].sum() - cost
+        score = results["log_predictive"][is_scored].sum() - cost
         return _Trial(noise, score, cost, errors, np.where(is_known, sds, np.nan), rows[-1, scales.FLOOR], changes)
 
 
@@ -163,6 +162,11 @@ class _Search:
         self._values, self._times = readings[present], times[present]
         last = slice(np.flatnonzero(present)[-compared] if len(self._values) > compared else 0, None)
         self._last = readings[last], times[last], min(compared, len(readings))
+        # Where readings stand still, as before their first move, the density says more of the floor than of them.
+        self._is_scored, values = present[last].copy(), self._values[-compared:]
+        moved = np.zeros(_STILL + len(values))
+        moved[_STILL + 1 :] = (np.abs(values[1:] - values[:-1]) >= scales.SMALLEST).cumsum()
+        self._is_scored[present[last]] = moved[_STILL:] > moved[:-_STILL]
         self.tried: list[_Trial] = []
 
     def _attempt(self, noise: Noise, cost: float) -> _Trial:
@@ -170,7 +174,7 @@ class _Search:
         rows = (
             column.rows_with_hindsight(readings, times)[0] if self._is_stream else column.rows_of_whole(readings, times)
         )
-        self.tried.append(self._learner.attempt(noise, cost, readings, rows, kept))
+        self.tried.append(self._learner.attempt(noise, cost, self._is_scored, rows, kept))
         return self.tried[-1]
 
     def _better(self, best: _Trial, cost: float, **parts: Any) -> _Trial:
@@ -179,10 +183,10 @@ class _Search:
     def steady(self, far: Noise) -> _Trial:
         """With its scale and seasons alone."""
         values = self._values
-        if not self._is_stream and (width := _exact_width(values)):
+        if not self._is_stream and (width := exact_width(values)):
             return self._attempt(Noise(idle=self._idle, ceiling=width, is_exact=True), 0.0)
-        plain = Noise(_hold(values, self._is_stream), idle=self._idle)
-        if width := _atom_width(values):
+        plain = Noise(held_readings(values, self._is_stream), idle=self._idle)
+        if width := atom_width(values):
             plain = replace(plain, ceiling=width, floor=width**2)
         steady = self._attempt(plain, 0.0)
         return self._with_scale_and_seasons(steady, far) if self._can_learn else steady
@@ -196,13 +200,13 @@ class _Search:
         if steady.noise.is_exact or not self._can_learn:
             return steady
         steady, scaled, trends = self._on_scale_of_curve(steady)
-        if resolution := _resolution(scaled, trends):
+        if resolution := smooth_resolution(scaled, trends):
             self.tried.clear()  # It lowers every density.
             steady = self._attempt(replace(steady.noise, resolution=resolution), steady.cost)
         rivals = [self._with_humps(steady)]
         # Where long segments leave white errors, a stream saves itself the trials of wandering.
-        is_spared = self._is_stream and len(scaled) > _FEW * (1 + steady.changes) and _is_white(steady)
-        is_moving = _is_autocorrelated(scaled) and (bool(steady.noise.resolution) or not is_spared)
+        is_spared = self._is_stream and len(scaled) > _FEW * (1 + steady.changes) and not _excess_correlation(steady)
+        is_moving = is_autocorrelated(scaled) and (bool(steady.noise.resolution) or not is_spared)
         # On a stream, the faults of a young season would pass for frequent changes.
         has_many = is_moving and steady.changes >= _MANY_CHANGES and not steady.noise.seasons
         if has_many if self._is_stream else (is_moving or _is_clustered(steady)):
@@ -215,7 +219,7 @@ class _Search:
             rivals.append(self._with_humps(wandering))
         # A spell in one hump may pass for a change, above all among few values. Then the errors show no other hump.
         is_blurred = len(values) <= _FEW or not (rivals[0].noise.humps or rivals[0].is_gaussian)
-        if is_blurred and _takes_turns(scaled[-_FEW:]) and (fit := fit_humps(scaled[-_FEW:], None, steady.floor))[0]:
+        if is_blurred and takes_turns(scaled[-_FEW:]) and (fit := fit_humps(scaled[-_FEW:], None, steady.floor))[0]:
             noise = replace(steady.noise, humps=fit[0], ceiling=fit[1])
             rivals.append(self._attempt(noise, steady.cost + 2 * _COST * len(fit[0])))
         return max(rivals, key=_score)
@@ -251,13 +255,13 @@ class _Search:
             noises.append((replace(plain, knee=knee, floor=floor), 2 * _COST))
             best = max(best, self._attempt(*noises[-1]), key=_score) if high > 2 * low else best
         for noise, cost in noises:
-            if noise.knee and self._is_stream and _multiplies(best.noise.seasons, values):
+            if noise.knee and self._is_stream and multiplies(best.noise.seasons, values):
                 # Until its level first changes, a stream cannot show that a season would change in proportion.
                 cost -= _PROPORTIONAL * min(len(values), compared)
             distant = far.seasons if bool(far.knee) == bool(noise.knee) else ()
             for seasons in propose_seasons(noise.to_model(values, times), times, self._learner.periods, distant):
                 trial = self._with_seasons(noise, cost, seasons)
-                if trial.score > best.score - _HOPELESS:
+                if trial.score > best.score - _HOPELESS or len(seasons) <= max(len(best.noise.seasons), 1):
                     best = max(best, self._with_reshaping(trial, cost), key=_score)
                 if trial.score < self.tried[0].score - _HOPELESS and not (distant or self._learner.periods.given):
                     break
@@ -275,13 +279,15 @@ class _Search:
                 noise, seasons = best.noise, best.noise.seasons
                 own = noise.to_model(self._values, times) + seasons[at].at(times)
                 fits = ((*seasons[:at], x, *seasons[at + 1 :]) for x in reshaped(seasons[at], own, times, known))
-                if best is (best := max([best, *(self._with_seasons(noise, cost, x) for x in fits)], key=_score)):
+                trial = max((self._with_seasons(noise, cost, x) for x in fits), key=_score, default=best)
+                if trial.score <= best.score:
                     break
+                best = trial
         return best
 
     def _with_steps(self, best: _Trial, scaled: np.ndarray) -> _Trial:
         """What steady segments may have in common: the size of their noise, many changes, and small ones."""
-        if not best.noise.humps and (sd := _sd_between_steps(scaled)):
+        if not best.noise.humps and (sd := sd_between_steps(scaled)):
             best = self._better(best, _ALIKE, sd=sd)
         unpaced, tried = best, len(self.tried)
         # Changes of spread may each be too faint to show at the usual pace, and more of any kind show at a greater one.
@@ -290,23 +296,26 @@ class _Search:
             if (pace := self._pace(count, len(scaled))) > 1.3 * max(each.noise.pace for each in self.tried):
                 count = (best := self._better(best, _ALIKE * (best is unpaced), pace=pace)).changes
         best = self._better(best, _ALIKE, jumps=_SMALL_JUMPS) if best.changes >= _MANY_CHANGES else best
-        if _is_explained(best, len(scaled) / _SHORTEST_MEAN):
-            return best
         del self.tried[tried:]
-        return unpaced
+        return best if best is unpaced else self._unless_overdone(best, unpaced, len(scaled))
+
+    def _unless_overdone(self, paced: _Trial, other: _Trial, count: int) -> _Trial:
+        """Enough changes would make up for any fault of the model, so they must be few and leave white noise."""
+        if (doubt := _excess_correlation(paced)) > _COST or paced.changes > count / _SHORTEST_MEAN:
+            return other
+        self.tried.append(paced._replace(score=paced.score - doubt, cost=paced.cost + doubt))
+        return max(other, self.tried[-1], key=_score)
 
     def _with_stairs(self, steady: _Trial, scaled: np.ndarray) -> _Trial:
         """Steps that all go one way pass for a trend, unless the jumps are expected to go that way."""
-        sd, net = _sd_between_steps(scaled), median(scaled[-5:]) - median(scaled[:5])
+        sd, net = sd_between_steps(scaled), median(scaled[-5:]) - median(scaled[:5])
         count = min(abs(net) / (_STAIR * sd), len(scaled) / _SHORTEST_MEAN) if sd else 0.0
         if count < _FEWEST_STAIRS:
             return steady
         stairs = replace(steady.noise, sd=sd, pace=self._pace(count, len(scaled)), jumps=_EVEN_JUMPS, rise=net / count)
         trial = self._attempt(stairs, steady.cost + _COST)
-        if trial.changes >= count / 3 and _is_explained(trial, len(scaled) / _SHORTEST_MEAN):
-            return trial
         self.tried.pop()
-        return steady
+        return self._unless_overdone(trial, steady, len(scaled)) if trial.changes >= count / 3 else steady
 
     def _pace(self, changes: float, count: int) -> float:
         """At which so many changes are expected among the last `count` values."""
@@ -326,8 +335,8 @@ class _Search:
             best = max(best, trial, key=_score)
             if trial is best and trial.changes >= max(_MANY_CHANGES * self._is_stream, 1):
                 best = self._better(best, _ALIKE, sd=sd)
-        if self._idle and (overnight := _overnight(scaled, self._times[-len(scaled) :])) > 1:
-            noise = replace(free.noise, trend=_DAILY, overnight=overnight)
+        if self._idle and (overnight := overnight_factor(scaled, self._times[-len(scaled) :])) > 1:
+            noise = replace(free.noise, trend=DAILY, overnight=overnight)
             best = max(best, self._attempt(noise, free.cost), key=_score)
         if (best.is_gaussian and not best.changes) or (self._is_stream and best.score < steady.score - _HOPELESS):
             return best
@@ -350,83 +359,6 @@ def _score(trial: _Trial) -> float:
     return trial.score
 
 
-def _sd_between_steps(values: np.ndarray) -> float:
-    """That of white noise with the same moves, apart from the large ones, or 0 if they are too few."""
-    moves = np.abs(np.diff(values))
-    moves = moves[moves < 3 * math.sqrt(2) / scales.MEDIAN_MOVE * median(moves)]
-    # Normal errors within three standard deviations have 0.973 of their variance.
-    return math.sqrt(moves @ moves / len(moves) / 2 / 0.973) if len(moves) >= 8 else 0.0
-
-
-def _is_explained(trial: _Trial, most: float) -> bool:
-    """Enough changes would make up for any fault of the model, so they must be few enough and leave white noise."""
-    return trial.changes <= most and _is_white(trial)
-
-
-def _resolution(values: np.ndarray, trends: Trends) -> float:
-    """A variance below which changes do not count, in a column that moves smoothly and far.
-
-    It is what lasts of the best trend's errors, and at most the variance of the steps of a random walk which would
-    stray less than half as far. Jumps and noise add nothing to it.
-    """
-    moves = np.diff(values)
-    if len(moves) < 2 * _STRIDE:
-        return 0.0
-    blocks = (moves - median(moves))[len(moves) % _STRIDE :].reshape(-1, _STRIDE)
-    net, sizes = blocks.sum(1), np.abs(blocks)
-    net[(np.abs(net) <= 0.6 * sizes.sum(1)) | (np.abs(net) < 2 * sizes.max(1))] = 0.0
-    if not net.any():
-        return 0.0
-    variance = float((net - net.mean()).cumsum().var()) / len(values)
-    lasting = max((trend.gain * sd**2 for trend, sd in trends if trend.momentum), default=0.0)
-    return min(variance, lasting)
-
-
-def _atom_width(values: np.ndarray) -> float:
-    """Where most readings are one number, such as 0, and scattered others are not rounded: a spread to give it.
-
-    Without one, a segment would grow surer of that number with every value, and no new segment could rival it.
-    """
-    if np.count_nonzero(values[1:] == values[:-1]) <= len(values) / 4:
-        return 0.0
-    distances = np.abs(values - median(values))
-    others = distances[distances > 0]
-    is_scattered = np.count_nonzero(np.diff(distances > 0)) > max(len(others) / 2, 4)
-    is_atom = is_scattered and len(values) / 2 > len(others) and len(np.unique(others)) > 0.75 * len(others)
-    return max(median(others) / 20, scales.SMALLEST) if is_atom else 0.0
-
-
-def _exact_width(values: np.ndarray) -> float:
-    """Where readings stand still between a few steps, as a count of instructions does: a spread to give them.
-
-    Rounded noise moves about as often as it would in any other order. These move at most a third as often.
-    """
-    moves = np.abs(np.diff(values))
-    if not 0 < np.count_nonzero(moves) < _FEW_MOVES:
-        return 0.0
-    counts = np.unique(values, return_counts=True)[1]
-    is_exact = 3 * np.count_nonzero(moves) <= len(values) - counts @ counts / len(values)
-    return max(float(moves[moves > 0].min()) / 100, scales.SMALLEST) if is_exact else 0.0
-
-
-def _takes_turns(values: np.ndarray) -> bool:
-    """Values that only cross their mean once or twice have stepped, and show no hump."""
-    return bool(np.count_nonzero(np.diff(values > values.mean())) > 2)
-
-
-def _is_autocorrelated(values: np.ndarray) -> bool:
-    sides = values > median(values)
-    return bool(np.mean(sides[1:] == sides[:-1]) > 0.52)
-
-
-def _overnight(values: np.ndarray, times: np.ndarray) -> float:
-    """What must multiply the gaps for a slow drift to explain the moves across them."""
-    squares, gaps = np.diff(values) ** 2, np.diff(times) - 1
-    if not 4 <= np.count_nonzero(gaps > 0) <= len(gaps) / 2 or not (within := median(squares[gaps <= 0])):
-        return 1.0
-    return min(2 * (median(squares[gaps > 0]) / within - 1) / _DAILY.variances[1] / median(gaps[gaps > 0]), 1e8)
-
-
 def _is_clustered(trial: _Trial) -> bool:
     """Whether large errors come together."""
     sizes = np.abs(trial.errors / trial.sds)[trial.sds > 0].clip(max=2.0)
@@ -434,41 +366,18 @@ def _is_clustered(trial: _Trial) -> bool:
     return bool(len(sizes) > _FEW and sizes[1:] @ sizes[:-1] > 3 / math.sqrt(len(sizes)) * (sizes @ sizes))
 
 
-def _is_white(trial: _Trial) -> bool:
-    errors = np.nan_to_num(trial.errors / trial.sds).clip(-3, 3)
-    return bool(errors[1:] @ errors[:-1] < 2 / math.sqrt(len(errors)) * (errors @ errors))
-
-
-def _multiplies(seasons: Sequence[Season], values: np.ndarray) -> bool:
-    """Whether any multiplies the level: the values are counts, or their noise grows as that of counts does."""
-    return bool(seasons) and (not (values % 1).any() or any(map(_noise_grows_with, seasons)))
-
-
-def _noise_grows_with(season: Season) -> bool:
-    profile, spread = (each - each.mean() for each in (season.profile, season.spread))
-    return bool(profile @ spread > 0.8 * np.linalg.norm(profile) * np.linalg.norm(spread))
-
-
-def _hold(values: np.ndarray, is_stream: bool) -> int:
-    """How many equal readings in a row are one reading, as when a gauge is read more often than it is refreshed."""
-    starts = np.flatnonzero(np.diff(values, prepend=np.nan))
-    lengths, distinct = np.diff(starts, append=len(values)), values[starts]
-    if len(lengths) < 8:  # A stream may yet show which it is.
-        may_repeat = is_stream and lengths.max(initial=0) <= LONGEST_HOLD and (lengths[1:-1] > 1).all()
-        return LONGEST_HOLD if may_repeat else 1
-    shortest, typical = lengths[1:-1].min(), median(lengths)
-    if typical > LONGEST_HOLD:
-        return int(shortest) if len(lengths) >= 30 and typical <= shortest + 1 else 1
-    # Counts and rounded values are equal by chance, and then they also come back to the value before.
-    is_stale = np.mean(lengths > 1) > 0.25 and np.mean(distinct[2:] == distinct[:-2]) < 0.1
-    return int(8 * typical + 8) if is_stale else int(shortest)
+def _excess_correlation(trial: _Trial) -> float:
+    """The log likelihood that its errors' lag-one correlation would add, beyond what two standard errors of it do."""
+    errors = np.where(trial.sds > 0, trial.errors / trial.sds, 0.0).clip(-3, 3)
+    product = max(float(errors[1:] @ errors[:-1]), 0.0)
+    return max(len(errors) * (product / (errors @ errors)) ** 2 / 2 - 2, 0.0) if product else 0.0
 
 
 def _power(standard: np.ndarray) -> float:
     """The reciprocal of the largest eigenvalue of the errors' correlation matrix, by power iteration."""
-    standard = np.nan_to_num(standard).clip(-3, 3)
     if standard.shape[1] == 1 or len(standard) < 12:
         return 1 / standard.shape[1]
+    standard = np.nan_to_num(standard).clip(-3, 3)
     standard /= np.maximum(np.linalg.norm(standard, axis=0), 1e-100)
     vector, largest = np.cos(np.arange(standard.shape[1])) + 0.5, 1.0
     for _ in range(20):

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.special import logsumexp
 
 from quivers.backends.torch import Evaluator
 from quivers.changepoint.compiled import scales
@@ -162,7 +162,7 @@ class Noise:
         if not self.seasons:
             return readings, times
         # Seasons that multiply are taken to average 1, as those that add average 0.
-        offset = sum(logsumexp(x.profile) - math.log(len(x.profile)) for x in self.seasons) if self.knee else 0.0
+        offset = sum(season.mean(times, bool(self.knee)) for season in self.seasons)
         values = self.from_model(self.to_model(readings, times) + offset)
         raw, adjusted = (level_at(0.0, each, times) for each in (readings, values))
         is_flat = raw.count > 2 and not raw.slope and raw.sd <= (raw.count > 5) * adjusted.sd / 4
@@ -198,7 +198,7 @@ class Column:
             noise.local_trend.settling,
         )
         self._settings = np.array(
-            [noise.hold, noise.ceiling, hazard, share * noise.pace, most_steps, *priors, *np.ravel(humps)]
+            [noise.hold, noise.ceiling, hazard, share * noise.pace, most_steps, *priors, *chain(*humps)]
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -234,7 +234,7 @@ class Column:
     def rows_with_hindsight(self, readings: np.ndarray, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The first values have no past to take their scales from, so they take them from those that follow."""
         readings = self.noise.active(readings, times)
-        present = np.flatnonzero(readings == readings)
+        present = (readings == readings).nonzero()[0]
         following = present[1 : scales.WINDOW * self.noise.hold][::-1]
         try:
             memory = self.rows(readings[following], times[following], np.zeros(scales.MEMORY_SIZE))[1]

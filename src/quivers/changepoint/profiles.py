@@ -169,23 +169,32 @@ def smooth_profile(
 ) -> tuple[np.ndarray, float, float]:
     """Add the mean residual at each phase to a curve, and keep the parts that add at least so much log likelihood.
 
-    Those are a ramp or plateaus, harmonics and single phases. It gives their sum, degrees of freedom and cost.
+    Those are peaks, a ramp or plateaus, harmonics and single phases. It gives their sum, degrees of freedom and cost.
     """
     size, error = len(curve), max(error, 1e-9 * (curve.max() - curve.min()), 1e-150)
     means, counts = np.zeros(size), np.zeros(size)
     noise = phase_means(season.period, times - season.origin, residuals, means, counts)
     means += curve
     means = (means - means.sum() / size) / error
-    # Curves with jumps, and their numbers of edges: none, a ramp, and then more and more plateaus.
-    fits, edges = np.zeros((2 + _PLATEAUS, size)), np.zeros(2 + _PLATEAUS)
-    fits[1], edges[1] = best_ramp(means), 2
-    fit_plateaus(means, fits[2:], edges[2:], np.zeros(size, np.bool_))
+    # Curves with jumps, and their numbers of edges: none, narrow peaks, a ramp, and more and more plateaus.
+    fits, edges = np.zeros((3 + _PLATEAUS, size)), np.zeros(3 + _PLATEAUS)
+    fits[1] = (peaks := _peaks(means)) - peaks.sum() / size
+    fits[2], edges[1:3] = best_ramp(means), (1.5 * np.count_nonzero(peaks), 2)
+    fit_plateaus(means, fits[3:], edges[3:], np.zeros(size, np.bool_))
     spectra = fft.rfft(means - fits)
     kept = np.abs(spectra) > math.sqrt(least * noise)
     kept[:, 0] = kept[:, int(season.period / 2) + 1 :] = False
     fits += fft.irfft(spectra * kept, size)
     best, freedom, cost = choose_fit(means, counts, fits, kept.sum(1), edges, least)
     return fits[best] * error, min(freedom, season.period), cost
+
+
+def _peaks(means: np.ndarray) -> np.ndarray:
+    """The few phases that stand out from their neighbours, as heights above the line between those."""
+    heights = np.abs(means - median_filter(means, 2 * (len(means) // 48) + 5, mode="wrap"))
+    rest = np.flatnonzero(heights <= max(heights.max() / 3, heights.min()))
+    around = np.concatenate([rest[-1:] - len(means), rest, rest[:1] + len(means)])
+    return means - np.interp(np.arange(len(means)), around, means.take(around, mode="wrap"))
 
 
 def best_ramp(means: np.ndarray) -> np.ndarray:

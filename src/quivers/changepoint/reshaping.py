@@ -7,30 +7,34 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 from scipy.ndimage import median_filter
 from scipy.special import softmax
 
 from quivers.changepoint.compiled.run_lengths import NEARBY
-from quivers.changepoint.effects import Effect
+from quivers.changepoint.effects import Effect, Part
 from quivers.changepoint.humps import median
 from quivers.changepoint.noise import Noise
-from quivers.changepoint.profiles import fit_seasons
+from quivers.changepoint.profiles import fit_seasons, huber_residuals, smooth_profile
 from quivers.changepoint.season import Reshaping, Season
 from quivers.changepoint.steps import Side, levels_around
 
 # A shape must be seen for this many cycles. A holiday weekend is no new shape of the week, nor two of them.
 FEWEST_CYCLES = 3
 # A stream looks for recurring errors in this many last cycles.
-WATCHED_CYCLES = 10
+WATCHED_CYCLES = 11
 # A period within this share of a whole one may be that one.
 _BENT = 0.03
+# A series is split, and its parts again, this many times over.
+_DEPTH = 4
 # Cycles are compared at no more than this many phases.
 _PHASES = 288
 # Errors count for at most this many standard deviations while a change is sought.
 _CLIP = 4.0
+# What each part of a change in shape must add to the log likelihood.
+_PART = 4.0
 # A change is sharp if it is this many times the noise, and the shape's movement between other cycles.
 _SHARP = 4.0
 # A gradual change starts and stops at one of this many times.
@@ -41,23 +45,14 @@ _APART = 3.0, 0.3
 _RANGE = 1.693
 
 
-@dataclass(frozen=True)
-class SeasonEffect(Effect):
-    """Its levels are of the part of each `period` that moved most. That lasts `steps`, and next comes at `first`."""
-
-    period: float = 0.0
-    steps: int = 0
-    first: int = 0
-
-
-def _by_cycle(errors: np.ndarray, times: np.ndarray, season: Season) -> tuple[np.ndarray, np.ndarray]:
-    """The first index of each cycle, and its errors by phase about their own median. A missing one counts as that."""
-    cycles, phases = np.divmod((times + 0.5 - season.origin) / season.period, 1)
+def _by_cycle(values: np.ndarray, times: np.ndarray, season: Season) -> tuple[np.ndarray, np.ndarray]:
+    """The first index of each cycle, and its values by phase about their own median. A missing one counts as that."""
+    cycles, phases = np.divmod(season.cycles(times), 1)
     size, is_first = min(int(season.period), _PHASES), np.diff(cycles, prepend=-math.inf) > 0
-    cells = (is_first.cumsum() - 1) * size + (phases * size).astype(np.int64)
+    cells = ((is_first.cumsum() - 1) * size + (phases * size).astype(np.int64))[values == values]
     shape = np.count_nonzero(is_first), size
-    counts, sums = (np.bincount(cells, each, shape[0] * size).reshape(shape) for each in (None, errors))
-    means = np.where(counts, sums / counts.clip(1), math.inf)
+    counts, sums = (np.bincount(cells, x, shape[0] * size).reshape(shape) for x in (None, values[values == values]))
+    means = np.where(counts, sums / counts.clip(1), math.nan)
     known, ordered = np.count_nonzero(counts, 1, keepdims=True), np.sort(means)
     middles = sum(np.take_along_axis(ordered, each // 2, 1) for each in (known - 1, known)) / 2
     return np.flatnonzero(is_first), np.where(counts, means - middles, 0.0)
@@ -82,45 +77,68 @@ def _likeliest_split(errors: np.ndarray, times: np.ndarray, season: Season) -> i
     return int(firsts[earlier[score.argmax()]]) if score.max() > math.log(count) + 3 else 0
 
 
+def _splits(values: np.ndarray, times: np.ndarray, season: Season, depth: int = _DEPTH) -> list[int]:
+    """By binary segmentation, the likeliest first."""
+    if not depth or not 8 <= (at := _likeliest_split(values, times, season)) <= len(values) - 8:
+        return []
+    earlier, later = (_splits(values[rows], times[rows], season, depth - 1) for rows in np.s_[:at, at:])
+    return [at, *earlier, *(at + each for each in later)]
+
+
 def reshaped(season: Season, values: np.ndarray, times: np.ndarray, known: Sequence[float]) -> Iterator[Season]:
-    """Fits with one more change of shape, where the values suggest one. They hold no other season.
+    """Fits with further changes of shape, where the values suggest any. They hold no other season.
 
     A period that is nearly whole may have been bent to mimic such a change, so the whole one is tried too.
     """
     values, whole = values - season.at(times) + season.at(times, season.profile), float(round(season.period))
     is_bent = not season.reshapings and season.period not in known and abs(whole / season.period - 1) < _BENT
     for period in dict.fromkeys([whole, season.period] if is_bent else [season.period]):
-        if found := _next_reshaping(replace(season, period=period), values, times):
-            part = replace(season, period=period, profile=np.zeros(1), reshapings=(found,)).at(times)
-            (fit,) = fit_seasons(values - part, times, [period], (*known, period))
-            reshapings = *season.reshapings, found
-            cost = fit.cost + sum(x.cost for x in reshapings) + 2 * math.log(len(times)) * (period not in known)
-            yield replace(
-                fit, reshapings=reshapings, freedom=fit.freedom + sum(x.cost for x in reshapings) / 2, cost=cost
-            )
+        blank = replace(season, period=period, profile=np.zeros(1))
+        splits = _splits(values, times, blank)
+        # Several splits may be one gradual change.
+        for chosen in dict.fromkeys([tuple(splits[:1]), tuple(sorted(splits))]):
+            edges = 0, *chosen, len(values)
+            windows = zip(edges, chosen, edges[2:], strict=False)
+            fits = (_fit(blank, values[a:b], times[a:b], at - a, len(chosen) == 1) for a, at, b in windows)
+            if found := tuple(filter(None, fits)):
+                rest = values - replace(blank, reshapings=found).at(times)
+                (fit,), reshapings = fit_seasons(rest, times, [period], [period]), (*season.reshapings, *found)
+                price, search = sum(x.cost for x in reshapings), 2 * math.log(len(times)) * (period not in known)
+                yield replace(
+                    fit, reshapings=reshapings, freedom=fit.freedom + price / 2, cost=fit.cost + price + search
+                )
 
 
-def _next_reshaping(season: Season, values: np.ndarray, times: np.ndarray) -> Reshaping | None:
+def _fit(season: Season, values: np.ndarray, times: np.ndarray, split: int, may_ramp: bool) -> Reshaping | None:
     period = season.period
-    if not 8 <= (split := _likeliest_split(values, times, season)) <= len(values) - 8:
-        return None
     # The shorter side is fitted by how it differs from the longer, which takes fewer numbers.
     is_late = 2 * split > len(values)
     longer, shorter = np.s_[:split, split:] if is_late else np.s_[split:, :split]
     (base,) = fit_seasons(values[longer], times[longer], [period], [period])
     errors = values - base.at(times)
-    (extra,) = fit_seasons(errors[shorter], times[shorter], [period], [period])
-    if not extra.freedom:
+    lag = max(int(times.searchsorted(times[0] + period)), 1)
+
+    def unlevelled(x: np.ndarray) -> np.ndarray:
+        return x - median_filter(x, lag * math.ceil(15 / lag) | 1, mode="reflect")
+
+    # Huber's fit, from each phase's median. A few cycles cannot tell the size of the noise beside a new shape.
+    middles, own = np.median(_by_cycle(errors[shorter], times[shorter], season)[1], 0), times[shorter]
+    curve = season.at(season.grid(len(base.profile)), middles)
+    error = huber_residuals(unlevelled(errors)[longer], base.freedom, False)[1]
+    for _ in range(2):
+        residuals = unlevelled(errors[shorter] - season.at(own, curve)).clip(-_CLIP * error, _CLIP * error)
+        curve, freedom, cost = smooth_profile(season, curve, residuals, own, error, _PART)
+    if not freedom:
         return None
-    curve = extra.at(season.origin + np.arange(len(base.profile)) * (period / len(base.profile)))
     # A peak that stops leaves the rest of the cycle where it was.
-    curve -= median(curve)
-    sizes, lag = season.at(times, curve), max(int(times.searchsorted(times[0] + period)), 1)
-    window = lag * math.ceil(15 / lag) | 1
-    sides = [x - median_filter(x, window, mode="reflect") for x in (errors, errors - sizes)]
+    sizes = season.at(times, curve := curve - median(curve))
+    sides = unlevelled(errors), unlevelled(errors - sizes)
     sign, (old, new) = (-1, sides) if is_late else (1, sides[::-1])
-    found = _timed(sign * curve, sign * sizes, old, new, times, period)
-    return found and found._replace(cost=extra.cost + math.log(len(times)))
+    if not (found := _timed(sign * curve, sign * sizes, old, new, times, period)):
+        return None
+    if found.start < found.stop and not may_ramp:
+        found = Reshaping(times.item(split), times.item(split), sign * curve, 0.0)
+    return found._replace(cost=cost + math.log(len(times)))
 
 
 def _timed(
@@ -145,6 +163,8 @@ def _timed(
         return None
     edges = np.linspace(cycles[0] - 0.5, cycles[-1] + 0.5, _EDGES)
     ramps = np.array([(-0.1, 0.1), *((-x, x) for x in (2, 4, 8)), *((a, b) for a in edges for b in edges if b > a + 2)])
+    # One that has not stopped is forecast to go on.
+    ramps[:, 1] += np.diff(ramps)[:, 0] * (ramps[:, 1] == edges[-1])
     courses = ((ramps[:, 1:] - cycles) / np.diff(ramps)).clip(0, 1)
     courses, shares = courses - courses.mean(1, keepdims=True), shares - shares.mean()
     amounts = courses @ shares / (courses**2).sum(1).clip(1e-9)
@@ -155,19 +175,18 @@ def _timed(
         return Reshaping(start, stop, amounts[best] * difference, 0.0)
     sd = float(np.abs(np.append(old[:at], new[at:])).mean()) * 1.25
     is_sharp = min(amounts[0] / math.sqrt(variances[0] + 1e-12), np.abs(difference).max() / (sd + 1e-300)) > _SHARP
-    probability = float(chances[max(at - NEARBY, 0) : at + NEARBY + 1].sum()) * is_sharp
+    probability = float(chances[max(at - NEARBY, 0) : at + NEARBY + 1].sum() * is_sharp)
     return Reshaping(times.item(at), times.item(at), difference, min(probability, 1.0))
 
 
-def first_sign(noise: Noise, readings: np.ndarray, times: np.ndarray, first: int) -> int | None:
-    """The first index from `first` on that begins a cycle, after a few whose errors all differ from earlier ones'.
+def signs_of_reshaping(noise: Noise, readings: np.ndarray, times: np.ndarray, most: int) -> Iterator[int]:
+    """Each index that begins a cycle, after a few whose errors all differ from those of a few earlier ones.
 
-    Each answer rests on the last `WATCHED_CYCLES` alone.
+    Each rests on fewer than `most` values and `WATCHED_CYCLES` cycles, so it does not matter how many more are given.
     """
-    errors, found = noise.to_model(readings, times), []
-    present = np.flatnonzero(errors == errors)
-    for season in noise.seasons if len(present) else ():
-        firsts, table = _by_cycle(errors[present], times[present], season)
+    errors = noise.to_model(readings, times)
+    for season in noise.seasons:
+        firsts, table = _by_cycle(errors, times, season)
         a, b, c = table[:-3], table[1:-2], table[2:-1]
         low, high = np.minimum(np.minimum(a, b), c), np.maximum(np.maximum(a, b), c)
         sds = (high - low).mean(1) / _RANGE
@@ -175,11 +194,9 @@ def first_sign(noise: Noise, readings: np.ndarray, times: np.ndarray, first: int
             gaps = np.maximum(low[lag:] - high[:-lag], low[:-lag] - high[lag:]).clip(0)
             sd, least = (sds[lag:] + sds[:-lag]) / 2, _APART[1] + _APART[0] ** 2 / table.shape[1]
             differs = (gaps.max(1) > _APART[0] * sd) | ((gaps * gaps).mean(1) > least * sd * sd)
-            differs &= (
-                times[present[firsts[3 + lag :]]] - times[present[firsts[: -3 - lag]]] < WATCHED_CYCLES * season.period
-            )
-            found += [at for at in present[firsts[3 + lag :]][differs].tolist() if at >= first]
-    return min(found, default=None)
+            starts, stops = firsts[: -3 - lag][differs], firsts[3 + lag :][differs]
+            is_near = (stops - starts < most) & (times[stops] - times[starts] < (WATCHED_CYCLES - 1) * season.period)
+            yield from stops[is_near & (times[stops] >= noise.fitted_until + season.period)].tolist()
 
 
 def sharp_reshapings(noise: Noise) -> list[tuple[Season, Reshaping]]:
@@ -187,14 +204,12 @@ def sharp_reshapings(noise: Noise) -> list[tuple[Season, Reshaping]]:
     return sorted(found, key=lambda each: each[1].stop)
 
 
-def measure(
-    column: tuple[int, str | None], noise: Noise, found: tuple[Season, Reshaping], side: Side, first: int
-) -> SeasonEffect:
-    """From the readings about it, which begin at index `first`."""
+def measure(column: tuple[int, str | None], noise: Noise, found: tuple[Season, Reshaping], side: Side) -> Effect:
+    """From the readings about it."""
     (season, reshaping), (readings, times) = found, side
     when, rises, period = reshaping.stop, -reshaping.difference, season.period
     # Where a cycle has grown or shrunk, its peak is told of and not its trough.
-    heights = season.at(season.origin + np.arange(len(rises)) * (period / len(rises)), season.profile) - rises / 2
+    heights = season.at(season.grid(len(rises)), season.profile) - rises / 2
     heights[np.abs(rises) < 0.7 * np.abs(rises).max()] = -math.inf
     part = rises * np.sign(rises[heights.argmax()]) / np.abs(rises).max()
     values = noise.from_model(noise.to_model(readings, times) + season.at(times))
@@ -207,5 +222,5 @@ def measure(
     before, after = (
         x._replace(slope=x.slope / period, slope_error=x.slope_error / period, steps=x.steps * period) for x in levels
     )
-    first += int(next(iter(rows[times[rows] >= when]), times.searchsorted(when)))
-    return SeasonEffect(*column, reshaping.probability, before, after, period, steps, first)
+    delay = float(next(iter(times[rows][times[rows] >= when]), when)) - when
+    return Effect(*column, reshaping.probability, before, after, Part(period, steps, delay))

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.ndimage import maximum_filter1d
+from scipy.special import logsumexp
+
+from quivers.changepoint.compiled.profiles import interpolate
 
 
 class Reshaping(NamedTuple):
@@ -21,6 +24,10 @@ class Reshaping(NamedTuple):
     difference: np.ndarray
     probability: float
     cost: float = 0.0
+
+    def left(self, times: np.ndarray) -> np.ndarray:
+        """The share of the difference that the season still has."""
+        return ((self.stop - times) / max(self.stop - self.start, 1e-9)).clip(0, 1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,18 +43,31 @@ class Season:
     cost: float = 0.0
     reshapings: tuple[Reshaping, ...] = ()
 
+    def cycles(self, times: Any) -> Any:
+        """Since half a step before the origin, so that no whole time lies on the edge of a cycle."""
+        return (times + 0.5 - self.origin) / self.period
+
     def at(self, times: np.ndarray, curve: np.ndarray | None = None) -> np.ndarray:
         """The season as it was at those times, or another curve over the same phases."""
         if curve is None and self.reshapings:
-            return self.at(times, self.profile) + sum(
-                self.at(times, difference) * ((stop - times) / max(stop - start, 1e-9)).clip(0, 1)
-                for start, stop, difference, *_ in self.reshapings
-            )
-        curve = self.profile if curve is None else curve
-        phases = (times - self.origin) % self.period * (len(curve) / self.period)
-        below = phases.astype(np.int64)
-        low = curve.take(below, mode="wrap")
-        return low + (phases - below) * (curve.take(below + 1, mode="wrap") - low)
+            earlier = (self.at(times, each.difference) * each.left(times) for each in self.reshapings)
+            return sum(earlier, self.at(times, self.profile))
+        values = np.array(times - self.origin, np.float64, order="C")
+        interpolate(self.profile if curve is None else curve, float(self.period), values.reshape(-1))
+        return values
+
+    def grid(self, size: int) -> np.ndarray:
+        """The times of so many evenly spaced phases."""
+        return self.origin + np.arange(size) * (self.period / size)
+
+    def mean(self, times: np.ndarray, is_log: bool) -> Any:
+        """Over a cycle of the shape that it had at each time. Of logarithms, it is the logarithm of the mean."""
+        shapes = [
+            self.profile,
+            *(self.profile + self.at(self.grid(len(self.profile)), x.difference) for x in self.reshapings),
+        ]
+        latest, *earlier = logsumexp(shapes, 1, b=1 / len(self.profile)) if is_log else np.mean(shapes, 1)
+        return latest + sum((mean - latest) * x.left(times) for mean, x in zip(earlier, self.reshapings, strict=True))
 
     def rescaled(self, unit: float, offset: float) -> Season:
         """On a clock that shows `unit` × time + `offset`."""

@@ -97,8 +97,9 @@ def _is_two_levels(season: Season) -> bool:
 
 def _is_staircase(season: Season, values: np.ndarray, times: np.ndarray) -> bool:
     """Even steps are a line plus a sawtooth that undoes its slope. But a season comes back to where it was."""
-    rise = np.polyfit((times - season.origin) / season.period, values - season.at(times), 1)[0]
     ramp = best_ramp(stairs := season.profile - season.profile.mean())
-    is_sawtooth = ramp @ ramp > 0.7 * (stairs @ stairs)
+    if season.period < _LONG_LEVEL or ramp @ ramp <= 0.7 * (stairs @ stairs):
+        return False
+    rise = np.polyfit((times - season.origin) / season.period, values - season.at(times), 1)[0]
     undone = -np.median(np.diff(ramp)) * len(ramp)
-    return bool(season.period >= _LONG_LEVEL and is_sawtooth and abs(undone - rise) < abs(rise) / 2)
+    return bool(abs(undone - rise) < abs(rise) / 2)

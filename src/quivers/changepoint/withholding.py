@@ -217,6 +217,11 @@ class Withholder:
     def take(self, stream: Any, alarm: Alarm, change: Change) -> Iterator[Told]:
         """What can be told at an alarm."""
         index, start, self._last_change = alarm.changepoint, self._last_change, alarm.changepoint
+        if any(each.part for each in change.effects):  # It has lasted for some cycles.
+            yield from self._tell(
+                [(_Held(-1, start, index, index, 0, alarm.probability), change.effects)], alarm.detected_at
+            )
+            return
         # A return takes about as many values to show as the change did.
         new = _Held(0, start, index, index, alarm.detected_at + self._min_length - 1, alarm.probability)
         rows, ended, ready = _rows_of(stream), [], []
@@ -351,6 +356,7 @@ class Withholder:
         for held, effects in measured:
             if rows := [row for each in effects for row in self._least.describe(each)]:
                 alarms.setdefault(Alarm(held.first, held.probability, now), []).extend(rows)
-                self._follow(held._replace(due=now + 1), rows)
+                if not any(each.part for each in effects):
+                    self._follow(held._replace(due=now + 1), rows)
                 self.held = {column: each for column, each in self.held.items() if each != held}
         yield from alarms.items()

@@ -157,6 +157,9 @@ def _changes(count: int) -> str:
 def _sentence(effect: Mapping[str, Any]) -> str:
     verb = {"increase": "rose", "decrease": "fell"}.get(effect["direction"], "went")
     subject = f"{effect['column']}" if effect["what"] == "level" else f"the {effect['what']} of {effect['column']}"
+    if part := effect.get("part"):
+        start = f"{part['delay']:g} steps later" if part["delay"] else "here"
+        subject = f"for {part['count']} of every {part['period']:.5g} steps, starting {start}, {effect['column']}"
     before, after, change, lower, upper = (
         _number(effect[name]) for name in ("before", "after", "change", "lower", "upper")
     )

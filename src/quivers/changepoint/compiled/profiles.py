@@ -23,6 +23,13 @@ def _at(curve: np.ndarray, period: float, time: float) -> float:
 
 
 @in_place
+def interpolate(curve: np.ndarray, period: float, times: np.ndarray) -> None:
+    """Put the curve's values in place of the times, which count from its origin."""
+    for step in range(len(times)):
+        times[step] = _at(curve, period, times[step])
+
+
+@in_place
 def period_gradient(
     profile: np.ndarray, period: float, times: np.ndarray, residuals: np.ndarray
 ) -> tuple[float, float, float]:
@@ -121,7 +128,7 @@ def choose_fit(
         first = first if line else loss + cost
         if loss + cost < lowest:
             best, lowest = (line, 2.0 * harmonics[line] + spikes + edges[line], cost), loss + cost
-        if harmonics[line] < 4 or (line > 1 and loss + cost > first):
+        if harmonics[line] < 4 or (line > 2 and loss + cost > first):
             break
     return best
 
