@@ -191,6 +191,9 @@ def smooth_profile(
 
 def _peaks(means: np.ndarray) -> np.ndarray:
     """The few phases that stand out from their neighbours, as heights above the line between those."""
+    moves = np.abs(means[1:] - means[:-1])
+    if moves.max() <= 3 * moves.sum() / len(moves):
+        return np.zeros(len(means))
     heights = np.abs(means - median_filter(means, 2 * (len(means) // 48) + 5, mode="wrap"))
     rest = np.flatnonzero(heights <= max(heights.max() / 3, heights.min()))
     around = np.concatenate([rest[-1:] - len(means), rest, rest[:1] + len(means)])

@@ -46,25 +46,40 @@ _RANGE = 1.693
 
 
 def _by_cycle(values: np.ndarray, times: np.ndarray, season: Season) -> tuple[np.ndarray, np.ndarray]:
-    """The first index of each cycle, and its values by phase about their own median. A missing one counts as that."""
+    """The first index of each cycle, and its mean values by phase."""
     cycles, phases = np.divmod(season.cycles(times), 1)
     size, is_first = min(int(season.period), _PHASES), np.diff(cycles, prepend=-math.inf) > 0
     cells = ((is_first.cumsum() - 1) * size + (phases * size).astype(np.int64))[values == values]
     shape = np.count_nonzero(is_first), size
     counts, sums = (np.bincount(cells, x, shape[0] * size).reshape(shape) for x in (None, values[values == values]))
-    means = np.where(counts, sums / counts.clip(1), math.nan)
-    known, ordered = np.count_nonzero(counts, 1, keepdims=True), np.sort(means)
-    middles = sum(np.take_along_axis(ordered, each // 2, 1) for each in (known - 1, known)) / 2
-    return np.flatnonzero(is_first), np.where(counts, means - middles, 0.0)
+    return np.flatnonzero(is_first), np.where(counts, sums / counts.clip(1), math.nan)
+
+
+def _medians(table: np.ndarray) -> np.ndarray:
+    """Of each row, without its missing values."""
+    known, ordered, rows = np.count_nonzero(table == table, 1), np.sort(table), np.arange(len(table))
+    return (ordered[rows, (known - 1) // 2] + ordered[rows, known // 2]) / 2
+
+
+def _centred(table: np.ndarray) -> np.ndarray:
+    """Each cycle about its own median, which a missing value counts as."""
+    return np.where(table == table, table - _medians(table)[:, None], 0.0)
+
+
+def _shape(table: np.ndarray) -> np.ndarray:
+    """Each phase's median, about that of its cycle."""
+    return _medians((table - _medians(table)[:, None]).T)
 
 
 def _likeliest_split(errors: np.ndarray, times: np.ndarray, season: Season) -> int:
     """The index at which a few phases or a few harmonics differ most between the sides, or 0 if none clearly do."""
     firsts, table = _by_cycle(errors, times, season)
     count, size = table.shape
-    if count <= 2 * FEWEST_CYCLES or not (sd := np.abs(np.diff(table, axis=0)).mean() * math.sqrt(math.pi) / 2):
+    if count <= 2 * FEWEST_CYCLES:
         return 0
-    table -= np.median(table, 0)
+    table = _centred(table - _shape(table))
+    if not (sd := np.abs(np.diff(table, axis=0)).mean() * math.sqrt(math.pi) / 2):
+        return 0
     table, earlier = (table / sd).clip(-_CLIP, _CLIP), np.arange(FEWEST_CYCLES, count - FEWEST_CYCLES + 1)
     scores = []
     for parts, freedom in (table, 1), (np.fft.rfft(table)[:, 1:], 2):
@@ -122,7 +137,7 @@ def _fit(season: Season, values: np.ndarray, times: np.ndarray, split: int, may_
         return x - median_filter(x, lag * math.ceil(15 / lag) | 1, mode="reflect")
 
     # Huber's fit, from each phase's median. A few cycles cannot tell the size of the noise beside a new shape.
-    middles, own = np.median(_by_cycle(errors[shorter], times[shorter], season)[1], 0), times[shorter]
+    middles, own = np.nan_to_num(_shape(_by_cycle(errors[shorter], times[shorter], season)[1])), times[shorter]
     curve = season.at(season.grid(len(base.profile)), middles)
     error = huber_residuals(unlevelled(errors)[longer], base.freedom, False)[1]
     for _ in range(2):
@@ -187,6 +202,7 @@ def signs_of_reshaping(noise: Noise, readings: np.ndarray, times: np.ndarray, mo
     errors = noise.to_model(readings, times)
     for season in noise.seasons:
         firsts, table = _by_cycle(errors, times, season)
+        table = _centred(table)
         a, b, c = table[:-3], table[1:-2], table[2:-1]
         low, high = np.minimum(np.minimum(a, b), c), np.maximum(np.maximum(a, b), c)
         sds = (high - low).mean(1) / _RANGE
