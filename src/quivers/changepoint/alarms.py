@@ -179,10 +179,10 @@ class Alarms:
                 start, at = past.line(self.last_changes[column]), int(times.searchsorted(reshaping.stop))
                 cycles = (np.array([*self.turns, times[start]]) - reshaping.stop) / season.period
                 is_new = at and cycles[-1] < FEWEST_CYCLES and not (np.abs(cycles) < 0.9).any()
-                if is_new and reshaping.probability >= past.threshold:
-                    rows, named = slice(start if start < at else 0, None), (column, past.columns.name(column))
-                    side = past.lines[rows, 1 + column], times[rows]
-                    effects.append(measure(named, noise, (season, reshaping), side))
+                named, side = (column, past.columns.name(column)), (past.lines[:, 1 + column], times)
+                is_new = is_new and reshaping.probability >= past.threshold
+                if is_new and (effect := measure(named, noise, (season, reshaping), side)):
+                    effects.append(effect)
                     self._note(column, index := first + at)
         if not effects:
             return None

@@ -27,7 +27,6 @@ from quivers.changepoint.noise import Column, Noise, out_of_range
 from quivers.changepoint.ranks import log_support
 from quivers.changepoint.repetitions import mean_of_replicates
 from quivers.changepoint.reshaping import measure, sharp_reshapings
-from quivers.changepoint.season import Reshaping, Season
 from quivers.changepoint.segments import place_of
 from quivers.changepoint.series import Columns, read_periods, read_times
 from quivers.changepoint.steps import Side, level_from, levels_around
@@ -86,8 +85,8 @@ class DefaultPosterior:
         self._blamed: dict[tuple[int, int], float] = {}
         if contrasts := Contrasts.of(self._readings, self.times, self.noises):
             self._add_hidden(contrasts, learner, chances, nearby)
-        # For a change in a season's shape, the season and that reshaping.
-        self._reshaped: dict[tuple[int, int], tuple[Season, Reshaping]] = {}
+        # The changes in a season's shape, by their index and column.
+        self._reshaped: dict[tuple[int, int], Effect] = {}
         self._add_reshapings(chances, nearby)
         nearby, probability = np.minimum(nearby, sum_nearby(chances)), np.maximum(shared, chances.max(1))
         self.nearby = np.maximum(sum_nearby(shared), nearby.max(1)).clip(max=1.0)
@@ -162,11 +161,14 @@ class DefaultPosterior:
                 steps = (abs(median(a) - median(b)) for a, b in sides if len(a) and len(b))
                 if max(steps, default=0.0) > np.abs(reshaping.difference).max() / 2:
                     continue
+                named, side = (column, self._columns.name(column)), (self._readings[:, column], self.times)
+                if not (effect := measure(named, noise, (season, reshaping), side)):
+                    continue
                 own[:] = sorted({*own} - {*near} | {at})
                 chances[first:stop, column] = nearby[first:stop, column] = 0.0
                 chances[at, column] = nearby[at, column] = reshaping.probability
                 self._barred[column].append(slice(first, stop))
-                self._reshaped[at, column] = season, reshaping
+                self._reshaped[at, column] = effect
 
     def _solve(self) -> tuple[float, list[list[int]], np.ndarray, np.ndarray]:
         """The log evidence, each column's most probable changes, and its probability of one at and near each place."""
@@ -275,14 +277,11 @@ class DefaultPosterior:
             touches.setdefault(max(group.values(), key=probability.__getitem__), {}).update(group)
         return dict(sorted(touches.items()))
 
-    def _rows(self, column: int, inside: int) -> slice:
-        """Of the column's own segment that holds an index."""
+    def _segment(self, column: int, inside: int) -> Side:
+        """The column's own that holds an index."""
         edges = [0, *self._own[column], len(self.series)]
         stop = int(np.searchsorted(edges, inside, "right"))
-        return slice(edges[stop - 1], edges[stop])
-
-    def _segment(self, column: int, inside: int) -> Side:
-        rows = self._rows(column, inside)
+        rows = slice(edges[stop - 1], edges[stop])
         return self.noises[column].adjusted(self._readings[rows, column], self.times[rows])
 
     def change(self, at: int, probability: float) -> Change:
@@ -290,15 +289,10 @@ class DefaultPosterior:
         return Change(at, probability, tuple(effects))
 
     def _effect(self, column: int, at: int, probability: float) -> Effect:
-        named = column, self._columns.name(column)
-        if found := self._reshaped.get((at, column)):
-            rows = slice(self._rows(column, at - 1).start, self._rows(column, at).stop)
-            return measure(named, self.noises[column], found, (self._readings[rows, column], self.times[rows]))
-        return Effect(
-            *named,
-            probability,
-            *levels_around(self.times[at], self._segment(column, at - 1), self._segment(column, at)),
-        )
+        if effect := self._reshaped.get((at, column)):
+            return effect
+        sides = levels_around(self.times[at], self._segment(column, at - 1), self._segment(column, at))
+        return Effect(column, self._columns.name(column), probability, *sides)
 
     @cached_property
     def means(self) -> dict[str, Tensor]:

@@ -131,10 +131,9 @@ def _fit(season: Season, values: np.ndarray, times: np.ndarray, split: int, may_
     longer, shorter = np.s_[:split, split:] if is_late else np.s_[split:, :split]
     (base,) = fit_seasons(values[longer], times[longer], [period], [period])
     errors = values - base.at(times)
-    lag = max(int(times.searchsorted(times[0] + period)), 1)
 
     def unlevelled(x: np.ndarray) -> np.ndarray:
-        return x - median_filter(x, lag * math.ceil(15 / lag) | 1, mode="reflect")
+        return x - _running_median(x, times, period)
 
     # Huber's fit, from each phase's median. A few cycles cannot tell the size of the noise beside a new shape.
     middles, own = np.nan_to_num(_shape(_by_cycle(errors[shorter], times[shorter], season)[1])), times[shorter]
@@ -220,23 +219,44 @@ def sharp_reshapings(noise: Noise) -> list[tuple[Season, Reshaping]]:
     return sorted(found, key=lambda each: each[1].stop)
 
 
-def measure(column: tuple[int, str | None], noise: Noise, found: tuple[Season, Reshaping], side: Side) -> Effect:
-    """From the readings about it."""
-    (season, reshaping), (readings, times) = found, side
+def measure(column: tuple[int, str | None], noise: Noise, found: tuple[Season, Reshaping], side: Side) -> Effect | None:
+    """From a column's readings between the changes of shape before and after, as if its level had stood still.
+
+    There is no effect if the part that moved was hardly seen on one side.
+    """
+    (season, reshaping), errors = found, noise.to_model(*side)
     when, rises, period = reshaping.stop, -reshaping.difference, season.period
+    others = np.array([x.stop for x in season.reshapings if x.start == x.stop and abs(x.stop - when) > 2 * period])
+    first, last = others[others < when].max(initial=-math.inf), others[others > when].min(initial=math.inf)
+    is_kept = (errors == errors) & (side[1] >= first) & (side[1] < last)
+    errors, times = errors[is_kept], side[1][is_kept]
+    levels = _running_median(errors, times, period)
+    values = noise.from_model(errors - levels + levels[times.searchsorted(when)] + season.at(times))
     # Where a cycle has grown or shrunk, its peak is told of and not its trough.
-    heights = season.at(season.grid(len(rises)), season.profile) - rises / 2
-    heights[np.abs(rises) < 0.7 * np.abs(rises).max()] = -math.inf
-    part = rises * np.sign(rises[heights.argmax()]) / np.abs(rises).max()
-    values = noise.from_model(noise.to_model(readings, times) + season.at(times))
-    rows = np.flatnonzero((season.at(times, part) > 0.5) & (values == values))
-    cycles, places, counts = np.unique((times[rows] - when) // period, return_inverse=True, return_counts=True)
-    # One mean for each cycle that has all of the part, since the part has a shape of its own.
-    steps = int(median(counts)) if len(rows) else 0
-    means = np.where(counts >= 0.8 * steps, np.bincount(places, values[rows]) / counts, math.nan)
-    levels = levels_around(0.0, *((means[each], cycles[each]) for each in (cycles < 0, cycles >= 0)))
-    before, after = (
-        x._replace(slope=x.slope / period, slope_error=x.slope_error / period, steps=x.steps * period) for x in levels
+    sizes = season.at(times, rises)
+    heights = np.where(
+        np.abs(sizes) >= 0.7 * np.abs(sizes).max(), season.at(times, season.profile) - sizes / 2, -math.inf
     )
-    delay = float(next(iter(times[rows][times[rows] >= when]), when)) - when
-    return Effect(*column, reshaping.probability, before, after, Part(period, steps, delay))
+    rows = np.flatnonzero(sizes / sizes[heights.argmax()] > 0.5)
+    cycles, places, counts = np.unique((times[rows] - when) // period, return_inverse=True, return_counts=True)
+    if min(np.count_nonzero(cycles < 0), np.count_nonzero(cycles >= 0)) < 2:
+        return None
+    # One mean for each cycle, as if it had all of the part, which has a shape of its own.
+    shapes = [
+        noise.from_model(levels[times.searchsorted(when)] + season.at(times[rows], season.profile) - x * sizes[rows])
+        for x in (1, 0)
+    ]
+    expected = np.where(times[rows] < when, shapes[0] - shapes[0].mean(), shapes[1] - shapes[1].mean())
+    means = np.bincount(places, values[rows] - expected) / counts
+    before, after = (
+        x._replace(slope=x.slope / period, slope_error=x.slope_error / period, steps=x.steps * period)
+        for x in levels_around(0.0, *((means[each], cycles[each]) for each in (cycles < 0, cycles >= 0)))
+    )
+    delay = times[rows][times[rows] >= when].item(0) - when
+    return Effect(*column, reshaping.probability, before, after, Part(period, int(median(counts)), delay))
+
+
+def _running_median(errors: np.ndarray, times: np.ndarray, period: float) -> np.ndarray:
+    """Over whole cycles."""
+    lag = max(int(times.searchsorted(times[0] + period)), 1)
+    return median_filter(errors, lag * math.ceil(15 / lag) | 1, mode="reflect")
