@@ -188,7 +188,10 @@ def _timed(
         start, stop = (times[at] + period * ramps[best]).tolist()
         return Reshaping(start, stop, amounts[best] * difference, 0.0)
     sd = float(np.abs(np.append(old[:at], new[at:])).mean()) * 1.25
-    is_sharp = min(amounts[0] / math.sqrt(variances[0] + 1e-12), np.abs(difference).max() / (sd + 1e-300)) > _SHARP
+    is_sharp = (
+        min(amounts[0] / math.sqrt(variances[0] + 1e-12), np.abs(difference).max() / (sd + 1e-9 * np.ptp(difference)))
+        > _SHARP
+    )
     probability = float(chances[max(at - NEARBY, 0) : at + NEARBY + 1].sum() * is_sharp)
     return Reshaping(times.item(at), times.item(at), difference, min(probability, 1.0))
 
