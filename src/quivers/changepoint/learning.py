@@ -254,17 +254,23 @@ class _Search:
             knee, floor = max(float(values.min()) / 2, scales.SMALLEST), min(rounding / middle, 0.1) ** 2 / 12
             noises.append((replace(plain, knee=knee, floor=floor), 2 * _COST))
             best = max(best, self._attempt(*noises[-1]), key=_score) if high > 2 * low else best
+        seasonal = []
         for noise, cost in noises:
             if noise.knee and self._is_stream and multiplies(best.noise.seasons, values):
                 # Until its level first changes, a stream cannot show that a season would change in proportion.
                 cost -= _PROPORTIONAL * min(len(values), compared)
             distant = far.seasons if bool(far.knee) == bool(noise.knee) else ()
             for seasons in propose_seasons(noise.to_model(values, times), times, self._learner.periods, distant):
-                trial = self._with_seasons(noise, cost, seasons)
-                if trial.score > best.score - _HOPELESS or len(seasons) <= max(len(best.noise.seasons), 1):
-                    best = max(best, self._with_reshaping(trial, cost), key=_score)
+                best = max(best, trial := self._with_seasons(noise, cost, seasons), key=_score)
+                seasonal.append((trial, cost))
                 if trial.score < self.tried[0].score - _HOPELESS and not (distant or self._learner.periods.given):
                     break
+        # A second season may only mimic a change in the shape of the first. A wrong scale is not made up for.
+        most, least = max(len(best.noise.seasons), 1), best.score - _HOPELESS
+        for trial, cost in seasonal:
+            rival = max(x.score for x, _ in seasonal if len(x.noise.seasons) == len(trial.noise.seasons))
+            if trial.score > least or (len(trial.noise.seasons) <= most and trial.score > rival - 5 * _HOPELESS):
+                best = max(best, self._with_reshaping(trial, cost), key=_score)
         return best
 
     def _with_seasons(self, noise: Noise, cost: float, seasons: tuple[Season, ...]) -> _Trial:

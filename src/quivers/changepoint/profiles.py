@@ -47,12 +47,12 @@ def fit_seasons(
     origin, is_whole = float(round(times.mean())), bool((times % 1 == 0).all())
     seasons = [_blank(float(period), origin, is_whole, len(values)) for period in sorted(periods)]
     lag = min(max(int(times.searchsorted(times[0] + max(periods))), 1), len(values) // 2)
-    slope, level = _first_guess(values, times, lag)
+    slope, level = _first_guess(values, times, lag, seasons[:-1])
     values, window = values - slope * (times - origin), lag * math.ceil(15 / lag)
     fitted = np.zeros((len(seasons), len(values)))
     for turn in range(_ROUNDS):
         rest = values - (before := fitted.sum(0))
-        rest -= _steps(_tamed(rest)) if turn else level
+        rest -= _steps_on_line(_tamed(rest), times) if turn else level
         # A median of two alternating levels would jump between them.
         rest -= median_filter(rest, window | 1, mode="reflect") if turn > 1 else _running_mean(_tamed(rest), window)
         for at, season in enumerate(seasons):
@@ -91,12 +91,16 @@ def _running_mean(values: np.ndarray, window: int) -> np.ndarray:
     return uniform_filter1d(values, window)[np.arange(len(values)).clip(half, len(values) - 1 - half)]
 
 
-def _first_guess(values: np.ndarray, times: np.ndarray, lag: int) -> tuple[float, np.ndarray]:
+def _first_guess(values: np.ndarray, times: np.ndarray, lag: int, shorter: Sequence[Season]) -> tuple[float, np.ndarray]:
     """A slope and steps, from each value's difference from that of a cycle before.
 
     Within a few cycles, the season would otherwise take a share of any step, and never give it back.
     """
     rises, spans = values[lag:] - values[:-lag], np.maximum(times[lag:] - times[:-lag], 1.0)
+    for season in shorter:  # A year is no whole number of weeks, so the week is still in the differences.
+        means = np.zeros(len(season.profile))
+        phase_means(season.period, times[lag:] - season.origin, _tamed(rises), means, np.zeros(len(means)))
+        rises -= season.at(times[lag:], means - means.mean()) * (len(rises) > 8 * season.period)
     level = np.zeros(len(values))
     if len(values) > _FEW_CYCLES * lag or not np.ptp(steps := _steps(_tamed(rises))):
         return _quantiles(rises / spans, 0.5)[0], level
@@ -111,6 +115,18 @@ def _first_guess(values: np.ndarray, times: np.ndarray, lag: int) -> tuple[float
     return float(usual / _quantiles(spans, 0.5)[0]), level
 
 
+def _steps_on_line(values: np.ndarray, times: np.ndarray) -> np.ndarray:
+    """Steps alone would follow a slope as stairs, and leave a sawtooth for the season. Between them it still shows."""
+    steps = _steps(values)
+    if not len(edges := np.flatnonzero(steps[1:] != steps[:-1])):
+        return steps
+    starts = np.append(0, edges + 1)
+    lengths = np.diff(starts, append=len(times))
+    within = times - (np.add.reduceat(times, starts) / lengths).repeat(lengths)
+    line = within @ (values - steps) / max(within @ within, 1e-9) * (times - times[0])
+    return line + _steps(values - line)
+
+
 def _steps(values: np.ndarray) -> np.ndarray:
     fit_steps(values, _CLEAR_STEP, np.empty(_STEPS + 2, np.int64), levels := np.empty(len(values)))
     return levels
@@ -123,7 +139,9 @@ def _quantiles(values: np.ndarray, *shares: float) -> list[float]:
 
 
 def _blank(period: float, origin: float, is_whole: bool, count: int) -> Season:
-    phases = min(int(period) if is_whole and period % 1 == 0 else max(4 * math.ceil(period), 128), max(4 * count, 128))
+    # Each phase must be seen in several cycles, or it would take on the level of the one that it was seen in.
+    fine = max(math.ceil(period) * min(max(int(count / period / 8), 1), 4), 128)
+    phases = min(int(period) if is_whole and period % 1 == 0 else fine, max(4 * count, 128))
     return Season(period, origin, np.zeros(phases), np.ones(phases))
 
 
