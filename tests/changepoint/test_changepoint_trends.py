@@ -163,3 +163,24 @@ def test_steps_that_all_go_one_way_are_no_trend(find, missed):
     starts = [17, 31, 50, 62, 79, 99, 113, 130]
     cases = (noise(seed, 150) - 4 * np.searchsorted(starts, np.arange(150), "right") for seed in range(10))
     assert sum(errors(starts, find(each), 5)[1] for each in cases) <= 80 * missed
+
+
+def test_large_steps_in_quick_succession_are_no_trend():
+    starts = np.random.default_rng(0).integers(6, 13, 20).cumsum().tolist()
+    cases = (
+        noise(seed, starts[-1] + 9) + 6 * np.searchsorted(starts, np.arange(starts[-1] + 9), "right")
+        for seed in range(5)
+    )
+    assert sum(errors(starts, offline(each), 1)[1] for each in cases) <= 10
+
+
+@pytest.mark.parametrize("years", [3, 5])
+def test_a_year_of_weeks_takes_no_share_of_a_step(years):
+    days = np.arange(365 * years)
+    rush = 0.5 * (days % 365.25 > 335) * (days % 365.25 < 355)
+    usual = np.resize([0, 0.1, 0.1, 0.15, 0.3, -0.4, -0.6], len(days)) + 0.3 * np.cos(2 * np.pi * days / 365.25) + rush
+    for seed in range(3):
+        values = 200 * np.exp(usual + 0.05 * noise(seed, len(days))) * np.where(days < 640, 1, 0.8)
+        [change] = segment(values, season=[7, 365.25]).changes
+        [effect] = change.effects
+        assert (change.index, effect.after.mean / effect.before.mean) == pytest.approx((640, 0.8), rel=0.02)

@@ -49,8 +49,8 @@ _TREND = 0.75, 2.5
 _HOPELESS = 20.0
 # It takes this many changes to show that their jumps are small, or on a stream that segments share anything.
 _MANY_CHANGES = 4
-# No pace makes segments shorter than this on average.
-_SHORTEST_MEAN = 15
+# No pace makes segments shorter than this on average, or than the second figure where steps all go one way.
+_SHORTEST_MEAN, _SHORTEST_STAIR = 15, 6
 # Small jumps are of this share of the usual size, and those that are alike differ by this share.
 _SMALL_JUMPS, _EVEN_JUMPS = 0.4, 0.2
 # Steps that go one way are guessed at this many standard deviations, and tried if that makes about three.
@@ -276,7 +276,13 @@ class _Search:
     def _with_seasons(self, noise: Noise, cost: float, seasons: tuple[Season, ...]) -> _Trial:
         leverage = min(sum(each.freedom for each in seasons) / len(self._values), 0.45)
         noise = replace(noise, seasons=seasons, fitted_until=self._until, inflation=(1 + leverage) / (1 - leverage))
-        return self._attempt(noise, cost + sum(x.cost for x in seasons) * min(self._compared / len(self._values), 1))
+        # A season that is given need not prove itself, and only makes up for having been fitted to these values.
+        given = sum(
+            x.cost - sum(each.cost for each in x.reshapings) for x in seasons if x.period in self._learner.periods.given
+        )
+        return self._attempt(
+            noise, cost + (sum(x.cost for x in seasons) - given / 2) * min(self._compared / len(self._values), 1)
+        )
 
     def _with_reshaping(self, best: _Trial, cost: float) -> _Trial:
         times, known = self._times, (*self._learner.periods.given, *self._learner.periods.natural)
@@ -295,19 +301,19 @@ class _Search:
         """What steady segments may have in common: the size of their noise, many changes, and small ones."""
         if not best.noise.humps and (sd := sd_between_steps(scaled)):
             best = self._better(best, _ALIKE, sd=sd)
-        unpaced, tried = best, len(self.tried)
+        unpaced, tried, most = best, len(self.tried), len(scaled) / _SHORTEST_MEAN
         # Changes of spread may each be too faint to show at the usual pace, and more of any kind show at a greater one.
-        count = max(best.changes, len(scaled) / _SHORTEST_MEAN / 4 * _is_clustered(best))
+        count = max(best.changes, most / 4 * _is_clustered(best))
         for _ in range(2):
-            if (pace := self._pace(count, len(scaled))) > 1.3 * max(each.noise.pace for each in self.tried):
+            if (pace := self._pace(min(count, most), len(scaled))) > 1.3 * max(each.noise.pace for each in self.tried):
                 count = (best := self._better(best, _ALIKE * (best is unpaced), pace=pace)).changes
         best = self._better(best, _ALIKE, jumps=_SMALL_JUMPS) if best.changes >= _MANY_CHANGES else best
         del self.tried[tried:]
-        return best if best is unpaced else self._unless_overdone(best, unpaced, len(scaled))
+        return best if best is unpaced else self._unless_overdone(best, unpaced, most)
 
-    def _unless_overdone(self, paced: _Trial, other: _Trial, count: int) -> _Trial:
+    def _unless_overdone(self, paced: _Trial, other: _Trial, most: float) -> _Trial:
         """Enough changes would make up for any fault of the model, so they must be few and leave white noise."""
-        if (doubt := _excess_correlation(paced)) > _COST or paced.changes > count / _SHORTEST_MEAN:
+        if (doubt := _excess_correlation(paced)) > _COST or paced.changes > most:
             return other
         self.tried.append(paced._replace(score=paced.score - doubt, cost=paced.cost + doubt))
         return max(other, self.tried[-1], key=_score)
@@ -315,19 +321,22 @@ class _Search:
     def _with_stairs(self, steady: _Trial, scaled: np.ndarray) -> _Trial:
         """Steps that all go one way pass for a trend, unless the jumps are expected to go that way."""
         sd, net = sd_between_steps(scaled), median(scaled[-5:]) - median(scaled[:5])
-        count = min(abs(net) / (_STAIR * sd), len(scaled) / _SHORTEST_MEAN) if sd else 0.0
+        moves, most = np.diff(scaled) * np.sign(net), len(scaled) / _SHORTEST_STAIR
+        clear = moves[moves > _STAIR * math.sqrt(2) * sd]
+        size = median(clear) - sd if len(clear) > max(_FEWEST_STAIRS, len(moves) / 50) else _STAIR * sd
+        count = min(abs(net) / size, most) if sd else 0.0
         if count < _FEWEST_STAIRS:
             return steady
         stairs = replace(steady.noise, sd=sd, pace=self._pace(count, len(scaled)), jumps=_EVEN_JUMPS, rise=net / count)
         trial = self._attempt(stairs, steady.cost + _COST)
         self.tried.pop()
-        return self._unless_overdone(trial, steady, len(scaled)) if trial.changes >= count / 3 else steady
+        return self._unless_overdone(trial, steady, 1.5 * most) if trial.changes >= count / 3 else steady
 
     def _pace(self, changes: float, count: int) -> float:
         """At which so many changes are expected among the last `count` values."""
         learner, times = self._learner, self._last[1]
         expected = learner.hazard * learner.share * min(float(times[-1] - times[0]), learner.most_steps * count)
-        return 1.0 if learner.is_chosen else max((min(changes, count / _SHORTEST_MEAN) + 0.5) / (expected + 0.5), 1.0)
+        return 1.0 if learner.is_chosen else max((changes + 0.5) / (expected + 0.5), 1.0)
 
     def _with_wandering(self, steady: _Trial, scaled: np.ndarray, trends: Trends) -> _Trial:
         # Wandering is free on a stream, which cannot withdraw an alarm, and among few values, which can hardly show

@@ -91,7 +91,9 @@ def _running_mean(values: np.ndarray, window: int) -> np.ndarray:
     return uniform_filter1d(values, window)[np.arange(len(values)).clip(half, len(values) - 1 - half)]
 
 
-def _first_guess(values: np.ndarray, times: np.ndarray, lag: int, shorter: Sequence[Season]) -> tuple[float, np.ndarray]:
+def _first_guess(
+    values: np.ndarray, times: np.ndarray, lag: int, shorter: Sequence[Season]
+) -> tuple[float, np.ndarray]:
     """A slope and steps, from each value's difference from that of a cycle before.
 
     Within a few cycles, the season would otherwise take a share of any step, and never give it back.
