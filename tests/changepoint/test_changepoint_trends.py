@@ -51,7 +51,8 @@ def test_a_trend_is_found_from_its_draws(trend):
 def test_the_evidence_for_a_curve_is_that_of_its_covariance():
     values, (white, level, slope), found = noise(0, 12), (0.6, 0.05, 0.02), np.empty(12)
     _follow(values, np.arange(12.0), np.array([0.0, white, level, slope, 1.0, 0.0]), 2.0, 1, 0, 12, found)
-    earlier = np.minimum.outer(np.arange(11), np.arange(11))
+    # The slope turns within a step, which counts for half.
+    earlier = np.minimum.outer(np.arange(11), np.arange(11)) + 0.5
     flat = white * (2 * np.eye(11) - np.eye(11, k=1) - np.eye(11, k=-1)) + level * np.eye(11) + slope * earlier
     densities = [stats.multivariate_t(shape=each, df=3).pdf(np.diff(values)) for each in (flat, flat + 2.0**2)]
     assert found[-1] == pytest.approx(np.log(np.dot([0.75, 0.25], densities)))

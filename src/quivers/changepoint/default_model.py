@@ -19,7 +19,7 @@ from quivers import ir
 from quivers.changepoint.compiled.scales import REACH, ROW
 from quivers.changepoint.conjugate_priors import Nodes
 from quivers.changepoint.segments import Recursion, RunPredictive
-from quivers.changepoint.trend import youth
+from quivers.changepoint.trend import carried, corrected, youth
 from quivers.distributions.continuous import Cauchy, StudentT
 from quivers.ir import Array, Node, const
 from quivers.ir.functions import equal, exp, log, maximum, minimum, sqrt, where
@@ -160,23 +160,16 @@ class _Trend:
         gap, (level, slope, variance, covariance, slope_variance) = row["gap"], (stats[name] for name in _TREND)
         # The slope's prior waits for the second value, like a regressor's.
         slope_variance = where(slope_variance > 0.0, slope_variance, row["has slope"] / _prior_precision("time", row))
-        turned = (row["slope noise"] + row["settling"] * youth(row["time"] - gap - stats["start"])) * gap
-        carried = covariance + gap * slope_variance
-        variance = variance + gap * (covariance + carried + row["level noise"] + turned * (gap / 3.0))
-        self._predicted = level + gap * slope, slope, variance, carried + turned * (gap / 2.0), slope_variance + turned
-        self.means, self.spreads = [self._predicted[0]], [variance + row["white noise"] * row["inflation"]]
+        turns = row["slope noise"] + row["settling"] * youth(row["time"] - gap - stats["start"])
+        self._unsure = carried((variance, covariance, slope_variance), gap, row["level noise"], turns)
+        self._slope, self.means = slope, [level + gap * slope]
+        self.spreads = [self._unsure[0] + row["white noise"] * row["inflation"]]
 
     def absorb(self, value: Node, share: Node, fading: Node, unsure: Node) -> tuple[Nodes, list[Node]]:
-        level, slope, variance, covariance, slope_variance = self._predicted
-        weight, error = share / self.spreads[0], value - level
-        gain, slope_gain = weight * variance, weight * covariance
-        learnt = (
-            level + gain * error,
-            slope + slope_gain * error,
-            variance - gain * variance + unsure * (variance / self.spreads[0]) ** 2,
-            covariance - gain * covariance,
-            slope_variance - slope_gain * covariance,
-        )
+        weight, error = share / self.spreads[0], value - self.means[0]
+        gain, slope_gain, (variance, *rest) = corrected(self._unsure, weight)
+        variance = variance + unsure * (self._unsure[0] / self.spreads[0]) ** 2
+        learnt = self.means[0] + gain * error, self._slope + slope_gain * error, variance, *rest
         return dict(zip(_TREND, learnt, strict=True)), [weight * error * error]
 
 

@@ -15,7 +15,7 @@ from quivers.backends.compilation import compiled, in_place
 from quivers.changepoint.compiled.scales import REACH
 from quivers.changepoint.default_model import COEFFICIENTS, KINDS
 from quivers.changepoint.noise import Noise
-from quivers.changepoint.trend import Trend, find_spikes, youth
+from quivers.changepoint.trend import Trend, carried, corrected, find_spikes, youth
 
 # Each trend's gain and momentum, and its prior probability. The first is steady.
 _CHANCES = {(0.0, 0.0): 0.95, (0.03, 0.0): 0.003, (0.07, 0.0): 0.01, (0.14, 0.0): 0.015, (0.26, 0.0): 0.012}
@@ -110,25 +110,22 @@ def _follow(
     step = 0 if way > 0 else len(x) - 1
     white, level_noise, slope_noise, noise = rival[1], rival[2], rival[3], rival[4]
     level, clock, slope, rate_of_clock, log_scale, scale = x[step], times[step], 0.0, 0.0, 0.0, 1.0
-    variance, covariance, slope_variance = white, 0.0, 0.0
+    unsure = white, 0.0, 0.0
     # Where the slope moves, it may be as steep as the moves are.
     precision = noise / (stride if slope_noise or rival[5] else _SLOPE * stride) ** 2
     squares, cross, leverage, found[step] = 0.0, 0.0, 0.0, 0.0
     for seen in range(1, len(x) if way > 0 else len(x) - low):
         step += way
         gap = abs(times[step] - times[step - way])
-        variance += gap * (2 * covariance + gap * slope_variance + level_noise)
-        turned = slope_noise + rival[5] * youth(min(times[step], times[step - way]) - times[0])
-        covariance, slope_variance = covariance + gap * slope_variance, slope_variance + gap * turned
+        turns = slope_noise + rival[5] * youth(min(times[step], times[step - way]) - times[0])
+        unsure = carried(unsure, gap, level_noise, turns)
         level, clock = level + gap * slope, clock + gap * rate_of_clock
-        error, lag, weight = x[step] - level, times[step] - clock, 1 / (white + variance)
+        error, lag, weight = x[step] - level, times[step] - clock, 1 / (white + unsure[0])
         squares, cross = squares + weight * error * error, cross + weight * error * lag
         leverage, scale = leverage + weight * lag * lag, scale * weight
-        gain, slope_gain = weight * variance, weight * covariance
+        gain, slope_gain, unsure = corrected(unsure, weight)
         level, clock = level + gain * error, clock + gain * lag
         slope, rate_of_clock = slope + slope_gain * error, rate_of_clock + slope_gain * lag
-        slope_variance -= slope_gain * covariance
-        variance, covariance = gain * white, slope_gain * white
         if not 1e-100 < scale < 1e100:
             log_scale, scale = log_scale + math.log(scale), 1.0
         if low <= step < high or seen == len(x) - 1:

@@ -192,7 +192,7 @@ class Column:
             noise.wandering,
             noise.trending,
             white,
-            level + slope / 6,  # The filter runs in continuous time.
+            level,
             slope,
             noise.local_trend.has_slope,
             noise.local_trend.settling,

@@ -22,6 +22,10 @@ _MOMENTUM_COST, _SETTLING_COST = 8.0, 2.0
 _SPIKE = 5.0
 
 
+# The variance of the level, its covariance with the slope, and the slope's variance: as numbers, or as nodes of the IR.
+Covariance = tuple[Any, Any, Any]
+
+
 class Trend(NamedTuple):
     """This share of each error lasts. With a `momentum` of 1 the level moves only by its slope, and so smoothly.
 
@@ -53,6 +57,24 @@ def youth(age: Any) -> Any:
     """What multiplies a trend's `settling` so many steps into a segment. It suits a logarithm, and a power near 0."""
     root = 1.0 / ((age + 2.0) * (age + 2.0))
     return root * root
+
+
+@inlined
+def carried(unsure: Covariance, gap: Any, level_noise: Any, slope_noise: Any) -> Covariance:
+    """Kalman's forecast over a gap. With gaps of 1, the level's second differences are those of the discrete trend."""
+    variance, covariance, slope_variance = unsure
+    turned, later = slope_noise * gap, covariance + gap * slope_variance
+    variance = variance + gap * (covariance + later + level_noise + slope_noise / 6.0 + turned * (gap / 3.0))
+    return variance, later + turned * (gap / 2.0), slope_variance + turned
+
+
+@inlined
+def corrected(unsure: Covariance, weight: Any) -> tuple[Any, Any, Covariance]:
+    """The gains of the level and the slope, and what is left, where `weight` is the precision of the forecast."""
+    variance, covariance, slope_variance = unsure
+    gain, slope_gain = weight * variance, weight * covariance
+    left = variance - gain * variance, covariance - gain * covariance, slope_variance - slope_gain * covariance
+    return gain, slope_gain, left
 
 
 # Each with the size of its errors.
@@ -105,20 +127,19 @@ def _forecast_errors(values: np.ndarray, settings: np.ndarray, steepness: float)
     for step in range(1, len(values)):
         value, fading = values[step], 1 / min(step + 3, 30)
         for at in range(len(whites)):
-            turned, carried = slope_noises[at] + settlings[at] * youth(age[at]), covariance[at] + slope_variance[at]
-            unsure = variance[at] + covariance[at] + carried + level_noises[at] + turned / 2
-            carried, forecast, weight = carried + turned / 2, level[at] + slope[at], 1 / (unsure + whites[at])
-            error = value - forecast
+            unsure, turns = (variance[at], covariance[at], slope_variance[at]), settlings[at] * youth(age[at])
+            unsure = carried(unsure, 1.0, level_noises[at], slope_noises[at] + turns)
+            error, weight = value - level[at] - slope[at], 1 / (unsure[0] + whites[at])
             standard, limit = abs(error) * math.sqrt(weight), 4 * size[at]
             tame, is_wild = min(standard, limit), standard > limit
             is_step, used = is_wild & (wild[at] * error > 0), 0.0 if is_wild else weight
             squares[at], scale[at] = squares[at] + tame * tame, scale[at] * weight
             size[at] += (1.25 * tame - size[at]) * fading + 1e-6
-            level[at] = value if is_step else forecast + used * unsure * error
-            slope[at] += used * carried * error
-            variance[at] = whites[at] if is_step else unsure - used * unsure * unsure
-            covariance[at] = 0.0 if is_step else carried - used * unsure * carried
-            slope_variance[at] += turned - used * carried * carried
+            gain, slope_gain, unsure = corrected(unsure, used)
+            level[at] = value if is_step else level[at] + slope[at] + gain * error
+            slope[at] += slope_gain * error
+            variance[at], covariance[at] = whites[at] if is_step else unsure[0], 0.0 if is_step else unsure[1]
+            slope_variance[at] = unsure[2]
             wild[at], age[at] = (
                 error if is_wild and not is_step else 0.0,
                 0.0 if is_step & (standard > 4 * limit) else age[at] + 1,
