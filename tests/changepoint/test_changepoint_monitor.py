@@ -341,3 +341,36 @@ def test_a_blip_is_not_blamed_for_the_step_after_it(seed):
     [alarm] = Monitor(min_length=10).run(values.tolist())
     assert alarm["changepoint"] == 97
     assert (alarm["effects"][0]["before"], alarm["effects"][0]["after"]) == pytest.approx((50, 75), abs=2)
+
+
+AGE = (np.arange(330) - 120).clip(0)
+
+
+@pytest.mark.parametrize(
+    ("shift", "least", "way"),
+    [
+        (0.15 * AGE.clip(max=80), 8, "increase"),
+        (-0.3 * AGE, 4, "decrease"),
+        ((AGE > 0) * (12 + 70 * 0.7**AGE), 40, "increase"),
+        ((AGE > 0) * (9 - 40 * 0.86**AGE), 40, "increase"),
+        ((AGE > 0) * (45 * 0.8**AGE - 11), 35, "decrease"),
+    ],
+    ids=["creep", "endless creep", "warm-up", "cold start", "warm-up before a fall"],
+)
+def test_what_lasts_is_measured_against_the_old_level(shift, least, way):
+    for seed in range(20, 24):
+        monitor = Monitor(min_change="3%", min_length=least)
+        effects = [x for alarm in monitor.run((200 + shift + noise(seed, 330)).tolist()) for x in alarm["effects"]]
+        assert monitor.fails(way) and not monitor.fails("decrease" if way == "increase" else "increase")
+        assert all(x["direction"] != "none" for x in effects)
+
+
+@pytest.mark.parametrize("options", [{}, {"min_change": "10%", "min_length": 6}])
+@pytest.mark.parametrize("gap", [2600, 9500])
+@pytest.mark.parametrize("slow", [0, 5])
+def test_a_step_after_a_long_gap_is_measured_against_the_level_before_it(slow, gap, options):
+    values = 30 + noise(5, 340) + slow * (np.sin(np.arange(340) ** 2.0) > 0.85) + 45 * (np.arange(340) >= 300)
+    [alarm] = Monitor(**options).run([*values[:300], *[None] * gap, *values[300:]])
+    [effect] = alarm["effects"]
+    assert (alarm["changepoint"], effect["direction"]) == (300 + gap, "increase")
+    assert effect["before"] == pytest.approx(values[:300].mean(), abs=0.5)

@@ -196,3 +196,25 @@ def test_an_outage_in_white_noise_is_not_taken_for_a_repeated_reading():
     for seed in range(10):
         [alarm] = OnlineDetector().run((100 + noise(seed, 410)) * (np.arange(410) < 400)).alarms
         assert (alarm.changepoint, alarm.detected_at) == (400, pytest.approx(402, abs=2))
+
+
+@pytest.mark.parametrize("at", [558, 570, 640])
+@pytest.mark.parametrize(("added", "factor"), [(30, 1), (0, 1.5)])
+def test_a_step_on_a_season_that_multiplies_is_measured_at_its_own_hours(at, added, factor):
+    usual, is_later = weeks(7, 660) - noise(7, 660), np.arange(660) >= at
+    moves = (added + (factor - 1) * usual) * is_later
+    run = OnlineDetector(season=[24, 168]).run(usual * np.exp(0.02 * noise(8, 660)) + moves)
+    [(alarm, change)] = [each for each in zip(run.alarms, run.changes, strict=True) if abs(each[0][0] - at) < 2]
+    assert change.effects[0].difference == pytest.approx(moves[at : alarm.detected_at + 1].mean(), abs=3)
+
+
+def test_an_outage_on_a_season_falls_to_zero():
+    hours = np.arange(330)
+    values = (40 + 25 * np.sin(2 * np.pi * hours / 24) + noise(3, 330)) * (hours < 318)
+    assert OnlineDetector(season=24, threshold=0.8).run(values).changes[-1].effects[0].after.mean == 0
+
+
+@pytest.mark.parametrize("at", [98, 108, 114])
+def test_a_step_before_the_first_weekend_does_not_make_the_second_a_change(at):
+    values = weeks(4, 400) + 18 * (np.arange(400) >= at)
+    assert OnlineDetector(season=[24, 168]).run(values).changepoints == pytest.approx([at], abs=2)

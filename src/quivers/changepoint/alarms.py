@@ -23,12 +23,14 @@ from quivers.changepoint.recurrence import REMEMBERED, Doubt, Stretch, rhythms
 from quivers.changepoint.reshaping import FEWEST_CYCLES, measure, sharp_reshapings
 from quivers.changepoint.seasons import Periods
 from quivers.changepoint.series import Columns
-from quivers.changepoint.steps import levels_around
+from quivers.changepoint.steps import Side, levels_around
 
 # The size of a change is measured on at most this many values on each side.
 _MEASURED = 2048
 # An alarm waits up to this many values to be borne out.
 _PATIENCE = 512
+# A season that is given may take this many cycles to be fitted, as when an outage spoils one of the first.
+_AWAITED = 2 * LEAST_CYCLES
 
 
 class Past(NamedTuple):
@@ -42,6 +44,8 @@ class Past(NamedTuple):
     periods: Periods
     hazard: float
     threshold: float
+    # The times of the last changes.
+    turns: Sequence[float]
 
     @property
     def now(self) -> float:
@@ -54,25 +58,41 @@ class Past(NamedTuple):
     def time(self, index: int) -> float:
         return self.lines.item(self.line(index), 0)
 
-    def effect(self, column: int, probability: float, start: int, index: int, stop: int = 0) -> Effect:
-        """Of a change at `index` to a segment that began at `start`, without any values from `stop`."""
-        at, count = self.line(index), min(stop - index, _MEASURED) if stop else _MEASURED
-        sides = self.lines[max(self.line(start), at - _MEASURED) : at], self.lines[at : at + count]
-        adjusted = (self.noises[column].adjusted(lines[:, 1 + column], lines[:, 0]) for lines in sides)
-        return Effect(column, self.columns.name(column), probability, *levels_around(self.lines[at, 0], *adjusted))
+    def _side(self, column: int, start: int, stop: int) -> Side:
+        """The readings of these steps that are not missing."""
+        lines = self.lines[self.line(start) : self.line(stop)]
+        is_present = lines[:, 1 + column] == lines[:, 1 + column]
+        return lines[is_present, 1 + column], lines[is_present, 0]
+
+    def _last_known(self, column: int, start: int, stop: int) -> Side:
+        """Where a gap has outlasted the lines, the means of blocks stand in for the readings before it."""
+        readings, times = self._side(column, start, stop)
+        for blocks in self.blocks if (forgotten := self.position - len(self.lines) - start) > 0 else ():
+            if len(readings) < 2:
+                means, first, half = blocks.means[:, column], self.lines[0, 0], blocks.width / 2
+                rows = (means == means) & (blocks.times - half >= first - forgotten - 1) & (blocks.times < first + half)
+                readings, times = (means[rows], blocks.times[rows]) if rows.any() else (readings, times)
+        return readings[-_MEASURED:], times[-_MEASURED:]
+
+    def effect(self, column: int, probability: float, start: int, index: int, stop: int = 0, until: int = 0) -> Effect:
+        """Of the values from `index` to any `stop`, against those from `start` to `until` or else to `index`."""
+        readings, times = (each[:_MEASURED] for each in self._side(column, index, stop or self.position))
+        sides = self.noises[column].adjusted_around(self._last_known(column, start, until or index), (readings, times))
+        return Effect(column, self.columns.name(column), probability, *levels_around(self.time(index), *sides))
 
     def change(self, index: int, probability: float, parts: Sequence[tuple[int, float, int]], stop: int = 0) -> Change:
         """`parts` has each column that it touched, the probability of that, and where its earlier segment began."""
         return Change(index, probability, LazyEffects(lambda: [self.effect(*each, index, stop) for each in parts]))
 
     def bears_out(self, column: int, start: int, index: int) -> bool:
-        lines = self.lines[(first := self.line(min(start, index))) :]
-        sides = self.noises[column], lines[:, 1 + column], lines[:, 0], self.line(index) - first
+        before, after = self._last_known(column, start, index), self._side(column, index, self.position)
+        readings, times = map(np.concatenate, zip(before, after, strict=True))
+        sides = self.noises[column], readings, times, len(before[0])
         return not may_be_drift(*sides, self.hazard, self.threshold) and log_support(*sides, is_stream=True) >= 0
 
     def stretch(self, column: int, edges: tuple[int, int, int]) -> Stretch:
         start, at, stop = map(self.line, edges)
-        return Stretch(self.lines, self.blocks, column, self.noises[column], (start, at, stop))
+        return Stretch(self.lines, self.blocks, column, self.noises[column], (start, at, stop), self.turns)
 
     def explaining_lag(self, column: int, edges: tuple[int, int, int], beats: Sequence[float], above: float) -> float:
         """The period at which a change has been seen before, or minus one at which it may be seen again, or 0.
@@ -89,7 +109,7 @@ class Past(NamedTuple):
             return 0.0
         stretch, unseen = self.stretch(column, edges), 0.0
         for lag in lags:
-            is_awaited = lag in given and lag not in fitted and time < LEAST_CYCLES * lag
+            is_awaited = lag in given and lag not in fitted and time < _AWAITED * lag
             is_known = lag in given or lag in fitted
             if (comparison := stretch.against(lag, must_return=not is_known)) is None:
                 unseen = lag if is_awaited else unseen

@@ -42,6 +42,8 @@ _HISTORY, _LONGEST_HISTORY = 8192, 2**20
 _FIRST_LESSON = 8
 # From this many values on, the noise is known well enough to learn it less often.
 _FAMILIAR = 100
+# A column that has been missing for about this many steps keeps its noise until it is familiar again.
+_GAP = COMPARED // 2
 # While all is calm, it takes one in so many of those lessons: before that or among correlated columns, and after.
 _CALM = 2, 3
 # After this many cycles, a season's forecast holds until a later lesson: if its period is whole, and if not.
@@ -290,7 +292,7 @@ class DefaultStream:
         """As it was before the `later` last values."""
         known = self._history.lines(later, PAGE), self._history.blocks, self._filtered - later, self.columns
         periods, noises = replace(self._periods, natural=self._natural), [model.noise for model in self.models]
-        return Past(*known, noises, periods, self._hazards.typical, self._threshold)
+        return Past(*known, noises, periods, self._hazards.typical, self._threshold, self.alarms.turns)
 
     def _next_event(self, step: int, raised: list[int], times: np.ndarray) -> int:
         """The first later step with an alarm, or at which a doubt is due."""
@@ -404,7 +406,13 @@ class DefaultStream:
     ) -> list[Noise]:
         noises, self._power, _ = self._learner.learn(table, times, COMPARED, True, distant)
         self._adopt(noises, table, times, afresh)
-        return noises
+        return [model.noise for model in self.models]
+
+    def _is_in_gap(self, column: int, readings: np.ndarray) -> bool:
+        """In or just after a long one. Filtering the last values again would then lose the level before it."""
+        recent = np.count_nonzero(~np.isnan(readings[-_FAMILIAR:]))
+        is_missing = len(readings) > _GAP and np.isnan(readings[-_GAP:-_FAMILIAR]).all()
+        return bool(is_missing and self.filters[column]["seen"] > recent)
 
     def _adopt(self, noises: Sequence[Noise], table: np.ndarray, times: np.ndarray, afresh: bool) -> None:
         for column, noise in enumerate(noises):
@@ -412,7 +420,8 @@ class DefaultStream:
             # younger run does, and in the end lose to one. So once the noise is familiar, that is filtered away.
             is_familiar = np.count_nonzero(table[:, column] == table[:, column]) > _FAMILIAR
             is_overdue = is_familiar and self.memories[column][scales.ROWS] < math.inf
-            if afresh or is_overdue or noise != self.models[column].noise:
+            is_new = is_overdue or noise != self.models[column].noise
+            if afresh or (is_new and not self._is_in_gap(column, table[:, column])):
                 self.models[column] = self._learner.column(noise)
                 # An alarm that waits may be due to the old noise. If not, the filter raises it again.
                 if (quiet_until := self.alarms.withdraw(column)) is not None:

@@ -156,17 +156,37 @@ class Noise:
         squares = ((values - values[:, None] - offsets) / sds).clip(-1e6, 1e6) ** 2
         return float(values[np.log((shares / sds * hump_density(squares)).sum(0)).sum(1).argmax()])
 
-    def adjusted(self, readings: np.ndarray, times: np.ndarray) -> Side:
-        """One segment without the seasons. One that plainly has none, such as an outage, is taken as it is."""
+    def adjusted(self, readings: np.ndarray, times: np.ndarray, like: np.ndarray | None = None) -> Side:
+        """One segment without the seasons. One that plainly has none, such as an outage, is taken as it is.
+
+        Seasons that multiply are taken to average 1, as those that add average 0, or else what they do at times `like`.
+        """
         readings = self.active(readings, times)
         if not self.seasons:
             return readings, times
-        # Seasons that multiply are taken to average 1, as those that add average 0.
-        offset = sum(season.mean(times, bool(self.knee)) for season in self.seasons)
+        if like is None:
+            offset = sum(season.mean(times, bool(self.knee)) for season in self.seasons)
+        else:
+            offset = np.logaddexp.reduce(sum(season.at(like) for season in self.seasons)) - math.log(len(like))
         values = self.from_model(self.to_model(readings, times) + offset)
         raw, adjusted = (level_at(0.0, each, times) for each in (readings, values))
         is_flat = raw.count > 2 and not raw.slope and raw.sd <= (raw.count > 5) * adjusted.sd / 4
-        return readings if is_flat else values, times
+        return readings if is_flat or not (raw.mean or raw.sd) else values, times
+
+    def adjusted_around(self, before: Side, after: Side) -> tuple[Side, Side]:
+        """Both sides of a change. Within a cycle, there is no telling whether it multiplied the seasons too.
+
+        So the later readings are then compared with what the earlier side expects at those very times.
+        """
+        (readings, times), is_known = after, ~np.isnan(self.active(*after))
+        if not (self.knee and self.seasons and is_known.any() and np.ptp(times) < max(self.periods)):
+            return self.adjusted(*before), self.adjusted(*after)
+        readings, times = readings[is_known], times[is_known]
+        earlier, multiplied = self.adjusted(*before, like=times), self.adjusted(readings, times, like=times)
+        logs = np.sum([season.at(times) for season in self.seasons], 0)
+        factors, level = np.exp(logs - logs.max()), level_at(earlier[1].max(initial=0.0), *earlier).mean
+        added = readings - level * (factors / factors.mean() - 1), times
+        return earlier, min(multiplied, added, key=lambda side: level_at(0.0, *side).sd)
 
 
 class Column:

@@ -82,12 +82,21 @@ class Comparison(NamedTuple):
 
 
 class Stretch:
-    """One column about a change. `edges` are the lines of the change before, of this one, and after the last."""
+    """One column about a change. `edges` are the lines of the change before, of this one, and after the last.
+
+    `turns` are the times of other changes.
+    """
 
     def __init__(
-        self, lines: np.ndarray, blocks: Sequence[Blocks], column: int, noise: Noise, edges: tuple[int, int, int]
+        self,
+        lines: np.ndarray,
+        blocks: Sequence[Blocks],
+        column: int,
+        noise: Noise,
+        edges: tuple[int, int, int],
+        turns: Sequence[float],
     ) -> None:
-        self._lines, self._blocks, self._column, self._noise = lines, blocks, column, noise
+        self._lines, self._blocks, self._column, self._noise, self._turns = lines, blocks, column, noise, turns
         (start, at, stop), self._readings = edges, noise.active(lines[:, 1 + column], lines[:, 0])
         present = np.flatnonzero(self._readings[:stop] == self._readings[:stop])
         first, split = np.searchsorted(present, [start, at]).tolist()
@@ -99,8 +108,12 @@ class Stretch:
         """With the values `lag` steps earlier, if there are any. A turn may have to start where it did then."""
         if len(self._before) < 3 or not len(self._after):
             return None
-        rows = np.append(self._before, self._after)
-        times, is_after, found = self._lines[rows, 0], np.arange(len(rows)) >= len(self._before), None
+        # Each side must have been one segment in an earlier cycle too.
+        rows, at = np.append(self._before, self._after), len(self._before)
+        cuts = self._lines[rows, 0].searchsorted(np.add(self._turns if lag > 0 else (), lag))
+        first, stop = cuts[cuts <= at - 3].max(initial=0), cuts[cuts >= at + 3].min(initial=len(rows))
+        rows, is_after = rows[first:stop], np.arange(first, stop) >= at
+        times, found = self._lines[rows, 0], None
         values = self._noise.to_model(self._readings[rows], times)
         known, readings, width = self._lines[:, 0], self._readings, 1
         for blocks in self._blocks:

@@ -6,8 +6,6 @@ An alarm rests on a few values, so its change is measured again afterwards, and 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple, Protocol
 
@@ -46,7 +44,7 @@ class _Held(NamedTuple):
     """A change at `first` to a segment that began at `start`. A program's columns all count as the first.
 
     If segments that are too short came after it, the current one began at `latest`. It is told no sooner than `due`,
-    or later if runs have several rows.
+    or later if runs have several rows. So many steps before `first` are `skipped`, since they began with a blip.
     """
 
     column: int
@@ -55,6 +53,12 @@ class _Held(NamedTuple):
     latest: int
     due: int
     probability: float
+    skipped: int = 0
+
+    @property
+    def until(self) -> int:
+        """Where the level that it is compared with ended."""
+        return self.first - self.skipped
 
 
 class _Followed(NamedTuple):
@@ -79,7 +83,7 @@ class _Rows(Protocol):
         """Those of a change that wait separately."""
 
     def measure(self, held: _Held, stop: int) -> Sequence[Effect]:
-        """The segment from `latest` to `stop`, against the one before `first`."""
+        """The segment from `latest` to `stop`, against the one before `until`."""
 
     def is_stale(self, age: int, waited: int) -> bool:
         """Whether a change must be given up, so many steps after it and so many runs after it was due."""
@@ -102,19 +106,16 @@ class _DefaultRows:
         return [self._past.noises[column].adjusted(lines[:, 1 + column], lines[:, 0])]
 
     def parts(self, held: _Held, effects: Sequence[Effect]) -> list[tuple[_Held, Sequence[Effect]]]:
-        return [(held._replace(column=x.column, start=self._start(held.first, x)), [x]) for x in effects]
+        return [(held._replace(column=x.column, start=self._start(held, x)), [x]) for x in effects]
 
-    def _start(self, index: int, effect: Effect) -> int:
+    def _start(self, held: _Held, effect: Effect) -> int:
         """Of the segment before a change. Its count leaves out missing values, and all rows of a run but the first."""
-        line = self._past.line(index)
+        line = self._past.line(held.first)
         present = np.flatnonzero(~np.isnan(self._past.lines[:line, 1 + effect.column]))[::-1][: effect.before.count]
-        return index - line + int(present.min(initial=line))
+        return held.first - line + int(present[-1]) if len(present) > 1 else held.start
 
     def measure(self, held: _Held, stop: int) -> Sequence[Effect]:
-        effect = partial(self._past.effect, held.column, held.probability)
-        if held.first == held.latest:
-            return [effect(held.start, held.first, stop)]
-        return [replace(effect(held.start, held.first, held.latest), after=effect(held.first, held.latest, stop).after)]
+        return [self._past.effect(held.column, held.probability, held.start, held.latest, stop, held.until)]
 
     def is_stale(self, age: int, waited: int) -> bool:
         return waited > _LONGEST
@@ -135,7 +136,7 @@ class _ProgramRows:
         return [(held, list(effects))]
 
     def measure(self, held: _Held, stop: int) -> Sequence[Effect]:
-        return findings.program_effects(self._model, self._rows(held.start, held.first), self._rows(held.latest, stop))
+        return findings.program_effects(self._model, self._rows(held.start, held.until), self._rows(held.latest, stop))
 
     def is_stale(self, age: int, waited: int) -> bool:
         return age >= _SHARE_OF_ROWS * self._kept
@@ -307,12 +308,13 @@ class Withholder:
         spans = self._spans(rows, held, held.first, rows.position) if self._min_length > 1 else []
         if len(spans) != _BLIPS or not self._are_blips(rows, spans[:1]) or self._are_blips(rows, spans[1:]):
             return None
-        (_, start), (first, _) = spans
-        return held._replace(start=start, first=first, latest=held.latest if held.latest > first + NEARBY else first)
+        first = spans[1][0]
+        latest = held.latest if held.latest > first + NEARBY else first
+        return held._replace(first=first, latest=latest, skipped=first - held.until)
 
     def _ends_blip(self, rows: _Rows, held: _Held, stop: int) -> bool:
         """Whether the change is the return from a blip that raised no alarm. Read backwards, that is a blip too."""
-        if self._min_length == 1:
+        if self._min_length == 1 or held.skipped:
             return False
         most = self._horizon(held, held.first)
         later, earlier = (rows.values(held.column, *x) for x in ((held.first, stop), (0, held.first)))
@@ -332,8 +334,8 @@ class Withholder:
     def _spans(self, rows: _Rows, held: _Held, since: int, stop: int) -> list[tuple[int, int]]:
         """Those in which the values from `since` were away from the level before the change. In doubt, all were."""
         # A shorter stretch is no level, but part of a flapping.
-        start = min(held.start, held.first - self._min_length)
-        sides = zip(*(rows.values(held.column, *x) for x in ((start, held.first), (since, stop))), strict=True)
+        start = min(held.start, held.until - self._min_length)
+        sides = zip(*(rows.values(held.column, *x) for x in ((start, held.until), (since, stop))), strict=True)
         stretches = _stretches_away([*sides], self._horizon(held, since))
         return [(since + a, since + b) for a, b in stretches] or [(since, stop)]
 
@@ -354,7 +356,8 @@ class Withholder:
         """The columns of one change come in one alarm."""
         alarms: dict[Alarm, list[dict[str, Any]]] = {}
         for held, effects in measured:
-            if rows := [row for each in effects for row in self._least.describe(each)]:
+            rows = [row for each in effects for row in self._least.describe(each)]
+            if rows := [row for row in rows if row["direction"] != "none" or self.passes_all]:
                 alarms.setdefault(Alarm(held.first, held.probability, now), []).extend(rows)
                 if not any(each.part for each in effects):
                     self._follow(held._replace(due=now + 1), rows)
