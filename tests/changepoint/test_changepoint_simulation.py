@@ -131,3 +131,17 @@ def test_a_trend_is_learnt_again(rng, trend):
     fitted = segment(local_trend(trend, LENGTH, rng))
     learnt = [segment(simulate(fitted, LENGTH, NEVER, seed=seed).values).lattice.noises[0].trend for seed in range(3)]
     assert sum(bool(x) and 0.5 < x.gain / trend.gain < 2 and x.slope_gain >= trend.slope_gain / 4 for x in learnt) >= 2
+
+
+@pytest.mark.parametrize("wanders", [False, True])
+def test_logarithmic_draws_stay_near_the_values(wanders):
+    logs = noise(3, 400)
+    values = np.exp(0.3 * logs.cumsum() if wanders else 1.5 * logs)
+    fitted = segment(values)
+    assert fitted.lattice.noises[0].knee
+    draws = [simulate(fitted, 3000, hazard, seed=seed) for seed, hazard in enumerate([30, 300, NEVER] * 3)]
+    for drawn in (x.values.numpy() for x in draws):
+        assert 0 < drawn.min() <= drawn.max() <= 10.001 * values.max()
+        # They are not held at a bound.
+        assert len(np.unique(drawn)) == len(drawn)
+    assert np.ptp([float(x.parameters["level"]) for x in draws[0].segments]) > 3

@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.signal import lfilter
@@ -32,8 +32,11 @@ from quivers.changepoint.noise import _VOLATILE_MEMORY, Noise
 from quivers.changepoint.seasons import Periods
 from quivers.changepoint.trend import youth
 
-# Against overflow, σ stays within this factor of the first, and a logarithmic level within this distance of 0.
-_SD_RANGE, _LOG_RANGE = 1e3, 100.0
+# Against overflow, σ stays within this factor of the first.
+_SD_RANGE = 1e3
+# The exponential of a Cauchy jump has no usable size. So on the logarithmic scale the prior is truncated to values
+# within this distance of those that were seen, by drawing a segment up to so many times.
+_BEYOND, _TRIES = math.log(10), 30
 # An error beyond this many standard deviations is not from the main part of the noise.
 _WILD = 3.5
 # Readings lie on a grid if they miss it by less than this share of its step, and it has at most so many steps.
@@ -79,6 +82,7 @@ class Source(NamedTuple):
     """A column's noise and gauge. On the model's scale, it has a first level, σ and width of jumps and outliers.
 
     `floor` is the variance that the model adds for rounding, or to a number that most readings equal.
+    Its values stay within `bounds`.
     """
 
     noise: Noise = Noise()
@@ -87,6 +91,10 @@ class Source(NamedTuple):
     width: float = scales.REACH
     floor: float = 0.0
     gauge: Gauge = Gauge()
+    bounds: tuple[float, float] = -math.inf, math.inf
+
+    def allows(self, values: np.ndarray) -> np.ndarray:
+        return (values >= self.bounds[0]) & (values <= self.bounds[1])
 
 
 class Sources(NamedTuple):
@@ -120,7 +128,9 @@ def _measure(learner: Learner, noise: Noise, readings: np.ndarray, times: np.nda
     distinct, counts = np.unique(values[is_fresh], return_counts=True)
     level = level if sd else distinct[counts.argmax()]
     gauge = Gauge.like(readings[present], is_fresh[present])
-    return Source(noise, float(level), sd, float(width), float(floor), gauge), np.where(is_main, standard, 0.0)
+    beyond = _BEYOND if noise.knee else math.inf
+    bounds = float(distinct[0] - beyond), float(distinct[-1] + beyond)
+    return Source(noise, float(level), sd, float(width), float(floor), gauge, bounds), np.where(is_main, standard, 0.0)
 
 
 def _mixing(errors: np.ndarray) -> np.ndarray:
@@ -150,41 +160,76 @@ def draw_columns(
 def _draw_column(
     source: Source, starts: np.ndarray, shocks: np.ndarray, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
-    noise, level, sd, width = source[:4]
+    noise, level, sd = source[:3]
     values, truth, times = np.empty(len(starts)), np.empty((len(starts), 3)), np.arange(len(starts), dtype=np.float64)
     seasons = sum((season.at(times) for season in noise.seasons), np.zeros(len(starts)))
     is_idle = noise.idle.covers(times) if noise.idle else np.zeros(len(starts), bool)
     shocks, nights = shocks * noise.spread(times), np.where(is_idle, math.sqrt(noise.overnight), 1.0)
     # A level below this would be hidden by the gauge, so jumps, slopes and wandering turn back from it.
     lowest = -math.inf if noise.knee else min(source.gauge.least - seasons.min(), level)
-    chances = list(kind_chances(noise.wandering, noise.trending).values())
     for start, stop in pairwise([0, *np.flatnonzero(starts), len(starts)]):
-        family, size, _ = list(KINDS.values())[rng.choice(len(KINDS), p=chances)]
-        drawn = {name: rng.normal(*COEFFICIENTS[name]) for name in FAMILIES.get(family, ())[:size] if name != "one"}
-        if family == "trend" and noise.local_trend.has_slope:
-            drawn["time"] = rng.normal(*COEFFICIENTS["time"])
-        slope, count = width / scales.REACH * drawn.get("time", 0.0) if sd else 0.0, stop - start
-        if start:
-            jump = noise.rise + width * rng.standard_cauchy()
-            level += jump if level + jump >= lowest else abs(jump)
-            level = min(max(level, -_LOG_RANGE), _LOG_RANGE) if noise.knee else level
-            sd, width = _next_scales(source, sd, rng)
-        slope = slope if level + slope * count >= lowest else abs(slope)
-        line, sds = level + slope * np.arange(count), sd * _volatility(count, rng) if noise.is_volatile else sd
-        # Only a level that never reverts carries the night's shocks into the day.
-        sds = sds * nights[start:stop] if family in ("walk", "trend") else sds
-        path = line + _wander(noise, family, drawn, errors := sds * shocks[start:stop])
-        if family == "trend" and noise.local_trend.settling:
-            turns = np.sqrt(noise.local_trend.settling * youth(np.arange(count))) * rng.normal(0.0, sd, count)
-            path[1:] += turns[:-1].cumsum().cumsum()
-        path = path if family == "steady" else np.maximum(path, 2 * lowest - path)
-        outliers = (rng.random(count) < OUTLIER_CHANCE * (not noise.is_exact)) * width * rng.standard_cauchy(count)
-        values[start:stop] = path + _humps(source, start, errors, rng) + outliers
-        truth[start:stop] = np.column_stack([line, np.full((count, 2), (slope, sd))])
-        level = line[-1] if family == "steady" else path[-1]
+        for _ in range(_TRIES):
+            drawn = _draw_segment(source, not start, (level, sd), lowest, shocks[start:stop], nights[start:stop], rng)
+            if source.allows(drawn.path).all():
+                break
+        path, count = _reflected(drawn.path, *source.bounds), stop - start
+        outliers = (rng.random(count) < OUTLIER_CHANCE * (not noise.is_exact)) * rng.standard_cauchy(count)
+        own = path + _humps(source, start, drawn.errors, rng) + drawn.width * outliers
+        values[start:stop], truth[start:stop] = np.where(source.allows(own), own, path), drawn.truth
+        level, sd = float(_reflected(drawn.last, *source.bounds)), drawn.truth.item(0, 2)
     values += seasons
-    values = noise.knee * np.exp(values.clip(-2 * _LOG_RANGE, 2 * _LOG_RANGE)) if noise.knee else values
+    values = noise.knee * np.exp(values) if noise.knee else values
     return np.where(is_idle, 0.0, source.gauge.read(values, rng)), truth
+
+
+class _Segment(NamedTuple):
+    """Its `path` includes its `errors`, but no humps or outliers. The next one jumps from the `last` level."""
+
+    path: np.ndarray
+    errors: np.ndarray
+    truth: np.ndarray
+    last: float
+    width: float
+
+
+def _draw_segment(
+    source: Source,
+    is_first: bool,
+    previous: tuple[float, float],
+    lowest: float,
+    shocks: np.ndarray,
+    nights: np.ndarray,
+    rng: np.random.Generator,
+) -> _Segment:
+    """From the prior, given the previous level and σ."""
+    noise, (level, sd), count = source.noise, previous, len(shocks)
+    width = source.width * (sd / source.sd if source.sd else 1.0)
+    chances = list(kind_chances(noise.wandering, noise.trending).values())
+    family, size, _ = list(KINDS.values())[rng.choice(len(KINDS), p=chances)]
+    drawn = {name: rng.normal(*COEFFICIENTS[name]) for name in FAMILIES.get(family, ())[:size] if name != "one"}
+    if family == "trend" and noise.local_trend.has_slope:
+        drawn["time"] = rng.normal(*COEFFICIENTS["time"])
+    slope = width / scales.REACH * drawn.get("time", 0.0) if sd else 0.0
+    if not is_first:
+        jump = noise.rise + width * rng.standard_cauchy()
+        level += jump if level + jump >= lowest else abs(jump)
+        sd, width = _next_scales(source, sd, rng)
+    slope = slope if level + slope * count >= lowest else abs(slope)
+    line, sds = level + slope * np.arange(count), sd * _volatility(count, rng) if noise.is_volatile else sd
+    # Only a level that never reverts carries the night's shocks into the day.
+    sds = sds * nights if family in ("walk", "trend") else sds
+    path = line + _wander(noise, family, drawn, errors := sds * shocks)
+    if family == "trend" and noise.local_trend.settling:
+        turns = np.sqrt(noise.local_trend.settling * youth(np.arange(count))) * rng.normal(0.0, sd, count)
+        path[1:] += turns[:-1].cumsum().cumsum()
+    path = path if family == "steady" else np.maximum(path, 2 * lowest - path)
+    truth = np.column_stack([line, np.full((count, 2), (slope, sd))])
+    return _Segment(path, errors, truth, line[-1] if family == "steady" else path[-1], width)
+
+
+def _reflected(path: Any, low: float, high: float) -> Any:
+    """A segment that wanders for long enough leaves any bounds, however often it is drawn."""
+    return high - np.abs((path - low) % (2 * (high - low)) - (high - low)) if high < math.inf else path
 
 
 def _next_scales(source: Source, sd: float, rng: np.random.Generator) -> tuple[float, float]:
