@@ -419,3 +419,22 @@ def test_a_program_takes_gaps_from_its_times():
     assert (result.changepoints, result.changes[0].index, result.probability.argmax()) == ([50], 50, 50)
     assert 50 in result.sample(1, seed=0)[0]
     assert result.plot().axes
+
+
+@pytest.mark.parametrize(
+    ("data", "columns"), [(np.full(7, np.nan), ()), ({"day": HOURS, "y": [None] * 120}, ()), ({"y": [np.nan] * 9}, "y")]
+)
+def test_a_series_without_values_is_named(data, columns):
+    with pytest.raises(QuiversError, match=r"no values in '(value|y)'\. Every row is missing"):
+        detect(data, columns)
+
+
+def test_a_size_that_one_value_cannot_show_is_unknown(tmp_path):
+    def run(*flags):
+        return CliRunner().invoke(main, ["detect", str(path), "--model", str(SEGMENTS / "gaussian.qvr"), *flags]).output
+
+    (path := tmp_path / "few.csv").write_text("y\n" + "\n".join(map(str, [*noise(0, 40), 60.0])))
+    assert "to 60: the size is unknown" in run()
+    assert "inf" not in run() + run("--format", "markdown")
+    [effect] = json.loads(run("--json"), parse_constant=pytest.fail)["effects"]
+    assert (effect["after"], effect["lower"], effect["after_interval"]) == (60, None, [None, None])

@@ -128,7 +128,9 @@ class Report(Table):
         keys = [f"{key}, slope" if key == last else key for last, key in pairwise(["", *keys])]
         formats: dict[str, str | int] = {"percent": "+.1f", "probability": ".2f", "q_value": ".1g"}
         formats |= {"before": ".5g", "after": ".5g"}
-        values["width"] = [row["upper"] - row["lower"] for row in effects]
+        for name in ("lower", "upper"):
+            values[name] = [each if np.isfinite(each) else np.nan for each in values[name]]
+        values["width"] = np.subtract(values["upper"], values["lower"]).tolist()
         notes = [f"{name} is left out. {cause}" for name, cause in skipped.items()]
         super().__init__(labels, values, keys=keys, spread="width", formats=formats, warnings=notes)
         del self._values["width"]
@@ -335,6 +337,8 @@ class _Source:
         if found:
             hint = "Choose with --column, or take them one by one with --each."
             raise DataError(f"{self._source} has several columns of numbers: {show_some(found)}.", hint=hint)
+        if empty := [name for name, column in free.items() if name not in taken and _is_empty(column)]:
+            raise _no_values(empty, len(free[empty[0]]))
         hint = f"Its columns are {show_some(list(self._table))}. Name the series with --column."
         raise DataError(f"{self._source} has no column of numbers{' besides the times' * bool(self.time)}.", hint=hint)
 
@@ -359,6 +363,8 @@ class _Source:
             rows = timeline.rows
         values = {name: take_rows(to_column(name, self._table[name]), rows) for name in names}
         values = {name: _as_numbers(x, is_strict=bool(self._by)) for name, x in values.items()}
+        if names and not self.is_many and all(map(_is_empty, values.values())):
+            raise _no_values(names, len(rows))
         known = np.flatnonzero((~np.isnan(read_series(values))).any(1)) if self.is_many and names else None
         if known is not None and (count := len(known)) < FEWEST_RUNS:
             raise _TooShort(f"It has only {count} value{'s' * (count != 1)}.")
@@ -428,6 +434,14 @@ def _read_sheet(file: Any, sheet: str | None, chosen: Sequence[str]) -> dict[str
     if columns and all(column.fault for column in columns.values()):
         raise next(column.fault for column in columns.values() if column.fault)
     return columns
+
+
+def _no_values(names: Sequence[str], rows: int) -> DataError:
+    return DataError(printable(f"There are no values in {show_some(names)}.{' Every row is missing.' * bool(rows)}"))
+
+
+def _is_empty(column: Column) -> bool:
+    return all(cell is None or cell != cell for cell in column.values.flat)
 
 
 def _is_series(column: Column) -> bool:

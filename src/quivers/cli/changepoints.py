@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import signal
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -163,6 +164,9 @@ def _sentence(effect: Mapping[str, Any]) -> str:
     before, after, change, lower, upper = (
         _number(effect[name]) for name in ("before", "after", "change", "lower", "upper")
     )
+    if not math.isfinite(effect["upper"] - effect["lower"]):
+        seen = f"{verb} from {before} to {after}" if math.isfinite(effect["change"]) else "changed"
+        return f"{subject} {seen}: the size is unknown, since one side has too few values"
     percent = f" ({effect['percent']:+.1f}%)" * (abs(effect["percent"]) < 1e4)
     return f"{subject} {verb} from {before} to {after}{percent}: change {change}, 95% interval {lower} to {upper}"
 
@@ -187,6 +191,8 @@ def _lines(report: Mapping[str, Any], effects: Sequence[Mapping[str, Any]]) -> l
 def _number(value: Any) -> str:
     if isinstance(value, list):
         return f"[{', '.join(map(_number, value))}]"
+    if not math.isfinite(value):
+        return "-"
     return f"{value:,.0f}" if 1e3 <= abs(value) < 1e15 else f"{value:.4g}"
 
 
