@@ -6,7 +6,7 @@ from conftest import SEED
 from scipy import signal, stats
 
 from quivers.changepoint import Effect, detect, segment
-from quivers.changepoint.findings import LeastChange, describe
+from quivers.changepoint.findings import LeastChange, describe, directions
 from quivers.changepoint.steps import _products, levels_around, steady_trend
 
 from support.series import noise
@@ -171,3 +171,47 @@ def test_a_short_history_does_not_hide_a_lasting_step():
 def test_a_segment_has_the_level_and_slope_of_its_start():
     [whole] = segment(20 * np.exp(0.02 * TIMES + 0.01 * noise(3, 300))).segments
     assert (whole.parameters["level"], whole.parameters["slope"]) == pytest.approx((20.4, 0.408), rel=0.02)
+
+
+WARM_UPS = {
+    "exponential": lambda x: np.exp(-x),
+    "power": lambda x: (1 + x / 3) ** -4,
+    "tanh": lambda x: 1 - np.tanh(x / 2),
+}
+
+
+def warm_up(kind, at, random):
+    """Latencies of 40 ± 1 that start 150 higher, and have all but settled by `at`."""
+    steps = np.arange(120)
+    return 40 + 150 * WARM_UPS[kind](7 * steps / at) + random.normal(size=len(steps))
+
+
+def ways_of(values, at):
+    return {way for row in LeastChange().describe(effect_of(values, at)) for way in directions(row)} - {"any"}
+
+
+@pytest.mark.parametrize("kind", WARM_UPS)
+@pytest.mark.parametrize("at", [4, 6, 9, 14, 17, 30])
+def test_the_end_of_a_warm_up_is_no_change_of_level(kind, at):
+    random, count = np.random.default_rng(SEED), 30
+    draws = [warm_up(kind, at, random) for _ in range(count)]
+    assert np.median([abs(effect_of(x, at).before.mean - 41) for x in draws]) < 5
+    assert sum(bool(ways_of(x, at)) for x in draws) <= stats.binom(count, 0.05).isf(1e-6)
+
+
+@pytest.mark.parametrize("step", [-12, 12])
+@pytest.mark.parametrize("at", [9, 14, 30, 100])
+def test_a_step_after_a_warm_up_is_still_told(step, at):
+    random, count, way = np.random.default_rng(SEED), 30, "increase" if step > 0 else "decrease"
+    draws = (warm_up("exponential", min(at, 30), random) + step * (np.arange(120) >= at) for _ in range(count))
+    assert sum(ways_of(x, at) == {way} for x in draws) >= stats.binom(count, 0.97).ppf(1e-6)
+
+
+def test_a_curve_that_levels_off_is_told_by_its_mean_slope():
+    found = describe(effect_of(warm_up("exponential", 10, np.random.default_rng(0)), 10))
+    assert (found["what"], found["before"], found["after"]) == ("slope", pytest.approx(-15, abs=1), 0)
+
+
+def test_a_short_line_is_not_carried_past_values_that_have_turned():
+    values = np.append([90, 81, 69, 60, 51, 39, 31, 30], 70 + noise(0, 50))
+    assert 24 < effect_of(values, 8).before.mean <= 30

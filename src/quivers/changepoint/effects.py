@@ -28,6 +28,7 @@ class Level(NamedTuple):
     is for each step, and 0 unless it is clear beside its `slope_error`. `sd` is the spread of the `count` values about
     that line, and `move_sd` that of the moves from each to the next. Where the segment bends, they are those of its
     nearest part. If the segment after a change rises or falls steadily, it has reached `end` after so many `steps`.
+    If the one before levels off, it stood at `end` so many `steps` from the change, which are then negative.
     """
 
     mean: float

@@ -29,6 +29,8 @@ _FAR = 3.0
 _SHOWN = 2.0
 # A segment wanders if its moves spread less than this share of its values, as with a correlation above 0.8.
 _WANDERING = 0.6
+# A curve that levels off more slowly than an exponential may still have this share of its mean step to go.
+_TAIL = 0.25
 # The jackknife leaves out each of this many stretches of a segment.
 _STRETCHES = 8
 # A mean length of segments at which no change is ever made.
@@ -61,9 +63,7 @@ class LeastChange:
         """What moved, and then a trend that set off with it and would otherwise go untold, if each is large enough."""
         rows = [describe(effect)] if self.allows(movement(effect)[1], effect.before.mean) else []
         if not effect.part and (size := _set_off(effect)) and self.allows(size, effect.before.mean):
-            after = effect.after
-            slope, error = (after.end - after.mean) / after.steps, math.hypot(after.error, after.sd) / after.steps
-            trend = describe(replace(effect, after=after._replace(slope=slope, slope_error=error)), ("slope", size))
+            trend = describe(replace(effect, after=_with_mean_slope(effect.after)), ("slope", size))
             if not any(trend["direction"] in directions(row) for row in rows):
                 return [*(row for row in rows if row["what"] != "slope"), trend]
         return rows
@@ -77,6 +77,8 @@ def movement(effect: Effect) -> tuple[str, float]:
     if effect.part:
         return "season", effect.difference
     before, after = effect.before, effect.after
+    if _has_levelled_off(effect):
+        return "slope", (after.slope - _with_mean_slope(before).slope) * after.count
     turn, step = (after.slope - before.slope) * after.count, abs(effect.difference)
     turn_error = math.hypot(before.slope_error, after.slope_error) * after.count
     is_clearer = step * turn_error > abs(turn) * effect.error
@@ -91,6 +93,22 @@ def movement(effect: Effect) -> tuple[str, float]:
     if has_spread and abs(turn) < max(2 * before.sd, 2 * after.sd, _CLEAR * turn_error):
         return "spread", second - first
     return ("slope", turn) if abs(turn) > step and turn_error < math.inf else ("level", effect.difference)
+
+
+def _with_mean_slope(side: Level) -> Level:
+    """That from the change to its far end."""
+    error = math.hypot(side.error, side.sd) / abs(side.steps)
+    return side._replace(slope=(side.end - side.mean) / side.steps, slope_error=error)
+
+
+def _has_levelled_off(effect: Effect) -> bool:
+    """Whether the change is only the end of a curve: any step is slight beside it, and unclear or the rest of it."""
+    before, step = effect.before, abs(effect.difference)
+    if not before.steps:
+        return False
+    slope = _with_mean_slope(before).slope
+    rest = (slope * effect.difference > 0) * (max(NEARBY * abs(before.slope), _TAIL * abs(slope)) + before.sd)
+    return step < min(_CLEAR * effect.error + rest, NEARBY * abs(slope))
 
 
 def _set_off(effect: Effect) -> float:
@@ -118,6 +136,8 @@ def _spreads(effect: Effect) -> list[Level]:
 def describe(effect: Effect, moved: tuple[str, float] | None = None) -> dict[str, Any]:
     """As plain data. The figures are those of what moved."""
     what, size = moved or movement(effect)
+    if what == "slope" and _has_levelled_off(effect):
+        effect = replace(effect, before=_with_mean_slope(effect.before))
     slopes = (side._replace(mean=side.slope, error=side.slope_error) for side in (effect.before, effect.after))
     if what in ("slope", "spread"):
         earlier, later = slopes if what == "slope" else _spreads(effect)

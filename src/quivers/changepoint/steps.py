@@ -3,7 +3,8 @@
 So it is an interrupted time series, by generalised least squares. Each side has a line, and the noise is white plus an
 autoregression that runs on through the change and may be a random walk. Estimates are averaged over such noises.
 A side that grows exponentially is first divided by that growth. One that bends is cut to the values nearest the change,
-and gets a local quadratic, as in a regression discontinuity.
+and gets a local quadratic, as in a regression discontinuity. But a polynomial overshoots a curve that levels off
+towards the change, so a few values that do get an asymptotic regression.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.linalg.lapack import dpttrf, dpttrs
-from scipy.special import stdtr
+from scipy.special import stdtr, stdtrit
 
 from quivers.changepoint.effects import FEWEST_SLOPED, SLOPED, Level, fit_level, tame
 
@@ -42,6 +43,12 @@ _LEFT_OUT = 0.5
 # A level at a segment's end, and the drift of one that wanders, rest on at most this many values.
 _MOST = 4096
 _RIDGE = 1e-12
+# A side levels off if that beats a line at this p-value. Its rate is sought on a grid, which is refined so many times.
+_LEVELS_OFF, _RATES, _REFINEMENTS = 0.005, 12, 4
+# It fits badly if its residuals spread this many times as far as the other side's, and hold this share of the variance.
+_MISFIT, _UNEXPLAINED = 1.7, 0.01
+# It has ended once its slope is below this share of its mean slope.
+_ENDED = 0.2
 
 # Values and their times.
 Side = tuple[np.ndarray, np.ndarray]
@@ -58,6 +65,10 @@ def levels_around(time: float, before: Side, after: Side) -> tuple[Level, Level]
             first, second = _levels([(values, times + gap - 1), sides[1]])
     if _trends(*sides[1]):
         second = second._replace(end=_at_last(*sides[1])[0], steps=float(sides[1][1][-1]))
+    if not first.steps and (curve := _levelling_off(values, times)):
+        first = first._replace(end=curve[0].end, steps=curve[0].steps)
+    if abs(first.slope * first.steps) >= _ENDED * abs(first.mean - first.end):
+        first = first._replace(end=math.nan, steps=0.0)
     return first, second
 
 
@@ -94,7 +105,7 @@ def _at_last(values: np.ndarray, times: np.ndarray) -> tuple[float, float, float
     """The level, slope and spread at the last value."""
     near = _Near.of(values[-_MOST:], times[-_MOST:] - times[-1])
     level, slope = near.level.mean, near.level.slope
-    if len(near.values) >= _FEWEST:
+    if len(near.values) >= _FEWEST and not near.level.steps:
         [(level, slope, _)], _ = _interrupted([near])
     return _within(level, slope, values), slope, near.level.sd
 
@@ -114,7 +125,10 @@ def _at_the_jump(before: Side, after: Side) -> tuple[Side, Side]:
 
 
 class _Near(NamedTuple):
-    """The part of a side that is nearest to time 0 and does not bend, divided by exp(`rate` × time)."""
+    """The part of a side that is nearest to time 0 and does not bend, divided by exp(`rate` × time).
+
+    If it levels off, its `level` has `steps`, and that curve is taken out of the values.
+    """
 
     values: np.ndarray
     times: np.ndarray
@@ -125,14 +139,22 @@ class _Near(NamedTuple):
     bends: bool
 
     @staticmethod
-    def of(values: np.ndarray, times: np.ndarray, bends: bool = False) -> _Near:
+    def of(values: np.ndarray, times: np.ndarray, known: float = math.inf, bends: bool = False) -> _Near:
         level, residuals = fit_level(0.0, values, times)
+        is_long = len(np.unique(times)) >= 2 * _FEWEST
+        rows = np.sort(abs(times).argsort(kind="stable")[: round(_KEPT * len(times))])
+        if not is_long and (curve := _levelling_off(values, times, known)):
+            # A curve of another form is still close to it at the end.
+            if curve[0].sd > _MISFIT * known and len(rows) >= FEWEST_SLOPED:
+                nearer = _Near.of(values[rows], times[rows], known)
+                if nearer.level.sd < curve[0].sd:
+                    return nearer
+            return _Near(curve[0].mean + curve[1], times, 0.0, curve[0], False, False)
         if not (bends or _moves(level, residuals)):
             return _Near(values, times, 0.0, level, False, False)
         steady = values * np.exp(-(rate := _growth_rate(values, times)) * times)
-        if len(np.unique(times)) >= 2 * _FEWEST and _terms(steady, times, 3, _BENT[bends])[2:].any():
-            rows = np.sort(abs(times).argsort(kind="stable")[: round(_KEPT * len(times))])
-            return _Near.of(values[rows], times[rows], True)
+        if is_long and (_terms(steady, times, 3, _BENT[bends])[2:].any() or _overshoots(steady, times)):
+            return _Near.of(values[rows], times[rows], known, True)
         return _Near(steady, times, rate, fit_level(0.0, steady, times)[0] if rate else level, True, bends)
 
     @property
@@ -141,6 +163,51 @@ class _Near(NamedTuple):
         if not math.isfinite(self.level.slope_error):
             return 0
         return 1 + (self.bends and abs(self.times).min() < np.ptp(self.times))
+
+
+def _overshoots(values: np.ndarray, times: np.ndarray) -> bool:
+    """Whether a line goes far past a curve that levels off. So sharp a bend passes for a polynomial's noise."""
+    if not (curve := _levelling_off(values, times)):
+        return False
+    line = np.polynomial.Polynomial.fit(times, values, 1)
+    return bool(abs(line(0.0) - curve[0].mean) > SLOPED * curve[0].sd)
+
+
+def _levelling_off(values: np.ndarray, times: np.ndarray, known: float = math.inf) -> tuple[Level, np.ndarray] | None:
+    """The level at time 0 and the residuals, if the values before it clearly near an asymptote, as an exponential does.
+
+    The noise is `known` from the other side, unless the curve fits badly.
+    """
+    count = len(values)
+    if not 3 <= count <= _MOST or not -(span := np.ptp(times)) < times[-1] <= 0 or not (unit := np.ptp(values)):
+        return None
+    # The last age is that at time 0.
+    own, ages = (values - values.mean()) / unit, np.append(times, 0.0) - times[0]
+    rates, line = np.geomspace(0.5, 3 * count, _RATES) / span, times - times.mean()
+    for _ in range(_REFINEMENTS):
+        curves = np.exp(-rates[:, None] * ages)
+        curves -= curves[:, :-1].mean(1, keepdims=True)
+        sizes = (products := curves[:, :-1] @ own) / np.vecdot(curves[:, :-1], curves[:, :-1])
+        rate = rates.item(best := int((sizes * products).argmax()))
+        rates = np.geomspace(rates[max(best - 1, 0)], rates[min(best + 1, _RATES - 1)], _RATES)
+    residuals = unit * (own - sizes[best] * curves[best, :-1])
+    squares, freedom = float(residuals @ residuals), count - 3.0
+    gain = unit**2 * (own @ own - (own @ line) ** 2 / (line @ line)) - squares
+    pooled = squares
+    if known < math.inf and squares < max(freedom * (_MISFIT * known) ** 2, _UNEXPLAINED * unit**2 * (own @ own)):
+        pooled, freedom = squares + _BORROWED * known**2, freedom + _BORROWED
+    if not freedom or gain <= ((sd := math.sqrt(pooled / freedom)) * stdtrit(freedom, _LEVELS_OFF / 2)) ** 2:
+        return None
+    # By the delta method, from the gradient in the three parameters.
+    left = np.exp(-rate * ages)
+    gradients = np.column_stack([np.ones(count + 1), left, rate * ages * left])
+    contrasts = np.array([gradients[-1], rate * left[-1] * np.array([0, -1, 1 - rate * ages[-1]])])
+    error, slope_error = sd * np.linalg.norm(contrasts @ np.linalg.pinv(gradients[:-1]), axis=1)
+    end, mean = values.mean() + unit * sizes[best] * curves[best, [0, -1]]
+    slope = -unit * sizes[best] * rate * left[-1]
+    # The curve's form is a guess, so its last step counts towards the error.
+    figures = mean, math.hypot(error, slope), slope, sd, count, freedom, slope_error, np.diff(residuals).std()
+    return Level._make(np.asarray(each).item() for each in (*figures, end, times[0])), residuals
 
 
 def _growth_rate(values: np.ndarray, times: np.ndarray) -> float:
@@ -171,16 +238,30 @@ def _terms(values: np.ndarray, times: np.ndarray, degree: int, errors: float) ->
 
 def _levels(sides: Sequence[Side]) -> list[Level]:
     """At time 0, from tame values."""
-    near = [_Near.of(*side) for side in sides]
+    later = _Near.of(*sides[1])
+    near = [_Near.of(*sides[0], later.level.sd if later.level.count >= _FEWEST else math.inf), later]
     levels = [_borrowing(near[0].level, near[1].level), _borrowing(near[1].level, near[0].level)]
     if all(level.count for level in levels) and any(x.moves and x.level.count >= _FEWEST for x in near):
         estimates, error = _interrupted(near)
         shares = np.array([each.count**-0.5 for each in levels])
         shares *= error / math.hypot(*shares)
         for at, (mean, slope, slope_error) in enumerate(estimates):
-            levels[at] = levels[at]._replace(mean=mean, error=shares.item(at), slope=slope, slope_error=slope_error)
+            if (own := levels[at]).steps:
+                levels[at] = own._replace(mean=mean, error=max(shares.item(at), own.error))
+            else:
+                levels[at] = own._replace(mean=mean, error=shares.item(at), slope=slope, slope_error=slope_error)
     wholes = zip(levels, sides, strict=True)
-    return [x._replace(mean=_within(x.mean, x.slope, values), count=len(values)) for x, (values, _) in wholes]
+    return [_supported(level, *side)._replace(count=len(side[0])) for level, side in wholes]
+
+
+def _supported(level: Level, values: np.ndarray, times: np.ndarray) -> Level:
+    """A fit to a few values goes beyond them no faster than the nearest ones do. Its error covers the rest."""
+    mean, rows = _within(level.mean, level.slope, values), abs(times).argsort(kind="stable")[:3]
+    if level.slope and len(values) < 2 * _FEWEST and (spans := times[rows[0]] - times[rows[1:]]).all():
+        carried = min((values[rows[1:]] - values[rows[0]]) / spans * times[rows[0]], key=abs)
+        mean = float(np.clip(mean, values.min() + min(carried, 0), values.max() + max(carried, 0)))
+        level = level._replace(error=math.hypot(level.error, _LEFT_OUT * (mean - level.mean)))
+    return level._replace(mean=mean)
 
 
 def _within(level: float, slope: float, values: np.ndarray) -> float:
