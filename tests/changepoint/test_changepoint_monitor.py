@@ -354,8 +354,10 @@ AGE = (np.arange(330) - 120).clip(0)
         ((AGE > 0) * (12 + 70 * 0.7**AGE), 40, "increase"),
         ((AGE > 0) * (9 - 40 * 0.86**AGE), 40, "increase"),
         ((AGE > 0) * (45 * 0.8**AGE - 11), 35, "decrease"),
+        ((AGE > 0) * (80 * 0.55**AGE - 12), 18, "decrease"),
+        ((AGE > 0) * (12 + 40 * ((AGE < 5) | ((AGE > 11) & (AGE < 16)))), 22, "increase"),
     ],
-    ids=["creep", "endless creep", "warm-up", "cold start", "warm-up before a fall"],
+    ids=["creep", "endless creep", "warm-up", "cold start", "fall", "sharp fall", "two restarts"],
 )
 def test_what_lasts_is_measured_against_the_old_level(shift, least, way):
     for seed in range(20, 24):

@@ -27,6 +27,8 @@ _SHARE_OF_ROWS = 0.75
 _PATIENCE = 2
 # A segment flaps if it spreads this many times as widely as the one before the change.
 _FLAPPING = 3.0
+# A value has taken a side if it is this many standard deviations from the level.
+_FAR = 2.0
 # What it costs the log likelihood for the values to leave or to come back.
 _TURN = 3.5
 # This many stretches away are each judged alone. More are a flapping, which lasts from the first to the last.
@@ -153,18 +155,30 @@ def _stretches_away(columns: Sequence[tuple[Side, Side]], most: int) -> Sequence
         if len(after[0]) and (level := level_at(after[1][0], *before)).count > 1:
             values, times = map(np.concatenate, zip(before, after, strict=True))
             residuals = values - level.slope * (times - after[1][0])
-            distances = np.abs(residuals - np.nanmedian(residuals[: len(before[0])]))
+            distances = residuals - np.nanmedian(residuals[: len(before[0])])
             sizes.append(distances / max(level.sd, 1e-9 * abs(level.mean), 1e-100))
     if not sizes:
         return []
-    usual, later = np.split(np.fmax.reduce(sizes), [len(columns[0][0][0])])
+    usual, later = np.split(np.fmax.reduce(np.abs(sizes)), [len(columns[0][0][0])])
     usual, later = usual[usual == usual], later[: length or most]
     if not len(known := later[later == later]):
         return []
     fits = (_fit_states(usual, later, half) for half in np.quantile(known, [0.4, 0.8]) / 2)
     is_away = max(fits, key=lambda fit: fit[0])[1]
-    stretches = np.flatnonzero(np.diff(is_away, prepend=False, append=False)).reshape(-1, 2).tolist()
-    return stretches if stretches and not is_away.all() else [(0, length)] if length else []
+    found = np.flatnonzero(np.diff(is_away, prepend=False, append=False)).reshape(-1, 2).tolist()
+    stretches = found if found and not is_away.all() else [[0, length]] if length else []
+    if len(sizes) == len(stretches) == 1:
+        [(start, stop)] = stretches
+        if at := _crossing(sizes[0][len(columns[0][0][0]) :][start:stop]):
+            return [(start, start + at), (start + at, stop)]
+    return stretches
+
+
+def _crossing(distances: np.ndarray) -> int:
+    """Where values that were all far to one side of a level went over to the other, or 0."""
+    far = np.flatnonzero(np.abs(distances) > _FAR)
+    turns = 1 + np.flatnonzero(np.diff(distances[far] > 0))
+    return int(far[turns[0]]) if len(turns) == 1 and 1 < turns[0] < len(far) - 1 else 0
 
 
 def _fit_states(usual: np.ndarray, later: np.ndarray, half: float) -> tuple[float, np.ndarray]:
@@ -228,6 +242,11 @@ class Withholder:
         rows, ended, ready = _rows_of(stream), [], []
         for held, effects in rows.parts(new, change.effects):
             if (told := self._followed.get(held.column)) and _repeats(told, index, effects):
+                continue
+            # The alarm for the end of a warm-up may come after the change was told. It is part of that change.
+            if told and told.change.first < index and rows.runs(told.change.first, index) < self._min_length:
+                joined = told.change._replace(latest=index, due=index + self._min_length - 1)
+                self._followed[held.column] = told._replace(change=joined)
                 continue
             self._followed.pop(held.column, None)
             old = self.held.pop(held.column, None)
