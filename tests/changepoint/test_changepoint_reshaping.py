@@ -92,3 +92,17 @@ def test_a_nightly_job_that_starts_fails_a_guard_among_many_metrics():
         assert (effect["what"], effect["part"]) == ("season", {"period": 24, "count": 1, "delay": 0})
         assert effect["change"] == pytest.approx(12, abs=2.5)
     assert [x.fails(way) for x in (report, monitor) for way in ("increase", "decrease")] == [True, False] * 2
+
+
+@pytest.mark.parametrize(("seed", "at"), [(0, 98), (5, 110)])
+def test_changes_of_shape_a_cycle_apart_keep_their_probabilities(seed, at):
+    hours = np.arange(216)
+    values = (np.random.default_rng(seed).random(24) ** 4)[(hours - (hours >= at)) % 24]
+    assert min(change.probability for change in segment(values).changes) > 0.05
+
+
+def test_a_phase_that_is_never_read_does_not_raise_the_level():
+    steps, shape = np.arange(36), np.exp(3 * np.random.default_rng(9).normal(size=12))
+    values = np.where(steps % 12, shape[steps % 12] * np.where(steps < 20, 1, 3), np.nan)
+    [change] = segment(values, season=12).changes
+    assert change.effects[0].before.mean == pytest.approx(shape[1:].mean(), rel=0.3)

@@ -165,7 +165,7 @@ class DefaultPosterior:
                 if not (effect := measure(named, noise, (season, reshaping), side)):
                     continue
                 own[:] = sorted({*own} - {*near} | {at})
-                chances[first:stop, column] = nearby[first:stop, column] = 0.0
+                chances[first + 1 : stop, column] = nearby[first + 1 : stop, column] = 0.0
                 chances[at, column] = nearby[at, column] = reshaping.probability
                 self._barred[column].append(slice(first, stop))
                 self._reshaped[at, column] = effect

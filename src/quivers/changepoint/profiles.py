@@ -82,7 +82,16 @@ def fit_seasons(
         cost += 2 * math.log(len(values)) * (season.period not in given) + _HARMONIC * bool(growth)
         sizes /= season.at(times, spread := (1 + spread).clip(_QUIETEST))
         seasons[at] = replace(season, spread=(spread * usual / usual.mean()).clip(_QUIETEST), cost=season.cost + cost)
-    return tuple(seasons)
+    return tuple(_bridged(season, times) for season in seasons)
+
+
+def _bridged(season: Season, times: np.ndarray) -> Season:
+    """Nothing holds a phase that is never read, yet it counts in the season's mean. So it joins its neighbours."""
+    counts = np.zeros(size := len(season.profile))
+    phase_means(season.period, times - season.origin, np.zeros(len(times)), np.zeros(size), counts)
+    if size != season.period or len(seen := np.flatnonzero(counts)) == size:
+        return season
+    return replace(season, profile=np.interp(np.arange(size), seen, season.profile[seen], period=size))
 
 
 def _running_mean(values: np.ndarray, window: int) -> np.ndarray:
