@@ -218,3 +218,14 @@ def test_an_outage_on_a_season_falls_to_zero():
 def test_a_step_before_the_first_weekend_does_not_make_the_second_a_change(at):
     values = weeks(4, 400) + 18 * (np.arange(400) >= at)
     assert OnlineDetector(season=[24, 168]).run(values).changepoints == pytest.approx([at], abs=2)
+
+
+@pytest.mark.parametrize("columns", [1, 2])
+@pytest.mark.parametrize("gap", [700, 3000])
+def test_one_wild_value_after_a_long_gap_is_no_change(gap, columns):
+    values, elapsed = noise(9, 260 * columns).reshape(260, columns), np.where(np.arange(260) == 240, gap, 1)
+    values[240, 0] += 30
+    assert not OnlineDetector().run(values, elapsed).alarms
+    values[241:, 0] += 30
+    [change] = OnlineDetector().run(values, elapsed).changes
+    assert change.index == 240 and np.isfinite(change.effects[0].error)

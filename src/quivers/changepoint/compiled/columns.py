@@ -96,7 +96,8 @@ def raise_alarms(
         for column in range(count):
             odds += own[column]
         results[step].change, results[step].probability = -1, 0.0
-        if best >= 0 and odds >= threshold * (1 + odds):
+        # One value may be wild, however likely a long gap has made a change.
+        if 0 <= best < now - 1 and odds >= threshold * (1 + odds):
             results[step].change, results[step].probability = best, odds / (1 + odds)
             age = now - best - 1
             for column in range(count):

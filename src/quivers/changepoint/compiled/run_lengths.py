@@ -238,7 +238,8 @@ def _check_alarm(f: FilterRecord, best: int, total: float) -> None:
         f.quiet_until = f.position
     if f.horizon:
         f.quiet_until = max(f.quiet_until, f.position - f.horizon)
-    if starts[best] < f.quiet_until or f.threshold > 1:
+    # In the default model one value may be wild, however likely a long gap has made a change.
+    if starts[best] < f.quiet_until or f.threshold > 1 or (f.horizon and starts[best] == f.position - 1):
         return
     recent = 0.0
     for slot in range(f.count):
