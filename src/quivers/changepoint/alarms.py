@@ -197,7 +197,8 @@ class Alarms:
         for column, noise in enumerate(past.noises):
             for season, reshaping in sharp_reshapings(noise)[-1:]:
                 start, at = past.line(self.last_changes[column]), int(times.searchsorted(reshaping.stop))
-                cycles = (np.array([*self.turns, times[start]]) - reshaping.stop) / season.period
+                turns = self.turns if len(past.noises) == 1 else ()  # They may be those of another column.
+                cycles = (np.array([*turns, times[start]]) - reshaping.stop) / season.period
                 is_new = at and cycles[-1] < FEWEST_CYCLES and not (np.abs(cycles) < 0.9).any()
                 named, side = (column, past.columns.name(column)), (past.lines[:, 1 + column], times)
                 is_new = is_new and reshaping.probability >= past.threshold

@@ -5,6 +5,7 @@ An alarm rests on a few values, so its change is measured again afterwards, and 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple, Protocol
@@ -19,6 +20,8 @@ from quivers.changepoint.online import Alarm
 from quivers.changepoint.repetitions import MOST_READINGS
 from quivers.changepoint.steps import Side
 
+# A quick look at a change that has been told takes so many of the values before it.
+_NEAREST = 64
 # A change that is too small to tell is measured again for this many steps.
 _LONGEST = 900
 # A program's change waits until it has this share of the rows that the detector keeps.
@@ -214,6 +217,18 @@ def _repeats(told: _Followed, index: int, effects: Sequence[Effect]) -> bool:
     return index <= told.change.first + 1 and all(x <= {*told.directions} for x in ways)
 
 
+def _may_go_another_way(rows: _Rows, change: _Held, told: Sequence[str]) -> bool:
+    """By a line through the nearest values on each side, which takes a twentieth of the time of measuring them."""
+    edges = (max(change.start, change.first - _NEAREST), change.first), (change.latest, rows.position)
+    [before], [after] = (rows.values(change.column, *each) for each in edges)
+    if not (len(before[0]) and len(after[0])):
+        return False
+    earlier, later = level_at(before[1][-1], *before), level_at(after[1][-1], *after)
+    rise, error = later.mean - earlier.mean, math.hypot(earlier.error, later.error)
+    ways = (way for name, way in (("increase", 1), ("decrease", -1)) if name not in told)
+    return not told or any(way * rise > error or way * later.slope > 0 for way in ways)
+
+
 class Withholder:
     """It keeps at most one change for each column. A `stream` is that of the detector, after the step in question."""
 
@@ -296,7 +311,9 @@ class Withholder:
             if (age := now - change.first) > _LONGEST:
                 del self._followed[column]
             elif now >= change.due:
-                rows = [row for x in _rows_of(stream).measure(change, now + 1) for row in self._least.describe(x)]
+                recent = _rows_of(stream)
+                effects = recent.measure(change, now + 1) if _may_go_another_way(recent, change, told) else ()
+                rows = [row for x in effects for row in self._least.describe(x)]
                 rows = [x for x in rows if 2 * abs(x["change"]) > _SURE * (x["upper"] - x["lower"])]
                 rows = [x for x in rows if not findings.directions(x) <= {*told}]
                 self._follow(change._replace(due=now + age // 4), rows, told)
