@@ -1,7 +1,10 @@
 """Seasons whose shape changes, at once or by degrees."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
+from scipy import stats
 
 from quivers.changepoint import Monitor, OnlineDetector, detect, segment
 
@@ -106,3 +109,19 @@ def test_a_phase_that_is_never_read_does_not_raise_the_level():
     values = np.where(steps % 12, shape[steps % 12] * np.where(steps < 20, 1, 3), np.nan)
     [change] = segment(values, season=12).changes
     assert change.effects[0].before.mean == pytest.approx(shape[1:].mean(), rel=0.3)
+
+
+def stored():
+    """A weekly peak that stops at 200 before a step at 360, a warm-up, and steps that all go one way."""
+    days = np.arange(400)
+    white = stats.norm.ppf((np.sin(days**2.0 / np.c_[[1, 3, 5]]) * 1e4) % 1 * 0.998 + 0.001)
+    week = np.resize([0, 3, 5, 4, 1, -6, -7], 400) + 15 * (days % 7 == 4) * (days < 200) + 9 * (days >= 360)
+    return (white + np.array([week, 40 * np.log(days + 1), 5 * np.floor(days.clip(max=330) ** 1.3 / 110)])).T
+
+
+def test_a_state_of_version_5_keeps_its_season_and_tells_no_change_again():
+    detector = OnlineDetector.load(Path(__file__).parents[1] / "fixtures" / "reshaped_detector_v5.json")
+    assert (detector.position, detector.seasons[0]) == (340, [7])
+    changes = detector.run(stored()[340:]).changes
+    [(index, size)] = [(change.index, x.difference) for change in changes for x in change.effects if x.column == 0]
+    assert (index, size) == (360, pytest.approx(9, abs=2))
