@@ -185,3 +185,8 @@ def test_a_year_of_weeks_takes_no_share_of_a_step(years):
         [change] = segment(values, season=[7, 365.25]).changes
         [effect] = change.effects
         assert (change.index, effect.after.mean / effect.before.mean) == pytest.approx((640, 0.8), rel=0.02)
+
+
+def test_long_white_noise_expects_few_changes():
+    """Without a change, the mean of the posterior odds of one is about the prior's, and seldom near it."""
+    assert sum(segment(noise(seed, 30_000)).probability[1:].sum() for seed in range(6)) < 0.8

@@ -58,6 +58,8 @@ COUPLING = -0.49
 OUTLIER_CHANCE = 0.01
 # The prior shares of humps and of further outliers are worth this many values.
 SHARES_WEIGHT = 10.0
+# The share of further outliers is learnt from about this many last values.
+_OUTLIER_MEMORY = 1000.0
 # An outlier adds this many times the noise's variance to a wandering segment's next value.
 _UNSURE = 4.0
 # The variance may drift, and is learnt from about this many last values. A row may forget it sooner.
@@ -273,6 +275,10 @@ class _Predictive:
         kept = fading * (1.0 - row["forgetting"])
         parts = {name: each * inverse for name, each in others.items()} | {"regular": share}
         learnt = {name: stats[name] + each for name, each in parts.items()}
+        # Outliers breed more of their own, so one run's early luck would go on telling against it for good.
+        seen = stats["regular"] + stats["outliers"] + SHARES_WEIGHT
+        excess = maximum(seen / _OUTLIER_MEMORY - 1.0, 0.0) * (parts["outliers"] - stats["outliers"] / seen)
+        learnt["outliers"] = learnt["outliers"] + excess
         sd, added = sqrt(self.variance), {}
         for doubt, name in _DOUBTS.items():
             alike = row[f"{name} share"] * minimum(sd / row[f"{name} scale"], 1.0) / self.regular
