@@ -143,6 +143,8 @@ class Alarms:
         """An alarm's change in the columns where it is no turn of a season, once it is borne out."""
         columns = np.flatnonzero(chances >= min(chances.max(), 0.5)).tolist()
         starts = {column: self.last_changes[column] for column in columns}
+        if {*starts.values()} == {index}:  # It has been told as a change in a season's shape.
+            return None
         age, time = len(past.lines) - past.line(index), past.time(index)
         alarm = Doubt(index, past.position, 0.0, 0.0, probability, ())
         if len(columns) == 1 and not past.bears_out(columns[0], starts[columns[0]], index):
@@ -197,7 +199,8 @@ class Alarms:
         for column, noise in enumerate(past.noises):
             for season, reshaping in sharp_reshapings(noise)[-1:]:
                 start, at = past.line(self.last_changes[column]), int(times.searchsorted(reshaping.stop))
-                turns = self.turns if len(past.noises) == 1 else ()  # They may be those of another column.
+                # Among several columns, a turn that is merely near may be another's.
+                turns = [time for time in self.turns if len(past.noises) == 1 or time == reshaping.stop]
                 cycles = (np.array([*turns, times[start]]) - reshaping.stop) / season.period
                 is_new = at and cycles[-1] < FEWEST_CYCLES and not (np.abs(cycles) < 0.9).any()
                 named, side = (column, past.columns.name(column)), (past.lines[:, 1 + column], times)
