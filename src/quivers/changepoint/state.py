@@ -186,7 +186,7 @@ def rebuild(
             return _rebuild_program(stream, outline, source), settings
         if migrate := {1: _from_version_1, 2: _from_version_2, 3: _from_version_3}.get(saved["version"]):
             return migrate(stream, hazards, settings), settings
-        return _rebuild_default(stream, settings.position), settings
+        return _rebuild_default(stream, settings.position, saved["version"]), settings
     except (LookupError, TypeError, ValueError, OverflowError) as error:
         cause = error if isinstance(error, ValueError) else "a part of it is missing or malformed"
         raise QuiversError(f"{source} is damaged: {cause}.", hint=_START_AFRESH) from None
@@ -216,7 +216,8 @@ def _rebuild_program(saved: dict[str, Any], outline: Outline, source: str) -> Pr
     return ProgramState(model, filter, memory, history, int(saved.get("last_change", 0)))
 
 
-def _rebuild_default(saved: dict[str, Any], position: int, is_current: bool = True) -> DefaultState:
+def _rebuild_default(saved: dict[str, Any], position: int, version: int) -> DefaultState:
+    is_current, names = version > 3, _NOISE_NUMBERS[:-1] if version == 4 else _NOISE_NUMBERS
     next_lesson, width, replicates = int(saved["next_lesson"]), len(saved["columns"]), None
     if own := saved["replicates"]:
         held = _decode(own["held"]).reshape(-1, 1 + width)
@@ -224,7 +225,7 @@ def _rebuild_default(saved: dict[str, Any], position: int, is_current: bool = Tr
         position -= len(held)
 
     def column(saved: dict[str, Any]) -> ColumnState:
-        numbers = zip(_NOISE_NUMBERS, _decode(saved["noise"]).tolist(), strict=False)
+        numbers = zip(names, _decode(saved["noise"]).tolist(), strict=is_current)
         seasons = tuple(map(_rebuild_season, saved["seasons"]))
         humps = tuple(Hump(*each) for each in _decode(saved["humps"]).reshape(-1, 3).tolist())
         scalars = {name: type(getattr(Noise, name))(x) for name, x in numbers}
@@ -253,7 +254,7 @@ def _rebuild_default(saved: dict[str, Any], position: int, is_current: bool = Tr
     if residual := saved["residual"]:
         chosen = [range(len(states))[at] for at in residual["of"]]
         contrasts = Contrasts(chosen, _decode(residual["weights"]).reshape(len(states), len(residual["columns"])))
-        state = replace(state, residual=(contrasts, _rebuild_default(residual, position, is_current)))
+        state = replace(state, residual=(contrasts, _rebuild_default(residual, position, version)))
     blocks = [Blocks(int(a), int(b), _decode(means).reshape(-1, width)) for a, b, means in saved["blocks"]]
     return replace(state, blocks=blocks, replicates=replicates)
 
@@ -294,7 +295,7 @@ def _filtered_anew(state: DefaultState, hazards: HazardTable, settings: Settings
 
 def _from_version_3(saved: dict[str, Any], hazards: HazardTable, settings: Settings) -> DefaultState:
     """Only its runs' statistics and scales differ, so all else is kept, alarms that wait included."""
-    return _filtered_anew(_rebuild_default(saved, settings.position, is_current=False), hazards, settings)
+    return _filtered_anew(_rebuild_default(saved, settings.position, version=3), hazards, settings)
 
 
 def _from_version_2(saved: dict[str, Any], hazards: HazardTable, settings: Settings) -> DefaultState:
