@@ -331,8 +331,10 @@ class DefaultStream:
         is_plain = not (afresh or longer) and self._is_plain(table, times)
         # Changes can be the turns of a season.
         is_searched = len(self.alarms.turns) >= _FEWEST_TURNS if is_plain else known > _FAMILIAR
-        views = [(times, self._without_seasons(table, times), 1), *((x.times, x.means, x.width) for x in longer)]
-        waits = [_until_found(*view) for view in views] if self._periods.search and is_searched else [[]]
+        waits: list[list[float]] = [[]]
+        if self._periods.search and is_searched:
+            views = [(times, self._without_seasons(table, times), 1), *((x.times, x.means, x.width) for x in longer)]
+            waits = [_until_found(*view) for view in views]
         if is_plain and not waits[0]:
             self._next_lesson = self._filtered + wait
             return self._adopt([Noise()], table, times, False)

@@ -28,7 +28,7 @@ from quivers.changepoint.default_model import (
 )
 from quivers.changepoint.hazards import HazardTable
 from quivers.changepoint.learning import Learner
-from quivers.changepoint.noise import _VOLATILE_MEMORY, Noise
+from quivers.changepoint.noise import VOLATILE_MEMORY, Noise
 from quivers.changepoint.seasons import Periods
 from quivers.changepoint.trend import youth
 
@@ -244,7 +244,7 @@ def _next_scales(source: Source, sd: float, rng: np.random.Generator) -> tuple[f
 
 def _volatility(count: int, rng: np.random.Generator) -> np.ndarray:
     """What multiplies σ. The log variance takes the steps for which the filter's forgetting is right, and reverts."""
-    steps = math.sqrt(2) / _VOLATILE_MEMORY * rng.standard_normal(count)
+    steps = math.sqrt(2) / VOLATILE_MEMORY * rng.standard_normal(count)
     return np.exp(lfilter([0.5], [1, 1 / MEMORY - 1], steps))
 
 

@@ -28,7 +28,7 @@ from quivers.changepoint.trend import Trend
 from quivers.errors import DataError, QuiversError
 
 # In a volatile column, the variance is learnt from about this many last values.
-_VOLATILE_MEMORY = 15.0
+VOLATILE_MEMORY = 15.0
 # Jumps and outliers in a wandering column reach this many times as far, as its moves understate its spread.
 _WANDERING_REACH = 3.0
 # The shocks of a wandering column are about this many times those of independent noise with the same moves and bends.
@@ -206,7 +206,7 @@ class Column:
         priors = (
             noise.shape,
             bool(noise.humps),
-            1 / (_VOLATILE_MEMORY if noise.is_volatile else MEMORY),
+            1 / (VOLATILE_MEMORY if noise.is_volatile else MEMORY),
             noise.resolution,
             noise.smoothing,
             noise.wandering,
@@ -235,7 +235,7 @@ class Column:
             rows[:, scales.WIDTH] *= noise.reach * noise.shocks
             rows[:, scales.NOISE] = np.minimum(rows[:, scales.NOISE] * noise.shocks, noise.ceiling)
         if noise.rise:
-            rows[:, [scales.ROW.index("centre"), scales.ROW.index("previous")]] += noise.rise
+            rows[:, [scales.CENTRE, scales.PREVIOUS]] += noise.rise
         if noise.overnight != 1:
             rows[:, scales.GAP] += (noise.overnight - 1) * (rows[:, scales.GAP] - 1).clip(0)
         if noise.sd:

@@ -87,9 +87,11 @@ def fit_seasons(
 
 def _bridged(season: Season, times: np.ndarray) -> Season:
     """Nothing holds a phase that is never read, yet it counts in the season's mean. So it joins its neighbours."""
-    counts = np.zeros(size := len(season.profile))
+    if (size := len(season.profile)) != season.period:
+        return season
+    counts = np.zeros(size)
     phase_means(season.period, times - season.origin, np.zeros(len(times)), np.zeros(size), counts)
-    if size != season.period or len(seen := np.flatnonzero(counts)) == size:
+    if len(seen := np.flatnonzero(counts)) == size:
         return season
     return replace(season, profile=np.interp(np.arange(size), seen, season.profile[seen], period=size))
 
@@ -109,9 +111,10 @@ def _first_guess(
     """
     rises, spans = values[lag:] - values[:-lag], np.maximum(times[lag:] - times[:-lag], 1.0)
     for season in shorter:  # A year is no whole number of weeks, so the week is still in the differences.
-        means = np.zeros(len(season.profile))
-        phase_means(season.period, times[lag:] - season.origin, _tamed(rises), means, np.zeros(len(means)))
-        rises -= season.at(times[lag:], means - means.mean()) * (len(rises) > 8 * season.period)
+        if len(rises) > 8 * season.period:
+            means = np.zeros(len(season.profile))
+            phase_means(season.period, times[lag:] - season.origin, _tamed(rises), means, np.zeros(len(means)))
+            rises -= season.at(times[lag:], means - means.mean())
     level = np.zeros(len(values))
     if len(values) > _FEW_CYCLES * lag or not np.ptp(steps := _steps(_tamed(rises))):
         return _quantiles(rises / spans, 0.5)[0], level
@@ -189,7 +192,7 @@ def _with_better_period(
     if period == season.period:
         return season
     blank = _blank(max(period, 2.0), season.origin, is_whole, len(times))
-    profile = season.at(season.origin + np.arange(len(blank.profile)) * (season.period / len(blank.profile)))
+    profile = season.at(season.grid(len(blank.profile)))
     return replace(blank, profile=profile, freedom=season.freedom)
 
 

@@ -138,7 +138,8 @@ def _fit(season: Season, values: np.ndarray, times: np.ndarray, split: int, may_
     # Huber's fit, from each phase's median. A few cycles cannot tell the size of the noise beside a new shape.
     middles, own = np.nan_to_num(_shape(_by_cycle(errors[shorter], times[shorter], season)[1])), times[shorter]
     curve = season.at(season.grid(len(base.profile)), middles)
-    error = huber_residuals(unlevelled(errors)[longer], base.freedom, False)[1]
+    under_base = unlevelled(errors)
+    error = huber_residuals(under_base[longer], base.freedom, False)[1]
     for _ in range(2):
         residuals = unlevelled(errors[shorter] - season.at(own, curve)).clip(-_CLIP * error, _CLIP * error)
         curve, freedom, cost = smooth_profile(season, curve, residuals, own, error, _PART)
@@ -146,7 +147,7 @@ def _fit(season: Season, values: np.ndarray, times: np.ndarray, split: int, may_
         return None
     # A peak that stops leaves the rest of the cycle where it was.
     sizes = season.at(times, curve := curve - median(curve))
-    sides = unlevelled(errors), unlevelled(errors - sizes)
+    sides = under_base, unlevelled(errors - sizes)
     sign, (old, new) = (-1, sides) if is_late else (1, sides[::-1])
     if not (found := _timed(sign * curve, sign * sizes, old, new, times, period)):
         return None
@@ -234,7 +235,8 @@ def measure(column: tuple[int, str | None], noise: Noise, found: tuple[Season, R
     is_kept = (errors == errors) & (side[1] >= first) & (side[1] < last)
     errors, times = errors[is_kept], side[1][is_kept]
     levels = _running_median(errors, times, period)
-    values = noise.from_model(errors - levels + levels[times.searchsorted(when)] + season.at(times))
+    level = levels[times.searchsorted(when)]
+    values = noise.from_model(errors - levels + level + season.at(times))
     # Where a cycle has grown or shrunk, its peak is told of and not its trough.
     sizes = season.at(times, rises)
     heights = np.where(
@@ -245,11 +247,9 @@ def measure(column: tuple[int, str | None], noise: Noise, found: tuple[Season, R
     if min(np.count_nonzero(cycles < 0), np.count_nonzero(cycles >= 0)) < 2:
         return None
     # One mean for each cycle, as if it had all of the part, which has a shape of its own.
-    shapes = [
-        noise.from_model(levels[times.searchsorted(when)] + season.at(times[rows], season.profile) - x * sizes[rows])
-        for x in (1, 0)
-    ]
-    expected = np.where(times[rows] < when, shapes[0] - shapes[0].mean(), shapes[1] - shapes[1].mean())
+    latest = level + season.at(times[rows], season.profile)
+    old, new = noise.from_model(latest - sizes[rows]), noise.from_model(latest)
+    expected = np.where(times[rows] < when, old - old.mean(), new - new.mean())
     means = np.bincount(places, values[rows] - expected) / counts
     before, after = (
         x._replace(slope=x.slope / period, slope_error=x.slope_error / period, steps=x.steps * period)

@@ -27,7 +27,7 @@ ROW = (
     "anchor",
 )
 VALUE, FLOOR, LOG_START, LOG_FACTOR, INFLATION, NOVELTY, ANCHOR = map(ROW.index, ("value", *ROW[-6:]))
-TIME, GAP, WIDTH, NOISE = map(ROW.index, ("time", "gap", "width", "noise"))
+TIME, GAP, CENTRE, PREVIOUS, WIDTH, NOISE = map(ROW.index, ("time", "gap", "centre", "previous", "width", "noise"))
 _ROW_SIZE = len(ROW)
 
 # A column's memory holds these scalars, its last values, and windows of its last moves and bends: the sizes of first
